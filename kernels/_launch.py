@@ -1,0 +1,50 @@
+"""What every operator does before a launch: validate its tensors and select their device."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeAlias
+
+import torch
+import triton
+
+# Triton reads `tl.constexpr` from annotations and ignores these, which are for the reader.
+Pointer: TypeAlias = Any
+Scalar: TypeAlias = Any
+Tile: TypeAlias = Any
+
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+
+def require_floats(**tensors: torch.Tensor | None) -> None:
+    """Raise ValueError unless the tensors share one supported dtype and one device that Triton can run on."""
+    present = [(name, tensor) for name, tensor in tensors.items() if tensor is not None]
+    first_name, first = present[0]
+    if first.dtype not in FLOAT_DTYPES:
+        raise ValueError(f"{first_name} must be float32, bfloat16 or float16, got {first.dtype}")
+    if not (first.is_cuda or (INTERPRETED and first.is_cpu)):
+        raise ValueError(f"{first_name} must be on a GPU (or on the CPU with TRITON_INTERPRET=1), got {first.device}")
+    for name, tensor in present[1:]:
+        if tensor.dtype != first.dtype:
+            raise ValueError(f"{name} must have {first_name}'s dtype, {first.dtype}, got {tensor.dtype}")
+        if tensor.device != first.device:
+            raise ValueError(f"{name} must be on {first_name}'s device, {first.device}, got {tensor.device}")
+
+
+def device_of(tensor: torch.Tensor) -> AbstractContextManager[Any]:
+    """Triton launches on the current GPU, which need not be the one that holds the data."""
+    if tensor.is_cuda and tensor.device.index != torch.cuda.current_device():
+        return torch.cuda.device(tensor.device)
+    return nullcontext()
+
+
+def needs_grad(*tensors: torch.Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+# triton.cdiv and triton.next_power_of_2 cost microseconds on the host, which a small call notices.
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+def next_power_of_2(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()

@@ -1,0 +1,1 @@
+"""Guards GPU kernels against wrong results and slowdowns."""

@@ -1,0 +1,1 @@
+"""The bundled operators' input makers, work counts and peers, which manifest.toml names."""
