@@ -1,0 +1,248 @@
+"""Sparsemax: the Euclidean projection of each row on the probability simplex, without sorting.
+
+With z = x − max x, the result is max(z − τ, 0). Michelot's iteration finds τ: start at its lower bound, −1, and replace
+it with (Σ z − 1) / count over the entries above it. That set only shrinks, and τ is exact once it stops: typically
+after three to ten rounds. A row that fits in registers is read once; a wider one is streamed once a round.
+"""
+
+import math
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch.autograd.function import once_differentiable
+
+from ._launch import Pointer, Scalar, Tile, ceil_div, device_of, needs_grad, next_power_of_2, require_floats
+
+_SMALLEST_TILE = 1024
+_LARGEST_RESIDENT_TILE = 16384
+_STREAMED_TILE = 4096
+_INTERLEAVED_ROWS = 16  # along an inner axis, neighbours in memory belong to different rows
+
+
+@triton.jit
+def positive_part(x: Tile) -> Tile:
+    return tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _finite_peak(x: Tile) -> Tile:
+    peak = tl.max(x, axis=1, keep_dims=True)
+    return tl.where(peak == -float("inf"), 0.0, peak)
+
+
+@triton.jit
+def _above(z: Tile, threshold: Tile) -> tuple[Tile, Tile]:
+    below = z <= threshold  # false for NaN, which then spreads to its whole row
+    return tl.where(below, 0.0, z), tl.where(below, 0.0, 1.0)
+
+
+@triton.jit
+def _raise_threshold(threshold: Tile, totals: Tile, counts: Tile) -> tuple[Tile, Scalar]:
+    count = tl.maximum(tl.sum(counts, axis=1, keep_dims=True), 1.0)
+    # The default division is approximate, and would let an entry exactly at the threshold into the support.
+    raised = tl.div_rn(tl.sum(totals, axis=1, keep_dims=True) - 1.0, count)
+    moved = tl.max((raised > threshold).to(tl.int32))
+    return tl.maximum(threshold, raised, propagate_nan=tl.PropagateNan.ALL), moved
+
+
+@triton.jit
+def streamed_threshold(
+    row_ptr: Pointer, width: Tile, widest: Scalar, col_stride: Scalar, ROWS: tl.constexpr, COLS: tl.constexpr
+) -> tuple[Tile, Tile]:
+    """The peak and τ of the first `width` entries of each row. Pointers, widths and results are [ROWS, 1]."""
+    peaks = tl.full((ROWS, COLS), -float("inf"), tl.float32)
+    for start in range(0, widest, COLS):
+        col = start + tl.arange(0, COLS)[None, :]
+        x = tl.load(row_ptr + col.to(tl.int64) * col_stride, mask=col < width, other=-float("inf"))
+        peaks = tl.maximum(peaks, x.to(tl.float32))
+    peak = _finite_peak(peaks)
+
+    threshold = tl.full((ROWS, 1), -1.0, tl.float32)
+    moved = tl.full((), 1, tl.int32)
+    while moved > 0:
+        totals = tl.full((ROWS, COLS), 0.0, tl.float32)
+        counts = tl.full((ROWS, COLS), 0.0, tl.float32)
+        for start in range(0, widest, COLS):
+            col = start + tl.arange(0, COLS)[None, :]
+            x = tl.load(row_ptr + col.to(tl.int64) * col_stride, mask=col < width, other=-float("inf"))
+            values, ones = _above(x.to(tl.float32) - peak, threshold)
+            totals += values
+            counts += ones
+        threshold, moved = _raise_threshold(threshold, totals, counts)
+    return peak, threshold
+
+
+@triton.jit
+def _row_starts(rows: Scalar, cols: Scalar, ROWS: tl.constexpr, INNER_AXIS: tl.constexpr) -> tuple[Tile, Tile, Scalar]:
+    """Where this program's rows start, their widths (0 past the last row) and the distance between their entries.
+
+    The tensor is [rows, cols], or [any, cols, rows] if the axis is an inner one.
+    """
+    if INNER_AXIS:
+        tiles = (rows + ROWS - 1) // ROWS
+        row = (tl.program_id(0) % tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+        starts = (tl.program_id(0) // tiles).to(tl.int64) * rows * cols + row
+        col_stride = rows
+    else:
+        row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+        starts = row * cols
+        col_stride = 1
+    return starts, tl.where(row < rows, cols, 0), col_stride
+
+
+@triton.jit
+def _store_projection(y_ptr: Pointer, excess: Tile, inside: Tile) -> None:
+    y = positive_part(excess)
+    if y_ptr.dtype.element_ty == tl.float16:  # backward reads the support from y, so it must not underflow to 0
+        y = tl.where(y > 0, tl.maximum(y, 2.0**-24), y)
+    tl.store(y_ptr, y, mask=inside)
+
+
+@triton.jit
+def _sparsemax_forward(
+    x_ptr: Pointer,
+    y_ptr: Pointer,
+    rows: Scalar,
+    cols: Scalar,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    INNER_AXIS: tl.constexpr,
+    STREAMED: tl.constexpr,
+) -> None:
+    starts, width, col_stride = _row_starts(rows, cols, ROWS, INNER_AXIS)
+    if STREAMED:
+        peak, threshold = streamed_threshold(x_ptr + starts, width, cols, col_stride, ROWS, COLS)
+        for start in range(0, cols, COLS):
+            col = start + tl.arange(0, COLS)[None, :]
+            offsets = starts + col.to(tl.int64) * col_stride
+            x = tl.load(x_ptr + offsets, mask=col < width, other=0.0).to(tl.float32)
+            _store_projection(y_ptr + offsets, (x - peak) - threshold, col < width)
+    else:
+        col = tl.arange(0, COLS)[None, :]
+        offsets = starts + col.to(tl.int64) * col_stride
+        x = tl.load(x_ptr + offsets, mask=col < width, other=-float("inf")).to(tl.float32)
+        z = x - _finite_peak(x)
+        threshold = tl.full((ROWS, 1), -1.0, tl.float32)
+        moved = tl.full((), 1, tl.int32)
+        while moved > 0:
+            values, ones = _above(z, threshold)
+            threshold, moved = _raise_threshold(threshold, values, ones)
+        _store_projection(y_ptr + offsets, z - threshold, col < width)
+
+
+@triton.jit
+def _gradient_on_support(y_ptr: Pointer, dy_ptr: Pointer, inside: Tile) -> tuple[Tile, Tile]:
+    support = tl.load(y_ptr, mask=inside, other=0.0).to(tl.float32) > 0
+    return tl.where(support, tl.load(dy_ptr, mask=inside, other=0.0).to(tl.float32), 0.0), support
+
+
+@triton.jit
+def support_mean(totals: Tile, counts: Tile) -> Tile:
+    count = tl.maximum(tl.sum(counts, axis=1, keep_dims=True), 1.0)
+    return tl.div_rn(tl.sum(totals, axis=1, keep_dims=True), count)
+
+
+@triton.jit
+def _sparsemax_backward(
+    y_ptr: Pointer,
+    dy_ptr: Pointer,
+    dx_ptr: Pointer,
+    rows: Scalar,
+    cols: Scalar,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    INNER_AXIS: tl.constexpr,
+    STREAMED: tl.constexpr,
+) -> None:
+    starts, width, col_stride = _row_starts(rows, cols, ROWS, INNER_AXIS)
+    if STREAMED:
+        totals = tl.full((ROWS, COLS), 0.0, tl.float32)
+        counts = tl.full((ROWS, COLS), 0.0, tl.float32)
+        for start in range(0, cols, COLS):
+            col = start + tl.arange(0, COLS)[None, :]
+            offsets = starts + col.to(tl.int64) * col_stride
+            dy, support = _gradient_on_support(y_ptr + offsets, dy_ptr + offsets, col < width)
+            totals += dy
+            counts += support.to(tl.float32)
+        mean = support_mean(totals, counts)
+        for start in range(0, cols, COLS):
+            col = start + tl.arange(0, COLS)[None, :]
+            offsets = starts + col.to(tl.int64) * col_stride
+            dy, support = _gradient_on_support(y_ptr + offsets, dy_ptr + offsets, col < width)
+            tl.store(dx_ptr + offsets, tl.where(support, dy - mean, 0.0), mask=col < width)
+    else:
+        col = tl.arange(0, COLS)[None, :]
+        offsets = starts + col.to(tl.int64) * col_stride
+        dy, support = _gradient_on_support(y_ptr + offsets, dy_ptr + offsets, col < width)
+        mean = support_mean(dy, support.to(tl.float32))
+        tl.store(dx_ptr + offsets, tl.where(support, dy - mean, 0.0), mask=col < width)
+
+
+def _along(dim: int, kernel: Any, *operands: torch.Tensor) -> torch.Tensor:
+    shape = operands[0].shape
+    result = torch.empty(shape, dtype=operands[0].dtype, device=operands[0].device)
+    if result.numel() == 0:
+        return result
+    outer, cols, inner = math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
+    tile_cols = next_power_of_2(cols)
+    tile_rows = max(_SMALLEST_TILE // tile_cols, 1)
+    slabs, rows = 1, outer
+    if inner > 1:
+        slabs, rows = outer, inner
+        tile_rows = min(max(tile_rows, _INTERLEAVED_ROWS), next_power_of_2(inner))
+    streamed = tile_rows * tile_cols > _LARGEST_RESIDENT_TILE
+    if streamed:
+        tile_cols = _STREAMED_TILE // tile_rows
+    warps = min(max(tile_rows * tile_cols // 512, 1), 16)  # few, as every round ends in a reduction across them
+    with device_of(result):
+        kernel[(slabs * ceil_div(rows, tile_rows),)](
+            *operands, result, rows, cols, tile_rows, tile_cols, inner > 1, streamed, num_warps=warps
+        )
+    return result
+
+
+class _SparsemaxFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, dim: int) -> torch.Tensor:
+        y = _along(dim, _sparsemax_forward, x.contiguous())
+        ctx.save_for_backward(y)
+        ctx.dim = dim
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor, None]:
+        (y,) = ctx.saved_tensors
+        return _along(ctx.dim, _sparsemax_backward, y, dy.contiguous()), None
+
+
+def sparsemax(input: torch.Tensor, dim: int = -1) -> torch.Tensor:
+    """Sparsemax along `dim` of `input`, of any width and strides. The result is contiguous.
+
+    An entry of −∞ gives 0, even in a whole row of them. NaN or +∞ makes its row NaN.
+    """
+    require_floats(input=input)
+    if not isinstance(dim, int) or not -input.ndim <= dim < input.ndim:
+        raise ValueError(f"dim must be an axis of input, whose shape is {tuple(input.shape)}, got {dim!r}")
+    if input.shape[dim] == 0:
+        raise ValueError(f"input must have at least one element along dim {dim}, got shape {tuple(input.shape)}")
+    dim %= input.ndim
+    if needs_grad(input):
+        return _SparsemaxFunction.apply(input, dim)
+    return _along(dim, _sparsemax_forward, input.contiguous())
+
+
+class Sparsemax(torch.nn.Module):
+    """`sparsemax` as a module."""
+
+    def __init__(self, dim: int = -1) -> None:
+        super().__init__()
+        self.dim = dim
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return sparsemax(input, self.dim)
+
+    def extra_repr(self) -> str:
+        return f"dim={self.dim}"

@@ -1,0 +1,68 @@
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+import kernels
+import refs
+
+
+def inputs(
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    dim: int = -1,
+    scale: float = 1.0,
+    offset: float = 0.0,
+    masked: int = 0,
+) -> dict[str, Any]:
+    """Normal values times `scale`, plus `offset`, of which the first `masked` along `dim` are -inf.
+
+    A smaller scale gives a larger support, and takes more rounds to find it.
+    """
+    x = torch.randn(*shape, dtype=dtype, device=device).mul_(scale).add_(offset)
+    x.narrow(dim, 0, masked).fill_(-torch.inf)
+    return {"input": x.requires_grad_(), "dim": dim}
+
+
+def work(inputs: dict[str, Any], mode: str) -> tuple[int, int]:
+    x = inputs["input"]
+    flops_per_element, passes = {"forward": (5, 2), "backward": (3, 3), "full": (8, 5)}[mode]
+    return flops_per_element * x.numel(), passes * x.nbytes
+
+
+def module(input: torch.Tensor, dim: int) -> Callable[..., torch.Tensor]:
+    layer = kernels.Sparsemax(dim)
+    return lambda input, dim: layer(input)
+
+
+def after_2_to_31_zeros(operator: Callable[[torch.Tensor], torch.Tensor], batch: torch.Tensor) -> torch.Tensor:
+    """Runs `batch` at the end of a far larger one, where 32-bit offsets overflow.
+
+    The reference then needs only `batch`: in float64, the whole would not fit on a GPU.
+    """
+    filler = batch.new_zeros(()).expand(2**31 // batch[0].numel() + 1, *batch.shape[1:])
+    return operator(torch.cat([filler, batch]))[len(filler) :].clone()
+
+
+def at_large_offsets(input: torch.Tensor, dim: int) -> torch.Tensor:
+    return after_2_to_31_zeros(lambda batch: kernels.sparsemax(batch, dim), input)
+
+
+def compile_for_each_shape(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    # A sweep passes the default limit of eight shapes, and backward is timed on one retained graph.
+    import torch._functorch.config
+
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1024
+    torch._functorch.config.donated_buffer = False
+    return torch.compile(function, dynamic=False, fullgraph=True)
+
+
+def compiled(**arguments: Any) -> Callable[..., torch.Tensor]:
+    return compile_for_each_shape(refs.sparsemax)
+
+
+def liger(**arguments: Any) -> Callable[..., torch.Tensor]:
+    from liger_kernel.transformers.functional import liger_sparsemax
+
+    return liger_sparsemax
