@@ -1,0 +1,51 @@
+"""Thin calls of kernelgate's commands. They run in the current environment and install nothing."""
+
+import os
+import sys
+from pathlib import Path
+
+import nox
+
+nox.options.default_venv_backend = "none"
+nox.options.sessions = ["correctness", "perf"]
+nox.options.stop_on_first_error = True
+
+# This checkout's kernelgate, whether or not it is installed.
+SOURCE = {"PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parent / "src"), os.getenv("PYTHONPATH")]))}
+
+
+def python(session: nox.Session, *arguments: str) -> None:
+    session.run(sys.executable, *arguments, env=SOURCE)
+
+
+@nox.session
+def correctness(session: nox.Session) -> None:
+    """Run the correctness grids."""
+    python(session, "-m", "kernelgate", "correctness", *session.posargs)
+
+
+@nox.session
+def perf(session: nox.Session) -> None:
+    """Measure speed and memory against the stored baseline."""
+    python(session, "-m", "kernelgate", "perf", *session.posargs)
+
+
+@nox.session
+def gate(session: nox.Session) -> None:
+    """Check a change against its merge base: nox -s gate -- --base REF"""
+    python(session, "-m", "kernelgate", "gate", *session.posargs)
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run kernelgate's own tests."""
+    python(session, "-m", "pytest", *(session.posargs or ["--numprocesses=2", "--dist=loadfile"]))
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Check style, types and the direction of imports."""
+    python(session, "-m", "ruff", "check", ".")
+    python(session, "-m", "ruff", "format", "--check", ".")
+    python(session, "-m", "mypy")
+    python(session, "-c", "from importlinter.cli import lint_imports_command; lint_imports_command()")

@@ -1,0 +1,54 @@
+"""The `kernelgate` command."""
+
+import argparse
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import NoReturn
+
+from .commands import correctness, gate, perf
+from .errors import InfrastructureError, KernelgateError
+
+_COMMANDS = {"correctness": correctness, "perf": perf, "gate": gate}
+_EXIT_CODES = """exit codes:
+  0  passed
+  1  a wrong result, a crashing or hanging kernel, or a regression
+  2  bad arguments, manifest or stored file; an empty selection
+  3  undecided: something that should have been checked or compared was not"""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    signal.signal(signal.SIGTERM, _interrupt)
+    try:
+        return int(_COMMANDS[arguments.command].run(arguments))
+    except KernelgateError as error:
+        print(f"kernelgate: {error}", file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        print("kernelgate: interrupted", file=sys.stderr)
+        return 130
+    except Exception:
+        traceback.print_exc()
+        return InfrastructureError.exit_code  # Python's own 1 would blame the kernel
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="kernelgate",
+        description="Guards GPU kernels against wrong results and slowdowns.",
+        epilog=_EXIT_CODES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        # No abbreviations: a later flag could make one ambiguous.
+        module.add_arguments(
+            commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        )
+    return parser
+
+
+def _interrupt(*_: object) -> NoReturn:
+    raise KeyboardInterrupt

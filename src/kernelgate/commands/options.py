@@ -1,0 +1,57 @@
+"""The options that the commands which run cases share."""
+
+import argparse
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+
+def add_run_options(parser: argparse.ArgumentParser) -> None:
+    what = parser.add_argument_group("what to run")
+    what.add_argument("--op", action="append", default=[], metavar="NAME", help="only this operator; repeatable")
+    what.add_argument("--case", action="append", default=[], metavar="ID", help="only the case with exactly this id")
+    what.add_argument("-k", default="", metavar="EXPR", dest="keyword", help="only ids that match, as in pytest")
+    what.add_argument(
+        "--lf", "--last-failed", action="store_true", dest="last_failed", help="only what failed last time"
+    )
+    what.add_argument("--nightly", action="store_true", help='also the tables with tier = "nightly"')
+    what.add_argument(
+        "--set", action="append", default=[], metavar="KEY=VALUE[,VALUE]", help="replace or add a grid axis; repeatable"
+    )
+    what.add_argument("--seed", type=_number(int, 0, 2**62), default=0, metavar="N", help="for the inputs (default: 0)")
+    what.add_argument("--manifest", type=Path, metavar="FILE", help="default: suites/manifest.toml, here or above")
+
+    how = parser.add_argument_group("how to run it")
+    how.add_argument("--device", choices=["auto", "cuda", "cpu"], default="auto", help="default: a GPU if there is one")
+    how.add_argument(
+        "--workers",
+        type=_number(int, 0, 4096),
+        metavar="N",
+        help="worker processes (default: one a core); 0 runs in this process, without Ray",
+    )
+    how.add_argument("--address", metavar="ADDRESS", help="a Ray cluster (default: RAY_ADDRESS, else an embedded one)")
+    how.add_argument(
+        "--timeout",
+        type=_number(float, 0.001, 1e6),
+        default=300,
+        metavar="SECONDS",
+        help="for one case, compiling included (default: 300)",
+    )
+    how.add_argument("--out", type=Path, metavar="DIR", help="for the reports (default: .kernelgate/COMMAND)")
+    how.add_argument("-x", "--exitfirst", action="store_true", dest="exit_first", help="stop at the first failure")
+    how.add_argument("--pdb", action="store_true", help="open the debugger on a failure; implies --workers 0")
+    how.add_argument("-s", action="store_true", dest="show_output", help="show what kernels print; implies --workers 0")
+
+
+def _number(kind: Callable[[str], float], least: float, most: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            value = kind(text)
+        except ValueError:
+            value = math.nan
+        if not least <= value <= most:
+            noun = "a whole number" if kind is int else "a number"
+            raise argparse.ArgumentTypeError(f"expected {noun} from {least:g} to {most:g}, got {text!r}")
+        return value
+
+    return parse

@@ -1,0 +1,1 @@
+"""Measurements and results → verdicts. Pure functions."""

@@ -1,0 +1,40 @@
+"""A shift counts only if fresh processes see it too. Each round is one process's, or one pair's, comparisons."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from ..records.result import Comparison, Shift
+from ..records.run import Environment
+from .metrics import metrics_for
+
+Round = list[Comparison]
+
+
+def needs_another_round(rounds: Sequence[Round], environment: Environment) -> bool:
+    metrics = metrics_for(environment)
+    return any(
+        each.verdict != "unchanged" and len(rounds) <= metrics[each.metric].confirmations for each in agreed(rounds)
+    )
+
+
+def agreed(rounds: Sequence[Round]) -> list[Comparison]:
+    return [_agreed([each for seen in rounds for each in seen if each.metric == first.metric]) for first in rounds[0]]
+
+
+def overall(comparisons: Sequence[Comparison]) -> Shift:
+    by_gravity: tuple[Shift, ...] = ("regressed", "undecided", "improved")
+    verdicts = {comparison.verdict for comparison in comparisons}
+    return next((verdict for verdict in by_gravity if verdict in verdicts), "unchanged")
+
+
+def _agreed(seen: list[Comparison]) -> Comparison:
+    """The round that speaks for all: the one with the least change among those with the deciding verdict."""
+    verdicts = {comparison.verdict for comparison in seen}
+    if "unchanged" in verdicts or ("improved" in verdicts and len(verdicts) > 1):
+        return replace(_mildest(seen), verdict="unchanged", note="")
+    return _mildest([comparison for comparison in seen if comparison.verdict == overall(seen)])
+
+
+def _mildest(comparisons: list[Comparison]) -> Comparison:
+    return min(comparisons, key=lambda comparison: abs(comparison.ratio - 1))

@@ -1,0 +1,74 @@
+"""Two revisions measured in turns on one device. The unit is the turn: samples within one are not independent."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from ..records.measurement import Measurement, Summary
+from ..records.result import Comparison, Shift
+from ..records.run import Environment
+from .metrics import Threshold, metrics_for
+
+FEWEST_TURNS, MOST_TURNS = 3, 20
+# The chance of calling any case of a run regressed when each sits exactly on its threshold.
+_FALSE_ALARM_RATE = 0.05
+# The chance, at one look, of clearing a case that sits exactly on its threshold.
+_MISS_RATE = 0.01
+# A few turns can agree by luck, or to the clock's last digit. No turn is taken to be steadier than this.
+_LEAST_SPREAD = 0.001
+
+Turn = tuple[Measurement, Measurement]
+
+
+def in_turns(turns: Sequence[Turn], environment: Environment, cases: int) -> list[Comparison]:
+    """`turns` holds (base, work tree) pairs; `cases` is how many the run compares."""
+    comparisons = []
+    for name, metric in metrics_for(environment).items():
+        if not all(name in side.metrics for turn in turns for side in turn):
+            continue
+        base, head = ([turn[side].metrics[name] for turn in turns] for side in (0, 1))
+        before, after = _pooled(base), _pooled(head)
+        verdict, interval = metric.paired.shift(before.typical, after.typical), None
+        # Wall time differs more between processes than between turns, so fresh processes confirm it instead.
+        if name == "device_us" and all(side.typical > 0 for side in base + head):
+            ratios = [new.typical / old.typical for old, new in zip(base, head, strict=True)]
+            verdict, interval = judge_ratios(ratios, metric.paired, cases)
+        note = f"still in doubt after {len(turns)} turns" if verdict == "undecided" else ""
+        comparisons.append(Comparison(name, before, after, verdict, metric.paired.relative, interval, note))
+    return comparisons
+
+
+def judge_ratios(ratios: Sequence[float], threshold: Threshold, cases: int) -> tuple[Shift, tuple[float, float]]:
+    """A verdict from Student's t on the log ratios, and the interval that it rests on."""
+    from scipy.special import stdtrit  # slow to import, and only a gate needs it
+
+    logs = [math.log(ratio) for ratio in ratios]
+    centre = statistics.fmean(logs)
+    error = max(statistics.stdev(logs), _LEAST_SPREAD) / math.sqrt(len(logs))
+
+    def interval(rate: float) -> tuple[float, float]:
+        reach = min(-float(stdtrit(len(logs) - 1, rate)) * error, 10.0)
+        return round(math.exp(centre - reach), 5), round(math.exp(centre + reach), 5)
+
+    # An alarm must hold up across every case and every look; a miss concerns its own case alone.
+    strict = interval(_FALSE_ALARM_RATE / (cases * (MOST_TURNS - FEWEST_TURNS + 1)))
+    plain = interval(_MISS_RATE)
+    limit = 1 + threshold.relative
+    if strict[0] > limit:
+        return "regressed", strict
+    if plain[1] < 1 / limit:
+        return "improved", plain
+    return "unchanged" if plain[1] <= limit else "undecided", plain
+
+
+def merged(turns: Sequence[Measurement]) -> Measurement:
+    """One side's turns as one measurement."""
+    metrics = {name: _pooled([turn.metrics[name] for turn in turns]) for name in turns[0].metrics}
+    return replace(turns[0], metrics=metrics, samples_us=[sample for turn in turns for sample in turn.samples_us])
+
+
+def _pooled(summaries: Sequence[Summary]) -> Summary:
+    fields = Summary.__struct_fields__
+    return Summary(*(round(statistics.median(getattr(each, field) for each in summaries), 3) for field in fields))

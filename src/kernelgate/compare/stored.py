@@ -1,0 +1,24 @@
+"""One measurement against its stored baseline."""
+
+from ..records.baseline import Entry
+from ..records.measurement import Measurement
+from ..records.result import Comparison
+from ..records.run import Environment
+from .metrics import metrics_for
+
+
+def against_baseline(entry: Entry, measured: Measurement, environment: Environment) -> list[Comparison]:
+    stored, comparisons = entry.measurement, []
+    for name, metric in metrics_for(environment).items():
+        if name not in stored.metrics or name not in measured.metrics:
+            continue
+        before, after = stored.metrics[name], measured.metrics[name]
+        threshold = metric.same_card if entry.source.card == environment.card else metric.other_card
+        verdict, note = threshold.shift(before.typical, after.typical), ""
+        if verdict == "regressed" and stored.control.get(name) and name in measured.control:
+            machine = measured.control[name] / stored.control[name]
+            explained = threshold.shift(before.typical * machine, after.typical) != "regressed"
+            if explained and machine > 1 + threshold.relative / 2:
+                verdict, note = "undecided", f"a fixed control kernel is {machine - 1:.0%} slower too"
+        comparisons.append(Comparison(name, before, after, verdict, threshold.relative, note=note))
+    return comparisons

@@ -1,0 +1,78 @@
+"""Keeps track of whose code is running, so that a fault is reported as theirs."""
+
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from ..records.result import CheckVerdict
+from ..records.task import Party
+
+# The worker process adds one that tells its supervisor, who outlives a crash.
+listeners: list[Callable[[Party], None]] = []
+
+_PLATFORM = Path(__file__).parents[1]
+
+
+class Skip(Exception):
+    """The case cannot be run faithfully here."""
+
+
+class BadManifest(Exception):
+    """The manifest names something that the project's code does not have."""
+
+
+class Raised(Exception):
+    """A party's code raised the exception that is this one's cause."""
+
+    def __init__(self, party: Party, error: BaseException) -> None:
+        super().__init__(f"the {party} raised {describe(error)}")
+        self.party, self.error = party, error
+
+    @property
+    def verdict(self) -> CheckVerdict:
+        # A package that is not installed says nothing about the kernel.
+        return "failed" if self.party == "kernel" and not isinstance(self.error, ModuleNotFoundError) else "error"
+
+    @property
+    def out_of_memory(self) -> bool:
+        return isinstance(self.error, torch.OutOfMemoryError | MemoryError) or "CUDA error: out of memory" in str(self)
+
+
+@contextmanager
+def acting(party: Party) -> Iterator[None]:
+    _announce(party)
+    try:
+        yield
+        # CUDA reports a fault at the next synchronisation, which must not be in someone else's code.
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except (Skip, BadManifest, Raised):
+        raise
+    except (Exception, SystemExit) as error:
+        raise Raised(party, error) from error
+    finally:
+        _announce("kernelgate")
+
+
+def describe(error: BaseException) -> str:
+    """The exception, and the innermost line of the project's own code that it passed through."""
+    text = f"{type(error).__name__}: {str(error).strip()[:2000]}".removesuffix(": ")
+    root = Path.cwd()
+    cause: BaseException | None = error
+    frames: list[traceback.FrameSummary] = []
+    while cause is not None and len(frames) < 2000:
+        frames += traceback.extract_tb(cause.__traceback__)
+        cause = cause.__cause__
+    for frame in reversed(frames):
+        file = Path(frame.filename)
+        if file.is_relative_to(root) and not file.is_relative_to(_PLATFORM) and "site-packages" not in file.parts:
+            return f"{text}\n  at {file.relative_to(root)}:{frame.lineno}, in {frame.name}"
+    return text
+
+
+def _announce(party: Party) -> None:
+    for listener in listeners:
+        listener(party)

@@ -1,0 +1,87 @@
+"""An operator's arguments, and faithful copies of them."""
+
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+
+from .nested import leaves, map_leaves
+
+
+@dataclass(frozen=True)
+class Inputs:
+    values: dict[str, Any]
+    positional: bool
+
+    @property
+    def as_made(self) -> dict[str, Any] | tuple[Any, ...]:
+        return tuple(self.values.values()) if self.positional else self.values
+
+    @property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        named = (leaf for name, value in self.values.items() for leaf in leaves(value, name))
+        return {name: leaf for name, leaf in named if isinstance(leaf, torch.Tensor)}
+
+    @property
+    def differentiable(self) -> dict[str, torch.Tensor]:
+        return {name: tensor for name, tensor in self.tensors.items() if tensor.requires_grad}
+
+    @property
+    def stored_bytes(self) -> int:
+        storages = [tensor.untyped_storage() for tensor in self.tensors.values()]
+        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+    def tensors_of(self, arguments: Collection[str]) -> dict[str, torch.Tensor]:
+        """The tensors in these arguments, be they lists of tensors."""
+        return {name: tensor for name, tensor in self.tensors.items() if re.split(r"[.\[]", name)[0] in arguments}
+
+    def pass_to(self, function: Callable[..., Any]) -> Any:
+        return function(*self.values.values()) if self.positional else function(**self.values)
+
+    def replacing(self, change: Callable[[str, Any], Any], kind: type = torch.Tensor) -> Self:
+        """With each value of this kind changed. One tensor that is passed twice stays one."""
+        done: dict[int, Any] = {}
+
+        def once(name: str, leaf: Any) -> Any:
+            if not isinstance(leaf, kind):
+                return leaf
+            if id(leaf) not in done:
+                done[id(leaf)] = change(name, leaf)
+            return done[id(leaf)]
+
+        values = {name: map_leaves(once, value, name) for name, value in self.values.items()}
+        return type(self)(values, self.positional)
+
+    def with_data(self, make: Callable[[str, torch.Tensor], torch.Tensor]) -> Self:
+        """With new leaf tensors, which need gradients where the old ones did."""
+        return self.replacing(lambda name, old: make(name, old.detach()).requires_grad_(old.requires_grad))
+
+    def copy(self) -> Self:
+        """In new memory, but with the same strides, offsets and shared buffers: kernels are sensitive to all three."""
+        storages: dict[int, torch.UntypedStorage] = {}
+
+        def duplicate(_: str, tensor: torch.Tensor) -> torch.Tensor:
+            original = tensor.untyped_storage()
+            if original.data_ptr() not in storages:
+                storages[original.data_ptr()] = original.clone()
+            storage = storages[original.data_ptr()]
+            return tensor.new_empty(0).set_(storage, int(tensor.storage_offset()), tensor.shape, tensor.stride())
+
+        return self.with_data(duplicate)
+
+    def writable(self, arguments: Collection[str]) -> Self:
+        """Autograd forbids writing to a leaf, so these arguments are passed as the activations they would be."""
+        names = self.tensors_of(arguments).keys() & self.differentiable.keys()
+        return self.replacing(lambda name, leaf: _Alias.apply(leaf) if name in names else leaf) if names else self
+
+
+class _Alias(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+        return gradient

@@ -1,0 +1,122 @@
+"""Everything that reaches into Triton's interpreter: its clock, its gaps, and what it cannot run faithfully."""
+
+import contextlib
+import importlib.util
+import inspect
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+
+from .blame import Skip
+
+_BF16 = "Triton's interpreter computes bfloat16 wrongly; this case needs a GPU"
+_FP8 = "Triton's interpreter does not round 8-bit floats as a GPU does; this case needs a GPU"
+_LIBDEVICE: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt")},
+    **{name: getattr(np, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "floor", "ceil", "rint")},
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "pow": np.power,
+}
+
+
+@dataclass
+class Ledger:
+    launches: int = 0
+    seconds: float = 0.0
+    # Kept here as well as raised, because the interpreter and some wrappers swallow or wrap exceptions.
+    unfaithful: str | None = None
+
+
+ledger = Ledger()
+_installed = False
+
+
+def install() -> None:
+    """Call it with TRITON_INTERPRET set, before any kernel is imported."""
+    global _installed
+    if _installed or importlib.util.find_spec("triton") is None:
+        return
+    from triton.runtime import autotuner, interpreter
+
+    _installed = True
+    _watch_launches(interpreter)
+    _pass_floats_as_scalars(interpreter)
+    _stand_in_for_libdevice(interpreter)
+    builder = interpreter.InterpreterBuilder
+    builder.get_bf16_ty = _refusal(_BF16)
+    for name in ("get_fp8e4nv_ty", "get_fp8e4b8_ty", "get_fp8e4b15_ty", "get_fp8e5_ty", "get_fp8e5b16_ty"):
+        setattr(builder, name, _refusal(_FP8))
+    builder.create_inline_asm = _refusal("Triton's interpreter cannot run inline assembly")
+    builder.create_extern_elementwise = _refusal("Triton's interpreter cannot call external functions")
+    # Time in the interpreter cannot rank configs. Each still runs once, as side effects of tuning are real.
+    autotuner.Autotuner.do_bench = property(lambda _: _run_once)
+
+
+def _run_once(call: Callable[[], None], quantiles: tuple[float, ...]) -> list[float]:
+    call()
+    return [1.0] * len(quantiles)
+
+
+def _refusal(reason: str) -> Callable[..., NoReturn]:
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        ledger.unfaithful = reason
+        raise Skip(reason)
+
+    return refuse
+
+
+def _watch_launches(interpreter: Any) -> None:
+    run = interpreter.InterpretedFunction.run
+
+    def watched(self: Any, *args: Any, **kwargs: Any) -> Any:
+        started = time.perf_counter()
+        try:
+            for argument in (*args, *kwargs.values()):
+                dtype = str(getattr(argument, "dtype", ""))
+                if dtype.startswith(("torch.bfloat16", "torch.float8")):
+                    _refusal(_BF16 if "bfloat" in dtype else _FP8)()
+            # Masked lanes overflow and divide by zero all the time, in silence on a GPU.
+            with np.errstate(all="ignore"):
+                return run(self, *args, **kwargs)
+        finally:
+            ledger.launches += 1
+            ledger.seconds += time.perf_counter() - started
+
+    interpreter.InterpretedFunction.run = watched
+
+
+def _pass_floats_as_scalars(interpreter: Any) -> None:
+    """Compiled kernels get float arguments as fp32 scalars, with methods such as `.to`."""
+    convert, tl = interpreter._implicit_cvt, interpreter.tl
+
+    def converted(argument: Any) -> Any:
+        if isinstance(argument, float):
+            return tl.tensor(interpreter.TensorHandle(np.array([argument], np.float32), tl.float32), tl.float32)
+        return convert(argument)
+
+    interpreter._implicit_cvt = converted
+
+
+def _stand_in_for_libdevice(interpreter: Any) -> None:
+    tl = interpreter.tl
+
+    def stand_in(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*operands: Any, **_: Any) -> Any:
+            arrays = [
+                each.handle.data if isinstance(each, tl.tensor) else getattr(each, "value", each) for each in operands
+            ]
+            like = max((each for each in operands if isinstance(each, tl.tensor)), key=lambda each: len(each.shape))
+            data = function(*arrays).astype(like.handle.data.dtype)
+            return tl.tensor(interpreter.TensorHandle(data, like.handle.dtype), like.type)
+
+        return call
+
+    for path in ("triton.language.extra.libdevice", "triton.language.extra.cuda.libdevice"):
+        with contextlib.suppress(ImportError):
+            module = importlib.import_module(path)
+            for name, _ in inspect.getmembers(module, inspect.isfunction):
+                missing = _refusal(f"Triton's interpreter has no libdevice.{name}")
+                setattr(module, name, stand_in(_LIBDEVICE[name]) if name in _LIBDEVICE else missing)

@@ -1,0 +1,120 @@
+"""One case of one operator, with its code imported and ready to call."""
+
+import inspect
+import random
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from packaging.specifiers import SpecifierSet
+
+from ..errors import suggest
+from ..records.case import Callee, Case, is_dtype_key
+from ..records.task import Party
+from .blame import BadManifest, Skip, acting
+from .importing import resolve
+from .inputs import Inputs
+
+INCOMING_GRADIENT = "grad_output"
+
+
+class Subject:
+    """`peer` names a peer to call in the kernel's place."""
+
+    def __init__(self, case: Case, device: torch.device, seed: int, peer: str | None = None) -> None:
+        _require_hardware(case, device)
+        self.case, self.operator, self.device, self.seed = case, case.operator, device, seed
+        self._callee: Callee = self.operator.peers[peer] if peer else self.operator.kernel
+        self._kernel = self.load("kernel", f"peers.{peer}" if peer else "kernel", self._callee.path)
+        allow_tf32(case.tf32)
+
+    @property
+    def written_arguments(self) -> list[str]:
+        return self.operator.mutates + self.operator.destroys
+
+    def load(self, party: Party, key: str, path: str) -> Callable[..., Any]:
+        with acting(party):
+            return resolve(path, f"ops.{self.operator.name}.{key}")
+
+    def reseed(self) -> None:
+        random.seed(self.seed)
+        np.random.seed(self.seed % 2**32)
+        torch.default_generator.manual_seed(self.seed)
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(self.seed)
+
+    def make_inputs(self) -> Inputs:
+        maker = self.load("input maker", "inputs", self.operator.inputs)
+        values = {key: getattr(torch, value) if is_dtype_key(key) else value for key, value in self.case.params.items()}
+        values["device"] = self.device
+        self._require_keywords(maker, values)
+        self.reseed()
+        with acting("input maker"):
+            made = maker(**values)
+            if not isinstance(made, dict | tuple):
+                raise TypeError(f"it must return a dict or a tuple of arguments, not a {type(made).__name__}")
+        named = made if isinstance(made, dict) else dict(zip(self._positional_names(len(made)), made, strict=True))
+        for key, names in (("mutates", self.operator.mutates), ("destroys", self.operator.destroys)):
+            for name in names:
+                if name not in named and (key, name) != ("destroys", INCOMING_GRADIENT):
+                    where = f"ops.{self.operator.name}.{key}"
+                    raise BadManifest(f"{where}: there is no argument {name!r}; {suggest(name, named)}")
+        return Inputs(named, positional=isinstance(made, tuple)).with_data(lambda _, tensor: tensor)
+
+    def bind(self, inputs: Inputs) -> Callable[[], Any]:
+        """The kernel's call on these inputs, with any set-up already done."""
+        if not self._callee.setup:
+            kernel = self._kernel
+        else:
+            kernel = inputs.pass_to(self._kernel) if _parameters(self._kernel) != [] else self._kernel()
+            if _parameters(kernel) == []:
+                return kernel
+        written = self.written_arguments
+        if inputs.tensors_of(written).keys() & inputs.differentiable.keys():
+            return lambda: inputs.writable(written).pass_to(kernel)
+        return lambda: inputs.pass_to(kernel)
+
+    def _require_keywords(self, maker: Callable[..., Any], values: dict[str, Any]) -> None:
+        parameters = _parameters(maker)
+        if parameters is None or any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+            return
+        where, names = f"ops.{self.operator.name}", [parameter.name for parameter in parameters]
+        for key in sorted(values.keys() - names):
+            raise BadManifest(f"{where}: {self.operator.inputs} takes no keyword {key!r}; {suggest(key, names)}")
+        try:
+            inspect.Signature(parameters).bind(**values)
+        except TypeError as error:
+            raise BadManifest(f"{where}: the case {self.case.id} does not suit its input maker: {error}") from None
+
+    def _positional_names(self, count: int) -> list[str]:
+        for function in (self._kernel, self.load("reference", "reference", self.operator.reference)):
+            names = [each.name for each in _parameters(function) or [] if each.kind <= each.POSITIONAL_OR_KEYWORD]
+            if len(names) >= count:
+                return names[:count]
+        return [f"arg{index}" for index in range(count)]
+
+
+def allow_tf32(allowed: bool) -> None:
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
+
+
+def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter] | None:
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):  # built-ins do not say
+        return None
+
+
+def _require_hardware(case: Case, device: torch.device) -> None:
+    for needs in case.requires:
+        wanted = [f"compute capability {needs.capability}"] if needs.capability else []
+        wanted += [f"{needs.memory_gb:g} GB of GPU memory"] if needs.memory_gb else []
+        if not wanted:
+            continue
+        if device.type != "cuda":
+            raise Skip(f"requires {' and '.join(wanted)}, and this is a CPU")
+        gpu = torch.cuda.get_device_properties(device)
+        capability, memory_gb = f"{gpu.major}.{gpu.minor}", gpu.total_memory / 1e9
+        if capability not in SpecifierSet(needs.capability or "") or memory_gb < (needs.memory_gb or 0):
+            raise Skip(f"requires {' and '.join(wanted)}; this GPU has {capability} and {memory_gb:.0f} GB")

@@ -1,0 +1,1 @@
+"""Finds and reads a project's manifest, and expands its grids into cases."""

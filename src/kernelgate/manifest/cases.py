@@ -1,0 +1,124 @@
+"""A validated manifest → its operators and cases."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, get_args
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
+from ..errors import suggest
+from ..records.case import Callee, Case, Device, Kind, Mode, Operator, Requirements
+from .grid import Grid
+from .schema import Document, OperatorEntry, PerfTable, Setup, Table
+from .validation import Mistake, child
+from .values import case_id
+
+MOST_CASES = 1_000_000
+
+Overrides = dict[str, list[Any]]
+
+
+def expand(document: Document, overrides: Overrides) -> list[Case]:
+    """Every case, in the manifest's order. An id is repeated where tables overlap."""
+    tables = []
+    for name, entry in document.ops.items():
+        key = child("ops", name)
+        operator = _operator(name, entry, key)
+        if not entry.correctness and not entry.perf:
+            raise Mistake(key, f"expected at least one [[{key}.correctness]] or [[{key}.perf]] table")
+        keyed: list[tuple[str, Table]] = [(f"{key}.correctness[{n}]", t) for n, t in enumerate(entry.correctness)]
+        keyed += [(f"{key}.perf[{n}]", t) for n, t in enumerate(entry.perf)]
+        tables += [(operator, entry, table, Grid.of(table, at).overridden(overrides), at) for at, table in keyed]
+
+    total = 0
+    for _, _, table, grid, key in tables:
+        total += grid.size * len(_modes(table))
+        if total > MOST_CASES:
+            raise Mistake(key, f"brings the manifest to {total:,} cases; the limit is {MOST_CASES:,}")
+
+    cases = [case for table in tables for case in _cases(*table)]
+    _reject_clashing_ids(cases)
+    return cases
+
+
+def _operator(name: str, entry: OperatorEntry, key: str) -> Operator:
+    return Operator(
+        name=name,
+        kernel=_callee(entry.kernel, f"{key}.kernel"),
+        reference=_import_path(entry.reference, f"{key}.reference"),
+        inputs=_import_path(entry.inputs, f"{key}.inputs"),
+        truth=None if entry.truth is None else _import_path(entry.truth, f"{key}.truth"),
+        work=None if entry.work is None else _import_path(entry.work, f"{key}.work"),
+        peers={peer: _callee(target, child(f"{key}.peers", peer)) for peer, target in entry.peers.items()},
+        mutates=entry.mutates,
+        destroys=entry.destroys,
+    )
+
+
+def _callee(target: str | Setup, key: str) -> Callee:
+    if isinstance(target, Setup):
+        return Callee(_import_path(target.setup, f"{key}.setup"), setup=True)
+    return Callee(_import_path(target, key))
+
+
+def _import_path(path: str, key: str) -> str:
+    def well_formed(text: str) -> bool:
+        return text.count(":") == 1 and all(part.isidentifier() for part in re.split("[.:]", text))
+
+    if well_formed(path):
+        return path
+    dotted = re.sub(r"[/\\:]+", ".", re.sub(r"\.py\b", "", path.strip()))
+    guess = ":".join(dotted.rsplit(".", 1))
+    hint = f" Did you mean {guess!r}?" if well_formed(guess) else ""
+    raise Mistake(key, f"expected an import path such as 'package.module:function', got {path!r}.{hint}")
+
+
+def _modes(table: Table) -> list[Mode | None]:
+    return list(table.modes or get_args(Mode)) if isinstance(table, PerfTable) else [None]
+
+
+def _cases(operator: Operator, entry: OperatorEntry, table: Table, grid: Grid, key: str) -> Iterator[Case]:
+    kind: Kind = "correctness"
+    axis, implied = None, False
+    if isinstance(table, PerfTable):
+        if table.x is not None and table.x not in grid.names:
+            raise Mistake(f"{key}.x", f"{table.x!r} is not a key of this table; {suggest(table.x, grid.names)}")
+        kind, axis, implied = "perf", table.x or grid.longest_numeric_axis(), table.modes is None
+    places = {child("ops", operator.name): entry.requires, key: table.requires}
+    requires = [_requirements(needs, f"{at}.requires") for at, needs in places.items() if needs]
+    devices = table.devices or list(get_args(Device))
+    for params in grid:
+        for mode in _modes(table):
+            yield Case(
+                id=case_id(operator.name, params, mode),
+                kind=kind,
+                operator=operator,
+                params=params,
+                mode=mode,
+                mode_is_implied=implied,
+                axis=axis,
+                devices=devices,
+                tier=table.tier,
+                requires=requires,
+                tf32=entry.tf32 if table.tf32 is None else table.tf32,
+                grad_output=table.grad_output or entry.grad_output,
+            )
+
+
+def _requirements(needs: Requirements, key: str) -> Requirements:
+    try:
+        SpecifierSet(needs.capability or "")
+    except InvalidSpecifier:
+        raise Mistake(f"{key}.capability", f"expected a comparison such as '>=8.9', got {needs.capability!r}") from None
+    return needs
+
+
+def _reject_clashing_ids(cases: list[Case]) -> None:
+    first: dict[str, Case] = {}
+    for case in cases:
+        other = first.setdefault(case.id, case)
+        if other is not case and (other.params != case.params or other.tf32 != case.tf32):
+            raise Mistake(
+                child("ops", case.operator.name),
+                f"two different cases would share the id {case.id}: they differ only in `tf32` or in a value's type",
+            )

@@ -1,0 +1,79 @@
+"""One table of the manifest → the combinations of values that it stands for."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+from ..errors import suggest
+from ..records.case import Params
+from .schema import Table
+from .validation import Mistake, child
+from .values import canonical, canonical_params
+
+
+@dataclass(frozen=True)
+class Grid:
+    rows: list[Params]
+    axes: dict[str, list[Any]]
+    exclusions: list[Params]
+
+    @classmethod
+    def of(cls, table: Table, key: str) -> Self:
+        rows = [canonical_params(row, f"{key}.cases[{index}]") for index, row in enumerate(table.cases or [{}])]
+        axes = {name: _axis(name, values, child(f"{key}.grid", name)) for name, values in table.grid.items()}
+        in_rows = {name for row in rows for name in row}
+        for name in sorted(in_rows & axes.keys()):
+            raise Mistake(child(f"{key}.grid", name), "also set in `cases`; give it in one place")
+        if "device" in in_rows | axes.keys():
+            raise Mistake(key, "`device` is passed by kernelgate; to limit a table, use `devices` beside `grid`")
+        exclusions = [
+            pattern(rule, in_rows | axes.keys(), f"{key}.exclude[{index}]") for index, rule in enumerate(table.exclude)
+        ]
+        return cls(rows, axes, exclusions)
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(name for params in (*self.rows, self.axes) for name in params))
+
+    @property
+    def size(self) -> int:
+        return len(self.rows) * math.prod(map(len, self.axes.values()))
+
+    def overridden(self, axes: dict[str, list[Any]]) -> Self:
+        return type(self)(self.rows, self.axes | axes, self.exclusions)
+
+    def __iter__(self) -> Iterator[Params]:
+        for row, *values in itertools.product(self.rows, *self.axes.values()):
+            params = row | dict(zip(self.axes, values, strict=True))
+            if not any(matches(rule, params) for rule in self.exclusions):
+                yield params
+
+    def longest_numeric_axis(self) -> str | None:
+        def length(name: str) -> int:
+            values = self.axes.get(name) or [row.get(name) for row in self.rows]
+            return len(set(values)) if all(type(value) in (int, float) for value in values) else 0
+
+        longest = max(self.names, key=length, default=None)
+        return longest if longest and length(longest) else None
+
+
+def pattern(rule: Params, known: set[str], key: str) -> Params:
+    """A rule that picks cases by their values. A list in it matches that list, or any one of its entries."""
+    if not rule:
+        raise Mistake(key, "expected at least one key; an empty table matches every case")
+    for name in rule:
+        if name not in known:
+            raise Mistake(child(key, name), f"no case has this key; {suggest(name, known)}")
+    return {name: _axis(name, values, child(key, name)) for name, values in rule.items()}
+
+
+def matches(rule: Params, params: Params) -> bool:
+    return all(name in params and (params[name] in values or params[name] == values) for name, values in rule.items())
+
+
+def _axis(name: str, values: Any, key: str) -> list[Any]:
+    if values == []:
+        raise Mistake(key, "expected at least one value, got an empty list")
+    return [canonical(name, value, key) for value in (values if isinstance(values, list) else [values])]

@@ -1,0 +1,84 @@
+"""Finds a project's root and manifest, and loads it."""
+
+import codecs
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import UsageError
+from ..records.case import Case
+from .cases import Overrides, expand
+from .validation import Mistake, validate
+
+DEFAULT_MANIFEST = Path("suites/manifest.toml")
+_LARGEST_FILE = 8 << 20
+
+
+@dataclass(frozen=True)
+class Project:
+    root: Path
+    manifest: Path
+    pythonpath: tuple[str, ...]
+    cases: list[Case]
+
+
+def locate(start: Path, manifest: Path | None = None) -> tuple[Path, Path]:
+    """The project's root and its manifest, looking upward from `start` unless the manifest is named."""
+    if manifest is not None:
+        manifest = (start / manifest).resolve()
+        if not manifest.is_file():
+            raise UsageError(f"{manifest}: no such manifest file")
+        return _root_of(manifest, start.resolve()), manifest
+    for folder in (start.resolve(), *start.resolve().parents):
+        if found := manifest_of(folder):
+            return folder, found
+    raise UsageError(f"no {DEFAULT_MANIFEST} in {start} or any folder above it; name a manifest with --manifest")
+
+
+def manifest_of(root: Path) -> Path | None:
+    pyproject = root / "pyproject.toml"
+    settings = _read_toml(pyproject).get("tool", {}).get("kernelgate", {}) if pyproject.is_file() else {}
+    if not settings:
+        return root / DEFAULT_MANIFEST if (root / DEFAULT_MANIFEST).is_file() else None
+    named = settings.get("manifest") if isinstance(settings, dict) and len(settings) == 1 else None
+    if not isinstance(named, str):
+        raise UsageError(f"{pyproject}: tool.kernelgate: expected the one key `manifest`, a path; got {settings!r}")
+    if not (root / named).is_file():
+        raise UsageError(f"{pyproject}: tool.kernelgate.manifest: {root / named} does not exist")
+    return root / named
+
+
+def load(root: Path, manifest: Path, overrides: Overrides | None = None) -> Project:
+    try:
+        document = validate(_read_toml(manifest))
+        for index, folder in enumerate(document.pythonpath):
+            if not (root / folder).is_dir():
+                raise Mistake(f"pythonpath[{index}]", f"expected a folder, but {root / folder} is not one")
+        cases = expand(document, overrides or {})
+    except Mistake as mistake:
+        raise UsageError(f"{manifest}: {mistake}") from None
+    return Project(root, manifest, tuple(dict.fromkeys([*document.pythonpath, "."])), cases)
+
+
+def _root_of(manifest: Path, start: Path) -> Path:
+    for folder in manifest.parents:
+        if folder == start or (folder / "pyproject.toml").is_file() or (folder / DEFAULT_MANIFEST).is_file():
+            return folder
+    return manifest.parent
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > _LARGEST_FILE:
+            raise UsageError(f"{path}: larger than the limit of {_LARGEST_FILE >> 20} MiB")
+        data = path.read_bytes()
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return tomllib.loads(data.decode("utf-16" if is_utf16 else "utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"{path}: cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}: line {line} is not UTF-8 text; save the file as UTF-8") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"{path}: not valid TOML: {error}") from None

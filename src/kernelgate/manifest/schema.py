@@ -1,0 +1,52 @@
+"""The manifest as people write it."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from ..records.case import Device, Mode, Params, Requirements, Tier
+
+
+class _Strict(Struct, forbid_unknown_fields=True, kw_only=True):
+    pass
+
+
+class Setup(_Strict):
+    setup: str
+
+
+class Table(_Strict):
+    cases: Annotated[list[Params], Meta(min_length=1)] | None = None
+    grid: dict[str, Any] = {}
+    exclude: list[Params] = []
+    devices: Annotated[list[Device], Meta(min_length=1)] | None = None
+    tier: Tier = "default"
+    requires: Requirements | None = None
+    tf32: bool | None = None
+    grad_output: Literal["random", "ones"] | None = None
+
+
+class PerfTable(Table):
+    x: str | None = None
+    modes: Annotated[list[Mode], Meta(min_length=1)] | None = None
+
+
+class OperatorEntry(_Strict):
+    kernel: str | Setup
+    reference: str
+    inputs: str
+    truth: str | None = None
+    work: str | None = None
+    peers: dict[str, str | Setup] = {}
+    mutates: list[str] = []
+    destroys: list[str] = []
+    requires: Requirements | None = None
+    tf32: bool = False
+    grad_output: Literal["random", "ones"] = "random"
+    correctness: list[Table] = []
+    perf: list[PerfTable] = []
+
+
+class Document(_Strict):
+    ops: dict[str, OperatorEntry]
+    pythonpath: list[str] = []

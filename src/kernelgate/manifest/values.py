@@ -1,0 +1,70 @@
+"""A case's values: their one canonical spelling, and the id made from them."""
+
+import datetime
+import hashlib
+import json
+import re
+from typing import Any
+
+from ..errors import suggest
+from ..records.case import Params, is_dtype_key
+from .validation import Mistake, child
+
+_DTYPES = (
+    *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+    *("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"),
+    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+)
+_DTYPE_ALIASES = {
+    "fp16": "float16",
+    "half": "float16",
+    "bf16": "bfloat16",
+    "fp32": "float32",
+    "fp64": "float64",
+    "double": "float64",
+    "long": "int64",
+}
+# What both a shell and pytest's -k take without quoting, less the id's own separators.
+_PLAIN = re.compile(r"[A-Za-z0-9_.+-]{1,48}")
+
+
+def canonical(name: str, value: Any, key: str) -> Any:
+    """The value of the parameter `name`, found at `key`, as it is passed and stored."""
+    if _holds_date(value):
+        raise Mistake(key, f"expected a number, string, boolean or list, got the date or time {value}; quote it")
+    if not is_dtype_key(name):
+        return value
+    spelled = str(value).strip().lower().removeprefix("torch.")
+    spelled = _DTYPE_ALIASES.get(spelled, spelled)
+    if spelled not in _DTYPES:
+        raise Mistake(key, f"unknown dtype {value!r}; {suggest(spelled, _DTYPES)}")
+    return spelled
+
+
+def canonical_params(params: Params, key: str) -> Params:
+    return {name: canonical(name, value, child(key, name)) for name, value in params.items()}
+
+
+def case_id(op: str, params: Params, mode: str | None = None) -> str:
+    """For example `softmax/cols:128/dtype:float32/rows:2048/forward`. Key order in the manifest does not matter."""
+    parts = [_word(op), *(f"{_word(name)}:{_word(params[name])}" for name in sorted(params))]
+    return "/".join([*parts, mode] if mode else parts)
+
+
+def _word(value: Any) -> str:
+    exact = json.dumps(value, sort_keys=True)
+    if isinstance(value, list) and value and all(type(item) is int for item in value):
+        text = f"[{'x'.join(map(str, value))}]"
+        if len(text) <= 48:
+            return text
+    text = value if isinstance(value, str) else exact
+    if _PLAIN.fullmatch(text):
+        return text
+    readable = re.sub(r"[^A-Za-z0-9_.]+", "-", text).strip("-")[:24]
+    return f"{readable}+{hashlib.sha256(exact.encode()).hexdigest()[:8]}"
+
+
+def _holds_date(value: Any) -> bool:
+    if isinstance(value, list | dict):
+        return any(map(_holds_date, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, datetime.date | datetime.time)

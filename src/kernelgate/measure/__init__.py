@@ -1,0 +1,1 @@
+"""A case → samples and counts. One module a quantity; `measurement` joins them."""

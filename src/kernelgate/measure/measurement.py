@@ -1,0 +1,81 @@
+"""Takes every metric of a workload."""
+
+import functools
+import gc
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from ..records.measurement import Measurement, MetricName, Summary
+from . import device_time
+from .pacing import Budget, paced
+from .peak_memory import peak_bytes
+from .wall_time import interpreted_launches, wall_us
+from .workload import Call
+
+_WALL, _BRIEF_WALL = Budget(0.02, 5, 24), Budget(0.005, 3, 12)
+_DEVICE, _BRIEF_DEVICE = Budget(0.04, 5, 32), Budget(0.01, 3, 16)
+_HOST, _BRIEF_HOST = Budget(0.2, 7, 50), Budget(0.05, 5, 20)
+_MEMORY_SAMPLES = 3
+_CONTROL_ELEMENTS = {"cuda": 1 << 23, "cpu": 1 << 16}
+_CONTROL_KEEPS_SECONDS = 5
+
+
+def measure(prepare: Callable[[], Call], device: torch.device, brief: bool = False) -> Measurement:
+    """`prepare` must be warmed up. `brief` takes fewer samples, for one turn among many."""
+    with _no_garbage_collection():
+        samples = _times(prepare, device, brief)
+        samples["peak_bytes"] = [peak_bytes(prepare, device) for _ in range(1 if brief else _MEMORY_SAMPLES)]
+    main_time = samples.get("device_us") or samples["wall_us"]
+    metrics = {name: Summary.of(values) for name, values in samples.items()}
+    return Measurement(metrics, [round(value, 3) for value in main_time])
+
+
+def control_times(device: torch.device) -> dict[MetricName, float]:
+    """The times of a kernel that never changes, measured at most a few seconds ago."""
+    return _control_times(device, int(time.monotonic() / _CONTROL_KEEPS_SECONDS))
+
+
+@functools.lru_cache(maxsize=1)
+def _control_times(device: torch.device, _period: int) -> dict[MetricName, float]:
+    source = torch.rand(_CONTROL_ELEMENTS[device.type], device=device)
+    target = source + 1
+    samples = _times(lambda: lambda: torch.add(source, 1, out=target), device, brief=False)
+    return {name: Summary.of(values).typical for name, values in samples.items() if name.endswith("_us")}
+
+
+def _times(prepare: Callable[[], Call], device: torch.device, brief: bool) -> dict[MetricName, list[float]]:
+    started = time.perf_counter()
+    wall_us(prepare, device)
+    seconds = time.perf_counter() - started
+    if device.type == "cpu":
+        count = (_BRIEF_HOST if brief else _HOST).samples(seconds)
+        return {
+            "wall_us": [wall_us(prepare, device) for _ in range(count)],
+            "launches": [interpreted_launches(prepare)],
+        }
+
+    traced = device_time.sample(prepare, (_BRIEF_DEVICE if brief else _DEVICE).samples(seconds), seconds)
+    on_device = [each.microseconds for each in traced]
+    busy = statistics.median(on_device) / 1e6
+    wall = [wall_us(prepare, device) for _ in paced((_BRIEF_WALL if brief else _WALL).samples(seconds), busy)]
+    samples: dict[MetricName, list[float]] = {
+        "device_us": on_device,
+        "wall_us": wall,
+        "launches": [each.launches for each in traced if each.launches is not None],
+        "syncs": [each.syncs for each in traced if each.syncs is not None],
+    }
+    return {name: values for name, values in samples.items() if values}
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    gc.collect()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()

@@ -1,0 +1,30 @@
+"""How many samples a case gets, and the rests between them."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+# Under sustained load a card reaches its power cap and slows by over 10%. Short bursts keep it below.
+_BURST_SECONDS = 0.008
+_REST_SECONDS = 0.05
+# A shorter call is mostly launch overhead, during which the card rests anyway.
+_SHORTEST_TO_HEAT = 0.0007
+
+
+@dataclass(frozen=True)
+class Budget:
+    seconds: float
+    fewest: int
+    most: int
+
+    def samples(self, seconds_a_call: float) -> int:
+        return min(max(int(self.seconds / max(seconds_a_call, 1e-9)), self.fewest), self.most)
+
+
+def paced(count: int, gpu_seconds_a_call: float) -> Iterator[int]:
+    """Counts to `count`, resting before each burst of calls."""
+    burst = max(int(_BURST_SECONDS / max(gpu_seconds_a_call, 1e-9)), 1)
+    for index in range(count):
+        if gpu_seconds_a_call >= _SHORTEST_TO_HEAT and index % burst == 0:
+            time.sleep(max(_REST_SECONDS, gpu_seconds_a_call))
+        yield index

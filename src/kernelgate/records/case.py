@@ -1,0 +1,55 @@
+"""What a manifest declares."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+Kind = Literal["correctness", "perf"]
+Mode = Literal["forward", "backward", "full"]
+Device = Literal["cuda", "cpu"]
+Tier = Literal["default", "nightly"]
+Params = dict[str, Any]
+
+
+class Callee(Struct, frozen=True):
+    """An import path. With `setup`, it names a function that returns the callable."""
+
+    path: str
+    setup: bool = False
+
+
+class Requirements(Struct, frozen=True, forbid_unknown_fields=True):
+    capability: str | None = None
+    memory_gb: float | None = None
+
+
+class Operator(Struct, frozen=True):
+    name: str
+    kernel: Callee
+    reference: str
+    inputs: str
+    truth: str | None = None
+    work: str | None = None
+    peers: dict[str, Callee] = {}
+    mutates: list[str] = []
+    destroys: list[str] = []
+
+
+class Case(Struct, frozen=True):
+    id: str
+    kind: Kind
+    operator: Operator
+    params: Params
+    mode: Mode | None = None
+    # The manifest left `modes` out, so the case exists only if the operator has gradients.
+    mode_is_implied: bool = False
+    axis: str | None = None
+    devices: list[Device] = []
+    tier: Tier = "default"
+    requires: list[Requirements] = []
+    tf32: bool = False
+    grad_output: Literal["random", "ones"] = "random"
+
+
+def is_dtype_key(key: str) -> bool:
+    return key == "dtype" or key.endswith("_dtype")

@@ -1,0 +1,55 @@
+"""What timing a case gives."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Literal, Self
+
+from msgspec import Struct
+
+MetricName = Literal["device_us", "wall_us", "peak_bytes", "launches", "syncs"]
+
+
+class Summary(Struct, frozen=True):
+    p20: float
+    p50: float
+    p80: float
+    # The interquartile mean, which verdicts use: as robust as the median, but not stuck on the clock's 32 ns steps.
+    typical: float
+
+    @classmethod
+    def of(cls, samples: Sequence[float]) -> Self:
+        ordered = sorted(samples)
+        if ordered[0] == ordered[-1]:
+            return cls.exactly(ordered[0])
+        deciles = statistics.quantiles(ordered, n=10, method="inclusive")
+        trim = (len(ordered) + 1) // 4
+        middle = statistics.fmean(ordered[trim : len(ordered) - trim])
+        return cls(*(round(value, 3) for value in (deciles[1], deciles[4], deciles[7], middle)))
+
+    @classmethod
+    def exactly(cls, value: float) -> Self:
+        rounded = round(value, 3)
+        return cls(rounded, rounded, rounded, rounded)
+
+    def __post_init__(self) -> None:
+        if not all(0 <= value < math.inf for value in (self.p20, self.p50, self.p80, self.typical)):
+            raise ValueError("a measured value must be finite and not negative")
+
+
+class Measurement(Struct, frozen=True, omit_defaults=True):
+    metrics: dict[MetricName, Summary]
+    # The samples behind the main time: device time on a GPU, wall time otherwise.
+    samples_us: list[float] = []
+    # The times of a fixed kernel in the same process, which tell a slow machine from a slow change.
+    control: dict[MetricName, float] = {}
+    flops: float | None = None
+    bytes_moved: float | None = None
+
+    @property
+    def main_metric(self) -> MetricName:
+        return "device_us" if "device_us" in self.metrics else "wall_us"
+
+    @property
+    def time(self) -> Summary:
+        return self.metrics[self.main_metric]

@@ -1,0 +1,38 @@
+"""A whole run, as run.json holds it."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from .case import Device
+from .result import Result
+
+RUN_FORMAT = 1
+
+RunVerdict = Literal["pass", "fail", "undecided"]
+
+
+class Environment(Struct, frozen=True):
+    """Where a worker runs. Baselines are kept apart by `hardware` and `method`; the rest is shown."""
+
+    device: Device
+    hardware: str
+    method: str
+    card: str = ""
+    versions: dict[str, str] = {}
+
+
+class Run(Struct, frozen=True, kw_only=True):
+    format: int
+    command: str
+    verdict: RunVerdict
+    reasons: list[str]
+    notes: list[str]
+    commit: str | None
+    dirty: bool
+    base: str | None
+    started: str
+    seconds: float
+    seed: int
+    environment: Environment
+    results: list[Result]

@@ -1,0 +1,59 @@
+"""What the driver, the supervisors and the worker processes say to each other."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from .case import Case, Device
+from .result import Result
+from .run import Environment
+
+Party = Literal["kernel", "reference", "input maker", "work function", "kernelgate"]
+Action = Literal[
+    "check",  # run the checks
+    "verify",  # check only the accuracy, of a perf case
+    "measure",
+    "turn",  # measure briefly; a gate takes many
+    "warm",  # only compile
+    "sample",  # take a few values of the output
+]
+
+
+class Tree(Struct, frozen=True):
+    """A copy of the project that a worker imports from."""
+
+    root: str
+    pythonpath: tuple[str, ...]
+    # For a base revision: the work tree that it is a revision of, from which nothing may be imported.
+    stands_in_for: str | None = None
+
+
+class Launch(Struct, frozen=True):
+    tree: Tree
+    device: Device
+
+
+class Task(Struct, frozen=True, tag=True):
+    case: Case
+    action: Action
+    seed: int
+    peer: str | None = None
+
+
+class Ready(Struct, frozen=True, tag=True):
+    environment: Environment
+
+
+class Acting(Struct, frozen=True, tag=True):
+    """Sent before foreign code runs, so that a crash or a hang is laid at the right door."""
+
+    party: Party
+
+
+class Reply(Struct, frozen=True, tag=True):
+    result: Result
+    environment: Environment
+    trouble: Literal["out of memory", "bad manifest", "no gradients", "wrong tree"] | None = None
+    # The process cannot be trusted with another case.
+    poisoned: bool = False
+    output_sample: dict[str, list[float]] = {}

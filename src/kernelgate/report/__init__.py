@@ -1,0 +1,1 @@
+"""Runs → console, Markdown and HTML. What they have in common is in `wording`, `overview` and `sweeps`."""

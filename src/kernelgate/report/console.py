@@ -1,0 +1,86 @@
+"""The report that closes a run on the console."""
+
+import textwrap
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ..records.result import Result
+from ..records.run import Run
+from . import overview
+from .terminal import badge, open_console, plain
+from .wording import METRIC_LABELS, amount, change, describe_peers
+
+_MOST_PROBLEMS = 25
+_MOST_QUIET_ROWS = 40
+_WIDTH_FOR_ALL_COLUMNS = 130
+
+
+def print_report(run: Run, report_path: Path) -> None:
+    console = open_console()
+    _print_problems(console, overview.problems(run))
+    _print_times(console, overview.timed(run))
+    console.print()
+    for op, results in overview.by_operator(run.results).items():
+        console.print(plain(op, "bold") + plain(f": {overview.tally(results)}"), soft_wrap=True)
+    for remark in overview.remarks(run):
+        console.print(plain(remark, "dim"), soft_wrap=True)
+    console.print(plain(overview.setting(run), "dim"), soft_wrap=True)
+    console.print()
+    summary = "; ".join(run.reasons) or overview.tally(run.results)
+    console.print(
+        Text.assemble(f"kernelgate {run.command}: ", badge(run.verdict), plain(f" ({summary})")), soft_wrap=True
+    )
+    console.print(plain(f"Report: {report_path}"), soft_wrap=True)
+
+
+def _print_problems(console: Console, problems: list[Result]) -> None:
+    for result in problems[:_MOST_PROBLEMS]:
+        console.print()
+        console.print(Text(" ").join([badge(result.verdict), plain(result.id, "bold")]), soft_wrap=True)
+        console.print(plain(textwrap.indent(result.message, "  ")), soft_wrap=True)
+        if result.repeat:
+            console.print(plain(f"  $ {result.repeat}", "dim"), soft_wrap=True)
+    if len(problems) > _MOST_PROBLEMS:
+        console.print(f"\n… and {len(problems) - _MOST_PROBLEMS} more, which the report lists.")
+
+
+def _print_times(console: Console, results: list[Result]) -> None:
+    if not results:
+        return
+    noteworthy = sum(result.verdict not in ("unchanged", "new") for result in results)
+    shown = results if len(results) - noteworthy <= _MOST_QUIET_ROWS else results[:noteworthy]
+    rows = [_row(result) for result in shown]
+    if rows:
+        roomy = console.width >= _WIDTH_FOR_ALL_COLUMNS
+        headers = [name for name in rows[0] if any(row[name] for row in rows)]
+        headers = [name for name in headers if roomy or name != "wall time" or "device time" not in headers]
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=not roomy)
+        for name in headers:
+            is_text = name in ("case", "peers")
+            table.add_column(name, justify="left" if is_text or name == "verdict" else "right", overflow="fold")
+            table.columns[-1].no_wrap = not is_text
+        for row in rows:
+            table.add_row(*(row[name] for name in headers))
+        console.print()
+        console.print(table)
+    if len(shown) < len(results):
+        console.print(f"\nThe report has the figures of {overview.tally(results[len(shown) :])} cases.")
+
+
+def _row(result: Result) -> dict[str, Text]:
+    assert result.measurement is not None
+    metrics, headline = result.measurement.metrics, overview.headline(result)
+    return {
+        "verdict": badge(result.verdict),
+        "case": plain(" ".join([result.op, *map(str, result.params.values()), str(result.mode)])),
+        **{
+            METRIC_LABELS[name]: plain(amount(name, metrics[name].p50) if name in metrics else "")
+            for name in ("device_us", "wall_us", "peak_bytes")
+        },
+        "change": plain(change(headline.ratio) if headline else ""),
+        "peers": plain(describe_peers(result)),
+    }

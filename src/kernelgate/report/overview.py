@@ -1,0 +1,75 @@
+"""What a reader should see first, and what can be summed up."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from ..records.result import BLOCKING, INCONCLUSIVE, Comparison, Result, Verdict
+from ..records.run import Run
+
+_BY_URGENCY: tuple[Verdict, ...] = (
+    *("regressed", "failed", "error", "undecided", "missing"),
+    *("improved", "new", "unchanged", "passed", "skipped"),
+)
+INTERPRETER_CAVEAT = "Without a GPU, times leave out Triton's interpreter: they show the wrapper, not the kernel."
+
+
+def ranked(results: Iterable[Result]) -> list[Result]:
+    """Regressions first, the largest at the top. Otherwise the manifest's order is kept."""
+
+    def urgency(result: Result) -> tuple[int, float]:
+        comparison = headline(result)
+        size = abs(comparison.ratio - 1) if comparison and comparison.verdict != "unchanged" else 0
+        return _BY_URGENCY.index(result.verdict), -size
+
+    return sorted(results, key=urgency)
+
+
+def problems(run: Run) -> list[Result]:
+    return ranked(result for result in run.results if result.verdict in {*BLOCKING, *INCONCLUSIVE, "missing"})
+
+
+def timed(run: Run) -> list[Result]:
+    return ranked(result for result in run.results if result.measurement)
+
+
+def headline(result: Result) -> Comparison | None:
+    """The comparison that decided the verdict; the main time if none did."""
+    deciding = (comparison for comparison in result.comparisons if comparison.verdict == result.verdict)
+    return next(deciding, result.comparisons[0] if result.comparisons else None)
+
+
+def tally(results: Iterable[Result]) -> str:
+    counts = Counter(result.verdict for result in results)
+    return ", ".join(f"{counts[verdict]} {verdict}" for verdict in _BY_URGENCY if counts[verdict])
+
+
+def by_operator(results: Iterable[Result]) -> dict[str, list[Result]]:
+    groups = defaultdict(list)
+    for result in results:
+        groups[result.op].append(result)
+    return dict(groups)
+
+
+def remarks(run: Run) -> list[str]:
+    """The run's notes, then each remark on a passed or skipped case or a peer once, with how often it was made."""
+    counted: Counter[str] = Counter()
+    for result in run.results:
+        if result.verdict == "skipped":
+            counted[f"Skipped: {result.message}"] += 1
+        elif result.verdict == "passed":
+            counted.update(f"{result.op}: {line}" for line in result.message.splitlines())
+        elif result.verdict == "new" and result.message and not result.comparisons:
+            counted[f"{result.op} is new: {result.message.splitlines()[0]}"] += 1
+        # Reasons differ in their details, such as how much memory was asked for.
+        skipped = {name: peer.skipped.partition(". ")[0] for name, peer in result.peers.items() if peer.skipped}
+        counted.update(f"{result.op}: the peer {name} was skipped: {why}" for name, why in skipped.items())
+    caveats = [INTERPRETER_CAVEAT] if run.environment.device == "cpu" and timed(run) else []
+    return run.notes + caveats + [f"{text} ({n} {'case' if n == 1 else 'cases'})" for text, n in counted.items()]
+
+
+def setting(run: Run) -> str:
+    """Where and on what the run was made, in a line."""
+    commit = (run.commit or "no commit")[:10] + (" with uncommitted changes" if run.dirty else "")
+    versions = ", ".join(f"{name} {version}" for name, version in run.environment.versions.items())
+    against = f" against {run.base[:10]}" if run.base else ""
+    return f"{run.environment.hardware} · {commit}{against} · {versions} · {run.seconds:.0f} s"

@@ -1,0 +1,79 @@
+"""Numbers and verdicts as every report words them."""
+
+import math
+import re
+from collections.abc import Sequence
+
+from ..records.case import Params
+from ..records.measurement import Measurement, MetricName
+from ..records.result import Comparison, Result
+
+METRIC_LABELS: dict[MetricName, str] = {
+    "device_us": "device time",
+    "wall_us": "wall time",
+    "peak_bytes": "peak memory",
+    "launches": "launches",
+    "syncs": "host syncs",
+}
+
+# Control characters and text-direction overrides, with which a name could redraw a terminal or disguise a line.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def amount(metric: MetricName, value: float) -> str:
+    if metric.endswith("_us"):
+        return _scaled(value, 1000, ("µs", "ms", "s"))
+    return _scaled(value, 1024, ("B", "KiB", "MiB", "GiB")) if metric == "peak_bytes" else f"{value:g}"
+
+
+def change(ratio: float) -> str:
+    if ratio == math.inf:
+        return "from 0"
+    return f"{ratio:.1f}×" if ratio >= 2 else f"{ratio - 1:+.1%}"
+
+
+def describe(comparison: Comparison) -> str:
+    before, after = (amount(comparison.metric, side.typical) for side in (comparison.before, comparison.after))
+    details = [change(comparison.ratio)]
+    if comparison.interval:
+        details.append("interval {} to {}".format(*map(change, comparison.interval)))
+    details += [f"limit {change(1 + comparison.threshold)}"] if comparison.threshold else []
+    note = f"; {comparison.note}" if comparison.note else ""
+    return f"{METRIC_LABELS[comparison.metric]} {before} → {after} ({', '.join(details)}){note}"
+
+
+def describe_shifts(comparisons: Sequence[Comparison]) -> str:
+    return "; ".join(describe(comparison) for comparison in comparisons if comparison.verdict != "unchanged")
+
+
+def describe_params(params: Params) -> str:
+    return ", ".join(f"{name}={value}" for name, value in params.items())
+
+
+def describe_peers(result: Result) -> str:
+    """Each peer's time as a multiple of the kernel's."""
+    own = result.measurement.time.typical if result.measurement else 0
+    return ", ".join(
+        f"{name} {peer.measurement.time.typical / own:.2f}×" if peer.measurement and own else f"{name} skipped"
+        for name, peer in result.peers.items()
+    )
+
+
+def throughput(measurement: Measurement) -> list[str]:
+    """From device time only: no other says anything about the kernel's rate."""
+    microseconds = measurement.time.typical
+    if measurement.main_metric != "device_us" or not microseconds:
+        return []
+    rates = [f"{measurement.flops / microseconds / 1e6:.3g} TFLOP/s"] if measurement.flops else []
+    return rates + ([f"{measurement.bytes_moved / microseconds / 1e3:,.0f} GB/s"] if measurement.bytes_moved else [])
+
+
+def _scaled(value: float, step: int, units: tuple[str, ...]) -> str:
+    power = 0
+    while value >= 999.5 and power < len(units) - 1:
+        value, power = value / step, power + 1
+    return f"{value:.3g} {units[power]}" if value < 999.5 else f"{value:.0f} {units[power]}"

@@ -1,0 +1,46 @@
+"""Feeds samples from another clock to pytest-benchmark, so that its tables and JSON show device time."""
+
+from typing import Any
+
+import msgspec
+import pytest
+
+from ..records.result import Result
+
+
+class ReplayClock:
+    """The `timer` of a benchmark. It moves only when a sample is replayed."""
+
+    __name__ = "kernelgate"
+
+    def __init__(self) -> None:
+        self.now = 0.0
+
+    def __call__(self) -> float:
+        return self.now
+
+
+CLOCK = ReplayClock()
+MARK = pytest.mark.benchmark(timer=CLOCK)
+
+
+def replay(benchmark: Any, result: Result) -> None:
+    """`benchmark` is the fixture of a test that carries `MARK`."""
+    assert result.measurement is not None
+    samples = iter(result.measurement.samples_us)
+
+    def elapse() -> None:
+        CLOCK.now += next(samples) / 1e6
+
+    CLOCK.now = 0.0
+    benchmark.group = f"{result.op} {result.mode}"
+    benchmark.params = {**result.params, "mode": result.mode}
+    benchmark.extra_info.update(
+        hardware=result.hardware,
+        timed=result.measurement.main_metric,
+        metrics=msgspec.to_builtins(result.measurement.metrics),
+        peers={
+            name: msgspec.to_builtins(it.measurement.metrics) for name, it in result.peers.items() if it.measurement
+        },
+    )
+    benchmark.pedantic(elapse, rounds=len(result.measurement.samples_us), iterations=1)

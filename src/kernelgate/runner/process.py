@@ -1,0 +1,142 @@
+"""One worker process, as its supervisor sees it. A crash or a hang comes back as a result."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from multiprocessing import Pipe
+from pathlib import Path
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from ..errors import InfrastructureError
+from ..records.result import Result
+from ..records.task import Acting, Launch, Party, Ready, Reply, Task
+
+_STARTUP_SECONDS = 300
+_POLL_SECONDS = 0.25
+_OUTPUT_KEPT = 16_000
+_MESSAGES: msgpack.Decoder[Ready | Acting | Reply] = msgpack.Decoder(Ready | Acting | Reply)
+
+
+class _Died(Exception):
+    pass
+
+
+class WorkerProcess:
+    def __init__(self, launch: Launch, variables: Mapping[str, str]) -> None:
+        self._root = launch.tree.root
+        if not Path(self._root).is_dir():
+            raise InfrastructureError(f"{self._root} does not exist on the node {os.uname().nodename}")
+        self._connection, theirs = Pipe()
+        self._output = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", "kernelgate.worker", str(theirs.fileno())],
+                env=_environment(launch, variables),
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        self._stopped = False
+        try:
+            self._connection.send_bytes(msgpack.encode(launch))
+            ready = self._receive(time.monotonic() + _STARTUP_SECONDS)
+        except (_Died, OSError) as error:
+            self.stop()
+            why = f"within {_STARTUP_SECONDS} s" if isinstance(error, TimeoutError) else f"({self._ending()})"
+            raise InfrastructureError(f"a worker did not start {why}:\n{self._take_output()[-2000:]}") from None
+        assert isinstance(ready, Ready)
+        self.environment = ready.environment
+
+    @property
+    def alive(self) -> bool:
+        return not self._stopped and self._process.poll() is None
+
+    def run(self, task: Task, timeout: float) -> Reply:
+        self._take_output()
+        started = time.monotonic()
+        party: Party = "kernelgate"
+        try:
+            self._connection.send_bytes(msgpack.encode(task))
+            while isinstance(message := self._receive(started + timeout), Acting):
+                party = message.party
+        except TimeoutError:
+            self._process.send_signal(signal.SIGUSR1)  # makes it print its stack
+            time.sleep(_POLL_SECONDS)
+            self.stop()
+            return self._lost(task, party, f"hung: timed out after {timeout:g} s", started)
+        except (_Died, OSError):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(5)  # the pipe closes just before the exit status is set
+            self.stop()
+            return self._lost(task, party, f"crashed its process ({self._ending()})", started)
+        assert isinstance(message, Reply)
+        if message.poisoned or message.trouble == "out of memory":
+            self.stop()
+        if message.result.verdict in ("failed", "error"):
+            return replace(message, result=replace(message.result, output=self._take_output()))
+        return message
+
+    def stop(self) -> None:
+        if not self._stopped:
+            self._stopped = True
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)  # the group holds its compilers too
+            self._process.wait()
+
+    def _receive(self, deadline: float) -> Ready | Acting | Reply:
+        while time.monotonic() < deadline:
+            if self._connection.poll(_POLL_SECONDS):
+                try:
+                    return _MESSAGES.decode(self._connection.recv_bytes())
+                except EOFError:
+                    raise _Died from None
+            if not self.alive:  # a child that it forked may hold the pipe open
+                raise _Died
+        raise TimeoutError
+
+    def _lost(self, task: Task, party: Party, what: str, started: float) -> Reply:
+        output = self._take_output()
+        # faulthandler prints the innermost frame first.
+        frames = [line.strip() for line in output.splitlines() if f'File "{self._root}' in line]
+        own = [
+            frame for frame in frames if "site-packages" not in frame and str(Path(__file__).parents[1]) not in frame
+        ]
+        where = f"\n  {own[0].replace(self._root + os.sep, '')}" if own else ""
+        result = Result.of(
+            task.case,
+            self.environment.hardware,
+            "failed" if party == "kernel" else "error",
+            f"{'the worker' if party == 'kernelgate' else f'the {party}'} {what}{where}",
+            seconds=round(time.monotonic() - started, 3),
+            output=output,
+        )
+        return Reply(result, self.environment, poisoned=True)
+
+    def _ending(self) -> str:
+        code = self._process.returncode
+        return f"{signal.Signals(-code).name}, {signal.strsignal(-code)}" if -32 < code < 0 else f"exit status {code}"
+
+    def _take_output(self) -> str:
+        self._output.seek(max(self._output.seek(0, os.SEEK_END) - _OUTPUT_KEPT, 0))
+        text = self._output.read().decode(errors="replace")
+        self._output.truncate(0)
+        return text.strip()
+
+
+def _environment(launch: Launch, variables: Mapping[str, str]) -> dict[str, str]:
+    environment = {**os.environ, **variables}
+    if launch.device == "cpu":
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    packages = Path(__file__).parents[2]
+    if packages.name not in ("site-packages", "dist-packages"):  # run from a checkout
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(packages), environment.get("PYTHONPATH")]))
+    return environment

@@ -1,0 +1,118 @@
+"""Starts an embedded Ray that stays on loopback, or joins a cluster.
+
+Left to itself, even a local Ray listens on every interface, probes a public address to learn its own, and queries cloud
+metadata services for its usage report before it reads the opt-out.
+"""
+
+import logging
+import os
+import secrets
+import socket
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from ..errors import InfrastructureError, UsageError
+
+_QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/"}
+# Read when Ray is imported. Despite its name, it is what keeps Ray on Linux from swapping 127.0.0.1 for another address.
+_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_CONNECT_SECONDS = 10
+
+
+@contextmanager
+def connected(address: str | None) -> Iterator[dict[str, str]]:
+    """Yields the environment variables that worker processes need back."""
+    with _embedded() if address in (None, "local") else _joined(str(address)) as variables:
+        yield variables
+
+
+@contextmanager
+def _embedded() -> Iterator[dict[str, str]]:
+    real_home = str(Path.home())
+    with tempfile.TemporaryDirectory(prefix="kg-", dir=_short_temporary_folder(), ignore_cleanup_errors=True) as home:
+        # With this file in their home, the daemons take the cloud provider as known and ask no metadata service.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+        Path(home, ".ray").mkdir()
+        Path(home, ".ray", "auth_token").write_text(secrets.token_hex(32))  # Ray would announce one that it made itself
+        with _variables(_QUIET | _LOOPBACK | {"HOME": home}):
+            _init(
+                "an embedded Ray did not start",
+                address="local",
+                include_dashboard=False,
+                object_store_memory=80 << 20,
+                _node_ip_address="127.0.0.1",
+                _temp_dir=home,
+                # Ray would start an idle Python process for each core.
+                _system_config={"enable_worker_prestart": False, "prestart_worker_first_driver": False},
+            )
+        with _shut_down_after():
+            yield {"HOME": real_home}
+
+
+@contextmanager
+def _joined(address: str) -> Iterator[dict[str, str]]:
+    is_local = False
+    if address != "auto":
+        host, port = _host_and_port(address)
+        is_local = host in ("localhost", "::1") or host.startswith("127.")
+        try:
+            socket.create_connection((host, port), _CONNECT_SECONDS).close()  # Ray would retry for minutes
+        except OSError as error:
+            raise InfrastructureError(f"no Ray cluster answers at {address}: {error}") from None
+    with _variables(_QUIET | (_LOOPBACK if is_local else {})):
+        _init(f"could not join the Ray cluster at {address}", address=address)
+    with _shut_down_after():
+        yield {}
+
+
+def _init(failure: str, **options: object) -> None:
+    import ray
+
+    try:
+        ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
+    except Exception as error:
+        ray.shutdown()
+        raise InfrastructureError(f"{failure}: {error}") from None
+
+
+@contextmanager
+def _shut_down_after() -> Iterator[None]:
+    import ray
+
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _host_and_port(address: str) -> tuple[str, int]:
+    try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        if parts.hostname and parts.port and parts.scheme in ("", "ray"):
+            return parts.hostname, parts.port
+    except ValueError:
+        pass
+    raise UsageError(f"--address (or RAY_ADDRESS): expected HOST:PORT, ray://HOST:PORT or auto, got {address!r}")
+
+
+def _short_temporary_folder() -> str:
+    """Ray keeps Unix sockets 70 characters below it, and their paths are limited to about 105."""
+    usual = tempfile.gettempdir()
+    return usual if len(usual) <= 20 else "/tmp"
+
+
+@contextmanager
+def _variables(values: Mapping[str, str]) -> Iterator[None]:
+    """Only HOME is put back: Ray reads the others again later."""
+    home = os.environ.get("HOME")
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        if home is None:
+            os.environ.pop("HOME", None)
+        else:
+            os.environ["HOME"] = home

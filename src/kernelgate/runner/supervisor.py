@@ -1,0 +1,42 @@
+"""Keeps the worker processes of one device. It never touches CUDA, so it outlives whatever a kernel does."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+from ..records.run import Environment
+from ..records.task import Launch, Reply, Task
+from .process import WorkerProcess
+
+
+class Seat(Protocol):
+    """One device. Each slot has a process for each launch; calls on different slots may overlap."""
+
+    def start(self, slot: int, launch: Launch) -> Environment: ...
+
+    def run(self, slot: int, launch: Launch, task: Task, timeout: float) -> Reply: ...
+
+    def stop(self, from_slot: int) -> None: ...
+
+
+class Supervisor:
+    def __init__(self, variables: Mapping[str, str]) -> None:
+        """`variables` are set for the worker processes."""
+        self._variables = variables
+        self._processes: dict[tuple[int, Launch], WorkerProcess] = {}
+
+    def start(self, slot: int, launch: Launch) -> Environment:
+        return self._process(slot, launch).environment
+
+    def run(self, slot: int, launch: Launch, task: Task, timeout: float) -> Reply:
+        return self._process(slot, launch).run(task, timeout)
+
+    def stop(self, from_slot: int) -> None:
+        for key in list(self._processes):
+            if key[0] >= from_slot:
+                self._processes.pop(key).stop()
+
+    def _process(self, slot: int, launch: Launch) -> WorkerProcess:
+        process = self._processes.get((slot, launch))
+        if process is None or not process.alive:
+            process = self._processes[slot, launch] = WorkerProcess(launch, self._variables)
+        return process

@@ -1,0 +1,1 @@
+"""Runs and baselines ↔ files. docs/formats.md describes them."""

@@ -1,0 +1,24 @@
+"""run.json, and the history of runs."""
+
+import hashlib
+import re
+from pathlib import Path
+
+import msgspec
+
+from ..records.run import RUN_FORMAT, Run
+from . import files
+
+
+def read_run(path: Path) -> Run:
+    return files.read(path, Run, RUN_FORMAT)
+
+
+def write_run(path: Path, run: Run) -> None:
+    files.write(path, msgspec.json.encode(run) + b"\n")
+
+
+def add_to_history(folder: Path, run: Run) -> None:
+    """Named by time and content, so that no run replaces another."""
+    digest = hashlib.sha256(msgspec.json.encode(run)).hexdigest()[:12]
+    write_run(folder / f"{re.sub('[-:]', '', run.started)}-{run.command}-{digest}.json", run)

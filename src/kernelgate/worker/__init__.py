@@ -1,0 +1,1 @@
+"""A task → its result, in the process that holds the device."""

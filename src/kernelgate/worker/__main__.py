@@ -1,0 +1,69 @@
+"""A worker process: one long pytest session that runs the tasks its supervisor sends."""
+
+import contextlib
+import ctypes
+import faulthandler
+import os
+import signal
+import sys
+from multiprocessing.connection import Connection
+
+import pytest
+from msgspec import msgpack
+
+from ..errors import KernelgateError
+from ..records.task import Acting, Launch, Ready, Task
+
+_PR_SET_PDEATHSIG = 1
+_PYTEST_ARGUMENTS = (
+    *("-c", os.devnull, "--noconftest", "--disable-plugin-autoload", "--capture=no", "--tb=no", "--assert=plain"),
+    *(f"-pno:{plugin}" for plugin in ("cacheprovider", "faulthandler", "warnings", "logging")),
+    "-qq",
+)
+
+
+class Server:
+    def __init__(self, connection: Connection) -> None:
+        # Imported late, so that a supervisor's death during the long import of torch is not missed.
+        from ..harness import blame
+        from .bench import Bench
+
+        self._connection = connection
+        self._bench = Bench(msgpack.decode(connection.recv_bytes(), type=Launch))
+        blame.listeners.append(lambda party: self._send(Acting(party)))
+
+    def pytest_collection(self) -> bool:
+        return True
+
+    def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        from .item import run_as_item
+
+        self._send(Ready(self._bench.environment))
+        with contextlib.suppress(EOFError):
+            while True:
+                task = msgpack.decode(self._connection.recv_bytes(), type=Task)
+                self._send(run_as_item(session, self._bench, task))
+        return True
+
+    def _send(self, message: object) -> None:
+        self._connection.send_bytes(msgpack.encode(message))
+
+
+def main(descriptor: int) -> int:
+    if sys.platform == "linux":
+        # A hanging kernel would never notice that its supervisor is gone.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    os.set_inheritable(descriptor, False)
+    os.environ.pop("PYTEST_ADDOPTS", None)
+    try:
+        server = Server(Connection(descriptor))
+    except KernelgateError as error:
+        print(error, file=sys.stderr)
+        return error.exit_code
+    return pytest.main([*_PYTEST_ARGUMENTS, "--rootdir", "."], plugins=[server])
+
+
+if __name__ == "__main__":
+    sys.exit(main(int(sys.argv[1])))

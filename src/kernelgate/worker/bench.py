@@ -1,0 +1,134 @@
+"""A process's device, and the tasks carried out on it."""
+
+import gc
+import os
+import sys
+import time
+import traceback
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from ..checks.trial import Trial
+from ..errors import InfrastructureError
+from ..harness import importing, interpreter
+from ..harness.blame import BadManifest, Raised, Skip
+from ..harness.subject import Subject
+from ..measure.environment import describe
+from ..measure.workload import NoGradients
+from ..records.case import Device
+from ..records.result import Result, Verdict
+from ..records.task import Launch, Reply, Task
+from . import checking, timing
+
+# Above this, cached GPU memory is handed back after a task, for the other processes on the card.
+_CACHE_KEPT_BYTES = 1 << 30
+
+
+@dataclass
+class Outcome:
+    """The reply, and what a debugger would want to see."""
+
+    reply: Reply
+    trial: Trial | None = None
+    exception: BaseException | None = None
+
+
+def available_device() -> Device:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+class Bench:
+    def __init__(self, launch: Launch) -> None:
+        if launch.device == "cuda" and available_device() != "cuda":
+            raise InfrastructureError(f"torch {torch.__version__} finds no CUDA device; use --device cpu to go without")
+        self._tree, self._device = launch.tree, torch.device(launch.device)
+        if launch.device == "cpu":
+            os.environ["TRITON_INTERPRET"] = "1"
+            interpreter.install()
+        else:
+            os.environ.pop("TRITON_INTERPRET", None)
+            self._device = torch.device("cuda", torch.cuda.current_device())
+        torch.set_num_threads(1)
+        # Dispatch modes import it on first use. It takes seconds, which should not count against a case's time limit.
+        __import__("torch._dynamo")
+        self.environment = describe(self._device)
+        importing.enter(launch.tree)
+        gc.freeze()  # keeps later collections from walking all of torch
+
+    def carry_out(self, task: Task) -> Outcome:
+        started = time.perf_counter()
+        interpreter.ledger.unfaithful = None
+        try:
+            outcome = self._attempt(task)
+        except Exception as error:
+            outcome = self._explain(task, error)
+        if reason := interpreter.ledger.unfaithful:
+            outcome = self._outcome(task, "skipped", reason)
+        if stray := importing.stray_module(self._tree):
+            message = f"the base imported {stray} from the work tree; add its package's folder to `pythonpath`"
+            outcome = self._outcome(task, "error", message, trouble="wrong tree")
+        result = replace(outcome.reply.result, seconds=round(time.perf_counter() - started, 3))
+        outcome.reply = replace(outcome.reply, result=result, poisoned=not self._context_works())
+        return outcome
+
+    def tidy(self) -> None:
+        """Call it between tasks, once the last outcome is dropped."""
+        for name in ("last_type", "last_value", "last_traceback", "last_exc"):  # pytest keeps these for debuggers
+            vars(sys).pop(name, None)
+        gc.collect()
+        if self._device.type == "cuda" and self._context_works() and torch.cuda.memory_reserved() > _CACHE_KEPT_BYTES:
+            torch.cuda.empty_cache()
+
+    def _attempt(self, task: Task) -> Outcome:
+        subject = Subject(task.case, self._device, task.seed, task.peer)
+        if task.action in ("check", "verify"):
+            names = ["accuracy"] if task.action == "verify" else []
+            result, trial = checking.check(subject, self.environment.hardware, names)
+            return Outcome(Reply(result, self.environment), trial)
+        if task.action == "sample":
+            return self._outcome(task, "passed", output_sample=timing.sample_output(subject))
+        if task.action == "warm":
+            timing.warm(subject)
+            return self._outcome(task, "passed")
+        measurement = timing.time_case(subject, brief=task.action == "turn")
+        result = Result.of(task.case, self.environment.hardware, "new", measurement=measurement)
+        return Outcome(Reply(result, self.environment))
+
+    def _explain(self, task: Task, error: Exception) -> Outcome:
+        match error:
+            case Skip():
+                return self._outcome(task, "skipped", str(error))
+            case BadManifest():
+                return self._outcome(task, "error", str(error), trouble="bad manifest")
+            case Raised(error=NoGradients()):
+                message = f"there is no {task.case.mode} pass to time: no output needs a gradient"
+                return self._outcome(task, "error", message, trouble="no gradients")
+            case Raised():
+                trouble = "out of memory" if error.out_of_memory else None
+                outcome = self._outcome(task, error.verdict, str(error), trouble=trouble)
+                outcome.exception = error.error
+            case torch.OutOfMemoryError():
+                outcome = self._outcome(
+                    task, "error", f"kernelgate ran out of memory: {error}", trouble="out of memory"
+                )
+            case _:
+                outcome = self._outcome(task, "error", f"kernelgate itself failed:\n{traceback.format_exc()}")
+                outcome.exception = error
+        return outcome
+
+    def _outcome(self, task: Task, verdict: Verdict, message: str = "", **details: Any) -> Outcome:
+        printable = message.encode(errors="backslashreplace").decode()
+        result = Result.of(task.case, self.environment.hardware, verdict, printable)
+        return Outcome(Reply(result, self.environment, **details))
+
+    def _context_works(self) -> bool:
+        """After an illegal address or a device-side assertion, every later CUDA call in the process fails."""
+        try:
+            if self._device.type == "cuda":
+                torch.cuda.synchronize()
+        except RuntimeError:
+            return False
+        return True

@@ -1,0 +1,52 @@
+"""Measures a perf case."""
+
+import math
+from typing import Any
+
+from msgspec.structs import replace
+
+from ..harness.blame import acting
+from ..harness.inputs import Inputs
+from ..harness.subject import Subject
+from ..measure.measurement import control_times, measure
+from ..measure.output_sample import output_sample
+from ..measure.workload import Workload
+from ..records.measurement import Measurement
+
+
+def time_case(subject: Subject, brief: bool) -> Measurement:
+    inputs = subject.make_inputs()
+    flops, bytes_moved = _work(subject, inputs)
+    with acting("kernel"):
+        workload = Workload(subject, inputs)
+        workload.warm_up()
+        measurement = measure(workload.prepare, subject.device, brief)
+    control = {} if brief else control_times(subject.device)
+    return replace(measurement, control=control, flops=flops, bytes_moved=bytes_moved)
+
+
+def warm(subject: Subject) -> None:
+    inputs = subject.make_inputs()
+    with acting("kernel"):
+        Workload(subject, inputs, most_copies=1).warm_up()
+
+
+def sample_output(subject: Subject) -> dict[str, list[float]]:
+    inputs = subject.make_inputs()
+    with acting("kernel"):
+        return output_sample(subject, inputs)
+
+
+def _work(subject: Subject, inputs: Inputs) -> tuple[float | None, float | None]:
+    if subject.operator.work is None:
+        return None, None
+    work = subject.load("work function", "work", subject.operator.work)
+    with acting("work function"):
+        counted: Any = work(inputs.as_made, subject.case.mode)
+        counts = (counted.get("flops"), counted.get("bytes")) if isinstance(counted, dict) else counted
+        if not isinstance(counts, tuple | list) or len(counts) != 2:
+            raise TypeError(f"it must return (flops, bytes), not {counted!r}")
+        flops, bytes_moved = (None if count is None else float(count) for count in counts)
+        if not all(0 <= (count or 0) < math.inf for count in (flops, bytes_moved)):
+            raise ValueError(f"its counts must be finite and not negative, not {counted!r}")
+    return flops, bytes_moved

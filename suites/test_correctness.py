@@ -1,0 +1,3 @@
+from kernelgate.testing import correctness_tests
+
+test_correctness = correctness_tests(__file__)

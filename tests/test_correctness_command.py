@@ -1,0 +1,176 @@
+import shlex
+import subprocess
+import xml.etree.ElementTree as ElementTree
+
+import pytest
+from projects import COMMAND, Project, environment, needs_gpu, operator
+
+KERNEL_FAULTS = ["wrong", "raises", "crashes", "exits", "hangs"]
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    entries = [operator(name, name) for name in [*KERNEL_FAULTS, "needs_libdevice"]]
+    entries += [
+        operator("bad_reference", "sound", reference="raises"),
+        operator("crashing_reference", "sound", reference="crashes"),
+        operator("bad_inputs", "sound", inputs="broken_inputs"),
+        operator("narrow_reference", "sound", reference="narrows"),
+        operator("big_gpu", "sound", more="requires = { memory_gb = 4000 }"),
+        operator("in_torch", "double", correctness='grid = { n = 100, dtype = "bf16", grad = true }'),
+        operator("sound", "sound", correctness='grid = { n = [1, 100], dtype = ["float32", "float16", "bfloat16"] }'),
+    ]
+    return Project(tmp_path_factory.mktemp("a projéct"), "".join(entries))
+
+
+@pytest.fixture(scope="module")
+def finished(project):
+    return project.kernelgate("correctness", "--timeout", "8", "--workers", "2")
+
+
+def test_each_fault_fails_its_own_case_and_the_rest_still_run(finished):
+    assert (finished.code, finished.run["verdict"]) == (1, "fail")
+    assert [each["op"] for each in finished.run["results"] if each["verdict"] == "failed"] == KERNEL_FAULTS
+    for name in KERNEL_FAULTS:
+        assert f"failed {name}/n:100" in finished.stdout
+    assert [each["verdict"] for each in finished.results("sound")] == ["passed", "passed", "skipped"] * 2
+
+
+def test_a_wrong_result_says_what_where_and_by_how_much(finished):
+    message = finished.result("wrong")["message"]
+    for part in ("output is off in 3 of 100 elements", "within [97:100]", "worst at [9", "got 7, expected", "limit"):
+        assert part in message
+
+
+def test_a_crash_and_a_hang_name_the_line(finished):
+    crash, hang = finished.result("crashes"), finished.result("hangs")
+    assert "SIGSEGV" in crash["message"]
+    assert 'File "doubling.py"' in crash["message"]
+    assert "last words" in crash["output"]
+    assert "timed out after 8 s" in hang["message"]
+    assert "in hangs" in hang["message"]
+
+
+@pytest.mark.parametrize(
+    ("op", "words"),
+    [
+        ("bad_reference", "the reference raised RuntimeError"),
+        ("crashing_reference", "the reference crashed"),
+        ("bad_inputs", "the input maker raised KeyError"),
+    ],
+)
+def test_a_fault_outside_the_kernel_is_an_error(finished, op, words):
+    assert finished.result(op)["verdict"] == "error"
+    assert words in finished.result(op)["message"]
+
+
+def test_what_cannot_run_here_is_skipped_with_the_reason(finished):
+    assert "bfloat16" in finished.results("sound")[2]["message"]
+    for op, reason in (("needs_libdevice", "libdevice.j0"), ("big_gpu", "4000 GB")):
+        assert finished.result(op)["verdict"] == "skipped"
+        assert reason in finished.result(op)["message"]
+    assert finished.result("in_torch")["verdict"] == "passed"  # bf16 outside the interpreter is sound
+
+
+def test_a_narrowing_reference_is_reported(finished):
+    assert "narrows to torch.float32" in finished.result("narrow_reference")["message"]
+
+
+def test_junit_agrees_with_run_json(finished):
+    tags = {"failed": ["failure"], "error": ["error"], "skipped": ["skipped"], "passed": []}
+    in_junit = {
+        case.get("name"): [child.tag for child in case if not child.tag.startswith("system")]
+        for case in ElementTree.parse(finished.out / "junit.xml").iter("testcase")
+    }
+    assert in_junit == {each["id"]: tags[each["verdict"]] for each in finished.run["results"]}
+
+
+def test_piped_output_is_plain_and_ends_with_the_report(finished):
+    assert "\x1b" not in finished.stdout
+    assert "[bold]no[/bold]" in finished.stdout
+    assert finished.stdout.splitlines()[-1] == f"Report: {finished.out / 'report.html'}"
+    assert finished.stderr == ""
+    assert {path.name for path in finished.out.iterdir()} == {"run.json", "report.html", "summary.md", "junit.xml"}
+
+
+def test_the_repeat_command_opens_a_debugger_on_the_same_failure(project, finished):
+    failure = finished.result("wrong")
+    arguments = shlex.split(failure["repeat"])[1:]
+    again = project.kernelgate(*arguments, "--workers", "0", "--pdb", stdin="p trial.actual['output'][-1]\nc\n")
+    assert again.code == 1
+    assert "tensor(7.)" in again.stdout
+    assert [each["message"] for each in again.run["results"]] == [failure["message"]]
+
+
+def test_exit_first_then_last_failed(tmp_path):
+    project = Project(tmp_path, operator("sound", "sound") + operator("wrong", "wrong") + operator("late", "sound"))
+    first = project.kernelgate("correctness", "--workers", "0", "-x")
+    assert [each["op"] for each in first.run["results"]] == ["sound", "wrong"]
+    second = project.kernelgate("correctness", "--workers", "0", "--lf")
+    assert (second.code, [each["op"] for each in second.run["results"]]) == (1, ["wrong"])
+
+
+@pytest.mark.parametrize(("keyword", "reason"), [("bad_inputs", "could not be checked"), ("big_gpu", "was skipped")])
+def test_nothing_checked_is_undecided(project, keyword, reason):
+    finished = project.kernelgate("correctness", "--workers", "0", "-k", keyword)
+    assert (finished.code, finished.run["verdict"]) == (3, "undecided")
+    assert reason in finished.run["reasons"][0]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--op", "soud"], "Did you mean 'sound'?"),
+        (["--case", "wrong/n:10"], "Did you mean 'wrong/n:100'?"),
+        (["-k", "nothing"], "matches no id"),
+        (["-k", "a and"], "Wrong expression"),
+        (["--workers", "-1"], "expected a whole number"),
+        (["--timeout", "nan"], "expected a number"),
+        (["--pdb", "--workers", "2"], "--workers 0"),
+        (["--address", "nonsense"], "expected HOST:PORT"),
+        (["--set", "n"], "expected KEY=VALUE"),
+        (["--manifest", "absent.toml"], "no such manifest"),
+    ],
+)
+def test_bad_arguments_get_a_message(project, arguments, words):
+    finished = project.kernelgate("correctness", *arguments)
+    assert finished.code == 2
+    assert words in finished.stderr
+    assert "Traceback" not in finished.stderr
+
+
+@pytest.mark.parametrize(
+    ("entry", "words"),
+    [
+        (operator("a", "sonud"), ["ops.a.kernel", "Did you mean 'sound'?"]),
+        (operator("a", "sound", correctness="grid = { n = 1, dtyp = 1 }"), ["'dtyp'", "Did you mean 'dtype'?"]),
+    ],
+)
+def test_a_manifest_mistake_that_only_a_worker_can_see(tmp_path, entry, words):
+    finished = Project(tmp_path, entry).kernelgate("correctness", "--workers", "0")
+    assert finished.code == 2
+    assert all(each in finished.stderr for each in ["manifest.toml", *words])
+
+
+def test_plain_pytest_collects_the_same_cases(tmp_path):
+    project = Project(tmp_path, operator("sound", "sound") + operator("wrong", "wrong"))
+    project.write(
+        "suites/test_all.py",
+        """
+        from kernelgate.testing import correctness_tests, perf_tests
+
+        test_correctness, test_perf = correctness_tests(__file__), perf_tests(__file__)
+        """,
+    )
+    done = subprocess.run([COMMAND[0], "-m", "pytest"], cwd=tmp_path, env=environment(), capture_output=True, text=True)
+    assert "1 failed, 3 passed" in done.stdout
+    assert "FAILED suites/test_all.py::test_correctness[wrong/n:100]" in done.stdout
+    assert "benchmark 'sound forward'" in done.stdout
+
+
+@needs_gpu
+def test_a_poisoned_context_fails_only_its_own_case(tmp_path):
+    project = Project(tmp_path, operator("poisons", "poisons_its_context") + operator("after", "double"))
+    finished = project.kernelgate("correctness", "--workers", "1", device="cuda")
+    assert [each["verdict"] for each in finished.run["results"]] == ["failed", "passed"]
+    assert "illegal memory access" in finished.result("poisons")["message"]

@@ -1,0 +1,137 @@
+import os
+import signal
+import subprocess
+import time
+from types import SimpleNamespace
+
+import psutil
+import pytest
+from projects import COMMAND, Project, environment, operator
+
+AT_BASE = {"steady": "sound", "memory": "sound", "wrapper": "sound", "large": "sound", "wrong": "sound"}
+AT_BASE |= {"mended": "raises", "mended_when_large": "wrong_when_large", "dropped": "sound"}
+CHANGED = {"steady": "sound", "memory": "doubles_memory", "wrapper": "sleeps", "large": "wrong_when_large"}
+CHANGED |= {"wrong": "wrong", "mended": "sound", "mended_when_large": "sleeps", "added": "sound"}
+
+
+def write_operators(project, kernels):
+    """The manifest names the same paths on both sides, so a mix-up of the trees would hide every change."""
+    project.write("chosen.py", "".join(f"from doubling import {kernel} as {op}\n" for op, kernel in kernels.items()))
+    entries = (operator(op, "KERNEL").replace("doubling:KERNEL", f"chosen:{op}") for op in kernels)
+    project.write("suites/manifest.toml", "".join(entries))
+
+
+def snapshot(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and ".kernelgate" not in path.parts)
+    return {path: path.read_bytes() for path in files}
+
+
+@pytest.fixture(scope="module")
+def story(tmp_path_factory):
+    """A project in a subfolder, on a branch that main has moved on from, with staged and unstaged changes."""
+    repository = tmp_path_factory.mktemp("gate")
+    subprocess.run(["git", "init", "-q", "-b", "main", repository], check=True)
+    project = Project(repository / "sub folder")
+    write_operators(project, AT_BASE)
+    project.write(".gitattributes", "chosen.py export-ignore\n")
+    project.commit()
+    merge_base = project.git("rev-parse", "HEAD")
+    project.git("branch", "feature")
+    write_operators(project, CHANGED)
+    project.commit()
+    project.git("checkout", "-q", "feature")
+    write_operators(project, CHANGED)
+    project.git("add", "suites")
+    os.utime(project.root / "doubling.py", (1e9, 1e9))  # git would like to refresh the index for this
+    before = snapshot(repository)
+    finished = project.kernelgate("gate", "--base", "main", PYTHONPATH=f"{environment()['PYTHONPATH']}:{project.root}")
+    return SimpleNamespace(finished=finished, merge_base=merge_base, before=before, after=snapshot(repository))
+
+
+def test_each_change_gets_its_verdict(story):
+    assert story.finished.code == 1
+    assert story.finished.run["base"] == story.merge_base
+    assert {each["op"]: each["verdict"] for each in story.finished.run["results"] if each["kind"] == "perf"} == {
+        "steady": "unchanged",
+        "memory": "regressed",
+        "wrapper": "regressed",
+        "large": "failed",
+        "wrong": "skipped",
+        "mended": "new",
+        "mended_when_large": "new",
+        "added": "new",
+        "dropped": "missing",
+    }
+    assert story.finished.result("wrong", "correctness")["verdict"] == "failed"
+
+
+def test_the_summary_names_the_cause_and_the_command(story):
+    summary = (story.finished.out / "summary.md").read_text()
+    assert "peak memory 256 KiB → 512 KiB" in summary
+    assert "kernelgate gate --base main --case wrapper/n:65536/forward" in summary
+
+
+def test_work_tree_index_and_branches_are_left_as_they_were(story):
+    assert story.after == story.before
+
+
+@pytest.fixture
+def committed(tmp_path):
+    project = Project(tmp_path / "project")
+    write_operators(project, {"only": "sound"})
+    project.commit()
+    return project
+
+
+def test_identical_code_passes_and_shows_drift(committed):
+    committed.kernelgate("perf", "--accept", "--workers", "0")
+    committed.commit()
+    finished = committed.kernelgate("gate", "--base", "HEAD")
+    assert (finished.code, finished.run["verdict"]) == (0, "pass")
+    assert [each["metric"] for each in finished.result("only", "perf")["drift"]] == ["wall_us", "peak_bytes"]
+    assert committed.git("status", "--porcelain") == ""
+
+
+def test_a_base_that_imports_the_work_tree_is_not_a_pass(committed):
+    committed.write(
+        "chosen.py", f"import sys\nsys.path.insert(0, {str(committed.root)!r})\nfrom doubling import sound as only\n"
+    )
+    committed.commit()
+    finished = committed.kernelgate("gate", "--base", "HEAD", "--workers", "0")
+    assert finished.code == 3
+    assert "from the work tree" in finished.result("only", "perf")["message"]
+
+
+def test_a_base_that_git_cannot_give(committed, tmp_path):
+    assert "git knows no commit 'absent'" in committed.kernelgate("gate", "--base", "absent").stderr
+    committed.git("branch", "old")
+    committed.write("more.txt", "more")
+    committed.commit()
+    committed.git(
+        "clone", "-q", "--depth", "1", "--no-single-branch", committed.root.as_uri(), str(tmp_path / "shallow")
+    )
+    shallow = Project(tmp_path / "shallow").kernelgate("gate", "--base", "origin/old")
+    assert shallow.code == 2
+    assert "git fetch --unshallow" in shallow.stderr
+    outside = Project(tmp_path / "no git", operator("sound", "sound")).kernelgate("gate", "--base", "main")
+    assert outside.code == 2
+    assert "git repository" in outside.stderr
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_gate_ended_in_mid_run_leaves_no_change_and_no_process(committed, tmp_path, ending):
+    running = tmp_path / "running"
+    committed.write("chosen.py", f"open({str(running)!r}, 'w').close()\nfrom doubling import hangs as only\n")
+    before = snapshot(committed.root)
+    command = [*COMMAND, "gate", "--base", "HEAD", "--device", "cpu"]
+    with psutil.Popen(command, cwd=committed.root, env=environment()) as gate:
+        deadline = time.monotonic() + 120
+        while not running.exists() and gate.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.1)
+        started = gate.children(recursive=True)
+        gate.send_signal(ending)
+        assert gate.wait(60) == (-ending if ending == signal.SIGKILL else 130)
+    assert running.exists()
+    survivors = psutil.wait_procs(started, timeout=10)[1]
+    assert [each.cmdline() for each in survivors if each.status() != psutil.STATUS_ZOMBIE] == []
+    assert snapshot(committed.root) == before

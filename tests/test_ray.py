@@ -1,0 +1,70 @@
+import ipaddress
+import re
+import shutil
+import socket
+import subprocess
+import sys
+
+import pytest
+from projects import Project, environment, operator
+
+# With only loopback up, a Ray that tried to reach outside would show in the trace and still reach nothing.
+ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+
+CLUSTER = """
+import sys
+from kernelgate.runner.ray_start import connected
+
+with connected(None):
+    import ray
+
+    print(ray.get_runtime_context().gcs_address, ray.nodes()[0]["RayletSocketName"], flush=True)
+    sys.stdin.read()
+"""
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path, operator("sound", "sound"))
+
+
+def test_the_embedded_run_opens_and_contacts_loopback_only(project, tmp_path):
+    if not shutil.which("strace") or not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"]).returncode:
+        pytest.skip("needs strace, ip and network namespaces")
+    # Long enough for the first usage report, were there one.
+    project.edit("doubling.py", "def inputs(", "time.sleep(12)\n\n\ndef inputs(")
+    trace = tmp_path / "trace"
+    strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=bind,connect,sendto,sendmsg,sendmmsg", "-o", trace]
+    assert project.kernelgate("correctness", prefix=[*ISOLATED, *strace]).code == 0
+
+    calls = re.findall(r'(\w+)\(\d+, .*?htons\((\d+)\).*?(?:inet_addr\(|AF_INET6, )"([^"]+)"', trace.read_text())
+    assert {"bind", "connect"} <= {call for call, _, _ in calls}
+    for call, port, host in calls:
+        assert ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback, (call, host, port)
+        assert port != "53", "a name was looked up"
+
+
+def test_address_joins_a_running_cluster_and_leaves_it_running(project):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", CLUSTER], env=environment(), **pipes) as cluster:
+        address, raylet_socket = cluster.stdout.readline().split()
+        token = f"{raylet_socket.partition('/session_')[0]}/.ray/auth_token"
+        access = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": token}
+        by_flag = project.kernelgate("correctness", "--address", address, **access)
+        by_variable = project.kernelgate("perf", RAY_ADDRESS=address, **access)
+    assert (by_flag.code, by_flag.result("sound")["verdict"]) == (0, "passed")
+    assert (by_variable.code, by_variable.result("sound")["verdict"]) == (0, "new")
+
+
+def test_a_cluster_that_does_not_answer_is_undecided(project):
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        finished = project.kernelgate("correctness", RAY_ADDRESS=f"127.0.0.1:{unheard.getsockname()[1]}")
+    assert finished.code == 3
+    assert "no Ray cluster answers" in finished.stderr
+
+
+def test_asking_for_a_gpu_that_is_not_there_does_not_wait(project):
+    finished = project.kernelgate("correctness", device="cuda", CUDA_VISIBLE_DEVICES="")
+    assert finished.code == 3
+    assert "no GPU" in finished.stderr
