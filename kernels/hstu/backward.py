@@ -1,0 +1,134 @@
+"""HSTU's backward pass. Both kernels recompute the scores; in return neither needs atomics, so results repeat."""
+
+import triton
+import triton.language as tl
+
+from .._launch import Pointer, Scalar
+from .jagged import dot, load_rows, padded, planned_tile, store_rows
+from .mask import is_seen_by, keys_of_queries, queries_of_keys, sees, sequence_rule, tile_at
+from .silu import silu_and_slope
+
+
+@triton.jit(do_not_specialize=["heads", "causal", "window", "context", "min_full"])
+def hstu_backward_q(
+    plan_ptr: Pointer,
+    q_ptr: Pointer,
+    k_ptr: Pointer,
+    v_ptr: Pointer,
+    dout_ptr: Pointer,
+    dq_ptr: Pointer,
+    q_token_stride: Scalar,
+    q_head_stride: Scalar,
+    k_token_stride: Scalar,
+    k_head_stride: Scalar,
+    v_token_stride: Scalar,
+    v_head_stride: Scalar,
+    dout_token_stride: Scalar,
+    dout_head_stride: Scalar,
+    heads: Scalar,
+    alpha: Scalar,
+    scale: Scalar,
+    causal: Scalar,
+    window: Scalar,
+    context: Scalar,
+    min_full: Scalar,
+    D: tl.constexpr,
+    V: tl.constexpr,
+    OWNED: tl.constexpr,
+    STREAMED: tl.constexpr,
+    TF32: tl.constexpr,
+    TANH: tl.constexpr,
+) -> None:
+    head, tile, _, start, length, targets = planned_tile(plan_ptr, heads)
+    if tile < 0:
+        return
+    q_ptr += start * q_token_stride + head * q_head_stride
+    k_ptr += start * k_token_stride + head * k_head_stride
+    v_ptr += start * v_token_stride + head * v_head_stride
+    dout_ptr += start * dout_token_stride + head * dout_head_stride
+    first_query = ((length - 1) // OWNED - tile) * OWNED  # the last tile has the most keys, so it goes first
+    q = load_rows(q_ptr, q_token_stride, first_query, length, OWNED, D)
+    dout = load_rows(dout_ptr, dout_token_stride, first_query, length, OWNED, V)
+
+    rule = sequence_rule(length, targets, causal, window, context, min_full)
+    seen, steps, walk = keys_of_queries(first_query, rule, OWNED, STREAMED)
+    dq = tl.full((OWNED, padded(D)), 0.0, tl.float32)
+    for step in range(steps):
+        first_key, unmasked = tile_at(step, walk, STREAMED)
+        k = load_rows(k_ptr, k_token_stride, first_key, length, STREAMED, D)
+        v = load_rows(v_ptr, v_token_stride, first_key, length, STREAMED, V)
+        halves = dot(q, tl.trans(k), None, TF32) * (0.5 * alpha)
+        if unmasked:
+            slope = silu_and_slope(halves, TANH)[1]
+        else:
+            slope = tl.where(sees(seen, first_key, STREAMED), silu_and_slope(halves, False)[1], 0.0)
+        dscores = dot(dout, tl.trans(v), None, TF32) * slope
+        dq = dot(dscores.to(k.dtype), k, dq, TF32)
+    store_rows(dq_ptr + (start * heads + head) * D, heads * D, first_query, length, dq * (alpha * scale), D)
+
+
+@triton.jit(do_not_specialize=["heads", "causal", "window", "context", "min_full"])
+def hstu_backward_kv(
+    plan_ptr: Pointer,
+    q_ptr: Pointer,
+    k_ptr: Pointer,
+    v_ptr: Pointer,
+    dout_ptr: Pointer,
+    dk_ptr: Pointer,
+    dv_ptr: Pointer,
+    q_token_stride: Scalar,
+    q_head_stride: Scalar,
+    k_token_stride: Scalar,
+    k_head_stride: Scalar,
+    v_token_stride: Scalar,
+    v_head_stride: Scalar,
+    dout_token_stride: Scalar,
+    dout_head_stride: Scalar,
+    heads: Scalar,
+    alpha: Scalar,
+    scale: Scalar,
+    causal: Scalar,
+    window: Scalar,
+    context: Scalar,
+    min_full: Scalar,
+    D: tl.constexpr,
+    V: tl.constexpr,
+    OWNED: tl.constexpr,
+    STREAMED: tl.constexpr,
+    TF32: tl.constexpr,
+    TANH: tl.constexpr,
+) -> None:
+    head, tile, _, start, length, targets = planned_tile(plan_ptr, heads)
+    if tile < 0:
+        return
+    q_ptr += start * q_token_stride + head * q_head_stride
+    k_ptr += start * k_token_stride + head * k_head_stride
+    v_ptr += start * v_token_stride + head * v_head_stride
+    dout_ptr += start * dout_token_stride + head * dout_head_stride
+    first_key = tile * OWNED
+    k = load_rows(k_ptr, k_token_stride, first_key, length, OWNED, D)
+    v = load_rows(v_ptr, v_token_stride, first_key, length, OWNED, V)
+
+    rule = sequence_rule(length, targets, causal, window, context, min_full)
+    viewers, steps, walk = queries_of_keys(first_key, rule, OWNED, STREAMED)
+    dk = tl.full((OWNED, padded(D)), 0.0, tl.float32)
+    dv = tl.full((OWNED, padded(V)), 0.0, tl.float32)
+    # Tiles are keys by queries here, so that the weights feed the next product straight from registers.
+    for step in range(steps):
+        first_query, unmasked = tile_at(step, walk, STREAMED)
+        q = load_rows(q_ptr, q_token_stride, first_query, length, STREAMED, D)
+        dout = load_rows(dout_ptr, dout_token_stride, first_query, length, STREAMED, V)
+        halves = dot(k, tl.trans(q), None, TF32) * (0.5 * alpha)
+        if unmasked:
+            silu, slope = silu_and_slope(halves, TANH)
+            weights = silu.to(q.dtype)
+        else:
+            visible = is_seen_by(viewers, first_query, STREAMED)
+            silu, slope = silu_and_slope(halves, False)
+            weights = tl.where(visible, silu, 0.0).to(q.dtype)
+            slope = tl.where(visible, slope, 0.0)
+        dv = dot(weights, dout, dv, TF32)
+        dscores = dot(v, tl.trans(dout), None, TF32) * slope
+        dk = dot(dscores.to(q.dtype), q, dk, TF32)
+    store_rows(dk_ptr + (start * heads + head) * D, heads * D, first_key, length, dk * (alpha * scale), D)
+    store_rows(dv_ptr + (start * heads + head) * V, heads * V, first_key, length, dv * scale, V)

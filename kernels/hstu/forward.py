@@ -1,0 +1,69 @@
+"""HSTU's forward pass, for whole sequences and for their last `delta` queries."""
+
+import triton
+import triton.language as tl
+
+from .._launch import Pointer, Scalar
+from .jagged import dot, load_rows, padded, planned_tile, store_rows
+from .mask import keys_of_queries, sees, sequence_rule, tile_at
+from .silu import silu_and_slope
+
+
+@triton.jit(do_not_specialize=["heads", "delta", "causal", "window", "context", "min_full"])
+def hstu_forward(
+    plan_ptr: Pointer,
+    q_ptr: Pointer,
+    k_ptr: Pointer,
+    v_ptr: Pointer,
+    out_ptr: Pointer,
+    q_token_stride: Scalar,
+    q_head_stride: Scalar,
+    k_token_stride: Scalar,
+    k_head_stride: Scalar,
+    v_token_stride: Scalar,
+    v_head_stride: Scalar,
+    heads: Scalar,
+    delta: Scalar,
+    alpha: Scalar,
+    scale: Scalar,
+    causal: Scalar,
+    window: Scalar,
+    context: Scalar,
+    min_full: Scalar,
+    D: tl.constexpr,
+    V: tl.constexpr,
+    OWNED: tl.constexpr,
+    STREAMED: tl.constexpr,
+    TF32: tl.constexpr,
+    TANH: tl.constexpr,
+) -> None:
+    head, tile, sequence, start, length, targets = planned_tile(plan_ptr, heads)
+    if tile < 0:
+        return
+    rows = tl.where(delta > 0, delta, length)
+    q_start = tl.where(delta > 0, sequence * delta, start)
+    first_row = ((rows - 1) // OWNED - tile) * OWNED  # the last tile has the most keys, so it goes first
+    first_query = first_row + length - rows
+    q = load_rows(q_ptr + q_start * q_token_stride + head * q_head_stride, q_token_stride, first_row, rows, OWNED, D)
+    k_ptr += start * k_token_stride + head * k_head_stride
+    v_ptr += start * v_token_stride + head * v_head_stride
+
+    rule = sequence_rule(length, targets, causal, window, context, min_full)
+    seen, steps, walk = keys_of_queries(first_query, rule, OWNED, STREAMED)
+    out = tl.full((OWNED, padded(V)), 0.0, tl.float32)
+    # One loop with a branch, not one loop for each kind of tile: the pipeline of loads never has to drain.
+    for step in range(steps):
+        first_key, unmasked = tile_at(step, walk, STREAMED)
+        k = load_rows(k_ptr, k_token_stride, first_key, length, STREAMED, D)
+        v = load_rows(v_ptr, v_token_stride, first_key, length, STREAMED, V)
+        # Triton 3.6 fails to pipeline a product that is used only inside a branch, so it is scaled out here.
+        halves = dot(q, tl.trans(k), None, TF32) * (0.5 * alpha)
+        if unmasked:
+            weights = silu_and_slope(halves, TANH)[0].to(v.dtype)
+        else:
+            weights = silu_and_slope(tl.where(sees(seen, first_key, STREAMED), halves, 0.0), False)[0].to(v.dtype)
+        out = dot(weights, v, out, TF32)
+
+    # Scaling last keeps the weights clear of fp16's subnormals. A sequence shorter than delta lacks its first queries.
+    out = tl.where((first_query + tl.arange(0, OWNED) >= 0)[:, None], out * scale, 0.0)
+    store_rows(out_ptr + (q_start * heads + head) * V, heads * V, first_row, rows, out, V)

@@ -1,0 +1,85 @@
+"""What attention over packed sequences asks on the host: about its arguments, its GPU and torch's settings."""
+
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+from .._launch import INTERPRETED
+from .jagged import MAX_TOKENS
+
+MAX_HEAD_SIZE = 256
+_HOPPER_SHARED_BYTES = 227 * 1024
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def require_packed(**tensors: torch.Tensor) -> None:
+    for name, tensor in tensors.items():
+        if tensor.ndim != 3 or tensor.shape[0] >= MAX_TOKENS or not 1 <= tensor.shape[2] <= MAX_HEAD_SIZE:
+            raise ValueError(
+                f"{name} must be [tokens, heads, size], with under 2^30 tokens and a size from 1 to {MAX_HEAD_SIZE}, "
+                f"got shape {tuple(tensor.shape)}"
+            )
+
+
+def require_shape(name: str, tensor: torch.Tensor, shape: tuple[int, ...]) -> None:
+    if tensor.shape != shape:
+        raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(tensor.shape)}")
+
+
+def require_integers(name: str, tensor: torch.Tensor, ndim: int, device: torch.device) -> None:
+    if tensor.dtype not in (torch.int32, torch.int64):
+        raise ValueError(f"{name} must be int32 or int64, got {tensor.dtype}")
+    if tensor.ndim != ndim:
+        raise ValueError(f"{name} must be {ndim}-dimensional, got shape {tuple(tensor.shape)}")
+    if tensor.device != device:
+        raise ValueError(f"{name} must be on {device}, like the other tensors, got {tensor.device}")
+
+
+def with_dense_rows(*tensors: torch.Tensor) -> list[torch.Tensor]:
+    """The kernels follow token and head strides, so only a strided last axis needs a copy."""
+    return [tensor if tensor.stride(2) == 1 else tensor.contiguous() for tensor in tensors]
+
+
+def outer_strides(*tensors: torch.Tensor) -> list[int]:
+    return [stride for tensor in tensors for stride in tensor.stride()[:2]]
+
+
+def uses_tf32(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda and tensor.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+@cache
+def fits_large_tiles(device: torch.device) -> bool:
+    if INTERPRETED:
+        return True  # so that the tile shapes of the main target are the ones checked without a GPU
+    properties = torch.cuda.get_device_properties(device)
+    return getattr(properties, "shared_memory_per_block_optin", 0) >= _HOPPER_SHARED_BYTES
+
+
+@cache
+def has_tanh_instruction(device: torch.device) -> bool:
+    return not INTERPRETED and torch.version.hip is None and torch.cuda.get_device_capability(device) >= (7, 5)
+
+
+def opaque_to_compiler(
+    name: str, fake: Callable[..., Any], mutates: tuple[str, ...] = ()
+) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+    """Makes a launcher one custom operator under torch.compile. Eager calls skip the dispatcher's overhead."""
+
+    def decorate(launcher: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        # The package can be imported under two names at once, and each copy must keep its own operator.
+        namespace = __name__.replace(".", "_")
+        operator = torch.library.custom_op(f"{namespace}::{name}", launcher, mutates_args=mutates)
+        operator.register_fake(fake)
+
+        @wraps(launcher)
+        def launch(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+            return operator(*args, **kwargs) if torch.compiler.is_compiling() else launcher(*args, **kwargs)
+
+        return launch
+
+    return decorate

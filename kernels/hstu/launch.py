@@ -1,0 +1,119 @@
+"""Tile shapes and launches for HSTU. Shapes follow from dtype, head size and GPU, so no length recompiles."""
+
+from typing import Any, Literal
+
+import torch
+
+from .._launch import device_of, next_power_of_2
+from .backward import hstu_backward_kv, hstu_backward_q
+from .forward import hstu_forward
+from .host import fits_large_tiles, has_tanh_instruction, opaque_to_compiler, outer_strides, uses_tf32, with_dense_rows
+from .jagged import Tiling, plan_tiles
+
+Pass = Literal["forward", "q", "kv"]
+
+# By the larger head size. The two backward passes share a plan, so they must own equally many rows.
+_LARGE_16_BIT: dict[int, dict[Pass, Tiling]] = {
+    64: {"forward": Tiling(128, 64, 8, 3, 128), "q": Tiling(64, 64, 4, 3), "kv": Tiling(64, 64, 4, 3)},
+    128: {"forward": Tiling(128, 32, 8, 4, 128), "q": Tiling(128, 64, 8, 3), "kv": Tiling(128, 64, 8, 3)},
+    256: {"forward": Tiling(64, 32, 4, 3), "q": Tiling(32, 32, 8, 2), "kv": Tiling(32, 32, 8, 2)},
+}
+# These fit in 99 KB of shared memory.
+_SMALL_16_BIT = {64: Tiling(64, 64, 4, 2), 128: Tiling(64, 32, 4, 2), 256: Tiling(32, 32, 8, 2)}
+_FP32 = {64: Tiling(32, 32, 8, 2), 128: Tiling(32, 16, 8, 2), 256: Tiling(16, 16, 8, 1)}
+
+
+def _tiling(which: Pass, q: torch.Tensor, v: torch.Tensor) -> Tiling:
+    size = next_power_of_2(max(q.shape[2], v.shape[2], 64))
+    if q.dtype == torch.float32:
+        return _FP32[size]
+    return _LARGE_16_BIT[size][which] if fits_large_tiles(q.device) else _SMALL_16_BIT[size]
+
+
+def _constants(tiling: Tiling, q: torch.Tensor, v: torch.Tensor) -> dict[str, Any]:
+    return {
+        "D": q.shape[2],
+        "V": v.shape[2],
+        "OWNED": tiling.owned,
+        "STREAMED": tiling.streamed,
+        "TF32": uses_tf32(q),
+        "TANH": q.dtype != torch.float32 and has_tanh_instruction(q.device),
+        **tiling.launch_options(),
+    }
+
+
+def _empty_output(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any) -> torch.Tensor:
+    return q.new_empty((q.shape[0], q.shape[1], v.shape[2]))
+
+
+@opaque_to_compiler("hstu_forward", fake=_empty_output)
+def forward(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    offsets: torch.Tensor,
+    targets: torch.Tensor | None,
+    alpha: float,
+    scale: float,
+    mask: list[int],
+    longest_first: bool,
+    delta: int,
+) -> torch.Tensor:
+    """`mask` is (causal, window, context, min_full). With `delta` = 0, q holds whole sequences."""
+    out = _empty_output(q, k, v)
+    if out.numel() == 0:
+        return out
+    q, k, v = with_dense_rows(q, k, v)
+    tokens, heads, _ = k.shape
+    tiling = _tiling("forward", q, v)
+    with device_of(q):
+        plan = plan_tiles(
+            tokens, tiling.owned, offsets=offsets, targets=targets, longest_first=longest_first, fixed_rows=delta
+        )
+        hstu_forward[(len(plan) * heads,)](
+            plan, q, k, v, out, *outer_strides(q, k, v), heads, delta, alpha, scale, *mask, **_constants(tiling, q, v)
+        )
+    return out
+
+
+def _empty_gradients(
+    wants_q: bool, wants_kv: bool, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    return (
+        q.new_empty(q.shape if wants_q else 0),
+        k.new_empty(k.shape if wants_kv else 0),
+        v.new_empty(v.shape if wants_kv else 0),
+    )
+
+
+@opaque_to_compiler("hstu_backward", fake=_empty_gradients)
+def backward(
+    wants_q: bool,
+    wants_kv: bool,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    dout: torch.Tensor,
+    offsets: torch.Tensor,
+    targets: torch.Tensor | None,
+    alpha: float,
+    scale: float,
+    mask: list[int],
+    longest_first: bool,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The gradients of q, k and v; those not wanted have no elements."""
+    dq, dk, dv = _empty_gradients(wants_q, wants_kv, q, k, v)
+    if q.numel() == 0:
+        return dq, dk, dv
+    operands = with_dense_rows(q, k, v, dout)
+    tokens, heads, _ = q.shape
+    scalars = (*outer_strides(*operands), heads, alpha, scale, *mask)
+    q_tiling, kv_tiling = _tiling("q", q, v), _tiling("kv", q, v)
+    with device_of(q):
+        plan = plan_tiles(tokens, q_tiling.owned, offsets=offsets, targets=targets, longest_first=longest_first)
+        grid = (len(plan) * heads,)
+        if wants_q:
+            hstu_backward_q[grid](plan, *operands, dq, *scalars, **_constants(q_tiling, q, v))
+        if wants_kv:
+            hstu_backward_kv[grid](plan, *operands, dk, dv, *scalars, **_constants(kv_tiling, q, v))
+    return dq, dk, dv

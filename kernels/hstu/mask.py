@@ -1,0 +1,119 @@
+"""HSTU's mask as intervals of tokens, which also say which tiles to skip and which need no mask.
+
+Positions never fall along a sequence, so a range of positions is a range of tokens. A query therefore sees itself and
+one interval of keys. A key is seen by itself and three intervals of queries: the context, its neighbours within the
+window, and the tail that ignores the window.
+"""
+
+from typing import TypeAlias
+
+import triton
+import triton.language as tl
+
+from .._launch import Scalar, Tile
+from .jagged import MAX_TOKENS
+
+Rule: TypeAlias = tl.tuple  # one sequence's mask, from `sequence_rule`
+Walk: TypeAlias = tl.tuple  # the tiles that one program visits, from `_walk`
+
+_UNLIMITED = tl.constexpr(MAX_TOKENS)
+
+
+@triton.jit
+def sequence_rule(
+    length: Scalar, targets: Scalar, causal: Scalar, window: Scalar, context: Scalar, min_full: Scalar
+) -> Rule:
+    shift = tl.maximum(context - 1, 0)
+    target_position = tl.maximum(length - shift - targets, 0)  # at 0 or below, the mask is the identity
+    reach = tl.where(window > 0, window, _UNLIMITED)
+    full_position = tl.where(min_full > 0, target_position - min_full, _UNLIMITED)
+    return (length, shift, target_position), causal != 0, reach, context, full_position
+
+
+@triton.jit
+def _first_token_at(position: Tile, layout: tl.tuple) -> Tile:
+    """The first token whose position is at least `position`, or the length if there is none."""
+    length, shift, target_position = layout
+    return tl.where(position <= 0, 0, tl.where(position > target_position, length, position + shift))
+
+
+@triton.jit
+def _walk(end: Scalar, skip_a: tl.tuple, skip_b: tl.tuple, unmasked: tl.tuple, TILE: tl.constexpr) -> Walk:
+    """Visit tokens up to `end`, less the whole tiles inside two ranges, of which `skip_a` comes first."""
+    a_from = (skip_a[0] + TILE - 1) // TILE
+    a_tiles = tl.maximum(skip_a[1] // TILE - a_from, 0)
+    b_from = (skip_b[0] + TILE - 1) // TILE
+    b_tiles = tl.maximum(skip_b[1] // TILE - b_from, 0)
+    steps = (end + TILE - 1) // TILE - a_tiles - b_tiles
+    return steps, (a_from, a_tiles, b_from, b_tiles, unmasked[0], unmasked[1])
+
+
+@triton.jit
+def tile_at(step: Scalar, walk: Walk, TILE: tl.constexpr) -> tuple[Scalar, Scalar]:
+    """The first token of a step's tile, and whether every pair in that tile is visible."""
+    a_from, a_tiles, b_from, b_tiles, unmasked_from, unmasked_to = walk
+    tile = step + tl.where(a_from <= step, a_tiles, 0)
+    first = (tile + tl.where(b_from <= tile, b_tiles, 0)) * TILE
+    return first, (first >= unmasked_from) & (first + TILE <= unmasked_to)
+
+
+@triton.jit
+def keys_of_queries(
+    first: Scalar, rule: Rule, QUERIES: tl.constexpr, KEYS: tl.constexpr
+) -> tuple[tl.tuple, Scalar, Walk]:
+    """For a tile of queries: what each sees, and the number of steps and the walk over their keys."""
+    layout, causal, reach, context, full_position = rule
+    length, shift, target_position = layout
+    query = tl.minimum(first + tl.arange(0, QUERIES), length - 1)  # rows past the end must not widen the walk
+    position = tl.minimum(tl.maximum(query - shift, 0), target_position)
+    reach = tl.where(position >= full_position, _UNLIMITED, reach)
+    beyond = tl.where(causal | (position == target_position), position, position + reach + 1)
+    beyond = tl.where((context > 0) & (position == 0), tl.maximum(beyond, target_position), beyond)
+    low = _first_token_at(position - reach, layout)
+    high = _first_token_at(beyond, layout)
+
+    highest = tl.max(high)
+    end = tl.maximum(highest, tl.minimum(first + QUERIES, length))
+    # Targets do not see each other, which leaves a gap between the history and their own diagonal.
+    steps, walk = _walk(end, (0, tl.min(low)), (highest, first), (tl.max(low), tl.min(high)), KEYS)
+    return (query, low, high), steps, walk
+
+
+@triton.jit
+def sees(seen: tl.tuple, first_key: Scalar, KEYS: tl.constexpr) -> Tile:
+    """The mask, queries by keys."""
+    query, low, high = seen
+    key = first_key + tl.arange(0, KEYS)[None, :]
+    return (key == query[:, None]) | ((key >= low[:, None]) & (key < high[:, None]))
+
+
+@triton.jit
+def queries_of_keys(
+    first: Scalar, rule: Rule, KEYS: tl.constexpr, QUERIES: tl.constexpr
+) -> tuple[tl.tuple, Scalar, Walk]:
+    """For a tile of keys: what each is seen by, and the number of steps and the walk over their queries."""
+    layout, causal, reach, context, full_position = rule
+    length, shift, target_position = layout
+    key = tl.minimum(first + tl.arange(0, KEYS), length - 1)
+    position = tl.minimum(tl.maximum(key - shift, 0), target_position)
+    is_target = position == target_position
+    context_end = tl.where(is_target, 0, context)
+    low = _first_token_at(tl.where(causal, position + 1, tl.minimum(position - reach, full_position)), layout)
+    high = _first_token_at(tl.where(is_target, position, position + reach + 1), layout)
+    tail = tl.where(is_target, length, tl.maximum(_first_token_at(full_position, layout), low))
+
+    highest = tl.maximum(tl.max(high), tl.minimum(first + KEYS, length))
+    tail_start = tl.min(tail)
+    end = tl.where(tail_start < length, length, highest)
+    before = (tl.where(tl.maximum(first - shift, 0) < target_position, context, 0), tl.minimum(tl.min(low), first))
+    steps, walk = _walk(end, before, (highest, tl.minimum(tail_start, end)), (tl.max(low), tl.min(high)), QUERIES)
+    return (key, context_end, low, high, tail), steps, walk
+
+
+@triton.jit
+def is_seen_by(viewers: tl.tuple, first_query: Scalar, QUERIES: tl.constexpr) -> Tile:
+    """The mask, keys by queries. It may admit queries past the end, which load as zeros and add nothing."""
+    key, context_end, low, high, tail = viewers
+    query = first_query + tl.arange(0, QUERIES)[None, :]
+    near = (query >= low[:, None]) & (query < high[:, None])
+    return (query == key[:, None]) | (query < context_end[:, None]) | near | (query >= tail[:, None])

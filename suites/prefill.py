@@ -1,0 +1,136 @@
+"""Prefill attention's inputs, its count of work, and its peers."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import refs.prefill
+
+_SPARE_BLOCKS = 3
+
+
+def standard_slopes(heads: int) -> torch.Tensor:
+    power = 1 << (heads.bit_length() - 1)
+    exponents = [8 * (head + 1) if head < power else 4 * (2 * (head - power) + 1) for head in range(heads)]
+    return 2.0 ** (-torch.tensor(exponents, dtype=torch.float32) / power)
+
+
+def inputs(
+    dtype: torch.dtype,
+    device: torch.device,
+    batch: int = 16,
+    heads: int = 16,
+    group_size: int = 1,
+    head_dim: int = 32,
+    block_size: int = 32,
+    max_blocks: int = 8,
+    seq_len: int | None = None,
+    same_length: bool = True,
+    lengths: Sequence[int] | None = None,
+    alibi: bool = False,
+    new_layout: bool = False,
+    shuffle_blocks: bool = True,
+    sm_scale: float | None = None,
+    output_rank: int = 0,
+    give_max_seq_len: bool = True,
+    contiguous_q: bool = False,
+    token_padding: int = 0,
+    block_padding: int = 0,
+) -> dict[str, Any]:
+    """Lengths are listed, or all `seq_len` (by default `max_blocks` whole blocks), or drawn from below it.
+
+    q, k and v are slices of one buffer, whose tokens lie `token_padding` unused elements apart, as the caches' blocks
+    do by `block_padding`. The caches start with random contents, so that a stray write shows.
+    """
+    longest = seq_len or max_blocks * block_size
+    if lengths is not None:
+        sizes, longest = torch.tensor(lengths), max(lengths)
+    else:
+        sizes = torch.full((batch,), longest) if same_length else torch.randint(1, longest, (batch,))
+    tokens, kv_heads = int(sizes.sum()), heads // group_size
+
+    def normal(shape: tuple[int, ...], padding: int) -> torch.Tensor:
+        width = math.prod(shape[1:])
+        return torch.empty(shape[0], width + padding, dtype=dtype, device=device)[:, :width].normal_().view(shape)
+
+    buffer = normal((tokens, heads + 2 * kv_heads, head_dim), token_padding)
+    q, k, v = buffer.split([heads, kv_heads, kv_heads], dim=1)
+
+    in_use = torch.arange(0, longest, block_size) < sizes[:, None]
+    blocks = int(in_use.sum()) + _SPARE_BLOCKS
+    physical = torch.randperm(blocks) if shuffle_blocks else torch.arange(blocks)
+    tables = torch.full(in_use.shape, -1).masked_scatter(in_use, physical)
+    v_shape = (blocks, kv_heads, block_size, head_dim)
+    chunk = 16 // dtype.itemsize
+    k_shape = (*v_shape[:2], head_dim // chunk, block_size, chunk) if new_layout else v_shape
+
+    output_shape = {0: None, 2: (tokens, heads * head_dim), 3: (tokens, heads, head_dim)}[output_rank]
+    return {
+        "q": q.contiguous() if contiguous_q else q,
+        "k": k,
+        "v": v,
+        "k_cache": normal(k_shape, block_padding),
+        "v_cache": normal(v_shape, block_padding),
+        "context_lengths": sizes.to(device, torch.int32),
+        "block_tables": tables.to(device, torch.int32),
+        "block_size": block_size,
+        "output": None if output_shape is None else normal(output_shape, 0),
+        "alibi_slopes": standard_slopes(heads).to(device) if alibi else None,
+        "max_seq_len": longest if give_max_seq_len else None,
+        "sm_scale": sm_scale,
+        "use_new_kcache_layout": new_layout,
+    }
+
+
+def work(inputs: dict[str, Any], mode: str) -> tuple[int, int]:
+    q, k, lengths = inputs["q"], inputs["k"], inputs["context_lengths"].long()
+    pairs = int((lengths * (lengths + 1) // 2).sum())
+    return 4 * pairs * q.shape[1] * q.shape[2], 2 * q.nbytes + 4 * k.nbytes
+
+
+def compiled(**_: Any) -> Callable[..., torch.Tensor]:
+    # A sweep compiles one function for many shapes; past the limit torch would time eager code under this name.
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
+    return torch.compile(refs.prefill.context_attention_unpadded, dynamic=False)
+
+
+def cudnn_alone(
+    context_lengths: torch.Tensor, alibi_slopes: torch.Tensor | None, **_: Any
+) -> Callable[..., torch.Tensor]:
+    """Less work than the kernel's: it fills no cache."""
+    if alibi_slopes is not None or len(context_lengths.unique()) != 1:
+        raise ValueError("dense cuDNN attention needs equal lengths and no ALiBi")
+    batch = len(context_lengths)
+
+    def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sm_scale: float | None, **_: Any) -> torch.Tensor:
+        q, k, v = (x.unflatten(0, (batch, -1)).transpose(1, 2) for x in (q, k, v))
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            out = F.scaled_dot_product_attention(
+                q, k, v, is_causal=True, scale=sm_scale, enable_gqa=q.shape[1] != k.shape[1]
+            )
+        return out.transpose(1, 2).flatten(2).flatten(0, 1)
+
+    return attend
+
+
+def cudnn_and_fill(**arguments: Any) -> Callable[..., torch.Tensor]:
+    attend = cudnn_alone(**arguments)
+    tables, block_size = arguments["block_tables"], arguments["block_size"]
+    position = torch.arange(len(arguments["q"]) // len(tables), device=tables.device)
+    block, slot = tables[:, position // block_size].flatten().long(), (position % block_size).repeat(len(tables))
+
+    def attend_and_fill(
+        k: torch.Tensor, v: torch.Tensor, k_cache: torch.Tensor, v_cache: torch.Tensor, **others: Any
+    ) -> torch.Tensor:
+        v_cache[block, :, slot] = v
+        if k_cache.ndim == 5:
+            k_cache[block, :, :, slot] = k.unflatten(2, (-1, k_cache.shape[4]))
+        else:
+            k_cache[block, :, slot] = k
+        return attend(k=k, v=v, **others)
+
+    return attend_and_fill
