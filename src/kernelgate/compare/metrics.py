@@ -46,7 +46,7 @@ _ON_GPU: dict[MetricName, Metric] = {
     "peak_bytes": _everywhere(Threshold(0.01, 64 << 10)),
     "syncs": _everywhere(Threshold(0.0, 0.5)),
 }
-_ON_CPU = _ON_GPU | {"wall_us": _wall_time(200)}
+_ON_CPU: dict[MetricName, Metric] = {**_ON_GPU, "wall_us": _wall_time(200)}
 
 
 def metrics_for(environment: Environment) -> dict[MetricName, Metric]:

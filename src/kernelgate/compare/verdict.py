@@ -39,7 +39,7 @@ def _never_tested(results: Sequence[Result]) -> list[str]:
             if finding.check == "accuracy" and finding.tensor and finding.weak != "exempt":
                 zeros_pass[result.op, finding.tensor].append(finding.weak == "zeros")
     return [
-        f"zeros would pass for {tensor} of {op} in every case; give it inputs that make it larger than its rounding noise"
+        f"zeros would pass for {tensor} of {op} in every case; choose inputs that lift it above its rounding noise"
         for (op, tensor), cases in zeros_pass.items()
         if all(cases)
     ]

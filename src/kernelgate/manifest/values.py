@@ -30,8 +30,7 @@ _PLAIN = re.compile(r"[A-Za-z0-9_.+-]{1,48}")
 
 def canonical(name: str, value: Any, key: str) -> Any:
     """The value of the parameter `name`, found at `key`, as it is passed and stored."""
-    if _holds_date(value):
-        raise Mistake(key, f"expected a number, string, boolean or list, got the date or time {value}; quote it")
+    _require_storable(value, key)
     if not is_dtype_key(name):
         return value
     spelled = str(value).strip().lower().removeprefix("torch.")
@@ -64,7 +63,11 @@ def _word(value: Any) -> str:
     return f"{readable}+{hashlib.sha256(exact.encode()).hexdigest()[:8]}"
 
 
-def _holds_date(value: Any) -> bool:
+def _require_storable(value: Any, key: str) -> None:
     if isinstance(value, list | dict):
-        return any(map(_holds_date, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, datetime.date | datetime.time)
+        for item in value.values() if isinstance(value, dict) else value:
+            _require_storable(item, key)
+    elif isinstance(value, datetime.date | datetime.time):
+        raise Mistake(key, f"expected a number, string, boolean or list, got the date or time {value}; quote it")
+    elif isinstance(value, int) and not -(2**63) <= value < 2**63:
+        raise Mistake(key, f"expected a whole number that fits in 64 bits, got {value}")

@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 from ..errors import InfrastructureError, UsageError
 
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/"}
-# Read when Ray is imported. Despite its name, it is what keeps Ray on Linux from swapping 127.0.0.1 for another address.
+# Read when Ray is imported. Despite its name, it keeps Ray on Linux from swapping 127.0.0.1 for another address.
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 _CONNECT_SECONDS = 10
 

@@ -57,7 +57,7 @@ class Session:
     def run(self) -> None:
         os.environ.pop("PYTEST_ADDOPTS", None)
         warnings.filterwarnings("ignore", "Not saving anything")  # pytest-benchmark, when nothing was timed
-        # As it loads, pytest-benchmark runs `git describe --dirty`, which rewrites the index of the repository it is in.
+        # As it loads, pytest-benchmark runs `git describe --dirty`, which rewrites its repository's index.
         with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
             status = pytest.main(self._arguments(scratch), plugins=[self])
         if self._escaped:

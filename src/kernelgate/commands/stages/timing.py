@@ -26,7 +26,7 @@ class Timed:
 
 
 def compile_ahead(job: Job, cases: Sequence[Case], tree: Tree | None = None) -> dict[str, Reply]:
-    """Fills the compile caches with all cores. Returns the cases that broke their process, which need not do so twice."""
+    """Fills the compile caches with all cores. Returns the cases that broke their process: once is enough."""
     if job.pool.device != "cuda" or job.pool.in_process:
         return {}
     # The last mode of each point, as the full pass compiles all that the others need.

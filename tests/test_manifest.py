@@ -1,0 +1,146 @@
+import re
+import time
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kernelgate.errors import UsageError
+from kernelgate.manifest import project as projects
+from kernelgate.manifest.cases import expand
+from kernelgate.manifest.overrides import parse_overrides
+from kernelgate.manifest.selection import Selection, on_device
+from kernelgate.manifest.validation import Mistake, validate
+from kernelgate.manifest.values import case_id
+
+HEAD = '[ops.a]\nkernel = "k:f"\nreference = "r:f"\ninputs = "i:f"\n'
+CORRECTNESS, PERF = "[[ops.a.correctness]]\n", "[[ops.a.perf]]\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, settings=()):
+        path = tmp_path / "manifest.toml"
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return projects.load(tmp_path, path, parse_overrides(settings)).cases
+
+    return load
+
+
+def test_cases_cross_the_grid_and_a_list_in_a_case_is_one_value(load):
+    table = 'cases = [{ s = [2, 3] }, { s = [4] }]\ngrid = { dtype = ["FP32", "torch.bfloat16"], n = 1 }\n'
+    assert [case.id for case in load(HEAD + CORRECTNESS + table + 'exclude = [{ s = [4], dtype = "bf16" }]')] == [
+        "a/dtype:float32/n:1/s:[2x3]",
+        "a/dtype:bfloat16/n:1/s:[2x3]",
+        "a/dtype:float32/n:1/s:[4]",
+    ]
+
+
+def test_a_perf_table_has_every_mode_and_charts_its_longest_numeric_axis(load):
+    cases = load(HEAD + PERF + 'grid = { m = [1, 2], n = [1, 2, 3], kind = ["a", "b", "c", "d"] }')
+    assert [case.mode for case in cases[:3]] == ["forward", "backward", "full"]
+    assert {case.axis for case in cases} == {"n"}
+
+
+def test_tables_add_up_and_overlaps_run_once(load):
+    tables = [
+        'grid = { n = [1, 2] }\ndevices = "cuda"\n',
+        "grid = { n = [2, 3] }\n",
+        'grid = { n = 4 }\ntier = "nightly"',
+    ]
+    cases = load(HEAD + "".join(CORRECTNESS + table for table in tables))
+
+    def sizes(device, **selection):
+        return [case.params["n"] for case in on_device(Selection(["correctness"], **selection).pick(cases), device)]
+
+    assert (sizes("cuda"), sizes("cpu")) == ([1, 2, 3], [2, 3])
+    assert sizes("cpu", nightly=True) == [2, 3, 4]
+    assert sizes("cpu", ids=["a/n:4"]) == [4]
+
+
+def test_set_replaces_and_adds_axes(load):
+    cases = load(HEAD + CORRECTNESS + "cases = [{ n = 1, m = 5 }]", ["n=7,8", "dtype=bf16", "flag=True", "s=[1,2]"])
+    assert [case.params for case in cases] == [
+        {"n": n, "m": 5, "dtype": "bfloat16", "flag": True, "s": [1, 2]} for n in (7, 8)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (HEAD.replace("kernel", "kernal") + CORRECTNESS, ["ops.a.kernal", "unknown key", "Did you mean 'kernel'?"]),
+        (HEAD.replace('inputs = "i:f"', "") + CORRECTNESS, ["ops.a.inputs", "required"]),
+        (HEAD.replace('"k:f"', "3") + CORRECTNESS, ["ops.a.kernel", "expected a string or a table, got 3"]),
+        (HEAD.replace("k:f", "pkg/k.py:f") + CORRECTNESS, ["ops.a.kernel", "Did you mean 'pkg.k:f'?"]),
+        (HEAD + "[[ops.a.corectness]]", ["ops.a.corectness", "Did you mean 'correctness'?"]),
+        (HEAD, ["ops.a", "at least one"]),
+        (HEAD + PERF + 'modes = ["foward"]', ["ops.a.perf[0].modes[0]", "Did you mean 'forward'?"]),
+        (HEAD + PERF + 'grid = { cols = 1 }\nx = "col"', ["ops.a.perf[0].x", "Did you mean 'cols'?"]),
+        (HEAD + CORRECTNESS + 'grid = { dtype = "bflaot16" }', ["grid.dtype", "Did you mean 'bfloat16'?"]),
+        (HEAD + CORRECTNESS + "grid = { n = [] }", ["grid.n", "at least one value"]),
+        (HEAD + CORRECTNESS + "grid = { n = 2024-01-02 }", ["grid.n", "quote it"]),
+        (HEAD + CORRECTNESS + "grid = { n = 99999999999999999999999 }", ["grid.n", "64 bits"]),
+        (HEAD + CORRECTNESS + 'grid = { n = [1, "1"] }', ["share the id a/n:1"]),
+        (HEAD + CORRECTNESS + "cases = [{ n = 1 }]\ngrid = { n = 2 }", ["grid.n", "also set in `cases`"]),
+        (HEAD + CORRECTNESS + "grid = { rows = 1 }\nexclude = [{ row = 1 }]", ["exclude[0].row", "'rows'?"]),
+        (HEAD + CORRECTNESS + 'requires = { capability = "8.9" }', ["requires.capability", "'>=8.9'"]),
+        ('pythonpath = ["absent"]\n' + HEAD + CORRECTNESS, ["pythonpath[0]", "folder"]),
+        ("[ops.a\n", ["not valid TOML", "line 1"]),
+        ("# ok\n# é\n".encode("cp1252"), ["line 2", "UTF-8"]),
+    ],
+)
+def test_a_mistake_names_the_file_the_key_and_the_way_out(load, text, words):
+    with pytest.raises(UsageError) as caught:
+        load(text)
+    assert all(each in str(caught.value) for each in ["manifest.toml", *words]), caught.value
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_manifest_as_windows_saves_it(load, encoding):
+    text = HEAD + CORRECTNESS + "grid = { n = 1 }\n"
+    assert load(text.replace("\n", "\r\n").encode(encoding)) == load(text)
+
+
+def test_a_huge_grid_is_refused_before_it_is_expanded(load):
+    axes = ", ".join(f"{name} = {list(range(100))}" for name in "bcdefg")
+    started = time.process_time()
+    with pytest.raises(UsageError, match="the limit is 1,000,000"):
+        load(f"{HEAD}{CORRECTNESS}grid = {{ {axes} }}")
+    assert time.process_time() - started < 1
+
+
+def test_the_manifest_is_found_from_below_and_through_pyproject(tmp_path):
+    deep = tmp_path / "inner" / "deep"
+    deep.mkdir(parents=True)
+    (tmp_path / "suites").mkdir()
+    for path in (tmp_path / "suites/manifest.toml", deep / "other.toml"):
+        path.touch()
+    assert projects.locate(deep) == (tmp_path, tmp_path / "suites/manifest.toml")
+    (deep.parent / "pyproject.toml").write_text('[tool.kernelgate]\nmanifest = "deep/other.toml"')
+    assert projects.locate(deep) == (deep.parent, deep / "other.toml")
+
+
+KEYS = st.sampled_from(["grid", "cases", "exclude", "x", "modes", "devices", "requires", "capability", "dtype", "n"])
+SCALARS = st.booleans() | st.integers() | st.floats() | st.text(max_size=8) | st.sampled_from(["cpu", "forward", "n"])
+VALUES = st.recursive(SCALARS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3))
+
+
+@given(st.dictionaries(KEYS, VALUES, max_size=3))
+def test_any_table_gives_cases_or_a_mistake_at_its_key(table):
+    raw = {"ops": {"a": {"kernel": "k:f", "reference": "r:f", "inputs": "i:f", "perf": [table]}}}
+    try:
+        outcome = [case.id for case in expand(validate(raw), {})]
+    except Mistake as mistake:
+        outcome = [str(mistake)]
+    assert all(line.startswith(("a/", "ops.a")) for line in outcome)
+
+
+@given(st.text(), st.dictionaries(st.text(), VALUES, max_size=3))
+def test_an_id_is_safe_for_k_and_ignores_key_order(op, params):
+    assert re.fullmatch(r"[\w.+:/\[\]-]+", case_id(op, params), re.ASCII)
+    assert case_id(op, params) == case_id(op, dict(reversed(params.items())))
+
+
+@given(st.text(), st.text())
+def test_different_strings_get_different_ids(one, other):
+    assert (case_id("a", {"v": one}) == case_id("a", {"v": other})) == (one == other)

@@ -1,0 +1,59 @@
+import shutil
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kernelgate.errors import UsageError
+from kernelgate.records.baseline import Entry, Source
+from kernelgate.records.measurement import Measurement, Summary
+from kernelgate.records.run import Environment
+from kernelgate.store import baselines
+
+H100 = Environment("cuda", "NVIDIA H100 80GB HBM3", "cupti")
+SUMMARIES = st.lists(st.floats(0, 1e12), min_size=1, max_size=5).map(Summary.of)
+ENTRIES = st.builds(
+    Entry,
+    st.text(),
+    st.builds(Source, st.none() | st.text(), st.text(), st.text(), st.dictionaries(st.text(), st.text(), max_size=2)),
+    st.fixed_dictionaries({"wall_us": SUMMARIES, "peak_bytes": SUMMARIES}).map(Measurement),
+)
+
+
+@given(baseline=st.dictionaries(st.text(), ENTRIES, max_size=4))
+def test_a_baseline_comes_back_as_it_was_saved(tmp_path_factory, baseline):
+    root = tmp_path_factory.getbasetemp() / "round-trip"
+    baselines.save(root, H100, baseline)
+    assert baselines.load(root, H100) == baseline
+
+
+@pytest.fixture
+def saved(tmp_path):
+    entry = Entry("a", Source(None, "", "", {}), Measurement({"wall_us": Summary.exactly(7.0)}))
+    return baselines.save(tmp_path, H100, {"a/forward": entry})
+
+
+@pytest.mark.parametrize(
+    "other", [Environment("cuda", "NVIDIA H200", "cupti"), Environment("cuda", H100.hardware, "cuda-events")]
+)
+def test_a_baseline_never_serves_other_hardware_or_another_method(tmp_path, saved, other):
+    assert baselines.load(tmp_path, other) == {}
+    shutil.copy(saved, baselines.path_for(tmp_path, other))
+    with pytest.raises(UsageError, match="was measured on NVIDIA H100 80GB HBM3 by cupti"):
+        baselines.load(tmp_path, other)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ('"format": 1', '"format": 99', "has format 99"),
+        ("7.0", "-7.0", "not negative"),
+        ("7.0", '"fast"', "damaged"),
+        ('"source":"', '"source":"x', "no source"),
+        ("\n}", "", "damaged"),
+    ],
+)
+def test_a_bad_baseline_is_named(tmp_path, saved, old, new, words):
+    saved.write_text(saved.read_text().replace(old, new))
+    with pytest.raises(UsageError, match=f"{saved.name}.*{words}"):
+        baselines.load(tmp_path, H100)

@@ -1,0 +1,77 @@
+import pytest
+import torch
+
+from kernelgate.checks.rounding import RoundingNoise
+from kernelgate.checks.tolerance import Tolerance
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+
+def tolerance_for(function, x):
+    eps = torch.finfo(x.dtype).eps
+    tolerance = Tolerance(function(x.double()), function(x), eps)
+    generator = torch.Generator().manual_seed(1)
+    for _ in range(4):
+        with RoundingNoise(eps, generator):
+            noisy = function(x.double())
+        tolerance.add_noisy_run(noisy)
+    return tolerance
+
+
+def softmax(x):
+    return x.softmax(-1)
+
+
+@pytest.fixture(params=DTYPES, ids=str)
+def x(request):
+    return torch.randn(64, 1023, generator=torch.Generator().manual_seed(0)).to(request.param)
+
+
+def test_another_sound_formula_passes_and_is_not_weak(x):
+    weights = torch.exp2((x.float() - 3) * 1.4426950408889634)
+    tolerance = tolerance_for(softmax, x)
+    assert tolerance.deviation((weights / weights.flip(-1).sum(-1, keepdim=True)).to(x.dtype)).passes
+    assert tolerance.weakness is None
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        torch.zeros_like,
+        lambda y: y * 1.03,
+        lambda y: y.index_fill(0, torch.tensor([17]), 0),
+        lambda y: y.index_put((torch.tensor(3), torch.tensor(5)), y.new_tensor(torch.nan)),
+    ],
+    ids=["zeros", "scaled", "one row", "one NaN"],
+)
+def test_a_wrong_answer_fails_however_small_the_values(x, spoil):
+    assert not tolerance_for(softmax, x).deviation(spoil(softmax(x))).passes
+
+
+def test_a_value_that_is_zero_by_cancellation_gets_room(x):
+    def cancels(x):
+        return softmax(x).sum(-1) - 1
+
+    tolerance = tolerance_for(cancels, x)
+    assert tolerance.deviation(torch.full((64,), torch.finfo(x.dtype).eps / 4, dtype=x.dtype)).passes
+    assert not tolerance.deviation(torch.full((64,), 0.2, dtype=x.dtype)).passes
+    assert tolerance.weakness == "exempt"
+
+
+def test_a_result_that_drowns_in_rounding_is_weak():
+    assert tolerance_for(lambda x: (x + 4096) - 4096, torch.rand(100).bfloat16()).weakness == "zeros"
+
+
+def test_nan_and_infinity_must_be_in_place_unless_the_yardstick_overflows():
+    tolerance = tolerance_for(lambda x: x * 4 / 4, torch.tensor([torch.inf, torch.nan, 1, 60000]).half())
+    assert tolerance.deviation(torch.tensor([torch.inf, torch.nan, 1, 60000])).passes
+    assert tolerance.deviation(torch.tensor([torch.inf, torch.nan, 1, torch.inf])).passes
+    assert not tolerance.deviation(torch.tensor([-torch.inf, torch.nan, 1, 60000])).passes
+    assert not tolerance.deviation(torch.tensor([torch.inf, 0, 1, 60000])).passes
+
+
+def test_integers_must_be_equal_beyond_what_a_float_holds():
+    truth = torch.tensor([2**60, 5])
+    tolerance = Tolerance(truth, truth, 1e-7)
+    assert tolerance.deviation(truth).passes
+    assert not tolerance.deviation(truth + torch.tensor([1, 0])).passes
