@@ -1,5 +1,6 @@
 """HSTU's workload generator, its count of work, and its peers."""
 
+import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,7 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-import refs.hstu
+import refs
+
+from .compiling import compile_for_each_shape
 
 
 def generate_lengths(
@@ -25,6 +28,25 @@ def generate_lengths(
     threshold = int(max_seq_len ** (sampling_exponent / 2))
     cut = torch.rand(batch, generator=generator) < 1 - max_seq_len**sampling_exponent / lengths.double() ** 2
     return torch.where(cut & (lengths > threshold), threshold, lengths)
+
+
+def _drawn_workload(draw: int, delta: bool) -> dict[str, Any]:
+    """Sizes and options from the ranges of TorchEasyRec's test."""
+    rng = random.Random(draw)
+    history = rng.choice([20, 100, 128, 256])
+    return {
+        "length_seed": draw,
+        "batch": rng.randint(4, 8),
+        "heads": rng.randint(1, 4),
+        "max_history": history,
+        "qk_dim": rng.choice([16, 32, 64, 128]),
+        "v_dim": rng.choice([16, 32, 64, 128]),
+        "target_size": rng.choice([0, 20, 512]),
+        "max_attn_len": rng.choice([0, rng.randint(1, history // 5)]),
+        "contextual_seq_len": rng.choice([0, 10]),
+        "scaling_seqlen": rng.choice([-1, 512, 2048]),
+        "delta_size": rng.choice([20, 512]) if delta else 0,
+    }
 
 
 def inputs(
@@ -50,13 +72,17 @@ def inputs(
     sort_by_length: bool = True,
     index_dtype: torch.dtype = torch.int64,
     token_padding: int = 0,
+    draw: int | None = None,
 ) -> dict[str, Any]:
     """Arguments for `hstu_mha`, or for `delta_hstu_mha` if `delta_size` is set, which adds to every length.
 
     Lengths are listed; or are the context, up to `max_history` tokens and the targets; or come from
     `generate_lengths`. They follow `length_seed` alone, so that a case is the same amount of work under any seed.
     q, k and v are slices of one buffer, whose tokens lie `token_padding` unused elements apart.
+    `draw` numbers a random workload, which takes the place of all the other values.
     """
+    if draw is not None:
+        return inputs(dtype, device, **_drawn_workload(draw, delta=delta_size > 0))
     generator = torch.Generator().manual_seed(length_seed)
     batch = batch if lengths is None else len(lengths)
     targets = torch.randint(min(target_size, 1), target_size + 1, (batch,), generator=generator)
@@ -99,7 +125,7 @@ def inputs(
 def delta_inputs(delta_size: int = 256, all_targets: bool = True, **workload: Any) -> dict[str, Any]:
     """As `inputs`. With `all_targets`, every new token is a target, as when candidates are ranked."""
     made = inputs(delta_size=delta_size, **workload)
-    if all_targets:
+    if all_targets and "draw" not in workload:
         made["num_targets"] = torch.full_like(made["seq_offsets"][1:], delta_size)
     return made
 
@@ -144,9 +170,7 @@ def work(inputs: dict[str, Any], mode: str) -> tuple[int, int]:
 
 
 def compiled(**arguments: Any) -> Callable[..., torch.Tensor]:
-    # A sweep compiles one function for many shapes; past the limit torch would time eager code under this name.
-    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
-    return torch.compile(refs.hstu.delta_hstu_mha if "delta_q" in arguments else refs.hstu.hstu_mha, dynamic=False)
+    return compile_for_each_shape(refs.delta_hstu_mha if "delta_q" in arguments else refs.hstu_mha)
 
 
 def dense_cudnn(**arguments: Any) -> Callable[..., torch.Tensor]:

@@ -7,7 +7,7 @@ import torch
 import kernels
 import refs
 
-from .sparsemax import after_2_to_31_zeros, compile_for_each_shape
+from .compiling import compile_for_each_shape
 
 IntOrPair = int | Sequence[int]
 
@@ -79,10 +79,6 @@ def module(
         return torch.func.functional_call(layer, parameters, (scores,), strict=True)
 
     return call
-
-
-def at_large_offsets(scores: torch.Tensor, **arguments: Any) -> torch.Tensor:
-    return after_2_to_31_zeros(partial(kernels.multi_token_attention, **arguments), scores)
 
 
 def compiled(**arguments: Any) -> Callable[..., torch.Tensor]:

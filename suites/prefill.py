@@ -8,7 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-import refs.prefill
+import refs
+
+from .compiling import compile_for_each_shape
 
 _SPARE_BLOCKS = 3
 
@@ -93,9 +95,7 @@ def work(inputs: dict[str, Any], mode: str) -> tuple[int, int]:
 
 
 def compiled(**_: Any) -> Callable[..., torch.Tensor]:
-    # A sweep compiles one function for many shapes; past the limit torch would time eager code under this name.
-    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
-    return torch.compile(refs.prefill.context_attention_unpadded, dynamic=False)
+    return compile_for_each_shape(refs.context_attention_unpadded)
 
 
 def cudnn_alone(

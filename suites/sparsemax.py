@@ -6,6 +6,8 @@ import torch
 import kernels
 import refs
 
+from .compiling import compile_for_each_shape
+
 
 def inputs(
     shape: Sequence[int],
@@ -34,28 +36,6 @@ def work(inputs: dict[str, Any], mode: str) -> tuple[int, int]:
 def module(input: torch.Tensor, dim: int) -> Callable[..., torch.Tensor]:
     layer = kernels.Sparsemax(dim)
     return lambda input, dim: layer(input)
-
-
-def after_2_to_31_zeros(operator: Callable[[torch.Tensor], torch.Tensor], batch: torch.Tensor) -> torch.Tensor:
-    """Runs `batch` at the end of a far larger one, where 32-bit offsets overflow.
-
-    The reference then needs only `batch`: in float64, the whole would not fit on a GPU.
-    """
-    filler = batch.new_zeros(()).expand(2**31 // batch[0].numel() + 1, *batch.shape[1:])
-    return operator(torch.cat([filler, batch]))[len(filler) :].clone()
-
-
-def at_large_offsets(input: torch.Tensor, dim: int) -> torch.Tensor:
-    return after_2_to_31_zeros(lambda batch: kernels.sparsemax(batch, dim), input)
-
-
-def compile_for_each_shape(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    # A sweep passes the default limit of eight shapes, and backward is timed on one retained graph.
-    import torch._functorch.config
-
-    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1024
-    torch._functorch.config.donated_buffer = False
-    return torch.compile(function, dynamic=False, fullgraph=True)
 
 
 def compiled(**arguments: Any) -> Callable[..., torch.Tensor]:

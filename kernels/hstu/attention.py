@@ -6,9 +6,9 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from .._launch import needs_grad, require_floats
+from .._packed.host import require_integers, require_packed, require_shape
+from .._packed.tiles import MAX_TOKENS
 from . import launch
-from .host import require_integers, require_packed, require_shape
-from .jagged import MAX_TOKENS
 
 
 class _HstuFunction(torch.autograd.Function):

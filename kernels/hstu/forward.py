@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .._launch import Pointer, Scalar
-from .jagged import dot, load_rows, padded, planned_tile, store_rows
+from .._packed.tiles import dot, load_rows, padded, planned_tile, store_rows
 from .mask import keys_of_queries, sees, sequence_rule, tile_at
 from .silu import silu_and_slope
 

@@ -5,10 +5,17 @@ from typing import Any, Literal
 import torch
 
 from .._launch import device_of, next_power_of_2
+from .._packed.host import (
+    fits_large_tiles,
+    has_tanh_instruction,
+    opaque_to_compiler,
+    outer_strides,
+    uses_tf32,
+    with_dense_rows,
+)
+from .._packed.tiles import Tiling, plan_tiles
 from .backward import hstu_backward_kv, hstu_backward_q
 from .forward import hstu_forward
-from .host import fits_large_tiles, has_tanh_instruction, opaque_to_compiler, outer_strides, uses_tf32, with_dense_rows
-from .jagged import Tiling, plan_tiles
 
 Pass = Literal["forward", "q", "kv"]
 

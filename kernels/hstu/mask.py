@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from .._launch import Scalar, Tile
-from .jagged import MAX_TOKENS
+from .._packed.tiles import MAX_TOKENS
 
 Rule: TypeAlias = tl.tuple  # one sequence's mask, from `sequence_rule`
 Walk: TypeAlias = tl.tuple  # the tiles that one program visits, from `_walk`

@@ -3,7 +3,7 @@
 import torch
 
 from .._launch import FLOAT_DTYPES, device_of, next_power_of_2, require_floats
-from ..hstu.host import (
+from .._packed.host import (
     fits_large_tiles,
     opaque_to_compiler,
     outer_strides,
@@ -13,7 +13,7 @@ from ..hstu.host import (
     uses_tf32,
     with_dense_rows,
 )
-from ..hstu.jagged import Tiling, plan_tiles
+from .._packed.tiles import Tiling, plan_tiles
 from .kernel import prefill
 
 # By head size. The compute tile has nothing to do with the cache's block size.

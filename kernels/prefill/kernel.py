@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .._launch import Pointer, Scalar
-from ..hstu.jagged import dot, load_rows, padded, planned_tile, store_rows
+from .._packed.tiles import dot, load_rows, padded, planned_tile, store_rows
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 

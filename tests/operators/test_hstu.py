@@ -5,7 +5,7 @@ import torch
 
 import kernels.hstu
 import refs.hstu
-from kernels.hstu.jagged import plan_tiles
+from kernels._packed.tiles import plan_tiles
 from suites import hstu as suite
 
 GOLDEN = [

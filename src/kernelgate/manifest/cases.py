@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, get_args
 
+from msgspec.structs import replace
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from ..errors import suggest
@@ -84,6 +85,10 @@ def _cases(operator: Operator, entry: OperatorEntry, table: Table, grid: Grid, k
         if table.x is not None and table.x not in grid.names:
             raise Mistake(f"{key}.x", f"{table.x!r} is not a key of this table; {suggest(table.x, grid.names)}")
         kind, axis, implied = "perf", table.x or grid.longest_numeric_axis(), table.modes is None
+        if table.peers is not None:
+            for name in sorted(set(table.peers) - operator.peers.keys()):
+                raise Mistake(f"{key}.peers", f"the operator has no peer {name!r}; {suggest(name, operator.peers)}")
+            operator = replace(operator, peers={name: operator.peers[name] for name in table.peers})
     places = {child("ops", operator.name): entry.requires, key: table.requires}
     requires = [_requirements(needs, f"{at}.requires") for at, needs in places.items() if needs]
     devices = table.devices or list(get_args(Device))

@@ -29,6 +29,7 @@ class Table(_Strict):
 class PerfTable(Table):
     x: str | None = None
     modes: Annotated[list[Mode], Meta(min_length=1)] | None = None
+    peers: list[str] | None = None
 
 
 class OperatorEntry(_Strict):

@@ -79,7 +79,8 @@ class WorkerProcess:
             self.stop()
             return self._lost(task, party, f"crashed its process ({self._ending()})", started)
         assert isinstance(message, Reply)
-        if message.poisoned or message.trouble == "out of memory":
+        # A case that ran out of memory is tried again, and should then find all of it free.
+        if message.poisoned or (message.trouble == "out of memory" and task.action == "check"):
             self.stop()
         if message.result.verdict in ("failed", "error"):
             return replace(message, result=replace(message.result, output=self._take_output()))

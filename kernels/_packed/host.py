@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 
 from .._launch import INTERPRETED
-from .jagged import MAX_TOKENS
+from .tiles import MAX_TOKENS
 
 MAX_HEAD_SIZE = 256
 _HOPPER_SHARED_BYTES = 227 * 1024
