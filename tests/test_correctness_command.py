@@ -162,7 +162,8 @@ def test_plain_pytest_collects_the_same_cases(tmp_path):
         test_correctness, test_perf = correctness_tests(__file__), perf_tests(__file__)
         """,
     )
-    done = subprocess.run([COMMAND[0], "-m", "pytest"], cwd=tmp_path, env=environment(), capture_output=True, text=True)
+    variables = environment(PYTEST_XDIST_WORKER="")
+    done = subprocess.run([COMMAND[0], "-m", "pytest"], cwd=tmp_path, env=variables, capture_output=True, text=True)
     assert "1 failed, 3 passed" in done.stdout
     assert "FAILED suites/test_all.py::test_correctness[wrong/n:100]" in done.stdout
     assert "benchmark 'sound forward'" in done.stdout

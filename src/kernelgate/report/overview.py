@@ -53,18 +53,22 @@ def by_operator(results: Iterable[Result]) -> dict[str, list[Result]]:
 def remarks(run: Run) -> list[str]:
     """The run's notes, then each remark on a passed or skipped case or a peer once, with how often it was made."""
     counted: Counter[str] = Counter()
+    accepted = []
     for result in run.results:
         if result.verdict == "skipped":
             counted[f"Skipped: {result.message}"] += 1
         elif result.verdict == "passed":
             counted.update(f"{result.op}: {line}" for line in result.message.splitlines())
-        elif result.verdict == "new" and result.message and not result.comparisons:
+        elif result.verdict == "new" and result.comparisons:
+            accepted.append(f"{result.id}: {result.message}")
+        elif result.verdict == "new" and result.message:
             counted[f"{result.op} is new: {result.message.splitlines()[0]}"] += 1
         # Reasons differ in their details, such as how much memory was asked for.
         skipped = {name: peer.skipped.partition(". ")[0] for name, peer in result.peers.items() if peer.skipped}
         counted.update(f"{result.op}: the peer {name} was skipped: {why}" for name, why in skipped.items())
     caveats = [INTERPRETER_CAVEAT] if run.environment.device == "cpu" and timed(run) else []
-    return run.notes + caveats + [f"{text} ({n} {'case' if n == 1 else 'cases'})" for text, n in counted.items()]
+    repeated = [f"{text} ({n} {'case' if n == 1 else 'cases'})" for text, n in counted.items()]
+    return run.notes + accepted + caveats + repeated
 
 
 def setting(run: Run) -> str:

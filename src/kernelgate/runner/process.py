@@ -18,6 +18,7 @@ from ..errors import InfrastructureError
 from ..records.result import Result
 from ..records.task import Acting, Launch, Party, Ready, Reply, Task
 
+_PLATFORM = Path(__file__).parents[1]
 _STARTUP_SECONDS = 300
 _POLL_SECONDS = 0.25
 _OUTPUT_KEPT = 16_000
@@ -106,12 +107,8 @@ class WorkerProcess:
 
     def _lost(self, task: Task, party: Party, what: str, started: float) -> Reply:
         output = self._take_output()
-        # faulthandler prints the innermost frame first.
-        frames = [line.strip() for line in output.splitlines() if f'File "{self._root}' in line]
-        own = [
-            frame for frame in frames if "site-packages" not in frame and str(Path(__file__).parents[1]) not in frame
-        ]
-        where = f"\n  {own[0].replace(self._root + os.sep, '')}" if own else ""
+        frame = _innermost_project_frame(output, self._root)
+        where = f"\n  {frame}" if frame else ""
         result = Result.of(
             task.case,
             self.environment.hardware,
@@ -133,11 +130,20 @@ class WorkerProcess:
         return text.strip()
 
 
+def _innermost_project_frame(output: str, root: str) -> str | None:
+    """From faulthandler's dump, which begins with the innermost frame and escapes all but ASCII."""
+    root, platform = (f"{each}{os.sep}".encode("ascii", "backslashreplace").decode() for each in (root, _PLATFORM))
+    for line in output.splitlines():
+        if f'File "{root}' in line and "site-packages" not in line and platform not in line:
+            return line.strip().replace(root, "")
+    return None
+
+
 def _environment(launch: Launch, variables: Mapping[str, str]) -> dict[str, str]:
     environment = {**os.environ, **variables}
     if launch.device == "cpu":
         environment["CUDA_VISIBLE_DEVICES"] = ""
-    packages = Path(__file__).parents[2]
+    packages = _PLATFORM.parent
     if packages.name not in ("site-packages", "dist-packages"):  # run from a checkout
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(packages), environment.get("PYTHONPATH")]))
     return environment

@@ -7,6 +7,7 @@ metadata services for its usage report before it reads the opt-out.
 import logging
 import os
 import secrets
+import signal
 import socket
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -35,8 +36,10 @@ def _embedded() -> Iterator[dict[str, str]]:
     with tempfile.TemporaryDirectory(prefix="kg-", dir=_short_temporary_folder(), ignore_cleanup_errors=True) as home:
         # With this file in their home, the daemons take the cloud provider as known and ask no metadata service.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
-        Path(home, ".ray").mkdir()
-        Path(home, ".ray", "auth_token").write_text(secrets.token_hex(32))  # Ray would announce one that it made itself
+        token = Path(home, ".ray", "auth_token")  # Ray would announce one that it made itself
+        token.parent.mkdir(0o700)
+        token.touch(0o600)
+        token.write_text(secrets.token_hex(32))
         with _variables(_QUIET | _LOOPBACK | {"HOME": home}):
             _init(
                 "an embedded Ray did not start",
@@ -71,11 +74,14 @@ def _joined(address: str) -> Iterator[dict[str, str]]:
 def _init(failure: str, **options: object) -> None:
     import ray
 
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
     except Exception as error:
         ray.shutdown()
         raise InfrastructureError(f"{failure}: {error}") from None
+    finally:
+        signal.signal(signal.SIGTERM, on_sigterm)  # Ray puts its own in place
 
 
 @contextmanager

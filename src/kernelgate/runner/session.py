@@ -55,7 +55,9 @@ class Session:
         self.commit_info: dict[str, Any] = {}
 
     def run(self) -> None:
-        os.environ.pop("PYTEST_ADDOPTS", None)
+        # Left by an outer pytest. Under the second, pytest-benchmark would switch itself off.
+        for name in ("PYTEST_ADDOPTS", "PYTEST_XDIST_WORKER"):
+            os.environ.pop(name, None)
         warnings.filterwarnings("ignore", "Not saving anything")  # pytest-benchmark, when nothing was timed
         # As it loads, pytest-benchmark runs `git describe --dirty`, which rewrites its repository's index.
         with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
