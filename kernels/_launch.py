@@ -5,11 +5,12 @@ from typing import Any, TypeAlias
 
 import torch
 import triton
+import triton.language as tl
 
-# Triton reads `tl.constexpr` from annotations and ignores these, which are for the reader.
-Pointer: TypeAlias = Any
-Scalar: TypeAlias = Any
-Tile: TypeAlias = Any
+# For the reader. The compiler looks up every name in an annotation, and accepts only Triton's own types.
+Pointer: TypeAlias = tl.tensor
+Scalar: TypeAlias = tl.tensor
+Tile: TypeAlias = tl.tensor
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 INTERPRETED: bool = triton.knobs.runtime.interpret
