@@ -124,7 +124,9 @@ def test_a_gate_ended_in_mid_run_leaves_no_change_and_no_process(committed, tmp_
     committed.write("chosen.py", f"open({str(running)!r}, 'w').close()\nfrom doubling import hangs as only\n")
     before = snapshot(committed.root)
     command = [*COMMAND, "gate", "--base", "HEAD", "--device", "cpu"]
-    with psutil.Popen(command, cwd=committed.root, env=environment(), start_new_session=True) as gate:
+    # A job in the background inherits an ignored SIGINT.
+    apart = {"start_new_session": True, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with psutil.Popen(command, cwd=committed.root, env=environment(), **apart) as gate:
         deadline = time.monotonic() + 120
         while not running.exists() and gate.poll() is None and time.monotonic() < deadline:
             time.sleep(0.1)
