@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from kernelgate.checks.rounding import RoundingNoise
-from kernelgate.checks.tolerance import Tolerance
+from kernelgate.checks.oracle.rounding import RoundingNoise
+from kernelgate.checks.oracle.tolerance import Tolerance
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
@@ -31,7 +31,7 @@ def test_another_sound_formula_passes_and_is_not_weak(x):
     weights = torch.exp2((x.float() - 3) * 1.4426950408889634)
     tolerance = tolerance_for(softmax, x)
     assert tolerance.deviation((weights / weights.flip(-1).sum(-1, keepdim=True)).to(x.dtype)).passes
-    assert tolerance.weakness is None
+    assert not tolerance.deviation(1.05 * softmax(x.double())).passes
 
 
 @pytest.mark.parametrize(
@@ -55,11 +55,13 @@ def test_a_value_that_is_zero_by_cancellation_gets_room(x):
     tolerance = tolerance_for(cancels, x)
     assert tolerance.deviation(torch.full((64,), torch.finfo(x.dtype).eps / 4, dtype=x.dtype)).passes
     assert not tolerance.deviation(torch.full((64,), 0.2, dtype=x.dtype)).passes
-    assert tolerance.weakness == "exempt"
+    assert tolerance.truth_is_zero()
 
 
 def test_a_result_that_drowns_in_rounding_is_weak():
-    assert tolerance_for(lambda x: (x + 4096) - 4096, torch.rand(100).bfloat16()).weakness == "zeros"
+    tolerance = tolerance_for(lambda x: (x + 4096) - 4096, torch.rand(100).bfloat16())
+    assert tolerance.deviation(torch.zeros(100)).passes
+    assert not tolerance.truth_is_zero()
 
 
 def test_nan_and_infinity_must_be_in_place_unless_the_yardstick_overflows():

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+from msgspec.structs import replace as _replace
 
+from .compare.known_failures import allowing_for_known_failures as _allowing_for_known_failures
 from .manifest import project as _projects
 from .manifest.selection import Selection as _Selection
 from .manifest.selection import on_device as _on_device
@@ -24,7 +26,10 @@ def correctness_tests(near: str) -> Callable[..., None]:
     launch, parametrize = _collect(near, "correctness")
 
     def test(case: _case.Case) -> None:
-        _raise_for(_bench_for(launch).carry_out(_task.Task(case, "check", seed=0)))
+        outcome = _bench_for(launch).carry_out(_task.Task(case, "check", seed=0))
+        result = _allowing_for_known_failures(case, outcome.reply.result, launch.device, every_check_ran=True)
+        outcome.reply = _replace(outcome.reply, result=result)
+        _raise_for(outcome)
 
     return parametrize(test)
 

@@ -1,4 +1,5 @@
 """A case → findings.
 
-A check is a module with a `check(trial)` that yields findings. Add one by listing it in `registry`.
+A check is a module with a `check(trial)` that yields the faults it finds, or raises `NotApplicable`. To add one, list
+it in `registry` and in `records.case.CheckName`. `rig` calls the kernel for them, and `oracle` knows the right answer.
 """

@@ -14,14 +14,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from .stages.against_base import compare_with_base
     from .stages.base import checked_out
-    from .stages.checking import check
+    from .stages.checking import Checking
     from .stages.job import Job
 
     job = Job(arguments, kinds=["correctness", "perf"])
     with checked_out(job, arguments.base) as base:
 
         def stages() -> None:
-            check(job, [case for case in job.cases if case.kind == "correctness"])
+            Checking(job).run([case for case in job.cases if case.kind == "correctness"])
             compare_with_base(job, base, [case for case in job.cases if case.kind == "perf"])
 
         return job.run(stages, also_inconclusive=["missing"], base=base.commit)

@@ -27,7 +27,8 @@ def conclude(results: Sequence[Result], also_inconclusive: Collection[Verdict] =
 
     failures = reasons(BLOCKING)
     doubts = reasons({*INCONCLUSIVE, *also_inconclusive}) + _never_tested(results)
-    if counts["skipped"] + counts["missing"] == len(results):
+    fails_as_known = any(each.excuse and each.verdict == "failed" for result in results for each in result.findings)
+    if counts["skipped"] + counts["missing"] == len(results) and not fails_as_known:
         doubts.append("every case was skipped")
     return "fail" if failures else "undecided" if doubts else "pass", failures + doubts
 

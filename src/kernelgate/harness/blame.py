@@ -6,12 +6,15 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 
+from ..records.case import CheckName
 from ..records.result import CheckVerdict
-from ..records.task import Party
+from ..records.task import Acting, Party
 
 # The worker process adds one that tells its supervisor, who outlives a crash.
-listeners: list[Callable[[Party], None]] = []
+listeners: list[Callable[[Acting], None]] = []
+_under_way = Acting("kernelgate")
 
 _PLATFORM = Path(__file__).parents[1]
 
@@ -30,6 +33,7 @@ class Raised(Exception):
     def __init__(self, party: Party, error: BaseException) -> None:
         super().__init__(f"the {party} raised {describe(error)}")
         self.party, self.error = party, error
+        self.during = _under_way
 
     @property
     def verdict(self) -> CheckVerdict:
@@ -57,9 +61,38 @@ def acting(party: Party) -> Iterator[None]:
         _announce("kernelgate")
 
 
+@contextmanager
+def during(**context: CheckName | str) -> Iterator[None]:
+    """Sets the `check` or the `circumstance` that a crash is reported with."""
+    global _under_way
+    before, _under_way = _under_way, replace(_under_way, **context)
+    try:
+        yield
+    finally:
+        _under_way = before
+
+
+def announce_kernel(circumstance: str) -> None:
+    """From inside the kernel's call. It holds until the enclosing `during` ends."""
+    global _under_way
+    _under_way = replace(_under_way, circumstance=circumstance)
+    _announce("kernel")
+
+
+def context_works() -> bool:
+    """After an illegal address or a device-side assertion, every later CUDA call in the process fails."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return False
+    return True
+
+
 def describe(error: BaseException) -> str:
     """The exception, and the innermost line of the project's own code that it passed through."""
     text = f"{type(error).__name__}: {str(error).strip()[:2000]}".removesuffix(": ")
+    text = text.encode(errors="backslashreplace").decode()  # a lone surrogate cannot be sent or stored
     root = Path.cwd()
     cause: BaseException | None = error
     frames: list[traceback.FrameSummary] = []
@@ -75,4 +108,4 @@ def describe(error: BaseException) -> str:
 
 def _announce(party: Party) -> None:
     for listener in listeners:
-        listener(party)
+        listener(replace(_under_way, party=party))

@@ -58,16 +58,15 @@ class Inputs:
         """With new leaf tensors, which need gradients where the old ones did."""
         return self.replacing(lambda name, old: make(name, old.detach()).requires_grad_(old.requires_grad))
 
-    def copy(self) -> Self:
+    def copy(self, clone: Callable[[str, torch.UntypedStorage], torch.UntypedStorage] | None = None) -> Self:
         """In new memory, but with the same strides, offsets and shared buffers: kernels are sensitive to all three."""
         storages: dict[int, torch.UntypedStorage] = {}
 
-        def duplicate(_: str, tensor: torch.Tensor) -> torch.Tensor:
+        def duplicate(name: str, tensor: torch.Tensor) -> torch.Tensor:
             original = tensor.untyped_storage()
-            if original.data_ptr() not in storages:
-                storages[original.data_ptr()] = original.clone()
-            storage = storages[original.data_ptr()]
-            return tensor.new_empty(0).set_(storage, int(tensor.storage_offset()), tensor.shape, tensor.stride())
+            if original.data_ptr() not in storages or not original.nbytes():
+                storages[original.data_ptr()] = clone(name, original) if clone else original.clone()
+            return viewing(storages[original.data_ptr()], like=tensor)
 
         return self.with_data(duplicate)
 
@@ -75,6 +74,14 @@ class Inputs:
         """Autograd forbids writing to a leaf, so these arguments are passed as the activations they would be."""
         names = self.tensors_of(arguments).keys() & self.differentiable.keys()
         return self.replacing(lambda name, leaf: _Alias.apply(leaf) if name in names else leaf) if names else self
+
+
+def viewing(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor:
+    return like.new_empty(0).set_(storage, int(like.storage_offset()), like.shape, like.stride())
+
+
+def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 class _Alias(torch.autograd.Function):

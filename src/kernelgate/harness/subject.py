@@ -1,9 +1,10 @@
 """One case of one operator, with its code imported and ready to call."""
 
+import copy
 import inspect
 import random
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -33,6 +34,20 @@ class Subject:
     def written_arguments(self) -> list[str]:
         return self.operator.mutates + self.operator.destroys
 
+    @property
+    def looseness(self) -> float:
+        return max((each.factor for each in self.case.loosen if self.device.type in each.devices), default=1.0)
+
+    def with_seed(self, seed: int) -> Self:
+        other = copy.copy(self)
+        other.seed = seed
+        return other
+
+    def on_cpu(self) -> Self:
+        other = copy.copy(self)
+        other.device = torch.device("cpu")
+        return other
+
     def load(self, party: Party, key: str, path: str) -> Callable[..., Any]:
         with acting(party):
             return resolve(path, f"ops.{self.operator.name}.{key}")
@@ -43,6 +58,15 @@ class Subject:
         torch.default_generator.manual_seed(self.seed)
         if self.device.type == "cuda":
             torch.cuda.manual_seed(self.seed)
+
+    def has_drawn(self) -> bool:
+        """Whether torch has drawn random numbers since `reseed`."""
+        generators = [torch.default_generator]
+        generators += [torch.cuda.default_generators[self.device.index]] if self.device.type == "cuda" else []
+        return any(
+            not torch.equal(each.get_state(), torch.Generator(each.device).manual_seed(self.seed).get_state())
+            for each in generators
+        )
 
     def make_inputs(self) -> Inputs:
         maker = self.load("input maker", "inputs", self.operator.inputs)

@@ -9,6 +9,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from ..errors import suggest
 from ..records.case import Callee, Case, Device, Kind, Mode, Operator, Requirements
+from .allowances import Allowances
 from .grid import Grid
 from .schema import Document, OperatorEntry, PerfTable, Setup, Table
 from .validation import Mistake, child
@@ -19,7 +20,7 @@ MOST_CASES = 1_000_000
 Overrides = dict[str, list[Any]]
 
 
-def expand(document: Document, overrides: Overrides) -> list[Case]:
+def expand(document: Document, overrides: Overrides, seed: int) -> list[Case]:
     """Every case, in the manifest's order. An id is repeated where tables overlap."""
     tables = []
     for name, entry in document.ops.items():
@@ -29,10 +30,12 @@ def expand(document: Document, overrides: Overrides) -> list[Case]:
             raise Mistake(key, f"expected at least one [[{key}.correctness]] or [[{key}.perf]] table")
         keyed: list[tuple[str, Table]] = [(f"{key}.correctness[{n}]", t) for n, t in enumerate(entry.correctness)]
         keyed += [(f"{key}.perf[{n}]", t) for n, t in enumerate(entry.perf)]
-        tables += [(operator, entry, table, Grid.of(table, at).overridden(overrides), at) for at, table in keyed]
+        allowances = Allowances(entry, key)
+        for at, table in keyed:
+            tables.append((operator, entry, allowances, table, Grid.of(table, at, seed).overridden(overrides), at))
 
     total = 0
-    for _, _, table, grid, key in tables:
+    for _, _, _, table, grid, key in tables:
         total += grid.size * len(_modes(table))
         if total > MOST_CASES:
             raise Mistake(key, f"brings the manifest to {total:,} cases; the limit is {MOST_CASES:,}")
@@ -49,6 +52,7 @@ def _operator(name: str, entry: OperatorEntry, key: str) -> Operator:
         reference=_import_path(entry.reference, f"{key}.reference"),
         inputs=_import_path(entry.inputs, f"{key}.inputs"),
         truth=None if entry.truth is None else _import_path(entry.truth, f"{key}.truth"),
+        comparer=None if entry.comparer is None else _import_path(entry.comparer, f"{key}.comparer"),
         work=None if entry.work is None else _import_path(entry.work, f"{key}.work"),
         peers={peer: _callee(target, child(f"{key}.peers", peer)) for peer, target in entry.peers.items()},
         mutates=entry.mutates,
@@ -78,7 +82,9 @@ def _modes(table: Table) -> list[Mode | None]:
     return list(table.modes or get_args(Mode)) if isinstance(table, PerfTable) else [None]
 
 
-def _cases(operator: Operator, entry: OperatorEntry, table: Table, grid: Grid, key: str) -> Iterator[Case]:
+def _cases(
+    operator: Operator, entry: OperatorEntry, allowances: Allowances, table: Table, grid: Grid, key: str
+) -> Iterator[Case]:
     kind: Kind = "correctness"
     axis, implied = None, False
     if isinstance(table, PerfTable):
@@ -107,6 +113,10 @@ def _cases(operator: Operator, entry: OperatorEntry, table: Table, grid: Grid, k
                 requires=requires,
                 tf32=entry.tf32 if table.tf32 is None else table.tf32,
                 grad_output=table.grad_output or entry.grad_output,
+                shrinks_to=grid.ranges,
+                xfail=allowances.of("xfail", params),
+                waive=allowances.of("waive", params),
+                loosen=allowances.of("loosen", params),
             )
 
 

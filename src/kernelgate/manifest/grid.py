@@ -8,7 +8,8 @@ from typing import Any, Self
 
 from ..errors import suggest
 from ..records.case import Params
-from .schema import Table
+from .ranges import Range
+from .schema import PerfTable, Table
 from .validation import Mistake, child
 from .values import canonical, canonical_params
 
@@ -18,11 +19,22 @@ class Grid:
     rows: list[Params]
     axes: dict[str, list[Any]]
     exclusions: list[Params]
+    # The least value of each axis that was drawn from a range.
+    ranges: dict[str, int]
 
     @classmethod
-    def of(cls, table: Table, key: str) -> Self:
+    def of(cls, table: Table, key: str, seed: int) -> Self:
         rows = [canonical_params(row, f"{key}.cases[{index}]") for index, row in enumerate(table.cases or [{}])]
-        axes = {name: _axis(name, values, child(f"{key}.grid", name)) for name, values in table.grid.items()}
+        axes, ranges = {}, {}
+        for name, values in table.grid.items():
+            at = child(f"{key}.grid", name)
+            if span := Range.of(values, at):
+                if isinstance(table, PerfTable):
+                    raise Mistake(
+                        at, "expected a list: a range draws other sizes for each seed, so no baseline fits it"
+                    )
+                values, ranges[name] = span.draw(f"{seed} {name}"), span.least
+            axes[name] = _axis(name, values, at)
         in_rows = {name for row in rows for name in row}
         for name in sorted(in_rows & axes.keys()):
             raise Mistake(child(f"{key}.grid", name), "also set in `cases`; give it in one place")
@@ -31,7 +43,7 @@ class Grid:
         exclusions = [
             pattern(rule, in_rows | axes.keys(), f"{key}.exclude[{index}]") for index, rule in enumerate(table.exclude)
         ]
-        return cls(rows, axes, exclusions)
+        return cls(rows, axes, exclusions, ranges)
 
     @property
     def names(self) -> list[str]:
@@ -42,7 +54,8 @@ class Grid:
         return len(self.rows) * math.prod(map(len, self.axes.values()))
 
     def overridden(self, axes: dict[str, list[Any]]) -> Self:
-        return type(self)(self.rows, self.axes | axes, self.exclusions)
+        ranges = {name: least for name, least in self.ranges.items() if name not in axes}
+        return type(self)(self.rows, self.axes | axes, self.exclusions, ranges)
 
     def __iter__(self) -> Iterator[Params]:
         for row, *values in itertools.product(self.rows, *self.axes.values()):

@@ -49,13 +49,13 @@ def manifest_of(root: Path) -> Path | None:
     return root / named
 
 
-def load(root: Path, manifest: Path, overrides: Overrides | None = None) -> Project:
+def load(root: Path, manifest: Path, overrides: Overrides | None = None, seed: int = 0) -> Project:
     try:
         document = validate(_read_toml(manifest))
         for index, folder in enumerate(document.pythonpath):
             if not (root / folder).is_dir():
                 raise Mistake(f"pythonpath[{index}]", f"expected a folder, but {root / folder} is not one")
-        cases = expand(document, overrides or {})
+        cases = expand(document, overrides or {}, seed)
     except Mistake as mistake:
         raise UsageError(f"{manifest}: {mistake}") from None
     return Project(root, manifest, tuple(dict.fromkeys([*document.pythonpath, "."])), cases)

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from ..records.case import Device, Mode, Params, Requirements, Tier
+from ..records.case import CheckName, Device, Mode, Params, Requirements, Tier
 
 
 class _Strict(Struct, forbid_unknown_fields=True, kw_only=True):
@@ -32,11 +32,30 @@ class PerfTable(Table):
     peers: list[str] | None = None
 
 
+class Excuse(_Strict, kw_only=True):
+    reason: str
+    where: Params = {}
+    devices: Annotated[list[Device], Meta(min_length=1)] | None = None
+
+
+class KnownFailure(Excuse, kw_only=True):
+    check: CheckName | None = None
+
+
+class Waiver(Excuse, kw_only=True):
+    check: CheckName
+
+
+class Loosening(Excuse, kw_only=True):
+    factor: float
+
+
 class OperatorEntry(_Strict):
     kernel: str | Setup
     reference: str
     inputs: str
     truth: str | None = None
+    comparer: str | None = None
     work: str | None = None
     peers: dict[str, str | Setup] = {}
     mutates: list[str] = []
@@ -44,6 +63,9 @@ class OperatorEntry(_Strict):
     requires: Requirements | None = None
     tf32: bool = False
     grad_output: Literal["random", "ones"] = "random"
+    xfail: list[KnownFailure] = []
+    waive: list[Waiver] = []
+    loosen: list[Loosening] = []
     correctness: list[Table] = []
     perf: list[PerfTable] = []
 

@@ -14,7 +14,8 @@ from . import device_time
 _DRIVER_VERSION = Path("/proc/driver/nvidia/version")
 
 
-def describe(device: torch.device) -> Environment:
+def describe(device: torch.device, can_trace: bool) -> Environment:
+    """compute-sanitizer stops working in a process that starts a trace."""
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     if triton := sys.modules.get("triton"):
         versions["triton"] = triton.__version__
@@ -26,4 +27,4 @@ def describe(device: torch.device) -> Environment:
     gpu = torch.cuda.get_device_properties(device)
     # Baselines are published, and need only tell cards apart.
     card = hashlib.sha256(str(gpu.uuid).encode()).hexdigest()[:8]
-    return Environment("cuda", gpu.name, device_time.method(), card, versions)
+    return Environment("cuda", gpu.name, device_time.method() if can_trace else "none", card, versions)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from ..harness.interpreter import ledger
+from ..harness.interpreter.fidelity import ledger
 from .workload import Call
 
 

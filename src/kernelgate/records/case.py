@@ -9,6 +9,20 @@ Mode = Literal["forward", "backward", "full"]
 Device = Literal["cuda", "cpu"]
 Tier = Literal["default", "nightly"]
 Params = dict[str, Any]
+CheckName = Literal[
+    "accuracy",
+    "side-effects",
+    "repeatability",
+    "memory",
+    "state",
+    "autotune",
+    "autograd",
+    "layout",
+    "values",
+    "streams",
+    "leaks",
+    "sanitizer",
+]
 
 
 class Callee(Struct, frozen=True):
@@ -23,12 +37,22 @@ class Requirements(Struct, frozen=True, forbid_unknown_fields=True):
     memory_gb: float | None = None
 
 
+class Allowance(Struct, frozen=True):
+    """The manifest's reason for a known failure, a waived check or a looser limit."""
+
+    reason: str
+    check: CheckName | None = None
+    factor: float = 1.0
+    devices: list[Device] = []
+
+
 class Operator(Struct, frozen=True):
     name: str
     kernel: Callee
     reference: str
     inputs: str
     truth: str | None = None
+    comparer: str | None = None
     work: str | None = None
     peers: dict[str, Callee] = {}
     mutates: list[str] = []
@@ -49,6 +73,11 @@ class Case(Struct, frozen=True):
     requires: list[Requirements] = []
     tf32: bool = False
     grad_output: Literal["random", "ones"] = "random"
+    # The least value of each axis that was drawn from a range.
+    shrinks_to: dict[str, int] = {}
+    xfail: list[Allowance] = []
+    waive: list[Allowance] = []
+    loosen: list[Allowance] = []
 
 
 def is_dtype_key(key: str) -> bool:

@@ -26,6 +26,10 @@ class Finding(Struct, frozen=True, omit_defaults=True):
     limit: float | None = None
     # Which wrong answer would have passed too. "exempt": the right answer is zero.
     weak: Literal["zeros", "scaled", "exempt"] | None = None
+    # The kind of fault in plain words, such as "read outside a tensor". The message begins with it.
+    kind: str = ""
+    # The manifest's reason, where it waives the check or knows of the failure.
+    excuse: str = ""
 
 
 class Comparison(Struct, frozen=True, omit_defaults=True):

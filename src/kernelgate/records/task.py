@@ -4,11 +4,11 @@ from typing import Literal
 
 from msgspec import Struct
 
-from .case import Case, Device
+from .case import Case, CheckName, Device
 from .result import Result
 from .run import Environment
 
-Party = Literal["kernel", "reference", "input maker", "work function", "kernelgate"]
+Party = Literal["kernel", "reference", "input maker", "comparer", "work function", "kernelgate"]
 Action = Literal[
     "check",  # run the checks
     "verify",  # check only the accuracy, of a perf case
@@ -31,6 +31,7 @@ class Tree(Struct, frozen=True):
 class Launch(Struct, frozen=True):
     tree: Tree
     device: Device
+    sanitize: bool = False
 
 
 class Task(Struct, frozen=True, tag=True):
@@ -38,6 +39,10 @@ class Task(Struct, frozen=True, tag=True):
     action: Action
     seed: int
     peer: str | None = None
+    # None: all of them.
+    checks: list[CheckName] | None = None
+    # A folder for the tensors of a failure.
+    dump: str | None = None
 
 
 class Ready(Struct, frozen=True, tag=True):
@@ -48,6 +53,14 @@ class Acting(Struct, frozen=True, tag=True):
     """Sent before foreign code runs, so that a crash or a hang is laid at the right door."""
 
     party: Party
+    check: CheckName | None = None
+    circumstance: str = ""
+
+    @property
+    def preamble(self) -> str:
+        """Begins a message about anything but an ordinary call."""
+        unusual = self.circumstance or (self.check not in (None, "accuracy") and f"in the {self.check} check")
+        return f"{unusual}, " if unusual else ""
 
 
 class Reply(Struct, frozen=True, tag=True):

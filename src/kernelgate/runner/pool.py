@@ -38,7 +38,7 @@ class Lane:
         return self.seat.run(self.slot, self._launch(tree), task, self.pool.timeout)
 
     def _launch(self, tree: Tree | None) -> Launch:
-        return Launch(tree or self.pool.tree, self.pool.device)
+        return Launch(tree or self.pool.tree, self.pool.device, self.pool.sanitize)
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,7 @@ class Pool:
     seats: Sequence[tuple[Seat, int]]
     tree: Tree
     timeout: float
+    sanitize: bool = False
     in_process: bool = False
 
     def environment(self) -> Environment:
@@ -117,7 +118,13 @@ class Pool:
 
 @contextmanager
 def open_pool(
-    session: pytest.Session, tree: Tree, device: Device | None, workers: int | None, address: str | None, timeout: float
+    session: pytest.Session,
+    tree: Tree,
+    device: Device | None,
+    workers: int | None,
+    address: str | None,
+    timeout: float,
+    sanitize: bool,
 ) -> Iterator[Pool]:
     """`device` None takes a GPU if there is one; `workers` None takes a process for each core."""
     if workers == 0:
@@ -130,7 +137,7 @@ def open_pool(
     with connected(address) as variables:
         from .ray_seats import lease  # imports Ray, which `connected` must do first
 
-        with _stopped_after(Pool(*lease(device, workers, variables), tree, timeout)) as pool:
+        with _stopped_after(Pool(*lease(device, workers, variables), tree, timeout, sanitize)) as pool:
             yield pool
 
 

@@ -15,8 +15,9 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from ..errors import InfrastructureError
-from ..records.result import Result
-from ..records.task import Acting, Launch, Party, Ready, Reply, Task
+from ..records.result import CheckVerdict, Finding, Result
+from ..records.task import Acting, Launch, Ready, Reply, Task
+from . import sanitizer
 
 _PLATFORM = Path(__file__).parents[1]
 _STARTUP_SECONDS = 300
@@ -34,11 +35,14 @@ class WorkerProcess:
         self._root = launch.tree.root
         if not Path(self._root).is_dir():
             raise InfrastructureError(f"{self._root} does not exist on the node {os.uname().nodename}")
+        wrapper = sanitizer.command(launch.device) if launch.sanitize else []
+        self._wants_sanitizer, self._has_sanitizer = launch.sanitize, bool(wrapper)
+        launch = replace(launch, sanitize=self._has_sanitizer)
         self._connection, theirs = Pipe()
         self._output = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", "kernelgate.worker", str(theirs.fileno())],
+                [*wrapper, sys.executable, "-P", "-u", "-m", "kernelgate.worker", str(theirs.fileno())],
                 env=_environment(launch, variables),
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
@@ -62,23 +66,32 @@ class WorkerProcess:
         return not self._stopped and self._process.poll() is None
 
     def run(self, task: Task, timeout: float) -> Reply:
+        reply = self._run(task, timeout)
+        if self._wants_sanitizer and reply.result.verdict != "skipped":
+            output = (reply.result.output or self._take_output()) if self._has_sanitizer else None
+            reply = replace(reply, result=sanitizer.with_its_finding(reply.result, output))
+            if reply.result.verdict == "failed":
+                self.stop()  # it prints only so many reports
+        return reply
+
+    def _run(self, task: Task, timeout: float) -> Reply:
         self._take_output()
         started = time.monotonic()
-        party: Party = "kernelgate"
+        acting = Acting("kernelgate")
         try:
             self._connection.send_bytes(msgpack.encode(task))
             while isinstance(message := self._receive(started + timeout), Acting):
-                party = message.party
+                acting = message
         except TimeoutError:
             self._process.send_signal(signal.SIGUSR1)  # makes it print its stack
             time.sleep(_POLL_SECONDS)
             self.stop()
-            return self._lost(task, party, f"hung: timed out after {timeout:g} s", started)
+            return self._lost(task, acting, f"hung: timed out after {timeout:g} s", started)
         except (_Died, OSError):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(5)  # the pipe closes just before the exit status is set
             self.stop()
-            return self._lost(task, party, f"crashed its process ({self._ending()})", started)
+            return self._lost(task, acting, f"crashed its process ({self._ending()})", started)
         assert isinstance(message, Reply)
         # A case that ran out of memory is tried again, and should then find all of it free.
         if message.poisoned or (message.trouble == "out of memory" and task.action == "check"):
@@ -105,15 +118,19 @@ class WorkerProcess:
                 raise _Died
         raise TimeoutError
 
-    def _lost(self, task: Task, party: Party, what: str, started: float) -> Reply:
+    def _lost(self, task: Task, acting: Acting, what: str, started: float) -> Reply:
         output = self._take_output()
         frame = _innermost_project_frame(output, self._root)
         where = f"\n  {frame}" if frame else ""
+        who = "worker" if acting.party == "kernelgate" else acting.party
+        message = f"{acting.preamble}the {who} {what}{where}"
+        verdict: CheckVerdict = "failed" if acting.party == "kernel" else "error"
         result = Result.of(
             task.case,
             self.environment.hardware,
-            "failed" if party == "kernel" else "error",
-            f"{'the worker' if party == 'kernelgate' else f'the {party}'} {what}{where}",
+            verdict,
+            message,
+            findings=[Finding(acting.check, verdict, message, kind="crash or hang")] if acting.check else [],
             seconds=round(time.monotonic() - started, 3),
             output=output,
         )
@@ -140,7 +157,7 @@ def _innermost_project_frame(output: str, root: str) -> str | None:
 
 
 def _environment(launch: Launch, variables: Mapping[str, str]) -> dict[str, str]:
-    environment = {**os.environ, **variables}
+    environment = {**os.environ, **variables, **(sanitizer.VARIABLES if launch.sanitize else {})}
     if launch.device == "cpu":
         environment["CUDA_VISIBLE_DEVICES"] = ""
     packages = _PLATFORM.parent

@@ -12,7 +12,7 @@ import pytest
 from msgspec import msgpack
 
 from ..errors import KernelgateError
-from ..records.task import Acting, Launch, Ready, Task
+from ..records.task import Launch, Ready, Task
 
 _PR_SET_PDEATHSIG = 1
 _PYTEST_ARGUMENTS = (
@@ -30,7 +30,7 @@ class Server:
 
         self._connection = connection
         self._bench = Bench(msgpack.decode(connection.recv_bytes(), type=Launch))
-        blame.listeners.append(lambda party: self._send(Acting(party)))
+        blame.listeners.append(self._send)
 
     def pytest_collection(self) -> bool:
         return True

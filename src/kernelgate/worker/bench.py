@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from ..checks.trial import Trial
+from ..checks.rig.trial import Trial
 from ..errors import InfrastructureError
-from ..harness import importing, interpreter
-from ..harness.blame import BadManifest, Raised, Skip
+from ..harness import importing
+from ..harness.blame import BadManifest, Raised, Skip, context_works
+from ..harness.interpreter import fidelity
 from ..harness.subject import Subject
 from ..measure.environment import describe
 from ..measure.workload import NoGradients
@@ -45,33 +46,34 @@ class Bench:
         if launch.device == "cuda" and available_device() != "cuda":
             raise InfrastructureError(f"torch {torch.__version__} finds no CUDA device; use --device cpu to go without")
         self._tree, self._device = launch.tree, torch.device(launch.device)
+        self._sanitized = launch.sanitize
         if launch.device == "cpu":
             os.environ["TRITON_INTERPRET"] = "1"
-            interpreter.install()
+            fidelity.install()
         else:
             os.environ.pop("TRITON_INTERPRET", None)
             self._device = torch.device("cuda", torch.cuda.current_device())
         torch.set_num_threads(1)
         # Dispatch modes import it on first use. It takes seconds, which should not count against a case's time limit.
         __import__("torch._dynamo")
-        self.environment = describe(self._device)
+        self.environment = describe(self._device, can_trace=not launch.sanitize)
         importing.enter(launch.tree)
         gc.freeze()  # keeps later collections from walking all of torch
 
     def carry_out(self, task: Task) -> Outcome:
         started = time.perf_counter()
-        interpreter.ledger.unfaithful = None
+        fidelity.ledger.unfaithful, fidelity.ledger.default_precision_dot = None, False
         try:
             outcome = self._attempt(task)
         except Exception as error:
             outcome = self._explain(task, error)
-        if reason := interpreter.ledger.unfaithful:
+        if reason := fidelity.ledger.unfaithful:
             outcome = self._outcome(task, "skipped", reason)
         if stray := importing.stray_module(self._tree):
             message = f"the base imported {stray} from the work tree; add its package's folder to `pythonpath`"
             outcome = self._outcome(task, "error", message, trouble="wrong tree")
         result = replace(outcome.reply.result, seconds=round(time.perf_counter() - started, 3))
-        outcome.reply = replace(outcome.reply, result=result, poisoned=not self._context_works())
+        outcome.reply = replace(outcome.reply, result=result, poisoned=not context_works())
         return outcome
 
     def tidy(self) -> None:
@@ -79,14 +81,14 @@ class Bench:
         for name in ("last_type", "last_value", "last_traceback", "last_exc"):  # pytest keeps these for debuggers
             vars(sys).pop(name, None)
         gc.collect()
-        if self._device.type == "cuda" and self._context_works() and torch.cuda.memory_reserved() > _CACHE_KEPT_BYTES:
+        if self._device.type == "cuda" and context_works() and torch.cuda.memory_reserved() > _CACHE_KEPT_BYTES:
             torch.cuda.empty_cache()
 
     def _attempt(self, task: Task) -> Outcome:
         subject = Subject(task.case, self._device, task.seed, task.peer)
         if task.action in ("check", "verify"):
-            names = ["accuracy"] if task.action == "verify" else []
-            result, trial = checking.check(subject, self.environment.hardware, names)
+            task = replace(task, checks=["accuracy"]) if task.action == "verify" else task
+            result, trial = checking.check(subject, self.environment.hardware, task, guarded=not self._sanitized)
             return Outcome(Reply(result, self.environment), trial)
         if task.action == "sample":
             return self._outcome(task, "passed", output_sample=timing.sample_output(subject))
@@ -110,6 +112,9 @@ class Bench:
                 trouble = "out of memory" if error.out_of_memory else None
                 outcome = self._outcome(task, error.verdict, str(error), trouble=trouble)
                 outcome.exception = error.error
+                if task.action == "check":
+                    result = replace(outcome.reply.result, findings=[checking.finding_for(error)])
+                    outcome.reply = replace(outcome.reply, result=result)
             case torch.OutOfMemoryError():
                 outcome = self._outcome(
                     task, "error", f"kernelgate ran out of memory: {error}", trouble="out of memory"
@@ -120,15 +125,5 @@ class Bench:
         return outcome
 
     def _outcome(self, task: Task, verdict: Verdict, message: str = "", **details: Any) -> Outcome:
-        printable = message.encode(errors="backslashreplace").decode()
-        result = Result.of(task.case, self.environment.hardware, verdict, printable)
+        result = Result.of(task.case, self.environment.hardware, verdict, message)
         return Outcome(Reply(result, self.environment, **details))
-
-    def _context_works(self) -> bool:
-        """After an illegal address or a device-side assertion, every later CUDA call in the process fails."""
-        try:
-            if self._device.type == "cuda":
-                torch.cuda.synchronize()
-        except RuntimeError:
-            return False
-        return True

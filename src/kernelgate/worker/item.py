@@ -30,6 +30,6 @@ def raise_for(outcome: Outcome) -> None:
     if outcome.exception is not None:
         raise outcome.exception
     if result.verdict in ("failed", "error"):
-        # In the debugger: trial.inputs, trial.actual, trial.oracle.yardstick, and trial.run() to call the kernel again.
+        # In the debugger: trial.inputs, trial.actual, trial.answer.truth, and trial.run() to call the kernel again.
         trial = outcome.trial  # noqa: F841
         raise AssertionError(result.message)

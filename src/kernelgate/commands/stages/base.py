@@ -46,7 +46,7 @@ def _project_at(job: Job, root: Path) -> projects.Project | None:
         else:
             manifest = projects.manifest_of(root)
         if manifest and manifest.is_file():
-            return projects.load(root, manifest, job.overrides)
+            return projects.load(root, manifest, job.overrides, job.arguments.seed)
         job.notes.append("The base has no manifest, so every perf case is new.")
     except UsageError as error:
         job.notes.append(

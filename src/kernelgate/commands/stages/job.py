@@ -33,10 +33,10 @@ class Job:
     pool: Pool
     cases: list[Case]
 
-    def __init__(self, arguments: argparse.Namespace, kinds: list[Kind]) -> None:
-        self.arguments = arguments
+    def __init__(self, arguments: argparse.Namespace, kinds: list[Kind], sanitize: bool = False) -> None:
+        self.arguments, self._sanitize = arguments, sanitize
         self.overrides = parse_overrides(arguments.set)
-        self.project = projects.load(*projects.locate(Path.cwd(), arguments.manifest), self.overrides)
+        self.project = projects.load(*projects.locate(Path.cwd(), arguments.manifest), self.overrides, arguments.seed)
         self.selection = Selection(kinds, arguments.op, arguments.case, arguments.nightly)
         self._candidates = self.selection.require(self.project.cases)
         debugging = arguments.pdb or arguments.show_output
@@ -45,6 +45,8 @@ class Job:
         self._workers = 0 if debugging else arguments.workers
         if self._workers == 0 and arguments.address:
             raise UsageError("--workers 0 runs without Ray, so it cannot be used with --address")
+        if self._workers == 0 and sanitize:
+            raise UsageError("--sanitize wraps worker processes, so it cannot be used with --workers 0, --pdb or -s")
         self.address: str | None = arguments.address or os.environ.get("RAY_ADDRESS") or None
         self.commit, self._dirty = git.head(self.project.root)
         self.outputs = Outputs(self.project.root, arguments.command, arguments.out)
@@ -108,8 +110,8 @@ class Job:
         return reply.result
 
     def record(self, result: Result) -> None:
-        if result.verdict in BLOCKING | INCONCLUSIVE:
-            result = replace(result, repeat=self._repeat_command(result))
+        if result.verdict in BLOCKING | INCONCLUSIVE and not result.repeat:
+            result = replace(result, repeat=self.repeat_command(result, {}))
         self.results.append(result)
         self.progress.show(result)
         self._session.record(result)
@@ -123,7 +125,9 @@ class Job:
         device = None if arguments.device == "auto" else arguments.device
         with (
             self.progress,
-            open_pool(session.pytest, tree, device, self._workers, self.address, arguments.timeout) as pool,
+            open_pool(
+                session.pytest, tree, device, self._workers, self.address, arguments.timeout, self._sanitize
+            ) as pool,
         ):
             self.pool, self.cases = pool, on_device(selected, pool.device)
             if not self.cases:
@@ -135,13 +139,15 @@ class Job:
                     session.machine_info = {"node": platform.node(), **msgspec.to_builtins(self._environment)}
                 session.commit_info = {"id": self.commit, "dirty": self._dirty, "project": self.project.root.name}
 
-    def _repeat_command(self, result: Result) -> str:
+    def repeat_command(self, result: Result, sizes: dict[str, int]) -> str:
         arguments = self.arguments
         words = ["kernelgate", result.kind]
         if result.kind == "perf" and arguments.command == "gate":
             words = ["kernelgate", "gate", "--base", arguments.base]
         words += ["--case", result.id, "--seed", str(arguments.seed), "--device", self.pool.device]
-        words += [word for setting in arguments.set for word in ("--set", setting)]
+        settings = [*arguments.set, *(f"{name}={size}" for name, size in sizes.items())]
+        words += [word for setting in settings for word in ("--set", setting)]
+        words += ["--sanitize"] if self._sanitize else []
         for name in ("manifest", "address"):
             words += [f"--{name}", str(getattr(arguments, name))] if getattr(arguments, name) else []
         words += ["--timeout", f"{arguments.timeout:g}"] if "timed out" in result.message else []

@@ -53,8 +53,8 @@ class NarrowingWatch(TorchDispatchMode):
 
 
 def jitter(tensor: torch.Tensor, eps: float, generator: torch.Generator) -> torch.Tensor:
-    factor = torch.empty(tensor.shape, dtype=torch.float64, device=tensor.device)
-    return tensor.mul_(factor.uniform_(1 - eps / 2, 1 + eps / 2, generator=generator))
+    factor = torch.empty(tensor.shape, dtype=torch.float64, device=generator.device)
+    return tensor.mul_(factor.uniform_(1 - eps / 2, 1 + eps / 2, generator=generator).to(tensor.device))
 
 
 def _inexact_tensors(value: Any) -> list[torch.Tensor]:

@@ -1,4 +1,4 @@
-"""How far one tensor may lie from the truth. docs/verdicts.md gives the rule and its reasons."""
+"""How far one tensor may lie from the truth. docs/checks.md gives the rule and its reasons."""
 
 import math
 from dataclasses import dataclass
@@ -13,7 +13,8 @@ _FEWEST_FOR_RMS = 64
 # In fp32 nothing is accumulated in a wider type, and fast exp, division and square root are a few steps off.
 _FULL_PRECISION_FLOOR = 32
 _FULL_PRECISION_NOISE_WEIGHT = 8
-_WEAK_SCALE = 1.05
+# A response this far from the tangent's is a step, not a curve.
+_JUMP_OVER_TANGENT = 0.75
 
 
 @dataclass(frozen=True)
@@ -34,17 +35,19 @@ class Deviation:
 class Tolerance:
     """Built from the truth and the yardstick; each noisy run then widens it."""
 
-    def __init__(self, truth: torch.Tensor, yardstick: torch.Tensor, case_eps: float) -> None:
+    def __init__(self, truth: torch.Tensor, yardstick: torch.Tensor, case_eps: float, looseness: float = 1.0) -> None:
+        self._looseness = looseness
         self.shape, self.dtype, self.device = yardstick.shape, yardstick.dtype, yardstick.device
         self.is_exact = not (yardstick.is_floating_point() or yardstick.is_complex())
         self.truth = self.rows(truth)
         self.eps = 0.0 if self.is_exact else max(case_eps, torch.finfo(self.dtype).eps)
         self._full_precision = self.eps <= torch.finfo(torch.float32).eps
         rows = self.rows(yardstick)
-        self._finite = self.truth.isfinite()
-        self.ignored = rows != self.truth if self.is_exact else self._finite & ~rows.isfinite()
+        self.ignored = rows != self.truth if self.is_exact else self.truth.isfinite() & ~rows.isfinite()
         self._noise = self.truth.new_zeros(len(self.truth), 1, dtype=torch.float64)
         self._rms_noise = self._noise.new_zeros(())
+        # How far each element can move when rounding tips it over a discontinuity.
+        self._jumps: torch.Tensor | None = None
         self._absorb(rows, weight=1)
 
     def rows(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -63,17 +66,38 @@ class Tolerance:
         else:
             self._absorb(self.rows(tensor), _FULL_PRECISION_NOISE_WEIGHT if self._full_precision else 1)
 
+    def add_jump(self, far: torch.Tensor, near: torch.Tensor, ratio: float) -> None:
+        """From two runs that were nudged the same way, `far` by `ratio` times as much as `near`."""
+        if not far.shape == near.shape == self.shape or not self.truth.numel():
+            return
+        if self.is_exact:
+            self.ignored |= self.rows(far) != self.truth
+            return
+        moved = self.rows(far) - self.truth
+        tangent = ratio * (self.rows(near) - self.truth)
+        unexplained = self._countable(moved - tangent)
+        is_step = (unexplained > self._limits[0]) & (unexplained > _JUMP_OVER_TANGENT * tangent.abs())
+        jump = self._countable(moved) * is_step.any(dim=1, keepdim=True)
+        self._jumps = jump if self._jumps is None else torch.maximum(self._jumps, jump)
+
     def deviation(self, actual: torch.Tensor) -> Deviation:
         """`actual` must have the right shape."""
         return self._deviation(self.rows(actual))
 
+    def finds_alike(self, first: torch.Tensor, second: torch.Tensor) -> bool:
+        """Whether two results are within twice the limit of each other."""
+        if not first.shape == second.shape == self.shape:
+            return first.shape == second.shape
+        one, other = self.rows(first), self.rows(second)
+        same = (one == other) | (one.isnan() & other.isnan()) | self.ignored
+        size = torch.maximum(one.abs(), other.abs()).nan_to_num(0, 0)
+        return bool((same | ((one - other).abs() <= 2 * self._limits[0] + 4 * self.eps * size)).all())
+
     @property
-    def weakness(self) -> Literal["zeros", "scaled", "exempt"] | None:
-        if self._truth_is_zero():
-            return "exempt"
-        if self._deviation(torch.where(self._finite, 0, self.truth)).passes:
-            return "zeros"
-        return "scaled" if not self.is_exact and self._deviation(self.truth * _WEAK_SCALE).passes else None
+    def relative_noise(self) -> float:
+        """Near 1 or above, rounding alone can change the result beyond recognition."""
+        largest = float(self._countable(self.truth).max()) if self.truth.numel() else 0.0
+        return float(self._noise.max()) / largest if largest else 0.0
 
     def _absorb(self, rows: torch.Tensor, weight: float) -> None:
         if not self.is_exact:
@@ -95,15 +119,16 @@ class Tolerance:
         row_floor, rms_floor = (_FULL_PRECISION_FLOOR,) * 2 if self._full_precision else (_ROW_FLOOR, _RMS_FLOOR)
         size = self._countable(self.truth)
         by_row = _ROW_NOISE_FACTOR * self._noise + row_floor * self.eps * size.amax(dim=1, keepdim=True) + underflow
-        if size.numel() < _FEWEST_FOR_RMS:
-            return by_row, math.inf
-        return by_row, float(_RMS_NOISE_FACTOR * self._rms_noise + rms_floor * self.eps * _rms(size)) + underflow
+        rms = float(_RMS_NOISE_FACTOR * self._rms_noise + rms_floor * self.eps * _rms(size)) + underflow
+        return self._looseness * by_row, self._looseness * rms if size.numel() >= _FEWEST_FOR_RMS else math.inf
 
     def _deviation(self, rows: torch.Tensor) -> Deviation:
         agrees = (rows == self.truth) | (rows.isnan() & self.truth.isnan()) | self.ignored
         if not rows.numel():
             return Deviation(0.0, 0.0, "largest", 0, ~agrees)
         error = (rows - self.truth).abs().double().nan_to_num(math.inf, math.inf).masked_fill(agrees, 0.0)
+        if self._jumps is not None:
+            error = error.masked_fill(error <= 2 * self._jumps, 0.0)
         by_row, rms_limit = self._limits
         worst = int((error if self.is_exact else error / by_row).argmax())
         largest, limit, rms = torch.stack(
@@ -113,7 +138,7 @@ class Tolerance:
             return Deviation(rms, rms_limit, "rms", int(error.argmax()), error > rms_limit)
         return Deviation(largest, limit, "largest", worst, error > by_row)
 
-    def _truth_is_zero(self) -> bool:
+    def truth_is_zero(self) -> bool:
         """Exactly, or but for what cancellation leaves in float64."""
         if not self.truth.numel() or self.is_exact:
             return not self.truth.any()

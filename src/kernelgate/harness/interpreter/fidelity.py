@@ -1,6 +1,7 @@
-"""Everything that reaches into Triton's interpreter: its clock, its gaps, and what it cannot run faithfully."""
+"""Fits the interpreter out: a clock, stand-ins for its gaps, and a record of what it cannot run faithfully."""
 
 import contextlib
+import functools
 import importlib.util
 import inspect
 import time
@@ -10,7 +11,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from .blame import Skip
+from ..blame import Skip
 
 _BF16 = "Triton's interpreter computes bfloat16 wrongly; this case needs a GPU"
 _FP8 = "Triton's interpreter does not round 8-bit floats as a GPU does; this case needs a GPU"
@@ -28,10 +29,16 @@ class Ledger:
     seconds: float = 0.0
     # Kept here as well as raised, because the interpreter and some wrappers swallow or wrap exceptions.
     unfaithful: str | None = None
+    # A float32 `tl.dot` left its precision to the GPU, so there is no one way to imitate it.
+    default_precision_dot: bool = False
 
 
 ledger = Ledger()
 _installed = False
+
+
+def is_installed() -> bool:
+    return _installed
 
 
 def install() -> None:
@@ -45,6 +52,7 @@ def install() -> None:
     _watch_launches(interpreter)
     _pass_floats_as_scalars(interpreter)
     _stand_in_for_libdevice(interpreter)
+    _imitate_tf32(interpreter)
     builder = interpreter.InterpreterBuilder
     builder.get_bf16_ty = _refusal(_BF16)
     for name in ("get_fp8e4nv_ty", "get_fp8e4b8_ty", "get_fp8e4b15_ty", "get_fp8e5_ty", "get_fp8e5b16_ty"):
@@ -98,6 +106,27 @@ def _pass_floats_as_scalars(interpreter: Any) -> None:
         return convert(argument)
 
     interpreter._implicit_cvt = converted
+
+
+def _imitate_tf32(interpreter: Any) -> None:
+    tl, builder = interpreter.tl, interpreter.InterpreterBuilder
+    dot, multiply = tl.dot, builder.create_dot
+
+    @functools.wraps(dot)
+    def noting_the_default(*args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(dot).bind(*args, **kwargs).arguments
+        if given.get("input_precision") is None and given.get("allow_tf32") is None:
+            ledger.default_precision_dot |= given["input"].dtype == tl.float32
+            given["input_precision"] = "ieee"
+        return dot(**given)
+
+    def create_dot(self: Any, a: Any, b: Any, total: Any, precision: Any, *others: Any) -> Any:
+        if precision == interpreter._ir.INPUT_PRECISION.TF32 and a.data.dtype == np.float32:
+            ten_bits = np.uint32(0xFFFFE000)
+            a, b = (type(x)((x.data.view(np.uint32) & ten_bits).view(np.float32), x.dtype) for x in (a, b))
+        return multiply(self, a, b, total, precision, *others)
+
+    tl.dot, builder.create_dot = noting_the_default, create_dot
 
 
 def _stand_in_for_libdevice(interpreter: Any) -> None:

@@ -1,0 +1,27 @@
+"""Every autotune config on its own. Tuning shows only the fastest, and runs each on the others' output."""
+
+import sys
+from collections.abc import Iterator
+
+from ..harness.autotuning import forcing_config
+from .rig.trial import Fault, NotApplicable, Trial
+
+_NONE = "it launches no Triton kernel with several autotune configs"
+_MOST_LISTED = 5
+
+
+def check(trial: Trial) -> Iterator[Fault]:
+    if "triton" not in sys.modules:
+        raise NotApplicable(_NONE)
+    faults, index, choices = [], 0, 1
+    while index < choices:
+        with forcing_config(index) as forced:
+            call = trial.run()
+        if not forced.choices:
+            raise NotApplicable(_NONE)
+        if detail := trial.objection(call):
+            faults.append(Fault("bad autotune config", f"with {' and '.join(forced.used)}, {detail}", call))
+        index, choices = index + 1, max(choices, forced.choices)
+    # Where all of them are wrong, the configs are not the cause.
+    if trial.is_right or len(faults) < choices:
+        yield from faults[:_MOST_LISTED]

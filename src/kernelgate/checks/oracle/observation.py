@@ -1,0 +1,59 @@
+"""Everything that one forward and backward call leaves behind, by name."""
+
+from collections.abc import Collection, Mapping
+
+import torch
+
+from ...harness.inputs import Inputs
+
+# `output`, `output[1]`, a mutated argument's name, or `x.grad`. None: no gradient arrived.
+Observation = dict[str, torch.Tensor | None]
+Tensors = Mapping[str, torch.Tensor]
+
+
+def is_gradient(name: str) -> bool:
+    return name.endswith(".grad")
+
+
+def snapshot(outputs: Tensors, inputs: Inputs, mutates: Collection[str]) -> Observation:
+    """Copied, because a backward pass may reuse them as scratch."""
+    return {name: tensor.detach().clone() for name, tensor in {**outputs, **inputs.tensors_of(mutates)}.items()}
+
+
+def fitted(incoming: Tensors, outputs: Tensors) -> dict[str, torch.Tensor]:
+    """The incoming gradients in their outputs' dtypes. An output of the wrong shape gets none."""
+    return {
+        name: gradient.to(outputs[name].device, outputs[name].dtype)
+        for name, gradient in incoming.items()
+        if name in outputs and outputs[name].shape == gradient.shape and outputs[name].requires_grad
+    }
+
+
+def gradients(outputs: Tensors, inputs: Inputs, incoming: Tensors, retain: bool = False) -> Observation:
+    leaves = inputs.differentiable
+    found: tuple[torch.Tensor | None, ...] = (None,) * len(leaves)
+    if leaves and incoming:
+        found = torch.autograd.grad(
+            [outputs[name] for name in incoming],
+            list(leaves.values()),
+            list(incoming.values()),
+            allow_unused=True,
+            retain_graph=retain,
+        )
+    dense = (each.to_dense() if each is not None and each.is_sparse else each for each in found)
+    return {f"{name}.grad": gradient for name, gradient in zip(leaves, dense, strict=True)}
+
+
+def identical(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
+    """Bit for bit, so NaN equals itself."""
+    if first is None or second is None:
+        return first is second
+    if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):
+        return False
+    return not first.numel() or torch.equal(bits(first), bits(second))
+
+
+def bits(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()])

@@ -1,0 +1,1 @@
+"""Calls the kernel on behalf of the checks."""

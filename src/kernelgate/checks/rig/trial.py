@@ -1,0 +1,107 @@
+"""What the checks of one case share: its inputs, the right answer, and ways to call and judge the kernel."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+
+from ...harness.blame import Raised, context_works
+from ...harness.guards import Fills
+from ...harness.inputs import Inputs
+from ...harness.subject import Subject
+from ..oracle.answer import Answer, Judgement
+from ..oracle.observation import Observation, Tensors, identical
+from .call import Call
+
+_POISON = Fills()
+
+
+class NotApplicable(Exception):
+    """Raised by a check, with the reason."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    detail: str
+    # For --dump. Without an answer, the case's own is meant.
+    call: Call | None = None
+    answer: Answer | None = None
+
+
+class Trial:
+    is_sampled = False
+    remark = ""
+
+    def __init__(self, subject: Subject, inputs: Inputs, guarded: bool = True) -> None:
+        self.subject = subject
+        # Never passed to anyone, so they stay as they were made.
+        self.inputs = inputs
+        self.unguarded_because = "" if guarded else "compute-sanitizer watches memory in its place"
+        self.answer = self._work_out_answer()
+        self.incoming: Tensors = self.answer.incoming
+        self.answer.add_noise()
+
+    @cached_property
+    def ordinary(self) -> Call:
+        """The kernel's first call."""
+        try:
+            return self.run()
+        except Raised as raised:
+            if self.unguarded_because or raised.out_of_memory or not context_works() or not self._guards_break_it():
+                raise
+            self.unguarded_because = f"the kernel cannot run with its allocations watched: {raised}"
+            return self.run()
+
+    @property
+    def actual(self) -> Observation:
+        return self.shown(self.ordinary)
+
+    @cached_property
+    def judgements(self) -> list[Judgement]:
+        return self.answer.judge(self.actual)
+
+    @property
+    def is_right(self) -> bool:
+        return not any(each.kind for each in self.judgements)
+
+    def begin(
+        self, inputs: Inputs | None = None, incoming: Tensors | None = None, fills: Fills | None = _POISON
+    ) -> Call:
+        """A call that has yet to be made; by default with the case's own tensors."""
+        # Otherwise reseeding would only hide that the kernel's result varies from call to call.
+        if self.answer.is_random:
+            self.subject.reseed()
+        incoming = self.incoming if incoming is None else incoming
+        return Call(self.subject, inputs or self.inputs, incoming, None if self.unguarded_because else fills)
+
+    def run(self, inputs: Inputs | None = None, incoming: Tensors | None = None, fills: Fills | None = _POISON) -> Call:
+        return self.begin(inputs, incoming, fills).forward().backward().finish()
+
+    def shown(self, call: Call) -> Observation:
+        """The part of a call's results that the answer covers."""
+        return call.seen
+
+    def objection(self, call: Call, answer: Answer | None = None, names: Collection[str] | None = None) -> str:
+        """What is wrong with a call, if anything."""
+        if call.stray_writes:
+            return f"it wrote {', '.join(call.stray_writes)}"
+        seen = self.shown(call)
+        if answer is None and self.is_right:
+            candidates = (seen.keys() | self.actual.keys()) if names is None else names
+            names = [name for name in candidates if not identical(seen.get(name), self.actual.get(name))]
+        return "; ".join(each.detail for each in (answer or self.answer).judge(seen, names) if each.kind)
+
+    def _work_out_answer(self) -> Answer:
+        return Answer(self.subject, self.inputs)
+
+    def _guards_break_it(self) -> bool:
+        """As opposed to the poison, or to its being the first call."""
+
+        def raises(fills: Fills | None) -> bool:
+            try:
+                self.run(fills=fills)
+            except Raised:
+                return True
+            return False
+
+        return raises(Fills(0, 0)) and not raises(None)

@@ -1,0 +1,40 @@
+import torch
+
+from . import entry
+from .common import normal, softmax, wide
+
+ROWS = normal(x=(8, 100))
+
+
+@entry(softmax, ROWS, "values", "wrong on large values", 'dtype = ["float32", "float16"]')
+def maximum_not_subtracted(x, fault):
+    weights = (wide(x) - (0 if fault else x.amax(-1, keepdim=True))).exp()
+    return (weights / weights.sum(-1, keepdim=True)).to(x.dtype)
+
+
+def rms_norm(x):
+    return (wide(x) * (wide(x).square().mean(-1, keepdim=True) + 1e-6).rsqrt()).to(x.dtype)
+
+
+@entry(rms_norm, ROWS, "values", "wrong on large values", 'dtype = "float16"')
+def squares_overflow_in_16_bits(x, fault):
+    squares = wide(x * x) if fault else wide(x) ** 2
+    return (x / (squares.mean(-1, keepdim=True) + 1e-6).sqrt()).to(x.dtype)
+
+
+@entry(rms_norm, ROWS, "values", "wrong on small values", 'dtype = ["float32", "bfloat16"]')
+def epsilon_outside_the_root(x, fault):
+    mean = wide(x).square().mean(-1, keepdim=True)
+    return (x / (mean.sqrt() + 1e-6 if fault else (mean + 1e-6).sqrt())).to(x.dtype)
+
+
+@entry(lambda x: x.amax(-1), ROWS, "values", "wrong on negative values")
+def maximum_padded_with_zeros(x, fault):
+    return torch.nn.functional.pad(x, (0, 28), value=0 if fault else -torch.inf).amax(-1)
+
+
+@entry(
+    torch.nn.functional.softplus, lambda dtype, device: (ROWS(dtype, device)["x"].requires_grad_(),), "values", "NaN"
+)
+def gradient_overflows(x, fault):
+    return torch.where(x > 20, x, (x if fault else x.clamp(max=21)).exp().log1p())

@@ -1,0 +1,46 @@
+"""`pytest tests/test_corpus.py --seeds 20` is the full run. It uses a GPU if there is one."""
+
+import shutil
+from pathlib import Path
+
+import corpus
+import torch
+from projects import Project
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+ENTRIES = [entry for entry in corpus.entries() if DEVICE in entry.devices]
+
+
+def pytest_generate_tests(metafunc):
+    metafunc.parametrize("seed", range(metafunc.config.getoption("seeds")))
+
+
+def is_caught(entry, results):
+    """In every case, unless the fault needs a size that only some have."""
+    named = [
+        entry.says in result["message"]
+        and any((each["check"], each["verdict"]) == (entry.check, "failed") for each in result["findings"])
+        for result in results
+    ]
+    return any(named) if "min =" in entry.grid else all(named) and named
+
+
+def test_every_fault_is_named_and_no_sound_kernel_is_flagged(tmp_path, seed):
+    project = Project(tmp_path, "".join(entry.manifest() for entry in ENTRIES))
+    shutil.copytree(Path(corpus.__file__).parent, tmp_path / "corpus")
+    finished = project.kernelgate("correctness", "--workers", "0", "--seed", str(seed), device=DEVICE)
+
+    problems = [
+        f"false alarm in {result['id']}: {result['message']}"
+        for entry in ENTRIES
+        for result in finished.results(f"{entry.name}-sound")
+        if result["verdict"] != "passed"
+    ]
+    for entry in ENTRIES:
+        results = finished.results(f"{entry.name}-faulty")
+        if entry.check and not is_caught(entry, results):
+            problems.append(f"missed or misnamed {entry.name}: {[result['message'] for result in results]}")
+    assert not problems, "\n".join(problems)
+    assert finished.run["reasons"] == [
+        f"{sum(each['verdict'] == 'failed' for each in finished.run['results'])} cases failed"
+    ]
