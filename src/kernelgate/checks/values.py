@@ -57,7 +57,7 @@ def check(trial: Trial) -> Iterator[Fault]:
                     if context_works() and is_deliberate(raised.error):
                         break
                     raise
-            if detail := _objection(trial, call, answer, finite_gradients_suffice=size == "large"):
+            if detail := _objection(trial, call, answer, finite_gradients_suffice=size != "small"):
                 yield Fault(f"wrong on {size} values", f"{how}, {detail}", call, answer)
             break
     if not tried:

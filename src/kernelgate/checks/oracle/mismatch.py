@@ -34,6 +34,8 @@ def of_values(name: str, actual: torch.Tensor, tolerance: Tolerance, deviation: 
     if (off & (rows.isfinite() != truth.isfinite())).any():
         return "NaN or infinity in the wrong places", figures
     size = truth.abs().nan_to_num(0, 0)
+    if size[off].max() < 0.01 * size.max():
+        return f"{plain}, only where values are small", figures
     if (rows - truth).abs()[off].le(_LARGEST_IMPRECISION * size.amax(dim=1, keepdim=True).expand_as(off)[off]).all():
         narrower = [each for each in (torch.bfloat16, torch.float16) if each.itemsize < actual.element_size()]
         for dtype in narrower if actual.numel() >= 8 else []:
@@ -41,8 +43,6 @@ def of_values(name: str, actual: torch.Tensor, tolerance: Tolerance, deviation: 
                 return f"lost precision (every value fits {dtype}, a narrower dtype than was asked for)", figures
         if off.any(dim=1).double().mean() > 0.25:
             return "lost precision (as from a low-precision accumulator, TF32 or an approximation)", figures
-    if size[off].max() < 0.01 * size.max():
-        return f"{plain}, only where values are small", figures
     bad_rows = int(off.any(dim=1).sum())
     return f"{plain} in {bad_rows:,} of {len(off):,} rows" if bad_rows * 4 <= len(off) else plain, figures
 
