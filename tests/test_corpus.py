@@ -28,7 +28,8 @@ def is_caught(entry, results):
 def test_every_fault_is_named_and_no_sound_kernel_is_flagged(tmp_path, seed):
     project = Project(tmp_path, "".join(entry.manifest() for entry in ENTRIES))
     shutil.copytree(Path(corpus.__file__).parent, tmp_path / "corpus")
-    finished = project.kernelgate("correctness", "--workers", "0", "--seed", str(seed), device=DEVICE)
+    workers = ["--workers", "0"] if seed else []  # once through Ray is enough
+    finished = project.kernelgate("correctness", *workers, "--seed", str(seed), device=DEVICE)
 
     problems = [
         f"false alarm in {result['id']}: {result['message']}"

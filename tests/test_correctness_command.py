@@ -170,6 +170,14 @@ def test_plain_pytest_collects_the_same_cases(tmp_path):
 
 
 @needs_gpu
+def test_the_sanitizer_sees_a_read_whose_value_is_thrown_away(tmp_path):
+    project = Project(tmp_path, operator("stray", "reads_too_far") + operator("sound", "sound"))
+    finished = project.kernelgate("correctness", "--sanitize", "--quick", "--workers", "1", device="cuda")
+    assert "invalid memory access: Invalid __global__ read" in finished.result("stray")["message"]
+    assert finished.result("sound")["findings"][-1] == {"check": "sanitizer", "verdict": "passed"}
+
+
+@needs_gpu
 def test_a_poisoned_context_fails_only_its_own_case(tmp_path):
     project = Project(tmp_path, operator("poisons", "poisons_its_context") + operator("after", "double"))
     finished = project.kernelgate("correctness", "--workers", "1", device="cuda")

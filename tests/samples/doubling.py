@@ -30,6 +30,18 @@ def sound(x):
     return y
 
 
+@triton.jit
+def _double_all_it_reads(x_ptr, y_ptr, n, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    tl.store(y_ptr + at, 2 * tl.load(x_ptr + at), mask=at < n)
+
+
+def reads_too_far(x):
+    y = torch.empty_like(x)
+    _double_all_it_reads[(1,)](x, y, len(x), BLOCK=128)
+    return y
+
+
 def wrong(x):
     y = sound(x)
     y[-3:] = 7

@@ -14,20 +14,20 @@ class Check:
     run: Callable[[Trial], Iterator[Fault | Finding]]
     # If one of these has failed, this check would only find the same fault and give it another name.
     after: tuple[CheckName, ...] = ()
-    # It needs no more than the case's own inputs, so it can run where only slices of them are checked.
-    on_samples: bool = False
+    # It needs no more than the case's own inputs, so it can run where they fill much of the device.
+    when_large: bool = False
 
 
 _SOUND: tuple[CheckName, ...] = ("accuracy", "repeatability", "memory", "state")
 
 # "sanitizer" is not listed: it wraps the whole process.
 CHECKS: dict[CheckName, Check] = {
-    "accuracy": Check(accuracy.check, on_samples=True),
-    "side-effects": Check(side_effects.check, on_samples=True),
-    "repeatability": Check(repeatability.check, on_samples=True),
-    "memory": Check(memory.check, ("repeatability",), on_samples=True),
+    "accuracy": Check(accuracy.check, when_large=True),
+    "side-effects": Check(side_effects.check, when_large=True),
+    "repeatability": Check(repeatability.check, when_large=True),
+    "memory": Check(memory.check, ("repeatability",), when_large=True),
     "state": Check(state.check, _SOUND),
-    "autotune": Check(autotune.check, ("repeatability", "memory", "state"), on_samples=True),
+    "autotune": Check(autotune.check, ("repeatability", "memory", "state"), when_large=True),
     "autograd": Check(autograd.check, _SOUND),
     "layout": Check(layout.check, _SOUND),
     "values": Check(values.check, _SOUND),

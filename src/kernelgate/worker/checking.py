@@ -47,7 +47,7 @@ def _obstacle(entry: Check, trial: Trial, failed: list[CheckName]) -> str:
         return f"the {blockers[0]} check failed first"
     if not context_works():
         return "an earlier check broke the CUDA context"
-    return "the case is too large to vary" if trial.is_sampled and not entry.on_samples else ""
+    return "the case is too large to vary" if trial.is_large and not entry.when_large else ""
 
 
 def _run(name: CheckName, entry: Check, trial: Trial, dump_folder: str | None) -> Iterator[Finding]:

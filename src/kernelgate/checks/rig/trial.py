@@ -13,6 +13,8 @@ from ..oracle.observation import Observation, Tensors, identical
 from .call import Call
 
 _POISON = Fills()
+# Some checks hold six copies of the inputs.
+_LARGEST_TO_VARY = 2 << 30
 
 
 class NotApplicable(Exception):
@@ -40,6 +42,10 @@ class Trial:
         self.answer = self._work_out_answer()
         self.incoming: Tensors = self.answer.incoming
         self.answer.add_noise()
+
+    @property
+    def is_large(self) -> bool:
+        return self.is_sampled or self.inputs.stored_bytes > _LARGEST_TO_VARY
 
     @cached_property
     def ordinary(self) -> Call:
