@@ -77,3 +77,13 @@ def test_integers_must_be_equal_beyond_what_a_float_holds():
     tolerance = Tolerance(truth, truth, 1e-7)
     assert tolerance.deviation(truth).passes
     assert not tolerance.deviation(truth + torch.tensor([1, 0])).passes
+
+
+def test_a_row_that_cancels_borrows_the_usual_noise_and_a_masked_row_does_not():
+    def rows(x):
+        return torch.cat([softmax(x[2:]), 1e-4 * (softmax(x[:1]) - softmax(x[:1])), 0 * x[1:2]])
+
+    x = torch.randn(32, 16, generator=torch.Generator().manual_seed(0))
+    tolerance = tolerance_for(rows, x)
+    for row, passes in ((30, True), (31, False)):
+        assert tolerance.deviation(rows(x).index_fill(0, torch.tensor([row]), 1e-7)).passes == passes

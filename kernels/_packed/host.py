@@ -60,11 +60,6 @@ def fits_large_tiles(device: torch.device) -> bool:
     return getattr(properties, "shared_memory_per_block_optin", 0) >= _HOPPER_SHARED_BYTES
 
 
-@cache
-def has_tanh_instruction(device: torch.device) -> bool:
-    return not INTERPRETED and torch.version.hip is None and torch.cuda.get_device_capability(device) >= (7, 5)
-
-
 def opaque_to_compiler(
     name: str, fake: Callable[..., Any], mutates: tuple[str, ...] = ()
 ) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:

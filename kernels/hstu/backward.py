@@ -37,7 +37,6 @@ def hstu_backward_q(
     OWNED: tl.constexpr,
     STREAMED: tl.constexpr,
     TF32: tl.constexpr,
-    TANH: tl.constexpr,
 ) -> None:
     head, tile, _, start, length, targets = planned_tile(plan_ptr, heads)
     if tile < 0:
@@ -57,11 +56,11 @@ def hstu_backward_q(
         first_key, unmasked = tile_at(step, walk, STREAMED)
         k = load_rows(k_ptr, k_token_stride, first_key, length, STREAMED, D)
         v = load_rows(v_ptr, v_token_stride, first_key, length, STREAMED, V)
-        halves = dot(q, tl.trans(k), None, TF32) * (0.5 * alpha)
+        scores = dot(q, tl.trans(k), None, TF32) * alpha
         if unmasked:
-            slope = silu_and_slope(halves, TANH)[1]
+            slope = silu_and_slope(scores)[1]
         else:
-            slope = tl.where(sees(seen, first_key, STREAMED), silu_and_slope(halves, False)[1], 0.0)
+            slope = tl.where(sees(seen, first_key, STREAMED), silu_and_slope(scores)[1], 0.0)
         dscores = dot(dout, tl.trans(v), None, TF32) * slope
         dq = dot(dscores.to(k.dtype), k, dq, TF32)
     store_rows(dq_ptr + (start * heads + head) * D, heads * D, first_query, length, dq * (alpha * scale), D)
@@ -96,7 +95,6 @@ def hstu_backward_kv(
     OWNED: tl.constexpr,
     STREAMED: tl.constexpr,
     TF32: tl.constexpr,
-    TANH: tl.constexpr,
 ) -> None:
     head, tile, _, start, length, targets = planned_tile(plan_ptr, heads)
     if tile < 0:
@@ -118,13 +116,13 @@ def hstu_backward_kv(
         first_query, unmasked = tile_at(step, walk, STREAMED)
         q = load_rows(q_ptr, q_token_stride, first_query, length, STREAMED, D)
         dout = load_rows(dout_ptr, dout_token_stride, first_query, length, STREAMED, V)
-        halves = dot(k, tl.trans(q), None, TF32) * (0.5 * alpha)
+        scores = dot(k, tl.trans(q), None, TF32) * alpha
         if unmasked:
-            silu, slope = silu_and_slope(halves, TANH)
+            silu, slope = silu_and_slope(scores)
             weights = silu.to(q.dtype)
         else:
             visible = is_seen_by(viewers, first_query, STREAMED)
-            silu, slope = silu_and_slope(halves, False)
+            silu, slope = silu_and_slope(scores)
             weights = tl.where(visible, silu, 0.0).to(q.dtype)
             slope = tl.where(visible, slope, 0.0)
         dv = dot(weights, dout, dv, TF32)

@@ -35,7 +35,6 @@ def hstu_forward(
     OWNED: tl.constexpr,
     STREAMED: tl.constexpr,
     TF32: tl.constexpr,
-    TANH: tl.constexpr,
 ) -> None:
     head, tile, sequence, start, length, targets = planned_tile(plan_ptr, heads)
     if tile < 0:
@@ -57,11 +56,11 @@ def hstu_forward(
         k = load_rows(k_ptr, k_token_stride, first_key, length, STREAMED, D)
         v = load_rows(v_ptr, v_token_stride, first_key, length, STREAMED, V)
         # Triton 3.6 fails to pipeline a product that is used only inside a branch, so it is scaled out here.
-        halves = dot(q, tl.trans(k), None, TF32) * (0.5 * alpha)
+        scores = dot(q, tl.trans(k), None, TF32) * alpha
         if unmasked:
-            weights = silu_and_slope(halves, TANH)[0].to(v.dtype)
+            weights = silu_and_slope(scores)[0].to(v.dtype)
         else:
-            weights = silu_and_slope(tl.where(sees(seen, first_key, STREAMED), halves, 0.0), False)[0].to(v.dtype)
+            weights = silu_and_slope(tl.where(sees(seen, first_key, STREAMED), scores, 0.0))[0].to(v.dtype)
         out = dot(weights, v, out, TF32)
 
     # Scaling last keeps the weights clear of fp16's subnormals. A sequence shorter than delta lacks its first queries.

@@ -7,7 +7,6 @@ import torch
 from .._launch import device_of, next_power_of_2
 from .._packed.host import (
     fits_large_tiles,
-    has_tanh_instruction,
     opaque_to_compiler,
     outer_strides,
     uses_tf32,
@@ -44,7 +43,6 @@ def _constants(tiling: Tiling, q: torch.Tensor, v: torch.Tensor) -> dict[str, An
         "OWNED": tiling.owned,
         "STREAMED": tiling.streamed,
         "TF32": uses_tf32(q),
-        "TANH": q.dtype != torch.float32 and has_tanh_instruction(q.device),
         **tiling.launch_options(),
     }
 

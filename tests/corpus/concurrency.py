@@ -37,8 +37,9 @@ def _clear_and_add(x_ptr, y_ptr, COLS: tl.constexpr, CLEAR: tl.constexpr):
     tl.atomic_add(y_ptr + col, tl.load(x_ptr + tl.program_id(0) * COLS + col))
 
 
-@entry(lambda x: x.sum(0), many_rows, "repeatability", "race")
+@entry(lambda x: x.sum(0), many_rows, "repeatability", "race", devices=("cpu",))
 def first_program_clears_the_sum(x, fault):
+    """On a GPU the first program nearly always wins this race."""
     y = x.new_zeros(64)
     _clear_and_add[(len(x),)](x.contiguous(), y, COLS=64, CLEAR=fault)
     return y

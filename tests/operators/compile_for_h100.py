@@ -36,10 +36,7 @@ def compile_instead_of_launching():
 
     triton.JITFunction.run = compile_only
     importlib.import_module("kernels._launch").INTERPRETED = True  # lets CPU tensors in
-    host = importlib.import_module("kernels._packed.host")
-    host.INTERPRETED = True
-    for name in ("kernels.hstu.launch", "kernels._packed.host"):
-        importlib.import_module(name).has_tanh_instruction = lambda device: True
+    importlib.import_module("kernels._packed.host").INTERPRETED = True  # picks an H100's tiles
 
 
 def main(ids):

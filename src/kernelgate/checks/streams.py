@@ -1,5 +1,6 @@
 """A call on a side stream. Work that strays to another stream then runs too early, or too late."""
 
+import functools
 import time
 from collections.abc import Iterator
 
@@ -7,12 +8,17 @@ import torch
 
 from ..harness.blame import during
 from .oracle.observation import Tensors
-from .rig.call import Call
 from .rig.trial import Fault, NotApplicable, Trial
 
 _CYCLES_A_SECOND = 2e9
 # The delay must outlast the host's part of the call.
 _SHORTEST_DELAY, _LONGEST_DELAY = 0.002, 0.05
+
+
+@functools.cache
+def _side_stream() -> torch.cuda.Stream:
+    """One for all cases, as each stream gets a memory pool and library workspaces of its own."""
+    return torch.cuda.Stream()
 
 
 def check(trial: Trial) -> Iterator[Fault]:
@@ -25,6 +31,7 @@ def check(trial: Trial) -> Iterator[Fault]:
     timed.finish()
 
     def arrive_late(tensors: Tensors) -> None:
+        torch.cuda.synchronize()  # they were made on another stream
         floats = [each.data for each in tensors.values() if each.is_floating_point() and 0 not in each.stride()]
         values = [each.clone() for each in floats]
         for each in floats:
@@ -43,8 +50,8 @@ def check(trial: Trial) -> Iterator[Fault]:
         (arrive_late, "on a side stream that is still producing its inputs"),
         (hold_up_the_default_stream, "on a side stream, while the default stream is busy"),
     ):
-        call: Call = trial.begin()
-        with during(circumstance=how), torch.cuda.stream(torch.cuda.Stream()):
+        call = trial.begin()
+        with during(circumstance=how), torch.cuda.stream(_side_stream()):
             call.forward(delay).backward(just_before=delay)
         if detail := trial.objection(call.finish()):
             yield Fault("works on the wrong stream", f"{how}, {detail}", call)

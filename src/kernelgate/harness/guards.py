@@ -95,7 +95,7 @@ class Guards(Watcher):
         inside = self._allocate(f"an allocation of shape {tuple(result.shape)}", storage.nbytes())
         if operation in _INITIALISED:
             inside.copy_(storage)
-        else:
+        elif self._fills.allocations != self._fills.zones:
             bytes_of(inside).fill_(self._fills.allocations)
         guarded = viewing(inside, like=result)
         self._blocks[-1].tensor = weakref.ref(guarded)
@@ -103,9 +103,9 @@ class Guards(Watcher):
 
     def _allocate(self, name: str, size: int) -> torch.UntypedStorage:
         zone = min(max(size, _NARROWEST_ZONE), _WIDEST_ZONE) // _ALIGNMENT * _ALIGNMENT
-        block = _Block(name, torch.empty(size + 2 * zone, dtype=torch.uint8, device=self._device), zone)
-        for side in block.zones.values():
-            side.fill_(self._fills.zones)
+        block = _Block(
+            name, torch.full((size + 2 * zone,), self._fills.zones, dtype=torch.uint8, device=self._device), zone
+        )
         self._blocks.append(block)
         # A storage of its own, since some code takes a fresh tensor's offset to be zero.
         return block.buffer.untyped_storage()[zone : zone + size]
@@ -124,8 +124,8 @@ class Guards(Watcher):
             return
         if self._device.type == "cuda":
             torch.cuda.synchronize()
-        least, most = torch.cat([zone for block in blocks for zone in block.zones.values()]).aminmax()
-        if least == most == self._fills.zones:
+        every_zone = torch.cat([zone for block in blocks for zone in block.zones.values()])
+        if not (every_zone.view(torch.int64) != int.from_bytes([self._fills.zones] * 8, signed=True)).any():
             return
         for block in blocks:
             for side, zone in block.zones.items():

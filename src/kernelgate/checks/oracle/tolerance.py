@@ -13,6 +13,8 @@ _FEWEST_FOR_RMS = 64
 # In fp32 nothing is accumulated in a wider type, and fast exp, division and square root are a few steps off.
 _FULL_PRECISION_FLOOR = 32
 _FULL_PRECISION_NOISE_WEIGHT = 8
+# How many times the usual noise, relative to its values, marks a row as mostly cancelling.
+_CANCELLING = 16
 # A response this far from the tangent's is a step, not a curve.
 _JUMP_OVER_TANGENT = 0.75
 
@@ -118,9 +120,19 @@ class Tolerance:
         underflow = 4 * tiny * (torch.finfo(self.dtype).eps if self.dtype == torch.float16 else 1)
         row_floor, rms_floor = (_FULL_PRECISION_FLOOR,) * 2 if self._full_precision else (_ROW_FLOOR, _RMS_FLOOR)
         size = self._countable(self.truth)
-        by_row = _ROW_NOISE_FACTOR * self._noise + row_floor * self.eps * size.amax(dim=1, keepdim=True) + underflow
+        peaks = size.amax(dim=1, keepdim=True)
+        by_row = _ROW_NOISE_FACTOR * self._row_noise(peaks) + row_floor * self.eps * peaks + underflow
         rms = float(_RMS_NOISE_FACTOR * self._rms_noise + rms_floor * self.eps * _rms(size)) + underflow
         return self._looseness * by_row, self._looseness * rms if size.numel() >= _FEWEST_FOR_RMS else math.inf
+
+    def _row_noise(self, peaks: torch.Tensor) -> torch.Tensor:
+        """A row that mostly cancels has no scale of its own, and its noise can be tiny by luck: it borrows some."""
+        if len(peaks) < 2:
+            return self._noise
+        relative = self._noise / peaks  # NaN in rows that are exactly zero, which stay strict
+        cancels = relative > _CANCELLING * relative.nanmedian()
+        usual = self._noise.masked_fill(relative.isnan(), math.nan).nanmedian()
+        return torch.where(cancels, torch.maximum(self._noise, usual), self._noise)
 
     def _deviation(self, rows: torch.Tensor) -> Deviation:
         agrees = (rows == self.truth) | (rows.isnan() & self.truth.isnan()) | self.ignored

@@ -38,8 +38,9 @@ def strided(tensor: torch.Tensor, n: int) -> torch.Tensor | None:
 
 
 def offset(tensor: torch.Tensor, n: int) -> torch.Tensor | None:
-    """One element into its buffer, and so not aligned."""
-    return _poisoned(tensor, [tensor.numel() + 1])[1:].view(tensor.shape).copy_(tensor)
+    """Some way into its buffer. On a GPU it stays aligned to 16 bytes, as torch's own attention faults otherwise."""
+    skipped = 16 // tensor.element_size() if tensor.is_cuda else 1
+    return _poisoned(tensor, [skipped + tensor.numel()])[skipped:].view(tensor.shape).copy_(tensor)
 
 
 def expanded(tensor: torch.Tensor, every_axis: bool) -> torch.Tensor | None:
