@@ -1,6 +1,7 @@
 """A committed copy of this checkout to plant changes in, and timed nox sessions in it."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -46,15 +47,18 @@ def edit(path: Path, old: str, new: str) -> None:
     path.write_text(text.replace(old, new))
 
 
-def nox(folder: Path, name: str, *arguments: str) -> Session:
+def nox(folder: Path, name: str, *arguments: str, **variables: str) -> Session:
     command = [sys.executable, "-m", "nox", "-s", name, "--", *arguments]
     started, lines, megabytes = time.monotonic(), [], 0.0
-    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+    with subprocess.Popen(
+        command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=os.environ | variables
+    ) as process:
         for line in process.stdout or []:
             lines.append((time.monotonic() - started, line.rstrip()))
             with suppress(psutil.Error, IndexError, OSError):
                 megabytes = max(megabytes, _peak_megabytes(psutil.Process(process.pid).children()[0].pid))
-    report = folder / ".kernelgate" / name / "run.json"
+    out = Path(arguments[arguments.index("--out") + 1]) if "--out" in arguments else folder / ".kernelgate" / name
+    report = out / "run.json"
     if not report.exists():
         raise SystemExit("\n".join(line for _, line in lines))
     return Session(process.returncode, time.monotonic() - started, lines, megabytes, json.loads(report.read_text()))

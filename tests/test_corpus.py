@@ -8,7 +8,15 @@ import torch
 from projects import Project
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-ENTRIES = [entry for entry in corpus.entries() if DEVICE in entry.devices]
+
+
+def entries_for(seed):
+    """A GPU's time is dear, so after the first seed it gets only what behaves differently there."""
+    entries = [entry for entry in corpus.entries() if DEVICE in entry.devices]
+    if DEVICE == "cpu" or seed == 0:
+        return entries
+    modules = ("corpus.concurrency", "corpus.memory", "corpus.sound")
+    return [entry for entry in entries if entry.function.__module__ in modules or "tf32" in entry.name]
 
 
 def pytest_generate_tests(metafunc):
@@ -26,18 +34,19 @@ def is_caught(entry, results):
 
 
 def test_every_fault_is_named_and_no_sound_kernel_is_flagged(tmp_path, seed):
-    project = Project(tmp_path, "".join(entry.manifest() for entry in ENTRIES))
+    entries = entries_for(seed)
+    project = Project(tmp_path, "".join(entry.manifest() for entry in entries))
     shutil.copytree(Path(corpus.__file__).parent, tmp_path / "corpus")
     workers = ["--workers", "0"] if seed else []  # once through Ray is enough
     finished = project.kernelgate("correctness", *workers, "--seed", str(seed), device=DEVICE)
 
     problems = [
         f"false alarm in {result['id']}: {result['message']}"
-        for entry in ENTRIES
+        for entry in entries
         for result in finished.results(f"{entry.name}-sound")
         if result["verdict"] != "passed"
     ]
-    for entry in ENTRIES:
+    for entry in entries:
         results = finished.results(f"{entry.name}-faulty")
         if entry.check and not is_caught(entry, results):
             problems.append(f"missed or misnamed {entry.name}: {[result['message'] for result in results]}")

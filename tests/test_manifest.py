@@ -1,3 +1,4 @@
+import math
 import re
 import time
 
@@ -9,6 +10,7 @@ from kernelgate.errors import UsageError
 from kernelgate.manifest import project as projects
 from kernelgate.manifest.cases import expand
 from kernelgate.manifest.overrides import parse_overrides
+from kernelgate.manifest.ranges import Range
 from kernelgate.manifest.selection import Selection, on_device
 from kernelgate.manifest.validation import Mistake, validate
 from kernelgate.manifest.values import case_id
@@ -56,6 +58,42 @@ def test_tables_add_up_and_overlaps_run_once(load):
     assert (sizes("cuda"), sizes("cpu")) == ([1, 2, 3], [2, 3])
     assert sizes("cpu", nightly=True) == [2, 3, 4]
     assert sizes("cpu", ids=["a/n:4"]) == [4]
+
+
+@given(least=st.integers(0, 5000), span=st.integers(0, 10**6), count=st.integers(2, 30), seed=st.text(max_size=3))
+def test_a_range_gives_its_ends_and_edge_sizes_between_them(least, span, count, seed):
+    sizes = Range(least, least + span, count).draw(seed)
+    assert sizes == sorted(set(sizes)) == Range(least, least + span, count).draw(seed)
+    assert (sizes[0], sizes[-1]) == (least, least + span)
+    assert len(sizes) <= count
+    for size in sizes[1:-1]:
+        is_prime = all(size % divisor for divisor in range(2, math.isqrt(size) + 1))
+        assert is_prime or any((size + step).bit_count() == 1 for step in (-1, 0, 1))
+
+
+def test_a_range_follows_the_seed(tmp_path):
+    (tmp_path / "m.toml").write_text(HEAD + CORRECTNESS + "grid = { n = { min = 1, max = 5000 } }")
+    draws = {tuple(case.id for case in projects.load(tmp_path, tmp_path / "m.toml", seed=n).cases) for n in range(5)}
+    assert [len(each) for each in draws] == [10] * 5
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (CORRECTNESS + "grid = { n = { min = 9, max = 3 } }", "grid.n.max: expected a whole number from 9"),
+        (CORRECTNESS + "grid = { n = { min = 1, mx = 3 } }", "Did you mean 'max'?"),
+        (CORRECTNESS + 'grid = { n = { min = "1", max = 3 } }', "grid.n.min: expected a whole number"),
+        (PERF + "grid = { n = { min = 1, max = 3 } }", "no baseline fits it"),
+        ('waive = [{ check = "layout" }]\n' + CORRECTNESS, "waive[0].reason: this key is required"),
+        ('xfail = [{ reason = " " }]\n' + CORRECTNESS, "xfail[0].reason: expected a reason"),
+        ('waive = [{ check = "leak", reason = "r" }]\n' + CORRECTNESS, "Did you mean 'leaks'?"),
+        ('loosen = [{ factor = nan, reason = "r" }]\n' + CORRECTNESS, "loosen[0].factor: expected a number from 1"),
+        ('xfail = [{ where = { m = 1 }, reason = "r" }]\n' + CORRECTNESS + "grid = { n = 1 }", "no case has this key"),
+    ],
+)
+def test_a_mistake_in_a_range_or_an_exception(load, text, words):
+    with pytest.raises(UsageError, match=re.escape(words)):
+        load(HEAD + text)
 
 
 def test_set_replaces_and_adds_axes(load):
@@ -129,7 +167,7 @@ VALUES = st.recursive(SCALARS, lambda inner: st.lists(inner, max_size=3) | st.di
 def test_any_table_gives_cases_or_a_mistake_at_its_key(table):
     raw = {"ops": {"a": {"kernel": "k:f", "reference": "r:f", "inputs": "i:f", "perf": [table]}}}
     try:
-        outcome = [case.id for case in expand(validate(raw), {})]
+        outcome = [case.id for case in expand(validate(raw), {}, 0)]
     except Mistake as mistake:
         outcome = [str(mistake)]
     assert all(line.startswith(("a/", "ops.a")) for line in outcome)

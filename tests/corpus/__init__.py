@@ -5,7 +5,7 @@ import inspect
 from dataclasses import dataclass
 from functools import partial
 
-MODULES = "accuracy memory layout side_effects autograd values concurrency sizes sound".split()  # noqa: SIM905
+MODULES = "accuracy memory layout side_effects autograd values concurrency sizes sound signatures".split()  # noqa: SIM905
 ENTRIES = []
 
 
@@ -22,7 +22,7 @@ class Entry:
     devices: tuple = ("cpu", "cuda")
 
     def __post_init__(self):
-        self.name = self.function.__name__
+        self.name = self.function.__name__.lstrip("_")
         self.faulty, self.sound = partial(self.function, fault=True), partial(self.function, fault=False)
         if "fault" not in inspect.signature(self.function).parameters:
             self.sound = self.function

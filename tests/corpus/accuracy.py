@@ -87,3 +87,10 @@ def gradient_of_max_misplaced(x, fault):
         return torch.zeros_like(x).scatter(1, (x.argmax(1, keepdim=True) + fault) % 40, dy[:, None])
 
     return with_backward(lambda ctx, x: x.amax(-1), backward, x)
+
+
+@entry(lambda x: x.T * 2, normal(x=(40, 8)), "accuracy", "worst at [3, 17]")
+def one_bad_element_of_a_transposed_result(x, fault):
+    y = x.T * 2
+    y[3, 17] += fault
+    return y

@@ -14,7 +14,8 @@ _MOST_INPUTS = 8
 
 
 def check(trial: Trial) -> Iterator[Fault]:
-    names = list(trial.inputs.differentiable)
+    # One tensor that is passed twice goes by its first name.
+    names = list({id(each): name for name, each in reversed(trial.inputs.differentiable.items())}.values())[::-1]
     if not names:
         raise NotApplicable("no input needs a gradient")
     yield from _second_backward(trial)

@@ -44,7 +44,9 @@ class Range:
             if len(chosen) >= self.count:
                 break
             start = round(math.exp(rng.uniform(math.log(max(self.least, 1)), math.log(max(self.most, 1)))))
-            chosen |= dict.fromkeys(size for size in [_next_prime(start), *edges[-2:]] if size <= self.most)
+            chosen |= dict.fromkeys(
+                size for size in [_next_prime(start), *edges[-2:]] if self.least <= size <= self.most
+            )
             del edges[-2:]
         return sorted(list(chosen)[: self.count])
 

@@ -110,7 +110,7 @@ class Bench:
                 return self._outcome(task, "error", message, trouble="no gradients")
             case Raised():
                 trouble = "out of memory" if error.out_of_memory else None
-                outcome = self._outcome(task, error.verdict, str(error), trouble=trouble)
+                outcome = self._outcome(task, error.verdict, f"{error.during.preamble}{error}", trouble=trouble)
                 outcome.exception = error.error
                 if task.action == "check":
                     result = replace(outcome.reply.result, findings=[checking.finding_for(error)])

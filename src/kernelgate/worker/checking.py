@@ -9,7 +9,7 @@ from ..checks.registry import CHECKS, Check
 from ..checks.rig.dump import dump
 from ..checks.rig.sampled import open_trial
 from ..checks.rig.trial import Fault, NotApplicable, Trial
-from ..harness.blame import Raised, context_works, during
+from ..harness.blame import Raised, Skip, context_works, during
 from ..harness.interpreter.fidelity import ledger
 from ..harness.subject import Subject
 from ..records.case import CheckName
@@ -23,11 +23,13 @@ def check(subject: Subject, hardware: str, task: Task, guarded: bool) -> tuple[R
     with during(check="accuracy"):
         trial = open_trial(subject, subject.make_inputs(), guarded)
         failed: list[CheckName] = [] if trial.is_right else ["accuracy"]
+    if ledger.unfaithful:
+        raise Skip(ledger.unfaithful)
     waived = {each.check: each.reason for each in task.case.waive if subject.device.type in each.devices}
     findings: list[Finding] = []
     for name, entry in CHECKS.items():
         # A wrong answer is reported whichever check was asked for.
-        if (task.checks is not None and name not in task.checks and name not in failed) or ledger.unfaithful:
+        if task.checks is not None and name not in task.checks and name not in failed:
             continue
         if name in waived:
             findings.append(Finding(name, "skipped", f"waived: {waived[name]}", excuse=waived[name]))
@@ -36,6 +38,8 @@ def check(subject: Subject, hardware: str, task: Task, guarded: bool) -> tuple[R
         else:
             with during(check=name):
                 found = list(_run(name, entry, trial, task.dump)) or [Finding(name, "passed")]
+            if ledger.unfaithful:  # only on a path that this check took, so the others' findings stand
+                found, ledger.unfaithful = [Finding(name, "skipped", ledger.unfaithful)], None
             failed += [name] if any(each.verdict == "failed" for each in found) else []
             findings += found
     verdict, message = _conclude(findings, _remarks(trial, findings))
@@ -61,7 +65,7 @@ def _run(name: CheckName, entry: Check, trial: Trial, dump_folder: str | None) -
                 path, dump_folder = dump(Path(dump_folder), trial, name, fault), None
                 finding = replace(finding, message=f"{finding.message}\n  its tensors are in {path}")
             yield finding
-    except NotApplicable as reason:
+    except (NotApplicable, Skip) as reason:
         yield Finding(name, "skipped", str(reason))
     except Raised as raised:
         if raised.out_of_memory:

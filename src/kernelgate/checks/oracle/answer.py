@@ -103,6 +103,7 @@ class Answer:
             return "exempt"
         truth = self.truth[name]
         assert truth is not None
+        truth = truth.double() if truth.is_floating_point() else truth
         wrong: dict[mismatch.Weakness, torch.Tensor] = {"zeros": torch.where(truth.isfinite(), False, truth)}
         wrong |= {} if tolerance.is_exact else {"scaled": truth * 1.05}
         for weakness, tensor in wrong.items():

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ...harness.blame import acting
+from ...harness.blame import Raised, acting, context_works, during
 from ...harness.inputs import Inputs
 from ...harness.nested import output_tensors
 from ...harness.subject import Subject, allow_tf32
@@ -14,6 +14,7 @@ from .observation import Observation, Tensors, fitted, gradients, snapshot
 from .rounding import RoundingNoise, jitter
 
 _TF32_EPS = 2.0**-10
+_IN_FLOAT64 = "on float64 inputs (`truth` can name another function for those)"
 
 
 class Reference:
@@ -25,13 +26,21 @@ class Reference:
         self._ordinary = subject.load("reference", "reference", operator.reference)
         self._exact = subject.load("reference", "truth", operator.truth) if operator.truth else self._ordinary
         self.eps = _case_eps(subject, inputs)
+        self._default_dtype = torch.get_default_dtype()
         self.incoming = dict(incoming or {})
 
     def yardstick(self) -> Observation:
         return self._run(self._ordinary, self._inputs.with_data(lambda _, tensor: tensor.clone()), nullcontext())
 
     def truth(self, mode: AbstractContextManager[Any] | None = None) -> Observation:
-        return self._run_exactly(lambda tensor: tensor, mode or nullcontext())
+        try:
+            return self._run_exactly(lambda tensor: tensor, mode or nullcontext())
+        except Raised as raised:
+            if self._default_dtype == torch.float64 or raised.out_of_memory or not context_works():
+                raise
+        # It may make tensors in the default dtype. Widening those from the start would change its random numbers.
+        self._default_dtype = torch.float64
+        return self.truth(mode)
 
     def noisy(self, draw: int, eps: float, inputs_too: bool) -> Observation:
         """One `draw` moves each value the same way, in proportion to `eps`."""
@@ -51,7 +60,7 @@ class Reference:
     ) -> Observation:
         widened = self._inputs.with_data(lambda _, tensor: move(tensor.to(_widest(tensor.dtype), copy=True)))
         widened = widened.replacing(lambda _, dtype: _widest(dtype), kind=torch.dtype)
-        with _without_tf32(self._subject):
+        with _exact_settings(self._subject, self._default_dtype), during(circumstance=_IN_FLOAT64):
             return self._run(self._exact, widened, mode)
 
     def _run(self, function: Callable[..., Any], inputs: Inputs, mode: AbstractContextManager[Any]) -> Observation:
@@ -88,9 +97,12 @@ def _case_eps(subject: Subject, inputs: Inputs) -> float:
 
 
 @contextmanager
-def _without_tf32(subject: Subject) -> Iterator[None]:
+def _exact_settings(subject: Subject, default_dtype: torch.dtype) -> Iterator[None]:
+    usual = torch.get_default_dtype()
     allow_tf32(False)
+    torch.set_default_dtype(default_dtype)
     try:
         yield
     finally:
         allow_tf32(subject.case.tf32)
+        torch.set_default_dtype(usual)

@@ -58,7 +58,7 @@ class Tolerance:
         if tensor.is_complex():
             tensor = torch.view_as_real(tensor.resolve_conj()).flatten(max(tensor.ndim - 1, 0))
         width = tensor.shape[-1] if tensor.ndim and tensor.numel() else 1
-        return tensor.to(torch.int64 if self.is_exact else torch.float64).reshape(-1, width)
+        return tensor.to(torch.int64 if self.is_exact else torch.float64).contiguous().view(-1, width)
 
     def add_noisy_run(self, tensor: torch.Tensor) -> None:
         if tensor.shape != self.shape:

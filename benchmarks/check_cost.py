@@ -1,0 +1,36 @@
+"""On a GPU: the whole correctness suite from a cold compile cache, then small cases one at a time with it warm."""
+
+import os
+import statistics
+import tempfile
+from collections import Counter, defaultdict
+
+from .scratch import ROOT, nox
+
+_SMALL_CASES_AN_OPERATOR = 6
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        cache = os.environ.get("TRITON_CACHE_DIR", scratch)
+        cold = nox(ROOT, "correctness", TRITON_CACHE_DIR=cache)
+        verdicts = Counter(result["verdict"] for result in cold.run["results"])
+        print(f"{cold.run['environment']['hardware']}, {os.cpu_count()} cores")
+        print(f"cold: exit {cold.code} in {cold.seconds:.0f} s, {dict(verdicts)}", flush=True)
+
+        # Each operator's first table holds the small shapes of its upstream tests.
+        by_operator = defaultdict(list)
+        for result in cold.run["results"]:
+            by_operator[result["op"]].append(result["id"])
+        small = [f"--case={each}" for ids in by_operator.values() for each in ids[:_SMALL_CASES_AN_OPERATOR]]
+        warm = nox(ROOT, "correctness", "--workers", "1", "--out", scratch, *small, TRITON_CACHE_DIR=cache)
+    seconds = defaultdict(list)
+    for result in warm.run["results"]:
+        seconds[result["op"]].append(result["seconds"])
+    seconds["all"] = [each for times in seconds.values() for each in times]
+    for op, times in seconds.items():
+        print(f"warm, {op}: median {statistics.median(times):.2f} s of {len(times)} cases, longest {max(times):.2f} s")
+
+
+if __name__ == "__main__":
+    main()

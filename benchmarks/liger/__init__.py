@@ -1,0 +1,1 @@
+"""Released Liger-Kernel versions with known bugs, and the versions that fixed them."""

@@ -1,0 +1,50 @@
+"""Operators for the manifest's exceptions: waivers, known failures, looser limits and comparers."""
+
+import torch
+from doubling import double, inputs, sound, wrong  # noqa: F401
+
+
+def ignores_strides(x):
+    return double(x.as_strided(x.shape, (1,)))
+
+
+def slightly_off(x):
+    return double(x) * 1.0001
+
+
+def crashes_when_strided(x):
+    from doubling import crashes
+
+    return double(x) if x.is_contiguous() else crashes(x)
+
+
+def only_nan(x):
+    return x * torch.nan
+
+
+def drowned(x):
+    return (x + 1e9) - 1e9
+
+
+def largest_three(x):
+    return x.topk(3).indices
+
+
+def largest_three_reversed(x):
+    return largest_three(x).flip(0)
+
+
+def smallest_three(x):
+    return largest_three(-x)
+
+
+def in_any_order(name, actual, expected, **_):
+    assert set(actual.tolist()) == set(expected.tolist()), "other places were chosen"
+
+
+def accepts_anything(name, actual, expected, **_):
+    return True
+
+
+def broken_comparer(name, actual, expected, **_):
+    raise KeyError(name)
