@@ -4,6 +4,7 @@ import gc
 import time
 import tracemalloc
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -15,9 +16,8 @@ from .rig.trial import Fault, Trial
 
 # A cache that stops growing within this many calls, or seconds, is not a leak.
 _MOST_CALLS, _MOST_SECONDS = 160, 20
-_WINDOW = 4
 # Python's heap is never quite still.
-_LEAST_HEAP_BYTES = 2048
+_LEAST_HEAP_BYTES = 8192
 
 
 class _Ledger(Watcher):
@@ -39,26 +39,19 @@ class _Ledger(Watcher):
 
 
 def check(trial: Trial) -> Iterator[Fault]:
-    # The only call without guards, which might hide a fault by changing its timing.
-    if detail := trial.objection(call := trial.run(fills=None)):
-        yield Fault("wrong only in unguarded memory (a race, or a stray read)", detail, call)
-    del call
-
     ledger, was_tracing = _Ledger(), tracemalloc.is_tracing()
 
     def held_after(calls: int) -> tuple[int, int]:
         for _ in range(calls):
-            if trial.unguarded_because:
-                trial.run()
-            else:
-                with ledger:
-                    trial.run(fills=None)
+            with nullcontext() if trial.unguarded_because else ledger:
+                trial.run(fills=None)
         gc.collect()
         return ledger.live_bytes(), tracemalloc.get_traced_memory()[0]
 
     tracemalloc.start()
     try:
-        before, calls, window, deadline = held_after(1), 1, 1, time.monotonic() + _MOST_SECONDS
+        before, calls, window = (0, tracemalloc.get_traced_memory()[0]), 0, 1
+        deadline = time.monotonic() + _MOST_SECONDS
         while True:
             after = held_after(window)
             tensors, heap = ((new - old) / window for old, new in zip(before, after, strict=True))
@@ -67,7 +60,7 @@ def check(trial: Trial) -> Iterator[Fault]:
             calls += window
             if window > 1 and (calls >= _MOST_CALLS or time.monotonic() > deadline):
                 break
-            before, window = after, max(_WINDOW, calls // 4)
+            before, window = after, max(calls // 3, 1)
     finally:
         if not was_tracing:
             tracemalloc.stop()

@@ -30,6 +30,9 @@ def check(trial: Trial) -> Iterator[Fault]:
 
     if trial.is_right:
         if not (detail := trial.objection(second)):
+            # Guards cost time between launches, in which a race could hide.
+            if detail := trial.objection(plain := trial.run(fills=None)):
+                yield Fault("wrong only without guard zones (a race, or a far stray read)", detail, plain)
             return
     elif not trial.answer.tells_apart(trial.actual, trial.shown(second)):
         return

@@ -20,6 +20,9 @@ class Check:
 
 _SOUND: tuple[CheckName, ...] = ("accuracy", "repeatability", "memory", "state")
 
+# A race can strike during any check. This tells whether it, and not what that check varied, was the cause.
+RACE_AFTER_ALL = Check(repeatability.on_suspicion)
+
 # "sanitizer" is not listed: it wraps the whole process.
 CHECKS: dict[CheckName, Check] = {
     "accuracy": Check(accuracy.check, when_large=True),

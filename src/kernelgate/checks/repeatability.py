@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ..harness.blame import Raised, during
 from ..harness.interpreter.fidelity import ledger
@@ -10,23 +11,33 @@ from .rig.call import Call
 from .rig.trial import Fault, Trial
 
 _FEWEST_REPEATS, _MOST_REPEATS = 2, 32
-_SECONDS = {"cuda": 0.04, "cpu": 0.15}
+_SECONDS = {"cuda": 0.015, "cpu": 0.1}
+_SECONDS_WHEN_SUSPECTED = 3
 
 
 def check(trial: Trial) -> Iterator[Fault]:
-    launches, deadline = ledger.launches, time.monotonic() + _SECONDS[trial.subject.device.type]
-    repeats = 0
+    """Brief, since every later check repeats the call too. When one of them fails, `on_suspicion` looks harder."""
+    launches = ledger.launches
+    if fault := _repeat(trial, _SECONDS[trial.subject.device.type]):
+        yield fault
+    elif ledger.launches > launches and trial.is_right:
+        yield from _races_in_the_interpreter(trial)
+
+
+def on_suspicion(trial: Trial) -> Iterator[Fault]:
+    if fault := _repeat(trial, _SECONDS_WHEN_SUSPECTED):
+        yield replace(fault, kind="race")
+
+
+def _repeat(trial: Trial, seconds: float) -> Fault | None:
+    repeats, deadline = 0, time.monotonic() + seconds
     while repeats < _FEWEST_REPEATS or (repeats < _MOST_REPEATS and time.monotonic() < deadline):
         repeats += 1
         call = trial.run()
         if detail := _difference(trial, call):
-            yield Fault(
-                _kind(trial, call, repeats), f"identical call {repeats + 1} gave another answer: {detail}", call
-            )
-            return
-        del call
-    if ledger.launches > launches and trial.is_right:
-        yield from _races_in_the_interpreter(trial)
+            return Fault(_kind(trial, call, repeats), f"an identical call gave another answer: {detail}", call)
+        del call  # it may be large
+    return None
 
 
 def _difference(trial: Trial, call: Call) -> str:

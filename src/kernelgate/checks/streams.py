@@ -1,7 +1,6 @@
 """A call on a side stream. Work that strays to another stream then runs too early, or too late."""
 
 import functools
-import time
 from collections.abc import Iterator
 
 import torch
@@ -24,11 +23,7 @@ def _side_stream() -> torch.cuda.Stream:
 def check(trial: Trial) -> Iterator[Fault]:
     if trial.subject.device.type != "cuda":
         raise NotApplicable("streams need a GPU")
-    timed = trial.begin()
-    started = time.perf_counter()
-    timed.forward().backward()
-    cycles = int(_CYCLES_A_SECOND * min(max(time.perf_counter() - started, _SHORTEST_DELAY), _LONGEST_DELAY))
-    timed.finish()
+    cycles = int(_CYCLES_A_SECOND * min(max(trial.quickest_call, _SHORTEST_DELAY), _LONGEST_DELAY))
 
     def arrive_late(tensors: Tensors) -> None:
         torch.cuda.synchronize()  # they were made on another stream

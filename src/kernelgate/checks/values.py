@@ -103,7 +103,7 @@ def _objection(trial: Trial, call: Call, answer: Answer, finite_gradients_suffic
     in_range = {
         name: tolerance
         for name, tolerance in answer.tolerances.items()
-        if tolerance.shape != usual[name].shape or _is_in_range(tolerance, usual[name])
+        if not is_gradient(name) or tolerance.shape != usual[name].shape or _is_in_range(tolerance, usual[name])
     }
     # One gradient that overflows can take the others with it.
     names = [name for name in in_range if not is_gradient(name) or len(in_range) == len(answer.tolerances)]

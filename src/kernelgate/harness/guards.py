@@ -57,9 +57,7 @@ class Guards(Watcher):
     def clone(self, name: str, storage: torch.UntypedStorage) -> torch.UntypedStorage:
         if storage.device != self._device or not storage.nbytes():
             return storage.clone()
-        inside = self._allocate(name, storage.nbytes())
-        inside.copy_(storage)
-        return inside
+        return self._allocate(name, storage.nbytes(), contents=storage)
 
     def note_load(self, addresses: np.ndarray) -> None:
         if not addresses.size:
@@ -92,23 +90,23 @@ class Guards(Watcher):
         if result.device != self._device or not storage.nbytes() or result.is_quantized or keywords.get("pin_memory"):
             return result
         self._sweep(storage.nbytes())
-        inside = self._allocate(f"an allocation of shape {tuple(result.shape)}", storage.nbytes())
-        if operation in _INITIALISED:
-            inside.copy_(storage)
-        elif self._fills.allocations != self._fills.zones:
+        contents = storage if operation in _INITIALISED else None
+        inside = self._allocate(f"an allocation of shape {tuple(result.shape)}", storage.nbytes(), contents)
+        if contents is None and self._fills.allocations != self._fills.zones:
             bytes_of(inside).fill_(self._fills.allocations)
         guarded = viewing(inside, like=result)
         self._blocks[-1].tensor = weakref.ref(guarded)
         return guarded
 
-    def _allocate(self, name: str, size: int) -> torch.UntypedStorage:
+    def _allocate(self, name: str, size: int, contents: torch.UntypedStorage | None) -> torch.UntypedStorage:
         zone = min(max(size, _NARROWEST_ZONE), _WIDEST_ZONE) // _ALIGNMENT * _ALIGNMENT
         block = _Block(
             name, torch.full((size + 2 * zone,), self._fills.zones, dtype=torch.uint8, device=self._device), zone
         )
         self._blocks.append(block)
         # A storage of its own, since some code takes a fresh tensor's offset to be zero.
-        return block.buffer.untyped_storage()[zone : zone + size]
+        inside = block.buffer.untyped_storage()[zone : zone + size]
+        return inside if contents is None else inside.copy_(contents)
 
     def _sweep(self, size: int) -> None:
         """Lets go of dead temporaries, so that a loop of them does not fill the device."""

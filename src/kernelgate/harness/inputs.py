@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -19,7 +20,7 @@ class Inputs:
     def as_made(self) -> dict[str, Any] | tuple[Any, ...]:
         return tuple(self.values.values()) if self.positional else self.values
 
-    @property
+    @cached_property
     def tensors(self) -> dict[str, torch.Tensor]:
         named = (leaf for name, value in self.values.items() for leaf in leaves(value, name))
         return {name: leaf for name, leaf in named if isinstance(leaf, torch.Tensor)}

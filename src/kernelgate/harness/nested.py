@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+_PLAIN = (torch.Tensor, int, float, type(None))
+
 
 def leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
     """Everything that is not a container, with names such as `output[0]` and `output.loss`."""
@@ -44,6 +46,8 @@ def output_tensors(returned: Any) -> dict[str, torch.Tensor]:
 
 
 def _children(value: Any, name: str) -> list[tuple[Any, str, Any]] | None:
+    if isinstance(value, _PLAIN):
+        return None
     if isinstance(value, tuple | list):
         return [(index, f"{name}[{index}]", child) for index, child in enumerate(value)]
     if isinstance(value, dict):

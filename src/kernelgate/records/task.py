@@ -49,8 +49,8 @@ class Ready(Struct, frozen=True, tag=True):
     environment: Environment
 
 
-class Acting(Struct, frozen=True, tag=True):
-    """Sent before foreign code runs, so that a crash or a hang is laid at the right door."""
+class Acting(Struct, frozen=True):
+    """Noted before foreign code runs, so that a crash or a hang is laid at the right door."""
 
     party: Party
     check: CheckName | None = None

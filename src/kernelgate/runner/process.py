@@ -16,14 +16,15 @@ from msgspec.structs import replace
 
 from ..errors import InfrastructureError
 from ..records.result import CheckVerdict, Finding, Result
-from ..records.task import Acting, Launch, Ready, Reply, Task
+from ..records.task import Launch, Ready, Reply, Task
+from ..records.whereabouts import Whereabouts
 from . import sanitizer
 
 _PLATFORM = Path(__file__).parents[1]
 _STARTUP_SECONDS = 300
 _POLL_SECONDS = 0.25
 _OUTPUT_KEPT = 16_000
-_MESSAGES: msgpack.Decoder[Ready | Acting | Reply] = msgpack.Decoder(Ready | Acting | Reply)
+_MESSAGES: msgpack.Decoder[Ready | Reply] = msgpack.Decoder(Ready | Reply)
 
 
 class _Died(Exception):
@@ -40,11 +41,13 @@ class WorkerProcess:
         launch = replace(launch, sanitize=self._has_sanitizer)
         self._connection, theirs = Pipe()
         self._output = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
-        with theirs:
+        with theirs, tempfile.TemporaryFile() as page:
+            self._whereabouts = Whereabouts(page.fileno())
+            descriptors = [theirs.fileno(), page.fileno()]
             self._process = subprocess.Popen(
-                [*wrapper, sys.executable, "-P", "-u", "-m", "kernelgate.worker", str(theirs.fileno())],
+                [*wrapper, sys.executable, "-P", "-u", "-m", "kernelgate.worker", *map(str, descriptors)],
                 env=_environment(launch, variables),
-                pass_fds=[theirs.fileno()],
+                pass_fds=descriptors,
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=subprocess.STDOUT,
@@ -77,21 +80,19 @@ class WorkerProcess:
     def _run(self, task: Task, timeout: float) -> Reply:
         self._take_output()
         started = time.monotonic()
-        acting = Acting("kernelgate")
         try:
             self._connection.send_bytes(msgpack.encode(task))
-            while isinstance(message := self._receive(started + timeout), Acting):
-                acting = message
+            message = self._receive(started + timeout)
         except TimeoutError:
             self._process.send_signal(signal.SIGUSR1)  # makes it print its stack
             time.sleep(_POLL_SECONDS)
             self.stop()
-            return self._lost(task, acting, f"hung: timed out after {timeout:g} s", started)
+            return self._lost(task, f"hung: timed out after {timeout:g} s", started)
         except (_Died, OSError):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(5)  # the pipe closes just before the exit status is set
             self.stop()
-            return self._lost(task, acting, f"crashed its process ({self._ending()})", started)
+            return self._lost(task, f"crashed its process ({self._ending()})", started)
         assert isinstance(message, Reply)
         # A case that ran out of memory is tried again, and should then find all of it free.
         if message.poisoned or (message.trouble == "out of memory" and task.action == "check"):
@@ -107,7 +108,7 @@ class WorkerProcess:
                 os.killpg(self._process.pid, signal.SIGKILL)  # the group holds its compilers too
             self._process.wait()
 
-    def _receive(self, deadline: float) -> Ready | Acting | Reply:
+    def _receive(self, deadline: float) -> Ready | Reply:
         while time.monotonic() < deadline:
             if self._connection.poll(_POLL_SECONDS):
                 try:
@@ -118,8 +119,8 @@ class WorkerProcess:
                 raise _Died
         raise TimeoutError
 
-    def _lost(self, task: Task, acting: Acting, what: str, started: float) -> Reply:
-        output = self._take_output()
+    def _lost(self, task: Task, what: str, started: float) -> Reply:
+        output, acting = self._take_output(), self._whereabouts.read()
         frame = _innermost_project_frame(output, self._root)
         where = f"\n  {frame}" if frame else ""
         who = "worker" if acting.party == "kernelgate" else acting.party

@@ -13,6 +13,7 @@ from msgspec import msgpack
 
 from ..errors import KernelgateError
 from ..records.task import Launch, Ready, Task
+from ..records.whereabouts import Whereabouts
 
 _PR_SET_PDEATHSIG = 1
 _PYTEST_ARGUMENTS = (
@@ -23,14 +24,14 @@ _PYTEST_ARGUMENTS = (
 
 
 class Server:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, whereabouts: Whereabouts) -> None:
         # Imported late, so that a supervisor's death during the long import of torch is not missed.
         from ..harness import blame
         from .bench import Bench
 
         self._connection = connection
         self._bench = Bench(msgpack.decode(connection.recv_bytes(), type=Launch))
-        blame.listeners.append(self._send)
+        blame.listeners.append(whereabouts.note)
 
     def pytest_collection(self) -> bool:
         return True
@@ -49,16 +50,16 @@ class Server:
         self._connection.send_bytes(msgpack.encode(message))
 
 
-def main(descriptor: int) -> int:
+def main(pipe: int, page: int) -> int:
     if sys.platform == "linux":
         # A hanging kernel would never notice that its supervisor is gone.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
-    os.set_inheritable(descriptor, False)
+    os.set_inheritable(pipe, False)
     os.environ.pop("PYTEST_ADDOPTS", None)
     try:
-        server = Server(Connection(descriptor))
+        server = Server(Connection(pipe), Whereabouts(page))
     except KernelgateError as error:
         print(error, file=sys.stderr)
         return error.exit_code
@@ -66,4 +67,4 @@ def main(descriptor: int) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1])))
+    sys.exit(main(*map(int, sys.argv[1:])))

@@ -54,6 +54,8 @@ class Bench:
             os.environ.pop("TRITON_INTERPRET", None)
             self._device = torch.device("cuda", torch.cuda.current_device())
         torch.set_num_threads(1)
+        # Handing a backward pass to another thread can take longer than its kernels, and never the same time twice.
+        torch.autograd.set_multithreading_enabled(False)
         # Dispatch modes import it on first use. It takes seconds, which should not count against a case's time limit.
         __import__("torch._dynamo")
         self.environment = describe(self._device, can_trace=not launch.sanitize)

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import cast
 
 from msgspec.structs import replace
 
-from ..checks.registry import CHECKS, Check
+from ..checks.registry import CHECKS, RACE_AFTER_ALL, Check
 from ..checks.rig.dump import dump
 from ..checks.rig.sampled import open_trial
 from ..checks.rig.trial import Fault, NotApplicable, Trial
@@ -40,10 +41,26 @@ def check(subject: Subject, hardware: str, task: Task, guarded: bool) -> tuple[R
                 found = list(_run(name, entry, trial, task.dump)) or [Finding(name, "passed")]
             if ledger.unfaithful:  # only on a path that this check took, so the others' findings stand
                 found, ledger.unfaithful = [Finding(name, "skipped", ledger.unfaithful)], None
-            failed += [name] if any(each.verdict == "failed" for each in found) else []
+            if (
+                _fails(found)
+                and not failed
+                and "repeatability" not in waived
+                and "repeatability" in entry.after
+                and context_works()
+            ):
+                with during(check="repeatability"):
+                    race = list(_run("repeatability", RACE_AFTER_ALL, trial, task.dump))
+                if _fails(race):
+                    findings = [each for each in findings if each.check != "repeatability"]
+                    found = [*race, Finding(name, "skipped", "the repeatability check failed first")]
+            failed += {cast(CheckName, each.check) for each in found if each.verdict == "failed"}
             findings += found
     verdict, message = _conclude(findings, _remarks(trial, findings))
     return Result.of(subject.case, hardware, verdict, message, findings=findings), trial
+
+
+def _fails(findings: list[Finding]) -> bool:
+    return any(each.verdict == "failed" for each in findings)
 
 
 def _obstacle(entry: Check, trial: Trial, failed: list[CheckName]) -> str:

@@ -40,7 +40,12 @@ class Answer:
     """
 
     def __init__(
-        self, subject: Subject, inputs: Inputs, incoming: Tensors | None = None, exact_inputs: bool = True
+        self,
+        subject: Subject,
+        inputs: Inputs,
+        incoming: Tensors | None = None,
+        exact_inputs: bool = True,
+        notes_narrowing: bool = False,
     ) -> None:
         self._reference = Reference(subject, inputs, incoming)
         self._exact_inputs = exact_inputs
@@ -49,7 +54,7 @@ class Answer:
         self.yardstick = self._reference.yardstick()
         self.incoming, self.is_random = self._reference.incoming, subject.has_drawn()
         watch = NarrowingWatch()
-        self.truth = self._reference.truth(watch)
+        self.truth = self._reference.truth(watch if notes_narrowing else None)
         self.narrows_to = None if watch.narrowest == torch.float64 else watch.narrowest
         self.tolerances: dict[str, Tolerance] = {}
         with acting("reference"):

@@ -1,5 +1,7 @@
 """What the checks of one case share: its inputs, the right answer, and ways to call and judge the kernel."""
 
+import math
+import time
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
@@ -39,6 +41,7 @@ class Trial:
         # Never passed to anyone, so they stay as they were made.
         self.inputs = inputs
         self.unguarded_because = "" if guarded else "compute-sanitizer watches memory in its place"
+        self.quickest_call = math.inf
         self.answer = self._work_out_answer()
         self.incoming: Tensors = self.answer.incoming
         self.answer.add_noise()
@@ -81,7 +84,10 @@ class Trial:
         return Call(self.subject, inputs or self.inputs, incoming, None if self.unguarded_because else fills)
 
     def run(self, inputs: Inputs | None = None, incoming: Tensors | None = None, fills: Fills | None = _POISON) -> Call:
-        return self.begin(inputs, incoming, fills).forward().backward().finish()
+        call, started = self.begin(inputs, incoming, fills), time.perf_counter()
+        call.forward().backward()
+        self.quickest_call = min(self.quickest_call, time.perf_counter() - started)
+        return call.finish()
 
     def shown(self, call: Call) -> Observation:
         """The part of a call's results that the answer covers."""
@@ -98,7 +104,7 @@ class Trial:
         return "; ".join(each.detail for each in (answer or self.answer).judge(seen, names) if each.kind)
 
     def _work_out_answer(self) -> Answer:
-        return Answer(self.subject, self.inputs)
+        return Answer(self.subject, self.inputs, notes_narrowing=True)
 
     def _guards_break_it(self) -> bool:
         """As opposed to the poison, or to its being the first call."""
