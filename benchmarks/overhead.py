@@ -18,8 +18,10 @@ def main() -> None:
     with scratch_copy() as copy:
         edit(copy / "suites/manifest.toml", 'torch = "refs.softmax:softmax", ', "")
         perf = nox(copy, "perf", "--op", "softmax")
-    [began] = [at for at, line in perf.lines if line.startswith("timing:")]
-    ended = min(at for at, _ in perf.lines if at > began)  # the reports are written by then
+    [began] = [at for at, line in perf.lines if line.startswith("timing:") and "to do" in line]
+    ended = min(
+        at for at, line in perf.lines if at > began and not line.startswith("timing:")
+    )  # the reports are written by then
     results = perf.run["results"]
     with_peer = sum("measurement" in peer for result in results for peer in result["peers"].values())
     print(f"{perf.run['environment']['hardware']}, {os.cpu_count()} cores")

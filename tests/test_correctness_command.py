@@ -102,6 +102,13 @@ def test_the_repeat_command_opens_a_debugger_on_the_same_failure(project, finish
     assert [each["message"] for each in again.run["results"]] == [failure["message"]]
 
 
+def test_an_interrupted_run_keeps_its_results_and_is_not_a_pass(tmp_path):
+    project = Project(tmp_path, operator("sound", "sound") + operator("late", "interrupts"))
+    finished = project.kernelgate("correctness", "--workers", "0", "--quick")
+    assert (finished.code, finished.run["verdict"], finished.result("sound")["verdict"]) == (130, "undecided", "passed")
+    assert finished.run["reasons"] == ["the run broke off after 1 of 2 cases"]
+
+
 def test_exit_first_then_last_failed(tmp_path):
     project = Project(tmp_path, operator("sound", "sound") + operator("wrong", "wrong") + operator("late", "sound"))
     first = project.kernelgate("correctness", "--workers", "0", "-x")

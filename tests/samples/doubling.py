@@ -65,6 +65,10 @@ def exits(x):
     os._exit(0)
 
 
+def interrupts(x):
+    raise KeyboardInterrupt
+
+
 def hangs(x):
     time.sleep(3600)
 

@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,7 +10,7 @@ import torch
 
 from ..records.measurement import Measurement, MetricName, Summary
 from . import device_time
-from .pacing import Budget, paced
+from .pacing import Budget, needs_rests, paced
 from .peak_memory import peak_bytes
 from .wall_time import interpreted_launches, wall_us
 from .workload import Call
@@ -28,6 +27,7 @@ def measure(prepare: Callable[[], Call], device: torch.device, brief: bool = Fal
     """`prepare` must be warmed up. `brief` takes fewer samples, for one turn among many."""
     with _no_garbage_collection():
         samples = _times(prepare, device, brief)
+        gc.collect()  # garbage that died during a call would pass for memory that the call gave back
         samples["peak_bytes"] = [peak_bytes(prepare, device) for _ in range(1 if brief else _MEMORY_SAMPLES)]
     main_time = samples.get("device_us") or samples["wall_us"]
     metrics = {name: Summary.of(values) for name, values in samples.items()}
@@ -58,9 +58,10 @@ def _times(prepare: Callable[[], Call], device: torch.device, brief: bool) -> di
             "launches": [interpreted_launches(prepare)],
         }
 
-    traced = device_time.sample(prepare, (_BRIEF_DEVICE if brief else _DEVICE).samples(seconds), seconds)
+    # Rests follow the time on the GPU. Going by the wall, a slow host would earn a quick kernel those of a heavy one.
+    busy = device_time.sample(prepare, 1, 0.0)[0].microseconds / 1e6 if needs_rests(seconds) else seconds
+    traced = device_time.sample(prepare, (_BRIEF_DEVICE if brief else _DEVICE).samples(seconds), busy)
     on_device = [each.microseconds for each in traced]
-    busy = statistics.median(on_device) / 1e6
     wall = [wall_us(prepare, device) for _ in paced((_BRIEF_WALL if brief else _WALL).samples(seconds), busy)]
     samples: dict[MetricName, list[float]] = {
         "device_us": on_device,
@@ -73,7 +74,6 @@ def _times(prepare: Callable[[], Call], device: torch.device, brief: bool) -> di
 
 @contextmanager
 def _no_garbage_collection() -> Iterator[None]:
-    gc.collect()
     gc.disable()
     try:
         yield

@@ -21,10 +21,14 @@ class Budget:
         return min(max(int(self.seconds / max(seconds_a_call, 1e-9)), self.fewest), self.most)
 
 
+def needs_rests(gpu_seconds_a_call: float) -> bool:
+    return gpu_seconds_a_call >= _SHORTEST_TO_HEAT
+
+
 def paced(count: int, gpu_seconds_a_call: float) -> Iterator[int]:
     """Counts to `count`, resting before each burst of calls."""
     burst = max(int(_BURST_SECONDS / max(gpu_seconds_a_call, 1e-9)), 1)
     for index in range(count):
-        if gpu_seconds_a_call >= _SHORTEST_TO_HEAT and index % burst == 0:
+        if needs_rests(gpu_seconds_a_call) and index % burst == 0:
             time.sleep(max(_REST_SECONDS, gpu_seconds_a_call))
         yield index

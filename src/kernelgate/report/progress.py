@@ -1,5 +1,6 @@
 """What the console shows while a run is under way."""
 
+import time
 from typing import Self
 
 from rich import progress
@@ -7,6 +8,9 @@ from rich.text import Text
 
 from ..records.result import BLOCKING, INCONCLUSIVE, Result
 from .terminal import badge, open_console, plain
+
+# In a log, which has no bar.
+_SECONDS_BETWEEN_LINES = 15
 
 
 class Progress:
@@ -26,6 +30,7 @@ class Progress:
             disable=not (animated and self._console.is_terminal),
         )
         self._task = self._bar.add_task("starting workers", total=None)
+        self._last_line = time.monotonic()
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -37,11 +42,15 @@ class Progress:
 
     def begin(self, stage: str, total: int) -> None:
         self._bar.reset(self._task, description=stage, total=total)
+        self._last_line = time.monotonic()
         if self._bar.disable and total:
             self._console.print(f"{stage}: {total} to do")
 
     def advance(self) -> None:
         self._bar.advance(self._task)
+        if self._bar.disable and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+            [task], self._last_line = self._bar.tasks, time.monotonic()
+            self._console.print(f"{task.description}: {task.completed:.0f} of {task.total:.0f} done")
 
     def show(self, result: Result) -> None:
         if result.verdict in BLOCKING | INCONCLUSIVE:

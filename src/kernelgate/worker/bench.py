@@ -26,6 +26,7 @@ from . import checking, timing
 
 # Above this, cached GPU memory is handed back after a task, for the other processes on the card.
 _CACHE_KEPT_BYTES = 1 << 30
+_SLOW_COLLECTION_SECONDS = 0.02
 
 
 @dataclass
@@ -82,7 +83,10 @@ class Bench:
         """Call it between tasks, once the last outcome is dropped."""
         for name in ("last_type", "last_value", "last_traceback", "last_exc"):  # pytest keeps these for debuggers
             vars(sys).pop(name, None)
+        started = time.perf_counter()
         gc.collect()
+        if time.perf_counter() - started > _SLOW_COLLECTION_SECONDS:
+            gc.freeze()  # a large package was imported, and every later collection would walk it
         if self._device.type == "cuda" and context_works() and torch.cuda.memory_reserved() > _CACHE_KEPT_BYTES:
             torch.cuda.empty_cache()
 
@@ -97,7 +101,7 @@ class Bench:
         if task.action == "warm":
             timing.warm(subject)
             return self._outcome(task, "passed")
-        measurement = timing.time_case(subject, brief=task.action == "turn")
+        measurement = timing.time_case(subject, brief=task.action == "turn" or task.peer is not None)
         result = Result.of(task.case, self.environment.hardware, "new", measurement=measurement)
         return Outcome(Reply(result, self.environment))
 

@@ -5,7 +5,6 @@ import datetime
 import os
 import platform
 import shlex
-import time
 from collections.abc import Callable, Collection
 from pathlib import Path
 
@@ -13,13 +12,13 @@ import msgspec
 from msgspec.structs import replace
 
 from ...compare.verdict import EXIT_CODES, conclude
-from ...errors import UsageError
+from ...errors import InfrastructureError, UsageError
 from ...manifest import project as projects
 from ...manifest.overrides import parse_overrides
 from ...manifest.selection import Selection, on_device
 from ...records.case import Case, Kind
 from ...records.result import BLOCKING, INCONCLUSIVE, Result, Verdict
-from ...records.run import RUN_FORMAT, Environment, Run
+from ...records.run import RUN_FORMAT, Environment, Run, RunVerdict
 from ...records.task import Action, Reply, Task, Tree
 from ...report.progress import Progress
 from ...runner.pool import Pool, open_pool
@@ -68,18 +67,30 @@ class Job:
     def run(
         self, stages: Callable[[], None], also_inconclusive: Collection[Verdict] = (), base: str | None = None
     ) -> int:
-        clock, arguments = time.monotonic(), self.arguments
+        arguments = self.arguments
         self.outputs.clear()
         flags = {
             name: getattr(arguments, name) for name in ("keyword", "exit_first", "last_failed", "pdb", "show_output")
         }
         options = SessionOptions(self.outputs.folder, self.outputs.cache, **flags)
         ops_by_id = {case.id: case.operator.name for case in self._candidates}
-        Session(ops_by_id, options, lambda session: self._in_session(session, stages)).run()
+        try:
+            Session(ops_by_id, options, lambda session: self._in_session(session, stages)).run()
+        except (KeyboardInterrupt, InfrastructureError):
+            if self.results and self._environment:  # what was learnt is kept, but is never a pass
+                verdict, reasons = conclude(self.results, also_inconclusive)
+                reasons.append(f"the run broke off after {len(self.results)} of {len(self.cases)} cases")
+                self._publish("fail" if verdict == "fail" else "undecided", reasons, base)
+            raise
         if not self.results:
             raise UsageError("no case is selected: those chosen time a backward pass, and their operator has none")
 
         verdict, reasons = conclude(self.results, also_inconclusive)
+        self._publish(verdict, reasons, base)
+        return EXIT_CODES[verdict]
+
+    def _publish(self, verdict: RunVerdict, reasons: list[str], base: str | None) -> None:
+        arguments = self.arguments
         order = {case.id: index for index, case in enumerate(self.cases)}
         run = Run(
             format=RUN_FORMAT,
@@ -91,13 +102,12 @@ class Job:
             dirty=self._dirty,
             base=base,
             started=self.started.strftime("%Y-%m-%dT%H:%M:%SZ"),
-            seconds=round(time.monotonic() - clock, 1),
+            seconds=round((datetime.datetime.now(datetime.UTC) - self.started).total_seconds(), 1),
             seed=arguments.seed,
             environment=self.environment,
             results=sorted(self.results, key=lambda result: order.get(result.id, len(order))),
         )
         self.outputs.publish(run)
-        return EXIT_CODES[verdict]
 
     def task(self, case: Case, action: Action, peer: str | None = None) -> Task:
         return Task(case, action, self.arguments.seed, peer)
