@@ -1,0 +1,52 @@
+"""This repository as a project and as a package."""
+
+import json
+import re
+import subprocess
+import sys
+import tomllib
+
+from projects import REPOSITORY, environment
+
+from kernelgate.manifest import project
+from kernelgate.records.run import Environment
+from kernelgate.store import baselines
+
+
+def test_the_main_job_passes_through_nox(tmp_path):
+    for session in ("correctness", "perf"):
+        command = [sys.executable, "-m", "nox", "-s", session, "--", "--device", "cpu", "--out", tmp_path]
+        done = subprocess.run(command, cwd=REPOSITORY, env=environment(), capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        results = json.loads((tmp_path / "run.json").read_text())["results"]
+        ran = {each["op"] for each in results if each["verdict"] in ("passed", "new")}
+        assert ran == {case.operator.name for case in cases() if case.kind == session}
+
+
+def cases():
+    return project.load(*project.locate(REPOSITORY)).cases
+
+
+def test_the_h100_baseline_has_every_gpu_case():
+    stored = baselines.load(REPOSITORY, Environment("cuda", "NVIDIA H100 80GB HBM3", "cupti"))
+    assert stored.keys() == {case.id for case in cases() if case.kind == "perf" and "cuda" in case.devices}
+
+
+def test_every_package_goes_into_the_wheel():
+    settings = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["tool"]["setuptools"]
+    found = {
+        ".".join([name, *file.parent.relative_to(REPOSITORY / folder).parts])
+        for name, folder in settings["package-dir"].items()
+        for file in (REPOSITORY / folder).rglob("__init__.py")
+    }
+    assert set(settings["packages"]) == found
+
+
+def test_links_in_the_docs_lead_somewhere():
+    for page in [REPOSITORY / "README.md", *(REPOSITORY / "docs").glob("*.md")]:
+        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
