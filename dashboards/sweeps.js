@@ -36,6 +36,7 @@
       ariaLabel: `${sweep.op} ${sweep.mode} against ${sweep.axis}; the table below has the figures`,
       x: {
         type: numeric ? (spansDecade(xs) ? "log" : "linear") : "point",
+        domain: numeric ? undefined : xs,
         label: sweep.axis,
         labelArrow: false,
         ticks: numeric && xs.length <= 8 ? xs : undefined,

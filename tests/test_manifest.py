@@ -42,6 +42,7 @@ def test_a_perf_table_has_every_mode_and_charts_its_longest_numeric_axis(load):
     cases = load(HEAD + PERF + 'grid = { m = [1, 2], n = [1, 2, 3], kind = ["a", "b", "c", "d"] }')
     assert [case.mode for case in cases[:3]] == ["forward", "backward", "full"]
     assert {case.axis for case in cases} == {"n"}
+    assert load(HEAD + PERF + "grid = { m = 1, shape = [[2, 3], [4, 5]] }")[0].axis == "shape"
 
 
 def test_tables_add_up_and_overlaps_run_once(load):

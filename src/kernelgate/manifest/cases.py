@@ -90,7 +90,7 @@ def _cases(
     if isinstance(table, PerfTable):
         if table.x is not None and table.x not in grid.names:
             raise Mistake(f"{key}.x", f"{table.x!r} is not a key of this table; {suggest(table.x, grid.names)}")
-        kind, axis, implied = "perf", table.x or grid.longest_numeric_axis(), table.modes is None
+        kind, axis, implied = "perf", table.x or grid.chart_axis(), table.modes is None
         if table.peers is not None:
             for name in sorted(set(table.peers) - operator.peers.keys()):
                 raise Mistake(f"{key}.peers", f"the operator has no peer {name!r}; {suggest(name, operator.peers)}")

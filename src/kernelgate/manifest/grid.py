@@ -63,13 +63,15 @@ class Grid:
             if not any(matches(rule, params) for rule in self.exclusions):
                 yield params
 
-    def longest_numeric_axis(self) -> str | None:
-        def length(name: str) -> int:
-            values = self.axes.get(name) or [row.get(name) for row in self.rows]
-            return len(set(values)) if all(type(value) in (int, float) for value in values) else 0
+    def chart_axis(self) -> str | None:
+        """The longest numeric axis, or failing one that varies, the longest of any kind."""
 
-        longest = max(self.names, key=length, default=None)
-        return longest if longest and length(longest) else None
+        def merit(name: str) -> tuple[bool, int, bool]:
+            values = self.axes.get(name) or [row.get(name) for row in self.rows]
+            length, is_numeric = len(set(map(str, values))), all(type(value) in (int, float) for value in values)
+            return is_numeric and length > 1, length, is_numeric
+
+        return max(self.names, key=merit, default=None)
 
 
 def pattern(rule: Params, known: set[str], key: str) -> Params:

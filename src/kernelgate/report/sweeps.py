@@ -30,7 +30,7 @@ def sweeps(run: Run) -> list[Sweep]:
         fixed = {name: value for name, value in result.params.items() if name != result.axis}
         key = json.dumps([result.op, result.mode, result.axis, fixed], sort_keys=True)
         sweep = found.setdefault(key, Sweep(result.op, str(result.mode), describe_params(fixed), result.axis or ""))
-        x = result.params.get(result.axis or "", "")
+        x = result.params.get(result.axis or "", "this case")
         sweep.points += [
             {
                 "x": x if type(x) in (int, float) else str(x),
