@@ -37,6 +37,12 @@ def gate(session: nox.Session) -> None:
 
 
 @nox.session
+def calibrate(session: nox.Session) -> None:
+    """Measure the gate's false alarms and sensitivity on this hardware."""
+    python(session, "-m", "kernelgate", "calibrate", *session.posargs)
+
+
+@nox.session
 def tests(session: nox.Session) -> None:
     """Run kernelgate's own tests."""
     python(session, "-m", "pytest", *(session.posargs or ["--numprocesses=2", "--dist=loadfile"]))

@@ -20,7 +20,11 @@ needs_gpu = pytest.mark.skipif(not Path("/dev/nvidiactl").exists(), reason="need
 
 
 def environment(**extra):
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "TRITON_INTERPRET"))}
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(("RAY_", "TRITON_INTERPRET", "GITHUB_ACTIONS"))
+    }
     path = os.pathsep.join(filter(None, [str(REPOSITORY / "src"), os.getenv("PYTHONPATH")]))
     return inherited | {"PYTHONPATH": path} | extra
 

@@ -2,10 +2,12 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 import tomllib
 
+import pytest
 from projects import REPOSITORY, environment
 
 from kernelgate.manifest import project
@@ -40,6 +42,16 @@ def test_every_package_goes_into_the_wheel():
         for file in (REPOSITORY / folder).rglob("__init__.py")
     }
     assert set(settings["packages"]) == found
+
+
+def test_the_workflows_pass_actionlint():
+    if not shutil.which("actionlint"):
+        pytest.skip("needs actionlint")
+    folder = REPOSITORY / "ci/workflows"
+    workflows = list(folder.glob("*.yml"))
+    command = ["actionlint", "-config-file", folder / "actionlint.yaml", *workflows]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (len(workflows), done.returncode, done.stdout) == (4, 0, "")
 
 
 def test_links_in_the_docs_lead_somewhere():

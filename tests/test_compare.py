@@ -55,7 +55,7 @@ def test_percentiles_and_the_typical_value_withstand_outliers():
 def test_thresholds_against_a_stored_baseline(metric, before, after, card, control, verdict):
     stored = Measurement({metric: Summary.exactly(before)}, control={"device_us": 20})
     measured = Measurement({metric: Summary.exactly(after)}, control={"device_us": 20 * control})
-    [comparison] = against_baseline(Entry("a", Source(None, "", card, {}), stored), measured, GPU)
+    [comparison] = against_baseline(Entry("a", Source(None, "", card, {}), stored), measured, GPU, {})
     assert comparison.verdict == verdict
 
 

@@ -17,7 +17,11 @@ CHANGED |= {"wrong": "wrong", "mended": "sound", "mended_when_large": "sleeps", 
 def write_operators(project, kernels):
     """The manifest names the same paths on both sides, so a mix-up of the trees would hide every change."""
     project.write("chosen.py", "".join(f"from doubling import {kernel} as {op}\n" for op, kernel in kernels.items()))
-    entries = (operator(op, "KERNEL").replace("doubling:KERNEL", f"chosen:{op}") for op in kernels)
+    # With the same reference as the one that is dropped, the added operator would be that one renamed.
+    references = {op: "narrows" if op == "added" else "double" for op in kernels}
+    entries = (
+        operator(op, "KERNEL", reference=references[op]).replace("doubling:KERNEL", f"chosen:{op}") for op in kernels
+    )
     project.write("suites/manifest.toml", "".join(entries))
 
 
@@ -68,6 +72,7 @@ def test_each_change_gets_its_verdict(story):
 def test_the_summary_names_the_cause_and_the_command(story):
     summary = (story.finished.out / "summary.md").read_text()
     assert "peak memory 256 KiB → 512 KiB" in summary
+    assert summary.index("The gate is weakened for dropped") < summary.index("regressed")
     assert "kernelgate gate --base main --case wrapper/n:65536/forward" in summary
 
 

@@ -7,10 +7,10 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
-from .commands import correctness, gate, perf
+from .commands import calibrate, compare, correctness, gate, perf
 from .errors import InfrastructureError, KernelgateError
 
-_COMMANDS = {"correctness": correctness, "perf": perf, "gate": gate}
+_COMMANDS = {"correctness": correctness, "perf": perf, "gate": gate, "calibrate": calibrate, "compare": compare}
 _EXIT_CODES = """exit codes:
   0  passed
   1  a wrong result, a crashing or hanging kernel, or a regression

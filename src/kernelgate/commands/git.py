@@ -1,6 +1,7 @@
 """The git that the commands need. Nothing here writes to the repository, its index or its work tree."""
 
 import os
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -38,6 +39,17 @@ def merge_base(folder: Path, ref: str) -> str:
         shallow = _git(folder, "rev-parse", "--is-shallow-repository") == "true"
         advice = "this clone is shallow: run `git fetch --unshallow`" if shallow else "they share no history"
         raise UsageError(f"--base: HEAD and {ref!r} have no merge base; {advice}") from None
+
+
+def changed_files(repository: Path, commit: str) -> set[str]:
+    """Between the commit and the work tree, whether committed, staged or neither. Ignored files do not count."""
+    # On a copy of the index, since `git diff` refreshes the one that it reads.
+    with tempfile.TemporaryDirectory() as scratch:
+        index = str(shutil.copy2(repository / _git(repository, "rev-parse", "--git-path", "index"), scratch))
+        options = ("--name-only", "--no-renames", "--ignore-submodules=none", "-z")
+        tracked = _git(repository, "-c", "core.splitIndex=false", "diff", *options, commit, "--", GIT_INDEX_FILE=index)
+    untracked = _git(repository, "ls-files", "--others", "--exclude-standard", "-z")
+    return set(f"{tracked}\0{untracked}".split("\0")) - {""}
 
 
 def export(repository: Path, commit: str, destination: Path) -> None:

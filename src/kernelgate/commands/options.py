@@ -18,21 +18,21 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     what.add_argument(
         "--set", action="append", default=[], metavar="KEY=VALUE[,VALUE]", help="replace or add a grid axis; repeatable"
     )
-    what.add_argument("--seed", type=_number(int, 0, 2**62), default=0, metavar="N", help="for the inputs (default: 0)")
+    what.add_argument("--seed", type=number(int, 0, 2**62), default=0, metavar="N", help="for the inputs (default: 0)")
     what.add_argument("--manifest", type=Path, metavar="FILE", help="default: suites/manifest.toml, here or above")
 
     how = parser.add_argument_group("how to run it")
     how.add_argument("--device", choices=["auto", "cuda", "cpu"], default="auto", help="default: a GPU if there is one")
     how.add_argument(
         "--workers",
-        type=_number(int, 0, 4096),
+        type=number(int, 0, 4096),
         metavar="N",
         help="worker processes (default: one a core); 0 runs in this process, without Ray",
     )
     how.add_argument("--address", metavar="ADDRESS", help="a Ray cluster (default: RAY_ADDRESS, else an embedded one)")
     how.add_argument(
         "--timeout",
-        type=_number(float, 0.001, 1e6),
+        type=number(float, 0.001, 1e6),
         default=300,
         metavar="SECONDS",
         help="for one case, compiling included (default: 300)",
@@ -43,7 +43,7 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     how.add_argument("-s", action="store_true", dest="show_output", help="show what kernels print; implies --workers 0")
 
 
-def _number(kind: Callable[[str], float], least: float, most: float) -> Callable[[str], float]:
+def number(kind: Callable[[str], float], least: float, most: float) -> Callable[[str], float]:
     def parse(text: str) -> float:
         try:
             value = kind(text)

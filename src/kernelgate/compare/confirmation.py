@@ -28,6 +28,17 @@ def overall(comparisons: Sequence[Comparison]) -> Shift:
     return next((verdict for verdict in by_gravity if verdict in verdicts), "unchanged")
 
 
+def gravest(first: Round, second: Round) -> Round:
+    """For each metric of the first, whichever comparison is worse news; on a tie, the first's."""
+    gravity = {"regressed": 2, "undecided": 1}
+    return [
+        max(
+            [one, *(other for other in second if other.metric == one.metric)], key=lambda it: gravity.get(it.verdict, 0)
+        )
+        for one in first
+    ]
+
+
 def _agreed(seen: list[Comparison]) -> Comparison:
     """The round that speaks for all: the one with the least change among those with the deciding verdict."""
     verdicts = {comparison.verdict for comparison in seen}

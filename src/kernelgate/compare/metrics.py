@@ -1,6 +1,7 @@
-"""When a change in each metric counts. docs/verdicts.md gives the reasons."""
+"""When a change in each metric counts. docs/speed.md gives the reasons."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from ..records.measurement import MetricName
 from ..records.result import Shift
@@ -49,5 +50,19 @@ _ON_GPU: dict[MetricName, Metric] = {
 _ON_CPU: dict[MetricName, Metric] = {**_ON_GPU, "wall_us": _wall_time(200)}
 
 
-def metrics_for(environment: Environment) -> dict[MetricName, Metric]:
-    return _ON_GPU if environment.device == "cuda" else _ON_CPU
+def default_threshold(name: MetricName) -> float:
+    return _ON_GPU[name].paired.relative
+
+
+def metrics_for(environment: Environment, custom: Mapping[MetricName, float] | None = None) -> dict[MetricName, Metric]:
+    """A `custom` threshold replaces the paired one. Noisier comparisons keep theirs if it is higher."""
+    metrics = dict(_ON_GPU if environment.device == "cuda" else _ON_CPU)
+    for name, relative in (custom or {}).items():
+        usual = metrics[name]
+        thresholds = (
+            replace(each, relative=relative if each == usual.paired else max(relative, each.relative))
+            for each in (usual.paired, usual.same_card, usual.other_card)
+        )
+        paired, same_card, other_card = thresholds
+        metrics[name] = Metric(paired, same_card, other_card, usual.confirmations)
+    return metrics

@@ -2,11 +2,11 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from ..records.measurement import Measurement, Summary
+from ..records.measurement import Measurement, MetricName, Summary
 from ..records.result import Comparison, Shift
 from ..records.run import Environment
 from .metrics import Threshold, metrics_for
@@ -22,10 +22,12 @@ _LEAST_SPREAD = 0.001
 Turn = tuple[Measurement, Measurement]
 
 
-def in_turns(turns: Sequence[Turn], environment: Environment, cases: int) -> list[Comparison]:
+def in_turns(
+    turns: Sequence[Turn], environment: Environment, cases: int, thresholds: Mapping[MetricName, float]
+) -> list[Comparison]:
     """`turns` holds (base, work tree) pairs; `cases` is how many the run compares."""
     comparisons = []
-    for name, metric in metrics_for(environment).items():
+    for name, metric in metrics_for(environment, thresholds).items():
         if not all(name in side.metrics for turn in turns for side in turn):
             continue
         base, head = ([turn[side].metrics[name] for turn in turns] for side in (0, 1))
@@ -66,7 +68,8 @@ def judge_ratios(ratios: Sequence[float], threshold: Threshold, cases: int) -> t
 def merged(turns: Sequence[Measurement]) -> Measurement:
     """One side's turns as one measurement."""
     metrics = {name: _pooled([turn.metrics[name] for turn in turns]) for name in turns[0].metrics}
-    return replace(turns[0], metrics=metrics, samples_us=[sample for turn in turns for sample in turn.samples_us])
+    typical = min(turns, key=lambda turn: abs(turn.time.typical - metrics[turn.main_metric].typical))  # for its kernels
+    return replace(typical, metrics=metrics, samples_us=[sample for turn in turns for sample in turn.samples_us])
 
 
 def _pooled(summaries: Sequence[Summary]) -> Summary:

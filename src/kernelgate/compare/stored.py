@@ -1,15 +1,19 @@
 """One measurement against its stored baseline."""
 
+from collections.abc import Mapping
+
 from ..records.baseline import Entry
-from ..records.measurement import Measurement
+from ..records.measurement import Measurement, MetricName
 from ..records.result import Comparison
 from ..records.run import Environment
 from .metrics import metrics_for
 
 
-def against_baseline(entry: Entry, measured: Measurement, environment: Environment) -> list[Comparison]:
+def against_baseline(
+    entry: Entry, measured: Measurement, environment: Environment, thresholds: Mapping[MetricName, float]
+) -> list[Comparison]:
     stored, comparisons = entry.measurement, []
-    for name, metric in metrics_for(environment).items():
+    for name, metric in metrics_for(environment, thresholds).items():
         if name not in stored.metrics or name not in measured.metrics:
             continue
         before, after = stored.metrics[name], measured.metrics[name]

@@ -28,7 +28,12 @@ def conclude(results: Sequence[Result], also_inconclusive: Collection[Verdict] =
     failures = reasons(BLOCKING)
     doubts = reasons({*INCONCLUSIVE, *also_inconclusive}) + _never_tested(results)
     fails_as_known = any(each.excuse and each.verdict == "failed" for result in results for each in result.findings)
-    if counts["skipped"] + counts["missing"] == len(results) and not fails_as_known:
+    needed = [result for result in results if not result.not_affected and result.verdict != "missing"]
+    if (
+        (needed or not any(it.not_affected for it in results))
+        and all(it.verdict == "skipped" for it in needed)
+        and not fails_as_known
+    ):
         doubts.append("every case was skipped")
     return "fail" if failures else "undecided" if doubts else "pass", failures + doubts
 

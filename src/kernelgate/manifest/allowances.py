@@ -1,11 +1,13 @@
-"""An operator's `xfail`, `waive` and `loosen` entries, and the cases that each applies to."""
+"""The manifest's exceptions, each with its reason: `xfail`, `waive`, `loosen` and `[[accept]]`."""
 
 from collections.abc import Sequence
 from typing import get_args
 
-from ..records.case import Allowance, Device, Params
-from .grid import matches, pattern
-from .schema import Excuse, Loosening, OperatorEntry
+from msgspec.structs import asdict
+
+from ..records.case import Acceptance, Allowance, Device, Params, matches
+from .grid import pattern
+from .schema import Document, Excuse, Loosening, OperatorEntry, Thresholds
 from .validation import Mistake
 
 _LOOSEST = 1e6
@@ -24,12 +26,39 @@ class Allowances:
         return [allowance for where, allowance in self._rules[name] if matches(where, params)]
 
 
-def _rule(entry: Excuse, known: set[str], key: str) -> tuple[Params, Allowance]:
-    if not entry.reason.strip():
+def acceptances(document: Document) -> list[Acceptance]:
+    """Spent entries may outlive their operator and its keys, so neither is looked up."""
+    found = []
+    for index, entry in enumerate(document.accept):
+        key = f"accept[{index}]"
+        up_to = fractions(entry.up_to, f"{key}.up_to")
+        if not up_to and not entry.weakens:
+            raise Mistake(key, "expected `up_to`, such as { device_time = 0.1 }, or `weakens`")
+        where = pattern(entry.where, set(entry.where), f"{key}.where") if entry.where else {}
+        found.append(Acceptance(entry.op, _reason(entry.reason, key), where, up_to, entry.weakens))
+    return found
+
+
+def fractions(table: Thresholds | None, key: str) -> dict[str, float]:
+    given = {name: value for name, value in asdict(table).items() if value is not None} if table else {}
+    for name, value in given.items():
+        if not 0 <= value <= _LOOSEST:
+            raise Mistake(
+                f"{key}.{name}", f"expected a fraction from 0 to {_LOOSEST:g}, such as 0.05 for 5%; got {value}"
+            )
+    return given
+
+
+def _reason(text: str, key: str) -> str:
+    if not text.strip():
         raise Mistake(f"{key}.reason", "expected a reason, which reports will show; got an empty string")
+    return text.strip()
+
+
+def _rule(entry: Excuse, known: set[str], key: str) -> tuple[Params, Allowance]:
     factor = entry.factor if isinstance(entry, Loosening) else 1.0
     if not 1 <= factor <= _LOOSEST:
         raise Mistake(f"{key}.factor", f"expected a number from 1 to {_LOOSEST:g}, got {factor}")
     where = pattern(entry.where, known, f"{key}.where") if entry.where else {}
     devices = entry.devices or list(get_args(Device))
-    return where, Allowance(entry.reason.strip(), getattr(entry, "check", None), factor, devices)
+    return where, Allowance(_reason(entry.reason, key), getattr(entry, "check", None), factor, devices)

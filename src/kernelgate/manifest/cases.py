@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from ..errors import suggest
-from ..records.case import Callee, Case, Device, Kind, Mode, Operator, Requirements
-from .allowances import Allowances
+from ..records.case import THRESHOLD_NAMES, Callee, Case, Device, Kind, Mode, Operator, Requirements
+from .allowances import Allowances, fractions
 from .grid import Grid
 from .schema import Document, OperatorEntry, PerfTable, Setup, Table
 from .validation import Mistake, child
@@ -40,7 +40,7 @@ def expand(document: Document, overrides: Overrides, seed: int) -> list[Case]:
         if total > MOST_CASES:
             raise Mistake(key, f"brings the manifest to {total:,} cases; the limit is {MOST_CASES:,}")
 
-    cases = [case for table in tables for case in _cases(*table)]
+    cases = [case for table in tables for case in _cases(*table, fractions(document.thresholds, "thresholds"))]
     _reject_clashing_ids(cases)
     return cases
 
@@ -83,7 +83,13 @@ def _modes(table: Table) -> list[Mode | None]:
 
 
 def _cases(
-    operator: Operator, entry: OperatorEntry, allowances: Allowances, table: Table, grid: Grid, key: str
+    operator: Operator,
+    entry: OperatorEntry,
+    allowances: Allowances,
+    table: Table,
+    grid: Grid,
+    key: str,
+    thresholds: dict[str, float],
 ) -> Iterator[Case]:
     kind: Kind = "correctness"
     axis, implied = None, False
@@ -91,6 +97,8 @@ def _cases(
         if table.x is not None and table.x not in grid.names:
             raise Mistake(f"{key}.x", f"{table.x!r} is not a key of this table; {suggest(table.x, grid.names)}")
         kind, axis, implied = "perf", table.x or grid.chart_axis(), table.modes is None
+        thresholds = thresholds | fractions(entry.thresholds, f"{child('ops', operator.name)}.thresholds")
+        thresholds |= fractions(table.thresholds, f"{key}.thresholds")
         if table.peers is not None:
             for name in sorted(set(table.peers) - operator.peers.keys()):
                 raise Mistake(f"{key}.peers", f"the operator has no peer {name!r}; {suggest(name, operator.peers)}")
@@ -117,6 +125,7 @@ def _cases(
                 xfail=allowances.of("xfail", params),
                 waive=allowances.of("waive", params),
                 loosen=allowances.of("loosen", params),
+                thresholds={THRESHOLD_NAMES[name]: value for name, value in thresholds.items() if kind == "perf"},
             )
 
 

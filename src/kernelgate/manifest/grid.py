@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from ..errors import suggest
-from ..records.case import Params
+from ..records.case import Params, matches
 from .ranges import Range
 from .schema import PerfTable, Table
 from .validation import Mistake, child
@@ -82,10 +82,6 @@ def pattern(rule: Params, known: set[str], key: str) -> Params:
         if name not in known:
             raise Mistake(child(key, name), f"no case has this key; {suggest(name, known)}")
     return {name: _axis(name, values, child(key, name)) for name, values in rule.items()}
-
-
-def matches(rule: Params, params: Params) -> bool:
-    return all(name in params and (params[name] in values or params[name] == values) for name, values in rule.items())
 
 
 def _axis(name: str, values: Any, key: str) -> list[Any]:

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError
-from ..records.case import Case
+from ..records.case import Acceptance, Case
+from .allowances import acceptances
 from .cases import Overrides, expand
 from .validation import Mistake, validate
 
@@ -21,6 +22,7 @@ class Project:
     manifest: Path
     pythonpath: tuple[str, ...]
     cases: list[Case]
+    acceptances: list[Acceptance]
 
 
 def locate(start: Path, manifest: Path | None = None) -> tuple[Path, Path]:
@@ -55,10 +57,10 @@ def load(root: Path, manifest: Path, overrides: Overrides | None = None, seed: i
         for index, folder in enumerate(document.pythonpath):
             if not (root / folder).is_dir():
                 raise Mistake(f"pythonpath[{index}]", f"expected a folder, but {root / folder} is not one")
-        cases = expand(document, overrides or {}, seed)
+        cases, accepted = expand(document, overrides or {}, seed), acceptances(document)
     except Mistake as mistake:
         raise UsageError(f"{manifest}: {mistake}") from None
-    return Project(root, manifest, tuple(dict.fromkeys([*document.pythonpath, "."])), cases)
+    return Project(root, manifest, tuple(dict.fromkeys([*document.pythonpath, "."])), cases, accepted)
 
 
 def _root_of(manifest: Path, start: Path) -> Path:

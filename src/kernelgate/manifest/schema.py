@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from ..records.case import CheckName, Device, Mode, Params, Requirements, Tier
+from ..records.case import CheckName, Device, Mode, Params, Requirements, Tier, Weakness
 
 
 class _Strict(Struct, forbid_unknown_fields=True, kw_only=True):
@@ -13,6 +13,24 @@ class _Strict(Struct, forbid_unknown_fields=True, kw_only=True):
 
 class Setup(_Strict):
     setup: str
+
+
+class Thresholds(_Strict):
+    device_time: float | None = None
+    wall_time: float | None = None
+    peak_memory: float | None = None
+
+
+class Limits(Thresholds):
+    host_syncs: int | None = None
+
+
+class Accept(_Strict, kw_only=True):
+    op: str
+    reason: str
+    where: Params = {}
+    up_to: Limits | None = None
+    weakens: list[Weakness] = []
 
 
 class Table(_Strict):
@@ -30,6 +48,7 @@ class PerfTable(Table):
     x: str | None = None
     modes: Annotated[list[Mode], Meta(min_length=1)] | None = None
     peers: list[str] | None = None
+    thresholds: Thresholds | None = None
 
 
 class Excuse(_Strict, kw_only=True):
@@ -63,6 +82,7 @@ class OperatorEntry(_Strict):
     requires: Requirements | None = None
     tf32: bool = False
     grad_output: Literal["random", "ones"] = "random"
+    thresholds: Thresholds | None = None
     xfail: list[KnownFailure] = []
     waive: list[Waiver] = []
     loosen: list[Loosening] = []
@@ -73,3 +93,5 @@ class OperatorEntry(_Strict):
 class Document(_Strict):
     ops: dict[str, OperatorEntry]
     pythonpath: list[str] = []
+    thresholds: Thresholds | None = None
+    accept: list[Accept] = []

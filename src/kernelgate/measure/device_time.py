@@ -2,14 +2,18 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterable
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from statistics import median_low
 from typing import Any
 
 import torch
 from torch.autograd import DeviceType
 from torch.autograd.profiler import profile
 
+from ..records.measurement import GpuKernel
 from .pacing import paced
 from .workload import Call
 
@@ -24,6 +28,8 @@ class DeviceSample:
     microseconds: float
     launches: int | None = None
     syncs: int | None = None
+    # The name and microseconds of each launch.
+    parts: tuple[tuple[str, float], ...] = ()
 
 
 @functools.cache
@@ -50,6 +56,24 @@ def busy_time(intervals: Iterable[tuple[int, int]]) -> int:
         total += max(end - max(start, reached), 0)
         reached = max(reached, end)
     return total
+
+
+def by_kernel(samples: Sequence[DeviceSample]) -> list[GpuKernel]:
+    """Each kernel's launches and time in the median call."""
+    times: defaultdict[str, list[list[float]]] = defaultdict(lambda: [[] for _ in samples])
+    for index, each in enumerate(samples):
+        for name, microseconds in each.parts:
+            times[_short_name(name)][index].append(microseconds)
+    return [
+        GpuKernel(name, median_low(map(len, calls)), round(median_low(map(sum, calls)), 3))
+        for name, calls in times.items()
+    ]
+
+
+@functools.cache
+def _short_name(name: str) -> str:
+    """A C++ kernel's name without its namespaces and arguments."""
+    return re.sub(r"^void |(\w+|\(anonymous namespace\))::|(?<=[\w>])\(.*", "", name)[:120]
 
 
 @functools.cache
@@ -88,7 +112,8 @@ def _between_marks(events: Iterable[Any]) -> list[list[Any]]:
 def _summarise(events: list[Any]) -> DeviceSample:
     work = [(event.start_ns(), event.end_ns()) for event in events if _on_gpu(event)]
     syncs = sum(not _on_gpu(event) and any(name in event.name() for name in _SYNCS) for event in events)
-    return DeviceSample(busy_time(work) / 1000, len(work), syncs)
+    parts = tuple((event.name(), (event.end_ns() - event.start_ns()) / 1000) for event in events if _on_gpu(event))
+    return DeviceSample(busy_time(work) / 1000, len(work), syncs, parts)
 
 
 def _on_gpu(event: Any) -> bool:

@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
+from msgspec.structs import replace
 
-from ..records.measurement import Measurement, MetricName, Summary
+from ..records.measurement import GpuKernel, Measurement, MetricName, Summary
 from . import device_time
+from .launches import triton_launches
 from .pacing import Budget, needs_rests, paced
 from .peak_memory import peak_bytes
 from .wall_time import interpreted_launches, wall_us
@@ -26,12 +28,14 @@ _CONTROL_KEEPS_SECONDS = 5
 def measure(prepare: Callable[[], Call], device: torch.device, brief: bool = False) -> Measurement:
     """`prepare` must be warmed up. `brief` takes fewer samples, for one turn among many."""
     with _no_garbage_collection():
-        samples = _times(prepare, device, brief)
+        samples, traced = _times(prepare, device, brief)
         gc.collect()  # garbage that died during a call would pass for memory that the call gave back
         samples["peak_bytes"] = [peak_bytes(prepare, device) for _ in range(1 if brief else _MEMORY_SAMPLES)]
     main_time = samples.get("device_us") or samples["wall_us"]
     metrics = {name: Summary.of(values) for name, values in samples.items()}
-    return Measurement(metrics, [round(value, 3) for value in main_time])
+    described = triton_launches(prepare)
+    kernels = [replace(described.pop(it.name, it), launches=it.launches, device_us=it.device_us) for it in traced]
+    return Measurement(metrics, [round(value, 3) for value in main_time], kernels=[*kernels, *described.values()])
 
 
 def control_times(device: torch.device) -> dict[MetricName, float]:
@@ -43,11 +47,13 @@ def control_times(device: torch.device) -> dict[MetricName, float]:
 def _control_times(device: torch.device, _period: int) -> dict[MetricName, float]:
     source = torch.rand(_CONTROL_ELEMENTS[device.type], device=device)
     target = source + 1
-    samples = _times(lambda: lambda: torch.add(source, 1, out=target), device, brief=False)
+    samples, _ = _times(lambda: lambda: torch.add(source, 1, out=target), device, brief=False)
     return {name: Summary.of(values).typical for name, values in samples.items() if name.endswith("_us")}
 
 
-def _times(prepare: Callable[[], Call], device: torch.device, brief: bool) -> dict[MetricName, list[float]]:
+def _times(
+    prepare: Callable[[], Call], device: torch.device, brief: bool
+) -> tuple[dict[MetricName, list[float]], list[GpuKernel]]:
     started = time.perf_counter()
     wall_us(prepare, device)
     seconds = time.perf_counter() - started
@@ -56,7 +62,7 @@ def _times(prepare: Callable[[], Call], device: torch.device, brief: bool) -> di
         return {
             "wall_us": [wall_us(prepare, device) for _ in range(count)],
             "launches": [interpreted_launches(prepare)],
-        }
+        }, []
 
     # Rests follow the time on the GPU. Going by the wall, a slow host would earn a quick kernel those of a heavy one.
     busy = device_time.sample(prepare, 1, 0.0)[0].microseconds / 1e6 if needs_rests(seconds) else seconds
@@ -69,7 +75,7 @@ def _times(prepare: Callable[[], Call], device: torch.device, brief: bool) -> di
         "launches": [each.launches for each in traced if each.launches is not None],
         "syncs": [each.syncs for each in traced if each.syncs is not None],
     }
-    return {name: values for name, values in samples.items() if values}
+    return {name: values for name, values in samples.items() if values}, device_time.by_kernel(traced)
 
 
 @contextmanager

@@ -15,10 +15,10 @@ def output_sample(subject: Subject, inputs: Inputs) -> dict[str, list[float]]:
     subject.reseed()
     tensors = {name: leaf for name, leaf in leaves(call(), "result") if isinstance(leaf, torch.Tensor)}
     tensors |= inputs.tensors_of(subject.operator.mutates)
-    return {name: _spread(tensor.detach()) for name, tensor in tensors.items() if tensor.numel()}
+    return {name: spread(tensor.detach()) for name, tensor in tensors.items() if tensor.numel()}
 
 
-def _spread(tensor: torch.Tensor) -> list[float]:
+def spread(tensor: torch.Tensor) -> list[float]:
     places = torch.randint(tensor.numel(), (_VALUES,), generator=torch.Generator().manual_seed(0))
     places[:2] = torch.tensor([0, tensor.numel() - 1])
     values = (tensor.real if tensor.is_complex() else tensor).reshape(-1)[places.to(tensor.device)]

@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from .measurement import MetricName
+
 Kind = Literal["correctness", "perf"]
 Mode = Literal["forward", "backward", "full"]
 Device = Literal["cuda", "cpu"]
@@ -23,6 +25,13 @@ CheckName = Literal[
     "leaks",
     "sanitizer",
 ]
+Weakness = Literal["cases", "inputs", "checks", "thresholds"]
+# The manifest's names for the metrics whose threshold it can set.
+THRESHOLD_NAMES: dict[str, MetricName] = {
+    "device_time": "device_us",
+    "wall_time": "wall_us",
+    "peak_memory": "peak_bytes",
+}
 
 
 class Callee(Struct, frozen=True):
@@ -44,6 +53,20 @@ class Allowance(Struct, frozen=True):
     check: CheckName | None = None
     factor: float = 1.0
     devices: list[Device] = []
+
+    def is_within(self, other: "Allowance") -> bool:
+        covers_check = other.check in (None, self.check)
+        return covers_check and self.factor <= other.factor and set(self.devices) <= set(other.devices)
+
+
+class Acceptance(Struct, frozen=True):
+    """An `[[accept]]` entry. It counts only in the change that adds it."""
+
+    op: str
+    reason: str
+    where: Params
+    up_to: dict[str, float]
+    weakens: list[Weakness]
 
 
 class Operator(Struct, frozen=True):
@@ -78,6 +101,11 @@ class Case(Struct, frozen=True):
     xfail: list[Allowance] = []
     waive: list[Allowance] = []
     loosen: list[Allowance] = []
+    thresholds: dict[MetricName, float] = {}
+
+
+def matches(rule: Params, params: Params) -> bool:
+    return all(name in params and (params[name] in values or params[name] == values) for name, values in rule.items())
 
 
 def is_dtype_key(key: str) -> bool:

@@ -37,6 +37,31 @@ class Summary(Struct, frozen=True):
             raise ValueError("a measured value must be finite and not negative")
 
 
+class GpuKernel(Struct, frozen=True, omit_defaults=True):
+    """One kernel, copy or memset within a call. Only Triton's have more than a count and a time."""
+
+    name: str
+    launches: int
+    device_us: float | None = None
+    grid: list[int] = []
+    # Its constexpr arguments and launch options.
+    constants: dict[str, str] = {}
+    registers: int | None = None
+    spills: int | None = None
+    shared_bytes: int | None = None
+    code: str = ""
+
+
+class Conditions(Struct, frozen=True):
+    """The GPU just after the process `pid` timed something on it."""
+
+    pid: int
+    clock_mhz: int
+    throttled_by: str
+    pids: list[int]
+    busy_pids: list[int]
+
+
 class Measurement(Struct, frozen=True, omit_defaults=True):
     metrics: dict[MetricName, Summary]
     # The samples behind the main time: device time on a GPU, wall time otherwise.
@@ -45,6 +70,9 @@ class Measurement(Struct, frozen=True, omit_defaults=True):
     control: dict[MetricName, float] = {}
     flops: float | None = None
     bytes_moved: float | None = None
+    kernels: list[GpuKernel] = []
+    # Each autotuner's choice, by its kernel's name and a digest of its code, configs and key.
+    tuned: dict[str, str] = {}
 
     @property
     def main_metric(self) -> MetricName:

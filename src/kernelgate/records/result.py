@@ -74,6 +74,12 @@ class Result(Struct, frozen=True, omit_defaults=True):
     comparisons: list[Comparison] = []
     # In a gate: the same measurement against the stored baseline.
     drift: list[Comparison] = []
+    # What differs from the measurement that it is compared with.
+    causes: list[str] = []
+    # A gate skipped it because the change cannot affect it.
+    not_affected: bool = False
+    # From `calibrate`: the fraction that a gate finds 19 times in 20.
+    smallest_slowdown: float | None = None
 
     @classmethod
     def of(cls, case: Case, hardware: str, verdict: Verdict, message: str = "", **details: Any) -> Self:

@@ -28,6 +28,8 @@ class Run(Struct, frozen=True, kw_only=True):
     verdict: RunVerdict
     reasons: list[str]
     notes: list[str]
+    # In a gate: what the change does to the gate itself.
+    review: list[str] = []
     commit: str | None
     dirty: bool
     base: str | None

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from .case import Case, CheckName, Device
+from .measurement import Conditions, GpuKernel
 from .result import Result
 from .run import Environment
 
@@ -16,6 +17,8 @@ Action = Literal[
     "turn",  # measure briefly; a gate takes many
     "warm",  # only compile
     "sample",  # take a few values of the output
+    "fingerprint",  # only make the inputs
+    "launches",  # describe the Triton kernels of one call
 ]
 
 
@@ -26,6 +29,12 @@ class Tree(Struct, frozen=True):
     pythonpath: tuple[str, ...]
     # For a base revision: the work tree that it is a revision of, from which nothing may be imported.
     stands_in_for: str | None = None
+    # None: the supervisor's own.
+    python: str | None = None
+
+    @property
+    def needs_its_own_process(self) -> bool:
+        return bool(self.stands_in_for or self.python)
 
 
 class Launch(Struct, frozen=True):
@@ -43,6 +52,8 @@ class Task(Struct, frozen=True, tag=True):
     checks: list[CheckName] | None = None
     # A folder for the tensors of a failure.
     dump: str | None = None
+    # Autotune choices to keep, as in `Measurement.tuned`.
+    tuned: dict[str, str] = {}
 
 
 class Ready(Struct, frozen=True, tag=True):
@@ -70,3 +81,7 @@ class Reply(Struct, frozen=True, tag=True):
     # The process cannot be trusted with another case.
     poisoned: bool = False
     output_sample: dict[str, list[float]] = {}
+    fingerprint: dict[str, str] = {}
+    tuned: dict[str, str] = {}
+    kernels: list[GpuKernel] = []
+    conditions: Conditions | None = None

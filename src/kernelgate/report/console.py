@@ -19,8 +19,10 @@ _MOST_QUIET_ROWS = 40
 _WIDTH_FOR_ALL_COLUMNS = 130
 
 
-def print_report(run: Run, report_path: Path) -> None:
+def print_report(run: Run, report_path: Path | None) -> None:
     console = open_console()
+    for line in run.review:
+        console.print(plain(line, "bold yellow"), soft_wrap=True)
     _print_problems(console, overview.problems(run))
     _print_times(console, overview.timed(run))
     console.print()
@@ -34,7 +36,8 @@ def print_report(run: Run, report_path: Path) -> None:
     console.print(
         Text.assemble(f"kernelgate {run.command}: ", badge(run.verdict), plain(f" ({summary})")), soft_wrap=True
     )
-    console.print(plain(f"Report: {report_path}"), soft_wrap=True)
+    if report_path:
+        console.print(plain(f"Report: {report_path}"), soft_wrap=True)
 
 
 def _print_problems(console: Console, problems: list[Result]) -> None:
@@ -52,7 +55,8 @@ def _print_times(console: Console, results: list[Result]) -> None:
     if not results:
         return
     noteworthy = sum(result.verdict not in ("unchanged", "new") for result in results)
-    shown = results if len(results) - noteworthy <= _MOST_QUIET_ROWS else results[:noteworthy]
+    is_short = len(results) - noteworthy <= _MOST_QUIET_ROWS
+    shown = results if is_short or any(result.smallest_slowdown for result in results) else results[:noteworthy]
     rows = [_row(result) for result in shown]
     if rows:
         roomy = console.width >= _WIDTH_FOR_ALL_COLUMNS
@@ -82,5 +86,6 @@ def _row(result: Result) -> dict[str, Text]:
             for name in ("device_us", "wall_us", "peak_bytes")
         },
         "change": plain(change(headline.ratio) if headline else ""),
+        "finds": plain(change(1 + result.smallest_slowdown) if result.smallest_slowdown else ""),
         "peers": plain(describe_peers(result)),
     }

@@ -12,6 +12,12 @@ _LONGEST_TEXT = 1200
 
 def render(run: Run) -> str:
     lines = [f"## kernelgate {run.command}: {run.verdict}", ""]
+    if run.review:
+        lines += [
+            "**This change alters the gate**",
+            _block("\n".join(it[:_LONGEST_TEXT] for it in run.review[:_MOST_LISTED])),
+            "",
+        ]
     lines += [f"- {_code(reason)}" for reason in run.reasons[:_MOST_LISTED]]
     problems = overview.problems(run)
     for result in problems[:_MOST_LISTED]:

@@ -55,7 +55,9 @@ def remarks(run: Run) -> list[str]:
     counted: Counter[str] = Counter()
     accepted = []
     for result in run.results:
-        if result.verdict == "skipped":
+        if result.not_affected:
+            counted[f"{result.op} is {result.message}"] += 1
+        elif result.verdict == "skipped":
             counted[f"Skipped: {result.message}"] += 1
         elif result.verdict == "passed":
             counted.update(f"{result.op}: {line}" for line in result.message.splitlines())

@@ -23,10 +23,10 @@ class InProcessSeat:
         self._bases = Supervisor({})
 
     def start(self, slot: int, launch: Launch) -> Environment:
-        return self._bases.start(slot, launch) if launch.tree.stands_in_for else self._own(launch).environment
+        return self._bases.start(slot, launch) if launch.tree.needs_its_own_process else self._own(launch).environment
 
     def run(self, slot: int, launch: Launch, task: Task, timeout: float) -> Reply:
-        if launch.tree.stands_in_for:
+        if launch.tree.needs_its_own_process:
             return self._bases.run(slot, launch, task, timeout)
         bench = self._own(launch)
         with _time_limit(0 if self._session.config.getoption("usepdb") else timeout):

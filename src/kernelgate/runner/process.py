@@ -45,7 +45,15 @@ class WorkerProcess:
             self._whereabouts = Whereabouts(page.fileno())
             descriptors = [theirs.fileno(), page.fileno()]
             self._process = subprocess.Popen(
-                [*wrapper, sys.executable, "-P", "-u", "-m", "kernelgate.worker", *map(str, descriptors)],
+                [
+                    *wrapper,
+                    launch.tree.python or sys.executable,
+                    "-P",
+                    "-u",
+                    "-m",
+                    "kernelgate.worker",
+                    *map(str, descriptors),
+                ],
                 env=_environment(launch, variables),
                 pass_fds=descriptors,
                 stdin=subprocess.DEVNULL,

@@ -8,7 +8,7 @@ import msgspec
 
 from ..errors import UsageError
 from ..records.baseline import Baseline, Entry, Source
-from ..records.measurement import Measurement, MetricName, Summary
+from ..records.measurement import GpuKernel, Measurement, MetricName, Summary
 from ..records.run import Environment
 from . import files
 
@@ -16,12 +16,14 @@ FOLDER = Path("ci/baselines")
 _FORMAT = 1
 
 
-class _Line(msgspec.Struct):
+class _Line(msgspec.Struct, omit_defaults=True):
     op: str
     source: str
     # A plain number where every sample was the same.
     metrics: dict[MetricName, Summary | float]
     control: dict[MetricName, float] = {}
+    kernels: list[GpuKernel] = []
+    tuned: dict[str, str] = {}
 
 
 class _File(msgspec.Struct):
@@ -76,7 +78,11 @@ def _entry(line: _Line, sources: dict[str, Source]) -> Entry:
     metrics = {
         name: each if isinstance(each, Summary) else Summary.exactly(each) for name, each in line.metrics.items()
     }
-    return Entry(line.op, sources[line.source], Measurement(metrics, control=line.control))
+    return Entry(
+        line.op,
+        sources[line.source],
+        Measurement(metrics, control=line.control, kernels=line.kernels, tuned=line.tuned),
+    )
 
 
 def _line(entry: Entry) -> _Line:
@@ -84,7 +90,14 @@ def _line(entry: Entry) -> _Line:
         name: each.typical if each == Summary.exactly(each.typical) else each
         for name, each in entry.measurement.metrics.items()
     }
-    return _Line(entry.op, _key(entry.source), metrics, entry.measurement.control)
+    return _Line(
+        entry.op,
+        _key(entry.source),
+        metrics,
+        entry.measurement.control,
+        entry.measurement.kernels,
+        entry.measurement.tuned,
+    )
 
 
 def _key(source: Source) -> str:

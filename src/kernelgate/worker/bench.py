@@ -17,7 +17,9 @@ from ..harness import importing
 from ..harness.blame import BadManifest, Raised, Skip, context_works
 from ..harness.interpreter import fidelity
 from ..harness.subject import Subject
+from ..measure.conditions import conditions
 from ..measure.environment import describe
+from ..measure.fingerprint import fingerprint
 from ..measure.workload import NoGradients
 from ..records.case import Device
 from ..records.result import Result, Verdict
@@ -97,13 +99,18 @@ class Bench:
             result, trial = checking.check(subject, self.environment.hardware, task, guarded=not self._sanitized)
             return Outcome(Reply(result, self.environment), trial)
         if task.action == "sample":
-            return self._outcome(task, "passed", output_sample=timing.sample_output(subject))
+            sample, tuned = timing.sample_output(subject)
+            return self._outcome(task, "passed", output_sample=sample, tuned=tuned)
+        if task.action == "fingerprint":
+            return self._outcome(task, "passed", fingerprint=fingerprint(subject.make_inputs()))
+        if task.action == "launches":
+            return self._outcome(task, "passed", kernels=timing.launches(subject))
         if task.action == "warm":
             timing.warm(subject)
             return self._outcome(task, "passed")
-        measurement = timing.time_case(subject, brief=task.action == "turn" or task.peer is not None)
+        measurement = timing.time_case(subject, brief=task.action == "turn" or task.peer is not None, pins=task.tuned)
         result = Result.of(task.case, self.environment.hardware, "new", measurement=measurement)
-        return Outcome(Reply(result, self.environment))
+        return Outcome(Reply(result, self.environment, conditions=conditions(self._device)))
 
     def _explain(self, task: Task, error: Exception) -> Outcome:
         match error:

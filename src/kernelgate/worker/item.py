@@ -13,7 +13,7 @@ def run_as_item(session: pytest.Session, bench: Bench, task: Task) -> Reply:
     def test_case() -> None:
         outcome = bench.carry_out(task)
         replies.append(outcome.reply)
-        if task.peer is None and outcome.reply.trouble != "no gradients":
+        if task.peer is None and task.action != "launches" and outcome.reply.trouble != "no gradients":
             raise_for(outcome)
 
     item = pytest.Function.from_parent(session, name=task.case.id, callobj=test_case)

@@ -5,24 +5,29 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from ..harness.autotuning import forcing_config, pinning
 from ..harness.blame import acting
 from ..harness.inputs import Inputs
 from ..harness.subject import Subject
+from ..measure.launches import triton_launches
 from ..measure.measurement import control_times, measure
 from ..measure.output_sample import output_sample
 from ..measure.workload import Workload
-from ..records.measurement import Measurement
+from ..records.measurement import GpuKernel, Measurement
 
 
-def time_case(subject: Subject, brief: bool) -> Measurement:
+def time_case(subject: Subject, brief: bool, pins: dict[str, str]) -> Measurement:
     inputs = subject.make_inputs()
     flops, bytes_moved = _work(subject, inputs)
     with acting("kernel"):
-        workload = Workload(subject, inputs)
-        workload.warm_up()
+        with pinning(pins) as tuned:
+            workload = Workload(subject, inputs)
+            workload.warm_up()
+        if pins:
+            workload.warm_up()  # a pinned config may not have run yet
         measurement = measure(workload.prepare, subject.device, brief)
     control = {} if brief else control_times(subject.device)
-    return replace(measurement, control=control, flops=flops, bytes_moved=bytes_moved)
+    return replace(measurement, control=control, flops=flops, bytes_moved=bytes_moved, tuned=tuned)
 
 
 def warm(subject: Subject) -> None:
@@ -31,10 +36,17 @@ def warm(subject: Subject) -> None:
         Workload(subject, inputs, most_copies=1).warm_up()
 
 
-def sample_output(subject: Subject) -> dict[str, list[float]]:
+def sample_output(subject: Subject) -> tuple[dict[str, list[float]], dict[str, str]]:
+    """Some values of the output, and the autotuners' choices."""
     inputs = subject.make_inputs()
-    with acting("kernel"):
-        return output_sample(subject, inputs)
+    with acting("kernel"), pinning({}) as tuned:
+        return output_sample(subject, inputs), tuned
+
+
+def launches(subject: Subject) -> list[GpuKernel]:
+    inputs = subject.make_inputs()
+    with acting("kernel"), forcing_config(0):  # tuning for a size that is never timed would be wasted
+        return list(triton_launches(Workload(subject, inputs, most_copies=1).prepare).values())
 
 
 def _work(subject: Subject, inputs: Inputs) -> tuple[float | None, float | None]:

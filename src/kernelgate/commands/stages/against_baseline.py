@@ -2,13 +2,18 @@
 
 from msgspec.structs import replace
 
+from ...compare.disturbance import discounted, disturbance
 from ...compare.stored import against_baseline
 from ...records.baseline import Baseline, Entry, Source
 from ...records.case import Case
-from ...records.result import Result
+from ...records.measurement import Measurement
+from ...records.result import Comparison, Result
+from ...records.task import Reply
+from ...report.causes import causes
 from ...runner.pool import Lane
 from ...store import baselines
 from .job import Job
+from .recompiling import note_recompiling
 from .timing import Timed, compile_ahead, confirmed, judged, verify, with_peers
 
 
@@ -21,12 +26,15 @@ def compare_with_baseline(job: Job) -> None:
         )
 
     def time_once(lane: Lane, case: Case, is_first: bool) -> Timed:
-        reply = broken.get(case.id) or lane.run(job.task(case, "measure"))
+        entry = baseline.get(case.id)
+        task = replace(job.task(case, "measure"), tuned=entry.measurement.tuned if entry else {})
+        reply = broken.get(case.id) or lane.run(task)
         reply = with_peers(job, lane, case, reply) if is_first else reply
         measured = reply.result.measurement
-        if measured is None or case.id not in baseline:
+        if measured is None or entry is None:
             return Timed(reply)
-        return Timed(reply, against_baseline(baseline[case.id], measured, reply.environment))
+        comparisons, why = _against(entry, measured, reply, case)
+        return Timed(reply, discounted(comparisons, disturbance([reply.conditions])), why)
 
     faster = []
     for case, result in confirmed(job, job.cases, time_once):
@@ -36,6 +44,7 @@ def compare_with_baseline(job: Job) -> None:
             job.record(result)
     for result in job.pool.alone(lambda lane, each: verify(job, lane, each[0], each[1], "it improved"), faster):
         job.record(result)
+    note_recompiling(job, job.cases)
     for case_id in _left_the_manifest(job, baseline):
         message = "in the baseline, but no longer in the manifest; --accept drops it"
         job.record(Result(case_id, "perf", baseline[case_id].op, {}, job.environment.hardware, "missing", message))
@@ -55,7 +64,7 @@ def accept(job: Job) -> None:
         entries[case.id] = Entry(case.operator.name, source, measured)
         if case.id not in baseline:
             return Timed(reply)
-        result = judged(reply.result, against_baseline(baseline[case.id], measured, environment))
+        result = judged(reply.result, *_against(baseline[case.id], measured, reply, case))
         if result.verdict in ("regressed", "undecided"):
             result = replace(result, verdict="new", message=f"accepted: {result.message}")
         return Timed(replace(reply, result=result))
@@ -73,6 +82,11 @@ def accept(job: Job) -> None:
             f"{added} added, {len(entries) - added} replaced, {len(dropped)} dropped."
         )
         job.notes += [f"Dropped {case_id}" for case_id in dropped]
+
+
+def _against(entry: Entry, measured: Measurement, reply: Reply, case: Case) -> tuple[list[Comparison], list[str]]:
+    why = causes(entry.measurement, measured, (entry.source.versions, reply.environment.versions))
+    return against_baseline(entry, measured, reply.environment, case.thresholds), why
 
 
 def _left_the_manifest(job: Job, baseline: Baseline) -> list[str]:

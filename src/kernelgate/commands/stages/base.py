@@ -1,15 +1,19 @@
 """The project as it was at the merge base, written out beside the work tree for the length of a gate."""
 
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...change.files import sort_files
+from ...change.revisions import Revisions
 from ...errors import UsageError
 from ...manifest import project as projects
-from ...records.case import Case
+from ...records.case import Acceptance
 from ...records.task import Tree
+from ...store import baselines
 from .. import git
 from .job import Job
 
@@ -18,11 +22,21 @@ from .job import Job
 class Base:
     commit: str
     tree: Tree
-    cases: list[Case]
+    revisions: Revisions
+    is_identical: bool
+
+    @property
+    def new_acceptances(self) -> list[Acceptance]:
+        spent = self.revisions.base.acceptances if self.revisions.base else []
+        return [entry for entry in self.revisions.head.acceptances if entry not in spent]
 
 
 @contextmanager
-def checked_out(job: Job, ref: str) -> Iterator[Base]:
+def checked_out(job: Job, ref: str, python: str | None) -> Iterator[Base]:
+    if python and not shutil.which(python):
+        raise UsageError(f"--base-python: {python} is not an executable file")
+    # Not resolved: a virtual environment's Python is a link out of it.
+    python = python and str(Path(shutil.which(python) or python).absolute())
     work_tree = job.project.root
     repository = git.top_level(work_tree)
     commit = git.merge_base(work_tree, ref)
@@ -34,7 +48,10 @@ def checked_out(job: Job, ref: str) -> Iterator[Base]:
         root = Path(folder).resolve() / work_tree.relative_to(repository)
         project = _project_at(job, root)
         pythonpath = project.pythonpath if project else ()
-        yield Base(commit, Tree(str(root), pythonpath, str(work_tree)), project.cases if project else [])
+        changed = git.changed_files(repository, commit)
+        files = sort_files(changed, repository, Path(folder), job.project.manifest, work_tree / baselines.FOLDER)
+        tree = Tree(str(root), pythonpath, str(work_tree), python)
+        yield Base(commit, tree, Revisions(project, job.project, files), is_identical=not changed)
 
 
 def _project_at(job: Job, root: Path) -> projects.Project | None:

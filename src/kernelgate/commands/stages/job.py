@@ -53,6 +53,7 @@ class Job:
         self.started = datetime.datetime.now(datetime.UTC)
         self.results: list[Result] = []
         self.notes: list[str] = []
+        self.review: list[str] = []
         self._environment: Environment | None = None
 
     @property
@@ -98,6 +99,7 @@ class Job:
             verdict=verdict,
             reasons=reasons,
             notes=self.notes,
+            review=self.review,
             commit=self.commit,
             dirty=self._dirty,
             base=base,
@@ -154,6 +156,9 @@ class Job:
         words = ["kernelgate", result.kind]
         if result.kind == "perf" and arguments.command == "gate":
             words = ["kernelgate", "gate", "--base", arguments.base]
+            words += ["--base-python", arguments.base_python] if arguments.base_python else []
+        elif arguments.command == "calibrate":
+            words = ["kernelgate", "calibrate"]
         words += ["--case", result.id, "--seed", str(arguments.seed), "--device", self.pool.device]
         settings = [*arguments.set, *(f"{name}={size}" for name, size in sizes.items())]
         words += [word for setting in settings for word in ("--set", setting)]

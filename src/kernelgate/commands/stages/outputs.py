@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ...errors import UsageError
 from ...records.run import Run
-from ...report import console, html, markdown
+from ...report import console, github, html, markdown
 from ...store import files, runs
 
 _REPORTS = ("run.json", "report.html", "summary.md", "junit.xml", "benchmark.json")
@@ -26,12 +26,22 @@ class Outputs:
         """A run that breaks off must not leave an earlier one's verdict standing. That one is still in the history."""
         for name in _REPORTS:
             (self.folder / name).unlink(missing_ok=True)
+        if github.is_listening():
+            print(github.pause_commands(), flush=True)
 
     def publish(self, run: Run) -> None:
-        runs.write_run(self.folder / "run.json", run)
         runs.add_to_history(self.state / "history", run)
-        files.write(self.folder / "summary.md", markdown.render(run).encode())
-        files.write(self.folder / "report.html", html.render(run).encode())
+        report = write_reports(self.folder, run)
         if not any(result.measurement for result in run.results):
             (self.folder / "benchmark.json").unlink(missing_ok=True)  # some pytest-benchmark versions leave it empty
-        console.print_report(run, self.folder / "report.html")
+        console.print_report(run, report)
+        if github.is_listening():
+            print(github.annotations(run), flush=True)
+
+
+def write_reports(folder: Path, run: Run) -> Path:
+    """Returns the page's path."""
+    runs.write_run(folder / "run.json", run)
+    files.write(folder / "summary.md", markdown.render(run).encode())
+    files.write(folder / "report.html", html.render(run).encode())
+    return folder / "report.html"

@@ -23,6 +23,7 @@ class Timed:
 
     reply: Reply
     comparisons: Round = field(default_factory=list)
+    causes: list[str] = field(default_factory=list)
 
 
 def compile_ahead(job: Job, cases: Sequence[Case], tree: Tree | None = None) -> dict[str, Reply]:
@@ -91,12 +92,15 @@ def confirmed(
             if needs_another_round(seen, job.environment):
                 suspects.append(case)
             else:
-                yield case, judged(first[case.id], agreed(seen))
+                yield case, judged(first[case.id], agreed(seen), timed.causes)
         cases = suspects
 
 
-def judged(result: Result, comparisons: Round) -> Result:
-    return replace(result, verdict=overall(comparisons), message=describe_shifts(comparisons), comparisons=comparisons)
+def judged(result: Result, comparisons: Round, causes: list[str]) -> Result:
+    verdict = overall(comparisons)
+    causes = causes if verdict in ("regressed", "improved") else []
+    message = "\n".join([describe_shifts(comparisons), *(f"what changed: {cause}" for cause in causes)])
+    return replace(result, verdict=verdict, message=message, comparisons=comparisons, causes=causes)
 
 
 def verify(job: Job, lane: Lane, case: Case, result: Result, why: str) -> Result:
@@ -108,4 +112,4 @@ def verify(job: Job, lane: Lane, case: Case, result: Result, why: str) -> Result
     if answer.verdict == "failed":
         message = f"{why}, and it is wrong at this size: {answer.message}"
         return replace(result, verdict="failed", message=message, comparisons=[], measurement=None, peers={})
-    return replace(result, findings=answer.findings)
+    return replace(result, findings=answer.findings if answer.verdict == "passed" else [])

@@ -1,0 +1,36 @@
+# The pull request's code runs here, with a read-only token and no secrets. kernelgate-comment.yml posts the result.
+name: kernelgate gate
+
+on: pull_request
+
+permissions:
+  contents: read
+
+concurrency:
+  group: kernelgate-gate-${{ github.event.pull_request.number }}
+  cancel-in-progress: true
+
+jobs:
+  gate:
+    # A fork's code reaches the GPU runner only once a maintainer approves the environment "untrusted-gpu".
+    environment: ${{ github.event.pull_request.head.repo.full_name != github.repository && 'untrusted-gpu' || 'gpu' }}
+    runs-on: [self-hosted, linux, gpu]
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0 # for the merge base
+          persist-credentials: false
+      - name: Gate
+        env:
+          BASE: origin/${{ github.base_ref }}
+        run: python3 ci/bootstrap.py -s gate -- --base "$BASE"
+      - name: Summarise
+        if: ${{ !cancelled() && hashFiles('.kernelgate/gate/summary.md') != '' }}
+        run: cat .kernelgate/gate/summary.md >> "$GITHUB_STEP_SUMMARY"
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: kernelgate-gate
+          path: .kernelgate/gate
+          include-hidden-files: true

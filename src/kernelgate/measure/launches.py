@@ -1,0 +1,77 @@
+"""What Triton knows of each kernel that one call launches."""
+
+import hashlib
+import inspect
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+from unittest.mock import patch
+
+from msgspec.structs import replace
+
+from ..harness.interpreter import fidelity
+from ..records.measurement import GpuKernel
+from .workload import Call
+
+# Paths and line numbers, which differ between two copies of the same code.
+_DEBUG_INFORMATION = re.compile(r"^\s*\.section\s+\.debug.*|^\s*(\.loc|\.file|//|\$L__tmp)[^\n]*\n", re.M | re.S)
+_code_hashes: dict[str, str] = {}
+
+
+def triton_launches(prepare: Callable[[], Call]) -> dict[str, GpuKernel]:
+    """By name. Of several launches, the first gives the details."""
+    if "triton" not in sys.modules:
+        return {}
+    from triton.runtime import interpreter, jit
+
+    launcher = interpreter.InterpretedFunction if fidelity.is_installed() else jit.JITFunction
+    run, kernels = launcher.run, dict[str, GpuKernel]()
+
+    def noting(function: Any, *args: Any, **kwargs: Any) -> Any:
+        compiled = run(function, *args, **kwargs)
+        name = getattr(compiled, "name", function.fn.__name__)
+        if not kwargs.get("warmup"):
+            try:
+                first = kernels.get(name) or _describe(name, function.fn, compiled, args, kwargs)
+            except Exception:  # details that cannot be had must not fail the kernel
+                first = GpuKernel(name, launches=0)
+            kernels[name] = replace(first, launches=first.launches + 1)
+        return compiled
+
+    call = prepare()
+    with patch.object(launcher, "run", noting):
+        call()
+    return kernels
+
+
+def _describe(name: str, source: Any, compiled: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> GpuKernel:
+    parameters = inspect.signature(source).parameters
+    values = (
+        {key: each.default for key, each in parameters.items()} | dict(zip(parameters, args, strict=False)) | kwargs
+    )
+    values = {key: getattr(value, "value", value) for key, value in values.items()}
+    grid = values["grid"](values) if callable(values["grid"]) else values["grid"]
+    constants = [key for key, each in parameters.items() if "constexpr" in str(each.annotation)]
+    constants += [key for key in ("num_warps", "num_stages") if key in kwargs]
+    kernel = GpuKernel(
+        name,
+        launches=0,
+        grid=[int(size) for size in grid],
+        constants={key: re.sub(r" at 0x\w+", "", str(values[key]))[:60] for key in constants},
+    )
+    if not hasattr(compiled, "asm"):  # interpreted
+        return replace(kernel, code=_digest(inspect.getsource(source)))
+    if compiled.hash not in _code_hashes:
+        _code_hashes[compiled.hash] = _digest(_DEBUG_INFORMATION.sub("", compiled.asm.get("ptx", compiled.hash)))
+    return replace(
+        kernel,
+        code=_code_hashes[compiled.hash],
+        registers=getattr(compiled, "n_regs", None),
+        spills=getattr(compiled, "n_spills", None),
+        shared_bytes=compiled.metadata.shared,
+    )
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:8]

@@ -1,0 +1,65 @@
+"""What differs between two measurements of a case, in words."""
+
+from collections.abc import Iterator, Mapping
+
+from ..records.measurement import GpuKernel, Measurement
+from .wording import amount
+
+_MOST_KERNELS = 4
+# A kernel that only took another time is named if that is this share of the whole call.
+_NOTICEABLE = 0.01
+_FIELDS = {
+    "launches": "launches",
+    "grid": "grid",
+    "registers": "registers",
+    "spills": "spills",
+    "shared_bytes": "shared memory",
+    "code": "code",
+}
+
+
+def causes(before: Measurement, after: Measurement, versions: tuple[Mapping[str, str], Mapping[str, str]]) -> list[str]:
+    """The kernel whose time moved most comes first."""
+    # A baseline may be from before kernels were recorded.
+    lines = _kernels(before, after) if before.kernels or not before.metrics.get("launches", before.time).typical else []
+    old, new = ({name.partition(":")[0]: config for name, config in each.tuned.items()} for each in (before, after))
+    lines += [
+        f"{name}: autotuning chose {old[name]} → {new[name]}" for name in old if new.get(name, old[name]) != old[name]
+    ]
+    if "syncs" in before.metrics and "syncs" in after.metrics and before.metrics["syncs"] != after.metrics["syncs"]:
+        lines.append(f"host syncs {before.metrics['syncs'].typical:g} → {after.metrics['syncs'].typical:g}")
+    was, now = versions
+    lines += [f"{name} {was[name]} → {now[name]}" for name in was if now.get(name, was[name]) != was[name]]
+    if not lines and before.kernels:
+        return ["it launches the same kernels in the same way, so look at the code around them"]
+    return lines
+
+
+def _kernels(before: Measurement, after: Measurement) -> list[str]:
+    old, new = ({kernel.name: kernel for kernel in each.kernels} for each in (before, after))
+
+    def moved(name: str) -> float:
+        times = [side[name].device_us or 0 if name in side else 0 for side in (old, new)]
+        return abs(times[1] - times[0])
+
+    lines = []
+    for name in sorted(new | old, key=moved, reverse=True):
+        if name not in old or name not in new:
+            kernel = new.get(name) or old[name]
+            took = f", {amount('device_us', kernel.device_us)}" if kernel.device_us else ""
+            lines.append(f"{name}: {'new' if name in new else 'gone'} (launched {kernel.launches}×{took})")
+            continue
+        differences = list(_differences(old[name], new[name]))
+        if moved(name) > _NOTICEABLE * before.time.typical:
+            differences.insert(0, " → ".join(amount("device_us", side[name].device_us or 0) for side in (old, new)))
+        lines += [f"{name}: {', '.join(differences)}"] if differences else []
+    return lines[:_MOST_KERNELS] + [f"and {len(lines) - _MOST_KERNELS} more kernels"] * (len(lines) > _MOST_KERNELS)
+
+
+def _differences(old: GpuKernel, new: GpuKernel) -> Iterator[str]:
+    for key in old.constants | new.constants:
+        if old.constants.get(key) != new.constants.get(key):
+            yield f"{key} {old.constants.get(key, 'unset')} → {new.constants.get(key, 'unset')}"
+    for field, label in _FIELDS.items():
+        if getattr(old, field) != getattr(new, field):
+            yield f"{label} {getattr(old, field)} → {getattr(new, field)}"

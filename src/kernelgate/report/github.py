@@ -1,0 +1,34 @@
+"""Annotations for GitHub Actions, which reads commands from what a step prints."""
+
+import os
+import secrets
+
+from ..records.result import BLOCKING
+from ..records.run import Run
+from . import overview
+from .wording import printable
+
+_MOST_SHOWN = 10  # GitHub shows no more of one kind for a step
+_RESUME = secrets.token_hex(16)
+
+
+def is_listening() -> bool:
+    return os.environ.get("GITHUB_ACTIONS") == "true"
+
+
+def pause_commands() -> str:
+    """So that no operator's name or message is taken for one."""
+    return f"::stop-commands::{_RESUME}"
+
+
+def annotations(run: Run) -> str:
+    lines = [f"::{_RESUME}::"]
+    for result in overview.problems(run)[:_MOST_SHOWN]:
+        title = _escaped(f"{result.verdict} {result.id}").replace(":", "%3A").replace(",", "%2C")
+        body = _escaped("\n".join(filter(None, [result.message[:2000], result.repeat])))
+        lines.append(f"::{'error' if result.verdict in BLOCKING else 'warning'} title={title}::{body}")
+    return "\n".join([*lines, pause_commands()])
+
+
+def _escaped(text: str) -> str:
+    return printable(text).replace("%", "%25").replace("\n", "%0A")

@@ -1,0 +1,138 @@
+"""The gate's statistics on recorded samples, and its handling of a disturbed GPU."""
+
+import json
+import os
+import random
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from kernelgate.commands.stages.turns import take_turns
+from kernelgate.compare.disturbance import disturbance
+from kernelgate.compare.metrics import Threshold
+from kernelgate.compare.power import smallest_found
+from kernelgate.measure import conditions, device_time
+from kernelgate.records.case import Callee, Case, Operator
+from kernelgate.records.measurement import Conditions, GpuKernel, Measurement, Summary
+from kernelgate.records.result import Result
+from kernelgate.records.run import Environment
+from kernelgate.records.task import Reply, Task, Tree
+from kernelgate.report.causes import causes
+
+# For each case, 32 device times from each of two runs of the same code on one H100, minutes apart.
+RECORDED = json.loads((Path(__file__).parent / "recorded/h100_device_us.json").read_text())
+GPU = Environment("cuda", "H100", "cupti")
+CASE = Case("a/forward", "perf", Operator("a", Callee("k:f"), "r:f", "i:f"), {})
+BASE = Tree("base", ())
+
+
+def quiet(pid):
+    return Conditions(pid, 1980, "", [1, 2], [1, 2])
+
+
+def gate(draw, conditions_of=quiet):
+    """`draw(is_base)` gives the samples of one turn."""
+
+    def run(task, tree):
+        measurement = Measurement({"device_us": Summary.of(draw(tree is BASE))})
+        result = Result.of(CASE, "H100", "new", measurement=measurement)
+        return Reply(result, GPU, conditions=conditions_of(1 if tree is BASE else 2))
+
+    return take_turns(SimpleNamespace(run=run), Task(CASE, "turn", 0), CASE, BASE, len(RECORDED))
+
+
+def replay(samples, slower, rng):
+    [comparison] = gate(
+        lambda is_base: [it * (1 if is_base else slower) for it in rng.choices(samples[not is_base], k=16)]
+    ).comparisons
+    return comparison.verdict
+
+
+def test_recorded_identical_code_is_never_red():
+    rng = random.Random(0)
+    assert "regressed" not in {replay(samples, 1, rng) for samples in RECORDED.values() for _ in range(10)}
+
+
+def test_recorded_code_made_ten_percent_slower_is_red():
+    rng = random.Random(0)
+    assert {replay(samples, 1.1, rng) for samples in RECORDED.values() if min(samples[0]) > 10} == {"regressed"}
+
+
+def test_a_throttled_turn_is_discarded_and_repeated():
+    calls = []
+
+    def draw(is_base):
+        calls.append(is_base)
+        return [150 if len(calls) <= 2 and not is_base else 100]
+
+    turns = gate(draw, lambda pid: Conditions(pid, 1980, "heat" if len(calls) <= 2 else "", [1, 2], []))
+    assert (turns.discarded, turns.comparisons[0].verdict) == (["the GPU was throttled by heat"], "unchanged")
+
+
+@pytest.mark.parametrize(("time", "verdict"), [(150, "undecided"), (100, "unchanged")])
+def test_with_another_process_on_the_gpu_it_is_never_red(time, verdict):
+    turns = gate(lambda is_base: [100 if is_base else time], lambda pid: Conditions(pid, 1980, "", [1, 2, 9], [9]))
+    assert turns.comparisons[0].verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("reading", "words"),
+    [
+        (Conditions(2, 1980, "", [1, 2, 9], [1]), ""),
+        (Conditions(2, 1980, "", [71, 72], [71, 72]), ""),
+        (Conditions(2, 1980, "", [71, 72, 73], []), "another process was using the GPU"),
+        (Conditions(2, 1755, "", [1, 2], []), "the GPU's clock changed"),
+    ],
+    ids=["an idle neighbour", "a container", "a neighbour of a container", "a clock step"],
+)
+def test_what_counts_as_a_disturbance(reading, words):
+    assert disturbance([quiet(1), reading]) == words
+
+
+def test_conditions_are_read_through_nvmls_own_names(monkeypatch):
+    import pynvml
+
+    answers = {
+        "nvmlInit": None,
+        "nvmlDeviceGetHandleByUUID": "card",
+        "nvmlDeviceGetCurrentClocksThrottleReasons": pynvml.nvmlClocksThrottleReasonSwPowerCap | 1,
+        "nvmlDeviceGetClockInfo": 1755,
+        "nvmlDeviceGetComputeRunningProcesses": [SimpleNamespace(pid=pid) for pid in (7, 8)],
+        "nvmlDeviceGetProcessUtilization": [SimpleNamespace(pid=pid, smUtil=40) for pid in (8, 99)],
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(pynvml, name, lambda *_, answer=answer: answer)
+    assert conditions.read_conditions("GPU-a") == Conditions(os.getpid(), 1755, "its power cap", [7, 8], [8])
+    monkeypatch.setitem(sys.modules, "pynvml", None)
+    assert conditions.read_conditions("GPU-b") is None
+
+
+def test_a_noisier_case_needs_a_larger_slowdown_to_be_found():
+    rng = random.Random(0)
+    found = [
+        smallest_found([rng.gauss(1, noise) for _ in range(40)], Threshold(0.03), 100) for noise in (0.002, 0.02, 0.1)
+    ]
+    assert 0.03 < found[0] <= 0.04 < found[1] < found[2]
+
+
+def test_the_cause_names_the_kernel_that_moved_most_and_what_differs_in_it():
+    def measured(time, spills, syncs, *others):
+        main = GpuKernel("attend", 1, time, [8], {"BLOCK": "64"}, 255, spills, 1024, f"code{spills}")
+        metrics = {"device_us": Summary.exactly(time), "syncs": Summary.exactly(syncs)}
+        return Measurement(metrics, kernels=[*others, GpuKernel("plan", 1, 2.0), main])
+
+    copy = GpuKernel("Memcpy DtoH", 1, 1.5)
+    assert causes(measured(100, 0, 0), measured(120, 6, 1, copy), ({"triton": "3.6"}, {"triton": "3.7"})) == [
+        "attend: 100 µs → 120 µs, spills 0 → 6, code code0 → code6",
+        "Memcpy DtoH: new (launched 1×, 1.5 µs)",
+        "host syncs 0 → 1",
+        "triton 3.6 → 3.7",
+    ]
+
+
+def test_a_trace_is_summed_by_kernel():
+    fill = "void at::native::(anonymous namespace)::kernel<4, at::native::Fill<float> >(int, float)"
+    samples = [device_time.DeviceSample(0, parts=(("_mine", 5.0), (fill, time), (fill, time))) for time in (1, 9, 2)]
+    assert device_time.by_kernel(samples) == [GpuKernel("_mine", 1, 5), GpuKernel("kernel<4, Fill<float> >", 2, 4)]
