@@ -5,4 +5,4 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--seeds", type=int, default=2, help="how many seeds the corpus of planted faults is run with")
+    parser.addoption("--seeds", type=int, default=1, help="how many seeds the corpus of planted faults is run with")

@@ -157,3 +157,18 @@ def in_place_by_design(x):
 @entry(lambda x: x * (torch.rand(x.shape, device=x.device, dtype=torch.float32) > 0.5), normal(grad=True, x=(8, 64)))
 def dropout_with_torchs_generator(x):
     return torch.where(torch.rand(x.shape, device=x.device) > 0.5, x, 0)
+
+
+@entry(softmax, normal(grad=True, x=(40, 100)))
+def softmax_by_logsumexp(x):
+    return (x - x.logsumexp(-1, keepdim=True)).exp()
+
+
+@entry(lambda x: F.softplus(x), normal(x=(9, 100)))
+def softplus_without_log1p(x):
+    return torch.where(x > 20, x, (1 + x.exp()).log())
+
+
+@entry(attention, normal(grad=True, scale=2, **dict.fromkeys("qkv", (2, 2, 48, 32))), grid=EVERY_DTYPE)
+def peaked_torch_attention(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True)

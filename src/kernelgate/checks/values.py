@@ -15,6 +15,7 @@ from .rig.trial import Fault, NotApplicable, Trial
 
 Change = Callable[[torch.Tensor], torch.Tensor]
 
+_LARGEST_FACTOR = 128
 _SHIFT_IN_DEVIATIONS = 8
 # Room for a sound kernel's intermediate values, at both ends of the dtype's range.
 _HEADROOM, _FOOTROOM = 4, 16
@@ -39,7 +40,7 @@ def check(trial: Trial) -> Iterator[Fault]:
 
     # Of each list, the first that the reference copes with is used.
     ladders: dict[str, list[tuple[str, Collection[str], Change]]] = {
-        "large": scalings(128, 16),
+        "large": scalings(_LARGEST_FACTOR, 16),
         "small": scalings(2**-10, 2**-4),
         "negative": [("shifted below zero", signed, _below_zero)] if signed else [],
     }
@@ -49,6 +50,7 @@ def check(trial: Trial) -> Iterator[Fault]:
             inputs = trial.inputs.with_data(lambda name, x: change(x) if name in names else x)  # noqa: B023
             if not (answer := _answer_if_it_copes(trial, inputs)):
                 continue
+            _make_room(answer, trial.answer, size)
             tried, how = True, f"with {', '.join(names)} {words}"
             with during(circumstance=how):
                 try:
@@ -62,6 +64,14 @@ def check(trial: Trial) -> Iterator[Fault]:
             break
     if not tried:
         raise NotApplicable("the reference does not stay finite on scaled inputs")
+
+
+def _make_room(answer: Answer, usual: Answer, size: str) -> None:
+    """For sound formulas that round at their inputs' size, such as exp(x - logsumexp(x)) and log(1 + e^x)."""
+    for name, tolerance in answer.tolerances.items():
+        if size != "small" and not tolerance.is_exact:
+            factor = _LARGEST_FACTOR if answer.is_full_precision else 1
+            tolerance.widen(factor, usual.tolerances[name].largest_limit if size == "negative" else 0.0)
 
 
 def _times(factor: float) -> Change:

@@ -50,7 +50,7 @@ class Answer:
         self._reference = Reference(subject, inputs, incoming)
         self._exact_inputs = exact_inputs
         self._comparer = Comparer(subject, inputs)
-        self._has_noise = self._has_jumps = False
+        self._has_noise = self._has_other_gradients = self._has_jumps = False
         self.yardstick = self._reference.yardstick()
         self.incoming, self.is_random = self._reference.incoming, subject.has_drawn()
         watch = NarrowingWatch()
@@ -82,7 +82,7 @@ class Answer:
         """Each tensor of the right answer, or those named, and each that should not be there."""
         wanted = [name for name in self.tolerances if names is None or name in names]
         judgements = [self._judge(name, seen.get(name)) for name in wanted]
-        for widen in (self.add_noise, self._add_jumps):
+        for widen in (self.add_noise, self._add_other_gradients, self._add_jumps):
             if any(each.kind and each.error is not None for each in judgements):
                 widen()
                 judgements = [self._judge(name, seen.get(name)) for name in wanted]
@@ -131,6 +131,18 @@ class Answer:
         deviation = tolerance.deviation(actual)
         kind, detail = ("", "") if deviation.passes else mismatch.of_values(name, actual, tolerance, deviation)
         return Judgement(name, kind, detail, deviation.error, deviation.limit)
+
+    def _add_other_gradients(self) -> None:
+        """A gradient's row can be small, and its noise with it, by the luck of the incoming gradient alone."""
+        if self._has_other_gradients or not self.incoming:
+            return
+        self._has_other_gradients = True
+        for draw in range(_NOISY_RUNS):
+            other = self._reference.with_incoming_shuffled(draw)
+            truth, noisy = other.truth(), other.noisy(draw, other.eps, inputs_too=not self._exact_inputs)
+            for name in filter(is_gradient, self.tolerances):
+                if (exact := truth.get(name)) is not None and (moved := noisy.get(name)) is not None:
+                    self.tolerances[name].add_row_noise(exact, moved)
 
     def _add_jumps(self) -> None:
         """Finds where the reference is discontinuous: its response to a nudge is not that to a tiny one, scaled up."""

@@ -1,8 +1,9 @@
 """Runs the reference: as the case is, in float64, and in float64 with imitated rounding."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -51,6 +52,14 @@ class Reference:
             return jitter(tensor, eps, generator) if inputs_too and is_inexact else tensor
 
         return self._run_exactly(moved, RoundingNoise(eps, generator))
+
+    def with_incoming_shuffled(self, draw: int) -> Self:
+        generator, other = torch.Generator().manual_seed(draw), copy.copy(self)
+        other.incoming = {
+            name: each.flatten()[torch.randperm(each.numel(), generator=generator).to(each.device)].view(each.shape)
+            for name, each in self.incoming.items()
+        }
+        return other
 
     def _generator(self, stream: int) -> torch.Generator:
         return torch.Generator(self._subject.device).manual_seed(self._subject.seed + stream)

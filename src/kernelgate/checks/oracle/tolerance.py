@@ -38,7 +38,7 @@ class Tolerance:
     """Built from the truth and the yardstick; each noisy run then widens it."""
 
     def __init__(self, truth: torch.Tensor, yardstick: torch.Tensor, case_eps: float, looseness: float = 1.0) -> None:
-        self._looseness = looseness
+        self._looseness, self._absolute = looseness, 0.0
         self.shape, self.dtype, self.device = yardstick.shape, yardstick.dtype, yardstick.device
         self.is_exact = not (yardstick.is_floating_point() or yardstick.is_complex())
         self.truth = self.rows(truth)
@@ -67,6 +67,23 @@ class Tolerance:
             self.ignored |= self.rows(tensor) != self.truth
         else:
             self._absorb(self.rows(tensor), _FULL_PRECISION_NOISE_WEIGHT if self._full_precision else 1)
+
+    def add_row_noise(self, truth: torch.Tensor, noisy: torch.Tensor) -> None:
+        """From a pair of runs with another incoming gradient. The RMS limit averages such luck out."""
+        if truth.shape == noisy.shape == self.shape and not self.is_exact:
+            weight = _FULL_PRECISION_NOISE_WEIGHT if self._full_precision else 1
+            error = weight * self._countable(self.rows(noisy) - self.rows(truth))
+            self._noise = torch.maximum(self._noise, error.amax(dim=1, keepdim=True))
+            self.__dict__.pop("_limits", None)
+
+    def widen(self, factor: float, absolute: float) -> None:
+        self._looseness *= factor
+        self._absolute = absolute
+        self.__dict__.pop("_limits", None)
+
+    @property
+    def largest_limit(self) -> float:
+        return float(self._limits[0].max()) if self.truth.numel() else 0.0
 
     def add_jump(self, far: torch.Tensor, near: torch.Tensor, ratio: float) -> None:
         """From two runs that were nudged the same way, `far` by `ratio` times as much as `near`."""
@@ -123,7 +140,8 @@ class Tolerance:
         peaks = size.amax(dim=1, keepdim=True)
         by_row = _ROW_NOISE_FACTOR * self._row_noise(peaks) + row_floor * self.eps * peaks + underflow
         rms = float(_RMS_NOISE_FACTOR * self._rms_noise + rms_floor * self.eps * _rms(size)) + underflow
-        return self._looseness * by_row, self._looseness * rms if size.numel() >= _FEWEST_FOR_RMS else math.inf
+        by_row, rms = self._looseness * by_row + self._absolute, self._looseness * rms + self._absolute
+        return by_row, rms if size.numel() >= _FEWEST_FOR_RMS else math.inf
 
     def _row_noise(self, peaks: torch.Tensor) -> torch.Tensor:
         """A row that mostly cancels has no scale of its own, and its noise can be tiny by luck: it borrows some."""
