@@ -43,6 +43,12 @@ def calibrate(session: nox.Session) -> None:
 
 
 @nox.session
+def dashboard(session: nox.Session) -> None:
+    """Build the history site from the stored runs."""
+    python(session, "-m", "kernelgate", "dashboard", *session.posargs)
+
+
+@nox.session
 def tests(session: nox.Session) -> None:
     """Run kernelgate's own tests."""
     python(session, "-m", "pytest", *(session.posargs or ["--numprocesses=2", "--dist=loadfile"]))

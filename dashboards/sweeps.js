@@ -1,14 +1,15 @@
 // Draws a chart for each sweep, of the metric that the radio buttons choose.
 (() => {
-  const sweeps = JSON.parse(document.getElementById("sweep-data").textContent);
+  const { sweeps } = REPORT;
   const holders = document.querySelectorAll(".chart");
-  const PEER_COLOURS = ["#e07b00", "#1a9e77", "#c2569e", "#8a6fd6", "#a6761d"];
+  const PEER_COLOURS = COLOURS.slice(1, -1);
 
-  function amount(metric, value) {
-    const [step, units] = metric === "peak_bytes" ? [1024, ["B", "KiB", "MiB", "GiB"]] : [1000, ["µs", "ms", "s"]];
-    let power = 0;
-    while (value >= 999.5 && power < units.length - 1) [value, power] = [value / step, power + 1];
-    return `${Number(value.toPrecision(3))} ${units[power]}`;
+  // A rate is the case's work over its device time, so its band is the time's, turned over.
+  function pointsOf(sweep, metric) {
+    if (metric !== "flops" && metric !== "bytes") return sweep.points.filter((point) => point.metric === metric);
+    const timed = sweep.points.filter((point) => point.metric === "device_us" && point[metric] && point.p20);
+    const rate = (point, time) => (point[metric] / point[time]) * 1e6;
+    return timed.map((point) => ({ ...point, p20: rate(point, "p80"), p50: rate(point, "p50"), p80: rate(point, "p20") }));
   }
 
   function spansDecade(values) {
@@ -17,7 +18,8 @@
   }
 
   function chart(sweep, metric, width) {
-    const points = sweep.points.filter((point) => point.metric === metric);
+    const points = pointsOf(sweep, metric);
+    if (!points.length) return element("small", {}, "The operator has no `work` function that counts this.");
     const xs = [...new Set(points.map((point) => point.x))];
     const numeric = xs.length > 1 && xs.every((x) => typeof x === "number");
     if (numeric) points.sort((a, b) => a.x - b.x);
@@ -25,13 +27,13 @@
     const peers = [...present].filter((name) => name.endsWith(" (peer)"));
     const series = [...["kernel", "baseline", "base"].filter((name) => present.has(name)), ...peers];
     const colour = (name) =>
-      name === "kernel" ? "#2f74e0" : peers.includes(name) ? PEER_COLOURS[peers.indexOf(name) % PEER_COLOURS.length] : "#8b919a";
+      name === "kernel" ? COLOURS[0] : peers.includes(name) ? PEER_COLOURS[peers.indexOf(name) % PEER_COLOURS.length] : COLOURS.at(-1);
     const logarithmic = spansDecade(points.map((point) => point.p20));
     const line = { x: "x", y: "p50", stroke: "series", sort: null };
     return Plot.plot({
       width,
       height: 230,
-      marginLeft: 58,
+      marginLeft: metric === "flops" || metric === "bytes" ? 76 : 58,
       marginBottom: 36,
       ariaLabel: `${sweep.op} ${sweep.mode} against ${sweep.axis}; the table below has the figures`,
       x: {
@@ -76,16 +78,23 @@
     const candidates =
       metric === "peak_bytes"
         ? d3.range(0, 42, most / least > 100 ? 2 : 1).map((power) => 2 ** power)
-        : d3.range(-1, 9).flatMap((power) => steps.map((step) => step * 10 ** power));
+        : d3.range(-1, 17).flatMap((power) => steps.map((step) => step * 10 ** power));
     return candidates.filter((tick) => tick >= least && tick <= most);
   }
 
-  function draw() {
-    const metric = document.querySelector("#metric input:checked").value;
-    const width = holders[0].clientWidth;
-    sweeps.forEach((sweep, index) => holders[index].replaceChildren(chart(sweep, metric, width)));
-  }
-
+  // Each is drawn as it nears the screen, so that a report of hundreds opens at once.
+  const indices = new Map([...holders].map((holder, index) => [holder, index]));
+  const watcher = new IntersectionObserver(
+    (entries) => {
+      const metric = document.querySelector("#metric input:checked").value;
+      for (const { target } of entries.filter((entry) => entry.isIntersecting)) {
+        watcher.unobserve(target);
+        target.replaceChildren(chart(sweeps[indices.get(target)], metric, target.clientWidth));
+      }
+    },
+    { rootMargin: "1200px" },
+  );
+  const draw = () => holders.forEach((holder) => watcher.observe(holder));
   document.getElementById("metric").addEventListener("change", draw);
   draw();
 })();

@@ -29,6 +29,11 @@ def environment(**extra):
     return inherited | {"PYTHONPATH": path} | extra
 
 
+def bare(*arguments):
+    """A command that needs no project."""
+    return subprocess.run([*COMMAND, *map(str, arguments)], env=environment(), capture_output=True, text=True)
+
+
 def operator(name, kernel, *, reference="double", inputs="inputs", module="doubling", more="", **tables):
     """A manifest entry for functions of one sample module, with a correctness and a perf table by default."""
     tables = tables or {"correctness": "grid = { n = 100 }", "perf": 'grid = { n = 65536 }\nmodes = ["forward"]'}

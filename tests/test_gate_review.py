@@ -1,11 +1,11 @@
 """Through the real commands: what a gate leaves out, what it refuses, what it accepts, and why it says so."""
 
 import json
-import subprocess
 import sys
+from functools import partial
 
 import pytest
-from projects import COMMAND, Project, environment, operator
+from projects import Project, bare, operator
 
 PERF = 'grid = { n = 65536 }\nmodes = ["forward"]'
 SMALL = 'grid = { n = 100 }\nmodes = ["forward"]'
@@ -180,9 +180,7 @@ def test_calibrate_gates_identical_code(committed):
 
 
 def test_compare_two_saved_runs(committed):
-    def compare(*paths):
-        return subprocess.run([*COMMAND, "compare", *paths], env=environment(), capture_output=True, text=True)
-
+    compare = partial(bare, "compare")
     first = committed.kernelgate("perf", "--workers", "0").out
     committed.write("op_only.py", GREEDIER)
     second = committed.kernelgate("perf", "--workers", "0").out

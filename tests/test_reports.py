@@ -3,18 +3,21 @@
 import os
 import pty
 import re
-import shutil
 import subprocess
 
 import pytest
-from playwright.sync_api import sync_playwright
+from browsing import opened
+from msgspec.structs import replace
 from projects import COMMAND, Project, environment, operator
 
+from benchmarks import seeded_history
+from benchmarks.seeded_history import checked, timed
+from kernelgate.records.measurement import Summary
+from kernelgate.records.result import Comparison
+from kernelgate.records.run import Ceilings
+from kernelgate.report import html
+
 NASTY = "<img src=x onerror=alert(1)></script>`|[bold]@all"
-OFFLINE = [
-    *(f"--disable-{each}" for each in ("background-networking", "component-update", "sync", "quic")),
-    "--host-resolver-rules=MAP * ~NOTFOUND",
-]
 
 
 @pytest.fixture(scope="module")
@@ -30,25 +33,37 @@ def finished(project):
 
 
 def test_the_page_draws_its_sweep_offline_and_keeps_text_as_text(finished):
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("needs chromium")
-    url, trouble = (finished.out / "report.html").as_uri(), []
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium, args=OFFLINE).new_page()
-        page.on("request", lambda request: request.url == url or trouble.append(request.url))
-        page.on("console", lambda message: trouble.append(message.text))
-        page.on("pageerror", trouble.append)
-        page.on("dialog", trouble.append)
-        page.goto(url)
+    with opened(finished.out / "report.html") as page:
         assert "fail" in page.inner_text("h1")
         assert "<script>alert(1)</script>" in page.inner_text("#problems")
         assert NASTY in page.inner_text("figcaption")
+        page.wait_for_selector(".chart svg")
         assert page.locator(".chart [aria-label=dot] path").count() == 6
         assert "µs" in page.text_content(".chart")
         page.get_by_label("peak memory").check()
-        assert "KiB" in page.text_content(".chart")
+        page.wait_for_selector(".chart text:has-text('KiB')")
         assert page.locator("img").count() == 0
-    assert trouble == []
+        assert "timing" in page.text_content("#timeline")
+
+
+def test_the_page_shows_the_failing_axis_the_spread_and_the_roofline(tmp_path):
+    results = [
+        replace(checked("norm", n, "failed" if dtype == "fp16" else "passed"), params={"n": n, "dtype": dtype})
+        for n in (1, 2)
+        for dtype in ("fp16", "fp32")
+    ]
+    slow = timed("matmul", 64, 120)
+    shift = Comparison("device_us", Summary(99, 100, 101, 100), slow.measurement.time, "regressed", 0.03)
+    counted = replace(slow.measurement, flops=6e9, bytes_moved=1e8)
+    results.append(replace(slow, verdict="regressed", comparisons=[shift], measurement=counted))
+    run = replace(seeded_history.run(0, results), ceilings=Ceilings(3e12, {"16-bit": 7e14}))
+    (tmp_path / "report.html").write_text(html.render(run))
+    with opened(tmp_path / "report.html") as page:
+        assert page.locator("#correctness .reason").all_inner_texts() == ["It fails exactly where dtype = fp16"]
+        assert "100 µs (99 µs – 101 µs)" in page.inner_text(".spread")
+        assert "16-bit: 700 TFLOP/s" in page.text_content("#roofline")
+        page.get_by_label("TFLOP/s").check()
+        page.wait_for_selector(".chart text:has-text('TFLOP/s')")
 
 
 def test_markdown_has_users_text_only_inside_code(finished):

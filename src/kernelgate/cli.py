@@ -7,10 +7,20 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
-from .commands import calibrate, compare, correctness, gate, perf
+from .commands import calibrate, compare, correctness, dashboard, export, gate, history, import_, perf
 from .errors import InfrastructureError, KernelgateError
 
-_COMMANDS = {"correctness": correctness, "perf": perf, "gate": gate, "calibrate": calibrate, "compare": compare}
+_COMMANDS = {
+    "correctness": correctness,
+    "perf": perf,
+    "gate": gate,
+    "calibrate": calibrate,
+    "compare": compare,
+    "dashboard": dashboard,
+    "history": history,
+    "import": import_,
+    "export": export,
+}
 _EXIT_CODES = """exit codes:
   0  passed
   1  a wrong result, a crashing or hanging kernel, or a regression

@@ -21,6 +21,10 @@ def head(folder: Path) -> tuple[str | None, bool]:
         return None, False
 
 
+def subject(folder: Path) -> str:
+    return _git(folder, "log", "-1", "--no-show-signature", "--format=%s")[:200]
+
+
 def top_level(folder: Path) -> Path:
     try:
         return Path(_git(folder, "rev-parse", "--show-toplevel")).resolve()

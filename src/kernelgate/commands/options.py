@@ -1,4 +1,4 @@
-"""The options that the commands which run cases share."""
+"""The options that several commands share."""
 
 import argparse
 import math
@@ -41,6 +41,20 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     how.add_argument("-x", "--exitfirst", action="store_true", dest="exit_first", help="stop at the first failure")
     how.add_argument("--pdb", action="store_true", help="open the debugger on a failure; implies --workers 0")
     how.add_argument("-s", action="store_true", dest="show_output", help="show what kernels print; implies --workers 0")
+
+
+def add_store_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--store", type=Path, metavar="DIR", help="a folder of runs (default: .kernelgate/history)")
+
+
+def store_of(arguments: argparse.Namespace) -> Path:
+    """By default the project's, or outside a project, this folder's."""
+    from ..manifest.project import manifest_of
+
+    here = Path.cwd()
+    if arguments.store:
+        return here / arguments.store
+    return next((folder for folder in (here, *here.parents) if manifest_of(folder)), here) / ".kernelgate" / "history"
 
 
 def number(kind: Callable[[str], float], least: float, most: float) -> Callable[[str], float]:

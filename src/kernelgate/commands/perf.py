@@ -17,9 +17,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from .stages.against_baseline import accept, compare_with_baseline
     from .stages.job import Job
+    from .stages.timing import measure_ceilings
 
     if arguments.accept and arguments.set:
         raise UsageError("--accept cannot be used with --set: a baseline holds the manifest's own cases")
     job = Job(arguments, kinds=["perf"])
     stage = accept if arguments.accept else compare_with_baseline
-    return job.run(lambda: stage(job), also_inconclusive=["new", "missing"] if arguments.require_baseline else [])
+
+    def stages() -> None:
+        stage(job)
+        measure_ceilings(job, job.cases)
+
+    return job.run(stages, also_inconclusive=["new", "missing"] if arguments.require_baseline else [])

@@ -76,7 +76,9 @@ class Measurement(Struct, frozen=True, omit_defaults=True):
 
     @property
     def main_metric(self) -> MetricName:
-        return "device_us" if "device_us" in self.metrics else "wall_us"
+        """An imported measurement may have no time at all."""
+        times: tuple[MetricName, ...] = ("device_us", "wall_us")
+        return next(name for name in (*times, *self.metrics) if name in self.metrics)
 
     @property
     def time(self) -> Summary:

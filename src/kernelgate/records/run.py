@@ -22,6 +22,23 @@ class Environment(Struct, frozen=True):
     versions: dict[str, str] = {}
 
 
+class Ceilings(Struct, frozen=True):
+    """Measured on the GPU, with a large elementwise pass and large matrix products."""
+
+    bytes_a_second: float
+    flops_a_second: dict[str, float]
+
+
+class Span(Struct, frozen=True):
+    """In seconds since the workers were leased."""
+
+    worker: str
+    activity: str
+    op: str
+    start: float
+    end: float
+
+
 class Run(Struct, frozen=True, kw_only=True):
     format: int
     command: str
@@ -31,6 +48,7 @@ class Run(Struct, frozen=True, kw_only=True):
     # In a gate: what the change does to the gate itself.
     review: list[str] = []
     commit: str | None
+    subject: str = ""
     dirty: bool
     base: str | None
     started: str
@@ -38,3 +56,5 @@ class Run(Struct, frozen=True, kw_only=True):
     seed: int
     environment: Environment
     results: list[Result]
+    ceilings: Ceilings | None = None
+    timeline: list[Span] = []

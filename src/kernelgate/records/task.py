@@ -7,7 +7,7 @@ from msgspec import Struct
 from .case import Case, CheckName, Device
 from .measurement import Conditions, GpuKernel
 from .result import Result
-from .run import Environment
+from .run import Ceilings, Environment
 
 Party = Literal["kernel", "reference", "input maker", "comparer", "work function", "kernelgate"]
 Action = Literal[
@@ -18,6 +18,7 @@ Action = Literal[
     "warm",  # only compile
     "sample",  # take a few values of the output
     "fingerprint",  # only make the inputs
+    "ceilings",  # measure the GPU itself; the case is not run
     "launches",  # describe the Triton kernels of one call
 ]
 
@@ -85,3 +86,4 @@ class Reply(Struct, frozen=True, tag=True):
     tuned: dict[str, str] = {}
     kernels: list[GpuKernel] = []
     conditions: Conditions | None = None
+    ceilings: Ceilings | None = None

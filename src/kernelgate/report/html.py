@@ -5,14 +5,24 @@ import importlib.util
 from pathlib import Path
 
 import jinja2
+import msgspec
 from markupsafe import Markup
 
 from ..records.run import Run
-from . import overview, wording
-from .sweeps import sweeps
+from . import grid_map, overview, wording
+from .sweeps import roofline, sweeps
 
 
 def render(run: Run) -> str:
+    data = {
+        "sweeps": [dataclasses.asdict(sweep) for sweep in sweeps(run)],
+        "roofline": roofline(run),
+        "timeline": msgspec.to_builtins(run.timeline),
+    }
+    return template("report.html").render(run=run, data=data, overview=overview, wording=wording, grid_map=grid_map)
+
+
+def template(name: str) -> jinja2.Template:
     folder = _dashboards_folder()
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(folder),
@@ -21,13 +31,8 @@ def render(run: Run) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return environment.get_template("report.html").render(
-        run=run,
-        sweeps=[dataclasses.asdict(sweep) for sweep in sweeps(run)],
-        overview=overview,
-        wording=wording,
-        inline=lambda name: Markup((folder / name).read_text(encoding="utf-8")),
-    )
+    environment.globals["inline"] = lambda file: Markup((folder / file).read_text(encoding="utf-8"))
+    return environment.get_template(name)
 
 
 def _dashboards_folder() -> Path:

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
 from ..records.measurement import MetricName, Summary
 from ..records.result import Result
 from ..records.run import Run
@@ -36,11 +38,27 @@ def sweeps(run: Run) -> list[Sweep]:
                 "x": x if type(x) in (int, float) else str(x),
                 "series": series,
                 "metric": metric,
+                "flops": result.measurement.flops,
+                "bytes": result.measurement.bytes_moved,
                 **{name: getattr(summary, name) for name in ("p20", "p50", "p80")},
             }
             for series, metric, summary in _series(result, "base" if run.base else "baseline")
         ]
     return list(found.values())
+
+
+def roofline(run: Run) -> dict[str, Any] | None:
+    points = [
+        {
+            "id": result.id,
+            "op": result.op,
+            "intensity": it.flops / it.bytes_moved,
+            "rate": it.flops / it.time.typical * 1e6,
+        }
+        for result in run.results
+        if (it := result.measurement) and it.flops and it.bytes_moved and it.time.typical
+    ]
+    return {"points": points, **msgspec.to_builtins(run.ceilings)} if run.ceilings and points else None
 
 
 def _series(result: Result, before: str) -> Iterator[tuple[str, MetricName, Summary]]:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import pytest
@@ -17,9 +17,11 @@ from ..records.run import Environment
 from ..records.task import Launch, Reply, Task, Tree
 from .ray_start import connected
 from .supervisor import Seat
+from .timeline import Timeline
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
+_ACTIVITIES = {"check": "checking", "verify": "checking", "fingerprint": "checking", "warm": "compiling"}
 
 
 @dataclass(frozen=True)
@@ -31,11 +33,18 @@ class Lane:
     slot: int
 
     def start(self, tree: Tree | None = None) -> Environment:
-        return self.seat.start(self.slot, self._launch(tree))
+        with self.pool.timeline.noting(self._name(tree), "starting"):
+            return self.seat.start(self.slot, self._launch(tree))
 
     def run(self, task: Task, tree: Tree | None = None) -> Reply:
         """In the work tree, unless another is given."""
-        return self.seat.run(self.slot, self._launch(tree), task, self.pool.timeout)
+        activity = "timing a peer" if task.peer and task.action == "measure" else _ACTIVITIES.get(task.action, "timing")
+        with self.pool.timeline.noting(self._name(tree), activity, task.case.operator.name):
+            return self.seat.run(self.slot, self._launch(tree), task, self.pool.timeout)
+
+    def _name(self, tree: Tree | None) -> str:
+        device = [seat for seat, _ in self.pool.seats].index(self.seat)
+        return f"{self.pool.device} {device}.{self.slot:02}{' base' if tree and tree != self.pool.tree else ''}"
 
     def _launch(self, tree: Tree | None) -> Launch:
         return Launch(tree or self.pool.tree, self.pool.device, self.pool.sanitize)
@@ -49,6 +58,7 @@ class Pool:
     timeout: float
     sanitize: bool = False
     in_process: bool = False
+    timeline: Timeline = field(default_factory=Timeline)
 
     def environment(self) -> Environment:
         return Lane(self, self.seats[0][0], 0).start()

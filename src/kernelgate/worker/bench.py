@@ -17,6 +17,7 @@ from ..harness import importing
 from ..harness.blame import BadManifest, Raised, Skip, context_works
 from ..harness.interpreter import fidelity
 from ..harness.subject import Subject
+from ..measure.ceilings import ceilings
 from ..measure.conditions import conditions
 from ..measure.environment import describe
 from ..measure.fingerprint import fingerprint
@@ -93,6 +94,8 @@ class Bench:
             torch.cuda.empty_cache()
 
     def _attempt(self, task: Task) -> Outcome:
+        if task.action == "ceilings":
+            return self._outcome(task, "passed", ceilings=ceilings(self._device))
         subject = Subject(task.case, self._device, task.seed, task.peer)
         if task.action in ("check", "verify"):
             task = replace(task, checks=["accuracy"]) if task.action == "verify" else task

@@ -15,6 +15,7 @@ from .job import Job
 from .pairing import Pairing
 from .recompiling import note_recompiling
 from .review import review
+from .timing import measure_ceilings
 
 
 def gate(job: Job, base: Base) -> None:
@@ -33,6 +34,7 @@ def gate(job: Job, base: Base) -> None:
         for case, result in Pairing(job, base.tree, at_base, timed, _stored(job, base), stored_decides).results():
             job.record(with_acceptances(case, result, base.new_acceptances))
         note_recompiling(job, timed)
+        measure_ceilings(job, timed)
     if job.takes_whole_operators:
         declared = {case.id for case in job.selection.pick(job.project.cases) if job.pool.device in case.devices}
         for case in on_device(job.selection.pick(base.revisions.base_cases), job.pool.device):

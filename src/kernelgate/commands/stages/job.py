@@ -18,7 +18,7 @@ from ...manifest.overrides import parse_overrides
 from ...manifest.selection import Selection, on_device
 from ...records.case import Case, Kind
 from ...records.result import BLOCKING, INCONCLUSIVE, Result, Verdict
-from ...records.run import RUN_FORMAT, Environment, Run, RunVerdict
+from ...records.run import RUN_FORMAT, Ceilings, Environment, Run, RunVerdict
 from ...records.task import Action, Reply, Task, Tree
 from ...report.progress import Progress
 from ...runner.pool import Pool, open_pool
@@ -54,6 +54,7 @@ class Job:
         self.results: list[Result] = []
         self.notes: list[str] = []
         self.review: list[str] = []
+        self.ceilings: Ceilings | None = None
         self._environment: Environment | None = None
 
     @property
@@ -101,7 +102,10 @@ class Job:
             notes=self.notes,
             review=self.review,
             commit=self.commit,
+            subject=git.subject(self.project.root) if self.commit else "",
             dirty=self._dirty,
+            ceilings=self.ceilings,
+            timeline=self.pool.timeline.spans,
             base=base,
             started=self.started.strftime("%Y-%m-%dT%H:%M:%SZ"),
             seconds=round((datetime.datetime.now(datetime.UTC) - self.started).total_seconds(), 1),

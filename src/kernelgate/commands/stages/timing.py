@@ -96,6 +96,12 @@ def confirmed(
         cases = suspects
 
 
+def measure_ceilings(job: Job, cases: Sequence[Case]) -> None:
+    """For the roofline, which needs a GPU and a `work` function. If it fails, the report goes without."""
+    if job.pool.device == "cuda" and (counted := [case for case in cases if case.operator.work]):
+        [job.ceilings] = job.pool.alone(lambda lane, case: lane.run(job.task(case, "ceilings")).ceilings, counted[:1])
+
+
 def judged(result: Result, comparisons: Round, causes: list[str]) -> Result:
     verdict = overall(comparisons)
     causes = causes if verdict in ("regressed", "improved") else []

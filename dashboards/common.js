@@ -1,0 +1,22 @@
+// What both pages share. Users' text enters a page only through `element` or a chart's own text, never as markup.
+const COLOURS = ["#2f74e0", "#e07b00", "#1a9e77", "#c2569e", "#8a6fd6", "#a6761d", "#5aa9c9", "#d64545", "#8b919a"];
+
+function element(tag, attributes, ...children) {
+  const node = document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  node.append(...children.flat().filter((child) => child !== null));
+  return node;
+}
+
+function amount(metric, value) {
+  const scales = {
+    peak_bytes: [1024, ["B", "KiB", "MiB", "GiB"]],
+    flops: [1000, ["FLOP/s", "kFLOP/s", "MFLOP/s", "GFLOP/s", "TFLOP/s"]],
+    bytes: [1000, ["B/s", "kB/s", "MB/s", "GB/s"]],
+    error: [1, [""]],
+  };
+  const [step, units] = scales[metric] ?? [1000, ["µs", "ms", "s"]];
+  let power = 0;
+  while (value >= 999.5 && power < units.length - 1) [value, power] = [value / step, power + 1];
+  return `${Number(value.toPrecision(3))} ${units[power]}`.trim();
+}

@@ -1,0 +1,66 @@
+// The run report's roofline and its timeline of workers.
+(() => {
+  const { roofline, timeline } = REPORT;
+
+  function drawRoofline(holder) {
+    const { points, bytes_a_second: bandwidth, flops_a_second: peaks } = roofline;
+    const [least, most] = d3.extent([...points.map((point) => point.intensity), 1, 2 * d3.max(Object.values(peaks)) / bandwidth]);
+    const roofs = Object.entries(peaks).flatMap(([name, peak]) =>
+      d3.sort([least, peak / bandwidth, most]).map((intensity) => ({ name, intensity, rate: Math.min(peak, intensity * bandwidth) })),
+    );
+    const at = { x: "intensity", y: "rate" };
+    const label = (roof) => `${roof.name}: ${amount("flops", roof.rate)}`;
+    holder.append(
+      Plot.plot({
+        width: holder.clientWidth - 26,
+        height: 360,
+        marginLeft: 80,
+        marginBottom: 36,
+        ariaLabel: "Each case's rate of arithmetic against its arithmetic per byte; the table of figures has the rates",
+        x: { type: "log", label: "FLOPs per byte", labelArrow: false, inset: 8 },
+        y: { type: "log", label: null, grid: true, ticks: 4, tickFormat: (rate) => (Number.isInteger(Math.log10(rate)) ? amount("flops", rate) : ""), inset: 16 },
+        color: { range: COLOURS },
+        symbol: { legend: true },
+        marks: [
+          Plot.line(roofs, { ...at, z: "name", strokeOpacity: 0.6 }),
+          Plot.text(roofs.filter((roof) => roof.intensity === most), { ...at, text: label, textAnchor: "end", dy: -8 }),
+          Plot.dot(points, { ...at, stroke: "op", symbol: "op", tip: true, title: (point) => `${point.id}\n${amount("flops", point.rate)}` }),
+        ],
+      }),
+    );
+  }
+
+  function drawTimeline(holder) {
+    const workers = new Set(timeline.map((span) => span.worker)).size;
+    const seconds = d3.max(timeline, (span) => span.end) || 1;
+    const roomy = timeline.filter((span) => ((span.end - span.start) / seconds) * (holder.clientWidth - 110) > 7 * span.activity.length);
+    holder.append(
+      Plot.plot({
+        width: holder.clientWidth - 26,
+        height: 50 + 22 * workers,
+        marginLeft: 90,
+        marginBottom: 36,
+        ariaLabel: "What each worker did, and when",
+        x: { label: "seconds", labelArrow: false },
+        y: { label: null },
+        color: { range: COLOURS, legend: true },
+        marks: [
+          Plot.barX(timeline, {
+            x1: "start",
+            x2: "end",
+            y: "worker",
+            fill: "activity",
+            fillOpacity: 0.5,
+            insetRight: 0.5,
+            tip: true,
+            title: (span) => `${span.activity} ${span.op}\n${(span.end - span.start).toFixed(1)} s`,
+          }),
+          Plot.text(roomy, { x: (span) => (span.start + span.end) / 2, y: "worker", text: "activity" }),
+        ],
+      }),
+    );
+  }
+
+  if (roofline) drawRoofline(document.querySelector("#roofline .plot"));
+  if (timeline.length) drawTimeline(document.querySelector("#timeline .plot"));
+})();

@@ -1,0 +1,30 @@
+"""Build the history site from the store."""
+
+import argparse
+from pathlib import Path
+
+from .options import add_store_option, store_of
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_store_option(parser)
+    parser.add_argument("--out", type=Path, metavar="DIR", help="default: a folder `dashboard` beside the store")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from ..report import site
+    from ..report.terminal import open_console, plain
+    from ..store import files, history
+
+    store = store_of(arguments)
+    past, folder = history.load(store), (arguments.out or store.parent / "dashboard").resolve()
+    for name, text in site.pages(past):
+        files.write(folder / name, text.encode(), durable=False)
+    console = open_console()
+    for line in (
+        *past.remarks,
+        f"{len(past.cases):,} cases in {len(past.moments):,} runs",
+        f"Site: {folder / 'index.html'}",
+    ):
+        console.print(plain(line), soft_wrap=True)
+    return 0

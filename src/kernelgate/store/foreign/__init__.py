@@ -1,0 +1,1 @@
+"""Other tools' result formats ↔ runs."""

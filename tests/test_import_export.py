@@ -1,0 +1,135 @@
+import csv
+import io
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from projects import SAMPLES, bare, environment
+
+from benchmarks import seeded_history
+from kernelgate.store.foreign import liger_csv
+from kernelgate.store.foreign.spreadsheet import BadContent, decode, read_rows, write_rows
+from kernelgate.store.runs import write_run
+
+LIGER = (SAMPLES / "liger.csv").read_text()
+
+
+def points(data, order=None):
+    return list(liger_csv.read(decode(data if isinstance(data, bytes) else data.encode()), order))
+
+
+def european(text):
+    rows = [
+        [cell.replace(".", ",") if re.fullmatch(r"\d+\.\d+", cell) else cell for cell in row]
+        for row in csv.reader(io.StringIO(text))
+    ]
+    out = io.StringIO()
+    csv.writer(out, delimiter=";").writerows(rows)
+    return out.getvalue()
+
+
+def with_dates(replacement):
+    return re.sub(r"(\d{4})-(\d\d)-(\d\d) ", replacement, LIGER)
+
+
+def test_units_percentiles_and_ids():
+    first, second, third = points(LIGER)
+    assert first.id == "rms_norm/H:1024/M:2048/dtype:bfloat16/provider:liger/forward"
+    assert (first.value.p20, first.value.p50, first.value.p80) == (13.1, 13.5, 14.2)
+    assert "mode:no-grad-forward" in second.id
+    assert (third.metric, third.value.p50, third.occasion.stamp) == (
+        "peak_bytes",
+        1280.5 * 2**20,
+        "2024-09-14T08:02:07Z",
+    )
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        LIGER.replace("\n", "\r\n").encode("utf-8-sig"),
+        LIGER.encode("utf-16"),
+        european(LIGER),
+        "sep=;\n" + european(LIGER).replace("1280,5", "1.280,5"),
+        LIGER.replace("1280.5", '"1,280.5"'),
+        "Benchmarks, September\n\n" + LIGER.replace("kernel_name", "Kernel Name").replace("\n", "\n,,,\n\n"),
+        with_dates(r"\3.\2.\1 "),
+        with_dates(r"\2/\3/\1 "),
+        with_dates(r"\3/\2/\1 "),
+        with_dates(r"\1/\2/\3 "),
+        with_dates(r"\3 Sep \1 "),
+        with_dates(r"\1-\2-\3T"),
+    ],
+)
+def test_a_file_as_a_spreadsheet_saves_it(saved):
+    assert points(saved) == points(LIGER)
+
+
+@pytest.mark.parametrize(
+    ("saved", "words"),
+    [
+        (with_dates(r"\2/03/\1 "), "say which with --dates"),
+        (LIGER.replace("0.0135", "fast"), "line 2: y_value_50: expected a number"),
+        (LIGER.replace("1.25,", "nan,"), "line 3: y_value_50"),
+        (LIGER.replace("0.0135", '"0,0135"'), "decimal point and others a decimal comma"),
+        (LIGER.replace("2024-09-03 15:31:39", "15:31"), "line 2: timestamp"),
+        (LIGER.replace(",MB,", ",GB,"), "line 4: expected speed in ms or memory in MB"),
+        (LIGER.replace("gpu_name", "card"), "no header has the columns gpu_name"),
+        (LIGER[:-40], "line 4: expected 15 cells"),
+    ],
+)
+def test_what_is_unclear_or_wrong_is_named(saved, words):
+    with pytest.raises(BadContent, match=words):
+        points(saved)
+
+
+@given(st.integers(0, len(LIGER)), st.integers(0, 9), st.text(max_size=5))
+def test_any_damage_gives_points_or_a_message(at, cut, inserted):
+    try:
+        assert len(points(LIGER[:at] + inserted + LIGER[at + cut :])) <= 3
+    except BadContent as error:
+        assert str(error)
+
+
+@given(st.text("=+-@' a,\"\n", min_size=1).filter(lambda text: text == text.strip() and text != "a"))
+def test_a_cell_is_never_a_formula_and_comes_back_as_it_was(text):
+    written = write_rows(["a"], [[text]])
+    assert list(csv.reader(io.StringIO(written)))[1][0][0] not in "=+-@"
+    assert read_rows(written, ["a"])[0][1] == {"a": text}
+
+
+def test_importing_twice_adds_nothing_and_export_gives_the_figures_back(tmp_path):
+    store, part, broken = ["--store", tmp_path / "store"], tmp_path / "part.csv", tmp_path / "broken.csv"
+    part.write_text("".join(LIGER.splitlines(keepends=True)[:2]))
+    broken.write_text(LIGER.replace("1.25", "x"))
+    assert bare("import", part, broken, *store).returncode == 2
+    assert not (tmp_path / "store").exists()
+    added = [
+        bare("import", file, *store).stdout.split()[1] for file in (part, SAMPLES / "liger.csv", SAMPLES / "liger.csv")
+    ]
+    assert added == ["1", "2", "0"]
+    assert points(bare("export", "--format", "liger", *store).stdout) == points(LIGER)
+    assert bare("dashboard", *store).returncode == 0
+
+    write_run(tmp_path / "run.json", seeded_history.run(0, [seeded_history.timed("=cmd()", 8, 5)], subject="@SUM(A1)"))
+    refused = bare("compare", next((tmp_path / "store").iterdir()), tmp_path / "run.json")
+    assert "by liger-csv" in refused.stderr
+    row = next(csv.DictReader(io.StringIO(bare("export", tmp_path / "run.json").stdout)))
+    assert (row["op"], row["subject"], row["metric"], row["p50"]) == ("'=cmd()", "'@SUM(A1)", "device_us", "5.0")
+
+
+def test_importing_what_pytest_benchmark_writes(tmp_path):
+    (tmp_path / "test_it.py").write_text(
+        "def test_sum(benchmark):\n    benchmark.pedantic(sum, [range(999)], rounds=5)\n"
+    )
+    command = [sys.executable, "-m", "pytest", "--benchmark-json", "b.json"]
+    subprocess.run(command, cwd=tmp_path, env=environment(PYTEST_XDIST_WORKER=""), check=True, capture_output=True)
+    assert bare("import", tmp_path / "b.json", "--store", tmp_path / "store").returncode == 0
+    [run] = [json.loads(path.read_text()) for path in (tmp_path / "store").iterdir()]
+    median = json.loads((tmp_path / "b.json").read_text())["benchmarks"][0]["stats"]["median"]
+    assert run["environment"]["method"] == "pytest-benchmark"
+    assert run["results"][0]["measurement"]["metrics"]["wall_us"]["p50"] == pytest.approx(median * 1e6, abs=0.001)
