@@ -13,10 +13,10 @@ function amount(metric, value) {
     peak_bytes: [1024, ["B", "KiB", "MiB", "GiB"]],
     flops: [1000, ["FLOP/s", "kFLOP/s", "MFLOP/s", "GFLOP/s", "TFLOP/s"]],
     bytes: [1000, ["B/s", "kB/s", "MB/s", "GB/s"]],
-    error: [1, [""]],
+    error: [1, ["of its limit"]],
   };
   const [step, units] = scales[metric] ?? [1000, ["µs", "ms", "s"]];
   let power = 0;
   while (value >= 999.5 && power < units.length - 1) [value, power] = [value / step, power + 1];
-  return `${Number(value.toPrecision(3))} ${units[power]}`.trim();
+  return `${Number(value.toPrecision(3))} ${units[power]}`;
 }

@@ -8,6 +8,8 @@
     const roofs = Object.entries(peaks).flatMap(([name, peak]) =>
       d3.sort([least, peak / bandwidth, most]).map((intensity) => ({ name, intensity, rate: Math.min(peak, intensity * bandwidth) })),
     );
+    const [slowest, fastest] = d3.extent([...points, ...roofs], (each) => Math.log10(each.rate));
+    const decades = d3.range(Math.ceil(slowest), fastest).map((power) => 10 ** power);
     const at = { x: "intensity", y: "rate" };
     const label = (roof) => `${roof.name}: ${amount("flops", roof.rate)}`;
     holder.append(
@@ -18,7 +20,7 @@
         marginBottom: 36,
         ariaLabel: "Each case's rate of arithmetic against its arithmetic per byte; the table of figures has the rates",
         x: { type: "log", label: "FLOPs per byte", labelArrow: false, inset: 8 },
-        y: { type: "log", label: null, grid: true, ticks: 4, tickFormat: (rate) => (Number.isInteger(Math.log10(rate)) ? amount("flops", rate) : ""), inset: 16 },
+        y: { type: "log", label: null, grid: true, ticks: decades, tickFormat: (rate) => amount("flops", rate), inset: 16 },
         color: { range: COLOURS },
         symbol: { legend: true },
         marks: [

@@ -45,7 +45,7 @@ function historyChart(quantity, points, steps, width) {
     marginRight: 36,
     ariaLabel: `${SITE.labels[quantity]} over ${points.length} runs`,
     x: { type: "linear", label: null, ticks, tickFormat: (run) => points[run].name, inset: 10 },
-    y: { label: null, grid: true, ticks: 5, domain: [Math.max(least - margin, 0), most + margin], tickFormat: (value) => amount(quantity, value) },
+    y: { label: null, grid: true, ticks: 5, domain: [Math.max(least - margin, 0), most + margin], tickFormat: quantity === "error" ? "~g" : (value) => amount(quantity, value) },
     marks: [
       Plot.ruleX(steps, { x: "run", strokeDasharray: "3 3", strokeOpacity: 0.6 }),
       Plot.text(steps, { x: "run", text: "what", frameAnchor: "top", dy: -14, fontWeight: 600 }),

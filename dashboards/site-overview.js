@@ -47,7 +47,7 @@
       const counts = Object.entries(KINDS).map(([kind, label]) => [kind, label, own.filter((entry) => has(entry, kind)).length]);
       const flags = counts.filter(([, , count]) => count).map(([kind, label, count]) =>
         link({ op, hardware, kind }, badge(kind === "broken" ? "failed" : "undecided", `${count} ${kind === "step" ? "stepped" : label}`)));
-      return element("td", { class: "flags" }, own.length ? [link({ op, hardware, kind: "" }, `${own.length} cases`), ...flags] : "");
+      return element("td", { class: "flags" }, own.length ? [link({ op, hardware, kind: "" }, `${own.length} ${own.length > 1 ? "cases" : "case"}`), ...flags] : "");
     };
     const rows = distinct(cases, "op").map((op) => [element("th", { scope: "row" }, op), ...columns.map((hardware) => cell(op, hardware))]);
     return [table(["operator", ...columns].map((name) => element("th", {}, name)), rows)];
@@ -69,7 +69,7 @@
     const header = (name) => {
       const arrow = name !== order ? "" : reverse ? " ↑" : " ↓";
       const attributes = name === order ? { "aria-sort": reverse ? "ascending" : "descending" } : {};
-      return element("th", attributes, link({ sort: name, reverse: name === order && !reverse ? "1" : "" }, name + arrow));
+      return element("th", { ...attributes, class: ["latest", "change"].includes(name) ? "number" : "" }, link({ sort: name, reverse: name === order && !reverse ? "1" : "" }, name + arrow));
     };
     const shown = Number(wanted) || FIRST_CASES;
     const rows = sorted.slice(0, shown).map((entry) => [

@@ -29,7 +29,7 @@
     const colour = (name) =>
       name === "kernel" ? COLOURS[0] : peers.includes(name) ? PEER_COLOURS[peers.indexOf(name) % PEER_COLOURS.length] : COLOURS.at(-1);
     const logarithmic = spansDecade(points.map((point) => point.p20));
-    const line = { x: "x", y: "p50", stroke: "series", sort: null };
+    const line = { x: "x", y: "p50", z: "series", stroke: "series", sort: null };
     return Plot.plot({
       width,
       height: 230,
@@ -58,7 +58,7 @@
       color: { domain: series, range: series.map(colour) },
       symbol: { domain: series, legend: true },
       marks: [
-        Plot.areaY(points, { x: "x", y1: "p20", y2: "p80", fill: "series", fillOpacity: 0.15 }),
+        Plot.areaY(points, { x: "x", y1: "p20", y2: "p80", z: "series", fill: "series", fillOpacity: 0.15 }),
         Plot.line(points, line),
         Plot.dot(points, {
           ...line,

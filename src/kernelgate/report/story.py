@@ -8,7 +8,7 @@ from ..compare.trends import broken_since, is_flaky, trend
 from ..records.history import CaseHistory, Moment, Quantity
 from .wording import METRIC_LABELS, change
 
-LABELS: dict[str, str] = {**{str(name): label for name, label in METRIC_LABELS.items()}, "error": "error over limit"}
+LABELS: dict[str, str] = {**{str(name): label for name, label in METRIC_LABELS.items()}, "error": "numerical error"}
 
 
 @dataclass(frozen=True)
