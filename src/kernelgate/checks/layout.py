@@ -70,7 +70,7 @@ class _Attempt:
             try:
                 call = self._run(self.changed)
             except Raised as raised:
-                if not context_works() or raised.out_of_memory:
+                if raised.ends_the_case:
                     raise
                 if is_deliberate(raised.error):
                     return raised

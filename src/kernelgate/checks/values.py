@@ -86,7 +86,7 @@ def _answer_if_it_copes(trial: Trial, inputs: Inputs) -> Answer | None:
     try:
         answer = Answer(trial.subject, inputs, trial.incoming, exact_inputs=False)
     except Raised as raised:
-        if not context_works() or raised.out_of_memory:
+        if raised.ends_the_case:
             raise
         return None
     usual = trial.answer.tolerances

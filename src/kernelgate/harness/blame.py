@@ -44,6 +44,11 @@ class Raised(Exception):
     def out_of_memory(self) -> bool:
         return isinstance(self.error, torch.OutOfMemoryError | MemoryError) or "CUDA error: out of memory" in str(self)
 
+    @property
+    def ends_the_case(self) -> bool:
+        """No further call could be trusted, or would find memory."""
+        return self.out_of_memory or not context_works()
+
 
 @contextmanager
 def acting(party: Party) -> Iterator[None]:

@@ -37,19 +37,10 @@ def check(subject: Subject, hardware: str, task: Task, guarded: bool) -> tuple[R
         elif reason := _obstacle(entry, trial, failed):
             findings.append(Finding(name, "skipped", reason))
         else:
-            with during(check=name):
-                found = list(_run(name, entry, trial, task.dump)) or [Finding(name, "passed")]
-            if ledger.unfaithful:  # only on a path that this check took, so the others' findings stand
-                found, ledger.unfaithful = [Finding(name, "skipped", ledger.unfaithful)], None
-            if (
-                _fails(found)
-                and not failed
-                and "repeatability" not in waived
-                and "repeatability" in entry.after
-                and context_works()
-            ):
-                with during(check="repeatability"):
-                    race = list(_run("repeatability", RACE_AFTER_ALL, trial, task.dump))
+            found = _findings(name, entry, trial, task.dump)
+            may_be_a_race = not failed and "repeatability" in entry.after and "repeatability" not in waived
+            if may_be_a_race and _fails(found) and context_works():
+                race = _findings("repeatability", RACE_AFTER_ALL, trial, task.dump)
                 if _fails(race):
                     findings = [each for each in findings if each.check != "repeatability"]
                     found = [*race, Finding(name, "skipped", "the repeatability check failed first")]
@@ -57,6 +48,14 @@ def check(subject: Subject, hardware: str, task: Task, guarded: bool) -> tuple[R
             findings += found
     verdict, message = _conclude(findings, _remarks(trial, findings))
     return Result.of(subject.case, hardware, verdict, message, findings=findings), trial
+
+
+def _findings(name: CheckName, entry: Check, trial: Trial, dump_folder: str | None) -> list[Finding]:
+    with during(check=name):
+        found = list(_run(name, entry, trial, dump_folder)) or [Finding(name, "passed")]
+    if ledger.unfaithful:  # only on a path that this check took, so the others' findings stand
+        found, ledger.unfaithful = [Finding(name, "skipped", ledger.unfaithful)], None
+    return found
 
 
 def _fails(findings: list[Finding]) -> bool:

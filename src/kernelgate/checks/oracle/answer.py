@@ -50,7 +50,9 @@ class Answer:
         self._reference = Reference(subject, inputs, incoming)
         self._exact_inputs = exact_inputs
         self._comparer = Comparer(subject, inputs)
-        self._has_noise = self._has_other_gradients = self._has_jumps = False
+        self._has_noise = False
+        # Unbound, so that an answer's tensors are freed with it and do not wait for the garbage collector.
+        self._untried = [Answer.add_noise, Answer._add_other_gradients, Answer._add_jumps]
         self.yardstick = self._reference.yardstick()
         self.incoming, self.is_random = self._reference.incoming, subject.has_drawn()
         watch = NarrowingWatch()
@@ -82,10 +84,9 @@ class Answer:
         """Each tensor of the right answer, or those named, and each that should not be there."""
         wanted = [name for name in self.tolerances if names is None or name in names]
         judgements = [self._judge(name, seen.get(name)) for name in wanted]
-        for widen in (self.add_noise, self._add_other_gradients, self._add_jumps):
-            if any(each.kind and each.error is not None for each in judgements):
-                widen()
-                judgements = [self._judge(name, seen.get(name)) for name in wanted]
+        while self._untried and any(each.kind and each.error is not None for each in judgements):
+            self._untried.pop(0)(self)
+            judgements = [self._judge(name, seen.get(name)) for name in wanted]
         for name, actual in seen.items():
             if name not in self.tolerances and actual is not None and (not is_gradient(name) or actual.any()):
                 kind = "unexpected gradient" if is_gradient(name) else "unexpected output"
@@ -134,9 +135,8 @@ class Answer:
 
     def _add_other_gradients(self) -> None:
         """A gradient's row can be small, and its noise with it, by the luck of the incoming gradient alone."""
-        if self._has_other_gradients or not self.incoming:
+        if not self.incoming:
             return
-        self._has_other_gradients = True
         for draw in range(_NOISY_RUNS):
             other = self._reference.with_incoming_shuffled(draw)
             truth, noisy = other.truth(), other.noisy(draw, other.eps, inputs_too=not self._exact_inputs)
@@ -146,10 +146,7 @@ class Answer:
 
     def _add_jumps(self) -> None:
         """Finds where the reference is discontinuous: its response to a nudge is not that to a tiny one, scaled up."""
-        if self._has_jumps:
-            return
-        self._has_jumps, eps = True, self._reference.eps
-        reach = eps * (_JUMP_REACH_IN_FP32 if self.is_full_precision else _JUMP_REACH)
+        reach = self._reference.eps * (_JUMP_REACH_IN_FP32 if self.is_full_precision else _JUMP_REACH)
         for draw in range(_NOISY_RUNS, _NOISY_RUNS + _JUMP_RUNS):
             far, near = (self._reference.noisy(draw, size, inputs_too=True) for size in (reach, reach * _TANGENT))
             for name, tolerance in self.tolerances.items():

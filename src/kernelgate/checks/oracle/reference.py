@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import torch
 
-from ...harness.blame import Raised, acting, context_works, during
+from ...harness.blame import Raised, acting, during
 from ...harness.inputs import Inputs
 from ...harness.nested import output_tensors
 from ...harness.subject import Subject, allow_tf32
@@ -37,7 +37,7 @@ class Reference:
         try:
             return self._run_exactly(lambda tensor: tensor, mode or nullcontext())
         except Raised as raised:
-            if self._default_dtype == torch.float64 or raised.out_of_memory or not context_works():
+            if self._default_dtype == torch.float64 or raised.ends_the_case:
                 raise
         # It may make tensors in the default dtype. Widening those from the start would change its random numbers.
         self._default_dtype = torch.float64

@@ -44,6 +44,7 @@ class Tolerance:
         self.truth = self.rows(truth)
         self.eps = 0.0 if self.is_exact else max(case_eps, torch.finfo(self.dtype).eps)
         self._full_precision = self.eps <= torch.finfo(torch.float32).eps
+        self._noise_weight = _FULL_PRECISION_NOISE_WEIGHT if self._full_precision else 1
         rows = self.rows(yardstick)
         self.ignored = rows != self.truth if self.is_exact else self.truth.isfinite() & ~rows.isfinite()
         self._noise = self.truth.new_zeros(len(self.truth), 1, dtype=torch.float64)
@@ -66,15 +67,12 @@ class Tolerance:
         if self.is_exact:
             self.ignored |= self.rows(tensor) != self.truth
         else:
-            self._absorb(self.rows(tensor), _FULL_PRECISION_NOISE_WEIGHT if self._full_precision else 1)
+            self._absorb(self.rows(tensor), self._noise_weight)
 
     def add_row_noise(self, truth: torch.Tensor, noisy: torch.Tensor) -> None:
         """From a pair of runs with another incoming gradient. The RMS limit averages such luck out."""
         if truth.shape == noisy.shape == self.shape and not self.is_exact:
-            weight = _FULL_PRECISION_NOISE_WEIGHT if self._full_precision else 1
-            error = weight * self._countable(self.rows(noisy) - self.rows(truth))
-            self._noise = torch.maximum(self._noise, error.amax(dim=1, keepdim=True))
-            self.__dict__.pop("_limits", None)
+            self._raise_row_noise(self._noise_weight * self._countable(self.rows(noisy) - self.rows(truth)))
 
     def widen(self, factor: float, absolute: float) -> None:
         self._looseness *= factor
@@ -121,9 +119,12 @@ class Tolerance:
     def _absorb(self, rows: torch.Tensor, weight: float) -> None:
         if not self.is_exact:
             error = weight * self._countable(rows - self.truth)
-            self._noise = torch.maximum(self._noise, error.amax(dim=1, keepdim=True))
             self._rms_noise = torch.maximum(self._rms_noise, _rms(error))
-            self.__dict__.pop("_limits", None)
+            self._raise_row_noise(error)
+
+    def _raise_row_noise(self, error: torch.Tensor) -> None:
+        self._noise = torch.maximum(self._noise, error.amax(dim=1, keepdim=True))
+        self.__dict__.pop("_limits", None)
 
     def _countable(self, values: torch.Tensor) -> torch.Tensor:
         return values.abs().nan_to_num(0.0, 0.0).masked_fill(self.ignored, 0.0)

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 
-from ...harness.blame import Raised, context_works
+from ...harness.blame import Raised
 from ...harness.guards import Fills
 from ...harness.inputs import Inputs
 from ...harness.subject import Subject
@@ -56,7 +56,7 @@ class Trial:
         try:
             return self.run()
         except Raised as raised:
-            if self.unguarded_because or raised.out_of_memory or not context_works() or not self._guards_break_it():
+            if self.unguarded_because or raised.ends_the_case or not self._guards_break_it():
                 raise
             self.unguarded_because = f"the kernel cannot run with its allocations watched: {raised}"
             return self.run()

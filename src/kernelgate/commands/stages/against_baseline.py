@@ -3,18 +3,14 @@
 from msgspec.structs import replace
 
 from ...compare.disturbance import discounted, disturbance
-from ...compare.stored import against_baseline
 from ...records.baseline import Baseline, Entry, Source
 from ...records.case import Case
-from ...records.measurement import Measurement
-from ...records.result import Comparison, Result
-from ...records.task import Reply
-from ...report.causes import causes
+from ...records.result import Result
 from ...runner.pool import Lane
 from ...store import baselines
 from .job import Job
 from .recompiling import note_recompiling
-from .timing import Timed, compile_ahead, confirmed, judged, verify, with_peers
+from .timing import Timed, against_entry, compile_ahead, confirmed, judged, verify, with_peers
 
 
 def compare_with_baseline(job: Job) -> None:
@@ -33,7 +29,7 @@ def compare_with_baseline(job: Job) -> None:
         measured = reply.result.measurement
         if measured is None or entry is None:
             return Timed(reply)
-        comparisons, why = _against(entry, measured, reply, case)
+        comparisons, why = against_entry(entry, measured, reply.environment, case)
         return Timed(reply, discounted(comparisons, disturbance([reply.conditions])), why)
 
     faster = []
@@ -64,7 +60,7 @@ def accept(job: Job) -> None:
         entries[case.id] = Entry(case.operator.name, source, measured)
         if case.id not in baseline:
             return Timed(reply)
-        result = judged(reply.result, *_against(baseline[case.id], measured, reply, case))
+        result = judged(reply.result, *against_entry(baseline[case.id], measured, reply.environment, case))
         if result.verdict in ("regressed", "undecided"):
             result = replace(result, verdict="new", message=f"accepted: {result.message}")
         return Timed(replace(reply, result=result))
@@ -82,11 +78,6 @@ def accept(job: Job) -> None:
             f"{added} added, {len(entries) - added} replaced, {len(dropped)} dropped."
         )
         job.notes += [f"Dropped {case_id}" for case_id in dropped]
-
-
-def _against(entry: Entry, measured: Measurement, reply: Reply, case: Case) -> tuple[list[Comparison], list[str]]:
-    why = causes(entry.measurement, measured, (entry.source.versions, reply.environment.versions))
-    return against_baseline(entry, measured, reply.environment, case.thresholds), why
 
 
 def _left_the_manifest(job: Job, baseline: Baseline) -> list[str]:

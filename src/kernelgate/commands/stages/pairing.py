@@ -17,7 +17,7 @@ from ...records.task import Reply, Tree
 from ...report.causes import causes
 from ...runner.pool import Lane
 from .job import Job
-from .timing import Timed, compile_ahead, confirmed, verify, with_peers
+from .timing import Timed, against_entry, compile_ahead, confirmed, verify, with_peers
 from .turns import take_turns
 
 _DISAGREES = "its output differs from the base's"
@@ -91,10 +91,9 @@ class Pairing:
         reply = lane.run(replace(self._job.task(case, "measure"), tuned=entry.measurement.tuned))
         if not (measured := reply.result.measurement):
             return Timed(reply)
-        stored = against_baseline(entry, measured, reply.environment, self._at_base[case.id].thresholds)
+        stored, why = against_entry(entry, measured, reply.environment, self._at_base[case.id])
         stored = [replace(each, note=each.note or "against the stored baseline") for each in stored]
         stored = discounted(stored, disturbance([reply.conditions, theirs.conditions]))
-        why = causes(entry.measurement, measured, (entry.source.versions, reply.environment.versions))
         return Timed(paired.reply, gravest(paired.comparisons, stored), why or paired.causes)
 
     def _compare_outputs(self, lane: Lane, case: Case) -> Timed | None:

@@ -6,9 +6,14 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from ...compare.confirmation import Round, agreed, needs_another_round, overall
+from ...compare.stored import against_baseline
+from ...records.baseline import Entry
 from ...records.case import Case
+from ...records.measurement import Measurement
 from ...records.result import Peer, Result
+from ...records.run import Environment
 from ...records.task import Reply, Task, Tree
+from ...report.causes import causes
 from ...report.wording import describe_shifts
 from ...runner.pool import Lane
 from .job import Job
@@ -102,11 +107,17 @@ def measure_ceilings(job: Job, cases: Sequence[Case]) -> None:
         [job.ceilings] = job.pool.alone(lambda lane, case: lane.run(job.task(case, "ceilings")).ceilings, counted[:1])
 
 
-def judged(result: Result, comparisons: Round, causes: list[str]) -> Result:
+def against_entry(entry: Entry, measured: Measurement, environment: Environment, case: Case) -> tuple[Round, list[str]]:
+    """The comparisons with a stored measurement, at the case's thresholds, and what differs from it."""
+    why = causes(entry.measurement, measured, (entry.source.versions, environment.versions))
+    return against_baseline(entry, measured, environment, case.thresholds), why
+
+
+def judged(result: Result, comparisons: Round, why: list[str]) -> Result:
     verdict = overall(comparisons)
-    causes = causes if verdict in ("regressed", "improved") else []
-    message = "\n".join([describe_shifts(comparisons), *(f"what changed: {cause}" for cause in causes)])
-    return replace(result, verdict=verdict, message=message, comparisons=comparisons, causes=causes)
+    why = why if verdict in ("regressed", "improved") else []
+    message = "\n".join([describe_shifts(comparisons), *(f"what changed: {cause}" for cause in why)])
+    return replace(result, verdict=verdict, message=message, comparisons=comparisons, causes=why)
 
 
 def verify(job: Job, lane: Lane, case: Case, result: Result, why: str) -> Result:
