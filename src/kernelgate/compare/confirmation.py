@@ -13,9 +13,10 @@ Round = list[Comparison]
 
 def needs_another_round(rounds: Sequence[Round], environment: Environment) -> bool:
     metrics = metrics_for(environment)
-    return any(
-        each.verdict != "unchanged" and len(rounds) <= metrics[each.metric].confirmations for each in agreed(rounds)
-    )
+    shifts = [each for each in agreed(rounds) if each.verdict != "unchanged"]
+    confirmed = [each for each in shifts if len(rounds) > metrics[each.metric].confirmations]
+    # One confirmed regression settles the case, and makes a slower wall time beside it believable.
+    return len(confirmed) < len(shifts) and overall(confirmed) != "regressed"
 
 
 def agreed(rounds: Sequence[Round]) -> list[Comparison]:

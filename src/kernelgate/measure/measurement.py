@@ -18,7 +18,7 @@ from .wall_time import interpreted_launches, wall_us
 from .workload import Call
 
 _WALL, _BRIEF_WALL = Budget(0.02, 5, 24), Budget(0.005, 3, 12)
-_DEVICE, _BRIEF_DEVICE = Budget(0.04, 5, 32), Budget(0.01, 3, 16)
+_DEVICE, _BRIEF_DEVICE = Budget(0.04, 5, 32), Budget(0.008, 2, 16)
 _HOST, _BRIEF_HOST = Budget(0.2, 7, 50), Budget(0.05, 5, 20)
 _MEMORY_SAMPLES = 3
 _CONTROL_ELEMENTS = {"cuda": 1 << 23, "cpu": 1 << 16}
@@ -55,7 +55,7 @@ def _times(
     prepare: Callable[[], Call], device: torch.device, brief: bool
 ) -> tuple[dict[MetricName, list[float]], list[GpuKernel]]:
     started = time.perf_counter()
-    wall_us(prepare, device)
+    first_wall = wall_us(prepare, device)
     seconds = time.perf_counter() - started
     if device.type == "cpu":
         count = (_BRIEF_HOST if brief else _HOST).samples(seconds)
@@ -68,7 +68,10 @@ def _times(
     busy = device_time.sample(prepare, 1, 0.0)[0].microseconds / 1e6 if needs_rests(seconds) else seconds
     traced = device_time.sample(prepare, (_BRIEF_DEVICE if brief else _DEVICE).samples(seconds), busy)
     on_device = [each.microseconds for each in traced]
-    wall = [wall_us(prepare, device) for _ in paced((_BRIEF_WALL if brief else _WALL).samples(seconds), busy)]
+    if brief and needs_rests(busy):  # a heavy call's wall time is its device time, and not worth more rests
+        wall = [first_wall]
+    else:
+        wall = [wall_us(prepare, device) for _ in paced((_BRIEF_WALL if brief else _WALL).samples(seconds), busy)]
     samples: dict[MetricName, list[float]] = {
         "device_us": on_device,
         "wall_us": wall,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from ..records.measurement import GpuKernel, Measurement
+from ..records.measurement import GpuKernel, Measurement, MetricName
 from .wording import amount
 
 _MOST_KERNELS = 4
@@ -28,11 +28,19 @@ def causes(before: Measurement, after: Measurement, versions: tuple[Mapping[str,
     ]
     if "syncs" in before.metrics and "syncs" in after.metrics and before.metrics["syncs"] != after.metrics["syncs"]:
         lines.append(f"host syncs {before.metrics['syncs'].typical:g} → {after.metrics['syncs'].typical:g}")
+    if grown := _growth(before, after, "peak_bytes"):
+        lines.append(f"it holds {amount('peak_bytes', grown)} more at its peak")
     was, now = versions
     lines += [f"{name} {was[name]} → {now[name]}" for name in was if now.get(name, was[name]) != was[name]]
     if not lines and before.kernels:
         return ["it launches the same kernels in the same way, so look at the code around them"]
     return lines
+
+
+def _growth(before: Measurement, after: Measurement, metric: MetricName) -> float:
+    if metric not in before.metrics or metric not in after.metrics:
+        return 0
+    return max(after.metrics[metric].typical - before.metrics[metric].typical, 0)
 
 
 def _kernels(before: Measurement, after: Measurement) -> list[str]:

@@ -1,0 +1,70 @@
+"""Regressions of a known size, planted in the bundled kernels. As a program, it fits the slowdown to each case."""
+
+import ast
+import importlib
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from ..scratch import edit
+
+SLOWDOWN = 1.05
+_CYCLES_A_MICROSECOND = 1900
+_FITS = 4
+
+
+def more_memory(copy: Path) -> None:
+    for name in ("softmax", "sparsemax"):
+        spare = "result.spare = result.new_empty(result.numel() // 50)"
+        edit(copy / f"kernels/{name}.py", "\n    return result\n", f"\n    {spare}\n    return result\n")
+
+
+def host_sync(copy: Path) -> None:
+    check = "    if tensor.is_cuda and tensor.device.index"
+    edit(copy / "kernels/_launch.py", check, f"    torch.cuda.current_stream().synchronize()\n{check}")
+
+
+def slowdown(copy: Path, heaviest: dict[str, str]) -> None:
+    """`heaviest` names the kernel to slow for each case. A full pass follows from its forward and backward cases."""
+    shutil.copy(Path(__file__).with_name("idling.py"), copy / "kernels")
+    for path in (copy / "kernels").rglob("*.py"):
+        module = ast.parse(path.read_text())
+        kernels = [it for it in module.body if isinstance(it, ast.FunctionDef) and it.name in heaviest.values()]
+        for kernel in kernels:
+            decorator = f"triton.heuristics({{'cycles': cycles_for({kernel.name!r})}})"
+            kernel.decorator_list.insert(0, ast.parse(decorator, mode="eval").body)
+            kernel.args.args.append(ast.arg("cycles"))
+            kernel.body.insert(0, ast.parse("idle(cycles)").body[0])
+        if kernels:
+            path.write_text(f"import triton\nfrom kernels.idling import cycles_for, idle\n{ast.unparse(module)}\n")
+    subprocess.run([sys.executable, "-m", __name__], input=json.dumps(heaviest), text=True, cwd=copy, check=True)
+
+
+def _fit(heaviest: dict[str, str]) -> None:
+    import torch
+
+    from kernelgate.harness.subject import Subject
+    from kernelgate.manifest import project
+    from kernelgate.measure.measurement import measure
+    from kernelgate.measure.workload import Workload
+
+    idling, device = importlib.import_module("kernels.idling"), torch.device("cuda", 0)
+    for case in project.load(*project.locate(Path.cwd())).cases:
+        if case.id not in heaviest or case.mode == "full":
+            continue
+        subject = Subject(case, device, seed=0)
+        workload = Workload(subject, subject.make_inputs())
+        workload.warm_up()
+        launch, sound = idling.last_launch[heaviest[case.id]], measure(workload.prepare, device).time.typical
+        # From above: a short wait hides behind the other programs, while a long one adds its own length.
+        idling.cycles[launch] = int(sound * _CYCLES_A_MICROSECOND)
+        for _ in range(_FITS):
+            excess = measure(workload.prepare, device, brief=True).time.typical - sound * SLOWDOWN
+            idling.cycles[launch] = max(idling.cycles[launch] - int(excess * _CYCLES_A_MICROSECOND), 0)
+    idling.TABLE.write_text(json.dumps(idling.cycles))
+
+
+if __name__ == "__main__":
+    _fit(json.load(sys.stdin))
