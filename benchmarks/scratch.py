@@ -1,4 +1,7 @@
-"""A committed copy of this checkout to plant changes in, and timed nox sessions in it."""
+"""A committed copy of this checkout to plant changes in, and timed nox sessions in it.
+
+With BENCHMARK_VERBOSE set, the sessions' output is shown as it comes.
+"""
 
 import json
 import os
@@ -55,6 +58,8 @@ def nox(folder: Path, name: str, *arguments: str, **variables: str) -> Session:
     ) as process:
         for line in process.stdout or []:
             lines.append((time.monotonic() - started, line.rstrip()))
+            if "BENCHMARK_VERBOSE" in os.environ:
+                print(f"  {lines[-1][0]:5.1f} s  {lines[-1][1]}", file=sys.stderr)
             with suppress(psutil.Error, IndexError, OSError):
                 megabytes = max(megabytes, _peak_megabytes(psutil.Process(process.pid).children()[0].pid))
     out = Path(arguments[arguments.index("--out") + 1]) if "--out" in arguments else folder / ".kernelgate" / name

@@ -1,6 +1,7 @@
 """python -m benchmarks.gate_trials [identical] [busy] [whole] [shared] [slower] [memory] [sync] [duration]"""
 
 import argparse
+import json
 import os
 import statistics
 import subprocess
@@ -36,14 +37,13 @@ def running(program: str, copies: int) -> Iterator[None]:
 class Trials:
     def __init__(self, copy: Path, out: Path, repeats: int | None) -> None:
         self._copy, self._out, self._repeats = copy, out, repeats
-        self._survey: list[Json] = []
 
     def identical(self) -> None:
-        self._run("identical", "calibrate", "--repeats", str(self._repeats or 13))
+        self._run("identical", "calibrate", "--repeats", str(self._repeats or 12))
 
     def busy(self) -> None:
         with running(_SPIN_ON_CPU, os.cpu_count() or 1):
-            self._run("busy", "calibrate", "--repeats", str(self._repeats or 4))
+            self._run("busy", "calibrate", "--repeats", str(self._repeats or 5))
 
     def whole(self) -> None:
         for repeat in range(self._repeats or 3):
@@ -85,9 +85,10 @@ class Trials:
             self._gate(f"duration-{repeat}")
 
     def _cases(self, shortest_us: float = _SHORTEST_US, longest_us: float = float("inf")) -> list[Json]:
-        if not self._survey:
-            self._run("survey", "perf", "--no-peers")
-        return [it for it in self._survey if shortest_us < _device_us(it) < longest_us]
+        survey = self._out / "identical" / "run.json"
+        if not survey.exists():
+            self._run("identical", "calibrate", "--repeats", "1")
+        return [it for it in json.loads(survey.read_text())["results"] if shortest_us < _device_us(it) < longest_us]
 
     def _planted(self, title: str, cases: list[Json], metric: str, has_the_cause: Callable[[Json], bool]) -> None:
         results = self._gate(title, *_selecting(cases)).run["results"]
@@ -104,9 +105,9 @@ class Trials:
         session = nox(self._copy, command, "--out", str(self._out / title), *arguments)
         results = [it for it in session.run["results"] if not it.get("not_affected")]
         verdicts = dict(Counter(it["verdict"] for it in results))
-        print(f"{title}: exit {session.code} in {session.seconds:.0f} s, {verdicts}", *session.run.get("notes", []))
-        if title in ("identical", "whole-0", "survey"):
-            self._survey = [it for it in results if it.get("measurement")]
+        print(
+            f"{title}: {session.run['verdict']} in {session.seconds:.0f} s, {verdicts}", *session.run.get("notes", [])
+        )
         return session
 
 

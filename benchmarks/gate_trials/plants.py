@@ -3,16 +3,26 @@
 import ast
 import importlib
 import json
+import multiprocessing
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import torch
+
+from kernelgate.harness.subject import Subject
+from kernelgate.manifest import project
+from kernelgate.measure.measurement import Meter
+from kernelgate.measure.workload import Workload
+from kernelgate.records.case import Case
+
 from ..scratch import edit
 
 SLOWDOWN = 1.05
 _CYCLES_A_MICROSECOND = 1900
-_FITS = 4
+_COMPILERS = 8
+_GPU = torch.device("cuda", 0)
 
 
 def more_memory(copy: Path) -> None:
@@ -42,26 +52,29 @@ def slowdown(copy: Path, heaviest: dict[str, str]) -> None:
     subprocess.run([sys.executable, "-m", __name__], input=json.dumps(heaviest), text=True, cwd=copy, check=True)
 
 
+def _warm_workload(case: Case) -> Workload:
+    subject = Subject(case, _GPU, seed=0)
+    workload = Workload(subject, subject.make_inputs())
+    workload.warm_up()
+    return workload
+
+
+def _compile(case: Case) -> None:
+    _warm_workload(case)
+
+
 def _fit(heaviest: dict[str, str]) -> None:
-    import torch
-
-    from kernelgate.harness.subject import Subject
-    from kernelgate.manifest import project
-    from kernelgate.measure.measurement import measure
-    from kernelgate.measure.workload import Workload
-
-    idling, device = importlib.import_module("kernels.idling"), torch.device("cuda", 0)
-    for case in project.load(*project.locate(Path.cwd())).cases:
-        if case.id not in heaviest or case.mode == "full":
-            continue
-        subject = Subject(case, device, seed=0)
-        workload = Workload(subject, subject.make_inputs())
-        workload.warm_up()
-        launch, sound = idling.last_launch[heaviest[case.id]], measure(workload.prepare, device).time.typical
+    idling = importlib.import_module("kernels.idling")
+    cases = [it for it in project.load(*project.locate(Path.cwd())).cases if it.id in heaviest and it.mode != "full"]
+    with multiprocessing.get_context("fork").Pool(_COMPILERS) as pool:
+        pool.map(_compile, cases[::-1], chunksize=1)
+    for case in cases:
+        meter = Meter(_warm_workload(case).prepare, _GPU)
+        launch, sound = idling.last_launch[heaviest[case.id]], meter.measure().time.typical
         # From above: a short wait hides behind the other programs, while a long one adds its own length.
         idling.cycles[launch] = int(sound * _CYCLES_A_MICROSECOND)
-        for _ in range(_FITS):
-            excess = measure(workload.prepare, device, brief=True).time.typical - sound * SLOWDOWN
+        for brief in (True, True, True, False):
+            excess = meter.measure(brief).time.typical - sound * SLOWDOWN
             idling.cycles[launch] = max(idling.cycles[launch] - int(excess * _CYCLES_A_MICROSECOND), 0)
     idling.TABLE.write_text(json.dumps(idling.cycles))
 

@@ -28,16 +28,24 @@ def enter(tree: Tree) -> None:
     sys.dont_write_bytecode = True
 
 
-def stray_module(tree: Tree) -> str | None:
-    """The file of a module that came from the work tree although this process serves the base."""
-    if not tree.stands_in_for:
+class Strays:
+    """Modules that came from the work tree although this process serves the base."""
+
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+        self._cleared: set[str] = set()
+
+    def first(self) -> str | None:
+        """The file of one."""
+        if not self._tree.stands_in_for:
+            return None
+        platform = str(Path(__file__).parents[1]) + os.sep
+        for name in sorted(sys.modules.keys() - self._cleared):
+            file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+            if isinstance(file, str) and not file.startswith(platform) and _in_work_tree(file, self._tree):
+                return file
+            self._cleared.add(name)
         return None
-    platform = str(Path(__file__).parents[1]) + os.sep
-    for module in list(sys.modules.values()):
-        file = getattr(module, "__dict__", {}).get("__file__")
-        if isinstance(file, str) and not file.startswith(platform) and _in_work_tree(file, tree):
-            return file
-    return None
 
 
 def resolve(path: str, key: str) -> Callable[..., Any]:

@@ -17,25 +17,35 @@ from .peak_memory import peak_bytes
 from .wall_time import interpreted_launches, wall_us
 from .workload import Call
 
-_WALL, _BRIEF_WALL = Budget(0.02, 5, 24), Budget(0.005, 3, 12)
-_DEVICE, _BRIEF_DEVICE = Budget(0.04, 5, 32), Budget(0.008, 2, 16)
+_WALL, _BRIEF_WALL = Budget(0.02, 5, 24), Budget(0.002, 3, 12)
+_DEVICE, _BRIEF_DEVICE = Budget(0.04, 5, 32), Budget(0.005, 2, 16)
 _HOST, _BRIEF_HOST = Budget(0.2, 7, 50), Budget(0.05, 5, 20)
 _MEMORY_SAMPLES = 3
 _CONTROL_ELEMENTS = {"cuda": 1 << 23, "cpu": 1 << 16}
 _CONTROL_KEEPS_SECONDS = 5
 
 
-def measure(prepare: Callable[[], Call], device: torch.device, brief: bool = False) -> Measurement:
-    """`prepare` must be warmed up. `brief` takes fewer samples, for one turn among many."""
-    with _no_garbage_collection():
-        samples, traced = _times(prepare, device, brief)
-        gc.collect()  # garbage that died during a call would pass for memory that the call gave back
-        samples["peak_bytes"] = [peak_bytes(prepare, device) for _ in range(1 if brief else _MEMORY_SAMPLES)]
-    main_time = samples.get("device_us") or samples["wall_us"]
-    metrics = {name: Summary.of(values) for name, values in samples.items()}
-    described = triton_launches(prepare)
-    kernels = [replace(described.pop(it.name, it), launches=it.launches, device_us=it.device_us) for it in traced]
-    return Measurement(metrics, [round(value, 3) for value in main_time], kernels=[*kernels, *described.values()])
+class Meter:
+    """`prepare` must be warmed up. What does not vary is taken once, so a further turn costs only its timing."""
+
+    def __init__(self, prepare: Callable[[], Call], device: torch.device) -> None:
+        self._prepare, self._device = prepare, device
+        with _no_garbage_collection():
+            gc.collect()  # garbage that died during a call would pass for memory that the call gave back
+            self._peak = [float(peak_bytes(prepare, device)) for _ in range(_MEMORY_SAMPLES)]
+        self._described = triton_launches(prepare)
+        self._timer = _Timer(prepare, device)
+
+    def measure(self, brief: bool = False) -> Measurement:
+        """`brief` takes fewer samples, for one turn among many."""
+        with _no_garbage_collection():
+            samples, traced = self._timer.times(brief)
+        main_time = samples.get("device_us") or samples["wall_us"]
+        samples["peak_bytes"] = self._peak
+        metrics = {name: Summary.of(values) for name, values in samples.items()}
+        described = dict(self._described)
+        kernels = [replace(described.pop(it.name, it), launches=it.launches, device_us=it.device_us) for it in traced]
+        return Measurement(metrics, [round(value, 3) for value in main_time], kernels=[*kernels, *described.values()])
 
 
 def control_times(device: torch.device) -> dict[MetricName, float]:
@@ -47,38 +57,42 @@ def control_times(device: torch.device) -> dict[MetricName, float]:
 def _control_times(device: torch.device, _period: int) -> dict[MetricName, float]:
     source = torch.rand(_CONTROL_ELEMENTS[device.type], device=device)
     target = source + 1
-    samples, _ = _times(lambda: lambda: torch.add(source, 1, out=target), device, brief=False)
+    samples, _ = _Timer(lambda: lambda: torch.add(source, 1, out=target), device).times(brief=False)
     return {name: Summary.of(values).typical for name, values in samples.items() if name.endswith("_us")}
 
 
-def _times(
-    prepare: Callable[[], Call], device: torch.device, brief: bool
-) -> tuple[dict[MetricName, list[float]], list[GpuKernel]]:
-    started = time.perf_counter()
-    first_wall = wall_us(prepare, device)
-    seconds = time.perf_counter() - started
-    if device.type == "cpu":
-        count = (_BRIEF_HOST if brief else _HOST).samples(seconds)
-        return {
-            "wall_us": [wall_us(prepare, device) for _ in range(count)],
-            "launches": [interpreted_launches(prepare)],
-        }, []
+class _Timer:
+    def __init__(self, prepare: Callable[[], Call], device: torch.device) -> None:
+        self._prepare, self._device = prepare, device
+        # On a GPU, the first call also waits for what was queued before it.
+        self._seconds = self._busy = min(self._probe() for _ in range(2 if device.type == "cuda" else 1))
+        # Rests follow the time on the GPU. By the wall, a slow host would earn a quick kernel those of a heavy one.
+        if device.type == "cuda" and needs_rests(self._seconds):
+            self._busy = device_time.sample(prepare, 1, 0.0)[0].microseconds / 1e6
 
-    # Rests follow the time on the GPU. Going by the wall, a slow host would earn a quick kernel those of a heavy one.
-    busy = device_time.sample(prepare, 1, 0.0)[0].microseconds / 1e6 if needs_rests(seconds) else seconds
-    traced = device_time.sample(prepare, (_BRIEF_DEVICE if brief else _DEVICE).samples(seconds), busy)
-    on_device = [each.microseconds for each in traced]
-    if brief and needs_rests(busy):  # a heavy call's wall time is its device time, and not worth more rests
-        wall = [first_wall]
-    else:
-        wall = [wall_us(prepare, device) for _ in paced((_BRIEF_WALL if brief else _WALL).samples(seconds), busy)]
-    samples: dict[MetricName, list[float]] = {
-        "device_us": on_device,
-        "wall_us": wall,
-        "launches": [each.launches for each in traced if each.launches is not None],
-        "syncs": [each.syncs for each in traced if each.syncs is not None],
-    }
-    return {name: values for name, values in samples.items() if values}, device_time.by_kernel(traced)
+    def _probe(self) -> float:
+        started = time.perf_counter()
+        wall_us(self._prepare, self._device)
+        return time.perf_counter() - started
+
+    def times(self, brief: bool) -> tuple[dict[MetricName, list[float]], list[GpuKernel]]:
+        prepare, device, seconds = self._prepare, self._device, self._seconds
+        if device.type == "cpu":
+            wall = [wall_us(prepare, device) for _ in range((_BRIEF_HOST if brief else _HOST).samples(seconds))]
+            return {"wall_us": wall, "launches": [interpreted_launches(prepare)]}, []
+
+        traced = device_time.sample(prepare, (_BRIEF_DEVICE if brief else _DEVICE).samples(seconds), self._busy)
+        if brief and needs_rests(self._busy):  # a heavy call's wall time is its device time, and not worth more rests
+            calls = iter([0])
+        else:
+            calls = paced((_BRIEF_WALL if brief else _WALL).samples(seconds), self._busy)
+        samples: dict[MetricName, list[float]] = {
+            "device_us": [each.microseconds for each in traced],
+            "wall_us": [wall_us(prepare, device) for _ in calls],
+            "launches": [each.launches for each in traced if each.launches is not None],
+            "syncs": [each.syncs for each in traced if each.syncs is not None],
+        }
+        return {name: values for name, values in samples.items() if values}, device_time.by_kernel(traced)
 
 
 @contextmanager

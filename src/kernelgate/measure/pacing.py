@@ -27,8 +27,9 @@ def needs_rests(gpu_seconds_a_call: float) -> bool:
 
 def paced(count: int, gpu_seconds_a_call: float) -> Iterator[int]:
     """Counts to `count`, resting before each burst of calls."""
-    burst = max(int(_BURST_SECONDS / max(gpu_seconds_a_call, 1e-9)), 1)
+    burst = max(min(int(_BURST_SECONDS / max(gpu_seconds_a_call, 1e-9)), count), 1)
+    rest = max(_REST_SECONDS * min(burst * gpu_seconds_a_call / _BURST_SECONDS, 1), gpu_seconds_a_call)
     for index in range(count):
         if needs_rests(gpu_seconds_a_call) and index % burst == 0:
-            time.sleep(max(_REST_SECONDS, gpu_seconds_a_call))
+            time.sleep(rest)
         yield index

@@ -30,6 +30,7 @@ from . import checking, timing
 # Above this, cached GPU memory is handed back after a task, for the other processes on the card.
 _CACHE_KEPT_BYTES = 1 << 30
 _SLOW_COLLECTION_SECONDS = 0.02
+_SHARE_KEPT = 0.25
 
 
 @dataclass
@@ -49,8 +50,10 @@ class Bench:
     def __init__(self, launch: Launch) -> None:
         if launch.device == "cuda" and available_device() != "cuda":
             raise InfrastructureError(f"torch {torch.__version__} finds no CUDA device; use --device cpu to go without")
-        self._tree, self._device = launch.tree, torch.device(launch.device)
+        self._device = torch.device(launch.device)
         self._sanitized = launch.sanitize
+        # Kept from one turn to the next, as setting a case up takes longer than timing it.
+        self._in_turns: tuple[Task, timing.TimedCase] | None = None
         if launch.device == "cpu":
             os.environ["TRITON_INTERPRET"] = "1"
             fidelity.install()
@@ -64,6 +67,7 @@ class Bench:
         __import__("torch._dynamo")
         self.environment = describe(self._device, can_trace=not launch.sanitize)
         importing.enter(launch.tree)
+        self._strays = importing.Strays(launch.tree)
         gc.freeze()  # keeps later collections from walking all of torch
 
     def carry_out(self, task: Task) -> Outcome:
@@ -75,7 +79,7 @@ class Bench:
             outcome = self._explain(task, error)
         if reason := fidelity.ledger.unfaithful:
             outcome = self._outcome(task, "skipped", reason)
-        if stray := importing.stray_module(self._tree):
+        if stray := self._strays.first():
             message = f"the base imported {stray} from the work tree; add its package's folder to `pythonpath`"
             outcome = self._outcome(task, "error", message, trouble="wrong tree")
         result = replace(outcome.reply.result, seconds=round(time.perf_counter() - started, 3))
@@ -84,6 +88,10 @@ class Bench:
 
     def tidy(self) -> None:
         """Call it between tasks, once the last outcome is dropped."""
+        if not self._in_turns:
+            self._collect_garbage()
+
+    def _collect_garbage(self) -> None:
         for name in ("last_type", "last_value", "last_traceback", "last_exc"):  # pytest keeps these for debuggers
             vars(sys).pop(name, None)
         started = time.perf_counter()
@@ -94,6 +102,12 @@ class Bench:
             torch.cuda.empty_cache()
 
     def _attempt(self, task: Task) -> Outcome:
+        if self._in_turns and self._in_turns[0] == task:
+            (_, timed), self._in_turns = self._in_turns, None
+            return self._time(task, timed)
+        if self._in_turns:
+            self._in_turns = None
+            self._collect_garbage()
         if task.action == "ceilings":
             return self._outcome(task, "passed", ceilings=ceilings(self._device))
         subject = Subject(task.case, self._device, task.seed, task.peer)
@@ -111,9 +125,20 @@ class Bench:
         if task.action == "warm":
             timing.warm(subject)
             return self._outcome(task, "passed")
-        measurement = timing.time_case(subject, brief=task.action == "turn" or task.peer is not None, pins=task.tuned)
+        return self._time(task, timing.TimedCase(subject, task.tuned))
+
+    def _time(self, task: Task, timed: timing.TimedCase) -> Outcome:
+        measurement = timed.measure(brief=task.action == "turn" or task.peer is not None)
+        if task.action == "turn" and self._leaves_room():
+            self._in_turns = (task, timed)
         result = Result.of(task.case, self.environment.hardware, "new", measurement=measurement)
         return Outcome(Reply(result, self.environment, conditions=conditions(self._device)))
+
+    def _leaves_room(self) -> bool:
+        """For the other side of a gate, which runs on the same card."""
+        if self._device.type != "cuda":
+            return True
+        return torch.cuda.memory_reserved() < _SHARE_KEPT * torch.cuda.get_device_properties(self._device).total_memory
 
     def _explain(self, task: Task, error: Exception) -> Outcome:
         match error:

@@ -10,24 +10,34 @@ from ..harness.blame import acting
 from ..harness.inputs import Inputs
 from ..harness.subject import Subject
 from ..measure.launches import triton_launches
-from ..measure.measurement import control_times, measure
+from ..measure.measurement import Meter, control_times
 from ..measure.output_sample import output_sample
 from ..measure.workload import Workload
 from ..records.measurement import GpuKernel, Measurement
 
 
-def time_case(subject: Subject, brief: bool, pins: dict[str, str]) -> Measurement:
-    inputs = subject.make_inputs()
-    flops, bytes_moved = _work(subject, inputs)
-    with acting("kernel"):
-        with pinning(pins) as tuned:
-            workload = Workload(subject, inputs)
-            workload.warm_up()
-        if pins:
-            workload.warm_up()  # a pinned config may not have run yet
-        measurement = measure(workload.prepare, subject.device, brief)
-    control = {} if brief else control_times(subject.device)
-    return replace(measurement, control=control, flops=flops, bytes_moved=bytes_moved, tuned=tuned)
+class TimedCase:
+    """A case that is set up and warm. `pins` are autotune choices to keep."""
+
+    def __init__(self, subject: Subject, pins: dict[str, str]) -> None:
+        self._device = subject.device
+        inputs = subject.make_inputs()
+        self._flops, self._bytes_moved = _work(subject, inputs)
+        with acting("kernel"):
+            with pinning(pins) as self._tuned:
+                workload = Workload(subject, inputs)
+                workload.warm_up()
+            if pins:
+                workload.warm_up()  # a pinned config may not have run yet
+            self._meter = Meter(workload.prepare, subject.device)
+
+    def measure(self, brief: bool) -> Measurement:
+        with acting("kernel"):
+            measurement = self._meter.measure(brief)
+        control = {} if brief else control_times(self._device)
+        return replace(
+            measurement, control=control, flops=self._flops, bytes_moved=self._bytes_moved, tuned=self._tuned
+        )
 
 
 def warm(subject: Subject) -> None:
