@@ -19,7 +19,8 @@ Json = dict[str, Any]
 
 _SPIN_ON_CPU = "while True: pass"
 _SPIN_ON_GPU = "import torch\nx = torch.randn(4096, 4096, device='cuda')\nwhile True: (x @ x).sum().item()"
-_ONLY_PERF = ("-k", "forward or backward or full")
+# Every perf case but the two longest, which would take a tenth of the time.
+_CASES = ("-k", "forward or (backward or full) and not max_seq_len:1024")
 _SHORTEST_US = 10
 
 
@@ -39,15 +40,15 @@ class Trials:
         self._copy, self._out, self._repeats = copy, out, repeats
 
     def identical(self) -> None:
-        self._run("identical", "calibrate", "--repeats", str(self._repeats or 12))
+        self._run("identical", "calibrate", "--repeats", str(self._repeats or 14), *_CASES)
 
     def busy(self) -> None:
         with running(_SPIN_ON_CPU, os.cpu_count() or 1):
-            self._run("busy", "calibrate", "--repeats", str(self._repeats or 5))
+            self._run("busy", "calibrate", "--repeats", str(self._repeats or 3), *_CASES)
 
     def whole(self) -> None:
         for repeat in range(self._repeats or 3):
-            self._gate(f"whole-{repeat}", *(_ONLY_PERF if repeat else ()))
+            self._gate(f"whole-{repeat}", *_CASES)
 
     def shared(self) -> None:
         one_of_each = {(it["op"], it["mode"] == "forward"): it for it in self._cases(longest_us=100)}.values()
@@ -87,7 +88,7 @@ class Trials:
     def _cases(self, shortest_us: float = _SHORTEST_US, longest_us: float = float("inf")) -> list[Json]:
         survey = self._out / "identical" / "run.json"
         if not survey.exists():
-            self._run("identical", "calibrate", "--repeats", "1")
+            self._run("identical", "calibrate", "--repeats", "1", *_CASES)
         return [it for it in json.loads(survey.read_text())["results"] if shortest_us < _device_us(it) < longest_us]
 
     def _planted(self, title: str, cases: list[Json], metric: str, has_the_cause: Callable[[Json], bool]) -> None:

@@ -14,7 +14,7 @@ Round = list[Comparison]
 def needs_another_round(rounds: Sequence[Round], environment: Environment) -> bool:
     metrics = metrics_for(environment)
     shifts = [each for each in agreed(rounds) if each.verdict != "unchanged"]
-    confirmed = [each for each in shifts if len(rounds) > metrics[each.metric].confirmations]
+    confirmed = [each for each in shifts if len(rounds) > metrics[each.metric].confirmations + _is_in_doubt(each)]
     # One confirmed regression settles the case, and makes a slower wall time beside it believable.
     return len(confirmed) < len(shifts) and overall(confirmed) != "regressed"
 
@@ -38,6 +38,11 @@ def gravest(first: Round, second: Round) -> Round:
         )
         for one in first
     ]
+
+
+def _is_in_doubt(comparison: Comparison) -> bool:
+    """Of the noise between processes, which more turns in the same two cannot settle, but a third pair may."""
+    return comparison.verdict == "undecided" and comparison.interval is not None
 
 
 def _agreed(seen: list[Comparison]) -> Comparison:

@@ -1,5 +1,6 @@
 """Two revisions measured in turns on one device. The unit is the turn: samples within one are not independent."""
 
+import functools
 import math
 import statistics
 from collections.abc import Mapping, Sequence
@@ -44,14 +45,12 @@ def in_turns(
 
 def judge_ratios(ratios: Sequence[float], threshold: Threshold, cases: int) -> tuple[Shift, tuple[float, float]]:
     """A verdict from Student's t on the log ratios, and the interval that it rests on."""
-    from scipy.special import stdtrit  # slow to import, and only a gate needs it
-
     logs = [math.log(ratio) for ratio in ratios]
     centre = statistics.fmean(logs)
-    error = max(statistics.stdev(logs), _LEAST_SPREAD) / math.sqrt(len(logs))
+    error = max(math.dist(logs, [centre] * len(logs)) / math.sqrt(len(logs) - 1), _LEAST_SPREAD) / math.sqrt(len(logs))
 
     def interval(rate: float) -> tuple[float, float]:
-        reach = min(-float(stdtrit(len(logs) - 1, rate)) * error, 10.0)
+        reach = min(_students_t(len(logs) - 1, rate) * error, 10.0)
         return round(math.exp(centre - reach), 5), round(math.exp(centre + reach), 5)
 
     # An alarm must hold up across every case and every look; a miss concerns its own case alone.
@@ -63,6 +62,13 @@ def judge_ratios(ratios: Sequence[float], threshold: Threshold, cases: int) -> t
     if plain[1] < 1 / limit:
         return "improved", plain
     return "unchanged" if plain[1] <= limit else "undecided", plain
+
+
+@functools.cache
+def _students_t(freedom: int, rate: float) -> float:
+    from scipy.special import stdtrit  # slow to import, and only a gate needs it
+
+    return -float(stdtrit(freedom, rate))
 
 
 def merged(turns: Sequence[Measurement]) -> Measurement:

@@ -11,7 +11,7 @@ _VALUES = 256
 
 
 def output_sample(subject: Subject, inputs: Inputs) -> dict[str, list[float]]:
-    call = Workload(subject, inputs, most_copies=1).prepare()
+    call = Workload(subject, inputs, rotating=False).prepare()
     subject.reseed()
     tensors = {name: leaf for name, leaf in leaves(call(), "result") if isinstance(leaf, torch.Tensor)}
     tensors |= inputs.tensors_of(subject.operator.mutates)

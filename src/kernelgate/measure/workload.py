@@ -1,6 +1,7 @@
 """The call that is timed, kept apart from all that must not be."""
 
 import random
+import secrets
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
@@ -9,9 +10,10 @@ from ..harness.inputs import Inputs
 from ..harness.nested import output_tensors
 from ..harness.subject import INCOMING_GRADIENT, Subject
 
-# Where a buffer happens to lie moves a kernel's time, so the calls rotate over several.
-_MOST_COPIES = 4
-_BYTES_FOR_COPIES = 2 << 30
+# Where its buffers happen to lie moves a small kernel's time by up to 3%, so the calls rotate over many.
+_COPIES_WITHIN_BYTES = {16: 256 << 20, 8: 512 << 20, 4: 2 << 30, 2: 2 << 30}
+_LARGEST_RESULT_HELD = 64 << 20
+_LARGEST_SPACER = 32 << 20
 
 Call = Callable[[], object]
 
@@ -21,15 +23,24 @@ class NoGradients(Exception):
 
 
 class Workload:
-    def __init__(self, subject: Subject, inputs: Inputs, most_copies: int = _MOST_COPIES) -> None:
-        count = min(max(_BYTES_FOR_COPIES // max(inputs.stored_bytes, 1), 1), most_copies)
-        copies = [inputs, *(inputs.copy() for _ in range(count - 1 if subject.device.type == "cuda" else 0))]
-        self._copies = [_Copy(subject, each) for each in copies]
+    def __init__(self, subject: Subject, inputs: Inputs, rotating: bool = True) -> None:
+        self._rotating = rotating and subject.device.type == "cuda"
+        count = 1
+        if self._rotating:
+            count = next((n for n, limit in _COPIES_WITHIN_BYTES.items() if n * inputs.stored_bytes <= limit), 1)
+            # Unseeded: a process that confirms another's finding must not repeat its layout.
+            self._spacer = torch.empty(secrets.randbelow(_LARGEST_SPACER), dtype=torch.int8, device=subject.device)
+        self._copies = [_Copy(subject, each) for each in [inputs, *(inputs.copy() for _ in range(count - 1))]]
         self._order = _shuffled_for_ever(self._copies, random.Random(subject.seed))
 
     def warm_up(self) -> None:
         """Compile, autotune, and touch every buffer."""
-        for copy in self._copies:
+        before = torch.cuda.memory_allocated() if self._rotating else 0
+        result = self._copies[0].prepare()()
+        holds = self._rotating and torch.cuda.memory_allocated() - before <= _LARGEST_RESULT_HELD
+        del result
+        for copy in self._copies if self._rotating else []:
+            copy.holds_result = holds
             copy.prepare()()
 
     def prepare(self) -> Call:
@@ -40,6 +51,9 @@ class Workload:
 class _Copy:
     def __init__(self, subject: Subject, inputs: Inputs) -> None:
         self._mode = subject.case.mode
+        # Results that were let go at once would all be given the same memory.
+        self.holds_result = False
+        self._held: list[object] = []
         written = inputs.tensors_of(subject.written_arguments).values()
         self._originals = [(tensor.detach(), tensor.detach().clone()) for tensor in written]
         self._forward = subject.bind(inputs)
@@ -57,10 +71,11 @@ class _Copy:
             self._originals += [(gradient, gradient.clone()) for gradient in self._incoming]
 
     def prepare(self) -> Call:
+        self._held.clear()
         for tensor, original in self._originals:
             tensor.copy_(original)
         if self._mode == "forward":
-            return self._forward
+            return lambda: self._hold(self._forward())
         if self._mode == "full":
             return lambda: self._backward(self._differentiable(self._forward()))
         # A new graph each time: a retained one is refused by torch.compile, and wrong after in-place gradients.
@@ -68,8 +83,14 @@ class _Copy:
         return lambda: self._backward(outputs)
 
     def _backward(self, outputs: list[torch.Tensor]) -> object:
+        self._hold(outputs)
         # Unlike backward(), grad() accumulates nothing.
-        return torch.autograd.grad(outputs, self._leaves, self._incoming, allow_unused=True)
+        return self._hold(torch.autograd.grad(outputs, self._leaves, self._incoming, allow_unused=True))
+
+    def _hold(self, result: object) -> object:
+        if self.holds_result:
+            self._held.append(result)
+        return result
 
     @staticmethod
     def _differentiable(returned: object) -> list[torch.Tensor]:

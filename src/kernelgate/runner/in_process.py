@@ -35,6 +35,9 @@ class InProcessSeat:
     def stop(self, from_slot: int) -> None:
         self._bases.stop(from_slot)
 
+    def close(self) -> None:
+        self._bases.close()
+
     def _own(self, launch: Launch) -> Bench:
         self._bench = self._bench or Bench(launch)
         return self._bench

@@ -158,4 +158,4 @@ def _stopped_after(pool: Pool) -> Iterator[Pool]:
     finally:
         for seat, _ in pool.seats:
             with suppress(InfrastructureError):  # a lost actor has taken its processes with it
-                seat.stop(from_slot=0)
+                seat.close()

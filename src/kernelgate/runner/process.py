@@ -4,10 +4,8 @@ import contextlib
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Mapping
 from multiprocessing import Pipe
 from pathlib import Path
 
@@ -19,9 +17,8 @@ from ..records.result import CheckVerdict, Finding, Result
 from ..records.task import Launch, Ready, Reply, Task
 from ..records.whereabouts import Whereabouts
 from . import sanitizer
+from .spawning import PLATFORM, STARTUP_SECONDS, Spawner
 
-_PLATFORM = Path(__file__).parents[1]
-_STARTUP_SECONDS = 300
 _POLL_SECONDS = 0.25
 _OUTPUT_KEPT = 16_000
 _MESSAGES: msgpack.Decoder[Ready | Reply] = msgpack.Decoder(Ready | Reply)
@@ -32,7 +29,7 @@ class _Died(Exception):
 
 
 class WorkerProcess:
-    def __init__(self, launch: Launch, variables: Mapping[str, str]) -> None:
+    def __init__(self, launch: Launch, spawner: Spawner) -> None:
         self._root = launch.tree.root
         if not Path(self._root).is_dir():
             raise InfrastructureError(f"{self._root} does not exist on the node {os.uname().nodename}")
@@ -44,30 +41,14 @@ class WorkerProcess:
         with theirs, tempfile.TemporaryFile() as page:
             self._whereabouts = Whereabouts(page.fileno())
             descriptors = [theirs.fileno(), page.fileno()]
-            self._process = subprocess.Popen(
-                [
-                    *wrapper,
-                    launch.tree.python or sys.executable,
-                    "-P",
-                    "-u",
-                    "-m",
-                    "kernelgate.worker",
-                    *map(str, descriptors),
-                ],
-                env=_environment(launch, variables),
-                pass_fds=descriptors,
-                stdin=subprocess.DEVNULL,
-                stdout=self._output,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
+            self._process = spawner.spawn(launch, wrapper, self._output, descriptors)
         self._stopped = False
         try:
             self._connection.send_bytes(msgpack.encode(launch))
-            ready = self._receive(time.monotonic() + _STARTUP_SECONDS)
+            ready = self._receive(time.monotonic() + STARTUP_SECONDS)
         except (_Died, OSError) as error:
             self.stop()
-            why = f"within {_STARTUP_SECONDS} s" if isinstance(error, TimeoutError) else f"({self._ending()})"
+            why = f"within {STARTUP_SECONDS} s" if isinstance(error, TimeoutError) else f"({self._ending()})"
             raise InfrastructureError(f"a worker did not start {why}:\n{self._take_output()[-2000:]}") from None
         assert isinstance(ready, Ready)
         self.environment = ready.environment
@@ -113,6 +94,8 @@ class WorkerProcess:
         if not self._stopped:
             self._stopped = True
             with contextlib.suppress(ProcessLookupError, PermissionError):
+                self._process.send_signal(signal.SIGKILL)  # a new fork may not lead a group yet
+            with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)  # the group holds its compilers too
             self._process.wait()
 
@@ -146,7 +129,7 @@ class WorkerProcess:
         return Reply(result, self.environment, poisoned=True)
 
     def _ending(self) -> str:
-        code = self._process.returncode
+        code = self._process.returncode or 0
         return f"{signal.Signals(-code).name}, {signal.strsignal(-code)}" if -32 < code < 0 else f"exit status {code}"
 
     def _take_output(self) -> str:
@@ -158,18 +141,8 @@ class WorkerProcess:
 
 def _innermost_project_frame(output: str, root: str) -> str | None:
     """From faulthandler's dump, which begins with the innermost frame and escapes all but ASCII."""
-    root, platform = (f"{each}{os.sep}".encode("ascii", "backslashreplace").decode() for each in (root, _PLATFORM))
+    root, platform = (f"{each}{os.sep}".encode("ascii", "backslashreplace").decode() for each in (root, PLATFORM))
     for line in output.splitlines():
         if f'File "{root}' in line and "site-packages" not in line and platform not in line:
             return line.strip().replace(root, "")
     return None
-
-
-def _environment(launch: Launch, variables: Mapping[str, str]) -> dict[str, str]:
-    environment = {**os.environ, **variables, **(sanitizer.VARIABLES if launch.sanitize else {})}
-    if launch.device == "cpu":
-        environment["CUDA_VISIBLE_DEVICES"] = ""
-    packages = _PLATFORM.parent
-    if packages.name not in ("site-packages", "dist-packages"):  # run from a checkout
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(packages), environment.get("PYTHONPATH")]))
-    return environment

@@ -31,6 +31,9 @@ class RaySeat:
     def stop(self, from_slot: int) -> None:
         _await(self.actor.stop.remote(from_slot))
 
+    def close(self) -> None:
+        _await(self.actor.close.remote())
+
 
 def lease(
     wanted: Device | None, workers: int | None, variables: Mapping[str, str]

@@ -6,6 +6,7 @@ from typing import Protocol
 from ..records.run import Environment
 from ..records.task import Launch, Reply, Task
 from .process import WorkerProcess
+from .spawning import Spawner
 
 
 class Seat(Protocol):
@@ -17,11 +18,13 @@ class Seat(Protocol):
 
     def stop(self, from_slot: int) -> None: ...
 
+    def close(self) -> None: ...
+
 
 class Supervisor:
     def __init__(self, variables: Mapping[str, str]) -> None:
         """`variables` are set for the worker processes."""
-        self._variables = variables
+        self._spawner = Spawner(variables)
         self._processes: dict[tuple[int, Launch], WorkerProcess] = {}
 
     def start(self, slot: int, launch: Launch) -> Environment:
@@ -35,8 +38,12 @@ class Supervisor:
             if key[0] >= from_slot:
                 self._processes.pop(key).stop()
 
+    def close(self) -> None:
+        self.stop(from_slot=0)
+        self._spawner.close()
+
     def _process(self, slot: int, launch: Launch) -> WorkerProcess:
         process = self._processes.get((slot, launch))
         if process is None or not process.alive:
-            process = self._processes[slot, launch] = WorkerProcess(launch, self._variables)
+            process = self._processes[slot, launch] = WorkerProcess(launch, self._spawner)
         return process

@@ -1,10 +1,10 @@
 """A worker process: one long pytest session that runs the tasks its supervisor sends."""
 
 import contextlib
-import ctypes
 import faulthandler
 import os
 import signal
+import socket
 import sys
 from multiprocessing.connection import Connection
 
@@ -14,8 +14,8 @@ from msgspec import msgpack
 from ..errors import KernelgateError
 from ..records.task import Launch, Ready, Task
 from ..records.whereabouts import Whereabouts
+from . import forking
 
-_PR_SET_PDEATHSIG = 1
 _PYTEST_ARGUMENTS = (
     *("-c", os.devnull, "--noconftest", "--disable-plugin-autoload", "--capture=no", "--tb=no", "--assert=plain"),
     *(f"-pno:{plugin}" for plugin in ("cacheprovider", "faulthandler", "warnings", "logging")),
@@ -51,9 +51,7 @@ class Server:
 
 
 def main(pipe: int, page: int) -> int:
-    if sys.platform == "linux":
-        # A hanging kernel would never notice that its supervisor is gone.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    forking.end_with_parent()
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     os.set_inheritable(pipe, False)
@@ -67,4 +65,5 @@ def main(pipe: int, page: int) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    first, *others = map(int, sys.argv[1:])
+    sys.exit(main(first, *others) if others else forking.serve(socket.socket(fileno=first), main))

@@ -43,7 +43,7 @@ class TimedCase:
 def warm(subject: Subject) -> None:
     inputs = subject.make_inputs()
     with acting("kernel"):
-        Workload(subject, inputs, most_copies=1).warm_up()
+        Workload(subject, inputs, rotating=False).warm_up()
 
 
 def sample_output(subject: Subject) -> tuple[dict[str, list[float]], dict[str, str]]:
@@ -56,7 +56,7 @@ def sample_output(subject: Subject) -> tuple[dict[str, list[float]], dict[str, s
 def launches(subject: Subject) -> list[GpuKernel]:
     inputs = subject.make_inputs()
     with acting("kernel"), forcing_config(0):  # tuning for a size that is never timed would be wasted
-        return list(triton_launches(Workload(subject, inputs, most_copies=1).prepare).values())
+        return list(triton_launches(Workload(subject, inputs, rotating=False).prepare).values())
 
 
 def _work(subject: Subject, inputs: Inputs) -> tuple[float | None, float | None]:

@@ -31,8 +31,10 @@ def gate(job: Job, base: Base) -> None:
     if timed := [case for case in timed if case.operator.name not in wrong_ops]:
         at_base = on_device(base.revisions.base_cases, job.pool.device)
         stored_decides = bool(base.revisions.files.pins) and not base.tree.python
-        for case, result in Pairing(job, base.tree, at_base, timed, _stored(job, base), stored_decides).results():
+        pairing = Pairing(job, base.tree, at_base, timed, _stored(job, base), stored_decides)
+        for case, result in pairing.results():
             job.record(with_acceptances(case, result, base.new_acceptances))
+        pairing.note_discarded()
         note_recompiling(job, timed)
         measure_ceilings(job, timed)
     if job.takes_whole_operators:

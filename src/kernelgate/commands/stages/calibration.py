@@ -24,6 +24,8 @@ def calibrate(job: Job, repeats: int) -> None:
         gates[conclude(results)[0]] += 1
         for result in results:
             by_case[result.id].append(result)
+            job.progress.show(result)
+    pairing.note_discarded()
     job.notes.insert(
         0, f"Of {repeats} gates of identical code, {gates['fail']} were red and {gates['undecided']} undecided."
     )
@@ -47,4 +49,5 @@ def _summed_up(job: Job, case: Case, results: list[Result], ratios: list[float])
     is_trouble = counts["regressed"] or counts["undecided"]
     verdict = "undecided" if is_trouble or smallest is None else "unchanged"
     message += "; too noisy to find even a doubling" if smallest is None else ""
+    message += "".join([f"\n{it.message}" for it in results if it.verdict in ("regressed", "undecided")][:1])
     return replace(last, verdict=verdict, message=message, causes=[], smallest_slowdown=smallest)

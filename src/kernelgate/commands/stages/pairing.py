@@ -44,10 +44,10 @@ class Pairing:
             compile_ahead(job, list(self._at_base.values()), base)
         # What the base's autotuners chose. Unchanged kernels keep it on both sides, in every process.
         self._tuned: dict[str, dict[str, str]] = {}
+        self._discarded: list[str] = []
         self.device_ratios: defaultdict[str, list[float]] = defaultdict(list)
 
     def results(self) -> Iterator[tuple[Case, Result]]:
-        self._discarded: list[str] = []
         trees = [self._base] if self._at_base else []
         for case, result in confirmed(self._job, self._cases, self._time_once, *trees):
             if result.measurement and case.id in self._stored:
@@ -56,6 +56,8 @@ class Pairing:
                 )
                 result = replace(result, drift=drift)
             yield case, result
+
+    def note_discarded(self) -> None:
         self._job.notes += [
             f"{n} turns were discarded and repeated: {why}." for why, n in Counter(self._discarded).items()
         ]
