@@ -34,7 +34,6 @@ def main() -> None:
         )
         edit(kernel, "(ceil_div(rows, tile_rows),)", "(ceil_div(rows, tile_rows) * 7 // 6,)")
         summarise("slower kernel, perf", nox(copy, "perf", *SWEEP, "--no-peers"))
-        summarise("slower kernel, gate", nox(copy, "gate", *SWEEP, "--base", "main"))
 
 
 if __name__ == "__main__":

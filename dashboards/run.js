@@ -19,7 +19,7 @@
         marginLeft: 80,
         marginBottom: 36,
         ariaLabel: "Each case's rate of arithmetic against its arithmetic per byte; the table of figures has the rates",
-        x: { type: "log", label: "FLOPs per byte", labelArrow: false, inset: 8 },
+        x: { type: "log", label: "FLOPs per byte", labelArrow: false, tickFormat: "~g", inset: 8 },
         y: { type: "log", label: null, grid: true, ticks: decades, tickFormat: (rate) => amount("flops", rate), inset: 16 },
         color: { range: COLOURS },
         symbol: { legend: true },

@@ -10,13 +10,14 @@ from types import SimpleNamespace
 import pytest
 
 from kernelgate.commands.stages.turns import take_turns
+from kernelgate.compare.confirmation import needs_another_round
 from kernelgate.compare.disturbance import disturbance
 from kernelgate.compare.metrics import Threshold
 from kernelgate.compare.power import smallest_found
 from kernelgate.measure import conditions, device_time
 from kernelgate.records.case import Callee, Case, Operator
 from kernelgate.records.measurement import Conditions, GpuKernel, Measurement, Summary
-from kernelgate.records.result import Result
+from kernelgate.records.result import Comparison, Result
 from kernelgate.records.run import Environment
 from kernelgate.records.task import Reply, Task, Tree
 from kernelgate.report.causes import causes
@@ -130,6 +131,22 @@ def test_the_cause_names_the_kernel_that_moved_most_and_what_differs_in_it():
         "host syncs 0 → 1",
         "triton 3.6 → 3.7",
     ]
+
+
+def test_more_memory_is_named_before_a_kernel_whose_time_only_wavered():
+    def measured(time, peak):
+        metrics = {"device_us": Summary.exactly(time), "peak_bytes": Summary.exactly(peak)}
+        return Measurement(metrics, kernels=[GpuKernel("attend", 1, time)])
+
+    assert causes(measured(10.6, 8 << 20), measured(10.8, 9 << 20), ({}, {})) == [
+        "it holds 1 MiB more at its peak",
+        "attend: 10.6 µs → 10.8 µs",
+    ]
+
+
+def test_a_case_in_doubt_gets_a_third_pair_of_processes_and_no_more():
+    doubt = [Comparison("device_us", Summary.exactly(100), Summary.exactly(103), "undecided", 0.03, (1.02, 1.04))]
+    assert [needs_another_round([doubt] * rounds, GPU) for rounds in (1, 2, 3)] == [True, True, False]
 
 
 def test_a_trace_is_summed_by_kernel():

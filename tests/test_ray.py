@@ -1,4 +1,5 @@
 import ipaddress
+import os
 import re
 import shutil
 import socket
@@ -54,6 +55,11 @@ def test_address_joins_a_running_cluster_and_leaves_it_running(project):
         by_variable = project.kernelgate("perf", RAY_ADDRESS=address, **access)
     assert (by_flag.code, by_flag.result("sound")["verdict"]) == (0, "passed")
     assert (by_variable.code, by_variable.result("sound")["verdict"]) == (0, "new")
+
+
+def test_workers_run_at_the_priority_of_the_command(project):
+    project.edit("doubling.py", "def inputs(", f"assert __import__('os').nice(0) == {os.nice(0)}\n\n\ndef inputs(")
+    assert project.kernelgate("correctness").code == 0
 
 
 def test_a_cluster_that_does_not_answer_is_undecided(project):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
+from ..compare.metrics import default_threshold
 from ..records.measurement import GpuKernel, Measurement, MetricName
 from .wording import amount
 
@@ -19,17 +20,20 @@ _FIELDS = {
 
 
 def causes(before: Measurement, after: Measurement, versions: tuple[Mapping[str, str], Mapping[str, str]]) -> list[str]:
-    """The kernel whose time moved most comes first."""
+    """The kernel whose time moved most comes first, unless the call's time hardly moved at all."""
     # A baseline may be from before kernels were recorded.
-    lines = _kernels(before, after) if before.kernels or not before.metrics.get("launches", before.time).typical else []
+    has_kernels = before.kernels or not before.metrics.get("launches", before.time).typical
+    kernels = _kernels(before, after) if has_kernels else []
     old, new = ({name.partition(":")[0]: config for name, config in each.tuned.items()} for each in (before, after))
-    lines += [
+    lines = [
         f"{name}: autotuning chose {old[name]} → {new[name]}" for name in old if new.get(name, old[name]) != old[name]
     ]
     if "syncs" in before.metrics and "syncs" in after.metrics and before.metrics["syncs"] != after.metrics["syncs"]:
         lines.append(f"host syncs {before.metrics['syncs'].typical:g} → {after.metrics['syncs'].typical:g}")
     if grown := _growth(before, after, "peak_bytes"):
         lines.append(f"it holds {amount('peak_bytes', grown)} more at its peak")
+    times = sorted((before.time.typical, after.time.typical))
+    lines = kernels + lines if times[1] > times[0] * (1 + default_threshold("device_us")) else lines + kernels
     was, now = versions
     lines += [f"{name} {was[name]} → {now[name]}" for name in was if now.get(name, was[name]) != was[name]]
     if not lines and before.kernels:

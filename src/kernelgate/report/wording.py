@@ -38,12 +38,13 @@ def change(ratio: float) -> str:
 
 def describe(comparison: Comparison) -> str:
     before, after = (amount(comparison.metric, side.typical) for side in (comparison.before, comparison.after))
-    details = [change(comparison.ratio)]
+    details = [change(comparison.ratio)] if comparison.ratio < math.inf else []
     if comparison.interval:
         details.append("interval {} to {}".format(*map(change, comparison.interval)))
     details += [f"limit {change(1 + comparison.threshold)}"] if comparison.threshold else []
     note = f"; {comparison.note}" if comparison.note else ""
-    return f"{METRIC_LABELS[comparison.metric]} {before} → {after} ({', '.join(details)}){note}"
+    brackets = f" ({', '.join(details)})" if details else ""
+    return f"{METRIC_LABELS[comparison.metric]} {before} → {after}{brackets}{note}"
 
 
 def describe_shifts(comparisons: Sequence[Comparison]) -> str:

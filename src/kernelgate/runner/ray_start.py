@@ -20,6 +20,8 @@ from ..errors import InfrastructureError, UsageError
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/"}
 # Read when Ray is imported. Despite its name, it keeps Ray on Linux from swapping 127.0.0.1 for another address.
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+# Ray gives its workers a low priority, and on a busy machine they would all but stop.
+_FULL_PRIORITY = {"RAY_worker_niceness": "0"}
 _CONNECT_SECONDS = 10
 
 
@@ -40,7 +42,7 @@ def _embedded() -> Iterator[dict[str, str]]:
         token.parent.mkdir(0o700)
         token.touch(0o600)
         token.write_text(secrets.token_hex(32))
-        with _variables(_QUIET | _LOOPBACK | {"HOME": home}):
+        with _variables(_QUIET | _LOOPBACK | _FULL_PRIORITY | {"HOME": home}):
             _init(
                 "an embedded Ray did not start",
                 address="local",
