@@ -61,7 +61,7 @@ def nox(folder: Path, name: str, *arguments: str, **variables: str) -> Session:
             if "BENCHMARK_VERBOSE" in os.environ:
                 print(f"  {lines[-1][0]:5.1f} s  {lines[-1][1]}", file=sys.stderr)
             with suppress(psutil.Error, IndexError, OSError):
-                megabytes = max(megabytes, _peak_megabytes(psutil.Process(process.pid).children()[0].pid))
+                megabytes = max(megabytes, peak_megabytes(psutil.Process(process.pid).children()[0].pid))
     out = Path(arguments[arguments.index("--out") + 1]) if "--out" in arguments else folder / ".kernelgate" / name
     report = out / "run.json"
     if not report.exists():
@@ -69,6 +69,6 @@ def nox(folder: Path, name: str, *arguments: str, **variables: str) -> Session:
     return Session(process.returncode, time.monotonic() - started, lines, megabytes, json.loads(report.read_text()))
 
 
-def _peak_megabytes(pid: int) -> float:
+def peak_megabytes(pid: int) -> float:
     _, _, after = Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")
     return int(after.split()[0]) * 1024 / 1e6

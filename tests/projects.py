@@ -93,6 +93,11 @@ class Project:
         )
         return Finished(done.returncode, done.stdout, done.stderr, out)
 
+    def plain(self, *arguments, **variables):
+        """A command that runs no cases."""
+        command = [*COMMAND, *map(str, arguments)]
+        return subprocess.run(command, cwd=self.root, env=environment(**variables), capture_output=True, text=True)
+
     def git(self, *arguments):
         identity = ["-c", "user.name=Test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
         return subprocess.check_output(["git", *identity, *arguments], cwd=self.root, text=True).strip()

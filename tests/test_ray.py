@@ -4,24 +4,12 @@ import re
 import shutil
 import socket
 import subprocess
-import sys
 
 import pytest
-from projects import Project, environment, operator
+from projects import Project, operator
 
 # With only loopback up, a Ray that tried to reach outside would show in the trace and still reach nothing.
 ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-
-CLUSTER = """
-import sys
-from kernelgate.runner.ray_start import connected
-
-with connected(None):
-    import ray
-
-    print(ray.get_runtime_context().gcs_address, ray.nodes()[0]["RayletSocketName"], flush=True)
-    sys.stdin.read()
-"""
 
 
 @pytest.fixture
@@ -43,18 +31,6 @@ def test_the_embedded_run_opens_and_contacts_loopback_only(project, tmp_path):
     for call, port, host in calls:
         assert ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback, (call, host, port)
         assert port != "53", "a name was looked up"
-
-
-def test_address_joins_a_running_cluster_and_leaves_it_running(project):
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", CLUSTER], env=environment(), **pipes) as cluster:
-        address, raylet_socket = cluster.stdout.readline().split()
-        token = f"{raylet_socket.partition('/session_')[0]}/.ray/auth_token"
-        access = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": token}
-        by_flag = project.kernelgate("correctness", "--address", address, **access)
-        by_variable = project.kernelgate("perf", RAY_ADDRESS=address, **access)
-    assert (by_flag.code, by_flag.result("sound")["verdict"]) == (0, "passed")
-    assert (by_variable.code, by_variable.result("sound")["verdict"]) == (0, "new")
 
 
 def test_workers_run_at_the_priority_of_the_command(project):

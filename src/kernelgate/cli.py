@@ -1,14 +1,15 @@
 """The `kernelgate` command."""
 
 import argparse
+import os
 import signal
 import sys
 import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
-from .commands import calibrate, compare, correctness, dashboard, export, gate, history, import_, perf
-from .errors import InfrastructureError, KernelgateError
+from .commands import calibrate, compare, correctness, dashboard, doctor, export, gate, history, import_, perf
+from .errors import ClusterLost, InfrastructureError, KernelgateError
 
 _COMMANDS = {
     "correctness": correctness,
@@ -16,6 +17,7 @@ _COMMANDS = {
     "gate": gate,
     "calibrate": calibrate,
     "compare": compare,
+    "doctor": doctor,
     "dashboard": dashboard,
     "history": history,
     "import": import_,
@@ -35,6 +37,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(_COMMANDS[arguments.command].run(arguments))
     except KernelgateError as error:
         print(f"kernelgate: {error}", file=sys.stderr)
+        if isinstance(error, ClusterLost):  # on the way out, Ray would wait for it and then exit with 1
+            sys.stdout.flush()
+            os._exit(error.exit_code)
         return error.exit_code
     except KeyboardInterrupt:
         print("kernelgate: interrupted", file=sys.stderr)

@@ -20,6 +20,14 @@ class InfrastructureError(KernelgateError):
     exit_code = 3
 
 
+class SeatLost(InfrastructureError):
+    """An actor or its node is gone. What it had in hand can be done elsewhere."""
+
+
+class ClusterLost(InfrastructureError):
+    pass
+
+
 def suggest(word: str, valid: Iterable[str]) -> str:
     """The end of a message about a misspelling: what is valid, and which of those is nearest."""
     choices = sorted(valid)

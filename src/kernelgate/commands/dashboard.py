@@ -3,12 +3,14 @@
 import argparse
 from pathlib import Path
 
-from .options import add_store_option, store_of
+from .options import add_store_option, state_folder, store_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_store_option(parser)
-    parser.add_argument("--out", type=Path, metavar="DIR", help="default: a folder `dashboard` beside the store")
+    parser.add_argument(
+        "--out", type=Path, metavar="DIR", help="default: a folder `dashboard` beside the store, or in .kernelgate"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -17,7 +19,8 @@ def run(arguments: argparse.Namespace) -> int:
     from ..store import files, history
 
     store = store_of(arguments)
-    past, folder = history.load(store), (arguments.out or store.parent / "dashboard").resolve()
+    beside = state_folder() if hasattr(store, "protocol") else store.parent
+    past, folder = history.load(store), (arguments.out or beside / "dashboard").resolve()
     for name, text in site.pages(past):
         files.write(folder / name, text.encode(), durable=False)
     console = open_console()

@@ -26,6 +26,7 @@ def run(arguments: argparse.Namespace) -> int:
     remarks: list[str] = []
     stored = () if arguments.runs else history.readable(history.run_files(store_of(arguments)), Run, remarks)
     runs = map(read_run, arguments.runs) if arguments.runs else (each for _, each in stored)
+    runs = (part for each in runs for part in each.by_hardware())
     data = (liger_csv if arguments.format == "liger" else plain_csv).write(runs).encode()
     if arguments.out:
         files.write(arguments.out, data)

@@ -20,4 +20,4 @@ def run(arguments: argparse.Namespace) -> int:
 
     job = Job(arguments, kinds=["correctness", "perf"])
     with checked_out(job, arguments.base, arguments.base_python) as base:
-        return job.run(lambda: gate(job, base), base=base.commit)
+        return job.run(lambda: gate(job, base), base=(base.commit, base.tree))

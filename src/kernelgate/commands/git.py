@@ -56,6 +56,17 @@ def changed_files(repository: Path, commit: str) -> set[str]:
     return set(f"{tracked}\0{untracked}".split("\0")) - {""}
 
 
+def files_not_ignored(folder: Path) -> set[Path] | None:
+    """None outside a repository, and in a folder that is itself ignored."""
+    try:
+        names = _git(folder, "ls-files", "--cached", "--others", "--exclude-standard", "-z").split("\0")
+    except GitFailed:
+        return None
+    paths = {folder / name for name in names if name}
+    nested = [files_not_ignored(path) or set() for path in paths if path != folder and (path / ".git").exists()]
+    return paths.union(*nested) or None
+
+
 def export(repository: Path, commit: str, destination: Path) -> None:
     """Write out a commit's files, and those of the submodules that are checked out."""
     destination.mkdir(parents=True, exist_ok=True)

@@ -22,13 +22,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from ..records.run import Run
-    from ..store import history, runs
+    from ..store import files, history, runs
     from ..store.foreign.points import as_runs, keys_of
 
     store = store_of(arguments)
     # Every file is read before anything is written, so a mistake in one leaves the store as it was.
     points = [point for path in arguments.files for point in _read(path, arguments.dates)]
-    earlier = history.readable(sorted(store.rglob("*-import-*.json")), Run, remarks=[])
+    earlier = history.readable(files.listing(store, "*-import-*.json"), Run, remarks=[])
     known = {key for _, run in earlier for key in keys_of(run)}
     unique: dict[tuple[str, ...], Point] = {}
     for point in points:

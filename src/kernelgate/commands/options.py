@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -29,32 +30,66 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="worker processes (default: one a core); 0 runs in this process, without Ray",
     )
-    how.add_argument("--address", metavar="ADDRESS", help="a Ray cluster (default: RAY_ADDRESS, else an embedded one)")
+    add_cluster_options(how)
+    how.add_argument(
+        "--gpu",
+        action="append",
+        default=[],
+        metavar="MODEL",
+        help="such as H100, or all; repeatable (default: the commonest)",
+    )
     how.add_argument(
         "--timeout",
         type=number(float, 0.001, 1e6),
         default=300,
         metavar="SECONDS",
-        help="for one case, compiling included (default: 300)",
+        help="for one case, less its compiling (default: 300)",
     )
+    how.add_argument(
+        "--compile-timeout",
+        type=number(float, 0.001, 1e6),
+        default=1200,
+        metavar="SECONDS",
+        help="for one case's compiling (default: 1200)",
+    )
+    how.add_argument("--resume", action="store_true", help="finish the run that broke off in the --out folder")
+    add_store_option(how)
     how.add_argument("--out", type=Path, metavar="DIR", help="for the reports (default: .kernelgate/COMMAND)")
     how.add_argument("-x", "--exitfirst", action="store_true", dest="exit_first", help="stop at the first failure")
     how.add_argument("--pdb", action="store_true", help="open the debugger on a failure; implies --workers 0")
     how.add_argument("-s", action="store_true", dest="show_output", help="show what kernels print; implies --workers 0")
 
 
-def add_store_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--store", type=Path, metavar="DIR", help="a folder of runs (default: .kernelgate/history)")
+def add_cluster_options(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--address", metavar="ADDRESS", help="a Ray cluster (default: RAY_ADDRESS, else an embedded one)"
+    )
+    parser.add_argument(
+        "--wait", type=number(float, 0, 1e6), default=300, metavar="SECONDS", help="for its nodes (default: 300)"
+    )
+
+
+def add_store_option(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--store",
+        default=os.environ.get("KERNELGATE_STORE") or None,
+        metavar="DIR|URL",
+        help="the history of runs (default: KERNELGATE_STORE, else .kernelgate/history)",
+    )
 
 
 def store_of(arguments: argparse.Namespace) -> Path:
     """By default the project's, or outside a project, this folder's."""
+    from ..store.files import locate
+
+    return locate(arguments.store) if arguments.store else state_folder() / "history"
+
+
+def state_folder() -> Path:
     from ..manifest.project import manifest_of
 
     here = Path.cwd()
-    if arguments.store:
-        return here / arguments.store
-    return next((folder for folder in (here, *here.parents) if manifest_of(folder)), here) / ".kernelgate" / "history"
+    return next((folder for folder in (here, *here.parents) if manifest_of(folder)), here) / ".kernelgate"
 
 
 def number(kind: Callable[[str], float], least: float, most: float) -> Callable[[str], float]:

@@ -1,6 +1,7 @@
 """Finds a project's root and manifest, and loads it."""
 
 import codecs
+import re
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,8 @@ class Project:
     pythonpath: tuple[str, ...]
     cases: list[Case]
     acceptances: list[Acceptance]
+    # Patterns of ignored files that a cluster's nodes need too.
+    ship: list[str]
 
 
 def locate(start: Path, manifest: Path | None = None) -> tuple[Path, Path]:
@@ -57,10 +60,19 @@ def load(root: Path, manifest: Path, overrides: Overrides | None = None, seed: i
         for index, folder in enumerate(document.pythonpath):
             if not (root / folder).is_dir():
                 raise Mistake(f"pythonpath[{index}]", f"expected a folder, but {root / folder} is not one")
+        for index, pattern in enumerate(document.ship):
+            if (
+                not (parts := Path(pattern).parts)
+                or {"/", ".."} & set(parts)
+                or re.search(r"[^/]\*\*|\*\*[^/]", pattern)
+            ):
+                raise Mistake(
+                    f"ship[{index}]", f"expected a pattern within the project, such as 'build/**/*.so', got {pattern!r}"
+                )
         cases, accepted = expand(document, overrides or {}, seed), acceptances(document)
     except Mistake as mistake:
         raise UsageError(f"{manifest}: {mistake}") from None
-    return Project(root, manifest, tuple(dict.fromkeys([*document.pythonpath, "."])), cases, accepted)
+    return Project(root, manifest, tuple(dict.fromkeys([*document.pythonpath, "."])), cases, accepted, document.ship)
 
 
 def _root_of(manifest: Path, start: Path) -> Path:

@@ -93,5 +93,6 @@ class OperatorEntry(_Strict):
 class Document(_Strict):
     ops: dict[str, OperatorEntry]
     pythonpath: list[str] = []
+    ship: list[str] = []
     thresholds: Thresholds | None = None
     accept: list[Accept] = []

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from .case import Device
 from .result import Result
@@ -55,6 +56,23 @@ class Run(Struct, frozen=True, kw_only=True):
     seconds: float
     seed: int
     environment: Environment
+    # Of a run on several GPU models, those after the first.
+    other_environments: list[Environment] = []
     results: list[Result]
     ceilings: Ceilings | None = None
     timeline: list[Span] = []
+
+    def by_hardware(self) -> list["Run"]:
+        """A run for each GPU model. Each keeps the verdict of the whole."""
+        if not self.other_environments:
+            return [self]
+        return [
+            replace(
+                self,
+                environment=environment,
+                other_environments=[],
+                results=[result for result in self.results if result.hardware == environment.hardware],
+                ceilings=self.ceilings if environment is self.environment else None,
+            )
+            for environment in (self.environment, *self.other_environments)
+        ]

@@ -42,6 +42,8 @@ class Launch(Struct, frozen=True):
     tree: Tree
     device: Device
     sanitize: bool = False
+    # The model of a GPU that is leased although the cases run on its host's CPU.
+    beside: str | None = None
 
 
 class Task(Struct, frozen=True, tag=True):
@@ -78,7 +80,7 @@ class Acting(Struct, frozen=True):
 class Reply(Struct, frozen=True, tag=True):
     result: Result
     environment: Environment
-    trouble: Literal["out of memory", "bad manifest", "no gradients", "wrong tree"] | None = None
+    trouble: Literal["out of memory", "bad manifest", "no gradients", "wrong tree", "killed"] | None = None
     # The process cannot be trusted with another case.
     poisoned: bool = False
     output_sample: dict[str, list[float]] = {}

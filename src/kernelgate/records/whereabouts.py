@@ -19,6 +19,23 @@ class Whereabouts:
         os.ftruncate(descriptor, _SIZE)
         self._page = mmap.mmap(descriptor, _SIZE)
 
+    @property
+    def is_compiling(self) -> bool:
+        return bool(self._page[-1])
+
+    @is_compiling.setter
+    def is_compiling(self, value: bool) -> None:
+        self._page[-1] = value
+
+    @property
+    def is_signalling(self) -> bool:
+        """Whether it is sending a signal. If it died so, then by its own hand."""
+        return bool(self._page[-2])
+
+    @is_signalling.setter
+    def is_signalling(self, value: bool) -> None:
+        self._page[-2] = value
+
     def note(self, acting: Acting) -> None:
         data = msgspec.msgpack.encode(Acting(acting.party, acting.check, acting.circumstance[:_LONGEST_CIRCUMSTANCE]))
         self._page[: _LENGTH_BYTES + len(data)] = len(data).to_bytes(_LENGTH_BYTES) + data

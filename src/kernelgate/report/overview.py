@@ -3,6 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from ..records.result import BLOCKING, INCONCLUSIVE, Comparison, Result, Verdict
 from ..records.run import Run
 
@@ -11,6 +13,15 @@ _BY_URGENCY: tuple[Verdict, ...] = (
     *("improved", "new", "unchanged", "passed", "skipped"),
 )
 INTERPRETER_CAVEAT = "Without a GPU, times leave out Triton's interpreter: they show the wrapper, not the kernel."
+
+
+def for_display(run: Run) -> Run:
+    """In a run on several GPU models, the model becomes part of each case's name and one of its axes."""
+    return replace(run, results=[naming_its_hardware(it) for it in run.results]) if run.other_environments else run
+
+
+def naming_its_hardware(result: Result) -> Result:
+    return replace(result, id=f"{result.id} on {result.hardware}", params=result.params | {"hardware": result.hardware})
 
 
 def ranked(results: Iterable[Result]) -> list[Result]:
@@ -78,4 +89,5 @@ def setting(run: Run) -> str:
     commit = (run.commit or "no commit")[:10] + (" with uncommitted changes" if run.dirty else "")
     versions = ", ".join(f"{name} {version}" for name, version in run.environment.versions.items())
     against = f" against {run.base[:10]}" if run.base else ""
-    return f"{run.environment.hardware} · {commit}{against} · {versions} · {run.seconds:.0f} s"
+    hardware = ", ".join(each.hardware for each in (run.environment, *run.other_environments))
+    return f"{hardware} · {commit}{against} · {versions} · {run.seconds:.0f} s"

@@ -56,7 +56,11 @@ def roofline(run: Run) -> dict[str, Any] | None:
             "rate": it.flops / it.time.typical * 1e6,
         }
         for result in run.results
-        if (it := result.measurement) and it.flops and it.bytes_moved and it.time.typical
+        if result.hardware == run.environment.hardware
+        and (it := result.measurement)
+        and it.flops
+        and it.bytes_moved
+        and it.time.typical
     ]
     return {"points": points, **msgspec.to_builtins(run.ceilings)} if run.ceilings and points else None
 

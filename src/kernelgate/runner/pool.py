@@ -1,27 +1,38 @@
-"""Spreads work over the seats' slots."""
+"""Spreads work over the seats' slots, and repeats what a lost seat had in hand."""
 
 import queue
 import threading
-from collections import deque
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, Protocol, TypeVar
 
-import pytest
+from msgspec.structs import replace
 
-from ..errors import InfrastructureError
+from ..errors import InfrastructureError, SeatLost
 from ..records.case import Device
 from ..records.run import Environment
 from ..records.task import Launch, Reply, Task, Tree
-from .ray_start import connected
-from .supervisor import Seat
+from .schedule import Hint, Schedule
+from .supervisor import Limits, Seat
 from .timeline import Timeline
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
 _ACTIVITIES = {"check": "checking", "verify": "checking", "fingerprint": "checking", "warm": "compiling"}
+_ATTEMPTS = 4
+_POLL_SECONDS = 0.2
+
+
+class Fleet(Protocol):
+    incidents: list[str]
+
+    def seats(self) -> list[Seat]: ...
+
+    def drop(self, seat: Seat, why: SeatLost) -> None: ...
+
+    def close(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -40,122 +51,142 @@ class Lane:
         """In the work tree, unless another is given."""
         activity = "timing a peer" if task.peer and task.action == "measure" else _ACTIVITIES.get(task.action, "timing")
         with self.pool.timeline.noting(self._name(tree), activity, task.case.operator.name):
-            return self.seat.run(self.slot, self._launch(tree), task, self.pool.timeout)
+            for _ in range(_ATTEMPTS - 1):
+                reply = self.seat.run(self.slot, self._launch(tree), task, self.pool.limits)
+                if reply.trouble != "killed":
+                    return reply
+                self.pool.fleet.incidents.append("Work was repeated, as a worker was killed from outside")
+            reply = self.seat.run(self.slot, self._launch(tree), task, self.pool.limits)
+        # So often is no accident: it is, for one, how the system answers a kernel that takes all memory.
+        return replace(reply, trouble=None) if reply.trouble == "killed" else reply
 
     def _name(self, tree: Tree | None) -> str:
-        device = [seat for seat, _ in self.pool.seats].index(self.seat)
-        return f"{self.pool.device} {device}.{self.slot:02}{' base' if tree and tree != self.pool.tree else ''}"
+        number = self.pool.numbers.setdefault(self.seat, len(self.pool.numbers))
+        return f"{self.pool.label} {number}.{self.slot:02}{' base' if tree and tree != self.pool.tree else ''}"
 
     def _launch(self, tree: Tree | None) -> Launch:
-        return Launch(tree or self.pool.tree, self.pool.device, self.pool.sanitize)
+        pool = self.pool
+        return Launch(tree or pool.tree, pool.device, pool.sanitize, pool.model if pool.device == "cpu" else None)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Pool:
     device: Device
-    seats: Sequence[tuple[Seat, int]]
+    fleet: Fleet
     tree: Tree
-    timeout: float
+    limits: Limits
+    timeline: Timeline
+    # Of the GPUs that are leased, as Ray names it.
+    model: str | None = None
     sanitize: bool = False
     in_process: bool = False
-    timeline: Timeline = field(default_factory=Timeline)
+    numbers: dict[Seat, int] = field(default_factory=dict)
+    _homes: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        return self.model or self.device
 
     def environment(self) -> Environment:
-        return Lane(self, self.seats[0][0], 0).start()
+        [environment] = self._map(lambda lane, _: lane.start(), [None], None, most_lanes=1, slots_a_seat=1)
+        return environment
 
     def shared(
-        self, work: Callable[[Lane, Item], Answer], items: Sequence[Item], items_a_lane: int = 1
+        self,
+        work: Callable[[Lane, Item], Answer],
+        items: Sequence[Item],
+        hint: Callable[[Item], Hint] | None = None,
+        items_a_lane: int = 1,
     ) -> Iterator[Answer]:
         """Several processes on each device, but no more than one for so many items. Answers come as they finish."""
-        lanes = sorted(
-            (Lane(self, seat, n) for seat, slots in self.seats for n in range(slots)), key=lambda it: it.slot
-        )
-        lanes = lanes[: max(len(items) // items_a_lane, 1)]
-        # Neighbours share compiled code. Kept apart, it is compiled once instead of by every lane at the same time.
-        stride = -(-len(items) // len(lanes))
-        return self._map(work, [item for start in range(stride) for item in items[start::stride]], lanes)
+        return self._map(work, items, hint, max(len(items) // items_a_lane, 1), slots_a_seat=None)
 
-    def alone(self, work: Callable[[Lane, Item], Answer], items: Sequence[Item]) -> Iterator[Answer]:
+    def alone(
+        self, work: Callable[[Lane, Item], Answer], items: Sequence[Item], hint: Callable[[Item], Hint] | None = None
+    ) -> Iterator[Answer]:
         """Each item has a device to itself."""
-        for seat, _ in self.seats:
-            seat.stop(from_slot=1)
-        return self._map(work, items, [Lane(self, seat, 0) for seat, _ in self.seats])
+        self._on_each_seat(lambda seat, _: seat.stop(from_slot=1))
+        return self._map(work, items, hint, len(items), slots_a_seat=1)
 
     def renew(self, *also: Tree) -> None:
         """Replace every process with a fresh one, for the work tree and these others."""
-        for seat, _ in self.seats:
-            seat.stop(from_slot=0)
+        self._on_each_seat(lambda seat, _: seat.stop(from_slot=0))
         self.start(*also)
 
     def start(self, *also: Tree) -> None:
         """Start the processes that `alone` uses side by side, so that none starts while another is timing."""
         if not self.in_process:
-            starts = [(Lane(self, seat, 0), tree) for seat, _ in self.seats for tree in (self.tree, *also)]
-            with ThreadPoolExecutor(len(starts)) as threads:
-                list(threads.map(lambda start: start[0].start(start[1]), starts))
+            self._on_each_seat(lambda seat, tree: Lane(self, seat, 0).start(tree), also)
 
-    def _map(self, work: Callable[[Lane, Item], Answer], items: Sequence[Item], lanes: list[Lane]) -> Iterator[Answer]:
-        if self.in_process:
-            yield from (work(lanes[0], item) for item in items)
+    def _on_each_seat(self, action: Callable[[Seat, Tree], object], also: Sequence[Tree] = ()) -> None:
+        def act(seat: Seat, tree: Tree) -> None:
+            try:
+                action(seat, tree)
+            except SeatLost as why:
+                self.fleet.drop(seat, why)
+
+        calls = [(seat, tree) for seat in self.fleet.seats() for tree in (self.tree, *also)]
+        threads = ThreadPoolExecutor(len(calls))
+        try:
+            list(threads.map(act, *zip(*calls, strict=True)))
+        finally:
+            threads.shutdown(wait=False)
+
+    def _map(
+        self,
+        work: Callable[[Lane, Item], Answer],
+        items: Sequence[Item],
+        hint: Callable[[Item], Hint] | None,
+        most_lanes: int,
+        slots_a_seat: int | None,
+    ) -> Iterator[Answer]:
+        def lanes() -> list[Lane]:
+            every = [Lane(self, seat, n) for seat in self.fleet.seats() for n in range(slots_a_seat or seat.slots)]
+            return sorted(every, key=lambda lane: lane.slot)
+
+        if self.in_process or not items:
+            yield from (work(lanes()[0], item) for item in items)
             return
-        pending = deque(items)
-        answers: queue.SimpleQueue[tuple[Answer] | BaseException] = queue.SimpleQueue()
+        hints = [hint(item) if hint else Hint("") for item in items]
+        schedule = Schedule(hints, min(len(lanes()), most_lanes), self._homes if hint else {})
+        answers: queue.SimpleQueue[tuple[Any] | BaseException] = queue.SimpleQueue()
+        losses: Counter[int] = Counter()
+        serving: set[Lane] = set()
 
         def serve(lane: Lane) -> None:
-            while True:
-                try:
-                    item = pending.popleft()
-                except IndexError:
-                    return
-                try:
-                    answers.put((work(lane, item),))
-                except BaseException as error:
-                    answers.put(error)
-                    return
+            try:
+                while (index := schedule.take(lane.seat.node)) is not None:
+                    answers.put((work(lane, items[index]),))
+            except SeatLost as why:
+                assert index is not None
+                self.fleet.drop(lane.seat, why)
+                losses[index] += 1
+                if losses[index] < _ATTEMPTS:
+                    schedule.give_back(index)
+                else:
+                    answers.put(InfrastructureError(f"one case was under way each of {_ATTEMPTS} times that {why}"))
+            except BaseException as error:
+                answers.put(error)
+            finally:
+                serving.discard(lane)
 
-        for lane in lanes:
-            # Daemons, so that Ctrl-C need not wait for a hanging kernel.
-            threading.Thread(target=serve, args=(lane,), daemon=True).start()
+        def next_answer() -> tuple[Any] | BaseException:
+            while True:
+                # Seats come and go, and a lane that found nothing to do may be needed again.
+                if len(schedule) and answers.empty():
+                    for lane in [lane for lane in lanes() if lane not in serving][: most_lanes - len(serving)]:
+                        serving.add(lane)
+                        # Daemons, so that Ctrl-C need not wait for a hanging kernel.
+                        threading.Thread(target=serve, args=(lane,), daemon=True).start()
+                try:
+                    return answers.get(timeout=_POLL_SECONDS)
+                except queue.Empty:
+                    continue
+
         try:
             for _ in items:
-                answer = answers.get()
-                if isinstance(answer, BaseException):
+                if isinstance(answer := next_answer(), BaseException):
                     raise answer
                 yield answer[0]
         finally:
-            pending.clear()
-
-
-@contextmanager
-def open_pool(
-    session: pytest.Session,
-    tree: Tree,
-    device: Device | None,
-    workers: int | None,
-    address: str | None,
-    timeout: float,
-    sanitize: bool,
-) -> Iterator[Pool]:
-    """`device` None takes a GPU if there is one; `workers` None takes a process for each core."""
-    if workers == 0:
-        from .in_process import InProcessSeat  # imports torch
-
-        seat = InProcessSeat(session, device)
-        with _stopped_after(Pool(seat.device, [(seat, 1)], tree, timeout, in_process=True)) as pool:
-            yield pool
-        return
-    with connected(address) as variables:
-        from .ray_seats import lease  # imports Ray, which `connected` must do first
-
-        with _stopped_after(Pool(*lease(device, workers, variables), tree, timeout, sanitize)) as pool:
-            yield pool
-
-
-@contextmanager
-def _stopped_after(pool: Pool) -> Iterator[Pool]:
-    try:
-        yield pool
-    finally:
-        for seat, _ in pool.seats:
-            with suppress(InfrastructureError):  # a lost actor has taken its processes with it
-                seat.close()
+            schedule.clear()

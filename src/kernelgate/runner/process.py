@@ -8,6 +8,7 @@ import tempfile
 import time
 from multiprocessing import Pipe
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec import msgpack
 from msgspec.structs import replace
@@ -24,7 +25,22 @@ _OUTPUT_KEPT = 16_000
 _MESSAGES: msgpack.Decoder[Ready | Reply] = msgpack.Decoder(Ready | Reply)
 
 
+class Limits(NamedTuple):
+    """Seconds for one task."""
+
+    running: float
+    compiling: float
+
+
+class KilledAtStart(InfrastructureError):
+    pass
+
+
 class _Died(Exception):
+    pass
+
+
+class _StillCompiling(TimeoutError):
     pass
 
 
@@ -45,11 +61,14 @@ class WorkerProcess:
         self._stopped = False
         try:
             self._connection.send_bytes(msgpack.encode(launch))
-            ready = self._receive(time.monotonic() + STARTUP_SECONDS)
+            ready = self._receive(Limits(STARTUP_SECONDS, STARTUP_SECONDS))
         except (_Died, OSError) as error:
+            failure = (
+                KilledAtStart if not isinstance(error, TimeoutError) and self._was_killed() else InfrastructureError
+            )
             self.stop()
             why = f"within {STARTUP_SECONDS} s" if isinstance(error, TimeoutError) else f"({self._ending()})"
-            raise InfrastructureError(f"a worker did not start {why}:\n{self._take_output()[-2000:]}") from None
+            raise failure(f"a worker did not start {why}:\n{self._take_output()[-2000:]}") from None
         assert isinstance(ready, Ready)
         self.environment = ready.environment
 
@@ -57,8 +76,8 @@ class WorkerProcess:
     def alive(self) -> bool:
         return not self._stopped and self._process.poll() is None
 
-    def run(self, task: Task, timeout: float) -> Reply:
-        reply = self._run(task, timeout)
+    def run(self, task: Task, limits: Limits) -> Reply:
+        reply = self._run(task, limits)
         if self._wants_sanitizer and reply.result.verdict != "skipped":
             output = (reply.result.output or self._take_output()) if self._has_sanitizer else None
             reply = replace(reply, result=sanitizer.with_its_finding(reply.result, output))
@@ -66,22 +85,24 @@ class WorkerProcess:
                 self.stop()  # it prints only so many reports
         return reply
 
-    def _run(self, task: Task, timeout: float) -> Reply:
+    def _run(self, task: Task, limits: Limits) -> Reply:
         self._take_output()
         started = time.monotonic()
         try:
             self._connection.send_bytes(msgpack.encode(task))
-            message = self._receive(started + timeout)
-        except TimeoutError:
+            message = self._receive(limits)
+        except TimeoutError as error:
             self._process.send_signal(signal.SIGUSR1)  # makes it print its stack
             time.sleep(_POLL_SECONDS)
             self.stop()
-            return self._lost(task, f"hung: timed out after {timeout:g} s", started)
+            if isinstance(error, _StillCompiling):
+                return self._lost(task, f"was still compiling after {limits.compiling:g} s", started)
+            return self._lost(task, f"hung: timed out after {limits.running:g} s", started)
         except (_Died, OSError):
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(5)  # the pipe closes just before the exit status is set
+            was_killed = self._was_killed()
             self.stop()
-            return self._lost(task, f"crashed its process ({self._ending()})", started)
+            reply = self._lost(task, f"crashed its process ({self._ending()})", started)
+            return replace(reply, trouble="killed") if was_killed else reply
         assert isinstance(message, Reply)
         # A case that ran out of memory is tried again, and should then find all of it free.
         if message.poisoned or (message.trouble == "out of memory" and task.action == "check"):
@@ -99,8 +120,16 @@ class WorkerProcess:
                 os.killpg(self._process.pid, signal.SIGKILL)  # the group holds its compilers too
             self._process.wait()
 
-    def _receive(self, deadline: float) -> Ready | Reply:
-        while time.monotonic() < deadline:
+    def _was_killed(self) -> bool:
+        """By something outside it, which says nothing about the case."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)  # the pipe closes just before the exit status is set
+        return self._process.returncode in (-signal.SIGKILL, -signal.SIGTERM) and not self._whereabouts.is_signalling
+
+    def _receive(self, limits: Limits) -> Ready | Reply:
+        running = compiling = 0.0
+        while running < limits.running:
+            began = time.monotonic()
             if self._connection.poll(_POLL_SECONDS):
                 try:
                     return _MESSAGES.decode(self._connection.recv_bytes())
@@ -108,6 +137,10 @@ class WorkerProcess:
                     raise _Died from None
             if not self.alive:  # a child that it forked may hold the pipe open
                 raise _Died
+            if not self._whereabouts.is_compiling:
+                running += time.monotonic() - began
+            elif (compiling := compiling + time.monotonic() - began) > limits.compiling:
+                raise _StillCompiling
         raise TimeoutError
 
     def _lost(self, task: Task, what: str, started: float) -> Reply:

@@ -1,108 +1,92 @@
-"""Leases the cluster's devices, each through a Ray actor that is a `Supervisor`."""
+"""One leased device, as the driver sees it: a Ray actor, and the copies of the project that lie beside it."""
 
-from collections import Counter
+import secrets
+import time
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from msgspec.structs import replace
 
-from ..errors import InfrastructureError
-from ..records.case import Device
+from ..errors import InfrastructureError, SeatLost
+from ..records.node import Facts, Node
 from ..records.run import Environment
 from ..records.task import Launch, Reply, Task
-from .supervisor import Supervisor
+from ..store import files
+from .cargo import Cargo
+from .cluster import Cluster, pinned_to
+from .node import Host
+from .supervisor import Limits
 
-_MOST_SLOTS = 16
-_LEASE_SECONDS = 120
-_GRACE_SECONDS = 15
+_CLOSING_SECONDS = 10
 
 
 class RaySeat:
-    def __init__(self, actor: Any) -> None:
-        self.actor = actor
-
-    def start(self, slot: int, launch: Launch) -> Environment:
-        return _await(self.actor.start.remote(slot, launch))
-
-    def run(self, slot: int, launch: Launch, task: Task, timeout: float) -> Reply:
-        return _await(self.actor.run.remote(slot, launch, task, timeout))
-
-    def stop(self, from_slot: int) -> None:
-        _await(self.actor.stop.remote(from_slot))
-
-    def close(self) -> None:
-        _await(self.actor.close.remote())
-
-
-def lease(
-    wanted: Device | None, workers: int | None, variables: Mapping[str, str]
-) -> tuple[Device, list[tuple[RaySeat, int]]]:
-    """The kind of device found, and each seat with its number of slots."""
-    nodes = [node for node in ray.nodes() if node["Alive"]]
-    has_gpu = any(node["Resources"].get("GPU", 0) >= 1 for node in nodes)
-    if wanted == "cuda" and not has_gpu:  # Ray itself would wait for ever
-        raise InfrastructureError("--device cuda: Ray finds no GPU; use --device cpu to go without")
-    device: Device = wanted or ("cuda" if has_gpu else "cpu")
-    places = _gpu_places(nodes) if device == "cuda" else _cpu_places(nodes)
-    if workers:
-        places = places[:workers]
-        places = [(node, len(range(index, workers, len(places)))) for index, (node, _) in enumerate(places)]
-
-    actor_class = ray.remote(Supervisor)
-    seats = [
-        RaySeat(
-            actor_class.options(
-                num_gpus=int(device == "cuda"),
+    def __init__(self, cluster: Cluster, node: Node, slots: int, with_gpu: bool) -> None:
+        self.node, self.slots = node.id, slots
+        self._cluster, self._name = cluster, node.name
+        # A whole GPU, so that Ray gives it to no other job.
+        self._actor = (
+            ray.remote(Host)
+            .options(
+                num_gpus=int(with_gpu),
                 num_cpus=0,
                 max_concurrency=slots + 2,  # a base revision's process, and a call to stop
-                scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
-            ).remote(variables)
+                scheduling_strategy=pinned_to(node),
+            )
+            .remote()
         )
-        for node, slots in places
-    ]
-    granted = _granted(seats)
-    return device, [(seat, slots) for seat, (_, slots) in zip(seats, places, strict=True) if seat in granted]
+        self._folder = Path()
+        self._places: Mapping[str, str] = {}
 
+    def install(self, cargo: Cargo, archives: Any) -> Facts | None:
+        """Returns once the device is granted. `archives` are the cargo's, in Ray's object store."""
+        folder, facts = self._await(self._actor.install.remote(archives, self._cluster.variables))
+        self._folder, self._places = Path(folder), cargo.places
+        return Facts(**facts) if facts else None
 
-def _gpu_places(nodes: list[Any]) -> list[tuple[Any, int]]:
-    """One for each GPU of the most plentiful model, since a run has one baseline."""
+    def start(self, slot: int, launch: Launch) -> Environment:
+        return self._await(self._actor.call.remote("start", slot, self._over_there(launch)))
 
-    def model(node: Any) -> str:
-        return next((name for name in node["Resources"] if name.startswith("accelerator_type:")), "")
+    def run(self, slot: int, launch: Launch, task: Task, limits: Limits) -> Reply:
+        here = task.dump if self._places else None
+        there = str(self._folder / secrets.token_hex(4)) if here else task.dump
+        reply = self._await(
+            self._actor.call.remote("run", slot, self._over_there(launch), replace(task, dump=there), limits)
+        )
+        if not (here and there and reply.result.verdict == "failed"):
+            return reply
+        for name, data in self._await(self._actor.take_files.remote(there)).items():
+            files.write(Path(here, Path(name).name), data)
+        findings = [replace(it, message=it.message.replace(there, here)) for it in reply.result.findings]
+        result = replace(reply.result, message=reply.result.message.replace(there, here), findings=findings)
+        return replace(reply, result=result)
 
-    gpus = [node for node in nodes for _ in range(int(node["Resources"].get("GPU", 0)))]
-    [(commonest, _)] = Counter(map(model, gpus)).most_common(1)
-    return [(node, _slots(node, node["Resources"]["GPU"])) for node in gpus if model(node) == commonest]
+    def stop(self, from_slot: int) -> None:
+        self._await(self._actor.call.remote("stop", from_slot))
 
+    def close(self) -> None:
+        if self._folder != Path():
+            with suppress(InfrastructureError, TimeoutError):  # a lost actor has taken its processes with it
+                self._await(self._actor.close.remote(), time.monotonic() + _CLOSING_SECONDS)
+        self._cluster.require_alive()
+        ray.kill(self._actor)
 
-def _cpu_places(nodes: list[Any]) -> list[tuple[Any, int]]:
-    return [(node, _slots(node, 1)) for node in [each for each in nodes if each["Resources"].get("CPU")] or nodes]
+    def _over_there(self, launch: Launch) -> Launch:
+        tree = launch.tree
+        if tree.root not in self._places:
+            return launch
+        root = str(self._folder / self._places[tree.root])
+        # A node that shares the driver's file system may have the work tree installed, and must not import from it.
+        return replace(launch, tree=replace(tree, root=root, stands_in_for=tree.stands_in_for or tree.root))
 
-
-def _slots(node: Any, seats: float) -> int:
-    return min(max(int(node["Resources"].get("CPU", 1) / seats), 1), _MOST_SLOTS)
-
-
-def _granted(seats: list[RaySeat]) -> list[RaySeat]:
-    """Devices that other jobs hold are done without, as long as one is free."""
-    answers = {seat.actor.stop.remote(0): seat for seat in seats}
-    if not ray.wait(list(answers), timeout=_LEASE_SECONDS)[0]:
-        raise InfrastructureError(f"no device of the cluster came free within {_LEASE_SECONDS} s")
-    ready, waiting = ray.wait(list(answers), num_returns=len(answers), timeout=_GRACE_SECONDS)
-    for answer in waiting:
-        ray.kill(answers[answer].actor)
-    for answer in ready:
-        _await(answer)
-    return [answers[answer] for answer in ready]
-
-
-def _await(answer: Any) -> Any:
-    try:
-        return ray.get(answer)
-    except ray.exceptions.RayTaskError as error:
-        if isinstance(error.cause, InfrastructureError):
-            raise InfrastructureError(str(error.cause)) from None
-        raise InfrastructureError(f"a supervisor failed: {error}") from None
-    except ray.exceptions.RayError as error:
-        raise InfrastructureError(f"a Ray actor was lost: {error}") from None
+    def _await(self, answer: Any, deadline: float = float("inf")) -> Any:
+        try:
+            return self._cluster.result(answer, deadline)
+        except ray.exceptions.RayTaskError as error:
+            known = isinstance(error.cause, InfrastructureError)
+            raise InfrastructureError(f"on {self._name}, {error.cause if known else error}") from None
+        except ray.exceptions.RayError as error:
+            raise SeatLost(f"a Ray actor on {self._name} was lost: {str(error).strip().splitlines()[-1]}") from None

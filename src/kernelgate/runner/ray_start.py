@@ -11,11 +11,15 @@ import signal
 import socket
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from ..errors import InfrastructureError, UsageError
+
+if TYPE_CHECKING:
+    from .cluster import Cluster
 
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/"}
 # Read when Ray is imported. Despite its name, it keeps Ray on Linux from swapping 127.0.0.1 for another address.
@@ -25,16 +29,13 @@ _FULL_PRIORITY = {"RAY_worker_niceness": "0"}
 _CONNECT_SECONDS = 10
 
 
-@contextmanager
-def connected(address: str | None) -> Iterator[dict[str, str]]:
-    """Yields the environment variables that worker processes need back."""
-    with _embedded() if address in (None, "local") else _joined(str(address)) as variables:
-        yield variables
+def connected(address: str | None) -> AbstractContextManager["Cluster"]:
+    return _embedded() if address in (None, "local") else _joined(str(address))
 
 
 @contextmanager
-def _embedded() -> Iterator[dict[str, str]]:
-    real_home = str(Path.home())
+def private_home() -> Iterator[str]:
+    """A home for Ray's daemons, which are to be started `confined_to` it."""
     with tempfile.TemporaryDirectory(prefix="kg-", dir=_short_temporary_folder(), ignore_cleanup_errors=True) as home:
         # With this file in their home, the daemons take the cloud provider as known and ask no metadata service.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
@@ -42,7 +43,18 @@ def _embedded() -> Iterator[dict[str, str]]:
         token.parent.mkdir(0o700)
         token.touch(0o600)
         token.write_text(secrets.token_hex(32))
-        with _variables(_QUIET | _LOOPBACK | _FULL_PRIORITY | {"HOME": home}):
+        yield home
+
+
+def confined_to(home: str) -> AbstractContextManager[None]:
+    return _variables(_QUIET | _LOOPBACK | _FULL_PRIORITY | {"HOME": home})
+
+
+@contextmanager
+def _embedded() -> Iterator["Cluster"]:
+    real_home = str(Path.home())
+    with private_home() as home:
+        with confined_to(home):
             _init(
                 "an embedded Ray did not start",
                 address="local",
@@ -53,15 +65,15 @@ def _embedded() -> Iterator[dict[str, str]]:
                 # Ray would start an idle Python process for each core.
                 _system_config={"enable_worker_prestart": False, "prestart_worker_first_driver": False},
             )
-        with _shut_down_after():
-            yield {"HOME": real_home}
+        with _shut_down_after(None, {"HOME": real_home}, is_embedded=True) as cluster:
+            yield cluster
 
 
 @contextmanager
-def _joined(address: str) -> Iterator[dict[str, str]]:
-    is_local = False
+def _joined(address: str) -> Iterator["Cluster"]:
+    is_local, head = False, None
     if address != "auto":
-        host, port = _host_and_port(address)
+        host, port = head = _host_and_port(address)
         is_local = host in ("localhost", "::1") or host.startswith("127.")
         try:
             socket.create_connection((host, port), _CONNECT_SECONDS).close()  # Ray would retry for minutes
@@ -69,8 +81,8 @@ def _joined(address: str) -> Iterator[dict[str, str]]:
             raise InfrastructureError(f"no Ray cluster answers at {address}: {error}") from None
     with _variables(_QUIET | (_LOOPBACK if is_local else {})):
         _init(f"could not join the Ray cluster at {address}", address=address)
-    with _shut_down_after():
-        yield {}
+    with _shut_down_after(head, {}, is_embedded=False) as cluster:
+        yield cluster
 
 
 def _init(failure: str, **options: object) -> None:
@@ -87,13 +99,20 @@ def _init(failure: str, **options: object) -> None:
 
 
 @contextmanager
-def _shut_down_after() -> Iterator[None]:
+def _shut_down_after(
+    head: tuple[str, int] | None, variables: Mapping[str, str], is_embedded: bool
+) -> Iterator["Cluster"]:
     import ray
 
+    from .cluster import Cluster
+
+    cluster = Cluster(head or _host_and_port(ray.get_runtime_context().gcs_address), variables, is_embedded)
     try:
-        yield
+        yield cluster
     finally:
-        ray.shutdown()
+        cluster.close()
+        if not cluster.is_lost:  # Ray would wait for it
+            ray.shutdown()
 
 
 def _host_and_port(address: str) -> tuple[str, int]:

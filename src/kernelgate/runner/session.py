@@ -124,6 +124,9 @@ class Session:
                 pass
             except BaseException as error:  # pytest would print it as its own internal error
                 self._escaped = error
+                if self._result:  # JUnit must not show the part that ran as a pass
+                    with contextlib.suppress(Stop):
+                        self.record(Result("run", "correctness", "kernelgate", {}, "", "error", "the run broke off"))
         return True
 
     @pytest.hookimpl(wrapper=True)

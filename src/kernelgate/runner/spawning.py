@@ -78,7 +78,7 @@ class Spawner:
         key = (launch.tree.python or sys.executable, launch.device)
         status, theirs = Pipe()
         with self._lock, theirs:
-            if key not in self._parents:
+            if key not in self._parents or (self._parents[key][0].poll() or 0) < 0:  # or it was killed
                 requests, served = socket.socketpair()
                 with served:
                     self._parents[key] = self._start(launch, [], subprocess.DEVNULL, [served.fileno()]), requests

@@ -5,16 +5,19 @@ from typing import Protocol
 
 from ..records.run import Environment
 from ..records.task import Launch, Reply, Task
-from .process import WorkerProcess
+from .process import KilledAtStart, Limits, WorkerProcess
 from .spawning import Spawner
 
 
 class Seat(Protocol):
     """One device. Each slot has a process for each launch; calls on different slots may overlap."""
 
+    node: str
+    slots: int
+
     def start(self, slot: int, launch: Launch) -> Environment: ...
 
-    def run(self, slot: int, launch: Launch, task: Task, timeout: float) -> Reply: ...
+    def run(self, slot: int, launch: Launch, task: Task, limits: Limits) -> Reply: ...
 
     def stop(self, from_slot: int) -> None: ...
 
@@ -30,8 +33,8 @@ class Supervisor:
     def start(self, slot: int, launch: Launch) -> Environment:
         return self._process(slot, launch).environment
 
-    def run(self, slot: int, launch: Launch, task: Task, timeout: float) -> Reply:
-        return self._process(slot, launch).run(task, timeout)
+    def run(self, slot: int, launch: Launch, task: Task, limits: Limits) -> Reply:
+        return self._process(slot, launch).run(task, limits)
 
     def stop(self, from_slot: int) -> None:
         for key in list(self._processes):
@@ -45,5 +48,9 @@ class Supervisor:
     def _process(self, slot: int, launch: Launch) -> WorkerProcess:
         process = self._processes.get((slot, launch))
         if process is None or not process.alive:
-            process = self._processes[slot, launch] = WorkerProcess(launch, self._spawner)
+            try:
+                process = WorkerProcess(launch, self._spawner)
+            except KilledAtStart:
+                process = WorkerProcess(launch, self._spawner)
+            self._processes[slot, launch] = process
         return process

@@ -1,7 +1,10 @@
 """Baseline files: one for each kind of hardware and timing method, sorted, with a line for each case."""
 
+import fcntl
 import hashlib
+import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 import msgspec
@@ -51,6 +54,19 @@ def load(root: Path, environment: Environment) -> Baseline:
         return {case: _entry(line, stored.sources) for case, line in stored.cases.items()}
     except ValueError as error:
         raise UsageError(f"{path}: is damaged ({error}); restore it from version control, or delete it") from None
+
+
+def merge(root: Path, environment: Environment, entries: Baseline, dropped: Collection[str]) -> Path:
+    """Under a lock, as another run may be accepting other cases."""
+    with files.writing(root / FOLDER):
+        (root / FOLDER).mkdir(parents=True, exist_ok=True)
+        folder = os.open(root / FOLDER, os.O_RDONLY)
+    try:
+        fcntl.flock(folder, fcntl.LOCK_EX)
+        merged = load(root, environment) | entries
+        return save(root, environment, {case: entry for case, entry in merged.items() if case not in dropped})
+    finally:
+        os.close(folder)
 
 
 def save(root: Path, environment: Environment, baseline: Baseline) -> Path:

@@ -1,49 +1,102 @@
-"""Reading versioned files, and writing any file whole or not at all."""
+"""Reading versioned files, and writing any file whole or not at all, in a folder or at an fsspec URL."""
 
 import os
+import re
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import msgspec
 
 from ..errors import InfrastructureError, UsageError
 
 T = TypeVar("T")
+# An object appears there whole or not at all, and renaming it would be a copy.
+_OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss")
 
 
 class _Versioned(msgspec.Struct):
     format: int
 
 
+def locate(place: str) -> Path:
+    """A URL gives an object that serves as a `Path`."""
+    if "://" not in place:
+        return Path(place).absolute()
+    from upath import UPath
+
+    try:
+        path = UPath(place)
+        _ = path.fs
+    except (ImportError, ValueError) as error:
+        raise UsageError(_without_passwords(f"the store {place} cannot be opened: {error}")) from None
+    return Path(path.path) if path.protocol in ("file", "local") else cast(Path, path)
+
+
+def listing(folder: Path, pattern: str) -> list[Path]:
+    try:
+        return sorted(folder.rglob(pattern), key=str)
+    except Exception as error:  # each remote file system has errors of its own
+        raise InfrastructureError(_without_passwords(f"{folder}: cannot be listed: {_cause(error)}")) from None
+
+
 def read(path: Path, kind: type[T], newest_format: int) -> T:
     try:
-        data = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
+        data = path.read_bytes()
+    except Exception as error:
+        raise UsageError(_without_passwords(f"{path}: cannot be read: {_cause(error)}")) from None
+    return decode(data, kind, newest_format, path)
+
+
+def decode(data: bytes, kind: type[T], newest_format: int, path: Path) -> T:
+    data = data.removeprefix(b"\xef\xbb\xbf")
+    try:
         version = msgspec.json.decode(data, type=_Versioned).format
-        if not 1 <= version <= newest_format:
-            raise UsageError(
-                f"{path}: has format {version}, and this kernelgate reads up to {newest_format}; upgrade it"
-            )
-        return msgspec.json.decode(data, type=kind)
-    except OSError as error:
-        raise UsageError(f"{path}: cannot be read: {error.strerror}") from None
+        if 1 <= version <= newest_format:
+            return msgspec.json.decode(data, type=kind)
+        problem = f"has format {version}, and this kernelgate reads up to {newest_format}; upgrade it"
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise UsageError(f"{path}: is damaged ({error}); restore it from version control, or delete it") from None
+        problem = f"is damaged ({error}); restore it from version control, or delete it"
+    raise UsageError(_without_passwords(f"{path}: {problem}"))
 
 
 def write(path: Path, data: bytes, durable: bool = True) -> None:
     """`durable` waits for the disk, which a thousand files that can be made again should not."""
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
-    try:
+    protocol = getattr(path, "protocol", "")
+    with writing(path):
+        if protocol in _OBJECT_STORES:
+            path.write_bytes(data)
+            return
+        draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with draft.open("wb") as file:
                 file.write(data)
                 file.flush()
-                if durable:
+                if durable and not protocol:
                     os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise InfrastructureError(f"{path}: cannot be written: {error.strerror}") from None
+            draft.rename(path)
+        except BaseException:
+            with suppress(Exception):
+                draft.unlink()
+            raise
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InfrastructureError:
+        raise
+    except Exception as error:
+        raise InfrastructureError(_without_passwords(f"{path}: cannot be written: {_cause(error)}")) from None
+
+
+def _cause(error: Exception) -> str:
+    return getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
+
+
+def _without_passwords(text: str) -> str:
+    return re.sub(r"(://[^/:@\s]*):[^/\s]*@", r"\1:***@", text)

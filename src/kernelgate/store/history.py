@@ -37,6 +37,7 @@ class _Result(msgspec.Struct, gc=False):
     id: str
     op: str
     verdict: Verdict
+    hardware: str = ""
     message: str = ""
     measurement: _Measurement | None = None
     findings: list[_Finding] = []
@@ -56,7 +57,7 @@ class _Results(msgspec.Struct):
 
 
 def run_files(store: Path) -> list[Path]:
-    found = sorted(path for path in store.rglob("*.json") if path.name != "benchmark.json")
+    found = [path for path in files.listing(store, "*.json") if path.name not in ("benchmark.json", "durations.json")]
     if not found:
         raise UsageError(f"{store} holds no runs; run `kernelgate perf` or `kernelgate import` first, or name --store")
     return found
@@ -86,7 +87,7 @@ def load(store: Path) -> History:
             if result.verdict not in ("skipped", "missing"):
                 # How a run would have timed things has no bearing on its correctness cases.
                 method = run.environment.method if result.measurement or _has_a_mode(result.id) else ""
-                key = (result.id, run.environment.hardware, method)
+                key = (result.id, result.hardware or run.environment.hardware, method)
                 case = cases.get(key) or cases.setdefault(key, CaseHistory(result.id, result.op, *key[1:]))
                 _extend(case, moment, result)
     if not cases:

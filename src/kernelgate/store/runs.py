@@ -19,6 +19,7 @@ def write_run(path: Path, run: Run) -> None:
 
 
 def add_to_history(folder: Path, run: Run) -> None:
-    """Named by time and content, so that no run replaces another."""
-    digest = hashlib.sha256(msgspec.json.encode(run)).hexdigest()[:12]
-    write_run(folder / f"{re.sub('[-:]', '', run.started)}-{run.command}-{digest}.json", run)
+    """A file for each GPU model, named by time and content, so that no run replaces another."""
+    for part in run.by_hardware():
+        digest = hashlib.sha256(msgspec.json.encode(part)).hexdigest()[:12]
+        write_run(folder / f"{re.sub('[-:]', '', run.started)}-{run.command}-{digest}.json", part)

@@ -14,7 +14,7 @@ from msgspec import msgpack
 from ..errors import KernelgateError
 from ..records.task import Launch, Ready, Task
 from ..records.whereabouts import Whereabouts
-from . import forking
+from . import forking, vital_signs
 
 _PYTEST_ARGUMENTS = (
     *("-c", os.devnull, "--noconftest", "--disable-plugin-autoload", "--capture=no", "--tb=no", "--assert=plain"),
@@ -31,6 +31,7 @@ class Server:
 
         self._connection = connection
         self._bench = Bench(msgpack.decode(connection.recv_bytes(), type=Launch))
+        vital_signs.report_to(whereabouts)
         blame.listeners.append(whereabouts.note)
 
     def pytest_collection(self) -> bool:

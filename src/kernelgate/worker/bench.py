@@ -66,6 +66,8 @@ class Bench:
         # Dispatch modes import it on first use. It takes seconds, which should not count against a case's time limit.
         __import__("torch._dynamo")
         self.environment = describe(self._device, can_trace=not launch.sanitize)
+        if launch.beside:
+            self.environment = replace(self.environment, hardware=f"cpu beside {launch.beside}")
         importing.enter(launch.tree)
         self._strays = importing.Strays(launch.tree)
         gc.freeze()  # keeps later collections from walking all of torch
@@ -80,7 +82,9 @@ class Bench:
         if reason := fidelity.ledger.unfaithful:
             outcome = self._outcome(task, "skipped", reason)
         if stray := self._strays.first():
-            message = f"the base imported {stray} from the work tree; add its package's folder to `pythonpath`"
+            message = (
+                f"a copy of the project imported {stray} from the work tree; add its package's folder to `pythonpath`"
+            )
             outcome = self._outcome(task, "error", message, trouble="wrong tree")
         result = replace(outcome.reply.result, seconds=round(time.perf_counter() - started, 3))
         outcome.reply = replace(outcome.reply, result=result, poisoned=not context_works())

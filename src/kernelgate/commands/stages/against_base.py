@@ -21,10 +21,11 @@ from .timing import measure_ceilings
 def gate(job: Job, base: Base) -> None:
     cases = _affected(job, base)
     Checking(job).run([case for case in cases if case.kind == "correctness"])
-    wrong_ops = {result.op for result in job.results if result.verdict in BLOCKING}
+    checked = {case.id for case in cases if case.kind == "correctness"}
+    wrong_ops = {result.op for result in job.results if result.verdict in BLOCKING and result.id in checked}
     review(job, base, cases)
 
-    timed = [case for case in cases if case.kind == "perf"]
+    timed = [case for case in job.missing(cases) if case.kind == "perf"]
     for case in timed:
         if case.operator.name in wrong_ops:
             job.record(Result.of(case, job.environment.hardware, "skipped", "its operator failed a correctness case"))

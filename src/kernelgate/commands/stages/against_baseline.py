@@ -14,7 +14,7 @@ from .timing import Timed, against_entry, compile_ahead, confirmed, judged, veri
 
 
 def compare_with_baseline(job: Job) -> None:
-    broken = compile_ahead(job, job.cases)
+    broken = compile_ahead(job, job.missing(job.cases))
     baseline = baselines.load(job.project.root, job.environment)
     if not baseline:
         job.notes.append(
@@ -33,7 +33,7 @@ def compare_with_baseline(job: Job) -> None:
         return Timed(reply, discounted(comparisons, disturbance([reply.conditions])), why)
 
     faster = []
-    for case, result in confirmed(job, job.cases, time_once):
+    for case, result in confirmed(job, job.missing(job.cases), time_once):
         if result.verdict == "improved":
             faster.append((case, result))
         else:
@@ -47,16 +47,18 @@ def compare_with_baseline(job: Job) -> None:
 
 
 def accept(job: Job) -> None:
-    broken = compile_ahead(job, job.cases)
+    broken = compile_ahead(job, job.missing(job.cases))
     baseline = baselines.load(job.project.root, job.environment)
-    entries: Baseline = {}
+    today = job.started.date().isoformat()
+    resumed = Source(job.commit, today, card="", versions=job.environment.versions)
+    entries: Baseline = {it.id: Entry(it.op, resumed, it.measurement) for it in job.results if it.measurement}
 
     def time_once(lane: Lane, case: Case, _: bool) -> Timed:
         reply = with_peers(job, lane, case, broken.get(case.id) or lane.run(job.task(case, "measure")))
         measured, environment = reply.result.measurement, reply.environment
         if measured is None:
             return Timed(reply)
-        source = Source(job.commit, job.started.date().isoformat(), environment.card, environment.versions)
+        source = Source(job.commit, today, environment.card, environment.versions)
         entries[case.id] = Entry(case.operator.name, source, measured)
         if case.id not in baseline:
             return Timed(reply)
@@ -65,13 +67,11 @@ def accept(job: Job) -> None:
             result = replace(result, verdict="new", message=f"accepted: {result.message}")
         return Timed(replace(reply, result=result))
 
-    for _, result in confirmed(job, job.cases, time_once):
+    for _, result in confirmed(job, job.missing(job.cases), time_once):
         job.record(result)
     if entries:
         dropped = _left_the_manifest(job, baseline)
-        # Read again, as another run may have accepted other cases meanwhile.
-        merged = baselines.load(job.project.root, job.environment) | entries
-        path = baselines.save(job.project.root, job.environment, {k: v for k, v in merged.items() if k not in dropped})
+        path = baselines.merge(job.project.root, job.environment, entries, dropped)
         added = len(entries.keys() - baseline.keys())
         job.notes.append(
             f"Baseline {path.relative_to(job.project.root)}: "

@@ -40,10 +40,7 @@ def checked_out(job: Job, ref: str, python: str | None) -> Iterator[Base]:
     work_tree = job.project.root
     repository = git.top_level(work_tree)
     commit = git.merge_base(work_tree, ref)
-    # A cluster's nodes see the project's folder, but not this machine's temporary one.
-    with tempfile.TemporaryDirectory(
-        prefix="kernelgate-base-", dir=job.outputs.state if job.address else None
-    ) as folder:
+    with tempfile.TemporaryDirectory(prefix="kernelgate-base-") as folder:
         git.export(repository, commit, Path(folder))
         root = Path(folder).resolve() / work_tree.relative_to(repository)
         project = _project_at(job, root)

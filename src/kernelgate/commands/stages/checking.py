@@ -28,7 +28,7 @@ class Checking:
     dump: Path | None = None
 
     def run(self, cases: list[Case]) -> None:
-        job = self.job
+        job, cases = self.job, self.job.missing(cases)
         job.progress.begin("checking", len(cases))
         to_shrink: list[tuple[Case, Result]] = []
         shrunk: Counter[str] = Counter()
@@ -59,13 +59,13 @@ class Checking:
 
         alone = [case for case in cases if is_large(case)]
         if shared := [case for case in cases if not is_large(case)]:
-            for case, reply in self.job.pool.shared(check, shared):
+            for case, reply in self.job.pool.shared(check, shared, self.job.hint):
                 if reply.trouble == "out of memory":
                     alone.append(case)
                 else:
                     yield case, reply
         if alone:
-            yield from self.job.pool.alone(check, alone)
+            yield from self.job.pool.alone(check, alone, self.job.hint)
 
     def _check(self, lane: Lane, case: Case, dump: Path | None = None) -> Reply:
         return lane.run(replace(self.job.task(case, "check"), checks=self.checks, dump=str(dump) if dump else None))

@@ -13,6 +13,8 @@ from .timing import judged
 
 
 def compare_runs(before: Run, after: Run) -> Run:
+    if before.other_environments or after.other_environments:
+        raise UsageError("a run on several GPU models cannot be compared whole; the store has a file for each model")
     places = [f"{run.environment.hardware} by {run.environment.method}" for run in (before, after)]
     if places[0] != places[1]:
         raise UsageError(f"the runs cannot be compared: one was measured on {places[0]}, the other on {places[1]}")

@@ -47,7 +47,7 @@ def compile_ahead(job: Job, cases: Sequence[Case], tree: Tree | None = None) -> 
 
     job.progress.begin("compiling", len(tasks))
     broken = {}
-    for task, reply in job.pool.shared(warm, tasks, _WARM_UPS_A_PROCESS):
+    for task, reply in job.pool.shared(warm, tasks, lambda task: job.hint(task.case), _WARM_UPS_A_PROCESS):
         job.progress.advance()
         if reply.poisoned and task.peer is None and reply.trouble is None:
             broken[task.case.id] = reply
@@ -83,7 +83,7 @@ def confirmed(
             job.pool.start(*also)
             job.progress.begin("timing", len(cases))
         suspects = []
-        for case, timed in job.pool.alone(once, cases):
+        for case, timed in job.pool.alone(once, cases, job.hint):
             job.progress.advance()
             result = job.result_of(timed.reply)
             if timed.reply.trouble == "no gradients" and case.mode_is_implied:
@@ -104,7 +104,8 @@ def confirmed(
 def measure_ceilings(job: Job, cases: Sequence[Case]) -> None:
     """For the roofline, which needs a GPU and a `work` function. If it fails, the report goes without."""
     if job.pool.device == "cuda" and (counted := [case for case in cases if case.operator.work]):
-        [job.ceilings] = job.pool.alone(lambda lane, case: lane.run(job.task(case, "ceilings")).ceilings, counted[:1])
+        [reply] = job.pool.alone(lambda lane, case: lane.run(job.task(case, "ceilings")), counted[:1])
+        job.ceilings[job.environment.hardware] = reply.ceilings
 
 
 def against_entry(entry: Entry, measured: Measurement, environment: Environment, case: Case) -> tuple[Round, list[str]]:

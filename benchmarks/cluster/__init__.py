@@ -1,0 +1,1 @@
+"""Several Ray nodes on this machine: faults, speed-up and overhead."""

@@ -1,0 +1,87 @@
+"""python -m benchmarks.cluster [chaos] [speedup] [scale], and on a GPU, [suite]"""
+
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from subprocess import DEVNULL, run
+from typing import Any
+
+from ..scratch import ROOT, nox, peak_megabytes
+from .chaos import finish, start, under_fire, verdicts, write_project
+from .loopback import Loopback, loopback_cluster
+
+
+def chaos(folder: Path, cluster: Loopback) -> None:
+    cases = 200
+    write_project(folder, cases, seconds=0.2, faulty=True)
+    calm = finish(folder, start(folder, cluster))
+    for seed in range(3):
+        blows = ["worker"] * 6 + ["actor"] * 3 + ["node"]
+        stormy = under_fire(folder, cluster, cases, blows, cluster.add("H100", cpus=2), seed)
+        same = verdicts(stormy) == verdicts(calm)
+        print(f"seed {seed}: {'the same' if same else 'OTHER'} verdicts for {len(stormy['results'])} cases")
+        print(*stormy["notes"], sep="\n")
+
+
+def speedup(folder: Path, cluster: Loopback) -> None:
+    cases, seconds, workers = 640, 1.0, 16
+    write_project(folder, cases, seconds)
+    result = finish(folder, start(folder, cluster, "--workers", str(workers)))
+    # From when the first worker is up, so the start of the others counts against it.
+    started = max(span["end"] for span in result["timeline"] if span["activity"] == "starting")
+    print(f"{workers} workers reach {cases * seconds / workers / (_end(result) - started):.0%} of the ideal speed-up")
+
+
+def scale(folder: Path, cluster: Loopback) -> None:
+    for cases in (2_000, 20_000):
+        write_project(folder, cases, seconds=0)
+        began, megabytes = time.monotonic(), 0.0
+        command = start(folder, cluster, "--workers", "1")
+        while command.poll() is None:
+            with suppress(OSError, IndexError):
+                megabytes = max(megabytes, peak_megabytes(command.pid))
+            time.sleep(0.1)
+        seconds, result = time.monotonic() - began, finish(folder, command)
+        checking = sum(span["end"] - span["start"] for span in result["timeline"] if span["activity"] == "checking")
+        overhead = (checking - sum(each["seconds"] for each in result["results"])) / cases
+        print(f"{cases:,} cases: {seconds:.0f} s, {overhead * 1e3:.1f} ms of overhead a case, {megabytes:.0f} MB")
+
+
+def suite() -> None:
+    with tempfile.TemporaryDirectory() as caches:
+        fanned = nox(ROOT, "correctness", TRITON_CACHE_DIR=f"{caches}/fanned")
+        print(f"nox -s correctness: {fanned.run['verdict']} in {fanned.seconds:.0f} s", flush=True)
+        began = time.monotonic()
+        plain = [
+            "env",
+            f"TRITON_CACHE_DIR={caches}/plain",
+            sys.executable,
+            "-m",
+            "pytest",
+            "suites/test_correctness.py",
+        ]
+        code = run(plain, cwd=ROOT, stdout=DEVNULL).returncode
+        seconds = time.monotonic() - began
+        print(f"one pytest process: exit {code} in {seconds:.0f} s, {seconds / fanned.seconds:.1f} times as long")
+
+
+def _end(result: Any) -> float:
+    return float(max(span["end"] for span in result["timeline"]))
+
+
+def main(parts: list[str]) -> None:
+    if "suite" in parts:
+        suite()
+    if wanted := [part for part in (chaos, speedup, scale) if part.__name__ in parts or not parts]:
+        with loopback_cluster() as cluster:
+            for _ in range(2):
+                cluster.add("H100", cpus=2)
+            for part in wanted:
+                with tempfile.TemporaryDirectory() as folder:
+                    part(Path(folder), cluster)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

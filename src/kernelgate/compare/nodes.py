@@ -1,0 +1,47 @@
+"""Whether a node can run cases, and whether nodes agree enough to share a baseline."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from packaging.version import Version
+
+from ..records.node import Facts
+
+_OLDEST = {"torch": "2.11", "triton": "3.6", "numpy": "1.26", "msgspec": "0.19", "pytest": "8.4", "packaging": "23"}
+_LEAST_FREE_BYTES = 2 << 30
+
+
+def problems(facts: Facts, needs_gpu: bool) -> list[str]:
+    found = [f"{name} is not installed" for name in _OLDEST if name not in facts.versions]
+    found += [
+        f"{name} {facts.versions[name]} is older than {oldest}"
+        for name, oldest in _OLDEST.items()
+        if name in facts.versions and Version(facts.versions[name]).release < Version(oldest).release
+    ]
+    if needs_gpu and not facts.cards:
+        found.append("Ray lists GPUs on it, but nvidia-smi finds none")
+    return found
+
+
+def cautions(facts: Facts) -> list[str]:
+    found = []
+    if facts.niceness > 0:
+        found.append("its workers have a low priority and stall on busy cores; start Ray with RAY_worker_niceness=0")
+    if facts.cards and not facts.has_compiler:
+        found.append("it has no C compiler, which Triton needs")
+    if facts.free_bytes < _LEAST_FREE_BYTES:
+        found.append(f"its temporary folder has only {facts.free_bytes >> 20} MiB free")
+    return found
+
+
+def mismatches(facts_by_node: Mapping[str, Facts]) -> list[str]:
+    """Among nodes that would serve one run. Drivers may differ, as they do during any rolling upgrade."""
+    found = []
+    for subject in ("torch", "triton", "GPU"):
+        nodes = defaultdict(list)
+        for node, facts in facts_by_node.items():
+            for value in set(facts.cards) if subject == "GPU" else {facts.versions.get(subject)} - {None}:
+                nodes[value].append(node)
+        if len(nodes) > 1:
+            found.append("; ".join(f"{subject} {value} on {', '.join(names[:3])}" for value, names in nodes.items()))
+    return found
