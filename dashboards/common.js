@@ -15,7 +15,8 @@ function amount(metric, value) {
     bytes: [1000, ["B/s", "kB/s", "MB/s", "GB/s"]],
     error: [1, ["of its limit"]],
   };
-  const [step, units] = scales[metric] ?? [1000, ["µs", "ms", "s"]];
+  const usual = metric.endsWith("_us") ? [1000, ["µs", "ms", "s"]] : metric.startsWith("bytes_") ? scales.peak_bytes : [1000, ["", "k", "M", "G"]];
+  const [step, units] = scales[metric] ?? usual;
   let power = 0;
   while (value >= 999.5 && power < units.length - 1) [value, power] = [value / step, power + 1];
   return `${Number(value.toPrecision(3))} ${units[power]}`;

@@ -20,13 +20,14 @@ needs_gpu = pytest.mark.skipif(not Path("/dev/nvidiactl").exists(), reason="need
 
 
 def environment(**extra):
+    """Compiling for a target takes seconds, so only its own tests ask for it."""
     inherited = {
         name: value
         for name, value in os.environ.items()
         if not name.startswith(("RAY_", "TRITON_INTERPRET", "GITHUB_ACTIONS"))
     }
     path = os.pathsep.join(filter(None, [str(REPOSITORY / "src"), os.getenv("PYTHONPATH")]))
-    return inherited | {"PYTHONPATH": path} | extra
+    return inherited | {"PYTHONPATH": path, "KERNELGATE_TARGET": "none"} | extra
 
 
 def bare(*arguments):

@@ -6,7 +6,6 @@ import time
 from contextlib import suppress
 from pathlib import Path
 from subprocess import DEVNULL, run
-from typing import Any
 
 from ..scratch import ROOT, nox, peak_megabytes
 from .chaos import finish, start, under_fire, verdicts, write_project
@@ -22,16 +21,18 @@ def chaos(folder: Path, cluster: Loopback) -> None:
         stormy = under_fire(folder, cluster, cases, blows, cluster.add("H100", cpus=2), seed)
         same = verdicts(stormy) == verdicts(calm)
         print(f"seed {seed}: {'the same' if same else 'OTHER'} verdicts for {len(stormy['results'])} cases")
-        print(*stormy["notes"], sep="\n")
 
 
 def speedup(folder: Path, cluster: Loopback) -> None:
-    cases, seconds, workers = 640, 1.0, 16
-    write_project(folder, cases, seconds)
-    result = finish(folder, start(folder, cluster, "--workers", str(workers)))
-    # From when the first worker is up, so the start of the others counts against it.
-    started = max(span["end"] for span in result["timeline"] if span["activity"] == "starting")
-    print(f"{workers} workers reach {cases * seconds / workers / (_end(result) - started):.0%} of the ideal speed-up")
+    """A short run is taken from a long one, which leaves out what it takes to start."""
+    workers, seconds, spans = 16, 1.0, {}
+    for cases in (80, 720):
+        write_project(folder, cases, seconds)
+        timeline = finish(folder, start(folder, cluster, "--workers", str(workers)))["timeline"]
+        checking = [span for span in timeline if span["activity"] == "checking"]
+        spans[cases] = max(span["end"] for span in checking) - min(span["start"] for span in checking)
+    ideal = (720 - 80) * seconds / workers
+    print(f"{workers} workers reach {ideal / (spans[720] - spans[80]):.0%} of the ideal speed-up")
 
 
 def scale(folder: Path, cluster: Loopback) -> None:
@@ -65,10 +66,6 @@ def suite() -> None:
         code = run(plain, cwd=ROOT, stdout=DEVNULL).returncode
         seconds = time.monotonic() - began
         print(f"one pytest process: exit {code} in {seconds:.0f} s, {seconds / fanned.seconds:.1f} times as long")
-
-
-def _end(result: Any) -> float:
-    return float(max(span["end"] for span in result["timeline"]))
 
 
 def main(parts: list[str]) -> None:

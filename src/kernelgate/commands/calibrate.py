@@ -7,7 +7,7 @@ from .options import add_run_options, number
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--repeats", type=number(int, 1, 1000), default=5, metavar="N", help="gates (default: 5)")
-    parser.set_defaults(peers=False)
+    parser.set_defaults(peers=False, target="none")
     add_run_options(parser)
 
 

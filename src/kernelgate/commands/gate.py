@@ -2,7 +2,7 @@
 
 import argparse
 
-from .options import add_run_options
+from .options import add_run_options, add_target_option
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -10,6 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--base-python", metavar="PATH", help="run the base with this Python, as before an upgrade")
     parser.add_argument("--all", action="store_true", help="also run what the change cannot affect")
     parser.add_argument("--peers", action="store_true", help="also time the peers")
+    add_target_option(parser)
     add_run_options(parser)
 
 

@@ -6,6 +6,10 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from ..records.measurement import SHARED_BYTES
+
+_TARGETS = (*SHARED_BYTES, "none")
+
 
 def add_run_options(parser: argparse.ArgumentParser) -> None:
     what = parser.add_argument_group("what to run")
@@ -60,6 +64,16 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     how.add_argument("-s", action="store_true", dest="show_output", help="show what kernels print; implies --workers 0")
 
 
+def add_target_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--target",
+        metavar="|".join(_TARGETS),
+        default=os.environ.get("KERNELGATE_TARGET") or "sm_90",
+        type=_target,
+        help="without a GPU, compile the kernels for this one (default: KERNELGATE_TARGET, else sm_90)",
+    )
+
+
 def add_cluster_options(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--address", metavar="ADDRESS", help="a Ray cluster (default: RAY_ADDRESS, else an embedded one)"
@@ -90,6 +104,12 @@ def state_folder() -> Path:
 
     here = Path.cwd()
     return next((folder for folder in (here, *here.parents) if manifest_of(folder)), here) / ".kernelgate"
+
+
+def _target(text: str) -> str:
+    if text not in _TARGETS:
+        raise argparse.ArgumentTypeError(f"expected one of {', '.join(_TARGETS)}, got {text!r}")
+    return text
 
 
 def number(kind: Callable[[str], float], least: float, most: float) -> Callable[[str], float]:

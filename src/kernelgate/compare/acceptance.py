@@ -5,8 +5,11 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from ..records.case import THRESHOLD_NAMES, Acceptance, Case, matches
+from ..records.measurement import WORK_COUNTS
 from ..records.result import Comparison, Result
 from .confirmation import overall
+
+_COUNT_NAMES = {"syncs": "host_syncs", "spills": "spills", "slow_dots": "slow_dots"}
 
 
 def with_acceptances(case: Case, result: Result, entries: Sequence[Acceptance]) -> Result:
@@ -23,8 +26,10 @@ def with_acceptances(case: Case, result: Result, entries: Sequence[Acceptance]) 
 
 
 def _covers(entry: Acceptance, comparison: Comparison) -> bool:
-    if comparison.metric == "syncs":
-        return comparison.after.typical - comparison.before.typical <= entry.up_to.get("host_syncs", 0)
+    if count := _COUNT_NAMES.get(comparison.metric):
+        return comparison.after.typical - comparison.before.typical <= entry.up_to.get(count, 0)
+    if comparison.metric in WORK_COUNTS:  # a count that was zero has no ratio, and any entry for work covers it
+        return "work" in entry.up_to and (not comparison.before.typical or comparison.ratio <= 1 + entry.up_to["work"])
     limits = {THRESHOLD_NAMES[name]: limit for name, limit in entry.up_to.items() if name in THRESHOLD_NAMES}
     if "device_us" in limits:  # a slower kernel makes a slower call
         limits.setdefault("wall_us", limits["device_us"])

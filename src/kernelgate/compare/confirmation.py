@@ -16,7 +16,7 @@ def needs_another_round(rounds: Sequence[Round], environment: Environment) -> bo
     shifts = [each for each in agreed(rounds) if each.verdict != "unchanged"]
     confirmed = [each for each in shifts if len(rounds) > metrics[each.metric].confirmations + _is_in_doubt(each)]
     # One confirmed regression settles the case, and makes a slower wall time beside it believable.
-    return len(confirmed) < len(shifts) and overall(confirmed) != "regressed"
+    return len(confirmed) < len(shifts) and (len(rounds) == 1 or overall(confirmed) != "regressed")
 
 
 def agreed(rounds: Sequence[Round]) -> list[Comparison]:

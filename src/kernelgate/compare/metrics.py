@@ -35,6 +35,10 @@ def _everywhere(threshold: Threshold) -> Metric:
     return Metric(threshold, threshold, threshold)
 
 
+def _exact(relative: float, absolute: float = 0.0) -> Metric:
+    return replace(_everywhere(Threshold(relative, absolute)), confirmations=0)
+
+
 def _wall_time(floor_us: float) -> Metric:
     stored = Threshold(2.0, floor_us)
     return Metric(Threshold(0.25, floor_us), stored, stored, confirmations=4)
@@ -47,7 +51,17 @@ _ON_GPU: dict[MetricName, Metric] = {
     "peak_bytes": _everywhere(Threshold(0.01, 64 << 10)),
     "syncs": _everywhere(Threshold(0.0, 0.5)),
 }
-_ON_CPU: dict[MetricName, Metric] = {**_ON_GPU, "wall_us": _wall_time(200)}
+_ON_CPU: dict[MetricName, Metric] = {
+    **_ON_GPU,
+    "wall_us": _wall_time(200),
+    "bytes_loaded": _exact(0.25, 256),
+    "bytes_stored": _exact(0.25, 256),
+    "dot_flops": _exact(0.25),
+    "element_ops": _exact(0.5, 256),
+    "atomics": _exact(0.5, 16),
+    "spills": _exact(0.25, 4),
+    "slow_dots": _exact(0),
+}
 
 
 def default_threshold(name: MetricName) -> float:

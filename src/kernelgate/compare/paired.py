@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from ..records.measurement import Measurement, MetricName, Summary
 from ..records.result import Comparison, Shift
 from ..records.run import Environment
+from .counts import allowing_for
 from .metrics import Threshold, metrics_for
 
 FEWEST_TURNS, MOST_TURNS = 3, 20
@@ -29,17 +30,18 @@ def in_turns(
     """`turns` holds (base, work tree) pairs; `cases` is how many the run compares."""
     comparisons = []
     for name, metric in metrics_for(environment, thresholds).items():
-        if not all(name in side.metrics for turn in turns for side in turn):
+        threshold = allowing_for(name, metric.paired, *turns[0])
+        if not threshold or not all(name in side.metrics for turn in turns for side in turn):
             continue
         base, head = ([turn[side].metrics[name] for turn in turns] for side in (0, 1))
         before, after = _pooled(base), _pooled(head)
-        verdict, interval = metric.paired.shift(before.typical, after.typical), None
+        verdict, interval = threshold.shift(before.typical, after.typical), None
         # Wall time differs more between processes than between turns, so fresh processes confirm it instead.
         if name == "device_us" and all(side.typical > 0 for side in base + head):
             ratios = [new.typical / old.typical for old, new in zip(base, head, strict=True)]
-            verdict, interval = judge_ratios(ratios, metric.paired, cases)
+            verdict, interval = judge_ratios(ratios, threshold, cases)
         note = f"still in doubt after {len(turns)} turns" if verdict == "undecided" else ""
-        comparisons.append(Comparison(name, before, after, verdict, metric.paired.relative, interval, note))
+        comparisons.append(Comparison(name, before, after, verdict, threshold.relative, interval, note))
     return comparisons
 
 

@@ -6,6 +6,7 @@ from ..records.baseline import Entry
 from ..records.measurement import Measurement, MetricName
 from ..records.result import Comparison
 from ..records.run import Environment
+from .counts import allowing_for
 from .metrics import metrics_for
 
 
@@ -14,10 +15,10 @@ def against_baseline(
 ) -> list[Comparison]:
     stored, comparisons = entry.measurement, []
     for name, metric in metrics_for(environment, thresholds).items():
-        if name not in stored.metrics or name not in measured.metrics:
+        usual = metric.same_card if entry.source.card == environment.card else metric.other_card
+        if not (threshold := allowing_for(name, usual, stored, measured)):
             continue
         before, after = stored.metrics[name], measured.metrics[name]
-        threshold = metric.same_card if entry.source.card == environment.card else metric.other_card
         verdict, note = threshold.shift(before.typical, after.typical), ""
         if verdict == "regressed" and stored.control.get(name) and name in measured.control:
             machine = measured.control[name] / stored.control[name]

@@ -10,11 +10,24 @@ from ruptures import KernelCPD
 from scipy.ndimage import median_filter
 
 from ..records.history import CaseHistory, Moment, Quantity
+from ..records.measurement import COMPILED_COSTS, WORK_COUNTS
 
 # The smallest change worth a reader's time.
-_LEAST_CHANGE: dict[Quantity, float] = {"device_us": 0.02, "wall_us": 0.02, "peak_bytes": 0.01, "error": 1.0}
+_LEAST_CHANGE: dict[Quantity, float] = {
+    "device_us": 0.02,
+    "wall_us": 0.02,
+    "peak_bytes": 0.01,
+    **dict.fromkeys((*WORK_COUNTS, *COMPILED_COSTS), 0.05),
+    "error": 1.0,
+}
 # Lower values are raised to these, so that their logarithms are finite and their noise is no step.
-_FLOOR: dict[Quantity, float] = {"device_us": 1e-3, "wall_us": 1e-3, "peak_bytes": 1.0, "error": 0.01}
+_FLOOR: dict[Quantity, float] = {
+    "device_us": 1e-3,
+    "wall_us": 1e-3,
+    "peak_bytes": 1.0,
+    **dict.fromkeys((*WORK_COUNTS, *COMPILED_COSTS), 1.0),
+    "error": 0.01,
+}
 _PENALTY, _LEAST_NOISE = 4.0, 0.001
 _NEIGHBOURS = 10
 _FEWEST_FOR_DRIFT, _LEAST_DRIFT = 12, 0.03

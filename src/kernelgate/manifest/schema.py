@@ -22,7 +22,10 @@ class Thresholds(_Strict):
 
 
 class Limits(Thresholds):
+    work: float | None = None
     host_syncs: int | None = None
+    spills: int | None = None
+    slow_dots: int | None = None
 
 
 class Accept(_Strict, kw_only=True):

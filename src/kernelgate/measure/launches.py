@@ -61,7 +61,8 @@ def _describe(name: str, source: Any, compiled: Any, args: tuple[Any, ...], kwar
         constants={key: re.sub(r" at 0x\w+", "", str(values[key]))[:60] for key in constants},
     )
     if not hasattr(compiled, "asm"):  # interpreted
-        return replace(kernel, code=_digest(inspect.getsource(source)))
+        text = inspect.getsource(source)
+        return replace(kernel, code=_digest(text), tiles=_tile_sizes(text, {key: values[key] for key in constants}))
     if compiled.hash not in _code_hashes:
         _code_hashes[compiled.hash] = _digest(_DEBUG_INFORMATION.sub("", compiled.asm.get("ptx", compiled.hash)))
     return replace(
@@ -71,6 +72,19 @@ def _describe(name: str, source: Any, compiled: Any, args: tuple[Any, ...], kwar
         spills=getattr(compiled, "n_spills", None),
         shared_bytes=compiled.metadata.shared,
     )
+
+
+def _tile_sizes(source: str, constants: dict[str, Any]) -> dict[str, int]:
+    """Powers of two, less the options of the launch and the counts of loops: more of those is more work."""
+    counts = re.findall(r"(?<!a)range\((?:0, *)?(\w+)\)", source)
+    return {
+        name: value
+        for name, value in constants.items()
+        if type(value) is int
+        and value > 0
+        and value.bit_count() == 1
+        and name not in {*counts, "num_warps", "num_stages"}
+    }
 
 
 def _digest(text: str) -> str:

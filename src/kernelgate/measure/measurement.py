@@ -14,13 +14,13 @@ from . import device_time
 from .launches import triton_launches
 from .pacing import Budget, needs_rests, paced
 from .peak_memory import peak_bytes
-from .wall_time import interpreted_launches, wall_us
+from .wall_time import wall_us
 from .workload import Call
 
 _WALL, _BRIEF_WALL = Budget(0.02, 5, 24), Budget(0.002, 3, 12)
 _DEVICE, _BRIEF_DEVICE = Budget(0.04, 5, 32), Budget(0.005, 2, 16)
-_HOST, _BRIEF_HOST = Budget(0.2, 7, 50), Budget(0.05, 5, 20)
-_MEMORY_SAMPLES = 3
+_HOST, _BRIEF_HOST = Budget(0.2, 5, 50), Budget(0.05, 3, 20)
+_MEMORY_SAMPLES = {"cuda": 3, "cpu": 1}
 _CONTROL_ELEMENTS = {"cuda": 1 << 23, "cpu": 1 << 16}
 _CONTROL_KEEPS_SECONDS = 5
 
@@ -32,7 +32,7 @@ class Meter:
         self._prepare, self._device = prepare, device
         with _no_garbage_collection():
             gc.collect()  # garbage that died during a call would pass for memory that the call gave back
-            self._peak = [float(peak_bytes(prepare, device)) for _ in range(_MEMORY_SAMPLES)]
+            self._peak = [float(peak_bytes(prepare, device)) for _ in range(_MEMORY_SAMPLES[device.type])]
         self._described = triton_launches(prepare)
         self._timer = _Timer(prepare, device)
 
@@ -42,6 +42,8 @@ class Meter:
             samples, traced = self._timer.times(brief)
         main_time = samples.get("device_us") or samples["wall_us"]
         samples["peak_bytes"] = self._peak
+        if self._device.type == "cpu":
+            samples["launches"] = [sum(kernel.launches for kernel in self._described.values())]
         metrics = {name: Summary.of(values) for name, values in samples.items()}
         described = dict(self._described)
         kernels = [replace(described.pop(it.name, it), launches=it.launches, device_us=it.device_us) for it in traced]
@@ -79,7 +81,7 @@ class _Timer:
         prepare, device, seconds = self._prepare, self._device, self._seconds
         if device.type == "cpu":
             wall = [wall_us(prepare, device) for _ in range((_BRIEF_HOST if brief else _HOST).samples(seconds))]
-            return {"wall_us": wall, "launches": [interpreted_launches(prepare)]}, []
+            return {"wall_us": wall}, []
 
         traced = device_time.sample(prepare, (_BRIEF_DEVICE if brief else _DEVICE).samples(seconds), self._busy)
         if brief and needs_rests(self._busy):  # a heavy call's wall time is its device time, and not worth more rests

@@ -20,10 +20,3 @@ def wall_us(prepare: Callable[[], Call], device: torch.device) -> float:
     elapsed = time.perf_counter() - started
     del returned  # held until now, so that freeing it is not timed
     return max(elapsed - (ledger.seconds - interpreted), 0.0) * 1e6
-
-
-def interpreted_launches(prepare: Callable[[], Call]) -> int:
-    call = prepare()
-    before = ledger.launches
-    call()
-    return ledger.launches - before

@@ -3,11 +3,20 @@
 import math
 import statistics
 from collections.abc import Sequence
-from typing import Literal, Self
+from typing import Literal, Self, get_args
 
 from msgspec import Struct
 
-MetricName = Literal["device_us", "wall_us", "peak_bytes", "launches", "syncs"]
+# Exact, and taken only without a GPU: what the interpreter did, and what the compiler made for a target.
+WorkCount = Literal["bytes_loaded", "bytes_stored", "dot_flops", "element_ops", "atomics"]
+CompiledCost = Literal["spills", "slow_dots"]
+MetricName = Literal["device_us", "wall_us", "peak_bytes", "launches", "syncs", WorkCount, CompiledCost]
+Target = Literal["sm_80", "sm_86", "sm_89", "sm_90"]
+
+WORK_COUNTS: tuple[MetricName, ...] = get_args(WorkCount)
+COMPILED_COSTS: tuple[MetricName, ...] = get_args(CompiledCost)
+# The most that one program can have.
+SHARED_BYTES: dict[Target, int] = {"sm_80": 163 << 10, "sm_86": 99 << 10, "sm_89": 99 << 10, "sm_90": 227 << 10}
 
 
 class Summary(Struct, frozen=True):
@@ -50,6 +59,11 @@ class GpuKernel(Struct, frozen=True, omit_defaults=True):
     spills: int | None = None
     shared_bytes: int | None = None
     code: str = ""
+    # The rest only without a GPU. None for `tensor_cores` also means that it has no dot.
+    tensor_cores: bool | None = None
+    wide_loads: bool | None = None
+    # The constexpr arguments that are the extent of a tile.
+    tiles: dict[str, int] = {}
 
 
 class Conditions(Struct, frozen=True):
@@ -73,6 +87,9 @@ class Measurement(Struct, frozen=True, omit_defaults=True):
     kernels: list[GpuKernel] = []
     # Each autotuner's choice, by its kernel's name and a digest of its code, configs and key.
     tuned: dict[str, str] = {}
+    # Of the inputs whose work was counted, and what the kernels were compiled for.
+    seed: int | None = None
+    target: Target | None = None
 
     @property
     def main_metric(self) -> MetricName:

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from .case import Case, CheckName, Device
-from .measurement import Conditions, GpuKernel
+from .measurement import Conditions, GpuKernel, Target
 from .result import Result
 from .run import Ceilings, Environment
 
@@ -20,6 +20,7 @@ Action = Literal[
     "fingerprint",  # only make the inputs
     "ceilings",  # measure the GPU itself; the case is not run
     "launches",  # describe the Triton kernels of one call
+    "compile",  # compile recorded launches for a target, without a GPU
 ]
 
 
@@ -44,6 +45,8 @@ class Launch(Struct, frozen=True):
     sanitize: bool = False
     # The model of a GPU that is leased although the cases run on its host's CPU.
     beside: str | None = None
+    # On a CPU, Triton either interprets or compiles.
+    interpreted: bool = True
 
 
 class Task(Struct, frozen=True, tag=True):
@@ -57,6 +60,8 @@ class Task(Struct, frozen=True, tag=True):
     dump: str | None = None
     # Autotune choices to keep, as in `Measurement.tuned`.
     tuned: dict[str, str] = {}
+    launches: list[bytes] = []
+    target: Target | None = None
 
 
 class Ready(Struct, frozen=True, tag=True):
@@ -89,3 +94,7 @@ class Reply(Struct, frozen=True, tag=True):
     kernels: list[GpuKernel] = []
     conditions: Conditions | None = None
     ceilings: Ceilings | None = None
+    # Recorded under the interpreter, for a task that compiles them.
+    launches: list[bytes] = []
+    # For the run's notes.
+    remarks: list[str] = []

@@ -15,6 +15,8 @@ _FIELDS = {
     "registers": "registers",
     "spills": "spills",
     "shared_bytes": "shared memory",
+    "tensor_cores": "tensor cores",
+    "wide_loads": "wide loads",
     "code": "code",
 }
 
@@ -24,6 +26,8 @@ def causes(before: Measurement, after: Measurement, versions: tuple[Mapping[str,
     # A baseline may be from before kernels were recorded.
     has_kernels = before.kernels or not before.metrics.get("launches", before.time).typical
     kernels = _kernels(before, after) if has_kernels else []
+    if before.target != after.target:
+        kernels.append(f"it is compiled for {before.target or 'no target'} → {after.target or 'no target'}")
     old, new = ({name.partition(":")[0]: config for name, config in each.tuned.items()} for each in (before, after))
     lines = [
         f"{name}: autotuning chose {old[name]} → {new[name]}" for name in old if new.get(name, old[name]) != old[name]

@@ -12,7 +12,7 @@ from ..records.result import Result
 from ..records.run import Run
 from . import overview
 from .terminal import badge, open_console, plain
-from .wording import METRIC_LABELS, amount, change, describe_peers
+from .wording import METRIC_LABELS, amount, change, describe_peers, excess_work
 
 _MOST_PROBLEMS = 25
 _MOST_QUIET_ROWS = 40
@@ -64,7 +64,7 @@ def _print_times(console: Console, results: list[Result]) -> None:
         headers = [name for name in headers if roomy or name != "wall time" or "device time" not in headers]
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=not roomy)
         for name in headers:
-            is_text = name in ("case", "peers")
+            is_text = name in ("case", "peers", "work / least")
             table.add_column(name, justify="left" if is_text or name == "verdict" else "right", overflow="fold")
             table.columns[-1].no_wrap = not is_text
         for row in rows:
@@ -85,6 +85,7 @@ def _row(result: Result) -> dict[str, Text]:
             METRIC_LABELS[name]: plain(amount(name, metrics[name].p50) if name in metrics else "")
             for name in ("device_us", "wall_us", "peak_bytes")
         },
+        "work / least": plain(", ".join(excess_work(result.measurement))),
         "change": plain(change(headline.ratio) if headline else ""),
         "finds": plain(change(1 + result.smallest_slowdown) if result.smallest_slowdown else ""),
         "peers": plain(describe_peers(result)),

@@ -8,6 +8,7 @@ import jinja2
 import msgspec
 from markupsafe import Markup
 
+from ..records.measurement import WORK_COUNTS
 from ..records.run import Run
 from . import grid_map, overview, wording
 from .sweeps import roofline, sweeps
@@ -19,7 +20,9 @@ def render(run: Run) -> str:
         "roofline": roofline(run),
         "timeline": msgspec.to_builtins(run.timeline),
     }
-    return template("report.html").render(run=run, data=data, overview=overview, wording=wording, grid_map=grid_map)
+    return template("report.html").render(
+        run=run, data=data, overview=overview, work_counts=WORK_COUNTS, wording=wording, grid_map=grid_map
+    )
 
 
 def template(name: str) -> jinja2.Template:

@@ -12,7 +12,10 @@ _BY_URGENCY: tuple[Verdict, ...] = (
     *("regressed", "failed", "error", "undecided", "missing"),
     *("improved", "new", "unchanged", "passed", "skipped"),
 )
-INTERPRETER_CAVEAT = "Without a GPU, times leave out Triton's interpreter: they show the wrapper, not the kernel."
+INTERPRETER_CAVEAT = (
+    "Without a GPU, times leave out Triton's interpreter: they show the wrapper, not the kernel. "
+    "Work and compiled cost are counts, not times."
+)
 
 
 def for_display(run: Run) -> Run:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from ..records.case import Params
-from ..records.measurement import Measurement, MetricName
+from ..records.measurement import SHARED_BYTES, GpuKernel, Measurement, MetricName, Target
 from ..records.result import Comparison, Result
 
 METRIC_LABELS: dict[MetricName, str] = {
@@ -14,6 +14,13 @@ METRIC_LABELS: dict[MetricName, str] = {
     "peak_bytes": "peak memory",
     "launches": "launches",
     "syncs": "host syncs",
+    "bytes_loaded": "bytes loaded",
+    "bytes_stored": "bytes stored",
+    "dot_flops": "dot FLOPs",
+    "element_ops": "element operations",
+    "atomics": "atomics",
+    "spills": "spills",
+    "slow_dots": "kernels whose dots miss the tensor cores",
 }
 
 # Control characters and text-direction overrides, with which a name could redraw a terminal or disguise a line.
@@ -27,7 +34,7 @@ def printable(text: str) -> str:
 def amount(metric: MetricName, value: float) -> str:
     if metric.endswith("_us"):
         return _scaled(value, 1000, ("µs", "ms", "s"))
-    return _scaled(value, 1024, ("B", "KiB", "MiB", "GiB")) if metric == "peak_bytes" else f"{value:g}"
+    return _scaled(value, 1024, ("B", "KiB", "MiB", "GiB")) if "bytes" in metric else f"{value:,.10g}"
 
 
 def change(ratio: float) -> str:
@@ -71,6 +78,25 @@ def throughput(measurement: Measurement) -> list[str]:
         return []
     rates = [f"{measurement.flops / microseconds / 1e6:.3g} TFLOP/s"] if measurement.flops else []
     return rates + ([f"{measurement.bytes_moved / microseconds / 1e3:,.0f} GB/s"] if measurement.bytes_moved else [])
+
+
+def excess_work(measurement: Measurement) -> list[str]:
+    """The counts, as multiples of the least that the operator's `work` function gives."""
+    counts = {name: summary.typical for name, summary in measurement.metrics.items()}
+    if "bytes_loaded" not in counts:
+        return []
+    pairs = {
+        "bytes": (counts["bytes_loaded"] + counts["bytes_stored"], measurement.bytes_moved),
+        "FLOPs": (counts["dot_flops"] + counts["element_ops"], measurement.flops),
+    }
+    return [f"{counted / least:.2f}× {name}" for name, (counted, least) in pairs.items() if least]
+
+
+def compiled_cost(kernel: GpuKernel, target: Target) -> str:
+    shared = f"{amount('peak_bytes', kernel.shared_bytes or 0)} of {amount('peak_bytes', SHARED_BYTES[target])} shared"
+    parts = [f"{kernel.registers} registers", f"{kernel.spills} spills", shared]
+    parts += [] if kernel.tensor_cores is None else [f"{'' if kernel.tensor_cores else 'no '}tensor cores"]
+    return ", ".join([*parts, f"{'' if kernel.wide_loads else 'no '}wide loads"])
 
 
 def _scaled(value: float, step: int, units: tuple[str, ...]) -> str:

@@ -38,7 +38,7 @@ class InProcessSeat:
         return self._bases.start(slot, launch) if launch.tree.needs_its_own_process else self._own(launch).environment
 
     def run(self, slot: int, launch: Launch, task: Task, limits: Limits) -> Reply:
-        if launch.tree.needs_its_own_process:
+        if launch.tree.needs_its_own_process or not launch.interpreted:
             return self._bases.run(slot, launch, task, limits)
         bench = self._own(launch)
         with _time_limit(0 if self._session.config.getoption("usepdb") else limits.running):

@@ -1,28 +1,31 @@
-"""Spreads work over the seats' slots, and repeats what a lost seat had in hand."""
+"""The leased devices, as the stages of a command use them: shared by several processes, or each held alone."""
 
-import queue
-import threading
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from msgspec.structs import replace
 
-from ..errors import InfrastructureError, SeatLost
+from ..errors import SeatLost
 from ..records.case import Device
 from ..records.run import Environment
 from ..records.task import Launch, Reply, Task, Tree
+from .dispatch import Dispatch, Place
 from .schedule import Hint, Schedule
 from .supervisor import Limits, Seat
 from .timeline import Timeline
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
-_ACTIVITIES = {"check": "checking", "verify": "checking", "fingerprint": "checking", "warm": "compiling"}
+_ACTIVITIES = {
+    "check": "checking",
+    "verify": "checking",
+    "fingerprint": "checking",
+    "warm": "compiling",
+    "compile": "compiling",
+}
 _ATTEMPTS = 4
-_POLL_SECONDS = 0.2
 
 
 class Fleet(Protocol):
@@ -50,13 +53,14 @@ class Lane:
     def run(self, task: Task, tree: Tree | None = None) -> Reply:
         """In the work tree, unless another is given."""
         activity = "timing a peer" if task.peer and task.action == "measure" else _ACTIVITIES.get(task.action, "timing")
+        launch = replace(self._launch(tree), interpreted=task.action != "compile")
         with self.pool.timeline.noting(self._name(tree), activity, task.case.operator.name):
             for _ in range(_ATTEMPTS - 1):
-                reply = self.seat.run(self.slot, self._launch(tree), task, self.pool.limits)
+                reply = self.seat.run(self.slot, launch, task, self.pool.limits)
                 if reply.trouble != "killed":
                     return reply
                 self.pool.fleet.incidents.append("Work was repeated, as a worker was killed from outside")
-            reply = self.seat.run(self.slot, self._launch(tree), task, self.pool.limits)
+            reply = self.seat.run(self.slot, launch, task, self.pool.limits)
         # So often is no accident: it is, for one, how the system answers a kernel that takes all memory.
         return replace(reply, trouble=None) if reply.trouble == "killed" else reply
 
@@ -140,53 +144,19 @@ class Pool:
         most_lanes: int,
         slots_a_seat: int | None,
     ) -> Iterator[Answer]:
-        def lanes() -> list[Lane]:
-            every = [Lane(self, seat, n) for seat in self.fleet.seats() for n in range(slots_a_seat or seat.slots)]
-            return sorted(every, key=lambda lane: lane.slot)
-
         if self.in_process or not items:
-            yield from (work(lanes()[0], item) for item in items)
-            return
+            return (work(Lane(self, self.fleet.seats()[0], 0), item) for item in items)
+
+        def places() -> list[Place]:
+            every = [(seat, slot) for seat in self.fleet.seats() for slot in range(slots_a_seat or seat.slots)]
+            return sorted(every, key=lambda place: place[1])[:most_lanes]
+
         hints = [hint(item) if hint else Hint("") for item in items]
-        schedule = Schedule(hints, min(len(lanes()), most_lanes), self._homes if hint else {})
-        answers: queue.SimpleQueue[tuple[Any] | BaseException] = queue.SimpleQueue()
-        losses: Counter[int] = Counter()
-        serving: set[Lane] = set()
-
-        def serve(lane: Lane) -> None:
-            try:
-                while (index := schedule.take(lane.seat.node)) is not None:
-                    answers.put((work(lane, items[index]),))
-            except SeatLost as why:
-                assert index is not None
-                self.fleet.drop(lane.seat, why)
-                losses[index] += 1
-                if losses[index] < _ATTEMPTS:
-                    schedule.give_back(index)
-                else:
-                    answers.put(InfrastructureError(f"one case was under way each of {_ATTEMPTS} times that {why}"))
-            except BaseException as error:
-                answers.put(error)
-            finally:
-                serving.discard(lane)
-
-        def next_answer() -> tuple[Any] | BaseException:
-            while True:
-                # Seats come and go, and a lane that found nothing to do may be needed again.
-                if len(schedule) and answers.empty():
-                    for lane in [lane for lane in lanes() if lane not in serving][: most_lanes - len(serving)]:
-                        serving.add(lane)
-                        # Daemons, so that Ctrl-C need not wait for a hanging kernel.
-                        threading.Thread(target=serve, args=(lane,), daemon=True).start()
-                try:
-                    return answers.get(timeout=_POLL_SECONDS)
-                except queue.Empty:
-                    continue
-
-        try:
-            for _ in items:
-                if isinstance(answer := next_answer(), BaseException):
-                    raise answer
-                yield answer[0]
-        finally:
-            schedule.clear()
+        schedule = Schedule(hints, len(places()), self._homes if hint else {})
+        return Dispatch(
+            lambda place, index: work(Lane(self, *place), items[index]),
+            schedule,
+            places,
+            self.fleet.drop,
+            may_queue=slots_a_seat is None,
+        ).answers()

@@ -33,7 +33,7 @@ class RaySeat:
             .options(
                 num_gpus=int(with_gpu),
                 num_cpus=0,
-                max_concurrency=slots + 2,  # a base revision's process, and a call to stop
+                max_concurrency=2 * slots + 1,  # a task that waits its turn, and a call to stop
                 scheduling_strategy=pinned_to(node),
             )
             .remote()
@@ -89,4 +89,5 @@ class RaySeat:
             known = isinstance(error.cause, InfrastructureError)
             raise InfrastructureError(f"on {self._name}, {error.cause if known else error}") from None
         except ray.exceptions.RayError as error:
-            raise SeatLost(f"a Ray actor on {self._name} was lost: {str(error).strip().splitlines()[-1]}") from None
+            ray.kill(self._actor)  # one that is only out of reach would keep its device
+            raise SeatLost(f"a Ray actor on {self._name} was lost with {type(error).__name__}") from None

@@ -56,7 +56,7 @@ class Spawner:
         """`variables` are set for the workers."""
         self._variables = variables
         self._lock = threading.Lock()
-        self._parents: dict[tuple[str | None, str], tuple[subprocess.Popen[bytes], socket.socket]] = {}
+        self._parents: dict[tuple[str, str, bool], tuple[subprocess.Popen[bytes], socket.socket]] = {}
 
     def spawn(self, launch: Launch, wrapper: Sequence[str], output: IO[bytes], descriptors: list[int]) -> Process:
         if not wrapper:
@@ -75,7 +75,7 @@ class Spawner:
                 parent.wait()
 
     def _fork(self, launch: Launch, descriptors: list[int]) -> Fork:
-        key = (launch.tree.python or sys.executable, launch.device)
+        key = (launch.tree.python or sys.executable, launch.device, launch.interpreted)
         status, theirs = Pipe()
         with self._lock, theirs:
             if key not in self._parents or (self._parents[key][0].poll() or 0) < 0:  # or it was killed
@@ -103,7 +103,7 @@ class Spawner:
         environment = {**os.environ, **self._variables, **(sanitizer.VARIABLES if launch.sanitize else {})}
         environment.pop("TRITON_INTERPRET", None)
         if launch.device == "cpu":
-            environment |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+            environment |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": str(int(launch.interpreted))}
         packages = PLATFORM.parent
         if packages.name not in ("site-packages", "dist-packages"):  # run from a checkout
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(packages), environment.get("PYTHONPATH")]))

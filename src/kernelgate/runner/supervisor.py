@@ -1,5 +1,6 @@
 """Keeps the worker processes of one device. It never touches CUDA, so it outlives whatever a kernel does."""
 
+import threading
 from collections.abc import Mapping
 from typing import Protocol
 
@@ -10,7 +11,7 @@ from .spawning import Spawner
 
 
 class Seat(Protocol):
-    """One device. Each slot has a process for each launch; calls on different slots may overlap."""
+    """One device. Each slot has a process for each launch, and runs one task at a time."""
 
     node: str
     slots: int
@@ -29,12 +30,14 @@ class Supervisor:
         """`variables` are set for the worker processes."""
         self._spawner = Spawner(variables)
         self._processes: dict[tuple[int, Launch], WorkerProcess] = {}
+        self._turns: dict[int, threading.Lock] = {}
 
     def start(self, slot: int, launch: Launch) -> Environment:
         return self._process(slot, launch).environment
 
     def run(self, slot: int, launch: Launch, task: Task, limits: Limits) -> Reply:
-        return self._process(slot, launch).run(task, limits)
+        with self._turns.setdefault(slot, threading.Lock()):
+            return self._process(slot, launch).run(task, limits)
 
     def stop(self, from_slot: int) -> None:
         for key in list(self._processes):

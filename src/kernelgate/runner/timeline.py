@@ -16,7 +16,6 @@ _JOINED_WITHIN_SECONDS = 0.25
 class Timeline:
     def __init__(self) -> None:
         self._origin = time.monotonic()
-        # Each list is written by one thread at a time.
         self._spans: defaultdict[str, list[Span]] = defaultdict(list)
 
     @property

@@ -11,7 +11,7 @@ import msgspec
 
 from ..errors import UsageError
 from ..records.baseline import Baseline, Entry, Source
-from ..records.measurement import GpuKernel, Measurement, MetricName, Summary
+from ..records.measurement import GpuKernel, Measurement, MetricName, Summary, Target
 from ..records.run import Environment
 from . import files
 
@@ -27,6 +27,8 @@ class _Line(msgspec.Struct, omit_defaults=True):
     control: dict[MetricName, float] = {}
     kernels: list[GpuKernel] = []
     tuned: dict[str, str] = {}
+    seed: int | None = None
+    target: Target | None = None
 
 
 class _File(msgspec.Struct):
@@ -97,7 +99,9 @@ def _entry(line: _Line, sources: dict[str, Source]) -> Entry:
     return Entry(
         line.op,
         sources[line.source],
-        Measurement(metrics, control=line.control, kernels=line.kernels, tuned=line.tuned),
+        Measurement(
+            metrics, control=line.control, kernels=line.kernels, tuned=line.tuned, seed=line.seed, target=line.target
+        ),
     )
 
 
@@ -113,6 +117,8 @@ def _line(entry: Entry) -> _Line:
         entry.measurement.control,
         entry.measurement.kernels,
         entry.measurement.tuned,
+        entry.measurement.seed,
+        entry.measurement.target,
     )
 
 

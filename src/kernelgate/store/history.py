@@ -9,6 +9,7 @@ import msgspec
 
 from ..errors import UsageError
 from ..records.history import CaseHistory, History, Moment, Quantity, Series
+from ..records.measurement import COMPILED_COSTS, WORK_COUNTS
 from ..records.result import BLOCKING, Verdict
 from ..records.run import RUN_FORMAT, Environment
 from . import files
@@ -92,6 +93,10 @@ def load(store: Path) -> History:
                 _extend(case, moment, result)
     if not cases:
         raise UsageError("\n".join([f"{store} holds no results that can be read", *history.remarks[:10]]))
+    for case in cases.values():  # a count that was always zero is not worth a chart
+        for name in (*WORK_COUNTS, *COMPILED_COSTS):
+            if name in case.series and not any(case.series[name].values):
+                del case.series[name]
     history.cases = [cases[key] for key in sorted(cases)]
     return history
 
@@ -113,7 +118,7 @@ def _extend(case: CaseHistory, moment: int, result: _Result) -> None:
     if result.measurement:
         metrics = result.measurement.metrics
         time: Quantity = "device_us" if "device_us" in metrics else "wall_us"
-        wanted: tuple[Quantity, ...] = (time, "peak_bytes")
+        wanted: tuple[Quantity, ...] = (time, "peak_bytes", *WORK_COUNTS, *COMPILED_COSTS)
         for name in wanted:
             if name in metrics and 0 <= metrics[name].typical < math.inf:
                 add(name, metrics[name].typical)

@@ -25,7 +25,7 @@ from ..measure.workload import NoGradients
 from ..records.case import Device
 from ..records.result import Result, Verdict
 from ..records.task import Launch, Reply, Task
-from . import checking, timing
+from . import checking, costing, timing
 
 # Above this, cached GPU memory is handed back after a task, for the other processes on the card.
 _CACHE_KEPT_BYTES = 1 << 30
@@ -54,10 +54,10 @@ class Bench:
         self._sanitized = launch.sanitize
         # Kept from one turn to the next, as setting a case up takes longer than timing it.
         self._in_turns: tuple[Task, timing.TimedCase] | None = None
-        if launch.device == "cpu":
+        if launch.device == "cpu" and launch.interpreted:
             os.environ["TRITON_INTERPRET"] = "1"
             fidelity.install()
-        else:
+        elif launch.device == "cuda":
             os.environ.pop("TRITON_INTERPRET", None)
             self._device = torch.device("cuda", torch.cuda.current_device())
         torch.set_num_threads(1)
@@ -114,6 +114,9 @@ class Bench:
             self._collect_garbage()
         if task.action == "ceilings":
             return self._outcome(task, "passed", ceilings=ceilings(self._device))
+        if task.action == "compile" and task.target:
+            kernels, remarks = costing.compile_for(task.target, task.launches)
+            return self._outcome(task, "passed", kernels=kernels, remarks=remarks)
         subject = Subject(task.case, self._device, task.seed, task.peer)
         if task.action in ("check", "verify"):
             task = replace(task, checks=["accuracy"]) if task.action == "verify" else task
@@ -136,7 +139,15 @@ class Bench:
         if task.action == "turn" and self._leaves_room():
             self._in_turns = (task, timed)
         result = Result.of(task.case, self.environment.hardware, "new", measurement=measurement)
-        return Outcome(Reply(result, self.environment, conditions=conditions(self._device)))
+        return Outcome(
+            Reply(
+                result,
+                self.environment,
+                conditions=conditions(self._device),
+                launches=timed.launches,
+                remarks=timed.remarks,
+            )
+        )
 
     def _leaves_room(self) -> bool:
         """For the other side of a gate, which runs on the same card."""

@@ -8,12 +8,14 @@ from msgspec.structs import replace
 from ..harness.autotuning import forcing_config, pinning
 from ..harness.blame import acting
 from ..harness.inputs import Inputs
+from ..harness.interpreter import fidelity
 from ..harness.subject import Subject
+from ..measure import triton_costs
 from ..measure.launches import triton_launches
 from ..measure.measurement import Meter, control_times
 from ..measure.output_sample import output_sample
 from ..measure.workload import Workload
-from ..records.measurement import GpuKernel, Measurement
+from ..records.measurement import WORK_COUNTS, GpuKernel, Measurement, MetricName, Summary
 
 
 class TimedCase:
@@ -30,14 +32,37 @@ class TimedCase:
             if pins:
                 workload.warm_up()  # a pinned config may not have run yet
             self._meter = Meter(workload.prepare, subject.device)
+            self.launches: list[bytes] = []
+            self.remarks: list[str] = []
+            self._counts = self._count_work(workload) if fidelity.is_installed() else {}
+        self._seed = subject.seed if self._counts else None
 
     def measure(self, brief: bool) -> Measurement:
         with acting("kernel"):
             measurement = self._meter.measure(brief)
         control = {} if brief else control_times(self._device)
         return replace(
-            measurement, control=control, flops=self._flops, bytes_moved=self._bytes_moved, tuned=self._tuned
+            measurement,
+            metrics=measurement.metrics | self._counts,
+            seed=self._seed,
+            control=control,
+            flops=self._flops,
+            bytes_moved=self._bytes_moved,
+            tuned=self._tuned,
         )
+
+    def _count_work(self, workload: Workload) -> dict[MetricName, Summary]:
+        if version := triton_costs.unknown_version():
+            known = ", ".join(triton_costs.KNOWN_VERSIONS)
+            self.remarks.append(f"Work and compiled cost are not counted with Triton {version}, only with {known}.")
+            return {}
+        call = workload.prepare()
+        with triton_costs.observing() as observed:
+            call()
+        if None in observed.launches:
+            self.remarks.append(f"{observed.launches[None]} has no compiled cost: an argument cannot be pickled.")
+        self.launches = [launch for launch in observed.launches if launch]
+        return {name: Summary.exactly(observed.counts[name]) for name in WORK_COUNTS if observed.launches}
 
 
 def warm(subject: Subject) -> None:

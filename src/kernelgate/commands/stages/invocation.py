@@ -43,6 +43,8 @@ def repeat_command(arguments: argparse.Namespace, pool: Pool, result: Result, si
     words += ["--gpu", pool.model] if arguments.gpu and pool.model else []
     settings = [*arguments.set, *(f"{name}={size}" for name, size in sizes.items())]
     words += [word for setting in settings for word in ("--set", setting)]
+    is_costed = result.kind == "perf" and pool.device == "cpu" and arguments.command != "calibrate"
+    words += ["--target", arguments.target] if is_costed else []
     words += ["--sanitize"] if pool.sanitize else []
     for name in ("manifest", "address"):
         words += [f"--{name}", str(getattr(arguments, name))] if getattr(arguments, name) else []

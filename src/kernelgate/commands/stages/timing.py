@@ -16,6 +16,7 @@ from ...records.task import Reply, Task, Tree
 from ...report.causes import causes
 from ...report.wording import describe_shifts
 from ...runner.pool import Lane
+from .costing import Compiled, CostingLane
 from .job import Job
 
 # A process takes seconds to start, which a few compilations must repay.
@@ -71,9 +72,12 @@ def confirmed(
     """Each case's final result. `time_once` is told whether it sees the case for the first time."""
     first: dict[str, Result] = {}
     rounds: dict[str, list[Round]] = {}
+    compiled: Compiled = {}
+    target = None if job.arguments.target == "none" else job.arguments.target
 
     def once(lane: Lane, case: Case) -> tuple[Case, Timed]:
-        return case, time_once(lane, case, case.id not in first)
+        costing = CostingLane(lane.pool, lane.seat, lane.slot, target, compiled, job.notes)
+        return case, time_once(costing, case, case.id not in first)
 
     while cases:
         if first:

@@ -1,0 +1,28 @@
+"""When the exact counts of two measurements can be set side by side, and how far retiling may move them."""
+
+import math
+
+from ..records.measurement import COMPILED_COSTS, WORK_COUNTS, Measurement, MetricName
+from .metrics import Threshold
+
+
+def allowing_for(name: MetricName, threshold: Threshold, before: Measurement, after: Measurement) -> Threshold | None:
+    """None if the metric cannot be compared."""
+    if name not in before.metrics or name not in after.metrics:
+        return None
+    if name in COMPILED_COSTS:
+        return threshold if before.target == after.target else None
+    if name not in WORK_COUNTS:
+        return threshold
+    if before.seed != after.seed:  # the work may depend on the data
+        return None
+    return Threshold((1 + threshold.relative) * _retiling(before, after) - 1, threshold.absolute)
+
+
+def _retiling(before: Measurement, after: Measurement) -> float:
+    """A tile f times as large pads a small case by up to f, and one f times as small reads up to f times as often."""
+    factors = [1.0]
+    for old, new in ((old, new) for old in before.kernels for new in after.kernels if old.name == new.name):
+        pairs = [sorted((size, new.tiles[name])) for name, size in old.tiles.items() if name in new.tiles]
+        factors.append(math.prod(larger / smaller for smaller, larger in pairs))
+    return max(factors)
