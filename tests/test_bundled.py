@@ -7,12 +7,20 @@ import subprocess
 import sys
 import tomllib
 
+import jsonschema
 import pytest
-from projects import REPOSITORY, environment
+from projects import REPOSITORY, bare, environment
 
 from kernelgate.manifest import project
 from kernelgate.records.run import Environment
 from kernelgate.store import baselines
+
+STARTER = REPOSITORY / "src/kernelgate/starter"
+MANIFESTS = [
+    REPOSITORY / "suites/manifest.toml",
+    STARTER / "manifest.toml",
+    *sorted(REPOSITORY.glob("examples/*/suites/*.toml")),
+]
 
 
 def test_the_main_job_passes_through_nox(tmp_path):
@@ -48,17 +56,33 @@ def test_the_workflows_pass_actionlint():
     if not shutil.which("actionlint"):
         pytest.skip("needs actionlint")
     folder = REPOSITORY / "ci/workflows"
-    workflows = list(folder.glob("*.yml"))
+    workflows = [*folder.glob("*.yml"), STARTER / "workflow.yml"]
     command = ["actionlint", "-config-file", folder / "actionlint.yaml", *workflows]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert (len(workflows), done.returncode, done.stdout) == (4, 0, "")
+    assert (len(workflows), done.returncode, done.stdout) == (5, 0, "")
 
 
 def test_links_in_the_docs_lead_somewhere():
-    for page in [REPOSITORY / "README.md", *(REPOSITORY / "docs").glob("*.md")]:
+    for page in [page for pattern in ("*.md", "docs/*.md", "examples/**/*.md") for page in REPOSITORY.glob(pattern)]:
         for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), (page.name, path)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
                 assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+
+@pytest.mark.parametrize("manifest", MANIFESTS, ids=lambda path: path.parent.parent.name)
+def test_every_manifest_here_fits_the_json_schema(manifest):
+    schema, document = json.loads(bare("schema").stdout), tomllib.loads(manifest.read_text())
+    jsonschema.validate(document, schema)
+    with pytest.raises(jsonschema.ValidationError, match="opps"):
+        jsonschema.validate(document | {"opps": {}}, schema)
+
+
+@pytest.mark.parametrize(("example", "cases"), [("liger", "rows:3 and (rms_norm or swiglu)"), ("kinds", "dropout")])
+def test_the_examples_run(example, cases, tmp_path):
+    manifest = REPOSITORY / "examples" / example / "suites/manifest.toml"
+    options = ["--quick", "--workers", "0", "-k", cases, "--out", tmp_path]
+    done = bare("correctness", "--manifest", manifest, *options)
+    assert done.returncode == 0, done.stdout + done.stderr

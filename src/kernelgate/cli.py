@@ -8,10 +8,26 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
-from .commands import calibrate, compare, correctness, dashboard, doctor, export, gate, history, import_, perf
+from .commands import (
+    calibrate,
+    compare,
+    correctness,
+    dashboard,
+    doctor,
+    export,
+    gate,
+    history,
+    import_,
+    init,
+    list_,
+    perf,
+    schema,
+)
 from .errors import ClusterLost, InfrastructureError, KernelgateError
 
 _COMMANDS = {
+    "init": init,
+    "list": list_,
     "correctness": correctness,
     "perf": perf,
     "gate": gate,
@@ -22,6 +38,7 @@ _COMMANDS = {
     "history": history,
     "import": import_,
     "export": export,
+    "schema": schema,
 }
 _EXIT_CODES = """exit codes:
   0  passed

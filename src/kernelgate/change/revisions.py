@@ -38,7 +38,7 @@ class Revisions:
         ours = self.ours[op]
         if self.files.pins or not self.base or self.base.pythonpath != self.head.pythonpath:
             return True
-        if op in self.renamed.values() or self.theirs.get(op) != ours:
+        if op in self.renamed.values() or self.theirs.get(op) != ours or ours[0].test_file:
             return True
         it = ours[0].operator
         # A change to kernelgate itself, where it is part of the repository, can affect anything.

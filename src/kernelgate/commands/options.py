@@ -13,7 +13,7 @@ _TARGETS = (*SHARED_BYTES, "none")
 
 def add_run_options(parser: argparse.ArgumentParser) -> None:
     what = parser.add_argument_group("what to run")
-    what.add_argument("--op", action="append", default=[], metavar="NAME", help="only this operator; repeatable")
+    add_manifest_options(what)
     what.add_argument("--case", action="append", default=[], metavar="ID", help="only the case with exactly this id")
     what.add_argument("-k", default="", metavar="EXPR", dest="keyword", help="only ids that match, as in pytest")
     what.add_argument(
@@ -23,8 +23,6 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     what.add_argument(
         "--set", action="append", default=[], metavar="KEY=VALUE[,VALUE]", help="replace or add a grid axis; repeatable"
     )
-    what.add_argument("--seed", type=number(int, 0, 2**62), default=0, metavar="N", help="for the inputs (default: 0)")
-    what.add_argument("--manifest", type=Path, metavar="FILE", help="default: suites/manifest.toml, here or above")
 
     how = parser.add_argument_group("how to run it")
     how.add_argument("--device", choices=["auto", "cuda", "cpu"], default="auto", help="default: a GPU if there is one")
@@ -62,6 +60,12 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     how.add_argument("-x", "--exitfirst", action="store_true", dest="exit_first", help="stop at the first failure")
     how.add_argument("--pdb", action="store_true", help="open the debugger on a failure; implies --workers 0")
     how.add_argument("-s", action="store_true", dest="show_output", help="show what kernels print; implies --workers 0")
+
+
+def add_manifest_options(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--op", action="append", default=[], metavar="NAME", help="only this operator; repeatable")
+    parser.add_argument("--seed", type=number(int, 0, 2**62), default=0, metavar="N", help="for inputs and ranges")
+    parser.add_argument("--manifest", type=Path, metavar="FILE", help="default: suites/manifest.toml, here or above")
 
 
 def add_target_option(parser: argparse.ArgumentParser) -> None:

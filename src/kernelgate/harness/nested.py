@@ -1,4 +1,4 @@
-"""Names and replaces the tensors inside tuples, lists, dicts and dataclasses."""
+"""Names and replaces the tensors inside tuples, lists, dicts, dataclasses and modules."""
 
 import copy
 import dataclasses
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 _PLAIN = (torch.Tensor, int, float, type(None))
+_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 
 def leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
@@ -28,8 +29,12 @@ def map_leaves(change: Callable[[str, Any], Any], value: Any, name: str) -> Any:
     if isinstance(value, tuple | list):
         return getattr(value, "_make", type(value))(list(changed.values()))
     duplicate = copy.copy(value)
+    if isinstance(value, torch.nn.Module):
+        vars(duplicate).update({table: dict(vars(value)[table]) for table in _MODULE_TABLES})
     for key, child in changed.items():
-        if isinstance(value, dict):
+        if isinstance(value, torch.nn.Module):
+            vars(duplicate)[key[0]][key[1]] = child  # `setattr` would insist on a Parameter
+        elif isinstance(value, dict):
             duplicate[key] = child
         else:
             object.__setattr__(duplicate, key, child)  # the dataclass may be frozen
@@ -52,6 +57,9 @@ def _children(value: Any, name: str) -> list[tuple[Any, str, Any]] | None:
         return [(index, f"{name}[{index}]", child) for index, child in enumerate(value)]
     if isinstance(value, dict):
         return [(key, f"{name}.{key}", child) for key, child in value.items()]
+    if isinstance(value, torch.nn.Module):
+        members = ((table, key, child) for table in _MODULE_TABLES for key, child in vars(value)[table].items())
+        return [((table, key), f"{name}.{key}", child) for table, key, child in members]
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = [field.name for field in dataclasses.fields(value)]
         return [(field, f"{name}.{field}", getattr(value, field)) for field in fields]

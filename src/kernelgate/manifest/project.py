@@ -1,14 +1,14 @@
 """Finds a project's root and manifest, and loads it."""
 
 import codecs
-import re
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError
-from ..records.case import Acceptance, Case
+from ..records.case import OWN_TESTS, Acceptance, Case
+from . import own_tests
 from .allowances import acceptances
 from .cases import Overrides, expand
 from .validation import Mistake, validate
@@ -60,19 +60,24 @@ def load(root: Path, manifest: Path, overrides: Overrides | None = None, seed: i
         for index, folder in enumerate(document.pythonpath):
             if not (root / folder).is_dir():
                 raise Mistake(f"pythonpath[{index}]", f"expected a folder, but {root / folder} is not one")
-        for index, pattern in enumerate(document.ship):
-            if (
-                not (parts := Path(pattern).parts)
-                or {"/", ".."} & set(parts)
-                or re.search(r"[^/]\*\*|\*\*[^/]", pattern)
-            ):
-                raise Mistake(
-                    f"ship[{index}]", f"expected a pattern within the project, such as 'build/**/*.so', got {pattern!r}"
-                )
+        for key, patterns in (("ship", document.ship), ("tests", document.tests)):
+            for index, pattern in enumerate(patterns):
+                _require_pattern(pattern, f"{key}[{index}]")
+        if not document.ops and not document.tests:
+            raise Mistake("ops", "this key is required, and missing")
+        if document.tests and OWN_TESTS in document.ops:
+            raise Mistake(f"ops.{OWN_TESTS}", "the files of `tests` go by this name; choose another")
         cases, accepted = expand(document, overrides or {}, seed), acceptances(document)
+        cases += own_tests.as_cases(root, document.tests)
     except Mistake as mistake:
         raise UsageError(f"{manifest}: {mistake}") from None
     return Project(root, manifest, tuple(dict.fromkeys([*document.pythonpath, "."])), cases, accepted, document.ship)
+
+
+def _require_pattern(pattern: str, key: str) -> None:
+    parts = Path(pattern).parts
+    if not parts or {"/", ".."} & set(parts) or "\\" in pattern or any("**" in it and it != "**" for it in parts):
+        raise Mistake(key, f"expected a path or pattern within the project, such as 'build/**/*.so', got {pattern!r}")
 
 
 def _root_of(manifest: Path, start: Path) -> Path:

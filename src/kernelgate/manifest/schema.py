@@ -94,7 +94,8 @@ class OperatorEntry(_Strict):
 
 
 class Document(_Strict):
-    ops: dict[str, OperatorEntry]
+    ops: dict[str, OperatorEntry] = {}
+    tests: list[str] = []
     pythonpath: list[str] = []
     ship: list[str] = []
     thresholds: Thresholds | None = None

@@ -26,6 +26,8 @@ CheckName = Literal[
     "sanitizer",
 ]
 Weakness = Literal["cases", "inputs", "checks", "thresholds"]
+# The operator that the project's own pytest files are listed under.
+OWN_TESTS = "pytest"
 # The manifest's names for the metrics whose threshold it can set.
 THRESHOLD_NAMES: dict[str, MetricName] = {
     "device_time": "device_us",
@@ -102,6 +104,8 @@ class Case(Struct, frozen=True):
     waive: list[Allowance] = []
     loosen: list[Allowance] = []
     thresholds: dict[MetricName, float] = {}
+    # Set if the case is one of the project's own pytest files.
+    test_file: str | None = None
 
 
 def matches(rule: Params, params: Params) -> bool:

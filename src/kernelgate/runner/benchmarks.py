@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 import pytest
 
+from ..records.measurement import Measurement
 from ..records.result import Result
 
 
@@ -27,20 +28,19 @@ MARK = pytest.mark.benchmark(timer=CLOCK)
 def replay(benchmark: Any, result: Result) -> None:
     """`benchmark` is the fixture of a test that carries `MARK`."""
     assert result.measurement is not None
-    samples = iter(result.measurement.samples_us)
+    benchmark.group = f"{result.op} {result.mode}"
+    benchmark.params = {**result.params, "mode": result.mode}
+    peers = {name: msgspec.to_builtins(it.measurement.metrics) for name, it in result.peers.items() if it.measurement}
+    benchmark.extra_info.update(hardware=result.hardware, peers=peers)
+    replay_samples(benchmark, result.measurement)
+
+
+def replay_samples(benchmark: Any, measurement: Measurement) -> None:
+    samples = iter(measurement.samples_us)
 
     def elapse() -> None:
         CLOCK.now += next(samples) / 1e6
 
     CLOCK.now = 0.0
-    benchmark.group = f"{result.op} {result.mode}"
-    benchmark.params = {**result.params, "mode": result.mode}
-    benchmark.extra_info.update(
-        hardware=result.hardware,
-        timed=result.measurement.main_metric,
-        metrics=msgspec.to_builtins(result.measurement.metrics),
-        peers={
-            name: msgspec.to_builtins(it.measurement.metrics) for name, it in result.peers.items() if it.measurement
-        },
-    )
-    benchmark.pedantic(elapse, rounds=len(result.measurement.samples_us), iterations=1)
+    benchmark.extra_info.update(timed=measurement.main_metric, metrics=msgspec.to_builtins(measurement.metrics))
+    benchmark.pedantic(elapse, rounds=len(measurement.samples_us), iterations=1)

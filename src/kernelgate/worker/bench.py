@@ -25,7 +25,7 @@ from ..measure.workload import NoGradients
 from ..records.case import Device
 from ..records.result import Result, Verdict
 from ..records.task import Launch, Reply, Task
-from . import checking, costing, timing
+from . import checking, costing, own_tests, timing
 
 # Above this, cached GPU memory is handed back after a task, for the other processes on the card.
 _CACHE_KEPT_BYTES = 1 << 30
@@ -87,7 +87,7 @@ class Bench:
             )
             outcome = self._outcome(task, "error", message, trouble="wrong tree")
         result = replace(outcome.reply.result, seconds=round(time.perf_counter() - started, 3))
-        outcome.reply = replace(outcome.reply, result=result, poisoned=not context_works())
+        outcome.reply = replace(outcome.reply, result=result, poisoned=outcome.reply.poisoned or not context_works())
         return outcome
 
     def tidy(self) -> None:
@@ -117,6 +117,10 @@ class Bench:
         if task.action == "compile" and task.target:
             kernels, remarks = costing.compile_for(task.target, task.launches)
             return self._outcome(task, "passed", kernels=kernels, remarks=remarks)
+        if task.case.test_file:  # its modules and its conftest would be in the way of the next file's
+            return Outcome(
+                Reply(own_tests.run_file(task.case, self.environment.hardware), self.environment, poisoned=True)
+            )
         subject = Subject(task.case, self._device, task.seed, task.peer)
         if task.action in ("check", "verify"):
             task = replace(task, checks=["accuracy"]) if task.action == "verify" else task

@@ -83,6 +83,7 @@ def _other_inputs(job: Job, base: Base, cases: list[Case]) -> Iterator[Weakening
         case
         for case in cases
         if case.id in theirs
+        and not case.test_file
         and (case.operator.inputs in makers or case.operator.inputs != theirs[case.id].operator.inputs)
     ]
 

@@ -1,0 +1,23 @@
+"""The manifest's JSON Schema, from the same types that validate it."""
+
+import json
+from typing import Any
+
+import msgspec
+
+from .schema import Document
+
+
+def render() -> str:
+    schema = _lenient(msgspec.json.schema(Document))
+    return json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}, indent=2) + "\n"
+
+
+def _lenient(node: Any) -> Any:
+    """One value stands for a list of one, and TOML has no null."""
+    if isinstance(node, list):
+        return [_lenient(each) for each in node if each != {"type": "null"}]
+    if not isinstance(node, dict):
+        return node
+    node = {key: _lenient(value) for key, value in node.items() if value is not None}
+    return {"anyOf": [node, node["items"]]} if node.get("type") == "array" else node

@@ -1,0 +1,15 @@
+"""kernelgate's commands as nox sessions, in the current environment: nox -s gate -- --base main"""
+
+import sys
+
+import nox
+
+
+def _add_session(command: str, default: bool) -> None:
+    @nox.session(name=command, venv_backend="none", default=default)
+    def run(session: nox.Session) -> None:
+        session.run(sys.executable, "-m", "kernelgate", command, *session.posargs)
+
+
+for _command in ("correctness", "perf", "gate", "dashboard"):
+    _add_session(_command, default=_command in ("correctness", "perf"))

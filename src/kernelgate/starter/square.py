@@ -1,0 +1,33 @@
+"""A first operator to guard. Put your own in its place."""
+
+import torch
+import triton
+import triton.language as tl
+
+BLOCK = 1024
+
+
+@triton.jit
+def _square(x_ptr: tl.tensor, y_ptr: tl.tensor, n: tl.tensor, BLOCK: tl.constexpr) -> None:
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    x = tl.load(x_ptr + at, mask=at < n)
+    tl.store(y_ptr + at, x * x, mask=at < n)
+
+
+def kernel(x: torch.Tensor) -> torch.Tensor:
+    x = x.contiguous()
+    y = torch.empty_like(x)
+    _square[(triton.cdiv(x.numel(), BLOCK),)](x, y, x.numel(), BLOCK)
+    return y
+
+
+def reference(x: torch.Tensor) -> torch.Tensor:
+    return x * x
+
+
+def inputs(n: int, dtype: torch.dtype, device: torch.device) -> dict[str, torch.Tensor]:
+    return {"x": torch.randn(n, dtype=dtype, device=device)}
+
+
+def work(inputs: dict[str, torch.Tensor], mode: str) -> tuple[int, int]:
+    return inputs["x"].numel(), 2 * inputs["x"].nbytes

@@ -1,0 +1,37 @@
+# Gates pull requests without a GPU. Set the repository variable KERNELGATE_SOURCE to what pip installs it from.
+name: kernelgate
+
+on: pull_request
+
+permissions:
+  contents: read
+
+jobs:
+  gate:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0 # for the merge base
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      - name: Install
+        env:
+          SOURCE: ${{ vars.KERNELGATE_SOURCE }}
+        run: pip install "${SOURCE:?set the repository variable KERNELGATE_SOURCE}" # and what your kernels need
+      - name: Gate
+        env:
+          BASE: origin/${{ github.base_ref }}
+        run: kernelgate gate --base "$BASE"
+      - name: Summarise
+        if: ${{ !cancelled() && hashFiles('.kernelgate/gate/summary.md') != '' }}
+        run: cat .kernelgate/gate/summary.md >> "$GITHUB_STEP_SUMMARY"
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: kernelgate-gate
+          path: .kernelgate/gate
+          include-hidden-files: true

@@ -1,0 +1,77 @@
+"""kernelgate as a new user gets it: installed, and far from this checkout."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+from projects import REPOSITORY, environment
+
+from benchmarks.scratch import scratch_copy
+
+PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
+OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
+IDENTITY = {f"GIT_{who}_{what}": "a@example.invalid" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")}
+
+
+@pytest.fixture(scope="module")
+def sites(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("installed")
+    with scratch_copy() as copy:
+        subprocess.run([*PIP, "wheel", *OFFLINE, "--wheel-dir", folder, copy], check=True)
+        for name, source in (("git", f"git+{copy.as_uri()}"), ("wheel", *folder.glob("*.whl"))):
+            subprocess.run([*PIP, "install", *OFFLINE, "--target", folder / name, source], check=True)
+    return folder / "wheel", folder / "git"
+
+
+def shell(command, folder, site):
+    # The tutorial's verdicts are those of a machine without a GPU.
+    variables = environment(PYTHONPATH=str(site), PATH=f"{site}/bin:{os.environ['PATH']}", CUDA_VISIBLE_DEVICES="")
+    return subprocess.run(command, shell=True, cwd=folder, env=variables | IDENTITY, capture_output=True, text=True)
+
+
+def test_a_wheel_and_a_git_url_install_the_same_single_package(sites, tmp_path):
+    wheel, git = (
+        {path.relative_to(site): path.read_bytes() for path in site.glob("kernelgate/**/*.*") if path.suffix != ".pyc"}
+        for site in sites
+    )
+    assert wheel == git
+    assert {path.name for path in sites[0].iterdir() if path.suffix != ".dist-info"} == {"bin", "kernelgate"}
+    program = "import kernelgate.kernels, kernelgate.refs; print(kernelgate.kernels.__file__)"
+    assert shell(f"{sys.executable} -c '{program}'", tmp_path, sites[1]).stdout.startswith(str(sites[1]))
+
+
+def test_the_tutorial(sites, tmp_path):
+    folder = tmp_path / "mon modèle"
+    folder.mkdir()
+    blocks = re.findall(r"```sh\n(.*?)```", (REPOSITORY / "docs/tutorial.md").read_text(), re.DOTALL)
+    commands = [line for block in blocks for line in block.splitlines()]
+    assert len(commands) == 10
+    for command in commands:
+        done, failure = shell(command, folder, sites[0]), re.search(r"# exit (\d): (.*)", command)
+        assert done.returncode == (int(failure[1]) if failure else 0), done
+        assert not failure or failure[2] in done.stdout
+    assert "- gate" in shell(f"{sys.executable} -m nox --list", folder, sites[0]).stdout
+
+
+def test_init_overwrites_nothing_and_list_imports_no_torch(sites, tmp_path):
+    own = {"noxfile.py": "mine", "suites/square.py": "mine", ".github/workflows/kernelgate.yml": "mine"}
+    for name, text in own.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert shell("kernelgate init", tmp_path, sites[1]).returncode == 0
+    assert {name: (tmp_path / name).read_text() for name in own} == own
+    assert "suites.kernelgate_square:kernel" in (tmp_path / "suites/manifest.toml").read_text()
+    assert (tmp_path / "noxfile_kernelgate.py").exists()
+    assert "created" not in shell("kernelgate init", tmp_path, sites[1]).stdout
+
+    listed = shell("PYTHONPROFILEIMPORTTIME=1 kernelgate list", tmp_path, sites[1])
+    assert "square: 6 correctness, 9 perf\n  square/dtype:float32/n:1\n" in listed.stdout
+    assert "msgspec" in listed.stderr
+    assert "torch" not in listed.stderr
+
+
+def test_installing_adds_no_pytest_plugin(sites):
+    [entry_points] = sites[0].glob("*.dist-info/entry_points.txt")
+    assert re.findall(r"\[(.*)\]", entry_points.read_text()) == ["console_scripts"]
