@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch.autograd.function import once_differentiable
 
+from ._compiling import contiguous_like, opaque_to_compiler
 from ._launch import Pointer, Scalar, Tile, ceil_div, device_of, needs_grad, next_power_of_2, require_floats
 
 _WIDEST_RESIDENT_FORWARD = 32768
@@ -86,7 +87,7 @@ def _softmax_backward_streamed(
 
 
 def _over_rows(resident: Any, streamed: Any, widest_resident: int, *operands: torch.Tensor) -> torch.Tensor:
-    result = torch.empty(operands[0].shape, dtype=operands[0].dtype, device=operands[0].device)
+    result = contiguous_like(operands[0])
     cols = result.shape[-1]
     rows = result.numel() // cols
     if rows == 0:
@@ -103,8 +104,14 @@ def _over_rows(resident: Any, streamed: Any, widest_resident: int, *operands: to
     return result
 
 
+@opaque_to_compiler("softmax_forward", fake=contiguous_like)
 def _forward(x: torch.Tensor) -> torch.Tensor:
     return _over_rows(_softmax_forward, _softmax_forward_streamed, _WIDEST_RESIDENT_FORWARD, x.contiguous())
+
+
+@opaque_to_compiler("softmax_backward", fake=contiguous_like)
+def _backward(y: torch.Tensor, dy: torch.Tensor) -> torch.Tensor:
+    return _over_rows(_softmax_backward, _softmax_backward_streamed, _WIDEST_RESIDENT_BACKWARD, y, dy.contiguous())
 
 
 class _SoftmaxFunction(torch.autograd.Function):
@@ -118,7 +125,7 @@ class _SoftmaxFunction(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: torch.Tensor) -> torch.Tensor:
         (y,) = ctx.saved_tensors
-        return _over_rows(_softmax_backward, _softmax_backward_streamed, _WIDEST_RESIDENT_BACKWARD, y, dy.contiguous())
+        return _backward(y, dy)
 
 
 def softmax(x: torch.Tensor) -> torch.Tensor:

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch.autograd.function import once_differentiable
 
+from ._compiling import contiguous_like, opaque_to_compiler
 from ._launch import Pointer, Scalar, Tile, ceil_div, device_of, needs_grad, next_power_of_2, require_floats
 
 _SMALLEST_TILE = 1024
@@ -182,7 +183,7 @@ def _sparsemax_backward(
 
 def _along(dim: int, kernel: Any, *operands: torch.Tensor) -> torch.Tensor:
     shape = operands[0].shape
-    result = torch.empty(shape, dtype=operands[0].dtype, device=operands[0].device)
+    result = contiguous_like(operands[0])
     if result.numel() == 0:
         return result
     outer, cols, inner = math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
@@ -203,10 +204,20 @@ def _along(dim: int, kernel: Any, *operands: torch.Tensor) -> torch.Tensor:
     return result
 
 
+@opaque_to_compiler("sparsemax_forward", fake=contiguous_like)
+def _forward(x: torch.Tensor, dim: int) -> torch.Tensor:
+    return _along(dim, _sparsemax_forward, x.contiguous())
+
+
+@opaque_to_compiler("sparsemax_backward", fake=contiguous_like)
+def _backward(y: torch.Tensor, dy: torch.Tensor, dim: int) -> torch.Tensor:
+    return _along(dim, _sparsemax_backward, y, dy.contiguous())
+
+
 class _SparsemaxFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, dim: int) -> torch.Tensor:
-        y = _along(dim, _sparsemax_forward, x.contiguous())
+        y = _forward(x, dim)
         ctx.save_for_backward(y)
         ctx.dim = dim
         return y
@@ -215,7 +226,7 @@ class _SparsemaxFunction(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor, None]:
         (y,) = ctx.saved_tensors
-        return _along(ctx.dim, _sparsemax_backward, y, dy.contiguous()), None
+        return _backward(y, dy, ctx.dim), None
 
 
 def sparsemax(input: torch.Tensor, dim: int = -1) -> torch.Tensor:
@@ -231,7 +242,7 @@ def sparsemax(input: torch.Tensor, dim: int = -1) -> torch.Tensor:
     dim %= input.ndim
     if needs_grad(input):
         return _SparsemaxFunction.apply(input, dim)
-    return _along(dim, _sparsemax_forward, input.contiguous())
+    return _forward(input, dim)
 
 
 class Sparsemax(torch.nn.Module):

@@ -1,8 +1,6 @@
 """What attention over packed sequences asks on the host: about its arguments, its GPU and torch's settings."""
 
-from collections.abc import Callable
-from functools import cache, wraps
-from typing import Any, ParamSpec, TypeVar
+from functools import cache
 
 import torch
 
@@ -11,9 +9,6 @@ from .tiles import MAX_TOKENS
 
 MAX_HEAD_SIZE = 256
 _HOPPER_SHARED_BYTES = 227 * 1024
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 
 def require_packed(**tensors: torch.Tensor) -> None:
@@ -58,23 +53,3 @@ def fits_large_tiles(device: torch.device) -> bool:
         return True  # so that the tile shapes of the main target are the ones checked without a GPU
     properties = torch.cuda.get_device_properties(device)
     return getattr(properties, "shared_memory_per_block_optin", 0) >= _HOPPER_SHARED_BYTES
-
-
-def opaque_to_compiler(
-    name: str, fake: Callable[..., Any], mutates: tuple[str, ...] = ()
-) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
-    """Makes a launcher one custom operator under torch.compile. Eager calls skip the dispatcher's overhead."""
-
-    def decorate(launcher: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-        # The package can be imported under two names at once, and each copy must keep its own operator.
-        namespace = __name__.replace(".", "_")
-        operator = torch.library.custom_op(f"{namespace}::{name}", launcher, mutates_args=mutates)
-        operator.register_fake(fake)
-
-        @wraps(launcher)
-        def launch(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-            return operator(*args, **kwargs) if torch.compiler.is_compiling() else launcher(*args, **kwargs)
-
-        return launch
-
-    return decorate

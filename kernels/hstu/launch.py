@@ -4,10 +4,10 @@ from typing import Any, Literal
 
 import torch
 
+from .._compiling import opaque_to_compiler
 from .._launch import device_of, next_power_of_2
 from .._packed.host import (
     fits_large_tiles,
-    opaque_to_compiler,
     outer_strides,
     uses_tf32,
     with_dense_rows,

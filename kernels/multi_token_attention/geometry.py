@@ -22,6 +22,14 @@ class Geometry(NamedTuple):
     padding: tuple[int, int]
     dilation: tuple[int, int]
 
+    def flattened(self) -> list[int]:
+        """As a custom operator can take it."""
+        return [*self[:5], *self.out_size, *self.kernel_size, *self.stride, *self.padding, *self.dilation]
+
+    @classmethod
+    def unflattened(cls, sizes: Sequence[int]) -> "Geometry":
+        return cls._make((*sizes[:5], *zip(sizes[5::2], sizes[6::2], strict=True)))
+
     def kernel_arguments(self) -> tuple[int, ...]:
         """What each convolution kernel takes after its pointers."""
         sizes = (self.groups, self.group_ins, self.group_outs, self.length, *self.out_size, *self.padding)
@@ -29,9 +37,9 @@ class Geometry(NamedTuple):
 
 
 def as_pair(name: str, value: IntOrPair, least: int) -> tuple[int, int]:
-    match (value, value) if isinstance(value, int) else value:
-        case (int(first), int(second)) if min(first, second) >= least:
-            return first, second
+    pair = value if isinstance(value, Sequence) else (value, value)
+    if len(pair) == 2 and all(isinstance(each, int) and each >= least for each in pair):
+        return pair[0], pair[1]
     raise ValueError(f"{name} must be an integer of at least {least}, or a pair of them, got {value!r}")
 
 

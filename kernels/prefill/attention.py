@@ -2,10 +2,10 @@
 
 import torch
 
+from .._compiling import opaque_to_compiler
 from .._launch import FLOAT_DTYPES, device_of, next_power_of_2, require_floats
 from .._packed.host import (
     fits_large_tiles,
-    opaque_to_compiler,
     outer_strides,
     require_integers,
     require_packed,

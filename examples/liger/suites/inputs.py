@@ -1,7 +1,9 @@
 from typing import Any
 
 import torch
-from liger_kernel.transformers import LigerGroupNorm, LigerLayerNorm, LigerRMSNorm
+from liger_kernel.transformers.group_norm import LigerGroupNorm
+from liger_kernel.transformers.layer_norm import LigerLayerNorm
+from liger_kernel.transformers.rms_norm import LigerRMSNorm
 from torch import Tensor, nn
 
 

@@ -45,5 +45,7 @@ def softmax(x: Tensor) -> Tensor:
 
 def multi_token_attention(scores: Tensor, weight: Tensor, bias: Tensor, padding: int) -> Tensor:
     future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1)
-    mixed = F.conv2d(scores.masked_fill(future, -torch.inf).softmax(-1), weight, bias, padding=padding)
+    shares = scores.masked_fill(future, -torch.inf).softmax(-1)
+    # A window ends at its own query, and is centred on its key.
+    mixed = F.conv2d(F.pad(shares, (padding, padding, 2 * padding, 0)), weight, bias)
     return mixed.masked_fill(future, 0)
