@@ -24,7 +24,7 @@ def environment(**extra):
     inherited = {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith(("RAY_", "TRITON_INTERPRET", "GITHUB_ACTIONS"))
+        if not name.startswith(("RAY_", "TRITON_INTERPRET", "GITHUB_ACTIONS", "PYTEST_XDIST", "KERNELGATE_"))
     }
     path = os.pathsep.join(filter(None, [str(REPOSITORY / "src"), os.getenv("PYTHONPATH")]))
     return inherited | {"PYTHONPATH": path, "KERNELGATE_TARGET": "none"} | extra

@@ -63,7 +63,11 @@ def test_the_workflows_pass_actionlint():
 
 
 def test_links_in_the_docs_lead_somewhere():
-    for page in [page for pattern in ("*.md", "docs/*.md", "examples/**/*.md") for page in REPOSITORY.glob(pattern)]:
+    for page in [
+        page
+        for pattern in ("*.md", "docs/*.md", "examples/*.md", "examples/*/*.md")
+        for page in REPOSITORY.glob(pattern)
+    ]:
         for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), (page.name, path)

@@ -13,6 +13,12 @@ BUNDLED = projects.load(*projects.locate(REPOSITORY))
 EVERY_OP = {case.operator.name for case in BUNDLED.cases}
 
 
+@pytest.fixture(scope="module")
+def revisions():
+    """Shared, as following the imports takes seconds."""
+    return Revisions(BUNDLED, BUNDLED, files=None)
+
+
 @pytest.mark.parametrize(
     ("file", "affected"),
     [
@@ -30,9 +36,8 @@ EVERY_OP = {case.operator.name for case in BUNDLED.cases}
         ("src/kernelgate/cli.py", EVERY_OP),
     ],
 )
-def test_which_bundled_operators_a_file_affects(file, affected):
-    files = sort_files([file], REPOSITORY, REPOSITORY, BUNDLED.manifest, REPOSITORY / "ci/baselines")
-    revisions = Revisions(BUNDLED, BUNDLED, files)
+def test_which_bundled_operators_a_file_affects(revisions, file, affected):
+    revisions.files = sort_files([file], REPOSITORY, REPOSITORY, BUNDLED.manifest, REPOSITORY / "ci/baselines")
     assert {op for op in EVERY_OP if revisions.can_affect(op)} == affected
 
 

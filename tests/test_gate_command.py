@@ -8,6 +8,8 @@ import psutil
 import pytest
 from projects import COMMAND, Project, environment, operator
 
+from kernelgate.records.measurement import WORK_COUNTS
+
 AT_BASE = {"steady": "sound", "memory": "sound", "wrapper": "sound", "large": "sound", "wrong": "sound"}
 AT_BASE |= {"mended": "raises", "mended_when_large": "wrong_when_large", "dropped": "sound"}
 CHANGED = {"steady": "sound", "memory": "doubles_memory", "wrapper": "sleeps", "large": "wrong_when_large"}
@@ -91,9 +93,13 @@ def committed(tmp_path):
 def test_identical_code_passes_and_shows_drift(committed):
     committed.kernelgate("perf", "--accept", "--workers", "0")
     committed.commit()
-    finished = committed.kernelgate("gate", "--base", "HEAD")
+    finished = committed.kernelgate("gate", "--base", "HEAD", "--workers", "0")
     assert (finished.code, finished.run["verdict"]) == (0, "pass")
-    assert [each["metric"] for each in finished.result("only", "perf")["drift"]] == ["wall_us", "peak_bytes"]
+    assert [each["metric"] for each in finished.result("only", "perf")["drift"]] == [
+        "wall_us",
+        "peak_bytes",
+        *WORK_COUNTS,
+    ]
     assert committed.git("status", "--porcelain") == ""
 
 

@@ -154,7 +154,8 @@ def test_when_pins_change_the_base_s_stored_baseline_decides(committed):
     committed.write("requirements.txt", "triton==3.9.0\n")
     finished = committed.kernelgate("gate", "--base", "main", "--workers", "0")
     assert finished.result("only")["verdict"] == "regressed"
-    assert finished.result("only")["causes"][0].startswith("triton 3.0.0 → ")
+    assert finished.result("only")["causes"][0] == "it holds 255 KiB more at its peak"
+    assert any(cause.startswith("triton 3.0.0 → ") for cause in finished.result("only")["causes"])
     assert "Baselines changed" in finished.run["review"][0]
 
 

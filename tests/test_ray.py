@@ -17,11 +17,11 @@ def project(tmp_path):
     return Project(tmp_path, operator("sound", "sound"))
 
 
-def test_the_embedded_run_opens_and_contacts_loopback_only(project, tmp_path):
+def test_the_embedded_run_keeps_its_priority_and_opens_and_contacts_loopback_only(project, tmp_path):
     if not shutil.which("strace") or not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"]).returncode:
         pytest.skip("needs strace, ip and network namespaces")
     # Long enough for the first usage report, were there one.
-    project.edit("doubling.py", "def inputs(", "time.sleep(12)\n\n\ndef inputs(")
+    project.edit("doubling.py", "def inputs(", f"time.sleep(12)\nassert os.nice(0) == {os.nice(0)}\ndef inputs(")
     trace = tmp_path / "trace"
     strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=bind,connect,sendto,sendmsg,sendmmsg", "-o", trace]
     assert project.kernelgate("correctness", prefix=[*ISOLATED, *strace]).code == 0
@@ -31,11 +31,6 @@ def test_the_embedded_run_opens_and_contacts_loopback_only(project, tmp_path):
     for call, port, host in calls:
         assert ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback, (call, host, port)
         assert port != "53", "a name was looked up"
-
-
-def test_workers_run_at_the_priority_of_the_command(project):
-    project.edit("doubling.py", "def inputs(", f"assert __import__('os').nice(0) == {os.nice(0)}\n\n\ndef inputs(")
-    assert project.kernelgate("correctness").code == 0
 
 
 def test_a_cluster_that_does_not_answer_is_undecided(project):

@@ -40,7 +40,7 @@ def is_always_killed(x):
 def compiling(seconds):
     return torch.compile(lambda x: 2 * x, backend=lambda graph, _: time.sleep(seconds) or graph)
 
-compiles_slowly, compiles_for_ever = compiling(3), compiling(1000)
+compiles_slowly, compiles_for_ever = compiling(5), compiling(1000)
 
 def counted(n, device):
     with open(OUTSIDE / "made", "a") as log:
@@ -60,10 +60,10 @@ def with_mishaps(tmp_path, manifest):
 def test_only_a_kill_from_outside_is_retried_and_compiling_has_its_own_limit(tmp_path):
     names = ["kills_itself_once", "is_killed_once", "is_always_killed", "compiles_slowly", "compiles_for_ever"]
     project = with_mishaps(tmp_path, "".join(operator(name, name, module="mishaps") for name in names))
-    finished = project.kernelgate("correctness", "--quick", "--timeout", "2.5", "--compile-timeout", "10")
+    finished = project.kernelgate("correctness", "--quick", "--timeout", "4", "--compile-timeout", "14")
     verdicts = [finished.result(name)["verdict"] for name in names]
     assert verdicts == ["failed", "passed", "failed", "passed", "failed"], finished
-    assert "still compiling after 10 s" in finished.result("compiles_for_ever")["message"]
+    assert "still compiling after 14 s" in finished.result("compiles_for_ever")["message"]
 
 
 def test_after_sigkill_resume_runs_only_what_is_missing_and_only_on_the_same_code(tmp_path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import importlib
 import os
 import signal
@@ -24,14 +25,24 @@ def end_with_parent() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
+def preload() -> None:
+    """Imports make millions of objects that all stay, and collecting among them would add a third to the time."""
+    gc.disable()
+    try:
+        for module in _PRELOADED:
+            importlib.import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def serve(requests: socket.socket, work: Callable[[int, int], int]) -> int:
     """A request holds four descriptors: one for the worker's id and exit status, its output, and the two of `work`.
 
     Returning early makes the supervisor start each worker itself.
     """
     end_with_parent()
-    for module in _PRELOADED:
-        importlib.import_module(module)
+    preload()
     if _cuda_has_started():  # it does not survive a fork
         return 0
     warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
