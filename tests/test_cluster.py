@@ -113,6 +113,26 @@ def test_killing_workers_an_actor_and_a_node_changes_no_verdict(cluster, tmp_pat
     assert any("was lost" in note for note in run["notes"])
 
 
+def test_jobs_of_one_worker_find_the_free_gpus(cluster, tmp_path):
+    cluster.add("H100")
+    meeting = "\n".join(
+        [
+            "import pathlib, time\nfrom doubling import *",
+            "pathlib.Path({mine!r}).touch()",
+            "while not pathlib.Path({theirs!r}).exists(): time.sleep(0.1)",
+        ]
+    )
+
+    def job(mine, theirs):
+        project = Project(tmp_path / mine, operator("a", "double", module="meeting"))
+        project.write("meeting.py", meeting.format(mine=f"{tmp_path / mine}.up", theirs=f"{tmp_path / theirs}.up"))
+        options = ("--quick", "--gpu", "H100", "--workers", "1", "--timeout", "60")
+        return project.kernelgate("correctness", *options, **cluster.variables).code
+
+    with ThreadPoolExecutor() as threads:
+        assert list(threads.map(job, ["one", "other"], ["other", "one"])) == [0, 0]
+
+
 def test_nodes_that_differ_are_named_before_any_case_runs(cluster, tmp_path):
     project = Project(tmp_path, operator("sound", "sound"))
     project.write("site/triton-3.99.0.dist-info/METADATA", "Name: triton\nVersion: 3.99.0\n")

@@ -37,6 +37,11 @@ def is_killed_once(x):
 def is_always_killed(x):
     os.system(f"kill -9 {{os.getpid()}}")
 
+def is_short_of_memory_once(x):
+    if is_first("memory"):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+    return 2 * x
+
 def compiling(seconds):
     return torch.compile(lambda x: 2 * x, backend=lambda graph, _: time.sleep(seconds) or graph)
 
@@ -57,12 +62,19 @@ def with_mishaps(tmp_path, manifest):
     return project
 
 
-def test_only_a_kill_from_outside_is_retried_and_compiling_has_its_own_limit(tmp_path):
-    names = ["kills_itself_once", "is_killed_once", "is_always_killed", "compiles_slowly", "compiles_for_ever"]
+def test_only_faults_from_outside_are_retried_and_compiling_has_its_own_limit(tmp_path):
+    names = [
+        "kills_itself_once",
+        "is_killed_once",
+        "is_always_killed",
+        "compiles_slowly",
+        "compiles_for_ever",
+        "is_short_of_memory_once",
+    ]
     project = with_mishaps(tmp_path, "".join(operator(name, name, module="mishaps") for name in names))
     finished = project.kernelgate("correctness", "--quick", "--timeout", "4", "--compile-timeout", "14")
     verdicts = [finished.result(name)["verdict"] for name in names]
-    assert verdicts == ["failed", "passed", "failed", "passed", "failed"], finished
+    assert verdicts == ["failed", "passed", "failed", "passed", "failed", "passed"], finished
     assert "still compiling after 14 s" in finished.result("compiles_for_ever")["message"]
 
 

@@ -70,20 +70,25 @@ class RayFleet:
             list(threads.map(RaySeat.close, asked))
 
     def _ask_for_more(self) -> None:
+        """For every device, even if few are needed: nobody knows which will come free first."""
         nodes = [node for node in self._cluster.serving(self._model) if node.id not in self._refused]
         places = [node for node in nodes for _ in range(1 if self._model is None else node.gpus)]
         with self._lock:
             held = Counter(seat.node for seat in self._asked)
-            for index, node in enumerate(places):
+            for node in places if self._workers_wanted() else []:
                 held[node.id] -= 1
-                if held[node.id] < 0 and (slots := self._slots(node, len(places) - index)):
-                    self._asked.append(seat := RaySeat(self._cluster, node, slots, self._model is not None))
+                if held[node.id] < 0:
+                    seat = RaySeat(self._cluster, node, self._slots(node, len(places)), self._model is not None)
+                    self._asked.append(seat)
                     threading.Thread(target=self._install, args=(seat, node), daemon=True).start()
 
-    def _slots(self, node: Node, places_left: int) -> int:
+    def _slots(self, node: Node, places: int) -> int:
         if self._workers:
-            return -(-(self._workers - sum(seat.slots for seat in self._asked)) // places_left)
+            return -(-self._workers // places)
         return min(max(int(node.cpus / (1 if self._model is None else node.gpus)), 1), _MOST_SLOTS)
+
+    def _workers_wanted(self) -> int:
+        return self._workers - sum(seat.slots for seat in self._ready) if self._workers else _MOST_SLOTS
 
     def _install(self, seat: RaySeat, node: Node) -> None:
         try:
@@ -92,17 +97,20 @@ class RayFleet:
                 if facts:
                     _require_fit(self._agreed | {node.name: facts}, self._needs_gpu)
                     self._agreed[node.name] = facts
-                self._ready = [*self._ready, seat]
+                if slots := min(seat.slots, self._workers_wanted()):
+                    seat.slots, self._ready = slots, [*self._ready, seat]
+                    return
         except SeatLost as why:
             time.sleep(4 * POLL_SECONDS)  # a dead node stays listed for a while
             self.drop(seat, why)
+            return
         except InfrastructureError as error:
-            with self._lock:
-                self._refused[node.id] = str(error)
-                self._asked = [each for each in self._asked if each is not seat]
-                self.incidents.append(f"A node was left out: {error}")
-            with suppress(ClusterLost):
-                seat.close()
+            self._refused[node.id] = str(error)
+            self.incidents.append(f"A node was left out: {error}")
+        with suppress(ClusterLost):
+            seat.close()
+        with self._lock:
+            self._asked = [each for each in self._asked if each is not seat]
 
 
 def require_fit_nodes(cluster: Cluster, device: Device, model: str | None) -> None:
