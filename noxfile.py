@@ -51,8 +51,8 @@ def dashboard(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run kernelgate's own tests."""
-    in_parallel = ["--numprocesses=3", "--dist=loadfile", "--no-loadscope-reorder"]  # much of their time is waiting
-    python(session, "-m", "pytest", *(session.posargs or in_parallel))
+    in_parallel = ["--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder"]
+    python(session, "-m", "pytest", *in_parallel, *session.posargs)
 
 
 @nox.session

@@ -23,9 +23,10 @@ MANIFESTS = [
 ]
 
 
-def test_the_main_job_passes_through_nox(tmp_path):
-    for session in ("correctness", "perf"):
+def test_the_main_job_passes_through_nox(tmp_path, pytestconfig):
+    for session, shortcut in (("correctness", "--quick"), ("perf", "--no-peers")):
         command = [sys.executable, "-m", "nox", "-s", session, "--", "--device", "cpu", "--out", tmp_path]
+        command += [] if pytestconfig.getoption("--thorough") else [shortcut]
         done = subprocess.run(command, cwd=REPOSITORY, env=environment(), capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
         results = json.loads((tmp_path / "run.json").read_text())["results"]

@@ -113,6 +113,7 @@ def test_killing_workers_an_actor_and_a_node_changes_no_verdict(cluster, tmp_pat
     assert any("was lost" in note for note in run["notes"])
 
 
+@pytest.mark.thorough
 def test_jobs_of_one_worker_find_the_free_gpus(cluster, tmp_path):
     cluster.add("H100")
     meeting = "\n".join(

@@ -129,7 +129,9 @@ def test_a_base_that_git_cannot_give(committed, tmp_path):
     assert "git repository" in outside.stderr
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "ending", [pytest.param(signal.SIGINT, marks=pytest.mark.thorough), signal.SIGTERM, signal.SIGKILL]
+)
 def test_a_gate_ended_in_mid_run_leaves_no_change_and_no_process(committed, tmp_path, ending):
     running = tmp_path / "running"
     committed.write("chosen.py", f"open({str(running)!r}, 'w').close()\nfrom doubling import hangs as only\n")

@@ -2,6 +2,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from projects import REPOSITORY, environment
 
 from kernelgate.manifest import project
@@ -10,6 +11,7 @@ KERNELS = """_softmax_forward _softmax_backward _sparsemax_forward _sparsemax_ba
 _convolve_transposed _normalization_backward _partial_gradients hstu_forward hstu_backward_q hstu_backward_kv prefill"""
 
 
+@pytest.mark.thorough
 def test_every_operator_compiles_for_an_h100():
     cases = project.load(*project.locate(REPOSITORY)).cases
     first = {}

@@ -8,7 +8,6 @@ import pytest
 
 from ..records.case import Device
 from ..records.task import Tree
-from ..worker.forking import preload
 from .cargo import Cargo
 from .pool import Pool
 from .ray_start import connected
@@ -34,7 +33,6 @@ def pools(
 ) -> Generator[Pool, None, None]:
     """Close it when done. Whatever the cluster cannot give is reported before the first."""
     if demand.workers == 0:
-        preload()
         from .in_process import InProcessSeat  # imports torch
 
         with closing(InProcessSeat(session, demand.device)) as seat:

@@ -25,7 +25,7 @@ def end_with_parent() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def preload() -> None:
+def _preload() -> None:
     """Imports make millions of objects that all stay, and collecting among them would add a third to the time."""
     gc.disable()
     try:
@@ -42,7 +42,7 @@ def serve(requests: socket.socket, work: Callable[[int, int], int]) -> int:
     Returning early makes the supervisor start each worker itself.
     """
     end_with_parent()
-    preload()
+    _preload()
     if _cuda_has_started():  # it does not survive a fork
         return 0
     warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
