@@ -67,6 +67,7 @@ def test_both_revisions_travel_without_secrets_and_dumps_come_back(cluster, tmp_
     assert not cluster.processes("kernelgate.worker")
 
 
+@pytest.mark.thorough
 def test_two_jobs_take_one_gpu_in_turn(cluster, tmp_path):
     def job(name):
         project = Project(tmp_path / name, operator("a", "sound", inputs="logged", module="logged"))
@@ -81,6 +82,7 @@ def test_two_jobs_take_one_gpu_in_turn(cluster, tmp_path):
     assert first[1] < second[0]
 
 
+@pytest.mark.thorough
 def test_a_node_that_joins_in_time_is_used_and_each_model_has_its_own_baseline(cluster, tmp_path):
     project = Project(tmp_path, operator("sound", "sound"))
     with ThreadPoolExecutor() as threads:
@@ -137,6 +139,7 @@ def test_jobs_of_one_worker_find_the_free_gpus(cluster, tmp_path):
 def test_nodes_that_differ_are_named_before_any_case_runs(cluster, tmp_path):
     project = Project(tmp_path, operator("sound", "sound"))
     project.write("site/triton-3.99.0.dist-info/METADATA", "Name: triton\nVersion: 3.99.0\n")
+    cluster.add("A100")
     cluster.add("A100", PYTHONPATH=str(tmp_path / "site"))
     finished = project.kernelgate("correctness", "--gpu", "A100", **cluster.variables)
     assert (finished.code, (finished.out / "run.json").exists()) == (3, False)

@@ -74,6 +74,7 @@ def test_the_report_sets_counts_beside_the_least_and_the_limit(gated):
     assert all(words in row for words in ("1.50× bytes", "of 227 KiB shared", "_centre for sm_90"))
 
 
+@pytest.mark.thorough
 def test_counts_have_a_baseline_and_a_history_and_a_tile_must_fit(tmp_path):
     project = Project(tmp_path, entry("second_pass"))
     project.write("second_pass.py", SOURCE)

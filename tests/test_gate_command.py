@@ -90,6 +90,7 @@ def committed(tmp_path):
     return project
 
 
+@pytest.mark.thorough
 def test_identical_code_passes_and_shows_drift(committed):
     committed.kernelgate("perf", "--accept", "--workers", "0")
     committed.commit()
@@ -103,6 +104,7 @@ def test_identical_code_passes_and_shows_drift(committed):
     assert committed.git("status", "--porcelain") == ""
 
 
+@pytest.mark.thorough
 def test_a_base_that_imports_the_work_tree_is_not_a_pass(committed):
     committed.write(
         "chosen.py", f"import sys\nsys.path.insert(0, {str(committed.root)!r})\nfrom doubling import sound as only\n"
@@ -130,7 +132,12 @@ def test_a_base_that_git_cannot_give(committed, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "ending", [pytest.param(signal.SIGINT, marks=pytest.mark.thorough), signal.SIGTERM, signal.SIGKILL]
+    "ending",
+    [
+        pytest.param(signal.SIGINT, marks=pytest.mark.thorough),
+        signal.SIGTERM,
+        pytest.param(signal.SIGKILL, marks=pytest.mark.thorough),
+    ],
 )
 def test_a_gate_ended_in_mid_run_leaves_no_change_and_no_process(committed, tmp_path, ending):
     running = tmp_path / "running"

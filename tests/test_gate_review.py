@@ -176,6 +176,7 @@ def test_base_python_runs_the_base(committed, tmp_path_factory):
     assert committed.kernelgate("gate", "--base", "main", "--base-python", "absent").code == 2
 
 
+@pytest.mark.thorough
 def test_calibrate_gates_identical_code(committed):
     finished = committed.kernelgate("calibrate", "--repeats", "2", "--workers", "0")
     assert (finished.code, finished.run["notes"][0]) == (0, "Of 2 gates of identical code, 0 were red and 0 undecided.")
