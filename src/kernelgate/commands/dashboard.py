@@ -19,7 +19,7 @@ def run(arguments: argparse.Namespace) -> int:
     from ..store import files, history
 
     store = store_of(arguments)
-    beside = state_folder() if hasattr(store, "protocol") else store.parent
+    beside = state_folder() if files.is_remote(store) else store.parent
     past, folder = history.load(store), (arguments.out or beside / "dashboard").resolve()
     for name, text in site.pages(past):
         files.write(folder / name, text.encode(), durable=False)

@@ -35,6 +35,10 @@ def locate(place: str) -> Path:
     return Path(path.path) if path.protocol in ("file", "local") else cast(Path, path)
 
 
+def is_remote(path: Path) -> bool:
+    return hasattr(path, "protocol")
+
+
 def listing(folder: Path, pattern: str) -> list[Path]:
     try:
         return sorted(folder.rglob(pattern), key=str)

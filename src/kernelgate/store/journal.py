@@ -37,16 +37,13 @@ class Journal:
         fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         self._file.truncate(self._read(heading) if resume else 0)
         if not resume:
-            self._append(heading)
-
-    def add(self, line: Line) -> None:
-        self._append(line)
+            self.add(heading)
 
     def remove(self) -> None:
         self._path.unlink(missing_ok=True)
         self._file.close()
 
-    def _append(self, value: Heading | Line) -> None:
+    def add(self, value: Heading | Line) -> None:
         data, end = msgspec.json.encode(value) + b"\n", self._file.seek(0, os.SEEK_END)
         with files.writing(self._path):
             if self._file.write(data) < len(data):

@@ -27,7 +27,7 @@ class Outputs:
 
     @property
     def own_folders(self) -> list[Path]:
-        return [self.folder] if hasattr(self._store, "protocol") else [self.folder, self._store]
+        return [self.folder] if files.is_remote(self._store) else [self.folder, self._store]
 
     def clear(self) -> None:
         """A run that breaks off must not leave an earlier one's verdict standing. That one is still in the history."""
@@ -42,9 +42,10 @@ class Outputs:
         durations.update(self.state / "durations.json", {it.id: it.seconds for it in run.results if it.seconds})
         if not any(result.measurement for result in run.results):
             (self.folder / "benchmark.json").unlink(missing_ok=True)  # some pytest-benchmark versions leave it empty
-        console.print_report(overview.for_display(run), report)
+        shown = overview.for_display(run)
+        console.print_report(shown, report)
         if github.is_listening():
-            print(github.annotations(overview.for_display(run)), flush=True)
+            print(github.annotations(shown), flush=True)
         return self._keep(run)
 
     def _keep(self, run: Run) -> bool:
@@ -62,6 +63,7 @@ class Outputs:
 def write_reports(folder: Path, run: Run) -> Path:
     """Returns the page's path."""
     runs.write_run(folder / "run.json", run)
-    files.write(folder / "summary.md", markdown.render(overview.for_display(run)).encode())
-    files.write(folder / "report.html", html.render(overview.for_display(run)).encode())
+    shown = overview.for_display(run)
+    files.write(folder / "summary.md", markdown.render(shown).encode())
+    files.write(folder / "report.html", html.render(shown).encode())
     return folder / "report.html"
