@@ -182,6 +182,7 @@ def test_calibrate_gates_identical_code(committed):
     assert (finished.code, finished.run["notes"][0]) == (0, "Of 2 gates of identical code, 0 were red and 0 undecided.")
     assert finished.result("only")["smallest_slowdown"] >= 0.25
     assert "finds" in finished.stdout
+    assert "gate 2 of 2: pass" in finished.stdout
 
 
 def test_compare_two_saved_runs(committed):

@@ -52,6 +52,9 @@ class Progress:
             [task], self._last_line = self._bar.tasks, time.monotonic()
             self._console.print(f"{task.description}: {task.completed:.0f} of {task.total:.0f} done")
 
+    def say(self, line: str) -> None:
+        self._console.print(plain(line))
+
     def show(self, result: Result) -> None:
         if result.verdict in BLOCKING | INCONCLUSIVE:
             self._console.print(Text(" ").join([badge(result.verdict), plain(result.id)]), soft_wrap=True)

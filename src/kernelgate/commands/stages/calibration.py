@@ -19,9 +19,11 @@ def calibrate(job: Job, repeats: int) -> None:
     pairing = Pairing(job, twin, job.cases, job.cases, stored={})
     by_case: defaultdict[str, list[Result]] = defaultdict(list)
     gates: Counter[str] = Counter()
-    for _ in range(repeats):
+    for repeat in range(1, repeats + 1):
         results = [result for _, result in pairing.results()]
-        gates[conclude(results)[0]] += 1
+        verdict, _ = conclude(results)
+        gates[verdict] += 1
+        job.progress.say(f"gate {repeat} of {repeats}: {verdict}")
         for result in results:
             by_case[result.id].append(result)
             job.progress.show(result)
