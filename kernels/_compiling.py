@@ -31,4 +31,4 @@ def opaque_to_compiler(
 
 
 def contiguous_like(first: torch.Tensor, *_: Any) -> torch.Tensor:
-    return torch.empty(first.shape, dtype=first.dtype, device=first.device)
+    return torch.empty_like(first, memory_format=torch.contiguous_format)

@@ -12,19 +12,24 @@ Pointer: TypeAlias = tl.tensor
 Scalar: TypeAlias = tl.tensor
 Tile: TypeAlias = tl.tensor
 
+LOG2_E = tl.constexpr(1.4426950408889634)  # exp2 is one instruction, and exp is several
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 INTERPRETED: bool = triton.knobs.runtime.interpret
+_ALREADY_CURRENT = nullcontext()
 
 
 def require_floats(**tensors: torch.Tensor | None) -> None:
     """Raise ValueError unless the tensors share one supported dtype and one device that Triton can run on."""
-    present = [(name, tensor) for name, tensor in tensors.items() if tensor is not None]
-    first_name, first = present[0]
+    others = iter(tensors.items())
+    first_name, first = next(others)
+    assert first is not None
     if first.dtype not in FLOAT_DTYPES:
         raise ValueError(f"{first_name} must be float32, bfloat16 or float16, got {first.dtype}")
     if not (first.is_cuda or (INTERPRETED and first.is_cpu)):
         raise ValueError(f"{first_name} must be on a GPU (or on the CPU with TRITON_INTERPRET=1), got {first.device}")
-    for name, tensor in present[1:]:
+    for name, tensor in others:
+        if tensor is None:
+            continue
         if tensor.dtype != first.dtype:
             raise ValueError(f"{name} must have {first_name}'s dtype, {first.dtype}, got {tensor.dtype}")
         if tensor.device != first.device:
@@ -33,9 +38,9 @@ def require_floats(**tensors: torch.Tensor | None) -> None:
 
 def device_of(tensor: torch.Tensor) -> AbstractContextManager[Any]:
     """Triton launches on the current GPU, which need not be the one that holds the data."""
-    if tensor.is_cuda and tensor.device.index != torch.cuda.current_device():
+    if tensor.is_cuda and tensor.get_device() != torch.cuda.current_device():
         return torch.cuda.device(tensor.device)
-    return nullcontext()
+    return _ALREADY_CURRENT
 
 
 def needs_grad(*tensors: torch.Tensor | None) -> bool:

@@ -1,8 +1,10 @@
 """Softmax over the last axis.
 
-A row that fits in registers is read once, and narrow rows share a program. A wider row is streamed twice.
+A row that fits in registers is read once, and narrow rows share a program. A wider row is streamed twice, by
+programs so large that few run at once: their rows then stay in L2 for the second pass.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -11,12 +13,12 @@ import triton.language as tl
 from torch.autograd.function import once_differentiable
 
 from ._compiling import contiguous_like, opaque_to_compiler
-from ._launch import Pointer, Scalar, Tile, ceil_div, device_of, needs_grad, next_power_of_2, require_floats
+from ._launch import LOG2_E, Pointer, Scalar, Tile, ceil_div, device_of, needs_grad, next_power_of_2, require_floats
 
 _WIDEST_RESIDENT_FORWARD = 32768
 _WIDEST_RESIDENT_BACKWARD = 16384  # it holds two rows, y and dy
 _SMALLEST_TILE = 1024
-_STREAMED_TILE = 8192
+_STREAMED_TILE = 32768
 
 
 @triton.jit
@@ -32,7 +34,7 @@ def _softmax_forward(
 ) -> None:
     offsets, inside = _row_tile(rows, cols, ROWS, COLS)
     x = tl.load(x_ptr + offsets, mask=inside, other=-float("inf")).to(tl.float32)
-    weights = tl.exp(x - tl.max(x, axis=1, keep_dims=True))
+    weights = tl.exp2((x - tl.max(x, axis=1, keep_dims=True)) * LOG2_E)
     tl.store(y_ptr + offsets, weights * (1.0 / tl.sum(weights, axis=1, keep_dims=True)), mask=inside)
 
 
@@ -47,23 +49,28 @@ def _softmax_backward(
 
 
 @triton.jit
+def _stream(row_ptr: Pointer, col: Tile, cols: Scalar, OTHER: tl.constexpr, IS_LAST_USE: tl.constexpr) -> Tile:
+    policy: tl.constexpr = "evict_first" if IS_LAST_USE else "evict_last"
+    return tl.load(row_ptr + col, mask=col < cols, other=OTHER, eviction_policy=policy).to(tl.float32)
+
+
+@triton.jit
 def _softmax_forward_streamed(x_ptr: Pointer, y_ptr: Pointer, cols: Scalar, TILE: tl.constexpr) -> None:
     row_start = tl.program_id(0).to(tl.int64) * cols
     peak = tl.full((), -float("inf"), tl.float32)
     total = tl.zeros((), tl.float32)
     for start in range(0, cols, TILE):
-        col = start + tl.arange(0, TILE)
-        x = tl.load(x_ptr + row_start + col, mask=col < cols, other=-float("inf")).to(tl.float32)
+        x = _stream(x_ptr + row_start, start + tl.arange(0, TILE), cols, -float("inf"), False)
         new_peak = tl.maximum(peak, tl.max(x))
         shift = tl.where(new_peak == -float("inf"), 0.0, new_peak)  # a row may begin with whole tiles of -inf
-        total = total * tl.exp(peak - shift) + tl.sum(tl.exp(x - shift))
+        total = total * tl.exp(peak - shift) + tl.sum(tl.exp2((x - shift) * LOG2_E))
         peak = new_peak
 
     tiles = tl.cdiv(cols, TILE)
     for step in range(tiles):
-        col = (tiles - 1 - step) * TILE + tl.arange(0, TILE)  # backwards: the tail is still in L2
-        x = tl.load(x_ptr + row_start + col, mask=col < cols, other=0.0).to(tl.float32)
-        tl.store(y_ptr + row_start + col, tl.exp(x - peak) * (1.0 / total), mask=col < cols)
+        col = (tiles - 1 - step) * TILE + tl.arange(0, TILE)  # backwards: the tail is the likeliest to be in L2
+        y = tl.exp2((_stream(x_ptr + row_start, col, cols, 0.0, True) - peak) * LOG2_E) * (1.0 / total)
+        tl.store(y_ptr + row_start + col, y, mask=col < cols, eviction_policy="evict_first")
 
 
 @triton.jit
@@ -71,19 +78,18 @@ def _softmax_backward_streamed(
     y_ptr: Pointer, dy_ptr: Pointer, dx_ptr: Pointer, cols: Scalar, TILE: tl.constexpr
 ) -> None:
     row_start = tl.program_id(0).to(tl.int64) * cols
-    products = tl.zeros((TILE,), tl.float32)
+    y_ptr += row_start
+    dy_ptr += row_start
+    expected = tl.zeros((), tl.float32)
     for start in range(0, cols, TILE):
         col = start + tl.arange(0, TILE)
-        y = tl.load(y_ptr + row_start + col, mask=col < cols, other=0.0).to(tl.float32)
-        products += y * tl.load(dy_ptr + row_start + col, mask=col < cols, other=0.0).to(tl.float32)
-    expected = tl.sum(products)
+        expected += tl.sum(_stream(y_ptr, col, cols, 0.0, False) * _stream(dy_ptr, col, cols, 0.0, False))
 
     tiles = tl.cdiv(cols, TILE)
     for step in range(tiles):
         col = (tiles - 1 - step) * TILE + tl.arange(0, TILE)
-        y = tl.load(y_ptr + row_start + col, mask=col < cols, other=0.0).to(tl.float32)
-        dy = tl.load(dy_ptr + row_start + col, mask=col < cols, other=0.0).to(tl.float32)
-        tl.store(dx_ptr + row_start + col, y * (dy - expected), mask=col < cols)
+        dx = _stream(y_ptr, col, cols, 0.0, True) * (_stream(dy_ptr, col, cols, 0.0, True) - expected)
+        tl.store(dx_ptr + row_start + col, dx, mask=col < cols, eviction_policy="evict_first")
 
 
 def _over_rows(resident: Any, streamed: Any, widest_resident: int, *operands: torch.Tensor) -> torch.Tensor:
@@ -94,14 +100,18 @@ def _over_rows(resident: Any, streamed: Any, widest_resident: int, *operands: to
         return result
     with device_of(result):
         if cols > widest_resident:
-            streamed[(rows,)](*operands, result, cols, TILE=_STREAMED_TILE, num_warps=16)
+            tile = _STREAMED_TILE if cols % 16 == 0 else _STREAMED_TILE // 4  # narrow loads take more registers
+            streamed[(rows,)](*operands, result, cols, tile, num_warps=32)
         else:
-            tile_cols = next_power_of_2(cols)
-            tile_rows = max(_SMALLEST_TILE // tile_cols, 1)
-            warps = min(max(tile_cols // 512, 4), 32)
-            grid = (ceil_div(rows, tile_rows),)
-            resident[grid](*operands, result, rows, cols, ROWS=tile_rows, COLS=tile_cols, num_warps=warps)
+            tile_rows, tile_cols, warps = _resident_tile(cols)
+            resident[(ceil_div(rows, tile_rows),)](*operands, result, rows, cols, tile_rows, tile_cols, num_warps=warps)
     return result
+
+
+@functools.cache
+def _resident_tile(cols: int) -> tuple[int, int, int]:
+    tile_cols = next_power_of_2(cols)
+    return max(_SMALLEST_TILE // tile_cols, 1), tile_cols, min(max(tile_cols // 512, 4), 32)
 
 
 @opaque_to_compiler("softmax_forward", fake=contiguous_like)

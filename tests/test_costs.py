@@ -70,7 +70,7 @@ def test_costly_changes_are_blocked_and_named(gated, op, verdict, words):
 
 def test_the_report_sets_counts_beside_the_least_and_the_limit(gated):
     with opened(gated.out / "report.html") as page:
-        row = page.locator("#counts tr", has_text="second_pass").inner_text()
+        row = page.locator("#counts tr", has_text="second_pass").text_content()
     assert all(words in row for words in ("1.50× bytes", "of 227 KiB shared", "_centre for sm_90"))
 
 

@@ -29,6 +29,11 @@ CASE = Case("a/forward", "perf", Operator("a", Callee("k:f"), "r:f", "i:f"), {})
 BASE = Tree("base", ())
 
 
+@pytest.fixture(autouse=True)
+def seeded_order_of_turns():
+    random.seed(0)
+
+
 def quiet(pid):
     return Conditions(pid, 1980, "", [1, 2], [1, 2])
 

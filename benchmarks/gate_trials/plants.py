@@ -32,7 +32,7 @@ def more_memory(copy: Path) -> None:
 
 
 def host_sync(copy: Path) -> None:
-    check = "    if tensor.is_cuda and tensor.device.index"
+    check = "    if tensor.is_cuda and tensor.get_device()"
     edit(copy / "kernels/_launch.py", check, f"    torch.cuda.current_stream().synchronize()\n{check}")
 
 

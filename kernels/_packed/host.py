@@ -5,18 +5,22 @@ from functools import cache
 import torch
 
 from .._launch import INTERPRETED
-from .tiles import MAX_TOKENS
+from .plan import MAX_TOKENS
 
 MAX_HEAD_SIZE = 256
+_MAX_TOKEN_STRIDE = 1 << 24  # offsets within a tile of 128 rows are 32-bit, which saves registers
+_MAX_HEADS = _MAX_TOKEN_STRIDE // MAX_HEAD_SIZE
 _HOPPER_SHARED_BYTES = 227 * 1024
 
 
 def require_packed(**tensors: torch.Tensor) -> None:
     for name, tensor in tensors.items():
-        if tensor.ndim != 3 or tensor.shape[0] >= MAX_TOKENS or not 1 <= tensor.shape[2] <= MAX_HEAD_SIZE:
+        if tensor.ndim != 3 or not (
+            len(tensor) < MAX_TOKENS and tensor.shape[1] < _MAX_HEADS and 1 <= tensor.shape[2] <= MAX_HEAD_SIZE
+        ):
             raise ValueError(
-                f"{name} must be [tokens, heads, size], with under 2^30 tokens and a size from 1 to {MAX_HEAD_SIZE}, "
-                f"got shape {tuple(tensor.shape)}"
+                f"{name} must be [tokens, heads, size], with under 2^30 tokens, under {_MAX_HEADS:,} heads "
+                f"and a size from 1 to {MAX_HEAD_SIZE}, got shape {tuple(tensor.shape)}"
             )
 
 
@@ -35,8 +39,8 @@ def require_integers(name: str, tensor: torch.Tensor, ndim: int, device: torch.d
 
 
 def with_dense_rows(*tensors: torch.Tensor) -> list[torch.Tensor]:
-    """The kernels follow token and head strides, so only a strided last axis needs a copy."""
-    return [tensor if tensor.stride(2) == 1 else tensor.contiguous() for tensor in tensors]
+    """The kernels follow token and head strides, so only a strided last axis or a huge token stride needs a copy."""
+    return [it if it.stride(2) == 1 and it.stride(0) < _MAX_TOKEN_STRIDE else it.contiguous() for it in tensors]
 
 
 def outer_strides(*tensors: torch.Tensor) -> list[int]:

@@ -7,7 +7,7 @@ from torch.autograd.function import once_differentiable
 
 from .._launch import needs_grad, require_floats
 from .._packed.host import require_integers, require_packed, require_shape
-from .._packed.tiles import MAX_TOKENS
+from .._packed.plan import MAX_TOKENS
 from . import launch
 
 

@@ -4,9 +4,10 @@ import triton
 import triton.language as tl
 
 from .._launch import Pointer, Scalar
-from .._packed.tiles import dot, load_rows, padded, planned_tile, store_rows
+from .._packed.plan import planned_tile
+from .._packed.tiles import dot, load_rows, padded, store_rows
 from .mask import is_seen_by, keys_of_queries, queries_of_keys, sees, sequence_rule, tile_at
-from .silu import silu_and_slope
+from .silu import HIDDEN, TO_EXPONENT, TO_SCORE, silu_and_slope
 
 
 @triton.jit(do_not_specialize=["heads", "causal", "window", "context", "min_full"])
@@ -36,6 +37,7 @@ def hstu_backward_q(
     V: tl.constexpr,
     OWNED: tl.constexpr,
     STREAMED: tl.constexpr,
+    PLAIN: tl.constexpr,
     TF32: tl.constexpr,
 ) -> None:
     head, tile, _, start, length, targets = planned_tile(plan_ptr, heads)
@@ -45,7 +47,7 @@ def hstu_backward_q(
     k_ptr += start * k_token_stride + head * k_head_stride
     v_ptr += start * v_token_stride + head * v_head_stride
     dout_ptr += start * dout_token_stride + head * dout_head_stride
-    first_query = ((length - 1) // OWNED - tile) * OWNED  # the last tile has the most keys, so it goes first
+    first_query = length - (tile + 1) * OWNED  # as in the forward pass
     q = load_rows(q_ptr, q_token_stride, first_query, length, OWNED, D)
     dout = load_rows(dout_ptr, dout_token_stride, first_query, length, OWNED, V)
 
@@ -56,11 +58,10 @@ def hstu_backward_q(
         first_key, unmasked = tile_at(step, walk, STREAMED)
         k = load_rows(k_ptr, k_token_stride, first_key, length, STREAMED, D)
         v = load_rows(v_ptr, v_token_stride, first_key, length, STREAMED, V)
-        scores = dot(q, tl.trans(k), None, TF32) * alpha
-        if unmasked:
-            slope = silu_and_slope(scores)[1]
-        else:
-            slope = tl.where(sees(seen, first_key, STREAMED), silu_and_slope(scores)[1], 0.0)
+        exponents = dot(q, tl.trans(k), None, TF32) * (alpha * TO_EXPONENT)
+        if not unmasked:
+            exponents = tl.where(sees(seen, first_key, STREAMED, PLAIN), exponents, HIDDEN)
+        slope = silu_and_slope(exponents)[1]
         dscores = dot(dout, tl.trans(v), None, TF32) * slope
         dq = dot(dscores.to(k.dtype), k, dq, TF32)
     store_rows(dq_ptr + (start * heads + head) * D, heads * D, first_query, length, dq * (alpha * scale), D)
@@ -94,6 +95,7 @@ def hstu_backward_kv(
     V: tl.constexpr,
     OWNED: tl.constexpr,
     STREAMED: tl.constexpr,
+    PLAIN: tl.constexpr,
     TF32: tl.constexpr,
 ) -> None:
     head, tile, _, start, length, targets = planned_tile(plan_ptr, heads)
@@ -116,17 +118,12 @@ def hstu_backward_kv(
         first_query, unmasked = tile_at(step, walk, STREAMED)
         q = load_rows(q_ptr, q_token_stride, first_query, length, STREAMED, D)
         dout = load_rows(dout_ptr, dout_token_stride, first_query, length, STREAMED, V)
-        scores = dot(k, tl.trans(q), None, TF32) * alpha
-        if unmasked:
-            silu, slope = silu_and_slope(scores)
-            weights = silu.to(q.dtype)
-        else:
-            visible = is_seen_by(viewers, first_query, STREAMED)
-            silu, slope = silu_and_slope(scores)
-            weights = tl.where(visible, silu, 0.0).to(q.dtype)
-            slope = tl.where(visible, slope, 0.0)
-        dv = dot(weights, dout, dv, TF32)
-        dscores = dot(v, tl.trans(dout), None, TF32) * slope
-        dk = dot(dscores.to(q.dtype), q, dk, TF32)
+        exponents = dot(k, tl.trans(q), None, TF32) * (alpha * TO_EXPONENT)
+        dweights = dot(v, tl.trans(dout), None, TF32)
+        if not unmasked:
+            exponents = tl.where(is_seen_by(viewers, first_query, STREAMED, PLAIN), exponents, HIDDEN)
+        silu, slope = silu_and_slope(exponents)
+        dv = dot(silu.to(q.dtype), dout, dv, TF32)
+        dk = dot((dweights * slope).to(q.dtype), q, dk, TF32)
     store_rows(dk_ptr + (start * heads + head) * D, heads * D, first_key, length, dk * (alpha * scale), D)
-    store_rows(dv_ptr + (start * heads + head) * V, heads * V, first_key, length, dv * scale, V)
+    store_rows(dv_ptr + (start * heads + head) * V, heads * V, first_key, length, dv * (scale * TO_SCORE), V)

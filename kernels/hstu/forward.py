@@ -4,9 +4,10 @@ import triton
 import triton.language as tl
 
 from .._launch import Pointer, Scalar
-from .._packed.tiles import dot, load_rows, padded, planned_tile, store_rows
+from .._packed.plan import planned_tile
+from .._packed.tiles import dot, load_rows, padded, store_rows
 from .mask import keys_of_queries, sees, sequence_rule, tile_at
-from .silu import silu_and_slope
+from .silu import TO_EXPONENT, TO_SCORE, silu_and_slope
 
 
 @triton.jit(do_not_specialize=["heads", "delta", "causal", "window", "context", "min_full"])
@@ -34,6 +35,7 @@ def hstu_forward(
     V: tl.constexpr,
     OWNED: tl.constexpr,
     STREAMED: tl.constexpr,
+    PLAIN: tl.constexpr,
     TF32: tl.constexpr,
 ) -> None:
     head, tile, sequence, start, length, targets = planned_tile(plan_ptr, heads)
@@ -41,7 +43,8 @@ def hstu_forward(
         return
     rows = tl.where(delta > 0, delta, length)
     q_start = tl.where(delta > 0, sequence * delta, start)
-    first_row = ((rows - 1) // OWNED - tile) * OWNED  # the last tile has the most keys, so it goes first
+    # Counted from the end: the tile with the most keys goes first, and the part-filled one has the fewest.
+    first_row = rows - (tile + 1) * OWNED
     first_query = first_row + length - rows
     q = load_rows(q_ptr + q_start * q_token_stride + head * q_head_stride, q_token_stride, first_row, rows, OWNED, D)
     k_ptr += start * k_token_stride + head * k_head_stride
@@ -55,14 +58,11 @@ def hstu_forward(
         first_key, unmasked = tile_at(step, walk, STREAMED)
         k = load_rows(k_ptr, k_token_stride, first_key, length, STREAMED, D)
         v = load_rows(v_ptr, v_token_stride, first_key, length, STREAMED, V)
-        # Triton 3.6 fails to pipeline a product that is used only inside a branch, so it is scaled out here.
-        scores = dot(q, tl.trans(k), None, TF32) * alpha
-        if unmasked:
-            weights = silu_and_slope(scores)[0].to(v.dtype)
-        else:
-            weights = silu_and_slope(tl.where(sees(seen, first_key, STREAMED), scores, 0.0))[0].to(v.dtype)
-        out = dot(weights, v, out, TF32)
+        exponents = dot(q, tl.trans(k), None, TF32) * (alpha * TO_EXPONENT)
+        if not unmasked:
+            exponents = tl.where(sees(seen, first_key, STREAMED, PLAIN), exponents, 0.0)
+        out = dot(silu_and_slope(exponents)[0].to(v.dtype), v, out, TF32)
 
     # Scaling last keeps the weights clear of fp16's subnormals. A sequence shorter than delta lacks its first queries.
-    out = tl.where((first_query + tl.arange(0, OWNED) >= 0)[:, None], out * scale, 0.0)
+    out = tl.where((first_query + tl.arange(0, OWNED) >= 0)[:, None], out * (scale * TO_SCORE), 0.0)
     store_rows(out_ptr + (q_start * heads + head) * V, heads * V, first_row, rows, out, V)

@@ -12,16 +12,17 @@ from .._packed.host import (
     uses_tf32,
     with_dense_rows,
 )
-from .._packed.tiles import Tiling, plan_tiles
+from .._packed.plan import plan_tiles
+from .._packed.tiles import Tiling
 from .backward import hstu_backward_kv, hstu_backward_q
 from .forward import hstu_forward
 
 Pass = Literal["forward", "q", "kv"]
 
-# By the larger head size. The two backward passes share a plan, so they must own equally many rows.
+# By the larger head size. Two programs on a multiprocessor let one use the tensor cores while the other takes SiLUs.
 _LARGE_16_BIT: dict[int, dict[Pass, Tiling]] = {
     64: {"forward": Tiling(128, 64, 8, 3, 128), "q": Tiling(64, 64, 4, 3), "kv": Tiling(64, 64, 4, 3)},
-    128: {"forward": Tiling(128, 32, 8, 4, 128), "q": Tiling(128, 64, 8, 3), "kv": Tiling(128, 64, 8, 3)},
+    128: {"forward": Tiling(128, 32, 8, 4, 128), "q": Tiling(128, 32, 8, 3, 128), "kv": Tiling(64, 32, 4, 5)},
     256: {"forward": Tiling(64, 32, 4, 3), "q": Tiling(32, 32, 8, 2), "kv": Tiling(32, 32, 8, 2)},
 }
 # These fit in 99 KB of shared memory.
@@ -36,12 +37,14 @@ def _tiling(which: Pass, q: torch.Tensor, v: torch.Tensor) -> Tiling:
     return _LARGE_16_BIT[size][which] if fits_large_tiles(q.device) else _SMALL_16_BIT[size]
 
 
-def _constants(tiling: Tiling, q: torch.Tensor, v: torch.Tensor) -> dict[str, Any]:
+def _constants(tiling: Tiling, q: torch.Tensor, v: torch.Tensor, mask: list[int]) -> dict[str, Any]:
+    causal, window, context, _ = mask
     return {
         "D": q.shape[2],
         "V": v.shape[2],
         "OWNED": tiling.owned,
         "STREAMED": tiling.streamed,
+        "PLAIN": bool(causal and not window and not context),
         "TF32": uses_tf32(q),
         **tiling.launch_options(),
     }
@@ -76,7 +79,18 @@ def forward(
             tokens, tiling.owned, offsets=offsets, targets=targets, longest_first=longest_first, fixed_rows=delta
         )
         hstu_forward[(len(plan) * heads,)](
-            plan, q, k, v, out, *outer_strides(q, k, v), heads, delta, alpha, scale, *mask, **_constants(tiling, q, v)
+            plan,
+            q,
+            k,
+            v,
+            out,
+            *outer_strides(q, k, v),
+            heads,
+            delta,
+            alpha,
+            scale,
+            *mask,
+            **_constants(tiling, q, v, mask),
         )
     return out
 
@@ -113,12 +127,15 @@ def backward(
     operands = with_dense_rows(q, k, v, dout)
     tokens, heads, _ = q.shape
     scalars = (*outer_strides(*operands), heads, alpha, scale, *mask)
-    q_tiling, kv_tiling = _tiling("q", q, v), _tiling("kv", q, v)
+
+    def run(which: Pass, kernel: Any, *gradients: torch.Tensor) -> None:
+        tiling = _tiling(which, q, v)
+        plan = plan_tiles(tokens, tiling.owned, offsets=offsets, targets=targets, longest_first=longest_first)
+        kernel[(len(plan) * heads,)](plan, *operands, *gradients, *scalars, **_constants(tiling, q, v, mask))
+
     with device_of(q):
-        plan = plan_tiles(tokens, q_tiling.owned, offsets=offsets, targets=targets, longest_first=longest_first)
-        grid = (len(plan) * heads,)
         if wants_q:
-            hstu_backward_q[grid](plan, *operands, dq, *scalars, **_constants(q_tiling, q, v))
+            run("q", hstu_backward_q, dq)
         if wants_kv:
-            hstu_backward_kv[grid](plan, *operands, dk, dv, *scalars, **_constants(kv_tiling, q, v))
+            run("kv", hstu_backward_kv, dk, dv)
     return dq, dk, dv

@@ -3,6 +3,8 @@
 Positions never fall along a sequence, so a range of positions is a range of tokens. A query therefore sees itself and
 one interval of keys. A key is seen by itself and three intervals of queries: the context, its neighbours within the
 window, and the tail that ignores the window.
+
+A PLAIN mask is causal, with no window and no context, and takes fewer comparisons.
 """
 
 from typing import TypeAlias
@@ -11,7 +13,7 @@ import triton
 import triton.language as tl
 
 from .._launch import Scalar, Tile
-from .._packed.tiles import MAX_TOKENS
+from .._packed.plan import MAX_TOKENS
 
 Rule: TypeAlias = tl.tuple  # one sequence's mask, from `sequence_rule`
 Walk: TypeAlias = tl.tuple  # the tiles that one program visits, from `_walk`
@@ -63,8 +65,8 @@ def keys_of_queries(
 ) -> tuple[tl.tuple, Scalar, Walk]:
     """For a tile of queries: what each sees, and the number of steps and the walk over their keys."""
     layout, causal, reach, context, full_position = rule
-    length, shift, target_position = layout
-    query = tl.minimum(first + tl.arange(0, QUERIES), length - 1)  # rows past the end must not widen the walk
+    _, shift, target_position = layout
+    query = first + tl.arange(0, QUERIES)  # those before the start count as position 0
     position = tl.minimum(tl.maximum(query - shift, 0), target_position)
     reach = tl.where(position >= full_position, _UNLIMITED, reach)
     beyond = tl.where(causal | (position == target_position), position, position + reach + 1)
@@ -73,18 +75,21 @@ def keys_of_queries(
     high = _first_token_at(beyond, layout)
 
     highest = tl.max(high)
-    end = tl.maximum(highest, tl.minimum(first + QUERIES, length))
+    end = tl.maximum(highest, first + QUERIES)
     # Targets do not see each other, which leaves a gap between the history and their own diagonal.
     steps, walk = _walk(end, (0, tl.min(low)), (highest, first), (tl.max(low), tl.min(high)), KEYS)
     return (query, low, high), steps, walk
 
 
 @triton.jit
-def sees(seen: tl.tuple, first_key: Scalar, KEYS: tl.constexpr) -> Tile:
+def sees(seen: tl.tuple, first_key: Scalar, KEYS: tl.constexpr, PLAIN: tl.constexpr) -> Tile:
     """The mask, queries by keys."""
     query, low, high = seen
     key = first_key + tl.arange(0, KEYS)[None, :]
-    return (key == query[:, None]) | ((key >= low[:, None]) & (key < high[:, None]))
+    near = key < high[:, None]
+    if not PLAIN:
+        near &= key >= low[:, None]
+    return near | (key == query[:, None])
 
 
 @triton.jit
@@ -111,9 +116,14 @@ def queries_of_keys(
 
 
 @triton.jit
-def is_seen_by(viewers: tl.tuple, first_query: Scalar, QUERIES: tl.constexpr) -> Tile:
+def is_seen_by(viewers: tl.tuple, first_query: Scalar, QUERIES: tl.constexpr, PLAIN: tl.constexpr) -> Tile:
     """The mask, keys by queries. It may admit queries past the end, which load as zeros and add nothing."""
     key, context_end, low, high, tail = viewers
     query = first_query + tl.arange(0, QUERIES)[None, :]
-    near = (query >= low[:, None]) & (query < high[:, None])
-    return (query == key[:, None]) | (query < context_end[:, None]) | near | (query >= tail[:, None])
+    if PLAIN:
+        end = tl.where(low < high, high, key + 1)
+        visible = (query - key[:, None]).to(tl.uint32) < (end - key).to(tl.uint32)[:, None]  # negatives wrap round
+    else:
+        near = (query >= low[:, None]) & (query < high[:, None])
+        visible = (query == key[:, None]) | (query < context_end[:, None]) | near | (query >= tail[:, None])
+    return visible

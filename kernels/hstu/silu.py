@@ -1,18 +1,30 @@
+"""SiLU in the fewest instructions: with tensor cores this fast, they decide the kernels' time.
+
+The kernels hold each score s as u = −s·log₂e, so that σ(s) = 1 / (1 + 2^u) and silu(s) = −ln 2 · u · σ(s). The constant
+factor is applied once, to the result.
+"""
+
+import math
+
 import triton
 import triton.language as tl
 
 from .._launch import Tile
 
-_MINUS_LOG2_E = tl.constexpr(-1.4426950408889634)
+TO_EXPONENT = tl.constexpr(-1 / math.log(2))
+TO_SCORE = tl.constexpr(-math.log(2))
+# An exponent at which σ is exactly 0, and with it the SiLU and its slope.
+HIDDEN = tl.constexpr(200.0)
 
 
 @triton.jit
-def silu_and_slope(scores: Tile) -> tuple[Tile, Tile]:
-    """s·σ(s) and its derivative.
+def silu_and_slope(exponents: Tile) -> tuple[Tile, Tile]:
+    """silu(s) / TO_SCORE, and the derivative of silu(s).
 
-    The hardware's tanh would save an instruction, but its error is absolute: a row whose scores are all very negative
-    then comes out wrong, even in 16 bits.
+    The hardware's tanh is quicker still, but its error is absolute: a row whose scores are all very negative then comes
+    out wrong, even in 16 bits.
     """
-    sigmoid = 1.0 / (1.0 + tl.exp2(scores * _MINUS_LOG2_E))
-    silu = scores * sigmoid
-    return silu, sigmoid + silu * (1.0 - sigmoid)
+    root = tl.rsqrt(1.0 + tl.exp2(exponents))  # one instruction, where a division takes six
+    sigmoid = root * root
+    silu = exponents * sigmoid
+    return silu, sigmoid + silu * (TO_SCORE - TO_SCORE * sigmoid)

@@ -1,20 +1,35 @@
 """The masked convolution of the probabilities, and its transpose.
 
-Both are direct: a few channels leave tensor cores idle. A program is one warp that holds a [channels, rows, columns]
-tile, so each loaded value serves several channels and each weight serves several columns, with no shared memory.
+Both are direct: a few channels leave tensor cores idle. A program is one warp that holds a few rows of results, each a
+[channels, columns] tile. A loaded value serves several channels and rows, with no shared memory.
 """
 
+from typing import Any
+
 import torch
+import triton
 import triton.language as tl
 
-from .._launch import Pointer, Scalar, ceil_div
+from .._launch import Pointer, Scalar, Tile, ceil_div
 from .geometry import Geometry
-from .normalization import load_probabilities, load_statistics
+from .normalization import probability_window
 from .tiling import split_tile, tile_channels, tile_rows, unspecialized_jit
 
-_ROWS = tile_rows(on_gpu=1)
-_COLS = 128
-_WIDEST_UNROLLED_KERNEL = 7
+_COLS = 32
+_TRANSPOSED_COLS = 64
+_WIDEST_UNROLLED_KERNEL = 3
+
+
+@triton.jit
+def _slide(totals: tl.tuple, window: tl.tuple, taps_ptr: Pointer, TAP_STEP: tl.constexpr, is_channel: Tile) -> tl.tuple:
+    """Adds one column of the filter: totals[a] += taps[u] · window[a + u] for each tap u."""
+    for u in tl.static_range(len(window) - len(totals) + 1):
+        tap = tl.load(taps_ptr + u * TAP_STEP, mask=is_channel, other=0.0).to(tl.float32)
+        added = ()
+        for a in tl.static_range(len(totals)):
+            added += (totals[a] + tap * window[a + u],)
+        totals = added
+    return totals
 
 
 @unspecialized_jit
@@ -44,34 +59,34 @@ def _convolve(
     COLS: tl.constexpr,
     UNROLL: tl.constexpr,
 ) -> None:
-    index, left = split_tile(tl.program_id(0), out_w, COLS)
+    index, left = split_tile(tl.num_programs(0) - 1 - tl.program_id(0), out_w, COLS)  # the longest rows first
     index, first_out = split_tile(index, group_outs, OUTS)
     batch_group, top = split_tile(index, out_h, ROWS)
-    out_in_group = first_out + tl.arange(0, OUTS)[:, None, None]
-    is_channel = out_in_group < group_outs
+    out_in_group = first_out + tl.arange(0, OUTS)[:, None]
+    is_out = out_in_group < group_outs
     out_channel = batch_group % groups * group_outs + out_in_group
-    i = top + tl.arange(0, ROWS)[None, :, None]
-    j = left + tl.arange(0, COLS)[None, None, :]
+    j = left + tl.arange(0, COLS)[None, :].to(tl.int64)
+    out_ptr += ((batch_group.to(tl.int64) * group_outs + out_in_group) * out_h + top) * out_w + j
+    if left >= top + ROWS:
+        for a in tl.static_range(ROWS):
+            tl.store(out_ptr + a * out_w, 0.0, mask=is_out & (top + a < out_h) & (j < out_w))
+        return
 
-    total = tl.full((OUTS, ROWS, COLS), 0.0, tl.float32)
-    if left < top + ROWS:
-        first_col = j * STRIDE_W - padding_w
-        filter_ptr = weight_ptr + out_channel.to(tl.int64) * group_ins * (KERNEL_H * KERNEL_W)
-        for filter_row in range(group_ins * KERNEL_H):
-            row = i * STRIDE_H + filter_row % KERNEL_H * DILATION_H - padding_h
-            width = tl.where((row >= 0) & (row < length), row + 1, 0)
-            flat_row = (batch_group.to(tl.int64) * group_ins + filter_row // KERNEL_H) * length + row
-            peak, level = load_statistics(statistics_ptr, flat_row, width > 0)
-            first_ptr = scores_ptr + flat_row * length + first_col
-            for v in tl.range(KERNEL_W, loop_unroll_factor=UNROLL):
-                visible = (first_col + v * DILATION_W).to(tl.uint32) < width.to(tl.uint32)  # negatives wrap round
-                p = load_probabilities(first_ptr + v * DILATION_W, visible, peak, level, SPARSE)
-                total += p * tl.load(filter_ptr + filter_row * KERNEL_W + v, mask=is_channel, other=0.0).to(tl.float32)
-        if bias_ptr is not None:
-            total += tl.load(bias_ptr + out_channel, mask=is_channel, other=0.0).to(tl.float32)
+    bias = 0.0 if bias_ptr is None else tl.load(bias_ptr + out_channel, mask=is_out, other=0.0).to(tl.float32)
+    totals = (tl.full((OUTS, COLS), 0.0, tl.float32),) * ROWS
+    for in_in_group in range(group_ins):
+        plane = batch_group.to(tl.int64) * group_ins + in_in_group
+        filter_ptr = weight_ptr + (out_channel.to(tl.int64) * group_ins + in_in_group) * (KERNEL_H * KERNEL_W)
+        for v in tl.range(KERNEL_W, loop_unroll_factor=UNROLL):
+            corner = (plane, top * STRIDE_H - padding_h, j * STRIDE_W - padding_w + v * DILATION_W)
+            window = probability_window(
+                scores_ptr, statistics_ptr, length, corner, True, ROWS + KERNEL_H - 1, DILATION_H, SPARSE
+            )
+            totals = _slide(totals, window, filter_ptr + v, KERNEL_W, is_out)
 
-    offsets = ((batch_group.to(tl.int64) * group_outs + out_in_group) * out_h + i) * out_w + j
-    tl.store(out_ptr + offsets, tl.where(j <= i, total, 0.0), mask=is_channel & (i < out_h) & (j < out_w))
+    for a in tl.static_range(ROWS):
+        total = tl.where(j <= top + a, totals[a] + bias, 0.0)
+        tl.store(out_ptr + a * out_w, total, mask=is_out & (top + a < out_h) & (j < out_w))
 
 
 @unspecialized_jit
@@ -98,45 +113,46 @@ def _convolve_transposed(
     COLS: tl.constexpr,
     UNROLL: tl.constexpr,
 ) -> None:
-    index, left = split_tile(tl.program_id(0), length, COLS)
+    index, left = split_tile(tl.num_programs(0) - 1 - tl.program_id(0), length, COLS)
     index, first_in = split_tile(index, group_ins, INS)
     batch_group, top = split_tile(index, length, ROWS)
     if left >= top + ROWS:
         return
-    in_in_group = first_in + tl.arange(0, INS)[:, None, None]
-    is_channel = in_in_group < group_ins
-    row = top + tl.arange(0, ROWS)[None, :, None]
-    col = left + tl.arange(0, COLS)[None, None, :]
+    in_in_group = first_in + tl.arange(0, INS)[:, None]
+    is_in = in_in_group < group_ins
+    col = left + tl.arange(0, COLS)[None, :].to(tl.int64)
 
-    total = tl.full((INS, ROWS, COLS), 0.0, tl.float32)
-    for filter_row in range(group_outs * KERNEL_H):
-        out_in_group = filter_row // KERNEL_H
-        u = filter_row % KERNEL_H
-        strided_i = row + padding_h - u * DILATION_H
-        i = strided_i // STRIDE_H
-        is_output_row = (strided_i >= 0) & (strided_i % STRIDE_H == 0) & (i < out_h)
-        strided_width = tl.where(is_output_row, tl.minimum(i + 1, out_w) * STRIDE_W, 0)
-        row_ptr = grad_out_ptr + ((batch_group.to(tl.int64) * group_outs + out_in_group) * out_h + i) * out_w
+    totals = (tl.full((INS, COLS), 0.0, tl.float32),) * ROWS
+    for out_in_group in range(group_outs):
+        plane_ptr = grad_out_ptr + (batch_group.to(tl.int64) * group_outs + out_in_group) * out_h * out_w
         out_channel = (batch_group % groups * group_outs + out_in_group).to(tl.int64)
-        taps_ptr = weight_ptr + ((out_channel * group_ins + in_in_group) * KERNEL_H + u) * KERNEL_W
+        last_taps_ptr = weight_ptr + ((out_channel * group_ins + in_in_group + 1) * KERNEL_H - 1) * KERNEL_W
         for v in tl.range(KERNEL_W, loop_unroll_factor=UNROLL):
-            strided_j = (col + padding_w).to(tl.int64) - v * DILATION_W
-            visible = strided_j.to(tl.uint32) < strided_width.to(tl.uint32)  # negatives wrap round
-            visible &= strided_j % STRIDE_W == 0
-            grad_out = tl.load(row_ptr + strided_j // STRIDE_W, mask=visible, other=0.0).to(tl.float32)
-            total += grad_out * tl.load(taps_ptr + v, mask=is_channel, other=0.0).to(tl.float32)
+            strided_j = col + padding_w - v * DILATION_W
+            window = ()
+            for step in tl.static_range(1 - KERNEL_H, ROWS):
+                strided_i = top + padding_h + step * DILATION_H
+                i = strided_i // STRIDE_H
+                is_output_row = (strided_i >= 0) & (strided_i % STRIDE_H == 0) & (i < out_h)
+                strided_width = tl.where(is_output_row, tl.minimum(i + 1, out_w) * STRIDE_W, 0)
+                visible = strided_j.to(tl.uint32) < strided_width.to(tl.uint32)  # negatives wrap round
+                visible &= strided_j % STRIDE_W == 0
+                row_ptr = plane_ptr + i.to(tl.int64) * out_w
+                window += (tl.load(row_ptr + strided_j // STRIDE_W, mask=visible, other=0.0).to(tl.float32),)
+            totals = _slide(totals, window, last_taps_ptr + v, -KERNEL_W, is_in)
 
-    offsets = ((batch_group.to(tl.int64) * group_ins + in_in_group) * length + row) * length + col
-    tl.store(grad_ptr + offsets, total, mask=is_channel & (row < length) & (col <= row))
+    grad_ptr += ((batch_group.to(tl.int64) * group_ins + in_in_group) * length + top) * length + col
+    for a in tl.static_range(ROWS):
+        tl.store(grad_ptr + a * length, totals[a], mask=is_in & (top + a < length) & (col <= top + a))
 
 
-def _tiling(geometry: Geometry, channels: int, height: int, width: int) -> tuple[tuple[int], tuple[int, ...]]:
-    """The grid, and the kernels' last four arguments."""
+def _launch(kernel: Any, geometry: Geometry, cols: int, result: torch.Tensor, *arguments: Any) -> None:
+    batch, all_channels, height, width = result.shape
+    channels, rows, kernel_w = all_channels // geometry.groups, tile_rows(geometry), geometry.kernel_size[1]
     tile = tile_channels(channels)
-    tiles = ceil_div(channels, tile) * ceil_div(height, _ROWS) * ceil_div(width, _COLS)
-    kernel_w = geometry.kernel_size[1]
+    tiles = ceil_div(channels, tile) * ceil_div(height, rows) * ceil_div(width, cols)
     unroll = kernel_w if kernel_w <= _WIDEST_UNROLLED_KERNEL else 1
-    return (geometry.batch * geometry.groups * tiles,), (tile, _ROWS, _COLS, unroll)
+    kernel[(batch * geometry.groups * tiles,)](*arguments, tile, rows, cols, unroll, num_warps=1)
 
 
 def convolve(
@@ -148,8 +164,8 @@ def convolve(
     sparse: bool,
 ) -> torch.Tensor:
     out = torch.empty((geometry.batch, weight.shape[0], *geometry.out_size), dtype=scores.dtype, device=scores.device)
-    grid, tile = _tiling(geometry, geometry.group_outs, *geometry.out_size)
-    _convolve[grid](scores, statistics, weight, bias, out, *geometry.kernel_arguments(), sparse, *tile, num_warps=1)
+    arguments = (scores, statistics, weight, bias, out, *geometry.kernel_arguments(), sparse)
+    _launch(_convolve, geometry, _COLS, out, *arguments)
     return out
 
 
@@ -157,6 +173,6 @@ def convolve_transposed(grad_out: torch.Tensor, weight: torch.Tensor, geometry: 
     """The probabilities' gradient. Above the diagonal it is left unwritten."""
     shape = (geometry.batch, geometry.groups * geometry.group_ins, geometry.length, geometry.length)
     grad = torch.empty(shape, dtype=grad_out.dtype, device=grad_out.device)
-    grid, tile = _tiling(geometry, geometry.group_ins, geometry.length, geometry.length)
-    _convolve_transposed[grid](grad_out, weight, grad, *geometry.kernel_arguments(), *tile, num_warps=1)
+    arguments = (grad_out, weight, grad, *geometry.kernel_arguments())
+    _launch(_convolve_transposed, geometry, _TRANSPOSED_COLS, grad, *arguments)
     return grad

@@ -44,13 +44,12 @@ def _to_scores(
     return grad_scores
 
 
-def _empty_parameters(with_bias: bool, scores: torch.Tensor, weight: torch.Tensor, *_: Any) -> _Pair:
-    return contiguous_like(weight), weight.new_empty(len(weight) if with_bias else 0)
+def _empty_parameters(scores: torch.Tensor, weight: torch.Tensor, *_: Any) -> _Pair:
+    return contiguous_like(weight), weight.new_empty(len(weight))
 
 
 @opaque_to_compiler("multi_token_attention_to_parameters", fake=_empty_parameters)
 def _to_parameters(
-    with_bias: bool,
     scores: torch.Tensor,
     weight: torch.Tensor,
     statistics: torch.Tensor,
@@ -59,9 +58,7 @@ def _to_parameters(
     sparse: bool,
 ) -> _Pair:
     with device_of(scores):
-        weight_sums, bias_sums = parameter_gradients(scores, statistics, grad_out, Geometry.unflattened(sizes), sparse)
-    grad_bias = bias_sums.to(weight.dtype, copy=True) if with_bias else weight.new_empty(0)
-    return weight_sums.to(weight.dtype, copy=True), grad_bias
+        return parameter_gradients(scores, statistics, grad_out, Geometry.unflattened(sizes), sparse)
 
 
 class _MultiTokenAttentionFunction(torch.autograd.Function):
@@ -80,7 +77,7 @@ class _MultiTokenAttentionFunction(torch.autograd.Function):
         for_scores, for_weight, for_bias = ctx.needs_input_grad[:3]
         scores, weight, statistics = ctx.saved_tensors
         arguments = (scores, weight, statistics, grad_out.contiguous(), ctx.sizes, ctx.sparse)
-        grad_weight, grad_bias = _to_parameters(for_bias, *arguments) if for_weight or for_bias else (None, None)
+        grad_weight, grad_bias = _to_parameters(*arguments) if for_weight or for_bias else (None, None)
         grad_scores = _to_scores(*arguments) if for_scores else None
         return grad_scores, grad_weight if for_weight else None, grad_bias if for_bias else None, None, None
 

@@ -8,12 +8,11 @@ import torch
 import triton
 import triton.language as tl
 
-from .._launch import Pointer, Scalar, Tile, ceil_div
+from .._launch import LOG2_E, Pointer, Scalar, Tile, ceil_div
 from ..sparsemax import positive_part, streamed_threshold, support_mean
-from .tiling import split_tile, tile_rows, unspecialized_jit
+from .tiling import split_tile, unspecialized_jit
 
-_LOG2_E = tl.constexpr(1.4426950408889634)
-_ROWS = tile_rows(on_gpu=1)
+_ROWS = 1
 _COLS = 256
 
 
@@ -26,7 +25,31 @@ def load_statistics(statistics_ptr: Pointer, flat_row: Tile, inside: Tile) -> tu
 @triton.jit
 def load_probabilities(score_ptr: Pointer, visible: Tile, peak: Tile, level: Tile, SPARSE: tl.constexpr) -> Tile:
     z = tl.load(score_ptr, mask=visible, other=-float("inf")).to(tl.float32) - peak
-    return tl.where(visible, positive_part(z - level) if SPARSE else tl.exp2(z * _LOG2_E - level), 0.0)
+    return tl.where(visible, positive_part(z - level) if SPARSE else tl.exp2(z * LOG2_E - level), 0.0)
+
+
+@triton.jit
+def probability_window(
+    scores_ptr: Pointer,
+    statistics_ptr: Pointer,
+    length: Scalar,
+    corner: tl.tuple,
+    is_plane: Tile,
+    ROWS: tl.constexpr,
+    ROW_STEP: tl.constexpr,
+    SPARSE: tl.constexpr,
+) -> tl.tuple:
+    """A tile for each of ROWS rows from the `corner`, which is (planes, row, columns). Outside the triangle it is 0."""
+    plane, top, col = corner
+    window = ()
+    for step in tl.static_range(ROWS):
+        row = top + step * ROW_STEP
+        width = tl.where((row >= 0) & (row < length), row + 1, 0)
+        flat_row = plane * length + top + step * ROW_STEP
+        peak, level = load_statistics(statistics_ptr, flat_row, is_plane & (width > 0))
+        visible = is_plane & (col.to(tl.uint32) < width.to(tl.uint32))  # negatives wrap round
+        window += (load_probabilities(scores_ptr + flat_row * length + col, visible, peak, level, SPARSE),)
+    return window
 
 
 @triton.jit
@@ -48,7 +71,7 @@ def _softmax_statistics(
         x = tl.load(row_ptr + col.to(tl.int64), mask=col < width, other=-float("inf")).to(tl.float32)
         new_peak = tl.maximum(peak, tl.max(x, axis=1, keep_dims=True))
         shift = tl.where(new_peak == -float("inf"), 0.0, new_peak)  # a row may begin with whole tiles of -inf
-        totals = totals * tl.exp2((peak - shift) * _LOG2_E) + tl.exp2((x - shift) * _LOG2_E)
+        totals = totals * tl.exp2((peak - shift) * LOG2_E) + tl.exp2((x - shift) * LOG2_E)
         peak = new_peak
     return peak, tl.log2(tl.where(width > 0, tl.sum(totals, axis=1, keep_dims=True), 1.0))
 

@@ -7,9 +7,11 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from .._launch import INTERPRETED, Scalar, next_power_of_2
+from .._launch import Scalar, next_power_of_2
+from .geometry import Geometry
 
 _MOST_CHANNELS_A_TILE = 4
+_ROWS_THAT_SHARE = 4
 
 
 def unspecialized_jit(kernel: Callable[..., None]) -> Any:
@@ -22,9 +24,9 @@ def unspecialized_jit(kernel: Callable[..., None]) -> Any:
     return triton.jit(kernel, do_not_specialize=run_time)
 
 
-def tile_rows(on_gpu: int) -> int:
-    """The interpreter's time goes with the number of programs, not with their size."""
-    return 16 if INTERPRETED else on_gpu
+def tile_rows(geometry: Geometry) -> int:
+    """Neighbouring rows share most of what they load, unless a stride or a dilation sets their windows apart."""
+    return _ROWS_THAT_SHARE if geometry.stride[0] == geometry.dilation[0] == 1 else 1
 
 
 def tile_channels(channels: int) -> int:

@@ -13,14 +13,15 @@ from .._packed.host import (
     uses_tf32,
     with_dense_rows,
 )
-from .._packed.tiles import Tiling, plan_tiles
+from .._packed.plan import plan_tiles
+from .._packed.tiles import Tiling
 from .kernel import prefill
 
 # By head size. The compute tile has nothing to do with the cache's block size.
 _LARGE_16_BIT = {
-    32: Tiling(128, 64, 8, 3),
+    32: Tiling(64, 64, 4, 3),
     64: Tiling(128, 64, 4, 3),
-    128: Tiling(128, 128, 8, 3),
+    128: Tiling(64, 64, 4, 3),
     256: Tiling(128, 64, 8, 2),
 }
 # These fit in 99 KB of shared memory.

@@ -3,10 +3,9 @@
 import triton
 import triton.language as tl
 
-from .._launch import Pointer, Scalar
-from .._packed.tiles import dot, load_rows, padded, planned_tile, store_rows
-
-_LOG2_E = tl.constexpr(1.4426950408889634)
+from .._launch import LOG2_E, Pointer, Scalar
+from .._packed.plan import planned_tile
+from .._packed.tiles import dot, load_rows, padded, store_rows
 
 
 @triton.jit(do_not_specialize=["heads", "group_size", "table_width", "blocks", "block_size"])
@@ -77,7 +76,7 @@ def prefill(
         tl.store(v_cache_ptr + v_row + col.to(tl.int64) * V_CACHE_COL_STRIDE, new_v, mask=writable)
 
     # A positive scale can wait until the peak is subtracted, which saves a multiplication for each score.
-    to_exponent = _LOG2_E if SCALE_FIRST else sm_scale * _LOG2_E
+    to_exponent = LOG2_E if SCALE_FIRST else sm_scale * LOG2_E
     if slopes_ptr is not None:
         slope = tl.load(slopes_ptr + head).to(tl.float32)
     peak = tl.full((QUERIES,), -float("inf"), tl.float32)

@@ -1,8 +1,11 @@
+from functools import partial
+
 import pytest
 import torch
 
 import kernels
 import refs
+from suites import hstu, multi_token_attention, prefill, softmax, sparsemax
 
 CALLS = {
     "softmax": lambda ops, x, weight: ops.softmax(x) * weight.sum(),
@@ -22,3 +25,34 @@ def test_compiles_without_a_graph_break(device, name):
         [actual, *torch.autograd.grad(actual, leaves, incoming)],
         [expected.float(), *torch.autograd.grad(expected, leaves, incoming.double())],
     )
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="CUDA graphs need a GPU")
+@pytest.mark.parametrize(
+    ("operator", "make"),
+    [
+        (kernels.softmax, partial(softmax.inputs, 5, 40000)),
+        (kernels.sparsemax, partial(sparsemax.inputs, [5, 300])),
+        (kernels.multi_token_attention, partial(multi_token_attention.inputs, 70)),
+        (kernels.hstu_mha, partial(hstu.inputs, batch=3)),
+        (kernels.delta_hstu_mha, partial(hstu.delta_inputs, batch=3)),
+        (kernels.context_attention_unpadded, partial(prefill.inputs, batch=3, same_length=False)),
+    ],
+)
+def test_a_cuda_graph_replays_on_new_values(operator, make):
+    arguments = make(dtype=torch.bfloat16, device=torch.device("cuda"))
+    floats = [it for it in arguments.values() if torch.is_tensor(it) and it.is_floating_point()]
+    leaves = [it for it in floats if it.requires_grad]
+
+    def results():
+        out = operator(**arguments)
+        return [out.detach(), *(torch.autograd.grad(out, leaves, out.detach()) if leaves else ())]
+
+    results()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = results()
+    for tensor in floats:
+        tensor.detach().normal_()
+    graph.replay()
+    torch.testing.assert_close(replayed, results(), rtol=0, atol=0)

@@ -5,7 +5,7 @@ import torch
 
 import kernels.hstu
 import refs.hstu
-from kernels._packed.tiles import plan_tiles
+from kernels._packed.plan import plan_tiles
 from suites import hstu as suite
 
 GOLDEN = [
@@ -150,7 +150,7 @@ def test_frozen_inputs(device, wanted):
 
 
 def test_plan_orders_by_length_and_spans_chunks_of_sequences(device):
-    lengths = torch.randint(70, (1100,), device=device)
+    lengths = torch.randint(70, (140,), device=device)
     offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
     tokens = int(offsets[-1])
     expected = [

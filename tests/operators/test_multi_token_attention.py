@@ -5,6 +5,7 @@ import torch
 
 import kernels
 import refs
+from kernels.multi_token_attention import convolution, normalization
 
 both = pytest.mark.parametrize(
     "attention", [refs.multi_token_attention, kernels.multi_token_attention], ids=["reference", "kernel"]
@@ -76,12 +77,19 @@ def test_random_options_match_float64(device, seed):
         pytest.param({"length": 7, "kernel": (1, 4)}, {}, id="tall output"),
         pytest.param({"length": 7, "kernel": (4, 1)}, {}, id="wide output"),
         pytest.param({"length": 4, "ins": 5, "outs": 6, "kernel": (1, 2)}, {}, id="several channel tiles"),
-        pytest.param({"length": 9, "ins": 3, "kernel": (1, 9)}, {"padding": (0, 4)}, id="several tiles of taps"),
-        pytest.param({"length": 260, "kernel": (1, 2)}, {"padding": (0, 1)}, id="several column tiles"),
+        pytest.param({"length": 9, "ins": 3, "kernel": (1, 9)}, {"padding": (0, 4)}, id="taps in a loop"),
+        pytest.param({"length": 6, "kernel": (5, 1)}, {"padding": (2, 0)}, id="several blocks of taps"),
     ],
 )
 def test_edge_shapes_match_float64(device, sizes, options):
     assert_matches_float64(operands(device, **sizes), **options)
+
+
+def test_rows_of_several_tiles_match_float64(device, monkeypatch):
+    for module, name in ((normalization, "_COLS"), (convolution, "_TRANSPOSED_COLS")):
+        monkeypatch.setattr(module, name, 32)  # so that the interpreter needs few rows
+    assert_matches_float64(operands(device, 35, kernel=(2, 1)), padding=(1, 15))
+    assert_matches_float64(operands(device, 3, kernel=(1, 1)), padding=(34, 31), sparse=True)
 
 
 @pytest.mark.parametrize("trained", ["scores", "weight", "bias"])
