@@ -37,10 +37,15 @@ def scratch_copy() -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder, "project")
         shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "baselines", "__pycache__"))
-        identity = ["-c", "user.name=Benchmark", "-c", "user.email=benchmark@example.invalid"]
-        for arguments in (["init", "-q", "-b", "main"], ["add", "-A"], ["commit", "-q", "-m", "Copy"]):
-            subprocess.run(["git", *identity, *arguments], cwd=copy, check=True)
+        subprocess.run(["git", "init", "-q", "-b", "main"], cwd=copy, check=True)
+        commit(copy)
         yield copy
+
+
+def commit(copy: Path) -> None:
+    identity = ["-c", "user.name=Benchmark", "-c", "user.email=benchmark@example.invalid"]
+    for arguments in (["add", "-A"], ["commit", "-q", "-m", "Copy"]):
+        subprocess.run(["git", *identity, *arguments], cwd=copy, check=True)
 
 
 def edit(path: Path, old: str, new: str) -> None:

@@ -3,17 +3,18 @@
 python -m benchmarks.without_gpu [duration] [planted], and on a GPU, [registers] [planted-on-gpu]
 """
 
+import shutil
 import sys
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from .scratch import edit, nox, scratch_copy
+from .scratch import commit, edit, nox, scratch_copy
 
-_ONLY_PERF = ("-k", "forward or backward or full")
-_SOFTMAX, _PREFILL, _HSTU = "kernels/softmax.py", "kernels/prefill/", "kernels/hstu/"
+_SOFTMAX, _PREFILL, _HSTU = "softmax.py", "prefill/", "hstu/"
 _STORE = "tl.store(y_ptr + offsets, weights * (1.0"
 _RELOADED = "tl.exp(tl.load(x_ptr + offsets, mask=inside, other=0.0, volatile=True) - tl.max(x, 1, keep_dims=True))"
 _FOR_EACH_KEY = "range(0, tl.minimum(first_query + QUERIES, length), KEYS)"
-_SIGMOID = "1.0 / (1.0 + tl.exp2(scores * _MINUS_LOG2_E))"
 # Each: the operator, a file, and what is replaced by what.
 PLANTS = {
     "softmax renames a variable": ("softmax", _SOFTMAX, "weights", "shares"),
@@ -22,32 +23,60 @@ PLANTS = {
     "softmax copies its input first": ("softmax", _SOFTMAX, "FORWARD, x.contiguous())", "FORWARD, x.clone())"),
     "softmax runs on one warp": ("softmax", _SOFTMAX, "num_warps=warps", "num_warps=1"),
     "prefill loses its causal skip": ("prefill", _PREFILL + "kernel.py", _FOR_EACH_KEY, "range(0, length, KEYS)"),
-    "prefill loses its pipeline": ("prefill", _PREFILL + "attention.py", ", 8, 3)", ", 8, 1)"),
+    "prefill loses its pipeline": ("prefill", _PREFILL + "attention.py", "(64, 64, 4, 3)", "(64, 64, 4, 1)"),
     "prefill masks every tile": ("prefill", _PREFILL + "kernel.py", "if first_query < first_key + KEYS:", "if True:"),
     "HSTU is capped at 96 registers": ("hstu", _HSTU + "launch.py", "8, 4, 128)", "8, 4, 96)"),
-    "HSTU divides exactly": ("hstu", _HSTU + "silu.py", _SIGMOID, "tl.div_rn(1.0, 1.0 + tl.exp(-scores))"),
+    "HSTU takes an exact root": ("hstu", _HSTU + "silu.py", "tl.rsqrt(", "1.0 / tl.sqrt_rn("),
 }
+# Each: the function, a grid for the interpreter, and one for a GPU.
+_SUBJECTS = {
+    "softmax": ("softmax", "rows = 8, cols = [128, 4096]", "rows = 2048, cols = 4096"),
+    "prefill": ("context_attention_unpadded", "seq_len = 384, batch = 1, heads = 1", "seq_len = 1024"),
+    "hstu": ("hstu_mha", "lengths = [[256]], heads = 1", "max_seq_len = 1024, batch = 64"),
+}
+_ENTRY = """
+[ops.{package}]
+kernel = "{package}:{function}"
+reference = "refs:{function}"
+inputs = "suites.{op}:inputs"
+perf = [
+    {{ grid = {{ {small}, dtype = "float16" }}, modes = ["forward"], devices = ["cpu"] }},
+    {{ grid = {{ {large}, dtype = "float16" }}, modes = ["forward"], devices = ["cuda"] }},
+]
+"""
 
 
 def duration(copy: Path) -> None:
     for op, file in (("softmax", _SOFTMAX), ("hstu", _HSTU + "silu.py")):
-        sound = (copy / file).read_text()
-        (copy / file).write_text(f"{sound}\n# A change\n")
+        sound = (path := copy / "kernels" / file).read_text()
+        path.write_text(f"{sound}\n# A change\n")
         session = nox(
             copy, "gate", "--base", "main", "--device", "cpu", TRITON_CACHE_DIR=str(copy / ".kernelgate" / op)
         )
         print(f"a change to {op}: {session.run['verdict']} in {session.seconds:.0f} s", flush=True)
-        (copy / file).write_text(sound)
+        path.write_text(sound)
 
 
 def planted(copy: Path, device: str) -> None:
-    for title, (op, file, old, new) in PLANTS.items():
-        sound = (copy / file).read_text()
-        edit(copy / file, old, new)
-        run = nox(copy, "gate", "--base", "main", "--op", op, "--device", device, *_ONLY_PERF).run
-        blamed = [it["message"].partition("\n")[0] for it in run["results"] if it["verdict"] in ("regressed", "failed")]
-        print(f"{title}: {run['verdict']}", *blamed[-1:], sep="; ", flush=True)
-        (copy / file).write_text(sound)
+    """Each change is made in a copy of the kernels of its own, so that one gate judges them all."""
+    packages, manifest = {title: f"plant_{n}" for n, title in enumerate(PLANTS)}, ""
+    for title, (op, *_) in PLANTS.items():
+        shutil.copytree(copy / "kernels", copy / packages[title])
+        function, small, large = _SUBJECTS[op]
+        manifest += _ENTRY.format(package=packages[title], function=function, op=op, small=small, large=large)
+    (copy / "suites/manifest.toml").write_text(manifest)
+    commit(copy)
+    for title, (_, file, old, new) in PLANTS.items():
+        edit(copy / packages[title] / file, old, new)
+    results = nox(copy, "gate", "--base", "main", "--device", device).run["results"]
+    for title, package in packages.items():
+        print(f"{title}:", *(_outcome(result) for result in results if result["op"] == package), sep="\n  ")
+
+
+def _outcome(result: dict[str, Any]) -> str:
+    times = [it for it in result.get("comparisons", []) if it["metric"] == "device_us"]
+    changes = [f"{it['after']['typical'] / it['before']['typical'] - 1:+.1%}" for it in times]
+    return " ".join([result["verdict"], *changes, result.get("message", "").partition("\n")[0]])
 
 
 def registers(copy: Path) -> None:
@@ -63,14 +92,10 @@ def registers(copy: Path) -> None:
 
 
 def main(parts: list[str]) -> None:
-    with scratch_copy() as copy:
-        if "duration" in parts:
-            duration(copy)
-        if "registers" in parts:
-            registers(copy)
-        for part, device in (("planted", "cpu"), ("planted-on-gpu", "cuda")):
-            if part in parts:
-                planted(copy, device)
+    on = {"planted": partial(planted, device="cpu"), "planted-on-gpu": partial(planted, device="cuda")}
+    for part in parts:
+        with scratch_copy() as copy:
+            {"duration": duration, "registers": registers, **on}[part](copy)
 
 
 if __name__ == "__main__":

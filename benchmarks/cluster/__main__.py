@@ -1,11 +1,14 @@
 """python -m benchmarks.cluster [chaos] [speedup] [scale], and on a GPU, [suite]"""
 
+import os
+import re
 import sys
 import tempfile
 import time
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
-from subprocess import DEVNULL, run
+from subprocess import TimeoutExpired, run
 
 from ..scratch import ROOT, nox, peak_megabytes
 from .chaos import finish, start, under_fire, verdicts, write_project
@@ -51,21 +54,20 @@ def scale(folder: Path, cluster: Loopback) -> None:
 
 
 def suite() -> None:
+    """The plain process is stopped once it has taken four times as long, as it would hold the GPU for many minutes."""
     with tempfile.TemporaryDirectory() as caches:
         fanned = nox(ROOT, "correctness", TRITON_CACHE_DIR=f"{caches}/fanned")
-        print(f"nox -s correctness: {fanned.run['verdict']} in {fanned.seconds:.0f} s", flush=True)
-        began = time.monotonic()
-        plain = [
-            "env",
-            f"TRITON_CACHE_DIR={caches}/plain",
-            sys.executable,
-            "-m",
-            "pytest",
-            "suites/test_correctness.py",
-        ]
-        code = run(plain, cwd=ROOT, stdout=DEVNULL).returncode
-        seconds = time.monotonic() - began
-        print(f"one pytest process: exit {code} in {seconds:.0f} s, {seconds / fanned.seconds:.1f} times as long")
+        cases = len(fanned.run["results"])
+        print(f"nox -s correctness: {fanned.run['verdict']} for {cases} cases in {fanned.seconds:.0f} s", flush=True)
+        if fanned.code:
+            raise SystemExit(fanned.code)
+        plain = [sys.executable, "-m", "pytest", "-vv", "suites/test_correctness.py"]
+        variables = os.environ | {"TRITON_CACHE_DIR": f"{caches}/plain", "PYTHONUNBUFFERED": "1"}
+        began, log = time.monotonic(), Path(caches, "log")
+        with log.open("w") as output, suppress(TimeoutExpired):
+            run(plain, cwd=ROOT, env=variables, stdout=output, timeout=4 * fanned.seconds)
+        done = Counter(re.findall(r" (PASSED|FAILED|SKIPPED|ERROR) ", log.read_text()))
+        print(f"one pytest process, after {time.monotonic() - began:.0f} s: {dict(done)}")
 
 
 def main(parts: list[str]) -> None:

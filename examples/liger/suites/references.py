@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-cross_entropy, kl_div = F.cross_entropy, F.kl_div
+cross_entropy = F.cross_entropy
 
 
 def rms_norm(norm: Any, x: Tensor) -> Tensor:
@@ -37,6 +37,11 @@ def geglu(a: Tensor, b: Tensor) -> Tensor:
 
 def fused_linear_cross_entropy(input: Tensor, weight: Tensor, target: Tensor) -> Tensor:
     return F.cross_entropy((input @ weight.T).to(torch.promote_types(input.dtype, torch.float32)), target)
+
+
+def kl_div(input: Tensor, target: Tensor, reduction: str) -> Tensor:
+    """Liger's loss is float32 for 16-bit inputs, where torch's keeps their dtype."""
+    return F.kl_div(input, target, reduction=reduction).to(torch.promote_types(input.dtype, torch.float32))
 
 
 def softmax(x: Tensor) -> Tensor:
