@@ -11,6 +11,7 @@ import jsonschema
 import pytest
 from projects import REPOSITORY, bare, environment
 
+from kernelgate.compare import nodes
 from kernelgate.manifest import project
 from kernelgate.records.run import Environment
 from kernelgate.store import baselines
@@ -51,6 +52,12 @@ def test_every_package_goes_into_the_wheel():
         for file in (REPOSITORY / folder).rglob("__init__.py")
     }
     assert set(settings["packages"]) == found
+
+
+def test_nodes_are_held_to_the_versions_that_the_package_requires():
+    required = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["dependencies"]
+    oldest = dict(re.findall(r"([\w-]+)>=([\d.]+)", " ".join(required)))
+    assert nodes._OLDEST.items() <= oldest.items()
 
 
 def test_the_workflows_pass_actionlint():

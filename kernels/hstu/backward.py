@@ -7,7 +7,7 @@ from .._launch import Pointer, Scalar
 from .._packed.plan import planned_tile
 from .._packed.tiles import dot, load_rows, padded, store_rows
 from .mask import is_seen_by, keys_of_queries, queries_of_keys, sees, sequence_rule, tile_at
-from .silu import HIDDEN, TO_EXPONENT, TO_SCORE, silu_and_slope
+from .silu import HIDDEN, TO_EXPONENT, TO_SILU, silu_and_slope
 
 
 @triton.jit(do_not_specialize=["heads", "causal", "window", "context", "min_full"])
@@ -126,4 +126,4 @@ def hstu_backward_kv(
         dv = dot(silu.to(q.dtype), dout, dv, TF32)
         dk = dot((dweights * slope).to(q.dtype), q, dk, TF32)
     store_rows(dk_ptr + (start * heads + head) * D, heads * D, first_key, length, dk * (alpha * scale), D)
-    store_rows(dv_ptr + (start * heads + head) * V, heads * V, first_key, length, dv * (scale * TO_SCORE), V)
+    store_rows(dv_ptr + (start * heads + head) * V, heads * V, first_key, length, dv * (scale * TO_SILU), V)

@@ -7,7 +7,7 @@ from .._launch import Pointer, Scalar
 from .._packed.plan import planned_tile
 from .._packed.tiles import dot, load_rows, padded, store_rows
 from .mask import keys_of_queries, sees, sequence_rule, tile_at
-from .silu import TO_EXPONENT, TO_SCORE, silu_and_slope
+from .silu import TO_EXPONENT, TO_SILU, silu_and_slope
 
 
 @triton.jit(do_not_specialize=["heads", "delta", "causal", "window", "context", "min_full"])
@@ -64,5 +64,5 @@ def hstu_forward(
         out = dot(silu_and_slope(exponents)[0].to(v.dtype), v, out, TF32)
 
     # Scaling last keeps the weights clear of fp16's subnormals. A sequence shorter than delta lacks its first queries.
-    out = tl.where((first_query + tl.arange(0, OWNED) >= 0)[:, None], out * (scale * TO_SCORE), 0.0)
+    out = tl.where((first_query + tl.arange(0, OWNED) >= 0)[:, None], out * (scale * TO_SILU), 0.0)
     store_rows(out_ptr + (q_start * heads + head) * V, heads * V, first_row, rows, out, V)

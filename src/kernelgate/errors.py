@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+_MOST_COMPARED = 2000
+
 
 class KernelgateError(Exception):
     exit_code: int
@@ -31,7 +33,7 @@ class ClusterLost(InfrastructureError):
 def suggest(word: str, valid: Iterable[str]) -> str:
     """The end of a message about a misspelling: what is valid, and which of those is nearest."""
     choices = sorted(valid)
-    nearest = difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(word.lower(), choices[:_MOST_COMPARED], n=1, cutoff=0.5)
     parts = [f"expected one of: {', '.join(choices)}."] if 0 < len(choices) <= 24 else []
     parts += [f"Did you mean {match!r}?" for match in nearest]
     return " ".join(parts) or "nothing similar exists."

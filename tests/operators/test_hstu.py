@@ -149,6 +149,12 @@ def test_frozen_inputs(device, wanted):
     assert torch.equal(arguments[wanted].grad, expected)
 
 
+def test_float16_weights_reach_the_top_of_their_range(device):
+    q, k, v = (torch.full((1, 1, 16), value, dtype=torch.float16, device=device) for value in (64, 60, 1))
+    out = kernels.hstu.hstu_mha(1, 1.0, q, k, v, torch.tensor([0, 1], device=device))
+    torch.testing.assert_close(out, torch.full_like(out, 16 * 64 * 60))
+
+
 def test_plan_orders_by_length_and_spans_chunks_of_sequences(device):
     lengths = torch.randint(70, (140,), device=device)
     offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from ..errors import UsageError, suggest
 from ..records.case import Case, Device, Kind
 
-_MOST_COMPARED = 2000
-
 
 @dataclass(frozen=True)
 class Selection:
@@ -35,9 +33,7 @@ class Selection:
         kinds = " or ".join(self.kinds)
         for wanted in sorted(set(self.ids) - {case.id for case in picked}):
             known = [case.id for case in Selection(self.kinds, self.ops, nightly=True).pick(cases)]
-            raise UsageError(
-                f"--case: no {kinds} case has the id {wanted!r}; {suggest(wanted, known[:_MOST_COMPARED])}"
-            )
+            raise UsageError(f"--case: no {kinds} case has the id {wanted!r}; {suggest(wanted, known)}")
         if not picked:
             only_nightly = Selection(self.kinds, self.ops, nightly=True).pick(cases)
             why = "all of them are nightly, so add --nightly" if only_nightly else "the manifest has none"

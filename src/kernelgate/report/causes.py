@@ -23,7 +23,7 @@ _FIELDS = {
 
 def causes(before: Measurement, after: Measurement, versions: tuple[Mapping[str, str], Mapping[str, str]]) -> list[str]:
     """The kernel whose time moved most comes first, unless the call's time hardly moved at all."""
-    # A baseline may be from before kernels were recorded.
+    # Imported figures come without kernels.
     has_kernels = before.kernels or not before.metrics.get("launches", before.time).typical
     kernels = _kernels(before, after) if has_kernels else []
     if before.target != after.target:
