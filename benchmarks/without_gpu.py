@@ -5,6 +5,7 @@ python -m benchmarks.without_gpu [duration] [planted], and on a GPU, [registers]
 
 import shutil
 import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -80,7 +81,14 @@ def _outcome(result: dict[str, Any]) -> str:
 
 
 def registers(copy: Path) -> None:
-    predicted = nox(copy, "perf", "--device", "cpu", "--no-peers", "--target", "sm_90").run["results"]
+    beside_real_launches(copy, predict(copy))
+
+
+def predict(copy: Path) -> list[dict[str, Any]]:
+    return nox(copy, "perf", "--device", "cpu", "--no-peers", "--target", "sm_90").run["results"]
+
+
+def beside_real_launches(copy: Path, predicted: list[dict[str, Any]]) -> None:
     edit(copy / "suites/manifest.toml", 'devices = ["cpu"]', 'devices = ["cpu", "cuda"]')
     same_cases = [word for result in predicted for word in ("--case", result["id"])]
     launched = {it["id"]: it for it in nox(copy, "perf", "--device", "cuda", "--no-peers", *same_cases).run["results"]}
@@ -92,10 +100,15 @@ def registers(copy: Path) -> None:
 
 
 def main(parts: list[str]) -> None:
-    on = {"planted": partial(planted, device="cpu"), "planted-on-gpu": partial(planted, device="cuda")}
+    by_name: dict[str, Callable[[Path], None]] = {
+        "duration": duration,
+        "registers": registers,
+        "planted": partial(planted, device="cpu"),
+        "planted-on-gpu": partial(planted, device="cuda"),
+    }
     for part in parts:
         with scratch_copy() as copy:
-            {"duration": duration, "registers": registers, **on}[part](copy)
+            by_name[part](copy)
 
 
 if __name__ == "__main__":

@@ -19,8 +19,8 @@ Json = dict[str, Any]
 
 _SPIN_ON_CPU = "while True: pass"
 _SPIN_ON_GPU = "import torch\nx = torch.randn(4096, 4096, device='cuda')\nwhile True: (x @ x).sum().item()"
-# Every perf case but the two longest, which would take a tenth of the time.
-_CASES = ("-k", "forward or (backward or full) and not max_seq_len:1024")
+# Every perf case but the wide softmax and the two longest, which would take much of the time.
+_CASES = ("-k", "(forward or (backward or full) and not max_seq_len:1024) and not (cols:32768 or cols:131072)")
 _SHORTEST_US = 10
 
 

@@ -25,7 +25,7 @@ def _slide(totals: tl.tuple, window: tl.tuple, taps_ptr: Pointer, TAP_STEP: tl.c
     """Adds one column of the filter: totals[a] += taps[u] · window[a + u] for each tap u."""
     for u in tl.static_range(len(window) - len(totals) + 1):
         tap = tl.load(taps_ptr + u * TAP_STEP, mask=is_channel, other=0.0).to(tl.float32)
-        added = ()
+        added: tl.tuple = ()
         for a in tl.static_range(len(totals)):
             added += (totals[a] + tap * window[a + u],)
         totals = added
@@ -129,7 +129,7 @@ def _convolve_transposed(
         last_taps_ptr = weight_ptr + ((out_channel * group_ins + in_in_group + 1) * KERNEL_H - 1) * KERNEL_W
         for v in tl.range(KERNEL_W, loop_unroll_factor=UNROLL):
             strided_j = col + padding_w - v * DILATION_W
-            window = ()
+            window: tl.tuple = ()
             for step in tl.static_range(1 - KERNEL_H, ROWS):
                 strided_i = top + padding_h + step * DILATION_H
                 i = strided_i // STRIDE_H

@@ -41,7 +41,7 @@ def probability_window(
 ) -> tl.tuple:
     """A tile for each of ROWS rows from the `corner`, which is (planes, row, columns). Outside the triangle it is 0."""
     plane, top, col = corner
-    window = ()
+    window: tl.tuple = ()
     for step in tl.static_range(ROWS):
         row = top + step * ROW_STEP
         width = tl.where((row >= 0) & (row < length), row + 1, 0)

@@ -79,7 +79,7 @@ def _partial_gradients(
                     tl.float32
                 )
                 bias_sums += grad_out
-                added = ()
+                added: tl.tuple = ()
                 for u in tl.static_range(TAPS):
                     added += (weight_sums[u] + grad_out * window[a + u],)
                 weight_sums = added
