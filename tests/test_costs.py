@@ -98,6 +98,8 @@ from kernelgate.measure import triton_costs
 if triton.knobs.runtime.interpret:
     fidelity.install()
     import costs
+    from kernels import softmax
+    torch.testing.assert_close(softmax(x := torch.randn(1, 40000)), x.softmax(-1))  # loops to a run-time bound
     with triton_costs.observing() as observed:
         costs.causal(torch.randn(128, 32))
     pathlib.Path(sys.argv[1]).write_bytes(*observed.launches)
@@ -115,7 +117,7 @@ def test_other_versions_of_triton(version, tmp_path):
         pytest.skip(".ci/run installs it")
 
     def probe(interpret):
-        path = os.pathsep.join(map(str, [folder, SAMPLES, REPOSITORY / "src"]))
+        path = os.pathsep.join(map(str, [folder, SAMPLES, REPOSITORY / "src", REPOSITORY]))
         variables = environment(PYTHONPATH=path, TRITON_INTERPRET=interpret)
         return json.loads(subprocess.check_output([sys.executable, "-Bc", PROBE, tmp_path / "launch"], env=variables))
 

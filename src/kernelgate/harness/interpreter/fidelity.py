@@ -51,6 +51,7 @@ def install() -> None:
     _installed = True
     _watch_launches(interpreter)
     _pass_floats_as_scalars(interpreter)
+    _allow_run_time_loop_bounds(interpreter)
     _stand_in_for_libdevice(interpreter)
     _imitate_tf32(interpreter)
     builder = interpreter.InterpreterBuilder
@@ -106,6 +107,17 @@ def _pass_floats_as_scalars(interpreter: Any) -> None:
         return convert(argument)
 
     interpreter._implicit_cvt = converted
+
+
+def _allow_run_time_loop_bounds(interpreter: Any) -> None:
+    """Triton 3.6 calls int() on an array of one element, which NumPy refuses from 2.4 on."""
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patched(tensor: type, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patched
 
 
 def _imitate_tf32(interpreter: Any) -> None:
