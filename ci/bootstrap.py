@@ -15,6 +15,7 @@ ROOT = Path(__file__).resolve().parents[1]
 ENVIRONMENT = ROOT / ".venv"
 PYTHON = ENVIRONMENT / "bin" / "python"
 REQUIREMENTS = ROOT / "ci" / "requirements.txt"
+RARELY_IMPORTED = r"site-packages/(.*/tests|torch/testing|ray/(rllib|data|serve|tune|train|llm)|moto|pip|mypyc)/"
 
 
 def install() -> None:
@@ -25,9 +26,11 @@ def install() -> None:
         return
     print(f"Installing into {ENVIRONMENT}; this takes a few minutes, once.", flush=True)
     venv.create(ENVIRONMENT, with_pip=True, symlinks=True)
-    pip = [str(PYTHON), "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+    pip = [str(PYTHON), "-m", "pip", "install", "--quiet", "--no-compile", "--disable-pip-version-check"]
     if subprocess.run([*pip, "--requirement", str(REQUIREMENTS), "--editable", str(ROOT)]).returncode:
         sys.exit("The installation failed; pip says why above. Run this again to retry.")
+    # pip would compile every file, on one core. Its status is ignored, as some packages hold files that are not Python.
+    subprocess.run([PYTHON, "-Wignore", "-m", "compileall", "-qq", "-j0", "-x", RARELY_IMPORTED, ENVIRONMENT / "lib"])
     stamp.write_text(wanted)
 
 

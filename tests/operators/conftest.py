@@ -8,8 +8,11 @@ import numpy as np
 import pytest
 import torch
 
+from kernelgate.harness.interpreter import fidelity
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    fidelity.skip_unused_overflow_checks()
 
 GOLDEN = Path(__file__).resolve().parents[3] / "shared" / "golden"
 

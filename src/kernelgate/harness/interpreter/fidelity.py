@@ -6,7 +6,7 @@ import importlib.util
 import inspect
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -52,6 +52,7 @@ def install() -> None:
     _watch_launches(interpreter)
     _pass_floats_as_scalars(interpreter)
     _allow_run_time_loop_bounds(interpreter)
+    skip_unused_overflow_checks()
     _stand_in_for_libdevice(interpreter)
     _imitate_tf32(interpreter)
     builder = interpreter.InterpreterBuilder
@@ -62,6 +63,13 @@ def install() -> None:
     builder.create_extern_elementwise = _refusal("Triton's interpreter cannot call external functions")
     # Time in the interpreter cannot rank configs. Each still runs once, as side effects of tuning are real.
     autotuner.Autotuner.do_bench = property(lambda _: _run_once)
+
+
+def skip_unused_overflow_checks() -> None:
+    """They take up to half of the interpreter's time, and end in an assertion that only its debug mode makes."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
 
 
 def _run_once(call: Callable[[], None], quantiles: tuple[float, ...]) -> list[float]:
