@@ -1,4 +1,6 @@
+import json
 import shutil
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -8,7 +10,7 @@ from kernelgate.errors import UsageError
 from kernelgate.records.baseline import Entry, Source
 from kernelgate.records.measurement import Measurement, Summary
 from kernelgate.records.run import Environment
-from kernelgate.store import baselines
+from kernelgate.store import baselines, runs
 
 H100 = Environment("cuda", "NVIDIA H100 80GB HBM3", "cupti")
 SUMMARIES = st.lists(st.floats(0, 1e12), min_size=1, max_size=5).map(Summary.of)
@@ -57,3 +59,13 @@ def test_a_bad_baseline_is_named(tmp_path, saved, old, new, words):
     saved.write_text(saved.read_text().replace(old, new))
     with pytest.raises(UsageError, match=f"{saved.name}.*{words}"):
         baselines.load(tmp_path, H100)
+
+
+def test_files_of_format_1_open_whole(tmp_path):
+    """They were written on an H100, and are never to be regenerated."""
+    folder = Path(__file__).parent / "recorded/format-1"
+    run = runs.read_run(folder / "run.json")
+    runs.write_run(tmp_path / "run.json", run)
+    assert json.loads((tmp_path / "run.json").read_text()) == json.loads((folder / "run.json").read_text())
+    saved = baselines.save(tmp_path, run.environment, baselines.load(folder, run.environment))
+    assert json.loads(saved.read_text()) == json.loads(baselines.path_for(folder, run.environment).read_text())
