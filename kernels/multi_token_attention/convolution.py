@@ -15,7 +15,7 @@ from .geometry import Geometry
 from .normalization import probability_window
 from .tiling import split_tile, tile_channels, tile_rows, unspecialized_jit
 
-_COLS = 32
+_COLS = 32  # 64 would be quicker on long rows, and slower than torch.compile on short ones
 _TRANSPOSED_COLS = 64
 _WIDEST_UNROLLED_KERNEL = 3
 

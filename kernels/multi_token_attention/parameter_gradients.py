@@ -14,7 +14,7 @@ from .tiling import split_tile, tile_channels, tile_rows, unspecialized_jit
 
 _COLS = 32  # a program is one warp, and a thread has one column
 _MOST_TAPS = 4
-_MOST_INS = 2
+_MOST_INS = 2  # with more, registers run out before a step's loads are all in flight
 _SHARES_A_STEP = 1024
 _PROGRAMS = 4096  # fills a large GPU several times over, and bounds the partial sums' memory
 
