@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from kernelgate.harness.interpreter import fidelity
+from kernelgate.harness.interpreter import shortcuts
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
-    fidelity.skip_unused_overflow_checks()
+    shortcuts.install()
 
 GOLDEN = Path(__file__).resolve().parents[3] / "shared" / "golden"
 

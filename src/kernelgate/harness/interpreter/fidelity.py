@@ -6,12 +6,13 @@ import importlib.util
 import inspect
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
 
 from ..blame import Skip
+from . import shortcuts
 
 _BF16 = "Triton's interpreter computes bfloat16 wrongly; this case needs a GPU"
 _FP8 = "Triton's interpreter does not round 8-bit floats as a GPU does; this case needs a GPU"
@@ -52,7 +53,7 @@ def install() -> None:
     _watch_launches(interpreter)
     _pass_floats_as_scalars(interpreter)
     _allow_run_time_loop_bounds(interpreter)
-    skip_unused_overflow_checks()
+    shortcuts.install()
     _stand_in_for_libdevice(interpreter)
     _imitate_tf32(interpreter)
     builder = interpreter.InterpreterBuilder
@@ -63,13 +64,6 @@ def install() -> None:
     builder.create_extern_elementwise = _refusal("Triton's interpreter cannot call external functions")
     # Time in the interpreter cannot rank configs. Each still runs once, as side effects of tuning are real.
     autotuner.Autotuner.do_bench = property(lambda _: _run_once)
-
-
-def skip_unused_overflow_checks() -> None:
-    """They take up to half of the interpreter's time, and end in an assertion that only its debug mode makes."""
-    from triton.runtime.interpreter import interpreter_builder as builder
-
-    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
 
 
 def _run_once(call: Callable[[], None], quantiles: tuple[float, ...]) -> list[float]:
