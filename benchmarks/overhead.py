@@ -17,7 +17,7 @@ def main() -> None:
     print(f"--help: {statistics.median(timeit.repeat(show_help, number=1, repeat=5)):.2f} s")
     with scratch_copy() as copy:
         edit(copy / "suites/manifest.toml", 'torch = "refs.softmax:softmax", ', "")
-        perf = nox(copy, "perf", "--op", "softmax")
+        perf = nox(copy, "perf", "--op", "softmax", "-k", "rows:2048")
     [began] = [at for at, line in perf.lines if line.startswith("timing:") and "to do" in line]
     ended = min(
         at for at, line in perf.lines if at > began and not line.startswith("timing:")

@@ -5,7 +5,7 @@ from collections import Counter
 from .scratch import Session, edit, nox, scratch_copy
 
 REPEATS = 5
-SWEEP = ("--op", "softmax")
+SWEEP = ("--op", "softmax", "-k", "rows:2048")
 
 
 def summarise(title: str, session: Session) -> None:
