@@ -17,6 +17,7 @@ from kernelgate.measure.workload import Workload
 from kernelgate.records.case import Case
 from kernelgate.records.result import Result
 from kernelgate.records.run import Ceilings
+from kernelgate.report.wording import describe_peers
 from kernelgate.store.runs import read_run
 
 from .scratch import ROOT
@@ -36,12 +37,8 @@ def _row(result: Result, ceilings: Ceilings) -> str:
         return f"| {result.id} | | | {result.verdict} |"
     moving = (ours.bytes_moved or 0) / ceilings.bytes_a_second
     computing = (ours.flops or 0) / max(ceilings.flops_a_second.values())
-    peers = [
-        f"{name} {peer.measurement.time.typical / ours.time.typical:.2f}"
-        for name, peer in result.peers.items()
-        if peer.measurement
-    ]
-    return f"| {result.id} | {ours.time.typical:,.1f} | {max(moving, computing) * 1e6:,.1f} | {', '.join(peers)} |"
+    floor = max(moving, computing) * 1e6
+    return f"| {result.id} | {ours.time.typical:,.1f} | {floor:,.1f} | {describe_peers(result)} |"
 
 
 def first_call() -> None:

@@ -81,14 +81,7 @@ def _outcome(result: dict[str, Any]) -> str:
 
 
 def registers(copy: Path) -> None:
-    beside_real_launches(copy, predict(copy))
-
-
-def predict(copy: Path) -> list[dict[str, Any]]:
-    return nox(copy, "perf", "--device", "cpu", "--no-peers", "--target", "sm_90").run["results"]
-
-
-def beside_real_launches(copy: Path, predicted: list[dict[str, Any]]) -> None:
+    predicted = nox(copy, "perf", "--device", "cpu", "--no-peers", "--target", "sm_90").run["results"]
     edit(copy / "suites/manifest.toml", 'devices = ["cpu"]', 'devices = ["cpu", "cuda"]')
     same_cases = [word for result in predicted for word in ("--case", result["id"])]
     launched = {it["id"]: it for it in nox(copy, "perf", "--device", "cuda", "--no-peers", *same_cases).run["results"]}

@@ -15,7 +15,7 @@ def table(required, **optional):
     return {"type": "object", "properties": properties, "required": list(required), "additionalProperties": False}
 
 
-# The part of KubeRay's ray.io/v1 RayJob that the file uses. No Python package ships the whole definition.
+# The part of KubeRay's ray.io/v1 RayJob that the file uses.
 TEXT, COUNT, SWITCH = ({"type": name} for name in ("string", "integer", "boolean"))
 GROUP = {"rayStartParams": {"type": "object", "additionalProperties": TEXT}, "template": {"type": "object"}}
 WORKERS = table(GROUP | {"groupName": TEXT, "minReplicas": COUNT, "maxReplicas": COUNT}, replicas=COUNT)

@@ -4,7 +4,7 @@ kind: RayJob
 metadata:
   name: kernelgate
 spec:
-  entrypoint: >-  # one command: KubeRay pastes it into its submitter's shell, which would run a second one itself
+  entrypoint: >-
     kernelgate perf --manifest /project/suites/manifest.toml
     --address auto --gpu H100 --wait 900 --store s3://example-bucket/kernelgate
   shutdownAfterJobFinishes: true

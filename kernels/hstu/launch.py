@@ -127,10 +127,13 @@ def backward(
     operands = with_dense_rows(q, k, v, dout)
     tokens, heads, _ = q.shape
     scalars = (*outer_strides(*operands), heads, alpha, scale, *mask)
+    plans: dict[int, torch.Tensor] = {}  # passes that own equally many rows share one
 
     def run(which: Pass, kernel: Any, *gradients: torch.Tensor) -> None:
         tiling = _tiling(which, q, v)
-        plan = plan_tiles(tokens, tiling.owned, offsets=offsets, targets=targets, longest_first=longest_first)
+        if (rows := tiling.owned) not in plans:
+            plans[rows] = plan_tiles(tokens, rows, offsets=offsets, targets=targets, longest_first=longest_first)
+        plan = plans[rows]
         kernel[(len(plan) * heads,)](plan, *operands, *gradients, *scalars, **_constants(tiling, q, v, mask))
 
     with device_of(q):

@@ -75,9 +75,8 @@ def _partial_gradients(
             )
             for a in tl.static_range(ROWS):
                 width = tl.where(top + a < out_h, tl.minimum(top + a + 1, out_w), 0)
-                grad_out = tl.load(top_ptr + a * out_w + j, mask=is_out & (j.to(tl.int32) < width), other=0.0).to(
-                    tl.float32
-                )
+                visible = is_out & (j.to(tl.int32) < width)
+                grad_out = tl.load(top_ptr + a * out_w + j, mask=visible, other=0.0).to(tl.float32)
                 bias_sums += grad_out
                 added: tl.tuple = ()
                 for u in tl.static_range(TAPS):
@@ -114,11 +113,8 @@ def parameter_gradients(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The weight's and the bias's."""
     kernel_h, kernel_w = geometry.kernel_size
-    outs, ins, rows = (
-        tile_channels(geometry.group_outs),
-        min(tile_channels(geometry.group_ins), _MOST_INS),
-        tile_rows(geometry),
-    )
+    outs, ins = tile_channels(geometry.group_outs), min(tile_channels(geometry.group_ins), _MOST_INS)
+    rows = tile_rows(geometry)
     tap_blocks = ceil_div(kernel_h, _MOST_TAPS)
     taps = ceil_div(kernel_h, tap_blocks)
     channel_blocks = geometry.groups * ceil_div(geometry.group_outs, outs) * ceil_div(geometry.group_ins, ins)

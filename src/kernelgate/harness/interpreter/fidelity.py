@@ -47,12 +47,14 @@ def install() -> None:
     global _installed
     if _installed or importlib.util.find_spec("triton") is None:
         return
+    import triton
     from triton.runtime import autotuner, interpreter
 
     _installed = True
     _watch_launches(interpreter)
     _pass_floats_as_scalars(interpreter)
-    _allow_run_time_loop_bounds(interpreter)
+    if triton.__version__.startswith("3.6."):
+        _allow_run_time_loop_bounds(interpreter)
     shortcuts.install()
     _stand_in_for_libdevice(interpreter)
     _imitate_tf32(interpreter)

@@ -1,5 +1,6 @@
 """Spares the interpreter work that changes no result, which is over half of its time."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -7,10 +8,11 @@ from typing import Any
 def install() -> None:
     from triton.runtime import interpreter
 
-    # Its checks for integer overflow end in an assertion that only the debug mode makes.
-    builder = interpreter.interpreter_builder
-    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
-    _patch_builtins_once_a_launch(interpreter)
+    with suppress(AttributeError, TypeError):  # a Triton that lacks these internals just runs without the shortcuts
+        # Its checks for integer overflow end in an assertion that only the debug mode makes.
+        builder = interpreter.interpreter_builder
+        builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
+        _patch_builtins_once_a_launch(interpreter)
 
 
 def _patch_builtins_once_a_launch(interpreter: Any) -> None:
