@@ -15,7 +15,8 @@ SOURCE = {"PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parent 
 
 
 def python(session: nox.Session, *arguments: str) -> None:
-    session.run(sys.executable, *arguments, env=SOURCE)
+    # After Ctrl-C, nox would kill the command in half a second, before it has written its report.
+    session.run(sys.executable, *arguments, env=SOURCE, interrupt_timeout=10)
 
 
 @nox.session

@@ -142,7 +142,7 @@ def test_nodes_that_differ_are_named_before_any_case_runs(cluster, tmp_path):
     cluster.add("A100")
     cluster.add("A100", PYTHONPATH=str(tmp_path / "site"))
     finished = project.kernelgate("correctness", "--gpu", "A100", **cluster.variables)
-    assert (finished.code, (finished.out / "run.json").exists()) == (3, False)
+    assert (finished.code, finished.run["verdict"]) == (3, "undecided")
     assert "the nodes differ" in finished.stderr
     assert "triton 3.99.0 on" in finished.stderr
 

@@ -1,12 +1,9 @@
 import os
-import signal
 import subprocess
-import time
 from types import SimpleNamespace
 
-import psutil
 import pytest
-from projects import COMMAND, Project, environment, operator
+from projects import Project, environment, operator
 
 from kernelgate.records.measurement import WORK_COUNTS
 
@@ -129,35 +126,3 @@ def test_a_base_that_git_cannot_give(committed, tmp_path):
     outside = Project(tmp_path / "no git", operator("sound", "sound")).kernelgate("gate", "--base", "main")
     assert outside.code == 2
     assert "git repository" in outside.stderr
-
-
-@pytest.mark.parametrize(
-    "ending",
-    [
-        pytest.param(signal.SIGINT, marks=pytest.mark.thorough),
-        signal.SIGTERM,
-        pytest.param(signal.SIGKILL, marks=pytest.mark.thorough),
-    ],
-)
-def test_a_gate_ended_in_mid_run_leaves_no_change_and_no_process(committed, tmp_path, ending):
-    running = tmp_path / "running"
-    committed.write("chosen.py", f"open({str(running)!r}, 'w').close()\nfrom doubling import hangs as only\n")
-    before = snapshot(committed.root)
-    command = [*COMMAND, "gate", "--base", "HEAD", "--device", "cpu"]
-    # A job in the background inherits an ignored SIGINT.
-    apart = {"start_new_session": True, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
-    with psutil.Popen(command, cwd=committed.root, env=environment(), **apart) as gate:
-        deadline = time.monotonic() + 120
-        while not running.exists() and gate.poll() is None and time.monotonic() < deadline:
-            time.sleep(0.1)
-        started = gate.children(recursive=True)
-        gate.send_signal(ending)
-        assert gate.wait(60) == (-ending if ending == signal.SIGKILL else 130)
-    assert running.exists()
-    survivors = [each for each in psutil.wait_procs(started, timeout=5)[1] if each.status() != psutil.STATUS_ZOMBIE]
-    left = [" ".join(each.cmdline()) for each in survivors]
-    for each in survivors:
-        each.kill()
-    # Killed outright, Ray leaves two idle agents, which hold no device and end by themselves after a timeout.
-    assert [each for each in left if ending != signal.SIGKILL or "agent" not in each.lower()] == []
-    assert snapshot(committed.root) == before

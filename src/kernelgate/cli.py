@@ -1,13 +1,14 @@
 """The `kernelgate` command."""
 
 import argparse
+import contextlib
 import os
-import signal
 import sys
 import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
+from . import interruption
 from .commands import (
     calibrate,
     compare,
@@ -49,18 +50,16 @@ _EXIT_CODES = """exit codes:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    signal.signal(signal.SIGTERM, _interrupt)
+    interruption.listen()
     try:
         return int(_COMMANDS[arguments.command].run(arguments))
     except KernelgateError as error:
+        if isinstance(error, ClusterLost):
+            _leave_at_once(str(error), error.exit_code)
         print(f"kernelgate: {error}", file=sys.stderr)
-        if isinstance(error, ClusterLost):  # on the way out, Ray would wait for it and then exit with 1
-            sys.stdout.flush()
-            os._exit(error.exit_code)
         return error.exit_code
     except KeyboardInterrupt:
-        print("kernelgate: interrupted", file=sys.stderr)
-        return 130
+        _leave_at_once("interrupted", 130)
     except Exception:
         traceback.print_exc()
         return InfrastructureError.exit_code  # Python's own 1 would blame the kernel
@@ -82,5 +81,9 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _interrupt(*_: object) -> NoReturn:
-    raise KeyboardInterrupt
+def _leave_at_once(message: str, code: int) -> NoReturn:
+    """Exit without Python's shutdown, in which Ray would wait for its cluster and then exit with 1."""
+    with contextlib.suppress(OSError):  # after SIGHUP there may be no terminal
+        sys.stdout.flush()
+        print(f"kernelgate: {message}", file=sys.stderr, flush=True)
+    os._exit(code)

@@ -77,7 +77,7 @@ class Cluster:
         while True:
             self.require_alive()
             try:
-                return ray.get(answer, timeout=1)
+                return ray.get(answer, timeout=2 * POLL_SECONDS)
             except ray.exceptions.GetTimeoutError:
                 if time.monotonic() > deadline:
                     raise TimeoutError from None

@@ -58,7 +58,8 @@ class WorkerProcess:
             self._whereabouts = Whereabouts(page.fileno())
             descriptors = [theirs.fileno(), page.fileno()]
             self._process = spawner.spawn(launch, wrapper, self._output, descriptors)
-        self._stopped = False
+        self._stopped, self._janitor = False, spawner.janitor
+        self._janitor.end_later(self._process.pid)
         try:
             self._connection.send_bytes(msgpack.encode(launch))
             ready = self._receive(Limits(STARTUP_SECONDS, STARTUP_SECONDS))
@@ -116,8 +117,7 @@ class WorkerProcess:
             self._stopped = True
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 self._process.send_signal(signal.SIGKILL)  # a new fork may not lead a group yet
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)  # the group holds its compilers too
+            self._janitor.end_now(self._process.pid)  # its compilers too
             self._process.wait()
 
     def _was_killed(self) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 import ray
 from msgspec.structs import replace
 
+from .. import interruption
 from ..errors import InfrastructureError, SeatLost
 from ..records.node import Facts, Node
 from ..records.run import Environment
@@ -20,7 +21,7 @@ from .cluster import Cluster, pinned_to
 from .node import Host
 from .supervisor import Limits
 
-_CLOSING_SECONDS = 10
+_CLOSING_SECONDS, _CLOSING_SECONDS_IN_HASTE = 10, 1.5
 
 
 class RaySeat:
@@ -69,8 +70,9 @@ class RaySeat:
 
     def close(self) -> None:
         if self._folder != Path():
+            seconds = _CLOSING_SECONDS_IN_HASTE if interruption.has_come() else _CLOSING_SECONDS
             with suppress(InfrastructureError, TimeoutError):  # a lost actor has taken its processes with it
-                self._await(self._actor.close.remote(), time.monotonic() + _CLOSING_SECONDS)
+                self._await(self._actor.close.remote(), time.monotonic() + seconds)
         self._cluster.require_alive()
         ray.kill(self._actor)
 

@@ -9,14 +9,18 @@ import os
 import secrets
 import signal
 import socket
+import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 from urllib.parse import urlsplit
 
+from .. import interruption
 from ..errors import InfrastructureError, UsageError
+from .janitor import Janitor
 
 if TYPE_CHECKING:
     from .cluster import Cluster
@@ -26,6 +30,13 @@ _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "http://
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 # Ray gives its workers a low priority, and on a busy machine they would all but stop.
 _FULL_PRIORITY = {"RAY_worker_niceness": "0"}
+# Both are read when Ray is imported.
+_ONLY_WHEN_ASKED = {
+    # Else a call that a thread makes after the shutdown would start another Ray, with none of the settings above.
+    "RAY_ENABLE_AUTO_CONNECT": "0",
+    # Else under `uv run`, Ray would upload the working folder and build another environment from it.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+}
 _CONNECT_SECONDS = 10
 
 
@@ -47,14 +58,15 @@ def private_home() -> Iterator[str]:
 
 
 def confined_to(home: str) -> AbstractContextManager[None]:
-    return _variables(_QUIET | _LOOPBACK | _FULL_PRIORITY | {"HOME": home})
+    return _variables(_QUIET | _ONLY_WHEN_ASKED | _LOOPBACK | _FULL_PRIORITY | {"HOME": home})
 
 
 @contextmanager
 def _embedded() -> Iterator["Cluster"]:
     real_home = str(Path.home())
-    with private_home() as home:
-        with confined_to(home):
+    with private_home() as home, closing(Janitor()) as janitor:
+        janitor.remove_later(home)
+        with confined_to(home), _daemons_in_the_care_of(janitor):
             _init(
                 "an embedded Ray did not start",
                 address="local",
@@ -69,6 +81,17 @@ def _embedded() -> Iterator["Cluster"]:
             yield cluster
 
 
+def _daemons_in_the_care_of(janitor: Janitor) -> AbstractContextManager[object]:
+    """Start each process in a session of its own. CI signals a whole group, and Ray would die before the report."""
+    start: Any = subprocess.Popen.__init__
+
+    def start_apart(process: Any, *args: Any, **kwargs: Any) -> None:
+        start(process, *args, **kwargs | {"start_new_session": True})
+        janitor.end_later(process.pid)
+
+    return patch.object(subprocess.Popen, "__init__", start_apart)
+
+
 @contextmanager
 def _joined(address: str) -> Iterator["Cluster"]:
     is_local, head = False, None
@@ -79,7 +102,7 @@ def _joined(address: str) -> Iterator["Cluster"]:
             socket.create_connection((host, port), _CONNECT_SECONDS).close()  # Ray would retry for minutes
         except OSError as error:
             raise InfrastructureError(f"no Ray cluster answers at {address}: {error}") from None
-    with _variables(_QUIET | (_LOOPBACK if is_local else {})):
+    with _variables(_QUIET | _ONLY_WHEN_ASKED | (_LOOPBACK if is_local else {})):
         _init(f"could not join the Ray cluster at {address}", address=address)
     with _shut_down_after(head, {}, is_embedded=False) as cluster:
         yield cluster
@@ -88,14 +111,12 @@ def _joined(address: str) -> Iterator["Cluster"]:
 def _init(failure: str, **options: object) -> None:
     import ray
 
-    on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
-        ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
+        with patch.object(signal, "signal"):  # Ray would put its own handler in place, which exits without a report
+            ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
     except Exception as error:
         ray.shutdown()
         raise InfrastructureError(f"{failure}: {error}") from None
-    finally:
-        signal.signal(signal.SIGTERM, on_sigterm)  # Ray puts its own in place
 
 
 @contextmanager
@@ -111,7 +132,7 @@ def _shut_down_after(
         yield cluster
     finally:
         cluster.close()
-        if not cluster.is_lost:  # Ray would wait for it
+        if not cluster.is_lost and not interruption.has_come():  # Ray would wait, and the process is about to end
             ray.shutdown()
 
 

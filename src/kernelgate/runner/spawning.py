@@ -14,6 +14,7 @@ from typing import IO, TypeAlias
 
 from ..records.task import Launch
 from . import sanitizer
+from .janitor import Janitor
 
 PLATFORM = Path(__file__).parents[1]
 STARTUP_SECONDS = 300
@@ -55,6 +56,7 @@ class Spawner:
     def __init__(self, variables: Mapping[str, str]) -> None:
         """`variables` are set for the workers."""
         self._variables = variables
+        self.janitor = Janitor()
         self._lock = threading.Lock()
         self._parents: dict[tuple[str, str, bool], tuple[subprocess.Popen[bytes], socket.socket]] = {}
 
@@ -73,6 +75,7 @@ class Spawner:
                 requests.close()
                 parent.kill()
                 parent.wait()
+        self.janitor.close()
 
     def _fork(self, launch: Launch, descriptors: list[int]) -> Fork:
         key = (launch.tree.python or sys.executable, launch.device, launch.interpreted)

@@ -51,6 +51,8 @@ class Supervisor:
     def _process(self, slot: int, launch: Launch) -> WorkerProcess:
         process = self._processes.get((slot, launch))
         if process is None or not process.alive:
+            if process:
+                process.stop()
             try:
                 process = WorkerProcess(launch, self._spawner)
             except KilledAtStart:

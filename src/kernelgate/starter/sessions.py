@@ -8,7 +8,8 @@ import nox
 def _add_session(command: str, default: bool) -> None:
     @nox.session(name=command, venv_backend="none", default=default)
     def run(session: nox.Session) -> None:
-        session.run(sys.executable, "-m", "kernelgate", command, *session.posargs)
+        # The timeout leaves a cancelled run the time to write its report.
+        session.run(sys.executable, "-m", "kernelgate", command, *session.posargs, interrupt_timeout=10)
 
 
 for _command in ("correctness", "perf", "gate", "dashboard"):

@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from ... import interruption
 from ...compare.verdict import EXIT_CODES, conclude
 from ...errors import InfrastructureError, UsageError
 from ...manifest import project as projects
@@ -83,13 +84,20 @@ class Job:
         try:
             Session(ops_by_id, options, lambda session: self._in_session(session, stages)).run()
         except (KeyboardInterrupt, InfrastructureError):
-            if self._ledger.results:  # what was learnt is kept, but is never a pass
+            if not self._environments:  # no worker came up
+                self.environment = Environment(self._demand.device or "cpu", "unknown hardware", "none")
+                self._environments, self.cases = (
+                    [self.environment],
+                    on_device(self._candidates, self.environment.device),
+                )
+            with interruption.held_back():  # what was learnt is kept, but is never a pass
                 self.outputs.publish(self._broken_off(self._as_run(also_inconclusive)))
             raise
         if not self._ledger.results:
             raise UsageError("no case is selected: those chosen time a backward pass, and their operator has none")
         run = self._as_run(also_inconclusive)
-        is_stored = self.outputs.publish(run)
+        with interruption.held_back():
+            is_stored = self.outputs.publish(run)
         self._ledger.close()
         return EXIT_CODES["undecided" if run.verdict == "pass" and not is_stored else run.verdict]
 

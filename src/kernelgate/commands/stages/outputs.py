@@ -1,6 +1,7 @@
 """Where a run's files go."""
 
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from ...errors import InfrastructureError, UsageError
@@ -43,9 +44,10 @@ class Outputs:
         if not any(result.measurement for result in run.results):
             (self.folder / "benchmark.json").unlink(missing_ok=True)  # some pytest-benchmark versions leave it empty
         shown = overview.for_display(run)
-        console.print_report(shown, report)
-        if github.is_listening():
-            print(github.annotations(shown), flush=True)
+        with suppress(OSError, SystemExit):  # whoever read the console may have been cancelled with the run
+            console.print_report(shown, report)
+            if github.is_listening():
+                print(github.annotations(shown), flush=True)
         return self._keep(run)
 
     def _keep(self, run: Run) -> bool:
