@@ -11,7 +11,9 @@ import time
 
 import torch
 
+from kernelgate.backends.cuda.backend import CudaBackend
 from kernelgate.harness.subject import Subject
+from kernelgate.backends import kinds
 from kernelgate.manifest import project
 from kernelgate.measure.workload import Workload
 from kernelgate.records.case import Case
@@ -44,7 +46,7 @@ def _row(result: Result, ceilings: Ceilings) -> str:
 def first_call() -> None:
     """Each operator in a process of its own, with an empty compile cache."""
     first: dict[str, Case] = {}
-    for case in project.load(*project.locate(ROOT)).cases:
+    for case in project.load(*project.locate(ROOT), kinds()).cases:
         if case.kind == "perf" and "cuda" in case.devices and case.mode == "forward":
             first.setdefault(case.operator.name, case)
     with multiprocessing.get_context("fork").Pool(len(first), maxtasksperchild=1) as pool:
@@ -54,7 +56,7 @@ def first_call() -> None:
 
 def _first_call(case: Case) -> float:
     with tempfile.TemporaryDirectory() as os.environ["TRITON_CACHE_DIR"]:
-        subject = Subject(case, torch.device("cuda", 0), seed=0)
+        subject = Subject(case, CudaBackend(), seed=0)
         call = Workload(subject, subject.make_inputs(), rotating=False).prepare()
         began = time.monotonic()
         output = call()

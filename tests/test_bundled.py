@@ -11,10 +11,11 @@ import jsonschema
 import pytest
 from projects import REPOSITORY, bare, environment
 
-from kernelgate.compare import nodes
+from kernelgate.execution.ray import preflight
+from kernelgate.backends import kinds
 from kernelgate.manifest import project
 from kernelgate.records.run import Environment
-from kernelgate.store import baselines
+from kernelgate.store.baselines import BaselineFiles
 
 STARTER = REPOSITORY / "src/kernelgate/starter"
 MANIFESTS = [
@@ -36,11 +37,11 @@ def test_the_main_job_passes_through_nox(tmp_path, pytestconfig):
 
 
 def cases():
-    return project.load(*project.locate(REPOSITORY)).cases
+    return project.load(*project.locate(REPOSITORY), kinds()).cases
 
 
 def test_the_h100_baseline_has_every_gpu_case():
-    stored = baselines.load(REPOSITORY, Environment("cuda", "NVIDIA H100 80GB HBM3", "cupti"))
+    stored = BaselineFiles(REPOSITORY, Environment("cuda", "NVIDIA H100 80GB HBM3", "cupti")).load()
     assert stored.keys() == {case.id for case in cases() if case.kind == "perf" and "cuda" in case.devices}
 
 
@@ -57,7 +58,7 @@ def test_every_package_goes_into_the_wheel():
 def test_nodes_are_held_to_the_versions_that_the_package_requires():
     required = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["dependencies"]
     oldest = dict(re.findall(r"([\w-]+)>=([\d.]+)", " ".join(required)))
-    assert nodes._OLDEST.items() <= oldest.items()
+    assert preflight._OLDEST.items() <= oldest.items()
 
 
 def test_the_workflows_pass_actionlint():

@@ -98,7 +98,7 @@ def test_a_cancelled_gate_reports_and_leaves_nothing(tmp_path, ending, moment, f
 def test_no_call_after_the_shutdown_starts_another_ray():
     """`ray.init` is replaced before the call, so that none can start here either."""
     program = """
-from kernelgate.runner.ray_start import connected
+from kernelgate.execution.ray.start import connected
 with connected(None):
     import ray
     answer = ray.put(1)

@@ -1,88 +1,93 @@
-"""What a change can affect, and whether it weakens the gate, without running anything."""
+"""What a change's files and manifest do, without running anything."""
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from projects import REPOSITORY
 
-from kernelgate.change.files import sort_files
-from kernelgate.change.imports import Imports
-from kernelgate.change.revisions import Revisions
-from kernelgate.change.weakening import in_the_manifest
+from kernelgate.backends import kinds as devices
+from kernelgate.gate import edits
+from kernelgate.gate.files import Role, sort_files
+from kernelgate.gate.revisions import Revisions
+from kernelgate.gate.weakening import in_the_manifest
 from kernelgate.manifest import project as projects
 
-BUNDLED = projects.load(*projects.locate(REPOSITORY))
-EVERY_OP = {case.operator.name for case in BUNDLED.cases}
-
-
-@pytest.fixture(scope="module")
-def revisions():
-    """Shared, as following the imports takes seconds."""
-    return Revisions(BUNDLED, BUNDLED, files=None)
-
 
 @pytest.mark.parametrize(
-    ("file", "affected"),
+    ("name", "before", "after", "role"),
     [
-        ("kernels/prefill/kernel.py", {"prefill"}),
-        ("kernels/hstu/silu.py", {"hstu", "delta_hstu"}),
-        ("kernels/_packed/tiles.py", {"hstu", "delta_hstu", "prefill"}),
-        ("refs/softmax.py", {"softmax", "softmax_module"}),
-        ("docs/speed.md", set()),
-        ("tests/test_store.py", set()),
-        ("ci/baselines/cpu.host-clock.json", set()),
-        ("kernels/_launch.py", EVERY_OP),
-        ("kernels/__init__.py", EVERY_OP),
-        ("kernels/tables.json", EVERY_OP),
-        ("ci/requirements.txt", EVERY_OP),
-        ("src/kernelgate/cli.py", EVERY_OP),
+        (
+            "pyproject.toml",
+            '[project]\ndependencies = ["triton"]',
+            '[project]\ndependencies = ["triton==3.7"]',
+            Role.PINS,
+        ),
+        (
+            "pyproject.toml",
+            '[project]\ndependencies = ["a"]',
+            '[project]\nname = "x"\ndependencies = ["a", "ruff"]',
+            Role.OTHER,
+        ),
+        ("setup.py", "setup(install_requires=['a'])", "setup(install_requires=['a>2'])", Role.PINS),
+        ("setup.py", "setup(sources=['a.cu'])", "setup(sources=['a.cu', 'b.cu'])", Role.BUILD_INPUT),
+        ("setup.cfg", "[options]\ninstall_requires = a", "[options]\ninstall_requires = b", Role.PINS),
+        ("setup.cfg", "[flake8]\nignore = A", "[flake8]\nignore = B", Role.OTHER),
+        ("requirements/gpu.txt", "triton==3.6", "triton==3.7", Role.PINS),
+        ("requirements.txt", "triton==3.6", "\ufeff# Why\r\ntriton==3.6  # so\r\nsphinx\r\n", Role.PROSE),
+        ("docs/requirements.txt", "numpy==1", "numpy==2", Role.PROSE),
+        ("uv.lock", "a", "b", Role.PINS),
+        ("LICENSE-MIT", "a", "b", Role.PROSE),
+        ("mine/license_plate.py", "", "a = 1", Role.PYTHON),
+        ("mine/notice.json", "1", "2", Role.OTHER),
+        ("data/picture.png", "a", "b", Role.OTHER),
+        ("csrc/a.cuh", "a", "b", Role.NATIVE_SOURCE),
     ],
 )
-def test_which_bundled_operators_a_file_affects(revisions, file, affected):
-    revisions.files = sort_files([file], REPOSITORY, REPOSITORY, BUNDLED.manifest, REPOSITORY / "ci/baselines")
-    assert {op for op in EVERY_OP if revisions.can_affect(op)} == affected
+def test_the_role_of_a_changed_file(tmp_path, name, before, after, role):
+    for side, text in (("base", before), ("head", after)):
+        (tmp_path / side / name).parent.mkdir(parents=True)
+        (tmp_path / side / name).write_text(text)
+    assert sort_files([name], tmp_path / "head", tmp_path / "base", tmp_path / "head", tmp_path) == {name: role}
+
+
+SOURCE = """import triton
+SIZE = 8
+@triton.autotune([SIZE])
+def first(x):
+    if x:
+        x += 1
+        x += 2
+    def inner(): return 1
+class Second:
+    def method(self): return 2
+"""
 
 
 @pytest.mark.parametrize(
-    ("source", "reaches"),
+    ("old", "new", "lines", "names", "reach"),
     [
-        ("import pkg.one", True),
-        ("import pkg\npkg.first()", True),
-        ("import pkg as p\nprint(p)", True),
-        ("from pkg import *", True),
-        ("from pkg import one", True),
-        ("def f():\n    from pkg.one import first", True),
-        ("from pkg import third", True),
-        ("import importlib", True),
-        ("def broken(", True),
-        ("import pkg\npkg.second()", False),
-        ("from pkg import second", False),
-        ("import torch", False),
+        ("x += 1", "x += 3", {3, 4}, set(), ""),
+        ("        x += 2", "    x += 2", {3, 4}, set(), ""),
+        ("[SIZE]", "[SIZE, 4]", {3, 4}, set(), ""),
+        ("return 1", "return 3", {8}, set(), ""),
+        ("return 2", "return 3", {10}, set(), ""),
+        ("SIZE = 8", "SIZE = 9", set(), {"SIZE"}, "users"),
+        ("Second:", "Second(dict):", {10}, {"Second"}, "users"),
+        ("SIZE = 8", "SIZE = 8  # why", set(), set(), "users"),
+        ("SIZE = 8", "SIZE = 8; triton.patch()", set(), set(), "users importers"),
+        ("SIZE = 8", "SIZE = (", set(), set(), "users importers"),
     ],
 )
-def test_imports_are_followed_by_name_and_doubt_counts(tmp_path, source, reaches):
-    (tmp_path / "pkg").mkdir()
-    modules = {
-        "user": source,
-        "pkg/__init__": "from .one import first\nfrom .two import second\nfrom .three import third",
-        "pkg/one": "",
-        "pkg/two": "",
-        "pkg/three": "from . import one",
-    }
-    for name, text in modules.items():
-        (tmp_path / f"{name}.py").write_text(text)
-    files = sort_files(["pkg/one.py"], tmp_path, tmp_path, tmp_path / "m.toml", tmp_path / "b")
-    assert bool(files.touching(Imports([tmp_path]).reach(["user:f"]))) == reaches
+def test_what_an_edit_alters(old, new, lines, names, reach):
+    edit = edits.compare(SOURCE.encode(), SOURCE.replace(old, new).encode())
+    found = ["users"] * edit.affects_users + ["importers"] * edit.affects_importers
+    assert (edit.lines, edit.names, found) == (lines, names, reach.split())
 
 
-@pytest.mark.parametrize(
-    ("text", "is_pin"), [('dependencies = ["triton==3.7"]', True), ('dependencies = ["triton"]\nname = "x"', False)]
-)
-def test_only_its_dependencies_make_pyproject_a_pin(tmp_path, text, is_pin):
-    (tmp_path / "base").mkdir()
-    (tmp_path / "base/pyproject.toml").write_text('[project]\ndependencies = ["triton"]')
-    (tmp_path / "pyproject.toml").write_text(f"[project]\n{text}")
-    assert (
-        bool(sort_files(["pyproject.toml"], tmp_path, tmp_path / "base", tmp_path / "m", tmp_path / "b").pins) == is_pin
-    )
+def test_moving_every_line_of_real_files_alters_nothing():
+    for path in (REPOSITORY / "kernels").rglob("*.py"):
+        edit = edits.compare(path.read_bytes(), b"# A comment\r\n" + path.read_bytes().replace(b"\n", b"\r\n"))
+        assert (edit.is_cosmetic, edit.lines, edit.names, edit.affects_importers) == (True, set(), set(), False)
 
 
 MANIFEST = """
@@ -121,13 +126,71 @@ grid = { n = 8 }
         ("[ops.a]", "thresholds = { peak_memory = 0.5 }\n[ops.a]", ["thresholds"]),
         ("#op", "thresholds = { device_time = 0.02 }", []),
         ("[1, 2]", "[2, 1, 3]", []),
+        ("{ n = ", "{ size = ", []),
+        ('"r:f"', '"k:f"', ["checks"]),
         ('"Old"', '"Reworded"', []),
         ('"k:f"', '"k:faster"', []),
     ],
 )
 def test_what_weakens_the_gate(tmp_path, old, new, kinds):
-    def cases(text):
-        (tmp_path / "m.toml").write_text(text)
-        return projects.load(tmp_path, tmp_path / "m.toml").cases
+    assert weakenings(tmp_path, MANIFEST, MANIFEST.replace(old, new)) == kinds
 
-    assert [each.kind for each in in_the_manifest("a", cases(MANIFEST), cases(MANIFEST.replace(old, new)))] == kinds
+
+def weakenings(folder, before, after):
+    def cases(text):
+        (folder / "m.toml").write_text(text)
+        return projects.load(folder, folder / "m.toml", devices()).cases
+
+    revisions = Revisions(cases(before), cases(after))
+    return [
+        each.kind
+        for each in in_the_manifest("a", revisions.base["a"], revisions.head["a"], revisions.renamed_axes["a"])
+    ]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "kinds"),
+    [
+        ('capability = ">=9.0", memory_gb = 40', 'capability = ">=8.0"', []),
+        ("memory_gb = 8", "memory_gb = 9", ["cases"]),
+    ],
+)
+def test_only_a_stricter_requirement_weakens(tmp_path, before, after, kinds):
+    assert weakenings(tmp_path, *(MANIFEST.replace("#op", f"requires = {{ {it} }}") for it in (before, after))) == kinds
+
+
+def some_of(*lines):
+    return st.lists(st.sampled_from(lines), unique_by=lambda line: line.split()[0]).map("\n".join)
+
+
+SETTINGS = (
+    'devices = "cpu"',
+    'devices = "cuda"',
+    'tier = "nightly"',
+    "requires = { memory_gb = 8 }",
+    'grad_output = "ones"',
+)
+GRIDS = ("grid.n = 8", "grid.n = [1, 8]")
+TABLES = st.one_of(
+    st.builds(
+        "[[ops.a.perf]]\n{}\n{}\n".format,
+        st.sampled_from(GRIDS),
+        some_of(*SETTINGS, "thresholds = { wall_time = 0.9 }"),
+    ),
+    st.builds(
+        "[[ops.a.correctness]]\n{}\n{}\n".format,
+        st.sampled_from([*GRIDS, "grid.n = { min = 1, max = 9 }"]),
+        some_of(*SETTINGS),
+    ),
+)
+EXCEPTIONS = some_of(
+    'xfail = { reason = "R", devices = "cpu" }', 'loosen = { factor = 2, reason = "R" }', "tf32 = true"
+)
+
+
+@given(st.lists(TABLES, max_size=4), EXCEPTIONS)
+def test_a_manifest_does_not_weaken_itself(tmp_path_factory, tables, exceptions):
+    text = MANIFEST.replace("#op", exceptions).replace(
+        "[[ops.a.correctness]]", "".join(tables) + "[[ops.a.correctness]]"
+    )
+    assert weakenings(tmp_path_factory.getbasetemp(), text, text) == []

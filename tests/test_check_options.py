@@ -126,7 +126,6 @@ def test_a_failure_in_a_range_is_shrunk_and_can_be_repeated(project, finished):
         (["--case", "known/n:100", "--check", "layout"], 0, {"layout"}),
     ],
 )
-@pytest.mark.thorough
 def test_choosing_checks(project, arguments, code, checks):
     finished = project.kernelgate("correctness", "--workers", "0", *arguments)
     assert finished.code == code

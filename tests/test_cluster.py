@@ -67,7 +67,6 @@ def test_both_revisions_travel_without_secrets_and_dumps_come_back(cluster, tmp_
     assert not cluster.processes("kernelgate.worker")
 
 
-@pytest.mark.thorough
 def test_two_jobs_take_one_gpu_in_turn(cluster, tmp_path):
     def job(name):
         project = Project(tmp_path / name, operator("a", "sound", inputs="logged", module="logged"))
@@ -82,7 +81,6 @@ def test_two_jobs_take_one_gpu_in_turn(cluster, tmp_path):
     assert first[1] < second[0]
 
 
-@pytest.mark.thorough
 def test_a_node_that_joins_in_time_is_used_and_each_model_has_its_own_baseline(cluster, tmp_path):
     project = Project(tmp_path, operator("sound", "sound"))
     with ThreadPoolExecutor() as threads:
@@ -115,7 +113,6 @@ def test_killing_workers_an_actor_and_a_node_changes_no_verdict(cluster, tmp_pat
     assert any("was lost" in note for note in run["notes"])
 
 
-@pytest.mark.thorough
 def test_jobs_of_one_worker_find_the_free_gpus(cluster, tmp_path):
     cluster.add("H100")
     meeting = "\n".join(

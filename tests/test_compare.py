@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernelgate.compare.confirmation import agreed, needs_another_round
-from kernelgate.compare.metrics import Threshold
+from kernelgate.records.metrics import Threshold
 from kernelgate.compare.outputs import samples_differ
 from kernelgate.compare.paired import FEWEST_TURNS, MOST_TURNS, judge_ratios
 from kernelgate.compare.stored import against_baseline
@@ -82,11 +82,19 @@ def test_turns_reach_the_true_verdict(true_ratio, noise, verdict, at_least):
     assert sum(gate(true_ratio, noise, rng) == verdict for _ in range(1000)) >= at_least
 
 
-@pytest.mark.parametrize(("true_ratio", "noise"), [(1.0, 0.2), (1.029, 0.01)])
-def test_noise_gives_doubt_and_not_an_alarm(true_ratio, noise):
+@pytest.mark.parametrize(("true_ratio", "verdict"), [(1.0295, "unchanged"), (1.0305, "regressed")])
+def test_a_narrow_interval_across_the_threshold_is_decided_by_its_estimate(true_ratio, verdict):
+    ratios = [true_ratio * (1 + 0.003 * (-1) ** turn) for turn in range(MOST_TURNS)]
+    assert judge_ratios(ratios[:-2], Threshold(0.03), 100)[0] == "undecided"
+    assert judge_ratios(ratios, Threshold(0.03), 100)[0] == verdict
+
+
+@pytest.mark.parametrize(("true_ratio", "noise", "allowed"), [(1.0, 0.2, 0), (1.029, 0.02, 1)])
+def test_noise_gives_doubt_and_not_an_alarm(true_ratio, noise, allowed):
+    """On the threshold, one case in 2,000 may raise an alarm in a round."""
     rng = random.Random(1)
     verdicts = [gate(true_ratio, noise, rng) for _ in range(500)]
-    assert "regressed" not in verdicts
+    assert verdicts.count("regressed") <= allowed
     assert verdicts.count("undecided") > 350
 
 

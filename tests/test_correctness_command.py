@@ -109,7 +109,6 @@ def test_an_interrupted_run_keeps_its_results_and_is_not_a_pass(tmp_path):
     assert finished.run["reasons"] == ["the run broke off after 1 of 2 cases"]
 
 
-@pytest.mark.thorough
 def test_exit_first_then_last_failed(tmp_path):
     project = Project(tmp_path, operator("sound", "sound") + operator("wrong", "wrong") + operator("late", "sound"))
     first = project.kernelgate("correctness", "--workers", "0", "-x")
@@ -160,7 +159,6 @@ def test_a_manifest_mistake_that_only_a_worker_can_see(tmp_path, entry, words):
     assert all(each in finished.stderr for each in ["manifest.toml", *words])
 
 
-@pytest.mark.thorough
 def test_plain_pytest_collects_the_same_cases(tmp_path):
     project = Project(tmp_path, operator("sound", "sound") + operator("wrong", "wrong"))
     project.write(

@@ -74,7 +74,6 @@ def test_the_report_sets_counts_beside_the_least_and_the_limit(gated):
     assert all(words in row for words in ("1.50× bytes", "of 227 KiB shared", "_centre for sm_90"))
 
 
-@pytest.mark.thorough
 def test_counts_have_a_baseline_and_a_history_and_a_tile_must_fit(tmp_path):
     project = Project(tmp_path, entry("second_pass"))
     project.write("second_pass.py", SOURCE)
@@ -92,21 +91,21 @@ def test_counts_have_a_baseline_and_a_history_and_a_tile_must_fit(tmp_path):
 
 PROBE = """
 import json, pathlib, sys, torch, triton
-from kernelgate.harness.interpreter import fidelity
-from kernelgate.measure import triton_costs
+from kernelgate.backends.triton import costs as counting, guard, interpreter
 
 if triton.knobs.runtime.interpret:
-    fidelity.install()
+    interpreter.install()
     import costs
     from kernels import softmax
     torch.testing.assert_close(softmax(x := torch.randn(1, 40000)), x.softmax(-1))  # loops to a run-time bound
-    with triton_costs.observing() as observed:
+    with counting.observing() as observed:
         costs.causal(torch.randn(128, 32))
     pathlib.Path(sys.argv[1]).write_bytes(*observed.launches)
-    known, triton.__version__ = triton_costs.unknown_version(), "9.0.0"
-    print(json.dumps([known, triton_costs.unknown_version(), observed.counts]))
+    known, triton.__version__ = all(map(guard.allows, guard.Feature)), "9.0.0"
+    guard.allows.cache_clear()
+    print(json.dumps([known, guard.allows(guard.Feature.COSTS) or guard.notes()[0][:17], observed.counts]))
 else:
-    kernel, _ = triton_costs.compile_launch(pathlib.Path(sys.argv[1]).read_bytes(), 90)
+    kernel, _ = counting.compile_launch(pathlib.Path(sys.argv[1]).read_bytes(), 90)
     print(json.dumps([kernel.tensor_cores, kernel.wide_loads, kernel.spills, 16 < kernel.registers < 256]))
 """
 
@@ -122,7 +121,7 @@ def test_other_versions_of_triton(version, tmp_path):
         return json.loads(subprocess.check_output([sys.executable, "-Bc", PROBE, tmp_path / "launch"], env=variables))
 
     known, unknown, counts = probe("1")
-    assert (known, unknown) == (None, "9.0.0")
+    assert (known, unknown) == (True, "With Triton 9.0.0")
     tile = 32 * 32
     assert [counts[name] for name in ("bytes_loaded", "bytes_stored", "dot_flops")] == [
         14 * 4 * tile,

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from projects import Project, environment, operator
 
-from kernelgate.records.measurement import WORK_COUNTS
+from kernelgate.records.metrics import WORK_COUNTS
 
 AT_BASE = {"steady": "sound", "memory": "sound", "wrapper": "sound", "large": "sound", "wrong": "sound"}
 AT_BASE |= {"mended": "raises", "mended_when_large": "wrong_when_large", "dropped": "sound"}
@@ -87,7 +87,6 @@ def committed(tmp_path):
     return project
 
 
-@pytest.mark.thorough
 def test_identical_code_passes_and_shows_drift(committed):
     committed.kernelgate("perf", "--accept", "--workers", "0")
     committed.commit()
@@ -101,10 +100,16 @@ def test_identical_code_passes_and_shows_drift(committed):
     assert committed.git("status", "--porcelain") == ""
 
 
-@pytest.mark.thorough
 def test_a_base_that_imports_the_work_tree_is_not_a_pass(committed):
     committed.write(
-        "chosen.py", f"import sys\nsys.path.insert(0, {str(committed.root)!r})\nfrom doubling import sound as only\n"
+        "chosen.py",
+        f"""
+        import importlib.util, sys
+        spec = importlib.util.spec_from_file_location("loaded", {str(committed.root / "doubling.py")!r})
+        sys.modules["loaded"] = loaded = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(loaded)
+        only = loaded.double
+        """,
     )
     committed.commit()
     finished = committed.kernelgate("gate", "--base", "HEAD", "--workers", "0")

@@ -130,7 +130,6 @@ def committed(tmp_path):
     return project
 
 
-@pytest.mark.thorough
 def test_a_change_to_the_docs_passes_without_running_anything(committed):
     committed.write("README.md", "Words")
     finished = committed.kernelgate("gate", "--base", "main", "--workers", "0")
@@ -141,7 +140,6 @@ def test_a_change_to_the_docs_passes_without_running_anything(committed):
     )
 
 
-@pytest.mark.thorough
 def test_when_pins_change_the_base_s_stored_baseline_decides(committed):
     committed.write("requirements.txt", "triton==3.7.1\n")
     assert committed.kernelgate("gate", "--base", "main", "--workers", "0").code == 3
@@ -161,7 +159,6 @@ def test_when_pins_change_the_base_s_stored_baseline_decides(committed):
     assert "Baselines changed" in finished.run["review"][0]
 
 
-@pytest.mark.thorough
 def test_base_python_runs_the_base(committed, tmp_path_factory):
     python = tmp_path_factory.mktemp("other") / "python"
     python.write_text(f'#!/bin/sh\nOLD_ENVIRONMENT=1 exec {sys.executable} "$@"\n')
@@ -176,7 +173,6 @@ def test_base_python_runs_the_base(committed, tmp_path_factory):
     assert committed.kernelgate("gate", "--base", "main", "--base-python", "absent").code == 2
 
 
-@pytest.mark.thorough
 def test_calibrate_gates_identical_code(committed):
     finished = committed.kernelgate("calibrate", "--repeats", "2", "--workers", "0")
     assert (finished.code, finished.run["notes"][0]) == (0, "Of 2 gates of identical code, 0 were red and 0 undecided.")

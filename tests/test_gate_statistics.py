@@ -9,24 +9,26 @@ from types import SimpleNamespace
 
 import pytest
 
-from kernelgate.commands.stages.turns import take_turns
 from kernelgate.compare.confirmation import needs_another_round
 from kernelgate.compare.disturbance import disturbance
-from kernelgate.compare.metrics import Threshold
+from kernelgate.records.metrics import Threshold
 from kernelgate.compare.power import smallest_found
-from kernelgate.measure import conditions, device_time
+from kernelgate.gate.turns import take_turns
+from kernelgate.backends.base import DeviceSample
+from kernelgate.backends.cuda import nvml, timer
+from kernelgate.measure.measurement import by_kernel
 from kernelgate.records.case import Callee, Case, Operator
 from kernelgate.records.measurement import Conditions, GpuKernel, Measurement, Summary
+from kernelgate.records.requests import Reply, Timing
 from kernelgate.records.result import Comparison, Result
 from kernelgate.records.run import Environment
-from kernelgate.records.task import Reply, Task, Tree
+from kernelgate.records.tree import Tree
 from kernelgate.report.causes import causes
 
 # For each case, 32 device times from each of two runs of the same code on one H100, minutes apart.
 RECORDED = json.loads((Path(__file__).parent / "recorded/h100_device_us.json").read_text())
 GPU = Environment("cuda", "H100", "cupti")
 CASE = Case("a/forward", "perf", Operator("a", Callee("k:f"), "r:f", "i:f"), {})
-BASE = Tree("base", ())
 
 
 @pytest.fixture(autouse=True)
@@ -41,12 +43,11 @@ def quiet(pid):
 def gate(draw, conditions_of=quiet):
     """`draw(is_base)` gives the samples of one turn."""
 
-    def run(task, tree):
-        measurement = Measurement({"device_us": Summary.of(draw(tree is BASE))})
-        result = Result.of(CASE, "H100", "new", measurement=measurement)
-        return Reply(result, GPU, conditions=conditions_of(1 if tree is BASE else 2))
+    def side(is_base):
+        result = Result.of(CASE, "H100", "new", measurement=Measurement({"device_us": Summary.of(draw(is_base))}))
+        return Reply(result, GPU, Timing(conditions_of(1 if is_base else 2)))
 
-    return take_turns(SimpleNamespace(run=run), Task(CASE, "turn", 0), CASE, BASE, len(RECORDED))
+    return take_turns(lambda: side(True), lambda: side(False), CASE, len(RECORDED))
 
 
 def replay(samples, slower, rng):
@@ -77,9 +78,15 @@ def test_a_throttled_turn_is_discarded_and_repeated():
     assert (turns.discarded, turns.comparisons[0].verdict) == (["the GPU was throttled by heat"], "unchanged")
 
 
-@pytest.mark.parametrize(("time", "verdict"), [(150, "undecided"), (100, "unchanged")])
-def test_with_another_process_on_the_gpu_it_is_never_red(time, verdict):
-    turns = gate(lambda is_base: [100 if is_base else time], lambda pid: Conditions(pid, 1980, "", [1, 2, 9], [9]))
+@pytest.mark.parametrize(
+    ("time", "disturbed", "verdict"),
+    [(150, [2], "undecided"), (100, [2], "unchanged"), (150, [1, 2], "undecided"), (100, [1], "undecided")],
+)
+def test_a_disturbance_never_blames_and_a_disturbed_base_never_clears(time, disturbed, verdict):
+    def conditions(pid):
+        return Conditions(pid, 1980, "", [1, 2, 9], [9] if pid in disturbed else [])
+
+    turns = gate(lambda is_base: [100 if is_base else time], conditions)
     assert turns.comparisons[0].verdict == verdict
 
 
@@ -94,7 +101,7 @@ def test_with_another_process_on_the_gpu_it_is_never_red(time, verdict):
     ids=["an idle neighbour", "a container", "a neighbour of a container", "a clock step"],
 )
 def test_what_counts_as_a_disturbance(reading, words):
-    assert disturbance([quiet(1), reading]) == words
+    assert disturbance(reading, quiet(1), processes=2).why == words
 
 
 def test_conditions_are_read_through_nvmls_own_names(monkeypatch):
@@ -110,9 +117,9 @@ def test_conditions_are_read_through_nvmls_own_names(monkeypatch):
     }
     for name, answer in answers.items():
         monkeypatch.setattr(pynvml, name, lambda *_, answer=answer: answer)
-    assert conditions.read_conditions("GPU-a") == Conditions(os.getpid(), 1755, "its power cap", [7, 8], [8])
+    assert nvml.read_conditions("GPU-a") == Conditions(os.getpid(), 1755, "its power cap", [7, 8], [8])
     monkeypatch.setitem(sys.modules, "pynvml", None)
-    assert conditions.read_conditions("GPU-b") is None
+    assert nvml.read_conditions("GPU-b") is None
 
 
 def test_a_noisier_case_needs_a_larger_slowdown_to_be_found():
@@ -156,5 +163,25 @@ def test_a_case_in_doubt_gets_a_third_pair_of_processes_and_no_more():
 
 def test_a_trace_is_summed_by_kernel():
     fill = "void at::native::(anonymous namespace)::kernel<4, at::native::Fill<float> >(int, float)"
-    samples = [device_time.DeviceSample(0, parts=(("_mine", 5.0), (fill, time), (fill, time))) for time in (1, 9, 2)]
-    assert device_time.by_kernel(samples) == [GpuKernel("_mine", 1, 5), GpuKernel("kernel<4, Fill<float> >", 2, 4)]
+    samples = [DeviceSample(0, parts=(("_mine", 5.0), *[(timer.short_name(fill), time)] * 2)) for time in (1, 9, 2)]
+    assert by_kernel(samples) == [GpuKernel("_mine", 1, 5), GpuKernel("kernel<4, Fill<float> >", 2, 4)]
+
+
+def traced(*names):
+    """Events of one trace. A name that begins with `cuda` is the host's, and launches the one after it."""
+    events, correlation = [], 0
+    for name, earlier in zip(names, ("", *names), strict=False):
+        on_gpu = not name.startswith("cuda")
+        correlation += not (on_gpu and earlier.startswith("cuda"))
+        values = {"name": name, "correlation_id": correlation, "is_user_annotation": False}
+        values["device_type"] = timer.DeviceType.CUDA if on_gpu else timer.DeviceType.CPU
+        events.append(SimpleNamespace(**{key: lambda value=value: value for key, value in values.items()}))
+    return events
+
+
+def test_a_call_whose_record_cupti_lost_is_not_counted():
+    mark, launch = "FillFunctor<c10::complex<double>>", "cudaLaunchKernel"
+    whole = [launch, mark, launch, "mine", launch, mark]
+    assert len(timer.whole_calls(traced(*whole, *whole))) == 2
+    assert len(timer.whole_calls(traced(*whole, launch, mark, launch, launch, mark))) == 1
+    assert timer.whole_calls(traced(launch, *whole[2:], *whole)) == []

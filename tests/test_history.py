@@ -10,7 +10,7 @@ from projects import bare
 from benchmarks import seeded_history
 from benchmarks.dashboards import steps_found
 from benchmarks.seeded_history import checked, commit, timed
-from kernelgate.compare.trends import trend
+from kernelgate.report.trends import trend
 from kernelgate.store.runs import write_run
 
 NASTY = "</script><img src=x onerror=alert(1)>[bold]\x1b[2J"

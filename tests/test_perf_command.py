@@ -61,9 +61,11 @@ def test_only_accept_writes_the_baseline_and_it_merges(story):
     assert finished.code == 0
     assert "0 added, 1 replaced, 0 dropped" in finished.stdout
     assert "accepted: peak memory 256 KiB → 512 KiB" in finished.stdout
-    before, after = json.loads(story.stored)["cases"], json.loads(story.path.read_text())["cases"]
-    assert list(after) == sorted(before)
-    assert [case for case in after if after[case] != before[case]] == ["memory/n:65536/forward"]
+    assert story.path.read_text() == story.stored
+    own = json.loads(story.path.with_name("cpu.host-clock.memory.json").read_text())["cases"]
+    assert {case: line["metrics"]["peak_bytes"] // 1024 for case, line in own.items()} == {
+        "memory/n:65536/forward": 512
+    }
 
 
 def test_benchmark_json_holds_the_measured_samples(story):

@@ -8,7 +8,7 @@ from projects import SAMPLES, Project, operator
 from kernelgate.records.baseline import Entry, Source
 from kernelgate.records.measurement import Measurement, Summary
 from kernelgate.records.run import Environment
-from kernelgate.store import baselines
+from kernelgate.store.baselines import BaselineFiles
 
 QUICKLY = ("correctness", "--quick", "--workers", "0")
 
@@ -56,5 +56,5 @@ def test_runs_that_accept_at_once_lose_no_case(tmp_path):
     entry = Entry("a", Source(None, "2026-01-01", "", {}), Measurement({"wall_us": Summary.exactly(1)}))
     cpu = Environment("cpu", "cpu", "host-clock")
     with ThreadPoolExecutor(8) as threads:
-        list(threads.map(lambda n: baselines.merge(tmp_path, cpu, {f"a/n:{n}": entry}, []), range(40)))
-    assert len(baselines.load(tmp_path, cpu)) == 40
+        list(threads.map(lambda n: BaselineFiles(tmp_path, cpu).merge({f"a/n:{n}": entry}, [], n % 2), range(40)))
+    assert len(BaselineFiles(tmp_path, cpu).load()) == 40

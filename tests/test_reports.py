@@ -74,7 +74,6 @@ def test_markdown_has_users_text_only_inside_code(finished):
     assert not set(prose) & set("<>@[\x1b")
 
 
-@pytest.mark.thorough
 def test_a_terminal_gets_a_progress_bar_and_a_table_that_fits(project):
     ours, theirs = pty.openpty()
     variables = environment(COLUMNS="80", TERM="xterm", NO_COLOR="1")

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from projects import COMMAND, Project, environment, operator
 
-from kernelgate.commands.stages.sources import source_files
-from kernelgate.records.task import Tree
-from kernelgate.runner.schedule import Hint, Schedule
+from kernelgate.execution.schedule import Hint, Schedule
+from kernelgate.records.tree import Tree
+from kernelgate.run.sources import source_files
 
 MISHAPS = """
 import os, pathlib, signal, time
@@ -50,7 +50,7 @@ compiles_slowly, compiles_for_ever = compiling(5), compiling(1000)
 def counted(n, device):
     with open(OUTSIDE / "made", "a") as log:
         print(n, file=log)
-    if n == 3 and is_first("stall"):
+    if (OUTSIDE / "made").read_text().split().count("3") == 2 and is_first("stall"):
         time.sleep(100)
     return inputs(n=n, device=device)
 """
@@ -100,7 +100,12 @@ def test_after_sigkill_resume_runs_only_what_is_missing_and_only_on_the_same_cod
     (project.root / "new.py").unlink()
 
     assert project.plain(*arguments, "--resume").returncode == 0
-    assert (tmp_path / "made").read_text().split() == ["1", "2", "3", "3", "4"]
+    assert (tmp_path / "made").read_text().split() == [
+        *"1234",
+        *"123",
+        *"34",
+        *"34",
+    ]  # each is verified, and then timed
     run = json.loads(journal.with_name("run.json").read_text())
     assert [result["params"]["n"] for result in run["results"]] == [1, 2, 3, 4]
     assert len(json.loads((project.root / "ci/baselines/cpu.host-clock.json").read_text())["cases"]) == 4
@@ -133,7 +138,7 @@ def test_what_counts_as_the_projects_source(tmp_path, in_git):
 
 def test_the_longest_go_first_and_a_group_stays_on_its_node_until_another_would_idle():
     hints = [Hint("a", 1), Hint("b", 9), Hint("a", 5), Hint("b", 7), Hint("b", 6), Hint("c", None)]
-    schedule = Schedule(hints, lanes=2, homes={})
+    schedule = Schedule(hints, slots=2, homes={})
     assert [schedule.take(node) for node in "xyxxxyy"] == [5, 1, 2, 0, 3, 4, None]
 
 

@@ -10,7 +10,8 @@ from kernelgate.errors import UsageError
 from kernelgate.records.baseline import Entry, Source
 from kernelgate.records.measurement import Measurement, Summary
 from kernelgate.records.run import Environment
-from kernelgate.store import baselines, runs
+from kernelgate.store import runs
+from kernelgate.store.baselines import BaselineFiles
 
 H100 = Environment("cuda", "NVIDIA H100 80GB HBM3", "cupti")
 SUMMARIES = st.lists(st.floats(0, 1e12), min_size=1, max_size=5).map(Summary.of)
@@ -22,27 +23,34 @@ ENTRIES = st.builds(
 )
 
 
+def save(root, environment, baseline):
+    [path] = BaselineFiles(root, environment).merge(
+        baseline, BaselineFiles(root, environment).load().keys() - baseline.keys(), is_whole=True
+    )
+    return path
+
+
 @given(baseline=st.dictionaries(st.text(), ENTRIES, max_size=4))
 def test_a_baseline_comes_back_as_it_was_saved(tmp_path_factory, baseline):
     root = tmp_path_factory.getbasetemp() / "round-trip"
-    baselines.save(root, H100, baseline)
-    assert baselines.load(root, H100) == baseline
+    save(root, H100, baseline)
+    assert BaselineFiles(root, H100).load() == baseline
 
 
 @pytest.fixture
 def saved(tmp_path):
     entry = Entry("a", Source(None, "", "", {}), Measurement({"wall_us": Summary.exactly(7.0)}))
-    return baselines.save(tmp_path, H100, {"a/forward": entry})
+    return save(tmp_path, H100, {"a/forward": entry})
 
 
 @pytest.mark.parametrize(
     "other", [Environment("cuda", "NVIDIA H200", "cupti"), Environment("cuda", H100.hardware, "cuda-events")]
 )
 def test_a_baseline_never_serves_other_hardware_or_another_method(tmp_path, saved, other):
-    assert baselines.load(tmp_path, other) == {}
-    shutil.copy(saved, baselines.path_for(tmp_path, other))
+    assert BaselineFiles(tmp_path, other).load() == {}
+    shutil.copy(saved, BaselineFiles(tmp_path, other).path)
     with pytest.raises(UsageError, match="was measured on NVIDIA H100 80GB HBM3 by cupti"):
-        baselines.load(tmp_path, other)
+        BaselineFiles(tmp_path, other).load()
 
 
 @pytest.mark.parametrize(
@@ -58,7 +66,7 @@ def test_a_baseline_never_serves_other_hardware_or_another_method(tmp_path, save
 def test_a_bad_baseline_is_named(tmp_path, saved, old, new, words):
     saved.write_text(saved.read_text().replace(old, new))
     with pytest.raises(UsageError, match=f"{saved.name}.*{words}"):
-        baselines.load(tmp_path, H100)
+        BaselineFiles(tmp_path, H100).load()
 
 
 def test_files_of_format_1_open_whole(tmp_path):
@@ -67,5 +75,7 @@ def test_files_of_format_1_open_whole(tmp_path):
     run = runs.read_run(folder / "run.json")
     runs.write_run(tmp_path / "run.json", run)
     assert json.loads((tmp_path / "run.json").read_text()) == json.loads((folder / "run.json").read_text())
-    saved = baselines.save(tmp_path, run.environment, baselines.load(folder, run.environment))
-    assert json.loads(saved.read_text()) == json.loads(baselines.path_for(folder, run.environment).read_text())
+    saved = save(tmp_path, run.environment, BaselineFiles(folder, run.environment).load())
+    assert json.loads(saved.read_text()) == json.loads(BaselineFiles(folder, run.environment).path.read_text()) | {
+        "manifest": ""
+    }

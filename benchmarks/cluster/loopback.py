@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 import psutil
 
-from kernelgate.runner.ray_start import confined_to, private_home
+from kernelgate.execution.ray.start import confined_to, private_home
 
 from ..scratch import ROOT
 

@@ -1,6 +1,7 @@
 """Regressions of a known size, planted in the bundled kernels. As a program, it fits the slowdown to each case."""
 
 import ast
+import functools
 import importlib
 import json
 import multiprocessing
@@ -9,9 +10,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import torch
 
+from kernelgate.backends.cuda.backend import CudaBackend
 from kernelgate.harness.subject import Subject
+from kernelgate.backends import kinds
 from kernelgate.manifest import project
 from kernelgate.measure.measurement import Meter
 from kernelgate.measure.workload import Workload
@@ -22,7 +24,7 @@ from ..scratch import edit
 SLOWDOWN = 1.05
 _CYCLES_A_MICROSECOND = 1900
 _COMPILERS = 8
-_GPU = torch.device("cuda", 0)
+_gpu = functools.cache(CudaBackend)  # opened late, as CUDA does not survive a fork
 
 
 def more_memory(copy: Path) -> None:
@@ -53,7 +55,7 @@ def slowdown(copy: Path, heaviest: dict[str, str]) -> None:
 
 
 def _warm_workload(case: Case) -> Workload:
-    subject = Subject(case, _GPU, seed=0)
+    subject = Subject(case, _gpu(), seed=0)
     workload = Workload(subject, subject.make_inputs())
     workload.warm_up()
     return workload
@@ -65,11 +67,13 @@ def _compile(case: Case) -> None:
 
 def _fit(heaviest: dict[str, str]) -> None:
     idling = importlib.import_module("kernels.idling")
-    cases = [it for it in project.load(*project.locate(Path.cwd())).cases if it.id in heaviest and it.mode != "full"]
+    cases = [
+        it for it in project.load(*project.locate(Path.cwd()), kinds()).cases if it.id in heaviest and it.mode != "full"
+    ]
     with multiprocessing.get_context("fork").Pool(_COMPILERS) as pool:
         pool.map(_compile, cases[::-1], chunksize=1)
     for case in cases:
-        meter = Meter(_warm_workload(case).prepare, _GPU)
+        meter = Meter(_warm_workload(case).prepare, _gpu())
         launch, sound = idling.last_launch[heaviest[case.id]], meter.measure().time.typical
         # From above: a short wait hides behind the other programs, while a long one adds its own length.
         idling.cycles[launch] = int(sound * _CYCLES_A_MICROSECOND)

@@ -22,8 +22,12 @@ class InfrastructureError(KernelgateError):
     exit_code = 3
 
 
-class SeatLost(InfrastructureError):
+class LeaseLost(InfrastructureError):
     """An actor or its node is gone. What it had in hand can be done elsewhere."""
+
+
+class WorkerKilled(InfrastructureError):
+    """Something outside a worker process ended it. What it had in hand can be done again."""
 
 
 class ClusterLost(InfrastructureError):

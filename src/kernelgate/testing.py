@@ -1,6 +1,7 @@
 """kernelgate inside a project's own pytest files. Nothing here acts until it is imported and used."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterator
@@ -8,21 +9,23 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-import torch
 from msgspec.structs import replace as _replace
 
+from . import backends as _backends
+from .backends import base as _devices
+from .backends.triton import interpreter as _interpreter
 from .checks import standalone as _standalone
 from .compare.known_failures import allowing_for_known_failures as _allowing_for_known_failures
-from .harness.interpreter import fidelity as _fidelity
 from .manifest import project as _projects
 from .manifest.selection import Selection as _Selection
 from .manifest.selection import on_device as _on_device
 from .measure.measurement import Meter as _Meter
 from .records import case as _case
-from .records import task as _task
-from .runner import benchmarks as _benchmarks
-from .worker import bench as _bench
-from .worker.item import raise_for as _raise_for
+from .records import requests as _requests
+from .records.tree import Tree as _Tree
+from .run import benchmarks as _benchmarks
+from .run.timing import does_not_exist as _does_not_exist
+from .worker import worker as _worker
 
 __all__ = ["assert_matches", "correctness_tests", "gpu_benchmark", "perf_tests"]
 
@@ -30,7 +33,7 @@ __all__ = ["assert_matches", "correctness_tests", "gpu_benchmark", "perf_tests"]
 def assert_matches(
     kernel: Callable[..., Any], reference: Callable[..., Any], /, *args: Any, tf32: bool = False, **kwargs: Any
 ) -> None:
-    """Calls both on copies of the arguments, and compares outputs and gradients within the derived limits."""
+    """Call both on copies of the arguments, and compare outputs and gradients within the derived limits."""
     __tracebackhide__ = True
     with _skipping_what_the_interpreter_cannot_run():
         objections = _standalone.objections(kernel, reference, args, kwargs, tf32)
@@ -50,7 +53,7 @@ def gpu_benchmark(request: pytest.FixtureRequest) -> Callable[..., Any]:
             return benchmark(call)
         with _skipping_what_the_interpreter_cannot_run():
             result = call()
-            measurement = _Meter(lambda: call, torch.device(_bench.available_device())).measure()
+            measurement = _Meter(lambda: call, _backend()).measure()
         _benchmarks.replay_samples(benchmark, measurement)
         return result
 
@@ -58,49 +61,59 @@ def gpu_benchmark(request: pytest.FixtureRequest) -> Callable[..., Any]:
 
 
 def correctness_tests(near: str) -> Callable[..., None]:
-    """A test for each correctness case of the project that holds the file `near`. Assign it to a `test_` name."""
-    launch, parametrize = _collect(near, "correctness")
+    """Make a test for each correctness case of the project that holds the file `near`. Assign it to a `test_` name."""
+    spec, parametrize = _collect(near, "correctness")
 
     def test(case: _case.Case) -> None:
-        outcome = _bench_for(launch).carry_out(_task.Task(case, "check", seed=0))
-        result = _allowing_for_known_failures(case, outcome.reply.result, launch.device, every_check_ran=True)
-        outcome.reply = _replace(outcome.reply, result=result)
-        _raise_for(outcome)
+        outcome = _worker_for(spec).carry_out(_requests.Check(case, seed=0))
+        result = _allowing_for_known_failures(case, outcome.reply.result, spec.device, every_check_ran=True)
+        _end_as(dataclasses.replace(outcome, reply=_replace(outcome.reply, result=result)))
 
     return parametrize(test)
 
 
 def perf_tests(near: str) -> Callable[..., None]:
-    """Likewise for perf cases, whose samples go to pytest-benchmark's table. They are not compared with a baseline."""
-    launch, parametrize = _collect(near, "perf")
+    """Make a test for each perf case. Its samples go to pytest-benchmark's table, and meet no baseline."""
+    spec, parametrize = _collect(near, "perf")
 
     def test(case: _case.Case, benchmark: Any) -> None:
-        outcome = _bench_for(launch).carry_out(_task.Task(case, "measure", seed=0))
-        if outcome.reply.trouble == "no gradients" and case.mode_is_implied:
+        outcome = _worker_for(spec).carry_out(_requests.Measure(case, seed=0))
+        if _does_not_exist(case, outcome.reply.result):
             pytest.skip(outcome.reply.result.message)
-        _raise_for(outcome)
+        _end_as(outcome)
         _benchmarks.replay(benchmark, outcome.reply.result)
 
     return _benchmarks.MARK(parametrize(test))
 
 
-def _collect(near: str, kind: _case.Kind) -> tuple[_task.Launch, pytest.MarkDecorator]:
-    project = _projects.load(*_projects.locate(Path(near).parent))
-    launch = _task.Launch(_task.Tree(str(project.root), project.pythonpath), _bench.available_device())
-    cases = [it for it in _on_device(_Selection([kind]).pick(project.cases), launch.device) if not it.test_file]
-    return launch, pytest.mark.parametrize("case", cases, ids=[case.id for case in cases])
+def _collect(near: str, kind: _case.Kind) -> tuple[_requests.WorkerSpec, pytest.MarkDecorator]:
+    project = _projects.load(*_projects.locate(Path(near).parent), _backends.kinds())
+    spec = _requests.WorkerSpec(_Tree(str(project.root), project.pythonpath), _devices.available_device())
+    cases = [it for it in _on_device(_Selection([kind]).pick(project.cases), spec.device) if not it.test_file]
+    return spec, pytest.mark.parametrize("case", cases, ids=[case.id for case in cases])
+
+
+def _end_as(outcome: _worker.Outcome) -> None:
+    if outcome.reply.result.verdict == "skipped":
+        pytest.skip(outcome.reply.result.message)
+    outcome.raise_if_wrong()
 
 
 @contextlib.contextmanager
 def _skipping_what_the_interpreter_cannot_run() -> Iterator[None]:
     if os.environ.get("TRITON_INTERPRET") == "1":
-        _fidelity.install()
-    _fidelity.ledger.unfaithful = None
+        _interpreter.install()
+    _interpreter.log.unfaithful = None
     try:
         yield
     finally:
-        if reason := _fidelity.ledger.unfaithful:
+        if reason := _interpreter.log.unfaithful:
             pytest.skip(reason)
 
 
-_bench_for = functools.cache(_bench.Bench)
+@functools.cache
+def _backend() -> _devices.Backend:
+    return _devices.backend_class(_devices.available_device())()
+
+
+_worker_for = functools.cache(_worker.Worker)

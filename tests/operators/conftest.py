@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from kernelgate.harness.interpreter import shortcuts
+from kernelgate.backends.triton import interpreter
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
-    shortcuts.install()
+    interpreter.take_shortcuts()
 
 GOLDEN = Path(__file__).resolve().parents[3] / "shared" / "golden"
 

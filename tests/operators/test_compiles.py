@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from projects import REPOSITORY, environment
 
+from kernelgate.backends import kinds
 from kernelgate.manifest import project
 
 KERNELS = """_softmax_forward _softmax_backward _sparsemax_forward _sparsemax_backward _row_statistics _convolve
@@ -13,7 +14,7 @@ _convolve_transposed _normalization_backward _partial_gradients hstu_forward hst
 
 @pytest.mark.thorough
 def test_every_operator_compiles_for_an_h100():
-    cases = project.load(*project.locate(REPOSITORY)).cases
+    cases = project.load(*project.locate(REPOSITORY), kinds()).cases
     first = {}
     for case in cases:
         if case.kind == "correctness" and not case.operator.kernel.setup and not case.requires:

@@ -6,9 +6,9 @@ import torch
 
 from ..harness.blame import Raised, context_works, during
 from ..harness.inputs import Inputs
+from ..harness.refusal import is_deliberate
 from .oracle.observation import is_gradient
-from .rig.refusal import is_deliberate
-from .rig.trial import Fault, NotApplicable, Trial
+from .trial import Fault, NotApplicable, Trial
 
 _MOST_INPUTS = 8
 

@@ -1,18 +1,15 @@
 """Every autotune config on its own. Tuning shows only the fastest, and runs each on the others' output."""
 
-import sys
 from collections.abc import Iterator
 
-from ..harness.autotuning import forcing_config
-from .rig.trial import Fault, NotApplicable, Trial
+from ..backends.triton.autotuning import forcing_config
+from .trial import Fault, NotApplicable, Trial
 
 _NONE = "it launches no Triton kernel with several autotune configs"
 _MOST_LISTED = 5
 
 
 def check(trial: Trial) -> Iterator[Fault]:
-    if "triton" not in sys.modules:
-        raise NotApplicable(_NONE)
     faults, index, choices = [], 0, 1
     while index < choices:
         with forcing_config(index) as forced:
@@ -20,7 +17,14 @@ def check(trial: Trial) -> Iterator[Fault]:
         if not forced.choices:
             raise NotApplicable(_NONE)
         if detail := trial.objection(call):
-            faults.append(Fault("bad autotune config", f"with {' and '.join(forced.used)}, {detail}", call))
+            faults.append(
+                Fault(
+                    "bad autotune config",
+                    f"with {' and '.join(forced.used)}, {detail}",
+                    call,
+                    severity=dict.fromkeys(forced.used, 1),
+                )
+            )
         index, choices = index + 1, max(choices, forced.choices)
     # Where all of them are wrong, the configs are not the cause.
     if trial.is_right or len(faults) < choices:

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 
 from ..harness.blame import Raised, context_works, during
+from ..harness.refusal import is_deliberate
 from ..harness.subject import INCOMING_GRADIENT
+from . import layouts
+from .call import INCOMING, Call
 from .oracle.answer import Answer
 from .oracle.observation import Tensors, identical
-from .rig import layouts
-from .rig.call import INCOMING, Call
-from .rig.refusal import is_deliberate
-from .rig.trial import Fault, NotApplicable, Trial
+from .trial import Fault, NotApplicable, Trial
 
 _KIND = "wrong with another memory layout"
 
@@ -24,7 +24,10 @@ def check(trial: Trial) -> Iterator[Fault]:
     if not tensors:
         raise NotApplicable("no argument has a layout to change")
 
-    for layout in (layouts.transposed, layouts.permuted, layouts.sliced, layouts.strided, layouts.offset):
+    def offset(tensor: torch.Tensor, _: int) -> torch.Tensor | None:
+        return layouts.offset(tensor, trial.subject.backend.alignment)
+
+    for layout in (layouts.transposed, layouts.permuted, layouts.sliced, layouts.strided, offset):
         changed = {name: new for n, (name, old) in enumerate(tensors.items()) if (new := layout(old, n)) is not None}
         # Transposed alike, the arguments of an elementwise kernel give the right answer by luck.
         if faults := _faults(trial, layout.__name__, changed, together=layout is not layouts.transposed):
@@ -66,6 +69,7 @@ class _Attempt:
         """What was raised, if the kernel refused."""
         how = f"with {', '.join(self.changed)} {self.layout}"
         how += f" (strides {next(iter(self.changed.values())).stride()})" if len(self.changed) == 1 else ""
+        extent = {f"{name} {self.layout}": 1.0 for name in self.changed}
         with during(circumstance=how):
             try:
                 call = self._run(self.changed)
@@ -75,9 +79,9 @@ class _Attempt:
                 if is_deliberate(raised.error):
                     return raised
                 advice = "make it contiguous, or refuse it with a `raise` of your own"
-                return Fault("trips over another memory layout", f"{how}, {raised}\n  {advice}")
+                return Fault("trips over another memory layout", f"{how}, {raised}\n  {advice}", severity=extent)
         detail, answer = self._against_dense(call) if self.layout == "expanded" else (self.trial.objection(call), None)
-        return Fault(_KIND, f"{how}, {detail}", call, answer) if detail else None
+        return Fault(_KIND, f"{how}, {detail}", call, answer, extent) if detail else None
 
     def _against_dense(self, call: Call) -> tuple[str, Answer | None]:
         """Repeated values may be outside the operator's domain, so they count only where a dense copy passes."""

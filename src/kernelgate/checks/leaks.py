@@ -12,7 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
 from ..harness.watching import Watcher
-from .rig.trial import Fault, Trial
+from .trial import Fault, Trial
 
 # A cache that stops growing within this many calls, or seconds, is not a leak.
 _MOST_CALLS, _MOST_SECONDS = 160, 20
@@ -20,11 +20,11 @@ _MOST_CALLS, _MOST_SECONDS = 160, 20
 _LEAST_HEAP_BYTES = 8192
 
 
-class _Ledger(Watcher):
+class _Storages(Watcher):
     """Remembers the storage of every result, without keeping it alive."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
         self._sizes: dict[StorageWeakRef, int] = {}
 
     def after(self, operation: str, result: Any, keywords: Mapping[str, Any]) -> Any:
@@ -39,14 +39,14 @@ class _Ledger(Watcher):
 
 
 def check(trial: Trial) -> Iterator[Fault]:
-    ledger, was_tracing = _Ledger(), tracemalloc.is_tracing()
+    storages, was_tracing = _Storages(trial.subject.device), tracemalloc.is_tracing()
 
     def held_after(calls: int) -> tuple[int, int]:
         for _ in range(calls):
-            with nullcontext() if trial.unguarded_because else ledger:
+            with nullcontext() if trial.unguarded_because else storages:
                 trial.run(fills=None)
         gc.collect()
-        return ledger.live_bytes(), tracemalloc.get_traced_memory()[0]
+        return storages.live_bytes(), tracemalloc.get_traced_memory()[0]
 
     tracemalloc.start()
     try:
@@ -65,4 +65,6 @@ def check(trial: Trial) -> Iterator[Fault]:
         if not was_tracing:
             tracemalloc.stop()
     what = f"{tensors:,.0f} bytes of tensors" if tensors > 0 else f"{heap:,.0f} bytes of Python objects"
-    yield Fault("memory leak", f"after {calls} calls, each one still leaves {what} behind")
+    yield Fault(
+        "memory leak", f"after {calls} calls, each one still leaves {what} behind", severity={"bytes": max(tensors, 0)}
+    )

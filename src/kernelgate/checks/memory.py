@@ -4,12 +4,10 @@ Every call runs between guard zones, with its allocations poisoned. This one cha
 """
 
 from collections.abc import Iterator
-from contextlib import nullcontext
 
+from ..backends.triton import interpreter
 from ..harness.guards import LARGE, Fills
-from ..harness.interpreter import fidelity
-from ..harness.interpreter.accesses import watching_loads
-from .rig.trial import Fault, NotApplicable, Trial
+from .trial import Fault, NotApplicable, Trial
 
 
 def check(trial: Trial) -> Iterator[Fault]:
@@ -18,11 +16,13 @@ def check(trial: Trial) -> Iterator[Fault]:
         raise NotApplicable(trial.unguarded_because)
     second = trial.begin(fills=Fills(zones=LARGE, allocations=LARGE))
     assert second.guards is not None
-    with watching_loads(second.guards.note_load) if fidelity.is_installed() else nullcontext():
+    with interpreter.watching_loads(second.guards.note_load):
         second.forward().backward().finish()
 
     if writes := max(first.stray_writes, second.stray_writes, key=len):
-        yield Fault("write outside a tensor", f"it wrote {', '.join(writes)}")
+        yield Fault(
+            "write outside a tensor", f"it wrote {', '.join(writes)}", severity={"bytes": second.guards.stray_bytes}
+        )
     if second.stray_reads:
         yield Fault("read outside a tensor", f"it read {', '.join(second.stray_reads)}")
     if writes or second.stray_reads:

@@ -1,12 +1,26 @@
 """The checks, in the order in which they run."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
-from ..records.case import CheckName
+from ..records.case import CheckName, Operator
 from ..records.result import Finding
-from . import accuracy, autograd, autotune, layout, leaks, memory, repeatability, side_effects, state, streams, values
-from .rig.trial import Fault, Trial
+from . import (
+    accuracy,
+    autograd,
+    autotune,
+    layout,
+    leaks,
+    memory,
+    own,
+    repeatability,
+    side_effects,
+    state,
+    streams,
+    values,
+)
+from .trial import Fault, Trial
 
 
 @dataclass(frozen=True)
@@ -37,3 +51,8 @@ CHECKS: dict[CheckName, Check] = {
     "streams": Check(streams.check, _SOUND),
     "leaks": Check(leaks.check, _SOUND),
 }
+
+
+def checks_for(operator: Operator, sources: Mapping[CheckName, bytes]) -> dict[CheckName, Check]:
+    """The built-in checks, and then the project's own."""
+    return CHECKS | {name: Check(partial(own.check, name=name, source=sources.get(name))) for name in operator.checks}

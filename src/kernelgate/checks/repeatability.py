@@ -4,23 +4,23 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ..backends.triton import interpreter
+from ..backends.triton.guard import Feature, allows
+from ..backends.triton.races import simultaneous_programs
 from ..harness.blame import Raised, during
-from ..harness.interpreter.fidelity import ledger
-from ..harness.interpreter.schedule import simultaneous_programs
-from .rig.call import Call
-from .rig.trial import Fault, Trial
+from .call import Call
+from .trial import Fault, Trial
 
 _FEWEST_REPEATS, _MOST_REPEATS = 2, 32
-_SECONDS = {"cuda": 0.015, "cpu": 0.1}
 _SECONDS_WHEN_SUSPECTED = 3
 
 
 def check(trial: Trial) -> Iterator[Fault]:
     """Brief, since every later check repeats the call too. When one of them fails, `on_suspicion` looks harder."""
-    launches = ledger.launches
-    if fault := _repeat(trial, _SECONDS[trial.subject.device.type]):
+    launches = interpreter.log.launches
+    if fault := _repeat(trial, trial.subject.backend.repeat_seconds):
         yield fault
-    elif ledger.launches > launches and trial.is_right:
+    elif interpreter.log.launches > launches and trial.is_right and allows(Feature.RACES):
         yield from _races_in_the_interpreter(trial)
 
 

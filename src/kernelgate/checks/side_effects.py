@@ -8,7 +8,7 @@ from ..harness.inputs import bytes_of, viewing
 from ..harness.subject import INCOMING_GRADIENT
 from .oracle.mismatch import count_and_place
 from .oracle.observation import bits, identical
-from .rig.trial import Fault, Trial
+from .trial import Fault, Trial
 
 
 def check(trial: Trial) -> Iterator[Fault]:
@@ -16,12 +16,15 @@ def check(trial: Trial) -> Iterator[Fault]:
     before, after = trial.inputs.tensors, call.inputs.tensors
     written = trial.inputs.tensors_of(trial.subject.written_arguments)
 
+    has_changed_an_input = False
     for name in before:
         shares_a_written_one = any(before[name].data_ptr() == each.data_ptr() for each in written.values())
         if not shares_a_written_one and not identical(before[name], after[name]):
             advice = "if that is by design, name it in `mutates` or `destroys`"
-            yield Fault("input changed", f"{name} {_change(before[name], after[name])}; {advice}")
-            return
+            yield Fault("input changed", f"{name} {_change(before[name], after[name])}; {advice}", severity={name: 1})
+            has_changed_an_input = True
+    if has_changed_an_input:
+        return
     for name, gradient in call.incoming.items():
         original = call.given_incoming[name].to(gradient.dtype)
         if INCOMING_GRADIENT not in operator.destroys and not identical(original, gradient):
@@ -42,7 +45,11 @@ def _stray_writes(trial: Trial) -> Iterator[Fault]:
             # Otherwise all of it is recomputed, and a few values came out as they were.
             if stray.any() and kept.double().mean() > 0.01:
                 where = count_and_place(stray)
-                yield Fault("stray write", f"{name} is changed where the reference leaves it alone: {where}")
+                yield Fault(
+                    "stray write",
+                    f"{name} is changed where the reference leaves it alone: {where}",
+                    severity={name: int(stray.sum())},
+                )
 
 
 def _writes_between_elements(before: dict[str, torch.Tensor], after: dict[str, torch.Tensor]) -> Iterator[Fault]:

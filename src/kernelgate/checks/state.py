@@ -8,7 +8,7 @@ from ..harness.blame import during
 from ..harness.inputs import Inputs, bytes_of
 from .oracle.answer import Answer
 from .oracle.observation import identical
-from .rig.trial import Fault, Trial
+from .trial import Fault, Trial
 
 _KIND = "depends on an earlier call"
 _OTHER_SEED = 7919

@@ -6,12 +6,12 @@ import torch
 
 from ..harness.blame import Raised, context_works, during
 from ..harness.inputs import Inputs
+from ..harness.refusal import is_deliberate
+from .call import Call
 from .oracle.answer import Answer
 from .oracle.observation import is_gradient
 from .oracle.tolerance import Tolerance
-from .rig.call import Call
-from .rig.refusal import is_deliberate
-from .rig.trial import Fault, NotApplicable, Trial
+from .trial import Fault, NotApplicable, Trial
 
 Change = Callable[[torch.Tensor], torch.Tensor]
 

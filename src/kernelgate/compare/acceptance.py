@@ -4,12 +4,10 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from ..records.case import THRESHOLD_NAMES, Acceptance, Case, matches
-from ..records.measurement import WORK_COUNTS
-from ..records.result import Comparison, Result
+from ..records.case import Acceptance, Case, matches
+from ..records.metrics import metric
+from ..records.result import Comparison, Reason, Result
 from .confirmation import overall
-
-_COUNT_NAMES = {"syncs": "host_syncs", "spills": "spills", "slow_dots": "slow_dots"}
 
 
 def with_acceptances(case: Case, result: Result, entries: Sequence[Acceptance]) -> Result:
@@ -22,17 +20,21 @@ def with_acceptances(case: Case, result: Result, entries: Sequence[Acceptance]) 
         message = f"{result.message}\nthat is beyond what its [[accept]] entry allows"
         return replace(result, verdict=overall(uncovered), message=message)
     reasons = "; ".join(dict.fromkeys(entry.reason for entry in covering if entry))
-    return replace(result, verdict="new", message=f"accepted ({reasons}): {result.message}")
+    return replace(result, verdict="new", reason=Reason.ACCEPTED, message=f"accepted ({reasons}): {result.message}")
 
 
 def _covers(entry: Acceptance, comparison: Comparison) -> bool:
-    if count := _COUNT_NAMES.get(comparison.metric):
-        return comparison.after.typical - comparison.before.typical <= entry.up_to.get(count, 0)
-    if comparison.metric in WORK_COUNTS:  # a count that was zero has no ratio, and any entry for work covers it
-        return "work" in entry.up_to and (not comparison.before.typical or comparison.ratio <= 1 + entry.up_to["work"])
-    limits = {THRESHOLD_NAMES[name]: limit for name, limit in entry.up_to.items() if name in THRESHOLD_NAMES}
-    if "device_us" in limits:  # a slower kernel makes a slower call
-        limits.setdefault("wall_us", limits["device_us"])
+    row = metric(comparison.metric)
+    limit = entry.up_to.get(row.key)
+    if limit is None and row.name == "wall_us":  # a slower kernel makes a slower call
+        limit = entry.up_to.get(metric("device_us").key)
+    if limit is None:
+        return False
+    if row.is_accepted_by_count:
+        return comparison.after.typical - comparison.before.typical <= limit
     in_doubt = comparison.verdict == "undecided"
-    ratio = comparison.interval[1] if in_doubt and comparison.interval else comparison.ratio
-    return comparison.metric in limits and ratio <= 1 + limits[comparison.metric]
+    if in_doubt and not comparison.interval:  # nobody knows how much worse it is
+        return False
+    if not comparison.before.typical:  # it has no ratio, so any entry for the metric covers it
+        return True
+    return (comparison.interval[1] if in_doubt and comparison.interval else comparison.ratio) <= 1 + limit

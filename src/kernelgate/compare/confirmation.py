@@ -4,15 +4,16 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from ..records.result import Comparison, Shift
+from ..records.result import Comparison
+from ..records.metrics import Shift
 from ..records.run import Environment
-from .metrics import metrics_for
+from .metrics import rules_for
 
 Round = list[Comparison]
 
 
 def needs_another_round(rounds: Sequence[Round], environment: Environment) -> bool:
-    metrics = metrics_for(environment)
+    metrics = rules_for(environment)
     shifts = [each for each in agreed(rounds) if each.verdict != "unchanged"]
     confirmed = [each for each in shifts if len(rounds) > metrics[each.metric].confirmations + _is_in_doubt(each)]
     # One confirmed regression settles the case, and makes a slower wall time beside it believable.
@@ -41,16 +42,19 @@ def gravest(first: Round, second: Round) -> Round:
 
 
 def _is_in_doubt(comparison: Comparison) -> bool:
-    """Of the noise between processes, which more turns in the same two cannot settle, but a third pair may."""
+    """Whether noise between processes may be the cause, which more turns cannot settle but a third pair may."""
     return comparison.verdict == "undecided" and comparison.interval is not None
 
 
 def _agreed(seen: list[Comparison]) -> Comparison:
-    """The round that speaks for all: the one with the least change among those with the deciding verdict."""
+    """Pick the round that speaks for all: the one with the least change among those with the deciding verdict."""
     verdicts = {comparison.verdict for comparison in seen}
     if "unchanged" in verdicts or ("improved" in verdicts and len(verdicts) > 1):
         return replace(_mildest(seen), verdict="unchanged", note="")
-    return _mildest([comparison for comparison in seen if comparison.verdict == overall(seen)])
+    deciding = [comparison for comparison in seen if comparison.verdict == overall(seen)]
+    if overall(seen) == "regressed" and len(deciding) == 1 < len(seen):
+        return replace(deciding[0], verdict="undecided", note=f"seen in only one of {len(seen)} rounds")
+    return _mildest(deciding)
 
 
 def _mildest(comparisons: list[Comparison]) -> Comparison:

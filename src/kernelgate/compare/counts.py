@@ -2,17 +2,17 @@
 
 import math
 
-from ..records.measurement import COMPILED_COSTS, WORK_COUNTS, Measurement, MetricName
-from .metrics import Threshold
+from ..records.measurement import Measurement
+from ..records.metrics import MetricName, Threshold, metric
 
 
 def allowing_for(name: MetricName, threshold: Threshold, before: Measurement, after: Measurement) -> Threshold | None:
-    """None if the metric cannot be compared."""
+    """The threshold, widened for any retiling. None if the metric cannot be compared."""
     if name not in before.metrics or name not in after.metrics:
         return None
-    if name in COMPILED_COSTS:
+    if metric(name).source == "compiled":
         return threshold if before.target == after.target else None
-    if name not in WORK_COUNTS:
+    if metric(name).source != "work":
         return threshold
     if before.seed != after.seed:  # the work may depend on the data
         return None

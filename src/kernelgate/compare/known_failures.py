@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from ..records.case import Allowance, Case, Device
-from ..records.result import Finding, Result
+from ..records.result import Finding, Reason, Result
 
 _CAUSES = ("memory", "repeatability", "autotune")
 
@@ -29,7 +29,9 @@ def allowing_for_known_failures(case: Case, result: Result, device: Device, ever
     if not unexpected and not expected:
         return result
     message = "\n".join(dict.fromkeys(unexpected + expected))
-    return replace(result, verdict="failed" if unexpected else "skipped", message=message, findings=findings)
+    if unexpected:
+        return replace(result, verdict="failed", message=message, findings=findings)
+    return replace(result, verdict="skipped", reason=Reason.KNOWN_FAILURE, message=message, findings=findings)
 
 
 def _excused(finding: Finding, known: list[Allowance]) -> Finding:

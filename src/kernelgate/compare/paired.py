@@ -7,11 +7,13 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from ..records.measurement import Measurement, MetricName, Summary
-from ..records.result import Comparison, Shift
+from ..records.measurement import Measurement, Summary
+from ..records.metrics import MetricName, Threshold
+from ..records.result import Comparison
+from ..records.metrics import Shift
 from ..records.run import Environment
 from .counts import allowing_for
-from .metrics import Threshold, metrics_for
+from .metrics import rules_for
 
 FEWEST_TURNS, MOST_TURNS = 3, 20
 # The chance of calling any case of a run regressed when each sits exactly on its threshold.
@@ -20,6 +22,8 @@ _FALSE_ALARM_RATE = 0.05
 _MISS_RATE = 0.01
 # A few turns can agree by luck, or to the clock's last digit. No turn is taken to be steadier than this.
 _LEAST_SPREAD = 0.001
+# After the last turn, an interval this small a share of the threshold is decided by its estimate.
+_NARROW = 1 / 3
 
 Turn = tuple[Measurement, Measurement]
 
@@ -27,10 +31,10 @@ Turn = tuple[Measurement, Measurement]
 def in_turns(
     turns: Sequence[Turn], environment: Environment, cases: int, thresholds: Mapping[MetricName, float]
 ) -> list[Comparison]:
-    """`turns` holds (base, work tree) pairs; `cases` is how many the run compares."""
+    """Compare each metric. `turns` holds (base, head) pairs, and `cases` is how many the run compares."""
     comparisons = []
-    for name, metric in metrics_for(environment, thresholds).items():
-        threshold = allowing_for(name, metric.paired, *turns[0])
+    for name, rule in rules_for(environment, thresholds).items():
+        threshold = allowing_for(name, rule.paired, *turns[0])
         if not threshold or not all(name in side.metrics for turn in turns for side in turn):
             continue
         base, head = ([turn[side].metrics[name] for turn in turns] for side in (0, 1))
@@ -63,7 +67,11 @@ def judge_ratios(ratios: Sequence[float], threshold: Threshold, cases: int) -> t
         return "regressed", strict
     if plain[1] < 1 / limit:
         return "improved", plain
-    return "unchanged" if plain[1] <= limit else "undecided", plain
+    if plain[1] <= limit:
+        return "unchanged", plain
+    if len(ratios) >= MOST_TURNS and plain[1] - plain[0] <= threshold.relative * _NARROW:
+        return "regressed" if math.exp(centre) > limit else "unchanged", plain
+    return "undecided", plain
 
 
 @functools.cache

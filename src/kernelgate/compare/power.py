@@ -4,7 +4,7 @@ import bisect
 import random
 from collections.abc import Sequence
 
-from .metrics import Threshold
+from ..records.metrics import Threshold
 from .paired import FEWEST_TURNS, MOST_TURNS, judge_ratios
 
 _FOUND_RATE = 0.95

@@ -3,19 +3,20 @@
 from collections.abc import Mapping
 
 from ..records.baseline import Entry
-from ..records.measurement import Measurement, MetricName
+from ..records.measurement import Measurement
+from ..records.metrics import MetricName
 from ..records.result import Comparison
 from ..records.run import Environment
 from .counts import allowing_for
-from .metrics import metrics_for
+from .metrics import rules_for
 
 
 def against_baseline(
     entry: Entry, measured: Measurement, environment: Environment, thresholds: Mapping[MetricName, float]
 ) -> list[Comparison]:
     stored, comparisons = entry.measurement, []
-    for name, metric in metrics_for(environment, thresholds).items():
-        usual = metric.same_card if entry.source.card == environment.card else metric.other_card
+    for name, rule in rules_for(environment, thresholds).items():
+        usual = rule.same_card if entry.source.card == environment.card else rule.other_card
         if not (threshold := allowing_for(name, usual, stored, measured)):
             continue
         before, after = stored.metrics[name], measured.metrics[name]

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 
-from ..records.result import BLOCKING, INCONCLUSIVE, Result, Verdict
+from ..records.result import BLOCKING, INCONCLUSIVE, Reason, Result, Verdict
 from ..records.run import RunVerdict
 
 EXIT_CODES: dict[RunVerdict, int] = {"pass": 0, "fail": 1, "undecided": 3}
@@ -18,24 +18,57 @@ _WORDS: dict[Verdict, str] = {
 }
 
 
+# What a pass leaves out. The headline says it.
+_CAVEATS = {
+    Reason.FAILS_AT_BASE: "failing at the base too",
+    Reason.CANNOT_RUN_HERE: "not judged, as neither side can run here",
+    Reason.STORED_BASELINE: "compared with the stored baseline, as the base could not be run",
+    Reason.UNVERIFIED: "not checked against the reference",
+}
+_EXCUSED_SKIPS = (
+    Reason.NOT_AFFECTED,
+    Reason.KNOWN_FAILURE,
+    Reason.FAILS_AT_BASE,
+    Reason.CANNOT_RUN_HERE,
+    Reason.ACCEPTED,
+)
+
+
 def conclude(results: Sequence[Result], also_inconclusive: Collection[Verdict] = ()) -> tuple[RunVerdict, list[str]]:
-    counts = Counter(result.verdict for result in results)
+    verdicts = Counter(result.verdict for result in results)
+    reasons = Counter(result.reason for result in results if result.verdict not in BLOCKING | INCONCLUSIVE)
 
-    def reasons(verdicts: Collection[Verdict]) -> list[str]:
-        present = [verdict for verdict in _WORDS if verdict in verdicts and counts[verdict]]
-        return [f"{counts[v]} {'case' if counts[v] == 1 else 'cases'} {_WORDS[v]}" for v in present]
+    def counted(wanted: Collection[Verdict]) -> list[str]:
+        return [
+            f"{_cases(verdicts[each])} {words}" for each, words in _WORDS.items() if each in wanted and verdicts[each]
+        ]
 
-    failures = reasons(BLOCKING)
-    doubts = reasons({*INCONCLUSIVE, *also_inconclusive}) + _never_tested(results)
-    fails_as_known = any(each.excuse and each.verdict == "failed" for result in results for each in result.findings)
-    needed = [result for result in results if not result.not_affected and result.verdict != "missing"]
-    if (
-        (needed or not any(it.not_affected for it in results))
-        and all(it.verdict == "skipped" for it in needed)
-        and not fails_as_known
-    ):
+    failures = counted(BLOCKING)
+    doubts = counted({*INCONCLUSIVE, *also_inconclusive}) + _never_tested(results) + _only_empty(results)
+    if _nothing_ran(results):
         doubts.append("every case was skipped")
-    return "fail" if failures else "undecided" if doubts else "pass", failures + doubts
+    caveats = [f"{_cases(reasons[each])} {words}" for each, words in _CAVEATS.items() if reasons[each]]
+    return "fail" if failures else "undecided" if doubts else "pass", failures + doubts + caveats
+
+
+def _cases(count: int) -> str:
+    return f"{count} {'case' if count == 1 else 'cases'}"
+
+
+def _nothing_ran(results: Sequence[Result]) -> bool:
+    """Whether every case that was needed is skipped, and none for a reason that excuses it."""
+    needed = [result for result in results if not result.not_affected and result.verdict != "missing"]
+    if not needed:
+        return not any(result.not_affected for result in results)
+    return all(result.verdict == "skipped" and result.reason not in _EXCUSED_SKIPS for result in needed)
+
+
+def _only_empty(results: Sequence[Result]) -> list[str]:
+    checked = [result for result in results if result.kind == "correctness" and result.verdict != "skipped"]
+    ops = {it.op for it in checked if it.reason == Reason.EMPTY} - {
+        it.op for it in checked if it.reason != Reason.EMPTY
+    }
+    return [f"every result of {op} is empty, so no value was checked; add a case with elements" for op in sorted(ops)]
 
 
 def _never_tested(results: Sequence[Result]) -> list[str]:

@@ -1,26 +1,33 @@
 """Keeps track of whose code is running, so that a fault is reported as theirs."""
 
 import traceback
+import unittest
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
 import torch
 from msgspec.structs import replace
 
-from ..records.case import CheckName
+from ..records.requests import Acting, Party
 from ..records.result import CheckVerdict
-from ..records.task import Acting, Party
 
 # The worker process adds one that tells its supervisor, who outlives a crash.
 listeners: list[Callable[[Acting], None]] = []
 _under_way = Acting("kernelgate")
 
 _PLATFORM = Path(__file__).parents[1]
+# Waits for the device of the case at hand.
+_synchronize: Callable[[], None] = lambda: None  # noqa: E731
 
 
 class Skip(Exception):
     """The case cannot be run faithfully here."""
+
+
+class Unmeasurable(Exception):
+    """kernelgate's own instruments failed, which says nothing about the kernel."""
 
 
 class BadManifest(Exception):
@@ -42,33 +49,41 @@ class Raised(Exception):
 
     @property
     def out_of_memory(self) -> bool:
-        return isinstance(self.error, torch.OutOfMemoryError | MemoryError) or "CUDA error: out of memory" in str(self)
+        return isinstance(self.error, torch.OutOfMemoryError | MemoryError) or "error: out of memory" in str(self)
+
+    @property
+    def is_from_a_library(self) -> bool:
+        """Whether an installed package raised it, as one does on a machine that lacks a compiler or a driver."""
+        frames = traceback.extract_tb(self.error.__traceback__)
+        return bool(frames) and "-packages/" in frames[-1].filename
 
     @property
     def ends_the_case(self) -> bool:
-        """No further call could be trusted, or would find memory."""
+        """Whether no further call could be trusted, or would find memory."""
         return self.out_of_memory or not context_works()
 
 
 @contextmanager
 def acting(party: Party) -> Iterator[None]:
+    """Run a party's code, and raise whatever goes wrong in it as that party's."""
     _announce(party)
     try:
         yield
-        # CUDA reports a fault at the next synchronisation, which must not be in someone else's code.
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-    except (Skip, BadManifest, Raised):
+        # A GPU reports a fault at the next synchronisation, which must not be in someone else's code.
+        _synchronize()
+    except (Skip, BadManifest, Raised, Unmeasurable):
         raise
-    except (Exception, SystemExit) as error:
+    except (pytest.skip.Exception, pytest.xfail.Exception, unittest.SkipTest) as skipped:  # lifted from a test file
+        raise Skip(f"the {party} skipped it: {skipped}") from None
+    except (Exception, SystemExit, pytest.fail.Exception) as error:
         raise Raised(party, error) from error
     finally:
         _announce("kernelgate")
 
 
 @contextmanager
-def during(**context: CheckName | str) -> Iterator[None]:
-    """Sets the `check` or the `circumstance` that a crash is reported with."""
+def during(**context: str | bool) -> Iterator[None]:
+    """Set the fields of `Acting` that an exception or a crash is reported with."""
     global _under_way
     before, _under_way = _under_way, replace(_under_way, **context)
     try:
@@ -78,17 +93,25 @@ def during(**context: CheckName | str) -> Iterator[None]:
 
 
 def announce_kernel(circumstance: str) -> None:
-    """From inside the kernel's call. It holds until the enclosing `during` ends."""
+    """Name a circumstance from inside the kernel's call. It holds until the enclosing `during` ends."""
     global _under_way
     _under_way = replace(_under_way, circumstance=circumstance)
     _announce("kernel")
 
 
+def wait_with(synchronize: Callable[[], None]) -> None:
+    global _synchronize
+    _synchronize = synchronize
+
+
+def synchronize() -> None:
+    _synchronize()
+
+
 def context_works() -> bool:
-    """After an illegal address or a device-side assertion, every later CUDA call in the process fails."""
+    """Whether the device still answers. After an illegal address, every later call in the process fails."""
     try:
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
+        _synchronize()
     except RuntimeError:
         return False
     return True

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .blame import synchronize
 from .inputs import bytes_of, viewing
 from .watching import Watcher
 
@@ -47,11 +48,12 @@ class Guards(Watcher):
     """Guards the allocations made inside `with`, and the copies made by `clone`."""
 
     def __init__(self, device: torch.device, fills: Fills) -> None:
-        super().__init__()
-        self._device, self._fills = device, fills
+        super().__init__(device)
+        self._fills = fills
         self._blocks: list[_Block] = []
         self._bytes_since_sweep = 0
         self._writes: list[str] = []
+        self.stray_bytes = 0
         self._reads: dict[tuple[int, str], _Block] = {}
 
     def clone(self, name: str, storage: torch.UntypedStorage) -> torch.UntypedStorage:
@@ -120,12 +122,12 @@ class Guards(Watcher):
     def _inspect(self, blocks: Sequence[_Block]) -> None:
         if not blocks:
             return
-        if self._device.type == "cuda":
-            torch.cuda.synchronize()
+        synchronize()
         every_zone = torch.cat([zone for block in blocks for zone in block.zones.values()])
         if not (every_zone.view(torch.int64) != int.from_bytes([self._fills.zones] * 8, signed=True)).any():
             return
         for block in blocks:
             for side, zone in block.zones.items():
                 if count := int((zone != self._fills.zones).sum()):
+                    self.stray_bytes += count
                     self._writes.append(f"{count:,} bytes {side} of {block.name}")

@@ -1,57 +1,98 @@
-"""Import paths → callables, from one tree only."""
+"""Turns import paths into callables, and remembers what importing each module did.
 
+A module runs only once in a process, and settings are put back after each case. So what it set on import is set again for
+the cases of the operators that import it, and for no others.
+"""
+
+import ast
+import functools
 import importlib
-import os
+import itertools
 import pkgutil
 import sys
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from importlib.machinery import SourceFileLoader
+from importlib.util import resolve_name
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from ..errors import suggest
-from ..records.task import Tree
+from . import settings
 from .blame import BadManifest
+from .sides import Side, file_of
 
 
-def enter(tree: Tree) -> None:
-    """Make `tree` the place that this process imports the project from."""
-    root = Path(tree.root)
-    if tree.stands_in_for:
-        # An editable install puts folders of the work tree on the path.
-        sys.path[:] = [
-            str(root / Path(entry).relative_to(tree.stands_in_for)) if _in_work_tree(entry, tree) else entry
-            for entry in sys.path
-        ]
-    sys.path[:0] = [str((root / folder).resolve()) for folder in tree.pythonpath]
-    os.chdir(root)
-    # Bytecode would litter the tree, and is stale after an edit of the same size within a second.
-    sys.dont_write_bytecode = True
+class Importer:
+    def __init__(self, side: Side) -> None:
+        self.side = side
+        # The top-level packages that the manifest names. They may be installed, and are the project's all the same.
+        self._named: set[str] = set()
+        self._effects: dict[str, settings.Settings] = {}
+        self._first_loaded: defaultdict[str, set[str]] = defaultdict(set)
+        self._loading: list[str | None] = []
 
+    def watch(self) -> None:
+        """Note from now on what each of the project's modules, and each that they import, changes."""
+        execute = SourceFileLoader.exec_module
 
-class Strays:
-    """Modules that came from the work tree although this process serves the base."""
+        def watched(loader: SourceFileLoader, module: ModuleType) -> None:
+            name, importer = module.__name__, self._loading[-1] if self._loading else None
+            is_own = self.is_own(name, file_of(module))
+            before = settings.current() if is_own or importer else None
+            if importer:
+                self._first_loaded[importer].add(name)
+            self._loading.append(name if is_own else None)
+            try:
+                execute(loader, module)
+            finally:
+                self._loading.pop()
+            if before and (changed := settings.settle_after_import(before)):
+                self._effects[name] = changed
 
-    def __init__(self, tree: Tree) -> None:
-        self._tree = tree
-        self._cleared: set[str] = set()
+        SourceFileLoader.exec_module = watched  # type: ignore[method-assign, assignment]
 
-    def first(self) -> str | None:
-        """The file of one."""
-        if not self._tree.stands_in_for:
-            return None
-        platform = str(Path(__file__).parents[1]) + os.sep
-        for name in sorted(sys.modules.keys() - self._cleared):
-            file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
-            if isinstance(file, str) and not file.startswith(platform) and _in_work_tree(file, self._tree):
-                return file
-            self._cleared.add(name)
-        return None
+    def load(self, path: str, key: str) -> Callable[..., Any]:
+        """Import a callable, and leave the settings as a fresh process would have them after that."""
+        module = path.partition(":")[0]
+        if module.partition(".")[0] not in sys.modules:
+            self._named.add(module.partition(".")[0])
+        found = resolve(path, key)
+        imported = self.closure([module]) if self._effects else set()
+        for name, effect in self._effects.items():
+            if name in imported:
+                settings.apply(effect)
+        return found
+
+    def is_own(self, module: str, file: str | None = None) -> bool:
+        file = file or file_of(sys.modules.get(module))
+        return module.partition(".")[0] in self._named or bool(file and self._is_in_project(file))
+
+    def closure(self, modules: Iterable[str]) -> set[str]:
+        """The loaded modules that importing these would load. Other people's are listed, but not followed."""
+        pending, found = list(modules), set()
+        while pending:
+            if (name := pending.pop()) in found or name not in sys.modules:
+                continue
+            found.add(name)
+            pending.append(name.rpartition(".")[0])
+            if (file := file_of(sys.modules[name])) and self.is_own(name, file):
+                pending += [*self._first_loaded[name], *_imports_in(file, vars(sys.modules[name]).get("__package__"))]
+        return found
+
+    @functools.cache  # noqa: B019 (there is one importer in a process)
+    def _is_in_project(self, file: str) -> bool:
+        return self.side.path_of(file) is not None
 
 
 def resolve(path: str, key: str) -> Callable[..., Any]:
     module_name, _, attributes = path.partition(":")
     try:
-        found: Any = importlib.import_module(module_name)
+        # Each package in turn: one that failed to import may have left this module behind.
+        for name in itertools.accumulate(module_name.split("."), "{}.{}".format):
+            found: Any = importlib.import_module(name)
     except ModuleNotFoundError as error:
         if not error.name or not f"{module_name}.".startswith(f"{error.name}."):
             raise
@@ -69,12 +110,16 @@ def resolve(path: str, key: str) -> Callable[..., Any]:
     return found
 
 
-def _in_work_tree(path: str, tree: Tree) -> bool:
-    def under(folder: str) -> bool:
-        return f"{path}{os.sep}".startswith(f"{folder}{os.sep}")
-
-    work_tree = tree.stands_in_for
-    if not work_tree or not under(work_tree) or under(tree.root) or "site-packages" in path:
-        return False
-    # Python itself may be installed in a folder of the project.
-    return not (under(sys.base_prefix) and sys.base_prefix.startswith(work_tree))
+@functools.cache
+def _imports_in(file: str, package: str | None) -> list[str]:
+    """Every name that a file's import statements may load as a module."""
+    names: list[str] = []
+    with suppress(OSError, SyntaxError, ValueError):  # it may be compiled
+        for node in ast.walk(ast.parse(Path(file).read_bytes())) if file.endswith(".py") else []:
+            if isinstance(node, ast.Import):
+                names += [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                with suppress(ImportError):
+                    module = resolve_name("." * node.level + (node.module or ""), package)
+                    names += [module, *(f"{module}.{alias.name}" for alias in node.names)]
+    return names

@@ -2,12 +2,16 @@
 
 import copy
 import dataclasses
+from collections import deque
 from collections.abc import Callable, Iterator
+from types import FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 
 _PLAIN = (torch.Tensor, int, float, type(None))
+_DEEPEST_OBJECT = 4
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 
@@ -42,12 +46,32 @@ def map_leaves(change: Callable[[str, Any], Any], value: Any, name: str) -> Any:
 
 
 def output_tensors(returned: Any) -> dict[str, torch.Tensor]:
-    """What an operator returned, by name. Plain numbers count as tensors; None and anything else is left out."""
-    return {
-        name: torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
-        for name, value in leaves(returned, "output")
-        if isinstance(value, torch.Tensor | int | float)
-    }
+    """Name what an operator returned. Numbers and arrays count as tensors, and so do the tensors that an object holds."""
+    found = {}
+    for name, value in leaves(returned, "output"):
+        if isinstance(value, int | float):
+            found[name] = torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
+        else:
+            found.update(_held_by(value, name, _DEEPEST_OBJECT))
+    return found
+
+
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_nested:
+        return torch.nested.to_padded_tensor(tensor, 0)
+    return tensor if tensor.layout == torch.strided else tensor.to_dense()
+
+
+def _held_by(value: Any, name: str, depth: int) -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(value, torch.Tensor):
+        yield name, dense(value)
+    elif isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
+        yield name, torch.from_numpy(np.array(value))
+    elif depth and not isinstance(value, type | ModuleType | FunctionType):
+        slots = [slot for kind in type(value).__mro__ for slot in vars(kind).get("__slots__", ())]
+        parts = {slot: getattr(value, slot, None) for slot in slots} | getattr(value, "__dict__", {})
+        for inner_name, inner in leaves(list(value) if isinstance(value, deque) else parts, name):
+            yield from _held_by(inner, inner_name, depth - 1)
 
 
 def _children(value: Any, name: str) -> list[tuple[Any, str, Any]] | None:

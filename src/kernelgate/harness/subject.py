@@ -4,31 +4,40 @@ import copy
 import inspect
 import random
 from collections.abc import Callable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
-from packaging.specifiers import SpecifierSet
 
 from ..errors import suggest
 from ..records.case import Callee, Case, is_dtype_key
-from ..records.task import Party
-from .blame import BadManifest, Skip, acting
+from ..records.requests import Party
+from .blame import BadManifest, Skip, acting, during, wait_with
 from .importing import resolve
 from .inputs import Inputs
+from .settings import allow_tf32
 
+if TYPE_CHECKING:
+    from ..backends.base import Backend
+
+# Takes an import path and its key in the manifest.
+Load = Callable[[str, str], Callable[..., Any]]
 INCOMING_GRADIENT = "grad_output"
 
 
 class Subject:
     """`peer` names a peer to call in the kernel's place."""
 
-    def __init__(self, case: Case, device: torch.device, seed: int, peer: str | None = None) -> None:
-        _require_hardware(case, device)
-        self.case, self.operator, self.device, self.seed = case, case.operator, device, seed
+    def __init__(
+        self, case: Case, backend: "Backend", seed: int, peer: str | None = None, load: Load = resolve
+    ) -> None:
+        wait_with(backend.synchronize)
+        self.case, self.operator, self.seed = case, case.operator, seed
+        self.backend, self.device = backend, backend.device
+        self._load, self._loaded = load, dict[str, Callable[..., Any]]()
+        _require_hardware(case, backend)
         self._callee: Callee = self.operator.peers[peer] if peer else self.operator.kernel
         self._kernel = self.load("kernel", f"peers.{peer}" if peer else "kernel", self._callee.path)
-        allow_tf32(case.tf32)
 
     @property
     def written_arguments(self) -> list[str]:
@@ -36,7 +45,7 @@ class Subject:
 
     @property
     def looseness(self) -> float:
-        return max((each.factor for each in self.case.loosen if self.device.type in each.devices), default=1.0)
+        return max((each.factor for each in self.case.loosen if self.backend.name in each.devices), default=1.0)
 
     def with_seed(self, seed: int) -> Self:
         other = copy.copy(self)
@@ -49,23 +58,25 @@ class Subject:
         return other
 
     def load(self, party: Party, key: str, path: str) -> Callable[..., Any]:
-        with acting(party):
-            return resolve(path, f"ops.{self.operator.name}.{key}")
+        """Import one of the operator's functions. `key` is where the manifest names it."""
+        if path not in self._loaded:
+            with during(is_importing=True), acting(party):
+                self._loaded[path] = self._load(path, f"ops.{self.operator.name}.{key}")
+            self.backend.begin_case()
+            allow_tf32(self.case.tf32)
+        return self._loaded[path]
 
     def reseed(self) -> None:
         random.seed(self.seed)
         np.random.seed(self.seed % 2**32)
-        torch.default_generator.manual_seed(self.seed)
-        if self.device.type == "cuda":
-            torch.cuda.manual_seed(self.seed)
+        for generator in self.backend.generators():
+            generator.manual_seed(self.seed)
 
     def has_drawn(self) -> bool:
         """Whether torch has drawn random numbers since `reseed`."""
-        generators = [torch.default_generator]
-        generators += [torch.cuda.default_generators[self.device.index]] if self.device.type == "cuda" else []
         return any(
             not torch.equal(each.get_state(), torch.Generator(each.device).manual_seed(self.seed).get_state())
-            for each in generators
+            for each in self.backend.generators()
         )
 
     def make_inputs(self) -> Inputs:
@@ -84,7 +95,11 @@ class Subject:
                 if name not in named and (key, name) != ("destroys", INCOMING_GRADIENT):
                     where = f"ops.{self.operator.name}.{key}"
                     raise BadManifest(f"{where}: there is no argument {name!r}; {suggest(name, named)}")
-        return Inputs(named, positional=isinstance(made, tuple)).with_data(lambda _, tensor: tensor)
+        inputs = Inputs(named, positional=isinstance(made, tuple))
+        for name, tensor in inputs.tensors.items():
+            if tensor.layout != torch.strided or tensor.is_nested:
+                raise Skip(f"kernelgate cannot copy sparse or nested tensors such as {name}; pass their dense parts")
+        return inputs.with_data(lambda _, tensor: tensor)
 
     def bind(self, inputs: Inputs) -> Callable[[], Any]:
         """The kernel's call on these inputs, with any set-up already done."""
@@ -119,10 +134,6 @@ class Subject:
         return [f"arg{index}" for index in range(count)]
 
 
-def allow_tf32(allowed: bool) -> None:
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
-
-
 def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter] | None:
     try:
         return list(inspect.signature(function).parameters.values())
@@ -130,15 +141,9 @@ def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter] | None:
         return None
 
 
-def _require_hardware(case: Case, device: torch.device) -> None:
+def _require_hardware(case: Case, backend: "Backend") -> None:
     for needs in case.requires:
         wanted = [f"compute capability {needs.capability}"] if needs.capability else []
         wanted += [f"{needs.memory_gb:g} GB of GPU memory"] if needs.memory_gb else []
-        if not wanted:
-            continue
-        if device.type != "cuda":
-            raise Skip(f"requires {' and '.join(wanted)}, and this is a CPU")
-        gpu = torch.cuda.get_device_properties(device)
-        capability, memory_gb = f"{gpu.major}.{gpu.minor}", gpu.total_memory / 1e9
-        if capability not in SpecifierSet(needs.capability or "") or memory_gb < (needs.memory_gb or 0):
-            raise Skip(f"requires {' and '.join(wanted)}; this GPU has {capability} and {memory_gb:.0f} GB")
+        if wanted and (shortfall := backend.shortfall(needs)):
+            raise Skip(f"requires {' and '.join(wanted)}; {shortfall}")

@@ -11,6 +11,10 @@ from torch.utils._pytree import tree_leaves
 class Watcher(TorchDispatchMode):
     supports_higher_order_operators = True
 
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+
     def after(self, operation: str, result: Any, keywords: Mapping[str, Any]) -> Any:
         """Returns what the caller gets in place of `result`."""
         raise NotImplementedError
@@ -25,9 +29,11 @@ class Watcher(TorchDispatchMode):
             return func(*args, **kwargs)
         if func.namespace not in ("aten", "prim", "prims", "profiler") and not types:
             devices = {leaf.device.type for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)}
-            if devices and devices <= {"cpu", "cuda"}:
+            if devices and devices <= {"cpu", self._device.type}:
                 # A custom operator allocates inside itself, where modes are normally off.
-                backend = torch._C.DispatchKey.CUDA if "cuda" in devices else torch._C.DispatchKey.CPU
+                backend = getattr(
+                    torch._C.DispatchKey, (self._device.type if len(devices) > 1 else devices.pop()).upper()
+                )
                 with self:
                     return func.redispatch(torch._C.DispatchKeySet(backend), *args, **kwargs)
         return self.after(func.overloadpacket.__name__, func(*args, **kwargs), kwargs)

@@ -1,7 +1,6 @@
 """The manifest's exceptions, each with its reason: `xfail`, `waive`, `loosen` and `[[accept]]`."""
 
 from collections.abc import Sequence
-from typing import get_args
 
 from msgspec.structs import asdict
 
@@ -14,11 +13,16 @@ _LOOSEST = 1e6
 
 
 class Allowances:
-    def __init__(self, entry: OperatorEntry, key: str) -> None:
-        known = {name for table in entry.correctness for row in [table.grid, *(table.cases or [])] for name in row}
+    def __init__(self, entry: OperatorEntry, key: str, devices: list[Device]) -> None:
+        known = {
+            name
+            for table in (*entry.correctness, *entry.perf)
+            for row in [table.grid, *(table.cases or [])]
+            for name in row
+        }
         lists: dict[str, Sequence[Excuse]] = {"xfail": entry.xfail, "waive": entry.waive, "loosen": entry.loosen}
         self._rules = {
-            name: [_rule(each, known, f"{key}.{name}[{index}]") for index, each in enumerate(entries)]
+            name: [_rule(each, known, f"{key}.{name}[{index}]", devices) for index, each in enumerate(entries)]
             for name, entries in lists.items()
         }
 
@@ -27,7 +31,7 @@ class Allowances:
 
 
 def acceptances(document: Document) -> list[Acceptance]:
-    """Spent entries may outlive their operator and its keys, so neither is looked up."""
+    """Read the `[[accept]]` entries. A spent one may outlive its operator and its keys, so neither is looked up."""
     found = []
     for index, entry in enumerate(document.accept):
         key = f"accept[{index}]"
@@ -55,10 +59,9 @@ def _reason(text: str, key: str) -> str:
     return text.strip()
 
 
-def _rule(entry: Excuse, known: set[str], key: str) -> tuple[Params, Allowance]:
+def _rule(entry: Excuse, known: set[str], key: str, devices: list[Device]) -> tuple[Params, Allowance]:
     factor = entry.factor if isinstance(entry, Loosening) else 1.0
     if not 1 <= factor <= _LOOSEST:
         raise Mistake(f"{key}.factor", f"expected a number from 1 to {_LOOSEST:g}, got {factor}")
     where = pattern(entry.where, known, f"{key}.where") if entry.where else {}
-    devices = entry.devices or list(get_args(Device))
-    return where, Allowance(_reason(entry.reason, key), getattr(entry, "check", None), factor, devices)
+    return where, Allowance(_reason(entry.reason, key), getattr(entry, "check", None), factor, entry.devices or devices)

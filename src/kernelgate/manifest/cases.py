@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from ..errors import suggest
-from ..records.case import THRESHOLD_NAMES, Callee, Case, Device, Kind, Mode, Operator, Requirements
+from ..records.case import BUILT_IN_CHECKS, Callee, Case, Device, Kind, Mode, Operator, Requirements
+from ..records.metrics import THRESHOLD_NAMES
 from .allowances import Allowances, fractions
 from .grid import Grid
 from .schema import Document, OperatorEntry, PerfTable, Setup, Table
@@ -20,17 +21,17 @@ MOST_CASES = 1_000_000
 Overrides = dict[str, list[Any]]
 
 
-def expand(document: Document, overrides: Overrides, seed: int) -> list[Case]:
+def expand(document: Document, overrides: Overrides, seed: int, devices: list[Device]) -> list[Case]:
     """Every case, in the manifest's order. An id is repeated where tables overlap."""
-    tables = []
+    tables, checks = [], _own_checks(document)
     for name, entry in document.ops.items():
         key = child("ops", name)
-        operator = _operator(name, entry, key)
+        operator = replace(_operator(name, entry, key), checks=checks)
         if not entry.correctness and not entry.perf:
             raise Mistake(key, f"expected at least one [[{key}.correctness]] or [[{key}.perf]] table")
         keyed: list[tuple[str, Table]] = [(f"{key}.correctness[{n}]", t) for n, t in enumerate(entry.correctness)]
         keyed += [(f"{key}.perf[{n}]", t) for n, t in enumerate(entry.perf)]
-        allowances = Allowances(entry, key)
+        allowances = Allowances(entry, key, devices)
         for at, table in keyed:
             tables.append((operator, entry, allowances, table, Grid.of(table, at, seed).overridden(overrides), at))
 
@@ -40,9 +41,18 @@ def expand(document: Document, overrides: Overrides, seed: int) -> list[Case]:
         if total > MOST_CASES:
             raise Mistake(key, f"brings the manifest to {total:,} cases; the limit is {MOST_CASES:,}")
 
-    cases = [case for table in tables for case in _cases(*table, fractions(document.thresholds, "thresholds"))]
+    thresholds = fractions(document.thresholds, "thresholds")
+    cases = [case for table in tables for case in _cases(*table, thresholds, devices)]
     _reject_clashing_ids(cases)
     return cases
+
+
+def _own_checks(document: Document) -> dict[str, str]:
+    for name in document.checks:
+        if name in BUILT_IN_CHECKS or not re.fullmatch(r"\w[\w-]*", name, re.ASCII):
+            expected = "a name of letters, digits and hyphens that no built-in check has"
+            raise Mistake(child("checks", name), f"expected {expected}")
+    return {name: _import_path(path, child("checks", name)) for name, path in document.checks.items()}
 
 
 def _operator(name: str, entry: OperatorEntry, key: str) -> Operator:
@@ -90,6 +100,7 @@ def _cases(
     grid: Grid,
     key: str,
     thresholds: dict[str, float],
+    devices: list[Device],
 ) -> Iterator[Case]:
     kind: Kind = "correctness"
     axis, implied = None, False
@@ -105,7 +116,6 @@ def _cases(
             operator = replace(operator, peers={name: operator.peers[name] for name in table.peers})
     places = {child("ops", operator.name): entry.requires, key: table.requires}
     requires = [_requirements(needs, f"{at}.requires") for at, needs in places.items() if needs]
-    devices = table.devices or list(get_args(Device))
     for params in grid:
         for mode in _modes(table):
             yield Case(
@@ -116,12 +126,12 @@ def _cases(
                 mode=mode,
                 mode_is_implied=implied,
                 axis=axis,
-                devices=devices,
+                devices=table.devices or devices,
                 tier=table.tier,
                 requires=requires,
                 tf32=entry.tf32 if table.tf32 is None else table.tf32,
                 grad_output=table.grad_output or entry.grad_output,
-                shrinks_to=grid.ranges,
+                ranges=grid.ranges,
                 xfail=allowances.of("xfail", params),
                 waive=allowances.of("waive", params),
                 loosen=allowances.of("loosen", params),

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from ..errors import suggest
-from ..records.case import Params, matches
-from .ranges import Range
+from ..records.case import Params, Range, matches
+from .ranges import draw, range_of
 from .schema import PerfTable, Table
 from .validation import Mistake, child
 from .values import canonical, canonical_params
@@ -19,8 +19,8 @@ class Grid:
     rows: list[Params]
     axes: dict[str, list[Any]]
     exclusions: list[Params]
-    # The least value of each axis that was drawn from a range.
-    ranges: dict[str, int]
+    # The axes that were drawn from a range.
+    ranges: dict[str, Range]
 
     @classmethod
     def of(cls, table: Table, key: str, seed: int) -> Self:
@@ -28,12 +28,12 @@ class Grid:
         axes, ranges = {}, {}
         for name, values in table.grid.items():
             at = child(f"{key}.grid", name)
-            if span := Range.of(values, at):
+            if span := range_of(values, at):
                 if isinstance(table, PerfTable):
                     raise Mistake(
                         at, "expected a list: a range draws other sizes for each seed, so no baseline fits it"
                     )
-                values, ranges[name] = span.draw(f"{seed} {name}"), span.least
+                values, ranges[name] = draw(span, f"{seed} {name}"), span
             axes[name] = _axis(name, values, at)
         in_rows = {name for row in rows for name in row}
         for name in sorted(in_rows & axes.keys()):
@@ -54,7 +54,7 @@ class Grid:
         return len(self.rows) * math.prod(map(len, self.axes.values()))
 
     def overridden(self, axes: dict[str, list[Any]]) -> Self:
-        ranges = {name: least for name, least in self.ranges.items() if name not in axes}
+        ranges = {name: span for name, span in self.ranges.items() if name not in axes}
         return type(self)(self.rows, self.axes | axes, self.exclusions, ranges)
 
     def __iter__(self) -> Iterator[Params]:

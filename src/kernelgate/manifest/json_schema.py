@@ -1,6 +1,7 @@
 """The manifest's JSON Schema, from the same types that validate it."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -8,8 +9,12 @@ import msgspec
 from .schema import Document
 
 
-def render() -> str:
-    schema = _lenient(msgspec.json.schema(Document))
+def render(devices: Sequence[str]) -> str:
+    schema = msgspec.json.schema(Document)
+    for table in schema["$defs"].values():
+        if "devices" in table["properties"]:
+            table["properties"]["devices"]["anyOf"][0]["items"] = {"enum": sorted(devices)}
+    schema = _lenient(schema)
     return json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}, indent=2) + "\n"
 
 

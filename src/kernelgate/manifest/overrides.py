@@ -1,6 +1,7 @@
 """`--set KEY=VALUE[,VALUE]`: grid axes given on the command line."""
 
 import tomllib
+from collections.abc import Iterable
 from typing import Any
 
 from ..errors import UsageError
@@ -8,7 +9,7 @@ from .validation import Mistake
 from .values import canonical
 
 
-def parse_overrides(settings: list[str]) -> dict[str, list[Any]]:
+def parse_overrides(settings: Iterable[str]) -> dict[str, list[Any]]:
     overrides = {}
     for setting in settings:
         key, _, text = (part.strip() for part in setting.partition("="))

@@ -1,13 +1,15 @@
 """Finds a project's root and manifest, and loads it."""
 
 import codecs
+import os
 import tomllib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError
-from ..records.case import OWN_TESTS, Acceptance, Case
+from ..records.case import OWN_TESTS, Acceptance, Case, Device
 from . import own_tests
 from .allowances import acceptances
 from .cases import Overrides, expand
@@ -26,6 +28,14 @@ class Project:
     acceptances: list[Acceptance]
     # Patterns of ignored files that a cluster's nodes need too.
     ship: list[str]
+    # A shell command that builds a checkout of another revision.
+    build: str | None
+    own_checks: list[str]
+
+    @property
+    def manifest_name(self) -> str:
+        """Tell this manifest from the project's others. The one that needs no --manifest has the empty name."""
+        return "" if self.manifest == manifest_of(self.root) else os.path.relpath(self.manifest, self.root)
 
 
 def locate(start: Path, manifest: Path | None = None) -> tuple[Path, Path]:
@@ -54,24 +64,36 @@ def manifest_of(root: Path) -> Path | None:
     return root / named
 
 
-def load(root: Path, manifest: Path, overrides: Overrides | None = None, seed: int = 0) -> Project:
+def load(
+    root: Path,
+    manifest: Path,
+    devices: Iterable[Device],
+    overrides: Overrides | None = None,
+    seed: int = 0,
+    is_built: bool = True,
+) -> Project:
+    """Read a manifest. `devices` are the kinds that exist. Unless the tree `is_built`, it may lack folders and tests."""
+    kinds = list(devices)
     try:
-        document = validate(_read_toml(manifest))
+        document = validate(_read_toml(manifest), kinds)
         for index, folder in enumerate(document.pythonpath):
-            if not (root / folder).is_dir():
+            if is_built and not (root / folder).is_dir():
                 raise Mistake(f"pythonpath[{index}]", f"expected a folder, but {root / folder} is not one")
         for key, patterns in (("ship", document.ship), ("tests", document.tests)):
             for index, pattern in enumerate(patterns):
                 _require_pattern(pattern, f"{key}[{index}]")
+        if document.build is not None and (not document.build.strip() or "\0" in document.build):
+            raise Mistake("build", f"expected a shell command, such as 'make'; got {document.build!r}")
         if not document.ops and not document.tests:
             raise Mistake("ops", "this key is required, and missing")
         if document.tests and OWN_TESTS in document.ops:
             raise Mistake(f"ops.{OWN_TESTS}", "the files of `tests` go by this name; choose another")
-        cases, accepted = expand(document, overrides or {}, seed), acceptances(document)
-        cases += own_tests.as_cases(root, document.tests)
+        cases, accepted = expand(document, overrides or {}, seed, kinds), acceptances(document)
+        cases += own_tests.as_cases(root, document.tests, kinds, must_match=is_built)
     except Mistake as mistake:
         raise UsageError(f"{manifest}: {mistake}") from None
-    return Project(root, manifest, tuple(dict.fromkeys([*document.pythonpath, "."])), cases, accepted, document.ship)
+    pythonpath = tuple(dict.fromkeys([*document.pythonpath, "."]))
+    return Project(root, manifest, pythonpath, cases, accepted, document.ship, document.build, list(document.checks))
 
 
 def _require_pattern(pattern: str, key: str) -> None:

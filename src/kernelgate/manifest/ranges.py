@@ -2,53 +2,45 @@
 
 import math
 import random
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 from ..errors import suggest
+from ..records.case import Range
 from .validation import Mistake, child
 
 _DEFAULT_COUNT, _MOST_COUNT = 10, 1000
 _LARGEST = 2**40
 
 
-@dataclass(frozen=True)
-class Range:
-    least: int
-    most: int
-    count: int
+def range_of(value: Any, key: str) -> Range | None:
+    """Read an axis as a range. None for any other kind of value."""
+    if not isinstance(value, dict) or not value.keys() & {"min", "max"}:
+        return None
+    given = {"count": _DEFAULT_COUNT} | value
+    bounds = {"min": (0, _LARGEST), "max": (given.get("min", 0), _LARGEST), "count": (2, _MOST_COUNT)}
+    for name in sorted(given.keys() - bounds.keys()):
+        raise Mistake(child(key, name), f"unknown key; {suggest(name, bounds)}")
+    for name, (low, high) in bounds.items():
+        if type(given.get(name)) is not int or not low <= given[name] <= high:
+            got = repr(given[name]) if name in given else "nothing"
+            raise Mistake(child(key, name), f"expected a whole number from {low} to {high}, got {got}")
+    return Range(given["min"], given["max"], given["count"])
 
-    @classmethod
-    def of(cls, value: Any, key: str) -> Self | None:
-        """None for any other kind of value."""
-        if not isinstance(value, dict) or not value.keys() & {"min", "max"}:
-            return None
-        given = {"count": _DEFAULT_COUNT} | value
-        bounds = {"min": (0, _LARGEST), "max": (given.get("min", 0), _LARGEST), "count": (2, _MOST_COUNT)}
-        for name in sorted(given.keys() - bounds.keys()):
-            raise Mistake(child(key, name), f"unknown key; {suggest(name, bounds)}")
-        for name, (low, high) in bounds.items():
-            if type(given.get(name)) is not int or not low <= given[name] <= high:
-                got = repr(given[name]) if name in given else "nothing"
-                raise Mistake(child(key, name), f"expected a whole number from {low} to {high}, got {got}")
-        return cls(given["min"], given["max"], given["count"])
 
-    def draw(self, seed: str) -> list[int]:
-        """Both ends and the last size to overhang a power of two; then primes and other edges in turn."""
-        rng = random.Random(seed)
-        edges = edge_sizes(self.least, self.most)
-        overhanging = [size for size in edges if size > 2 and (size - 1).bit_count() == 1]
-        chosen = dict.fromkeys([self.least, self.most, *([1] if 1 in edges else []), *overhanging[-1:]])
-        rng.shuffle(edges)
-        for _ in range(4 * self.count):
-            if len(chosen) >= self.count:
-                break
-            start = round(math.exp(rng.uniform(math.log(max(self.least, 1)), math.log(max(self.most, 1)))))
-            chosen |= dict.fromkeys(
-                size for size in [_next_prime(start), *edges[-2:]] if self.least <= size <= self.most
-            )
-            del edges[-2:]
-        return sorted(list(chosen)[: self.count])
+def draw(span: Range, seed: str) -> list[int]:
+    """Take both ends and the last size to overhang a power of two, and then primes and other edges in turn."""
+    rng = random.Random(seed)
+    edges = edge_sizes(span.least, span.most)
+    overhanging = [size for size in edges if size > 2 and (size - 1).bit_count() == 1]
+    chosen = dict.fromkeys([span.least, span.most, *([1] if 1 in edges else []), *overhanging[-1:]])
+    rng.shuffle(edges)
+    for _ in range(4 * span.count):
+        if len(chosen) >= span.count:
+            break
+        start = round(math.exp(rng.uniform(math.log(max(span.least, 1)), math.log(max(span.most, 1)))))
+        chosen |= dict.fromkeys(size for size in [_next_prime(start), *edges[-2:]] if span.least <= size <= span.most)
+        del edges[-2:]
+    return sorted(list(chosen)[: span.count])
 
 
 def edge_sizes(least: int, most: int) -> list[int]:

@@ -1,10 +1,11 @@
 """The manifest as people write it."""
 
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, defstruct
 
-from ..records.case import CheckName, Device, Mode, Params, Requirements, Tier, Weakness
+from ..records.case import BUILT_IN_CHECKS, Mode, Params, Requirements, Tier, Weakness
+from ..records.metrics import METRICS, Metric
 
 
 class _Strict(Struct, forbid_unknown_fields=True, kw_only=True):
@@ -15,17 +16,21 @@ class Setup(_Strict):
     setup: str
 
 
-class Thresholds(_Strict):
-    device_time: float | None = None
-    wall_time: float | None = None
-    peak_memory: float | None = None
+if TYPE_CHECKING:
+    Thresholds = _Strict
+    Limits = _Strict
+else:  # their keys come from the table of metrics
 
+    def _table(name: str, rows: list[Metric]) -> type:
+        fields = {row.key: (row.key, (int if row.is_accepted_by_count else float) | None, None) for row in rows}
+        return defstruct(name, list(fields.values()), bases=(_Strict,))
 
-class Limits(Thresholds):
-    work: float | None = None
-    host_syncs: int | None = None
-    spills: int | None = None
-    slow_dots: int | None = None
+    Thresholds = _table("Thresholds", [row for row in METRICS.values() if row.has_threshold])
+    Limits = _table("Limits", [row for row in METRICS.values() if row.key])
+
+# Their values depend on the backends and on the project's own checks, so `validate` is told them.
+Device = Annotated[str, Meta(extra={"one of": "devices"})]
+CheckName = Annotated[str, Meta(extra={"one of": "checks"}, extra_json_schema={"examples": list(BUILT_IN_CHECKS)})]
 
 
 class Accept(_Strict, kw_only=True):
@@ -98,5 +103,7 @@ class Document(_Strict):
     tests: list[str] = []
     pythonpath: list[str] = []
     ship: list[str] = []
+    build: str | None = None
+    checks: dict[str, str] = {}
     thresholds: Thresholds | None = None
     accept: list[Accept] = []

@@ -4,18 +4,23 @@ msgspec's own messages leave out table names and the valid spellings, so its typ
 """
 
 import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
 from msgspec import inspect as types
 
 from ..errors import suggest
+from ..records.case import BUILT_IN_CHECKS
 from .schema import Document
 
+# The values that a key may take where they are not fixed, by the name that the schema gives them.
+Choices = Mapping[str, Sequence[str]]
 _TOML_NAMES = {str: "a string", bool: "true or false", int: "a number", float: "a number", list: "a list"}
 _ACCEPTED: dict[type[types.Type], tuple[type, ...]] = {
     types.StrType: (str,),
     types.LiteralType: (str,),
+    types.Metadata: (str,),
     types.BoolType: (bool,),
     types.IntType: (int,),
     types.FloatType: (int, float),
@@ -32,8 +37,10 @@ class Mistake(Exception):
         super().__init__(f"{key}: {problem}" if key else problem)
 
 
-def validate(raw: dict[str, Any]) -> Document:
-    return msgspec.convert(_conform(raw, types.type_info(Document), ""), Document)
+def validate(raw: dict[str, Any], devices: Sequence[str]) -> Document:
+    own_checks = raw["checks"] if isinstance(raw.get("checks"), dict) else {}
+    choices = {"devices": devices, "checks": [*BUILT_IN_CHECKS, *own_checks]}
+    return msgspec.convert(_conform(raw, types.type_info(Document), "", choices), Document)
 
 
 def child(key: str, name: str) -> str:
@@ -41,20 +48,22 @@ def child(key: str, name: str) -> str:
     return f"{key}.{spelled}" if key else spelled
 
 
-def _conform(value: Any, expected: types.Type, key: str) -> Any:
+def _conform(value: Any, expected: types.Type, key: str, choices: Choices) -> Any:
     if isinstance(expected, types.AnyType):
         return value
     match _matching_alternative(value, expected, key):
         case types.StructType(fields=fields):
-            return _conform_table(value, fields, key)
+            return _conform_table(value, fields, key, choices)
         case types.DictType(value_type=entry):
-            return {name: _conform(item, entry, child(key, name)) for name, item in value.items()}
+            return {name: _conform(item, entry, child(key, name), choices) for name, item in value.items()}
         case types.ListType(item_type=entry, min_length=shortest):
             if not isinstance(value, list):
-                return [_conform(value, entry, key)]
+                return [_conform(value, entry, key, choices)]
             if shortest and not value:
                 raise Mistake(key, "expected at least one entry, got an empty list")
-            return [_conform(item, entry, f"{key}[{index}]") for index, item in enumerate(value)]
+            return [_conform(item, entry, f"{key}[{index}]", choices) for index, item in enumerate(value)]
+        case types.Metadata(extra={"one of": kind}) if value not in choices[kind]:
+            raise Mistake(key, f"unknown value {value!r}; {suggest(value, choices[kind])}")
         case types.LiteralType(values=values) if value not in values:
             raise Mistake(key, f"unknown value {value!r}; {suggest(value, map(str, values))}")
     return value
@@ -71,7 +80,9 @@ def _matching_alternative(value: Any, expected: types.Type, key: str) -> types.T
     raise Mistake(key, f"expected {' or '.join(wanted)}, got {value!r:.80}")
 
 
-def _conform_table(table: dict[str, Any], fields: tuple[types.Field, ...], key: str) -> dict[str, Any]:
+def _conform_table(
+    table: dict[str, Any], fields: tuple[types.Field, ...], key: str, choices: Choices
+) -> dict[str, Any]:
     by_name = {field.encode_name: field for field in fields}
     for name in table:
         if name not in by_name:
@@ -79,4 +90,4 @@ def _conform_table(table: dict[str, Any], fields: tuple[types.Field, ...], key: 
     for name, field in by_name.items():
         if field.required and name not in table:
             raise Mistake(child(key, name), "this key is required, and missing")
-    return {name: _conform(value, by_name[name].type, child(key, name)) for name, value in table.items()}
+    return {name: _conform(value, by_name[name].type, child(key, name), choices) for name, value in table.items()}

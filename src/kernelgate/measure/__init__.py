@@ -1,1 +1,1 @@
-"""A case → samples and counts. One module a quantity; `measurement` joins them."""
+"""Turns a case into samples of its time, memory and work, on any backend."""

@@ -5,17 +5,17 @@ from collections.abc import Callable
 
 import torch
 
-from ..harness.subject import allow_tf32
+from ..backends.base import DeviceTimer
+from ..harness.settings import allow_tf32
 from ..records.run import Ceilings
-from . import device_time
 
 _COPIED_BYTES, _SIDE, _SAMPLES = 256 << 20, 4096, 5
 
 
-def ceilings(device: torch.device) -> Ceilings:
+def ceilings(timer: DeviceTimer, device: torch.device) -> Ceilings:
     def per_second(amount: float, call: Callable[[], object]) -> float:
         call()
-        samples = device_time.sample(lambda: call, _SAMPLES, seconds_a_call=0.001)
+        samples = timer.sample(lambda: call, _SAMPLES, seconds_a_call=0.001)
         return amount / statistics.median(each.microseconds for each in samples) * 1e6
 
     def flops(dtype: torch.dtype) -> float:

@@ -2,10 +2,11 @@
 
 import random
 import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 
+from ..backends.base import Call
 from ..harness.inputs import Inputs
 from ..harness.nested import output_tensors
 from ..harness.subject import INCOMING_GRADIENT, Subject
@@ -15,8 +16,6 @@ _COPIES_WITHIN_BYTES = {16: 256 << 20, 8: 512 << 20, 4: 2 << 30, 2: 2 << 30}
 _LARGEST_RESULT_HELD = 64 << 20
 _LARGEST_SPACER = 32 << 20
 
-Call = Callable[[], object]
-
 
 class NoGradients(Exception):
     """There is no backward pass to time."""
@@ -24,7 +23,8 @@ class NoGradients(Exception):
 
 class Workload:
     def __init__(self, subject: Subject, inputs: Inputs, rotating: bool = True) -> None:
-        self._rotating = rotating and subject.device.type == "cuda"
+        self._rotating = rotating and subject.backend.timer is not None
+        self._backend = subject.backend
         count = 1
         if self._rotating:
             count = next((n for n, limit in _COPIES_WITHIN_BYTES.items() if n * inputs.stored_bytes <= limit), 1)
@@ -35,9 +35,9 @@ class Workload:
 
     def warm_up(self) -> None:
         """Compile, autotune, and touch every buffer."""
-        before = torch.cuda.memory_allocated() if self._rotating else 0
+        before = self._backend.allocated_bytes()
         result = self._copies[0].prepare()()
-        holds = self._rotating and torch.cuda.memory_allocated() - before <= _LARGEST_RESULT_HELD
+        holds = self._rotating and self._backend.allocated_bytes() - before <= _LARGEST_RESULT_HELD
         del result
         for copy in self._copies if self._rotating else []:
             copy.holds_result = holds

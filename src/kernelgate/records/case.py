@@ -4,36 +4,23 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from .measurement import MetricName
+from .metrics import MetricName
 
 Kind = Literal["correctness", "perf"]
 Mode = Literal["forward", "backward", "full"]
-Device = Literal["cuda", "cpu"]
+# The name of a kind of device. `backends` has a folder for each.
+Device = str
 Tier = Literal["default", "nightly"]
 Params = dict[str, Any]
-CheckName = Literal[
-    "accuracy",
-    "side-effects",
-    "repeatability",
-    "memory",
-    "state",
-    "autotune",
-    "autograd",
-    "layout",
-    "values",
-    "streams",
-    "leaks",
-    "sanitizer",
-]
+# One of those below, or of the project's own.
+CheckName = str
+BUILT_IN_CHECKS = (
+    *("accuracy", "side-effects", "repeatability", "memory", "state", "autotune"),
+    *("autograd", "layout", "values", "streams", "leaks", "sanitizer"),
+)
 Weakness = Literal["cases", "inputs", "checks", "thresholds"]
 # The operator that the project's own pytest files are listed under.
 OWN_TESTS = "pytest"
-# The manifest's names for the metrics whose threshold it can set.
-THRESHOLD_NAMES: dict[str, MetricName] = {
-    "device_time": "device_us",
-    "wall_time": "wall_us",
-    "peak_memory": "peak_bytes",
-}
 
 
 class Callee(Struct, frozen=True):
@@ -48,6 +35,14 @@ class Requirements(Struct, frozen=True, forbid_unknown_fields=True):
     memory_gb: float | None = None
 
 
+class Range(Struct, frozen=True):
+    """An axis such as `{ min = 1, max = 5000 }`."""
+
+    least: int
+    most: int
+    count: int
+
+
 class Allowance(Struct, frozen=True):
     """The manifest's reason for a known failure, a waived check or a looser limit."""
 
@@ -55,10 +50,6 @@ class Allowance(Struct, frozen=True):
     check: CheckName | None = None
     factor: float = 1.0
     devices: list[Device] = []
-
-    def is_within(self, other: "Allowance") -> bool:
-        covers_check = other.check in (None, self.check)
-        return covers_check and self.factor <= other.factor and set(self.devices) <= set(other.devices)
 
 
 class Acceptance(Struct, frozen=True):
@@ -82,6 +73,8 @@ class Operator(Struct, frozen=True):
     peers: dict[str, Callee] = {}
     mutates: list[str] = []
     destroys: list[str] = []
+    # The import paths of the project's own checks, by name.
+    checks: dict[CheckName, str] = {}
 
 
 class Case(Struct, frozen=True):
@@ -98,8 +91,8 @@ class Case(Struct, frozen=True):
     requires: list[Requirements] = []
     tf32: bool = False
     grad_output: Literal["random", "ones"] = "random"
-    # The least value of each axis that was drawn from a range.
-    shrinks_to: dict[str, int] = {}
+    # The axes whose value was drawn from a range.
+    ranges: dict[str, Range] = {}
     xfail: list[Allowance] = []
     waive: list[Allowance] = []
     loosen: list[Allowance] = []

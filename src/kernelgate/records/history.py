@@ -2,12 +2,11 @@
 
 from array import array
 from dataclasses import dataclass, field
-from typing import Literal
 
-from .measurement import MetricName
+from .metrics import MetricName
 
 # "error" is a correctness case's worst error, as a share of its limit.
-Quantity = MetricName | Literal["error"]
+Quantity = MetricName
 
 
 @dataclass(frozen=True)

@@ -3,18 +3,14 @@
 import math
 import statistics
 from collections.abc import Sequence
-from typing import Literal, Self, get_args
+from typing import Literal, Self
 
 from msgspec import Struct
 
-# Exact, and taken only without a GPU: what the interpreter did, and what the compiler made for a target.
-WorkCount = Literal["bytes_loaded", "bytes_stored", "dot_flops", "element_ops", "atomics"]
-CompiledCost = Literal["spills", "slow_dots"]
-MetricName = Literal["device_us", "wall_us", "peak_bytes", "launches", "syncs", WorkCount, CompiledCost]
+from .metrics import MetricName
+
 Target = Literal["sm_80", "sm_86", "sm_89", "sm_90"]
 
-WORK_COUNTS: tuple[MetricName, ...] = get_args(WorkCount)
-COMPILED_COSTS: tuple[MetricName, ...] = get_args(CompiledCost)
 # The most that one program can have.
 SHARED_BYTES: dict[Target, int] = {"sm_80": 163 << 10, "sm_86": 99 << 10, "sm_89": 99 << 10, "sm_90": 227 << 10}
 
@@ -47,13 +43,13 @@ class Summary(Struct, frozen=True):
 
 
 class GpuKernel(Struct, frozen=True, omit_defaults=True):
-    """One kernel, copy or memset within a call. Only Triton's have more than a count and a time."""
+    """One kernel, copy or memset within a call. Only Triton's have `spills` and `code`."""
 
     name: str
     launches: int
     device_us: float | None = None
     grid: list[int] = []
-    # Its constexpr arguments and launch options.
+    # Its constexpr arguments and launch options, or the block of a kernel that is not Triton's.
     constants: dict[str, str] = {}
     registers: int | None = None
     spills: int | None = None

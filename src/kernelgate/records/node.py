@@ -19,3 +19,18 @@ class Facts(Struct, frozen=True):
     free_bytes: int
     niceness: int
     has_compiler: bool
+
+
+class Checkup(Struct, frozen=True):
+    """What `doctor` found."""
+
+    nodes: list[Node]
+    facts: dict[Node, Facts]
+    cautions: dict[Node, list[str]]
+    problems: dict[Node, list[str]]
+    # Between nodes that would serve one run.
+    differences: list[str]
+
+    @property
+    def problem_count(self) -> int:
+        return sum(map(len, self.problems.values())) + len(self.differences)

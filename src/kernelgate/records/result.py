@@ -1,18 +1,61 @@
 """What became of a case."""
 
+from enum import StrEnum, auto
 from typing import Any, Literal, Self
 
 from msgspec import Struct
 
 from .case import Case, Kind, Mode, Params
-from .measurement import Measurement, MetricName, Summary
+from .measurement import Measurement, Summary
+from .metrics import MetricName, Shift
 
 CheckVerdict = Literal["passed", "failed", "skipped", "error"]
-Shift = Literal["unchanged", "regressed", "improved", "undecided"]
 Verdict = CheckVerdict | Shift | Literal["new", "missing"]
 
 BLOCKING: frozenset[Verdict] = frozenset({"failed", "regressed"})
 INCONCLUSIVE: frozenset[Verdict] = frozenset({"error", "undecided"})
+
+
+class Reason(StrEnum):
+    """Why a case has its verdict, where the verdict alone does not say. docs/formats.md explains each."""
+
+    # Said by a worker.
+    CANNOT_LOAD = auto()
+    BAD_MANIFEST = auto()
+    NO_GRADIENTS = auto()
+    OUT_OF_MEMORY = auto()
+    RAISED_OUTSIDE = auto()
+    WRONG_CODE = auto()
+    MACHINERY_FAILED = auto()
+    TIMED_OUT = auto()
+    EMPTY = auto()
+    # Said by any run.
+    KNOWN_FAILURE = auto()
+    NO_RESULT = auto()
+    DISTURBED = auto()
+    UNVERIFIED = auto()
+    ACCEPTED = auto()
+    DROPPED = auto()
+    # Said by a gate.
+    NOT_AFFECTED = auto()
+    NEW_CASE = auto()
+    BROKEN_AT_BASE = auto()
+    FAILS_AT_BASE = auto()
+    WORSE_THAN_BASE = auto()
+    BASE_UNUSABLE = auto()
+    STORED_BASELINE = auto()
+    PINS_CHANGED = auto()
+    NEWLY_SKIPPED = auto()
+    CANNOT_RUN_HERE = auto()
+    OPERATOR_FAILED = auto()
+    WEAKENED = auto()
+    STALE_BUILD = auto()
+    # Stands for any that a later kernelgate stored.
+    UNKNOWN = auto()
+
+    @classmethod
+    def _missing_(cls, value: object) -> "Reason":
+        return cls.UNKNOWN
 
 
 class Finding(Struct, frozen=True, omit_defaults=True):
@@ -30,6 +73,8 @@ class Finding(Struct, frozen=True, omit_defaults=True):
     kind: str = ""
     # The manifest's reason, where it waives the check or knows of the failure.
     excuse: str = ""
+    # How bad a failure is, by named figures in which more is worse. A gate sets them beside the base's.
+    severity: dict[str, float] = {}
 
 
 class Comparison(Struct, frozen=True, omit_defaults=True):
@@ -65,6 +110,7 @@ class Result(Struct, frozen=True, omit_defaults=True):
     message: str
     mode: Mode | None = None
     axis: str | None = None
+    reason: Reason | None = None
     seconds: float = 0.0
     repeat: str = ""
     output: str = ""
@@ -78,6 +124,8 @@ class Result(Struct, frozen=True, omit_defaults=True):
     causes: list[str] = []
     # A gate skipped it because the change cannot affect it.
     not_affected: bool = False
+    # A hash of the card that made the measurement.
+    card: str = ""
     # From `calibrate`: the fraction that a gate finds 19 times in 20.
     smallest_slowdown: float | None = None
 

@@ -9,6 +9,8 @@ from .case import Device
 from .result import Result
 
 RUN_FORMAT = 1
+# The timing method of a device that has no clock of its own.
+HOST_CLOCK = "host-clock"
 
 RunVerdict = Literal["pass", "fail", "undecided"]
 
@@ -21,6 +23,10 @@ class Environment(Struct, frozen=True):
     method: str
     card: str = ""
     versions: dict[str, str] = {}
+
+    @property
+    def has_device_time(self) -> bool:
+        return self.method != HOST_CLOCK
 
 
 class Ceilings(Struct, frozen=True):

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping
 
 from ..compare.metrics import default_threshold
-from ..records.measurement import GpuKernel, Measurement, MetricName
+from ..records.measurement import GpuKernel, Measurement
+from ..records.metrics import MetricName
 from .wording import amount
 
 _MOST_KERNELS = 4
@@ -22,7 +23,7 @@ _FIELDS = {
 
 
 def causes(before: Measurement, after: Measurement, versions: tuple[Mapping[str, str], Mapping[str, str]]) -> list[str]:
-    """The kernel whose time moved most comes first, unless the call's time hardly moved at all."""
+    """List what differs. The kernel whose time moved most comes first, unless the call's time hardly moved."""
     # Imported figures come without kernels.
     has_kernels = before.kernels or not before.metrics.get("launches", before.time).typical
     kernels = _kernels(before, after) if has_kernels else []
@@ -68,11 +69,26 @@ def _kernels(before: Measurement, after: Measurement) -> list[str]:
         differences = list(_differences(old[name], new[name]))
         if moved(name) > _NOTICEABLE * before.time.typical:
             differences.insert(0, " → ".join(amount("device_us", side[name].device_us or 0) for side in (old, new)))
-        lines += [f"{name}: {', '.join(differences)}"] if differences else []
+        lines += [f"{name}: {', '.join(differences)}{_unchanged_shape(old[name], new[name])}"] if differences else []
     return lines[:_MOST_KERNELS] + [f"and {len(lines) - _MOST_KERNELS} more kernels"] * (len(lines) > _MOST_KERNELS)
 
 
+def _unchanged_shape(old: GpuKernel, new: GpuKernel) -> str:
+    """Describe the launch of a kernel that is not Triton's, since it has no code hash or constants to go by."""
+    if new.code or not new.grid:
+        return ""
+    fields = [
+        field
+        for field in ("grid", "registers", "shared_bytes")
+        if not old.grid or getattr(old, field) == getattr(new, field)
+    ]
+    shape = ", ".join(f"{_FIELDS[field]} {getattr(new, field)}" for field in fields)
+    return f" (with {shape})" if shape else ""
+
+
 def _differences(old: GpuKernel, new: GpuKernel) -> Iterator[str]:
+    if not old.grid and not old.code:  # only its launches were recorded
+        new = GpuKernel(new.name, new.launches)
     for key in old.constants | new.constants:
         if old.constants.get(key) != new.constants.get(key):
             yield f"{key} {old.constants.get(key, 'unset')} → {new.constants.get(key, 'unset')}"

@@ -12,7 +12,7 @@ from ..records.result import Result
 from ..records.run import Run
 from . import overview
 from .terminal import badge, open_console, plain
-from .wording import METRIC_LABELS, amount, change, describe_peers, excess_work
+from .wording import amount, change, describe_peers, excess_work, label
 
 _MOST_PROBLEMS = 25
 _MOST_QUIET_ROWS = 40
@@ -23,6 +23,7 @@ def print_report(run: Run, report_path: Path | None) -> None:
     console = open_console()
     for line in run.review:
         console.print(plain(line, "bold yellow"), soft_wrap=True)
+    _print_problems(console, overview.shared_failures(run), "fails at the base too")
     _print_problems(console, overview.problems(run))
     _print_times(console, overview.timed(run))
     console.print()
@@ -40,10 +41,10 @@ def print_report(run: Run, report_path: Path | None) -> None:
         console.print(plain(f"Report: {report_path}"), soft_wrap=True)
 
 
-def _print_problems(console: Console, problems: list[Result]) -> None:
+def _print_problems(console: Console, problems: list[Result], label: str = "") -> None:
     for result in problems[:_MOST_PROBLEMS]:
         console.print()
-        console.print(Text(" ").join([badge(result.verdict), plain(result.id, "bold")]), soft_wrap=True)
+        console.print(Text(" ").join([badge(label or result.verdict), plain(result.id, "bold")]), soft_wrap=True)
         console.print(plain(textwrap.indent(result.message, "  ")), soft_wrap=True)
         if result.repeat:
             console.print(plain(f"  $ {result.repeat}", "dim"), soft_wrap=True)
@@ -82,7 +83,7 @@ def _row(result: Result) -> dict[str, Text]:
         "verdict": badge(result.verdict),
         "case": plain(" ".join([result.op, *map(str, result.params.values()), str(result.mode)])),
         **{
-            METRIC_LABELS[name]: plain(amount(name, metrics[name].p50) if name in metrics else "")
+            label(name): plain(amount(name, metrics[name].p50) if name in metrics else "")
             for name in ("device_us", "wall_us", "peak_bytes")
         },
         "work / least": plain(", ".join(excess_work(result.measurement))),

@@ -8,7 +8,7 @@ import jinja2
 import msgspec
 from markupsafe import Markup
 
-from ..records.measurement import WORK_COUNTS
+from ..records.metrics import WORK_COUNTS
 from ..records.run import Run
 from . import grid_map, overview, wording
 from .sweeps import roofline, sweeps

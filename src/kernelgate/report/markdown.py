@@ -25,6 +25,9 @@ def render(run: Run) -> str:
         lines += ["", f"**{result.verdict}** {_code(result.id)}", _block(details)]
     if len(problems) > _MOST_LISTED:
         lines += ["", f"… and {len(problems) - _MOST_LISTED} more, which report.html lists."]
+    if shared := overview.shared_failures(run):
+        listed = [f"{it.id}: {' '.join(it.message.splitlines()[1:2])[:200]}" for it in shared[:_MOST_LISTED]]
+        lines += ["", f"**{len(shared)} failing at the base too**", _block("\n".join(listed))]
     if improved := [result for result in overview.timed(run) if result.verdict == "improved"][:_MOST_LISTED]:
         lines += ["", "**improved**", _block("\n".join(f"{result.id}: {result.message}" for result in improved))]
     lines += ["", "| operator | cases |", "|---|---|"]

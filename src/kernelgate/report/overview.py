@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from ..records.result import BLOCKING, INCONCLUSIVE, Comparison, Result, Verdict
+from ..records.result import BLOCKING, INCONCLUSIVE, Comparison, Reason, Result, Verdict
 from ..records.run import Run
 
 _BY_URGENCY: tuple[Verdict, ...] = (
@@ -42,6 +42,11 @@ def problems(run: Run) -> list[Result]:
     return ranked(result for result in run.results if result.verdict in {*BLOCKING, *INCONCLUSIVE, "missing"})
 
 
+def shared_failures(run: Run) -> list[Result]:
+    """List the failures that a gate let pass because the base has them too."""
+    return [it for it in run.results if it.reason == Reason.FAILS_AT_BASE and it.verdict not in BLOCKING | INCONCLUSIVE]
+
+
 def timed(run: Run) -> list[Result]:
     return ranked(result for result in run.results if result.measurement)
 
@@ -71,6 +76,8 @@ def remarks(run: Run) -> list[str]:
     for result in run.results:
         if result.not_affected:
             counted[f"{result.op} is {result.message}"] += 1
+        elif result.reason == Reason.FAILS_AT_BASE:
+            continue  # `shared_failures` has them
         elif result.verdict == "skipped":
             counted[f"Skipped: {result.message}"] += 1
         elif result.verdict == "passed":
@@ -82,7 +89,7 @@ def remarks(run: Run) -> list[str]:
         # Reasons differ in their details, such as how much memory was asked for.
         skipped = {name: peer.skipped.partition(". ")[0] for name, peer in result.peers.items() if peer.skipped}
         counted.update(f"{result.op}: the peer {name} was skipped: {why}" for name, why in skipped.items())
-    caveats = [INTERPRETER_CAVEAT] if run.environment.device == "cpu" and timed(run) else []
+    caveats = [INTERPRETER_CAVEAT] if not run.environment.has_device_time and timed(run) else []
     repeated = [f"{text} ({n} {'case' if n == 1 else 'cases'})" for text, n in counted.items()]
     return run.notes + accepted + caveats + repeated
 

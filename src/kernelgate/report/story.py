@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ..compare.trends import broken_since, is_flaky, trend
 from ..records.history import CaseHistory, Moment, Quantity
-from .wording import METRIC_LABELS, change
+from ..records.metrics import METRICS
+from .trends import broken_since, is_flaky, trend
+from .wording import change
 
-LABELS: dict[str, str] = {**{str(name): label for name, label in METRIC_LABELS.items()}, "error": "numerical error"}
+LABELS: dict[str, str] = {**{name: row.label for name, row in METRICS.items()}, "error": "numerical error"}
 
 
 @dataclass(frozen=True)

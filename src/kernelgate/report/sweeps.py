@@ -7,7 +7,8 @@ from typing import Any
 
 import msgspec
 
-from ..records.measurement import MetricName, Summary
+from ..records.measurement import Summary
+from ..records.metrics import MetricName
 from ..records.result import Result
 from ..records.run import Run
 from .wording import describe_params

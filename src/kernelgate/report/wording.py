@@ -5,23 +5,9 @@ import re
 from collections.abc import Sequence
 
 from ..records.case import Params
-from ..records.measurement import SHARED_BYTES, GpuKernel, Measurement, MetricName, Target
+from ..records.measurement import SHARED_BYTES, GpuKernel, Measurement, Target
+from ..records.metrics import MetricName, metric
 from ..records.result import Comparison, Result
-
-METRIC_LABELS: dict[MetricName, str] = {
-    "device_us": "device time",
-    "wall_us": "wall time",
-    "peak_bytes": "peak memory",
-    "launches": "launches",
-    "syncs": "host syncs",
-    "bytes_loaded": "bytes loaded",
-    "bytes_stored": "bytes stored",
-    "dot_flops": "dot FLOPs",
-    "element_ops": "element operations",
-    "atomics": "atomics",
-    "spills": "spills",
-    "slow_dots": "kernels whose dots miss the tensor cores",
-}
 
 # Control characters and text-direction overrides, with which a name could redraw a terminal or disguise a line.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -31,10 +17,14 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
-def amount(metric: MetricName, value: float) -> str:
-    if metric.endswith("_us"):
+def label(name: MetricName) -> str:
+    return metric(name).label
+
+
+def amount(name: MetricName, value: float) -> str:
+    if (unit := metric(name).unit) == "µs":
         return _scaled(value, 1000, ("µs", "ms", "s"))
-    return _scaled(value, 1024, ("B", "KiB", "MiB", "GiB")) if "bytes" in metric else f"{value:,.10g}"
+    return _scaled(value, 1024, ("B", "KiB", "MiB", "GiB")) if unit == "bytes" else f"{value:,.10g}"
 
 
 def change(ratio: float) -> str:
@@ -51,7 +41,7 @@ def describe(comparison: Comparison) -> str:
     details += [f"limit {change(1 + comparison.threshold)}"] if comparison.threshold else []
     note = f"; {comparison.note}" if comparison.note else ""
     brackets = f" ({', '.join(details)})" if details else ""
-    return f"{METRIC_LABELS[comparison.metric]} {before} → {after}{brackets}{note}"
+    return f"{label(comparison.metric)} {before} → {after}{brackets}{note}"
 
 
 def describe_shifts(comparisons: Sequence[Comparison]) -> str:

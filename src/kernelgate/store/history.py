@@ -9,7 +9,7 @@ import msgspec
 
 from ..errors import UsageError
 from ..records.history import CaseHistory, History, Moment, Quantity, Series
-from ..records.measurement import COMPILED_COSTS, WORK_COUNTS
+from ..records.metrics import METRICS
 from ..records.result import BLOCKING, Verdict
 from ..records.run import RUN_FORMAT, Environment
 from . import files
@@ -94,8 +94,8 @@ def load(store: Path) -> History:
     if not cases:
         raise UsageError("\n".join([f"{store} holds no results that can be read", *history.remarks[:10]]))
     for case in cases.values():  # a count that was always zero is not worth a chart
-        for name in (*WORK_COUNTS, *COMPILED_COSTS):
-            if name in case.series and not any(case.series[name].values):
+        for name, row in METRICS.items():
+            if row.source != "measured" and name in case.series and not any(case.series[name].values):
                 del case.series[name]
     history.cases = [cases[key] for key in sorted(cases)]
     return history
@@ -117,10 +117,9 @@ def _extend(case: CaseHistory, moment: int, result: _Result) -> None:
         case.outcomes.values.append(result.verdict in BLOCKING)
     if result.measurement:
         metrics = result.measurement.metrics
-        time: Quantity = "device_us" if "device_us" in metrics else "wall_us"
-        wanted: tuple[Quantity, ...] = (time, "peak_bytes", *WORK_COUNTS, *COMPILED_COSTS)
-        for name in wanted:
-            if name in metrics and 0 <= metrics[name].typical < math.inf:
+        for name, row in METRICS.items():
+            is_second_time = name == "wall_us" and "device_us" in metrics
+            if row.least_step and not is_second_time and name in metrics and 0 <= metrics[name].typical < math.inf:
                 add(name, metrics[name].typical)
     shares = [each.error / each.limit for each in result.findings if each.error is not None and each.limit]
     if not result.measurement and shares and 0 <= max(shares) < math.inf:

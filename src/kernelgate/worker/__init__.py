@@ -1,1 +1,1 @@
-"""A task → its result, in the process that holds the device."""
+"""Answers requests in the process that holds the device."""

@@ -1,60 +1,90 @@
 """Runs the checks on a correctness case."""
 
+import io
 from collections.abc import Iterator
 from pathlib import Path
-from typing import cast
 
+import torch
 from msgspec.structs import replace
 
-from ..checks.registry import CHECKS, RACE_AFTER_ALL, Check
-from ..checks.rig.dump import dump
-from ..checks.rig.sampled import open_trial
-from ..checks.rig.trial import Fault, NotApplicable, Trial
-from ..harness.blame import Raised, Skip, context_works, during
-from ..harness.interpreter.fidelity import ledger
+from ..backends.triton import interpreter
+from ..checks import accuracy
+from ..checks.dump import dump
+from ..checks.oracle.answer import Answer
+from ..checks.registry import CHECKS, RACE_AFTER_ALL, Check, checks_for
+from ..checks.sampled import open_trial
+from ..checks.trial import Fault, NotApplicable, Trial
+from ..harness.blame import Raised, Skip, acting, context_works, during
 from ..harness.subject import Subject
+from ..records import requests
 from ..records.case import CheckName
-from ..records.result import Finding, Result, Verdict
-from ..records.task import Task
+from ..records.result import Finding, Reason, Result, Verdict
 
 _WRONG_ANSWERS = {"zeros": "zeros", "scaled": "a result 5% too large"}
+# What `observe` gives travels through the driver.
+_MOST_OBSERVED_BYTES = 128 << 20
 
 
-def check(subject: Subject, hardware: str, task: Task, guarded: bool) -> tuple[Result, Trial]:
+def check(subject: Subject, hardware: str, request: requests.Check) -> tuple[Result, Trial]:
     with during(check="accuracy"):
-        trial = open_trial(subject, subject.make_inputs(), guarded)
+        trial = open_trial(subject, subject.make_inputs(), guarded=not subject.backend.sanitized)
         failed: list[CheckName] = [] if trial.is_right else ["accuracy"]
-    if ledger.unfaithful:
-        raise Skip(ledger.unfaithful)
-    waived = {each.check: each.reason for each in task.case.waive if subject.device.type in each.devices}
+    if interpreter.log.unfaithful:
+        raise Skip(interpreter.log.unfaithful)
+    waived = {each.check: each.reason for each in request.case.waive if subject.backend.name in each.devices}
     findings: list[Finding] = []
-    for name, entry in CHECKS.items():
+    for name, entry in checks_for(subject.operator, request.sources).items():
         # A wrong answer is reported whichever check was asked for.
-        if task.checks is not None and name not in task.checks and name not in failed:
+        if request.checks is not None and name not in request.checks and name not in failed:
             continue
         if name in waived:
             findings.append(Finding(name, "skipped", f"waived: {waived[name]}", excuse=waived[name]))
         elif reason := _obstacle(entry, trial, failed):
             findings.append(Finding(name, "skipped", reason))
         else:
-            found = _findings(name, entry, trial, task.dump)
+            found = _findings(name, entry, trial, request.dump)
             may_be_a_race = not failed and "repeatability" in entry.after and "repeatability" not in waived
             if may_be_a_race and _fails(found) and context_works():
-                race = _findings("repeatability", RACE_AFTER_ALL, trial, task.dump)
+                race = _findings("repeatability", RACE_AFTER_ALL, trial, request.dump)
                 if _fails(race):
                     findings = [each for each in findings if each.check != "repeatability"]
                     found = [*race, Finding(name, "skipped", "the repeatability check failed first")]
-            failed += {cast(CheckName, each.check) for each in found if each.verdict == "failed"}
+            failed += {each.check for each in found if each.verdict == "failed"}
             findings += found
     verdict, message = _conclude(findings, _remarks(trial, findings))
-    return Result.of(subject.case, hardware, verdict, message, findings=findings), trial
+    is_empty = verdict == "passed" and not any(each.truth.numel() for each in trial.answer.tolerances.values())
+    why = Reason.EMPTY if is_empty else None
+    return Result.of(subject.case, hardware, verdict, message, reason=why, findings=findings), trial
+
+
+def observe(subject: Subject) -> bytes:
+    """Call the kernel once, and pack its inputs and results for `judge`."""
+    inputs = subject.make_inputs()
+    if inputs.stored_bytes > _MOST_OBSERVED_BYTES:
+        raise Skip("it is too large to send to the base")
+    trial, buffer = Trial(subject, inputs, guarded=False), io.BytesIO()
+    seen = trial.actual
+    with acting("input maker"):  # what it made may not be picklable
+        torch.save((inputs, dict(trial.incoming), seen), buffer)
+    return buffer.getvalue()
+
+
+def judge(subject: Subject, hardware: str, observed: bytes) -> Result:
+    """Judge what another tree's kernel gave, by this tree's reference, comparer and limits."""
+    subject.load("input maker", "inputs", subject.operator.inputs)  # for the classes of its arguments
+    with acting("input maker"):
+        inputs, incoming, seen = torch.load(io.BytesIO(observed), weights_only=False)
+    answer = Answer(subject, inputs, incoming)
+    answer.add_noise()
+    findings = list(accuracy.findings_of(answer, answer.judge(seen)))
+    return Result.of(subject.case, hardware, *_conclude(findings, []), findings=findings)
 
 
 def _findings(name: CheckName, entry: Check, trial: Trial, dump_folder: str | None) -> list[Finding]:
     with during(check=name):
         found = list(_run(name, entry, trial, dump_folder)) or [Finding(name, "passed")]
-    if ledger.unfaithful:  # only on a path that this check took, so the others' findings stand
-        found, ledger.unfaithful = [Finding(name, "skipped", ledger.unfaithful)], None
+    if interpreter.log.unfaithful:  # only on a path that this check took, so the others' findings stand
+        found, interpreter.log.unfaithful = [Finding(name, "skipped", interpreter.log.unfaithful)], None
     return found
 
 
@@ -66,7 +96,7 @@ def _obstacle(entry: Check, trial: Trial, failed: list[CheckName]) -> str:
     if blockers := [name for name in entry.after if name in failed]:
         return f"the {blockers[0]} check failed first"
     if not context_works():
-        return "an earlier check broke the CUDA context"
+        return "an earlier check left the device unusable"
     return "the case is too large to vary" if trial.is_large and not entry.when_large else ""
 
 
@@ -74,7 +104,8 @@ def _run(name: CheckName, entry: Check, trial: Trial, dump_folder: str | None) -
     try:
         for found in entry.run(trial):
             if isinstance(found, Fault):
-                fault, finding = found, Finding(name, "failed", f"{found.kind}: {found.detail}", kind=found.kind)
+                message, severity = f"{found.kind}: {found.detail}", _severity(trial, found)
+                fault, finding = found, Finding(name, "failed", message, kind=found.kind, severity=severity)
             else:
                 fault, finding = Fault(found.kind, found.message), found
             if dump_folder and finding.verdict == "failed":
@@ -89,9 +120,15 @@ def _run(name: CheckName, entry: Check, trial: Trial, dump_folder: str | None) -
         yield finding_for(raised)
 
 
+def _severity(trial: Trial, fault: Fault) -> dict[str, float]:
+    judgements = (fault.answer or trial.answer).judge(trial.shown(fault.call)) if fault.call else []
+    return {**fault.severity, **{name: figure for each in judgements for name, figure in each.severity.items()}}
+
+
 def finding_for(raised: Raised) -> Finding:
     message = f"{raised.during.preamble}{raised}"
-    return Finding(raised.during.check or "accuracy", raised.verdict, message, kind="exception")
+    severity = {f"{raised.during.preamble}{type(raised.error).__name__}": 1.0}
+    return Finding(raised.during.check or "accuracy", raised.verdict, message, kind="exception", severity=severity)
 
 
 def _remarks(trial: Trial, findings: list[Finding]) -> list[str]:
@@ -101,7 +138,7 @@ def _remarks(trial: Trial, findings: list[Finding]) -> list[str]:
     remarks += [
         f"its limits are {each.factor:g} times the derived ones: {each.reason}"
         for each in subject.case.loosen
-        if subject.device.type in each.devices
+        if subject.backend.name in each.devices
     ]
     return remarks + ([trial.remark] if trial.remark else [])
 
@@ -111,7 +148,9 @@ def _conclude(findings: list[Finding], remarks: list[str]) -> tuple[Verdict, str
     by_cause = sorted(findings, key=lambda finding: finding.check == "accuracy")
     for verdict in ("failed", "error"):
         if problems := [finding.message for finding in by_cause if finding.verdict == verdict]:
-            return verdict, "\n".join(problems + remarks)
+            first = next(finding.check for finding in by_cause if finding.verdict == verdict)
+            section = first if first in CHECKS else "your-own-checks"
+            return verdict, "\n".join([*problems, *remarks, f"see kernelgate's docs/checks.md#{section}"])
     if all(each.verdict == "skipped" for each in findings):
         return "skipped", "; ".join(f"{each.check}: {each.message}" for each in findings)
     weak = [each for each in findings if each.weak in _WRONG_ANSWERS]

@@ -1,18 +1,18 @@
 """Compiles a case's recorded launches for a GPU that is not there."""
 
+from ..backends.triton import costs
 from ..harness.blame import acting
-from ..measure import triton_costs
 from ..records.measurement import SHARED_BYTES, GpuKernel, Target
 
 
 def compile_for(target: Target, launches: list[bytes]) -> tuple[list[GpuKernel], list[str]]:
-    """The kernels, and remarks on those that could not be tried. Raises if one does not compile or does not fit."""
+    """Compile each launch, with a remark on any that cannot be tried. Raises if one does not compile or fit."""
     kernels, remarks = [], []
     for launch in launches:
         with acting("kernel"):
             try:
-                kernel, has_other_configs = triton_costs.compile_launch(launch, int(target.removeprefix("sm_")))
-            except triton_costs.NotFound as error:
+                kernel, has_other_configs = costs.compile_launch(launch, int(target.removeprefix("sm_")))
+            except costs.NotFound as error:
                 remarks.append(f"A kernel has no compiled cost, as it cannot be imported by its name ({error}).")
                 continue
             needed, limit = kernel.shared_bytes or 0, SHARED_BYTES[target]

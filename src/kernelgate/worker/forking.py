@@ -15,18 +15,17 @@ from multiprocessing.connection import Connection
 from typing import NoReturn
 
 _PR_SET_PDEATHSIG = 1
-_CUDA_NOT_INITIALIZED = 3
-_PRELOADED = ("torch._dynamo", "kernelgate.worker.item")
+_PRELOADED = ("torch._dynamo", "kernelgate.worker.worker")
 
 
 def end_with_parent() -> None:
-    """A hanging kernel would never notice that its supervisor is gone."""
+    """Have the system end this process with its parent, since a hanging kernel would never notice."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _preload() -> None:
-    """Imports make millions of objects that all stay, and collecting among them would add a third to the time."""
+    """Import with the collector off. Millions of objects are made that all stay, and it would add a third to the time."""
     gc.disable()
     try:
         for module in _PRELOADED:
@@ -37,13 +36,14 @@ def _preload() -> None:
 
 
 def serve(requests: socket.socket, work: Callable[[int, int], int]) -> int:
-    """A request holds four descriptors: one for the worker's id and exit status, its output, and the two of `work`.
+    """Fork a worker for each request.
 
+    A request holds four descriptors: one for the worker's id and exit status, its output, and the two of `work`.
     Returning early makes the supervisor start each worker itself.
     """
     end_with_parent()
     _preload()
-    if _cuda_has_started():  # it does not survive a fork
+    if not _devices_survive_a_fork():
         return 0
     warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -57,7 +57,7 @@ def serve(requests: socket.socket, work: Callable[[int, int], int]) -> int:
 
 
 def _watch(work: Callable[[int, int], int], status: int, output: int, pipe: int, page: int) -> NoReturn:
-    """Only a parent can learn how a process ended."""
+    """Start the worker and report how it ends, which only a parent can learn."""
     end_with_parent()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     if (pid := os.fork()) == 0:
@@ -78,9 +78,8 @@ def _watch(work: Callable[[int, int], int], status: int, output: int, pipe: int,
     os._exit(0)
 
 
-def _cuda_has_started() -> bool:
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return False
-    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _CUDA_NOT_INITIALIZED)
+def _devices_survive_a_fork() -> bool:
+    from ..backends import kinds
+    from ..backends.base import backend_class
+
+    return all(backend_class(device).survives_fork() for device in kinds())

@@ -4,8 +4,8 @@ from collections.abc import Generator
 
 import pytest
 
+from ..backends.triton import interpreter
 from ..harness.blame import acting, announce_kernel, during
-from ..harness.interpreter.fidelity import ledger
 from ..records.case import Case
 from ..records.result import CheckVerdict, Finding, Result
 
@@ -22,8 +22,8 @@ class _Witness:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if reason := ledger.unfaithful:
-            ledger.unfaithful = None
+        if reason := interpreter.log.unfaithful:
+            interpreter.log.unfaithful = None
             report.outcome, report.longrepr = "skipped", (str(item.path), 0, reason)
         return report
 

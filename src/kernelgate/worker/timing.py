@@ -5,24 +5,26 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ..harness.autotuning import forcing_config, pinning
+from ..backends.triton import costs, interpreter
+from ..backends.triton.autotuning import forcing_config, pinning
+from ..backends.triton.guard import Feature, allows
+from ..backends.triton.launches import triton_launches
 from ..harness.blame import acting
 from ..harness.inputs import Inputs
-from ..harness.interpreter import fidelity
 from ..harness.subject import Subject
-from ..measure import triton_costs
-from ..measure.launches import triton_launches
+from ..measure.digests import output_sample
 from ..measure.measurement import Meter, control_times
-from ..measure.output_sample import output_sample
 from ..measure.workload import Workload
-from ..records.measurement import WORK_COUNTS, GpuKernel, Measurement, MetricName, Summary
+from ..records.measurement import GpuKernel, Measurement, Summary
+from ..records.metrics import WORK_COUNTS, MetricName
+from ..records.requests import OutputSample
 
 
 class TimedCase:
     """A case that is set up and warm. `pins` are autotune choices to keep."""
 
     def __init__(self, subject: Subject, pins: dict[str, str]) -> None:
-        self._device = subject.device
+        self._backend = subject.backend
         inputs = subject.make_inputs()
         self._flops, self._bytes_moved = _work(subject, inputs)
         with acting("kernel"):
@@ -31,16 +33,16 @@ class TimedCase:
                 workload.warm_up()
             if pins:
                 workload.warm_up()  # a pinned config may not have run yet
-            self._meter = Meter(workload.prepare, subject.device)
+            self._meter = Meter(workload.prepare, subject.backend)
             self.launches: list[bytes] = []
             self.remarks: list[str] = []
-            self._counts = self._count_work(workload) if fidelity.is_installed() else {}
+            self._counts = self._count_work(workload) if interpreter.is_installed() and allows(Feature.COSTS) else {}
         self._seed = subject.seed if self._counts else None
 
     def measure(self, brief: bool) -> Measurement:
         with acting("kernel"):
             measurement = self._meter.measure(brief)
-        control = {} if brief else control_times(self._device)
+        control = {} if brief else control_times(self._backend)
         return replace(
             measurement,
             metrics=measurement.metrics | self._counts,
@@ -52,12 +54,8 @@ class TimedCase:
         )
 
     def _count_work(self, workload: Workload) -> dict[MetricName, Summary]:
-        if version := triton_costs.unknown_version():
-            known = ", ".join(triton_costs.KNOWN_VERSIONS)
-            self.remarks.append(f"Work and compiled cost are not counted with Triton {version}, only with {known}.")
-            return {}
         call = workload.prepare()
-        with triton_costs.observing() as observed:
+        with costs.observing() as observed:
             call()
         if None in observed.launches:
             self.remarks.append(f"{observed.launches[None]} has no compiled cost: an argument cannot be pickled.")
@@ -71,11 +69,10 @@ def warm(subject: Subject) -> None:
         Workload(subject, inputs, rotating=False).warm_up()
 
 
-def sample_output(subject: Subject) -> tuple[dict[str, list[float]], dict[str, str]]:
-    """Some values of the output, and the autotuners' choices."""
+def sample_output(subject: Subject) -> OutputSample:
     inputs = subject.make_inputs()
     with acting("kernel"), pinning({}) as tuned:
-        return output_sample(subject, inputs), tuned
+        return OutputSample(output_sample(subject, inputs), tuned)
 
 
 def launches(subject: Subject) -> list[GpuKernel]:

@@ -1,23 +1,26 @@
-"""Tells a worker's supervisor what it cannot see from outside: time spent compiling, and a signal sent to itself."""
+"""Tells a worker's supervisor what it cannot see from outside: whose code runs, compiling, and a signal to itself."""
 
 import functools
 import importlib
 import os
 import signal
-import sys
 from collections.abc import Callable
 from typing import Any
 
-from ..records.whereabouts import Whereabouts
+from torch.utils.file_baton import FileBaton
+
+from ..backends.triton.compiler import wrap_compiling
+from ..harness import blame
+from ..records.status_page import StatusPage
 
 
-def report_to(whereabouts: Whereabouts) -> None:
+def report_to(status_page: StatusPage) -> None:
     depth = 0
 
     def compiling(step: int, *_: object) -> None:
         nonlocal depth
         depth += step
-        whereabouts.is_compiling = depth > 0
+        status_page.is_compiling = depth > 0
 
     def as_compiling(compile_kernel: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(compile_kernel)
@@ -32,19 +35,19 @@ def report_to(whereabouts: Whereabouts) -> None:
 
     def as_signalling(send: Callable[..., None]) -> Callable[..., None]:
         def call(*args: int) -> None:
-            whereabouts.is_signalling = True
+            status_page.is_signalling = True
             try:
                 send(*args)
             finally:
-                whereabouts.is_signalling = False
+                status_page.is_signalling = False
 
         return call
 
     dynamo = importlib.import_module("torch._dynamo")
     dynamo.on_compile_start(functools.partial(compiling, +1))
     dynamo.on_compile_end(functools.partial(compiling, -1))
-    for module in (sys.modules.get("triton"), sys.modules.get("triton.compiler")):
-        if module:
-            vars(module)["compile"] = as_compiling(module.compile)
+    wrap_compiling(as_compiling)
+    FileBaton.wait = as_compiling(FileBaton.wait)  # type: ignore[method-assign]  # another worker is building the extension
+    blame.listeners.append(status_page.note)
     for module, name in ((os, "kill"), (os, "killpg"), (signal, "raise_signal"), (signal, "pthread_kill")):
         setattr(module, name, as_signalling(getattr(module, name)))

@@ -1,7 +1,7 @@
 """The right answer for one set of inputs, and the judgement of a kernel's against it."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -31,6 +31,7 @@ class Judgement:
     detail: str = ""
     error: float | None = None
     limit: float | None = None
+    severity: dict[str, float] = field(default_factory=dict)
 
 
 class Answer:
@@ -128,10 +129,13 @@ class Answer:
         if wrong_form := mismatch.of_form(name, actual, tolerance):
             return Judgement(name, *wrong_form)
         if (objection := self._comparer.objection(name, actual, self.truth[name])) is not None:
-            return Judgement(name, "refused by the comparer" if objection else "", objection)
+            severity = tolerance.severity(name, actual) if objection else {}
+            return Judgement(name, "refused by the comparer" if objection else "", objection, severity=severity)
         deviation = tolerance.deviation(actual)
-        kind, detail = ("", "") if deviation.passes else mismatch.of_values(name, actual, tolerance, deviation)
-        return Judgement(name, kind, detail, deviation.error, deviation.limit)
+        if deviation.passes:
+            return Judgement(name, "", "", deviation.error, deviation.limit)
+        kind, detail = mismatch.of_values(name, actual, tolerance, deviation)
+        return Judgement(name, kind, detail, deviation.error, deviation.limit, tolerance.severity(name, actual))
 
     def _add_other_gradients(self) -> None:
         """A gradient's row can be small, and its noise with it, by the luck of the incoming gradient alone."""

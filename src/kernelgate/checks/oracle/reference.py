@@ -10,7 +10,8 @@ import torch
 from ...harness.blame import Raised, acting, during
 from ...harness.inputs import Inputs
 from ...harness.nested import output_tensors
-from ...harness.subject import Subject, allow_tf32
+from ...harness.settings import allow_tf32
+from ...harness.subject import Subject
 from .observation import Observation, Tensors, fitted, gradients, snapshot
 from .rounding import RoundingNoise, jitter
 

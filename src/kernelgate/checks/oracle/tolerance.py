@@ -1,6 +1,7 @@
 """How far one tensor may lie from the truth. docs/checks.md gives the rule and its reasons."""
 
 import math
+import sys
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -100,6 +101,18 @@ class Tolerance:
     def deviation(self, actual: torch.Tensor) -> Deviation:
         """`actual` must have the right shape."""
         return self._deviation(self.rows(actual))
+
+    def severity(self, name: str, actual: torch.Tensor) -> dict[str, float]:
+        """Measure how wrong a tensor is, in figures that can be set beside another revision's."""
+        rows = self.rows(actual)
+        errors = self._countable((rows - self.truth).double())
+        figures = {
+            "elements off": self._deviation(rows).off.sum(),
+            "elements not finite": (~rows.isfinite() & self.truth.isfinite()).sum(),
+            "largest error": errors.max() if errors.numel() else 0,
+            "RMS error": _rms(errors),
+        }
+        return {f"{name}: {what}": min(float(figure), sys.float_info.max) for what, figure in figures.items()}
 
     def finds_alike(self, first: torch.Tensor, second: torch.Tensor) -> bool:
         """Whether two results are within twice the limit of each other."""

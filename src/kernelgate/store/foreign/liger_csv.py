@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar, get_args
 
 from ...records.case import Mode, is_dtype_key
-from ...records.measurement import MetricName, Summary
+from ...records.measurement import Summary
+from ...records.metrics import MetricName
 from ...records.run import Run
 from .points import Occasion, Point
 from .spreadsheet import BadContent, DateOrder, number_reader, read_rows, time_reader, write_rows

@@ -8,7 +8,8 @@ from typing import cast, get_args
 
 from ...manifest.values import case_id
 from ...records.case import Mode, Params
-from ...records.measurement import Measurement, MetricName, Summary
+from ...records.measurement import Measurement, Summary
+from ...records.metrics import MetricName
 from ...records.result import Result
 from ...records.run import RUN_FORMAT, Environment, Run
 

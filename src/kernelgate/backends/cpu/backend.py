@@ -1,0 +1,32 @@
+"""The backend of a machine without a GPU."""
+
+import itertools
+
+import torch
+from torch.autograd.profiler import profile
+
+from ...records.case import Requirements
+from ...records.run import HOST_CLOCK, Environment
+from ..base import Backend, Call, software_versions
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+    device = torch.device("cpu")
+
+    @staticmethod
+    def is_present() -> bool:
+        return True
+
+    def describe(self) -> Environment:
+        return Environment(self.name, self.name, HOST_CLOCK, versions=software_versions())
+
+    def peak_bytes(self, call: Call) -> int:
+        with profile(profile_memory=True, use_kineto=True) as profiler:
+            call()
+        events = profiler.kineto_results.events() if profiler.kineto_results else []
+        changes = sorted((event for event in events if event.name() == "[memory]"), key=lambda event: event.start_ns())
+        return max(itertools.accumulate((event.nbytes() for event in changes), initial=0))
+
+    def shortfall(self, needs: Requirements) -> str:
+        return "this is a CPU"

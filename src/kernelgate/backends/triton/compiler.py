@@ -1,0 +1,35 @@
+"""Triton's compiler on a GPU: which ptxas it uses, and when it is at work."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from .guard import Feature, allows
+
+
+def keep_ptxas() -> None:
+    """Name the ptxas that Triton would use now. Where none is named, torch.compile puts in its own for good."""
+    if ptxas := _ptxas():
+        os.environ.setdefault("TRITON_PTXAS_PATH", ptxas.path)
+
+
+def ptxas_version() -> dict[str, str]:
+    return {"ptxas": ptxas.version} if (ptxas := _ptxas()) else {}
+
+
+def wrap_compiling(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    if allows(Feature.COMPILER):
+        import triton
+
+        for module in (triton, triton.compiler):
+            module.compile = wrap(module.compile)
+
+
+def _ptxas() -> Any:
+    if allows(Feature.COMPILER):
+        import triton
+
+        with suppress(RuntimeError, AttributeError):  # it has none
+            return triton.knobs.nvidia.ptxas
+    return None

@@ -1,0 +1,80 @@
+"""Says which features the installed Triton allows. One that it does not allow is left out, with a note."""
+
+import functools
+import importlib.util
+import pkgutil
+from enum import Enum
+
+KNOWN_VERSIONS = ("3.6", "3.7", "3.8", "3.9")
+
+_BUILDER = "runtime.interpreter:InterpreterBuilder"
+_notes: dict[str, None] = {}
+
+
+class Feature(Enum):
+    """What is lost without it, and the internals that it needs. One that lists none needs a known version."""
+
+    INTERPRETER = (
+        "the interpreter's gaps are not filled, and its time is not left out",
+        "runtime.interpreter:InterpretedFunction.run",
+        "runtime.interpreter:_implicit_cvt",
+        "runtime.interpreter:TensorHandle",
+        "runtime.interpreter:_ir.INPUT_PRECISION",
+        "runtime.autotuner:Autotuner",
+        f"{_BUILDER}.create_dot",
+    )
+    SHORTCUTS = (
+        "the interpreter is slower",
+        "runtime.interpreter:interpreter_builder.options.sanitize_overflow",
+        "runtime.interpreter:_patch_builtin",
+        "runtime.interpreter:GridExecutor",
+    )
+    LOADS = ("the interpreter's stray reads are not watched", f"{_BUILDER}.create_masked_load")
+    RACES = (
+        "races between programs are not looked for without a GPU",
+        "runtime.interpreter:_interpreter",
+        "runtime.interpreter:GridExecutor._restore_args_dev",
+        *(f"{_BUILDER}.create_{name}" for name in ("masked_load", "masked_store", "atomic_cas", "atomic_rmw")),
+        f"{_BUILDER}.set_grid_idx",
+    )
+    AUTOTUNING = (
+        "autotune configs are neither checked one by one nor kept",
+        "runtime.autotuner:Autotuner.prune_configs",
+        "compiler.errors:CompileTimeAssertionFailure",
+        "runtime.errors:OutOfResources",
+        "runtime.errors:PTXASError",
+    )
+    LAUNCHES = (
+        "kernels are not described",
+        "runtime.jit:JITFunction.run",
+        "runtime.interpreter:InterpretedFunction.run",
+    )
+    COMPILER = ("ptxas is not recorded, and compiling counts as running", "knobs:nvidia", "compiler:compile")
+    COSTS = ("work and compiled cost are not counted",)
+
+
+@functools.cache
+def allows(feature: Feature) -> bool:
+    if importlib.util.find_spec("triton") is None:
+        return False
+    import triton
+
+    loss, *internals = feature.value
+    is_known = ".".join(triton.__version__.split(".")[:2]) in KNOWN_VERSIONS
+    if all(map(_exists, internals)) if internals else is_known:
+        return True
+    _notes[f"With Triton {triton.__version__}, {loss}: kernelgate knows {', '.join(KNOWN_VERSIONS)}."] = None
+    return False
+
+
+def notes() -> list[str]:
+    """A sentence for each feature that was asked for and refused."""
+    return list(_notes)
+
+
+def _exists(path: str) -> bool:
+    try:
+        pkgutil.resolve_name(f"triton.{path}")
+    except (ImportError, AttributeError):
+        return False
+    return True

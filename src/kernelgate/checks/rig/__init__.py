@@ -1,1 +1,0 @@
-"""Calls the kernel on behalf of the checks."""

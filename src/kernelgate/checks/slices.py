@@ -1,0 +1,87 @@
+"""Finds out whether an operator treats the slices along some axis independently, by asking its reference."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from ..harness.blame import Raised
+from ..harness.inputs import Inputs
+from ..harness.subject import Subject
+from .oracle.observation import Observation, Tensors, is_gradient
+from .oracle.reference import Reference
+
+_PROBED = 4
+_LARGEST_PROBE = 1 << 24
+
+
+@dataclass(frozen=True)
+class Slicing:
+    extent: int
+    elements_a_slice: int
+    # The axis of each input and result that has slices. A gradient without one is a sum over them.
+    input_axes: dict[str, int]
+    result_axes: dict[str, int]
+
+    def of_inputs(self, inputs: Inputs, index: torch.Tensor) -> Inputs:
+        return inputs.with_data(lambda name, tensor: take(tensor, self.input_axes.get(name), index))
+
+
+def take(tensor: torch.Tensor, axis: int | None, index: torch.Tensor) -> torch.Tensor:
+    if axis is None:
+        return tensor
+    # Slice by slice, since torch's own gathers have had trouble past 2^31 elements.
+    return torch.cat([tensor.narrow(axis, at, 1) for at in index.tolist()], dim=axis)
+
+
+def find_slicing(subject: Subject, inputs: Inputs) -> Slicing | None:
+    tensors = inputs.tensors
+    largest = max(tensors.values(), key=torch.Tensor.numel)
+    for axis, extent in enumerate(largest.shape[:-1]):
+        axes = {name: axis for name, each in tensors.items() if each.ndim > axis and each.shape[axis] == extent}
+        elements = sum(tensors[name].numel() for name in axes) // max(extent, 1)
+        if extent >= 2 * _PROBED and _PROBED * elements <= _LARGEST_PROBE:
+            try:
+                result_axes = _probe(subject, inputs, axes)
+            except Raised:
+                continue
+            if result_axes is not None:
+                return Slicing(extent, elements, axes, result_axes)
+    return None
+
+
+def _probe(subject: Subject, inputs: Inputs, axes: Mapping[str, int]) -> dict[str, int] | None:
+    """On the CPU, where a reference that is given inconsistent slices raises, and does not poison the context."""
+    on_cpu = subject.on_cpu()
+
+    def truth(index: torch.Tensor, incoming: Tensors | None = None) -> tuple[Observation, Tensors]:
+        part = inputs.with_data(lambda name, tensor: take(tensor, axes.get(name), index).cpu())
+        reference = Reference(on_cpu, part, incoming)
+        return reference.truth(), reference.incoming
+
+    index = torch.arange(_PROBED)
+    (whole, incoming), (one, _) = truth(index), truth(index[:1])
+    found: dict[str, int] = {}
+    for name, tensor in whole.items():
+        single = one.get(name)
+        if tensor is None or single is None or tensor.ndim != single.ndim:
+            continue
+        differing = [axis for axis in range(tensor.ndim) if tensor.shape[axis] != single.shape[axis]]
+        if len(differing) == 1 and tensor.shape[differing[0]] == _PROBED:
+            found[name] = differing[0]
+        elif differing or not is_gradient(name):
+            return None
+
+    parts = [
+        truth(some, {name: take(each, found[name], some) for name, each in incoming.items()})[0]
+        for some in (index[:1], index[1:])
+    ]
+    for name, tensor in whole.items():
+        pieces = [piece for part in parts if (piece := part.get(name)) is not None]
+        if tensor is not None:
+            if len(pieces) != len(parts):
+                return None
+            joined = torch.cat(pieces, found[name]) if name in found else pieces[0] + pieces[1]
+            if not torch.allclose(joined.double(), tensor.double(), rtol=1e-4, atol=1e-6, equal_nan=True):
+                return None
+    return found

@@ -1,0 +1,89 @@
+"""The `kernelgate` command."""
+
+import argparse
+import contextlib
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import NoReturn
+
+from .. import interruption
+from ..errors import ClusterLost, InfrastructureError, KernelgateError
+from . import (
+    calibrate,
+    compare,
+    correctness,
+    dashboard,
+    doctor,
+    export,
+    gate,
+    history,
+    import_,
+    init,
+    list_,
+    perf,
+    schema,
+)
+
+_COMMANDS = {
+    "init": init,
+    "list": list_,
+    "correctness": correctness,
+    "perf": perf,
+    "gate": gate,
+    "calibrate": calibrate,
+    "compare": compare,
+    "doctor": doctor,
+    "dashboard": dashboard,
+    "history": history,
+    "import": import_,
+    "export": export,
+    "schema": schema,
+}
+_EXIT_CODES = """exit codes:
+  0  passed
+  1  a wrong result, a crashing or hanging kernel, or a regression
+  2  bad arguments, manifest or stored file; an empty selection
+  3  undecided: something that should have been checked or compared was not"""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    interruption.listen()
+    try:
+        return int(_COMMANDS[arguments.command].run(arguments))
+    except KernelgateError as error:
+        if isinstance(error, ClusterLost):
+            _leave_at_once(str(error), error.exit_code)
+        print(f"kernelgate: {error}", file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        _leave_at_once("interrupted", 130)
+    except Exception:
+        traceback.print_exc()
+        return InfrastructureError.exit_code  # Python's own 1 would blame the kernel
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="kernelgate",
+        description="Guards GPU kernels against wrong results and slowdowns.",
+        epilog=_EXIT_CODES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        # No abbreviations: a later flag could make one ambiguous.
+        module.add_arguments(
+            commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        )
+    return parser
+
+
+def _leave_at_once(message: str, code: int) -> NoReturn:
+    """Exit without Python's shutdown, in which Ray would wait for its cluster and then exit with 1."""
+    with contextlib.suppress(OSError):  # after SIGHUP there may be no terminal
+        sys.stdout.flush()
+        print(f"kernelgate: {message}", file=sys.stderr, flush=True)
+    os._exit(code)

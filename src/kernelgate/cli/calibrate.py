@@ -1,0 +1,20 @@
+"""Measure the gate on this hardware: its false alarms on identical code, and the smallest slowdown that it finds."""
+
+import argparse
+
+from .options import add_run_options, number, options_of
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--repeats", type=number(int, 1, 1000), default=5, metavar="N", help="gates (default: 5)")
+    add_run_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from ..gate.calibration import calibrate
+    from ..run.running import open_run
+
+    with open_run(options_of(arguments, "perf")) as run:
+        for target in run.targets():
+            run.record(calibrate(target))
+    return run.exit_code

@@ -1,0 +1,36 @@
+"""Run the correctness grids."""
+
+import argparse
+
+from ..records.case import BUILT_IN_CHECKS
+from .options import add_run_options, options_of
+
+_CHECKS = [name for name in BUILT_IN_CHECKS if name != "sanitizer"]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("checks")
+    some = group.add_mutually_exclusive_group()
+    some.add_argument(
+        "--check",
+        action="append",
+        dest="checks",
+        metavar="NAME",
+        help=f"only this one; repeatable: {', '.join(_CHECKS)}, or your own",
+    )
+    some.add_argument(
+        "--quick", action="store_const", const=["accuracy"], dest="checks", help="only values and gradients"
+    )
+    group.add_argument("--sanitize", action="store_true", help="run under compute-sanitizer, where it is installed")
+    group.add_argument("--dump", action="store_true", help="save each failure's tensors in the --out folder")
+    add_run_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from ..run.checking import check
+    from ..run.running import open_run
+
+    with open_run(options_of(arguments, "correctness")) as run:
+        for target in run.targets():
+            run.record(check(target, target.cases))
+    return run.exit_code

@@ -1,0 +1,37 @@
+"""Measure speed and memory, and compare them with the stored baseline."""
+
+import argparse
+
+from ..errors import UsageError
+from .options import add_run_options, add_target_option, options_of
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    baseline = parser.add_mutually_exclusive_group()
+    baseline.add_argument("--accept", action="store_true", help="merge this run's cases into the baseline")
+    baseline.add_argument("--require-baseline", action="store_true", help="exit 3 if a case has no baseline")
+    parser.add_argument("--no-peers", action="store_false", dest="peers", help="do not time the peers")
+    add_target_option(parser)
+    add_run_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from ..run.baseline import compare_with_baseline, measure_for_baseline, store_baseline
+    from ..run.recompiling import note_recompiling
+    from ..run.running import open_run
+    from ..run.timing import measure_ceilings
+
+    options = options_of(arguments, "perf")
+    if options.accept and options.settings:
+        raise UsageError("--accept cannot be used with --set: a baseline holds the manifest's own cases")
+    with open_run(options) as run:
+        for target in run.targets():
+            if options.accept:
+                run.record(measure_for_baseline(target))
+            else:
+                run.record(compare_with_baseline(target))
+                note_recompiling(target, target.cases)
+            measure_ceilings(target, target.cases)
+            if options.accept:
+                store_baseline(target, run.commit, run.started.date().isoformat())
+    return run.exit_code

@@ -1,0 +1,49 @@
+"""Opens the pools of a run: one for each GPU model, in turn."""
+
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+
+from ..records.case import Device
+from ..records.tree import Tree
+from .pool import Pool
+from .process.supervisor import Limits
+from .ray.bundle import Bundle
+from .ray.start import connected
+from .timeline import Timeline
+
+
+@dataclass(frozen=True)
+class Demand:
+    # None: a GPU if there is one.
+    device: Device | None
+    models: Sequence[str]
+    # None: a process for each core. 0: this process.
+    workers: int | None
+    address: str | None
+    wait: float
+    limits: Limits
+    sanitize: bool
+    # Only in this process.
+    debugs: bool
+    shows_output: bool
+
+
+def pools(demand: Demand, tree: Tree, timeline: Timeline, pack: Callable[[], Bundle]) -> Generator[Pool, None, None]:
+    """Yield each pool in turn; close it when done. Whatever the cluster cannot give is reported before the first."""
+    if demand.workers == 0:
+        from .in_process import InProcessLease  # imports torch
+
+        with closing(InProcessLease(demand.device, demand.debugs, demand.shows_output)) as lease:
+            yield Pool(lease.kind, lease, tree, demand.limits, timeline, in_process=True)
+        return
+    with connected(demand.address) as cluster:
+        from .ray.fleet import RayFleet, require_fit_nodes  # imports Ray, which `connected` must do first
+
+        bundle = Bundle() if cluster.is_embedded else pack()
+        kind, models = cluster.resolve(demand.device, demand.models, demand.wait)
+        for model in [] if cluster.is_embedded else models:
+            require_fit_nodes(cluster, kind, model)
+        for model in models:
+            with closing(RayFleet(cluster, kind, model, demand.workers, bundle, demand.wait)) as fleet:
+                yield Pool(kind, fleet, tree, demand.limits, timeline, model, demand.sanitize)

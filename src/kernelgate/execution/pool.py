@@ -1,0 +1,167 @@
+"""The leased devices, as the stages of a command use them: shared by several processes, or each held alone."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Protocol, TypeVar
+
+from msgspec.structs import replace
+
+from ..backends import DeviceKind
+from ..errors import LeaseLost, WorkerKilled
+from ..records.requests import Answer, Reply, Request, WorkerSpec
+from ..records.run import Environment
+from ..records.tree import Tree
+from .dispatch import Dispatch, Place
+from .process.supervisor import DeviceLease, Limits
+from .schedule import Hint, Schedule
+from .timeline import Timeline
+
+Item = TypeVar("Item")
+
+
+class Fleet(Protocol):
+    """Where a pool's leases come from."""
+
+    # What went wrong with them, for the run's notes.
+    incidents: list[str]
+
+    def leases(self) -> list[DeviceLease]: ...
+    def drop(self, lease: DeviceLease, why: LeaseLost) -> None: ...
+    def set_aside(self, lease: DeviceLease) -> None: ...
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class WorkerSlot:
+    """A place on a leased device that runs one request at a time, in a process for each tree."""
+
+    pool: "Pool"
+    lease: DeviceLease
+    number: int
+    # Then a worker's death is the case's result. It is how the system answers a kernel that takes all memory.
+    is_last_attempt: bool = True
+
+    def start(self, tree: Tree | None = None) -> Environment:
+        with self.pool.timeline.noting(self._name(tree), "starting"):
+            return self.lease.start(self.number, self.pool.spec(tree))
+
+    def run(self, request: Request[Answer], tree: Tree | None = None) -> Reply[Answer]:
+        """Carry out a request in the work tree, or in another."""
+        pool = self.pool
+        activity = "timing a peer" if (request.purpose, request.activity) == ("peers", "timing") else request.activity
+        with pool.timeline.noting(self._name(tree), activity, request.case.operator.name):
+            reply = self.lease.run(self.number, replace(pool.spec(tree), purpose=request.purpose), request, pool.limits)
+        if reply.was_killed and not self.is_last_attempt:
+            pool.fleet.incidents.append("Work was repeated, as a worker was killed from outside")
+            raise WorkerKilled
+        pool.remarks.update(dict.fromkeys(reply.remarks))
+        pool.gaps.update(dict.fromkeys(reply.gaps))
+        return reply
+
+    def _name(self, tree: Tree | None) -> str:
+        pool = self.pool
+        lease = pool.numbers.setdefault(self.lease, len(pool.numbers))
+        return f"{pool.model or pool.kind.name} {lease}.{self.number:02}{' base' if tree and tree != pool.tree else ''}"
+
+
+@dataclass(frozen=True, eq=False)
+class Pool:
+    kind: DeviceKind
+    fleet: Fleet
+    tree: Tree
+    limits: Limits
+    timeline: Timeline
+    # Of the GPUs that are leased, as Ray names it.
+    model: str | None = None
+    sanitize: bool = False
+    in_process: bool = False
+    # What the replies said, each once and in order.
+    remarks: dict[str, None] = field(default_factory=dict)
+    gaps: dict[str, None] = field(default_factory=dict)
+    numbers: dict[DeviceLease, int] = field(default_factory=dict)
+    _homes: dict[str, str] = field(default_factory=dict)
+
+    def spec(self, tree: Tree | None) -> WorkerSpec:
+        return WorkerSpec(tree or self.tree, self.kind.name, self.sanitize, None if self.kind.needs_gpu else self.model)
+
+    def settle_environment(self) -> Environment:
+        """Start the first workers and keep the commonest hardware. Ray takes a machine's GPUs to be of one model."""
+        found: dict[DeviceLease, Environment] = {}
+        if self.kind.needs_gpu and len(self.fleet.leases()) > 1:
+            self._on_each_lease(lambda lease, _: found.setdefault(lease, WorkerSlot(self, lease, 0).start()))
+        counts = Counter(sorted(environment.hardware for environment in found.values()))
+        for lease, environment in found.items():
+            if environment.hardware != counts.most_common(1)[0][0]:
+                self.fleet.set_aside(lease)
+                self.fleet.incidents.append(f"A GPU of another model was left out: {environment.hardware}")
+        [environment] = self._map(lambda slot, _: slot.start(), [None], None, most_slots=1, slots_a_lease=1)
+        return environment
+
+    def shared(
+        self,
+        work: Callable[[WorkerSlot, Item], Answer],
+        items: Sequence[Item],
+        hint: Callable[[Item], Hint] | None = None,
+        items_a_slot: int = 1,
+    ) -> Iterator[Answer]:
+        """Work with several processes on each device, but at most one for so many items. Answers come as they finish."""
+        return self._map(work, items, hint, max(len(items) // items_a_slot, 1), slots_a_lease=None)
+
+    def alone(
+        self,
+        work: Callable[[WorkerSlot, Item], Answer],
+        items: Sequence[Item],
+        hint: Callable[[Item], Hint] | None = None,
+    ) -> Iterator[Answer]:
+        """Work with a whole device for each item."""
+        self.stop(from_slot=1)
+        return self._map(work, items, hint, len(items), slots_a_lease=1)
+
+    def stop(self, from_slot: int = 0) -> None:
+        """End worker processes. Later work gets fresh ones."""
+        self._on_each_lease(lambda lease, _: lease.stop(from_slot))
+
+    def start(self, *also: Tree) -> None:
+        """Start the processes that `alone` uses side by side, so that none starts while another is timing."""
+        if not self.in_process:
+            self._on_each_lease(lambda lease, tree: WorkerSlot(self, lease, 0).start(tree), also)
+
+    def _on_each_lease(self, action: Callable[[DeviceLease, Tree], object], also: Sequence[Tree] = ()) -> None:
+        def act(lease: DeviceLease, tree: Tree) -> None:
+            try:
+                action(lease, tree)
+            except LeaseLost as why:
+                self.fleet.drop(lease, why)
+
+        calls = [(lease, tree) for lease in self.fleet.leases() for tree in (self.tree, *also)]
+        threads = ThreadPoolExecutor(len(calls))
+        try:
+            list(threads.map(act, *zip(*calls, strict=True)))
+        finally:
+            threads.shutdown(wait=False)
+
+    def _map(
+        self,
+        work: Callable[[WorkerSlot, Item], Answer],
+        items: Sequence[Item],
+        hint: Callable[[Item], Hint] | None,
+        most_slots: int,
+        slots_a_lease: int | None,
+    ) -> Iterator[Answer]:
+        if self.in_process or not items:
+            return (work(WorkerSlot(self, self.fleet.leases()[0], 0), item) for item in items)
+
+        def places() -> list[Place]:
+            every = [(lease, slot) for lease in self.fleet.leases() for slot in range(slots_a_lease or lease.slots)]
+            return sorted(every, key=lambda place: place[1])[:most_slots]
+
+        hints = [hint(item) if hint else Hint("") for item in items]
+        return Dispatch(
+            lambda place, index, is_last: work(WorkerSlot(self, *place, is_last), items[index]),
+            Schedule(hints, len(places()), self._homes if hint else {}),
+            places,
+            self.fleet.drop,
+            may_queue=slots_a_lease is None,
+        ).answers()

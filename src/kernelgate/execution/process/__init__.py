@@ -1,0 +1,1 @@
+"""Starts, watches and ends the worker processes of one device."""

@@ -1,0 +1,57 @@
+"""Keeps the worker processes of one device. It never touches the device, so it outlives whatever a kernel does."""
+
+import threading
+from collections.abc import Mapping
+from typing import Protocol
+
+from ...records.requests import Answer, Reply, Request, WorkerSpec
+from ...records.run import Environment
+from .spawning import Spawner
+from .worker_process import Limits, WorkerProcess
+
+
+class DeviceLease(Protocol):
+    """One device. Each slot has a process for each spec, and runs one request at a time."""
+
+    node: str
+    slots: int
+
+    def start(self, slot: int, spec: WorkerSpec) -> Environment: ...
+
+    def run(self, slot: int, spec: WorkerSpec, request: Request[Answer], limits: Limits) -> Reply[Answer]: ...
+
+    def stop(self, from_slot: int) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Supervisor:
+    def __init__(self, variables: Mapping[str, str]) -> None:
+        """`variables` are set for the worker processes."""
+        self._spawner = Spawner(variables)
+        self._processes: dict[tuple[int, WorkerSpec], WorkerProcess] = {}
+        self._turns: dict[int, threading.Lock] = {}
+
+    def start(self, slot: int, spec: WorkerSpec) -> Environment:
+        return self._process(slot, spec).environment
+
+    def run(self, slot: int, spec: WorkerSpec, request: Request[Answer], limits: Limits) -> Reply[Answer]:
+        with self._turns.setdefault(slot, threading.Lock()):
+            return self._process(slot, spec).run(request, limits)
+
+    def stop(self, from_slot: int) -> None:
+        for key in list(self._processes):
+            if key[0] >= from_slot:
+                self._processes.pop(key).stop()
+
+    def close(self) -> None:
+        self.stop(from_slot=0)
+        self._spawner.close()
+
+    def _process(self, slot: int, spec: WorkerSpec) -> WorkerProcess:
+        process = self._processes.get((slot, spec))
+        if process is None or not process.alive:
+            if process:
+                process.stop()
+            process = self._processes[slot, spec] = WorkerProcess(spec, self._spawner)
+        return process

@@ -1,0 +1,1 @@
+"""Leases devices from Ray: an embedded one, or a cluster."""

@@ -1,0 +1,77 @@
+"""Runs the manifest's `build` command in a checkout of the base, and keeps the result for later gates."""
+
+import fcntl
+import hashlib
+import importlib.metadata
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ..execution.process.janitor import Janitor
+from ..run.outputs import cache_folder
+from ..store import files
+
+_BUILDS_KEPT = 4
+_LOG_KEPT = 4000
+
+
+class BuildFailed(Exception):
+    """Its text ends with the end of the log."""
+
+
+@contextmanager
+def cached_build(identity: Sequence[str], build_in: Callable[[Path], None]) -> Iterator[Path]:
+    """Yield the folder of the build that `identity` names. Where there is none yet, `build_in` must fill it."""
+    torch_versions = [each.version for each in importlib.metadata.distributions(name="torch")]  # extensions link to it
+    key = hashlib.sha256(repr([*identity, *torch_versions]).encode()).hexdigest()[:16]
+    folder = cache_folder() / "bases" / key
+    with files.writing(folder):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        lock = folder.with_suffix(".lock").open("w")  # also marks it as recently used
+    with lock:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        if not (is_built := folder / "built").exists():
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not is_built.exists():  # another gate may have built it meanwhile
+                shutil.rmtree(folder, ignore_errors=True)
+                build_in(folder / "tree")  # in place, since builds record their own paths
+                is_built.touch()
+            fcntl.flock(lock, fcntl.LOCK_SH)
+            _remove_old_builds(folder.parent)
+        yield folder / "tree"
+
+
+def build(command: str, root: Path, python: str, janitor: Janitor) -> None:
+    """Run a shell command in a checkout's root, with this Python's programs first on the path."""
+    path = os.pathsep.join([str(Path(python).parent), os.environ.get("PATH", os.defpath)])
+    with tempfile.TemporaryFile() as log:
+        process = subprocess.Popen(
+            command,
+            shell=True,
+            cwd=root,
+            env=os.environ | {"PATH": path},
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        janitor.end_later(process.pid)
+        try:
+            status = process.wait()
+        finally:
+            janitor.end_now(process.pid)
+        if status:
+            log.seek(max(log.seek(0, os.SEEK_END) - _LOG_KEPT, 0))
+            raise BuildFailed(f"`{command}` ended with status {status}:\n{log.read().decode(errors='replace').strip()}")
+
+
+def _remove_old_builds(bases: Path) -> None:
+    locks = sorted(bases.glob("*.lock"), key=lambda path: path.stat().st_mtime, reverse=True)
+    for path in locks[_BUILDS_KEPT:]:
+        with path.open() as lock, suppress(BlockingIOError):  # another gate is using it
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(path.with_suffix(""), ignore_errors=True)

@@ -1,0 +1,65 @@
+"""Gates the work tree against itself, several times on the same warm workers."""
+
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from ..compare.metrics import rules_for
+from ..compare.power import smallest_found
+from ..compare.verdict import conclude
+from ..records.case import Case
+from ..records.result import Result
+from ..run.target import Target
+from ..run.timing import does_not_exist
+from .pairing import OtherSide, Pairing
+from .plan import Duty, Owed
+
+
+def calibrate(target: Target) -> Iterator[Result]:
+    twin = replace(target.pool.tree, python=sys.executable)  # naming a Python gives it processes of its own
+    pairing = Pairing(target, [Owed(case, Duty.COMPARE, case) for case in target.cases], OtherSide(twin))
+    by_case: defaultdict[str, list[Result]] = defaultdict(list)
+    gates: Counter[str] = Counter()
+    repeats = target.options.repeats
+    for repeat in range(1, repeats + 1):
+        results = [
+            _paired(base, head) for owed, base, head in pairing.evidence() if not does_not_exist(owed.case, head)
+        ]
+        verdict, _ = conclude(results)
+        gates[verdict] += 1
+        target.progress.say(f"gate {repeat} of {repeats}: {verdict}")
+        for result in results:
+            by_case[result.id].append(result)
+            target.progress.show(result)
+    pairing.note_discarded()
+    summary = f"Of {repeats} gates of identical code, {gates['fail']} were red and {gates['undecided']} undecided."
+    target.notes.remarks.insert(0, summary)
+    for case in target.cases:
+        if results := by_case.get(case.id, []):
+            yield _summed_up(target, case, results, pairing.device_ratios[case.id])
+
+
+def _paired(twin: Result | None, head: Result) -> Result:
+    """Show the twin's trouble where only the work tree was measured."""
+    return replace(twin, verdict="error") if twin and head.measurement and not head.comparisons else head
+
+
+def _summed_up(target: Target, case: Case, results: list[Result], ratios: list[float]) -> Result:
+    if uncompared := [result for result in results if not result.comparisons]:
+        return uncompared[0]
+    metrics, last = rules_for(target.environment, case.thresholds), results[-1]
+    assert last.measurement is not None
+    if ratios:
+        smallest = smallest_found(ratios, metrics["device_us"].paired, len(target.cases))
+    else:  # wall time has no interval, so its threshold is all that can be said
+        wall = metrics["wall_us"].paired
+        smallest = max(wall.relative, wall.absolute / max(last.measurement.time.typical, 1e-3))
+    counts = Counter(result.verdict for result in results)
+    message = f"{counts['regressed']} false alarms and {counts['undecided']} undecided in {len(results)} gates"
+    is_trouble = counts["regressed"] or counts["undecided"]
+    verdict = "undecided" if is_trouble or smallest is None else "unchanged"
+    message += "; too noisy to find even a doubling" if smallest is None else ""
+    message += "".join([f"\n{it.message}" for it in results if it.verdict in ("regressed", "undecided")][:1])
+    return replace(last, verdict=verdict, message=message, causes=[], smallest_slowdown=smallest)

@@ -1,0 +1,44 @@
+"""Lists what a change owes: for each case, what must be shown before the gate may pass."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from ..records.case import Case
+
+
+class Duty(Enum):
+    # The change cannot affect the case.
+    NOTHING = auto()
+    # The operator runs only on another kind of device, so it must import, at least.
+    IMPORT = auto()
+    CHECK = auto()
+    COMPARE = auto()
+
+
+@dataclass(frozen=True)
+class Owed:
+    case: Case
+    duty: Duty
+    # The base's version of the case, if it has one.
+    at_base: Case | None = None
+
+
+def make_plan(
+    cases: Sequence[Case], elsewhere: Sequence[Case], at_base: Mapping[str, Case], affected: Collection[str]
+) -> list[Owed]:
+    """`cases` run on this device, and those of `elsewhere` only on another. `affected` names operators."""
+
+    def duty(case: Case) -> Duty:
+        if case.operator.name not in affected:
+            return Duty.NOTHING
+        return Duty.CHECK if case.kind == "correctness" else Duty.COMPARE
+
+    here = {case.operator.name for case in cases}
+    absent = {case.operator.name: case for case in reversed(elsewhere) if case.operator.name not in here}
+    plan = [Owed(case, duty(case), at_base.get(case.id)) for case in cases]
+    # Without any case here, those that are not affected are listed too, so that the run says why it is empty.
+    absent = {op: case for op, case in absent.items() if op in affected or not cases}
+    return plan + [
+        Owed(it, Duty.IMPORT if op in affected else Duty.NOTHING, at_base.get(it.id)) for op, it in absent.items()
+    ]

@@ -1,0 +1,160 @@
+"""Finds what each operator uses of the project. From that follow which must run, and whether each side has its own code."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..execution.pool import WorkerSlot
+from ..records.case import OWN_TESTS, Case
+from ..records.requests import Reply, Trace
+from ..records.result import Reason, Result
+from ..records.tree import Footprint, Tree, Usage
+from ..run.target import Target
+from ..run.timing import points
+from .checkout import Base, runs_everything
+from .files import Role
+from .impact import Cause, Impact, doubt_about_all
+from .revisions import Revisions
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """Why one side of an operator cannot be judged by running it."""
+
+    reason: Reason
+    message: str
+
+
+class Survey:
+    """Imports each operator in the work tree and follows its references. Those that seem unaffected are also run."""
+
+    def __init__(self, target: Target, base: Base, revisions: Revisions) -> None:
+        self._target, self._base, self._revisions = target, base, revisions
+        self._first = {case.operator.name: case for case in reversed([*target.cases, *target.cases_elsewhere])}
+        self._first.pop(OWN_TESTS, None)
+        self._replies = self._trace(self._first.values(), runs=False)
+        self.footprints = {op: replies[0].answer for op, replies in self._replies.items() if replies[0].answer}
+        self.impact = Impact(base, (usage for each in self.footprints.values() for usage in _usages(each)))
+        self._at_base: dict[str, Reply[Footprint]] = {}
+
+    def loading(self, op: str) -> Result:
+        """Say how importing an operator went in the work tree."""
+        return self._replies[op][0].result
+
+    def loading_at_base(self, case: Case) -> Reply[Footprint]:
+        if (op := case.operator.name) not in self._at_base:
+            self._at_base[op] = self._trace([case], runs=False, tree=self._base.tree)[op][0]
+        return self._at_base[op]
+
+    def affected(self) -> dict[str, str]:
+        """Give the operators that the change can affect, each with the reason. An empty one needs no mention."""
+        if runs_everything(self._base, self._target.options):
+            return dict.fromkeys([*self._first, OWN_TESTS], "")
+        found = {
+            op: why
+            for op in self._first
+            if (why := self._by_manifest(op) or self._by_use(self._replies[op], self.impact))
+        }
+        if self._base.having(*set(Role) - {Role.BASELINE}):
+            rest = [case for case in self._target.cases if case.operator.name in self._first.keys() - found.keys()]
+            # Prose matters only if a case reads it, which one case of each operator is enough to see.
+            some = list({case.operator.name: case for case in reversed(rest)}.values())
+            ran = self._trace(some if self._base.has_only_prose else _distinct(rest), runs=True)
+            answers = [reply.answer for replies in (*ran.values(), *self._replies.values()) for reply in replies]
+            impact = Impact(self._base, (usage for each in answers if each for usage in _usages(each)))
+            found |= {op: why for op, replies in ran.items() if (why := self._by_use(replies, impact))}
+        return found | {OWN_TESTS: ""}
+
+    def is_new(self, op: str) -> bool:
+        """Whether a base that borrows the change's manifest lacks an operator's kernel."""
+        if op not in self.footprints:
+            return op != OWN_TESTS
+        usage, base = self.footprints[op].kernel, self._base
+        suite = base.head.manifest.parent
+        # A new file beside the manifest may only adapt an old kernel.
+        new = {path for path in usage.functions if path in base.added}
+        if any(not (base.work_tree / path).is_relative_to(suite) for path in new) or (
+            new and new == usage.functions.keys()
+        ):
+            return True
+        return any(
+            path in base.edits and path not in base.added and name in base.edits[path].new_names
+            for path, name in usage.entries
+        )
+
+    def stale_build(self, op: str) -> Obstacle | None:
+        """Notice compiled code in the work tree that was built before the change edited its sources."""
+        root = self._base.work_tree
+        if op not in self.footprints or not (own := self.footprints[op].kernel.binaries):
+            return None
+        sources = [root / path for path in self._base.having(Role.NATIVE_SOURCE) if (root / path).exists()]
+        # An incremental build leaves alone the libraries that a source is no part of.
+        every = {path for each in self.footprints.values() for path in each.kernel.binaries}
+        built = [root / path for path in every if Path(path).is_absolute() or self._base.is_generated(path)]
+        newest = max((path.stat().st_mtime for path in built if path.exists()), default=None)
+        for source in (source for source in sources if newest and source.stat().st_mtime > newest):
+            message = f"{min(own)} is older than {source.name}, which the change edits; build the work tree again"
+            return Obstacle(Reason.STALE_BUILD, message)
+        return None
+
+    def obstacle_at_base(self, case: Case) -> Obstacle | None:
+        """Notice a base that would run the change's compiled code, or would go without what the change is built with."""
+        base, op = self._base, case.operator.name
+        if base.trouble:
+            return Obstacle(Reason.BASE_UNUSABLE, base.trouble)
+        if op not in self.footprints:
+            return None
+        usage = self.footprints[op].kernel
+        lacking = [path for path in self.impact.generated(usage) if not (base.root / path).exists()]
+        if usage.binaries and (theirs := self.loading_at_base(case).answer):
+            loaded = {(base.root / path).resolve() for path in theirs.kernel.binaries}
+            edited = base.having(Role.NATIVE_SOURCE, Role.BUILD_INPUT)
+            if edited and loaded == {(base.work_tree / path).resolve() for path in usage.binaries}:
+                remedy = "name a `build` command that builds a checkout in place, and load what it makes"
+                return Obstacle(
+                    Reason.WRONG_CODE, f"both sides load {min(loaded)}, and the change edits {edited[0]}; {remedy}"
+                )
+            names = {path.name for path in loaded}
+            lacking += [it for it in sorted(usage.binaries) if Path(it).name not in names and it not in base.files]
+        if lacking and not base.is_built:
+            return Obstacle(Reason.CANNOT_LOAD, f"it lacks {lacking[0]}, which is not in git")
+        return None
+
+    def _by_manifest(self, op: str) -> str:
+        base, revisions = self._base, self._revisions
+        if not base.project or base.borrows_manifest:
+            return "the base has no manifest to compare with"
+        if (base.project.pythonpath, base.project.build) != (base.head.pythonpath, base.head.build):
+            return "the manifest's `pythonpath` or `build` changed"
+        is_same = op not in revisions.renamed.values() and revisions.base.get(op) == revisions.head[op]
+        return "" if is_same else "its manifest entry changed"
+
+    def _by_use(self, replies: Sequence[Reply[Footprint]], impact: Impact) -> str:
+        usages = [usage for reply in replies if reply.answer for usage in _usages(reply.answer)]
+        causes: Iterator[Cause | None] = (find(usage) for find in (impact.cause, impact.doubt) for usage in usages)
+        if cause := next(filter(None, causes), None) or doubt_about_all(self._base):
+            return str(cause)
+        if not all(reply.answer for reply in replies) and not self._base.has_only_prose:
+            return f"it could not be traced, so {self._base.having(Role.PYTHON)[0]} may affect it"
+        return ""
+
+    def _trace(self, cases: Iterable[Case], runs: bool, tree: Tree | None = None) -> dict[str, list[Reply[Footprint]]]:
+        target, replies = self._target, defaultdict(list)
+
+        def trace(slot: WorkerSlot, case: Case) -> Reply[Footprint]:
+            return slot.run(Trace(case, target.seed, runs), tree)
+
+        stage = "tracing" if runs else "importing the base" if tree else "importing"
+        # Every process must import the project first, which takes far longer than following references.
+        for reply in target.each(stage, trace, list(cases), target.hint, items_a_slot=1 if runs else 16):
+            replies[reply.result.op].append(reply)
+        return replies
+
+
+def _usages(footprint: Footprint) -> tuple[Usage, ...]:
+    return footprint.kernel, footprint.inputs, footprint.judges
+
+
+def _distinct(cases: Sequence[Case]) -> list[Case]:
+    return [case for case in cases if case.kind == "correctness"] + points(it for it in cases if it.kind == "perf")

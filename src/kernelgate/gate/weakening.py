@@ -1,0 +1,127 @@
+"""Finds the ways in which a change to the manifest makes the gate easier to pass."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from packaging.specifiers import SpecifierSet
+
+from ..compare.metrics import default_threshold
+from ..manifest.selection import on_device
+from ..manifest.values import case_id
+from ..records.case import Allowance, Case, Device, Weakness
+from ..records.metrics import THRESHOLD_NAMES
+
+_CAPABILITIES = [f"{major}.{minor}" for major in range(5, 20) for minor in range(10)]
+_EXCEPTIONS = {"waive": "waived", "xfail": "marked as a known failure", "loosen": "given looser limits"}
+
+
+@dataclass(frozen=True)
+class Weakening:
+    op: str
+    kind: Weakness
+    what: str
+    case_ids: list[str]
+    # False where it could not be ruled out, as the base would not run.
+    is_certain: bool = True
+
+
+def in_the_manifest(op: str, base: Sequence[Case], head: Sequence[Case], axes: Mapping[str, str]) -> list[Weakening]:
+    """Compare one operator's cases on every device, so that a gate without a GPU also guards those that need one.
+
+    `axes` are its renamed keys.
+    """
+    found: defaultdict[tuple[Weakness, str], dict[str, None]] = defaultdict(dict)
+    for device in dict.fromkeys(device for case in base for device in case.devices):
+        successors = _as_a_gate_runs(head, device)
+        by_range = defaultdict(list)
+        for case in (case for case in head if case.ranges and device in case.devices):
+            by_range[_apart_from_ranges(case, {})].append(case)
+        for old in _as_a_gate_runs(base, device).values():
+            wider = (
+                [it for it in by_range[_apart_from_ranges(old, axes)] if _covers(it, old, axes)] if old.ranges else []
+            )
+            new = successors.get(old.id) or min(wider, key=lambda case: case.tier, default=None)
+            for way in _ways(old, new, device) if new else [_DROPPED]:
+                found[way][old.id] = None
+    return [Weakening(op, kind, what, list(ids)) for (kind, what), ids in found.items()]
+
+
+_DROPPED: tuple[Weakness, str] = ("cases", "dropped")
+
+
+def _as_a_gate_runs(cases: Sequence[Case], device: Device) -> dict[str, Case]:
+    """Where tables overlap, take the first that allows the device, and a nightly one only for want of another."""
+    return {case.id: case for case in on_device(sorted(cases, key=lambda case: case.tier), device)}
+
+
+def _apart_from_ranges(case: Case, axes: Mapping[str, str]) -> str:
+    return case_id("", {axes.get(key, key): None if key in case.ranges else it for key, it in case.params.items()})
+
+
+def _covers(new: Case, old: Case, axes: Mapping[str, str]) -> bool:
+    """Whether ranges reach as far as they did. A wider one draws other sizes, and is no weakening."""
+    spans = [(span, new.ranges[axes.get(key, key)]) for key, span in old.ranges.items()]
+    return all(now.least <= was.least and now.most >= was.most and now.count >= was.count for was, now in spans)
+
+
+def _ways(old: Case, new: Case, device: Device) -> Iterator[tuple[Weakness, str]]:
+    if (old.tier, new.tier) == ("default", "nightly"):
+        yield "cases", "moved to the nightly tier"
+    if _needs_more(old, new):
+        yield "cases", "given a new hardware requirement"
+    if new.grad_output != old.grad_output:
+        yield "inputs", "given another incoming gradient"
+    yield from (("checks", words) for words in (*_laxer_judging(old, new), *_new_exceptions(old, new, device)))
+    for name, metric in THRESHOLD_NAMES.items():
+        before, after = (case.thresholds.get(metric, default_threshold(metric)) for case in (old, new))
+        if after > before and new.kind == "perf":
+            yield "thresholds", f"given a {name} threshold of {after:g} in place of {before:g}"
+
+
+def _needs_more(old: Case, new: Case) -> bool:
+    def memory(case: Case) -> float:
+        return max((needs.memory_gb or 0 for needs in case.requires), default=0)
+
+    def capabilities(case: Case) -> set[str]:
+        wanted = SpecifierSet(",".join(needs.capability for needs in case.requires if needs.capability))
+        return set(wanted.filter(_CAPABILITIES))
+
+    if old.requires == new.requires:
+        return False
+    return not old.requires or memory(new) > memory(old) or bool(capabilities(old) - capabilities(new))
+
+
+def _laxer_judging(old: Case, new: Case) -> Iterator[str]:
+    was, now = old.operator, new.operator
+    if new.tf32 and not old.tf32:
+        yield "allowed TF32"
+    if now.comparer and not was.comparer:
+        yield "given a comparer in place of the derived limits"
+    if was.truth and not now.truth:
+        yield "no longer judged by `truth`"
+    if now.reference == now.kernel.path and was.reference != was.kernel.path:
+        yield "compared with the kernel itself"
+    for name in sorted(was.checks.keys() - now.checks.keys() if new.kind == "correctness" else ()):
+        yield f"no longer given the check {name}"
+    spent = set(now.destroys) - set(was.destroys)
+    written = set(now.mutates) - {*was.mutates, *was.destroys}
+    for name in sorted(spent | written):
+        yield f"allowed to overwrite {name}"
+
+
+def _new_exceptions(old: Case, new: Case, device: Device) -> Iterator[str]:
+    def counts(allowance: Allowance) -> bool:
+        is_new_check = allowance.check in new.operator.checks.keys() - old.operator.checks.keys()
+        # Of the checks, a perf case meets only `accuracy`.
+        return (
+            device in allowance.devices
+            and not is_new_check
+            and (new.kind == "correctness" or allowance.check in (None, "accuracy"))
+        )
+
+    for key, words in _EXCEPTIONS.items():
+        earlier = [each for each in getattr(old, key) if device in each.devices]
+        for allowance in filter(counts, getattr(new, key)):
+            if not any(each.check in (None, allowance.check) and each.factor >= allowance.factor for each in earlier):
+                yield f"{words} for {allowance.check}" if allowance.check else words

@@ -1,1 +1,0 @@
-"""Everything that reaches into Triton's interpreter."""

@@ -1,0 +1,180 @@
+"""What the driver asks of a worker process, and what comes back. `worker/handlers.py` has a handler for each request."""
+
+import functools
+import operator
+from typing import Any, ClassVar, Generic, Literal, TypeVar, cast, get_args
+
+from msgspec import Struct
+
+from .case import Case, CheckName, Device
+from .measurement import Conditions, GpuKernel, Target
+from .result import Result
+from .run import Ceilings, Environment
+from .tree import Footprint, Tree
+
+Answer = TypeVar("Answer")
+Party = Literal["kernel", "reference", "input maker", "comparer", "work function", "project's check", "kernelgate"]
+
+
+class WorkerSpec(Struct, frozen=True):
+    """What kind of worker process is wanted. Requests with equal specs can share one."""
+
+    tree: Tree
+    device: Device
+    sanitize: bool = False
+    # The model of a GPU that is leased although the cases run on its host's CPU.
+    beside: str | None = None
+    # Peers are kept away from the kernels that are judged. Triton cannot both interpret and compile in one process.
+    purpose: Literal["kernels", "peers", "compiling"] = "kernels"
+
+
+class Acting(Struct, frozen=True):
+    """Whose code a worker is running. It is noted beforehand, so that a crash or a hang is laid at the right door."""
+
+    party: Party
+    check: CheckName | None = None
+    circumstance: str = ""
+    is_importing: bool = False
+
+    @property
+    def preamble(self) -> str:
+        """The start of a message about anything but an ordinary call."""
+        unusual = self.circumstance or (self.check not in (None, "accuracy") and f"in the {self.check} check")
+        return f"{unusual}, " if unusual else ""
+
+
+class Reply(Struct, Generic[Answer], frozen=True):
+    result: Result
+    environment: Environment
+    # None unless the request was carried out.
+    answer: Answer | None = None
+    # The process cannot be trusted with another case.
+    poisoned: bool = False
+    # Something outside the process ended it, which says nothing about the case.
+    was_killed: bool = False
+    # For the run's notes.
+    remarks: list[str] = []
+    # What could not be measured, and so is not judged. The run's headline says it.
+    gaps: list[str] = []
+
+
+class Request(Struct, Generic[Answer], frozen=True, tag=True):
+    case: Case
+    seed: int
+
+    # For the timeline of the workers.
+    activity: ClassVar[str] = "checking"
+
+    @classmethod
+    def reply_type(cls) -> Any:
+        return operator.getitem(cast(Any, Reply), get_args(vars(cls)["__orig_bases__"][0])[0])
+
+    @property
+    def purpose(self) -> Literal["kernels", "peers", "compiling"]:
+        return "kernels"
+
+
+class Check(Request[None], frozen=True):
+    """Run the checks, or the project's own test file."""
+
+    # None: all of them.
+    checks: list[CheckName] | None = None
+    # A folder for the tensors of a failure.
+    dump: str | None = None
+    # For some of the project's own checks, other source code for the module that defines each.
+    sources: dict[CheckName, bytes] = {}
+
+
+class Trace(Request[Footprint], frozen=True):
+    """Import the operator's functions, and find what the case uses of the project."""
+
+    # Whether to call them once, or only to follow what they refer to.
+    runs: bool = True
+    activity = "tracing"
+
+
+class Fingerprint(Request[dict[str, str]], frozen=True):
+    """Make the inputs, and give a digest of each."""
+
+
+class Observe(Request[bytes], frozen=True):
+    """Call the kernel, and give its inputs and results for another tree to judge."""
+
+
+class Judge(Request[None], frozen=True):
+    """Judge what `Observe` gave by this tree's reference and comparer."""
+
+    observed: bytes
+
+
+class OutputSample(Struct, frozen=True):
+    values: dict[str, list[float]]
+    # Autotune choices, as in `Measurement.tuned`.
+    tuned: dict[str, str] = {}
+
+
+class Sample(Request[OutputSample], frozen=True):
+    """Call the kernel, and give a few values of its output."""
+
+    activity = "timing"
+
+
+class Warm(Request[None], frozen=True):
+    """Call the kernel or a peer, only so that it is compiled."""
+
+    peer: str | None = None
+    activity = "compiling"
+
+    @property
+    def purpose(self) -> Literal["kernels", "peers"]:
+        return "peers" if self.peer else "kernels"
+
+
+class Timing(Struct, frozen=True):
+    """What comes with a measurement, which is itself in the result."""
+
+    conditions: Conditions | None = None
+    # Recorded under the interpreter, for `Compile`.
+    launches: list[bytes] = []
+
+
+class Measure(Request[Timing], frozen=True):
+    """Time the kernel or a peer."""
+
+    peer: str | None = None
+    # Autotune choices to keep.
+    tuned: dict[str, str] = {}
+    # One of a gate's many brief turns.
+    is_turn: bool = False
+    activity = "timing"
+
+    @property
+    def purpose(self) -> Literal["kernels", "peers"]:
+        return "peers" if self.peer else "kernels"
+
+
+class ListLaunches(Request[list[GpuKernel]], frozen=True):
+    """Describe the Triton kernels of one call."""
+
+    activity = "timing"
+
+
+class Compile(Request[list[GpuKernel]], frozen=True):
+    """Compile recorded launches for a GPU that is not there."""
+
+    launches: list[bytes]
+    target: Target
+    activity = "compiling"
+
+    @property
+    def purpose(self) -> Literal["compiling"]:
+        return "compiling"
+
+
+class MeasureCeilings(Request[Ceilings], frozen=True):
+    """Measure the device itself. The case is not run."""
+
+    activity = "timing"
+
+
+AnyRequest: Any = functools.reduce(operator.or_, Request.__subclasses__())

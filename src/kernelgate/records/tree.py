@@ -1,0 +1,63 @@
+"""The copies of a project that workers import from, and what a case used of one."""
+
+from msgspec import Struct
+
+
+class Edit(Struct, frozen=True):
+    """A file that a change edits, with its digest in one tree and in the other. Empty: it is absent there."""
+
+    path: str
+    own: str
+    other: str
+
+
+class Sources(Struct, frozen=True):
+    """What a gate's worker needs in order to load its own side's code, and to prove that it did."""
+
+    # The repository's top folder. Like every path here, it is relative to the project's root.
+    top: str = "."
+    # The top-level packages and modules that the change touches. They may also be installed as a copy.
+    packages: tuple[str, ...] = ()
+    edits: tuple[Edit, ...] = ()
+
+
+class Tree(Struct, frozen=True):
+    """A copy of the project that a worker imports from."""
+
+    root: str
+    pythonpath: tuple[str, ...]
+    # For a copy: the root of the work tree, from which nothing may be imported.
+    stands_in_for: str | None = None
+    # None: the supervisor's own.
+    python: str | None = None
+    sources: Sources = Sources()
+    # For a gate's base, a name that keeps its caches apart from the change's.
+    revision: str | None = None
+
+    @property
+    def needs_its_own_process(self) -> bool:
+        return bool(self.stands_in_for or self.python)
+
+
+class Usage(Struct, frozen=True):
+    """What one of an operator's functions uses of the project. Paths are relative to its root."""
+
+    # The functions that ran, or that those refer to: the first line of each, by file.
+    functions: dict[str, set[int]] = {}
+    # The functions that ran while modules were being imported.
+    on_import: dict[str, set[int]] = {}
+    # The file and name of each import path in the manifest.
+    entries: set[tuple[str, str]] = set()
+    # The file of each module that it imports, by the module's name.
+    imported: dict[str, str] = {}
+    # Files that it opened, or named to a subprocess.
+    read: set[str] = set()
+    # Compiled libraries of the project. One that is installed outside it has an absolute path.
+    binaries: set[str] = set()
+
+
+class Footprint(Struct, frozen=True):
+    kernel: Usage
+    inputs: Usage
+    # The reference, truth, comparer and the project's own checks.
+    judges: Usage

@@ -1,0 +1,222 @@
+"""One run of a command. It selects the cases, opens the workers, gathers the results and has them reported.
+
+with open_run(options) as run:
+    for target in run.targets():
+        run.record(check(target, target.cases))
+return run.exit_code
+"""
+
+import datetime
+import platform
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from .. import backends, git, interruption
+from ..compare.verdict import EXIT_CODES, conclude
+from ..errors import UsageError, suggest
+from ..execution.opening import pools
+from ..execution.pool import Pool
+from ..execution.ray import bundle
+from ..execution.timeline import Timeline
+from ..manifest import project as projects
+from ..manifest.overrides import parse_overrides
+from ..manifest.selection import on_device
+from ..records.case import BUILT_IN_CHECKS, Case
+from ..records.result import BLOCKING, INCONCLUSIVE, Reason, Result, Verdict
+from ..records.run import RUN_FORMAT, Environment, Run
+from ..records.tree import Tree
+from ..report.overview import naming_its_hardware
+from ..report.progress import Progress
+from . import sources
+from .options import Options, demand_of, repeat_command
+from .outputs import Outputs
+from .result_log import ResultLog
+from .session import Session
+from .target import Notes, Target
+
+_NO_RESULT = "the run broke off before it had a result"
+
+
+class _SeenEnough(Exception):
+    """-x has had its failure."""
+
+
+@contextmanager
+def open_run(options: Options, base: str | None = None) -> Iterator["OpenRun"]:
+    """Refuse bad options before anything is touched. Once the block has begun, a report is written however it ends.
+
+    `base` is a gate's merge base.
+    """
+    with ExitStack() as resources:
+        run = OpenRun(options, base, resources)
+        try:
+            with run.workers:
+                yield run
+        except _SeenEnough:
+            pass
+        except BaseException as error:
+            run.report_breaking_off(error)
+            raise
+        run.report()
+
+
+class OpenRun:
+    def __init__(self, options: Options, base: str | None, resources: ExitStack) -> None:
+        self.options, self._base, self._demand = options, base, demand_of(options)
+        located = projects.locate(Path.cwd(), options.manifest)
+        self.project = projects.load(*located, backends.kinds(), parse_overrides(options.settings), options.seed)
+        _require_checks(options, self.project)
+        candidates = options.selection.require(self.project.cases)
+        self.commit, self._is_dirty = git.head(self.project.root)
+        self.outputs = Outputs(self.project.root, options)
+        self._session = resources.enter_context(closing(Session(options, self.outputs.cache)))
+        self._session.commit_info = {"id": self.commit, "dirty": self._is_dirty, "project": self.project.root.name}
+        ids = self._session.select({case.id: case.operator.name for case in candidates})
+        if not ids:
+            raise UsageError(f"no case is selected: -k {options.keyword!r} matches no id")
+        self._selected = [case for case in candidates if case.id in ids]
+        self.tree = Tree(str(self.project.root), self.project.pythonpath)
+        self._files = sources.source_files(self.tree, self.project.ship, self.outputs.own_paths)
+        code = sources.digests(self.project.root, [*self._files, self.project.manifest])
+        self._log = ResultLog(self.outputs.journal, options, code | {"the merge base": base or ""})
+        self.outputs.clear()
+
+        self.started = datetime.datetime.now(datetime.UTC)
+        self.notes, self.progress = Notes(), Progress(animated=self._demand.workers != 0)
+        self.workers = ExitStack()
+        self.exit_code = EXIT_CODES["undecided"]
+        self._targets: list[Target] = []
+        self._timeline = Timeline()
+
+    def targets(self, head: Tree | None = None, base: Tree | None = None) -> Iterator[Target]:
+        """Lease the devices of each GPU model in turn. A gate gives its two trees."""
+        tree = head or self.tree
+        self.workers.enter_context(self.progress)
+        each_pool = pools(self._demand, tree, self._timeline, lambda: self._pack(tree, base))
+        for pool in self.workers.enter_context(closing(each_pool)):
+            yield self._open_target(pool)
+        if not any(self._log.results.values()):
+            raise UsageError("no case is selected: those chosen time a backward pass, and their operator has none")
+
+    def record(self, results: Iterable[Result]) -> None:
+        """Keep each result of the current target as it comes."""
+        target = self._targets[-1]
+        for result in results:
+            if result.reason == Reason.BAD_MANIFEST:  # an import path or a keyword can be found wrong only on a worker
+                raise UsageError(f"{self.project.manifest}: {result.message}")
+            if (
+                result.verdict in BLOCKING | INCONCLUSIVE or result.reason == Reason.FAILS_AT_BASE
+            ) and not result.repeat:
+                result = replace(result, repeat=repeat_command(self.options, target.pool, result, {}))
+            if self._log.add(result, target.environment):
+                self._show(result)
+
+    def report(self) -> None:
+        run = self._as_run()
+        with interruption.held_back():
+            is_stored = self.outputs.publish(run, self._session.finish())
+        self._log.close()
+        self.exit_code = EXIT_CODES["undecided" if run.verdict == "pass" and not is_stored else run.verdict]
+
+    def report_breaking_off(self, error: BaseException) -> None:
+        """Report what was learnt, which is never a pass."""
+        run, log = self._as_run(), self._log
+        environment = self._targets[-1].environment if self._targets else run.environment
+        cases = on_device(self._selected, environment.device)
+        unfinished = [
+            Result.of(case, environment.hardware, "skipped", _NO_RESULT, reason=Reason.NO_RESULT)
+            for case in cases
+            if case.id not in log.results[environment.hardware]
+        ]
+        reason = f"the run broke off after {len(cases) - len(unfinished)} of {len(cases)} cases"
+        advice = [f"It broke off with: {error}"] if isinstance(error, Exception) else []
+        if log.can_be_resumed and not isinstance(error, UsageError):
+            advice += ["The same command with --resume runs the rest."]
+        advice += ["The baseline is as it was."] if self.options.accept else []
+        run = replace(
+            run,
+            verdict="fail" if run.verdict == "fail" else "undecided",
+            reasons=[*run.reasons, reason],
+            notes=run.notes + advice,
+            results=run.results + unfinished,
+        )
+        with interruption.held_back():
+            # JUnit must not show the part that ran as a pass.
+            self._session.record(Result("run", "correctness", "kernelgate", {}, "", "error", "the run broke off"))
+            self.outputs.publish(run, self._session.finish())
+
+    def _open_target(self, pool: Pool) -> Target:
+        cases = on_device(self._selected, pool.kind.name)
+        if not cases and not self._base:  # a gate can still see that they import
+            raise UsageError(f"no case is selected: `devices` allows none of them on {pool.kind.name}")
+        here = {case.id for case in cases}
+        elsewhere = [case for case in self._selected if case.id not in here]
+        environment = pool.settle_environment()
+        results = self._log.results[environment.hardware]
+        shared = self.notes, self.progress, self.outputs.durations, self.outputs.folder
+        self._targets.append(Target(self.options, self.project, pool, environment, cases, elsewhere, results, *shared))
+        self._session.machine_info = {"node": platform.node(), **msgspec.to_builtins(self._targets[0].environment)}
+        for result in (earlier := self._log.resume(environment)):
+            self._show(result)
+        if earlier:
+            self.notes.remarks.append(f"Resumed: {len(earlier)} results on {environment.hardware} are from before.")
+        return self._targets[-1]
+
+    def _show(self, result: Result) -> None:
+        shown = naming_its_hardware(result) if self.options.takes_several_models else result
+        self.progress.show(shown)
+        self._session.record(shown)
+        if self._session.has_seen_enough:
+            raise _SeenEnough
+
+    def _pack(self, head: Tree, base: Tree | None) -> bundle.Bundle:
+        sources.require_matches(self.project.root, self.project.ship)
+        return bundle.pack({head: self._files} | ({base: sources.source_files(base)} if base else {}))
+
+    def _as_run(self) -> Run:
+        unknown = Environment(self.options.device or backends.host().name, "unknown hardware", "none")
+        first, *others = [target.environment for target in self._targets] or [unknown]
+        results = [result for target in self._targets for result in _in_order(target.results.values(), self._selected)]
+        also_inconclusive: list[Verdict] = ["new", "missing"] if self.options.require_baseline else []
+        verdict, reasons = conclude(results, also_inconclusive)
+        used = [target.pool for target in self._targets]
+        incidents = Counter(incident for pool in used for incident in pool.fleet.incidents)
+        remarks = [*self.notes.remarks, *(remark for pool in used for remark in list(pool.remarks))]
+        gaps = [gap for pool in used for gap in list(pool.gaps)]
+        return Run(
+            format=RUN_FORMAT,
+            command=self.options.command,
+            verdict=verdict,
+            reasons=[*reasons, *dict.fromkeys(gaps)],
+            notes=[*dict.fromkeys(remarks), *(f"{what} ({n}×)." for what, n in incidents.items())],
+            review=list(dict.fromkeys(self.notes.review)),
+            commit=self.commit,
+            subject=git.subject(self.project.root) if self.commit else "",
+            dirty=self._is_dirty,
+            ceilings=self.notes.ceilings.get(first.hardware),
+            timeline=self._timeline.spans,
+            base=self._base,
+            started=self.started.strftime("%Y-%m-%dT%H:%M:%SZ"),
+            seconds=round((datetime.datetime.now(datetime.UTC) - self.started).total_seconds(), 1),
+            seed=self.options.seed,
+            environment=first,
+            other_environments=others,
+            results=results,
+        )
+
+
+def _require_checks(options: Options, project: projects.Project) -> None:
+    known = [name for name in (*BUILT_IN_CHECKS, *project.own_checks) if name != "sanitizer"]
+    for name in options.checks or ():
+        if name not in known:
+            raise UsageError(f"--check: there is no check {name!r}; {suggest(name, known)}")
+
+
+def _in_order(results: Iterable[Result], cases: list[Case]) -> list[Result]:
+    order = {case.id: index for index, case in reversed(list(enumerate(cases)))}
+    return sorted(results, key=lambda result: order.get(result.id, len(cases)))

@@ -1,0 +1,85 @@
+"""What the stages of a command work with: one GPU model's workers and cases."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..execution.pool import Item, Pool, WorkerSlot
+from ..execution.schedule import Hint
+from ..manifest.project import Project
+from ..records.case import Case, Device
+from ..records.requests import Answer
+from ..records.result import Result, Verdict
+from ..records.run import Ceilings, Environment
+from ..report.progress import Progress
+from ..store.baselines import BaselineFiles
+from .options import Options
+
+
+@dataclass(frozen=True)
+class Notes:
+    """What a run has to say besides its results. Stages add to it."""
+
+    remarks: list[str] = field(default_factory=list)
+    # What a change does to the gate itself.
+    review: list[str] = field(default_factory=list)
+    ceilings: dict[str, Ceilings | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Target:
+    options: Options
+    project: Project
+    pool: Pool
+    environment: Environment
+    # The selected cases that this kind of device runs, and those that only another kind does.
+    cases: list[Case]
+    cases_elsewhere: list[Case]
+    # What has been recorded on this hardware so far, by id.
+    results: Mapping[str, Result]
+    notes: Notes
+    progress: Progress
+    # How long each case took the last time.
+    durations: Mapping[str, float]
+    out: Path
+
+    @property
+    def device(self) -> Device:
+        return self.pool.kind.name
+
+    @property
+    def seed(self) -> int:
+        return self.options.seed
+
+    def pending(self, cases: Iterable[Case]) -> list[Case]:
+        """Keep the cases that have no result yet, which is all of them unless the run was resumed."""
+        return [case for case in cases if case.id not in self.results]
+
+    def each(
+        self,
+        stage: str,
+        work: Callable[[WorkerSlot, Item], Answer],
+        items: Sequence[Item],
+        hint: Callable[[Item], Hint] | None = None,
+        alone: bool = False,
+        items_a_slot: int = 1,
+    ) -> Iterator[Answer]:
+        """Work through items under a progress bar: with a device to each if `alone`, and else side by side."""
+        if not items:
+            return
+        self.progress.begin(stage, len(items))
+        for answer in (
+            self.pool.alone(work, items, hint) if alone else self.pool.shared(work, items, hint, items_a_slot)
+        ):
+            self.progress.advance()
+            yield answer
+
+    def hint(self, case: Case) -> Hint:
+        return Hint(f"{case.operator.name} {case.params.get('dtype')}", self.durations.get(case.id))
+
+    def result(self, case: Case, verdict: Verdict, message: str, **details: Any) -> Result:
+        return Result.of(case, self.environment.hardware, verdict, message, **details)
+
+    def baseline_files(self, root: Path) -> BaselineFiles:
+        return BaselineFiles(root, self.environment, self.project.manifest_name)

@@ -1,0 +1,164 @@
+"""What `perf` and `gate` share: timing the peers, compiling ahead, and confirming a shift in fresh processes."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec.structs import replace
+
+from ..compare.confirmation import Round, agreed, needs_another_round, overall
+from ..compare.disturbance import discounted, disturbance
+from ..compare.stored import against_baseline
+from ..execution.pool import WorkerSlot
+from ..records.baseline import Entry
+from ..records.case import Case
+from ..records.requests import Check, Measure, MeasureCeilings, Reply, Timing, Warm
+from ..records.result import Peer, Reason, Result
+from ..records.tree import Tree
+from ..report.causes import causes
+from ..report.wording import describe_shifts
+from .target import Target
+
+# A process takes seconds to start, which a few compilations must repay.
+_WARM_UPS_A_PROCESS = 4
+
+# By the case's id, and then by the peer's name.
+Peers = dict[str, dict[str, Peer]]
+
+
+@dataclass(frozen=True)
+class Timed:
+    """One process's, or one pair's, word on a case. Without comparisons, the result is final."""
+
+    result: Result
+    comparisons: Round = field(default_factory=list)
+    causes: list[str] = field(default_factory=list)
+
+
+def point_of(case: Case) -> str:
+    """Name a perf case without its mode. The cases of one point have the same inputs."""
+    return case.id.rpartition("/")[0]
+
+
+def points(cases: Iterable[Case]) -> list[Case]:
+    """Keep the last mode of each point, as the full pass does all that the others do."""
+    return list({point_of(case): case for case in cases}.values())
+
+
+def time_peers(target: Target, cases: Sequence[Case]) -> Peers:
+    """Time the peers in processes of their own, which end before any kernel is timed."""
+    wanted = [(case, name) for case in cases for name in case.operator.peers if target.options.peers]
+    if not wanted:
+        return {}
+
+    def time_one(slot: WorkerSlot, each: tuple[Case, str]) -> tuple[str, str, Peer]:
+        result = slot.run(Measure(each[0], target.seed, peer=each[1])).result
+        why = result.message.partition("\n")[0].replace("the kernel", "it", 1)[:300]
+        return each[0].id, each[1], Peer(result.measurement, "" if result.measurement else why)
+
+    _warm(target, [Warm(case, target.seed, name) for case in points(cases) for name in case.operator.peers], None)
+    peers: Peers = defaultdict(dict)
+    for case_id, name, peer in target.each("timing peers", time_one, wanted, lambda it: target.hint(it[0]), alone=True):
+        peers[case_id][name] = peer
+    target.pool.stop()
+    return {case.id: {name: peers[case.id][name] for name in case.operator.peers} for case in cases}
+
+
+def with_peers(result: Result, peers: Peers) -> Result:
+    return replace(result, peers=peers.get(result.id, {})) if result.measurement else result
+
+
+def compile_ahead(target: Target, cases: Sequence[Case], tree: Tree | None = None) -> dict[str, Reply[Any]]:
+    """Fill the compile caches with all cores. Return the replies of cases that broke their process: once is enough."""
+    replies = _warm(target, [Warm(case, target.seed) for case in points(cases)], tree)
+    broken = [reply for reply in replies if reply.poisoned and reply.result.verdict == "failed"]
+    return {reply.result.id: reply for reply in broken if reply.result.reason != Reason.OUT_OF_MEMORY}
+
+
+def _warm(target: Target, requests: Sequence[Warm], tree: Tree | None) -> list[Reply[None]]:
+    if not target.pool.kind.needs_gpu or target.pool.in_process:
+        return []
+
+    def warm(slot: WorkerSlot, request: Warm) -> Reply[None]:
+        return slot.run(request, tree)
+
+    return list(
+        target.each("compiling", warm, requests, lambda it: target.hint(it.case), items_a_slot=_WARM_UPS_A_PROCESS)
+    )
+
+
+def confirmed(
+    target: Target, cases: Sequence[Case], time_once: Callable[[WorkerSlot, Case], Timed], *also: Tree
+) -> Iterator[tuple[Case, Result]]:
+    """Yield each case's final result. One that has shifted is timed again in fresh processes, for each tree."""
+    first: dict[str, Result] = {}
+    rounds: defaultdict[str, list[Round]] = defaultdict(list)
+    while cases:
+        stage = "confirming in fresh processes" if first else "timing"
+        if first:
+            target.pool.stop()
+        target.pool.start(*also)
+        suspects = []
+        for case, timed in target.each(
+            stage, lambda slot, it: (it, time_once(slot, it)), cases, target.hint, alone=True
+        ):
+            if not timed.comparisons:
+                yield case, timed.result
+                continue
+            first.setdefault(case.id, timed.result)
+            rounds[case.id].append(timed.comparisons)
+            if needs_another_round(rounds[case.id], target.environment):
+                suspects.append(case)
+            else:
+                yield case, judged(first[case.id], agreed(rounds[case.id]), timed.causes)
+        cases = suspects
+
+
+def does_not_exist(case: Case, result: Result) -> bool:
+    """Whether a case times a backward pass that nobody asked for, of an operator that has none."""
+    return case.mode_is_implied and result.reason == Reason.NO_GRADIENTS
+
+
+def measure_ceilings(target: Target, cases: Sequence[Case]) -> None:
+    """Measure the device for the roofline, which needs a `work` function. If that fails, the report goes without."""
+    if target.environment.has_device_time and (counted := [case for case in cases if case.operator.work]):
+        [reply] = target.pool.alone(lambda slot, case: slot.run(MeasureCeilings(case, target.seed)), counted[:1])
+        target.notes.ceilings[target.environment.hardware] = reply.answer
+
+
+def against_entry(entry: Entry | None, reply: Reply[Timing], case: Case, processes: int = 1) -> Timed:
+    """Compare a measurement with a stored one, at the case's thresholds. So many `processes` share the device."""
+    measured = reply.result.measurement
+    if not (entry and measured and reply.answer):
+        return Timed(reply.result)
+    comparisons = against_baseline(entry, measured, reply.environment, case.thresholds)
+    why = causes(entry.measurement, measured, (entry.source.versions, reply.environment.versions))
+    return Timed(reply.result, discounted(comparisons, disturbance(reply.answer.conditions, processes=processes)), why)
+
+
+def judged(result: Result, comparisons: Round, why: list[str]) -> Result:
+    verdict = overall(comparisons)
+    why = why if verdict in ("regressed", "improved") else []
+    lines = [describe_shifts(comparisons), *(f"what changed: {cause}" for cause in why), result.message]
+    return replace(result, verdict=verdict, message="\n".join(filter(None, lines)), comparisons=comparisons, causes=why)
+
+
+def verify(target: Target, slot: WorkerSlot, case: Case, tree: Tree | None = None) -> Result:
+    """Ask the reference about a perf case, whose size no correctness case may have."""
+    result = slot.run(Check(case, target.seed, ["accuracy"]), tree).result
+    known = [each for each in case.xfail if target.device in each.devices and each.check in (None, "accuracy")]
+    if result.verdict == "failed" and known:
+        return replace(
+            result, verdict="skipped", reason=Reason.KNOWN_FAILURE, message=f"known failure: {known[0].reason}"
+        )
+    if result.reason in (
+        Reason.OUT_OF_MEMORY,
+        Reason.MACHINERY_FAILED,
+    ):  # the checks need far more than the kernel does
+        return replace(result, verdict="error")
+    return result
+
+
+def wrong_at_this_size(verified: Result, why: str) -> Result:
+    return replace(verified, message=f"{why}, and it is wrong at this size: {verified.message}")

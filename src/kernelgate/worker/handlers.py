@@ -1,0 +1,131 @@
+"""A handler for each kind of request. What a handler raises, the worker turns into a result."""
+
+import gc
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, singledispatchmethod
+from typing import Any
+
+from ..backends.base import Backend
+from ..checks.trial import Trial
+from ..harness import settings
+from ..harness.blame import Unmeasurable
+from ..harness.footprint import Tracer
+from ..harness.importing import Importer
+from ..harness.subject import Subject
+from ..measure.ceilings import ceilings
+from ..measure.digests import fingerprint
+from ..records import requests
+from ..records.requests import Request
+from ..records.result import Result
+from . import checking, costing, own_tests, timing, tracing
+
+
+@dataclass(frozen=True)
+class Done:
+    result: Result
+    answer: Any = None
+    trial: Trial | None = None
+    remarks: Sequence[str] = ()
+    gaps: Sequence[str] = ()
+    spends_the_process: bool = False
+
+
+@dataclass(frozen=True)
+class _Kept:
+    """A case between two turns of a gate, since setting it up takes longer than timing it."""
+
+    request: requests.Measure
+    timed: timing.TimedCase
+    settings: settings.Settings
+
+
+class Handlers:
+    def __init__(self, backend: Backend, importer: Importer, hardware: str) -> None:
+        self._backend, self._importer, self._hardware = backend, importer, hardware
+        self._kept: _Kept | None = None
+
+    @property
+    def keeps_a_case(self) -> bool:
+        return self._kept is not None
+
+    def handle(self, request: Request[Any]) -> Done:
+        if self._kept and self._kept.request != request:
+            self._kept = None
+            gc.collect()
+            self._backend.release_memory()
+        return self._handle(request)
+
+    @singledispatchmethod
+    def _handle(self, request: Request[Any]) -> Done:
+        raise TypeError(f"there is no handler for {type(request).__name__}")
+
+    @_handle.register
+    def _check(self, request: requests.Check) -> Done:
+        if request.case.test_file:  # its modules and its conftest would be in the way of the next file's
+            return Done(own_tests.run_file(request.case, self._hardware), spends_the_process=True)
+        result, trial = checking.check(self._subject(request), self._hardware, request)
+        return Done(result, trial=trial)
+
+    @_handle.register
+    def _trace(self, request: requests.Trace) -> Done:
+        return self._answer(request, tracing.footprint(request, self._backend, self._tracer))
+
+    @_handle.register
+    def _fingerprint(self, request: requests.Fingerprint) -> Done:
+        return self._answer(request, fingerprint(self._subject(request)))
+
+    @_handle.register
+    def _observe(self, request: requests.Observe) -> Done:
+        return self._answer(request, checking.observe(self._subject(request)))
+
+    @_handle.register
+    def _judge(self, request: requests.Judge) -> Done:
+        return Done(checking.judge(self._subject(request), self._hardware, request.observed))
+
+    @_handle.register
+    def _sample(self, request: requests.Sample) -> Done:
+        return self._answer(request, timing.sample_output(self._subject(request)))
+
+    @_handle.register
+    def _warm(self, request: requests.Warm) -> Done:
+        timing.warm(self._subject(request, request.peer))
+        return self._answer(request, None)
+
+    @_handle.register
+    def _measure(self, request: requests.Measure) -> Done:
+        before, kept, self._kept = settings.current(), self._kept, None
+        settings.apply(kept.settings if kept else {})
+        timed = kept.timed if kept else timing.TimedCase(self._subject(request, request.peer), request.tuned)
+        measurement = timed.measure(brief=request.is_turn or request.peer is not None)
+        answer = requests.Timing(self._backend.conditions(), timed.launches)
+        if request.is_turn and self._backend.leaves_room():
+            self._kept = _Kept(request, timed, settings.changes_since(before))
+        card = self._backend.describe().card
+        result = Result.of(request.case, self._hardware, "new", measurement=measurement, card=card)
+        return Done(result, answer, remarks=timed.remarks, gaps=self._backend.gaps(answer.conditions))
+
+    @_handle.register
+    def _list_launches(self, request: requests.ListLaunches) -> Done:
+        return self._answer(request, timing.launches(self._subject(request)))
+
+    @_handle.register
+    def _compile(self, request: requests.Compile) -> Done:
+        kernels, remarks = costing.compile_for(request.target, request.launches)
+        return self._answer(request, kernels, remarks)
+
+    @_handle.register
+    def _measure_ceilings(self, request: requests.MeasureCeilings) -> Done:
+        if not self._backend.timer:
+            raise Unmeasurable("this device has no clock of its own")
+        return self._answer(request, ceilings(self._backend.timer, self._backend.device))
+
+    @cached_property
+    def _tracer(self) -> Tracer:
+        return Tracer(self._importer)
+
+    def _subject(self, request: Request[Any], peer: str | None = None) -> Subject:
+        return Subject(request.case, self._backend, request.seed, peer, self._importer.load)
+
+    def _answer(self, request: Request[Any], answer: object, remarks: Sequence[str] = ()) -> Done:
+        return Done(Result.of(request.case, self._hardware, "passed"), answer, remarks=remarks)

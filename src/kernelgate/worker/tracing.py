@@ -1,0 +1,90 @@
+"""Runs a case once and notes what its kernel, its input maker and its judges each use of the project."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from types import CodeType
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from ..backends.base import Backend
+from ..backends.triton import interpreter
+from ..backends.triton.autotuning import forcing_config
+from ..backends.triton.launches import watching_launches
+from ..checks.oracle.comparer import Comparer
+from ..checks.oracle.observation import Observation, gradients
+from ..harness.blame import Raised, Skip, acting
+from ..harness.footprint import Tracer
+from ..harness.inputs import Inputs
+from ..harness.nested import output_tensors
+from ..harness.subject import Subject
+from ..records.requests import Party, Trace
+from ..records.tree import Footprint, Usage
+
+
+class _Role:
+    """Some of an operator's functions, and the code that ran on their behalf."""
+
+    def __init__(self, subject: Subject, tracer: Tracer, party: Party, paths: dict[str, str | None]) -> None:
+        self._tracer = tracer
+        self._paths = {key: path for key, path in paths.items() if path}
+        with tracer.recording():
+            self.roots: list[object] = [subject.load(party, key, path) for key, path in self._paths.items()]
+        self.ran: set[CodeType] = set()
+        self.is_whole = False
+
+    def usage(self) -> Usage:
+        return self._tracer.usage(self._paths.values(), self.roots, self.ran, self.is_whole)
+
+
+def footprint(request: Trace, backend: Backend, tracer: Tracer) -> Footprint:
+    """Raises if a function cannot be imported, or the call fails. A call that cannot be made here is left out."""
+    case, operator = request.case, request.case.operator
+    with tracer.recording():
+        subject = Subject(replace(case, requires=[]), backend, request.seed, load=tracer.importer.load)
+    kernel = _Role(subject, tracer, "kernel", {"kernel": operator.kernel.path})
+    inputs = _Role(subject, tracer, "input maker", {"inputs": operator.inputs, "work": operator.work})
+    judging = {"reference": operator.reference, "truth": operator.truth, "comparer": operator.comparer}
+    judges = _Role(subject, tracer, "reference", judging | {f"checks.{k}": v for k, v in operator.checks.items()})
+    # A case that can run here is traced again if that is needed, and then shows which entries of a registry it takes.
+    kernel.is_whole = not request.runs and backend.name in case.devices
+    if request.runs:
+        with suppress(Skip):
+            try:
+                _run(Subject(case, backend, request.seed, load=tracer.importer.load), tracer, kernel, inputs, judges)
+            except Raised:
+                if not interpreter.log.unfaithful:
+                    raise
+        interpreter.log.unfaithful = None
+    return Footprint(kernel.usage(), inputs.usage(), judges.usage())
+
+
+def _run(subject: Subject, tracer: Tracer, kernel: _Role, inputs: _Role, judges: _Role) -> None:
+    with tracer.recording(inputs.ran):
+        made = subject.make_inputs()
+    inputs.is_whole = True
+    launches = watching_launches(lambda function, *_: kernel.roots.append(function))
+    # One config is enough to see which code runs, and spares compiling the others.
+    with tracer.recording(kernel.ran), acting("kernel"), forcing_config(0), launches:
+        given = made.copy()
+        seen = _forward_and_backward(subject.bind(given), given)
+    kernel.is_whole = not interpreter.log.unfaithful
+    if subject.case.kind == "correctness":  # a perf case may be too large for its reference
+        reference = subject.load("reference", "reference", subject.operator.reference)
+        with tracer.recording(judges.ran), acting("reference"):
+            given = made.copy()
+            expected = _forward_and_backward(
+                lambda: given.writable(subject.written_arguments).pass_to(reference), given
+            )
+            with suppress(Raised):  # it expects float64, and only the path that it takes matters here
+                for name, actual in seen.items():
+                    if actual is not None and (wanted := expected.get(name)) is not None:
+                        Comparer(subject, made).objection(name, actual, wanted.double())
+        judges.is_whole = not subject.operator.truth and not subject.operator.checks
+
+
+def _forward_and_backward(call: Callable[[], Any], inputs: Inputs) -> Observation:
+    outputs = output_tensors(call())
+    incoming = {name: torch.ones_like(output) for name, output in outputs.items() if output.requires_grad}
+    return {**outputs, **gradients(outputs, inputs, incoming)}

@@ -1,0 +1,60 @@
+import time
+from types import SimpleNamespace
+
+import torch
+
+from kernelgate.backends.base import Backend, DeviceSample
+from kernelgate.measure import measurement
+from kernelgate.records.measurement import Conditions, GpuKernel
+from kernelgate.records.run import Environment
+
+meter = SimpleNamespace(microseconds=0.0, bytes=0, throttled_by="", gaps=[], trouble=None, ptxas="12.8")
+
+
+def cost(microseconds=100, bytes=0, throttled_by=""):
+    meter.microseconds += microseconds
+    meter.bytes, meter.throttled_by = bytes, throttled_by
+
+
+class Timer:
+    def sample(self, prepare, count, seconds_a_call):
+        if meter.trouble:
+            raise meter.trouble
+        call, before = prepare(), meter.microseconds
+        call()
+        spent = meter.microseconds - before
+        return [DeviceSample(spent, 1, 0, (("scale", spent),))] * count
+
+    def describe_launches(self, prepare):
+        return {"scale": GpuKernel("scale", 0, grid=[8, 1, 1], registers=24, shared_bytes=512)}
+
+
+class StandIn(Backend):
+    name, device, timer = "standin", torch.device("cpu"), Timer()
+    repeat_seconds = 0
+
+    def __init__(self, sanitized=False):
+        super().__init__(sanitized)
+        # The host's clock stands still, so that a busy machine changes no verdict.
+        measurement.time = SimpleNamespace(perf_counter=lambda: 0.0, monotonic=time.monotonic)
+
+    @staticmethod
+    def is_present():
+        return True
+
+    def describe(self):
+        return Environment(self.name, "Stand-in", "scripted", "card", {"ptxas": meter.ptxas})
+
+    def peak_bytes(self, call):
+        meter.bytes = 0
+        call()
+        return meter.bytes
+
+    def shortfall(self, needs):
+        return "it has 1 GB" if (needs.memory_gb or 0) > 1 else ""
+
+    def conditions(self):
+        return Conditions(1, 1000, meter.throttled_by, [1], [])
+
+    def gaps(self, conditions):
+        return meter.gaps
