@@ -94,9 +94,9 @@ class Project:
         )
         return Finished(done.returncode, done.stdout, done.stderr, out)
 
-    def plain(self, *arguments, **variables):
-        """A command that runs no cases."""
-        command = [*COMMAND, *map(str, arguments)]
+    def plain(self, *arguments, prefix=(), **variables):
+        """A command just as it is given."""
+        command = [*prefix, *COMMAND, *map(str, arguments)]
         return subprocess.run(command, cwd=self.root, env=environment(**variables), capture_output=True, text=True)
 
     def git(self, *arguments):

@@ -47,7 +47,9 @@ def story(tmp_path_factory):
     project.git("add", "suites")
     os.utime(project.root / "doubling.py", (1e9, 1e9))  # git would like to refresh the index for this
     before = snapshot(repository)
-    finished = project.kernelgate("gate", "--base", "main", PYTHONPATH=f"{environment()['PYTHONPATH']}:{project.root}")
+    finished = project.kernelgate(
+        "gate", "--base", "main", "--all", PYTHONPATH=f"{environment()['PYTHONPATH']}:{project.root}"
+    )
     return SimpleNamespace(finished=finished, merge_base=merge_base, before=before, after=snapshot(repository))
 
 

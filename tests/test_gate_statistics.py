@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from kernelgate.compare.confirmation import needs_another_round
+from kernelgate.compare.confirmation import agreed, needs_another_round
 from kernelgate.compare.disturbance import disturbance
 from kernelgate.records.metrics import Threshold
 from kernelgate.compare.power import smallest_found
@@ -57,9 +57,32 @@ def replay(samples, slower, rng):
     return comparison.verdict
 
 
-def test_recorded_identical_code_is_never_red():
+def test_recorded_identical_code_is_suspected_only_where_its_two_processes_differ_by_the_threshold():
     rng = random.Random(0)
-    assert "regressed" not in {replay(samples, 1, rng) for samples in RECORDED.values() for _ in range(10)}
+    suspected = {
+        name for name, samples in RECORDED.items() for _ in range(10) if replay(samples, 1, rng) == "regressed"
+    }
+    apart = {
+        name for name, (one, other) in RECORDED.items() if Summary.of(other).typical > 1.03 * Summary.of(one).typical
+    }
+    assert suspected <= apart
+    assert len(apart) == 2
+
+
+@pytest.mark.parametrize(
+    ("seen", "verdict"),
+    [
+        (["regressed", "undecided", "undecided"], "undecided"),
+        (["undecided", "regressed", "regressed"], "regressed"),
+        (["regressed", "unchanged"], "unchanged"),
+    ],
+)
+def test_a_regression_blocks_only_when_it_is_seen_twice(seen, verdict):
+    rounds = [
+        [Comparison("device_us", Summary.exactly(100), Summary.exactly(104), it, 0.03, (1.02, 1.06))] for it in seen
+    ]
+    assert [needs_another_round(rounds[:count], GPU) for count in (len(seen) - 1, len(seen))] == [True, False]
+    assert agreed(rounds)[0].verdict == verdict
 
 
 def test_recorded_code_made_ten_percent_slower_is_red():

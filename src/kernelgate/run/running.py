@@ -73,6 +73,7 @@ class OpenRun:
         _require_checks(options, self.project)
         candidates = options.selection.require(self.project.cases)
         self.commit, self._is_dirty = git.head(self.project.root)
+        self._subject = git.subject(self.project.root) if self.commit else ""
         self.outputs = Outputs(self.project.root, options)
         self._session = resources.enter_context(closing(Session(options, self.outputs.cache)))
         self._session.commit_info = {"id": self.commit, "dirty": self._is_dirty, "project": self.project.root.name}
@@ -196,7 +197,7 @@ class OpenRun:
             notes=[*dict.fromkeys(remarks), *(f"{what} ({n}×)." for what, n in incidents.items())],
             review=list(dict.fromkeys(self.notes.review)),
             commit=self.commit,
-            subject=git.subject(self.project.root) if self.commit else "",
+            subject=self._subject,
             dirty=self._is_dirty,
             ceilings=self.notes.ceilings.get(first.hardware),
             timeline=self._timeline.spans,
