@@ -11,9 +11,9 @@ import time
 
 import torch
 
+from kernelgate.backends import kinds
 from kernelgate.backends.cuda.backend import CudaBackend
 from kernelgate.harness.subject import Subject
-from kernelgate.backends import kinds
 from kernelgate.manifest import project
 from kernelgate.measure.workload import Workload
 from kernelgate.records.case import Case

@@ -11,8 +11,8 @@ import jsonschema
 import pytest
 from projects import REPOSITORY, bare, environment
 
-from kernelgate.execution.ray import preflight
 from kernelgate.backends import kinds
+from kernelgate.execution.ray import preflight
 from kernelgate.manifest import project
 from kernelgate.records.run import Environment
 from kernelgate.store.baselines import BaselineFiles

@@ -6,13 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernelgate.compare.confirmation import agreed, needs_another_round
-from kernelgate.records.metrics import Threshold
 from kernelgate.compare.outputs import samples_differ
 from kernelgate.compare.paired import FEWEST_TURNS, MOST_TURNS, judge_ratios
 from kernelgate.compare.stored import against_baseline
 from kernelgate.compare.verdict import conclude
 from kernelgate.records.baseline import Entry, Source
 from kernelgate.records.measurement import Measurement, Summary
+from kernelgate.records.metrics import Threshold
 from kernelgate.records.result import Comparison, Finding, Result
 from kernelgate.records.run import Environment
 

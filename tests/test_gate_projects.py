@@ -228,3 +228,15 @@ def test_reports_in_the_work_tree_are_no_part_of_the_change(tmp_path):
         assert all(
             it["not_affected"] for it in scenario.run("gate", "--base", "main", out=scenario.root).run["results"]
         )
+
+
+def test_a_constant_is_followed_between_two_installed_packages(tmp_path):
+    files = {
+        "src/common/__init__.py": "FACTOR = 2",
+        f"src/{DOUBLE}": kernel("x * FACTOR", before="from common import FACTOR"),
+    }
+    scenario = started(tmp_path, IN_SRC | files)
+    scenario.change({"src/common/__init__.py": "FACTOR = 3"})
+    shutil.copytree(scenario.root / "src", tmp_path / "site-packages")
+    on_the_path(scenario, tmp_path / "site-packages")
+    assert scenario.gate().code == 1

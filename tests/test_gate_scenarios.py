@@ -30,16 +30,25 @@ WITH_CHECK = {
 }
 STRIDED = kernel("torch.stack([x, x], 1).mul(2)[:, 0]")
 RENAMED_AXIS = {"mine/plain.py": PLAIN.replace("(n,", "(size,"), MANIFEST: entry().replace("grid.n", "grid.size")}
-OUT_BUFFER = "import torch\ndef double(x, out): out.copy_(x * 2)\ndef inputs(n, device): return {{'x': torch.randn(n), 'out': torch.{}(n)}}"
+OUT_BUFFER = """
+import torch
+def double(x, out): out.copy_(x * 2)
+def inputs(n, device): return {{"x": torch.randn(n), "out": torch.{}(n)}}
+"""
 REGISTRY = {
     "mine/__init__.py": "from . import fast",
     "mine/registry.py": "IMPLS = {}\ndef register(name):\n    return lambda f: IMPLS.setdefault(name, f)",
-    "mine/fast.py": "from .registry import register\n@register('a')\ndef a(x): return x * 2\n@register('b')\ndef b(x): return x + x",
+    "mine/fast.py": "from .registry import register\n@register('a')\ndef a(x): return x * 2\n"
+    "@register('b')\ndef b(x): return x + x",
     DOUBLE: kernel("IMPLS[chr(97)](x)", before="from .registry import IMPLS"),
     "mine/other.py": kernel("IMPLS[chr(98)](x)", name="other", before="from .registry import IMPLS"),
     MANIFEST: OTHER[MANIFEST],
 }
-CUSTOM_OP = "import torch\n@torch.library.custom_op('mine::twice', mutates_args=())\ndef twice(x: torch.Tensor) -> torch.Tensor: return x * {}"
+CUSTOM_OP = """
+import torch
+@torch.library.custom_op("mine::twice", mutates_args=())
+def twice(x: torch.Tensor) -> torch.Tensor: return x * {}
+"""
 HELPERS = "def twice(x): return x * {}\ndef sum_of_two(x): return x + x"
 SHARING = OTHER | {
     "mine/helpers.py": HELPERS.format(2),
@@ -282,6 +291,13 @@ WEAKENING = {
         0,
         {MANIFEST: entry(correctness="grid.n = { min = 1, max = 900, count = 5 }")},
         {MANIFEST: entry(correctness="grid.n = { min = 1, max = 300, count = 5 }")},
+    ),
+    "a further axis": Story(
+        0,
+        {
+            MANIFEST: entry(correctness="grid = { n = 100, k = [1, 2] }"),
+            "mine/plain.py": PLAIN.replace("device):", "device, k=1):").replace("randn(n", "randn(k * n"),
+        },
     ),
     "a narrower range": Story(
         1,

@@ -9,20 +9,19 @@ from types import SimpleNamespace
 
 import pytest
 
-from kernelgate.compare.confirmation import agreed, needs_another_round
-from kernelgate.compare.disturbance import disturbance
-from kernelgate.records.metrics import Threshold
-from kernelgate.compare.power import smallest_found
-from kernelgate.gate.turns import take_turns
 from kernelgate.backends.base import DeviceSample
 from kernelgate.backends.cuda import nvml, timer
+from kernelgate.compare.confirmation import agreed, needs_another_round
+from kernelgate.compare.disturbance import disturbance
+from kernelgate.compare.power import smallest_found
+from kernelgate.gate.turns import take_turns
 from kernelgate.measure.measurement import by_kernel
 from kernelgate.records.case import Callee, Case, Operator
 from kernelgate.records.measurement import Conditions, GpuKernel, Measurement, Summary
+from kernelgate.records.metrics import Threshold
 from kernelgate.records.requests import Reply, Timing
 from kernelgate.records.result import Comparison, Result
 from kernelgate.records.run import Environment
-from kernelgate.records.tree import Tree
 from kernelgate.report.causes import causes
 
 # For each case, 32 device times from each of two runs of the same code on one H100, minutes apart.

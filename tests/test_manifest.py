@@ -6,16 +6,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kernelgate.backends import kinds
 from kernelgate.errors import UsageError
 from kernelgate.manifest import project as projects
 from kernelgate.manifest.cases import expand
 from kernelgate.manifest.overrides import parse_overrides
 from kernelgate.manifest.ranges import draw
-from kernelgate.records.case import Range
-from kernelgate.backends import kinds
 from kernelgate.manifest.selection import Selection, on_device
 from kernelgate.manifest.validation import Mistake, validate
 from kernelgate.manifest.values import case_id
+from kernelgate.records.case import Range
 
 HEAD = '[ops.a]\nkernel = "k:f"\nreference = "r:f"\ninputs = "i:f"\n'
 CORRECTNESS, PERF = "[[ops.a.correctness]]\n", "[[ops.a.perf]]\n"

@@ -78,7 +78,8 @@ def test_a_damaged_baseline_at_the_base_does_not_stop_its_repair(tmp_path):
 def test_out_replaces_only_its_own_files(tmp_path):
     scenario, out = Scenario(tmp_path / "p"), tmp_path / "docs"
     assert [scenario.run("perf", out=out).code for _ in range(2)] == [0, 0]
-    assert len(names := [path.name for path in out.iterdir()]) == 5
+    names = [path.name for path in out.iterdir()]
+    assert len(names) == 5
     assert (scenario.run("perf", "-k", "nothing", out=out).code, (out / "run.json").exists()) == (2, True)
     (out / "benchmark.json").write_text("{}")
     assert (scenario.run("correctness", out=out).code, scenario.run("perf", out=out).code) == (0, 2)
@@ -97,6 +98,7 @@ LEFT_BEHIND = {
     "torch.backends.cudnn.benchmark = True": "torch.backends.cudnn.benchmark",
     "torch.backends.cuda.enable_flash_sdp(False)": "not torch.backends.cuda.flash_sdp_enabled()",
     "torch.use_deterministic_algorithms(True)": "torch.are_deterministic_algorithms_enabled()",
+    "torch.set_flush_denormal(True)": "__import__('sys').float_info.min / 2 == 0",
     "torch.set_grad_enabled(False)": "not torch.is_grad_enabled()",
     "torch.set_autocast_enabled('cpu', True)": "torch.is_autocast_enabled('cpu')",
     "torch.set_float32_matmul_precision('medium')": "torch.get_float32_matmul_precision() != 'highest'",

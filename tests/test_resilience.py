@@ -13,7 +13,7 @@ from kernelgate.records.tree import Tree
 from kernelgate.run.sources import source_files
 
 MISHAPS = """
-import os, pathlib, signal, time
+import os, pathlib, shutil, signal, time
 import torch
 from doubling import *
 
@@ -47,6 +47,12 @@ def compiling(seconds):
 
 compiles_slowly, compiles_for_ever = compiling(5), compiling(1000)
 
+def runs_nvcc(x):
+    if is_first("built"):
+        shutil.copy(shutil.which("sleep"), OUTSIDE / "nvcc")
+        os.system(f"{{OUTSIDE / 'nvcc'}} 5")
+    return 2 * x
+
 def counted(n, device):
     with open(OUTSIDE / "made", "a") as log:
         print(n, file=log)
@@ -70,11 +76,12 @@ def test_only_faults_from_outside_are_retried_and_compiling_has_its_own_limit(tm
         "compiles_slowly",
         "compiles_for_ever",
         "is_short_of_memory_once",
+        "runs_nvcc",
     ]
     project = with_mishaps(tmp_path, "".join(operator(name, name, module="mishaps") for name in names))
     finished = project.kernelgate("correctness", "--quick", "--timeout", "4", "--compile-timeout", "14")
     verdicts = [finished.result(name)["verdict"] for name in names]
-    assert verdicts == ["failed", "passed", "failed", "passed", "failed", "passed"], finished
+    assert verdicts == ["failed", "passed", "failed", "passed", "failed", "passed", "passed"], finished
     assert "still compiling after 14 s" in finished.result("compiles_for_ever")["message"]
 
 

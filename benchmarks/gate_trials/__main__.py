@@ -123,14 +123,14 @@ def _selecting(results: list[Json]) -> list[str]:
 def main() -> None:
     parts = [name for name in vars(Trials) if not name.startswith("_")]
     parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("parts", nargs="*", default=parts)
+    parser.add_argument("parts", nargs="*", default=parts, help="each may say its repeats, as in identical=5")
     parser.add_argument("--repeats", type=int, help="of each part, in place of its own number")
     parser.add_argument("--out", type=Path, default=ROOT / ".kernelgate/gate-trials", help="for the reports")
     arguments = parser.parse_args()
     with scratch_copy() as copy:
-        trials = Trials(copy, arguments.out.resolve(), arguments.repeats)
         for part in arguments.parts:
-            getattr(trials, part)()
+            name, _, repeats = part.partition("=")
+            getattr(Trials(copy, arguments.out.resolve(), int(repeats or 0) or arguments.repeats), name)()
             for undo in (["checkout", "-q", "."], ["clean", "-fdq"]):
                 subprocess.run(["git", *undo], cwd=copy, check=True)
 

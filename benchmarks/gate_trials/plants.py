@@ -10,10 +10,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-
+from kernelgate.backends import kinds
 from kernelgate.backends.cuda.backend import CudaBackend
 from kernelgate.harness.subject import Subject
-from kernelgate.backends import kinds
 from kernelgate.manifest import project
 from kernelgate.measure.measurement import Meter
 from kernelgate.measure.workload import Workload

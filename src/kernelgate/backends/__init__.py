@@ -1,7 +1,7 @@
 """All that knows a kind of device, or the inside of Triton.
 
-Each kind of device is one folder here. Its `__init__.py` defines `KIND` and imports no torch, since the driver reads it.
-Its `backend.py` defines the `Backend` that workers use.
+Each kind of device is one folder here. Its `__init__.py` defines `KIND` and imports no torch, since the driver reads
+it. Its `backend.py` defines the `Backend` that workers use.
 """
 
 import functools

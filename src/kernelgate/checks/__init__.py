@@ -1,5 +1,5 @@
 """Turns a case into findings.
 
-A check is a module with a `check(trial)` that yields the faults it finds, or raises `NotApplicable`. To add one, list it
-in `registry` and in `records.case.BUILT_IN_CHECKS`. `trial` calls the kernel for them, and `oracle` knows the right answer.
+A check is a module with a `check(trial)` that yields the faults it finds, or raises `NotApplicable`. To add one, list
+it in `registry` and in `records.case.BUILT_IN_CHECKS`. `trial` calls the kernel, and `oracle` knows the right answer.
 """

@@ -1,4 +1,4 @@
-"""Runs a check that the project names under `[checks]`. docs/checks.md describes what such a function gets and gives."""
+"""Runs a check that the project names under `[checks]`. docs/checks.md says what such a function gets and gives."""
 
 import inspect
 import sys

@@ -16,11 +16,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from ..report import site
     from ..report.terminal import open_console, plain
+    from ..run.outputs import require_own
     from ..store import files, history
 
     store = store_of(arguments)
     beside = state_folder() if files.is_remote(store) else store.parent
     past, folder = history.load(store), (arguments.out or beside / "dashboard").resolve()
+    require_own(folder, ["index.html"])
     for name, text in site.pages(past):
         files.write(folder / name, text.encode(), durable=False)
     console = open_console()

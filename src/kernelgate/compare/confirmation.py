@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from ..records.result import Comparison
 from ..records.metrics import Shift
+from ..records.result import Comparison
 from ..records.run import Environment
 from .metrics import rules_for
 

@@ -8,9 +8,8 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from ..records.measurement import Measurement, Summary
-from ..records.metrics import MetricName, Threshold
+from ..records.metrics import MetricName, Shift, Threshold
 from ..records.result import Comparison
-from ..records.metrics import Shift
 from ..records.run import Environment
 from .counts import allowing_for
 from .metrics import rules_for

@@ -106,7 +106,7 @@ class Pool:
         hint: Callable[[Item], Hint] | None = None,
         items_a_slot: int = 1,
     ) -> Iterator[Answer]:
-        """Work with several processes on each device, but at most one for so many items. Answers come as they finish."""
+        """Work with several processes on each device, at most one for so many items. Answers come as they finish."""
         return self._map(work, items, hint, max(len(items) // items_a_slot, 1), slots_a_lease=None)
 
     def alone(

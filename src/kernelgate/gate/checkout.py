@@ -1,7 +1,6 @@
 """Writes out the merge base beside the work tree, builds it, and works out what the change touches."""
 
 import dataclasses
-import hashlib
 import os
 import shutil
 import sys
@@ -18,13 +17,12 @@ from ..execution.process.janitor import Janitor
 from ..manifest import project as projects
 from ..manifest.overrides import parse_overrides
 from ..manifest.project import Project
-from ..records import tree as trees
 from ..records.case import Acceptance
 from ..records.tree import Sources, Tree
 from ..run.options import Options
 from ..run.running import OpenRun
 from ..store import baselines
-from . import building, edits
+from . import building, edits, packages
 from .files import Role, sort_files
 
 # Packaging tools write these, and no kernel's speed depends on them. A base that lacks one borrows the work tree's.
@@ -63,12 +61,7 @@ class Base:
 
     @cached_property
     def head_tree(self) -> Tree:
-        mirrored = tuple(trees.Edit(edit.path, edit.other, edit.own) for edit in self.sources.edits)
-        return Tree(
-            str(self.work_tree),
-            self.head.pythonpath,
-            sources=Sources(self.sources.top, self.sources.packages, mirrored),
-        )
+        return Tree(str(self.work_tree), self.head.pythonpath, sources=packages.mirrored(self.sources))
 
     @cached_property
     def new_acceptances(self) -> list[Acceptance]:
@@ -171,7 +164,7 @@ class _Checkout:
             added=added,
             is_identical=not changed,
             python=str(Path(other_python).absolute()) if other_python else None,
-            sources=self._sources(root, files),
+            sources=packages.sources_at_base(head, self._repository, root, files),
             trouble=trouble or (f"git could not give {', '.join(missing)}" if missing else ""),
         )
 
@@ -184,7 +177,7 @@ class _Checkout:
             self._lend(folder)
             building.build(command, folder / self._inner, python, janitor)
 
-        lent = [f"{name} {_digest(self._repository / name)}" for name in self._lent]
+        lent = [f"{name} {packages.digest(self._repository / name)}" for name in self._lent]
         try:
             identity = [self._commit, command, python, str(self._head.root), *lent]
             folder = resources.enter_context(building.cached_build(identity, build_in))
@@ -241,45 +234,6 @@ class _Checkout:
 
         return holds(suite) and not holds({it.kernel.path for it in operators})
 
-    def _sources(self, root: Path, files: dict[str, Role]) -> Sources:
-        """Find the packages that the change touches, so that workers can tell a stale or foreign copy of one."""
-        work_tree = self._head.root
-        named = {case.operator.kernel.path.replace(":", ".").partition(".")[0] for case in self._head.cases}
-        touched = [path for path, role in files.items() if role not in (Role.PROSE, Role.BASELINE)]
-        anchors = touched
-        if {Role.NATIVE_SOURCE, Role.BUILD_INPUT} & {*files.values()}:  # a compiled part may lie in any of them
-            listed = git.files_not_ignored(self._repository) or ()
-            anchors = [
-                *touched,
-                *(
-                    os.path.relpath(it, work_tree)
-                    for it in listed
-                    if it.name == "__init__.py" and it.parent.name in named
-                ),
-            ]
-        packages = {package for path in anchors if (package := _package_of(path, work_tree, named))}
-        inside = [path for path in touched if any(Path(path).is_relative_to(package) for package in packages)]
-        digests = tuple(trees.Edit(path, _digest(root / path), _digest(work_tree / path)) for path in inside)
-        return Sources(os.path.relpath(self._repository, work_tree), tuple(sorted(packages)), digests)
-
-
-def _package_of(path: str, root: Path, named: set[str]) -> str | None:
-    """Find the top-level package or module that a file would be installed with."""
-    folders = [folder for folder in reversed(Path(path).parents) if folder.name not in ("", "..")]
-    for folder in folders:
-        is_package = (root / folder / "__init__.py").is_file()
-        is_namespace = folder.name in named or folder.parent.name == "src"
-        if is_package or (
-            is_namespace and not any((root / it / "__init__.py").is_file() and it.name == folder.name for it in folders)
-        ):
-            return str(folder)
-    is_installable = Path(path).stem in named or Path(path).parent.name == "src"
-    return path if path.endswith(".py") and is_installable else None
-
 
 def _bytes_of(file: Path) -> bytes:
     return file.read_bytes() if file.is_file() else b""
-
-
-def _digest(file: Path) -> str:
-    return hashlib.sha256(file.read_bytes()).hexdigest() if file.is_file() else ""

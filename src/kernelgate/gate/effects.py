@@ -34,11 +34,7 @@ def twins(target: Target, base: Base, gone: Sequence[Case], came: Sequence[Case]
         def identify(slot: WorkerSlot, case: Case) -> tuple[Case, dict[str, str] | None]:
             return case, slot.run(Fingerprint(case, target.seed), tree).answer
 
-        wanted = [
-            case
-            for case in cases
-            if (case.operator.name, case.mode) in kinds and not case.test_file and not case.ranges
-        ]
+        wanted = [case for case in cases if (case.operator.name, case.mode) in kinds and not case.test_file]
         found = target.each("pairing renamed cases", identify, wanted, alone=True)
         return {
             (case.operator.name, case.mode, *sorted(digests.values())): case.id for case, digests in found if digests

@@ -95,7 +95,7 @@ class Impact:
         return {path: source for path in paths if (source := edits.read((self._base.work_tree / path).read_bytes()))}
 
     def _spread(self, pending: list[tuple[str, str, str]]) -> None:
-        """Follow each changed name to the statements and functions that use it, and on from the names that those bind."""
+        """Follow each changed name to the code that uses it, and on from the names which that code binds."""
         while pending:
             home, name, origin = pending.pop()
             if (home, name) in self._tainted:
@@ -126,7 +126,7 @@ class Impact:
         )
 
     def _may_hold(self, owner: str, path: str, home: str, name: str) -> bool:
-        """Whether `owner.name` in `path` may be the `name` of `home`. An owner that no import binds could be anything."""
+        """Whether `owner.name` in `path` may be the `name` of `home`. An owner that is not imported may be anything."""
         bindings = [each for each in self._sources[path].imports if each.bound_as == owner]
         if bindings:
             return any(self._absolute(each, path).partition(".")[0] in self._modules for each in bindings)

@@ -1,4 +1,4 @@
-"""Says what a change does to the gate itself. That heads the report, and a weakening fails unless the change accepts it."""
+"""Says what a change does to the gate itself. That heads the report, and a weakening fails unless it is accepted."""
 
 import shlex
 from collections import defaultdict

@@ -10,7 +10,7 @@ from ..records.case import Case, Operator
 
 
 class Revisions:
-    """`base` and `head` hold each operator's cases. The base's go by the change's names and ids, and keep their values."""
+    """Each operator's cases on both sides. The base's go by the change's names and ids, and keep their values."""
 
     def __init__(self, base: Sequence[Case], head: Sequence[Case]) -> None:
         self.head, original = _by_operator(head), _by_operator(base)

@@ -1,4 +1,4 @@
-"""Finds what each operator uses of the project. From that follow which must run, and whether each side has its own code."""
+"""Finds what each operator uses of the project, and so which must run and whether each side has its own code."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -99,7 +99,7 @@ class Survey:
         return None
 
     def obstacle_at_base(self, case: Case) -> Obstacle | None:
-        """Notice a base that would run the change's compiled code, or would go without what the change is built with."""
+        """Notice a base that would run the change's compiled code, or would go without a generated file."""
         base, op = self._base, case.operator.name
         if base.trouble:
             return Obstacle(Reason.BASE_UNUSABLE, base.trouble)

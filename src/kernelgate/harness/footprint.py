@@ -1,7 +1,7 @@
 """Finds what a case uses of its project: the functions that ran, those that they refer to, and the files behind them.
 
-Running alone would miss the helpers of a compiled Triton kernel, the branches that only some checks take, and whatever a
-cache answered. References alone would miss registries and custom operators.
+Running alone would miss the helpers of a compiled Triton kernel, the branches that only some checks take, and whatever
+a cache answered. References alone would miss registries and custom operators.
 """
 
 import cProfile

@@ -1,7 +1,7 @@
 """Turns import paths into callables, and remembers what importing each module did.
 
-A module runs only once in a process, and settings are put back after each case. So what it set on import is set again for
-the cases of the operators that import it, and for no others.
+A module runs only once in a process, and settings are put back after each case. So what it set on import is set again
+for the cases of the operators that import it, and for no others.
 """
 
 import ast

@@ -46,7 +46,7 @@ def map_leaves(change: Callable[[str, Any], Any], value: Any, name: str) -> Any:
 
 
 def output_tensors(returned: Any) -> dict[str, torch.Tensor]:
-    """Name what an operator returned. Numbers and arrays count as tensors, and so do the tensors that an object holds."""
+    """Name what an operator returned. Numbers and arrays count as tensors, as do those that an object holds."""
     found = {}
     for name, value in leaves(returned, "output"):
         if isinstance(value, int | float):

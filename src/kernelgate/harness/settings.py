@@ -1,6 +1,7 @@
 """The process-wide settings that a project's code can change, and a way to put them back."""
 
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -72,6 +73,7 @@ _SWITCHES: dict[str, _Switch] = {
         lambda: (torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()),
         _set_determinism,
     ),
+    "flushing subnormals": _Switch(lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal),
     "threads": _Switch(torch.get_num_threads, torch.set_num_threads),
     "TF32": _Switch(_tf32, _set_tf32, may_be_kept=False),
     **{f"cudnn.{name}": _flag(torch.backends.cudnn, name) for name in ("enabled", "benchmark", "deterministic")},

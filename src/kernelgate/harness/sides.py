@@ -1,6 +1,6 @@
 """Keeps a worker to its own copy of the project, and proves that it stayed there.
 
-A gate's two sides share one environment, in which the project may be installed: as a link to the work tree, or as a copy.
+A gate's two sides share one environment, in which the project may be installed as a link to the work tree or a copy.
 """
 
 import hashlib
@@ -26,7 +26,7 @@ class Side:
         self._tree, self._top = tree, (self.root / tree.sources.top).resolve()
         self._work_top = (Path(tree.stands_in_for) / tree.sources.top).resolve() if tree.stands_in_for else None
         # What is loaded already, such as torch, is not the project's, whatever folders the project has.
-        packages = {Path(path).stem: path for path in tree.sources.packages}
+        packages = {Path(path).stem: path for path in (*tree.sources.packages, *tree.sources.touched)}
         self._packages = {
             name: path for name, path in packages.items() if name not in {*sys.modules, *sys.stdlib_module_names}
         }
@@ -73,7 +73,8 @@ class Side:
             if not moved.exists():
                 raise ModuleNotFoundError(f"{name} is only in the work tree, as {origin}", name=name)
             return importlib.util.spec_from_file_location(name, moved)
-        if self._tree.revision and name in self._packages and not (origin and _is_source_in(origin, self._top)):
+        is_touched = self._tree.revision and self._packages.get(name) in self._tree.sources.touched
+        if is_touched and not (origin and _is_source_in(origin, self._top)):
             return _spec_at(name, self.root / self._packages[name]) or spec
         return spec
 

@@ -72,7 +72,7 @@ def load(
     seed: int = 0,
     is_built: bool = True,
 ) -> Project:
-    """Read a manifest. `devices` are the kinds that exist. Unless the tree `is_built`, it may lack folders and tests."""
+    """Read a manifest. `devices` are the kinds that exist. Until a tree `is_built`, it may lack folders and tests."""
     kinds = list(devices)
     try:
         document = validate(_read_toml(manifest), kinds)

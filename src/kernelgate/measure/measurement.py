@@ -117,7 +117,7 @@ class _Timer:
         return time.perf_counter() - started
 
     def _wall_us(self) -> float:
-        """Time one call by the host's clock. Time inside Triton's interpreter says nothing of a GPU, and is left out."""
+        """Time one call by the host's clock. Time in Triton's interpreter says nothing of a GPU, and is left out."""
         call, synchronize = self._prepare(), self._backend.synchronize
         synchronize()
         interpreted, started = interpreter.log.seconds, time.perf_counter()

@@ -1,4 +1,4 @@
-"""What the driver asks of a worker process, and what comes back. `worker/handlers.py` has a handler for each request."""
+"""What the driver asks of a worker process, and what comes back. `worker/handlers.py` has a handler for each."""
 
 import functools
 import operator

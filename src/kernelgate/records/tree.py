@@ -16,8 +16,10 @@ class Sources(Struct, frozen=True):
 
     # The repository's top folder. Like every path here, it is relative to the project's root.
     top: str = "."
-    # The top-level packages and modules that the change touches. They may also be installed as a copy.
+    # Its top-level packages and modules, which may also be installed as a copy.
     packages: tuple[str, ...] = ()
+    # Those that the change touches. For the others, one installed copy serves both sides.
+    touched: tuple[str, ...] = ()
     edits: tuple[Edit, ...] = ()
 
 

@@ -23,6 +23,7 @@ _SIGNATURES = {
     "benchmark.json": rb'"timer": "kernelgate"',
     "journal.jsonl": rb'\A\{"options":',
 }
+_SITE_SIGNATURE = rb"<title>kernelgate history</title>"
 _SIGNED_WITHIN_BYTES = 1 << 16
 REPORTS = ("run.json", "report.html", "summary.md")
 
@@ -105,6 +106,7 @@ def cache_folder() -> Path:
 
 
 def require_own(folder: Path, names: Iterable[str]) -> None:
+    """Refuse a folder in which one of these names is taken by somebody else's file."""
     if foreign := [name for name in names if not _is_own(folder / name)]:
         raise UsageError(f"--out: kernelgate did not write {', '.join(foreign)} in {folder}; choose another folder")
 
@@ -118,4 +120,5 @@ def _is_own(path: Path) -> bool:
         return True
     except OSError:
         return False
-    return not start or path.parent.parent.name == ".kernelgate" or bool(re.search(_SIGNATURES[path.name], start))
+    signature = _SIGNATURES.get(path.name, _SITE_SIGNATURE)
+    return not start or path.parent.parent.name == ".kernelgate" or bool(re.search(signature, start))

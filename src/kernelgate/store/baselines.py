@@ -1,7 +1,7 @@
 """Baseline files, which are sorted and have a line for each case.
 
-Each kind of hardware and timing method has one main file. An operator that is accepted on its own gets a file beside it,
-which takes the place of its lines there, so that branches which accept different operators merge without a conflict.
+Each kind of hardware and timing method has one main file. An operator that is accepted on its own gets a file beside
+it, which takes the place of its lines there. So branches that accept different operators merge without a conflict.
 """
 
 import fcntl

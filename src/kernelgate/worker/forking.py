@@ -25,7 +25,7 @@ def end_with_parent() -> None:
 
 
 def _preload() -> None:
-    """Import with the collector off. Millions of objects are made that all stay, and it would add a third to the time."""
+    """Import with the collector off: millions of objects are made that all stay, so it adds a third to the time."""
     gc.disable()
     try:
         for module in _PRELOADED:

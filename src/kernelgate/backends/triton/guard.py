@@ -3,6 +3,9 @@
 import functools
 import importlib.util
 import pkgutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import Enum
 
 KNOWN_VERSIONS = ("3.6", "3.7", "3.8", "3.9")
@@ -59,12 +62,26 @@ def allows(feature: Feature) -> bool:
         return False
     import triton
 
-    loss, *internals = feature.value
+    internals = feature.value[1:]
     is_known = ".".join(triton.__version__.split(".")[:2]) in KNOWN_VERSIONS
     if all(map(_exists, internals)) if internals else is_known:
         return True
-    _notes[f"With Triton {triton.__version__}, {loss}: kernelgate knows {', '.join(KNOWN_VERSIONS)}."] = None
+    _note_loss(feature)
     return False
+
+
+@contextmanager
+def attempting(feature: Feature) -> Iterator[None]:
+    """Give a feature up, with a note, if setting it up trips over internals that have changed."""
+    try:
+        yield
+    except (AttributeError, ImportError, TypeError):
+        _note_loss(feature)
+
+
+def _note_loss(feature: Feature) -> None:
+    version, known = sys.modules["triton"].__version__, ", ".join(KNOWN_VERSIONS)
+    _notes[f"With Triton {version}, {feature.value[0]}: kernelgate knows {known}."] = None
 
 
 def notes() -> list[str]:

@@ -13,7 +13,7 @@ from unittest.mock import patch
 import numpy as np
 
 from ...harness.blame import Skip
-from .guard import Feature, allows
+from .guard import Feature, allows, attempting
 
 _BF16 = "Triton's interpreter computes bfloat16 wrongly; this case needs a GPU"
 _FP8 = "Triton's interpreter does not round 8-bit floats as a GPU does; this case needs a GPU"
@@ -45,6 +45,7 @@ def is_installed() -> bool:
     return _installed
 
 
+@attempting(Feature.INTERPRETER)
 def install() -> None:
     """Patch the interpreter. TRITON_INTERPRET must be set, and no kernel imported yet."""
     global _installed
@@ -71,6 +72,7 @@ def install() -> None:
     autotuner.Autotuner.do_bench = property(lambda _: _run_once)
 
 
+@attempting(Feature.SHORTCUTS)
 def take_shortcuts() -> None:
     """Spare the interpreter work that changes no result, which is over half of its time."""
     if allows(Feature.SHORTCUTS):

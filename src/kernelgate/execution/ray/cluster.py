@@ -54,8 +54,7 @@ class Cluster:
         models = (
             sorted(present) if len(named) < len(wanted) else [*dict.fromkeys(named)] or [present.most_common(1)[0][0]]
         )
-        serving = [backends.kind_serving(model) for model in models if not kind or kind.needs_gpu]
-        return kind or serving[0], [*models]
+        return kind or backends.kind_serving(models[0]), [*models]
 
     def serving(self, model: str | None) -> list[Node]:
         if model is None:
