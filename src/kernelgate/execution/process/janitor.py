@@ -56,12 +56,11 @@ class Janitor:
 def members(sessions: Collection[int]) -> dict[int, str]:
     """The name of each living process in these sessions, by its id."""
     found = {}
-    for stat in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError, ValueError):
-            name, _, rest = stat.read_text(errors="replace").partition("(")[2].rpartition(")")
-            state, _, _, session, *_ = rest.split()
-            if int(session) in sessions and state != "Z":
-                found[int(stat.parent.name)] = name
+    for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):  # noqa: PTH208
+        with contextlib.suppress(OSError):
+            if os.getsid(pid) in sessions:  # far cheaper than reading every process's file
+                name, _, rest = Path(f"/proc/{pid}/stat").read_text(errors="replace").partition("(")[2].rpartition(")")
+                found |= {} if rest.startswith(" Z") else {pid: name}
     return found
 
 

@@ -30,8 +30,10 @@ _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "http://
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 # Ray gives its workers a low priority, and on a busy machine they would all but stop.
 _FULL_PRIORITY = {"RAY_worker_niceness": "0"}
-# Both are read when Ray is imported.
+# These are read when Ray is imported.
 _ONLY_WHEN_ASKED = {
+    # Else Ray would answer SIGTERM with a native stack trace, as if the driver had crashed.
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
     # Else a call that a thread makes after the shutdown would start another Ray, with none of the settings above.
     "RAY_ENABLE_AUTO_CONNECT": "0",
     # Else under `uv run`, Ray would upload the working folder and build another environment from it.
