@@ -1,9 +1,12 @@
 """Finds out whether an operator treats the slices along some axis independently, by asking its reference."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..harness.blame import Raised
 from ..harness.inputs import Inputs
@@ -13,6 +16,22 @@ from .oracle.reference import Reference
 
 _PROBED = 4
 _LARGEST_PROBE = 1 << 24
+_LARGEST_TEMPORARY = 1 << 26
+
+
+class _StaysSmall(TorchDispatchMode):
+    """Ends a probe before it makes a huge tensor, as a reference that pads to the whole case's lengths would."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        try:
+            shapes = tree_map_only(torch.Tensor, lambda it: torch.empty_like(it, device="meta"), args)
+            foreseen = tree_leaves(func(*shapes, **kwargs | ({"device": "meta"} if "device" in kwargs else {})))
+        except (RuntimeError, TypeError, ValueError, IndexError):  # its size depends on the values
+            foreseen = []
+        if not func.is_view and any(it.numel() > _LARGEST_TEMPORARY for it in foreseen if isinstance(it, torch.Tensor)):
+            raise MemoryError
+        return func(*args, **kwargs)
 
 
 @dataclass(frozen=True)
@@ -40,7 +59,8 @@ def find_slicing(subject: Subject, inputs: Inputs) -> Slicing | None:
     for axis, extent in enumerate(largest.shape[:-1]):
         axes = {name: axis for name, each in tensors.items() if each.ndim > axis and each.shape[axis] == extent}
         elements = sum(tensors[name].numel() for name in axes) // max(extent, 1)
-        if extent >= 2 * _PROBED and _PROBED * elements <= _LARGEST_PROBE:
+        whole = max((each.numel() for name, each in tensors.items() if name not in axes), default=0)
+        if extent >= 2 * _PROBED and _PROBED * elements <= _LARGEST_PROBE and whole <= _LARGEST_TEMPORARY:
             try:
                 result_axes = _probe(subject, inputs, axes)
             except Raised:
@@ -51,13 +71,13 @@ def find_slicing(subject: Subject, inputs: Inputs) -> Slicing | None:
 
 
 def _probe(subject: Subject, inputs: Inputs, axes: Mapping[str, int]) -> dict[str, int] | None:
-    """On the CPU, where a reference that is given inconsistent slices raises, and does not poison the context."""
+    """Try the reference on the CPU, where inconsistent slices raise an exception and do not poison the device."""
     on_cpu = subject.on_cpu()
 
     def truth(index: torch.Tensor, incoming: Tensors | None = None) -> tuple[Observation, Tensors]:
         part = inputs.with_data(lambda name, tensor: take(tensor, axes.get(name), index).cpu())
         reference = Reference(on_cpu, part, incoming)
-        return reference.truth(), reference.incoming
+        return reference.truth(_StaysSmall()), reference.incoming
 
     index = torch.arange(_PROBED)
     (whole, incoming), (one, _) = truth(index), truth(index[:1])

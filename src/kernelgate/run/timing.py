@@ -152,10 +152,8 @@ def verify(target: Target, slot: WorkerSlot, case: Case, tree: Tree | None = Non
         return replace(
             result, verdict="skipped", reason=Reason.KNOWN_FAILURE, message=f"known failure: {known[0].reason}"
         )
-    if result.reason in (
-        Reason.OUT_OF_MEMORY,
-        Reason.MACHINERY_FAILED,
-    ):  # the checks need far more than the kernel does
+    # The checks need far more memory and time than the kernel does.
+    if result.reason in (Reason.OUT_OF_MEMORY, Reason.TIMED_OUT, Reason.MACHINERY_FAILED):
         return replace(result, verdict="error")
     return result
 

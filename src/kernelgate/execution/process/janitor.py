@@ -55,7 +55,7 @@ class Janitor:
 
 def members(sessions: Collection[int]) -> dict[int, str]:
     """The name of each living process in these sessions, by its id."""
-    found = {}
+    found: dict[int, str] = {}
     for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):  # noqa: PTH208
         with contextlib.suppress(OSError):
             if os.getsid(pid) in sessions:  # far cheaper than reading every process's file
