@@ -51,13 +51,16 @@ def speed(finished):
     return finished.code, result["verdict"], result.get("reason")
 
 
-@pytest.mark.parametrize("how", ["copy", "path", "finder"])
+@pytest.mark.parametrize("how", ["copy", "path", "finder", "links"])
 def test_each_side_runs_its_own_code_however_the_project_is_installed(tmp_path, how):
     scenario = started(tmp_path, IN_SRC | ({MANIFEST: entry(kernel="hook:double")} if how == "finder" else {}))
     scenario.change({f"src/{DOUBLE}": SLOW})
     if how == "finder":
         (tmp_path / "hook.py").write_text(EDITABLE_FINDER.format(init=str(scenario.root / "src/mine/__init__.py")))
         on_the_path(scenario, tmp_path)
+    elif how == "links":  # a strict editable install
+        scenario.shell("mkdir links && echo '*' > links/.gitignore && ln -s ../src/mine links")
+        on_the_path(scenario, scenario.root / "links")
     elif how == "copy":
         install(scenario)
     else:
@@ -88,7 +91,7 @@ def test_a_script_that_generates_a_module_selects_its_users(tmp_path):
     scenario.change({"gen.py": script.format(3)})
     scenario.shell(f"{sys.executable} gen.py")
     finished = scenario.gate()
-    assert (finished.code, "gen.py is not imported, and may generate" in finished.stdout) == (1, True)
+    assert (finished.code, "gen.py is not imported, and may generate or serve" in finished.stdout) == (1, True)
 
 
 def test_a_base_that_silently_goes_without_a_generated_file_is_not_compared(tmp_path):

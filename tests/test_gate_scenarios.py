@@ -49,6 +49,14 @@ import torch
 @torch.library.custom_op("mine::twice", mutates_args=())
 def twice(x: torch.Tensor) -> torch.Tensor: return x * {}
 """
+ENTRY = """
+import functools
+from concurrent.futures import ThreadPoolExecutor as Threads
+def two(): return {}
+R = {{1: two}}
+@functools.cache
+def cached(): return R[1]()
+"""
 HELPERS = "def twice(x): return x * {}\ndef sum_of_two(x): return x + x"
 SHARING = OTHER | {
     "mine/helpers.py": HELPERS.format(2),
@@ -272,6 +280,32 @@ SELECTION = {
         {"mine/__init__.py": "from .bad import double"},
         {"mine/__init__.py": "from .double import double", "mine/bad.py": WRONG, MANIFEST: entry(kernel="mine:double")},
     ),
+    "a call whose result is only assigned": Story(
+        1,
+        {"mine/__init__.py": "from . import a\nDONE = a.put(3)"},
+        {
+            "mine/__init__.py": "from . import a\nDONE = a.put(2)",
+            "mine/a.py": "C = []\nput = C.append",
+            DOUBLE: kernel("x * C[0]", before="from .a import C"),
+        },
+    ),
+    **{
+        f"a registry's entry that runs {how}": Story(
+            1,
+            {"mine/a.py": ENTRY.format(3)},
+            OTHER
+            | {"mine/a.py": ENTRY.format(2)}
+            | {
+                f"mine/{op}.py": kernel(f"x * {call}", name=op, before="from .a import *") for op in ("double", "other")
+            },
+            ran="double other",
+        )
+        for how, call in (
+            ("once", "cached()"),
+            ("in a thread", "Threads(1).submit(R[1]).result()"),
+            ("compiled", "torch.compile(lambda y: y * R[1](), backend='eager')(torch.ones(()))"),
+        )
+    },
     "a new operator leaves the others alone": Story(
         0, OTHER | {"mine/__init__.py": "from .other import other"}, ran="other"
     ),

@@ -21,6 +21,12 @@ _WRAPPERS = (
     "staticmethod",
     "property",
 )
+# A call of one of these only gives a value. Any other may be made for its effect, although its result is assigned.
+_ONLY_COMPUTE = (
+    *_WRAPPERS,
+    *("tl.", "math.", "re.", "logging.getLogger(", "os.getenv(", "os.environ.get("),
+    *(f"{name}(" for name in ("int", "float", "bool", "str", "tuple", "list", "dict", "set", "min", "max", "TypeVar")),
+)
 
 
 @dataclass(frozen=True)
@@ -188,7 +194,9 @@ def _statement(node: ast.stmt, conditions: list[ast.expr]) -> Part:
     ]
     binds = {each.id for each in stores if isinstance(each, ast.Name)} | {each.bound_as for each in part.imports}
     only_binds = isinstance(node, ast.Import | ast.ImportFrom) or (
-        isinstance(node, ast.Assign | ast.AnnAssign) and all(isinstance(each, ast.Name | ast.Tuple) for each in stores)
+        isinstance(node, ast.Assign | ast.AnnAssign)
+        and all(isinstance(each, ast.Name | ast.Tuple) for each in stores)
+        and not (isinstance(node.value, ast.Call) and not ast.unparse(node.value).startswith(_ONLY_COMPUTE))
     )
     decorators: list[str] = []
     if isinstance(node, _Def | ast.ClassDef):

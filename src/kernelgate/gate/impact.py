@@ -78,10 +78,10 @@ class Impact:
         """Name a changed file that this usage may depend on, in a way that cannot be seen."""
         if found := doubt_about_all(self._base):
             return found
-        if usage.binaries or self.generated(usage):
+        if usage.binaries or self.generated(usage) or any(path.endswith(".py") for path in usage.read):
             for path in sorted(self._base.edits.keys() - self._names.keys()):
                 if not _is_a_test(path):
-                    return Cause(path, "is not imported, and may generate a file that it loads")
+                    return Cause(path, "is not imported, and may generate or serve a file that it loads")
         return None
 
     def generated(self, usage: Usage) -> list[str]:
@@ -146,11 +146,16 @@ class Impact:
 
     def _note_new_imports(self, path: str, edit: edits.Edit) -> None:
         """Importing a module runs it, although it has not changed itself."""
-        kept = (
-            set(self._targets(self._sources[path].imports - edit.added_imports, path))
-            if path in self._sources
-            else set()
-        )
+        # Where other files import it too, an ordinary module adds nothing new. A package may be the only way to it.
+        others = [path] if Path(path).stem == "__init__" else self._sources if edit.added_imports else []
+        kept = {
+            module
+            for other in others
+            if other in self._sources
+            for module in self._targets(
+                self._sources[other].imports - (edit.added_imports if other == path else set()), other
+            )
+        }
         for module in set(self._targets(edit.added_imports, path)) - kept:
             target = self._modules.get(module, "")
             for part in self._sources[target].statements if target in self._sources else []:

@@ -10,6 +10,7 @@ import gc
 import importlib.util
 import os
 import sys
+import threading
 import traceback
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -40,19 +41,26 @@ class Tracer:
         """Add the project's code that runs inside to `ran`, or without it, to the code that runs on import."""
         profile = cProfile.Profile(subcalls=False, builtins=False)
         self._is_listening = True
+        in_threads: set[CodeType] = set()
+        threading.setprofile(lambda frame, *_: in_threads.add(frame.f_code))
         profile.enable()
         try:
             yield
         finally:
             profile.disable()
+            threading.setprofile(None)
             self._is_listening = False
-            codes = (entry.code for entry in profile.getstats() if isinstance(entry.code, CodeType))
+            codes = [*in_threads, *(entry.code for entry in profile.getstats() if isinstance(entry.code, CodeType))]
             (self._on_import if ran is None else ran).update(code for code in codes if self.path_of(code.co_filename))
 
     def usage(self, paths: Iterable[str], roots: Iterable[object], ran: set[CodeType], is_whole: bool) -> Usage:
         """Sum up the callables at these import paths. `is_whole` says that their call ran to its end."""
         references = _References(self, follows_containers=not is_whole)
         references.follow([*roots, *self._functions_of(ran)])
+        if ran:  # a function that did not run, as one behind a cache, may take any entry of a registry
+            unseen = _References(self, follows_containers=True)
+            unseen.follow([*self._functions_of(references.codes - ran)])
+            references.codes |= unseen.codes
         codes = ran | references.codes
         entries = [path.split(":") for path in paths]
         files = {code.co_filename for code in codes}

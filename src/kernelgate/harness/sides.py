@@ -66,9 +66,7 @@ class Side:
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if not spec:
-            return None
-        origin = Path(spec.origin) if spec.has_location and spec.origin else None
+        origin = Path(spec.origin) if spec and spec.has_location and spec.origin else None
         if origin and (moved := self._moved(origin)):
             if not moved.exists():
                 raise ModuleNotFoundError(f"{name} is only in the work tree, as {origin}", name=name)

@@ -66,7 +66,9 @@ def _run(subject: Subject, tracer: Tracer, kernel: _Role, inputs: _Role, judges:
     inputs.is_whole = True
     launches = watching_launches(lambda function, *_: kernel.roots.append(function))
     # One config is enough to see which code runs, and spares compiling the others.
-    with tracer.recording(kernel.ran), acting("kernel"), forcing_config(0), launches:
+    # Compiled by torch, the project's functions would not be seen to run.
+    eagerly = torch.compiler.set_stance("force_eager")
+    with eagerly, tracer.recording(kernel.ran), acting("kernel"), forcing_config(0), launches:
         given = made.copy()
         seen = _forward_and_backward(subject.bind(given), given)
     kernel.is_whole = not interpreter.log.unfaithful
