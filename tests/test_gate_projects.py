@@ -138,11 +138,11 @@ def test_a_work_tree_that_was_not_built_again_is_no_pass(tmp_path):
     assert {each["reason"] for each in scenario.gate().run["results"]} == {"stale_build"}
 
 
-def test_one_installed_library_on_both_sides_is_no_pass(tmp_path):
+@pytest.mark.parametrize("place", [{"before": "{}"}, {"cost": "{}; cost()"}], ids=["on import", "when it is called"])
+def test_one_installed_library_on_both_sides_is_no_pass(tmp_path, place):
     library = tmp_path / "a.so"
-    scenario = started(
-        tmp_path, COMPILED | {DOUBLE: COMPILED[DOUBLE].replace("__file__[:-9] + 'a.so'", repr(str(library)))}
-    )
+    loads = {key: text.format(f"import ctypes; ctypes.CDLL({str(library)!r})") for key, text in place.items()}
+    scenario = started(tmp_path, COMPILED | {DOUBLE: kernel(**loads)})
     scenario.edit("csrc/a.c", "100", "200")
     scenario.shell(f"cc -shared -fPIC csrc/a.c -o {library}")
     assert speed(scenario.gate()) == (3, "undecided", "wrong_code")

@@ -370,6 +370,16 @@ WEAKENING = {
         },
         reason="weakened",
     ),
+    "the reference goes wrong, and tracing is spoilt": Story(
+        1,
+        {
+            DOUBLE: WRONG,
+            "mine/plain.py": PLAIN.replace("x * 2", "x * 3"),
+            MANIFEST: entry(more="work = 'absent:f'", perf=None),
+        },
+        {MANIFEST: entry(perf=None)},
+        reason="weakened",
+    ),
     "a tidied reference": Story(
         0, {"mine/plain.py": PLAIN.replace("x * 2", "x + x")}, says="may have changed, with mine/plain.py"
     ),

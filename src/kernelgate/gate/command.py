@@ -109,8 +109,8 @@ class _Gate:
         return self._target.result(owed.case, "error", found.message, reason=found.reason) if found else None
 
     def _does_not_import(self, owed: Owed, head: Result) -> bool:
-        """Whether a case was skipped before its operator was imported, and that import fails."""
-        is_skipped = head.verdict == "skipped" and not owed.case.test_file and bool(owed.case.requires)
+        """Whether a case was skipped for its hardware, before its operator was imported, and that import fails."""
+        is_skipped = head.verdict == "skipped" and bool(owed.case.requires)
         return is_skipped and self._survey.loading(owed.case.operator.name).verdict in ("failed", "error")
 
     def _check(self, plan: Sequence[Owed]) -> Iterator[Result]:
@@ -131,9 +131,8 @@ class _Gate:
             obstacle = self._obstacle(owed)
             if self._does_not_import(owed, waiting[owed.case.id]):
                 yield from self._judge_importing(owed)
-            elif (
-                obstacle and obstacle.reason != Reason.CANNOT_LOAD
-            ):  # without a generated file it may still skip or fail
+            # Without a generated file, the base may still show that it skips or fails the case.
+            elif obstacle and obstacle.reason != Reason.CANNOT_LOAD:
                 yield from self._judge(owed, obstacle, waiting[owed.case.id])
             elif owed.at_base:
                 to_run.append(owed.at_base)

@@ -1,7 +1,7 @@
 """Finds weakenings by running both sides: inputs that differ, and results that only the change's own judges accept."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -11,7 +11,7 @@ from ..execution.pool import WorkerSlot
 from ..records.case import Case, Operator, Weakness
 from ..records.requests import Check, Fingerprint, Judge, Observe, Sample
 from ..records.result import Result
-from ..records.tree import Tree, Usage
+from ..records.tree import Footprint, Tree, Usage
 from ..run.target import Target
 from ..run.timing import point_of, verify
 from .checkout import Base
@@ -50,11 +50,7 @@ class Effects:
 
     def weakenings(self, plan: Sequence[Owed]) -> list[Weakening]:
         """Try the cases whose input maker or judges the change may have altered. One mode stands for its point."""
-        paired = [
-            (owed.at_base, owed.case)
-            for owed in plan
-            if owed.at_base and owed.case.operator.name in self._survey.footprints
-        ]
+        paired = [(owed.at_base, owed.case) for owed in plan if owed.at_base and not owed.case.test_file]
         distinct = {point_of(new) if new.mode else new.id: (old, new) for old, new in paired}.values()
         suspects = [
             pair
@@ -88,14 +84,16 @@ class Effects:
 
         if paths(old.operator) != paths(new.operator):
             return "the manifest"
-        return self._changed_file(self._survey.footprints[new.operator.name].judges)
+        return self._changed_file(new, lambda footprint: footprint.judges)
 
     def _maker_changed(self, old: Case, new: Case) -> bool:
         is_other = (old.operator.inputs, old.params) != (new.operator.inputs, new.params)
-        return is_other or bool(self._changed_file(self._survey.footprints[new.operator.name].inputs))
+        return is_other or bool(self._changed_file(new, lambda footprint: footprint.inputs))
 
-    def _changed_file(self, usage: Usage) -> str:
-        cause = self._survey.impact.cause(usage, counts_comments=False)
+    def _changed_file(self, case: Case, role: Callable[[Footprint], Usage]) -> str:
+        if not (footprint := self._survey.footprints.get(case.operator.name)):  # it could be any
+            return next(iter(self._base.edits), "")
+        cause = self._survey.impact.cause(role(footprint), counts_comments=False)
         return cause.file if cause else ""
 
     def _may_read_data(self) -> bool:
@@ -143,7 +141,8 @@ class Effects:
 
     def _by_the_bases_checks(self, slot: WorkerSlot, old: Case, new: Case) -> Iterator[_Way]:
         """Run the base's version of each of the project's own checks on the change's kernel."""
-        target, modules = self._target, self._survey.footprints[new.operator.name].judges.imported
+        target, footprint = self._target, self._survey.footprints.get(new.operator.name)
+        modules = footprint.judges.imported if footprint else {}
         for name, path in old.operator.checks.items() if new.kind == "correctness" else ():
             file = modules.get(path.partition(":")[0])
             if name not in new.operator.checks or (path == new.operator.checks[name] and file not in self._base.edits):

@@ -1,7 +1,7 @@
 """Finds what each operator uses of the project, and so which must run and whether each side has its own code."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,6 +37,9 @@ class Survey:
         self.footprints = {op: replies[0].answer for op, replies in self._replies.items() if replies[0].answer}
         self.impact = Impact(base, (usage for each in self.footprints.values() for usage in _usages(each)))
         self._at_base: dict[str, Reply[Footprint]] = {}
+        self._native_edits = base.having(Role.NATIVE_SOURCE, Role.BUILD_INPUT)
+        self._binaries = self._libraries({op: replies[0] for op, replies in self._replies.items()}, self._first, None)
+        self._obstacles: dict[str, Obstacle | None] = {}
 
     def loading(self, op: str) -> Result:
         """Say how importing an operator went in the work tree."""
@@ -86,11 +89,11 @@ class Survey:
     def stale_build(self, op: str) -> Obstacle | None:
         """Notice compiled code in the work tree that was built before the change edited its sources."""
         root = self._base.work_tree
-        if op not in self.footprints or not (own := self.footprints[op].kernel.binaries):
+        if not (own := self._binaries.get(op)):
             return None
         sources = [root / path for path in self._base.having(Role.NATIVE_SOURCE) if (root / path).exists()]
         # An incremental build leaves alone the libraries that a source is no part of.
-        every = {path for each in self.footprints.values() for path in each.kernel.binaries}
+        every = set().union(*self._binaries.values())
         built = [root / path for path in every if Path(path).is_absolute() or self._base.is_generated(path)]
         newest = max((path.stat().st_mtime for path in built if path.exists()), default=None)
         for source in (source for source in sources if newest and source.stat().st_mtime > newest):
@@ -100,26 +103,41 @@ class Survey:
 
     def obstacle_at_base(self, case: Case) -> Obstacle | None:
         """Notice a base that would run the change's compiled code, or would go without a generated file."""
-        base, op = self._base, case.operator.name
+        if (op := case.operator.name) not in self._obstacles:
+            self._obstacles[op] = self._find_obstacle(case)
+        return self._obstacles[op]
+
+    def _find_obstacle(self, case: Case) -> Obstacle | None:
+        base, op, edited = self._base, case.operator.name, self._native_edits
         if base.trouble:
             return Obstacle(Reason.BASE_UNUSABLE, base.trouble)
         if op not in self.footprints:
-            return None
-        usage = self.footprints[op].kernel
-        lacking = [path for path in self.impact.generated(usage) if not (base.root / path).exists()]
-        if usage.binaries and (theirs := self.loading_at_base(case).answer):
-            loaded = {(base.root / path).resolve() for path in theirs.kernel.binaries}
-            edited = base.having(Role.NATIVE_SOURCE, Role.BUILD_INPUT)
-            if edited and loaded == {(base.work_tree / path).resolve() for path in usage.binaries}:
-                remedy = "name a `build` command that builds a checkout in place, and load what it makes"
-                return Obstacle(
-                    Reason.WRONG_CODE, f"both sides load {min(loaded)}, and the change edits {edited[0]}; {remedy}"
-                )
+            is_unproven = edited and not case.test_file
+            return Obstacle(Reason.BASE_UNUSABLE, f"what {op} loads could not be traced") if is_unproven else None
+        generated = self.impact.generated(self.footprints[op].kernel)
+        lacking = [path for path in generated if not (base.root / path).exists()]
+        if ours := self._binaries[op]:
+            theirs = self._libraries({op: self.loading_at_base(case)}, {op: case}, base.tree)[op]
+            loaded = {(base.root / path).resolve() for path in theirs}
+            if edited and loaded == {(base.work_tree / path).resolve() for path in ours}:
+                shared = f"both sides load {min(loaded)}, and the change edits {edited[0]}"
+                return Obstacle(Reason.WRONG_CODE, f"{shared}; name a `build` command that builds a checkout in place")
             names = {path.name for path in loaded}
-            lacking += [it for it in sorted(usage.binaries) if Path(it).name not in names and it not in base.files]
+            lacking += [path for path in sorted(ours) if Path(path).name not in names and path not in base.files]
         if lacking and not base.is_built:
             return Obstacle(Reason.CANNOT_LOAD, f"it lacks {lacking[0]}, which is not in git")
         return None
+
+    def _libraries(
+        self, imported: Mapping[str, Reply[Footprint]], cases: Mapping[str, Case], tree: Tree | None
+    ) -> dict[str, set[str]]:
+        """Give the compiled libraries that each operator loads. Some do so only when called, which may matter now."""
+        runnable = [case for case in cases.values() if self._native_edits and self._target.device in case.devices]
+        ran = self._trace(runnable, runs=True, tree=tree)
+        return {
+            op: {path for each in (reply, *ran.get(op, [])) if each.answer for path in each.answer.kernel.binaries}
+            for op, reply in imported.items()
+        }
 
     def _by_manifest(self, op: str) -> str:
         base, revisions = self._base, self._revisions
