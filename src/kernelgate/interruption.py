@@ -9,7 +9,7 @@ _has_come = _is_held_back = False
 
 
 def listen() -> None:
-    """A SIGHUP that is ignored stays so, as `nohup` asks."""
+    """Take over the three signals. A SIGHUP that is ignored stays so, as `nohup` asks."""
     for number in _SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _interrupt)
@@ -33,7 +33,7 @@ def held_back() -> Iterator[None]:
 
 
 def _interrupt(*_: object) -> None:
-    """Later signals are ignored: CI and nox send several, which would cut the report short."""
+    """Raise for the first signal only: CI and nox send several, which would cut the report short."""
     global _has_come
     is_first, _has_come = not _has_come, True
     if is_first and not _is_held_back:

@@ -43,7 +43,7 @@ def assert_matches(
 
 @pytest.fixture
 def gpu_benchmark(request: pytest.FixtureRequest) -> Callable[..., Any]:
-    """Called like pytest-benchmark's `benchmark`, but it takes device time. Import it where it is used."""
+    """Time a call on the device, as pytest-benchmark's `benchmark` does on the host. Import it where it is used."""
     request.applymarker(_benchmarks.MARK)
     benchmark = request.getfixturevalue("benchmark")
 

@@ -31,7 +31,7 @@ class Call:
         self.stray_reads: list[str] = []
 
     def forward(self, just_before: Callable[[Tensors], None] = lambda _: None) -> Self:
-        """`just_before` is given the tensors that the kernel is about to get."""
+        """Run the forward pass. `just_before` is given the tensors that the kernel is about to get."""
         with acting("kernel"):
             call = self._subject.bind(self.inputs)
             just_before(self.inputs.tensors)

@@ -30,5 +30,5 @@ def dump(folder: Path, trial: Trial, check: str, fault: Fault) -> Path:
 
 
 def _loadable(_: str, value: object) -> object:
-    """Whatever `torch.load` would refuse by default is kept as its repr."""
+    """Replace whatever `torch.load` would refuse by default with its repr."""
     return value if isinstance(value, torch.Tensor | torch.dtype | int | float | str | None) else repr(value)

@@ -84,7 +84,7 @@ class _Attempt:
         return Fault(_KIND, f"{how}, {detail}", call, answer, extent) if detail else None
 
     def _against_dense(self, call: Call) -> tuple[str, Answer | None]:
-        """Repeated values may be outside the operator's domain, so they count only where a dense copy passes."""
+        """Judge a call on repeated values. They may be outside the domain, so a dense copy must pass first."""
         try:
             dense = self._run(
                 {name: each.clone(memory_format=torch.contiguous_format) for name, each in self.changed.items()}

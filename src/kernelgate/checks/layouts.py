@@ -15,12 +15,13 @@ _PADDING = 16
 
 
 def transposed(tensor: torch.Tensor, n: int) -> torch.Tensor | None:
+    """Swap the last two axes in memory."""
     axes = _long_axes(tensor)
     return _swapped(tensor, axes[-2], axes[-1]) if len(axes) >= 2 else strided(tensor, n)
 
 
 def permuted(tensor: torch.Tensor, n: int) -> torch.Tensor | None:
-    """As attention's heads and tokens often are."""
+    """Swap the two axes before the last in memory, as attention's heads and tokens often are."""
     axes = _long_axes(tensor)
     return _swapped(tensor, axes[-3], axes[-2]) if len(axes) >= 3 else None
 
@@ -38,13 +39,13 @@ def strided(tensor: torch.Tensor, n: int) -> torch.Tensor | None:
 
 
 def offset(tensor: torch.Tensor, alignment: int) -> torch.Tensor | None:
-    """Some way into its buffer, but aligned to as many bytes as kernels may count on."""
+    """Place a tensor some way into its buffer, aligned to as many bytes as kernels may count on."""
     skipped = max(alignment // tensor.element_size(), 1)
     return _poisoned(tensor, [skipped + tensor.numel()])[skipped:].view(tensor.shape).copy_(tensor)
 
 
 def expanded(tensor: torch.Tensor, every_axis: bool) -> torch.Tensor | None:
-    """Unlike the others it changes the values: all become those of the first slice, or the first element."""
+    """Repeat the first slice, or the first element, with a stride of zero. Only this layout changes the values."""
     axes = _long_axes(tensor)
     if not axes:
         return None
@@ -64,7 +65,7 @@ def _swapped(tensor: torch.Tensor, one: int, other: int) -> torch.Tensor:
 
 
 def _poisoned(like: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """Integers get zeros: they may be indices, and a wrong answer says more than a crash."""
+    """Make a buffer of NaN. Integers get zeros: they may be indices, and a wrong answer says more than a crash."""
     buffer = like.new_empty(tuple(shape))
     bytes_of(buffer.untyped_storage()).fill_(NAN if like.is_floating_point() else 0)
     return buffer

@@ -14,7 +14,7 @@ from .trial import Fault, NotApplicable, Trial
 
 
 def check(trial: Trial, name: CheckName, source: bytes | None = None) -> Iterator[Fault]:
-    """`source` takes the place of the module that defines the check, as a gate runs the base's version too."""
+    """Run one such check. `source` replaces the module that defines it, as a gate runs the base's version too."""
     path = trial.subject.operator.checks[name]
     function = trial.subject.load("project's check", f"checks.{name}", path)
     if source is not None:

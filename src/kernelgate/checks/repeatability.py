@@ -16,7 +16,7 @@ _SECONDS_WHEN_SUSPECTED = 3
 
 
 def check(trial: Trial) -> Iterator[Fault]:
-    """Brief, since every later check repeats the call too. When one of them fails, `on_suspicion` looks harder."""
+    """Repeat the call briefly. Later checks repeat it too, and when one fails, `on_suspicion` looks harder."""
     launches = interpreter.log.launches
     if fault := _repeat(trial, trial.subject.backend.repeat_seconds):
         yield fault

@@ -73,7 +73,7 @@ class SampledTrial(Trial):
 
 
 def _choose(slicing: Slicing, inputs: Inputs, seed: int) -> set[int]:
-    """Both ends, both sides of where a grid axis or a 32-bit offset runs out, and some at random."""
+    """Choose slices: both ends, both sides of where a grid axis or a 32-bit offset runs out, and some at random."""
     edges = {1, slicing.extent - 1, 65535, 65536}
     for name, axis in slicing.input_axes.items():
         tensor = inputs.tensors[name]

@@ -36,7 +36,7 @@ def check(trial: Trial) -> Iterator[Fault]:
 
 
 def _stray_writes(trial: Trial) -> Iterator[Fault]:
-    """Too small a change to be wrong is still a fault, where the reference makes none."""
+    """Find changes where the reference makes none, even those too small to be wrong."""
     for name, original in trial.inputs.tensors_of(trial.subject.operator.mutates).items():
         truth, actual = trial.answer.truth[name], trial.actual[name]
         if truth is not None and actual is not None and truth.shape == actual.shape == original.shape:

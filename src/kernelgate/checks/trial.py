@@ -78,7 +78,7 @@ class Trial:
     def begin(
         self, inputs: Inputs | None = None, incoming: Tensors | None = None, fills: Fills | None = _POISON
     ) -> Call:
-        """A call that has yet to be made; by default with the case's own tensors."""
+        """Set up a call without making it, by default with the case's own tensors."""
         # Otherwise reseeding would only hide that the kernel's result varies from call to call.
         if self.answer.is_random:
             self.subject.reseed()
@@ -109,7 +109,7 @@ class Trial:
         return Answer(self.subject, self.inputs, notes_narrowing=True)
 
     def _guards_break_it(self) -> bool:
-        """As opposed to the poison, or to its being the first call."""
+        """Whether the guards themselves make the kernel raise, and not the poison or its being the first call."""
 
         def raises(fills: Fills | None) -> bool:
             try:

@@ -67,7 +67,7 @@ def check(trial: Trial) -> Iterator[Fault]:
 
 
 def _make_room(answer: Answer, usual: Answer, size: str) -> None:
-    """For sound formulas that round at their inputs' size, such as exp(x - logsumexp(x)) and log(1 + e^x)."""
+    """Widen the limits for sound formulas that round at their inputs' size, such as exp(x - logsumexp(x))."""
     for name, tolerance in answer.tolerances.items():
         if size != "small" and not tolerance.is_exact:
             factor = _LARGEST_FACTOR if answer.is_full_precision else 1

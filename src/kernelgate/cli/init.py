@@ -10,7 +10,7 @@ _STARTER = Path(__file__).parents[1] / "starter"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes none."""
+    """Add nothing, since the command takes no arguments."""
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -6,7 +6,7 @@ from ..backends import kinds
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes none."""
+    """Add nothing, since the command takes no arguments."""
 
 
 def run(arguments: argparse.Namespace) -> int:

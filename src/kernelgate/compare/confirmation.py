@@ -31,7 +31,7 @@ def overall(comparisons: Sequence[Comparison]) -> Shift:
 
 
 def gravest(first: Round, second: Round) -> Round:
-    """For each metric of the first, whichever comparison is worse news; on a tie, the first's."""
+    """Take for each metric of the first round whichever comparison is worse news, and on a tie the first's."""
     gravity = {"regressed": 2, "undecided": 1}
     return [
         max(

@@ -20,7 +20,7 @@ def allowing_for(name: MetricName, threshold: Threshold, before: Measurement, af
 
 
 def _retiling(before: Measurement, after: Measurement) -> float:
-    """A tile f times as large pads a small case by up to f, and one f times as small reads up to f times as often."""
+    """Give the factor by which other tiles may move work: larger ones pad, and smaller ones read more often."""
     factors = [1.0]
     for old, new in ((old, new) for old in before.kernels for new in after.kernels if old.name == new.name):
         pairs = [sorted((size, new.tiles[name])) for name, size in old.tiles.items() if name in new.tiles]

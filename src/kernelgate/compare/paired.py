@@ -49,7 +49,7 @@ def in_turns(
 
 
 def judge_ratios(ratios: Sequence[float], threshold: Threshold, cases: int) -> tuple[Shift, tuple[float, float]]:
-    """A verdict from Student's t on the log ratios, and the interval that it rests on."""
+    """Give a verdict from Student's t on the log ratios, and the interval that it rests on."""
     logs = [math.log(ratio) for ratio in ratios]
     centre = statistics.fmean(logs)
     error = max(math.dist(logs, [centre] * len(logs)) / math.sqrt(len(logs) - 1), _LEAST_SPREAD) / math.sqrt(len(logs))
@@ -81,7 +81,7 @@ def _students_t(freedom: int, rate: float) -> float:
 
 
 def merged(turns: Sequence[Measurement]) -> Measurement:
-    """One side's turns as one measurement."""
+    """Merge one side's turns into one measurement."""
     metrics = {name: _pooled([turn.metrics[name] for turn in turns]) for name in turns[0].metrics}
     typical = min(turns, key=lambda turn: abs(turn.time.typical - metrics[turn.main_metric].typical))  # for its kernels
     return replace(typical, metrics=metrics, samples_us=[sample for turn in turns for sample in turn.samples_us])

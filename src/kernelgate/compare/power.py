@@ -14,7 +14,7 @@ _MARGINS = (0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.07, 0.1, 0.15,
 
 
 def smallest_found(ratios: Sequence[float], threshold: Threshold, cases: int) -> float | None:
-    """Gates are replayed on turns drawn from `ratios` and slowed. None if not even a doubling is found."""
+    """Find it by replaying gates on slowed turns drawn from `ratios`. None if not even a doubling is found."""
 
     def is_found(margin: float) -> bool:
         rng, slower = random.Random(0), 1 + threshold.relative + margin

@@ -117,7 +117,7 @@ def _may_run(base: Base, options: Options) -> bool:
 
 
 def runs_everything(base: Base, options: Options) -> bool:
-    """Whoever names cases, pairs two environments or has changed nothing wants to see a run."""
+    """Whether to skip selection. Whoever names cases, pairs environments or has changed nothing wants a run."""
     return bool(options.run_all or options.case_ids or options.base_python or base.is_identical)
 
 

@@ -38,7 +38,7 @@ class Cause:
 
 class Impact:
     def __init__(self, base: Base, usages: Iterable[Usage]) -> None:
-        """`usages` say which modules there are, and so how far a changed name can travel."""
+        """Work out all that the change touches, within the modules that `usages` import."""
         self._base, self._files = base, base.files
         self._modules = {name: path for usage in usages for name, path in usage.imported.items()}
         self._names = {path: name for name, path in self._modules.items()}
@@ -145,7 +145,7 @@ class Impact:
             yield f"{module}.{each.name}"
 
     def _note_new_imports(self, path: str, edit: edits.Edit) -> None:
-        """Importing a module runs it, although it has not changed itself."""
+        """Count what a newly imported module does on import as changed, although that module is not."""
         # Where other files import it too, an ordinary module adds nothing new. A package may be the only way to it.
         others = [path] if Path(path).stem == "__init__" else self._sources if edit.added_imports else []
         kept = {

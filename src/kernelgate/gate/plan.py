@@ -27,7 +27,7 @@ class Owed:
 def make_plan(
     cases: Sequence[Case], elsewhere: Sequence[Case], at_base: Mapping[str, Case], affected: Collection[str]
 ) -> list[Owed]:
-    """`cases` run on this device, and those of `elsewhere` only on another. `affected` names operators."""
+    """Give each case its duty. Those of `elsewhere` run only on another device, and `affected` names operators."""
 
     def duty(case: Case) -> Duty:
         if case.operator.name not in affected:

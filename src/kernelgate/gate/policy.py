@@ -83,7 +83,7 @@ def _faults(result: Result) -> list[Finding]:
 
 
 def _identity(fault: Finding) -> tuple[str, str | None, str]:
-    """Wrong values go by their tensor alone, since their `kind` describes how they look."""
+    """Say which fault this is. Wrong values go by their tensor alone, as their `kind` describes how they look."""
     is_measured = fault.check == "repeatability" or (fault.tensor is not None and fault.severity)
     return fault.check, fault.tensor, "" if is_measured else fault.kind
 

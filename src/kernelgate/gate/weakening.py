@@ -51,7 +51,7 @@ _DROPPED: tuple[Weakness, str] = ("cases", "dropped")
 
 
 def _as_a_gate_runs(cases: Sequence[Case], device: Device) -> dict[str, Case]:
-    """Where tables overlap, take the first that allows the device, and a nightly one only for want of another."""
+    """Pick each id's case as a gate does: from the first table that allows the device, nightly ones last."""
     return {case.id: case for case in on_device(sorted(cases, key=lambda case: case.tier), device)}
 
 

@@ -85,7 +85,7 @@ class Tracer:
         return self._paths[file]
 
     def _may_be_built_here(self, module: str, file: str) -> bool:
-        """A project's extension may be installed at the top level, beside its package."""
+        """Whether a module may be the project's extension, which can be installed beside its package."""
         is_top_level = "." not in module and module not in sys.stdlib_module_names
         return is_compiled(file) and (is_top_level or self.importer.is_own(module, file))
 
@@ -192,7 +192,7 @@ class _References:
 
 
 def _is_wrapper(kind: type) -> bool:
-    """Triton's kernels are subscripted rather than called."""
+    """Whether a type holds a function without being callable, as Triton's kernels, which are subscripted, do."""
     return kind in (classmethod, property) or (hasattr(kind, "__getitem__") and hasattr(kind, "run"))
 
 

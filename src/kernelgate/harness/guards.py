@@ -74,7 +74,7 @@ class Guards(Watcher):
                     self._reads[start, side] = block
 
     def release(self, results: Mapping[str, torch.Tensor]) -> tuple[list[str], list[str]]:
-        """Where the kernel wrote, and was seen to read, outside a tensor. `results` lend their names."""
+        """Free the guards, and say where the kernel wrote and read outside a tensor. `results` lend their names."""
         names = {tensor.untyped_storage().data_ptr(): name for name, tensor in results.items()}
         for block in self._blocks:
             if block.tensor is not None:

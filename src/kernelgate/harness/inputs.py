@@ -42,7 +42,7 @@ class Inputs:
         return function(*self.values.values()) if self.positional else function(**self.values)
 
     def replacing(self, change: Callable[[str, Any], Any], kind: type = torch.Tensor) -> Self:
-        """With each value of this kind changed. One tensor that is passed twice stays one."""
+        """Make a copy with each value of this kind changed. One tensor that is passed twice stays one."""
         done: dict[int, Any] = {}
 
         def once(name: str, leaf: Any) -> Any:
@@ -56,11 +56,11 @@ class Inputs:
         return type(self)(values, self.positional)
 
     def with_data(self, make: Callable[[str, torch.Tensor], torch.Tensor]) -> Self:
-        """With new leaf tensors, which need gradients where the old ones did."""
+        """Make a copy with new leaf tensors, which need gradients where the old ones did."""
         return self.replacing(lambda name, old: make(name, old.detach()).requires_grad_(old.requires_grad))
 
     def copy(self, clone: Callable[[str, torch.UntypedStorage], torch.UntypedStorage] | None = None) -> Self:
-        """In new memory, but with the same strides, offsets and shared buffers: kernels are sensitive to all three."""
+        """Copy to new memory with the same strides, offsets and shared buffers: kernels are sensitive to all three."""
         storages: dict[int, torch.UntypedStorage] = {}
 
         def duplicate(name: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -72,7 +72,7 @@ class Inputs:
         return self.with_data(duplicate)
 
     def writable(self, arguments: Collection[str]) -> Self:
-        """Autograd forbids writing to a leaf, so these arguments are passed as the activations they would be."""
+        """Turn these arguments into the activations they would be, since autograd forbids writing to a leaf."""
         names = self.tensors_of(arguments).keys() & self.differentiable.keys()
         return self.replacing(lambda name, leaf: _Alias.apply(leaf) if name in names else leaf) if names else self
 

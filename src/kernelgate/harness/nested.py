@@ -16,7 +16,7 @@ _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 
 def leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """Everything that is not a container, with names such as `output[0]` and `output.loss`."""
+    """Yield everything that is not a container, with names such as `output[0]` and `output.loss`."""
     children = _children(value, name)
     if children is None:
         yield name, value

@@ -16,7 +16,7 @@ class Watcher(TorchDispatchMode):
         self._device = device
 
     def after(self, operation: str, result: Any, keywords: Mapping[str, Any]) -> Any:
-        """Returns what the caller gets in place of `result`."""
+        """See an operation's result, and return what the caller gets in its place."""
         raise NotImplementedError
 
     @classmethod

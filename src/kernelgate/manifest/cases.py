@@ -22,7 +22,7 @@ Overrides = dict[str, list[Any]]
 
 
 def expand(document: Document, overrides: Overrides, seed: int, devices: list[Device]) -> list[Case]:
-    """Every case, in the manifest's order. An id is repeated where tables overlap."""
+    """List every case, in the manifest's order. An id is repeated where tables overlap."""
     tables, checks = [], _own_checks(document)
     for name, entry in document.ops.items():
         key = child("ops", name)

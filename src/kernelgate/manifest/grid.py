@@ -75,7 +75,7 @@ class Grid:
 
 
 def pattern(rule: Params, known: set[str], key: str) -> Params:
-    """A rule that picks cases by their values. A list in it matches that list, or any one of its entries."""
+    """Read a rule that picks cases by their values. A list in it matches that list, or any one of its entries."""
     if not rule:
         raise Mistake(key, "expected at least one key; an empty table matches every case")
     for name in rule:

@@ -19,7 +19,7 @@ def render(devices: Sequence[str]) -> str:
 
 
 def _lenient(node: Any) -> Any:
-    """One value stands for a list of one, and TOML has no null."""
+    """Let one value stand for a list of one, and remove null, which TOML does not have."""
     if isinstance(node, list):
         return [_lenient(each) for each in node if each != {"type": "null"}]
     if not isinstance(node, dict):

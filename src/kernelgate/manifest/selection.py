@@ -24,7 +24,7 @@ class Selection:
         ]
 
     def require(self, cases: list[Case]) -> list[Case]:
-        """As `pick`, but a name that matches nothing is an error."""
+        """Pick cases as `pick` does, but refuse a name that matches nothing."""
         names = {case.operator.name for case in cases}
         for op in self.ops:
             if op not in names:
@@ -42,7 +42,7 @@ class Selection:
 
 
 def on_device(cases: Iterable[Case], device: Device) -> list[Case]:
-    """Each case once: where tables overlap, the first that allows the device speaks for it."""
+    """Keep each case once: where tables overlap, the first that allows the device speaks for it."""
     first: dict[str, Case] = {}
     for case in cases:
         if device in case.devices:

@@ -45,7 +45,7 @@ def canonical_params(params: Params, key: str) -> Params:
 
 
 def case_id(op: str, params: Params, mode: str | None = None) -> str:
-    """For example `softmax/cols:128/dtype:float32/rows:2048/forward`. Key order in the manifest does not matter."""
+    """Make an id such as `softmax/cols:128/dtype:float32/rows:2048/forward`, whatever the order of the keys."""
     parts = [_word(op), *(f"{_word(name)}:{_word(params[name])}" for name in sorted(params))]
     return "/".join([*parts, mode] if mode else parts)
 

@@ -89,7 +89,7 @@ class Measurement(Struct, frozen=True, omit_defaults=True):
 
     @property
     def main_metric(self) -> MetricName:
-        """An imported measurement may have no time at all."""
+        """Device time, or else wall time. An imported measurement may have neither, and gives its first metric."""
         times: tuple[MetricName, ...] = ("device_us", "wall_us")
         return next(name for name in (*times, *self.metrics) if name in self.metrics)
 

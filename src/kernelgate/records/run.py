@@ -69,7 +69,7 @@ class Run(Struct, frozen=True, kw_only=True):
     timeline: list[Span] = []
 
     def by_hardware(self) -> list["Run"]:
-        """A run for each GPU model. Each keeps the verdict of the whole."""
+        """Split the run by GPU model. Each part keeps the verdict of the whole."""
         if not self.other_environments:
             return [self]
         return [

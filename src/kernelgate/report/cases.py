@@ -19,7 +19,7 @@ def print_cases(cases: Sequence[Case]) -> None:
 
 
 def _limits(twins: list[Case]) -> str:
-    """Of the cases that several tables give one id."""
+    """Say to which device or tier an id is limited, over all the tables that give it."""
     devices = {device for case in twins for device in case.devices}
     limits = [f"{device} only" for device in devices if len(devices) == 1]
     limits += ["nightly"] * all(case.tier == "nightly" for case in twins)

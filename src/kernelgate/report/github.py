@@ -17,7 +17,7 @@ def is_listening() -> bool:
 
 
 def pause_commands() -> str:
-    """So that no operator's name or message is taken for one."""
+    """Give the line that stops GitHub from taking an operator's name or a message for a command."""
     return f"::stop-commands::{_RESUME}"
 
 

@@ -19,7 +19,7 @@ class Cell:
 
 
 def grid_map(results: Sequence[Result]) -> dict[str, dict[str, Cell]]:
-    """For each axis that has several values, the tally of each."""
+    """Tally the results by value, for each axis that has several."""
     axes: defaultdict[str, defaultdict[str, Cell]] = defaultdict(lambda: defaultdict(Cell))
     for result in results:
         for name, value in result.params.items():

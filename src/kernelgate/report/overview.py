@@ -19,7 +19,7 @@ INTERPRETER_CAVEAT = (
 
 
 def for_display(run: Run) -> Run:
-    """In a run on several GPU models, the model becomes part of each case's name and one of its axes."""
+    """Make the GPU model part of each case's name and one of its axes, if the run had several."""
     return replace(run, results=[naming_its_hardware(it) for it in run.results]) if run.other_environments else run
 
 
@@ -28,7 +28,7 @@ def naming_its_hardware(result: Result) -> Result:
 
 
 def ranked(results: Iterable[Result]) -> list[Result]:
-    """Regressions first, the largest at the top. Otherwise the manifest's order is kept."""
+    """Sort regressions first, the largest at the top. Otherwise the manifest's order is kept."""
 
     def urgency(result: Result) -> tuple[int, float]:
         comparison = headline(result)
@@ -95,7 +95,7 @@ def remarks(run: Run) -> list[str]:
 
 
 def setting(run: Run) -> str:
-    """Where and on what the run was made, in a line."""
+    """Say in a line where and on what the run was made."""
     commit = (run.commit or "no commit")[:10] + (" with uncommitted changes" if run.dirty else "")
     versions = ", ".join(f"{name} {version}" for name, version in run.environment.versions.items())
     against = f" against {run.base[:10]}" if run.base else ""

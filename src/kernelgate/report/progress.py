@@ -15,7 +15,7 @@ _SECONDS_BETWEEN_LINES = 15
 
 class Progress:
     def __init__(self, animated: bool) -> None:
-        """A bar needs a terminal, and would be in the way of a debugger or of a kernel's own printing."""
+        """Set up a bar if `animated` and on a terminal. It would be in the way of a debugger or a kernel's printing."""
         self._console = open_console()
         self._bar = progress.Progress(
             progress.SpinnerColumn(),

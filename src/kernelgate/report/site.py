@@ -14,7 +14,7 @@ _MOST_EVENTS_A_CASE = 50
 
 
 def pages(history: History) -> Iterator[tuple[str, str]]:
-    """Each file's path and text. Scripts rather than JSON, since a page opened from a disk may not fetch."""
+    """Yield each file's path and text. Cases are scripts, since a page opened from a disk may not fetch JSON."""
     rows = []
     for case in history.cases:
         key = hashlib.sha256(json.dumps([case.id, case.hardware, case.method]).encode()).hexdigest()[:16]

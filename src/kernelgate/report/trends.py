@@ -35,7 +35,7 @@ class Trend:
 
 
 def trend(values: Sequence[float], quantity: Quantity) -> Trend:
-    """PELT on the logarithms proposes steps. One stands if it shows close up too, which a slope's does not."""
+    """Find steps and drift. A step that PELT proposes stands if it shows close up too, which a slope's does not."""
     logs = np.log(np.maximum(np.asarray(values), _floor(quantity)))
     least = math.log1p(metric(quantity).least_step or _LEAST_STEP_IN_ERROR)
     if len(logs) < 4 or np.ptp(logs) < least:
@@ -57,7 +57,7 @@ def trend(values: Sequence[float], quantity: Quantity) -> Trend:
 
 
 def is_flaky(case: CaseHistory, moments: Sequence[Moment]) -> bool:
-    """Lately it has both passed and failed on one commit, or has kept changing its mind."""
+    """Whether a case has lately both passed and failed on one commit, or has kept changing its verdict."""
     recent = list(zip(case.outcomes.moments[-_RECENT_RUNS:], case.outcomes.values[-_RECENT_RUNS:], strict=True))
     if sum(one != other for (_, one), (_, other) in itertools.pairwise(recent)) >= _FEWEST_FLIPS:
         return True
@@ -73,12 +73,12 @@ def broken_since(case: CaseHistory) -> int | None:
 
 
 def _floor(quantity: Quantity) -> float:
-    """Lower values are raised to this, so that their logarithms are finite and their noise is no step."""
+    """Give the least value that counts, so that logarithms are finite and noise near zero is no step."""
     return 0.01 if quantity == "error" else 1e-3 if metric(quantity).unit == "µs" else 1.0
 
 
 def _noise(logs: np.ndarray) -> float:
-    """From the differences between neighbours, which steps and slopes barely touch."""
+    """Estimate the noise from the differences between neighbours, which steps and slopes barely touch."""
     differences = np.abs(np.diff(logs))
     rough = np.median(differences) / 0.6745
     calm = differences[differences <= 3.5 * rough]
@@ -86,7 +86,7 @@ def _noise(logs: np.ndarray) -> float:
 
 
 def _drift(logs: np.ndarray, steps: list[int], noise: float) -> float | None:
-    """One slope for all the stretches between steps, so that an error in a step's size cannot pass for one."""
+    """Fit one slope to all the stretches between steps, so that an error in a step's size cannot pass for one."""
     if len(logs) < _FEWEST_FOR_DRIFT:
         return None
     times = np.concatenate([part - part.mean() for part in np.split(np.arange(len(logs)), steps)])

@@ -62,7 +62,7 @@ def describe_peers(result: Result) -> str:
 
 
 def throughput(measurement: Measurement) -> list[str]:
-    """From device time only: no other says anything about the kernel's rate."""
+    """Word the rates that device time gives. No other time says anything about the kernel's rate."""
     microseconds = measurement.time.typical
     if measurement.main_metric != "device_us" or not microseconds:
         return []

@@ -26,7 +26,7 @@ MARK = pytest.mark.benchmark(timer=CLOCK)
 
 
 def replay(benchmark: Any, result: Result) -> None:
-    """`benchmark` is the fixture of a test that carries `MARK`."""
+    """Feed a result to `benchmark`, the fixture of a test that carries `MARK`."""
     assert result.measurement is not None
     benchmark.group = f"{result.op} {result.mode}"
     benchmark.params = {**result.params, "mode": result.mode}

@@ -18,7 +18,7 @@ _FREE_TO_CHANGE = (
 
 class ResultLog:
     def __init__(self, path: Path, options: Options, code: dict[str, str]) -> None:
-        """`code` holds digests of all that a resumed run must find unchanged."""
+        """Open the journal. `code` holds digests of all that a resumed run must find unchanged."""
         asked = {name: str(value) for name, value in vars(options).items() if name not in _FREE_TO_CHANGE}
         # By hardware, and then by id.
         self.results: defaultdict[str, dict[str, Result]] = defaultdict(dict)

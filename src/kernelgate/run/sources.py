@@ -63,7 +63,7 @@ def digests(root: Path, files: Sequence[Path]) -> dict[str, str]:
 
 
 def _walk(folder: Path, listed: set[Path] | None) -> Iterator[Path]:
-    """`listed` None takes every file."""
+    """Yield the `listed` files below a folder, or with None every file, except those that never travel."""
     ancestors = None if listed is None else {parent for path in listed for parent in path.parents}
     for here, folders, names in os.walk(folder):
         if Path(here) != folder and any(marker in names or marker in folders for marker in _MARKERS):

@@ -22,7 +22,7 @@ class _Versioned(msgspec.Struct):
 
 
 def locate(place: str) -> Path:
-    """A URL gives an object that serves as a `Path`."""
+    """Turn a folder or a URL into a `Path`, or an object that serves as one."""
     if "://" not in place:
         return Path(place).absolute()
     from upath import UPath
@@ -67,7 +67,7 @@ def decode(data: bytes, kind: type[T], newest_format: int, path: Path) -> T:
 
 
 def write(path: Path, data: bytes, durable: bool = True) -> None:
-    """`durable` waits for the disk, which a thousand files that can be made again should not."""
+    """Write a file whole or not at all. `durable` waits for the disk, which is slow for a thousand files."""
     protocol = getattr(path, "protocol", "")
     with writing(path):
         if protocol in _OBJECT_STORES:

@@ -65,7 +65,7 @@ def run_files(store: Path) -> list[Path]:
 
 
 def readable(paths: list[Path], kind: type[T], remarks: list[str]) -> Iterator[tuple[Path, T]]:
-    """A damaged file is named in `remarks` and passed over."""
+    """Yield each file's contents. A damaged one is named in `remarks` and passed over."""
     for path in paths:
         try:
             yield path, files.read(path, kind, RUN_FORMAT)

@@ -51,7 +51,7 @@ class Journal:
                 raise InfrastructureError(f"{self._path}: cannot be written: the disk is full")
 
     def _read(self, now: Heading) -> int:
-        """Returns the length of the whole lines. The last may have been cut short."""
+        """Read the earlier results, and return the length of the whole lines. The last may have been cut short."""
         whole, _, _ = self._path.read_bytes().rpartition(b"\n")
         first, *rest = whole.split(b"\n")
         _require_same(files.decode(first, Heading, _FORMAT, self._path), now)

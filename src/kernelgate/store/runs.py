@@ -19,7 +19,7 @@ def write_run(path: Path, run: Run) -> None:
 
 
 def add_to_history(folder: Path, run: Run) -> None:
-    """A file for each GPU model, named by time and content, so that no run replaces another."""
+    """Store a file for each GPU model, named by time and content, so that no run replaces another."""
     for part in run.by_hardware():
         digest = hashlib.sha256(msgspec.json.encode(part)).hexdigest()[:12]
         write_run(folder / f"{re.sub('[-:]', '', run.started)}-{run.command}-{digest}.json", part)

@@ -29,7 +29,7 @@ _SHARE_KEPT = 0.25
 class _Streams:
     @functools.cached_property
     def _side(self) -> torch.cuda.Stream:
-        """One for all cases, as each stream gets a memory pool and library workspaces of its own."""
+        """Make one side stream for all cases, as each stream gets a memory pool and library workspaces of its own."""
         return torch.cuda.Stream()
 
     def on_side(self) -> AbstractContextManager[object]:
@@ -72,7 +72,7 @@ class CudaBackend(Backend):
 
     @functools.cached_property
     def timer(self) -> CuptiTimer | None:  # type: ignore[override]
-        """None under compute-sanitizer, which stops working in a process that starts a trace."""
+        """Open the timer. There is none under compute-sanitizer, which stops working once a trace is started."""
         return None if self.sanitized else open_timer()  # type: ignore[return-value]
 
     def describe(self) -> Environment:

@@ -74,7 +74,7 @@ class _NotingKeys(dict[Any, Any]):
 
 @contextmanager
 def pinning(pins: Mapping[str, str]) -> Iterator[dict[str, str]]:
-    """Yields each autotuner's choice. Where `pins` has one for the same code, configs and key, later calls take it."""
+    """Yield each autotuner's choice. Where `pins` has one for the same code, configs and key, later calls take it."""
     choices: dict[str, str] = {}
     if not allows(Feature.AUTOTUNING):
         yield choices

@@ -90,7 +90,7 @@ def _describe(name: str, source: Any, compiled: Any, args: tuple[Any, ...], kwar
 
 
 def _tile_sizes(source: str, constants: dict[str, Any]) -> dict[str, int]:
-    """Powers of two, less the options of the launch and the counts of loops: more of those is more work."""
+    """Pick the constants that are tile sizes: powers of two that are neither launch options nor counts of loops."""
     counts = re.findall(r"(?<!a)range\((?:0, *)?(\w+)\)", source)
     return {
         name: value

@@ -82,7 +82,7 @@ class Answer:
                         tolerance.add_noisy_run(tensor)
 
     def judge(self, seen: Observation, names: Collection[str] | None = None) -> list[Judgement]:
-        """Each tensor of the right answer, or those named, and each that should not be there."""
+        """Judge each tensor of the right answer, or those named, and each that should not be there."""
         wanted = [name for name in self.tolerances if names is None or name in names]
         judgements = [self._judge(name, seen.get(name)) for name in wanted]
         while self._untried and any(each.kind and each.error is not None for each in judgements):
@@ -138,7 +138,7 @@ class Answer:
         return Judgement(name, kind, detail, deviation.error, deviation.limit, tolerance.severity(name, actual))
 
     def _add_other_gradients(self) -> None:
-        """A gradient's row can be small, and its noise with it, by the luck of the incoming gradient alone."""
+        """Widen the rows' limits with other incoming gradients, since one alone can make a row small by luck."""
         if not self.incoming:
             return
         for draw in range(_NOISY_RUNS):

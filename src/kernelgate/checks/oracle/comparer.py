@@ -14,7 +14,7 @@ class Comparer:
         self._inputs = inputs
 
     def objection(self, name: str, actual: torch.Tensor, expected: torch.Tensor | None) -> str | None:
-        """Empty if it accepts the tensor; None if it leaves the tensor to the usual rule."""
+        """Say why the comparer refuses a tensor. Empty if it accepts it; None if it leaves it to the usual rule."""
         if self._compare is None:
             return None
         with acting("comparer"), torch.no_grad():

@@ -65,7 +65,7 @@ def _figures(name: str, actual: torch.Tensor, tolerance: Tolerance, deviation: D
 
 
 def count_and_place(marked: torch.Tensor) -> str:
-    """Such as `6 of 2,046 elements, within [:, 1020:1023]`."""
+    """Say how many elements are marked and where, as in `6 of 2,046 elements, within [:, 1020:1023]`."""
     counted = f"{int(marked.sum()):,} of {marked.numel():,} elements"
     spans = []
     for axis, size in enumerate(marked.shape):

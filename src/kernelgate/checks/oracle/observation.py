@@ -16,7 +16,7 @@ def is_gradient(name: str) -> bool:
 
 
 def snapshot(outputs: Tensors, inputs: Inputs, mutates: Collection[str]) -> Observation:
-    """Copied, because a backward pass may reuse them as scratch."""
+    """Copy the outputs and the written arguments, because a backward pass may reuse them as scratch."""
     return {name: tensor.detach().clone() for name, tensor in {**outputs, **inputs.tensors_of(mutates)}.items()}
 
 
@@ -45,7 +45,7 @@ def gradients(outputs: Tensors, inputs: Inputs, incoming: Tensors, retain: bool 
 
 
 def identical(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
-    """Bit for bit, so NaN equals itself."""
+    """Whether two tensors are equal bit for bit, so that NaN equals itself."""
     if first is None or second is None:
         return first is second
     if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):

@@ -45,7 +45,7 @@ class Reference:
         return self.truth(mode)
 
     def noisy(self, draw: int, eps: float, inputs_too: bool) -> Observation:
-        """One `draw` moves each value the same way, in proportion to `eps`."""
+        """Run in float64 with imitated rounding. One `draw` moves each value the same way, in proportion to `eps`."""
         generator = self._generator(2 + draw)
 
         def moved(tensor: torch.Tensor) -> torch.Tensor:

@@ -55,7 +55,7 @@ class Tolerance:
         self._absorb(rows, weight=1)
 
     def rows(self, tensor: torch.Tensor) -> torch.Tensor:
-        """As a matrix, in the widest type of its kind."""
+        """Reshape a tensor to a matrix, in the widest type of its kind."""
         tensor = tensor.detach()
         if tensor.is_complex():
             tensor = torch.view_as_real(tensor.resolve_conj()).flatten(max(tensor.ndim - 1, 0))
@@ -71,7 +71,7 @@ class Tolerance:
             self._absorb(self.rows(tensor), self._noise_weight)
 
     def add_row_noise(self, truth: torch.Tensor, noisy: torch.Tensor) -> None:
-        """From a pair of runs with another incoming gradient. The RMS limit averages such luck out."""
+        """Widen the rows' limits by a pair of runs with another incoming gradient. The RMS limit needs no such help."""
         if truth.shape == noisy.shape == self.shape and not self.is_exact:
             self._raise_row_noise(self._noise_weight * self._countable(self.rows(noisy) - self.rows(truth)))
 
@@ -85,7 +85,7 @@ class Tolerance:
         return float(self._limits[0].max()) if self.truth.numel() else 0.0
 
     def add_jump(self, far: torch.Tensor, near: torch.Tensor, ratio: float) -> None:
-        """From two runs that were nudged the same way, `far` by `ratio` times as much as `near`."""
+        """Note discontinuities, from two runs nudged the same way, `far` by `ratio` times as much as `near`."""
         if not far.shape == near.shape == self.shape or not self.truth.numel():
             return
         if self.is_exact:
@@ -99,7 +99,7 @@ class Tolerance:
         self._jumps = jump if self._jumps is None else torch.maximum(self._jumps, jump)
 
     def deviation(self, actual: torch.Tensor) -> Deviation:
-        """`actual` must have the right shape."""
+        """Measure a tensor of the right shape against the truth and its limits."""
         return self._deviation(self.rows(actual))
 
     def severity(self, name: str, actual: torch.Tensor) -> dict[str, float]:
@@ -125,7 +125,7 @@ class Tolerance:
 
     @property
     def relative_noise(self) -> float:
-        """Near 1 or above, rounding alone can change the result beyond recognition."""
+        """The noise as a share of the largest value. Near 1, rounding alone can change the result entirely."""
         largest = float(self._countable(self.truth).max()) if self.truth.numel() else 0.0
         return float(self._noise.max()) / largest if largest else 0.0
 
@@ -158,7 +158,7 @@ class Tolerance:
         return by_row, rms if size.numel() >= _FEWEST_FOR_RMS else math.inf
 
     def _row_noise(self, peaks: torch.Tensor) -> torch.Tensor:
-        """A row that mostly cancels has no scale of its own, and its noise can be tiny by luck: it borrows some."""
+        """Give each row's noise. One that mostly cancels has no scale of its own, and gets at least the usual."""
         if len(peaks) < 2:
             return self._noise
         relative = self._noise / peaks  # NaN in rows that are exactly zero, which stay strict
@@ -183,7 +183,7 @@ class Tolerance:
         return Deviation(largest, limit, "largest", worst, error > by_row)
 
     def truth_is_zero(self) -> bool:
-        """Exactly, or but for what cancellation leaves in float64."""
+        """Whether the truth is zero, exactly or but for what cancellation leaves in float64."""
         if not self.truth.numel() or self.is_exact:
             return not self.truth.any()
         residue = self._noise.max() * min(1000 * torch.finfo(torch.float64).eps / self.eps, 1)

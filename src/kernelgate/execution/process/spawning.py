@@ -54,7 +54,7 @@ Process: TypeAlias = "Fork | subprocess.Popen[bytes]"
 
 class Spawner:
     def __init__(self, variables: Mapping[str, str]) -> None:
-        """`variables` are set for the workers."""
+        """Prepare to start workers with this process's environment and these `variables`."""
         self._variables = {**os.environ, **variables}
         self.janitor = Janitor()
         self._lock = threading.Lock()

@@ -27,7 +27,7 @@ class DeviceLease(Protocol):
 
 class Supervisor:
     def __init__(self, variables: Mapping[str, str]) -> None:
-        """`variables` are set for the worker processes."""
+        """Begin without any worker. `variables` will be set for each."""
         self._spawner = Spawner(variables)
         self._processes: dict[tuple[int, WorkerSpec], WorkerProcess] = {}
         self._turns: dict[int, threading.Lock] = {}

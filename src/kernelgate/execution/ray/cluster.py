@@ -27,7 +27,7 @@ ray.cloudpickle.register_pickle_by_value(on_node)
 
 class Cluster:
     def __init__(self, head: tuple[str, int], variables: Mapping[str, str], is_embedded: bool) -> None:
-        """`variables` are for the worker processes."""
+        """Start watching the cluster. `variables` are for its worker processes."""
         self.variables, self.is_embedded = variables, is_embedded
         self._head, self._reached = head, time.monotonic()
         self._closed = threading.Event()
@@ -62,7 +62,7 @@ class Cluster:
         return [node for node in self.nodes if node.gpus and node.model == model]
 
     def survey(self, nodes: Sequence[Node], wait: float) -> dict[Node, Facts | str]:
-        """Each node's facts, or why it gave none."""
+        """Ask each node for its facts. One that gives none has the reason in their place."""
         describe = ray.remote(num_cpus=0, max_retries=0)(on_node.describe)
         asked = {node: describe.options(scheduling_strategy=pinned_to(node)).remote(inventories()) for node in nodes}
         deadline = time.monotonic() + wait

@@ -26,7 +26,7 @@ class RayFleet:
     def __init__(
         self, cluster: Cluster, kind: DeviceKind, model: str | None, workers: int | None, bundle: Bundle, wait: float
     ) -> None:
-        """`model` None leases no GPU. `workers` None takes a process for each core."""
+        """Prepare to lease devices. `model` None leases no GPU, and `workers` None takes a process for each core."""
         self._cluster, self._model, self._bundle, self._wait = cluster, model, bundle, wait
         self._needs_gpu, self._workers = kind.needs_gpu, workers
         self._archives = ray.put(bundle.archives)

@@ -49,7 +49,7 @@ class Host:
     def install(
         self, archives: Mapping[str, bytes], variables: Mapping[str, str], inventories: Sequence[Sequence[str]]
     ) -> tuple[str, dict[str, Any]]:
-        """Returns the folder that holds each archive under its name, and what `describe` says."""
+        """Unpack each archive under its name, and return their folder with what `describe` says."""
         _remove_abandoned_folders()
         self._folder = Path(tempfile.mkdtemp(prefix=_PREFIX)).resolve()
         self._claim = os.open(self._folder, os.O_RDONLY)

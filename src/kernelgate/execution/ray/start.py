@@ -48,7 +48,7 @@ def connected(address: str | None) -> AbstractContextManager["Cluster"]:
 
 @contextmanager
 def private_home() -> Iterator[str]:
-    """A home for Ray's daemons, which are to be started `confined_to` it."""
+    """Make a home folder for Ray's daemons, which are to be started `confined_to` it."""
     with tempfile.TemporaryDirectory(prefix="kg-", dir=_short_temporary_folder(), ignore_cleanup_errors=True) as home:
         # With this file in their home, the daemons take the cloud provider as known and ask no metadata service.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
@@ -156,7 +156,7 @@ def _short_temporary_folder() -> str:
 
 @contextmanager
 def _variables(values: Mapping[str, str]) -> Iterator[None]:
-    """Only HOME is put back: Ray reads the others again later."""
+    """Set environment variables. Only HOME is put back, since Ray reads the others again later."""
     home = os.environ.get("HOME")
     os.environ.update(values)
     try:

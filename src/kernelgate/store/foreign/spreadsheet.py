@@ -127,7 +127,7 @@ def write_rows(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def _unguarded(cell: str) -> str:
-    """Without the apostrophe that kept it from being a formula."""
+    """Remove the apostrophe that kept a cell from being a formula."""
     return cell[1:] if cell.startswith("'") and _FORMULA.match(cell[1:]) else cell
 
 
