@@ -126,6 +126,14 @@ def test_what_counts_as_a_disturbance(reading, words):
     assert disturbance(reading, quiet(1), processes=2).why == words
 
 
+@pytest.mark.parametrize(("base_clock", "verdict"), [(1900, "unchanged"), (1700, "undecided")])
+def test_a_power_cap_that_both_sides_reach_clears_only_at_one_clock(base_clock, verdict):
+    def conditions(pid):
+        return Conditions(pid, base_clock if pid == 1 else 1900, "its power cap", [1, 2], [], is_only_capped=True)
+
+    assert gate(lambda is_base: [100], conditions).comparisons[0].verdict == verdict
+
+
 def test_conditions_are_read_through_nvmls_own_names(monkeypatch):
     import pynvml
 
@@ -139,7 +147,7 @@ def test_conditions_are_read_through_nvmls_own_names(monkeypatch):
     }
     for name, answer in answers.items():
         monkeypatch.setattr(pynvml, name, lambda *_, answer=answer: answer)
-    assert nvml.read_conditions("GPU-a") == Conditions(os.getpid(), 1755, "its power cap", [7, 8], [8])
+    assert nvml.read_conditions("GPU-a") == Conditions(os.getpid(), 1755, "its power cap", [7, 8], [8], True)
     monkeypatch.setitem(sys.modules, "pynvml", None)
     assert nvml.read_conditions("GPU-b") is None
 

@@ -29,6 +29,13 @@ def test_accept_refuses_and_keeps_the_rest(tmp_path, source, code):
     assert (scenario.run("perf", "--accept").code, stored(scenario)) == (code, ["double"])
 
 
+@pytest.mark.parametrize(("microseconds", "code", "ops"), [(100, 3, []), (50_000, 0, ["double"])])
+def test_accept_takes_the_power_cap_only_from_a_call_heavy_enough_to_cause_it(tmp_path, microseconds, code, ops):
+    scenario = Scenario(tmp_path / "p", {DOUBLE: kernel(cost=f"cost({microseconds}, throttled_by='its power cap')")})
+    finished = scenario.run("perf", "--accept")
+    assert (finished.code, stored(scenario), "power cap" in finished.stdout) == (code, ops, True)
+
+
 def test_accept_keeps_the_card_after_resume(tmp_path):
     stops = f"import pathlib\nSTOP = pathlib.Path({str(tmp_path / 'stop')!r})"
     has_a_result = "len(STOP.with_name('out').joinpath('journal.jsonl').read_text().splitlines()) > 1"

@@ -70,6 +70,8 @@ class Conditions(Struct, frozen=True):
     throttled_by: str
     pids: list[int]
     busy_pids: list[int]
+    # Only its power cap throttled it, which a heavy kernel reaches by itself.
+    is_only_capped: bool = False
 
 
 class Measurement(Struct, frozen=True, omit_defaults=True):

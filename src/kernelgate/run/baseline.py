@@ -18,6 +18,8 @@ from .timing import Timed
 
 # Before each further try of a case whose GPU was disturbed.
 _RESTS_IN_SECONDS = (0, 0.2, 0.5, 1, 2)
+# A shorter call, timed in bursts with rests, cannot be what holds a card at its power cap.
+_HEAVY_US = 2000
 
 
 def compare_with_baseline(target: Target) -> Iterator[Result]:
@@ -79,11 +81,17 @@ def measure_for_baseline(target: Target) -> Iterator[Result]:
             if answer.verdict == "failed":
                 wrong = timing.wrong_at_this_size(answer, "it is not accepted")
                 return Timed(replace(wrong, id=case.id, mode=case.mode))
-            if not (why := disturbance(reply.answer.conditions).why):
-                return Timed(_accepted(timing.against_entry(stored.get(case.id), reply, case), answer))
-        return Timed(
-            replace(reply.result, verdict="undecided", reason=Reason.DISTURBED, message=f"it is not accepted: {why}")
-        )
+            if not (disturbed := disturbance(reply.answer.conditions)).why:
+                break
+        result = _accepted(timing.against_entry(stored.get(case.id), reply, case), answer)
+        if disturbed.is_power_cap and result.measurement and result.measurement.time.typical >= _HEAVY_US:
+            target.notes.remarks.append(
+                f"{case.id} reaches the power cap by itself even after a rest, and is stored so."
+            )
+        elif disturbed.why:
+            message = f"it is not accepted: {disturbed.why}"
+            return Timed(replace(reply.result, verdict="undecided", reason=Reason.DISTURBED, message=message))
+        return Timed(result)
 
     for case, result in timing.confirmed(target, cases, time_once):
         if not timing.does_not_exist(case, result):

@@ -54,7 +54,7 @@ class StandIn(Backend):
         return "it has 1 GB" if (needs.memory_gb or 0) > 1 else ""
 
     def conditions(self):
-        return Conditions(1, 1000, meter.throttled_by, [1], [])
+        return Conditions(1, 1000, meter.throttled_by, [1], [], meter.throttled_by == "its power cap")
 
     def gaps(self, conditions):
         return meter.gaps

@@ -7,8 +7,9 @@ from typing import Any
 
 from ...records.measurement import Conditions
 
+_POWER_CAP = 0x04
 # Bits of NVML's clock event reasons. The others mean an idle card, or a clock that was set on purpose.
-_THROTTLES = {0x04: "its power cap", 0x20 | 0x40: "heat", 0x80: "its power supply", 0x08: "a hardware slowdown"}
+_THROTTLES = {_POWER_CAP: "its power cap", 0x20 | 0x40: "heat", 0x80: "its power supply", 0x08: "a hardware slowdown"}
 _RECENT_SECONDS = 2
 
 
@@ -28,8 +29,8 @@ def read_conditions(uuid: str) -> Conditions | None:
         busy = [pid for pid in pids if any(each.pid == pid and each.smUtil for each in samples)]
     except nvml.NVMLError:
         busy = pids
-    throttled_by = next((name for bits, name in _THROTTLES.items() if reasons & bits), "")
-    return Conditions(os.getpid(), clock, throttled_by, pids, busy)
+    throttles = [name for bits, name in _THROTTLES.items() if reasons & bits]
+    return Conditions(os.getpid(), clock, " and ".join(throttles), pids, busy, throttles == [_THROTTLES[_POWER_CAP]])
 
 
 @functools.cache
