@@ -26,8 +26,6 @@ _CAVEATS = {
     Reason.UNVERIFIED: "not checked against the reference",
 }
 _EXCUSED_SKIPS = (
-    Reason.NOT_AFFECTED,
-    Reason.KNOWN_FAILURE,
     Reason.FAILS_AT_BASE,
     Reason.CANNOT_RUN_HERE,
     Reason.ACCEPTED,
@@ -60,7 +58,9 @@ def _nothing_ran(results: Sequence[Result]) -> bool:
     needed = [result for result in results if not result.not_affected and result.verdict != "missing"]
     if not needed:
         return not any(result.not_affected for result in results)
-    return all(result.verdict == "skipped" and result.reason not in _EXCUSED_SKIPS for result in needed)
+    # Older runs have no reasons, so a known failure is told by its findings.
+    fails_as_known = any(each.excuse and each.verdict == "failed" for result in needed for each in result.findings)
+    return not fails_as_known and all(it.verdict == "skipped" and it.reason not in _EXCUSED_SKIPS for it in needed)
 
 
 def _only_empty(results: Sequence[Result]) -> list[str]:
