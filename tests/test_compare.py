@@ -89,13 +89,18 @@ def test_a_narrow_interval_across_the_threshold_is_decided_by_its_estimate(true_
     assert judge_ratios(ratios, Threshold(0.03), 100)[0] == verdict
 
 
-@pytest.mark.parametrize(("true_ratio", "noise", "allowed"), [(1.0, 0.2, 0), (1.029, 0.02, 1)])
-def test_noise_gives_doubt_and_not_an_alarm(true_ratio, noise, allowed):
-    """On the threshold, one case in 2,000 may raise an alarm in a round."""
-    rng = random.Random(1)
-    verdicts = [gate(true_ratio, noise, rng) for _ in range(500)]
-    assert verdicts.count("regressed") <= allowed
-    assert verdicts.count("undecided") > 350
+@pytest.mark.parametrize(("true_ratio", "noise"), [(1.0, 0.2), (1.029, 0.02)])
+def test_noise_gives_doubt_and_not_an_alarm(true_ratio, noise):
+    rng, figures = random.Random(1), (Summary.exactly(100), Summary.exactly(100 * true_ratio))
+
+    def confirmed():
+        rounds = []
+        while not rounds or needs_another_round(rounds, GPU):
+            rounds.append([Comparison("device_us", *figures, gate(true_ratio, noise, rng), 0.03, (1, 1.1))])
+        return agreed(rounds)[0].verdict
+
+    assert "regressed" not in [confirmed() for _ in range(500)]
+    assert [gate(true_ratio, noise, rng) for _ in range(500)].count("undecided") > 350
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from kernelgate.backends.base import DeviceSample
-from kernelgate.backends.cuda import nvml, timer
+from kernelgate.backends.cuda import nvml, sanitizer, timer
 from kernelgate.compare.confirmation import agreed, needs_another_round
 from kernelgate.compare.disturbance import disturbance
 from kernelgate.compare.power import smallest_found
@@ -215,3 +215,9 @@ def test_a_call_whose_record_cupti_lost_is_not_counted():
     assert len(timer.whole_calls(traced(*whole, *whole))) == 2
     assert len(timer.whole_calls(traced(*whole, launch, mark, launch, launch, mark))) == 1
     assert timer.whole_calls(traced(launch, *whole[2:], *whole)) == []
+
+
+def test_a_sanitizer_that_did_not_watch_is_no_pass():
+    output = "========= Error: Target application terminated before first instrumented API call"
+    result = sanitizer.ComputeSanitizer().with_its_finding(Result.of(CASE, "H100", "passed"), output)
+    assert (result.verdict, result.reason, sanitizer.is_attached()) == ("error", "machinery_failed", False)
