@@ -39,7 +39,7 @@ class Cause:
 class Impact:
     def __init__(self, base: Base, usages: Iterable[Usage]) -> None:
         """Work out all that the change touches, within the modules that `usages` import."""
-        self._base, self._files = base, base.files
+        self._base = base
         self._modules = {name: path for usage in usages for name, path in usage.imported.items()}
         self._names = {path: name for name, path in self._modules.items()}
         # What is touched, each with the changed file that it goes back to.
@@ -54,7 +54,7 @@ class Impact:
 
     def cause(self, usage: Usage, counts_comments: bool = True) -> Cause | None:
         """Name a changed file that this usage is known to depend on."""
-        for path in sorted(usage.read & self._files.keys()):
+        for path in sorted(usage.read & self._base.files.keys()):
             return Cause(path, "is read by it")
         imported = set(usage.imported.values())
         for path, lines in sorted(usage.functions.items()):
@@ -75,9 +75,7 @@ class Impact:
         return None
 
     def doubt(self, usage: Usage) -> Cause | None:
-        """Name a changed file that this usage may depend on, in a way that cannot be seen."""
-        if found := doubt_about_all(self._base):
-            return found
+        """Name a changed Python file that may lie behind something which this usage loads."""
         if usage.binaries or self.generated(usage) or any(path.endswith(".py") for path in usage.read):
             for path in sorted(self._base.edits.keys() - self._names.keys()):
                 if not _is_a_test(path):
@@ -104,15 +102,19 @@ class Impact:
             for path, source in self._sources.items():
                 for part in (part for parts in source.functions.values() for part in parts):
                     if self._uses(part, path, home, name):
-                        self._lines[path] = dict.fromkeys(part.lines, origin) | self._lines[path]
+                        self._touch(path, part, origin)
                 for part in (part for part in source.statements if self._uses(part, path, home, name)):
-                    self._lines[path] = dict.fromkeys(part.lines, origin) | self._lines[path]
+                    self._touch(path, part, origin)
                     if "*" in part.binds:
                         pending.append((path, name, origin))
                     elif part.has_effects:
                         self._importers_of.setdefault(path, origin)
                     if not part.is_def:
                         pending += [(path, bound, origin) for bound in part.binds - {"*"}]
+
+    def _touch(self, path: str, part: Part, origin: str) -> None:
+        """Count a part's functions as changed. The first origin that was found for each stays."""
+        self._lines[path] = dict.fromkeys(part.lines, origin) | self._lines[path]
 
     def _uses(self, part: Part, path: str, home: str, name: str) -> bool:
         if path == home and name in part.names:
@@ -162,7 +164,7 @@ class Impact:
                 if part.has_effects and "*" not in part.binds:
                     self._importers_of.setdefault(path, path)
                 if part.registrations:
-                    self._lines[target] = dict.fromkeys(part.lines, path) | self._lines[target]
+                    self._touch(target, part, path)
 
     def _lost_imports(self, path: str, usage: Usage) -> bool:
         for each in self._base.edits[path].removed_imports:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from ..compare.acceptance import with_acceptances
 from ..records.case import Acceptance
 from ..records.result import BLOCKING, Finding, Reason, Result, Verdict
+from ..run.timing import does_not_exist
 from .plan import Duty, Owed
 
 # A result with one of these says nothing about the base's code.
@@ -40,7 +41,7 @@ def judge(owed: Owed, base: Result | None, head: Result | None, rules: Rules) ->
         return Result.of(owed.case, rules.hardware, "skipped", message, reason=Reason.NOT_AFFECTED, not_affected=True)
     if head is None:
         return Result.of(owed.case, rules.hardware, "undecided", "the change gave no result", reason=Reason.NO_RESULT)
-    if head.reason == Reason.NO_GRADIENTS and owed.case.mode_is_implied:
+    if does_not_exist(owed.case, head):
         return _without_gradients(owed, base, head, rules)
     if head.verdict == "failed":
         return _failure(owed, base, head, rules)
@@ -59,7 +60,7 @@ def judge(owed: Owed, base: Result | None, head: Result | None, rules: Rules) ->
 def needs_the_base(owed: Owed, head: Result) -> bool:
     """Whether the verdict on a checked case depends on what the base does with it."""
     is_settled = head.verdict == "passed" and not owed.case.test_file
-    return bool(owed.at_base) and not is_settled and head.reason not in (Reason.KNOWN_FAILURE, Reason.STALE_BUILD)
+    return bool(owed.at_base) and not is_settled and head.reason != Reason.KNOWN_FAILURE
 
 
 def is_unusable(base: Result) -> bool:

@@ -1,7 +1,7 @@
 """Finds what each operator uses of the project, and so which must run and whether each side has its own code."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from ..run.target import Target
 from ..run.timing import points
 from .checkout import Base, runs_everything
 from .files import Role
-from .impact import Cause, Impact, doubt_about_all
+from .impact import Impact, doubt_about_all
 from .revisions import Revisions
 
 
@@ -39,6 +39,7 @@ class Survey:
         self._at_base: dict[str, Reply[Footprint]] = {}
         self._native_edits = base.having(Role.NATIVE_SOURCE, Role.BUILD_INPUT)
         self._binaries = self._libraries({op: replies[0] for op, replies in self._replies.items()}, self._first, None)
+        self._doubt_about_all = doubt_about_all(base)
         self._obstacles: dict[str, Obstacle | None] = {}
 
     def loading(self, op: str) -> Result:
@@ -150,8 +151,8 @@ class Survey:
 
     def _by_use(self, replies: Sequence[Reply[Footprint]], impact: Impact) -> str:
         usages = [usage for reply in replies if reply.answer for usage in _usages(reply.answer)]
-        causes: Iterator[Cause | None] = (find(usage) for find in (impact.cause, impact.doubt) for usage in usages)
-        if cause := next(filter(None, causes), None) or doubt_about_all(self._base):
+        known, doubted = (filter(None, map(find, usages)) for find in (impact.cause, impact.doubt))
+        if cause := next(known, None) or self._doubt_about_all or next(doubted, None):
             return str(cause)
         if not all(reply.answer for reply in replies) and not self._base.has_only_prose:
             return f"it could not be traced, so {self._base.having(Role.PYTHON)[0]} may affect it"

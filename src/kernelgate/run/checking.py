@@ -27,11 +27,11 @@ def check(target: Target, cases: Sequence[Case]) -> Iterator[Result]:
     for case, result in checked(target, target.pending(cases), "checking"):
         # Each step towards a hang would take the whole time limit.
         can_shrink = case.ranges and result.verdict == "failed" and result.seconds < target.options.timeout
-        if can_shrink and shrunk[result.op] < _MOST_SHRUNK_AN_OPERATOR and not target.options.exit_first:
+        if can_shrink and target.options.exit_first:
+            yield from target.each("shrinking", lambda slot, it: _shrunk(target, slot, *it), [(case, result)])
+        elif can_shrink and shrunk[result.op] < _MOST_SHRUNK_AN_OPERATOR:
             shrunk[result.op] += 1
             to_shrink.append((case, result))
-        elif can_shrink and target.options.exit_first:
-            yield from target.each("shrinking", lambda slot, it: _shrunk(target, slot, *it), [(case, result)])
         else:
             yield result
     yield from target.each("shrinking", lambda slot, it: _shrunk(target, slot, *it), to_shrink)
