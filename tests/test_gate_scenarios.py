@@ -90,6 +90,12 @@ VERDICTS = {
     "wrong only at the perf size": Story(
         1, {DOUBLE: kernel("x * (2 if len(x) < 500 else 3)")}, says="wrong at this size"
     ),
+    "other results where the reference skips": Story(
+        3,
+        {DOUBLE: kernel("x * (2 if len(x) < 500 else 3)")},
+        {"mine/plain.py": PLAIN.replace("x * 2", "x * 2 if len(x) < 500 else __import__('pytest').skip('large')")},
+        reason="unverified",
+    ),
     "a new case that is right": Story(0, {MANIFEST: entry(perf="grid.n = [1000, 2000]")}, reason="new_case"),
     "a new perf case that is wrong": Story(
         1, {MANIFEST: entry(perf="grid.n = [1000, 2000]")}, {DOUBLE: kernel("x * (2 if len(x) < 1500 else 3)")}

@@ -112,7 +112,7 @@ class Pairing:
             return self._unpaired(slot, case)
         if samples_differ(base.answer.values, head.answer.values):
             ours = timing.verify(target, slot, case)
-            if ours.verdict == "error":
+            if ours.verdict in ("error", "skipped") and ours.reason != Reason.KNOWN_FAILURE:
                 message = f"{_DISAGREES}, and the reference cannot run this size: {ours.message}"
                 return Timed(target.result(case, "undecided", message, reason=Reason.UNVERIFIED))
             theirs = timing.verify(target, slot, at_base, tree)
