@@ -5,7 +5,7 @@ Every call runs between guard zones, with its allocations poisoned. This one cha
 
 from collections.abc import Iterator
 
-from ..backends.triton import interpreter
+from ..backends.triton.interpreter.loads import watching_loads
 from ..harness.guards import LARGE, Fills
 from .trial import Fault, NotApplicable, Trial
 
@@ -16,7 +16,7 @@ def check(trial: Trial) -> Iterator[Fault]:
         raise NotApplicable(trial.unguarded_because)
     second = trial.begin(fills=Fills(zones=LARGE, allocations=LARGE))
     assert second.guards is not None
-    with interpreter.watching_loads(second.guards.note_load):
+    with watching_loads(second.guards.is_stray, second.guards.note_load):
         second.forward().backward().finish()
 
     if writes := max(first.stray_writes, second.stray_writes, key=len):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ..backends.triton import interpreter
 from ..backends.triton.guard import Feature, allows
-from ..backends.triton.races import simultaneous_programs
+from ..backends.triton.interpreter.races import simultaneous_programs
 from ..harness.blame import Raised, during
 from .call import Call
 from .trial import Fault, Trial

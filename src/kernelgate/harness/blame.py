@@ -15,6 +15,10 @@ from ..records.result import CheckVerdict
 
 # The worker process adds one that tells its supervisor, who outlives a crash.
 listeners: list[Callable[[Acting], None]] = []
+# Each gives the reason for which an exception of the kernel's is this machine's doing, if it is.
+excuses: list[Callable[[BaseException], str | None]] = []
+# Each is told +1 when compiling begins, and -1 when it ends.
+compile_listeners: list[Callable[[int], None]] = []
 _under_way = Acting("kernelgate")
 
 _PLATFORM = Path(__file__).parents[1]
@@ -76,6 +80,9 @@ def acting(party: Party) -> Iterator[None]:
     except (pytest.skip.Exception, pytest.xfail.Exception, unittest.SkipTest) as skipped:  # lifted from a test file
         raise Skip(f"the {party} skipped it: {skipped}") from None
     except (Exception, SystemExit, pytest.fail.Exception) as error:
+        for excuse in excuses if party == "kernel" and not _under_way.is_importing else []:
+            if reason := excuse(error):
+                raise Skip(reason) from None
         raise Raised(party, error) from error
     finally:
         _announce("kernelgate")
@@ -90,6 +97,18 @@ def during(**context: str | bool) -> Iterator[None]:
         yield
     finally:
         _under_way = before
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """Count the time inside against the limit for compiling, and not against that for a call."""
+    for listener in compile_listeners:
+        listener(+1)
+    try:
+        yield
+    finally:
+        for listener in compile_listeners:
+            listener(-1)
 
 
 def announce_kernel(circumstance: str) -> None:

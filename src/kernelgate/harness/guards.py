@@ -61,17 +61,11 @@ class Guards(Watcher):
             return storage.clone()
         return self._allocate(name, storage.nbytes(), contents=storage)
 
+    def is_stray(self, addresses: np.ndarray) -> bool:
+        return bool(self._zones_holding(addresses))
+
     def note_load(self, addresses: np.ndarray) -> None:
-        if not addresses.size:
-            return
-        lowest, highest = int(addresses.min()), int(addresses.max())
-        for block in self._blocks:
-            start = block.buffer.data_ptr()
-            end = start + block.buffer.nbytes
-            for side, first in (("before the start", start), ("past the end", end - block.zone)):
-                beyond = first + block.zone
-                if lowest < beyond and highest >= first and ((addresses >= first) & (addresses < beyond)).any():
-                    self._reads[start, side] = block
+        self._reads |= self._zones_holding(addresses)
 
     def release(self, results: Mapping[str, torch.Tensor]) -> tuple[list[str], list[str]]:
         """Free the guards, and say where the kernel wrote and read outside a tensor. `results` lend their names."""
@@ -99,6 +93,19 @@ class Guards(Watcher):
         guarded = viewing(inside, like=result)
         self._blocks[-1].tensor = weakref.ref(guarded)
         return guarded
+
+    def _zones_holding(self, addresses: np.ndarray) -> dict[tuple[int, str], _Block]:
+        if not addresses.size:
+            return {}
+        lowest, highest, found = int(addresses.min()), int(addresses.max()), {}
+        for block in self._blocks:
+            start = block.buffer.data_ptr()
+            end = start + block.buffer.nbytes
+            for side, first in (("before the start", start), ("past the end", end - block.zone)):
+                beyond = first + block.zone
+                if lowest < beyond and highest >= first and ((addresses >= first) & (addresses < beyond)).any():
+                    found[start, side] = block
+        return found
 
     def _allocate(self, name: str, size: int, contents: torch.UntypedStorage | None) -> torch.UntypedStorage:
         zone = min(max(size, _NARROWEST_ZONE), _WIDEST_ZONE) // _ALIGNMENT * _ALIGNMENT

@@ -1,6 +1,6 @@
 """Compiles a case's recorded launches for a GPU that is not there."""
 
-from ..backends.triton import costs
+from ..backends.triton import recorded
 from ..harness.blame import acting
 from ..records.measurement import SHARED_BYTES, GpuKernel, Target
 
@@ -11,8 +11,8 @@ def compile_for(target: Target, launches: list[bytes]) -> tuple[list[GpuKernel],
     for launch in launches:
         with acting("kernel"):
             try:
-                kernel, has_other_configs = costs.compile_launch(launch, int(target.removeprefix("sm_")))
-            except costs.NotFound as error:
+                kernel, has_other_configs = recorded.compile_launch(launch, int(target.removeprefix("sm_")))
+            except recorded.NotFound as error:
                 remarks.append(f"A kernel has no compiled cost, as it cannot be imported by its name ({error}).")
                 continue
             needed, limit = kernel.shared_bytes or 0, SHARED_BYTES[target]

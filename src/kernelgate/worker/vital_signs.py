@@ -5,7 +5,6 @@ import importlib
 import os
 import signal
 from collections.abc import Callable
-from typing import Any
 
 from torch.utils.file_baton import FileBaton
 
@@ -22,17 +21,6 @@ def report_to(status_page: StatusPage) -> None:
         depth += step
         status_page.is_compiling = depth > 0
 
-    def as_compiling(compile_kernel: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(compile_kernel)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            compiling(+1)
-            try:
-                return compile_kernel(*args, **kwargs)
-            finally:
-                compiling(-1)
-
-        return call
-
     def as_signalling(send: Callable[..., None]) -> Callable[..., None]:
         def call(*args: int) -> None:
             status_page.is_signalling = True
@@ -46,8 +34,9 @@ def report_to(status_page: StatusPage) -> None:
     dynamo = importlib.import_module("torch._dynamo")
     dynamo.on_compile_start(functools.partial(compiling, +1))
     dynamo.on_compile_end(functools.partial(compiling, -1))
-    wrap_compiling(as_compiling)
-    FileBaton.wait = as_compiling(FileBaton.wait)  # type: ignore[method-assign]  # another worker is building the extension
+    blame.compile_listeners.append(compiling)
+    wrap_compiling(blame.compiling())
+    FileBaton.wait = blame.compiling()(FileBaton.wait)  # type: ignore[method-assign]  # another worker is building the extension
     blame.listeners.append(status_page.note)
     for module, name in ((os, "kill"), (os, "killpg"), (signal, "raise_signal"), (signal, "pthread_kill")):
         setattr(module, name, as_signalling(getattr(module, name)))

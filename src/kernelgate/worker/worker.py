@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from ..backends import triton
+from ..backends import kinds, triton
 from ..backends.base import open_backend
-from ..backends.triton import guard, interpreter
+from ..backends.triton import absent_gpu, guard, interpreter
 from ..checks.trial import Trial
 from ..harness import settings
 from ..harness.blame import BadManifest, Raised, Skip, Unmeasurable, context_works, wait_with
@@ -49,6 +49,8 @@ class Worker:
         os.environ.update(triton.variables(spec))
         if triton.is_interpreted(spec):
             interpreter.install()
+        if not kinds()[spec.device].needs_gpu:
+            absent_gpu.stand_in()
         self._backend = open_backend(spec)
         wait_with(self._backend.synchronize)
         torch.set_num_threads(1)

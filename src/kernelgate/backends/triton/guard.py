@@ -23,16 +23,21 @@ class Feature(Enum):
         "runtime.interpreter:_implicit_cvt",
         "runtime.interpreter:TensorHandle",
         "runtime.interpreter:_ir.INPUT_PRECISION",
+        "runtime.interpreter:_patch_lang_core",
+        "runtime.interpreter:FunctionRewriter.ast_transformer",
+        "runtime.interpreter:ReduceOps.generic_reduce",
+        "runtime.interpreter:ScanOps.generic_scan",
+        "runtime.jit:KernelParam.annotation_type",
         "runtime.autotuner:Autotuner",
-        f"{_BUILDER}.create_dot",
+        *(f"{_BUILDER}.{name}" for name in ("binary_op", "cast_impl", "create_dot", "create_masked_load")),
     )
     SHORTCUTS = (
         "the interpreter is slower",
         "runtime.interpreter:interpreter_builder.options.sanitize_overflow",
         "runtime.interpreter:_patch_builtin",
-        "runtime.interpreter:GridExecutor",
+        "runtime.interpreter:_LangPatchScope",
     )
-    LOADS = ("the interpreter's stray reads are not watched", f"{_BUILDER}.create_masked_load")
+    DRIVER = ("questions to Triton's driver are not answered", "runtime:driver.set_active", "backends.compiler:GPUTarget")
     RACES = (
         "races between programs are not looked for without a GPU",
         "runtime.interpreter:_interpreter",

@@ -75,10 +75,10 @@ def simultaneous_programs() -> Iterator[Schedule]:
         schedule.note_store(memory, pointers.data, value.data, mask.data)
         return original["create_masked_store"](self, pointers, value, mask, *others)
 
-    def create_masked_load(self: Any, *arguments: Any) -> Any:
-        if arguments[-1]:  # a volatile load polls for another program's plain store
+    def create_masked_load(self: Any, *arguments: Any, **options: Any) -> Any:
+        if options.get("is_volatile", arguments[-1]):  # a volatile load polls for another program's plain store
             schedule.give_up()
-        return original["create_masked_load"](self, *arguments)
+        return original["create_masked_load"](self, *arguments, **options)
 
     def atomic(name: str) -> Any:
         def operation(*arguments: Any) -> Any:

@@ -1,0 +1,33 @@
+"""What the interpreter has done in this process, and what it could not do."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from ....harness.blame import Skip
+
+
+@dataclass
+class Log:
+    launches: int = 0
+    seconds: float = 0.0
+    # Kept here as well as raised, because the interpreter and some wrappers swallow or wrap exceptions.
+    unfaithful: str | None = None
+    # A float32 `tl.dot` left its precision to the GPU, so there is no one way to imitate it.
+    default_precision_dot: bool = False
+
+
+log = Log()
+
+
+def give_up(reason: str) -> NoReturn:
+    """Skip the case, or the check, that is under way."""
+    log.unfaithful = f"{reason}; this needs a GPU"
+    raise Skip(log.unfaithful)
+
+
+def refusal(reason: str) -> Callable[..., NoReturn]:
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        give_up(reason)
+
+    return refuse
