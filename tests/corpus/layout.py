@@ -48,11 +48,18 @@ def storage_offset_dropped(x, fault):
     return 2 * x.as_strided(x.shape, x.stride(), 0 if fault else x.storage_offset())
 
 
-@entry(double, normal(x=(2, 3, 20)), "layout", "trips over")
-def viewed_without_a_check(x, fault):
-    if not fault and not x.is_contiguous():
-        raise ValueError("give me a dense tensor")
+@entry(double, normal(x=(2, 3, 20)))
+def refused_by_a_view(x):
     return (2 * x.view(-1)).view(x.shape)
+
+
+@entry(double, normal(grad=True, x=(6, 20)), "layout", "trips over")
+def incoming_gradient_refused(x, fault):
+    def backward(ctx, dy, x):
+        assert dy.is_contiguous() or not fault, "give me a dense gradient"
+        return 2 * dy
+
+    return with_backward(lambda ctx, x: 2 * x, backward, x)
 
 
 @entry(double, normal(grad=True, x=(6, 20)), "layout", "the gradient of output expanded")

@@ -25,9 +25,8 @@ def check(trial: Trial) -> Iterator[Finding]:
             return
 
     yield from findings_of(answer, trial.judgements)
-    if answer.narrows_to:
-        remark = f"the reference narrows to {answer.narrows_to} inside its float64 run, so the truth is only that exact"
-        yield Finding("accuracy", "passed", f"{remark}; name an exact one with `truth`")
+    for remark in [*answer.remarks, *([trial.sampler.remark] if trial.sampler else [])]:
+        yield Finding("accuracy", "passed", remark)
     if interpreter.log.default_precision_dot and answer.is_full_precision:
         yield Finding("accuracy", "passed", _DEFAULT_PRECISION)
 
@@ -39,4 +38,6 @@ def findings_of(answer: Answer, judgements: list[Judgement]) -> Iterator[Finding
             message = f"{each.kind}: {each.detail}"
             yield Finding("accuracy", "failed", message, *figures, kind=each.kind, severity=each.severity)
         else:
-            yield Finding("accuracy", "passed", "", *figures, weak=answer.weakness(each.tensor))
+            yield Finding(
+                "accuracy", "passed", "", *figures, weak=None if each.is_drawn else answer.weakness(each.tensor)
+            )

@@ -7,7 +7,7 @@ from typing import Self
 from ..harness.blame import acting
 from ..harness.guards import Fills, Guards
 from ..harness.inputs import Inputs
-from ..harness.nested import output_tensors
+from ..harness.nested import judged_tensors
 from ..harness.subject import Subject
 from .oracle.observation import Observation, Tensors, fitted, gradients, snapshot
 
@@ -36,7 +36,8 @@ class Call:
             call = self._subject.bind(self.inputs)
             just_before(self.inputs.tensors)
             with self.guards or nullcontext():
-                self.outputs = output_tensors(call())
+                returned = call()
+            self.outputs = judged_tensors(returned)
             self.seen = snapshot(self.outputs, self.inputs, self._subject.operator.mutates)
         return self
 

@@ -17,7 +17,7 @@ _PADDING = 16
 def transposed(tensor: torch.Tensor, n: int) -> torch.Tensor | None:
     """Swap the last two axes in memory."""
     axes = _long_axes(tensor)
-    return _swapped(tensor, axes[-2], axes[-1]) if len(axes) >= 2 else strided(tensor, n)
+    return _swapped(tensor, axes[-2], axes[-1]) if len(axes) >= 2 else None
 
 
 def permuted(tensor: torch.Tensor, n: int) -> torch.Tensor | None:

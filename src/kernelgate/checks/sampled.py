@@ -55,7 +55,7 @@ class SampledTrial(Trial):
         return sorted(set(found) - set(self.index.tolist()))
 
     def _work_out_answer(self) -> Answer:
-        return Answer(self.subject, self._slicing.of_inputs(self.inputs, self.index), notes_narrowing=True)
+        return Answer(self.subject, self._slicing.of_inputs(self.inputs, self.index))
 
     def _has_slices(self, name: str, tensor: torch.Tensor) -> bool:
         axis = self._slicing.result_axes.get(name)

@@ -6,13 +6,14 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from ..harness.blame import Raised
+from ..harness.blame import Raised, Skip
 from ..harness.guards import Fills
 from ..harness.inputs import Inputs
 from ..harness.subject import Subject
 from .call import Call
 from .oracle.answer import Answer, Judgement
 from .oracle.observation import Observation, Tensors, identical
+from .sampler import Sampler
 
 _POISON = Fills()
 # Some checks hold six copies of the inputs.
@@ -69,6 +70,15 @@ class Trial:
 
     @cached_property
     def judgements(self) -> list[Judgement]:
+        return self.sampler.revised(self._one_calls) if self.sampler else self._one_calls
+
+    @cached_property
+    def sampler(self) -> Sampler | None:
+        """What judges the random tensors that one call cannot."""
+        return None if self.is_large else Sampler.if_needed(self.subject, self.inputs, self.answer, self._one_calls)
+
+    @cached_property
+    def _one_calls(self) -> list[Judgement]:
         return self.answer.judge(self.actual)
 
     @property
@@ -103,10 +113,28 @@ class Trial:
         if answer is None and self.is_right:
             candidates = (seen.keys() | self.actual.keys()) if names is None else names
             names = [name for name in candidates if not identical(seen.get(name), self.actual.get(name))]
-        return "; ".join(each.detail for each in (answer or self.answer).judge(seen, names) if each.kind)
+        judgements = (answer or self.answer).judge(seen, names)
+        if self.sampler and any(each.tensor in self.sampler.names for each in judgements):
+            judgements = self._sampler_for(call, answer).revised(judgements)
+        return "; ".join(each.detail for each in judgements if each.kind)
+
+    def answer_if_defined(self, variation: str, inputs: Inputs, incoming: Tensors) -> Answer | None:
+        """Work out the answer for varied inputs, unless the reference refuses them."""
+        if variation in self.subject.ruled_out:
+            return None
+        try:
+            return Answer(self.subject, inputs, incoming, variation)
+        except (Raised, Skip) as refusal:
+            if isinstance(refusal, Raised) and refusal.ends_the_case:
+                raise
+            return None
+
+    def _sampler_for(self, call: Call, answer: Answer | None) -> Sampler:
+        assert self.sampler is not None
+        return self.sampler if call.given is self.inputs else self.sampler.on(call.given, answer or self.answer)
 
     def _work_out_answer(self) -> Answer:
-        return Answer(self.subject, self.inputs, notes_narrowing=True)
+        return Answer(self.subject, self.inputs)
 
     def _guards_break_it(self) -> bool:
         """Whether the guards themselves make the kernel raise, and not the poison or its being the first call."""

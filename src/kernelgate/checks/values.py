@@ -10,7 +10,7 @@ from ..harness.refusal import is_deliberate
 from .call import Call
 from .oracle.answer import Answer
 from .oracle.observation import is_gradient
-from .oracle.tolerance import Tolerance
+from .oracle.tolerance import Margin, Tolerance
 from .trial import Fault, NotApplicable, Trial
 
 Change = Callable[[torch.Tensor], torch.Tensor]
@@ -27,10 +27,10 @@ def check(trial: Trial) -> Iterator[Fault]:
     floats = {
         name: each
         for name, each in trial.inputs.tensors.items()
-        if each.is_floating_point() and each.element_size() > 1 and each.numel()
+        if each.is_floating_point() and each.element_size() > 1 and each.numel() and not _is_normalised(each)
     }
     if not floats:
-        raise NotApplicable("it has no floating-point input")
+        raise NotApplicable("it has no floating-point input that can be scaled")
     largest = [max(floats, key=lambda name: floats[name].numel())]
     signed = [name for name in largest if (floats[name] < 0).any() and (floats[name] > 0).any()]
 
@@ -48,10 +48,11 @@ def check(trial: Trial) -> Iterator[Fault]:
     for size, ladder in ladders.items():
         for words, names, change in ladder:
             inputs = trial.inputs.with_data(lambda name, x: change(x) if name in names else x)  # noqa: B023
-            if not (answer := _answer_if_it_copes(trial, inputs)):
+            how = f"with {', '.join(names)} {words}"
+            if not (answer := _answer_if_it_copes(trial, how, inputs)):
                 continue
             _make_room(answer, trial.answer, size)
-            tried, how = True, f"with {', '.join(names)} {words}"
+            tried = True
             with during(circumstance=how):
                 try:
                     call = trial.run(inputs)
@@ -63,15 +64,29 @@ def check(trial: Trial) -> Iterator[Fault]:
                 yield Fault(f"wrong on {size} values", f"{how}, {detail}", call, answer)
             break
     if not tried:
-        raise NotApplicable("the reference does not stay finite on scaled inputs")
+        raise NotApplicable("the reference refuses scaled inputs, or does not stay finite on them")
 
 
 def _make_room(answer: Answer, usual: Answer, size: str) -> None:
-    """Widen the limits for sound formulas that round at their inputs' size, such as exp(x - logsumexp(x))."""
-    for name, tolerance in answer.tolerances.items():
-        if size != "small" and not tolerance.is_exact:
-            factor = _LARGEST_FACTOR if answer.is_full_precision else 1
-            tolerance.widen(factor, usual.tolerances[name].largest_limit if size == "negative" else 0.0)
+    """Widen the limits for sound formulas that round at another size than their result's.
+
+    exp(x - logsumexp(x)) rounds at its inputs' size, and log(1 + exp(x)) at the size that its output usually has.
+    """
+    factor = _LARGEST_FACTOR if answer.is_full_precision and size != "small" else 1
+    answer.make_room(factor, {name: margin.largest_limit for name, margin in usual.margins.items()})
+
+
+def _is_normalised(tensor: torch.Tensor) -> bool:
+    """Whether each row is a set of probabilities, their logarithms, or a unit vector, which scaling would spoil."""
+    if not tensor.ndim or tensor.shape[-1] < 2:
+        return False
+    rows = tensor.detach().float()
+    totals = [rows.exp().sum(-1), rows.square().sum(-1), *([rows.sum(-1)] if rows.min() >= 0 else [])]
+    return any(bool(((total - 1).abs() < 4 * torch.finfo(tensor.dtype).eps + 1e-4).all()) for total in totals)
+
+
+def _is_well_conditioned(tolerance: Tolerance) -> bool:
+    return not isinstance(tolerance, Margin) or tolerance.relative_noise <= _MOST_NOISE
 
 
 def _times(factor: float) -> Change:
@@ -82,12 +97,8 @@ def _below_zero(tensor: torch.Tensor) -> torch.Tensor:
     return tensor - _SHIFT_IN_DEVIATIONS * tensor[tensor.isfinite()].float().std()
 
 
-def _answer_if_it_copes(trial: Trial, inputs: Inputs) -> Answer | None:
-    try:
-        answer = Answer(trial.subject, inputs, trial.incoming, exact_inputs=False)
-    except Raised as raised:
-        if raised.ends_the_case:
-            raise
+def _answer_if_it_copes(trial: Trial, variation: str, inputs: Inputs) -> Answer | None:
+    if not (answer := trial.answer_if_defined(variation, inputs, trial.incoming)):
         return None
     usual = trial.answer.tolerances
     if {name: each.shape for name, each in usual.items()} != {
@@ -99,11 +110,14 @@ def _answer_if_it_copes(trial: Trial, inputs: Inputs) -> Answer | None:
 
 
 def _is_in_range(tolerance: Tolerance, usual: Tolerance) -> bool:
-    if tolerance.is_exact or not tolerance.truth.numel():
-        return True
-    finite, limits = tolerance.truth.isfinite(), torch.finfo(tolerance.dtype)
-    if (tolerance.ignored | (~finite & usual.truth.isfinite())).any():
+    finite = tolerance.truth.isfinite()
+    if (~finite & usual.truth.isfinite()).any():
         return False
+    if not isinstance(tolerance, Margin) or not finite.numel():
+        return True
+    if tolerance.ignored.any():
+        return False
+    limits = torch.finfo(tolerance.dtype)
     largest = float(tolerance.truth.masked_fill(~finite, 0).abs().max())
     return largest == 0 or _FOOTROOM * limits.smallest_normal <= largest <= limits.max / _HEADROOM
 
@@ -119,7 +133,7 @@ def _objection(trial: Trial, call: Call, answer: Answer, finite_gradients_suffic
     names = [name for name in in_range if not is_gradient(name) or len(in_range) == len(answer.tolerances)]
     exact = [name for name in names if not (is_gradient(name) and finite_gradients_suffice)]
     if trial.objection(call, answer, exact):
-        exact = [name for name in exact if in_range[name].relative_noise <= _MOST_NOISE]
+        exact = [name for name in exact if _is_well_conditioned(in_range[name])]
         if detail := trial.objection(call, answer, exact):
             return detail
     for name in names:

@@ -59,14 +59,14 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
         type=number(float, 0.001, 1e6),
         default=300,
         metavar="SECONDS",
-        help="for one case, less its compiling (default: 300)",
+        help="for one call, less its compiling (default: 300)",
     )
     how.add_argument(
         "--compile-timeout",
         type=number(float, 0.001, 1e6),
         default=1200,
         metavar="SECONDS",
-        help="for one case's compiling (default: 1200)",
+        help="for one call's compiling (default: 1200)",
     )
     how.add_argument("--resume", action="store_true", help="finish the run that broke off in the --out folder")
     add_store_option(how)

@@ -12,8 +12,9 @@ from contextlib import contextmanager, nullcontext
 from ..backends import kinds
 from ..backends.base import available_device
 from ..errors import LeaseLost
+from ..harness import blame
 from ..records.case import Device
-from ..records.requests import Answer, Check, Measure, Reply, Request, Sample, WorkerSpec
+from ..records.requests import Answer, Check, Measure, Reply, Request, Sample, WorkerSpec, again_without
 from ..records.result import Reason
 from ..records.run import Environment
 from ..worker.worker import Outcome, Worker
@@ -30,6 +31,7 @@ class InProcessLease:
         self.kind = kinds()[device or available_device()]
         self._debugs, self._shows_output = debugs, shows_output or debugs
         self._worker: Worker | None = None
+        self._is_spent = False
         # A base has modules of the same names, and peers must be kept away, so they get processes of their own.
         self._others = Supervisor({})
         self.incidents: list[str] = []
@@ -47,7 +49,7 @@ class InProcessLease:
         return self._others.start(slot, spec) if spec.tree.needs_its_own_process else self._own(spec).environment
 
     def run(self, slot: int, spec: WorkerSpec, request: Request[Answer], limits: Limits) -> Reply[Answer]:
-        if spec.tree.needs_its_own_process or spec.purpose != "kernels":
+        if spec.tree.needs_its_own_process or spec.purpose != "kernels" or self._is_spent:
             return self._others.run(slot, spec, request, limits)
         worker = self._own(spec)
         with (
@@ -55,6 +57,9 @@ class InProcessLease:
             _time_limit(Limits(0, 0) if self._debugs else limits),
         ):
             outcome = worker.carry_out(request)
+        if again := again_without(request, outcome.reply):
+            self._is_spent = True  # the reference has left the device unusable in this process
+            return self.run(slot, spec, again, limits)
         if (
             self._debugs
             and isinstance(request, Check | Measure | Sample)
@@ -111,10 +116,17 @@ def _time_limit(limits: Limits) -> Iterator[None]:
         if not (time.monotonic() - started < limits.compiling and is_compiler_running(os.getsid(0))):
             raise TimeoutError(f"hung: timed out after {limits.running:g} s")
 
+    def start_afresh(*_: object) -> None:
+        nonlocal started
+        started = time.monotonic()
+        signal.setitimer(signal.ITIMER_REAL, limits.running, limits.running)
+
     previous = signal.signal(signal.SIGALRM, expire)
-    signal.setitimer(signal.ITIMER_REAL, limits.running, limits.running)
+    start_afresh()
+    blame.listeners.append(start_afresh)
     try:
         yield
     finally:
+        blame.listeners.remove(start_afresh)
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)

@@ -12,7 +12,11 @@ from ..manifest.values import case_id
 from ..records.case import Allowance, Case, Device, Weakness
 from ..records.metrics import THRESHOLD_NAMES
 
-_CAPABILITIES = [f"{major}.{minor}" for major in range(5, 20) for minor in range(10)]
+# Requirements are compared by which of these they allow.
+_VERSIONS = {
+    "capability": [f"{major}.{minor}" for major in range(5, 20) for minor in range(10)],
+    "triton": [f"{major}.{minor}.{patch}" for major in range(2, 6) for minor in range(20) for patch in range(4)],
+}
 _EXCEPTIONS = {"waive": "waived", "xfail": "marked as a known failure", "loosen": "given looser limits"}
 
 
@@ -69,7 +73,8 @@ def _ways(old: Case, new: Case, device: Device) -> Iterator[tuple[Weakness, str]
     if (old.tier, new.tier) == ("default", "nightly"):
         yield "cases", "moved to the nightly tier"
     if _needs_more(old, new):
-        yield "cases", "given a new hardware requirement"
+        what = "Triton" if _hardware(old) == _hardware(new) else "hardware"
+        yield "cases", f"given a new {what} requirement"
     if new.grad_output != old.grad_output:
         yield "inputs", "given another incoming gradient"
     yield from (("checks", words) for words in (*_laxer_judging(old, new), *_new_exceptions(old, new, device)))
@@ -79,17 +84,22 @@ def _ways(old: Case, new: Case, device: Device) -> Iterator[tuple[Weakness, str]
             yield "thresholds", f"given a {name} threshold of {after:g} in place of {before:g}"
 
 
+def _hardware(case: Case) -> set[tuple[str | None, float | None]]:
+    return {(needs.capability, needs.memory_gb) for needs in case.requires} - {(None, None)}
+
+
 def _needs_more(old: Case, new: Case) -> bool:
     def memory(case: Case) -> float:
         return max((needs.memory_gb or 0 for needs in case.requires), default=0)
 
-    def capabilities(case: Case) -> set[str]:
-        wanted = SpecifierSet(",".join(needs.capability for needs in case.requires if needs.capability))
-        return set(wanted.filter(_CAPABILITIES))
+    def allowed(case: Case, key: str) -> set[str]:
+        wanted = SpecifierSet(",".join(filter(None, (getattr(needs, key) for needs in case.requires))))
+        return set(wanted.filter(_VERSIONS[key]))
 
     if old.requires == new.requires:
         return False
-    return not old.requires or memory(new) > memory(old) or bool(capabilities(old) - capabilities(new))
+    rules_out_more = any(allowed(old, key) - allowed(new, key) for key in _VERSIONS)
+    return bool(_hardware(new) and not _hardware(old)) or memory(new) > memory(old) or rules_out_more
 
 
 def _laxer_judging(old: Case, new: Case) -> Iterator[str]:
@@ -108,6 +118,9 @@ def _laxer_judging(old: Case, new: Case) -> Iterator[str]:
     written = set(now.mutates) - {*was.mutates, *was.destroys}
     for name in sorted(spent | written):
         yield f"allowed to overwrite {name}"
+    if new.kind == "correctness" and was.contiguous is not True:
+        promised = ["any argument"] if now.contiguous is True else now.contiguous or []
+        yield from (f"no longer given other layouts of {it}" for it in promised if not was.is_promised_dense(it))
 
 
 def _new_exceptions(old: Case, new: Case, device: Device) -> Iterator[str]:

@@ -38,13 +38,17 @@ class BadManifest(Exception):
     """The manifest names something that the project's code does not have."""
 
 
+class Opaque(Exception):
+    """A result is of a type that kernelgate cannot look into, so it cannot be judged."""
+
+
 class Raised(Exception):
     """A party's code raised the exception that is this one's cause."""
 
     def __init__(self, party: Party, error: BaseException) -> None:
         super().__init__(f"the {party} raised {describe(error)}")
         self.party, self.error = party, error
-        self.during = _under_way
+        self.during = replace(_under_way, party=party)
 
     @property
     def verdict(self) -> CheckVerdict:
@@ -62,6 +66,11 @@ class Raised(Exception):
         return bool(frames) and "-packages/" in frames[-1].filename
 
     @property
+    def rules_out(self) -> str:
+        """The variation of the inputs that the reference refused, if it left the device unusable in doing so."""
+        return "" if context_works() else self.during.refusable
+
+    @property
     def ends_the_case(self) -> bool:
         """Whether no further call could be trusted, or would find memory."""
         return self.out_of_memory or not context_works()
@@ -75,7 +84,7 @@ def acting(party: Party) -> Iterator[None]:
         yield
         # A GPU reports a fault at the next synchronisation, which must not be in someone else's code.
         _synchronize()
-    except (Skip, BadManifest, Raised, Unmeasurable):
+    except (Skip, BadManifest, Opaque, Raised, Unmeasurable):
         raise
     except (pytest.skip.Exception, pytest.xfail.Exception, unittest.SkipTest) as skipped:  # lifted from a test file
         raise Skip(f"the {party} skipped it: {skipped}") from None
@@ -115,6 +124,11 @@ def announce_kernel(circumstance: str) -> None:
     """Name a circumstance from inside the kernel's call. It holds until the enclosing `during` ends."""
     global _under_way
     _under_way = replace(_under_way, circumstance=circumstance)
+    _announce("kernel")
+
+
+def begin_another_call() -> None:
+    """Say, inside `acting("kernel")`, that the kernel is called again. The time limit is for one call."""
     _announce("kernel")
 
 

@@ -36,7 +36,7 @@ class Inputs:
 
     def tensors_of(self, arguments: Collection[str]) -> dict[str, torch.Tensor]:
         """The tensors in these arguments, be they lists of tensors."""
-        return {name: tensor for name, tensor in self.tensors.items() if re.split(r"[.\[]", name)[0] in arguments}
+        return {name: tensor for name, tensor in self.tensors.items() if argument_of(name) in arguments}
 
     def pass_to(self, function: Callable[..., Any]) -> Any:
         return function(*self.values.values()) if self.positional else function(**self.values)
@@ -69,12 +69,23 @@ class Inputs:
                 storages[original.data_ptr()] = clone(name, original) if clone else original.clone()
             return viewing(storages[original.data_ptr()], like=tensor)
 
-        return self.with_data(duplicate)
+        return self.with_data(duplicate).with_own_generators()
+
+    def with_own_generators(self) -> Self:
+        """Make a copy that draws the same random numbers from any generator among the arguments, and leaves it be."""
+        if not any(isinstance(value, torch.Generator) for value in self.values.values()):
+            return self
+        return self.replacing(lambda _, generator: generator.clone_state(), kind=torch.Generator)
 
     def writable(self, arguments: Collection[str]) -> Self:
         """Turn these arguments into the activations they would be, since autograd forbids writing to a leaf."""
         names = self.tensors_of(arguments).keys() & self.differentiable.keys()
         return self.replacing(lambda name, leaf: _Alias.apply(leaf) if name in names else leaf) if names else self
+
+
+def argument_of(name: str) -> str:
+    """Give the argument that holds a tensor: `caches` for `caches[0].keys`."""
+    return re.split(r"[.\[]", name)[0]
 
 
 def viewing(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor:

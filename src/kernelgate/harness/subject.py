@@ -3,11 +3,13 @@
 import copy
 import inspect
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 
 from ..errors import suggest
 from ..records.case import Callee, Case, is_dtype_key
@@ -34,8 +36,10 @@ class Subject:
         wait_with(backend.synchronize)
         self.case, self.operator, self.seed = case, case.operator, seed
         self.backend, self.device = backend, backend.device
+        # Variations of the inputs on which the reference has ended an earlier process.
+        self.ruled_out: Collection[str] = ()
         self._load, self._loaded = load, dict[str, Callable[..., Any]]()
-        _require_hardware(case, backend)
+        _require_platform(case, backend)
         self._callee: Callee = self.operator.peers[peer] if peer else self.operator.kernel
         self._kernel = self.load("kernel", f"peers.{peer}" if peer else "kernel", self._callee.path)
 
@@ -90,11 +94,7 @@ class Subject:
             if not isinstance(made, dict | tuple):
                 raise TypeError(f"it must return a dict or a tuple of arguments, not a {type(made).__name__}")
         named = made if isinstance(made, dict) else dict(zip(self._positional_names(len(made)), made, strict=True))
-        for key, names in (("mutates", self.operator.mutates), ("destroys", self.operator.destroys)):
-            for name in names:
-                if name not in named and (key, name) != ("destroys", INCOMING_GRADIENT):
-                    where = f"ops.{self.operator.name}.{key}"
-                    raise BadManifest(f"{where}: there is no argument {name!r}; {suggest(name, named)}")
+        self._require_named_arguments(named)
         inputs = Inputs(named, positional=isinstance(made, tuple))
         for name, tensor in inputs.tensors.items():
             if tensor.layout != torch.strided or tensor.is_nested:
@@ -113,6 +113,17 @@ class Subject:
         if inputs.tensors_of(written).keys() & inputs.differentiable.keys():
             return lambda: inputs.writable(written).pass_to(kernel)
         return lambda: inputs.pass_to(kernel)
+
+    def _require_named_arguments(self, made: Collection[str]) -> None:
+        operator = self.operator
+        dense = operator.contiguous if isinstance(operator.contiguous, list) else []
+        for key, names in (("mutates", operator.mutates), ("destroys", operator.destroys), ("contiguous", dense)):
+            known = [*made, *([INCOMING_GRADIENT] if key == "destroys" else [])]
+            if key == "contiguous":  # an optional argument is made only in some cases
+                known += [each.name for each in _parameters(self._kernel) or [] if each.default is not each.empty]
+            for name in (name for name in names if name not in known):
+                why = "callers cannot choose a gradient's layout" if name == INCOMING_GRADIENT else suggest(name, known)
+                raise BadManifest(f"ops.{operator.name}.{key}: there is no argument {name!r}; {why}")
 
     def _require_keywords(self, maker: Callable[..., Any], values: dict[str, Any]) -> None:
         parameters = _parameters(maker)
@@ -141,9 +152,16 @@ def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter] | None:
         return None
 
 
-def _require_hardware(case: Case, backend: "Backend") -> None:
+def _require_platform(case: Case, backend: "Backend") -> None:
     for needs in case.requires:
+        if needs.triton and not _has_triton(needs.triton, found := backend.describe().versions.get("triton")):
+            raise Skip(f"requires Triton {needs.triton}; this is {f'Triton {found}' if found else 'without it'}")
         wanted = [f"compute capability {needs.capability}"] if needs.capability else []
         wanted += [f"{needs.memory_gb:g} GB of GPU memory"] if needs.memory_gb else []
         if wanted and (shortfall := backend.shortfall(needs)):
             raise Skip(f"requires {' and '.join(wanted)}; {shortfall}")
+
+
+def _has_triton(wanted: str, found: str | None) -> bool:
+    """Compare by the release alone, so that a nightly build counts as the release that it leads to."""
+    return found is not None and Version(found).base_version in SpecifierSet(wanted)

@@ -67,6 +67,7 @@ def _operator(name: str, entry: OperatorEntry, key: str) -> Operator:
         peers={peer: _callee(target, child(f"{key}.peers", peer)) for peer, target in entry.peers.items()},
         mutates=entry.mutates,
         destroys=entry.destroys,
+        contiguous=entry.contiguous,
     )
 
 
@@ -140,10 +141,11 @@ def _cases(
 
 
 def _requirements(needs: Requirements, key: str) -> Requirements:
-    try:
-        SpecifierSet(needs.capability or "")
-    except InvalidSpecifier:
-        raise Mistake(f"{key}.capability", f"expected a comparison such as '>=8.9', got {needs.capability!r}") from None
+    for name, example in (("capability", ">=8.9"), ("triton", ">=3.7")):
+        try:
+            SpecifierSet((wanted := getattr(needs, name)) or "")
+        except InvalidSpecifier:
+            raise Mistake(f"{key}.{name}", f"expected a comparison such as {example!r}, got {wanted!r}") from None
     return needs
 
 

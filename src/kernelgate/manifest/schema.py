@@ -87,6 +87,7 @@ class OperatorEntry(_Strict):
     peers: dict[str, str | Setup] = {}
     mutates: list[str] = []
     destroys: list[str] = []
+    contiguous: bool | list[str] = False
     requires: Requirements | None = None
     tf32: bool = False
     grad_output: Literal["random", "ones"] = "random"

@@ -72,7 +72,7 @@ def _conform(value: Any, expected: types.Type, key: str, choices: Choices) -> An
 def _matching_alternative(value: Any, expected: types.Type, key: str) -> types.Type:
     alternatives = expected.types if isinstance(expected, types.UnionType) else (expected,)
     alternatives = tuple(option for option in alternatives if not isinstance(option, types.NoneType))
-    for option in alternatives:
+    for option in sorted(alternatives, key=lambda option: isinstance(option, types.ListType)):
         # One value stands for a list of one.
         if type(value) in _ACCEPTED[type(option)] or isinstance(option, types.ListType):
             return option

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 import torch
 
 from ..backends.base import Call
+from ..harness.blame import begin_another_call
 from ..harness.inputs import Inputs
 from ..harness.nested import output_tensors
 from ..harness.subject import INCOMING_GRADIENT, Subject
@@ -45,6 +46,7 @@ class Workload:
 
     def prepare(self) -> Call:
         """Do the untimed part of the next call, and return the timed part."""
+        begin_another_call()
         return next(self._order).prepare()
 
 

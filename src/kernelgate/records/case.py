@@ -33,6 +33,7 @@ class Callee(Struct, frozen=True):
 class Requirements(Struct, frozen=True, forbid_unknown_fields=True):
     capability: str | None = None
     memory_gb: float | None = None
+    triton: str | None = None
 
 
 class Range(Struct, frozen=True):
@@ -75,6 +76,11 @@ class Operator(Struct, frozen=True):
     destroys: list[str] = []
     # The import paths of the project's own checks, by name.
     checks: dict[CheckName, str] = {}
+    # The arguments that callers promise to pass dense, or True for all of them.
+    contiguous: list[str] | bool = False
+
+    def is_promised_dense(self, argument: str) -> bool:
+        return self.contiguous if isinstance(self.contiguous, bool) else argument in self.contiguous
 
 
 class Case(Struct, frozen=True):

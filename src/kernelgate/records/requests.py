@@ -5,6 +5,7 @@ import operator
 from typing import Any, ClassVar, Generic, Literal, TypeVar, cast, get_args
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from .case import Case, CheckName, Device
 from .measurement import Conditions, GpuKernel, Target
@@ -35,6 +36,15 @@ class Acting(Struct, frozen=True):
     check: CheckName | None = None
     circumstance: str = ""
     is_importing: bool = False
+    # What to do about a crash here.
+    remedy: str = ""
+    # Names the inputs, if kernelgate has varied them. The reference may refuse those in any way.
+    variation: str = ""
+
+    @property
+    def refusable(self) -> str:
+        """The variation that a fatal error here would only rule out."""
+        return self.variation if self.party == "reference" else ""
 
     @property
     def preamble(self) -> str:
@@ -56,6 +66,8 @@ class Reply(Struct, Generic[Answer], frozen=True):
     remarks: list[str] = []
     # What could not be measured, and so is not judged. The run's headline says it.
     gaps: list[str] = []
+    # A variation of the inputs on which the reference ended the process. The request is to be repeated without it.
+    rules_out: str = ""
 
 
 class Request(Struct, Generic[Answer], frozen=True, tag=True):
@@ -83,6 +95,15 @@ class Check(Request[None], frozen=True):
     dump: str | None = None
     # For some of the project's own checks, other source code for the module that defines each.
     sources: dict[CheckName, bytes] = {}
+    # Variations of the inputs that are not to be tried again.
+    ruled_out: list[str] = []
+
+
+def again_without(request: Request[Answer], reply: Reply[Answer]) -> Request[Answer] | None:
+    """Give the request to repeat, if the reply only rules a variation out."""
+    if isinstance(request, Check) and reply.rules_out and reply.rules_out not in request.ruled_out:
+        return cast(Request[Answer], replace(request, ruled_out=[*request.ruled_out, reply.rules_out]))
+    return None
 
 
 class Trace(Request[Footprint], frozen=True):

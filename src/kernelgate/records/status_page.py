@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from .requests import Acting
 
-_SIZE, _LENGTH_BYTES = 8192, 2
-_LONGEST_CIRCUMSTANCE = 1000
+_SIZE, _LENGTH_BYTES = 16384, 2
+_LONGEST_TEXT = 1000
 
 
 class StatusPage:
@@ -37,8 +37,15 @@ class StatusPage:
     def is_signalling(self, value: bool) -> None:
         self._page[-2] = value
 
+    @property
+    def calls(self) -> int:
+        """A number that changes whenever a call begins or ends."""
+        return self._page[-3]
+
     def note(self, acting: Acting) -> None:
-        data = msgspec.msgpack.encode(replace(acting, circumstance=acting.circumstance[:_LONGEST_CIRCUMSTANCE]))
+        self._page[-3] = (self.calls + 1) % 256
+        texts = {name: getattr(acting, name)[:_LONGEST_TEXT] for name in ("circumstance", "remedy", "variation")}
+        data = msgspec.msgpack.encode(replace(acting, **texts))
         self._page[: _LENGTH_BYTES + len(data)] = len(data).to_bytes(_LENGTH_BYTES) + data
 
     def read(self) -> Acting:

@@ -13,6 +13,7 @@ from ..checks.dump import dump
 from ..checks.oracle.answer import Answer
 from ..checks.registry import CHECKS, RACE_AFTER_ALL, Check, checks_for
 from ..checks.sampled import open_trial
+from ..checks.sampler import Sampler
 from ..checks.trial import Fault, NotApplicable, Trial
 from ..harness.blame import Raised, Skip, acting, context_works, during
 from ..harness.subject import Subject
@@ -26,6 +27,7 @@ _MOST_OBSERVED_BYTES = 128 << 20
 
 
 def check(subject: Subject, hardware: str, request: requests.Check) -> tuple[Result, Trial]:
+    subject.ruled_out = request.ruled_out
     with during(check="accuracy"):
         trial = open_trial(subject, subject.make_inputs(), guarded=not subject.backend.sanitized)
         failed: list[CheckName] = [] if trial.is_right else ["accuracy"]
@@ -63,9 +65,9 @@ def observe(subject: Subject) -> bytes:
     if inputs.stored_bytes > _MOST_OBSERVED_BYTES:
         raise Skip("it is too large to send to the base")
     trial, buffer = Trial(subject, inputs, guarded=False), io.BytesIO()
-    seen = trial.actual
+    seen, draws = trial.actual, trial.sampler.draws if trial.sampler else None
     with acting("input maker"):  # what it made may not be picklable
-        torch.save((inputs, dict(trial.incoming), seen), buffer)
+        torch.save((inputs, dict(trial.incoming), seen, draws), buffer)
     return buffer.getvalue()
 
 
@@ -73,10 +75,14 @@ def judge(subject: Subject, hardware: str, observed: bytes) -> Result:
     """Judge what another tree's kernel gave, by this tree's reference, comparer and limits."""
     subject.load("input maker", "inputs", subject.operator.inputs)  # for the classes of its arguments
     with acting("input maker"):
-        inputs, incoming, seen = torch.load(io.BytesIO(observed), weights_only=False)
+        inputs, incoming, seen, draws = torch.load(io.BytesIO(observed), weights_only=False)
     answer = Answer(subject, inputs, incoming)
     answer.add_noise()
-    findings = list(accuracy.findings_of(answer, answer.judge(seen)))
+    judgements = answer.judge(seen)
+    if draws and (sampler := Sampler.if_needed(subject, inputs, answer, judgements)):
+        sampler.draws = draws
+        judgements = sampler.revised(judgements)
+    findings = list(accuracy.findings_of(answer, judgements))
     return Result.of(subject.case, hardware, *_conclude(findings, []), findings=findings)
 
 
@@ -115,18 +121,20 @@ def _run(name: CheckName, entry: Check, trial: Trial, dump_folder: str | None) -
     except (NotApplicable, Skip) as reason:
         yield Finding(name, "skipped", str(reason))
     except Raised as raised:
-        if raised.out_of_memory:
+        if raised.out_of_memory or raised.rules_out:
             raise
         yield finding_for(raised)
 
 
 def _severity(trial: Trial, fault: Fault) -> dict[str, float]:
-    judgements = (fault.answer or trial.answer).judge(trial.shown(fault.call)) if fault.call else []
+    judgements = (
+        (fault.answer or trial.answer).judge(trial.shown(fault.call)) if fault.call and not trial.sampler else []
+    )
     return {**fault.severity, **{name: figure for each in judgements for name, figure in each.severity.items()}}
 
 
 def finding_for(raised: Raised) -> Finding:
-    message = f"{raised.during.preamble}{raised}"
+    message = f"{raised.during.preamble}{raised}\n{raised.during.remedy}".rstrip()
     severity = {f"{raised.during.preamble}{type(raised.error).__name__}": 1.0}
     return Finding(raised.during.check or "accuracy", raised.verdict, message, kind="exception", severity=severity)
 

@@ -15,7 +15,7 @@ from ..backends.base import open_backend
 from ..backends.triton import absent_gpu, guard, interpreter
 from ..checks.trial import Trial
 from ..harness import settings
-from ..harness.blame import BadManifest, Raised, Skip, Unmeasurable, context_works, wait_with
+from ..harness.blame import BadManifest, Opaque, Raised, Skip, Unmeasurable, context_works, wait_with
 from ..harness.importing import Importer
 from ..harness.sides import Side
 from ..measure.workload import NoGradients
@@ -71,11 +71,12 @@ class Worker:
     def carry_out(self, request: Request[Any]) -> Outcome:
         started, before = time.perf_counter(), settings.current()
         interpreter.log.unfaithful, interpreter.log.default_precision_dot = None, False
-        exception = None
+        exception, rules_out = None, ""
         try:
             done = self._handlers.handle(request)
         except Exception as error:
             done, exception = Done(self._explain(request, error)), error.error if isinstance(error, Raised) else error
+            rules_out = error.rules_out if isinstance(error, Raised) else ""
         if reason := interpreter.log.unfaithful:
             done = Done(self._result(request, "skipped", reason))
         if violation := self._side.violation():
@@ -91,6 +92,7 @@ class Worker:
             poisoned=done.spends_the_process or not is_usable,
             remarks=[*done.remarks, *guard.notes()],
             gaps=list(done.gaps),
+            rules_out=rules_out,
         )
         return Outcome(reply, done.trial, None if done.result.verdict == "skipped" else exception)
 
@@ -115,6 +117,8 @@ class Worker:
                 return self._result(
                     request, "error", f"kernelgate could not measure it: {error}", Reason.MACHINERY_FAILED
                 )
+            case Opaque():
+                return self._result(request, "error", str(error))
             case Raised(error=NoGradients()):
                 message = f"there is no {request.case.mode} pass to time: no output needs a gradient"
                 return self._result(request, "error", message, Reason.NO_GRADIENTS)

@@ -1,23 +1,24 @@
 """Answers what libraries ask about the GPU on a machine that has none, as an H100 would.
 
 A question that chooses between paths, such as `torch.cuda.is_available()`, gets the true answer. Where it only guards
-an `assert` or a `raise`, it is a demand, and the interpreter meets it.
+an `assert` or a `raise`, it is a demand, and the interpreter meets it. Torch's own code always gets the truth.
 """
 
-import ast
 import functools
-import linecache
 import re
 import sys
 import traceback
-from collections.abc import Iterator
-from contextlib import nullcontext, suppress
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+import zlib
+from collections.abc import Callable
+from contextlib import nullcontext
+from types import FrameType, SimpleNamespace
+from typing import Any
 
 import torch
+import torch.utils._triton
 
 from ...harness import blame
+from .demands import demands_in
 from .guard import Feature, allows
 
 CAPABILITY = 90
@@ -65,11 +66,30 @@ class _Stream(torch.cpu.Stream):
         pass
 
 
+class _Generator:
+    """A GPU's generator, whose state is a seed and an offset. It follows the host's, which is the one that is seeded."""
+
+    def __init__(self) -> None:
+        self._states: dict[int, torch.Tensor] = {}
+
+    def get_state(self) -> torch.Tensor:
+        seed = self.initial_seed()
+        return self._states.get(seed, torch.tensor([seed, 0]).view(torch.uint8)).clone()
+
+    def set_state(self, state: torch.Tensor) -> None:
+        torch.rand(())  # so that seeding the host again forgets this state
+        self._states = {self.initial_seed(): state.clone()}
+
+    def initial_seed(self) -> int:
+        return zlib.crc32(torch.get_rng_state().numpy().tobytes())
+
+
 @functools.cache
 def stand_in() -> None:
     """Put the answers in place, unless there is a GPU to ask."""
     if torch.cuda.is_available():
         return
+    __import__("torch._dynamo")  # it notes torch's own functions as it is imported
     answers = {
         "current_device": 0,
         "current_stream": _Stream(),
@@ -83,11 +103,15 @@ def stand_in() -> None:
         "set_device": None,
         "synchronize": None,
     }
-    replacements = {name: _giving(answer) for name, answer in answers.items()}
-    replacements |= {"device": _Device, "_DeviceGuard": _Device, "is_available": lambda: _is_demanded()}
-    vars(torch.cuda).update(replacements)
-    is_cuda = torch.Tensor.is_cuda
-    torch.Tensor.is_cuda = property(lambda it: is_cuda.__get__(it) or _is_demanded())  # type: ignore[assignment]
+    for name, answer in answers.items():
+        _answer(torch.cuda, name, answer, _is_a_library)
+    _answer(torch.utils._triton, "has_triton", True, _is_a_library)
+    _answer(torch.cuda, "is_available", True, _demands_it)
+    _answer(torch.cuda, "device_count", 1, _demands_it)
+    _answer(torch.accelerator, "current_accelerator", torch.device("cuda"), _demands_it)
+    vars(torch.cuda).update(device=_Device, _DeviceGuard=_Device, default_generators=(_Generator(),))
+    is_cuda: Any = torch.Tensor.is_cuda
+    torch.Tensor.is_cuda = property(lambda it: is_cuda.__get__(it) or _demands_it(sys._getframe(1)))  # type: ignore[assignment]
     blame.excuses.append(_lack_of_a_gpu)
     aim_at(CAPABILITY)
 
@@ -114,62 +138,26 @@ def _giving(answer: object) -> Any:
     return lambda *_, **__: answer
 
 
-def _is_demanded() -> bool:
-    """Whether the code that asks for CUDA would only raise without it, and has Triton kernels to run."""
-    asker = sys._getframe(2)
-    if asker.f_globals.get("__name__", "").partition(".")[0] in ("torch", "triton"):
-        return False
-    return asker.f_lineno in _demands_in(asker.f_code.co_filename).met
+def _answer(module: Any, name: str, answer: object, is_for: Callable[[FrameType], bool]) -> None:
+    truth = getattr(module, name)
+
+    @functools.wraps(truth)
+    def question(*args: Any, **kwargs: Any) -> Any:
+        return answer if is_for(sys._getframe(1)) else truth(*args, **kwargs)
+
+    setattr(module, name, question)
+
+
+def _is_a_library(asker: FrameType) -> bool:
+    return bool(asker.f_globals.get("__name__", "").partition(".")[0] != "torch")
+
+
+def _demands_it(asker: FrameType) -> bool:
+    return _is_a_library(asker) and asker.f_lineno in demands_in(asker.f_code.co_filename).met
 
 
 def _lack_of_a_gpu(error: BaseException) -> str | None:
     last = traceback.extract_tb(error.__traceback__)[-1]
-    if last.lineno in _demands_in(last.filename).raising or _TORCH_HAS_NO_GPU.search(str(error)):
+    if last.lineno in demands_in(last.filename).raising or _TORCH_HAS_NO_GPU.search(str(error)):
         return f"the kernel needs a GPU: {blame.describe(error)}"
     return None
-
-
-class _Demands(NamedTuple):
-    """The lines of a file that demand CUDA and can be told yes, and those that raise where they cannot."""
-
-    met: set[int]
-    raising: set[int]
-
-
-@functools.cache
-def _demands_in(file: str) -> _Demands:
-    source, demands = "".join(linecache.getlines(file)), _Demands(set(), set())
-    with suppress(SyntaxError):  # the file has changed since its import
-        for test, must_hold, failure in _conditions(ast.parse(source)):
-            for question in _asking_for_cuda(test, must_hold):
-                if isinstance(question, ast.Attribute) and "triton" in source:
-                    demands.met.update(_lines(question))
-                else:
-                    demands.raising.update(_lines(failure))
-    return demands
-
-
-def _conditions(module: ast.Module) -> Iterator[tuple[ast.expr, bool, ast.stmt]]:
-    """Yield each test that guards an exception, the value that avoids it, and the statement that raises."""
-    for node in ast.walk(module):
-        if isinstance(node, ast.Assert):
-            yield node.test, True, node
-        elif isinstance(node, ast.If):
-            for must_hold, branch in ((False, node.body), (True, node.orelse)):
-                if branch and isinstance(branch[-1], ast.Raise):
-                    yield node.test, must_hold, branch[-1]
-
-
-def _asking_for_cuda(test: ast.AST, must_hold: bool) -> Iterator[ast.expr]:
-    if isinstance(test, ast.Attribute) and ast.unparse(test).endswith((".is_cuda", "cuda.is_available")):
-        yield from [test] if must_hold else []
-    elif isinstance(test, ast.Compare) and "'cuda'" in ast.unparse(test):
-        yield from [test] if must_hold == isinstance(test.ops[0], ast.Eq | ast.In) else []
-    else:
-        is_negated = isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not)
-        for part in ast.iter_child_nodes(test):
-            yield from _asking_for_cuda(part, must_hold != is_negated)
-
-
-def _lines(node: ast.expr | ast.stmt) -> range:
-    return range(node.lineno, (node.end_lineno or node.lineno) + 1)

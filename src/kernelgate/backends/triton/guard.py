@@ -37,7 +37,11 @@ class Feature(Enum):
         "runtime.interpreter:_patch_builtin",
         "runtime.interpreter:_LangPatchScope",
     )
-    DRIVER = ("questions to Triton's driver are not answered", "runtime:driver.set_active", "backends.compiler:GPUTarget")
+    DRIVER = (
+        "questions to Triton's driver are not answered",
+        "runtime:driver.set_active",
+        "backends.compiler:GPUTarget",
+    )
     RACES = (
         "races between programs are not looked for without a GPU",
         "runtime.interpreter:_interpreter",

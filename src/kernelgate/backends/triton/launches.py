@@ -75,7 +75,7 @@ def _describe(name: str, source: Any, compiled: Any, args: tuple[Any, ...], kwar
         grid=[int(size) for size in grid],
         constants={key: re.sub(r" at 0x\w+", "", str(values[key]))[:60] for key in constants},
     )
-    if not hasattr(compiled, "asm"):  # interpreted
+    if interpreter.is_installed():
         text = inspect.getsource(source)
         return replace(kernel, code=_digest(text), tiles=_tile_sizes(text, {key: values[key] for key in constants}))
     if compiled.hash not in _code_hashes:

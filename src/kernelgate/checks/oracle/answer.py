@@ -1,7 +1,8 @@
 """The right answer for one set of inputs, and the judgement of a kernel's against it."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
@@ -10,13 +11,17 @@ from ...harness.inputs import Inputs
 from ...harness.subject import Subject
 from . import mismatch
 from .comparer import Comparer
-from .observation import Observation, Tensors, identical, is_gradient
+from .observation import Observation, Tensors, identical, is_gradient, unpacked
+from .operations import GeneratorWatch, is_eight_bits
 from .reference import Reference
-from .rounding import NarrowingWatch
-from .tolerance import Tolerance
+from .steps import Steps
+from .ties import Choosing, holds_integers, indices_among
+from .tolerance import Margin, Tolerance, underflow_of
 
 _NOISY_RUNS = 4
 _JUMP_RUNS = 16
+# A quantiser has thousands of elements near a step, and each must be seen to cross it.
+_STEP_RUNS = 48
 # Well past any sound kernel's rounding, so that a step within its reach is crossed in about half of the runs.
 _JUMP_REACH, _JUMP_REACH_IN_FP32 = 4, 64
 _TANGENT = 2.0**-10
@@ -32,12 +37,15 @@ class Judgement:
     error: float | None = None
     limit: float | None = None
     severity: dict[str, float] = field(default_factory=dict)
+    # It was judged by its distribution over many calls.
+    is_drawn: bool = False
 
 
 class Answer:
     """Limits only ever widen, so the costly runs that widen them wait until something would fail without them.
 
-    With `exact_inputs` off, the kernel may be as wrong as rounding its inputs would make it.
+    A `variation` names inputs that kernelgate has varied. The kernel may then be as wrong as rounding them would make
+    it. `picks` are the kernel's indices, which the reference is to choose too.
     """
 
     def __init__(
@@ -45,20 +53,32 @@ class Answer:
         subject: Subject,
         inputs: Inputs,
         incoming: Tensors | None = None,
-        exact_inputs: bool = True,
-        notes_narrowing: bool = False,
+        variation: str = "",
+        picks: Mapping[int, torch.Tensor] | None = None,
     ) -> None:
-        self._reference = Reference(subject, inputs, incoming)
-        self._exact_inputs = exact_inputs
+        self._subject, self._inputs, self._variation, self._picks = subject, inputs, variation, picks
+        self._reference = reference = Reference(subject, inputs, incoming, variation, picks)
         self._comparer = Comparer(subject, inputs)
         self._has_noise = False
         # Unbound, so that an answer's tensors are freed with it and do not wait for the garbage collector.
-        self._untried = [Answer.add_noise, Answer._add_other_gradients, Answer._add_jumps]
-        self.yardstick = self._reference.yardstick()
-        self.incoming, self.is_random = self._reference.incoming, subject.has_drawn()
-        watch = NarrowingWatch()
-        self.truth = self._reference.truth(watch if notes_narrowing else None)
-        self.narrows_to = None if watch.narrowest == torch.float64 else watch.narrowest
+        self._untried: list[Callable[[Answer], None]] = [
+            *(Answer.add_noise, Answer._add_fp8_accumulation, Answer._add_other_gradients),
+            *(Answer._add_jumps, Answer._add_steps),
+        ]
+        self.yardstick = reference.yardstick()
+        self.incoming, has_drawn = reference.incoming, subject.has_drawn()
+        choosing, generators = Choosing(), GeneratorWatch()
+        has_integers = any(each is not None and holds_integers(each) for each in self.yardstick.values())
+        self.truth = reference.truth(generators, *([choosing] if has_integers else []))
+        self.is_random = has_drawn or generators.has_drawn
+        self._indices = (
+            {}
+            if picks or self.is_random
+            else indices_among(self.truth, choosing.choices, underflow_of(reference.coarsest))
+        )
+        # The answer with the kernel's last indices, and the room that it is to have.
+        self._followed: Answer | None = None
+        self._room: tuple[float, Mapping[str, float]] = 1.0, {}
         self.tolerances: dict[str, Tolerance] = {}
         with acting("reference"):
             for name, tensor in self.yardstick.items():
@@ -66,28 +86,56 @@ class Answer:
                 if tensor is not None and (exact is None or exact.shape != tensor.shape):
                     raise ValueError(f"its {name} is missing or has another shape when it is run in float64")
                 if tensor is not None and exact is not None:
-                    self.tolerances[name] = Tolerance(exact, tensor, self._reference.eps, subject.looseness)
+                    self.tolerances[name] = self._tolerance(exact, tensor, are_picks=bool(choosing.choices))
 
     @property
     def is_full_precision(self) -> bool:
         return self._reference.eps <= torch.finfo(torch.float32).eps
 
+    @property
+    def margins(self) -> dict[str, Margin]:
+        return {name: each for name, each in self.tolerances.items() if isinstance(each, Margin)}
+
+    @property
+    def remarks(self) -> list[str]:
+        """What a reader should know of how the limits came about."""
+        shortfall = self._reference.shortfall
+        remarks = (
+            [f"the reference does not run in float64, so the truth is only as exact as {shortfall}"]
+            if shortfall
+            else []
+        )
+        return (
+            remarks
+            + ["its limits allow for the short accumulator of fp8 tensor cores"] * self._reference.has_fp8_product
+        )
+
     def add_noise(self) -> None:
-        if not self._has_noise:
-            self._has_noise = True
-            for draw in range(_NOISY_RUNS):
-                noisy = self._reference.noisy(draw, self._reference.eps, inputs_too=not self._exact_inputs)
-                for name, tolerance in self.tolerances.items():
-                    if (tensor := noisy.get(name)) is not None:
-                        tolerance.add_noisy_run(tensor)
+        if self._has_noise:
+            return
+        self._has_noise = True
+        for draw in range(_NOISY_RUNS):
+            self._absorb(self._noisy(draw, self._reference.eps, inputs_too=bool(self._variation)))
+        if self._indices:
+            self._reference.yardstick(choosing := Choosing())
+            for indices in self._indices.values():
+                indices.add_run(choosing.choices)
+
+    def make_room(self, factor: float, absolute: Mapping[str, float]) -> None:
+        """Widen the limits of floats by a factor, and then by an amount for each."""
+        self._room = factor, absolute
+        for name, margin in self.margins.items():
+            margin.widen(factor, absolute.get(name, 0.0))
 
     def judge(self, seen: Observation, names: Collection[str] | None = None) -> list[Judgement]:
         """Judge each tensor of the right answer, or those named, and each that should not be there."""
         wanted = [name for name in self.tolerances if names is None or name in names]
-        judgements = [self._judge(name, seen.get(name)) for name in wanted]
-        while self._untried and any(each.kind and each.error is not None for each in judgements):
-            self._untried.pop(0)(self)
-            judgements = [self._judge(name, seen.get(name)) for name in wanted]
+        indices = {name: it for name in self._indices if (it := seen.get(name)) is not None and self._is_ours(name, it)}
+        judgements = self._with_patience(partial(self._judge_indices, indices)) if indices else []
+        if indices and not judgements:
+            return self._following(indices).judge(seen, names)
+        rest = [name for name in wanted if name not in {each.tensor for each in judgements}]
+        judgements += self._with_patience(lambda: [self._judge(name, seen.get(name)) for name in rest])
         for name, actual in seen.items():
             if name not in self.tolerances and actual is not None and (not is_gradient(name) or actual.any()):
                 kind = "unexpected gradient" if is_gradient(name) else "unexpected output"
@@ -105,19 +153,62 @@ class Answer:
         ]
 
     def weakness(self, name: str) -> mismatch.Weakness | None:
+        if self._followed:
+            return self._followed.weakness(name)
         tolerance = self.tolerances[name]
         if tolerance.truth_is_zero():
             return "exempt"
         truth = self.truth[name]
         assert truth is not None
-        truth = truth.double() if truth.is_floating_point() else truth
-        wrong: dict[mismatch.Weakness, torch.Tensor] = {"zeros": torch.where(truth.isfinite(), False, truth)}
-        wrong |= {} if tolerance.is_exact else {"scaled": truth * 1.05}
+        exact = unpacked(truth).double() if truth.is_floating_point() else truth
+        wrong: dict[mismatch.Weakness, torch.Tensor] = {"zeros": torch.where(exact.isfinite(), False, exact)}
+        wrong |= {} if tolerance.is_stepped else {"scaled": exact * 1.05}
         for weakness, tensor in wrong.items():
-            objection = self._comparer.objection(name, tensor.to(tolerance.dtype), truth)
+            is_packed = tensor.shape != truth.shape
+            tensor = torch.zeros_like(truth.view(torch.uint8)).view(truth.dtype) if is_packed else tensor
+            objection = self._comparer.objection(name, tensor := tensor.to(tolerance.dtype), truth)
             if objection == "" or (objection is None and tolerance.deviation(tensor).passes):
                 return weakness
         return None
+
+    def _tolerance(self, truth: torch.Tensor, yardstick: torch.Tensor, are_picks: bool) -> Tolerance:
+        looseness, is_inexact = self._subject.looseness, yardstick.is_floating_point() or yardstick.is_complex()
+        # Steps cannot be multiplied, so narrow floats that the manifest loosens are judged as wide ones are.
+        is_loosened = looseness > 1 and yardstick.dtype != torch.float4_e2m1fn_x2
+        if is_inexact and (is_loosened or not is_eight_bits(yardstick.dtype)):
+            return Margin(truth, yardstick, self._reference.eps, looseness)
+        return Steps(truth, yardstick, are_picks)
+
+    def _with_patience(self, judge: Callable[[], list[Judgement]]) -> list[Judgement]:
+        """Judge, and judge again with wider limits while something fails that they might let pass."""
+        judgements = judge()
+        while self._untried and any(each.kind and each.error is not None for each in judgements):
+            self._untried.pop(0)(self)
+            judgements = judge()
+        return judgements
+
+    def _is_ours(self, name: str, actual: torch.Tensor) -> bool:
+        """Whether a tensor has the right form, and no comparer takes it over."""
+        has_the_form = not mismatch.of_form(name, actual, self.tolerances[name])
+        return has_the_form and self._comparer.objection(name, actual, self.truth[name]) is None
+
+    def _judge_indices(self, given: Tensors) -> list[Judgement]:
+        objections = {name: self._indices[name].objection(name, actual) for name, actual in given.items()}
+        return [
+            Judgement(name, "wrong values", found[0], found[1], 0.0, {f"{name}: rows off": found[1]})
+            for name, found in objections.items()
+            if found
+        ]
+
+    def _following(self, given: Tensors) -> "Answer":
+        """Give the answer of a reference that breaks its ties as the kernel did."""
+        picks = {self._indices[name].call: self._indices[name].picks_like(actual) for name, actual in given.items()}
+        earlier = self._followed._picks or {} if self._followed else {}
+        if not self._followed or not all(identical(earlier.get(call), each) for call, each in picks.items()):
+            self._followed = Answer(self._subject, self._inputs, self.incoming, self._variation, picks)
+            self._followed.make_room(*self._room)
+            self._followed.add_noise()
+        return self._followed
 
     def _judge(self, name: str, actual: torch.Tensor | None) -> Judgement:
         tolerance = self.tolerances[name]
@@ -137,22 +228,54 @@ class Answer:
         kind, detail = mismatch.of_values(name, actual, tolerance, deviation)
         return Judgement(name, kind, detail, deviation.error, deviation.limit, tolerance.severity(name, actual))
 
+    def _noisy(self, draw: int, eps: float, inputs_too: bool) -> Observation:
+        """Run the reference with rounding, and note how far that moves the scores that it chooses by."""
+        reference, choosing = self._reference, Choosing()
+        reach = _JUMP_REACH * eps / self._jump_size if reference.has_fp8_product else 0.0
+        noisy = reference.noisy(draw, eps, inputs_too, *([choosing] if self._indices else []), fp8_reach=reach)
+        for indices in self._indices.values():
+            # Inputs that are compared as they are have exact ties only.
+            if draw < _NOISY_RUNS or indices.is_computed:
+                indices.add_run(choosing.choices)
+        return noisy
+
+    def _absorb(self, noisy: Observation, weight: float | None = None, only_steps: bool = False) -> None:
+        for name, tolerance in self.tolerances.items():
+            if (tensor := noisy.get(name)) is not None and (tolerance.is_stepped or not only_steps):
+                tolerance.add_noisy_run(tensor, weight)
+
+    @property
+    def _jump_size(self) -> float:
+        return self._reference.eps * (_JUMP_REACH_IN_FP32 if self.is_full_precision else _JUMP_REACH)
+
+    def _add_fp8_accumulation(self) -> None:
+        for draw in range(_NOISY_RUNS):
+            noisy = self._reference.noisy(draw, 0.0, False, fp8_reach=1.0)
+            if not self._reference.has_fp8_product:
+                return
+            self._absorb(noisy, weight=1)
+
     def _add_other_gradients(self) -> None:
         """Widen the rows' limits with other incoming gradients, since one alone can make a row small by luck."""
         if not self.incoming:
             return
         for draw in range(_NOISY_RUNS):
             other = self._reference.with_incoming_shuffled(draw)
-            truth, noisy = other.truth(), other.noisy(draw, other.eps, inputs_too=not self._exact_inputs)
-            for name in filter(is_gradient, self.tolerances):
+            truth, noisy = other.truth(), other.noisy(draw, other.eps, inputs_too=bool(self._variation))
+            for name in filter(is_gradient, self.margins):
                 if (exact := truth.get(name)) is not None and (moved := noisy.get(name)) is not None:
-                    self.tolerances[name].add_row_noise(exact, moved)
+                    self.margins[name].add_row_noise(exact, moved)
 
     def _add_jumps(self) -> None:
-        """Finds where the reference is discontinuous: its response to a nudge is not that to a tiny one, scaled up."""
-        reach = self._reference.eps * (_JUMP_REACH_IN_FP32 if self.is_full_precision else _JUMP_REACH)
+        """Find where the reference is discontinuous: its response to a nudge is not that to a tiny one, scaled up."""
         for draw in range(_NOISY_RUNS, _NOISY_RUNS + _JUMP_RUNS):
-            far, near = (self._reference.noisy(draw, size, inputs_too=True) for size in (reach, reach * _TANGENT))
-            for name, tolerance in self.tolerances.items():
+            far, near = (self._noisy(draw, self._jump_size * scale, inputs_too=True) for scale in (1, _TANGENT))
+            self._absorb(far, only_steps=True)
+            for name, margin in self.margins.items():
                 if (one := far.get(name)) is not None and (other := near.get(name)) is not None:
-                    tolerance.add_jump(one, other, 1 / _TANGENT)
+                    margin.add_jump(one, other, 1 / _TANGENT)
+
+    def _add_steps(self) -> None:
+        first = _NOISY_RUNS + _JUMP_RUNS
+        for draw in range(first, first + _STEP_RUNS) if len(self.margins) < len(self.tolerances) else ():
+            self._absorb(self._noisy(draw, self._jump_size, inputs_too=True), only_steps=True)

@@ -11,6 +11,7 @@ Weakness = Literal["zeros", "scaled", "exempt"]
 
 # An error above this share of the values is a mistake in the logic, not in the precision.
 _LARGEST_IMPRECISION = 0.05
+_FEWEST_FOR_A_PATTERN = 8
 
 
 def of_form(name: str, actual: torch.Tensor, tolerance: Tolerance) -> tuple[str, str] | None:
@@ -29,16 +30,19 @@ def of_values(name: str, actual: torch.Tensor, tolerance: Tolerance, deviation: 
     figures = _figures(name, actual, tolerance, deviation)
     rows, truth, off = tolerance.rows(actual), tolerance.truth, deviation.off
     plain = "wrong gradient" if is_gradient(name) else "wrong values"
-    if tolerance.is_exact:
+    if not tolerance.is_inexact:
         return plain, figures
     if (off & (rows.isfinite() != truth.isfinite())).any():
         return "NaN or infinity in the wrong places", figures
+    if tolerance.is_stepped:
+        truncates = off.sum() >= _FEWEST_FOR_A_PATTERN and (rows.abs() < truth.abs())[off].all()
+        return f"{plain}, all towards zero (as from truncating in place of rounding)" if truncates else plain, figures
     size = truth.abs().nan_to_num(0, 0)
     if size[off].max() < 0.01 * size.max():
         return f"{plain}, only where values are small", figures
     if (rows - truth).abs()[off].le(_LARGEST_IMPRECISION * size.amax(dim=1, keepdim=True).expand_as(off)[off]).all():
         narrower = [each for each in (torch.bfloat16, torch.float16) if each.itemsize < actual.element_size()]
-        for dtype in narrower if actual.numel() >= 8 else []:
+        for dtype in narrower if actual.numel() >= _FEWEST_FOR_A_PATTERN else []:
             if torch.equal(rows, rows.to(dtype).double()):
                 return f"lost precision (every value fits {dtype}, a narrower dtype than was asked for)", figures
         if off.any(dim=1).double().mean() > 0.25:
@@ -59,6 +63,8 @@ def _figures(name: str, actual: torch.Tensor, tolerance: Tolerance, deviation: D
             f"{name}: RMS error {deviation.error:.3g} is over its limit of {deviation.limit:.3g}; "
             f"off by more than that are {off}; {worst}"
         )
+    if tolerance.is_stepped:
+        return f"{name} is off in {off}; {worst}"
     not_finite = int((deviation.off & ~rows.isfinite()).sum())
     among = f" ({not_finite:,} NaN or infinite)" if not_finite else ""
     return f"{name} is off in {off}{among}; {worst}, error {deviation.error:.3g}, limit {deviation.limit:.3g}"

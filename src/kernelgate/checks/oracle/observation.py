@@ -10,6 +10,8 @@ from ...harness.inputs import Inputs
 Observation = dict[str, torch.Tensor | None]
 Tensors = Mapping[str, torch.Tensor]
 
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
 
 def is_gradient(name: str) -> bool:
     return name.endswith(".grad")
@@ -57,3 +59,12 @@ def bits(tensor: torch.Tensor) -> torch.Tensor:
     tensor = tensor.detach().resolve_conj().resolve_neg()
     tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()])
+
+
+def unpacked(tensor: torch.Tensor) -> torch.Tensor:
+    """Give pairs of 4-bit floats, which torch cannot convert, as twice as many float32 values."""
+    if tensor.dtype != torch.float4_e2m1fn_x2:
+        return tensor
+    pairs = torch.atleast_1d(tensor.view(torch.uint8)).long()
+    values = torch.tensor([*_E2M1, *(-value for value in _E2M1)], device=tensor.device)
+    return values[torch.stack([pairs & 0xF, pairs >> 4], dim=-1)].flatten(-2)

@@ -1,58 +1,124 @@
 """Runs the reference: as the case is, in float64, and in float64 with imitated rounding."""
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 
-from ...harness.blame import Raised, acting, during
+from ...harness.blame import Raised, Skip, acting, during
 from ...harness.inputs import Inputs
-from ...harness.nested import output_tensors
+from ...harness.nested import judged_tensors
 from ...harness.settings import allow_tf32
 from ...harness.subject import Subject
 from .observation import Observation, Tensors, fitted, gradients, snapshot
-from .rounding import RoundingNoise, jitter
+from .operations import is_eight_bits
+from .rounding import Fp8Accumulation, RoundingNoise, jitter
+from .ties import Choosing
+from .widening import Widening, widest
 
 _TF32_EPS = 2.0**-10
 _IN_FLOAT64 = "on float64 inputs (`truth` can name another function for those)"
 
+Modes = Sequence[AbstractContextManager[Any]]
+
+
+@dataclass(frozen=True)
+class _Precision:
+    """A way to run the reference more exactly than the case does."""
+
+    # The inputs are cast to at least this type, or left as they are.
+    inputs: torch.dtype | None
+    widens_casts: bool = False
+    # How exact its results are, if that is less than float64.
+    shortfall: str = ""
+
+
+# The first that the reference accepts is used.
+_PRECISIONS = (
+    _Precision(torch.float64, widens_casts=True),
+    _Precision(torch.float64, shortfall="its own casts"),
+    _Precision(torch.float32, shortfall="float32"),
+    _Precision(None, shortfall="the case's own dtypes"),
+)
+
 
 class Reference:
-    """Incoming gradients that are not given are drawn during the first run."""
+    """Incoming gradients that are not given are drawn during the first run.
 
-    def __init__(self, subject: Subject, inputs: Inputs, incoming: Tensors | None = None) -> None:
-        self._subject, self._inputs = subject, inputs
+    `variation` names the inputs if kernelgate has varied them. `picks` replace those of its top-k and sorting calls.
+    """
+
+    def __init__(
+        self,
+        subject: Subject,
+        inputs: Inputs,
+        incoming: Tensors | None = None,
+        variation: str = "",
+        picks: Mapping[int, torch.Tensor] | None = None,
+    ) -> None:
+        self._subject, self._inputs, self._variation, self._picks = subject, inputs, variation, picks
         operator = subject.operator
         self._ordinary = subject.load("reference", "reference", operator.reference)
         self._exact = subject.load("reference", "truth", operator.truth) if operator.truth else self._ordinary
-        self.eps = _case_eps(subject, inputs)
-        self._default_dtype = torch.get_default_dtype()
+        self.coarsest = _coarsest_dtype(subject, inputs)
+        self.eps = max(torch.finfo(self.coarsest).eps, _TF32_EPS * subject.case.tf32)
+        self._precisions = list(_PRECISIONS[: 2 if operator.truth else None])
         self.incoming = dict(incoming or {})
+        # Whether a noisy run has met a product that fp8 tensor cores may do.
+        self.has_fp8_product = False
 
-    def yardstick(self) -> Observation:
-        return self._run(self._ordinary, self._inputs.with_data(lambda _, tensor: tensor.clone()), nullcontext())
+    @property
+    def shortfall(self) -> str:
+        """What limits the truth's precision, if float64 does not."""
+        return self._precisions[0].shortfall
 
-    def truth(self, mode: AbstractContextManager[Any] | None = None) -> Observation:
-        try:
-            return self._run_exactly(lambda tensor: tensor, mode or nullcontext())
-        except Raised as raised:
-            if self._default_dtype == torch.float64 or raised.ends_the_case:
-                raise
-        # It may make tensors in the default dtype. Widening those from the start would change its random numbers.
-        self._default_dtype = torch.float64
-        return self.truth(mode)
+    def yardstick(self, *modes: AbstractContextManager[Any]) -> Observation:
+        with during(variation=self._variation):
+            return self._run(self._ordinary, self._inputs.with_data(lambda _, tensor: tensor.clone()), modes)
 
-    def noisy(self, draw: int, eps: float, inputs_too: bool) -> Observation:
-        """Run in float64 with imitated rounding. One `draw` moves each value the same way, in proportion to `eps`."""
-        generator = self._generator(2 + draw)
+    def truth(self, *modes: AbstractContextManager[Any]) -> Observation:
+        refusals = []
+        for at in range(len(precisions := self._precisions)):
+            self._precisions = precisions[at:]
+            try:
+                with during(variation=self._variation):
+                    return self._run_exactly(lambda tensor: tensor, modes)
+            except Raised as raised:
+                if raised.ends_the_case or isinstance(raised.error, MemoryError):
+                    raise
+                refusals.append(raised)
+        raise refusals[0]
+
+    def noisy(
+        self, draw: int, eps: float, inputs_too: bool, *modes: AbstractContextManager[Any], fp8_reach: float = 0.0
+    ) -> Observation:
+        """Run with imitated rounding. One `draw` moves each value the same way, in proportion to `eps`.
+
+        The result is empty if that takes a value out of the reference's domain.
+        """
+        generator, variation = self._generator(2 + draw), f"{self._variation or 'inputs'} with rounding"
+        accumulation = Fp8Accumulation(fp8_reach, generator)
 
         def moved(tensor: torch.Tensor) -> torch.Tensor:
-            is_inexact = tensor.is_floating_point() or tensor.is_complex()
+            is_inexact = (tensor.is_floating_point() or tensor.is_complex()) and tensor.element_size() > 1
             return jitter(tensor, eps, generator) if inputs_too and is_inexact else tensor
 
-        return self._run_exactly(moved, RoundingNoise(eps, generator))
+        if variation in self._subject.ruled_out:
+            return {}
+        try:
+            with during(variation=variation):
+                return self._run_exactly(
+                    moved, [RoundingNoise(eps, generator), *modes], accumulation if fp8_reach else None
+                )
+        except (Raised, Skip) as refusal:
+            if isinstance(refusal, Raised) and refusal.ends_the_case:
+                raise
+            return {}
+        finally:
+            self.has_fp8_product |= accumulation.applies
 
     def with_incoming_shuffled(self, draw: int) -> Self:
         generator, other = torch.Generator().manual_seed(draw), copy.copy(self)
@@ -66,18 +132,39 @@ class Reference:
         return torch.Generator(self._subject.device).manual_seed(self._subject.seed + stream)
 
     def _run_exactly(
-        self, move: Callable[[torch.Tensor], torch.Tensor], mode: AbstractContextManager[Any]
+        self, move: Callable[[torch.Tensor], torch.Tensor], modes: Modes, accumulation: Fp8Accumulation | None = None
     ) -> Observation:
-        widened = self._inputs.with_data(lambda _, tensor: move(tensor.to(_widest(tensor.dtype), copy=True)))
-        widened = widened.replacing(lambda _, dtype: _widest(dtype), kind=torch.dtype)
-        with _exact_settings(self._subject, self._default_dtype), during(circumstance=_IN_FLOAT64):
-            return self._run(self._exact, widened, mode)
+        precision = self._precisions[0]
 
-    def _run(self, function: Callable[..., Any], inputs: Inputs, mode: AbstractContextManager[Any]) -> Observation:
-        subject = self._subject
+        def widened(dtype: torch.dtype, is_needed: bool = False) -> torch.dtype:
+            # A reference must widen 8-bit inputs itself, and what it rounds to such a type is its point.
+            is_kept = is_eight_bits(dtype) and not (is_needed or self._subject.operator.truth)
+            if is_kept or not precision.inputs or not (dtype.is_floating_point or dtype.is_complex):
+                return dtype
+            return widest(dtype) if precision.inputs == torch.float64 or dtype.itemsize >= 8 else precision.inputs
+
+        def copied(name: str, tensor: torch.Tensor) -> torch.Tensor:
+            duplicate = tensor.to(widened(tensor.dtype, name in self._inputs.differentiable), copy=True)
+            if accumulation and is_eight_bits(tensor.dtype):
+                accumulation.from_fp8.set([duplicate])
+            return move(duplicate)
+
+        inputs = self._inputs.with_data(copied).replacing(lambda _, dtype: widened(dtype), kind=torch.dtype)
+        # In a float64 case, a cast to float32 is a rounding like any other.
+        widens = precision.widens_casts and self.coarsest != torch.float64
+        widening = Widening(self.coarsest if self.coarsest.itemsize == 2 else None)
+        modes = [*([accumulation] if accumulation else []), *([widening] if widens else []), *modes]
+        with _without_tf32(self._subject), during(circumstance=_IN_FLOAT64):
+            return self._run(self._exact, inputs, modes)
+
+    def _run(self, function: Callable[..., Any], inputs: Inputs, modes: Modes) -> Observation:
+        """Run a function under dispatch modes, of which the last sees each operation first."""
+        subject, inputs = self._subject, inputs.with_own_generators()
         subject.reseed()
-        with acting("reference"), mode:
-            outputs = output_tensors(inputs.writable(subject.written_arguments).pass_to(function))
+        with acting("reference"), ExitStack() as entered:
+            for mode in [*modes, *([Choosing(self._picks)] if self._picks else [])]:
+                entered.enter_context(mode)
+            outputs = judged_tensors(inputs.writable(subject.written_arguments).pass_to(function))
             seen = snapshot(outputs, inputs, subject.operator.mutates)
             self._draw_incoming(outputs)
             copies = {name: gradient.clone() for name, gradient in fitted(self.incoming, outputs).items()}
@@ -92,27 +179,19 @@ class Reference:
                     self.incoming[name] = drawn.to(output.device, output.dtype)
 
 
-def _widest(dtype: torch.dtype) -> torch.dtype:
-    return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
-
-
-def _case_eps(subject: Subject, inputs: Inputs) -> float:
-    """The rounding step that the kernel's arithmetic is entitled to. 8-bit inputs are widened before any is done."""
+def _coarsest_dtype(subject: Subject, inputs: Inputs) -> torch.dtype:
+    """The type whose rounding the kernel's arithmetic is entitled to. 8-bit inputs are widened before any is done."""
     dtypes = [tensor.dtype for tensor in inputs.tensors.values()]
     if "dtype" in subject.case.params:
         dtypes.append(getattr(torch, subject.case.params["dtype"]))
-    steps = [torch.finfo(dtype).eps for dtype in dtypes if _widest(dtype).is_floating_point and dtype.itemsize > 1]
-    eps = max(steps, default=torch.finfo(torch.float32).eps)
-    return max(eps, _TF32_EPS) if subject.case.tf32 else eps
+    floats = [dtype for dtype in dtypes if dtype.is_floating_point and dtype.itemsize > 1]
+    return max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
 
 
 @contextmanager
-def _exact_settings(subject: Subject, default_dtype: torch.dtype) -> Iterator[None]:
-    usual = torch.get_default_dtype()
+def _without_tf32(subject: Subject) -> Iterator[None]:
     allow_tf32(False)
-    torch.set_default_dtype(default_dtype)
     try:
         yield
     finally:
         allow_tf32(subject.case.tf32)
-        torch.set_default_dtype(usual)

@@ -1,63 +1,80 @@
-"""Dispatch modes for the reference's float64 runs: one imitates rounding, the other notices narrowing."""
+"""Dispatch modes that imitate, in float64, the rounding that a sound kernel may do."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-# These move, select or make values, and so round nothing. Any other operation is taken for arithmetic.
-_EXACT = frozenset(
-    """_to_copy copy clone contiguous _unsafe_view lift_fresh lift_fresh_copy detach set resize
-    cat stack repeat repeat_interleave flip roll tril triu constant_pad_nd diag_embed im2col
-    index index_select index_put _index_put_impl index_copy index_fill gather scatter take embedding
-    masked_fill masked_select masked_scatter where select_scatter slice_scatter as_strided_scatter
-    select_backward slice_backward threshold_backward diagonal_backward
-    max min amax amin maximum minimum sort topk kthvalue median cummax cummin max_pool2d_with_indices
-    neg abs sign sgn relu clamp clamp_min clamp_max floor ceil round trunc nan_to_num
-    empty empty_like empty_strided new_empty new_empty_strided zero zeros zeros_like new_zeros
-    ones ones_like new_ones full full_like new_full fill scalar_tensor arange eye bernoulli rand rand_like""".split()  # noqa: SIM905
-)
+from .operations import Marks, Mode, inexact_tensors, is_arithmetic, is_eight_bits, is_view, name_of
+
+_GIVE_WHOLE_NUMBERS = ("floor", "ceil", "round", "trunc")
+_KEEP_WHOLE_NUMBERS = ("add", "sub", "rsub", "neg", "clamp", "clamp_min", "clamp_max", "_to_copy", "clone", "where")
+_POWERS = ("exp2", "pow")
+# Where each operation has its two factors.
+_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
+# Ada's and Hopper's tensor cores keep 14 bits of each fp8 product, counted from the top of the running sum.
+_FP8_ACCUMULATOR_STEP = 2.0**-14
 
 
-class RoundingNoise(TorchDispatchMode):
-    """Multiplies every arithmetic result by 1 + U(±eps/2)."""
+class RoundingNoise(Mode):
+    """Multiplies every arithmetic result by 1 + U(±eps/2). Exponents and codes, which are whole numbers, are spared."""
 
     def __init__(self, eps: float, generator: torch.Generator) -> None:
         super().__init__()
-        self._eps, self._generator = eps, generator
+        self._eps, self._generator, self._whole = eps, generator, Marks()
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        is_view = func.is_view or torch.Tag.inplace_view in func.tags
-        if not is_view and func.overloadpacket.__name__.removesuffix("_") not in _EXACT:
-            for tensor in _inexact_tensors(result):
-                if tensor.device == self._generator.device and tensor.element_size() >= 4 and 0 not in tensor.stride():
-                    jitter(tensor, self._eps, self._generator)
+    def handle(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        name = name_of(func)
+        is_exact = name in (*_KEEP_WHOLE_NUMBERS, *_POWERS) and all(map(self._is_whole, args))
+        result = func(*args, **kwargs)
+        if is_view(func):
+            return result
+        tensors = inexact_tensors(result)
+        self._whole.set(tensors, name in _GIVE_WHOLE_NUMBERS or (is_exact and name not in _POWERS))
+        for tensor in tensors if is_arithmetic(func) and not is_exact else []:
+            if tensor.device == self._generator.device and tensor.element_size() > 1 and 0 not in tensor.stride():
+                jitter(tensor, self._eps, self._generator)
         return result
 
+    def _is_whole(self, value: Any) -> bool:
+        if isinstance(value, float):
+            return value.is_integer()
+        return all(tensor in self._whole for tensor in inexact_tensors(value))
 
-class NarrowingWatch(TorchDispatchMode):
-    """Notes the narrowest dtype that float64 values are turned into."""
 
-    narrowest: torch.dtype = torch.float64
+class Fp8Accumulation(Mode):
+    """Adds the error of fp8 tensor cores to each matrix product whose two factors both come from 8-bit floats.
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        from_shape_alone = "like" in func.__name__ or func.__name__.startswith("new_")
-        if not from_shape_alone and any(tensor.dtype == torch.float64 for tensor in _inexact_tensors(args)):
-            for tensor in _inexact_tensors(result):
-                if tensor.numel() and torch.finfo(tensor.dtype).eps > torch.finfo(self.narrowest).eps:
-                    self.narrowest = tensor.dtype
+    They cut every term short, towards zero. The errors cancel as far as the terms' signs do.
+    """
+
+    def __init__(self, reach: float, generator: torch.Generator) -> None:
+        super().__init__()
+        self._reach, self._generator = reach, generator
+        self.from_fp8 = Marks()
+        self.applies = False
+
+    def handle(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result = func(*args, **kwargs)
+        if (at := _PRODUCTS.get(name_of(func))) is None:
+            if any(map(self._is_from_fp8, inexact_tensors(args))):
+                self.from_fp8.set(inexact_tensors(result))
+        elif all(map(self._is_from_fp8, args[at : at + 2])):
+            self.applies = True
+            result += self._error_of(*(each.double() for each in args[at : at + 2])).to(result.dtype)
         return result
+
+    def _is_from_fp8(self, tensor: torch.Tensor) -> bool:
+        return is_eight_bits(tensor.dtype) or tensor in self.from_fp8
+
+    def _error_of(self, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+        size = torch.maximum((left @ right).abs(), (left.square() @ right.square()).sqrt())
+        steps = (left.sign() @ right.sign()).abs() / 2 + math.sqrt(left.shape[-1])
+        chance = torch.empty_like(size).uniform_(-1, 1, generator=self._generator)
+        return self._reach * _FP8_ACCUMULATOR_STEP * size * steps * chance
 
 
 def jitter(tensor: torch.Tensor, eps: float, generator: torch.Generator) -> torch.Tensor:
     factor = torch.empty(tensor.shape, dtype=torch.float64, device=generator.device)
     return tensor.mul_(factor.uniform_(1 - eps / 2, 1 + eps / 2, generator=generator).to(tensor.device))
-
-
-def _inexact_tensors(value: Any) -> list[torch.Tensor]:
-    values = value if isinstance(value, tuple | list) else [value]
-    tensors = (each for each in values if isinstance(each, torch.Tensor) and each.layout == torch.strided)
-    return [tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()]

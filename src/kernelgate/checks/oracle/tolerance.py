@@ -2,11 +2,14 @@
 
 import math
 import sys
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
+
+from .observation import unpacked
 
 _ROW_NOISE_FACTOR, _ROW_FLOOR = 8, 2
 _RMS_NOISE_FACTOR, _RMS_FLOOR = 2, 0.5
@@ -35,68 +38,24 @@ class Deviation:
         return self.error <= self.limit
 
 
-class Tolerance:
+class Tolerance(ABC):
     """Built from the truth and the yardstick; each noisy run then widens it."""
 
-    def __init__(self, truth: torch.Tensor, yardstick: torch.Tensor, case_eps: float, looseness: float = 1.0) -> None:
-        self._looseness, self._absolute = looseness, 0.0
+    # The tensor holds integers, or floats so narrow that each step counts.
+    is_stepped: ClassVar[bool]
+
+    def __init__(self, truth: torch.Tensor, yardstick: torch.Tensor) -> None:
         self.shape, self.dtype, self.device = yardstick.shape, yardstick.dtype, yardstick.device
-        self.is_exact = not (yardstick.is_floating_point() or yardstick.is_complex())
+        self.is_inexact = yardstick.is_floating_point() or yardstick.is_complex()
         self.truth = self.rows(truth)
-        self.eps = 0.0 if self.is_exact else max(case_eps, torch.finfo(self.dtype).eps)
-        self._full_precision = self.eps <= torch.finfo(torch.float32).eps
-        self._noise_weight = _FULL_PRECISION_NOISE_WEIGHT if self._full_precision else 1
-        rows = self.rows(yardstick)
-        self.ignored = rows != self.truth if self.is_exact else self.truth.isfinite() & ~rows.isfinite()
-        self._noise = self.truth.new_zeros(len(self.truth), 1, dtype=torch.float64)
-        self._rms_noise = self._noise.new_zeros(())
-        # How far each element can move when rounding tips it over a discontinuity.
-        self._jumps: torch.Tensor | None = None
-        self._absorb(rows, weight=1)
 
     def rows(self, tensor: torch.Tensor) -> torch.Tensor:
         """Reshape a tensor to a matrix, in the widest type of its kind."""
-        tensor = tensor.detach()
+        tensor = unpacked(tensor.detach())
         if tensor.is_complex():
             tensor = torch.view_as_real(tensor.resolve_conj()).flatten(max(tensor.ndim - 1, 0))
         width = tensor.shape[-1] if tensor.ndim and tensor.numel() else 1
-        return tensor.to(torch.int64 if self.is_exact else torch.float64).contiguous().view(-1, width)
-
-    def add_noisy_run(self, tensor: torch.Tensor) -> None:
-        if tensor.shape != self.shape:
-            return
-        if self.is_exact:
-            self.ignored |= self.rows(tensor) != self.truth
-        else:
-            self._absorb(self.rows(tensor), self._noise_weight)
-
-    def add_row_noise(self, truth: torch.Tensor, noisy: torch.Tensor) -> None:
-        """Widen the rows' limits by a pair of runs with another incoming gradient. The RMS limit needs no such help."""
-        if truth.shape == noisy.shape == self.shape and not self.is_exact:
-            self._raise_row_noise(self._noise_weight * self._countable(self.rows(noisy) - self.rows(truth)))
-
-    def widen(self, factor: float, absolute: float) -> None:
-        self._looseness *= factor
-        self._absolute = absolute
-        self.__dict__.pop("_limits", None)
-
-    @property
-    def largest_limit(self) -> float:
-        return float(self._limits[0].max()) if self.truth.numel() else 0.0
-
-    def add_jump(self, far: torch.Tensor, near: torch.Tensor, ratio: float) -> None:
-        """Note discontinuities, from two runs nudged the same way, `far` by `ratio` times as much as `near`."""
-        if not far.shape == near.shape == self.shape or not self.truth.numel():
-            return
-        if self.is_exact:
-            self.ignored |= self.rows(far) != self.truth
-            return
-        moved = self.rows(far) - self.truth
-        tangent = ratio * (self.rows(near) - self.truth)
-        unexplained = self._countable(moved - tangent)
-        is_step = (unexplained > self._limits[0]) & (unexplained > _JUMP_OVER_TANGENT * tangent.abs())
-        jump = self._countable(moved) * is_step.any(dim=1, keepdim=True)
-        self._jumps = jump if self._jumps is None else torch.maximum(self._jumps, jump)
+        return tensor.to(torch.float64 if self.is_inexact else torch.int64).contiguous().view(-1, width)
 
     def deviation(self, actual: torch.Tensor) -> Deviation:
         """Measure a tensor of the right shape against the truth and its limits."""
@@ -114,6 +73,71 @@ class Tolerance:
         }
         return {f"{name}: {what}": min(float(figure), sys.float_info.max) for what, figure in figures.items()}
 
+    @abstractmethod
+    def add_noisy_run(self, tensor: torch.Tensor, weight: float | None = None) -> None: ...
+
+    @abstractmethod
+    def finds_alike(self, first: torch.Tensor, second: torch.Tensor) -> bool:
+        """Whether rounding can explain the difference between two results."""
+
+    @abstractmethod
+    def truth_is_zero(self) -> bool: ...
+
+    @abstractmethod
+    def _deviation(self, rows: torch.Tensor) -> Deviation: ...
+
+    def _countable(self, values: torch.Tensor) -> torch.Tensor:
+        return values.abs().nan_to_num(0.0, 0.0)
+
+
+class Margin(Tolerance):
+    """Limits for floats of 16 bits or more, on each row's largest error and on the RMS error."""
+
+    is_stepped = False
+
+    def __init__(self, truth: torch.Tensor, yardstick: torch.Tensor, case_eps: float, looseness: float = 1.0) -> None:
+        super().__init__(truth, yardstick)
+        self._looseness, self._absolute = looseness, 0.0
+        self.eps = max(case_eps, torch.finfo(self.dtype).eps)
+        self._full_precision = self.eps <= torch.finfo(torch.float32).eps
+        self._noise_weight = _FULL_PRECISION_NOISE_WEIGHT if self._full_precision else 1
+        rows = self.rows(yardstick)
+        self.ignored = self.truth.isfinite() & ~rows.isfinite()
+        self._noise = self.truth.new_zeros(len(self.truth), 1, dtype=torch.float64)
+        self._rms_noise = self._noise.new_zeros(())
+        # How far each element can move when rounding tips it over a discontinuity.
+        self._jumps: torch.Tensor | None = None
+        self._absorb(rows, weight=1)
+
+    def add_noisy_run(self, tensor: torch.Tensor, weight: float | None = None) -> None:
+        if tensor.shape == self.shape:
+            self._absorb(self.rows(tensor), weight or self._noise_weight)
+
+    def add_row_noise(self, truth: torch.Tensor, noisy: torch.Tensor) -> None:
+        """Widen the rows' limits by a pair of runs with another incoming gradient. The RMS limit needs no such help."""
+        if truth.shape == noisy.shape == self.shape:
+            self._raise_row_noise(self._noise_weight * self._countable(self.rows(noisy) - self.rows(truth)))
+
+    def widen(self, factor: float, absolute: float) -> None:
+        self._looseness *= factor
+        self._absolute = absolute
+        self.__dict__.pop("_limits", None)
+
+    @property
+    def largest_limit(self) -> float:
+        return float(self._limits[0].max()) if self.truth.numel() else 0.0
+
+    def add_jump(self, far: torch.Tensor, near: torch.Tensor, ratio: float) -> None:
+        """Note discontinuities, from two runs nudged the same way, `far` by `ratio` times as much as `near`."""
+        if not far.shape == near.shape == self.shape or not self.truth.numel():
+            return
+        moved = self.rows(far) - self.truth
+        tangent = ratio * (self.rows(near) - self.truth)
+        unexplained = self._countable(moved - tangent)
+        is_step = (unexplained > self._limits[0]) & (unexplained > _JUMP_OVER_TANGENT * tangent.abs())
+        jump = self._countable(moved) * is_step.any(dim=1, keepdim=True)
+        self._jumps = jump if self._jumps is None else torch.maximum(self._jumps, jump)
+
     def finds_alike(self, first: torch.Tensor, second: torch.Tensor) -> bool:
         """Whether two results are within twice the limit of each other."""
         if not first.shape == second.shape == self.shape:
@@ -130,10 +154,9 @@ class Tolerance:
         return float(self._noise.max()) / largest if largest else 0.0
 
     def _absorb(self, rows: torch.Tensor, weight: float) -> None:
-        if not self.is_exact:
-            error = weight * self._countable(rows - self.truth)
-            self._rms_noise = torch.maximum(self._rms_noise, _rms(error))
-            self._raise_row_noise(error)
+        error = weight * self._countable(rows - self.truth)
+        self._rms_noise = torch.maximum(self._rms_noise, _rms(error))
+        self._raise_row_noise(error)
 
     def _raise_row_noise(self, error: torch.Tensor) -> None:
         self._noise = torch.maximum(self._noise, error.amax(dim=1, keepdim=True))
@@ -144,11 +167,7 @@ class Tolerance:
 
     @cached_property
     def _limits(self) -> tuple[torch.Tensor, float]:
-        if self.is_exact:
-            return self._noise, math.inf
-        tiny = torch.finfo(self.dtype).smallest_normal
-        # GPUs flush subnormals to zero, except in fp16.
-        underflow = 4 * tiny * (torch.finfo(self.dtype).eps if self.dtype == torch.float16 else 1)
+        underflow = underflow_of(self.dtype)
         row_floor, rms_floor = (_FULL_PRECISION_FLOOR,) * 2 if self._full_precision else (_ROW_FLOOR, _RMS_FLOOR)
         size = self._countable(self.truth)
         peaks = size.amax(dim=1, keepdim=True)
@@ -174,7 +193,7 @@ class Tolerance:
         if self._jumps is not None:
             error = error.masked_fill(error <= 2 * self._jumps, 0.0)
         by_row, rms_limit = self._limits
-        worst = int((error if self.is_exact else error / by_row).argmax())
+        worst = int((error / by_row).argmax())
         largest, limit, rms = torch.stack(
             [error.view(-1)[worst], by_row[worst // rows.shape[1], 0], _rms(error)]
         ).tolist()
@@ -184,10 +203,16 @@ class Tolerance:
 
     def truth_is_zero(self) -> bool:
         """Whether the truth is zero, exactly or but for what cancellation leaves in float64."""
-        if not self.truth.numel() or self.is_exact:
-            return not self.truth.any()
+        if not self.truth.numel():
+            return True
         residue = self._noise.max() * min(1000 * torch.finfo(torch.float64).eps / self.eps, 1)
         return bool(self.truth.abs().nan_to_num(0.0, 0.0).max() <= residue)
+
+
+def underflow_of(dtype: torch.dtype) -> float:
+    """The size below which a type may lose a value. GPUs flush subnormals to zero, except in fp16."""
+    limits = torch.finfo(dtype)
+    return 4 * limits.smallest_normal * (limits.eps if dtype == torch.float16 else 1)
 
 
 def _rms(values: torch.Tensor) -> torch.Tensor:

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Mapping
 from typing import Protocol
 
-from ...records.requests import Answer, Reply, Request, WorkerSpec
+from ...records.requests import Answer, Reply, Request, WorkerSpec, again_without
 from ...records.run import Environment
 from .spawning import Spawner
 from .worker_process import Limits, WorkerProcess
@@ -37,7 +37,9 @@ class Supervisor:
 
     def run(self, slot: int, spec: WorkerSpec, request: Request[Answer], limits: Limits) -> Reply[Answer]:
         with self._turns.setdefault(slot, threading.Lock()):
-            return self._process(slot, spec).run(request, limits)
+            reply = self._process(slot, spec).run(request, limits)
+        again = again_without(request, reply)
+        return self.run(slot, spec, again, limits) if again else reply
 
     def stop(self, from_slot: int) -> None:
         for key in list(self._processes):

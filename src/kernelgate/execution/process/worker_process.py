@@ -28,7 +28,7 @@ _NO_SANITIZER = "--sanitize had no effect: it needs a GPU, and compute-sanitizer
 
 
 class Limits(NamedTuple):
-    """Seconds for one request."""
+    """Seconds for one call of a kernel, or of another of the project's functions."""
 
     running: float
     compiling: float
@@ -105,7 +105,7 @@ class WorkerProcess:
             self.stop()
             reason = Reason.MACHINERY_FAILED if was_killed else None
             reply = self._lost(request, f"crashed its process ({self._ending()})", started, reason)
-            return replace(reply, was_killed=was_killed)
+            return replace(reply, was_killed=was_killed, rules_out="" if was_killed else reply.rules_out)
         # A case that ran out of memory is tried again, and should then find all of it free.
         if reply.poisoned or (reply.result.reason == Reason.OUT_OF_MEMORY and isinstance(request, Check)):
             self.stop()
@@ -128,7 +128,7 @@ class WorkerProcess:
         return self._process.returncode in (-signal.SIGKILL, -signal.SIGTERM) and not self._status_page.is_signalling
 
     def _receive(self, limits: Limits) -> bytes:
-        running = compiling = 0.0
+        running, compiling, call = 0.0, 0.0, self._status_page.calls
         while running < limits.running:
             began = time.monotonic()
             if self._connection.poll(_POLL_SECONDS):
@@ -138,7 +138,9 @@ class WorkerProcess:
                     raise _Died from None
             if not self.alive:  # a child that it forked may hold the pipe open
                 raise _Died
-            if not (self._status_page.is_compiling or is_compiler_running(self._process.pid)):
+            if call != (call := self._status_page.calls):
+                running = compiling = 0.0
+            elif not (self._status_page.is_compiling or is_compiler_running(self._process.pid)):
                 running += time.monotonic() - began
             elif (compiling := compiling + time.monotonic() - began) > limits.compiling:
                 raise _StillCompiling
@@ -149,7 +151,7 @@ class WorkerProcess:
         frame = _innermost_project_frame(output, self._root)
         where = f"\n  {frame}" if frame else ""
         who = "worker" if acting.party == "kernelgate" else acting.party
-        message = f"{acting.preamble}the {who} {what}{where}"
+        message = f"{acting.preamble}the {who} {what}{where}\n{acting.remedy}".rstrip()
         verdict: CheckVerdict = "failed" if acting.party == "kernel" else "error"
         result = Result.of(
             request.case,
@@ -161,7 +163,7 @@ class WorkerProcess:
             seconds=round(time.monotonic() - started, 3),
             output=output,
         )
-        return Reply(result, self.environment, poisoned=True)
+        return Reply(result, self.environment, poisoned=True, rules_out=acting.refusable)
 
     def _ending(self) -> str:
         code = self._process.returncode or 0

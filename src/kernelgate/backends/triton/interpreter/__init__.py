@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..guard import Feature, allows, attempting
-from . import arithmetic, failures, language, libdevice, loads, reductions
+from . import arithmetic, failures, kernels, language, libdevice, loads, reductions
 from .journal import give_up, log, refusal
 
 __all__ = ["install", "is_installed", "log", "take_shortcuts"]
@@ -34,6 +34,7 @@ def install() -> None:
     for part in (language, arithmetic, libdevice, reductions, loads):
         part.install(interpreter)
     _watch_launches(interpreter)
+    kernels.install(interpreter)
     _refuse_what_cannot_run(interpreter)
     _spare_the_tuning()
     take_shortcuts()
@@ -59,14 +60,15 @@ def _watch_launches(interpreter: Any) -> None:
 
     def watched(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         if warmup:
-            return None
+            return kernels.Compiled(kernel, language.launch_of(kernel, args, kwargs, ())[0], kwargs)
         started = time.perf_counter()
         try:
             with failures.telling_whose(kernel, args, kwargs):
                 named, sizes = language.launch_of(kernel, args, kwargs, grid)
                 # Masked lanes overflow and divide by zero all the time, in silence on a GPU.
                 with np.errstate(all="ignore"), loads.launching([*args, *kwargs.values()]):
-                    return run(kernel, grid=sizes, warmup=False, **named)
+                    run(kernel, grid=sizes, warmup=False, **named)
+            return kernels.Compiled(kernel, named, kwargs)
         finally:
             log.launches += 1
             log.seconds += time.perf_counter() - started

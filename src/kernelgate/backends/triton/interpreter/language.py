@@ -90,7 +90,7 @@ class _Helpers:
 
     def count(self, arg1: Any, arg2: Any = None, step: Any = None, **_: Any) -> Iterator[Any]:
         """Count in scalars of the bounds' type, where the interpreter would count in Python's integers."""
-        bounds = [0, arg1] if arg2 is None else [arg1, arg2]
+        bounds: list[Any] = [0, arg1] if arg2 is None else [arg1, arg2]
         bounds.append(1 if step is None else step)
         values = [operator.index(each) for each in bounds]
         is_wide = max(map(abs, values)) >= 2**31 or any(self._is_tensor(it) and it.dtype.itemsize == 8 for it in bounds)
@@ -98,6 +98,10 @@ class _Helpers:
 
     def tensor(self, value: Any) -> Any:
         return self._interpreter.interpreter_semantic.to_tensor(value, False)
+
+    def value(self, constant: Any) -> Any:
+        """Unwrap a constant. The compiler wraps every one, and the interpreter only some."""
+        return constant.value if self._is_tensor(constant) else getattr(constant, "value", constant)
 
     def logical(self, is_and: bool, *operands: Callable[[], Any]) -> Any:
         """Work out `and` or `or`: element by element on tensors, and cut short only by a constant."""
@@ -149,6 +153,11 @@ class _Rewriter(ast.NodeTransformer):
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
         self.generic_visit(node)
         return ast.copy_location(_call("negation", node.operand), node) if isinstance(node.op, ast.Not) else node
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        self.generic_visit(node)
+        is_unwrapping = node.attr == "value" and isinstance(node.ctx, ast.Load)
+        return ast.copy_location(_call("value", node.value), node) if is_unwrapping else node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)

@@ -1,4 +1,4 @@
-"""Finds loads from outside any tensor. One counts only if its value has an effect, since the compiler drops the rest."""
+"""Finds loads from outside any tensor. One counts only if its value has an effect: the compiler drops the rest."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
