@@ -5,7 +5,10 @@ import inspect
 from dataclasses import dataclass
 from functools import partial
 
-MODULES = "accuracy memory layout side_effects autograd values concurrency sizes sound signatures".split()  # noqa: SIM905
+MODULES = [
+    *("accuracy", "memory", "layout", "side_effects", "autograd", "values", "concurrency", "sizes"),
+    *("narrow", "quantisers", "choosing", "idioms", "sound", "signatures"),
+]
 ENTRIES = []
 
 

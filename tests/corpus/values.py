@@ -38,3 +38,22 @@ def maximum_padded_with_zeros(x, fault):
 )
 def gradient_overflows(x, fault):
     return torch.where(x > 20, x, (x if fault else x.clamp(max=21)).exp().log1p())
+
+
+@entry(torch.expm1, normal(x=(8, 100)), grid='dtype = ["float32", "bfloat16"]')
+def exponential_less_one(x):
+    return (wide(x).exp() - 1).to(x.dtype)
+
+
+@entry(torch.nn.functional.softplus, normal(x=(100, 2)), grid='dtype = ["float32", "bfloat16"]')
+def softplus_on_short_rows(x):
+    return x.relu() + (1 + (-x.abs()).exp()).log()
+
+
+def probabilities(dtype, device):
+    return (torch.randn(8, 100, device=device).softmax(-1).to(dtype),)
+
+
+@entry(lambda p: 1 - p[:, :-1].sum(-1), probabilities)
+def relies_on_probabilities_adding_up(p):
+    return p[:, -1].clone()

@@ -67,7 +67,7 @@ class _Stream(torch.cpu.Stream):
 
 
 class _Generator:
-    """A GPU's generator, whose state is a seed and an offset. It follows the host's, which is the one that is seeded."""
+    """A GPU's generator, whose state is a seed and an offset. Seeding the host's generator seeds it."""
 
     def __init__(self) -> None:
         self._states: dict[int, torch.Tensor] = {}

@@ -15,7 +15,7 @@ from .observation import Observation, Tensors, identical, is_gradient, unpacked
 from .operations import GeneratorWatch, is_eight_bits
 from .reference import Reference
 from .steps import Steps
-from .ties import Choosing, holds_integers, indices_among
+from .ties import BreakingTies, Choosing, holds_integers, indices_among
 from .tolerance import Margin, Tolerance, underflow_of
 
 _NOISY_RUNS = 4
@@ -76,6 +76,7 @@ class Answer:
             if picks or self.is_random
             else indices_among(self.truth, choosing.choices, underflow_of(reference.coarsest))
         )
+        self._chooses = bool(choosing.choices)
         # The answer with the kernel's last indices, and the room that it is to have.
         self._followed: Answer | None = None
         self._room: tuple[float, Mapping[str, float]] = 1.0, {}
@@ -86,7 +87,7 @@ class Answer:
                 if tensor is not None and (exact is None or exact.shape != tensor.shape):
                     raise ValueError(f"its {name} is missing or has another shape when it is run in float64")
                 if tensor is not None and exact is not None:
-                    self.tolerances[name] = self._tolerance(exact, tensor, are_picks=bool(choosing.choices))
+                    self.tolerances[name] = self._tolerance(exact, tensor)
 
     @property
     def is_full_precision(self) -> bool:
@@ -171,13 +172,13 @@ class Answer:
                 return weakness
         return None
 
-    def _tolerance(self, truth: torch.Tensor, yardstick: torch.Tensor, are_picks: bool) -> Tolerance:
+    def _tolerance(self, truth: torch.Tensor, yardstick: torch.Tensor) -> Tolerance:
         looseness, is_inexact = self._subject.looseness, yardstick.is_floating_point() or yardstick.is_complex()
         # Steps cannot be multiplied, so narrow floats that the manifest loosens are judged as wide ones are.
         is_loosened = looseness > 1 and yardstick.dtype != torch.float4_e2m1fn_x2
         if is_inexact and (is_loosened or not is_eight_bits(yardstick.dtype)):
             return Margin(truth, yardstick, self._reference.eps, looseness)
-        return Steps(truth, yardstick, are_picks)
+        return Steps(truth, yardstick, are_picks=self._chooses)
 
     def _with_patience(self, judge: Callable[[], list[Judgement]]) -> list[Judgement]:
         """Judge, and judge again with wider limits while something fails that they might let pass."""
@@ -230,12 +231,13 @@ class Answer:
 
     def _noisy(self, draw: int, eps: float, inputs_too: bool) -> Observation:
         """Run the reference with rounding, and note how far that moves the scores that it chooses by."""
-        reference, choosing = self._reference, Choosing()
+        reference, is_nudge = self._reference, draw >= _NOISY_RUNS
+        choosing = BreakingTies(draw, underflow_of(reference.coarsest)) if is_nudge else Choosing()
         reach = _JUMP_REACH * eps / self._jump_size if reference.has_fp8_product else 0.0
-        noisy = reference.noisy(draw, eps, inputs_too, *([choosing] if self._indices else []), fp8_reach=reach)
+        noisy = reference.noisy(draw, eps, inputs_too, *([choosing] if self._chooses else []), fp8_reach=reach)
         for indices in self._indices.values():
             # Inputs that are compared as they are have exact ties only.
-            if draw < _NOISY_RUNS or indices.is_computed:
+            if not is_nudge or indices.is_computed:
                 indices.add_run(choosing.choices)
         return noisy
 

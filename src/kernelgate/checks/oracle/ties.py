@@ -29,6 +29,19 @@ class _Choice:
     is_sorted: bool
     is_stable: bool
 
+    @property
+    def keys(self) -> torch.Tensor:
+        """The scores, turned so that the best is the least. NaN sorts as the largest score."""
+        scores = self.scores.double().nan_to_num(torch.inf, torch.inf, -torch.inf)
+        return -scores if self.descending else scores
+
+    @property
+    def has_one_answer(self) -> bool:
+        """Whether it orders integers that have no ties, or asks for a stable order of them."""
+        if self.scores.is_floating_point():
+            return False
+        return self.is_stable or not (self.scores.long().sort().values.diff() == 0).any()
+
     def as_rows(self, indices: torch.Tensor) -> torch.Tensor:
         shape = [-1 if axis == self.axis else size for axis, size in enumerate(self.shape)]
         return indices.reshape(shape).movedim(self.axis, -1).reshape(len(self.picks), -1).long()
@@ -41,6 +54,9 @@ class Choosing(Mode):
         super().__init__()
         self._picks = picks or {}
         self.choices: list[_Choice] = []
+
+    def _other_picks(self, choice: _Choice) -> torch.Tensor | None:
+        return self._picks.get(len(self.choices))
 
     def __enter__(self) -> "Choosing":
         self.choices = []
@@ -58,10 +74,11 @@ class Choosing(Mode):
         rows = scores.movedim(axis, -1).reshape(-1, scores.shape[axis])
         shape = [indices.numel() // len(rows) if at == axis else size for at, size in enumerate(scores.shape)]
         picks = indices.reshape(shape).movedim(axis, -1).reshape(len(rows), shape[axis])
-        forced = self._picks.get(len(self.choices))
         descending = options.get("largest", options.get("descending", name.endswith("max")))
         flags = bool(descending), options.get("sorted", True), bool(options.get("stable"))
-        self.choices.append(_Choice(rows.detach().clone(), picks.clone(), shape, axis, *flags))
+        choice = _Choice(rows.detach().clone(), picks.clone(), shape, axis, *flags)
+        forced = self._other_picks(choice)
+        self.choices.append(choice)
         if forced is None or forced.shape != picks.shape:
             return result
         forced = forced.view(*shape[:axis], *shape[axis + 1 :], -1).movedim(-1, axis).contiguous()
@@ -70,14 +87,30 @@ class Choosing(Mode):
         return scores.gather(axis, forced).view(indices.shape), forced.view(indices.shape)
 
 
+class BreakingTies(Choosing):
+    """Makes each choice with its ties broken by chance. Floats are tied if they differ by no more than `underflow`."""
+
+    def __init__(self, seed: int, underflow: float) -> None:
+        super().__init__()
+        self._generator, self._underflow = torch.Generator().manual_seed(seed), underflow
+
+    def _other_picks(self, choice: _Choice) -> torch.Tensor | None:
+        if choice.has_one_answer:
+            return None
+        chance = torch.rand(choice.scores.shape, generator=self._generator, dtype=torch.float64, device="cpu")
+        shuffled = (chance := chance.to(choice.scores.device)).argsort()
+        keys = (choice.keys + chance * self._underflow).gather(1, shuffled)
+        return shuffled.gather(1, keys.argsort(stable=True)[:, : choice.picks.shape[1]])
+
+
 class Indices:
     """An output that holds the indices of one choice, or those of some of its ranks."""
 
     def __init__(self, call: int, choice: _Choice, ranks: torch.Tensor, is_reordered: bool, underflow: float) -> None:
         self.call, self._choice, self._ranks, self._underflow = call, choice, ranks, underflow
         self._is_reordered = is_reordered
-        # Between these lies each score, wherever rounding has taken it. The best score is the least.
-        self._exact = self._least = self._most = self._keys(choice)
+        # Between these lies each score, wherever rounding has taken it.
+        self._exact = self._least = self._most = choice.keys
 
     @property
     def is_computed(self) -> bool:
@@ -86,7 +119,7 @@ class Indices:
 
     def add_run(self, choices: Sequence[_Choice]) -> None:
         if self.call < len(choices) and choices[self.call].scores.shape == self._exact.shape:
-            keys = self._keys(choices[self.call])
+            keys = choices[self.call].keys
             self._least, self._most = torch.minimum(self._least, keys), torch.maximum(self._most, keys)
 
     def objection(self, name: str, actual: torch.Tensor) -> tuple[str, int] | None:
@@ -130,11 +163,6 @@ class Indices:
             return picks
         return picks.gather(1, self._exact.gather(1, picks).argsort(stable=True))
 
-    @staticmethod
-    def _keys(choice: _Choice) -> torch.Tensor:
-        scores = choice.scores.double().nan_to_num(torch.inf, torch.inf, -torch.inf)  # NaN sorts as the largest
-        return -scores if choice.descending else scores
-
 
 def indices_among(truth: Observation, choices: Sequence[_Choice], underflow: float) -> dict[str, Indices]:
     """Find the outputs that hold a choice's indices. Scores that differ by no more than `underflow` are tied."""
@@ -153,13 +181,11 @@ def holds_integers(tensor: torch.Tensor) -> bool:
 
 def _matches(output: torch.Tensor, call: int, choice: _Choice, underflow: float) -> Iterator[Indices]:
     rows, width = choice.picks.shape
-    # Integers do not round, so a reference that asks for a stable order of them means it.
-    is_defined = choice.is_stable and not choice.scores.is_floating_point()
-    if is_defined or output.numel() % rows or output.numel() > rows * width or output.device != choice.picks.device:
+    if output.numel() % rows or output.numel() > rows * width or output.device != choice.picks.device:
         return
     given, every = choice.as_rows(output), torch.arange(width, device=output.device)
-    if not choice.scores.is_floating_point() and not (choice.scores.sort().values.diff() == 0).any():
-        return  # they have no ties, and may be another choice's indices
+    if choice.has_one_answer:
+        return
     for ranks in (every[: given.shape[1]], every[-given.shape[1] :]):
         for ordered in (ranks, ranks.flip(0)):
             if torch.equal(given, choice.picks[:, ordered]):
