@@ -16,8 +16,8 @@ def project(tmp_path_factory):
         operator("crashing_reference", "sound", reference="crashes"),
         operator("bad_inputs", "sound", inputs="broken_inputs"),
         operator("narrow_reference", "sound", reference="narrows"),
+        operator("strict_reference", "sound", reference="only_float32"),
         operator("big_gpu", "sound", more="requires = { memory_gb = 4000 }"),
-        operator("in_torch", "double", correctness='grid = { n = 100, dtype = "bf16", grad = true }'),
         operator("sound", "sound", correctness='grid = { n = [1, 100], dtype = ["float32", "float16", "bfloat16"] }'),
     ]
     return Project(tmp_path_factory.mktemp("a projéct"), "".join(entries))
@@ -33,7 +33,7 @@ def test_each_fault_fails_its_own_case_and_the_rest_still_run(finished):
     assert [each["op"] for each in finished.run["results"] if each["verdict"] == "failed"] == KERNEL_FAULTS
     for name in KERNEL_FAULTS:
         assert f"failed {name}/n:100" in finished.stdout
-    assert [each["verdict"] for each in finished.results("sound")] == ["passed", "passed", "skipped"] * 2
+    assert [each["verdict"] for each in finished.results("sound")] == ["passed"] * 6
 
 
 def test_a_wrong_result_says_what_where_and_by_how_much(finished):
@@ -65,15 +65,17 @@ def test_a_fault_outside_the_kernel_is_an_error(finished, op, words):
 
 
 def test_what_cannot_run_here_is_skipped_with_the_reason(finished):
-    assert "bfloat16" in finished.results("sound")[2]["message"]
     for op, reason in (("needs_libdevice", "libdevice.j0"), ("big_gpu", "4000 GB")):
         assert finished.result(op)["verdict"] == "skipped"
         assert reason in finished.result(op)["message"]
-    assert finished.result("in_torch")["verdict"] == "passed"  # bf16 outside the interpreter is sound
 
 
-def test_a_narrowing_reference_is_reported(finished):
-    assert "narrows to torch.float32" in finished.result("narrow_reference")["message"]
+def test_a_reference_may_cast_inside_and_is_reported_only_if_it_refuses_float64(finished):
+    assert (finished.result("narrow_reference")["verdict"], finished.result("narrow_reference").get("message")) == (
+        "passed",
+        "",
+    )
+    assert "the truth is only as exact as float32" in finished.result("strict_reference")["message"]
 
 
 def test_junit_agrees_with_run_json(finished):

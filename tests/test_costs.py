@@ -91,7 +91,7 @@ def test_counts_have_a_baseline_and_a_history_and_a_tile_must_fit(tmp_path):
 
 PROBE = """
 import json, pathlib, sys, torch, triton
-from kernelgate.backends.triton import costs as counting, guard, interpreter
+from kernelgate.backends.triton import costs as counting, guard, interpreter, recorded
 
 if triton.knobs.runtime.interpret:
     interpreter.install()
@@ -105,7 +105,7 @@ if triton.knobs.runtime.interpret:
     guard.allows.cache_clear()
     print(json.dumps([known, guard.allows(guard.Feature.COSTS) or guard.notes()[0][:17], observed.counts]))
 else:
-    kernel, _ = counting.compile_launch(pathlib.Path(sys.argv[1]).read_bytes(), 90)
+    kernel, _ = recorded.compile_launch(pathlib.Path(sys.argv[1]).read_bytes(), 90)
     print(json.dumps([kernel.tensor_cores, kernel.wide_loads, kernel.spills, 16 < kernel.registers < 256]))
 """
 

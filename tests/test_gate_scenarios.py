@@ -57,6 +57,13 @@ R = {{1: two}}
 @functools.cache
 def cached(): return R[1]()
 """
+TOSS = "(torch.rand(x.shape) {}).long()"
+COIN = "import torch\ndef toss(x): return (torch.rand(x.shape) < {}).long()"
+SAMPLER = {
+    "mine/coin.py": COIN.format(0.5),
+    DOUBLE: kernel(TOSS.format("> 0.5")),
+    MANIFEST: entry(perf=None).replace("mine.plain:double", "mine.coin:toss"),
+}
 HELPERS = "def twice(x): return x * {}\ndef sum_of_two(x): return x + x"
 SHARING = OTHER | {
     "mine/helpers.py": HELPERS.format(2),
@@ -421,6 +428,12 @@ WEAKENING = {
     ),
     "an own check fails": Story(1, {DOUBLE: STRIDED}, WITH_CHECK, "fails the project's check dense"),
     "an own check is removed": Story(1, {MANIFEST: entry(perf=None)}, WITH_CHECK, "no longer given the check dense"),
+    "a sampler and its reference are reworded": Story(
+        0, {DOUBLE: kernel(TOSS.format(">= 0.5")), "mine/coin.py": COIN.format("0.50 + 0")}, SAMPLER
+    ),
+    "a sampler and its reference are biased together": Story(
+        1, {DOUBLE: kernel(TOSS.format("> 0.7")), "mine/coin.py": COIN.format(0.3)}, SAMPLER, "wrong distribution"
+    ),
     "an own check is waived": Story(
         1,
         {MANIFEST: WITH_CHECK[MANIFEST].replace("[[ops", "waive = { check = 'dense', reason = 'R' }\n[[ops")},

@@ -126,6 +126,8 @@ def test_set_replaces_and_adds_axes(load):
         (HEAD + CORRECTNESS + 'grid = { n = [1, "1"] }', ["share the id a/n:1"]),
         (HEAD + CORRECTNESS + "cases = [{ n = 1 }]\ngrid = { n = 2 }", ["grid.n", "also set in `cases`"]),
         (HEAD + CORRECTNESS + "grid = { rows = 1 }\nexclude = [{ row = 1 }]", ["exclude[0].row", "'rows'?"]),
+        (HEAD + CORRECTNESS + 'requires = { triton = "3.7" }', ["requires.triton", "'>=3.7'"]),
+        (HEAD + "contiguous = 1\n" + CORRECTNESS, ["contiguous", "expected a string"]),
         (HEAD + CORRECTNESS + 'requires = { capability = "8.9" }', ["requires.capability", "'>=8.9'"]),
         ('pythonpath = ["absent"]\n' + HEAD + CORRECTNESS, ["pythonpath[0]", "folder"]),
         ("[ops.a\n", ["not valid TOML", "line 1"]),

@@ -15,7 +15,7 @@ FILES = {
         from kernelgate.testing import assert_matches, gpu_benchmark
 
         def test_right(n): assert_matches(doubling.sound, doubling.double, torch.randn(n))
-        def test_bf16(n): assert_matches(doubling.sound, doubling.double, torch.randn(n).bfloat16())
+        def test_bessel(n): assert_matches(doubling.needs_libdevice, doubling.double, torch.randn(n))
         def test_time(gpu_benchmark): assert gpu_benchmark(doubling.sound, torch.ones(3)).sum() == 6
     """,
     "gpu tests/test_wrong.py": "def test_good(): assert 1\ndef test_bad(n): assert n == 99",

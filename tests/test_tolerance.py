@@ -2,14 +2,15 @@ import pytest
 import torch
 
 from kernelgate.checks.oracle.rounding import RoundingNoise
-from kernelgate.checks.oracle.tolerance import Tolerance
+from kernelgate.checks.oracle.steps import Steps
+from kernelgate.checks.oracle.tolerance import Margin
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
 def tolerance_for(function, x):
     eps = torch.finfo(x.dtype).eps
-    tolerance = Tolerance(function(x.double()), function(x), eps)
+    tolerance = Margin(function(x.double()), function(x), eps)
     generator = torch.Generator().manual_seed(1)
     for _ in range(4):
         with RoundingNoise(eps, generator):
@@ -74,7 +75,7 @@ def test_nan_and_infinity_must_be_in_place_unless_the_yardstick_overflows():
 
 def test_integers_must_be_equal_beyond_what_a_float_holds():
     truth = torch.tensor([2**60, 5])
-    tolerance = Tolerance(truth, truth, 1e-7)
+    tolerance = Steps(truth, truth)
     assert tolerance.deviation(truth).passes
     assert not tolerance.deviation(truth + torch.tensor([1, 0])).passes
 

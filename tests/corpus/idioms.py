@@ -22,12 +22,10 @@ def _by_blocks(x_ptr, y_ptr, rows, CHECKED: tl.constexpr):
         x, y = tl.advance(x, (8, 0)), tl.advance(y, (8, 0))
 
 
-if hasattr(tl, "make_block_ptr"):
-
-    @entry(double, MATRIX, "memory", "past the end of output", 'dtype = ["float32", "bfloat16"]')
-    def block_pointer_checks_one_axis(x, fault):
-        _by_blocks[(1,)](x.contiguous(), y := fresh(x), len(x), (1,) if fault else (0, 1))
-        return y
+@entry(double, MATRIX, "memory", "past the end of output", 'dtype = ["float32", "bfloat16"]')
+def block_pointer_checks_one_axis(x, fault):
+    _by_blocks[(1,)](x.contiguous(), y := fresh(x), len(x), (1,) if fault else (0, 1))
+    return y
 
 
 @triton.jit

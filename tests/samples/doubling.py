@@ -119,6 +119,11 @@ def narrows(x):
     return (2 * x.float()).to(x.dtype)
 
 
+def only_float32(x):
+    assert x.dtype == torch.float32
+    return double(x)
+
+
 @triton.jit
 def _bessel(x_ptr, BLOCK: tl.constexpr):
     libdevice.j0(tl.load(x_ptr + tl.arange(0, BLOCK)))

@@ -1,10 +1,12 @@
 """One call of the kernel, forward and backward, on copies of its own."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Self
 
-from ..harness.blame import acting
+import torch
+
+from ..harness.blame import Opaque, acting, context_works, describe
 from ..harness.guards import Fills, Guards
 from ..harness.inputs import Inputs
 from ..harness.nested import judged_tensors
@@ -37,8 +39,9 @@ class Call:
             just_before(self.inputs.tensors)
             with self.guards or nullcontext():
                 returned = call()
-            self.outputs = judged_tensors(returned)
-            self.seen = snapshot(self.outputs, self.inputs, self._subject.operator.mutates)
+            with _reading_results():
+                self.outputs = judged_tensors(returned)
+                self.seen = snapshot(self.outputs, self.inputs, self._subject.operator.mutates)
         return self
 
     def backward(self, retain: bool = False, just_before: Callable[[Tensors], None] = lambda _: None) -> Self:
@@ -62,3 +65,14 @@ class Call:
 
     def _copy(self, inputs: Inputs) -> Inputs:
         return inputs.copy(self.guards.clone if self.guards else None)
+
+
+@contextmanager
+def _reading_results() -> Iterator[None]:
+    """Keep kernelgate's own trouble with a result from being taken for the kernel's."""
+    try:
+        yield
+    except (RuntimeError, TypeError, ValueError, AttributeError, BufferError) as error:
+        if isinstance(error, torch.OutOfMemoryError) or not context_works():
+            raise
+        raise Opaque(f"kernelgate cannot read what the kernel returned: {describe(error)}") from None

@@ -6,9 +6,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from ..backends.triton import costs, interpreter
-from ..backends.triton.autotuning import forcing_config, pinning
+from ..backends.triton.autotuning import forcing_config
 from ..backends.triton.guard import Feature, allows
 from ..backends.triton.launches import triton_launches
+from ..backends.triton.pinning import pinning
 from ..harness.blame import acting
 from ..harness.inputs import Inputs
 from ..harness.subject import Subject

@@ -11,6 +11,7 @@ import traceback
 import zlib
 from collections.abc import Callable
 from contextlib import nullcontext
+from pathlib import Path
 from types import FrameType, SimpleNamespace
 from typing import Any
 
@@ -21,8 +22,13 @@ from ...harness import blame
 from .demands import demands_in
 from .guard import Feature, allows
 
+
+class _StandIn(SimpleNamespace):
+    pass
+
+
 CAPABILITY = 90
-_PROPERTIES = SimpleNamespace(
+_PROPERTIES = _StandIn(
     name="NVIDIA H100 80GB HBM3",
     major=9,
     minor=0,
@@ -51,6 +57,7 @@ _TRITONS_PROPERTIES = {
 }
 _TORCH_HAS_NO_GPU = re.compile(
     "not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|Cannot access accelerator|arguments from the 'CPU' backend"
+    "|dummy base class|requires CUDA support|has no attribute '_cuda_"
 )
 
 
@@ -105,6 +112,8 @@ def stand_in() -> None:
     }
     for name, answer in answers.items():
         _answer(torch.cuda, name, answer, _is_a_library)
+    for name in ("range_push", "range_pop", "mark"):
+        _answer(torch.cuda.nvtx, name, None, lambda _: True)
     _answer(torch.utils._triton, "has_triton", True, _is_a_library)
     _answer(torch.cuda, "is_available", True, _demands_it)
     _answer(torch.cuda, "device_count", 1, _demands_it)
@@ -122,14 +131,14 @@ def aim_at(capability: int) -> None:
         import triton
         from triton.backends.compiler import GPUTarget
 
-        driver = SimpleNamespace(
+        driver = _StandIn(
             get_current_device=_giving(capability),  # Triton keeps its compiled kernels by device
             get_current_stream=_giving(0),
             get_current_target=_giving(GPUTarget("cuda", capability, 32)),
             get_active_torch_device=_giving(torch.device("cpu")),
             get_device_interface=_giving(torch.cuda),
             get_device_capability=_giving(divmod(capability, 10)),
-            utils=SimpleNamespace(get_device_properties=lambda _: dict(_TRITONS_PROPERTIES)),
+            utils=_StandIn(get_device_properties=lambda _: dict(_TRITONS_PROPERTIES)),
         )
         triton.runtime.driver.set_active(driver)
 
@@ -157,7 +166,13 @@ def _demands_it(asker: FrameType) -> bool:
 
 
 def _lack_of_a_gpu(error: BaseException) -> str | None:
+    """Give a reason to skip, if an exception only shows that there is no GPU."""
     last = traceback.extract_tb(error.__traceback__)[-1]
-    if last.lineno in demands_in(last.filename).raising or _TORCH_HAS_NO_GPU.search(str(error)):
-        return f"the kernel needs a GPU: {blame.describe(error)}"
-    return None
+    signs = (
+        last.lineno in demands_in(last.filename).raising,
+        _TORCH_HAS_NO_GPU.search(str(error)),
+        Path(last.filename).is_relative_to(Path(torch.cuda.__file__).parent),
+        isinstance(error, AttributeError) and isinstance(error.obj, _StandIn | _Stream | _Generator),
+        torch.version.cuda is None and "version.cuda" in (last.line or ""),
+    )
+    return f"the kernel needs a GPU: {blame.describe(error)}" if any(signs) else None

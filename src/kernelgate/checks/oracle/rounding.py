@@ -70,7 +70,7 @@ class Fp8Accumulation(Mode):
 
     def _error_of(self, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
         size = torch.maximum((left @ right).abs(), (left.square() @ right.square()).sqrt())
-        steps = (left.sign() @ right.sign()).abs() / 2 + math.sqrt(left.shape[-1])
+        steps = ((left.sign() @ right.sign()).abs() + math.sqrt(left.shape[-1])) / 2
         chance = torch.empty_like(size).uniform_(-1, 1, generator=self._generator)
         return self._reach * _FP8_ACCUMULATOR_STEP * size * steps * chance
 
