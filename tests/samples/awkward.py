@@ -29,7 +29,8 @@ def _odd(x_ptr, HOW: tl.constexpr):
     if HOW == "descriptor atomic":
         tl.make_tensor_descriptor(x_ptr, [64], [1], [16]).atomic_add([0], tl.zeros((16,), tl.float32))
     if HOW == "sound":  # a tuple has `values` only when it is compiled
-        tl.store(x_ptr + (at, at).values[0], 0)
+        pair = at, at
+        tl.store(x_ptr + pair.values[0], 0)
     if HOW == "no such axis":
         tl.store(x_ptr, tl.sum(at, 3))
 

@@ -123,7 +123,7 @@ def _is_in_range(tolerance: Tolerance, usual: Tolerance) -> bool:
 
 
 def _objection(trial: Trial, call: Call, answer: Answer, finite_gradients_suffice: bool) -> str:
-    usual = trial.answer.tolerances
+    usual, answer = trial.answer.tolerances, answer.with_ties_as_in(call.seen)
     in_range = {
         name: tolerance
         for name, tolerance in answer.tolerances.items()

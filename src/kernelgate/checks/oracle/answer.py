@@ -131,17 +131,21 @@ class Answer:
     def judge(self, seen: Observation, names: Collection[str] | None = None) -> list[Judgement]:
         """Judge each tensor of the right answer, or those named, and each that should not be there."""
         wanted = [name for name in self.tolerances if names is None or name in names]
-        indices = {name: it for name in self._indices if (it := seen.get(name)) is not None and self._is_ours(name, it)}
-        judgements = self._with_patience(partial(self._judge_indices, indices)) if indices else []
-        if indices and not judgements:
-            return self._following(indices).judge(seen, names)
-        rest = [name for name in wanted if name not in {each.tensor for each in judgements}]
-        judgements += self._with_patience(lambda: [self._judge(name, seen.get(name)) for name in rest])
+        objections, answer = self._settle_ties(seen)
+        if answer is not self:
+            return answer.judge(seen, names)
+        if objections:  # what follows from wrong indices cannot be judged
+            return objections
+        judgements = self._with_patience(lambda: [self._judge(name, seen.get(name)) for name in wanted])
         for name, actual in seen.items():
             if name not in self.tolerances and actual is not None and (not is_gradient(name) or actual.any()):
                 kind = "unexpected gradient" if is_gradient(name) else "unexpected output"
                 judgements.append(Judgement(name, kind, f"the kernel gives {name}, and the reference does not"))
         return judgements
+
+    def with_ties_as_in(self, seen: Observation) -> "Answer":
+        """Give the answer that a result is judged against: this one, unless the result's indices settle ties."""
+        return self._settle_ties(seen)[1]
 
     def tells_apart(self, first: Observation, second: Observation) -> list[str]:
         """The tensors in which two results, right or wrong, differ by more than rounding."""
@@ -187,6 +191,11 @@ class Answer:
             self._untried.pop(0)(self)
             judgements = judge()
         return judgements
+
+    def _settle_ties(self, seen: Observation) -> tuple[list[Judgement], "Answer"]:
+        indices = {name: it for name in self._indices if (it := seen.get(name)) is not None and self._is_ours(name, it)}
+        objections = self._with_patience(partial(self._judge_indices, indices))
+        return objections, self._following(indices) if indices and not objections else self
 
     def _is_ours(self, name: str, actual: torch.Tensor) -> bool:
         """Whether a tensor has the right form, and no comparer takes it over."""
