@@ -44,6 +44,12 @@ def tf32_product(a, b, fault):
     return c
 
 
+@entry(lambda a, b: a @ b, normal(a=(32, 32), b=(32, 32)))
+def product_of_six_bfloat16_ones(a, b):
+    _square_product[(1,)](a.contiguous(), b.contiguous(), c := a.new_empty(32, 32), N=32, PRECISION="bf16x6")
+    return c
+
+
 @entry(softmax, normal(x=(2000, 64)), "accuracy", "1 of 2,000 rows", 'dtype = ["float32", "bfloat16"]')
 def one_bad_row(x, fault):
     y = softmax(x)
@@ -94,3 +100,14 @@ def one_bad_element_of_a_transposed_result(x, fault):
     y = x.T * 2
     y[3, 17] += fault
     return y
+
+
+@entry(
+    lambda x: x[1:].cumsum(0), normal(grad=True, x=(20, 16)), "accuracy", "x.grad", 'dtype = ["float32", "bfloat16"]'
+)
+def gradient_leaks_into_a_row_that_cancels(x, fault):
+    def backward(ctx, dy, x):
+        later = wide(dy).flip(0).cumsum(0).flip(0)
+        return torch.cat([later[:1] - wide(dy).sum(0) * (0.5 if fault else 1), later]).to(x.dtype)
+
+    return with_backward(lambda ctx, x: x[1:].cumsum(0), backward, x)

@@ -57,3 +57,12 @@ def probabilities(dtype, device):
 @entry(lambda p: 1 - p[:, :-1].sum(-1), probabilities)
 def relies_on_probabilities_adding_up(p):
     return p[:, -1].clone()
+
+
+def chances_and_outcomes(dtype, device):
+    return torch.rand(50, device=device).clamp(0.01, 0.99).requires_grad_(), torch.rand(50, device=device).round()
+
+
+@entry(lambda p, outcome: torch.nn.functional.binary_cross_entropy(p, outcome), chances_and_outcomes)
+def reference_asserts_its_domain_on_the_device(p, outcome):
+    return -(outcome * p.log() + (1 - outcome) * (-p).log1p()).mean()

@@ -87,7 +87,7 @@ class Answer:
                 if tensor is not None and (exact is None or exact.shape != tensor.shape):
                     raise ValueError(f"its {name} is missing or has another shape when it is run in float64")
                 if tensor is not None and exact is not None:
-                    self.tolerances[name] = self._tolerance(exact, tensor)
+                    self.tolerances[name] = self._tolerance(name, exact, tensor)
 
     @property
     def is_full_precision(self) -> bool:
@@ -176,12 +176,12 @@ class Answer:
                 return weakness
         return None
 
-    def _tolerance(self, truth: torch.Tensor, yardstick: torch.Tensor) -> Tolerance:
+    def _tolerance(self, name: str, truth: torch.Tensor, yardstick: torch.Tensor) -> Tolerance:
         looseness, is_inexact = self._subject.looseness, yardstick.is_floating_point() or yardstick.is_complex()
         # Steps cannot be multiplied, so narrow floats that the manifest loosens are judged as wide ones are.
         is_loosened = looseness > 1 and yardstick.dtype != torch.float4_e2m1fn_x2
         if is_inexact and (is_loosened or not is_eight_bits(yardstick.dtype)):
-            return Margin(truth, yardstick, self._reference.eps, looseness)
+            return Margin(truth, yardstick, self._reference.eps, looseness, is_gradient(name))
         return Steps(truth, yardstick, are_picks=self._chooses)
 
     def _with_patience(self, judge: Callable[[], list[Judgement]]) -> list[Judgement]:

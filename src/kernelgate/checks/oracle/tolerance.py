@@ -95,8 +95,16 @@ class Margin(Tolerance):
 
     is_stepped = False
 
-    def __init__(self, truth: torch.Tensor, yardstick: torch.Tensor, case_eps: float, looseness: float = 1.0) -> None:
+    def __init__(
+        self,
+        truth: torch.Tensor,
+        yardstick: torch.Tensor,
+        case_eps: float,
+        looseness: float = 1.0,
+        is_gradient: bool = False,
+    ) -> None:
         super().__init__(truth, yardstick)
+        self._is_gradient = is_gradient
         self._looseness, self._absolute = looseness, 0.0
         self.eps = max(case_eps, torch.finfo(self.dtype).eps)
         self._full_precision = self.eps <= torch.finfo(torch.float32).eps
@@ -180,9 +188,10 @@ class Margin(Tolerance):
         """Give each row's noise. One that mostly cancels has no scale of its own, and gets at least the usual."""
         if len(peaks) < 2:
             return self._noise
-        relative = self._noise / peaks  # NaN in rows that are exactly zero, which stay strict
-        cancels = relative > _CANCELLING * relative.nanmedian()
-        usual = self._noise.masked_fill(relative.isnan(), math.nan).nanmedian()
+        relative = self._noise / peaks  # NaN in rows that are exactly zero
+        # An output's zeros are a mask, and stay strict. A gradient's may be the difference of two sums.
+        cancels = (relative > _CANCELLING * relative.nanmedian()) | (relative.isnan() & self._is_gradient)
+        usual = self._noise.masked_fill(relative.isnan(), math.nan).nanmedian().nan_to_num()
         return torch.where(cancels, torch.maximum(self._noise, usual), self._noise)
 
     def _deviation(self, rows: torch.Tensor) -> Deviation:

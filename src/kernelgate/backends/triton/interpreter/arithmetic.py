@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -100,6 +101,10 @@ def _multiply_as_a_gpu(interpreter: Any) -> None:
         return multiply(self, a, b, total, precision, *others)
 
     tl.dot, builder.create_dot = noting_the_default, create_dot
+    # Products that a GPU makes of several bfloat16 ones are nearly float32's, and are computed as such.
+    options = interpreter.interpreter_builder.options
+    precisions = (*options.allowed_dot_input_precisions, "bf16x3", "bf16x6")
+    interpreter.interpreter_builder.options = replace(options, allowed_dot_input_precisions=precisions)
 
 
 def _add_bfloat16_atomically(interpreter: Any) -> None:

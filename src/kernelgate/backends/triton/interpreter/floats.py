@@ -10,7 +10,9 @@ from .journal import give_up
 
 _EIGHT_BITS = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 # Made now, as a torch operation inside a launch would be taken for the kernel's own.
-_VALUES = {name: torch.arange(256).byte().view(dtype).float().numpy() for name, dtype in _EIGHT_BITS.items()}
+_VALUES = {
+    name: torch.arange(256, device="cpu").byte().view(dtype).float().numpy() for name, dtype in _EIGHT_BITS.items()
+}
 _SIGN, _NAN, _BF16_NAN = 0x80, 0x7F, 0x7FFF
 
 
