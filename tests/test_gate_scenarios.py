@@ -202,6 +202,16 @@ VERDICTS = {
     ),
 }
 SELECTION = {
+    "a reference that runs out of memory is no reason to run its operator": Story(
+        0,
+        {DOUBLE: HARMLESS},
+        OTHER
+        | {
+            "mine/hungry.py": "def double(x): raise MemoryError",
+            MANIFEST: entry() + entry("other").replace("mine.plain:double", "mine.hungry:double"),
+        },
+        ran="double",
+    ),
     "prose": Story(0, {"README.md": "Words", "docs/a.png": ""}, ran=""),
     "prose, with --all": Story(0, {"README.md": "Words"}, ran="double", flags="--all"),
     "prose that a kernel reads": Story(

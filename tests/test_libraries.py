@@ -17,7 +17,7 @@ def adding(name, kernel="adds_dense", more=""):
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
     plain = ["gluon_kernel", "descriptor_atomic", "trips_the_interpreter", "sums_a_missing_axis", "moves_to_cuda"]
-    plain += ["checks_its_device", "chooses_by_device", "hides_its_result", "crashes_when_strided"]
+    plain += ["checks_its_device", "chooses_by_device", "hides_its_result", "crashes_when_strided", "refuses"]
     entries = [awkward(name) for name in plain]
     entries += [
         awkward("labelled", "labels_its_result", reference="labels_its_result"),
@@ -63,6 +63,7 @@ def finished(project):
         ("maker_skips", "skipped", "the input maker skipped it: no data here"),
         ("new_triton", "skipped", "requires Triton >=99; this is Triton 3."),
         ("any_triton", "passed", ""),
+        ("refuses", "passed", "it refuses other layouts of x, by raising KeyError"),
         ("no_contract", "failed", "with x strided (strides (2,))"),
         ("half_a_contract", "failed", "with y strided"),
         ("contract", "passed", ""),

@@ -149,3 +149,7 @@ def adds_dense_backward_too(x, y):
 
 def crashes_when_strided(x):
     return double(x) if x.is_contiguous() else os.abort()
+
+
+def refuses(x):
+    return {1: double}[x.stride(0)](x)

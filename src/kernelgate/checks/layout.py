@@ -18,7 +18,6 @@ from .oracle.observation import Tensors, identical
 from .trial import Fault, NotApplicable, Trial
 
 _KIND = "wrong with another memory layout"
-_LONGEST_REFUSAL = 160
 
 
 def check(trial: Trial) -> Iterator[Fault | Finding]:
@@ -38,8 +37,10 @@ def check(trial: Trial) -> Iterator[Fault | Finding]:
         faults[-1] = replace(faults[-1], detail=f"{faults[-1].detail}\n{_remedy(operator, survey.culprits)}")
     yield from faults
     if survey.refusals:
-        first = next(iter(survey.refusals.values())).partition("\n")[0][:_LONGEST_REFUSAL]
-        yield Finding("layout", "passed", f"it refuses other layouts of {', '.join(survey.refusals)}: {first}")
+        errors = " or ".join(dict.fromkeys(survey.refusals.values()))
+        yield Finding(
+            "layout", "passed", f"it refuses other layouts of {', '.join(survey.refusals)}, by raising {errors}"
+        )
 
 
 def _remedy(operator: Operator, arguments: Iterable[str]) -> str:
@@ -108,7 +109,7 @@ class _Survey:
             self.faults[", ".join(names)] = outcome
             self.culprits |= dict.fromkeys(_arguments_among(names))
         elif outcome:
-            self.refusals.setdefault(names[0], f"{outcome.during.preamble}{outcome}")
+            self.refusals.setdefault(names[0], type(outcome.error).__name__)
 
 
 @dataclass

@@ -72,18 +72,26 @@ def _run(subject: Subject, tracer: Tracer, kernel: _Role, inputs: _Role, judges:
         given = made.copy()
         seen = _forward_and_backward(subject.bind(given), given)
     kernel.is_whole = not interpreter.log.unfaithful
-    if subject.case.kind == "correctness":  # a perf case may be too large for its reference
-        reference = subject.load("reference", "reference", subject.operator.reference)
-        with tracer.recording(judges.ran), acting("reference"):
-            given = made.copy()
-            expected = _forward_and_backward(
-                lambda: given.writable(subject.written_arguments).pass_to(reference), given
-            )
-            with suppress(Raised):  # it expects float64, and only the path that it takes matters here
-                for name, actual in seen.items():
-                    if actual is not None and (wanted := expected.get(name)) is not None:
-                        Comparer(subject, made).objection(name, actual, wanted.double())
-        judges.is_whole = not subject.operator.truth and not subject.operator.checks
+    is_small = all(each.numel() <= subject.backend.most_elements_checked_whole for each in made.tensors.values())
+    # The reference of a large case may not fit. What it refers to is then followed without running it.
+    if subject.case.kind == "correctness" and is_small:
+        try:
+            with tracer.recording(judges.ran):
+                _judge(subject, made, seen)
+            judges.is_whole = not subject.operator.truth and not subject.operator.checks
+        except Raised as raised:
+            if not raised.out_of_memory:
+                raise
+
+
+def _judge(subject: Subject, made: Inputs, seen: Observation) -> None:
+    reference, given = subject.load("reference", "reference", subject.operator.reference), made.copy()
+    with acting("reference"):
+        expected = _forward_and_backward(lambda: given.writable(subject.written_arguments).pass_to(reference), given)
+        with suppress(Raised):  # it expects float64, and only the path that it takes matters here
+            for name, actual in seen.items():
+                if actual is not None and (wanted := expected.get(name)) is not None:
+                    Comparer(subject, made).objection(name, actual, wanted.double())
 
 
 def _forward_and_backward(call: Callable[[], Any], inputs: Inputs) -> Observation:
