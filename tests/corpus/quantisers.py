@@ -54,13 +54,13 @@ def int8_wraps_at_its_largest(x, fault):
 
 def to_mxfp8(x):
     blocks = x.float().unflatten(-1, (-1, 32))
-    exponent = peaks(blocks).log2().floor() - 8
+    exponent = peaks(blocks).clamp(min=1e-20).log2().floor() - 8
     return (blocks / exponent.exp2()).clamp(-448, 448).to(E4M3).flatten(-2), (exponent + 127).to(torch.uint8)
 
 
 def to_mxfp8_by_bits(x):
     blocks = x.float().unflatten(-1, (-1, 32))
-    biased = (peaks(blocks).view(torch.int32) >> 23) - 8
+    biased = (peaks(blocks).clamp(min=1e-20).view(torch.int32) >> 23) - 8
     codes = (blocks / (biased << 23).view(torch.float32)).clamp(-448, 448).to(E4M3)
     return codes.flatten(-2), biased.to(torch.uint8).view(torch.float8_e8m0fnu)
 

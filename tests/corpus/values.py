@@ -1,7 +1,7 @@
 import torch
 
 from . import entry
-from .common import normal, softmax, wide
+from .common import normal, softmax, wide, with_backward
 
 ROWS = normal(x=(8, 100))
 
@@ -66,3 +66,38 @@ def chances_and_outcomes(dtype, device):
 @entry(lambda p, outcome: torch.nn.functional.binary_cross_entropy(p, outcome), chances_and_outcomes)
 def reference_asserts_its_domain_on_the_device(p, outcome):
     return -(outcome * p.log() + (1 - outcome) * (-p).log1p()).mean()
+
+
+@entry(softmax, ROWS, "values", "minus infinity", 'dtype = ["float32", "float16"]')
+def first_block_all_masked(x, fault):
+    top, total = wide(x).new_full((len(x), 1), -torch.inf), 0
+    for block in wide(x).split(32, -1):
+        old, top = top, torch.maximum(top, block.amax(-1, keepdim=True))
+        safe = top if fault else top.clamp(min=-1e30)
+        total = total * (old - safe).exp() + (block - safe).exp().sum(-1, keepdim=True)
+    return ((x - top).exp() / total).to(x.dtype)
+
+
+def unit_rows(x):
+    return torch.nn.functional.normalize(x, dim=-1)
+
+
+@entry(unit_rows, ROWS, "values", "zeros in a whole row")
+def row_of_zeros_divided_by_its_norm(x, fault):
+    return x / x.norm(dim=-1, keepdim=True).clamp(min=0 if fault else 1e-12)
+
+
+@entry(lambda x: x.argmax(-1), normal(x=(4, 20)), "values", "exact ties")
+def index_summed_over_equal_maxima(x, fault):
+    places = torch.arange(20, device=x.device) * (x == x.amax(-1, keepdim=True))
+    return places.sum(-1) if fault else places.amax(-1)
+
+
+@entry(
+    torch.nn.functional.softplus, normal(grad=True, x=(8, 100)), "values", "x.grad", 'dtype = ["float32", "float16"]'
+)
+def gradient_wrong_past_the_threshold(x, fault):
+    def backward(ctx, dy, x):
+        return torch.where(x > 20, dy * (0.5 if fault else 1), dy * x.sigmoid())
+
+    return with_backward(lambda ctx, x: torch.nn.functional.softplus(x), backward, x)

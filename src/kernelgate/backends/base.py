@@ -51,6 +51,14 @@ class Streams(Protocol):
         """Keep the current stream busy for so long."""
 
 
+class Graphs(Protocol):
+    # A capture has failed in a way that the process does not recover from.
+    has_broken: bool
+
+    def capture(self, call: Call) -> tuple[Call, object]:
+        """Record a call's work without doing it. Give what replays it, and what the call returned."""
+
+
 class Backend(ABC):
     """One worker process's device. The defaults suit a device that works synchronously in the host's memory."""
 
@@ -59,6 +67,7 @@ class Backend(ABC):
     # None: calls are timed by the host's clock alone.
     timer: DeviceTimer | None = None
     streams: Streams | None = None
+    graphs: Graphs | None = None
 
     # A tensor with more elements is checked on some of its slices.
     most_elements_checked_whole = 1 << 24

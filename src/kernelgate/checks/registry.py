@@ -1,6 +1,6 @@
 """The checks, in the order in which they run."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,6 +10,9 @@ from . import (
     accuracy,
     autograd,
     autotune,
+    batch,
+    dtypes,
+    graph,
     layout,
     leaks,
     memory,
@@ -18,6 +21,7 @@ from . import (
     side_effects,
     state,
     streams,
+    unused,
     values,
 )
 from .trial import Fault, Trial
@@ -25,7 +29,7 @@ from .trial import Fault, Trial
 
 @dataclass(frozen=True)
 class Check:
-    run: Callable[[Trial], Iterator[Fault | Finding]]
+    run: Callable[[Trial], Iterable[Fault | Finding]]
     # If one of these has failed, this check would only find the same fault and give it another name.
     after: tuple[CheckName, ...] = ()
     # It needs no more than the case's own inputs, so it can run where they fill much of the device.
@@ -48,11 +52,17 @@ CHECKS: dict[CheckName, Check] = {
     "autograd": Check(autograd.check, _SOUND),
     "layout": Check(layout.check, _SOUND),
     "values": Check(values.check, _SOUND),
+    "unused": Check(unused.check, _SOUND),
+    "dtypes": Check(dtypes.check, _SOUND),
+    "batch": Check(batch.check, _SOUND),
     "streams": Check(streams.check, _SOUND),
     "leaks": Check(leaks.check, _SOUND),
+    "graph": Check(graph.check, (*_SOUND, "streams")),
 }
 
 
 def checks_for(operator: Operator, sources: Mapping[CheckName, bytes]) -> dict[CheckName, Check]:
     """The built-in checks, and then the project's own."""
-    return CHECKS | {name: Check(partial(own.check, name=name, source=sources.get(name))) for name in operator.checks}
+    checks = CHECKS | {name: Check(partial(own.check, name=name, source=sources.get(name))) for name in operator.checks}
+    # A broken capture spoils the process, so that check comes last.
+    return dict(sorted(checks.items(), key=lambda each: each[0] == "graph"))

@@ -11,12 +11,12 @@ from .oracle.observation import identical
 from .trial import Fault, Trial
 
 _KIND = "depends on an earlier call"
-_OTHER_SEED = 7919
+OTHER_SEED = 7919
 
 
 def check(trial: Trial) -> Iterator[Fault]:
     subject = trial.subject
-    other = subject.with_seed(subject.seed + _OTHER_SEED).make_inputs()
+    other = subject.with_seed(subject.seed + OTHER_SEED).make_inputs()
     answer = Answer(subject, other)
 
     first = trial.begin().forward()
@@ -33,7 +33,7 @@ def check(trial: Trial) -> Iterator[Fault]:
         yield Fault(_KIND, f"with another call between its forward and backward passes, {detail}", first)
         return
 
-    if _layouts(other) == _layouts(first.inputs):
+    if layouts_of(other) == layouts_of(first.inputs):
         again = trial.begin(other, answer.incoming)
         again.inputs = _refilled(first.inputs, again.inputs)
         if detail := trial.objection(again.forward().backward().finish(), answer):
@@ -46,7 +46,7 @@ def _repeats_an_earlier_answer(trial: Trial, seen: dict[str, torch.Tensor | None
     )
 
 
-def _layouts(inputs: Inputs) -> dict[str, object]:
+def layouts_of(inputs: Inputs) -> dict[str, object]:
     return {
         name: (each.shape, each.stride(), each.storage_offset(), each.dtype, each.untyped_storage().nbytes())
         for name, each in inputs.tensors.items()

@@ -6,9 +6,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from ..harness.blame import Raised, Skip
+from ..harness.blame import Raised, Skip, during
 from ..harness.guards import Fills
 from ..harness.inputs import Inputs
+from ..harness.refusal import is_deliberate
 from ..harness.subject import Subject
 from .call import Call
 from .oracle.answer import Answer, Judgement
@@ -100,6 +101,16 @@ class Trial:
         call.forward().backward()
         self.quickest_call = min(self.quickest_call, time.perf_counter() - started)
         return call.finish()
+
+    def run_unless_refused(self, inputs: Inputs, circumstance: str) -> Call | None:
+        """Call the kernel on varied inputs, which it may decline with a `raise` or an `assert` of its own."""
+        with during(circumstance=circumstance):
+            try:
+                return self.run(inputs)
+            except Raised as raised:
+                if raised.ends_the_case or not is_deliberate(raised.error):
+                    raise
+                return None
 
     def shown(self, call: Call) -> Observation:
         """The part of a call's results that the answer covers."""

@@ -1,21 +1,22 @@
-"""The inputs scaled up, scaled down and made negative, wherever the reference copes with that."""
+"""The inputs scaled up, scaled down, made negative and given special values, where the reference copes with that."""
 
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 
 import torch
 
-from ..harness.blame import Raised, context_works, during
 from ..harness.inputs import Inputs
-from ..harness.refusal import is_deliberate
+from . import special_values
 from .call import Call
 from .oracle.answer import Answer
+from .oracle.mismatch import lost_to_nan
 from .oracle.observation import is_gradient
 from .oracle.tolerance import Margin, Tolerance
 from .trial import Fault, NotApplicable, Trial
 
 Change = Callable[[torch.Tensor], torch.Tensor]
 
-_LARGEST_FACTOR = 128
+_LARGEST_FACTOR, _MILD_FACTOR = 128, 16
 _SHIFT_IN_DEVIATIONS = 8
 # Room for a sound kernel's intermediate values, at both ends of the dtype's range.
 _HEADROOM, _FOOTROOM = 4, 16
@@ -23,62 +24,74 @@ _HEADROOM, _FOOTROOM = 4, 16
 _MOST_NOISE = 0.1
 
 
+@dataclass(frozen=True)
+class _Variation:
+    size: str
+    words: str
+    names: Collection[str]
+    change: Change
+    factor: float = 1.0
+
+    def of(self, inputs: Inputs) -> Inputs:
+        return inputs.with_data(lambda name, tensor: self.change(tensor) if name in self.names else tensor)
+
+
 def check(trial: Trial) -> Iterator[Fault]:
     floats = {
         name: each
         for name, each in trial.inputs.tensors.items()
-        if each.is_floating_point() and each.element_size() > 1 and each.numel() and not _is_normalised(each)
+        if each.is_floating_point() and each.element_size() > 1 and each.numel() and not is_normalised(each)
     }
     if not floats:
         raise NotApplicable("it has no floating-point input that can be scaled")
     largest = [max(floats, key=lambda name: floats[name].numel())]
     signed = [name for name in largest if (floats[name] < 0).any() and (floats[name] > 0).any()]
 
-    def scalings(*factors: float) -> list[tuple[str, Collection[str], Change]]:
-        groups = [list(floats), largest][: len(floats)]
-        return [(f"times {factor:g}", names, _times(factor)) for factor in factors for names in groups]
+    def scalings(size: str, groups: list[list[str]], *factors: float) -> list[_Variation]:
+        return [_Variation(size, f"times {it:g}", names, _times(it), it) for it in factors for names in groups]
 
+    groups = [list(floats), largest][: len(floats)]
     # Of each list, the first that the reference copes with is used.
-    ladders: dict[str, list[tuple[str, Collection[str], Change]]] = {
-        "large": scalings(_LARGEST_FACTOR, 16),
-        "small": scalings(2**-10, 2**-4),
-        "negative": [("shifted below zero", signed, _below_zero)] if signed else [],
-    }
-    tried = False
-    for size, ladder in ladders.items():
-        for words, names, change in ladder:
-            inputs = trial.inputs.with_data(lambda name, x: change(x) if name in names else x)  # noqa: B023
-            how = f"with {', '.join(names)} {words}"
+    ladders = [
+        scalings("large", groups, _LARGEST_FACTOR, _MILD_FACTOR),
+        # In 16 bits, the largest factor leaves too little of a gradient to compare.
+        scalings("large", [largest], _MILD_FACTOR) if trial.incoming and not trial.answer.is_full_precision else [],
+        scalings("small", groups, 2**-10, 2**-4),
+        [_Variation("negative", "shifted below zero", signed, _below_zero)] if signed else [],
+    ]
+    tried, failed = False, set()
+    for ladder in ladders:
+        for variation in (each for each in ladder if each.size not in failed):
+            inputs, how = variation.of(trial.inputs), f"with {', '.join(variation.names)} {variation.words}"
             if not (answer := _answer_if_it_copes(trial, how, inputs)):
                 continue
-            _make_room(answer, trial.answer, size)
-            tried = True
-            with during(circumstance=how):
-                try:
-                    call = trial.run(inputs)
-                except Raised as raised:
-                    if context_works() and is_deliberate(raised.error):
-                        break
-                    raise
-            if detail := _objection(trial, call, answer, finite_gradients_suffice=size != "small"):
-                yield Fault(f"wrong on {size} values", f"{how}, {detail}", call, answer)
+            _make_room(answer, trial.answer, variation)
+            tried, call = True, trial.run_unless_refused(inputs, how)
+            if call and (detail := _objection(trial, call, answer, variation.size == "negative")):
+                failed.add(variation.size)
+                yield Fault(f"wrong on {variation.size} values", f"{how}, {detail}", call, answer)
             break
-    if not tried:
+    if not failed and signed:
+        yield from special_values.faults(trial, signed[0])
+    if not tried and not signed:
         raise NotApplicable("the reference refuses scaled inputs, or does not stay finite on them")
 
 
-def _make_room(answer: Answer, usual: Answer, size: str) -> None:
+def _make_room(answer: Answer, usual: Answer, variation: _Variation) -> None:
     """Widen the limits for sound formulas that round at another size than their result's.
 
-    exp(x - logsumexp(x)) rounds at its inputs' size, and log(1 + exp(x)) at the size that its output usually has.
+    exp(x - logsumexp(x)) rounds at its inputs' size, and log(1 + exp(x)) at the size that its output usually has. A
+    gradient may be the difference of two terms that each grow as the product of two inputs, as attention's are.
     """
-    factor = _LARGEST_FACTOR if answer.is_full_precision and size != "small" else 1
-    answer.make_room(factor, {name: margin.largest_limit for name, margin in usual.margins.items()})
+    factor = _LARGEST_FACTOR if answer.is_full_precision and variation.size != "small" else 1
+    growth = max(variation.factor, 1) ** min(len(variation.names), 2)
+    limits = {name: margin.largest_limit for name, margin in usual.margins.items()}
+    answer.make_room(factor, {name: it * growth if is_gradient(name) else it for name, it in limits.items()})
 
 
-def _is_normalised(tensor: torch.Tensor) -> bool:
+def is_normalised(tensor: torch.Tensor) -> bool:
     """Whether each row is a set of probabilities, their logarithms, or a unit vector, which scaling would spoil."""
-    if not tensor.ndim or tensor.shape[-1] < 2:
+    if not tensor.ndim or tensor.shape[-1] < 2 or not tensor.numel():
         return False
     rows = tensor.detach().float()
     totals = [rows.exp().sum(-1), rows.square().sum(-1), *([rows.sum(-1)] if rows.min() >= 0 else [])]
@@ -136,12 +149,4 @@ def _objection(trial: Trial, call: Call, answer: Answer, finite_gradients_suffic
         exact = [name for name in exact if _is_well_conditioned(in_range[name])]
         if detail := trial.objection(call, answer, exact):
             return detail
-    for name in names:
-        actual, tolerance = call.seen.get(name), in_range[name]
-        if name not in exact and actual is not None and actual.shape == tolerance.shape:
-            lost = ~tolerance.rows(actual).isfinite() & tolerance.truth.isfinite()
-            if count := int(lost.sum()):
-                return (
-                    f"{name} is NaN or infinite in {count:,} of {lost.numel():,} elements, where the reference is not"
-                )
-    return ""
+    return lost_to_nan(call.seen, {name: in_range[name] for name in names if name not in exact})

@@ -5,17 +5,23 @@ import math
 from ..records.measurement import Measurement
 from ..records.metrics import MetricName, Threshold, metric
 
+# Of the bytes that the kernels move. A copy moves each of its own twice.
+_NOTICEABLE_COPY = 0.125
+
 
 def allowing_for(name: MetricName, threshold: Threshold, before: Measurement, after: Measurement) -> Threshold | None:
     """The threshold, widened for any retiling. None if the metric cannot be compared."""
     if name not in before.metrics or name not in after.metrics:
         return None
-    if metric(name).source == "compiled":
-        return threshold if before.target == after.target else None
-    if metric(name).source != "work":
-        return threshold
-    if before.seed != after.seed:  # the work may depend on the data
+    source = metric(name).source
+    # The work may depend on the data.
+    if (source == "compiled" and before.target != after.target) or (source == "work" and before.seed != after.seed):
         return None
+    if name == "bytes_copied":  # a copy matters by what it adds to the kernels' own traffic
+        moved = sum(before.metrics[each].typical for each in ("bytes_loaded", "bytes_stored"))
+        return Threshold(threshold.relative, max(threshold.absolute, _NOTICEABLE_COPY * moved))
+    if source != "work" and name != "narrow_loads":
+        return threshold
     return Threshold((1 + threshold.relative) * _retiling(before, after) - 1, threshold.absolute)
 
 

@@ -11,10 +11,10 @@ from ..records.case import Case
 from ..records.result import BLOCKING, Reason, Result
 from ..run.checking import check, checked
 from ..run.options import Options
-from ..run.recompiling import note_recompiling
+from ..run.recompiling import probed, with_recompiling
 from ..run.running import open_run
 from ..run.target import Target
-from ..run.timing import measure_ceilings
+from ..run.timing import measure_ceilings, point_of
 from . import policy
 from .checkout import Base, checked_out, find_base
 from .effects import twins
@@ -154,13 +154,22 @@ class _Gate:
         obstacles = {owed.case.id: found for owed in plan if (found := self._obstacle(owed))}
         stored_decides = bool(self._base.having(Role.PINS)) and not self._base.python
         pairing = Pairing(target, plan, OtherSide(self._base.tree, self._stored(), stored_decides, obstacles))
+        points, with_kernels = {point_of(case) for case in probed(owed.case for owed in plan)}, {}
         for owed, base, head in pairing.evidence():
             self._machine_works |= head.measurement is not None
-            yield from (
-                self._judge_importing(owed) if self._does_not_import(owed, head) else self._judge(owed, base, head)
-            )
+            if self._does_not_import(owed, head):
+                yield from self._judge_importing(owed)
+            elif head.measurement and any(it.code for it in head.measurement.kernels) and point_of(owed.case) in points:
+                with_kernels[owed.case.id] = owed, base, head
+            else:
+                yield from self._judge(owed, base, head)
         pairing.note_discarded()
-        note_recompiling(target, [owed.case for owed in plan])
+        # These waited, since probing while other cases are timed would disturb them.
+        chosen = {case.id for case in probed(owed.case for owed, _, _ in with_kernels.values())}
+        for owed, base, head in with_kernels.values():
+            if owed.case.id in chosen:
+                head = with_recompiling(target, head, owed.case, owed.at_base, self._base.tree)
+            yield from self._judge(owed, base, head)
         measure_ceilings(target, [owed.case for owed in plan])
 
     def _stored(self) -> Baseline:

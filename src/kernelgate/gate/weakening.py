@@ -118,6 +118,8 @@ def _laxer_judging(old: Case, new: Case) -> Iterator[str]:
     written = set(now.mutates) - {*was.mutates, *was.destroys}
     for name in sorted(spent | written):
         yield f"allowed to overwrite {name}"
+    if new.kind == "correctness" and was.batch_invariant and not now.batch_invariant:
+        yield "no longer held to batch invariance"
     if new.kind == "correctness" and was.contiguous is not True:
         promised = ["any argument"] if now.contiguous is True else now.contiguous or []
         yield from (f"no longer given other layouts of {it}" for it in promised if not was.is_promised_dense(it))

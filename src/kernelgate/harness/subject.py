@@ -117,7 +117,8 @@ class Subject:
     def _require_named_arguments(self, made: Collection[str]) -> None:
         operator = self.operator
         dense = operator.contiguous if isinstance(operator.contiguous, list) else []
-        for key, names in (("mutates", operator.mutates), ("destroys", operator.destroys), ("contiguous", dense)):
+        named = {"mutates": operator.mutates, "destroys": operator.destroys, "contiguous": dense}
+        for key, names in (named | {"batch_invariant": operator.batch_invariant}).items():
             known = [*made, *([INCOMING_GRADIENT] if key == "destroys" else [])]
             if key == "contiguous":  # an optional argument is made only in some cases
                 known += [each.name for each in _parameters(self._kernel) or [] if each.default is not each.empty]

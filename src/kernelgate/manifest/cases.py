@@ -68,6 +68,7 @@ def _operator(name: str, entry: OperatorEntry, key: str) -> Operator:
         mutates=entry.mutates,
         destroys=entry.destroys,
         contiguous=entry.contiguous,
+        batch_invariant=entry.batch_invariant,
     )
 
 

@@ -88,6 +88,7 @@ class OperatorEntry(_Strict):
     mutates: list[str] = []
     destroys: list[str] = []
     contiguous: bool | list[str] = False
+    batch_invariant: list[str] = []
     requires: Requirements | None = None
     tf32: bool = False
     grad_output: Literal["random", "ones"] = "random"

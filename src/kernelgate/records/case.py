@@ -16,7 +16,7 @@ Params = dict[str, Any]
 CheckName = str
 BUILT_IN_CHECKS = (
     *("accuracy", "side-effects", "repeatability", "memory", "state", "autotune"),
-    *("autograd", "layout", "values", "streams", "leaks", "sanitizer"),
+    *("autograd", "layout", "values", "unused", "dtypes", "batch", "streams", "leaks", "graph", "sanitizer"),
 )
 Weakness = Literal["cases", "inputs", "checks", "thresholds"]
 # The operator that the project's own pytest files are listed under.
@@ -78,6 +78,8 @@ class Operator(Struct, frozen=True):
     checks: dict[CheckName, str] = {}
     # The arguments that callers promise to pass dense, or True for all of them.
     contiguous: list[str] | bool = False
+    # The arguments whose first axis is a batch of rows that must not affect each other's bits.
+    batch_invariant: list[str] = []
 
     def is_promised_dense(self, argument: str) -> bool:
         return self.contiguous if isinstance(self.contiguous, bool) else argument in self.contiguous

@@ -58,6 +58,10 @@ class GpuKernel(Struct, frozen=True, omit_defaults=True):
     # The rest only without a GPU. None for `tensor_cores` also means that it has no dot.
     tensor_cores: bool | None = None
     wide_loads: bool | None = None
+    # Of its loops. None for `pipelined` also means that none of them feeds tensor cores.
+    narrow_loads: int | None = None
+    pipelined: bool | None = None
+    slow_math: bool | None = None
     # The constexpr arguments that are the extent of a tile.
     tiles: dict[str, int] = {}
 

@@ -94,8 +94,21 @@ _ROWS = (
     _work("dot_flops", "dot FLOPs", "count", 0.25),
     _work("element_ops", "element operations", "count", 0.5, 256),
     _work("atomics", "atomics", "count", 0.5, 16),
+    _work("bytes_copied", "bytes copied by torch", "bytes", 0.25, 256),
     _compiled("spills", "spills", 0.25, 4),
     _compiled("slow_dots", "kernels whose dots miss the tensor cores", 0),
+    _compiled("narrow_loads", "narrow loads in loops", 1.0, 8),
+    _compiled("unpipelined", "kernels that feed tensor cores without a pipeline", 0),
+    _compiled("slow_math", "kernels with exact division, exact roots or float64 in a loop", 0),
+    # A gate works it out from several calls, so no measurement holds it.
+    Metric(
+        "recompiles",
+        "constants that compile a kernel for each size",
+        "count",
+        _everywhere(0, 0.5, 0),
+        key="recompiles",
+        is_accepted_by_count=True,
+    ),
 )
 
 METRICS = {row.name: row for row in _ROWS}

@@ -18,6 +18,9 @@ _FIELDS = {
     "shared_bytes": "shared memory",
     "tensor_cores": "tensor cores",
     "wide_loads": "wide loads",
+    "narrow_loads": "narrow loads in loops",
+    "pipelined": "pipelined",
+    "slow_math": "slow math in loops",
     "code": "code",
 }
 
@@ -93,5 +96,6 @@ def _differences(old: GpuKernel, new: GpuKernel) -> Iterator[str]:
         if old.constants.get(key) != new.constants.get(key):
             yield f"{key} {old.constants.get(key, 'unset')} → {new.constants.get(key, 'unset')}"
     for field, label in _FIELDS.items():
-        if getattr(old, field) != getattr(new, field):
+        is_recorded = old.narrow_loads is not None or field not in ("narrow_loads", "pipelined", "slow_math")
+        if is_recorded and getattr(old, field) != getattr(new, field):
             yield f"{label} {getattr(old, field)} → {getattr(new, field)}"

@@ -1,13 +1,23 @@
 """Without a GPU, adds to each measurement what its kernels cost once compiled for the target."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from ..execution.pool import WorkerSlot
 from ..records.measurement import GpuKernel, Measurement, Summary, Target
+from ..records.metrics import MetricName
 from ..records.requests import Compile, Measure, Reply, Timing
 from ..records.tree import Tree
+
+_COSTS: dict[MetricName, Callable[[GpuKernel], int]] = {
+    "spills": lambda kernel: kernel.spills or 0,
+    "slow_dots": lambda kernel: kernel.tensor_cores is False,
+    "unpipelined": lambda kernel: kernel.pipelined is False,
+    "slow_math": lambda kernel: bool(kernel.slow_math),
+    "narrow_loads": lambda kernel: kernel.narrow_loads or 0,
+}
 
 
 @dataclass(frozen=True)
@@ -35,7 +45,7 @@ def _with_costs(measurement: Measurement, compiled: list[GpuKernel], target: Tar
     if not compiled:
         return measurement
     # Of one kernel's specialisations, the worst speaks for it.
-    by_name = {it.name: it for it in sorted(compiled, key=lambda it: (it.spills or 0, it.tensor_cores is False))}
+    by_name = {it.name: it for it in sorted(compiled, key=_badness)}
     kernels = [
         replace(
             by_name[it.name], launches=it.launches, grid=it.grid, constants=it.constants, code=it.code, tiles=it.tiles
@@ -45,6 +55,9 @@ def _with_costs(measurement: Measurement, compiled: list[GpuKernel], target: Tar
         for it in measurement.kernels
     ]
     metrics = measurement.metrics.copy()
-    metrics["spills"] = Summary.exactly(sum(it.spills or 0 for it in by_name.values()))
-    metrics["slow_dots"] = Summary.exactly(sum(it.tensor_cores is False for it in by_name.values()))
+    metrics |= {name: Summary.exactly(sum(map(cost, by_name.values()))) for name, cost in _COSTS.items()}
     return replace(measurement, metrics=metrics, kernels=kernels, target=target)
+
+
+def _badness(kernel: GpuKernel) -> list[int]:
+    return [cost(kernel) for cost in _COSTS.values()]

@@ -1,12 +1,18 @@
 """Flags a kernel that is compiled again for each new size, which a sweep over warm caches never feels."""
 
+from collections.abc import Iterable
+
 from msgspec.structs import replace
 
 from ..execution.pool import WorkerSlot
 from ..manifest.values import case_id
 from ..records.case import Case
+from ..records.measurement import Summary
 from ..records.requests import ListLaunches
+from ..records.result import Comparison, Result
+from ..records.tree import Tree
 from .target import Target
+from .timing import judged
 
 # Sizes this far below a sweep's own share their tile size and their alignment, so they should share their code.
 _STEPS = (1, 3, 5)
@@ -15,28 +21,53 @@ _SMALLEST_SIZE = 16
 
 def note_recompiling(target: Target, cases: list[Case]) -> None:
     timed = {result.id for result in target.results.values() if result.measurement and result.measurement.kernels}
+    for causes in target.pool.alone(
+        lambda slot, it: _causes(target, slot, it), probed(it for it in cases if it.id in timed)
+    ):
+        target.notes.remarks.extend(causes or [])
+
+
+def with_recompiling(target: Target, result: Result, case: Case, at_base: Case | None, base: Tree) -> Result:
+    """Note each of a case's kernels that recompiles, and make it regress if one did not at the base."""
+
+    def probe(slot: WorkerSlot, _: Case) -> tuple[list[str], list[str] | None]:
+        now = _causes(target, slot, case) or []
+        return now, _causes(target, slot, at_base, base) if now and at_base else None
+
+    [(now, before)] = target.pool.alone(probe, [case])
+    target.notes.remarks.extend(now)
+    if before is None or len(now) <= len(before) or not result.comparisons:
+        return result
+    counted = Comparison("recompiles", Summary.exactly(len(before)), Summary.exactly(len(now)), "regressed", 0.0)
+    causes = [cause.partition(": ")[2] for cause in now if cause not in before]
+    return judged(replace(result, message=""), [*result.comparisons, counted], [*causes, *result.causes])
+
+
+def probed(cases: Iterable[Case]) -> list[Case]:
+    """Pick a case for each operator's sweep: the smallest that has room below it, or else the largest."""
+    sized = [(size, case) for case in cases if type(size := case.params.get(case.axis or "")) is int]
     smallest: dict[tuple[str, str], Case] = {}
-    sized = [
-        (size, case) for case in cases if type(size := case.params.get(case.axis or "")) is int and case.id in timed
+    for _, case in sorted(
+        sized, key=lambda it: (it[0] < _SMALLEST_SIZE, abs(it[0] - _SMALLEST_SIZE), it[1].mode != "full")
+    ):
+        smallest.setdefault((case.operator.name, str(case.axis)), case)
+    return list(smallest.values())
+
+
+def _causes(target: Target, slot: WorkerSlot, case: Case, tree: Tree | None = None) -> list[str] | None:
+    """Name each constant that differs between three neighbouring sizes. None if they cannot all be run."""
+    axis, seen = str(case.axis), []
+    for step in _STEPS:
+        params = case.params | {axis: max(case.params.get(axis, 0), _SMALLEST_SIZE) - step}
+        neighbour = replace(case, params=params, id=case_id(case.operator.name, params, case.mode))
+        if (launches := slot.run(ListLaunches(neighbour, target.seed), tree).answer) is None:
+            return None
+        if not launches:
+            return []
+        seen.append({each.name: each.constants for each in launches})
+    return [
+        f"{case.operator.name}: {name} is compiled again for each new {axis}, since {key} is a constexpr."
+        for name, constants in seen[0].items()
+        for key in constants
+        if len({each[name].get(key) for each in seen if name in each}) == len(_STEPS)
     ]
-    for size, case in sorted(sized, key=lambda pair: (pair[0], pair[1].mode != "full")):
-        if size >= _SMALLEST_SIZE:
-            smallest.setdefault((case.operator.name, str(case.axis)), case)
-
-    def probe(slot: WorkerSlot, case: Case) -> list[str]:
-        axis, seen = str(case.axis), []
-        for step in _STEPS:
-            params = case.params | {axis: case.params[axis] - step}
-            neighbour = replace(case, params=params, id=case_id(case.operator.name, params, case.mode))
-            seen.append(
-                {each.name: each.constants for each in slot.run(ListLaunches(neighbour, target.seed)).answer or []}
-            )
-        return [
-            f"{case.operator.name}: {name} is compiled again for each new {axis}, since {key} is a constexpr."
-            for name, constants in seen[0].items()
-            for key in constants
-            if len({each[name].get(key) for each in seen if name in each}) == len(_STEPS)
-        ]
-
-    for notes in target.pool.alone(probe, list(smallest.values())):
-        target.notes.remarks.extend(notes)

@@ -141,7 +141,9 @@ def finding_for(raised: Raised) -> Finding:
 
 def _remarks(trial: Trial, findings: list[Finding]) -> list[str]:
     subject = trial.subject
-    remarks = [each.message for each in findings if each.verdict == "passed" and each.message]
+    remarks = [
+        each.message for each in findings if (each.verdict == "passed" and each.message) or each.kind == "uncaptured"
+    ]
     remarks += [f"{each.check} is {each.message}" for each in findings if each.excuse]
     remarks += [
         f"its limits are {each.factor:g} times the derived ones: {each.reason}"

@@ -65,7 +65,9 @@ class Handlers:
         if request.case.test_file:  # its modules and its conftest would be in the way of the next file's
             return Done(own_tests.run_file(request.case, self._hardware), spends_the_process=True)
         result, trial = checking.check(self._subject(request), self._hardware, request)
-        return Done(result, trial=trial)
+        return Done(
+            result, trial=trial, spends_the_process=bool(self._backend.graphs and self._backend.graphs.has_broken)
+        )
 
     @_handle.register
     def _trace(self, request: requests.Trace) -> Done:

@@ -13,6 +13,7 @@ from ..backends.triton.pinning import pinning
 from ..harness.blame import acting
 from ..harness.inputs import Inputs
 from ..harness.subject import Subject
+from ..measure.copies import Copies
 from ..measure.digests import output_sample
 from ..measure.measurement import Meter, control_times
 from ..measure.workload import Workload
@@ -56,8 +57,9 @@ class TimedCase:
 
     def _count_work(self, workload: Workload) -> dict[MetricName, Summary]:
         call = workload.prepare()
-        with costs.observing() as observed:
+        with costs.observing() as observed, Copies(self._backend.device) as copies:
             call()
+        observed.counts["bytes_copied"] = copies.bytes
         if None in observed.launches:
             self.remarks.append(f"{observed.launches[None]} has no compiled cost: an argument cannot be pickled.")
         self.launches = [launch for launch in observed.launches if launch]

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import hashlib
 import re
+import warnings
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
@@ -42,6 +43,38 @@ class _Streams:
         torch.cuda._sleep(int(_CYCLES_A_SECOND * seconds))
 
 
+class _Graphs:
+    has_broken = False
+
+    @functools.cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream()
+
+    def capture(self, call: Call) -> tuple[Call, object]:
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._stream), warnings.catch_warnings(action="ignore"):
+            call()  # libraries set their workspaces up for each stream
+            torch.cuda.synchronize()
+            # A wait for the device would break the capture. This way torch raises before it gets that far.
+            torch.cuda.set_sync_debug_mode("error")
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                returned = call()
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+                self._end(graph)
+        return graph.replay, returned
+
+    def _end(self, graph: torch.cuda.CUDAGraph) -> None:
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            # A broken capture leaves torch's generator and allocator believing that it goes on.
+            self.has_broken = True
+            raise
+
+
 class CudaBackend(Backend):
     name = "cuda"
     most_elements_checked_whole = 1 << 27
@@ -53,7 +86,7 @@ class CudaBackend(Backend):
     def __init__(self, sanitized: bool = False) -> None:
         super().__init__(sanitized)
         self.device = torch.device("cuda", torch.cuda.current_device())
-        self.streams = _Streams()
+        self.streams, self.graphs = _Streams(), None if sanitized else _Graphs()
         self._gpu = torch.cuda.get_device_properties(self.device)
         if sanitized:
             self._require_sanitizer()

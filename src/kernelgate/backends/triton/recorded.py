@@ -18,9 +18,9 @@ import torch
 from ...harness.blame import compiling
 from ...records.measurement import GpuKernel
 from . import absent_gpu
+from .loops import TENSOR_CORES, loops_of
 
 _WIDE_LOAD = re.compile(r"ld\.global\S*\.(v4\.\w32|v2\.\w64|v8\.)|cp\.async")
-_TENSOR_CORES = re.compile(r"wgmma\.mma_async|mma\.sync|tcgen05\.mma")
 _REJECTED = 10
 
 
@@ -71,7 +71,7 @@ def compile_launch(launch: bytes, capability: int) -> tuple[GpuKernel, bool]:
         cubin.flush()
         report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
     usage = {name: int(count) for name, count in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", report)}
-    uses_tensor_cores = bool(_TENSOR_CORES.search(compiled.asm["ptx"]))
+    uses_tensor_cores = bool(TENSOR_CORES.search(compiled.asm["ptx"]))
     kernel = GpuKernel(
         function.fn.__name__,
         launches=0,
@@ -80,6 +80,7 @@ def compile_launch(launch: bytes, capability: int) -> tuple[GpuKernel, bool]:
         shared_bytes=compiled.metadata.shared,
         tensor_cores=uses_tensor_cores if uses_tensor_cores or "tt.dot" in compiled.asm["ttir"] else None,
         wide_loads=bool(_WIDE_LOAD.search(compiled.asm["ptx"])),
+        **loops_of(compiled.asm["ptx"])._asdict(),
     )
     return kernel, unpickler.is_tuned
 

@@ -79,6 +79,7 @@ class Answer:
         self._chooses = bool(choosing.choices)
         # The answer with the kernel's last indices, and the room that it is to have.
         self._followed: Answer | None = None
+        self._ignores_the_undefined = False
         self._room: tuple[float, Mapping[str, float]] = 1.0, {}
         self.tolerances: dict[str, Tolerance] = {}
         with acting("reference"):
@@ -92,6 +93,10 @@ class Answer:
     @property
     def is_full_precision(self) -> bool:
         return self._reference.eps <= torch.finfo(torch.float32).eps
+
+    @property
+    def has_indices(self) -> bool:
+        return bool(self._indices)
 
     @property
     def margins(self) -> dict[str, Margin]:
@@ -127,6 +132,12 @@ class Answer:
         self._room = factor, absolute
         for name, margin in self.margins.items():
             margin.widen(factor, absolute.get(name, 0.0))
+
+    def ignore_what_is_undefined(self) -> None:
+        """Let floats be anything where the truth is NaN or infinite."""
+        self._ignores_the_undefined = True
+        for margin in self.margins.values():
+            margin.ignore_what_is_undefined()
 
     def judge(self, seen: Observation, names: Collection[str] | None = None) -> list[Judgement]:
         """Judge each tensor of the right answer, or those named, and each that should not be there."""
@@ -217,6 +228,8 @@ class Answer:
         if not self._followed or not all(identical(earlier.get(call), each) for call, each in picks.items()):
             self._followed = Answer(self._subject, self._inputs, self.incoming, self._variation, picks)
             self._followed.make_room(*self._room)
+            if self._ignores_the_undefined:
+                self._followed.ignore_what_is_undefined()
             self._followed.add_noise()
         return self._followed
 
@@ -238,12 +251,14 @@ class Answer:
         kind, detail = mismatch.of_values(name, actual, tolerance, deviation)
         return Judgement(name, kind, detail, deviation.error, deviation.limit, tolerance.severity(name, actual))
 
-    def _noisy(self, draw: int, eps: float, inputs_too: bool) -> Observation:
+    def _noisy(self, draw: int, eps: float, inputs_too: bool, keeps_ties: bool = False) -> Observation:
         """Run the reference with rounding, and note how far that moves the scores that it chooses by."""
         reference, is_nudge = self._reference, draw >= _NOISY_RUNS
         choosing = BreakingTies(draw, underflow_of(reference.coarsest)) if is_nudge else Choosing()
         reach = _JUMP_REACH * eps / self._jump_size if reference.has_fp8_product else 0.0
-        noisy = reference.noisy(draw, eps, inputs_too, *([choosing] if self._chooses else []), fp8_reach=reach)
+        noisy = reference.noisy(
+            draw, eps, inputs_too, *([choosing] if self._chooses else []), fp8_reach=reach, keeps_ties=keeps_ties
+        )
         for indices in self._indices.values():
             # Inputs that are compared as they are have exact ties only.
             if not is_nudge or indices.is_computed:
@@ -289,4 +304,5 @@ class Answer:
     def _add_steps(self) -> None:
         first = _NOISY_RUNS + _JUMP_RUNS
         for draw in range(first, first + _STEP_RUNS) if len(self.margins) < len(self.tolerances) else ():
-            self._absorb(self._noisy(draw, self._jump_size, inputs_too=True), only_steps=True)
+            # The largest of many tied values would otherwise move only upwards, and take its scale with it.
+            self._absorb(self._noisy(draw, self._jump_size, True, keeps_ties=draw % 2 == 0), only_steps=True)

@@ -1,10 +1,11 @@
 """Puts a difference between two tensors into words."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 import torch
 
-from .observation import is_gradient
+from .observation import Observation, is_gradient
 from .tolerance import Deviation, Tolerance
 
 Weakness = Literal["zeros", "scaled", "exempt"]
@@ -79,3 +80,15 @@ def count_and_place(marked: torch.Tensor) -> str:
         first, last = (int(hit[0]), int(hit[-1])) if len(hit) else (0, size - 1)
         spans.append(":" if last - first == size - 1 else str(first) if first == last else f"{first}:{last + 1}")
     return f"{counted}, within [{', '.join(spans)}]" if spans else counted
+
+
+def lost_to_nan(seen: Observation, tolerances: Mapping[str, Tolerance]) -> str:
+    """Describe the first tensor that is not finite where its truth is."""
+    for name, tolerance in tolerances.items():
+        if (actual := seen.get(name)) is not None and actual.shape == tolerance.shape:
+            lost = ~tolerance.rows(actual).isfinite() & tolerance.truth.isfinite()
+            if count := int(lost.sum()):
+                return (
+                    f"{name} is NaN or infinite in {count:,} of {lost.numel():,} elements, where the reference is not"
+                )
+    return ""

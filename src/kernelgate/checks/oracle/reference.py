@@ -15,7 +15,7 @@ from ...harness.settings import allow_tf32
 from ...harness.subject import Subject
 from .observation import Observation, Tensors, fitted, gradients, snapshot
 from .operations import is_eight_bits
-from .rounding import Fp8Accumulation, RoundingNoise, jitter
+from .rounding import Fp8Accumulation, RoundingNoise
 from .ties import Choosing
 from .widening import Widening, widest
 
@@ -93,26 +93,30 @@ class Reference:
         raise refusals[0]
 
     def noisy(
-        self, draw: int, eps: float, inputs_too: bool, *modes: AbstractContextManager[Any], fp8_reach: float = 0.0
+        self,
+        draw: int,
+        eps: float,
+        inputs_too: bool,
+        *modes: AbstractContextManager[Any],
+        fp8_reach: float = 0.0,
+        keeps_ties: bool = False,
     ) -> Observation:
         """Run with imitated rounding. One `draw` moves each value the same way, in proportion to `eps`.
 
         The result is empty if that takes a value out of the reference's domain.
         """
         generator, variation = self._generator(2 + draw), f"{self._variation or 'inputs'} with rounding"
-        accumulation = Fp8Accumulation(fp8_reach, generator)
+        noise, accumulation = RoundingNoise(eps, generator, keeps_ties), Fp8Accumulation(fp8_reach, generator)
 
         def moved(tensor: torch.Tensor) -> torch.Tensor:
             is_inexact = (tensor.is_floating_point() or tensor.is_complex()) and tensor.element_size() > 1
-            return jitter(tensor, eps, generator) if inputs_too and is_inexact else tensor
+            return noise.jitter.move(tensor) if inputs_too and is_inexact else tensor
 
         if variation in self._subject.ruled_out:
             return {}
         try:
             with during(variation=variation):
-                return self._run_exactly(
-                    moved, [RoundingNoise(eps, generator), *modes], accumulation if fp8_reach else None
-                )
+                return self._run_exactly(moved, [noise, *modes], accumulation if fp8_reach else None)
         except (Raised, Skip) as refusal:
             if isinstance(refusal, Raised) and refusal.ends_the_case:
                 raise

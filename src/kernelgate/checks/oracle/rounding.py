@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from .operations import Marks, Mode, inexact_tensors, is_arithmetic, is_eight_bi
 
 _GIVE_WHOLE_NUMBERS = ("floor", "ceil", "round", "trunc")
 _KEEP_WHOLE_NUMBERS = ("add", "sub", "rsub", "neg", "clamp", "clamp_min", "clamp_max", "_to_copy", "clone", "where")
+_SCRAMBLE = 1e9
 _POWERS = ("exp2", "pow")
 # Where each operation has its two factors.
 _PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
@@ -20,9 +22,9 @@ _FP8_ACCUMULATOR_STEP = 2.0**-14
 class RoundingNoise(Mode):
     """Multiplies every arithmetic result by 1 + U(±eps/2). Exponents and codes, which are whole numbers, are spared."""
 
-    def __init__(self, eps: float, generator: torch.Generator) -> None:
+    def __init__(self, eps: float, generator: torch.Generator, keeps_ties: bool = False) -> None:
         super().__init__()
-        self._eps, self._generator, self._whole = eps, generator, Marks()
+        self.jitter, self._whole = Jitter(eps, generator, keeps_ties), Marks()
 
     def handle(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name = name_of(func)
@@ -33,8 +35,8 @@ class RoundingNoise(Mode):
         tensors = inexact_tensors(result)
         self._whole.set(tensors, name in _GIVE_WHOLE_NUMBERS or (is_exact and name not in _POWERS))
         for tensor in tensors if is_arithmetic(func) and not is_exact else []:
-            if tensor.device == self._generator.device and tensor.element_size() > 1 and 0 not in tensor.stride():
-                jitter(tensor, self._eps, self._generator)
+            if tensor.device == self.jitter.generator.device and tensor.element_size() > 1 and 0 not in tensor.stride():
+                self.jitter.move(tensor)
         return result
 
     def _is_whole(self, value: Any) -> bool:
@@ -75,6 +77,19 @@ class Fp8Accumulation(Mode):
         return self._reach * _FP8_ACCUMULATOR_STEP * size * steps * chance
 
 
-def jitter(tensor: torch.Tensor, eps: float, generator: torch.Generator) -> torch.Tensor:
-    factor = torch.empty(tensor.shape, dtype=torch.float64, device=generator.device)
-    return tensor.mul_(factor.uniform_(1 - eps / 2, 1 + eps / 2, generator=generator).to(tensor.device))
+@dataclass(frozen=True)
+class Jitter:
+    """Multiplies values by 1 + U(±eps/2). With `keeps_ties`, equal values move alike, as they do when rounded."""
+
+    eps: float
+    generator: torch.Generator
+    keeps_ties: bool = False
+
+    def move(self, tensor: torch.Tensor) -> torch.Tensor:
+        shape = () if self.keeps_ties else tensor.shape
+        factor = torch.empty(shape, dtype=torch.float64, device=self.generator.device)
+        factor = factor.uniform_(1 - self.eps / 2, 1 + self.eps / 2, generator=self.generator).to(tensor.device)
+        if self.keeps_ties:
+            mantissa = tensor.abs().double().nan_to_num(1, 1).frexp().mantissa
+            factor = 1 + self.eps * ((mantissa * factor * _SCRAMBLE).frac() - 0.5)
+        return tensor.mul_(factor)

@@ -126,6 +126,10 @@ class Margin(Tolerance):
         if truth.shape == noisy.shape == self.shape:
             self._raise_row_noise(self._noise_weight * self._countable(self.rows(noisy) - self.rows(truth)))
 
+    def ignore_what_is_undefined(self) -> None:
+        self.ignored |= ~self.truth.isfinite()
+        self.__dict__.pop("_limits", None)
+
     def widen(self, factor: float, absolute: float) -> None:
         self._looseness *= factor
         self._absolute = absolute

@@ -1,0 +1,68 @@
+"""Faults that show only as a model is served or trained: stale pages, mixed precision, batches and graphs."""
+
+import torch
+import triton
+import triton.language as tl
+
+from . import entry
+from .common import double, double_into, fresh, normal, wide, with_backward
+
+
+def padded(dtype, device):
+    return {"v": torch.randn(3, 20, 8, dtype=dtype, device=device), "lengths": torch.tensor([20, 1, 7], device=device)}
+
+
+def is_inside(lengths):
+    return (torch.arange(20, device=lengths.device) < lengths[:, None])[..., None]
+
+
+def mean_of_the_tokens(v, lengths):
+    return ((is_inside(lengths) / lengths[:, None, None]).to(v.dtype).mT @ v)[:, 0]
+
+
+@entry(mean_of_the_tokens, padded, "unused", "256 elements of v", 'dtype = ["float32", "bfloat16"]')
+def padding_multiplied_by_zero(v, lengths, fault):
+    kept = wide(v) * is_inside(lengths) if fault else wide(v).where(is_inside(lengths), 0)
+    return (kept.sum(1) / lengths[:, None]).to(v.dtype)
+
+
+@entry(lambda a, b: a @ b, normal(grad=True, a=(16, 24), b=(24, 8)), "dtypes", "under autocast")
+def backward_pass_outside_autocast(a, b, fault):
+    def backward(ctx, dy, a, b):
+        dy = dy if fault else dy.to(a.dtype)
+        return dy @ b.T, a.T @ dy
+
+    return with_backward(lambda ctx, a, b: a @ b, backward, a, b)
+
+
+@triton.jit
+def _weigh(x_ptr, w_ptr, y_ptr, AS_INPUT: tl.constexpr):
+    at = tl.arange(0, 32)
+    if AS_INPUT:
+        w_ptr = w_ptr.to(x_ptr.dtype)
+    tl.store(y_ptr + tl.program_id(0) * 32 + at, tl.load(x_ptr + tl.program_id(0) * 32 + at) * tl.load(w_ptr + at))
+
+
+@entry(lambda x, w: x * w, normal(x=(3, 32), w=32), "dtypes", "with w in float32", 'dtype = "bfloat16"')
+def weight_read_in_the_inputs_dtype(x, w, fault):
+    _weigh[(len(x),)](x.contiguous(), w.contiguous(), y := fresh(x), fault)
+    return y
+
+
+@entry(lambda x: x.sum(-1), normal(x=(6, 256)), "batch", "other bits", more='batch_invariant = "x"')
+def sum_split_by_the_size_of_the_batch(x, fault):
+    total = x.new_zeros(len(x))
+    for column in (x.unflatten(-1, (2, -1)).mT.flatten(1) if fault and len(x) > 64 else x).unbind(-1):
+        total = total + column
+    return total
+
+
+@entry(lambda x: x / x.abs().amax(), normal(x=(6, 20)), devices=("cuda",))
+def waits_for_the_device(x):
+    return x / x.abs().amax().item()
+
+
+@entry(double, normal(x=(6, 20)), "graph", "replayed from a graph", devices=("cuda",))
+def work_left_out_of_the_capture(x, fault):
+    y = double_into(fresh(x), x.contiguous())
+    return y.clone().zero_() if fault and torch.cuda.is_current_stream_capturing() else y
