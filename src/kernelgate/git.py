@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -67,6 +68,19 @@ def changed_files(repository: Path, commit: str) -> set[str]:
         tracked = _git(repository, "-c", "core.splitIndex=false", "diff", *options, commit, "--", GIT_INDEX_FILE=index)
     untracked = _git(repository, "ls-files", "--others", "--exclude-standard", "-z")
     return set(f"{tracked}\0{untracked}".split("\0")) - {""}
+
+
+def changed_lines(repository: Path, commit: str) -> dict[str, list[range]]:
+    """Give the lines of the work tree's Python files that a commit lacks. A file that git does not know has only such."""
+    found = {}
+    for path in (path for path in changed_files(repository, commit) if path.endswith(".py")):
+        patch = _git(
+            repository, "diff", "--unified=0", "--no-ext-diff", "--no-color", commit, "--", f":(literal){path}"
+        )
+        hunks = re.findall(r"^@@ \S+ \+(\d+)(?:,(\d+))? @@", patch, re.MULTILINE)
+        spans = [range(int(first), int(first) + int(count or 1)) for first, count in hunks]
+        found[path] = spans if patch else [range(1, sys.maxsize)]
+    return found
 
 
 def files_not_ignored(folder: Path) -> set[Path] | None:

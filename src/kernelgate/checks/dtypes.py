@@ -1,6 +1,7 @@
 """The mixed precision of training: float32 inputs under autocast, and float32 parameters beside 16-bit activations."""
 
 import copy
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,6 +18,9 @@ from .call import Call
 from .oracle.answer import Answer
 from .oracle.reference import Reference
 from .trial import Fault, NotApplicable, Trial
+
+# Any other error under autocast is likely the device's own, as a CPU lacks many bfloat16 kernels.
+_ABOUT_DTYPES = re.compile(r"same d?type|dtypes? (must|should)|expected (scalar )?d?type|Input type", re.IGNORECASE)
 
 
 def check(trial: Trial) -> Iterator[Fault]:
@@ -39,7 +43,8 @@ def _under_autocast(trial: Trial) -> Iterator[Fault]:
                 call.forward()
             call.backward().finish()
         except Raised as raised:
-            if raised.ends_the_case or not (others or is_deliberate(raised.error)):
+            is_a_mismatch = _ABOUT_DTYPES.search(str(raised.error)) and not is_deliberate(raised.error)
+            if raised.ends_the_case or (is_a_mismatch and not others):
                 raise
             raise NotApplicable(f"{how}, {raised}") from None
     if not trial.objection(call):

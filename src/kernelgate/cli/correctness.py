@@ -23,14 +23,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--sanitize", action="store_true", help="run under compute-sanitizer, where it is installed")
     group.add_argument("--dump", action="store_true", help="save each failure's tensors in the --out folder")
+    group.add_argument("--coverage", action="store_true", help="also show what the cases reach of the kernels")
     add_run_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     from ..run.checking import check
+    from ..run.covering import cover, note_coverage
     from ..run.running import open_run
 
     with open_run(options_of(arguments, "correctness")) as run:
         for target in run.targets():
             run.record(check(target, target.cases))
+            if run.options.coverage:
+                note_coverage(target, cover(target, target.cases).values())
     return run.exit_code

@@ -30,6 +30,10 @@ class Skip(Exception):
     """The case cannot be run faithfully here."""
 
 
+class TooLarge(Skip):
+    """A case that kernelgate made up would take too much time or memory."""
+
+
 class Unmeasurable(Exception):
     """kernelgate's own instruments failed, which says nothing about the kernel."""
 

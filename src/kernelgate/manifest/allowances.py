@@ -16,7 +16,7 @@ class Allowances:
     def __init__(self, entry: OperatorEntry, key: str, devices: list[Device]) -> None:
         known = {
             name
-            for table in (*entry.correctness, *entry.perf)
+            for table in (*entry.correctness, *entry.explored, *entry.perf)
             for row in [table.grid, *(table.cases or [])]
             for name in row
         }

@@ -30,6 +30,7 @@ def expand(document: Document, overrides: Overrides, seed: int, devices: list[De
         if not entry.correctness and not entry.perf:
             raise Mistake(key, f"expected at least one [[{key}.correctness]] or [[{key}.perf]] table")
         keyed: list[tuple[str, Table]] = [(f"{key}.correctness[{n}]", t) for n, t in enumerate(entry.correctness)]
+        keyed += [(f"{key}.explored[{n}]", t) for n, t in enumerate(entry.explored)]
         keyed += [(f"{key}.perf[{n}]", t) for n, t in enumerate(entry.perf)]
         allowances = Allowances(entry, key, devices)
         for at, table in keyed:

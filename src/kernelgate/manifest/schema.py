@@ -97,6 +97,7 @@ class OperatorEntry(_Strict):
     waive: list[Waiver] = []
     loosen: list[Loosening] = []
     correctness: list[Table] = []
+    explored: list[Table] = []
     perf: list[PerfTable] = []
 
 

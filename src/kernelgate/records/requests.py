@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from .case import Case, CheckName, Device
+from .coverage import Launched, Mutation, Reach
 from .measurement import Conditions, GpuKernel, Target
 from .result import Result
 from .run import Ceilings, Environment
@@ -97,6 +98,7 @@ class Check(Request[None], frozen=True):
     sources: dict[CheckName, bytes] = {}
     # Variations of the inputs that are not to be tried again.
     ruled_out: list[str] = []
+    mutation: Mutation | None = None
 
 
 def again_without(request: Request[Answer], reply: Reply[Answer]) -> Request[Answer] | None:
@@ -104,6 +106,23 @@ def again_without(request: Request[Answer], reply: Reply[Answer]) -> Request[Ans
     if isinstance(request, Check) and reply.rules_out and reply.rules_out not in request.ruled_out:
         return cast(Request[Answer], replace(request, ruled_out=[*request.ruled_out, reply.rules_out]))
     return None
+
+
+class Cover(Request[Reach], frozen=True):
+    """Call the reference and the kernel once, and note what the kernel's call reaches."""
+
+    # While exploring: how long the interpreter may take before the case is given up.
+    seconds: float | None = None
+
+
+class ListMutations(Request[list[Mutation]], frozen=True):
+    """Call the kernel once, and list the faults that can be planted in the Triton functions that it launches."""
+
+
+class ListCode(Request[Launched], frozen=True):
+    """Call the kernel once, and give what tells whether a mutation changes its compiled code."""
+
+    mutation: Mutation | None = None
 
 
 class Trace(Request[Footprint], frozen=True):
@@ -185,6 +204,7 @@ class Compile(Request[list[GpuKernel]], frozen=True):
 
     launches: list[bytes]
     target: Target
+    mutation: Mutation | None = None
     activity = "compiling"
 
     @property

@@ -29,6 +29,8 @@ class Reason(StrEnum):
     MACHINERY_FAILED = auto()
     TIMED_OUT = auto()
     EMPTY = auto()
+    TOO_LARGE = auto()
+    INVALID_MUTANT = auto()
     # Said by any run.
     KNOWN_FAILURE = auto()
     NO_RESULT = auto()

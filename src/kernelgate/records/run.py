@@ -6,6 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from .case import Device
+from .coverage import Line
 from .result import Result
 
 RUN_FORMAT = 1
@@ -67,6 +68,8 @@ class Run(Struct, frozen=True, kw_only=True):
     results: list[Result]
     ceilings: Ceilings | None = None
     timeline: list[Span] = []
+    # By file, if it was asked for.
+    coverage: dict[str, list[Line]] = {}
 
     def by_hardware(self) -> list["Run"]:
         """Split the run by GPU model. Each part keeps the verdict of the whole."""

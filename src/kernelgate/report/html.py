@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from ..records.metrics import WORK_COUNTS
 from ..records.run import Run
-from . import grid_map, overview, wording
+from . import coverage, grid_map, overview, wording
 from .sweeps import roofline, sweeps
 
 
@@ -21,7 +21,13 @@ def render(run: Run) -> str:
         "timeline": msgspec.to_builtins(run.timeline),
     }
     return template("report.html").render(
-        run=run, data=data, overview=overview, work_counts=WORK_COUNTS, wording=wording, grid_map=grid_map
+        run=run,
+        data=data,
+        overview=overview,
+        work_counts=WORK_COUNTS,
+        wording=wording,
+        grid_map=grid_map,
+        coverage=coverage,
     )
 
 

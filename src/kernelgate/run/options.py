@@ -1,5 +1,6 @@
 """What a command was asked to do, and the command line that repeats one of its results."""
 
+import json
 import os
 import shlex
 from collections.abc import Mapping
@@ -49,6 +50,11 @@ class Options:
     checks: tuple[CheckName, ...] | None = None
     sanitize: bool = False
     dump: bool = False
+    coverage: bool = False
+    # Of `explore` and `mutate`.
+    budget: float = 0.0
+    write: bool = False
+    min_score: float = 0.0
     # Of the commands that time.
     accept: bool = False
     require_baseline: bool = False
@@ -98,7 +104,7 @@ def demand_of(options: Options) -> Demand:
     )
 
 
-def repeat_command(options: Options, pool: Pool, result: Result, sizes: Mapping[str, int]) -> str:
+def repeat_command(options: Options, pool: Pool, result: Result, sizes: Mapping[str, object]) -> str:
     words = ["kernelgate", "calibrate" if options.command == "calibrate" else result.kind]
     if options.command == "gate" and (result.kind == "perf" or result.verdict == "undecided"):
         words = ["kernelgate", "gate", "--base", options.base]
@@ -106,7 +112,10 @@ def repeat_command(options: Options, pool: Pool, result: Result, sizes: Mapping[
         words += ["--strict"] if options.strict else []
     words += ["--case", result.id, "--seed", str(options.seed), "--device", pool.kind.name]
     words += ["--gpu", pool.model] if options.gpus and pool.model else []
-    settings = [*options.settings, *(f"{name}={size}" for name, size in sizes.items())]
+    settings = [
+        *options.settings,
+        *(f"{name}={size if str(size).isidentifier() else json.dumps(size)}" for name, size in sizes.items()),
+    ]
     words += [word for setting in settings for word in ("--set", setting)]
     is_costed = result.kind == "perf" and not pool.kind.needs_gpu and options.command != "calibrate"
     words += ["--target", options.target or "none"] if is_costed else []

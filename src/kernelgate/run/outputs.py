@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..errors import InfrastructureError, UsageError
 from ..records.run import Run
-from ..report import console, github, html, markdown, overview
+from ..report import console, coverage, github, html, markdown, overview
 from ..store import durations, files, runs
 from .options import Options
 
@@ -21,6 +21,8 @@ _SIGNATURES = {
     "summary.md": rb"\A## kernelgate ",
     "junit.xml": rb'<testsuite name="kernelgate"',
     "benchmark.json": rb'"timer": "kernelgate"',
+    "coverage.info": rb"\ATN:kernelgate\n",
+    "mutants.json": rb'\A\s*\{\s*"format":\s*\d+,\s*"mutants":',
     "journal.jsonl": rb'\A\{"options":',
 }
 _SITE_SIGNATURE = rb"<title>kernelgate history</title>"
@@ -36,7 +38,12 @@ class Outputs:
         self.folder = (options.out or self._state / options.command).resolve()
         self.cache = self._state / "cache" / options.command
         self.journal = self.folder / "journal.jsonl"
-        self._names = [name for name in _SIGNATURES if name != "benchmark.json" or "perf" in options.kinds]
+        optional = {
+            "benchmark.json": "perf" in options.kinds,
+            "coverage.info": options.coverage,
+            "mutants.json": options.command == "mutate",
+        }
+        self._names = [name for name in _SIGNATURES if optional.get(name, True)]
         require_own(self.folder, self._names)
         try:
             self._state.mkdir(parents=True, exist_ok=True)
@@ -64,6 +71,8 @@ class Outputs:
         report = write_reports(self.folder, run)
         for name in from_pytest.keys() & self._names:
             files.write(self.folder / name, from_pytest[name])
+        if run.coverage:
+            files.write(self.folder / "coverage.info", coverage.lcov(run.coverage).encode())
         durations.update(self._state / "durations.json", {it.id: it.seconds for it in run.results if it.seconds})
         shown = overview.for_display(run)
         with suppress(OSError, SystemExit):  # whoever read the console may have been cancelled with the run

@@ -30,6 +30,7 @@ from ..records.case import BUILT_IN_CHECKS, Case
 from ..records.result import BLOCKING, INCONCLUSIVE, Reason, Result, Verdict
 from ..records.run import RUN_FORMAT, Environment, Run
 from ..records.tree import Tree
+from ..report import coverage
 from ..report.overview import naming_its_hardware
 from ..report.progress import Progress
 from . import sources
@@ -185,6 +186,7 @@ class OpenRun:
         results = [result for target in self._targets for result in _in_order(target.results.values(), self._selected)]
         also_inconclusive: list[Verdict] = ["new", "missing"] if self.options.require_baseline else []
         verdict, reasons = conclude(results, also_inconclusive)
+        verdict = "fail" if self.notes.failures else "undecided" if self.notes.doubts and verdict == "pass" else verdict
         used = [target.pool for target in self._targets]
         incidents = Counter(incident for pool in used for incident in pool.fleet.incidents)
         remarks = [*self.notes.remarks, *(remark for pool in used for remark in list(pool.remarks))]
@@ -193,14 +195,19 @@ class OpenRun:
             format=RUN_FORMAT,
             command=self.options.command,
             verdict=verdict,
-            reasons=[*reasons, *dict.fromkeys(gaps)],
-            notes=[*dict.fromkeys(remarks), *(f"{what} ({n}×)." for what, n in incidents.items())],
+            reasons=[*self.notes.failures, *reasons, *self.notes.doubts, *dict.fromkeys(gaps)],
+            notes=[
+                *dict.fromkeys(remarks),
+                *coverage.summary(self.notes.coverage),
+                *(f"{what} ({n}×)." for what, n in incidents.items()),
+            ],
             review=list(dict.fromkeys(self.notes.review)),
             commit=self.commit,
             subject=self._subject,
             dirty=self._is_dirty,
             ceilings=self.notes.ceilings.get(first.hardware),
             timeline=self._timeline.spans,
+            coverage=self.notes.coverage,
             base=self._base,
             started=self.started.strftime("%Y-%m-%dT%H:%M:%SZ"),
             seconds=round((datetime.datetime.now(datetime.UTC) - self.started).total_seconds(), 1),

@@ -9,6 +9,7 @@ from ..execution.pool import Item, Pool, WorkerSlot
 from ..execution.schedule import Hint
 from ..manifest.project import Project
 from ..records.case import Case, Device
+from ..records.coverage import Line
 from ..records.requests import Answer
 from ..records.result import Result, Verdict
 from ..records.run import Ceilings, Environment
@@ -24,6 +25,10 @@ class Notes:
     remarks: list[str] = field(default_factory=list)
     # What a change does to the gate itself.
     review: list[str] = field(default_factory=list)
+    # What fails the run, or leaves it undecided, besides its results.
+    failures: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+    coverage: dict[str, list[Line]] = field(default_factory=dict)
     ceilings: dict[str, Ceilings | None] = field(default_factory=dict)
 
 

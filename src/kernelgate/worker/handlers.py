@@ -7,6 +7,7 @@ from functools import cached_property, singledispatchmethod
 from typing import Any
 
 from ..backends.base import Backend
+from ..backends.triton.planting import planted
 from ..checks.trial import Trial
 from ..harness import settings
 from ..harness.blame import Unmeasurable
@@ -18,7 +19,7 @@ from ..measure.digests import fingerprint
 from ..records import requests
 from ..records.requests import Request
 from ..records.result import Result
-from . import checking, costing, own_tests, timing, tracing
+from . import checking, costing, covering, mutating, own_tests, timing, tracing
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,10 @@ class Handlers:
             self._kept = None
             gc.collect()
             self._backend.release_memory()
-        return self._handle(request)
+        if mutation := getattr(request, "mutation", None):
+            self._subject(request)  # so that the operator is imported in the usual way
+        with planted(mutation):
+            return self._handle(request)
 
     @singledispatchmethod
     def _handle(self, request: Request[Any]) -> Done:
@@ -72,6 +76,18 @@ class Handlers:
     @_handle.register
     def _trace(self, request: requests.Trace) -> Done:
         return self._answer(request, tracing.footprint(request, self._backend, self._tracer))
+
+    @_handle.register
+    def _cover(self, request: requests.Cover) -> Done:
+        return self._answer(request, covering.cover(request, self._subject(request), self._importer))
+
+    @_handle.register
+    def _list_mutations(self, request: requests.ListMutations) -> Done:
+        return self._answer(request, mutating.mutations(self._subject(request), self._importer))
+
+    @_handle.register
+    def _list_code(self, request: requests.ListCode) -> Done:
+        return self._answer(request, mutating.launched(self._subject(request)))
 
     @_handle.register
     def _fingerprint(self, request: requests.Fingerprint) -> Done:

@@ -70,7 +70,7 @@ def _run(subject: Subject, tracer: Tracer, kernel: _Role, inputs: _Role, judges:
     eagerly = torch.compiler.set_stance("force_eager")
     with eagerly, tracer.recording(kernel.ran), acting("kernel"), forcing_config(0), launches:
         given = made.copy()
-        seen = _forward_and_backward(subject.bind(given), given)
+        seen = forward_and_backward(subject.bind(given), given)
     kernel.is_whole = not interpreter.log.unfaithful
     is_small = all(each.numel() <= subject.backend.most_elements_checked_whole for each in made.tensors.values())
     # The reference of a large case may not fit. What it refers to is then followed without running it.
@@ -87,14 +87,14 @@ def _run(subject: Subject, tracer: Tracer, kernel: _Role, inputs: _Role, judges:
 def _judge(subject: Subject, made: Inputs, seen: Observation) -> None:
     reference, given = subject.load("reference", "reference", subject.operator.reference), made.copy()
     with acting("reference"):
-        expected = _forward_and_backward(lambda: given.writable(subject.written_arguments).pass_to(reference), given)
+        expected = forward_and_backward(lambda: given.writable(subject.written_arguments).pass_to(reference), given)
         with suppress(Raised):  # it expects float64, and only the path that it takes matters here
             for name, actual in seen.items():
                 if actual is not None and (wanted := expected.get(name)) is not None:
                     Comparer(subject, made).objection(name, actual, wanted.double())
 
 
-def _forward_and_backward(call: Callable[[], Any], inputs: Inputs) -> Observation:
+def forward_and_backward(call: Callable[[], Any], inputs: Inputs) -> Observation:
     outputs = output_tensors(call())
     incoming = {name: torch.ones_like(output) for name, output in outputs.items() if output.requires_grad}
     return {**outputs, **gradients(outputs, inputs, incoming)}

@@ -13,9 +13,10 @@ from msgspec.structs import replace
 from ..backends import kinds, triton
 from ..backends.base import open_backend
 from ..backends.triton import absent_gpu, guard, interpreter
+from ..backends.triton.planting import is_rejection
 from ..checks.trial import Trial
 from ..harness import settings
-from ..harness.blame import BadManifest, Opaque, Raised, Skip, Unmeasurable, context_works, wait_with
+from ..harness.blame import BadManifest, Opaque, Raised, Skip, TooLarge, Unmeasurable, context_works, wait_with
 from ..harness.importing import Importer
 from ..harness.sides import Side
 from ..measure.workload import NoGradients
@@ -109,6 +110,8 @@ class Worker:
 
     def _explain(self, request: Request[Any], error: Exception) -> Result:
         match error:
+            case TooLarge():
+                return self._result(request, "skipped", str(error), Reason.TOO_LARGE)
             case Skip():
                 return self._result(request, "skipped", str(error))
             case BadManifest():
@@ -138,6 +141,8 @@ class Worker:
             missing = (error.name or "").partition(".")[0] if isinstance(error, ModuleNotFoundError) else ""
             if raised.party == "kernel" and self._importer.is_own(missing):  # nobody forgot to install that
                 finding = replace(finding, verdict="failed")
+        elif getattr(request, "mutation", None) and is_rejection(error):
+            reason = Reason.INVALID_MUTANT
         elif raised.is_from_a_library:
             reason = Reason.RAISED_OUTSIDE
         result = self._result(request, finding.verdict, finding.message, reason)

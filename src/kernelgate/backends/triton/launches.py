@@ -60,15 +60,28 @@ def triton_launches(prepare: Prepare) -> dict[str, GpuKernel]:
     return kernels
 
 
-def _describe(name: str, source: Any, compiled: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> GpuKernel:
+def constants_of(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Give the values of a launch's constexpr arguments."""
+    values, parameters = _arguments(source, args, kwargs), inspect.signature(source).parameters
+    return {key: values[key] for key, each in parameters.items() if "constexpr" in str(each.annotation)}
+
+
+def _arguments(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     parameters = inspect.signature(source).parameters
-    values = (
-        {key: each.default for key, each in parameters.items()} | dict(zip(parameters, args, strict=False)) | kwargs
-    )
-    values = {key: getattr(value, "value", value) for key, value in values.items()}
+    values = {key: each.default for key, each in parameters.items()} | dict(zip(parameters, args, strict=False))
+    return {key: getattr(value, "value", value) for key, value in (values | kwargs).items()}
+
+
+def code_hash(compiled: Any) -> str:
+    if compiled.hash not in _code_hashes:
+        _code_hashes[compiled.hash] = _digest(_DEBUG_INFORMATION.sub("", compiled.asm.get("ptx", compiled.hash)))
+    return _code_hashes[compiled.hash]
+
+
+def _describe(name: str, source: Any, compiled: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> GpuKernel:
+    values = _arguments(source, args, kwargs)
     grid = values["grid"](values) if callable(values["grid"]) else values["grid"]
-    constants = [key for key, each in parameters.items() if "constexpr" in str(each.annotation)]
-    constants += [key for key in ("num_warps", "num_stages") if key in kwargs]
+    constants = [*constants_of(source, args, kwargs), *(key for key in ("num_warps", "num_stages") if key in kwargs)]
     kernel = GpuKernel(
         name,
         launches=0,
@@ -78,11 +91,9 @@ def _describe(name: str, source: Any, compiled: Any, args: tuple[Any, ...], kwar
     if interpreter.is_installed():
         text = inspect.getsource(source)
         return replace(kernel, code=_digest(text), tiles=_tile_sizes(text, {key: values[key] for key in constants}))
-    if compiled.hash not in _code_hashes:
-        _code_hashes[compiled.hash] = _digest(_DEBUG_INFORMATION.sub("", compiled.asm.get("ptx", compiled.hash)))
     return replace(
         kernel,
-        code=_code_hashes[compiled.hash],
+        code=code_hash(compiled),
         registers=getattr(compiled, "n_regs", None),
         spills=getattr(compiled, "n_spills", None),
         shared_bytes=compiled.metadata.shared,

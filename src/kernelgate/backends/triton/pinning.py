@@ -8,7 +8,17 @@ from functools import partial
 from typing import Any
 from unittest.mock import patch
 
-from .tuners import config_in, describe, emptied_caches, function_of, intercepting, is_tuner, launch_with, launching
+from .tuners import (
+    called_by,
+    config_in,
+    describe,
+    emptied_caches,
+    function_of,
+    intercepting,
+    is_tuner,
+    launch_with,
+    launching,
+)
 
 
 @contextmanager
@@ -121,15 +131,4 @@ class _Cache:
 
 def _code_of(tuner: Any) -> str:
     """The source of the kernel and the Triton functions that it calls. Triton's own key changes with line numbers."""
-    pending, sources = [function_of(tuner)], {}
-    while pending:
-        function = pending.pop()
-        if function not in sources:
-            sources[function] = inspect.getsource(function)
-            named = [function.__globals__.get(name) for name in function.__code__.co_names]
-            named += [
-                getattr(it, name, None) for it in named if inspect.ismodule(it) for name in function.__code__.co_names
-            ]
-            callees = [each.fn for each in named if inspect.isfunction(getattr(each, "fn", None))]
-            pending += [each for each in callees if not each.__module__.startswith("triton.")]
-    return "".join(sources.values())
+    return "".join(map(inspect.getsource, called_by(function_of(tuner))))

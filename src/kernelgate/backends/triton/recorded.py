@@ -18,6 +18,7 @@ import torch
 from ...harness.blame import compiling
 from ...records.measurement import GpuKernel
 from . import absent_gpu
+from .launches import code_hash
 from .loops import TENSOR_CORES, loops_of
 
 _WIDE_LOAD = re.compile(r"ld\.global\S*\.(v4\.\w32|v2\.\w64|v8\.)|cp\.async")
@@ -75,6 +76,7 @@ def compile_launch(launch: bytes, capability: int) -> tuple[GpuKernel, bool]:
     kernel = GpuKernel(
         function.fn.__name__,
         launches=0,
+        code=code_hash(compiled),
         registers=usage["REG"],
         spills=(usage["STACK"] + usage["LOCAL"]) // 4,  # as Triton counts them after a launch
         shared_bytes=compiled.metadata.shared,

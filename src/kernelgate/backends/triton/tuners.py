@@ -21,7 +21,7 @@ def intercepting(intercept: Interceptor) -> Iterator[None]:
     def intercepted(run: Callable[..., Any]) -> Callable[..., Any]:
         def call(launcher: Any, *args: Any, **kwargs: Any) -> Any:
             # A subclass's `run` may call its parent's.
-            if id(launcher) in entered or not any(map(is_tuner, _layers(launcher))):
+            if id(launcher) in entered or not any(map(is_tuner, layers(launcher))):
                 return run(launcher, *args, **kwargs)
             entered.add(id(launcher))
             try:
@@ -46,7 +46,7 @@ def _launcher_classes() -> set[Any]:
     return {kind for kind in kinds if "run" in vars(kind) and not issubclass(kind, JITFunction)}
 
 
-def _layers(launcher: Any) -> Iterator[Any]:
+def layers(launcher: Any) -> Iterator[Any]:
     """Yield a launcher and all that it wraps, down to the Python function."""
     while launcher is not None:
         yield launcher
@@ -54,7 +54,7 @@ def _layers(launcher: Any) -> Iterator[Any]:
 
 
 def function_of(tuner: Any) -> Any:
-    return list(_layers(tuner))[-1]
+    return list(layers(tuner))[-1]
 
 
 def is_tuner(launcher: Any) -> bool:
@@ -99,3 +99,17 @@ def describe(config: Any) -> str:
     values = {**config.kwargs, "num_warps": config.num_warps, "num_stages": config.num_stages}
     values |= {name: it for name in ("num_ctas", "maxnreg") if (it := getattr(config, name, None)) not in (None, 1)}
     return ", ".join(f"{name}={value}" for name, value in values.items())
+
+
+def called_by(kernel: Any) -> list[Any]:
+    """List a kernel's Python function, and those of the Triton functions that it calls, but for Triton's own."""
+    pending, found = [kernel], []
+    while pending:
+        if (function := pending.pop()) not in found:
+            found.append(function)
+            names = function.__code__.co_names
+            named = [function.__globals__.get(name) for name in names]
+            named += [getattr(it, name, None) for it in named if inspect.ismodule(it) for name in names]
+            callees = [each.fn for each in named if inspect.isfunction(getattr(each, "fn", None))]
+            pending += [each for each in callees if not each.__module__.startswith("triton.")]
+    return found

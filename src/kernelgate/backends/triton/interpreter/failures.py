@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from ....harness.blame import Skip, describe
-from .. import recorded
-from .journal import give_up
+from .journal import give_up, log
 from .loads import EmptyRead
 
 # Whether the compiler accepts a kernel that raised so. Asking takes seconds.
@@ -33,7 +32,7 @@ def telling_whose(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
             raise error from None
         if isinstance(error, AttributeError) and isinstance(error.obj, interpreter.InterpreterBuilder):
             give_up(f"Triton's interpreter lacks the operation {str(error.name).removeprefix('create_')}")
-        if _is_the_interpreters(error, kernel, args, kwargs):
+        if not log.is_mutant and _is_the_interpreters(error, kernel, args, kwargs):
             give_up(f"Triton's interpreter cannot run {kernel.fn.__name__}: {describe(wrapped)}")
         raise
 
@@ -41,6 +40,8 @@ def telling_whose(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 def _is_the_interpreters(error: BaseException, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     from triton import language
     from triton.runtime import interpreter
+
+    from .. import recorded  # it imports this package
 
     file = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
     # The kernel's own assertions, and the interpreter's on what a GPU demands of descriptors.

@@ -1,0 +1,24 @@
+"""Plant small faults in the Triton kernels, and see which of them the cases catch."""
+
+import argparse
+
+from .options import add_run_options, number, options_of
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("mutating")
+    group.add_argument("--base", default="", metavar="REF", help="only lines that differ from the merge base with REF")
+    group.add_argument(
+        "--min-score",
+        type=number(float, 0, 1),
+        default=0.0,
+        metavar="F",
+        help="exit with 1 if a smaller share is killed",
+    )
+    add_run_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from ..explore.mutate import mutate
+
+    return mutate(options_of(arguments, "correctness"))

@@ -1,0 +1,1 @@
+"""Chooses what a manifest lacks: more cases, and faults to plant."""

@@ -1,0 +1,38 @@
+"""`kernelgate explore`, from start to end."""
+
+from collections import defaultdict
+
+from ..errors import UsageError
+from ..manifest.appending import append_cases
+from ..records.case import Case
+from ..run.covering import cover, note_coverage
+from ..run.options import Options
+from ..run.running import open_run
+from .search import Search
+
+
+def explore(options: Options) -> int:
+    if options.resume:
+        raise UsageError("--resume: an exploration cannot be resumed; another --seed takes it further")
+    with open_run(options) as run:
+        found: dict[str, Case] = {}
+        for target in run.targets():
+            by_op = defaultdict(list)
+            for case in (case for case in target.cases if not case.test_file):
+                by_op[case.operator.name].append(case)
+            reaches, searches = cover(target, target.cases), []
+            for op, cases in by_op.items():
+                target.progress.begin(f"exploring {op}", 1)
+                searches.append(search := Search(target, cases, reaches))
+                run.record(search.results())
+                target.progress.advance()
+                found |= {case.id: case for case in search.worth_keeping}
+                tried, refused = search.counts["tried"], search.counts["refused"]
+                run.notes.remarks.append(
+                    f"{op}: {tried} more cases were checked, and {refused} were refused or too slow."
+                )
+            note_coverage(target, (reach for search in searches for reach in search.reaches))
+        if options.write and found:
+            append_cases(run.project, list(found.values()))
+            run.notes.remarks.append(f"Cases added to {run.project.manifest.name}: {len(found)}.")
+    return run.exit_code

@@ -1,0 +1,41 @@
+"""Gathers what cases reach of their kernels and wrappers."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from ..records.case import Case
+from ..records.coverage import Line, Reach
+from ..records.requests import Cover
+from .target import Target
+
+_ON_A_GPU = (
+    "A GPU does not show what happens inside a kernel, so only wrappers and launches are covered; use --device cpu."
+)
+
+
+def cover(target: Target, cases: Sequence[Case]) -> dict[str, Reach]:
+    """Call each case once, and give what it reached by its id. A case that cannot be called is left out."""
+    cases = [case for case in cases if not case.test_file and not any(needs.memory_gb for needs in case.requires)]
+    replies = target.each("covering", lambda slot, case: slot.run(Cover(case, target.seed)), cases, target.hint)
+    return {reply.result.id: reply.answer for reply in replies if reply.answer}
+
+
+def note_coverage(target: Target, reaches: Iterable[Reach]) -> None:
+    """Put the lines of all the functions that these calls touched into the run, each with what it had reached."""
+    reaches = list(reaches)
+    reached = set().union(*(each.reached for each in reaches))
+    by_line = defaultdict(list)
+    for site in sorted(set().union(*(each.sites for each in reaches))):
+        by_line[site[0], site[1], site in reached].append(site[2])
+    texts = {
+        (file, number): text
+        for each in reaches
+        for file, lines in each.sources.items()
+        for number, text in lines.items()
+    }
+    target.notes.coverage.clear()
+    for (file, number), text in sorted(texts.items()):
+        line = Line(number, text, by_line[file, number, True], by_line[file, number, False])
+        target.notes.coverage.setdefault(file, []).append(line)
+    if target.pool.kind.needs_gpu:
+        target.notes.remarks.append(_ON_A_GPU)
