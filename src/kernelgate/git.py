@@ -71,12 +71,11 @@ def changed_files(repository: Path, commit: str) -> set[str]:
 
 
 def changed_lines(repository: Path, commit: str) -> dict[str, list[range]]:
-    """Give the lines of the work tree's Python files that a commit lacks. A file that git does not know has only such."""
+    """Give the lines of the work tree's Python files that a commit lacks, which is all those of an untracked file."""
     found = {}
     for path in (path for path in changed_files(repository, commit) if path.endswith(".py")):
-        patch = _git(
-            repository, "diff", "--unified=0", "--no-ext-diff", "--no-color", commit, "--", f":(literal){path}"
-        )
+        options = ("--unified=0", "--no-ext-diff", "--no-color", commit, "--", f":(literal){path}")
+        patch = _git(repository, "-c", "diff.autoRefreshIndex=false", "diff", *options)
         hunks = re.findall(r"^@@ \S+ \+(\d+)(?:,(\d+))? @@", patch, re.MULTILINE)
         spans = [range(int(first), int(first) + int(count or 1)) for first, count in hunks]
         found[path] = spans if patch else [range(1, sys.maxsize)]

@@ -17,6 +17,7 @@ from .trial import Fault, NotApplicable, Trial
 Change = Callable[[torch.Tensor], torch.Tensor]
 
 _LARGEST_FACTOR, _MILD_FACTOR = 128, 16
+_MOST_FACTORS = 4
 _SHIFT_IN_DEVIATIONS = 8
 # Room for a sound kernel's intermediate values, at both ends of the dtype's range.
 _HEADROOM, _FOOTROOM = 4, 16
@@ -51,11 +52,12 @@ def check(trial: Trial) -> Iterator[Fault]:
         return [_Variation(size, f"times {it:g}", names, _times(it), it) for it in factors for names in groups]
 
     groups = [list(floats), largest][: len(floats)]
+    alone = (_LARGEST_FACTOR, _MILD_FACTOR) if trial.answer.is_full_precision else (_MILD_FACTOR,)
     # Of each list, the first that the reference copes with is used.
     ladders = [
         scalings("large", groups, _LARGEST_FACTOR, _MILD_FACTOR),
-        # In 16 bits, the largest factor leaves too little of a gradient to compare.
-        scalings("large", [largest], _MILD_FACTOR) if trial.incoming and not trial.answer.is_full_precision else [],
+        # Scaling many inputs leaves little of a gradient to compare, as does the largest factor in 16 bits.
+        scalings("large", [largest], *alone) if trial.incoming and (len(floats) > 1 or len(alone) == 1) else [],
         scalings("small", groups, 2**-10, 2**-4),
         [_Variation("negative", "shifted below zero", signed, _below_zero)] if signed else [],
     ]
@@ -81,10 +83,10 @@ def _make_room(answer: Answer, usual: Answer, variation: _Variation) -> None:
     """Widen the limits for sound formulas that round at another size than their result's.
 
     exp(x - logsumexp(x)) rounds at its inputs' size, and log(1 + exp(x)) at the size that its output usually has. A
-    gradient may be the difference of two terms that each grow as the product of two inputs, as attention's are.
+    gradient may be the difference of two terms that each grow as the product of the inputs, as attention's are.
     """
     factor = _LARGEST_FACTOR if answer.is_full_precision and variation.size != "small" else 1
-    growth = max(variation.factor, 1) ** min(len(variation.names), 2)
+    growth = max(variation.factor, 1) ** min(len(variation.names), _MOST_FACTORS)
     limits = {name: margin.largest_limit for name, margin in usual.margins.items()}
     answer.make_room(factor, {name: it * growth if is_gradient(name) else it for name, it in limits.items()})
 
