@@ -1,0 +1,171 @@
+"""Coverage, `explore` and `mutate`, through the real commands."""
+
+import codecs
+import json
+import shlex
+
+import pytest
+from browsing import opened
+from projects import SAMPLES, Project, operator
+
+from kernelgate.backends import kinds
+from kernelgate.manifest import project as projects
+from kernelgate.manifest.appending import append_cases
+
+LINES = (SAMPLES / "hidden.py").read_text().splitlines()
+
+
+def line_of(text):
+    [number] = [number for number, line in enumerate(LINES, 1) if text in line]
+    return number
+
+
+def hidden(name, cases="{ shape = [2, 32] }"):
+    return operator(name, name, module="hidden", reference="reference", correctness=f"cases = [{cases}]")
+
+
+@pytest.fixture(scope="module")
+def covered(tmp_path_factory):
+    return Project(tmp_path_factory.mktemp("coverage"), hidden("sound")).kernelgate(
+        "correctness", "--quick", "--coverage", "--workers", "0"
+    )
+
+
+def test_coverage_names_what_no_case_reached(covered):
+    missed = {line["number"]: line["missed"] for line in covered.run["coverage"]["hidden.py"] if "missed" in line}
+    assert missed == {
+        line_of("for first in"): ["second turn"],
+        line_of("x = tl.load"): ["mask false"],
+        line_of("if MODE =="): ["true"],
+        line_of("total = -total"): ["line"],
+        line_of("def _spare"): ["launch"],
+        line_of("tl.store(x_ptr, 0.0)"): ["line"],
+        line_of("if x.shape[1] == 3"): ["true"],
+        line_of("raise ValueError"): ["line"],
+        line_of("if len(x) =="): ["true"],
+        line_of("_spare[(1,)]"): ["line"],
+    }
+
+
+def test_coverage_is_written_as_lcov(covered):
+    records = (covered.out / "coverage.info").read_text().splitlines()
+    assert (records[1], records[-1]) == ("SF:hidden.py", "end_of_record")
+    branch = line_of("if MODE ==")
+    assert {f"DA:{branch},1", f"BRDA:{branch},0,1,0", f"BRDA:{branch},0,2,1", f"DA:{branch + 1},0"} <= set(records)
+
+
+def test_the_report_shows_each_gap_beside_its_line(covered):
+    with opened(covered.out / "report.html") as page:
+        row = page.locator("#coverage tr.gap", has_text="for first in range(0, cols, BLOCK):")
+        assert "the loop never turned twice" in row.inner_text()
+
+
+@pytest.fixture(scope="module")
+def explored(tmp_path_factory):
+    manifest = "# Keep me\n" + "".join(map(hidden, ("sound", "forgets_earlier_turns", "ignores_its_mode")))
+    project = Project(tmp_path_factory.mktemp("explore"), manifest)
+    return project, manifest, project.kernelgate("explore", "--budget", "4", "--write", "--workers", "2")
+
+
+def failures(finished, op):
+    return [each for each in finished.results(op) if each["verdict"] == "failed"]
+
+
+def test_explore_finds_sizes_and_options_and_takes_a_refusal_for_no_fault(explored):
+    _, _, finished = explored
+    assert (finished.code, failures(finished, "sound")) == (1, [])
+    assert failures(finished, "forgets_earlier_turns")[0]["params"]["shape"][1] > 32
+    assert [each["params"] for each in failures(finished, "ignores_its_mode")] == [
+        {"shape": [2, 32], "mode": "negated"}
+    ]
+
+
+def test_write_adds_the_failures_and_the_cases_that_reach_new_code(explored):
+    project, manifest, _ = explored
+    assert (project.root / "suites/manifest.toml").read_text().startswith(manifest)
+    again = project.kernelgate("correctness", "--quick", "--coverage", "--workers", "0")
+    assert {each["op"] for each in again.run["results"] if each["verdict"] == "failed"} == {
+        "forgets_earlier_turns",
+        "ignores_its_mode",
+    }
+    gaps = {line["number"] for line in again.run["coverage"]["hidden.py"] if "missed" in line}
+    assert not gaps & {line_of("for first in"), line_of("x = tl.load"), line_of("total = -total")}
+
+
+def test_a_found_failure_can_be_repeated_without_being_written(explored, tmp_path):
+    _, manifest, finished = explored
+    [failure] = failures(finished, "ignores_its_mode")
+    again = Project(tmp_path, manifest).kernelgate(*shlex.split(failure["repeat"])[1:], "--workers", "0", "--quick")
+    assert [(each["id"], each["verdict"]) for each in again.run["results"]] == [(failure["id"], "failed")]
+
+
+HEAD = '[ops."a b"]  # é\nkernel = "m:k"\nreference = "m:r"\ninputs = "m:i"\n'
+
+
+@pytest.mark.parametrize(
+    "table", ['[[ops."a b".correctness]]\ngrid.n = 1', "correctness = { grid.n = 1 }", "correctness.grid.n = 1"]
+)
+@pytest.mark.parametrize(
+    "save",
+    [
+        str.encode,
+        lambda text: codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode(),
+        lambda text: text.encode("utf-16"),
+    ],
+    ids=["plain", "windows", "utf-16"],
+)
+def test_cases_are_added_to_a_manifest_however_it_was_written(tmp_path, table, save):
+    (manifest := tmp_path / "manifest.toml").write_bytes(before := save(HEAD + table))
+    project = projects.load(tmp_path, manifest, kinds())
+    params = {"n": 2, "odd key": 'a "b"', "shape": [1, 2], "eps": 1e-06, "flag": True}
+    append_cases(
+        project,
+        [type(project.cases[0])("x", "correctness", project.cases[0].operator, params, devices=["cpu"], tf32=True)],
+    )
+    assert manifest.read_bytes().startswith(before)
+    old, new = projects.load(tmp_path, manifest, kinds()).cases
+    assert (old.params, new.params, new.devices, new.tf32) == ({"n": 1}, params, ["cpu"], True)
+
+
+@pytest.fixture(scope="module")
+def mutated(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("mutate"), hidden("sound", "{ shape = [1, 32] }, { shape = [2, 40] }"))
+    project.commit()
+    finished = project.kernelgate("mutate", "--min-score", "0.99", "--workers", "2")
+    return project, finished, json.loads((finished.out / "mutants.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("line", "change", "outcome"),
+    [
+        ("x = tl.load", "at < cols → at <= cols", "killed"),
+        ("x = tl.load", "at < cols → (at < cols) | True", "killed"),
+        ("x = tl.load", "tl.program_id(0) * cols → tl.program_id(0)", "killed"),
+        ("for first in", "cols → cols - BLOCK", "killed"),
+        ("unused =", "cols + 1 → cols - 1", "equivalent"),
+        ("total = -total", "-total → total", "survived"),
+    ],
+)
+def test_each_mutant_has_its_line_and_outcome(mutated, line, change, outcome):
+    [found] = [each for each in mutated[2]["mutants"] if (each["line"], each["change"]) == (line_of(line), change)]
+    assert (found["op"], found["file"], found["outcome"]) == ("sound", "hidden.py", outcome)
+
+
+def test_mutate_lists_survivors_names_enough_cases_and_leaves_the_files_alone(mutated):
+    project, finished, stored = mutated
+    assert (finished.code, stored["format"], stored["enough_cases"]) == (1, 1, {"sound": ["sound/shape:[2x40]"]})
+    assert f"survived at hidden.py:{line_of('total = -total')}: -total → total (no case reaches it)" in finished.stdout
+    assert project.git("status", "--porcelain") == ""
+
+
+def test_with_a_base_only_changed_lines_are_mutated(mutated):
+    project = mutated[0]
+    project.edit("hidden.py", "at = first + tl.arange(0, BLOCK)", "at = tl.arange(0, BLOCK) + first")
+    finished = project.kernelgate("mutate", "--base", "main", "--min-score", "1", "--workers", "0")
+    mutants = json.loads((finished.out / "mutants.json").read_text())["mutants"]
+    assert (finished.code, {each["line"] for each in mutants}) == (0, {line_of("at = first +")})
+
+
+def test_mutate_is_undecided_where_there_is_nothing_to_mutate(tmp_path):
+    finished = Project(tmp_path, operator("a", "double")).kernelgate("mutate", "--workers", "0")
+    assert (finished.code, "no mutant to judge" in finished.run["reasons"][0]) == (3, True)
