@@ -44,6 +44,18 @@ def calibrate(session: nox.Session) -> None:
 
 
 @nox.session
+def explore(session: nox.Session) -> None:
+    """Look for failing cases that the manifest lacks."""
+    python(session, "-m", "kernelgate", "explore", *session.posargs)
+
+
+@nox.session
+def mutate(session: nox.Session) -> None:
+    """Plant faults in the kernels, and see which the cases catch."""
+    python(session, "-m", "kernelgate", "mutate", *session.posargs)
+
+
+@nox.session
 def dashboard(session: nox.Session) -> None:
     """Build the history site from the stored runs."""
     python(session, "-m", "kernelgate", "dashboard", *session.posargs)

@@ -119,6 +119,7 @@ grid = { n = 8 }
         ("#op", 'contiguous = ["x"]', ["checks"]),
         ("#op", "contiguous = true", ["checks"]),
         ("#op", "contiguous = false", []),
+        ("#op", 'batch_invariant = "x"', []),
         ("#perf", 'grad_output = "ones"', ["inputs"]),
         ("#op", "tf32 = true", ["checks"]),
         ("#op", 'destroys = ["x"]', ["checks"]),

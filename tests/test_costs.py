@@ -9,7 +9,11 @@ from browsing import opened
 from projects import REPOSITORY, SAMPLES, Project, environment, operator
 
 SOURCE = (SAMPLES / "costs.py").read_text()
-FUNCTIONS = {"centre": ("rows", 1000, 'work = "{}:rows_work"'), "causal": ("square", 128, "tf32 = true")}
+FUNCTIONS = {
+    "centre": ("rows", 1000, 'work = "{}:rows_work"'),
+    "causal": ("square", 128, "tf32 = true"),
+    "gram": ("tall", 2, ""),
+}
 # An operator for each change: its function, and what is replaced by what.
 CHANGES = {
     "identical": ("causal", "", ""),
@@ -22,6 +26,13 @@ CHANGES = {
     "accepted": ("centre", "STEPS=8", "STEPS=16"),
     "spilling": ("centre", "BLOCK=1024, STEPS=8", "BLOCK=16384, STEPS=8, num_warps=4, maxnreg=40"),
     "ieee": ("causal", '"tf32"', '"ieee"'),
+    "copying": ("gram", "(x.contiguous(), y, len(x), 1", "(x.clone(), y, len(x), 1"),
+    "small_copy": ("gram", "    _gram[(1,)]", "    x[0].clone()\n    _gram[(1,)]"),
+    "one_stage": ("gram", "1.0, num_stages=3", "1.0, num_stages=1"),
+    "narrow": ("gram", "@triton.jit\ndef _gram", '@triton.jit(do_not_specialize=["stride"])\ndef _gram'),
+    "exact": ("gram", "tl.dot(tl.trans(x), x, total) / parts", "tl.div_rn(tl.dot(tl.trans(x), x, total), parts)"),
+    "constexpr": ("gram", "y_ptr, rows, stride", "y_ptr, rows: tl.constexpr, stride"),
+    "meant_constexpr": ("gram", "y_ptr, rows, stride", "y_ptr, rows: tl.constexpr, stride"),
     "rejected": ("centre", "    mean = tl.sum", "    len([each for each in {1}])\n    mean = tl.sum"),
 }
 
@@ -42,11 +53,12 @@ def gated(tmp_path_factory):
     for name, (_, old, new) in CHANGES.items():
         project.edit(f"{name}.py", old, new)
     acceptance = '[[accept]]\nop = "accepted"\nup_to.work = 1.0\nreason = "Converges now"\n'
+    acceptance += '[[accept]]\nop = "meant_constexpr"\nup_to.recompiles = 1\nreason = "One size in practice"\n'
     project.write("suites/manifest.toml", manifest + acceptance)
     return project.kernelgate("gate", "--base", "main", "--all", "--workers", "0", "--target", "sm_90")
 
 
-@pytest.mark.parametrize("op", ["identical", "renamed", "larger_block", "smaller_block"])
+@pytest.mark.parametrize("op", ["identical", "renamed", "larger_block", "smaller_block", "small_copy"])
 def test_harmless_changes_pass(gated, op):
     assert gated.result(op)["verdict"] == "unchanged"
 
@@ -60,6 +72,12 @@ def test_harmless_changes_pass(gated, op):
         ("accepted", "new", "Converges now"),
         ("spilling", "regressed", "spills 0 → "),
         ("ieee", "regressed", "tensor cores True → False"),
+        ("copying", "regressed", "bytes copied by torch 0 B → 16 KiB"),
+        ("one_stage", "regressed", "pipelined True → False"),
+        ("narrow", "regressed", "narrow loads in loops 0 → "),
+        ("exact", "regressed", "slow math in loops False → True"),
+        ("constexpr", "regressed", "_gram is compiled again for each new n, since rows is a constexpr"),
+        ("meant_constexpr", "new", "One size in practice"),
         ("rejected", "failed", "when compiled for sm_90"),
     ],
 )

@@ -19,6 +19,9 @@ jobs:
           persist-credentials: false
       - name: Correctness
         run: python3 ci/bootstrap.py -s correctness -- --nightly --seed "$GITHUB_RUN_NUMBER"
+      - name: Explore
+        if: ${{ !cancelled() }}
+        run: python3 ci/bootstrap.py -s explore -- --budget 120 --seed "$GITHUB_RUN_NUMBER"
       - name: Speed and memory
         if: ${{ !cancelled() }}
         run: python3 ci/bootstrap.py -s perf -- --nightly --require-baseline

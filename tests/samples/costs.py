@@ -78,3 +78,27 @@ def too_deep(x):
     y = x.new_empty(64, 64)
     _pipelined[(1,)](x, y, x.numel() // 4096, num_stages=14)
     return y
+
+
+@triton.jit
+def _gram(x_ptr, y_ptr, rows, stride, parts):
+    at = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64) * stride
+    total = tl.zeros((64, 64), tl.float32)
+    for first in range(0, rows, 64):
+        x = tl.load(x_ptr + first * 64 + at)
+        total = tl.dot(tl.trans(x), x, total) / parts
+    tl.store(y_ptr + at, total)
+
+
+def tall(n, device):
+    return {"x": torch.randn(n * 64, 64, dtype=torch.float16, device=device)}
+
+
+def gram_reference(x):
+    return x.float().T @ x.float()
+
+
+def gram(x):
+    y = torch.empty(64, 64, device=x.device)
+    _gram[(1,)](x.contiguous(), y, len(x), 1, 1.0, num_stages=3)
+    return y

@@ -7,7 +7,7 @@ from typing import NamedTuple
 _LABEL = re.compile(r"^(\$\w+):", re.M)
 _BRANCH = re.compile(r"\bbra(?:\.uni)?\s+(\$\w+)")
 _LOAD = re.compile(r"\bld\.global\S*")
-_WIDE = re.compile(r"\.(v[248]\.\w32|v[24]\.\w64|v[48]\.\w16)$")
+_WIDE = re.compile(r"\.(v[248]\.\w32|v[24]\.\w64|v8\.\w16)$")
 _ASYNCHRONOUS = re.compile(r"\bcp\.async\.(ca|cg|bulk\.tensor)")
 TENSOR_CORES = re.compile(r"wgmma\.mma_async|mma\.sync|tcgen05\.mma")
 # Each of these is a subroutine, or runs at a fraction of float32's rate.
@@ -15,7 +15,7 @@ _SLOW_MATH = re.compile(r"\b(div|sqrt|rcp)\.rn(\.ftz)?\.f32|\b(add|sub|mul|fma|d
 
 
 class Loops(NamedTuple):
-    # The instructions that load 4 bytes or fewer.
+    # The instructions that load 8 bytes or fewer.
     narrow_loads: int
     # Whether the loops that feed tensor cores load ahead. None if no loop does both.
     pipelined: bool | None
