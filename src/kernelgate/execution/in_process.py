@@ -57,8 +57,9 @@ class InProcessLease:
             _time_limit(Limits(0, 0) if self._debugs else limits),
         ):
             outcome = worker.carry_out(request)
+        # Once this process cannot be trusted with another case, worker processes take over.
+        self._is_spent = outcome.reply.poisoned and not request.case.test_file
         if again := again_without(request, outcome.reply):
-            self._is_spent = True  # the reference has left the device unusable in this process
             return self.run(slot, spec, again, limits)
         if (
             self._debugs

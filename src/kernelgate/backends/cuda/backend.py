@@ -56,10 +56,10 @@ class _Graphs:
         with torch.cuda.stream(self._stream), warnings.catch_warnings(action="ignore"):
             call()  # libraries set their workspaces up for each stream
             torch.cuda.synchronize()
-            # A wait for the device would break the capture. This way torch raises before it gets that far.
-            torch.cuda.set_sync_debug_mode("error")
             graph.capture_begin(capture_error_mode="thread_local")
             try:
+                # A wait for the device would break the capture. This way torch raises before it gets that far.
+                torch.cuda.set_sync_debug_mode("error")
                 returned = call()
             finally:
                 torch.cuda.set_sync_debug_mode("default")
