@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
 from .case import Device
@@ -69,7 +69,7 @@ class Run(Struct, frozen=True, kw_only=True):
     ceilings: Ceilings | None = None
     timeline: list[Span] = []
     # By file, if it was asked for.
-    coverage: dict[str, list[Line]] = {}
+    coverage: dict[str, list[Line]] | UnsetType = UNSET
 
     def by_hardware(self) -> list["Run"]:
         """Split the run by GPU model. Each part keeps the verdict of the whole."""

@@ -207,7 +207,7 @@ class OpenRun:
             dirty=self._is_dirty,
             ceilings=self.notes.ceilings.get(first.hardware),
             timeline=self._timeline.spans,
-            coverage=self.notes.coverage,
+            coverage=self.notes.coverage or msgspec.UNSET,
             base=self._base,
             started=self.started.strftime("%Y-%m-%dT%H:%M:%SZ"),
             seconds=round((datetime.datetime.now(datetime.UTC) - self.started).total_seconds(), 1),
