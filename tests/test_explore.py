@@ -80,6 +80,17 @@ def test_explore_finds_sizes_and_options_and_takes_a_refusal_for_no_fault(explor
     ]
 
 
+def test_explore_forces_each_autotune_config_on_sizes_that_reach_no_new_code(tmp_path):
+    manifest = operator(
+        "negate", "negate", module="fixed_grid", reference="reference", correctness="cases = [{ n = 8 }]"
+    )
+    [failure] = failures(Project(tmp_path, manifest).kernelgate("explore", "--budget", "1", "--workers", "0"), "negate")
+    assert (failure["params"], [each["check"] for each in failure["findings"] if each["verdict"] == "failed"]) == (
+        {"n": 17},
+        ["autotune"],
+    )
+
+
 def test_write_adds_the_failures_and_the_cases_that_reach_new_code(explored):
     project, manifest, _ = explored
     assert (project.root / "suites/manifest.toml").read_text().startswith(manifest)

@@ -22,7 +22,7 @@ from ..run.target import Target
 from . import candidates
 
 # These find what depends on sizes and options. A case that reaches new code gets every check.
-_QUICK_CHECKS = ["accuracy", "side-effects", "memory"]
+_QUICK_CHECKS = ["accuracy", "side-effects", "memory", "autotune"]
 _MOST_FAILURES, _MOST_SIMPLIFICATIONS = 2, 40
 _LEAST_PATIENCE_SECONDS = 1.5
 
