@@ -11,7 +11,7 @@ import torch
 from msgspec.structs import replace
 
 from ..backends.triton.autotuning import forcing_config
-from ..harness.blame import Raised, Skip, during
+from ..harness.blame import Raised, during
 from ..harness.inputs import Inputs
 from ..harness.refusal import is_deliberate
 from .call import Call
@@ -79,14 +79,9 @@ def _with_wide_parameters(trial: Trial, floats: dict[str, torch.Tensor]) -> Iter
 
 
 def _require_the_reference(trial: Trial, inputs: Inputs, how: str, *modes: Any) -> None:
-    try:
-        if how not in trial.subject.ruled_out:
-            Reference(trial.subject, inputs, trial.incoming, how).yardstick(*modes)
-            return
-    except (Raised, Skip) as refusal:
-        if isinstance(refusal, Raised) and refusal.ends_the_case:
-            raise
-    raise NotApplicable(f"the reference does not run {how}")
+    subject = trial.subject
+    if subject.unless_refused(how, lambda: Reference(subject, inputs, trial.incoming, how).yardstick(*modes)) is None:
+        raise NotApplicable(f"the reference does not run {how}")
 
 
 def _in_the_answers_dtypes(call: Call, answer: Answer) -> Call:

@@ -15,8 +15,6 @@ from .oracle.reference import Reference
 from .trial import Fault, Trial
 
 _MASKED = "minus infinity in most of a row"
-# Above this relative noise the problem is ill conditioned, as when a constant row is normalised.
-_MOST_NOISE = 0.1
 _SUMS = ("sum", "cumsum", "mean", "mm", "bmm", "addmm", "baddbmm")
 
 
@@ -43,9 +41,7 @@ def faults(trial: Trial, name: str) -> Iterator[Fault]:
         if change is _zeros and _has_codes(answer):  # any scale will do for a block of zeros
             outputs = []
         if trial.objection(call, answer, outputs):
-            outputs = [
-                it for it in outputs if it not in answer.margins or answer.margins[it].relative_noise <= _MOST_NOISE
-            ]
+            outputs = [it for it in outputs if answer.tolerances[it].is_well_conditioned]
         if detail := trial.objection(call, answer, outputs) or _lost(call.seen, answer):
             yield Fault("wrong on special values", f"{how}, {detail}", call, answer)
             return

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from ..harness.blame import Raised, Skip, during
+from ..harness.blame import Raised, during
 from ..harness.guards import Fills
 from ..harness.inputs import Inputs
 from ..harness.refusal import is_deliberate
@@ -131,14 +131,7 @@ class Trial:
 
     def answer_if_defined(self, variation: str, inputs: Inputs, incoming: Tensors) -> Answer | None:
         """Work out the answer for varied inputs, unless the reference refuses them."""
-        if variation in self.subject.ruled_out:
-            return None
-        try:
-            return Answer(self.subject, inputs, incoming, variation)
-        except (Raised, Skip) as refusal:
-            if isinstance(refusal, Raised) and refusal.ends_the_case:
-                raise
-            return None
+        return self.subject.unless_refused(variation, lambda: Answer(self.subject, inputs, incoming, variation))
 
     def _sampler_for(self, call: Call, answer: Answer | None) -> Sampler:
         assert self.sampler is not None

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from ..harness.blame import Raised, Skip
 from ..harness.inputs import Inputs
 from .oracle.observation import Observation, Tensors, identical, is_gradient
 from .oracle.operations import Mode, name_of
@@ -78,14 +77,8 @@ def _unused_elements(trial: Trial) -> Tensors:
 
 
 def _truth(trial: Trial, inputs: Inputs, *modes: Mode) -> Observation:
-    if _VARIATION in trial.subject.ruled_out:
-        return {}
-    try:
-        return Reference(trial.subject, inputs, None, _VARIATION).truth(*modes)
-    except (Raised, Skip) as refusal:
-        if isinstance(refusal, Raised) and refusal.ends_the_case:
-            raise
-        return {}
+    subject = trial.subject
+    return subject.unless_refused(_VARIATION, lambda: Reference(subject, inputs, None, _VARIATION).truth(*modes)) or {}
 
 
 def _has_the_same_outputs(one: Observation, other: Observation) -> bool:

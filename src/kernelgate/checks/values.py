@@ -21,8 +21,6 @@ _MOST_FACTORS = 4
 _SHIFT_IN_DEVIATIONS = 8
 # Room for a sound kernel's intermediate values, at both ends of the dtype's range.
 _HEADROOM, _FOOTROOM = 4, 16
-# Above this relative noise the problem is ill conditioned, and any finite answer is as good as another.
-_MOST_NOISE = 0.1
 
 
 @dataclass(frozen=True)
@@ -100,10 +98,6 @@ def is_normalised(tensor: torch.Tensor) -> bool:
     return any(bool(((total - 1).abs() < 4 * torch.finfo(tensor.dtype).eps + 1e-4).all()) for total in totals)
 
 
-def _is_well_conditioned(tolerance: Tolerance) -> bool:
-    return not isinstance(tolerance, Margin) or tolerance.relative_noise <= _MOST_NOISE
-
-
 def _times(factor: float) -> Change:
     return lambda tensor: tensor * factor
 
@@ -148,7 +142,7 @@ def _objection(trial: Trial, call: Call, answer: Answer, finite_gradients_suffic
     names = [name for name in in_range if not is_gradient(name) or len(in_range) == len(answer.tolerances)]
     exact = [name for name in names if not (is_gradient(name) and finite_gradients_suffice)]
     if trial.objection(call, answer, exact):
-        exact = [name for name in exact if _is_well_conditioned(in_range[name])]
+        exact = [name for name in exact if in_range[name].is_well_conditioned]
         if detail := trial.objection(call, answer, exact):
             return detail
     return lost_to_nan(call.seen, {name: in_range[name] for name in names if name not in exact})

@@ -4,7 +4,7 @@ import copy
 import inspect
 import random
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from packaging.version import Version
 from ..errors import suggest
 from ..records.case import Callee, Case, is_dtype_key
 from ..records.requests import Party
-from .blame import BadManifest, Skip, acting, during, wait_with
+from .blame import BadManifest, Raised, Skip, acting, during, wait_with
 from .importing import resolve
 from .inputs import Inputs
 from .settings import allow_tf32
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 # Takes an import path and its key in the manifest.
 Load = Callable[[str, str], Callable[..., Any]]
 INCOMING_GRADIENT = "grad_output"
+
+T = TypeVar("T")
 
 
 class Subject:
@@ -113,6 +115,17 @@ class Subject:
         if inputs.tensors_of(written).keys() & inputs.differentiable.keys():
             return lambda: inputs.writable(written).pass_to(kernel)
         return lambda: inputs.pass_to(kernel)
+
+    def unless_refused(self, variation: str, run_reference: Callable[[], T]) -> T | None:
+        """Run the reference on varied inputs. None if it refuses them, or did so in an earlier process."""
+        if variation in self.ruled_out:
+            return None
+        try:
+            return run_reference()
+        except (Raised, Skip) as refusal:
+            if isinstance(refusal, Raised) and refusal.ends_the_case:
+                raise
+            return None
 
     def _require_named_arguments(self, made: Collection[str]) -> None:
         operator = self.operator

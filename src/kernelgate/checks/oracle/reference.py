@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import torch
 
-from ...harness.blame import Raised, Skip, acting, during
+from ...harness.blame import Raised, acting, during
 from ...harness.inputs import Inputs
 from ...harness.nested import judged_tensors
 from ...harness.settings import allow_tf32
@@ -112,17 +112,12 @@ class Reference:
             is_inexact = (tensor.is_floating_point() or tensor.is_complex()) and tensor.element_size() > 1
             return noise.jitter.move(tensor) if inputs_too and is_inexact else tensor
 
-        if variation in self._subject.ruled_out:
-            return {}
-        try:
-            with during(variation=variation):
-                return self._run_exactly(moved, [noise, *modes], accumulation if fp8_reach else None)
-        except (Raised, Skip) as refusal:
-            if isinstance(refusal, Raised) and refusal.ends_the_case:
-                raise
-            return {}
-        finally:
-            self.has_fp8_product |= accumulation.applies
+        with during(variation=variation):
+            seen = self._subject.unless_refused(
+                variation, lambda: self._run_exactly(moved, [noise, *modes], accumulation if fp8_reach else None)
+            )
+        self.has_fp8_product |= accumulation.applies
+        return seen or {}
 
     def with_incoming_shuffled(self, draw: int) -> Self:
         generator, other = torch.Generator().manual_seed(draw), copy.copy(self)

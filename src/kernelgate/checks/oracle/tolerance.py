@@ -14,6 +14,8 @@ from .observation import unpacked
 _ROW_NOISE_FACTOR, _ROW_FLOOR = 8, 2
 _RMS_NOISE_FACTOR, _RMS_FLOOR = 2, 0.5
 _FEWEST_FOR_RMS = 64
+# Above this relative noise the problem is ill conditioned, as when a constant row is normalised.
+_MOST_NOISE = 0.1
 # In fp32 nothing is accumulated in a wider type, and fast exp, division and square root are a few steps off.
 _FULL_PRECISION_FLOOR = 32
 _FULL_PRECISION_NOISE_WEIGHT = 8
@@ -56,6 +58,11 @@ class Tolerance(ABC):
             tensor = torch.view_as_real(tensor.resolve_conj()).flatten(max(tensor.ndim - 1, 0))
         width = tensor.shape[-1] if tensor.ndim and tensor.numel() else 1
         return tensor.to(torch.float64 if self.is_inexact else torch.int64).contiguous().view(-1, width)
+
+    @property
+    def is_well_conditioned(self) -> bool:
+        """Whether rounding alone leaves the result recognisable."""
+        return True
 
     def deviation(self, actual: torch.Tensor) -> Deviation:
         """Measure a tensor of the right shape against the truth and its limits."""
@@ -164,6 +171,10 @@ class Margin(Tolerance):
         """The noise as a share of the largest value. Near 1, rounding alone can change the result entirely."""
         largest = float(self._countable(self.truth).max()) if self.truth.numel() else 0.0
         return float(self._noise.max()) / largest if largest else 0.0
+
+    @property
+    def is_well_conditioned(self) -> bool:
+        return self.relative_noise <= _MOST_NOISE
 
     def _absorb(self, rows: torch.Tensor, weight: float) -> None:
         error = weight * self._countable(rows - self.truth)
