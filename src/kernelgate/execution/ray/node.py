@@ -51,7 +51,8 @@ class Host:
     ) -> tuple[str, dict[str, Any]]:
         """Unpack each archive under its name, and return their folder with what `describe` says."""
         _remove_abandoned_folders()
-        self._folder = Path(tempfile.mkdtemp(prefix=_PREFIX)).resolve()
+        # An embedded Ray gets no archives, and has a home that is removed however the run ends.
+        self._folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=None if archives else Path.home())).resolve()
         self._claim = os.open(self._folder, os.O_RDONLY)
         fcntl.flock(self._claim, fcntl.LOCK_EX)
         (self._folder / "claimed").touch()
