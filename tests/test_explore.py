@@ -165,7 +165,10 @@ def test_each_mutant_has_its_line_and_outcome(mutated, line, change, outcome):
 def test_mutate_lists_survivors_names_enough_cases_and_leaves_the_files_alone(mutated):
     project, finished, stored = mutated
     assert (finished.code, stored["format"], stored["enough_cases"]) == (1, 1, {"sound": ["sound/shape:[2x40]"]})
-    assert f"survived at hidden.py:{line_of('total = -total')}: -total → total (no case reaches it)" in finished.stdout
+    assert (
+        f"Survived at hidden.py:{line_of('total = -total')}, _sums: -total → total (no case reaches it)"
+        in finished.stdout
+    )
     assert project.git("status", "--porcelain") == ""
 
 
@@ -180,3 +183,39 @@ def test_with_a_base_only_changed_lines_are_mutated(mutated):
 def test_mutate_is_undecided_where_there_is_nothing_to_mutate(tmp_path):
     finished = Project(tmp_path, operator("a", "double")).kernelgate("mutate", "--workers", "0")
     assert (finished.code, "no mutant to judge" in finished.run["reasons"][0]) == (3, True)
+
+
+def test_survivors_are_tried_again_alone_and_any_operators_case_may_kill_them(mutated, tmp_path):
+    manifest = hidden("sound") + hidden("negating", '{ shape = [2, 40], mode = "negated" }')
+    project = Project(tmp_path, manifest.replace("hidden:negating", "hidden:sound"))
+    finished = project.kernelgate("mutate", "--survivors", str(mutated[1].out / "mutants.json"), "--workers", "0")
+    mutants = json.loads((finished.out / "mutants.json").read_text())["mutants"]
+    assert [(each["change"], each["op"], each["outcome"]) for each in mutants] == [
+        (each["change"], "negating", "killed") for each in mutated[2]["mutants"] if each["outcome"] == "survived"
+    ]
+
+
+def test_a_listed_mutant_is_equivalent_only_if_a_case_reaches_it_and_none_kills_it(tmp_path):
+    project = Project(tmp_path, hidden("sound"))
+    listed = ["_sums: at < cols -> at <= cols", "_sums: -total → total", "_sums: cols → cols - BLOCK"]
+    project.write("suites/equivalent-mutants.toml", f'[[equivalent]]\nreason = "Whole tiles"\nmutants = {listed}')
+    finished = project.kernelgate("mutate", "--quick", "--workers", "0")
+    mutants = {each["change"]: each for each in json.loads((finished.out / "mutants.json").read_text())["mutants"]}
+    assert mutants["at < cols → at <= cols"]["excuse"] == "Whole tiles"
+    assert [mutants[it]["outcome"] for it in ("at < cols → at <= cols", "-total → total")] == ["equivalent", "survived"]
+    assert "lists a mutant that a case kills: _sums: cols → cols - BLOCK" in finished.stdout
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("[[equivalent]]\nmutants = []", "equivalent[0].reason: this key is required"),
+        ('[[equivalent]]\nreason = " "\nmutants = []', "equivalent[0].reason: expected why"),
+        ("equivalent = [", "not valid TOML"),
+    ],
+)
+def test_a_bad_list_of_equivalent_mutants_is_refused(tmp_path, text, cause):
+    project = Project(tmp_path, hidden("sound"))
+    project.write("suites/equivalent-mutants.toml", text)
+    finished = project.kernelgate("mutate")
+    assert (finished.code, cause in finished.stderr) == (2, True)

@@ -2,25 +2,12 @@
 
 import argparse
 
-from ..records.case import BUILT_IN_CHECKS
-from .options import add_run_options, options_of
-
-_CHECKS = [name for name in BUILT_IN_CHECKS if name != "sanitizer"]
+from .options import add_check_options, add_run_options, options_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("checks")
-    some = group.add_mutually_exclusive_group()
-    some.add_argument(
-        "--check",
-        action="append",
-        dest="checks",
-        metavar="NAME",
-        help=f"only this one; repeatable: {', '.join(_CHECKS)}, or your own",
-    )
-    some.add_argument(
-        "--quick", action="store_const", const=["accuracy"], dest="checks", help="only values and gradients"
-    )
+    add_check_options(group)
     group.add_argument("--sanitize", action="store_true", help="run under compute-sanitizer, where it is installed")
     group.add_argument("--dump", action="store_true", help="save each failure's tensors in the --out folder")
     group.add_argument("--coverage", action="store_true", help="also show what the cases reach of the kernels")

@@ -1,8 +1,9 @@
 """Plant small faults in the Triton kernels, and see which of them the cases catch."""
 
 import argparse
+from pathlib import Path
 
-from .options import add_run_options, number, options_of
+from .options import add_check_options, add_run_options, number, options_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,6 +16,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="F",
         help="exit with 1 if a smaller share is killed",
     )
+    group.add_argument(
+        "--survivors", type=Path, metavar="FILE", help="only the mutants that survived in this mutants.json"
+    )
+    add_check_options(group)
     add_run_options(parser)
 
 

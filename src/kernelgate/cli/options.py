@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..backends import kinds
-from ..records.case import Kind
+from ..records.case import BUILT_IN_CHECKS, Kind
 from ..records.measurement import SHARED_BYTES
 
 if TYPE_CHECKING:
     from ..run.options import Options
 
 _TARGETS = (*SHARED_BYTES, "none")
+_CHECKS = [name for name in BUILT_IN_CHECKS if name != "sanitizer"]
 
 
 def add_run_options(parser: argparse.ArgumentParser) -> None:
@@ -82,6 +83,20 @@ def add_manifest_options(parser: argparse._ActionsContainer) -> None:
     )
     parser.add_argument("--seed", type=number(int, 0, 2**62), default=0, metavar="N", help="for inputs and ranges")
     parser.add_argument("--manifest", type=Path, metavar="FILE", help="default: suites/manifest.toml, here or above")
+
+
+def add_check_options(parser: argparse._ActionsContainer) -> None:
+    some = parser.add_mutually_exclusive_group()
+    some.add_argument(
+        "--check",
+        action="append",
+        dest="checks",
+        metavar="NAME",
+        help=f"only this one; repeatable: {', '.join(_CHECKS)}, or your own",
+    )
+    some.add_argument(
+        "--quick", action="store_const", const=["accuracy"], dest="checks", help="only values and gradients"
+    )
 
 
 def add_target_option(parser: argparse.ArgumentParser) -> None:

@@ -53,7 +53,7 @@ def locate(start: Path, manifest: Path | None = None) -> tuple[Path, Path]:
 
 def manifest_of(root: Path) -> Path | None:
     pyproject = root / "pyproject.toml"
-    settings = _read_toml(pyproject).get("tool", {}).get("kernelgate", {}) if pyproject.is_file() else {}
+    settings = read_toml(pyproject).get("tool", {}).get("kernelgate", {}) if pyproject.is_file() else {}
     if not settings:
         return root / DEFAULT_MANIFEST if (root / DEFAULT_MANIFEST).is_file() else None
     named = settings.get("manifest") if isinstance(settings, dict) and len(settings) == 1 else None
@@ -75,7 +75,7 @@ def load(
     """Read a manifest. `devices` are the kinds that exist. Until a tree `is_built`, it may lack folders and tests."""
     kinds = list(devices)
     try:
-        document = validate(_read_toml(manifest), kinds)
+        document = validate(read_toml(manifest), kinds)
         for index, folder in enumerate(document.pythonpath):
             if is_built and not (root / folder).is_dir():
                 raise Mistake(f"pythonpath[{index}]", f"expected a folder, but {root / folder} is not one")
@@ -109,7 +109,7 @@ def _root_of(manifest: Path, start: Path) -> Path:
     return manifest.parent
 
 
-def _read_toml(path: Path) -> dict[str, Any]:
+def read_toml(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > _LARGEST_FILE:
             raise UsageError(f"{path}: larger than the limit of {_LARGEST_FILE >> 20} MiB")

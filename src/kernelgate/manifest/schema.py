@@ -110,3 +110,14 @@ class Document(_Strict):
     checks: dict[str, str] = {}
     thresholds: Thresholds | None = None
     accept: list[Accept] = []
+
+
+class EquivalentMutants(_Strict):
+    reason: str
+    mutants: list[str]
+
+
+class Equivalents(_Strict):
+    """The whole of equivalent-mutants.toml."""
+
+    equivalent: list[EquivalentMutants] = []

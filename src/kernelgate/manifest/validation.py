@@ -5,7 +5,7 @@ msgspec's own messages leave out table names and the valid spellings, so its typ
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import inspect as types
@@ -14,6 +14,7 @@ from ..errors import suggest
 from ..records.case import BUILT_IN_CHECKS
 from .schema import Document
 
+T = TypeVar("T")
 # The values that a key may take where they are not fixed, by the name that the schema gives them.
 Choices = Mapping[str, Sequence[str]]
 _TOML_NAMES = {str: "a string", bool: "true or false", int: "a number", float: "a number", list: "a list"}
@@ -40,7 +41,11 @@ class Mistake(Exception):
 def validate(raw: dict[str, Any], devices: Sequence[str]) -> Document:
     own_checks = raw["checks"] if isinstance(raw.get("checks"), dict) else {}
     choices = {"devices": devices, "checks": [*BUILT_IN_CHECKS, *own_checks]}
-    return msgspec.convert(_conform(raw, types.type_info(Document), "", choices), Document)
+    return conformed(raw, Document, choices)
+
+
+def conformed(raw: dict[str, Any], kind: type[T], choices: Choices) -> T:
+    return msgspec.convert(_conform(raw, types.type_info(kind), "", choices), kind)
 
 
 def child(key: str, name: str) -> str:

@@ -54,7 +54,13 @@ class Mutation(Struct, frozen=True):
     text: str
     file: str
     line: int
+    # The first line of its statement.
+    statement: int
     change: str
+
+    @property
+    def label(self) -> str:
+        return f"{self.function}: {self.change}"
 
 
 class Launched(Struct, frozen=True):
@@ -70,14 +76,21 @@ class Mutant(Struct, frozen=True, omit_defaults=True):
     line: int
     change: str
     outcome: Outcome
+    function: str
     # A case that kills it.
     case: str = ""
     # No case reaches its code.
     is_unreached: bool = False
+    # The project's reason for taking it to be equivalent.
+    excuse: str = ""
+
+    @property
+    def label(self) -> str:
+        return f"{self.function}: {self.change}"
 
 
 class Mutants(Struct, frozen=True):
     format: int
     mutants: list[Mutant]
-    # For each operator, cases that kill all that its whole suite does, and of which none can be spared.
+    # By operator, cases that together kill all that the whole suite does, and of which none can be spared.
     enough_cases: dict[str, list[str]]

@@ -13,9 +13,14 @@ _ON_A_GPU = (
 )
 
 
+def is_callable_often(case: Case) -> bool:
+    """Whether a case is an operator's, and does not need most of a device."""
+    return not case.test_file and not any(needs.memory_gb for needs in case.requires)
+
+
 def cover(target: Target, cases: Sequence[Case]) -> dict[str, Reach]:
     """Call each case once, and give what it reached by its id. A case that cannot be called is left out."""
-    cases = [case for case in cases if not case.test_file and not any(needs.memory_gb for needs in case.requires)]
+    cases = list(filter(is_callable_often, cases))
     replies = target.each("covering", lambda slot, case: slot.run(Cover(case, target.seed)), cases, target.hint)
     return {reply.result.id: reply.answer for reply in replies if reply.answer}
 

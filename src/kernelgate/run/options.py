@@ -55,6 +55,7 @@ class Options:
     budget: float = 0.0
     write: bool = False
     min_score: float = 0.0
+    survivors: Path | None = None
     # Of the commands that time.
     accept: bool = False
     require_baseline: bool = False

@@ -33,6 +33,7 @@ def mutations_of(function: Callable[..., Any], path: str) -> list[Mutation]:
             text,
             path,
             first + line - 1,
+            source_of(code.co_filename).statements[first + line - 1].lineno,
             f"{_tidy(source[start:end].decode())} → {_tidy(text)}",
         )
         for start, end, line, text in edits_of(kernel.src)
