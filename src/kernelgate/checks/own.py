@@ -25,6 +25,8 @@ def check(trial: Trial, name: CheckName, source: bytes | None = None) -> Iterato
     for keyword, parameter in wanted.items():
         if keyword not in offered and parameter.default is parameter.empty and parameter.kind < parameter.VAR_KEYWORD:
             raise BadManifest(f"checks.{name}: {path} asks for {keyword!r}; {suggest(keyword, offered)}")
+    if "reference" in wanted and offered["reference"] is None:
+        raise NotApplicable("it needs a reference")
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in wanted.values())
     trial.subject.reseed()
     with acting("project's check"):
@@ -43,15 +45,22 @@ def check(trial: Trial, name: CheckName, source: bytes | None = None) -> Iterato
 def _offer(trial: Trial) -> dict[str, Any]:
     subject = trial.subject
 
-    def kernel(*args: Any, **kwargs: Any) -> Any:
+    def given(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
         named = dict(zip(trial.inputs.values, args, strict=False)) | kwargs
-        inputs = Inputs(named, positional=trial.inputs.positional and not kwargs)
-        with acting("kernel"):
-            return subject.bind(inputs)()
+        return Inputs(named, trial.inputs.positional and not kwargs, trial.inputs.borrowed)
 
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        with acting("kernel"):
+            return subject.bind(given(args, kwargs))()
+
+    reference: Callable[..., Any] | None = None
+    if subject.case.has_reference and subject.case.is_borrowed:
+        reference = lambda *args, **kwargs: subject.reference()(given(args, kwargs))  # noqa: E731
+    elif subject.case.has_reference:
+        reference = subject.load("reference", "reference", str(subject.operator.reference))
     return {
         "kernel": kernel,
-        "reference": subject.load("reference", "reference", subject.operator.reference),
+        "reference": reference,
         "inputs": trial.inputs.copy().as_made,
         "op": subject.operator.name,
         "params": dict(subject.case.params),

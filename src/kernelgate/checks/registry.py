@@ -34,6 +34,9 @@ class Check:
     after: tuple[CheckName, ...] = ()
     # It needs no more than the case's own inputs, so it can run where they fill much of the device.
     when_large: bool = False
+    needs_reference: bool = False
+    # It changes how the work is split, and with that which random number an element gets.
+    moves_the_draws: bool = False
 
 
 _SOUND: tuple[CheckName, ...] = ("accuracy", "repeatability", "memory", "state")
@@ -43,17 +46,17 @@ RACE_AFTER_ALL = Check(repeatability.on_suspicion)
 
 # "sanitizer" is not listed: it wraps the whole process.
 CHECKS: dict[CheckName, Check] = {
-    "accuracy": Check(accuracy.check, when_large=True),
+    "accuracy": Check(accuracy.check, when_large=True, needs_reference=True),
     "side-effects": Check(side_effects.check, when_large=True),
     "repeatability": Check(repeatability.check, when_large=True),
     "memory": Check(memory.check, ("repeatability",), when_large=True),
     "state": Check(state.check, _SOUND),
-    "autotune": Check(autotune.check, ("repeatability", "memory", "state"), when_large=True),
+    "autotune": Check(autotune.check, ("repeatability", "memory", "state"), when_large=True, moves_the_draws=True),
     "autograd": Check(autograd.check, _SOUND),
-    "layout": Check(layout.check, _SOUND),
-    "values": Check(values.check, _SOUND),
-    "unused": Check(unused.check, _SOUND),
-    "dtypes": Check(dtypes.check, _SOUND),
+    "layout": Check(layout.check, _SOUND, moves_the_draws=True),
+    "values": Check(values.check, _SOUND, needs_reference=True),
+    "unused": Check(unused.check, _SOUND, needs_reference=True),
+    "dtypes": Check(dtypes.check, _SOUND, needs_reference=True),
     "batch": Check(batch.check, _SOUND),
     "streams": Check(streams.check, _SOUND),
     "leaks": Check(leaks.check, _SOUND),

@@ -18,7 +18,10 @@ _SECONDS_WHEN_SUSPECTED = 3
 def check(trial: Trial) -> Iterator[Fault]:
     """Repeat the call briefly. Later checks repeat it too, and when one fails, `on_suspicion` looks harder."""
     launches = interpreter.log.launches
-    if fault := _repeat(trial, trial.subject.backend.repeat_seconds):
+    if not trial.subject.case.has_reference and not trial.is_right:
+        detail = "; ".join(each.detail for each in trial.judgements if each.kind)
+        yield Fault("race, or depends on an earlier call", f"its second call differs from its first: {detail}")
+    elif fault := _repeat(trial, trial.subject.backend.repeat_seconds):
         yield fault
     elif interpreter.log.launches > launches and trial.is_right and allows(Feature.RACES):
         yield from _races_in_the_interpreter(trial)

@@ -17,7 +17,7 @@ _SAMPLED_ELEMENTS, _FEWEST_SLICES, _MOST_SLICES = 1 << 22, 12, 256
 
 def open_trial(subject: Subject, inputs: Inputs, guarded: bool) -> Trial:
     is_huge = any(each.numel() > subject.backend.most_elements_checked_whole for each in inputs.tensors.values())
-    if not is_huge or not (slicing := find_slicing(subject, inputs)):
+    if not (is_huge and subject.case.has_reference) or not (slicing := find_slicing(subject, inputs)):
         return Trial(subject, inputs, guarded)
     trial = SampledTrial(subject, inputs, guarded, slicing, [])
     # Poison anywhere is worth a look, so slices that hold NaN join the sample.

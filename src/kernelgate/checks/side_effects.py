@@ -31,7 +31,7 @@ def check(trial: Trial) -> Iterator[Fault]:
             advice = f"if that is by design, add {INCOMING_GRADIENT!r} to `destroys`"
             yield Fault("incoming gradient changed", f"the gradient of {name} {_change(original, gradient)}; {advice}")
     if not trial.is_sampled:
-        yield from _stray_writes(trial)
+        yield from _stray_writes(trial) if trial.subject.case.has_reference else ()
         yield from _writes_between_elements(before, after)
 
 

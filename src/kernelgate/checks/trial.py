@@ -76,7 +76,9 @@ class Trial:
     @cached_property
     def sampler(self) -> Sampler | None:
         """What judges the random tensors that one call cannot."""
-        return None if self.is_large else Sampler.if_needed(self.subject, self.inputs, self.answer, self._one_calls)
+        if self.is_large or not self.subject.case.has_reference:
+            return None
+        return Sampler.if_needed(self.subject, self.inputs, self.answer, self._one_calls)
 
     @cached_property
     def _one_calls(self) -> list[Judgement]:
@@ -91,7 +93,7 @@ class Trial:
     ) -> Call:
         """Set up a call without making it, by default with the case's own tensors."""
         # Otherwise reseeding would only hide that the kernel's result varies from call to call.
-        if self.answer.is_random:
+        if self.answer.is_random or not self.subject.case.has_reference:
             self.subject.reseed()
         incoming = self.incoming if incoming is None else incoming
         return Call(self.subject, inputs or self.inputs, incoming, None if self.unguarded_because else fills)

@@ -40,11 +40,13 @@ def check(trial: Trial) -> Iterator[Fault]:
         name: each
         for name, each in trial.inputs.tensors.items()
         if each.is_floating_point() and each.element_size() > 1 and each.numel() and not is_normalised(each)
+        # Nobody has said what a borrowed input is. One of a single sign may be a probability, a gate or a scale.
+        if not trial.subject.case.is_borrowed or _has_both_signs(each)
     }
     if not floats:
         raise NotApplicable("it has no floating-point input that can be scaled")
     largest = [max(floats, key=lambda name: floats[name].numel())]
-    signed = [name for name in largest if (floats[name] < 0).any() and (floats[name] > 0).any()]
+    signed = [name for name in largest if _has_both_signs(floats[name])]
 
     def scalings(size: str, groups: list[list[str]], *factors: float) -> list[_Variation]:
         return [_Variation(size, f"times {it:g}", names, _times(it), it) for it in factors for names in groups]
@@ -96,6 +98,10 @@ def is_normalised(tensor: torch.Tensor) -> bool:
     rows = tensor.detach().float()
     totals = [rows.exp().sum(-1), rows.square().sum(-1), *([rows.sum(-1)] if rows.min() >= 0 else [])]
     return any(bool(((total - 1).abs() < 4 * torch.finfo(tensor.dtype).eps + 1e-4).all()) for total in totals)
+
+
+def _has_both_signs(tensor: torch.Tensor) -> bool:
+    return bool((tensor < 0).any() and (tensor > 0).any())
 
 
 def _times(factor: float) -> Change:

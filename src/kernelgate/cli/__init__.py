@@ -11,6 +11,7 @@ from typing import NoReturn
 from .. import interruption
 from ..errors import ClusterLost, InfrastructureError, KernelgateError
 from . import (
+    adopt,
     calibrate,
     compare,
     correctness,
@@ -29,6 +30,7 @@ from . import (
 )
 
 _COMMANDS = {
+    "adopt": adopt,
     "init": init,
     "list": list_,
     "correctness": correctness,
@@ -53,7 +55,11 @@ _EXIT_CODES = """exit codes:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments, others = (parser := _parser()).parse_known_args(argv)
+    if "passed_on" in arguments:
+        arguments.passed_on = [word for word in others if word != "--"]
+    elif others:
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
     interruption.listen()
     try:
         return int(_COMMANDS[arguments.command].run(arguments))

@@ -39,6 +39,14 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     )
 
     how = parser.add_argument_group("how to run it")
+    add_how_options(how)
+    how.add_argument("--resume", action="store_true", help="finish the run that broke off in the --out folder")
+    how.add_argument("-x", "--exitfirst", action="store_true", dest="exit_first", help="stop at the first failure")
+    how.add_argument("--pdb", action="store_true", help="open the debugger on a failure; implies --workers 0")
+    how.add_argument("-s", action="store_true", dest="show_output", help="show what kernels print; implies --workers 0")
+
+
+def add_how_options(how: argparse._ActionsContainer) -> None:
     how.add_argument("--device", choices=["auto", *kinds()], default="auto", help="default: a GPU if there is one")
     how.add_argument(
         "--workers",
@@ -69,18 +77,18 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="for one call's compiling (default: 1200)",
     )
-    how.add_argument("--resume", action="store_true", help="finish the run that broke off in the --out folder")
     add_store_option(how)
     how.add_argument("--out", type=Path, metavar="DIR", help="for the reports (default: .kernelgate/COMMAND)")
-    how.add_argument("-x", "--exitfirst", action="store_true", dest="exit_first", help="stop at the first failure")
-    how.add_argument("--pdb", action="store_true", help="open the debugger on a failure; implies --workers 0")
-    how.add_argument("-s", action="store_true", dest="show_output", help="show what kernels print; implies --workers 0")
 
 
 def add_manifest_options(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--op", action="append", default=[], dest="ops", metavar="NAME", help="only this operator; repeatable"
     )
+    add_project_options(parser)
+
+
+def add_project_options(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--seed", type=number(int, 0, 2**62), default=0, metavar="N", help="for inputs and ranges")
     parser.add_argument("--manifest", type=Path, metavar="FILE", help="default: suites/manifest.toml, here or above")
 

@@ -24,6 +24,8 @@ _CAVEATS = {
     Reason.CANNOT_RUN_HERE: "not judged, as neither side can run here",
     Reason.STORED_BASELINE: "compared with the stored baseline, as the base could not be run",
     Reason.UNVERIFIED: "not checked against the reference",
+    Reason.NO_REFERENCE: "with values not checked against a reference",
+    Reason.BASE_STOOD_IN: "with values checked against the base's kernel, and not against a reference",
 }
 _EXCUSED_SKIPS = (
     Reason.FAILS_AT_BASE,
@@ -43,8 +45,9 @@ def conclude(results: Sequence[Result], also_inconclusive: Collection[Verdict] =
 
     failures = counted(BLOCKING)
     doubts = counted({*INCONCLUSIVE, *also_inconclusive}) + _never_tested(results) + _only_empty(results)
-    if _nothing_ran(results):
+    if results and _nothing_ran(results):
         doubts.append("every case was skipped")
+    doubts += [] if results else ["no case was run"]
     caveats = [f"{_cases(reasons[each])} {words}" for each, words in _CAVEATS.items() if reasons[each]]
     return "fail" if failures else "undecided" if doubts else "pass", failures + doubts + caveats
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from ..errors import UsageError
 from ..manifest.appending import append_cases
 from ..records.case import Case
+from ..run.checking import check
 from ..run.covering import cover, note_coverage
 from ..run.options import Options
 from ..run.running import open_run
@@ -20,6 +21,9 @@ def explore(options: Options) -> int:
             by_op = defaultdict(list)
             for case in (case for case in target.cases if not case.test_file):
                 by_op[case.operator.name].append(case)
+            if adopted := [op for op, cases in by_op.items() if cases[0].is_borrowed]:
+                run.notes.remarks.append(f"Checked but not varied, for want of an input maker: {', '.join(adopted)}.")
+                run.record(check(target, [case for op in adopted for case in by_op.pop(op)]))
             reaches, searches = cover(target, target.cases), []
             for op, cases in by_op.items():
                 target.progress.begin(f"exploring {op}", 1)

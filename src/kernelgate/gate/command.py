@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ..errors import UsageError
+from ..execution.pool import WorkerSlot
 from ..manifest.selection import on_device
 from ..records.baseline import Baseline
-from ..records.case import Case
+from ..records.case import OWN_TESTS, Case
 from ..records.result import BLOCKING, Reason, Result
 from ..run.checking import check, checked
 from ..run.options import Options
@@ -23,6 +24,7 @@ from .pairing import OtherSide, Pairing
 from .plan import Duty, Owed, make_plan
 from .review import review
 from .revisions import Revisions
+from .stand_in import against_the_base, with_the_bases_word
 from .survey import Survey
 
 
@@ -44,6 +46,7 @@ class _Gate:
         self._survey = Survey(target, base, self._revisions)
         self._plan = self._make_plan()
         self._judged = set(target.results)
+        self._without_reference: list[tuple[Owed, Result]] = []
         self._machine_works = any(result.verdict == "passed" for result in target.results.values())
 
     def results(self) -> Iterator[Result]:
@@ -57,6 +60,7 @@ class _Gate:
                     owed, None, self._target.result(owed.case, "undecided", stale.message, reason=stale.reason)
                 )
         yield from self._check(self._open(Duty.CHECK))
+        yield from self._let_the_base_stand_in()
         yield from review(self._target, self._base, self._revisions, self._survey, self._plan)
         yield from self._compare(self._open(Duty.COMPARE))
         yield from self._dropped()
@@ -68,7 +72,7 @@ class _Gate:
         affected = self._survey.affected()
         by_reason = defaultdict(list)
         for op, why in affected.items():
-            by_reason[why].append(op)
+            by_reason[why].append(op.removeprefix(f"{OWN_TESTS}/"))
         target.notes.remarks.extend(f"{', '.join(sorted(ops))} ran: {why}." for why, ops in by_reason.items() if why)
 
         declared, at_base = {case.id for case in self._base.head.cases}, self._cases_at_base()
@@ -91,11 +95,32 @@ class _Gate:
         self._judged.add(owed.case.id)
         hardware, strict = self._target.environment.hardware, self._target.options.strict
         rules = policy.Rules(hardware, strict, self._base.new_acceptances, self._machine_works)
-        if result := policy.judge(owed, base, head, rules):
+        if not (result := policy.judge(owed, base, head, rules)):
+            return
+        is_let_through = result.verdict == "passed" or result.reason in (Reason.FAILS_AT_BASE, Reason.KNOWN_FAILURE)
+        lacks_a_judge = owed.duty is Duty.CHECK and owed.at_base and not owed.case.has_reference
+        if is_let_through and result.verdict not in BLOCKING and lacks_a_judge:
+            self._without_reference.append((owed, result))
+        else:
             yield result
+
+    def _let_the_base_stand_in(self) -> Iterator[Result]:
+        target = self._target
+        obstacles = {owed.case.id: self._obstacle(owed) for owed, _ in self._without_reference}
+
+        def judge(slot: WorkerSlot, each: tuple[Owed, Result]) -> Result:
+            owed, head = each
+            assert owed.at_base
+            judged = obstacles[head.id] or against_the_base(slot, owed.at_base, owed.case, target.seed, self._base.tree)
+            return with_the_bases_word(head, judged, self._base.new_acceptances)
+
+        yield from target.each("comparing values with the base's", judge, self._without_reference)
 
     def _judge_importing(self, owed: Owed) -> Iterator[Result]:
         """Judge a case that cannot run here by whether its operator imports."""
+        if owed.case.test_file:  # a file of tests for a GPU need not import without one
+            yield from self._judge(owed, None, self._target.result(owed.case, "passed", ""))
+            return
         head, base = self._survey.loading(owed.case.operator.name), None
         if head.verdict != "passed" and owed.at_base:
             base = self._obstacle(owed) or self._survey.loading_at_base(owed.at_base).result
@@ -153,7 +178,8 @@ class _Gate:
             return
         obstacles = {owed.case.id: found for owed in plan if (found := self._obstacle(owed))}
         stored_decides = bool(self._base.having(Role.PINS)) and not self._base.python
-        pairing = Pairing(target, plan, OtherSide(self._base.tree, self._stored(), stored_decides, obstacles))
+        other = OtherSide(self._base.tree, self._stored(), stored_decides, obstacles, self._base.new_acceptances)
+        pairing = Pairing(target, plan, other)
         points, with_kernels = {point_of(case) for case in probed(owed.case for owed in plan)}, {}
         for owed, base, head in pairing.evidence():
             self._machine_works |= head.measurement is not None

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from ..compare.outputs import samples_differ
 from ..execution.pool import WorkerSlot
+from ..records.borrowed import Source, is_test_code
 from ..records.case import Case, Operator, Weakness
 from ..records.requests import Check, Fingerprint, Judge, Observe, Sample
 from ..records.result import Result
@@ -84,11 +85,27 @@ class Effects:
 
         if paths(old.operator) != paths(new.operator):
             return "the manifest"
-        return self._changed_file(new, lambda footprint: footprint.judges)
+        return (
+            self._changed_file(new, lambda footprint: footprint.judges)
+            or self._changed_test_code(new) * new.has_reference
+        )
 
     def _maker_changed(self, old: Case, new: Case) -> bool:
         is_other = (old.operator.inputs, old.params) != (new.operator.inputs, new.params)
-        return is_other or bool(self._changed_file(new, lambda footprint: footprint.inputs))
+        return is_other or bool(
+            self._changed_file(new, lambda footprint: footprint.inputs) or self._changed_test_code(new)
+        )
+
+    def _changed_test_code(self, case: Case) -> str:
+        """Name an edited file that a borrowed case's inputs may come from: its source, or one that tests share."""
+        if not case.is_borrowed:
+            return ""
+        source = Source.of(case.params).file
+        edited = (
+            path for path, edit in self._base.edits.items() if not edit.is_cosmetic and path not in self._base.added
+        )
+        shared = lambda path: is_test_code(path) and not Path(path).name.startswith("test_")  # noqa: E731
+        return next((path for path in edited if path == source or shared(path)), "")
 
     def _changed_file(self, case: Case, role: Callable[[Footprint], Usage]) -> str:
         if not (footprint := self._survey.footprints.get(case.operator.name)):  # it could be any
@@ -123,10 +140,15 @@ class Effects:
             yield _UNTRIED
             return
         yield from self._by_the_bases_checks(slot, old, new)
+        if not (old.has_reference and new.has_reference):  # the base's kernel stands in, or a reference has come
+            return
         if any(each.check == "accuracy" and target.device in each.devices for each in old.waive):
             return
         if (observed := slot.run(Observe(new, target.seed)).answer) is None:
-            samples = [slot.run(Sample(case, target.seed), side).answer for case, side in ((old, tree), (new, None))]
+            samples = [
+                slot.run(Sample(replace(case, mode=case.mode or "forward"), target.seed), side).answer
+                for case, side in ((old, tree), (new, None))
+            ]
             if is_suspect and samples[0] and samples[1] and samples_differ(samples[0].values, samples[1].values):
                 yield "checks", "judged by changed code, with other results than the base's", True
             return

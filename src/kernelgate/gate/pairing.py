@@ -15,7 +15,7 @@ from ..compare.paired import merged
 from ..compare.stored import against_baseline
 from ..execution.pool import WorkerSlot
 from ..records.baseline import Baseline
-from ..records.case import Case
+from ..records.case import Acceptance, Case
 from ..records.requests import Measure, Sample
 from ..records.result import Reason, Result
 from ..records.tree import Tree
@@ -26,6 +26,7 @@ from ..run.target import Target
 from ..run.timing import Timed
 from .plan import Owed
 from .policy import is_no_worse, is_unusable
+from .stand_in import against_the_base, with_the_bases_word
 from .turns import take_turns
 
 _DISAGREES = "its output differs from the base's"
@@ -39,6 +40,7 @@ class OtherSide:
     stored_decides: bool = False
     # By id, a result that says why a case cannot be run there.
     obstacles: Mapping[str, Result] = field(default_factory=dict)
+    acceptances: Sequence[Acceptance] = ()
 
 
 class Pairing:
@@ -110,7 +112,12 @@ class Pairing:
             return Timed(head.result)
         if not base.answer:
             return self._unpaired(slot, case)
-        if samples_differ(base.answer.values, head.answer.values):
+        differ = samples_differ(base.answer.values, head.answer.values)
+        if differ and not case.has_reference:
+            judged = against_the_base(slot, at_base, case, target.seed, tree)
+            if (ours := with_the_bases_word(head.result, judged, self._other.acceptances)).verdict != "passed":
+                return Timed(ours)
+        elif differ:
             ours = timing.verify(target, slot, case)
             if ours.verdict in ("error", "skipped") and ours.reason != Reason.KNOWN_FAILURE:
                 message = f"{_DISAGREES}, and the reference cannot run this size: {ours.message}"

@@ -24,21 +24,26 @@ class Owed:
     at_base: Case | None = None
 
 
+def unit_of(case: Case) -> str:
+    """Name what is selected as a whole: a case's operator, or its file of tests."""
+    return case.id if case.test_file else case.operator.name
+
+
 def make_plan(
     cases: Sequence[Case], elsewhere: Sequence[Case], at_base: Mapping[str, Case], affected: Collection[str]
 ) -> list[Owed]:
-    """Give each case its duty. Those of `elsewhere` run only on another device, and `affected` names operators."""
+    """Give each case its duty. Those of `elsewhere` run only on another device, and `affected` names units."""
 
     def duty(case: Case) -> Duty:
-        if case.operator.name not in affected:
+        if unit_of(case) not in affected:
             return Duty.NOTHING
         return Duty.CHECK if case.kind == "correctness" else Duty.COMPARE
 
-    here = {case.operator.name for case in cases}
-    absent = {case.operator.name: case for case in reversed(elsewhere) if case.operator.name not in here}
+    here = set(map(unit_of, cases))
+    absent = {unit_of(case): case for case in reversed(elsewhere) if unit_of(case) not in here}
     plan = [Owed(case, duty(case), at_base.get(case.id)) for case in cases]
     # Without any case here, those that are not affected are listed too, so that the run says why it is empty.
-    absent = {op: case for op, case in absent.items() if op in affected or not cases}
+    absent = {unit: case for unit, case in absent.items() if unit in affected or not cases}
     return plan + [
-        Owed(it, Duty.IMPORT if op in affected else Duty.NOTHING, at_base.get(it.id)) for op, it in absent.items()
+        Owed(it, Duty.IMPORT if unit in affected else Duty.NOTHING, at_base.get(it.id)) for unit, it in absent.items()
     ]

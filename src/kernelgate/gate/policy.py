@@ -51,6 +51,7 @@ def judge(owed: Owed, base: Result | None, head: Result | None, rules: Rules) ->
         return _skip(owed, base, head, rules)
     if owed.duty is Duty.IMPORT:
         message = f"{head.op} imports, but its cases run only on {', '.join(owed.case.devices)}"
+        message = f"its tests run only on {', '.join(owed.case.devices)}" if owed.case.test_file else message
         return replace(head, verdict="skipped", reason=Reason.CANNOT_RUN_HERE, message=message)
     if owed.duty is Duty.CHECK:
         return _lost_tests(owed, base, head, rules) if owed.case.test_file else head

@@ -49,7 +49,7 @@ def _renamed_operators(base: dict[str, list[Case]], head: dict[str, list[Case]])
         return old.kernel == new.kernel
 
     def alike(old: Operator, new: Operator) -> bool:
-        return (old.reference, old.inputs) == (new.reference, new.inputs)
+        return bool(old.inputs) and (old.reference, old.inputs) == (new.reference, new.inputs)
 
     renamed: dict[str, str] = {}
     for matches in (same, alike):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..execution.pool import WorkerSlot
+from ..records.borrowed import Source
 from ..records.case import OWN_TESTS, Case
 from ..records.requests import Reply, Trace
 from ..records.result import Reason, Result
@@ -33,6 +34,7 @@ class Survey:
         self._target, self._base, self._revisions = target, base, revisions
         self._first = {case.operator.name: case for case in reversed([*target.cases, *target.cases_elsewhere])}
         self._first.pop(OWN_TESTS, None)
+        self._test_files = [case for case in (*target.cases, *target.cases_elsewhere) if case.test_file]
         self._replies = self._trace(self._first.values(), runs=False)
         self.footprints = {op: replies[0].answer for op, replies in self._replies.items() if replies[0].answer}
         self.impact = Impact(base, (usage for each in self.footprints.values() for usage in _usages(each)))
@@ -54,11 +56,11 @@ class Survey:
     def affected(self) -> dict[str, str]:
         """Give the operators that the change can affect, each with the reason. An empty one needs no mention."""
         if runs_everything(self._base, self._target.options):
-            return dict.fromkeys([*self._first, OWN_TESTS], "")
+            return dict.fromkeys([*self._first, *(case.id for case in self._test_files)], "")
         found = {
             op: why
             for op in self._first
-            if (why := self._by_manifest(op) or self._by_use(self._replies[op], self.impact))
+            if (why := self._by_manifest(op) or self._by_source(op) or self._by_use(self._replies[op], self.impact))
         }
         if self._base.having(*set(Role) - {Role.BASELINE}):
             rest = [case for case in self._target.cases if case.operator.name in self._first.keys() - found.keys()]
@@ -68,7 +70,7 @@ class Survey:
             answers = [reply.answer for replies in (*ran.values(), *self._replies.values()) for reply in replies]
             impact = Impact(self._base, (usage for each in answers if each for usage in _usages(each)))
             found |= {op: why for op, replies in ran.items() if (why := self._by_use(replies, impact))}
-        return found | {OWN_TESTS: ""}
+        return found | self._affected_test_files()
 
     def is_new(self, op: str) -> bool:
         """Whether a base that borrows the change's manifest lacks an operator's kernel."""
@@ -140,13 +142,33 @@ class Survey:
             for op, reply in imported.items()
         }
 
+    def _affected_test_files(self) -> dict[str, str]:
+        """Follow references only. A traced run of a file would take as long as checking it does."""
+        base, at_base = self._base, self._revisions.base.get(OWN_TESTS, [])
+        found = {
+            case.id: "it is new or changed"
+            if case.test_file in base.files
+            else self._by_manifest("") or "its manifest entry changed"
+            for case in self._test_files
+            if case not in at_base or case.test_file in base.files or self._by_manifest("")
+        }
+        rest = [case for case in self._test_files if case.id not in found and base.having(*set(Role) - {Role.BASELINE})]
+        replies = self._trace(rest, runs=False)[OWN_TESTS]
+        impact = Impact(base, (reply.answer.kernel for reply in replies if reply.answer))
+        return found | {reply.result.id: why for reply in replies if (why := self._by_use([reply], impact))}
+
+    def _by_source(self, op: str) -> str:
+        files = {Source.of(case.params).file for case in self._revisions.head[op] if case.is_borrowed}
+        return next((f"{file} gives it inputs" for file in sorted(files & self._base.files.keys())), "")
+
     def _by_manifest(self, op: str) -> str:
+        """Say how the manifest changed for an operator, or with an empty name, for all."""
         base, revisions = self._base, self._revisions
         if not base.project or base.borrows_manifest:
             return "the base has no manifest to compare with"
         if (base.project.pythonpath, base.project.build) != (base.head.pythonpath, base.head.build):
             return "the manifest's `pythonpath` or `build` changed"
-        is_same = op not in revisions.renamed.values() and revisions.base.get(op) == revisions.head[op]
+        is_same = op not in revisions.renamed.values() and revisions.base.get(op) == revisions.head.get(op)
         return "" if is_same else "its manifest entry changed"
 
     def _by_use(self, replies: Sequence[Reply[Footprint]], impact: Impact) -> str:
@@ -155,7 +177,7 @@ class Survey:
         if cause := next(known, None) or self._doubt_about_all or next(doubted, None):
             return str(cause)
         if not all(reply.answer for reply in replies) and not self._base.has_only_prose:
-            return f"it could not be traced, so {self._base.having(Role.PYTHON)[0]} may affect it"
+            return f"it could not be traced, so {[*self._base.having(Role.PYTHON), *self._base.files][0]} may affect it"
         return ""
 
     def _trace(self, cases: Iterable[Case], runs: bool, tree: Tree | None = None) -> dict[str, list[Reply[Footprint]]]:
@@ -166,7 +188,9 @@ class Survey:
 
         stage = "tracing" if runs else "importing the base" if tree else "importing"
         # Every process must import the project first, which takes far longer than following references.
-        for reply in target.each(stage, trace, list(cases), target.hint, items_a_slot=1 if runs else 16):
+        cases = list(cases)
+        items_a_slot = 1 if runs or any(case.test_file for case in cases) else 16
+        for reply in target.each(stage, trace, cases, target.hint, items_a_slot=items_a_slot):
             replies[reply.result.op].append(reply)
         return replies
 

@@ -108,6 +108,8 @@ def _laxer_judging(old: Case, new: Case) -> Iterator[str]:
         yield "allowed TF32"
     if now.comparer and not was.comparer:
         yield "given a comparer in place of the derived limits"
+    if old.has_reference and not new.has_reference:
+        yield "no longer checked against a reference"
     if was.truth and not now.truth:
         yield "no longer judged by `truth`"
     if now.reference == now.kernel.path and was.reference != was.kernel.path:

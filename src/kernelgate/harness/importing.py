@@ -60,11 +60,15 @@ class Importer:
         if module.partition(".")[0] not in sys.modules:
             self._named.add(module.partition(".")[0])
         found = resolve(path, key)
+        self.repeat_effects(module)
+        return found
+
+    def repeat_effects(self, module: str) -> None:
+        """Set again what importing a module did."""
         imported = self.closure([module]) if self._effects else set()
         for name, effect in self._effects.items():
             if name in imported:
                 settings.apply(effect)
-        return found
 
     def is_own(self, module: str, file: str | None = None) -> bool:
         file = file or file_of(sys.modules.get(module))

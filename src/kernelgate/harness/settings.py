@@ -123,6 +123,17 @@ def settle_after_import(before: Settings) -> dict[str, Any]:
     return {name: value for name, value in changed.items() if name not in refused}
 
 
+def worth_keeping(changes: Settings) -> dict[str, Any]:
+    """Keep of a test's changes those that may choose what its kernel does, such as an environment variable."""
+    of_the_run = ("working folder", "determinism", "threads", "anomaly detection")
+    return {
+        name: value
+        for name, value in changes.items()
+        if not name.startswith("$PYTEST_")
+        and (name.startswith("$") or (name not in of_the_run and _SWITCHES[name].may_be_kept and _SWITCHES[name].write))
+    }
+
+
 @contextmanager
 def preserved() -> Iterator[None]:
     before = current()

@@ -73,10 +73,7 @@ class Subject:
         return self._loaded[path]
 
     def reseed(self) -> None:
-        random.seed(self.seed)
-        np.random.seed(self.seed % 2**32)
-        for generator in self.backend.generators():
-            generator.manual_seed(self.seed)
+        seed_all(self.backend, self.seed)
 
     def has_drawn(self) -> bool:
         """Whether torch has drawn random numbers since `reseed`."""
@@ -86,6 +83,7 @@ class Subject:
         )
 
     def make_inputs(self) -> Inputs:
+        assert self.operator.inputs
         maker = self.load("input maker", "inputs", self.operator.inputs)
         values = {key: getattr(torch, value) if is_dtype_key(key) else value for key, value in self.case.params.items()}
         values["device"] = self.device
@@ -115,6 +113,11 @@ class Subject:
         if inputs.tensors_of(written).keys() & inputs.differentiable.keys():
             return lambda: inputs.writable(written).pass_to(kernel)
         return lambda: inputs.pass_to(kernel)
+
+    def reference(self, key: str = "reference") -> Callable[[Inputs], Any]:
+        """Give the reference, or with the key "truth" that function, as one that takes the inputs whole."""
+        function = self.load("reference", key, getattr(self.operator, key))
+        return lambda inputs: inputs.pass_to(function)
 
     def unless_refused(self, variation: str, run_reference: Callable[[], T]) -> T | None:
         """Run the reference on varied inputs. None if it refuses them, or did so in an earlier process."""
@@ -152,11 +155,19 @@ class Subject:
             raise BadManifest(f"{where}: the case {self.case.id} does not suit its input maker: {error}") from None
 
     def _positional_names(self, count: int) -> list[str]:
-        for function in (self._kernel, self.load("reference", "reference", self.operator.reference)):
+        reference = self.operator.reference
+        for function in (self._kernel, *([self.load("reference", "reference", reference)] if reference else [])):
             names = [each.name for each in _parameters(function) or [] if each.kind <= each.POSITIONAL_OR_KEYWORD]
             if len(names) >= count:
                 return names[:count]
         return [f"arg{index}" for index in range(count)]
+
+
+def seed_all(backend: "Backend", seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    for generator in backend.generators():
+        generator.manual_seed(seed)
 
 
 def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter] | None:

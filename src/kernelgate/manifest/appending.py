@@ -1,55 +1,104 @@
-"""Adds cases to the end of a manifest, and leaves every byte that it has as it is."""
+"""Adds operators and cases to the end of a manifest, and leaves what it has as it is."""
 
 import codecs
 import json
 import re
 import tomllib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import asdict
 
 from ..errors import UsageError
-from ..records.case import Case
+from ..records.case import Case, Kind, Params
 from .project import Project
 
 _ENCODINGS = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 
 
-def append_cases(project: Project, cases: Sequence[Case]) -> None:
-    data = project.manifest.read_bytes()
-    encoding = _ENCODINGS.get(data[:2], "utf-8")
-    text, added = data.decode(encoding).removeprefix("\ufeff"), ""
-    tables = defaultdict(list)
-    for case in cases:
-        tables[case.operator.name, _settings(case, project)].append(f"    {_toml(case.params)},\n")
-    for (op, settings), rows in tables.items():
-        body = f"  # found by kernelgate explore\ncases = [\n{''.join(rows)}]\n{settings}"
+class Appendix:
+    """Gathers what is to be added. Nothing is written before `save`."""
+
+    def __init__(self, project: Project) -> None:
+        self._project, self._added = project, ""
+        data = project.manifest.read_bytes() if project.manifest.exists() else b""
+        self._encoding = _ENCODINGS.get(data[:2], "utf-8")
+        self._original = data.decode(self._encoding)
+        self._text = self._original.removeprefix("\ufeff")
+        self._newline = "\r\n" if "\r\n" in self._text else "\n"
+
+    def add_folders(self, folders: Sequence[str]) -> None:
+        if not (new := [folder for folder in dict.fromkeys(folders) if folder not in self._project.pythonpath]):
+            return
+        if (known := tomllib.loads(self._text).get("pythonpath")) is None:
+            lines = self._text.splitlines(keepends=True)
+            at = int(self._text.startswith("#:schema"))
+            lines.insert(at, f"pythonpath = {_toml(new)}{self._newline * (1 + bool(lines))}")
+            self._text = "".join(lines)
+            return
+        import tomlkit  # few runs need it
+
+        document: Any = tomlkit.parse(self._text)
+        document["pythonpath"] = [known] if isinstance(known, str) else document["pythonpath"]
+        document["pythonpath"].extend(new)
+        self._text = tomlkit.dumps(document)
+
+    def add_operator(self, op: str, keys: Mapping[str, Any], comment: str = "") -> None:
+        self._add("ops", [f"\n[ops.{_key(op)}]{comment and f'  # {comment}'}\n{_lines(keys)}"])
+
+    def add_table(
+        self, op: str, kind: Kind, rows: Sequence[Params], settings: Mapping[str, Any], comment: str = ""
+    ) -> None:
+        listed = "".join(f"    {_toml(row)},\n" for row in rows)
+        body = f"{comment and f'  # {comment}'}\ncases = [\n{listed}]\n{_lines(settings)}"
         # TOML cannot extend an inline `correctness`, so such an operator's go under a name of their own.
-        forms = [f"\n[[ops.{_key(op)}.{name}]]{body}" for name in ("correctness", "explored")]
-        if not (table := next((form for form in forms if _is_toml(f"{text}\n{added}{form}")), None)):
-            raise UsageError(f"--write: ops.{op} is an inline table, which cannot be extended; add this:\n{forms[0]}")
-        added += table
-    added = ("" if text.endswith("\n") else "\n") + added
-    try:
-        with project.manifest.open("ab") as manifest:
-            manifest.write(added.replace("\n", "\r\n" if "\r\n" in text else "\n").encode(encoding))
-    except OSError as error:
-        raise UsageError(f"--write: cannot write to {project.manifest}: {error.strerror}; add this:\n{added}") from None
+        names = ("correctness", "explored") if kind == "correctness" else (kind,)
+        self._add(f"ops.{op}", [f"\n[[ops.{_key(op)}.{name}]]{body}" for name in names])
+
+    def save(self) -> None:
+        path, added = self._project.manifest, self._added if self._text else self._added.lstrip()
+        added = ("\n" if self._text and not self._text.endswith("\n") else "") + added
+        whole = "\ufeff" * self._original.startswith("\ufeff") + self._text + added.replace("\n", self._newline)
+        # Appended where that will do, so that a full disk cannot cost what was there.
+        kept = self._original if whole.startswith(self._original) else ""
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("ab" if kept else "wb") as manifest:
+                manifest.write(whole.removeprefix(kept).encode(self._encoding))
+        except OSError as error:
+            raise UsageError(f"cannot write to {path}: {error.strerror}; add this:\n{self._added}") from None
+
+    def _add(self, parent: str, forms: Sequence[str]) -> None:
+        if not (form := next((form for form in forms if _is_toml(f"{self._text}\n{self._added}{form}")), None)):
+            raise UsageError(f"{parent} is an inline table, which cannot be extended; add this:\n{forms[0]}")
+        self._added += form
 
 
-def _settings(case: Case, project: Project) -> str:
-    """Write the settings that a case has from the table that it was derived from."""
+def append_cases(project: Project, cases: Sequence[Case]) -> None:
+    appendix, tables = Appendix(project), defaultdict(list)
+    for case in cases:
+        tables[case.operator.name, repr(_settings(case, project))].append(case)
+    for (op, _), alike in tables.items():
+        rows = [case.params for case in alike]
+        appendix.add_table(op, "correctness", rows, _settings(alike[0], project), "found by kernelgate explore")
+    appendix.save()
+
+
+def _settings(case: Case, project: Project) -> dict[str, Any]:
+    """Give the settings that a case has from the table that it was derived from."""
     every_device = max((each.devices for each in project.cases), key=len)
     needs = {key: value for each in case.requires for key, value in asdict(each).items() if value}
-    settings = {
+    return {
         "devices": case.devices if case.devices != every_device or len(every_device) == 1 else None,
         "tier": case.tier if case.tier != "default" else None,
         "requires": needs,
         "tf32": case.tf32,
     }
-    return "".join(f"{key} = {_toml(value)}\n" for key, value in settings.items() if value)
+
+
+def _lines(keys: Mapping[str, Any]) -> str:
+    return "".join(f"{key} = {_toml(value)}\n" for key, value in keys.items() if value)
 
 
 def _toml(value: Any) -> str:

@@ -1,14 +1,15 @@
 """A validated manifest → its operators and cases."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, get_args
 
 from msgspec.structs import replace
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from ..errors import suggest
-from ..records.case import BUILT_IN_CHECKS, Callee, Case, Device, Kind, Mode, Operator, Requirements
+from ..records.borrowed import THE_TESTS_OWN, is_a_command
+from ..records.case import BUILT_IN_CHECKS, Callee, Case, Device, Kind, Mode, Operator, Params, Requirements
 from ..records.metrics import THRESHOLD_NAMES
 from .allowances import Allowances, fractions
 from .grid import Grid
@@ -17,6 +18,18 @@ from .validation import Mistake, child
 from .values import case_id
 
 MOST_CASES = 1_000_000
+
+_SOURCES: dict[str, dict[str, tuple[Callable[[Any], object], str]]] = {
+    "test": {
+        "test": (lambda it: isinstance(it, str) and ".py::" in it, "a node id such as 'tests/test_add.py::test_add'"),
+        "call": (lambda it: type(it) is int and it > 0, "a whole number from 1"),
+    },
+    "program": {
+        "program": (is_a_command, "a Python file with its arguments, such as 'train.py --steps 1'"),
+        "shapes": (lambda it: isinstance(it, list) and all(isinstance(each, list) for each in it), "a list of shapes"),
+        "dtype": (bool, "a dtype"),
+    },
+}
 
 Overrides = dict[str, list[Any]]
 
@@ -57,14 +70,23 @@ def _own_checks(document: Document) -> dict[str, str]:
 
 
 def _operator(name: str, entry: OperatorEntry, key: str) -> Operator:
+    def path(field: str) -> str | None:
+        return None if (given := getattr(entry, field)) is None else _import_path(given, f"{key}.{field}")
+
+    is_the_tests = entry.reference == THE_TESTS_OWN and entry.inputs is None
+    for judge in ("truth", "comparer") if entry.reference is None else ():
+        if getattr(entry, judge) is not None:
+            raise Mistake(f"{key}.{judge}", "it needs a `reference` too")
+    if entry.inputs is None and isinstance(entry.kernel, Setup):
+        raise Mistake(f"{key}.inputs", "this key is required with a `setup`, and missing")
     return Operator(
         name=name,
         kernel=_callee(entry.kernel, f"{key}.kernel"),
-        reference=_import_path(entry.reference, f"{key}.reference"),
-        inputs=_import_path(entry.inputs, f"{key}.inputs"),
-        truth=None if entry.truth is None else _import_path(entry.truth, f"{key}.truth"),
-        comparer=None if entry.comparer is None else _import_path(entry.comparer, f"{key}.comparer"),
-        work=None if entry.work is None else _import_path(entry.work, f"{key}.work"),
+        reference=THE_TESTS_OWN if is_the_tests else path("reference"),
+        inputs=path("inputs"),
+        truth=path("truth"),
+        comparer=path("comparer"),
+        work=path("work"),
         peers={peer: _callee(target, child(f"{key}.peers", peer)) for peer, target in entry.peers.items()},
         mutates=entry.mutates,
         destroys=entry.destroys,
@@ -111,6 +133,7 @@ def _cases(
         if table.x is not None and table.x not in grid.names:
             raise Mistake(f"{key}.x", f"{table.x!r} is not a key of this table; {suggest(table.x, grid.names)}")
         kind, axis, implied = "perf", table.x or grid.chart_axis(), table.modes is None
+        axis = axis if operator.inputs else "shapes" if "shapes" in grid.names else None
         thresholds = thresholds | fractions(entry.thresholds, f"{child('ops', operator.name)}.thresholds")
         thresholds |= fractions(table.thresholds, f"{key}.thresholds")
         if table.peers is not None:
@@ -120,6 +143,8 @@ def _cases(
     places = {child("ops", operator.name): entry.requires, key: table.requires}
     requires = [_requirements(needs, f"{at}.requires") for at, needs in places.items() if needs]
     for params in grid:
+        if operator.inputs is None:
+            _require_a_source(params, key)
         for mode in _modes(table):
             yield Case(
                 id=case_id(operator.name, params, mode),
@@ -140,6 +165,23 @@ def _cases(
                 loosen=allowances.of("loosen", params),
                 thresholds={THRESHOLD_NAMES[name]: value for name, value in thresholds.items() if kind == "perf"},
             )
+
+
+def _require_a_source(params: Params, key: str) -> None:
+    """Refuse a case that has no input maker, and does not say whose call it borrows."""
+    if not params.keys() & _SOURCES.keys():
+        raise Mistake(
+            f"{key.rpartition('.')[0]}.inputs", "this key is required, and missing, unless each case names a `test`"
+        )
+    source = "program" if "program" in params else "test"
+    for name, value in params.items():
+        if name not in _SOURCES[source]:
+            raise Mistake(key, f"a case with a `{source}` has no key {name!r}; {suggest(name, _SOURCES[source])}")
+        is_right, expected = _SOURCES[source][name]
+        if not is_right(value):
+            raise Mistake(key, f"expected `{name}` to be {expected}, got {value!r}")
+    if source == "program" and len(params) < len(_SOURCES[source]):
+        raise Mistake(key, "a case with a `program` needs `shapes` and `dtype` too")
 
 
 def _requirements(needs: Requirements, key: str) -> Requirements:

@@ -13,10 +13,12 @@ from ..records.case import OWN_TESTS, Acceptance, Case, Device
 from . import own_tests
 from .allowances import acceptances
 from .cases import Overrides, expand
+from .schema import TestFiles
 from .validation import Mistake, validate
 
 DEFAULT_MANIFEST = Path("suites/manifest.toml")
 _LARGEST_FILE = 8 << 20
+_MARKS_OF_A_ROOT = ("pyproject.toml", "setup.py", ".git")
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,19 @@ def locate(start: Path, manifest: Path | None = None) -> tuple[Path, Path]:
     for folder in (start.resolve(), *start.resolve().parents):
         if found := manifest_of(folder):
             return folder, found
-    raise UsageError(f"no {DEFAULT_MANIFEST} in {start} or any folder above it; name a manifest with --manifest")
+    advice = "`kernelgate adopt` writes one, or name a manifest with --manifest"
+    raise UsageError(f"no {DEFAULT_MANIFEST} in {start} or any folder above it; {advice}")
+
+
+def locate_or_choose(start: Path, manifest: Path | None = None) -> tuple[Path, Path]:
+    """As `locate`, but the manifest need not exist yet. It then belongs at the top of the package or repository."""
+    start = start.resolve()
+    if manifest is not None:
+        return _root_of(manifest := (start / manifest).resolve(), start), manifest
+    for folder in (start, *start.parents):
+        if (found := manifest_of(folder)) or any((folder / name).exists() for name in _MARKS_OF_A_ROOT):
+            return folder, found or folder / DEFAULT_MANIFEST
+    return start, start / DEFAULT_MANIFEST
 
 
 def manifest_of(root: Path) -> Path | None:
@@ -71,25 +85,27 @@ def load(
     overrides: Overrides | None = None,
     seed: int = 0,
     is_built: bool = True,
+    may_be_empty: bool = False,
 ) -> Project:
     """Read a manifest. `devices` are the kinds that exist. Until a tree `is_built`, it may lack folders and tests."""
     kinds = list(devices)
     try:
-        document = validate(read_toml(manifest), kinds)
+        document = validate({} if may_be_empty and not manifest.exists() else read_toml(manifest), kinds)
+        tests = [TestFiles(path=each) if isinstance(each, str) else each for each in document.tests]
         for index, folder in enumerate(document.pythonpath):
             if is_built and not (root / folder).is_dir():
                 raise Mistake(f"pythonpath[{index}]", f"expected a folder, but {root / folder} is not one")
-        for key, patterns in (("ship", document.ship), ("tests", document.tests)):
+        for key, patterns in (("ship", document.ship), ("tests", [each.path for each in tests])):
             for index, pattern in enumerate(patterns):
                 _require_pattern(pattern, f"{key}[{index}]")
         if document.build is not None and (not document.build.strip() or "\0" in document.build):
             raise Mistake("build", f"expected a shell command, such as 'make'; got {document.build!r}")
-        if not document.ops and not document.tests:
+        if not (document.ops or document.tests or may_be_empty):
             raise Mistake("ops", "this key is required, and missing")
         if document.tests and OWN_TESTS in document.ops:
             raise Mistake(f"ops.{OWN_TESTS}", "the files of `tests` go by this name; choose another")
         cases, accepted = expand(document, overrides or {}, seed, kinds), acceptances(document)
-        cases += own_tests.as_cases(root, document.tests, kinds, must_match=is_built)
+        cases += own_tests.as_cases(root, tests, kinds, must_match=is_built)
     except Mistake as mistake:
         raise UsageError(f"{manifest}: {mistake}") from None
     pythonpath = tuple(dict.fromkeys([*document.pythonpath, "."]))

@@ -79,8 +79,8 @@ class Loosening(Excuse, kw_only=True):
 
 class OperatorEntry(_Strict):
     kernel: str | Setup
-    reference: str
-    inputs: str
+    reference: str | None = None
+    inputs: str | None = None
     truth: str | None = None
     comparer: str | None = None
     work: str | None = None
@@ -101,9 +101,14 @@ class OperatorEntry(_Strict):
     perf: list[PerfTable] = []
 
 
+class TestFiles(_Strict):
+    path: str
+    devices: Annotated[list[Device], Meta(min_length=1)] | None = None
+
+
 class Document(_Strict):
     ops: dict[str, OperatorEntry] = {}
-    tests: list[str] = []
+    tests: list[str | TestFiles] = []
     pythonpath: list[str] = []
     ship: list[str] = []
     build: str | None = None

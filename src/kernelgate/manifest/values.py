@@ -59,7 +59,8 @@ def _word(value: Any) -> str:
     text = value if isinstance(value, str) else exact
     if _PLAIN.fullmatch(text):
         return text
-    readable = re.sub(r"[^A-Za-z0-9_.]+", "-", text).strip("-")[:24]
+    test = text.partition(".py::")[2] if isinstance(value, str) else ""
+    readable = re.sub(r"[^A-Za-z0-9_.]+", "-", test or text).strip("-")[: 64 if test else 24]
     return f"{readable}+{hashlib.sha256(exact.encode()).hexdigest()[:8]}"
 
 

@@ -66,8 +66,9 @@ class Acceptance(Struct, frozen=True):
 class Operator(Struct, frozen=True):
     name: str
     kernel: Callee
-    reference: str
-    inputs: str
+    reference: str | None
+    # None: each case borrows its inputs from a test or a program.
+    inputs: str | None
     truth: str | None = None
     comparer: str | None = None
     work: str | None = None
@@ -107,6 +108,15 @@ class Case(Struct, frozen=True):
     thresholds: dict[MetricName, float] = {}
     # Set if the case is one of the project's own pytest files.
     test_file: str | None = None
+
+    @property
+    def is_borrowed(self) -> bool:
+        return self.operator.inputs is None
+
+    @property
+    def has_reference(self) -> bool:
+        """A program shows how the kernel is called, but not how the reference would be."""
+        return self.operator.reference is not None and not (self.is_borrowed and "program" in self.params)
 
 
 def matches(rule: Params, params: Params) -> bool:

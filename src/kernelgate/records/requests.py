@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar, cast, get_args
 from msgspec import Struct
 from msgspec.structs import replace
 
+from .borrowed import Collected, Rehearsed, Watched
 from .case import Case, CheckName, Device
 from .coverage import Launched, Mutation, Reach
 from .measurement import Conditions, GpuKernel, Target
@@ -123,6 +124,28 @@ class ListCode(Request[Launched], frozen=True):
     """Call the kernel once, and give what tells whether a mutation changes its compiled code."""
 
     mutation: Mutation | None = None
+
+
+class Collect(Request[Collected], frozen=True):
+    """List the tests that pytest would run with these arguments, from a folder of the project. The case is not run."""
+
+    arguments: list[str]
+    folder: str
+    activity = "watching"
+
+
+class Watch(Request[Watched], frozen=True):
+    """Run the test or the program that the case names, and list the calls of operators in it."""
+
+    # The import paths of the kernels that the manifest has already.
+    known: list[str]
+    activity = "watching"
+
+
+class Rehearse(Request[Rehearsed], frozen=True):
+    """Make a borrowed call outside its test."""
+
+    activity = "watching"
 
 
 class Trace(Request[Footprint], frozen=True):

@@ -14,6 +14,7 @@ Verdict = CheckVerdict | Shift | Literal["new", "missing"]
 
 BLOCKING: frozenset[Verdict] = frozenset({"failed", "regressed"})
 INCONCLUSIVE: frozenset[Verdict] = frozenset({"error", "undecided"})
+NOT_CHECKED = "its values were not checked against a reference"
 
 
 class Reason(StrEnum):
@@ -31,6 +32,7 @@ class Reason(StrEnum):
     EMPTY = auto()
     TOO_LARGE = auto()
     INVALID_MUTANT = auto()
+    NO_REFERENCE = auto()
     # Said by any run.
     KNOWN_FAILURE = auto()
     NO_RESULT = auto()
@@ -52,6 +54,7 @@ class Reason(StrEnum):
     OPERATOR_FAILED = auto()
     WEAKENED = auto()
     STALE_BUILD = auto()
+    BASE_STOOD_IN = auto()
     # Stands for any that a later kernelgate stored.
     UNKNOWN = auto()
 

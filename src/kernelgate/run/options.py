@@ -25,12 +25,12 @@ class Options:
     kinds: tuple[Kind, ...]
     # What to run.
     manifest: Path | None
-    ops: tuple[str, ...]
-    case_ids: tuple[str, ...]
-    keyword: str
-    last_failed: bool
-    nightly: bool
-    settings: tuple[str, ...]
+    ops: tuple[str, ...] = ()
+    case_ids: tuple[str, ...] = ()
+    keyword: str = ""
+    last_failed: bool = False
+    nightly: bool = False
+    settings: tuple[str, ...] = ()
     seed: int
     # How to run it. None for `device` takes a GPU if there is one.
     device: Device | None
@@ -40,12 +40,12 @@ class Options:
     wait: float
     timeout: float
     compile_timeout: float
-    resume: bool
+    resume: bool = False
     store: str | None
     out: Path | None
-    exit_first: bool
-    pdb: bool
-    show_output: bool
+    exit_first: bool = False
+    pdb: bool = False
+    show_output: bool = False
     # Of `correctness`. None for `checks` takes them all.
     checks: tuple[CheckName, ...] | None = None
     sanitize: bool = False

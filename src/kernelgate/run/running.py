@@ -6,6 +6,7 @@ with open_run(options) as run:
 return run.exit_code
 """
 
+import dataclasses
 import datetime
 import platform
 from collections import Counter
@@ -48,13 +49,13 @@ class _SeenEnough(Exception):
 
 
 @contextmanager
-def open_run(options: Options, base: str | None = None) -> Iterator["OpenRun"]:
+def open_run(options: Options, base: str | None = None, begins_empty: bool = False) -> Iterator["OpenRun"]:
     """Refuse bad options before anything is touched. Once the block has begun, a report is written however it ends.
 
-    `base` is a gate's merge base.
+    `base` is a gate's merge base. A run that `begins_empty` needs no manifest yet, and gets its cases by `take_up`.
     """
     with ExitStack() as resources:
-        run = OpenRun(options, base, resources)
+        run = OpenRun(options, base, begins_empty, resources)
         try:
             with run.workers:
                 yield run
@@ -67,24 +68,26 @@ def open_run(options: Options, base: str | None = None) -> Iterator["OpenRun"]:
 
 
 class OpenRun:
-    def __init__(self, options: Options, base: str | None, resources: ExitStack) -> None:
+    def __init__(self, options: Options, base: str | None, begins_empty: bool, resources: ExitStack) -> None:
         self.options, self._base, self._demand = options, base, demand_of(options)
-        located = projects.locate(Path.cwd(), options.manifest)
-        self.project = projects.load(*located, backends.kinds(), parse_overrides(options.settings), options.seed)
+        self._needs_cases = not begins_empty
+        located = (projects.locate_or_choose if begins_empty else projects.locate)(Path.cwd(), options.manifest)
+        overrides = parse_overrides(options.settings)
+        self.project = projects.load(*located, backends.kinds(), overrides, options.seed, may_be_empty=begins_empty)
         _require_checks(options, self.project)
-        candidates = options.selection.require(self.project.cases)
+        candidates = [] if begins_empty else options.selection.require(self.project.cases)
         self.commit, self._is_dirty = git.head(self.project.root)
         self._subject = git.subject(self.project.root) if self.commit else ""
         self.outputs = Outputs(self.project.root, options)
         self._session = resources.enter_context(closing(Session(options, self.outputs.cache)))
         self._session.commit_info = {"id": self.commit, "dirty": self._is_dirty, "project": self.project.root.name}
         ids = self._session.select({case.id: case.operator.name for case in candidates})
-        if not ids:
+        if candidates and not ids:
             raise UsageError(f"no case is selected: -k {options.keyword!r} matches no id")
         self._selected = [case for case in candidates if case.id in ids]
         self.tree = Tree(str(self.project.root), self.project.pythonpath)
         self._files = sources.source_files(self.tree, self.project.ship, self.outputs.own_paths)
-        code = sources.digests(self.project.root, [*self._files, self.project.manifest])
+        code = sources.digests(self.project.root, [*self._files, *filter(Path.exists, [self.project.manifest])])
         self._log = ResultLog(self.outputs.journal, options, code | {"the merge base": base or ""})
         self.outputs.clear()
 
@@ -102,8 +105,16 @@ class OpenRun:
         each_pool = pools(self._demand, tree, self._timeline, lambda: self._pack(tree, base))
         for pool in self.workers.enter_context(closing(each_pool)):
             yield self._open_target(pool)
-        if not any(self._log.results.values()):
+        if self._needs_cases and not any(self._log.results.values()):
             raise UsageError("no case is selected: those chosen time a backward pass, and their operator has none")
+
+    def take_up(self, project: projects.Project, cases: list[Case]) -> Target:
+        """Go on with a manifest that has been written meanwhile, and with these of its cases."""
+        self.project, self._selected, last = project, cases, self._targets[-1]
+        last.pool.stop()  # they have run tests, whose traces no later run would have
+        pool = dataclasses.replace(last.pool, tree=Tree(str(project.root), project.pythonpath))
+        self._targets[-1] = dataclasses.replace(last, project=project, pool=pool, cases=cases)
+        return self._targets[-1]
 
     def record(self, results: Iterable[Result]) -> None:
         """Keep each result of the current target as it comes."""
@@ -154,7 +165,7 @@ class OpenRun:
 
     def _open_target(self, pool: Pool) -> Target:
         cases = on_device(self._selected, pool.kind.name)
-        if not cases and not self._base:  # a gate can still see that they import
+        if self._needs_cases and not cases and not self._base:  # a gate can still see that they import
             raise UsageError(f"no case is selected: `devices` allows none of them on {pool.kind.name}")
         here = {case.id for case in cases}
         elsewhere = [case for case in self._selected if case.id not in here]

@@ -15,11 +15,12 @@ from ..checks.registry import CHECKS, RACE_AFTER_ALL, Check, checks_for
 from ..checks.sampled import open_trial
 from ..checks.sampler import Sampler
 from ..checks.trial import Fault, NotApplicable, Trial
-from ..harness.blame import Raised, Skip, acting, context_works, during
+from ..harness.blame import Raised, Skip, TooLarge, acting, context_works, during
+from ..harness.inputs import Inputs
 from ..harness.subject import Subject
 from ..records import requests
 from ..records.case import CheckName
-from ..records.result import Finding, Reason, Result, Verdict
+from ..records.result import NOT_CHECKED, Finding, Reason, Result, Verdict
 
 _WRONG_ANSWERS = {"zeros": "zeros", "scaled": "a result 5% too large"}
 # What `observe` gives travels through the driver.
@@ -27,10 +28,10 @@ _MOST_OBSERVED_BYTES = 128 << 20
 
 
 def check(subject: Subject, hardware: str, request: requests.Check) -> tuple[Result, Trial]:
-    subject.ruled_out = request.ruled_out
+    subject.ruled_out, has_reference = request.ruled_out, subject.case.has_reference
     with during(check="accuracy"):
         trial = open_trial(subject, subject.make_inputs(), guarded=not subject.backend.sanitized)
-        failed: list[CheckName] = [] if trial.is_right else ["accuracy"]
+        failed: list[CheckName] = [] if trial.is_right else ["accuracy" if has_reference else "repeatability"]
     if interpreter.log.unfaithful:
         raise Skip(interpreter.log.unfaithful)
     waived = {each.check: each.reason for each in request.case.waive if subject.backend.name in each.devices}
@@ -55,7 +56,7 @@ def check(subject: Subject, hardware: str, request: requests.Check) -> tuple[Res
             findings += found
     verdict, message = _conclude(findings, _remarks(trial, findings))
     is_empty = verdict == "passed" and not any(each.truth.numel() for each in trial.answer.tolerances.values())
-    why = Reason.EMPTY if is_empty else None
+    why = Reason.EMPTY if is_empty else Reason.NO_REFERENCE if verdict == "passed" and not has_reference else None
     return Result.of(subject.case, hardware, verdict, message, reason=why, findings=findings), trial
 
 
@@ -63,27 +64,40 @@ def observe(subject: Subject) -> bytes:
     """Call the kernel once, and pack its inputs and results for `judge`."""
     inputs = subject.make_inputs()
     if inputs.stored_bytes > _MOST_OBSERVED_BYTES:
-        raise Skip("it is too large to send to the base")
+        raise TooLarge("it is too large to send to the base")
     trial, buffer = Trial(subject, inputs, guarded=False), io.BytesIO()
     seen, draws = trial.actual, trial.sampler.draws if trial.sampler else None
     with acting("input maker"):  # what it made may not be picklable
-        torch.save((inputs, dict(trial.incoming), seen, draws), buffer)
+        # A test's arguments may be of its own classes, so the base runs its own test, and takes only the tensors.
+        given = inputs.tensors if subject.case.is_borrowed else inputs
+        torch.save((given, dict(trial.incoming), seen, draws), buffer)
     return buffer.getvalue()
 
 
 def judge(subject: Subject, hardware: str, observed: bytes) -> Result:
     """Judge what another tree's kernel gave, by this tree's reference, comparer and limits."""
-    subject.load("input maker", "inputs", subject.operator.inputs)  # for the classes of its arguments
+    if subject.operator.inputs:
+        subject.load("input maker", "inputs", subject.operator.inputs)  # for the classes of its arguments
     with acting("input maker"):
         inputs, incoming, seen, draws = torch.load(io.BytesIO(observed), weights_only=False)
+    if isinstance(inputs, dict):
+        inputs = _filled_with(subject.make_inputs(), inputs)
     answer = Answer(subject, inputs, incoming)
     answer.add_noise()
     judgements = answer.judge(seen)
-    if draws and (sampler := Sampler.if_needed(subject, inputs, answer, judgements)):
+    if draws and subject.case.has_reference and (sampler := Sampler.if_needed(subject, inputs, answer, judgements)):
         sampler.draws = draws
         judgements = sampler.revised(judgements)
     findings = list(accuracy.findings_of(answer, judgements))
     return Result.of(subject.case, hardware, *_conclude(findings, []), findings=findings)
+
+
+def _filled_with(own: Inputs, tensors: dict[str, torch.Tensor]) -> Inputs:
+    """Put another tree's tensors in the place of these, by name or else in order."""
+    if len(tensors) != len(own.tensors):
+        raise Raised("input maker", LookupError("the two sides' tests pass the kernel different tensors"))
+    theirs = tensors if tensors.keys() == own.tensors.keys() else dict(zip(own.tensors, tensors.values(), strict=True))
+    return own.replacing(lambda name, _: theirs[name])
 
 
 def _findings(name: CheckName, entry: Check, trial: Trial, dump_folder: str | None) -> list[Finding]:
@@ -99,6 +113,10 @@ def _fails(findings: list[Finding]) -> bool:
 
 
 def _obstacle(entry: Check, trial: Trial, failed: list[CheckName]) -> str:
+    if entry.needs_reference and not trial.subject.case.has_reference:
+        return "it needs a reference"
+    if entry.moves_the_draws and trial.answer.is_random and not trial.subject.case.has_reference:
+        return "a random operator needs a reference for it"
     if blockers := [name for name in entry.after if name in failed]:
         return f"the {blockers[0]} check failed first"
     if not context_works():
@@ -150,6 +168,7 @@ def _remarks(trial: Trial, findings: list[Finding]) -> list[str]:
         for each in subject.case.loosen
         if subject.backend.name in each.devices
     ]
+    remarks += [] if subject.case.has_reference else [NOT_CHECKED]
     return remarks + ([trial.remark] if trial.remark else [])
 
 

@@ -19,11 +19,13 @@ from ..backends.triton.interpreter.lanes import watching_lanes
 from ..backends.triton.launches import constants_of, watching_launches
 from ..backends.triton.tuners import called_by
 from ..checks.call import Call
-from ..checks.oracle.reference import Reference
+from ..checks.oracle.observation import Observation
+from ..checks.oracle.stand_in import reference_for
 from ..harness import sites
 from ..harness.blame import TooLarge
 from ..harness.guards import Fills
 from ..harness.importing import Importer
+from ..harness.inputs import Inputs
 from ..harness.subject import Subject
 from ..records.coverage import Reach, Site
 from ..records.requests import Cover
@@ -36,13 +38,20 @@ def cover(request: Cover, subject: Subject, importer: Importer) -> Reach:
     inputs = subject.make_inputs()
     if request.seconds and inputs.stored_bytes > _MOST_BYTES_EXPLORED:
         raise TooLarge("it is too large to explore")
-    reference = Reference(subject, inputs)
-    reference.yardstick()
-    tracer = _Tracer(importer, request.seconds)
-    with forcing_config(0), watching_launches(tracer.note_launch), tracer.tracing():
-        Call(subject, inputs, reference.incoming, Fills()).forward().backward().finish()
-    maker = subject.load("input maker", "inputs", subject.operator.inputs)
-    return tracer.reach(_defaults_of(maker))
+    return covered_call(subject, inputs, importer, request.seconds)[0]
+
+
+def covered_call(
+    subject: Subject, inputs: Inputs, importer: Importer, seconds: float | None = None
+) -> tuple[Reach, Call, Observation]:
+    """Also give the call, and what the reference gave."""
+    reference, tracer = reference_for(subject, inputs), _Tracer(importer, seconds)
+    with forcing_config(0):
+        expected = reference.yardstick()
+        with watching_launches(tracer.note_launch), tracer.tracing():
+            call = Call(subject, inputs, reference.incoming, Fills()).forward().backward().finish()
+    maker = subject.operator.inputs
+    return tracer.reach(_defaults_of(subject.load("input maker", "inputs", maker)) if maker else {}), call, expected
 
 
 class _Tracer:

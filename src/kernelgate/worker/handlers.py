@@ -1,25 +1,30 @@
 """A handler for each kind of request. What a handler raises, the worker turns into a result."""
 
+import dataclasses
 import gc
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, singledispatchmethod
+from functools import cached_property, partial, singledispatchmethod
 from typing import Any
 
 from ..backends.base import Backend
 from ..backends.triton.planting import planted
+from ..borrowing import sources
+from ..borrowing.subject import open_subject
+from ..borrowing.survey import Survey
 from ..checks.trial import Trial
 from ..harness import settings
-from ..harness.blame import Unmeasurable
+from ..harness.blame import Unmeasurable, acting
 from ..harness.footprint import Tracer
 from ..harness.importing import Importer
-from ..harness.subject import Subject
+from ..harness.subject import Subject, seed_all
 from ..measure.ceilings import ceilings
 from ..measure.digests import fingerprint
 from ..records import requests
+from ..records.borrowed import Source
 from ..records.requests import Request
 from ..records.result import Result
-from . import checking, costing, covering, mutating, own_tests, timing, tracing
+from . import checking, costing, covering, mutating, own_tests, rehearsing, timing, tracing
 
 
 @dataclass(frozen=True)
@@ -75,11 +80,32 @@ class Handlers:
 
     @_handle.register
     def _trace(self, request: requests.Trace) -> Done:
+        if request.case.test_file:
+            footprint = tracing.footprint_of_tests(request.case.test_file, self._tracer)
+            return dataclasses.replace(self._answer(request, footprint), spends_the_process=True)
         return self._answer(request, tracing.footprint(request, self._backend, self._tracer))
 
     @_handle.register
     def _cover(self, request: requests.Cover) -> Done:
         return self._answer(request, covering.cover(request, self._subject(request), self._importer))
+
+    @_handle.register
+    def _collect(self, request: requests.Collect) -> Done:
+        with acting("input maker"):
+            return self._answer(request, sources.collect(request.arguments, request.folder))
+
+    @_handle.register
+    def _watch(self, request: requests.Watch) -> Done:
+        reseed = partial(seed_all, self._backend, request.seed)
+        self._backend.begin_case()
+        with acting("input maker"):
+            survey = Survey(Source.of(request.case.params), self._importer, request.known, reseed)
+            return self._answer(request, survey.watched())
+
+    @_handle.register
+    def _rehearse(self, request: requests.Rehearse) -> Done:
+        subject = self._subject(request, is_timed=request.case.kind == "perf")
+        return self._answer(request, rehearsing.rehearse(subject, self._importer))
 
     @_handle.register
     def _list_mutations(self, request: requests.ListMutations) -> Done:
@@ -103,18 +129,18 @@ class Handlers:
 
     @_handle.register
     def _sample(self, request: requests.Sample) -> Done:
-        return self._answer(request, timing.sample_output(self._subject(request)))
+        return self._answer(request, timing.sample_output(self._subject(request, is_timed=True)))
 
     @_handle.register
     def _warm(self, request: requests.Warm) -> Done:
-        timing.warm(self._subject(request, request.peer))
+        timing.warm(self._subject(request, request.peer, is_timed=True))
         return self._answer(request, None)
 
     @_handle.register
     def _measure(self, request: requests.Measure) -> Done:
         before, kept, self._kept = settings.current(), self._kept, None
         settings.apply(kept.settings if kept else {})
-        timed = kept.timed if kept else timing.TimedCase(self._subject(request, request.peer), request.tuned)
+        timed = kept.timed if kept else timing.TimedCase(self._subject(request, request.peer, True), request.tuned)
         measurement = timed.measure(brief=request.is_turn or request.peer is not None)
         answer = requests.Timing(self._backend.conditions(), timed.launches)
         if request.is_turn and self._backend.leaves_room():
@@ -125,7 +151,7 @@ class Handlers:
 
     @_handle.register
     def _list_launches(self, request: requests.ListLaunches) -> Done:
-        return self._answer(request, timing.launches(self._subject(request)))
+        return self._answer(request, timing.launches(self._subject(request, is_timed=True)))
 
     @_handle.register
     def _compile(self, request: requests.Compile) -> Done:
@@ -142,8 +168,8 @@ class Handlers:
     def _tracer(self) -> Tracer:
         return Tracer(self._importer)
 
-    def _subject(self, request: Request[Any], peer: str | None = None) -> Subject:
-        return Subject(request.case, self._backend, request.seed, peer, self._importer.load)
+    def _subject(self, request: Request[Any], peer: str | None = None, is_timed: bool = False) -> Subject:
+        return open_subject(request.case, self._backend, request.seed, self._importer, peer, is_timed)
 
     def _answer(self, request: Request[Any], answer: object, remarks: Sequence[str] = ()) -> Done:
         return Done(Result.of(request.case, self._hardware, "passed"), answer, remarks=remarks)

@@ -1,5 +1,6 @@
 """Runs a case once and notes what its kernel, its input maker and its judges each use of the project."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from types import CodeType
@@ -12,6 +13,8 @@ from ..backends.base import Backend
 from ..backends.triton import interpreter
 from ..backends.triton.autotuning import forcing_config
 from ..backends.triton.launches import watching_launches
+from ..borrowing import sources
+from ..borrowing.subject import open_subject
 from ..checks.oracle.comparer import Comparer
 from ..checks.oracle.observation import Observation, gradients
 from ..harness.blame import Raised, Skip, acting
@@ -19,8 +22,15 @@ from ..harness.footprint import Tracer
 from ..harness.inputs import Inputs
 from ..harness.nested import output_tensors
 from ..harness.subject import Subject
+from ..records.borrowed import THE_TESTS_OWN, is_test_code
 from ..records.requests import Party, Trace
 from ..records.tree import Footprint, Usage
+
+_CALLS_A_CUSTOM_OPERATOR = re.compile(rb"torch\.ops\b")
+_HIDES_A_CALL = re.compile(
+    rb"torch\.ops\b|\b(getattr|vars|globals|eval|exec|__import__|getfixturevalue|importorskip)\("
+    rb"|\b(importlib|pkgutil|runpy|subprocess|multiprocessing|os\.system|inspect)\b"
+)
 
 
 class _Role:
@@ -42,22 +52,41 @@ def footprint(request: Trace, backend: Backend, tracer: Tracer) -> Footprint:
     """Raises if a function cannot be imported, or the call fails. A call that cannot be made here is left out."""
     case, operator = request.case, request.case.operator
     with tracer.recording():
-        subject = Subject(replace(case, requires=[]), backend, request.seed, load=tracer.importer.load)
+        subject = open_subject(replace(case, requires=[]), backend, request.seed, tracer.importer)
     kernel = _Role(subject, tracer, "kernel", {"kernel": operator.kernel.path})
     inputs = _Role(subject, tracer, "input maker", {"inputs": operator.inputs, "work": operator.work})
-    judging = {"reference": operator.reference, "truth": operator.truth, "comparer": operator.comparer}
+    # Only pytest can import what a test's own reference needs, and that has to wait for the test's run.
+    reference = None if case.is_borrowed and not _is_a_library_path(operator.reference) else operator.reference
+    judging = {"reference": reference, "truth": operator.truth, "comparer": operator.comparer}
     judges = _Role(subject, tracer, "reference", judging | {f"checks.{k}": v for k, v in operator.checks.items()})
     # A case that can run here is traced again if that is needed, and then shows which entries of a registry it takes.
     kernel.is_whole = not request.runs and backend.name in case.devices
     if request.runs:
         with suppress(Skip):
             try:
-                _run(Subject(case, backend, request.seed, load=tracer.importer.load), tracer, kernel, inputs, judges)
+                subject = open_subject(case, backend, request.seed, tracer.importer, is_timed=case.kind == "perf")
+                _run(subject, tracer, kernel, inputs, judges)
             except Raised:
                 if not interpreter.log.unfaithful:
                     raise
         interpreter.log.unfaithful = None
     return Footprint(kernel.usage(), inputs.usage(), judges.usage())
+
+
+def footprint_of_tests(file: str, tracer: Tracer) -> Footprint:
+    """Follow what a file's tests and fixtures refer to, without running them. Raises where that may not be all."""
+    with acting("input maker"), tracer.recording():
+        modules, roots = sources.roots_of(file)
+    usage = tracer.usage([f"{module}:" for module in modules], roots, set(), is_whole=False)
+    for path in {*usage.functions, *filter(is_test_code, usage.imported.values())}:
+        hiding = _HIDES_A_CALL if is_test_code(path) else _CALLS_A_CUSTOM_OPERATOR
+        if hiding.search((tracer.importer.side.root / path).read_bytes()):
+            raise Skip(f"{path} may call code that it does not name")
+    return Footprint(usage, usage, usage)
+
+
+def _is_a_library_path(path: str | None) -> bool:
+    return path not in (None, THE_TESTS_OWN) and not is_test_code(f"{str(path).partition(':')[0].replace('.', '/')}.py")
 
 
 def _run(subject: Subject, tracer: Tracer, kernel: _Role, inputs: _Role, judges: _Role) -> None:
@@ -74,7 +103,7 @@ def _run(subject: Subject, tracer: Tracer, kernel: _Role, inputs: _Role, judges:
     kernel.is_whole = not interpreter.log.unfaithful
     is_small = all(each.numel() <= subject.backend.most_elements_checked_whole for each in made.tensors.values())
     # The reference of a large case may not fit. What it refers to is then followed without running it.
-    if subject.case.kind == "correctness" and is_small:
+    if subject.case.kind == "correctness" and is_small and subject.case.has_reference:
         try:
             with tracer.recording(judges.ran):
                 _judge(subject, made, seen)
@@ -85,9 +114,9 @@ def _run(subject: Subject, tracer: Tracer, kernel: _Role, inputs: _Role, judges:
 
 
 def _judge(subject: Subject, made: Inputs, seen: Observation) -> None:
-    reference, given = subject.load("reference", "reference", subject.operator.reference), made.copy()
+    reference, given = subject.reference(), made.copy()
     with acting("reference"):
-        expected = forward_and_backward(lambda: given.writable(subject.written_arguments).pass_to(reference), given)
+        expected = forward_and_backward(lambda: reference(given.writable(subject.written_arguments)), given)
         with suppress(Raised):  # it expects float64, and only the path that it takes matters here
             for name, actual in seen.items():
                 if actual is not None and (wanted := expected.get(name)) is not None:

@@ -61,6 +61,10 @@ class Feature(Enum):
         "runtime.jit:JITFunction.run",
         "runtime.interpreter:InterpretedFunction.run",
     )
+    BENCHMARKS = (
+        "`perf_report` benchmarks are not adopted",
+        *("testing:Mark.run", "testing:do_bench", "testing:do_bench_cudagraph"),
+    )
     COMPILER = ("ptxas is not recorded, and compiling counts as running", "knobs:nvidia", "compiler:compile")
     COSTS = ("work and compiled cost are not counted",)
 

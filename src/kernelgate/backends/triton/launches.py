@@ -72,6 +72,10 @@ def _arguments(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> di
     return {key: getattr(value, "value", value) for key, value in (values | kwargs).items()}
 
 
+def uses_tf32(compiled: Any) -> bool:
+    return not interpreter.is_installed() and ".tf32" in getattr(compiled, "asm", {}).get("ptx", "")
+
+
 def code_hash(compiled: Any) -> str:
     if compiled.hash not in _code_hashes:
         _code_hashes[compiled.hash] = _digest(_DEBUG_INFORMATION.sub("", compiled.asm.get("ptx", compiled.hash)))

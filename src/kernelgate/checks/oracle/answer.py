@@ -13,7 +13,7 @@ from . import mismatch
 from .comparer import Comparer
 from .observation import Observation, Tensors, identical, is_gradient, unpacked
 from .operations import GeneratorWatch, is_eight_bits
-from .reference import Reference
+from .stand_in import reference_for
 from .steps import Steps
 from .ties import BreakingTies, Choosing, holds_integers, indices_among
 from .tolerance import Margin, Tolerance, underflow_of
@@ -57,7 +57,7 @@ class Answer:
         picks: Mapping[int, torch.Tensor] | None = None,
     ) -> None:
         self._subject, self._inputs, self._variation, self._picks = subject, inputs, variation, picks
-        self._reference = reference = Reference(subject, inputs, incoming, variation, picks)
+        self._reference = reference = reference_for(subject, inputs, incoming, variation, picks)
         self._comparer = Comparer(subject, inputs)
         self._has_noise = False
         # Unbound, so that an answer's tensors are freed with it and do not wait for the garbage collector.

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -61,14 +62,20 @@ class Reference:
     ) -> None:
         self._subject, self._inputs, self._variation, self._picks = subject, inputs, variation, picks
         operator = subject.operator
-        self._ordinary = subject.load("reference", "reference", operator.reference)
-        self._exact = subject.load("reference", "truth", operator.truth) if operator.truth else self._ordinary
         self.coarsest = _coarsest_dtype(subject, inputs)
         self.eps = max(torch.finfo(self.coarsest).eps, _TF32_EPS * subject.case.tf32)
         self._precisions = list(_PRECISIONS[: 2 if operator.truth else None])
         self.incoming = dict(incoming or {})
         # Whether a noisy run has met a product that fp8 tensor cores may do.
         self.has_fp8_product = False
+
+    @cached_property
+    def _ordinary(self) -> Callable[[Inputs], Any]:
+        return self._subject.reference()
+
+    @cached_property
+    def _exact(self) -> Callable[[Inputs], Any]:
+        return self._subject.reference("truth") if self._subject.operator.truth else self._ordinary
 
     @property
     def shortfall(self) -> str:
@@ -80,7 +87,7 @@ class Reference:
             return self._run(self._ordinary, self._inputs.with_data(lambda _, tensor: tensor.clone()), modes)
 
     def truth(self, *modes: AbstractContextManager[Any]) -> Observation:
-        refusals = []
+        refusals, _ = [], self._exact  # a function that cannot be imported has refused nothing
         for at in range(len(precisions := self._precisions)):
             self._precisions = precisions[at:]
             try:
@@ -156,14 +163,14 @@ class Reference:
         with _without_tf32(self._subject), during(circumstance=_IN_FLOAT64):
             return self._run(self._exact, inputs, modes)
 
-    def _run(self, function: Callable[..., Any], inputs: Inputs, modes: Modes) -> Observation:
+    def _run(self, function: Callable[[Inputs], Any], inputs: Inputs, modes: Modes) -> Observation:
         """Run a function under dispatch modes, of which the last sees each operation first."""
         subject, inputs = self._subject, inputs.with_own_generators()
         subject.reseed()
         with acting("reference"), ExitStack() as entered:
             for mode in [*modes, *([Choosing(self._picks)] if self._picks else [])]:
                 entered.enter_context(mode)
-            outputs = judged_tensors(inputs.writable(subject.written_arguments).pass_to(function))
+            outputs = judged_tensors(function(inputs.writable(subject.written_arguments)))
             seen = snapshot(outputs, inputs, subject.operator.mutates)
             self._draw_incoming(outputs)
             copies = {name: gradient.clone() for name, gradient in fitted(self.incoming, outputs).items()}

@@ -1,0 +1,1 @@
+"""Turns the tests that a project already has into a manifest."""

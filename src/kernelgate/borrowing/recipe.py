@@ -1,0 +1,152 @@
+"""The reference in a test: the steps from an operator's inputs to the tensors that its results are compared with."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from ..harness.nested import leaves, map_leaves
+from .tape import Step, Tape, Value
+
+_TAKES_ONLY_THE_FORM = ("zeros_like", "ones_like", "empty_like", "full_like", "new_zeros", "new_ones", "new_empty")
+
+
+class NoReference(Exception):
+    """Raised with the reason, in words that follow "its test"."""
+
+
+class Recipe:
+    """`given` are the values of a call's inputs, and `results` those of what it returned or wrote, each by name.
+
+    No choice here depends on whether the kernel is right, so a wrong kernel is paired as a right one was.
+    """
+
+    def __init__(self, tape: Tape, given: Mapping[str, Value], results: Mapping[str, Value]) -> None:
+        self._given, self._results = given, results
+        # The name of the input that each value equals.
+        self._twins: dict[Value, str] = {}
+        self.expected: dict[str, Value] = {}
+        self.agrees = True
+        refusals = []
+        for name, result in results.items():
+            for other, agrees in _compared_with(tape, result):
+                try:
+                    self._require_usable(self._ancestors([other]))
+                except NoReference as refusal:
+                    refusals.append(refusal)
+                    continue
+                self.expected[name] = other
+                self.agrees &= agrees
+                break
+        if not self.expected:
+            raise refusals[0] if refusals else NoReference("does not compare the whole of a result with another tensor")
+        self._values = self._ancestors(self.expected.values())
+        self._twins = {value: name for value, name in self._twins.items() if value in self._values}
+        steps = {it.step for it in self._values if it.step and it not in self._twins}
+        self.steps: list[Step] = sorted(steps, key=lambda step: step.index)
+        self._require_all_inputs()
+        self._require_no_numbers(tape)
+
+    def is_differentiable_in(self, name: str) -> bool:
+        """Whether the test lets the reference's gradient reach an input, if it gives it any."""
+        has_gradients = any(each.needs_grad for each in self.expected.values())
+        return not has_gradients or any(it.needs_grad for it, twin in self._twins.items() if twin == name)
+
+    def run(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Work out the expected tensors for other inputs, in the shapes and types of the kernel's."""
+        # Where the inputs are widened, so are the test's casts to their types.
+        by_size = sorted(self._given.items(), key=lambda each: each[1].shape.numel())
+        dtypes = {value.dtype: tensors[name].dtype for name, value in by_size if value.dtype.is_floating_point}
+        made = {it: it.kept.detach().clone() for it in self._values if it.kept is not None and it not in self._twins}
+        for value, name in self._twins.items():
+            dtype = tensors[name].dtype if value.dtype == self._given[name].dtype else value.dtype
+            made[value] = tensors[name].reshape(value.shape).to(value.device, dtype, copy=True)
+
+        def filled(_: str, leaf: Any) -> Any:
+            return (
+                made[leaf] if isinstance(leaf, Value) else dtypes.get(leaf, leaf) if type(leaf) is torch.dtype else leaf
+            )
+
+        outputs: dict[Step | None, list[Value]] = {step: [] for step in self.steps}
+        for value in self._values - made.keys():
+            outputs[value.step].append(value)
+        for step in self.steps:
+            args, kwargs = arguments = map_leaves(filled, step.arguments, "")
+            returned = [leaf for _, leaf in leaves(step.function(*args, **kwargs), "")]
+            places: dict[int | str, Any] = {**dict(enumerate(returned)), **dict(leaves(arguments, ""))}
+            made |= {value: places[value.place] for value in outputs[step]}
+        return {name: _like(made[value], self._results[name], dtypes) for name, value in self.expected.items()}
+
+    def _ancestors(self, values: Iterable[Value]) -> set[Value]:
+        """Gather values with all that they come from, back to those that equal an input."""
+        pending, found = list(values), set()
+        while pending:
+            if (value := pending.pop()) not in found:
+                found.add(value)
+                if value.step and value.step.launches and not self._find_twin(value):
+                    raise NoReference(f"compares it with the result of other kernels, those of {value.step.name}")
+                if not self._find_twin(value) and value.step:
+                    pending += value.step.inputs.values()
+        return found
+
+    def _find_twin(self, value: Value) -> bool:
+        if value not in self._twins:
+            copies = [name for name, given in self._given.items() if given.origin is value.origin]
+            # Two inputs of equal values, such as weights of ones, are taken in turn.
+            equal = [name for name, given in self._given.items() if _is_equal(given, value)]
+            taken = {name for other, name in self._twins.items() if other.origin is not value.origin}
+            equal.sort(key=lambda name: (self._given[name].shape != value.shape, name in taken))
+            if names := copies or equal:
+                self._twins[value] = names[0]
+        return value in self._twins
+
+    def _require_usable(self, values: set[Value]) -> None:
+        if any(it.is_unexplained for it in values - self._twins.keys()):
+            raise NoReference("builds its expected tensor by writing to views of it")
+        if not self._depends_on_the_inputs(values):
+            raise NoReference("compares it with a tensor that is not computed from its inputs")
+
+    def _depends_on_the_inputs(self, values: set[Value]) -> bool:
+        steps = {it.step for it in values if it.step and it not in self._twins}
+        read = (it for step in steps if step.name not in _TAKES_ONLY_THE_FORM for it in step.inputs.values())
+        return any(it in self._twins for it in (read if steps else values))
+
+    def _require_all_inputs(self) -> None:
+        """Refuse a reference that would not follow an input which the checks vary."""
+        used = {self._given[name].origin for name in self._twins.values()} | {None}
+        for name, value in self._given.items():
+            is_varied = value.dtype.is_floating_point and value.shape.numel() and name not in self._results
+            if is_varied and value.origin not in used:
+                raise NoReference(f"does not compute its expected tensor from {name} as the kernel gets it")
+
+    def _require_no_numbers(self, tape: Tape) -> None:
+        last = max((step.index for step in self.steps), default=-1)
+        for step in (step for step in tape.read_out if step.index < last):
+            try:
+                values = self._ancestors(step.inputs.values())
+            except NoReference:  # the number comes from a kernel, and is only looked at
+                continue
+            if values & self._twins.keys():
+                raise NoReference(f"takes a number out of the inputs with `{step.name}`, which could not follow them")
+        self._twins = {value: name for value, name in self._twins.items() if value in self._values}
+
+
+def _compared_with(tape: Tape, result: Value) -> Iterator[tuple[Value, bool]]:
+    """Yield what a result is compared with, less any last casts. Tensors of its own size come first."""
+    pairs = [(*pair, it.agrees) for it in tape.comparisons for pair in ((it.first, it.second), (it.second, it.first))]
+    others = [(other, agrees) for one, other, agrees in pairs if one.origin is result and other.origin is not result]
+    for other, agrees in sorted(others, key=lambda each: each[0].shape.numel() != result.shape.numel()):
+        yield other.origin, agrees and other.shape.numel() == result.shape.numel()
+
+
+def _is_equal(one: Value, other: Value) -> bool:
+    if not (one.digest and other.digest and one.digest.sample == other.digest.sample):
+        return False
+    if one.dtype == other.dtype:
+        return one.digest.bits == other.digest.bits
+    return one.dtype.is_floating_point == other.dtype.is_floating_point
+
+
+def _like(tensor: torch.Tensor, result: Value, dtypes: Mapping[torch.dtype, torch.dtype]) -> torch.Tensor:
+    tensor = tensor.reshape(result.shape) if tensor.numel() == result.shape.numel() else tensor
+    return tensor.to(result.device, dtypes.get(result.dtype, result.dtype))
