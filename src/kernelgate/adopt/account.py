@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
+from ..report.wording import counted
 from .choosing import Choice
 from .watching import Sightings
 
@@ -14,11 +15,10 @@ def remarks(seen: Sightings, choices: Sequence[Choice]) -> Iterator[str]:
     guarded = [choice for choice in choices if choice.checked or choice.timed]
     ran = sum(test in seen.watched for test in seen.collected.tests)
     paired = sum(bool(choice.reference) for choice in guarded)
-    others = f", and {len(seen.watched) - ran} programs or benchmarks" * (len(seen.watched) > ran)
-    yield (
-        f"Watched {ran} of {len(seen.collected.tests)} tests{others}. "
-        f"They guard {len(guarded)} operators, {paired} of them with a reference."
-    )
+    watched = [f"{ran} of {counted(len(seen.collected.tests), 'test')}"] * bool(seen.collected.tests)
+    watched += [counted(len(seen.watched) - ran, "program")] * (len(seen.watched) > ran)
+    guards = f"They guard {counted(len(guarded), 'operator')}, {paired} with a reference"
+    yield f"Watched {' and '.join(watched) or 'no test'}. {guards}."
     for choice in guarded:
         if not choice.reference:
             reasons = [call.no_reference_because for call in choice.calls if call.no_reference_because]

@@ -9,6 +9,7 @@ from ..errors import UsageError
 from ..manifest import project as projects
 from ..manifest.selection import on_device
 from ..records.borrowed import SeenCall
+from ..report.wording import counted
 from ..run.checking import check
 from ..run.options import Options
 from ..run.running import open_run
@@ -33,11 +34,8 @@ def adopt(options: Options, pytest_arguments: Sequence[str], commands: Sequence[
             choices = _without_repeats(target, choices)
             operators, cases = write(run.project, choices, target.device)
             manifest = run.project.manifest
-            written = (
-                f"Added {operators} operators and {cases} cases to {manifest}."
-                if cases
-                else f"Nothing is new for {manifest}."
-            )
+            added = f"Added {counted(operators, 'operator')} and {counted(cases, 'case')} to"
+            written = f"{added if cases else 'Nothing is new for'} {manifest}."
             run.progress.say(written)
             run.notes.remarks.extend([written, *account.remarks(seen, choices)])
 

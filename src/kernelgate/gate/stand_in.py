@@ -55,7 +55,13 @@ def with_the_bases_word(head: Result, judged: Result, acceptances: Sequence[Acce
             *([each.message for each in faults] or [judged.message]),
             f'if that is intended, add [[accept]] with op = "{head.op}", weakens = ["checks"] and a reason',
         ]
-        return replace(head, verdict="failed", reason=None, message="\n".join(lines), findings=head.findings + faults)
+        return replace(
+            head,
+            verdict="failed",
+            reason=Reason.DIFFERS_FROM_BASE,
+            message="\n".join(lines),
+            findings=head.findings + faults,
+        )
     if judged.reason == Reason.BROKEN_AT_BASE or judged.verdict == "skipped":
         return head
     why = f"it has no reference, and the base's kernel could not stand in: {judged.message}"

@@ -55,6 +55,7 @@ class Reason(StrEnum):
     WEAKENED = auto()
     STALE_BUILD = auto()
     BASE_STOOD_IN = auto()
+    DIFFERS_FROM_BASE = auto()
     # Stands for any that a later kernelgate stored.
     UNKNOWN = auto()
 

@@ -107,7 +107,8 @@ def demand_of(options: Options) -> Demand:
 
 def repeat_command(options: Options, pool: Pool, result: Result, sizes: Mapping[str, object]) -> str:
     words = ["kernelgate", "calibrate" if options.command == "calibrate" else result.kind]
-    if options.command == "gate" and (result.kind == "perf" or result.verdict == "undecided"):
+    needs_the_base = result.kind == "perf" or result.verdict == "undecided" or result.reason == Reason.DIFFERS_FROM_BASE
+    if options.command == "gate" and needs_the_base:
         words = ["kernelgate", "gate", "--base", options.base]
         words += ["--base-python", options.base_python] if options.base_python else []
         words += ["--strict"] if options.strict else []
