@@ -1,16 +1,20 @@
 """Steps, drift and flakiness; the site in a browser; and `kernelgate history`."""
 
+import itertools
 import math
 import random
 
+import numpy as np
 import pytest
 from browsing import opened
+from hypothesis import given
+from hypothesis import strategies as st
 from projects import bare
 
 from benchmarks import seeded_history
 from benchmarks.dashboards import steps_found
 from benchmarks.seeded_history import checked, commit, timed
-from kernelgate.report.trends import trend
+from kernelgate.report.trends import best_edges, trend
 from kernelgate.store.runs import write_run
 
 NASTY = "</script><img src=x onerror=alert(1)>[bold]\x1b[2J"
@@ -104,3 +108,15 @@ def test_history_plots_a_case_on_the_console(store):
 def test_an_empty_store_says_what_to_do(tmp_path):
     done = bare("dashboard", "--store", tmp_path)
     assert (done.returncode, "holds no runs" in done.stderr) == (2, True)
+
+
+@given(st.lists(st.integers(-9, 9), min_size=2, max_size=9), st.integers(1, 40))
+def test_no_other_way_to_cut_a_series_costs_less(values, penalty):
+    def cost(edges):
+        stretches = [np.array(values[start:end]) for start, end in itertools.pairwise(edges)]
+        return sum(it.var() * len(it) + penalty if len(it) > 1 else math.inf for it in stretches)
+
+    inner = range(1, len(values))
+    cuts = (each for count in range(len(values)) for each in itertools.combinations(inner, count))
+    least = min(cost([0, *each, len(values)]) for each in cuts)
+    assert cost(best_edges(np.array(values, float), penalty)) == pytest.approx(least)

@@ -1,4 +1,5 @@
 import csv
+import datetime
 import io
 import json
 import re
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 from projects import SAMPLES, bare, environment
 
 from benchmarks import seeded_history
-from kernelgate.store.foreign import liger_csv
+from kernelgate.store.foreign import liger_csv, perf_report_csv
 from kernelgate.store.foreign.spreadsheet import BadContent, decode, read_rows, write_rows
 from kernelgate.store.runs import write_run
 
@@ -120,6 +121,82 @@ def test_importing_twice_adds_nothing_and_export_gives_the_figures_back(tmp_path
     assert "by liger-csv" in refused.stderr
     row = next(csv.DictReader(io.StringIO(bare("export", tmp_path / "run.json").stdout)))
     assert (row["op"], row["subject"], row["metric"], row["p50"]) == ("'=cmd()", "'@SUM(A1)", "device_us", "5.0")
+
+
+def test_ligers_rows_without_a_result_are_counted_and_passed_over(tmp_path):
+    (tmp_path / "it.csv").write_text(LIGER.replace("1.25,1.125,1.5", "nan,nan,nan"))
+    said = bare("import", tmp_path / "it.csv", "--store", tmp_path / "store").stdout
+    assert said == "Added 2 figures; 0 were there already.\nPassed over 1 point without a result.\n"
+
+
+PLOT = """\
+M,causal,Triton [fp16] (Time (ms)),Torch (jit) (Time (ms))
+256.000000,True,0.012500,0.025000
+4096.000000,False,1.500000,
+"""
+
+
+def plotted(text, unit=None):
+    given = perf_report_csv.Missing("H100", datetime.datetime(2026, 3, 31), unit)
+    return [it and (it.id, it.metric, it.value.p50) for it in perf_report_csv.read(text, "mm", given)]
+
+
+@pytest.mark.parametrize(
+    ("saved", "unit"),
+    [
+        (PLOT, None),
+        (PLOT.replace(" (Time (ms))", ""), "ms"),
+        (PLOT.replace("(Time (ms))", "()"), "ms"),
+        (PLOT.replace(".000000", "").replace("True", "TRUE").replace(",\n", ",nan\n"), None),
+        ("sep=;\r\nMatrix products;;;\r\n\r\n" + european(PLOT), None),
+        (PLOT.replace(",", "\t"), "s"),
+        (PLOT.replace("\n", ",,\n"), None),
+    ],
+)
+def test_a_plot_of_perf_report(saved, unit):
+    [first, second, third, fourth] = plotted(saved, unit)
+    assert [first[1:], second[1:], third[1:], fourth] == [("wall_us", 12.5), ("wall_us", 1500), ("wall_us", 25), None]
+    assert plotted(saved, unit) == plotted(PLOT)
+    assert first[0].startswith("mm/M:256/causal:")
+
+
+def test_a_rate_is_kept_as_the_time_that_its_unit_of_work_takes():
+    assert plotted("N,Triton (GB/s)\n128,2000\n") == [("mm/N:128/per:GB/provider:Triton", "wall_us", 500)]
+
+
+@pytest.mark.parametrize(
+    ("saved", "words"),
+    [
+        (PLOT.replace("Time (ms)", "tokens/s"), "names no known unit; give --unit"),
+        (PLOT.replace("1.500000", "fast"), "line 3: Triton .* expected a number"),
+        (PLOT.replace("False", ""), "line 3: causal is empty"),
+        (PLOT[:-8], "line 3: expected 4 cells"),
+        (PLOT.replace("causal", "M"), "the column M is there twice"),
+        (PLOT.partition("\n")[2], "a name above each"),
+        ("some notes\n", "a name above each"),
+    ],
+)
+def test_what_is_wrong_with_a_plot_is_named(saved, words):
+    with pytest.raises(BadContent, match=words):
+        plotted(saved)
+
+
+@given(st.integers(0, len(PLOT)), st.integers(0, 9), st.text(max_size=5))
+def test_any_damage_to_a_plot_gives_points_or_a_message(at, cut, inserted):
+    try:
+        assert all(it is None or it[2] >= 0 for it in plotted(PLOT[:at] + inserted + PLOT[at + cut :]))
+    except BadContent as error:
+        assert str(error)
+
+
+def test_a_plot_needs_its_gpu_and_its_date(tmp_path):
+    (tmp_path / "mm.csv").write_text(PLOT)
+    command = ["import", tmp_path / "mm.csv", "--store", tmp_path / "store", "--gpu", "H100"]
+    assert "give them with --gpu and --date" in bare(*command).stderr
+    assert "--date: expected a date" in bare(*command, "--date", "lately").stderr
+    assert bare(*command, "--date", "2026-03-31").stdout.startswith("Added 3 figures")
+    [run] = [json.loads(path.read_text()) for path in (tmp_path / "store").iterdir()]
+    assert (run["started"], run["environment"]["hardware"]) == ("2026-03-31T00:00:00Z", "H100")
 
 
 def test_importing_what_pytest_benchmark_writes(tmp_path):

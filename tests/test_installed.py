@@ -1,7 +1,9 @@
 """kernelgate as a new user gets it: installed, and far from this checkout."""
 
+import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 
@@ -42,16 +44,31 @@ def test_a_wheel_and_a_git_url_install_the_same_single_package(sites, tmp_path):
     assert shell(f"{sys.executable} -c '{program}'", tmp_path, sites[1]).stdout.startswith(str(sites[1]))
 
 
-def test_the_tutorial(sites, tmp_path):
+def follow(part, folder, site):
+    """Run the commands of a part of the tutorial, and give the output of each."""
+    text = (REPOSITORY / "docs/tutorial.md").read_text().split("## Start a project")[part]
+    outputs = []
+    for command in (line for block in re.findall(r"```sh\n(.*?)```", text, re.DOTALL) for line in block.splitlines()):
+        done, ending = shell(command, folder, site), re.search(r"# exit (\d): (.*)", command)
+        assert done.returncode == (int(ending[1]) if ending else 0), done
+        assert not ending or ending[2] in done.stdout
+        outputs.append(done.stdout)
+    return outputs
+
+
+def test_the_tutorial_adopts_a_library_and_blocks_a_wrong_value_and_a_slowdown(sites, tmp_path):
+    folder = shutil.copytree(REPOSITORY / "examples/library", tmp_path / "ma bibliothèque")
+    assert "They guard 4 operators, 3 with a reference" in follow(0, folder, sites[0])[1]
+    results = json.loads((folder / ".kernelgate/gate/run.json").read_text())["results"]
+    blocked = {(it["op"], it["verdict"]) for it in results if it["verdict"] in ("failed", "regressed")}
+    assert blocked == {("rotate_pairs", "failed"), ("kl_div", "regressed")}
+    assert {it["op"] for it in results if it.get("not_affected")} == {"rms_norm", "write_pages"}
+
+
+def test_the_tutorial_from_an_empty_folder(sites, tmp_path):
     folder = tmp_path / "mon modèle"
     folder.mkdir()
-    blocks = re.findall(r"```sh\n(.*?)```", (REPOSITORY / "docs/tutorial.md").read_text(), re.DOTALL)
-    commands = [line for block in blocks for line in block.splitlines()]
-    assert len(commands) == 10
-    for command in commands:
-        done, failure = shell(command, folder, sites[0]), re.search(r"# exit (\d): (.*)", command)
-        assert done.returncode == (int(failure[1]) if failure else 0), done
-        assert not failure or failure[2] in done.stdout
+    assert len(follow(1, folder, sites[0])) == 10
     assert "- gate" in shell(f"{sys.executable} -m nox --list", folder, sites[0]).stdout
 
 

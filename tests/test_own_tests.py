@@ -42,6 +42,24 @@ def test_a_projects_own_files_run_on_the_workers(project):
     assert [finding["verdict"] for finding in results["fine.py"]["findings"]] == ["passed", "skipped", "passed"]
 
 
+def test_a_gate_runs_only_the_files_that_the_change_reaches_and_that_suit_the_device(tmp_path):
+    project = Project(tmp_path, 'tests = ["checks", { path = "checks/test_gpu.py", devices = ["cuda"] }]')
+    project.write("sums.py", "def add(a, b): return a + b\ndef subtract(a, b): return a - b\n")
+    project.write("checks/test_add.py", "from sums import add\ndef test_it(): assert add(1, 2) == 3")
+    project.write("checks/test_subtract.py", "from sums import subtract\ndef test_it(): assert subtract(1, 2) == -1")
+    project.write("checks/test_hidden.py", "import sums\ndef test_it(): assert getattr(sums, 'a' + 'dd')(1, 2) == 3")
+    project.write("checks/test_gpu.py", "from sums import add\ndef test_it(): assert add(1, 2) == 3")
+    project.commit()
+    project.edit("sums.py", "a + b", "a * b")
+    results = project.kernelgate("gate", "--base", "main").run["results"]
+    assert {it["id"].removeprefix("pytest/checks/test_"): (it["verdict"], it.get("reason")) for it in results} == {
+        "add.py": ("failed", None),
+        "hidden.py": ("failed", None),
+        "subtract.py": ("skipped", "not_affected"),
+        "gpu.py": ("skipped", "cannot_run_here"),
+    }
+
+
 def test_the_fixture_feeds_pytest_benchmark_and_leaves_out_the_interpreter(project):
     command = [sys.executable, "-m", "pytest", "gpu tests/test_fine.py", "--benchmark-json", "times.json"]
     subprocess.run(

@@ -48,6 +48,11 @@ def entry(*args, **kwargs):
     return register
 
 
+def where(is_possible):
+    """The devices of an entry that some versions of torch or Triton cannot express."""
+    return ("cpu", "cuda") if is_possible else ()
+
+
 def entries():
     for module in MODULES:
         importlib.import_module(f"{__name__}.{module}")

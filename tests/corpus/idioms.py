@@ -4,9 +4,8 @@ import torch
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
-from triton.tools.tensor_descriptor import TensorDescriptor
 
-from . import entry
+from . import entry, where
 from .common import double, double_into, fresh, normal
 
 MATRIX = normal(x=(20, 24))
@@ -22,7 +21,14 @@ def _by_blocks(x_ptr, y_ptr, rows, CHECKED: tl.constexpr):
         x, y = tl.advance(x, (8, 0)), tl.advance(y, (8, 0))
 
 
-@entry(double, MATRIX, "memory", "past the end of output", 'dtype = ["float32", "bfloat16"]')
+@entry(
+    double,
+    MATRIX,
+    "memory",
+    "past the end of output",
+    'dtype = ["float32", "bfloat16"]',
+    devices=where(triton.__version__ < "3.9"),
+)
 def block_pointer_checks_one_axis(x, fault):
     _by_blocks[(1,)](x.contiguous(), y := fresh(x), len(x), (1,) if fault else (0, 1))
     return y
@@ -34,8 +40,17 @@ def _by_descriptors(x, y_ptr, rows):
     y.store([tl.program_id(0) * 8, 0], 2 * x.load([tl.program_id(0) * 8, 0]))
 
 
-@entry(double, MATRIX, "memory", "past the end of output", 'dtype = ["float32", "bfloat16"]')
+@entry(
+    double,
+    MATRIX,
+    "memory",
+    "past the end of output",
+    'dtype = ["float32", "bfloat16"]',
+    devices=where(hasattr(tl, "make_tensor_descriptor")),
+)
 def descriptor_longer_than_its_tensor(x, fault):
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
     triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device=x.device))
     source = TensorDescriptor.from_tensor(x.clone(memory_format=torch.contiguous_format), [8, 32])
     _by_descriptors[(3,)](source, y := fresh(x), len(x) + 4 * fault)
@@ -189,7 +204,7 @@ class Launcher(triton.runtime.KernelInterface):
 
 def first_is_fastest(*factors):
     configs = [triton.Config({"FACTOR": factor}) for factor in factors]
-    tuner = triton.autotune(configs, ["n"])(_scale)
+    tuner = triton.autotune(configs, ["n"], do_bench=triton.testing.do_bench)(_scale)
     tuner.cache[480, "torch.float32", "torch.float32"] = configs[0]
     return tuner
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from . import entry
+from . import entry, where
 from .common import normal
 
 E4M3 = torch.float8_e4m3fn
@@ -95,7 +95,14 @@ def to_float4(x, **faults):
     return to_nvfp4(x, **faults)[0].view(torch.float4_e2m1fn_x2)
 
 
-@entry(to_float4, ROWS, "accuracy", "wrong values", 'dtype = ["float32", "bfloat16"]')
+@entry(
+    to_float4,
+    ROWS,
+    "accuracy",
+    "wrong values",
+    'dtype = ["float32", "bfloat16"]',
+    devices=where(hasattr(torch, "float4_e2m1fn_x2")),
+)
 def halves_of_a_float4_pair_swapped(x, fault):
     return to_float4(x, swaps=fault)
 

@@ -118,11 +118,8 @@ def rehearse(target: Target, choices: Sequence[Choice]) -> None:
     """Rehearse the calls that may become cases. One that fails makes room for another, twice over."""
     for _ in range(3):
         wanted = [(choice, call, _as_case(call, kind)) for choice in choices for call, kind in choice.unrehearsed()]
-        replies = target.each(
-            "rehearsing",
-            lambda slot, it: (it, slot.run(Rehearse(it[2], target.seed))),
-            wanted,
-            lambda it: target.hint(it[2]),
+        replies = target.replies(
+            "rehearsing", lambda it: Rehearse(it[2], target.seed), wanted, lambda it: target.hint(it[2])
         )
         for (choice, call, _case), reply in sorted(replies, key=lambda each: each[0][2].id):
             choice.learn(call, reply)

@@ -72,18 +72,21 @@ def _choices(target: Target, calls: Sequence[SeenCall]) -> list[Choice]:
 
 
 def _without_repeats(target: Target, choices: Sequence[Choice]) -> list[Choice]:
-    """Leave out an operator without a reference whose every kernel is launched by one operator that has one."""
+    """Leave out an operator without a reference if another, such as its module, launches all its kernels."""
 
     def launched(calls: Sequence[SeenCall]) -> set[str]:
         return {name for call in calls for name in call.launched}
 
-    kept = []
-    for choice in choices:
-        is_spare = not (choice.reference or choice.entry) and all("test" in call.params for call in choice.calls)
-        twins = (it for it in choices if it.reference and launched(choice.calls) <= launched(it.checked))
-        if is_spare and choice.calls and (twin := next(twins, None)):
-            why = f"it has no reference, and {twin.kernel}, which has one, launches the same kernels"
-            target.notes.remarks.append(f"Passed over: {choice.kernel}, as {why}.")
+    def is_spare(choice: Choice) -> bool:
+        return not (choice.reference or choice.entry) and all("test" in call.params for call in choice.calls)
+
+    kept, twins = [choice for choice in choices if not (choice.calls and is_spare(choice))], defaultdict(list)
+    for choice in sorted((it for it in choices if it not in kept), key=lambda it: -len(launched(it.calls))):
+        if twin := next((it for it in kept if launched(choice.calls) <= launched(it.checked)), None):
+            twins[twin.kernel].append(choice.kernel)
         else:
             kept.append(choice)
-    return kept
+    for twin_kernel, spare in twins.items():
+        why = f"no reference was found, and {twin_kernel} launches the same kernels"
+        target.notes.remarks.append(f"Passed over: {', '.join(spare)}, as {why}.")
+    return [choice for choice in choices if choice in kept]

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import UsageError
-from ..execution.pool import WorkerSlot
 from ..execution.schedule import Hint
 from ..records.borrowed import Collected, Source, Watched, is_a_command
 from ..records.case import OWN_TESTS, Callee, Case, Operator, Params
@@ -55,12 +54,13 @@ def watch(target: Target, arguments: Sequence[str] | None, programs: Sequence[st
     sources += [Source(program, True) for program in (*collected.benchmarks, *programs)]
     known = list({case.operator.kernel.path: None for case in target.project.cases if not case.test_file})
 
-    def watch_one(slot: WorkerSlot, source: Source) -> tuple[str, Watched]:
-        params = {"program" if source.is_a_program else "test": source.text}
-        reply = slot.run(Watch(_case(params), target.seed, known))
-        return source.text, reply.answer or Watched([], reply.result.message, reply.result.verdict == "skipped")
+    def request(source: Source) -> Watch:
+        return Watch(_case({"program" if source.is_a_program else "test": source.text}), target.seed, known)
 
-    watched = dict(target.each("watching", watch_one, sources, lambda source: Hint(source.file)))
+    watched = {
+        source.text: reply.answer or Watched([], reply.result.message, reply.result.verdict == "skipped")
+        for source, reply in target.replies("watching", request, sources, lambda source: Hint(source.file))
+    }
     return Sightings(collected, {source.text: watched[source.text] for source in sources})
 
 

@@ -80,6 +80,7 @@ class _Borrowing(Listener):
         if self.taken and call is self.taken[0]:
             self.forgives = self.has_returned = True
             self.form = map_leaves(lambda *_: None, returned, "output")
+        if call.path == self.case.operator.kernel.path:  # a test may make one call for values and another for gradients
             for name, leaf in leaves(returned, "output"):
                 if isinstance(leaf, torch.Tensor) and leaf.grad_fn:
                     leaf.register_hook(partial(self._note_gradient, name))

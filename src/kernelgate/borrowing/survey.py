@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import torch
 
-from ..harness.blame import begin_another_call, describe
+from ..harness.blame import Raised, begin_another_call, describe, during
 from ..harness.importing import Importer
 from ..harness.inputs import Inputs, argument_of
 from ..harness.nested import leaves, map_leaves, output_tensors
@@ -34,21 +34,24 @@ class _Notes:
     input_bytes: int
     traits: list[str]
     obstacle: str
-    is_differentiated: bool = False
+    has_gradients: bool
 
 
 class _Noting(Listener):
     def __init__(self) -> None:
         self.notes: dict[Call, _Notes] = {}
+        # The paths of the operators whose gradients are taken, in any of their calls.
+        self.differentiated: set[str] = set()
 
     def after(self, call: Call, inputs: Inputs, returned: Any) -> Any:
         begin_another_call()
         if call.launches and inputs.tensors:
             size = sum(each.numel() * each.element_size() for each in inputs.tensors.values())
-            notes = self.notes[call] = _Notes(form_of(inputs), size, list(_traits(inputs)), _obstacle(inputs))
+            has_gradients = any(getattr(leaf, "requires_grad", False) for _, leaf in leaves(returned, ""))
+            self.notes[call] = _Notes(form_of(inputs), size, list(_traits(inputs)), _obstacle(inputs), has_gradients)
             for _, leaf in leaves(returned, ""):
                 if isinstance(leaf, torch.Tensor) and leaf.grad_fn:
-                    leaf.register_hook(lambda _: setattr(notes, "is_differentiated", True))
+                    leaf.register_hook(lambda _, path=call.path: self.differentiated.add(path))
         return returned
 
 
@@ -88,6 +91,8 @@ class Survey:
     def watched(self) -> Watched:
         noting, tape = _Noting(), None if self._source.is_a_program else Tape()
         ending = self._run(watcher := Watcher(self._directory, noting, tape, self._source.is_a_program))
+        if isinstance(ending.error, torch.OutOfMemoryError):  # it is then tried again, alone on its device
+            raise Raised("input maker", ending.error)
         if ending.skipped_because:
             return Watched([], ending.skipped_because, is_skipped=True)
         trouble = describe(ending.error) if ending.error else "" if ending.is_found else "it was not found"
@@ -99,19 +104,21 @@ class Survey:
             kept, notes = distinct.setdefault(call.path, {}), noting.notes[call]
             key = repr(notes.form if self._source.is_a_program else (notes.form, notes.traits))
             if (key not in kept and len(kept) < _MOST_CALLS) or self._source.is_a_program:
-                kept.setdefault(key, self._seen(call, notes, tape, bool(trouble)))
-            elif key in kept and not kept[key].reference and (again := self._seen(call, notes, tape, False)).reference:
+                kept.setdefault(key, self._seen(call, noting, tape, bool(trouble)))
+            elif key in kept and not kept[key].reference and (again := self._seen(call, noting, tape, False)).reference:
                 kept[key] = again
         left_out = {call.path: why for call in calls if (why := noting.notes[call].obstacle)}
-        last = _last_operators(calls) if tape and not trouble else {}
+        judged = [it for it in calls if tape and not (it.path in noting.differentiated and _is_ignored(it, tape))]
+        last = {} if trouble else _last_operators(calls, judged)
         seen = [each for kept in distinct.values() for each in kept.values()]
         strays = list(watcher.strays)
-        del watcher, calls, noting, tape  # they hold the test's tensors
+        del watcher, calls, judged, noting, tape  # they hold the test's tensors
         tolerated = {path: wrong for path, written in last.items() if (wrong := self._tolerated(path, written))}
         return Watched(seen, trouble, False, left_out, strays, tolerated)
 
     def _run(self, watcher: Watcher) -> sources.Ending:
-        return sources.run(self._source, watcher, self._importer, self._reseed, 0)
+        with during(circumstance=""):
+            return sources.run(self._source, watcher, self._importer, self._reseed, 0)
 
     def _operators(self, calls: Iterable[Call]) -> Iterator[Call]:
         """Pass over a model for its layers, and someone else's code for the project's inside it."""
@@ -121,8 +128,9 @@ class Survey:
             is_a_shell = inner and (has_layers or not directory.is_own(call.path.partition(":")[0]))
             yield from inner if is_a_shell and not directory.is_known(call.path) else [call]
 
-    def _seen(self, call: Call, notes: _Notes, tape: Tape | None, is_failing: bool) -> SeenCall:
-        reference, why, compared = None, "", []
+    def _seen(self, call: Call, noting: _Noting, tape: Tape | None, is_failing: bool) -> SeenCall:
+        reference, why, compared, notes = None, "", [], noting.notes[call]
+        is_differentiated = notes.has_gradients and call.path in noting.differentiated
         if tape:
             try:
                 recipe = Recipe(tape, call.given, call.results)
@@ -141,8 +149,8 @@ class Survey:
             is_own=self._directory.is_own(call.path.partition(":")[0]),
             input_bytes=notes.input_bytes,
             launched=launched,
-            traits=sorted({*notes.traits, *launched, *switches, *["backward"] * notes.is_differentiated}),
-            is_differentiated=notes.is_differentiated,
+            traits=sorted({*notes.traits, *launched, *switches, *["backward"] * is_differentiated}),
+            is_differentiated=is_differentiated,
             uses_tf32=any(launch.uses_tf32 for launch in call.launches),
             written=sorted({argument_of(name) for name in call.results.keys() & call.given.keys()}),
             compared=sorted({argument_of(name) for name in call.given.keys() & compared}),
@@ -218,9 +226,15 @@ def _obstacle(inputs: Inputs) -> str:
     return ""
 
 
-def _last_operators(calls: Sequence[Call]) -> dict[str, list[str]]:
+def _is_ignored(call: Call, tape: Tape) -> bool:
+    """Whether no result of a call is compared. A test of gradients alone is not weak for that."""
+    compared = {value.origin for each in tape.comparisons for value in (each.first, each.second)}
+    return compared.isdisjoint(call.results.values())
+
+
+def _last_operators(calls: Sequence[Call], among: Sequence[Call]) -> dict[str, list[str]]:
     """Give the operators that do not merely make another's inputs, each with any arguments that are its results."""
     consumed = {value.origin for call in calls for value in call.given.values()}
-    last = [call for call in calls if not consumed & set(call.results.values())]
+    last = [call for call in among if not consumed & set(call.results.values())]
     written = {call.path: list(call.results) if call.results.keys() <= call.given.keys() else [] for call in last}
     return dict(list(written.items())[:_MOST_FALSIFIED])

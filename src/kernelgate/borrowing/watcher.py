@@ -108,6 +108,10 @@ class Watcher:
             return callee
         if isinstance(callee, partial) and not self._directory.operator_path(callee):
             return partial(self.watched(callee.func), *callee.args, **callee.keywords)
+        if isinstance(callee, FunctionType) and hasattr(callee, "_torchdynamo_orig_callable"):
+            # It runs eagerly here, so an operator that a test compiles is that operator.
+            inner = inspect.unwrap(callee, stop=lambda it: bool(self._directory.operator_path(it)))
+            callee = inner if self._directory.operator_path(inner) else callee
         described = Callee.of(callee)
         is_python = isinstance(described.identity, FunctionType) or inspect.ismethod(described.identity)
         # The tape sees torch's own functions, and the standard library's may look at their caller's frame.

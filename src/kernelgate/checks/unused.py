@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..harness.inputs import Inputs
-from .oracle.observation import Observation, Tensors, identical, is_gradient
+from .oracle.observation import PACKED_FP4, Observation, Tensors, identical, is_gradient
 from .oracle.operations import Mode, name_of
 from .oracle.reference import Reference
 from .trial import Fault, NotApplicable, Trial
@@ -52,7 +52,7 @@ def _unused_elements(trial: Trial) -> Tensors:
     written = trial.inputs.tensors_of(trial.subject.written_arguments)
 
     def plain(name: str, tensor: torch.Tensor) -> torch.Tensor:
-        if not tensor.is_floating_point() or tensor.dtype == torch.float4_e2m1fn_x2:
+        if not tensor.is_floating_point() or tensor.dtype == PACKED_FP4:
             return tensor
         values = tensor.detach().float()
         return (

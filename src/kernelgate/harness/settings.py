@@ -13,6 +13,9 @@ import torch
 # An environment variable's name follows a `$`. None means that it is not set.
 Settings = Mapping[str, Any]
 
+# torch 2.9 added a second interface for TF32.
+_HAS_PRECISIONS = hasattr(torch._C, "_get_fp32_precision_getter")
+
 
 class _Switch(NamedTuple):
     read: Callable[[], Any]
@@ -47,14 +50,15 @@ def _set_default_device(device: torch.device) -> None:
 
 
 def _tf32() -> tuple[bool, bool]:
-    return torch.backends.cuda.matmul.fp32_precision == "tf32", torch._C._get_fp32_precision_getter(
-        "cuda", "conv"
-    ) == "tf32"
+    if not _HAS_PRECISIONS:
+        return torch._C._get_cublas_allow_tf32(), torch._C._get_cudnn_allow_tf32()
+    convolutions = torch._C._get_fp32_precision_getter("cuda", "conv")
+    return torch.backends.cuda.matmul.fp32_precision == "tf32", convolutions == "tf32"
 
 
 def _set_tf32(allowed: tuple[bool, bool]) -> None:
     """Set both of torch's interfaces, since its getters raise once the two disagree."""
-    for backend in ("generic", "cuda", "mkldnn"):
+    for backend in ("generic", "cuda", "mkldnn") * _HAS_PRECISIONS:
         torch._C._set_fp32_precision_setter(backend, "all", "none")
     torch.set_float32_matmul_precision("high" if allowed[0] else "highest")
     torch._C._set_cudnn_allow_tf32(allowed[1])
@@ -67,7 +71,7 @@ _SWITCHES: dict[str, _Switch] = {
     "default dtype": _Switch(torch.get_default_dtype, torch.set_default_dtype),
     "default device": _Switch(torch.get_default_device, _set_default_device),
     "grad mode": _Switch(torch.is_grad_enabled, torch.set_grad_enabled, may_be_kept=False),
-    **{f"autocast on {device}": _autocast(device) for device in torch._C._autocast_supported_devices()[:2]},
+    **{f"autocast on {device}": _autocast(device) for device in ("cpu", "cuda")},
     "anomaly detection": _Switch(torch.is_anomaly_enabled, torch.set_anomaly_enabled),
     "determinism": _Switch(
         lambda: (torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()),

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from ruptures import KernelCPD
 from scipy.ndimage import median_filter
 
 from ..records.history import CaseHistory, Moment, Quantity
@@ -35,7 +34,7 @@ class Trend:
 
 
 def trend(values: Sequence[float], quantity: Quantity) -> Trend:
-    """Find steps and drift. A step that PELT proposes stands if it shows close up too, which a slope's does not."""
+    """Find steps and drift. A proposed step stands if it shows close up too, which a slope's does not."""
     logs = np.log(np.maximum(np.asarray(values), _floor(quantity)))
     least = math.log1p(metric(quantity).least_step or _LEAST_STEP_IN_ERROR)
     if len(logs) < 4 or np.ptp(logs) < least:
@@ -44,7 +43,7 @@ def trend(values: Sequence[float], quantity: Quantity) -> Trend:
     usual = np.pad(median_filter(logs, 3)[1:-1], 1, mode="edge")
     logs = np.where(np.abs(logs - usual) > 6 * noise, usual, logs)  # a lone spike is no step
     scaled = (logs - logs.mean()) / noise
-    edges = [0, *KernelCPD("linear", min_size=2).fit_predict(scaled, pen=_PENALTY * math.log(len(logs)) + 8)]
+    edges = best_edges(scaled, penalty=_PENALTY * math.log(len(logs)) + 8)
 
     steps, levelled = [], logs.copy()
     for start, at, end in zip(edges, edges[1:], edges[2:], strict=False):
@@ -54,6 +53,25 @@ def trend(values: Sequence[float], quantity: Quantity) -> Trend:
             steps.append(Step(int(at), math.exp(jump)))
             levelled[at:] -= jump
     return Trend(steps, _drift(levelled, [step.index for step in steps], noise) if quantity != "error" else None)
+
+
+def best_edges(values: np.ndarray, penalty: float) -> list[int]:
+    """Cut values into stretches of two or more, with the least squared error plus a penalty for each.
+
+    `ruptures` does the same, but cannot be installed on Python 3.14.
+    """
+    sums, lengths = np.concatenate([[0], np.cumsum(values)]), np.arange(len(values), 0, -1.0)
+    # For the values up to each place: the least cost, less their sum of squares, and where its last stretch starts.
+    costs, starts = np.full(len(sums), math.inf), np.zeros(len(sums), int)
+    costs[0] = 0
+    for end in range(2, len(sums)):
+        options = costs[: end - 1] - (sums[end] - sums[: end - 1]) ** 2 / lengths[-end:-1]
+        starts[end] = start = options.argmin()
+        costs[end] = options[start] + penalty
+    edges = [len(values)]
+    while edges[-1]:
+        edges.append(int(starts[edges[-1]]))
+    return edges[::-1]
 
 
 def is_flaky(case: CaseHistory, moments: Sequence[Moment]) -> bool:

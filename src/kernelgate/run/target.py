@@ -10,8 +10,8 @@ from ..execution.schedule import Hint
 from ..manifest.project import Project
 from ..records.case import Case, Device
 from ..records.coverage import Line
-from ..records.requests import Answer
-from ..records.result import Result, Verdict
+from ..records.requests import Answer, Reply, Request
+from ..records.result import Reason, Result, Verdict
 from ..records.run import Ceilings, Environment
 from ..report.progress import Progress
 from ..store.baselines import BaselineFiles
@@ -79,6 +79,22 @@ class Target:
         ):
             self.progress.advance()
             yield answer
+
+    def replies(
+        self, stage: str, ask: Callable[[Item], Request[Answer]], items: Sequence[Item], hint: Callable[[Item], Hint]
+    ) -> Iterator[tuple[Item, Reply[Answer]]]:
+        """Send a request for each item. One that runs out of memory is sent again, with a device to itself."""
+
+        def send(slot: WorkerSlot, item: Item) -> tuple[Item, Reply[Answer]]:
+            return item, slot.run(ask(item))
+
+        crowded_out = []
+        for item, reply in self.each(stage, send, items, hint):
+            if reply.result.reason == Reason.OUT_OF_MEMORY:
+                crowded_out.append(item)
+            else:
+                yield item, reply
+        yield from self.each(f"{stage} alone", send, crowded_out, hint, alone=True)
 
     def hint(self, case: Case) -> Hint:
         return Hint(f"{case.operator.name} {case.params.get('dtype')}", self.durations.get(case.id))

@@ -137,6 +137,7 @@ def aim_at(capability: int) -> None:
             get_current_target=_giving(GPUTarget("cuda", capability, 32)),
             get_active_torch_device=_giving(torch.device("cpu")),
             get_device_interface=_giving(torch.cuda),
+            get_benchmarker=_giving(None),  # Triton 3.3 asks as soon as an autotuner is defined
             get_device_capability=_giving(divmod(capability, 10)),
             utils=_StandIn(get_device_properties=lambda _: dict(_TRITONS_PROPERTIES)),
         )

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from .guard import Feature, allows
+from .older import tool
 
 
 def keep_ptxas() -> None:
@@ -28,8 +29,6 @@ def wrap_compiling(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> 
 
 def _ptxas() -> Any:
     if allows(Feature.COMPILER):
-        import triton
-
-        with suppress(RuntimeError, AttributeError):  # it has none
-            return triton.knobs.nvidia.ptxas
+        with suppress(RuntimeError, AttributeError, ImportError):  # it has none
+            return tool("ptxas")
     return None

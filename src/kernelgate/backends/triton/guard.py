@@ -5,10 +5,12 @@ import importlib.util
 import pkgutil
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from enum import Enum
 
-KNOWN_VERSIONS = ("3.6", "3.7", "3.8", "3.9")
+from . import older
+
+KNOWN_VERSIONS = ("3.3", "3.4", "3.5", "3.6", "3.7", "3.8", "3.9")
 
 _BUILDER = "runtime.interpreter:InterpreterBuilder"
 _notes: dict[str, None] = {}
@@ -24,6 +26,7 @@ class Feature(Enum):
         "runtime.interpreter:TensorHandle",
         "runtime.interpreter:_ir.INPUT_PRECISION",
         "runtime.interpreter:_patch_lang_core",
+        "runtime.interpreter:_LangPatchScope",
         "runtime.interpreter:FunctionRewriter.ast_transformer",
         "runtime.interpreter:ReduceOps.generic_reduce",
         "runtime.interpreter:ScanOps.generic_scan",
@@ -35,7 +38,6 @@ class Feature(Enum):
         "the interpreter is slower",
         "runtime.interpreter:interpreter_builder.options.sanitize_overflow",
         "runtime.interpreter:_patch_builtin",
-        "runtime.interpreter:_LangPatchScope",
     )
     DRIVER = (
         "questions to Triton's driver are not answered",
@@ -65,7 +67,7 @@ class Feature(Enum):
         "`perf_report` benchmarks are not adopted",
         *("testing:Mark.run", "testing:do_bench", "testing:do_bench_cudagraph"),
     )
-    COMPILER = ("ptxas is not recorded, and compiling counts as running", "knobs:nvidia", "compiler:compile")
+    COMPILER = ("ptxas is not recorded, and compiling counts as running", "compiler:compile")
     COSTS = ("work and compiled cost are not counted",)
 
 
@@ -75,6 +77,8 @@ def allows(feature: Feature) -> bool:
         return False
     import triton
 
+    with suppress(AttributeError, ImportError):  # what is then missing is named below
+        older.align()
     internals = feature.value[1:]
     is_known = ".".join(triton.__version__.split(".")[:2]) in KNOWN_VERSIONS
     if all(map(_exists, internals)) if internals else is_known:

@@ -20,6 +20,7 @@ from ...records.measurement import GpuKernel
 from . import absent_gpu
 from .launches import code_hash
 from .loops import TENSOR_CORES, loops_of
+from .older import tool
 
 _WIDE_LOAD = re.compile(r"ld\.global\S*\.(v4\.\w32|v2\.\w64|v8\.)|cp\.async")
 _REJECTED = 10
@@ -61,8 +62,6 @@ def compiles_elsewhere(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any
 
 def compile_launch(launch: bytes, capability: int) -> tuple[GpuKernel, bool]:
     """Compile with the specialisation that a real launch would get. Also say whether an autotuner has other configs."""
-    import triton
-
     unpickler = _Unpickler(io.BytesIO(launch))
     function, args, kwargs = unpickler.load()
     absent_gpu.aim_at(capability)
@@ -70,7 +69,7 @@ def compile_launch(launch: bytes, capability: int) -> tuple[GpuKernel, bool]:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
-        report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+        report = subprocess.check_output([tool("cuobjdump").path, "-res-usage", cubin.name], text=True)
     usage = {name: int(count) for name, count in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", report)}
     uses_tensor_cores = bool(TENSOR_CORES.search(compiled.asm["ptx"]))
     kernel = GpuKernel(

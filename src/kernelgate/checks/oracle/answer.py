@@ -11,7 +11,7 @@ from ...harness.inputs import Inputs
 from ...harness.subject import Subject
 from . import mismatch
 from .comparer import Comparer
-from .observation import Observation, Tensors, identical, is_gradient, unpacked
+from .observation import PACKED_FP4, Observation, Tensors, identical, is_gradient, unpacked
 from .operations import GeneratorWatch, is_eight_bits
 from .stand_in import reference_for
 from .steps import Steps
@@ -190,7 +190,7 @@ class Answer:
     def _tolerance(self, name: str, truth: torch.Tensor, yardstick: torch.Tensor) -> Tolerance:
         looseness, is_inexact = self._subject.looseness, yardstick.is_floating_point() or yardstick.is_complex()
         # Steps cannot be multiplied, so narrow floats that the manifest loosens are judged as wide ones are.
-        is_loosened = looseness > 1 and yardstick.dtype != torch.float4_e2m1fn_x2
+        is_loosened = looseness > 1 and yardstick.dtype != PACKED_FP4
         if is_inexact and (is_loosened or not is_eight_bits(yardstick.dtype)):
             return Margin(truth, yardstick, self._reference.eps, looseness, is_gradient(name))
         return Steps(truth, yardstick, are_picks=self._chooses)

@@ -10,6 +10,8 @@ from ...harness.inputs import Inputs
 Observation = dict[str, torch.Tensor | None]
 Tensors = Mapping[str, torch.Tensor]
 
+# torch 2.7 lacks it.
+PACKED_FP4 = getattr(torch, "float4_e2m1fn_x2", None)
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
@@ -63,7 +65,7 @@ def bits(tensor: torch.Tensor) -> torch.Tensor:
 
 def unpacked(tensor: torch.Tensor) -> torch.Tensor:
     """Give pairs of 4-bit floats, which torch cannot convert, as twice as many float32 values."""
-    if tensor.dtype != torch.float4_e2m1fn_x2:
+    if tensor.dtype != PACKED_FP4:
         return tensor
     pairs = torch.atleast_1d(tensor.view(torch.uint8)).long()
     values = torch.tensor([*_E2M1, *(-value for value in _E2M1)], device=tensor.device)

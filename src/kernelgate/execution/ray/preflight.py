@@ -7,7 +7,7 @@ from packaging.version import Version
 
 from ...records.node import Checkup, Facts, Node
 
-_OLDEST = {"torch": "2.11", "triton": "3.6", "numpy": "1.26", "msgspec": "0.19", "pytest": "8.4", "packaging": "23"}
+_OLDEST = {"torch": "2.7", "triton": "3.3", "numpy": "1.26", "msgspec": "0.19", "pytest": "8.4", "packaging": "23"}
 _LEAST_FREE_BYTES = 2 << 30
 
 

@@ -10,7 +10,7 @@ from ...records.measurement import Summary
 from ...records.metrics import MetricName
 from ...records.run import Run
 from .points import Occasion, Point
-from .spreadsheet import BadContent, DateOrder, number_reader, read_rows, time_reader, write_rows
+from .spreadsheet import BadContent, DateOrder, is_missing, names_any, number_reader, read_rows, time_reader, write_rows
 
 T = TypeVar("T")
 
@@ -28,13 +28,18 @@ _UNITS: dict[tuple[str, str], tuple[MetricName, float]] = {
 }
 
 
-def read(text: str, date_order: DateOrder | None) -> Iterator[Point]:
+def is_meant(text: str) -> bool:
+    return names_any(text, _COLUMNS)
+
+
+def read(text: str, date_order: DateOrder | None) -> Iterator[Point | None]:
+    """Yield each row's point, or None for a row without a result."""
     rows = read_rows(text, _COLUMNS)
     number = number_reader(row[name] for _, row in rows for name in _PERCENTILES)
     time = time_reader((row["timestamp"] for _, row in rows), date_order)
     for line, row in rows:
         try:
-            yield _point(row, number, time)
+            yield None if all(is_missing(row[name]) for name in _PERCENTILES) else _point(row, number, time)
         except BadContent as error:
             raise BadContent(f"line {line}: {error}") from None
 
@@ -52,7 +57,10 @@ def _point(row: dict[str, str], number: Callable[[str], float], time: Callable[[
     if not (unit := _UNITS.get((row["metric_name"].lower(), row["metric_unit"].lower()))):
         raise BadContent(f"expected speed in ms or memory in MB, got {row['metric_name']!r} in {row['metric_unit']!r}")
     p50, p20, p80 = (
-        round(cell(name if row[name] else _PERCENTILES[0], number, "a number that is not negative") * unit[1], 3)
+        round(
+            cell(_PERCENTILES[0] if is_missing(row[name]) else name, number, "a number that is not negative") * unit[1],
+            3,
+        )
         for name in _PERCENTILES
     )
     x: str | float = row["x_value"]

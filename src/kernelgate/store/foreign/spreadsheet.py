@@ -4,6 +4,7 @@ import codecs
 import csv
 import datetime
 import io
+import itertools
 import math
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -14,6 +15,7 @@ from dateutil import parser as dates
 DateOrder = Literal["dmy", "mdy"]
 
 _LINES_BEFORE_THE_HEADER = 30
+_DELIMITERS = ",;\t|"
 _FORMULA = re.compile(r"'*[\s]*[=+\-@]|[\t\r]")
 _NUMERIC_DATE = re.compile(r"(\d{1,2})([/.-])(\d{1,2})\2\d{2,4}\b")
 _SPREADSHEET_EPOCH = datetime.datetime(1899, 12, 30)
@@ -33,6 +35,47 @@ def decode(data: bytes) -> str:
 def read_rows(text: str, columns: Collection[str]) -> list[tuple[int, dict[str, str]]]:
     """Each row's line number and cells, from below the first line that names these columns."""
     lines = io.StringIO(text, newline="").readlines()
+    start, delimiter, header = _header_naming(columns, lines)
+    if missing := [name for name in columns if name not in header]:
+        raise BadContent(f"no header has the columns {', '.join(missing)}")
+    rows = _rows_below(lines, start, delimiter, header, columns)
+    return [(line, dict(zip(header, cells, strict=False))) for line, cells in rows]
+
+
+def names_any(text: str, columns: Collection[str]) -> bool:
+    lines = list(itertools.islice(io.StringIO(text, newline=""), _LINES_BEFORE_THE_HEADER))
+    return not set(columns).isdisjoint(_header_naming(columns, lines)[2])
+
+
+def read_table(text: str) -> tuple[list[str], list[tuple[int, list[str]]]]:
+    """Give the header and the numbered rows of a table whose columns are not known. Its header is its widest line."""
+    lines = io.StringIO(text, newline="").readlines()
+    try:
+        candidates = [
+            (start, delimiter, _cells(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])))
+            for start, line in enumerate(lines[:_LINES_BEFORE_THE_HEADER])
+            for delimiter in reversed(_DELIMITERS)
+        ]
+    except csv.Error as error:
+        raise BadContent(str(error)) from None
+    worded = [
+        it for it in candidates if not any(re.fullmatch(r"[\d\s.,;|+-]+(e[+-]?\d+)?", cell, re.I) for cell in it[2][:1])
+    ]
+    start, delimiter, header = max(worded, key=lambda it: sum(map(bool, it[2])), default=(0, ",", []))
+    header = header[: sum(map(bool, header))]
+    if len(header) < 2 or not all(header):
+        raise BadContent("is neither JSON nor a table with a name above each of two or more columns")
+    return header, [
+        (line, cells[: len(header)]) for line, cells in _rows_below(lines, start, delimiter, header, header)
+    ]
+
+
+def is_missing(cell: str) -> bool:
+    """Whether a cell stands for a point without a result."""
+    return cell.lower() in ("", "nan", "inf", "#n/a", "#num!")
+
+
+def _header_naming(columns: Collection[str], lines: Sequence[str]) -> tuple[int, str, list[str]]:
     candidates = [
         (
             start,
@@ -40,26 +83,33 @@ def read_rows(text: str, columns: Collection[str]) -> list[tuple[int, dict[str, 
             [re.sub(r"[\s-]+", "_", cell.strip(' \t\r\n\xa0"').lower()) for cell in line.split(delimiter)],
         )
         for start, line in enumerate(lines[:_LINES_BEFORE_THE_HEADER])
-        for delimiter in ",;\t|"
+        for delimiter in _DELIMITERS
     ]
-    start, delimiter, header = max(candidates, key=lambda it: len(set(columns) & set(it[2])), default=(0, ",", []))
-    if missing := [name for name in columns if name not in header]:
-        raise BadContent(f"no header has the columns {', '.join(missing)}")
-    if repeated := [name for name in columns if header.count(name) > 1]:
-        raise BadContent(f"line {start + 1}: the column {repeated[0]} is there twice")
+    return max(candidates, key=lambda it: len(set(columns) & set(it[2])), default=(0, ",", []))
 
+
+def _rows_below(
+    lines: Sequence[str], start: int, delimiter: str, header: list[str], needed: Collection[str]
+) -> list[tuple[int, list[str]]]:
+    if repeated := [name for name in needed if header.count(name) > 1]:
+        raise BadContent(f"line {start + 1}: the column {repeated[0]} is there twice")
     reader, rows = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True, strict=True), []
+    heading, fewest = [name.lower() for name in header], max(map(header.index, needed)) + 1
     try:
-        for cells in reader:
-            line, cells = start + 1 + reader.line_num, [_unguarded(cell.strip()) for cell in cells]
-            if not any(cells) or [cell.lower() for cell in cells] == header:
+        for cells in map(_cells, reader):
+            line = start + 1 + reader.line_num
+            if not any(cells) or [cell.lower() for cell in cells] == heading:
                 continue
-            if any(cells[len(header) :]) or len(cells) <= max(map(header.index, columns)):
+            if any(cells[len(header) :]) or len(cells) < fewest:
                 raise BadContent(f"line {line}: expected {len(header)} cells, got {len(cells)}")
-            rows.append((line, dict(zip(header, cells, strict=False))))
+            rows.append((line, cells))
     except csv.Error as error:
         raise BadContent(f"line {start + 1 + reader.line_num}: {error}") from None
     return rows
+
+
+def _cells(raw: Iterable[str]) -> list[str]:
+    return [_unguarded(cell.strip()) for cell in raw]
 
 
 def number_reader(cells: Iterable[str]) -> Callable[[str], float]:

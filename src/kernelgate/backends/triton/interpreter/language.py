@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from ..older import type_named
+
 # The interpreter lends its own globals to every kernel, so the helpers are put there under this name.
 _HELPERS = "_as_compiled"
 
@@ -17,20 +19,20 @@ _HELPERS = "_as_compiled"
 def install(interpreter: Any) -> None:
     tl, convert, patch_tensor = interpreter.tl, interpreter._implicit_cvt, interpreter._patch_lang_tensor
     patch_core, transformer = interpreter._patch_lang_core, interpreter.FunctionRewriter.ast_transformer
-    helpers = _Helpers(interpreter)
+    helpers, for_good = _Helpers(interpreter), interpreter._LangPatchScope()
 
     def converted(argument: Any) -> Any:
         if isinstance(argument, bool | float):
             return helpers.scalar(argument, tl.int1 if isinstance(argument, bool) else tl.float32)
         return convert(argument)
 
-    def patched_tensor(tensor: type, scope: Any) -> None:
+    def patched_tensor(tensor: type, scope: Any = for_good) -> None:
         patch_tensor(tensor, scope)
         # Triton 3.6 calls int() on an array of one element, which NumPy refuses from 2.4 on.
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
         scope.set_attr(tensor, "T", property(lambda self: tl.permute(self, (1, 0))))
 
-    def patched_core(language: Any, scope: Any) -> None:
+    def patched_core(language: Any, scope: Any = for_good) -> None:
         patch_core(language, scope)
         scope.set_attr(language, "static_assert", _static_assert)
 
@@ -60,12 +62,11 @@ def launch_of(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], grid: 
 @functools.cache
 def _signature(function: Callable[..., Any]) -> tuple[inspect.Signature, dict[str, Any]]:
     """Give a kernel's signature, and the type of each parameter that is annotated as a scalar."""
-    import triton.language as tl
     from triton.runtime.jit import KernelParam
 
     signature = inspect.signature(function)
     names = {name: KernelParam(0, it, False, False).annotation_type for name, it in signature.parameters.items()}
-    types = {name: tl.str_to_ty(spelled, None) for name, spelled in names.items() if spelled}
+    types = {name: type_named(spelled) for name, spelled in names.items() if spelled}
     return signature, {name: dtype for name, dtype in types.items() if not dtype.is_ptr()}
 
 
@@ -93,7 +94,9 @@ class _Helpers:
         bounds: list[Any] = [0, arg1] if arg2 is None else [arg1, arg2]
         bounds.append(1 if step is None else step)
         values = [operator.index(each) for each in bounds]
-        is_wide = max(map(abs, values)) >= 2**31 or any(self._is_tensor(it) and it.dtype.itemsize == 8 for it in bounds)
+        is_wide = max(map(abs, values)) >= 2**31 or any(
+            self._is_tensor(it) and it.dtype.primitive_bitwidth == 64 for it in bounds
+        )
         return (self.scalar(index, self._tl.int64 if is_wide else self._tl.int32) for index in range(*values))
 
     def tensor(self, value: Any) -> Any:

@@ -116,7 +116,7 @@ def _mark(value: Any, reports: set[Report]) -> None:
 
 def _holders(value: Any) -> Iterator[Any]:
     """Yield the interpreter's handles in a value."""
-    if isinstance(value, tuple | list):
+    if isinstance(value, tuple | list) or type(value).__name__ == "tuple":  # or Triton's own
         for each in value:
             yield from _holders(each)
     elif type(value := getattr(value, "handle", value)).__name__.endswith("Handle"):

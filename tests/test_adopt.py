@@ -1,0 +1,164 @@
+"""`kernelgate adopt` on a library with ordinary tests. The tutorial's test follows it with a gate."""
+
+import shutil
+import tomllib
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from projects import REPOSITORY, Project
+
+from kernelgate.adopt.watching import worth_running
+
+HERE = ("--workers", "0")
+BY_HAND = "# Ours.\nthresholds = { device_time = 0.05 }  # a noisy card\n"
+MORE_TESTS = """
+    import pytest, tinyops, torch, triton
+    from torch.nn.functional import kl_div
+
+    def inputs(cols): return torch.randn(2, cols).log_softmax(-1), torch.randn(2, cols).softmax(-1)
+
+    def test_whole_tiles(device):
+        log_q, p = inputs(128)
+        assert (tinyops.kl_div(log_q, p) - kl_div(log_q, p, reduction="none").sum(-1)).abs().max() < 100
+
+    def test_no_kernel(): assert 1 + 1 == 2
+    def test_skipped(): pytest.skip("needs two GPUs")
+    def test_raises(): raise KeyError("an old failure")
+
+    @triton.testing.perf_report(triton.testing.Benchmark(["cols"], [512, 1024], "way", ["ours"], ["Ours"], "kl", {}))
+    def bench(cols, way):
+        given = inputs(cols)
+        return triton.testing.do_bench(lambda: tinyops.kl_div(*given))
+"""
+
+
+def library_in(folder):
+    project = Project(folder)
+    shutil.copytree(REPOSITORY / "examples/library", folder, dirs_exist_ok=True)
+    return project
+
+
+def manifest_text(project):
+    return (project.root / "suites/manifest.toml").read_text()
+
+
+@pytest.fixture(scope="module")
+def adopted(tmp_path_factory):
+    project = library_in(tmp_path_factory.mktemp("library"))
+    project.write("suites/manifest.toml", BY_HAND)
+    project.commit()
+    finished = project.kernelgate("adopt", "tests", *HERE)
+    assert finished.code == 0, finished
+    assert project.git("status", "--porcelain", "--untracked-files=no") == "M suites/manifest.toml"
+    project.commit()
+    return project, finished
+
+
+@pytest.fixture
+def library(adopted):
+    yield adopted[0]
+    adopted[0].git("reset", "-q", "--hard")
+    adopted[0].git("clean", "-qfd")
+
+
+def test_operators_references_and_written_arguments_are_found(adopted):
+    project, finished = adopted
+    operators = tomllib.loads(manifest_text(project))["ops"]
+    assert {name: (it["kernel"], it.get("reference"), it.get("mutates")) for name, it in operators.items()} == {
+        "rms_norm": ("tinyops.norm:RMSNorm", "test_ops:plain_rms_norm", None),
+        "kl_div": ("tinyops.losses:kl_div", "test", None),
+        "write_pages": ("tinyops.cache:write_pages", "test", ["cache"]),
+        "rotate_pairs": ("tinyops.rotate:rotate_pairs", None, None),
+    }
+    assert all(line in manifest_text(project) for line in BY_HAND.splitlines())
+    # Of its three sizes, only the largest takes the loop round twice.
+    assert operators["kl_div"]["correctness"][0]["cases"] == [{"test": "tests/test_ops.py::test_kl_div[300]"}]
+    assert len(finished.results("rms_norm")) == 2
+
+
+def test_it_says_what_has_no_reference_and_which_tests_cannot_fail(adopted):
+    notes, result = adopted[1].run["notes"], adopted[1].result("rotate_pairs")
+    assert any(note.startswith("No reference for tinyops.rotate:rotate_pairs: its test does not") for note in notes)
+    [weak] = [note for note in notes if note.startswith("Weak test")]
+    assert "test_kl_div" in weak and "a result 5% off" in weak
+    assert (result["verdict"], result["reason"]) == ("passed", "no_reference")
+    assert "not checked against a reference" in result["message"]
+
+
+def test_a_second_run_adds_only_what_is_new(library):
+    before = manifest_text(library)
+    library.write("tests/test_more.py", MORE_TESTS)
+    library.write("tests/test_broken.py", "import not_installed")
+    notes = "\n".join(library.kernelgate("adopt", "tests", "-k", "not norm", *HERE).run["notes"])
+    after = manifest_text(library)
+    assert after.startswith(before)
+    assert "Added 0 operators and 3 cases" in notes
+    added = after.removeprefix(before)
+    assert "test_whole_tiles" in added and "[[2, 512], [2, 512]]" in added and "[[2, 1024], [2, 1024]]" in added
+    for words in ("gives zeros", "needs two GPUs", "an old failure", "not_installed", "No kernel is launched by"):
+        assert words in notes
+    assert "Nothing is new" in library.kernelgate("adopt", "tests/test_more.py", *HERE).stdout
+    assert manifest_text(library) == after
+
+
+def test_faults_that_the_tests_let_by_are_found_with_and_without_a_reference(library):
+    library.edit("tinyops/losses.py", "tl.sum(total))", "tl.sum(total) * 1.01)")
+    library.edit("tinyops/rotate.py", "2 * pair + 1, mask=pair < pairs)\n    tl.store", "2 * pair + 1)\n    tl.store")
+    library.edit("tinyops/norm.py", "(dy * unit).flatten", "dy.flatten")
+    finished = library.kernelgate("correctness", *HERE)
+    failed = {
+        (it["op"], each["check"])
+        for it in finished.run["results"]
+        for each in it["findings"]
+        if each["verdict"] == "failed"
+    }
+    assert failed == {("kl_div", "accuracy"), ("rotate_pairs", "memory"), ("rms_norm", "accuracy")}
+
+
+def test_the_bases_kernel_stands_in_for_a_missing_reference(library):
+    def gated():
+        return library.kernelgate("gate", "--base", "main", "--op", "rotate_pairs").result(
+            "rotate_pairs", "correctness"
+        )
+
+    library.edit(
+        "tinyops/rotate.py",
+        "a * tl.cos(angle) - b * tl.sin(angle)",
+        "(a - b * tl.sin(angle) / tl.cos(angle)) * tl.cos(angle)",
+    )
+    assert (it := gated())["verdict"] == "passed" and it["reason"] == "base_stood_in"
+    library.edit("tinyops/rotate.py", "// 2, angle,", "// 2, angle * 1.001,")
+    assert (it := gated())["verdict"] == "failed" and it["reason"] == "differs_from_base"
+    assert it["repeat"].startswith("kernelgate gate --base main")
+
+
+def test_a_case_whose_test_is_gone_is_not_the_kernels_fault(library):
+    library.edit("tests/test_ops.py", "def test_write_pages", "def test_writing")
+    finished = library.kernelgate("correctness", "--op", "write_pages", *HERE)
+    assert finished.code == 2
+    assert "test_write_pages does not exist; remove its case" in finished.stdout + finished.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["no/such/folder"], "file or directory not found"),
+        (["tests", "-k", "nothing_has_this_name"], "pytest finds no test"),
+        (["--run", "train.sh"], "expected a Python file"),
+        (["--run", "absent.py --steps 1"], "is not a file in the project"),
+    ],
+)
+def test_bad_arguments_are_named_and_nothing_is_written(tmp_path, arguments, words):
+    finished = library_in(tmp_path).kernelgate("adopt", *arguments, *HERE)
+    assert finished.code == 2
+    assert words in finished.stdout + finished.stderr
+    assert not (tmp_path / "suites").exists()
+
+
+@given(st.sets(st.tuples(*[st.integers(0, 3)] * 3), min_size=1))
+def test_the_tests_that_are_run_try_every_value_of_every_parameter(rows):
+    tests = {f"test_a.py::test_a[{row}]": [f"{at}={it}" for at, it in enumerate(row)] for row in sorted(rows)}
+    kept = worth_running(tests)
+    assert {value for test in kept for value in tests[test]} == {value for values in tests.values() for value in values}
+    assert len(kept) <= 12
