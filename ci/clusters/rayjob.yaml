@@ -1,4 +1,5 @@
-# A cluster for one run. The image is yours: torch, Triton, a C compiler, kernelgate[s3] and the project in /project.
+# A cluster for one run. The image is yours: torch, Triton, a C compiler, the project in /project, and kernelgate
+# with its extras ray-job and s3.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:

@@ -2,7 +2,7 @@ import torch
 import triton
 import triton.language as tl
 
-from . import entry
+from . import entry, where
 from .common import double, normal, softmax, wide, with_backward
 
 
@@ -44,7 +44,7 @@ def tf32_product(a, b, fault):
     return c
 
 
-@entry(lambda a, b: a @ b, normal(a=(32, 32), b=(32, 32)))
+@entry(lambda a, b: a @ b, normal(a=(32, 32), b=(32, 32)), devices=where(triton.__version__ >= "3.6"))
 def product_of_six_bfloat16_ones(a, b):
     _square_product[(1,)](a.contiguous(), b.contiguous(), c := a.new_empty(32, 32), N=32, PRECISION="bf16x6")
     return c

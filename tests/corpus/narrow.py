@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from . import entry
+from . import entry, where
 from .common import fresh, normal, softmax
 
 BF16 = 'dtype = "bfloat16"'
@@ -53,7 +53,7 @@ def mixed(x, y):
     return torch.where(x > y, x * y + 1.5, -x.abs()) + x.sum(1, keepdim=True), y.sum(0)
 
 
-@entry(mixed, normal(x=(4, 32), y=(4, 32)), grid=BF16)
+@entry(mixed, normal(x=(4, 32), y=(4, 32)), grid=BF16, devices=where(triton.__version__ >= "3.6"))
 def arithmetic_in_bfloat16(x, y):
     _mixed[(1,)](x.contiguous(), y.contiguous(), z := fresh(x), total := x.new_zeros(32))
     return z, total
