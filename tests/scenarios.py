@@ -95,7 +95,7 @@ def _command(root, words, variables, logs):
     os.chdir(root)
     for descriptor, suffix in ((1, ".out"), (2, ".err")):
         os.dup2(os.open(logs.with_suffix(suffix), os.O_WRONLY | os.O_CREAT), descriptor)
-    requests, served = socket.socketpair()
+    requests, served = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     if os.fork() == 0:
         requests.close()
         forking.serve(served, worker.main)

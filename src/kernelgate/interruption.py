@@ -1,10 +1,13 @@
 """Turns SIGINT, SIGTERM and SIGHUP into one KeyboardInterrupt, so that a cancelled run can write its report."""
 
+import ctypes
 import signal
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_PR_SET_PDEATHSIG = 1
 _has_come = _is_held_back = False
 
 
@@ -38,3 +41,9 @@ def _interrupt(*_: object) -> None:
     is_first, _has_come = not _has_come, True
     if is_first and not _is_held_back:
         raise KeyboardInterrupt
+
+
+def end_with_parent() -> None:
+    """Have the system end this process with its parent, since a hanging kernel would never notice."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

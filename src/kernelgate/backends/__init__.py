@@ -7,6 +7,7 @@ it. Its `backend.py` defines the `Backend` that workers use.
 import functools
 import importlib
 import pkgutil
+import shutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -60,6 +61,11 @@ def kinds() -> dict[str, DeviceKind]:
 
 def host() -> DeviceKind:
     return kinds()["cpu"]
+
+
+def likely() -> DeviceKind:
+    """Guess this machine's kind of device, in no time."""
+    return next((kind for kind in kinds().values() if kind.inventory and shutil.which(kind.inventory[0])), host())
 
 
 def kind_serving(model: str) -> DeviceKind:

@@ -9,6 +9,8 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
+from msgspec.structs import replace
+
 from ..backends import kinds
 from ..backends.base import available_device
 from ..errors import LeaseLost
@@ -79,7 +81,7 @@ class InProcessLease:
         self._others.close()
 
     def _own(self, spec: WorkerSpec) -> Worker:
-        self._worker = self._worker or Worker(spec)
+        self._worker = self._worker or Worker(replace(spec, cores=len(os.sched_getaffinity(0))))
         return self._worker
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
+from .. import backends
 from ..records.case import Device
 from ..records.tree import Tree
 from .pool import Pool
@@ -24,6 +25,7 @@ class Demand:
     wait: float
     limits: Limits
     sanitize: bool
+    store: str | None
     # Only in this process.
     debugs: bool
     shows_output: bool
@@ -35,9 +37,9 @@ def pools(demand: Demand, tree: Tree, timeline: Timeline, pack: Callable[[], Bun
         from .in_process import InProcessLease  # imports torch
 
         with closing(InProcessLease(demand.device, demand.debugs, demand.shows_output)) as lease:
-            yield Pool(lease.kind, lease, tree, demand.limits, timeline, in_process=True)
+            yield Pool(lease.kind, lease, tree, demand.limits, timeline, in_process=True, store=demand.store)
         return
-    with connected(demand.address) as cluster:
+    with connected(demand.address, None if demand.sanitize else demand.device or backends.likely().name) as cluster:
         from .ray.fleet import RayFleet, require_fit_nodes  # imports Ray, which `connected` must do first
 
         bundle = Bundle() if cluster.is_embedded else pack()
@@ -46,4 +48,4 @@ def pools(demand: Demand, tree: Tree, timeline: Timeline, pack: Callable[[], Bun
             require_fit_nodes(cluster, kind, model)
         for model in models:
             with closing(RayFleet(cluster, kind, model, demand.workers, bundle, demand.wait)) as fleet:
-                yield Pool(kind, fleet, tree, demand.limits, timeline, model, demand.sanitize)
+                yield Pool(kind, fleet, tree, demand.limits, timeline, model, demand.sanitize, store=demand.store)

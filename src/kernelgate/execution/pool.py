@@ -1,15 +1,17 @@
 """The leased devices, as the stages of a command use them: shared by several processes, or each held alone."""
 
+import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
 from msgspec.structs import replace
 
 from ..backends import DeviceKind
-from ..errors import LeaseLost, WorkerKilled
+from ..errors import InfrastructureError, LeaseLost, WorkerKilled
 from ..records.requests import Answer, Reply, Request, WorkerSpec
 from ..records.run import Environment
 from ..records.tree import Tree
@@ -77,6 +79,8 @@ class Pool:
     model: str | None = None
     sanitize: bool = False
     in_process: bool = False
+    # Where the workers share compiled kernels.
+    store: str | None = None
     # What the replies said, each once and in order.
     remarks: dict[str, None] = field(default_factory=dict)
     gaps: dict[str, None] = field(default_factory=dict)
@@ -84,7 +88,12 @@ class Pool:
     _homes: dict[str, str] = field(default_factory=dict)
 
     def spec(self, tree: Tree | None) -> WorkerSpec:
-        return WorkerSpec(tree or self.tree, self.kind.name, self.sanitize, None if self.kind.needs_gpu else self.model)
+        beside = None if self.kind.needs_gpu else self.model
+        return WorkerSpec(tree or self.tree, self.kind.name, self.sanitize, beside, store=self.store)
+
+    @property
+    def slots(self) -> int:
+        return sum(lease.slots for lease in self.fleet.leases())
 
     def settle_environment(self) -> Environment:
         """Start the first workers and keep the commonest hardware. Ray takes a machine's GPUs to be of one model."""
@@ -105,9 +114,26 @@ class Pool:
         items: Sequence[Item],
         hint: Callable[[Item], Hint] | None = None,
         items_a_slot: int = 1,
+        spare: Sequence[Callable[[WorkerSlot], object]] = (),
     ) -> Iterator[Answer]:
-        """Work with several processes on each device, at most one for so many items. Answers come as they finish."""
-        return self._map(work, items, hint, max(len(items) // items_a_slot, 1), slots_a_lease=None)
+        """Work with several processes on each device, at most one for so many items. Answers come as they finish.
+
+        `spare` work comes last, gives no answer, and may fail.
+        """
+
+        def do(slot: WorkerSlot, index: int) -> list[Answer]:
+            if index < len(items):
+                return [work(slot, items[index])]
+            with suppress(InfrastructureError):
+                spare[index - len(items)](dataclasses.replace(slot, is_last_attempt=True))
+            return []
+
+        def hint_at(index: int) -> Hint:
+            return hint(items[index]) if hint and index < len(items) else Hint(f"spare {index}", -1.0)
+
+        slots = max(len(items) // items_a_slot, 1) + len(spare)
+        answers = self._map(do, range(len(items) + len(spare)), hint and hint_at, slots, slots_a_lease=None)
+        return (answer for some in answers for answer in some)
 
     def alone(
         self,

@@ -29,6 +29,10 @@ class WorkerSpec(Struct, frozen=True):
     beside: str | None = None
     # Peers are kept away from the kernels that are judged. Triton cannot both interpret and compile in one process.
     purpose: Literal["kernels", "peers", "compiling"] = "kernels"
+    # Of its machine, all of which may compile.
+    cores: int = 1
+    # Where compiled kernels are shared.
+    store: str | None = None
 
 
 class Acting(Struct, frozen=True):
@@ -107,6 +111,13 @@ def again_without(request: Request[Answer], reply: Reply[Answer]) -> Request[Ans
     if isinstance(request, Check) and reply.rules_out and reply.rules_out not in request.ruled_out:
         return cast(Request[Answer], replace(request, ruled_out=[*request.ruled_out, reply.rules_out]))
     return None
+
+
+class CompileAhead(Request[None], frozen=True):
+    """Run one check only so that what it launches is compiled, for another worker that is checking the case."""
+
+    check: CheckName
+    activity = "compiling"
 
 
 class Cover(Request[Reach], frozen=True):

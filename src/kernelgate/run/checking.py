@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
 from ..compare.known_failures import allowing_for_known_failures
 from ..execution.pool import WorkerSlot
 from ..records.case import Case
-from ..records.requests import Check
+from ..records.requests import Check, CompileAhead
 from ..records.result import Reason, Result
 from ..records.tree import Tree
 from ..report.wording import describe_params
@@ -51,12 +52,31 @@ def checked(
         return target.pool.kind.needs_gpu and any(needs.memory_gb for needs in case.requires)
 
     alone = [case for case in cases if is_large(case)]
-    for case, result in target.each(stage, check_one, [case for case in cases if not is_large(case)], target.hint):
+    shared = [case for case in cases if not is_large(case)]
+    spare = [partial(WorkerSlot.run, request=request, tree=tree) for request in _compiling_ahead(target, shared)]
+    for case, result in target.each(stage, check_one, shared, target.hint, spare=spare):
         if result.reason == Reason.OUT_OF_MEMORY:
             alone.append(case)
         else:
             yield case, result
     yield from target.each(f"{stage} alone", check_one, alone, target.hint, alone=True)
+
+
+def _compiling_ahead(target: Target, cases: Sequence[Case]) -> list[CompileAhead]:
+    """Give idle workers the checks that provoke compilations, which a case's own worker would come to one by one."""
+    pool, wanted = target.pool, target.options.checks
+    if not cases or not pool.kind.needs_gpu or pool.in_process or pool.sanitize:
+        return []
+    # One worker uses all its node's cores for the configs. Other nodes can help only through the store.
+    other_nodes = len({lease.node for lease in pool.fleet.leases()}) - 1 if pool.store else 0
+    checks = [name for name in ["autotune"] * other_nodes + ["layout", "dtypes"] if wanted is None or name in wanted]
+    requests = [
+        CompileAhead(case, target.seed, name)
+        for name in checks
+        for case in cases
+        if not case.test_file and all(waiver.check != name for waiver in case.waive)
+    ]
+    return requests[: max(pool.slots - len(cases), 0)]
 
 
 def _request(target: Target, case: Case) -> Check:

@@ -100,6 +100,7 @@ def demand_of(options: Options) -> Demand:
         wait=options.wait,
         limits=Limits(options.timeout, options.compile_timeout),
         sanitize=options.sanitize,
+        store=options.store and (options.store if "://" in options.store else os.path.abspath(options.store)),
         debugs=options.pdb,
         shows_output=options.show_output,
     )

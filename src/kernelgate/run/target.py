@@ -69,14 +69,14 @@ class Target:
         hint: Callable[[Item], Hint] | None = None,
         alone: bool = False,
         items_a_slot: int = 1,
+        spare: Sequence[Callable[[WorkerSlot], object]] = (),
     ) -> Iterator[Answer]:
         """Work through items under a progress bar: with a device to each if `alone`, and else side by side."""
         if not items:
             return
         self.progress.begin(stage, len(items))
-        for answer in (
-            self.pool.alone(work, items, hint) if alone else self.pool.shared(work, items, hint, items_a_slot)
-        ):
+        pool = self.pool
+        for answer in pool.alone(work, items, hint) if alone else pool.shared(work, items, hint, items_a_slot, spare):
             self.progress.advance()
             yield answer
 

@@ -13,6 +13,8 @@ import msgspec
 from ..errors import InfrastructureError, UsageError
 
 T = TypeVar("T")
+# The folder of a store that holds compiled kernels, and no runs.
+COMPILED = "compiled-kernels"
 # An object appears there whole or not at all, and renaming it would be a copy.
 _OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss")
 
@@ -40,8 +42,13 @@ def is_remote(path: Path) -> bool:
 
 
 def listing(folder: Path, pattern: str) -> list[Path]:
+    """List the files below a store whose names match. Its many compiled kernels are not looked through."""
     try:
-        return sorted(folder.rglob(pattern), key=str)
+        entries = [entry for entry in folder.glob("*") if entry.name != COMPILED]
+        below = [
+            path for entry in entries if not entry.match(pattern) and entry.is_dir() for path in entry.rglob(pattern)
+        ]
+        return sorted([*(entry for entry in entries if entry.match(pattern)), *below], key=str)
     except Exception as error:  # each remote file system has errors of its own
         raise InfrastructureError(_without_passwords(f"{folder}: cannot be listed: {_cause(error)}")) from None
 

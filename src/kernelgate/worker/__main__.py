@@ -11,13 +11,14 @@ from multiprocessing.connection import Connection
 from msgspec import msgpack
 
 from ..errors import KernelgateError
+from ..interruption import end_with_parent
 from ..records.requests import AnyRequest, WorkerSpec
 from ..records.status_page import StatusPage
 from . import forking
 
 
 def main(pipe: int, page: int) -> int:
-    forking.end_with_parent()
+    end_with_parent()
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     os.set_inheritable(pipe, False)

@@ -2,12 +2,14 @@
 
 import io
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
 from msgspec.structs import replace
 
 from ..backends.triton import interpreter
+from ..backends.triton.autotuning import untuned
 from ..checks import accuracy
 from ..checks.dump import dump
 from ..checks.oracle.answer import Answer
@@ -28,6 +30,22 @@ _MOST_OBSERVED_BYTES = 128 << 20
 
 
 def check(subject: Subject, hardware: str, request: requests.Check) -> tuple[Result, Trial]:
+    is_waived = any(it.check == "autotune" and subject.backend.name in it.devices for it in subject.case.waive)
+    is_excused = is_waived or any(subject.backend.name in it.devices for it in subject.case.xfail)
+    # Where each config gets its turn anyway, ranking them would only keep the case waiting.
+    tries_each_config = not is_excused and (request.checks is None or "autotune" in request.checks)
+    with untuned(compiles_the_others=True) if tries_each_config else nullcontext():
+        return _check(subject, hardware, request)
+
+
+def compile_ahead(subject: Subject, name: CheckName) -> None:
+    with untuned(compiles_the_others=name == "autotune"), during(check=name):
+        trial = open_trial(subject, subject.make_inputs(), guarded=True)
+        if not trial.is_large:
+            list(_run(name, CHECKS[name], trial, None))
+
+
+def _check(subject: Subject, hardware: str, request: requests.Check) -> tuple[Result, Trial]:
     subject.ruled_out, has_reference = request.ruled_out, subject.case.has_reference
     with during(check="accuracy"):
         trial = open_trial(subject, subject.make_inputs(), guarded=not subject.backend.sanitized)

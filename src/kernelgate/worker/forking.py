@@ -1,27 +1,22 @@
 """Imports torch once and forks a worker for each request, so that a fresh process costs a second and not seven."""
 
 import contextlib
-import ctypes
 import gc
 import importlib
+import json
 import os
 import signal
 import socket
-import sys
 import traceback
 import warnings
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
-_PR_SET_PDEATHSIG = 1
+from ..interruption import end_with_parent
+
+_LONGEST_REQUEST = 1 << 20
 _PRELOADED = ("torch._dynamo", "kernelgate.worker.worker")
-
-
-def end_with_parent() -> None:
-    """Have the system end this process with its parent, since a hanging kernel would never notice."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _preload() -> None:
@@ -30,6 +25,7 @@ def _preload() -> None:
     try:
         for module in _PRELOADED:
             importlib.import_module(module)
+        importlib.import_module("kernelgate.backends.triton.compiler").preload()
     finally:
         gc.freeze()
         gc.enable()
@@ -38,8 +34,8 @@ def _preload() -> None:
 def serve(requests: socket.socket, work: Callable[[int, int], int]) -> int:
     """Fork a worker for each request.
 
-    A request holds four descriptors: one for the worker's id and exit status, its output, and the two of `work`.
-    Returning early makes the supervisor start each worker itself.
+    A request holds environment variables, and four descriptors: one for the worker's id and exit status, its output,
+    and the two of `work`. Returning early makes the supervisor start each worker itself.
     """
     end_with_parent()
     _preload()
@@ -47,13 +43,16 @@ def serve(requests: socket.socket, work: Callable[[int, int], int]) -> int:
         return 0
     warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while descriptors := socket.recv_fds(requests, 1, 4)[1]:
+    while True:
+        variables, descriptors, *_ = socket.recv_fds(requests, _LONGEST_REQUEST, 4)
+        if not descriptors:
+            os._exit(0)  # unloading torch takes a second
         if os.fork() == 0:
             requests.close()
+            os.environ.update(json.loads(variables))
             _watch(work, *descriptors)
         for descriptor in descriptors:
             os.close(descriptor)
-    os._exit(0)  # unloading torch takes a second
 
 
 def _watch(work: Callable[[int, int], int], status: int, output: int, pipe: int, page: int) -> NoReturn:

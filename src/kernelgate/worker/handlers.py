@@ -79,6 +79,11 @@ class Handlers:
         )
 
     @_handle.register
+    def _compile_ahead(self, request: requests.CompileAhead) -> Done:
+        checking.compile_ahead(self._subject(request), request.check)
+        return self._answer(request, None)
+
+    @_handle.register
     def _trace(self, request: requests.Trace) -> Done:
         if request.case.test_file:
             footprint = tracing.footprint_of_tests(request.case.test_file, self._tracer)

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from ..backends import kinds, triton
 from ..backends.base import open_backend
-from ..backends.triton import absent_gpu, guard, interpreter
+from ..backends.triton import absent_gpu, forms, guard, interpreter, spreading
 from ..backends.triton.planting import is_rejection
 from ..checks.trial import Trial
 from ..harness import settings
@@ -52,6 +52,8 @@ class Worker:
             interpreter.install()
         if not kinds()[spec.device].needs_gpu:
             absent_gpu.stand_in()
+        if not triton.is_interpreted(spec):
+            spreading.install(1 if spec.sanitize else spec.cores, spec.store)
         self._backend = open_backend(spec)
         wait_with(self._backend.synchronize)
         torch.set_num_threads(1)
@@ -78,6 +80,7 @@ class Worker:
         except Exception as error:
             done, exception = Done(self._explain(request, error)), error.error if isinstance(error, Raised) else error
             rules_out = error.rules_out if isinstance(error, Raised) else ""
+        spreading.stop()
         if reason := interpreter.log.unfaithful:
             done = Done(self._result(request, "skipped", reason))
         if violation := self._side.violation():
@@ -91,7 +94,7 @@ class Worker:
             environment,
             done.answer,
             poisoned=done.spends_the_process or not is_usable,
-            remarks=[*done.remarks, *guard.notes()],
+            remarks=[*done.remarks, *guard.notes(), *forms.notes()],
             gaps=list(done.gaps),
             rules_out=rules_out,
         )

@@ -1,16 +1,24 @@
 """Makes every autotuner use a config of our choice."""
 
 import inspect
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 from unittest.mock import patch
 
+import torch
+
 from ...harness.blame import announce_kernel
-from . import interpreter
+from . import interpreter, spreading
+from .guard import Feature, allows
+from .launches import constants_of
 from .tuners import describe, emptied_caches, function_of, intercepting, is_tuner, launch_with, launching
+
+# The calls, as `Forced.forms` and the like, in which every config has been found right in this process.
+vouched_for: set[Hashable] = set()
 
 
 @dataclass
@@ -18,11 +26,16 @@ class Forced:
     # The most configs that any autotuner could choose from.
     choices: int = 0
     used: list[str] = field(default_factory=list)
+    # Of each launch, what decides its compiled forms and how their tiles meet the data. None if that is unknown.
+    forms: list[Hashable | None] = field(default_factory=list)
 
 
 @contextmanager
-def forcing_config(index: int) -> Iterator[Forced]:
-    """Make each autotuner take this one of the configs that its pruning leaves, or the last if they are fewer."""
+def forcing_config(index: int, is_first_of_all: bool = False) -> Iterator[Forced]:
+    """Make each autotuner take this one of the configs that its pruning leaves, or the last if they are fewer.
+
+    If the others are to follow, they are compiled meanwhile, and the launches' forms are noted.
+    """
     forced = Forced()
 
     def run_forced(tuner: Any, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -34,6 +47,9 @@ def forcing_config(index: int) -> Iterator[Forced]:
                 return run(*args, **kwargs)
         configs = _candidates(tuner, args, kwargs)
         forced.choices = max(forced.choices, len(configs))
+        if is_first_of_all:
+            forced.forms.append(_form_of(tuner, configs, args, kwargs))
+            spreading.compile_configs(tuner, configs, args, kwargs)
         for config in [configs[min(index, len(configs) - 1)], *configs]:
             name = f"{function_of(tuner).__name__}({describe(config)})"
             announce_kernel(f"with the autotune config {name}")
@@ -49,6 +65,81 @@ def forcing_config(index: int) -> Iterator[Forced]:
 
     with intercepting(run_forced):
         yield forced
+
+
+@contextmanager
+def untuned(compiles_the_others: bool) -> Iterator[None]:
+    """Make Triton's autotuners take the first config that runs, as they do in the interpreter, and then forget it.
+
+    That config is still tried once before the launch, since what tuning does to the arguments is real.
+    """
+    if interpreter.is_installed() or not allows(Feature.SPREADING):
+        yield
+        return
+    from triton.runtime.autotuner import Autotuner
+
+    bench = Autotuner._bench
+    keys_before: dict[Any, set[Any]] = {}
+    # A tuner makes a new `nargs` for each launch, so that tells its tunings apart.
+    begun: dict[Any, object] = {}
+    chosen: dict[Any, object] = {}
+
+    def bench_until_one_runs(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> Any:
+        if type(tuner.cache) is not dict:  # it may be on disk, where this choice must not stay
+            return bench(tuner, *args, config=config, **kwargs)
+        keys_before.setdefault(tuner, set(tuner.cache))
+        if chosen.get(tuner) is tuner.nargs:
+            return [math.inf] * 3
+        if begun.get(tuner) is not tuner.nargs and compiles_the_others:
+            spreading.compile_configs(tuner, tuner.prune_configs(kwargs), args, kwargs)
+        begun[tuner] = tuner.nargs
+        with patch.object(tuner, "do_bench", _call_once):
+            times = inspect.unwrap(bench)(tuner, *args, config=config, **kwargs)
+        if times[0] < math.inf:
+            chosen[tuner], begun[tuner] = tuner.nargs, None
+        return times
+
+    def without_the_disk(tuner: Any, key: Any, configs: Any, tune: Callable[[], None]) -> bool:
+        tune()
+        return False
+
+    try:
+        with (
+            patch.object(Autotuner, "_bench", bench_until_one_runs),
+            patch.object(Autotuner, "check_disk_cache", without_the_disk, create=True),
+        ):
+            yield
+    finally:
+        for tuner, before in keys_before.items():
+            for key in tuner.cache.keys() - before:
+                del tuner.cache[key]
+
+
+def _call_once(call: Callable[[], None], **_: Any) -> list[float]:
+    call()
+    return [1.0] * 3
+
+
+def _form_of(tuner: Any, configs: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable | None:
+    function = function_of(tuner)
+    given = dict(zip(inspect.signature(function).parameters, args, strict=False)) | kwargs
+    tensors = [it for it in given.values() if isinstance(it, torch.Tensor)]
+    others = [it for name, it in given.items() if name != "grid" and not isinstance(it, torch.Tensor)]
+    # Lengths and offsets may lie in a tensor of integers, or in a descriptor.
+    if not all(it.is_floating_point() for it in tensors) or not all(
+        isinstance(it, int | float | str | None) for it in others
+    ):
+        return None
+    constants = constants_of(function, args, kwargs)
+    values = [*constants.values(), *(value for config in configs for value in config.kwargs.values())]
+    tiles = sorted({2, 16, 1 << 31, *(it for it in values if type(it) is int and it > 1)})
+    sizes = [*(it for it in others if type(it) is int), *(size for it in tensors for size in it.shape)]
+    return (
+        function,
+        repr((constants, [describe(config) for config in configs], [type(it) for it in others])),
+        tuple((it.dtype, it.ndim, it.data_ptr() % 16) for it in tensors),
+        tuple((min(size // tile, 2), size % tile == 0) for size in sizes for tile in tiles),
+    )
 
 
 def _candidates(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

@@ -68,6 +68,12 @@ class Feature(Enum):
         *("testing:Mark.run", "testing:do_bench", "testing:do_bench_cudagraph"),
     )
     COMPILER = ("ptxas is not recorded, and compiling counts as running", "compiler:compile")
+    SPREADING = (
+        "each worker compiles by itself, on one core",
+        "compiler:compile",
+        "compiler.compiler:get_cache_manager",
+        *("runtime.autotuner:Autotuner._bench", "runtime.autotuner:Autotuner.prune_configs"),
+    )
     COSTS = ("work and compiled cost are not counted",)
 
 

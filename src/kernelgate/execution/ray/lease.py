@@ -27,7 +27,7 @@ _CLOSING_SECONDS, _CLOSING_SECONDS_IN_HASTE = 10, 1.5
 class RayLease:
     def __init__(self, cluster: Cluster, node: Node, slots: int, with_gpu: bool) -> None:
         self.node, self.slots = node.id, slots
-        self._cluster, self._name = cluster, node.name
+        self._cluster, self._name, self._cores = cluster, node.name, int(node.cpus)
         # A whole GPU, so that Ray gives it to no other job.
         self._actor = (
             ray.remote(Host)
@@ -76,7 +76,7 @@ class RayLease:
         ray.kill(self._actor)
 
     def _over_there(self, spec: WorkerSpec) -> WorkerSpec:
-        tree = spec.tree
+        tree, spec = spec.tree, replace(spec, cores=self._cores)
         if tree.root not in self._places:
             return spec
         root = str(self._folder / self._places[tree.root])

@@ -21,6 +21,7 @@ from urllib.parse import urlsplit
 from ... import interruption
 from ...errors import InfrastructureError, UsageError
 from ..process.janitor import Janitor
+from ..process.spawning import head_start
 
 if TYPE_CHECKING:
     from .cluster import Cluster
@@ -42,8 +43,9 @@ _ONLY_WHEN_ASKED = {
 _CONNECT_SECONDS = 10
 
 
-def connected(address: str | None) -> AbstractContextManager["Cluster"]:
-    return _embedded() if address in (None, "local") else _joined(str(address))
+def connected(address: str | None, likely_device: str | None = None) -> AbstractContextManager["Cluster"]:
+    """Start an embedded Ray, or join one. With a `likely_device`, the former's workers begin to import at once."""
+    return _embedded(likely_device) if address in (None, "local") else _joined(str(address))
 
 
 @contextmanager
@@ -64,10 +66,11 @@ def confined_to(home: str) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def _embedded() -> Iterator["Cluster"]:
-    real_home = str(Path.home())
+def _embedded(likely_device: str | None) -> Iterator["Cluster"]:
+    variables = {"HOME": str(Path.home())}
     with private_home() as home, closing(Janitor()) as janitor:
         janitor.remove_later(home)
+        variables |= head_start(likely_device, home, janitor) if likely_device else {}
         with confined_to(home), _daemons_in_the_care_of(janitor):
             _init(
                 "an embedded Ray did not start",
@@ -79,7 +82,7 @@ def _embedded() -> Iterator["Cluster"]:
                 # Ray would start an idle Python process for each core.
                 _system_config={"enable_worker_prestart": False, "prestart_worker_first_driver": False},
             )
-        with _shut_down_after(None, {"HOME": real_home}, is_embedded=True) as cluster:
+        with _shut_down_after(None, variables, is_embedded=True) as cluster:
             yield cluster
 
 

@@ -1,0 +1,96 @@
+"""Triton's real compiler, for an H100 that is not there. The kernels are compiled and never launched."""
+
+import os
+from collections import Counter
+
+import pytest
+from scenarios import COST, MANIFEST, Scenario, entry
+
+TUNED = f"""{COST}
+import os, triton, triton.language as tl
+from triton.compiler import ASTSource
+from kernelgate.backends.triton import absent_gpu
+
+absent_gpu.aim_at(90)
+make_ir = ASTSource.make_ir
+
+def note(*words):
+    with open(os.environ["NOTES"], "a") as file:
+        print(*words, os.getpid(), file=file)
+
+def noted(source, *args):
+    note("compiled", *source.constants.values())
+    return make_ir(source, *args)
+
+def bench(call, quantiles):
+    call()
+    note("ranked", 0)
+    return [1.0] * 3
+
+ASTSource.make_ir = noted
+configs = [triton.Config({{"BLOCK": 16 << n}}) for n in range(6)]
+
+@triton.autotune(configs, key=[], do_bench=bench)
+@triton.jit
+def _double(x_ptr, BLOCK: tl.constexpr):
+    tl.static_assert(BLOCK != 16)
+    tl.store(x_ptr + tl.arange(0, BLOCK), 2.0)
+
+def double(x):
+    cost()
+    _double.run(x.new_empty(16), grid=(1,), warmup=True)
+    return x + x
+"""
+SOUND_BLOCKS = ["32", "64", "128", "256", "512"]
+
+
+@pytest.fixture
+def project(tmp_path):
+    project = Scenario(tmp_path / "project", {"mine/double.py": TUNED, MANIFEST: entry()})
+    project.variables |= {"TRITON_CACHE_DIR": str(tmp_path / "triton"), "NOTES": str(tmp_path / "notes")}
+    return project
+
+
+def noted(project, what):
+    """The blocks, each with the process that it was noted in."""
+    path = project.root.with_name("notes")
+    return [line.split()[1:] for line in path.read_text().splitlines() if line.startswith(what)]
+
+
+def sound_compilations(project):
+    return Counter(block for block, _ in noted(project, "compiled") if block != "16")
+
+
+@pytest.mark.parametrize(("command", "is_ranked"), [("correctness", False), ("perf", True)])
+def test_configs_are_compiled_side_by_side_and_each_once(project, command, is_ranked):
+    finished = project.run(command)
+    assert finished.code == 0, finished
+    assert sound_compilations(project) == dict.fromkeys(SOUND_BLOCKS, 1)
+    assert len({process for _, process in noted(project, "compiled")}) > 1 or len(os.sched_getaffinity(0)) == 1
+    assert bool(noted(project, "ranked")) == is_ranked
+
+
+def test_without_the_autotune_check_the_config_that_tuning_picks_is_checked(project):
+    assert project.run("correctness", "--quick").code == 0
+    assert noted(project, "ranked")
+
+
+def test_another_machine_takes_compiled_kernels_from_the_store(project, tmp_path):
+    store = ("--store", str(tmp_path / "store"))
+    assert project.run("correctness", *store).code == 0
+    archives = sorted((tmp_path / "store/compiled-kernels").iterdir())
+    assert len(archives) == len(SOUND_BLOCKS)
+    archives[0].write_bytes(b"damaged")
+
+    project.variables["TRITON_CACHE_DIR"] = str(tmp_path / "another")
+    assert project.run("correctness", *store).code == 0
+    assert sorted(sound_compilations(project).values()) == [1, 1, 1, 1, 2]
+    assert project.plain("history", "double/n:100", *store).returncode == 0
+
+
+def test_a_store_that_workers_cannot_write_to_costs_only_a_note(project, tmp_path):
+    (tmp_path / "store").mkdir()
+    (tmp_path / "store/compiled-kernels").touch()
+    finished = project.run("correctness", "--store", str(tmp_path / "store"))
+    assert finished.code == 0
+    assert "Compiled kernels were not shared" in str(finished.run["notes"])
