@@ -34,6 +34,10 @@ class ClusterLost(InfrastructureError):
     pass
 
 
+class Superseded(Exception):
+    """A file was saved again, so what is running says nothing of it."""
+
+
 def suggest(word: str, valid: Iterable[str]) -> str:
     """The end of a message about a misspelling: what is valid, and which of those is nearest."""
     choices = sorted(valid)

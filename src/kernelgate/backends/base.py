@@ -32,6 +32,8 @@ class DeviceSample:
     syncs: int | None = None
     # The name and microseconds of each launch.
     parts: tuple[tuple[str, float], ...] = ()
+    # The names of those that are not torch's own. None if that is not known.
+    not_torchs: frozenset[str] | None = None
 
 
 class DeviceTimer(Protocol):

@@ -24,9 +24,11 @@ from . import (
     import_,
     init,
     list_,
+    merge,
     mutate,
     perf,
     schema,
+    watch,
 )
 
 _COMMANDS = {
@@ -36,6 +38,8 @@ _COMMANDS = {
     "correctness": correctness,
     "perf": perf,
     "gate": gate,
+    "watch": watch,
+    "merge": merge,
     "explore": explore,
     "mutate": mutate,
     "calibrate": calibrate,

@@ -2,10 +2,15 @@
 
 import argparse
 
-from .options import add_check_options, add_run_options, options_of
+from .options import add_check_options, add_run_options, add_shard_option, options_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_shard_option(parser)
+    add_checking_arguments(parser)
+
+
+def add_checking_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("checks")
     add_check_options(group)
     group.add_argument("--sanitize", action="store_true", help="run under compute-sanitizer, where it is installed")

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--write", action="store_true", help="add the failures, and the cases that reach new code, to the manifest"
     )
-    correctness.add_arguments(parser)
+    correctness.add_checking_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

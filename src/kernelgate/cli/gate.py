@@ -2,7 +2,7 @@
 
 import argparse
 
-from .options import add_run_options, add_target_option, options_of
+from .options import add_run_options, add_shard_option, add_target_option, options_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,6 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--strict", action="store_true", help="a failure that the base shares blocks too")
     parser.add_argument("--peers", action="store_true", help="also time the peers")
     add_target_option(parser)
+    add_shard_option(parser)
     add_run_options(parser)
 
 

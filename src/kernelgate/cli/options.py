@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -44,6 +45,10 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     how.add_argument("-x", "--exitfirst", action="store_true", dest="exit_first", help="stop at the first failure")
     how.add_argument("--pdb", action="store_true", help="open the debugger on a failure; implies --workers 0")
     how.add_argument("-s", action="store_true", dest="show_output", help="show what kernels print; implies --workers 0")
+
+
+def add_shard_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--shard", type=_shard, metavar="K/N", help="only the Kth of N shares; `merge` joins them")
 
 
 def add_how_options(how: argparse._ActionsContainer) -> None:
@@ -152,11 +157,26 @@ def store_of(arguments: argparse.Namespace) -> Path:
 
 
 def state_folder() -> Path:
-    from ..manifest.project import manifest_of
     from ..run import outputs
 
+    return outputs.state_folder(project_root())
+
+
+def project_root() -> Path:
+    """Find the project that this folder lies in, or else take the folder itself."""
+    from ..manifest.project import manifest_of
+
     here = Path.cwd()
-    return outputs.state_folder(next((folder for folder in (here, *here.parents) if manifest_of(folder)), here))
+    return next((folder for folder in (here, *here.parents) if manifest_of(folder)), here)
+
+
+def _shard(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"\s*(\d{1,4})\s*/\s*(\d{1,4})\s*", text)
+    if not found or not 1 <= int(found[1]) <= int(found[2]):
+        raise argparse.ArgumentTypeError(
+            f"expected K/N with K from 1 to N and N below 10,000, such as 2/4; got {text!r}"
+        )
+    return int(found[1]), int(found[2])
 
 
 def _target(text: str) -> str:

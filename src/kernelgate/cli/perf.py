@@ -3,7 +3,7 @@
 import argparse
 
 from ..errors import UsageError
-from .options import add_run_options, add_target_option, options_of
+from .options import add_run_options, add_shard_option, add_target_option, options_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,6 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     baseline.add_argument("--require-baseline", action="store_true", help="exit 3 if a case has no baseline")
     parser.add_argument("--no-peers", action="store_false", dest="peers", help="do not time the peers")
     add_target_option(parser)
+    add_shard_option(parser)
     add_run_options(parser)
 
 

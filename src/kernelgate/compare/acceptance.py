@@ -26,10 +26,12 @@ def with_acceptances(case: Case, result: Result, entries: Sequence[Acceptance]) 
 def _covers(entry: Acceptance, comparison: Comparison) -> bool:
     row = metric(comparison.metric)
     limit = entry.up_to.get(row.key)
-    if limit is None and row.name == "wall_us":  # a slower kernel makes a slower call
+    if limit is None and row.name in ("wall_us", "host_us"):  # a slower kernel makes a slower call
         limit = entry.up_to.get(metric("device_us").key)
     if limit is None:
         return False
+    if row.name == "host_us":  # it is a part of the wall time, which has its own comparison
+        return True
     if row.is_accepted_by_count:
         return comparison.after.typical - comparison.before.typical <= limit
     in_doubt = comparison.verdict == "undecided"

@@ -20,7 +20,9 @@ def rules_for(environment: Environment, custom: Mapping[MetricName, float] | Non
         for name, row in METRICS.items()
         if row.rule
     }
-    for name, relative in (custom or {}).items():
+    custom = dict(custom or {})
+    custom |= {"host_us": custom["wall_us"]} if "wall_us" in custom else {}
+    for name, relative in custom.items():
         usual = rules[name]
         paired, same_card, other_card = (
             replace(each, relative=relative if each == usual.paired else max(relative, each.relative))

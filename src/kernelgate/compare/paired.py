@@ -23,14 +23,22 @@ _MISS_RATE = 0.01
 _LEAST_SPREAD = 0.001
 # After the last turn, an interval this small a share of the threshold is decided by its estimate.
 _NARROW = 1 / 3
+_IDENTICAL = "the compiled code, launches and arguments are identical"
 
 Turn = tuple[Measurement, Measurement]
 
 
 def in_turns(
-    turns: Sequence[Turn], environment: Environment, cases: int, thresholds: Mapping[MetricName, float]
+    turns: Sequence[Turn],
+    environment: Environment,
+    cases: int,
+    thresholds: Mapping[MetricName, float],
+    is_identical: bool = False,
 ) -> list[Comparison]:
-    """Compare each metric. `turns` holds (base, head) pairs, and `cases` is how many the run compares."""
+    """Compare each metric. `turns` holds (base, head) pairs, and `cases` is how many the run compares.
+
+    `is_identical` says that both sides ask the same of the device, so that any difference in its time is noise.
+    """
     comparisons = []
     for name, rule in rules_for(environment, thresholds).items():
         threshold = allowing_for(name, rule.paired, *turns[0])
@@ -39,6 +47,11 @@ def in_turns(
         base, head = ([turn[side].metrics[name] for turn in turns] for side in (0, 1))
         before, after = _pooled(base), _pooled(head)
         verdict, interval = threshold.shift(before.typical, after.typical), None
+        if name == "device_us" and is_identical:
+            comparisons.append(Comparison(name, before, after, "unchanged", threshold.relative, note=_IDENTICAL))
+            continue
+        if name == "host_us":
+            verdict = _at_one_pace(turns, threshold, verdict)
         # Wall time differs more between processes than between turns, so fresh processes confirm it instead.
         if name == "device_us" and all(side.typical > 0 for side in base + head):
             ratios = [new.typical / old.typical for old, new in zip(base, head, strict=True)]
@@ -46,6 +59,19 @@ def in_turns(
         note = f"still in doubt after {len(turns)} turns" if verdict == "undecided" else ""
         comparisons.append(Comparison(name, before, after, verdict, threshold.relative, interval, note))
     return comparisons
+
+
+def _at_one_pace(turns: Sequence[Turn], threshold: Threshold, by_the_clock: Shift) -> Shift:
+    """Judge host time as if both sides' cores had kept the same pace, which the fixed call between theirs shows."""
+    if not all(side.control.get("host_us") for turn in turns for side in turn):
+        return by_the_clock
+    pace = statistics.median(base.control["host_us"] for base, _ in turns)
+    base, head = (
+        statistics.median(it.metrics["host_us"].typical / it.control["host_us"] for it in side)
+        for side in zip(*turns, strict=True)
+    )
+    shift = threshold.shift(base * pace, head * pace)
+    return shift if shift == by_the_clock else "unchanged"
 
 
 def judge_ratios(ratios: Sequence[float], threshold: Threshold, cases: int) -> tuple[Shift, tuple[float, float]]:

@@ -34,7 +34,10 @@ _EXCUSED_SKIPS = (
 )
 
 
-def conclude(results: Sequence[Result], also_inconclusive: Collection[Verdict] = ()) -> tuple[RunVerdict, list[str]]:
+def conclude(
+    results: Sequence[Result], also_inconclusive: Collection[Verdict] = (), is_whole: bool = True
+) -> tuple[RunVerdict, list[str]]:
+    """Sum results up. What can be said only of all an operator's cases is left out, unless the run `is_whole`."""
     verdicts = Counter(result.verdict for result in results)
     reasons = Counter(result.reason for result in results if result.verdict not in BLOCKING | INCONCLUSIVE)
 
@@ -44,12 +47,21 @@ def conclude(results: Sequence[Result], also_inconclusive: Collection[Verdict] =
         ]
 
     failures = counted(BLOCKING)
-    doubts = counted({*INCONCLUSIVE, *also_inconclusive}) + _never_tested(results) + _only_empty(results)
-    if results and _nothing_ran(results):
-        doubts.append("every case was skipped")
-    doubts += [] if results else ["no case was run"]
+    doubts = counted({*INCONCLUSIVE, *also_inconclusive})
+    if is_whole:
+        doubts += _never_tested(results) + _only_empty(results)
+        doubts += ["no case was run"] if not results else ["every case was skipped"] if _nothing_ran(results) else []
     caveats = [f"{_cases(reasons[each])} {words}" for each, words in _CAVEATS.items() if reasons[each]]
     return "fail" if failures else "undecided" if doubts else "pass", failures + doubts + caveats
+
+
+def weigh(
+    concluded: tuple[RunVerdict, list[str]], failures: Sequence[str], doubts: Sequence[str], caveats: Sequence[str]
+) -> tuple[RunVerdict, list[str]]:
+    """Add what a run has to say besides its results."""
+    verdict, reasons = concluded
+    verdict = "fail" if failures else "undecided" if doubts and verdict == "pass" else verdict
+    return verdict, [*failures, *reasons, *doubts, *caveats]
 
 
 def _cases(count: int) -> str:

@@ -33,9 +33,10 @@ class Dispatch(Generic[Answer]):
         places: Callable[[], list[Place]],
         on_loss: Callable[[DeviceLease, LeaseLost], None],
         may_queue: bool,
+        on_poll: Callable[[], None] = lambda: None,
     ) -> None:
         self._work, self._schedule, self._places, self._on_loss = work, schedule, places, on_loss
-        self._may_queue = may_queue
+        self._may_queue, self._on_poll = may_queue, on_poll
         self._answers: queue.SimpleQueue[tuple[Answer] | BaseException] = queue.SimpleQueue()
         self._losses: Counter[int] = Counter()
         self._serving: set[tuple[Place, bool]] = set()
@@ -46,6 +47,7 @@ class Dispatch(Generic[Answer]):
         try:
             while left:
                 if time.monotonic() - staffed > _POLL_SECONDS:
+                    self._on_poll()
                     self._staff()
                     staffed = time.monotonic()
                 try:

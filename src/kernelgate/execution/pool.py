@@ -1,6 +1,7 @@
 """The leased devices, as the stages of a command use them: shared by several processes, or each held alone."""
 
 import dataclasses
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -81,6 +82,10 @@ class Pool:
     in_process: bool = False
     # Where the workers share compiled kernels.
     store: str | None = None
+    # Workers of one edition never serve another.
+    edition: int = 0
+    # Called often while answers are awaited. What it raises ends the wait.
+    on_poll: Callable[[], None] = field(default=lambda: None)
     # What the replies said, each once and in order.
     remarks: dict[str, None] = field(default_factory=dict)
     gaps: dict[str, None] = field(default_factory=dict)
@@ -89,7 +94,9 @@ class Pool:
 
     def spec(self, tree: Tree | None) -> WorkerSpec:
         beside = None if self.kind.needs_gpu else self.model
-        return WorkerSpec(tree or self.tree, self.kind.name, self.sanitize, beside, store=self.store)
+        return WorkerSpec(
+            tree or self.tree, self.kind.name, self.sanitize, beside, store=self.store, edition=self.edition
+        )
 
     @property
     def slots(self) -> int:
@@ -154,6 +161,17 @@ class Pool:
         if not self.in_process:
             self._on_each_lease(lambda lease, tree: WorkerSlot(self, lease, 0).start(tree), also)
 
+    def start_in_the_background(self) -> None:
+        """Start a worker in every slot. If one does not start, whoever needs it will learn why."""
+
+        def start(lease: DeviceLease, slot: int) -> None:
+            with suppress(InfrastructureError):
+                lease.start(slot, self.spec(None))
+
+        for lease in self.fleet.leases():
+            for slot in range(lease.slots):
+                threading.Thread(target=start, args=(lease, slot), daemon=True).start()
+
     def _on_each_lease(self, action: Callable[[DeviceLease, Tree], object], also: Sequence[Tree] = ()) -> None:
         def act(lease: DeviceLease, tree: Tree) -> None:
             try:
@@ -190,4 +208,5 @@ class Pool:
             places,
             self.fleet.drop,
             may_queue=slots_a_lease is None,
+            on_poll=self.on_poll,
         ).answers()

@@ -33,6 +33,7 @@ class Schedule:
         for rank, group in enumerate(self._groups):
             (self._warm[homes[group]] if group in homes else self._members[group]).append(rank)
         self._returned: deque[int] = deque()
+        self._is_given_up = False
 
     def __len__(self) -> int:
         return len(self._left) + len(self._returned)
@@ -52,10 +53,12 @@ class Schedule:
             return self._order[rank]
 
     def give_back(self, index: int) -> None:
-        self._returned.append(index)
+        if not self._is_given_up:
+            self._returned.append(index)
 
     def clear(self) -> None:
         with self._lock:
+            self._is_given_up = True
             self._left.clear()
             self._returned.clear()
 

@@ -19,7 +19,9 @@ from .plan import Duty, Owed
 
 def calibrate(target: Target) -> Iterator[Result]:
     twin = replace(target.pool.tree, python=sys.executable)  # naming a Python gives it processes of its own
-    pairing = Pairing(target, [Owed(case, Duty.COMPARE, case) for case in target.cases], OtherSide(twin))
+    pairing = Pairing(
+        target, [Owed(case, Duty.COMPARE, case) for case in target.cases], OtherSide(twin, spares_identical=False)
+    )
     by_case: defaultdict[str, list[Result]] = defaultdict(list)
     gates: Counter[str] = Counter()
     repeats = target.options.repeats

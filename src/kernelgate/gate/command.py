@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import msgspec
+
 from ..errors import UsageError
 from ..execution.pool import WorkerSlot
 from ..manifest.selection import on_device
@@ -36,6 +38,12 @@ def gate(options: Options) -> int:
     return run.exit_code
 
 
+def timed_against(target: Target, base: Base) -> Iterator[Result]:
+    """Compare the speed of what a change affects, once its correctness cases have their results."""
+    tree = msgspec.structs.replace(base.head_tree, python=target.pool.tree.python)
+    return _Gate(replace(target, pool=replace(target.pool, tree=tree)), base).speeds()
+
+
 class _Gate:
     """The gate on one GPU model."""
 
@@ -44,7 +52,7 @@ class _Gate:
         # With a broken manifest, nobody knows what the base lacks, so no case may pass as new.
         self._revisions = Revisions((base.project or base.head).cases, base.head.cases)
         self._survey = Survey(target, base, self._revisions)
-        self._plan = self._make_plan()
+        self._plan = [owed for owed in self._make_plan() if owed.case.id not in target.left_to_others]
         self._judged = set(target.results)
         self._without_reference: list[tuple[Owed, Result]] = []
         self._machine_works = any(result.verdict == "passed" for result in target.results.values())
@@ -64,6 +72,11 @@ class _Gate:
         yield from review(self._target, self._base, self._revisions, self._survey, self._plan)
         yield from self._compare(self._open(Duty.COMPARE))
         yield from self._dropped()
+        for owed in self._open(*Duty):
+            yield from self._judge(owed, None, None)
+
+    def speeds(self) -> Iterator[Result]:
+        yield from self._compare(self._open(Duty.COMPARE))
         for owed in self._open(*Duty):
             yield from self._judge(owed, None, None)
 

@@ -41,6 +41,8 @@ class OtherSide:
     # By id, a result that says why a case cannot be run there.
     obstacles: Mapping[str, Result] = field(default_factory=dict)
     acceptances: Sequence[Acceptance] = ()
+    # Whether a case that asks the same of the device on both sides is spared the turns there.
+    spares_identical: bool = True
 
 
 class Pairing:
@@ -56,6 +58,7 @@ class Pairing:
         # What the base's autotuners chose. Unchanged kernels keep it on both sides, in every process.
         self._tuned: dict[str, dict[str, str]] = {}
         self._wrong_on_both_sides: set[str] = set()
+        self._identical: set[str] = set()
         self._discarded: list[str] = []
         self.device_ratios: defaultdict[str, list[float]] = defaultdict(list)
 
@@ -81,7 +84,11 @@ class Pairing:
         old, new = (Measure(each, seed, tuned=self._tuned[case.id], is_turn=True) for each in (at_base, case))
         measure = self._costing.measure
         turns = take_turns(
-            lambda: measure(slot, old, self._other.tree), lambda: measure(slot, new), at_base, len(self._cases)
+            lambda host_only: measure(slot, replace(old, host_only=host_only), self._other.tree),
+            lambda host_only: measure(slot, replace(new, host_only=host_only)),
+            at_base,
+            len(self._cases),
+            case.id in self._identical,
         )
         self._discarded += turns.discarded
         self._at_base[case.id] = turns.base.result
@@ -92,7 +99,7 @@ class Pairing:
         on_device = [(one, other) for one, other in turns.kept if one.main_metric == "device_us" and one.time.typical]
         self.device_ratios[case.id] += [other.time.typical / one.time.typical for one, other in on_device]
         before, after = (merged(side) for side in zip(*turns.kept, strict=True))
-        result = replace(turns.head.result, measurement=after)
+        result = replace(turns.head.result, measurement=after, reason=Reason.IDENTICAL if turns.is_identical else None)
         if case.id in self._wrong_on_both_sides:
             result = replace(result, reason=Reason.FAILS_AT_BASE, message="it is wrong at this size, at the base too")
         timed = Timed(
@@ -106,7 +113,9 @@ class Pairing:
         """Return None if the two sides compute the same thing, so that their times can be compared."""
         target, tree = self._target, self._other.tree
         base = self._broken_at_base.get(case.id) or slot.run(Sample(at_base, target.seed), tree)
-        head = self._broken.get(case.id) or slot.run(Sample(case, target.seed))
+        head = self._broken.get(case.id) or slot.run(
+            Sample(case, target.seed, base.answer.tuned if base.answer else {})
+        )
         self._at_base[case.id] = base.result
         if not head.answer:
             return Timed(head.result)
@@ -132,6 +141,9 @@ class Pairing:
                 self._at_base[case.id] = theirs
                 return self._unpaired(slot, case)
         self._tuned[case.id] = base.answer.tuned
+        is_alike = not differ and base.environment.versions == head.environment.versions
+        if self._other.spares_identical and is_alike and base.answer.device_work == head.answer.device_work != "":
+            self._identical.add(case.id)
         return None
 
     def _unpaired(self, slot: WorkerSlot, case: Case) -> Timed:

@@ -13,12 +13,12 @@ _SAMPLED_VALUES = 256
 _LARGEST_WHOLE = 1 << 16
 
 
-def output_sample(subject: Subject, inputs: Inputs) -> dict[str, list[float]]:
+def output_sample(subject: Subject, inputs: Inputs, workload: Workload) -> dict[str, list[float]]:
     """A few values of each result of one call."""
-    call = Workload(subject, inputs, rotating=False).prepare()
+    call = workload.prepare()
     subject.reseed()
     tensors = output_tensors(call()) | inputs.tensors_of(subject.operator.mutates)
-    return {name: _spread(tensor) for name, tensor in tensors.items() if tensor.numel()}
+    return {name: spread(tensor) for name, tensor in tensors.items() if tensor.numel()}
 
 
 def fingerprint(subject: Subject) -> dict[str, str]:
@@ -44,7 +44,7 @@ def _digests(subject: Subject) -> dict[str, tuple[str, str]]:
             digests[name] = _digest(leaf if is_plain else type(leaf).__name__), ""
             continue
         tensor = dense(leaf)
-        values = tensor.flatten().tolist() if tensor.numel() <= _LARGEST_WHOLE else _spread(tensor)
+        values = tensor.flatten().tolist() if tensor.numel() <= _LARGEST_WHOLE else spread(tensor)
         is_blank = name in written and tensor.is_floating_point() and all(value != value for value in values)
         form = leaf.layout, tensor.shape, tensor.stride(), tensor.dtype, leaf.requires_grad
         digests[name] = _digest(form), "" if is_blank else _digest(values)
@@ -55,7 +55,7 @@ def _digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
 
-def _spread(tensor: torch.Tensor) -> list[float]:
+def spread(tensor: torch.Tensor) -> list[float]:
     tensor = dense(tensor.detach())
     places = torch.randint(tensor.numel(), (_SAMPLED_VALUES,), generator=torch.Generator().manual_seed(0), device="cpu")
     places[0], places[1] = 0, tensor.numel() - 1

@@ -11,7 +11,7 @@ from statistics import median_low
 import torch
 from msgspec.structs import replace
 
-from ..backends.base import Backend, DeviceSample, Prepare
+from ..backends.base import Backend, Call, DeviceSample, Prepare
 from ..backends.pacing import Budget, needs_rests, paced
 from ..backends.triton import interpreter
 from ..backends.triton.launches import triton_launches
@@ -22,6 +22,8 @@ _WALL, _BRIEF_WALL = Budget(0.02, 5, 24), Budget(0.002, 3, 12)
 _DEVICE, _BRIEF_DEVICE = Budget(0.04, 5, 32), Budget(0.005, 2, 16)
 _HOST, _BRIEF_HOST = Budget(0.2, 5, 50), Budget(0.05, 3, 20)
 _CONTROL_KEEPS_SECONDS = 5
+# Host time is taken in bursts of calls, and only of calls that are short enough for it to matter.
+_BURSTS, _CALLS_A_BURST = Budget(0.012, 3, 12), 8
 
 
 class Meter:
@@ -36,17 +38,27 @@ class Meter:
         self._triton_kernels = triton_launches(prepare)
         self._other_kernels: dict[str, GpuKernel] | None = None
         self._timer = _Timer(prepare, backend)
+        self._last: tuple[dict[MetricName, list[float]], list[GpuKernel]] | None = None
 
-    def measure(self, brief: bool = False) -> Measurement:
-        """Take every metric. `brief` takes fewer samples, for one turn among many."""
+    def measure(self, brief: bool = False, host_only: bool = False) -> Measurement:
+        """Take every metric. `brief` takes fewer samples, and `host_only` keeps the device's from the last time."""
         with _no_garbage_collection():
-            samples, traced = self._timer.times(brief)
+            if not (host_only and self._last):
+                self._last = self._timer.times(brief)
+            elif self._backend.timer:
+                self._last[0]["wall_us"] = self._timer.wall_times(brief)
+            samples, traced = self._last
+            samples["host_us"], control = self._timer.host_times()
         main_time = samples.get("device_us") or samples["wall_us"]
         samples["peak_bytes"] = self._peaks
         if not self._backend.timer:
             samples["launches"] = [sum(kernel.launches for kernel in self._triton_kernels.values())]
-        metrics = {name: Summary.of(values) for name, values in samples.items() if values}
-        return Measurement(metrics, [round(value, 3) for value in main_time], kernels=self._described(traced))
+        return Measurement(
+            {name: Summary.of(values) for name, values in samples.items() if values},
+            [round(value, 3) for value in main_time],
+            {"host_us": Summary.of(control).typical} if control else {},
+            kernels=self._described(traced),
+        )
 
     def _described(self, traced: list[GpuKernel]) -> list[GpuKernel]:
         """Join each kernel's time with what Triton, or else the device, knows of it."""
@@ -99,17 +111,34 @@ class _Timer:
             return {"wall_us": [self._wall_us() for _ in range((_BRIEF_HOST if brief else _HOST).samples(seconds))]}, []
 
         traced = timer.sample(self._prepare, (_BRIEF_DEVICE if brief else _DEVICE).samples(seconds), self._busy)
-        if brief and needs_rests(self._busy):  # a heavy call's wall time is its device time, and not worth more rests
-            calls = iter([0])
-        else:
-            calls = paced((_BRIEF_WALL if brief else _WALL).samples(seconds), self._busy)
         samples: dict[MetricName, list[float]] = {
             "device_us": [each.microseconds for each in traced],
-            "wall_us": [self._wall_us() for _ in calls],
+            "wall_us": self.wall_times(brief),
             "launches": [each.launches for each in traced if each.launches is not None],
             "syncs": [each.syncs for each in traced if each.syncs is not None],
         }
         return samples, by_kernel(traced)
+
+    def wall_times(self, brief: bool) -> list[float]:
+        if brief and needs_rests(self._busy):  # a heavy call's wall time is its device time, and not worth more rests
+            return [self._wall_us()]
+        return [self._wall_us() for _ in paced((_BRIEF_WALL if brief else _WALL).samples(self._seconds), self._busy)]
+
+    def host_times(self) -> tuple[list[float], list[float]]:
+        """Time how long the call takes to return, and between its calls a fixed one, which shows the core's own pace.
+
+        Nothing waits for the device within a burst. The quickest call of each counts, as noise only ever delays.
+        """
+        if not self._backend.timer or needs_rests(self._busy):
+            return [], []
+        fixed, own, control = _fixed_call(self._backend), [], []
+        for _ in range(_BURSTS.samples(self._seconds * _CALLS_A_BURST)):
+            self._backend.synchronize()
+            burst = [(_until_it_returns(self._prepare()), _until_it_returns(fixed)) for _ in range(_CALLS_A_BURST)]
+            own.append(min(first for first, _ in burst))
+            control.append(min(second for _, second in burst))
+        self._backend.synchronize()
+        return own, control
 
     def _probe(self) -> float:
         started = time.perf_counter()
@@ -126,6 +155,21 @@ class _Timer:
         elapsed = time.perf_counter() - started
         del returned  # held until now, so that freeing it is not timed
         return max(elapsed - (interpreter.log.seconds - interpreted), 0.0) * 1e6
+
+
+@functools.cache
+def _fixed_call(backend: Backend) -> Call:
+    """Make a call like a small operator's: some Python, an allocation and a launch."""
+    source = torch.zeros(8, 8, device=backend.device)
+    return lambda: torch.neg(source, out=source.new_empty(sorted(source.shape)))
+
+
+def _until_it_returns(call: Call) -> float:
+    started = time.perf_counter()
+    returned = call()
+    elapsed = time.perf_counter() - started
+    del returned
+    return elapsed * 1e6
 
 
 @contextmanager

@@ -73,6 +73,7 @@ def _compiled(name: str, label: str, relative: float, absolute: float = 0.0) -> 
 
 
 _DEVICE_TIME = Rule(Threshold(0.03), Threshold(0.03), Threshold(0.10))
+_HOST_TIME = Rule(Threshold(0.12, 3), Threshold(2.0, 20), Threshold(2.0, 20), confirmations=4)
 _MEMORY = _everywhere(0.01, 64 << 10)
 _ROWS = (
     Metric("device_us", "device time", "µs", _DEVICE_TIME, key="device_time", has_threshold=True, least_step=0.02),
@@ -86,6 +87,8 @@ _ROWS = (
         has_threshold=True,
         least_step=0.02,
     ),
+    # Wall time's threshold and acceptances cover it too.
+    Metric("host_us", "host time", "µs", _HOST_TIME, key="wall_time"),
     Metric("peak_bytes", "peak memory", "bytes", _MEMORY, key="peak_memory", has_threshold=True, least_step=0.01),
     Metric("launches", "launches", "count"),
     Metric("syncs", "host syncs", "count", _everywhere(0.0, 0.5), key="host_syncs", is_accepted_by_count=True),

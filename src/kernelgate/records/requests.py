@@ -33,6 +33,8 @@ class WorkerSpec(Struct, frozen=True):
     cores: int = 1
     # Where compiled kernels are shared.
     store: str | None = None
+    # Counts the saves of a watch, since a process cannot forget the code that it has imported.
+    edition: int = 0
 
 
 class Acting(Struct, frozen=True):
@@ -185,11 +187,15 @@ class OutputSample(Struct, frozen=True):
     values: dict[str, list[float]]
     # Autotune choices, as in `Measurement.tuned`.
     tuned: dict[str, str] = {}
+    # A digest of the compiled code, launches and arguments. Empty if some of them are not known.
+    device_work: str = ""
 
 
 class Sample(Request[OutputSample], frozen=True):
     """Call the kernel, and give a few values of its output."""
 
+    # Autotune choices to keep.
+    tuned: dict[str, str] = {}
     activity = "timing"
 
 
@@ -220,7 +226,12 @@ class Measure(Request[Timing], frozen=True):
     tuned: dict[str, str] = {}
     # One of a gate's many brief turns.
     is_turn: bool = False
+    # The last turn's figures from the device may be given again.
+    host_only: bool = False
     activity = "timing"
+
+    def follows(self, earlier: "Measure") -> bool:
+        return replace(self, host_only=earlier.host_only) == earlier
 
     @property
     def purpose(self) -> Literal["kernels", "peers"]:

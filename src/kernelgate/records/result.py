@@ -56,6 +56,7 @@ class Reason(StrEnum):
     STALE_BUILD = auto()
     BASE_STOOD_IN = auto()
     DIFFERS_FROM_BASE = auto()
+    IDENTICAL = auto()
     # Stands for any that a later kernelgate stored.
     UNKNOWN = auto()
 

@@ -47,6 +47,21 @@ class Span(Struct, frozen=True):
     end: float
 
 
+class Shard(Struct, frozen=True):
+    """What `merge` needs to know of a run that had only a share of the cases."""
+
+    number: int
+    count: int
+    # Digests of what all the shares must have in common, by name.
+    common: dict[str, str]
+    # How many cases there are in all, and the place among them of each of this share's.
+    total: int
+    places: dict[str, int]
+    # Its reasons other than its results, by the verdict that each gives.
+    reasons: dict[RunVerdict, list[str]] = {}
+    requires_baseline: bool = False
+
+
 class Run(Struct, frozen=True, kw_only=True):
     format: int
     command: str
@@ -70,6 +85,7 @@ class Run(Struct, frozen=True, kw_only=True):
     timeline: list[Span] = []
     # By file, if it was asked for.
     coverage: dict[str, list[Line]] | UnsetType = UNSET
+    shard: Shard | UnsetType = UNSET
 
     def by_hardware(self) -> list["Run"]:
         """Split the run by GPU model. Each part keeps the verdict of the whole."""

@@ -12,6 +12,7 @@ _BY_URGENCY: tuple[Verdict, ...] = (
     *("regressed", "failed", "error", "undecided", "missing"),
     *("improved", "new", "unchanged", "passed", "skipped"),
 )
+IDENTICAL = "its compiled code, launches and arguments are identical on both sides, so only the host was compared"
 INTERPRETER_CAVEAT = (
     "Without a GPU, times leave out Triton's interpreter: they show the wrapper, not the kernel. "
     "Work and compiled cost are counts, not times."
@@ -78,6 +79,8 @@ def remarks(run: Run) -> list[str]:
             counted[f"{result.op} is {result.message}"] += 1
         elif result.reason == Reason.FAILS_AT_BASE:
             continue  # `shared_failures` has them
+        elif result.reason == Reason.IDENTICAL:
+            counted[f"{result.op}: {IDENTICAL}"] += 1
         elif result.verdict == "skipped":
             counted[f"Skipped: {result.message}"] += 1
         elif result.verdict == "passed":

@@ -20,7 +20,7 @@ def is_callable_often(case: Case) -> bool:
 
 def cover(target: Target, cases: Sequence[Case]) -> dict[str, Reach]:
     """Call each case once, and give what it reached by its id. A case that cannot be called is left out."""
-    cases = list(filter(is_callable_often, cases))
+    cases = [case for case in cases if is_callable_often(case) and case.id not in target.left_to_others]
     replies = target.each("covering", lambda slot, case: slot.run(Cover(case, target.seed)), cases, target.hint)
     return {reply.result.id: reply.answer for reply in replies if reply.answer}
 

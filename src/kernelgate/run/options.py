@@ -24,22 +24,24 @@ class Options:
     command: str
     kinds: tuple[Kind, ...]
     # What to run.
-    manifest: Path | None
+    manifest: Path | None = None
     ops: tuple[str, ...] = ()
     case_ids: tuple[str, ...] = ()
     keyword: str = ""
     last_failed: bool = False
     nightly: bool = False
     settings: tuple[str, ...] = ()
-    seed: int
+    seed: int = 0
+    # This share's number, and how many there are.
+    shard: tuple[int, int] | None = None
     # How to run it. None for `device` takes a GPU if there is one.
-    device: Device | None
-    workers: int | None
-    address: str | None
-    gpus: tuple[str, ...]
-    wait: float
-    timeout: float
-    compile_timeout: float
+    device: Device | None = None
+    workers: int | None = None
+    address: str | None = None
+    gpus: tuple[str, ...] = ()
+    wait: float = 0.0
+    timeout: float = 0.0
+    compile_timeout: float = 0.0
     resume: bool = False
     store: str | None
     out: Path | None
@@ -62,6 +64,8 @@ class Options:
     peers: bool = False
     target: Target | None = None
     repeats: int = 0
+    # Of `watch`.
+    times: bool = False
     # Of `gate`.
     base: str = ""
     base_python: str | None = None
@@ -90,6 +94,9 @@ def demand_of(options: Options) -> Demand:
     for flag, is_given in (("address", options.address), ("gpu", options.gpus)):
         if workers == 0 and is_given:
             raise UsageError(f"--workers 0 runs without Ray, so it cannot be used with --{flag}")
+    if options.shard and (options.accept or options.takes_several_models):
+        what = "--accept, as each share would write its own baseline" if options.accept else "several GPU models"
+        raise UsageError(f"--shard cannot be used with {what}")
     if workers == 0 and options.sanitize:
         raise UsageError("--sanitize wraps worker processes, so it cannot be used with --workers 0, --pdb or -s")
     return Demand(

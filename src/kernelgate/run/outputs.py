@@ -34,6 +34,7 @@ class Outputs:
     def __init__(self, root: Path, options: Options) -> None:
         self._state = state_folder(root)
         self._store = files.locate(options.store) if options.store else self._state / "history"
+        self._command = options.command
         self.durations = durations.load(self._state / "durations.json")
         self.folder = (options.out or self._state / options.command).resolve()
         self.cache = self._state / "cache" / options.command
@@ -58,9 +59,14 @@ class Outputs:
         store = [] if files.is_remote(self._store) else [self._store]
         return [*(self.folder / name for name in (*_SIGNATURES, "dumps")), *store]
 
+    def stored_durations(self) -> dict[str, float]:
+        """Give durations that every job with this store finds alike, since shares do not add to it."""
+        return durations.in_store(self._store)
+
     def clear(self) -> None:
         """Delete the last run's reports, so that a run which is killed leaves no old verdict standing."""
-        for name in _SIGNATURES:
+        # A watch has voided its reports already, and whoever reads them must never find them gone.
+        for name in _SIGNATURES.keys() - (REPORTS if self._command == "watch" else ()):
             if self.folder / name != self.journal and _is_own(self.folder / name):
                 (self.folder / name).unlink(missing_ok=True)
         if github.is_listening():
@@ -79,7 +85,7 @@ class Outputs:
             console.print_report(shown, report)
             if github.is_listening():
                 print(github.annotations(shown), flush=True)
-        return self._keep(run)
+        return bool(run.shard) or self._command == "watch" or self._keep(run)
 
     def _keep(self, run: Run) -> bool:
         try:

@@ -10,7 +10,7 @@ import dataclasses
 import datetime
 import platform
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
@@ -18,9 +18,9 @@ import msgspec
 from msgspec.structs import replace
 
 from .. import backends, git, interruption
-from ..compare.verdict import EXIT_CODES, conclude
-from ..errors import UsageError, suggest
-from ..execution.opening import pools
+from ..compare.verdict import EXIT_CODES, conclude, weigh
+from ..errors import Superseded, UsageError, suggest
+from ..execution import opening
 from ..execution.pool import Pool
 from ..execution.ray import bundle
 from ..execution.timeline import Timeline
@@ -29,12 +29,12 @@ from ..manifest.overrides import parse_overrides
 from ..manifest.selection import on_device
 from ..records.case import BUILT_IN_CHECKS, Case
 from ..records.result import BLOCKING, INCONCLUSIVE, Reason, Result, Verdict
-from ..records.run import RUN_FORMAT, Environment, Run
+from ..records.run import RUN_FORMAT, Environment, Run, RunVerdict, Shard
 from ..records.tree import Tree
 from ..report import coverage
 from ..report.overview import naming_its_hardware
 from ..report.progress import Progress
-from . import sources
+from . import sharding, sources
 from .options import Options, demand_of, repeat_command
 from .outputs import Outputs
 from .result_log import ResultLog
@@ -61,6 +61,9 @@ def open_run(options: Options, base: str | None = None, begins_empty: bool = Fal
                 yield run
         except _SeenEnough:
             pass
+        except Superseded:
+            run.abandon()
+            raise
         except BaseException as error:
             run.report_breaking_off(error)
             raise
@@ -87,8 +90,9 @@ class OpenRun:
         self._selected = [case for case in candidates if case.id in ids]
         self.tree = Tree(str(self.project.root), self.project.pythonpath)
         self._files = sources.source_files(self.tree, self.project.ship, self.outputs.own_paths)
-        code = sources.digests(self.project.root, [*self._files, *filter(Path.exists, [self.project.manifest])])
-        self._log = ResultLog(self.outputs.journal, options, code | {"the merge base": base or ""})
+        self._code = sources.digests(self.project.root, [*self._files, *filter(Path.exists, [self.project.manifest])])
+        self._log = ResultLog(self.outputs.journal, options, self._code | {"the merge base": base or ""})
+        self._shard: Shard | None = None
         self.outputs.clear()
 
         self.started = datetime.datetime.now(datetime.UTC)
@@ -98,14 +102,19 @@ class OpenRun:
         self._targets: list[Target] = []
         self._timeline = Timeline()
 
-    def targets(self, head: Tree | None = None, base: Tree | None = None) -> Iterator[Target]:
-        """Lease the devices of each GPU model in turn. A gate gives its two trees."""
+    def targets(
+        self,
+        head: Tree | None = None,
+        base: Tree | None = None,
+        pools: Callable[..., Generator[Pool, None, None]] = opening.pools,
+    ) -> Iterator[Target]:
+        """Lease the devices of each GPU model in turn. A gate gives its two trees, and a watch its kept pools."""
         tree = head or self.tree
         self.workers.enter_context(self.progress)
         each_pool = pools(self._demand, tree, self._timeline, lambda: self._pack(tree, base))
         for pool in self.workers.enter_context(closing(each_pool)):
             yield self._open_target(pool)
-        if self._needs_cases and not any(self._log.results.values()):
+        if self._needs_cases and not self._shard and not any(self._log.results.values()):
             raise UsageError("no case is selected: those chosen time a backward pass, and their operator has none")
 
     def take_up(self, project: projects.Project, cases: list[Case]) -> Target:
@@ -138,30 +147,48 @@ class OpenRun:
 
     def report_breaking_off(self, error: BaseException) -> None:
         """Report what was learnt, which is never a pass."""
-        run, log = self._as_run(), self._log
-        environment = self._targets[-1].environment if self._targets else run.environment
-        cases = on_device(self._selected, environment.device)
-        unfinished = [
-            Result.of(case, environment.hardware, "skipped", _NO_RESULT, reason=Reason.NO_RESULT)
-            for case in cases
-            if case.id not in log.results[environment.hardware]
-        ]
-        reason = f"the run broke off after {len(cases) - len(unfinished)} of {len(cases)} cases"
+        unfinished, cases = self._unfinished(_NO_RESULT)
+        run, log = self._as_run([f"the run broke off after {cases - len(unfinished)} of {cases} cases"]), self._log
         advice = [f"It broke off with: {error}"] if isinstance(error, Exception) else []
         if log.can_be_resumed and not isinstance(error, UsageError):
             advice += ["The same command with --resume runs the rest."]
         advice += ["The baseline is as it was."] if self.options.accept else []
-        run = replace(
-            run,
-            verdict="fail" if run.verdict == "fail" else "undecided",
-            reasons=[*run.reasons, reason],
-            notes=run.notes + advice,
-            results=run.results + unfinished,
-        )
+        run = replace(run, notes=run.notes + advice, results=run.results + unfinished)
         with interruption.held_back():
             # JUnit must not show the part that ran as a pass.
             self._session.record(Result("run", "correctness", "kernelgate", {}, "", "error", "the run broke off"))
             self.outputs.publish(run, self._session.finish())
+
+    @property
+    def result_count(self) -> int:
+        return sum(map(len, self._log.results.values()))
+
+    def so_far(self) -> Run:
+        """Sum up a run that goes on, which is never a pass."""
+        unfinished, cases = self._unfinished("it is yet to run")
+        run = self._as_run(
+            [f"it is still running, with {cases - len(unfinished)} of {cases} cases done"], is_whole=False
+        )
+        return replace(run, results=run.results + unfinished)
+
+    def abandon(self) -> None:
+        self._log.close()
+
+    def _unfinished(self, why: str) -> tuple[list[Result], int]:
+        """Give a result for each case that has none, and how many cases there are."""
+        environment = self._environments()[-1]
+        cases = [
+            it for it in on_device(self._selected, environment.device) if not self._shard or it.id in self._shard.places
+        ]
+        return [
+            Result.of(case, environment.hardware, "skipped", why, reason=Reason.NO_RESULT)
+            for case in cases
+            if case.id not in self._log.results[environment.hardware]
+        ], len(cases)
+
+    def _environments(self) -> list[Environment]:
+        unknown = Environment(self.options.device or backends.host().name, "unknown hardware", "none")
+        return [target.environment for target in self._targets] or [unknown]
 
     def _open_target(self, pool: Pool) -> Target:
         cases = on_device(self._selected, pool.kind.name)
@@ -171,7 +198,10 @@ class OpenRun:
         elsewhere = [case for case in self._selected if case.id not in here]
         environment = pool.settle_environment()
         results = self._log.results[environment.hardware]
-        shared = self.notes, self.progress, self.outputs.durations, self.outputs.folder
+        if self.options.shard:
+            self._shard = sharding.share_of(self.options, cases, self.outputs.stored_durations(), self._code)
+        left_to_others = here - self._shard.places.keys() if self._shard else set()
+        shared = self.notes, self.progress, self.outputs.durations, self.outputs.folder, left_to_others
         self._targets.append(Target(self.options, self.project, pool, environment, cases, elsewhere, results, *shared))
         self._session.machine_info = {"node": platform.node(), **msgspec.to_builtins(self._targets[0].environment)}
         for result in (earlier := self._log.resume(environment)):
@@ -191,22 +221,27 @@ class OpenRun:
         sources.require_matches(self.project.root, self.project.ship)
         return bundle.pack({head: self._files} | ({base: sources.source_files(base)} if base else {}))
 
-    def _as_run(self) -> Run:
-        unknown = Environment(self.options.device or backends.host().name, "unknown hardware", "none")
-        first, *others = [target.environment for target in self._targets] or [unknown]
+    def _as_run(self, doubts: Sequence[str] = (), is_whole: bool = True) -> Run:
+        first, *others = self._environments()
         results = [result for target in self._targets for result in _in_order(target.results.values(), self._selected)]
         also_inconclusive: list[Verdict] = ["new", "missing"] if self.options.require_baseline else []
-        verdict, reasons = conclude(results, also_inconclusive)
-        verdict = "fail" if self.notes.failures else "undecided" if self.notes.doubts and verdict == "pass" else verdict
         used = [target.pool for target in self._targets]
         incidents = Counter(incident for pool in used for incident in pool.fleet.incidents)
         remarks = [*self.notes.remarks, *(remark for pool in used for remark in list(pool.remarks))]
-        gaps = [gap for pool in used for gap in list(pool.gaps)]
+        gaps = list(dict.fromkeys(gap for pool in used for gap in list(pool.gaps)))
+        besides: dict[RunVerdict, list[str]] = {
+            "fail": self.notes.failures,
+            "undecided": [*self.notes.doubts, *doubts],
+            "pass": gaps,
+        }
+        shard = self._shard
+        verdict, reasons = weigh(conclude(results, also_inconclusive, is_whole and not shard), *besides.values())
+        reasons += [f"only share {shard.number} of {shard.count}; `kernelgate merge` judges the whole"] if shard else []
         return Run(
             format=RUN_FORMAT,
             command=self.options.command,
             verdict=verdict,
-            reasons=[*self.notes.failures, *reasons, *self.notes.doubts, *dict.fromkeys(gaps)],
+            reasons=reasons,
             notes=[
                 *dict.fromkeys(remarks),
                 *coverage.summary(self.notes.coverage),
@@ -219,6 +254,7 @@ class OpenRun:
             ceilings=self.notes.ceilings.get(first.hardware),
             timeline=self._timeline.spans,
             coverage=self.notes.coverage or msgspec.UNSET,
+            shard=replace(shard, reasons=besides) if shard else msgspec.UNSET,
             base=self._base,
             started=self.started.strftime("%Y-%m-%dT%H:%M:%SZ"),
             seconds=round((datetime.datetime.now(datetime.UTC) - self.started).total_seconds(), 1),

@@ -1,6 +1,6 @@
 """What the stages of a command work with: one GPU model's workers and cases."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -48,6 +48,8 @@ class Target:
     # How long each case took the last time.
     durations: Mapping[str, float]
     out: Path
+    # The ids that --shard leaves to other shares.
+    left_to_others: Collection[str] = ()
 
     @property
     def device(self) -> Device:
@@ -58,8 +60,8 @@ class Target:
         return self.options.seed
 
     def pending(self, cases: Iterable[Case]) -> list[Case]:
-        """Keep the cases that have no result yet, which is all of them unless the run was resumed."""
-        return [case for case in cases if case.id not in self.results]
+        """Keep the cases that have no result yet, which is all of them unless the run is resumed or a share."""
+        return [case for case in cases if case.id not in self.results and case.id not in self.left_to_others]
 
     def each(
         self,

@@ -56,7 +56,7 @@ class Handlers:
         return self._kept is not None
 
     def handle(self, request: Request[Any]) -> Done:
-        if self._kept and self._kept.request != request:
+        if self._kept and not (isinstance(request, requests.Measure) and request.follows(self._kept.request)):
             self._kept = None
             gc.collect()
             self._backend.release_memory()
@@ -134,7 +134,7 @@ class Handlers:
 
     @_handle.register
     def _sample(self, request: requests.Sample) -> Done:
-        return self._answer(request, timing.sample_output(self._subject(request, is_timed=True)))
+        return self._answer(request, timing.sample_output(self._subject(request, is_timed=True), request.tuned))
 
     @_handle.register
     def _warm(self, request: requests.Warm) -> Done:
@@ -146,7 +146,7 @@ class Handlers:
         before, kept, self._kept = settings.current(), self._kept, None
         settings.apply(kept.settings if kept else {})
         timed = kept.timed if kept else timing.TimedCase(self._subject(request, request.peer, True), request.tuned)
-        measurement = timed.measure(brief=request.is_turn or request.peer is not None)
+        measurement = timed.measure(request.is_turn or request.peer is not None, request.host_only)
         answer = requests.Timing(self._backend.conditions(), timed.launches)
         if request.is_turn and self._backend.leaves_room():
             self._kept = _Kept(request, timed, settings.changes_since(before))

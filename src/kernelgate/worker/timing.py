@@ -1,6 +1,7 @@
 """Measures a perf case."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
@@ -15,6 +16,7 @@ from ..harness.inputs import Inputs
 from ..harness.subject import Subject
 from ..measure.copies import Copies
 from ..measure.digests import output_sample
+from ..measure.identity import device_work
 from ..measure.measurement import Meter, control_times
 from ..measure.workload import Workload
 from ..records.measurement import GpuKernel, Measurement, Summary
@@ -41,10 +43,10 @@ class TimedCase:
             self._counts = self._count_work(workload) if interpreter.is_installed() and allows(Feature.COSTS) else {}
         self._seed = subject.seed if self._counts else None
 
-    def measure(self, brief: bool) -> Measurement:
+    def measure(self, brief: bool, host_only: bool = False) -> Measurement:
         with acting("kernel"):
-            measurement = self._meter.measure(brief)
-        control = {} if brief else control_times(self._backend)
+            measurement = self._meter.measure(brief, host_only)
+        control = measurement.control | ({} if brief else control_times(self._backend))
         return replace(
             measurement,
             metrics=measurement.metrics | self._counts,
@@ -72,10 +74,14 @@ def warm(subject: Subject) -> None:
         Workload(subject, inputs, rotating=False).warm_up()
 
 
-def sample_output(subject: Subject) -> OutputSample:
+def sample_output(subject: Subject, pins: dict[str, str]) -> OutputSample:
     inputs = subject.make_inputs()
-    with acting("kernel"), pinning({}) as tuned:
-        return OutputSample(output_sample(subject, inputs), tuned)
+    with acting("kernel"), pinning(pins) as tuned:
+        values = output_sample(subject, inputs, workload := Workload(subject, inputs, rotating=False))
+    work = ""
+    with suppress(Exception):  # the case is then timed as any other, which shows what is wrong with it
+        work = device_work(subject, inputs, workload.prepare)
+    return OutputSample(values, tuned, work)
 
 
 def launches(subject: Subject) -> list[GpuKernel]:

@@ -21,6 +21,7 @@ from ..pacing import paced
 _FLUSH_BYTES = 128 << 20
 _SYNCS = ("DeviceSynchronize", "StreamSynchronize", "EventSynchronize", "CtxSynchronize")
 _MARK = "FillFunctor<c10::complex<double>"
+_TORCHS = ("void at::native::", "at::native::", "void at_cuda_detail::", "Memcpy", "Memset")
 _SPIN_CYCLES = 2_000_000
 _ATTEMPTS = 3
 
@@ -148,7 +149,9 @@ def _summarise(events: list[Any]) -> DeviceSample:
     work = [event for event in events if _on_gpu(event)]
     syncs = sum(not _on_gpu(event) and any(name in event.name() for name in _SYNCS) for event in events)
     parts = tuple((short_name(event.name()), (event.end_ns() - event.start_ns()) / 1000) for event in work)
-    return DeviceSample(busy_time((event.start_ns(), event.end_ns()) for event in work) / 1000, len(work), syncs, parts)
+    others = frozenset(short_name(it.name()) for it in work if not it.name().startswith(_TORCHS))
+    busy = busy_time((event.start_ns(), event.end_ns()) for event in work) / 1000
+    return DeviceSample(busy, len(work), syncs, parts, others)
 
 
 def _on_gpu(event: Any) -> bool:

@@ -30,6 +30,7 @@ class Supervisor:
         """Begin without any worker. `variables` will be set for each."""
         self._spawner = Spawner(variables)
         self._processes: dict[tuple[int, WorkerSpec], WorkerProcess] = {}
+        self._starting: dict[tuple[int, WorkerSpec], threading.Lock] = {}
         self._turns: dict[int, threading.Lock] = {}
 
     def start(self, slot: int, spec: WorkerSpec) -> Environment:
@@ -51,9 +52,10 @@ class Supervisor:
         self._spawner.close()
 
     def _process(self, slot: int, spec: WorkerSpec) -> WorkerProcess:
-        process = self._processes.get((slot, spec))
-        if process is None or not process.alive:
-            if process:
-                process.stop()
-            process = self._processes[slot, spec] = WorkerProcess(spec, self._spawner)
-        return process
+        with self._starting.setdefault((slot, spec), threading.Lock()):
+            process = self._processes.get((slot, spec))
+            if process is None or not process.alive:
+                if process:
+                    process.stop()
+                process = self._processes[slot, spec] = WorkerProcess(spec, self._spawner)
+            return process

@@ -1,0 +1,20 @@
+"""Join the shares of a run with --shard into one run."""
+
+import argparse
+from pathlib import Path
+
+from .options import add_store_option, project_root
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "shares", nargs="+", type=Path, metavar="DIR", help="each share's --out folder, or its run.json"
+    )
+    parser.add_argument("--out", type=Path, metavar="DIR", help="for the reports (default: .kernelgate/merge)")
+    add_store_option(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from ..run.merging import merge
+
+    return merge(arguments.shares, arguments.out, arguments.store, project_root())

@@ -1,0 +1,1 @@
+"""`kernelgate watch`: runs again what each saved change affects."""

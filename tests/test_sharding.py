@@ -1,0 +1,114 @@
+import json
+from xml.etree import ElementTree
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scenarios import MANIFEST, Scenario, entry, kernel
+
+from kernelgate.records.case import Callee, Case, Operator
+from kernelgate.run.options import Options
+from kernelgate.run.sharding import share_of
+
+GRID = entry(correctness="grid.n = [10, 20, 30, 40, 50]", perf="grid.n = [1000, 2000]")
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Scenario(tmp_path / "project", {MANIFEST: GRID})
+
+
+def shares(project, *command, count=2):
+    return [project.run(*command, "--shard", f"{number}/{count}") for number in range(1, count + 1)]
+
+
+def merge(project, *folders):
+    done = project.plain("merge", *folders, "--out", out := project.root.with_name("merged"))
+    return done, json.loads((out / "run.json").read_text()) if done.returncode != 2 else None
+
+
+def verdicts(run):
+    return [(result["id"], result["verdict"]) for result in run["results"]]
+
+
+@given(st.lists(st.none() | st.floats(0.001, 100), min_size=1, max_size=30), st.integers(1, 8))
+def test_shares_hold_each_case_once_and_differ_by_at_most_the_longest(seconds, count):
+    operator = Operator("a", Callee("k:f"), "r:f", "i:f")
+    cases = [Case(f"a/n:{n}", "correctness", operator, {}) for n in range(len(seconds))]
+    known = {case.id: each for case, each in zip(cases, seconds, strict=True) if each}
+    options = [
+        Options(command="correctness", kinds=(), out=None, store=None, shard=(k + 1, count)) for k in range(count)
+    ]
+    split = [share_of(each, cases, known, {}).places for each in options]
+    assert sorted(place for share in split for place in share.values()) == list(range(len(cases)))
+    if None not in seconds:
+        loads = [sum(known[each] for each in share) for share in split]
+        assert max(loads) - min(loads) <= max(seconds) + 1e-9
+
+
+def test_merged_shares_are_the_run_that_one_job_makes(project):
+    project.change(
+        {"mine/double.py": kernel("x + x + (len(x) == 30)", cost="__import__('time').sleep(0.01 * (len(x) == 10))")}
+    )
+    whole = project.run("correctness")
+    parts = shares(project, "correctness")
+    assert [part.code for part in parts] == [0, 1]
+    assert verdicts(parts[0].run) == [("double/n:10", "passed")], "it took as long as all the others"
+    assert "only share 1 of 2" in parts[0].stdout
+
+    done, run = merge(project, *(part.out for part in parts))
+    assert (done.returncode, verdicts(run), run["reasons"]) == (1, verdicts(whole.run), whole.run["reasons"])
+    assert len(ElementTree.parse(project.root.with_name("merged") / "junit.xml").findall(".//failure")) == 1
+    assert len(list((project.root / ".kernelgate/history").iterdir())) == 2, "shares are no part of the history"
+
+
+def test_a_missing_share_is_undecided_and_an_empty_one_is_no_fault(project):
+    parts = shares(project, "perf", count=3)
+    assert [(part.code, bool(part.run["results"])) for part in parts] == [(0, True), (0, True), (0, False)]
+    assert merge(project, *(part.out for part in parts))[0].returncode == 0
+    done, run = merge(project, parts[0].out, parts[2].out, "never-made")
+    assert done.returncode == 3
+    assert "share 2 of 3 is missing" in run["reasons"][0]
+    assert "<error" in (project.root.with_name("merged") / "junit.xml").read_text()
+
+
+def test_shares_that_were_split_differently_are_undecided(project):
+    project.change(
+        {
+            "mine/double.py": kernel(
+                cost="__import__('time').sleep(0.01 * (len(x) == 10) * ('SLOW' in __import__('os').environ))"
+            )
+        }
+    )
+    first = project.run("correctness", "--shard", "2/2")
+    project.variables["SLOW"] = "1"
+    project.run("correctness")
+    done, run = merge(project, first.out, project.run("correctness", "--shard", "1/2").out)
+    assert done.returncode == 3
+    assert "split by different durations" in run["reasons"][0]
+
+
+def test_a_gate_in_shares_reports_a_slowdown_and_a_weakening_once(project):
+    project.commit()
+    project.change(
+        {"mine/double.py": kernel(cost="cost(100 + len(x) // 2000 * 50)"), MANIFEST: GRID.replace("10, ", "")}
+    )
+    whole = project.gate()
+    parts = shares(project, "gate", "--base", "main")
+    done, run = merge(project, *(part.out for part in parts))
+    assert (done.returncode, sorted(verdicts(run))) == (1, sorted(verdicts(whole.run)))
+    assert {"regressed", "failed"} <= {verdict for _, verdict in verdicts(run)}
+
+
+def test_what_is_not_one_runs_shares_is_refused(project):
+    first, whole = project.run("correctness", "--shard", "1/2"), project.run("correctness")
+    again, seeded = (project.run("correctness", *it) for it in (["--shard", "1/2"], ["--shard", "2/2", "--seed", "1"]))
+    project.change({"mine/double.py": kernel("x * 2")})
+    edited = project.run("correctness", "--shard", "2/2")
+    for other, words in ((whole, "not a share"), (again, "both share 1"), (seeded, "seed"), (edited, "code")):
+        done, _ = merge(project, first.out, other.out)
+        assert (done.returncode, words in done.stderr) == (2, True), done.stderr
+    assert project.plain("merge", first.out, "--out", first.out).returncode == 2
+    assert project.run("perf", "--accept", "--shard", "1/2").code == 2
+    for bad in ("0/2", "3/2", "1", "a/b"):
+        assert "expected K/N" in project.plain("correctness", "--shard", bad).stderr

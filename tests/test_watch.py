@@ -1,0 +1,120 @@
+"""`watch`, through the real command and real Ray."""
+
+import json
+import signal
+import subprocess
+import time
+
+import pytest
+from projects import COMMAND, Project, environment
+
+KERNEL = """
+import os
+from shared import factor
+def kernel(x):
+    with open(os.environ["CALLS"], "a") as file:
+        print(__name__, file=file)
+    return x * {}
+"""
+PLAIN = """
+import torch
+def double(x): return x * 2
+def inputs(n, device): return {"x": torch.randn(n, device=device)}
+"""
+
+
+def entry(op):
+    return (
+        f'[ops.{op}]\nkernel = "{op}:kernel"\nreference = "plain:double"\ninputs = "plain:inputs"\n'
+        f'[[ops.{op}.correctness]]\ngrid.n = 10\n[[ops.{op}.perf]]\ngrid.n = 100000\nmodes = ["forward"]\n'
+    )
+
+
+class Watching:
+    def __init__(self, tmp_path):
+        self.project = project = Project(tmp_path / "project", entry("first") + entry("second"))
+        self.calls, self.out, self.log = tmp_path / "calls", tmp_path / "out", project.root / "watch.log"
+        files = {"first": KERNEL.format("factor()"), "second": KERNEL.format(2), "plain": PLAIN}
+        for name, text in (files | {"shared": "def factor(): return 2\n"}).items():
+            project.write(f"{name}.py", text)
+        project.write(".gitignore", "")
+        project.commit()
+        self.rounds = 0
+
+    def start(self, *flags):
+        with self.log.open("w") as log:
+            command = [*COMMAND, "watch", "--device", "cpu", "--out", self.out, *flags]
+            variables = environment(CALLS=str(self.calls), PYTHONUNBUFFERED="1")
+            self.process = subprocess.Popen(command, cwd=self.project.root, env=variables, stdout=log, stderr=log)
+
+    @property
+    def run(self):
+        return json.loads((self.out / "run.json").read_text())
+
+    def until(self, condition):
+        deadline = time.monotonic() + 120
+        while not condition():
+            assert self.process.poll() is None and time.monotonic() < deadline, self.log.read_text()
+            assert not self.rounds or self.run["format"], "it is always there, and whole"
+            time.sleep(0.01)
+
+    def settled(self):
+        """Wait for the next round to end, and give the verdict of each operator's cases."""
+        self.until(lambda: self.log.read_text().count("Watching for changes") > self.rounds)
+        self.rounds += 1
+        return [result["verdict"] for result in self.run["results"]]
+
+    def take_calls(self):
+        calls = self.calls.read_text().split()
+        self.calls.write_text("")
+        return calls
+
+
+@pytest.fixture
+def watching(tmp_path):
+    yield (watching := Watching(tmp_path))
+    watching.process.send_signal(signal.SIGINT)
+    assert watching.process.wait(30) == 130
+
+
+def test_each_save_gets_the_verdict_of_a_fresh_run(watching):
+    project = watching.project
+    watching.start("--workers", "1")
+    assert watching.settled() == ["passed", "passed"]
+
+    # A helper in another module, which only one of its two importers uses.
+    watching.take_calls()
+    project.edit("shared.py", "2", "3")
+    assert watching.settled() == ["failed", "passed"]
+    assert watching.take_calls().count("second") == 1, "it is traced, and not checked again"
+    assert watching.run["results"][0]["repeat"].startswith("kernelgate correctness --case first/n:10")
+
+    project.edit("second.py", "x * 2", "x * 4")
+    assert watching.settled() == ["failed", "failed"]
+    assert watching.take_calls()[0] == "first", "the last failure comes first"
+
+    # A save during a round that would never end.
+    project.edit("second.py", "x * 4", "__import__('time').sleep(1000)")
+    watching.until(lambda: "second" in watching.calls.read_text())
+    assert watching.run["verdict"] != "pass"
+    project.edit("second.py", "__import__('time').sleep(1000)", "x * 2")
+    project.edit("shared.py", "3", "2")
+    watching.until(lambda: watching.run["verdict"] == "pass")
+    watching.settled()
+
+    project.edit("suites/manifest.toml", "[ops.first]", "[ops.first")
+    assert set(watching.settled()) == {"skipped"}
+    assert (watching.run["verdict"], "manifest.toml" in watching.run["reasons"][0]) == ("undecided", True)
+    project.edit("suites/manifest.toml", "[ops.first\n", "[ops.first]\n")
+    assert watching.settled() == ["passed", "passed"]
+    assert not list((project.root / ".kernelgate").glob("history/*"))
+
+
+def test_an_edit_is_timed_against_the_last_commit(watching):
+    watching.project.write(".gitignore", "watch.log\n")
+    watching.project.commit()
+    watching.start("--perf", "--workers", "0")
+    assert watching.settled() == ["passed", "passed"]
+    watching.project.edit("second.py", "x * 2", "x.repeat(8)[: len(x)] * 2")
+    assert watching.settled() == ["passed", "skipped", "passed", "regressed"]
+    assert "peak memory" in watching.run["results"][3]["message"]
