@@ -429,7 +429,10 @@ WEAKENING = {
     "a test is deselected": Story(3, {"pytest.ini": "[pytest]\naddopts = -k one"}, TESTS, "test_two", "newly_skipped"),
     "a test is renamed": Story(0, {"tests/test_a.py": "def test_one(): assert 1\ndef test_second(): assert 2"}, TESTS),
     "a test that already failed": Story(
-        0, {DOUBLE: HARMLESS}, TESTS | {"tests/test_a.py": "def test_one(): assert 0"}, reason="fails_at_base"
+        0,
+        {DOUBLE: HARMLESS},
+        TESTS | {"tests/test_a.py": "from mine.double import double\ndef test_one(): assert not double"},
+        reason="fails_at_base",
     ),
     "a second test fails": Story(
         1,
