@@ -16,7 +16,7 @@ from ..run.running import open_run
 from ..run.target import Target
 from . import account
 from .choosing import Choice, rehearse
-from .watching import program_from_the_root, watch
+from .watching import listed_calls, program_from_the_root, watch
 from .writing import write
 
 
@@ -29,7 +29,7 @@ def adopt(options: Options, pytest_arguments: Sequence[str], commands: Sequence[
         for target in run.targets():
             seen = watch(target, pytest_arguments if pytest_arguments or not programs else None, programs)
             calls = [call for each in seen.watched.values() for call in each.calls]
-            choices = _choices(target, calls)
+            choices = _choices(target, [*calls, *listed_calls(target, calls)])
             rehearse(target, choices)
             choices = _without_repeats(target, choices)
             operators, cases = write(run.project, choices, target.device)

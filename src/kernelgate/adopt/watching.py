@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..errors import UsageError
 from ..execution.schedule import Hint
-from ..records.borrowed import Collected, Source, Watched, is_a_command
+from ..records.borrowed import Collected, SeenCall, Source, Watched, is_a_command
 from ..records.case import OWN_TESTS, Callee, Case, Operator, Params
 from ..records.requests import Collect, Watch
 from ..run.target import Target
@@ -52,6 +52,23 @@ def watch(target: Target, arguments: Sequence[str] | None, programs: Sequence[st
     collected = Collected({}, [], {}, "") if arguments is None else _collect(target, arguments)
     sources = [Source(test, False) for test in worth_running(collected.tests)]
     sources += [Source(program, True) for program in (*collected.benchmarks, *programs)]
+    return Sightings(collected, _watched(target, sources))
+
+
+def listed_calls(target: Target, seen: Sequence[SeenCall]) -> list[SeenCall]:
+    """Watch the cases that these calls' operators have from other tests, to know what they cover already."""
+    kernels, tests = {call.kernel for call in seen}, {call.params.get("test") for call in seen}
+    listed = [
+        (case.operator.kernel.path, case.params)
+        for case in target.project.cases
+        if case.operator.kernel.path in kernels and target.device in case.devices and case.is_borrowed
+        if "test" in case.params and case.params["test"] not in tests
+    ]
+    watched = _watched(target, list(dict.fromkeys(Source.of(params) for _, params in listed)))
+    return [call for each in watched.values() for call in each.calls if (call.kernel, call.params) in listed]
+
+
+def _watched(target: Target, sources: Sequence[Source]) -> dict[str, Watched]:
     known = list({case.operator.kernel.path: None for case in target.project.cases if not case.test_file})
 
     def request(source: Source) -> Watch:
@@ -61,7 +78,7 @@ def watch(target: Target, arguments: Sequence[str] | None, programs: Sequence[st
         source.text: reply.answer or Watched([], reply.result.message, reply.result.verdict == "skipped")
         for source, reply in target.replies("watching", request, sources, lambda source: Hint(source.file))
     }
-    return Sightings(collected, {source.text: watched[source.text] for source in sources})
+    return {source.text: watched[source.text] for source in sources}
 
 
 def worth_running(tests: Mapping[str, Sequence[str]]) -> list[str]:
