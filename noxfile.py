@@ -38,6 +38,12 @@ def gate(session: nox.Session) -> None:
 
 
 @nox.session
+def watch(session: nox.Session) -> None:
+    """Check again whatever each saved change affects."""
+    python(session, "-m", "kernelgate", "watch", *session.posargs)
+
+
+@nox.session
 def calibrate(session: nox.Session) -> None:
     """Measure the gate's false alarms and sensitivity on this hardware."""
     python(session, "-m", "kernelgate", "calibrate", *session.posargs)

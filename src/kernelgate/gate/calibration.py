@@ -1,4 +1,4 @@
-"""Gates the work tree against itself, several times on the same warm workers."""
+"""Gates the work tree against itself, several times, each in fresh processes as a gate has."""
 
 import sys
 from collections import Counter, defaultdict
@@ -26,6 +26,8 @@ def calibrate(target: Target) -> Iterator[Result]:
     gates: Counter[str] = Counter()
     repeats = target.options.repeats
     for repeat in range(1, repeats + 1):
+        if repeat > 1:
+            target.pool.stop()
         results = [
             _paired(base, head) for owed, base, head in pairing.evidence() if not does_not_exist(owed.case, head)
         ]
