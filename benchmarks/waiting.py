@@ -69,9 +69,9 @@ def chunk_gla(copy: Path) -> None:
     (suites / "manifest.toml").write_text(_CHUNK_GLA)
     (suites / "chunked.py").write_text(_CHUNKED)
     shutil.copy(copy / "noxfile.py", suites.parent)
-    (suites.parent / "src").symlink_to(copy / "src")
+    path = os.pathsep.join(filter(None, [str(copy / "src"), os.getenv("PYTHONPATH")]))
     with tempfile.TemporaryDirectory() as cache:
-        _show("one case of chunk_gla, cold", nox(suites.parent, "correctness", TRITON_CACHE_DIR=cache))
+        _show("one case of chunk_gla, cold", nox(suites.parent, "correctness", TRITON_CACHE_DIR=cache, PYTHONPATH=path))
 
 
 def watch(copy: Path) -> None:

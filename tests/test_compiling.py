@@ -4,6 +4,7 @@ import os
 from collections import Counter
 
 import pytest
+from projects import Project, operator
 from scenarios import COST, MANIFEST, Scenario, entry
 
 TUNED = f"""{COST}
@@ -94,3 +95,36 @@ def test_a_store_that_workers_cannot_write_to_costs_only_a_note(project, tmp_pat
     finished = project.run("correctness", "--store", str(tmp_path / "store"))
     assert finished.code == 0
     assert "Compiled kernels were not shared" in str(finished.run["notes"])
+
+
+TILED = """
+import os, torch, triton, triton.language as tl
+
+def note(arguments):
+    with open(os.environ["NOTES"], "a") as file:
+        print(arguments["n"], file=file)
+
+@triton.autotune([triton.Config({"BLOCK": 32}), triton.Config({"BLOCK": 64}, pre_hook=note)], key=[])
+@triton.jit
+def _double(x_ptr, y_ptr, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y_ptr + at, 2 * tl.load(x_ptr + at, at < n), at < n)
+
+def double(x):
+    y = torch.empty_like(x)
+    _double[lambda meta: (triton.cdiv(len(x), meta["BLOCK"]),)](x, y, len(x))
+    return y
+
+def reference(x): return 2 * x
+def inputs(n, device): return {"x": torch.randn(n, device=device)}
+"""
+
+
+def test_configs_are_checked_once_for_each_way_in_which_their_tiles_meet_the_data(tmp_path):
+    sizes = {"correctness": "grid.n = [201, 203, 256, 3]"}
+    project = Project(tmp_path / "project", operator("a", "double", reference="reference", module="tiled", **sizes))
+    project.write("tiled.py", TILED)
+    notes = tmp_path / "notes"
+    finished = project.kernelgate("correctness", "--check", "autotune", "--workers", "0", NOTES=str(notes))
+    assert finished.code == 0, finished
+    assert notes.read_text().split() == ["201", "256", "3"]

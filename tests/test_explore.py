@@ -219,3 +219,40 @@ def test_a_bad_list_of_equivalent_mutants_is_refused(tmp_path, text, cause):
     project.write("suites/equivalent-mutants.toml", text)
     finished = project.kernelgate("mutate")
     assert (finished.code, cause in finished.stderr) == (2, True)
+
+
+ENDLESS = """
+import torch, triton, triton.language as tl
+
+@triton.jit
+def _count(out_ptr, to):
+    count = 0
+    step = to - 2
+    while count != to:
+        count += step
+    tl.store(out_ptr, count)
+
+def count(x):
+    out = torch.empty(1, dtype=torch.int32, device=x.device)
+    _count[(1,)](out, len(x))
+    return out
+
+def reference(x): return torch.tensor([len(x)], dtype=torch.int32, device=x.device)
+def inputs(n, device): return {"x": torch.ones(n, device=device)}
+"""
+
+
+def test_a_mutant_that_loops_for_ever_is_killed_long_before_the_timeout(tmp_path):
+    manifest = """
+    [ops.count]
+    kernel = "endless:count"
+    reference = "endless:reference"
+    inputs = "endless:inputs"
+    correctness = [{ grid = { n = 3 } }]
+    """
+    project = Project(tmp_path, manifest)
+    project.write("endless.py", ENDLESS)
+    finished = project.kernelgate("mutate", "--quick", "--workers", "2")
+    mutants = json.loads((finished.out / "mutants.json").read_text())["mutants"]
+    assert {each["change"]: each["outcome"] for each in mutants}["to - 2 → to + 2"] == "killed"
+    assert finished.run["seconds"] < 120

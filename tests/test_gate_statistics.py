@@ -13,6 +13,7 @@ from kernelgate.backends.base import DeviceSample
 from kernelgate.backends.cuda import nvml, sanitizer, timer
 from kernelgate.compare.confirmation import agreed, needs_another_round
 from kernelgate.compare.disturbance import disturbance
+from kernelgate.compare.paired import in_turns
 from kernelgate.compare.power import smallest_found
 from kernelgate.gate.turns import take_turns
 from kernelgate.measure.measurement import by_kernel
@@ -221,3 +222,15 @@ def test_a_sanitizer_that_did_not_watch_is_no_pass():
     output = "========= Error: Target application terminated before first instrumented API call"
     result = sanitizer.ComputeSanitizer().with_its_finding(Result.of(CASE, "H100", "passed"), output)
     assert (result.verdict, result.reason, sanitizer.is_attached()) == ("error", "machinery_failed", False)
+
+
+@pytest.mark.parametrize(("added_us", "verdict"), [(0, "unchanged"), (6, "regressed")])
+def test_host_time_is_judged_at_one_pace_of_the_cores(added_us, verdict):
+    def on_a_core(pace, microseconds):
+        return Measurement({"host_us": Summary.of([microseconds * pace])}, control={"host_us": 8 * pace})
+
+    rng = random.Random(0)
+    for _ in range(50):
+        slower = rng.uniform(1, 1.6)
+        turns = [(on_a_core(1, 30), on_a_core(slower * rng.uniform(1, 1.05), 30 + added_us)) for _ in range(3)]
+        assert [it.verdict for it in in_turns(turns, GPU, 1, {})] == [verdict]

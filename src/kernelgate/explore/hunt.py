@@ -1,9 +1,9 @@
 """Runs cases against each mutant until one fails, and finds the few cases that do all the killing."""
 
+import dataclasses
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 
 from msgspec.structs import replace
 
@@ -19,12 +19,14 @@ from ..run.target import Target
 _QUICK_CHECKS, _CASES_FULLY_CHECKED = ("accuracy", "side-effects", "memory"), 3
 # Put in a fault's place, it makes a kernel raise if any case reaches that code.
 _PROBE = "kernelgate_reached_this"
+# A mutant hangs if one call takes so many times as long as all the sound case's checks did, and so many seconds more.
+_PATIENCE, _GRACE_SECONDS = 3, 5
 
 # None stands for all of them.
 Checks = tuple[str, ...] | None
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class _Kill:
     case: Case
     checks: Checks
@@ -129,13 +131,19 @@ class Hunt:
     def _kill(self, slot: WorkerSlot, mutation: Mutation, cases: Iterable[Case], checks: Checks) -> _Kill | None:
         for case in (case for case in cases if (mutation, case.id, checks) not in self._misses):
             request = Check(case, self._target.seed, list(checks) if checks else None, mutation=mutation)
-            result = slot.run(request).result
+            result = self._impatient(slot, case).run(request).result
             if result.reason == Reason.INVALID_MUTANT:
                 raise _Invalid
             if result.verdict == "failed" and result.reason != Reason.OUT_OF_MEMORY:
                 return _Kill(case, checks)
             self._misses.add((mutation, case.id, checks))
         return None
+
+    def _impatient(self, slot: WorkerSlot, case: Case) -> WorkerSlot:
+        """Give up early on a loop that a mutant has made endless."""
+        limits, seconds = slot.pool.limits, self._target.results[case.id].seconds * _PATIENCE + _GRACE_SECONDS
+        pool = dataclasses.replace(slot.pool, limits=limits._replace(running=min(limits.running, seconds)))
+        return dataclasses.replace(slot, pool=pool)
 
     def _has_the_same_code(self, slot: WorkerSlot, case: Case, mutation: Mutation) -> bool:
         if case.id not in self._sound_code:

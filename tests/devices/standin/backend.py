@@ -9,10 +9,13 @@ from kernelgate.records.measurement import Conditions, GpuKernel
 from kernelgate.records.run import Environment
 
 meter = SimpleNamespace(microseconds=0.0, bytes=0, throttled_by="", gaps=[], trouble=None, ptxas="12.8")
+# The host's clock, and the kernels that are not torch's. None says that nobody can tell.
+meter.seconds, meter.not_torchs = 0.0, None
 
 
-def cost(microseconds=100, bytes=0, throttled_by=""):
+def cost(microseconds=100, bytes=0, throttled_by="", host_us=0):
     meter.microseconds += microseconds
+    meter.seconds += host_us / 1e6
     meter.bytes, meter.throttled_by = bytes, throttled_by
 
 
@@ -23,7 +26,7 @@ class Timer:
         call, before = prepare(), meter.microseconds
         call()
         spent = meter.microseconds - before
-        return [DeviceSample(spent, 1, 0, (("scale", spent),))] * count
+        return [DeviceSample(spent, 1, 0, (("scale", spent),), meter.not_torchs)] * count
 
     def describe_launches(self, prepare):
         return {"scale": GpuKernel("scale", 0, grid=[8, 1, 1], registers=24, shared_bytes=512)}
@@ -35,8 +38,8 @@ class StandIn(Backend):
 
     def __init__(self, sanitized=False):
         super().__init__(sanitized)
-        # The host's clock stands still, so that a busy machine changes no verdict.
-        measurement.time = SimpleNamespace(perf_counter=lambda: 0.0, monotonic=time.monotonic)
+        # The host's clock moves only as kernels say, so that a busy machine changes no verdict.
+        measurement.time = SimpleNamespace(perf_counter=lambda: meter.seconds, monotonic=time.monotonic)
 
     @staticmethod
     def is_present():
