@@ -162,3 +162,52 @@ def test_the_tests_that_are_run_try_every_value_of_every_parameter(rows):
     kept = worth_running(tests)
     assert {value for test in kept for value in tests[test]} == {value for values in tests.values() for value in values}
     assert len(kept) <= 12
+
+
+UNIT = """
+    import torch, triton, triton.language as tl
+
+    @triton.jit
+    def _unit(x_ptr, y_ptr, eps):
+        at = tl.program_id(0) * 64 + tl.arange(0, 64)
+        x = tl.load(x_ptr + at)
+        tl.store(y_ptr + at, x / tl.sqrt(tl.sum(x * x) + eps))
+
+    def launch(x, eps):
+        y = torch.empty(x.shape, device=x.device)
+        _unit[(len(x),)](x.contiguous(), y, eps)
+        return y
+
+    def by_default(x, eps=1e-6): return launch(x, eps)
+    def squared(x, eps=1e-6): return launch(x, eps * eps)
+
+    class Unit(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.tiny = 1e-6
+
+        def forward(self, x): return launch(x, self.tiny)
+"""
+UNIT_TESTS = """
+    import pytest, torch, unit
+
+    @pytest.mark.parametrize("ours", [unit.by_default, unit.Unit()])
+    def test_without_an_epsilon(ours):
+        x = torch.randn(2, 64)
+        torch.testing.assert_close(ours(x), torch.nn.functional.normalize(x))
+
+    def test_with_one():
+        x = torch.randn(2, 64)
+        torch.testing.assert_close(unit.squared(x), x / (x.square().sum(1, keepdim=True) + 1e-6).sqrt())
+"""
+
+
+def test_an_epsilon_that_the_tests_reference_lacks_is_no_fault_and_a_wrong_one_is(tmp_path):
+    project = Project(tmp_path)
+    project.write("unit.py", UNIT)
+    project.write("test_unit.py", UNIT_TESTS)
+    finished = project.kernelgate("adopt", "test_unit.py", *HERE)
+    for op, name in (("by_default", "eps"), ("unit", "tiny")):
+        result = finished.result(op)
+        assert (result["verdict"], f"reference leaves out {name}" in result["message"]) == ("passed", True), result
+    assert finished.result("squared")["message"].startswith("wrong on small values")

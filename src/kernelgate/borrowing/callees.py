@@ -49,7 +49,8 @@ class Callee:
 
     @property
     def name(self) -> str:
-        return str(getattr(self.identity, "__name__", type(self.identity).__name__))
+        named = self.identity.__self__ if _is_apply(self.identity) else self.identity
+        return str(getattr(named, "__name__", type(named).__name__))
 
     def names_for(self, count: int) -> list[str]:
         """Name the first so many positional arguments."""

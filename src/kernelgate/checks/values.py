@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import torch
 
 from ..harness.inputs import Inputs
+from ..records.result import Finding
 from . import special_values
 from .call import Call
+from .epsilons import without_epsilons
 from .oracle.answer import Answer
 from .oracle.mismatch import lost_to_nan
 from .oracle.observation import is_gradient
@@ -35,7 +37,7 @@ class _Variation:
         return inputs.with_data(lambda name, tensor: self.change(tensor) if name in self.names else tensor)
 
 
-def check(trial: Trial) -> Iterator[Fault]:
+def check(trial: Trial) -> Iterator[Fault | Finding]:
     floats = {
         name: each
         for name, each in trial.inputs.tensors.items()
@@ -70,6 +72,11 @@ def check(trial: Trial) -> Iterator[Fault]:
             _make_room(answer, trial.answer, variation)
             tried, call = True, trial.run_unless_refused(inputs, how)
             if call and (detail := _objection(trial, call, answer, variation.size == "negative")):
+                if variation.size == "small" and (names := _epsilons_that_explain(trial, inputs, answer, how)):
+                    yield Finding(
+                        "values", "passed", f"its test's reference leaves out {names}, which small inputs show"
+                    )
+                    break
                 failed.add(variation.size)
                 yield Fault(f"wrong on {variation.size} values", f"{how}, {detail}", call, answer)
             break
@@ -77,6 +84,15 @@ def check(trial: Trial) -> Iterator[Fault]:
         yield from special_values.faults(trial, signed[0])
     if not tried and not signed:
         raise NotApplicable("the reference refuses scaled inputs, or does not stay finite on them")
+
+
+def _epsilons_that_explain(trial: Trial, inputs: Inputs, answer: Answer, how: str) -> str:
+    """Name a borrowed call's epsilons, if the kernel agrees with its test's reference once they are gone."""
+    if not inputs.borrowed:
+        return ""
+    names, plain = without_epsilons(inputs)
+    call = trial.run_unless_refused(plain, how) if names else None
+    return " and ".join(names) if call and not _objection(trial, call, answer, False) else ""
 
 
 def _make_room(answer: Answer, usual: Answer, variation: _Variation) -> None:

@@ -32,11 +32,12 @@ class Dispatch(Generic[Answer]):
         schedule: Schedule,
         places: Callable[[], list[Place]],
         on_loss: Callable[[DeviceLease, LeaseLost], None],
+        on_repeat: Callable[[], None],
         may_queue: bool,
         on_poll: Callable[[], None] = lambda: None,
     ) -> None:
         self._work, self._schedule, self._places, self._on_loss = work, schedule, places, on_loss
-        self._may_queue, self._on_poll = may_queue, on_poll
+        self._on_repeat, self._may_queue, self._on_poll = on_repeat, may_queue, on_poll
         self._answers: queue.SimpleQueue[tuple[Answer] | BaseException] = queue.SimpleQueue()
         self._losses: Counter[int] = Counter()
         self._serving: set[tuple[Place, bool]] = set()
@@ -92,7 +93,8 @@ class Dispatch(Generic[Answer]):
             self._answers.put((self._work(place, index, self._losses[index] == _ATTEMPTS - 1),))
         except WorkerKilled:
             self._losses[index] += 1
-            self._schedule.give_back(index)
+            if self._schedule.give_back(index):  # otherwise the run is ending, and has killed the worker itself
+                self._on_repeat()
         except LeaseLost as why:
             self._on_loss(place[0], why)
             self._losses[index] += 1

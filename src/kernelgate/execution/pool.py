@@ -57,7 +57,6 @@ class WorkerSlot:
         with pool.timeline.noting(self._name(tree), activity, request.case.operator.name):
             reply = self.lease.run(self.number, replace(pool.spec(tree), purpose=request.purpose), request, pool.limits)
         if reply.was_killed and not self.is_last_attempt:
-            pool.fleet.incidents.append("Work was repeated, as a worker was killed from outside")
             raise WorkerKilled
         pool.remarks.update(dict.fromkeys(reply.remarks))
         pool.gaps.update(dict.fromkeys(reply.gaps))
@@ -207,6 +206,7 @@ class Pool:
             Schedule(hints, len(places()), self._homes if hint else {}),
             places,
             self.fleet.drop,
+            lambda: self.fleet.incidents.append("Work was repeated, as a worker was killed from outside"),
             may_queue=slots_a_lease is None,
             on_poll=self.on_poll,
         ).answers()

@@ -52,9 +52,11 @@ class Schedule:
                     heapq.heappush(self._warm[node], member)
             return self._order[rank]
 
-    def give_back(self, index: int) -> None:
+    def give_back(self, index: int) -> bool:
+        """Say whether it will be handed out again."""
         if not self._is_given_up:
             self._returned.append(index)
+        return not self._is_given_up
 
     def clear(self) -> None:
         with self._lock:
