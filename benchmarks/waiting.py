@@ -1,6 +1,7 @@
 """On a GPU: how long a verdict takes. python -m benchmarks.waiting [cold] [chunk_gla] [watch] [identical] [host]
 
-`chunk_gla` needs the packages of examples/fla. `cold` and `chunk_gla` bring an empty compile cache of their own.
+`chunk_gla` needs the packages of examples/fla. `cold` and `chunk_gla` bring an empty compile cache of their own; for the
+others, fill the usual one first with `nox -s correctness perf`.
 """
 
 import json
@@ -18,7 +19,7 @@ from pathlib import Path
 
 from .scratch import Session, commit, edit, nox, scratch_copy
 
-_SAVES = 5
+_SAVES = 3
 _ADDED_MICROSECONDS = (3, 5, 15)
 _CHUNK_GLA = """
 [ops.chunk_gla]
@@ -87,7 +88,7 @@ def watch(copy: Path) -> None:
         try:
             until_it_rests()
             for save in range(1, _SAVES + 1):
-                time.sleep(4)  # an author's pause, in which the workers get ready
+                time.sleep(3)  # an author's pause, in which the workers get ready
                 edit(copy / "kernels/softmax.py", factor, factor := f"((1.0 + {save}e-9) / tl.sum(")
                 saved = time.monotonic()
                 for has_one in (False, True):
@@ -106,25 +107,25 @@ def watch(copy: Path) -> None:
 def identical(copy: Path) -> None:
     with (copy / "kernels/_launch.py").open("a") as shared:
         shared.write("\n# A change that alters no compiled code\n")
-    for title in ("first", "warm"):
-        session = nox(copy, "gate", "--base", "main", "--all", "-k", "/forward or /backward or /full")
-        _show(f"a gate of every perf case, {title}", session)
-        print(f"  {sum(it.get('reason') == 'identical' for it in session.run['results'])} were identical")
+    session = nox(copy, "gate", "--base", "main", "--all", "-k", "/forward or /backward or /full")
+    _show("a gate of every perf case", session)
+    print(f"  {sum(it.get('reason') == 'identical' for it in session.run['results'])} were identical")
 
 
 def host(copy: Path) -> None:
-    """Gate a small softmax against itself, and then with a wait on the host before its launch."""
+    """Gate a small softmax with a wait on the host before its launch, and then against itself."""
     (copy / "suites/manifest.toml").write_text("".join(map(_DELAYED_OPERATOR.format, _ADDED_MICROSECONDS)))
     for added in _ADDED_MICROSECONDS:
         (copy / f"kernels/added_{added}_us.py").write_text(_DELAYED)
     commit(copy)
-    _show("identical code", nox(copy, "calibrate", "--repeats", "20"))
     for added in _ADDED_MICROSECONDS:
         edit(copy / f"kernels/added_{added}_us.py", "0e-6", f"{added}e-6")
     for result in nox(copy, "gate", "--base", "main").run["results"]:
         for it in (it for it in result["comparisons"] if it["metric"] in ("host_us", "wall_us")):
             before, after = it["before"]["typical"], it["after"]["typical"]
             print(f"{result['op']}, {it['metric']}: {it['verdict']}, {before:.1f} → {after:.1f} µs")
+    subprocess.run(["git", "checkout", "-q", "."], cwd=copy, check=True)
+    _show("identical code", nox(copy, "calibrate", "--repeats", "20"))
 
 
 def _has_a_verdict(report: Path) -> bool:

@@ -70,6 +70,7 @@ def _product(a_ptr, b_ptr, c_ptr, depth, stop):
 
 
 def product(a, b, dtype, fault):
+    assert a.shape[1] % 128 == 0, "it takes whole tiles only"
     c = torch.empty(64, 64, dtype=dtype, device=a.device)
     _product[(1,)](a.contiguous(), b.contiguous(), c, a.shape[1], a.shape[1] - 128 * fault)
     return c

@@ -74,7 +74,7 @@ def saved_outside_ctx(x, fault):
 
 @entry(double, normal(x=104), "repeatability", "depends on an earlier call")
 def workspace_never_reset(x, fault):
-    workspace = kept.buffers.setdefault((x.shape, fault), x.new_zeros(x.shape))
+    workspace = kept.buffers.setdefault((x.shape, x.dtype, fault), x.new_zeros(x.shape))
     return (workspace if fault else workspace.zero_()).add_(2 * x).clone()
 
 

@@ -161,7 +161,8 @@ def dropout_with_torchs_generator(x):
 
 @entry(softmax, normal(grad=True, x=(40, 100)))
 def softmax_by_logsumexp(x):
-    return (x - x.logsumexp(-1, keepdim=True)).exp()
+    wide = x.float()
+    return (wide - wide.logsumexp(-1, keepdim=True)).exp().to(x.dtype)
 
 
 @entry(lambda x: F.softplus(x), normal(x=(9, 100)))
