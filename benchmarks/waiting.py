@@ -1,7 +1,7 @@
 """On a GPU: how long a verdict takes. python -m benchmarks.waiting [cold] [chunk_gla] [watch] [identical] [host]
 
-`chunk_gla` needs the packages of examples/fla. `cold` and `chunk_gla` bring an empty compile cache of their own; for the
-others, fill the usual one first with `nox -s correctness perf`.
+`chunk_gla` needs the packages of examples/fla. `cold` and `chunk_gla` bring an empty compile cache of their own.
+For the others, fill the usual one first with `nox -s correctness perf`.
 """
 
 import json
