@@ -8,7 +8,6 @@ import json
 import os
 import shutil
 import signal
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -78,7 +77,7 @@ def chunk_gla(copy: Path) -> None:
 def watch(copy: Path) -> None:
     """Each save changes a kernel's code, so that it has to be compiled."""
     command = [sys.executable, "-m", "nox", "-s", "watch", "--", "--op", "softmax"]
-    first, last, factor = [], [], "(1.0 / tl.sum("
+    factor = "(1.0 / tl.sum("
     with subprocess.Popen(command, cwd=copy, stdout=subprocess.PIPE, text=True, start_new_session=True) as process:
 
         def until_it_rests() -> None:
@@ -94,14 +93,12 @@ def watch(copy: Path) -> None:
                 for has_one in (False, True):
                     while _has_a_verdict(copy / ".kernelgate/watch/run.json") != has_one:
                         time.sleep(0.01)
-                first.append(time.monotonic() - saved)
+                first = time.monotonic() - saved
                 until_it_rests()
-                last.append(time.monotonic() - saved)
+                print(f"a save's first verdict: {first:.1f} s; its last: {time.monotonic() - saved:.1f} s", flush=True)
         finally:
             os.killpg(process.pid, signal.SIGINT)
             process.communicate()
-    for which, seconds in (("first", first), ("last", last)):
-        print(f"a save's {which} verdict: median {statistics.median(seconds):.1f} s, at most {max(seconds):.1f} s")
 
 
 def identical(copy: Path) -> None:

@@ -231,6 +231,6 @@ def test_host_time_is_judged_at_one_pace_of_the_cores(added_us, verdict):
 
     rng = random.Random(0)
     for _ in range(50):
-        slower = rng.uniform(1, 1.6)
-        turns = [(on_a_core(1, 30), on_a_core(slower * rng.uniform(1, 1.05), 30 + added_us)) for _ in range(3)]
+        base, head = rng.uniform(1, 1.6), rng.uniform(1, 1.6)
+        turns = [(on_a_core(base, 30), on_a_core(head, (30 + added_us) * rng.gauss(1, 0.02))) for _ in range(3)]
         assert [it.verdict for it in in_turns(turns, GPU, 1, {})] == [verdict]

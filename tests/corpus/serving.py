@@ -51,10 +51,10 @@ def weight_read_in_the_inputs_dtype(x, w, fault):
 
 @entry(lambda x: x.sum(-1), normal(x=(6, 256)), "batch", "other bits", more='batch_invariant = "x"')
 def sum_split_by_the_size_of_the_batch(x, fault):
-    total = x.new_zeros(len(x))
+    total = x.new_zeros(len(x), dtype=torch.float32)
     for column in (x.unflatten(-1, (2, -1)).mT.flatten(1) if fault and len(x) > 64 else x).unbind(-1):
         total = total + column
-    return total
+    return total.to(x.dtype)
 
 
 @entry(lambda x: x / x.abs().amax(), normal(x=(6, 20)), devices=("cuda",))

@@ -5,7 +5,7 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from ..records.measurement import Measurement, Summary
 from ..records.metrics import MetricName, Shift, Threshold
@@ -45,13 +45,11 @@ def in_turns(
         if not threshold or not all(name in side.metrics for turn in turns for side in turn):
             continue
         base, head = ([turn[side].metrics[name] for turn in turns] for side in (0, 1))
-        before, after = _pooled(base), _pooled(head)
+        before, after = (_pooled(it) for it in (_at_one_pace(turns) if name == "host_us" else (base, head)))
         verdict, interval = threshold.shift(before.typical, after.typical), None
         if name == "device_us" and is_identical:
             comparisons.append(Comparison(name, before, after, "unchanged", threshold.relative, note=_IDENTICAL))
             continue
-        if name == "host_us":
-            verdict = _at_one_pace(turns, threshold, verdict)
         # Wall time differs more between processes than between turns, so fresh processes confirm it instead.
         if name == "device_us" and all(side.typical > 0 for side in base + head):
             ratios = [new.typical / old.typical for old, new in zip(base, head, strict=True)]
@@ -61,17 +59,15 @@ def in_turns(
     return comparisons
 
 
-def _at_one_pace(turns: Sequence[Turn], threshold: Threshold, by_the_clock: Shift) -> Shift:
-    """Judge host time as if both sides' cores had kept the same pace, which the fixed call between theirs shows."""
-    if not all(side.control.get("host_us") for turn in turns for side in turn):
-        return by_the_clock
-    pace = statistics.median(base.control["host_us"] for base, _ in turns)
-    base, head = (
-        statistics.median(it.metrics["host_us"].typical / it.control["host_us"] for it in side)
-        for side in zip(*turns, strict=True)
-    )
-    shift = threshold.shift(base * pace, head * pace)
-    return shift if shift == by_the_clock else "unchanged"
+def _at_one_pace(turns: Sequence[Turn]) -> list[list[Summary]]:
+    """Give each side's host times as if its core had kept the best pace seen, which a fixed call between them shows."""
+    paces = [side.control.get("host_us", 0.0) for turn in turns for side in turn]
+
+    def scaled(side: Measurement) -> Summary:
+        factor = min(paces) / side.control["host_us"] if all(paces) else 1.0
+        return Summary(*(value * factor for value in astuple(side.metrics["host_us"])))
+
+    return [[scaled(turn[side]) for turn in turns] for side in (0, 1)]
 
 
 def judge_ratios(ratios: Sequence[float], threshold: Threshold, cases: int) -> tuple[Shift, tuple[float, float]]:

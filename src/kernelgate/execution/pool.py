@@ -155,10 +155,10 @@ class Pool:
         """End worker processes. Later work gets fresh ones."""
         self._on_each_lease(lambda lease, _: lease.stop(from_slot))
 
-    def start(self, *also: Tree) -> None:
+    def start(self, *also: Tree, first: Callable[[WorkerSlot, Tree], object] = WorkerSlot.start) -> None:
         """Start the processes that `alone` uses side by side, so that none starts while another is timing."""
         if not self.in_process:
-            self._on_each_lease(lambda lease, tree: WorkerSlot(self, lease, 0).start(tree), also)
+            self._on_each_lease(lambda lease, tree: first(WorkerSlot(self, lease, 0), tree), also)
 
     def start_in_the_background(self) -> None:
         """Start a worker in every slot. If one does not start, whoever needs it will learn why."""

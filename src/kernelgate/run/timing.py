@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -13,7 +14,7 @@ from ..compare.stored import against_baseline
 from ..execution.pool import WorkerSlot
 from ..records.baseline import Entry
 from ..records.case import Case
-from ..records.requests import Check, Measure, MeasureCeilings, Reply, Timing, Warm
+from ..records.requests import Check, ListLaunches, Measure, MeasureCeilings, Reply, Timing, Warm
 from ..records.result import Peer, Reason, Result
 from ..records.tree import Tree
 from ..report.causes import causes
@@ -99,6 +100,8 @@ def confirmed(
         if first:
             target.pool.stop()
         target.pool.start(*also)
+        if first and also and target.pool.kind.needs_gpu:  # a large library's import is most of a round
+            target.pool.start(*also, first=partial(_import, ListLaunches(cases[0], target.seed)))
         suspects = []
         for case, timed in target.each(
             stage, lambda slot, it: (it, time_once(slot, it)), cases, target.hint, alone=True
@@ -113,6 +116,11 @@ def confirmed(
             else:
                 yield case, judged(first[case.id], agreed(rounds[case.id]), timed.causes)
         cases = suspects
+
+
+def _import(request: ListLaunches, slot: WorkerSlot, tree: Tree) -> None:
+    """Call a kernel once, untuned, for the imports that this takes."""
+    slot.run(request, tree)
 
 
 def does_not_exist(case: Case, result: Result) -> bool:

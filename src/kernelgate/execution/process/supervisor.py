@@ -11,7 +11,7 @@ from .worker_process import Limits, WorkerProcess
 
 
 class DeviceLease(Protocol):
-    """One device. Each slot has a process for each spec, and runs one request at a time."""
+    """One device. Each slot has a process for each spec, which runs one request at a time."""
 
     node: str
     slots: int
@@ -31,13 +31,13 @@ class Supervisor:
         self._spawner = Spawner(variables)
         self._processes: dict[tuple[int, WorkerSpec], WorkerProcess] = {}
         self._starting: dict[tuple[int, WorkerSpec], threading.Lock] = {}
-        self._turns: dict[int, threading.Lock] = {}
+        self._turns: dict[tuple[int, WorkerSpec], threading.Lock] = {}
 
     def start(self, slot: int, spec: WorkerSpec) -> Environment:
         return self._process(slot, spec).environment
 
     def run(self, slot: int, spec: WorkerSpec, request: Request[Answer], limits: Limits) -> Reply[Answer]:
-        with self._turns.setdefault(slot, threading.Lock()):
+        with self._turns.setdefault((slot, spec), threading.Lock()):
             reply = self._process(slot, spec).run(request, limits)
         again = again_without(request, reply)
         return self.run(slot, spec, again, limits) if again else reply
