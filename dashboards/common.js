@@ -21,3 +21,28 @@ function amount(metric, value) {
   while (value >= 999.5 && power < units.length - 1) [value, power] = [value / step, power + 1];
   return `${Number(value.toPrecision(3))} ${units[power]}`;
 }
+
+function table(headers, rows, attributes = {}) {
+  const head = element("thead", {}, element("tr", {}, headers));
+  return element("table", attributes, head, element("tbody", {}, rows.map((cells) => element("tr", {}, cells))));
+}
+
+// What a chart's tooltips say, for those without a pointer. The rows are made when it is first opened.
+function valuesOf(headers, rows) {
+  const details = element("details", { class: "values" }, element("summary", { class: "quiet" }, "Values"));
+  const cells = (tag, texts) => texts.map((text) => element(tag, {}, String(text)));
+  const fill = () => details.append(element("div", { class: "scroll", tabindex: 0 }, table(cells("th", headers), rows().map((row) => cells("td", row)))));
+  details.addEventListener("toggle", fill, { once: true });
+  return details;
+}
+
+const command = (text) => element("div", { class: "command" }, element("pre", {}, text), element("button", { type: "button", class: "copy" }, "Copy"));
+
+// The clipboard is closed to pages that are served without TLS, and there the selection is left for Ctrl-C.
+document.addEventListener("click", async ({ target }) => {
+  if (!target.matches(".copy")) return;
+  getSelection().selectAllChildren(target.previousElementSibling);
+  const copying = navigator.clipboard?.writeText(target.previousElementSibling.textContent) ?? Promise.reject();
+  target.textContent = await copying.then(() => "Copied", () => "Press Ctrl-C");
+  setTimeout(() => (target.textContent = "Copy"), 2000);
+});

@@ -11,6 +11,7 @@
     const [slowest, fastest] = d3.extent([...points, ...roofs], (each) => Math.log10(each.rate));
     const decades = d3.range(Math.ceil(slowest), fastest).map((power) => 10 ** power);
     const at = { x: "intensity", y: "rate" };
+    const title = (point) => [...point.id.split(/(?<=\/)/), amount("flops", point.rate)].join("\n");
     const label = (roof) => `${roof.name}: ${amount("flops", roof.rate)}`;
     holder.append(
       Plot.plot({
@@ -18,7 +19,7 @@
         height: 360,
         marginLeft: 80,
         marginBottom: 36,
-        ariaLabel: "Each case's rate of arithmetic against its arithmetic per byte; the table of figures has the rates",
+        ariaLabel: "Each case's rate of arithmetic against its arithmetic per byte",
         x: { type: "log", label: "FLOPs per byte", labelArrow: false, tickFormat: "~g", inset: 8 },
         y: { type: "log", label: null, grid: true, ticks: decades, tickFormat: (rate) => amount("flops", rate), inset: 16 },
         color: { range: COLOURS },
@@ -26,9 +27,10 @@
         marks: [
           Plot.line(roofs, { ...at, z: "name", strokeOpacity: 0.6 }),
           Plot.text(roofs.filter((roof) => roof.intensity === most), { ...at, text: label, textAnchor: "end", dy: -8 }),
-          Plot.dot(points, { ...at, stroke: "op", symbol: "op", tip: true, title: (point) => `${point.id}\n${amount("flops", point.rate)}` }),
+          Plot.dot(points, { ...at, stroke: "op", symbol: "op", tip: { lineWidth: 1000 }, title }),
         ],
       }),
+      valuesOf(["case", "FLOPs per byte", "rate"], () => points.map((it) => [it.id, Number(it.intensity.toPrecision(3)), amount("flops", it.rate)])),
     );
   }
 
@@ -60,6 +62,7 @@
           Plot.text(roomy, { x: (span) => (span.start + span.end) / 2, y: "worker", text: "activity" }),
         ],
       }),
+      valuesOf(["worker", "activity", "operator", "from", "to"], () => timeline.map((it) => [it.worker, it.activity, it.op, `${it.start} s`, `${it.end} s`])),
     );
   }
 

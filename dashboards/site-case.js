@@ -1,11 +1,11 @@
 // One case's history. Its figures arrive in a script of their own, which calls `showCase`.
 function openCase(entry) {
   const heading = element("h2", { tabindex: -1 }, badge(entry.verdict), " ", element("code", {}, entry.id));
-  const events = entry.events.map((event) => element("li", {}, eventBadge(event), element("div", {}, element("pre", {}, event.what), when(event))));
+  const events = entry.events.map((event) => element("li", {}, eventBadge(event), element("div", {}, element("pre", {}, event.what), when(event), event.command ? command(event.command) : null)));
   document.getElementById("case").replaceChildren(
     element("p", { class: "back" }, link({ case: "" }, "← All cases")),
     heading,
-    element("p", { class: "quiet" }, entry.gpu),
+    element("p", { class: "quiet" }, `${entry.gpu} · last ran on ${day(entry.ran)}, at ${SITE.moments[entry.ran].name}`),
     element("ul", { class: "events" }, events),
     element("div", { class: "histories" }),
   );
@@ -16,43 +16,55 @@ function openCase(entry) {
   document.body.append(script);
 }
 
-function showCase(key, { series, failures }) {
+function showCase(key, { series, failures, limits }) {
   if (state().case !== key) return;
   const entry = SITE.cases.find((each) => each.key === key);
   const holder = document.querySelector(".histories");
   const failed = new Set(failures);
   holder.replaceChildren(
-    ...Object.entries(series).map(([quantity, [moments, values]]) => {
-      const points = moments.map((moment, run) => ({ run, value: values[run], failed: failed.has(moment), ...SITE.moments[moment] }));
+    ...Object.entries(series).map(([quantity, [measured, values]]) => {
+      // A run that failed without a value has its place too.
+      const [moments, byMoment] = [d3.sort(new Set([...measured, ...failures])), new Map(d3.zip(measured, values))];
+      const points = moments.map((moment, run) => ({ run, value: byMoment.get(moment), failed: failed.has(moment), ...SITE.moments[moment] }));
       const steps = entry.events
         .filter((event) => event.kind === "step" && event.quantity === quantity)
         .map((event) => ({ run: moments.indexOf(event.between[1]) - 0.5, what: event.what.split(" ").pop() }));
-      const caption = element("figcaption", {}, element("b", {}, SITE.labels[quantity]), ` ${amount(quantity, values.at(-1))}`);
-      return element("figure", {}, caption, historyChart(quantity, points, steps, holder.clientWidth - 28));
+      const worded = (point) => (point.value === undefined ? "failed, with no value" : amount(quantity, point.value));
+      const latest = moments.at(-1) === entry.ran ? worded(points.at(-1)) : "not measured in its last run";
+      const rows = () => points.map((point) => [point.started.slice(0, 10), point.name, worded(point), point.subject]).reverse();
+      return element("figure", {},
+        element("figcaption", {}, element("b", {}, SITE.labels[quantity]), ` ${latest}`),
+        historyChart(quantity, points, steps, limits[quantity], worded, holder.clientWidth - 28),
+        valuesOf(["date", "commit", SITE.labels[quantity], "subject"], rows),
+      );
     }),
   );
 }
 
-function historyChart(quantity, points, steps, width) {
-  const at = { x: "run", y: "value" };
-  const [least, most] = d3.extent(points, (point) => point.value);
+function historyChart(quantity, points, steps, limit, worded, width) {
+  const limits = limit === undefined ? [] : [limit];
+  const [least, most] = d3.extent([...points.map((point) => point.value), ...limits]);
   const margin = Math.max((most - least) * 0.1, most * 0.02) || 1;
+  const [at, orAbove] = [{ x: "run", y: "value" }, { x: "run", y: (point) => point.value ?? most + margin }];
   const ticks = d3.ticks(0, points.length - 1, width / 160).filter(Number.isInteger);
   return Plot.plot({
     width,
-    height: 220,
+    height: 230,
     marginLeft: 62,
     marginRight: 36,
+    marginBottom: 34,
     ariaLabel: `${SITE.labels[quantity]} over ${points.length} runs`,
-    x: { type: "linear", label: null, ticks, tickFormat: (run) => points[run].name, inset: 10 },
+    x: { type: "linear", label: null, ticks, tickFormat: (run) => `${points[run].started.slice(0, 10)}\n${points[run].commit?.slice(0, 7) ?? ""}`, inset: 10 },
     y: { label: null, grid: true, ticks: 5, domain: [Math.max(least - margin, 0), most + margin], tickFormat: quantity === "error" ? "~g" : (value) => amount(quantity, value) },
     marks: [
+      Plot.ruleY(limits, { stroke: "var(--bad)", strokeDasharray: "6 3", ariaDescription: "the limit" }),
+      Plot.text(limits, { y: Plot.identity, text: () => "limit", frameAnchor: "right", textAnchor: "start", dx: 4, fill: "var(--bad)" }),
       Plot.ruleX(steps, { x: "run", strokeDasharray: "3 3", strokeOpacity: 0.6 }),
       Plot.text(steps, { x: "run", text: "what", frameAnchor: "top", dy: -14, fontWeight: 600 }),
       Plot.line(points, { ...at, stroke: COLOURS[0] }),
       Plot.dot(points.length <= 80 ? points : [], { ...at, fill: COLOURS[0], r: 2.5 }),
-      Plot.dot(points.filter((point) => point.failed), { ...at, symbol: "times", stroke: "var(--bad)", r: 4 }),
-      Plot.tip(points, Plot.pointerX({ ...at, title: (point) => `${amount(quantity, point.value)}\n${point.name} · ${point.started}\n${point.subject}` })),
+      Plot.dot(points.filter((point) => point.failed), { ...orAbove, symbol: "times", stroke: "var(--bad)", r: 4 }),
+      Plot.tip(points, Plot.pointerX({ ...orAbove, title: (point) => `${worded(point)}\n${point.name} · ${point.started}\n${point.subject}` })),
     ],
   });
 }

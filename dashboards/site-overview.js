@@ -1,46 +1,21 @@
 // The overview: what changed, a matrix of operators and hardware, and every case. The filters narrow all three.
 (() => {
-  const [FIRST_EVENTS, FIRST_CASES] = [12, 100];
+  const FIRST_CASES = 100;
   const form = document.getElementById("filters");
   const distinct = (cases, key) => d3.sort(new Set(cases.map((each) => each[key])));
-  const has = (entry, kind) => entry.events.some((event) => event.kind === kind);
+  const has = (entry, kind) => entry.verdict !== "removed" && entry.events.some((event) => event.kind === kind && !isOver(event));
   const change = (entry) => (entry.recent[0] ? entry.recent.at(-1) / entry.recent[0] - 1 : 0);
   const ORDERS = {
     case: (entry) => entry.id,
-    verdict: (entry) => ["failed", "regressed", "error", "undecided", entry.verdict].indexOf(entry.verdict),
+    verdict: (entry) => (entry.verdict === "removed" ? 9 : ["failed", "regressed", "error", "undecided", "skipped", entry.verdict].indexOf(entry.verdict)),
+    "last ran": (entry) => entry.ran,
     latest: (entry) => -(entry.recent.at(-1) ?? 0),
     change: (entry) => -change(entry),
   };
 
-  function table(headers, rows) {
-    const head = element("thead", {}, element("tr", {}, headers));
-    return element("table", {}, head, element("tbody", {}, rows.map((cells) => element("tr", {}, cells))));
-  }
-
-  function more(key, shown, total, step) {
-    return shown < total ? element("p", {}, link({ [key]: shown + step }, `Show more (${total - shown} left)`)) : null;
-  }
-
-  // One commit tends to move many cases, so those that moved alike between the same runs make one entry.
-  function eventList(cases, { kind, events: wanted }) {
-    const all = cases.flatMap((entry) => entry.events.filter((event) => !kind || event.kind === kind).map((event) => ({ entry, event })));
-    const size = ({ event }) => Math.abs(Math.log(event.ratio));
-    const alike = ({ entry, event }) => JSON.stringify([entry.op, entry.gpu, event.kind, event.between, event.quantity, event.ratio > 1]);
-    const urgency = ({ event }) => (event.kind === "broken" ? 0 : event.ratio < 1 ? 3 : event.kind === "step" ? 1 : 2);
-    const groups = d3.groups(d3.sort(all, urgency, (each) => -size(each)), alike).map(([, group]) => group);
-    const shown = Number(wanted) || FIRST_EVENTS;
-    const caseLink = ({ entry }) => link({ case: entry.key }, element("code", {}, entry.id));
-    const items = groups.slice(0, shown).map(([first, ...others]) => {
-      const rest = others.slice(0, 50).map((each) => element("p", {}, caseLink(each), ` ${each.event.kind === "broken" ? "" : each.event.what}`));
-      const summary = element("summary", { class: "quiet" }, `and ${others.length} more ${others.length > 1 ? "cases" : "case"} of ${first.entry.op}`);
-      const what = element("p", {}, element("b", {}, first.event.what.split("\n")[0].slice(0, 160)));
-      const where = element("p", {}, caseLink(first), element("span", { class: "quiet" }, ` on ${first.entry.hardware}`));
-      return element("li", {}, eventBadge(first.event), element("div", {}, what, where, when(first.event), others.length ? element("details", {}, summary, rest) : null));
-    });
-    return items.length ? [element("ul", { class: "events" }, items), more("events", shown, groups.length, 50)] : ["Nothing broke, stepped or drifted."];
-  }
-
-  function matrix(cases) {
+  function matrix(all) {
+    const cases = all.filter((entry) => !entry.imported && entry.verdict !== "removed");
+    if (!cases.length) return [];
     const [columns, groups] = [distinct(cases, "hardware"), d3.group(cases, (each) => each.op, (each) => each.hardware)];
     const cell = (op, hardware) => {
       const own = groups.get(op).get(hardware) ?? [];
@@ -74,33 +49,52 @@
     const shown = Number(wanted) || FIRST_CASES;
     const rows = sorted.slice(0, shown).map((entry) => [
       element("td", {}, badge(entry.verdict)),
-      element("td", {}, link({ case: entry.key }, element("code", {}, entry.id)), element("small", {}, entry.gpu)),
-      element("td", { class: "number" }, entry.quantity ? [amount(entry.quantity, entry.recent.at(-1)), element("small", {}, SITE.labels[entry.quantity])] : ""),
-      element("td", { class: "number" }, entry.recent.length > 1 ? d3.format("+.1%")(change(entry)) : ""),
-      element("td", {}, entry.recent.length > 1 ? sparkline(entry.recent) : ""),
+      element("td", { class: "whole" }, link({ case: entry.key }, element("code", {}, entry.id)), element("small", {}, entry.gpu)),
+      element("td", { class: "number", "data-label": "last ran" }, day(entry.ran)),
+      element("td", { class: "number" }, entry.is_current ? [amount(entry.quantity, entry.recent.at(-1)), element("small", {}, SITE.labels[entry.quantity])] : []),
+      element("td", { class: "number" }, entry.is_current && entry.recent.length > 1 ? d3.format("+.1%")(change(entry)) : []),
+      element("td", {}, entry.recent.length > 1 ? sparkline(entry.recent) : []),
     ]);
-    const headers = [...["verdict", "case", "latest", "change"].map(header), element("th", {}, "last 30 runs")];
-    return rows.length ? [table(headers, rows), more("rows", shown, sorted.length, 500)] : ["No case matches."];
+    const headers = [...["verdict", "case", "last ran", "latest", "change"].map(header), element("th", {}, "last 30 runs")];
+    return rows.length ? [table(headers, rows, { class: "cards" }), more("rows", shown, sorted.length, 500)] : [];
   }
+
+  const VIEWS = {
+    events: eventList,
+    matrix,
+    cases: (cases, now) => caseTable(cases.filter((entry) => !entry.imported), now),
+    imported: (cases, now) => caseTable(cases.filter((entry) => entry.imported), now),
+  };
+  // The address that the overview was drawn for, and where the reader was when a case was opened.
+  let [drawnFor, left] = [null, null];
 
   function draw() {
     const now = state();
-    const opened = SITE.cases.find((entry) => entry.key === now.case);
-    document.getElementById("overview").hidden = Boolean(opened);
+    const [overview, opened] = [document.getElementById("overview"), SITE.cases.find((entry) => entry.key === now.case)];
+    const comesBack = overview.hidden && !opened;
+    if (opened && !overview.hidden) left = { top: scrollY, link: document.activeElement };
+    overview.hidden = Boolean(opened);
     document.getElementById("case").hidden = !opened;
     if (opened) return openCase(opened);
+    if (drawnFor !== (drawnFor = address({ case: "" }))) drawOverview(now);
+    if (comesBack && left) {
+      left.link.focus({ preventScroll: true });
+      scrollTo(0, left.top);
+    }
+  }
+
+  function drawOverview(now) {
     for (const field of form.elements) if (field.value !== (now[field.name] ?? "")) field.value = now[field.name] ?? "";
-    const words = (now.q ?? "").toLowerCase().split(/\s+/);
+    const search = searcher(now.q);
     const cases = SITE.cases.filter(
-      (entry) =>
-        words.every((word) => entry.id.toLowerCase().includes(word)) &&
-        ["op", "hardware"].every((key) => !now[key] || entry[key] === now[key]) &&
-        (!now.kind || has(entry, now.kind)),
+      (entry) => search.hasCase(entry) && ["op", "hardware"].every((key) => !now[key] || entry[key] === now[key]) && (!now.kind || has(entry, now.kind)),
     );
     const focused = document.activeElement.closest("section");
     const position = focused && [...focused.querySelectorAll("a")].indexOf(document.activeElement);
-    for (const [id, view] of Object.entries({ events: eventList, matrix, cases: caseTable })) {
-      document.querySelector(`#${id} > div`).replaceChildren(...view(cases, now).filter(Boolean));
+    for (const [id, view] of Object.entries(VIEWS)) {
+      const parts = view(cases, now, search).filter(Boolean);
+      document.querySelector(`#${id} > div`).replaceChildren(...parts);
+      document.getElementById(id).hidden = !parts.length;
     }
     focused?.querySelectorAll("a")[position]?.focus({ preventScroll: true }); // a keyboard keeps its place
   }
@@ -113,10 +107,16 @@
   for (const [name, options] of Object.entries(choices)) {
     form.elements[name].append(...[["", "all"], ...options].map(([value, label]) => element("option", { value }, label)));
   }
-  const count = (kind) => SITE.cases.filter((entry) => has(entry, kind)).length;
-  const news = [`${count("broken")} broken`, `${count("step")} with steps`, `${count("drift")} drifting`, `${count("flaky")} flaky`];
-  document.querySelector("#headline .reason").textContent = `${SITE.cases.length.toLocaleString("en")} cases: ${news.join(", ")}`;
-  document.getElementById("headline").className = count("broken") ? "fail" : "pass";
+  const own = SITE.cases.filter((entry) => !entry.imported && entry.verdict !== "removed");
+  const count = (kind) => own.filter((entry) => has(entry, kind)).length;
+  const news = Object.entries({ ...KINDS, step: "with steps" }).map(([kind, words]) => `${count(kind)} ${words}`);
+  const apart = Object.entries({ removed: (entry) => entry.verdict === "removed", imported: (entry) => entry.imported })
+    .map(([words, is]) => [SITE.cases.filter(is).length, words])
+    .flatMap(([number, words]) => (number ? [`${number} ${words}`] : []));
+  document.querySelector("#headline .reason").textContent = [`${counted(own.length, "case")}: ${news.join(", ")}`, ...apart].join("; ");
+  const isInDoubt = count("unchecked") || !own.length || document.querySelector("#headline .trouble");
+  document.getElementById("headline").className = count("broken") ? "fail" : isInDoubt ? "undecided" : "pass";
+  history.scrollRestoration = "manual";
   form.addEventListener("submit", (event) => event.preventDefault());
   form.addEventListener("input", () => {
     history.replaceState(null, "", address(Object.fromEntries(new FormData(form))));

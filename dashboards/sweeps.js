@@ -3,6 +3,11 @@
   const { sweeps } = REPORT;
   const holders = document.querySelectorAll(".chart");
   const PEER_COLOURS = COLOURS.slice(1, -1);
+  // Of the whole report, so that each series looks the same in every chart.
+  const peers = [...new Set(sweeps.flatMap((sweep) => sweep.points.map((point) => point.series)))].filter((name) => name.endsWith(" (peer)"));
+  const colour = (name) =>
+    name === "kernel" ? COLOURS[0] : peers.includes(name) ? PEER_COLOURS[peers.indexOf(name) % PEER_COLOURS.length] : COLOURS.at(-1);
+  const symbol = (name) => d3.symbolsStroke[(name === "kernel" ? 0 : peers.indexOf(name) + 2) % d3.symbolsStroke.length];
 
   // A rate is the case's work over its device time, so its band is the time's, turned over.
   function pointsOf(sweep, metric) {
@@ -19,23 +24,20 @@
 
   function chart(sweep, metric, width) {
     const points = pointsOf(sweep, metric);
-    if (!points.length) return element("small", {}, "The operator has no `work` function that counts this.");
+    if (!points.length) return [element("small", {}, metric in { flops: 1, bytes: 1 } ? "The operator has no `work` function that counts this." : "It was not measured.")];
     const xs = [...new Set(points.map((point) => point.x))];
     const numeric = xs.length > 1 && xs.every((x) => typeof x === "number");
     if (numeric) points.sort((a, b) => a.x - b.x);
     const present = new Set(points.map((point) => point.series));
-    const peers = [...present].filter((name) => name.endsWith(" (peer)"));
-    const series = [...["kernel", "baseline", "base"].filter((name) => present.has(name)), ...peers];
-    const colour = (name) =>
-      name === "kernel" ? COLOURS[0] : peers.includes(name) ? PEER_COLOURS[peers.indexOf(name) % PEER_COLOURS.length] : COLOURS.at(-1);
+    const series = ["kernel", "baseline", "base", ...peers].filter((name) => present.has(name));
     const logarithmic = spansDecade(points.map((point) => point.p20));
     const line = { x: "x", y: "p50", z: "series", stroke: "series", sort: null };
-    return Plot.plot({
+    const plot = Plot.plot({
       width,
       height: 230,
       marginLeft: metric === "flops" || metric === "bytes" ? 76 : 58,
       marginBottom: 36,
-      ariaLabel: `${sweep.op} ${sweep.mode} against ${sweep.axis}; the table below has the figures`,
+      ariaLabel: `${sweep.op} ${sweep.mode} against ${sweep.axis}`,
       x: {
         type: numeric ? (spansDecade(xs) ? "log" : "linear") : "point",
         domain: numeric ? undefined : xs,
@@ -56,7 +58,7 @@
         insetTop: 6,
       },
       color: { domain: series, range: series.map(colour) },
-      symbol: { domain: series, legend: true },
+      symbol: { domain: series, range: series.map(symbol), legend: true },
       marks: [
         Plot.areaY(points, { x: "x", y1: "p20", y2: "p80", z: "series", fill: "series", fillOpacity: 0.15 }),
         Plot.line(points, line),
@@ -70,6 +72,8 @@
         }),
       ],
     });
+    const rows = () => points.map((it) => [it.series, it.x, ...["p50", "p20", "p80"].map((name) => amount(metric, it[name]))]);
+    return [plot, valuesOf(["", sweep.axis, "median", "20th", "80th"], rows)];
   }
 
   function roundTicks(points, metric) {
@@ -89,12 +93,16 @@
       const metric = document.querySelector("#metric input:checked").value;
       for (const { target } of entries.filter((entry) => entry.isIntersecting)) {
         watcher.unobserve(target);
-        target.replaceChildren(chart(sweeps[indices.get(target)], metric, target.clientWidth));
+        target.replaceChildren(...chart(sweeps[indices.get(target)], metric, target.clientWidth));
       }
     },
     { rootMargin: "1200px" },
   );
-  const draw = () => holders.forEach((holder) => watcher.observe(holder));
+  function draw() {
+    const label = document.querySelector("#metric input:checked").parentElement.textContent.trim();
+    for (const caption of document.querySelectorAll("#sweeps .shown")) caption.textContent = label;
+    holders.forEach((holder) => watcher.observe(holder));
+  }
   document.getElementById("metric").addEventListener("change", draw);
   draw();
 })();

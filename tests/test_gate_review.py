@@ -115,8 +115,7 @@ def test_a_kernel_that_recompiles_for_each_size_is_flagged(finished):
 def test_annotations_are_the_only_lines_that_github_obeys(finished):
     lines = finished.stdout.splitlines()
     token = lines[0].removeprefix("::stop-commands::")
-    obeyed = lines[lines.index(f"::{token}::") + 1 : -1]
-    assert lines[-1] == lines[0]
+    obeyed = lines[lines.index(f"::{token}::") + 1 :]
     assert all(line.startswith("::error title=") for line in obeyed)
     assert any("regressed spent/n%3A65536/forward::peak memory" in line and "%25" in line for line in obeyed)
 

@@ -34,9 +34,12 @@ def test_drift_and_spikes_are_not_steps(seed):
     rng = random.Random(seed)
     noise = [rng.gauss(100, 1) for _ in range(200)]
     sloping = trend([value * math.exp(0.1 * index / 200) for index, value in enumerate(noise)], "device_us")
-    assert (sloping.steps, sloping.drift) == ([], pytest.approx(1.105, abs=0.015))
+    assert (sloping.steps, [it.ratio for it in sloping.drifts]) == ([], [pytest.approx(1.105, abs=0.015)])
+    late = trend([value * 1.005 ** max(index - 170, 0) for index, value in enumerate(noise)], "device_us")
+    [drift] = late.drifts
+    assert (late.steps, drift.last, drift.first) == ([], 199, pytest.approx(170, abs=8))
     noise[rng.randrange(200)] *= 3
-    assert (trend(noise, "device_us").steps, trend(noise, "device_us").drift) == ([], None)
+    assert (trend(noise, "device_us").steps, trend(noise, "device_us").drifts) == ([], [])
 
 
 def test_exact_quantities_step_from_zero_and_back():
@@ -63,7 +66,7 @@ def test_the_site_says_what_broke_since_when_and_why(store):
     built = bare("dashboard", "--store", store)
     assert (built.returncode, "cut.json: is damaged" in built.stdout) == (0, True)
     with opened(store.parent / "dashboard/index.html") as page:
-        assert "1 broken, 3 with steps, 1 drifting, 1 flaky" in page.inner_text("header")
+        assert "1 broken, 0 not checked, 3 with steps, 1 drifting, 1 flaky" in page.inner_text("header")
         assert "cut.json" in page.inner_text("header")
         broken = page.locator("#events li").first.inner_text()
         assert "norm/n:1" in broken
@@ -71,7 +74,7 @@ def test_the_site_says_what_broke_since_when_and_why(store):
 
         page.get_by_label("Operator").select_option("attention")
         [step] = page.locator("#events li").all_inner_texts()
-        for words in ("device time +", "triton 3.6.0 → 3.7.1", "<img src=x", "and 1 more case"):
+        for words in ("device time up to +", "triton 3.6.0 → 3.7.1", "<img src=x", "in 2 cases of attention"):
             assert words in step
         page.get_by_role("link", name="latest").focus()
         page.keyboard.press("Enter")
@@ -87,7 +90,7 @@ def test_the_site_says_what_broke_since_when_and_why(store):
         assert page.locator("#case figure").count() == 2
         page.get_by_role("link", name="All cases").click()
         page.get_by_label("Operator").select_option("")
-        page.get_by_label("Search").fill("onerror")
+        page.get_by_label("Search").fill("onerror n:8")
         assert page.locator("#cases tbody tr").count() == 1
         assert page.locator("img").count() == 0
         page.set_viewport_size({"width": 375, "height": 700})

@@ -9,10 +9,12 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 from .errors import UsageError
 
 _LARGEST_POINTER = 1024
+_BRANCH_VARIABLES = ("GITHUB_HEAD_REF", "GITHUB_REF_NAME", "CI_COMMIT_REF_NAME", "BUILDKITE_BRANCH")
 _PLAIN_CHECKOUT = [
     word
     for setting in (
@@ -35,8 +37,52 @@ def head(folder: Path) -> tuple[str | None, bool]:
         return None, False
 
 
-def subject(folder: Path) -> str:
-    return _git(folder, "log", "-1", "--no-show-signature", "--format=%s")[:200]
+class Commit(NamedTuple):
+    hash: str
+    # In UTC, as a run writes its times.
+    time: str
+    subject: str
+
+
+def describe(folder: Path, commit: str = "HEAD") -> Commit:
+    return log(folder, "-1", commit)[0]
+
+
+def log(folder: Path, *arguments: str) -> list[Commit]:
+    """List commits as `git log` would with these arguments, but the oldest first."""
+    form = ("--no-show-signature", "--date=format-local:%Y-%m-%dT%H:%M:%SZ", "--format=%H %cd %<(200,trunc)%s", "-z")
+    entries = _git(folder, "log", *form, *arguments, "--", TZ="UTC").split("\0")
+    return [Commit(*(part.strip() for part in entry.split(" ", 2))) for entry in reversed(entries) if entry]
+
+
+def branch(folder: Path) -> str:
+    """Name the branch that is checked out. CI systems check out a commit, and say the branch in a variable."""
+    with contextlib.suppress(GitFailed):
+        return _git(folder, "symbolic-ref", "HEAD").removeprefix("refs/heads/")
+    return next(filter(None, map(os.environ.get, _BRANCH_VARIABLES)), "")
+
+
+def resolve(folder: Path, ref: str) -> str | None:
+    with contextlib.suppress(GitFailed):
+        return _git(folder, "rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}")
+    return None
+
+
+def default_branch(folder: Path) -> str:
+    """Name the branch that the remote has as its own, if the clone has noted it."""
+    with contextlib.suppress(GitFailed):
+        return _git(folder, "symbolic-ref", "refs/remotes/origin/HEAD").removeprefix("refs/remotes/origin/")
+    return ""
+
+
+def is_shallow(folder: Path) -> bool:
+    return _git(folder, "rev-parse", "--is-shallow-repository") == "true"
+
+
+def is_ancestor(folder: Path, commit: str, of: str) -> bool:
+    with contextlib.suppress(GitFailed):
+        return _git(folder, "merge-base", commit, of) == commit
+    return False
 
 
 def top_level(folder: Path) -> Path:
@@ -46,15 +92,18 @@ def top_level(folder: Path) -> Path:
         raise UsageError(f"a gate needs {folder} to be in a git repository: {error}") from None
 
 
+def require_commit(folder: Path, ref: str, flag: str) -> str:
+    if not (commit := resolve(folder, ref)):
+        raise UsageError(f"{flag}: git knows no commit {ref!r}; fetch it first, or name it as origin/BRANCH")
+    return commit
+
+
 def merge_base(folder: Path, ref: str) -> str:
-    try:
-        commit = _git(folder, "rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}")
-    except GitFailed:
-        raise UsageError(f"--base: git knows no commit {ref!r}; fetch it first, or name it as origin/BRANCH") from None
+    commit = require_commit(folder, ref, "--base")
     try:
         return _git(folder, "merge-base", "HEAD", commit)
     except GitFailed:
-        shallow = _git(folder, "rev-parse", "--is-shallow-repository") == "true"
+        shallow = is_shallow(folder)
         advice = "this clone is shallow: run `git fetch --unshallow`" if shallow else "they share no history"
         raise UsageError(f"--base: HEAD and {ref!r} have no merge base; {advice}") from None
 

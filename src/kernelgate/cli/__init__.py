@@ -70,12 +70,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KernelgateError as error:
         if isinstance(error, ClusterLost):
             _leave_at_once(str(error), error.exit_code)
-        print(f"kernelgate: {error}", file=sys.stderr)
+        _complain(f"kernelgate: {error}")
         return error.exit_code
     except KeyboardInterrupt:
         _leave_at_once("interrupted", 130)
     except Exception:
-        traceback.print_exc()
+        _complain(traceback.format_exc().rstrip())
         return InfrastructureError.exit_code  # Python's own 1 would blame the kernel
 
 
@@ -95,9 +95,16 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _complain(text: str) -> None:
+    from ..report.github import as_plain_text
+
+    with contextlib.suppress(OSError):  # whoever read it may be gone
+        sys.stdout.flush()
+    print(as_plain_text(text), file=sys.stderr, flush=True)
+
+
 def _leave_at_once(message: str, code: int) -> NoReturn:
     """Exit without Python's shutdown, in which Ray would wait for its cluster and then exit with 1."""
     with contextlib.suppress(OSError):  # after SIGHUP there may be no terminal
-        sys.stdout.flush()
-        print(f"kernelgate: {message}", file=sys.stderr, flush=True)
+        _complain(f"kernelgate: {message}")
     os._exit(code)

@@ -3,11 +3,12 @@
 import argparse
 from pathlib import Path
 
-from .options import add_store_option, state_folder, store_of
+from .options import add_branch_option, add_store_option, state_folder, store_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_store_option(parser)
+    add_branch_option(parser)
     parser.add_argument(
         "--out", type=Path, metavar="DIR", help="default: a folder `dashboard` beside the store, or in .kernelgate"
     )
@@ -21,7 +22,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     store = store_of(arguments)
     beside = state_folder() if files.is_remote(store) else store.parent
-    past, folder = history.load(store), (arguments.out or beside / "dashboard").resolve()
+    past, folder = history.load(store, Path.cwd(), arguments.branch), (arguments.out or beside / "dashboard").resolve()
     require_own(folder, ["index.html"])
     for name, text in site.pages(past):
         files.write(folder / name, text.encode(), durable=False)

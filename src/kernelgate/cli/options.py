@@ -140,6 +140,10 @@ def add_store_option(parser: argparse._ActionsContainer) -> None:
     )
 
 
+def add_branch_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--branch", metavar="NAME", help="the branch to follow (default: the remote's own, or main)")
+
+
 def options_of(arguments: argparse.Namespace, *case_kinds: Kind) -> "Options":
     """Freeze the arguments of a command that runs cases."""
     from ..run.options import Options

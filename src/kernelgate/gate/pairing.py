@@ -105,7 +105,9 @@ class Pairing:
         timed = Timed(
             result,
             turns.comparisons,
-            causes(before, after, (turns.base.environment.versions, turns.head.environment.versions)),
+            causes(
+                before, after, (turns.base.environment.versions, turns.head.environment.versions), turns.comparisons
+            ),
         )
         return self._with_the_stored_baseline(slot, case, timed) if self._other.stored_decides else timed
 

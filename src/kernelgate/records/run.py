@@ -62,6 +62,18 @@ class Shard(Struct, frozen=True):
     requires_baseline: bool = False
 
 
+class Scope(Struct, frozen=True):
+    """What a run was asked to leave out or let pass, which its results do not show."""
+
+    # The flags that narrowed it, each with its value.
+    flags: list[str] = []
+    # By operator: how many of the manifest's cases were left out, by reason.
+    left_out: dict[str, dict[str, int]] = {}
+    # By operator: its waivers, known failures and looser limits, in words.
+    allowances: dict[str, list[str]] = {}
+    is_nightly: bool = False
+
+
 class Run(Struct, frozen=True, kw_only=True):
     format: int
     command: str
@@ -72,6 +84,9 @@ class Run(Struct, frozen=True, kw_only=True):
     review: list[str] = []
     commit: str | None
     subject: str = ""
+    # Empty if they are unknown. `committed` is the commit's time.
+    branch: str = ""
+    committed: str = ""
     dirty: bool
     base: str | None
     started: str
@@ -86,6 +101,7 @@ class Run(Struct, frozen=True, kw_only=True):
     # By file, if it was asked for.
     coverage: dict[str, list[Line]] | UnsetType = UNSET
     shard: Shard | UnsetType = UNSET
+    scope: Scope | UnsetType = UNSET
 
     def by_hardware(self) -> list["Run"]:
         """Split the run by GPU model. Each part keeps the verdict of the whole."""

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Sequence
 
-from ..records.history import CaseHistory, History, Quantity
+from ..records.history import History, Quantity
 from .story import LABELS, events_of, name_of
 from .terminal import badge, open_console, plain
 from .wording import amount
@@ -12,26 +12,31 @@ _ROWS, _COLUMNS, _LABEL_WIDTH = 4, 64, 10
 _BLOCKS = " ▁▂▃▄▅▆▇█"
 
 
-def print_history(history: History, cases: Sequence[CaseHistory]) -> None:
+def print_history(history: History, case_id: str) -> None:
     console, moments = open_console(), history.moments
-    for case in cases:
-        console.print(plain(f"\n{case.id}", "bold"), soft_wrap=True)
-        console.print(plain(" · ".join(filter(None, [case.hardware, case.method, "latest: "]))) + badge(case.verdict))
+    for case, events in zip(history.cases, events_of(history), strict=True):
+        if case.id != case_id:
+            continue
+        console.print(plain(f"\n{case.name}", "bold"), soft_wrap=True)
+        ran = f"{'removed; ' * case.is_gone}last ran on {moments[case.last_run].started[:10]}: "
+        console.print(plain(" · ".join(filter(None, [case.hardware, case.method, ran]))) + badge(case.verdict))
         for quantity, series in case.series.items():
             first, last = (name_of(moments[series.moments[end]]) for end in (0, -1))
-            now = _amount(quantity, series.values[-1])
-            console.print(plain(f"\n{LABELS[quantity]}: {now}; {len(series.values)} runs, {first} to {last}"))
+            now = f"{_amount(quantity, series.values[-1])}; " * (series.moments[-1] == case.last_run)
+            console.print(plain(f"\n{LABELS[quantity]}: {now}{len(series.values)} runs, {first} to {last}"))
             for line in _plot(series.values, quantity):
                 console.print(plain(line))
         console.print()
-        for event in events_of(case, moments):
+        for event in events:
             before, after = (moments[at] for at in event.between)
-            where = [
-                f"{name_of(before)}..{name_of(after)}",
-                *([after.subject] if event.kind in ("step", "broken") else []),
-            ]
-            details = "; ".join(filter(None, [*where, *event.software]))
+            subject = after.subject if event.kind in ("step", "broken") else ""
+            undone = "" if event.undone is None else f"undone by {name_of(moments[event.undone])}"
+            details = "; ".join(
+                filter(None, [f"{name_of(before)}..{name_of(after)}", subject, *event.software, undone])
+            )
             console.print(plain(f"{event.kind}: {event.what.splitlines()[0]} ({details})"))
+            if event.command:
+                console.print(plain(f"  $ {event.command}", "dim"), soft_wrap=True)
     for remark in history.remarks:
         console.print(plain(remark, "dim"), soft_wrap=True)
 

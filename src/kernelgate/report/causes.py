@@ -1,12 +1,15 @@
 """What differs between two measurements of a case, in words."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 
 from ..compare.metrics import default_threshold
 from ..records.measurement import GpuKernel, Measurement
 from ..records.metrics import MetricName
+from ..records.result import Comparison
 from .wording import amount
 
+_ON_THE_HOST = "the device takes no longer, so the time is lost on the host, in the code around the kernels"
 _MOST_KERNELS = 4
 # A kernel that only took another time is named if that is this share of the whole call.
 _NOTICEABLE = 0.01
@@ -25,11 +28,17 @@ _FIELDS = {
 }
 
 
-def causes(before: Measurement, after: Measurement, versions: tuple[Mapping[str, str], Mapping[str, str]]) -> list[str]:
+def causes(
+    before: Measurement,
+    after: Measurement,
+    versions: tuple[Mapping[str, str], Mapping[str, str]],
+    comparisons: Sequence[Comparison] = (),
+) -> list[str]:
     """List what differs. The kernel whose time moved most comes first, unless the call's time hardly moved."""
+    worse = {it.metric for it in comparisons if it.verdict == "regressed"}
     # Imported figures come without kernels.
     has_kernels = before.kernels or not before.metrics.get("launches", before.time).typical
-    kernels = _kernels(before, after) if has_kernels else []
+    kernels = _kernels(before, after, blames=bool(worse)) if has_kernels else []
     if before.target != after.target:
         kernels.append(f"it is compiled for {before.target or 'no target'} → {after.target or 'no target'}")
     old, new = ({name.partition(":")[0]: config for name, config in each.tuned.items()} for each in (before, after))
@@ -42,11 +51,24 @@ def causes(before: Measurement, after: Measurement, versions: tuple[Mapping[str,
         lines.append(f"it holds {amount('peak_bytes', grown)} more at its peak")
     times = sorted((before.time.typical, after.time.typical))
     lines = kernels + lines if times[1] > times[0] * (1 + default_threshold("device_us")) else lines + kernels
+    if worse and worse <= {"wall_us", "host_us"} and "device_us" in after.metrics:
+        lines.insert(0, _ON_THE_HOST)
     was, now = versions
     lines += [f"{name} {was[name]} → {now[name]}" for name in was if now.get(name, was[name]) != was[name]]
     if not lines and before.kernels:
         return ["it launches the same kernels in the same way, so look at the code around them"]
     return lines
+
+
+def gist(lines: Sequence[str]) -> str:
+    """Name what these causes have in common with those of other sizes, such as the constants that changed."""
+    if _ON_THE_HOST in lines:
+        return "more time on the host"
+    changed = {name for line in lines for name in re.findall(r"[:,] ([A-Za-z_]\w*) \S+ → ", line)} - {*_FIELDS.values()}
+    if changed:
+        return f"another {' and '.join(sorted(changed))}"
+    new = [found[1] for line in lines if (found := re.match(r"(.*): new \(launched", line))]
+    return f"a launch of {new[0]}" if new else "other code" if any(" code " in line for line in lines) else ""
 
 
 def _growth(before: Measurement, after: Measurement, metric: MetricName) -> float:
@@ -55,12 +77,13 @@ def _growth(before: Measurement, after: Measurement, metric: MetricName) -> floa
     return max(after.metrics[metric].typical - before.metrics[metric].typical, 0)
 
 
-def _kernels(before: Measurement, after: Measurement) -> list[str]:
+def _kernels(before: Measurement, after: Measurement, blames: bool) -> list[str]:
+    """Describe each kernel that differs. Where one is sought to blame, a kernel that got faster is none."""
     old, new = ({kernel.name: kernel for kernel in each.kernels} for each in (before, after))
 
     def moved(name: str) -> float:
         times = [side[name].device_us or 0 if name in side else 0 for side in (old, new)]
-        return abs(times[1] - times[0])
+        return times[1] - times[0] if blames else abs(times[1] - times[0])
 
     lines = []
     for name in sorted(new | old, key=moved, reverse=True):
@@ -68,6 +91,8 @@ def _kernels(before: Measurement, after: Measurement) -> list[str]:
             kernel = new.get(name) or old[name]
             took = f", {amount('device_us', kernel.device_us)}" if kernel.device_us else ""
             lines.append(f"{name}: {'new' if name in new else 'gone'} (launched {kernel.launches}×{took})")
+            continue
+        if moved(name) < -_NOTICEABLE * before.time.typical:
             continue
         differences = list(_differences(old[name], new[name]))
         if moved(name) > _NOTICEABLE * before.time.typical:

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from ..records.result import Result
 from ..records.run import Run
-from . import overview
+from . import operators, overview, problems
 from .terminal import badge, open_console, plain
 from .wording import amount, change, describe_peers, excess_work, label
 
@@ -23,12 +23,11 @@ def print_report(run: Run, report_path: Path | None) -> None:
     console = open_console()
     for line in run.review:
         console.print(plain(line, "bold yellow"), soft_wrap=True)
-    _print_problems(console, overview.shared_failures(run), "fails at the base too")
-    _print_problems(console, overview.problems(run))
+    _print_operators(console, run)
+    _print_problems(console, problems.entries(run, overview.shared_failures(run)), "fails at the base too")
+    _print_problems(console, problems.entries(run, overview.problems(run)))
     _print_times(console, overview.timed(run))
     console.print()
-    for op, results in overview.by_operator(run.results).items():
-        console.print(plain(op, "bold") + plain(f": {overview.tally(results)}"), soft_wrap=True)
     for remark in overview.remarks(run):
         console.print(plain(remark, "dim"), soft_wrap=True)
     console.print(plain(overview.setting(run), "dim"), soft_wrap=True)
@@ -41,15 +40,30 @@ def print_report(run: Run, report_path: Path | None) -> None:
         console.print(plain(f"Report: {report_path}"), soft_wrap=True)
 
 
-def _print_problems(console: Console, problems: list[Result], label: str = "") -> None:
-    for result in problems[:_MOST_PROBLEMS]:
+def _print_operators(console: Console, run: Run) -> None:
+    console.print()
+    for row in operators.rows(run):
+        console.print(plain(row.op, "bold") + plain(f": {row.tally}"), soft_wrap=True)
+        judged = {"checks": row.checks, "gated at": row.thresholds}
+        for line in (f"{what}: {', '.join(words)}" for what, words in judged.items() if words):
+            console.print(plain(f"  {line}", "dim"), soft_wrap=True)
+        for gap in row.gaps:
+            console.print(plain(f"  {gap}", "yellow"), soft_wrap=True)
+    for line in operators.absent(run):
+        console.print(plain(line, "yellow"), soft_wrap=True)
+
+
+def _print_problems(console: Console, entries: list[problems.Entry], label: str = "") -> None:
+    for entry in entries[:_MOST_PROBLEMS]:
+        result = entry.first
         console.print()
-        console.print(Text(" ").join([badge(label or result.verdict), plain(result.id, "bold")]), soft_wrap=True)
-        console.print(plain(textwrap.indent(result.message, "  ")), soft_wrap=True)
+        console.print(Text(" ").join([badge(label or result.verdict), plain(entry.title, "bold")]), soft_wrap=True)
+        example = [f"such as {result.id}"] * (len(entry.results) > 1)
+        console.print(plain(textwrap.indent("\n".join([*example, result.message]), "  ")), soft_wrap=True)
         if result.repeat:
             console.print(plain(f"  $ {result.repeat}", "dim"), soft_wrap=True)
-    if len(problems) > _MOST_PROBLEMS:
-        console.print(f"\n… and {len(problems) - _MOST_PROBLEMS} more, which the report lists.")
+    if len(entries) > _MOST_PROBLEMS:
+        console.print(f"\n… and {len(entries) - _MOST_PROBLEMS} more, which the report lists.")
 
 
 def _print_times(console: Console, results: list[Result]) -> None:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from ..records.result import Result
 
+_MOST_VALUES = 6
+
 
 @dataclass
 class Cell:
@@ -30,16 +32,25 @@ def grid_map(results: Sequence[Result]) -> dict[str, dict[str, Cell]]:
     return {name: dict(sorted(cells.items(), key=_by_value)) for name, cells in axes.items() if len(cells) > 1}
 
 
-def culprits(axes: dict[str, dict[str, Cell]], results: Sequence[Result]) -> list[str]:
-    """Axes along which the verdict is wholly decided, each with the values that fail."""
-    failures = sum(result.verdict == "failed" for result in results)
-    return [
-        f"{name} = {', '.join(value for value, cell in cells.items() if cell.failed)}"
-        for name, cells in axes.items()
-        if {"failed", "passed"} <= (tones := {cell.tone for cell in cells.values()})
-        and "mixed" not in tones
-        and sum(cell.failed for cell in cells.values()) == failures
-    ]
+def culprits(bad: Sequence[Result], sound: Sequence[Result]) -> list[str]:
+    """Describe each axis whose value alone tells the bad cases from the sound ones, the simplest first."""
+    if not bad or not sound:
+        return []
+    found = []
+    for name in [*bad[0].params, *(["mode"] if bad[0].mode else [])]:
+        ours, theirs = ([({"mode": it.mode} | it.params).get(name) for it in side] for side in (bad, sound))
+        values = dict.fromkeys(map(str, ours))
+        if None in ours or not values.keys().isdisjoint(map(str, theirs)) or all(it is None for it in theirs):
+            continue
+        sizes, others = ([it for it in side if type(it) is int] for side in (ours, theirs))
+        is_ordered = len(values) > 1 and len(sizes) == len(ours) and len(others) == len(theirs)
+        if is_ordered and min(sizes) > max(others):
+            found.append((1, f"{name} ≥ {min(sizes)}"))
+        elif is_ordered and max(sizes) < min(others):
+            found.append((1, f"{name} ≤ {max(sizes)}"))
+        elif len(values) <= _MOST_VALUES:
+            found.append((len(values), f"{name} = {', '.join(values)}"))
+    return [words for _, words in sorted(found, key=lambda each: each[0])]
 
 
 def _by_value(item: tuple[str, Cell]) -> tuple[bool, int, str]:

@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from ..records.metrics import WORK_COUNTS
 from ..records.run import Run
-from . import coverage, grid_map, overview, wording
+from . import coverage, grid_map, operators, overview, problems, wording
 from .sweeps import roofline, sweeps
 
 
@@ -24,6 +24,8 @@ def render(run: Run) -> str:
         run=run,
         data=data,
         overview=overview,
+        operators=operators,
+        entries=problems.entries,
         work_counts=WORK_COUNTS,
         wording=wording,
         grid_map=grid_map,

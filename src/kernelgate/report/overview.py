@@ -12,7 +12,6 @@ _BY_URGENCY: tuple[Verdict, ...] = (
     *("regressed", "failed", "error", "undecided", "missing"),
     *("improved", "new", "unchanged", "passed", "skipped"),
 )
-IDENTICAL = "its compiled code, launches and arguments are identical on both sides, so only the host was compared"
 INTERPRETER_CAVEAT = (
     "Without a GPU, times leave out Triton's interpreter: they show the wrapper, not the kernel. "
     "Work and compiled cost are counts, not times."
@@ -71,19 +70,13 @@ def by_operator(results: Iterable[Result]) -> dict[str, list[Result]]:
 
 
 def remarks(run: Run) -> list[str]:
-    """The run's notes, then each remark on a passed or skipped case or a peer once, with how often it was made."""
+    """The run's notes, then each remark on a passed case or a peer once, with how often it was made."""
     counted: Counter[str] = Counter()
     accepted = []
     for result in run.results:
-        if result.not_affected:
-            counted[f"{result.op} is {result.message}"] += 1
-        elif result.reason == Reason.FAILS_AT_BASE:
-            continue  # `shared_failures` has them
-        elif result.reason == Reason.IDENTICAL:
-            counted[f"{result.op}: {IDENTICAL}"] += 1
-        elif result.verdict == "skipped":
-            counted[f"Skipped: {result.message}"] += 1
-        elif result.verdict == "passed":
+        if result.verdict == "skipped" or result.reason == Reason.FAILS_AT_BASE:
+            continue  # the operators' rows and `shared_failures` have them
+        if result.verdict == "passed":
             counted.update(f"{result.op}: {line}" for line in result.message.splitlines())
         elif result.verdict == "new" and result.comparisons:
             accepted.append(f"{result.id}: {result.message}")

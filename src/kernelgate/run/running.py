@@ -38,6 +38,7 @@ from . import sharding, sources
 from .options import Options, demand_of, repeat_command
 from .outputs import Outputs
 from .result_log import ResultLog
+from .scope import caveats, scope_of
 from .session import Session
 from .target import Notes, Target
 
@@ -80,7 +81,8 @@ class OpenRun:
         _require_checks(options, self.project)
         candidates = [] if begins_empty else options.selection.require(self.project.cases)
         self.commit, self._is_dirty = git.head(self.project.root)
-        self._subject = git.subject(self.project.root) if self.commit else ""
+        self._described = git.describe(self.project.root) if self.commit else git.Commit("", "", "")
+        self._branch = git.branch(self.project.root) if self.commit else ""
         self.outputs = Outputs(self.project.root, options)
         self._session = resources.enter_context(closing(Session(options, self.outputs.cache)))
         self._session.commit_info = {"id": self.commit, "dirty": self._is_dirty, "project": self.project.root.name}
@@ -229,10 +231,11 @@ class OpenRun:
         incidents = Counter(incident for pool in used for incident in pool.fleet.incidents)
         remarks = [*self.notes.remarks, *(remark for pool in used for remark in list(pool.remarks))]
         gaps = list(dict.fromkeys(gap for pool in used for gap in list(pool.gaps)))
+        scope = scope_of(self.options, self.project.cases, self._selected, first.device)
         besides: dict[RunVerdict, list[str]] = {
             "fail": self.notes.failures,
             "undecided": [*self.notes.doubts, *doubts],
-            "pass": gaps,
+            "pass": [*gaps, *caveats(scope)],
         }
         shard = self._shard
         verdict, reasons = weigh(conclude(results, also_inconclusive, is_whole and not shard), *besides.values())
@@ -249,7 +252,10 @@ class OpenRun:
             ],
             review=list(dict.fromkeys(self.notes.review)),
             commit=self.commit,
-            subject=self._subject,
+            subject=self._described.subject,
+            branch=self._branch,
+            committed=self._described.time,
+            scope=scope,
             dirty=self._is_dirty,
             ceilings=self.notes.ceilings.get(first.hardware),
             timeline=self._timeline.spans,

@@ -41,5 +41,5 @@ def _compared(old: Result | None, new: Result, before: Run, after: Run) -> Resul
         return replace(new, verdict="new", message="the earlier run has no measurement of it")
     was, now = before.environment, after.environment
     entry = Entry(old.op, Source(before.commit, before.started, was.card, was.versions), old.measurement)
-    why = causes(old.measurement, measured, (was.versions, now.versions))
-    return judged(new, against_baseline(entry, measured, now, {}), why)
+    comparisons = against_baseline(entry, measured, now, {})
+    return judged(new, comparisons, causes(old.measurement, measured, (was.versions, now.versions), comparisons))

@@ -141,7 +141,7 @@ def against_entry(entry: Entry | None, reply: Reply[Timing], case: Case, process
     if not (entry and measured and reply.answer):
         return Timed(reply.result)
     comparisons = against_baseline(entry, measured, reply.environment, case.thresholds)
-    why = causes(entry.measurement, measured, (entry.source.versions, reply.environment.versions))
+    why = causes(entry.measurement, measured, (entry.source.versions, reply.environment.versions), comparisons)
     return Timed(reply.result, discounted(comparisons, disturbance(reply.answer.conditions, processes=processes)), why)
 
 

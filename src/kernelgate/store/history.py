@@ -1,24 +1,26 @@
 """Reads a folder of runs, without holding more of each than its figures."""
 
 import math
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
 from ..errors import UsageError
 from ..records.history import CaseHistory, History, Moment, Quantity, Series
 from ..records.metrics import METRICS
-from ..records.result import BLOCKING, Verdict
-from ..records.run import RUN_FORMAT, Environment
-from . import files
+from ..records.result import BLOCKING, INCONCLUSIVE, Reason, Verdict
+from ..records.run import RUN_FORMAT
+from . import files, lineage
+from .attendance import Attendance
+from .lineage import Branch, Heading
 
 T = TypeVar("T")
 
-# Their runs are of proposed changes, or of nothing new, and would show as steps that never were.
-_SIDE_COMMANDS = ("gate", "calibrate", "compare")
 _LONGEST_MESSAGE = 600
+_MOST_COMMITS_PASSED_OVER = 200
 
 
 class _Typical(msgspec.Struct, gc=False):
@@ -30,27 +32,30 @@ class _Measurement(msgspec.Struct, gc=False):
 
 
 class _Finding(msgspec.Struct, gc=False):
+    check: str = ""
+    verdict: str = ""
     error: float | None = None
     limit: float | None = None
+
+
+class _Comparison(msgspec.Struct, gc=False):
+    metric: str
+    before: _Typical
+    threshold: float
 
 
 class _Result(msgspec.Struct, gc=False):
     id: str
     op: str
     verdict: Verdict
+    kind: str = ""
+    params: msgspec.Raw = msgspec.Raw(b"{}")
     hardware: str = ""
     message: str = ""
+    reason: str | None = None
     measurement: _Measurement | None = None
     findings: list[_Finding] = []
-
-
-class _Heading(msgspec.Struct):
-    started: str
-    environment: Environment
-    command: str
-    commit: str | None = None
-    subject: str = ""
-    dirty: bool = False
+    comparisons: list[_Comparison] = []
 
 
 class _Results(msgspec.Struct):
@@ -73,24 +78,39 @@ def readable(paths: list[Path], kind: type[T], remarks: list[str]) -> Iterator[t
             remarks.append(f"Passed over {error}")
 
 
-def load(store: Path) -> History:
+def load(store: Path, repository: Path, branch_name: str | None = None) -> History:
+    """Read one branch's runs. `repository` is any folder in which git may know their commits."""
     history = History()
-    headings = dict(readable(run_files(store), _Heading, history.remarks))
-    if main := {path: each for path, each in headings.items() if each.command not in _SIDE_COMMANDS}:
-        if left_out := len(headings) - len(main):
-            history.remarks.append(f"{left_out} runs of gate, calibrate or compare are not part of the history.")
-        headings = main
+    paths = {run: path for path, run in readable(run_files(store), Heading, history.remarks)}
+    branch = lineage.find_branch(repository, branch_name, list(paths))
+    history.branch, runs = (
+        branch.name,
+        {paths[run]: run for run in lineage.in_order(list(paths), branch, history.remarks)},
+    )
     cases: dict[tuple[str, str, str], CaseHistory] = {}
-    for path, body in readable(sorted(headings, key=lambda path: headings[path].started), _Results, history.remarks):
-        run, moment = headings[path], len(history.moments)
-        history.moments.append(Moment(run.started, run.commit, run.subject, run.dirty, run.environment.versions))
+    attendance = Attendance()
+    # By command, the latest runs in a row that judged nothing.
+    unjudged: defaultdict[str, list[Heading]] = defaultdict(list)
+    for path, body in readable(list(runs), _Results, history.remarks):
+        run, moment, present = runs[path], len(history.moments), []
+        history.moments.append(_moment(run, history.moments, branch))
         for result in body.results:
-            if result.verdict not in ("skipped", "missing"):
-                # How a run would have timed things has no bearing on its correctness cases.
-                method = run.environment.method if result.measurement or _has_a_mode(result.id) else ""
-                key = (result.id, result.hardware or run.environment.hardware, method)
-                case = cases.get(key) or cases.setdefault(key, CaseHistory(result.id, result.op, *key[1:]))
-                _extend(case, moment, result)
+            # How a run would have timed things has no bearing on its correctness cases.
+            method = run.environment.method if result.kind == "perf" else ""
+            key = (result.id, result.hardware or run.environment.hardware, method)
+            if key not in cases and result.verdict not in ("skipped", "missing"):
+                cases[key] = CaseHistory(
+                    result.id, result.op, *key[1:], result.kind, _name(run, result), run.is_imported
+                )
+            if key in cases and result.verdict == "missing":
+                cases[key].is_gone = True
+            elif key in cases:
+                _extend(cases[key], moment, run, result)
+                present.append(cases[key])
+        if not run.is_imported:
+            attendance.note(run, present)
+            is_idle = all(it.verdict in ("skipped", *INCONCLUSIVE) for it in body.results) and run.verdict != "pass"
+            unjudged[run.command] = [*unjudged[run.command], run] if is_idle else []
     if not cases:
         raise UsageError("\n".join([f"{store} holds no results that can be read", *history.remarks[:10]]))
     for case in cases.values():  # a count that was always zero is not worth a chart
@@ -98,29 +118,62 @@ def load(store: Path) -> History:
             if row.source != "measured" and name in case.series and not any(case.series[name].values):
                 del case.series[name]
     history.cases = [cases[key] for key in sorted(cases)]
+    history.trouble = " ".join(_trouble(idle) for idle in unjudged.values() if idle)
     return history
 
 
-def _has_a_mode(case_id: str) -> bool:
-    return case_id.endswith(("/forward", "/backward", "/full"))
+def _trouble(idle: Sequence[Heading]) -> str:
+    which = f"The last {len(idle)} runs" if len(idle) > 1 else "The last run"
+    why = f": {idle[-1].reasons[0]}" if idle[-1].reasons else ""
+    return f"{which} of {idle[0].command} judged nothing, since {idle[0].started[:10]}{why}."
 
 
-def _extend(case: CaseHistory, moment: int, result: _Result) -> None:
+def _moment(run: Heading, earlier: Sequence[Moment], branch: Branch) -> Moment:
+    start, end = (branch.places.get(it or "") for it in (earlier[-1].commit if earlier else None, run.commit))
+    between = branch.commits[start + 1 : end][:_MOST_COMMITS_PASSED_OVER] if start is not None and end else []
+    passed_over = tuple(f"{it.hash} {it.subject}" for it in between)
+    return Moment(run.started, run.commit, run.subject, run.dirty, run.environment.versions, passed_over)
+
+
+def _name(run: Heading, result: _Result) -> str:
+    params: Any = msgspec.json.decode(result.params) if run.is_imported else None
+    return str(params["test"]) if isinstance(params, dict) and params.keys() == {"test"} else result.id
+
+
+def _extend(case: CaseHistory, moment: int, run: Heading, result: _Result) -> None:
     def add(quantity: Quantity, value: float) -> None:
         series = case.series.get(quantity) or case.series.setdefault(quantity, Series())
         series.moments.append(moment)
         series.values.append(value)
 
-    case.verdict, case.message = result.verdict, result.message[:_LONGEST_MESSAGE]
-    if result.verdict not in ("error", "undecided"):
+    case.is_gone = False
+    # A run with --quick or --check says nothing of a fault that another check found.
+    if result.verdict == "passed" and not case.failed_checks <= {it.check for it in result.findings}:
+        return
+    case.last_run, case.verdict, case.message = moment, result.verdict, result.message[:_LONGEST_MESSAGE]
+    case.seed, case.is_known_to_fail = run.seed, result.reason == Reason.KNOWN_FAILURE
+    if result.verdict not in ("skipped", *INCONCLUSIVE):
         case.outcomes.moments.append(moment)
-        case.outcomes.values.append(result.verdict in BLOCKING)
+        case.outcomes.values.append(is_bad := result.verdict in BLOCKING)
+        case.fault = (case.message or result.verdict) if is_bad else ""
+        failed = {it.check for it in result.findings if it.verdict == "failed"} if is_bad else set()
+        case.failed_checks = frozenset(failed - {"accuracy", "sanitizer"})  # any run has the one, and few the other
     if result.measurement:
         metrics = result.measurement.metrics
         for name, row in METRICS.items():
             is_second_time = name == "wall_us" and "device_us" in metrics
             if row.least_step and not is_second_time and name in metrics and 0 <= metrics[name].typical < math.inf:
                 add(name, metrics[name].typical)
-    shares = [each.error / each.limit for each in result.findings if each.error is not None and each.limit]
-    if not result.measurement and shares and 0 <= max(shares) < math.inf:
-        add("error", max(shares))
+        case.limits = {it.metric: it.before.typical * (1 + it.threshold) for it in result.comparisons} or case.limits
+    elif (share := _share_of_the_limit(result)) is not None:
+        add("error", share)
+        case.limits = {"error": 1.0}
+
+
+def _share_of_the_limit(result: _Result) -> float | None:
+    """Give the worst error, unless a tensor is wrong in a way that no error shows, as by being NaN."""
+    judged = [it for it in result.findings if it.check == "accuracy"]
+    shares = [it.error / it.limit for it in judged if it.error is not None and it.limit]
+    worst = max(shares, default=math.nan)
+    is_misleading = worst <= 1 and any(it.verdict == "failed" for it in judged)
+    return worst if 0 <= worst < math.inf and not is_misleading else None
