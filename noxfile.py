@@ -38,6 +38,12 @@ def gate(session: nox.Session) -> None:
 
 
 @nox.session
+def bisect(session: nox.Session) -> None:
+    """Find the commit that broke or slowed a case: nox -s bisect -- --good REF --case ID"""
+    python(session, "-m", "kernelgate", "bisect", *session.posargs)
+
+
+@nox.session
 def watch(session: nox.Session) -> None:
     """Check again whatever each saved change affects."""
     python(session, "-m", "kernelgate", "watch", *session.posargs)

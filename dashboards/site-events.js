@@ -22,7 +22,7 @@ function searcher(query = "") {
 }
 
 function eventList(cases, { kind, events: wanted }, search) {
-  const all = cases.flatMap((entry) =>
+  const all = cases.filter((entry) => entry.verdict !== "removed").flatMap((entry) =>
     entry.events.filter((event) => (!kind || event.kind === kind) && search.hasEvent(entry, event)).map((event) => ({ entry, event })));
   const size = ({ event }) => Math.abs(Math.log(event.ratio));
   const alike = ({ entry, event }) => {
@@ -31,7 +31,7 @@ function eventList(cases, { kind, events: wanted }, search) {
     return JSON.stringify([entry.hardware, entry.imported, event.kind, where, event.ratio > 1, isOver(event)]);
   };
   const urgency = ({ entry, event }) => {
-    if (entry.verdict === "removed" || entry.imported || isOver(event)) return 5;
+    if (entry.imported || isOver(event)) return 5;
     return { broken: 0, unchecked: 1, flaky: 3 }[event.kind] ?? (event.ratio > 1 && event.quantity !== "error" ? 2 : 4);
   };
   // Changes of about the same size go by their date.

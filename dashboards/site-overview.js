@@ -44,7 +44,7 @@
     const header = (name) => {
       const arrow = name !== order ? "" : reverse ? " ↑" : " ↓";
       const attributes = name === order ? { "aria-sort": reverse ? "ascending" : "descending" } : {};
-      return element("th", { ...attributes, class: ["latest", "change"].includes(name) ? "number" : "" }, link({ sort: name, reverse: name === order && !reverse ? "1" : "" }, name + arrow));
+      return element("th", { ...attributes, class: ["last ran", "latest", "change"].includes(name) ? "number" : "" }, link({ sort: name, reverse: name === order && !reverse ? "1" : "" }, name + arrow));
     };
     const shown = Number(wanted) || FIRST_CASES;
     const rows = sorted.slice(0, shown).map((entry) => [
@@ -53,7 +53,7 @@
       element("td", { class: "number", "data-label": "last ran" }, day(entry.ran)),
       element("td", { class: "number" }, entry.is_current ? [amount(entry.quantity, entry.recent.at(-1)), element("small", {}, SITE.labels[entry.quantity])] : []),
       element("td", { class: "number" }, entry.is_current && entry.recent.length > 1 ? d3.format("+.1%")(change(entry)) : []),
-      element("td", {}, entry.recent.length > 1 ? sparkline(entry.recent) : []),
+      element("td", {}, entry.is_current && entry.recent.length > 1 ? sparkline(entry.recent) : []),
     ]);
     const headers = [...["verdict", "case", "last ran", "latest", "change"].map(header), element("th", {}, "last 30 runs")];
     return rows.length ? [table(headers, rows, { class: "cards" }), more("rows", shown, sorted.length, 500)] : [];

@@ -107,9 +107,8 @@ def test_each_cause_is_told_once_and_the_worst_first(past, tmp_path, known_from)
         ["undoing", past.range(REVERTED)],
         ["undone", past.range(SLOWED), f"undone by {past.commits[REVERTED][:10]}"],
     ]
-    timing = [it for it in items if "numerical error" not in it]
-    assert len(timing) == len(expected), timing
-    assert [[it for it in words if it not in text] for words, text in zip(expected, timing, strict=True)] == [[]] * 7
+    assert len(items) == len(expected), items
+    assert [[it for it in words if it not in text] for words, text in zip(expected, items, strict=True)] == [[]] * 7
 
 
 def test_nan_has_no_share_of_a_limit_and_charts_have_dates_and_the_limit(past):

@@ -133,7 +133,11 @@ def launched(microseconds, warps=4, wall_us=50):
 def troubled_run():
     def failing(op, n, dtype, kind):
         findings = [Finding("accuracy", "failed", f"{kind}: at {n}", kind=kind)] if kind else []
-        details = {"message": f"{kind}: at {n}", "findings": findings, "repeat": f"kernelgate correctness --case {n}"}
+        details = {
+            "message": kind and f"{kind}: at {n}",
+            "findings": findings,
+            "repeat": f"kernelgate correctness --case {n}",
+        }
         result = checked(op, n, "failed" if kind else "passed")
         return replace(result, id=f"{op}/dtype:{dtype}/n:{n}", params={"n": n, "dtype": dtype}, **details)
 

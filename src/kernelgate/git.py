@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -83,6 +84,12 @@ def is_ancestor(folder: Path, commit: str, of: str) -> bool:
     with contextlib.suppress(GitFailed):
         return _git(folder, "merge-base", commit, of) == commit
     return False
+
+
+def suspects(folder: Path, bad: str, good: Collection[str]) -> list[str]:
+    """List a bad commit and its ancestors that no good one has. Those that halve the list best come first."""
+    lines = _git(folder, "rev-list", "--bisect-all", bad, "--not", *good, "--").splitlines()
+    return [line.split()[0] for line in lines]
 
 
 def top_level(folder: Path) -> Path:

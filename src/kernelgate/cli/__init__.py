@@ -12,6 +12,7 @@ from .. import interruption
 from ..errors import ClusterLost, InfrastructureError, KernelgateError
 from . import (
     adopt,
+    bisect,
     calibrate,
     compare,
     correctness,
@@ -38,6 +39,7 @@ _COMMANDS = {
     "correctness": correctness,
     "perf": perf,
     "gate": gate,
+    "bisect": bisect,
     "watch": watch,
     "merge": merge,
     "explore": explore,

@@ -30,14 +30,7 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
         "--lf", "--last-failed", action="store_true", dest="last_failed", help="only what failed last time"
     )
     what.add_argument("--nightly", action="store_true", help='also the tables with tier = "nightly"')
-    what.add_argument(
-        "--set",
-        action="append",
-        default=[],
-        dest="settings",
-        metavar="KEY=VALUE[,VALUE]",
-        help="replace or add a grid axis; repeatable",
-    )
+    add_settings_option(what)
 
     how = parser.add_argument_group("how to run it")
     add_how_options(how)
@@ -45,6 +38,17 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     how.add_argument("-x", "--exitfirst", action="store_true", dest="exit_first", help="stop at the first failure")
     how.add_argument("--pdb", action="store_true", help="open the debugger on a failure; implies --workers 0")
     how.add_argument("-s", action="store_true", dest="show_output", help="show what kernels print; implies --workers 0")
+
+
+def add_settings_option(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        dest="settings",
+        metavar="KEY=VALUE[,VALUE]",
+        help="replace or add a grid axis; repeatable",
+    )
 
 
 def add_shard_option(parser: argparse.ArgumentParser) -> None:

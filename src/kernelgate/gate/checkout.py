@@ -95,13 +95,14 @@ def find_base(options: Options) -> str:
 
 
 @contextmanager
-def checked_out(run: OpenRun, commit: str) -> Iterator[Base]:
+def checked_out(run: OpenRun, commit: str, with_todays_suite: bool = False) -> Iterator[Base]:
+    """Write a commit out and build it. `with_todays_suite` gives it the work tree's manifest, makers and references."""
     with ExitStack() as resources:
         janitor = resources.enter_context(closing(Janitor()))
         folder = Path(tempfile.mkdtemp(prefix="kernelgate-base-")).resolve()
         janitor.remove_later(str(folder))
         checkout = _Checkout(run, commit)
-        base = checkout.describe(folder)
+        base = checkout.describe(folder, with_todays_suite)
         if base.project and (command := base.project.build or base.head.build) and _may_run(base, run.options):
             base = checkout.built(base, command, janitor, resources)
         yield base
@@ -129,7 +130,7 @@ class _Checkout:
         # Files of the work tree that the base is given, by their paths in the repository.
         self._lent: list[str] = []
 
-    def describe(self, folder: Path) -> Base:
+    def describe(self, folder: Path, with_todays_suite: bool) -> Base:
         """Write the base into a folder, and compare it with the work tree."""
         missing, root, head = self._export(folder), folder / self._inner, self._head
         own = [*self._run.outputs.own_paths, head.root / ".kernelgate"]
@@ -145,11 +146,11 @@ class _Checkout:
         python = [path for path, role in files.items() if role is Role.PYTHON and (head.root / path).is_file()]
         added = {path for path in files if not (root / path).exists()}
         compared = {path: edits.compare(_bytes_of(root / path), _bytes_of(head.root / path)) for path in python}
-        project, borrows_manifest, trouble = self._manifest_at(root)
+        project, borrows_manifest, trouble = (head, True, "") if with_todays_suite else self._manifest_at(root)
         if borrows_manifest:
-            self._lent = [
-                os.path.normpath(self._inner / path) for path in python if path in added or self._is_suite(path)
-            ]
+            # A kernel of today's must not run under an old commit's name.
+            new = {path for path in added if not (with_todays_suite and self._lies_with_a_kernel(path))}
+            self._lent = [os.path.normpath(self._inner / it) for it in python if it in new or self._is_suite(it)]
         self._lend(folder)
         # Not resolved: a virtual environment's Python is a link out of it.
         other_python = self._run.options.base_python and shutil.which(self._run.options.base_python)
@@ -222,6 +223,10 @@ class _Checkout:
             trouble = f"its manifest is broken: {str(error).replace(f'{root}/', '')}"
             remarks.append(f"The base cannot be run, as {trouble}")
             return None, False, trouble
+
+    def _lies_with_a_kernel(self, path: str) -> bool:
+        tops = {case.operator.kernel.path.replace(":", ".").partition(".")[0] for case in self._head.cases}
+        return not tops.isdisjoint(Path(path).with_suffix("").parts)
 
     def _is_suite(self, path: str) -> bool:
         """Whether a file holds an input maker or a judge, and no kernel."""

@@ -143,7 +143,9 @@ def _command(case: CaseHistory, event: Event, moments: Sequence[Moment]) -> str:
     if case.is_imported or case.is_gone or not (is_news or event.kind in ("unchecked", "flaky")):
         return ""
     words = [case.kind]
-    if is_news and event.software and event.kind != "drift":
+    if event.kind == "drift" and good:  # no one commit is to blame, but a gate shows what has changed in all
+        words = ["gate", "--base", good[:10]]
+    elif is_news and event.software:
         words = ["gate", "--base", "HEAD", "--base-python", "OLD_ENVIRONMENT/bin/python"]
     elif is_news and good and bad and good != bad and (event.kind == "broken" or event.quantity != "error"):
         words = ["bisect", "--good", good[:10], "--bad", bad[:10]]

@@ -66,6 +66,9 @@ class Options:
     repeats: int = 0
     # Of `watch`.
     times: bool = False
+    # Of `bisect`.
+    good: str = ""
+    bad: str = ""
     # Of `gate`.
     base: str = ""
     base_python: str | None = None

@@ -119,6 +119,14 @@ class OpenRun:
         if self._needs_cases and not self._shard and not any(self._log.results.values()):
             raise UsageError("no case is selected: those chosen time a backward pass, and their operator has none")
 
+    @contextmanager
+    def lease(self, head: Tree, base: Tree, pools: Callable[..., Generator[Pool, None, None]]) -> Iterator[Target]:
+        """Give a target for one pair of trees, in place of any earlier one."""
+        with self.progress, closing(pools(self._demand, head, self._timeline, lambda: self._pack(head, base))) as each:
+            pool = next(each)
+            self._targets.clear()
+            yield self._open_target(pool)
+
     def take_up(self, project: projects.Project, cases: list[Case]) -> Target:
         """Go on with a manifest that has been written meanwhile, and with these of its cases."""
         self.project, self._selected, last = project, cases, self._targets[-1]
@@ -221,7 +229,8 @@ class OpenRun:
 
     def _pack(self, head: Tree, base: Tree | None) -> bundle.Bundle:
         sources.require_matches(self.project.root, self.project.ship)
-        return bundle.pack({head: self._files} | ({base: sources.source_files(base)} if base else {}))
+        trees = filter(None, (head, base))
+        return bundle.pack({it: sources.source_files(it) if it.stands_in_for else self._files for it in trees})
 
     def _as_run(self, doubts: Sequence[str] = (), is_whole: bool = True) -> Run:
         first, *others = self._environments()

@@ -15,6 +15,8 @@ _MOST_FLAGS_SHOWN = 4
 
 
 def scope_of(options: Options, declared: Sequence[Case], selected: Sequence[Case], device: Device) -> Scope:
+    if options.command == "bisect":  # it speaks of one case, and never of the manifest
+        return Scope()
     wanted = [case for case in declared if case.kind in options.kinds]
     chosen, here = on_device(selected, device), {case.id for case in on_device(wanted, device)}
     in_the_tier = {case.id for case in wanted if device in case.devices and (options.nightly or case.tier != "nightly")}

@@ -13,6 +13,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ..errors import Superseded, UsageError
+from ..execution.kept import KeptWorkers
 from ..gate import edits
 from ..gate.checkout import Base, checked_out, find_base
 from ..gate.command import timed_against
@@ -34,7 +35,6 @@ from ..run.running import OpenRun, open_run
 from ..run.target import Target
 from ..store import baselines
 from .saves import Saves, Snapshot
-from .workers import KeptWorkers
 
 _POLL_SECONDS = 0.05
 _SECONDS_BETWEEN_REPORTS = 0.5

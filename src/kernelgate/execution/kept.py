@@ -7,15 +7,15 @@ from contextlib import ExitStack, closing
 
 from msgspec.structs import replace
 
-from ..execution.opening import Demand, pools
-from ..execution.pool import Pool
-from ..execution.ray.bundle import Bundle
-from ..execution.timeline import Timeline
 from ..records.tree import Tree
+from .opening import Demand, pools
+from .pool import Pool
+from .ray.bundle import Bundle
+from .timeline import Timeline
 
 
 class KeptWorkers:
-    def __init__(self, resources: ExitStack, on_poll: Callable[[], None]) -> None:
+    def __init__(self, resources: ExitStack, on_poll: Callable[[], None] = lambda: None) -> None:
         self._resources, self._on_poll = resources, on_poll
         self._pool: Pool | None = None
         self._are_unused = False
