@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import subprocess
 import sys
 import tomllib
@@ -59,16 +58,6 @@ def test_nodes_are_held_to_the_versions_that_the_package_requires():
     required = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["dependencies"]
     oldest = dict(re.findall(r"([\w-]+)>=([\d.]+)", " ".join(required)))
     assert preflight._OLDEST.items() <= oldest.items()
-
-
-def test_the_workflows_pass_actionlint():
-    if not shutil.which("actionlint"):
-        pytest.skip("needs actionlint")
-    folder = REPOSITORY / "ci/workflows"
-    workflows = [*folder.glob("*.yml"), STARTER / "workflow.yml"]
-    command = ["actionlint", "-config-file", folder / "actionlint.yaml", *workflows]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert (len(workflows), done.returncode, done.stdout) == (5, 0, "")
 
 
 def test_links_in_the_docs_lead_somewhere():

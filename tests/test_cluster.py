@@ -1,6 +1,7 @@
 """One cluster serves these tests in order: it gains nodes, loses some, and at last its head."""
 
 import json
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -157,3 +158,20 @@ def test_a_lost_cluster_is_undecided_and_keeps_what_was_found(cluster, tmp_path)
     run = chaos.finish(tmp_path, command)
     assert (command.returncode, run["verdict"], len(run["results"])) == (3, "undecided", 200)
     assert {verdict for _, verdict in chaos.verdicts(run)} == {"passed", "skipped"}
+
+
+def test_gpus_that_differ_only_in_size_are_told_apart(tmp_path):
+    project = Project(tmp_path / "project", operator("a", "sound", correctness="grid.n = 9"))
+    with loopback_cluster() as mixed:
+        for card in ("NVIDIA A100-SXM4-40GB", "NVIDIA A100 80GB PCIe"):
+            (folder := tmp_path / card).mkdir()
+            (folder / "nvidia-smi").write_text(f"#!/bin/sh\necho '{card}, 580.1'")
+            (folder / "nvidia-smi").chmod(0o755)
+            mixed.add("A100", PATH=f"{folder}:{os.environ['PATH']}")
+
+        def run(gpu):
+            return project.kernelgate("correctness", "--quick", "--gpu", gpu, "--wait", "30", **mixed.variables)
+
+        assert [it["hardware"] for it in run("all").run["results"]] == ["cpu beside A100-40G", "cpu beside A100-80G"]
+        assert run("a100-80gb").result("a")["hardware"] == "cpu beside A100-80G"
+        assert "as in --gpu A100-80G" in run("A100").stderr

@@ -53,3 +53,7 @@ def test_the_ray_jobs_pods_fit_the_kubernetes_schema():
     for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
         pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "pod"}, **group["template"]}
         kubernetes_validate.validate(pod, "1.35", strict=True)
+
+
+def test_each_node_type_names_its_image_since_rays_own_is_too_old_for_torch():
+    assert all(it["node_config"]["ImageId"] for it in read("ray-cluster.yaml")["available_node_types"].values())

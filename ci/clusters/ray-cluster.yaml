@@ -20,17 +20,20 @@ head_node_type: head
 available_node_types:
   head:
     resources: {CPU: 0}  # it runs the driver, and no case
-    node_config: {InstanceType: m6i.2xlarge}
+    node_config:
+      InstanceType: m6i.2xlarge
+      # AWS's latest, with Docker and NVIDIA's driver; Ray's default is Ubuntu 18.04. Let the head's role read it from SSM.
+      ImageId: &image resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
   h100:
     min_workers: 0
     max_workers: 2
     resources: {CPU: 16, GPU: 1, "accelerator_type:H100": 1}
-    node_config: {InstanceType: p5.4xlarge}
+    node_config: {InstanceType: p5.4xlarge, ImageId: *image}
   l4:
     min_workers: 0
     max_workers: 2
     resources: {CPU: 16, GPU: 1, "accelerator_type:L4": 1}
-    node_config: {InstanceType: g6.4xlarge}
+    node_config: {InstanceType: g6.4xlarge, ImageId: *image}
 
 setup_commands: []
 head_start_ray_commands:

@@ -6,7 +6,14 @@ from bitsandbytes.functional import create_dynamic_map, get_4bit_type
 from . import references
 
 
+def _require_allowed(blocksize: int) -> None:
+    """Refuse what bitsandbytes refuses before it calls a backend."""
+    if blocksize not in (32, 64, 128, 256, 512, 1024, 2048, 4096):
+        raise ValueError(f"bitsandbytes takes no blocks of {blocksize}")
+
+
 def quantize_blockwise(rows: int, cols: int, blocksize: int, **like: Any) -> dict[str, Any]:
+    _require_allowed(blocksize)
     code = create_dynamic_map().to(like["device"])
     return {"A": torch.randn(rows, cols, **like), "code": code, "blocksize": blocksize}
 
@@ -18,6 +25,7 @@ def dequantize_blockwise(rows: int, cols: int, blocksize: int, **like: Any) -> d
 
 
 def quantize_4bit(rows: int, cols: int, blocksize: int, quant_type: str, **like: Any) -> dict[str, Any]:
+    _require_allowed(blocksize)
     plain = torch.randn(rows, cols, **like)
     return {"A": plain, "blocksize": blocksize, "quant_type": quant_type, "quant_storage": torch.uint8}
 

@@ -1,6 +1,10 @@
 """Write a working starter project into this folder. No file that is there is changed."""
 
 import argparse
+import contextlib
+import json
+import os
+import re
 from pathlib import Path
 
 from ..backends import kinds
@@ -20,7 +24,7 @@ def run(arguments: argparse.Namespace) -> int:
     def starter(name: str) -> str:
         return (_STARTER / name).read_text(encoding="utf-8")
 
-    files = {".github/workflows/kernelgate.yml": starter("workflow.yml")}
+    files = dict([_workflow(starter("workflow.yml"))])
     noxfile = Path("noxfile.py")
     has_other_sessions = noxfile.exists() and b"kernelgate" not in noxfile.read_bytes()
     files["noxfile_kernelgate.py" if has_other_sessions else "noxfile.py"] = starter("sessions.py")
@@ -39,6 +43,24 @@ def run(arguments: argparse.Namespace) -> int:
         "Next: kernelgate correctness; kernelgate perf --accept; and once it is committed, kernelgate gate --base REF"
     )
     return 0
+
+
+def _workflow(text: str) -> tuple[str, str]:
+    """Give the workflow's path and text. GitHub reads workflows only at the top of a repository."""
+    from .. import git
+
+    here = top = Path.cwd().resolve()
+    with contextlib.suppress(UsageError):
+        top = git.top_level(here)
+    if top == here:
+        return ".github/workflows/kernelgate.yml", text
+    inner = here.relative_to(top).as_posix()
+    if "${{" in inner:
+        raise UsageError(f"GitHub would take part of this folder's name for an expression: {inner}")
+    name = re.sub(r"[^\w.-]+", "-", f"kernelgate-{inner}")
+    text = text.replace("name: kernelgate\n", f"name: {name}\n").replace("kernelgate-compiled-", f"{name}-compiled-")
+    text = text.replace('PROJECT: "."', f"PROJECT: {json.dumps(inner, ensure_ascii=False)}")
+    return os.path.relpath(top / f".github/workflows/{name}.yml", here), text
 
 
 def _create(path: Path, text: str) -> bool:

@@ -1,7 +1,7 @@
 # Gates pull requests without a GPU. Set the repository variable KERNELGATE_SOURCE to what pip installs it from.
 name: kernelgate
 
-on: pull_request
+on: [pull_request, merge_group]
 
 permissions:
   contents: read
@@ -10,6 +10,8 @@ jobs:
   gate:
     runs-on: ubuntu-latest
     timeout-minutes: 60
+    env:
+      PROJECT: "."
     steps:
       - uses: actions/checkout@v5
         with:
@@ -22,10 +24,18 @@ jobs:
         env:
           SOURCE: ${{ vars.KERNELGATE_SOURCE }}
         run: pip install "${SOURCE:?set the repository variable KERNELGATE_SOURCE}" # and what your kernels need
+      - uses: actions/cache@v4
+        with:
+          path: |
+            ~/.triton/cache
+            ~/.cache/kernelgate
+          key: kernelgate-compiled-${{ github.run_id }}
+          restore-keys: kernelgate-compiled-
       - name: Gate
         env:
-          BASE: origin/${{ github.base_ref }}
-        run: kernelgate gate --base "$BASE"
+          BASE: ${{ github.event.merge_group.base_sha || format('origin/{0}', github.base_ref) }}
+        working-directory: ${{ env.PROJECT }}
+        run: kernelgate gate --base "$BASE" --out "$GITHUB_WORKSPACE/.kernelgate/gate"
       - name: Summarise
         if: ${{ !cancelled() && hashFiles('.kernelgate/gate/summary.md') != '' }}
         run: cat .kernelgate/gate/summary.md >> "$GITHUB_STEP_SUMMARY"

@@ -1,5 +1,6 @@
 """The Ray cluster that this process has joined: its nodes, what they have, and whether it is still there."""
 
+import re
 import socket
 import threading
 import time
@@ -21,6 +22,8 @@ MODEL_RESOURCE = "accelerator_type:"
 POLL_SECONDS = 0.25
 # Ray ends a driver by itself after a minute without the head, with an exit code that would blame a kernel.
 _LOST_AFTER_SECONDS = 10
+_SIZED = re.compile(r".+-\d+G")
+_SIZING_SECONDS = 30
 
 ray.cloudpickle.register_pickle_by_value(on_node)
 
@@ -32,6 +35,8 @@ class Cluster:
         self._head, self._reached = head, time.monotonic()
         self._closed = threading.Event()
         self.is_lost = False
+        # By node, its model with the size of its memory, as in A100-80G.
+        self._sized: dict[str, str] = {}
         self.nodes = _alive_nodes()
         for watch in (self._watch_head, self._watch_nodes):
             threading.Thread(target=watch, daemon=True).start()
@@ -50,7 +55,7 @@ class Cluster:
         if not wanted and not (kind.needs_gpu if kind else any(node.gpus for node in self.nodes)):
             return kind or backends.host(), [None]
         self._await_gpus(named or [None], 0 if self.is_embedded else wait)
-        present = Counter(node.model for node in self.nodes for _ in range(node.gpus))
+        present = Counter[str]() if len(named) == len(wanted) > 0 else self._present()
         models = (
             sorted(present) if len(named) < len(wanted) else [*dict.fromkeys(named)] or [present.most_common(1)[0][0]]
         )
@@ -59,7 +64,9 @@ class Cluster:
     def serving(self, model: str | None) -> list[Node]:
         if model is None:
             return [node for node in self.nodes if node.cpus] or self.nodes
-        return [node for node in self.nodes if node.gpus and node.model == model]
+        nodes = [node for node in self.nodes if node.gpus]
+        sized = self._with_sizes(nodes) if _SIZED.fullmatch(model) else {}
+        return [node for node in nodes if model in (node.model, sized.get(node.id))]
 
     def survey(self, nodes: Sequence[Node], wait: float) -> dict[Node, Facts | str]:
         """Ask each node for its facts. One that gives none has the reason in their place."""
@@ -84,12 +91,31 @@ class Cluster:
                 if time.monotonic() > deadline:
                     raise TimeoutError from None
 
+    def _present(self) -> Counter[str]:
+        """Count the GPUs of each model. Ray takes those of all sizes for one, so they are told apart here."""
+        present: Counter[str] = Counter()
+        for model in dict.fromkeys(node.model for node in self.nodes if node.gpus):
+            nodes = self.serving(model)
+            sized = self._with_sizes(nodes) if len(nodes) > 1 else {}
+            is_mixed = len({sized.get(node.id) for node in nodes}) > 1 and model not in map(
+                sized.get, (it.id for it in nodes)
+            )
+            present.update(sized[node.id] if is_mixed else model for node in nodes for _ in range(node.gpus))
+        return present
+
+    def _with_sizes(self, nodes: Sequence[Node]) -> dict[str, str]:
+        for node, facts in self.survey([it for it in nodes if it.id not in self._sized], _SIZING_SECONDS).items():
+            size = re.search(r"(\d+)GB", " ".join(facts.cards)) if isinstance(facts, Facts) else None
+            self._sized[node.id] = f"{node.model}-{size[1]}G" if size else node.model
+        return self._sized
+
     def _spelled(self, model: str) -> str:
-        return next((node.model for node in self.nodes if node.model.lower() == model.lower()), model.upper())
+        spelled = next((node.model for node in self.nodes if node.model.lower() == model.lower()), None)
+        return spelled or re.sub(r"(-\d+G)B$", r"\1", model.upper())
 
     def _await_gpus(self, models: Sequence[str | None], wait: float) -> None:
         def lacking() -> list[str | None]:
-            return [it for it in models if not any(node.gpus and it in (None, node.model) for node in self.nodes)]
+            return [it for it in models if not (self.serving(it) if it else any(node.gpus for node in self.nodes))]
 
         # An autoscaler adds a node only for a request that is waiting.
         scout = ray.remote(num_cpus=0, num_gpus=1, max_retries=0)(lambda: None)
@@ -102,7 +128,8 @@ class Cluster:
         for each in scouts:
             ray.cancel(each)
         if missing := lacking():
-            models_there = ", ".join(sorted({node.model or "an unnamed model" for node in self.nodes if node.gpus}))
+            names = {self._sized.get(node.id, node.model) for node in self.nodes if node.gpus}
+            models_there = ", ".join(sorted(name or "an unnamed model" for name in names))
             advice = f"it has {models_there}" if models_there else "use --device cpu to go without"
             what = " and no ".join(f"{model} GPU" if model else "GPU" for model in missing)
             raise InfrastructureError(f"Ray finds no {what}{f' within {wait:g} s' if wait else ''}; {advice}")
@@ -133,7 +160,8 @@ def pinned_to(node: Node) -> Any:
 
 def _alive_nodes() -> list[Node]:
     def model(resources: Mapping[str, float]) -> str:
-        return next((name.removeprefix(MODEL_RESOURCE) for name in resources if name.startswith(MODEL_RESOURCE)), "")
+        labels = (name.removeprefix(MODEL_RESOURCE) for name in resources if name.startswith(MODEL_RESOURCE))
+        return min(labels, key=len, default="")  # a node may be labelled with its size as well
 
     return [
         Node(

@@ -20,6 +20,7 @@ from .preflight import mismatches, problems
 _MOST_SLOTS = 16
 _MOST_LOSSES_A_NODE = 10
 _SURVEY_SECONDS = 60
+_ADVICE = "`kernelgate doctor` lists every node; GPUs that differ in size are chosen as in --gpu A100-80G"
 
 
 class RayFleet:
@@ -131,4 +132,4 @@ def require_fit_nodes(cluster: Cluster, kind: DeviceKind, model: str | None) -> 
 def _require_fit(facts_by_node: dict[str, Facts], needs_gpu: bool) -> None:
     found = [f"{name}: {problem}" for name, facts in facts_by_node.items() for problem in problems(facts, needs_gpu)]
     if found := found + [f"the nodes differ: {each}" for each in mismatches(facts_by_node)]:
-        raise InfrastructureError("\n".join([*found, "`kernelgate doctor` lists every node"]))
+        raise InfrastructureError("\n".join([*found, _ADVICE]))
