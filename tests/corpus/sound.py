@@ -1,5 +1,6 @@
 """Sound kernels whose last bits, or whose side of a tie, differ from the reference's."""
 
+import itertools
 import math
 
 import torch
@@ -163,6 +164,17 @@ def dropout_with_torchs_generator(x):
 def softmax_by_logsumexp(x):
     wide = x.float()
     return (wide - wide.logsumexp(-1, keepdim=True)).exp().to(x.dtype)
+
+
+def cancelling_columns(dtype, device):
+    x = torch.randn(8, 33, 1, dtype=dtype, device=device)
+    x[0, -1] = 1e-3 - x[0, :-1].sum()
+    return (x,)
+
+
+@entry(lambda x: x.cumsum(1), cancelling_columns)
+def running_sum_in_rows_of_one_element(x):
+    return torch.stack(list(itertools.accumulate(x.unbind(1))), 1)
 
 
 @entry(lambda x: F.softplus(x), normal(x=(9, 100)))

@@ -13,6 +13,7 @@ from . import mismatch
 from .comparer import Comparer
 from .observation import PACKED_FP4, Observation, Tensors, identical, is_gradient, unpacked
 from .operations import GeneratorWatch, is_eight_bits
+from .rounding import SummingNoise
 from .stand_in import reference_for
 from .steps import Steps
 from .ties import BreakingTies, Choosing, holds_integers, indices_among
@@ -63,7 +64,7 @@ class Answer:
         # Unbound, so that an answer's tensors are freed with it and do not wait for the garbage collector.
         self._untried: list[Callable[[Answer], None]] = [
             *(Answer.add_noise, Answer._add_fp8_accumulation, Answer._add_other_gradients),
-            *(Answer._add_jumps, Answer._add_steps),
+            *(Answer._add_summing, Answer._add_jumps, Answer._add_steps),
         ]
         self.yardstick = reference.yardstick()
         self.incoming, has_drawn = reference.incoming, subject.has_drawn()
@@ -280,6 +281,17 @@ class Answer:
             if not self._reference.has_fp8_product:
                 return
             self._absorb(noisy, weight=1)
+
+    def _add_summing(self) -> None:
+        """Widen the rows' limits by what float32 sums lose, which matters in a short row whose terms cancel."""
+        eps = min(self._reference.eps, torch.finfo(torch.float32).eps)
+        for draw in range(_NOISY_RUNS):
+            noisy = self._reference.noisy(draw, 0.0, False, summing := SummingNoise(eps, draw))
+            if not summing.applies:
+                return
+            for name, margin in self.margins.items():
+                if (exact := self.truth.get(name)) is not None and (moved := noisy.get(name)) is not None:
+                    margin.add_row_noise(exact, moved)
 
     def _add_other_gradients(self) -> None:
         """Widen the rows' limits with other incoming gradients, since one alone can make a row small by luck."""

@@ -15,6 +15,8 @@ _SCRAMBLE = 1e9
 _POWERS = ("exp2", "pow")
 # Where each operation has its two factors.
 _PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
+# Where each has its terms, or one factor of them.
+_SUMS = _PRODUCTS | dict.fromkeys(("sum", "nansum", "mean", "cumsum", "dot", "mv", "convolution"), 0)
 # Ada's and Hopper's tensor cores keep 14 bits of each fp8 product, counted from the top of the running sum.
 _FP8_ACCUMULATOR_STEP = 2.0**-14
 
@@ -43,6 +45,23 @@ class RoundingNoise(Mode):
         if isinstance(value, float):
             return value.is_integer()
         return all(tensor in self._whole for tensor in inexact_tensors(value))
+
+
+class SummingNoise(Mode):
+    """Moves the terms of each sum. It rounds at their size, however far they cancel."""
+
+    def __init__(self, eps: float, seed: int) -> None:
+        super().__init__()
+        self._eps, self._seed = eps, seed
+        self.applies = False
+
+    def handle(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        at = _SUMS.get(func.overloadpacket.__name__)
+        if at is None or not inexact_tensors(terms := args[at]) or terms.element_size() < 4:
+            return func(*args, **kwargs)
+        self.applies = True
+        moved = Jitter(self._eps, torch.Generator(terms.device).manual_seed(self._seed)).move(terms.clone())
+        return func(*args[:at], moved, *args[at + 1 :], **kwargs)
 
 
 class Fp8Accumulation(Mode):
