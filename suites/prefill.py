@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+import triton
+import triton.language as tl
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import refs
@@ -117,20 +119,46 @@ def cudnn_alone(
     return attend
 
 
+@triton.jit
+def _fill(
+    from_ptr: Any,
+    cache_ptr: Any,
+    place_ptr: Any,
+    tokens: Any,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> None:
+    """Copy 32 tokens of one head to a cache of [block, head, SIZE / GROUP, BLOCK, GROUP]."""
+    token, head = tl.program_id(0).to(tl.int64) * 32 + tl.arange(0, 32)[:, None], tl.program_id(1)
+    col, place = tl.arange(0, SIZE)[None, :], tl.load(place_ptr + token, token < tokens)
+    values = tl.load(from_ptr + (token * HEADS + head) * SIZE + col, token < tokens)
+    inner = (col // GROUP * BLOCK + place % BLOCK) * GROUP + col % GROUP
+    tl.store(cache_ptr + (place // BLOCK * HEADS + head) * BLOCK * SIZE + inner, values, token < tokens)
+
+
+def cache_filler(q: torch.Tensor, block_tables: torch.Tensor, block_size: int, **_: Any) -> Callable[..., None]:
+    """Fill the caches as a server would: with a kernel, from each token's place, which its scheduler has worked out."""
+    position = torch.arange(len(q) // len(block_tables), device=q.device)
+    places = (block_tables[:, position // block_size].long() * block_size + position % block_size).flatten()
+
+    def fill(source: torch.Tensor, cache: torch.Tensor) -> None:
+        tokens, heads, size = source.shape
+        grid = triton.cdiv(tokens, 32), heads
+        _fill[grid](source.contiguous(), cache, places, tokens, heads, size, block_size, cache.shape[-1])
+
+    return fill
+
+
 def cudnn_and_fill(**arguments: Any) -> Callable[..., torch.Tensor]:
-    attend = cudnn_alone(**arguments)
-    tables, block_size = arguments["block_tables"], arguments["block_size"]
-    position = torch.arange(len(arguments["q"]) // len(tables), device=tables.device)
-    block, slot = tables[:, position // block_size].flatten().long(), (position % block_size).repeat(len(tables))
+    attend, fill = cudnn_alone(**arguments), cache_filler(**arguments)
 
     def attend_and_fill(
         k: torch.Tensor, v: torch.Tensor, k_cache: torch.Tensor, v_cache: torch.Tensor, **others: Any
     ) -> torch.Tensor:
-        v_cache[block, :, slot] = v
-        if k_cache.ndim == 5:
-            k_cache[block, :, :, slot] = k.unflatten(2, (-1, k_cache.shape[4]))
-        else:
-            k_cache[block, :, slot] = k
+        fill(k, k_cache)
+        fill(v, v_cache)
         return attend(k=k, v=v, **others)
 
     return attend_and_fill

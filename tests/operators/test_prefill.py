@@ -157,3 +157,13 @@ def test_bad_input_is_refused_with_its_value(device, name, change, shown):
 
 def test_standard_slopes_interleave_past_a_power_of_two():
     assert suite.standard_slopes(6).log2().tolist() == [-2, -4, -6, -8, -1, -3]
+
+
+@pytest.mark.parametrize("new_layout", [False, True])
+def test_the_peer_fills_the_caches_as_the_reference_does(device, new_layout):
+    inputs = small(device, lengths=[37, 37], new_layout=new_layout)
+    caches, fill = {name: inputs[f"{name}_cache"].clone() for name in "kv"}, suite.cache_filler(**inputs)
+    reference(**inputs)
+    for name, cache in caches.items():
+        fill(inputs[name], cache)
+        torch.testing.assert_close(cache, inputs[f"{name}_cache"], rtol=0, atol=0, equal_nan=True)
