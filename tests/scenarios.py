@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 from projects import Finished, Project, environment
 
@@ -70,9 +71,8 @@ class Scenario(Project):
         words = [*arguments, "--workers", "0", "--device", "standin", "--out", str(out)]
         variables = environment(PYTHONPATH=_FORKS_PATH) | self.variables
         process = _FORKS.Process(target=_command, args=(self.root, words, variables, logs))
-        original, os.environ["PYTHONPATH"] = os.environ.get("PYTHONPATH", ""), _FORKS_PATH  # for the first start
-        process.start()
-        os.environ["PYTHONPATH"] = original
+        with patch.dict(os.environ, variables, clear=True):  # for the first start
+            process.start()
         process.join(120)
         process.kill()
         return Finished(process.exitcode, *(logs.with_suffix(it).read_text() for it in (".out", ".err")), out)

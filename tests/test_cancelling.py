@@ -111,3 +111,26 @@ except Exception as error:
     variables = environment(RAY_ENABLE_AUTO_CONNECT="1")
     done = subprocess.run([sys.executable, "-c", program], env=variables, capture_output=True, text=True)
     assert done.stdout == "RaySystemError\n", done
+
+
+SWALLOWED = """
+import signal, time
+from unittest.mock import patch
+from kernelgate import interruption
+
+class Finalised:
+    def __del__(self): signal.raise_signal(signal.SIGTERM)
+
+interruption.listen()
+try:
+    with patch.object(signal, "signal"): Finalised()
+    time.sleep(30)
+except KeyboardInterrupt:
+    time.sleep(1.2)
+    print("reported")
+"""
+
+
+def test_a_signal_that_python_swallows_interrupts_all_the_same_and_only_once():
+    done = subprocess.run([sys.executable, "-c", SWALLOWED], env=environment(), capture_output=True, text=True)
+    assert done.stdout == "reported\n", done

@@ -108,7 +108,7 @@ def test_an_interrupted_run_keeps_its_results_and_is_not_a_pass(tmp_path):
     project = Project(tmp_path, operator("sound", "sound") + operator("late", "interrupts"))
     finished = project.kernelgate("correctness", "--workers", "0", "--quick")
     assert (finished.code, finished.run["verdict"], finished.result("sound")["verdict"]) == (130, "undecided", "passed")
-    assert finished.run["reasons"] == ["the run broke off after 1 of 2 cases"]
+    assert finished.run["reasons"] == ["the run broke off after 1 of 2 cases", "a partial run, with --check accuracy"]
 
 
 def test_exit_first_then_last_failed(tmp_path):

@@ -130,10 +130,10 @@ VERDICTS = {
         reason="machinery_failed",
     ),
     "what was not measured heads a pass": Story(
-        0, {DOUBLE: kernel(before="meter.gaps = ['NVML is unread']")}, says="pass (NVML is unread)"
+        0, {DOUBLE: kernel(before="meter.gaps = ['NVML is unread']")}, says="pass (NVML is unread;"
     ),
     "a shared failure": Story(
-        0, {DOUBLE: kernel("3 * x")}, {DOUBLE: WRONG}, "pass (1 case failing at the base too)", "fails_at_base"
+        0, {DOUBLE: kernel("3 * x")}, {DOUBLE: WRONG}, "pass (1 case failing at the base too;", "fails_at_base"
     ),
     "a shared failure under --strict": Story(
         1, {DOUBLE: kernel("3 * x")}, {DOUBLE: WRONG}, reason="fails_at_base", flags="--strict"

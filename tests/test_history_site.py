@@ -200,7 +200,7 @@ def test_imported_tests_keep_their_names_and_are_set_apart(tmp_path):
         "import pytest\n@pytest.mark.parametrize('n', ['a b'])\ndef test_sum(benchmark, n): benchmark(len, n)"
     )
     timing = ["-m", "pytest", "--benchmark-json=theirs.json", "--benchmark-max-time=0.001"]
-    subprocess.run([sys.executable, *timing], cwd=tmp_path, check=True)
+    subprocess.run([sys.executable, *timing], cwd=tmp_path, env=environment(), check=True)
     importing = [*COMMAND, "import", "theirs.json", "--store", "history"]
     subprocess.run(importing, cwd=tmp_path, env=environment(), check=True)
     assert "1 case: 0 broken" in header_of(tmp_path, [([SOUND], {})])[1]

@@ -8,7 +8,9 @@ from contextlib import contextmanager
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _PR_SET_PDEATHSIG = 1
+_REPEAT_SECONDS = 0.5
 _has_come = _is_held_back = False
+_set_handler = signal.signal  # which is switched off while Ray starts
 
 
 def listen() -> None:
@@ -36,10 +38,16 @@ def held_back() -> Iterator[None]:
 
 
 def _interrupt(*_: object) -> None:
-    """Raise for the first signal only: CI and nox send several, which would cut the report short."""
+    """Raise unless that is under way: CI and nox send several signals, which would cut the report short."""
     global _has_come
-    is_first, _has_come = not _has_come, True
-    if is_first and not _is_held_back:
+    _has_come = True
+    # Python drops an exception that is raised in a finaliser or a fork's hook, so it is raised until it takes.
+    _set_handler(signal.SIGALRM, _interrupt)
+    signal.setitimer(signal.ITIMER_REAL, _REPEAT_SECONDS)
+    error = sys.exception()
+    while error and not isinstance(error, KeyboardInterrupt):
+        error = error.__context__
+    if not error and not _is_held_back:
         raise KeyboardInterrupt
 
 

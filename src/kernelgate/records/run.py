@@ -84,9 +84,9 @@ class Run(Struct, frozen=True, kw_only=True):
     review: list[str] = []
     commit: str | None
     subject: str = ""
-    # Empty if they are unknown. `committed` is the commit's time.
-    branch: str = ""
-    committed: str = ""
+    # Where they are known. `committed` is the commit's time.
+    branch: str | UnsetType = UNSET
+    committed: str | UnsetType = UNSET
     dirty: bool
     base: str | None
     started: str

@@ -32,7 +32,7 @@ def print_report(run: Run, report_path: Path | None) -> None:
         console.print(plain(remark, "dim"), soft_wrap=True)
     console.print(plain(overview.setting(run), "dim"), soft_wrap=True)
     console.print()
-    summary = "; ".join([overview.tally(run.results)] * (run.verdict == "pass") + run.reasons)
+    summary = "; ".join(run.reasons + [overview.tally(run.results)] * (run.verdict == "pass"))
     console.print(
         Text.assemble(f"kernelgate {run.command}: ", badge(run.verdict), plain(f" ({summary})")), soft_wrap=True
     )
