@@ -1,4 +1,6 @@
-"""On a GPU: how long a verdict takes. python -m benchmarks.waiting [cold] [chunk_gla] [watch] [identical] [host]
+"""On a GPU: how long a verdict takes.
+
+python -m benchmarks.waiting [cold] [chunk_gla] [watch] [identical] [host] [bisect]
 
 `chunk_gla` needs the packages of examples/fla. `cold` and `chunk_gla` bring an empty compile cache of their own.
 For the others, fill the usual one first with `nox -s correctness perf`.
@@ -16,9 +18,13 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
+from kernelgate import git
+
+from .gate_trials import plants
 from .scratch import Session, commit, edit, nox, scratch_copy
 
 _SAVES = 3
+_COMMITS, _SLOW_COMMIT = 64, 41
 _ADDED_MICROSECONDS = (3, 5, 15)
 _CHUNK_GLA = """
 [ops.chunk_gla]
@@ -125,6 +131,20 @@ def host(copy: Path) -> None:
     _show("identical code", nox(copy, "calibrate", "--repeats", "20"))
 
 
+def bisect(copy: Path) -> None:
+    """Search 64 commits, each of which edits softmax, for the one that slows it by 5%."""
+    case = "softmax/cols:4096/dtype:float32/rows:2048/forward"
+    for number in range(1, _COMMITS + 1):
+        if number == _SLOW_COMMIT:
+            plants.slowdown(copy, {case: "_softmax_forward"})
+        with (copy / "kernels/softmax.py").open("a") as kernel:
+            kernel.write(f"\n# Change {number}\n")
+        commit(copy)
+    session = nox(copy, "bisect", "--good", f"HEAD~{_COMMITS}", "--case", case)
+    planted = git.resolve(copy, f"HEAD~{_COMMITS - _SLOW_COMMIT}")
+    _show(f"bisect, {'found' if any(str(planted) in line for _, line in session.lines) else 'missed'}", session)
+
+
 def _has_a_verdict(report: Path) -> bool:
     with suppress(FileNotFoundError):
         return any(result["verdict"] != "skipped" for result in json.loads(report.read_text())["results"])
@@ -140,7 +160,7 @@ def _show(title: str, session: Session) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (cold, chunk_gla, watch, identical, host)}
+    parts = {part.__name__: part for part in (cold, chunk_gla, watch, identical, host, bisect)}
     for name in sys.argv[1:] or parts:
         with scratch_copy() as copy:
             parts[name](copy)

@@ -68,6 +68,15 @@ def test_both_revisions_travel_without_secrets_and_dumps_come_back(cluster, tmp_
     assert not cluster.processes("kernelgate.worker")
 
 
+def test_bisect_sends_each_commit_to_the_nodes(cluster, tmp_path):
+    project = Project(tmp_path, operator("a", "sound", correctness="grid.n = 9"))
+    for change in ("", "def sound(x): return 3 * x\n", "# Later\n"):
+        project.write("doubling.py", (tmp_path / "doubling.py").read_text() + change)
+        project.commit()
+    finished = project.kernelgate("bisect", "--good", "HEAD~2", "--case", "a/n:9", **cluster.variables)
+    assert finished.stdout.splitlines()[-1].endswith(project.git("rev-parse", "HEAD~1")), finished
+
+
 def test_two_jobs_take_one_gpu_in_turn(cluster, tmp_path):
     def job(name):
         project = Project(tmp_path / name, operator("a", "sound", inputs="logged", module="logged"))
