@@ -76,7 +76,8 @@ def test_without_a_single_commit_it_is_undecided(tmp_path, kernels, case, words)
 def test_old_commits_get_todays_manifest_and_suite_and_are_built(tmp_path):
     generated = kernel("x * FACTOR", before="from .built import FACTOR")
     first = {DOUBLE: generated, "factor.txt": "FACTOR = 2", MANIFEST: None, "mine/plain.py": None}
-    suite = {MANIFEST: 'build = "cp factor.txt mine/built.py"\n' + entry(), "mine/plain.py": PLAIN}
+    manifest = 'build = "cp factor.txt mine/built.py"\n' + entry(kernel="suites.wrapping:double")
+    suite = {MANIFEST: manifest, "mine/plain.py": PLAIN, "suites/wrapping.py": "from mine.double import double"}
     changes = first, {"factor.txt": None}, {"factor.txt": "FACTOR = 2"}, {"factor.txt": "FACTOR = 3"}, suite
     scenario, commits = history(tmp_path, *changes)
     finished, last = bisected(scenario, commits[0], CHECKED)

@@ -225,8 +225,12 @@ class _Checkout:
             return None, False, trouble
 
     def _lies_with_a_kernel(self, path: str) -> bool:
+        """Whether a file is in a kernel's package. One in the manifest's own folder only wraps the project's code."""
         tops = {case.operator.kernel.path.replace(":", ".").partition(".")[0] for case in self._head.cases}
-        return not tops.isdisjoint(Path(path).with_suffix("").parts)
+        is_beside_the_manifest = (
+            self._head.manifest.parent in (self._head.root / path).parents[: len(Path(path).parts) - 1]
+        )
+        return not is_beside_the_manifest and not tops.isdisjoint(Path(path).with_suffix("").parts)
 
     def _is_suite(self, path: str) -> bool:
         """Whether a file holds an input maker or a judge, and no kernel."""
