@@ -91,6 +91,24 @@ def test_explore_forces_each_autotune_config_on_sizes_that_reach_no_new_code(tmp
     )
 
 
+FIRST_FEW = """
+import torch
+
+def first(x, k): return torch.cat([x, x.new_zeros(k)])[:k]
+def one_too_few(x, k): return x[: min(k, len(x) - 1)]
+def reference(x, k): return x[:k].clone()
+def inputs(n, k, device): return {"x": torch.randn(n, device=device), "k": k}
+"""
+
+
+def test_asking_for_more_than_there_is_is_no_fault_where_the_reference_only_clips(tmp_path):
+    table = {"module": "few", "reference": "reference", "correctness": "cases = [{ n = 8, k = 2 }]"}
+    project = Project(tmp_path, operator("first", "first", **table) + operator("short", "one_too_few", **table))
+    project.write("few.py", FIRST_FEW)
+    finished = project.kernelgate("explore", "--quick", "--budget", "2", "--workers", "0")
+    assert (failures(finished, "first"), bool(failures(finished, "short"))) == ([], True)
+
+
 def test_write_adds_the_failures_and_the_cases_that_reach_new_code(explored):
     project, manifest, _ = explored
     assert (project.root / "suites/manifest.toml").read_text().startswith(manifest)

@@ -174,7 +174,7 @@ def cancelling_columns(dtype, device):
 
 @entry(lambda x: x.cumsum(1), cancelling_columns)
 def running_sum_in_rows_of_one_element(x):
-    return torch.stack(list(itertools.accumulate(x.unbind(1))), 1)
+    return torch.stack(list(itertools.accumulate(x.float().unbind(1))), 1).to(x.dtype)
 
 
 @entry(lambda x: F.softplus(x), normal(x=(9, 100)))

@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 import time
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
@@ -106,6 +107,8 @@ class Search:
         checks = list(target.options.checks) if target.options.checks else checks
         dump = str(target.out / "dumps") if target.options.dump else None
         result = slot.run(Check(case, target.seed, checks, dump)).result
+        if case.id not in {it.id for it in self._starts} and _is_clipped_by_the_reference(case, result):
+            return replace(result, verdict="skipped", findings=[])
         return allowing_for_known_failures(case, result, target.device, False)
 
     def _learn(self, tried: Tried) -> Iterator[Result]:
@@ -177,6 +180,18 @@ def _size(case: Case) -> tuple[bool, float]:
     values = [it for value in case.params.values() for it in (value if isinstance(value, list) else [value])]
     sizes = [each for each in values if type(each) is int]
     return any(0 <= each <= 1 for each in sizes), math.prod(max(each, 1) for each in sizes)
+
+
+def _is_clipped_by_the_reference(case: Case, result: Result) -> bool:
+    """Whether the kernel gives as many as an argument asks for, and the reference silently fewer, as a slice does."""
+    asked = {it for it in case.params.values() if type(it) is int}
+    for finding in (it for it in result.findings if it.kind == "wrong shape"):
+        shapes = [list(map(int, re.findall(r"\d+", it))) for it in re.findall(r"has (\([\d, ]*\))", finding.message)]
+        if len(shapes) == 2 and len(shapes[0]) == len(shapes[1]):
+            return all(
+                ours == theirs or (ours > theirs and ours in asked) for ours, theirs in zip(*shapes, strict=True)
+            )
+    return False
 
 
 def _failed_checks(result: Result) -> list[str]:
