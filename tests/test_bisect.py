@@ -34,11 +34,11 @@ def bisected(scenario, good, case):
 
 
 def test_a_wrong_result_is_found_past_commits_that_cannot_run_and_the_work_tree_is_left_alone(tmp_path):
-    scenario, commits = history(tmp_path, SOUND, SOUND, BROKEN, kernel("y"), SOUND, WRONG, WRONG, WRONG)
+    scenario, commits = history(tmp_path, SOUND, SOUND, SOUND, BROKEN, kernel("y"), SOUND, WRONG, WRONG)
     scenario.change({DOUBLE: "uncommitted"})
     before = scenario.git("status", "--porcelain"), scenario.git("reflog", "--all")
     finished, last = bisected(scenario, commits[0], CHECKED)
-    assert (finished.code, last) == (0, f"First bad commit: {commits[5]}"), finished
+    assert (finished.code, last) == (0, f"First bad commit: {commits[6]}"), finished
     assert "wrong values" in finished.stdout.split("Report:")[1]
     assert "skipped: " in finished.stdout
     assert (scenario.git("status", "--porcelain"), scenario.git("reflog", "--all")) == before
