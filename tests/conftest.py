@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import settings
 
+pytest.register_assert_rewrite("stories")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
 

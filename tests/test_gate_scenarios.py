@@ -1,10 +1,8 @@
 """Changes to a small project, each put through the whole gate on the stand-in device."""
 
-import json
-from dataclasses import dataclass, field
-
 import pytest
-from scenarios import MANIFEST, PLAIN, Scenario, accept, entry, kernel
+from scenarios import MANIFEST, PLAIN, accept, entry, kernel
+from stories import Story, check_story
 
 DOUBLE = "mine/double.py"
 SLOW, WRONG, HARMLESS = kernel(cost="cost(200)"), kernel("x * 3"), kernel("x * 2")
@@ -70,19 +68,6 @@ SHARING = OTHER | {
     DOUBLE: kernel("twice(x)", before="from .helpers import twice"),
 }
 SHARING["mine/other.py"] = kernel("helpers.sum_of_two(x)", name="other", before="from . import helpers")
-
-
-@dataclass
-class Story:
-    """The exit code that a change must get, and what the report must say. `ran` lists the operators that may run."""
-
-    code: int
-    change: dict
-    base: dict = field(default_factory=dict)
-    says: str = ""
-    reason: str | None = None
-    ran: str | None = None
-    flags: str = ""
 
 
 VERDICTS = {
@@ -462,51 +447,9 @@ WEAKENING = {
 }
 
 
-def on_the_host(microseconds, body="x + x", device_us=100, not_torchs="frozenset()"):
-    cost = f"cost({device_us}, host_us={microseconds})"
-    return {DOUBLE: kernel(body, cost=cost, before=f"meter.not_torchs = {not_torchs}")}
-
-
-HOST = {
-    "5 µs more on a call of 30 µs": Story(1, on_the_host(35), on_the_host(30), "host time"),
-    "2 µs more on a call of 10 µs": Story(0, on_the_host(12), on_the_host(10), reason="identical"),
-    "5 µs more on a call of 100 µs": Story(0, on_the_host(105), on_the_host(100), reason="identical"),
-    "host time is accepted as wall time": Story(
-        0, on_the_host(35) | {MANIFEST: entry() + accept("up_to.wall_time = 0.2")}, on_the_host(30), "Meant"
-    ),
-    "what seems identical is slower all the same": Story(1, on_the_host(30, device_us=110), on_the_host(30)),
-}
-STORIES = VERDICTS | SELECTION | WEAKENING | HOST
+STORIES = VERDICTS | SELECTION | WEAKENING
 
 
 @pytest.mark.parametrize("name", STORIES)
 def test_the_gate_on(tmp_path, name):
-    story = STORIES[name]
-    scenario = Scenario(tmp_path / "project", story.base)
-    scenario.commit()
-    scenario.change(story.change)
-    finished = scenario.gate(*story.flags.split())
-    assert finished.code == story.code, finished.stdout + finished.stderr
-    assert story.says in finished.stdout
-    results = json.loads((finished.out / "run.json").read_text())["results"]
-    assert story.reason is None or story.reason in {each.get("reason") for each in results}, finished.stdout
-    ran = " ".join(sorted({each["op"] for each in results if not each.get("not_affected")}))
-    assert story.ran in (None, ran), finished.stdout
-
-
-@pytest.mark.parametrize(
-    ("base", "change"),
-    [
-        (on_the_host(30, "x * 2"), on_the_host(30, "x + x")),
-        (on_the_host(30, "x * 2"), on_the_host(30, "x.view(10, -1).mul(2).view(-1)")),
-        (on_the_host(30, not_torchs="{'cutlass'}"), on_the_host(31, not_torchs="{'cutlass'}")),
-    ],
-    ids=["another operation", "another shape", "a kernel whose code is unseen"],
-)
-def test_a_case_is_not_called_identical_with(tmp_path, base, change):
-    scenario = Scenario(tmp_path / "project", base)
-    scenario.commit()
-    scenario.change(change)
-    [result] = scenario.gate().results("double", "perf")
-    assert (result["verdict"], result.get("reason")) == ("unchanged", None)
-    assert result["comparisons"][0]["interval"]
+    check_story(tmp_path, STORIES[name])

@@ -27,6 +27,8 @@ from .policy import is_no_worse
 from .stand_in import against_the_base, with_the_bases_word
 
 Standing = Literal["good", "bad", "skipped"]
+# Lists the commits that lie between a bad one and the good ones.
+Suspects = Callable[[str, Collection[str]], list[str]]
 
 _MOST_LISTED = 20
 _NOT_THE_KERNELS = (Reason.OUT_OF_MEMORY, Reason.MACHINERY_FAILED, Reason.WRONG_CODE, Reason.BAD_MANIFEST)
@@ -53,9 +55,7 @@ def bisect(options: Options) -> int:
     return 0 if ending.commit else EXIT_CODES["undecided"]
 
 
-def narrow(
-    suspects_of: Callable[[str, Collection[str]], list[str]], judge: Callable[[str], Standing], good: str, bad: str
-) -> list[str]:
+def narrow(suspects_of: Suspects, judge: Callable[[str], Standing], good: str, bad: str) -> list[str]:
     """Give the commits that may be the first bad one. They are several only where some had to be skipped."""
     goods, skipped = {good}, set[str]()
     while True:
@@ -91,16 +91,14 @@ class _Bisection:
         if self._judge(bad) != "bad":
             return self._nothing_found(self._results[bad], [self._why_not(bad)])
         self._sought = self._results[bad]
-        found = narrow(self._suspects, self._judge, good, bad)
-        against_parent = self._against_its_parent(found[-1]) if len(found) == 1 else None
+        found, against_parent = self._narrowed(self._suspects, bad)
         if (
             against_parent
             and self._standing(against_parent) != "bad"
             and not git.is_ancestor(self._root, good, found[0])
         ):
             # A branch that began before the good commit may only lack what made that one good.
-            found = narrow(self._descendants, self._judge, good, bad)
-            against_parent = self._against_its_parent(found[-1]) if len(found) == 1 else None
+            found, against_parent = self._narrowed(self._descendants, bad)
         if not against_parent:
             listed = [f"  {self._named(it, 40)}" for it in found[-_MOST_LISTED:]]
             why = f"The first bad commit is one of {len(found)}, as the others of them could not be judged."
@@ -114,6 +112,11 @@ class _Bisection:
         return _Ending(
             replace(result, repeat=repeat, reason=None, message="\n".join([result.message, *lines[1:]])), lines, commit
         )
+
+    def _narrowed(self, suspects_of: Suspects, bad: str) -> tuple[list[str], Result | None]:
+        """Give the commits that are left, and if that is one, its result against its parent."""
+        found = narrow(suspects_of, self._judge, self._good.commit, bad)
+        return found, self._against_its_parent(found[0]) if len(found) == 1 else None
 
     def _nothing_found(self, result: Result, lines: list[str]) -> _Ending:
         return _Ending(replace(result, verdict="undecided", reason=None), lines)

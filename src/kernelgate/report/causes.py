@@ -7,7 +7,7 @@ from ..compare.metrics import default_threshold
 from ..records.measurement import GpuKernel, Measurement
 from ..records.metrics import MetricName
 from ..records.result import Comparison
-from .wording import amount
+from .wording import amount, describe_versions
 
 _ON_THE_HOST = "the device takes no longer, so the time is lost on the host, in the code around the kernels"
 _MOST_KERNELS = 4
@@ -53,8 +53,7 @@ def causes(
     lines = kernels + lines if times[1] > times[0] * (1 + default_threshold("device_us")) else lines + kernels
     if worse and worse <= {"wall_us", "host_us"} and "device_us" in after.metrics:
         lines.insert(0, _ON_THE_HOST)
-    was, now = versions
-    lines += [f"{name} {was[name]} → {now[name]}" for name in was if now.get(name, was[name]) != was[name]]
+    lines += describe_versions(*versions)
     if not lines and before.kernels:
         return ["it launches the same kernels in the same way, so look at the code around them"]
     return lines

@@ -12,7 +12,7 @@ from typing import Literal
 from ..records.history import CaseHistory, History, Moment, Quantity
 from ..records.metrics import METRICS
 from .trends import Step, trend
-from .wording import change
+from .wording import change, describe_versions
 
 LABELS: dict[str, str] = {**{name: row.label for name, row in METRICS.items()}, "error": "numerical error"}
 
@@ -132,8 +132,7 @@ def _with_undoing(steps: list[Event]) -> list[Event]:
 
 
 def _software(moments: Sequence[Moment], between: tuple[int, int]) -> list[str]:
-    was, now = (moments[at].versions for at in between)
-    return [f"{name} {was[name]} → {now[name]}" for name in was if now.get(name, was[name]) != was[name]]
+    return describe_versions(*(moments[at].versions for at in between))
 
 
 def _command(case: CaseHistory, event: Event, moments: Sequence[Moment]) -> str:

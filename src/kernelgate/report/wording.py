@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ..records.case import Params
 from ..records.measurement import SHARED_BYTES, GpuKernel, Measurement, Target
@@ -50,6 +50,11 @@ def describe(comparison: Comparison) -> str:
 
 def describe_shifts(comparisons: Sequence[Comparison]) -> str:
     return "; ".join(describe(comparison) for comparison in comparisons if comparison.verdict != "unchanged")
+
+
+def describe_versions(was: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    """Word each version that has changed."""
+    return [f"{name} {was[name]} → {now[name]}" for name in was if now.get(name, was[name]) != was[name]]
 
 
 def describe_params(params: Params) -> str:

@@ -99,9 +99,10 @@ def confirmed(
         stage = "confirming in fresh processes" if first else "timing"
         if first:
             target.pool.stop()
-        target.pool.start(*also)
         if first and also and target.pool.kind.needs_gpu:  # a large library's import is most of a round
             target.pool.start(*also, first=partial(_import, ListLaunches(cases[0], target.seed)))
+        else:
+            target.pool.start(*also)
         suspects = []
         for case, timed in target.each(
             stage, lambda slot, it: (it, time_once(slot, it)), cases, target.hint, alone=True

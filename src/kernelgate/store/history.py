@@ -83,10 +83,8 @@ def load(store: Path, repository: Path, branch_name: str | None = None) -> Histo
     history = History()
     paths = {run: path for path, run in readable(run_files(store), Heading, history.remarks)}
     branch = lineage.find_branch(repository, branch_name, list(paths))
-    history.branch, runs = (
-        branch.name,
-        {paths[run]: run for run in lineage.in_order(list(paths), branch, history.remarks)},
-    )
+    runs = {paths[run]: run for run in lineage.in_order(list(paths), branch, history.remarks)}
+    history.branch = branch.name
     cases: dict[tuple[str, str, str], CaseHistory] = {}
     attendance = Attendance()
     # By command, the latest runs in a row that judged nothing.

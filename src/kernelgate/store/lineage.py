@@ -2,8 +2,9 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import msgspec
@@ -44,7 +45,10 @@ class Branch:
     # Its first parents, the oldest first. Empty where git does not know the runs' commits.
     commits: Sequence[git.Commit] = ()
     is_shallow: bool = False
-    places: Mapping[str, int] = field(default_factory=dict)
+
+    @cached_property
+    def places(self) -> dict[str, int]:
+        return {commit.hash: place for place, commit in enumerate(self.commits)}
 
     def has(self, run: Heading) -> bool:
         if run.commit in self.places:
@@ -70,7 +74,7 @@ def find_branch(folder: Path, wanted: str | None, runs: Sequence[Heading]) -> Br
         line = max((git.log(folder, "--first-parent", tip) for tip in tips), key=len, default=[])
         name = name.removeprefix("origin/")
         if any(commit.hash in commits for commit in line):
-            return Branch(name, line, git.is_shallow(folder), {it.hash: place for place, it in enumerate(line)})
+            return Branch(name, line, git.is_shallow(folder))
         if name in recorded:
             return Branch(name)
     if wanted:
@@ -89,8 +93,7 @@ def in_order(runs: Sequence[Heading], branch: Branch, remarks: list[str]) -> lis
     }
     for which, keeps in filters.items():
         own = _without(own, [run for run in own if keeps(run)], which, remarks)
-    key = _order(own, branch)
-    own.sort(key=key)
+    own.sort(key=_order(own, branch))
     own = _without(own, _in_their_own_time(own), "of old commits with newer software", remarks)
     # Imported runs have cases of their own, so their place among the others is of no account.
     return [*sorted((run for run in runs if run.is_imported), key=lambda run: run.started), *own]

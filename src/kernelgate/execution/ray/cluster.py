@@ -55,10 +55,10 @@ class Cluster:
         if not wanted and not (kind.needs_gpu if kind else any(node.gpus for node in self.nodes)):
             return kind or backends.host(), [None]
         self._await_gpus(named or [None], 0 if self.is_embedded else wait)
-        present = Counter[str]() if len(named) == len(wanted) > 0 else self._present()
-        models = (
-            sorted(present) if len(named) < len(wanted) else [*dict.fromkeys(named)] or [present.most_common(1)[0][0]]
-        )
+        if not wanted:
+            models = [self._present().most_common(1)[0][0]]
+        else:
+            models = sorted(self._present()) if len(named) < len(wanted) else [*dict.fromkeys(named)]
         return kind or backends.kind_serving(models[0]), [*models]
 
     def serving(self, model: str | None) -> list[Node]:
@@ -97,9 +97,8 @@ class Cluster:
         for model in dict.fromkeys(node.model for node in self.nodes if node.gpus):
             nodes = self.serving(model)
             sized = self._with_sizes(nodes) if len(nodes) > 1 else {}
-            is_mixed = len({sized.get(node.id) for node in nodes}) > 1 and model not in map(
-                sized.get, (it.id for it in nodes)
-            )
+            names = {sized.get(node.id, model) for node in nodes}
+            is_mixed = len(names) > 1 and model not in names
             present.update(sized[node.id] if is_mixed else model for node in nodes for _ in range(node.gpus))
         return present
 

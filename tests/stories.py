@@ -1,0 +1,32 @@
+"""A change to a small project, with what the gate must make of it."""
+
+import json
+from dataclasses import dataclass, field
+
+from scenarios import Scenario
+
+
+@dataclass
+class Story:
+    """The exit code that a change must get, and what the report must say. `ran` lists the operators that may run."""
+
+    code: int
+    change: dict
+    base: dict = field(default_factory=dict)
+    says: str = ""
+    reason: str | None = None
+    ran: str | None = None
+    flags: str = ""
+
+
+def check_story(tmp_path, story):
+    scenario = Scenario(tmp_path / "project", story.base)
+    scenario.commit()
+    scenario.change(story.change)
+    finished = scenario.gate(*story.flags.split())
+    assert finished.code == story.code, finished.stdout + finished.stderr
+    assert story.says in finished.stdout
+    results = json.loads((finished.out / "run.json").read_text())["results"]
+    assert story.reason is None or story.reason in {each.get("reason") for each in results}, finished.stdout
+    ran = " ".join(sorted({each["op"] for each in results if not each.get("not_affected")}))
+    assert story.ran in (None, ran), finished.stdout

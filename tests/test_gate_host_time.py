@@ -1,0 +1,46 @@
+"""Gates of changes that leave the device's work alone: what is called identical, and what host time blocks."""
+
+import pytest
+from scenarios import MANIFEST, Scenario, accept, entry, kernel
+from stories import Story, check_story
+
+DOUBLE = "mine/double.py"
+
+
+def on_the_host(microseconds, body="x + x", device_us=100, not_torchs="frozenset()"):
+    cost = f"cost({device_us}, host_us={microseconds})"
+    return {DOUBLE: kernel(body, cost=cost, before=f"meter.not_torchs = {not_torchs}")}
+
+
+HOST = {
+    "5 µs more on a call of 30 µs": Story(1, on_the_host(35), on_the_host(30), "host time"),
+    "2 µs more on a call of 10 µs": Story(0, on_the_host(12), on_the_host(10), reason="identical"),
+    "5 µs more on a call of 100 µs": Story(0, on_the_host(105), on_the_host(100), reason="identical"),
+    "host time is accepted as wall time": Story(
+        0, on_the_host(35) | {MANIFEST: entry() + accept("up_to.wall_time = 0.2")}, on_the_host(30), "Meant"
+    ),
+    "what seems identical is slower all the same": Story(1, on_the_host(30, device_us=110), on_the_host(30)),
+}
+
+
+@pytest.mark.parametrize("name", HOST)
+def test_the_gate_on(tmp_path, name):
+    check_story(tmp_path, HOST[name])
+
+
+@pytest.mark.parametrize(
+    ("base", "change"),
+    [
+        (on_the_host(30, "x * 2"), on_the_host(30, "x + x")),
+        (on_the_host(30, "x * 2"), on_the_host(30, "x.view(10, -1).mul(2).view(-1)")),
+        (on_the_host(30, not_torchs="{'cutlass'}"), on_the_host(31, not_torchs="{'cutlass'}")),
+    ],
+    ids=["another operation", "another shape", "a kernel whose code is unseen"],
+)
+def test_a_case_is_not_called_identical_with(tmp_path, base, change):
+    scenario = Scenario(tmp_path / "project", base)
+    scenario.commit()
+    scenario.change(change)
+    [result] = scenario.gate().results("double", "perf")
+    assert (result["verdict"], result.get("reason")) == ("unchanged", None)
+    assert result["comparisons"][0]["interval"]
