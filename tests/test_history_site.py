@@ -8,7 +8,8 @@ import pytest
 from browsing import opened
 from msgspec import UNSET
 from msgspec.structs import replace
-from projects import COMMAND, Project, environment
+from projects import COMMAND, Project, bare, environment
+from scenarios import MANIFEST, Scenario, entry, kernel
 
 from benchmarks import seeded_history
 from benchmarks.seeded_history import checked, timed
@@ -185,14 +186,46 @@ STRAY = replace(WRONG, findings=[Finding("memory", "failed")])
         ([([SOUND, WRONG], {}), ([SOUND], {"scope": Scope(["-k n:1"])})], "fail", "1 broken"),
         ([([SOUND, WRONG], {"scope": Scope(is_nightly=True)}), ([SOUND], {})], "fail", "1 broken"),
         ([([SOUND, WRONG], {}), ([SOUND], {"seed": 1})], "fail", "1 broken"),
+        ([([SOUND, WRONG], {}), ([SOUND], {"command": "adopt"})], "fail", "1 broken"),
         ([([STRAY], {}), ([checked("a", 2, "passed")], {"scope": Scope(["--check accuracy"])})], "fail", "1 broken"),
         ([([SOUND], {}), *[([], {"verdict": "undecided", "reasons": ["no GPU"]})] * 5], "undecided", "last 5 runs"),
     ],
-    ids=["removed", "filtered out", "nightly", "drawn by a seed", "not rechecked", "nights without a result"],
+    ids=[
+        "removed",
+        "filtered out",
+        "nightly",
+        "drawn by a seed",
+        "not adopted",
+        "not rechecked",
+        "nights without a result",
+    ],
 )
 def test_the_headline_for_a_case_that_is(tmp_path, runs, tone, words):
     shown, text = header_of(tmp_path, runs)
     assert (shown, words in text) == (tone, True), text
+
+
+@pytest.mark.parametrize(
+    "commands",
+    [
+        ["correctness -x"],
+        ["correctness --manifest suites/second.toml"],
+        ["correctness --shard 1/2", "merge"],
+    ],
+    ids=["stops at its first failure", "is of another manifest", "lacks a share"],
+)
+def test_broken_cases_are_not_taken_for_removed_by_a_run_that(tmp_path, commands):
+    files = {MANIFEST: entry(correctness="grid.n = [10, 20, 30, 40]"), "mine/double.py": kernel("3 * x")}
+    scenario = Scenario(tmp_path / "p", files | {"suites/second.toml": entry("other", kernel="mine.plain:double")})
+    store = ["--store", str(tmp_path / "history")]
+    finished = scenario.run("correctness", *store)
+    for command in commands:
+        if command == "merge":
+            assert bare("merge", finished.out, "--out", tmp_path / "merged", *store).returncode == 1
+        else:
+            finished = scenario.run(*command.split(), *store)
+    text = header_of(tmp_path, [])[1]
+    assert ("4 broken" in text, "removed" in text) == (True, False), text
 
 
 def test_imported_tests_keep_their_names_and_are_set_apart(tmp_path):

@@ -72,6 +72,10 @@ class Scope(Struct, frozen=True):
     # By operator: its waivers, known failures and looser limits, in words.
     allowances: dict[str, list[str]] = {}
     is_nightly: bool = False
+    # Its path from the root, unless it is the usual one.
+    manifest: str = ""
+    # Some of the chosen cases never ran, and have no result that says so.
+    is_cut_short: bool = False
 
 
 class Run(Struct, frozen=True, kw_only=True):

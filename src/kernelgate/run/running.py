@@ -240,7 +240,7 @@ class OpenRun:
         incidents = Counter(incident for pool in used for incident in pool.fleet.incidents)
         remarks = [*self.notes.remarks, *(remark for pool in used for remark in list(pool.remarks))]
         gaps = list(dict.fromkeys(gap for pool in used for gap in list(pool.gaps)))
-        scope = scope_of(self.options, self.project.cases, self._selected, first.device)
+        scope = scope_of(self.options, self.project, self._selected, first.device, self._session.has_seen_enough)
         besides: dict[RunVerdict, list[str]] = {
             "fail": self.notes.failures,
             "undecided": [*self.notes.doubts, *doubts],

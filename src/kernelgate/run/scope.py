@@ -4,6 +4,7 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
+from ..manifest.project import Project
 from ..manifest.selection import on_device
 from ..records.case import Case, Device
 from ..records.run import Scope
@@ -14,10 +15,10 @@ _BY_THE_FLAGS = "by the filter"
 _MOST_FLAGS_SHOWN = 4
 
 
-def scope_of(options: Options, declared: Sequence[Case], selected: Sequence[Case], device: Device) -> Scope:
+def scope_of(options: Options, project: Project, selected: Sequence[Case], device: Device, is_cut_short: bool) -> Scope:
     if options.command == "bisect":  # it speaks of one case, and never of the manifest
         return Scope()
-    wanted = [case for case in declared if case.kind in options.kinds]
+    wanted = [case for case in project.cases if case.kind in options.kinds]
     chosen, here = on_device(selected, device), {case.id for case in on_device(wanted, device)}
     in_the_tier = {case.id for case in wanted if device in case.devices and (options.nightly or case.tier != "nightly")}
     chosen_ids = {case.id for case in chosen}
@@ -37,6 +38,8 @@ def scope_of(options: Options, declared: Sequence[Case], selected: Sequence[Case
             if own
         },
         options.nightly,
+        project.manifest_name,
+        is_cut_short,
     )
 
 

@@ -63,6 +63,7 @@ def merged(runs: Mapping[str, Run]) -> Run:
         )
     concluded = conclude(results, ["new", "missing"] if shards[0].requires_baseline else [])
     verdict, all_reasons = weigh(concluded, reasons("fail"), doubts, reasons("pass"))
+    is_cut_short = len(places) < shards[0].total or any(run.scope and run.scope.is_cut_short for run in parts)
     first, *others = {run.environment.hardware: run.environment for run in parts}.values()
     return replace(
         parts[0],
@@ -84,6 +85,7 @@ def merged(runs: Mapping[str, Run]) -> Run:
         ],
         coverage=_joined_coverage(parts) or UNSET,
         shard=UNSET,
+        scope=parts[0].scope and replace(parts[0].scope, is_cut_short=is_cut_short),
     )
 
 

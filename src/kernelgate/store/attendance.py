@@ -7,12 +7,16 @@ from dataclasses import dataclass, field
 from ..records.history import CaseHistory
 from .lineage import Heading
 
+_CHOOSE_THEIR_OWN_CASES = ("explore", "adopt")
+
 
 @dataclass
 class _Record:
     case: CaseHistory
     seeds: set[int] = field(default_factory=set)
     is_only_nightly: bool = True
+    # The one that it last ran from, if that run recorded it.
+    manifest: str | None = None
     # How many full runs have lacked it since it last ran, and the most that did before it came back.
     missed: int = 0
     most_missed: int = 0
@@ -36,11 +40,13 @@ class Attendance:
                 record = records.get(name) or records.setdefault(name, _Record(case))
                 record.most_missed, record.missed = max(record.most_missed, record.missed), 0
                 record.is_only_nightly &= not run.scope or run.scope.is_nightly
+                record.manifest = run.scope.manifest if run.scope else None
                 if len(record.seeds) < 2:
                     record.seeds.add(run.seed)
 
     def _miss(self, run: Heading, absent: Sequence[_Record], cases: dict[str, CaseHistory]) -> None:
-        if run.command == "explore" or (run.scope.flags if run.scope else len(absent) > len(cases)):
+        is_partial = (run.scope.flags or run.scope.is_cut_short) if run.scope else len(absent) > len(cases)
+        if is_partial or run.command in _CHOOSE_THEIR_OWN_CASES:
             return
         operators = {case.op for case in cases.values()}
         for record in absent:
@@ -49,6 +55,8 @@ class Attendance:
             if case.fault and case.op in operators and len(record.seeds) == 1 and run.seed not in record.seeds:
                 continue
             if run.scope and record.is_only_nightly and not run.scope.is_nightly:
+                continue
+            if run.scope and run.scope.manifest != (record.manifest or ""):
                 continue
             record.missed += 1
             case.is_gone = bool(run.scope) or record.missed > record.most_missed
