@@ -50,7 +50,7 @@ class Streams(Protocol):
     def on_default(self) -> AbstractContextManager[object]: ...
 
     def delay(self, seconds: float) -> None:
-        """Keep the current stream busy for so long."""
+        """Hold the current stream up for so long."""
 
 
 class Graphs(Protocol):

@@ -16,7 +16,7 @@ from ..compare.stored import against_baseline
 from ..execution.pool import WorkerSlot
 from ..records.baseline import Baseline
 from ..records.case import Acceptance, Case
-from ..records.requests import Measure, Sample
+from ..records.requests import Measure, OutputSample, Reply, Sample
 from ..records.result import Reason, Result
 from ..records.tree import Tree
 from ..report.causes import causes
@@ -30,6 +30,8 @@ from .stand_in import against_the_base, with_the_bases_word
 from .turns import take_turns
 
 _DISAGREES = "its output differs from the base's"
+# A process takes seconds to start, and the three modes of a point share their compilations.
+_SAMPLES_A_PROCESS = 12
 
 
 @dataclass(frozen=True)
@@ -50,10 +52,11 @@ class Pairing:
         self._target, self._other, self._costing = target, other, Costing(target.options.target)
         self._plan = {owed.case.id: owed for owed in plan}
         self._cases = [owed.case for owed in plan]
-        self._paired = [owed.at_base for owed in plan if owed.at_base and owed.case.id not in other.obstacles]
+        self._paired = [owed for owed in plan if owed.at_base and owed.case.id not in other.obstacles]
         self._peers = timing.time_peers(target, self._cases)
-        self._broken = timing.compile_ahead(target, self._cases)
-        self._broken_at_base = timing.compile_ahead(target, self._paired, other.tree)
+        paired = {owed.case.id for owed in self._paired}
+        self._broken = timing.compile_ahead(target, [case for case in self._cases if case.id not in paired])
+        self._samples = self._sample_side_by_side()
         self._at_base = dict(other.obstacles)
         # What the base's autotuners chose. Unchanged kernels keep it on both sides, in every process.
         self._tuned: dict[str, dict[str, str]] = {}
@@ -74,6 +77,25 @@ class Pairing:
     def note_discarded(self) -> None:
         counted = Counter(self._discarded).items()
         self._target.notes.remarks.extend(f"{n} turns were discarded and repeated: {why}." for why, n in counted)
+
+    def _sample_side_by_side(self) -> dict[tuple[str, bool], Reply[OutputSample]]:
+        """Sample both sides with all cores, which compiles them too. Key the replies by id, and by being the base's.
+
+        A broken process is kept, as once is enough. What an autotuner chose on a shared device is not.
+        """
+        target = self._target
+
+        def sample(slot: WorkerSlot, owed: Owed) -> dict[tuple[str, bool], Reply[OutputSample]]:
+            assert owed.at_base
+            base = slot.run(Sample(owed.at_base, target.seed), self._other.tree)
+            head = slot.run(Sample(owed.case, target.seed))
+            is_tuned = any(it.answer and it.answer.tuned for it in (base, head))
+            kept = [it for it in (base, head) if timing.broke_its_process(it) or (it.answer and not is_tuned)]
+            return {(owed.case.id, it is base): it for it in kept}
+
+        plan = self._paired if timing.works_ahead(target) else []
+        found = target.each("compiling", sample, plan, lambda it: target.hint(it.case), items_a_slot=_SAMPLES_A_PROCESS)
+        return {key: reply for each in found for key, reply in each.items()}
 
     def _time_once(self, slot: WorkerSlot, case: Case) -> Timed:
         at_base, seed = self._plan[case.id].at_base, self._target.seed
@@ -114,10 +136,9 @@ class Pairing:
     def _compare_outputs(self, slot: WorkerSlot, at_base: Case, case: Case) -> Timed | None:
         """Return None if the two sides compute the same thing, so that their times can be compared."""
         target, tree = self._target, self._other.tree
-        base = self._broken_at_base.get(case.id) or slot.run(Sample(at_base, target.seed), tree)
-        head = self._broken.get(case.id) or slot.run(
-            Sample(case, target.seed, base.answer.tuned if base.answer else {})
-        )
+        base = self._samples.get((case.id, True)) or slot.run(Sample(at_base, target.seed), tree)
+        pins = base.answer.tuned if base.answer else {}
+        head = self._samples.get((case.id, False)) or slot.run(Sample(case, target.seed, pins))
         self._at_base[case.id] = base.result
         if not head.answer:
             return Timed(head.result)

@@ -58,7 +58,7 @@ def time_peers(target: Target, cases: Sequence[Case]) -> Peers:
         why = result.message.partition("\n")[0].replace("the kernel", "it", 1)[:300]
         return each[0].id, each[1], Peer(result.measurement, "" if result.measurement else why)
 
-    _warm(target, [Warm(case, target.seed, name) for case in points(cases) for name in case.operator.peers], None)
+    _warm(target, [Warm(case, target.seed, name) for case in points(cases) for name in case.operator.peers])
     peers: Peers = defaultdict(dict)
     for case_id, name, peer in target.each("timing peers", time_one, wanted, lambda it: target.hint(it[0]), alone=True):
         peers[case_id][name] = peer
@@ -70,19 +70,27 @@ def with_peers(result: Result, peers: Peers) -> Result:
     return replace(result, peers=peers.get(result.id, {})) if result.measurement else result
 
 
-def compile_ahead(target: Target, cases: Sequence[Case], tree: Tree | None = None) -> dict[str, Reply[Any]]:
+def compile_ahead(target: Target, cases: Sequence[Case]) -> dict[str, Reply[Any]]:
     """Fill the compile caches with all cores. Return the replies of cases that broke their process: once is enough."""
-    replies = _warm(target, [Warm(case, target.seed) for case in points(cases)], tree)
-    broken = [reply for reply in replies if reply.poisoned and reply.result.verdict == "failed"]
-    return {reply.result.id: reply for reply in broken if reply.result.reason != Reason.OUT_OF_MEMORY}
+    replies = _warm(target, [Warm(case, target.seed) for case in points(cases)])
+    return {reply.result.id: reply for reply in replies if broke_its_process(reply)}
 
 
-def _warm(target: Target, requests: Sequence[Warm], tree: Tree | None) -> list[Reply[None]]:
-    if not target.pool.kind.needs_gpu or target.pool.in_process:
+def broke_its_process(reply: Reply[Any]) -> bool:
+    return reply.poisoned and reply.result.verdict == "failed" and reply.result.reason != Reason.OUT_OF_MEMORY
+
+
+def works_ahead(target: Target) -> bool:
+    """Whether it pays to do what is not timed beforehand, in several processes."""
+    return target.pool.kind.needs_gpu and not target.pool.in_process
+
+
+def _warm(target: Target, requests: Sequence[Warm]) -> list[Reply[None]]:
+    if not works_ahead(target):
         return []
 
     def warm(slot: WorkerSlot, request: Warm) -> Reply[None]:
-        return slot.run(request, tree)
+        return slot.run(request)
 
     return list(
         target.each("compiling", warm, requests, lambda it: target.hint(it.case), items_a_slot=_WARM_UPS_A_PROCESS)

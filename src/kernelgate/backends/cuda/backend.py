@@ -22,7 +22,6 @@ from .timer import CuptiTimer, open_timer
 
 _DRIVER_VERSION = Path("/proc/driver/nvidia/version")
 _NOT_INITIALIZED = 3
-_CYCLES_A_SECOND = 2e9
 _CACHE_KEPT_BYTES = 1 << 30
 _SHARE_KEPT = 0.25
 
@@ -40,7 +39,12 @@ class _Streams:
         return torch.cuda.stream(torch.cuda.default_stream())
 
     def delay(self, seconds: float) -> None:
-        torch.cuda._sleep(int(_CYCLES_A_SECOND * seconds))
+        """Make the stream wait for a sleep on the host. A spinning kernel would take the GPU from the other workers."""
+        stream, microseconds = (
+            ctypes.c_void_p(it) for it in (torch.cuda.current_stream().cuda_stream, int(seconds * 1e6))
+        )
+        if error := ctypes.CDLL("libcuda.so.1").cuLaunchHostFunc(stream, ctypes.CDLL(None).usleep, microseconds):
+            raise InfrastructureError(f"a stream could not be held up: CUDA's error {error}")
 
 
 class _Graphs:

@@ -1,6 +1,7 @@
 """What the reference's dispatch modes know of torch's operations."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -55,15 +56,18 @@ class Marks:
             (self._storages.add if is_marked else self._storages.discard)(StorageWeakRef(tensor.untyped_storage()))
 
 
+@cache
 def name_of(func: Any) -> str:
     """An operation's name, the same for its in-place form."""
     return str(func.overloadpacket.__name__.removesuffix("_"))
 
 
+@cache
 def is_view(func: Any) -> bool:
     return bool(func.is_view or torch.Tag.inplace_view in func.tags)
 
 
+@cache
 def is_arithmetic(func: Any) -> bool:
     return not is_view(func) and name_of(func) not in _EXACT
 
