@@ -7,17 +7,21 @@ from stories import Story, check_story
 DOUBLE = "mine/double.py"
 
 
-def on_the_host(microseconds, body="x + x", device_us=100, not_torchs="frozenset()"):
-    cost = f"cost({device_us}, host_us={microseconds})"
+def on_the_host(microseconds, body="x + x", device_us=100, not_torchs="frozenset()", bytes=0):
+    cost = f"cost({device_us}, {bytes}, host_us={microseconds})"
     return {DOUBLE: kernel(body, cost=cost, before=f"meter.not_torchs = {not_torchs}")}
 
 
 HOST = {
     "5 µs more on a call of 30 µs": Story(1, on_the_host(35), on_the_host(30), "host time"),
     "2 µs more on a call of 10 µs": Story(0, on_the_host(12), on_the_host(10), reason="identical"),
+    "more that is near the threshold": Story(0, on_the_host(111), on_the_host(100)),
     "5 µs more on a call of 100 µs": Story(0, on_the_host(105), on_the_host(100), reason="identical"),
     "host time is accepted as wall time": Story(
         0, on_the_host(35) | {MANIFEST: entry() + accept("up_to.wall_time = 0.2")}, on_the_host(30), "Meant"
+    ),
+    "an identical call that takes more memory": Story(
+        1, on_the_host(30, bytes=1 << 20), on_the_host(30), "peak memory"
     ),
     "what seems identical is slower all the same": Story(1, on_the_host(30, device_us=110), on_the_host(30)),
 }
@@ -44,3 +48,14 @@ def test_a_case_is_not_called_identical_with(tmp_path, base, change):
     [result] = scenario.gate().results("double", "perf")
     assert (result["verdict"], result.get("reason")) == ("unchanged", None)
     assert result["comparisons"][0]["interval"]
+
+
+def test_an_identical_case_is_reported_without_a_device_time(tmp_path):
+    scenario = Scenario(tmp_path / "project", on_the_host(30))
+    scenario.commit()
+    scenario.change(on_the_host(31))
+    finished = scenario.gate()
+    result = finished.result("double", "perf")
+    assert [it["metric"] for it in result["comparisons"]] == ["host_us", "peak_bytes", "syncs"]
+    assert "device_us" not in result["measurement"]["metrics"]
+    assert "1 case identical on the device" in (finished.out / "summary.md").read_text()

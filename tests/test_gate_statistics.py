@@ -47,7 +47,7 @@ def gate(draw, conditions_of=quiet):
         result = Result.of(CASE, "H100", "new", measurement=Measurement({"device_us": Summary.of(draw(is_base))}))
         return Reply(result, GPU, Timing(conditions_of(1 if is_base else 2)))
 
-    return take_turns(lambda _: side(True), lambda _: side(False), CASE, len(RECORDED))
+    return take_turns(lambda: side(True), lambda: side(False), CASE, len(RECORDED))
 
 
 def replay(samples, slower, rng):

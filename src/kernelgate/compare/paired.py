@@ -23,7 +23,6 @@ _MISS_RATE = 0.01
 _LEAST_SPREAD = 0.001
 # After the last turn, an interval this small a share of the threshold is decided by its estimate.
 _NARROW = 1 / 3
-_IDENTICAL = "the compiled code, launches and arguments are identical"
 
 Turn = tuple[Measurement, Measurement]
 
@@ -33,12 +32,8 @@ def in_turns(
     environment: Environment,
     cases: int,
     thresholds: Mapping[MetricName, float],
-    is_identical: bool = False,
 ) -> list[Comparison]:
-    """Compare each metric. `turns` holds (base, head) pairs, and `cases` is how many the run compares.
-
-    `is_identical` says that both sides ask the same of the device, so that any difference in its time is noise.
-    """
+    """Compare each metric. `turns` holds (base, head) pairs, and `cases` is how many the run compares."""
     comparisons = []
     for name, rule in rules_for(environment, thresholds).items():
         threshold = allowing_for(name, rule.paired, *turns[0])
@@ -47,9 +42,6 @@ def in_turns(
         base, head = ([turn[side].metrics[name] for turn in turns] for side in (0, 1))
         before, after = (_pooled(it) for it in (_at_one_pace(turns) if name == "host_us" else (base, head)))
         verdict, interval = threshold.shift(before.typical, after.typical), None
-        if name == "device_us" and is_identical:
-            comparisons.append(Comparison(name, before, after, "unchanged", threshold.relative, note=_IDENTICAL))
-            continue
         # Wall time differs more between processes than between turns, so fresh processes confirm it instead.
         if name == "device_us" and all(side.typical > 0 for side in base + head):
             ratios = [new.typical / old.typical for old, new in zip(base, head, strict=True)]

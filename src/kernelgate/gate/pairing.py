@@ -16,7 +16,7 @@ from ..compare.stored import against_baseline
 from ..execution.pool import WorkerSlot
 from ..records.baseline import Baseline
 from ..records.case import Acceptance, Case
-from ..records.requests import Measure, OutputSample, Reply, Sample
+from ..records.requests import Glance, Measure, OutputSample, Reply, Sample
 from ..records.result import Reason, Result
 from ..records.tree import Tree
 from ..report.causes import causes
@@ -24,6 +24,7 @@ from ..run import timing
 from ..run.costing import Costing
 from ..run.target import Target
 from ..run.timing import Timed
+from .identical import are_identical, cleared
 from .plan import Owed
 from .policy import is_no_worse, is_unusable
 from .stand_in import against_the_base, with_the_bases_word
@@ -31,7 +32,7 @@ from .turns import take_turns
 
 _DISAGREES = "its output differs from the base's"
 # A process takes seconds to start, and the three modes of a point share their compilations.
-_SAMPLES_A_PROCESS = 12
+_AHEAD_A_PROCESS = 12
 
 
 @dataclass(frozen=True)
@@ -54,16 +55,23 @@ class Pairing:
         self._cases = [owed.case for owed in plan]
         self._paired = [owed for owed in plan if owed.at_base and owed.case.id not in other.obstacles]
         self._peers = timing.time_peers(target, self._cases)
-        paired = {owed.case.id for owed in self._paired}
-        self._broken = timing.compile_ahead(target, [case for case in self._cases if case.id not in paired])
-        self._samples = self._sample_side_by_side()
         self._at_base = dict(other.obstacles)
         # What the base's autotuners chose. Unchanged kernels keep it on both sides, in every process.
         self._tuned: dict[str, dict[str, str]] = {}
         self._wrong_on_both_sides: set[str] = set()
-        self._identical: set[str] = set()
         self._discarded: list[str] = []
         self.device_ratios: defaultdict[str, list[float]] = defaultdict(list)
+        # By id, and by whether it is the base's.
+        self._samples: dict[tuple[str, bool], Reply[OutputSample]] = {}
+        self._cleared: dict[str, Timed] = {}
+        paired = {owed.case.id for owed in self._paired}
+        self._broken = timing.compile_ahead(target, [case for case in self._cases if case.id not in paired])
+        ahead = self._paired if timing.works_ahead(target) else []
+        list(
+            target.each(
+                "compiling", self._work_ahead, ahead, lambda it: target.hint(it.case), items_a_slot=_AHEAD_A_PROCESS
+            )
+        )
 
     def evidence(self) -> Iterator[tuple[Owed, Result | None, Result]]:
         """Yield each case with the base's result and the change's, which holds any comparisons."""
@@ -78,39 +86,44 @@ class Pairing:
         counted = Counter(self._discarded).items()
         self._target.notes.remarks.extend(f"{n} turns were discarded and repeated: {why}." for why, n in counted)
 
-    def _sample_side_by_side(self) -> dict[tuple[str, bool], Reply[OutputSample]]:
-        """Sample both sides with all cores, which compiles them too. Key the replies by id, and by being the base's.
+    def _work_ahead(self, slot: WorkerSlot, owed: Owed) -> None:
+        """Sample both sides on a shared device, which compiles them too, and clear the case if they are identical.
 
         A broken process is kept, as once is enough. What an autotuner chose on a shared device is not.
         """
-        target = self._target
+        assert owed.at_base
+        base = slot.run(Sample(owed.at_base, self._target.seed), self._other.tree)
+        head = slot.run(Sample(owed.case, self._target.seed))
+        is_tuned = any(it.answer and it.answer.tuned for it in (base, head))
+        for reply in (base, head):
+            if timing.broke_its_process(reply) or (reply.answer and not is_tuned):
+                self._samples[owed.case.id, reply is base] = reply
+        if not is_tuned and are_identical(base, head) and (timed := self._glance(slot, owed, {}, is_shared=True)):
+            self._cleared[owed.case.id] = timed
 
-        def sample(slot: WorkerSlot, owed: Owed) -> dict[tuple[str, bool], Reply[OutputSample]]:
-            assert owed.at_base
-            base = slot.run(Sample(owed.at_base, target.seed), self._other.tree)
-            head = slot.run(Sample(owed.case, target.seed))
-            is_tuned = any(it.answer and it.answer.tuned for it in (base, head))
-            kept = [it for it in (base, head) if timing.broke_its_process(it) or (it.answer and not is_tuned)]
-            return {(owed.case.id, it is base): it for it in kept}
-
-        plan = self._paired if timing.works_ahead(target) else []
-        found = target.each("compiling", sample, plan, lambda it: target.hint(it.case), items_a_slot=_SAMPLES_A_PROCESS)
-        return {key: reply for each in found for key, reply in each.items()}
+    def _glance(self, slot: WorkerSlot, owed: Owed, pins: dict[str, str], is_shared: bool) -> Timed | None:
+        other, seed = self._other, self._target.seed
+        # A stored baseline and peers are compared by device time, which a glance does not give.
+        if not owed.at_base or not other.spares_identical or other.stored_decides or self._peers.get(owed.case.id):
+            return None
+        base = slot.run(Glance(owed.at_base, seed, pins), other.tree)
+        timed = cleared(base, slot.run(Glance(owed.case, seed, pins)), owed.at_base, is_shared)
+        if timed:
+            self._at_base[owed.case.id] = base.result
+        return timed
 
     def _time_once(self, slot: WorkerSlot, case: Case) -> Timed:
         at_base, seed = self._plan[case.id].at_base, self._target.seed
         if not at_base or case.id in self._other.obstacles:
             return self._unpaired(slot, case)
+        if case.id in self._cleared:
+            return self._cleared[case.id]
         if case.id not in self._tuned and (settled := self._compare_outputs(slot, at_base, case)):
             return settled
         old, new = (Measure(each, seed, tuned=self._tuned[case.id], is_turn=True) for each in (at_base, case))
         measure = self._costing.measure
         turns = take_turns(
-            lambda host_only: measure(slot, replace(old, host_only=host_only), self._other.tree),
-            lambda host_only: measure(slot, replace(new, host_only=host_only)),
-            at_base,
-            len(self._cases),
-            case.id in self._identical,
+            lambda: measure(slot, old, self._other.tree), lambda: measure(slot, new), at_base, len(self._cases)
         )
         self._discarded += turns.discarded
         self._at_base[case.id] = turns.base.result
@@ -121,7 +134,7 @@ class Pairing:
         on_device = [(one, other) for one, other in turns.kept if one.main_metric == "device_us" and one.time.typical]
         self.device_ratios[case.id] += [other.time.typical / one.time.typical for one, other in on_device]
         before, after = (merged(side) for side in zip(*turns.kept, strict=True))
-        result = replace(turns.head.result, measurement=after, reason=Reason.IDENTICAL if turns.is_identical else None)
+        result = replace(turns.head.result, measurement=after)
         if case.id in self._wrong_on_both_sides:
             result = replace(result, reason=Reason.FAILS_AT_BASE, message="it is wrong at this size, at the base too")
         timed = Timed(
@@ -134,7 +147,7 @@ class Pairing:
         return self._with_the_stored_baseline(slot, case, timed) if self._other.stored_decides else timed
 
     def _compare_outputs(self, slot: WorkerSlot, at_base: Case, case: Case) -> Timed | None:
-        """Return None if the two sides compute the same thing, so that their times can be compared."""
+        """Return None if the two sides compute the same thing, and their times are yet to be compared."""
         target, tree = self._target, self._other.tree
         base = self._samples.get((case.id, True)) or slot.run(Sample(at_base, target.seed), tree)
         pins = base.answer.tuned if base.answer else {}
@@ -164,9 +177,8 @@ class Pairing:
                 self._at_base[case.id] = theirs
                 return self._unpaired(slot, case)
         self._tuned[case.id] = base.answer.tuned
-        is_alike = not differ and base.environment.versions == head.environment.versions
-        if self._other.spares_identical and is_alike and base.answer.device_work == head.answer.device_work != "":
-            self._identical.add(case.id)
+        if are_identical(base, head):
+            return self._glance(slot, self._plan[case.id], base.answer.tuned, is_shared=False)
         return None
 
     def _unpaired(self, slot: WorkerSlot, case: Case) -> Timed:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ..compare.disturbance import Disturbance, discounted, disturbance
-from ..compare.metrics import rules_for
 from ..compare.paired import FEWEST_TURNS, MOST_TURNS, Turn, in_turns
 from ..records.case import Case
 from ..records.requests import Reply, Timing
@@ -16,8 +15,8 @@ from ..records.result import Comparison
 _MOST_DISCARDED, _MOST_DISCARDED_FOR_THE_BASE = 5, 20
 _REST_SECONDS = 0.05
 
-# Times one side once: only on the host, or on the device too.
-Side = Callable[[bool], Reply[Timing]]
+# Times one side once.
+Side = Callable[[], Reply[Timing]]
 
 
 @dataclass
@@ -29,36 +28,20 @@ class Turns:
     comparisons: list[Comparison] = field(default_factory=list)
     # Why each discarded turn was.
     discarded: list[str] = field(default_factory=list)
-    is_identical: bool = False
 
 
-def take_turns(time_base: Side, time_head: Side, at_base: Case, cases: int, seems_identical: bool = False) -> Turns:
-    """Judge by the thresholds of the base's case. `cases` is how many the whole run compares.
-
-    Where the two sides ask the same of the device, one turn there gives the figures, and must bear that out.
-    """
+def take_turns(time_base: Side, time_head: Side, at_base: Case, cases: int) -> Turns:
+    """Judge by the thresholds of the base's case. `cases` is how many the whole run compares."""
     turns: Turns | None = None
     unavoidable = Disturbance()
     while True:
         # Going first or second moves a time, so the order is drawn.
-        replies = {
-            side: (time_base, time_head)[side](bool(turns and turns.is_identical)) for side in random.sample((0, 1), 2)
-        }
+        replies = {side: (time_base, time_head)[side]() for side in random.sample((0, 1), 2)}
         turns = turns or Turns(replies[0], replies[1])
         base, head = turns.base, turns.head = replies[0], replies[1]
         if not (base.answer and head.answer and base.result.measurement and head.result.measurement):
             return turns
         turn = base.result.measurement, head.result.measurement
-        if seems_identical and not turns.kept:
-            limit = rules_for(head.environment, at_base.thresholds)["device_us"].paired
-            turns.is_identical = limit.shift(turn[0].time.typical, turn[1].time.typical) != "regressed"
-        if turns.is_identical:
-            turns.kept.append(turn)
-            turns.comparisons = in_turns(turns.kept, head.environment, cases, at_base.thresholds, is_identical=True)
-            is_all_quiet = all(each.verdict == "unchanged" for each in turns.comparisons)
-            if len(turns.kept) == FEWEST_TURNS or (is_all_quiet and "host_us" not in turn[0].metrics):
-                return turns
-            continue
         disturbed = disturbance(head.answer.conditions, base.answer.conditions, processes=2)
         patience = _MOST_DISCARDED_FOR_THE_BASE if disturbed.slows_the_base else _MOST_DISCARDED
         if disturbed.why and len(turns.discarded) < patience:

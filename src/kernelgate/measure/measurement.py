@@ -22,8 +22,9 @@ _WALL, _BRIEF_WALL = Budget(0.02, 5, 24), Budget(0.002, 3, 12)
 _DEVICE, _BRIEF_DEVICE = Budget(0.04, 5, 32), Budget(0.005, 2, 16)
 _HOST, _BRIEF_HOST = Budget(0.2, 5, 50), Budget(0.05, 3, 20)
 _CONTROL_KEEPS_SECONDS = 5
-# Host time is taken in bursts of calls, and only of calls that are short enough for it to matter.
-_BURSTS, _CALLS_A_BURST = Budget(0.012, 3, 12), 8
+# Host time is taken in bursts of calls. It is judged only of calls that are short enough for it to matter.
+_BURSTS, _CALLS_A_BURST, _HEAVY_CALLS_A_BURST = Budget(0.012, 3, 12), 8, 3
+_GLANCED_CALLS = 3
 
 
 class Meter:
@@ -38,17 +39,12 @@ class Meter:
         self._triton_kernels = triton_launches(prepare)
         self._other_kernels: dict[str, GpuKernel] | None = None
         self._timer = _Timer(prepare, backend)
-        self._last: tuple[dict[MetricName, list[float]], list[GpuKernel]] | None = None
 
-    def measure(self, brief: bool = False, host_only: bool = False) -> Measurement:
-        """Take every metric. `brief` takes fewer samples, and `host_only` keeps the device's from the last time."""
+    def measure(self, brief: bool = False) -> Measurement:
+        """Take every metric. `brief` takes fewer samples."""
         with _no_garbage_collection():
-            if not (host_only and self._last):
-                self._last = self._timer.times(brief)
-            elif self._backend.timer:
-                self._last[0]["wall_us"] = self._timer.wall_times(brief)
-            samples, traced = self._last
-            samples["host_us"], control = self._timer.host_times()
+            samples, traced = self._timer.times(brief)
+            samples["host_us"], control = ([], []) if self._timer.is_heavy else self._timer.host_times()
         main_time = samples.get("device_us") or samples["wall_us"]
         samples["peak_bytes"] = self._peaks
         if not self._backend.timer:
@@ -58,6 +54,20 @@ class Meter:
             [round(value, 3) for value in main_time],
             {"host_us": Summary.of(control).typical} if control else {},
             kernels=self._described(traced),
+        )
+
+    def glance(self) -> Measurement:
+        """Take what other processes on the device do not spoil, and the least device time of a few calls."""
+        assert self._backend.timer
+        with _no_garbage_collection():
+            traced = self._backend.timer.sample(self._prepare, _GLANCED_CALLS, 0.0)
+            own, control = self._timer.host_times()
+        samples = {"device_us": [min(it.microseconds for it in traced)], "host_us": own, "peak_bytes": self._peaks}
+        return Measurement(
+            {name: Summary.of(values) for name, values in (samples | _events(traced)).items() if values},
+            [round(value, 3) for value in own],
+            {"host_us": Summary.of(control).typical},
+            kernels=list(self._triton_kernels.values()),
         )
 
     def _described(self, traced: list[GpuKernel]) -> list[GpuKernel]:
@@ -88,6 +98,13 @@ def by_kernel(samples: Sequence[DeviceSample]) -> list[GpuKernel]:
     ]
 
 
+def _events(samples: Sequence[DeviceSample]) -> dict[MetricName, list[float]]:
+    return {
+        "launches": [each.launches for each in samples if each.launches is not None],
+        "syncs": [each.syncs for each in samples if each.syncs is not None],
+    }
+
+
 @functools.lru_cache(maxsize=1)
 def _control_times(backend: Backend, _period: int) -> dict[MetricName, float]:
     source = torch.rand(backend.control_elements, dtype=torch.float32, device=backend.device)
@@ -105,22 +122,21 @@ class _Timer:
         if backend.timer and needs_rests(self._seconds):
             self._busy = backend.timer.sample(prepare, 1, 0.0)[0].microseconds / 1e6
 
+    @property
+    def is_heavy(self) -> bool:
+        return needs_rests(self._busy)
+
     def times(self, brief: bool) -> tuple[dict[MetricName, list[float]], list[GpuKernel]]:
         timer, seconds = self._backend.timer, self._seconds
         if not timer:
             return {"wall_us": [self._wall_us() for _ in range((_BRIEF_HOST if brief else _HOST).samples(seconds))]}, []
 
         traced = timer.sample(self._prepare, (_BRIEF_DEVICE if brief else _DEVICE).samples(seconds), self._busy)
-        samples: dict[MetricName, list[float]] = {
-            "device_us": [each.microseconds for each in traced],
-            "wall_us": self.wall_times(brief),
-            "launches": [each.launches for each in traced if each.launches is not None],
-            "syncs": [each.syncs for each in traced if each.syncs is not None],
-        }
-        return samples, by_kernel(traced)
+        times = {"device_us": [each.microseconds for each in traced], "wall_us": self._wall_times(brief)}
+        return times | _events(traced), by_kernel(traced)
 
-    def wall_times(self, brief: bool) -> list[float]:
-        if brief and needs_rests(self._busy):  # a heavy call's wall time is its device time, and not worth more rests
+    def _wall_times(self, brief: bool) -> list[float]:
+        if brief and self.is_heavy:  # a heavy call's wall time is its device time, and not worth more rests
             return [self._wall_us()]
         return [self._wall_us() for _ in paced((_BRIEF_WALL if brief else _WALL).samples(self._seconds), self._busy)]
 
@@ -129,12 +145,13 @@ class _Timer:
 
         Nothing waits for the device within a burst. The quickest call of each counts, as noise only ever delays.
         """
-        if not self._backend.timer or needs_rests(self._busy):
+        if not self._backend.timer:
             return [], []
         fixed, own, control = _fixed_call(self._backend), [], []
+        calls = _HEAVY_CALLS_A_BURST if self.is_heavy else _CALLS_A_BURST
         for _ in range(_BURSTS.samples(self._seconds * _CALLS_A_BURST)):
             self._backend.synchronize()
-            burst = [(_until_it_returns(self._prepare()), _until_it_returns(fixed)) for _ in range(_CALLS_A_BURST)]
+            burst = [(_until_it_returns(self._prepare()), _until_it_returns(fixed)) for _ in range(calls)]
             own.append(min(first for first, _ in burst))
             control.append(min(second for _, second in burst))
         self._backend.synchronize()

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from .borrowed import Collected, Rehearsed, Watched
 from .case import Case, CheckName, Device
 from .coverage import Launched, Mutation, Reach
-from .measurement import Conditions, GpuKernel, Target
+from .measurement import Conditions, GpuKernel, Measurement, Target
 from .result import Result
 from .run import Ceilings, Environment
 from .tree import Footprint, Tree
@@ -226,16 +226,18 @@ class Measure(Request[Timing], frozen=True):
     tuned: dict[str, str] = {}
     # One of a gate's many brief turns.
     is_turn: bool = False
-    # The last turn's figures from the device may be given again.
-    host_only: bool = False
     activity = "timing"
-
-    def follows(self, earlier: "Measure") -> bool:
-        return replace(self, host_only=earlier.host_only) == earlier
 
     @property
     def purpose(self) -> Literal["kernels", "peers"]:
         return "peers" if self.peer else "kernels"
+
+
+class Glance(Request[Measurement], frozen=True):
+    """Measure what a shared device does not spoil: host time, memory and syncs. Device time is the least of a few."""
+
+    tuned: dict[str, str] = {}
+    activity = "timing"
 
 
 class ListLaunches(Request[list[GpuKernel]], frozen=True):

@@ -56,7 +56,7 @@ class Handlers:
         return self._kept is not None
 
     def handle(self, request: Request[Any]) -> Done:
-        if self._kept and not (isinstance(request, requests.Measure) and request.follows(self._kept.request)):
+        if self._kept and request != self._kept.request:
             self._kept = None
             gc.collect()
             self._backend.release_memory()
@@ -146,13 +146,17 @@ class Handlers:
         before, kept, self._kept = settings.current(), self._kept, None
         settings.apply(kept.settings if kept else {})
         timed = kept.timed if kept else timing.TimedCase(self._subject(request, request.peer, True), request.tuned)
-        measurement = timed.measure(request.is_turn or request.peer is not None, request.host_only)
+        measurement = timed.measure(request.is_turn or request.peer is not None)
         answer = requests.Timing(self._backend.conditions(), timed.launches)
         if request.is_turn and self._backend.leaves_room():
             self._kept = _Kept(request, timed, settings.changes_since(before))
         card = self._backend.describe().card
         result = Result.of(request.case, self._hardware, "new", measurement=measurement, card=card)
         return Done(result, answer, remarks=timed.remarks, gaps=self._backend.gaps(answer.conditions))
+
+    @_handle.register
+    def _glance(self, request: requests.Glance) -> Done:
+        return self._answer(request, timing.glance(self._subject(request, is_timed=True), request.tuned))
 
     @_handle.register
     def _list_launches(self, request: requests.ListLaunches) -> Done:

@@ -43,9 +43,9 @@ class TimedCase:
             self._counts = self._count_work(workload) if interpreter.is_installed() and allows(Feature.COSTS) else {}
         self._seed = subject.seed if self._counts else None
 
-    def measure(self, brief: bool, host_only: bool = False) -> Measurement:
+    def measure(self, brief: bool) -> Measurement:
         with acting("kernel"):
-            measurement = self._meter.measure(brief, host_only)
+            measurement = self._meter.measure(brief)
         control = measurement.control | ({} if brief else control_times(self._backend))
         return replace(
             measurement,
@@ -82,6 +82,14 @@ def sample_output(subject: Subject, pins: dict[str, str]) -> OutputSample:
     with suppress(Exception):  # the case is then timed as any other, which shows what is wrong with it
         work = device_work(subject, inputs, workload.prepare)
     return OutputSample(values, tuned, work)
+
+
+def glance(subject: Subject, pins: dict[str, str]) -> Measurement:
+    inputs = subject.make_inputs()
+    with acting("kernel"):
+        with pinning(pins) as tuned:
+            (workload := Workload(subject, inputs, rotating=False)).warm_up()
+        return replace(Meter(workload.prepare, subject.backend).glance(), tuned=tuned)
 
 
 def launches(subject: Subject) -> list[GpuKernel]:
