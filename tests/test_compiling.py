@@ -1,10 +1,12 @@
 """Triton's real compiler, for an H100 that is not there. The kernels are compiled and never launched."""
 
 import os
+import subprocess
+import sys
 from collections import Counter
 
 import pytest
-from projects import Project, operator
+from projects import REPOSITORY, Project, environment, operator
 from scenarios import COST, MANIFEST, Scenario, entry
 
 TUNED = f"""{COST}
@@ -128,3 +130,22 @@ def test_configs_are_checked_once_for_each_way_in_which_their_tiles_meet_the_dat
     finished = project.kernelgate("correctness", "--check", "autotune", "--workers", "0", NOTES=str(notes))
     assert finished.code == 0, finished
     assert notes.read_text().split() == ["201", "256", "3"]
+
+
+KEYS = """
+import sys
+from kernelgate.backends.triton import older
+from kernels.hstu import backward, forward
+
+older.steady_keys()
+if sys.argv[1] == "second":
+    backward.hstu_backward_q.cache_key
+print(forward.hstu_forward.cache_key)
+"""
+
+
+def test_a_kernel_has_one_cache_key_whichever_is_launched_first():
+    def key(place):
+        return subprocess.check_output([sys.executable, "-c", KEYS, place], cwd=REPOSITORY, env=environment())
+
+    assert key("first") == key("second")

@@ -15,6 +15,7 @@ from typing import Any
 
 from ...errors import KernelgateError
 from ...store import compiled
+from . import older
 from .compiler import wrap_compiling
 
 _POLL_SECONDS = 0.02
@@ -109,6 +110,7 @@ def compile_each_once(store: str | None) -> None:
         return call
 
     compiler.get_cache_manager = get_cache_manager
+    older.steady_keys()
     wrap_compiling(once)
 
 

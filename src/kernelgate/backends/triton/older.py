@@ -1,4 +1,4 @@
-"""Gives the insides of Triton 3.3 to 3.5 the form that they have from 3.6 on, which the rest of kernelgate expects.
+"""Gives the insides of older Tritons the form that they have in later ones, which the rest of kernelgate expects.
 
 Nothing here changes what the compiler does.
 """
@@ -33,6 +33,20 @@ def align() -> None:
             to_tensor=lambda value, check_type=True: semantic.to_tensor(value, builder, check_type),
             scalar_constant=lambda value, dtype: semantic.full((), value, dtype, builder),
         )
+
+
+@functools.cache
+def steady_keys() -> None:
+    """Give a kernel one cache key. Before 3.9 it depends on whether another kernel has used the same helper first."""
+    from triton.runtime.jit import DependenciesFinder
+
+    if merge := getattr(DependenciesFinder, "_update_hash", None):
+
+        def with_its_constants(finder: Any, helper: Any) -> None:
+            getattr(helper, "cache_key", None)  # finds the helper's constants, which are merged into the kernel's
+            merge(finder, helper)
+
+        DependenciesFinder._update_hash = with_its_constants
 
 
 def type_named(name: str) -> Any:
