@@ -14,7 +14,7 @@ from ..records.result import Finding
 from . import layouts
 from .call import INCOMING, Call
 from .oracle.answer import Answer
-from .oracle.observation import Tensors, identical
+from .oracle.observation import Tensors, differing
 from .trial import Fault, NotApplicable, Trial
 
 _KIND = "wrong with another memory layout"
@@ -144,7 +144,7 @@ class _Attempt:
             dense = self._run(
                 {name: each.clone(memory_format=torch.contiguous_format) for name, each in self.changed.items()}
             )
-            if not call.stray_writes and all(identical(each, call.seen.get(name)) for name, each in dense.seen.items()):
+            if not call.stray_writes and not differing(dense.seen, call.seen, dense.seen):
                 return "", None
         except Raised as raised:
             if raised.ends_the_case:

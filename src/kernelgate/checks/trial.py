@@ -13,7 +13,7 @@ from ..harness.refusal import is_deliberate
 from ..harness.subject import Subject
 from .call import Call
 from .oracle.answer import Answer, Judgement
-from .oracle.observation import Observation, Tensors, identical
+from .oracle.observation import Observation, Tensors, differing
 from .sampler import Sampler
 
 _POISON = Fills()
@@ -125,7 +125,7 @@ class Trial:
         seen = self.shown(call)
         if answer is None and self.is_right:
             candidates = (seen.keys() | self.actual.keys()) if names is None else names
-            names = [name for name in candidates if not identical(seen.get(name), self.actual.get(name))]
+            names = differing(seen, self.actual, candidates)
         judgements = (answer or self.answer).judge(seen, names)
         if self.sampler and any(each.tensor in self.sampler.names for each in judgements):
             judgements = self._sampler_for(call, answer).revised(judgements)

@@ -112,12 +112,12 @@ def is_normalised(tensor: torch.Tensor) -> bool:
     if not tensor.ndim or tensor.shape[-1] < 2 or not tensor.numel():
         return False
     rows = tensor.detach().float()
-    totals = [rows.exp().sum(-1), rows.square().sum(-1), *([rows.sum(-1)] if rows.min() >= 0 else [])]
-    return any(bool(((total - 1).abs() < 4 * torch.finfo(tensor.dtype).eps + 1e-4).all()) for total in totals)
+    totals = torch.stack([it.sum(-1) for it in (rows.exp(), rows.square(), rows.where(rows >= 0, torch.nan))])
+    return bool(((totals - 1).abs() < 4 * torch.finfo(tensor.dtype).eps + 1e-4).view(3, -1).all(dim=1).any())
 
 
 def _has_both_signs(tensor: torch.Tensor) -> bool:
-    return bool((tensor < 0).any() and (tensor > 0).any())
+    return bool((tensor < 0).any() & (tensor > 0).any())
 
 
 def _times(factor: float) -> Change:
@@ -142,15 +142,12 @@ def _answer_if_it_copes(trial: Trial, variation: str, inputs: Inputs) -> Answer 
 
 def _is_in_range(tolerance: Tolerance, usual: Tolerance) -> bool:
     finite = tolerance.truth.isfinite()
-    if (~finite & usual.truth.isfinite()).any():
-        return False
+    is_lost = (~finite & usual.truth.isfinite()).any()
     if not isinstance(tolerance, Margin) or not finite.numel():
-        return True
-    if tolerance.ignored.any():
-        return False
-    limits = torch.finfo(tolerance.dtype)
-    largest = float(tolerance.truth.masked_fill(~finite, 0).abs().max())
-    return largest == 0 or _FOOTROOM * limits.smallest_normal <= largest <= limits.max / _HEADROOM
+        return not is_lost
+    limits, largest = torch.finfo(tolerance.dtype), tolerance.truth.masked_fill(~finite, 0).abs().max()
+    fits = (largest == 0) | ((largest >= _FOOTROOM * limits.smallest_normal) & (largest <= limits.max / _HEADROOM))
+    return bool(fits & ~is_lost & ~tolerance.ignored.any())
 
 
 def _objection(trial: Trial, call: Call, answer: Answer, finite_gradients_suffice: bool) -> str:

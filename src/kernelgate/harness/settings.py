@@ -149,3 +149,14 @@ def preserved() -> Iterator[None]:
 
 def allow_tf32(allowed: bool) -> None:
     _set_tf32((allowed, allowed))
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """Use torch's own convolutions. In float64, cuDNN's gradient of a small filter can take a hundred times as long."""
+    was_enabled = torch._C._get_cudnn_enabled()
+    torch._C._set_cudnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_cudnn_enabled(was_enabled)

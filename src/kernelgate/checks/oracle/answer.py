@@ -81,7 +81,7 @@ class Answer:
         # The answer with the kernel's last indices, and the room that it is to have.
         self._followed: Answer | None = None
         self._ignores_the_undefined = False
-        self._room: tuple[float, Mapping[str, float]] = 1.0, {}
+        self._room: tuple[float, Mapping[str, torch.Tensor | float]] = 1.0, {}
         self.tolerances: dict[str, Tolerance] = {}
         with acting("reference"):
             for name, tensor in self.yardstick.items():
@@ -128,7 +128,7 @@ class Answer:
             for indices in self._indices.values():
                 indices.add_run(choosing.choices)
 
-    def make_room(self, factor: float, absolute: Mapping[str, float]) -> None:
+    def make_room(self, factor: float, absolute: Mapping[str, torch.Tensor | float]) -> None:
         """Widen the limits of floats by a factor, and then by an amount for each."""
         self._room = factor, absolute
         for name, margin in self.margins.items():

@@ -1,6 +1,6 @@
 """Everything that one forward and backward call leaves behind, by name."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import torch
 
@@ -52,9 +52,25 @@ def identical(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
     """Whether two tensors are equal bit for bit, so that NaN equals itself."""
     if first is None or second is None:
         return first is second
-    if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):
+    if _form(first) != _form(second):
         return False
     return not first.numel() or torch.equal(bits(first), bits(second))
+
+
+def differing(first: Observation, second: Observation, names: Iterable[str]) -> list[str]:
+    """Name the tensors that are not `identical`, with one wait for the GPU in place of one for each."""
+    pairs = {name: (first.get(name), second.get(name)) for name in names}
+    flags = {
+        name: (bits(one) != bits(other)).any()
+        for name, (one, other) in pairs.items()
+        if one is not None and other is not None and not one.is_cpu and _form(one) == _form(other)
+    }
+    known = dict(zip(flags, torch.stack(list(flags.values())).tolist(), strict=True)) if flags else {}
+    return [name for name, pair in pairs.items() if (known[name] if name in known else not identical(*pair))]
+
+
+def _form(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.dtype, tensor.device
 
 
 def bits(tensor: torch.Tensor) -> torch.Tensor:

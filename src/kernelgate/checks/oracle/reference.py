@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -12,7 +12,7 @@ import torch
 from ...harness.blame import Raised, acting, during
 from ...harness.inputs import Inputs
 from ...harness.nested import judged_tensors
-from ...harness.settings import allow_tf32
+from ...harness.settings import allow_tf32, without_cudnn
 from ...harness.subject import Subject
 from .observation import Observation, Tensors, fitted, gradients, snapshot
 from .operations import is_eight_bits
@@ -160,7 +160,8 @@ class Reference:
         widens = precision.widens_casts and self.coarsest != torch.float64
         widening = Widening(self.coarsest if self.coarsest.itemsize == 2 else None)
         modes = [*([accumulation] if accumulation else []), *([widening] if widens else []), *modes]
-        with _without_tf32(self._subject), during(circumstance=_IN_FLOAT64):
+        convolutions = without_cudnn() if precision.inputs == torch.float64 else nullcontext()
+        with _without_tf32(self._subject), convolutions, during(circumstance=_IN_FLOAT64):
             return self._run(self._exact, inputs, modes)
 
     def _run(self, function: Callable[[Inputs], Any], inputs: Inputs, modes: Modes) -> Observation:

@@ -112,7 +112,8 @@ class Margin(Tolerance):
     ) -> None:
         super().__init__(truth, yardstick)
         self._is_gradient = is_gradient
-        self._looseness, self._absolute = looseness, 0.0
+        self._looseness = looseness
+        self._absolute: torch.Tensor | float = 0.0
         self.eps = max(case_eps, torch.finfo(self.dtype).eps)
         self._full_precision = self.eps <= torch.finfo(torch.float32).eps
         self._noise_weight = _FULL_PRECISION_NOISE_WEIGHT if self._full_precision else 1
@@ -137,14 +138,14 @@ class Margin(Tolerance):
         self.ignored |= ~self.truth.isfinite()
         self.__dict__.pop("_limits", None)
 
-    def widen(self, factor: float, absolute: float) -> None:
+    def widen(self, factor: float, absolute: torch.Tensor | float) -> None:
         self._looseness *= factor
         self._absolute = absolute
         self.__dict__.pop("_limits", None)
 
     @property
-    def largest_limit(self) -> float:
-        return float(self._limits[0].max()) if self.truth.numel() else 0.0
+    def largest_limit(self) -> torch.Tensor | float:
+        return self._limits[0].max() if self.truth.numel() else 0.0
 
     def add_jump(self, far: torch.Tensor, near: torch.Tensor, ratio: float) -> None:
         """Note discontinuities, from two runs nudged the same way, `far` by `ratio` times as much as `near`."""
@@ -189,15 +190,15 @@ class Margin(Tolerance):
         return values.abs().nan_to_num(0.0, 0.0).masked_fill(self.ignored, 0.0)
 
     @cached_property
-    def _limits(self) -> tuple[torch.Tensor, float]:
+    def _limits(self) -> tuple[torch.Tensor, torch.Tensor]:
         underflow = underflow_of(self.dtype)
         row_floor, rms_floor = (_FULL_PRECISION_FLOOR,) * 2 if self._full_precision else (_ROW_FLOOR, _RMS_FLOOR)
         size = self._countable(self.truth)
         peaks = size.amax(dim=1, keepdim=True)
         by_row = _ROW_NOISE_FACTOR * self._row_noise(peaks) + row_floor * self.eps * peaks + underflow
-        rms = float(_RMS_NOISE_FACTOR * self._rms_noise + rms_floor * self.eps * _rms(size)) + underflow
+        rms = _RMS_NOISE_FACTOR * self._rms_noise + rms_floor * self.eps * _rms(size) + underflow
         by_row, rms = self._looseness * by_row + self._absolute, self._looseness * rms + self._absolute
-        return by_row, rms if size.numel() >= _FEWEST_FOR_RMS else math.inf
+        return by_row, rms if size.numel() >= _FEWEST_FOR_RMS else torch.full_like(rms, math.inf)
 
     def _row_noise(self, peaks: torch.Tensor) -> torch.Tensor:
         """Give each row's noise. One that mostly cancels has no scale of its own, and gets at least the usual."""
@@ -205,8 +206,8 @@ class Margin(Tolerance):
             return self._noise
         relative = self._noise / peaks  # NaN in rows that are exactly zero
         # An output's zeros are a mask, and stay strict. A gradient's may be the difference of two sums.
-        cancels = (relative > _CANCELLING * relative.nanmedian()) | (relative.isnan() & self._is_gradient)
-        usual = self._noise.masked_fill(relative.isnan(), math.nan).nanmedian().nan_to_num()
+        cancels = (relative > _CANCELLING * _median(relative)) | (relative.isnan() & self._is_gradient)
+        usual = _median(self._noise.masked_fill(relative.isnan(), math.nan)).nan_to_num()
         return torch.where(cancels, torch.maximum(self._noise, usual), self._noise)
 
     def _deviation(self, rows: torch.Tensor) -> Deviation:
@@ -216,14 +217,14 @@ class Margin(Tolerance):
         error = (rows - self.truth).abs().double().nan_to_num(math.inf, math.inf).masked_fill(agrees, 0.0)
         if self._jumps is not None:
             error = error.masked_fill(error <= 2 * self._jumps, 0.0)
-        by_row, rms_limit = self._limits
-        worst = int((error / by_row).argmax())
-        largest, limit, rms = torch.stack(
-            [error.view(-1)[worst], by_row[worst // rows.shape[1], 0], _rms(error)]
-        ).tolist()
+        by_row, most_rms = self._limits
+        # Fetched together, since each wait for a shared GPU lasts while the other workers take their turns.
+        at = (error / by_row).argmax()
+        figures = [at, error.take(at), by_row.take(at // rows.shape[1]), _rms(error), most_rms]
+        place, largest, limit, rms, rms_limit = torch.stack(figures).tolist()
         if largest <= limit and rms * limit > largest * rms_limit:
             return Deviation(rms, rms_limit, "rms", int(error.argmax()), error > rms_limit)
-        return Deviation(largest, limit, "largest", worst, error > by_row)
+        return Deviation(largest, limit, "largest", int(place), error > by_row)
 
     def truth_is_zero(self) -> bool:
         """Whether the truth is zero, exactly or but for what cancellation leaves in float64."""
@@ -241,3 +242,8 @@ def underflow_of(dtype: torch.dtype) -> float:
 
 def _rms(values: torch.Tensor) -> torch.Tensor:
     return torch.linalg.vector_norm(values) / math.sqrt(max(values.numel(), 1))
+
+
+def _median(values: torch.Tensor) -> torch.Tensor:
+    """Give `nanmedian`, without its wait for the device. Sorting puts NaN last."""
+    return values.flatten().sort().values.take(((values == values).sum() - 1).clamp(min=0) // 2)

@@ -43,9 +43,11 @@ class Supervisor:
         return self.run(slot, spec, again, limits) if again else reply
 
     def stop(self, from_slot: int) -> None:
-        for key in list(self._processes):
-            if key[0] >= from_slot:
-                self._processes.pop(key).stop()
+        ending = [self._processes.pop(key) for key in list(self._processes) if key[0] >= from_slot]
+        for process in ending:  # all first, as each takes a while to let go of its GPU
+            process.kill()
+        for process in ending:
+            process.stop()
 
     def close(self) -> None:
         self.stop(from_slot=0)

@@ -113,11 +113,14 @@ class WorkerProcess:
             return replace(reply, result=replace(reply.result, output=self._take_output()))
         return reply
 
+    def kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            self._process.send_signal(signal.SIGKILL)
+
     def stop(self) -> None:
         if not self._stopped:
             self._stopped = True
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                self._process.send_signal(signal.SIGKILL)  # a new fork may not lead a group yet
+            self.kill()  # a new fork may not lead a group yet
             self._janitor.end_now(self._process.pid)  # its compilers too
             self._process.wait()
 
