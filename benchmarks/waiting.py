@@ -134,6 +134,9 @@ def host(copy: Path) -> None:
 def bisect(copy: Path) -> None:
     """Search 64 commits, each of which edits softmax, for the one that slows it by 5%."""
     case = "softmax/cols:4096/dtype:float32/rows:2048/forward"
+    # The plant costs time on the host too, which must not give it away.
+    edit(copy / "suites/manifest.toml", "[ops.softmax]\n", "[ops.softmax]\nthresholds.wall_time = 9.0\n")
+    commit(copy)
     for number in range(1, _COMMITS + 1):
         if number == _SLOW_COMMIT:
             plants.slowdown(copy, {case: "_softmax_forward"})

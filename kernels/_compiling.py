@@ -23,7 +23,10 @@ def opaque_to_compiler(
 
         @wraps(launcher)
         def launch(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-            return operator(*args, **kwargs) if torch.compiler.is_compiling() else launcher(*args, **kwargs)
+            if not torch.compiler.is_compiling():
+                return launcher(*args, **kwargs)
+            with torch.no_grad():
+                return operator(*args, **kwargs)
 
         return launch
 

@@ -1,5 +1,7 @@
 """What every operator does before a launch: validate its tensors and select their device."""
 
+import inspect
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias
 
@@ -16,6 +18,13 @@ LOG2_E = tl.constexpr(1.4426950408889634)  # exp2 is one instruction, and exp is
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 INTERPRETED: bool = triton.knobs.runtime.interpret
 _ALREADY_CURRENT = nullcontext()
+
+
+def unspecialized_jit(kernel: Callable[..., None]) -> Any:
+    """`triton.jit` that compiles once for all sizes and alignments, for kernels that have no use for vector loads."""
+    parameters = inspect.signature(kernel).parameters
+    run_time = [name for name, parameter in parameters.items() if parameter.annotation is not tl.constexpr]
+    return triton.jit(kernel, do_not_specialize=run_time)
 
 
 def require_floats(**tensors: torch.Tensor | None) -> None:

@@ -4,7 +4,6 @@ A row that fits in registers is read once, and narrow rows share a program. A wi
 programs so large that few run at once: their rows then stay in L2 for the second pass.
 """
 
-import functools
 from typing import Any
 
 import torch
@@ -13,7 +12,8 @@ import triton.language as tl
 from torch.autograd.function import once_differentiable
 
 from ._compiling import contiguous_like, opaque_to_compiler
-from ._launch import LOG2_E, Pointer, Scalar, Tile, ceil_div, device_of, needs_grad, next_power_of_2, require_floats
+from ._launch import LOG2_E, Pointer, Scalar, Tile, ceil_div, needs_grad, next_power_of_2, require_floats
+from ._prepared import Launch, once_for_each_form
 
 _WIDEST_RESIDENT_FORWARD = 32768
 _WIDEST_RESIDENT_BACKWARD = 16384  # it holds two rows, y and dy
@@ -92,36 +92,42 @@ def _softmax_backward_streamed(
         tl.store(dx_ptr + row_start + col, dx, mask=col < cols, eviction_policy="evict_first")
 
 
-def _over_rows(resident: Any, streamed: Any, widest_resident: int, *operands: torch.Tensor) -> torch.Tensor:
-    result = contiguous_like(operands[0])
-    cols = result.shape[-1]
-    rows = result.numel() // cols
-    if rows == 0:
-        return result
-    with device_of(result):
-        if cols > widest_resident:
-            tile = _STREAMED_TILE if cols % 16 == 0 else _STREAMED_TILE // 4  # narrow loads take more registers
-            streamed[(rows,)](*operands, result, cols, tile, num_warps=32)
-        else:
-            tile_rows, tile_cols, warps = _resident_tile(cols)
-            resident[(ceil_div(rows, tile_rows),)](*operands, result, rows, cols, tile_rows, tile_cols, num_warps=warps)
-    return result
-
-
-@functools.cache
-def _resident_tile(cols: int) -> tuple[int, int, int]:
+def _over_rows(resident: Any, streamed: Any, widest_resident: int, like: torch.Tensor) -> Launch:
+    cols = like.shape[-1]
+    rows = like.numel() // cols
+    if cols > widest_resident:
+        tile = _STREAMED_TILE if cols % 16 == 0 else _STREAMED_TILE // 4  # narrow loads take more registers
+        return Launch(streamed, rows, cols, tile, num_warps=32)
     tile_cols = next_power_of_2(cols)
-    return max(_SMALLEST_TILE // tile_cols, 1), tile_cols, min(max(tile_cols // 512, 4), 32)
+    tile_rows, warps = max(_SMALLEST_TILE // tile_cols, 1), min(max(tile_cols // 512, 4), 32)
+    return Launch(resident, ceil_div(rows, tile_rows), rows, cols, tile_rows, tile_cols, num_warps=warps)
+
+
+@once_for_each_form
+def _forward_launch(x: torch.Tensor) -> Launch:
+    require_floats(x=x)
+    if x.ndim == 0 or x.shape[-1] == 0:
+        raise ValueError(f"x must have a last axis with at least one element, got shape {tuple(x.shape)}")
+    return _over_rows(_softmax_forward, _softmax_forward_streamed, _WIDEST_RESIDENT_FORWARD, x)
+
+
+@once_for_each_form
+def _backward_launch(y: torch.Tensor, dy: torch.Tensor) -> Launch:
+    return _over_rows(_softmax_backward, _softmax_backward_streamed, _WIDEST_RESIDENT_BACKWARD, y)
 
 
 @opaque_to_compiler("softmax_forward", fake=contiguous_like)
 def _forward(x: torch.Tensor) -> torch.Tensor:
-    return _over_rows(_softmax_forward, _softmax_forward_streamed, _WIDEST_RESIDENT_FORWARD, x.contiguous())
+    x = x.contiguous()
+    _forward_launch(x)(x, y := contiguous_like(x))
+    return y
 
 
 @opaque_to_compiler("softmax_backward", fake=contiguous_like)
 def _backward(y: torch.Tensor, dy: torch.Tensor) -> torch.Tensor:
-    return _over_rows(_softmax_backward, _softmax_backward_streamed, _WIDEST_RESIDENT_BACKWARD, y, dy.contiguous())
+    dy = dy.contiguous()
+    _backward_launch(y, dy)(y, dy, dx := contiguous_like(y))
+    return dx
 
 
 class _SoftmaxFunction(torch.autograd.Function):
@@ -140,9 +146,6 @@ class _SoftmaxFunction(torch.autograd.Function):
 
 def softmax(x: torch.Tensor) -> torch.Tensor:
     """Softmax over the last axis of `x`, of any width and strides. The result is contiguous."""
-    require_floats(x=x)
-    if x.ndim == 0 or x.shape[-1] == 0:
-        raise ValueError(f"x must have a last axis with at least one element, got shape {tuple(x.shape)}")
     return _SoftmaxFunction.apply(x) if needs_grad(x) else _forward(x)
 
 

@@ -14,11 +14,13 @@ import triton.language as tl
 from torch.autograd.function import once_differentiable
 
 from ._compiling import contiguous_like, opaque_to_compiler
-from ._launch import Pointer, Scalar, Tile, ceil_div, device_of, needs_grad, next_power_of_2, require_floats
+from ._launch import Pointer, Scalar, Tile, ceil_div, needs_grad, next_power_of_2, require_floats
+from ._prepared import Launch, once_for_each_form
 
 _SMALLEST_TILE = 1024
 _LARGEST_RESIDENT_TILE = 16384
-_STREAMED_TILE = 4096
+_STREAMED_FORWARD_TILE = 4096
+_STREAMED_BACKWARD_TILE = 16384  # so large that few programs run at once, whose rows then stay in L2
 _INTERLEAVED_ROWS = 16  # along an inner axis, neighbours in memory belong to different rows
 
 
@@ -134,9 +136,10 @@ def _sparsemax_forward(
 
 
 @triton.jit
-def _gradient_on_support(y_ptr: Pointer, dy_ptr: Pointer, inside: Tile) -> tuple[Tile, Tile]:
-    support = tl.load(y_ptr, mask=inside, other=0.0).to(tl.float32) > 0
-    return tl.where(support, tl.load(dy_ptr, mask=inside, other=0.0).to(tl.float32), 0.0), support
+def _gradient_on_support(y_ptr: Pointer, dy_ptr: Pointer, inside: Tile, EVICT: tl.constexpr) -> tuple[Tile, Tile]:
+    support = tl.load(y_ptr, mask=inside, other=0.0, eviction_policy=EVICT).to(tl.float32) > 0
+    dy = tl.load(dy_ptr, mask=inside, other=0.0, eviction_policy=EVICT).to(tl.float32)
+    return tl.where(support, dy, 0.0), support
 
 
 @triton.jit
@@ -159,59 +162,72 @@ def _sparsemax_backward(
 ) -> None:
     starts, width, col_stride = _row_starts(rows, cols, ROWS, INNER_AXIS)
     if STREAMED:
-        totals = tl.full((ROWS, COLS), 0.0, tl.float32)
-        counts = tl.full((ROWS, COLS), 0.0, tl.float32)
+        total = tl.full((ROWS, 1), 0.0, tl.float32)
+        count = tl.full((ROWS, 1), 0.0, tl.float32)
         for start in range(0, cols, COLS):
             col = start + tl.arange(0, COLS)[None, :]
             offsets = starts + col.to(tl.int64) * col_stride
-            dy, support = _gradient_on_support(y_ptr + offsets, dy_ptr + offsets, col < width)
-            totals += dy
-            counts += support.to(tl.float32)
-        mean = support_mean(totals, counts)
-        for start in range(0, cols, COLS):
-            col = start + tl.arange(0, COLS)[None, :]
+            dy, support = _gradient_on_support(y_ptr + offsets, dy_ptr + offsets, col < width, "evict_last")
+            total += tl.sum(dy, axis=1, keep_dims=True)
+            count += tl.sum(support.to(tl.float32), axis=1, keep_dims=True)
+        mean = support_mean(total, count)
+        tiles = tl.cdiv(cols, COLS)
+        for step in range(tiles):
+            col = (tiles - 1 - step) * COLS + tl.arange(0, COLS)[None, :]  # backwards: the tail is likeliest in L2
             offsets = starts + col.to(tl.int64) * col_stride
-            dy, support = _gradient_on_support(y_ptr + offsets, dy_ptr + offsets, col < width)
-            tl.store(dx_ptr + offsets, tl.where(support, dy - mean, 0.0), mask=col < width)
+            dy, support = _gradient_on_support(y_ptr + offsets, dy_ptr + offsets, col < width, "evict_first")
+            tl.store(
+                dx_ptr + offsets, tl.where(support, dy - mean, 0.0), mask=col < width, eviction_policy="evict_first"
+            )
     else:
         col = tl.arange(0, COLS)[None, :]
         offsets = starts + col.to(tl.int64) * col_stride
-        dy, support = _gradient_on_support(y_ptr + offsets, dy_ptr + offsets, col < width)
+        dy, support = _gradient_on_support(y_ptr + offsets, dy_ptr + offsets, col < width, "")
         mean = support_mean(dy, support.to(tl.float32))
         tl.store(dx_ptr + offsets, tl.where(support, dy - mean, 0.0), mask=col < width)
 
 
-def _along(dim: int, kernel: Any, *operands: torch.Tensor) -> torch.Tensor:
-    shape = operands[0].shape
-    result = contiguous_like(operands[0])
-    if result.numel() == 0:
-        return result
+def _along(dim: int, shape: torch.Size, kernel: Any, streamed_tile: int) -> Launch:
     outer, cols, inner = math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
     tile_cols = next_power_of_2(cols)
     tile_rows = max(_SMALLEST_TILE // tile_cols, 1)
     slabs, rows = 1, outer
-    if inner > 1:
+    if inner != 1:
         slabs, rows = outer, inner
         tile_rows = min(max(tile_rows, _INTERLEAVED_ROWS), next_power_of_2(inner))
     streamed = tile_rows * tile_cols > _LARGEST_RESIDENT_TILE
     if streamed:
-        tile_cols = _STREAMED_TILE // tile_rows
-    warps = min(max(tile_rows * tile_cols // 512, 1), 16)  # few, as every round ends in a reduction across them
-    with device_of(result):
-        kernel[(slabs * ceil_div(rows, tile_rows),)](
-            *operands, result, rows, cols, tile_rows, tile_cols, inner > 1, streamed, num_warps=warps
-        )
-    return result
+        tile_cols = streamed_tile // tile_rows
+    warps = min(max(tile_rows * tile_cols // 512, 1), 32 if streamed else 16)  # few, as each round ends in a reduction
+    programs = slabs * ceil_div(rows, tile_rows)
+    return Launch(kernel, programs, rows, cols, tile_rows, tile_cols, inner > 1, streamed, num_warps=warps)
+
+
+@once_for_each_form
+def _forward_launch(x: torch.Tensor, dim: int) -> Launch:
+    require_floats(input=x)
+    if x.shape[dim] == 0:
+        raise ValueError(f"input must have at least one element along dim {dim}, got shape {tuple(x.shape)}")
+    return _along(dim, x.shape, _sparsemax_forward, _STREAMED_FORWARD_TILE)
+
+
+@once_for_each_form
+def _backward_launch(y: torch.Tensor, dy: torch.Tensor, dim: int) -> Launch:
+    return _along(dim, y.shape, _sparsemax_backward, _STREAMED_BACKWARD_TILE)
 
 
 @opaque_to_compiler("sparsemax_forward", fake=contiguous_like)
 def _forward(x: torch.Tensor, dim: int) -> torch.Tensor:
-    return _along(dim, _sparsemax_forward, x.contiguous())
+    x = x.contiguous()
+    _forward_launch(x, dim)(x, y := contiguous_like(x))
+    return y
 
 
 @opaque_to_compiler("sparsemax_backward", fake=contiguous_like)
 def _backward(y: torch.Tensor, dy: torch.Tensor, dim: int) -> torch.Tensor:
-    return _along(dim, _sparsemax_backward, y, dy.contiguous())
+    dy = dy.contiguous()
+    _backward_launch(y, dy, dim)(y, dy, dx := contiguous_like(y))
+    return dx
 
 
 class _SparsemaxFunction(torch.autograd.Function):
@@ -234,11 +250,8 @@ def sparsemax(input: torch.Tensor, dim: int = -1) -> torch.Tensor:
 
     An entry of −∞ gives 0, even in a whole row of them. NaN or +∞ makes its row NaN.
     """
-    require_floats(input=input)
     if not isinstance(dim, int) or not -input.ndim <= dim < input.ndim:
         raise ValueError(f"dim must be an axis of input, whose shape is {tuple(input.shape)}, got {dim!r}")
-    if input.shape[dim] == 0:
-        raise ValueError(f"input must have at least one element along dim {dim}, got shape {tuple(input.shape)}")
     dim %= input.ndim
     if needs_grad(input):
         return _SparsemaxFunction.apply(input, dim)

@@ -121,10 +121,10 @@ def cudnn_alone(
 
 @triton.jit
 def _fill(
-    from_ptr: Any,
-    cache_ptr: Any,
-    place_ptr: Any,
-    tokens: Any,
+    from_ptr: tl.tensor,
+    cache_ptr: tl.tensor,
+    place_ptr: tl.tensor,
+    tokens: tl.tensor,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,

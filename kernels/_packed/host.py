@@ -3,11 +3,13 @@
 from functools import cache
 
 import torch
+import triton
 
 from .._launch import INTERPRETED
 from .plan import MAX_TOKENS
 
 MAX_HEAD_SIZE = 256
+HOPPER_HEAD_SIZE = 128
 _MAX_TOKEN_STRIDE = 1 << 24  # offsets within a tile of 128 rows are 32-bit, which saves registers
 _MAX_HEADS = _MAX_TOKEN_STRIDE // MAX_HEAD_SIZE
 _HOPPER_SHARED_BYTES = 227 * 1024
@@ -38,17 +40,28 @@ def require_integers(name: str, tensor: torch.Tensor, ndim: int, device: torch.d
         raise ValueError(f"{name} must be on {device}, like the other tensors, got {tensor.device}")
 
 
-def with_dense_rows(*tensors: torch.Tensor) -> list[torch.Tensor]:
-    """The kernels follow token and head strides, so only a strided last axis or a huge token stride needs a copy."""
-    return [it if it.stride(2) == 1 and it.stride(0) < _MAX_TOKEN_STRIDE else it.contiguous() for it in tensors]
+def is_fit_to_load(tensor: torch.Tensor) -> bool:
+    """Whether the kernels can follow a tensor's strides, with wide loads if its head size allows them at all."""
+    token_stride, head_stride, stride = tensor.stride()
+    is_aligned = (
+        not (tensor.data_ptr() % 16 or token_stride % 16 or head_stride % 16) and token_stride * head_stride > 0
+    )
+    return not tensor.numel() or (
+        stride == 1 and token_stride < _MAX_TOKEN_STRIDE and (is_aligned or tensor.shape[2] % 16 != 0)
+    )
+
+
+def made_fit_to_load(*tensors: torch.Tensor) -> list[torch.Tensor]:
+    """Copy those that are not, which is quicker than narrow loads in a loop."""
+    return [it if is_fit_to_load(it) else it.new_empty(it.shape).copy_(it.detach()) for it in tensors]
 
 
 def outer_strides(*tensors: torch.Tensor) -> list[int]:
     return [stride for tensor in tensors for stride in tensor.stride()[:2]]
 
 
-def uses_tf32(tensor: torch.Tensor) -> bool:
-    return tensor.is_cuda and tensor.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+def allows_tf32(tensor: torch.Tensor) -> bool:
+    return tensor.dtype == torch.float32 and tensor.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 @cache
@@ -57,3 +70,21 @@ def fits_large_tiles(device: torch.device) -> bool:
         return True  # so that the tile shapes of the main target are the ones checked without a GPU
     properties = torch.cuda.get_device_properties(device)
     return getattr(properties, "shared_memory_per_block_optin", 0) >= _HOPPER_SHARED_BYTES
+
+
+@cache
+def _is_hopper(device: torch.device) -> bool:
+    # Gluon changes from release to release, so its kernels are kept to the one that they have been run with.
+    is_known = triton.__version__.startswith("3.6.")
+    return (
+        is_known
+        and device.type == "cuda"
+        and not torch.version.hip
+        and torch.cuda.get_device_capability(device)[0] == 9
+    )
+
+
+def suits_hopper_kernels(*tensors: torch.Tensor) -> bool:
+    return _is_hopper(tensors[0].device) and all(
+        it.shape[2] == HOPPER_HEAD_SIZE and it.itemsize == 2 and len(it) for it in tensors
+    )

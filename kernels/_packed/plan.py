@@ -7,11 +7,14 @@ import torch
 import triton
 import triton.language as tl
 
-from .._launch import Pointer, Scalar, Tile, ceil_div
+from .._launch import Pointer, Scalar, Tile, ceil_div, unspecialized_jit
+from .._prepared import Launch
 
 MAX_TOKENS = 1 << 30  # positions are 32-bit, and two of them get added
 _FIELDS = tl.constexpr(5)
 _SEQUENCES_A_PROGRAM = 16
+# Sequences are compared with all the others of their group, so this bounds the work for each.
+_SEQUENCES_A_GROUP = 1024
 _OTHERS_A_STEP = 128
 
 
@@ -36,9 +39,28 @@ def _tiles(length: Tile, is_sequence: Tile, tile_rows: Scalar, fixed_rows: Scala
     return (tl.where(is_sequence & (fixed_rows > 0), fixed_rows, length) + tile_rows - 1) // tile_rows
 
 
-@triton.jit(do_not_specialize=["batch", "tokens", "slots", "tile_rows", "fixed_rows"])
+@unspecialized_jit
+def _add_up_groups(
+    totals_ptr: Pointer,
+    offsets_ptr: Pointer,
+    lengths_ptr: Pointer,
+    batch: Scalar,
+    tokens: Scalar,
+    tile_rows: Scalar,
+    fixed_rows: Scalar,
+    GROUP: tl.constexpr,
+) -> None:
+    sequence = tl.program_id(0) * GROUP + tl.arange(0, GROUP)
+    length = _lengths(offsets_ptr, lengths_ptr, sequence, batch, tokens)
+    tiles = _tiles(length, sequence < batch, tile_rows, fixed_rows)
+    tl.store(totals_ptr + 2 * tl.program_id(0), tl.sum(length.to(tl.int64)))
+    tl.store(totals_ptr + 2 * tl.program_id(0) + 1, tl.sum(tiles.to(tl.int64)))
+
+
+@unspecialized_jit
 def _plan(
     plan_ptr: Pointer,
+    running_ptr: Pointer,
     offsets_ptr: Pointer,
     lengths_ptr: Pointer,
     targets_ptr: Pointer,
@@ -50,14 +72,19 @@ def _plan(
     LONGEST_FIRST: tl.constexpr,
     OWN: tl.constexpr,
     OTHERS: tl.constexpr,
+    GROUP: tl.constexpr,
 ) -> None:
-    """Each sequence finds its slots by looking at all the others, which sorts them in one short launch."""
+    """Each sequence finds its slots by looking at the others of its group, which sorts them in one short launch.
+
+    With several groups, `running_ptr` has the tokens and tiles up to the end of each.
+    """
     sequence = tl.program_id(0) * OWN + tl.arange(0, OWN)[:, None]
     length = _lengths(offsets_ptr, lengths_ptr, sequence, batch, tokens)
     start = tl.full((OWN, 1), 0, tl.int64)
     first_slot = tl.full((OWN, 1), 0, tl.int64)
     slots_taken = tl.full((), 0, tl.int64)
-    for first in range(0, batch, OTHERS):
+    group = tl.program_id(0) * OWN // GROUP
+    for first in range(group * GROUP, tl.minimum((group + 1) * GROUP, batch), OTHERS):
         other = first + tl.arange(0, OTHERS)[None, :]
         other_length = _lengths(offsets_ptr, lengths_ptr, other, batch, tokens)
         other_tiles = _tiles(other_length, other < batch, tile_rows, fixed_rows).to(tl.int64)
@@ -68,6 +95,11 @@ def _plan(
             is_before = tl.where(other_length == length, is_before, other_length > length)
         first_slot += tl.sum(tl.where(is_before, other_tiles, 0), axis=1, keep_dims=True)
         slots_taken += tl.sum(other_tiles)
+    if running_ptr is not None:
+        if lengths_ptr is not None:
+            start += tl.load(running_ptr + 2 * group - 2, mask=group > 0, other=0)
+        first_slot += tl.load(running_ptr + 2 * group - 1, mask=group > 0, other=0)
+        slots_taken = tl.load(running_ptr + 2 * ((batch - 1) // GROUP) + 1)
 
     if offsets_ptr is not None:
         start += tl.load(offsets_ptr + sequence, mask=sequence < batch, other=0)
@@ -89,44 +121,61 @@ def _plan(
         spare = first_spare + tl.arange(0, OWN).to(tl.int64)
         for field in tl.static_range(_FIELDS):
             tl.store(plan_ptr + spare * _FIELDS + field, -1, mask=spare < slots)
+    for field in tl.static_range(_FIELDS):
+        tl.store(plan_ptr + slots.to(tl.int64) * _FIELDS + field, 0, mask=tl.program_id(0) == 0)
 
 
-def plan_tiles(
-    tokens: int,
-    tile_rows: int,
-    *,
-    offsets: torch.Tensor | None = None,
-    lengths: torch.Tensor | None = None,
-    targets: torch.Tensor | None = None,
-    longest_first: bool = False,
-    fixed_rows: int = 0,
-) -> torch.Tensor:
-    """One entry for each tile of each sequence, given as `offsets` or as `lengths`, then a few spare entries.
+class Planner:
+    """Makes plans: an entry for each tile of each sequence, then a few spare ones, and last a row of zeroed counters.
 
-    The tiles cover a sequence's own length, or `fixed_rows` if that is set.
+    The tiles cover a sequence's own length, or `fixed_rows` if that is set. `slots` counts the entries.
     """
-    if offsets is not None:
-        batch, device = len(offsets) - 1, offsets.device
-    else:
-        assert lengths is not None
-        batch, device = len(lengths), lengths.device
-    if fixed_rows:
-        slots = batch * ceil_div(fixed_rows, tile_rows)
-    else:
-        slots = min((tokens + batch * (tile_rows - 1)) // tile_rows, tokens)
-    plan = torch.empty((slots, _FIELDS.value), dtype=torch.int32, device=device)
-    per_sequence = (None if tensor is None else tensor.contiguous() for tensor in (offsets, lengths, targets))
-    sizes = (batch, tokens, slots, tile_rows, fixed_rows)
-    _plan[(ceil_div(batch, _SEQUENCES_A_PROGRAM),)](
-        plan, *per_sequence, *sizes, longest_first, _SEQUENCES_A_PROGRAM, _OTHERS_A_STEP
-    )
-    return plan
+
+    def __init__(
+        self, batch: int, tokens: int, tile_rows: int, longest_first: bool = False, fixed_rows: int = 0
+    ) -> None:
+        if fixed_rows:
+            self.slots = batch * ceil_div(fixed_rows, tile_rows)
+        else:
+            self.slots = min((tokens + batch * (tile_rows - 1)) // tile_rows, tokens)
+        self._groups = ceil_div(batch, _SEQUENCES_A_GROUP)
+        self._add_up = Launch(_add_up_groups, self._groups, batch, tokens, tile_rows, fixed_rows, _SEQUENCES_A_GROUP)
+        self._fill = Launch(
+            _plan,
+            ceil_div(batch, _SEQUENCES_A_PROGRAM),
+            *(batch, tokens, self.slots, tile_rows, fixed_rows),
+            *(longest_first, _SEQUENCES_A_PROGRAM, _OTHERS_A_STEP, _SEQUENCES_A_GROUP),
+        )
+
+    def __call__(
+        self, offsets: torch.Tensor | None, lengths: torch.Tensor | None, targets: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """Plan sequences that are given as `offsets` or as `lengths`."""
+        offsets, lengths, targets = [it if it is None else it.contiguous() for it in (offsets, lengths, targets)]
+        given, running = lengths if offsets is None else offsets, None
+        assert given is not None
+        if self._groups > 1:
+            self._add_up(totals := given.new_empty((self._groups, 2), dtype=torch.int64), offsets, lengths)
+            running = totals.cumsum(0)
+        plan = given.new_empty((self.slots + 1, _FIELDS.value), dtype=torch.int32)
+        self._fill(plan, running, offsets, lengths, targets)
+        return plan
+
+
+@triton.jit
+def entry_at(plan_ptr: Pointer, slot: Scalar) -> tuple[Scalar, ...]:
+    """A slot's tile (-1 if spare), its sequence, and that sequence's first token, length and targets."""
+    entry = plan_ptr + slot.to(tl.int64) * _FIELDS
+    return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3), tl.load(entry + 4)
+
+
+@triton.jit
+def counter_at(plan_ptr: Pointer, slots: Scalar, NUMBER: tl.constexpr) -> Pointer:
+    return plan_ptr + slots.to(tl.int64) * _FIELDS + NUMBER
 
 
 @triton.jit
 def planned_tile(plan_ptr: Pointer, heads: Scalar) -> tuple[Scalar, ...]:
-    """This program's head, tile (-1 if spare), sequence, and that sequence's first token, length and targets."""
-    entry = plan_ptr + (tl.program_id(0) // heads).to(tl.int64) * _FIELDS
-    head = (tl.program_id(0) % heads).to(tl.int64)
-    sequence, start = tl.load(entry + 1).to(tl.int64), tl.load(entry + 2).to(tl.int64)
-    return head, tl.load(entry), sequence, start, tl.load(entry + 3), tl.load(entry + 4)
+    """This program's head, and then its entry."""
+    tile, sequence, start, length, targets = entry_at(plan_ptr, tl.program_id(0) // heads)
+    return (tl.program_id(0) % heads).to(tl.int64), tile, sequence.to(tl.int64), start.to(tl.int64), length, targets

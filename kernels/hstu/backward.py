@@ -6,7 +6,16 @@ import triton.language as tl
 from .._launch import Pointer, Scalar
 from .._packed.plan import planned_tile
 from .._packed.tiles import dot, load_rows, padded, store_rows
-from .mask import is_seen_by, keys_of_queries, queries_of_keys, sees, sequence_rule, tile_at
+from .mask import (
+    is_seen_by,
+    keys_of_queries,
+    queries_of_keys,
+    sees,
+    sequence_rule,
+    tile_at,
+    walk_over_keys,
+    walk_over_queries,
+)
 from .silu import HIDDEN, TO_EXPONENT, TO_SILU, silu_and_slope
 
 
@@ -52,7 +61,8 @@ def hstu_backward_q(
     dout = load_rows(dout_ptr, dout_token_stride, first_query, length, OWNED, V)
 
     rule = sequence_rule(length, targets, causal, window, context, min_full)
-    seen, steps, walk = keys_of_queries(first_query, rule, OWNED, STREAMED)
+    seen = keys_of_queries(first_query + tl.arange(0, OWNED), rule)
+    steps, walk = walk_over_keys(seen, first_query, STREAMED)
     dq = tl.full((OWNED, padded(D)), 0.0, tl.float32)
     for step in range(steps):
         first_key, unmasked = tile_at(step, walk, STREAMED)
@@ -60,7 +70,7 @@ def hstu_backward_q(
         v = load_rows(v_ptr, v_token_stride, first_key, length, STREAMED, V)
         exponents = dot(q, tl.trans(k), None, TF32) * (alpha * TO_EXPONENT)
         if not unmasked:
-            exponents = tl.where(sees(seen, first_key, STREAMED, PLAIN), exponents, HIDDEN)
+            exponents = tl.where(sees(seen, first_key + tl.arange(0, STREAMED), PLAIN), exponents, HIDDEN)
         slope = silu_and_slope(exponents)[1]
         dscores = dot(dout, tl.trans(v), None, TF32) * slope
         dq = dot(dscores.to(k.dtype), k, dq, TF32)
@@ -110,7 +120,8 @@ def hstu_backward_kv(
     v = load_rows(v_ptr, v_token_stride, first_key, length, OWNED, V)
 
     rule = sequence_rule(length, targets, causal, window, context, min_full)
-    viewers, steps, walk = queries_of_keys(first_key, rule, OWNED, STREAMED)
+    viewers = queries_of_keys(first_key + tl.arange(0, OWNED), rule)
+    steps, walk = walk_over_queries(viewers, first_key, length, STREAMED)
     dk = tl.full((OWNED, padded(D)), 0.0, tl.float32)
     dv = tl.full((OWNED, padded(V)), 0.0, tl.float32)
     # Tiles are keys by queries here, so that the weights feed the next product straight from registers.
@@ -121,7 +132,7 @@ def hstu_backward_kv(
         exponents = dot(k, tl.trans(q), None, TF32) * (alpha * TO_EXPONENT)
         dweights = dot(v, tl.trans(dout), None, TF32)
         if not unmasked:
-            exponents = tl.where(is_seen_by(viewers, first_query, STREAMED, PLAIN), exponents, HIDDEN)
+            exponents = tl.where(is_seen_by(viewers, first_query + tl.arange(0, STREAMED), PLAIN), exponents, HIDDEN)
         silu, slope = silu_and_slope(exponents)
         dv = dot(silu.to(q.dtype), dout, dv, TF32)
         dk = dot((dweights * slope).to(q.dtype), q, dk, TF32)

@@ -6,7 +6,7 @@ import triton.language as tl
 from .._launch import Pointer, Scalar
 from .._packed.plan import planned_tile
 from .._packed.tiles import dot, load_rows, padded, store_rows
-from .mask import keys_of_queries, sees, sequence_rule, tile_at
+from .mask import keys_of_queries, sees, sequence_rule, tile_at, walk_over_keys
 from .silu import TO_EXPONENT, TO_SILU, silu_and_slope
 
 
@@ -51,7 +51,8 @@ def hstu_forward(
     v_ptr += start * v_token_stride + head * v_head_stride
 
     rule = sequence_rule(length, targets, causal, window, context, min_full)
-    seen, steps, walk = keys_of_queries(first_query, rule, OWNED, STREAMED)
+    seen = keys_of_queries(first_query + tl.arange(0, OWNED), rule)
+    steps, walk = walk_over_keys(seen, first_query, STREAMED)
     out = tl.full((OWNED, padded(V)), 0.0, tl.float32)
     # One loop with a branch, not one loop for each kind of tile: the pipeline of loads never has to drain.
     for step in range(steps):
@@ -60,7 +61,7 @@ def hstu_forward(
         v = load_rows(v_ptr, v_token_stride, first_key, length, STREAMED, V)
         exponents = dot(q, tl.trans(k), None, TF32) * (alpha * TO_EXPONENT)
         if not unmasked:
-            exponents = tl.where(sees(seen, first_key, STREAMED, PLAIN), exponents, 0.0)
+            exponents = tl.where(sees(seen, first_key + tl.arange(0, STREAMED), PLAIN), exponents, 0.0)
         out = dot(silu_and_slope(exponents)[0].to(v.dtype), v, out, TF32)
 
     # Scaling last keeps the weights clear of fp16's subnormals. A sequence shorter than delta lacks its first queries.

@@ -1,21 +1,27 @@
 """Tile shapes and launches for HSTU. Shapes follow from dtype, head size and GPU, so no length recompiles."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
 
 from .._compiling import opaque_to_compiler
-from .._launch import device_of, next_power_of_2
+from .._launch import next_power_of_2
+from .._packed import hopper
 from .._packed.host import (
+    allows_tf32,
     fits_large_tiles,
+    is_fit_to_load,
+    made_fit_to_load,
     outer_strides,
-    uses_tf32,
-    with_dense_rows,
+    suits_hopper_kernels,
 )
-from .._packed.plan import plan_tiles
+from .._packed.plan import Planner
 from .._packed.tiles import Tiling
+from .._prepared import Launch, once_for_each_form
 from .backward import hstu_backward_kv, hstu_backward_q
 from .forward import hstu_forward
+from .hopper import hstu_backward_on_hopper, hstu_forward_on_hopper
 
 Pass = Literal["forward", "q", "kv"]
 
@@ -28,6 +34,12 @@ _LARGE_16_BIT: dict[int, dict[Pass, Tiling]] = {
 # These fit in 99 KB of shared memory.
 _SMALL_16_BIT = {64: Tiling(64, 64, 4, 2), 128: Tiling(64, 32, 4, 2), 256: Tiling(32, 32, 8, 2)}
 _FP32 = {64: Tiling(32, 32, 8, 2), 128: Tiling(32, 16, 8, 2), 256: Tiling(16, 16, 8, 1)}
+_ON_HOPPER: dict[Pass, hopper.Staging] = {
+    "forward": hopper.Staging(streamed=128, buffers=4, jobs=2, takes_turns=True),
+    "q": hopper.Staging(streamed=128, buffers=4, jobs=1, takes_turns=True),
+    "kv": hopper.Staging(streamed=64, buffers=8, jobs=1, takes_turns=True),
+}
+_PORTABLE = {"forward": hstu_forward, "q": hstu_backward_q, "kv": hstu_backward_kv}
 
 
 def _tiling(which: Pass, q: torch.Tensor, v: torch.Tensor) -> Tiling:
@@ -37,17 +49,53 @@ def _tiling(which: Pass, q: torch.Tensor, v: torch.Tensor) -> Tiling:
     return _LARGE_16_BIT[size][which] if fits_large_tiles(q.device) else _SMALL_16_BIT[size]
 
 
-def _constants(tiling: Tiling, q: torch.Tensor, v: torch.Tensor, mask: list[int]) -> dict[str, Any]:
-    causal, window, context, _ = mask
-    return {
-        "D": q.shape[2],
-        "V": v.shape[2],
-        "OWNED": tiling.owned,
-        "STREAMED": tiling.streamed,
-        "PLAIN": bool(causal and not window and not context),
-        "TF32": uses_tf32(q),
-        **tiling.launch_options(),
-    }
+class _Prepared:
+    """One pass, for operands of one form: q, k and v, and in a backward pass dout."""
+
+    def __init__(
+        self, which: Pass, operands: Sequence[torch.Tensor], batch: int, options: tuple[Any, ...], delta: int
+    ) -> None:
+        (q, k, v, *_), (alpha, scale, longest_first, *mask) = operands, options
+        tiling, staging, heads = _tiling(which, q, v), _ON_HOPPER[which], q.shape[1]
+        causal, window, context, _ = mask
+        is_plain, is_on_hopper = bool(causal and not window and not context), suits_hopper_kernels(*operands)
+        self.rows = hopper.JOB_ROWS.value if is_on_hopper else tiling.owned
+        self.plan = Planner(batch, len(k), self.rows, longest_first, delta)
+        scalars, jobs = (heads, *[delta] * (which == "forward"), alpha, scale, *mask), self.plan.slots * heads
+        # How many rows of each operand the copy engine takes at once.
+        self._copied_rows: tuple[int, ...] = ()
+        if is_on_hopper:
+            own, other = hopper.OWN_ROWS.value, staging.streamed
+            self._copied_rows = (other, own, own, other) if which == "kv" else (own, other, other, own)
+            kernel = hstu_forward_on_hopper if which == "forward" else hstu_backward_on_hopper
+            rest = *[None] * (which == "q"), self.plan.slots, *scalars, is_plain, *staging[1:]
+            self._launch = Launch(kernel, hopper.programs_for(q.device, jobs), *rest)
+        else:
+            constants = q.shape[2], v.shape[2], tiling.owned, tiling.streamed, is_plain, allows_tf32(q)
+            strides = outer_strides(*operands)
+            self._launch = Launch(_PORTABLE[which], jobs, *strides, *scalars, *constants, **tiling.launch_options())
+
+    def __call__(self, plan: torch.Tensor, operands: Sequence[torch.Tensor], *results: torch.Tensor) -> None:
+        self._launch(
+            plan, *(map(hopper.descriptor, operands, self._copied_rows) if self._copied_rows else operands), *results
+        )
+
+
+@once_for_each_form
+def _prepare(
+    which: Pass, batch: int, options: tuple[Any, ...], delta: int, _allows_tf32: bool, *operands: torch.Tensor
+) -> _Prepared | None:
+    """None says that an operand must be copied first."""
+    return _Prepared(which, operands, batch, options, delta) if all(map(is_fit_to_load, operands)) else None
+
+
+def _prepared(
+    which: Pass, operands: list[torch.Tensor], offsets: torch.Tensor, options: tuple[Any, ...], delta: int = 0
+) -> _Prepared:
+    """Give a pass, once any operand that needs it has been replaced by a copy."""
+    while not (found := _prepare(which, offsets.shape[0] - 1, options, delta, allows_tf32(operands[0]), *operands)):
+        operands[:] = made_fit_to_load(*operands)
+    return found
 
 
 def _empty_output(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any) -> torch.Tensor:
@@ -71,27 +119,8 @@ def forward(
     out = _empty_output(q, k, v)
     if out.numel() == 0:
         return out
-    q, k, v = with_dense_rows(q, k, v)
-    tokens, heads, _ = k.shape
-    tiling = _tiling("forward", q, v)
-    with device_of(q):
-        plan = plan_tiles(
-            tokens, tiling.owned, offsets=offsets, targets=targets, longest_first=longest_first, fixed_rows=delta
-        )
-        hstu_forward[(len(plan) * heads,)](
-            plan,
-            q,
-            k,
-            v,
-            out,
-            *outer_strides(q, k, v),
-            heads,
-            delta,
-            alpha,
-            scale,
-            *mask,
-            **_constants(tiling, q, v, mask),
-        )
+    run = _prepared("forward", operands := [q, k, v], offsets, (alpha, scale, longest_first, *mask), delta)
+    run(run.plan(offsets, None, targets), operands, out)
     return out
 
 
@@ -124,21 +153,17 @@ def backward(
     dq, dk, dv = _empty_gradients(wants_q, wants_kv, q, k, v)
     if q.numel() == 0:
         return dq, dk, dv
-    operands = with_dense_rows(q, k, v, dout)
-    tokens, heads, _ = q.shape
-    scalars = (*outer_strides(*operands), heads, alpha, scale, *mask)
+    operands, options = [q, k, v, dout], (alpha, scale, longest_first, *mask)
     plans: dict[int, torch.Tensor] = {}  # passes that own equally many rows share one
 
-    def run(which: Pass, kernel: Any, *gradients: torch.Tensor) -> None:
-        tiling = _tiling(which, q, v)
-        if (rows := tiling.owned) not in plans:
-            plans[rows] = plan_tiles(tokens, rows, offsets=offsets, targets=targets, longest_first=longest_first)
-        plan = plans[rows]
-        kernel[(len(plan) * heads,)](plan, *operands, *gradients, *scalars, **_constants(tiling, q, v, mask))
+    def run(which: Pass, *gradients: torch.Tensor) -> None:
+        prepared = _prepared(which, operands, offsets, options)
+        if prepared.rows not in plans:
+            plans[prepared.rows] = prepared.plan(offsets, None, targets)
+        prepared(plans[prepared.rows], operands, *gradients)
 
-    with device_of(q):
-        if wants_q:
-            run("q", hstu_backward_q, dq)
-        if wants_kv:
-            run("kv", hstu_backward_kv, dk, dv)
+    if wants_q:
+        run("q", dq)
+    if wants_kv:
+        run("kv", dk, dv)
     return dq, dk, dv

@@ -60,32 +60,35 @@ def tile_at(step: Scalar, walk: Walk, TILE: tl.constexpr) -> tuple[Scalar, Scala
 
 
 @triton.jit
-def keys_of_queries(
-    first: Scalar, rule: Rule, QUERIES: tl.constexpr, KEYS: tl.constexpr
-) -> tuple[tl.tuple, Scalar, Walk]:
-    """For a tile of queries: what each sees, and the number of steps and the walk over their keys."""
+def keys_of_queries(query: Tile, rule: Rule) -> tl.tuple:
+    """What each query sees."""
     layout, causal, reach, context, full_position = rule
-    _, shift, target_position = layout
-    query = first + tl.arange(0, QUERIES)  # those before the start count as position 0
+    length, shift, target_position = layout
+    query = tl.minimum(query, length - 1)  # those before the start count as position 0
     position = tl.minimum(tl.maximum(query - shift, 0), target_position)
     reach = tl.where(position >= full_position, _UNLIMITED, reach)
     beyond = tl.where(causal | (position == target_position), position, position + reach + 1)
     beyond = tl.where((context > 0) & (position == 0), tl.maximum(beyond, target_position), beyond)
     low = _first_token_at(position - reach, layout)
     high = _first_token_at(beyond, layout)
-
-    highest = tl.max(high)
-    end = tl.maximum(highest, first + QUERIES)
-    # Targets do not see each other, which leaves a gap between the history and their own diagonal.
-    steps, walk = _walk(end, (0, tl.min(low)), (highest, first), (tl.max(low), tl.min(high)), KEYS)
-    return (query, low, high), steps, walk
+    return query, low, high
 
 
 @triton.jit
-def sees(seen: tl.tuple, first_key: Scalar, KEYS: tl.constexpr, PLAIN: tl.constexpr) -> Tile:
+def walk_over_keys(seen: tl.tuple, first: Scalar, KEYS: tl.constexpr) -> tuple[Scalar, Walk]:
+    """For the tile of queries from `first`: the number of steps, and the walk over their keys."""
+    query, low, high = seen
+    highest = tl.max(high, 0)
+    end = tl.maximum(highest, tl.max(query, 0) + 1)
+    # Targets do not see each other, which leaves a gap between the history and their own diagonal.
+    return _walk(end, (0, tl.min(low, 0)), (highest, first), (tl.max(low, 0), tl.min(high, 0)), KEYS)
+
+
+@triton.jit
+def sees(seen: tl.tuple, keys: Tile, PLAIN: tl.constexpr) -> Tile:
     """The mask, queries by keys."""
     query, low, high = seen
-    key = first_key + tl.arange(0, KEYS)[None, :]
+    key = keys[None, :]
     near = key < high[:, None]
     if not PLAIN:
         near &= key >= low[:, None]
@@ -93,33 +96,35 @@ def sees(seen: tl.tuple, first_key: Scalar, KEYS: tl.constexpr, PLAIN: tl.conste
 
 
 @triton.jit
-def queries_of_keys(
-    first: Scalar, rule: Rule, KEYS: tl.constexpr, QUERIES: tl.constexpr
-) -> tuple[tl.tuple, Scalar, Walk]:
-    """For a tile of keys: what each is seen by, and the number of steps and the walk over their queries."""
+def queries_of_keys(key: Tile, rule: Rule) -> tl.tuple:
+    """What each key is seen by."""
     layout, causal, reach, context, full_position = rule
     length, shift, target_position = layout
-    key = tl.minimum(first + tl.arange(0, KEYS), length - 1)
+    key = tl.minimum(key, length - 1)
     position = tl.minimum(tl.maximum(key - shift, 0), target_position)
     is_target = position == target_position
     context_end = tl.where(is_target, 0, context)
     low = _first_token_at(tl.where(causal, position + 1, tl.minimum(position - reach, full_position)), layout)
     high = _first_token_at(tl.where(is_target, position, position + reach + 1), layout)
     tail = tl.where(is_target, length, tl.maximum(_first_token_at(full_position, layout), low))
-
-    highest = tl.maximum(tl.max(high), tl.minimum(first + KEYS, length))
-    tail_start = tl.min(tail)
-    end = tl.where(tail_start < length, length, highest)
-    before = (tl.where(tl.maximum(first - shift, 0) < target_position, context, 0), tl.minimum(tl.min(low), first))
-    steps, walk = _walk(end, before, (highest, tl.minimum(tail_start, end)), (tl.max(low), tl.min(high)), QUERIES)
-    return (key, context_end, low, high, tail), steps, walk
+    return key, context_end, low, high, tail
 
 
 @triton.jit
-def is_seen_by(viewers: tl.tuple, first_query: Scalar, QUERIES: tl.constexpr, PLAIN: tl.constexpr) -> Tile:
+def walk_over_queries(viewers: tl.tuple, first: Scalar, length: Scalar, QUERIES: tl.constexpr) -> tuple[Scalar, Walk]:
+    """For the tile of keys from `first`: the number of steps, and the walk over their queries."""
+    key, context_end, low, high, tail = viewers
+    highest, tail_start = tl.max(tl.maximum(high, key + 1), 0), tl.min(tail, 0)
+    end = tl.where(tail_start < length, length, highest)
+    before = tl.max(context_end, 0), tl.minimum(tl.min(low, 0), first)
+    return _walk(end, before, (highest, tl.minimum(tail_start, end)), (tl.max(low, 0), tl.min(high, 0)), QUERIES)
+
+
+@triton.jit
+def is_seen_by(viewers: tl.tuple, queries: Tile, PLAIN: tl.constexpr) -> Tile:
     """The mask, keys by queries. It may admit queries past the end, which load as zeros and add nothing."""
     key, context_end, low, high, tail = viewers
-    query = first_query + tl.arange(0, QUERIES)[None, :]
+    query = queries[None, :]
     if PLAIN:
         end = tl.where(low < high, high, key + 1)
         visible = (query - key[:, None]).to(tl.uint32) < (end - key).to(tl.uint32)[:, None]  # negatives wrap round

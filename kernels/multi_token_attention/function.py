@@ -6,80 +6,111 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from .._compiling import contiguous_like, opaque_to_compiler
-from .._launch import device_of, needs_grad, require_floats
+from .._launch import needs_grad, require_floats
+from .._prepared import once_for_each_form
 from .convolution import convolve, convolve_transposed
-from .geometry import Geometry, IntOrPair, checked_geometry
-from .normalization import normalization_backward_, row_statistics
-from .parameter_gradients import parameter_gradients
+from .geometry import IntOrPair, as_pair, checked_geometry
+from .normalization import normalization_backward, row_statistics
+from .parameter_gradients import ParameterGradients
 
 _Pair = tuple[torch.Tensor, torch.Tensor]
 
 
-def _empty_results(scores: torch.Tensor, weight: torch.Tensor, _: Any, sizes: list[int], *__: Any) -> _Pair:
-    out = scores.new_empty((len(scores), len(weight), *Geometry.unflattened(sizes).out_size))
+class _Launches:
+    """For arguments of one form. No kernel here depends on a tensor's alignment."""
+
+    def __init__(
+        self, scores: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, sparse: bool, *options: int
+    ) -> None:
+        require_floats(scores=scores, weight=weight, bias=bias)
+        geometry = checked_geometry(scores, weight, bias, *options)
+        self.out_shape, self.statistics_shape = (len(scores), len(weight), *geometry.out_size), (*scores.shape[:3], 2)
+        self.row_statistics, self.convolve = row_statistics(geometry, sparse), convolve(geometry, sparse)
+        self.convolve_transposed = convolve_transposed(geometry)
+        self.normalization_backward = normalization_backward(geometry, sparse)
+        self.parameter_gradients = ParameterGradients(geometry, sparse)
+
+
+_launches = once_for_each_form(_Launches)
+
+
+def _empty_results(
+    scores: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, _: bool, options: list[int]
+) -> _Pair:
+    out = scores.new_empty(
+        (scores.shape[0], weight.shape[0], *checked_geometry(scores, weight, bias, *options).out_size)
+    )
     return out, scores.new_empty((*scores.shape[:3], 2), dtype=torch.float32)
 
 
 @opaque_to_compiler("multi_token_attention", fake=_empty_results)
 def _forward(
-    scores: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, sizes: list[int], sparse: bool
+    scores: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, sparse: bool, options: list[int]
 ) -> _Pair:
-    with device_of(scores):
-        statistics = row_statistics(scores, sparse)
-        return convolve(scores, statistics, weight, bias, Geometry.unflattened(sizes), sparse), statistics
+    launches = _launches(scores, weight, bias, sparse, *options)
+    launches.row_statistics(scores, statistics := scores.new_empty(launches.statistics_shape, dtype=torch.float32))
+    launches.convolve(scores, statistics, weight, bias, out := scores.new_empty(launches.out_shape))
+    return out, statistics
 
 
-@opaque_to_compiler("multi_token_attention_to_scores", fake=contiguous_like)
-def _to_scores(
+def _empty_gradients(scores: torch.Tensor, weight: torch.Tensor, *others: Any) -> list[torch.Tensor]:
+    *_, for_scores, for_parameters = others
+    return [contiguous_like(scores)] * for_scores + [
+        contiguous_like(weight),
+        weight.new_empty(weight.shape[0]),
+    ] * for_parameters
+
+
+@opaque_to_compiler("multi_token_attention_backward", fake=_empty_gradients)
+def _backward(
     scores: torch.Tensor,
     weight: torch.Tensor,
     statistics: torch.Tensor,
     grad_out: torch.Tensor,
-    sizes: list[int],
     sparse: bool,
-) -> torch.Tensor:
-    with device_of(scores):
-        grad_scores = convolve_transposed(grad_out, weight, Geometry.unflattened(sizes))
-        normalization_backward_(grad_scores, scores, statistics, sparse)
-    return grad_scores
-
-
-def _empty_parameters(scores: torch.Tensor, weight: torch.Tensor, *_: Any) -> _Pair:
-    return contiguous_like(weight), weight.new_empty(len(weight))
-
-
-@opaque_to_compiler("multi_token_attention_to_parameters", fake=_empty_parameters)
-def _to_parameters(
-    scores: torch.Tensor,
-    weight: torch.Tensor,
-    statistics: torch.Tensor,
-    grad_out: torch.Tensor,
-    sizes: list[int],
-    sparse: bool,
-) -> _Pair:
-    with device_of(scores):
-        return parameter_gradients(scores, statistics, grad_out, Geometry.unflattened(sizes), sparse)
+    options: list[int],
+    for_scores: bool,
+    for_parameters: bool,
+) -> list[torch.Tensor]:
+    """Give those that are wanted of the scores' gradient, and the weight's and the bias's."""
+    launches = _launches(scores, weight, None, sparse, *options)
+    of_parameters = launches.parameter_gradients(scores, statistics, grad_out) if for_parameters else ()
+    if not for_scores:
+        return [*of_parameters]
+    launches.convolve_transposed(grad_out, weight, grad_scores := contiguous_like(scores))
+    launches.normalization_backward(scores, statistics, grad_scores)
+    return [grad_scores, *of_parameters]
 
 
 class _MultiTokenAttentionFunction(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, scores: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, sizes: list[int], sparse: bool
+        ctx: Any,
+        scores: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        sparse: bool,
+        options: list[int],
     ) -> torch.Tensor:
-        out, statistics = _forward(scores, weight, bias, sizes, sparse)
+        out, statistics = _forward(scores, weight, bias, sparse, options)
         ctx.save_for_backward(scores, weight, statistics)
-        ctx.sizes, ctx.sparse = sizes, sparse
+        ctx.options = sparse, options
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_out: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         for_scores, for_weight, for_bias = ctx.needs_input_grad[:3]
-        scores, weight, statistics = ctx.saved_tensors
-        arguments = (scores, weight, statistics, grad_out.contiguous(), ctx.sizes, ctx.sparse)
-        grad_weight, grad_bias = _to_parameters(*arguments) if for_weight or for_bias else (None, None)
-        grad_scores = _to_scores(*arguments) if for_scores else None
-        return grad_scores, grad_weight if for_weight else None, grad_bias if for_bias else None, None, None
+        (scores, weight, statistics), (sparse, options) = ctx.saved_tensors, ctx.options
+        wanted = for_scores, for_weight or for_bias
+        found = _backward(scores, weight, statistics, grad_out.contiguous(), sparse, options, *wanted)
+        return (
+            found[0] if for_scores else None,
+            found[-2] if for_weight else None,
+            found[-1] if for_bias else None,
+            None,
+            None,
+        )
 
 
 def multi_token_attention(
@@ -98,9 +129,15 @@ def multi_token_attention(
     other arguments and the result's shape are those of `torch.nn.functional.conv2d`. With centred padding, an output
     row depends on later rows of scores.
     """
-    require_floats(scores=scores, weight=weight, bias=bias)
-    sizes = checked_geometry(scores, weight, bias, stride, padding, dilation, groups).flattened()
+    if not isinstance(groups, int):
+        raise ValueError(f"groups must be an integer, got {groups!r}")
+    options = [
+        groups,
+        *as_pair("stride", stride, 1),
+        *as_pair("padding", padding, 0),
+        *as_pair("dilation", dilation, 1),
+    ]
     operands = (scores.contiguous(), weight.contiguous(), None if bias is None else bias.contiguous())
     if needs_grad(*operands):
-        return _MultiTokenAttentionFunction.apply(*operands, sizes, bool(sparse))
-    return _forward(*operands, sizes, bool(sparse))[0]
+        return _MultiTokenAttentionFunction.apply(*operands, bool(sparse), options)
+    return _forward(*operands, bool(sparse), options)[0]

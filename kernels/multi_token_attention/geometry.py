@@ -1,11 +1,22 @@
 """The sizes of one call, checked once and shared by its kernels."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
 IntOrPair: TypeAlias = int | Sequence[int]
+
+
+class Filter(NamedTuple):
+    """What the convolution kernels are compiled for."""
+
+    height: int
+    width: int
+    stride_h: int
+    stride_w: int
+    dilation_h: int
+    dilation_w: int
 
 
 class Geometry(NamedTuple):
@@ -22,24 +33,23 @@ class Geometry(NamedTuple):
     padding: tuple[int, int]
     dilation: tuple[int, int]
 
-    def flattened(self) -> list[int]:
-        """As a custom operator can take it."""
-        return [*self[:5], *self.out_size, *self.kernel_size, *self.stride, *self.padding, *self.dilation]
+    @property
+    def rows(self) -> int:
+        """Of the scores, over all their planes."""
+        return self.batch * self.groups * self.group_ins * self.length
 
-    @classmethod
-    def unflattened(cls, sizes: Sequence[int]) -> "Geometry":
-        return cls._make((*sizes[:5], *zip(sizes[5::2], sizes[6::2], strict=True)))
-
-    def kernel_arguments(self) -> tuple[int, ...]:
+    def kernel_arguments(self) -> tuple[Any, ...]:
         """What each convolution kernel takes after its pointers."""
         sizes = (self.groups, self.group_ins, self.group_outs, self.length, *self.out_size, *self.padding)
-        return (*sizes, *self.kernel_size, *self.stride, *self.dilation)
+        return (*sizes, Filter(*self.kernel_size, *self.stride, *self.dilation))
 
 
 def as_pair(name: str, value: IntOrPair, least: int) -> tuple[int, int]:
-    pair = value if isinstance(value, Sequence) else (value, value)
-    if len(pair) == 2 and all(isinstance(each, int) and each >= least for each in pair):
-        return pair[0], pair[1]
+    pair: Any = (value, value) if isinstance(value, int) else value
+    if isinstance(pair, (tuple, Sequence)) and len(pair) == 2:
+        first, second = pair
+        if isinstance(first, int) and isinstance(second, int) and first >= least and second >= least:
+            return first, second
     raise ValueError(f"{name} must be an integer of at least {least}, or a pair of them, got {value!r}")
 
 
@@ -54,11 +64,10 @@ def checked_geometry(
     scores: torch.Tensor,
     weight: torch.Tensor,
     bias: torch.Tensor | None,
-    stride: IntOrPair,
-    padding: IntOrPair,
-    dilation: IntOrPair,
     groups: int,
+    *pairs: int,
 ) -> Geometry:
+    """`pairs` are the stride, the padding and the dilation."""
     if scores.ndim != 4 or scores.shape[2] != scores.shape[3] or scores.shape[2] == 0:
         raise ValueError(f"scores must be [batch, channels, L, L] with L > 0, got shape {tuple(scores.shape)}")
     if weight.ndim != 4 or weight.numel() == 0:
@@ -74,9 +83,7 @@ def checked_geometry(
     if bias is not None and bias.shape != (out_channels,):
         raise ValueError(f"bias must have shape ({out_channels},), got {tuple(bias.shape)}")
 
-    stride = as_pair("stride", stride, least=1)
-    padding = as_pair("padding", padding, least=0)
-    dilation = as_pair("dilation", dilation, least=1)
+    stride, padding, dilation = zip(pairs[::2], pairs[1::2], strict=True)
     kernel_size = (kernel_h, kernel_w)
     out_h = (length + 2 * padding[0] - dilation[0] * (kernel_h - 1) - 1) // stride[0] + 1
     out_w = (length + 2 * padding[1] - dilation[1] * (kernel_w - 1) - 1) // stride[1] + 1

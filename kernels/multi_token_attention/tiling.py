@@ -1,9 +1,5 @@
 """How the kernels are compiled and how they split their work."""
 
-import inspect
-from collections.abc import Callable
-from typing import Any
-
 import triton
 import triton.language as tl
 
@@ -12,21 +8,17 @@ from .geometry import Geometry
 
 _MOST_CHANNELS_A_TILE = 4
 _ROWS_THAT_SHARE = 4
-
-
-def unspecialized_jit(kernel: Callable[..., None]) -> Any:
-    """`triton.jit` that compiles once for all lengths and alignments.
-
-    Shifted taps and the triangular mask rule out vector loads, so knowing what divides by 16 would gain little.
-    """
-    parameters = inspect.signature(kernel).parameters
-    run_time = [name for name, parameter in parameters.items() if parameter.annotation is not tl.constexpr]
-    return triton.jit(kernel, do_not_specialize=run_time)
+_SHORTEST_LONG_ROW = 512
 
 
 def tile_rows(geometry: Geometry) -> int:
     """Neighbouring rows share most of what they load, unless a stride or a dilation sets their windows apart."""
     return _ROWS_THAT_SHARE if geometry.stride[0] == geometry.dilation[0] == 1 else 1
+
+
+def has_long_rows(geometry: Geometry) -> bool:
+    """Whether wide tiles pay. On short rows they leave much of the GPU idle."""
+    return geometry.length >= _SHORTEST_LONG_ROW
 
 
 def tile_channels(channels: int) -> int:

@@ -3,12 +3,24 @@
 import triton
 import triton.language as tl
 
-from .._launch import LOG2_E, Pointer, Scalar
+from .._launch import LOG2_E, Pointer, Scalar, unspecialized_jit
 from .._packed.plan import planned_tile
 from .._packed.tiles import dot, load_rows, padded, store_rows
+from .steps import cache_places, dense_cache, store_in_cache, weigh
 
 
-@triton.jit(do_not_specialize=["heads", "group_size", "table_width", "blocks", "block_size"])
+@triton.jit(
+    do_not_specialize=[
+        "plan_ptr",
+        "tables_ptr",
+        "slopes_ptr",
+        "heads",
+        "group_size",
+        "table_width",
+        "blocks",
+        "block_size",
+    ]
+)
 def prefill(
     plan_ptr: Pointer,
     q_ptr: Pointer,
@@ -25,22 +37,14 @@ def prefill(
     k_head_stride: Scalar,
     v_token_stride: Scalar,
     v_head_stride: Scalar,
-    k_cache_block_stride: Scalar,
-    k_cache_head_stride: Scalar,
-    k_cache_chunk_stride: Scalar,
-    v_cache_block_stride: Scalar,
-    v_cache_head_stride: Scalar,
+    k_block_stride: Scalar,
+    v_block_stride: Scalar,
     heads: Scalar,
     group_size: Scalar,
     table_width: Scalar,
     blocks: Scalar,
     block_size: Scalar,
     sm_scale: Scalar,
-    # Constants, because Triton cannot otherwise see that a stride of 8 allows 16-byte stores.
-    K_CACHE_SLOT_STRIDE: tl.constexpr,
-    K_CACHE_COL_STRIDE: tl.constexpr,
-    V_CACHE_SLOT_STRIDE: tl.constexpr,
-    V_CACHE_COL_STRIDE: tl.constexpr,
     K_CHUNK: tl.constexpr,
     D: tl.constexpr,
     QUERIES: tl.constexpr,
@@ -48,6 +52,7 @@ def prefill(
     SCALE_FIRST: tl.constexpr,
     TF32: tl.constexpr,
 ) -> None:
+    """With no `blocks`, it leaves the caches alone."""
     head, tile, sequence, start, length, _ = planned_tile(plan_ptr, heads)
     if tile < 0:
         return
@@ -63,17 +68,11 @@ def prefill(
     if head == kv_head * group_size:
         new_k = load_rows(k_ptr, k_token_stride, first_query, length, QUERIES, D)
         new_v = load_rows(v_ptr, v_token_stride, first_query, length, QUERIES, D)
-        entry = query // block_size
-        listed = (query < length) & (entry < table_width)
-        block = tl.load(tables_ptr + sequence * table_width + entry, mask=listed, other=-1).to(tl.int64)[:, None]
-        slot = (query % block_size).to(tl.int64)[:, None]
+        places = cache_places((tables_ptr, table_width, blocks, block_size), sequence, query[:, None], length)
         col = tl.arange(0, padded(D))[None, :]
-        writable = (block >= 0) & (block < blocks) & (col < D)
-        k_row = block * k_cache_block_stride + kv_head * k_cache_head_stride + slot * K_CACHE_SLOT_STRIDE
-        k_col = (col // K_CHUNK).to(tl.int64) * k_cache_chunk_stride + (col % K_CHUNK).to(tl.int64) * K_CACHE_COL_STRIDE
-        tl.store(k_cache_ptr + k_row + k_col, new_k, mask=writable)
-        v_row = block * v_cache_block_stride + kv_head * v_cache_head_stride + slot * V_CACHE_SLOT_STRIDE
-        tl.store(v_cache_ptr + v_row + col.to(tl.int64) * V_CACHE_COL_STRIDE, new_v, mask=writable)
+        k_cache = dense_cache(k_cache_ptr, k_block_stride, block_size, K_CHUNK, D)
+        store_in_cache(k_cache, places, kv_head, col, new_k, K_CHUNK, D)
+        store_in_cache(dense_cache(v_cache_ptr, v_block_stride, block_size, D, D), places, kv_head, col, new_v, D, D)
 
     # A positive scale can wait until the peak is subtracted, which saves a multiplication for each score.
     to_exponent = LOG2_E if SCALE_FIRST else sm_scale * LOG2_E
@@ -94,12 +93,41 @@ def prefill(
             scores -= slope * distance
         if first_query < first_key + KEYS:
             scores = tl.where(tl.arange(0, KEYS)[None, :] <= (query - first_key)[:, None], scores, -float("inf"))
-        # Every query sees key 0, so the peak is finite from the first step on. Subtracting before multiplying
-        # keeps the peak's exponent at exactly 0, however large the scores.
-        new_peak = tl.maximum(peak, tl.max(scores, axis=1))
-        weights = tl.exp2((scores - new_peak[:, None]) * to_exponent)
-        decay = tl.exp2((peak - new_peak) * to_exponent)
-        total = total * decay + tl.sum(weights, axis=1)
+        # Every query sees key 0, so the peak is finite from the first step on.
+        weights, decay, peak, total = weigh(scores, peak, total, to_exponent)
         out = dot(weights.to(v.dtype), v, out * decay[:, None], TF32)
-        peak = new_peak
     store_rows(out_ptr + (start * heads + head) * D, heads * D, first_query, length, out * (1.0 / total)[:, None], D)
+
+
+@unspecialized_jit
+def fill_cache(
+    plan_ptr: Pointer,
+    new_ptr: Pointer,
+    cache_ptr: Pointer,
+    tables_ptr: Pointer,
+    token_stride: Scalar,
+    head_stride: Scalar,
+    cache_block_stride: Scalar,
+    cache_head_stride: Scalar,
+    cache_chunk_stride: Scalar,
+    cache_slot_stride: Scalar,
+    cache_col_stride: Scalar,
+    heads: Scalar,
+    table_width: Scalar,
+    blocks: Scalar,
+    block_size: Scalar,
+    CHUNK: tl.constexpr,
+    D: tl.constexpr,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """Fill a cache of any strides, which would otherwise compile the whole attention again."""
+    head, tile, sequence, start, length, _ = planned_tile(plan_ptr, heads)
+    if tile < 0:
+        return
+    cache = cache_ptr, cache_block_stride, cache_head_stride, cache_chunk_stride, cache_slot_stride, cache_col_stride
+    for first in range(tile * ROWS, (tile + 1) * ROWS, STEP):
+        new = load_rows(new_ptr + start * token_stride + head * head_stride, token_stride, first, length, STEP, D)
+        token = first + tl.arange(0, STEP)[:, None]
+        places = cache_places((tables_ptr, table_width, blocks, block_size), sequence, token, length)
+        store_in_cache(cache, places, head, tl.arange(0, padded(D))[None, :], new, CHUNK, D)

@@ -5,7 +5,7 @@ import torch
 
 import kernels.hstu
 import refs.hstu
-from kernels._packed.plan import plan_tiles
+from kernels._packed.plan import Planner
 from suites import hstu as suite
 
 GOLDEN = [
@@ -155,7 +155,9 @@ def test_float16_weights_reach_the_top_of_their_range(device):
     torch.testing.assert_close(out, torch.full_like(out, 16 * 64 * 60))
 
 
-def test_plan_orders_by_length_and_spans_chunks_of_sequences(device):
+@pytest.mark.parametrize("group", [128, 1024])
+def test_plan_orders_each_group_of_sequences_by_length(device, monkeypatch, group):
+    monkeypatch.setattr("kernels._packed.plan._SEQUENCES_A_GROUP", group)
     lengths = torch.randint(70, (140,), device=device)
     offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
     tokens = int(offsets[-1])
@@ -164,16 +166,17 @@ def test_plan_orders_by_length_and_spans_chunks_of_sequences(device):
         for sequence, (start, length) in enumerate(zip(offsets.tolist(), lengths.tolist(), strict=False))
         for tile in range(-(-length // 32))
     ]
-    in_order = plan_tiles(tokens, 32, lengths=lengths)
-    assert in_order[: len(expected)].tolist() == expected
-    assert (in_order[len(expected) :] == -1).all()
-    by_length = plan_tiles(tokens, 32, offsets=offsets, longest_first=True)[: len(expected)]
+    *in_order, counters = Planner(140, tokens, 32)(None, lengths).tolist()
+    assert (in_order[: len(expected)], counters) == (expected, [0] * 5)
+    assert all(spare == [-1] * 5 for spare in in_order[len(expected) :])
+    by_length = Planner(140, tokens, 32, longest_first=True)(offsets, None)[: len(expected)]
     assert sorted(by_length.tolist()) == sorted(expected)
-    assert (by_length[:, 3].diff() <= 0).all()
+    order = [(sequence // group, -length) for _, sequence, _, length, _ in by_length.tolist()]
+    assert order == sorted(order)
 
 
 def test_offsets_cannot_lead_outside_the_tensors(device):
-    plan = plan_tiles(50, 32, offsets=torch.tensor([-9, 40, 10, 1 << 40], device=device))
+    plan = Planner(3, 50, 32)(torch.tensor([-9, 40, 10, 1 << 40], device=device), None)[:-1]
     _, _, start, length, _ = plan[plan[:, 0] >= 0].T
     assert ((start >= 0) & (length > 0) & (start + length <= 50)).all()
 

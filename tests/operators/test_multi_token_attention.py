@@ -5,7 +5,7 @@ import torch
 
 import kernels
 import refs
-from kernels.multi_token_attention import convolution, normalization
+from kernels.multi_token_attention import convolution, normalization, tiling
 
 both = pytest.mark.parametrize(
     "attention", [refs.multi_token_attention, kernels.multi_token_attention], ids=["reference", "kernel"]
@@ -86,10 +86,17 @@ def test_edge_shapes_match_float64(device, sizes, options):
 
 
 def test_rows_of_several_tiles_match_float64(device, monkeypatch):
-    for module, name in ((normalization, "_COLS"), (convolution, "_TRANSPOSED_COLS")):
-        monkeypatch.setattr(module, name, 32)  # so that the interpreter needs few rows
+    monkeypatch.setattr(normalization, "_COLS", 32)  # so that the interpreter needs few rows
     assert_matches_float64(operands(device, 35, kernel=(2, 1)), padding=(1, 15))
     assert_matches_float64(operands(device, 3, kernel=(1, 1)), padding=(34, 31), sparse=True)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_the_tiles_of_long_rows_match_float64(device, monkeypatch, sparse):
+    monkeypatch.setattr(tiling, "_SHORTEST_LONG_ROW", 1)
+    monkeypatch.setattr(convolution, "_EDGE_COLS", 4)
+    monkeypatch.setattr(convolution, "_INSIDE_COLS", 8)
+    assert_matches_float64(operands(device, 26, kernel=(3, 2)), padding=(2, 0) if sparse else (0, 3), sparse=sparse)
 
 
 @pytest.mark.parametrize("trained", ["scores", "weight", "bias"])
