@@ -19,8 +19,7 @@ from ._prepared import Launch, once_for_each_form
 
 _SMALLEST_TILE = 1024
 _LARGEST_RESIDENT_TILE = 16384
-_STREAMED_FORWARD_TILE = 4096
-_STREAMED_BACKWARD_TILE = 16384  # so large that few programs run at once, whose rows then stay in L2
+_STREAMED_TILE = 16384  # so large that few programs run at once, whose rows then stay in L2
 _INTERLEAVED_ROWS = 16  # along an inner axis, neighbours in memory belong to different rows
 
 
@@ -187,7 +186,7 @@ def _sparsemax_backward(
         tl.store(dx_ptr + offsets, tl.where(support, dy - mean, 0.0), mask=col < width)
 
 
-def _along(dim: int, shape: torch.Size, kernel: Any, streamed_tile: int) -> Launch:
+def _along(dim: int, shape: torch.Size, kernel: Any) -> Launch:
     outer, cols, inner = math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
     tile_cols = next_power_of_2(cols)
     tile_rows = max(_SMALLEST_TILE // tile_cols, 1)
@@ -197,7 +196,7 @@ def _along(dim: int, shape: torch.Size, kernel: Any, streamed_tile: int) -> Laun
         tile_rows = min(max(tile_rows, _INTERLEAVED_ROWS), next_power_of_2(inner))
     streamed = tile_rows * tile_cols > _LARGEST_RESIDENT_TILE
     if streamed:
-        tile_cols = streamed_tile // tile_rows
+        tile_cols = _STREAMED_TILE // tile_rows
     warps = min(max(tile_rows * tile_cols // 512, 1), 32 if streamed else 16)  # few, as each round ends in a reduction
     programs = slabs * ceil_div(rows, tile_rows)
     return Launch(kernel, programs, rows, cols, tile_rows, tile_cols, inner > 1, streamed, num_warps=warps)
@@ -208,12 +207,12 @@ def _forward_launch(x: torch.Tensor, dim: int) -> Launch:
     require_floats(input=x)
     if x.shape[dim] == 0:
         raise ValueError(f"input must have at least one element along dim {dim}, got shape {tuple(x.shape)}")
-    return _along(dim, x.shape, _sparsemax_forward, _STREAMED_FORWARD_TILE)
+    return _along(dim, x.shape, _sparsemax_forward)
 
 
 @once_for_each_form
 def _backward_launch(y: torch.Tensor, dy: torch.Tensor, dim: int) -> Launch:
-    return _along(dim, y.shape, _sparsemax_backward, _STREAMED_BACKWARD_TILE)
+    return _along(dim, y.shape, _sparsemax_backward)
 
 
 @opaque_to_compiler("sparsemax_forward", fake=contiguous_like)

@@ -43,7 +43,7 @@ class Staging(NamedTuple):
     streamed: int  # rows of the other side in one step
     buffers: int  # of streamed tiles, of which a step takes two
     jobs: int  # whose owned rows are in shared memory at once
-    takes_turns: bool  # the warpgroups start their products in turn, so that one's run while the other does the rest
+    in_registers: bool  # the owned rows move there, which spares shared memory's bandwidth
 
 
 def programs_for(device: torch.device, jobs: int) -> int:
@@ -95,7 +95,7 @@ def _ring(described: Descriptor, PLACES: gl.constexpr, TILES: gl.constexpr) -> R
 def open_pipeline(owned: gl.tuple, streamed: Descriptor, BUFFERS: gl.constexpr, JOBS: gl.constexpr) -> Pipeline:
     """Allocate for the descriptors of the owned tensors, and for that of either streamed one."""
     jobs = gl.allocate_shared_memory(gl.int32, [JOBS, _JOB_FIELDS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    pipeline = _ring(owned[0], JOBS, 2 * len(owned)), _ring(streamed, BUFFERS, 1), jobs, _barriers(2, 1)
+    pipeline = _ring(owned[0], JOBS, 2 * len(owned)), _ring(streamed, BUFFERS, 1), jobs
     fence_async_shared()
     return pipeline
 
@@ -200,10 +200,15 @@ def await_job(pipeline: Pipeline, number: Scalar, FIELDS: gl.constexpr) -> gl.tu
 
 
 @gluon.jit
-def owned_tile(pipeline: Pipeline, number: Scalar, TENSOR: gl.constexpr, HALF: gl.constexpr) -> Shared:
+def owned_tile(
+    pipeline: Pipeline, number: Scalar, TENSOR: gl.constexpr, HALF: gl.constexpr, IN_REGISTERS: gl.constexpr
+) -> Shared:
     buffers, full, _ = pipeline[0]
     tiles: gl.constexpr = buffers.shape[0] // full.shape[0]
-    return _matrix(buffers.index(number % full.shape[0] * tiles + 2 * TENSOR + HALF))
+    tile = _matrix(buffers.index(number % full.shape[0] * tiles + 2 * TENSOR + HALF))
+    if IN_REGISTERS:
+        tile = tile.load(gl.DotOperandLayout(0, product_layout(pipeline[1][0].shape[4]), 2))
+    return tile
 
 
 @gluon.jit
@@ -227,18 +232,6 @@ def finish_products(pipeline: Pipeline, step: Scalar, values: gl.tuple) -> gl.tu
     # Without a barrier's loop before it, ptxas moves the wait up, past the arithmetic that is meant to hide it.
     await_tile(pipeline, step, 1)
     return warpgroup_mma_wait(0, values)
-
-
-@gluon.jit
-def await_turn(pipeline: Pipeline, step: Scalar, HALF: gl.constexpr, TAKES_TURNS: gl.constexpr) -> None:
-    if TAKES_TURNS:
-        mbarrier.wait(pipeline[3].index(HALF), (step + 1 - HALF) & 1)
-
-
-@gluon.jit
-def pass_turn(pipeline: Pipeline, HALF: gl.constexpr, TAKES_TURNS: gl.constexpr) -> None:
-    if TAKES_TURNS:
-        mbarrier.arrive(pipeline[3].index(1 - HALF))
 
 
 @gluon.constexpr_function

@@ -1,5 +1,7 @@
 """HSTU's three passes on Hopper, for heads of 128. They differ in what their warpgroups do with the tiles."""
 
+from typing import Any
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
@@ -92,17 +94,17 @@ def _forward(
     pipeline: Pipeline,
     arguments: gl.tuple,
     PLAIN: gl.constexpr,
-    TAKES_TURNS: gl.constexpr,
+    IN_REGISTERS: gl.constexpr,
     HALF: gl.constexpr,
 ) -> None:
     results, heads, alpha, scale, mask = arguments
     number, step = 0, 0
     steps, place, sequence, walk = _await_job(pipeline, number, HALF)
     while steps > 0:
-        q, k = hopper.owned_tile(pipeline, number, 0, HALF), hopper.await_tile(pipeline, step, 0)
-        hopper.await_turn(pipeline, step, HALF, TAKES_TURNS)
+        q, k = hopper.owned_tile(pipeline, number, 0, HALF, IN_REGISTERS), hopper.await_tile(pipeline, step, 0)
+        if IN_REGISTERS:
+            hopper.release_job(pipeline, number)
         scoring = hopper.start_scores(q, k)
-        hopper.pass_turn(pipeline, HALF, TAKES_TURNS)
         first_query = place[2] + sequence[0] - place[3]
         seen = keys_of_queries(first_query + hopper.own_indices(k.shape[0]), sequence_rule(*sequence, *mask))
         scores = warpgroup_mma_wait(0, [scoring])
@@ -113,10 +115,8 @@ def _forward(
         # One step's SiLUs run while the tensor cores add the last step's values.
         for later in range(step + 1, step + steps):
             k, v = hopper.await_tile(pipeline, later, 0), hopper.await_tile(pipeline, later - 1, 1)
-            hopper.await_turn(pipeline, later, HALF, TAKES_TURNS)
             scoring = hopper.start_scores(q, k)
             adding = warpgroup_mma(factor, v, out, is_async=True)
-            hopper.pass_turn(pipeline, HALF, TAKES_TURNS)
             scores = warpgroup_mma_wait(1, [scoring])
             hopper.release_tile(pipeline, later, 0)
             weights = silu_and_slope(_exponents(scores, alpha, seen, later - step, walk, PLAIN, FORWARD))[0]
@@ -125,7 +125,8 @@ def _forward(
             factor = hopper.as_factor(weights, q.dtype)
 
         number, step = number + 1, step + steps
-        hopper.release_job(pipeline, number - 1)
+        if not IN_REGISTERS:
+            hopper.release_job(pipeline, number - 1)
         out = warpgroup_mma(factor, hopper.await_tile(pipeline, step - 1, 1), out)
         hopper.release_tile(pipeline, step - 1, 1)
         # A sequence shorter than delta lacks its first queries.
@@ -139,24 +140,27 @@ def _backward(
     pipeline: Pipeline,
     arguments: gl.tuple,
     PLAIN: gl.constexpr,
-    TAKES_TURNS: gl.constexpr,
+    IN_REGISTERS: gl.constexpr,
     HALF: gl.constexpr,
 ) -> None:
     """Own q and dout, and stream k and v, for dq. With two results, it is the other way round, for dk and dv."""
     results, heads, alpha, scale, mask = arguments
     PASS: gl.constexpr = TO_KV if len(results) == 2 else TO_Q
+    STREAMED: gl.constexpr = pipeline[1][0].shape[4]
     number, step = 0, 0
     steps, place, sequence, walk = _await_job(pipeline, number, HALF)
     while steps > 0:
-        own, rule = place[2] + hopper.own_indices(pipeline[1][0].shape[4]), sequence_rule(*sequence, *mask)
+        own, rule = place[2] + hopper.own_indices(STREAMED), sequence_rule(*sequence, *mask)
         ranges = queries_of_keys(own, rule) if PASS == TO_KV else keys_of_queries(own, rule)
+        own_for_scores = hopper.owned_tile(pipeline, number, 0, HALF, IN_REGISTERS)
+        own_for_weights = hopper.owned_tile(pipeline, number, 1, HALF, IN_REGISTERS)
+        if IN_REGISTERS:
+            hopper.release_job(pipeline, number)
         gradient, dv = hopper.zeros(SIZE), hopper.zeros(SIZE)
         for now in range(step, step + steps):
             for_scores, for_weights = hopper.await_tile(pipeline, now, 0), hopper.await_tile(pipeline, now, 1)
-            hopper.await_turn(pipeline, now, HALF, TAKES_TURNS)
-            scoring = hopper.start_scores(hopper.owned_tile(pipeline, number, 0, HALF), for_scores)
-            weighing = hopper.start_scores(hopper.owned_tile(pipeline, number, 1, HALF), for_weights)
-            hopper.pass_turn(pipeline, HALF, TAKES_TURNS)
+            scoring = hopper.start_scores(own_for_scores, for_scores)
+            weighing = hopper.start_scores(own_for_weights, for_weights)
             scores = warpgroup_mma_wait(1, [scoring])
             silu, slope = silu_and_slope(_exponents(scores, alpha, ranges, now - step, walk, PLAIN, PASS))
             if PASS == TO_KV:
@@ -173,7 +177,8 @@ def _backward(
             gradient, dscores = warpgroup_mma_wait(0, [summing, dscores])
             hopper.release_tile(pipeline, now, 0)
 
-        hopper.release_job(pipeline, number)
+        if not IN_REGISTERS:
+            hopper.release_job(pipeline, number)
         hopper.store_owned(results[0], heads, *place, gradient * (alpha * scale))
         if PASS == TO_KV:
             hopper.store_owned(results[1], heads, *place, dv * (scale * TO_SILU))
@@ -203,14 +208,14 @@ def hstu_forward_on_hopper(
     PLAIN: gl.constexpr,
     BUFFERS: gl.constexpr,
     JOBS: gl.constexpr,
-    TAKES_TURNS: gl.constexpr,
+    IN_REGISTERS: gl.constexpr,
 ) -> None:
     pipeline, mask = hopper.open_pipeline((q,), k, BUFFERS, JOBS), (causal, window, context, min_full)
     arguments = (out_ptr,), heads, alpha, scale, mask
     gl.warp_specialize(
         [
-            (_forward, (pipeline, arguments, PLAIN, TAKES_TURNS, 0)),
-            (_forward, (pipeline, arguments, PLAIN, TAKES_TURNS, 1)),
+            (_forward, (pipeline, arguments, PLAIN, IN_REGISTERS, 0)),
+            (_forward, (pipeline, arguments, PLAIN, IN_REGISTERS, 1)),
             (_feed, (pipeline, (q,), (k, v), plan_ptr, slots, heads, delta, mask, FORWARD)),
         ],
         WARPS,
@@ -218,7 +223,11 @@ def hstu_forward_on_hopper(
     )
 
 
-@gluon.jit(do_not_specialize=_AT_RUN_TIME)
+def _backward_name(form: Any) -> str:
+    return f"hstu_backward_{'q' if 'dv_ptr' in form.constants else 'kv'}_on_hopper"
+
+
+@gluon.jit(do_not_specialize=_AT_RUN_TIME, repr=_backward_name)
 def hstu_backward_on_hopper(
     plan_ptr: Pointer,
     q: Descriptor,
@@ -238,7 +247,7 @@ def hstu_backward_on_hopper(
     PLAIN: gl.constexpr,
     BUFFERS: gl.constexpr,
     JOBS: gl.constexpr,
-    TAKES_TURNS: gl.constexpr,
+    IN_REGISTERS: gl.constexpr,
 ) -> None:
     """Give dk and dv, or without a place for dv, dq."""
     results: gl.tuple = (gradient_ptr,)
@@ -250,8 +259,8 @@ def hstu_backward_on_hopper(
     arguments = results, heads, alpha, scale, mask
     gl.warp_specialize(
         [
-            (_backward, (pipeline, arguments, PLAIN, TAKES_TURNS, 0)),
-            (_backward, (pipeline, arguments, PLAIN, TAKES_TURNS, 1)),
+            (_backward, (pipeline, arguments, PLAIN, IN_REGISTERS, 0)),
+            (_backward, (pipeline, arguments, PLAIN, IN_REGISTERS, 1)),
             (_feed, (pipeline, owned, streamed, plan_ptr, slots, heads, 0, mask, TO_Q if dv_ptr is None else TO_KV)),
         ],
         WARPS,

@@ -8,7 +8,7 @@ from .geometry import Geometry
 
 _MOST_CHANNELS_A_TILE = 4
 _ROWS_THAT_SHARE = 4
-_SHORTEST_LONG_ROW = 512
+_SHORTEST_LONG_ROW = 1024
 
 
 def tile_rows(geometry: Geometry) -> int:

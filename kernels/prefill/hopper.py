@@ -69,7 +69,7 @@ def _attend(
     pipeline: Pipeline,
     arguments: gl.tuple,
     K_CHUNK: gl.constexpr,
-    TAKES_TURNS: gl.constexpr,
+    IN_REGISTERS: gl.constexpr,
     HALF: gl.constexpr,
 ) -> None:
     out_ptr, caches, paging, heads, group_size, to_exponent = arguments
@@ -80,10 +80,10 @@ def _attend(
         if head % group_size == 0:
             _fill_caches(pipeline, step, caches, paging, (head // group_size, sequence, first, length), K_CHUNK, HALF)
 
-        q, k = hopper.owned_tile(pipeline, number, 0, HALF), hopper.await_tile(pipeline, step, 0)
-        hopper.await_turn(pipeline, step, HALF, TAKES_TURNS)
+        q, k = hopper.owned_tile(pipeline, number, 0, HALF, IN_REGISTERS), hopper.await_tile(pipeline, step, 0)
+        if IN_REGISTERS:
+            hopper.release_job(pipeline, number)
         scoring = hopper.start_scores(q, k)
-        hopper.pass_turn(pipeline, HALF, TAKES_TURNS)
         scores = warpgroup_mma_wait(0, [scoring])
         hopper.release_tile(pipeline, step, 0)
         query = HALF * OWN_ROWS + hopper.own_indices(JOB_ROWS)
@@ -95,10 +95,8 @@ def _attend(
         # One step's softmax runs while the tensor cores add the last step's values.
         for later in range(step + 1, step + steps):
             k, v = hopper.await_tile(pipeline, later, 0), hopper.await_tile(pipeline, later - 1, 1)
-            hopper.await_turn(pipeline, later, HALF, TAKES_TURNS)
             scoring = hopper.start_scores(q, k)
             adding = warpgroup_mma(factor, v, out, is_async=True)
-            hopper.pass_turn(pipeline, HALF, TAKES_TURNS)
             scores = warpgroup_mma_wait(1, [scoring])
             hopper.release_tile(pipeline, later, 0)
             weights, decay, peak, total = weigh(scores, peak, total, to_exponent)
@@ -107,7 +105,8 @@ def _attend(
             factor, out = hopper.as_factor(weights, q.dtype), out * decay[:, None]
 
         number, step = number + 1, step + steps
-        hopper.release_job(pipeline, number - 1)
+        if not IN_REGISTERS:
+            hopper.release_job(pipeline, number - 1)
         out = warpgroup_mma(factor, hopper.await_tile(pipeline, step - 1, 1), out)
         hopper.release_tile(pipeline, step - 1, 1)
         hopper.store_owned(out_ptr, heads, head, start, first, length, out * (1.0 / total)[:, None])
@@ -136,7 +135,7 @@ def prefill_on_hopper(
     K_CHUNK: gl.constexpr,
     BUFFERS: gl.constexpr,
     JOBS: gl.constexpr,
-    TAKES_TURNS: gl.constexpr,
+    IN_REGISTERS: gl.constexpr,
 ) -> None:
     pipeline = hopper.open_pipeline((q,), k, BUFFERS, JOBS)
     caches, paging = (
@@ -146,8 +145,8 @@ def prefill_on_hopper(
     arguments = out_ptr, caches, paging, heads, group_size, sm_scale * LOG2_E
     gl.warp_specialize(
         [
-            (_attend, (pipeline, arguments, K_CHUNK, TAKES_TURNS, 0)),
-            (_attend, (pipeline, arguments, K_CHUNK, TAKES_TURNS, 1)),
+            (_attend, (pipeline, arguments, K_CHUNK, IN_REGISTERS, 0)),
+            (_attend, (pipeline, arguments, K_CHUNK, IN_REGISTERS, 1)),
             (_feed, (pipeline, q, k, v, plan_ptr, slots, heads, group_size)),
         ],
         WARPS,
