@@ -145,7 +145,10 @@ def bisect(copy: Path) -> None:
         commit(copy)
     session = nox(copy, "bisect", "--good", f"HEAD~{_COMMITS}", "--case", case)
     planted = git.resolve(copy, f"HEAD~{_COMMITS - _SLOW_COMMIT}")
-    _show(f"bisect, {'found' if any(str(planted) in line for _, line in session.lines) else 'missed'}", session)
+    _show(
+        f"bisect, {'found' if any(line == f'First bad commit: {planted}' for _, line in session.lines) else 'missed'}",
+        session,
+    )
 
 
 def _has_a_verdict(report: Path) -> bool:

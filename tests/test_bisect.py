@@ -51,6 +51,15 @@ def test_a_slowdown_ends_with_its_cause_against_the_parent(tmp_path):
     assert "what changed: scale: 101 µs → 107 µs" in finished.stdout.split("Report:")[1]
 
 
+def test_commits_that_are_identical_on_the_device_are_good(tmp_path):
+    def seen_whole(microseconds):
+        return kernel(cost=f"cost({microseconds}, host_us=30)", before="meter.not_torchs = frozenset()")
+
+    scenario, commits = history(tmp_path, *map(seen_whole, (100, 100, 100, 100, 110)))
+    finished, last = bisected(scenario, commits[0], TIMED)
+    assert (finished.code, commits[4] in last, "skipped:" in finished.stdout) == (0, True, False), finished
+
+
 def test_a_slowdown_that_built_up_is_said_to_have(tmp_path):
     scenario, commits = history(tmp_path, *map(costing, (100, 102, 104, 106)))
     finished, last = bisected(scenario, commits[0], TIMED)

@@ -153,7 +153,8 @@ class _Bisection:
         if result.verdict == "failed":
             is_hidden = sought.verdict != "failed" or not _exceptions(result) <= _exceptions(sought)
             return "skipped" if is_hidden or result.reason in _NOT_THE_KERNELS else "bad"
-        if result.verdict == "passed" or (result.comparisons and sought.verdict == "failed"):
+        is_cleared = result.verdict == "passed" or result.reason == Reason.IDENTICAL
+        if is_cleared or (result.comparisons and sought.verdict == "failed"):
             return "good"
         metrics = {it.metric for it in sought.comparisons if it.verdict == "regressed"}
         # Noise on the host must not lead the search away from what the device shows.
