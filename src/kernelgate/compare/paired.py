@@ -46,6 +46,9 @@ def in_turns(
         if name == "device_us" and all(side.typical > 0 for side in base + head):
             ratios = [new.typical / old.typical for old, new in zip(base, head, strict=True)]
             verdict, interval = judge_ratios(ratios, threshold, cases)
+        # Device time and host time are steadier, and show any real gain without four more rounds to confirm it.
+        if name == "wall_us" and verdict == "improved" and "host_us" in turns[0][1].metrics:
+            verdict = "unchanged"
         note = f"still in doubt after {len(turns)} turns" if verdict == "undecided" else ""
         comparisons.append(Comparison(name, before, after, verdict, threshold.relative, interval, note))
     return comparisons

@@ -138,7 +138,9 @@ def _shut_down_after(
     finally:
         cluster.close()
         if not cluster.is_lost and not interruption.has_come():  # Ray would wait, and the process is about to end
-            ray.shutdown()
+            # Ray would give its own daemons a second to end, which they miss. Nothing of theirs is kept.
+            with patch.object(subprocess.Popen, "terminate", subprocess.Popen.kill):
+                ray.shutdown()
 
 
 def _host_and_port(address: str) -> tuple[str, int]:
