@@ -32,7 +32,7 @@ def main() -> None:
             "tl.program_id(0).to(tl.int64) * ROWS",
             "(tl.program_id(0) % tl.cdiv(rows, ROWS)).to(tl.int64) * ROWS",
         )
-        edit(kernel, "(ceil_div(rows, tile_rows),)", "(ceil_div(rows, tile_rows) * 7 // 6,)")
+        edit(kernel, "ceil_div(rows, tile_rows),", "ceil_div(rows, tile_rows) * 7 // 6,")
         summarise("slower kernel, perf", nox(copy, "perf", *SWEEP, "--no-peers"))
 
 

@@ -21,10 +21,10 @@ PLANTS = {
     "softmax renames a variable": ("softmax", _SOFTMAX, "weights", "shares"),
     "softmax doubles its smallest tile": ("softmax", _SOFTMAX, "_SMALLEST_TILE = 1024", "_SMALLEST_TILE = 2048"),
     "softmax reads its input twice": ("softmax", _SOFTMAX, _STORE, _STORE.replace("weights", _RELOADED)),
-    "softmax copies its input first": ("softmax", _SOFTMAX, "FORWARD, x.contiguous())", "FORWARD, x.clone())"),
+    "softmax copies its input first": ("softmax", _SOFTMAX, "x = x.contiguous()", "x = x.clone()"),
     "softmax runs on one warp": ("softmax", _SOFTMAX, "num_warps=warps", "num_warps=1"),
     "prefill loses its causal skip": ("prefill", _PREFILL + "kernel.py", _FOR_EACH_KEY, "range(0, length, KEYS)"),
-    "prefill loses its pipeline": ("prefill", _PREFILL + "attention.py", "(64, 64, 4, 3)", "(64, 64, 4, 1)"),
+    "prefill loses its pipeline": ("prefill", _PREFILL + "launch.py", "(64, 64, 4, 3)", "(64, 64, 4, 1)"),
     "prefill masks every tile": ("prefill", _PREFILL + "kernel.py", "if first_query < first_key + KEYS:", "if True:"),
     "HSTU is capped at 96 registers": ("hstu", _HSTU + "launch.py", "8, 4, 128)", "8, 4, 96)"),
     "HSTU takes an exact root": ("hstu", _HSTU + "silu.py", "tl.rsqrt(", "1.0 / tl.sqrt_rn("),
@@ -63,6 +63,8 @@ def planted(copy: Path, device: str) -> None:
     packages, manifest = {title: f"plant_{n}" for n, title in enumerate(PLANTS)}, ""
     for title, (op, *_) in PLANTS.items():
         shutil.copytree(copy / "kernels", copy / packages[title])
+        # The plants are in the portable kernels, which a GPU must then run too.
+        edit(copy / packages[title] / "_packed/host.py", "is_known = ", "is_known = False and ")
         function, small, large = _SUBJECTS[op]
         manifest += _ENTRY.format(package=packages[title], function=function, op=op, small=small, large=large)
     (copy / "suites/manifest.toml").write_text(manifest)

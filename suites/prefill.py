@@ -125,6 +125,7 @@ def _fill(
     cache_ptr: tl.tensor,
     place_ptr: tl.tensor,
     tokens: tl.tensor,
+    token_stride: tl.tensor,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -133,7 +134,7 @@ def _fill(
     """Copy 32 tokens of one head to a cache of [block, head, SIZE / GROUP, BLOCK, GROUP]."""
     token, head = tl.program_id(0).to(tl.int64) * 32 + tl.arange(0, 32)[:, None], tl.program_id(1)
     col, place = tl.arange(0, SIZE)[None, :], tl.load(place_ptr + token, token < tokens)
-    values = tl.load(from_ptr + (token * HEADS + head) * SIZE + col, token < tokens)
+    values = tl.load(from_ptr + token * token_stride + head * SIZE + col, token < tokens)
     inner = (col // GROUP * BLOCK + place % BLOCK) * GROUP + col % GROUP
     tl.store(cache_ptr + (place // BLOCK * HEADS + head) * BLOCK * SIZE + inner, values, token < tokens)
 
@@ -146,7 +147,7 @@ def cache_filler(q: torch.Tensor, block_tables: torch.Tensor, block_size: int, *
     def fill(source: torch.Tensor, cache: torch.Tensor) -> None:
         tokens, heads, size = source.shape
         grid = triton.cdiv(tokens, 32), heads
-        _fill[grid](source.contiguous(), cache, places, tokens, heads, size, block_size, cache.shape[-1])
+        _fill[grid](source, cache, places, tokens, source.stride(0), heads, size, block_size, cache.shape[-1])
 
     return fill
 

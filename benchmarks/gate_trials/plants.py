@@ -28,13 +28,14 @@ _gpu = functools.cache(CudaBackend)  # opened late, as CUDA does not survive a f
 
 def more_memory(copy: Path) -> None:
     for name in ("softmax", "sparsemax"):
-        spare = "result.spare = result.new_empty(result.numel() // 50)"
-        edit(copy / f"kernels/{name}.py", "\n    return result\n", f"\n    {spare}\n    return result\n")
+        for result in ("y", "dx"):
+            spare = f"{result}.spare = {result}.new_empty({result}.numel() // 50)"
+            edit(copy / f"kernels/{name}.py", f"))\n    return {result}\n", f"))\n    {spare}\n    return {result}\n")
 
 
 def host_sync(copy: Path) -> None:
-    check = "    if tensor.is_cuda and tensor.get_device()"
-    edit(copy / "kernels/_launch.py", check, f"    torch.cuda.current_stream().synchronize()\n{check}")
+    first = "        compiled = self._compiled\n"
+    edit(copy / "kernels/_prepared.py", first, f"        torch.cuda.current_stream().synchronize()\n{first}")
 
 
 def slowdown(copy: Path, heaviest: dict[str, str]) -> None:

@@ -43,7 +43,6 @@ class Staging(NamedTuple):
     streamed: int  # rows of the other side in one step
     buffers: int  # of streamed tiles, of which a step takes two
     jobs: int  # whose owned rows are in shared memory at once
-    in_registers: bool  # the owned rows move there, which spares shared memory's bandwidth
 
 
 def programs_for(device: torch.device, jobs: int) -> int:
@@ -200,15 +199,10 @@ def await_job(pipeline: Pipeline, number: Scalar, FIELDS: gl.constexpr) -> gl.tu
 
 
 @gluon.jit
-def owned_tile(
-    pipeline: Pipeline, number: Scalar, TENSOR: gl.constexpr, HALF: gl.constexpr, IN_REGISTERS: gl.constexpr
-) -> Shared:
+def owned_tile(pipeline: Pipeline, number: Scalar, TENSOR: gl.constexpr, HALF: gl.constexpr) -> Shared:
     buffers, full, _ = pipeline[0]
     tiles: gl.constexpr = buffers.shape[0] // full.shape[0]
-    tile = _matrix(buffers.index(number % full.shape[0] * tiles + 2 * TENSOR + HALF))
-    if IN_REGISTERS:
-        tile = tile.load(gl.DotOperandLayout(0, product_layout(pipeline[1][0].shape[4]), 2))
-    return tile
+    return _matrix(buffers.index(number % full.shape[0] * tiles + 2 * TENSOR + HALF))
 
 
 @gluon.jit

@@ -41,18 +41,16 @@ def require_integers(name: str, tensor: torch.Tensor, ndim: int, device: torch.d
 
 
 def is_fit_to_load(tensor: torch.Tensor) -> bool:
-    """Whether the kernels can follow a tensor's strides, with wide loads if its head size allows them at all."""
-    token_stride, head_stride, stride = tensor.stride()
+    """Whether a tensor is laid out as well as a copy would be. Any other would compile a slower kernel of its own."""
+    (_, heads, size), (token_stride, head_stride, stride) = tensor.shape, tensor.stride()
+    is_dense = (token_stride, head_stride) == (heads * size, size)
     is_aligned = (
-        not (tensor.data_ptr() % 16 or token_stride % 16 or head_stride % 16) and token_stride * head_stride > 0
+        0 < token_stride < _MAX_TOKEN_STRIDE and head_stride > 0 and not (token_stride % 16 or head_stride % 16)
     )
-    return not tensor.numel() or (
-        stride == 1 and token_stride < _MAX_TOKEN_STRIDE and (is_aligned or tensor.shape[2] % 16 != 0)
-    )
+    return not tensor.numel() or (stride == 1 and not tensor.data_ptr() % 16 and (is_dense or is_aligned))
 
 
 def made_fit_to_load(*tensors: torch.Tensor) -> list[torch.Tensor]:
-    """Copy those that are not, which is quicker than narrow loads in a loop."""
     return [it if is_fit_to_load(it) else it.new_empty(it.shape).copy_(it.detach()) for it in tensors]
 
 

@@ -90,20 +90,12 @@ def _exponents(
 
 
 @gluon.jit
-def _forward(
-    pipeline: Pipeline,
-    arguments: gl.tuple,
-    PLAIN: gl.constexpr,
-    IN_REGISTERS: gl.constexpr,
-    HALF: gl.constexpr,
-) -> None:
+def _forward(pipeline: Pipeline, arguments: gl.tuple, PLAIN: gl.constexpr, HALF: gl.constexpr) -> None:
     results, heads, alpha, scale, mask = arguments
     number, step = 0, 0
     steps, place, sequence, walk = _await_job(pipeline, number, HALF)
     while steps > 0:
-        q, k = hopper.owned_tile(pipeline, number, 0, HALF, IN_REGISTERS), hopper.await_tile(pipeline, step, 0)
-        if IN_REGISTERS:
-            hopper.release_job(pipeline, number)
+        q, k = hopper.owned_tile(pipeline, number, 0, HALF), hopper.await_tile(pipeline, step, 0)
         scoring = hopper.start_scores(q, k)
         first_query = place[2] + sequence[0] - place[3]
         seen = keys_of_queries(first_query + hopper.own_indices(k.shape[0]), sequence_rule(*sequence, *mask))
@@ -125,8 +117,7 @@ def _forward(
             factor = hopper.as_factor(weights, q.dtype)
 
         number, step = number + 1, step + steps
-        if not IN_REGISTERS:
-            hopper.release_job(pipeline, number - 1)
+        hopper.release_job(pipeline, number - 1)
         out = warpgroup_mma(factor, hopper.await_tile(pipeline, step - 1, 1), out)
         hopper.release_tile(pipeline, step - 1, 1)
         # A sequence shorter than delta lacks its first queries.
@@ -136,13 +127,7 @@ def _forward(
 
 
 @gluon.jit
-def _backward(
-    pipeline: Pipeline,
-    arguments: gl.tuple,
-    PLAIN: gl.constexpr,
-    IN_REGISTERS: gl.constexpr,
-    HALF: gl.constexpr,
-) -> None:
+def _backward(pipeline: Pipeline, arguments: gl.tuple, PLAIN: gl.constexpr, HALF: gl.constexpr) -> None:
     """Own q and dout, and stream k and v, for dq. With two results, it is the other way round, for dk and dv."""
     results, heads, alpha, scale, mask = arguments
     PASS: gl.constexpr = TO_KV if len(results) == 2 else TO_Q
@@ -152,10 +137,8 @@ def _backward(
     while steps > 0:
         own, rule = place[2] + hopper.own_indices(STREAMED), sequence_rule(*sequence, *mask)
         ranges = queries_of_keys(own, rule) if PASS == TO_KV else keys_of_queries(own, rule)
-        own_for_scores = hopper.owned_tile(pipeline, number, 0, HALF, IN_REGISTERS)
-        own_for_weights = hopper.owned_tile(pipeline, number, 1, HALF, IN_REGISTERS)
-        if IN_REGISTERS:
-            hopper.release_job(pipeline, number)
+        own_for_scores = hopper.owned_tile(pipeline, number, 0, HALF)
+        own_for_weights = hopper.owned_tile(pipeline, number, 1, HALF)
         gradient, dv = hopper.zeros(SIZE), hopper.zeros(SIZE)
         for now in range(step, step + steps):
             for_scores, for_weights = hopper.await_tile(pipeline, now, 0), hopper.await_tile(pipeline, now, 1)
@@ -177,8 +160,7 @@ def _backward(
             gradient, dscores = warpgroup_mma_wait(0, [summing, dscores])
             hopper.release_tile(pipeline, now, 0)
 
-        if not IN_REGISTERS:
-            hopper.release_job(pipeline, number)
+        hopper.release_job(pipeline, number)
         hopper.store_owned(results[0], heads, *place, gradient * (alpha * scale))
         if PASS == TO_KV:
             hopper.store_owned(results[1], heads, *place, dv * (scale * TO_SILU))
@@ -208,14 +190,13 @@ def hstu_forward_on_hopper(
     PLAIN: gl.constexpr,
     BUFFERS: gl.constexpr,
     JOBS: gl.constexpr,
-    IN_REGISTERS: gl.constexpr,
 ) -> None:
     pipeline, mask = hopper.open_pipeline((q,), k, BUFFERS, JOBS), (causal, window, context, min_full)
     arguments = (out_ptr,), heads, alpha, scale, mask
     gl.warp_specialize(
         [
-            (_forward, (pipeline, arguments, PLAIN, IN_REGISTERS, 0)),
-            (_forward, (pipeline, arguments, PLAIN, IN_REGISTERS, 1)),
+            (_forward, (pipeline, arguments, PLAIN, 0)),
+            (_forward, (pipeline, arguments, PLAIN, 1)),
             (_feed, (pipeline, (q,), (k, v), plan_ptr, slots, heads, delta, mask, FORWARD)),
         ],
         WARPS,
@@ -247,7 +228,6 @@ def hstu_backward_on_hopper(
     PLAIN: gl.constexpr,
     BUFFERS: gl.constexpr,
     JOBS: gl.constexpr,
-    IN_REGISTERS: gl.constexpr,
 ) -> None:
     """Give dk and dv, or without a place for dv, dq."""
     results: gl.tuple = (gradient_ptr,)
@@ -259,8 +239,8 @@ def hstu_backward_on_hopper(
     arguments = results, heads, alpha, scale, mask
     gl.warp_specialize(
         [
-            (_backward, (pipeline, arguments, PLAIN, IN_REGISTERS, 0)),
-            (_backward, (pipeline, arguments, PLAIN, IN_REGISTERS, 1)),
+            (_backward, (pipeline, arguments, PLAIN, 0)),
+            (_backward, (pipeline, arguments, PLAIN, 1)),
             (_feed, (pipeline, owned, streamed, plan_ptr, slots, heads, 0, mask, TO_Q if dv_ptr is None else TO_KV)),
         ],
         WARPS,

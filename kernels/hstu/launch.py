@@ -35,9 +35,9 @@ _LARGE_16_BIT: dict[int, dict[Pass, Tiling]] = {
 _SMALL_16_BIT = {64: Tiling(64, 64, 4, 2), 128: Tiling(64, 32, 4, 2), 256: Tiling(32, 32, 8, 2)}
 _FP32 = {64: Tiling(32, 32, 8, 2), 128: Tiling(32, 16, 8, 2), 256: Tiling(16, 16, 8, 1)}
 _ON_HOPPER: dict[Pass, hopper.Staging] = {
-    "forward": hopper.Staging(streamed=128, buffers=4, jobs=2, in_registers=False),
-    "q": hopper.Staging(streamed=64, buffers=8, jobs=1, in_registers=True),
-    "kv": hopper.Staging(streamed=64, buffers=8, jobs=1, in_registers=False),
+    "forward": hopper.Staging(streamed=128, buffers=4, jobs=2),
+    "q": hopper.Staging(streamed=64, buffers=8, jobs=1),
+    "kv": hopper.Staging(streamed=64, buffers=8, jobs=1),
 }
 _PORTABLE = {"forward": hstu_forward, "q": hstu_backward_q, "kv": hstu_backward_kv}
 

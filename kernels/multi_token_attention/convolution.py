@@ -17,7 +17,7 @@ from .tiling import has_long_rows, split_tile, tile_channels, tile_rows
 
 _EDGE_COLS = 32
 _INSIDE_COLS = 64  # of long rows, most of whose tiles need no mask
-_MOST_REGISTERS = 128
+_MOST_REGISTERS = 128  # on long rows, so that enough warps hide each other's loads
 _WIDEST_UNROLLED_KERNEL = 3
 
 
@@ -225,8 +225,9 @@ def _launch(kernel: Any, geometry: Geometry, channels: int, size: tuple[int, int
     cols = _INSIDE_COLS if has_long_rows(geometry) and geometry.stride == geometry.dilation == (1, 1) else _EDGE_COLS
     tiles = ceil_div(channels, tile) * ceil_div(size[0], rows) * ceil_div(size[1], cols)
     unroll = kernel_w if (kernel_w := geometry.kernel_size[1]) <= _WIDEST_UNROLLED_KERNEL else 1
+    registers = _MOST_REGISTERS if cols > _EDGE_COLS else None
     arguments = *geometry.kernel_arguments(), *constants, tile, rows, cols, _EDGE_COLS, unroll
-    return Launch(kernel, geometry.batch * geometry.groups * tiles, *arguments, num_warps=1, maxnreg=_MOST_REGISTERS)
+    return Launch(kernel, geometry.batch * geometry.groups * tiles, *arguments, num_warps=1, maxnreg=registers)
 
 
 def convolve(geometry: Geometry, sparse: bool) -> Launch:

@@ -18,7 +18,6 @@ from .tiling import has_long_rows, split_tile, tile_channels, tile_rows
 _COLS = 32  # a program is one warp, and a thread has one column
 _MOST_TAPS, _MOST_TAPS_IN_ALL = 4, 9  # of one column of the filter, and of several
 _MOST_INS = 2  # with more, registers run out before a step's loads are all in flight
-_MOST_REGISTERS = 255
 _SHARES_A_STEP = 1024
 _PROGRAMS = 4096  # fills a large GPU several times over, and bounds the partial sums' memory
 
@@ -141,7 +140,7 @@ class ParameterGradients:
         weights = math.prod(self._weight_shape)
         self._partials_shape = weights + self._biases, shares
         arguments = bands, shares, parts, *geometry.kernel_arguments(), sparse, outs, ins, taps, tap_cols, rows, _COLS
-        self._partial = Launch(_partial_gradients, shares * blocks, *arguments, num_warps=1, maxnreg=_MOST_REGISTERS)
+        self._partial = Launch(_partial_gradients, shares * blocks, *arguments, num_warps=1)
         self._add = Launch(_add_shares, weights + self._biases, weights, shares, _SHARES_A_STEP)
 
     def __call__(

@@ -65,13 +65,7 @@ def _fill_caches(
 
 
 @gluon.jit
-def _attend(
-    pipeline: Pipeline,
-    arguments: gl.tuple,
-    K_CHUNK: gl.constexpr,
-    IN_REGISTERS: gl.constexpr,
-    HALF: gl.constexpr,
-) -> None:
+def _attend(pipeline: Pipeline, arguments: gl.tuple, K_CHUNK: gl.constexpr, HALF: gl.constexpr) -> None:
     out_ptr, caches, paging, heads, group_size, to_exponent = arguments
     number, step = 0, 0
     steps, head, sequence, start, length = hopper.await_job(pipeline, number, 5)
@@ -80,9 +74,7 @@ def _attend(
         if head % group_size == 0:
             _fill_caches(pipeline, step, caches, paging, (head // group_size, sequence, first, length), K_CHUNK, HALF)
 
-        q, k = hopper.owned_tile(pipeline, number, 0, HALF, IN_REGISTERS), hopper.await_tile(pipeline, step, 0)
-        if IN_REGISTERS:
-            hopper.release_job(pipeline, number)
+        q, k = hopper.owned_tile(pipeline, number, 0, HALF), hopper.await_tile(pipeline, step, 0)
         scoring = hopper.start_scores(q, k)
         scores = warpgroup_mma_wait(0, [scoring])
         hopper.release_tile(pipeline, step, 0)
@@ -105,8 +97,7 @@ def _attend(
             factor, out = hopper.as_factor(weights, q.dtype), out * decay[:, None]
 
         number, step = number + 1, step + steps
-        if not IN_REGISTERS:
-            hopper.release_job(pipeline, number - 1)
+        hopper.release_job(pipeline, number - 1)
         out = warpgroup_mma(factor, hopper.await_tile(pipeline, step - 1, 1), out)
         hopper.release_tile(pipeline, step - 1, 1)
         hopper.store_owned(out_ptr, heads, head, start, first, length, out * (1.0 / total)[:, None])
@@ -135,7 +126,6 @@ def prefill_on_hopper(
     K_CHUNK: gl.constexpr,
     BUFFERS: gl.constexpr,
     JOBS: gl.constexpr,
-    IN_REGISTERS: gl.constexpr,
 ) -> None:
     pipeline = hopper.open_pipeline((q,), k, BUFFERS, JOBS)
     caches, paging = (
@@ -145,8 +135,8 @@ def prefill_on_hopper(
     arguments = out_ptr, caches, paging, heads, group_size, sm_scale * LOG2_E
     gl.warp_specialize(
         [
-            (_attend, (pipeline, arguments, K_CHUNK, IN_REGISTERS, 0)),
-            (_attend, (pipeline, arguments, K_CHUNK, IN_REGISTERS, 1)),
+            (_attend, (pipeline, arguments, K_CHUNK, 0)),
+            (_attend, (pipeline, arguments, K_CHUNK, 1)),
             (_feed, (pipeline, q, k, v, plan_ptr, slots, heads, group_size)),
         ],
         WARPS,

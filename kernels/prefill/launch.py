@@ -26,7 +26,7 @@ _SMALL_16_BIT = {
     256: Tiling(64, 32, 8, 2),
 }
 _FP32 = {32: Tiling(32, 32, 4, 2), 64: Tiling(32, 32, 4, 2), 128: Tiling(32, 16, 8, 2), 256: Tiling(16, 16, 8, 2)}
-_ON_HOPPER = hopper.Staging(streamed=128, buffers=4, jobs=2, in_registers=False)
+_ON_HOPPER = hopper.Staging(streamed=128, buffers=4, jobs=2)
 _ROWS_FILLED_A_STEP = 16
 
 

@@ -33,11 +33,18 @@ def compile_instead_of_launching():
     def compile_only(self, *args, warmup, **kwargs):
         compiled = run(self, *args, warmup=True, **kwargs)
         assert compiled.metadata.shared <= SHARED_BYTES, f"{compiled.name} needs {compiled.metadata.shared} bytes"
+        if "hopper" in compiled.name:  # ptxas may quietly make each product wait for the last
+            sass = compiled.asm["sass"]
+            assert 2 * sass.count("WARPGROUP.DEPBAR") < sass.count("HGMMA"), (
+                f"{compiled.name}'s products do not overlap"
+            )
         print("compiled", compiled.name)
 
     triton.JITFunction.run = compile_only
     importlib.import_module("kernels._launch").INTERPRETED = True  # lets CPU tensors in
     importlib.import_module("kernels._packed.host").INTERPRETED = True  # picks an H100's tiles
+    importlib.import_module("kernels._packed.host")._is_hopper = lambda device: triton.__version__.startswith("3.6.")
+    importlib.import_module("kernels._packed.hopper").programs_for = lambda device, jobs: 132
 
 
 def main(ids):
