@@ -98,6 +98,7 @@ def _convolve(
     padding_h: Scalar,
     padding_w: Scalar,
     FILTER: tl.constexpr,
+    has_bias: Scalar,
     SPARSE: tl.constexpr,
     OUTS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -119,7 +120,7 @@ def _convolve(
 
     # Spare channels repeat the last one, so that the filter's loads need no mask.
     out_channel = (batch_group % groups * group_outs + tl.minimum(out_in_group, group_outs - 1)).to(tl.int64)
-    bias = 0.0 if bias_ptr is None else tl.load(bias_ptr + out_channel).to(tl.float32)
+    bias = tl.load(bias_ptr + out_channel, mask=has_bias != 0, other=0.0).to(tl.float32)
     filters_ptr = weight_ptr + out_channel * group_ins * (FILTER.height * FILTER.width)
     pointers, place = (scores_ptr, statistics_ptr, filters_ptr, bias, out_ptr), (batch_group, top, is_out)
     sizes = group_ins, length, out_h, out_w, padding_h, padding_w
@@ -230,9 +231,9 @@ def _launch(kernel: Any, geometry: Geometry, channels: int, size: tuple[int, int
     return Launch(kernel, geometry.batch * geometry.groups * tiles, *arguments, num_warps=1, maxnreg=registers)
 
 
-def convolve(geometry: Geometry, sparse: bool) -> Launch:
-    """From the scores, their statistics, the weight and the bias, fill in the output."""
-    return _launch(_convolve, geometry, geometry.group_outs, geometry.out_size, sparse)
+def convolve(geometry: Geometry, has_bias: bool, sparse: bool) -> Launch:
+    """From the scores, their statistics, the weight and the bias or any tensor like it, fill in the output."""
+    return _launch(_convolve, geometry, geometry.group_outs, geometry.out_size, int(has_bias), sparse)
 
 
 def convolve_transposed(geometry: Geometry) -> Launch:

@@ -25,7 +25,10 @@ class _Launches:
         require_floats(scores=scores, weight=weight, bias=bias)
         geometry = checked_geometry(scores, weight, bias, *options)
         self.out_shape, self.statistics_shape = (len(scores), len(weight), *geometry.out_size), (*scores.shape[:3], 2)
-        self.row_statistics, self.convolve = row_statistics(geometry, sparse), convolve(geometry, sparse)
+        self.row_statistics, self.convolve = (
+            row_statistics(geometry, sparse),
+            convolve(geometry, bias is not None, sparse),
+        )
         self.convolve_transposed = convolve_transposed(geometry)
         self.normalization_backward = normalization_backward(geometry, sparse)
         self.parameter_gradients = ParameterGradients(geometry, sparse)
@@ -49,6 +52,7 @@ def _forward(
 ) -> _Pair:
     launches = _launches(scores, weight, bias, sparse, *options)
     launches.row_statistics(scores, statistics := scores.new_empty(launches.statistics_shape, dtype=torch.float32))
+    bias = weight if bias is None else bias  # never read, where None would compile another kernel
     launches.convolve(scores, statistics, weight, bias, out := scores.new_empty(launches.out_shape))
     return out, statistics
 
