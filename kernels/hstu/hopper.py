@@ -71,7 +71,7 @@ def _feed(
 
 @gluon.jit
 def _await_job(pipeline: Pipeline, number: Scalar, HALF: gl.constexpr) -> tuple[Scalar, gl.tuple, gl.tuple, Walk]:
-    """Give the steps, the place of this warpgroup's rows, their sequence's length and targets, and the walk."""
+    """Give the steps, this warpgroup's place as `store_owned` takes it, the length and targets, and the walk."""
     fields = hopper.await_job(pipeline, number, 13)
     return fields[0], (fields[1], fields[2], fields[3] + HALF * OWN_ROWS, fields[4]), fields[5:7], fields[7:]
 
@@ -97,7 +97,8 @@ def _forward(pipeline: Pipeline, arguments: gl.tuple, PLAIN: gl.constexpr, HALF:
     while steps > 0:
         q, k = hopper.owned_tile(pipeline, number, 0, HALF), hopper.await_tile(pipeline, step, 0)
         scoring = hopper.start_scores(q, k)
-        first_query = place[2] + sequence[0] - place[3]
+        _, _, first_row, rows = place
+        first_query = first_row + sequence[0] - rows
         seen = keys_of_queries(first_query + hopper.own_indices(k.shape[0]), sequence_rule(*sequence, *mask))
         scores = warpgroup_mma_wait(0, [scoring])
         hopper.release_tile(pipeline, step, 0)

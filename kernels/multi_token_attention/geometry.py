@@ -56,7 +56,7 @@ def as_pair(name: str, value: IntOrPair, least: int) -> tuple[int, int]:
 def require_groups(groups: int, in_channels: int, out_channels: int) -> None:
     if min(in_channels, out_channels) < 1:
         raise ValueError(f"the channel counts must be positive, got {in_channels} in and {out_channels} out")
-    if not isinstance(groups, int) or groups < 1 or in_channels % groups or out_channels % groups:
+    if not isinstance(groups, int | torch.SymInt) or groups < 1 or in_channels % groups or out_channels % groups:
         raise ValueError(f"groups must divide the {in_channels} input and {out_channels} output channels, got {groups}")
 
 

@@ -61,11 +61,9 @@ class Prefill:
         has_slopes: bool,
         sm_scale: float,
     ) -> None:
-        (tokens, heads, size), (blocks, kv_heads, block_size, _), (batch, table_width) = (
-            q.shape,
-            v_cache.shape,
-            tables.shape,
-        )
+        tokens, heads, size = q.shape
+        blocks, kv_heads, block_size, _ = v_cache.shape
+        batch, table_width = tables.shape
         scales_first, tiling = has_slopes or sm_scale <= 0, _tiling(q)
         self._is_on_hopper = suits_hopper_kernels(q) and not scales_first
         rows = hopper.JOB_ROWS.value if self._is_on_hopper else tiling.owned

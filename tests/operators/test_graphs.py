@@ -27,6 +27,12 @@ def test_compiles_without_a_graph_break(device, name):
     )
 
 
+def test_multi_token_attention_compiles_with_symbolic_options(device):
+    arguments = multi_token_attention.inputs(5, torch.float32, torch.device(device), groups=2, stride=2)
+    compiled = torch.compile(kernels.multi_token_attention, fullgraph=True, dynamic=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(**arguments), refs.multi_token_attention(**arguments))
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="CUDA graphs need a GPU")
 @pytest.mark.parametrize(
     ("operator", "make"),
