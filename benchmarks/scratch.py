@@ -3,6 +3,7 @@
 With BENCHMARK_VERBOSE set, the sessions' output is shown as it comes.
 """
 
+import compileall
 import json
 import os
 import shutil
@@ -38,7 +39,9 @@ def scratch_copy() -> Iterator[Path]:
         copy = Path(folder, "project")
         shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "baselines", "__pycache__"))
         subprocess.run(["git", "init", "-q", "-b", "main"], cwd=copy, check=True)
+        (copy / ".gitignore").write_text("__pycache__/\n")
         commit(copy)
+        compileall.compile_dir(copy / "src", quiet=1, workers=0)  # as an installed kernelgate would be
         yield copy
 
 
