@@ -27,9 +27,9 @@ def adopt(options: Options, pytest_arguments: Sequence[str], commands: Sequence[
     programs = [program_from_the_root(command, root) for command in commands]
     with open_run(options, begins_empty=True) as run:
         for target in run.targets():
-            seen = watch(target, pytest_arguments if pytest_arguments or not programs else None, programs)
+            seen = watch(target, run.log, pytest_arguments if pytest_arguments or not programs else None, programs)
             calls = [call for each in seen.watched.values() for call in each.calls]
-            choices = _choices(target, [*calls, *listed_calls(target, calls)])
+            choices = _choices(target, [*calls, *listed_calls(target, run.log, calls)])
             rehearse(target, choices)
             choices = _without_repeats(target, choices)
             operators, cases = write(run.project, choices, target.device)

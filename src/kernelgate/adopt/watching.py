@@ -12,10 +12,13 @@ from ..execution.schedule import Hint
 from ..records.borrowed import Collected, SeenCall, Source, Watched, is_a_command
 from ..records.case import OWN_TESTS, Callee, Case, Operator, Params
 from ..records.requests import Collect, Watch
+from ..run.result_log import ResultLog
 from ..run.target import Target
 
 # A test with more parametrizations than this is run only until each of its values has been tried.
 _MOST_RUN_WHOLE = 12
+# The share of --timeout that one interpreted launch may take. The checks make dozens of calls of each case.
+_SHARE_FOR_A_LAUNCH = 0.01
 
 
 @dataclass(frozen=True)
@@ -47,15 +50,15 @@ def program_from_the_root(command: str, root: Path) -> str:
     return f"{path}::{member}" if member else shlex.join([path, *words[1:]])
 
 
-def watch(target: Target, arguments: Sequence[str] | None, programs: Sequence[str]) -> Sightings:
+def watch(target: Target, log: ResultLog, arguments: Sequence[str] | None, programs: Sequence[str]) -> Sightings:
     """Watch the programs, and unless pytest's `arguments` are None, the tests and benchmarks that they select."""
     collected = Collected({}, [], {}, "") if arguments is None else _collect(target, arguments)
     sources = [Source(test, False) for test in worth_running(collected.tests)]
     sources += [Source(program, True) for program in (*collected.benchmarks, *programs)]
-    return Sightings(collected, _watched(target, sources))
+    return Sightings(collected, _watched(target, log, sources))
 
 
-def listed_calls(target: Target, seen: Sequence[SeenCall]) -> list[SeenCall]:
+def listed_calls(target: Target, log: ResultLog, seen: Sequence[SeenCall]) -> list[SeenCall]:
     """Watch the cases that these calls' operators have from other tests, to know what they cover already."""
     kernels, tests = {call.kernel for call in seen}, {call.params.get("test") for call in seen}
     listed = [
@@ -64,20 +67,26 @@ def listed_calls(target: Target, seen: Sequence[SeenCall]) -> list[SeenCall]:
         if case.operator.kernel.path in kernels and target.device in case.devices and case.is_borrowed
         if "test" in case.params and case.params["test"] not in tests
     ]
-    watched = _watched(target, list(dict.fromkeys(Source.of(params) for _, params in listed)))
+    watched = _watched(target, log, list(dict.fromkeys(Source.of(params) for _, params in listed)))
     return [call for each in watched.values() for call in each.calls if (call.kernel, call.params) in listed]
 
 
-def _watched(target: Target, sources: Sequence[Source]) -> dict[str, Watched]:
+def _watched(target: Target, log: ResultLog, sources: Sequence[Source]) -> dict[str, Watched]:
     known = list({case.operator.kernel.path: None for case in target.project.cases if not case.test_file})
 
     def request(source: Source) -> Watch:
-        return Watch(_case({"program" if source.is_a_program else "test": source.text}), target.seed, known)
+        case = _case({"program" if source.is_a_program else "test": source.text})
+        return Watch(case, target.seed, known, target.options.timeout * _SHARE_FOR_A_LAUNCH)
 
-    watched = {
-        source.text: reply.answer or Watched([], reply.result.message, reply.result.verdict == "skipped")
-        for source, reply in target.replies("watching", request, sources, lambda source: Hint(source.file))
-    }
+    watched = dict(log.watched[target.environment.hardware])
+    if earlier := sum(source.text in watched for source in sources):
+        target.notes.remarks.append(f"Resumed: {earlier} of the tests and programs had been watched before.")
+    pending = [source for source in sources if source.text not in watched]
+    for source, reply in target.replies("watching", request, pending, lambda source: Hint(source.file)):
+        watched[source.text] = reply.answer or Watched([], reply.result.message, reply.result.verdict == "skipped")
+        # Other time limits may mend the rest, so a resumed run tries them again.
+        if reply.answer and not reply.answer.is_skipped:
+            log.add_watched(source.text, reply.answer, target.environment)
     return {source.text: watched[source.text] for source in sources}
 
 

@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 import torch
 
-from ..harness.blame import Raised, begin_another_call, describe, during
+from ..backends.triton import interpreter
+from ..harness.blame import Raised, TooLarge, begin_another_call, describe, during
 from ..harness.importing import Importer
 from ..harness.inputs import Inputs, argument_of
 from ..harness.nested import leaves, map_leaves, output_tensors
@@ -88,16 +89,19 @@ class Survey:
         self._source, self._importer, self._reseed = source, importer, reseed
         self._directory = Directory(importer, known, source.file)
 
-    def watched(self) -> Watched:
+    def watched(self, launch_seconds: float) -> Watched:
         noting, tape = _Noting(), None if self._source.is_a_program else Tape()
-        ending = self._run(watcher := Watcher(self._directory, noting, tape, self._source.is_a_program))
+        with interpreter.limiting_launches(launch_seconds):
+            ending = self._run(watcher := Watcher(self._directory, noting, tape, self._source.is_a_program))
         if isinstance(ending.error, torch.OutOfMemoryError):  # it is then tried again, alone on its device
             raise Raised("input maker", ending.error)
         if ending.skipped_because:
             return Watched([], ending.skipped_because, is_skipped=True)
         trouble = describe(ending.error) if ending.error else "" if ending.is_found else "it was not found"
+        if is_too_large := isinstance(ending.error, TooLarge):
+            trouble = f"{ending.error}; use a GPU, or a longer --timeout"
         if trouble and not (ending.has_failed_a_comparison or self._source.is_a_program):
-            return Watched([], trouble)
+            return Watched([], trouble, is_too_large)
         calls = list(self._operators(watcher.outermost))
         distinct: dict[str, dict[str, SeenCall]] = {}
         for call in (call for call in calls if not noting.notes[call].obstacle):
@@ -114,7 +118,7 @@ class Survey:
         strays = list(watcher.strays)
         del watcher, calls, judged, noting, tape  # they hold the test's tensors
         tolerated = {path: wrong for path, written in last.items() if (wrong := self._tolerated(path, written))}
-        return Watched(seen, trouble, False, left_out, strays, tolerated)
+        return Watched(seen, trouble, is_too_large, left_out, strays, tolerated)
 
     def _run(self, watcher: Watcher) -> sources.Ending:
         with during(circumstance=""):

@@ -34,10 +34,14 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
 
     how = parser.add_argument_group("how to run it")
     add_how_options(how)
-    how.add_argument("--resume", action="store_true", help="finish the run that broke off in the --out folder")
+    add_resume_option(how)
     how.add_argument("-x", "--exitfirst", action="store_true", dest="exit_first", help="stop at the first failure")
     how.add_argument("--pdb", action="store_true", help="open the debugger on a failure; implies --workers 0")
     how.add_argument("-s", action="store_true", dest="show_output", help="show what kernels print; implies --workers 0")
+
+
+def add_resume_option(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--resume", action="store_true", help="finish the run that broke off in the --out folder")
 
 
 def add_settings_option(parser: argparse._ActionsContainer) -> None:

@@ -31,7 +31,7 @@ class Skip(Exception):
 
 
 class TooLarge(Skip):
-    """A case that kernelgate made up would take too much time or memory."""
+    """A case that kernelgate made up or picked would take too much time or memory."""
 
 
 class Unmeasurable(Exception):

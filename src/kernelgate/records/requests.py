@@ -152,6 +152,8 @@ class Watch(Request[Watched], frozen=True):
 
     # The import paths of the kernels that the manifest has already.
     known: list[str]
+    # How long one launch may take in Triton's interpreter, before the test is given up as too large for it.
+    launch_seconds: float
     activity = "watching"
 
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from ..errors import UsageError
+from ..records.borrowed import Watched
 from ..records.result import Result
 from ..records.run import Environment
 from ..store.journal import Heading, Journal, Line
@@ -14,6 +15,7 @@ _FREE_TO_CHANGE = (
     *("resume", "workers", "address", "wait", "timeout", "compile_timeout"),
     *("out", "store", "exit_first", "last_failed", "pdb", "show_output", "dump"),
 )
+_RESUMABLE = ("correctness", "perf", "gate", "adopt")
 
 
 class ResultLog:
@@ -22,6 +24,8 @@ class ResultLog:
         asked = {name: str(value) for name, value in vars(options).items() if name not in _FREE_TO_CHANGE}
         # By hardware, and then by id.
         self.results: defaultdict[str, dict[str, Result]] = defaultdict(dict)
+        self.watched: defaultdict[str, dict[str, Watched]] = defaultdict(dict)
+        self._command = options.command
         self._journal: Journal | None = None
         try:
             self._journal = Journal(path, Heading(asked, code), options.resume)
@@ -31,28 +35,41 @@ class ResultLog:
 
     @property
     def can_be_resumed(self) -> bool:
-        return self._journal is not None
+        return self._journal is not None and self._command in _RESUMABLE
 
     def resume(self, environment: Environment) -> list[Result]:
         """Take over what the run that is being resumed found on this hardware."""
-        lines = self._journal.earlier if self._journal else []
-        lines = [line for line in lines if line.result.hardware == environment.hardware]
+        hardware, lines = environment.hardware, self._journal.earlier if self._journal else []
+        lines = [it for it in lines if hardware in it.watched or (it.result and it.result.hardware == hardware)]
         for name in ("torch", "triton"):
             if before := {line.versions.get(name) for line in lines} - {now := environment.versions.get(name)}:
                 raise UsageError(f"--resume: the run began with {name} {before.pop()}, and the workers have {now}")
-        self.results[environment.hardware].update({line.result.id: line.result for line in lines})
-        return [line.result for line in lines]
+        results = [line.result for line in lines if line.result]
+        self.results[hardware].update({result.id: result for result in results})
+        for line in lines:
+            self.watched[hardware].update(line.watched.get(hardware, {}))
+        return results
 
     def add(self, result: Result, environment: Environment) -> bool:
         """Keep a result, and say whether it is the first for its case."""
         if result.id in self.results[environment.hardware]:
             return False
         self.results[environment.hardware][result.id] = result
-        if self._journal:
-            self._journal.add(Line(environment.versions, result))
+        self._write(Line(environment.versions, result))
         return True
+
+    def add_watched(self, source: str, watched: Watched, environment: Environment) -> None:
+        self._write(Line(environment.versions, watched={environment.hardware: {source: watched}}))
+
+    def add_written(self, digests: dict[str, str]) -> None:
+        """Note files that the run has written, so that they are no change to a run that resumes it."""
+        self._write(Line({}, written=digests))
 
     def close(self) -> None:
         """Delete the journal. Call it once the reports are safe."""
         if self._journal:
             self._journal.remove()
+
+    def _write(self, line: Line) -> None:
+        if self._journal:
+            self._journal.add(line)

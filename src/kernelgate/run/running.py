@@ -93,7 +93,7 @@ class OpenRun:
         self.tree = Tree(str(self.project.root), self.project.pythonpath)
         self._files = sources.source_files(self.tree, self.project.ship, self.outputs.own_paths)
         self._code = sources.digests(self.project.root, [*self._files, *filter(Path.exists, [self.project.manifest])])
-        self._log = ResultLog(self.outputs.journal, options, self._code | {"the merge base": base or ""})
+        self.log = ResultLog(self.outputs.journal, options, self._code | {"the merge base": base or ""})
         self._shard: Shard | None = None
         self.outputs.clear()
 
@@ -116,7 +116,7 @@ class OpenRun:
         each_pool = pools(self._demand, tree, self._timeline, lambda: self._pack(tree, base))
         for pool in self.workers.enter_context(closing(each_pool)):
             yield self._open_target(pool)
-        if self._needs_cases and not self._shard and not any(self._log.results.values()):
+        if self._needs_cases and not self._shard and not any(self.log.results.values()):
             raise UsageError("no case is selected: those chosen time a backward pass, and their operator has none")
 
     @contextmanager
@@ -130,6 +130,7 @@ class OpenRun:
     def take_up(self, project: projects.Project, cases: list[Case]) -> Target:
         """Go on with a manifest that has been written meanwhile, and with these of its cases."""
         self.project, self._selected, last = project, cases, self._targets[-1]
+        self.log.add_written(sources.digests(project.root, [*filter(Path.exists, [project.manifest])]))
         last.pool.stop()  # they have run tests, whose traces no later run would have
         pool = dataclasses.replace(last.pool, tree=Tree(str(project.root), project.pythonpath))
         self._targets[-1] = dataclasses.replace(last, project=project, pool=pool, cases=cases)
@@ -145,22 +146,23 @@ class OpenRun:
                 result.verdict in BLOCKING | INCONCLUSIVE or result.reason == Reason.FAILS_AT_BASE
             ) and not result.repeat:
                 result = replace(result, repeat=repeat_command(self.options, target.pool, result, {}))
-            if self._log.add(result, target.environment):
+            if self.log.add(result, target.environment):
                 self._show(result)
 
     def report(self) -> None:
         run = self._as_run()
         with interruption.held_back():
             is_stored = self.outputs.publish(run, self._session.finish())
-        self._log.close()
+        self.log.close()
         self.exit_code = EXIT_CODES["undecided" if run.verdict == "pass" and not is_stored else run.verdict]
 
     def report_breaking_off(self, error: BaseException) -> None:
         """Report what was learnt, which is never a pass."""
         unfinished, cases = self._unfinished(_NO_RESULT)
-        run, log = self._as_run([f"the run broke off after {cases - len(unfinished)} of {cases} cases"]), self._log
+        when = f"after {cases - len(unfinished)} of {cases} cases" if cases else "before it had any case"
+        run = self._as_run([f"the run broke off {when}"])
         advice = [f"It broke off with: {error}"] if isinstance(error, Exception) else []
-        if log.can_be_resumed and not isinstance(error, UsageError):
+        if self.log.can_be_resumed and not isinstance(error, UsageError):
             advice += ["The same command with --resume runs the rest."]
         advice += ["The baseline is as it was."] if self.options.accept else []
         run = replace(run, notes=run.notes + advice, results=run.results + unfinished)
@@ -171,7 +173,7 @@ class OpenRun:
 
     @property
     def result_count(self) -> int:
-        return sum(map(len, self._log.results.values()))
+        return sum(map(len, self.log.results.values()))
 
     def so_far(self) -> Run:
         """Sum up a run that goes on, which is never a pass."""
@@ -182,7 +184,7 @@ class OpenRun:
         return replace(run, results=run.results + unfinished)
 
     def abandon(self) -> None:
-        self._log.close()
+        self.log.close()
 
     def _unfinished(self, why: str) -> tuple[list[Result], int]:
         """Give a result for each case that has none, and how many cases there are."""
@@ -193,7 +195,7 @@ class OpenRun:
         return [
             Result.of(case, environment.hardware, "skipped", why, reason=Reason.NO_RESULT)
             for case in cases
-            if case.id not in self._log.results[environment.hardware]
+            if case.id not in self.log.results[environment.hardware]
         ], len(cases)
 
     def _environments(self) -> list[Environment]:
@@ -207,14 +209,14 @@ class OpenRun:
         here = {case.id for case in cases}
         elsewhere = [case for case in self._selected if case.id not in here]
         environment = pool.settle_environment()
-        results = self._log.results[environment.hardware]
+        results = self.log.results[environment.hardware]
         if self.options.shard:
             self._shard = sharding.share_of(self.options, cases, self.outputs.stored_durations(), self._code)
         left_to_others = here - self._shard.places.keys() if self._shard else set()
         shared = self.notes, self.progress, self.outputs.durations, self.outputs.folder, left_to_others
         self._targets.append(Target(self.options, self.project, pool, environment, cases, elsewhere, results, *shared))
         self._session.machine_info = {"node": platform.node(), **msgspec.to_builtins(self._targets[0].environment)}
-        for result in (earlier := self._log.resume(environment)):
+        for result in (earlier := self.log.resume(environment)):
             self._show(result)
         if earlier:
             self.notes.remarks.append(f"Resumed: {len(earlier)} results on {environment.hardware} are from before.")

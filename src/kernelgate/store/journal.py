@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from ..errors import InfrastructureError, UsageError
+from ..records.borrowed import Watched
 from ..records.result import Result
 from . import files
 
@@ -20,9 +21,13 @@ class Heading(msgspec.Struct, frozen=True):
     format: int = _FORMAT
 
 
-class Line(msgspec.Struct, frozen=True):
+class Line(msgspec.Struct, frozen=True, omit_defaults=True):
     versions: dict[str, str]
-    result: Result
+    result: Result | None = None
+    # What `adopt` saw of tests and programs, by hardware and then by name.
+    watched: dict[str, dict[str, Watched]] = {}
+    # The digests of files that the run itself has written. They replace those of the heading.
+    written: dict[str, str] = {}
 
 
 class Journal:
@@ -54,11 +59,14 @@ class Journal:
         """Read the earlier results, and return the length of the whole lines. The last may have been cut short."""
         whole, _, _ = self._path.read_bytes().rpartition(b"\n")
         first, *rest = whole.split(b"\n")
-        _require_same(files.decode(first, Heading, _FORMAT, self._path), now)
+        then = files.decode(first, Heading, _FORMAT, self._path)
         try:
             self.earlier = [msgspec.json.decode(line, type=Line) for line in rest]
         except msgspec.DecodeError as error:
             raise UsageError(f"{self._path}: is damaged ({error}); run without --resume") from None
+        for line in self.earlier:
+            then.code.update(line.written)
+        _require_same(then, now)
         return len(whole) + 1
 
 

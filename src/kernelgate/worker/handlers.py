@@ -105,7 +105,7 @@ class Handlers:
         self._backend.begin_case()
         with acting("input maker"):
             survey = Survey(Source.of(request.case.params), self._importer, request.known, reseed)
-            return self._answer(request, survey.watched())
+            return self._answer(request, survey.watched(request.launch_seconds))
 
     @_handle.register
     def _rehearse(self, request: requests.Rehearse) -> Done:
