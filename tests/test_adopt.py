@@ -96,7 +96,7 @@ def test_a_second_run_adds_only_what_is_new(library):
     assert "Added 0 operators and 3 cases" in notes
     added = after.removeprefix(before)
     assert "test_whole_tiles" in added and "[[2, 512], [2, 512]]" in added and "[[2, 1024], [2, 1024]]" in added
-    for words in ("gives zeros", "needs two GPUs", "an old failure", "not_installed", "No kernel is launched by"):
+    for words in ("gives zeros", "needs two GPUs", "an old failure", "not_installed", "No call of an operator"):
         assert words in notes
     assert "Nothing is new" in library.kernelgate("adopt", "tests/test_more.py", *HERE).stdout
     assert manifest_text(library) == after
@@ -138,6 +138,40 @@ def test_a_case_whose_test_is_gone_is_not_the_kernels_fault(library):
     finished = library.kernelgate("correctness", "--op", "write_pages", *HERE)
     assert finished.code == 2
     assert "test_write_pages does not exist; remove its case" in finished.stdout + finished.stderr
+
+
+STOPPING_TESTS = """
+    import os, pathlib, signal, tinyops, torch
+
+    def begin(name):
+        with open(os.environ["BEGUN"], "a") as begun:
+            begun.write(name)
+        if name == os.environ["STOP_IN"] or (os.environ["STOP_IN"] == "checks" and os.path.exists("suites")):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def test_a():
+        begin("a")
+        tinyops.rotate_pairs(torch.randn(2, 8), 0.3)
+
+    def test_b(): begin("b")
+"""
+
+
+def test_an_adoption_that_was_killed_is_resumed_while_watching_and_while_checking(tmp_path):
+    project, begun = library_in(tmp_path / "library"), tmp_path / "begun"
+    project.write("tests/test_stopping.py", STOPPING_TESTS)
+
+    def adopt(*flags, stop_in):
+        begun.write_text("")
+        arguments = ("adopt", "tests/test_stopping.py", "--device", "cpu", *HERE, *flags)
+        return project.plain(*arguments, BEGUN=str(begun), STOP_IN=stop_in)
+
+    assert adopt(stop_in="b").returncode == -9
+    assert adopt("--resume", stop_in="checks").returncode == -9
+    assert begun.read_text().startswith("b")
+    written, finished = manifest_text(project), adopt("--resume", stop_in="")
+    assert (finished.returncode, "b" in begun.read_text(), manifest_text(project)) == (0, False, written)
+    assert "Resumed: 2 of the tests" in finished.stdout and "rotate_pairs: 1 passed" in finished.stdout
 
 
 @pytest.mark.parametrize(

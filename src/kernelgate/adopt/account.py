@@ -65,7 +65,7 @@ def _tests_that_gave_nothing(seen: Sightings) -> Iterator[str]:
     for (how, why), tests in troubled.items():
         yield f"{how}: {_some(tests)}: {why}"
     if idle := [test for test, it in seen.watched.items() if not (it.calls or it.trouble or it.left_out or it.strays)]:
-        yield f"No kernel is launched by {_some(idle)}."
+        yield f"No call of an operator was seen in {_some(idle)}."
 
 
 def _commonest(reasons: Iterable[str]) -> str:

@@ -1,11 +1,10 @@
 """The reference in a test: the steps from an operator's inputs to the tensors that its results are compared with."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
 
 import torch
 
-from ..harness.nested import leaves, map_leaves
+from .comparing import Expected, in_pieces, wholly
 from .tape import Step, Tape, Value
 
 _TAKES_ONLY_THE_FORM = ("zeros_like", "ones_like", "empty_like", "full_like", "new_zeros", "new_ones", "new_empty")
@@ -25,22 +24,17 @@ class Recipe:
         self._given, self._results = given, results
         # The name of the input that each value equals.
         self._twins: dict[Value, str] = {}
-        self.expected: dict[str, Value] = {}
-        self.agrees = True
-        refusals = []
+        self._refusals: list[NoReference] = []
+        self.expected: dict[str, Expected] = {}
+        varied = {value.origin for value in given.values() if value.dtype.is_floating_point}
         for name, result in results.items():
-            for other, agrees in _compared_with(tape, result):
-                try:
-                    self._require_usable(self._ancestors([other]))
-                except NoReference as refusal:
-                    refusals.append(refusal)
-                    continue
-                self.expected[name] = other
-                self.agrees &= agrees
-                break
+            whole = (it for it in wholly(tape, result) if self._is_usable(*it.values))
+            if expected := next(whole, None) or in_pieces(tape, result, varied, self._is_usable):
+                self.expected[name] = expected
         if not self.expected:
-            raise refusals[0] if refusals else NoReference("does not compare the whole of a result with another tensor")
-        self._values = self._ancestors(self.expected.values())
+            raise next(iter(self._refusals), NoReference("does not compare most of a result with another tensor"))
+        self.agrees = all(each.agrees for each in self.expected.values())
+        self._values = self._ancestors(value for each in self.expected.values() for value in each.values)
         self._twins = {value: name for value, name in self._twins.items() if value in self._values}
         steps = {it.step for it in self._values if it.step and it not in self._twins}
         self.steps: list[Step] = sorted(steps, key=lambda step: step.index)
@@ -49,7 +43,7 @@ class Recipe:
 
     def is_differentiable_in(self, name: str) -> bool:
         """Whether the test lets the reference's gradient reach an input, if it gives it any."""
-        has_gradients = any(each.needs_grad for each in self.expected.values())
+        has_gradients = any(value.needs_grad for each in self.expected.values() for value in each.values)
         return not has_gradients or any(it.needs_grad for it, twin in self._twins.items() if twin == name)
 
     def run(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -62,20 +56,13 @@ class Recipe:
             dtype = tensors[name].dtype if value.dtype == self._given[name].dtype else value.dtype
             made[value] = tensors[name].reshape(value.shape).to(value.device, dtype, copy=True)
 
-        def filled(_: str, leaf: Any) -> Any:
-            return (
-                made[leaf] if isinstance(leaf, Value) else dtypes.get(leaf, leaf) if type(leaf) is torch.dtype else leaf
-            )
-
         outputs: dict[Step | None, list[Value]] = {step: [] for step in self.steps}
         for value in self._values - made.keys():
             outputs[value.step].append(value)
         for step in self.steps:
-            args, kwargs = arguments = map_leaves(filled, step.arguments, "")
-            returned = [leaf for _, leaf in leaves(step.function(*args, **kwargs), "")]
-            places: dict[int | str, Any] = {**dict(enumerate(returned)), **dict(leaves(arguments, ""))}
+            places = step.replay(made, dtypes)
             made |= {value: places[value.place] for value in outputs[step]}
-        return {name: _like(made[value], self._results[name], dtypes) for name, value in self.expected.items()}
+        return {name: _like(it.put_together(made), self._results[name], dtypes) for name, it in self.expected.items()}
 
     def _ancestors(self, values: Iterable[Value]) -> set[Value]:
         """Gather values with all that they come from, back to those that equal an input."""
@@ -99,6 +86,14 @@ class Recipe:
             if names := copies or equal:
                 self._twins[value] = names[0]
         return value in self._twins
+
+    def _is_usable(self, expected: Value) -> bool:
+        try:
+            self._require_usable(self._ancestors([expected]))
+        except NoReference as refusal:
+            self._refusals.append(refusal)
+            return False
+        return True
 
     def _require_usable(self, values: set[Value]) -> None:
         if any(it.is_unexplained for it in values - self._twins.keys()):
@@ -129,14 +124,6 @@ class Recipe:
             if values & self._twins.keys():
                 raise NoReference(f"takes a number out of the inputs with `{step.name}`, which could not follow them")
         self._twins = {value: name for value, name in self._twins.items() if value in self._values}
-
-
-def _compared_with(tape: Tape, result: Value) -> Iterator[tuple[Value, bool]]:
-    """Yield what a result is compared with, less any last casts. Tensors of its own size come first."""
-    pairs = [(*pair, it.agrees) for it in tape.comparisons for pair in ((it.first, it.second), (it.second, it.first))]
-    others = [(other, agrees) for one, other, agrees in pairs if one.origin is result and other.origin is not result]
-    for other, agrees in sorted(others, key=lambda each: each[0].shape.numel() != result.shape.numel()):
-        yield other.origin, agrees and other.shape.numel() == result.shape.numel()
 
 
 def _is_equal(one: Value, other: Value) -> bool:

@@ -115,10 +115,9 @@ class _Rooting(_Plugin):
             it for name, it in named if name.lower().startswith(("pytest_", "setup", "teardown"))
         ]
         for item in session.items:
-            fixtures = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {}).values()
             self.roots += [getattr(item, "obj", None), getattr(item, "cls", None)]
             self.roots += [*getattr(getattr(item, "callspec", None), "params", {}).values()]
-            self.roots += [definition.func for definitions in fixtures for definition in definitions]
+            self.roots += _fixtures_of(item)
 
 
 class _OneTest(_Plugin):
@@ -143,22 +142,37 @@ class _OneTest(_Plugin):
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         self.ending.is_found = True
+        if getattr(getattr(item, "obj", None), "is_hypothesis_test", False):
+            pytest.skip("Hypothesis draws its inputs, so two runs need not have the same ones")
         # What its module set on import was put back after the first test in this process.
         self._importer.repeat_effects(getattr(getattr(item, "module", None), "__name__", ""))
         self._reseed()
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
-        with self._watcher.watching(getattr(item, "obj", None)):
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        # A fixture may make the inputs, the expected tensor, or the call itself.
+        with self._watcher.watching(filter(None, [getattr(item, "obj", None), *_fixtures_of(item)])):
             return (yield)
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> None:
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self) -> Generator[None, None, None]:
+        with self._watcher.in_a_function():
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
+        report = yield  # only now does `call` hold what a unittest's test raised
         error = call.excinfo.value if call.excinfo and call.when != "teardown" else None
-        if isinstance(error, pytest.skip.Exception | pytest.xfail.Exception) or type(error).__name__ == "SkipTest":
+        if isinstance(error, pytest.skip.Exception | pytest.xfail.Exception):
             self.ending.skipped_because = str(error) or "it is skipped"
         elif error and not isinstance(error, Enough):
-            self.ending.error = error
+            self.ending.error = self.ending.error or error
+        return report
+
+
+def _fixtures_of(item: pytest.Item) -> list[Any]:
+    fixtures = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {}).values()
+    return [definition.func for definitions in fixtures for definition in definitions]
 
 
 def _pytest(arguments: Sequence[str], plugin: _Plugin) -> int:

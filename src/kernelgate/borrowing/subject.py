@@ -47,6 +47,8 @@ class _Borrowed:
             if self.recipe and name not in self.recipe.expected:
                 return None
             leaf = leaf if results is None else results[name]
+            if self.recipe and isinstance(leaf, torch.Tensor):
+                leaf = self.recipe.expected[name].compared_part(leaf)
             is_spare = self.differentiated is not None and name not in self.differentiated
             return leaf.detach() if is_spare and isinstance(leaf, torch.Tensor) else leaf
 
@@ -140,6 +142,11 @@ class BorrowedSubject(Subject):
             return borrowed.as_tested(borrowed.form, results)
 
         return run
+
+    def remarks_on(self, inputs: Inputs) -> list[str]:
+        borrowed: _Borrowed = inputs.borrowed
+        shares = {name: it.share for name, it in borrowed.recipe.expected.items()} if borrowed.recipe else {}
+        return [f"only the part of {name} that its test compares was checked" for name, it in shares.items() if it < 1]
 
     def _load_judge(self, key: str) -> Callable[..., Any]:
         """Import a function without the settings of its module, which may be a test's."""

@@ -43,6 +43,10 @@ class _Noting(Listener):
         self.notes: dict[Call, _Notes] = {}
         # The paths of the operators whose gradients are taken, in any of their calls.
         self.differentiated: set[str] = set()
+        self.last_called = ""
+
+    def before(self, call: Call, inputs: Inputs) -> None:
+        self.last_called = call.path
 
     def after(self, call: Call, inputs: Inputs, returned: Any) -> Any:
         begin_another_call()
@@ -98,10 +102,14 @@ class Survey:
         if ending.skipped_because:
             return Watched([], ending.skipped_because, is_skipped=True)
         trouble = describe(ending.error) if ending.error else "" if ending.is_found else "it was not found"
+        left_out = {}
         if is_too_large := isinstance(ending.error, TooLarge):
+            left_out = (
+                {noting.last_called: "its calls are too large for Triton's interpreter"} if noting.last_called else {}
+            )
             trouble = f"{ending.error}; use a GPU, or a longer --timeout"
         if trouble and not (ending.has_failed_a_comparison or self._source.is_a_program):
-            return Watched([], trouble, is_too_large)
+            return Watched([], trouble, is_too_large, left_out)
         calls = list(self._operators(watcher.outermost))
         distinct: dict[str, dict[str, SeenCall]] = {}
         for call in (call for call in calls if not noting.notes[call].obstacle):
@@ -111,7 +119,7 @@ class Survey:
                 kept.setdefault(key, self._seen(call, noting, tape, bool(trouble)))
             elif key in kept and not kept[key].reference and (again := self._seen(call, noting, tape, False)).reference:
                 kept[key] = again
-        left_out = {call.path: why for call in calls if (why := noting.notes[call].obstacle)}
+        left_out |= {call.path: why for call in calls if (why := noting.notes[call].obstacle)}
         judged = [it for it in calls if tape and not (it.path in noting.differentiated and _is_ignored(it, tape))]
         last = {} if trouble else _last_operators(calls, judged)
         seen = [each for kept in distinct.values() for each in kept.values()]

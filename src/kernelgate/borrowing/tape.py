@@ -5,7 +5,7 @@ A step is a torch operation in the test's own code, or a whole call of another f
 
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -49,6 +49,9 @@ class Value:
         self.kept = None if step else tensor
         # The value that this one is a copy of.
         self.origin = self
+        self.is_from_a_kernel: bool = bool(
+            step and (step.launches or any(it.is_from_a_kernel for it in step.inputs.values()))
+        )
         self.version = _version(tensor)
         self.digest: Digest | None = None
         # It changed through another tensor, so it may depend on anything.
@@ -63,11 +66,23 @@ class Step:
         self.index = next(self._count)
         self.identity, self.name, self.function, self.arguments = identity, name, function, arguments
         self.inputs = {name: leaf for name, leaf in leaves(arguments, "") if isinstance(leaf, Value)}
-        self.launches = False
+        self.launches = self.writes = False
 
     @property
     def is_a_copy(self) -> bool:
         return bool(self.inputs and _COPIES.fullmatch(self.name))
+
+    def replay(self, made: Mapping[Value, Any], dtypes: Mapping[torch.dtype, torch.dtype]) -> dict[int | str, Any]:
+        """Take the step again with other tensors and types. Give its results and its arguments, by place."""
+
+        def filled(_: str, leaf: Any) -> Any:
+            if isinstance(leaf, Value):
+                return made[leaf]
+            return dtypes.get(leaf, leaf) if type(leaf) is torch.dtype else leaf
+
+        args, kwargs = arguments = map_leaves(filled, self.arguments, "")
+        returned = [leaf for _, leaf in leaves(self.function(*args, **kwargs), "")]
+        return {**dict(enumerate(returned)), **dict(leaves(arguments, ""))}
 
 
 class Comparison(NamedTuple):
@@ -133,6 +148,7 @@ class Tape(TorchFunctionMode):
             for name, tensor in given.items():
                 if isinstance(tensor, torch.Tensor) and self._has_changed(step.inputs[name], tensor, not is_primitive):
                     self._values[tensor] = value = Value(tensor, maker, name)
+                    step.writes = True
                     if is_primitive and step.name == "copy_":
                         _note_copy(value, list(step.inputs.values())[-1])
             is_a_copy = is_primitive and step.is_a_copy
@@ -151,7 +167,7 @@ class Tape(TorchFunctionMode):
         if len(step.inputs) < 2 or not _COMPARES.search(step.name):
             return False
         values = list(step.inputs.values())
-        if not any(it.origin.step and it.origin.step.launches for it in values):
+        if not any(it.is_from_a_kernel for it in values):
             return False
         tensors = [it for name, it in leaves((tuple(args), kwargs), "") if name in step.inputs]
         is_content = "close" in step.name.lower() and (result is None or result is True)

@@ -4,8 +4,8 @@ import inspect
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from types import FrameType, FunctionType
@@ -82,8 +82,8 @@ class Watcher:
         return self._listener.forgives
 
     @contextmanager
-    def watching(self, function: Any = None) -> Iterator[None]:
-        """Watch a function's calls, or those of code that is rewritten already."""
+    def watching(self, functions: Iterable[Any] = ()) -> Iterator[None]:
+        """Watch these functions' calls, and those of code that is rewritten already."""
         call_module = torch.nn.Module.__call__
 
         def module_called(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -98,10 +98,14 @@ class Watcher:
             entered.enter_context(watching_launches(self._note_triton_launch))
             entered.enter_context(patch.object(torch.nn.Module, "__call__", module_called))
             entered.enter_context(self._rewriting.calling(self))
-            if function:
+            for function in functions:
                 self._look_into(Callee.of(function))
             entered.enter_context(self._tape or nullcontext())
             yield
+
+    def in_a_function(self) -> AbstractContextManager[None]:
+        """Mark the call of a function that was made by code which is not watched."""
+        return self._on_the_tape(self._tape, is_open=True)
 
     def watched(self, callee: Any) -> Any:
         if self._is_shut or threading.get_ident() != self._thread or isinstance(callee, type | torch.nn.Module):
@@ -144,8 +148,7 @@ class Watcher:
             if not is_open or not (step.launches or len(tape.comparisons) > seen[0] or _has_a_closure(callee)):
                 del tape.read_out[seen[1] :]
                 tape.end(step, every_arg, kwargs, returned)
-                if not is_open:
-                    tape.note_comparison(step, every_arg, kwargs, returned)
+                tape.note_comparison(step, every_arg, kwargs, returned)
         return self._end(call, inputs, returned, step) if call and inputs else returned
 
     def _begin(self, path: str, callee: Callee, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Inputs]:
@@ -204,7 +207,7 @@ class Watcher:
             self._is_shut = False
 
     @staticmethod
-    def _on_the_tape(tape: Tape | None, is_open: bool) -> Any:
+    def _on_the_tape(tape: Tape | None, is_open: bool) -> AbstractContextManager[None]:
         return nullcontext() if not tape else tape.in_a_function() if is_open else tape.paused()
 
     def _note_triton_launch(self, kernel: Any, compiled: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

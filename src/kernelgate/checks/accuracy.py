@@ -36,7 +36,9 @@ def findings_of(answer: Answer, judgements: list[Judgement]) -> Iterator[Finding
         figures = each.tensor, each.error, each.limit
         if each.kind:
             message = f"{each.kind}: {each.detail}"
-            yield Finding("accuracy", "failed", message, *figures, kind=each.kind, severity=each.severity)
+            yield Finding(
+                "accuracy", "failed", message, *figures, kind=each.kind, severity=each.severity, shapes=each.shapes
+            )
         else:
             yield Finding(
                 "accuracy", "passed", "", *figures, weak=None if each.is_drawn else answer.weakness(each.tensor)

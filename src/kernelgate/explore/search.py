@@ -2,7 +2,6 @@
 
 import math
 import random
-import re
 import time
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
@@ -185,12 +184,10 @@ def _size(case: Case) -> tuple[bool, float]:
 def _is_clipped_by_the_reference(case: Case, result: Result) -> bool:
     """Whether the kernel gives as many as an argument asks for, and the reference silently fewer, as a slice does."""
     asked = {it for it in case.params.values() if type(it) is int}
-    for finding in (it for it in result.findings if it.kind == "wrong shape"):
-        shapes = [list(map(int, re.findall(r"\d+", it))) for it in re.findall(r"has (\([\d, ]*\))", finding.message)]
-        if len(shapes) == 2 and len(shapes[0]) == len(shapes[1]):
-            return all(
-                ours == theirs or (ours > theirs and ours in asked) for ours, theirs in zip(*shapes, strict=True)
-            )
+    for kernels, references in (it.shapes for it in result.findings if it.shapes):
+        if len(kernels) == len(references):
+            sizes = zip(kernels, references, strict=True)
+            return all(ours == theirs or (ours > theirs and ours in asked) for ours, theirs in sizes)
     return False
 
 

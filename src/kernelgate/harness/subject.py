@@ -119,6 +119,10 @@ class Subject:
         function = self.load("reference", key, getattr(self.operator, key))
         return lambda inputs: inputs.pass_to(function)
 
+    def remarks_on(self, inputs: Inputs) -> list[str]:
+        """Say what the reference for these inputs leaves unjudged."""
+        return []
+
     def unless_refused(self, variation: str, run_reference: Callable[[], T]) -> T | None:
         """Run the reference on varied inputs. None if it refuses them, or did so in an earlier process."""
         if variation in self.ruled_out:

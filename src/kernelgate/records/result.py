@@ -82,6 +82,8 @@ class Finding(Struct, frozen=True, omit_defaults=True):
     excuse: str = ""
     # How bad a failure is, by named figures in which more is worse. A gate sets them beside the base's.
     severity: dict[str, float] = {}
+    # Of a wrong shape: the kernel's, and the reference's.
+    shapes: list[list[int]] = []
 
 
 class Comparison(Struct, frozen=True, omit_defaults=True):

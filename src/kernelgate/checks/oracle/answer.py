@@ -1,6 +1,6 @@
 """The right answer for one set of inputs, and the judgement of a kernel's against it."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -40,6 +40,8 @@ class Judgement:
     severity: dict[str, float] = field(default_factory=dict)
     # It was judged by its distribution over many calls.
     is_drawn: bool = False
+    # Where they differ: the kernel's, and the reference's.
+    shapes: list[list[int]] = field(default_factory=list)
 
 
 class Answer:
@@ -114,6 +116,7 @@ class Answer:
         )
         return (
             remarks
+            + self._subject.remarks_on(self._inputs)
             + ["its limits allow for the short accumulator of fp8 tensor cores"] * self._reference.has_fp8_product
         )
 
@@ -242,7 +245,8 @@ class Answer:
             kind = "missing gradient" if is_gradient(name) else "missing output"
             return Judgement(name, kind, f"the reference has {name}, and the kernel gives none")
         if wrong_form := mismatch.of_form(name, actual, tolerance):
-            return Judgement(name, *wrong_form)
+            shapes = [list(actual.shape), list(tolerance.shape)] if actual.shape != tolerance.shape else []
+            return Judgement(name, *wrong_form, shapes=shapes)
         if (objection := self._comparer.objection(name, actual, self.truth[name])) is not None:
             severity = tolerance.severity(name, actual) if objection else {}
             return Judgement(name, "refused by the comparer" if objection else "", objection, severity=severity)
@@ -289,9 +293,7 @@ class Answer:
             noisy = self._reference.noisy(draw, 0.0, False, summing := SummingNoise(eps, draw))
             if not summing.applies:
                 return
-            for name, margin in self.margins.items():
-                if (exact := self.truth.get(name)) is not None and (moved := noisy.get(name)) is not None:
-                    margin.add_row_noise(exact, moved)
+            self._add_row_noise(self.margins, self.truth, noisy)
 
     def _add_other_gradients(self) -> None:
         """Widen the rows' limits with other incoming gradients, since one alone can make a row small by luck."""
@@ -300,9 +302,12 @@ class Answer:
         for draw in range(_NOISY_RUNS):
             other = self._reference.with_incoming_shuffled(draw)
             truth, noisy = other.truth(), other.noisy(draw, other.eps, inputs_too=bool(self._variation))
-            for name in filter(is_gradient, self.margins):
-                if (exact := truth.get(name)) is not None and (moved := noisy.get(name)) is not None:
-                    self.margins[name].add_row_noise(exact, moved)
+            self._add_row_noise(filter(is_gradient, self.margins), truth, noisy)
+
+    def _add_row_noise(self, names: Iterable[str], truth: Observation, noisy: Observation) -> None:
+        for name in names:
+            if (exact := truth.get(name)) is not None and (moved := noisy.get(name)) is not None:
+                self.margins[name].add_row_noise(exact, moved)
 
     def _add_jumps(self) -> None:
         """Find where the reference is discontinuous: its response to a nudge is not that to a tiny one, scaled up."""

@@ -1,0 +1,143 @@
+"""The ways in which tests compare a result. Each has an operator of its own, `op`, and all double their input."""
+
+import textwrap
+import tomllib
+
+import pytest
+from projects import Project
+
+HERE = ("--workers", "0")
+PAIRED = {
+    "dequantised": "close(dequantise(op(x), 0.3), dequantise(ref(x), 0.3))",
+    "scaled_inline": "close(op(x).double() * 0.3, ref(x).double() * 0.3)",
+    "bits": "assert torch.equal(op(x).view(torch.int32), ref(x).view(torch.int32))",
+    "permuted": "close(op(x).permute(2, 0, 1).contiguous().half(), ref(x.permute(2, 0, 1)).half())",
+    "through_a_helper": "close(heads_last(op(x)), ref(heads_last(x)))",
+    "by_sequence": "y = op(x)\nfor a, b in ((0, 1), (1, 4)): close(y[a:b], ref(x[a:b]))",
+    "in_place_by_row": "y = x.clone()\nop(y, out=y)\nfor at in range(4): close(y[at], ref(x[at]))",
+    "by_a_measure": "assert calc_diff(op(x), ref(x)) < 1e-6",
+    "from_a_fixture": "close(op(x), expected)",
+    "with_gradients": "y = op(x.requires_grad_())\nclose(y.mT, ref(x.mT))\ny.sum().backward()",
+}
+# These leave NaN in the last row, which their tests do not look at.
+PARTLY_PAIRED = {
+    "prefix": "close(op(x, rows=3)[:3], ref(x)[:3])",
+    "masked": "close(op(x, rows=3)[valid], ref(x)[valid])",
+    "filled": "close(op(x, rows=3).masked_fill_(~valid[:, None, None], 0), ref(x) * valid[:, None, None])",
+}
+# A right kernel need not give what these are compared with.
+UNPAIRED = {
+    "sorted": "close(op(x).sort().values, ref(x).sort().values)",
+    "summed": "close(op(x).sum(1), ref(x).sum(1))",
+    "absolute": "close(op(x).abs(), ref(x).abs())",
+    "without_nan": "close(op(x).nan_to_num(), ref(x).nan_to_num())",
+    "round_trip": "close(dequantise(op(x), 0.5), x)",
+    "other_factors": "close(op(x) * 0.5, (x * 4) * 0.25)",
+    "spot_check": "close(op(x)[0], ref(x[0]))",
+    "chosen_by_value": "close(op(x)[x > -1], ref(x)[x > -1])",
+    "part_of_an_argument": "y = x.clone()\nop(y, out=y)\nclose(y[:3], ref(x[:3]))",
+}
+IDIOMS = PAIRED | PARTLY_PAIRED | UNPAIRED
+OTHERS = ("in_unittest", "in_a_subtest", "fails_in_unittest", "drawn", "too_large")
+LIBRARY = """
+import torch, triton, triton.language as tl
+
+@triton.jit
+def _twice(x, y, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y + at, tl.load(x + at, at < n) * 2, at < n)
+
+class Twice(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, y, n):
+        _twice[(triton.cdiv(n, 128),)](x, y, n, 128)
+        return y.detach()
+
+    @staticmethod
+    def backward(ctx, dy): return dy * 2, None, None
+
+def launch(x, out, rows):
+    y = torch.full(x.shape, torch.nan) if out is None else out
+    assert y.is_contiguous()
+    return Twice.apply(x.contiguous(), y, x[:rows].numel())
+"""
+TESTS = """
+import unittest, hypothesis, pytest, torch, lib
+from torch.testing import assert_close as close
+
+def ref(x): return x * 2
+def dequantise(codes, scale): return codes.to(torch.float32) * scale
+def heads_last(x): return x.float().transpose(0, 1).flip(0)
+def calc_diff(x, y): return 1 - 2 * (x * y).sum() / (x * x + y * y).sum()
+
+@pytest.fixture
+def x(): return torch.randn(4, 4, 16)
+@pytest.fixture
+def expected(x): return ref(x)
+@pytest.fixture
+def valid(): return torch.arange(4) < 3
+
+class Unit(unittest.TestCase):
+    def setUp(self): self.x = torch.randn(4, 16)
+    def test_plainly(self): self.assertTrue(torch.allclose(lib.in_unittest(self.x), ref(self.x)))
+    def test_in_a_subtest(self):
+        with self.subTest(): self.assertTrue(torch.allclose(lib.in_a_subtest(self.x), ref(self.x)))
+    def test_fails(self): self.assertEqual(len(lib.fails_in_unittest(self.x)), 5)
+    def test_skips(self): self.skipTest("needs two GPUs")
+
+@hypothesis.given(hypothesis.strategies.integers(1, 9))
+def test_drawn(n): close(lib.drawn(x := torch.randn(n)), ref(x))
+
+def test_too_large(): close(lib.too_large(x := torch.randn(1 << 24)), ref(x))
+"""
+
+
+@pytest.fixture(scope="module")
+def adopted(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("idioms"))
+    operators = (f"def {name}(x, out=None, rows=None): return launch(x, out, rows)\n" for name in (*IDIOMS, *OTHERS))
+    project.write("lib.py", LIBRARY + "".join(operators))
+    bodies = {name: textwrap.indent(it.replace("op(", f"lib.{name}("), "    ") for name, it in IDIOMS.items()}
+    tests = (f"def test_{name}(x, expected, valid):\n{body}\n" for name, body in bodies.items())
+    project.write("test_lib.py", TESTS + "".join(tests))
+    finished = project.kernelgate("adopt", "test_lib.py", "--timeout", "100", *HERE)
+    return project, finished, tomllib.loads((project.root / "suites/manifest.toml").read_text())["ops"]
+
+
+def test_a_result_is_paired_wherever_its_test_says_what_it_should_be(adopted):
+    paired = {name for name, entry in adopted[2].items() if "reference" in entry}
+    assert paired == {*PAIRED, *PARTLY_PAIRED, "in_unittest", "in_a_subtest"}
+
+
+def test_sound_kernels_pass_and_a_part_is_called_a_part(adopted):
+    results = {name: adopted[1].result(name) for name in (*PAIRED, *PARTLY_PAIRED)}
+    assert {name: it["message"] for name, it in results.items() if it["verdict"] != "passed"} == {}
+    assert {name for name, it in results.items() if "only the part of output" in it["message"]} == PARTLY_PAIRED.keys()
+
+
+@pytest.mark.parametrize(
+    ("sound", "faulty", "failing"),
+    [
+        ("at < n) * 2,", "at < n) * tl.where(at == 150, 2.001, 2.0),", {*PAIRED, *PARTLY_PAIRED}),
+        ("dy * 2,", "dy.mT.reshape(dy.shape) * 2,", {"with_gradients"}),
+    ],
+)
+def test_each_pairing_finds_a_fault(adopted, sound, faulty, failing):
+    project = adopted[0]
+    project.edit("lib.py", sound, faulty)
+    finished = project.kernelgate("correctness", "--quick", *HERE)
+    project.edit("lib.py", faulty, sound)
+    assert {it["op"] for it in finished.run["results"] if it["verdict"] == "failed"} == failing
+
+
+def test_the_notes_tell_how_each_test_ended(adopted):
+    notes = adopted[1].run["notes"]
+    assert not [note for note in notes if note.startswith("Weak test") and "Unit" in note]
+    for beginning in (
+        "Did not pass: test_lib.py::Unit::test_fails: AssertionError: 4 != 5",
+        "Skipped: test_lib.py::Unit::test_skips: needs two GPUs",
+        "Skipped: test_lib.py::test_drawn: Hypothesis draws its inputs",
+        "Skipped: test_lib.py::test_too_large: a launch takes Triton's interpreter over 1 s",
+        "Not guarded: lib:too_large, as its calls are too large",
+    ):
+        assert any(note.startswith(beginning) for note in notes), notes
