@@ -12,6 +12,11 @@ def on_the_host(microseconds, body="x + x", device_us=100, not_torchs="frozenset
     return {DOUBLE: kernel(body, cost=cost, before=f"meter.not_torchs = {not_torchs}")}
 
 
+def with_a_table(table):
+    before = f"meter.not_torchs = frozenset()\nTABLE = {table}"
+    return {DOUBLE: kernel("x * 2 + x[TABLE[: len(x)] % len(x)] * 0", cost="cost(host_us=30)", before=before)}
+
+
 HOST = {
     "5 µs more on a call of 30 µs": Story(1, on_the_host(35), on_the_host(30), "host time"),
     "2 µs more on a call of 10 µs": Story(0, on_the_host(12), on_the_host(10), reason="identical"),
@@ -38,8 +43,9 @@ def test_the_gate_on(tmp_path, name):
         (on_the_host(30, "x * 2"), on_the_host(30, "x + x")),
         (on_the_host(30, "x * 2"), on_the_host(30, "x.view(10, -1).mul(2).view(-1)")),
         (on_the_host(30, not_torchs="{'cutlass'}"), on_the_host(31, not_torchs="{'cutlass'}")),
+        (with_a_table("torch.zeros(1000).long()"), with_a_table("torch.arange(1000)")),
     ],
-    ids=["another operation", "another shape", "a kernel whose code is unseen"],
+    ids=["another operation", "another shape", "a kernel whose code is unseen", "another cached table"],
 )
 def test_a_case_is_not_called_identical_with(tmp_path, base, change):
     scenario = Scenario(tmp_path / "project", base)

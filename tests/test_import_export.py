@@ -170,6 +170,8 @@ def test_a_rate_is_kept_as_the_time_that_its_unit_of_work_takes():
         (PLOT.replace("Time (ms)", "tokens/s"), "names no known unit; give --unit"),
         (PLOT.replace("1.500000", "fast"), "line 3: Triton .* expected a number"),
         (PLOT.replace("False", ""), "line 3: causal is empty"),
+        (PLOT.replace("4096.000000", "#DIV/0!"), "line 3: M is '#DIV/0!', which is no size"),
+        (PLOT.replace("4096.000000", "NaN"), "line 3: M is 'NaN', which is no size"),
         (PLOT[:-8], "line 3: expected 4 cells"),
         (PLOT.replace("causal", "M"), "the column M is there twice"),
         (PLOT.partition("\n")[2], "a name above each"),

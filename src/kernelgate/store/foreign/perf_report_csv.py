@@ -13,6 +13,8 @@ from .spreadsheet import BadContent, is_missing, number_reader, read_table
 
 # The unit is the plot's y label, which may have brackets of its own.
 _LINE = re.compile(r"(?P<name>.+?)\s*\((?P<label>(?:[^()]|\([^()]*\))*)\)")
+# A gap, or what a spreadsheet shows for a formula that failed or a column that is too narrow.
+_NO_SIZE = re.compile(r"|nan|#.{0,20}|err:\d+", re.IGNORECASE)
 _AMOUNTS: dict[str, tuple[MetricName, float]] = {
     **dict.fromkeys(("us", "µs", "μs", "microseconds"), ("wall_us", 1)),
     **dict.fromkeys(("ms", "milliseconds"), ("wall_us", 1e3)),
@@ -50,8 +52,9 @@ def read(text: str, plot: str, given: Missing) -> Iterator[Point | None]:
         name, unit = _name_and_unit(heading, given.unit)
         metric, scale = _AMOUNTS.get(unit, ("wall_us", 1e6))
         for line, cells in rows:
-            if not all(cells[:first_line]):
-                raise BadContent(f"line {line}: {header[cells.index('')]} is empty")
+            for key, cell in zip(header[:first_line], cells, strict=False):
+                if _NO_SIZE.fullmatch(cell):
+                    raise BadContent(f"line {line}: {key} is {repr(cell) if cell else 'empty'}, which is no size")
             try:
                 figure = 0 if is_missing(cells[column]) else number(cells[column])
             except ValueError:
