@@ -56,6 +56,8 @@ class Twice(torch.autograd.Function):
     @staticmethod
     def backward(ctx, dy): return dy * 2, None, None
 
+def tidy(): pass
+
 def launch(x, out, rows):
     y = torch.full(x.shape, torch.nan) if out is None else out
     assert y.is_contiguous()
@@ -70,6 +72,10 @@ def dequantise(codes, scale): return codes.to(torch.float32) * scale
 def heads_last(x): return x.float().transpose(0, 1).flip(0)
 def calc_diff(x, y): return 1 - 2 * (x * y).sum() / (x * x + y * y).sum()
 
+@pytest.fixture(autouse=True)
+def tidying():
+    yield
+    lib.tidy()
 @pytest.fixture
 def x(): return torch.randn(4, 4, 16)
 @pytest.fixture

@@ -43,13 +43,19 @@ class _Noting(Listener):
         self.notes: dict[Call, _Notes] = {}
         # The paths of the operators whose gradients are taken, in any of their calls.
         self.differentiated: set[str] = set()
-        self.last_called = ""
+        self._unfinished: dict[Call, None] = {}
+
+    @property
+    def last_operator(self) -> str:
+        """The one that an exception ended, or else the last that launched kernels, as its backward pass may have."""
+        return next((call.path for call in reversed(self._unfinished or self.notes)), "")
 
     def before(self, call: Call, inputs: Inputs) -> None:
-        self.last_called = call.path
+        self._unfinished[call] = None
 
     def after(self, call: Call, inputs: Inputs, returned: Any) -> Any:
         begin_another_call()
+        del self._unfinished[call]
         if call.launches and inputs.tensors:
             size = sum(each.numel() * each.element_size() for each in inputs.tensors.values())
             has_gradients = any(getattr(leaf, "requires_grad", False) for _, leaf in leaves(returned, ""))
@@ -104,9 +110,8 @@ class Survey:
         trouble = describe(ending.error) if ending.error else "" if ending.is_found else "it was not found"
         left_out = {}
         if is_too_large := isinstance(ending.error, TooLarge):
-            left_out = (
-                {noting.last_called: "its calls are too large for Triton's interpreter"} if noting.last_called else {}
-            )
+            if path := noting.last_operator:
+                left_out[path] = "its calls are too large for Triton's interpreter"
             trouble = f"{ending.error}; use a GPU, or a longer --timeout"
         if trouble and not (ending.has_failed_a_comparison or self._source.is_a_program):
             return Watched([], trouble, is_too_large, left_out)
