@@ -102,6 +102,47 @@ def test_identical_code_passes_and_shows_drift(committed):
     assert committed.git("status", "--porcelain") == ""
 
 
+BRANCHING = """
+    import functools, torch, triton, triton.language as tl
+
+    def double(x): return x + x
+    def inputs(n, device): return (torch.randn(n),)
+
+    @triton.jit
+    def _twice(x): return x * 2.0
+
+    @triton.jit
+    def _portable(x_ptr, y_ptr, n, BLOCK: tl.constexpr):
+        at = tl.arange(0, BLOCK)
+        tl.store(y_ptr + at, _twice(tl.load(x_ptr + at, at < n)), at < n)
+
+    @triton.jit
+    def _for_a_gpu(x_ptr, y_ptr, n, BLOCK: tl.constexpr): tl.store(y_ptr, tl.load(x_ptr) * 2.0)
+
+    @functools.cache
+    def _block(): return int(64 * 2.0)
+
+    def _when_long(x): return x * 2.0
+
+    def ours(x):
+        if x.numel() > _block():
+            return _when_long(x)
+        y = torch.empty(x.shape)
+        (_for_a_gpu if x.is_cuda else _portable)[(1,)](x.contiguous(), y, x.numel(), _block())
+        return y
+"""
+
+
+def test_without_a_gpu_the_headline_counts_changed_code_that_never_ran(tmp_path):
+    project = Project(tmp_path, operator("ours", "ours", module="branching", correctness="grid.n = [9, 200]"))
+    project.write("branching.py", BRANCHING)
+    project.commit()
+    project.edit("branching.py", "* 2.0", "* 2")
+    finished = project.kernelgate("gate", "--base", "main", "--workers", "0")
+    assert (finished.code, finished.run["reasons"]) == (0, ["1 changed function not reached on cpu"])
+    assert "any case on cpu: branching.py:_for_a_gpu." in finished.stdout
+
+
 def test_a_base_that_imports_the_work_tree_is_not_a_pass(committed):
     committed.write(
         "chosen.py",

@@ -72,6 +72,7 @@ class Tracer:
         libraries = self._libraries | {loaded[name] for name in modules if self._may_be_built_here(name, loaded[name])}
         return Usage(
             functions=self._by_file(codes),
+            ran=self._by_file(ran),
             on_import=self._by_file(self._on_import),
             entries={(imported[module], name.partition(".")[0]) for module, name in entries if module in imported},
             imported=imported,

@@ -46,6 +46,8 @@ class Usage(Struct, frozen=True):
 
     # The functions that ran, or that those refer to: the first line of each, by file.
     functions: dict[str, set[int]] = {}
+    # Of those, the ones that ran.
+    ran: dict[str, set[int]] = {}
     # The functions that ran while modules were being imported.
     on_import: dict[str, set[int]] = {}
     # The file and name of each import path in the manifest.

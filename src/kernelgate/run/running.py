@@ -246,7 +246,7 @@ class OpenRun:
         besides: dict[RunVerdict, list[str]] = {
             "fail": self.notes.failures,
             "undecided": [*self.notes.doubts, *doubts],
-            "pass": [*gaps, *caveats(scope)],
+            "pass": [*gaps, *self.notes.caveats, *caveats(scope)],
         }
         shard = self._shard
         verdict, reasons = weigh(conclude(results, also_inconclusive, is_whole and not shard), *besides.values())

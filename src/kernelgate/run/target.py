@@ -28,6 +28,8 @@ class Notes:
     # What fails the run, or leaves it undecided, besides its results.
     failures: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
+    # What a pass leaves out. The headline says it.
+    caveats: list[str] = field(default_factory=list)
     coverage: dict[str, list[Line]] = field(default_factory=dict)
     ceilings: dict[str, Ceilings | None] = field(default_factory=dict)
 
