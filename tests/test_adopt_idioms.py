@@ -15,6 +15,9 @@ PAIRED = {
     "through_a_helper": "close(heads_last(op(x)), ref(heads_last(x)))",
     "by_sequence": "y = op(x)\nfor a, b in ((0, 1), (1, 4)): close(y[a:b], ref(x[a:b]))",
     "in_place_by_row": "y = x.clone()\nop(y, out=y)\nfor at in range(4): close(y[at], ref(x[at]))",
+    "input_permuted": "close(heads_first(op(heads_last(x))), ref(x))",
+    "input_cut_out": "close(op(x[1:].mT), ref(x)[1:].mT)",
+    "benchmarked": "close(benchmark(lib.benchmarked, x), ref(x))",
     "by_a_measure": "assert calc_diff(op(x), ref(x)) < 1e-6",
     "from_a_fixture": "close(op(x), expected)",
     "with_gradients": "y = op(x.requires_grad_())\nclose(y.mT, ref(x.mT))\ny.sum().backward()",
@@ -35,10 +38,11 @@ UNPAIRED = {
     "other_factors": "close(op(x) * 0.5, (x * 4) * 0.25)",
     "spot_check": "close(op(x)[0], ref(x[0]))",
     "chosen_by_value": "close(op(x)[x > -1], ref(x)[x > -1])",
+    "input_repeated": "close(op(x.repeat(2, 1, 1)), ref(x).repeat(2, 1, 1))",
     "part_of_an_argument": "y = x.clone()\nop(y, out=y)\nclose(y[:3], ref(x[:3]))",
 }
 IDIOMS = PAIRED | PARTLY_PAIRED | UNPAIRED
-OTHERS = ("in_unittest", "in_a_subtest", "fails_in_unittest", "drawn", "too_large")
+OTHERS = ("in_unittest", "in_a_subtest", "decorated", "fails_in_unittest", "drawn", "too_large")
 LIBRARY = """
 import torch, triton, triton.language as tl
 
@@ -62,14 +66,19 @@ def launch(x, out, rows):
     y = torch.full(x.shape, torch.nan) if out is None else out
     assert y.is_contiguous()
     return Twice.apply(x.contiguous(), y, x[:rows].numel())
+
+@torch.library.custom_op("idioms::registered", mutates_args=["out"])
+def _registered(x: torch.Tensor, out: torch.Tensor) -> None: launch(x, out, None)
 """
 TESTS = """
 import unittest, hypothesis, pytest, torch, lib
+from decorators import hiding
 from torch.testing import assert_close as close
 
 def ref(x): return x * 2
 def dequantise(codes, scale): return codes.to(torch.float32) * scale
 def heads_last(x): return x.float().transpose(0, 1).flip(0)
+def heads_first(x): return x.flip(0).transpose(0, 1)
 def calc_diff(x, y): return 1 - 2 * (x * y).sum() / (x * x + y * y).sum()
 
 @pytest.fixture(autouse=True)
@@ -91,6 +100,12 @@ class Unit(unittest.TestCase):
     def test_fails(self): self.assertEqual(len(lib.fails_in_unittest(self.x)), 5)
     def test_skips(self): self.skipTest("needs two GPUs")
 
+def test_registered(x):
+    torch.ops.idioms.registered(x, y := torch.empty_like(x))
+    close(y, ref(x))
+
+test_decorated = hiding(lambda: close(lib.decorated(x := torch.randn(9)), ref(x)))
+
 @hypothesis.given(hypothesis.strategies.integers(1, 9))
 def test_drawn(n): close(lib.drawn(x := torch.randn(n)), ref(x))
 
@@ -103,8 +118,9 @@ def adopted(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("idioms"))
     operators = (f"def {name}(x, out=None, rows=None): return launch(x, out, rows)\n" for name in (*IDIOMS, *OTHERS))
     project.write("lib.py", LIBRARY + "".join(operators))
+    project.write("decorators.py", "def hiding(test): return lambda: test()")
     bodies = {name: textwrap.indent(it.replace("op(", f"lib.{name}("), "    ") for name, it in IDIOMS.items()}
-    tests = (f"def test_{name}(x, expected, valid):\n{body}\n" for name, body in bodies.items())
+    tests = (f"def test_{name}(x, expected, valid, benchmark):\n{body}\n" for name, body in bodies.items())
     project.write("test_lib.py", TESTS + "".join(tests))
     finished = project.kernelgate("adopt", "test_lib.py", "--timeout", "100", *HERE)
     return project, finished, tomllib.loads((project.root / "suites/manifest.toml").read_text())["ops"]
@@ -112,7 +128,9 @@ def adopted(tmp_path_factory):
 
 def test_a_result_is_paired_wherever_its_test_says_what_it_should_be(adopted):
     paired = {name for name, entry in adopted[2].items() if "reference" in entry}
-    assert paired == {*PAIRED, *PARTLY_PAIRED, "in_unittest", "in_a_subtest"}
+    assert paired == {*PAIRED, *PARTLY_PAIRED, "in_unittest", "in_a_subtest", "decorated", "registered"}
+    assert adopted[2]["registered"]["kernel"] == "lib:torch.ops.idioms.registered"
+    assert adopted[2]["registered"]["mutates"] == ["out"]
 
 
 def test_sound_kernels_pass_and_a_part_is_called_a_part(adopted):
@@ -124,7 +142,7 @@ def test_sound_kernels_pass_and_a_part_is_called_a_part(adopted):
 @pytest.mark.parametrize(
     ("sound", "faulty", "failing"),
     [
-        ("at < n) * 2,", "at < n) * tl.where(at == 150, 2.001, 2.0),", {*PAIRED, *PARTLY_PAIRED}),
+        ("at < n) * 2,", "at < n) * tl.where(at == 150, 2.001, 2.0),", {*PAIRED, *PARTLY_PAIRED, "registered"}),
         ("dy * 2,", "dy.mT.reshape(dy.shape) * 2,", {"with_gradients"}),
     ],
 )

@@ -65,7 +65,8 @@ def _new_to_time(choice: Choice, known: Sequence[Case]) -> list[SeenCall]:
 
 def _name_for(kernel: str, taken: Collection[str]) -> str:
     module, _, attribute = kernel.partition(":")
-    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])(?!G?LU)|(?<=[A-Z])(?=[A-Z][a-z])|\.", "_", attribute.removesuffix(".apply"))
+    attribute = re.sub(r"^torch\.ops\.\w+\.|\.(apply|default)$", "", attribute)
+    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])(?!G?LU)|(?<=[A-Z])(?=[A-Z][a-z])|\.", "_", attribute)
     name = words.lower().strip("_")
     longer = (f"{part}_{name}" for part in reversed(module.split(".")) if part not in name)
     numbered = (f"{name}_{number}" for number in itertools.count(2))

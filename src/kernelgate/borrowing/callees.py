@@ -17,6 +17,7 @@ import torch
 from ..harness.importing import Importer
 from ..harness.sides import file_of
 from ..records.borrowed import is_test_code
+from . import custom_ops
 
 # No operator is defined in these.
 _PLATFORM = {"torch", "triton", "numpy", "pytest", "_pytest", "pluggy", "kernelgate", *sys.stdlib_module_names}
@@ -58,6 +59,7 @@ class Callee:
         with suppress(TypeError, ValueError):  # built-ins do not say
             parameters = inspect.signature(self.declaration).parameters.values()
             names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        names = custom_ops.argument_names(self.identity) or names
         return [names[at] if at < len(names) else f"arg{at}" for at in range(count)]
 
 
@@ -90,6 +92,10 @@ class Directory:
         has_source = any((root / folder / package / "__init__.py").is_file() for folder in _SOURCE_FOLDERS)
         return self._importer.is_own(module) or has_source
 
+    def is_library(self, module: str) -> bool:
+        """Whether a module is the project's, and no part of its tests."""
+        return self.is_own(module) and not self._is_in_a_test(module)
+
     def is_platform(self, thing: Any) -> bool:
         module = _module_of(thing)
         return module.partition(".")[0] in _PLATFORM and not (module in sys.modules and self._importer.is_own(module))
@@ -111,6 +117,8 @@ class Directory:
         for known in self._known:
             if known.partition(":")[0] in sys.modules and is_at(known, identity):
                 return known
+        if path := custom_ops.path_of(identity):
+            return path
         if path := declared_path(identity):
             return None if self.is_platform(identity) or self._is_in_a_test(path.partition(":")[0]) else path
         return None if self.is_test_code(identity) else min(self._bindings(identity), key=len, default=None)
@@ -145,8 +153,9 @@ def declared_path(identity: Any) -> str | None:
 
 
 def is_at(path: str, identity: Any) -> bool:
+    attributes = path.partition(":")[2]
     try:
-        found = pkgutil.resolve_name(path)
+        found = pkgutil.resolve_name(attributes.replace(".", ":", 1) if attributes.startswith("torch.ops.") else path)
     except (ImportError, AttributeError, ValueError):
         return False
     return found is identity or (isinstance(found, MethodType) and found == identity)

@@ -1,21 +1,17 @@
-"""Finds what a test sets beside a result, although it may slice, rearrange or scale the result first.
-
-What such steps do is found by trying them on made-up values, so a test's own helpers count as torch's operations do.
-"""
+"""Finds what a test sets beside a result, although it may slice, rearrange or scale the result first."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 
 from ..harness.nested import leaves
+from . import moves
 from .tape import Comparison, Step, Tape, Value
 
 # With less of a result, the base's kernel is the better judge, as it stands in for all of it.
 _LEAST_SHARE = 0.5
-_MOST_ELEMENTS_TRIED = 1 << 25
 
 
 @dataclass(frozen=True)
@@ -55,24 +51,17 @@ def in_pieces(
     tape: Tape, result: Value, varied: Collection[Value], is_usable: Callable[[Value], bool]
 ) -> Expected | None:
     """Gather the comparisons of a result's parts. Which elements they take must not depend on `varied` values."""
-    if not 0 < result.shape.numel() <= _MOST_ELEMENTS_TRIED:
+    if not moves.can_be_tried(result):
         return None
-    numbers, noise = _made_up(result)
-    numbered, noisy = _Trying(result, numbers, varied), _Trying(result, noise, varied)
-    places = torch.full([result.shape.numel()], -1, device=result.device)
+    moved, places = moves.Moves(result, varied), torch.full([result.shape.numel()], -1, device=result.device)
     values, laid, all_agree = [], 0, True
     for one, other, agrees in _pairs(tape):
         is_alike = other.dtype.is_floating_point == result.dtype.is_floating_point
-        if not is_alike or one.shape.numel() != other.shape.numel():
+        if not is_alike or one.shape.numel() != other.shape.numel() or (at := moved.into(one)) is None:
             continue
-        if (taken := numbered.flat(one)) is None or (seen := noisy.flat(one)) is None:
-            continue
-        # A zero is an element that the test has masked.
-        [kept] = taken.nonzero(as_tuple=True)
-        at = (taken[kept].nan_to_num(0, 0, 0).long() - 1).clamp(0, len(places) - 1)
-        only_moves = torch.equal(taken[kept], numbers.view(-1)[at]) and _are_equal(seen[kept], noise.view(-1)[at])
-        if only_moves and (is_new := places[at] < 0).any() and is_usable(other):
-            places[at[is_new]] = laid + kept[is_new]
+        [new] = ((at >= 0) & (places[at] < 0)).nonzero(as_tuple=True)
+        if len(new) and is_usable(other):
+            places[at[new]] = laid + new
             values.append(other)
             laid, all_agree = laid + other.shape.numel(), all_agree and agrees
     expected = Expected(values, all_agree, places.view(result.shape))
@@ -105,58 +94,9 @@ def _before_a_shared_step(one: Value, other: Value) -> tuple[Value, Value] | Non
     if ours.shape != theirs.shape or _other_arguments(one.step, names[0]) != _other_arguments(other.step, names[0]):
         return None
     is_a_view_of_bits = one.step.name == "view" and ours.dtype == theirs.dtype
-    return (ours.origin, theirs.origin) if is_a_view_of_bits or _only_scales(ours, one) else None
+    return (ours.origin, theirs.origin) if is_a_view_of_bits or moves.only_scales(ours, one) else None
 
 
 def _other_arguments(step: Step, besides: str) -> list[object]:
     others = (leaf for name, leaf in leaves(step.arguments, "") if name != besides)
     return [leaf.origin if isinstance(leaf, Value) else repr(leaf) for leaf in others]
-
-
-def _only_scales(before: Value, after: Value) -> bool:
-    if before.shape != after.shape or before.shape.numel() > _MOST_ELEMENTS_TRIED:
-        return False
-    noise = _made_up(before)[1]
-    factors, scaled = (_Trying(before, it, ()).flat(after) for it in (torch.ones_like(noise), noise))
-    if factors is None or scaled is None or not factors.all():
-        return False
-    return torch.allclose(scaled, factors * noise.view(-1), rtol=0.01, atol=0, equal_nan=True)
-
-
-def _made_up(like: Value) -> tuple[torch.Tensor, torch.Tensor]:
-    """Give the elements' numbers, from 1; and values in no order, which any 16-bit float holds, with a NaN."""
-    numbers = torch.arange(1, like.shape.numel() + 1, dtype=torch.float64, device=like.device).view(like.shape)
-    return numbers, (numbers * 97 % 251 - 125).masked_fill(numbers == 2, torch.nan)
-
-
-def _are_equal(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return torch.allclose(one, other, rtol=0, atol=0, equal_nan=True)
-
-
-class _Trying:
-    """Works the test's values out again, with another tensor in the place of one of them."""
-
-    def __init__(self, replaced: Value, tensor: torch.Tensor, forbidden: Collection[Value]) -> None:
-        self._made, self._forbidden = {replaced: tensor}, forbidden
-        self._device, self._dtypes = replaced.device, {replaced.dtype: tensor.dtype}
-
-    def flat(self, value: Value) -> torch.Tensor | None:
-        """Give None if the value needs a kernel or a forbidden one, or if a step refuses the made-up tensor."""
-        with suppress(Exception), torch.no_grad():
-            return self._make(value).to(self._device, torch.float64).reshape(value.shape.numel())
-        return None
-
-    def _make(self, value: Value) -> torch.Tensor:
-        if value in self._made:
-            return self._made[value]
-        if value.origin in self._forbidden or value.is_unexplained or (value.step and value.step.launches):
-            raise LookupError
-        if value.kept is not None:
-            self._made[value] = value.kept
-        elif value.is_from_a_kernel and value.origin is not value:  # a cast would round the numbers
-            self._made[value] = self._make(value.origin).reshape(value.shape).to(value.device)
-        elif value.step:
-            given = {it: self._make(it) for it in value.step.inputs.values()}
-            copies = {it: tensor.clone() for it, tensor in given.items()} if value.step.writes else given
-            self._made[value] = value.step.replay(copies, self._dtypes)[value.place]
-        return self._made[value]

@@ -6,6 +6,7 @@ import torch
 
 from .comparing import Expected, in_pieces, wholly
 from .tape import Step, Tape, Value
+from .twins import Twins
 
 _TAKES_ONLY_THE_FORM = ("zeros_like", "ones_like", "empty_like", "full_like", "new_zeros", "new_ones", "new_empty")
 
@@ -22,8 +23,7 @@ class Recipe:
 
     def __init__(self, tape: Tape, given: Mapping[str, Value], results: Mapping[str, Value]) -> None:
         self._given, self._results = given, results
-        # The name of the input that each value equals.
-        self._twins: dict[Value, str] = {}
+        self._twin_of = Twins(given).of
         self._refusals: list[NoReference] = []
         self.expected: dict[str, Expected] = {}
         varied = {value.origin for value in given.values() if value.dtype.is_floating_point}
@@ -35,7 +35,7 @@ class Recipe:
             raise next(iter(self._refusals), NoReference("does not compare most of a result with another tensor"))
         self.agrees = all(each.agrees for each in self.expected.values())
         self._values = self._ancestors(value for each in self.expected.values() for value in each.values)
-        self._twins = {value: name for value, name in self._twins.items() if value in self._values}
+        self._twins = {value: twin for value in self._values if (twin := self._twin_of(value))}
         steps = {it.step for it in self._values if it.step and it not in self._twins}
         self.steps: list[Step] = sorted(steps, key=lambda step: step.index)
         self._require_all_inputs()
@@ -44,7 +44,7 @@ class Recipe:
     def is_differentiable_in(self, name: str) -> bool:
         """Whether the test lets the reference's gradient reach an input, if it gives it any."""
         has_gradients = any(value.needs_grad for each in self.expected.values() for value in each.values)
-        return not has_gradients or any(it.needs_grad for it, twin in self._twins.items() if twin == name)
+        return not has_gradients or any(it.needs_grad for it, twin in self._twins.items() if name in twin.names)
 
     def run(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Work out the expected tensors for other inputs, in the shapes and types of the kernel's."""
@@ -52,10 +52,10 @@ class Recipe:
         by_size = sorted(self._given.items(), key=lambda each: each[1].shape.numel())
         dtypes = {value.dtype: tensors[name].dtype for name, value in by_size if value.dtype.is_floating_point}
         made = {it: it.kept.detach().clone() for it in self._values if it.kept is not None and it not in self._twins}
-        for value, name in self._twins.items():
-            dtype = tensors[name].dtype if value.dtype == self._given[name].dtype else value.dtype
-            made[value] = tensors[name].reshape(value.shape).to(value.device, dtype, copy=True)
-
+        for value, twin in self._twins.items():
+            tensor = twin.put_together(tensors)
+            dtype = tensor.dtype if value.dtype == self._given[twin.names[0]].dtype else value.dtype
+            made[value] = tensor.reshape(value.shape).to(value.device, dtype, copy=True)
         outputs: dict[Step | None, list[Value]] = {step: [] for step in self.steps}
         for value in self._values - made.keys():
             outputs[value.step].append(value)
@@ -65,27 +65,16 @@ class Recipe:
         return {name: _like(it.put_together(made), self._results[name], dtypes) for name, it in self.expected.items()}
 
     def _ancestors(self, values: Iterable[Value]) -> set[Value]:
-        """Gather values with all that they come from, back to those that equal an input."""
+        """Gather values with all that they come from, back to those that stand for inputs."""
         pending, found = list(values), set()
         while pending:
             if (value := pending.pop()) not in found:
                 found.add(value)
-                if value.step and value.step.launches and not self._find_twin(value):
+                if value.step and value.step.launches and not self._twin_of(value):
                     raise NoReference(f"compares it with the result of other kernels, those of {value.step.name}")
-                if not self._find_twin(value) and value.step:
+                if not self._twin_of(value) and value.step:
                     pending += value.step.inputs.values()
         return found
-
-    def _find_twin(self, value: Value) -> bool:
-        if value not in self._twins:
-            copies = [name for name, given in self._given.items() if given.origin is value.origin]
-            # Two inputs of equal values, such as weights of ones, are taken in turn.
-            equal = [name for name, given in self._given.items() if _is_equal(given, value)]
-            taken = {name for other, name in self._twins.items() if other.origin is not value.origin}
-            equal.sort(key=lambda name: (self._given[name].shape != value.shape, name in taken))
-            if names := copies or equal:
-                self._twins[value] = names[0]
-        return value in self._twins
 
     def _is_usable(self, expected: Value) -> bool:
         try:
@@ -96,19 +85,19 @@ class Recipe:
         return True
 
     def _require_usable(self, values: set[Value]) -> None:
-        if any(it.is_unexplained for it in values - self._twins.keys()):
+        if any(it.is_unexplained and not self._twin_of(it) for it in values):
             raise NoReference("builds its expected tensor by writing to views of it")
         if not self._depends_on_the_inputs(values):
             raise NoReference("compares it with a tensor that is not computed from its inputs")
 
     def _depends_on_the_inputs(self, values: set[Value]) -> bool:
-        steps = {it.step for it in values if it.step and it not in self._twins}
+        steps = {it.step for it in values if it.step and not self._twin_of(it)}
         read = (it for step in steps if step.name not in _TAKES_ONLY_THE_FORM for it in step.inputs.values())
-        return any(it in self._twins for it in (read if steps else values))
+        return any(map(self._twin_of, read if steps else values))
 
     def _require_all_inputs(self) -> None:
         """Refuse a reference that would not follow an input which the checks vary."""
-        used = {self._given[name].origin for name in self._twins.values()} | {None}
+        used = {self._given[name].origin for twin in self._twins.values() for name in twin.names}
         for name, value in self._given.items():
             is_varied = value.dtype.is_floating_point and value.shape.numel() and name not in self._results
             if is_varied and value.origin not in used:
@@ -121,17 +110,8 @@ class Recipe:
                 values = self._ancestors(step.inputs.values())
             except NoReference:  # the number comes from a kernel, and is only looked at
                 continue
-            if values & self._twins.keys():
+            if any(map(self._twin_of, values)):
                 raise NoReference(f"takes a number out of the inputs with `{step.name}`, which could not follow them")
-        self._twins = {value: name for value, name in self._twins.items() if value in self._values}
-
-
-def _is_equal(one: Value, other: Value) -> bool:
-    if not (one.digest and other.digest and one.digest.sample == other.digest.sample):
-        return False
-    if one.dtype == other.dtype:
-        return one.digest.bits == other.digest.bits
-    return one.dtype.is_floating_point == other.dtype.is_floating_point
 
 
 def _like(tensor: torch.Tensor, result: Value, dtypes: Mapping[torch.dtype, torch.dtype]) -> torch.Tensor:

@@ -18,6 +18,7 @@ from ..records.borrowed import THE_TESTS_OWN, SeenCall, Source, Watched
 from ..records.case import Params
 from . import sources
 from .callees import Directory, declared_path
+from .custom_ops import noting_registrations
 from .recipe import NoReference, Recipe
 from .tape import Tape
 from .watcher import Call, Listener, Watcher
@@ -101,7 +102,7 @@ class Survey:
 
     def watched(self, launch_seconds: float) -> Watched:
         noting, tape = _Noting(), None if self._source.is_a_program else Tape()
-        with interpreter.limiting_launches(launch_seconds):
+        with interpreter.limiting_launches(launch_seconds), noting_registrations(self._directory.is_library):
             ending = self._run(watcher := Watcher(self._directory, noting, tape, self._source.is_a_program))
         if isinstance(ending.error, torch.OutOfMemoryError):  # it is then tried again, alone on its device
             raise Raised("input maker", ending.error)

@@ -1,5 +1,6 @@
 """Follows the calls that a test or a program makes, and shows its operators' calls to a listener."""
 
+import gc
 import inspect
 import sys
 import threading
@@ -8,11 +9,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from types import FrameType, FunctionType
+from types import FrameType, FunctionType, MethodType
 from typing import Any
 from unittest.mock import patch
 
 import torch
+from pytest_benchmark.fixture import BenchmarkFixture
 
 from ..backends.triton.autotuning import forcing_config
 from ..backends.triton.launches import constants_of, uses_tf32, watching_launches
@@ -98,7 +100,7 @@ class Watcher:
             entered.enter_context(watching_launches(self._note_triton_launch))
             entered.enter_context(patch.object(torch.nn.Module, "__call__", module_called))
             entered.enter_context(self._rewriting.calling(self))
-            for function in functions:
+            for function in _with_those_wrapped(functions):
                 self._look_into(Callee.of(function))
             entered.enter_context(self._tape or nullcontext())
             yield
@@ -110,6 +112,8 @@ class Watcher:
     def watched(self, callee: Any) -> Any:
         if self._is_shut or threading.get_ident() != self._thread or isinstance(callee, type | torch.nn.Module):
             return callee
+        if isinstance(callee, BenchmarkFixture):  # switched off, it would only call its first argument
+            return lambda function, /, *args, **kwargs: callee(self.watched(function), *args, **kwargs)
         if isinstance(callee, partial) and not self._directory.operator_path(callee):
             return partial(self.watched(callee.func), *callee.args, **callee.keywords)
         if isinstance(callee, FunctionType) and hasattr(callee, "_torchdynamo_orig_callable"):
@@ -243,3 +247,15 @@ class Watcher:
 def _has_a_closure(callee: Callee) -> bool:
     """Whether a function may use tensors that are not among its arguments."""
     return bool(set(inspect.unwrap(callee.declaration).__code__.co_freevars) - {"__class__"})
+
+
+def _with_those_wrapped(functions: Iterable[Any]) -> list[Any]:
+    """Add the functions that these hold. A decorator that makes many tests of one need not say which it wraps."""
+    found = [getattr(each, "__func__", each) for each in functions]
+    for function in found:  # it grows
+        if isinstance(function, FunctionType):
+            held = [it for cell in function.__closure__ or () for it in gc.get_referents(cell)]
+            held += [*(function.__defaults__ or ()), getattr(function, "__wrapped__", None)]
+            held = [it.__func__ if isinstance(it, MethodType) else it for it in held]
+            found += [it for it in held if isinstance(it, FunctionType) and it not in found]
+    return found

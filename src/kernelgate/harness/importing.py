@@ -19,6 +19,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from ..errors import suggest
 from . import settings
 from .blame import BadManifest
@@ -104,6 +106,8 @@ def resolve(path: str, key: str) -> Callable[..., Any]:
         folders = getattr(sys.modules[package], "__path__", []) if package else [str(Path.cwd())]
         neighbours = [module.name for module in pkgutil.iter_modules(folders)]
         raise BadManifest(f"{key}: there is no module {error.name!r}; {suggest(missing, neighbours)}") from None
+    if attributes.startswith("torch.ops."):  # the module only has to register it
+        found, attributes = torch.ops, attributes.removeprefix("torch.ops.")
     for name in attributes.split("."):
         if not hasattr(found, name):
             public = [other for other in dir(found) if not other.startswith("_") and callable(getattr(found, other))]

@@ -10,6 +10,8 @@ from typing import Any
 from ..backends.base import Backend
 from ..backends.triton.planting import planted
 from ..borrowing import sources
+from ..borrowing.callees import Directory
+from ..borrowing.custom_ops import noting_registrations
 from ..borrowing.subject import open_subject
 from ..borrowing.survey import Survey
 from ..checks.trial import Trial
@@ -96,7 +98,7 @@ class Handlers:
 
     @_handle.register
     def _collect(self, request: requests.Collect) -> Done:
-        with acting("input maker"):
+        with acting("input maker"), noting_registrations(Directory(self._importer, [], "").is_library):
             return self._answer(request, sources.collect(request.arguments, request.folder))
 
     @_handle.register

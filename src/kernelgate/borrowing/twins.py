@@ -1,0 +1,86 @@
+"""Finds the values in a test that stand for an operator's inputs, so that a replay can put others in their place."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from . import moves
+from .tape import Value
+
+
+@dataclass(frozen=True)
+class Twin:
+    """A value that equals one input, or from which the test cut or rearranged some inputs."""
+
+    names: list[str]
+    # For each of its elements, the place in those inputs and then `rest`, laid end to end. None: it is the one input.
+    places: torch.Tensor | None = None
+    # Its own values, where the inputs do not hold all of them.
+    rest: torch.Tensor | None = None
+
+    def put_together(self, tensors: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        first = tensors[self.names[0]]
+        if self.places is None:
+            return first
+        parts = [*(tensors[name] for name in self.names), *([] if self.rest is None else [self.rest])]
+        return torch.cat([it.to(self.places.device, first.dtype).reshape(-1) for it in parts])[self.places]
+
+
+class Twins:
+    """`given` are the values of a call's inputs, by name."""
+
+    def __init__(self, given: Mapping[str, Value]) -> None:
+        self._given = given
+        self._found: dict[Value, Twin | None] = {}
+        self._sources = {name: _sources_of(it) for name, it in given.items() if it.dtype.is_floating_point}
+
+    def of(self, value: Value) -> Twin | None:
+        if value not in self._found:
+            self._found[value] = self._equal(value) or self._rearranged(value.origin)
+        return self._found[value]
+
+    def _equal(self, value: Value) -> Twin | None:
+        copies = [name for name, given in self._given.items() if given.origin is value.origin]
+        # Two inputs of equal values, such as weights of ones, are taken in turn.
+        equal = [name for name, given in self._given.items() if _is_equal(given, value)]
+        others = (twin for other, twin in self._found.items() if twin and other.origin is not value.origin)
+        taken = {name for twin in others for name in twin.names}
+        equal.sort(key=lambda name: (self._given[name].shape != value.shape, name in taken))
+        return Twin(names[:1]) if (names := copies or equal) else None
+
+    def _rearranged(self, value: Value) -> Twin | None:
+        """Take only inputs that repeat no element, since a check varies each element on its own."""
+        candidates = [name for name, sources in self._sources.items() if value in sources]
+        if not (candidates and value.dtype.is_floating_point and moves.can_be_tried(value)):
+            return None
+        moved, places = moves.Moves(value), torch.full([value.shape.numel()], -1, device=value.device)
+        names, laid = [], 0
+        for name in candidates:
+            at = moved.into(self._given[name])
+            if at is not None and (at >= 0).all() and (places[at] < 0).all() and len(at.unique()) == len(at):
+                places[at] = torch.arange(laid, laid := laid + len(at), device=at.device)
+                names.append(name)
+        if laid == len(places):
+            return Twin(names, places)
+        if not names or (rest := moves.as_it_was(value)) is None:
+            return None
+        return Twin(names, places.where(places >= 0, laid + torch.arange(len(places), device=places.device)), rest)
+
+
+def _sources_of(value: Value) -> set[Value]:
+    """Gather all that a value was worked out from, back to the results of kernels."""
+    pending, found = [value], set()
+    while pending:
+        if (value := pending.pop().origin) not in found:
+            found.add(value)
+            pending += value.step.inputs.values() if value.step and not value.step.launches else ()
+    return found
+
+
+def _is_equal(one: Value, other: Value) -> bool:
+    if not (one.digest and other.digest and one.digest.sample == other.digest.sample):
+        return False
+    if one.dtype == other.dtype:
+        return one.digest.bits == other.digest.bits
+    return one.dtype.is_floating_point == other.dtype.is_floating_point
