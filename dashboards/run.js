@@ -42,7 +42,7 @@
       Plot.plot({
         width: holder.clientWidth - 26,
         height: 50 + 22 * workers,
-        marginLeft: 90,
+        marginLeft: 16 + 6 * d3.max(timeline, (span) => span.worker.length),
         marginBottom: 36,
         ariaLabel: "What each worker did, and when",
         x: { label: "seconds", labelArrow: false },

@@ -1,8 +1,16 @@
 """Gates of changes that leave the device's work alone: what is called identical, and what host time blocks."""
 
+import re
+
+import msgspec
 import pytest
+from browsing import opened
+from msgspec.structs import replace
 from scenarios import MANIFEST, Scenario, accept, entry, kernel
 from stories import Story, check_story
+
+from kernelgate.records.run import Ceilings, Run
+from kernelgate.report.sweeps import roofline
 
 DOUBLE = "mine/double.py"
 
@@ -65,3 +73,19 @@ def test_an_identical_case_is_reported_without_a_device_time(tmp_path):
     assert [it["metric"] for it in result["comparisons"]] == ["host_us", "peak_bytes", "syncs"]
     assert "device_us" not in result["measurement"]["metrics"]
     assert "1 case identical on the device" in (finished.out / "summary.md").read_text()
+    assert re.search(r"forward +31(\.0)? µs", finished.stdout), finished.stdout
+    with opened(finished.out / "report.html") as page:
+        assert page.locator("#metric label").all_inner_texts() == [" host time", " peak memory"]
+        assert page.locator("#figures td[data-label='host time']").inner_text().startswith("31")
+        page.wait_for_selector("#sweeps .chart svg")
+
+
+def test_host_time_is_never_drawn_on_the_roofline(tmp_path):
+    scenario = Scenario(tmp_path / "project", on_the_host(30))
+    scenario.commit()
+    run = msgspec.convert(scenario.gate().run, Run)
+    [timed] = [it for it in run.results if it.measurement]
+    timed = replace(timed, measurement=replace(timed.measurement, flops=10**6, bytes_moved=10**6))
+    assert roofline(replace(run, results=[timed], ceilings=Ceilings(1e12, {"float16": 1e14}))) is None
+    timed.measurement.metrics["device_us"] = timed.measurement.time
+    assert roofline(replace(run, results=[timed], ceilings=Ceilings(1e12, {"float16": 1e14})))["points"]

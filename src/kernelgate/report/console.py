@@ -93,12 +93,14 @@ def _print_times(console: Console, results: list[Result]) -> None:
 def _row(result: Result) -> dict[str, Text]:
     assert result.measurement is not None
     metrics, headline = result.measurement.metrics, overview.headline(result)
+    # There is room for host time only where it is what was judged.
+    metrics = {name: it for name, it in metrics.items() if name != "host_us" or (headline and headline.metric == name)}
     return {
         "verdict": badge(result.verdict),
         "case": plain(" ".join([result.op, *map(str, result.params.values()), str(result.mode)])),
         **{
             label(name): plain(amount(name, metrics[name].p50) if name in metrics else "")
-            for name in ("device_us", "wall_us", "peak_bytes")
+            for name in ("device_us", "wall_us", "host_us", "peak_bytes")
         },
         "work / least": plain(", ".join(excess_work(result.measurement))),
         "change": plain(change(headline.ratio) if headline else ""),

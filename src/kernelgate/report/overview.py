@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from ..records.metrics import MetricName
 from ..records.result import BLOCKING, INCONCLUSIVE, Comparison, Reason, Result, Verdict
 from ..records.run import Run
 
@@ -49,6 +50,13 @@ def shared_failures(run: Run) -> list[Result]:
 
 def timed(run: Run) -> list[Result]:
     return ranked(result for result in run.results if result.measurement)
+
+
+def measured(run: Run) -> list[MetricName]:
+    """List the times and the memory that any case has. A case that is identical on the device has only host time."""
+    present = {name for result in run.results if result.measurement for name in result.measurement.metrics}
+    shown: tuple[MetricName, ...] = ("device_us", "wall_us", "host_us", "peak_bytes")
+    return [name for name in shown if name in present] or ["wall_us"]
 
 
 def headline(result: Result) -> Comparison | None:

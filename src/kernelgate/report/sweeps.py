@@ -61,6 +61,7 @@ def roofline(run: Run) -> dict[str, Any] | None:
         and (it := result.measurement)
         and it.flops
         and it.bytes_moved
+        and it.main_metric == "device_us"
         and it.time.typical
     ]
     return {"points": points, **msgspec.to_builtins(run.ceilings)} if run.ceilings and points else None
