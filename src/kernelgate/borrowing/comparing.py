@@ -51,20 +51,22 @@ def in_pieces(
     tape: Tape, result: Value, varied: Collection[Value], is_usable: Callable[[Value], bool]
 ) -> Expected | None:
     """Gather the comparisons of a result's parts. Which elements they take must not depend on `varied` values."""
-    if not moves.can_be_tried(result):
+    pairs = [
+        (one, other, agrees)
+        for one, other, agrees in (_pairs(tape) if moves.can_be_tried(result) else ())
+        if other.dtype.is_floating_point == result.dtype.is_floating_point
+        if one.shape.numel() == other.shape.numel() and is_usable(other)
+    ]
+    if not pairs:
         return None
-    moved, places = moves.Moves(result, varied), torch.full([result.shape.numel()], -1, device=result.device)
+    moved, places = moves.Moves(result, varied), torch.full([result.shape.numel()], -1, device="cpu")
     values, laid, all_agree = [], 0, True
-    for one, other, agrees in _pairs(tape):
-        is_alike = other.dtype.is_floating_point == result.dtype.is_floating_point
-        if not is_alike or one.shape.numel() != other.shape.numel() or (at := moved.into(one)) is None:
-            continue
-        [new] = ((at >= 0) & (places[at] < 0)).nonzero(as_tuple=True)
-        if len(new) and is_usable(other):
+    for one, other, agrees in pairs:
+        if (at := moved.into(one)) is not None and len(new := ((at >= 0) & (places[at] < 0)).nonzero().view(-1)):
             places[at[new]] = laid + new
             values.append(other)
             laid, all_agree = laid + other.shape.numel(), all_agree and agrees
-    expected = Expected(values, all_agree, places.view(result.shape))
+    expected = Expected(values, all_agree, places.view(result.shape).to(result.device))
     return expected if expected.share >= (1 if _cannot_be_masked(result) else _LEAST_SHARE) else None
 
 

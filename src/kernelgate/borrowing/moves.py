@@ -1,6 +1,7 @@
 """Finds what a test's steps do to a tensor's elements, by taking those steps again on made-up values.
 
-So a test's own helpers, and libraries such as einops, count as torch's operations do.
+So a test's own helpers, and libraries such as einops, count as torch's operations do. It all happens on the host: on a
+GPU, a made-up value that a step takes for an index would end the process.
 """
 
 from collections.abc import Collection
@@ -10,7 +11,8 @@ import torch
 
 from .tape import Value
 
-_MOST_ELEMENTS = 1 << 25
+# float32 holds every number up to this.
+_MOST_ELEMENTS = 1 << 24
 
 
 def can_be_tried(value: Value) -> bool:
@@ -50,12 +52,12 @@ def only_scales(before: Value, after: Value) -> bool:
 def as_it_was(value: Value) -> torch.Tensor | None:
     """Work a value out again, flat, if no kernel had a part in it."""
     flat = _Trying({}).flat(value)
-    return None if flat is None else flat.to(value.dtype, copy=True)
+    return None if flat is None else flat.to(value.device, value.dtype, copy=True)
 
 
 def _made_up(like: Value) -> tuple[torch.Tensor, torch.Tensor]:
     """Give the elements' numbers, from 1; and values in no order, which any 16-bit float holds, with a NaN."""
-    numbers = torch.arange(1, like.shape.numel() + 1, dtype=torch.float64, device=like.device)
+    numbers = torch.arange(1, like.shape.numel() + 1, dtype=torch.float64, device="cpu")
     return numbers, (numbers * 97 % 251 - 125).masked_fill(numbers == 2, torch.nan)
 
 
@@ -69,12 +71,11 @@ class _Trying:
     def __init__(self, replaced: dict[Value, torch.Tensor], forbidden: Collection[Value] = ()) -> None:
         self._made, self._forbidden = dict(replaced), forbidden
         self._dtypes = {value.dtype: it.dtype for value, it in replaced.items()}
-        self._device = next((value.device for value in replaced), None)
 
     def flat(self, value: Value) -> torch.Tensor | None:
         """Give None if the value needs a kernel or a forbidden one, or if a step refuses a made-up tensor."""
-        with suppress(Exception), torch.no_grad():
-            return self._make(value).to(self._device or value.device, torch.float64).reshape(value.shape.numel())
+        with suppress(Exception), torch.no_grad(), torch.device("cpu"):
+            return self._make(value).double().reshape(value.shape.numel())
         return None
 
     def _make(self, value: Value) -> torch.Tensor:
@@ -84,11 +85,11 @@ class _Trying:
             raise LookupError
         may_be_made_up = self._dtypes and (value.is_from_a_kernel or value.dtype.is_floating_point)
         if value.kept is not None:
-            self._made[value] = value.kept
+            self._made[value] = value.kept.cpu()
         elif may_be_made_up and value.origin is not value:  # a cast would round the numbers
-            self._made[value] = self._make(value.origin).reshape(value.shape).to(value.device)
+            self._made[value] = self._make(value.origin).reshape(value.shape)
         elif value.step:
             given = {it: self._make(it) for it in value.step.inputs.values()}
             copies = {it: tensor.clone() for it, tensor in given.items()} if value.step.writes else given
-            self._made[value] = value.step.replay(copies, self._dtypes)[value.place]
+            self._made[value] = value.step.replay(copies, self._dtypes)[value.place].cpu()
         return self._made[value]

@@ -9,6 +9,7 @@ from .tape import Step, Tape, Value
 from .twins import Twins
 
 _TAKES_ONLY_THE_FORM = ("zeros_like", "ones_like", "empty_like", "full_like", "new_zeros", "new_ones", "new_empty")
+_NOT_COMPARED = "does not compare most of a result with a tensor that it computes from the inputs"
 
 
 class NoReference(Exception):
@@ -24,15 +25,20 @@ class Recipe:
     def __init__(self, tape: Tape, given: Mapping[str, Value], results: Mapping[str, Value]) -> None:
         self._given, self._results = given, results
         self._twin_of = Twins(given).of
-        self._refusals: list[NoReference] = []
         self.expected: dict[str, Expected] = {}
         varied = {value.origin for value in given.values() if value.dtype.is_floating_point}
+        refusals = []
         for name, result in results.items():
-            whole = (it for it in wholly(tape, result) if self._is_usable(*it.values))
-            if expected := next(whole, None) or in_pieces(tape, result, varied, self._is_usable):
-                self.expected[name] = expected
+            for whole in wholly(tape, result):
+                if not (refusal := self._refusal_of(*whole.values)):
+                    self.expected[name] = whole
+                    break
+                refusals.append(refusal)
+            else:
+                if pieces := in_pieces(tape, result, varied, lambda it: not self._refusal_of(it)):
+                    self.expected[name] = pieces
         if not self.expected:
-            raise next(iter(self._refusals), NoReference("does not compare most of a result with another tensor"))
+            raise refusals[0] if refusals else NoReference(_NOT_COMPARED)
         self.agrees = all(each.agrees for each in self.expected.values())
         self._values = self._ancestors(value for each in self.expected.values() for value in each.values)
         self._twins = {value: twin for value in self._values if (twin := self._twin_of(value))}
@@ -76,13 +82,12 @@ class Recipe:
                     pending += value.step.inputs.values()
         return found
 
-    def _is_usable(self, expected: Value) -> bool:
+    def _refusal_of(self, expected: Value) -> NoReference | None:
         try:
             self._require_usable(self._ancestors([expected]))
         except NoReference as refusal:
-            self._refusals.append(refusal)
-            return False
-        return True
+            return refusal.with_traceback(None)  # which would keep the test's tensors alive
+        return None
 
     def _require_usable(self, values: set[Value]) -> None:
         if any(it.is_unexplained and not self._twin_of(it) for it in values):

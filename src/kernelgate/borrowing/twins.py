@@ -54,7 +54,7 @@ class Twins:
         candidates = [name for name, sources in self._sources.items() if value in sources]
         if not (candidates and value.dtype.is_floating_point and moves.can_be_tried(value)):
             return None
-        moved, places = moves.Moves(value), torch.full([value.shape.numel()], -1, device=value.device)
+        moved, places = moves.Moves(value), torch.full([value.shape.numel()], -1, device="cpu")
         names, laid = [], 0
         for name in candidates:
             at = moved.into(self._given[name])
@@ -62,10 +62,11 @@ class Twins:
                 places[at] = torch.arange(laid, laid := laid + len(at), device=at.device)
                 names.append(name)
         if laid == len(places):
-            return Twin(names, places)
+            return Twin(names, places.to(value.device))
         if not names or (rest := moves.as_it_was(value)) is None:
             return None
-        return Twin(names, places.where(places >= 0, laid + torch.arange(len(places), device=places.device)), rest)
+        places = places.where(places >= 0, torch.arange(laid, laid + len(places), device="cpu"))
+        return Twin(names, places.to(value.device), rest)
 
 
 def _sources_of(value: Value) -> set[Value]:

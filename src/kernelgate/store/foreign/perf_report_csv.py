@@ -14,7 +14,7 @@ from .spreadsheet import BadContent, is_missing, number_reader, read_table
 # The unit is the plot's y label, which may have brackets of its own.
 _LINE = re.compile(r"(?P<name>.+?)\s*\((?P<label>(?:[^()]|\([^()]*\))*)\)")
 # A gap, or what a spreadsheet shows for a formula that failed or a column that is too narrow.
-_NO_SIZE = re.compile(r"|nan|#.{0,20}|err:\d+", re.IGNORECASE)
+_NO_SIZE = re.compile(r"|nan|n/a|#.{0,20}|err:\d+", re.IGNORECASE)
 _AMOUNTS: dict[str, tuple[MetricName, float]] = {
     **dict.fromkeys(("us", "µs", "μs", "microseconds"), ("wall_us", 1)),
     **dict.fromkeys(("ms", "milliseconds"), ("wall_us", 1e3)),
