@@ -140,6 +140,16 @@ def test_a_case_whose_test_is_gone_is_not_the_kernels_fault(library):
     assert "test_write_pages does not exist; remove its case" in finished.stdout + finished.stderr
 
 
+def test_a_slow_test_is_not_blamed_on_its_kernel(tmp_path):
+    project = library_in(tmp_path)
+    call = "tinyops.rotate_pairs(torch.randn(2, 8), 0.3)"
+    project.write("tests/test_slow.py", f"import time, tinyops, torch\ndef test_slow(): {call}; time.sleep(99)")
+    finished = project.kernelgate("adopt", "tests/test_slow.py", "--workers", "1", "--timeout", "6")
+    assert finished.code == 3
+    assert "Skipped: tests/test_slow.py::test_slow: it ran past --timeout" in finished.stdout, finished.stdout
+    assert "Nothing was found to write" in finished.stdout
+
+
 STOPPING_TESTS = """
     import os, pathlib, signal, tinyops, torch
 

@@ -35,7 +35,8 @@ def adopt(options: Options, pytest_arguments: Sequence[str], commands: Sequence[
             operators, cases = write(run.project, choices, target.device)
             manifest = run.project.manifest
             added = f"Added {counted(operators, 'operator')} and {counted(cases, 'case')} to"
-            written = f"{added if cases else 'Nothing is new for'} {manifest}."
+            nothing = "Nothing is new for" if manifest.exists() else "Nothing was found to write to"
+            written = f"{added if cases else nothing} {manifest}."
             run.progress.say(written)
             run.notes.remarks.extend([written, *account.remarks(seen, choices)])
 

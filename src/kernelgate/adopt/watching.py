@@ -12,6 +12,7 @@ from ..execution.schedule import Hint
 from ..records.borrowed import Collected, SeenCall, Source, Watched, is_a_command
 from ..records.case import OWN_TESTS, Callee, Case, Operator, Params
 from ..records.requests import Collect, Watch
+from ..records.result import Reason, Result
 from ..run.result_log import ResultLog
 from ..run.target import Target
 
@@ -83,11 +84,17 @@ def _watched(target: Target, log: ResultLog, sources: Sequence[Source]) -> dict[
         target.notes.remarks.append(f"Resumed: {earlier} of the tests and programs had been watched before.")
     pending = [source for source in sources if source.text not in watched]
     for source, reply in target.replies("watching", request, pending, lambda source: Hint(source.file)):
-        watched[source.text] = reply.answer or Watched([], reply.result.message, reply.result.verdict == "skipped")
+        watched[source.text] = reply.answer or _without_an_answer(reply.result)
         # Other time limits may mend the rest, so a resumed run tries them again.
         if reply.answer and not reply.answer.is_skipped:
             log.add_watched(source.text, reply.answer, target.environment)
     return {source.text: watched[source.text] for source in sources}
+
+
+def _without_an_answer(result: Result) -> Watched:
+    if result.reason == Reason.TIMED_OUT:  # the test's own reference is as likely to be slow as the kernel
+        return Watched([], "it ran past --timeout or --compile-timeout", is_skipped=True)
+    return Watched([], result.message, result.verdict == "skipped")
 
 
 def worth_running(tests: Mapping[str, Sequence[str]]) -> list[str]:
