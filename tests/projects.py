@@ -8,15 +8,18 @@ import sys
 import textwrap
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 
+import forked
 import pytest
 
 REPOSITORY = Path(__file__).parents[1]
 SAMPLES = Path(__file__).parent / "samples"
 COMMAND = [sys.executable, "-P", "-m", "kernelgate"]
 
-needs_gpu = pytest.mark.skipif(not Path("/dev/nvidiactl").exists(), reason="needs a GPU")
+HAS_A_GPU = Path("/dev/nvidiactl").exists()
+needs_gpu = pytest.mark.skipif(not HAS_A_GPU, reason="needs a GPU")
 
 
 def environment(**extra):
@@ -83,6 +86,8 @@ class Project:
     def kernelgate(self, *arguments, device="cpu", prefix=(), stdin="", **variables):
         self._runs += 1
         out = self.root / ".kernelgate" / f"out-{self._runs}"
+        if ("--workers", "0") in pairwise(arguments) and not (prefix or stdin or variables or HAS_A_GPU):
+            return Finished(*forked.run(self.root, [*arguments, "--out", str(out)], device, environment(), 800), out)
         done = subprocess.run(
             [*prefix, *COMMAND, *arguments, "--device", device, "--out", str(out)],
             cwd=self.root,

@@ -1,22 +1,9 @@
-"""Runs the whole command on the stand-in device in a fraction of a second.
+"""Runs the whole command on the stand-in device in a fraction of a second."""
 
-The command and its workers are real, and only start differently: as forks of a process that has imported torch.
-"""
-
-import multiprocessing
-import os
-import socket
 import subprocess
-import sys
-from pathlib import Path
-from types import SimpleNamespace
-from unittest.mock import patch
 
+import forked
 from projects import Finished, Project, environment
-
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["scenarios", "torch._dynamo", "kernelgate.worker.worker", "kernelgate.gate.command"])
-_FORKS_PATH = os.pathsep.join([str(Path(__file__).parent), environment()["PYTHONPATH"]])
 
 COST = "from kernelgate.backends.standin.backend import cost, meter\n"
 PLAIN = """
@@ -46,7 +33,8 @@ START = {"mine/__init__.py": "", "mine/plain.py": PLAIN, "mine/double.py": kerne
 
 
 class Scenario(Project):
-    def __init__(self, root, files=None):
+    def __init__(self, root, files=None, compiles=False):
+        self._compiles = compiles
         self.root, self._runs, self.variables = root, 0, {"XDG_CACHE_HOME": str(root.with_name("cache"))}
         root.mkdir(parents=True, exist_ok=True)
         self.change(START | (files or {}))
@@ -67,44 +55,7 @@ class Scenario(Project):
 
     def run(self, *arguments, out=None):
         self._runs += 1
-        out, logs = out or self.root.with_name(f"out-{self._runs}"), self.root.with_name(f"log-{self._runs}")
-        words = [*arguments, "--workers", "0", "--device", "standin", "--out", str(out)]
-        variables = environment(PYTHONPATH=_FORKS_PATH) | self.variables
-        process = _FORKS.Process(target=_command, args=(self.root, words, variables, logs))
-        with patch.dict(os.environ, variables, clear=True):  # for the first start
-            process.start()
-        process.join(120)
-        process.kill()
-        return Finished(process.exitcode, *(logs.with_suffix(it).read_text() for it in (".out", ".err")), out)
-
-
-def _command(root, words, variables, logs):
-    from kernelgate import backends, cli
-    from kernelgate.execution.process.spawning import Spawner
-    from kernelgate.worker import __main__ as worker
-    from kernelgate.worker import forking
-
-    backends.__path__.append(str(Path(__file__).with_name("devices")))
-    backends.kinds.cache_clear()
-    os.environ.clear()
-    os.environ.update(variables)
-    sys.path[:] = [
-        *variables["PYTHONPATH"].split(os.pathsep),
-        *(it for it in sys.path if not Path(it, "conftest.py").exists() and not Path(it, "noxfile.py").exists()),
-    ]
-    os.chdir(root)
-    for descriptor, suffix in ((1, ".out"), (2, ".err")):
-        os.dup2(os.open(logs.with_suffix(suffix), os.O_WRONLY | os.O_CREAT), descriptor)
-    requests, served = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    if os.fork() == 0:
-        requests.close()
-        forking.serve(served, worker.main)
-    parent = SimpleNamespace(poll=lambda: None, kill=lambda: None, wait=lambda: None)
-    start = Spawner.__init__
-
-    def start_with_a_parent(spawner, variables):
-        start(spawner, variables)
-        spawner._parents[sys.executable, "standin", False] = parent, requests
-
-    Spawner.__init__ = start_with_a_parent
-    sys.exit(cli.main(words))
+        out = out or self.root.with_name(f"out-{self._runs}")
+        words = [*arguments, "--workers", "0", "--out", str(out)]
+        variables = environment() | self.variables
+        return Finished(*forked.run(self.root, words, "standin", variables, 120, self._compiles), out)

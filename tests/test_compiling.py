@@ -49,7 +49,7 @@ SOUND_BLOCKS = ["32", "64", "128", "256", "512"]
 
 @pytest.fixture
 def project(tmp_path):
-    project = Scenario(tmp_path / "project", {"mine/double.py": TUNED, MANIFEST: entry()})
+    project = Scenario(tmp_path / "project", {"mine/double.py": TUNED, MANIFEST: entry()}, compiles=True)
     project.variables |= {"TRITON_CACHE_DIR": str(tmp_path / "triton"), "NOTES": str(tmp_path / "notes")}
     return project
 

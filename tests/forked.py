@@ -1,0 +1,66 @@
+"""Runs a command with `--workers 0` without its four seconds of importing torch.
+
+The command and its workers are real, and only start differently: as forks of a process that has imported it.
+"""
+
+import multiprocessing
+import os
+import socket
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
+
+_TESTS = Path(__file__).parent
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["forked", "torch._dynamo", "kernelgate.worker.worker", "kernelgate.gate.command"])
+
+
+def run(root, words, device, variables, seconds, compiles=False):
+    """Give the exit code, the output and the errors. What `compiles` starts afresh, as the forks interpret Triton."""
+    context = multiprocessing.get_context("spawn") if compiles else _FORKS
+    with tempfile.TemporaryDirectory() as folder:
+        logs = Path(folder, "out"), Path(folder, "err")
+        process = context.Process(target=_command, args=(root, words, device, variables, logs))
+        # For the first start. Triton reads its variable on import.
+        at_first = {"PYTHONPATH": os.pathsep.join([str(_TESTS), variables["PYTHONPATH"]])}
+        at_first |= {} if compiles else {"TRITON_INTERPRET": "1"}
+        with patch.dict(os.environ, variables | at_first, clear=True):
+            process.start()
+        process.join(seconds)
+        process.kill()
+        return process.exitcode, *(log.read_text() for log in logs)
+
+
+def _command(root, words, device, variables, logs):
+    from kernelgate import backends, cli
+    from kernelgate.execution.process.spawning import Spawner
+    from kernelgate.worker import __main__ as worker
+    from kernelgate.worker import forking
+
+    if device == "standin":
+        backends.__path__.append(str(_TESTS / "devices"))
+        backends.kinds.cache_clear()
+    os.environ.clear()
+    os.environ.update(variables)
+    sys.path[:] = [
+        *variables["PYTHONPATH"].split(os.pathsep),
+        *(it for it in sys.path if not Path(it, "conftest.py").exists() and not Path(it, "noxfile.py").exists()),
+    ]
+    os.chdir(root)
+    for descriptor, log in enumerate(logs, start=1):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), descriptor)
+    requests, served = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    if os.fork() == 0:
+        requests.close()
+        forking.serve(served, worker.main)
+    parent = SimpleNamespace(poll=lambda: None, kill=lambda: None, wait=lambda: None)
+    start = Spawner.__init__
+
+    def start_with_a_parent(spawner, variables):
+        start(spawner, variables)
+        spawner._parents[sys.executable, device, False] = parent, requests
+
+    Spawner.__init__ = start_with_a_parent
+    sys.exit(cli.main([*words, "--device", device]))
