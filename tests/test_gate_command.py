@@ -119,6 +119,9 @@ BRANCHING = """
     @triton.jit
     def _for_a_gpu(x_ptr, y_ptr, n, BLOCK: tl.constexpr): tl.store(y_ptr, tl.load(x_ptr) * 2.0)
 
+    # What Python 3.14 runs when Triton reads a kernel's signature.
+    exec((lambda: 0).__code__.replace(co_name="__annotate__", co_firstlineno=_for_a_gpu.fn.__code__.co_firstlineno))
+
     @functools.cache
     def _block(): return int(64 * 2.0)
 

@@ -23,6 +23,9 @@ from ..records.tree import Usage
 from .importing import Importer
 from .sides import file_of, is_compiled
 
+# The last two are Python's own code for a signature. It starts on the function's line, and runs without the function.
+_NOT_FUNCTIONS = ("<module>", "__annotate__", "<generic parameters")
+
 
 class Tracer:
     """One for a process. What happens only once there, such as an import, is counted for every later case too."""
@@ -97,7 +100,7 @@ class Tracer:
     def _by_file(self, codes: Iterable[CodeType]) -> dict[str, set[int]]:
         lines = defaultdict(set)
         for code in codes:
-            if code.co_name != "<module>" and (path := self.path_of(code.co_filename)):
+            if not code.co_name.startswith(_NOT_FUNCTIONS) and (path := self.path_of(code.co_filename)):
                 lines[path].add(code.co_firstlineno)
         return dict(lines)
 

@@ -116,7 +116,7 @@ class _Tracer:
 
     def _enter(self, frame: FrameType, *_: Any) -> Any:
         file, name = frame.f_code.co_filename, frame.f_code.co_name
-        if name.startswith("<") or not self._owns(file, frame.f_globals):
+        if name.startswith(("<", "__annotate__")) or not self._owns(file, frame.f_globals):
             return None
         if self._seconds and interpreter.is_installed() and time.monotonic() > self._deadline:
             raise TooLarge("it is too slow to explore")
