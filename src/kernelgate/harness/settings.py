@@ -45,6 +45,13 @@ def _set_determinism(mode: tuple[bool, bool]) -> None:
     torch.use_deterministic_algorithms(mode[0], warn_only=mode[1])
 
 
+def _default_device() -> torch.device:
+    state = vars(torch._GLOBAL_DEVICE_CONTEXT)
+    if state.get("device_context") is None:  # torch 2.7's getter raises on the None that its setter leaves
+        state.pop("device_context", None)
+    return torch.get_default_device()
+
+
 def _set_default_device(device: torch.device) -> None:
     torch.set_default_device(None if device == torch.device("cpu") else device)
 
@@ -69,7 +76,7 @@ _SWITCHES: dict[str, _Switch] = {
     "frozen flags": _Switch(torch.backends.flags_frozen, _freeze_flags, may_be_kept=False),
     "working folder": _Switch(os.getcwd, os.chdir),
     "default dtype": _Switch(torch.get_default_dtype, torch.set_default_dtype),
-    "default device": _Switch(torch.get_default_device, _set_default_device),
+    "default device": _Switch(_default_device, _set_default_device),
     "grad mode": _Switch(torch.is_grad_enabled, torch.set_grad_enabled, may_be_kept=False),
     **{f"autocast on {device}": _autocast(device) for device in ("cpu", "cuda")},
     "anomaly detection": _Switch(torch.is_anomaly_enabled, torch.set_anomaly_enabled),

@@ -83,6 +83,8 @@ def _launch_through_run(interpreter: Any) -> None:
 
     def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
         if not warmup:
+            for hook in getattr(kernel, "pre_run_hooks", ()):
+                hook(*args, **kwargs)
             interpreter.GridExecutor(kernel.rewrite(), kernel.arg_names, grid)(*args, **kwargs)
 
     kind.__init__, kind.run, kind.__getitem__ = without_the_closure, run, KernelInterface.__getitem__
