@@ -28,7 +28,7 @@ class Twin:
 
 
 class Twins:
-    """`given` are the values of a call's inputs, by name."""
+    """Tells which inputs of a call a value stands for. `given` are the values of those inputs, by name."""
 
     def __init__(self, given: Mapping[str, Value]) -> None:
         self._given = given
@@ -41,13 +41,14 @@ class Twins:
         return self._found[value]
 
     def _equal(self, value: Value) -> Twin | None:
-        copies = [name for name, given in self._given.items() if given.origin is value.origin]
+        if copies := [name for name, given in self._given.items() if given.origin is value.origin]:
+            return Twin(copies[:1])
+        if not (equal := [name for name, given in self._given.items() if _is_equal(given, value)]):
+            return None
         # Two inputs of equal values, such as weights of ones, are taken in turn.
-        equal = [name for name, given in self._given.items() if _is_equal(given, value)]
         others = (twin for other, twin in self._found.items() if twin and other.origin is not value.origin)
         taken = {name for twin in others for name in twin.names}
-        equal.sort(key=lambda name: (self._given[name].shape != value.shape, name in taken))
-        return Twin(names[:1]) if (names := copies or equal) else None
+        return Twin([min(equal, key=lambda name: (self._given[name].shape != value.shape, name in taken))])
 
     def _rearranged(self, value: Value) -> Twin | None:
         """Take only inputs that repeat no element, since a check varies each element on its own."""
