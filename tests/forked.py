@@ -18,7 +18,7 @@ _FORKS.set_forkserver_preload(["forked", "torch._dynamo", "kernelgate.worker.wor
 
 
 def run(root, words, device, variables, seconds, compiles=False):
-    """Give the exit code, the output and the errors. What `compiles` starts afresh, as the forks interpret Triton."""
+    """Give a command's exit code, output and errors. Forks interpret Triton, so one that `compiles` is not forked."""
     context = multiprocessing.get_context("spawn") if compiles else _FORKS
     with tempfile.TemporaryDirectory() as folder:
         logs = Path(folder, "out"), Path(folder, "err")
