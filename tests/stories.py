@@ -3,7 +3,17 @@
 import json
 from dataclasses import dataclass, field
 
-from scenarios import Scenario
+from scenarios import MANIFEST, Scenario, entry, kernel
+
+DOUBLE = "mine/double.py"
+SLOW, WRONG, HARMLESS = kernel(cost="cost(200)"), kernel("x * 3"), kernel("x * 2")
+OTHER = {"mine/other.py": kernel(name="other"), MANIFEST: entry() + entry("other")}
+HELPERS = "def twice(x): return x * {}\ndef sum_of_two(x): return x + x"
+SHARING = OTHER | {
+    "mine/helpers.py": HELPERS.format(2),
+    DOUBLE: kernel("twice(x)", before="from .helpers import twice"),
+}
+SHARING["mine/other.py"] = kernel("helpers.sum_of_two(x)", name="other", before="from . import helpers")
 
 
 @dataclass

@@ -1,0 +1,166 @@
+"""Which operators the gate runs for a change, on the stand-in device."""
+
+import pytest
+from scenarios import MANIFEST, entry, kernel
+from stories import DOUBLE, HARMLESS, HELPERS, OTHER, SHARING, WRONG, Story, check_story
+
+REGISTRY = {
+    "mine/__init__.py": "from . import fast",
+    "mine/registry.py": "IMPLS = {}\ndef register(name):\n    return lambda f: IMPLS.setdefault(name, f)",
+    "mine/fast.py": "from .registry import register\n@register('a')\ndef a(x): return x * 2\n"
+    "@register('b')\ndef b(x): return x + x",
+    DOUBLE: kernel("IMPLS[chr(97)](x)", before="from .registry import IMPLS"),
+    "mine/other.py": kernel("IMPLS[chr(98)](x)", name="other", before="from .registry import IMPLS"),
+    MANIFEST: OTHER[MANIFEST],
+}
+CUSTOM_OP = """
+import torch
+@torch.library.custom_op("mine::twice", mutates_args=())
+def twice(x: torch.Tensor) -> torch.Tensor: return x * {}
+"""
+ENTRY = """
+import functools
+from concurrent.futures import ThreadPoolExecutor as Threads
+def two(): return {}
+R = {{1: two}}
+@functools.cache
+def cached(): return R[1]()
+"""
+
+SELECTION = {
+    "a reference that runs out of memory is no reason to run its operator": Story(
+        0,
+        {DOUBLE: HARMLESS},
+        OTHER
+        | {
+            "mine/hungry.py": "def double(x): raise MemoryError",
+            MANIFEST: entry() + entry("other").replace("mine.plain:double", "mine.hungry:double"),
+        },
+        ran="double",
+    ),
+    "prose": Story(0, {"README.md": "Words", "docs/a.png": ""}, ran=""),
+    "prose, with --all": Story(0, {"README.md": "Words"}, ran="double", flags="--all"),
+    "prose that a kernel reads": Story(
+        1,
+        {"factor.md": "3"},
+        {"factor.md": "2", DOUBLE: kernel("x * int(open('factor.md').read())")},
+        "factor.md is read by it",
+    ),
+    "a data file": Story(0, {"mine/table.json": "[]"}, OTHER, "mine/table.json is not Python", ran="double other"),
+    "a test file": Story(0, {"tests/test_a.py": "import os"}, ran=""),
+    "one of two kernels": Story(
+        0,
+        {DOUBLE: HARMLESS},
+        OTHER | {"mine/__init__.py": "import importlib\nfrom . import double, other"},
+        ran="double",
+    ),
+    "one of two helpers in a file": Story(1, {"mine/helpers.py": HELPERS.format(3)}, SHARING, ran="double"),
+    "one entry of a registry": Story(
+        1, {"mine/fast.py": REGISTRY["mine/fast.py"].replace("x * 2", "x * 3")}, REGISTRY, ran="double"
+    ),
+    "a registration that goes": Story(
+        1, {"mine/fast.py": REGISTRY["mine/fast.py"].replace("@register('a')\n", "")}, REGISTRY
+    ),
+    "a custom operator": Story(
+        1,
+        {"mine/ops.py": CUSTOM_OP.format(3)},
+        OTHER
+        | {
+            "mine/ops.py": CUSTOM_OP.format(2),
+            "mine/__init__.py": "from . import ops",
+            DOUBLE: kernel("torch.ops.mine.twice(x)"),
+        },
+        ran="double",
+    ),
+    "a constant, passed on": Story(
+        1,
+        {"mine/a.py": "ONE = 2"},
+        OTHER
+        | {
+            "mine/a.py": "ONE = 1",
+            "mine/b.py": "from .a import *\nTWO = 2 * ONE",
+            DOUBLE: kernel("x * b.TWO", before="from . import b"),
+        },
+        "mine/a.py",
+        ran="double",
+    ),
+    "a constant, found by importlib": Story(
+        1,
+        {"mine/a.py": "TWO = 3"},
+        {
+            "mine/a.py": "TWO = 2",
+            DOUBLE: kernel("x * importlib.import_module('mine.' + 'a').TWO", before="import importlib"),
+        },
+    ),
+    "a function that runs on import": Story(
+        1,
+        {"mine/a.py": "def two(): return 3"},
+        {"mine/a.py": "def two(): return 2", DOUBLE: kernel("x * TWO", before="from .a import two\nTWO = two()")},
+    ),
+    "a patch made on import": Story(
+        1, {"mine/__init__.py": "from . import helpers\nhelpers.twice = lambda x: 3 * x"}, SHARING
+    ),
+    "a branch that only a check takes": Story(
+        1,
+        {"mine/a.py": "def slow(x): return x * 3"},
+        {
+            "mine/a.py": "def slow(x): return x * 2",
+            DOUBLE: kernel(cost="if not x.is_contiguous():\n        from .a import slow\n        return slow(x)"),
+        },
+    ),
+    "a cached helper that two share": Story(
+        1,
+        {"mine/a.py": "import functools\n@functools.cache\ndef two(): return 3"},
+        OTHER
+        | {"mine/a.py": "import functools\n@functools.cache\ndef two(): return 2"}
+        | {f"mine/{op}.py": kernel("x * two()", name=op, before="from .a import two") for op in ("double", "other")},
+        ran="double other",
+    ),
+    "a method of a base class": Story(
+        1,
+        {"mine/a.py": "class A:\n    def go(self, x): return x * 3"},
+        {
+            "mine/a.py": "class A:\n    def go(self, x): return x * 2",
+            DOUBLE: kernel("B().go(x)", before="from .a import A\nclass B(A): pass"),
+        },
+    ),
+    "a kernel that is exported anew": Story(
+        1,
+        {"mine/__init__.py": "from .bad import double"},
+        {"mine/__init__.py": "from .double import double", "mine/bad.py": WRONG, MANIFEST: entry(kernel="mine:double")},
+    ),
+    "a call whose result is only assigned": Story(
+        1,
+        {"mine/__init__.py": "from . import a\nDONE = a.put(3)"},
+        {
+            "mine/__init__.py": "from . import a\nDONE = a.put(2)",
+            "mine/a.py": "C = []\nput = C.append",
+            DOUBLE: kernel("x * C[0]", before="from .a import C"),
+        },
+    ),
+    **{
+        f"a registry's entry that runs {how}": Story(
+            1,
+            {"mine/a.py": ENTRY.format(3)},
+            OTHER
+            | {"mine/a.py": ENTRY.format(2)}
+            | {
+                f"mine/{op}.py": kernel(f"x * {call}", name=op, before="from .a import *") for op in ("double", "other")
+            },
+            ran="double other",
+        )
+        for how, call in (
+            ("once", "cached()"),
+            ("in a thread", "Threads(1).submit(R[1]).result()"),
+            ("compiled", "torch.compile(lambda y: y * R[1](), backend='eager')(torch.ones(()))"),
+        )
+    },
+    "a new operator leaves the others alone": Story(
+        0, OTHER | {"mine/__init__.py": "from .other import other"}, ran="other"
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SELECTION)
+def test_the_gate_on(tmp_path, name):
+    check_story(tmp_path, SELECTION[name])
