@@ -75,6 +75,8 @@ class Watcher:
         self._numbers: Counter[str] = Counter()
         self._open_calls: list[Call] = []
         self._launches, self._is_shut = 0, False
+        # Compiling one kernel calls into Triton's extension many thousand times, and an answer takes the disk.
+        self._extensions: dict[str, bool] = {}
         self.outermost: list[Call] = []
         # Kernels that were launched under no call with an import path.
         self.strays: dict[str, None] = {}
@@ -232,9 +234,11 @@ class Watcher:
 
     def _is_an_extension(self, module: str, function: Any) -> bool:
         """Whether a module is the project's compiled code, which may be installed beside its package."""
-        if not is_compiled(file_of(sys.modules.get(module)) or ""):
-            return False
-        return self._directory.is_own(module) or ("." not in module and not self._directory.is_platform(function))
+        if module not in self._extensions:
+            self._extensions[module] = is_compiled(file_of(sys.modules.get(module)) or "") and (
+                self._directory.is_own(module) or ("." not in module and not self._directory.is_platform(function))
+            )
+        return self._extensions[module]
 
     def _note(self, launch: Launch) -> None:
         self._launches += 1
