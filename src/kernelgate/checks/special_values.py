@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from ..harness.blame import Raised
 from ..harness.inputs import Inputs
 from .oracle.answer import Answer
 from .oracle.mismatch import lost_to_nan
 from .oracle.observation import Observation, is_gradient
 from .oracle.operations import Mode, inexact_tensors, is_arithmetic, name_of
 from .oracle.reference import Reference
+from .oracle.tolerance import finite
 from .trial import Fault, Trial
 
 _MASKED = "minus infinity in most of a row"
@@ -24,9 +24,8 @@ def faults(trial: Trial, name: str) -> Iterator[Fault]:
         return
     for what, change in _CHANGES.items():
         inputs, how = _changed(trial.inputs, name, change), f"with {what} of {name}"
-        if not (answer := trial.answer_if_defined(how, inputs, trial.incoming)) or not _is_defined(
-            trial, answer, inputs, how
-        ):
+        answer = None if _is_luck(trial, inputs, how) else trial.answer_if_defined(how, inputs, trial.incoming)
+        if not answer or answer.tolerances.keys() != trial.answer.tolerances.keys():
             if what == _MASKED:
                 return
             continue
@@ -88,35 +87,30 @@ def _absorbs_infinity(answer: Answer) -> bool:
 
 
 class _Luck(Mode):
-    """Notices NaN along the way, and infinities that are added up."""
+    """Notices infinities that are added up, and if it `minds_nan`, NaN along the way."""
 
-    has_nan = adds_infinities = False
+    def __init__(self, minds_nan: bool) -> None:
+        super().__init__()
+        self._minds_nan = minds_nan
+        self.is_involved = False
 
     def handle(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if name_of(func) in _SUMS:
-            self.adds_infinities |= any(bool(each.isinf().any()) for each in inexact_tensors(args))
+        if name_of(func) in _SUMS and not self.is_involved:
+            self.is_involved = any(bool(each.isinf().any()) for each in inexact_tensors(args))
         result = func(*args, **kwargs)
-        if is_arithmetic(func) and not self.has_nan:
-            self.has_nan = any(bool(it.isnan().any()) for it in inexact_tensors(result) if it.element_size() > 1)
+        if self._minds_nan and is_arithmetic(func) and not self.is_involved:
+            self.is_involved = any(bool(it.isnan().any()) for it in inexact_tensors(result) if it.element_size() > 1)
         return result
 
 
-def _is_defined(trial: Trial, answer: Answer, inputs: Inputs, variation: str) -> bool:
-    """Whether the reference's result is more than luck. Codes that come from NaN, for one, mean nothing."""
-    if answer.tolerances.keys() != trial.answer.tolerances.keys():
-        return False
-    has_steps = len(answer.margins) < len(answer.tolerances)
+def _is_luck(trial: Trial, inputs: Inputs, variation: str) -> bool:
+    """Whether the reference refuses, or its result is mere luck. Codes that come from NaN, for one, mean nothing."""
+    has_steps = len(trial.answer.margins) < len(trial.answer.tolerances)
     if not has_steps and _MASKED not in variation:
-        return True
-    try:
-        Reference(trial.subject, inputs.replacing(lambda _, it: it.detach()), None, variation).yardstick(
-            luck := _Luck()
-        )
-    except Raised as raised:
-        if raised.ends_the_case:
-            raise
         return False
-    return not luck.adds_infinities and not (luck.has_nan and has_steps)
+    reference = Reference(trial.subject, inputs.replacing(lambda _, it: it.detach()), None, variation)
+    luck = _Luck(minds_nan=has_steps)
+    return trial.subject.unless_refused(variation, lambda: reference.yardstick(luck)) is None or luck.is_involved
 
 
 def _has_codes(answer: Answer) -> bool:
@@ -127,7 +121,7 @@ def _lost(seen: Observation, answer: Answer) -> str:
     """Look for NaN, if the reference has none. Gradients are ambiguous at ties and at zero, and get no other test."""
     answer = answer.with_ties_as_in(seen)
     is_finite = all(
-        it.rows(tensor).isfinite().all()
+        finite(it.rows(tensor)).all()
         for name, it in answer.tolerances.items()
         if (tensor := answer.yardstick[name]) is not None
     )

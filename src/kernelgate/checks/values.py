@@ -141,13 +141,12 @@ def _answer_if_it_copes(trial: Trial, variation: str, inputs: Inputs) -> Answer 
 
 
 def _is_in_range(tolerance: Tolerance, usual: Tolerance) -> bool:
-    finite = tolerance.truth.isfinite()
-    is_lost = (~finite & usual.truth.isfinite()).any()
-    if not isinstance(tolerance, Margin) or not finite.numel():
-        return not is_lost
-    limits, largest = torch.finfo(tolerance.dtype), tolerance.truth.masked_fill(~finite, 0).abs().max()
-    fits = (largest == 0) | ((largest >= _FOOTROOM * limits.smallest_normal) & (largest <= limits.max / _HEADROOM))
-    return bool(fits & ~is_lost & ~tolerance.ignored.any())
+    lost = ~tolerance.is_finite & usual.is_finite
+    if not isinstance(tolerance, Margin) or not lost.numel():
+        return not lost.any()
+    sizes = tolerance.truth.abs().nan_to_num_(0, 0).masked_fill_(lost | tolerance.ignored, torch.inf)
+    limits, largest = torch.finfo(tolerance.dtype), float(sizes.max())
+    return largest == 0 or _FOOTROOM * limits.smallest_normal <= largest <= limits.max / _HEADROOM
 
 
 def _objection(trial: Trial, call: Call, answer: Answer, finite_gradients_suffice: bool) -> str:

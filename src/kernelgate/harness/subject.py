@@ -40,6 +40,10 @@ class Subject:
         self.backend, self.device = backend, backend.device
         # Variations of the inputs on which the reference has ended an earlier process.
         self.ruled_out: Collection[str] = ()
+        # What the reference's first exact run showed: whether it casts to less than float64, and whether it draws
+        # from a generator of its own. Watching for these triples its time, so later runs do so only if need be.
+        self.reference_narrows: bool | None = None
+        self.reference_draws: bool | None = None
         self._load, self._loaded = load, dict[str, Callable[..., Any]]()
         _require_platform(case, backend)
         self._callee: Callee = self.operator.peers[peer] if peer else self.operator.kernel

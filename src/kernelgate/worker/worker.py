@@ -25,7 +25,7 @@ from ..records.result import CheckVerdict, Reason, Result
 from .checking import finding_for
 from .handlers import Done, Handlers
 
-_SLOW_COLLECTION_SECONDS = 0.02
+_SLOW_COLLECTION_SECONDS = 0.003
 
 
 @dataclass(frozen=True)

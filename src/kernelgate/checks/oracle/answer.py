@@ -72,7 +72,9 @@ class Answer:
         self.incoming, has_drawn = reference.incoming, subject.has_drawn()
         choosing, generators = Choosing(), GeneratorWatch()
         has_integers = any(each is not None and holds_integers(each) for each in self.yardstick.values())
-        self.truth = reference.truth(generators, *([choosing] if has_integers else []))
+        may_draw = subject.reference_draws is not False
+        self.truth = reference.truth(*[generators] * may_draw, *[choosing] * has_integers)
+        subject.reference_draws = subject.reference_draws or generators.has_drawn
         self.is_random = has_drawn or generators.has_drawn
         self._indices = (
             {}

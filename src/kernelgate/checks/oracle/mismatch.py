@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 
 from .observation import Observation, is_gradient
-from .tolerance import Deviation, Tolerance
+from .tolerance import Deviation, Tolerance, finite
 
 Weakness = Literal["zeros", "scaled", "exempt"]
 
@@ -86,7 +86,7 @@ def lost_to_nan(seen: Observation, tolerances: Mapping[str, Tolerance]) -> str:
     """Describe the first tensor that is not finite where its truth is."""
     for name, tolerance in tolerances.items():
         if (actual := seen.get(name)) is not None and actual.shape == tolerance.shape:
-            lost = ~tolerance.rows(actual).isfinite() & tolerance.truth.isfinite()
+            lost = ~finite(tolerance.rows(actual)) & tolerance.is_finite
             if count := int(lost.sum()):
                 return (
                     f"{name} is NaN or infinite in {count:,} of {lost.numel():,} elements, where the reference is not"

@@ -44,6 +44,8 @@ _PRECISIONS = (
     _Precision(torch.float32, shortfall="float32"),
     _Precision(None, shortfall="the case's own dtypes"),
 )
+# For a reference that stays in float64 by itself.
+_UNAIDED = _Precision(torch.float64)
 
 
 class Reference:
@@ -65,6 +67,8 @@ class Reference:
         self.coarsest = _coarsest_dtype(subject, inputs)
         self.eps = max(torch.finfo(self.coarsest).eps, _TF32_EPS * subject.case.tf32)
         self._precisions = list(_PRECISIONS[: 2 if operator.truth else None])
+        if subject.reference_narrows is False:
+            self._precisions.insert(0, _UNAIDED)
         self.incoming = dict(incoming or {})
         # Whether a noisy run has met a product that fp8 tensor cores may do.
         self.has_fp8_product = False
@@ -162,7 +166,11 @@ class Reference:
         modes = [*([accumulation] if accumulation else []), *([widening] if widens else []), *modes]
         convolutions = without_cudnn() if precision.inputs == torch.float64 else nullcontext()
         with _without_tf32(self._subject), convolutions, during(circumstance=_IN_FLOAT64):
-            return self._run(self._exact, inputs, modes)
+            seen = self._run(self._exact, inputs, modes)
+        if self._subject.reference_narrows is None:
+            self._subject.reference_narrows = widening.is_needed or not widens
+            self._precisions[:0] = [] if self._subject.reference_narrows else [_UNAIDED]
+        return seen
 
     def _run(self, function: Callable[[Inputs], Any], inputs: Inputs, modes: Modes) -> Observation:
         """Run a function under dispatch modes, of which the last sees each operation first."""

@@ -59,6 +59,11 @@ class Tolerance(ABC):
         width = tensor.shape[-1] if tensor.ndim and tensor.numel() else 1
         return tensor.to(torch.float64 if self.is_inexact else torch.int64).contiguous().view(-1, width)
 
+    @cached_property
+    def is_finite(self) -> torch.Tensor:
+        """Where the truth is."""
+        return finite(self.truth)
+
     @property
     def is_well_conditioned(self) -> bool:
         """Whether rounding alone leaves the result recognisable."""
@@ -74,7 +79,7 @@ class Tolerance(ABC):
         errors = self._countable((rows - self.truth).double())
         figures = {
             "elements off": self._deviation(rows).off.sum(),
-            "elements not finite": (~rows.isfinite() & self.truth.isfinite()).sum(),
+            "elements not finite": (~finite(rows) & self.is_finite).sum(),
             "largest error": errors.max() if errors.numel() else 0,
             "RMS error": _rms(errors),
         }
@@ -118,16 +123,17 @@ class Margin(Tolerance):
         self._full_precision = self.eps <= torch.finfo(torch.float32).eps
         self._noise_weight = _FULL_PRECISION_NOISE_WEIGHT if self._full_precision else 1
         rows = self.rows(yardstick)
-        self.ignored = self.truth.isfinite() & ~rows.isfinite()
-        self._noise = self.truth.new_zeros(len(self.truth), 1, dtype=torch.float64)
-        self._rms_noise = self._noise.new_zeros(())
+        self.ignored = self.is_finite & ~finite(rows)
+        error = self._countable(rows - self.truth)
+        self._noise, self._rms_noise = error.amax(dim=1, keepdim=True), _rms(error)
         # How far each element can move when rounding tips it over a discontinuity.
         self._jumps: torch.Tensor | None = None
-        self._absorb(rows, weight=1)
 
     def add_noisy_run(self, tensor: torch.Tensor, weight: float | None = None) -> None:
         if tensor.shape == self.shape:
-            self._absorb(self.rows(tensor), weight or self._noise_weight)
+            error = (weight or self._noise_weight) * self._countable(self.rows(tensor) - self.truth)
+            self._rms_noise = torch.maximum(self._rms_noise, _rms(error))
+            self._raise_row_noise(error)
 
     def add_row_noise(self, truth: torch.Tensor, noisy: torch.Tensor) -> None:
         """Widen the rows' limits by a pair of runs with another incoming gradient. The RMS limit needs no such help."""
@@ -135,7 +141,7 @@ class Margin(Tolerance):
             self._raise_row_noise(self._noise_weight * self._countable(self.rows(noisy) - self.rows(truth)))
 
     def ignore_what_is_undefined(self) -> None:
-        self.ignored |= ~self.truth.isfinite()
+        self.ignored |= ~self.is_finite
         self.__dict__.pop("_limits", None)
 
     def widen(self, factor: float, absolute: torch.Tensor | float) -> None:
@@ -177,17 +183,12 @@ class Margin(Tolerance):
     def is_well_conditioned(self) -> bool:
         return self.relative_noise <= _MOST_NOISE
 
-    def _absorb(self, rows: torch.Tensor, weight: float) -> None:
-        error = weight * self._countable(rows - self.truth)
-        self._rms_noise = torch.maximum(self._rms_noise, _rms(error))
-        self._raise_row_noise(error)
-
     def _raise_row_noise(self, error: torch.Tensor) -> None:
         self._noise = torch.maximum(self._noise, error.amax(dim=1, keepdim=True))
         self.__dict__.pop("_limits", None)
 
     def _countable(self, values: torch.Tensor) -> torch.Tensor:
-        return values.abs().nan_to_num(0.0, 0.0).masked_fill(self.ignored, 0.0)
+        return values.abs().nan_to_num_(0.0, 0.0).masked_fill_(self.ignored, 0.0)
 
     @cached_property
     def _limits(self) -> tuple[torch.Tensor, torch.Tensor]:
@@ -204,17 +205,19 @@ class Margin(Tolerance):
         """Give each row's noise. One that mostly cancels has no scale of its own, and gets at least the usual."""
         if len(peaks) < 2:
             return self._noise
-        relative = self._noise / peaks  # NaN in rows that are exactly zero
+        relative = self._noise / peaks
+        is_zero = relative.isnan()
         # An output's zeros are a mask, and stay strict. A gradient's may be the difference of two sums.
-        cancels = (relative > _CANCELLING * _median(relative)) | (relative.isnan() & self._is_gradient)
-        usual = _median(self._noise.masked_fill(relative.isnan(), math.nan)).nan_to_num()
-        return torch.where(cancels, torch.maximum(self._noise, usual), self._noise)
+        usual_share, usual = _medians(torch.stack([relative, self._noise]).flatten(1), without=is_zero.view(-1))
+        cancels = relative > _CANCELLING * usual_share
+        cancels = cancels | is_zero if self._is_gradient else cancels
+        return torch.where(cancels, torch.fmax(self._noise, usual), self._noise)
 
     def _deviation(self, rows: torch.Tensor) -> Deviation:
         agrees = (rows == self.truth) | (rows.isnan() & self.truth.isnan()) | self.ignored
         if not rows.numel():
             return Deviation(0.0, 0.0, "largest", 0, ~agrees)
-        error = (rows - self.truth).abs().double().nan_to_num(math.inf, math.inf).masked_fill(agrees, 0.0)
+        error = (rows - self.truth).abs_().nan_to_num_(math.inf, math.inf).masked_fill_(agrees, 0.0)
         if self._jumps is not None:
             error = error.masked_fill(error <= 2 * self._jumps, 0.0)
         by_row, most_rms = self._limits
@@ -234,6 +237,11 @@ class Margin(Tolerance):
         return bool(self.truth.abs().nan_to_num(0.0, 0.0).max() <= residue)
 
 
+def finite(values: torch.Tensor) -> torch.Tensor:
+    """Give `isfinite`, with half of its launches."""
+    return values.abs() < math.inf
+
+
 def underflow_of(dtype: torch.dtype) -> float:
     """The size below which a type may lose a value. GPUs flush subnormals to zero, except in fp16."""
     limits = torch.finfo(dtype)
@@ -244,6 +252,7 @@ def _rms(values: torch.Tensor) -> torch.Tensor:
     return torch.linalg.vector_norm(values) / math.sqrt(max(values.numel(), 1))
 
 
-def _median(values: torch.Tensor) -> torch.Tensor:
-    """Give `nanmedian`, without its wait for the device. Sorting puts NaN last."""
-    return values.flatten().sort().values.take(((values == values).sum() - 1).clamp(min=0) // 2)
+def _medians(rows: torch.Tensor, without: torch.Tensor) -> torch.Tensor:
+    """Give each row's, less some columns. `nanmedian` would wait for the device, or be refused as nondeterministic."""
+    middle = (len(without) - 1 - without.sum()).clamp_(min=0) // 2
+    return rows.masked_fill(without, math.nan).sort().values.index_select(1, middle)  # NaN comes last

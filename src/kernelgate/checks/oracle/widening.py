@@ -9,6 +9,7 @@ from .operations import Mode, inexact_tensors, is_arithmetic, is_eight_bits, is_
 
 _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 _COPIES = ("_to_copy", "copy")
+_REPLACED = frozenset({torch.ops.aten.view.dtype, torch.ops.aten._scaled_mm.default})
 
 
 class Widening(Mode):
@@ -20,8 +21,10 @@ class Widening(Mode):
     def __init__(self, half: torch.dtype | None) -> None:
         super().__init__()
         self._half = half
+        self.is_needed = False
 
     def handle(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        self.is_needed |= func in _REPLACED
         if func is torch.ops.aten.view.dtype:
             return func(self._as_it_would_be(*args), args[1])
         if func is torch.ops.aten._scaled_mm.default:
@@ -30,12 +33,13 @@ class Widening(Mode):
             return func(*args, **kwargs)
         # A random number depends on the type that it is drawn in.
         if kwargs.get("dtype") in _WIDER and torch.Tag.nondeterministic_seeded not in func.tags:
-            kwargs = kwargs | {"dtype": _WIDER[kwargs["dtype"]]}
+            kwargs, self.is_needed = kwargs | {"dtype": _WIDER[kwargs["dtype"]]}, True
         if _computes_in_float64(func, args):
-            args = [_widened(each) for each in args]
+            args, self.is_needed = [_widened(each) for each in args], True
         result = func(*args, **kwargs)
-        is_fresh = isinstance(result, torch.Tensor) and not func._schema.is_mutable
-        return result.to(_WIDER[result.dtype]) if is_fresh and result.dtype in _WIDER else result
+        if isinstance(result, torch.Tensor) and result.dtype in _WIDER and not func._schema.is_mutable:
+            result, self.is_needed = result.to(_WIDER[result.dtype]), True
+        return result
 
     def _as_it_would_be(self, tensor: torch.Tensor, viewed_as: torch.dtype) -> torch.Tensor:
         """Narrow a tensor whose bits are about to be read, to the type that the code expects."""
