@@ -149,6 +149,12 @@ def test_the_longest_go_first_and_a_group_stays_on_its_node_until_another_would_
     assert [schedule.take(node) for node in "xyxxxyy"] == [5, 1, 2, 0, 3, 4, None]
 
 
+def test_of_cases_that_never_ran_those_with_the_most_new_parameters_go_first():
+    traits = [("a", "xy"), ("a", "xz"), ("a", "zy"), ("b", "z"), ("a", "uvw")]
+    schedule = Schedule([Hint("a", 99), *(Hint(group, None, frozenset(it)) for group, it in traits)], 6, homes={})
+    assert [schedule.take("x") for _ in range(6)] == [5, 1, 2, 4, 3, 0]
+
+
 @given(
     st.lists(st.builds(Hint, st.sampled_from("abc"), st.none() | st.floats(0, 9))),
     st.dictionaries(st.sampled_from("abc"), st.sampled_from("xyz")),

@@ -12,6 +12,8 @@ class Hint(NamedTuple):
     group: str
     # How long it took the last time, if there was one.
     seconds: float | None = None
+    # Its parameters, each with its value.
+    traits: frozenset[str] = frozenset()
 
 
 class Schedule:
@@ -21,8 +23,8 @@ class Schedule:
         # Neighbours share compiled code. Kept apart, it is compiled once instead of by every slot at the same time.
         stride = max(-(-len(hints) // slots), 1)
         order = [index for start in range(stride) for index in range(start, len(hints), stride)]
-        if slots > 1:  # what has never run may be the longest of all
-            order.sort(key=lambda index: -(float("inf") if (it := hints[index].seconds) is None else it))
+        if slots > 1:
+            order.sort(key=_likely_lengths(hints).__getitem__, reverse=True)
         self._order, self._groups = order, [hints[index].group for index in order]
         self._homes, self._lock = homes, threading.Lock()
         # All of these hold ranks: places in that order.
@@ -74,3 +76,14 @@ class Schedule:
             self._all.popleft()
         # A node with nothing of its own left helps another, rather than idle.
         return min([ranks[0] for ranks in (warm, self._homeless) if ranks], default=self._all[0])
+
+
+def _likely_lengths(hints: Sequence[Hint]) -> list[tuple[bool, float]]:
+    """Rank what has never run above the rest, and by how much of it is new to its group, as that is what compiles."""
+    met: defaultdict[str, set[str]] = defaultdict(set)
+    lengths: list[tuple[bool, float]] = []
+    for hint in hints:
+        new = hint.traits - met[hint.group]
+        lengths.append((True, len(new)) if hint.seconds is None else (False, hint.seconds))
+        met[hint.group] |= new
+    return lengths

@@ -101,7 +101,8 @@ class Target:
         yield from self.each(f"{stage} alone", send, crowded_out, hint, alone=True)
 
     def hint(self, case: Case) -> Hint:
-        return Hint(f"{case.operator.name} {case.params.get('dtype')}", self.durations.get(case.id))
+        traits = frozenset(f"{key}={value}" for key, value in case.params.items())
+        return Hint(f"{case.operator.name} {case.params.get('dtype')}", self.durations.get(case.id), traits)
 
     def result(self, case: Case, verdict: Verdict, message: str, **details: Any) -> Result:
         return Result.of(case, self.environment.hardware, verdict, message, **details)
