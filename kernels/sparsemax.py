@@ -2,7 +2,7 @@
 
 With z = x − max x, the result is max(z − τ, 0). Michelot's iteration finds τ: start at its lower bound, −1, and replace
 it with (Σ z − 1) / count over the entries above it. That set only shrinks, and τ is exact once it stops: typically
-after three to ten rounds. A row that fits in registers is read once; a wider one is streamed once a round.
+after three to ten rounds. A row that fits in registers is read once; a wider one is streamed for its last rounds.
 """
 
 import math
@@ -50,6 +50,16 @@ def _raise_threshold(threshold: Tile, totals: Tile, counts: Tile) -> tuple[Tile,
 
 
 @triton.jit
+def _resident_threshold(z: Tile) -> Tile:
+    threshold = tl.full((z.shape[0], 1), -1.0, tl.float32)
+    moved = tl.full((), 1, tl.int32)
+    while moved > 0:
+        values, ones = _above(z, threshold)
+        threshold, moved = _raise_threshold(threshold, values, ones)
+    return threshold
+
+
+@triton.jit
 def streamed_threshold(
     row_ptr: Pointer, width: Tile, widest: Scalar, col_stride: Scalar, ROWS: tl.constexpr, COLS: tl.constexpr
 ) -> tuple[Tile, Tile]:
@@ -58,11 +68,12 @@ def streamed_threshold(
     for start in range(0, widest, COLS):
         col = start + tl.arange(0, COLS)[None, :]
         x = tl.load(row_ptr + col.to(tl.int64) * col_stride, mask=col < width, other=-float("inf"))
-        peaks = tl.maximum(peaks, x.to(tl.float32))
+        peaks = tl.maximum(peaks, x.to(tl.float32), propagate_nan=tl.PropagateNan.ALL)
     peak = _finite_peak(peaks)
 
-    threshold = tl.full((ROWS, 1), -1.0, tl.float32)
-    moved = tl.full((), 1, tl.int32)
+    # Fewer entries have a lower τ. That of the lanes' peaks is usually the row's already, which one round confirms.
+    threshold = _resident_threshold(peaks - peak)
+    moved = tl.where(widest > COLS, 1, 0)
     while moved > 0:
         totals = tl.full((ROWS, COLS), 0.0, tl.float32)
         counts = tl.full((ROWS, COLS), 0.0, tl.float32)
@@ -126,12 +137,7 @@ def _sparsemax_forward(
         offsets = starts + col.to(tl.int64) * col_stride
         x = tl.load(x_ptr + offsets, mask=col < width, other=-float("inf")).to(tl.float32)
         z = x - _finite_peak(x)
-        threshold = tl.full((ROWS, 1), -1.0, tl.float32)
-        moved = tl.full((), 1, tl.int32)
-        while moved > 0:
-            values, ones = _above(z, threshold)
-            threshold, moved = _raise_threshold(threshold, values, ones)
-        _store_projection(y_ptr + offsets, z - threshold, col < width)
+        _store_projection(y_ptr + offsets, z - _resident_threshold(z), col < width)
 
 
 @triton.jit

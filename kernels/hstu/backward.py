@@ -16,7 +16,7 @@ from .mask import (
     walk_over_keys,
     walk_over_queries,
 )
-from .silu import HIDDEN, TO_EXPONENT, TO_SILU, silu_and_slope
+from .silu import HIDDEN, TO_EXPONENT, TO_SILU, TO_SLOPE, silu_and_slope
 
 
 @triton.jit(do_not_specialize=["heads", "causal", "window", "context", "min_full"])
@@ -71,10 +71,10 @@ def hstu_backward_q(
         exponents = dot(q, tl.trans(k), None, TF32) * (alpha * TO_EXPONENT)
         if not unmasked:
             exponents = tl.where(sees(seen, first_key + tl.arange(0, STREAMED), PLAIN), exponents, HIDDEN)
-        slope = silu_and_slope(exponents)[1]
+        slope = silu_and_slope(exponents, HAS_PTX=False)[1]
         dscores = dot(dout, tl.trans(v), None, TF32) * slope
         dq = dot(dscores.to(k.dtype), k, dq, TF32)
-    store_rows(dq_ptr + (start * heads + head) * D, heads * D, first_query, length, dq * (alpha * scale), D)
+    store_rows(dq_ptr + (start * heads + head) * D, heads * D, first_query, length, dq * (alpha * scale * TO_SLOPE), D)
 
 
 @triton.jit(do_not_specialize=["heads", "causal", "window", "context", "min_full"])
@@ -133,8 +133,8 @@ def hstu_backward_kv(
         dweights = dot(v, tl.trans(dout), None, TF32)
         if not unmasked:
             exponents = tl.where(is_seen_by(viewers, first_query + tl.arange(0, STREAMED), PLAIN), exponents, HIDDEN)
-        silu, slope = silu_and_slope(exponents)
+        silu, slope = silu_and_slope(exponents, HAS_PTX=False)
         dv = dot(silu.to(q.dtype), dout, dv, TF32)
         dk = dot((dweights * slope).to(q.dtype), q, dk, TF32)
-    store_rows(dk_ptr + (start * heads + head) * D, heads * D, first_key, length, dk * (alpha * scale), D)
+    store_rows(dk_ptr + (start * heads + head) * D, heads * D, first_key, length, dk * (alpha * scale * TO_SLOPE), D)
     store_rows(dv_ptr + (start * heads + head) * V, heads * V, first_key, length, dv * (scale * TO_SILU), V)

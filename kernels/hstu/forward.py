@@ -62,7 +62,7 @@ def hstu_forward(
         exponents = dot(q, tl.trans(k), None, TF32) * (alpha * TO_EXPONENT)
         if not unmasked:
             exponents = tl.where(sees(seen, first_key + tl.arange(0, STREAMED), PLAIN), exponents, 0.0)
-        out = dot(silu_and_slope(exponents)[0].to(v.dtype), v, out, TF32)
+        out = dot(silu_and_slope(exponents, HAS_PTX=False)[0].to(v.dtype), v, out, TF32)
 
     # Scaling last keeps the weights clear of fp16's subnormals. A sequence shorter than delta lacks its first queries.
     out = tl.where((first_query + tl.arange(0, OWNED) >= 0)[:, None], out * (scale * TO_SILU), 0.0)

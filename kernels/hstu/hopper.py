@@ -21,7 +21,7 @@ from .mask import (
     walk_over_keys,
     walk_over_queries,
 )
-from .silu import HIDDEN, TO_EXPONENT, TO_SILU, silu_and_slope
+from .silu import HIDDEN, TO_EXPONENT, TO_SILU, TO_SLOPE, silu_and_slope
 
 # Each pass also has the plan's counter of this number.
 FORWARD, TO_Q, TO_KV = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)
@@ -77,16 +77,17 @@ def _await_job(pipeline: Pipeline, number: Scalar, HALF: gl.constexpr) -> tuple[
 
 
 @gluon.jit
-def _exponents(
+def _activate(
     scores: Tile, alpha: Scalar, ranges: gl.tuple, done: Scalar, walk: Walk, PLAIN: gl.constexpr, PASS: gl.constexpr
-) -> Tile:
+) -> tuple[Tile, Tile]:
+    """Give the masked SiLUs and slopes of a step's scores."""
     first, unmasked = tile_at(done, walk, scores.shape[1])
     exponents = scores * (alpha * TO_EXPONENT)
     if not unmasked:
         others = first + hopper.streamed_indices(scores.shape[1])
         visible = is_seen_by(ranges, others, PLAIN) if PASS == TO_KV else sees(ranges, others, PLAIN)
         exponents = gl.where(visible, exponents, HIDDEN)
-    return exponents
+    return silu_and_slope(exponents, HAS_PTX=True)
 
 
 @gluon.jit
@@ -102,7 +103,7 @@ def _forward(pipeline: Pipeline, arguments: gl.tuple, PLAIN: gl.constexpr, HALF:
         seen = keys_of_queries(first_query + hopper.own_indices(k.shape[0]), sequence_rule(*sequence, *mask))
         scores = warpgroup_mma_wait(0, [scoring])
         hopper.release_tile(pipeline, step, 0)
-        weights = silu_and_slope(_exponents(scores, alpha, seen, 0, walk, PLAIN, FORWARD))[0]
+        weights = _activate(scores, alpha, seen, 0, walk, PLAIN, FORWARD)[0]
         factor, out = hopper.as_factor(weights, q.dtype), hopper.zeros(SIZE)
 
         # One step's SiLUs run while the tensor cores add the last step's values.
@@ -112,7 +113,7 @@ def _forward(pipeline: Pipeline, arguments: gl.tuple, PLAIN: gl.constexpr, HALF:
             adding = warpgroup_mma(factor, v, out, is_async=True)
             scores = warpgroup_mma_wait(1, [scoring])
             hopper.release_tile(pipeline, later, 0)
-            weights = silu_and_slope(_exponents(scores, alpha, seen, later - step, walk, PLAIN, FORWARD))[0]
+            weights = _activate(scores, alpha, seen, later - step, walk, PLAIN, FORWARD)[0]
             out, factor, weights = hopper.finish_products(pipeline, later - 1, (adding, factor, weights))
             hopper.release_tile(pipeline, later - 1, 1)
             factor = hopper.as_factor(weights, q.dtype)
@@ -146,7 +147,7 @@ def _backward(pipeline: Pipeline, arguments: gl.tuple, PLAIN: gl.constexpr, HALF
             scoring = hopper.start_scores(own_for_scores, for_scores)
             weighing = hopper.start_scores(own_for_weights, for_weights)
             scores = warpgroup_mma_wait(1, [scoring])
-            silu, slope = silu_and_slope(_exponents(scores, alpha, ranges, now - step, walk, PLAIN, PASS))
+            silu, slope = _activate(scores, alpha, ranges, now - step, walk, PLAIN, PASS)
             if PASS == TO_KV:
                 weights = hopper.as_factor(silu, for_scores.dtype)
                 adding = warpgroup_mma(weights, for_weights, dv, is_async=True)
@@ -162,7 +163,7 @@ def _backward(pipeline: Pipeline, arguments: gl.tuple, PLAIN: gl.constexpr, HALF
             hopper.release_tile(pipeline, now, 0)
 
         hopper.release_job(pipeline, number)
-        hopper.store_owned(results[0], heads, *place, gradient * (alpha * scale))
+        hopper.store_owned(results[0], heads, *place, gradient * (alpha * scale * TO_SLOPE))
         if PASS == TO_KV:
             hopper.store_owned(results[1], heads, *place, dv * (scale * TO_SILU))
         number, step = number + 1, step + steps

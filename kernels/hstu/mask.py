@@ -41,21 +41,23 @@ def _first_token_at(position: Tile, layout: tl.tuple) -> Tile:
 
 @triton.jit
 def _walk(end: Scalar, skip_a: tl.tuple, skip_b: tl.tuple, unmasked: tl.tuple, TILE: tl.constexpr) -> Walk:
-    """Visit tokens up to `end`, less the whole tiles inside two ranges, of which `skip_a` comes first."""
-    a_from = (skip_a[0] + TILE - 1) // TILE
-    a_tiles = tl.maximum(skip_a[1] // TILE - a_from, 0)
-    b_from = (skip_b[0] + TILE - 1) // TILE
-    b_tiles = tl.maximum(skip_b[1] // TILE - b_from, 0)
-    steps = (end + TILE - 1) // TILE - a_tiles - b_tiles
-    return steps, (a_from, a_tiles, b_from, b_tiles, unmasked[0], unmasked[1])
+    """Visit tokens up to `end`. From the first tile that would start inside either range, go on at that range's end.
+
+    `skip_a` comes first.
+    """
+    a_step = (skip_a[0] + TILE - 1) // TILE
+    a_jump = tl.maximum(skip_a[1] - a_step * TILE, 0)
+    b_step = (skip_b[0] - a_jump + TILE - 1) // TILE
+    b_jump = tl.maximum(skip_b[1] - a_jump - b_step * TILE, 0)
+    steps = (end - a_jump - b_jump + TILE - 1) // TILE
+    return steps, (a_step, a_jump, b_step, b_jump, unmasked[0], unmasked[1])
 
 
 @triton.jit
 def tile_at(step: Scalar, walk: Walk, TILE: tl.constexpr) -> tuple[Scalar, Scalar]:
     """The first token of a step's tile, and whether every pair in that tile is visible."""
-    a_from, a_tiles, b_from, b_tiles, unmasked_from, unmasked_to = walk
-    tile = step + tl.where(a_from <= step, a_tiles, 0)
-    first = (tile + tl.where(b_from <= tile, b_tiles, 0)) * TILE
+    a_step, a_jump, b_step, b_jump, unmasked_from, unmasked_to = walk
+    first = step * TILE + tl.where(a_step <= step, a_jump, 0) + tl.where(b_step <= step, b_jump, 0)
     return first, (first >= unmasked_from) & (first + TILE <= unmasked_to)
 
 

@@ -1,7 +1,8 @@
 """SiLU in the fewest instructions: with tensor cores this fast, they decide the kernels' time.
 
-The kernels hold each score s as u = −s·log₂e, so that σ(s) = 1 / (1 + 2^u). They use u·σ/4 for silu(s), and apply the
-missing constant once, to the result. The 4 costs nothing, and keeps the weights within fp16's range.
+The kernels hold each score s as u = −s·log₂e, so that σ(s) = 1 / (1 + 2^u). They use u·σ/4 for silu(s) and a quarter of
+its slope, and apply the missing constants once, to the results. The 4 costs nothing, and keeps the weights within
+fp16's range.
 """
 
 import math
@@ -13,18 +14,23 @@ from .._launch import Tile
 
 TO_EXPONENT = tl.constexpr(-1 / math.log(2))
 TO_SILU = tl.constexpr(-4 * math.log(2))
+TO_SLOPE = tl.constexpr(4.0)
 # An exponent at which σ is exactly 0, and with it the SiLU and its slope.
 HIDDEN = tl.constexpr(200.0)
 
 
 @triton.jit
-def silu_and_slope(exponents: Tile) -> tuple[Tile, Tile]:
-    """silu(s) / TO_SILU, and the derivative of silu(s).
+def silu_and_slope(exponents: Tile, HAS_PTX: tl.constexpr) -> tuple[Tile, Tile]:
+    """silu(s) / TO_SILU, and its derivative / TO_SLOPE.
 
     The hardware's tanh is quicker still, but its error is absolute: a row whose scores are all very negative then comes
     out wrong, even in 16 bits.
     """
-    root = tl.rsqrt(4.0 + 4.0 * tl.exp2(exponents))  # one instruction, where a division takes six
-    quarter = root * root
-    silu, sigmoid = exponents * quarter, 4.0 * quarter
-    return silu, sigmoid + silu * (TO_SILU - (4 * TO_SILU) * quarter)
+    divisor = 4.0 + 4.0 * tl.exp2(exponents)
+    if HAS_PTX:
+        quarter = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [divisor], tl.float32, True, 1)
+    else:
+        root = tl.rsqrt(divisor)  # with the product it takes two instructions, where a division takes six
+        quarter = root * root
+    silu = exponents * quarter
+    return silu, quarter + silu * (TO_SILU / 4 - TO_SILU * quarter)

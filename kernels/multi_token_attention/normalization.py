@@ -11,8 +11,9 @@ from .._launch import LOG2_E, Pointer, Scalar, Tile, unspecialized_jit
 from .._prepared import Launch
 from ..sparsemax import positive_part, streamed_threshold, support_mean
 from .geometry import Geometry
+from .tiling import Patch, has_long_rows
 
-_COLS = 256
+_COLS, _COLS_OF_LONG_ROWS = 256, 512
 
 
 @triton.jit
@@ -38,28 +39,25 @@ def probability_window(
     statistics_ptr: Pointer,
     length: Scalar,
     corner: tl.tuple,
+    FILTER: tl.constexpr,
     ROWS: tl.constexpr,
-    ROW_STEP: tl.constexpr,
+    COLS: tl.constexpr,
     SPARSE: tl.constexpr,
-    IS_INSIDE: tl.constexpr,
-) -> tl.tuple:
-    """A tile for each of ROWS rows from the `corner`, which is (planes, row, columns). Outside the triangle it is 0.
-
-    IS_INSIDE promises that none of it is outside, which halves the instructions.
-    """
-    plane, top, col = corner
-    window: tl.tuple = ()
-    for step in tl.static_range(ROWS):
-        row = top + step * ROW_STEP
-        flat_row = plane * length + top + step * ROW_STEP
-        if IS_INSIDE:
-            peak, level = load_statistics(statistics_ptr, flat_row)
-            window += (_probabilities(tl.load(scores_ptr + flat_row * length + col), peak, level, SPARSE),)
-        else:
-            width = tl.where((row >= 0) & (row < length), row + 1, 0)
-            peak, level = load_statistics(statistics_ptr, tl.where(width > 0, flat_row, 0))
+) -> Patch:
+    """A patch from the `corner`, which is (planes, row, columns), a dilation apart. Outside the triangle it is 0."""
+    plane, top, left = corner
+    window: Patch = ()
+    for a in tl.static_range(ROWS):
+        row = top + a * FILTER.dilation_h
+        width = tl.where((row >= 0) & (row < length), row + 1, 0)
+        flat_row = plane * length + top + a * FILTER.dilation_h
+        peak, level = load_statistics(statistics_ptr, tl.where(width > 0, flat_row, 0))
+        values: tl.tuple = ()
+        for b in tl.static_range(COLS):
+            col = left + b * FILTER.dilation_w
             visible = col.to(tl.uint32) < width.to(tl.uint32)  # negatives wrap round
-            window += (load_probabilities(scores_ptr + flat_row * length + col, visible, peak, level, SPARSE),)
+            values += (load_probabilities(scores_ptr + flat_row * length + col, visible, peak, level, SPARSE),)
+        window += (values,)
     return window
 
 
@@ -141,9 +139,11 @@ def _normalization_backward(
 
 def row_statistics(geometry: Geometry, sparse: bool) -> Launch:
     """From the scores, fill in each row's peak and level, as [batch, channels, L, 2]."""
-    return Launch(_row_statistics, geometry.rows, geometry.length, sparse, _COLS, num_warps=1)
+    cols = _COLS_OF_LONG_ROWS if has_long_rows(geometry) else _COLS
+    return Launch(_row_statistics, geometry.rows, geometry.length, sparse, cols, num_warps=1)
 
 
 def normalization_backward(geometry: Geometry, sparse: bool) -> Launch:
     """Turn the probabilities' gradient, in a lower triangle, into the scores' gradient in the whole of its tensor."""
-    return Launch(_normalization_backward, geometry.rows, geometry.length, sparse, _COLS, num_warps=1)
+    cols = _COLS_OF_LONG_ROWS if has_long_rows(geometry) else _COLS
+    return Launch(_normalization_backward, geometry.rows, geometry.length, sparse, cols, num_warps=cols // _COLS)

@@ -13,11 +13,12 @@ from .._launch import Pointer, Scalar, ceil_div, unspecialized_jit
 from .._prepared import Launch
 from .geometry import Geometry
 from .normalization import probability_window
-from .tiling import has_long_rows, split_tile, tile_channels, tile_rows
+from .tiling import THREADS, Patch, has_long_rows, patch_shape, split_tile, tile_channels
 
-_COLS = 32  # a program is one warp, and a thread has one column
+_PATCH_OF_LONG_ROWS = 2, 4
+_MOST_REGISTERS = 128  # so that enough warps hide each other's loads
 _MOST_TAPS, _MOST_TAPS_IN_ALL = 4, 9  # of one column of the filter, and of several
-_MOST_INS = 2  # with more, registers run out before a step's loads are all in flight
+_MOST_INS = 1  # with more, registers run out before a step's loads are all in flight
 _SHARES_A_STEP = 1024
 _PROGRAMS = 4096  # fills a large GPU several times over, and bounds the partial sums' memory
 
@@ -53,14 +54,14 @@ def _partial_gradients(
     index, first_in = split_tile(index, group_ins, INS)
     index, first_out = split_tile(index, group_outs, OUTS)
     share, group = split_tile(index, groups, 1)
-    out_in_group = first_out + tl.arange(0, OUTS)[:, None, None]
-    in_in_group = first_in + tl.arange(0, INS)[None, :, None]
+    out_in_group = first_out + tl.arange(0, OUTS)[None, :, None]
+    in_in_group = first_in + tl.arange(0, INS)[None, None, :]
     is_out, is_in = out_in_group < group_outs, in_in_group < group_ins
     # Spare channels repeat the last one, so that one mask serves all the channels' loads.
     out_in_group, in_in_group = tl.minimum(out_in_group, group_outs - 1), tl.minimum(in_in_group, group_ins - 1)
 
-    weight_sums = (tl.full((OUTS, INS, COLS), 0.0, tl.float32),) * (TAP_COLS * TAPS)
-    bias_sums = tl.full((OUTS, 1, COLS), 0.0, tl.float32)
+    weight_sums = (tl.full((THREADS, OUTS, INS), 0.0, tl.float32),) * (TAP_COLS * TAPS)
+    bias_sums = tl.full((THREADS, OUTS, 1), 0.0, tl.float32)
     for band in range(share // parts, bands, shares // parts):
         batch, top = split_tile(bands - 1 - band, out_h, ROWS)  # the longest rows first
         batch_group = batch.to(tl.int64) * groups + group
@@ -70,25 +71,29 @@ def _partial_gradients(
             top * FILTER.stride_h + first_u * FILTER.dilation_h - padding_h,
         )
         end = tl.minimum(top + ROWS, out_w)
-        span = (end + parts * COLS - 1) // (parts * COLS) * COLS
-        for left in range(share % parts * span, tl.minimum((share % parts + 1) * span, end), COLS):
-            j = left + tl.arange(0, COLS)[None, None, :].to(tl.int64)
-            grad_outs: tl.tuple = ()
+        span = (end + parts * THREADS * COLS - 1) // (parts * THREADS * COLS) * (THREADS * COLS)
+        for left in range(share % parts * span, tl.minimum((share % parts + 1) * span, end), THREADS * COLS):
+            j = left + COLS * tl.arange(0, THREADS)[:, None, None].to(tl.int64)
+            grad_outs: Patch = ()
             for a in tl.static_range(ROWS):
                 width = tl.where(top + a < out_h, tl.minimum(top + a + 1, out_w), 0)
-                grad_outs += (tl.load(top_ptr + a * out_w + j, mask=j.to(tl.int32) < width, other=0.0).to(tl.float32),)
-                bias_sums += grad_outs[a]
+                values: tl.tuple = ()
+                for b in tl.static_range(COLS):
+                    visible = (j + b).to(tl.int32) < width
+                    values += (tl.load(top_ptr + a * out_w + j + b, mask=visible, other=0.0).to(tl.float32),)
+                    bias_sums += values[b]
+                grad_outs += (values,)
+            corner = plane, row, j * FILTER.stride_w - padding_w + first_v * FILTER.dilation_w
+            window = probability_window(
+                scores_ptr, statistics_ptr, length, corner, FILTER, ROWS + TAPS - 1, COLS + TAP_COLS - 1, SPARSE
+            )
             added: tl.tuple = ()
-            for v in tl.static_range(TAP_COLS):
-                corner = (plane, row, j * FILTER.stride_w - padding_w + (first_v + v) * FILTER.dilation_w)
-                window = probability_window(
-                    scores_ptr, statistics_ptr, length, corner, ROWS + TAPS - 1, FILTER.dilation_h, SPARSE, False
-                )
-                for u in tl.static_range(TAPS):
-                    sums = weight_sums[v * TAPS + u]
-                    for a in tl.static_range(ROWS):
-                        sums += grad_outs[a] * window[a + u]
-                    added += (sums,)
+            for tap in tl.static_range(TAP_COLS * TAPS):
+                sums = weight_sums[tap]
+                for a in tl.static_range(ROWS):
+                    for b in tl.static_range(COLS):
+                        sums += grad_outs[a][b] * window[a + tap % TAPS][b + tap // TAPS]
+                added += (sums,)
             weight_sums = added
 
     out_channel = group.to(tl.int64) * group_outs + out_in_group
@@ -96,10 +101,10 @@ def _partial_gradients(
         tap_row, tap_col = first_u + tap % TAPS, first_v + tap // TAPS
         weight = ((out_channel * group_ins + in_in_group) * FILTER.height + tap_row) * FILTER.width + tap_col
         is_weight = is_out & is_in & (tap_row < FILTER.height)
-        tl.store(partials_ptr + weight * shares + share, tl.sum(weight_sums[tap], 2, keep_dims=True), mask=is_weight)
+        tl.store(partials_ptr + weight * shares + share, tl.sum(weight_sums[tap], 0, keep_dims=True), mask=is_weight)
     if first_in + first_u + first_v == 0:
         bias = groups.to(tl.int64) * group_outs * group_ins * (FILTER.height * FILTER.width) + out_channel
-        tl.store(partials_ptr + bias * shares + share, tl.sum(bias_sums, 2, keep_dims=True), mask=is_out)
+        tl.store(partials_ptr + bias * shares + share, tl.sum(bias_sums, 0, keep_dims=True), mask=is_out)
 
 
 @unspecialized_jit
@@ -123,7 +128,7 @@ class ParameterGradients:
     def __init__(self, geometry: Geometry, sparse: bool) -> None:
         kernel_h, kernel_w = geometry.kernel_size
         outs, ins = tile_channels(geometry.group_outs), min(tile_channels(geometry.group_ins), _MOST_INS)
-        rows, tap_blocks = tile_rows(geometry), ceil_div(kernel_h, _MOST_TAPS)
+        (rows, cols), tap_blocks = patch_shape(geometry, _PATCH_OF_LONG_ROWS), ceil_div(kernel_h, _MOST_TAPS)
         taps = ceil_div(kernel_h, tap_blocks)
         tap_cols = kernel_w if has_long_rows(geometry) and taps * kernel_w <= _MOST_TAPS_IN_ALL else 1
         channel_blocks = geometry.groups * ceil_div(geometry.group_outs, outs) * ceil_div(geometry.group_ins, ins)
@@ -131,7 +136,7 @@ class ParameterGradients:
         bands = geometry.batch * ceil_div(geometry.out_size[0], rows)
         wanted = ceil_div(_PROGRAMS, blocks)
         parts = max(
-            min(wanted // max(bands, 1), geometry.out_size[1] // _COLS), 1
+            min(wanted // max(bands, 1), geometry.out_size[1] // (THREADS.value * cols)), 1
         )  # too few bands are split by columns
         shares = min(wanted, bands) * parts
 
@@ -139,8 +144,8 @@ class ParameterGradients:
         self._weight_shape = self._biases, geometry.group_ins, kernel_h, kernel_w
         weights = math.prod(self._weight_shape)
         self._partials_shape = weights + self._biases, shares
-        arguments = bands, shares, parts, *geometry.kernel_arguments(), sparse, outs, ins, taps, tap_cols, rows, _COLS
-        self._partial = Launch(_partial_gradients, shares * blocks, *arguments, num_warps=1)
+        arguments = bands, shares, parts, *geometry.kernel_arguments(), sparse, outs, ins, taps, tap_cols, rows, cols
+        self._partial = Launch(_partial_gradients, shares * blocks, *arguments, num_warps=1, maxnreg=_MOST_REGISTERS)
         self._add = Launch(_add_shares, weights + self._biases, weights, shares, _SHARES_A_STEP)
 
     def __call__(

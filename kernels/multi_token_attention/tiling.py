@@ -1,19 +1,28 @@
 """How the kernels are compiled and how they split their work."""
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
 from .._launch import Scalar, next_power_of_2
 from .geometry import Geometry
 
+# Neighbouring values that one thread holds, as a tuple of rows. Each value is a tile, of channels by threads.
+Patch: TypeAlias = tl.tuple
+
+THREADS = tl.constexpr(32)  # a program is one warp
 _MOST_CHANNELS_A_TILE = 4
-_ROWS_THAT_SHARE = 4
-_SHORTEST_LONG_ROW = 1024
+_PATCH_OF_SHORT_ROWS = 2, 1
+_SHORTEST_LONG_ROW = 512
 
 
-def tile_rows(geometry: Geometry) -> int:
-    """Neighbouring rows share most of what they load, unless a stride or a dilation sets their windows apart."""
-    return _ROWS_THAT_SHARE if geometry.stride[0] == geometry.dilation[0] == 1 else 1
+def patch_shape(geometry: Geometry, of_long_rows: tuple[int, int]) -> tuple[int, int]:
+    """Neighbours share most of what they load, unless a stride or a dilation sets their windows apart."""
+    largest = of_long_rows if has_long_rows(geometry) else _PATCH_OF_SHORT_ROWS
+    axes = zip(largest, geometry.stride, geometry.dilation, strict=True)
+    rows, cols = (size if stride == dilation == 1 else 1 for size, stride, dilation in axes)
+    return rows, cols
 
 
 def has_long_rows(geometry: Geometry) -> bool:
