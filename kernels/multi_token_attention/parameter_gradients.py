@@ -1,7 +1,7 @@
 """The gradients of the weight and the bias.
 
-A program owns a block of weights and a share of the output's rows. Each thread keeps that block's sums over its own
-pixels in registers, and the shares are added in a fixed order afterwards, so results repeat exactly.
+A program owns a block of one input channel's weights, and a share of the output's rows. Each thread keeps that block's
+sums over its own pixels in registers, and the shares are added in a fixed order afterwards, so results repeat exactly.
 """
 
 import math
@@ -18,7 +18,6 @@ from .tiling import THREADS, Patch, has_long_rows, patch_shape, split_tile, tile
 _PATCH_OF_LONG_ROWS = 2, 4
 _MOST_REGISTERS = 128  # so that enough warps hide each other's loads
 _MOST_TAPS, _MOST_TAPS_IN_ALL = 4, 9  # of one column of the filter, and of several
-_MOST_INS = 1  # with more, registers run out before a step's loads are all in flight
 _SHARES_A_STEP = 1024
 _PROGRAMS = 4096  # fills a large GPU several times over, and bounds the partial sums' memory
 
@@ -43,7 +42,6 @@ def _partial_gradients(
     FILTER: tl.constexpr,
     SPARSE: tl.constexpr,
     OUTS: tl.constexpr,
-    INS: tl.constexpr,
     TAPS: tl.constexpr,
     TAP_COLS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -51,29 +49,27 @@ def _partial_gradients(
 ) -> None:
     index, first_v = split_tile(tl.program_id(0), FILTER.width, TAP_COLS)
     index, first_u = split_tile(index, FILTER.height, TAPS)
-    index, first_in = split_tile(index, group_ins, INS)
+    index, in_in_group = split_tile(index, group_ins, 1)
     index, first_out = split_tile(index, group_outs, OUTS)
     share, group = split_tile(index, groups, 1)
-    out_in_group = first_out + tl.arange(0, OUTS)[None, :, None]
-    in_in_group = first_in + tl.arange(0, INS)[None, None, :]
-    is_out, is_in = out_in_group < group_outs, in_in_group < group_ins
+    # Where no axis is contiguous, Triton 3.6 spreads the threads over the first.
+    thread, out_in_group = tl.arange(0, THREADS)[:, None], first_out + tl.arange(0, OUTS)[None, :]
+    is_out = out_in_group < group_outs
     # Spare channels repeat the last one, so that one mask serves all the channels' loads.
-    out_in_group, in_in_group = tl.minimum(out_in_group, group_outs - 1), tl.minimum(in_in_group, group_ins - 1)
+    out_in_group = tl.minimum(out_in_group, group_outs - 1)
 
-    weight_sums = (tl.full((THREADS, OUTS, INS), 0.0, tl.float32),) * (TAP_COLS * TAPS)
-    bias_sums = tl.full((THREADS, OUTS, 1), 0.0, tl.float32)
+    weight_sums = (tl.full((THREADS, OUTS), 0.0, tl.float32),) * (TAP_COLS * TAPS)
+    bias_sums = tl.full((THREADS, OUTS), 0.0, tl.float32)
     for band in range(share // parts, bands, shares // parts):
         batch, top = split_tile(bands - 1 - band, out_h, ROWS)  # the longest rows first
         batch_group = batch.to(tl.int64) * groups + group
         top_ptr = grad_out_ptr + ((batch_group * group_outs + out_in_group) * out_h + top) * out_w
-        plane, row = (
-            batch_group * group_ins + in_in_group,
-            top * FILTER.stride_h + first_u * FILTER.dilation_h - padding_h,
-        )
+        plane = batch_group * group_ins + in_in_group
+        row = top * FILTER.stride_h + first_u * FILTER.dilation_h - padding_h
         end = tl.minimum(top + ROWS, out_w)
         span = (end + parts * THREADS * COLS - 1) // (parts * THREADS * COLS) * (THREADS * COLS)
         for left in range(share % parts * span, tl.minimum((share % parts + 1) * span, end), THREADS * COLS):
-            j = left + COLS * tl.arange(0, THREADS)[:, None, None].to(tl.int64)
+            j = left + COLS * thread.to(tl.int64)
             grad_outs: Patch = ()
             for a in tl.static_range(ROWS):
                 width = tl.where(top + a < out_h, tl.minimum(top + a + 1, out_w), 0)
@@ -100,9 +96,9 @@ def _partial_gradients(
     for tap in tl.static_range(TAP_COLS * TAPS):
         tap_row, tap_col = first_u + tap % TAPS, first_v + tap // TAPS
         weight = ((out_channel * group_ins + in_in_group) * FILTER.height + tap_row) * FILTER.width + tap_col
-        is_weight = is_out & is_in & (tap_row < FILTER.height)
+        is_weight = is_out & (tap_row < FILTER.height)
         tl.store(partials_ptr + weight * shares + share, tl.sum(weight_sums[tap], 0, keep_dims=True), mask=is_weight)
-    if first_in + first_u + first_v == 0:
+    if in_in_group + first_u + first_v == 0:
         bias = groups.to(tl.int64) * group_outs * group_ins * (FILTER.height * FILTER.width) + out_channel
         tl.store(partials_ptr + bias * shares + share, tl.sum(bias_sums, 0, keep_dims=True), mask=is_out)
 
@@ -127,24 +123,23 @@ class ParameterGradients:
 
     def __init__(self, geometry: Geometry, sparse: bool) -> None:
         kernel_h, kernel_w = geometry.kernel_size
-        outs, ins = tile_channels(geometry.group_outs), min(tile_channels(geometry.group_ins), _MOST_INS)
+        outs = tile_channels(geometry.group_outs)
         (rows, cols), tap_blocks = patch_shape(geometry, _PATCH_OF_LONG_ROWS), ceil_div(kernel_h, _MOST_TAPS)
         taps = ceil_div(kernel_h, tap_blocks)
         tap_cols = kernel_w if has_long_rows(geometry) and taps * kernel_w <= _MOST_TAPS_IN_ALL else 1
-        channel_blocks = geometry.groups * ceil_div(geometry.group_outs, outs) * ceil_div(geometry.group_ins, ins)
+        channel_blocks = geometry.groups * ceil_div(geometry.group_outs, outs) * geometry.group_ins
         blocks = channel_blocks * tap_blocks * kernel_w // tap_cols
         bands = geometry.batch * ceil_div(geometry.out_size[0], rows)
         wanted = ceil_div(_PROGRAMS, blocks)
-        parts = max(
-            min(wanted // max(bands, 1), geometry.out_size[1] // (THREADS.value * cols)), 1
-        )  # too few bands are split by columns
+        # Too few bands are split by columns.
+        parts = max(min(wanted // max(bands, 1), geometry.out_size[1] // (THREADS.value * cols)), 1)
         shares = min(wanted, bands) * parts
 
         self._biases = geometry.groups * geometry.group_outs
         self._weight_shape = self._biases, geometry.group_ins, kernel_h, kernel_w
         weights = math.prod(self._weight_shape)
         self._partials_shape = weights + self._biases, shares
-        arguments = bands, shares, parts, *geometry.kernel_arguments(), sparse, outs, ins, taps, tap_cols, rows, cols
+        arguments = bands, shares, parts, *geometry.kernel_arguments(), sparse, outs, taps, tap_cols, rows, cols
         self._partial = Launch(_partial_gradients, shares * blocks, *arguments, num_warps=1, maxnreg=_MOST_REGISTERS)
         self._add = Launch(_add_shares, weights + self._biases, weights, shares, _SHARES_A_STEP)
 

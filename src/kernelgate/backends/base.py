@@ -70,6 +70,8 @@ class Backend(ABC):
     timer: DeviceTimer | None = None
     streams: Streams | None = None
     graphs: Graphs | None = None
+    # False in a command that times nothing, which then need not open the timer.
+    may_time = True
 
     # A tensor with more elements is checked on some of its slices.
     most_elements_checked_whole = 1 << 24
@@ -151,7 +153,9 @@ def open_backend(spec: WorkerSpec) -> Backend:
         _refuse_other_gpus()
         what = spec.device.upper()
         raise InfrastructureError(f"torch {torch.__version__} finds no {what} device; use --device cpu to go without")
-    return backend(spec.sanitize)
+    opened = backend(spec.sanitize)
+    opened.may_time = spec.may_time
+    return opened
 
 
 def available_device() -> Device:

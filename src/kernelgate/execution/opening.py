@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .. import backends
 from ..records.case import Device
@@ -26,6 +26,7 @@ class Demand:
     limits: Limits
     sanitize: bool
     store: str | None
+    may_time: bool
     # Only in this process.
     debugs: bool
     shows_output: bool
@@ -48,4 +49,5 @@ def pools(demand: Demand, tree: Tree, timeline: Timeline, pack: Callable[[], Bun
             require_fit_nodes(cluster, kind, model)
         for model in models:
             with closing(RayFleet(cluster, kind, model, demand.workers, bundle, demand.wait)) as fleet:
-                yield Pool(kind, fleet, tree, demand.limits, timeline, model, demand.sanitize, store=demand.store)
+                pool = Pool(kind, fleet, tree, demand.limits, timeline, model, demand.sanitize, store=demand.store)
+                yield replace(pool, may_time=demand.may_time)

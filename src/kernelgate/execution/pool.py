@@ -81,6 +81,7 @@ class Pool:
     in_process: bool = False
     # Where the workers share compiled kernels.
     store: str | None = None
+    may_time: bool = True
     # Workers of one edition never serve another.
     edition: int = 0
     # Called often while answers are awaited. What it raises ends the wait.
@@ -93,9 +94,8 @@ class Pool:
 
     def spec(self, tree: Tree | None) -> WorkerSpec:
         beside = None if self.kind.needs_gpu else self.model
-        return WorkerSpec(
-            tree or self.tree, self.kind.name, self.sanitize, beside, store=self.store, edition=self.edition
-        )
+        spec = WorkerSpec(tree or self.tree, self.kind.name, self.sanitize, beside, store=self.store)
+        return replace(spec, edition=self.edition, may_time=self.may_time)
 
     @property
     def slots(self) -> int:

@@ -35,6 +35,8 @@ class WorkerSpec(Struct, frozen=True):
     store: str | None = None
     # Counts the saves of a watch, since a process cannot forget the code that it has imported.
     edition: int = 0
+    # Whether the command times anything.
+    may_time: bool = True
 
 
 class Acting(Struct, frozen=True):

@@ -111,6 +111,7 @@ def demand_of(options: Options) -> Demand:
         limits=Limits(options.timeout, options.compile_timeout),
         sanitize=options.sanitize,
         store=options.store and (options.store if "://" in options.store else os.path.abspath(options.store)),
+        may_time=options.command not in ("correctness", "explore", "mutate"),
         debugs=options.pdb,
         shows_output=options.show_output,
     )

@@ -117,7 +117,9 @@ class CudaBackend(Backend):
             software_versions() | {"cuda": str(torch.version.cuda)} | _driver_version() | compiler.ptxas_version()
         )
         card = hashlib.sha256(str(self._gpu.uuid).encode()).hexdigest()[:8]  # baselines are published
-        return Environment(self.name, self._gpu.name, self.timer.method if self.timer else "none", card, versions)
+        # Once CUPTI has been tried it slows every launch, so a command that times nothing takes it on trust.
+        timer = self.timer if self.may_time or self.sanitized else CuptiTimer
+        return Environment(self.name, self._gpu.name, timer.method if timer else "none", card, versions)
 
     def gaps(self, conditions: Conditions | None) -> list[str]:
         checks = {
