@@ -1,7 +1,7 @@
 """The masked convolution of the probabilities, and its transpose.
 
 Both are direct: a few channels leave tensor cores idle. A program is one warp, and each of its threads holds a patch of
-results for a few channels. A loaded value then serves several channels, rows and columns, with no shared memory.
+results for a few channels. A loaded value then serves several channels, rows and columns.
 """
 
 from typing import Any

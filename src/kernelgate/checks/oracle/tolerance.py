@@ -61,7 +61,7 @@ class Tolerance(ABC):
 
     @cached_property
     def is_finite(self) -> torch.Tensor:
-        """Where the truth is."""
+        """For each element of the truth, whether it is finite."""
         return finite(self.truth)
 
     @property
