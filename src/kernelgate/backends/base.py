@@ -120,6 +120,9 @@ class Backend(ABC):
     def synchronize(self) -> None:  # noqa: B027
         """Wait for the device. Raises RuntimeError once a fault has made it unusable."""
 
+    def sleep_while_waiting(self) -> None:  # noqa: B027
+        """Give the core up in each wait for the device from now on, although waking takes longer."""
+
     def generators(self) -> list[torch.Generator]:
         return [torch.default_generator]
 
@@ -155,6 +158,8 @@ def open_backend(spec: WorkerSpec) -> Backend:
         raise InfrastructureError(f"torch {torch.__version__} finds no {what} device; use --device cpu to go without")
     opened = backend(spec.sanitize)
     opened.may_time = spec.may_time
+    if spec.is_crowded:
+        opened.sleep_while_waiting()
     return opened
 
 

@@ -65,7 +65,7 @@ def add_how_options(how: argparse._ActionsContainer) -> None:
         "--workers",
         type=number(int, 0, 4096),
         metavar="N",
-        help="worker processes (default: one a core); 0 runs in this process, without Ray",
+        help="worker processes (default: about one a core); 0 runs in this process, without Ray",
     )
     add_cluster_options(how)
     how.add_argument(

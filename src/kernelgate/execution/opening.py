@@ -31,6 +31,10 @@ class Demand:
     debugs: bool
     shows_output: bool
 
+    def crowds(self, kind: backends.DeviceKind) -> bool:
+        """Whether to start more workers than cores. Many wait for the GPU, or for a kernel that another compiles."""
+        return kind.needs_gpu and self.workers is None and not (self.may_time or self.sanitize)
+
 
 def pools(demand: Demand, tree: Tree, timeline: Timeline, pack: Callable[[], Bundle]) -> Generator[Pool, None, None]:
     """Yield each pool in turn; close it when done. Whatever the cluster cannot give is reported before the first."""
@@ -48,6 +52,7 @@ def pools(demand: Demand, tree: Tree, timeline: Timeline, pack: Callable[[], Bun
         for model in [] if cluster.is_embedded else models:
             require_fit_nodes(cluster, kind, model)
         for model in models:
-            with closing(RayFleet(cluster, kind, model, demand.workers, bundle, demand.wait)) as fleet:
+            crowds = demand.crowds(kind)
+            with closing(RayFleet(cluster, kind, model, demand.workers, crowds, bundle, demand.wait)) as fleet:
                 pool = Pool(kind, fleet, tree, demand.limits, timeline, model, demand.sanitize, store=demand.store)
-                yield replace(pool, may_time=demand.may_time)
+                yield replace(pool, may_time=demand.may_time, is_crowded=crowds)

@@ -82,6 +82,7 @@ class Pool:
     # Where the workers share compiled kernels.
     store: str | None = None
     may_time: bool = True
+    is_crowded: bool = False
     # Workers of one edition never serve another.
     edition: int = 0
     # Called often while answers are awaited. What it raises ends the wait.
@@ -95,7 +96,7 @@ class Pool:
     def spec(self, tree: Tree | None) -> WorkerSpec:
         beside = None if self.kind.needs_gpu else self.model
         spec = WorkerSpec(tree or self.tree, self.kind.name, self.sanitize, beside, store=self.store)
-        return replace(spec, edition=self.edition, may_time=self.may_time)
+        return replace(spec, edition=self.edition, may_time=self.may_time, is_crowded=self.is_crowded)
 
     @property
     def slots(self) -> int:

@@ -37,6 +37,8 @@ class WorkerSpec(Struct, frozen=True):
     edition: int = 0
     # Whether the command times anything.
     may_time: bool = True
+    # There are more workers than cores, so each gives its core up while it waits for the device.
+    is_crowded: bool = False
 
 
 class Acting(Struct, frozen=True):

@@ -22,6 +22,7 @@ from .timer import CuptiTimer, open_timer
 
 _DRIVER_VERSION = Path("/proc/driver/nvidia/version")
 _NOT_INITIALIZED = 3
+_BLOCKING_SYNC = 4
 _CACHE_KEPT_BYTES = 1 << 30
 _SHARE_KEPT = 0.25
 
@@ -141,6 +142,9 @@ class CudaBackend(Backend):
 
     def synchronize(self) -> None:
         torch.cuda.synchronize()
+
+    def sleep_while_waiting(self) -> None:
+        ctypes.CDLL("libcuda.so.1").cuDevicePrimaryCtxSetFlags_v2(self.device.index, _BLOCKING_SYNC)
 
     def generators(self) -> list[torch.Generator]:
         return [torch.default_generator, torch.cuda.default_generators[self.device.index]]

@@ -1,5 +1,6 @@
 """Leases every device of one model that a cluster has, gains or frees, for as long as a run lasts."""
 
+import sys
 import threading
 import time
 from collections import Counter
@@ -17,7 +18,8 @@ from .cluster import POLL_SECONDS, Cluster
 from .lease import RayLease
 from .preflight import mismatches, problems
 
-_MOST_SLOTS = 16
+_MOST_CORES = 16
+_CROWDING = 1.25  # workers to a core
 _MOST_LOSSES_A_NODE = 10
 _SURVEY_SECONDS = 60
 _ADVICE = "`kernelgate doctor` lists every node; GPUs that differ in size are chosen as in --gpu A100-80G"
@@ -25,11 +27,19 @@ _ADVICE = "`kernelgate doctor` lists every node; GPUs that differ in size are ch
 
 class RayFleet:
     def __init__(
-        self, cluster: Cluster, kind: DeviceKind, model: str | None, workers: int | None, bundle: Bundle, wait: float
+        self,
+        cluster: Cluster,
+        kind: DeviceKind,
+        model: str | None,
+        workers: int | None,
+        crowds: bool,
+        bundle: Bundle,
+        wait: float,
     ) -> None:
-        """Prepare to lease devices. `model` None leases no GPU, and `workers` None takes a process for each core."""
+        """Prepare to lease devices. `model` None leases no GPU, and `workers` None goes by the cores."""
         self._cluster, self._model, self._bundle, self._wait = cluster, model, bundle, wait
         self._needs_gpu, self._workers = kind.needs_gpu, workers
+        self._a_core = _CROWDING if crowds else 1
         self._archives = ray.put(bundle.archives)
         self._asked: list[RayLease] = []
         self._ready: list[DeviceLease] = []
@@ -95,10 +105,11 @@ class RayFleet:
     def _slots(self, node: Node, places: int) -> int:
         if self._workers:
             return -(-self._workers // places)
-        return min(max(int(node.cpus / (1 if self._model is None else node.gpus)), 1), _MOST_SLOTS)
+        cores = min(node.cpus / (1 if self._model is None else node.gpus), _MOST_CORES)
+        return max(int(cores * self._a_core), 1)
 
     def _workers_wanted(self) -> int:
-        return self._workers - sum(lease.slots for lease in self._ready) if self._workers else _MOST_SLOTS
+        return self._workers - sum(lease.slots for lease in self._ready) if self._workers else sys.maxsize
 
     def _install(self, lease: RayLease, node: Node) -> None:
         try:
