@@ -35,6 +35,8 @@ def project(tmp_path_factory):
         choosing("bad_comparer", "largest_three", "broken_comparer"),
         judged("nan_reference", "only_nan", reference="only_nan"),
         judged("weak", "drowned", reference="drowned"),
+        judged("late_cast", "double", reference="casts_only_large_values"),
+        judged("wrong_at_a_late_cast", "clips_large_values", reference="casts_only_large_values"),
         operator("ranged", "wrong_when_large", correctness="grid = { n = { min = 1, max = 5000 } }"),
     ]
     return Project(tmp_path_factory.mktemp("options"), "".join(entries))
@@ -63,6 +65,8 @@ def finished(project):
         ("bad_comparer", "error", "the comparer raised KeyError"),
         ("nan_reference", "error", "the reference gives only NaN"),
         ("weak", "passed", "zeros would pass too"),
+        ("late_cast", "passed", ""),
+        ("wrong_at_a_late_cast", "failed", "wrong on large values"),
     ],
 )
 def test_verdict_and_reason(finished, op, verdict, words):

@@ -48,3 +48,11 @@ def accepts_anything(name, actual, expected, **_):
 
 def broken_comparer(name, actual, expected, **_):
     raise KeyError(name)
+
+
+def casts_only_large_values(x):
+    return 2 * (x.float() if x.abs().max() > 20 else x)
+
+
+def clips_large_values(x):
+    return 2 * x.clamp(-50, 50)
