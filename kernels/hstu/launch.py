@@ -39,6 +39,8 @@ _ON_HOPPER: dict[Pass, hopper.Staging] = {
     "q": hopper.Staging(streamed=64, buffers=8, jobs=1),
     "kv": hopper.Staging(streamed=64, buffers=8, jobs=1),
 }
+# Few queries share each key, so the keys come from DRAM, and more copies under way hide that better.
+_DELTA_ON_HOPPER = hopper.Staging(streamed=64, buffers=8, jobs=2)
 _PORTABLE = {"forward": hstu_forward, "q": hstu_backward_q, "kv": hstu_backward_kv}
 
 
@@ -56,7 +58,7 @@ class _Prepared:
         self, which: Pass, operands: Sequence[torch.Tensor], batch: int, options: tuple[Any, ...], delta: int
     ) -> None:
         (q, k, v, *_), (alpha, scale, longest_first, *mask) = operands, options
-        tiling, staging, heads = _tiling(which, q, v), _ON_HOPPER[which], q.shape[1]
+        tiling, staging, heads = _tiling(which, q, v), _DELTA_ON_HOPPER if delta else _ON_HOPPER[which], q.shape[1]
         causal, window, context, _ = mask
         is_plain, is_on_hopper = bool(causal and not window and not context), suits_hopper_kernels(*operands)
         self.rows = hopper.JOB_ROWS.value if is_on_hopper else tiling.owned
