@@ -155,8 +155,13 @@ def test_of_cases_that_never_ran_those_with_the_most_new_parameters_go_first():
     assert [schedule.take("x") for _ in range(6)] == [5, 1, 2, 4, 3, 0]
 
 
+def test_cases_with_nothing_new_run_between_those_that_compile_and_fill_the_last_round():
+    schedule = Schedule([Hint("a", None, frozenset(it)) for it in "uvwxyz" + "u" * 6], 2, homes={})
+    assert "".join("cr"[schedule.take("x") >= 6] for _ in range(12)) == "cc" + "cr" * 4 + "rr"
+
+
 @given(
-    st.lists(st.builds(Hint, st.sampled_from("abc"), st.none() | st.floats(0, 9))),
+    st.lists(st.builds(Hint, st.sampled_from("abc"), st.none() | st.floats(0, 9), st.frozensets(st.booleans()))),
     st.dictionaries(st.sampled_from("abc"), st.sampled_from("xyz")),
     st.randoms(),
 )

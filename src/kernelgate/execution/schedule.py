@@ -24,7 +24,7 @@ class Schedule:
         stride = max(-(-len(hints) // slots), 1)
         order = [index for start in range(stride) for index in range(start, len(hints), stride)]
         if slots > 1:
-            order.sort(key=_likely_lengths(hints).__getitem__, reverse=True)
+            order = _longest_first(hints, order, slots)
         self._order, self._groups = order, [hints[index].group for index in order]
         self._homes, self._lock = homes, threading.Lock()
         # All of these hold ranks: places in that order.
@@ -78,12 +78,29 @@ class Schedule:
         return min([ranks[0] for ranks in (warm, self._homeless) if ranks], default=self._all[0])
 
 
-def _likely_lengths(hints: Sequence[Hint]) -> list[tuple[bool, float]]:
-    """Rank what has never run above the rest, and by how much of it is new to its group, as that is what compiles."""
+def _longest_first(hints: Sequence[Hint], order: Sequence[int], slots: int) -> list[int]:
+    """Put what has never run before the rest. What is new to its group leads, as that is what compiles."""
+    news = _new_traits(hints)
+    untimed = [index for index in order if hints[index].seconds is None]
+    compiling = sorted(filter(news.__getitem__, untimed), key=news.__getitem__, reverse=True)
+    repeating = [index for index in untimed if not news[index]]
+    timed = [index for index in order if hints[index].seconds is not None]
+    # Compiling is bound by the cores and repeating by the device, so they overlap. The last round must be short.
+    mixed = _evenly_mixed(compiling[slots:], repeating[:-slots])
+    timed.sort(key=lambda index: hints[index].seconds or 0, reverse=True)
+    return compiling[:slots] + mixed + repeating[-slots:] + timed
+
+
+def _new_traits(hints: Sequence[Hint]) -> list[int]:
+    """Count each item's traits that no earlier one of its group has."""
     met: defaultdict[str, set[str]] = defaultdict(set)
-    lengths: list[tuple[bool, float]] = []
+    counts = []
     for hint in hints:
-        new = hint.traits - met[hint.group]
-        lengths.append((True, len(new)) if hint.seconds is None else (False, hint.seconds))
-        met[hint.group] |= new
-    return lengths
+        counts.append(len(hint.traits - met[hint.group]))
+        met[hint.group] |= hint.traits
+    return counts
+
+
+def _evenly_mixed(*lists: Sequence[int]) -> list[int]:
+    places = {item: place / len(items) for items in lists for place, item in enumerate(items)}
+    return sorted(places, key=places.__getitem__)
