@@ -124,6 +124,16 @@ SELECTION = {
             DOUBLE: kernel("B().go(x)", before="from .a import A\nclass B(A): pass"),
         },
     ),
+    "a method of a class that a call only imports": Story(
+        0,
+        {"mine/a.py": "def three(): return 1 + 2"},
+        {
+            "mine/a.py": "def three(): return 3",
+            "mine/b.py": "from .a import three\nclass B:\n    def go(self): return three()\ndef two(): return 2",
+            DOUBLE: kernel("x * importlib.import_module('mine.b').two()", before="import importlib"),
+        },
+        ran="",
+    ),
     "a kernel that is exported anew": Story(
         1,
         {"mine/__init__.py": "from .bad import double"},

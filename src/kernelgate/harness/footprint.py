@@ -8,6 +8,7 @@ import cProfile
 import dis
 import gc
 import importlib.util
+import inspect
 import os
 import sys
 import threading
@@ -105,12 +106,15 @@ class Tracer:
         return dict(lines)
 
     def _functions_of(self, codes: set[CodeType]) -> list[FunctionType]:
-        """Give each piece of code its module's globals, in which its names can be looked up."""
+        """Give each function's code its module's globals, in which its names can be looked up.
+
+        A class's body runs when its module is imported, which says nothing of whether its methods are used.
+        """
         namespaces = {file_of(module): vars(module) for module in list(sys.modules.values()) if file_of(module)}
         return [
             FunctionType(code, namespaces[code.co_filename], closure=tuple(CellType() for _ in code.co_freevars))
             for code in codes
-            if code.co_filename in namespaces and code.co_name != "<module>"
+            if code.co_filename in namespaces and code.co_flags & inspect.CO_NEWLOCALS
         ]
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
