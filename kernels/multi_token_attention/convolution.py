@@ -58,10 +58,11 @@ def _convolve(
     out_h: Scalar,
     out_w: Scalar,
     padding_h: Scalar,
-    padding_w: Scalar,
+    PADDING_W: tl.constexpr,  # a row's loads then share one address, which saves spills
     FILTER: tl.constexpr,
     has_bias: Scalar,
     SPARSE: tl.constexpr,
+    STORED_AT_ONCE: tl.constexpr,
     OUTS: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
@@ -76,7 +77,7 @@ def _convolve(
     bias = tl.load(bias_ptr + out_channel, mask=has_bias != 0, other=0.0).to(tl.float32)
     filter_ptr = weight_ptr + out_channel * group_ins * (FILTER.height * FILTER.width)
     first_row = top * FILTER.stride_h - padding_h
-    first_col = (left + COLS * tl.arange(0, THREADS)[None, :].to(tl.int64)) * FILTER.stride_w - padding_w
+    first_col = (left + COLS * tl.arange(0, THREADS)[None, :].to(tl.int64)) * FILTER.stride_w - PADDING_W
 
     totals = ((tl.full((OUTS, THREADS), 0.0, tl.float32),) * COLS,) * ROWS
     for in_in_group in range(tl.where(left < top + ROWS, group_ins, 0)):  # above the diagonal, zeros are stored
@@ -96,8 +97,10 @@ def _convolve(
             totals = _slide(totals, window, filter_ptr + v, FILTER.width, 1)
         filter_ptr += FILTER.height * FILTER.width
 
+    out_w = out_w // STORED_AT_ONCE * STORED_AT_ONCE  # the same value, which the compiler now knows to be a multiple
     j = left + tl.arange(0, THREADS * COLS)[None, :].to(tl.int64)
     out_ptr += ((batch_group.to(tl.int64) * group_outs + out_in_group) * out_h + top) * out_w + j
+    out_ptr = tl.multiple_of(out_ptr, (1, STORED_AT_ONCE * out_ptr.dtype.element_ty.itemsize))
     is_wanted = (out_in_group < group_outs) & (j < out_w)
     for a in tl.static_range(ROWS):
         total = tl.where(j <= top + a, _joined(totals[a]) + bias, 0.0)
@@ -192,7 +195,9 @@ def _launch(kernel: Any, geometry: Geometry, channels: int, size: tuple[int, int
 
 def convolve(geometry: Geometry, has_bias: bool, sparse: bool) -> Launch:
     """From the scores, their statistics, the weight and the bias or any tensor like it, fill in the output."""
-    return _launch(_convolve, geometry, geometry.group_outs, geometry.out_size, int(has_bias), sparse)
+    cols = patch_shape(geometry, _PATCH_OF_LONG_ROWS)[1]
+    at_once = 1 if geometry.out_size[1] % cols else cols
+    return _launch(_convolve, geometry, geometry.group_outs, geometry.out_size, int(has_bias), sparse, at_once)
 
 
 def convolve_transposed(geometry: Geometry) -> Launch:
