@@ -198,6 +198,14 @@ def test_with_a_base_only_changed_lines_are_mutated(mutated):
     assert (finished.code, {each["line"] for each in mutants}) == (0, {line_of("at = first +")})
 
 
+def test_mutants_that_are_all_equivalent_are_counted_though_they_give_no_score(tmp_path):
+    project = Project(tmp_path, hidden("sound"))
+    project.commit()
+    project.edit("hidden.py", "cols + 1", "cols + 2")
+    finished = project.kernelgate("mutate", "--base", "main", "--quick", "--workers", "0")
+    assert (finished.code, "There is no score (1 equivalent)." in finished.stdout) == (0, True)
+
+
 def test_mutate_is_undecided_where_there_is_nothing_to_mutate(tmp_path):
     finished = Project(tmp_path, operator("a", "double")).kernelgate("mutate", "--workers", "0")
     assert (finished.code, "no mutant to judge" in finished.run["reasons"][0]) == (3, True)

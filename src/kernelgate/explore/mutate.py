@@ -45,9 +45,12 @@ def mutate(options: Options) -> int:
                 f"{score:.1%} of the mutants were killed, and --min-score asks for {options.min_score:.1%}"
             )
         elif score is None and not filters:
-            run.notes.doubts.append(
-                "there is no mutant to judge: no passing case launches a Triton kernel of the project's"
+            why = (
+                "each is equivalent or invalid"
+                if mutants
+                else "no passing case launches a Triton kernel of the project's"
             )
+            run.notes.doubts.append(f"there is no mutant to judge: {why}")
     # A case that fails unmutated leaves the score in doubt, and says nothing of it.
     return EXIT_CODES["undecided"] if run.exit_code == EXIT_CODES["fail"] and not run.notes.failures else run.exit_code
 
@@ -73,11 +76,12 @@ def _score(mutants: Sequence[Mutant]) -> float | None:
 
 
 def _summary(mutants: Sequence[Mutant], enough: Mapping[str, list[str]], excuses: Mapping[str, str]) -> Iterator[str]:
-    if (score := _score(mutants)) is None:
+    if not mutants:
         yield "No line of a Triton kernel was mutated."
         return
     counts = ", ".join(f"{count} {outcome}" for outcome, count in Counter(it.outcome for it in mutants).most_common())
-    yield f"{score:.1%} of the mutants were killed ({counts})."
+    score = _score(mutants)
+    yield f"There is no score ({counts})." if score is None else f"{score:.1%} of the mutants were killed ({counts})."
     if excused := [it for it in mutants if it.excuse]:
         yield f"{len(excused)} of the equivalent ones compile to other code, and are listed in {FILE_NAME}."
     wrongly_listed = {it.label for it in mutants if it.outcome == "killed"} - {it.label for it in excused}
