@@ -149,3 +149,43 @@ def test_a_kernel_has_one_cache_key_whichever_is_launched_first():
         return subprocess.check_output([sys.executable, "-c", KEYS, place], cwd=REPOSITORY, env=environment())
 
     assert key("first") == key("second")
+
+
+REFUSED = """
+import triton, triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from kernelgate.backends.triton.planting import is_rejection
+
+@triton.jit
+def for_the_front_end(p):
+    tl.static_assert(False)
+
+@triton.jit
+def for_the_verifier(p):
+    at = tl.arange(0, 16)
+    tl.store(p + at, tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [at], tl.int32, True, 32))
+
+@triton.jit
+def for_ptxas(p):
+    tl.store(p, tl.inline_asm_elementwise("no_such $0;", "=r", [], tl.int32, True, 1))
+
+@triton.jit
+def sound(p):
+    tl.store(p, 1)
+
+answers = []
+for kernel in (for_the_front_end, for_the_verifier, for_ptxas, sound):
+    try:
+        triton.compile(ASTSource(kernel, {"p": "*i32"}), GPUTarget("cuda", 90, 32))
+        raise RuntimeError("an illegal memory access was encountered")
+    except Exception as error:
+        answers.append(is_rejection(error))
+print(*answers)
+"""
+
+
+def test_a_mutant_is_invalid_whichever_stage_of_the_compiler_refuses_it(tmp_path):
+    (script := tmp_path / "refused.py").write_text(REFUSED)
+    output = subprocess.check_output([sys.executable, script], env=environment(), text=True)
+    assert output.splitlines()[-1] == "True True True False"

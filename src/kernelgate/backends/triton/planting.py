@@ -4,6 +4,7 @@ import ast
 import importlib
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -111,4 +112,7 @@ def is_rejection(error: BaseException) -> bool:
     from triton.compiler.errors import CompilationError
     from triton.runtime.errors import InterpreterError, OutOfResources
 
-    return isinstance(error, CompilationError | InterpreterError | OutOfResources) or "PassManager" in str(error)
+    # The verifier and the later passes raise plain RuntimeErrors.
+    callers = {(it.f_globals.get("__name__"), it.f_code.co_name) for it, _ in traceback.walk_tb(error.__traceback__)}
+    is_the_compilers = ("triton.compiler.compiler", "compile") in callers
+    return is_the_compilers or isinstance(error, CompilationError | InterpreterError | OutOfResources)
