@@ -24,7 +24,7 @@ class Schedule:
         stride = max(-(-len(hints) // slots), 1)
         order = [index for start in range(stride) for index in range(start, len(hints), stride)]
         if slots > 1:
-            order = _longest_first(hints, order, slots)
+            order = _ordered_for_several_slots(hints, order, slots)
         self._order, self._groups = order, [hints[index].group for index in order]
         self._homes, self._lock = homes, threading.Lock()
         # All of these hold ranks: places in that order.
@@ -78,12 +78,12 @@ class Schedule:
         return min([ranks[0] for ranks in (warm, self._homeless) if ranks], default=self._all[0])
 
 
-def _longest_first(hints: Sequence[Hint], order: Sequence[int], slots: int) -> list[int]:
-    """Put what has never run before the rest. What is new to its group leads, as that is what compiles."""
-    news = _new_traits(hints)
+def _ordered_for_several_slots(hints: Sequence[Hint], order: Sequence[int], slots: int) -> list[int]:
+    """Put what has never run first, and then the rest from the longest. An item with new traits is taken to compile."""
+    new_traits = _count_new_traits(hints)
     untimed = [index for index in order if hints[index].seconds is None]
-    compiling = sorted(filter(news.__getitem__, untimed), key=news.__getitem__, reverse=True)
-    repeating = [index for index in untimed if not news[index]]
+    compiling = sorted(filter(new_traits.__getitem__, untimed), key=new_traits.__getitem__, reverse=True)
+    repeating = [index for index in untimed if not new_traits[index]]
     timed = [index for index in order if hints[index].seconds is not None]
     # Compiling is bound by the cores and repeating by the device, so they overlap. The last round must be short.
     mixed = _evenly_mixed(compiling[slots:], repeating[:-slots])
@@ -91,7 +91,7 @@ def _longest_first(hints: Sequence[Hint], order: Sequence[int], slots: int) -> l
     return compiling[:slots] + mixed + repeating[-slots:] + timed
 
 
-def _new_traits(hints: Sequence[Hint]) -> list[int]:
+def _count_new_traits(hints: Sequence[Hint]) -> list[int]:
     """Count each item's traits that no earlier one of its group has."""
     met: defaultdict[str, set[str]] = defaultdict(set)
     counts = []
@@ -102,5 +102,6 @@ def _new_traits(hints: Sequence[Hint]) -> list[int]:
 
 
 def _evenly_mixed(*lists: Sequence[int]) -> list[int]:
+    """Merge the lists so that each is spread over the whole result, in its own order."""
     places = {item: place / len(items) for items in lists for place, item in enumerate(items)}
     return sorted(places, key=places.__getitem__)
