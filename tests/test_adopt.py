@@ -140,6 +140,21 @@ def test_a_case_whose_test_is_gone_is_not_the_kernels_fault(library):
     assert "test_write_pages does not exist; remove its case" in finished.stdout + finished.stderr
 
 
+@pytest.mark.parametrize(
+    ("file", "text", "cause"),
+    [
+        ("tests/conftest.py", "import not_installed", "No module named 'not_installed'"),
+        ("tests/conftest.py", "def pytest_configure(): raise KeyError('no card')", "no card"),
+        ("pytest.ini", "[pytest]\naddopts = --of-a-missing-plugin", "--of-a-missing-plugin"),
+    ],
+)
+def test_a_test_that_pytest_cannot_get_to_is_not_called_gone(library, file, text, cause):
+    library.write(file, text)
+    finished = library.kernelgate("correctness", "--op", "write_pages", *HERE)
+    assert finished.code == 3
+    assert {(it["verdict"], cause in it["message"]) for it in finished.run["results"]} == {("error", True)}
+
+
 def test_a_slow_test_is_not_blamed_on_its_kernel(tmp_path):
     project = library_in(tmp_path)
     call = "tinyops.rotate_pairs(torch.randn(2, 8), 0.3)"

@@ -128,8 +128,23 @@ class _OneTest(_Plugin):
 
     def pytest_exception_interact(self, call: pytest.CallInfo[Any], report: Any) -> None:
         if isinstance(report, pytest.CollectReport) and call.excinfo:
-            error = call.excinfo.value
-            self.ending = Ending(error.__cause__ or error, is_found=True)
+            self._end_before_the_test(call.excinfo.value)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_cmdline_parse(self) -> Generator[None, Any, Any]:
+        try:
+            return (yield)
+        except Exception as error:  # from a conftest's imports, or an option whose plugin is missing
+            self._end_before_the_test(error)
+            raise
+
+    def pytest_internalerror(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        if not self.ending.is_found:
+            self._end_before_the_test(excinfo.value)
+
+    def _end_before_the_test(self, error: BaseException) -> None:
+        """Keep what stopped pytest, so that the test is not taken to be gone."""
+        self.ending = Ending(error.__cause__ or error, is_found=True)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.skipped:
