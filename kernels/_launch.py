@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import torch
 import triton
 import triton.language as tl
+from torch.autograd.function import once_differentiable
 
 # For the reader. The compiler looks up every name in an annotation, and accepts only Triton's own types.
 Pointer: TypeAlias = tl.tensor
@@ -54,6 +55,16 @@ def device_of(tensor: torch.Tensor) -> AbstractContextManager[Any]:
 
 def needs_grad(*tensors: torch.Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def no_second_derivative(backward: Callable[[Any, torch.Tensor], Any]) -> Callable[[Any, torch.Tensor], Any]:
+    """Make differentiating a backward pass an error. Only one that records a graph pays for torch's guard."""
+    guarded = once_differentiable(backward)
+
+    def run(ctx: Any, gradient: torch.Tensor) -> Any:
+        return guarded(ctx, gradient) if torch.is_grad_enabled() else backward(ctx, gradient)
+
+    return run
 
 
 # triton.cdiv and triton.next_power_of_2 cost microseconds on the host, which a small call notices.

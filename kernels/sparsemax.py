@@ -11,10 +11,9 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from torch.autograd.function import once_differentiable
 
 from ._compiling import contiguous_like, opaque_to_compiler
-from ._launch import Pointer, Scalar, Tile, ceil_div, needs_grad, next_power_of_2, require_floats
+from ._launch import Pointer, Scalar, Tile, ceil_div, needs_grad, next_power_of_2, no_second_derivative, require_floats
 from ._prepared import Launch, once_for_each_form
 
 _SMALLEST_TILE = 1024
@@ -244,7 +243,7 @@ class _SparsemaxFunction(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
+    @no_second_derivative
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor, None]:
         (y,) = ctx.saved_tensors
         return _backward(y, dy, ctx.dim), None

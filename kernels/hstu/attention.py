@@ -3,9 +3,8 @@
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
 
-from .._launch import needs_grad, require_floats
+from .._launch import needs_grad, no_second_derivative, require_floats
 from .._packed.host import require_integers, require_packed, require_shape
 from .._packed.plan import MAX_TOKENS
 from . import launch
@@ -27,7 +26,7 @@ class _HstuFunction(torch.autograd.Function):
         return launch.forward(q, k, v, offsets, targets, *options, 0)
 
     @staticmethod
-    @once_differentiable
+    @no_second_derivative
     def backward(ctx: Any, dout: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         q, k, v, offsets, targets = ctx.saved_tensors
         wants_q, wants_k, wants_v = ctx.needs_input_grad[:3]

@@ -3,10 +3,9 @@
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
 
 from .._compiling import contiguous_like, opaque_to_compiler
-from .._launch import needs_grad, require_floats
+from .._launch import needs_grad, no_second_derivative, require_floats
 from .._prepared import once_for_each_form
 from .convolution import convolve, convolve_transposed
 from .geometry import IntOrPair, as_pair, checked_geometry
@@ -20,7 +19,12 @@ class _Launches:
     """For arguments of one form. No kernel here depends on a tensor's alignment."""
 
     def __init__(
-        self, scores: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, sparse: bool, *options: int
+        self,
+        scores: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        sparse: bool,
+        options: tuple[int, ...],
     ) -> None:
         require_floats(scores=scores, weight=weight, bias=bias)
         geometry = checked_geometry(scores, weight, bias, *options)
@@ -50,10 +54,10 @@ def _empty_results(
 def _forward(
     scores: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, sparse: bool, options: list[int]
 ) -> _Pair:
-    launches = _launches(scores, weight, bias, sparse, *options)
-    launches.row_statistics(scores, statistics := scores.new_empty(launches.statistics_shape, dtype=torch.float32))
+    launches = _launches(scores, weight, bias, sparse, tuple(options))
+    launches.row_statistics(scores, statistics := scores.new_empty(*launches.statistics_shape, dtype=torch.float32))
     bias = weight if bias is None else bias  # never read, where None would compile another kernel
-    launches.convolve(scores, statistics, weight, bias, out := scores.new_empty(launches.out_shape))
+    launches.convolve(scores, statistics, weight, bias, out := scores.new_empty(*launches.out_shape))
     return out, statistics
 
 
@@ -77,7 +81,7 @@ def _backward(
     for_parameters: bool,
 ) -> list[torch.Tensor]:
     """Give those that are wanted of the scores' gradient, and the weight's and the bias's."""
-    launches = _launches(scores, weight, None, sparse, *options)
+    launches = _launches(scores, weight, None, sparse, tuple(options))
     of_parameters = launches.parameter_gradients(scores, statistics, grad_out) if for_parameters else ()
     if not for_scores:
         return [*of_parameters]
@@ -102,7 +106,7 @@ class _MultiTokenAttentionFunction(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @no_second_derivative
     def backward(ctx: Any, grad_out: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         for_scores, for_weight, for_bias = ctx.needs_input_grad[:3]
         (scores, weight, statistics), (sparse, options) = ctx.saved_tensors, ctx.options

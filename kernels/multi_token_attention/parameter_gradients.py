@@ -146,6 +146,6 @@ class ParameterGradients:
     def __call__(
         self, scores: torch.Tensor, statistics: torch.Tensor, grad_out: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        self._partial(scores, statistics, grad_out, partials := statistics.new_empty(self._partials_shape))
-        self._add(partials, weight := scores.new_empty(self._weight_shape), bias := scores.new_empty(self._biases))
+        self._partial(scores, statistics, grad_out, partials := statistics.new_empty(*self._partials_shape))
+        self._add(partials, weight := scores.new_empty(*self._weight_shape), bias := scores.new_empty(self._biases))
         return weight, bias

@@ -27,6 +27,23 @@ def test_compiles_without_a_graph_break(device, name):
     )
 
 
+@pytest.mark.parametrize(
+    ("operator", "make"),
+    [
+        (kernels.softmax, partial(softmax.inputs, 2, 5)),
+        (kernels.sparsemax, partial(sparsemax.inputs, [2, 5])),
+        (kernels.multi_token_attention, partial(multi_token_attention.inputs, 3, batch=1, channels=1)),
+        (kernels.hstu_mha, partial(hstu.inputs, batch=1, heads=1, max_seq_len=20)),
+    ],
+)
+def test_a_second_derivative_is_refused(device, operator, make):
+    arguments = make(dtype=torch.float32, device=torch.device(device))
+    leaf = next(it for it in arguments.values() if torch.is_tensor(it) and it.requires_grad)
+    (gradient,) = torch.autograd.grad(operator(**arguments).square().sum(), leaf, create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        gradient.sum().backward()
+
+
 def test_multi_token_attention_compiles_with_symbolic_options(device):
     arguments = multi_token_attention.inputs(5, torch.float32, torch.device(device), groups=2, stride=2)
     compiled = torch.compile(kernels.multi_token_attention, fullgraph=True, dynamic=True, backend="aot_eager")
