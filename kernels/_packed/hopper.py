@@ -49,6 +49,11 @@ def programs_for(device: torch.device, jobs: int) -> int:
     return min(jobs, torch.cuda.get_device_properties(device).multi_processor_count)
 
 
+class _UncheckedDescriptor(TensorDescriptor):
+    def __post_init__(self) -> None:
+        """Skip Triton's checks, which cost microseconds. `is_fit_to_load` has made them, once for each form."""
+
+
 def descriptor(tensor: torch.Tensor, rows: int) -> Any:
     """Describe [tokens, heads, SIZE] so that the copy engine gives zeros past the end of any sequence.
 
@@ -56,7 +61,7 @@ def descriptor(tensor: torch.Tensor, rows: int) -> Any:
     moves those rows to its place, and a third takes the 2^30 off again, as addresses wrap round at 2^64.
     """
     token_stride, head_stride, _ = tensor.stride()
-    return TensorDescriptor(
+    return _UncheckedDescriptor(
         tensor,
         [MAX_TOKENS + 1, MAX_TOKENS + 1, tensor.shape[1], MAX_TOKENS, HOPPER_HEAD_SIZE],
         [(1 << 64) // MAX_TOKENS - token_stride, token_stride, head_stride, token_stride, 1],

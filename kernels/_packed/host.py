@@ -17,12 +17,11 @@ _HOPPER_SHARED_BYTES = 227 * 1024
 
 def require_packed(**tensors: torch.Tensor) -> None:
     for name, tensor in tensors.items():
-        if tensor.ndim != 3 or not (
-            len(tensor) < MAX_TOKENS and tensor.shape[1] < _MAX_HEADS and 1 <= tensor.shape[2] <= MAX_HEAD_SIZE
-        ):
+        shape = tensor.shape
+        if len(shape) != 3 or not (shape[0] < MAX_TOKENS and shape[1] < _MAX_HEADS and 1 <= shape[2] <= MAX_HEAD_SIZE):
             raise ValueError(
                 f"{name} must be [tokens, heads, size], with under 2^30 tokens, under {_MAX_HEADS:,} heads "
-                f"and a size from 1 to {MAX_HEAD_SIZE}, got shape {tuple(tensor.shape)}"
+                f"and a size from 1 to {MAX_HEAD_SIZE}, got shape {tuple(shape)}"
             )
 
 

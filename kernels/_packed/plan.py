@@ -157,7 +157,7 @@ class Planner:
         if self._groups > 1:
             self._add_up(totals := given.new_empty((self._groups, 2), dtype=torch.int64), offsets, lengths)
             running = totals.cumsum(0)
-        plan = given.new_empty((self.slots + 1, _FIELDS.value), dtype=torch.int32)
+        plan = given.new_empty(self.slots + 1, _FIELDS.value, dtype=torch.int32)
         self._fill(plan, running, offsets, lengths, targets)
         return plan
 

@@ -37,13 +37,15 @@ class _HstuFunction(torch.autograd.Function):
 def _require_sequences(
     k: torch.Tensor, v: torch.Tensor, seq_offsets: torch.Tensor, num_targets: torch.Tensor | None
 ) -> None:
-    require_shape("v", v, (k.shape[0], k.shape[1], v.shape[2]))
+    tokens, heads, _ = k.shape
+    require_shape("v", v, (tokens, heads, v.shape[2]))
     require_integers("seq_offsets", seq_offsets, 1, k.device)
-    if len(seq_offsets) < (2 if len(k) else 1):
-        raise ValueError(f"seq_offsets must run from 0 to {len(k)}, got shape {tuple(seq_offsets.shape)}")
+    batch = seq_offsets.shape[0] - 1
+    if batch < (1 if tokens else 0):
+        raise ValueError(f"seq_offsets must run from 0 to {tokens}, got shape {tuple(seq_offsets.shape)}")
     if num_targets is not None:
         require_integers("num_targets", num_targets, 1, k.device)
-        require_shape("num_targets", num_targets, (len(seq_offsets) - 1,))
+        require_shape("num_targets", num_targets, (batch,))
 
 
 def _scale(max_seq_len: int, scaling_seqlen: int) -> float:

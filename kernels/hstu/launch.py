@@ -101,7 +101,7 @@ def _prepared(
 
 
 def _empty_output(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any) -> torch.Tensor:
-    return q.new_empty((q.shape[0], q.shape[1], v.shape[2]))
+    return q.new_empty(q.shape[0], q.shape[1], v.shape[2])
 
 
 @opaque_to_compiler("hstu_forward", fake=_empty_output)
