@@ -18,6 +18,7 @@ from ._prepared import Launch, once_for_each_form
 
 _SMALLEST_TILE = 1024
 _LARGEST_RESIDENT_TILE = 16384
+_LARGEST_RESIDENT_BACKWARD = 32768  # it holds dy, and only a bit of each y; narrow loads would spill
 _STREAMED_TILE = 16384  # so large that few programs run at once, whose rows then stay in L2
 _INTERLEAVED_ROWS = 16  # along an inner axis, neighbours in memory belong to different rows
 
@@ -191,7 +192,7 @@ def _sparsemax_backward(
         tl.store(dx_ptr + offsets, tl.where(support, dy - mean, 0.0), mask=col < width)
 
 
-def _along(dim: int, shape: torch.Size, kernel: Any) -> Launch:
+def _along(dim: int, shape: torch.Size, kernel: Any, largest_resident: int) -> Launch:
     outer, cols, inner = math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
     tile_cols = next_power_of_2(cols)
     tile_rows = max(_SMALLEST_TILE // tile_cols, 1)
@@ -199,10 +200,11 @@ def _along(dim: int, shape: torch.Size, kernel: Any) -> Launch:
     if inner != 1:
         slabs, rows = outer, inner
         tile_rows = min(max(tile_rows, _INTERLEAVED_ROWS), next_power_of_2(inner))
-    streamed = tile_rows * tile_cols > _LARGEST_RESIDENT_TILE
-    if streamed:
+    size = tile_rows * tile_cols
+    if streamed := size > largest_resident:
         tile_cols = _STREAMED_TILE // tile_rows
-    warps = min(max(tile_rows * tile_cols // 512, 1), 32 if streamed else 16)  # few, as each round ends in a reduction
+    # Few, where the registers allow it, as each round ends in a reduction.
+    warps = 32 if size > _LARGEST_RESIDENT_TILE else min(max(size // 512, 1), 16)
     programs = slabs * ceil_div(rows, tile_rows)
     return Launch(kernel, programs, rows, cols, tile_rows, tile_cols, inner > 1, streamed, num_warps=warps)
 
@@ -212,12 +214,14 @@ def _forward_launch(x: torch.Tensor, dim: int) -> Launch:
     require_floats(input=x)
     if x.shape[dim] == 0:
         raise ValueError(f"input must have at least one element along dim {dim}, got shape {tuple(x.shape)}")
-    return _along(dim, x.shape, _sparsemax_forward)
+    return _along(dim, x.shape, _sparsemax_forward, _LARGEST_RESIDENT_TILE)
 
 
 @once_for_each_form
 def _backward_launch(y: torch.Tensor, dy: torch.Tensor, dim: int) -> Launch:
-    return _along(dim, y.shape, _sparsemax_backward)
+    loads_are_wide = dim == y.ndim - 1 and y.shape[dim] % 16 == 0
+    largest = _LARGEST_RESIDENT_BACKWARD if loads_are_wide else _LARGEST_RESIDENT_TILE
+    return _along(dim, y.shape, _sparsemax_backward, largest)
 
 
 @opaque_to_compiler("sparsemax_forward", fake=contiguous_like)
