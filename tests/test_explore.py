@@ -198,12 +198,15 @@ def test_with_a_base_only_changed_lines_are_mutated(mutated):
     assert (finished.code, {each["line"] for each in mutants}) == (0, {line_of("at = first +")})
 
 
-def test_mutants_that_are_all_equivalent_are_counted_though_they_give_no_score(tmp_path):
+@pytest.mark.parametrize(
+    ("changed", "outcome", "code"), [("cols + 2", "equivalent", 0), ("tl.arange(0, BLOCK // 2 + 16)", "invalid", 3)]
+)
+def test_changed_lines_that_give_no_score_pass_only_if_their_mutants_were_judged(tmp_path, changed, outcome, code):
     project = Project(tmp_path, hidden("sound"))
     project.commit()
-    project.edit("hidden.py", "cols + 1", "cols + 2")
+    project.edit("hidden.py", "cols + 1", changed)
     finished = project.kernelgate("mutate", "--base", "main", "--quick", "--workers", "0")
-    assert (finished.code, "There is no score (1 equivalent)." in finished.stdout) == (0, True)
+    assert (finished.code, f"There is no score (1 {outcome})." in finished.stdout) == (code, True), finished.stdout
 
 
 def test_mutate_is_undecided_where_there_is_nothing_to_mutate(tmp_path):

@@ -44,7 +44,8 @@ def mutate(options: Options) -> int:
             run.notes.failures.append(
                 f"{score:.1%} of the mutants were killed, and --min-score asks for {options.min_score:.1%}"
             )
-        elif score is None and not filters:
+        # A filter may leave nothing, or only what is equivalent. A mutant that does not compile was not judged.
+        elif score is None and (not filters or any(it.outcome == "invalid" for it in mutants)):
             why = (
                 "each is equivalent or invalid"
                 if mutants
