@@ -2,8 +2,8 @@
 
 python -m benchmarks.small_calls COMMIT
 
-One gate times both, with today's references and inputs. Softmax gets a peer that is the least that any operator
-written in Python can cost: an autograd function that only copies.
+One gate times both, with today's references and inputs. Softmax gets one more peer, which shows what autograd and a
+launch cost by themselves: an autograd function that only copies.
 """
 
 import re
@@ -46,7 +46,7 @@ def _keep_eager_peers(manifest: Path) -> None:
 
 
 def _commit_earlier_kernels(copy: Path, earlier: str) -> None:
-    """Leave today's kernels as the uncommitted change."""
+    """Commit an earlier commit's kernels as the gate's base, and put today's back as the uncommitted change."""
     shutil.rmtree(copy / "kernels")
     archive = subprocess.run(["git", "archive", earlier, "kernels"], cwd=ROOT, check=True, stdout=subprocess.PIPE)
     subprocess.run(["tar", "x"], cwd=copy, check=True, input=archive.stdout)

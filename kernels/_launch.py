@@ -58,7 +58,10 @@ def needs_grad(*tensors: torch.Tensor | None) -> bool:
 
 
 def no_second_derivative(backward: Callable[[Any, torch.Tensor], Any]) -> Callable[[Any, torch.Tensor], Any]:
-    """Make differentiating a backward pass an error. Only one that records a graph pays for torch's guard."""
+    """Make differentiating a backward pass an error, as `once_differentiable` does, but only under `create_graph`.
+
+    Any other pass cannot be differentiated, and is spared that guard's microseconds.
+    """
     guarded = once_differentiable(backward)
 
     def run(ctx: Any, gradient: torch.Tensor) -> Any:

@@ -18,7 +18,7 @@ from ._prepared import Launch, once_for_each_form
 
 _SMALLEST_TILE = 1024
 _LARGEST_RESIDENT_TILE = 16384
-_LARGEST_RESIDENT_BACKWARD = 32768  # it holds dy, and only a bit of each y; narrow loads would spill
+_LARGEST_RESIDENT_BACKWARD = 32768  # it holds dy, and of y only which entries are positive; needs wide loads
 _STREAMED_TILE = 16384  # so large that few programs run at once, whose rows then stay in L2
 _INTERLEAVED_ROWS = 16  # along an inner axis, neighbours in memory belong to different rows
 
