@@ -6,31 +6,31 @@ import sys
 from collections import Counter
 
 import pytest
-from projects import REPOSITORY, Project, environment, operator
+from projects import Project, environment, operator
 from scenarios import COST, MANIFEST, Scenario, entry
 
 TUNED = f"""{COST}
 import os, triton, triton.language as tl
-from triton.compiler import ASTSource
+from triton.backends.nvidia.compiler import CUDABackend
 from kernelgate.backends.triton import absent_gpu
 
 absent_gpu.aim_at(90)
-make_ir = ASTSource.make_ir
+make_cubin = CUDABackend.make_cubin
 
 def note(*words):
     with open(os.environ["NOTES"], "a") as file:
         print(*words, os.getpid(), file=file)
 
-def noted(source, *args):
-    note("compiled", *source.constants.values())
-    return make_ir(source, *args)
+def noted(backend, ptx, metadata, *args):
+    note("compiled", metadata["hash"])
+    return make_cubin(backend, ptx, metadata, *args)
 
 def bench(call, quantiles):
     call()
     note("ranked", 0)
     return [1.0] * 3
 
-ASTSource.make_ir = noted
+CUDABackend.make_cubin = noted
 configs = [triton.Config({{"BLOCK": 16 << n}}) for n in range(6)]
 
 @triton.autotune(configs, key=[], do_bench=bench)
@@ -44,7 +44,7 @@ def double(x):
     _double.run(x.new_empty(16), grid=(1,), warmup=True)
     return x + x
 """
-SOUND_BLOCKS = ["32", "64", "128", "256", "512"]
+SOUND_CONFIGS = 5
 
 
 @pytest.fixture
@@ -55,20 +55,20 @@ def project(tmp_path):
 
 
 def noted(project, what):
-    """The blocks, each with the process that it was noted in."""
+    """The keys, each with the process that it was noted in."""
     path = project.root.with_name("notes")
     return [line.split()[1:] for line in path.read_text().splitlines() if line.startswith(what)]
 
 
 def sound_compilations(project):
-    return Counter(block for block, _ in noted(project, "compiled") if block != "16")
+    return Counter(key for key, _ in noted(project, "compiled"))
 
 
 @pytest.mark.parametrize(("command", "is_ranked"), [("correctness", False), ("perf", True)])
 def test_configs_are_compiled_side_by_side_and_each_once(project, command, is_ranked):
     finished = project.run(command)
     assert finished.code == 0, finished
-    assert sound_compilations(project) == dict.fromkeys(SOUND_BLOCKS, 1)
+    assert list(sound_compilations(project).values()) == [1] * SOUND_CONFIGS
     assert len({process for _, process in noted(project, "compiled")}) > 1 or len(os.sched_getaffinity(0)) == 1
     assert bool(noted(project, "ranked")) == is_ranked
 
@@ -82,7 +82,7 @@ def test_another_machine_takes_compiled_kernels_from_the_store(project, tmp_path
     store = ("--store", str(tmp_path / "store"))
     assert project.run("correctness", *store).code == 0
     archives = sorted((tmp_path / "store/compiled-kernels").iterdir())
-    assert len(archives) == len(SOUND_BLOCKS)
+    assert len(archives) == SOUND_CONFIGS
     archives[0].write_bytes(b"damaged")
 
     project.variables["TRITON_CACHE_DIR"] = str(tmp_path / "another")
@@ -130,25 +130,6 @@ def test_configs_are_checked_once_for_each_way_in_which_their_tiles_meet_the_dat
     finished = project.kernelgate("correctness", "--check", "autotune", "--workers", "0", NOTES=str(notes))
     assert finished.code == 0, finished
     assert notes.read_text().split() == ["201", "256", "3"]
-
-
-KEYS = """
-import sys
-from kernelgate.backends.triton import older
-from kernels.hstu import backward, forward
-
-older.steady_keys()
-if sys.argv[1] == "second":
-    backward.hstu_backward_q.cache_key
-print(forward.hstu_forward.cache_key)
-"""
-
-
-def test_a_kernel_has_one_cache_key_whichever_is_launched_first():
-    def key(place):
-        return subprocess.check_output([sys.executable, "-c", KEYS, place], cwd=REPOSITORY, env=environment())
-
-    assert key("first") == key("second")
 
 
 REFUSED = """

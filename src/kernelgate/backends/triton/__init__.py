@@ -3,11 +3,24 @@
 from ...records.requests import WorkerSpec
 from .. import kinds
 
+# These shut the caches whose keys lack some of what a kernel is compiled from. See `cache_keys` for the one left open.
+_NO_STALE_KERNELS = {
+    # For processes that the project starts, and for a Triton that kernelgate does not know.
+    "TRITON_ALWAYS_COMPILE": "1",
+    # torch.compile's pool of processes would write binaries under Triton's own keys.
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    # A cached graph then holds only source, all of which is in its key.
+    "TORCHINDUCTOR_BUNDLE_TRITON_INTO_FX_GRAPH_CACHE": "0",
+    # This key names a custom operator, and lacks the code of its backward pass and of some kernels inside it.
+    "TORCHINDUCTOR_AUTOGRAD_CACHE": "0",
+    "TORCHINDUCTOR_AUTOGRAD_REMOTE_CACHE": "0",
+}
+
 
 def is_interpreted(spec: WorkerSpec) -> bool:
     return not kinds()[spec.device].needs_gpu and spec.purpose != "compiling"
 
 
 def variables(spec: WorkerSpec) -> dict[str, str]:
-    """Give what must be set before such a worker imports Triton."""
-    return {"TRITON_INTERPRET": str(int(is_interpreted(spec)))}
+    """Give what must be set before such a worker imports Triton or torch.compile."""
+    return {"TRITON_INTERPRET": str(int(is_interpreted(spec))), **_NO_STALE_KERNELS}

@@ -31,7 +31,7 @@ def wrap_compiling(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> 
     if allows(Feature.COMPILER):
         import triton
 
-        for module in (triton, triton.compiler):
+        for module in (triton, triton.compiler, triton.compiler.compiler):
             module.compile = wrap(module.compile)
 
 

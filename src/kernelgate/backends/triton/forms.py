@@ -1,7 +1,6 @@
 """Has each compiled form of a kernel made once: by one process of a machine, and not at all if the store has it."""
 
 import hashlib
-import importlib
 import mmap
 import socket
 import time
@@ -15,19 +14,15 @@ from typing import Any
 
 from ...errors import KernelgateError
 from ...store import compiled
-from . import older
+from . import cache_keys
+from .cache_keys import StopCompiling
 from .compiler import wrap_compiling
 
 _POLL_SECONDS = 0.02
 
-_is_asking_for_the_key = ContextVar("is_asking_for_the_key", default=False)
 _put_off: ContextVar["list[Form] | None"] = ContextVar("put_off", default=None)
 # One byte, which the worker shares with its forks: whether the store has refused a kernel.
 _has_refused: Any = [0]
-
-
-class _Stop(BaseException):
-    """Leaves Triton's compiler early, past any library's `except Exception`."""
 
 
 @dataclass
@@ -41,14 +36,7 @@ class Form:
     _cache: Any = field(init=False)
 
     def __post_init__(self) -> None:
-        # Each release works the key out in its own way, but all of them then ask for that key's cache.
-        asking = _is_asking_for_the_key.set(True)
-        try:
-            self.compile()
-        except _Stop as stop:
-            self.key, self._cache = stop.args
-        finally:
-            _is_asking_for_the_key.reset(asking)
+        self.key, self._cache = cache_keys.key_and_cache(self.compile)
 
     @property
     def is_needed(self) -> bool:
@@ -84,21 +72,17 @@ def compile_each_once(store: str | None) -> None:
     """Get between Triton and its compiler, before any kernel has been launched."""
     global _has_refused
     _has_refused = mmap.mmap(-1, 1)
-    compiler: Any = importlib.import_module("triton.compiler.compiler")
-    cache_for = compiler.get_cache_manager
-
-    def get_cache_manager(key: str) -> Any:
-        if _is_asking_for_the_key.get():
-            raise _Stop(key, cache_for(key))
-        return cache_for(key)
 
     def once(compile: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(compile)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            form = Form(partial(compile, *args, **kwargs), kwargs.get("target"), store)
-            if (put_off := _put_off.get()) is not None:
-                put_off += [form] if form.is_needed else []
-                raise _Stop
+        def call(src: Any, *args: Any, **kwargs: Any) -> Any:
+            source = cache_keys.with_exact_key(compile, src, *args, **kwargs)
+            form = Form(partial(compile, source, *args, **kwargs), kwargs.get("target"), store)
+            put_off = _put_off.get()
+            if put_off is not None:
+                if form.is_needed:
+                    put_off.append(form)
+                raise StopCompiling
             while form.is_needed:
                 if held := form.claim():
                     with held:
@@ -109,8 +93,7 @@ def compile_each_once(store: str | None) -> None:
 
         return call
 
-    compiler.get_cache_manager = get_cache_manager
-    older.steady_keys()
+    cache_keys.install()
     wrap_compiling(once)
 
 
@@ -119,7 +102,7 @@ def putting_off(forms: list[Form]) -> Iterator[None]:
     """Leave the block where it would compile, and add that form to `forms` if the cache lacks it."""
     putting = _put_off.set(forms)
     try:
-        with suppress(_Stop):
+        with suppress(StopCompiling):
             yield
     finally:
         _put_off.reset(putting)

@@ -69,11 +69,14 @@ class Feature(Enum):
     )
     COMPILER = ("ptxas is not recorded, and compiling counts as running", "compiler:compile")
     SPREADING = (
-        "each worker compiles by itself, on one core",
+        "each worker compiles by itself, on one core, and keeps nothing",
         "compiler:compile",
         "compiler.compiler:get_cache_manager",
+        "compiler:ASTSource.hash",
+        "compiler:ASTSource.make_ir",
         *("runtime.autotuner:Autotuner._bench", "runtime.autotuner:Autotuner.prune_configs"),
     )
+    CACHE = ("no compiled kernel is kept or shared",)
     COSTS = ("work and compiled cost are not counted",)
 
 

@@ -1,10 +1,11 @@
 """Gives the insides of older Tritons the form that they have in later ones, which the rest of kernelgate expects.
 
-Nothing here changes what the compiler does.
+Nothing here changes the code that the compiler makes.
 """
 
 import functools
 import inspect
+import os
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -35,18 +36,23 @@ def align() -> None:
         )
 
 
-@functools.cache
-def steady_keys() -> None:
-    """Give a kernel one cache key. Before 3.9 it depends on whether another kernel has used the same helper first."""
-    from triton.runtime.jit import DependenciesFinder
+def allow_cache_hits() -> None:
+    """Exempt this process from `TRITON_ALWAYS_COMPILE`, but not its children. Triton 3.3 has no way to."""
+    import triton
 
-    if merge := getattr(DependenciesFinder, "_update_hash", None):
+    if hasattr(triton, "knobs"):
+        triton.knobs.compilation.always_compile = False
+        os.environ["TRITON_ALWAYS_COMPILE"] = "1"  # setting the knob has set the variable too
 
-        def with_its_constants(finder: Any, helper: Any) -> None:
-            getattr(helper, "cache_key", None)  # finds the helper's constants, which are merged into the kernel's
-            merge(finder, helper)
 
-        DependenciesFinder._update_hash = with_its_constants
+def stages_are_overridden() -> bool:
+    """Whether a hook or a folder of hand-edited IR takes part in compiling."""
+    import triton
+
+    if not hasattr(triton, "knobs"):
+        return os.environ.get("TRITON_KERNEL_OVERRIDE") == "1"
+    hook = getattr(triton.knobs.runtime, "add_stages_inspection_hook", None)
+    return bool(hook or triton.knobs.compilation.override)
 
 
 def type_named(name: str) -> Any:

@@ -8,8 +8,11 @@ from functools import partial
 from typing import Any
 from unittest.mock import patch
 
+from . import interpreter
+from .launches import code_hash
 from .tuners import (
     called_by,
+    compile_config,
     config_in,
     describe,
     emptied_caches,
@@ -34,22 +37,23 @@ def pinning(pins: Mapping[str, str]) -> Iterator[dict[str, str]]:
                 vars(tuner).update(emptied_caches(tuner))
             return launched
         cache, launches, launch = _Cache(entries := getattr(tuner, "cache", None)), [], tuner.fn.run
+        compiled: list[Any] = []
         has_a_cache = hasattr(entries, "__setitem__")
 
         def noted(*given: Any, **named: Any) -> Any:
             launches.append(named)
-            return launch(*given, **named)
+            compiled.append(launch(*given, **named))
+            return compiled[-1]
 
         with launching(tuner, noted), patch.object(tuner, "cache", cache) if has_a_cache else nullcontext():
             launched = run(*args, **kwargs)
-        if not launches or not (chosen := config_in(launches[-1], tuner.configs)):
+        if not compiled or not (chosen := config_in(launches[-1], tuner.configs)):
             return launched
         is_cached = cache.last is not None and cache[cache.last].all_kwargs() == chosen.all_kwargs()
         key = cache.last if is_cached else _sizes_of(tuner, args, kwargs)
-        configs = {describe(config): config for config in tuner.configs}
-        identity = hashlib.sha256(repr((_code_of(tuner), list(configs), key)).encode()).hexdigest()[:8]
-        name = f"{function_of(tuner).__name__}:{identity}"
-        pinned = configs.get(pins.get(name, ""), chosen)
+        name, pinned = _pin_name(tuner, key, chosen, compiled[-1]), chosen
+        if name not in pins:
+            name, pinned = _find_pin(tuner, key, pins, args, kwargs) or (name, chosen)
         if describe(pinned) != describe(chosen):
             overruled.append(name)
             if not is_cached:
@@ -63,6 +67,32 @@ def pinning(pins: Mapping[str, str]) -> Iterator[dict[str, str]]:
 
     with intercepting(run_and_pin):
         yield choices
+
+
+def _pin_name(tuner: Any, key: Any, config: Any, compiled: Any) -> str:
+    """Name a choice by all that it holds for. Only the compiled code shows the constants that the source reads."""
+    code = "interpreted" if interpreter.is_installed() else code_hash(compiled)
+    identity = (_code_of(tuner), list(map(describe, tuner.configs)), key, describe(config), code)
+    return f"{function_of(tuner).__name__}:{hashlib.sha256(repr(identity).encode()).hexdigest()[:8]}"
+
+
+def _find_pin(
+    tuner: Any, key: Any, pins: Mapping[str, str], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> tuple[str, Any] | None:
+    """Find the name and config of a pin that holds for this launch."""
+    prefix = f"{function_of(tuner).__name__}:"
+    descriptions = {description for name, description in pins.items() if name.startswith(prefix)}
+    for config in tuner.configs:
+        if describe(config) not in descriptions:
+            continue
+        try:
+            compiled = compile_config(tuner, config, args, kwargs)
+        except Exception:  # it compiled where it was chosen, so this is other code
+            continue
+        name = _pin_name(tuner, key, config, compiled)
+        if name in pins:
+            return name, config
+    return None
 
 
 def _sizes_of(tuner: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:

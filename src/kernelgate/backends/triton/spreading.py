@@ -19,8 +19,10 @@ from typing import Any
 
 from ...harness import blame
 from ...interruption import end_with_parent
+from . import cache_keys
 from .forms import Form, claim, compile_each_once, putting_off
 from .guard import Feature, allows
+from .tuners import compile_config
 
 _MOST_FORKS = 32
 _POLL_SECONDS = 0.1
@@ -33,9 +35,13 @@ _begun: set[str] = set()
 
 
 def install(cores: int, store: str | None) -> None:
-    """Make each tuning begin by compiling all its configs."""
+    """Give compiled kernels exact keys, and make each tuning begin by compiling all its configs.
+
+    Every process that compiles calls this first.
+    """
     global _cores
-    if not allows(Feature.SPREADING):
+    if not allows(Feature.CACHE) or not allows(Feature.SPREADING):
+        cache_keys.share_nothing()
         return
     from triton.runtime.autotuner import Autotuner
 
@@ -64,12 +70,8 @@ def compile_configs(
     """Have each config compiled for a launch with these arguments. Unless it `waits`, that goes on meanwhile."""
     forms: list[Form] = []
     for config in configs if _cores > 1 else []:
-        named = kwargs | config.all_kwargs()
         with suppress(Exception), putting_off(forms):
-            # A hook sets a descriptor's block. Any other is left out, as it might do another config's work for it.
-            if config.pre_hook and any(hasattr(it, "block_shape") for it in (*args, *kwargs.values())):
-                config.pre_hook(dict(zip(tuner.arg_names, args, strict=False)) | named)
-            tuner.fn.run(*args, **named | {"warmup": True})
+            compile_config(tuner, config, args, kwargs)
     forms = [form for form in forms if form.key not in _begun]
     if len(forms) < 2:
         return

@@ -76,6 +76,15 @@ def launch_with(launch: Callable[..., Any], config: Any, among: list[Any], /, *a
     return launch(*args, **others | config.all_kwargs())
 
 
+def compile_config(tuner: Any, config: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    """Return the compiled kernel that a launch with this config would run, without launching it."""
+    named = {**kwargs, **config.all_kwargs()}
+    # A hook sets a descriptor's block. Any other is left out, as it might do another config's work for it.
+    if config.pre_hook and any(hasattr(arg, "block_shape") for arg in (*args, *kwargs.values())):
+        config.pre_hook(dict(zip(tuner.arg_names, args, strict=False)) | named)
+    return tuner.fn.run(*args, **named | {"warmup": True})
+
+
 def config_in(launch: Mapping[str, Any], configs: list[Any]) -> Any:
     """Find the config that a launch's keywords come from."""
     fitting = [it for it in configs if all(launch.get(name) == value for name, value in it.kwargs.items())]
