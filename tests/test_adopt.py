@@ -171,7 +171,8 @@ STOPPING_TESTS = """
     def begin(name):
         with open(os.environ["BEGUN"], "a") as begun:
             begun.write(name)
-        if name == os.environ["STOP_IN"] or (os.environ["STOP_IN"] == "checks" and os.path.exists("suites")):
+        stop_in = open(os.environ["STOP_IN"]).read()
+        if name == stop_in or (stop_in == "checks" and os.path.exists("suites")):
             os.kill(os.getpid(), signal.SIGKILL)
 
     def test_a():
@@ -188,8 +189,9 @@ def test_an_adoption_that_was_killed_is_resumed_while_watching_and_while_checkin
 
     def adopt(*flags, stop_in):
         begun.write_text("")
+        (tmp_path / "stop_in").write_text(stop_in)
         arguments = ("adopt", "tests/test_stopping.py", "--device", "cpu", *HERE, *flags)
-        return project.plain(*arguments, BEGUN=str(begun), STOP_IN=stop_in)
+        return project.plain(*arguments, BEGUN=str(begun), STOP_IN=str(tmp_path / "stop_in"))
 
     assert adopt(stop_in="b").returncode == -9
     assert adopt("--resume", stop_in="checks").returncode == -9

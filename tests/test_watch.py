@@ -118,3 +118,31 @@ def test_an_edit_is_timed_against_the_last_commit(watching):
     watching.project.edit("second.py", "x * 2", "x.repeat(8)[: len(x)] * 2")
     assert watching.settled() == ["passed", "skipped", "passed", "regressed"]
     assert "peak memory" in watching.run["results"][3]["message"]
+
+
+SAVING = """
+import os, pathlib
+from generated import FACTOR
+def kernel(x):
+    factor = int(pathlib.Path("factor.json").read_text())
+    saves = pathlib.Path(os.environ["CALLS"]).with_name("saves")
+    if pending := saves.read_text().split():
+        saves.write_text(" ".join(pending[1:]))
+        pathlib.Path("factor.json").write_text(pending[0])
+        __import__("time").sleep(1)
+    return x * factor * FACTOR
+"""
+
+
+def test_a_file_that_was_saved_in_many_rounds_and_an_ignored_module_are_still_watched(watching, tmp_path):
+    project = watching.project
+    files = {"first.py": SAVING, "factor.json": "2", "generated.py": "FACTOR = 1", ".gitignore": "generated.py"}
+    for name, text in (files | {"suites/manifest.toml": entry("first"), "../saves": "02 002 0002 00002"}).items():
+        project.write(name, text)
+    watching.start("--quick", "--workers", "0")
+    assert watching.settled() == ["passed"]
+    assert (tmp_path / "saves").read_text() == ""
+    project.write("factor.json", "1")
+    assert watching.settled() == ["failed"]
+    project.write("generated.py", "FACTOR = 1 + 1")
+    assert watching.settled() == ["passed"]

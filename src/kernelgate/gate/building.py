@@ -2,16 +2,17 @@
 
 import fcntl
 import hashlib
-import importlib.metadata
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..execution.process.janitor import Janitor
+from ..run import surroundings
 from ..run.outputs import cache_folder
 from ..store import files
 
@@ -24,10 +25,14 @@ class BuildFailed(Exception):
 
 
 @contextmanager
-def cached_build(identity: Sequence[str], build_in: Callable[[Path], None]) -> Iterator[Path]:
-    """Yield the folder of the build that `identity` names. Where there is none yet, `build_in` must fill it."""
-    torch_versions = [each.version for each in importlib.metadata.distributions(name="torch")]  # extensions link to it
-    key = hashlib.sha256(repr([*identity, *torch_versions]).encode()).hexdigest()[:16]
+def cached_build(
+    identity: Sequence[str], build_in: Callable[[Path], None], python: str = sys.executable
+) -> Iterator[Path]:
+    """Yield the folder of a build, which `build_in` must fill unless it was made before from the same inputs.
+
+    `identity` holds the commit and the command, and `python` is the one that builds.
+    """
+    key = _key(identity, python)
     folder = cache_folder() / "bases" / key
     with files.writing(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -67,6 +72,14 @@ def build(command: str, root: Path, python: str, janitor: Janitor) -> None:
         if status:
             log.seek(max(log.seek(0, os.SEEK_END) - _LOG_KEPT, 0))
             raise BuildFailed(f"`{command}` ended with status {status}:\n{log.read().decode(errors='replace').strip()}")
+
+
+def _key(identity: Sequence[str], python: str) -> str:
+    words = " ".join(identity)
+    inputs = surroundings.variables(words) | surroundings.software(surroundings.import_path(python), Path.cwd(), words)
+    # Unless it is told otherwise, torch builds an extension for the GPUs that it finds.
+    cards = [path.read_text().partition("\n")[0] for path in Path("/proc/driver/nvidia/gpus").glob("*/information")]
+    return hashlib.sha256(ascii([identity, sorted(inputs.items()), sorted(set(cards))]).encode()).hexdigest()[:16]
 
 
 def _remove_old_builds(bases: Path) -> None:

@@ -126,6 +126,11 @@ def require_own(folder: Path, names: Iterable[str]) -> None:
         raise UsageError(f"--out: kernelgate did not write {', '.join(foreign)} in {folder}; choose another folder")
 
 
+def is_run_output(path: Path) -> bool:
+    """Whether a file is one that some run wrote, and not the project's own of the same name."""
+    return path.name in _SIGNATURES and _is_own(path)
+
+
 def _is_own(path: Path) -> bool:
     """Whether nothing is lost by replacing a file."""
     try:

@@ -1,5 +1,6 @@
 """A run's results as they come in: each is kept once, and journalled."""
 
+import shutil
 from collections import defaultdict
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from ..records.borrowed import Watched
 from ..records.result import Result
 from ..records.run import Environment
 from ..store.journal import Heading, Journal, Line
+from . import surroundings
 from .options import Options
 
 # They change how or where the cases run, but not what is asked of them.
@@ -27,8 +29,9 @@ class ResultLog:
         self.watched: defaultdict[str, dict[str, Watched]] = defaultdict(dict)
         self._command = options.command
         self._journal: Journal | None = None
+        heading = Heading(asked, code, surroundings=_surroundings(options))
         try:
-            self._journal = Journal(path, Heading(asked, code), options.resume)
+            self._journal = Journal(path, heading, options.resume)
         except BlockingIOError:
             if options.resume:
                 raise UsageError(f"--resume: the run in {path.parent} is still going") from None
@@ -73,3 +76,17 @@ class ResultLog:
     def _write(self, line: Line) -> None:
         if self._journal:
             self._journal.add(line)
+
+
+def _surroundings(options: Options) -> dict[str, str]:
+    """Digest what a resumed run must find unchanged on this machine."""
+    if options.command not in _RESUMABLE:
+        return {}
+    variables = surroundings.variables()
+    variables.pop("$CUDA_VISIBLE_DEVICES", None)  # results are kept by the GPU's model
+    digests = variables | surroundings.software(surroundings.import_path(), Path.cwd())
+    base_python = options.base_python and shutil.which(options.base_python)
+    if base_python:
+        at_base = surroundings.software(surroundings.import_path(base_python), Path.cwd())
+        digests |= {f"{name} at the base": digest for name, digest in at_base.items() if digests.get(name) != digest}
+    return digests

@@ -19,6 +19,7 @@ class Heading(msgspec.Struct, frozen=True):
     options: dict[str, str]
     code: dict[str, str]
     format: int = _FORMAT
+    surroundings: dict[str, str] = {}
 
 
 class Line(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -71,6 +72,10 @@ class Journal:
 
 
 def _require_same(then: Heading, now: Heading) -> None:
-    for what, old, new in (("options have", then.options, now.options), ("code has", then.code, now.code)):
+    for what, old, new in (
+        ("options have", then.options, now.options),
+        ("code has", then.code, now.code),
+        ("environment has", then.surroundings, now.surroundings),
+    ):
         if changed := sorted(name for name in old | new if old.get(name) != new.get(name)):
             raise UsageError(f"--resume: the {what} changed since the run began: {', '.join(changed[:5])}")

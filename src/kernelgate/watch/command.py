@@ -34,11 +34,11 @@ from ..run.outputs import write_reports
 from ..run.running import OpenRun, open_run
 from ..run.target import Target
 from ..store import baselines
-from .saves import Saves, Snapshot
+from .saves import Installation, Saves, Snapshot
 
 _POLL_SECONDS = 0.05
 _SECONDS_BETWEEN_REPORTS = 0.5
-# A file that is not code, and has cut this many rounds short in a row, is taken to be written by the cases.
+# A file that is not code, and has cut this many rounds short in a row, may be one that the cases write.
 _MOST_INTERRUPTIONS = 2
 
 
@@ -57,7 +57,7 @@ def watch(options: Options) -> int:
         raise UsageError("--resume, --pdb and -s are for a single run; use `kernelgate correctness`")
     with ExitStack() as resources:
         _Watch(options, resources).until_the_installation_changes()
-    print("The installed packages have changed, so the watch starts again.", flush=True)
+    print("The installed software has changed, so the watch starts again.", flush=True)
     os.execv(sys.executable, sys.orig_argv)
 
 
@@ -74,6 +74,10 @@ class _Watch:
         self._footprints: dict[str, Footprint] = {}
         self._failed: set[str] = set()
         self._interruptions: Counter[Path] = Counter()
+        # Files that no longer cut a round short, with their digests as it began. They are looked at when it ends.
+        self._restless: dict[Path, str] = {}
+        self._is_repeating = False
+        self._installation = Installation(root)
         self._reported = (0.0, 0)
 
     def until_the_installation_changes(self) -> None:
@@ -90,14 +94,22 @@ class _Watch:
                 print(f"kernelgate: {error}", file=sys.stderr, flush=True)
             self._workers.get_ready()
             open_console().print("Watching for changes; Ctrl-C ends it.", style="dim")
-            while not (changed := self._saves.poll()) and not self._saves.has_the_installation_changed:
-                time.sleep(_POLL_SECONDS)
+            changed = self._wait_for_a_change()
             self._announce(changed)
-            if self._saves.has_the_installation_changed:
+            if not changed or self._installation.has_changed(at_once=True):
                 return
+
+    def _wait_for_a_change(self) -> set[Path]:
+        """Return the files that were saved, or none if the installation has changed."""
+        while True:
+            changed = self._saves.poll()
+            if changed or self._installation.has_changed():
+                return changed
+            time.sleep(_POLL_SECONDS)
 
     def _round(self) -> None:
         options, self._pending, self._reported = self._options, None, (0.0, -1)
+        self._restless = {path: sources.file_digest(path) for path in self._restless}
         commit = find_base(options) if options.times else None
         with open_run(options, commit) as run:
             is_first, self._run = not self._run, run
@@ -110,6 +122,7 @@ class _Watch:
                     if base and not base.is_identical:
                         run.record(timed_against(target, base))
             self._on_poll(writes=False)
+            self._require_settled()
 
     def _check(self, run: OpenRun, target: Target) -> None:
         """Check first what is likely to be affected. Finding out what else is takes a call of each case."""
@@ -154,7 +167,7 @@ class _Watch:
     def _change(self, known: _Known, project: projects.Project) -> Base:
         """Describe what has been saved since, in the way that a gate describes a change."""
         now, root = self._saves.now, self._root
-        paths = {it for it in now.changed_since(known.files) if it != self._manifest and not self._saves.is_ignored(it)}
+        paths = now.changed_since(known.files) - {self._manifest}
         names = {os.path.relpath(path, root): path for path in paths}
         return Base(
             commit="",
@@ -181,7 +194,7 @@ class _Watch:
         pending = self._pending and dataclasses.replace(
             self._pending, results={name: dict(it) for name, it in self._pending.results.items()}
         )
-        if changed := self._without_outputs(self._saves.poll()):
+        if changed := self._interrupting(self._saves.poll()):
             self._announce(changed)
             raise Superseded
         self._known = pending or self._known
@@ -191,13 +204,31 @@ class _Watch:
             write_reports(self._run.outputs.folder, self._run.so_far())
             self._reported = time.monotonic(), self._run.result_count
 
-    def _without_outputs(self, changed: set[Path]) -> set[Path]:
+    def _interrupting(self, changed: set[Path]) -> set[Path]:
+        """Pick the saves that end this round. If every one did, a file that the cases write would let none finish."""
+        for path in changed & self._restless.keys():
+            # It is empty for a moment even when it is written again with the same contents.
+            if sources.file_digest(path) not in (self._restless[path], sources.file_digest(Path(os.devnull))):
+                self._restless[path] = ""  # so that it counts as changed, even if it is changed back
+        changed = changed - self._restless.keys()
         self._interruptions.update(path for path in changed if path.suffix != ".py" and path != self._manifest)
-        outputs = {path for path in changed if self._interruptions[path] > _MOST_INTERRUPTIONS}
-        for path in sorted(outputs):
-            open_console().print(plain(f"{path} changes during each run, so it is no longer watched.", "yellow"))
-        self._saves.ignore(outputs)
-        return changed - outputs
+        for path in changed:
+            if self._interruptions[path] > _MOST_INTERRUPTIONS:
+                self._restless[path] = ""  # its digest is taken as the next round begins
+        return changed
+
+    def _require_settled(self) -> None:
+        """Repeat a round during which a restless file changed. If cases open one that does so again, give up."""
+        moved = {path for path, digest in self._restless.items() if sources.file_digest(path) != digest}
+        was_repeating, self._is_repeating = self._is_repeating, False
+        if moved and not was_repeating:
+            self._is_repeating = True
+            self._announce(moved)
+            raise Superseded
+        loaded = {self._root / path for footprint in self._footprints.values() for path in _loaded(footprint)}
+        if moved & loaded:
+            name = os.path.relpath(min(moved & loaded), self._root)
+            raise UsageError(f"{name} changed while the cases that open it ran, twice in a row, so no result holds")
 
     def _announce(self, changed: set[Path]) -> None:
         self._void("a file has changed, and the cases are yet to run")
@@ -219,10 +250,9 @@ class _Watch:
 
     def _listing(self) -> list[Path]:
         assert self._run
-        return [
-            self._manifest,
-            *sources.source_files(self._run.tree, self._run.project.ship, self._run.outputs.own_paths),
-        ]
+        files = sources.source_files(self._run.tree, self._run.project.ship, self._run.outputs.own_paths)
+        ignored = sources.unlisted_inputs(self._root, files)
+        return [self._manifest, *files, *(path for path in ignored if sources.LOADABLE.fullmatch(path.name))]
 
 
 def _loaded(footprint: Footprint) -> set[str]:

@@ -1,19 +1,21 @@
 """Notices saved files by polling, which also works on network file systems and in containers."""
 
-import os
 import re
-import sys
-import sysconfig
-from collections.abc import Callable, Collection, Iterable
+import time
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..execution.ray.bundle import platform_files
+from ..run import surroundings
+from ..run.sources import is_our_console
 
 _AN_EDITORS_OWN = re.compile(
     r".*\.sw[a-z]|.*~|\.#.*|#.*#|4913|.*___jb_\w+___|\.goutputstream.*|sed\w{6}|.*\.tmp(\..*)?"
 )
+
+_SECONDS_BETWEEN_LOOKS = 2
 
 Stamp = tuple[int, int, int] | None
 
@@ -38,10 +40,6 @@ class Saves:
         """Watch the files that `listing` gives. It is asked again only when a folder has changed."""
         self._listing = listing
         self._also: set[Path] = set()
-        self._ignored: set[Path] = set()
-        self._installed = _stamps(
-            [*{Path(sysconfig.get_path(it)) for it in ("purelib", "platlib")}, *platform_files().values()]
-        )
         self._folders: dict[Path, Stamp] = {}
         self.now = Snapshot({}, {})
         self._list()
@@ -51,7 +49,7 @@ class Saves:
         before = self.now
         if _stamps(self._folders) != self._folders or _stamps(before.stamps) != before.stamps:
             self._list()
-        return self.now.saved_since(before) - self._ignored
+        return self.now.saved_since(before)
 
     def add(self, paths: Iterable[Path]) -> None:
         """Also watch files that cases load although git ignores them, as they are now."""
@@ -59,23 +57,13 @@ class Saves:
         self._also |= new
         self.now.stamps.update(_stamps(new))
 
-    def ignore(self, paths: Collection[Path]) -> None:
-        self._ignored.update(paths)
-
-    def is_ignored(self, path: Path) -> bool:
-        return path in self._ignored
-
-    @property
-    def has_the_installation_changed(self) -> bool:
-        return _stamps(self._installed) != self._installed
-
     def _list(self) -> None:
         # The folders first, so that a file which comes meanwhile is found the next time.
         self._folders = _stamps(self._folders)
         paths = [
             it
             for it in (*self._listing(), *self._also)
-            if not _AN_EDITORS_OWN.fullmatch(it.name) and not _is_our_log(it)
+            if not _AN_EDITORS_OWN.fullmatch(it.name) and not is_our_console(it)
         ]
         folders = {path.parent for path in paths}
         # A new folder has no file yet.
@@ -89,6 +77,25 @@ class Saves:
         self.now = Snapshot(stamps, texts)
 
 
+class Installation:
+    """Notices a change of kernelgate, of a package or of a program such as a compiler."""
+
+    def __init__(self, root: Path) -> None:
+        self._root, self._folders = root, surroundings.import_path()
+        self._at_first = self._describe()
+        self._looked = time.monotonic()
+
+    def has_changed(self, at_once: bool = False) -> bool:
+        """Look for a change. That is slow, so unless asked `at_once` it is done only every few seconds."""
+        if not at_once and time.monotonic() - self._looked < _SECONDS_BETWEEN_LOOKS:
+            return False
+        self._looked = time.monotonic()
+        return self._describe() != self._at_first
+
+    def _describe(self) -> tuple[dict[str, str], dict[Path, Stamp]]:
+        return surroundings.software(self._folders, self._root), _stamps(platform_files().values())
+
+
 def _stamps(paths: Iterable[Path]) -> dict[Path, Stamp]:
     def stamp(path: Path) -> Stamp:
         try:
@@ -98,9 +105,3 @@ def _stamps(paths: Iterable[Path]) -> dict[Path, Stamp]:
         return status.st_ctime_ns, status.st_size, status.st_ino
 
     return {path: stamp(path) for path in paths}
-
-
-def _is_our_log(path: Path) -> bool:
-    with suppress(OSError):
-        return any(os.path.samestat(path.stat(), os.fstat(stream.fileno())) for stream in (sys.stdout, sys.stderr))
-    return False
