@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .errors import UsageError
+from .redaction import escape
 
 _LARGEST_POINTER = 1024
 _BRANCH_VARIABLES = ("GITHUB_HEAD_REF", "GITHUB_REF_NAME", "CI_COMMIT_REF_NAME", "BUILDKITE_BRANCH")
@@ -52,15 +53,15 @@ def describe(folder: Path, commit: str = "HEAD") -> Commit:
 def log(folder: Path, *arguments: str) -> list[Commit]:
     """List commits as `git log` would with these arguments, but the oldest first."""
     form = ("--no-show-signature", "--date=format-local:%Y-%m-%dT%H:%M:%SZ", "--format=%H %cd %<(200,trunc)%s", "-z")
-    entries = _git(folder, "log", *form, *arguments, "--", TZ="UTC").split("\0")
+    entries = escape(_git(folder, "log", *form, *arguments, "--", TZ="UTC")).split("\0")
     return [Commit(*(part.strip() for part in entry.split(" ", 2))) for entry in reversed(entries) if entry]
 
 
 def branch(folder: Path) -> str:
     """Name the branch that is checked out. CI systems check out a commit, and say the branch in a variable."""
     with contextlib.suppress(GitFailed):
-        return _git(folder, "symbolic-ref", "HEAD").removeprefix("refs/heads/")
-    return next(filter(None, map(os.environ.get, _BRANCH_VARIABLES)), "")
+        return escape(_git(folder, "symbolic-ref", "HEAD").removeprefix("refs/heads/"))
+    return escape(next(filter(None, map(os.environ.get, _BRANCH_VARIABLES)), ""))
 
 
 def resolve(folder: Path, ref: str) -> str | None:
@@ -196,7 +197,7 @@ def _init_beside(repository: Path, commit: str, destination: Path) -> None:
     if (common / "shallow").exists():
         shutil.copy(common / "shallow", destination / ".git")
     tags = _git(repository, "for-each-ref", "--format=%(objectname) %(refname)", "refs/tags")
-    (destination / ".git/packed-refs").write_text("".join(f"{line}\n" for line in tags.splitlines()))
+    (destination / ".git/packed-refs").write_bytes(os.fsencode("".join(f"{line}\n" for line in tags.splitlines())))
     (destination / ".git/HEAD").write_text(f"{commit}\n")
 
 

@@ -1,7 +1,8 @@
 """Makes text fit to be shown or stored: secrets are hidden, and what is not UTF-8 is escaped.
 
-A secret is the value of an environment variable whose name suggests one, or a credential in a URL. `clean` is applied
-where text leaves a process: in a worker's replies, on a cluster's nodes, on the console and in every file of records.
+A secret is the value of an environment variable whose name suggests one, or a credential in a URL. Each process hides
+those that it knows wherever text leaves it: in a worker's replies, on a cluster's nodes, on the console and in every
+record that is stored.
 """
 
 import functools
@@ -32,8 +33,10 @@ _LONG_PART = 12
 _CUT_AFTER = ("\n", "...", "…")
 _CUT_BEFORE = (*_CUT_AFTER, ": ")
 _URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/\s]+)@")
-# Fields that programs match on. They come from the manifest, git or kernelgate, where a secret can only be by chance.
-_IDENTIFIERS = frozenset({"id", "op", "kind", "verdict", "mode", "hardware", "device", "command", "commit", "branch"})
+# Fields that programs match on. They come from the project, git or kernelgate, so a secret is there only by chance.
+_IDENTIFIERS = frozenset(
+    {"id", "op", "kind", "params", "mode", "verdict", "metric", "hardware", "device", "command", "commit", "answer"}
+)
 
 # Every spelling of each secret that this process has seen. It is replaced and never changed, as threads read it.
 _secrets: frozenset[str] = frozenset()
@@ -42,7 +45,13 @@ _secrets: frozenset[str] = frozenset()
 def clean(value: T) -> T:
     """Hide the secrets in a string or in all the strings of a record, and escape lone surrogates."""
     _learn_environment()
-    return cast(T, _map_strings(value, _clean_text))
+    return cast(T, _map_strings(value, lambda text: escape(_masked(text)), escape))
+
+
+def hide_secrets(value: T) -> T:
+    """Hide the secrets in a record that is still in use, and whose file names must therefore stay as they are."""
+    _learn_environment()
+    return cast(T, _map_strings(value, _masked, str))
 
 
 def escape(text: str) -> str:
@@ -146,25 +155,27 @@ def _remember(secret: str) -> None:
 def _ends_of(secrets: frozenset[str]) -> re.Pattern[str]:
     """Make a pattern for the start or end of any secret, without which a text has none."""
     ends = {end for secret in secrets for end in (secret[:_SHORTEST_SECRET], secret[-_SHORTEST_SECRET:])}
+    ends |= {json.dumps(end, ensure_ascii=False)[1:-1] for end in ends}  # for `may_hold_secret`
     return re.compile("|".join(map(re.escape, ends)) or "(?!)")
 
 
-def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+def _map_strings(value: Any, on_text: Callable[[str], str], on_identifier: Callable[[str], str]) -> Any:
     if type(value) is str:
-        return change(value)
+        return on_text(value)
     if type(value) in (list, tuple, set, frozenset):
-        return type(value)(_map_strings(item, change) for item in value)
+        return type(value)(_map_strings(item, on_text, on_identifier) for item in value)
     if isinstance(value, dict):
-        return {_map_strings(key, escape): _map_strings(item, change) for key, item in value.items()}
+        keys = _map_strings(list(value), on_identifier, on_identifier)
+        return dict(zip(keys, _map_strings(list(value.values()), on_text, on_identifier), strict=True))
     if isinstance(value, Struct):
         fields = structs.asdict(value)
         for name, field in fields.items():
-            fields[name] = _map_strings(field, escape if name in _IDENTIFIERS else change)
+            fields[name] = _map_strings(field, on_identifier if name in _IDENTIFIERS else on_text, on_identifier)
         return structs.replace(value, **fields)
     return value
 
 
-def _clean_text(text: str) -> str:
+def _masked(text: str) -> str:
     spans = [match.span(1) for match in _URL_PASSWORD.finditer(text)]
     if _ends_of(_secrets).search(text):
         spans += [span for secret in _secrets for span in _spans_of(secret, text)]
@@ -173,7 +184,7 @@ def _clean_text(text: str) -> str:
         if start >= shown_from:
             pieces += [text[shown_from:start], _MASK]
         shown_from = max(shown_from, end)
-    return escape("".join([*pieces, text[shown_from:]]))
+    return "".join([*pieces, text[shown_from:]])
 
 
 def _spans_of(secret: str, text: str) -> Iterator[tuple[int, int]]:

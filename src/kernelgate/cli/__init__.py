@@ -6,9 +6,9 @@ import os
 import sys
 import traceback
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import NoReturn, TextIO, cast
 
-from .. import interruption
+from .. import interruption, redaction
 from ..errors import ClusterLost, InfrastructureError, KernelgateError
 from . import (
     adopt,
@@ -61,7 +61,20 @@ _EXIT_CODES = """exit codes:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    redaction.watch_environment()
+    with (
+        contextlib.redirect_stdout(cast(TextIO, redaction.CleanStream(sys.stdout))),
+        contextlib.redirect_stderr(cast(TextIO, redaction.CleanStream(sys.stderr))),
+    ):
+        return _run(sys.argv[1:] if argv is None else argv)
+
+
+def _run(argv: Sequence[str]) -> int:
+    for word in argv:  # before argparse can repeat one in an error
+        if "://" in word:
+            redaction.learn_credentials(word)
     arguments, others = (parser := _parser()).parse_known_args(argv)
+    redaction.learn_credentials(getattr(arguments, "address", None) or "")  # it need not have a scheme
     if "passed_on" in arguments:
         arguments.passed_on = [word for word in others if word != "--"]
     elif others:

@@ -12,12 +12,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..execution.process.janitor import Janitor
+from ..redaction import clean
 from ..run import surroundings
 from ..run.outputs import cache_folder
 from ..store import files
 
 _BUILDS_KEPT = 4
 _LOG_KEPT = 4000
+# More is read than kept, so that no secret is cut in two before it is hidden.
+_LOG_READ = 1 << 20
 
 
 class BuildFailed(Exception):
@@ -70,8 +73,9 @@ def build(command: str, root: Path, python: str, janitor: Janitor) -> None:
         finally:
             janitor.end_now(process.pid)
         if status:
-            log.seek(max(log.seek(0, os.SEEK_END) - _LOG_KEPT, 0))
-            raise BuildFailed(f"`{command}` ended with status {status}:\n{log.read().decode(errors='replace').strip()}")
+            log.seek(max(log.seek(0, os.SEEK_END) - _LOG_READ, 0))
+            text = clean(log.read().decode(errors="backslashreplace"))
+            raise BuildFailed(f"`{command}` ended with status {status}:\n{text[-_LOG_KEPT:].strip()}")
 
 
 def _key(identity: Sequence[str], python: str) -> str:

@@ -5,6 +5,7 @@ import sys
 from rich.console import Console
 from rich.text import Text
 
+from ..redaction import clean
 from .wording import printable
 
 _STYLES = {
@@ -25,7 +26,7 @@ def open_console() -> Console:
 
 
 def plain(text: str, style: str = "") -> Text:
-    return Text(printable(text), style)
+    return Text(printable(clean(text)), style)  # before it is wrapped, which could cut a secret in two
 
 
 def badge(verdict: str) -> Text:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ..errors import InfrastructureError, UsageError
 from ..records.run import Run
+from ..redaction import clean
 from ..report import console, coverage, github, html, markdown, overview
 from ..store import durations, files, runs
 from .options import Options
@@ -74,6 +75,7 @@ class Outputs:
 
     def publish(self, run: Run, from_pytest: Mapping[str, bytes]) -> bool:
         """Write and print the reports, and say whether the store took the run."""
+        run = clean(run)
         report = write_reports(self.folder, run)
         for name in from_pytest.keys() & self._names:
             files.write(self.folder / name, from_pytest[name])
@@ -101,6 +103,7 @@ class Outputs:
 
 def write_reports(folder: Path, run: Run) -> Path:
     """Write the files that are made from a run, and return the page's path."""
+    run = clean(run)  # before a report cuts or escapes its text
     runs.write_run(folder / "run.json", run)
     shown = overview.for_display(run)
     files.write(folder / "summary.md", markdown.render(shown).encode())

@@ -17,6 +17,7 @@ from _pytest.config import _prepareconfig
 
 from ..errors import UsageError
 from ..records.result import BLOCKING, INCONCLUSIVE, Result
+from ..redaction import clean, escape
 from . import benchmarks
 from .options import Options
 
@@ -55,15 +56,17 @@ class Session:
 
     def select(self, ops_by_id: Mapping[str, str]) -> set[str]:
         """Keep the ids that -k and --lf leave."""
-        items: list[pytest.Item] = [self._item(case_id, op) for case_id, op in ops_by_id.items()]
+        items: list[pytest.Item] = [self._item(escape(case_id), escape(op)) for case_id, op in ops_by_id.items()]
         try:
             self._config.hook.pytest_collection_modifyitems(session=self.pytest, config=self._config, items=items)
         except pytest.UsageError as error:
             raise UsageError(str(error)) from None
         self.pytest.items, self.pytest.testscollected = items, len(items)
-        return {item.name for item in items}
+        names = {item.name for item in items}
+        return {case_id for case_id in ops_by_id if escape(case_id) in names}
 
     def record(self, result: Result) -> None:
+        result = clean(result)
         self._result, self._has_samples = result, self._has_samples or result.measurement is not None
         item = self._items.get(result.id) or self._item(result.id, result.op)
         item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
@@ -99,11 +102,11 @@ class Session:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_benchmark_generate_machine_info(self) -> dict[str, Any]:
-        return self.machine_info
+        return clean(self.machine_info)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_benchmark_generate_commit_info(self) -> dict[str, Any]:
-        return self.commit_info
+        return clean(self.commit_info)
 
 
 def _arguments(options: Options, cache: Path, scratch: str) -> list[str]:

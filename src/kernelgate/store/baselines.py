@@ -186,4 +186,4 @@ def _key(source: Source) -> str:
 
 
 def _json(value: object) -> str:
-    return msgspec.json.encode(value, order="deterministic").decode()
+    return files.encode(value, order="deterministic").decode()

@@ -44,4 +44,4 @@ def in_store(store: Path) -> dict[str, float]:
 
 def update(path: Path, seconds: dict[str, float]) -> None:
     with suppress(KernelgateError):
-        files.write(path, msgspec.json.encode(_File(_FORMAT, load(path) | seconds)), durable=False)
+        files.write(path, files.encode(_File(_FORMAT, load(path) | seconds)), durable=False)

@@ -1,15 +1,15 @@
 """Reading versioned files, and writing any file whole or not at all, in a folder or at an fsspec URL."""
 
 import os
-import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Literal, TypeVar, cast
 
 import msgspec
 
+from .. import redaction
 from ..errors import InfrastructureError, UsageError
 
 T = TypeVar("T")
@@ -29,11 +29,12 @@ def locate(place: str) -> Path:
         return Path(place).absolute()
     from upath import UPath
 
+    redaction.learn_credentials(place)
     try:
         path = UPath(place)
         _ = path.fs
     except (ImportError, ValueError) as error:
-        raise UsageError(_without_passwords(f"the store {place} cannot be opened: {error}")) from None
+        raise UsageError(f"the store {place} cannot be opened: {error}") from None
     return Path(path.path) if path.protocol in ("file", "local") else cast(Path, path)
 
 
@@ -50,14 +51,14 @@ def listing(folder: Path, pattern: str) -> list[Path]:
         ]
         return sorted([*(entry for entry in entries if entry.match(pattern)), *below], key=str)
     except Exception as error:  # each remote file system has errors of its own
-        raise InfrastructureError(_without_passwords(f"{folder}: cannot be listed: {_cause(error)}")) from None
+        raise InfrastructureError(f"{folder}: cannot be listed: {_cause(error)}") from None
 
 
 def read(path: Path, kind: type[T], newest_format: int) -> T:
     try:
         data = path.read_bytes()
     except Exception as error:
-        raise UsageError(_without_passwords(f"{path}: cannot be read: {_cause(error)}")) from None
+        raise UsageError(f"{path}: cannot be read: {_cause(error)}") from None
     return decode(data, kind, newest_format, path)
 
 
@@ -66,11 +67,22 @@ def decode(data: bytes, kind: type[T], newest_format: int, path: Path) -> T:
     try:
         version = msgspec.json.decode(data, type=_Versioned).format
         if 1 <= version <= newest_format:
-            return msgspec.json.decode(data, type=kind)
+            value = msgspec.json.decode(data, type=kind)
+            # Its writer may not have known all that this process knows to be secret.
+            return redaction.clean(value) if redaction.may_hold_secret(data) else value
         problem = f"has format {version}, and this kernelgate reads up to {newest_format}; upgrade it"
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         problem = f"is damaged ({error}); restore it from version control, or delete it"
-    raise UsageError(_without_passwords(f"{path}: {problem}"))
+    raise UsageError(f"{path}: {problem}")
+
+
+def encode(value: object, order: Literal["deterministic"] | None = None) -> bytes:
+    """Turn a record into JSON that is valid UTF-8 and holds no secret."""
+    with suppress(UnicodeEncodeError):
+        data = msgspec.json.encode(value, order=order)
+        if not redaction.may_hold_secret(data):
+            return data
+    return msgspec.json.encode(redaction.clean(value), order=order)
 
 
 def write(path: Path, data: bytes, durable: bool = True) -> None:
@@ -102,12 +114,8 @@ def writing(path: Path) -> Iterator[None]:
     except InfrastructureError:
         raise
     except Exception as error:
-        raise InfrastructureError(_without_passwords(f"{path}: cannot be written: {_cause(error)}")) from None
+        raise InfrastructureError(f"{path}: cannot be written: {_cause(error)}") from None
 
 
 def _cause(error: Exception) -> str:
     return getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
-
-
-def _without_passwords(text: str) -> str:
-    return re.sub(r"(://[^/:@\s]*):[^/\s]*@", r"\1:***@", text)

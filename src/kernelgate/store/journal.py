@@ -9,6 +9,7 @@ import msgspec
 from ..errors import InfrastructureError, UsageError
 from ..records.borrowed import Watched
 from ..records.result import Result
+from ..redaction import clean
 from . import files
 
 _FORMAT = 1
@@ -50,7 +51,7 @@ class Journal:
         self._file.close()
 
     def add(self, value: Heading | Line) -> None:
-        data, end = msgspec.json.encode(value) + b"\n", self._file.seek(0, os.SEEK_END)
+        data, end = files.encode(value) + b"\n", self._file.seek(0, os.SEEK_END)
         with files.writing(self._path):
             if self._file.write(data) < len(data):
                 self._file.truncate(end)
@@ -67,7 +68,7 @@ class Journal:
             raise UsageError(f"{self._path}: is damaged ({error}); run without --resume") from None
         for line in self.earlier:
             then.code.update(line.written)
-        _require_same(then, now)
+        _require_same(then, clean(now))
         return len(whole) + 1
 
 

@@ -4,8 +4,6 @@ import hashlib
 import re
 from pathlib import Path
 
-import msgspec
-
 from ..records.run import RUN_FORMAT, Run
 from . import files
 
@@ -15,11 +13,11 @@ def read_run(path: Path) -> Run:
 
 
 def write_run(path: Path, run: Run) -> None:
-    files.write(path, msgspec.json.encode(run) + b"\n")
+    files.write(path, files.encode(run) + b"\n")
 
 
 def add_to_history(folder: Path, run: Run) -> None:
     """Store a file for each GPU model, named by time and content, so that no run replaces another."""
     for part in run.by_hardware():
-        digest = hashlib.sha256(msgspec.json.encode(part)).hexdigest()[:12]
+        digest = hashlib.sha256(files.encode(part)).hexdigest()[:12]
         write_run(folder / f"{re.sub('[-:]', '', run.started)}-{run.command}-{digest}.json", part)

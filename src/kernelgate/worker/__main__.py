@@ -7,18 +7,26 @@ import signal
 import socket
 import sys
 from multiprocessing.connection import Connection
+from typing import Any
 
 from msgspec import msgpack
+from msgspec.structs import replace
 
+from .. import redaction
 from ..errors import KernelgateError
 from ..interruption import end_with_parent
-from ..records.requests import AnyRequest, WorkerSpec
+from ..records.borrowed import Watched
+from ..records.requests import AnyRequest, Reply, WorkerSpec
 from ..records.status_page import StatusPage
 from . import forking
+
+# More than the supervisor keeps of it.
+_OUTPUT_CLEANED = 1 << 16
 
 
 def main(pipe: int, page: int) -> int:
     end_with_parent()
+    redaction.watch_environment()
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     os.set_inheritable(pipe, False)
@@ -39,8 +47,30 @@ def main(pipe: int, page: int) -> int:
         while True:
             reply = worker.carry_out(msgpack.decode(connection.recv_bytes(), type=AnyRequest)).reply
             worker.tidy()
-            connection.send_bytes(msgpack.encode(reply))
+            _clean_output()
+            connection.send_bytes(msgpack.encode(redaction.clean(_with_clean_answer(reply))))
     return 0
+
+
+def _with_clean_answer(reply: Reply[Any]) -> Reply[Any]:
+    """Hide secrets in the one kind of answer that quotes what the project's code said."""
+    if not isinstance(reply.answer, Watched):
+        return reply
+    trouble, left_out = redaction.clean((reply.answer.trouble, reply.answer.left_out))
+    return replace(reply, answer=replace(reply.answer, trouble=trouble, left_out=left_out))
+
+
+def _clean_output() -> None:
+    """Hide secrets in the file that takes this process's output. Its supervisor cannot know those set in here."""
+    with contextlib.suppress(OSError, ValueError):  # the project may have closed or replaced a stream
+        sys.stdout.flush()
+        sys.stderr.flush()
+        start = max(os.fstat(1).st_size - _OUTPUT_CLEANED, 0)
+        text = os.fsdecode(os.pread(1, _OUTPUT_CLEANED, start))
+        hidden = redaction.hide_secrets(text)
+        if hidden != text:
+            os.ftruncate(1, start)
+            os.write(1, os.fsencode(hidden))  # the file is open for appending
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import quote
 
 from ...errors import UsageError
 from ...records.tree import Tree
@@ -56,5 +57,5 @@ def _zipped(files: Mapping[str, Path]) -> bytes:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as archive:
         for name, path in files.items():
-            archive.write(path, name)
+            archive.write(path, quote(os.fsencode(name)))  # a name in a ZIP file must be UTF-8
     return buffer.getvalue()

@@ -15,6 +15,7 @@ import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 PACKAGES = ("torch", "triton", "numpy", "msgspec", "pytest", "packaging", "ray")
 _PREFIX = "kernelgate-node-"
@@ -59,14 +60,23 @@ class Host:
         for name, data in archives.items():
             with zipfile.ZipFile(io.BytesIO(data)) as archive:
                 for entry in archive.infolist():
-                    Path(archive.extract(entry, self._folder / name)).chmod(entry.external_attr >> 16 & 0o755 | 0o600)
+                    path = self._folder / name / unquote(entry.filename, errors="surrogateescape")
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    path.write_bytes(archive.read(entry))
+                    path.chmod(entry.external_attr >> 16 & 0o755 | 0o600)
         if "platform" in archives:
             sys.path.insert(0, str(self._folder / "platform"))
         self._supervisor = importlib.import_module("kernelgate.execution.process.supervisor").Supervisor(variables)
         return str(self._folder), describe(inventories) if archives else {}
 
     def call(self, method: str, *arguments: Any) -> Any:
-        return getattr(self._supervisor, method)(*arguments)
+        """Call the supervisor, and hide in what comes back the secrets that only this node knows."""
+        hide_secrets = importlib.import_module("kernelgate.redaction").hide_secrets
+        try:
+            return hide_secrets(getattr(self._supervisor, method)(*arguments))
+        except Exception as error:
+            error.args = hide_secrets(error.args)
+            raise
 
     def take_files(self, folder: str) -> dict[str, bytes]:
         files = {path.name: path.read_bytes() for path in Path(folder).glob("*")}
