@@ -7,6 +7,7 @@ from projects import REPOSITORY
 
 from kernelgate.backends import kinds as devices
 from kernelgate.gate import edits
+from kernelgate.gate.edits import Edit
 from kernelgate.gate.files import Role, sort_files
 from kernelgate.gate.revisions import Revisions
 from kernelgate.gate.weakening import in_the_manifest
@@ -61,33 +62,37 @@ def first(x):
 class Second:
     def method(self): return 2
 """
+IN_THE_KERNEL, IN_THE_MODULE = Edit(function_lines=frozenset(range(3, 9))), Edit(changes_module=True)
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "lines", "names", "reach"),
+    ("old", "new", "edit"),
     [
-        ("x += 1", "x += 3", {3, 4}, set(), ""),
-        ("        x += 2", "    x += 2", {3, 4}, set(), ""),
-        ("[SIZE]", "[SIZE, 4]", {3, 4}, set(), ""),
-        ("return 1", "return 3", {8}, set(), ""),
-        ("return 2", "return 3", {10}, set(), ""),
-        ("SIZE = 8", "SIZE = 9", set(), {"SIZE"}, "users"),
-        ("Second:", "Second(dict):", {10}, {"Second"}, "users"),
-        ("SIZE = 8", "SIZE = 8  # why", set(), set(), "users"),
-        ("SIZE = 8", "SIZE = 8; triton.patch()", set(), set(), "users importers"),
-        ("SIZE = 8", "SIZE = (", set(), set(), "users importers"),
+        ("SIZE = 8", "SIZE = (8)  # why", Edit()),
+        ("x += 1", "x += 3", IN_THE_KERNEL),
+        ("        x += 2", "    x += 2", IN_THE_KERNEL),
+        ("return 1", "return 3", IN_THE_KERNEL),
+        ("[SIZE]", "[SIZE, triton.Config(4)]", IN_THE_KERNEL),
+        ("first(x)", "first(x, y)", IN_THE_KERNEL),
+        ("return 2", "return 3", Edit(function_lines=frozenset({10}))),
+        ("[SIZE]", "configs()", IN_THE_MODULE),
+        ("@triton.autotune", "@register", IN_THE_MODULE),
+        ("method(self)", "method(self, x=1)", IN_THE_MODULE),
+        ("return 2", "'Says two.'; return 2", IN_THE_MODULE),
+        ("def method", "def other", IN_THE_MODULE),
+        ("SIZE = 8", "SIZE = 9", IN_THE_MODULE),
+        ("Second:", "Second(dict):", IN_THE_MODULE),
+        ("SIZE = 8", "SIZE = (", IN_THE_MODULE),
     ],
 )
-def test_what_an_edit_alters(old, new, lines, names, reach):
-    edit = edits.compare(SOURCE.encode(), SOURCE.replace(old, new).encode())
-    found = ["users"] * edit.affects_users + ["importers"] * edit.affects_importers
-    assert (edit.lines, edit.names, found) == (lines, names, reach.split())
+def test_what_an_edit_alters(old, new, edit):
+    assert edits.compare(SOURCE.encode(), SOURCE.replace(old, new).encode()) == edit
 
 
 def test_moving_every_line_of_real_files_alters_nothing():
     for path in (REPOSITORY / "kernels").rglob("*.py"):
         edit = edits.compare(path.read_bytes(), b"# A comment\r\n" + path.read_bytes().replace(b"\n", b"\r\n"))
-        assert (edit.is_cosmetic, edit.lines, edit.names, edit.affects_importers) == (True, set(), set(), False)
+        assert edit.is_cosmetic
 
 
 MANIFEST = """

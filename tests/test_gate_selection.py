@@ -55,8 +55,8 @@ SELECTION = {
         ran="double",
     ),
     "one of two helpers in a file": Story(1, {"mine/helpers.py": HELPERS.format(3)}, SHARING, ran="double"),
-    "one entry of a registry": Story(
-        1, {"mine/fast.py": REGISTRY["mine/fast.py"].replace("x * 2", "x * 3")}, REGISTRY, ran="double"
+    "one entry of a registry, from which a check may take any": Story(
+        1, {"mine/fast.py": REGISTRY["mine/fast.py"].replace("x * 2", "x * 3")}, REGISTRY, ran="double other"
     ),
     "a registration that goes": Story(
         1, {"mine/fast.py": REGISTRY["mine/fast.py"].replace("@register('a')\n", "")}, REGISTRY
@@ -165,8 +165,69 @@ SELECTION = {
             ("compiled", "torch.compile(lambda y: y * R[1](), backend='eager')(torch.ones(()))"),
         )
     },
-    "a new operator leaves the others alone": Story(
-        0, OTHER | {"mine/__init__.py": "from .other import other"}, ran="other"
+    "a new operator leaves the others alone": Story(0, OTHER, ran="other"),
+    "comments and layout": Story(0, {DOUBLE: "# Why\n" + kernel("(x+x)")}, ran=""),
+    "a constant that is read by a computed name": Story(
+        1,
+        {"mine/a.py": "ON_cpu = 3"},
+        OTHER
+        | {"mine/a.py": "ON_cpu = 2", DOUBLE: kernel("x * getattr(a, f'ON_{x.device}')", before="from . import a")},
+        "mine/a.py changes more than the bodies of functions, and it imports that file",
+        ran="double",
+    ),
+    "a constant in a namespace package, imported by a branch that only a check takes": Story(
+        1,
+        {"suites/a.py": "TWO = 3"},
+        {
+            "suites/a.py": "TWO = 2",
+            DOUBLE: kernel(cost="if not x.is_contiguous():\n        from suites import a\n        return x * a.TWO"),
+        },
+        "suites/a.py changes more than",
+    ),
+    "a constant that two find by importlib": Story(
+        1,
+        {"mine/a.py": "TWO = 3"},
+        OTHER
+        | {"mine/a.py": "TWO = 2"}
+        | {
+            f"mine/{op}.py": kernel("x * import_module('mine.a').TWO", name=op, before="from importlib import *")
+            for op in ("double", "other")
+        },
+        ran="double other",
+    ),
+    "a constant that another operator's import overwrites": Story(
+        1,
+        {"mine/other.py": kernel(name="other", before="from . import a\na.TWO = 3")},
+        OTHER | {"mine/a.py": "TWO = 2", DOUBLE: kernel("x * a.TWO", before="from . import a")},
+        "may alter mine/a.py, which it imports",
+        ran="double other",
+    ),
+    "a function that a check finds by a computed name": Story(
+        1,
+        {"mine/a.py": "def on_True(x): return x * 2\ndef on_False(x): return x * 3"},
+        {
+            "mine/a.py": "def on_True(x): return x * 2\ndef on_False(x): return x * 2",
+            DOUBLE: kernel("getattr(a, f'on_{x.is_contiguous()}')(x)", before="from . import a"),
+        },
+        "mine/a.py changes code that it uses",
+    ),
+    "a custom operator that only a check calls": Story(
+        1,
+        {"mine/custom.py": CUSTOM_OP.format(3).replace("def twice", "def body")},
+        {
+            "mine/custom.py": CUSTOM_OP.format(2).replace("def twice", "def body"),
+            DOUBLE: kernel("x + x if x.is_contiguous() else torch.ops.mine.twice(x)", before="from . import custom"),
+        },
+        "mine/custom.py changes code that it uses",
+    ),
+    "a file that is read as text": Story(
+        1,
+        {"mine/a.py": "# 3"},
+        {
+            "mine/a.py": "# 2",
+            DOUBLE: kernel("x * int(inspect.getsource(a)[2])", before="import inspect\nfrom . import a"),
+        },
+        "mine/a.py is read by it",
     ),
 }
 

@@ -28,7 +28,6 @@ from .review import review
 from .revisions import Revisions
 from .stand_in import against_the_base, with_the_bases_word
 from .survey import Survey
-from .unreached import note_unreached
 
 
 def gate(options: Options) -> int:
@@ -68,8 +67,6 @@ class _Gate:
                 yield from self._judge(
                     owed, None, self._target.result(owed.case, "undecided", stale.message, reason=stale.reason)
                 )
-        to_run = [owed.case for owed in self._plan if owed.duty in (Duty.CHECK, Duty.COMPARE)]
-        note_unreached(self._target, self._base, self._survey, to_run)
         yield from self._check(self._open(Duty.CHECK))
         yield from self._let_the_base_stand_in()
         yield from review(self._target, self._base, self._revisions, self._survey, self._plan)

@@ -1,19 +1,20 @@
-"""Sets a change beside what a case uses, and says whether and through which file the one reaches the other."""
+"""Says whether a change reaches an operator, given what the operator uses of the project.
+
+For an edited Python file, the rule is coarse so that it is sound:
+
+- If its syntax tree is unchanged, it reaches nothing.
+- If only the bodies of functions changed, it reaches the operators that run or name them.
+- After any other edit, or if a changed function runs on import, it reaches all that import the file.
+"""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from importlib.util import resolve_name
 from pathlib import Path
 
 from ..execution.process.spawning import PLATFORM
 from ..records.tree import Usage
-from . import edits
 from .checkout import VERSION_FILES, Base
-from .edits import Import, Part, Source
 from .files import Role
 
 _TEST_FILE = re.compile(r"test_.*\.py|.*_test\.py|conftest\.py")
@@ -37,49 +38,49 @@ class Cause:
 
 
 class Impact:
-    def __init__(self, base: Base, usages: Iterable[Usage]) -> None:
-        """Work out all that the change touches, within the modules that `usages` import."""
+    def __init__(self, base: Base, on_loading: Sequence[Usage], on_running: Sequence[Usage] = ()) -> None:
+        """Take the usages of all the operators, since they share processes: before any is called, and after."""
         self._base = base
-        self._modules = {name: path for usage in usages for name, path in usage.imported.items()}
-        self._names = {path: name for name, path in self._modules.items()}
-        # What is touched, each with the changed file that it goes back to.
-        self._lines: defaultdict[str, dict[int, str]] = defaultdict(dict)
-        self._tainted: dict[tuple[str, str], str] = {}
-        self._importers_of: dict[str, str] = {}
+        # Only what imports alter counts. A call that fills its own module's cache is no sign of a patch.
+        self._mutated = {path for usage in on_loading for path in usage.mutated}
+        self.imported: set[str] = set()
+        # The changed files whose import may now do something else, each with the reason.
+        self._import_changes: dict[str, str] = {}
+        for usage in (*on_loading, *on_running):
+            self.imported.update(usage.imported.values())
+            for path in self._with_changed_functions(usage.on_import):
+                self._import_changes[path] = "changes code that runs on import"
         for path, edit in base.edits.items():
-            self._lines[path] |= dict.fromkeys(edit.lines, path)
-            self._importers_of |= {path: path} if edit.affects_importers else {}
-            self._note_new_imports(path, edit)
-        self._spread([(path, name, path) for path, edit in base.edits.items() for name in edit.names])
+            if path in base.added:
+                self._import_changes[path] = "is new"
+            elif edit.changes_module:
+                self._import_changes[path] = "changes more than the bodies of functions"
 
-    def cause(self, usage: Usage, counts_comments: bool = True) -> Cause | None:
-        """Name a changed file that this usage is known to depend on."""
+    def cause(self, usage: Usage, counts_comments: bool = False) -> Cause | None:
+        """Name a changed file that this usage is known to depend on. Comments never count."""
         for path in sorted(usage.read & self._base.files.keys()):
             return Cause(path, "is read by it")
-        imported = set(usage.imported.values())
-        for path, lines in sorted(usage.functions.items()):
-            edit = self._base.edits.get(path)
-            if edit and edit.affects_users and (counts_comments or not edit.is_cosmetic):
-                return Cause(path, "holds code that it uses")
-            for line in lines & self._lines[path].keys():
-                return Cause(self._lines[path][line], "changes code that it uses")
-        for entry in sorted(usage.entries & self._tainted.keys()):
-            return Cause(self._tainted[entry], f"changes what {entry[1]} is")
-        for path in sorted(imported):
-            for line in usage.on_import.get(path, set()) & self._lines[path].keys():
-                return Cause(self._lines[path][line], "changes code that runs when it is imported")
-            if path in self._importers_of:
-                return Cause(self._importers_of[path], "changes what happens when it is imported")
-            if path in self._base.edits and self._lost_imports(path, usage):
-                return Cause(path, "no longer imports a module, which may have registered something")
+        for path in self._with_changed_functions(usage.functions):
+            return Cause(path, "changes code that it uses")
+        for path in sorted(self._import_changes.keys() & {*usage.imported.values(), *usage.functions}):
+            return Cause(path, f"{self._import_changes[path]}, and it imports that file")
         return None
 
     def doubt(self, usage: Usage) -> Cause | None:
-        """Name a changed Python file that may lie behind something which this usage loads."""
-        if usage.binaries or self.generated(usage) or any(path.endswith(".py") for path in usage.read):
-            for path in sorted(self._base.edits.keys() - self._names.keys()):
-                if not _is_a_test(path):
-                    return Cause(path, "is not imported, and may generate or serve a file that it loads")
+        """Name a changed Python file that may reach this usage by a way that tracing cannot see."""
+        mutated = sorted(self._mutated.intersection(usage.imported.values()))
+        for path in sorted(self._import_changes):
+            if is_a_test(path):
+                continue
+            if usage.imports_by_name:
+                return Cause(path, f"{self._import_changes[path]}, and it imports modules by computed names")
+            if mutated and path in self.imported:
+                return Cause(path, f"{self._import_changes[path]}, and may alter {mutated[0]}, which it imports")
+        starts_a_script = any(path.endswith(".py") for path in usage.read)
+        if usage.binaries or starts_a_script or self.generated(usage) or self.generated_data(usage):
+            for path, edit in sorted(self._base.edits.items()):
+                if not edit.is_cosmetic and not is_a_test(path):
+                    return Cause(path, "may generate or serve a file that it loads")
         return None
 
     def generated(self, usage: Usage) -> list[str]:
@@ -87,97 +88,16 @@ class Impact:
         paths = sorted(set(usage.imported.values()) - usage.binaries)
         return [path for path in paths if Path(path).name not in VERSION_FILES and self._base.is_generated(path)]
 
-    @cached_property
-    def _sources(self) -> dict[str, Source]:
-        paths = [path for path in self._names if path.endswith(".py") and (self._base.work_tree / path).is_file()]
-        return {path: source for path in paths if (source := edits.read((self._base.work_tree / path).read_bytes()))}
+    def generated_data(self, usage: Usage) -> list[str]:
+        """List the other files that a usage reads and git ignores."""
+        return [path for path in sorted(usage.read) if self._base.is_generated(path)]
 
-    def _spread(self, pending: list[tuple[str, str, str]]) -> None:
-        """Follow each changed name to the code that uses it, and on from the names which that code binds."""
-        while pending:
-            home, name, origin = pending.pop()
-            if (home, name) in self._tainted:
-                continue
-            self._tainted[home, name] = origin
-            for path, source in self._sources.items():
-                for part in (part for parts in source.functions.values() for part in parts):
-                    if self._uses(part, path, home, name):
-                        self._touch(path, part, origin)
-                for part in (part for part in source.statements if self._uses(part, path, home, name)):
-                    self._touch(path, part, origin)
-                    if "*" in part.binds:
-                        pending.append((path, name, origin))
-                    elif part.has_effects:
-                        self._importers_of.setdefault(path, origin)
-                    if not part.is_def:
-                        pending += [(path, bound, origin) for bound in part.binds - {"*"}]
-
-    def _touch(self, path: str, part: Part, origin: str) -> None:
-        """Count a part's functions as changed. The first origin that was found for each stays."""
-        self._lines[path] = dict.fromkeys(part.lines, origin) | self._lines[path]
-
-    def _uses(self, part: Part, path: str, home: str, name: str) -> bool:
-        if path == home and name in part.names:
-            return True
-        if any(
-            each.name in (name, "*") and self._modules.get(self._absolute(each, path)) == home for each in part.imports
-        ):
-            return True
-        return any(
-            name == attribute and self._may_hold(owner, path, home, name) for owner, attribute in part.attributes
-        )
-
-    def _may_hold(self, owner: str, path: str, home: str, name: str) -> bool:
-        """Whether `owner.name` in `path` may be the `name` of `home`. An owner that is not imported may be anything."""
-        bindings = [each for each in self._sources[path].imports if each.bound_as == owner]
-        if bindings:
-            return any(self._absolute(each, path).partition(".")[0] in self._modules for each in bindings)
-        # A name that `home` merely imports is not looked for there, or every `x.exp()` would count.
-        return home not in self._sources or not any(each.bound_as == name for each in self._sources[home].imports)
-
-    def _absolute(self, imported: Import, path: str) -> str:
-        module = self._names.get(path, "")
-        with suppress(ImportError):
-            return resolve_name(imported.module, module if Path(path).stem == "__init__" else module.rpartition(".")[0])
-        return ""
-
-    def _targets(self, imports: Iterable[Import], path: str) -> Iterator[str]:
-        for each in imports:
-            yield (module := self._absolute(each, path))
-            yield f"{module}.{each.name}"
-
-    def _note_new_imports(self, path: str, edit: edits.Edit) -> None:
-        """Count what a newly imported module does on import as changed, although that module is not."""
-        # Where other files import it too, an ordinary module adds nothing new. A package may be the only way to it.
-        others = [path] if Path(path).stem == "__init__" else self._sources if edit.added_imports else []
-        kept = {
-            module
-            for other in others
-            if other in self._sources
-            for module in self._targets(
-                self._sources[other].imports - (edit.added_imports if other == path else set()), other
-            )
-        }
-        for module in set(self._targets(edit.added_imports, path)) - kept:
-            target = self._modules.get(module, "")
-            for part in self._sources[target].statements if target in self._sources else []:
-                if part.has_effects and "*" not in part.binds:
-                    self._importers_of.setdefault(path, path)
-                if part.registrations:
-                    self._touch(target, part, path)
-
-    def _lost_imports(self, path: str, usage: Usage) -> bool:
-        for each in self._base.edits[path].removed_imports:
-            module = self._absolute(each, path)
-            if module.partition(".")[0] not in usage.imported:
-                continue
-            package = Path(usage.imported.get(module, "")).parent
-            is_submodule = any(
-                (self._base.root / package / name).exists() for name in (each.name, f"{each.name}.py") if each.name
-            )
-            if module not in usage.imported or (is_submodule and f"{module}.{each.name}" not in usage.imported):
-                return True
-        return False
+    def _with_changed_functions(self, functions: dict[str, set[int]]) -> list[str]:
+        """List the files in which the change edits one of these functions."""
+        edits = self._base.edits
+        return [
+            path for path in sorted(functions.keys() & edits.keys()) if functions[path] & edits[path].function_lines
+        ]
 
 
 def doubt_about_all(base: Base) -> Cause | None:
@@ -187,10 +107,10 @@ def doubt_about_all(base: Base) -> Cause | None:
             return Cause(path, "is part of kernelgate itself")
         if role in _DOUBTS:
             return Cause(path, _DOUBTS[role])
-        if role is Role.PYTHON and path not in base.edits and not _is_a_test(path):
+        if role is Role.PYTHON and path not in base.edits and not is_a_test(path):
             return Cause(path, "is deleted, and something may have looked for it")
     return None
 
 
-def _is_a_test(path: str) -> bool:
+def is_a_test(path: str) -> bool:
     return bool(_TEST_FILE.fullmatch(Path(path).name))

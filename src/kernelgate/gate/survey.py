@@ -1,5 +1,7 @@
 """Finds what each operator uses of the project, and so which must run and whether each side has its own code."""
 
+import importlib.util
+import symtable
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -37,7 +39,7 @@ class Survey:
         self._test_files = [case for case in (*target.cases, *target.cases_elsewhere) if case.test_file]
         self._replies = self._trace(self._first.values(), runs=False)
         self.footprints = {op: replies[0].answer for op, replies in self._replies.items() if replies[0].answer}
-        self.impact = Impact(base, (usage for each in self.footprints.values() for usage in _usages(each)))
+        self.impact = Impact(base, _all_usages(self._replies.values()))
         self._at_base: dict[str, Reply[Footprint]] = {}
         self._native_edits = base.having(Role.NATIVE_SOURCE, Role.BUILD_INPUT)
         self._binaries = self._libraries({op: replies[0] for op, replies in self._replies.items()}, self._first, None)
@@ -62,14 +64,16 @@ class Survey:
             for op in self._first
             if (why := self._by_manifest(op) or self._by_source(op) or self._by_use(self._replies[op], self.impact))
         }
-        if self._base.having(*set(Role) - {Role.BASELINE}):
+        if self._has_changes():
             rest = [case for case in self._target.cases if case.operator.name in self._first.keys() - found.keys()]
             # Prose matters only if a case reads it, which one case of each operator is enough to see.
             some = list({case.operator.name: case for case in reversed(rest)}.values())
-            ran = self._trace(some if self._base.has_only_prose else _distinct(rest), runs=True)
-            answers = [reply.answer for replies in (*ran.values(), *self._replies.values()) for reply in replies]
-            impact = Impact(self._base, (usage for each in answers if each for usage in _usages(each)))
-            found |= {op: why for op, replies in ran.items() if (why := self._by_use(replies, impact))}
+            ran = self._trace(some if self._changes_no_code() else _distinct(rest), runs=True)
+            impact = Impact(self._base, _all_usages(self._replies.values()), _all_usages(ran.values()))
+            for op in self._first.keys() - found.keys():
+                why = self._by_use([*self._replies[op], *ran.get(op, [])], impact)
+                if why:
+                    found[op] = why
         return found | self._affected_test_files()
 
     def is_new(self, op: str) -> bool:
@@ -77,17 +81,16 @@ class Survey:
         if op not in self.footprints:
             return op != OWN_TESTS
         usage, base = self.footprints[op].kernel, self._base
-        suite = base.head.manifest.parent
+        module, _, attributes = self._first[op].operator.kernel.path.partition(":")
+        file = usage.imported.get(module)
+        if file and file not in base.added:
+            name = attributes.partition(".")[0]
+            return file in base.edits and name in _global_names(base.work_tree / file) - _global_names(base.root / file)
         # A new file beside the manifest may only adapt an old kernel.
-        new = {path for path in usage.functions if path in base.added}
-        if any(not (base.work_tree / path).is_relative_to(suite) for path in new) or (
-            new and new == usage.functions.keys()
-        ):
+        new = usage.functions.keys() & base.added
+        if any(not (base.work_tree / path).is_relative_to(base.head.manifest.parent) for path in new):
             return True
-        return any(
-            path in base.edits and path not in base.added and name in base.edits[path].new_names
-            for path, name in usage.entries
-        )
+        return bool(new) and new == usage.functions.keys()
 
     def stale_build(self, op: str) -> Obstacle | None:
         """Notice compiled code in the work tree that was built before the change edited its sources."""
@@ -142,6 +145,18 @@ class Survey:
             for op, reply in imported.items()
         }
 
+    def _has_changes(self) -> bool:
+        return any(role is not Role.BASELINE for role in self._base.files.values())
+
+    def _changes_no_code(self) -> bool:
+        """Whether the change edits only what matters to nothing but a case that reads it, such as prose or comments."""
+        base = self._base
+        return all(
+            role in (Role.PROSE, Role.BASELINE, Role.PINS)
+            or (path in base.edits and base.edits[path].is_cosmetic and path not in base.added)
+            for path, role in base.files.items()
+        )
+
     def _affected_test_files(self) -> dict[str, str]:
         """Follow references only. A traced run of a file would take as long as checking it does."""
         base, at_base = self._base, self._revisions.base.get(OWN_TESTS, [])
@@ -152,9 +167,9 @@ class Survey:
             for case in self._test_files
             if case not in at_base or case.test_file in base.files or self._by_manifest("")
         }
-        rest = [case for case in self._test_files if case.id not in found and base.having(*set(Role) - {Role.BASELINE})]
+        rest = [case for case in self._test_files if case.id not in found and self._has_changes()]
         replies = self._trace(rest, runs=False)[OWN_TESTS]
-        impact = Impact(base, (reply.answer.kernel for reply in replies if reply.answer))
+        impact = Impact(base, _all_usages([replies]))
         return found | {reply.result.id: why for reply in replies if (why := self._by_use([reply], impact))}
 
     def _by_source(self, op: str) -> str:
@@ -172,11 +187,11 @@ class Survey:
         return "" if is_same else "its manifest entry changed"
 
     def _by_use(self, replies: Sequence[Reply[Footprint]], impact: Impact) -> str:
-        usages = [usage for reply in replies if reply.answer for usage in _usages(reply.answer)]
+        usages = _all_usages([replies])
         known, doubted = (filter(None, map(find, usages)) for find in (impact.cause, impact.doubt))
         if cause := next(known, None) or self._doubt_about_all or next(doubted, None):
             return str(cause)
-        if not all(reply.answer for reply in replies) and not self._base.has_only_prose:
+        if not all(reply.answer for reply in replies) and not self._changes_no_code():
             return f"it could not be traced, so {[*self._base.having(Role.PYTHON), *self._base.files][0]} may affect it"
         return ""
 
@@ -195,8 +210,21 @@ class Survey:
         return replies
 
 
+def _global_names(file: Path) -> set[str]:
+    try:
+        return set(
+            symtable.symtable(importlib.util.decode_source(file.read_bytes()), file.name, "exec").get_identifiers()
+        )
+    except (OSError, SyntaxError, ValueError):  # it is compiled or broken, which running it will show
+        return set()
+
+
 def _usages(footprint: Footprint) -> tuple[Usage, ...]:
     return footprint.kernel, footprint.inputs, footprint.judges
+
+
+def _all_usages(replies: Iterable[Sequence[Reply[Footprint]]]) -> list[Usage]:
+    return [usage for some in replies for reply in some if reply.answer for usage in _usages(reply.answer)]
 
 
 def _distinct(cases: Sequence[Case]) -> list[Case]:

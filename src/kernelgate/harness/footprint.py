@@ -4,28 +4,30 @@ Running alone would miss the helpers of a compiled Triton kernel, the branches t
 a cache answered. References alone would miss registries and custom operators.
 """
 
+import ast
 import cProfile
-import dis
-import gc
-import importlib.util
+import functools
 import inspect
 import os
+import re
 import sys
 import threading
-import traceback
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from importlib.util import resolve_name
-from types import CellType, CodeType, FunctionType, ModuleType
+from pathlib import Path
+from types import CellType, CodeType, FrameType, FunctionType
 from typing import Any
 
+from ..records.borrowed import is_test_code
 from ..records.tree import Usage
 from .importing import Importer
+from .references import References
 from .sides import file_of, is_compiled
 
-# The last two are Python's own code for a signature. It starts on the function's line, and runs without the function.
-_NOT_FUNCTIONS = ("<module>", "__annotate__", "<generic parameters")
+# Code of these names may start on a function's line and run without it, as a part of its decorators or signature.
+_NOT_FUNCTIONS = ("<module>", "<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>", "__annotate__", "<generic param")
+_IMPORTS_BY_NAME = re.compile(rb"\b(import_module|__import__|sys\.modules|resolve_name|pkgutil)\b")
 
 
 class Tracer:
@@ -36,6 +38,8 @@ class Tracer:
         self._paths: dict[str, str | None] = {}
         self._on_import: set[CodeType] = set()
         self._opened: set[str] = set()
+        # Those that the project's own code opened, and not Python or Triton in order to compile them.
+        self._opened_by_project: set[str] = set()
         self._libraries: set[str] = set()
         self._is_listening = False
         sys.addaudithook(self._audit)
@@ -57,29 +61,27 @@ class Tracer:
             codes = [*in_threads, *(entry.code for entry in profile.getstats() if isinstance(entry.code, CodeType))]
             (self._on_import if ran is None else ran).update(code for code in codes if self.path_of(code.co_filename))
 
-    def usage(self, paths: Iterable[str], roots: Iterable[object], ran: set[CodeType], is_whole: bool) -> Usage:
-        """Sum up the callables at these import paths. `is_whole` says that their call ran to its end."""
-        references = _References(self, follows_containers=not is_whole)
+    def usage(self, paths: Iterable[str], roots: Iterable[object], ran: set[CodeType]) -> Usage:
+        """Sum up what the callables at these import paths use, given the code that ran on their behalf."""
+        references = self._references()
         references.follow([*roots, *self._functions_of(ran)])
-        if ran:  # a function that did not run, as one behind a cache, may take any entry of a registry
-            unseen = _References(self, follows_containers=True)
-            unseen.follow([*self._functions_of(references.codes - ran)])
-            references.codes |= unseen.codes
         codes = ran | references.codes
-        entries = [path.split(":") for path in paths]
         files = {code.co_filename for code in codes}
         loaded = {name: file for name, module in list(sys.modules.items()) if (file := file_of(module))}
         used = [name for name, file in loaded.items() if file in files]
-        modules = self.importer.closure([*(module for module, _ in entries), *used]) & loaded.keys()
+        modules = self.importer.closure([*(path.partition(":")[0] for path in paths), *used]) & loaded.keys()
         imported = {name: path for name in modules if (path := self.path_of(loaded[name]))}
-        opened = (self._opened | references.unloadable) - set(loaded.values())
+        self._note_unrecorded_imports(imported)
+        opened = (self._opened | references.unloadable) - set(loaded.values()) | self._opened_by_project
         libraries = self._libraries | {loaded[name] for name in modules if self._may_be_built_here(name, loaded[name])}
+        library_code = [name for name, path in imported.items() if not is_test_code(path)]
         return Usage(
             functions=self._by_file(codes),
-            ran=self._by_file(ran),
             on_import=self._by_file(self._on_import),
-            entries={(imported[module], name.partition(".")[0]) for module, name in entries if module in imported},
             imported=imported,
+            imports_by_name=any(_imports_by_name(loaded[name]) for name in imported),
+            mutated={imported[name] for name in library_code if self.importer.is_mutated(name)},
+            packages=_top_levels(modules | references.lazy_imports) - _top_levels(imported) - sys.stdlib_module_names,
             read={path for file in opened if os.path.isfile(file) and (path := self.path_of(file))},
             binaries={self._binary_path(file) for file in libraries},
         )
@@ -88,6 +90,19 @@ class Tracer:
         if file not in self._paths:
             self._paths[file] = self.importer.side.path_of(file) if os.path.isabs(file) else None
         return self._paths[file]
+
+    def _references(self) -> References:
+        return References(self.importer, self.path_of, self.recording)
+
+    def _note_unrecorded_imports(self, modules: Iterable[str]) -> None:
+        """Take a module that was imported during a call, or before tracing began, to have run all that it names."""
+        recorded = {code.co_filename for code in self._on_import if code.co_name == "<module>"}
+        for module in [sys.modules[name] for name in modules]:
+            file = str(file_of(module))
+            if file.endswith(".py") and file not in recorded:
+                references = self._references()
+                references.follow(references.named(_names_outside_functions(file), vars(module)))
+                self._on_import |= references.codes
 
     def _may_be_built_here(self, module: str, file: str) -> bool:
         """Whether a module may be the project's extension, which can be installed beside its package."""
@@ -121,101 +136,56 @@ class Tracer:
         if not self._is_listening:
             return
         if event == "open":
-            self._opened.update(_as_files(arguments[:1]))
+            files = _as_files(arguments[:1])
+            self._opened.update(files)
+            if any(file.endswith(".py") for file in files) and self._is_called_by_the_project():
+                self._opened_by_project.update(files)
         elif event == "subprocess.Popen" and isinstance(arguments[1], list | tuple):
-            self._opened.update(_as_files(arguments[1]))
-        elif event == "ctypes.dlopen":
-            self._libraries.update(filter(self._is_loaded_for_the_project, _as_files(arguments[:1])))
+            # A shell's command line is one argument.
+            words = [word for argument in arguments[1] for word in str(argument).split()]
+            self._opened.update(_as_files([*arguments[1], *words]))
+        elif event == "ctypes.dlopen" and self._is_called_by_the_project():
+            self._libraries.update(filter(os.path.isfile, _as_files(arguments[:1])))
 
-    def _is_loaded_for_the_project(self, file: str) -> bool:
-        """Whether the project's code asked for a library, itself or through `torch.ops.load_library`."""
-        frame: Any = sys._getframe(2)
-        while frame and frame.f_globals.get("__name__") in ("ctypes", "torch._ops", __name__):
+    def _is_called_by_the_project(self) -> bool:
+        """Whether the project's code caused an audit event: itself, or through the standard library or `torch.ops`."""
+        frame: FrameType | None = sys._getframe(2)
+        while frame:
+            module = frame.f_globals.get("__name__", "")
+            package = module.partition(".")[0]
+            if package in ("importlib", "_frozen_importlib_external", "warnings", "traceback"):
+                return False
+            if package not in sys.stdlib_module_names and module != "torch._ops":
+                return self.importer.is_own(module)
             frame = frame.f_back
-        return os.path.isfile(file) and bool(frame) and self.importer.is_own(frame.f_globals.get("__name__", ""))
+        return False
 
 
-class _References:
-    """Walks from callables to all the project's functions that they name, wrap or hold."""
-
-    def __init__(self, tracer: Tracer, follows_containers: bool) -> None:
-        self._tracer, self._follows_containers = tracer, follows_containers
-        self.codes: set[CodeType] = set()
-        # The files of modules that a function imports, and that cannot be imported here.
-        self.unloadable: set[str] = set()
-
-    def follow(self, pending: list[object]) -> None:
-        visited: dict[int, object] = {}
-        while pending:
-            if id(value := pending.pop()) not in visited:
-                visited[id(value)] = value
-                pending += self._behind(value)
-
-    def _behind(self, value: Any) -> Iterable[object]:
-        kind = type(value)
-        if kind is FunctionType:
-            held = [it for cell in value.__closure__ or () for it in gc.get_referents(cell)]
-            held += [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values(), *vars(value).values()]
-            return held + (self._named_by(value) if self._tracer.path_of(value.__code__.co_filename) else [])
-        if issubclass(kind, type):
-            return [*value.__bases__, *vars(value).values()] if self._is_own(value) else []
-        if issubclass(kind, dict | list | tuple):
-            return gc.get_referents(value) if self._follows_containers else []
-        if kind is ModuleType or not (callable(value) or self._is_own(kind) or _is_wrapper(kind)):
-            return []
-        # A wrapper or an instance: its class and its attributes.
-        parts = gc.get_referents(value)
-        return [kind, *parts, *(item for part in parts if type(part) is dict for item in part.values())]
-
-    def _is_own(self, kind: type) -> bool:
-        return self._tracer.importer.is_own(str(vars(kind).get("__module__")))
-
-    def _named_by(self, function: FunctionType) -> list[object]:
-        codes = list(_with_inner(function.__code__))
-        self.codes.update(codes)
-        names = {name for code in codes for name in (*code.co_names, *code.co_consts) if isinstance(name, str)}
-        imported = [module for code in codes for module in self._imported_by(code, function.__globals__)]
-        spaces, found = [function.__globals__, *map(vars, imported)], []
-        for space in spaces:  # it grows: a module or a registry that is named is searched for the same names
-            found += (values := [space[name] for name in names if name in space])
-            inner = [vars(it) for it in values if type(it) is ModuleType and self._tracer.importer.is_own(it.__name__)]
-            inner += [it for it in values if issubclass(type(it), dict)]
-            spaces += [each for each in inner if not any(each is known for known in spaces)]
-        return found
-
-    def _imported_by(self, code: CodeType, namespace: dict[str, Any]) -> Iterator[ModuleType]:
-        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-        for level, wanted, step in zip(steps, steps[1:], steps[2:], strict=False):
-            if step.opname != "IMPORT_NAME":
-                continue
-            try:
-                name = resolve_name("." * level.argval + step.argval, namespace.get("__package__"))
-                top = importlib.util.find_spec(name.partition(".")[0])
-                if top and self._tracer.importer.is_own(top.name, top.origin):
-                    with self._tracer.recording():
-                        __import__(name, fromlist=wanted.argval or ())
-                    yield from (sys.modules[name], sys.modules[top.name])
-            except Exception as error:  # it may need a device that is not here
-                self.unloadable.update(_files_passed_by(error))
+@functools.cache
+def _imports_by_name(file: str) -> bool:
+    return file.endswith(".py") and bool(_IMPORTS_BY_NAME.search(Path(file).read_bytes()))
 
 
-def _is_wrapper(kind: type) -> bool:
-    """Whether a type holds a function without being callable, as Triton's kernels, which are subscripted, do."""
-    return kind in (classmethod, property) or (hasattr(kind, "__getitem__") and hasattr(kind, "run"))
+@functools.cache
+def _names_outside_functions(file: str) -> set[str]:
+    """Give the names that importing a file looks up."""
+    names = set()
+    pending: list[ast.AST] = [ast.parse(Path(file).read_bytes())]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            node.body = []
+        elif isinstance(node, ast.Name):
+            names.add(node.id)
+        elif isinstance(node, ast.Attribute):
+            names.add(node.attr)
+        pending += ast.iter_child_nodes(node)
+    return names
 
 
-def _with_inner(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _with_inner(constant)
-
-
-def _files_passed_by(error: BaseException) -> Iterator[str]:
-    if isinstance(error, SyntaxError) and error.filename:
-        yield error.filename
-    yield from (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
+def _top_levels(modules: Iterable[str]) -> set[str]:
+    return {module.partition(".")[0] for module in modules}
 
 
 def _as_files(values: Iterable[object]) -> list[str]:
-    return [os.path.abspath(os.fsdecode(each)) for each in values if isinstance(each, str | bytes | os.PathLike)]
+    return [os.path.abspath(os.fsdecode(value)) for value in values if isinstance(value, str | bytes | os.PathLike)]

@@ -24,7 +24,8 @@ import torch
 from ..errors import suggest
 from . import settings
 from .blame import BadManifest
-from .sides import Side, file_of
+from .module_state import ModuleState
+from .sides import Side, file_of, folder_of
 
 
 class Importer:
@@ -34,6 +35,7 @@ class Importer:
         self._named: set[str] = set()
         self._effects: dict[str, settings.Settings] = {}
         self._first_loaded: defaultdict[str, set[str]] = defaultdict(set)
+        self._states: dict[str, ModuleState] = {}
         self._loading: list[str | None] = []
 
     def watch(self) -> None:
@@ -51,6 +53,8 @@ class Importer:
                 execute(loader, module)
             finally:
                 self._loading.pop()
+            if is_own:
+                self._states[name] = ModuleState(module, self.is_own)
             if before and (changed := settings.settle_after_import(before)):
                 self._effects[name] = changed
 
@@ -72,8 +76,12 @@ class Importer:
             if name in imported:
                 settings.apply(effect)
 
+    def is_mutated(self, module: str) -> bool:
+        """Whether what one of the project's modules holds has changed since its import ended."""
+        return module in self._states and self._states[module].has_changed()
+
     def is_own(self, module: str, file: str | None = None) -> bool:
-        file = file or file_of(sys.modules.get(module))
+        file = file or file_of(sys.modules.get(module)) or folder_of(sys.modules.get(module))
         return module.partition(".")[0] in self._named or bool(file and self._is_in_project(file))
 
     def closure(self, modules: Iterable[str]) -> set[str]:

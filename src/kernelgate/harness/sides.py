@@ -111,6 +111,12 @@ def file_of(module: object) -> str | None:
     return file if isinstance(file, str) and os.path.isabs(file) else None
 
 
+def folder_of(module: object) -> str | None:
+    """Read a package's folder, which is all that a namespace package has."""
+    spec = getattr(module, "__dict__", {}).get("__spec__")
+    return next(iter(getattr(spec, "submodule_search_locations", None) or []), None)
+
+
 def is_compiled(file: str) -> bool:
     return file.endswith(tuple(EXTENSION_SUFFIXES))
 

@@ -46,14 +46,16 @@ class Usage(Struct, frozen=True):
 
     # The functions that ran, or that those refer to: the first line of each, by file.
     functions: dict[str, set[int]] = {}
-    # Of those, the ones that ran.
-    ran: dict[str, set[int]] = {}
     # The functions that ran while modules were being imported.
     on_import: dict[str, set[int]] = {}
-    # The file and name of each import path in the manifest.
-    entries: set[tuple[str, str]] = set()
     # The file of each module that it imports, by the module's name.
     imported: dict[str, str] = {}
+    # Whether one of those may import further modules by computed names.
+    imports_by_name: bool = False
+    # Those whose globals have changed since they were imported, as by a patch or a registration.
+    mutated: set[str] = set()
+    # The top-level names of the other people's packages that it imports.
+    packages: set[str] = set()
     # Files that it opened, or named to a subprocess.
     read: set[str] = set()
     # Compiled libraries of the project. One that is installed outside it has an absolute path.

@@ -42,10 +42,9 @@ class _Role:
         with tracer.recording():
             self.roots: list[object] = [subject.load(party, key, path) for key, path in self._paths.items()]
         self.ran: set[CodeType] = set()
-        self.is_whole = False
 
     def usage(self) -> Usage:
-        return self._tracer.usage(self._paths.values(), self.roots, self.ran, self.is_whole)
+        return self._tracer.usage(self._paths.values(), self.roots, self.ran)
 
 
 def footprint(request: Trace, backend: Backend, tracer: Tracer) -> Footprint:
@@ -59,8 +58,6 @@ def footprint(request: Trace, backend: Backend, tracer: Tracer) -> Footprint:
     reference = None if case.is_borrowed and not _is_a_library_path(operator.reference) else operator.reference
     judging = {"reference": reference, "truth": operator.truth, "comparer": operator.comparer}
     judges = _Role(subject, tracer, "reference", judging | {f"checks.{k}": v for k, v in operator.checks.items()})
-    # A case that can run here is traced again if that is needed, and then shows which entries of a registry it takes.
-    kernel.is_whole = not request.runs and backend.name in case.devices
     if request.runs:
         with suppress(Skip):
             try:
@@ -77,7 +74,7 @@ def footprint_of_tests(file: str, tracer: Tracer) -> Footprint:
     """Follow what a file's tests and fixtures refer to, without running them. Raises where that may not be all."""
     with acting("input maker"), tracer.recording():
         modules, roots = sources.roots_of(file)
-    usage = tracer.usage([f"{module}:" for module in modules], roots, set(), is_whole=False)
+    usage = tracer.usage([f"{module}:" for module in modules], roots, set())
     for path in {*usage.functions, *filter(is_test_code, usage.imported.values())}:
         hiding = _HIDES_A_CALL if is_test_code(path) else _CALLS_A_CUSTOM_OPERATOR
         if hiding.search((tracer.importer.side.root / path).read_bytes()):
@@ -92,7 +89,6 @@ def _is_a_library_path(path: str | None) -> bool:
 def _run(subject: Subject, tracer: Tracer, kernel: _Role, inputs: _Role, judges: _Role) -> None:
     with tracer.recording(inputs.ran):
         made = subject.make_inputs()
-    inputs.is_whole = True
     launches = watching_launches(lambda function, *_: kernel.roots.append(function))
     # One config is enough to see which code runs, and spares compiling the others.
     # Compiled by torch, the project's functions would not be seen to run.
@@ -100,14 +96,12 @@ def _run(subject: Subject, tracer: Tracer, kernel: _Role, inputs: _Role, judges:
     with eagerly, tracer.recording(kernel.ran), acting("kernel"), forcing_config(0), launches:
         given = made.copy()
         seen = forward_and_backward(subject.bind(given), given)
-    kernel.is_whole = not interpreter.log.unfaithful
     is_small = all(each.numel() <= subject.backend.most_elements_checked_whole for each in made.tensors.values())
     # The reference of a large case may not fit. What it refers to is then followed without running it.
     if subject.case.kind == "correctness" and is_small and subject.case.has_reference:
         try:
             with tracer.recording(judges.ran):
                 _judge(subject, made, seen)
-            judges.is_whole = not subject.operator.truth and not subject.operator.checks
         except Raised as raised:
             if not raised.out_of_memory:
                 raise
