@@ -5,8 +5,8 @@ import shutil
 import sys
 
 import pytest
-from projects import Project, operator
-from scenarios import MANIFEST, START, Scenario, entry, kernel
+from projects import Project, environment, operator
+from scenarios import MANIFEST, PLAIN, START, Scenario, entry, kernel
 
 DOUBLE = "mine/double.py"
 SLOW, HARMLESS = kernel(cost="cost(200)"), kernel("x * 2")
@@ -36,7 +36,7 @@ def started(tmp_path, files=None, then=""):
 
 
 def on_the_path(scenario, folder):
-    scenario.variables["PYTHONPATH"] = str(folder)
+    scenario.variables["PYTHONPATH"] = os.pathsep.join([str(folder), environment()["PYTHONPATH"]])
 
 
 def install(scenario, package="src/mine"):
@@ -91,7 +91,7 @@ def test_a_script_that_generates_a_module_selects_its_users(tmp_path):
     scenario.change({"gen.py": script.format(3)})
     scenario.shell(f"{sys.executable} gen.py")
     finished = scenario.gate()
-    assert (finished.code, "gen.py is not imported, and may generate or serve" in finished.stdout) == (1, True)
+    assert (finished.code, "gen.py may generate or serve" in finished.stdout) == (1, True)
 
 
 def test_a_base_that_silently_goes_without_a_generated_file_is_not_compared(tmp_path):
@@ -136,6 +136,136 @@ def test_a_work_tree_that_was_not_built_again_is_no_pass(tmp_path):
     scenario = started(tmp_path, COMPILED | {MANIFEST: f'build = "{BUILD}"\n{entry()}'}, BUILD)
     scenario.edit("csrc/a.c", "100", "200")
     assert {each["reason"] for each in scenario.gate().run["results"]} == {"stale_build"}
+
+
+GENERATOR = """
+import pathlib, sys
+from mine.sizes import ONE
+text = open("template.txt").read().format(ONE * 2 + len(sys.argv) - 1)
+made = pathlib.Path("mine/made.py")
+if not made.exists() or made.read_text() != text:
+    made.write_text(text)
+"""
+GENERATED = {
+    ".gitignore": "made.py\n__pycache__",
+    "gen.py": GENERATOR,
+    "template.txt": "FACTOR = {}",
+    "mine/sizes.py": "ONE = 1",
+    DOUBLE: kernel("x * FACTOR", before="from .made import FACTOR\nfrom . import sizes"),
+    MANIFEST: f'build = "python -B gen.py"\n{entry()}',
+}
+GENERATE = f"{sys.executable} -B gen.py"
+
+
+def reasons(finished):
+    return finished.code, {result.get("reason") for result in finished.run["results"]}
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        ("gen.py", "* 2", "* 3"),
+        ("template.txt", "{}", "{} + 1"),
+        ("mine/sizes.py", "1", "2"),
+        (MANIFEST, "gen.py", "gen.py --more"),
+    ],
+    ids=["the script", "its template", "a module that it imports", "its flags"],
+)
+def test_a_module_that_was_not_generated_again_is_no_pass(tmp_path, edit):
+    scenario = started(tmp_path, GENERATED, GENERATE)
+    scenario.edit(*edit)
+    finished = scenario.gate()
+    assert reasons(finished) == (3, {"stale_build"})
+    assert f"mine/made.py is not what `build` makes now that the change edits {edit[0]}" in finished.stdout
+
+
+def test_a_stale_module_is_found_although_a_cache_gave_it_a_new_time(tmp_path):
+    scenario = started(tmp_path, GENERATED, GENERATE)
+    scenario.edit("gen.py", "* 2", "* 3")
+    scenario.shell("touch mine/made.py")
+    assert reasons(scenario.gate()) == (3, {"stale_build"})
+
+
+def test_stale_data_that_a_call_reads_is_no_pass(tmp_path):
+    files = {
+        ".gitignore": "made.txt",
+        "factor.in": "2",
+        DOUBLE: kernel("x * int(open('made.txt').read())"),
+        MANIFEST: f'build = "cp factor.in made.txt"\n{entry()}',
+    }
+    scenario = started(tmp_path, files, "cp factor.in made.txt")
+    scenario.change({"factor.in": "3"})
+    assert reasons(scenario.gate()) == (3, {"stale_build"})
+
+
+def test_an_edit_of_a_generator_passes_if_it_leaves_the_module_as_it_is(tmp_path):
+    scenario = started(tmp_path, GENERATED, GENERATE)
+    scenario.edit("gen.py", "ONE * 2", "ONE + ONE")
+    scenario.shell(GENERATE)
+    assert speed(scenario.gate()) == (0, "unchanged", None)
+
+
+def test_a_library_that_records_its_folder_is_not_stale_after_an_edit_that_is_no_part_of_it(tmp_path):
+    build = f"{BUILD} -g"
+    scenario = started(tmp_path, COMPILED | {MANIFEST: f'build = "{build}"\n{entry()}'}, build)
+    scenario.change({"csrc/unused.h": "int unused;"})
+    assert speed(scenario.gate()) == (0, "unchanged", None)
+
+
+def test_without_a_build_command_the_times_of_files_decide(tmp_path):
+    scenario = started(tmp_path, GENERATED | {MANIFEST: entry(perf="")}, GENERATE)
+    scenario.edit("gen.py", "ONE * 2", "ONE + ONE")
+    finished = scenario.gate()
+    assert reasons(finished) == (3, {"stale_build"})
+    assert "mine/made.py is older than gen.py" in finished.stdout
+    scenario.shell("touch mine/made.py")
+    assert reasons(scenario.gate()) == (0, {None})
+
+
+WITH_A_HELPER = {
+    MANIFEST: None,
+    "mine/plain.py": f"{PLAIN}def factor(): return 2\ndef microseconds(): return 100\n",
+    DOUBLE: kernel("x * plain.factor()", cost="cost(plain.microseconds())", before="from . import plain"),
+}
+
+
+@pytest.mark.parametrize(("old", "new", "verdict"), [("return 2", "return 3", "failed"), ("100", "200", "regressed")])
+def test_a_base_without_a_manifest_runs_its_own_helpers(tmp_path, old, new, verdict):
+    scenario = started(tmp_path, WITH_A_HELPER)
+    scenario.change({MANIFEST: entry()})
+    scenario.edit("mine/plain.py", old, new)
+    finished = scenario.gate()
+    assert finished.code == 1
+    assert (verdict, None) in {(result["verdict"], result.get("reason")) for result in finished.run["results"]}
+
+
+def test_a_base_without_a_manifest_gets_the_makers_that_the_change_adds_to_an_old_file(tmp_path):
+    scenario = started(tmp_path, WITH_A_HELPER)
+    scenario.edit("mine/plain.py", "def inputs", "def make")
+    manifest = entry().replace("mine.plain:inputs", "suites.makers:make")
+    scenario.change({MANIFEST: manifest, "suites/makers.py": "from mine.plain import make"})
+    assert speed(scenario.gate()) == (0, "unchanged", None)
+
+
+def test_a_base_whose_kernel_picks_up_a_lent_file_excuses_nothing(tmp_path):
+    optional = "try:\n    from .tuned import FACTOR\nexcept ImportError:\n    FACTOR = 2"
+    scenario = started(tmp_path, {MANIFEST: None, DOUBLE: kernel("x * FACTOR", before=optional)})
+    scenario.change({MANIFEST: entry(), "mine/tuned.py": "FACTOR = 3"})
+    finished = scenario.gate()
+    assert finished.code == 1
+    assert finished.result("double", "correctness").get("reason") != "fails_at_base"
+
+
+def test_bisecting_runs_each_commits_own_helpers(tmp_path):
+    scenario = started(tmp_path, WITH_A_HELPER | {MANIFEST: entry()})
+    good = scenario.git("rev-parse", "HEAD")
+    scenario.edit("mine/plain.py", "return 2", "return 3")
+    scenario.commit()
+    culprit = scenario.git("rev-parse", "HEAD")
+    scenario.change({"README.md": "Words"})
+    scenario.commit()
+    finished = scenario.run("bisect", "--good", good, "--case", "double/n:100")
+    assert f"First bad commit: {culprit}" in finished.stdout
 
 
 @pytest.mark.parametrize("place", [{"before": "{}"}, {"cost": "{}; cost()"}], ids=["on import", "when it is called"])

@@ -5,7 +5,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,7 +18,7 @@ from ..manifest import project as projects
 from ..manifest.overrides import parse_overrides
 from ..manifest.project import Project
 from ..records.case import Acceptance
-from ..records.tree import Sources, Tree
+from ..records.tree import Sources, Tree, lent_beside
 from ..run.options import Options
 from ..run.running import OpenRun
 from ..store import baselines
@@ -122,6 +122,27 @@ def runs_everything(base: Base, options: Options) -> bool:
     return bool(options.run_all or options.case_ids or options.base_python or base.is_identical)
 
 
+def copy_work_tree(base: Base, folder: Path, without: Collection[str]) -> Path:
+    """Write out the work tree without its ignored files and the edits of some files. Give the project's root there."""
+    repository = (base.work_tree / base.sources.top).resolve()
+    root = folder / base.work_tree.relative_to(repository)
+    git.export(repository, base.commit, folder)
+    for path in {*base.files, os.path.relpath(base.head.manifest, base.work_tree)} - set(without):
+        source, copy = base.work_tree / path, Path(os.path.normpath(root / path))
+        if not copy.is_relative_to(folder):  # a manifest may lie outside the repository
+            continue
+        if copy.is_dir() and not copy.is_symlink():
+            shutil.rmtree(copy)
+        if source.is_dir() and not source.is_symlink():
+            shutil.copytree(source, copy, symlinks=True, ignore=shutil.ignore_patterns(".git"))
+        elif os.path.lexists(source):
+            _copy(source, copy, follow_symlinks=False)
+        else:
+            copy.unlink(missing_ok=True)
+    _lend_version_files(repository, folder)
+    return root
+
+
 class _Checkout:
     def __init__(self, run: OpenRun, commit: str) -> None:
         self._run, self._commit, self._head = run, commit, run.project
@@ -196,11 +217,11 @@ class _Checkout:
         return missing
 
     def _lend(self, folder: Path) -> None:
-        ignored = [name for name in git.ignored_files(self._repository) if Path(name).name in VERSION_FILES]
-        for name in [*self._lent, *(name for name in ignored if (folder / name).parent.is_dir())]:
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).unlink(missing_ok=True)  # a link would be written through
-            shutil.copyfile(self._repository / name, folder / name)
+        """Give the base the change's files that it needs. It keeps every file of its own, for its kernels' sake."""
+        for name in self._lent:
+            own = folder / name
+            _copy(self._repository / name, lent_beside(own) if own.is_file() else own)
+        _lend_version_files(self._repository, folder)
 
     def _manifest_at(self, root: Path) -> tuple[Project | None, bool, str]:
         """Load the base's manifest. Also say whether the change's stands in for it, and why there is none."""
@@ -242,6 +263,18 @@ class _Checkout:
             return any(module.endswith("/" + each.partition(":")[0].replace(".", "/")) for each in import_paths)
 
         return holds(suite) and not holds({it.kernel.path for it in operators})
+
+
+def _lend_version_files(repository: Path, folder: Path) -> None:
+    for name in git.ignored_files(repository):
+        if Path(name).name in VERSION_FILES and (folder / name).parent.is_dir():
+            _copy(repository / name, folder / name)
+
+
+def _copy(source: Path, copy: Path, follow_symlinks: bool = True) -> None:
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    copy.unlink(missing_ok=True)  # a link would be written through
+    shutil.copy(source, copy, follow_symlinks=follow_symlinks)
 
 
 def _bytes_of(file: Path) -> bytes:

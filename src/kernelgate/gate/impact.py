@@ -19,7 +19,6 @@ from .files import Role
 
 _TEST_FILE = re.compile(r"test_.*\.py|.*_test\.py|conftest\.py")
 _DOUBTS = {
-    Role.PINS: "pins dependencies",
     Role.NATIVE_SOURCE: "may be compiled into any kernel",
     Role.BUILD_INPUT: "may be built into any kernel",
     Role.OTHER: "is not Python, so anything might read it",
@@ -81,6 +80,8 @@ class Impact:
             for path, edit in sorted(self._base.edits.items()):
                 if not edit.is_cosmetic and not is_a_test(path):
                     return Cause(path, "may generate or serve a file that it loads")
+            for path in self._base.having(Role.PINS):
+                return Cause(path, "may pin a tool that builds a file that it loads")
         return None
 
     def generated(self, usage: Usage) -> list[str]:

@@ -14,7 +14,7 @@ from .files import Role
 
 def sources_at_base(head: Project, repository: Path, base_root: Path, files: dict[str, Role]) -> Sources:
     named = {case.operator.kernel.path.replace(":", ".").partition(".")[0] for case in head.cases}
-    changed = [path for path, role in files.items() if role not in (Role.PROSE, Role.BASELINE)]
+    changed = [path for path, role in files.items() if role not in (Role.PROSE, Role.BASELINE, Role.PINS)]
     # One Python file of each folder is enough to find its package.
     samples = {it.parent: it for it in git.files_not_ignored(repository) or () if it.suffix == ".py"}.values()
     packages = {_package_of(os.path.relpath(file, head.root), head.root, named) for file in samples} - {""}

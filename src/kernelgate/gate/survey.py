@@ -3,22 +3,26 @@
 import importlib.util
 import symtable
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from ..execution.pool import WorkerSlot
-from ..records.borrowed import Source
+from ..records.borrowed import Source, is_test_code
 from ..records.case import OWN_TESTS, Case
 from ..records.requests import Reply, Trace
 from ..records.result import Reason, Result
-from ..records.tree import Footprint, Tree, Usage
+from ..records.tree import LENT_SUFFIX, Footprint, Tree, Usage
 from ..run.target import Target
 from ..run.timing import points
 from .checkout import Base, runs_everything
+from .dependencies import ChangedPins
 from .files import Role
-from .impact import Impact, doubt_about_all
+from .impact import Cause, Impact, doubt_about_all
+from .pins import ANYTHING
 from .revisions import Revisions
+from .staleness import Loaded, stale_files
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,11 @@ class Survey:
         self.impact = Impact(base, _all_usages(self._replies.values()))
         self._at_base: dict[str, Reply[Footprint]] = {}
         self._native_edits = base.having(Role.NATIVE_SOURCE, Role.BUILD_INPUT)
-        self._binaries = self._libraries({op: replies[0] for op, replies in self._replies.items()}, self._first, None)
+        # Some operators load a built file only when they are called.
+        may_be_stale = self._native_edits or (base.head.build and not self._changes_no_code())
+        self._called = self._call_once(self._first.values()) if may_be_stale else {}
+        self._tests_loaded: list[Reply[Footprint]] = []
+        self._pins = ChangedPins(base)
         self._doubt_about_all = doubt_about_all(base)
         self._obstacles: dict[str, Obstacle | None] = {}
 
@@ -92,19 +100,28 @@ class Survey:
             return True
         return bool(new) and new == usage.functions.keys()
 
+    @cached_property
+    def changed_pins(self) -> list[str]:
+        """List the files that pin another version of something that the kernels run with."""
+        packages: set[str] = set()
+        for op, case in self._first.items():
+            if op not in self.footprints:
+                continue
+            footprint = self.footprints[op]
+            packages |= footprint.kernel.packages
+            # A maker may hand the kernel what to call. A test imports much that no kernel runs with.
+            maker = footprint.inputs.imported.get((case.operator.inputs or "").partition(":")[0], "")
+            if not is_test_code(maker):
+                packages |= footprint.inputs.packages
+        return list(self._pins.affecting(packages))
+
     def stale_build(self, op: str) -> Obstacle | None:
-        """Notice compiled code in the work tree that was built before the change edited its sources."""
-        root = self._base.work_tree
-        if not (own := self._binaries.get(op)):
-            return None
-        sources = [root / path for path in self._base.having(Role.NATIVE_SOURCE) if (root / path).exists()]
-        # An incremental build leaves alone the libraries that a source is no part of.
-        every = set().union(*self._binaries.values())
-        built = [root / path for path in every if Path(path).is_absolute() or self._base.is_generated(path)]
-        newest = max((path.stat().st_mtime for path in built if path.exists()), default=None)
-        for source in (source for source in sources if newest and source.stat().st_mtime > newest):
-            message = f"{min(own)} is older than {source.name}, which the change edits; build the work tree again"
-            return Obstacle(Reason.STALE_BUILD, message)
+        """Notice that an operator loads a file which was built before the change edited what it is made from."""
+        # A file of tests may not be traceable, so it is taken to load all that anything does.
+        loaded = self._loaded(self._everything_traced() if op == OWN_TESTS else self._traced(op))
+        for path in sorted({*loaded.modules, *loaded.libraries, *loaded.data}):
+            if path in self._stale_files:
+                return Obstacle(Reason.STALE_BUILD, self._stale_files[path])
         return None
 
     def obstacle_at_base(self, case: Case) -> Obstacle | None:
@@ -120,10 +137,15 @@ class Survey:
         if op not in self.footprints:
             is_unproven = edited and not case.test_file
             return Obstacle(Reason.BASE_UNUSABLE, f"what {op} loads could not be traced") if is_unproven else None
+        borrowed = self._lent_files_under(case)
+        if borrowed:
+            return Obstacle(Reason.WRONG_CODE, f"the base's kernel uses the change's {borrowed[0]}, which it was lent")
         generated = self.impact.generated(self.footprints[op].kernel)
         lacking = [path for path in generated if not (base.root / path).exists()]
-        if ours := self._binaries[op]:
-            theirs = self._libraries({op: self.loading_at_base(case)}, {op: case}, base.tree)[op]
+        ours = _libraries(self._traced(op))
+        if ours:
+            called = self._call_once([case], base.tree) if edited else {}
+            theirs = _libraries([self.loading_at_base(case), *called.get(op, [])])
             loaded = {(base.root / path).resolve() for path in theirs}
             if edited and loaded == {(base.work_tree / path).resolve() for path in ours}:
                 shared = f"both sides load {min(loaded)}, and the change edits {edited[0]}"
@@ -134,16 +156,44 @@ class Survey:
             return Obstacle(Reason.CANNOT_LOAD, f"it lacks {lacking[0]}, which is not in git")
         return None
 
-    def _libraries(
-        self, imported: Mapping[str, Reply[Footprint]], cases: Mapping[str, Case], tree: Tree | None
-    ) -> dict[str, set[str]]:
-        """Give the compiled libraries that each operator loads. Some do so only when called, which may matter now."""
-        runnable = [case for case in cases.values() if self._native_edits and self._target.device in case.devices]
-        ran = self._trace(runnable, runs=True, tree=tree)
-        return {
-            op: {path for each in (reply, *ran.get(op, [])) if each.answer for path in each.answer.kernel.binaries}
-            for op, reply in imported.items()
-        }
+    def _lent_files_under(self, case: Case) -> list[str]:
+        """List the change's files that the base's own kernel uses, although they were lent only to its suite."""
+        base, op = self._base, case.operator.name
+        entry = self.footprints[op].kernel.imported.get(case.operator.kernel.path.partition(":")[0])
+        if not base.borrows_manifest or not entry:
+            return []
+        replies = [self.loading_at_base(case), *self._call_once([case], base.tree).get(op, [])]
+        used = set()
+        for usage in (reply.answer.kernel for reply in replies if reply.answer):
+            used |= {*usage.functions, *usage.imported.values()}
+        lent = {path for path in used if Path(path).stem.endswith(LENT_SUFFIX)}
+        # A kernel in a new file adapts an old one, and may import other new files. An empty file only marks a package.
+        if entry not in base.added:
+            lent |= {path for path in used & base.added if (base.work_tree / path).read_bytes().strip()}
+        return sorted(lent)
+
+    def _call_once(self, cases: Iterable[Case], tree: Tree | None = None) -> dict[str, list[Reply[Footprint]]]:
+        return self._trace([case for case in cases if self._target.device in case.devices], runs=True, tree=tree)
+
+    def _traced(self, op: str) -> list[Reply[Footprint]]:
+        return [*self._replies.get(op, []), *self._called.get(op, [])]
+
+    def _everything_traced(self) -> list[Reply[Footprint]]:
+        return [*(reply for op in self._first for reply in self._traced(op)), *self._tests_loaded]
+
+    @cached_property
+    def _stale_files(self) -> dict[str, str]:
+        return stale_files(self._base, self._loaded(self._everything_traced()), self._target.progress.say)
+
+    def _loaded(self, replies: Sequence[Reply[Footprint]]) -> Loaded:
+        usages = _all_usages([replies])
+        libraries = {path for usage in usages for path in usage.binaries}
+        return Loaded(
+            modules={path for usage in usages for path in self.impact.generated(usage)},
+            libraries={path for path in libraries if Path(path).is_absolute() or self._base.is_generated(path)},
+            data={path for usage in usages for path in self.impact.generated_data(usage)} - libraries,
+            sources={path for usage in usages for path in (*usage.imported.values(), *usage.read)},
+        )
 
     def _has_changes(self) -> bool:
         return any(role is not Role.BASELINE for role in self._base.files.values())
@@ -168,7 +218,7 @@ class Survey:
             if case not in at_base or case.test_file in base.files or self._by_manifest("")
         }
         rest = [case for case in self._test_files if case.id not in found and self._has_changes()]
-        replies = self._trace(rest, runs=False)[OWN_TESTS]
+        replies = self._tests_loaded = self._trace(rest, runs=False)[OWN_TESTS]
         impact = Impact(base, _all_usages([replies]))
         return found | {reply.result.id: why for reply in replies if (why := self._by_use([reply], impact))}
 
@@ -188,12 +238,21 @@ class Survey:
 
     def _by_use(self, replies: Sequence[Reply[Footprint]], impact: Impact) -> str:
         usages = _all_usages([replies])
-        known, doubted = (filter(None, map(find, usages)) for find in (impact.cause, impact.doubt))
-        if cause := next(known, None) or self._doubt_about_all or next(doubted, None):
-            return str(cause)
-        if not all(reply.answer for reply in replies) and not self._changes_no_code():
+        causes = [*map(impact.cause, usages), self._by_pins(usages), self._doubt_about_all, *map(impact.doubt, usages)]
+        for cause in causes:
+            if cause:
+                return str(cause)
+        is_traced = all(reply.answer for reply in replies)
+        if not is_traced and (self._base.having(Role.PINS) or not self._changes_no_code()):
             return f"it could not be traced, so {[*self._base.having(Role.PYTHON), *self._base.files][0]} may affect it"
         return ""
+
+    def _by_pins(self, usages: Sequence[Usage]) -> Cause | None:
+        packages = {package for usage in usages for package in usage.packages}
+        for path, distribution in self._pins.affecting(packages).items():
+            what = "what may be any dependency" if distribution == ANYTHING else distribution
+            return Cause(path, f"changes the pin of {what}")
+        return None
 
     def _trace(self, cases: Iterable[Case], runs: bool, tree: Tree | None = None) -> dict[str, list[Reply[Footprint]]]:
         target, replies = self._target, defaultdict(list)
@@ -225,6 +284,11 @@ def _usages(footprint: Footprint) -> tuple[Usage, ...]:
 
 def _all_usages(replies: Iterable[Sequence[Reply[Footprint]]]) -> list[Usage]:
     return [usage for some in replies for reply in some if reply.answer for usage in _usages(reply.answer)]
+
+
+def _libraries(replies: Iterable[Reply[Footprint]]) -> set[str]:
+    """Give the compiled libraries that a kernel was seen to load."""
+    return {path for reply in replies if reply.answer for path in reply.answer.kernel.binaries}
 
 
 def _distinct(cases: Sequence[Case]) -> list[Case]:

@@ -24,6 +24,7 @@ import torch
 from ..errors import suggest
 from . import settings
 from .blame import BadManifest
+from .lent import LentModules
 from .module_state import ModuleState
 from .sides import Side, file_of, folder_of
 
@@ -36,6 +37,7 @@ class Importer:
         self._effects: dict[str, settings.Settings] = {}
         self._first_loaded: defaultdict[str, set[str]] = defaultdict(set)
         self._states: dict[str, ModuleState] = {}
+        self._lent = LentModules()
         self._loading: list[str | None] = []
 
     def watch(self) -> None:
@@ -54,6 +56,7 @@ class Importer:
             finally:
                 self._loading.pop()
             if is_own:
+                self._lent.attach(module)
                 self._states[name] = ModuleState(module, self.is_own)
             if before and (changed := settings.settle_after_import(before)):
                 self._effects[name] = changed
@@ -62,10 +65,15 @@ class Importer:
 
     def load(self, path: str, key: str) -> Callable[..., Any]:
         """Import a callable, and leave the settings as a fresh process would have them after that."""
+        package = path.replace(":", ".").partition(".")[0]
+        if package not in sys.modules:
+            self._named.add(package)
+        if key.endswith(".kernel") or ".peers." in key or not self.side.is_a_copy:
+            found = resolve(path, key)
+        else:
+            with self._lent.serving(path) as path:
+                found = resolve(path, key)
         module = path.partition(":")[0]
-        if module.partition(".")[0] not in sys.modules:
-            self._named.add(module.partition(".")[0])
-        found = resolve(path, key)
         self.repeat_effects(module)
         return found
 

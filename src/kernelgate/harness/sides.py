@@ -33,6 +33,10 @@ class Side:
         self._seen = set(sys.modules)
         self._violation = ""
 
+    @property
+    def is_a_copy(self) -> bool:
+        return self._work_top is not None
+
     def enter(self) -> None:
         """Make this tree the place that the process imports the project from."""
         if self._work_top:

@@ -1,6 +1,18 @@
 """The copies of a project that workers import from, and what a case used of one."""
 
+from pathlib import Path
+
 from msgspec import Struct
+
+LENT_SUFFIX = "__of_the_change"
+
+
+def lent_beside(file: Path) -> Path:
+    """Give the place where a base without a manifest has the change's version of a module of makers or judges.
+
+    It keeps its own version too, since that may also hold a helper of its kernels.
+    """
+    return file.with_stem(file.stem + LENT_SUFFIX)
 
 
 class Edit(Struct, frozen=True):
