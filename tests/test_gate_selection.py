@@ -220,6 +220,20 @@ SELECTION = {
         },
         "mine/custom.py changes code that it uses",
     ),
+    "a function that only a subprocess runs": Story(
+        1,
+        {"mine/a.py": "def two(): return 3"},
+        {
+            "mine/a.py": "def two(): return 2",
+            "tool.py": "from mine.a import two\nprint(two())",
+            DOUBLE: kernel(
+                "x * TWO",
+                before="import subprocess, sys\nfrom . import a\n"
+                "TWO = int(subprocess.check_output([sys.executable, '-B', 'tool.py']))",
+            ),
+        },
+        "mine/a.py may generate or serve",
+    ),
     "a file that is read as text": Story(
         1,
         {"mine/a.py": "# 3"},

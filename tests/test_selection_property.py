@@ -1,8 +1,8 @@
 """For random edits of a random small project, selecting operators never changes the gate's verdict.
 
 Each operator multiplies by a factor that must be 2. The factor reaches it through a random chain of links, each a way
-that Python has of passing a value on, in random modules that the operators share. An edit is a random mutation of one
-file. `SELECTION_EXAMPLES=300` makes a longer search.
+that Python has of passing a value on, in modules that operators may share. A change is a random mutation of a few
+files. `SELECTION_EXAMPLES=300` makes a longer search.
 """
 
 import ast
@@ -14,10 +14,10 @@ from collections import defaultdict
 import pytest
 from scenarios import MANIFEST, Scenario, entry
 
-OPERATORS = ("double", "second", "third")
-# A module takes values only from those before it. `suites` is a namespace package.
-MODULES = ("suites.low", "mine.middle", "mine.parts.high")
-EXAMPLES = int(os.environ.get("SELECTION_EXAMPLES", 14))
+OPERATORS = ("double", "second", "third", "fourth", "fifth")
+# `suites` is a namespace package.
+PACKAGES = ("suites", "mine", "mine.parts")
+EXAMPLES = int(os.environ.get("SELECTION_EXAMPLES", 12))
 
 # Each gives statements that hold the value of an expression, and the way to get it from the name that they bind.
 LINKS = (
@@ -71,54 +71,69 @@ class RandomProject:
     def __init__(self, rng):
         self._rng, self._numbers = rng, itertools.count()
         self._statements = defaultdict(lambda: ["import functools, types"])
-        # The module's position, the name and the use of every link so far.
+        # The module, the name and the use of every link so far.
         self._links = []
         self.files = {"mine/parts/__init__.py": "", "factor.txt": "2"}
         self.files[MANIFEST] = "".join(entry(op, perf="") for op in OPERATORS)
         for op in OPERATORS:
-            factor = self._value_in(f"mine.{op}", len(MODULES))
+            factor = self._use_in(f"mine.{op}", self._link())
             self._statements[f"mine.{op}"].append(rng.choice(KERNELS).format(op=op, factor=factor))
         for module, statements in self._statements.items():
-            self.files[f"{module.replace('.', '/')}.py"] = "\n".join(statements) + "\n"
+            self.files[path_of(module)] = "\n".join(statements) + "\n"
 
-    def _value_in(self, module, position):
-        """Give an expression that is 2 in a module, with a new or an old link in it or in an earlier one."""
+    def _link(self):
+        """Give an old link, or make one. It holds 2, either plainly or by way of another link."""
         rng = self._rng
-        if position < len(MODULES) and rng.random() < 0.5:
-            return rng.choice(["2", "2", "2", "1 + 1", "int(open('factor.txt').read())"])
-        reusable = [link for link in self._links if link[0] <= position]
-        if reusable and rng.random() < 0.3:
-            home, name, use = rng.choice(reusable)
+        if self._links and rng.random() < 0.2:
+            return rng.choice(self._links)
+        source = self._link() if rng.random() < 0.35 else None
+        name = f"link{next(self._numbers)}"
+        module = source[0] if source and rng.random() < 0.4 else f"{rng.choice(PACKAGES)}.of_{name}"
+        if source:
+            value = self._use_in(module, source)
         else:
-            home, name = rng.randrange(min(position + 1, len(MODULES))), f"link{next(self._numbers)}"
-            definition, use = rng.choice(LINKS)
-            value = self._value_in(MODULES[home], home)
-            self._statements[MODULES[home]].append(definition.format(name=name, value=value))
-            self._links.append((home, name, use))
-        if home == position:
+            value = rng.choice(["2", "2", "1 + 1", "2 * int(open('factor.txt').read()) // 2"])
+        definition, use = rng.choice(LINKS)
+        self._statements[module].append(definition.format(name=name, value=value))
+        self._links.append((module, name, use))
+        return self._links[-1]
+
+    def _use_in(self, module, link):
+        """Give an expression for a link's value in a module, and add the import that it needs."""
+        home, name, use = link
+        if home == module:
             return use.format(name)
-        statement, access = (text.format(module=MODULES[home], name=name) for text in rng.choice(ACCESSES))
+        statement, access = (text.format(module=home, name=name) for text in self._rng.choice(ACCESSES))
         self._statements[module].append(statement)
         return use.format(access)
 
     def random_change(self):
-        """Give the new text of one file, or None to delete it."""
+        """Give the new texts of some files, or None to delete one."""
         rng = self._rng
-        path = rng.choice([path for path, text in self.files.items() if text and path != MANIFEST])
-        if rng.random() < 0.03:
-            return {path: None}
-        if not path.endswith(".py"):
-            return {path: rng.choice(["3", " 2"])}
-        tree = ast.parse(self.files[path])
-        mutations = [change_a_number] * 3 + [change_a_return] * 3
+        modules = sorted({module for module, _, _ in self._links})
+        paths = [path_of(module) for module in rng.sample(modules, min(len(modules), rng.randint(1, 3)))]
+        # These two run every operator, which would hide what the other edits select.
+        if rng.random() < 0.05:
+            return rng.choice([{paths[0]: None}, {"factor.txt": "3"}])
+        if rng.random() < 0.2:
+            paths.append(path_of(f"mine.{rng.choice(OPERATORS)}"))
+        mutations = [change_a_number] * 5 + [change_a_return] * 3
         mutations += [delete_a_statement, redefine, add_a_function, change_a_header, self._patch_a_link, reformat]
-        rng.choice(mutations)(tree, rng)
-        return {path: f"# Edited\n{ast.unparse(tree)}\n"}
+        changed = {}
+        for path in paths:
+            tree = ast.parse(self.files[path])
+            rng.choice(mutations)(tree, rng)
+            changed[path] = f"# Edited\n{ast.unparse(tree)}\n"
+        return changed
 
     def _patch_a_link(self, tree, rng):
-        home, name, _ = rng.choice(self._links)
+        module, name, _ = rng.choice(self._links)
         value = rng.choice(["3", "lambda: 3", "lambda: 2"])
-        tree.body += ast.parse(f"import {MODULES[home]} as patched\npatched.{name} = {value}").body
+        tree.body += ast.parse(f"import {module} as patched\npatched.{name} = {value}").body
+
+
+def path_of(module):
+    return module.replace(".", "/") + ".py"
 
 
 def one_of(tree, rng, kinds):
@@ -130,7 +145,7 @@ def change_a_number(tree, rng):
     numbers = [node for node in ast.walk(tree) if isinstance(node, ast.Constant) and node.value in (1, 2, 5, "0")]
     if numbers:
         number = rng.choice(numbers)
-        number.value = "1" if number.value == "0" else rng.choice([number.value + 1, float(number.value)])
+        number.value = "1" if number.value == "0" else rng.choice([3, 3, float(number.value)])
 
 
 def change_a_return(tree, rng):

@@ -67,16 +67,17 @@ class Impact:
 
     def doubt(self, usage: Usage) -> Cause | None:
         """Name a changed Python file that may reach this usage by a way that tracing cannot see."""
+        # What a file imports is not known if it was run without being imported, as a borrowed program is.
+        has_unknown_imports = usage.imports_by_name or any(path.endswith(".py") for path in usage.read)
         mutated = sorted(self._mutated.intersection(usage.imported.values()))
         for path in sorted(self._import_changes):
             if is_a_test(path):
                 continue
-            if usage.imports_by_name:
-                return Cause(path, f"{self._import_changes[path]}, and it imports modules by computed names")
+            if has_unknown_imports:
+                return Cause(path, f"{self._import_changes[path]}, and it may import any file")
             if mutated and path in self.imported:
                 return Cause(path, f"{self._import_changes[path]}, and may alter {mutated[0]}, which it imports")
-        starts_a_script = any(path.endswith(".py") for path in usage.read)
-        if usage.binaries or starts_a_script or self.generated(usage) or self.generated_data(usage):
+        if usage.binaries or usage.starts_a_script or self.generated(usage) or self.generated_data(usage):
             for path, edit in sorted(self._base.edits.items()):
                 if not edit.is_cosmetic and not is_a_test(path):
                     return Cause(path, "may generate or serve a file that it loads")
@@ -91,7 +92,7 @@ class Impact:
 
     def generated_data(self, usage: Usage) -> list[str]:
         """List the other files that a usage reads and git ignores."""
-        return [path for path in sorted(usage.read) if self._base.is_generated(path)]
+        return [path for path in sorted(usage.read) if "__pycache__" not in path and self._base.is_generated(path)]
 
     def _with_changed_functions(self, functions: dict[str, set[int]]) -> list[str]:
         """List the files in which the change edits one of these functions."""

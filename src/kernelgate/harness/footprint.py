@@ -40,6 +40,7 @@ class Tracer:
         self._opened: set[str] = set()
         # Those that the project's own code opened, and not Python or Triton in order to compile them.
         self._opened_by_project: set[str] = set()
+        self._named_to_a_process: set[str] = set()
         self._libraries: set[str] = set()
         self._is_listening = False
         sys.addaudithook(self._audit)
@@ -73,6 +74,7 @@ class Tracer:
         imported = {name: path for name in modules if (path := self.path_of(loaded[name]))}
         self._note_unrecorded_imports(imported)
         opened = (self._opened | references.unloadable) - set(loaded.values()) | self._opened_by_project
+        arguments = self._paths_of(self._named_to_a_process)
         libraries = self._libraries | {loaded[name] for name in modules if self._may_be_built_here(name, loaded[name])}
         library_code = [name for name, path in imported.items() if not is_test_code(path)]
         return Usage(
@@ -82,7 +84,8 @@ class Tracer:
             imports_by_name=any(_imports_by_name(loaded[name]) for name in imported),
             mutated={imported[name] for name in library_code if self.importer.is_mutated(name)},
             packages=_top_levels(modules | references.lazy_imports) - _top_levels(imported) - sys.stdlib_module_names,
-            read={path for file in opened if os.path.isfile(file) and (path := self.path_of(file))},
+            read=self._paths_of(opened) | arguments,
+            starts_a_script=any(path.endswith((".py", ".sh")) for path in arguments),
             binaries={self._binary_path(file) for file in libraries},
         )
 
@@ -90,6 +93,9 @@ class Tracer:
         if file not in self._paths:
             self._paths[file] = self.importer.side.path_of(file) if os.path.isabs(file) else None
         return self._paths[file]
+
+    def _paths_of(self, files: Iterable[str]) -> set[str]:
+        return {path for file in files if os.path.isfile(file) and (path := self.path_of(file))}
 
     def _references(self) -> References:
         return References(self.importer, self.path_of, self.recording)
@@ -143,7 +149,7 @@ class Tracer:
         elif event == "subprocess.Popen" and isinstance(arguments[1], list | tuple):
             # A shell's command line is one argument.
             words = [word for argument in arguments[1] for word in str(argument).split()]
-            self._opened.update(_as_files([*arguments[1], *words]))
+            self._named_to_a_process.update(_as_files([*arguments[1], *words]))
         elif event == "ctypes.dlopen" and self._is_called_by_the_project():
             self._libraries.update(filter(os.path.isfile, _as_files(arguments[:1])))
 

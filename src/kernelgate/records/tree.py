@@ -70,6 +70,8 @@ class Usage(Struct, frozen=True):
     packages: set[str] = set()
     # Files that it opened, or named to a subprocess.
     read: set[str] = set()
+    # Whether it started one of the project's scripts in another process, where nothing is traced.
+    starts_a_script: bool = False
     # Compiled libraries of the project. One that is installed outside it has an absolute path.
     binaries: set[str] = set()
 
