@@ -6,14 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernelgate.compare.confirmation import agreed, needs_another_round
-from kernelgate.compare.outputs import samples_differ
 from kernelgate.compare.paired import FEWEST_TURNS, MOST_TURNS, judge_ratios
 from kernelgate.compare.stored import against_baseline
-from kernelgate.compare.verdict import conclude
 from kernelgate.records.baseline import Entry, Source
 from kernelgate.records.measurement import Measurement, Summary
 from kernelgate.records.metrics import Threshold
-from kernelgate.records.result import Comparison, Finding, Result
+from kernelgate.records.result import Comparison
 from kernelgate.records.run import Environment
 
 GPU = Environment("cuda", "H100", "cupti", card="one")
@@ -119,40 +117,3 @@ def test_noise_gives_doubt_and_not_an_alarm(true_ratio, noise):
 def test_a_shift_must_be_seen_in_every_fresh_process(metric, seen, verdict, goes_on):
     rounds = [[Comparison(metric, Summary.exactly(1), Summary.exactly(2), each, 0.03)] for each in seen]
     assert (agreed(rounds)[0].verdict, needs_another_round(rounds, GPU)) == (verdict, goes_on)
-
-
-def test_output_samples_differ_by_more_than_rounding():
-    base = {"out": [1.0, -2.0, 1e-9, math.nan, math.inf]}
-    assert not samples_differ(base, {"out": [1.01, -2.01, -1e-9, math.nan, math.inf]})
-    assert samples_differ(base, {"out": [1.0, 0.0, 1e-9, math.nan, math.inf]})
-    assert samples_differ(base, {"out": [math.nan, -2.0, 1e-9, math.nan, math.inf]})
-    assert samples_differ(base, {})
-
-
-def result(verdict, weak=None):
-    return Result(
-        "id",
-        "correctness",
-        "a",
-        {},
-        "cpu",
-        verdict,
-        "",
-        findings=[Finding("accuracy", "passed", "", "x.grad", weak=weak)],
-    )
-
-
-@pytest.mark.parametrize(
-    ("results", "verdict"),
-    [
-        ([result("passed"), result("skipped")], "pass"),
-        ([result("passed"), result("error")], "undecided"),
-        ([result("failed"), result("error")], "fail"),
-        ([result("skipped")], "undecided"),
-        ([result("passed", "zeros"), result("passed", "exempt")], "undecided"),
-        ([result("passed", "zeros"), result("passed", "scaled")], "pass"),
-        ([result("passed", "exempt")], "pass"),
-    ],
-)
-def test_the_verdict_of_a_run(results, verdict):
-    assert conclude(results)[0] == verdict

@@ -30,8 +30,10 @@ VERDICTS = {
         reason="unverified",
     ),
     "a new case that is right": Story(0, {MANIFEST: entry(perf="grid.n = [1000, 2000]")}, reason="new_case"),
-    "a new perf case that is wrong": Story(
-        1, {MANIFEST: entry(perf="grid.n = [1000, 2000]")}, {DOUBLE: kernel("x * (2 if len(x) < 1500 else 3)")}
+    "a new perf case at which the change is wrong": Story(
+        1,
+        {MANIFEST: entry(perf="grid.n = [1000, 2000]"), DOUBLE: kernel("x * (2 if len(x) < 1500 else 3)")},
+        says="wrong at this size",
     ),
     "memory from zero": Story(1, {DOUBLE: kernel(cost="cost(bytes=1 << 20)")}, says="peak memory 0 B → 1 MiB"),
     "memory from zero, accepted": Story(
@@ -55,8 +57,11 @@ VERDICTS = {
         },
         reason="machinery_failed",
     ),
-    "what was not measured heads a pass": Story(
-        0, {DOUBLE: kernel(before="meter.gaps = ['NVML is unread']")}, says="pass (NVML is unread;"
+    "what decides nothing heads a pass": Story(
+        0, {DOUBLE: kernel(before="meter.gaps = [('NVML is unread', 'unmonitored')]")}, says="pass (NVML is unread;"
+    ),
+    "what gates was not measured": Story(
+        3, {DOUBLE: kernel(before="meter.gaps = [('no syncs', 'unmeasured')]")}, says="undecided (no syncs"
     ),
     "a shared failure": Story(
         0, {DOUBLE: kernel("3 * x")}, {DOUBLE: WRONG}, "pass (1 case failing at the base too;", "fails_at_base"
@@ -95,10 +100,13 @@ VERDICTS = {
     ),
     "a misspelt manifest": Story(2, {MANIFEST: entry(kernel="mine.double:duoble")}, says="It broke off with"),
     "skipped only now": Story(3, {DOUBLE: kernel(cost="__import__('pytest').skip('later')")}, reason="newly_skipped"),
-    "skipped on both sides": Story(0, {DOUBLE: HARMLESS}, TOO_BIG, "4 cases not judged", "cannot_run_here"),
+    "skipped on both sides": Story(3, {DOUBLE: HARMLESS}, TOO_BIG, "no case judged the values of double"),
+    "skipped on both sides, with --partial": Story(
+        0, {DOUBLE: HARMLESS}, TOO_BIG, "4 cases not judged", "cannot_run_here", flags="--partial"
+    ),
     "skipped, and no longer imports": Story(1, {DOUBLE: "def double(x) return"}, TOO_BIG),
     "for another device, and imports": Story(
-        0, {"mine/big.py": kernel("x * 2", name="big")}, GPU_ONLY, reason="cannot_run_here", ran="big"
+        3, {"mine/big.py": kernel("x * 2", name="big")}, GPU_ONLY, "the values of big", "cannot_run_here", ran="big"
     ),
     "for another device, and broken": Story(1, {"mine/big.py": "import torch\ntorch.absent"}, GPU_ONLY),
     "no manifest at the base": Story(

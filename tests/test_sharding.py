@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from scenarios import MANIFEST, Scenario, entry, kernel
 
 from kernelgate.records.case import Callee, Case, Operator
+from kernelgate.records.plan import Plan
 from kernelgate.run.options import Options
 from kernelgate.run.sharding import share_of
 
@@ -31,29 +32,24 @@ def verdicts(run):
     return [(result["id"], result["verdict"]) for result in run["results"]]
 
 
-@given(st.lists(st.none() | st.floats(0.001, 100), min_size=1, max_size=30), st.integers(1, 8))
-def test_shares_hold_each_case_once_and_differ_by_at_most_the_longest(seconds, count):
+@given(st.integers(1, 30), st.integers(1, 8))
+def test_shares_hold_each_case_once_and_differ_by_at_most_one(total, count):
     operator = Operator("a", Callee("k:f"), "r:f", "i:f")
-    cases = [Case(f"a/n:{n}", "correctness", operator, {}) for n in range(len(seconds))]
-    known = {case.id: each for case, each in zip(cases, seconds, strict=True) if each}
+    cases = [Case(f"a/n:{n}", "correctness", operator, {}) for n in range(total)]
     options = [
         Options(command="correctness", kinds=(), out=None, store=None, shard=(k + 1, count)) for k in range(count)
     ]
-    split = [share_of(each, cases, known, {}).places for each in options]
+    split = [share_of(each, cases, {}, Plan("correctness")).places for each in options]
     assert sorted(place for share in split for place in share.values()) == list(range(len(cases)))
-    if None not in seconds:
-        loads = [sum(known[each] for each in share) for share in split]
-        assert max(loads) - min(loads) <= max(seconds) + 1e-9
+    assert max(map(len, split)) - min(map(len, split)) <= 1
 
 
 def test_merged_shares_are_the_run_that_one_job_makes(project):
-    project.change(
-        {"mine/double.py": kernel("x + x + (len(x) == 30)", cost="__import__('time').sleep(0.01 * (len(x) == 10))")}
-    )
+    project.change({"mine/double.py": kernel("x + x + (len(x) == 40)")})
     whole = project.run("correctness")
     parts = shares(project, "correctness")
     assert [part.code for part in parts] == [0, 1]
-    assert verdicts(parts[0].run) == [("double/n:10", "passed")], "it took as long as all the others"
+    assert verdicts(parts[0].run) == [(f"double/n:{n}", "passed") for n in (10, 30, 50)]
     assert "only share 1 of 2" in parts[0].stdout
 
     done, run = merge(project, *(part.out for part in parts))
@@ -72,7 +68,7 @@ def test_a_missing_share_is_undecided_and_an_empty_one_is_no_fault(project):
     assert "<error" in (project.root.with_name("merged") / "junit.xml").read_text()
 
 
-def test_shares_that_were_split_differently_are_undecided(project):
+def test_a_run_that_is_stored_between_two_shares_changes_nothing(project):
     project.change(
         {
             "mine/double.py": kernel(
@@ -84,8 +80,7 @@ def test_shares_that_were_split_differently_are_undecided(project):
     project.variables["SLOW"] = "1"
     project.run("correctness")
     done, run = merge(project, first.out, project.run("correctness", "--shard", "1/2").out)
-    assert done.returncode == 3
-    assert "split by different durations" in run["reasons"][0]
+    assert (done.returncode, len(run["results"])) == (0, 5)
 
 
 def test_a_gate_in_shares_reports_a_slowdown_and_a_weakening_once(project):
@@ -105,7 +100,10 @@ def test_what_is_not_one_runs_shares_is_refused(project):
     again, seeded = (project.run("correctness", *it) for it in (["--shard", "1/2"], ["--shard", "2/2", "--seed", "1"]))
     project.change({"mine/double.py": kernel("x * 2")})
     edited = project.run("correctness", "--shard", "2/2")
-    for other, words in ((whole, "not a share"), (again, "both share 1"), (seeded, "seed"), (edited, "code")):
+    project.change({"mine/double.py": kernel(), "mine/tiles.json": "{}"})
+    other_data = project.run("correctness", "--shard", "2/2")
+    refusals = [(whole, "not a share"), (again, "both share 1"), (seeded, "seed"), (edited, "code")]
+    for other, words in (*refusals, (other_data, "code")):
         done, _ = merge(project, first.out, other.out)
         assert (done.returncode, words in done.stderr) == (2, True), done.stderr
     assert project.plain("merge", first.out, "--out", first.out).returncode == 2

@@ -15,7 +15,8 @@ from . import backends as _backends
 from .backends import base as _devices
 from .backends.triton import interpreter as _interpreter
 from .checks import standalone as _standalone
-from .compare.known_failures import allowing_for_known_failures as _allowing_for_known_failures
+from .judging.case import does_not_exist as _does_not_exist
+from .judging.known_failures import allowing_for_known_failures as _allowing_for_known_failures
 from .manifest import project as _projects
 from .manifest.selection import Selection as _Selection
 from .manifest.selection import on_device as _on_device
@@ -24,7 +25,6 @@ from .records import case as _case
 from .records import requests as _requests
 from .records.tree import Tree as _Tree
 from .run import benchmarks as _benchmarks
-from .run.timing import does_not_exist as _does_not_exist
 from .worker import worker as _worker
 
 __all__ = ["assert_matches", "correctness_tests", "gpu_benchmark", "perf_tests"]

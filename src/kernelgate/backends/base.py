@@ -15,6 +15,7 @@ from ..errors import InfrastructureError
 from ..records.case import Device, Requirements
 from ..records.measurement import Conditions, GpuKernel
 from ..records.requests import WorkerSpec
+from ..records.result import Gap
 from ..records.run import Environment
 from . import host, kinds, refuse
 
@@ -107,8 +108,8 @@ class Backend(ABC):
     def shortfall(self, needs: Requirements) -> str:
         """What this device has in place of what is needed, or nothing if it is enough."""
 
-    def gaps(self, conditions: Conditions | None) -> list[str]:
-        """Say what a measurement with these conditions left out, as sentences for the run's headline."""
+    def gaps(self, conditions: Conditions | None) -> list[Gap]:
+        """Say what a measurement with these conditions left out."""
         return []
 
     def begin_case(self) -> None:  # noqa: B027

@@ -17,6 +17,7 @@ from ..harness.nested import leaves, map_leaves
 from ..harness.subject import Subject
 from ..records.borrowed import THE_TESTS_OWN, Source
 from ..records.case import Case
+from ..records.result import Reason
 from . import sources
 from .callees import Directory, is_at
 from .recipe import NoReference, Recipe
@@ -155,7 +156,7 @@ class BorrowedSubject(Subject):
     def _require_the_call(self, ending: sources.Ending, listener: _Borrowing) -> None:
         where, source = f"ops.{self.operator.name}", self._source
         if ending.skipped_because:
-            raise Skip(f"{source.text} is skipped: {ending.skipped_because}")
+            raise Skip(f"{source.text} is skipped: {ending.skipped_because}", Reason.SKIPPED_BY_PROJECT)
         if ending.error and not (listener.has_returned and ending.has_failed_a_comparison):
             raise Raised("kernel" if listener.taken else "input maker", ending.error)
         if not ending.is_found:

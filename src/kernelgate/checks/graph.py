@@ -5,7 +5,7 @@ import torch
 from ..harness.blame import Raised, acting, describe, during
 from ..harness.inputs import Inputs, bytes_of
 from ..harness.nested import judged_tensors, leaves
-from ..records.result import Finding
+from ..records.result import Finding, Reason
 from .oracle.observation import identical, snapshot
 from .state import OTHER_SEED, layouts_of
 from .trial import Fault, NotApplicable, Trial
@@ -29,7 +29,15 @@ def check(trial: Trial) -> list[Fault | Finding]:
             if raised.ends_the_case:
                 raise
             why = describe(raised.error).splitlines()[0][:100]
-            return [Finding("graph", "skipped", f"it cannot be captured in a CUDA graph: {why}", kind="uncaptured")]
+            return [
+                Finding(
+                    "graph",
+                    "skipped",
+                    f"it cannot be captured in a CUDA graph: {why}",
+                    kind="uncaptured",
+                    reason=Reason.NOT_APPLICABLE,
+                )
+            ]
         with during(circumstance=(how := "replayed from a graph with other values")), acting("kernel"):
             for name, tensor in held.tensors.items():
                 bytes_of(tensor.untyped_storage()).copy_(bytes_of(other.tensors[name].untyped_storage()))

@@ -49,8 +49,14 @@ class Slicing:
 def take(tensor: torch.Tensor, axis: int | None, index: torch.Tensor) -> torch.Tensor:
     if axis is None:
         return tensor
-    # Slice by slice, since torch's own gathers have had trouble past 2^31 elements.
-    return torch.cat([tensor.narrow(axis, at, 1) for at in index.tolist()], dim=axis)
+    # Piece by piece, since torch's own gathers have had trouble past 2^31 elements.
+    return torch.cat([tensor.narrow(axis, start, length) for start, length in runs_of(index)], dim=axis)
+
+
+def runs_of(index: torch.Tensor) -> list[tuple[int, int]]:
+    """Give the start and the length of each run of consecutive numbers."""
+    lengths = (index - torch.arange(len(index))).unique_consecutive(return_counts=True)[1]
+    return list(zip(index[lengths.cumsum(0) - lengths].tolist(), lengths.tolist(), strict=True))
 
 
 def find_slicing(subject: Subject, inputs: Inputs) -> Slicing | None:

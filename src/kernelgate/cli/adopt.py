@@ -2,7 +2,7 @@
 
 import argparse
 
-from .options import add_how_options, add_project_options, add_resume_option, options_of
+from .options import add_how_options, add_project_options, add_resume_option, add_target_option, options_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="time the calls of this Python file, given with its arguments as one word; repeatable",
     )
     add_project_options(parser)
+    add_target_option(parser)
     add_how_options(how := parser.add_argument_group("how to run it"))
     add_resume_option(how)
     parser.set_defaults(passed_on=[])

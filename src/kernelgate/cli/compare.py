@@ -11,8 +11,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..compare.verdict import EXIT_CODES
     from ..errors import UsageError
+    from ..judging.run import exit_code
     from ..report import console
     from ..run.outputs import REPORTS, require_own, write_reports
     from ..run.saved_runs import compare_runs
@@ -25,4 +25,4 @@ def run(arguments: argparse.Namespace) -> int:
         require_own(arguments.out, REPORTS)
     compared = compare_runs(*map(read_run, paths))
     console.print_report(compared, write_reports(arguments.out, compared) if arguments.out else None)
-    return EXIT_CODES[compared.verdict]
+    return exit_code(compared.command, compared.verdict)

@@ -2,7 +2,7 @@
 
 import argparse
 
-from .options import add_check_options, add_run_options, add_shard_option, options_of
+from .options import add_check_options, add_run_options, add_shard_option, add_target_option, options_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,6 +16,7 @@ def add_checking_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--sanitize", action="store_true", help="run under compute-sanitizer, where it is installed")
     group.add_argument("--dump", action="store_true", help="save each failure's tensors in the --out folder")
     group.add_argument("--coverage", action="store_true", help="also show what the cases reach of the kernels")
+    add_target_option(parser)
     add_run_options(parser)
 
 

@@ -10,6 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--base-python", metavar="PATH", help="run the base with this Python, as before an upgrade")
     parser.add_argument("--all", action="store_true", dest="run_all", help="also run what the change cannot affect")
     parser.add_argument("--strict", action="store_true", help="a failure that the base shares blocks too")
+    parser.add_argument("--partial", action="store_true", help="another job judges what this device cannot")
     parser.add_argument("--peers", action="store_true", help="also time the peers")
     add_target_option(parser)
     add_shard_option(parser)

@@ -4,14 +4,13 @@ import argparse
 from dataclasses import replace
 
 from . import correctness
-from .options import add_target_option, options_of
+from .options import options_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--perf", action="store_true", dest="times", help="once the checks pass, time the edit against the last commit"
     )
-    add_target_option(parser)
     correctness.add_checking_arguments(parser)
 
 

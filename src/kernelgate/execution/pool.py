@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from ..backends import DeviceKind
 from ..errors import InfrastructureError, LeaseLost, WorkerKilled
 from ..records.requests import Answer, Reply, Request, WorkerSpec
+from ..records.result import Gap
 from ..records.run import Environment
 from ..records.tree import Tree
 from .dispatch import Dispatch, Place
@@ -89,7 +90,7 @@ class Pool:
     on_poll: Callable[[], None] = field(default=lambda: None)
     # What the replies said, each once and in order.
     remarks: dict[str, None] = field(default_factory=dict)
-    gaps: dict[str, None] = field(default_factory=dict)
+    gaps: dict[Gap, None] = field(default_factory=dict)
     numbers: dict[DeviceLease, int] = field(default_factory=dict)
     _homes: dict[str, str] = field(default_factory=dict)
 

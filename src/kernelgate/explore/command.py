@@ -5,6 +5,7 @@ from collections import defaultdict
 from ..errors import UsageError
 from ..manifest.appending import append_cases
 from ..records.case import Case
+from ..records.result import Gap, Reason
 from ..run.checking import check
 from ..run.covering import cover, note_coverage
 from ..run.options import Options
@@ -18,12 +19,16 @@ def explore(options: Options) -> int:
     with open_run(options) as run:
         found: dict[str, Case] = {}
         for target in run.targets():
+            target.owed.clear()  # each search owes the case that it starts from, and each failure that it finds
             by_op = defaultdict(list)
             for case in (case for case in target.cases if not case.test_file):
                 by_op[case.operator.name].append(case)
             if adopted := [op for op, cases in by_op.items() if cases[0].is_borrowed]:
-                run.notes.remarks.append(f"Checked but not varied, for want of an input maker: {', '.join(adopted)}.")
-                run.record(check(target, [case for op in adopted for case in by_op.pop(op)]))
+                what = f"{', '.join(adopted)} checked but not varied, for want of an input maker"
+                run.notes.gaps.append(Gap(what, Reason.NOT_VARIED))
+                as_they_are = [case for op in adopted for case in by_op.pop(op)]
+                target.owed.update(case.id for case in as_they_are)
+                run.record(check(target, as_they_are))
             reaches, searches = cover(target, target.cases), []
             for op, cases in by_op.items():
                 target.progress.begin(f"exploring {op}", 1)

@@ -11,7 +11,7 @@ from ..execution.pool import WorkerSlot
 from ..records.case import Case
 from ..records.coverage import Mutant, Mutation, Outcome
 from ..records.requests import Check, Compile, ListCode, ListMutations
-from ..records.result import Reason
+from ..records.result import Gap, Reason
 from ..run.covering import cover
 from ..run.target import Target
 
@@ -56,7 +56,12 @@ class Hunt:
     def mutants(self, is_wanted: Callable[[Mutation], bool]) -> list[Mutant]:
         target = self._target
         replies = target.each("listing mutants", lambda slot, it: slot.run(ListMutations(it, target.seed)), self._cases)
-        listed = {reply.result.id: reply.answer or [] for reply in replies}
+        listed = {}
+        for reply in replies:
+            listed[reply.result.id] = reply.answer or []
+            if reply.answer is None:
+                what = f"the mutants that {reply.result.id} launches could not be listed"
+                target.notes.gaps.append(Gap(what, Reason.NO_SCORE, reply.result.message))
         reaches = {} if target.pool.kind.needs_gpu else cover(target, self._cases)
         for case in self._cases:
             for mutation in filter(is_wanted, listed[case.id]):

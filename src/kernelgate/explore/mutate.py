@@ -1,17 +1,23 @@
 """`kernelgate mutate`, from start to end."""
 
 import os
+import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from .. import git
-from ..compare.verdict import EXIT_CODES
 from ..errors import UsageError
+from ..judging.run import gaps_of_mutants, mutation_score
 from ..manifest.equivalents import FILE_NAME, equivalent_mutants
+from ..manifest.project import Project
 from ..records.coverage import MUTANTS_FORMAT, Mutant, Mutants, Mutation
+from ..records.plan import ChangedLine
+from ..records.result import Reason
+from ..run.changed_lines import changed_lines
 from ..run.checking import check
 from ..run.covering import is_callable_often
 from ..run.options import Options
@@ -28,10 +34,13 @@ def mutate(options: Options) -> int:
     # Read first, as the run clears the folder that the file may be in.
     filters = [_among_the_survivors(options.survivors)] if options.survivors else []
     with open_run(options) as run:
-        filters += [_changed_since(run.project.root, options.base)] if options.base else []
+        if options.base:
+            run.plan.lines = _lines_to_mutate(run.project, options)
+            filters.append(_is_on(run.plan.lines))
         excuses = equivalent_mutants(run.project.manifest)
         for target in run.targets():
             cases = list(filter(is_callable_often, target.cases))
+            target.owed.intersection_update(case.id for case in cases)
             run.record(check(target, cases))
             hunt = Hunt(target, [case for case in cases if target.results[case.id].verdict == "passed"], excuses)
             mutants = hunt.mutants(lambda mutation: all(keeps(mutation) for keeps in filters))
@@ -39,27 +48,31 @@ def mutate(options: Options) -> int:
                 enough[case.operator.name].append(case.id)
         files.write(run.outputs.folder / "mutants.json", msgspec.json.encode(Mutants(MUTANTS_FORMAT, mutants, enough)))
         run.notes.remarks.extend(_summary(mutants, enough, excuses))
-        score = _score(mutants)
-        if score is not None and score < options.min_score:
-            run.notes.failures.append(
-                f"{score:.1%} of the mutants were killed, and --min-score asks for {options.min_score:.1%}"
-            )
-        # A filter may leave nothing, or only what is equivalent. A mutant that does not compile was not judged.
-        elif score is None and (not filters or any(it.outcome == "invalid" for it in mutants)):
-            why = (
-                "each is equivalent or invalid"
-                if mutants
-                else "no passing case launches a Triton kernel of the project's"
-            )
-            run.notes.doubts.append(f"there is no mutant to judge: {why}")
-    # A case that fails unmutated leaves the score in doubt, and says nothing of it.
-    return EXIT_CODES["undecided"] if run.exit_code == EXIT_CODES["fail"] and not run.notes.failures else run.exit_code
+        run.notes.gaps.extend(gaps_of_mutants(mutants, options.min_score, is_filtered=bool(filters)))
+    return run.exit_code
 
 
-def _changed_since(root: Path, ref: str) -> Callable[[Mutation], bool]:
-    top = git.top_level(root)
-    lines = git.changed_lines(top, git.merge_base(root, ref))
-    return lambda it: any(it.line in span for span in lines.get(os.path.relpath(root / it.file, top), []))
+def _lines_to_mutate(project: Project, options: Options) -> list[ChangedLine]:
+    """List the lines of kernels that differ from the merge base. Each must be run, or no mutant of it is judged."""
+    top, commit = git.top_level(project.root), git.merge_base(project.root, options.base)
+    paths = [os.path.relpath(top / name, project.root) for name in git.changed_files(top, commit)]
+    with tempfile.TemporaryDirectory(prefix="kernelgate-base-") as folder:
+        git.export(top, commit, Path(folder))
+        lines = changed_lines(Path(folder) / project.root.relative_to(top), project.root, paths, wrappers={})
+    unguarded = project.files_matching(project.unguarded, paths)
+    kernel_lines = []
+    for line in lines:
+        if line.path in unguarded:
+            line = replace(line, cause=Reason.UNGUARDED)
+        elif options.ops or not options.takes_whole_operators or line.path.startswith(".."):
+            line = replace(line, cause=Reason.FILTERED)
+        kernel_lines.append(line)
+    return kernel_lines
+
+
+def _is_on(lines: Sequence[ChangedLine]) -> Callable[[Mutation], bool]:
+    changed = {(line.path, number) for line in lines for number in range(line.first, line.last + 1)}
+    return lambda mutation: (mutation.file, mutation.line) in changed
 
 
 def _among_the_survivors(path: Path) -> Callable[[Mutation], bool]:
@@ -71,17 +84,12 @@ def _among_the_survivors(path: Path) -> Callable[[Mutation], bool]:
     return lambda it: (it.file, it.label) in labels
 
 
-def _score(mutants: Sequence[Mutant]) -> float | None:
-    counts = Counter(mutant.outcome for mutant in mutants)
-    return counts["killed"] / judged if (judged := counts["killed"] + counts["survived"]) else None
-
-
 def _summary(mutants: Sequence[Mutant], enough: Mapping[str, list[str]], excuses: Mapping[str, str]) -> Iterator[str]:
     if not mutants:
         yield "No line of a Triton kernel was mutated."
         return
     counts = ", ".join(f"{count} {outcome}" for outcome, count in Counter(it.outcome for it in mutants).most_common())
-    score = _score(mutants)
+    score = mutation_score(mutants)
     yield f"There is no score ({counts})." if score is None else f"{score:.1%} of the mutants were killed ({counts})."
     if excused := [it for it in mutants if it.excuse]:
         yield f"{len(excused)} of the equivalent ones compile to other code, and are listed in {FILE_NAME}."

@@ -1,6 +1,5 @@
 """Explores one operator: tries other arguments for its input maker, and follows those that reach new code."""
 
-import math
 import random
 import time
 from collections import Counter, deque
@@ -9,15 +8,16 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from ..compare.known_failures import allowing_for_known_failures
 from ..execution.pool import WorkerSlot
+from ..judging.known_failures import allowing_for_known_failures
+from ..manifest.selection import size_of
 from ..manifest.values import case_id
 from ..records.case import Case, Params, Range
 from ..records.coverage import Reach, Site
 from ..records.requests import Check, Cover
-from ..records.result import Reason, Result
+from ..records.result import Gap, Reason, Result
 from ..run.options import repeat_command
-from ..run.shrinking import shrink
+from ..run.shrinking import failed_checks, shrink
 from ..run.target import Target
 from . import candidates
 
@@ -39,7 +39,7 @@ class Tried:
 class Search:
     def __init__(self, target: Target, cases: list[Case], reaches: Mapping[str, Reach]) -> None:
         self._target, self._rng = target, random.Random(f"{target.seed} {cases[0].operator.name}")
-        self._starts = sorted((case for case in cases if case.id in reaches), key=_size) or cases[:1]
+        self._starts = sorted((case for case in cases if case.id in reaches), key=size_of) or cases[:1]
         self.reaches = [reaches[case.id] for case in cases if case.id in reaches]
         self._reached: set[Site] = set().union(*(each.reached for each in self.reaches))
         self._seen = {case.id for case in cases}
@@ -56,9 +56,14 @@ class Search:
     def results(self) -> Iterator[Result]:
         """Yield the result of the case that it starts from, of those that reach new code, and of shrunk failures."""
         target, start = self._target, self._starts[0]
+        target.owed.add(start.id)
         [first] = target.pool.shared(lambda slot, it: self._check(slot, it, _QUICK_CHECKS), [start])
         yield first
-        if first.verdict != "passed" or not self.reaches:
+        if first.verdict != "passed":
+            return
+        if not self.reaches:
+            what = f"{first.op} was not explored, as none of its cases could be followed through its code"
+            target.notes.gaps.append(Gap(what, Reason.NOT_JUDGED))
             return
         self._patience = max(_LEAST_PATIENCE_SECONDS, first.seconds)
         self._queue.extend(self._around(start))
@@ -131,17 +136,20 @@ class Search:
 
     def _report(self, case: Case, failure: Result) -> Iterator[Result]:
         target, start = self._target, self._starts[0]
-        kind = (*_failed_checks(failure), *(name for name, it in case.params.items() if it != start.params.get(name)))
+        kind = (
+            *sorted(failed_checks(failure)),
+            *(name for name, it in case.params.items() if it != start.params.get(name)),
+        )
         if kind in self._failures or len(self._failures) >= _MOST_FAILURES:
             return
         self._failures.add(kind)
         [(case, failure)] = target.pool.shared(lambda slot, it: self._shrunk(slot, *it), [(case, failure)])
-        if case.id not in {each.id for each in self.worth_keeping}:
+        if case.id not in {each.id for each in (*self.worth_keeping, *self._starts)}:
             self.worth_keeping.append(case)
-            yield replace(failure, repeat=repeat_command(target.options, target.pool, failure, case.params))
+        yield replace(failure, repeat=repeat_command(target.options, target.pool, failure, case.params))
 
     def _shrunk(self, slot: WorkerSlot, case: Case, failure: Result) -> tuple[Case, Result]:
-        start, checks = self._starts[0], _failed_checks(failure)
+        start, checks = self._starts[0], sorted(failed_checks(failure))
 
         def check(smaller: Case) -> Result:
             result = self._check(slot, smaller, checks)
@@ -153,7 +161,7 @@ class Search:
         for _ in range(_MOST_SIMPLIFICATIONS):
             if (params := next(steps, None)) is None:
                 break
-            if _failed_checks(result := check(smaller := _with(case, params))):
+            if failed_checks(result := check(smaller := _with(case, params))):
                 case, failure, steps = smaller, result, candidates.simpler(params, start.params)
         grown = [
             name for name, it in case.params.items() if type(it) is int and it > 1 and it != start.params.get(name)
@@ -174,13 +182,6 @@ def _sizes_in(params: Params) -> dict[str, int]:
     return {name: max(values) for name, values in lists.items() if values and all(type(it) is int for it in values)}
 
 
-def _size(case: Case) -> tuple[bool, float]:
-    """Order cases from the smallest. Those with an axis of one come last, as they hide whatever lies along it."""
-    values = [it for value in case.params.values() for it in (value if isinstance(value, list) else [value])]
-    sizes = [each for each in values if type(each) is int]
-    return any(0 <= each <= 1 for each in sizes), math.prod(max(each, 1) for each in sizes)
-
-
 def _is_clipped_by_the_reference(case: Case, result: Result) -> bool:
     """Whether the kernel gives as many as an argument asks for, and the reference silently fewer, as a slice does."""
     asked = {it for it in case.params.values() if type(it) is int}
@@ -189,7 +190,3 @@ def _is_clipped_by_the_reference(case: Case, result: Result) -> bool:
             sizes = zip(kernels, references, strict=True)
             return all(ours == theirs or (ours > theirs and ours in asked) for ours, theirs in sizes)
     return False
-
-
-def _failed_checks(result: Result) -> list[str]:
-    return sorted({each.check for each in result.findings if each.verdict == "failed"})

@@ -9,22 +9,24 @@ from typing import Literal
 from msgspec.structs import replace
 
 from .. import git
-from ..compare.verdict import EXIT_CODES
 from ..errors import UsageError
 from ..execution.kept import KeptWorkers
+from ..judging.case import Rules
+from ..judging.faults import is_no_worse
+from ..judging.plan import Duty, Owed
+from ..judging.values import with_base_comparison
 from ..manifest import project as projects
-from ..records.result import Reason, Result
+from ..records.result import Gap, Reason, Result
 from ..report.terminal import open_console, plain
 from ..report.wording import counted
 from ..run.checking import checked
 from ..run.options import Options
 from ..run.running import OpenRun, open_run
 from ..run.target import Target
+from .base_side import BaseSide
 from .checkout import Base, checked_out
 from .pairing import OtherSide, Pairing
-from .plan import Duty, Owed
-from .policy import is_no_worse
-from .stand_in import against_the_base, with_the_bases_word
+from .perf_values import perf_values
 
 Standing = Literal["good", "bad", "skipped"]
 # Lists the commits that lie between a bad one and the good ones.
@@ -47,12 +49,12 @@ def bisect(options: Options) -> int:
         base = run.workers.enter_context(checked_out(run, good, with_todays_suite=True))
         ending = _Bisection(run, base).ending(bad)
         run.record([ending.result])
-        (run.notes.failures if ending.commit else run.notes.doubts).append(ending.lines[0])
+        run.notes.gaps.append(Gap(ending.lines[0], Reason.FIRST_BAD_COMMIT if ending.commit else Reason.NO_RESULT))
         run.notes.remarks.extend(ending.lines[1:])
     last = [f"First bad commit: {ending.commit}"] if ending.commit else ["No single commit was found."]
     cause = [ending.lines[0], ending.result.message] if ending.commit else ending.lines
     open_console().print(plain("\n".join(["", *cause, *last])), soft_wrap=True)
-    return 0 if ending.commit else EXIT_CODES["undecided"]
+    return run.exit_code
 
 
 def narrow(suspects_of: Suspects, judge: Callable[[str], Standing], good: str, bad: str) -> list[str]:
@@ -184,10 +186,18 @@ class _Bisection:
                 return target.result(case, "error", head.trouble or base.trouble)
             if case.kind == "correctness":
                 return self._checked(target, base)
-            [(_, self._at_base[base.commit], result)] = Pairing(
-                target, [Owed(case, Duty.COMPARE, case)], OtherSide(base.tree)
-            ).evidence()
-            return result
+            return self._timed(target, base)
+
+    def _timed(self, target: Target, base: Base) -> Result:
+        """Time the case beside the base's, and judge its values if they differ."""
+        owed = Owed(target.cases[0], Duty.COMPARE, target.cases[0])
+        [paired] = Pairing(target, [owed], OtherSide(base.tree)).evidence()
+        self._at_base[base.commit] = paired.base
+        if paired.is_same or not paired.head.measurement:
+            return paired.head
+        base_side = BaseSide(target, base.tree, {})
+        [values] = target.pool.alone(lambda slot, it: perf_values(target, base_side, slot, it, None, False), [owed])
+        return values.applied_to(owed, paired.head, Rules(target.environment.hardware))
 
     def _checked(self, target: Target, base: Base) -> Result:
         """Check the case, and let pass what the base fails as badly."""
@@ -198,10 +208,9 @@ class _Bisection:
         if result.verdict == "failed" and theirs and theirs.verdict == "failed" and is_no_worse(result, theirs):
             result = replace(result, verdict="passed")
         if result.verdict == "passed" and not case.has_reference and not case.test_file:
-            [judged] = target.pool.shared(
-                lambda slot, it: against_the_base(slot, it, it, target.seed, base.tree), [case]
-            )
-            return with_the_bases_word(result, judged, [])
+            base_side = BaseSide(target, base.tree, {})
+            [compared] = target.pool.shared(lambda slot, it: base_side.compare_kernels(slot, it, it), [case])
+            return with_base_comparison(Owed(case, Duty.CHECK, case), result, compared, Rules(result.hardware))
         return result
 
     def _named(self, commit: str, digits: int = 10) -> str:

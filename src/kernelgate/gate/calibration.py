@@ -8,13 +8,15 @@ from msgspec.structs import replace
 
 from ..compare.metrics import rules_for
 from ..compare.power import smallest_found
-from ..compare.verdict import conclude
+from ..judging.plan import Duty, Owed
+from ..judging.run import judge_run
+from ..judging.speed import calibrated
 from ..records.case import Case
+from ..records.plan import Plan
 from ..records.result import Result
 from ..run.target import Target
-from ..run.timing import does_not_exist
-from .pairing import OtherSide, Pairing
-from .plan import Duty, Owed
+from ..run.timing import existing
+from .pairing import OtherSide, Paired, Pairing
 
 
 def calibrate(target: Target) -> Iterator[Result]:
@@ -28,10 +30,9 @@ def calibrate(target: Target) -> Iterator[Result]:
     for repeat in range(1, repeats + 1):
         if repeat > 1:
             target.pool.stop()
-        results = [
-            _paired(base, head) for owed, base, head in pairing.evidence() if not does_not_exist(owed.case, head)
-        ]
-        verdict, _ = conclude(results)
+        timed = ((paired.owed.case, _with_the_twins_trouble(paired)) for paired in pairing.evidence())
+        results = [result for _, result in existing(target, timed)]
+        verdict = judge_run(Plan("calibrate"), results).verdict
         gates[verdict] += 1
         target.progress.say(f"gate {repeat} of {repeats}: {verdict}")
         for result in results:
@@ -45,9 +46,11 @@ def calibrate(target: Target) -> Iterator[Result]:
             yield _summed_up(target, case, results, pairing.device_ratios[case.id])
 
 
-def _paired(twin: Result | None, head: Result) -> Result:
-    """Show the twin's trouble where only the work tree was measured."""
-    return replace(twin, verdict="error") if twin and head.measurement and not head.comparisons else head
+def _with_the_twins_trouble(paired: Paired) -> Result:
+    """Give the twin's result where only the work tree was measured."""
+    if paired.base and paired.head.measurement and not paired.head.comparisons:
+        return replace(paired.base, verdict="error")
+    return paired.head
 
 
 def _summed_up(target: Target, case: Case, results: list[Result], ratios: list[float]) -> Result:
@@ -60,10 +63,4 @@ def _summed_up(target: Target, case: Case, results: list[Result], ratios: list[f
     else:  # wall time has no interval, so its threshold is all that can be said
         wall = metrics["wall_us"].paired
         smallest = max(wall.relative, wall.absolute / max(last.measurement.time.typical, 1e-3))
-    counts = Counter(result.verdict for result in results)
-    message = f"{counts['regressed']} false alarms and {counts['undecided']} undecided in {len(results)} gates"
-    is_trouble = counts["regressed"] or counts["undecided"]
-    verdict = "undecided" if is_trouble or smallest is None else "unchanged"
-    message += "; too noisy to find even a doubling" if smallest is None else ""
-    message += "".join([f"\n{it.message}" for it in results if it.verdict in ("regressed", "undecided")][:1])
-    return replace(last, verdict=verdict, message=message, causes=[], smallest_slowdown=smallest)
+    return calibrated(results, smallest)

@@ -1,97 +1,135 @@
-"""A gate from start to end: plan what the change owes, run it, and put each case before the policy."""
+"""A gate from start to end: work out what the change owes, and run the stages that show it."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 import msgspec
 
-from ..errors import UsageError
-from ..execution.pool import WorkerSlot
+from ..judging.plan import Duty, Owed, assign_duties
 from ..manifest.selection import on_device
-from ..records.baseline import Baseline
 from ..records.case import OWN_TESTS, Case
-from ..records.result import BLOCKING, Reason, Result
-from ..run.checking import check, checked
+from ..records.result import Reason, Result
 from ..run.options import Options
-from ..run.recompiling import probed, with_recompiling
 from ..run.running import open_run
 from ..run.target import Target
-from ..run.timing import measure_ceilings, point_of
-from . import policy
+from .base_side import BaseSide
 from .checkout import Base, checked_out, find_base
+from .context import Context
+from .correctness import check_correctness
 from .effects import twins
+from .fallback import fallbacks
 from .files import Role
-from .pairing import OtherSide, Pairing
-from .plan import Duty, Owed, make_plan
+from .obligations import note_obligations
 from .review import review
 from .revisions import Revisions
-from .stand_in import against_the_base, with_the_bases_word
+from .speed import compare_speed
 from .survey import Survey
+from .weakening import replaced_cases
 
 
 def gate(options: Options) -> int:
     commit = find_base(options)
     with open_run(options, commit) as run, checked_out(run, commit) as base:
         for target in run.targets(base.head_tree, base.tree):
-            run.record(_Gate(target, base).results())
+            run.record(_Gate(target, base, _why_strict(options, base, run.commit)).results())
     return run.exit_code
 
 
 def timed_against(target: Target, base: Base) -> Iterator[Result]:
     """Compare the speed of what a change affects, once its correctness cases have their results."""
     tree = msgspec.structs.replace(base.head_tree, python=target.pool.tree.python)
-    return _Gate(replace(target, pool=replace(target.pool, tree=tree)), base).speeds()
+    return _Gate(replace(target, pool=replace(target.pool, tree=tree)), base, strict_because="").speeds()
+
+
+def _why_strict(options: Options, base: Base, head_commit: str | None) -> str:
+    if options.strict:
+        return "which --strict blocks"
+    # A job may leave logs and other files of its own in the checkout.
+    has_only_litter = all(path in base.added and role is not Role.PYTHON for path, role in base.files.items())
+    has_its_manifest = base.project and not base.borrows_manifest and base.project.cases == base.head.cases
+    if head_commit == base.commit and has_only_litter and has_its_manifest and not base.python:
+        return "but that is this same commit, which cannot excuse itself; for a push, give the commit before as --base"
+    return ""
 
 
 class _Gate:
     """The gate on one GPU model."""
 
-    def __init__(self, target: Target, base: Base) -> None:
+    def __init__(self, target: Target, base: Base, strict_because: str) -> None:
         self._target, self._base = target, base
         # With a broken manifest, nobody knows what the base lacks, so no case may pass as new.
         self._revisions = Revisions((base.project or base.head).cases, base.head.cases)
         self._survey = Survey(target, base, self._revisions)
-        self._plan = [owed for owed in self._make_plan() if owed.case.id not in target.left_to_others]
-        self._judged = set(target.results)
-        self._without_reference: list[tuple[Owed, Result]] = []
-        self._machine_works = any(result.verdict == "passed" for result in target.results.values())
+        self._affected = self._survey.affected()
+        self._note_why_affected()
+        self._pair_renamed_cases()
+        self._plan = self._assign_duties()
+        # The first of an operator is a correctness case if it has one, which is small.
+        pairs = {owed.case.operator.name: (owed.at_base, owed.case) for owed in reversed(self._plan) if owed.at_base}
+        machine_works = any(result.verdict == "passed" for result in target.results.values())
+        base_side = BaseSide(target, base.tree, pairs)
+        self._context = Context(target, base, self._survey, base_side, strict_because, machine_works)
 
     def results(self) -> Iterator[Result]:
-        for owed in self._open(Duty.NOTHING):
-            yield from self._judge(owed, None, None)
-        for owed in self._open(Duty.IMPORT):
-            yield from self._judge_importing(owed)
-        for owed in self._open(Duty.CHECK, Duty.COMPARE):
+        context, plan = self._context, self._plan
+        self._target.owed.update(owed.case.id for owed in plan if owed.case.id not in self._target.left_to_others)
+        note_obligations(context, self._affected)
+        yield from self._not_affected()
+        for owed in context.pending(plan, Duty.IMPORT):
+            yield from context.judge_import(owed)
+        for owed in context.pending(plan, Duty.CHECK, Duty.COMPARE):
             if stale := self._survey.stale_build(owed.case.operator.name):
-                yield from self._judge(
-                    owed, None, self._target.result(owed.case, "undecided", stale.message, reason=stale.reason)
-                )
-        yield from self._check(self._open(Duty.CHECK))
-        yield from self._let_the_base_stand_in()
-        yield from review(self._target, self._base, self._revisions, self._survey, self._plan)
-        yield from self._compare(self._open(Duty.COMPARE))
+                yield self._target.result(owed.case, "undecided", stale.message, reason=stale.reason)
+        yield from check_correctness(context, context.pending(plan, Duty.CHECK))
+        yield from fallbacks(context, plan, "correctness")
+        yield from review(context, self._revisions, plan)
+        yield from compare_speed(context, context.pending(plan, Duty.COMPARE), self._revisions)
+        yield from fallbacks(context, plan, "perf")
         yield from self._dropped()
-        for owed in self._open(*Duty):
-            yield from self._judge(owed, None, None)
 
     def speeds(self) -> Iterator[Result]:
-        yield from self._compare(self._open(Duty.COMPARE))
-        for owed in self._open(*Duty):
-            yield from self._judge(owed, None, None)
+        yield from self._not_affected()
+        yield from compare_speed(self._context, self._context.pending(self._plan, Duty.COMPARE), self._revisions)
 
-    def _make_plan(self) -> list[Owed]:
-        target, revisions = self._target, self._revisions
-        affected = self._survey.affected()
+    def _not_affected(self) -> Iterator[Result]:
+        for owed in self._context.pending(self._plan, Duty.NOTHING):
+            yield from self._context.judge(owed, None, None)
+
+    def _note_why_affected(self) -> None:
         by_reason = defaultdict(list)
-        for op, why in affected.items():
-            by_reason[why].append(op.removeprefix(f"{OWN_TESTS}/"))
-        target.notes.remarks.extend(f"{', '.join(sorted(ops))} ran: {why}." for why, ops in by_reason.items() if why)
+        for unit, why in self._affected.items():
+            by_reason[why].append(unit.removeprefix(f"{OWN_TESTS}/"))
+        remarks = (f"{', '.join(sorted(units))} ran: {why}." for why, units in by_reason.items() if why)
+        self._target.notes.remarks.extend(remarks)
 
-        declared, at_base = {case.id for case in self._base.head.cases}, self._cases_at_base()
+    def _pair_renamed_cases(self) -> None:
+        target, at_base = self._target, self._cases_at_base()
+        declared = {case.id for case in self._base.head.cases}
         gone = [case for case in at_base.values() if case.id not in declared and target.device in case.devices]
-        revisions.pair(twins(target, self._base, gone, [case for case in target.cases if case.id not in at_base]))
-        return make_plan(target.cases, target.cases_elsewhere, self._cases_at_base(), affected)
+        came = [case for case in target.cases if case.id not in at_base]
+        self._revisions.pair(twins(target, self._base, gone, came))
+
+    def _assign_duties(self) -> list[Owed]:
+        target, at_base = self._target, self._cases_at_base()
+        old_operators = {case.operator.name for case in at_base.values() if not case.test_file}
+        new_cases = [case for case in target.cases if case.id not in at_base and case.operator.name in old_operators]
+        backported = {case.id: self._revisions.for_the_base(case) for case in new_cases}
+        cases = [*target.cases, *self._replaced_cases()]
+        return assign_duties(cases, target.cases_elsewhere, self._affected, at_base, backported)
+
+    def _replaced_cases(self) -> Iterator[Case]:
+        """Give the change's kernels the base's cases that it has replaced by others, one last time."""
+        target, revisions, options = self._target, self._revisions, self._target.options
+        is_first_share = not options.shard or options.shard[0] == 1
+        if not options.takes_whole_operators or not is_first_share:
+            return
+        accepted = {entry.op for entry in self._base.new_acceptances if "cases" in entry.weakens}
+        for op in revisions.base.keys() & revisions.head.keys() - accepted:
+            replaced = replaced_cases(revisions.base[op], revisions.head[op], revisions.renamed_axes[op], target.device)
+            for case in replaced:
+                if case.operator.name in (options.ops or [op]) and (options.nightly or case.tier != "nightly"):
+                    yield revisions.for_the_change(case)
 
     def _cases_at_base(self) -> dict[str, Case]:
         """Give each id the base's case for this device, or failing that, for any."""
@@ -101,132 +139,11 @@ class _Gate:
             cases = [it for it in cases if it.operator.name not in new and it.test_file not in self._base.added]
         return {case.id: case for case in (*reversed(cases), *on_device(cases, self._target.device))}
 
-    def _open(self, *duties: Duty) -> list[Owed]:
-        return [owed for owed in self._plan if owed.duty in duties and owed.case.id not in self._judged]
-
-    def _judge(self, owed: Owed, base: Result | None, head: Result | None) -> Iterator[Result]:
-        self._judged.add(owed.case.id)
-        hardware, strict = self._target.environment.hardware, self._target.options.strict
-        rules = policy.Rules(hardware, strict, self._base.new_acceptances, self._machine_works)
-        if not (result := policy.judge(owed, base, head, rules)):
-            return
-        is_let_through = result.verdict == "passed" or result.reason in (Reason.FAILS_AT_BASE, Reason.KNOWN_FAILURE)
-        lacks_a_judge = owed.duty is Duty.CHECK and owed.at_base and not owed.case.has_reference
-        if is_let_through and result.verdict not in BLOCKING and lacks_a_judge:
-            self._without_reference.append((owed, result))
-        else:
-            yield result
-
-    def _let_the_base_stand_in(self) -> Iterator[Result]:
-        target = self._target
-        obstacles = {owed.case.id: self._obstacle(owed) for owed, _ in self._without_reference}
-
-        def judge(slot: WorkerSlot, each: tuple[Owed, Result]) -> Result:
-            owed, head = each
-            assert owed.at_base
-            judged = obstacles[head.id] or against_the_base(slot, owed.at_base, owed.case, target.seed, self._base.tree)
-            return with_the_bases_word(head, judged, self._base.new_acceptances)
-
-        yield from target.each("comparing values with the base's", judge, self._without_reference)
-
-    def _judge_importing(self, owed: Owed) -> Iterator[Result]:
-        """Judge a case that cannot run here by whether its operator imports."""
-        if owed.case.test_file:  # a file of tests for a GPU need not import without one
-            yield from self._judge(owed, None, self._target.result(owed.case, "passed", ""))
-            return
-        head, base = self._survey.loading(owed.case.operator.name), None
-        if head.verdict != "passed" and owed.at_base:
-            base = self._obstacle(owed) or self._survey.loading_at_base(owed.at_base).result
-        details = {"reason": head.reason, "findings": head.findings, "output": head.output}
-        yield from self._judge(
-            replace(owed, duty=Duty.IMPORT), base, self._target.result(owed.case, head.verdict, head.message, **details)
-        )
-
-    def _obstacle(self, owed: Owed) -> Result | None:
-        found = owed.at_base and self._survey.obstacle_at_base(owed.at_base)
-        return self._target.result(owed.case, "error", found.message, reason=found.reason) if found else None
-
-    def _does_not_import(self, owed: Owed, head: Result) -> bool:
-        """Whether a case was skipped for its hardware, before its operator was imported, and that import fails."""
-        is_skipped = head.verdict == "skipped" and bool(owed.case.requires)
-        return is_skipped and self._survey.loading(owed.case.operator.name).verdict in ("failed", "error")
-
-    def _check(self, plan: Sequence[Owed]) -> Iterator[Result]:
-        by_id, waiting = {owed.case.id: owed for owed in plan}, dict[str, Result]()
-        for head in check(self._target, [owed.case for owed in plan]):
-            self._machine_works |= any(each.tensor for each in head.findings) or head.verdict == "passed"
-            if policy.needs_the_base(by_id[head.id], head):
-                waiting[head.id] = head
-            else:
-                yield from self._judge(by_id[head.id], None, head)
-            if self._target.options.exit_first and head.verdict == "failed":
-                yield from self._check_the_base(by_id, waiting)
-        yield from self._check_the_base(by_id, waiting)
-
-    def _check_the_base(self, plan: dict[str, Owed], waiting: dict[str, Result]) -> Iterator[Result]:
-        to_run = []
-        for owed in [plan[case_id] for case_id in waiting]:
-            obstacle = self._obstacle(owed)
-            if self._does_not_import(owed, waiting[owed.case.id]):
-                yield from self._judge_importing(owed)
-            # Without a generated file, the base may still show that it skips or fails the case.
-            elif obstacle and obstacle.reason != Reason.CANNOT_LOAD:
-                yield from self._judge(owed, obstacle, waiting[owed.case.id])
-            elif owed.at_base:
-                to_run.append(owed.at_base)
-        for case, result in checked(self._target, to_run, "checking the base", self._base.tree):
-            yield from self._judge(plan[case.id], result, waiting[case.id])
-        waiting.clear()
-
-    def _compare(self, plan: Sequence[Owed]) -> Iterator[Result]:
-        target = self._target
-        checks = {case.id for case in target.cases if case.kind == "correctness"}
-        wrong = {it.op for it in target.results.values() if it.id in checks and it.verdict in BLOCKING}
-        for owed in (owed for owed in plan if owed.case.operator.name in wrong):
-            message = "its operator failed a correctness case"
-            yield from self._judge(
-                owed, None, target.result(owed.case, "skipped", message, reason=Reason.OPERATOR_FAILED)
-            )
-        if not (plan := self._open(Duty.COMPARE)):
-            return
-        obstacles = {owed.case.id: found for owed in plan if (found := self._obstacle(owed))}
-        stored_decides = bool(self._base.having(Role.PINS)) and not self._base.python
-        other = OtherSide(self._base.tree, self._stored(), stored_decides, obstacles, self._base.new_acceptances)
-        pairing = Pairing(target, plan, other)
-        points, with_kernels = {point_of(case) for case in probed(owed.case for owed in plan)}, {}
-        for owed, base, head in pairing.evidence():
-            self._machine_works |= head.measurement is not None
-            if self._does_not_import(owed, head):
-                yield from self._judge_importing(owed)
-            elif head.measurement and any(it.code for it in head.measurement.kernels) and point_of(owed.case) in points:
-                with_kernels[owed.case.id] = owed, base, head
-            else:
-                yield from self._judge(owed, base, head)
-        pairing.note_discarded()
-        # These waited, since probing while other cases are timed would disturb them.
-        chosen = {case.id for case in probed(owed.case for owed, _, _ in with_kernels.values())}
-        for owed, base, head in with_kernels.values():
-            if owed.case.id in chosen:
-                head = with_recompiling(target, head, owed.case, owed.at_base, self._base.tree)
-            yield from self._judge(owed, base, head)
-        measure_ceilings(target, [owed.case for owed in plan])
-
-    def _stored(self) -> Baseline:
-        """Load the base's baseline, since the change may have rewritten its own."""
-        try:
-            stored = self._target.baseline_files(self._base.root).load()
-        except UsageError as error:
-            self._target.notes.remarks.append(
-                f"The base's baseline is not used: {str(error).replace(f'{self._base.root}/', '')}"
-            )
-            return {}
-        return {new: stored[old] for new, old in self._revisions.stored_ids.items() if old in stored}
-
     def _dropped(self) -> Iterator[Result]:
-        target, selection = self._target, self._target.options.selection
-        declared = {case.id for case in on_device(selection.pick(self._base.head.cases), target.device)}
-        for case in on_device(selection.pick(self._revisions.base_cases), target.device):
-            if case.id not in declared and case.kind == "perf" and target.options.takes_whole_operators:
-                yield target.result(
-                    case, "missing", "the base measures it, and this change does not", reason=Reason.DROPPED
-                )
+        target = self._target
+        declared = {case.id for case in on_device(self._base.head.cases, target.device)}
+        for case in on_device(target.options.selection.pick(self._revisions.base_cases), target.device):
+            is_gone = case.id not in declared and case.id not in target.owed
+            if is_gone and case.kind == "perf" and target.options.takes_whole_operators:
+                message = "the base measures it, and this change does not"
+                yield target.result(case, "missing", message, reason=Reason.DROPPED)

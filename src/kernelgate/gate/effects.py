@@ -1,30 +1,33 @@
-"""Finds weakenings by running both sides: inputs that differ, and results that only the change's own judges accept."""
+"""Judges edited input makers and references by what they do: the base's cases are put to the change's kernel."""
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from ..compare.outputs import samples_differ
 from ..execution.pool import WorkerSlot
+from ..judging.case import is_unusable
+from ..judging.faults import is_no_worse
+from ..judging.plan import Owed
 from ..records.borrowed import Source, is_test_code
-from ..records.case import Case, Operator, Weakness
-from ..records.requests import Check, Fingerprint, Judge, Observe, Sample
-from ..records.result import Result
+from ..records.case import Case, Operator, Weakness, renaming_arguments
+from ..records.requests import Check, DigestOutputs, Fingerprint
+from ..records.result import Reason, Result
 from ..records.tree import Footprint, Tree, Usage
 from ..run.target import Target
 from ..run.timing import point_of, verify
+from .base_side import Digests
 from .checkout import Base
+from .context import Context
 from .files import Role
-from .plan import Owed
-from .policy import is_no_worse, is_unusable
-from .survey import Survey
 from .weakening import Weakening
 
 # What was found of one case, and whether it is certain.
 _Way = tuple[Weakness, str, bool]
 _UNTRIED: _Way = ("checks", "judged by changed code, which the base could not run", False)
+_UNMADE: _Way = ("inputs", "given inputs by a changed maker, which the base could not run", False)
 
 
 def twins(target: Target, base: Base, gone: Sequence[Case], came: Sequence[Case]) -> dict[str, str]:
@@ -46,12 +49,14 @@ def twins(target: Target, base: Base, gone: Sequence[Case], came: Sequence[Case]
 
 
 class Effects:
-    def __init__(self, target: Target, base: Base, survey: Survey) -> None:
-        self._target, self._base, self._survey = target, base, survey
+    def __init__(self, context: Context) -> None:
+        self._target, self._base, self._survey = context.target, context.base, context.survey
+        self._base_side = context.base_side
 
     def weakenings(self, plan: Sequence[Owed]) -> list[Weakening]:
         """Try the cases whose input maker or judges the change may have altered. One mode stands for its point."""
-        paired = [(owed.at_base, owed.case) for owed in plan if owed.at_base and not owed.case.test_file]
+        own = [owed for owed in plan if owed.case.id in self._target.owed and not owed.case.test_file]
+        paired = [(owed.at_base, owed.case) for owed in own if owed.at_base]
         distinct = {point_of(new) if new.mode else new.id: (old, new) for old, new in paired}.values()
         suspects = [
             pair
@@ -60,7 +65,7 @@ class Effects:
         ]
 
         def examine(slot: WorkerSlot, pair: tuple[Case, Case]) -> tuple[Case, list[_Way]]:
-            return pair[1], [*self._other_inputs(slot, *pair), *self._other_judges(slot, *pair)]
+            return pair[1], list(self._examine(slot, *pair))
 
         found = defaultdict(list)
         for kind in ("correctness", "perf"):
@@ -120,46 +125,63 @@ class Effects:
             and not self._base.trouble
         )
 
-    def _other_inputs(self, slot: WorkerSlot, old: Case, new: Case) -> Iterator[_Way]:
-        is_suspect, seed = self._maker_changed(old, new), self._target.seed
-        if not (is_suspect or self._may_read_data()) or not (now := slot.run(Fingerprint(new, seed)).answer):
-            return  # if the change's maker fails, the case's own result says so
-        reply = None if self._base.trouble else slot.run(Fingerprint(old, seed), self._base.tree)
-        if reply and reply.answer is not None:
-            if names := _differing(reply.answer, now):
-                yield "inputs", f"given different inputs ({', '.join(names[:5])})", True
-        elif is_suspect and (not reply or is_unusable(reply.result)):
-            yield "inputs", "given inputs by a changed maker, which the base could not run", False
-
-    def _other_judges(self, slot: WorkerSlot, old: Case, new: Case) -> Iterator[_Way]:
-        is_suspect, target, tree = self.judges_changed(old, new), self._target, self._base.tree
-        own = target.results.get(new.id)
-        if not (is_suspect or self._may_read_data()) or (own and own.verdict in ("failed", "error")):
+    def _examine(self, slot: WorkerSlot, old: Case, new: Case) -> Iterator[_Way]:
+        own = self._target.results.get(new.id)
+        if own and own.verdict in ("failed", "error"):  # which blocks the change anyway
             return
+        maker_changed, judges_changed = self._maker_changed(old, new), bool(self.judges_changed(old, new))
         if self._base.trouble:
-            yield _UNTRIED
+            yield _UNTRIED if judges_changed else _UNMADE
             return
         yield from self._by_the_bases_checks(slot, old, new)
-        if not (old.has_reference and new.has_reference):  # the base's kernel stands in, or a reference has come
+
+        before, after = self._base_side.fingerprints(slot, old, new)
+        if after.answer is None:  # the case's own result says why
             return
-        if any(each.check == "accuracy" and target.device in each.devices for each in old.waive):
+        if before.answer is None:
+            if is_unusable(before.result) and (maker_changed or judges_changed):
+                yield _UNMADE if maker_changed else _UNTRIED
             return
-        if (observed := slot.run(Observe(new, target.seed)).answer) is None:
-            samples = [
-                slot.run(Sample(replace(case, mode=case.mode or "forward"), target.seed), side).answer
-                for case, side in ((old, tree), (new, None))
-            ]
-            if is_suspect and samples[0] and samples[1] and samples_differ(samples[0].values, samples[1].values):
-                yield "checks", "judged by changed code, with other results than the base's", True
+        digests = renaming_arguments(before.answer, self._base_side.renamed_arguments(slot, new.operator.name))
+        differing = _differing(digests, after.answer, words=2)
+        if new.kind == "perf" and (other_forms := _differing(digests, after.answer, words=1, only_lost=True)):
+            # The two sides would then be timed on other work.
+            yield "inputs", f"given different inputs ({', '.join(other_forms[:5])})", True
+        elif differing or (
+            (judges_changed or self._may_read_data()) and not self._has_the_same_outputs(slot, old, new)
+        ):
+            yield from self._by_the_bases_case(slot, old, new, differing, maker_changed or judges_changed)
+
+    def _has_the_same_outputs(self, slot: WorkerSlot, old: Case, new: Case) -> bool:
+        """Whether the base's judges would be shown the very bits that they are shown at the base."""
+        seed = self._target.seed
+        before, after = slot.run(DigestOutputs(old, seed), self._base.tree), slot.run(DigestOutputs(new, seed))
+        return before.answer is not None and before.answer == after.answer
+
+    def _by_the_bases_case(
+        self, slot: WorkerSlot, old: Case, new: Case, differing: list[str], is_suspect: bool
+    ) -> Iterator[_Way]:
+        """Put the base's case to the change's kernel. `differing` names the arguments that have changed."""
+        target = self._target
+        if not (differing or old.has_reference or new.has_reference):  # the base's kernel has stood in already
             return
-        judged = slot.run(Judge(old, target.seed, observed), tree).result
-        if judged.verdict in ("passed", "skipped"):
+        if any(waiver.check == "accuracy" and target.device in waiver.devices for waiver in old.waive):
+            return
+        judged = self._base_side.put_to_the_change(slot, old, new)
+        own = target.results.get(new.id)
+        if judged.verdict == "passed" and differing and own and _tensors_tested(own) < _tensors_tested(judged):
+            yield "inputs", f"given different inputs ({', '.join(differing[:5])}), which test less", True
+        if judged.verdict in ("passed", "skipped") or judged.reason == Reason.BROKEN_AT_BASE:
             return
         if is_unusable(judged):
             if is_suspect:
                 yield _UNTRIED
-        elif not _is_shared(judged, verify(target, slot, old, tree)):
-            yield "checks", f"not accepted by the base's reference and comparer ({_gist(judged)})", True
+        elif not _is_shared(judged, verify(target, slot, old, self._base.tree)):
+            judge = "reference and comparer" if old.has_reference else "kernel"
+            if differing:
+                yield "inputs", f"given different inputs, and wrong on the base's ({_gist(judged)})", True
+            else:
+                yield "checks", f"not accepted by the base's {judge} ({_gist(judged)})", True
 
     def _by_the_bases_checks(self, slot: WorkerSlot, old: Case, new: Case) -> Iterator[_Way]:
         """Run the base's version of each of the project's own checks on the change's kernel."""
@@ -182,12 +204,19 @@ class Effects:
                 yield "checks", f"not accepted by the base's version of the check {name}", True
 
 
-def _differing(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
-    """Name the arguments that differ. A digest may leave out its values, and renaming arguments changes nothing."""
-    if sorted(old.values()) == sorted(new.values()):
-        return []
-    pairs = {name: (old.get(name, "absent").split(), new.get(name, "absent").split()) for name in {**old, **new}}
+def _differing(old: Digests, new: Digests, words: int, only_lost: bool = False) -> list[str]:
+    """Name the arguments that differ in their form, or with two `words`, in their values where those are known."""
+    names = old if only_lost else {**old, **new}
+    pairs = {name: (old.get(name, "absent").split()[:words], new.get(name, "absent").split()) for name in names}
     return [name for name, (was, now) in pairs.items() if any(a != b for a, b in zip(was, now, strict=False))]
+
+
+def _tensors_tested(result: Result) -> float:
+    """Count the tensors for which zeros would not pass. A result that judged no tensor gives no count to go by."""
+    findings = [finding for finding in result.findings if finding.check == "accuracy" and finding.tensor]
+    if not findings:
+        return math.nan
+    return sum(finding.weak not in ("zeros", "exempt") for finding in findings)
 
 
 def _is_shared(judged: Result, at_base: Result) -> bool:

@@ -4,7 +4,6 @@ from msgspec.structs import replace
 
 from ..compare.confirmation import overall
 from ..compare.metrics import rules_for
-from ..compare.outputs import samples_differ
 from ..compare.paired import in_turns
 from ..records.case import Case
 from ..records.measurement import Measurement
@@ -20,7 +19,7 @@ _DEVICE_TIME = Threshold(0.06, 1.0)
 
 
 def are_identical(base: Reply[OutputSample], head: Reply[OutputSample]) -> bool:
-    if not (base.answer and head.answer) or samples_differ(base.answer.values, head.answer.values):
+    if not (base.answer and head.answer):
         return False
     return (
         base.environment.versions == head.environment.versions

@@ -1,6 +1,6 @@
 """Times the work tree's perf cases beside those of another tree: the merge base, or the work tree itself.
 
-It gathers what each side did, and leaves the verdict to the policy.
+It gathers what each side did, and leaves the verdict to `judging`.
 """
 
 from collections import Counter, defaultdict
@@ -10,12 +10,13 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from ..compare.confirmation import gravest
-from ..compare.outputs import samples_differ
 from ..compare.paired import merged
 from ..compare.stored import against_baseline
 from ..execution.pool import WorkerSlot
+from ..judging.case import is_unusable
+from ..judging.plan import Owed
 from ..records.baseline import Baseline
-from ..records.case import Acceptance, Case
+from ..records.case import Case
 from ..records.requests import Glance, Measure, OutputSample, Reply, Sample
 from ..records.result import Reason, Result
 from ..records.tree import Tree
@@ -25,12 +26,8 @@ from ..run.costing import Costing
 from ..run.target import Target
 from ..run.timing import Timed
 from .identical import are_identical, cleared
-from .plan import Owed
-from .policy import is_no_worse, is_unusable
-from .stand_in import against_the_base, with_the_bases_word
 from .turns import take_turns
 
-_DISAGREES = "its output differs from the base's"
 # A process takes seconds to start, and the three modes of a point share their compilations.
 _AHEAD_A_PROCESS = 12
 
@@ -43,9 +40,19 @@ class OtherSide:
     stored_decides: bool = False
     # By id, a result that says why a case cannot be run there.
     obstacles: Mapping[str, Result] = field(default_factory=dict)
-    acceptances: Sequence[Acceptance] = ()
     # Whether a case that asks the same of the device on both sides is spared the turns there.
     spares_identical: bool = True
+
+
+@dataclass(frozen=True)
+class Paired:
+    """What each side did with one case. The change's result holds any comparisons."""
+
+    owed: Owed
+    base: Result | None
+    head: Result
+    # Their outputs and gradients agree in every bit.
+    is_same: bool
 
 
 class Pairing:
@@ -58,7 +65,6 @@ class Pairing:
         self._at_base = dict(other.obstacles)
         # What the base's autotuners chose. Unchanged kernels keep it on both sides, in every process.
         self._tuned: dict[str, dict[str, str]] = {}
-        self._wrong_on_both_sides: set[str] = set()
         self._discarded: list[str] = []
         self.device_ratios: defaultdict[str, list[float]] = defaultdict(list)
         # By id, and by whether it is the base's.
@@ -73,18 +79,31 @@ class Pairing:
             )
         )
 
-    def evidence(self) -> Iterator[tuple[Owed, Result | None, Result]]:
-        """Yield each case with the base's result and the change's, which holds any comparisons."""
+    def evidence(self) -> Iterator[Paired]:
         trees = [self._other.tree] if self._paired else []
         for case, result in timing.confirmed(self._target, self._cases, self._time_once, *trees):
             if result.measurement and (entry := self._other.stored.get(case.id)):
                 drift = against_baseline(entry, result.measurement, self._target.environment, case.thresholds)
                 result = replace(result, drift=drift)
-            yield self._plan[case.id], self._at_base.get(case.id), timing.with_peers(result, self._peers)
+            yield self._paired_up(case, timing.with_peers(result, self._peers))
 
     def note_discarded(self) -> None:
         counted = Counter(self._discarded).items()
         self._target.notes.remarks.extend(f"{n} turns were discarded and repeated: {why}." for why, n in counted)
+
+    def _paired_up(self, case: Case, head: Result) -> Paired:
+        """Add to each side's result what its sample has shown."""
+        base = self._at_base.get(case.id)
+        theirs, ours = self._samples.get((case.id, True)), self._samples.get((case.id, False))
+        if base and theirs:
+            base = replace(base, launched=theirs.result.launched)
+        if ours:
+            head = replace(head, launched=ours.result.launched, reached=ours.result.reached)
+        digests = [sample.answer.outputs for sample in (theirs, ours) if sample and sample.answer]
+        return Paired(self._plan[case.id], base, head, is_same=len(digests) == 2 and digests[0] == digests[1])
+
+    def _sample(self, slot: WorkerSlot, case: Case, tree: Tree | None, pins: dict[str, str]) -> Reply[OutputSample]:
+        return slot.run(Sample(case, self._target.seed, pins, self._target.lines_to_watch(tree)), tree)
 
     def _work_ahead(self, slot: WorkerSlot, owed: Owed) -> None:
         """Sample both sides on a shared device, which compiles them too, and clear the case if they are identical.
@@ -92,8 +111,8 @@ class Pairing:
         A broken process is kept, as once is enough. What an autotuner chose on a shared device is not.
         """
         assert owed.at_base
-        base = slot.run(Sample(owed.at_base, self._target.seed), self._other.tree)
-        head = slot.run(Sample(owed.case, self._target.seed))
+        base = self._sample(slot, owed.at_base, self._other.tree, {})
+        head = self._sample(slot, owed.case, None, {})
         is_tuned = any(it.answer and it.answer.tuned for it in (base, head))
         for reply in (base, head):
             if timing.broke_its_process(reply) or (reply.answer and not is_tuned):
@@ -118,7 +137,7 @@ class Pairing:
             return self._unpaired(slot, case)
         if case.id in self._cleared:
             return self._cleared[case.id]
-        if case.id not in self._tuned and (settled := self._compare_outputs(slot, at_base, case)):
+        if case.id not in self._tuned and (settled := self._sample_both(slot, at_base, case)):
             return settled
         old, new = (Measure(each, seed, tuned=self._tuned[case.id], is_turn=True) for each in (at_base, case))
         measure = self._costing.measure
@@ -135,8 +154,6 @@ class Pairing:
         self.device_ratios[case.id] += [other.time.typical / one.time.typical for one, other in on_device]
         before, after = (merged(side) for side in zip(*turns.kept, strict=True))
         result = replace(turns.head.result, measurement=after)
-        if case.id in self._wrong_on_both_sides:
-            result = replace(result, reason=Reason.FAILS_AT_BASE, message="it is wrong at this size, at the base too")
         timed = Timed(
             result,
             turns.comparisons,
@@ -146,49 +163,28 @@ class Pairing:
         )
         return self._with_the_stored_baseline(slot, case, timed) if self._other.stored_decides else timed
 
-    def _compare_outputs(self, slot: WorkerSlot, at_base: Case, case: Case) -> Timed | None:
-        """Return None if the two sides compute the same thing, and their times are yet to be compared."""
-        target, tree = self._target, self._other.tree
-        base = self._samples.get((case.id, True)) or slot.run(Sample(at_base, target.seed), tree)
+    def _sample_both(self, slot: WorkerSlot, at_base: Case, case: Case) -> Timed | None:
+        """Call each side once. Return None if both can run the case, and their times are yet to be compared."""
+        base = self._samples.get((case.id, True)) or self._sample(slot, at_base, self._other.tree, {})
         pins = base.answer.tuned if base.answer else {}
-        head = self._samples.get((case.id, False)) or slot.run(Sample(case, target.seed, pins))
+        head = self._samples.get((case.id, False)) or self._sample(slot, case, None, pins)
+        self._samples[case.id, True], self._samples[case.id, False] = base, head
         self._at_base[case.id] = base.result
         if not head.answer:
             return Timed(head.result)
         if not base.answer:
             return self._unpaired(slot, case)
-        differ = samples_differ(base.answer.values, head.answer.values)
-        if differ and not case.has_reference:
-            judged = against_the_base(slot, at_base, case, target.seed, tree)
-            if (ours := with_the_bases_word(head.result, judged, self._other.acceptances)).verdict != "passed":
-                return Timed(ours)
-        elif differ:
-            ours = timing.verify(target, slot, case)
-            if ours.verdict in ("error", "skipped") and ours.reason != Reason.KNOWN_FAILURE:
-                message = f"{_DISAGREES}, and the reference cannot run this size: {ours.message}"
-                return Timed(target.result(case, "undecided", message, reason=Reason.UNVERIFIED))
-            theirs = timing.verify(target, slot, at_base, tree)
-            if ours.verdict == "failed" and (target.options.strict or not is_no_worse(ours, theirs)):
-                self._at_base[case.id] = theirs
-                return Timed(timing.wrong_at_this_size(ours, _DISAGREES))
-            if ours.verdict == "failed":
-                self._wrong_on_both_sides.add(case.id)
-            elif theirs.verdict == "failed":
-                self._at_base[case.id] = theirs
-                return self._unpaired(slot, case)
         self._tuned[case.id] = base.answer.tuned
         if are_identical(base, head):
             return self._glance(slot, self._plan[case.id], base.answer.tuned, is_shared=False)
         return None
 
     def _unpaired(self, slot: WorkerSlot, case: Case) -> Timed:
-        """Measure the change alone, and ask the reference in the base's place. A stored baseline may stand in too."""
+        """Measure the change alone. A stored baseline may stand in for the base."""
         base = self._at_base.get(case.id)
         entry = self._other.stored.get(case.id) if base and is_unusable(base) else None
         request = Measure(case, self._target.seed, tuned=entry.measurement.tuned if entry else {})
         reply = self._broken.get(case.id) or self._costing.measure(slot, request)
-        if reply.answer and (verified := timing.verify(self._target, slot, case)).verdict == "failed":
-            return Timed(timing.wrong_at_this_size(verified, "the base has no answer to compare with"))
         return timing.against_entry(entry, reply, self._plan[case.id].at_base or case, processes=2)
 
     def _with_the_stored_baseline(self, slot: WorkerSlot, case: Case, paired: Timed) -> Timed:

@@ -4,35 +4,56 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ..records.result import Reason, Result
-from ..run.target import Target
+from msgspec.structs import replace
+
+from ..execution.pool import WorkerSlot
+from ..judging.case import refused_weakening
+from ..judging.plan import Duty, Owed
+from ..records.case import Weakness
+from ..records.result import Result
+from ..report.wording import counted
 from .checkout import Base
+from .context import Context
 from .effects import Effects
 from .files import Role
-from .plan import Duty, Owed
 from .revisions import Revisions
-from .survey import Survey
-from .weakening import Weakening, in_the_manifest
+from .weakening import ARGUMENT_LISTS, Weakening, in_the_manifest
 
 
-def review(target: Target, base: Base, revisions: Revisions, survey: Survey, plan: Sequence[Owed]) -> Iterator[Result]:
+def review(context: Context, revisions: Revisions, plan: Sequence[Owed]) -> Iterator[Result]:
     """Yield a result for each kind of weakening of an operator that the change does not accept."""
+    base, lines = context.base, context.target.notes.review
     weakenings: list[Weakening] = []
-    lines = target.notes.review
     if not base.project:
         weakenings += _exceptions_of_unknown_age(plan)
     elif not base.borrows_manifest:
-        for op in (op for op in revisions.base if not target.options.ops or op in target.options.ops):
-            weakenings += in_the_manifest(
-                op, revisions.base[op], revisions.head.get(op, []), revisions.renamed_axes[op]
-            )
-        effects, running = Effects(target, base, survey), [it for it in plan if it.duty in (Duty.CHECK, Duty.COMPARE)]
-        weakenings += effects.weakenings(running)
-        for op in survey.footprints.keys() & revisions.base.keys():
+        weakenings += _in_the_manifest(context, revisions)
+        effects = Effects(context)
+        weakenings += effects.weakenings([owed for owed in plan if owed.duty in (Duty.CHECK, Duty.COMPARE)])
+        for op in context.survey.footprints.keys() & revisions.base.keys():
             if where := effects.judges_changed(revisions.base[op][0], revisions.head[op][0]):
                 lines.append(f"The reference, comparer or checks of {op} may have changed, with {where}")
-    lines += _other_changes(base, revisions)
-    yield from _refusals(target, base, weakenings)
+        yield from _newly_unguarded(context)
+    lines += _other_changes(base, revisions, plan)
+    yield from _refusals(context, weakenings)
+
+
+def _in_the_manifest(context: Context, revisions: Revisions) -> Iterator[Weakening]:
+    target = context.target
+    ops = [op for op in revisions.base if not target.options.ops or op in target.options.ops]
+
+    def names_other_arguments(op: str) -> bool:
+        old, new = (cases[op][0].operator for cases in (revisions.base, revisions.head))
+        return any(getattr(old, key) != getattr(new, key) for key in ARGUMENT_LISTS)
+
+    def find_renamed(slot: WorkerSlot, op: str) -> tuple[str, dict[str, str]]:
+        return op, context.base_side.renamed_arguments(slot, op)
+
+    suspects = [op for op in ops if op in revisions.head and names_other_arguments(op) and not context.base.trouble]
+    renamed = dict(target.each("pairing renamed arguments", find_renamed, suspects))
+    for op in ops:
+        axes, arguments = revisions.renamed_axes[op], renamed.get(op, {})
+        yield from in_the_manifest(op, revisions.base[op], revisions.head.get(op, []), axes, arguments)
 
 
 def _exceptions_of_unknown_age(plan: Sequence[Owed]) -> Iterator[Weakening]:
@@ -45,10 +66,33 @@ def _exceptions_of_unknown_age(plan: Sequence[Owed]) -> Iterator[Weakening]:
         )
 
 
-def _other_changes(base: Base, revisions: Revisions) -> Iterator[str]:
+def _newly_unguarded(context: Context) -> Iterator[Result]:
+    base = context.base
+    assert base.project
+    known = {pattern for entry in base.project.unguarded for pattern in entry.paths}
+    accepted = {pattern: entry.reason for entry in base.new_acceptances for pattern in entry.paths}
+    added = [pattern for entry in base.head.unguarded for pattern in entry.paths if pattern not in known]
+    for pattern in added:
+        heading = f"The gate is weakened: {pattern} is listed as unguarded"
+        if pattern in accepted:
+            heading += f". Accepted: {accepted[pattern]}"
+        context.target.notes.review.insert(0, heading)
+    if refused := [pattern for pattern in added if pattern not in accepted]:
+        paths = ", ".join(f'"{pattern}"' for pattern in refused)
+        lines = [
+            f"this change weakens the gate: it lists {', '.join(refused)} as unguarded",
+            f"if that is intended, add to the manifest: [[accept]] with paths = [{paths}] and a reason",
+        ]
+        yield _refusal(context, "unguarded", "cases", lines, is_certain=True)
+
+
+def _other_changes(base: Base, revisions: Revisions, plan: Sequence[Owed]) -> Iterator[str]:
     yield from (f"{old} is renamed to {new}" for old, new in revisions.renamed.items())
     for op, axes in revisions.renamed_axes.items():
         yield from (f"The axis {old} of {op} is renamed to {new}" for old, new in axes.items())
+    declared = {case.id for case in base.head.cases}
+    if replaced := [owed.case.id for owed in plan if owed.case.id not in declared]:
+        yield f"Replaced by others, and run one last time: {counted(len(replaced), 'case')}, such as {replaced[0]}"
     if paths := base.having(Role.BASELINE):
         yield f"Baselines changed: {', '.join(paths)}; this gate reads the base's"
     if (paths := base.having(Role.PINS)) and not base.python:
@@ -58,13 +102,13 @@ def _other_changes(base: Base, revisions: Revisions) -> Iterator[str]:
         yield f"{entry.op} may get worse by up to {limits}: {entry.reason}"
 
 
-def _refusals(target: Target, base: Base, weakenings: Sequence[Weakening]) -> Iterator[Result]:
+def _refusals(context: Context, weakenings: Sequence[Weakening]) -> Iterator[Result]:
     refused = defaultdict(list)
     for each in weakenings:
-        reasons = [it.reason for it in base.new_acceptances if it.op == each.op and each.kind in it.weakens]
+        reason = context.rules.accepts(each.op, each.kind)
         heading = f"The gate {'is' if each.is_certain else 'may be'} weakened for {each.op}: {_describe(each)}"
-        target.notes.review.insert(0, f"{heading}. Accepted: {reasons[0]}" if reasons else heading)
-        if not reasons:
+        context.target.notes.review.insert(0, f"{heading}. Accepted: {reason}" if reason else heading)
+        if not reason:
             refused[each.op, each.kind].append(each)
     for (op, kind), found in refused.items():
         lines = [
@@ -73,19 +117,13 @@ def _refusals(target: Target, base: Base, weakenings: Sequence[Weakening]) -> It
         lines.append(
             f'if that is intended, add to the manifest: [[accept]] with op = "{op}", weakens = ["{kind}"] and a reason'
         )
-        yield Result(
-            f"{op}/weakens:{kind}",
-            "correctness",
-            op,
-            {},
-            target.environment.hardware,
-            "failed" if any(each.is_certain for each in found) else "undecided",
-            "\n".join(lines),
-            reason=Reason.WEAKENED,
-            repeat=shlex.join(["kernelgate", "gate", "--base", target.options.base]),
-        )
+        yield _refusal(context, op, kind, lines, any(each.is_certain for each in found))
+
+
+def _refusal(context: Context, op: str, kind: Weakness, lines: list[str], is_certain: bool) -> Result:
+    result = refused_weakening(op, kind, context.target.environment.hardware, "\n".join(lines), is_certain)
+    return replace(result, repeat=shlex.join(["kernelgate", "gate", "--base", context.target.options.base]))
 
 
 def _describe(weakening: Weakening) -> str:
-    count = len(weakening.case_ids)
-    return f"{count} {'case' if count == 1 else 'cases'} {weakening.what}, such as {weakening.case_ids[0]}"
+    return f"{counted(len(weakening.case_ids), 'case')} {weakening.what}, such as {weakening.case_ids[0]}"

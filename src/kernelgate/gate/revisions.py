@@ -29,6 +29,19 @@ class Revisions:
     def base_cases(self) -> list[Case]:
         return [case for cases in self.base.values() for case in cases]
 
+    def for_the_base(self, case: Case) -> Case:
+        """Put one of the change's cases to the base's version of its operator."""
+        op = case.operator.name
+        old_names = {new: old for old, new in self.renamed_axes[op].items()}
+        params = {old_names.get(key, key): value for key, value in case.params.items()}
+        return replace(case, operator=self.base[op][0].operator, params=params, xfail=[])
+
+    def for_the_change(self, case: Case) -> Case:
+        """Put one of the base's cases to the change's version of its operator."""
+        op = case.operator.name
+        params = {self.renamed_axes[op].get(key, key): value for key, value in case.params.items()}
+        return replace(case, operator=self.head[op][0].operator, params=params)
+
     def pair(self, twins: Mapping[str, str]) -> None:
         """Give some of the base's cases the ids of the change's cases that have the same inputs."""
         self.stored_ids |= {new: self.stored_ids[old] for old, new in twins.items()}

@@ -115,6 +115,11 @@ class Survey:
                 packages |= footprint.inputs.packages
         return list(self._pins.affecting(packages))
 
+    def operators_loading(self, source: str) -> list[str]:
+        """List the operators that may run code which is compiled from a source: they read it, or load a library."""
+        reading = [op for op, footprint in self.footprints.items() if source in footprint.kernel.read]
+        return sorted({*reading, *(op for op in self._first if _libraries(self._traced(op)))})
+
     def stale_build(self, op: str) -> Obstacle | None:
         """Notice that an operator loads a file which was built before the change edited what it is made from."""
         # A file of tests may not be traceable, so it is taken to load all that anything does.

@@ -4,12 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import replace
 from packaging.specifiers import SpecifierSet
 
 from ..compare.metrics import default_threshold
 from ..manifest.selection import on_device
 from ..manifest.values import case_id
-from ..records.case import Allowance, Case, Device, Weakness
+from ..records.case import Allowance, Case, Device, Operator, Weakness
 from ..records.metrics import THRESHOLD_NAMES
 
 # Requirements are compared by which of these they allow.
@@ -17,6 +18,9 @@ _VERSIONS = {
     "capability": [f"{major}.{minor}" for major in range(5, 20) for minor in range(10)],
     "triton": [f"{major}.{minor}.{patch}" for major in range(2, 6) for minor in range(20) for patch in range(4)],
 }
+_DROPPED: tuple[Weakness, str] = ("cases", "dropped")
+# The keys of an operator that name its arguments.
+ARGUMENT_LISTS = ("mutates", "destroys", "contiguous", "batch_invariant")
 _EXCEPTIONS = {"waive": "waived", "xfail": "marked as a known failure", "loosen": "given looser limits"}
 
 
@@ -30,13 +34,17 @@ class Weakening:
     is_certain: bool = True
 
 
-def in_the_manifest(op: str, base: Sequence[Case], head: Sequence[Case], axes: Mapping[str, str]) -> list[Weakening]:
+def in_the_manifest(
+    op: str, base: Sequence[Case], head: Sequence[Case], axes: Mapping[str, str], arguments: Mapping[str, str]
+) -> list[Weakening]:
     """Compare one operator's cases on every device, so that a gate without a GPU also guards those that need one.
 
-    `axes` are its renamed keys.
+    `axes` are its renamed keys, and `arguments` its renamed arguments.
     """
     found: defaultdict[tuple[Weakness, str], dict[str, None]] = defaultdict(dict)
+    base = [replace(case, operator=_with_new_names(case.operator, arguments)) for case in base]
     for device in dict.fromkeys(device for case in base for device in case.devices):
+        replaced = {case.id for case in replaced_cases(base, head, axes, device)}
         successors = _as_a_gate_runs(head, device)
         by_range = defaultdict(list)
         for case in (case for case in head if case.ranges and device in case.devices):
@@ -46,12 +54,46 @@ def in_the_manifest(op: str, base: Sequence[Case], head: Sequence[Case], axes: M
                 [it for it in by_range[_apart_from_ranges(old, axes)] if _covers(it, old, axes)] if old.ranges else []
             )
             new = successors.get(old.id) or min(wider, key=lambda case: case.tier, default=None)
-            for way in _ways(old, new, device) if new else [_DROPPED]:
+            if old.id in replaced:
+                ways = min((list(_ways(old, it, device)) for it in _successors(old, base, head, device)), key=len)
+            else:
+                ways = list(_ways(old, new, device)) if new else [_DROPPED]
+            for way in ways:
                 found[way][old.id] = None
     return [Weakening(op, kind, what, list(ids)) for (kind, what), ids in found.items()]
 
 
-_DROPPED: tuple[Weakness, str] = ("cases", "dropped")
+def replaced_cases(base: Sequence[Case], head: Sequence[Case], axes: Mapping[str, str], device: Device) -> list[Case]:
+    """List an operator's cases that are gone from a device, if as many with the same keys have come in their place.
+
+    That is an edit, which a gate judges by running the old cases too. To have fewer cases is a weakening.
+    """
+    declared = {case.id for case in head}
+    gone = [case for case in _as_a_gate_runs(base, device).values() if case.id not in declared]
+    # A range is compared by its ends, and a test that is gone cannot give its inputs.
+    gone = [case for case in gone if not (case.ranges or case.is_borrowed or case.test_file)]
+    replaced = []
+    for case in gone:
+        keys = {axes.get(key, key) for key in case.params}
+        come = [other for other in _successors(case, base, head, device) if other.params.keys() == keys]
+        if len(come) >= sum(_are_alike(case, other) and other.params.keys() == case.params.keys() for other in gone):
+            replaced.append(case)
+    return replaced
+
+
+def _successors(old: Case, base: Sequence[Case], head: Sequence[Case], device: Device) -> list[Case]:
+    """List the new cases that could take an old one's place."""
+    known = {case.id for case in base}
+    return [case for case in _as_a_gate_runs(head, device).values() if case.id not in known and _are_alike(old, case)]
+
+
+def _are_alike(one: Case, other: Case) -> bool:
+    return (one.kind, one.mode, one.tier) == (other.kind, other.mode, other.tier)
+
+
+def _with_new_names(operator: Operator, arguments: Mapping[str, str]) -> Operator:
+    lists = {key: getattr(operator, key) for key in ARGUMENT_LISTS if isinstance(getattr(operator, key), list)}
+    return replace(operator, **{key: [arguments.get(name, name) for name in names] for key, names in lists.items()})
 
 
 def _as_a_gate_runs(cases: Sequence[Case], device: Device) -> dict[str, Case]:

@@ -1,5 +1,6 @@
 """Keeps track of whose code is running, so that a fault is reported as theirs."""
 
+import re
 import traceback
 import unittest
 from collections.abc import Callable, Iterator
@@ -11,7 +12,7 @@ import torch
 from msgspec.structs import replace
 
 from ..records.requests import Acting, Party
-from ..records.result import CheckVerdict
+from ..records.result import CheckVerdict, Reason
 
 # The worker process adds one that tells its supervisor, who outlives a crash.
 listeners: list[Callable[[Acting], None]] = []
@@ -20,6 +21,10 @@ excuses: list[Callable[[BaseException], str | None]] = []
 # Each is told +1 when compiling begins, and -1 when it ends.
 compile_listeners: list[Callable[[int], None]] = []
 _under_way = Acting("kernelgate")
+# Whose code has called whose, the outermost first.
+_parties: list[Party] = []
+# What differs between two raisings of one exception: folders, addresses and numbers.
+_INCIDENTAL = re.compile(r"(/[^\s/'\"]+)+/|0x[0-9a-f]+|[-+]?\d[\d.,]*(e[-+]?\d+)?")
 
 _PLATFORM = Path(__file__).parents[1]
 # Waits for the device of the case at hand.
@@ -29,9 +34,16 @@ _synchronize: Callable[[], None] = lambda: None  # noqa: E731
 class Skip(Exception):
     """The case cannot be run faithfully here."""
 
+    def __init__(self, message: str, reason: Reason = Reason.UNSUPPORTED) -> None:
+        super().__init__(message)
+        self.reason = reason
+
 
 class TooLarge(Skip):
     """A case that kernelgate made up or picked would take too much time or memory."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, Reason.TOO_LARGE)
 
 
 class Unmeasurable(Exception):
@@ -64,6 +76,10 @@ class Raised(Exception):
         return isinstance(self.error, torch.OutOfMemoryError | MemoryError) or "error: out of memory" in str(self)
 
     @property
+    def timed_out(self) -> bool:
+        return isinstance(self.error, TimeoutError)
+
+    @property
     def is_from_a_library(self) -> bool:
         """Whether an installed package raised it, as one does on a machine that lacks a compiler or a driver."""
         frames = traceback.extract_tb(self.error.__traceback__)
@@ -83,6 +99,7 @@ class Raised(Exception):
 @contextmanager
 def acting(party: Party) -> Iterator[None]:
     """Run a party's code, and raise whatever goes wrong in it as that party's."""
+    _parties.append(party)
     _announce(party)
     try:
         yield
@@ -91,14 +108,21 @@ def acting(party: Party) -> Iterator[None]:
     except (Skip, BadManifest, Opaque, Raised, Unmeasurable):
         raise
     except (pytest.skip.Exception, pytest.xfail.Exception, unittest.SkipTest) as skipped:  # lifted from a test file
-        raise Skip(f"the {party} skipped it: {skipped}") from None
+        cause = Reason.REFERENCE_SKIPPED if party == "reference" else Reason.SKIPPED_BY_PROJECT
+        raise Skip(f"the {party} skipped it: {skipped}", cause) from None
     except (Exception, SystemExit, pytest.fail.Exception) as error:
         for excuse in excuses if party == "kernel" and not _under_way.is_importing else []:
             if reason := excuse(error):
-                raise Skip(reason) from None
+                raise Skip(reason, Reason.NEEDS_GPU) from None
         raise Raised(party, error) from error
     finally:
+        _parties.pop()
         _announce("kernelgate")
+
+
+def is_calling_the_kernel() -> bool:
+    """Whether a call of the kernel is under way that is kernelgate's own, and not one of a test that gives inputs."""
+    return _parties[-1:] == ["kernel"] and "input maker" not in _parties and not _under_way.is_importing
 
 
 @contextmanager
@@ -169,6 +193,16 @@ def describe(error: BaseException) -> str:
         if file.is_relative_to(root) and not file.is_relative_to(_PLATFORM) and "site-packages" not in file.parts:
             return f"{text}\n  at {file.relative_to(root)}:{frame.lineno}, in {frame.name}"
     return text
+
+
+def signature_of(error: BaseException) -> str:
+    """Say which exception this is, in words that two revisions share if they fail in the same way."""
+    for _ in range(100):  # a chain of causes can be a circle
+        error = error.__cause__ or error
+    words = str(error).strip().partition("\n")[0][:200]
+    if not words and (frames := traceback.extract_tb(error.__traceback__)):  # as of a bare `assert`
+        words = frames[-1].line or ""
+    return f"{type(error).__name__}: {_INCIDENTAL.sub('', words)}"
 
 
 def _announce(party: Party) -> None:

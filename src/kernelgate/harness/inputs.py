@@ -1,6 +1,5 @@
 """An operator's arguments, and faithful copies of them."""
 
-import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,6 +7,7 @@ from typing import Any, Self
 
 import torch
 
+from ..records.case import argument_of
 from .nested import leaves, map_leaves
 
 
@@ -83,11 +83,6 @@ class Inputs:
         """Turn these arguments into the activations they would be, since autograd forbids writing to a leaf."""
         names = self.tensors_of(arguments).keys() & self.differentiable.keys()
         return self.replacing(lambda name, leaf: _Alias.apply(leaf) if name in names else leaf) if names else self
-
-
-def argument_of(name: str) -> str:
-    """Give the argument that holds a tensor: `caches` for `caches[0].keys`."""
-    return re.split(r"[.\[]", name)[0]
 
 
 def viewing(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor:

@@ -12,8 +12,9 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from ..errors import suggest
-from ..records.case import Callee, Case, is_dtype_key
+from ..records.case import Callee, Case, is_dtype_key, without_reference
 from ..records.requests import Party
+from ..records.result import Reason
 from .blame import BadManifest, Raised, Skip, acting, during, wait_with
 from .importing import resolve
 from .inputs import Inputs
@@ -60,6 +61,12 @@ class Subject:
     def with_seed(self, seed: int) -> Self:
         other = copy.copy(self)
         other.seed = seed
+        return other
+
+    def without_reference(self) -> Self:
+        other = copy.copy(self)
+        other.case = without_reference(self.case)
+        other.operator = other.case.operator
         return other
 
     def on_cpu(self) -> Self:
@@ -188,11 +195,14 @@ def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter] | None:
 def _require_platform(case: Case, backend: "Backend") -> None:
     for needs in case.requires:
         if needs.triton and not _has_triton(needs.triton, found := backend.describe().versions.get("triton")):
-            raise Skip(f"requires Triton {needs.triton}; this is {f'Triton {found}' if found else 'without it'}")
+            raise Skip(
+                f"requires Triton {needs.triton}; this is {f'Triton {found}' if found else 'without it'}",
+                Reason.UNMET_REQUIREMENT,
+            )
         wanted = [f"compute capability {needs.capability}"] if needs.capability else []
         wanted += [f"{needs.memory_gb:g} GB of GPU memory"] if needs.memory_gb else []
         if wanted and (shortfall := backend.shortfall(needs)):
-            raise Skip(f"requires {' and '.join(wanted)}; {shortfall}")
+            raise Skip(f"requires {' and '.join(wanted)}; {shortfall}", Reason.UNMET_REQUIREMENT)
 
 
 def _has_triton(wanted: str, found: str | None) -> bool:

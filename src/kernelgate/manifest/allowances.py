@@ -1,10 +1,10 @@
-"""The manifest's exceptions, each with its reason: `xfail`, `waive`, `loosen` and `[[accept]]`."""
+"""The manifest's exceptions, each with its reason: `xfail`, `waive`, `loosen`, `[[accept]]` and `[[unguarded]]`."""
 
 from collections.abc import Sequence
 
 from msgspec.structs import asdict
 
-from ..records.case import Acceptance, Allowance, Device, Params, matches
+from ..records.case import Acceptance, Allowance, Device, Params, Unguarded, matches
 from .grid import pattern
 from .schema import Document, Excuse, Loosening, OperatorEntry, Thresholds
 from .validation import Mistake
@@ -36,11 +36,22 @@ def acceptances(document: Document) -> list[Acceptance]:
     for index, entry in enumerate(document.accept):
         key = f"accept[{index}]"
         up_to = fractions(entry.up_to, f"{key}.up_to")
-        if not up_to and not entry.weakens:
+        if bool(entry.op) == bool(entry.paths):
+            raise Mistake(key, "expected either `op`, an operator's name, or `paths`, files with kernels")
+        if entry.paths and (up_to or entry.where):
+            raise Mistake(key, "`up_to` and `where` belong to an entry with `op`, and not to one with `paths`")
+        if entry.op and not up_to and not entry.weakens:
             raise Mistake(key, "expected `up_to`, such as { device_time = 0.1 }, or `weakens`")
         where = pattern(entry.where, set(entry.where), f"{key}.where") if entry.where else {}
-        found.append(Acceptance(entry.op, _reason(entry.reason, key), where, up_to, entry.weakens))
+        found.append(Acceptance(entry.op, _reason(entry.reason, key), where, up_to, entry.weakens, entry.paths))
     return found
+
+
+def unguarded(document: Document) -> list[Unguarded]:
+    return [
+        Unguarded(entry.paths, _reason(entry.reason, f"unguarded[{index}]"))
+        for index, entry in enumerate(document.unguarded)
+    ]
 
 
 def fractions(table: Thresholds | None, key: str) -> dict[str, float]:

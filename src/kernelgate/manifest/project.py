@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError
-from ..records.case import OWN_TESTS, Acceptance, Case, Device
+from ..records.case import OWN_TESTS, Acceptance, Case, Device, Unguarded
 from . import own_tests
-from .allowances import acceptances
+from .allowances import acceptances, unguarded
 from .cases import Overrides, expand
 from .schema import TestFiles
 from .validation import Mistake, validate
@@ -33,11 +33,17 @@ class Project:
     # A shell command that builds a checkout of another revision.
     build: str | None
     own_checks: list[str]
+    unguarded: list[Unguarded]
 
     @property
     def manifest_name(self) -> str:
         """Tell this manifest from the project's others. The one that needs no --manifest has the empty name."""
         return "" if self.manifest == manifest_of(self.root) else os.path.relpath(self.manifest, self.root)
+
+    def files_matching(self, entries: Iterable[Unguarded | Acceptance], paths: Iterable[str]) -> set[str]:
+        """Pick those of some paths that an entry's pattern matches, or that lie in a folder which one matches."""
+        matches = {match for entry in entries for pattern in entry.paths for match in self.root.glob(pattern)}
+        return {path for path in paths if not matches.isdisjoint([self.root / path, *(self.root / path).parents])}
 
 
 def locate(start: Path, manifest: Path | None = None) -> tuple[Path, Path]:
@@ -95,7 +101,10 @@ def load(
         for index, folder in enumerate(document.pythonpath):
             if is_built and not (root / folder).is_dir():
                 raise Mistake(f"pythonpath[{index}]", f"expected a folder, but {root / folder} is not one")
-        for key, patterns in (("ship", document.ship), ("tests", [each.path for each in tests])):
+        lists = {"ship": document.ship, "tests": [each.path for each in tests]}
+        lists |= {f"unguarded[{index}].paths": entry.paths for index, entry in enumerate(document.unguarded)}
+        lists |= {f"accept[{index}].paths": entry.paths for index, entry in enumerate(document.accept)}
+        for key, patterns in lists.items():
             for index, pattern in enumerate(patterns):
                 _require_pattern(pattern, f"{key}[{index}]")
         if document.build is not None and (not document.build.strip() or "\0" in document.build):
@@ -106,10 +115,13 @@ def load(
             raise Mistake(f"ops.{OWN_TESTS}", "the files of `tests` go by this name; choose another")
         cases, accepted = expand(document, overrides or {}, seed, kinds), acceptances(document)
         cases += own_tests.as_cases(root, tests, kinds, must_match=is_built)
+        excused = unguarded(document)
     except Mistake as mistake:
         raise UsageError(f"{manifest}: {mistake}") from None
     pythonpath = tuple(dict.fromkeys([*document.pythonpath, "."]))
-    return Project(root, manifest, pythonpath, cases, accepted, document.ship, document.build, list(document.checks))
+    return Project(
+        root, manifest, pythonpath, cases, accepted, document.ship, document.build, list(document.checks), excused
+    )
 
 
 def _require_pattern(pattern: str, key: str) -> None:

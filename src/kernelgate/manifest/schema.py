@@ -34,11 +34,17 @@ CheckName = Annotated[str, Meta(extra={"one of": "checks"}, extra_json_schema={"
 
 
 class Accept(_Strict, kw_only=True):
-    op: str
+    op: str = ""
+    paths: list[str] = []
     reason: str
     where: Params = {}
     up_to: Limits | None = None
     weakens: list[Weakness] = []
+
+
+class UnguardedFiles(_Strict):
+    paths: Annotated[list[str], Meta(min_length=1)]
+    reason: str
 
 
 class Table(_Strict):
@@ -115,6 +121,7 @@ class Document(_Strict):
     checks: dict[str, str] = {}
     thresholds: Thresholds | None = None
     accept: list[Accept] = []
+    unguarded: list[UnguardedFiles] = []
 
 
 class EquivalentMutants(_Strict):

@@ -1,7 +1,10 @@
 """Picks the cases that a command was asked for."""
 
+import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from ..errors import UsageError, suggest
 from ..records.case import Case, Device, Kind
@@ -13,15 +16,19 @@ class Selection:
     ops: Collection[str] = ()
     ids: Collection[str] = ()
     nightly: bool = False
+    # An operator that has only nightly cases for a device gets the smallest of them.
+    every_operator: bool = False
 
     def pick(self, cases: Iterable[Case]) -> list[Case]:
-        return [
-            case
-            for case in cases
-            if case.kind in self.kinds
-            and (not self.ops or case.operator.name in self.ops)
-            and (case.id in self.ids if self.ids else self.nightly or case.tier != "nightly")
+        wanted = [
+            case for case in cases if case.kind in self.kinds and (not self.ops or case.operator.name in self.ops)
         ]
+        if self.ids:
+            return [case for case in wanted if case.id in self.ids]
+        if self.nightly:
+            return wanted
+        usual = [case for case in wanted if case.tier != "nightly"]
+        return usual + _smallest_nightly(wanted, usual) if self.every_operator else usual
 
     def require(self, cases: list[Case]) -> list[Case]:
         """Pick cases as `pick` does, but refuse a name that matches nothing."""
@@ -39,6 +46,24 @@ class Selection:
             why = "all of them are nightly, so add --nightly" if only_nightly else "the manifest has none"
             raise UsageError(f"no {kinds} case is selected: {why}")
         return picked
+
+
+def size_of(case: Case) -> tuple[bool, float]:
+    """Order cases from the smallest. Those with an axis of one come last, as they hide whatever lies along it."""
+    values = [item for value in case.params.values() for item in (value if isinstance(value, list) else [value])]
+    sizes = [value for value in values if type(value) is int]
+    return any(0 <= size <= 1 for size in sizes), math.prod(max(size, 1) for size in sizes)
+
+
+def _smallest_nightly(cases: list[Case], usual: list[Case]) -> list[Case]:
+    """Pick a case of each kind for each device on which an operator has no usual case."""
+    covered = {(case.operator.name, device) for case in usual for device in case.devices}
+    smallest: dict[tuple[str, Device, Kind], Case] = {}
+    for case in sorted(cases, key=size_of):
+        for device in case.devices:
+            if (case.operator.name, device) not in covered:
+                smallest.setdefault((case.operator.name, device, case.kind), replace(case, devices=[device]))
+    return list(smallest.values())
 
 
 def on_device(cases: Iterable[Case], device: Device) -> list[Case]:

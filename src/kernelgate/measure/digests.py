@@ -1,4 +1,4 @@
-"""Small digests of a case's inputs and outputs, by which two revisions can be seen to differ."""
+"""Digests of a case's inputs and outputs, by which two revisions can be seen to differ."""
 
 import hashlib
 
@@ -7,18 +7,27 @@ import torch
 from ..harness.inputs import Inputs
 from ..harness.nested import dense, leaves, output_tensors
 from ..harness.subject import Subject
-from .workload import Workload
+from .workload import leaves_below
 
-_SAMPLED_VALUES = 256
-_LARGEST_WHOLE = 1 << 16
+_WORDS_AT_A_TIME = 1 << 24
 
 
-def output_sample(subject: Subject, inputs: Inputs, workload: Workload) -> dict[str, list[float]]:
-    """A few values of each result of one call."""
-    call = workload.prepare()
+def output_digest(subject: Subject, inputs: Inputs) -> str:
+    """Call the kernel, and digest every bit of its results, and of its gradients unless the case is only forward."""
+    given = inputs.copy()
+    call = subject.bind(given)
     subject.reseed()
-    tensors = output_tensors(call()) | inputs.tensors_of(subject.operator.mutates)
-    return {name: spread(tensor) for name, tensor in tensors.items() if tensor.numel()}
+    outputs = list(output_tensors(call()).values())
+    written = given.tensors_of(subject.operator.mutates).values()
+    parts = [(tensor.shape, tensor.dtype, checksum(tensor)) for tensor in (*outputs, *written)]
+    differentiable = [output for output in outputs if output.requires_grad]
+    if differentiable and subject.case.mode != "forward":
+        subject.reseed()
+        make = torch.ones_like if subject.case.grad_output == "ones" else torch.randn_like
+        incoming = [make(output, memory_format=torch.contiguous_format) for output in differentiable]
+        gradients = torch.autograd.grad(differentiable, leaves_below(differentiable), incoming, allow_unused=True)
+        parts += [(grad.shape, grad.dtype, checksum(grad)) for grad in gradients if grad is not None]
+    return _digest(parts)
 
 
 def fingerprint(subject: Subject) -> dict[str, str]:
@@ -35,6 +44,19 @@ def fingerprint(subject: Subject) -> dict[str, str]:
     }
 
 
+def checksum(tensor: torch.Tensor) -> list[int]:
+    """Sum a tensor's bits up on its own device, with a random odd weight for each word, so that any change shows."""
+    if not tensor.numel():
+        return []
+    flat = dense(tensor.detach()).resolve_conj().resolve_neg().reshape(-1).contiguous()
+    # Wider words would let two flipped sign bits cancel.
+    words = flat.view({1: torch.uint8, 2: torch.int16}.get(flat.element_size(), torch.int32))
+    generator = torch.Generator(words.device).manual_seed(0)
+    count = min(len(words), _WORDS_AT_A_TIME)
+    weights = torch.randint(1 << 62, (count,), generator=generator, device=words.device) | 1
+    return torch.stack([(part * weights[: len(part)]).sum() for part in words.split(count)]).tolist()
+
+
 def _digests(subject: Subject) -> dict[str, tuple[str, str]]:
     inputs, digests = subject.make_inputs(), {}
     written = inputs.tensors_of(subject.written_arguments)
@@ -44,20 +66,11 @@ def _digests(subject: Subject) -> dict[str, tuple[str, str]]:
             digests[name] = _digest(leaf if is_plain else type(leaf).__name__), ""
             continue
         tensor = dense(leaf)
-        values = tensor.flatten().tolist() if tensor.numel() <= _LARGEST_WHOLE else spread(tensor)
-        is_blank = name in written and tensor.is_floating_point() and all(value != value for value in values)
+        is_blank = name in written and tensor.is_floating_point() and bool(tensor.isnan().all())
         form = leaf.layout, tensor.shape, tensor.stride(), tensor.dtype, leaf.requires_grad
-        digests[name] = _digest(form), "" if is_blank else _digest(values)
+        digests[name] = _digest(form), "" if is_blank else _digest(checksum(tensor))
     return digests
 
 
 def _digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
-
-
-def spread(tensor: torch.Tensor) -> list[float]:
-    tensor = dense(tensor.detach())
-    places = torch.randint(tensor.numel(), (_SAMPLED_VALUES,), generator=torch.Generator().manual_seed(0), device="cpu")
-    places[0], places[1] = 0, tensor.numel() - 1
-    values = (tensor.real if tensor.is_complex() else tensor).reshape(-1)[places.to(tensor.device)]
-    return values.double().tolist()

@@ -13,7 +13,7 @@ from ..backends.triton.launches import code_hash, watching_launches
 from ..harness.inputs import Inputs
 from ..harness.subject import Subject
 from ..harness.watching import Watcher
-from .digests import spread
+from .digests import checksum
 
 _MOST_INTEGERS = 1 << 20
 
@@ -84,7 +84,7 @@ def _form(value: Any) -> object:
 
 
 def _values(tensor: torch.Tensor) -> object:
-    """Give a sample of floats, and all of the lengths and offsets on which a kernel's work depends."""
+    """Stand for a tensor's values, on which a kernel's work may depend."""
     if tensor.is_floating_point() or tensor.numel() > _MOST_INTEGERS:
-        return tensor.numel() and spread(tensor)
+        return checksum(tensor)
     return tensor.tolist()

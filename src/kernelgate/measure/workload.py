@@ -65,7 +65,7 @@ class _Copy:
         if not outputs:
             raise NoGradients
         # Found in the graph, so that the parameters of a module made in set-up count too.
-        self._leaves = _leaves_below(outputs)
+        self._leaves = leaves_below(outputs)
         make = torch.ones_like if subject.case.grad_output == "ones" else torch.randn_like
         subject.reseed()
         self._incoming = [make(output, memory_format=torch.contiguous_format) for output in outputs]
@@ -100,7 +100,7 @@ class _Copy:
         return [output for output in outputs if output.requires_grad]
 
 
-def _leaves_below(outputs: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+def leaves_below(outputs: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     pending = [torch.autograd.graph.get_gradient_edge(output).node for output in outputs]
     visited, found = set(), []
     while pending:

@@ -1,11 +1,15 @@
 """What a manifest declares."""
 
-from typing import Any, Literal
+import re
+from collections.abc import Mapping
+from typing import Any, Literal, TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from .metrics import MetricName
 
+T = TypeVar("T")
 Kind = Literal["correctness", "perf"]
 Mode = Literal["forward", "backward", "full"]
 # The name of a kind of device. `backends` has a folder for each.
@@ -61,6 +65,15 @@ class Acceptance(Struct, frozen=True):
     where: Params
     up_to: dict[str, float]
     weakens: list[Weakness]
+    # Patterns of files whose kernels may go unguarded. Such an entry has no `op`.
+    paths: list[str] = []
+
+
+class Unguarded(Struct, frozen=True):
+    """An `[[unguarded]]` entry: patterns of files with kernels that no case here can run."""
+
+    paths: list[str]
+    reason: str
 
 
 class Operator(Struct, frozen=True):
@@ -119,8 +132,27 @@ class Case(Struct, frozen=True):
         return self.operator.reference is not None and not (self.is_borrowed and "program" in self.params)
 
 
+def without_reference(case: Case) -> Case:
+    """Copy a case so that a kernel's own results stand in for its reference."""
+    return replace(case, operator=replace(case.operator, reference=None, truth=None, comparer=None))
+
+
 def matches(rule: Params, params: Params) -> bool:
     return all(name in params and (params[name] in values or params[name] == values) for name, values in rule.items())
+
+
+def argument_of(name: str) -> str:
+    """Give the argument that holds a tensor: `caches` for `caches[0].keys`."""
+    return re.split(r"[.\[]", name)[0]
+
+
+def renaming_arguments(values: Mapping[str, T], renamed: Mapping[str, str]) -> dict[str, T]:
+    """Rename the arguments among some keys, also in the names of their parts and gradients."""
+    result = {}
+    for name, value in values.items():
+        argument = argument_of(name)
+        result[renamed.get(argument, argument) + name.removeprefix(argument)] = value
+    return result
 
 
 def is_dtype_key(key: str) -> bool:

@@ -11,7 +11,8 @@ from .borrowed import Collected, Rehearsed, Watched
 from .case import Case, CheckName, Device
 from .coverage import Launched, Mutation, Reach
 from .measurement import Conditions, GpuKernel, Measurement, Target
-from .result import Result
+from .plan import ChangedLine
+from .result import Finding, Gap, Result
 from .run import Ceilings, Environment
 from .tree import Footprint, Tree
 
@@ -76,8 +77,7 @@ class Reply(Struct, Generic[Answer], frozen=True):
     was_killed: bool = False
     # For the run's notes.
     remarks: list[str] = []
-    # What could not be measured, and so is not judged. The run's headline says it.
-    gaps: list[str] = []
+    gaps: list[Gap] = []
     # A variation of the inputs on which the reference ended the process. The request is to be repeated without it.
     rules_out: str = ""
 
@@ -98,8 +98,26 @@ class Request(Struct, Generic[Answer], frozen=True, tag=True):
         return "kernels"
 
 
-class Check(Request[None], frozen=True):
-    """Run the checks, or the project's own test file."""
+class Parcel(Struct, frozen=True):
+    """A file of tensors on a worker's node, for another tree's worker in the same slot, which deletes it."""
+
+    path: str
+    # The receiver's name for each argument that the sender calls otherwise.
+    renamed: dict[str, str] = {}
+
+
+class RecordedLaunch(Struct, frozen=True):
+    """A launch in Triton's interpreter, for `Compile`."""
+
+    kernel: str
+    # The first check that made it.
+    check: CheckName
+    # None: an argument cannot be pickled.
+    record: bytes | None
+
+
+class Check(Request[list[RecordedLaunch]], frozen=True):
+    """Run the checks, or the project's own test file. The answer has launches only if it `records_launches`."""
 
     # None: all of them.
     checks: list[CheckName] | None = None
@@ -110,6 +128,15 @@ class Check(Request[None], frozen=True):
     # Variations of the inputs that are not to be tried again.
     ruled_out: list[str] = []
     mutation: Mutation | None = None
+    records_launches: bool = False
+    # Unless this is None, the result says which of these lines ran, and which kernels were launched.
+    lines: list[ChangedLine] | None = None
+    # Put every slice of a huge case to the reference, and not a sample of them.
+    is_whole: bool = False
+    # Run the checks although an earlier one fails. Where the values are wrong, compare the kernel with itself.
+    ignores_failures: bool = False
+    # From another tree's `MakeInputs`, in place of the case's own.
+    inputs: Parcel | None = None
 
 
 def again_without(request: Request[Answer], reply: Reply[Answer]) -> Request[Answer] | None:
@@ -179,18 +206,33 @@ class Fingerprint(Request[dict[str, str]], frozen=True):
     """Make the inputs, and give a digest of each."""
 
 
-class Observe(Request[bytes], frozen=True):
+class DigestOutputs(Request[str], frozen=True):
+    """Call the kernel, and give a digest of every bit of its outputs and gradients."""
+
+    # As in `Check`.
+    lines: list[ChangedLine] | None = None
+
+
+class MakeInputs(Request[Parcel], frozen=True):
+    """Make the inputs, for another tree's kernel."""
+
+
+class Observe(Request[Parcel], frozen=True):
     """Call the kernel, and give its inputs and results for another tree to judge."""
+
+    # As in `Check`.
+    inputs: Parcel | None = None
 
 
 class Judge(Request[None], frozen=True):
-    """Judge what `Observe` gave by this tree's reference and comparer."""
+    """Judge what `Observe` gave by this tree's reference and comparer, or without a reference, by its kernel."""
 
-    observed: bytes
+    observed: Parcel
 
 
 class OutputSample(Struct, frozen=True):
-    values: dict[str, list[float]]
+    # As from `DigestOutputs`.
+    outputs: str
     # Autotune choices, as in `Measurement.tuned`.
     tuned: dict[str, str] = {}
     # A digest of the compiled code, launches and arguments. Empty if some of them are not known.
@@ -198,10 +240,12 @@ class OutputSample(Struct, frozen=True):
 
 
 class Sample(Request[OutputSample], frozen=True):
-    """Call the kernel, and give a few values of its output."""
+    """Call the kernel as it will be timed, and give what tells whether two trees compute and launch the same."""
 
     # Autotune choices to keep.
     tuned: dict[str, str] = {}
+    # As in `Check`.
+    lines: list[ChangedLine] | None = None
     activity = "timing"
 
 
@@ -258,6 +302,18 @@ class Compile(Request[list[GpuKernel]], frozen=True):
     launches: list[bytes]
     target: Target
     mutation: Mutation | None = None
+    activity = "compiling"
+
+    @property
+    def purpose(self) -> Literal["compiling"]:
+        return "compiling"
+
+
+class TryCompiling(Request[list[Finding]], frozen=True):
+    """Compile a correctness case's launches for a GPU that is not there, and give a finding for each that fails."""
+
+    launches: list[RecordedLaunch]
+    target: Target
     activity = "compiling"
 
     @property

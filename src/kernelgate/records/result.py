@@ -18,7 +18,7 @@ NOT_CHECKED = "its values were not checked against a reference"
 
 
 class Reason(StrEnum):
-    """Why a case has its verdict, where the verdict alone does not say. docs/formats.md explains each."""
+    """Why a case has its verdict, or why something was not judged. docs/formats.md explains each."""
 
     # Said by a worker.
     CANNOT_LOAD = auto()
@@ -33,6 +33,18 @@ class Reason(StrEnum):
     TOO_LARGE = auto()
     INVALID_MUTANT = auto()
     NO_REFERENCE = auto()
+    SKIPPED_BY_PROJECT = auto()
+    REFERENCE_SKIPPED = auto()
+    UNMET_REQUIREMENT = auto()
+    NEEDS_GPU = auto()
+    UNSUPPORTED = auto()
+    UNMEASURED = auto()
+    UNMONITORED = auto()
+    NOT_COMPILED = auto()
+    # Said of one check.
+    NOT_APPLICABLE = auto()
+    WAIVED = auto()
+    AFTER_FAILURE = auto()
     # Said by any run.
     KNOWN_FAILURE = auto()
     NO_RESULT = auto()
@@ -40,6 +52,14 @@ class Reason(StrEnum):
     UNVERIFIED = auto()
     ACCEPTED = auto()
     DROPPED = auto()
+    FILTERED = auto()
+    NOT_JUDGED = auto()
+    WEAK_INPUTS = auto()
+    # Said by `explore`, `mutate` and `bisect`.
+    NOT_VARIED = auto()
+    NO_SCORE = auto()
+    LOW_SCORE = auto()
+    FIRST_BAD_COMMIT = auto()
     # Said by a gate.
     NOT_AFFECTED = auto()
     NEW_CASE = auto()
@@ -57,12 +77,27 @@ class Reason(StrEnum):
     BASE_STOOD_IN = auto()
     DIFFERS_FROM_BASE = auto()
     IDENTICAL = auto()
+    FELL_BACK = auto()
+    DRIFTED = auto()
+    KERNEL_NOT_RUN = auto()
+    WRAPPER_NOT_RUN = auto()
+    UNGUARDED = auto()
     # Stands for any that a later kernelgate stored.
     UNKNOWN = auto()
 
     @classmethod
     def _missing_(cls, value: object) -> "Reason":
         return cls.UNKNOWN
+
+
+class Gap(Struct, frozen=True, omit_defaults=True):
+    """Something that a run did not judge. The table in `judging/gaps.py` says what its cause does to the verdict."""
+
+    # A clause for the run's headline.
+    what: str
+    cause: Reason
+    # What a reader needs in order to close it.
+    detail: str = ""
 
 
 class Finding(Struct, frozen=True, omit_defaults=True):
@@ -84,6 +119,10 @@ class Finding(Struct, frozen=True, omit_defaults=True):
     severity: dict[str, float] = {}
     # Of a wrong shape: the kernel's, and the reference's.
     shapes: list[list[int]] = []
+    # Why the check was skipped.
+    reason: Reason | None = None
+    # Of a race: the least and the most of each figure of severity, over several ordinary calls.
+    spread: dict[str, tuple[float, float]] = {}
 
 
 class Comparison(Struct, frozen=True, omit_defaults=True):
@@ -137,6 +176,9 @@ class Result(Struct, frozen=True, omit_defaults=True):
     card: str = ""
     # From `calibrate`: the fraction that a gate finds 19 times in 20.
     smallest_slowdown: float | None = None
+    # In a gate: the project's Triton kernels that it launched, and by file, the changed lines that it ran.
+    launched: list[str] = []
+    reached: dict[str, list[int]] = {}
 
     @classmethod
     def of(cls, case: Case, hardware: str, verdict: Verdict, message: str = "", **details: Any) -> Self:

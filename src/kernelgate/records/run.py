@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from .case import Device
 from .coverage import Line
-from .result import Result
+from .plan import Plan
+from .result import Gap, Result
 
 RUN_FORMAT = 1
 # The timing method of a device that has no clock of its own.
@@ -57,9 +58,8 @@ class Shard(Struct, frozen=True):
     # How many cases there are in all, and the place among them of each of this share's.
     total: int
     places: dict[str, int]
-    # Its reasons other than its results, by the verdict that each gives.
-    reasons: dict[RunVerdict, list[str]] = {}
-    requires_baseline: bool = False
+    # What this share owed.
+    plan: Plan
 
 
 class Scope(Struct, frozen=True):
@@ -84,6 +84,8 @@ class Run(Struct, frozen=True, kw_only=True):
     verdict: RunVerdict
     reasons: list[str]
     notes: list[str]
+    # What was not judged, besides the cases whose results say so.
+    gaps: list[Gap] = []
     # In a gate: what the change does to the gate itself.
     review: list[str] = []
     commit: str | None

@@ -27,6 +27,7 @@ def print_report(run: Run, report_path: Path | None) -> None:
     _print_problems(console, problems.entries(run, overview.shared_failures(run)), "fails at the base too")
     _print_problems(console, problems.entries(run, overview.problems(run)))
     _print_times(console, overview.timed(run))
+    _print_gaps(console, run)
     console.print()
     for remark in overview.remarks(run):
         console.print(plain(remark, "dim"), soft_wrap=True)
@@ -64,6 +65,13 @@ def _print_problems(console: Console, entries: list[problems.Entry], label: str 
             console.print(plain(f"  $ {result.repeat}", "dim"), soft_wrap=True)
     if len(entries) > _MOST_PROBLEMS:
         console.print(f"\n… and {len(entries) - _MOST_PROBLEMS} more, which the report lists.")
+
+
+def _print_gaps(console: Console, run: Run) -> None:
+    for gap in overview.explained_gaps(run):
+        console.print()
+        console.print(plain(gap.what, "bold yellow"), soft_wrap=True)
+        console.print(plain(textwrap.indent(gap.detail, "  ")), soft_wrap=True)
 
 
 def _print_times(console: Console, results: list[Result]) -> None:

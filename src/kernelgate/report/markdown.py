@@ -28,6 +28,8 @@ def render(run: Run) -> str:
         lines += ["", f"**{result.verdict}** {_code(entry.title)}", _block("\n".join(filter(None, details)))]
     if len(entries) > _MOST_LISTED:
         lines += ["", f"… and {len(entries) - _MOST_LISTED} more, which report.html lists."]
+    for gap in overview.explained_gaps(run)[:_MOST_LISTED]:
+        lines += ["", _code(gap.what), _block(gap.detail)]
     if shared := overview.shared_failures(run):
         listed = [f"{it.id}: {' '.join(it.message.splitlines()[1:2])[:200]}" for it in shared[:_MOST_LISTED]]
         lines += ["", f"**{len(shared)} failing at the base too**", _block("\n".join(listed))]

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from ..records.metrics import MetricName
-from ..records.result import BLOCKING, INCONCLUSIVE, Comparison, Reason, Result, Verdict
+from ..records.result import BLOCKING, INCONCLUSIVE, Comparison, Gap, Reason, Result, Verdict
 from ..records.run import Run
 
 _BY_URGENCY: tuple[Verdict, ...] = (
@@ -46,6 +46,11 @@ def problems(run: Run) -> list[Result]:
 def shared_failures(run: Run) -> list[Result]:
     """List the failures that a gate let pass because the base has them too."""
     return [it for it in run.results if it.reason == Reason.FAILS_AT_BASE and it.verdict not in BLOCKING | INCONCLUSIVE]
+
+
+def explained_gaps(run: Run) -> list[Gap]:
+    """List the gaps that have more to say than the headline does."""
+    return [gap for gap in run.gaps if gap.detail]
 
 
 def timed(run: Run) -> list[Result]:

@@ -3,10 +3,9 @@
 import time
 from collections.abc import Iterator
 
-from msgspec.structs import replace
-
 from ..compare.disturbance import disturbance
 from ..execution.pool import WorkerSlot
+from ..judging.speed import for_the_baseline, if_right, judged
 from ..records.baseline import Baseline, Entry, Source
 from ..records.case import Case
 from ..records.requests import Measure
@@ -36,20 +35,13 @@ def compare_with_baseline(target: Target) -> Iterator[Result]:
         return timing.against_entry(entry, broken.get(case.id) or costing.measure(slot, request), case)
 
     def verified(slot: WorkerSlot, each: tuple[Case, Result]) -> Result:
-        answer = timing.verify(target, slot, each[0])
-        if answer.verdict == "failed":
-            return timing.wrong_at_this_size(answer, "it improved")
-        return (
-            replace(each[1], findings=answer.findings)
-            if answer.verdict == "passed"
-            else replace(each[1], reason=Reason.UNVERIFIED)
-        )
+        return if_right(each[1], timing.verify(target, slot, each[0]), "it improved")
 
     faster = []
-    for case, result in timing.confirmed(target, cases, time_once):
+    for case, result in timing.existing(target, timing.confirmed(target, cases, time_once)):
         if result.verdict == "improved":
             faster.append((case, timing.with_peers(result, peers)))
-        elif not timing.does_not_exist(case, result):
+        else:
             yield timing.with_peers(result, peers)
     yield from target.each("verifying", verified, faster, alone=True)
     for case_id, entry in _left_the_manifest(target).items():
@@ -72,30 +64,25 @@ def measure_for_baseline(target: Target) -> Iterator[Result]:
     target.pool.stop()  # the checks must leave nothing in the processes that are timed
 
     def time_once(slot: WorkerSlot, case: Case) -> Timed:
-        answer = answers[timing.point_of(case)]
         for rest in _RESTS_IN_SECONDS:
             time.sleep(rest)
             reply = broken.get(case.id) or costing.measure(slot, Measure(case, target.seed))
             if not reply.answer:
                 return Timed(reply.result)
-            if answer.verdict == "failed":
-                wrong = timing.wrong_at_this_size(answer, "it is not accepted")
-                return Timed(replace(wrong, id=case.id, mode=case.mode))
             if not (disturbed := disturbance(reply.answer.conditions)).why:
                 break
-        result = _accepted(timing.against_entry(stored.get(case.id), reply, case), answer)
+        timed = timing.against_entry(stored.get(case.id), reply, case)
+        result = judged(timed.result, timed.comparisons, timed.causes) if timed.comparisons else timed.result
+        why = disturbed.why
         if disturbed.is_power_cap and result.measurement and result.measurement.time.typical >= _HEAVY_US:
+            why = ""
             target.notes.remarks.append(
                 f"{case.id} reaches the power cap by itself even after a rest, and is stored so."
             )
-        elif disturbed.why:
-            message = f"it is not accepted: {disturbed.why}"
-            return Timed(replace(reply.result, verdict="undecided", reason=Reason.DISTURBED, message=message))
-        return Timed(result)
+        return Timed(for_the_baseline(result, answers[timing.point_of(case)], why))
 
-    for case, result in timing.confirmed(target, cases, time_once):
-        if not timing.does_not_exist(case, result):
-            yield timing.with_peers(result, peers)
+    for _, result in timing.existing(target, timing.confirmed(target, cases, time_once)):
+        yield timing.with_peers(result, peers)
 
 
 def store_baseline(target: Target, commit: str | None, date: str) -> None:
@@ -116,16 +103,6 @@ def store_baseline(target: Target, commit: str | None, date: str) -> None:
         f"Baseline {names}: {added} added, {len(entries) - added} replaced, {len(dropped)} dropped."
     )
     target.notes.remarks.extend(f"Dropped {case_id}" for case_id in dropped)
-
-
-def _accepted(timed: Timed, verified: Result) -> Result:
-    result = timing.judged(timed.result, timed.comparisons, timed.causes) if timed.comparisons else timed.result
-    if result.verdict in ("regressed", "undecided"):
-        result = replace(result, verdict="new", reason=Reason.ACCEPTED, message=f"accepted: {result.message}")
-    if verified.verdict == "passed":
-        return result
-    lines = [result.message, f"the reference did not check it: {verified.message.splitlines()[0][:200]}"]
-    return replace(result, reason=Reason.UNVERIFIED, message="\n".join(filter(None, lines)))
 
 
 def _left_the_manifest(target: Target) -> Baseline:

@@ -1,15 +1,16 @@
 """Runs correctness cases, several processes to a device."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from msgspec.structs import replace
 
-from ..compare.known_failures import allowing_for_known_failures
 from ..execution.pool import WorkerSlot
+from ..judging.known_failures import allowing_for_known_failures
+from ..judging.values import with_compilation
 from ..records.case import Case
-from ..records.requests import Check, CompileAhead
+from ..records.requests import Answer, Check, CompileAhead, TryCompiling
 from ..records.result import Reason, Result
 from ..records.tree import Tree
 from ..report.wording import describe_params
@@ -41,25 +42,64 @@ def check(target: Target, cases: Sequence[Case]) -> Iterator[Result]:
 def checked(
     target: Target, cases: Sequence[Case], stage: str, tree: Tree | None = None
 ) -> Iterator[tuple[Case, Result]]:
-    """Check cases in the work tree or another. A large one, or one that ran out of memory, gets a device to itself."""
-    dump = str(target.out / "dumps") if target.options.dump else None
+    """Check cases in the work tree or another."""
 
-    def check_one(slot: WorkerSlot, case: Case) -> tuple[Case, Result]:
-        result = slot.run(replace(_request(target, case), dump=dump), tree).result
-        return case, allowing_for_known_failures(case, result, target.device, target.options.checks is None)
+    def work(slot: WorkerSlot, case: Case) -> Result:
+        return check_one(target, slot, check_request(target, case, tree), tree)
 
-    def is_large(case: Case) -> bool:
-        return target.pool.kind.needs_gpu and any(needs.memory_gb for needs in case.requires)
+    ahead = _compiling_ahead(target, [case for case in cases if not _is_large(target, case)])
+    spare = [partial(WorkerSlot.run, request=request, tree=tree) for request in ahead]
+    return with_room(target, stage, work, cases, lambda result: result.reason == Reason.OUT_OF_MEMORY, spare)
 
-    alone = [case for case in cases if is_large(case)]
-    shared = [case for case in cases if not is_large(case)]
-    spare = [partial(WorkerSlot.run, request=request, tree=tree) for request in _compiling_ahead(target, shared)]
-    for case, result in target.each(stage, check_one, shared, target.hint, spare=spare):
-        if result.reason == Reason.OUT_OF_MEMORY:
+
+def with_room(
+    target: Target,
+    stage: str,
+    work: Callable[[WorkerSlot, Case], Answer],
+    cases: Sequence[Case],
+    ran_out_of_memory: Callable[[Answer], bool],
+    spare: Sequence[Callable[[WorkerSlot], object]] = (),
+) -> Iterator[tuple[Case, Answer]]:
+    """Work through cases side by side. A large one, or one that ran out of memory, gets a device to itself."""
+
+    def paired(slot: WorkerSlot, case: Case) -> tuple[Case, Answer]:
+        return case, work(slot, case)
+
+    alone = [case for case in cases if _is_large(target, case)]
+    shared = [case for case in cases if not _is_large(target, case)]
+    for case, answer in target.each(stage, paired, shared, target.hint, spare=spare):
+        if ran_out_of_memory(answer):
             alone.append(case)
         else:
-            yield case, result
-    yield from target.each(f"{stage} alone", check_one, alone, target.hint, alone=True)
+            yield case, answer
+    yield from target.each(f"{stage} alone", paired, alone, target.hint, alone=True)
+
+
+def check_request(target: Target, case: Case, tree: Tree | None = None) -> Check:
+    """Ask for the checks that the command was asked for."""
+    options = target.options
+    return Check(
+        case,
+        target.seed,
+        None if options.checks is None else list(options.checks),
+        dump=str(target.out / "dumps") if options.dump else None,
+        records_launches=bool(options.target) and not target.pool.kind.needs_gpu,
+        lines=target.lines_to_watch(tree),
+    )
+
+
+def check_one(target: Target, slot: WorkerSlot, request: Check, tree: Tree | None = None) -> Result:
+    """Check a case, compile what the interpreter ran of it, and allow for its known failures."""
+    reply = slot.run(request, tree)
+    result = reply.result
+    if reply.answer and target.options.target:
+        compiled = slot.run(TryCompiling(request.case, request.seed, reply.answer, target.options.target), tree)
+        result = with_compilation(request.case, result, compiled.result, compiled.answer, target.device)
+    return allowing_for_known_failures(request.case, result, target.device, request.checks is None)
+
+
+def _is_large(target: Target, case: Case) -> bool:
+    return target.pool.kind.needs_gpu and any(needs.memory_gb for needs in case.requires)
 
 
 def _compiling_ahead(target: Target, cases: Sequence[Case]) -> list[CompileAhead]:
@@ -79,13 +119,11 @@ def _compiling_ahead(target: Target, cases: Sequence[Case]) -> list[CompileAhead
     return requests[: max(pool.slots - len(cases), 0)]
 
 
-def _request(target: Target, case: Case) -> Check:
-    checks = target.options.checks
-    return Check(case, target.seed, None if checks is None else list(checks))
-
-
 def _shrunk(target: Target, slot: WorkerSlot, case: Case, result: Result) -> Result:
-    small, failure = shrink(case, result, lambda each: slot.run(_request(target, each)).result)
+    def check_smaller(smaller: Case) -> Result:
+        return check_one(target, slot, replace(check_request(target, smaller), dump=None))
+
+    small, failure = shrink(case, result, check_smaller)
     if small.id == case.id:
         return result
     sizes = {name: small.params[name] for name in case.ranges}

@@ -8,9 +8,8 @@ from pathlib import Path
 
 import msgspec
 
-from ..compare.verdict import EXIT_CODES
 from ..errors import UsageError
-from ..records.result import Result
+from ..judging.run import exit_code, undecided_as_results
 from ..report.overview import for_display
 from ..store.runs import read_run
 from .options import Options
@@ -26,7 +25,7 @@ def merge(shares: Sequence[Path], out: Path | None, store: str | None, root: Pat
     absent = [path for path in paths if not os.path.exists(path)]
     if absent == paths:
         raise UsageError(f"there is no share to merge: {paths[0]} does not exist")
-    run = merged({str(path): read_run(path) for path in paths if path not in absent})
+    run, plan = merged({str(path): read_run(path) for path in paths if path not in absent})
     run = msgspec.structs.replace(run, notes=[*run.notes, *(f"{path} does not exist." for path in absent)])
     kinds = tuple({result.kind for result in run.results})
     options = Options(command="merge", kinds=kinds, out=out, store=store, coverage=bool(run.coverage))
@@ -37,9 +36,7 @@ def merge(shares: Sequence[Path], out: Path | None, store: str | None, root: Pat
     with closing(Session(options, outputs.cache)) as session:
         session.commit_info = {"id": run.commit, "dirty": run.dirty, "project": root.name}
         session.machine_info = {"node": platform.node(), **msgspec.to_builtins(run.environment)}
-        for result in for_display(run).results:
+        for result in (*for_display(run).results, *undecided_as_results(plan, run.gaps)):
             session.record(result)
-        if run.verdict == "undecided":  # JUnit must not show the shares that are there as a pass
-            session.record(Result("run", "correctness", "kernelgate", {}, "", "error", "; ".join(run.reasons)))
         is_stored = outputs.publish(run, session.finish())
-    return EXIT_CODES["undecided" if run.verdict == "pass" and not is_stored else run.verdict]
+    return exit_code(run.command, run.verdict, is_stored)

@@ -74,10 +74,11 @@ class Options:
     base_python: str | None = None
     run_all: bool = False
     strict: bool = False
+    partial: bool = False
 
     @property
     def selection(self) -> Selection:
-        return Selection(self.kinds, self.ops, self.case_ids, self.nightly)
+        return Selection(self.kinds, self.ops, self.case_ids, self.nightly, every_operator=self.command == "gate")
 
     @property
     def takes_whole_operators(self) -> bool:
@@ -119,7 +120,8 @@ def demand_of(options: Options) -> Demand:
 
 def repeat_command(options: Options, pool: Pool, result: Result, sizes: Mapping[str, object]) -> str:
     words = ["kernelgate", "calibrate" if options.command == "calibrate" else result.kind]
-    needs_the_base = result.kind == "perf" or result.verdict == "undecided" or result.reason == Reason.DIFFERS_FROM_BASE
+    is_relative = result.reason in (Reason.DIFFERS_FROM_BASE, Reason.FELL_BACK)
+    needs_the_base = result.kind == "perf" or result.verdict == "undecided" or is_relative
     if options.command == "gate" and needs_the_base:
         words = ["kernelgate", "gate", "--base", options.base]
         words += ["--base-python", options.base_python] if options.base_python else []
@@ -131,8 +133,8 @@ def repeat_command(options: Options, pool: Pool, result: Result, sizes: Mapping[
         *(f"{name}={size if str(size).isidentifier() else json.dumps(size)}" for name, size in sizes.items()),
     ]
     words += [word for setting in settings for word in ("--set", setting)]
-    is_costed = result.kind == "perf" and not pool.kind.needs_gpu and options.command != "calibrate"
-    words += ["--target", options.target or "none"] if is_costed else []
+    if not pool.kind.needs_gpu and options.command != "calibrate":
+        words += ["--target", options.target or "none"]
     words += ["--sanitize"] if options.sanitize else []
     words += ["--manifest", str(options.manifest)] if options.manifest else []
     words += ["--address", options.address] if options.address else []

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from ..execution.pool import WorkerSlot
+from ..judging.speed import judged
 from ..manifest.values import case_id
 from ..records.case import Case
 from ..records.measurement import Summary
@@ -12,7 +13,6 @@ from ..records.requests import ListLaunches
 from ..records.result import Comparison, Result
 from ..records.tree import Tree
 from .target import Target
-from .timing import judged
 
 # Sizes this far below a sweep's own share their tile size and their alignment, so they should share their code.
 _STEPS = (1, 3, 5)

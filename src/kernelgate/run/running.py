@@ -10,7 +10,7 @@ import dataclasses
 import datetime
 import platform
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
@@ -18,18 +18,20 @@ import msgspec
 from msgspec.structs import replace
 
 from .. import backends, git, interruption
-from ..compare.verdict import EXIT_CODES, conclude, weigh
 from ..errors import Superseded, UsageError, suggest
 from ..execution import opening
 from ..execution.pool import Pool
 from ..execution.ray import bundle
 from ..execution.timeline import Timeline
+from ..judging.case import worse
+from ..judging.run import EXIT_CODES, exit_code, judge_run, undecided_as_results
 from ..manifest import project as projects
 from ..manifest.overrides import parse_overrides
 from ..manifest.selection import on_device
 from ..records.case import BUILT_IN_CHECKS, Case
-from ..records.result import BLOCKING, INCONCLUSIVE, Reason, Result, Verdict
-from ..records.run import RUN_FORMAT, Environment, Run, RunVerdict, Shard
+from ..records.plan import Plan
+from ..records.result import BLOCKING, INCONCLUSIVE, Gap, Reason, Result
+from ..records.run import RUN_FORMAT, Environment, Run, Shard
 from ..records.tree import Tree
 from ..report import coverage
 from ..report.overview import naming_its_hardware
@@ -38,7 +40,7 @@ from . import sharding, sources
 from .options import Options, demand_of, repeat_command
 from .outputs import Outputs
 from .result_log import ResultLog
-from .scope import caveats, scope_of
+from .scope import gaps_of, scope_of
 from .session import Session
 from .target import Notes, Target
 
@@ -95,6 +97,7 @@ class OpenRun:
         self._code = sources.digests(self.project.root, [*self._files, *filter(Path.exists, [self.project.manifest])])
         self.log = ResultLog(self.outputs.journal, options, self._code | {"the merge base": base or ""})
         self._shard: Shard | None = None
+        self.plan = Plan(options.command, options.partial, options.require_baseline)
         self.outputs.clear()
 
         self.started = datetime.datetime.now(datetime.UTC)
@@ -134,10 +137,11 @@ class OpenRun:
         last.pool.stop()  # they have run tests, whose traces no later run would have
         pool = dataclasses.replace(last.pool, tree=Tree(str(project.root), project.pythonpath))
         self._targets[-1] = dataclasses.replace(last, project=project, pool=pool, cases=cases)
+        self._targets[-1].owed.update(case.id for case in cases)
         return self._targets[-1]
 
     def record(self, results: Iterable[Result]) -> None:
-        """Keep each result of the current target as it comes."""
+        """Keep each result of the current target as it comes. Of two for one case, the worse stays."""
         target = self._targets[-1]
         for result in results:
             if result.reason == Reason.BAD_MANIFEST:  # an import path or a keyword can be found wrong only on a worker
@@ -146,21 +150,27 @@ class OpenRun:
                 result.verdict in BLOCKING | INCONCLUSIVE or result.reason == Reason.FAILS_AT_BASE
             ) and not result.repeat:
                 result = replace(result, repeat=repeat_command(self.options, target.pool, result, {}))
-            if self.log.add(result, target.environment):
+            target.owed.add(result.id)
+            earlier = target.results.get(result.id)
+            if earlier is None or worse(earlier, result) is not earlier:
+                self.log.results[target.environment.hardware].pop(result.id, None)
+                self.log.add(result, target.environment)
                 self._show(result)
 
     def report(self) -> None:
         run = self._as_run()
         with interruption.held_back():
+            for result in undecided_as_results(self.plan, run.gaps):
+                self._session.record(result)
             is_stored = self.outputs.publish(run, self._session.finish())
         self.log.close()
-        self.exit_code = EXIT_CODES["undecided" if run.verdict == "pass" and not is_stored else run.verdict]
+        self.exit_code = exit_code(run.command, run.verdict, is_stored)
 
     def report_breaking_off(self, error: BaseException) -> None:
         """Report what was learnt, which is never a pass."""
         unfinished, cases = self._unfinished(_NO_RESULT)
         when = f"after {cases - len(unfinished)} of {cases} cases" if cases else "before it had any case"
-        run = self._as_run([f"the run broke off {when}"])
+        run = self._as_run(unfinished=f"the run broke off {when}")
         advice = [f"It broke off with: {error}"] if isinstance(error, Exception) else []
         if self.log.can_be_resumed and not isinstance(error, UsageError):
             advice += ["The same command with --resume runs the rest."]
@@ -178,9 +188,7 @@ class OpenRun:
     def so_far(self) -> Run:
         """Sum up a run that goes on, which is never a pass."""
         unfinished, cases = self._unfinished("it is yet to run")
-        run = self._as_run(
-            [f"it is still running, with {cases - len(unfinished)} of {cases} cases done"], is_whole=False
-        )
+        run = self._as_run(unfinished=f"it is still running, with {cases - len(unfinished)} of {cases} cases done")
         return replace(run, results=run.results + unfinished)
 
     def abandon(self) -> None:
@@ -211,9 +219,10 @@ class OpenRun:
         environment = pool.settle_environment()
         results = self.log.results[environment.hardware]
         if self.options.shard:
-            self._shard = sharding.share_of(self.options, cases, self.outputs.stored_durations(), self._code)
+            self._shard = sharding.share_of(self.options, cases, self._code, self.plan)
         left_to_others = here - self._shard.places.keys() if self._shard else set()
-        shared = self.notes, self.progress, self.outputs.durations, self.outputs.folder, left_to_others
+        self.plan.cases[environment.hardware] = here - left_to_others
+        shared = self.plan, self.notes, self.progress, self.outputs.durations, self.outputs.folder, left_to_others
         self._targets.append(Target(self.options, self.project, pool, environment, cases, elsewhere, results, *shared))
         self._session.machine_info = {"node": platform.node(), **msgspec.to_builtins(self._targets[0].environment)}
         for result in (earlier := self.log.resume(environment)):
@@ -234,28 +243,30 @@ class OpenRun:
         trees = filter(None, (head, base))
         return bundle.pack({it: sources.source_files(it) if it.stands_in_for else self._files for it in trees})
 
-    def _as_run(self, doubts: Sequence[str] = (), is_whole: bool = True) -> Run:
+    def _as_run(self, unfinished: str = "") -> Run:
+        """Judge the run. `unfinished` says why it has not come to its end."""
         first, *others = self._environments()
         results = [result for target in self._targets for result in _in_order(target.results.values(), self._selected)]
-        also_inconclusive: list[Verdict] = ["new", "missing"] if self.options.require_baseline else []
         used = [target.pool for target in self._targets]
         incidents = Counter(incident for pool in used for incident in pool.fleet.incidents)
         remarks = [*self.notes.remarks, *(remark for pool in used for remark in list(pool.remarks))]
-        gaps = list(dict.fromkeys(gap for pool in used for gap in list(pool.gaps)))
         scope = scope_of(self.options, self.project, self._selected, first.device, self._session.has_seen_enough)
-        besides: dict[RunVerdict, list[str]] = {
-            "fail": self.notes.failures,
-            "undecided": [*self.notes.doubts, *doubts],
-            "pass": [*gaps, *self.notes.caveats, *caveats(scope)],
-        }
-        shard = self._shard
-        verdict, reasons = weigh(conclude(results, also_inconclusive, is_whole and not shard), *besides.values())
-        reasons += [f"only share {shard.number} of {shard.count}; `kernelgate merge` judges the whole"] if shard else []
+        gaps = [*self.notes.gaps, *(gap for pool in used for gap in list(pool.gaps)), *gaps_of(scope)]
+        plan = self.plan
+        if unfinished:  # which says how many cases are still owed
+            gaps.insert(0, Gap(unfinished, Reason.NO_RESULT))
+            plan = replace(plan, cases={})
+        is_whole = not (unfinished or self._shard or scope.is_cut_short)
+        judgement = judge_run(plan, results, gaps, is_whole)
+        reasons = judgement.reasons
+        if shard := self._shard:
+            reasons = [*reasons, f"only share {shard.number} of {shard.count}; `kernelgate merge` judges the whole"]
         return Run(
             format=RUN_FORMAT,
             command=self.options.command,
-            verdict=verdict,
+            verdict=judgement.verdict,
             reasons=reasons,
+            gaps=judgement.gaps,
             notes=[
                 *dict.fromkeys(remarks),
                 *coverage.summary(self.notes.coverage),
@@ -271,7 +282,7 @@ class OpenRun:
             ceilings=self.notes.ceilings.get(first.hardware),
             timeline=self._timeline.spans,
             coverage=self.notes.coverage or msgspec.UNSET,
-            shard=replace(shard, reasons=besides) if shard else msgspec.UNSET,
+            shard=self._shard or msgspec.UNSET,
             base=self._base,
             started=self.started.strftime("%Y-%m-%dT%H:%M:%SZ"),
             seconds=round((datetime.datetime.now(datetime.UTC) - self.started).total_seconds(), 1),

@@ -3,13 +3,16 @@
 from msgspec.structs import replace
 
 from ..compare.stored import against_baseline
-from ..compare.verdict import conclude
 from ..errors import UsageError
+from ..judging.run import judge_run
+from ..judging.speed import judged
 from ..records.baseline import Entry, Source
-from ..records.result import Result
+from ..records.plan import Plan
+from ..records.result import Reason, Result
 from ..records.run import Run
 from ..report.causes import causes
-from .timing import judged
+
+_OF_MEASURING = (Reason.UNMEASURED, Reason.UNMONITORED, Reason.NO_RESULT)
 
 
 def compare_runs(before: Run, after: Run) -> Run:
@@ -27,10 +30,12 @@ def compare_runs(before: Run, after: Run) -> Run:
         for it in earlier.values()
         if it.measurement
     ]
-    verdict, reasons = conclude(results, also_inconclusive=["missing"])
+    plan = Plan("compare", cases={after.environment.hardware: {result.id for result in results}})
+    # What the later run left out of its own comparison, or of a gate's, has no bearing on this one.
+    judgement = judge_run(plan, results, [gap for gap in after.gaps if gap.cause in _OF_MEASURING])
     notes = ["Saved runs are compared as they are; `perf` and `gate` would confirm a shift in fresh processes."]
-    changes = {"verdict": verdict, "reasons": reasons, "notes": notes, "review": [], "results": results}
-    return replace(after, command="compare", base=before.commit, **changes)
+    changes = {"verdict": judgement.verdict, "reasons": judgement.reasons, "gaps": judgement.gaps, "notes": notes}
+    return replace(after, command="compare", base=before.commit, review=[], results=results, **changes)
 
 
 def _compared(old: Result | None, new: Result, before: Run, after: Run) -> Result:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from ..manifest.project import Project
 from ..manifest.selection import on_device
 from ..records.case import Case, Device
+from ..records.result import Gap, Reason
 from ..records.run import Scope
 from ..report.wording import counted
 from .options import Options
@@ -43,13 +44,16 @@ def scope_of(options: Options, project: Project, selected: Sequence[Case], devic
     )
 
 
-def caveats(scope: Scope) -> list[str]:
-    """Word what keeps a run from speaking for the whole manifest."""
+def gaps_of(scope: Scope) -> list[Gap]:
+    """Say what keeps a run from speaking for the whole manifest."""
     if not scope.flags:
         return []
-    shown = " ".join(scope.flags[:_MOST_FLAGS_SHOWN]) + " …" * (len(scope.flags) > _MOST_FLAGS_SHOWN)
-    count = sum(counts.get(_BY_THE_FLAGS, 0) for counts in scope.left_out.values())
-    return [f"a partial run, with {shown}" + f", which leaves out {counted(count, 'case')}" * bool(count)]
+    what = f"a partial run, with {' '.join(scope.flags[:_MOST_FLAGS_SHOWN])}"
+    if len(scope.flags) > _MOST_FLAGS_SHOWN:
+        what += " …"
+    if count := sum(counts.get(_BY_THE_FLAGS, 0) for counts in scope.left_out.values()):
+        what += f", which leaves out {counted(count, 'case')}"
+    return [Gap(what, Reason.FILTERED)]
 
 
 def _flags(options: Options) -> list[str]:

@@ -1,74 +1,73 @@
 """Splits a run's cases into shares that need no word from one another, and joins the shares' runs."""
 
+import functools
 import hashlib
-import heapq
-import statistics
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from ..compare.verdict import conclude, weigh
 from ..errors import UsageError
+from ..judging.case import worse
+from ..judging.plan import joined
+from ..judging.run import judge_run
 from ..records.case import Case
 from ..records.coverage import Line
-from ..records.result import BLOCKING, INCONCLUSIVE, Reason, Result
-from ..records.run import Run, RunVerdict, Shard
+from ..records.plan import Plan
+from ..records.result import Gap, Reason, Result
+from ..records.run import Run, Shard
 from .options import Options
+from .timing import point_of
 
 
-def share_of(options: Options, cases: Sequence[Case], durations: Mapping[str, float], code: Mapping[str, str]) -> Shard:
-    """Deal the cases out, the longest first, each to the share with the least so far. `code` has the files' digests."""
+def share_of(options: Options, cases: Sequence[Case], code: Mapping[str, str], plan: Plan) -> Shard:
+    """Deal the cases out in turn. `code` has the files' digests.
+
+    Neighbours in the manifest take about as long as one another, so the shares do too. Measured durations would
+    balance them better, but may change between the start of one share and the next.
+    """
     assert options.shard
     number, count = options.shard
-    usual = statistics.median([durations[case.id] for case in cases if case.id in durations] or [1.0])
     # The modes of a perf case share their compiled code.
-    together: defaultdict[str, list[str]] = defaultdict(list)
-    for case in cases:
-        together[case.id.rpartition("/")[0] if case.mode else case.id].append(case.id)
-    seconds = {name: sum(durations.get(each, usual) for each in ids) for name, ids in together.items()}
-    loads, own = [(0.0, each) for each in range(1, count + 1)], set()
-    for name in sorted(seconds, key=lambda name: -seconds[name]):
-        load, least = loads[0]
-        heapq.heapreplace(loads, (load + seconds[name], least))
-        own.update(together[name] if least == number else [])
+    groups = {case.id: point_of(case) if case.mode else case.id for case in cases}
+    shares = dict(zip(dict.fromkeys(groups.values()), itertools.cycle(range(1, count + 1))))
     common = {
-        "code": sorted((name, digest) for name, digest in code.items() if name.endswith((".py", ".toml"))),
+        "code": sorted(code.items()),
         "cases": [case.id for case in cases],
-        "flags": [options.checks, options.sanitize, options.strict, options.run_all, options.require_baseline],
+        "flags": [
+            *(options.checks, options.sanitize, options.strict, options.run_all, options.require_baseline),
+            *(options.partial, options.target, bool(options.base_python)),
+        ],
     }
     digests = {name: hashlib.sha256(repr(value).encode()).hexdigest()[:16] for name, value in common.items()}
-    places = {case.id: place for place, case in enumerate(cases) if case.id in own}
-    return Shard(number, count, digests, len(cases), places, requires_baseline=options.require_baseline)
+    places = {case.id: place for place, case in enumerate(cases) if shares[groups[case.id]] == number}
+    return Shard(number, count, digests, len(cases), places, plan)
 
 
-def merged(runs: Mapping[str, Run]) -> Run:
-    """Join shares, each by the name of its file, into the run that one job would have made."""
+def merged(runs: Mapping[str, Run]) -> tuple[Run, Plan]:
+    """Join shares, each by the name of its file, into the run that one job would have made, with what that owed."""
     shards = _require_shares(runs)
-    parts, count = list(runs.values()), shards[0].count
+    parts, count, total = list(runs.values()), shards[0].count, shards[0].total
     places = {case_id: place for shard in shards for case_id, place in shard.places.items()}
-    results = sorted(_gravest(it for run in parts for it in run.results), key=lambda it: places.get(it.id, len(places)))
+    results = sorted(_worst(it for run in parts for it in run.results), key=lambda it: places.get(it.id, len(places)))
 
-    def reasons(verdict: RunVerdict) -> list[str]:
-        return list(dict.fromkeys(reason for shard in shards for reason in shard.reasons.get(verdict, [])))
-
-    doubts = reasons("undecided")
+    gaps = [gap for run in parts for gap in run.gaps]
     if absent := sorted(set(range(1, count + 1)) - {shard.number for shard in shards}):
         which = f"share {absent[0]} of {count} is" if len(absent) == 1 else f"{len(absent)} of {count} shares are"
-        doubts.append(f"{which} missing, with {shards[0].total - len(places)} of {shards[0].total} cases")
-    elif lacking := shards[0].total - len(places):
-        doubts.append(
-            f"no share has {lacking} of the cases, as they were split by different durations; use one --store"
-        )
-    concluded = conclude(results, ["new", "missing"] if shards[0].requires_baseline else [])
-    verdict, all_reasons = weigh(concluded, reasons("fail"), doubts, reasons("pass"))
-    is_cut_short = len(places) < shards[0].total or any(run.scope and run.scope.is_cut_short for run in parts)
+        gaps.append(Gap(f"{which} missing, with {total - len(places)} of {total} cases", Reason.NO_RESULT))
+    elif len(places) < total:
+        gaps.append(Gap(f"no share has {total - len(places)} of the cases", Reason.NO_RESULT))
+    plan = joined([shard.plan for shard in shards])
+    judgement = judge_run(plan, results, gaps, is_whole=not absent)
+    is_cut_short = len(places) < total or any(run.scope and run.scope.is_cut_short for run in parts)
     first, *others = {run.environment.hardware: run.environment for run in parts}.values()
-    return replace(
+    whole = replace(
         parts[0],
-        verdict=verdict,
-        reasons=all_reasons,
+        verdict=judgement.verdict,
+        reasons=judgement.reasons,
+        gaps=judgement.gaps,
         notes=list(dict.fromkeys(note for run in parts for note in run.notes)),
         review=list(dict.fromkeys(line for run in parts for line in run.review)),
         dirty=any(run.dirty for run in parts),
@@ -87,6 +86,7 @@ def merged(runs: Mapping[str, Run]) -> Run:
         shard=UNSET,
         scope=parts[0].scope and replace(parts[0].scope, is_cut_short=is_cut_short),
     )
+    return whole, plan
 
 
 def _require_shares(runs: Mapping[str, Run]) -> list[Shard]:
@@ -102,6 +102,7 @@ def _require_shares(runs: Mapping[str, Run]) -> list[Shard]:
             "merge base": run.base,
             "seed": run.seed,
             "device": run.environment.device,
+            **{name: run.environment.versions.get(name) for name in ("torch", "triton")},
             **shard.common,
         }
         first = next(iter(facts))
@@ -113,13 +114,12 @@ def _require_shares(runs: Mapping[str, Run]) -> list[Shard]:
     return [shard for _, shard in shards.values()]
 
 
-def _gravest(results: Iterable[Result]) -> Iterable[Result]:
+def _worst(results: Iterable[Result]) -> list[Result]:
     """Keep one result for each id. Every share reports what concerns the whole run, such as a weakening."""
-
-    def gravity(result: Result) -> tuple[bool, ...]:
-        return result.verdict in BLOCKING, result.verdict in INCONCLUSIVE, result.reason != Reason.NO_RESULT
-
-    return {result.id: result for result in sorted(results, key=gravity)}.values()
+    by_id = defaultdict(list)
+    for result in results:
+        by_id[result.id].append(result)
+    return [functools.reduce(worse, same_case) for same_case in by_id.values()]
 
 
 def _joined_coverage(runs: Sequence[Run]) -> dict[str, list[Line]]:

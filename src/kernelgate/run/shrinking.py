@@ -16,7 +16,7 @@ def shrink(case: Case, failure: Result, check: Callable[[Case], Result]) -> tupl
         params = case.params | {name: size}
         smaller = replace(case, params=params, id=case_id(case.operator.name, params))
         result = check(smaller)
-        if not _failed_checks(result) & _failed_checks(failure):
+        if not failed_checks(result) & failed_checks(failure):
             return False
         case, failure = smaller, result
         return True
@@ -35,5 +35,6 @@ def shrink(case: Case, failure: Result, check: Callable[[Case], Result]) -> tupl
     return case, failure
 
 
-def _failed_checks(result: Result) -> set[str]:
-    return {each.check for each in result.findings if each.verdict == "failed"}
+def failed_checks(result: Result) -> set[str]:
+    """Name the checks that fail, but for those that the manifest expects to."""
+    return {each.check for each in result.findings if each.verdict == "failed" and not each.excuse}

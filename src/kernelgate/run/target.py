@@ -10,9 +10,11 @@ from ..execution.schedule import Hint
 from ..manifest.project import Project
 from ..records.case import Case, Device
 from ..records.coverage import Line
+from ..records.plan import ChangedLine, Plan
 from ..records.requests import Answer, Reply, Request
-from ..records.result import Reason, Result, Verdict
+from ..records.result import Gap, Reason, Result, Verdict
 from ..records.run import Ceilings, Environment
+from ..records.tree import Tree
 from ..report.progress import Progress
 from ..store.baselines import BaselineFiles
 from .options import Options
@@ -25,11 +27,8 @@ class Notes:
     remarks: list[str] = field(default_factory=list)
     # What a change does to the gate itself.
     review: list[str] = field(default_factory=list)
-    # What fails the run, or leaves it undecided, besides its results.
-    failures: list[str] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
-    # What a pass leaves out. The headline says it.
-    caveats: list[str] = field(default_factory=list)
+    # What was not judged, where no case's result says so. Nothing else here bears on the verdict.
+    gaps: list[Gap] = field(default_factory=list)
     coverage: dict[str, list[Line]] = field(default_factory=dict)
     ceilings: dict[str, Ceilings | None] = field(default_factory=dict)
 
@@ -45,6 +44,7 @@ class Target:
     cases_elsewhere: list[Case]
     # What has been recorded on this hardware so far, by id.
     results: Mapping[str, Result]
+    plan: Plan
     notes: Notes
     progress: Progress
     # How long each case took the last time.
@@ -60,6 +60,17 @@ class Target:
     @property
     def seed(self) -> int:
         return self.options.seed
+
+    @property
+    def owed(self) -> set[str]:
+        """The ids that must get a result on this hardware. They are those of `cases`, until a stage knows better."""
+        return self.plan.cases.setdefault(self.environment.hardware, set())
+
+    def lines_to_watch(self, tree: Tree | None = None) -> list[ChangedLine] | None:
+        """Say what a request is to record. A gate sets launches beside the base's, even where no line changed."""
+        if self.plan.command != "gate" and not self.plan.lines:
+            return None
+        return [] if tree else self.plan.lines
 
     def pending(self, cases: Iterable[Case]) -> list[Case]:
         """Keep the cases that have no result yet, which is all of them unless the run is resumed or a share."""

@@ -8,17 +8,18 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ..compare.confirmation import Round, agreed, needs_another_round, overall
+from ..compare.confirmation import Round, agreed, needs_another_round
 from ..compare.disturbance import discounted, disturbance
 from ..compare.stored import against_baseline
 from ..execution.pool import WorkerSlot
+from ..judging.case import does_not_exist
+from ..judging.speed import as_verification, judged
 from ..records.baseline import Entry
 from ..records.case import Case
 from ..records.requests import Check, ListLaunches, Measure, MeasureCeilings, Reply, Timing, Warm
 from ..records.result import Peer, Reason, Result
 from ..records.tree import Tree
 from ..report.causes import causes
-from ..report.wording import describe_shifts
 from .target import Target
 
 # A process takes seconds to start, which a few compilations must repay.
@@ -132,9 +133,13 @@ def _import(request: ListLaunches, slot: WorkerSlot, tree: Tree) -> None:
     slot.run(request, tree)
 
 
-def does_not_exist(case: Case, result: Result) -> bool:
-    """Whether a case times a backward pass that nobody asked for, of an operator that has none."""
-    return case.mode_is_implied and result.reason == Reason.NO_GRADIENTS
+def existing(target: Target, timed: Iterable[tuple[Case, Result]]) -> Iterator[tuple[Case, Result]]:
+    """Pass over each case that times a backward pass which its operator lacks, and which is then not owed."""
+    for case, result in timed:
+        if does_not_exist(case, result):
+            target.owed.discard(case.id)
+        else:
+            yield case, result
 
 
 def measure_ceilings(target: Target, cases: Sequence[Case]) -> None:
@@ -154,26 +159,7 @@ def against_entry(entry: Entry | None, reply: Reply[Timing], case: Case, process
     return Timed(reply.result, discounted(comparisons, disturbance(reply.answer.conditions, processes=processes)), why)
 
 
-def judged(result: Result, comparisons: Round, why: list[str]) -> Result:
-    verdict = overall(comparisons)
-    why = why if verdict in ("regressed", "improved") else []
-    lines = [describe_shifts(comparisons), *(f"what changed: {cause}" for cause in why), result.message]
-    return replace(result, verdict=verdict, message="\n".join(filter(None, lines)), comparisons=comparisons, causes=why)
-
-
 def verify(target: Target, slot: WorkerSlot, case: Case, tree: Tree | None = None) -> Result:
-    """Ask the reference about a perf case, whose size no correctness case may have."""
-    result = slot.run(Check(case, target.seed, ["accuracy"]), tree).result
-    known = [each for each in case.xfail if target.device in each.devices and each.check in (None, "accuracy")]
-    if result.verdict == "failed" and known:
-        return replace(
-            result, verdict="skipped", reason=Reason.KNOWN_FAILURE, message=f"known failure: {known[0].reason}"
-        )
-    # The checks need far more memory and time than the kernel does.
-    if result.reason in (Reason.OUT_OF_MEMORY, Reason.TIMED_OUT, Reason.MACHINERY_FAILED):
-        return replace(result, verdict="error")
-    return result
-
-
-def wrong_at_this_size(verified: Result, why: str) -> Result:
-    return replace(verified, message=f"{why}, and it is wrong at this size: {verified.message}")
+    """Ask the reference about every value of a perf case, whose size no correctness case may have."""
+    request = Check(case, target.seed, ["accuracy"], lines=target.lines_to_watch(tree), is_whole=True)
+    return as_verification(case, slot.run(request, tree).result, target.device)

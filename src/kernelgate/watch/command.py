@@ -18,9 +18,9 @@ from ..gate import edits
 from ..gate.checkout import Base, checked_out, find_base
 from ..gate.command import timed_against
 from ..gate.files import sort_files
-from ..gate.plan import unit_of
 from ..gate.revisions import Revisions
 from ..gate.survey import Survey
+from ..judging.plan import unit_of
 from ..manifest import project as projects
 from ..records.case import Case
 from ..records.result import BLOCKING, INCONCLUSIVE, Reason, Result
@@ -121,6 +121,8 @@ class _Watch:
                     self._check(run, target)
                     if base and not base.is_identical:
                         run.record(timed_against(target, base))
+                    else:  # there is no edit to time
+                        target.owed.difference_update(case.id for case in target.cases if case.kind == "perf")
             self._on_poll(writes=False)
             self._require_settled()
 

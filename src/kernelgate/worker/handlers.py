@@ -3,9 +3,12 @@
 import dataclasses
 import gc
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial, singledispatchmethod
 from typing import Any
+
+import torch
 
 from ..backends.base import Backend
 from ..backends.triton.planting import planted
@@ -16,17 +19,19 @@ from ..borrowing.subject import open_subject
 from ..borrowing.survey import Survey
 from ..checks.trial import Trial
 from ..harness import settings
-from ..harness.blame import Unmeasurable, acting
+from ..harness.blame import Raised, Skip, Unmeasurable, acting, context_works
 from ..harness.footprint import Tracer
 from ..harness.importing import Importer
+from ..harness.inputs import Inputs
 from ..harness.subject import Subject, seed_all
 from ..measure.ceilings import ceilings
 from ..measure.digests import fingerprint
 from ..records import requests
 from ..records.borrowed import Source
 from ..records.requests import Request
-from ..records.result import Result
-from . import checking, costing, covering, mutating, own_tests, rehearsing, timing, tracing
+from ..records.result import Gap, Result
+from . import checking, costing, covering, mutating, own_tests, parcels, rehearsing, timing, tracing
+from .recording import Recorder
 
 
 @dataclass(frozen=True)
@@ -34,8 +39,7 @@ class Done:
     result: Result
     answer: Any = None
     trial: Trial | None = None
-    remarks: Sequence[str] = ()
-    gaps: Sequence[str] = ()
+    gaps: Sequence[Gap] = ()
     spends_the_process: bool = False
 
 
@@ -52,20 +56,32 @@ class Handlers:
     def __init__(self, backend: Backend, importer: Importer, hardware: str) -> None:
         self._backend, self._importer, self._hardware = backend, importer, hardware
         self._kept: _Kept | None = None
+        # Of the last request.
+        self.recorder = Recorder(importer, None, records_launches=False)
 
     @property
     def keeps_a_case(self) -> bool:
         return self._kept is not None
 
     def handle(self, request: Request[Any]) -> Done:
+        lines, records_launches = getattr(request, "lines", None), getattr(request, "records_launches", False)
+        self.recorder = Recorder(self._importer, lines, records_launches)
         if self._kept and request != self._kept.request:
             self._kept = None
             gc.collect()
             self._backend.release_memory()
         if mutation := getattr(request, "mutation", None):
             self._subject(request)  # so that the operator is imported in the usual way
-        with planted(mutation):
-            return self._handle(request)
+        with planted(mutation), self.recorder.recording():
+            done = self._handle(request)
+            if self.recorder.may_miss_launches and not request.case.test_file and context_works():
+                self._call_eagerly(request)
+        return dataclasses.replace(done, result=self.recorder.noted_in(done.result))
+
+    def _call_eagerly(self, request: Request[Any]) -> None:
+        """Make the case's call without torch.compile, only so that the recorder sees it."""
+        with suppress(Raised, Skip), torch.compiler.set_stance("force_eager"):
+            timing.digest_outputs(self._subject(request, is_timed=True))
 
     @singledispatchmethod
     def _handle(self, request: Request[Any]) -> Done:
@@ -74,8 +90,8 @@ class Handlers:
     @_handle.register
     def _check(self, request: requests.Check) -> Done:
         if request.case.test_file:  # its modules and its conftest would be in the way of the next file's
-            return Done(own_tests.run_file(request.case, self._hardware), spends_the_process=True)
-        result, trial = checking.check(self._subject(request), self._hardware, request)
+            return Done(own_tests.run_file(request.case, self._hardware, self.recorder), spends_the_process=True)
+        result, trial = checking.check(*self._subject_and_given_inputs(request), self._hardware, request)
         return Done(
             result, trial=trial, spends_the_process=bool(self._backend.graphs and self._backend.graphs.has_broken)
         )
@@ -127,12 +143,23 @@ class Handlers:
         return self._answer(request, fingerprint(self._subject(request)))
 
     @_handle.register
+    def _digest_outputs(self, request: requests.DigestOutputs) -> Done:
+        return self._answer(request, timing.digest_outputs(self._subject(request)))
+
+    @_handle.register
+    def _make_inputs(self, request: requests.MakeInputs) -> Done:
+        return self._answer(request, parcels.pack_inputs(self._subject(request)))
+
+    @_handle.register
     def _observe(self, request: requests.Observe) -> Done:
-        return self._answer(request, checking.observe(self._subject(request)))
+        return self._answer(request, parcels.observe(*self._subject_and_given_inputs(request)))
 
     @_handle.register
     def _judge(self, request: requests.Judge) -> Done:
-        return Done(checking.judge(self._subject(request), self._hardware, request.observed))
+        with parcels.receive(request.observed) as file:
+            findings = parcels.judge(self._subject(request), file, request.observed.renamed)
+        verdict, message = checking.sum_up(findings, [])
+        return Done(Result.of(request.case, self._hardware, verdict, message, findings=findings))
 
     @_handle.register
     def _sample(self, request: requests.Sample) -> Done:
@@ -154,7 +181,7 @@ class Handlers:
             self._kept = _Kept(request, timed, settings.changes_since(before))
         card = self._backend.describe().card
         result = Result.of(request.case, self._hardware, "new", measurement=measurement, card=card)
-        return Done(result, answer, remarks=timed.remarks, gaps=self._backend.gaps(answer.conditions))
+        return Done(result, answer, gaps=[*timed.gaps, *self._backend.gaps(answer.conditions)])
 
     @_handle.register
     def _glance(self, request: requests.Glance) -> Done:
@@ -166,8 +193,11 @@ class Handlers:
 
     @_handle.register
     def _compile(self, request: requests.Compile) -> Done:
-        kernels, remarks = costing.compile_for(request.target, request.launches)
-        return self._answer(request, kernels, remarks)
+        return self._answer(request, *costing.compile_for(request.target, request.launches))
+
+    @_handle.register
+    def _try_compiling(self, request: requests.TryCompiling) -> Done:
+        return self._answer(request, *costing.try_compiling(request.target, request.launches))
 
     @_handle.register
     def _measure_ceilings(self, request: requests.MeasureCeilings) -> Done:
@@ -182,5 +212,12 @@ class Handlers:
     def _subject(self, request: Request[Any], peer: str | None = None, is_timed: bool = False) -> Subject:
         return open_subject(request.case, self._backend, request.seed, self._importer, peer, is_timed)
 
-    def _answer(self, request: Request[Any], answer: object, remarks: Sequence[str] = ()) -> Done:
-        return Done(Result.of(request.case, self._hardware, "passed"), answer, remarks=remarks)
+    def _subject_and_given_inputs(self, request: requests.Check | requests.Observe) -> tuple[Subject, Inputs | None]:
+        if not request.inputs:
+            return self._subject(request), None
+        with parcels.receive(request.inputs) as file:
+            subject = self._subject(request)
+            return subject, parcels.unpack_inputs(subject, file, request.inputs.renamed)
+
+    def _answer(self, request: Request[Any], answer: object, gaps: Sequence[Gap] = ()) -> Done:
+        return Done(Result.of(request.case, self._hardware, "passed"), answer, gaps=gaps)

@@ -15,13 +15,15 @@ from ..harness.blame import acting
 from ..harness.inputs import Inputs
 from ..harness.subject import Subject
 from ..measure.copies import Copies
-from ..measure.digests import output_sample
+from ..measure.digests import output_digest
 from ..measure.identity import device_work
 from ..measure.measurement import Meter, control_times
 from ..measure.workload import Workload
 from ..records.measurement import GpuKernel, Measurement, Summary
 from ..records.metrics import WORK_COUNTS, MetricName
 from ..records.requests import OutputSample
+from ..records.result import Gap
+from .costing import not_compiled
 
 
 class TimedCase:
@@ -39,7 +41,7 @@ class TimedCase:
                 workload.warm_up()  # a pinned config may not have run yet
             self._meter = Meter(workload.prepare, subject.backend)
             self.launches: list[bytes] = []
-            self.remarks: list[str] = []
+            self.gaps: list[Gap] = []
             self._counts = self._count_work(workload) if interpreter.is_installed() and allows(Feature.COSTS) else {}
         self._seed = subject.seed if self._counts else None
 
@@ -63,7 +65,7 @@ class TimedCase:
             call()
         observed.counts["bytes_copied"] = copies.bytes
         if None in observed.launches:
-            self.remarks.append(f"{observed.launches[None]} has no compiled cost: an argument cannot be pickled.")
+            self.gaps.append(not_compiled(observed.launches[None], "an argument cannot be pickled"))
         self.launches = [launch for launch in observed.launches if launch]
         return {name: Summary.exactly(observed.counts[name]) for name in WORK_COUNTS if observed.launches}
 
@@ -77,11 +79,18 @@ def warm(subject: Subject) -> None:
 def sample_output(subject: Subject, pins: dict[str, str]) -> OutputSample:
     inputs = subject.make_inputs()
     with acting("kernel"), pinning(pins) as tuned:
-        values = output_sample(subject, inputs, workload := Workload(subject, inputs, rotating=False))
+        workload = Workload(subject, inputs, rotating=False)
+        outputs = output_digest(subject, inputs)
     work = ""
     with suppress(Exception):  # the case is then timed as any other, which shows what is wrong with it
         work = device_work(subject, inputs, workload.prepare)
-    return OutputSample(values, tuned, work)
+    return OutputSample(outputs, tuned, work)
+
+
+def digest_outputs(subject: Subject) -> str:
+    inputs = subject.make_inputs()
+    with acting("kernel"), forcing_config(0):  # two trees' tuners might choose otherwise
+        return output_digest(subject, inputs)
 
 
 def glance(subject: Subject, pins: dict[str, str]) -> Measurement:

@@ -16,7 +16,7 @@ from ..backends.triton import absent_gpu, forms, guard, interpreter, spreading
 from ..backends.triton.planting import is_rejection
 from ..checks.trial import Trial
 from ..harness import settings
-from ..harness.blame import BadManifest, Opaque, Raised, Skip, TooLarge, Unmeasurable, context_works, wait_with
+from ..harness.blame import BadManifest, Opaque, Raised, Skip, Unmeasurable, context_works, wait_with
 from ..harness.importing import Importer
 from ..harness.sides import Side
 from ..measure.workload import NoGradients
@@ -82,7 +82,7 @@ class Worker:
             rules_out = error.rules_out if isinstance(error, Raised) else ""
         spreading.stop()
         if reason := interpreter.log.unfaithful:
-            done = Done(self._result(request, "skipped", reason))
+            done = Done(self._result(request, "skipped", reason, Reason.NEEDS_GPU))
         if violation := self._side.violation():
             done = Done(self._result(request, "error", violation, Reason.WRONG_CODE))
         environment = replace(self.environment, versions=self._backend.describe().versions)
@@ -92,9 +92,9 @@ class Worker:
         reply = Reply(
             replace(done.result, seconds=round(time.perf_counter() - started, 3)),
             environment,
-            done.answer,
+            self._handlers.recorder.launches if isinstance(request, Check) else done.answer,
             poisoned=done.spends_the_process or not is_usable,
-            remarks=[*done.remarks, *guard.notes(), *forms.notes()],
+            remarks=[*guard.notes(), *forms.notes()],
             gaps=list(done.gaps),
             rules_out=rules_out,
         )
@@ -113,10 +113,8 @@ class Worker:
 
     def _explain(self, request: Request[Any], error: Exception) -> Result:
         match error:
-            case TooLarge():
-                return self._result(request, "skipped", str(error), Reason.TOO_LARGE)
             case Skip():
-                return self._result(request, "skipped", str(error))
+                return self._result(request, "skipped", str(error), error.reason)
             case BadManifest():
                 return self._result(request, "error", str(error), Reason.BAD_MANIFEST)
             case Unmeasurable():
@@ -139,6 +137,8 @@ class Worker:
         finding, error, reason = finding_for(raised), raised.error, None
         if raised.out_of_memory:
             reason = Reason.OUT_OF_MEMORY
+        elif raised.timed_out and not raised.during.is_importing:
+            reason = Reason.TIMED_OUT
         elif raised.during.is_importing or isinstance(error, ImportError | OSError):
             reason = Reason.CANNOT_LOAD
             missing = (error.name or "").partition(".")[0] if isinstance(error, ModuleNotFoundError) else ""

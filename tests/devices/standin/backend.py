@@ -6,6 +6,7 @@ import torch
 from kernelgate.backends.base import Backend, DeviceSample
 from kernelgate.measure import measurement
 from kernelgate.records.measurement import Conditions, GpuKernel
+from kernelgate.records.result import Gap, Reason
 from kernelgate.records.run import Environment
 
 meter = SimpleNamespace(microseconds=0.0, bytes=0, throttled_by="", gaps=[], trouble=None, ptxas="12.8")
@@ -60,4 +61,4 @@ class StandIn(Backend):
         return Conditions(1, 1000, meter.throttled_by, [1], [], meter.throttled_by == "its power cap")
 
     def gaps(self, conditions):
-        return meter.gaps
+        return [Gap(what, Reason(cause)) for what, cause in meter.gaps]

@@ -14,6 +14,7 @@ from packaging.specifiers import SpecifierSet
 from ...errors import InfrastructureError
 from ...records.case import Requirements
 from ...records.measurement import Conditions
+from ...records.result import Gap, Reason
 from ...records.run import Environment
 from ..base import Backend, Call, software_versions
 from ..triton import compiler
@@ -122,17 +123,20 @@ class CudaBackend(Backend):
         timer = self.timer if self.may_time or self.sanitized else CuptiTimer
         return Environment(self.name, self._gpu.name, timer.method if timer else "none", card, versions)
 
-    def gaps(self, conditions: Conditions | None) -> list[str]:
-        checks = {
-            "CUPTI is not available, so CUDA events timed the calls and host syncs were not counted": (
-                isinstance(self.timer, CuptiTimer)
-            ),
-            "NVML cannot be read, so throttling and other users of the GPU went unseen": conditions,
-            "torch's allocator reports no requested bytes (as with cudaMallocAsync), so peak memory was not judged": (
-                self._reports_bytes
-            ),
-        }
-        return [gap for gap, works in checks.items() if not works]
+    def gaps(self, conditions: Conditions | None) -> list[Gap]:
+        gaps = []
+        if not isinstance(self.timer, CuptiTimer):
+            what = "CUPTI is not available, so CUDA events timed the calls and host syncs were not counted"
+            gaps.append(Gap(what, Reason.UNMEASURED))
+        if not self._reports_bytes:
+            what = (
+                "torch's allocator reports no requested bytes (as with cudaMallocAsync), so peak memory was not judged"
+            )
+            gaps.append(Gap(what, Reason.UNMEASURED))
+        if not conditions:
+            what = "NVML cannot be read, so throttling and other users of the GPU went unseen"
+            gaps.append(Gap(what, Reason.UNMONITORED))
+        return gaps
 
     def begin_case(self) -> None:
         compiler.keep_ptxas()

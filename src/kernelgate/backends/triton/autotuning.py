@@ -2,23 +2,17 @@
 
 import inspect
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 from unittest.mock import patch
 
-import torch
-
 from ...harness.blame import announce_kernel
 from . import interpreter, spreading
 from .guard import Feature, allows
-from .launches import constants_of
 from .tuners import describe, emptied_caches, function_of, intercepting, is_tuner, launch_with, launching
-
-# The calls, as `Forced.forms` and the like, in which every config has been found right in this process.
-vouched_for: set[Hashable] = set()
 
 
 @dataclass
@@ -26,15 +20,13 @@ class Forced:
     # The most configs that any autotuner could choose from.
     choices: int = 0
     used: list[str] = field(default_factory=list)
-    # Of each launch, what decides its compiled forms and how their tiles meet the data. None if that is unknown.
-    forms: list[Hashable | None] = field(default_factory=list)
 
 
 @contextmanager
 def forcing_config(index: int, is_first_of_all: bool = False) -> Iterator[Forced]:
     """Make each autotuner take this one of the configs that its pruning leaves, or the last if they are fewer.
 
-    If the others are to follow, they are compiled meanwhile, and the launches' forms are noted.
+    If the others are to follow, they are compiled meanwhile.
     """
     forced = Forced()
 
@@ -48,7 +40,6 @@ def forcing_config(index: int, is_first_of_all: bool = False) -> Iterator[Forced
         configs = _candidates(tuner, args, kwargs)
         forced.choices = max(forced.choices, len(configs))
         if is_first_of_all:
-            forced.forms.append(_form_of(tuner, configs, args, kwargs))
             spreading.compile_configs(tuner, configs, args, kwargs)
         for config in [configs[min(index, len(configs) - 1)], *configs]:
             name = f"{function_of(tuner).__name__}({describe(config)})"
@@ -118,28 +109,6 @@ def untuned(compiles_the_others: bool) -> Iterator[None]:
 def _call_once(call: Callable[[], None], **_: Any) -> list[float]:
     call()
     return [1.0] * 3
-
-
-def _form_of(tuner: Any, configs: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable | None:
-    function = function_of(tuner)
-    given = dict(zip(inspect.signature(function).parameters, args, strict=False)) | kwargs
-    tensors = [it for it in given.values() if isinstance(it, torch.Tensor)]
-    others = [it for name, it in given.items() if name != "grid" and not isinstance(it, torch.Tensor)]
-    # Lengths and offsets may lie in a tensor of integers, or in a descriptor.
-    if not all(it.is_floating_point() for it in tensors) or not all(
-        isinstance(it, int | float | str | None) for it in others
-    ):
-        return None
-    constants = constants_of(function, args, kwargs)
-    values = [*constants.values(), *(value for config in configs for value in config.kwargs.values())]
-    tiles = sorted({2, 16, 1 << 31, *(it for it in values if type(it) is int and it > 1)})
-    sizes = [*(it for it in others if type(it) is int), *(size for it in tensors for size in it.shape)]
-    return (
-        function,
-        repr((constants, [describe(config) for config in configs], [type(it) for it in others])),
-        tuple((it.dtype, it.ndim, it.data_ptr() % 16) for it in tensors),
-        tuple((min(size // tile, 2), size % tile == 0) for size in sizes for tile in tiles),
-    )
 
 
 def _candidates(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

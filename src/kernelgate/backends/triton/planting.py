@@ -13,7 +13,6 @@ from unittest.mock import patch
 from ...harness.sites import source_of
 from ...records.coverage import Mutation
 from . import interpreter
-from .autotuning import vouched_for
 from .interpreter.journal import log
 from .mutations import edits_of
 from .tuners import emptied_caches, is_tuner, layers
@@ -50,12 +49,8 @@ def planted(mutation: Mutation | None) -> Iterator[None]:
     kernel = find_kernel(mutation.module, mutation.function)
     sound = kernel.src
     faulty = (sound.encode()[: mutation.start] + mutation.text.encode() + sound.encode()[mutation.end :]).decode()
-    vouched_for.clear()
-    try:
-        with (_interpreting if interpreter.is_installed() else _compiling)(kernel, faulty):
-            yield
-    finally:
-        vouched_for.clear()
+    with (_interpreting if interpreter.is_installed() else _compiling)(kernel, faulty):
+        yield
 
 
 @contextmanager

@@ -5,12 +5,17 @@ As a program, it says by its exit status whether the launch on its standard inpu
 
 import importlib
 import io
+import marshal
 import os
 import pickle
 import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -30,6 +35,20 @@ class NotFound(Exception):
     """A recorded launch cannot be put together again in this process."""
 
 
+@dataclass(frozen=True)
+class Launch:
+    """A recorded launch, in the process that compiles it."""
+
+    kernel: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    has_other_configs: bool
+
+    @property
+    def name(self) -> str:
+        return str(self.kernel.fn.__name__)
+
+
 def record(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes | None:
     """Pack an interpreted launch, without its tensors' contents. None if an argument cannot be pickled."""
 
@@ -37,14 +56,19 @@ def record(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes 
         def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
             if isinstance(value, torch.Tensor):
                 return "tensor", value.dtype, value.data_ptr() % 16
-            if isinstance(value, type(kernel)):
-                source = vars(value)["fn"]
+            if not isinstance(value, type(kernel)):
+                return None
+            source = vars(value)["fn"]
+            if "<locals>" not in source.__qualname__:
                 return "kernel", source.__module__, source.__qualname__
-            return None
+            # A kernel that a function makes has no name to be imported by.
+            cells = [cell.cell_contents for cell in source.__closure__ or ()]
+            parts = marshal.dumps(source.__code__), cells, source.__defaults__, source.__annotations__
+            return "closure", source.__module__, *parts, value.kwargs
 
     try:
         Pickler(buffer := io.BytesIO()).dump((kernel, args, kwargs))
-    except (pickle.PicklingError, TypeError, AttributeError):
+    except (pickle.PicklingError, TypeError, AttributeError, RecursionError):
         return None
     return buffer.getvalue()
 
@@ -60,20 +84,41 @@ def compiles_elsewhere(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any
     return {0: True, _REJECTED: False}.get(status)
 
 
-def compile_launch(launch: bytes, capability: int) -> tuple[GpuKernel, bool]:
-    """Compile with the specialisation that a real launch would get. Also say whether an autotuner has other configs."""
-    unpickler = _Unpickler(io.BytesIO(launch))
-    function, args, kwargs = unpickler.load()
+def restore(record: bytes) -> Launch:
+    """Put a launch together again, which imports its kernel. Raises NotFound if that cannot be done."""
+    unpickler = _Unpickler(io.BytesIO(record))
+    kernel, args, kwargs = unpickler.load()
+    return Launch(kernel, args, kwargs, unpickler.is_tuned)
+
+
+def compile_launch(launch: Launch, capability: int) -> Any:
+    """Compile with the specialisation that a real launch would get. Triton keeps each, so it is compiled once."""
     absent_gpu.aim_at(capability)
-    compiled = function.run(*args, grid=(1,), warmup=True, **kwargs)
+    return launch.kernel.run(*launch.args, grid=(1,), warmup=True, **launch.kwargs)
+
+
+@contextmanager
+def as_an_autotuner_would(launch: Launch) -> Iterator[None]:
+    """Pass over a config for the errors on which an autotuner takes another."""
+    from triton.compiler.errors import CompileTimeAssertionFailure
+    from triton.runtime.errors import OutOfResources, PTXASError
+
+    try:
+        yield
+    except (OutOfResources, CompileTimeAssertionFailure, PTXASError):
+        if not launch.has_other_configs:
+            raise
+
+
+def costs_of(launch: Launch, compiled: Any) -> GpuKernel:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
         report = subprocess.check_output([tool("cuobjdump").path, "-res-usage", cubin.name], text=True)
     usage = {name: int(count) for name, count in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", report)}
     uses_tensor_cores = bool(TENSOR_CORES.search(compiled.asm["ptx"]))
-    kernel = GpuKernel(
-        function.fn.__name__,
+    return GpuKernel(
+        launch.name,
         launches=0,
         code=code_hash(compiled),
         registers=usage["REG"],
@@ -83,7 +128,6 @@ def compile_launch(launch: bytes, capability: int) -> tuple[GpuKernel, bool]:
         wide_loads=bool(_WIDE_LOAD.search(compiled.asm["ptx"])),
         **loops_of(compiled.asm["ptx"])._asdict(),
     )
-    return kernel, unpickler.is_tuned
 
 
 class _Unpickler(pickle.Unpickler):
@@ -102,6 +146,11 @@ class _Unpickler(pickle.Unpickler):
             _, dtype, misalignment = reference
             return torch.empty(32, dtype=dtype)[misalignment // dtype.itemsize :]
         found: Any = importlib.import_module(reference[1])
+        if reference[0] == "closure":
+            _, _, code, cells, defaults, annotations, options = reference
+            function = FunctionType(marshal.loads(code), vars(found), None, defaults, tuple(map(CellType, cells)))
+            function.__annotations__ = annotations
+            return JITFunction(function, **options)
         for name in reference[2].split("."):
             found = getattr(found, name)
         while not isinstance(found, JITFunction):  # autotuners and heuristics have had their say already

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from ...backends import kinds
 from ...errors import InfrastructureError, LeaseLost
 from ...records.requests import Answer, Check, Reply, Request, WorkerSpec
-from ...records.result import CheckVerdict, Finding, Reason, Result
+from ...records.result import CheckVerdict, Finding, Gap, Reason, Result
 from ...records.run import Environment
 from ...records.status_page import StatusPage
 from .janitor import members
@@ -81,10 +81,10 @@ class WorkerProcess:
             if result.verdict in ("failed", "error"):
                 self.stop()  # it prints only so many reports
             return replace(reply, result=result)
-        finding = Finding("sanitizer", "skipped", _NO_SANITIZER)
+        finding = Finding("sanitizer", "skipped", _NO_SANITIZER, reason=Reason.NOT_APPLICABLE)
         message = "\n".join(filter(None, [reply.result.message, finding.message]))
         result = replace(reply.result, message=message, findings=[*reply.result.findings, finding])
-        return replace(reply, result=result, gaps=[_NO_SANITIZER])
+        return replace(reply, result=result, gaps=[*reply.gaps, Gap(_NO_SANITIZER, Reason.UNMEASURED)])
 
     def _run(self, request: Request[Answer], limits: Limits) -> Reply[Answer]:
         self._take_output()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from ....harness.blame import Skip
+from ....records.result import Reason
 
 
 @dataclass
@@ -25,7 +26,7 @@ log = Log()
 def give_up(reason: str) -> NoReturn:
     """Skip the case, or the check, that is under way."""
     log.unfaithful = f"{reason}; this needs a GPU"
-    raise Skip(log.unfaithful)
+    raise Skip(log.unfaithful, Reason.NEEDS_GPU)
 
 
 def refusal(reason: str) -> Callable[..., NoReturn]:

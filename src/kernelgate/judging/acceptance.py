@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from ..compare.confirmation import overall
 from ..records.case import Acceptance, Case, matches
 from ..records.metrics import metric
 from ..records.result import Comparison, Reason, Result
-from .confirmation import overall
 
 
 def with_acceptances(case: Case, result: Result, entries: Sequence[Acceptance]) -> Result:

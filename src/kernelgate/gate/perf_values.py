@@ -1,0 +1,65 @@
+"""Judges the values of perf cases, whose sizes no correctness case may have."""
+
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from ..execution.pool import WorkerSlot
+from ..judging.case import Rules
+from ..judging.plan import Owed
+from ..judging.speed import as_verification
+from ..judging.values import with_base_comparison, with_verification, without_verification
+from ..records.requests import Check
+from ..records.result import BLOCKING, Reason, Result
+from ..run import timing
+from ..run.target import Target
+from .base_side import BaseSide
+
+
+@dataclass(frozen=True)
+class PerfValues:
+    """What is known of the values at one point."""
+
+    # What the reference says of each side.
+    head: Result | None = None
+    base: Result | None = None
+    # Where it can say nothing: the change's values, judged by the base's kernel.
+    compared: Result | None = None
+
+    def applied_to(self, owed: Owed, timed: Result, rules: Rules) -> Result:
+        if self.head and _has_spoken(self.head):
+            timed = replace(timed, launched=self.head.launched or timed.launched, reached=self.head.reached)
+            return with_verification(owed, timed, self.head, self.base, rules)
+        if self.head:
+            return without_verification(timed, self.head, self.compared, rules)
+        if timed.verdict in BLOCKING and not (self.compared and self.compared.verdict == "failed"):
+            return timed
+        return with_base_comparison(owed, timed, self.compared, rules)
+
+
+def perf_values(
+    target: Target, base_side: BaseSide, slot: WorkerSlot, owed: Owed, obstacle: Result | None, is_same: bool
+) -> PerfValues:
+    """Ask the reference, or failing that the base's kernel. `is_same`: the two sides' outputs agree in every bit."""
+    head = timing.verify(target, slot, owed.case) if owed.case.has_reference else None
+    if not owed.for_base:
+        return PerfValues(head)
+    if head and _has_spoken(head):
+        if is_same:
+            return PerfValues(head, head)
+        if not owed.at_base and head.verdict == "passed":
+            return PerfValues(head)
+        return PerfValues(head, obstacle or verify_at_base(target, base_side, slot, owed, head.verdict != "passed"))
+    if is_same:
+        return PerfValues(head, compared=target.result(owed.case, "passed", ""))
+    return PerfValues(head, compared=obstacle or base_side.compare_kernels(slot, owed.for_base, owed.case))
+
+
+def verify_at_base(target: Target, base_side: BaseSide, slot: WorkerSlot, owed: Owed, is_whole: bool) -> Result:
+    assert owed.for_base
+    checked = base_side.check(slot, owed, Check(owed.case, target.seed, ["accuracy"], is_whole=is_whole))
+    return as_verification(owed.for_base, checked, target.device)
+
+
+def _has_spoken(verified: Result) -> bool:
+    return verified.verdict in ("passed", "failed") or verified.reason == Reason.KNOWN_FAILURE

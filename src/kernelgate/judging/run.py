@@ -1,0 +1,174 @@
+"""The plan, the results and the gaps give a run its verdict and its exit code."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ..records.case import OWN_TESTS
+from ..records.coverage import Mutant
+from ..records.plan import Plan
+from ..records.result import BLOCKING, INCONCLUSIVE, Gap, Reason, Result, Verdict
+from ..records.run import RunVerdict
+from ..report.wording import counted, label
+from .gaps import Outcome, outcome_of, words_for
+from .plan import left_open, missing_results, was_run
+
+EXIT_CODES: dict[RunVerdict, int] = {"pass": 0, "fail": 1, "undecided": 3}
+
+_WORDS: dict[Verdict, str] = {
+    "failed": "failed",
+    "regressed": "regressed",
+    "error": "could not be checked",
+    "undecided": "stayed undecided",
+    "missing": "went missing from the manifest",
+    "new": "had no baseline",
+}
+_MOST_DRIFTS_SHOWN = 12
+
+
+@dataclass(frozen=True)
+class Judgement:
+    verdict: RunVerdict
+    # The headline's clauses, the gravest first.
+    reasons: list[str]
+    # The gaps that were given, and those that the plan and the results show.
+    gaps: list[Gap]
+
+
+def judge_run(plan: Plan, results: Sequence[Result], gaps: Sequence[Gap] = (), is_whole: bool = True) -> Judgement:
+    """Judge a run. Unless it `is_whole`, as a share is not, what only all its cases together can show is left out."""
+    all_gaps = [*gaps, *missing_results(plan, results)]
+    if is_whole:
+        all_gaps += [*left_open(plan, results), *_nothing_run(results), *_weak_inputs(results), *_drift(results)]
+    all_gaps = list(dict.fromkeys(all_gaps))
+
+    clauses: defaultdict[Outcome, list[str]] = defaultdict(list)
+    for outcome, clause in (*_by_verdict(plan, results), *_by_cause(plan, results)):
+        clauses[outcome].append(clause)
+    for gap in all_gaps:
+        clauses[outcome_of(gap.cause, plan)].append(gap.what)
+
+    verdict: RunVerdict = "pass"
+    if clauses[Outcome.FAILS]:
+        verdict = "fail"
+    elif clauses[Outcome.UNDECIDED]:
+        verdict = "undecided"
+    reasons = [*clauses[Outcome.FAILS], *clauses[Outcome.UNDECIDED], *clauses[Outcome.LISTED]]
+    return Judgement(verdict, reasons, all_gaps)
+
+
+def exit_code(command: str, verdict: RunVerdict, is_stored: bool = True) -> int:
+    if command == "bisect":  # it has done its job when it has a commit to blame
+        return 0 if verdict == "fail" else EXIT_CODES["undecided"]
+    if verdict == "pass" and not is_stored:
+        return EXIT_CODES["undecided"]
+    return EXIT_CODES[verdict]
+
+
+def undecided_as_results(plan: Plan, gaps: Sequence[Gap]) -> list[Result]:
+    """Give a result for the gaps that keep a run from passing, since JUnit knows of nothing but cases."""
+    blocking = [gap for gap in gaps if outcome_of(gap.cause, plan) in (Outcome.UNDECIDED, Outcome.FAILS)]
+    if not blocking:
+        return []
+    message = "\n".join(f"{gap.what}\n{gap.detail}".strip() for gap in blocking)
+    return [Result("run", "correctness", "kernelgate", {}, "", "error", message)]
+
+
+def mutation_score(mutants: Sequence[Mutant]) -> float | None:
+    """Give the share of the mutants that were killed, of those that are valid and not equivalent."""
+    outcomes = Counter(mutant.outcome for mutant in mutants)
+    judged = outcomes["killed"] + outcomes["survived"]
+    return outcomes["killed"] / judged if judged else None
+
+
+def gaps_of_mutants(mutants: Sequence[Mutant], min_score: float, is_filtered: bool) -> Iterator[Gap]:
+    """Yield what keeps `mutate` from passing. A filter may leave no mutant, or only equivalent ones."""
+    score = mutation_score(mutants)
+    if score is not None:
+        if score < min_score:
+            what = f"{score:.1%} of the mutants were killed, and --min-score asks for {min_score:.1%}"
+            yield Gap(what, Reason.LOW_SCORE)
+    elif not is_filtered or any(mutant.outcome == "invalid" for mutant in mutants):
+        why = (
+            "each is equivalent or invalid" if mutants else "no passing case launches a Triton kernel of the project's"
+        )
+        yield Gap(f"there is no mutant to judge: {why}", Reason.NO_SCORE)
+
+
+def _by_verdict(plan: Plan, results: Sequence[Result]) -> Iterator[tuple[Outcome, str]]:
+    counts = Counter(result.verdict for result in results)
+    for verdict, words in _WORDS.items():
+        if not counts[verdict]:
+            continue
+        clause = f"{counted(counts[verdict], 'case')} {words}"
+        # A case that fails unmutated leaves the score in doubt, and says nothing of it.
+        if verdict in BLOCKING and plan.command != "mutate":
+            yield Outcome.FAILS, clause
+        elif (
+            verdict in BLOCKING | INCONCLUSIVE
+            or plan.requires_baseline
+            or (verdict == "missing" and plan.command == "compare")
+        ):
+            yield Outcome.UNDECIDED, clause
+
+
+def _by_cause(plan: Plan, results: Sequence[Result]) -> Iterator[tuple[Outcome, str]]:
+    """Look up the cause of each case, check and test that was skipped, or that passed with a reservation."""
+    counts: Counter[tuple[str, Reason | None]] = Counter()
+    for result in results:
+        if result.verdict in BLOCKING | INCONCLUSIVE:
+            continue
+        if result.reason or result.verdict == "skipped":
+            counts["case", result.reason] += 1
+        if was_run(result):
+            noun = "test" if result.op == OWN_TESTS else "check"
+            counts.update((noun, finding.reason) for finding in result.findings if finding.verdict == "skipped")
+    for (noun, cause), count in counts.items():
+        yield outcome_of(cause, plan), f"{counted(count, noun)} {words_for(cause)}"
+
+
+def _nothing_run(results: Sequence[Result]) -> Iterator[Gap]:
+    if not results:
+        yield Gap("no case was run", Reason.NO_RESULT)
+        return
+    # A gate gives these. Its plan says which operators must have been judged.
+    spoken_for = (Reason.NOT_AFFECTED, Reason.CANNOT_RUN_HERE, Reason.ACCEPTED)
+    if not any(was_run(result) or result.reason in spoken_for for result in results):
+        yield Gap("every case was skipped", Reason.NO_RESULT)
+
+
+def _weak_inputs(results: Sequence[Result]) -> Iterator[Gap]:
+    """Yield the operators and tensors for which no case could have told a wrong answer from the right one."""
+    is_empty: defaultdict[str, list[bool]] = defaultdict(list)
+    zeros_pass: defaultdict[tuple[str, str], list[bool]] = defaultdict(list)
+    for result in results:
+        if result.kind == "correctness" and result.verdict != "skipped":
+            is_empty[result.op].append(result.reason == Reason.EMPTY)
+        for finding in result.findings:
+            if finding.check == "accuracy" and finding.tensor and finding.weak != "exempt":
+                zeros_pass[result.op, finding.tensor].append(finding.weak == "zeros")
+    for (op, tensor), cases in zeros_pass.items():
+        if all(cases):
+            advice = "choose inputs that lift it above its rounding noise"
+            yield Gap(f"zeros would pass for {tensor} of {op} in every case; {advice}", Reason.WEAK_INPUTS)
+    for op, cases in is_empty.items():
+        if all(cases):
+            what = f"every result of {op} is empty, so no value was checked; add a case with elements"
+            yield Gap(what, Reason.WEAK_INPUTS)
+
+
+def _drift(results: Sequence[Result]) -> Iterator[Gap]:
+    """Yield the slowdown that has built up over changes of which each stayed under its threshold."""
+    drifts = []
+    for result in results:
+        worse = [comparison for comparison in result.drift if comparison.verdict == "regressed"]
+        if worse and result.verdict not in BLOCKING and result.reason != Reason.ACCEPTED:
+            shifts = ", ".join(f"{label(comparison.metric)} {comparison.ratio - 1:+.0%}" for comparison in worse)
+            drifts.append(f"{result.id}: {shifts}")
+    if drifts:
+        detail = drifts[:_MOST_DRIFTS_SHOWN]
+        if len(drifts) > _MOST_DRIFTS_SHOWN:
+            detail.append(f"… and {len(drifts) - _MOST_DRIFTS_SHOWN} more")
+        detail.append("`kernelgate bisect` finds where it began, and `kernelgate perf --accept` stores a new baseline.")
+        what = f"{counted(len(drifts), 'case')} drifted past the threshold from the stored baseline"
+        yield Gap(what, Reason.DRIFTED, "\n".join(detail))
