@@ -108,3 +108,16 @@ def test_a_tests_own_secret_and_bytes_that_are_not_utf8_leave_the_reports_whole(
     for name in ("run.json", "summary.md", "report.html", "junit.xml"):
         assert "ValueError: *** caf\\" in (finished.out / name).read_text()
     assert "Zq81" not in everything_written(finished, project.root / ".kernelgate/history")
+
+
+@pytest.mark.parametrize("workers", ["0", "1"])
+def test_a_gate_judges_files_whose_names_are_not_utf8(tmp_path, workers):
+    project = Project(tmp_path / "project", 'tests = ["tests"]\n' + operator("a", "double"))
+    project.write(f"tests/test_{LATIN}.py", "def test_it(): pass")
+    project.write("pytest.ini", "[pytest]\naddopts = -p no:cacheprovider")  # which cannot store such a name
+    project.commit()
+    project.git("tag", LATIN)
+    project.write(f"tests/test_{LATIN}.py", "def test_it(): assert 0")
+    finished = project.kernelgate("gate", "--base", "main", "--workers", workers)
+    assert finished.code == 1, finished
+    assert "test_caf\\udce9.py" in (finished.out / "junit.xml").read_text()

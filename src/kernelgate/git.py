@@ -264,11 +264,9 @@ def _git(folder: Path, *arguments: str, **variables: str) -> str:
             cwd=folder,
             env=os.environ | variables,
             capture_output=True,
-            text=True,
-            errors="replace",
         )
     except FileNotFoundError:
         raise GitFailed("git is not installed") from None
     if done.returncode:
-        raise GitFailed(f"git {' '.join(arguments)}: {done.stderr.strip()}")
-    return done.stdout.rstrip("\n")
+        raise GitFailed(f"git {' '.join(arguments)}: {os.fsdecode(done.stderr).strip()}")
+    return os.fsdecode(done.stdout).rstrip("\n")

@@ -46,7 +46,7 @@ def mutate(options: Options) -> int:
             mutants = hunt.mutants(lambda mutation: all(keeps(mutation) for keeps in filters))
             for case in hunt.enough_cases():
                 enough[case.operator.name].append(case.id)
-        files.write(run.outputs.folder / "mutants.json", msgspec.json.encode(Mutants(MUTANTS_FORMAT, mutants, enough)))
+        files.write(run.outputs.folder / "mutants.json", files.encode(Mutants(MUTANTS_FORMAT, mutants, enough)))
         run.notes.remarks.extend(_summary(mutants, enough, excuses))
         run.notes.gaps.extend(gaps_of_mutants(mutants, options.min_score, is_filtered=bool(filters)))
     return run.exit_code

@@ -202,7 +202,7 @@ class _Checkout:
         lent = [f"{name} {packages.digest(self._repository / name)}" for name in self._lent]
         try:
             identity = [self._commit, command, python, str(self._head.root), *lent]
-            folder = resources.enter_context(building.cached_build(identity, build_in))
+            folder = resources.enter_context(building.cached_build(identity, build_in, python))
         except building.BuildFailed as failure:
             self._run.notes.remarks.append(f"The base could not be built. {failure}")
             return dataclasses.replace(base, trouble=f"it could not be built: {failure}")

@@ -141,7 +141,7 @@ class Tracer:
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if not self._is_listening:
             return
-        if event == "open":
+        if event == "open" and arguments[2] & os.O_ACCMODE != os.O_WRONLY:  # what is only written is no input
             files = _as_files(arguments[:1])
             self._opened.update(files)
             if any(file.endswith(".py") for file in files) and self._is_called_by_the_project():

@@ -1,8 +1,6 @@
 """What the driver asks of a worker process, and what comes back. `worker/handlers.py` has a handler for each."""
 
-import functools
-import operator
-from typing import Any, ClassVar, Generic, Literal, TypeVar, cast, get_args
+from typing import ClassVar, Generic, Literal, TypeVar, cast
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -88,10 +86,6 @@ class Request(Struct, Generic[Answer], frozen=True, tag=True):
 
     # For the timeline of the workers.
     activity: ClassVar[str] = "checking"
-
-    @classmethod
-    def reply_type(cls) -> Any:
-        return operator.getitem(cast(Any, Reply), get_args(vars(cls)["__orig_bases__"][0])[0])
 
     @property
     def purpose(self) -> Literal["kernels", "peers", "compiling"]:
@@ -325,6 +319,3 @@ class MeasureCeilings(Request[Ceilings], frozen=True):
     """Measure the device itself. The case is not run."""
 
     activity = "timing"
-
-
-AnyRequest: Any = functools.reduce(operator.or_, Request.__subclasses__())

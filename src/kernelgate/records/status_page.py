@@ -9,6 +9,7 @@ import os
 import msgspec
 from msgspec.structs import replace
 
+from ..redaction import escape
 from .requests import Acting
 
 _SIZE, _LENGTH_BYTES = 16384, 2
@@ -44,7 +45,9 @@ class StatusPage:
 
     def note(self, acting: Acting) -> None:
         self._page[-3] = (self.calls + 1) % 256
-        texts = {name: getattr(acting, name)[:_LONGEST_TEXT] for name in ("circumstance", "remedy", "variation")}
+        texts = {
+            name: escape(getattr(acting, name))[:_LONGEST_TEXT] for name in ("circumstance", "remedy", "variation")
+        }
         data = msgspec.msgpack.encode(replace(acting, **texts))
         self._page[: _LENGTH_BYTES + len(data)] = len(data).to_bytes(_LENGTH_BYTES) + data
 

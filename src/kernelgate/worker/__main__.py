@@ -9,14 +9,13 @@ import sys
 from multiprocessing.connection import Connection
 from typing import Any
 
-from msgspec import msgpack
 from msgspec.structs import replace
 
 from .. import redaction
 from ..errors import KernelgateError
 from ..interruption import end_with_parent
 from ..records.borrowed import Watched
-from ..records.requests import AnyRequest, Reply, WorkerSpec
+from ..records.requests import Reply
 from ..records.status_page import StatusPage
 from . import forking
 
@@ -37,18 +36,18 @@ def main(pipe: int, page: int) -> int:
 
     connection = Connection(pipe)
     try:
-        worker = Worker(msgpack.decode(connection.recv_bytes(), type=WorkerSpec))
+        worker = Worker(connection.recv())
     except KernelgateError as error:
         print(error, file=sys.stderr)
         return error.exit_code
     vital_signs.report_to(StatusPage(page))
-    connection.send_bytes(msgpack.encode(worker.environment))
+    connection.send(worker.environment)
     with contextlib.suppress(EOFError):
         while True:
-            reply = worker.carry_out(msgpack.decode(connection.recv_bytes(), type=AnyRequest)).reply
+            reply = worker.carry_out(connection.recv()).reply
             worker.tidy()
             _clean_output()
-            connection.send_bytes(msgpack.encode(redaction.clean(_with_clean_answer(reply))))
+            connection.send(redaction.hide_secrets(_with_clean_answer(reply)))
     return 0
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pickle
 import signal
 import subprocess
 import tempfile
@@ -10,7 +11,6 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import NamedTuple
 
-from msgspec import msgpack
 from msgspec.structs import replace
 
 from ...backends import kinds
@@ -60,8 +60,8 @@ class WorkerProcess:
         self._stopped, self._janitor = False, spawner.janitor
         self._janitor.end_later(self._process.pid)
         try:
-            self._connection.send_bytes(msgpack.encode(spec))
-            self.environment = msgpack.decode(self._receive(Limits(STARTUP_SECONDS, STARTUP_SECONDS)), type=Environment)
+            self._connection.send(spec)  # pickled, as a file's name need not be UTF-8
+            self.environment: Environment = pickle.loads(self._receive(Limits(STARTUP_SECONDS, STARTUP_SECONDS)))
         except (_Died, OSError) as error:
             failure = LeaseLost if not isinstance(error, TimeoutError) and self._was_killed() else InfrastructureError
             self.stop()
@@ -90,8 +90,8 @@ class WorkerProcess:
         self._take_output()
         started = time.monotonic()
         try:
-            self._connection.send_bytes(msgpack.encode(request))
-            reply: Reply[Answer] = msgpack.decode(self._receive(limits), type=request.reply_type())
+            self._connection.send(request)
+            reply: Reply[Answer] = pickle.loads(self._receive(limits))
         except TimeoutError as error:
             self._process.send_signal(signal.SIGUSR1)  # makes it print its stack
             time.sleep(_POLL_SECONDS)
