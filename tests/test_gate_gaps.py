@@ -146,7 +146,11 @@ OLD_FAILURES = {
         1, {DOUBLE: kernel(RACY.format(3))}, NO_PERF | {DOUBLE: kernel(RACY.format(2))}, reason="worse_than_base"
     ),
     "a layout fault behind wrong values": Story(
-        1, {DOUBLE: kernel(IGNORES_STRIDES.format(3))}, NO_PERF | {DOUBLE: WRONG}, "another memory layout", "worse_than_base"
+        1,
+        {DOUBLE: kernel(IGNORES_STRIDES.format(3))},
+        NO_PERF | {DOUBLE: WRONG},
+        "another memory layout",
+        "worse_than_base",
     ),
     "the same layout fault behind them": Story(
         0,

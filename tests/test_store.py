@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from projects import bare
 
 from kernelgate.errors import UsageError
 from kernelgate.records.baseline import Entry, Source
@@ -74,8 +75,23 @@ def test_files_of_format_1_open_whole(tmp_path):
     folder = Path(__file__).parent / "recorded/format-1"
     run = runs.read_run(folder / "run.json")
     runs.write_run(tmp_path / "run.json", run)
-    assert json.loads((tmp_path / "run.json").read_text()) == json.loads((folder / "run.json").read_text())
+    stored, rewritten = (json.loads((each / "run.json").read_text()) for each in (folder, tmp_path))
+    assert rewritten == stored | {"format": 2, "gaps": []}
     saved = save(tmp_path, run.environment, BaselineFiles(folder, run.environment).load())
     assert json.loads(saved.read_text()) == json.loads(BaselineFiles(folder, run.environment).path.read_text()) | {
         "manifest": ""
     }
+
+
+def test_shares_of_format_1_still_merge(tmp_path):
+    """The release wrote them, and its own `merge` gave this headline."""
+    shares = sorted((Path(__file__).parent / "recorded/format-1").glob("share-*.json"))
+    merged = bare("merge", *shares, "--out", tmp_path / "out", "--store", tmp_path / "store")
+    assert "correctness: pass (a partial run, with --op double; 2 passed, 1 skipped)" in merged.stdout
+    assert bare("merge", shares[0], "--out", tmp_path / "out", "--store", tmp_path / "store").returncode == 3
+
+
+def test_a_damaged_run_of_format_1_is_named(tmp_path):
+    (tmp_path / "run.json").write_text('{"format": 1, "results": [7]}')
+    with pytest.raises(UsageError, match=r"run\.json: is damaged"):
+        runs.read_run(tmp_path / "run.json")

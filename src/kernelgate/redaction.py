@@ -36,6 +36,7 @@ _URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/\s]+)@")
 # Fields that programs match on. They come from the project, git or kernelgate, so a secret is there only by chance.
 _IDENTIFIERS = frozenset(
     {"id", "op", "kind", "params", "mode", "verdict", "metric", "hardware", "device", "command", "commit", "answer"}
+    | {"cause", "cases", "values", "speeds", "path"}
 )
 
 # Every spelling of each secret that this process has seen. It is replaced and never changed, as threads read it.

@@ -38,6 +38,7 @@ _TABLE = {
     Reason.IDENTICAL: _Rule(Outcome.QUIET),
     Reason.PINS_CHANGED: _Rule(Outcome.QUIET),
     Reason.DROPPED: _Rule(Outcome.QUIET),
+    Reason.UNSTATED: _Rule(Outcome.QUIET),
     # Another result or finding holds the failure that is behind these.
     Reason.AFTER_FAILURE: _Rule(Outcome.QUIET),
     Reason.OPERATOR_FAILED: _Rule(Outcome.QUIET),

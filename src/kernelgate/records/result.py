@@ -82,6 +82,8 @@ class Reason(StrEnum):
     KERNEL_NOT_RUN = auto()
     WRAPPER_NOT_RUN = auto()
     UNGUARDED = auto()
+    # Stands for the cause of a skip in a run of format 1, which did not record it.
+    UNSTATED = auto()
     # Stands for any that a later kernelgate stored.
     UNKNOWN = auto()
 

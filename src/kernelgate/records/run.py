@@ -10,7 +10,7 @@ from .coverage import Line
 from .plan import Plan
 from .result import Gap, Result
 
-RUN_FORMAT = 1
+RUN_FORMAT = 2
 # The timing method of a device that has no clock of its own.
 HOST_CLOCK = "host-clock"
 

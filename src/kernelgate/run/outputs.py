@@ -60,10 +60,6 @@ class Outputs:
         store = [] if files.is_remote(self._store) else [self._store]
         return [*(self.folder / name for name in (*_SIGNATURES, "dumps")), *store]
 
-    def stored_durations(self) -> dict[str, float]:
-        """Give durations that every job with this store finds alike, since shares do not add to it."""
-        return durations.in_store(self._store)
-
     def clear(self) -> None:
         """Delete the last run's reports, so that a run which is killed leaves no old verdict standing."""
         # A watch has voided its reports already, and whoever reads them must never find them gone.

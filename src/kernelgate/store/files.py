@@ -2,10 +2,10 @@
 
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Literal, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 import msgspec
 
@@ -13,6 +13,8 @@ from .. import redaction
 from ..errors import InfrastructureError, UsageError
 
 T = TypeVar("T")
+# By a format's number, what turns a document of that format into one of the next.
+Migrations = Mapping[int, Callable[[Any], Any]]
 # The folder of a store that holds compiled kernels, and no runs.
 COMPILED = "compiled-kernels"
 # An object appears there whole or not at all, and renaming it would be a copy.
@@ -54,19 +56,21 @@ def listing(folder: Path, pattern: str) -> list[Path]:
         raise InfrastructureError(f"{folder}: cannot be listed: {_cause(error)}") from None
 
 
-def read(path: Path, kind: type[T], newest_format: int) -> T:
+def read(path: Path, kind: type[T], newest_format: int, migrations: Migrations | None = None) -> T:
     try:
         data = path.read_bytes()
     except Exception as error:
         raise UsageError(f"{path}: cannot be read: {_cause(error)}") from None
-    return decode(data, kind, newest_format, path)
+    return decode(data, kind, newest_format, path, migrations)
 
 
-def decode(data: bytes, kind: type[T], newest_format: int, path: Path) -> T:
+def decode(data: bytes, kind: type[T], newest_format: int, path: Path, migrations: Migrations | None = None) -> T:
     data = data.removeprefix(b"\xef\xbb\xbf")
     try:
         version = msgspec.json.decode(data, type=_Versioned).format
         if 1 <= version <= newest_format:
+            if migrations and version < newest_format:
+                data = _migrated(data, [migrations[step] for step in range(version, newest_format)])
             value = msgspec.json.decode(data, type=kind)
             # Its writer may not have known all that this process knows to be secret.
             return redaction.clean(value) if redaction.may_hold_secret(data) else value
@@ -74,6 +78,16 @@ def decode(data: bytes, kind: type[T], newest_format: int, path: Path) -> T:
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         problem = f"is damaged ({error}); restore it from version control, or delete it"
     raise UsageError(f"{path}: {problem}")
+
+
+def _migrated(data: bytes, steps: list[Callable[[Any], Any]]) -> bytes:
+    document = msgspec.json.decode(data)
+    try:
+        for step in steps:
+            document = step(document)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise msgspec.DecodeError(f"{type(error).__name__}: {error}") from None
+    return msgspec.json.encode(document)
 
 
 def encode(value: object, order: Literal["deterministic"] | None = None) -> bytes:

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from ..records.run import RUN_FORMAT, Run
 from . import files
+from .migration import run_from_format_1
 
 
 def read_run(path: Path) -> Run:
-    return files.read(path, Run, RUN_FORMAT)
+    return files.read(path, Run, RUN_FORMAT, {1: run_from_format_1})
 
 
 def write_run(path: Path, run: Run) -> None:

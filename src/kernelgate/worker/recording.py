@@ -11,6 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from ..backends.triton import statements
+from ..backends.triton.guard import Feature, allows
 from ..harness import blame
 from ..harness.importing import Importer
 from ..records.plan import ChangedLine
@@ -98,7 +99,7 @@ class Recorder:
             return
         self._note_kernel(function)
         # That check allows a kernel to refuse its dtypes by not compiling.
-        if self._records_launches and self._check != "dtypes":
+        if self._records_launches and self._check != "dtypes" and allows(Feature.ABSENT_GPU):
             launch = RecordedLaunch(function.__name__, self._check, record())
             self._launches.setdefault((launch.kernel, launch.record), launch)
 

@@ -95,7 +95,7 @@ class Worker:
             self._handlers.recorder.launches if isinstance(request, Check) else done.answer,
             poisoned=done.spends_the_process or not is_usable,
             remarks=[*guard.notes(), *forms.notes()],
-            gaps=list(done.gaps),
+            gaps=[*done.gaps, *guard.gaps()],
             rules_out=rules_out,
         )
         return Outcome(reply, done.trial, None if done.result.verdict == "skipped" else exception)

@@ -90,15 +90,8 @@ def untuned(compiles_the_others: bool) -> Iterator[None]:
             chosen[tuner], begun[tuner] = tuner.nargs, None
         return times
 
-    def without_the_disk(tuner: Any, key: Any, configs: Any, tune: Callable[[], None]) -> bool:
-        tune()
-        return False
-
     try:
-        with (
-            patch.object(Autotuner, "_bench", bench_until_one_runs),
-            patch.object(Autotuner, "check_disk_cache", without_the_disk, create=True),
-        ):
+        with patch.object(Autotuner, "_bench", bench_until_one_runs):
             yield
     finally:
         for tuner, before in keys_before.items():

@@ -1,4 +1,4 @@
-"""Says which features the installed Triton allows. One that it does not allow is left out, with a note."""
+"""Says which features the installed Triton allows. One that it does not allow is left out, and named."""
 
 import functools
 import importlib.util
@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from enum import Enum
 
+from ...records.result import Gap, Reason
 from . import older
 
 KNOWN_VERSIONS = ("3.3", "3.4", "3.5", "3.6", "3.7", "3.8", "3.9")
 
 _BUILDER = "runtime.interpreter:InterpreterBuilder"
-_notes: dict[str, None] = {}
 
 
 class Feature(Enum):
@@ -63,6 +63,12 @@ class Feature(Enum):
         "runtime.jit:JITFunction.run",
         "runtime.interpreter:InterpretedFunction.run",
     )
+    STATEMENTS = (
+        "a compiled kernel does not show which of its lines it holds",
+        "compiler.compiler:CompiledKernel.run.fget",
+        "compiler.compiler:make_backend",
+        "compiler.code_generator:CodeGenerator.visit",
+    )
     BENCHMARKS = (
         "`perf_report` benchmarks are not adopted",
         *("testing:Mark.run", "testing:do_bench", "testing:do_bench_cudagraph"),
@@ -78,6 +84,21 @@ class Feature(Enum):
     )
     CACHE = ("no compiled kernel is kept or shared",)
     COSTS = ("work and compiled cost are not counted",)
+    ABSENT_GPU = ("launches are not compiled without a GPU",)
+
+
+# The loss of any other feature costs only time or convenience.
+_GAPS = {
+    Feature.INTERPRETER: Reason.UNMEASURED,
+    Feature.RACES: Reason.UNMEASURED,
+    Feature.AUTOTUNING: Reason.UNMEASURED,
+    Feature.LAUNCHES: Reason.UNMEASURED,
+    Feature.STATEMENTS: Reason.UNMEASURED,
+    Feature.COSTS: Reason.UNMEASURED,
+    Feature.ABSENT_GPU: Reason.NOT_COMPILED,
+}
+# The features that were asked for and refused.
+_lost: dict[Feature, None] = {}
 
 
 @functools.cache
@@ -92,27 +113,32 @@ def allows(feature: Feature) -> bool:
     is_known = ".".join(triton.__version__.split(".")[:2]) in KNOWN_VERSIONS
     if all(map(_exists, internals)) if internals else is_known:
         return True
-    _note_loss(feature)
+    _lost[feature] = None
     return False
 
 
 @contextmanager
 def attempting(feature: Feature) -> Iterator[None]:
-    """Give a feature up, with a note, if setting it up trips over internals that have changed."""
+    """Give a feature up if setting it up trips over internals that have changed."""
     try:
         yield
     except (AttributeError, ImportError, TypeError):
-        _note_loss(feature)
+        _lost[feature] = None
 
 
-def _note_loss(feature: Feature) -> None:
-    version, known = sys.modules["triton"].__version__, ", ".join(KNOWN_VERSIONS)
-    _notes[f"With Triton {version}, {feature.value[0]}: kernelgate knows {known}."] = None
+def gaps() -> list[Gap]:
+    """Name each lost feature that leaves something unjudged."""
+    return [Gap(_loss(feature), _GAPS[feature]) for feature in _lost if feature in _GAPS]
 
 
 def notes() -> list[str]:
-    """A sentence for each feature that was asked for and refused."""
-    return list(_notes)
+    """Name each of the other lost features."""
+    return [f"{_loss(feature)}." for feature in _lost if feature not in _GAPS]
+
+
+def _loss(feature: Feature) -> str:
+    version, known = sys.modules["triton"].__version__, ", ".join(KNOWN_VERSIONS)
+    return f"With Triton {version}, {feature.value[0]}: kernelgate knows {known}"
 
 
 def _exists(path: str) -> bool:

@@ -22,7 +22,7 @@ import torch
 
 from ...harness.blame import compiling
 from ...records.measurement import GpuKernel
-from . import absent_gpu
+from . import absent_gpu, spreading
 from .launches import code_hash
 from .loops import TENSOR_CORES, loops_of
 from .older import tool
@@ -163,6 +163,7 @@ def _try_to_compile(launch: bytes, file: str) -> int:
     from triton.compiler.errors import CompilationError
 
     absent_gpu.stand_in()
+    spreading.install(1, None)
     function, args, kwargs = _Unpickler(io.BytesIO(launch)).load()
     if not os.path.samefile(function.fn.__code__.co_filename, file):  # noqa: PTH121
         raise NotFound("another copy of the kernel was imported")

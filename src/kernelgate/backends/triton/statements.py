@@ -37,7 +37,7 @@ def before_interpreted_launches(on_launch: Callable[[Any, Callable[[], bytes | N
 @contextmanager
 def before_compiled_launches(on_launch: Callable[[Any, Any], None]) -> Iterator[None]:
     """Show each launch's Python function and compiled kernel, also where a library launches that by itself."""
-    if interpreter.is_installed() or not allows(Feature.LAUNCHES):
+    if interpreter.is_installed() or not allows(Feature.STATEMENTS):
         yield
         return
     from triton.compiler.compiler import CompiledKernel
