@@ -12,7 +12,6 @@ from ..judging.plan import Duty, Owed
 from ..records.case import Weakness
 from ..records.result import Result
 from ..report.wording import counted
-from .checkout import Base
 from .context import Context
 from .effects import Effects
 from .files import Role
@@ -34,7 +33,7 @@ def review(context: Context, revisions: Revisions, plan: Sequence[Owed]) -> Iter
             if where := effects.judges_changed(revisions.base[op][0], revisions.head[op][0]):
                 lines.append(f"The reference, comparer or checks of {op} may have changed, with {where}")
         yield from _newly_unguarded(context)
-    lines += _other_changes(base, revisions, plan)
+    lines += _other_changes(context, revisions, plan)
     yield from _refusals(context, weakenings)
 
 
@@ -86,7 +85,8 @@ def _newly_unguarded(context: Context) -> Iterator[Result]:
         yield _refusal(context, "unguarded", "cases", lines, is_certain=True)
 
 
-def _other_changes(base: Base, revisions: Revisions, plan: Sequence[Owed]) -> Iterator[str]:
+def _other_changes(context: Context, revisions: Revisions, plan: Sequence[Owed]) -> Iterator[str]:
+    base = context.base
     yield from (f"{old} is renamed to {new}" for old, new in revisions.renamed.items())
     for op, axes in revisions.renamed_axes.items():
         yield from (f"The axis {old} of {op} is renamed to {new}" for old, new in axes.items())
@@ -95,7 +95,7 @@ def _other_changes(base: Base, revisions: Revisions, plan: Sequence[Owed]) -> It
         yield f"Replaced by others, and run one last time: {counted(len(replaced), 'case')}, such as {replaced[0]}"
     if paths := base.having(Role.BASELINE):
         yield f"Baselines changed: {', '.join(paths)}; this gate reads the base's"
-    if (paths := base.having(Role.PINS)) and not base.python:
+    if (paths := context.survey.changed_pins) and not base.python:
         yield f"Dependency pins changed in {', '.join(paths)}, so the stored baseline decides"
     for entry in (entry for entry in base.new_acceptances if entry.up_to):
         limits = ", ".join(f"{name} +{limit:g}" for name, limit in entry.up_to.items())

@@ -13,7 +13,6 @@ from ..records.result import BLOCKING, Reason, Result
 from ..run.recompiling import probed, with_recompiling
 from ..run.timing import measure_ceilings, point_of
 from .context import Context
-from .files import Role
 from .pairing import OtherSide, Paired, Pairing
 from .perf_values import PerfValues, perf_values, verify_at_base
 from .revisions import Revisions
@@ -32,7 +31,7 @@ def compare_speed(context: Context, plan: Sequence[Owed], revisions: Revisions) 
         return
 
     obstacles = {owed.case.id: obstacle for owed in plan if (obstacle := context.obstacle(owed))}
-    stored_decides = bool(base.having(Role.PINS)) and not base.python
+    stored_decides = bool(context.survey.changed_pins) and not base.python
     pairing = Pairing(target, plan, OtherSide(base.tree, _stored(context, revisions), stored_decides, obstacles))
     points_to_probe = {point_of(case) for case in probed(owed.case for owed in plan)}
     # Whatever else runs on the device must wait until all is timed.
