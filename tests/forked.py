@@ -14,7 +14,9 @@ from unittest.mock import patch
 
 _TESTS = Path(__file__).parent
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["forked", "torch._dynamo", "kernelgate.worker.worker", "kernelgate.gate.command"])
+# Triton's compiler cannot be imported once a fork for the stand-in device has switched the interpreter off.
+_PRELOADED = ["torch._dynamo", "triton.compiler.code_generator", "kernelgate.worker.worker", "kernelgate.gate.command"]
+_FORKS.set_forkserver_preload(["forked", *_PRELOADED])
 
 
 def run(root, words, device, variables, seconds, compiles=False):

@@ -14,6 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from kernelgate.backends import kinds
+from kernelgate.backends.triton.statements import compiled_statements
 from kernelgate.manifest import project
 from kernelgate.records.case import is_dtype_key
 
@@ -38,6 +39,7 @@ def compile_instead_of_launching():
             assert 2 * sass.count("WARPGROUP.DEPBAR") < sass.count("HGMMA"), (
                 f"{compiled.name}'s products do not overlap"
             )
+        assert self.fn.__code__.co_filename in {file for file, _, _ in compiled_statements(compiled)}
         print("compiled", compiled.name)
 
     triton.JITFunction.run = compile_only

@@ -67,7 +67,8 @@ def compiled_statements(compiled: Any) -> set[Position]:
     positions, visit = set(), CodeGenerator.visit
 
     def noting(generator: Any, node: Any) -> Any:
-        if isinstance(node, ast.stmt):
+        # Triton makes up assignments, such as those of default arguments, which have no place in the source.
+        if isinstance(node, ast.stmt) and hasattr(node, "lineno"):
             positions.add((generator.file_name, generator.begin_line + node.lineno, node.col_offset))
         return visit(generator, node)
 
