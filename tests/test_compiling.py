@@ -122,14 +122,14 @@ def inputs(n, device): return {"x": torch.randn(n, device=device)}
 """
 
 
-def test_configs_are_checked_once_for_each_way_in_which_their_tiles_meet_the_data(tmp_path):
+def test_every_config_is_run_in_every_case(tmp_path):
     sizes = {"correctness": "grid.n = [201, 203, 256, 3]"}
     project = Project(tmp_path / "project", operator("a", "double", reference="reference", module="tiled", **sizes))
     project.write("tiled.py", TILED)
     notes = tmp_path / "notes"
     finished = project.kernelgate("correctness", "--check", "autotune", "--workers", "0", NOTES=str(notes))
     assert finished.code == 0, finished
-    assert notes.read_text().split() == ["201", "256", "3"]
+    assert notes.read_text().split() == ["201", "203", "256", "3"]
 
 
 REFUSED = """

@@ -84,6 +84,7 @@ def test_junit_agrees_with_run_json(finished):
         case.get("name"): [child.tag for child in case if not child.tag.startswith("system")]
         for case in ElementTree.parse(finished.out / "junit.xml").iter("testcase")
     }
+    assert in_junit.pop("run") == ["error"]  # no case of needs_libdevice could be judged
     assert in_junit == {each["id"]: tags[each["verdict"]] for each in finished.run["results"]}
 
 

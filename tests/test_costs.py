@@ -121,7 +121,7 @@ if triton.knobs.runtime.interpret:
     pathlib.Path(sys.argv[1]).write_bytes(*observed.launches)
     known, triton.__version__ = all(map(guard.allows, guard.Feature)), "9.0.0"
     guard.allows.cache_clear()
-    print(json.dumps([known, guard.allows(guard.Feature.COSTS) or guard.notes()[0][:17], observed.counts]))
+    print(json.dumps([known, guard.allows(guard.Feature.COSTS) or guard.gaps()[0].what[:17], observed.counts]))
 else:
     kernel, _ = recorded.compile_launch(pathlib.Path(sys.argv[1]).read_bytes(), 90)
     print(json.dumps([kernel.tensor_cores, kernel.wide_loads, kernel.spills, 16 < kernel.registers < 256]))

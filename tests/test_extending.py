@@ -103,7 +103,8 @@ sys.exit(main(["gate", "--base", "main", "--device", "cpu", "--workers", "0"]))
     done = subprocess.run(
         [sys.executable, "-c", program], cwd=tmp_path, env=environment(), capture_output=True, text=True
     )
-    assert done.returncode == 0, done
+    assert done.returncode == 3, done  # since counts and autotune configs went unjudged
+    assert "a: 1 unchanged, 1 passed" in done.stdout
     assert done.stdout.count("With Triton 9.0.0") == 3
 
 

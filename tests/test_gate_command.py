@@ -136,14 +136,15 @@ BRANCHING = """
 """
 
 
-def test_without_a_gpu_the_headline_counts_changed_code_that_never_ran(tmp_path):
+def test_without_a_gpu_a_changed_kernel_that_only_a_gpu_takes_is_undecided(tmp_path):
     project = Project(tmp_path, operator("ours", "ours", module="branching", correctness="grid.n = [9, 200]"))
     project.write("branching.py", BRANCHING)
     project.commit()
     project.edit("branching.py", "* 2.0", "* 2")
     finished = project.kernelgate("gate", "--base", "main", "--workers", "0")
-    assert (finished.code, finished.run["reasons"]) == (0, ["1 changed function not reached on cpu"])
-    assert "any case on cpu: branching.py:_for_a_gpu." in finished.stdout
+    assert finished.code == 3
+    assert finished.run["reasons"] == ["1 changed line of kernels in branching.py ran in no case that judged values"]
+    assert "def _for_a_gpu" in finished.stdout
 
 
 def test_a_base_that_imports_the_work_tree_is_not_a_pass(committed):

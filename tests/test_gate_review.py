@@ -59,9 +59,9 @@ def finished(tmp_path_factory):
     for name in [*slower, "lenient"]:
         project.write(f"op_{name}.py", OWN_MODULE.format("doubles_memory"))
     project.write("op_explained.py", GREEDIER)
-    project.write("op_other_inputs.py", OTHER_INPUTS.format("rand"))
-    project.write("op_tidied.py", OTHER_INPUTS.format("randn") + "# A comment\n")
-    project.edit("tuning.py", "import os\n", "# Moves every line\nimport os\n")
+    project.write("op_other_inputs.py", OTHER_INPUTS.format("randn").replace("(n)", "(n // 2)"))
+    project.write("op_tidied.py", OTHER_INPUTS.format("randn") + "UNUSED = 1\n")
+    project.edit("tuning.py", "import os\n", "MOVES_EVERY_LINE = 1\nimport os\n")
     entries = spent + accept("trimmed", 'weakens = ["cases"]')
     entries += accept("accepted", "up_to = { peak_memory = 1.2 }") + accept("beyond", "up_to = { peak_memory = 0.5 }")
     after = own("loosened", "thresholds = { peak_memory = 9 }") + own("before").replace("ops.before", "ops.after")

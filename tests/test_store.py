@@ -76,6 +76,10 @@ def test_files_of_format_1_open_whole(tmp_path):
     run = runs.read_run(folder / "run.json")
     runs.write_run(tmp_path / "run.json", run)
     stored, rewritten = (json.loads((each / "run.json").read_text()) for each in (folder, tmp_path))
+    for result in rewritten["results"]:
+        for record in (result, *result.get("findings", [])):
+            if record.get("reason") == "unstated":  # format 1 did not say why something was skipped
+                del record["reason"]
     assert rewritten == stored | {"format": 2, "gaps": []}
     saved = save(tmp_path, run.environment, BaselineFiles(folder, run.environment).load())
     assert json.loads(saved.read_text()) == json.loads(BaselineFiles(folder, run.environment).path.read_text()) | {

@@ -37,7 +37,7 @@ def centre(x):
 
 
 def square(n, device):
-    return {"x": torch.randn(n, 32, device=device)}
+    return {"x": torch.randn(n, 32, device=device).half().float()}  # which TF32 holds exactly
 
 
 def causal_reference(x):

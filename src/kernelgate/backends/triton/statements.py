@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -74,7 +75,11 @@ def compiled_statements(compiled: Any) -> set[Position]:
 
     target = compiled.metadata.target
     backend = make_backend(target)
-    options = backend.parse_options(compiled.metadata._asdict())
+    settings = compiled.metadata._asdict()
+    # With warp specialisation, the metadata count the added warps too.
+    if asked_for := re.search(r'"ttg\.num-warps" = (\d+)', compiled.asm.get("ttgir", "")):
+        settings["num_warps"] = int(asked_for[1])
+    options = backend.parse_options(settings)
     context = ir.context()
     ir.load_dialects(context)
     backend.load_dialects(context)
