@@ -6,12 +6,12 @@ from hypothesis import strategies as st
 from projects import REPOSITORY
 
 from kernelgate.backends import kinds as devices
-from kernelgate.gate import edits
-from kernelgate.gate.edits import Edit
 from kernelgate.gate.files import Role, sort_files
 from kernelgate.gate.revisions import Revisions
 from kernelgate.gate.weakening import in_the_manifest
 from kernelgate.manifest import project as projects
+from kernelgate.run import edits
+from kernelgate.run.edits import Edit
 
 
 @pytest.mark.parametrize(
@@ -149,7 +149,7 @@ def weakenings(folder, before, after):
     revisions = Revisions(cases(before), cases(after))
     return [
         each.kind
-        for each in in_the_manifest("a", revisions.base["a"], revisions.head["a"], revisions.renamed_axes["a"])
+        for each in in_the_manifest("a", revisions.base["a"], revisions.head["a"], revisions.renamed_axes["a"], {})
     ]
 
 

@@ -162,7 +162,7 @@ def test_a_line_that_no_case_ran_is_undecided_in_gate_shares_and_mutate(tmp_path
 PROBE = """
 import json, torch
 from kernelgate.backends.triton import absent_gpu, statements
-absent_gpu.stand_in()
+absent_gpu.answer_questions()
 import branches
 x = torch.empty(4)
 compiled = [branches._scale.run(x, x, 4, clip, False, grid=(1,), warmup=True) for clip in (False, True)]

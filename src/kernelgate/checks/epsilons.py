@@ -1,4 +1,4 @@
-"""Takes the epsilons out of a borrowed call. A test's reference often lacks them, which shows only on small inputs."""
+"""Takes the epsilons out of an adopted call. A test's reference often lacks them, which shows only on small inputs."""
 
 import copy
 import dataclasses
@@ -19,7 +19,7 @@ def without_epsilons(inputs: Inputs) -> tuple[list[str], Inputs]:
     """Give the names of the tiny floats among the arguments, their defaults and their modules, and inputs without."""
     defaults = {}
     with suppress(TypeError, ValueError):  # built-ins do not say
-        defaults = {name: it.default for name, it in inspect.signature(inputs.borrowed.function).parameters.items()}
+        defaults = {name: it.default for name, it in inspect.signature(inputs.adopted.function).parameters.items()}
     changed: dict[str, Any] = _negligible(defaults | inputs.values)
     names = list(changed)
     for name, module in inputs.values.items():

@@ -47,14 +47,14 @@ def _offer(trial: Trial) -> dict[str, Any]:
 
     def given(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
         named = dict(zip(trial.inputs.values, args, strict=False)) | kwargs
-        return Inputs(named, trial.inputs.positional and not kwargs, trial.inputs.borrowed)
+        return Inputs(named, trial.inputs.positional and not kwargs, trial.inputs.adopted)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         with acting("kernel"):
             return subject.bind(given(args, kwargs))()
 
     reference: Callable[..., Any] | None = None
-    if subject.case.has_reference and subject.case.is_borrowed:
+    if subject.case.has_reference and subject.case.is_adopted:
         reference = lambda *args, **kwargs: subject.reference()(given(args, kwargs))  # noqa: E731
     elif subject.case.has_reference:
         reference = subject.load("reference", "reference", str(subject.operator.reference))

@@ -42,8 +42,8 @@ def check(trial: Trial) -> Iterator[Fault | Finding]:
         name: each
         for name, each in trial.inputs.tensors.items()
         if each.is_floating_point() and each.element_size() > 1 and each.numel() and not is_normalised(each)
-        # Nobody has said what a borrowed input is. One of a single sign may be a probability, a gate or a scale.
-        if not trial.subject.case.is_borrowed or _has_both_signs(each)
+        # Nobody has said what an adopted input is. One of a single sign may be a probability, a gate or a scale.
+        if not trial.subject.case.is_adopted or _has_both_signs(each)
     }
     if not floats:
         raise NotApplicable("it has no floating-point input that can be scaled")
@@ -87,8 +87,8 @@ def check(trial: Trial) -> Iterator[Fault | Finding]:
 
 
 def _epsilons_that_explain(trial: Trial, inputs: Inputs, answer: Answer, how: str) -> str:
-    """Name a borrowed call's epsilons, if the kernel agrees with its test's reference once they are gone."""
-    if not inputs.borrowed:
+    """Name an adopted call's epsilons, if the kernel agrees with its test's reference once they are gone."""
+    if not inputs.adopted:
         return ""
     names, plain = without_epsilons(inputs)
     call = trial.run_unless_refused(plain, how) if names else None

@@ -1,4 +1,4 @@
-"""Run the project's own tests, write a manifest from the calls that they make, and check those."""
+"""Put the project's own tests in the manifest, run them, and check the calls that they make."""
 
 import argparse
 
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..adopt.command import adopt
+    from ..adoption.driver.command import adopt
 
     pytest_arguments, programs = (vars(arguments).pop(name) for name in ("passed_on", "programs"))
     return adopt(options_of(arguments, "correctness"), pytest_arguments, programs)

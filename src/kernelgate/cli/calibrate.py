@@ -11,10 +11,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from ..adoption.driver.discovery import Discovery, add_adopted_cases
     from ..gate.calibration import calibrate
     from ..run.running import open_run
 
     with open_run(options_of(arguments, "perf")) as run:
         for target in run.targets():
+            add_adopted_cases(run, Discovery(target))
             run.record(calibrate(target))
     return run.exit_code

@@ -21,13 +21,13 @@ def add_checking_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..run.checking import check
+    from ..adoption.driver.discovery import check_all
     from ..run.covering import cover, note_coverage
     from ..run.running import open_run
 
     with open_run(options_of(arguments, "correctness")) as run:
         for target in run.targets():
-            run.record(check(target, target.cases))
+            check_all(run, target)
             if run.options.coverage:
                 note_coverage(target, cover(target, target.cases).values())
     return run.exit_code

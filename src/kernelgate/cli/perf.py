@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from ..adoption.driver.discovery import Discovery, add_adopted_cases
     from ..run.baseline import compare_with_baseline, measure_for_baseline, store_baseline
     from ..run.recompiling import note_recompiling
     from ..run.running import open_run
@@ -27,6 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError("--accept cannot be used with --set: a baseline holds the manifest's own cases")
     with open_run(options) as run:
         for target in run.targets():
+            add_adopted_cases(run, Discovery(target))
             if options.accept:
                 run.record(measure_for_baseline(target))
             else:

@@ -16,7 +16,7 @@ from ..backends.base import available_device
 from ..errors import LeaseLost
 from ..harness import blame
 from ..records.case import Device
-from ..records.requests import Answer, Check, Measure, Reply, Request, Sample, WorkerSpec, again_without
+from ..records.requests import Answer, Check, Measure, Reply, Request, RunScript, Sample, WorkerSpec, again_without
 from ..records.result import Reason
 from ..records.run import Environment
 from ..worker.worker import Outcome, Worker
@@ -60,7 +60,9 @@ class InProcessLease:
         ):
             outcome = worker.carry_out(request)
         # Once this process cannot be trusted with another case, worker processes take over.
-        self._is_spent = outcome.reply.poisoned and not request.case.test_file
+        self._is_spent = outcome.reply.poisoned
+        if request.case.test_file or isinstance(request, RunScript):  # these only prefer a fresh process
+            self._is_spent = not blame.context_works()
         if again := again_without(request, outcome.reply):
             return self.run(slot, spec, again, limits)
         if (

@@ -37,6 +37,7 @@ class KeptWorkers:
         own = replace(tree, python=sys.executable) if self._pool.in_process else tree
         self._pool.fleet.incidents.clear()
         self._pool = dataclasses.replace(self._pool, tree=own, timeline=timeline, remarks={}, gaps={})
+        self._pool = dataclasses.replace(self._pool, has_stand_in=demand.has_stand_in)
         yield dataclasses.replace(self._pool, on_poll=self._on_poll)
 
     def get_ready(self) -> None:

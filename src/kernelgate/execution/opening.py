@@ -30,6 +30,8 @@ class Demand:
     # Only in this process.
     debugs: bool
     shows_output: bool
+    # As in `WorkerSpec`.
+    has_stand_in: bool = False
 
     def crowds(self, kind: backends.DeviceKind) -> bool:
         """Whether to start more workers than cores. Many wait for the GPU, or for a kernel that another compiles."""
@@ -42,7 +44,8 @@ def pools(demand: Demand, tree: Tree, timeline: Timeline, pack: Callable[[], Bun
         from .in_process import InProcessLease  # imports torch
 
         with closing(InProcessLease(demand.device, demand.debugs, demand.shows_output)) as lease:
-            yield Pool(lease.kind, lease, tree, demand.limits, timeline, in_process=True, store=demand.store)
+            pool = Pool(lease.kind, lease, tree, demand.limits, timeline, in_process=True, store=demand.store)
+            yield replace(pool, has_stand_in=demand.has_stand_in)
         return
     with connected(demand.address, None if demand.sanitize else demand.device or backends.likely().name) as cluster:
         from .ray.fleet import RayFleet, require_fit_nodes  # imports Ray, which `connected` must do first
@@ -55,4 +58,4 @@ def pools(demand: Demand, tree: Tree, timeline: Timeline, pack: Callable[[], Bun
             crowds = demand.crowds(kind)
             with closing(RayFleet(cluster, kind, model, demand.workers, crowds, bundle, demand.wait)) as fleet:
                 pool = Pool(kind, fleet, tree, demand.limits, timeline, model, demand.sanitize, store=demand.store)
-                yield replace(pool, may_time=demand.may_time, is_crowded=crowds)
+                yield replace(pool, may_time=demand.may_time, is_crowded=crowds, has_stand_in=demand.has_stand_in)

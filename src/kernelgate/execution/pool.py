@@ -84,6 +84,7 @@ class Pool:
     store: str | None = None
     may_time: bool = True
     is_crowded: bool = False
+    has_stand_in: bool = False
     # Workers of one edition never serve another.
     edition: int = 0
     # Called often while answers are awaited. What it raises ends the wait.
@@ -97,7 +98,12 @@ class Pool:
     def spec(self, tree: Tree | None) -> WorkerSpec:
         beside = None if self.kind.needs_gpu else self.model
         spec = WorkerSpec(tree or self.tree, self.kind.name, self.sanitize, beside, store=self.store)
+        spec = replace(spec, has_stand_in=self.has_stand_in and not self.kind.needs_gpu)
         return replace(spec, edition=self.edition, may_time=self.may_time, is_crowded=self.is_crowded)
+
+    @property
+    def is_interpreted(self) -> bool:
+        return not self.kind.needs_gpu
 
     @property
     def slots(self) -> int:

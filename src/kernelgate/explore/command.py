@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from ..adoption.driver.discovery import Discovery, add_adopted_cases
 from ..errors import UsageError
 from ..manifest.appending import append_cases
 from ..records.case import Case
@@ -19,11 +20,12 @@ def explore(options: Options) -> int:
     with open_run(options) as run:
         found: dict[str, Case] = {}
         for target in run.targets():
+            add_adopted_cases(run, Discovery(target))
             target.owed.clear()  # each search owes the case that it starts from, and each failure that it finds
             by_op = defaultdict(list)
             for case in (case for case in target.cases if not case.test_file):
                 by_op[case.operator.name].append(case)
-            if adopted := [op for op, cases in by_op.items() if cases[0].is_borrowed]:
+            if adopted := [op for op, cases in by_op.items() if cases[0].is_adopted]:
                 what = f"{', '.join(adopted)} checked but not varied, for want of an input maker"
                 run.notes.gaps.append(Gap(what, Reason.NOT_VARIED))
                 as_they_are = [case for op in adopted for case in by_op.pop(op)]

@@ -10,6 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from .. import git
+from ..adoption.driver.discovery import Discovery, add_adopted_cases
 from ..errors import UsageError
 from ..judging.run import gaps_of_mutants, mutation_score
 from ..manifest.equivalents import FILE_NAME, equivalent_mutants
@@ -39,6 +40,7 @@ def mutate(options: Options) -> int:
             filters.append(_is_on(run.plan.lines))
         excuses = equivalent_mutants(run.project.manifest)
         for target in run.targets():
+            add_adopted_cases(run, Discovery(target))
             cases = list(filter(is_callable_often, target.cases))
             target.owed.intersection_update(case.id for case in cases)
             run.record(check(target, cases))

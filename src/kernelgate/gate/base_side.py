@@ -45,7 +45,7 @@ class BaseSide:
         case = owed.for_base
         assert case
         request = replace(request, case=case, dump=None, lines=self._target.lines_to_watch(self.tree))
-        if not case.test_file and not case.is_borrowed and self._has_other_inputs(slot, owed):
+        if not case.is_adopted and self._has_other_inputs(slot, owed):
             made = slot.run(MakeInputs(owed.case, request.seed)).answer
             if made:
                 request = replace(request, inputs=self._for_the_base(slot, case, made))

@@ -9,6 +9,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from .. import git
+from ..adoption.driver.discovery import Discovery, add_adopted_cases, checked_anywhere
 from ..errors import UsageError
 from ..execution.kept import KeptWorkers
 from ..judging.case import Rules
@@ -19,7 +20,6 @@ from ..manifest import project as projects
 from ..records.result import Gap, Reason, Result
 from ..report.terminal import open_console, plain
 from ..report.wording import counted
-from ..run.checking import checked
 from ..run.options import Options
 from ..run.running import OpenRun, open_run
 from ..run.target import Target
@@ -46,6 +46,8 @@ def bisect(options: Options) -> int:
         advice = "; this clone is shallow, so `git fetch --unshallow` may help" * git.is_shallow(root)
         raise UsageError(f"--good: {options.good} is not an earlier commit of {options.bad}{advice}")
     with open_run(options) as run:
+        if run.project.adopts:
+            run.settle_cases(lambda target: add_adopted_cases(run, Discovery(target)))
         base = run.workers.enter_context(checked_out(run, good, with_todays_suite=True))
         ending = _Bisection(run, base).ending(bad)
         run.record([ending.result])
@@ -201,9 +203,9 @@ class _Bisection:
 
     def _checked(self, target: Target, base: Base) -> Result:
         """Check the case, and let pass what the base fails as badly."""
-        [(case, result)] = checked(target, target.cases, "checking")
+        [(case, result)] = checked_anywhere(target, target.cases, "checking")
         if result.verdict == "failed" and base.commit not in self._at_base:
-            [(_, self._at_base[base.commit])] = checked(target, [case], "checking the base", base.tree)
+            [(_, self._at_base[base.commit])] = checked_anywhere(target, [case], "checking the base", base.tree)
         theirs = self._at_base.get(base.commit)
         if result.verdict == "failed" and theirs and theirs.verdict == "failed" and is_no_worse(result, theirs):
             result = replace(result, verdict="passed")

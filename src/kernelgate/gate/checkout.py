@@ -19,10 +19,11 @@ from ..manifest.overrides import parse_overrides
 from ..manifest.project import Project
 from ..records.case import Acceptance
 from ..records.tree import Sources, Tree, lent_beside
+from ..run import edits
 from ..run.options import Options
 from ..run.running import OpenRun
 from ..store import baselines
-from . import building, edits, packages
+from . import building, packages
 from .files import Role, sort_files
 
 # Packaging tools write these, and no kernel's speed depends on them. A base that lacks one borrows the work tree's.
@@ -111,7 +112,7 @@ def checked_out(run: OpenRun, commit: str, with_todays_suite: bool = False) -> I
 def _may_run(base: Base, options: Options) -> bool:
     """Whether the gate may need the base. A build can take long, and a change to the docs needs none."""
     is_same_suite = base.project and base.project.cases == base.head.cases and not base.borrows_manifest
-    has_tests = any(case.test_file for case in base.head.cases)
+    has_tests = base.head.adopts or any(case.test_file for case in base.head.cases)
     return not base.trouble and (
         runs_everything(base, options) or has_tests or not (base.has_only_prose and is_same_suite)
     )
@@ -136,7 +137,7 @@ def copy_work_tree(base: Base, folder: Path, without: Collection[str]) -> Path:
         if source.is_dir() and not source.is_symlink():
             shutil.copytree(source, copy, symlinks=True, ignore=shutil.ignore_patterns(".git"))
         elif os.path.lexists(source):
-            _copy(source, copy, follow_symlinks=False)
+            copy_file(source, copy, follow_symlinks=False)
         else:
             copy.unlink(missing_ok=True)
     _lend_version_files(repository, folder)
@@ -220,7 +221,7 @@ class _Checkout:
         """Give the base the change's files that it needs. It keeps every file of its own, for its kernels' sake."""
         for name in self._lent:
             own = folder / name
-            _copy(self._repository / name, lent_beside(own) if own.is_file() else own)
+            copy_file(self._repository / name, lent_beside(own) if own.is_file() else own)
         _lend_version_files(self._repository, folder)
 
     def _manifest_at(self, root: Path) -> tuple[Project | None, bool, str]:
@@ -268,10 +269,10 @@ class _Checkout:
 def _lend_version_files(repository: Path, folder: Path) -> None:
     for name in git.ignored_files(repository):
         if Path(name).name in VERSION_FILES and (folder / name).parent.is_dir():
-            _copy(repository / name, folder / name)
+            copy_file(repository / name, folder / name)
 
 
-def _copy(source: Path, copy: Path, follow_symlinks: bool = True) -> None:
+def copy_file(source: Path, copy: Path, follow_symlinks: bool = True) -> None:
     copy.parent.mkdir(parents=True, exist_ok=True)
     copy.unlink(missing_ok=True)  # a link would be written through
     shutil.copy(source, copy, follow_symlinks=follow_symlinks)

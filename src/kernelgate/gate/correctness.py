@@ -9,7 +9,7 @@ from ..execution.pool import WorkerSlot
 from ..judging.case import judge_case
 from ..judging.faults import faults_of
 from ..judging.plan import Owed
-from ..judging.values import is_let_through, launches_nothing, with_base_comparison, with_fallback, with_later_checks
+from ..judging.values import is_let_through, with_base_comparison, with_later_checks
 from ..records.case import Case
 from ..records.result import Reason, Result
 from ..run.checking import check, check_one, check_request, with_room
@@ -50,7 +50,7 @@ def check_correctness(context: Context, plan: Sequence[Owed]) -> Iterator[Result
 
 
 def _needs_the_base(owed: Owed, head: Result) -> bool:
-    is_settled = head.verdict == "passed" and owed.case.has_reference and not owed.case.test_file
+    is_settled = head.verdict == "passed" and owed.case.has_reference
     return bool(owed.for_base) and not is_settled
 
 
@@ -68,8 +68,6 @@ def _with_the_base(context: Context, plan: dict[str, Owed], heads: dict[str, Res
         for result in context.judge(owed, evidence.base, evidence.head):
             if evidence.compared:
                 result = with_base_comparison(owed, result, evidence.compared, context.rules)
-            if owed.case.test_file and evidence.base and evidence.base.launched and launches_nothing(result):
-                result = with_fallback(result, evidence.base.launched, context.rules)
             yield result
 
 
@@ -81,7 +79,7 @@ def _gather(context: Context, slot: WorkerSlot, owed: Owed, head: Result, obstac
         return result is not None and is_let_through(result)
 
     base = None
-    if head.verdict != "passed" or owed.case.test_file:
+    if head.verdict != "passed":
         base = _check_the_base(context, slot, owed, head, obstacle)
     if base and passes_so_far(base, head) and (held_back := _held_back(head)):
         request = replace(check_request(context.target, owed.case), checks=held_back, ignores_failures=True)
@@ -89,7 +87,7 @@ def _gather(context: Context, slot: WorkerSlot, owed: Owed, head: Result, obstac
         head = with_later_checks(head, later)
         if faults_of(later):
             base = with_later_checks(base, context.base_side.check(slot, owed, request))
-    if owed.case.has_reference or owed.case.test_file or not owed.for_base or not passes_so_far(base, head):
+    if owed.case.has_reference or not owed.for_base or not passes_so_far(base, head):
         return _Evidence(head, base)
     return _Evidence(head, base, obstacle or context.base_side.compare_kernels(slot, owed.for_base, owed.case))
 

@@ -11,7 +11,7 @@ from ..execution.pool import WorkerSlot
 from ..judging.case import is_unusable
 from ..judging.faults import is_no_worse
 from ..judging.plan import Owed
-from ..records.borrowed import Source, is_test_code
+from ..records.adoption import is_test_code
 from ..records.case import Case, Operator, Weakness, renaming_arguments
 from ..records.requests import Check, DigestOutputs, Fingerprint
 from ..records.result import Reason, Result
@@ -61,7 +61,8 @@ class Effects:
         suspects = [
             pair
             for pair in distinct
-            if self._may_read_data() or self._maker_changed(*pair) or self.judges_changed(*pair)
+            # Any function that a test calls may make its inputs or its answers.
+            if pair[1].found_in or self._may_read_data() or self._maker_changed(*pair) or self.judges_changed(*pair)
         ]
 
         def examine(slot: WorkerSlot, pair: tuple[Case, Case]) -> tuple[Case, list[_Way]]:
@@ -102,10 +103,10 @@ class Effects:
         )
 
     def _changed_test_code(self, case: Case) -> str:
-        """Name an edited file that a borrowed case's inputs may come from: its source, or one that tests share."""
-        if not case.is_borrowed:
+        """Name an edited file that a pinned case's inputs may come from: its source, or one that tests share."""
+        if not case.is_adopted:
             return ""
-        source = Source.of(case.params).file
+        source = case.caller.file
         edited = (
             path for path, edit in self._base.edits.items() if not edit.is_cosmetic and path not in self._base.added
         )
@@ -131,9 +132,14 @@ class Effects:
             return
         maker_changed, judges_changed = self._maker_changed(old, new), bool(self.judges_changed(old, new))
         if self._base.trouble:
-            yield _UNTRIED if judges_changed else _UNMADE
+            if not new.found_in:
+                yield _UNTRIED if judges_changed else _UNMADE
             return
         yield from self._by_the_bases_checks(slot, old, new)
+        if new.found_in:
+            if new.kind == "correctness":
+                yield from self._by_the_bases_case(slot, old, new, differing=[], is_suspect=False)
+            return
 
         before, after = self._base_side.fingerprints(slot, old, new)
         if after.answer is None:  # the case's own result says why
@@ -163,7 +169,7 @@ class Effects:
     ) -> Iterator[_Way]:
         """Put the base's case to the change's kernel. `differing` names the arguments that have changed."""
         target = self._target
-        if not (differing or old.has_reference or new.has_reference):  # the base's kernel has stood in already
+        if not (differing or new.found_in or old.has_reference or new.has_reference):  # the base's kernel has stood in
             return
         if any(waiver.check == "accuracy" and target.device in waiver.devices for waiver in old.waive):
             return

@@ -67,7 +67,7 @@ class Impact:
 
     def doubt(self, usage: Usage) -> Cause | None:
         """Name a changed Python file that may reach this usage by a way that tracing cannot see."""
-        # What a file imports is not known if it was run without being imported, as a borrowed program is.
+        # What a file imports is not known if it was run without being imported, as a benchmark is.
         has_unknown_imports = usage.imports_by_name or any(path.endswith(".py") for path in usage.read)
         mutated = sorted(self._mutated.intersection(usage.imported.values()))
         for path in sorted(self._import_changes):

@@ -17,7 +17,9 @@ def note_obligations(context: Context, affected: Collection[str]) -> None:
     target, plan = context.target, context.target.plan
     elsewhere = [case for case in target.cases_elsewhere if case.kind == "correctness" or case.tier != "nightly"]
     for case in (*target.cases, *target.cases_elsewhere):
-        if unit_of(case) in affected and not context.rules.accepts(case.operator.name, "cases"):
+        # Adopted tests are taken as they come. What they must show is owed line by line.
+        is_declared = not case.found_in and not (case.test_file and case.test_file.is_adopted)
+        if is_declared and unit_of(case) in affected and not context.rules.accepts(case.operator.name, "cases"):
             plan.values.add(unit_of(case))
     timed = {unit_of(case) for case in (*target.cases, *elsewhere) if case.kind == "perf"}
     plan.speeds |= timed & plan.values
@@ -26,7 +28,7 @@ def note_obligations(context: Context, affected: Collection[str]) -> None:
     plan.lines = list(dict.fromkeys([*plan.lines, *_lines(context, affected, causes)]))
     for path in context.base.having(Role.NATIVE_SOURCE):
         if (context.base.work_tree / path).is_file() and causes.of(path) == Reason.KERNEL_NOT_RUN:
-            plan.native_sources[path] = context.survey.operators_loading(path)
+            plan.native_sources[path] = [*plan.native_sources.get(path, []), *context.survey.operators_loading(path)]
 
 
 class _Causes:

@@ -1,6 +1,5 @@
 """Says what a change does to the gate itself. That heads the report, and a weakening fails unless it is accepted."""
 
-import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -9,9 +8,10 @@ from msgspec.structs import replace
 from ..execution.pool import WorkerSlot
 from ..judging.case import refused_weakening
 from ..judging.plan import Duty, Owed
-from ..records.case import Weakness
+from ..records.case import Case, Weakness
 from ..records.result import Result
 from ..report.wording import counted
+from ..run.options import gate_command
 from .context import Context
 from .effects import Effects
 from .files import Role
@@ -30,11 +30,12 @@ def review(context: Context, revisions: Revisions, plan: Sequence[Owed]) -> Iter
         effects = Effects(context)
         weakenings += effects.weakenings([owed for owed in plan if owed.duty in (Duty.CHECK, Duty.COMPARE)])
         for op in context.survey.footprints.keys() & revisions.base.keys():
-            if where := effects.judges_changed(revisions.base[op][0], revisions.head[op][0]):
+            old, new = revisions.base[op][0], revisions.head[op][0]
+            if not new.found_in and (where := effects.judges_changed(old, new)):
                 lines.append(f"The reference, comparer or checks of {op} may have changed, with {where}")
         yield from _newly_unguarded(context)
     lines += _other_changes(context, revisions, plan)
-    yield from _refusals(context, weakenings)
+    yield from refusals(context, weakenings)
 
 
 def _in_the_manifest(context: Context, revisions: Revisions) -> Iterator[Weakening]:
@@ -45,6 +46,11 @@ def _in_the_manifest(context: Context, revisions: Revisions) -> Iterator[Weakeni
         old, new = (cases[op][0].operator for cases in (revisions.base, revisions.head))
         return any(getattr(old, key) != getattr(new, key) for key in ARGUMENT_LISTS)
 
+    def is_declared(case: Case) -> bool:
+        """An adopted file that the change deletes is judged by running it, and not as a dropped case."""
+        file = case.test_file
+        return not (file and file.is_adopted) or (context.base.work_tree / file.path).exists()
+
     def find_renamed(slot: WorkerSlot, op: str) -> tuple[str, dict[str, str]]:
         return op, context.base_side.renamed_arguments(slot, op)
 
@@ -52,7 +58,9 @@ def _in_the_manifest(context: Context, revisions: Revisions) -> Iterator[Weakeni
     renamed = dict(target.each("pairing renamed arguments", find_renamed, suspects))
     for op in ops:
         axes, arguments = revisions.renamed_axes[op], renamed.get(op, {})
-        yield from in_the_manifest(op, revisions.base[op], revisions.head.get(op, []), axes, arguments)
+        yield from in_the_manifest(
+            op, list(filter(is_declared, revisions.base[op])), revisions.head.get(op, []), axes, arguments
+        )
 
 
 def _exceptions_of_unknown_age(plan: Sequence[Owed]) -> Iterator[Weakening]:
@@ -93,6 +101,9 @@ def _other_changes(context: Context, revisions: Revisions, plan: Sequence[Owed])
     declared = {case.id for case in base.head.cases}
     if replaced := [owed.case.id for owed in plan if owed.case.id not in declared]:
         yield f"Replaced by others, and run one last time: {counted(len(replaced), 'case')}, such as {replaced[0]}"
+    for script in base.project.benchmarks if base.project else ():
+        if script not in base.head.benchmarks:
+            yield f"The benchmark {script} no longer gives sizes to time"
     if paths := base.having(Role.BASELINE):
         yield f"Baselines changed: {', '.join(paths)}; this gate reads the base's"
     if (paths := context.survey.changed_pins) and not base.python:
@@ -102,7 +113,8 @@ def _other_changes(context: Context, revisions: Revisions, plan: Sequence[Owed])
         yield f"{entry.op} may get worse by up to {limits}: {entry.reason}"
 
 
-def _refusals(context: Context, weakenings: Sequence[Weakening]) -> Iterator[Result]:
+def refusals(context: Context, weakenings: Sequence[Weakening]) -> Iterator[Result]:
+    """Note each weakening in the review, and yield a result for each kind that the change does not accept."""
     refused = defaultdict(list)
     for each in weakenings:
         reason = context.rules.accepts(each.op, each.kind)
@@ -122,7 +134,7 @@ def _refusals(context: Context, weakenings: Sequence[Weakening]) -> Iterator[Res
 
 def _refusal(context: Context, op: str, kind: Weakness, lines: list[str], is_certain: bool) -> Result:
     result = refused_weakening(op, kind, context.target.environment.hardware, "\n".join(lines), is_certain)
-    return replace(result, repeat=shlex.join(["kernelgate", "gate", "--base", context.target.options.base]))
+    return replace(result, repeat=gate_command(context.target.options))
 
 
 def _describe(weakening: Weakening) -> str:

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ..execution.pool import WorkerSlot
-from ..records.borrowed import Source, is_test_code
+from ..records.adoption import Lines, is_test_code
 from ..records.case import OWN_TESTS, Case
 from ..records.requests import Reply, Trace
 from ..records.result import Reason, Result
@@ -83,6 +83,16 @@ class Survey:
                 if why:
                     found[op] = why
         return found | self._affected_test_files()
+
+    def reached_through(self, op: str, ran: Lines) -> str:
+        """Say how the change affects an operator that was seen to run these lines. Empty if it does not."""
+        cause = self.impact.cause(Usage(functions=ran))
+        return self._by_use(self._replies[op], self.impact) or str(cause or "")
+
+    def functions_named_by(self, files: Sequence[Case]) -> dict[str, Lines]:
+        """Give, by id, the first lines of the functions that each file of tests refers to, where that is known."""
+        replies = self._trace(files, runs=False)[OWN_TESTS]
+        return {reply.result.id: reply.answer.kernel.functions for reply in replies if reply.answer}
 
     def is_new(self, op: str) -> bool:
         """Whether a base that borrows the change's manifest lacks an operator's kernel."""
@@ -215,20 +225,23 @@ class Survey:
     def _affected_test_files(self) -> dict[str, str]:
         """Follow references only. A traced run of a file would take as long as checking it does."""
         base, at_base = self._base, self._revisions.base.get(OWN_TESTS, [])
-        found = {
-            case.id: "it is new or changed"
-            if case.test_file in base.files
-            else self._by_manifest("") or "its manifest entry changed"
-            for case in self._test_files
-            if case not in at_base or case.test_file in base.files or self._by_manifest("")
-        }
+        has_other_contracts = base.project is not None and base.project.contracts != base.head.contracts
+        found = {}
+        for case in self._test_files:
+            assert case.test_file
+            if case.test_file.path in base.files:
+                found[case.id] = "it is new or changed"
+            elif self._by_manifest("") or case not in at_base:
+                found[case.id] = self._by_manifest("") or "its manifest entry changed"
+            elif case.test_file.is_adopted and has_other_contracts:
+                found[case.id] = "an operator's manifest entry changed"
         rest = [case for case in self._test_files if case.id not in found and self._has_changes()]
         replies = self._tests_loaded = self._trace(rest, runs=False)[OWN_TESTS]
         impact = Impact(base, _all_usages([replies]))
         return found | {reply.result.id: why for reply in replies if (why := self._by_use([reply], impact))}
 
     def _by_source(self, op: str) -> str:
-        files = {Source.of(case.params).file for case in self._revisions.head[op] if case.is_borrowed}
+        files = {case.caller.file for case in self._revisions.head[op] if case.is_adopted}
         return next((f"{file} gives it inputs" for file in sorted(files & self._base.files.keys())), "")
 
     def _by_manifest(self, op: str) -> str:

@@ -10,6 +10,7 @@ from packaging.specifiers import SpecifierSet
 from ..compare.metrics import default_threshold
 from ..manifest.selection import on_device
 from ..manifest.values import case_id
+from ..records.adoption import THE_TESTS_OWN
 from ..records.case import Allowance, Case, Device, Operator, Weakness
 from ..records.metrics import THRESHOLD_NAMES
 
@@ -71,7 +72,7 @@ def replaced_cases(base: Sequence[Case], head: Sequence[Case], axes: Mapping[str
     declared = {case.id for case in head}
     gone = [case for case in _as_a_gate_runs(base, device).values() if case.id not in declared]
     # A range is compared by its ends, and a test that is gone cannot give its inputs.
-    gone = [case for case in gone if not (case.ranges or case.is_borrowed or case.test_file)]
+    gone = [case for case in gone if not (case.ranges or case.is_adopted or case.test_file)]
     replaced = []
     for case in gone:
         keys = {axes.get(key, key) for key in case.params}
@@ -150,7 +151,10 @@ def _laxer_judging(old: Case, new: Case) -> Iterator[str]:
         yield "allowed TF32"
     if now.comparer and not was.comparer:
         yield "given a comparer in place of the derived limits"
-    if old.has_reference and not new.has_reference:
+    if old.test_file and new.test_file and old.test_file.is_adopted and not new.test_file.is_adopted:
+        yield "no longer adopted"
+    # A reference that was found in the base's test is put to the change's kernel in any case.
+    if old.has_reference and not new.has_reference and not (old.found_in and was.reference == THE_TESTS_OWN):
         yield "no longer checked against a reference"
     if was.truth and not now.truth:
         yield "no longer judged by `truth`"

@@ -113,7 +113,7 @@ def acting(party: Party) -> Iterator[None]:
     except (Exception, SystemExit, pytest.fail.Exception) as error:
         for excuse in excuses if party == "kernel" and not _under_way.is_importing else []:
             if reason := excuse(error):
-                raise Skip(reason, Reason.NEEDS_GPU) from None
+                raise Skip(reason, Reason.NEEDS_GPU) from error
         raise Raised(party, error) from error
     finally:
         _parties.pop()

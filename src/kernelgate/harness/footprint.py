@@ -19,7 +19,7 @@ from pathlib import Path
 from types import CellType, CodeType, FrameType, FunctionType
 from typing import Any
 
-from ..records.borrowed import is_test_code
+from ..records.adoption import is_test_code
 from ..records.tree import Usage
 from .importing import Importer
 from .references import References

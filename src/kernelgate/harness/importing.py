@@ -20,6 +20,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from _pytest.assertion.rewrite import AssertionRewritingHook
 
 from ..errors import suggest
 from . import settings
@@ -39,15 +40,20 @@ class Importer:
         self._states: dict[str, ModuleState] = {}
         self._lent = LentModules()
         self._loading: list[str | None] = []
+        # For each operator under `torch.ops`, the innermost of the project's modules during whose import it appeared.
+        self.registrars: dict[str, str] = {}
 
     def watch(self) -> None:
         """Note from now on what each of the project's modules, and each that they import, changes."""
-        execute = SourceFileLoader.exec_module
+        for loader in (SourceFileLoader, AssertionRewritingHook):
+            setattr(loader, "exec_module", self._watching(loader.exec_module))  # noqa: B010
 
-        def watched(loader: SourceFileLoader, module: ModuleType) -> None:
+    def _watching(self, execute: Callable[[Any, ModuleType], None]) -> Callable[[Any, ModuleType], None]:
+        def watched(loader: Any, module: ModuleType) -> None:
             name, importer = module.__name__, self._loading[-1] if self._loading else None
             is_own = self.is_own(name, file_of(module))
             before = settings.current() if is_own or importer else None
+            operators = torch._C._dispatch_get_all_op_names() if is_own else []
             if importer:
                 self._first_loaded[importer].add(name)
             self._loading.append(name if is_own else None)
@@ -58,10 +64,17 @@ class Importer:
             if is_own:
                 self._lent.attach(module)
                 self._states[name] = ModuleState(module, self.is_own)
+                self._note_registrations(name, operators)
             if before and (changed := settings.settle_after_import(before)):
                 self._effects[name] = changed
 
-        SourceFileLoader.exec_module = watched  # type: ignore[method-assign, assignment]
+        return watched
+
+    def _note_registrations(self, module: str, operators_before: list[str]) -> None:
+        operators = torch._C._dispatch_get_all_op_names()
+        if len(operators) > len(operators_before):
+            for name in set(operators).difference(operators_before):
+                self.registrars.setdefault(name.partition(".")[0], module)
 
     def load(self, path: str, key: str) -> Callable[..., Any]:
         """Import a callable, and leave the settings as a fresh process would have them after that."""
@@ -77,12 +90,21 @@ class Importer:
         self.repeat_effects(module)
         return found
 
-    def repeat_effects(self, module: str) -> None:
-        """Set again what importing a module did."""
+    def repeat_effects(self, module: str, for_its_tests: bool = False) -> None:
+        """Set again what importing a module did. Only its own tests get the settings that would switch checks off."""
         imported = self.closure([module]) if self._effects else set()
         for name, effect in self._effects.items():
             if name in imported:
-                settings.apply(effect)
+                settings.apply(effect if for_its_tests else settings.allowed_on_import(effect))
+
+    def forget_namesakes(self, folder: Path) -> None:
+        """Forget the project's lone modules that would hide those of a folder of tests or scripts, such as `utils`."""
+        if (folder / "__init__.py").exists():
+            return
+        for file in folder.glob("*.py"):
+            loaded = file_of(sys.modules.get(file.stem))
+            if loaded and Path(loaded) != file and Path(loaded).name == file.name and self._is_in_project(loaded):
+                del sys.modules[file.stem]
 
     def is_mutated(self, module: str) -> bool:
         """Whether what one of the project's modules holds has changed since its import ended."""

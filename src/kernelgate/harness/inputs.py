@@ -15,8 +15,8 @@ from .nested import leaves, map_leaves
 class Inputs:
     values: dict[str, Any]
     positional: bool
-    # What a borrowed case knows of the call that these were taken from.
-    borrowed: Any = None
+    # What an adopted case knows of the call that these were taken from.
+    adopted: Any = None
 
     @property
     def as_made(self) -> dict[str, Any] | tuple[Any, ...]:
@@ -55,7 +55,7 @@ class Inputs:
             return done[id(leaf)]
 
         values = {name: map_leaves(once, value, name) for name, value in self.values.items()}
-        return type(self)(values, self.positional, self.borrowed)
+        return type(self)(values, self.positional, self.adopted)
 
     def with_data(self, make: Callable[[str, torch.Tensor], torch.Tensor]) -> Self:
         """Make a copy with new leaf tensors, which need gradients where the old ones did."""

@@ -127,11 +127,14 @@ def restore(before: Settings) -> bool:
 
 
 def settle_after_import(before: Settings) -> dict[str, Any]:
-    """Undo what an import may not change, and return its other changes."""
+    """Undo what an import may not change, and return all that it did change."""
     changed = changes_since(before)
-    refused = [name for name in changed if name in _SWITCHES and not _SWITCHES[name].may_be_kept]
-    apply({name: before[name] for name in refused})
-    return {name: value for name, value in changed.items() if name not in refused}
+    apply({name: before[name] for name in changed.keys() - allowed_on_import(changed).keys()})
+    return changed
+
+
+def allowed_on_import(changes: Settings) -> dict[str, Any]:
+    return {name: value for name, value in changes.items() if name not in _SWITCHES or _SWITCHES[name].may_be_kept}
 
 
 def worth_keeping(changes: Settings) -> dict[str, Any]:

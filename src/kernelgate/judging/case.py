@@ -21,7 +21,7 @@ _UNUSABLE = (
     *(Reason.WRONG_CODE, Reason.MACHINERY_FAILED, *_EXHAUSTED),
 )
 # A skip with one of these is the device's doing or the project's wish, so another job may judge the case.
-_CANNOT_RUN_HERE = (Reason.SKIPPED_BY_PROJECT, Reason.UNMET_REQUIREMENT, Reason.NEEDS_GPU)
+_CANNOT_RUN_HERE = (Reason.SKIPPED_BY_PROJECT, Reason.UNMET_REQUIREMENT, Reason.NEEDS_GPU, Reason.BEYOND_INTERPRETER)
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def judge_case(owed: Owed, base: Result | None, head: Result | None, rules: Rule
     if head.verdict == "failed":
         return judge_failure(owed, base, head, rules)
     if head.verdict == "error":
-        return _error(owed, base, head)
+        return _error(owed, base, head, rules)
     if head.reason == Reason.KNOWN_FAILURE:
         return _known_failure(owed, base, head, rules)
     if head.verdict == "skipped":
@@ -146,9 +146,13 @@ def _known_failure(owed: Owed, base: Result | None, head: Result, rules: Rules) 
     return explained(head, "failed", Reason.WORSE_THAN_BASE, words)
 
 
-def _error(owed: Owed, base: Result | None, head: Result) -> Result:
-    """Leave an error as it is, unless the manifest is unchanged and the change took away what it names."""
+def _error(owed: Owed, base: Result | None, head: Result, rules: Rules) -> Result:
+    """Leave an error as it is, unless it is an adopted file's old one, or the change took away what a case names."""
     old, new = owed.at_base, owed.case
+    # A folder of tests is adopted whole, with the files that need a package which is not installed here.
+    is_adopted_file = new.test_file is not None and new.test_file.is_adopted
+    if is_adopted_file and not head.reason and base and not is_unusable(base) and is_no_worse(head, base):
+        return judge_failure(owed, base, head, rules)
     is_same_entry = old is not None and (old.operator, old.params) == (new.operator, new.params)
     if head.reason == Reason.BAD_MANIFEST and is_same_entry and base and base.verdict != "error":
         words = "the base has what the manifest names, and this change does not"

@@ -53,6 +53,7 @@ _TABLE = {
     # Each of these leaves out one case or check. If that leaves an operator with none, NOT_JUDGED says so.
     Reason.UNMET_REQUIREMENT: _Rule(Outcome.LISTED, words="skipped for what the manifest requires"),
     Reason.NEEDS_GPU: _Rule(Outcome.LISTED, words="skipped for want of a GPU"),
+    Reason.BEYOND_INTERPRETER: _Rule(Outcome.LISTED, words="skipped as beyond Triton's interpreter"),
     Reason.CANNOT_RUN_HERE: _Rule(Outcome.LISTED, words="not judged, as neither side can run here"),
     Reason.NO_REFERENCE: _Rule(Outcome.LISTED, words="with values not checked against a reference"),
     Reason.EMPTY: _Rule(Outcome.QUIET),
@@ -68,10 +69,13 @@ _TABLE = {
     Reason.DRIFTED: _Rule(Outcome.LISTED),
     Reason.UNMONITORED: _Rule(Outcome.LISTED),
     Reason.WRAPPER_NOT_RUN: _Rule(Outcome.LISTED),
+    Reason.TESTS_ALONE: _Rule(Outcome.LISTED),
+    Reason.CALLS_UNKNOWN: _Rule(Outcome.LISTED),
     Reason.NOT_VARIED: _Rule(Outcome.LISTED),
     # These were owed.
     Reason.NOT_JUDGED: _Rule(Outcome.UNLESS_PARTIAL),
     Reason.KERNEL_NOT_RUN: _Rule(Outcome.UNLESS_PARTIAL),
+    Reason.NO_LONGER_TESTED: _Rule(Outcome.UNLESS_PARTIAL),
     Reason.NOT_COMPILED: _Rule(Outcome.UNLESS_PARTIAL, Outcome.LISTED),
     Reason.UNVERIFIED: _Rule(Outcome.UNDECIDED, Outcome.LISTED, "not checked against the reference"),
     Reason.UNMEASURED: _Rule(Outcome.UNDECIDED, words="not measured"),

@@ -90,8 +90,10 @@ def joined(plans: Sequence[Plan]) -> Plan:
             whole.cases.setdefault(hardware, set()).update(ids)
         whole.values |= plan.values
         whole.speeds |= plan.speeds
+        whole.adopted |= plan.adopted
         whole.lines = list(dict.fromkeys([*whole.lines, *plan.lines]))
-        whole.native_sources |= plan.native_sources
+        for path, ops in plan.native_sources.items():
+            whole.native_sources[path] = sorted({*whole.native_sources.get(path, []), *ops})
     return whole
 
 
@@ -113,7 +115,7 @@ def left_open(plan: Plan, results: Sequence[Result]) -> Iterator[Gap]:
     judged_units = {unit_of(result) for result in judging}
     # A skip that the project asked for passes outside a gate. One for a limit of the interpreter's is not its wish.
     interpreted = {unit_of(result) for result in results if result.reason == Reason.NEEDS_GPU}
-    interpreted -= {unit_of(result) for result in results if was_run(result)}
+    interpreted -= {unit_of(result) for result in results if was_run(result)} | plan.adopted
     unjudged = (plan.values | interpreted) - judged_units
     if unjudged:
         yield _not_judged("no case judged the values of", unjudged, plan)
@@ -158,18 +160,24 @@ def _lines_not_run(plan: Plan, judging: Sequence[Result]) -> Iterator[Gap]:
     for cause, lines in by_cause.items():
         paths = sorted({line.path for line in lines})
         files = paths[0] if len(paths) == 1 else f"{len(paths)} files"
-        detail = [f"{line.path}:{line.first}: {line.text}" for line in lines[:_MOST_LINES_SHOWN]]
-        if len(lines) > _MOST_LINES_SHOWN:
-            detail.append(f"… and {len(lines) - _MOST_LINES_SHOWN} more, in {', '.join(paths)}")
+        detail = lines_in_words(lines)
         if cause == Reason.KERNEL_NOT_RUN:
             detail.append(_ways_to_guard(paths[0], plan))
         what = f"{counted(len(lines), 'changed line')} {_LINE_GAPS[cause].format(files=files)}"
         yield Gap(what, cause, "\n".join(detail))
 
 
+def lines_in_words(lines: Sequence[ChangedLine]) -> list[str]:
+    shown = [f"{line.path}:{line.first}: {line.text}" for line in lines[:_MOST_LINES_SHOWN]]
+    if len(lines) > _MOST_LINES_SHOWN:
+        paths = sorted({line.path for line in lines})
+        shown.append(f"… and {len(lines) - _MOST_LINES_SHOWN} more, in {', '.join(paths)}")
+    return shown
+
+
 def _ways_to_guard(path: str, plan: Plan) -> str:
     ways = [
-        "Add a case that runs this code to the manifest (`kernelgate explore --write` looks for one), or",
+        "Add an adopted test or a case that runs this code (`kernelgate explore --write` looks for a case), or",
         f'- if no case here can ever run it, list the file: [[unguarded]] with paths = ["{path}"] and a reason',
     ]
     if plan.command == "gate":

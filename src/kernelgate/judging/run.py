@@ -39,7 +39,8 @@ def judge_run(plan: Plan, results: Sequence[Result], gaps: Sequence[Gap] = (), i
     """Judge a run. Unless it `is_whole`, as a share is not, what only all its cases together can show is left out."""
     all_gaps = [*gaps, *missing_results(plan, results)]
     if is_whole:
-        all_gaps += [*left_open(plan, results), *_nothing_run(results), *_weak_inputs(results), *_drift(results)]
+        all_gaps += [*left_open(plan, results), *_nothing_run(results), *_drift(results)]
+        all_gaps += _weak_inputs([result for result in results if result.op not in plan.adopted])
     all_gaps = list(dict.fromkeys(all_gaps))
 
     clauses: defaultdict[Outcome, list[str]] = defaultdict(list)

@@ -13,7 +13,8 @@ _LOOSEST = 1e6
 
 
 class Allowances:
-    def __init__(self, entry: OperatorEntry, key: str, devices: list[Device]) -> None:
+    def __init__(self, entry: OperatorEntry, key: str, devices: list[Device], is_adopted: bool = False) -> None:
+        """Read an entry's exceptions. The keys of an adopted operator's cases are not known until its tests run."""
         known = {
             name
             for table in (*entry.correctness, *entry.explored, *entry.perf)
@@ -21,10 +22,15 @@ class Allowances:
             for name in row
         }
         lists: dict[str, Sequence[Excuse]] = {"xfail": entry.xfail, "waive": entry.waive, "loosen": entry.loosen}
+        if is_adopted:
+            known |= {name for entries in lists.values() for excuse in entries for name in excuse.where}
         self._rules = {
             name: [_rule(each, known, f"{key}.{name}[{index}]", devices) for index, each in enumerate(entries)]
             for name, entries in lists.items()
         }
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Allowances) and self._rules == other._rules
 
     def of(self, name: str, params: Params) -> list[Allowance]:
         return [allowance for where, allowance in self._rules[name] if matches(where, params)]

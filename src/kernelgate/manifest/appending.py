@@ -1,4 +1,4 @@
-"""Adds operators and cases to the end of a manifest, and leaves what it has as it is."""
+"""Adds entries and cases to a manifest, and leaves what it has as it is."""
 
 import codecs
 import json
@@ -28,24 +28,36 @@ class Appendix:
         self._text = self._original.removeprefix("\ufeff")
         self._newline = "\r\n" if "\r\n" in self._text else "\n"
 
-    def add_folders(self, folders: Sequence[str]) -> None:
-        if not (new := [folder for folder in dict.fromkeys(folders) if folder not in self._project.pythonpath]):
+    def extend(self, key: str, values: Sequence[Any]) -> None:
+        """Add to one of the lists at the top of the manifest those values that it lacks."""
+        known = tomllib.loads(self._text).get(key)
+        listed = known if isinstance(known, list) else [known]
+        new = [value for value in values if value not in listed]
+        if not new:
             return
-        if (known := tomllib.loads(self._text).get("pythonpath")) is None:
+        if known is None:
             lines = self._text.splitlines(keepends=True)
             at = int(self._text.startswith("#:schema"))
-            lines.insert(at, f"pythonpath = {_toml(new)}{self._newline * (1 + bool(lines))}")
+            is_before_a_table = "".join(lines[at:]).startswith(("[", "#"))
+            lines.insert(at, f"{key} = {_toml(new)}{self._newline * (2 if is_before_a_table else 1)}")
             self._text = "".join(lines)
             return
         import tomlkit  # few runs need it
 
         document: Any = tomlkit.parse(self._text)
-        document["pythonpath"] = [known] if isinstance(known, str) else document["pythonpath"]
-        document["pythonpath"].extend(new)
+        if not isinstance(known, list):
+            document[key] = tomlkit.value(_toml([known]))
+        is_of_tables = isinstance(document[key], tomlkit.items.AoT)
+        for value in new:
+            document[key].append(value if is_of_tables else tomlkit.value(_toml(value)))
         self._text = tomlkit.dumps(document)
 
-    def add_operator(self, op: str, keys: Mapping[str, Any], comment: str = "") -> None:
-        self._add("ops", [f"\n[ops.{_key(op)}]{comment and f'  # {comment}'}\n{_lines(keys)}"])
+    def add_unguarded(self, paths: Sequence[str], reason: str) -> None:
+        listed = "".join(f"    {_toml(path)},\n" for path in paths)
+        self._add("unguarded", [f"\n[[unguarded]]\nreason = {_toml(reason)}\npaths = [\n{listed}]\n"])
+
+    def add_operator(self, op: str, keys: Mapping[str, Any]) -> None:
+        self._add("ops", [f"\n[ops.{_key(op)}]\n{_lines(keys)}"])
 
     def add_table(
         self, op: str, kind: Kind, rows: Sequence[Params], settings: Mapping[str, Any], comment: str = ""
@@ -60,6 +72,8 @@ class Appendix:
         path, added = self._project.manifest, self._added if self._text else self._added.lstrip()
         added = ("\n" if self._text and not self._text.endswith("\n") else "") + added
         whole = "\ufeff" * self._original.startswith("\ufeff") + self._text + added.replace("\n", self._newline)
+        if whole == self._original:
+            return
         # Appended where that will do, so that a full disk cannot cost what was there.
         kept = self._original if whole.startswith(self._original) else ""
         try:

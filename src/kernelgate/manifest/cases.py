@@ -8,10 +8,11 @@ from msgspec.structs import replace
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from ..errors import suggest
-from ..records.borrowed import THE_TESTS_OWN, is_a_command
+from ..records.adoption import THE_TESTS_OWN, is_a_command
 from ..records.case import BUILT_IN_CHECKS, Callee, Case, Device, Kind, Mode, Operator, Params, Requirements
 from ..records.metrics import THRESHOLD_NAMES
 from .allowances import Allowances, fractions
+from .contracts import Contract, Contracts
 from .grid import Grid
 from .schema import Document, OperatorEntry, PerfTable, Setup, Table
 from .validation import Mistake, child
@@ -40,12 +41,13 @@ def expand(document: Document, overrides: Overrides, seed: int, devices: list[De
     for name, entry in document.ops.items():
         key = child("ops", name)
         operator = replace(_operator(name, entry, key), checks=checks)
-        if not entry.correctness and not entry.perf:
+        is_adopted = document.adopts and entry.inputs is None
+        if not entry.correctness and not entry.perf and not is_adopted:
             raise Mistake(key, f"expected at least one [[{key}.correctness]] or [[{key}.perf]] table")
         keyed: list[tuple[str, Table]] = [(f"{key}.correctness[{n}]", t) for n, t in enumerate(entry.correctness)]
         keyed += [(f"{key}.explored[{n}]", t) for n, t in enumerate(entry.explored)]
         keyed += [(f"{key}.perf[{n}]", t) for n, t in enumerate(entry.perf)]
-        allowances = Allowances(entry, key, devices)
+        allowances = Allowances(entry, key, devices, is_adopted)
         for at, table in keyed:
             tables.append((operator, entry, allowances, table, Grid.of(table, at, seed).overridden(overrides), at))
 
@@ -59,6 +61,34 @@ def expand(document: Document, overrides: Overrides, seed: int, devices: list[De
     cases = [case for table in tables for case in _cases(*table, thresholds, devices)]
     _reject_clashing_ids(cases)
     return cases
+
+
+def contracts(document: Document, devices: list[Device]) -> Contracts:
+    """Read the entries that have no input maker, for the cases that adopted tests will give their operators."""
+    checks, thresholds = _own_checks(document), fractions(document.thresholds, "thresholds")
+
+    def template(operator: Operator, entry: OperatorEntry, key: str) -> Case:
+        limits = thresholds | fractions(entry.thresholds, f"{key}.thresholds")
+        return Case(
+            id=operator.name,
+            kind="correctness",
+            operator=replace(operator, checks=checks),
+            params={},
+            requires=[_requirements(entry.requires, f"{key}.requires")] if entry.requires else [],
+            tf32=entry.tf32,
+            grad_output=entry.grad_output,
+            thresholds={THRESHOLD_NAMES[name]: value for name, value in limits.items()},
+        )
+
+    entries: dict[str, Contract] = {}
+    for name, entry in document.ops.items():
+        if document.adopts and entry.inputs is None:
+            key = child("ops", name)
+            operator = _operator(name, entry, key)
+            allowances = Allowances(entry, key, devices, is_adopted=True)
+            entries.setdefault(operator.kernel.path, Contract(template(operator, entry, key), allowances))
+    blank = template(Operator("", Callee(""), None, None), OperatorEntry(kernel=""), "")
+    return Contracts(entries, Contract(blank))
 
 
 def _own_checks(document: Document) -> dict[str, str]:
@@ -168,7 +198,7 @@ def _cases(
 
 
 def _require_a_source(params: Params, key: str) -> None:
-    """Refuse a case that has no input maker, and does not say whose call it borrows."""
+    """Refuse a case that has no input maker, and does not say whose call it is."""
     if not params.keys() & _SOURCES.keys():
         raise Mistake(
             f"{key.rpartition('.')[0]}.inputs", "this key is required, and missing, unless each case names a `test`"

@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import shlex
 import tomllib
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,9 +11,10 @@ from typing import Any
 
 from ..errors import UsageError
 from ..records.case import OWN_TESTS, Acceptance, Case, Device, Unguarded
-from . import own_tests
+from . import test_files
 from .allowances import acceptances, unguarded
-from .cases import Overrides, expand
+from .cases import Overrides, contracts, expand
+from .contracts import Contracts
 from .schema import TestFiles
 from .validation import Mistake, validate
 
@@ -34,6 +36,17 @@ class Project:
     build: str | None
     own_checks: list[str]
     unguarded: list[Unguarded]
+    contracts: Contracts
+    # The command lines of the scripts whose calls give sizes to time. One word may also name a folder of scripts.
+    benchmarks: list[str]
+
+    @property
+    def adopted_files(self) -> list[Case]:
+        return [case for case in self.cases if case.test_file and case.test_file.is_adopted]
+
+    @property
+    def adopts(self) -> bool:
+        return bool(self.adopted_files or self.benchmarks)
 
     @property
     def manifest_name(self) -> str:
@@ -101,27 +114,51 @@ def load(
         for index, folder in enumerate(document.pythonpath):
             if is_built and not (root / folder).is_dir():
                 raise Mistake(f"pythonpath[{index}]", f"expected a folder, but {root / folder} is not one")
+        for index, command in enumerate(document.benchmarks):
+            _require_script(root if is_built else None, command, f"benchmarks[{index}]")
         lists = {"ship": document.ship, "tests": [each.path for each in tests]}
         lists |= {f"unguarded[{index}].paths": entry.paths for index, entry in enumerate(document.unguarded)}
         lists |= {f"accept[{index}].paths": entry.paths for index, entry in enumerate(document.accept)}
         for key, patterns in lists.items():
             for index, pattern in enumerate(patterns):
-                _require_pattern(pattern, f"{key}[{index}]")
+                if (key, pattern) != ("tests", "."):
+                    _require_pattern(pattern, f"{key}[{index}]")
         if document.build is not None and (not document.build.strip() or "\0" in document.build):
             raise Mistake("build", f"expected a shell command, such as 'make'; got {document.build!r}")
-        if not (document.ops or document.tests or may_be_empty):
+        if not (document.ops or document.tests or document.benchmarks or may_be_empty):
             raise Mistake("ops", "this key is required, and missing")
         if document.tests and OWN_TESTS in document.ops:
             raise Mistake(f"ops.{OWN_TESTS}", "the files of `tests` go by this name; choose another")
         cases, accepted = expand(document, overrides or {}, seed, kinds), acceptances(document)
-        cases += own_tests.as_cases(root, tests, kinds, must_match=is_built)
-        excused = unguarded(document)
+        cases += test_files.as_cases(root, tests, kinds, must_match=is_built)
+        excused, found_operators = unguarded(document), contracts(document, kinds)
     except Mistake as mistake:
         raise UsageError(f"{manifest}: {mistake}") from None
     pythonpath = tuple(dict.fromkeys([*document.pythonpath, "."]))
     return Project(
-        root, manifest, pythonpath, cases, accepted, document.ship, document.build, list(document.checks), excused
+        root=root,
+        manifest=manifest,
+        pythonpath=pythonpath,
+        cases=cases,
+        acceptances=accepted,
+        ship=document.ship,
+        build=document.build,
+        own_checks=list(document.checks),
+        unguarded=excused,
+        contracts=found_operators,
+        benchmarks=document.benchmarks,
     )
+
+
+def _require_script(root: Path | None, command: str, key: str) -> None:
+    """Refuse an entry of `benchmarks` that names nothing. Without a root, only its spelling is checked."""
+    try:
+        path = shlex.split(command)[0].partition("::")[0]
+    except (ValueError, IndexError):
+        raise Mistake(key, f"expected a folder, or a Python file with its arguments; got {command!r}") from None
+    _require_pattern(path, key)
+    if root and not ((root / path).is_dir() or (path.endswith(".py") and (root / path).is_file())):
+        raise Mistake(key, f"{root / path} is neither a folder nor a Python file; quote a name that has spaces")
 
 
 def _require_pattern(pattern: str, key: str) -> None:

@@ -109,12 +109,15 @@ class OperatorEntry(_Strict):
 
 class TestFiles(_Strict):
     path: str
+    adopt: bool = False
+    args: list[str] = []
     devices: Annotated[list[Device], Meta(min_length=1)] | None = None
 
 
 class Document(_Strict):
     ops: dict[str, OperatorEntry] = {}
     tests: list[str | TestFiles] = []
+    benchmarks: list[str] = []
     pythonpath: list[str] = []
     ship: list[str] = []
     build: str | None = None
@@ -122,6 +125,11 @@ class Document(_Strict):
     thresholds: Thresholds | None = None
     accept: list[Accept] = []
     unguarded: list[UnguardedFiles] = []
+
+    @property
+    def adopts(self) -> bool:
+        """Whether operators and cases are to be found by running the project's tests or benchmarks."""
+        return bool(self.benchmarks) or any(isinstance(entry, TestFiles) and entry.adopt for entry in self.tests)
 
 
 class EquivalentMutants(_Strict):

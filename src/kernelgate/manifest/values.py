@@ -26,6 +26,7 @@ _DTYPE_ALIASES = {
 }
 # What both a shell and pytest's -k take without quoting, less the id's own separators.
 _PLAIN = re.compile(r"[A-Za-z0-9_.+-]{1,48}")
+_LONGEST_CALL_ID = 100
 
 
 def canonical(name: str, value: Any, key: str) -> Any:
@@ -48,6 +49,16 @@ def case_id(op: str, params: Params, mode: str | None = None) -> str:
     """Make an id such as `softmax/cols:128/dtype:float32/rows:2048/forward`, whatever the order of the keys."""
     parts = [_word(op), *(f"{_word(name)}:{_word(params[name])}" for name in sorted(params))]
     return "/".join([*parts, mode] if mode else parts)
+
+
+def call_id(op: str, params: Params, mode: str | None = None) -> str:
+    """Make the id of a call that was found in a test. A long one keeps its first shape, its dtype and a digest."""
+    whole = case_id(op, params)
+    if len(whole) > _LONGEST_CALL_ID:
+        first = next(name for name, value in params.items() if isinstance(value, list))
+        kept = case_id(op, {name: params[name] for name in (first, "dtype")})
+        whole = f"{kept}+{hashlib.sha256(whole.encode()).hexdigest()[:8]}"
+    return f"{whole}/{mode}" if mode else whole
 
 
 def _word(value: Any) -> str:

@@ -1,6 +1,7 @@
 """What a manifest declares."""
 
 import re
+import shlex
 from collections.abc import Mapping
 from typing import Any, Literal, TypeVar
 
@@ -80,7 +81,7 @@ class Operator(Struct, frozen=True):
     name: str
     kernel: Callee
     reference: str | None
-    # None: each case borrows its inputs from a test or a program.
+    # None: each case takes its inputs from a call that a test or a script makes.
     inputs: str | None
     truth: str | None = None
     comparer: str | None = None
@@ -97,6 +98,46 @@ class Operator(Struct, frozen=True):
 
     def is_promised_dense(self, argument: str) -> bool:
         return self.contiguous if isinstance(self.contiguous, bool) else argument in self.contiguous
+
+
+class TestFile(Struct, frozen=True):
+    """One of the project's pytest files, as an entry of the manifest's `tests` selects it."""
+
+    path: str
+    # The folder in which pytest is to find it, by its own rules. Empty: the entry names the file.
+    folder: str = ""
+    # More arguments for pytest, such as `-m gpu`.
+    arguments: tuple[str, ...] = ()
+    # Whether the calls that its tests make become cases.
+    is_adopted: bool = False
+
+    __test__ = False
+
+
+class Caller(Struct, frozen=True):
+    """The test or the script that makes an adopted case's call."""
+
+    # A test's node id, or a script's command line. `bench.py::name` is one `perf_report` benchmark of a file.
+    name: str
+    is_script: bool = False
+    # Of a test: which of its calls of the operator is meant, from 1. A script's call is known by its arguments.
+    call: int = 1
+    # Of a test: the file's entry in the manifest, if it has one.
+    test_file: TestFile | None = None
+    # Of a script: how many calls of `do_bench` end before this call, and so need not be made.
+    earlier_benchmarks: int = 0
+    # The project's folder from which the operator is imported, which only pytest's settings may name.
+    import_folder: str = ""
+
+    @property
+    def file(self) -> str:
+        if self.member:
+            return self.name.partition("::")[0]
+        return shlex.split(self.name)[0]
+
+    @property
+    def member(self) -> str:
+        return self.name.partition(".py::")[2]
 
 
 class Case(Struct, frozen=True):
@@ -120,16 +161,27 @@ class Case(Struct, frozen=True):
     loosen: list[Allowance] = []
     thresholds: dict[MetricName, float] = {}
     # Set if the case is one of the project's own pytest files.
-    test_file: str | None = None
+    test_file: TestFile | None = None
+    # Set if the case is a call that was found in an adopted file or a benchmark. Its `params` describe that call.
+    found_in: Caller | None = None
 
     @property
-    def is_borrowed(self) -> bool:
+    def is_adopted(self) -> bool:
         return self.operator.inputs is None
 
     @property
+    def caller(self) -> Caller:
+        """Say who makes an adopted case's call. One that the manifest pins says so in its `params`."""
+        if self.found_in:
+            return self.found_in
+        if "program" in self.params:
+            return Caller(self.params["program"], is_script=True)
+        return Caller(self.params["test"], call=self.params.get("call", 1))
+
+    @property
     def has_reference(self) -> bool:
-        """A program shows how the kernel is called, but not how the reference would be."""
-        return self.operator.reference is not None and not (self.is_borrowed and "program" in self.params)
+        """A script shows how the kernel is called, but not how the reference would be."""
+        return self.operator.reference is not None and not (self.is_adopted and self.caller.is_script)
 
 
 def without_reference(case: Case) -> Case:

@@ -1,5 +1,7 @@
 """What a command must show before it may pass."""
 
+from collections.abc import Mapping, Set
+
 from msgspec import Struct
 
 from .result import Reason
@@ -17,6 +19,10 @@ class ChangedLine(Struct, frozen=True, omit_defaults=True):
     # The cause of the gap that it leaves if no case runs it.
     cause: Reason = Reason.KERNEL_NOT_RUN
 
+    def is_among(self, lines: Mapping[str, Set[int]]) -> bool:
+        """Whether any of its lines is among these, which are given by file."""
+        return not lines.get(self.path, frozenset()).isdisjoint(range(self.first, self.last + 1))
+
 
 class Plan(Struct, omit_defaults=True):
     """The stages of a command add to it as they learn what is owed."""
@@ -33,3 +39,5 @@ class Plan(Struct, omit_defaults=True):
     lines: list[ChangedLine] = []
     # Changed sources whose lines cannot be seen, such as CUDA C++, each with the operators that may load its code.
     native_sources: dict[str, list[str]] = {}
+    # The operators whose cases were found in adopted tests. Those tests judge their values even if no case can.
+    adopted: set[str] = set()

@@ -5,7 +5,7 @@ from typing import ClassVar, Generic, Literal, TypeVar, cast
 from msgspec import Struct
 from msgspec.structs import replace
 
-from .borrowed import Collected, Rehearsed, Watched
+from .adoption import Collected, Falsification, Rehearsal, SeenCall, TestOutcome, Used
 from .case import Case, CheckName, Device
 from .coverage import Launched, Mutation, Reach
 from .measurement import Conditions, GpuKernel, Measurement, Target
@@ -38,6 +38,8 @@ class WorkerSpec(Struct, frozen=True):
     may_time: bool = True
     # There are more workers than cores, so each gives its core up while it waits for the device.
     is_crowded: bool = False
+    # Without a GPU: whether the project's code is always told that there is one.
+    has_stand_in: bool = False
 
 
 class Acting(Struct, frozen=True):
@@ -111,7 +113,7 @@ class RecordedLaunch(Struct, frozen=True):
 
 
 class Check(Request[list[RecordedLaunch]], frozen=True):
-    """Run the checks, or the project's own test file. The answer has launches only if it `records_launches`."""
+    """Run the checks. The answer has launches only if it `records_launches`."""
 
     # None: all of them.
     checks: list[CheckName] | None = None
@@ -169,23 +171,59 @@ class Collect(Request[Collected], frozen=True):
 
     arguments: list[str]
     folder: str
-    activity = "watching"
+    activity = "testing"
 
 
-class Watch(Request[Watched], frozen=True):
-    """Run the test or the program that the case names, and list the calls of operators in it."""
+class TestsRun(Struct, frozen=True):
+    # The node ids of all the file's tests, and the outcomes of those that were run.
+    collected: list[str]
+    outcomes: list[TestOutcome]
+    used: Used = Used()
+    # Recorded under the interpreter, for `TryCompiling`.
+    launches: list[RecordedLaunch] = []
+    # What kept pytest from getting as far as the file.
+    complaint: str = ""
 
-    # The import paths of the kernels that the manifest has already.
+    __test__ = False
+
+
+class RunTests(Request[TestsRun], frozen=True):
+    """Run tests of the case's file with their own assertions. It stops after one that leaves the device unusable."""
+
+    # None: all of them.
+    tests: list[str] | None = None
+    # Whether to note their calls of operators. `known` are the import paths that the manifest has for some.
+    watches: bool = False
+    known: list[str] = []
+    falsification: Falsification | None = None
+    # A test that would take Triton's interpreter longer is skipped.
+    interpreter_seconds: float | None = None
+    # As in `Check`.
+    records_launches: bool = False
+    lines: list[ChangedLine] | None = None
+    activity = "testing"
+
+
+class ScriptRun(Struct, frozen=True):
+    calls: list[SeenCall]
+    used: Used = Used()
+    # Why it did not come to its end.
+    trouble: str = ""
+
+
+class RunScript(Request[ScriptRun], frozen=True):
+    """Run the script that is the case's caller, and note its calls of operators. Nothing is timed."""
+
+    # As in `RunTests`.
     known: list[str]
-    # How long one launch may take in Triton's interpreter, before the test is given up as too large for it.
-    launch_seconds: float
-    activity = "watching"
+    interpreter_seconds: float
+    activity = "testing"
 
 
-class Rehearse(Request[Rehearsed], frozen=True):
-    """Make a borrowed call outside its test."""
+class Rehearse(Request[Rehearsal], frozen=True):
+    """Make an adopted call outside its test."""
 
-    activity = "watching"
+    activity = "testing"
 
 
 class Trace(Request[Footprint], frozen=True):

@@ -37,6 +37,7 @@ class Reason(StrEnum):
     REFERENCE_SKIPPED = auto()
     UNMET_REQUIREMENT = auto()
     NEEDS_GPU = auto()
+    BEYOND_INTERPRETER = auto()
     UNSUPPORTED = auto()
     UNMEASURED = auto()
     UNMONITORED = auto()
@@ -55,6 +56,8 @@ class Reason(StrEnum):
     FILTERED = auto()
     NOT_JUDGED = auto()
     WEAK_INPUTS = auto()
+    TESTS_ALONE = auto()
+    CALLS_UNKNOWN = auto()
     # Said by `explore`, `mutate` and `bisect`.
     NOT_VARIED = auto()
     NO_SCORE = auto()
@@ -82,6 +85,7 @@ class Reason(StrEnum):
     KERNEL_NOT_RUN = auto()
     WRAPPER_NOT_RUN = auto()
     UNGUARDED = auto()
+    NO_LONGER_TESTED = auto()
     # Stands for the cause of a skip in a run of format 1, which did not record it.
     UNSTATED = auto()
     # Stands for any that a later kernelgate stored.

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from ..records.case import OWN_TESTS
 from ..records.metrics import metric
 from ..records.result import Reason, Result, Verdict
 from ..records.run import Run, Scope
@@ -30,7 +31,10 @@ def rows(run: Run) -> list[Row]:
     for op, results in overview.by_operator(overview.ranked(it for it in run.results if not it.not_affected)).items():
         gaps = [*_left_out(scope.left_out.get(op, {})), *_skipped(results), *scope.allowances.get(op, [])]
         checks = dict.fromkeys(it.check for result in results for it in result.findings if it.verdict != "skipped")
-        found.append(Row(op, results[0].verdict, overview.tally(results), list(checks), _thresholds(results), gaps))
+        tally = overview.tally(results)
+        if op == OWN_TESTS:  # each of its results is a file, and each finding a test
+            tally, checks = f"{tally}, with {counted(len(checks), 'test')} run", {}
+        found.append(Row(op, results[0].verdict, tally, list(checks), _thresholds(results), gaps))
     return found
 
 

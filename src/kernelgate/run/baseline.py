@@ -106,8 +106,11 @@ def store_baseline(target: Target, commit: str | None, date: str) -> None:
 
 
 def _left_the_manifest(target: Target) -> Baseline:
-    if not target.options.takes_whole_operators:
+    options = target.options
+    # A share does not know the adopted cases of the others.
+    if not options.takes_whole_operators or (options.shard and target.project.adopts):
         return {}
-    declared, ops = {case.id for case in target.project.cases if target.device in case.devices}, target.options.ops
+    declared = {case.id for case in (*target.project.cases, *target.cases) if target.device in case.devices}
+    ops = options.ops
     stored = target.baseline_files(target.project.root).load(own_only=True)
     return {key: entry for key, entry in stored.items() if key not in declared and (not ops or entry.op in ops)}

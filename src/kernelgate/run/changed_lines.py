@@ -75,6 +75,17 @@ def changed_lines(
     return sorted(set(lines), key=lambda line: (line.path, line.first, line.column))
 
 
+def kernel_lines(root: Path, paths: Iterable[str]) -> dict[tuple[str, str], list[ChangedLine]]:
+    """List all the statements of the kernels in these files, by each kernel's file and name."""
+    lines = {}
+    for function in _functions(root, (path for path in paths if path.endswith(".py"))):
+        if function.is_kernel:
+            source = (root / function.path).read_bytes().splitlines()
+            statements = _changed_in([], function.node.body)
+            lines[function.path, function.node.name] = [_line_of(function, each, source) for each in statements]
+    return lines
+
+
 def _functions(root: Path, paths: Iterable[str]) -> list[_Function]:
     functions = []
     for path in paths:

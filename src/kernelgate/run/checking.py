@@ -114,7 +114,7 @@ def _compiling_ahead(target: Target, cases: Sequence[Case]) -> list[CompileAhead
         CompileAhead(case, target.seed, name)
         for name in checks
         for case in cases
-        if not case.test_file and all(waiver.check != name for waiver in case.waive)
+        if all(waiver.check != name for waiver in case.waive)
     ]
     return requests[: max(pool.slots - len(cases), 0)]
 

@@ -118,14 +118,20 @@ def demand_of(options: Options) -> Demand:
     )
 
 
+def gate_command(options: Options) -> str:
+    """Give the command line that repeats a whole gate."""
+    words = ["kernelgate", "gate", "--base", options.base]
+    words += ["--base-python", options.base_python] if options.base_python else []
+    words += ["--strict"] if options.strict else []
+    return shlex.join(words)
+
+
 def repeat_command(options: Options, pool: Pool, result: Result, sizes: Mapping[str, object]) -> str:
     words = ["kernelgate", "calibrate" if options.command == "calibrate" else result.kind]
     is_relative = result.reason in (Reason.DIFFERS_FROM_BASE, Reason.FELL_BACK)
     needs_the_base = result.kind == "perf" or result.verdict == "undecided" or is_relative
     if options.command == "gate" and needs_the_base:
-        words = ["kernelgate", "gate", "--base", options.base]
-        words += ["--base-python", options.base_python] if options.base_python else []
-        words += ["--strict"] if options.strict else []
+        words = shlex.split(gate_command(options))
     words += ["--case", result.id, "--seed", str(options.seed), "--device", pool.kind.name]
     words += ["--gpu", pool.model] if options.gpus and pool.model else []
     settings = [

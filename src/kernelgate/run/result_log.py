@@ -5,7 +5,6 @@ from collections import defaultdict
 from pathlib import Path
 
 from ..errors import UsageError
-from ..records.borrowed import Watched
 from ..records.result import Result
 from ..records.run import Environment
 from ..store.journal import Heading, Journal, Line
@@ -26,7 +25,6 @@ class ResultLog:
         asked = {name: str(value) for name, value in vars(options).items() if name not in _FREE_TO_CHANGE}
         # By hardware, and then by id.
         self.results: defaultdict[str, dict[str, Result]] = defaultdict(dict)
-        self.watched: defaultdict[str, dict[str, Watched]] = defaultdict(dict)
         self._command = options.command
         self._journal: Journal | None = None
         heading = Heading(asked, code, surroundings=_surroundings(options))
@@ -43,14 +41,12 @@ class ResultLog:
     def resume(self, environment: Environment) -> list[Result]:
         """Take over what the run that is being resumed found on this hardware."""
         hardware, lines = environment.hardware, self._journal.earlier if self._journal else []
-        lines = [it for it in lines if hardware in it.watched or (it.result and it.result.hardware == hardware)]
+        lines = [line for line in lines if line.result and line.result.hardware == hardware]
         for name in ("torch", "triton"):
             if before := {line.versions.get(name) for line in lines} - {now := environment.versions.get(name)}:
                 raise UsageError(f"--resume: the run began with {name} {before.pop()}, and the workers have {now}")
         results = [line.result for line in lines if line.result]
         self.results[hardware].update({result.id: result for result in results})
-        for line in lines:
-            self.watched[hardware].update(line.watched.get(hardware, {}))
         return results
 
     def add(self, result: Result, environment: Environment) -> bool:
@@ -60,9 +56,6 @@ class ResultLog:
         self.results[environment.hardware][result.id] = result
         self._write(Line(environment.versions, result))
         return True
-
-    def add_watched(self, source: str, watched: Watched, environment: Environment) -> None:
-        self._write(Line(environment.versions, watched={environment.hardware: {source: watched}}))
 
     def add_written(self, digests: dict[str, str]) -> None:
         """Note files that the run has written, so that they are no change to a run that resumes it."""

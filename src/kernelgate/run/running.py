@@ -10,7 +10,7 @@ import dataclasses
 import datetime
 import platform
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
@@ -76,12 +76,16 @@ def open_run(options: Options, base: str | None = None, begins_empty: bool = Fal
 class OpenRun:
     def __init__(self, options: Options, base: str | None, begins_empty: bool, resources: ExitStack) -> None:
         self.options, self._base, self._demand = options, base, demand_of(options)
-        self._needs_cases = not begins_empty
         located = (projects.locate_or_choose if begins_empty else projects.locate)(Path.cwd(), options.manifest)
         overrides = parse_overrides(options.settings)
         self.project = projects.load(*located, backends.kinds(), overrides, options.seed, may_be_empty=begins_empty)
         _require_checks(options, self.project)
-        candidates = [] if begins_empty else options.selection.require(self.project.cases)
+        # The flags may name operators and cases that only running the adopted tests will show.
+        self._finds_cases = begins_empty or self.project.adopts
+        self._demand = dataclasses.replace(self._demand, has_stand_in=begins_empty or bool(self.project.adopted_files))
+        self._known_operators = {case.operator.name for case in self.project.cases}
+        select = options.selection.pick if self._finds_cases else options.selection.require
+        candidates = [] if begins_empty else select(self.project.cases)
         self.commit, self._is_dirty = git.head(self.project.root)
         self._described = git.describe(self.project.root) if self.commit else git.Commit("", "", "")
         self._branch = git.branch(self.project.root) if self.commit else ""
@@ -89,9 +93,10 @@ class OpenRun:
         self._session = resources.enter_context(closing(Session(options, self.outputs.cache)))
         self._session.commit_info = {"id": self.commit, "dirty": self._is_dirty, "project": self.project.root.name}
         ids = self._session.select({case.id: case.operator.name for case in candidates})
-        if candidates and not ids:
+        if candidates and not ids and not self._finds_cases:
             raise UsageError(f"no case is selected: -k {options.keyword!r} matches no id")
         self._selected = [case for case in candidates if case.id in ids]
+        self._found: list[Case] = []
         self.tree = Tree(str(self.project.root), self.project.pythonpath)
         self._files = sources.source_files(self.tree, self.project.ship, self.outputs.own_paths)
         self._code = sources.digests(self.project.root, [*self._files, *filter(Path.exists, [self.project.manifest])])
@@ -110,16 +115,18 @@ class OpenRun:
     def targets(
         self,
         head: Tree | None = None,
-        base: Tree | None = None,
+        others: Sequence[Tree] = (),
         pools: Callable[..., Generator[Pool, None, None]] = opening.pools,
     ) -> Iterator[Target]:
-        """Lease the devices of each GPU model in turn. A gate gives its two trees, and a watch its kept pools."""
+        """Lease the devices of each GPU model in turn. A gate gives all its trees, and a watch its kept pools."""
         tree = head or self.tree
         self.workers.enter_context(self.progress)
-        each_pool = pools(self._demand, tree, self._timeline, lambda: self._pack(tree, base))
+        each_pool = pools(self._demand, tree, self._timeline, lambda: self._pack(tree, *others))
         for pool in self.workers.enter_context(closing(each_pool)):
             yield self._open_target(pool)
-        if self._needs_cases and not self._shard and not any(self.log.results.values()):
+        if self._finds_cases and not self._shard:
+            self._require_what_the_flags_name({case_id for each in self.log.results.values() for case_id in each})
+        elif not self._shard and not any(self.log.results.values()):
             raise UsageError("no case is selected: those chosen time a backward pass, and their operator has none")
 
     @contextmanager
@@ -130,15 +137,37 @@ class OpenRun:
             self._targets.clear()
             yield self._open_target(pool)
 
-    def take_up(self, project: projects.Project, cases: list[Case]) -> Target:
-        """Go on with a manifest that has been written meanwhile, and with these of its cases."""
-        self.project, self._selected, last = project, cases, self._targets[-1]
+    def settle_cases(self, find: Callable[[Target], list[Case]]) -> None:
+        """Find adopted cases in the work tree, and keep them for every later `lease`."""
+        with self.lease(self.tree, self.tree, opening.pools) as target:
+            self._selected += find(target)
+        self._found.clear()
+        self._require_what_the_flags_name({case.id for case in self._selected})
+
+    def take_up(self, project: projects.Project) -> Target:
+        """Go on with a manifest that has been written meanwhile."""
+        self.project, last = project, self._targets[-1]
         self.log.add_written(sources.digests(project.root, [*filter(Path.exists, [project.manifest])]))
-        last.pool.stop()  # they have run tests, whose traces no later run would have
         pool = dataclasses.replace(last.pool, tree=Tree(str(project.root), project.pythonpath))
-        self._targets[-1] = dataclasses.replace(last, project=project, pool=pool, cases=cases)
-        self._targets[-1].owed.update(case.id for case in cases)
+        self._targets[-1] = dataclasses.replace(last, project=project, pool=pool)
         return self._targets[-1]
+
+    def extend(self, found: Sequence[Case], operators: Iterable[str]) -> list[Case]:
+        """Add to the current target those of some adopted cases that the flags select, and give them.
+
+        `operators` names all that the adopted tests were seen to call.
+        """
+        target = self._targets[-1]
+        self._known_operators.update(operators)
+        taken = {case.id for case in target.cases}
+        picked = [case for case in self.options.selection.pick(found) if case.id not in taken]
+        ids = self._session.select({case.id: case.operator.name for case in picked}) if picked else set()
+        cases = [case for case in picked if case.id in ids]
+        self._found += cases
+        target.cases.extend(cases)
+        target.owed.update(ids)
+        self.plan.adopted.update(case.operator.name for case in cases if case.found_in)
+        return cases
 
     def record(self, results: Iterable[Result]) -> None:
         """Keep each result of the current target as it comes. Of two for one case, the worse stays."""
@@ -200,11 +229,24 @@ class OpenRun:
         cases = [
             it for it in on_device(self._selected, environment.device) if not self._shard or it.id in self._shard.places
         ]
+        cases += on_device(self._found, environment.device)
         return [
             Result.of(case, environment.hardware, "skipped", why, reason=Reason.NO_RESULT)
             for case in cases
             if case.id not in self.log.results[environment.hardware]
         ], len(cases)
+
+    def _require_what_the_flags_name(self, ids: set[str]) -> None:
+        """Refuse a name that has matched nothing, now that the adopted tests have shown what there is."""
+        options = self.options
+        for op in sorted(set(options.ops) - self._known_operators):
+            raise UsageError(f"--op: the project has no operator {op!r}; {suggest(op, self._known_operators)}")
+        for case_id in sorted(set(options.case_ids) - ids):
+            raise UsageError(
+                f"--case: no {' or '.join(options.kinds)} case has the id {case_id!r}; a test may have changed"
+            )
+        if options.keyword and not ids:
+            raise UsageError(f"no case is selected: -k {options.keyword!r} matches no id")
 
     def _environments(self) -> list[Environment]:
         unknown = Environment(self.options.device or backends.host().name, "unknown hardware", "none")
@@ -212,7 +254,7 @@ class OpenRun:
 
     def _open_target(self, pool: Pool) -> Target:
         cases = on_device(self._selected, pool.kind.name)
-        if self._needs_cases and not cases and not self._base:  # a gate can still see that they import
+        if not self._finds_cases and not cases and not self._base:  # a gate can still see that they import
             raise UsageError(f"no case is selected: `devices` allows none of them on {pool.kind.name}")
         here = {case.id for case in cases}
         elsewhere = [case for case in self._selected if case.id not in here]
@@ -238,19 +280,19 @@ class OpenRun:
         if self._session.has_seen_enough:
             raise _SeenEnough
 
-    def _pack(self, head: Tree, base: Tree | None) -> bundle.Bundle:
+    def _pack(self, *trees: Tree) -> bundle.Bundle:
         sources.require_matches(self.project.root, self.project.ship)
-        trees = filter(None, (head, base))
         return bundle.pack({it: sources.source_files(it) if it.stands_in_for else self._files for it in trees})
 
     def _as_run(self, unfinished: str = "") -> Run:
         """Judge the run. `unfinished` says why it has not come to its end."""
         first, *others = self._environments()
-        results = [result for target in self._targets for result in _in_order(target.results.values(), self._selected)]
+        chosen = [*self._selected, *self._found]
+        results = [result for target in self._targets for result in _in_order(target.results.values(), chosen)]
         used = [target.pool for target in self._targets]
         incidents = Counter(incident for pool in used for incident in pool.fleet.incidents)
         remarks = [*self.notes.remarks, *(remark for pool in used for remark in list(pool.remarks))]
-        scope = scope_of(self.options, self.project, self._selected, first.device, self._session.has_seen_enough)
+        scope = scope_of(self.options, self.project, chosen, first.device, self._session.has_seen_enough)
         gaps = [*self.notes.gaps, *(gap for pool in used for gap in list(pool.gaps)), *gaps_of(scope)]
         plan = self.plan
         if unfinished:  # which says how many cases are still owed

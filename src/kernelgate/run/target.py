@@ -96,12 +96,17 @@ class Target:
             yield answer
 
     def replies(
-        self, stage: str, ask: Callable[[Item], Request[Answer]], items: Sequence[Item], hint: Callable[[Item], Hint]
+        self,
+        stage: str,
+        ask: Callable[[Item], Request[Answer]],
+        items: Sequence[Item],
+        hint: Callable[[Item], Hint],
+        tree: Tree | None = None,
     ) -> Iterator[tuple[Item, Reply[Answer]]]:
         """Send a request for each item. One that runs out of memory is sent again, with a device to itself."""
 
         def send(slot: WorkerSlot, item: Item) -> tuple[Item, Reply[Answer]]:
-            return item, slot.run(ask(item))
+            return item, slot.run(ask(item), tree)
 
         crowded_out = []
         for item, reply in self.each(stage, send, items, hint):

@@ -7,7 +7,6 @@ from pathlib import Path
 import msgspec
 
 from ..errors import InfrastructureError, UsageError
-from ..records.borrowed import Watched
 from ..records.result import Result
 from ..redaction import clean
 from . import files
@@ -26,8 +25,6 @@ class Heading(msgspec.Struct, frozen=True):
 class Line(msgspec.Struct, frozen=True, omit_defaults=True):
     versions: dict[str, str]
     result: Result | None = None
-    # What `adopt` saw of tests and programs, by hardware and then by name.
-    watched: dict[str, dict[str, Watched]] = {}
     # The digests of files that the run itself has written. They replace those of the heading.
     written: dict[str, str] = {}
 

@@ -1,6 +1,7 @@
 """The loop of a watch. Each round is an ordinary run, which takes over the results that the save cannot affect."""
 
 import dataclasses
+import itertools
 import os
 import sys
 import time
@@ -12,9 +13,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from ..adoption.driver.discovery import Discovery, add_adopted_cases
 from ..errors import Superseded, UsageError
 from ..execution.kept import KeptWorkers
-from ..gate import edits
 from ..gate.checkout import Base, checked_out, find_base
 from ..gate.command import timed_against
 from ..gate.files import sort_files
@@ -26,7 +27,7 @@ from ..records.case import Case
 from ..records.result import BLOCKING, INCONCLUSIVE, Reason, Result
 from ..records.tree import Footprint, Sources
 from ..report.terminal import open_console, plain
-from ..run import sources
+from ..run import edits, sources
 from ..run.checking import checked
 from ..run.covering import cover, note_coverage
 from ..run.options import Options
@@ -117,7 +118,7 @@ class _Watch:
                 self._saves = Saves(self._listing)
             write_reports(run.outputs.folder, run.so_far())
             with checked_out(run, commit) if commit else nullcontext() as base:
-                for target in run.targets(base=base.tree if base else None, pools=self._workers.pools):
+                for target in run.targets(others=[base.tree] if base else [], pools=self._workers.pools):
                     self._check(run, target)
                     if base and not base.is_identical:
                         run.record(timed_against(target, base))
@@ -136,7 +137,8 @@ class _Watch:
         change = self._change(known, target.project)
         likely = {op for op, it in self._footprints.items() if not change.files.keys().isdisjoint(it.kernel.functions)}
         first = [case for case in cases if case.id in self._failed or case.operator.name in likely]
-        run.record(self._checked(target, first))
+        discovery = Discovery(target)
+        run.record(self._checked(discovery, first))
 
         rest = dataclasses.replace(target, cases=target.pending(cases))
         survey = Survey(rest, change, Revisions(known.project.cases, target.project.cases))
@@ -149,12 +151,22 @@ class _Watch:
             target.project,
             {**(self._pending.results if self._pending else {}), target.environment.hardware: target.results},
         )
-        run.record(self._checked(target, target.pending(cases)))
+        run.record(self._checked(discovery, target.pending(cases)))
+
+        # An adopted call's result holds for as long as that of its file does.
+        found = [case for case in add_adopted_cases(run, discovery) if case.kind == "correctness"]
+        run.record(earlier[case.id] for case in found if case.id in earlier and case.caller.file not in discovery.runs)
+        run.record(self._checked(discovery, target.pending(found)))
+        cases += found
         if self._options.coverage:
             note_coverage(target, cover(target, cases).values())
 
-    def _checked(self, target: Target, cases: Sequence[Case]) -> Iterator[Result]:
-        for _, result in checked(target, sorted(cases, key=lambda case: -target.durations[case.id]), "checking"):
+    def _checked(self, discovery: Discovery, cases: Sequence[Case]) -> Iterator[Result]:
+        target = discovery.target
+        cases = sorted(cases, key=lambda case: -target.durations.get(case.id, 0))
+        calls = (result for _, result in checked(target, [case for case in cases if not case.test_file], "checking"))
+        files = (ran.result for _, ran in discovery.run_files([case for case in cases if case.test_file]))
+        for result in itertools.chain(calls, files):
             is_wrong = result.verdict in BLOCKING | INCONCLUSIVE
             (self._failed.add if is_wrong else self._failed.discard)(result.id)
             yield result

@@ -14,8 +14,8 @@ from msgspec.structs import replace
 from .. import redaction
 from ..errors import KernelgateError
 from ..interruption import end_with_parent
-from ..records.borrowed import Watched
-from ..records.requests import Reply
+from ..records.adoption import Rehearsal
+from ..records.requests import Reply, ScriptRun, TestsRun
 from ..records.status_page import StatusPage
 from . import forking
 
@@ -52,11 +52,14 @@ def main(pipe: int, page: int) -> int:
 
 
 def _with_clean_answer(reply: Reply[Any]) -> Reply[Any]:
-    """Hide secrets in the one kind of answer that quotes what the project's code said."""
-    if not isinstance(reply.answer, Watched):
-        return reply
-    trouble, left_out = redaction.clean((reply.answer.trouble, reply.answer.left_out))
-    return replace(reply, answer=replace(reply.answer, trouble=trouble, left_out=left_out))
+    """Hide secrets in the kinds of answer that quote what the project's code said."""
+    answer = reply.answer
+    if isinstance(answer, TestsRun):  # its launches are bytes
+        outcomes, complaint = redaction.clean((answer.outcomes, answer.complaint))
+        return replace(reply, answer=replace(answer, outcomes=outcomes, complaint=complaint))
+    if isinstance(answer, ScriptRun | Rehearsal):
+        return replace(reply, answer=redaction.clean(answer))
+    return reply
 
 
 def _clean_output() -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import gc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial, singledispatchmethod
@@ -10,13 +10,11 @@ from typing import Any
 
 import torch
 
+from ..adoption.worker import outcomes, pytest_runs, rehearsal, scripts
+from ..adoption.worker.subject import AdoptedSubject, open_subject
+from ..adoption.worker.usage import UsageLog
 from ..backends.base import Backend
 from ..backends.triton.planting import planted
-from ..borrowing import sources
-from ..borrowing.callees import Directory
-from ..borrowing.custom_ops import noting_registrations
-from ..borrowing.subject import open_subject
-from ..borrowing.survey import Survey
 from ..checks.trial import Trial
 from ..harness import settings
 from ..harness.blame import Raised, Skip, Unmeasurable, acting, context_works
@@ -26,12 +24,11 @@ from ..harness.inputs import Inputs
 from ..harness.subject import Subject, seed_all
 from ..measure.ceilings import ceilings
 from ..measure.digests import fingerprint
+from ..measure.recording import Recorder
 from ..records import requests
-from ..records.borrowed import Source
 from ..records.requests import Request
-from ..records.result import Gap, Result
-from . import checking, costing, covering, mutating, own_tests, parcels, rehearsing, timing, tracing
-from .recording import Recorder
+from ..records.result import Gap, Reason, Result
+from . import checking, costing, covering, mutating, parcels, timing, tracing
 
 
 @dataclass(frozen=True)
@@ -65,7 +62,11 @@ class Handlers:
 
     def handle(self, request: Request[Any]) -> Done:
         lines, records_launches = getattr(request, "lines", None), getattr(request, "records_launches", False)
-        self.recorder = Recorder(self._importer, lines, records_launches)
+        test_file = request.case.test_file
+        notes_every_line = isinstance(request, requests.RunScript) or (
+            isinstance(request, requests.RunTests) and test_file is not None and test_file.is_adopted
+        )
+        self.recorder = Recorder(self._importer, lines, records_launches, notes_every_line)
         if self._kept and request != self._kept.request:
             self._kept = None
             gc.collect()
@@ -74,7 +75,7 @@ class Handlers:
             self._subject(request)  # so that the operator is imported in the usual way
         with planted(mutation), self.recorder.recording():
             done = self._handle(request)
-            if self.recorder.may_miss_launches and not request.case.test_file and context_works():
+            if self.recorder.may_miss_launches and not (test_file or notes_every_line) and context_works():
                 self._call_eagerly(request)
         return dataclasses.replace(done, result=self.recorder.noted_in(done.result))
 
@@ -89,8 +90,6 @@ class Handlers:
 
     @_handle.register
     def _check(self, request: requests.Check) -> Done:
-        if request.case.test_file:  # its modules and its conftest would be in the way of the next file's
-            return Done(own_tests.run_file(request.case, self._hardware, self.recorder), spends_the_process=True)
         result, trial = checking.check(*self._subject_and_given_inputs(request), self._hardware, request)
         return Done(
             result, trial=trial, spends_the_process=bool(self._backend.graphs and self._backend.graphs.has_broken)
@@ -114,21 +113,29 @@ class Handlers:
 
     @_handle.register
     def _collect(self, request: requests.Collect) -> Done:
-        with acting("input maker"), noting_registrations(Directory(self._importer, [], "").is_library):
-            return self._answer(request, sources.collect(request.arguments, request.folder))
+        with acting("input maker"):
+            return self._answer(request, pytest_runs.collect(self._importer, request.arguments, request.folder))
 
     @_handle.register
-    def _watch(self, request: requests.Watch) -> Done:
-        reseed = partial(seed_all, self._backend, request.seed)
+    def _run_tests(self, request: requests.RunTests) -> Done:
         self._backend.begin_case()
-        with acting("input maker"):
-            survey = Survey(Source.of(request.case.params), self._importer, request.known, reseed)
-            return self._answer(request, survey.watched(request.launch_seconds))
+        ran = outcomes.run_tests(request, self._importer, self.recorder, self._usage, self._reseeding(request))
+        # A file that is not adopted runs whole, in a process that no other file has used.
+        is_adopted = request.case.test_file and request.case.test_file.is_adopted
+        has_no_memory = any(outcome.finding.reason == Reason.OUT_OF_MEMORY for outcome in ran.outcomes)
+        return dataclasses.replace(self._answer(request, ran), spends_the_process=not is_adopted or has_no_memory)
+
+    @_handle.register
+    def _run_script(self, request: requests.RunScript) -> Done:
+        self._backend.begin_case()
+        ran = scripts.list_calls(request, self._importer, self.recorder, self._usage, self._reseeding(request))
+        return dataclasses.replace(self._answer(request, ran), spends_the_process=True)  # it may have patched anything
 
     @_handle.register
     def _rehearse(self, request: requests.Rehearse) -> Done:
-        subject = self._subject(request, is_timed=request.case.kind == "perf")
-        return self._answer(request, rehearsing.rehearse(subject, self._importer))
+        subject = self._subject(request)
+        assert isinstance(subject, AdoptedSubject)
+        return self._answer(request, rehearsal.rehearse(subject))
 
     @_handle.register
     def _list_mutations(self, request: requests.ListMutations) -> Done:
@@ -208,6 +215,13 @@ class Handlers:
     @cached_property
     def _tracer(self) -> Tracer:
         return Tracer(self._importer)
+
+    @cached_property
+    def _usage(self) -> UsageLog:
+        return UsageLog(self._importer)
+
+    def _reseeding(self, request: Request[Any]) -> Callable[[], None]:
+        return partial(seed_all, self._backend, request.seed)
 
     def _subject(self, request: Request[Any], peer: str | None = None, is_timed: bool = False) -> Subject:
         return open_subject(request.case, self._backend, request.seed, self._importer, peer, is_timed)

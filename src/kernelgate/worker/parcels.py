@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import torch
+from msgspec.structs import astuple
 
 from ..checks import accuracy
 from ..checks.oracle.answer import Answer
@@ -19,15 +20,19 @@ from ..harness.blame import Raised, acting
 from ..harness.inputs import Inputs
 from ..harness.subject import Subject
 from ..records.case import renaming_arguments
-from ..records.requests import Parcel
+from ..records.requests import Parcel, Request
 from ..records.result import Finding
 
 
 def receive(parcel: Parcel) -> IO[bytes]:
-    """Open a parcel and delete its file. Call it before anything that may fail."""
-    file = Path(parcel.path).open("rb")  # noqa: SIM115
-    Path(parcel.path).unlink()
-    return file
+    return Path(parcel.path).open("rb")
+
+
+def discard(request: Request[Any]) -> None:
+    """Delete the file of any parcel that came with a request."""
+    for value in astuple(request):
+        if isinstance(value, Parcel):
+            Path(value.path).unlink(missing_ok=True)
 
 
 def pack_inputs(subject: Subject) -> Parcel:
@@ -67,12 +72,12 @@ def judge(subject: Subject, file: IO[bytes], renamed: Mapping[str, str]) -> list
 
 def _portable(subject: Subject, inputs: Inputs) -> Inputs | dict[str, torch.Tensor]:
     """A test's arguments may be of its own classes, so the receiver runs its own test, and takes only the tensors."""
-    return inputs.tensors if subject.case.is_borrowed else inputs
+    return inputs.tensors if subject.case.is_adopted else inputs
 
 
 def _fitted(subject: Subject, given: Inputs | dict[str, torch.Tensor], renamed: Mapping[str, str]) -> Inputs:
     """Turn another tree's inputs into arguments for this tree's functions."""
-    if isinstance(given, Inputs) and not subject.case.is_borrowed:
+    if isinstance(given, Inputs) and not subject.case.is_adopted:
         return Inputs(renaming_arguments(given.values, renamed), given.positional)
     own = subject.make_inputs()
     tensors = renaming_arguments(given.tensors if isinstance(given, Inputs) else given, renamed)

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
+from ..adoption.worker import pytest_runs
+from ..adoption.worker.subject import open_subject
 from ..backends.base import Backend
 from ..backends.triton import interpreter
 from ..backends.triton.autotuning import forcing_config
 from ..backends.triton.launches import watching_launches
-from ..borrowing import sources
-from ..borrowing.subject import open_subject
 from ..checks.oracle.comparer import Comparer
 from ..checks.oracle.observation import Observation, gradients
 from ..harness.blame import Raised, Skip, acting
@@ -22,7 +22,8 @@ from ..harness.footprint import Tracer
 from ..harness.inputs import Inputs
 from ..harness.nested import output_tensors
 from ..harness.subject import Subject
-from ..records.borrowed import THE_TESTS_OWN, is_test_code
+from ..records.adoption import THE_TESTS_OWN, is_test_code
+from ..records.case import TestFile
 from ..records.requests import Party, Trace
 from ..records.tree import Footprint, Usage
 
@@ -55,7 +56,7 @@ def footprint(request: Trace, backend: Backend, tracer: Tracer) -> Footprint:
     kernel = _Role(subject, tracer, "kernel", {"kernel": operator.kernel.path})
     inputs = _Role(subject, tracer, "input maker", {"inputs": operator.inputs, "work": operator.work})
     # Only pytest can import what a test's own reference needs, and that has to wait for the test's run.
-    reference = None if case.is_borrowed and not _is_a_library_path(operator.reference) else operator.reference
+    reference = None if case.is_adopted and not _is_a_library_path(operator.reference) else operator.reference
     judging = {"reference": reference, "truth": operator.truth, "comparer": operator.comparer}
     judges = _Role(subject, tracer, "reference", judging | {f"checks.{k}": v for k, v in operator.checks.items()})
     if request.runs:
@@ -70,10 +71,10 @@ def footprint(request: Trace, backend: Backend, tracer: Tracer) -> Footprint:
     return Footprint(kernel.usage(), inputs.usage(), judges.usage())
 
 
-def footprint_of_tests(file: str, tracer: Tracer) -> Footprint:
+def footprint_of_tests(file: TestFile, tracer: Tracer) -> Footprint:
     """Follow what a file's tests and fixtures refer to, without running them. Raises where that may not be all."""
     with acting("input maker"), tracer.recording():
-        modules, roots = sources.roots_of(file)
+        modules, roots = pytest_runs.roots_of(tracer.importer, file)
     usage = tracer.usage([f"{module}:" for module in modules], roots, set())
     for path in {*usage.functions, *filter(is_test_code, usage.imported.values())}:
         hiding = _HIDES_A_CALL if is_test_code(path) else _CALLS_A_CUSTOM_OPERATOR

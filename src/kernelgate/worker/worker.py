@@ -4,6 +4,7 @@ import gc
 import os
 import time
 import traceback
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from msgspec.structs import replace
 
 from ..backends import kinds, triton
 from ..backends.base import open_backend
-from ..backends.triton import absent_gpu, forms, guard, interpreter, spreading
+from ..backends.triton import absent_gpu, forms, guard, interpreter, spreading, stand_in
 from ..backends.triton.planting import is_rejection
 from ..checks.trial import Trial
 from ..harness import settings
@@ -20,8 +21,9 @@ from ..harness.blame import BadManifest, Opaque, Raised, Skip, Unmeasurable, con
 from ..harness.importing import Importer
 from ..harness.sides import Side
 from ..measure.workload import NoGradients
-from ..records.requests import Check, Reply, Request, WorkerSpec
+from ..records.requests import Check, Reply, Request, RunTests, WorkerSpec
 from ..records.result import CheckVerdict, Reason, Result
+from . import parcels
 from .checking import finding_for
 from .handlers import Done, Handlers
 
@@ -51,7 +53,7 @@ class Worker:
         if triton.is_interpreted(spec):
             interpreter.install()
         if not kinds()[spec.device].needs_gpu:
-            absent_gpu.stand_in()
+            absent_gpu.answer_questions()
         if not triton.is_interpreted(spec):
             spreading.install(1 if spec.sanitize else spec.cores, spec.store)
         self._backend = open_backend(spec)
@@ -64,6 +66,10 @@ class Worker:
         self.environment = self._backend.describe()
         if spec.beside:
             self.environment = replace(self.environment, hardware=f"{self.environment.hardware} beside {spec.beside}")
+        self._may_stand_in = triton.is_interpreted(spec) and not spec.has_stand_in
+        self._for_life = ExitStack()
+        if spec.has_stand_in:
+            self._for_life.enter_context(stand_in.present())
         self._side = Side(spec.tree)
         self._side.enter()
         self._importer = Importer(self._side)
@@ -73,15 +79,16 @@ class Worker:
 
     def carry_out(self, request: Request[Any]) -> Outcome:
         started, before = time.perf_counter(), settings.current()
-        interpreter.log.unfaithful, interpreter.log.default_precision_dot = None, False
+        interpreter.log.unfaithful = None
+        interpreter.log.default_precision_dot = interpreter.log.tf32_dot = False
         exception, rules_out = None, ""
         try:
-            done = self._handlers.handle(request)
+            done = self._handle(request)
         except Exception as error:
             done, exception = Done(self._explain(request, error)), error.error if isinstance(error, Raised) else error
             rules_out = error.rules_out if isinstance(error, Raised) else ""
         spreading.stop()
-        if reason := interpreter.log.unfaithful:
+        if (reason := interpreter.log.unfaithful) and not isinstance(request, RunTests):  # there, one test is skipped
             done = Done(self._result(request, "skipped", reason, Reason.NEEDS_GPU))
         if violation := self._side.violation():
             done = Done(self._result(request, "error", violation, Reason.WRONG_CODE))
@@ -110,6 +117,20 @@ class Worker:
             gc.freeze()  # a large package was imported, and every later collection would walk it
         if context_works():
             self._backend.release_memory()
+
+    def _handle(self, request: Request[Any]) -> Done:
+        """Carry a request out. If its code refuses to run without a GPU, do so again with the stand-in."""
+        try:
+            try:
+                return self._handlers.handle(request)
+            except (Raised, Skip) as stop:
+                cause = stop.error if isinstance(stop, Raised) else stop.__cause__
+                if not (self._may_stand_in and cause and absent_gpu.may_want_a_gpu(cause)):
+                    raise
+            with stand_in.present():
+                return self._handlers.handle(request)
+        finally:
+            parcels.discard(request)
 
     def _explain(self, request: Request[Any], error: Exception) -> Result:
         match error:

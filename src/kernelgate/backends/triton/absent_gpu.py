@@ -1,9 +1,9 @@
 """Answers what libraries ask about the GPU on a machine that has none, as an H100 would.
 
-A question that chooses between paths, such as `torch.cuda.is_available()`, gets the true answer. Where it only guards
-an `assert` or a `raise`, it is a demand, and the interpreter meets it. Torch's own code always gets the truth.
+Whether there is a GPU at all gets the true answer, unless `stand_in` is present. torch itself always gets the truth.
 """
 
+import dis
 import functools
 import re
 import sys
@@ -19,7 +19,6 @@ import torch
 import torch.utils._triton
 
 from ...harness import blame
-from .demands import demands_in
 from .guard import Feature, allows
 
 
@@ -66,8 +65,11 @@ class _Device(nullcontext[None]):
         super().__init__()
 
 
-class _Stream(torch.cpu.Stream):
+class Stream(torch.cpu.Stream):
     cuda_stream = 0
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        super().__init__()
 
     def synchronize(self) -> None:
         pass
@@ -92,15 +94,15 @@ class _Generator:
 
 
 @functools.cache
-def stand_in() -> None:
+def answer_questions() -> None:
     """Put the answers in place, unless there is a GPU to ask."""
     if torch.cuda.is_available():
         return
     __import__("torch._dynamo")  # it notes torch's own functions as it is imported
     answers = {
         "current_device": 0,
-        "current_stream": _Stream(),
-        "default_stream": _Stream(),
+        "current_stream": Stream(),
+        "default_stream": Stream(),
         "get_device_capability": (_PROPERTIES.major, _PROPERTIES.minor),
         "get_device_name": _PROPERTIES.name,
         "get_device_properties": _PROPERTIES,
@@ -115,12 +117,8 @@ def stand_in() -> None:
     for name in ("range_push", "range_pop", "mark"):
         _answer(torch.cuda.nvtx, name, None, lambda _: True)
     _answer(torch.utils._triton, "has_triton", True, _is_a_library)
-    _answer(torch.cuda, "is_available", True, _demands_it)
-    _answer(torch.cuda, "device_count", 1, _demands_it)
-    _answer(torch.accelerator, "current_accelerator", torch.device("cuda"), _demands_it)
+    _answer(torch.accelerator, "current_accelerator", torch.device("cuda"), _is_a_library)
     vars(torch.cuda).update(device=_Device, _DeviceGuard=_Device, default_generators=(_Generator(),))
-    is_cuda: Any = torch.Tensor.is_cuda
-    torch.Tensor.is_cuda = property(lambda it: is_cuda.__get__(it) or _demands_it(sys._getframe(1)))  # type: ignore[assignment]
     blame.excuses.append(_lack_of_a_gpu)
     aim_at(CAPABILITY)
 
@@ -149,31 +147,42 @@ def _giving(answer: object) -> Any:
 
 
 def _answer(module: Any, name: str, answer: object, is_for: Callable[[FrameType], bool]) -> None:
-    truth = getattr(module, name)
+    setattr(module, name, answering(getattr(module, name), answer, is_for))
+
+
+def answering(truth: Callable[..., Any], answer: object, is_for: Callable[[FrameType], bool]) -> Callable[..., Any]:
+    """Wrap a function so that some of its callers get a fixed answer."""
 
     @functools.wraps(truth)
     def question(*args: Any, **kwargs: Any) -> Any:
         return answer if is_for(sys._getframe(1)) else truth(*args, **kwargs)
 
-    setattr(module, name, question)
+    return question
 
 
 def _is_a_library(asker: FrameType) -> bool:
     return bool(asker.f_globals.get("__name__", "").partition(".")[0] != "torch")
 
 
-def _demands_it(asker: FrameType) -> bool:
-    return _is_a_library(asker) and asker.f_lineno in demands_in(asker.f_code.co_filename).met
+def may_want_a_gpu(error: BaseException) -> bool:
+    """Whether the stand-in is worth a try: torch missed a GPU, or a function that speaks of CUDA raised on purpose."""
+    innermost = error.__traceback__
+    assert innermost
+    while innermost.tb_next:
+        innermost = innermost.tb_next
+    code = innermost.tb_frame.f_code
+    is_on_purpose = code.co_code[innermost.tb_lasti] == dis.opmap["RAISE_VARARGS"]
+    words = " ".join(map(str, (*code.co_names, *code.co_consts))).lower()
+    return (is_on_purpose and "cuda" in words) or _lack_of_a_gpu(error) is not None
 
 
 def _lack_of_a_gpu(error: BaseException) -> str | None:
     """Give a reason to skip, if an exception only shows that there is no GPU."""
     last = traceback.extract_tb(error.__traceback__)[-1]
     signs = (
-        last.lineno in demands_in(last.filename).raising,
         _TORCH_HAS_NO_GPU.search(str(error)),
         Path(last.filename).is_relative_to(Path(torch.cuda.__file__).parent),
-        isinstance(error, AttributeError) and isinstance(error.obj, _StandIn | _Stream | _Generator),
+        isinstance(error, AttributeError) and isinstance(error.obj, _StandIn | Stream | _Generator),
         torch.version.cuda is None and "version.cuda" in (last.line or ""),
     )
     return f"the kernel needs a GPU: {blame.describe(error)}" if any(signs) else None

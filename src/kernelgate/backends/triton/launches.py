@@ -17,6 +17,7 @@ from .guard import Feature, allows
 
 # Paths and line numbers, which differ between two copies of the same code.
 _DEBUG_INFORMATION = re.compile(r"^\s*\.section\s+\.debug.*|^\s*(\.loc|\.file|//|\$L__tmp)[^\n]*\n", re.M | re.S)
+_TF32_INSTRUCTION = re.compile(r"mma\S*(\.|::)tf32")
 _code_hashes: dict[str, str] = {}
 
 
@@ -66,6 +67,13 @@ def constants_of(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     return {key: values[key] for key, each in parameters.items() if "constexpr" in str(each.annotation)}
 
 
+def sizes_of(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, int]:
+    """Give the whole numbers among a launch's other arguments."""
+    values, parameters = _arguments(source, args, kwargs), inspect.signature(source).parameters
+    at_run_time = [key for key, parameter in parameters.items() if "constexpr" not in str(parameter.annotation)]
+    return {key: values[key] for key in at_run_time if type(values[key]) is int}
+
+
 def _arguments(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     parameters = inspect.signature(source).parameters
     values = {key: each.default for key, each in parameters.items()} | dict(zip(parameters, args, strict=False))
@@ -73,7 +81,10 @@ def _arguments(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> di
 
 
 def uses_tf32(compiled: Any) -> bool:
-    return not interpreter.is_installed() and ".tf32" in getattr(compiled, "asm", {}).get("ptx", "")
+    """Whether a launch multiplies in TF32, or in the interpreter, whether one so far would on a GPU."""
+    if interpreter.is_installed():
+        return interpreter.log.default_precision_dot or interpreter.log.tf32_dot
+    return bool(_TF32_INSTRUCTION.search(getattr(compiled, "asm", {}).get("ptx", "")))
 
 
 def code_hash(compiled: Any) -> str:

@@ -162,7 +162,7 @@ class _Unpickler(pickle.Unpickler):
 def _try_to_compile(launch: bytes, file: str) -> int:
     from triton.compiler.errors import CompilationError
 
-    absent_gpu.stand_in()
+    absent_gpu.answer_questions()
     spreading.install(1, None)
     function, args, kwargs = _Unpickler(io.BytesIO(launch)).load()
     if not os.path.samefile(function.fn.__code__.co_filename, file):  # noqa: PTH121

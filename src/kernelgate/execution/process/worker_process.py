@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from ...backends import kinds
 from ...errors import InfrastructureError, LeaseLost
-from ...records.requests import Answer, Check, Reply, Request, WorkerSpec
+from ...records.requests import Answer, Check, Reply, Request, RunTests, WorkerSpec
 from ...records.result import CheckVerdict, Finding, Gap, Reason, Result
 from ...records.run import Environment
 from ...records.status_page import StatusPage
@@ -107,7 +107,7 @@ class WorkerProcess:
             reply = self._lost(request, f"crashed its process ({self._ending()})", started, reason)
             return replace(reply, was_killed=was_killed, rules_out="" if was_killed else reply.rules_out)
         # A case that ran out of memory is tried again, and should then find all of it free.
-        if reply.poisoned or (reply.result.reason == Reason.OUT_OF_MEMORY and isinstance(request, Check)):
+        if reply.poisoned or (reply.result.reason == Reason.OUT_OF_MEMORY and isinstance(request, Check | RunTests)):
             self.stop()
         if reply.result.verdict in ("failed", "error"):
             return replace(reply, result=replace(reply.result, output=self._take_output()))

@@ -1,22 +1,19 @@
 """Fits Triton's interpreter out, so that a kernel does there what it would on a GPU, or is skipped with the reason."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 
-from ....harness.blame import TooLarge
 from ..guard import Feature, allows, attempting
 from . import arithmetic, failures, kernels, language, libdevice, loads, reductions
 from .journal import give_up, log, refusal
 
-__all__ = ["install", "is_installed", "limiting_launches", "log", "take_shortcuts"]
+__all__ = ["install", "is_installed", "log", "take_shortcuts"]
 
 _installed = False
 
@@ -56,28 +53,6 @@ def take_shortcuts() -> None:
     # It would patch the language anew for each call. Done once, that also reaches aliases such as `exp = tl.exp`.
     interpreter._patch_lang(SimpleNamespace(__globals__={"tl": interpreter.tl, "core": interpreter.tl.core}))
     interpreter._patch_lang = lambda _: interpreter._LangPatchScope()
-
-
-@contextmanager
-def limiting_launches(seconds: float) -> Iterator[None]:
-    """Raise TooLarge in an interpreted launch that takes longer. Only the processor's time counts, not others' load."""
-    if not _installed:
-        yield
-        return
-    from triton.runtime.interpreter import InterpreterBuilder
-
-    load, launch, deadline = InterpreterBuilder.create_masked_load, -1, 0.0
-
-    def load_in_time(*args: Any, **kwargs: Any) -> Any:
-        nonlocal launch, deadline
-        if launch != log.launches:
-            launch, deadline = log.launches, time.process_time() + seconds
-        elif time.process_time() > deadline:
-            raise TooLarge(f"a launch takes Triton's interpreter over {seconds:g} s")
-        return load(*args, **kwargs)
-
-    with patch.object(InterpreterBuilder, "create_masked_load", load_in_time):
-        yield
 
 
 def _watch_launches(interpreter: Any) -> None:

@@ -97,6 +97,7 @@ def _multiply_as_a_gpu(interpreter: Any) -> None:
         elif is_narrow(a.dtype):
             a, b = (handle(values_of(x), tl.float32) for x in (a, b))
         elif precision == interpreter._ir.INPUT_PRECISION.TF32 and a.data.dtype == np.float32:
+            log.tf32_dot = True
             a, b = (handle((x.data.view(np.uint32) & _TF32_BITS).view(np.float32), x.dtype) for x in (a, b))
         return multiply(self, a, b, total, precision, *others)
 

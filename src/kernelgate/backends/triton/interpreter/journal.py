@@ -16,6 +16,8 @@ class Log:
     unfaithful: str | None = None
     # A float32 `tl.dot` left its precision to the GPU, so there is no one way to imitate it.
     default_precision_dot: bool = False
+    # A `tl.dot` asked for TF32.
+    tf32_dot: bool = False
     # A fault is planted, so that the files no longer say what the kernels do.
     is_mutant: bool = False
 

@@ -1,1 +1,0 @@
-"""Turns the tests that a project already has into a manifest."""

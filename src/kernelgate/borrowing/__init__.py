@@ -1,1 +1,0 @@
-"""Watches a project's own tests and programs, and borrows their calls and references for cases."""

@@ -1,0 +1,78 @@
+"""A project's own pytest files, each as one correctness case."""
+
+import configparser
+import os
+import tomllib
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ..records.case import OWN_TESTS, Callee, Case, Device, Operator, TestFile
+from .schema import TestFiles
+from .validation import Mistake
+
+# They bring their own references and inputs.
+_OPERATOR = Operator(OWN_TESTS, Callee("pytest:main"), "pytest:main", "pytest:main")
+# The files in which pytest looks for its settings.
+SETTINGS_FILES = (
+    *("pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini"),
+    *("pyproject.toml", "tox.ini", "setup.cfg"),
+)
+
+
+def as_cases(root: Path, entries: Sequence[TestFiles], devices: list[Device], must_match: bool) -> list[Case]:
+    """List the files that the entries match. One that several match takes the settings of the last."""
+    cases: dict[str, Case] = {}
+    for index, entry in enumerate(entries):
+        files = _files_of(root, entry)
+        if must_match and not files:
+            raise Mistake(f"tests[{index}]", f"no test file in {root} matches {entry.path!r}")
+        cases |= {file.path: as_case(file, entry.devices or devices) for file in files}
+    return [cases[path] for path in sorted(cases)]
+
+
+def as_case(file: TestFile, devices: list[Device]) -> Case:
+    return Case(f"{OWN_TESTS}/{file.path}", "correctness", _OPERATOR, {}, devices=devices, test_file=file)
+
+
+def _files_of(root: Path, entry: TestFiles) -> list[TestFile]:
+    files = []
+    for match in root.glob(entry.path) if Path(entry.path).parts else [root]:
+        paths, folder = [match], ""
+        if match.is_dir() and entry.adopt:
+            paths, folder = _candidates(root, match), match.relative_to(root).as_posix()
+        elif match.is_dir():
+            paths = list(match.rglob("test_*.py"))
+        for path in paths:
+            if path.suffix == ".py":
+                files.append(TestFile(path.relative_to(root).as_posix(), folder, tuple(entry.args), entry.adopt))
+    return files
+
+
+def _candidates(root: Path, folder: Path) -> list[Path]:
+    """List the files that pytest may collect. Its hooks and flags may yet leave some out, which then give no result."""
+    patterns = ["test_*.py", "*_test.py"]
+    for place in (folder, *folder.parents):
+        if place.is_relative_to(root):
+            patterns += [pattern for name in SETTINGS_FILES for pattern in _python_files(place / name)]
+    found = []
+    for here, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if name[0] != "." and not Path(here, name, "pyvenv.cfg").exists()]
+        found += [Path(here, name) for name in names if any(Path(here, name).match(each) for each in patterns)]
+    return [path for path in found if path.name not in ("conftest.py", "__init__.py")]
+
+
+def _python_files(settings: Path) -> list[str]:
+    """Read `python_files` from one of pytest's settings files. pytest itself reports one that is broken."""
+    value: str | list[str] = ""
+    with suppress(OSError, ValueError, AttributeError, configparser.Error):
+        text = settings.read_text(encoding="utf-8-sig")
+        if settings.suffix == ".toml":
+            document = tomllib.loads(text)
+            table = document.get("tool", document).get("pytest", {})
+            value = table.get("ini_options", table).get("python_files", "")
+        else:
+            parser = configparser.RawConfigParser(strict=False)
+            parser.read_string(text)
+            value = " ".join(parser.get(name, "python_files", fallback="") for name in ("pytest", "tool:pytest"))
+    return value.split() if isinstance(value, str) else value
