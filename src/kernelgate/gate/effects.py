@@ -57,7 +57,7 @@ class Effects:
         """Try the cases whose input maker or judges the change may have altered. One mode stands for its point."""
         own = [owed for owed in plan if owed.case.id in self._target.owed and not owed.case.test_file]
         paired = [(owed.at_base, owed.case) for owed in own if owed.at_base]
-        distinct = {point_of(new) if new.mode else new.id: (old, new) for old, new in paired}.values()
+        distinct = {(new.kind, point_of(new) if new.mode else new.id): (old, new) for old, new in paired}.values()
         suspects = [
             pair
             for pair in distinct

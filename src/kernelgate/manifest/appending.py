@@ -5,7 +5,7 @@ import json
 import re
 import tomllib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import asdict
@@ -50,6 +50,22 @@ class Appendix:
         is_of_tables = isinstance(document[key], tomlkit.items.AoT)
         for value in new:
             document[key].append(value if is_of_tables else tomlkit.value(_toml(value)))
+        self._text = tomlkit.dumps(document)
+
+    def remove_unguarded(self, paths: Collection[str], reason_begins: str) -> None:
+        """Take paths out of the `[[unguarded]]` entries with such a reason. An entry that is left empty goes."""
+        entries = tomllib.loads(self._text).get("unguarded", [])
+        if not isinstance(entries, list) or not any(path in paths for entry in entries for path in entry["paths"]):
+            return
+        import tomlkit
+
+        document: Any = tomlkit.parse(self._text)
+        for index, entry in reversed(list(enumerate(document["unguarded"]))):
+            if entry["reason"].startswith(reason_begins) and isinstance(entry["paths"], list):
+                for path in set(paths).intersection(entry["paths"]):
+                    entry["paths"].remove(path)
+                if not entry["paths"]:
+                    del document["unguarded"][index]
         self._text = tomlkit.dumps(document)
 
     def add_unguarded(self, paths: Sequence[str], reason: str) -> None:

@@ -1,13 +1,12 @@
 """Records what a request's calls of the kernel launch, and which of the project's lines they run."""
 
-import functools
 import inspect
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 from msgspec.structs import replace
@@ -49,6 +48,8 @@ class Recorder:
         self._check = "accuracy"
         self._paths: dict[str, str | None] = {}
         self._other_tracer = sys.gettrace()
+        # How many reasons there are not to trace at present.
+        self._pauses = 0
 
     @property
     def launches(self) -> list[RecordedLaunch]:
@@ -65,10 +66,12 @@ class Recorder:
     def recording(self) -> Iterator[None]:
         with ExitStack() as hooks:
             if self._notes_lines or self._records_launches:
-                hooks.enter_context(statements.before_interpreted_launches(self._note_interpreted_launch))
+                hooks.enter_context(statements.around_interpreted_launches(self._interpreted_launch))
                 blame.listeners.append(self._follow)
                 hooks.callback(blame.listeners.remove, self._follow)
             if self._notes_lines:
+                blame.compile_listeners.append(self._pause)
+                hooks.callback(blame.compile_listeners.remove, self._pause)
                 hooks.enter_context(statements.before_compiled_launches(self._note_compiled_launch))
             yield
 
@@ -107,7 +110,23 @@ class Recorder:
     def _follow(self, acting: Acting) -> None:
         """Trace only the kernel's own calls, and only while there are lines left to see."""
         self._check = acting.check or "accuracy"
-        if blame.is_calling_the_kernel() and self._wants_lines:
+        self._trace_if_wanted()
+
+    def _pause(self, step: int) -> None:
+        self._pauses += step
+        self._trace_if_wanted()
+
+    @contextmanager
+    def _untraced(self) -> Iterator[None]:
+        """Spare Triton's own code the tracing, which makes it several times slower."""
+        self._pause(+1)
+        try:
+            yield
+        finally:
+            self._pause(-1)
+
+    def _trace_if_wanted(self) -> None:
+        if blame.is_calling_the_kernel() and self._wants_lines and not self._pauses:
             sys.settrace(self._trace_call)
         elif sys.gettrace() == self._trace_call:
             sys.settrace(self._other_tracer)
@@ -134,14 +153,21 @@ class Recorder:
             self._launched.add(function.__name__)
             self._recently_launched.add(function.__name__)
 
-    def _note_interpreted_launch(self, function: Any, record: Callable[[], bytes | None]) -> None:
+    @contextmanager
+    def _interpreted_launch(self, function: Any, record: Callable[[], bytes | None]) -> Iterator[None]:
         if not blame.is_calling_the_kernel():
+            yield
             return
         self._note_kernel(function)
-        # That check allows a kernel to refuse its dtypes by not compiling.
-        if self._records_launches and self._check != "dtypes" and allows(Feature.ABSENT_GPU):
-            launch = RecordedLaunch(function.__name__, self._check, record())
-            self._launches.setdefault((launch.kernel, launch.record), launch)
+        with self._untraced(), statements.interpreted_statements() as positions:
+            # That check allows a kernel to refuse its dtypes by not compiling.
+            if self._records_launches and self._check != "dtypes" and allows(Feature.ABSENT_GPU):
+                launch = RecordedLaunch(function.__name__, self._check, record())
+                self._launches.setdefault((launch.kernel, launch.record), launch)
+            try:
+                yield
+            finally:
+                self._reach_all(positions)
 
     def _note_compiled_launch(self, function: Any, compiled: Any) -> None:
         if blame.is_calling_the_kernel():
@@ -151,26 +177,25 @@ class Recorder:
 
     def _read_compiled_kernels(self) -> None:
         while self._compiled and self._wants_lines:
-            for file, line, column in statements.compiled_statements(self._compiled.pop()):
-                self._reach(self._path_of(file), line, column)
+            with self._untraced():
+                self._reach_all(statements.compiled_statements(self._compiled.pop()))
 
-    def _trace_call(self, frame: FrameType, *_: Any) -> Any:
-        path = self._path_of(frame.f_code.co_filename)
-        is_a_function = frame.f_code.co_flags & inspect.CO_NEWLOCALS  # and not the body of a module or a class
-        if not path or not is_a_function or not (self._notes_every_line or self._unseen[path]):
+    def _trace_call(self, frame: FrameType, event: str, argument: Any) -> Any:
+        """Follow the lines of wrappers. Those of kernels are known more cheaply."""
+        code = frame.f_code
+        if not self._paths.get(code.co_filename, True):  # nearly every call ends here
             return None
-        # Only its instructions show whether a statement ran that shares a line with its `if`.
-        frame.f_trace_opcodes = any(line.column for line in self._unseen[path])
+        is_a_function = code.co_flags & inspect.CO_NEWLOCALS  # and not the body of a module or a class
+        return self._trace_line if self._path_of(code.co_filename) and is_a_function else None
+
+    def _trace_line(self, frame: FrameType, event: str, argument: Any) -> Any:
+        if event == "line":
+            self._reach(self._paths[frame.f_code.co_filename], frame.f_lineno, sys.maxsize)
         return self._trace_line
 
-    def _trace_line(self, frame: FrameType, event: str, _: Any) -> Any:
-        path = self._path_of(frame.f_code.co_filename)
-        if event == "line":
-            self._reach(path, frame.f_lineno, 0)
-        elif event == "opcode":
-            line, _, column, _ = _positions_of(frame.f_code)[frame.f_lasti // 2]
-            self._reach(path, line or 0, column or 0)
-        return self._trace_line
+    def _reach_all(self, positions: Iterable[statements.Position]) -> None:
+        for file, line, column in positions:
+            self._reach(self._path_of(file), line, column)
 
     def _reach(self, path: str | None, number: int, column: int) -> None:
         if not path:
@@ -180,8 +205,3 @@ class Recorder:
         for line in [line for line in unseen if (line.first, line.column) <= (number, column) and number <= line.last]:
             unseen.remove(line)
             self._reached.append(line)
-
-
-@functools.cache
-def _positions_of(code: CodeType) -> list[tuple[int | None, ...]]:
-    return list(code.co_positions())

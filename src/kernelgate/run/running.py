@@ -242,9 +242,8 @@ class OpenRun:
         for op in sorted(set(options.ops) - self._known_operators):
             raise UsageError(f"--op: the project has no operator {op!r}; {suggest(op, self._known_operators)}")
         for case_id in sorted(set(options.case_ids) - ids):
-            raise UsageError(
-                f"--case: no {' or '.join(options.kinds)} case has the id {case_id!r}; a test may have changed"
-            )
+            kinds = " or ".join(options.kinds)
+            raise UsageError(f"--case: no {kinds} case has the id {case_id!r}; its test may have changed")
         if options.keyword and not ids:
             raise UsageError(f"no case is selected: -k {options.keyword!r} matches no id")
 

@@ -114,15 +114,12 @@ class _Adoption:
 
     def _add_unguarded(self, kernels: Sequence[summary.Kernel]) -> None:
         """List the files of which the tests launch no kernel. Cases with input makers may, so then none is listed."""
-        project = self._run.project
+        project, target = self._run.project, self._target
         if any(not case.test_file for case in project.cases):
             return
-        paths = {kernel.path for kernel in kernels} - {kernel.path for kernel in kernels if kernel.is_launched}
-        where = (
-            "in Triton's interpreter" if self._target.pool.is_interpreted else f"on {self._target.environment.hardware}"
-        )
-        paths -= project.files_matching(project.unguarded, paths)
-        writing.add_unguarded(project, sorted(paths), f"no adopted test ran these kernels and passed {where}")
+        guarded = {kernel.path for kernel in kernels if kernel.is_launched}
+        where = "in Triton's interpreter" if target.pool.is_interpreted else f"on {target.environment.hardware}"
+        writing.list_unguarded(project, {kernel.path for kernel in kernels} - guarded, guarded, where)
         self._reload()
 
     def _operators(self, calls: Sequence[SeenCall]) -> list[str]:

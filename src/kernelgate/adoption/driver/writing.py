@@ -3,7 +3,7 @@
 import glob
 import shlex
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from ...errors import UsageError
@@ -16,6 +16,7 @@ from .cases import Rehearsed
 
 # They say how one run is to go, and not which tests are meant.
 _OF_ONE_RUN = ("-x", "-s", "-q", "-qq", "-v", "-vv", "--exitfirst", "--quiet", "--verbose", "--lf", "--ff")
+_NOT_RUN = "no adopted test runs these kernels and passes"
 
 
 def add_tests(project: Project, collected: Collected, arguments: Sequence[str]) -> None:
@@ -73,8 +74,11 @@ def add_operators(
     return {name: arguments for name, arguments in destroyed.items() if arguments}
 
 
-def add_unguarded(project: Project, paths: Sequence[str], reason: str) -> None:
-    if paths:
-        appendix = Appendix(project)
-        appendix.add_unguarded([glob.escape(path) for path in paths], reason)
-        appendix.save()
+def list_unguarded(project: Project, unguarded: Collection[str], guarded: Collection[str], where: str) -> None:
+    """List files as unguarded, and take off those that an earlier adoption listed and tests now run."""
+    appendix = Appendix(project)
+    appendix.remove_unguarded([glob.escape(path) for path in guarded], _NOT_RUN)
+    new = set(unguarded) - project.files_matching(project.unguarded, unguarded)
+    if new:
+        appendix.add_unguarded([glob.escape(path) for path in sorted(new)], f"{_NOT_RUN} {where}")
+    appendix.save()

@@ -15,6 +15,7 @@ from typing import Any
 
 import pytest
 
+from ... import interruption
 from ...harness import settings
 from ...harness.importing import Importer
 from ...records.adoption import Collected
@@ -64,6 +65,8 @@ class Plugin:
             finally:  # a traceback would keep the test's tensors alive
                 for name in ("last_exc", "last_value", "last_traceback"):
                     vars(sys).pop(name, None)
+        if interruption.has_come():  # pytest takes it for the end of its own session
+            raise KeyboardInterrupt
         if status in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.INTERNAL_ERROR) or self.error:
             return errors.getvalue().strip()[-2000:] or repr(self.error)
         return ""

@@ -1,10 +1,10 @@
-"""Shows which kernels a call launches, and on a GPU, which of their statements were compiled into them."""
+"""Shows which kernels a call launches, and which of their statements are interpreted or compiled into them."""
 
 import ast
 import functools
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 from unittest.mock import patch
 
@@ -17,8 +17,10 @@ Position = tuple[str, int, int]
 
 
 @contextmanager
-def before_interpreted_launches(on_launch: Callable[[Any, Callable[[], bytes | None]], None]) -> Iterator[None]:
-    """Show each launch's Python function, with what records the launch, even if the interpreter then gives up."""
+def around_interpreted_launches(
+    around: Callable[[Any, Callable[[], bytes | None]], AbstractContextManager[None]],
+) -> Iterator[None]:
+    """Run each launch in a context, which is given the kernel's Python function and what records the launch."""
     if not interpreter.is_installed():
         yield
         return
@@ -27,12 +29,19 @@ def before_interpreted_launches(on_launch: Callable[[Any, Callable[[], bytes | N
     run = InterpretedFunction.run
 
     def watched(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        if not warmup:
-            on_launch(kernel.fn, functools.partial(record, kernel, args, kwargs))
-        return run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+        with nullcontext() if warmup else around(kernel.fn, functools.partial(record, kernel, args, kwargs)):
+            return run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
 
     with patch.object(InterpretedFunction, "run", watched):
         yield
+
+
+@contextmanager
+def interpreted_statements() -> Iterator[set[Position]]:
+    """Gather the statements that the interpreter runs inside."""
+    positions: set[Position] = set()
+    with patch.object(interpreter.log, "statements", positions):
+        yield positions
 
 
 @contextmanager

@@ -13,8 +13,8 @@ from unittest.mock import patch
 from ....harness.blame import TooLarge
 from .journal import log
 
-# About what a load costs, with the arithmetic that goes with it, and what each of its elements adds.
-_SECONDS_A_LOAD, _SECONDS_AN_ELEMENT = 4e-4, 1e-7
+# About what each value costs that a kernel works out, and what each of its elements adds.
+_SECONDS_A_VALUE, _SECONDS_AN_ELEMENT = 2e-5, 3e-9
 # The largest tensor that is worth making, for each second of the budget. References on the host are slow too.
 _ELEMENTS_A_SECOND = 1 << 19
 # After so long, a launch's first programs are taken to stand for the rest.
@@ -45,26 +45,32 @@ def allocate(elements: int) -> None:
 @contextmanager
 def limited_to(seconds: float) -> Iterator[Budget]:
     """Raise TooLarge once the interpreted launches inside have used the budget up, or one of them is bound to."""
-    from triton.runtime.interpreter import InterpreterBuilder
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-    budget, load = Budget(seconds), InterpreterBuilder.create_masked_load
+    budget, load, make_value = Budget(seconds), InterpreterBuilder.create_masked_load, TensorHandle.__init__
     launch, spent_before = -1, 0.0
 
-    def counted_load(builder: Any, pointers: Any, *args: Any, **kwargs: Any) -> Any:
+    def counted_value(handle: Any, *args: Any, **kwargs: Any) -> None:
+        make_value(handle, *args, **kwargs)
+        budget.spent += _SECONDS_A_VALUE + getattr(handle.data, "size", 1) * _SECONDS_AN_ELEMENT
+
+    def load_within_the_budget(builder: Any, *args: Any, **kwargs: Any) -> Any:
         nonlocal launch, spent_before
         if launch != log.launches:
             launch, spent_before = log.launches, budget.spent
-        budget.spent += _SECONDS_A_LOAD + pointers.data.size * _SECONDS_AN_ELEMENT
         in_this_launch = budget.spent - spent_before
         if in_this_launch > _SECONDS_BEFORE_EXTRAPOLATING:
             in_this_launch /= _share_begun(builder)
         if spent_before + in_this_launch > seconds:
             budget.refuse(f"its kernels would take over {seconds:g} s")
-        return load(builder, pointers, *args, **kwargs)
+        return load(builder, *args, **kwargs)
 
     _open.append(budget)
     try:
-        with patch.object(InterpreterBuilder, "create_masked_load", counted_load):
+        with (
+            patch.object(InterpreterBuilder, "create_masked_load", load_within_the_budget),
+            patch.object(TensorHandle, "__init__", counted_value),
+        ):
             yield budget
     finally:
         _open.pop()

@@ -18,6 +18,8 @@ class Log:
     default_precision_dot: bool = False
     # A `tl.dot` asked for TF32.
     tf32_dot: bool = False
+    # While somebody asks for them: the file, line and column of each statement that kernels have run.
+    statements: set[tuple[str, int, int]] | None = None
     # A fault is planted, so that the files no longer say what the kernels do.
     is_mutant: bool = False
 

@@ -4,6 +4,7 @@ import ast
 import functools
 import inspect
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..older import type_named
+from .journal import log
 
 # The interpreter lends its own globals to every kernel, so the helpers are put there under this name.
 _HELPERS = "_as_compiled"
@@ -40,7 +42,7 @@ def install(interpreter: Any) -> None:
     interpreter._patch_lang_tensor, interpreter._patch_lang_core = patched_tensor, patched_core
     setattr(interpreter, _HELPERS, helpers)
     interpreter.FunctionRewriter.ast_transformer = SimpleNamespace(
-        visit=lambda tree: transformer.visit(_Rewriter().visit(tree))
+        visit=lambda tree: transformer.visit(_with_marks(_Rewriter().visit(tree)))
     )
 
 
@@ -82,6 +84,12 @@ class _Helpers:
 
     def __init__(self, interpreter: Any) -> None:
         self._interpreter, self._tl = interpreter, interpreter.tl
+
+    @staticmethod
+    def begin_statement(column: int) -> None:
+        if log.statements is not None:
+            kernel = sys._getframe(1)
+            log.statements.add((kernel.f_code.co_filename, kernel.f_lineno, column))
 
     def scalar(self, value: float, dtype: Any) -> Any:
         if dtype.is_bf16():
@@ -167,6 +175,21 @@ class _Rewriter(ast.NodeTransformer):
         if isinstance(node.func, ast.Name) and node.func.id in ("min", "max") and len(node.args) > 1:
             node.func = _call("extreme", node.func)
         return node
+
+
+def _with_marks(tree: ast.Module) -> ast.Module:
+    """Have each statement of a kernel say that it runs. Python's own tracing would slow the interpreter fourfold."""
+    for node in list(ast.walk(tree))[1:]:
+        for field in ("body", "orelse") if isinstance(node, ast.stmt) else ():
+            marked: list[ast.stmt] = []
+            for statement in getattr(node, field, []):
+                mark = ast.Expr(_call("begin_statement", ast.Constant(statement.col_offset)))
+                mark.lineno = mark.end_lineno = statement.lineno
+                mark.col_offset = mark.end_col_offset = statement.col_offset
+                marked += [mark, statement]
+            if marked:
+                setattr(node, field, marked)
+    return tree
 
 
 def _helper(name: str) -> ast.expr:
