@@ -14,7 +14,7 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     """The longest files go first, so that no worker is left with one at the end."""
     longest = ["bundled", "cluster", "gate_command", "gate_review", "perf_command", "costs", "correctness_command"]
-    longest += ["installed", "adopt", "check_options", "resilience", "gate_projects", "corpus", "ray"]
+    longest += ["installed", "adopt", "adopted_gate", "check_options", "resilience", "gate_projects", "corpus", "ray"]
     longest += ["gate_gaps", "gate_verdicts", "gate_weakening", "changed_lines", "gate_selection"]
     longest += ["explore", "history_site", "libraries", "bisect", "adopt_idioms", "ci_files", "cancelling"]
     ranks = {f"test_{name}": rank for rank, name in enumerate(longest)}

@@ -62,6 +62,10 @@ class Twice(torch.autograd.Function):
 
 def tidy(): pass
 
+def picked_rows(state, x, rows):
+    state[rows] += launch(x, None, None)
+    return state[rows].sum(1)
+
 def launch(x, out, rows):
     y = torch.full(x.shape, torch.nan) if out is None else out
     assert y.is_contiguous()
@@ -104,6 +108,14 @@ def test_registered(x):
     torch.ops.idioms.registered(x, y := torch.empty_like(x))
     close(y, ref(x))
 
+def test_picked_rows(x):
+    state, rows = torch.randn(9, 4, 16), torch.tensor([7, 0, 2, 5])
+    theirs = state[rows].clone()
+    ours = lib.picked_rows(state, x, rows)
+    theirs += ref(x)
+    close(state[rows], theirs)
+    close(ours, theirs.sum(1))
+
 test_decorated = hiding(lambda: close(lib.decorated(x := torch.randn(9)), ref(x)))
 
 @hypothesis.given(hypothesis.strategies.integers(1, 9))
@@ -127,14 +139,15 @@ def adopted(tmp_path_factory):
 
 
 def test_a_result_is_paired_wherever_its_test_says_what_it_should_be(adopted):
-    paired = {name for name, entry in adopted[2].items() if "reference" in entry}
-    assert paired == {*PAIRED, *PARTLY_PAIRED, "in_unittest", "in_a_subtest", "decorated", "registered"}
+    results = [result for result in adopted[1].run["results"] if result["op"] != "pytest"]
+    paired = {result["op"] for result in results if result.get("reason") != "no_reference"}
+    assert paired == {*PAIRED, *PARTLY_PAIRED, "in_unittest", "in_a_subtest", "decorated", "registered", "picked_rows"}
     assert adopted[2]["registered"]["kernel"] == "lib:torch.ops.idioms.registered"
     assert adopted[2]["registered"]["mutates"] == ["out"]
 
 
 def test_sound_kernels_pass_and_a_part_is_called_a_part(adopted):
-    results = {name: adopted[1].result(name) for name in (*PAIRED, *PARTLY_PAIRED)}
+    results = {name: adopted[1].result(name) for name in (*PAIRED, *PARTLY_PAIRED, "picked_rows")}
     assert {name: it["message"] for name, it in results.items() if it["verdict"] != "passed"} == {}
     assert {name for name, it in results.items() if "only the part of output" in it["message"]} == PARTLY_PAIRED.keys()
 
@@ -142,7 +155,11 @@ def test_sound_kernels_pass_and_a_part_is_called_a_part(adopted):
 @pytest.mark.parametrize(
     ("sound", "faulty", "failing"),
     [
-        ("at < n) * 2,", "at < n) * tl.where(at == 150, 2.001, 2.0),", {*PAIRED, *PARTLY_PAIRED, "registered"}),
+        (
+            "at < n) * 2,",
+            "at < n) * tl.where(at == 150, 2.001, 2.0),",
+            {*PAIRED, *PARTLY_PAIRED, "registered", "picked_rows"},
+        ),
         ("dy * 2,", "dy.mT.reshape(dy.shape) * 2,", {"with_gradients"}),
     ],
 )
@@ -151,17 +168,16 @@ def test_each_pairing_finds_a_fault(adopted, sound, faulty, failing):
     project.edit("lib.py", sound, faulty)
     finished = project.kernelgate("correctness", "--quick", *HERE)
     project.edit("lib.py", faulty, sound)
-    assert {it["op"] for it in finished.run["results"] if it["verdict"] == "failed"} == failing
+    assert {it["op"] for it in finished.run["results"] if it["verdict"] == "failed"} - {"pytest"} == failing
 
 
-def test_the_notes_tell_how_each_test_ended(adopted):
+def test_each_test_ends_as_it_would_under_pytest_unless_it_is_too_large(adopted):
+    findings = {finding["check"].partition("::")[2]: finding for finding in adopted[1].result("pytest")["findings"]}
+    assert {name: (it["verdict"], it.get("reason")) for name, it in findings.items() if it["verdict"] != "passed"} == {
+        "Unit::test_fails": ("failed", None),
+        "Unit::test_skips": ("skipped", "skipped_by_project"),
+        "test_too_large": ("skipped", "beyond_interpreter"),
+    }
     notes = adopted[1].run["notes"]
-    assert not [note for note in notes if note.startswith("Weak test") and "Unit" in note]
-    for beginning in (
-        "Did not pass: test_lib.py::Unit::test_fails: AssertionError: 4 != 5",
-        "Skipped: test_lib.py::Unit::test_skips: needs two GPUs",
-        "Skipped: test_lib.py::test_drawn: Hypothesis draws its inputs",
-        "Skipped: test_lib.py::test_too_large: a launch takes Triton's interpreter over 1 s",
-        "Not guarded: lib:too_large, as its calls are too large",
-    ):
-        assert any(note.startswith(beginning) for note in notes), notes
+    assert "Too large for Triton's interpreter: test_lib.py::test_too_large" in notes
+    assert not [note for note in notes if note.startswith("Weak test") and "test_registered" in note]

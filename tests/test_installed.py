@@ -58,7 +58,7 @@ def follow(part, folder, site):
 
 def test_the_tutorial_adopts_a_library_and_blocks_a_wrong_value_and_a_slowdown(sites, tmp_path):
     folder = shutil.copytree(REPOSITORY / "examples/library", tmp_path / "ma bibliothèque")
-    assert "They guard 4 operators, 3 with a reference" in follow(0, folder, sites[0])[1]
+    assert "Adopted 11 tests in 1 file: 11 passed" in follow(0, folder, sites[0])[1]
     results = json.loads((folder / ".kernelgate/gate/run.json").read_text())["results"]
     blocked = {(it["op"], it["verdict"]) for it in results if it["verdict"] in ("failed", "regressed")}
     assert blocked == {("rotate_pairs", "failed"), ("kl_div", "regressed")}

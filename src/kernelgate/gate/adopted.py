@@ -181,7 +181,8 @@ class AdoptedCalls:
                 theirs = ours  # so that the stages say why the base cannot be run
             name = self._discovery.name_of(call)
             new += cases.cases_of(choice, ours, self._contracts.of(call.kernel), name, target.device)
-            if isinstance(theirs, Result):
+            # A call that only the change's code gets right may mean something else to the base's.
+            if isinstance(theirs, Result) or (theirs.has_failed_its_test and not ours.has_failed_its_test):
                 continue
             if choice.kind == "correctness" or shapes_of(theirs.params) == shapes_of(ours.params):
                 versions = cases.cases_of(choice, theirs, self._old_contracts.of(call.kernel), name, target.device)

@@ -40,6 +40,8 @@ class Importer:
         self._states: dict[str, ModuleState] = {}
         self._lent = LentModules()
         self._loading: list[str | None] = []
+        # Each is told +1 when the import of somebody else's module begins, and -1 when it ends.
+        self.foreign_import_listeners: list[Callable[[int], None]] = []
         # For each operator under `torch.ops`, the innermost of the project's modules during whose import it appeared.
         self.registrars: dict[str, str] = {}
 
@@ -57,10 +59,15 @@ class Importer:
             if importer:
                 self._first_loaded[importer].add(name)
             self._loading.append(name if is_own else None)
+            listeners = [] if is_own else list(self.foreign_import_listeners)
+            for listener in listeners:
+                listener(+1)
             try:
                 execute(loader, module)
             finally:
                 self._loading.pop()
+                for listener in listeners:
+                    listener(-1)
             if is_own:
                 self._lent.attach(module)
                 self._states[name] = ModuleState(module, self.is_own)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from ..records.case import Callee, Case, Params
 from .allowances import Allowances
 
-# A new word begins at `Norm` in `RMSNorm` and at `JSD` in `LigerJSD`, but not inside `SwiGLU` or `MoE`.
+# A new word begins at `Norm` in `RMSNorm` and at `JSD` in `LigerJSD`, but not inside `SwiGLU`, `MoE` or `DyT`.
 _WORD_BOUNDARY = re.compile(r"(?<=[a-zA-Z0-9])(?=[A-Z][a-z])|(?<=[a-z]{3})(?=[A-Z]{2})")
 
 

@@ -160,6 +160,7 @@ class Rehearsal(Struct, frozen=True, omit_defaults=True):
     # As in `SeenCall`.
     params: Params
     uses_tf32: bool = False
+    has_failed_its_test: bool = False
     # The arguments that it writes. Of those, the ones that the reference gives too.
     written: list[str] = []
     compared: list[str] = []

@@ -56,7 +56,7 @@ class _Adoption:
         files = [case for case in run.project.adopted_files if self._target.device in case.devices]
         run.extend(files, ())
         run.record(ran.result for _, ran in discovery.run_files(files))
-        calls = discovery.calls_of(discovery.files())
+        calls = discovery.calls_of([case.test_file for case in files if case.test_file])
         destroyed = self._add_operators(calls)
 
         library = {path for ran in discovery.runs.values() for path in ran.used.files if not is_test_code(path)}

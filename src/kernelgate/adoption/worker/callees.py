@@ -140,7 +140,9 @@ class Directory:
             return self._custom_operator_path(identity)
         if path := declared_path(identity):
             return None if self.is_platform(identity) or self._is_in_a_test(path.partition(":")[0]) else path
-        return None if self.is_test_code(identity) else min(self._bindings(identity), key=len, default=None)
+        if self.is_test_code(identity) or _module_of(identity).startswith("kernelgate.backends."):  # as `do_bench` is
+            return None
+        return min(self._bindings(identity), key=len, default=None)
 
     def _custom_operator_path(self, operator: Any) -> str | None:
         """Name one of `torch.ops`, which belongs to no module, by the module that registered it."""

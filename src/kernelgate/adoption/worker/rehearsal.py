@@ -44,6 +44,7 @@ def rehearse(subject: AdoptedSubject) -> Rehearsal:
     return Rehearsal(
         params=describe(inputs),
         uses_tf32=is_tf32,
+        has_failed_its_test=bool(tape and tape.has_failed),
         written=sorted(meant | set(compared)),
         compared=[] if why else compared,
         overwritten=sorted(both_passes - meant - set(compared)),

@@ -24,6 +24,8 @@ _GPU, _HOST = torch.device("cuda", 0), torch.device("cpu")
 _PLATFORM = ("torch", "triton", "kernelgate")
 # An attribute of the tensors that are known to be on the host.
 _ON_THE_HOST = "_kernelgate_on_the_host"
+# An attribute of the contexts that were asked to make the GPU the default device.
+_FOR_THE_GPU = "_kernelgate_for_the_gpu"
 _SIZED_FACTORIES = ("empty", "zeros", "ones", "full", "rand", "randn", "randint", "empty_strided")
 _FACTORIES = (
     *_SIZED_FACTORIES,
@@ -82,12 +84,18 @@ def _on_the_host(factory: Callable[..., Any], is_follower: bool) -> Callable[...
         if factory.__name__ in _SIZED_FACTORIES:
             budget.allocate(_elements(args, kwargs))
         tensor = factory(*args, **kwargs)
-        goes_to_the_default = device is None and not is_follower and torch.utils._device.CURRENT_DEVICE is None
+        goes_to_the_default = device is None and not is_follower and not _defaults_to_the_gpu()
         if goes_to_the_default or str(device) == "cpu":
             setattr(tensor, _ON_THE_HOST, True)
         return tensor
 
     return make
+
+
+def _defaults_to_the_gpu() -> bool:
+    modes = torch.overrides._get_current_function_mode_stack()
+    contexts = [mode for mode in modes if isinstance(mode, torch.utils._device.DeviceContext)]
+    return bool(contexts) and getattr(contexts[-1], _FOR_THE_GPU, False)
 
 
 def _elements(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
@@ -172,7 +180,12 @@ def _runtime() -> Iterator[tuple[Any, str, Any]]:
     yield torch, "Generator", _Generator
 
     set_default = torch.utils._device.DeviceContext.__init__
-    yield torch.utils._device.DeviceContext, "__init__", lambda mode, device: set_default(mode, _host_for(device))
+
+    def default_to_the_host(context: Any, device: Any) -> None:
+        set_default(context, _host_for(device))
+        setattr(context, _FOR_THE_GPU, _is_the_gpu(device))
+
+    yield torch.utils._device.DeviceContext, "__init__", default_to_the_host
 
 
 class _GeneratorType(type):

@@ -179,7 +179,7 @@ class Tape(TorchFunctionMode):
         with torch._C.DisableTorchFunction():
             for at in range(distance):
                 one, other = (torch.as_tensor(tensors[index]) for index in (at, at + distance))
-                if is_explicit or one.numel() == other.numel():
+                if is_explicit or (one.numel(), one.is_floating_point()) == (other.numel(), other.is_floating_point()):
                     agrees = is_content or are_close(one, other, _CLOSE_WITHIN if is_explicit else _EQUAL_WITHIN)
                     self.comparisons.append(Comparison(values[at], values[at + distance], agrees, is_explicit))
         return True
@@ -187,7 +187,8 @@ class Tape(TorchFunctionMode):
     @property
     def meant_comparisons(self) -> list[Comparison]:
         """The pairs that the test may have meant to be equal, the likeliest first."""
-        meant = [pair for pair in self.comparisons if pair.is_explicit or pair.agrees or self.has_failed]
+        has_failed_by_its_own_measure = self.has_failed and not any(pair.is_explicit for pair in self.comparisons)
+        meant = [pair for pair in self.comparisons if pair.is_explicit or pair.agrees or has_failed_by_its_own_measure]
         return sorted(meant, key=lambda pair: (not pair.is_explicit, not pair.agrees))
 
     def is_looked_at(self, value: Value) -> bool:
