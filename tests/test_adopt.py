@@ -125,7 +125,7 @@ def test_a_second_run_adds_only_what_is_new_and_takes_a_tested_file_off_the_ungu
     test = "import torch\nfrom tinyops.filling import fill\ndef test_fill(): fill(x := torch.zeros(1)); assert x == 1"
     library.write("tests/test_filling.py", test)
     library.write("tests/test_broken.py", "import not_installed")
-    finished = library.kernelgate("adopt", "tests", "--op", "fill", *HERE)
+    finished = library.kernelgate("adopt", "tests", *HERE)
     manifest = tomllib.loads(manifest_text(library))
     assert manifest["ops"].pop("fill") == {"kernel": "tinyops.filling:fill", "mutates": ["x"]}
     assert manifest == {key: value for key, value in tomllib.loads(before).items() if key != "unguarded"}

@@ -119,7 +119,7 @@ def _time_limit(limits: Limits) -> Iterator[None]:
 
     def expire(*_: object) -> None:
         if not (time.monotonic() - started < limits.compiling and is_compiler_running(os.getsid(0))):
-            raise TimeoutError(f"hung: timed out after {limits.running:g} s")
+            raise blame.TimeLimit(f"hung: timed out after {limits.running:g} s")
 
     def start_afresh(*_: object) -> None:
         nonlocal started

@@ -46,6 +46,10 @@ class TooLarge(Skip):
         super().__init__(message, Reason.TOO_LARGE)
 
 
+class TimeLimit(TimeoutError):
+    """--timeout has run out in the driver's own process, which cannot be killed as a worker can."""
+
+
 class Unmeasurable(Exception):
     """kernelgate's own instruments failed, which says nothing about the kernel."""
 

@@ -39,7 +39,8 @@ class Appendix:
             lines = self._text.splitlines(keepends=True)
             at = int(self._text.startswith("#:schema"))
             is_before_a_table = "".join(lines[at:]).startswith(("[", "#"))
-            lines.insert(at, f"{key} = {_toml(new)}{self._newline * (2 if is_before_a_table else 1)}")
+            entry = f"{key} = {_toml(new) if len(new) == 1 else _one_a_line(new)}\n"
+            lines.insert(at, (f"{entry}\n" if is_before_a_table else entry).replace("\n", self._newline))
             self._text = "".join(lines)
             return
         import tomlkit  # few runs need it
@@ -69,8 +70,7 @@ class Appendix:
         self._text = tomlkit.dumps(document)
 
     def add_unguarded(self, paths: Sequence[str], reason: str) -> None:
-        listed = "".join(f"    {_toml(path)},\n" for path in paths)
-        self._add("unguarded", [f"\n[[unguarded]]\nreason = {_toml(reason)}\npaths = [\n{listed}]\n"])
+        self._add("unguarded", [f"\n[[unguarded]]\nreason = {_toml(reason)}\npaths = {_one_a_line(paths)}\n"])
 
     def add_operator(self, op: str, keys: Mapping[str, Any]) -> None:
         self._add("ops", [f"\n[ops.{_key(op)}]\n{_lines(keys)}"])
@@ -78,8 +78,7 @@ class Appendix:
     def add_table(
         self, op: str, kind: Kind, rows: Sequence[Params], settings: Mapping[str, Any], comment: str = ""
     ) -> None:
-        listed = "".join(f"    {_toml(row)},\n" for row in rows)
-        body = f"{comment and f'  # {comment}'}\ncases = [\n{listed}]\n{_lines(settings)}"
+        body = f"{comment and f'  # {comment}'}\ncases = {_one_a_line(rows)}\n{_lines(settings)}"
         # TOML cannot extend an inline `correctness`, so such an operator's go under a name of their own.
         names = ("correctness", "explored") if kind == "correctness" else (kind,)
         self._add(f"ops.{op}", [f"\n[[ops.{_key(op)}.{name}]]{body}" for name in names])
@@ -129,6 +128,10 @@ def _settings(case: Case, project: Project) -> dict[str, Any]:
 
 def _lines(keys: Mapping[str, Any]) -> str:
     return "".join(f"{key} = {_toml(value)}\n" for key, value in keys.items() if value)
+
+
+def _one_a_line(values: Sequence[Any]) -> str:
+    return "[\n" + "".join(f"    {_toml(value)},\n" for value in values) + "]"
 
 
 def _toml(value: Any) -> str:

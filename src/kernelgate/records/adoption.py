@@ -10,6 +10,8 @@ from .result import Finding, Result
 
 # As an operator's `reference`: whatever each case's test compares the kernel with.
 THE_TESTS_OWN = "test"
+# Why a test is skipped that runs out of time in the interpreter. Its reference is as likely to be slow as its kernel.
+TOO_SLOW = "it is too slow without a GPU: it ran past --timeout"
 _TEST_CODE = re.compile(r"(^|/)(tests?/|(test_[^/]*|[^/]*_test|conftest)\.py$)")
 
 # The numbers of some lines, by the path of their file.

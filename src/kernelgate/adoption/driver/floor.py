@@ -1,6 +1,5 @@
 """Runs the project's test files on the workers. The tests of an adopted file are spread over all of them."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -11,7 +10,7 @@ from ...execution.pool import WorkerSlot
 from ...execution.schedule import Hint
 from ...judging.tests import summed_up
 from ...judging.values import with_compilation
-from ...records.adoption import FileRun, TestOutcome, Used, joined_lines
+from ...records.adoption import TOO_SLOW, FileRun, TestOutcome, Used, joined_lines
 from ...records.case import Case
 from ...records.requests import Reply, RunTests, TestsRun, TryCompiling
 from ...records.result import Finding, Reason, Result
@@ -19,7 +18,7 @@ from ...records.tree import Tree
 from ...run.target import Target
 
 # Each batch has its file collected anew, and the last ones keep the other workers waiting.
-_BATCHES_A_WORKER = 4
+_BATCHES_A_WORKER, _LARGEST_BATCH = 4, 32
 # The share of --timeout that one test may take in Triton's interpreter.
 _SHARE_FOR_THE_INTERPRETER = 0.05
 
@@ -69,10 +68,10 @@ def run_files(
     for batch, reply, _ in _carry_out(target, "collecting", collecting, tree):
         batch.file.learn(batch, reply)
 
-    size = sum(len(file.owed) for file in files)
+    size = _LARGEST_BATCH
     if target.pool.slots > 1:
-        size = math.ceil(size / (_BATCHES_A_WORKER * target.pool.slots))
-    pending = [batch for file in files for batch in file.first_batches(max(size, 1))]
+        size = min(size, 1 + sum(len(file.owed) for file in files) // (_BATCHES_A_WORKER * target.pool.slots))
+    pending = [batch for file in files for batch in file.first_batches(size)]
     yield from ((file.case, file.summed_up()) for file in files if not file.open_batches)
     while pending:
         batches, pending = pending, []
@@ -200,9 +199,8 @@ class _File:
             return [_Batch(self, [test], batch.attempt, batch.is_alone) for test in batch.tests]
         [test] = batch.tests
         finding = replace(lost.findings[0], check=test, message=f"{test}: {lost.message}")
-        if lost.reason == Reason.TIMED_OUT and self.target.pool.is_interpreted:  # its reference may be what is slow
-            message = f"{test}: it is too slow without a GPU: it ran past --timeout"
-            finding = Finding(test, "skipped", message, reason=Reason.BEYOND_INTERPRETER)
+        if lost.reason == Reason.TIMED_OUT and self.target.pool.is_interpreted:
+            finding = Finding(test, "skipped", f"{test}: {TOO_SLOW}", reason=Reason.BEYOND_INTERPRETER)
         self.outcomes[test] = TestOutcome(finding)
         return []
 

@@ -30,14 +30,15 @@ def add_tests(project: Project, collected: Collected, arguments: Sequence[str]) 
         node_ids[path] += [start] if test else []
     adopted = {(case.test_file.path, case.test_file.arguments) for case in project.adopted_files if case.test_file}
     files = {test.partition("::")[0] for test in collected.tests}
-    appendix = Appendix(project)
+    entries = []
     for path, tests in node_ids.items():
         words = (*tests, *others)
         inside = {(file, words) for file in files if Path(file).is_relative_to(path)}
         if not inside or not inside <= adopted:
-            appendix.extend(
-                "tests", [{"path": glob.escape(path), "adopt": True} | ({"args": list(words)} if words else {})]
-            )
+            entry = {"path": glob.escape(path), "adopt": True}
+            entries.append(entry | {"args": list(words)} if words else entry)
+    appendix = Appendix(project)
+    appendix.extend("tests", entries)
     appendix.save()
 
 

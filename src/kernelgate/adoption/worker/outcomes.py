@@ -15,7 +15,7 @@ from ...backends.triton.interpreter import budget
 from ...harness import blame
 from ...harness.importing import Importer
 from ...measure.recording import Recorder
-from ...records.adoption import Lines, TestOutcome, is_test_code, joined_lines
+from ...records.adoption import TOO_SLOW, Lines, TestOutcome, is_test_code, joined_lines
 from ...records.case import Caller, TestFile
 from ...records.requests import RunTests, TestsRun
 from ...records.result import CheckVerdict, Finding, Reason
@@ -163,6 +163,8 @@ class _Witness(Plugin):
         for excuse in blame.excuses:
             if reason := excuse(error):
                 return _skipped(name, reason, Reason.NEEDS_GPU)
+        if isinstance(error, blame.TimeLimit) and self._request.interpreter_seconds and interpreter.is_installed():
+            return _skipped(name, TOO_SLOW, Reason.BEYOND_INTERPRETER)
         finding = Finding(name, self._verdict(error), message, severity={_way_of_failing(node, raised): 1.0})
         if blame.Raised("kernel", error).out_of_memory:
             finding = replace(finding, reason=Reason.OUT_OF_MEMORY)
