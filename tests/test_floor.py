@@ -71,7 +71,7 @@ OTHERS = """
     @pytest.mark.slow
     def test_deselected(): assert False
     @pytest.mark.xfail(reason="known")
-    def test_expected_to_fail(): assert False
+    def test_expected_to_fail(): assert doubling.sound(torch.ones(77)).sum() == 0
     @pytest.mark.xfail(strict=True)
     def test_expected_to_fail_and_passes(): pass
     @hypothesis.settings(max_examples=3, deadline=None)
@@ -120,6 +120,10 @@ def test_each_test_ends_as_under_pytest_on_a_gpu(finished):
         "test_teardown": "failed",
     }, finished.stdout
     assert len(endings(finished)) == 18
+
+
+def test_a_test_that_is_expected_to_fail_gives_no_case(finished):
+    assert [result["params"]["x"] for result in finished.results("doubling.sound")] == [[9], [2]]
 
 
 def test_a_failure_has_pytests_own_message(finished):

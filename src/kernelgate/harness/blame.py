@@ -160,8 +160,8 @@ def announce_kernel(circumstance: str) -> None:
 
 
 def begin_another_call() -> None:
-    """Say, inside `acting("kernel")`, that the kernel is called again. The time limit is for one call."""
-    _announce("kernel")
+    """Say, inside `acting`, that the party's code is called again. The time limit is for one call."""
+    _announce(_parties[-1] if _parties else "kernel")
 
 
 def wait_with(synchronize: Callable[[], None]) -> None:

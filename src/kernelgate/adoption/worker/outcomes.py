@@ -100,7 +100,9 @@ class _Witness(Plugin):
         if not outcome.has_passed:
             forget_its_lines()
         calls = log.seen(watcher.outermost)
-        if allowance and (allowance.refusal or allowance.spent > allowance.seconds * _SHARE_TO_BE_CHECKED):
+        if outcome.finding.verdict == "skipped":  # as when the project expects it to fail
+            calls = []
+        elif allowance and allowance.spent > allowance.seconds * _SHARE_TO_BE_CHECKED:
             calls = [replace(call, obstacle=_TOO_LARGE_TO_CHECK) for call in calls]
         self.outcomes.append(
             replace(

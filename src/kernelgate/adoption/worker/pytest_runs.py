@@ -17,6 +17,7 @@ import pytest
 
 from ... import interruption
 from ...harness import settings
+from ...harness.blame import begin_another_call
 from ...harness.importing import Importer
 from ...records.adoption import Collected
 from ...records.case import TestFile
@@ -38,7 +39,7 @@ class Plugin:
 
     def __init__(self, importer: Importer, reseed: Callable[[], None], tests: Collection[str] | None) -> None:
         self.importer, self._reseed, self._tests = importer, reseed, tests
-        # The ids of all the tests that the project's settings select.
+        # The ids of the tests that the project's settings select: all of them, unless some were asked for.
         self.collected: list[str] = []
         # The test modules and conftests.
         self.modules: set[ModuleType] = set()
@@ -109,6 +110,21 @@ class Plugin:
     @pytest.hookimpl(tryfirst=True)
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
         return True if self._file and not self._file.is_relative_to(collection_path) else None
+
+    def pytest_collectstart(self) -> None:
+        begin_another_call()
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> Generator[None, None, None]:
+        """Spare pytest making items for the parametrisations that are not wanted, of which there may be thousands."""
+        yield
+        names = {test.partition("[")[0].rpartition("::")[2] for test in self._tests or ()}
+        ids = {test.partition("[")[2].removesuffix("]") for test in self._tests or ()}
+        if metafunc.definition.name in names:
+            # If a plugin changes the ids later, none matches here, and all are kept.
+            metafunc._calls = [call for call in metafunc._calls if call.id in ids] or metafunc._calls
+        elif names and all(name.isidentifier() for name in names):
+            del metafunc._calls[1:]
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, None, None]:
