@@ -54,7 +54,7 @@ class TestFiles:
         self.edited = {_path(each.case) for each in edited}
 
         same = [owed[case_id] for case_id in heads if _path(owed[case_id].case) not in self.edited]
-        bases = self._at_the_base([each.at_base for each in same if each.at_base], heads)
+        bases = self._beside_unedited([each.at_base for each in same if each.at_base], heads)
         self._run_earlier([each.at_base for each in edited if each.at_base and each.at_base.test_file])
         old_failures = [outcome for file in self.earlier for outcome in file.base.outcomes if outcome.has_failed]
         for case_id, head in heads.items():
@@ -89,8 +89,19 @@ class TestFiles:
                 return True
         return False
 
-    def _at_the_base(self, cases: Sequence[Case], others: Mapping[str, FileRun]) -> dict[str, FileRun]:
-        """Run files at the base, as far as the verdicts on these other runs of them depend on it."""
+    def _beside_unedited(self, cases: Sequence[Case], heads: Mapping[str, FileRun]) -> dict[str, FileRun]:
+        """Run files at the base, as far as their verdicts depend on it. One new failure settles a file."""
+        only = {case.id: to_ask_the_base(heads[case.id]) for case in cases}
+        first_failures: dict[str, list[str] | None] = {}
+        for case in cases:
+            failed = [outcome.id for outcome in heads[case.id].outcomes if outcome.finding.verdict == "failed"]
+            if failed and only[case.id] is not None and case.is_adopted_file:
+                first_failures[case.id] = failed[:1]
+        runs = self._at_the_base(cases, only | first_failures)
+        unsettled = [case for case in cases if case.id in first_failures and runs[case.id].result.verdict != "passed"]
+        return runs | self._at_the_base([case for case in unsettled if only[case.id] != first_failures[case.id]], only)
+
+    def _at_the_base(self, cases: Sequence[Case], only: Mapping[str, list[str] | None]) -> dict[str, FileRun]:
         context, runs, runnable = self.context, {}, []
         for case in cases:
             obstacle = context.obstacle(Owed(case, Duty.CHECK, case))
@@ -99,7 +110,6 @@ class TestFiles:
                 runs[case.id] = FileRun(obstacle)
             else:
                 runnable.append(case)
-        only = {case.id: to_ask_the_base(others[case.id]) for case in runnable}
         tested = run_files(context.target, runnable, "testing the base", context.base.tree, only)
         return runs | {case.id: ran for case, ran in tested}
 
@@ -109,11 +119,11 @@ class TestFiles:
             return
         kept = {case.id for case in base.head.cases}
         removed = [case for case in on_device(base.project.adopted_files, target.device) if case.id not in kept]
-        cases = [*(case for case in edited if case.test_file and case.test_file.is_adopted), *removed]
+        cases = [*(case for case in edited if case.is_adopted_file), *removed]
         tree = self.hybrids.change_with_old_tests
         in_the_hybrid = dataclasses.replace(target, pool=dataclasses.replace(target.pool, tree=tree))
         changed = {case.id: ran for case, ran in run_files(in_the_hybrid, cases, "running the base's tests")}
-        bases = self._at_the_base(cases, changed)
+        bases = self._at_the_base(cases, {case_id: to_ask_the_base(ran) for case_id, ran in changed.items()})
         self.earlier = [EarlierFile(case, changed[case.id], bases[case.id]) for case in cases]
 
 

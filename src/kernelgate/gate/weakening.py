@@ -151,7 +151,7 @@ def _laxer_judging(old: Case, new: Case) -> Iterator[str]:
         yield "allowed TF32"
     if now.comparer and not was.comparer:
         yield "given a comparer in place of the derived limits"
-    if old.test_file and new.test_file and old.test_file.is_adopted and not new.test_file.is_adopted:
+    if old.is_adopted_file and not new.is_adopted_file:
         yield "no longer adopted"
     # A reference that was found in the base's test is put to the change's kernel in any case.
     if old.has_reference and not new.has_reference and not (old.found_in and was.reference == THE_TESTS_OWN):

@@ -150,8 +150,7 @@ def _error(owed: Owed, base: Result | None, head: Result, rules: Rules) -> Resul
     """Leave an error as it is, unless it is an adopted file's old one, or the change took away what a case names."""
     old, new = owed.at_base, owed.case
     # A folder of tests is adopted whole, with the files that need a package which is not installed here.
-    is_adopted_file = new.test_file is not None and new.test_file.is_adopted
-    if is_adopted_file and not head.reason and base and not is_unusable(base) and is_no_worse(head, base):
+    if new.is_adopted_file and not head.reason and base and not is_unusable(base) and is_no_worse(head, base):
         return judge_failure(owed, base, head, rules)
     is_same_entry = old is not None and (old.operator, old.params) == (new.operator, new.params)
     if head.reason == Reason.BAD_MANIFEST and is_same_entry and base and base.verdict != "error":

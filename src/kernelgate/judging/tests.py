@@ -18,7 +18,6 @@ _MOST_FAILURES_SHOWN = 3
 
 def summed_up(case: Case, hardware: str, findings: Sequence[Finding]) -> Result:
     """Give a file the result of its worst test."""
-    assert case.test_file
     for verdict in ("failed", "error"):
         problems = [finding.message for finding in findings if finding.verdict == verdict]
         if problems:
@@ -30,12 +29,12 @@ def summed_up(case: Case, hardware: str, findings: Sequence[Finding]) -> Result:
             return Result.of(case, hardware, verdict, "\n".join(lines), reason=reason, findings=list(findings))
     if any(finding.verdict == "passed" for finding in findings):
         return Result.of(case, hardware, "passed", findings=list(findings))
-    if not findings and not case.test_file.is_adopted:
+    if not findings and not case.is_adopted_file:
         return Result.of(case, hardware, "error", "pytest collects no test from it")
     if not findings:
         return Result.of(case, hardware, "skipped", "pytest collects no test from it", reason=Reason.SKIPPED_BY_PROJECT)
     reason = findings[0].reason
-    if reason == Reason.NEEDS_GPU and case.test_file.is_adopted:  # a folder is adopted for every device
+    if reason == Reason.NEEDS_GPU and case.is_adopted_file:  # a folder is adopted for every device
         reason = Reason.BEYOND_INTERPRETER
     return Result.of(case, hardware, "skipped", findings[0].message, reason=reason, findings=list(findings))
 
@@ -47,15 +46,14 @@ def to_ask_the_base(head: FileRun) -> list[str] | None:
         return None
     if any(finding.check not in named for finding in head.result.findings):  # it concerns the whole file
         return None
-    not_passed = [outcome.id for outcome in head.outcomes if not outcome.has_passed]
+    not_passed = [outcome.id for outcome in head.outcomes if not (outcome.has_passed or outcome.has_failed_as_marked)]
     return not_passed + [outcome.id for outcomes in _without_launches(head).values() for outcome in outcomes]
 
 
 def judge_file(case: Case, base: FileRun | None, head: FileRun, rules: Rules) -> Result:
     """Judge a file whose tests are the same on both sides. Of an adopted one, the base has run `to_ask_the_base`."""
-    assert case.test_file
     ours, theirs = head.result, base.result if base else None
-    if base and case.test_file.is_adopted and len(head.collected) < len(base.collected) and ours.verdict == "passed":
+    if base and case.is_adopted_file and len(head.collected) < len(base.collected) and ours.verdict == "passed":
         # Its parameters come from the code that changed.
         gone = sorted(set(base.collected) - set(head.collected))
         skips = [Finding(test, "skipped", f"{test}: it is gone", reason=Reason.SKIPPED_BY_PROJECT) for test in gone]
@@ -139,8 +137,7 @@ def _without_launches(run: FileRun) -> dict[str, list[TestOutcome]]:
 
 def _lost_launches(case: Case, base: FileRun, head: FileRun) -> set[str]:
     """Name the kernels that the base launched in tests which now pass without any."""
-    assert case.test_file
-    if not case.test_file.is_adopted:
+    if not case.is_adopted_file:
         return set() if head.result.launched else set(base.result.launched)
     idle = {outcome.id for outcomes in _without_launches(head).values() for outcome in outcomes}
     return {name for outcome in base.outcomes if outcome.id in idle for name in outcome.launched}

@@ -42,7 +42,7 @@ class Project:
 
     @property
     def adopted_files(self) -> list[Case]:
-        return [case for case in self.cases if case.test_file and case.test_file.is_adopted]
+        return [case for case in self.cases if case.is_adopted_file]
 
     @property
     def adopts(self) -> bool:

@@ -82,6 +82,8 @@ class TestOutcome(Struct, frozen=True, omit_defaults=True):
     parameters: str = ""
     # Whether it failed because the code no longer has the names or the signatures that it uses.
     does_not_fit: bool = False
+    # Whether it ran and failed, as its `xfail` mark expects.
+    has_failed_as_marked: bool = False
     # What it ran of the project's code outside the tests, and which of the project's kernels it launched.
     lines: Lines = {}
     launched: list[str] = []

@@ -170,6 +170,10 @@ class Case(Struct, frozen=True):
         return self.operator.inputs is None
 
     @property
+    def is_adopted_file(self) -> bool:
+        return self.test_file is not None and self.test_file.is_adopted
+
+    @property
     def caller(self) -> Caller:
         """Say who makes an adopted case's call. One that the manifest pins says so in its `params`."""
         if self.found_in:

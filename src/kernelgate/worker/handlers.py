@@ -62,9 +62,8 @@ class Handlers:
 
     def handle(self, request: Request[Any]) -> Done:
         lines, records_launches = getattr(request, "lines", None), getattr(request, "records_launches", False)
-        test_file = request.case.test_file
         notes_every_line = isinstance(request, requests.RunScript) or (
-            isinstance(request, requests.RunTests) and test_file is not None and test_file.is_adopted
+            isinstance(request, requests.RunTests) and request.case.is_adopted_file
         )
         self.recorder = Recorder(self._importer, lines, records_launches, notes_every_line)
         if self._kept and request != self._kept.request:
@@ -75,7 +74,7 @@ class Handlers:
             self._subject(request)  # so that the operator is imported in the usual way
         with planted(mutation), self.recorder.recording():
             done = self._handle(request)
-            if self.recorder.may_miss_launches and not (test_file or notes_every_line) and context_works():
+            if self.recorder.may_miss_launches and not (request.case.test_file or notes_every_line) and context_works():
                 self._call_eagerly(request)
         return dataclasses.replace(done, result=self.recorder.noted_in(done.result))
 
@@ -121,9 +120,10 @@ class Handlers:
         self._backend.begin_case()
         ran = outcomes.run_tests(request, self._importer, self.recorder, self._usage, self._reseeding(request))
         # A file that is not adopted runs whole, in a process that no other file has used.
-        is_adopted = request.case.test_file and request.case.test_file.is_adopted
         has_no_memory = any(outcome.finding.reason == Reason.OUT_OF_MEMORY for outcome in ran.outcomes)
-        return dataclasses.replace(self._answer(request, ran), spends_the_process=not is_adopted or has_no_memory)
+        return dataclasses.replace(
+            self._answer(request, ran), spends_the_process=has_no_memory or not request.case.is_adopted_file
+        )
 
     @_handle.register
     def _run_script(self, request: requests.RunScript) -> Done:

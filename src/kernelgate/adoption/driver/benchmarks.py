@@ -12,7 +12,7 @@ from ...records.case import OWN_TESTS, Callee, Caller, Case, Operator
 from ...records.requests import RunScript, ScriptRun
 from ...records.tree import Tree
 from ...run.target import Target
-from .floor import interpreter_seconds
+from .batch import interpreter_seconds
 
 _TIMES = re.compile(rb"\b(do_bench|do_bench_cudagraph|perf_report)\b")
 _IMPORT = re.compile(rb"^\s*(?:from|import)\s+([\w.]+)", re.MULTILINE)

@@ -11,7 +11,7 @@ from ...execution.schedule import Hint
 from ...manifest.test_files import as_case
 from ...records.adoption import Falsification, FileRun, TestOutcome
 from ...run.target import Target
-from .floor import request_for
+from .batch import request_for
 
 Wrong = Literal["scaled", "zeros"]
 # A function that calls more operators than this tests a model, and is not tried.

@@ -151,7 +151,10 @@ class _Witness(Plugin):
             return _skipped(name, reason, Reason.NEEDS_GPU)
         if report.skipped:
             if hasattr(report, "wasxfail"):
-                return _skipped(name, f"it is expected to fail: {report.wasxfail}", Reason.SKIPPED_BY_PROJECT)
+                outcome = _skipped(name, f"it is expected to fail: {report.wasxfail}", Reason.SKIPPED_BY_PROJECT)
+                return replace(
+                    outcome, has_failed_as_marked=not (raised and raised.errisinstance(pytest.xfail.Exception))
+                )
             why = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
             return _skipped(name, why.removeprefix("Skipped: "), Reason.SKIPPED_BY_PROJECT)
         if not report.failed:
