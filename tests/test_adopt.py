@@ -181,6 +181,13 @@ def test_a_name_that_no_test_shows_is_refused(library):
     assert finished.code == 2 and "rms_norm" in finished.stderr
 
 
+def test_a_program_alone_gives_checks_without_a_reference(tmp_path):
+    project = library_in(tmp_path)
+    finished = project.kernelgate("adopt", "--run", "train.py", *HERE)
+    assert tomllib.loads(manifest_text(project))["benchmarks"] == ["train.py"]
+    assert (finished.code, finished.result("rms_norm")["reason"]) == (0, "no_reference")
+
+
 PINNED = """
     [ops.write_pages]
     kernel = "tinyops.cache:write_pages"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 import pytest
-from projects import Project
+from projects import REPOSITORY, Project
 
 KERNEL, TEST, MANIFEST = "mine/scale.py", "tests/test_scale.py", "suites/manifest.toml"
 FILES = {
@@ -181,13 +181,39 @@ def apply(project, edits):
             project.write(path, new)
 
 
-@pytest.mark.parametrize("name", STORIES)
-def test_the_gate_on(name, tmp_path):
-    story, project = STORIES[name], Project(tmp_path)
+def pull_request(folder, base, change):
+    project = Project(folder)
     for path, text in FILES.items():
         project.write(path, text)
-    apply(project, story.base)
+    apply(project, base)
     project.commit()
-    apply(project, story.change)
-    finished = project.kernelgate("gate", "--base", "main", "--workers", "0")
+    apply(project, change)
+    return project
+
+
+def test_a_process_that_a_test_starts_imports_its_own_sides_code(tmp_path):
+    program = "from mine.eager import half; assert half(2) == 1"
+    test = f"import subprocess, sys\ndef test_it(): subprocess.run([sys.executable, '-Pc', {program!r}], check=True)"
+    project = pull_request(tmp_path, [(TEST, "", test)], [("mine/eager.py", "0.5", "0.75")])
+    as_if_installed = f"{REPOSITORY / 'src'}:{tmp_path}"
+    assert project.kernelgate("gate", "--base", "main", "--workers", "0", PYTHONPATH=as_if_installed).code == 1
+
+
+def test_the_other_commands_take_adopted_cases_too(tmp_path):
+    project, case = pull_request(tmp_path, [], []), "scale/dtype:float32/x:[300]"
+    mutated = project.kernelgate("mutate", "--workers", "0")
+    assert [result["id"] for result in mutated.run["results"]] == [case]
+    assert "were killed" in mutated.stdout
+    assert [gap["cause"] for gap in project.kernelgate("explore", "--workers", "0").run["gaps"]] == ["not_varied"]
+    for edit in (TIDIED, (KERNEL, "* 2.0", "* 3.0")):
+        apply(project, [edit])
+        project.commit()
+    found = project.kernelgate("bisect", "--good", "HEAD~2", "--case", case, "--workers", "0")
+    assert f"First bad commit: {project.git('rev-parse', 'HEAD')}" in found.stdout, found
+
+
+@pytest.mark.parametrize("name", STORIES)
+def test_the_gate_on(name, tmp_path):
+    story = STORIES[name]
+    finished = pull_request(tmp_path, story.base, story.change).kernelgate("gate", "--base", "main", "--workers", "0")
     assert (finished.code, story.words in finished.stdout) == (story.code, True), finished.stdout + finished.stderr

@@ -123,7 +123,8 @@ if triton.knobs.runtime.interpret:
     guard.allows.cache_clear()
     print(json.dumps([known, guard.allows(guard.Feature.COSTS) or guard.gaps()[0].what[:17], observed.counts]))
 else:
-    kernel, _ = recorded.compile_launch(pathlib.Path(sys.argv[1]).read_bytes(), 90)
+    launch = recorded.restore(pathlib.Path(sys.argv[1]).read_bytes())
+    kernel = recorded.costs_of(launch, recorded.compile_launch(launch, 90))
     print(json.dumps([kernel.tensor_cores, kernel.wide_loads, kernel.spills, 16 < kernel.registers < 256]))
 """
 

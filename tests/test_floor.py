@@ -7,7 +7,8 @@ HERE = ("--workers", "0")
 MANIFEST = 'tests = [{ path = "checks", adopt = true, args = ["-m", "not slow"] }]'
 SETTINGS = """
     [pytest]
-    addopts = -x --strict-markers -n 2 -p own_plugin
+    addopts = -x --strict-markers --strict-config -n 2 -p own_plugin -p no:benchmark
+    faulthandler_timeout = 60
     markers = slow
     python_files = check_*.py
     pythonpath = plugins
@@ -123,7 +124,7 @@ def test_each_test_ends_as_under_pytest_on_a_gpu(finished):
 
 
 def test_a_test_that_is_expected_to_fail_gives_no_case(finished):
-    assert [result["params"]["x"] for result in finished.results("doubling.sound")] == [[9], [2]]
+    assert sorted(result["params"]["x"] for result in finished.results("doubling.sound")) == [[2], [3], [9]]
 
 
 def test_a_failure_has_pytests_own_message(finished):

@@ -61,7 +61,7 @@ def test_the_tutorial_adopts_a_library_and_blocks_a_wrong_value_and_a_slowdown(s
     assert "Adopted 11 tests in 1 file: 11 passed" in follow(0, folder, sites[0])[1]
     results = json.loads((folder / ".kernelgate/gate/run.json").read_text())["results"]
     blocked = {(it["op"], it["verdict"]) for it in results if it["verdict"] in ("failed", "regressed")}
-    assert blocked == {("rotate_pairs", "failed"), ("kl_div", "regressed")}
+    assert blocked == {("pytest", "failed"), ("rotate_pairs", "failed"), ("kl_div", "regressed")}
     assert {it["op"] for it in results if it.get("not_affected")} == {"rms_norm", "write_pages"}
 
 

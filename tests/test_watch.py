@@ -146,3 +146,18 @@ def test_a_file_that_was_saved_in_many_rounds_and_an_ignored_module_are_still_wa
     assert watching.settled() == ["failed"]
     project.write("generated.py", "FACTOR = 1 + 1")
     assert watching.settled() == ["passed"]
+
+
+def test_adopted_tests_run_again_with_their_calls_and_the_others_keep_their_results(watching):
+    project = watching.project
+    project.write("suites/manifest.toml", 'tests = [{ path = "tests", adopt = true }]')
+    project.write(
+        "ours.py", "import doubling\ndef double(x): return doubling.sound(x)\ndef other(x): return doubling.sound(x)"
+    )
+    for name in ("double", "other"):
+        comparison = f"x = torch.randn(9); torch.testing.assert_close(ours.{name}(x), 2 * x)"
+        project.write(f"tests/test_{name}.py", f"import ours, torch\ndef test_it(): {comparison}")
+    watching.start("--quick", "--workers", "1")
+    assert watching.settled() == ["passed"] * 4
+    project.edit("ours.py", "double(x): return ", "double(x): return 1 + ")
+    assert watching.settled() == ["failed", "passed", "failed", "passed"]

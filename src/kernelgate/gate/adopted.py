@@ -84,7 +84,7 @@ class AdoptedCalls:
         base = self._base
         if runs_everything(base, self._target.options):
             return list(scripts)
-        if base.has_only_prose:
+        if base.has_only_prose and base.head.cases:  # with no other case, the run would have nothing to show
             return []
         affected = [kernel for kernel, why in self._why.items() if why]
         return [

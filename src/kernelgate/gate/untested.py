@@ -60,7 +60,8 @@ def _of_the_lost_tests(files: TestFiles) -> tuple[list[ChangedLine], set[str]]:
     kernels = kernel_lines(base.work_tree, ran)
     excused = _excused(base, ran)
     lines = [line for (path, _), own in kernels.items() if path not in excused for line in own if line.is_among(ran)]
-    return lines, launched - {name for _, name in kernels}
+    # A Triton kernel goes by its bare name, and its lines speak for it.
+    return lines, {name for name in launched if not name.isidentifier()}
 
 
 def _as_the_change_numbers(base: Base, lines: Lines) -> Lines:

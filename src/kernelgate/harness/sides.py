@@ -50,6 +50,14 @@ class Side:
             usual = os.environ.get("TORCH_EXTENSIONS_DIR") or Path.home() / ".cache/torch_extensions"
             os.environ["TORCH_EXTENSIONS_DIR"] = str(Path(usual, f"base-{self._tree.revision}"))
 
+    def import_path_for_children(self) -> str:
+        """Give the PYTHONPATH with which a process that a test starts imports this copy, and not the work tree."""
+        inherited = [Path(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
+        folders = [self._moved(entry) or entry for entry in inherited]
+        folders += [self.root / folder for folder in self._tree.pythonpath]
+        folders += [(self.root / path).parent for path in self._packages.values()]
+        return os.pathsep.join(dict.fromkeys(map(str, folders)))
+
     def path_of(self, file: str) -> str | None:
         """A file's path from the project's root, if it is the project's or lies in an installed copy of it."""
         real = Path(os.path.realpath(file))

@@ -177,7 +177,7 @@ def lines_in_words(lines: Sequence[ChangedLine]) -> list[str]:
 
 def _ways_to_guard(path: str, plan: Plan) -> str:
     ways = [
-        "Add an adopted test or a case that runs this code (`kernelgate explore --write` looks for a case), or",
+        "Add a case or an adopted test that runs this code (`kernelgate explore --write` looks for a case), or",
         f'- if no case here can ever run it, list the file: [[unguarded]] with paths = ["{path}"] and a reason',
     ]
     if plan.command == "gate":

@@ -67,6 +67,8 @@ class Appendix:
                     entry["paths"].remove(path)
                 if not entry["paths"]:
                     del document["unguarded"][index]
+        if not document["unguarded"]:
+            del document["unguarded"]
         self._text = tomlkit.dumps(document)
 
     def add_unguarded(self, paths: Sequence[str], reason: str) -> None:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from .. import redaction
 from ..errors import KernelgateError
 from ..interruption import end_with_parent
-from ..records.adoption import Rehearsal
+from ..records.adoption import Rehearsal, TestOutcome
 from ..records.requests import Reply, ScriptRun, TestsRun
 from ..records.status_page import StatusPage
 from . import forking
@@ -54,12 +54,19 @@ def main(pipe: int, page: int) -> int:
 def _with_clean_answer(reply: Reply[Any]) -> Reply[Any]:
     """Hide secrets in the kinds of answer that quote what the project's code said."""
     answer = reply.answer
-    if isinstance(answer, TestsRun):  # its launches are bytes
-        outcomes, complaint = redaction.clean((answer.outcomes, answer.complaint))
-        return replace(reply, answer=replace(answer, outcomes=outcomes, complaint=complaint))
+    if isinstance(answer, TestsRun):
+        outcomes = list(map(_with_clean_words, answer.outcomes))
+        return replace(reply, answer=replace(answer, outcomes=outcomes, complaint=redaction.clean(answer.complaint)))
     if isinstance(answer, ScriptRun | Rehearsal):
         return replace(reply, answer=redaction.clean(answer))
     return reply
+
+
+def _with_clean_words(outcome: TestOutcome) -> TestOutcome:
+    """Hide the secrets in an outcome, except in its ids, by which the driver asks for the test again."""
+    cleaned = redaction.clean(outcome)
+    calls = [replace(call, caller=raw.caller) for call, raw in zip(cleaned.calls, outcome.calls, strict=True)]
+    return replace(cleaned, finding=replace(cleaned.finding, check=outcome.id), calls=calls, lines=outcome.lines)
 
 
 def _clean_output() -> None:

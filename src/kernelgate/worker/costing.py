@@ -1,6 +1,6 @@
 """Compiles a case's recorded launches for a GPU that is not there."""
 
-from ..backends.triton import recorded
+from ..backends.triton import recorded, stand_in
 from ..harness.blame import Raised, acting, during
 from ..records.measurement import SHARED_BYTES, GpuKernel, Target
 from ..records.requests import RecordedLaunch
@@ -14,7 +14,7 @@ def compile_for(target: Target, launches: list[bytes]) -> tuple[list[GpuKernel],
     for launch in launches:
         with acting("kernel"):
             try:
-                restored = recorded.restore(launch)
+                restored = _restore(launch)
             except recorded.NotFound as error:
                 gaps.append(not_compiled("a kernel", f"another process cannot load it ({error})"))
                 continue
@@ -47,12 +47,21 @@ def not_compiled(kernel: str, why: str) -> Gap:
 def _try(name: str, record: bytes, target: Target) -> list[Gap]:
     with acting("kernel"):
         try:
-            restored = recorded.restore(record)
+            restored = _restore(record)
         except recorded.NotFound as error:
             return [not_compiled(name, f"another process cannot load it ({error})")]
         with recorded.as_an_autotuner_would(restored):
             _compile(restored, target)
     return []
+
+
+def _restore(record: bytes) -> recorded.Launch:
+    """Put a launch together again. Its module may be one that cannot be imported without the stand-in for a GPU."""
+    try:
+        return recorded.restore(record)
+    except recorded.NotFound:
+        with stand_in.present():
+            return recorded.restore(record)
 
 
 def _compile(launch: recorded.Launch, target: Target) -> object:

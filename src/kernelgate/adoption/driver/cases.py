@@ -36,11 +36,14 @@ def choose(
     for call in calls:
         if not call.obstacle:
             groups[call.caller.file, call.caller.is_script, call.kernel].append(call)
+    tested = {call.kernel for call in calls if not call.caller.is_script}
     rehearsed: dict[str, Rehearsed] = {}
     tried: dict[tuple[str, Kind], Choice] = {}
     choices: list[Choice] = []
     for _ in range(_ROUNDS):
-        choices = [choice for group in groups.values() for choice in _choices(target, _still_useful(group, rehearsed))]
+        choices = [
+            choice for group in groups.values() for choice in _choices(target, _still_useful(group, rehearsed), tested)
+        ]
         tried |= {(choice.call.key, choice.kind): choice for choice in choices}
         new = {choice.call.key: choice.call for choice in choices if choice.call.key not in rehearsed}
         rehearsed |= rehearse(list(new.values()))
@@ -49,7 +52,7 @@ def choose(
     return usable + failed, rehearsed
 
 
-def _choices(target: Target, calls: Sequence[SeenCall]) -> Iterator[Choice]:
+def _choices(target: Target, calls: Sequence[SeenCall], tested: Collection[str]) -> Iterator[Choice]:
     if not calls:
         return
     options, op = target.options, target.project.contracts.name_of(calls[0].kernel)
@@ -59,8 +62,11 @@ def _choices(target: Target, calls: Sequence[SeenCall]) -> Iterator[Choice]:
         named = {case_id.rpartition("/")[0] for case_id in options.case_ids}
         checked = _first_of_each(op, (*checked, *calls), options.case_ids)
         timed = _first_of_each(op, (*timed, *calls), named)
-    if "correctness" in options.kinds:
-        yield from (Choice(call, "correctness") for call in checked if not call.caller.is_script)
+    # A script that the manifest names by itself also gives checks to an operator that no test calls.
+    caller = calls[0].caller
+    is_checked = not caller.is_script or (caller.name in target.project.benchmarks and calls[0].kernel not in tested)
+    if "correctness" in options.kinds and is_checked:
+        yield from (Choice(call, "correctness") for call in checked)
     if "perf" in options.kinds or options.command == "adopt":  # which says how each operator will be timed
         yield from (Choice(call, "perf") for call in timed)
 

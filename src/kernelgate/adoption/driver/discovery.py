@@ -34,9 +34,10 @@ def add_adopted_cases(run: OpenRun, discovery: "Discovery") -> list[Case]:
     target = discovery.target
     if not target.project.adopts:
         return []
-    calls = discovery.calls_of(discovery.files())
-    if "perf" in target.options.kinds:
-        calls += discovery.calls_of(discovery.scripts())
+    scripts = discovery.scripts()
+    if "perf" not in target.options.kinds:  # those of a folder give only sizes to time
+        scripts = [script for script in scripts if script in target.project.benchmarks]
+    calls = discovery.calls_of([*discovery.files(), *scripts])
     return run.extend(discovery.cases(calls), {discovery.name_of(call) for call in calls})
 
 

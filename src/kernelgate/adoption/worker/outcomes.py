@@ -165,6 +165,7 @@ class _Witness(Plugin):
         error = raised.value
         if isinstance(error, pytest.Collector.CollectError):
             error = error.__cause__ or error
+            message = f"{name} cannot be imported: {blame.describe(error)}"
         for excuse in blame.excuses:
             if reason := excuse(error):
                 return _skipped(name, reason, Reason.NEEDS_GPU)

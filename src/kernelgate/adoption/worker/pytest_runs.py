@@ -59,7 +59,9 @@ class Plugin:
     def run_with(self, arguments: Sequence[str]) -> str:
         with settings.preserved(), tempfile.TemporaryDirectory() as scratch:
             os.environ["HYPOTHESIS_STORAGE_DIRECTORY"] = scratch
-            own = ["-s", "-qq", "-o", f"cache_dir={scratch}", "-o", "faulthandler_timeout=0"]
+            if self.importer.side.is_a_copy:
+                os.environ["PYTHONPATH"] = self.importer.side.import_path_for_children()
+            own = ["-s", "-qq", "-o", f"cache_dir={scratch}"]
             try:
                 with redirect_stderr(_Copying(sys.stderr)) as errors:
                     status = pytest.main([*arguments, *own], plugins=[self])
@@ -89,6 +91,11 @@ class Plugin:
         except Exception as error:  # from a conftest's imports, or an option whose plugin is missing
             self.error = error.__cause__ or error
             raise
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None, None, None]:
+        vars(early_config.known_args_namespace).update(_OVERRULED)  # pytest-cov starts this early
+        yield
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
