@@ -62,6 +62,8 @@ class Twice(torch.autograd.Function):
 
 def tidy(): pass
 
+def two_alike(x, other): return launch(x, None, None) + 3 * other
+
 def picked_rows(state, x, rows):
     state[rows] += launch(x, None, None)
     return state[rows].sum(1)
@@ -107,6 +109,10 @@ class Unit(unittest.TestCase):
 def test_registered(x):
     torch.ops.idioms.registered(x, y := torch.empty_like(x))
     close(y, ref(x))
+
+def test_two_alike():
+    x, other, theirs, their_other = (torch.randn(9, generator=torch.Generator().manual_seed(1)) for _ in range(4))
+    close(lib.two_alike(x, other), 3 * their_other + ref(theirs))
 
 def test_picked_rows(x):
     state, rows = torch.randn(9, 4, 16), torch.tensor([7, 0, 2, 5])

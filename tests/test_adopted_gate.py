@@ -201,7 +201,7 @@ def test_a_process_that_a_test_starts_imports_its_own_sides_code(tmp_path):
 
 def test_the_other_commands_take_adopted_cases_too(tmp_path):
     project, case = pull_request(tmp_path, [], []), "scale/dtype:float32/x:[300]"
-    mutated = project.kernelgate("mutate", "--workers", "0")
+    mutated = project.kernelgate("mutate", "--workers", "1")
     assert [result["id"] for result in mutated.run["results"]] == [case]
     assert "were killed" in mutated.stdout
     assert [gap["cause"] for gap in project.kernelgate("explore", "--workers", "0").run["gaps"]] == ["not_varied"]

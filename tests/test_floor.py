@@ -50,6 +50,9 @@ SAYING_CUDA = """
         with torch.autocast("cuda"):
             assert torch.is_autocast_enabled() and (x @ x).dtype == torch.float16
             close(on_a_gpu(x), 2 * x)
+            assert x.half().softmax(0).dtype == x.half().sum().dtype == (x.half() ** 2).dtype == torch.float32
+        with torch.autocast("cpu"):
+            assert x.bfloat16().softmax(0).dtype == (x @ x).dtype == torch.bfloat16
 
     def test_the_default_device_and_streams():
         with torch.device("cuda"), torch.cuda.stream(torch.cuda.Stream()):

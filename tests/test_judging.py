@@ -13,7 +13,7 @@ from kernelgate.judging.faults import is_no_worse
 from kernelgate.judging.gaps import Gap, Outcome, outcome_of
 from kernelgate.judging.plan import Duty, Owed
 from kernelgate.judging.run import exit_code, judge_run
-from kernelgate.records.case import Callee, Case, Operator
+from kernelgate.records.case import Callee, Case, Operator, TestFile
 from kernelgate.records.measurement import Summary
 from kernelgate.records.plan import ChangedLine, Plan
 from kernelgate.records.result import Comparison, Finding, Reason, Result
@@ -143,7 +143,8 @@ RESULTS = st.one_of(
     st.builds(result, st.just("skipped"), reason=st.sampled_from(SKIPS)),
 )
 TIMINGS = st.sampled_from(["unchanged", "improved", "regressed", "undecided"]).map(compared) | st.just(result("new"))
-CASES = st.sampled_from([CASE, replace(CASE, test_file="t.py"), replace(CASE, mode_is_implied=True)])
+FILES = [replace(CASE, test_file=TestFile("t.py", is_adopted=is_adopted)) for is_adopted in (False, True)]
+CASES = st.sampled_from([CASE, *FILES, replace(CASE, mode_is_implied=True)])
 DUTIES = st.sampled_from([Duty.IMPORT, Duty.CHECK, Duty.COMPARE])
 OWED = st.builds(Owed, CASES, DUTIES, st.none() | st.just(CASE), st.none() | st.just(CASE))
 RULES = st.builds(Rules, st.just("gpu"), st.sampled_from(["", "strict"]), st.just(()), st.booleans())

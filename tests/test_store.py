@@ -78,7 +78,7 @@ def test_files_of_format_1_open_whole(tmp_path):
     stored, rewritten = (json.loads((each / "run.json").read_text()) for each in (folder, tmp_path))
     for result in rewritten["results"]:
         for record in (result, *result.get("findings", [])):
-            if record.get("reason") == "unstated":  # format 1 did not say why something was skipped
+            if record.get("reason") in ("unstated", "not_affected"):  # format 1 did not say why something was skipped
                 del record["reason"]
     assert rewritten == stored | {"format": 2, "gaps": []}
     saved = save(tmp_path, run.environment, BaselineFiles(folder, run.environment).load())

@@ -81,6 +81,8 @@ def _objection(
     subject: AdoptedSubject, capture: Capture, recipe: Recipe, tape: Tape, compared: list[str], written: list[str]
 ) -> str:
     """Say why a test's reference cannot be trusted outside the test. That the kernel is wrong is no reason."""
+    if recipe.is_a_guess:
+        return "its test gives several inputs the same values, so nothing says which is which in the reference"
     if not recipe.agrees and not tape.has_failed:
         return "its test passes, although what it sets beside the result is far from it"
     subject = _with(subject, THE_TESTS_OWN, compared, [name for name in written if name not in compared])

@@ -27,6 +27,9 @@ from .callees import Callee, Directory
 from .references.tape import Step, Tape, Value
 from .rewriting import Rewriting
 
+# pytest leaves this module's frames out of its messages.
+__tracebackhide__ = True
+
 
 @dataclass(frozen=True)
 class Launch:

@@ -17,7 +17,7 @@ import torch
 import torch.jit._builtins
 import torch.utils._device
 
-from . import absent_gpu
+from . import absent_gpu, autocast
 from .interpreter import budget
 
 _GPU, _HOST = torch.device("cuda", 0), torch.device("cpu")
@@ -46,8 +46,9 @@ def present() -> Iterator[None]:
     """Stand in for a GPU inside the block."""
     torch.utils._device._device_constructors()  # it keeps the functions that it first sees
     with ExitStack() as patches:
-        for owner, name, replacement in (*_tensors(), *_autocast(), *_runtime()):
+        for owner, name, replacement in (*_tensors(), *_runtime()):
             patches.enter_context(patch.object(owner, name, replacement))
+        patches.enter_context(autocast.as_on_a_gpu())
         # torch.compile would make code for the GPU, and cannot trace an interpreted kernel.
         patches.enter_context(torch.compiler.set_stance("force_eager"))
         yield
@@ -147,23 +148,6 @@ def _moves() -> Iterator[tuple[Any, str, Any]]:
     yield torch.Tensor, "cuda", cuda
     yield torch.Tensor, "cpu", cpu
     yield torch.Tensor, "pin_memory", lambda tensor, *_: tensor
-
-
-def _autocast() -> Iterator[tuple[Any, str, Any]]:
-    """Let the host's autocast serve as the GPU's."""
-    begin, is_enabled, dtype_of = torch.autocast.__init__, torch.is_autocast_enabled, torch.get_autocast_dtype
-
-    def begin_on_the_host(
-        context: Any, device_type: str, dtype: torch.dtype | None = None, *args: Any, **kwargs: Any
-    ) -> None:
-        if _is_the_gpu(device_type):
-            device_type, dtype = "cpu", dtype or torch.float16
-        begin(context, device_type, dtype, *args, **kwargs)
-
-    yield torch.autocast, "__init__", begin_on_the_host
-    yield torch, "is_autocast_enabled", lambda device_type="cuda": is_enabled(_host_for(device_type))
-    yield torch, "get_autocast_dtype", lambda device_type: dtype_of(_host_for(device_type))
-    yield torch, "get_autocast_gpu_dtype", lambda: dtype_of("cpu")
 
 
 def _runtime() -> Iterator[tuple[Any, str, Any]]:

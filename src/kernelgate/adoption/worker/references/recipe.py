@@ -42,6 +42,7 @@ class Recipe:
         self.agrees = all(each.agrees for each in self.expected.values())
         self._values = self._ancestors(value for each in self.expected.values() for value in each.values)
         self._twins = {value: twin for value in self._values if (twin := self._twin_of(value))}
+        self.is_a_guess = any(twin.is_a_guess for twin in self._twins.values())
         steps = {it.step for it in self._values if it.step and it not in self._twins}
         self.steps: list[Step] = sorted(steps, key=lambda step: step.index)
         self._require_all_inputs()

@@ -45,6 +45,7 @@ class Value:
     def __init__(self, tensor: torch.Tensor, step: "Step | None" = None, place: int | str = 0) -> None:
         self.shape, self.dtype, self.device = tensor.shape, tensor.dtype, tensor.device
         self.needs_grad = tensor.requires_grad
+        self.is_parameter = isinstance(tensor, torch.nn.Parameter)
         # A number is a place among the step's results. A name is that of an argument which the step wrote.
         self.step, self.place = step, place
         self.kept = None if step else tensor

@@ -18,6 +18,8 @@ class Twin:
     places: torch.Tensor | None = None
     # Its own values, where the inputs do not hold all of them.
     rest: torch.Tensor | None = None
+    # It equals several inputs, which were taken in turn.
+    is_a_guess: bool = False
 
     def put_together(self, tensors: Mapping[str, torch.Tensor]) -> torch.Tensor:
         first = tensors[self.names[0]]
@@ -45,10 +47,16 @@ class Twins:
             return Twin(copies[:1])
         if not (equal := [name for name, given in self._given.items() if _is_equal(given, value)]):
             return None
-        # Two inputs of equal values, such as weights of ones, are taken in turn.
+        # Tests that seed each tensor alike give several inputs the same values.
+        unlike = {
+            name: (self._given[name].shape != value.shape, self._given[name].is_parameter != value.is_parameter)
+            for name in equal
+        }
+        likeliest = [name for name in equal if unlike[name] == min(unlike.values())]
         others = (twin for other, twin in self._found.items() if twin and other.origin is not value.origin)
         taken = {name for twin in others for name in twin.names}
-        return Twin([min(equal, key=lambda name: (self._given[name].shape != value.shape, name in taken))])
+        is_a_guess = len({self._given[name].origin for name in likeliest}) > 1 and value.dtype.is_floating_point
+        return Twin([min(likeliest, key=taken.__contains__)], is_a_guess=is_a_guess)
 
     def _rearranged(self, value: Value) -> Twin | None:
         """Take only inputs that repeat no element, since a check varies each element on its own."""
