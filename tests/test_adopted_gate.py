@@ -134,6 +134,7 @@ STORIES = {
     "an old failure in a renamed test": Story(
         0, "failing at the base too", [(TEST, "test_shift", "test_shifting")], base=[FAILING_TEST]
     ),
+    "a new failure beside an old one": Story(1, "as at the base, it fails 1 other test", [WRONG], base=[FAILING_TEST]),
     "a new failing test": Story(1, "test_more", [("tests/test_more.py", "", "def test_more(): assert 0")]),
     "a file that cannot be imported on either side": Story(
         0, "failing at the base too", [TIDIED], base=[("tests/test_optional.py", "", "import not_installed")]
@@ -149,6 +150,21 @@ STORIES = {
             ("mine/__init__.py", "", "SHIFTS = True"),
             (TEST, "def test_shift", "import mine\n@pytest.mark.skipif(not mine.SHIFTS, reason='no')\ndef test_shift"),
         ],
+    ),
+    "code that keeps a file from being collected": Story(
+        3,
+        "is skipped now",
+        [("mine/__init__.py", "[]", "['test_scale.py']")],
+        base=[
+            ("mine/__init__.py", "", "BROKEN = []"),
+            ("tests/conftest.py", "", "from mine import BROKEN as collect_ignore"),
+        ],
+    ),
+    "a wrapper whose tests are for another device": Story(
+        3,
+        "no case judged the values",
+        [(KERNEL, "empty_like", "zeros_like")],
+        base=[(MANIFEST, "true", 'true, devices = ["cuda"]')],
     ),
     "a wrapper that only skipped tests call": Story(
         3,

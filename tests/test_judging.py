@@ -185,3 +185,15 @@ def test_a_failure_is_no_worse_than_itself_and_one_more_fault_is_worse(faults, a
     failure = result("failed", findings=faults)
     assert is_no_worse(failure, failure)
     assert not is_no_worse(result("failed", findings=[*faults, another]), failure)
+
+
+@pytest.mark.parametrize(
+    ("check", "off", "is_old"), [("layout", 46, True), ("layout", 90, False), ("accuracy", 46, False)]
+)
+def test_a_nan_that_becomes_a_wrong_number_is_no_worse_in_unusual_use(check, off, is_old):
+    def failure(off, not_finite, error):
+        figures = {"elements off": off, "elements not finite": not_finite, "largest error": error, "RMS error": error}
+        severity = {f"x.grad: {what}": figure for what, figure in figures.items()}
+        return result("failed", findings=[Finding(check, "failed", kind="wrong", severity=severity)])
+
+    assert is_no_worse(failure(off, 0, 4.0), failure(46, 25, 2.0)) == is_old

@@ -17,8 +17,8 @@ def note_obligations(context: Context, affected: Collection[str]) -> None:
     target, plan = context.target, context.target.plan
     elsewhere = [case for case in target.cases_elsewhere if case.kind == "correctness" or case.tier != "nightly"]
     for case in (*target.cases, *target.cases_elsewhere):
-        # Adopted tests are taken as they come. What they must show is owed line by line.
-        is_declared = not case.found_in and not case.is_adopted_file
+        # Adopted tests that run here are taken as they come. What they must show is owed line by line.
+        is_declared = not case.found_in and not (case.is_adopted_file and target.device in case.devices)
         if is_declared and unit_of(case) in affected and not context.rules.accepts(case.operator.name, "cases"):
             plan.values.add(unit_of(case))
     timed = {unit_of(case) for case in (*target.cases, *elsewhere) if case.kind == "perf"}

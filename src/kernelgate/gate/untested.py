@@ -100,7 +100,7 @@ def owe_skipped_files(files: TestFiles) -> None:
 
 
 def _is_skipped(run: FileRun | None) -> bool:
-    return run is not None and run.result.verdict == "skipped"
+    return run is not None and run.result.verdict == "skipped" and bool(run.outcomes)
 
 
 def _excused(base: Base, paths: Iterable[str]) -> set[str]:

@@ -165,6 +165,8 @@ def _skip(owed: Owed, base: Result | None, head: Result, rules: Rules) -> Result
     is_skipped_at_base = base is not None and base.verdict == "skipped" and base.reason != Reason.KNOWN_FAILURE
     if owed.at_base and not is_skipped_at_base:
         return _no_longer_run(base, head, rules, "it ran at the base, and is skipped now")
+    if head.reason == Reason.NOT_APPLICABLE and owed.case.is_adopted_file:  # pytest's settings leave it out
+        return head
     if head.reason in _CANNOT_RUN_HERE:
         return replace(head, reason=Reason.CANNOT_RUN_HERE)
     return _accepted(head, rules) or replace(head, verdict="undecided")

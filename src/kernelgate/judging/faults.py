@@ -56,4 +56,10 @@ def _identity(fault: Finding) -> tuple[str, str | None, str]:
 
 
 def _is_within(fault: Finding, other: Finding) -> bool:
-    return all(figure <= other.severity.get(name, 0) * _NO_WORSE_WITHIN for name, figure in fault.severity.items())
+    figures = dict(fault.severity)
+    # In unusual use, a NaN that has become a wrong number is no worse, although only numbers have an error's size.
+    for name, count in fault.severity.items() if fault.check != "accuracy" else ():
+        tensor, _, what = name.rpartition(": ")
+        if what == "elements not finite" and count < other.severity.get(name, 0):
+            del figures[f"{tensor}: largest error"], figures[f"{tensor}: RMS error"]
+    return all(figure <= other.severity.get(name, 0) * _NO_WORSE_WITHIN for name, figure in figures.items())

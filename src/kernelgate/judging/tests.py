@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from ..records.adoption import FileRun, TestOutcome
 from ..records.case import Case
 from ..records.result import Finding, Reason, Result
+from ..report.wording import counted
 from .case import Rules, explained, how_to_accept, judge_case
 from .faults import faults_of
 from .plan import Duty, Owed
@@ -24,15 +25,16 @@ def summed_up(case: Case, hardware: str, findings: Sequence[Finding]) -> Result:
             lines = problems[:_MOST_FAILURES_SHOWN]
             if len(problems) > len(lines):
                 lines.append(f"… and {len(problems) - len(lines)} more of its tests")
-            lacks_memory = all(fault.reason == Reason.OUT_OF_MEMORY for fault in findings if fault.verdict == verdict)
-            reason = Reason.OUT_OF_MEMORY if lacks_memory else None
+            # Such as running out of time or memory, if that is all that went wrong.
+            reasons = {finding.reason for finding in findings if finding.verdict == verdict}
+            reason = None if None in reasons else min(filter(None, reasons))
             return Result.of(case, hardware, verdict, "\n".join(lines), reason=reason, findings=list(findings))
     if any(finding.verdict == "passed" for finding in findings):
         return Result.of(case, hardware, "passed", findings=list(findings))
     if not findings and not case.is_adopted_file:
         return Result.of(case, hardware, "error", "pytest collects no test from it")
     if not findings:
-        return Result.of(case, hardware, "skipped", "pytest collects no test from it", reason=Reason.SKIPPED_BY_PROJECT)
+        return Result.of(case, hardware, "skipped", "pytest collects no test from it", reason=Reason.NOT_APPLICABLE)
     reason = findings[0].reason
     if reason == Reason.NEEDS_GPU and case.is_adopted_file:  # a folder is adopted for every device
         reason = Reason.BEYOND_INTERPRETER
@@ -53,14 +55,17 @@ def to_ask_the_base(head: FileRun) -> list[str] | None:
 def judge_file(case: Case, base: FileRun | None, head: FileRun, rules: Rules) -> Result:
     """Judge a file whose tests are the same on both sides. Of an adopted one, the base has run `to_ask_the_base`."""
     ours, theirs = head.result, base.result if base else None
-    if base and case.is_adopted_file and len(head.collected) < len(base.collected) and ours.verdict == "passed":
-        # Its parameters come from the code that changed.
+    if base and case.is_adopted_file and len(head.collected) < len(base.collected) and ours.verdict != "error":
+        # What is collected depends on the code that changed.
         gone = sorted(set(base.collected) - set(head.collected))
         skips = [Finding(test, "skipped", f"{test}: it is gone", reason=Reason.SKIPPED_BY_PROJECT) for test in gone]
         ours = replace(ours, findings=ours.findings + skips)
         theirs = replace(base.result, findings=base.result.findings + [Finding(test, "passed") for test in gone])
+        if theirs.reason == Reason.NOT_APPLICABLE:  # none of its tests was asked for
+            theirs = replace(theirs, verdict="passed", reason=None)
     result = judge_case(Owed(case, Duty.CHECK, case if base else None), theirs, ours, rules)
     assert result
+    result = _with_only_new_failures(case, result, theirs)
     lost = _lost_launches(case, base, head) if base and is_let_through(result) else set()
     return with_fallback(result, lost, rules) if lost else result
 
@@ -80,7 +85,7 @@ def judge_edited_file(case: Case, old_failures: Sequence[TestOutcome], head: Fil
     base = replace(head.result, verdict="failed" if inherited else "passed", reason=None, findings=inherited)
     result = judge_case(Owed(case, Duty.CHECK, case), base, head.result, rules)
     assert result
-    return result
+    return _with_only_new_failures(case, result, base)
 
 
 def judge_earlier_tests(
@@ -121,6 +126,20 @@ def with_older_faults(result: Result, at_base: Sequence[Result], rules: Rules) -
     if not kinds or not kinds <= older or rules.strict_because:
         return result
     return explained(result, "skipped", Reason.FAILS_AT_BASE, "the base's calls of the operator fail in the same way")
+
+
+def _with_only_new_failures(case: Case, result: Result, base: Result | None) -> Result:
+    """Keep a file's old failures from crowding its new ones out of the message."""
+    if result.reason != Reason.WORSE_THAN_BASE or not base:
+        return result
+    old = [(fault.check, fault.severity) for fault in faults_of(base)]
+    new = [fault for fault in faults_of(result) if (fault.check, fault.severity) not in old]
+    if not new:
+        return result
+    others = counted(len(faults_of(result)) - len(new), "other test")
+    return replace(
+        result, message=f"{summed_up(case, result.hardware, new).message}\nas at the base, it fails {others}"
+    )
 
 
 def _without_launches(run: FileRun) -> dict[str, list[TestOutcome]]:

@@ -112,4 +112,5 @@ class Batch:
             return {
                 test: TestOutcome(Finding(test, "skipped", f"{test}: {TOO_SLOW}", reason=Reason.BEYOND_INTERPRETER))
             }
-        return {test: TestOutcome(replace(lost.findings[0], check=test, message=f"{test}: {lost.message}"))}
+        finding = replace(lost.findings[0], check=test, message=f"{test}: {lost.message}", reason=lost.reason)
+        return {test: TestOutcome(finding)}
