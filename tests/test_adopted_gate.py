@@ -134,7 +134,9 @@ STORIES = {
     "an old failure in a renamed test": Story(
         0, "failing at the base too", [(TEST, "test_shift", "test_shifting")], base=[FAILING_TEST]
     ),
-    "a new failure beside an old one": Story(1, "as at the base, it fails 1 other test", [WRONG], base=[FAILING_TEST]),
+    "a new failure beside an old one": Story(
+        1, "as at the base, it fails 1 other test", [WRONG_SHIFT], base=[(TEST, "* 4", "* 5")]
+    ),
     "a new failing test": Story(1, "test_more", [("tests/test_more.py", "", "def test_more(): assert 0")]),
     "a file that cannot be imported on either side": Story(
         0, "failing at the base too", [TIDIED], base=[("tests/test_optional.py", "", "import not_installed")]

@@ -9,6 +9,7 @@ import torch
 from ..harness.blame import Raised, during
 from ..harness.inputs import argument_of
 from ..harness.subject import INCOMING_GRADIENT
+from ..manifest.contracts import default_name, name_for
 from ..records.case import Operator
 from ..records.result import Finding
 from . import layouts
@@ -45,8 +46,11 @@ def check(trial: Trial) -> Iterator[Fault | Finding]:
 
 def _remedy(operator: Operator, arguments: Iterable[str]) -> str:
     promised = dict.fromkeys([*(operator.contiguous if isinstance(operator.contiguous, list) else []), *arguments])
+    entry = f"[ops.{operator.name}]"
+    if operator.name == default_name(operator.kernel.path):
+        entry = f'a new [ops.{name_for(operator.kernel.path, ())}] with kernel = "{operator.kernel.path}"'
     return (
-        f"  make it contiguous, or refuse it; or if callers always pass it dense, say so under [ops.{operator.name}]:\n"
+        f"  make it contiguous, or refuse it; or if callers always pass it dense, say so under {entry}:\n"
         f"  contiguous = {json.dumps(list(promised), ensure_ascii=False)}"
     )
 

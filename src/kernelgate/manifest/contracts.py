@@ -45,11 +45,16 @@ class Contracts:
         return self.of(kernel).template.operator.name
 
     def of(self, kernel: str) -> Contract:
-        """Give an operator's contract. One without an entry is named by its import path."""
+        """Give an operator's contract."""
         if kernel in self.entries:
             return self.entries[kernel]
-        operator = replace(self.default.template.operator, name=kernel.replace(":", "."), kernel=Callee(kernel))
+        operator = replace(self.default.template.operator, name=default_name(kernel), kernel=Callee(kernel))
         return Contract(replace(self.default.template, operator=operator))
+
+
+def default_name(kernel: str) -> str:
+    """Name an operator that has no entry."""
+    return kernel.replace(":", ".")
 
 
 def name_for(kernel: str, taken: Collection[str]) -> str:
@@ -60,4 +65,4 @@ def name_for(kernel: str, taken: Collection[str]) -> str:
     for candidate in (name, *(f"{part}_{name}" for part in reversed(module.split(".")) if part not in name)):
         if candidate and candidate not in taken:
             return candidate
-    return kernel.replace(":", ".")
+    return default_name(kernel)
