@@ -134,7 +134,7 @@ def _with_only_new_failures(case: Case, result: Result, base: Result | None) -> 
         return result
     old = [(fault.check, fault.severity) for fault in faults_of(base)]
     new = [fault for fault in faults_of(result) if (fault.check, fault.severity) not in old]
-    if not new:
+    if not new or len(new) == len(faults_of(result)):
         return result
     others = counted(len(faults_of(result)) - len(new), "other test")
     return replace(

@@ -116,7 +116,12 @@ def cases_of(choice: Choice, rehearsal: Rehearsal, contract: Contract, name: str
         reference = None if rehearsal.no_reference_because else THE_TESTS_OWN
         # What an argument is to hold afterwards can be judged only in the tests that compare all of it.
         may_write = [*operator.mutates, *operator.destroys] if contract.is_declared else rehearsal.written
-        results = rehearsal.compared if reference else (operator.mutates if contract.is_declared else rehearsal.written)
+        if reference:
+            results = rehearsal.compared
+        elif contract.is_declared:
+            results = operator.mutates
+        else:
+            results = rehearsal.written
         mutates = [argument for argument in may_write if argument in results]
         destroys = [argument for argument in may_write if argument not in results]
         operator = replace(operator, reference=reference, mutates=mutates, destroys=destroys)
