@@ -16,7 +16,7 @@ def run(arguments: argparse.Namespace) -> int:
     from ..run.running import open_run
 
     with open_run(options_of(arguments, "perf")) as run:
-        for target in run.targets():
-            add_adopted_cases(run, Discovery(target))
-            run.record(calibrate(target))
+        for testbed in run.testbeds():
+            add_adopted_cases(run, Discovery(testbed))
+            run.record(calibrate(testbed))
     return run.exit_code

@@ -26,8 +26,8 @@ def run(arguments: argparse.Namespace) -> int:
     from ..run.running import open_run
 
     with open_run(options_of(arguments, "correctness")) as run:
-        for target in run.targets():
-            check_all(run, target)
+        for testbed in run.testbeds():
+            check_all(run, testbed)
             if run.options.coverage:
-                note_coverage(target, cover(target, target.cases).values())
+                note_coverage(testbed, cover(testbed, testbed.cases).values())
     return run.exit_code

@@ -27,14 +27,14 @@ def run(arguments: argparse.Namespace) -> int:
     if options.accept and options.settings:
         raise UsageError("--accept cannot be used with --set: a baseline holds the manifest's own cases")
     with open_run(options) as run:
-        for target in run.targets():
-            add_adopted_cases(run, Discovery(target))
+        for testbed in run.testbeds():
+            add_adopted_cases(run, Discovery(testbed))
             if options.accept:
-                run.record(measure_for_baseline(target))
+                run.record(measure_for_baseline(testbed))
             else:
-                run.record(compare_with_baseline(target))
-                note_recompiling(target, target.cases)
-            measure_ceilings(target, target.cases)
+                run.record(compare_with_baseline(testbed))
+                note_recompiling(testbed, testbed.cases)
+            measure_ceilings(testbed, testbed.cases)
             if options.accept:
-                store_baseline(target, run.commit, run.started.date().isoformat())
+                store_baseline(testbed, run.commit, run.started.date().isoformat())
     return run.exit_code

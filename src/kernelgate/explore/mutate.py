@@ -39,12 +39,12 @@ def mutate(options: Options) -> int:
             run.plan.lines = _lines_to_mutate(run.project, options)
             filters.append(_is_on(run.plan.lines))
         excuses = equivalent_mutants(run.project.manifest)
-        for target in run.targets():
-            add_adopted_cases(run, Discovery(target))
-            cases = list(filter(is_callable_often, target.cases))
-            target.owed.intersection_update(case.id for case in cases)
-            run.record(check(target, cases))
-            hunt = Hunt(target, [case for case in cases if target.results[case.id].verdict == "passed"], excuses)
+        for testbed in run.testbeds():
+            add_adopted_cases(run, Discovery(testbed))
+            cases = list(filter(is_callable_often, testbed.cases))
+            testbed.owed.intersection_update(case.id for case in cases)
+            run.record(check(testbed, cases))
+            hunt = Hunt(testbed, [case for case in cases if testbed.results[case.id].verdict == "passed"], excuses)
             mutants = hunt.mutants(lambda mutation: all(keeps(mutation) for keeps in filters))
             for case in hunt.enough_cases():
                 enough[case.operator.name].append(case.id)

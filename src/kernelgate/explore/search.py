@@ -18,7 +18,7 @@ from ..records.requests import Check, Cover
 from ..records.result import Gap, Reason, Result
 from ..run.options import repeat_command
 from ..run.shrinking import failed_checks, shrink
-from ..run.target import Target
+from ..run.testbed import Testbed
 from . import candidates
 
 # These find what depends on sizes and options. A case that reaches new code gets every check.
@@ -37,8 +37,8 @@ class Tried:
 
 
 class Search:
-    def __init__(self, target: Target, cases: list[Case], reaches: Mapping[str, Reach]) -> None:
-        self._target, self._rng = target, random.Random(f"{target.seed} {cases[0].operator.name}")
+    def __init__(self, testbed: Testbed, cases: list[Case], reaches: Mapping[str, Reach]) -> None:
+        self._testbed, self._rng = testbed, random.Random(f"{testbed.seed} {cases[0].operator.name}")
         self._starts = sorted((case for case in cases if case.id in reaches), key=size_of) or cases[:1]
         self.reaches = [reaches[case.id] for case in cases if case.id in reaches]
         self._reached: set[Site] = set().union(*(each.reached for each in self.reaches))
@@ -55,23 +55,23 @@ class Search:
 
     def results(self) -> Iterator[Result]:
         """Yield the result of the case that it starts from, of those that reach new code, and of shrunk failures."""
-        target, start = self._target, self._starts[0]
-        target.owed.add(start.id)
-        [first] = target.pool.shared(lambda slot, it: self._check(slot, it, _QUICK_CHECKS), [start])
+        testbed, start = self._testbed, self._starts[0]
+        testbed.owed.add(start.id)
+        [first] = testbed.pool.shared(lambda slot, it: self._check(slot, it, _QUICK_CHECKS), [start])
         yield first
         if first.verdict != "passed":
             return
         if not self.reaches:
             what = f"{first.op} was not explored, as none of its cases could be followed through its code"
-            target.notes.gaps.append(Gap(what, Reason.NOT_JUDGED))
+            testbed.notes.gaps.append(Gap(what, Reason.NOT_JUDGED))
             return
         self._patience = max(_LEAST_PATIENCE_SECONDS, first.seconds)
         self._queue.extend(self._around(start))
-        deadline, width = time.monotonic() + target.options.budget, sum(it.slots for it in target.pool.fleet.leases())
+        deadline, width = time.monotonic() + testbed.options.budget, sum(it.slots for it in testbed.pool.fleet.leases())
         while time.monotonic() < deadline and len(self._failures) < _MOST_FAILURES:
-            if not (batch := self._next(1 if target.pool.in_process else 2 * width)):
+            if not (batch := self._next(1 if testbed.pool.in_process else 2 * width)):
                 return
-            tried = {each.case.id: each for each in target.pool.shared(self._try, batch)}
+            tried = {each.case.id: each for each in testbed.pool.shared(self._try, batch)}
             for case in batch:  # in their own order, so that a seed always leads the same way
                 yield from self._learn(tried[case.id])
 
@@ -94,7 +94,7 @@ class Search:
         return [_with(case, case.params | change) for change in candidates.changes(params, self.reaches, self._rng)]
 
     def _try(self, slot: WorkerSlot, case: Case) -> Tried:
-        covered = slot.run(Cover(case, self._target.seed, self._patience))
+        covered = slot.run(Cover(case, self._testbed.seed, self._patience))
         has_crashed = covered.poisoned and covered.result.verdict == "failed" and not covered.result.reason
         if not covered.answer and not has_crashed:
             return Tried(case, None, None, covered.result.reason == Reason.TOO_LARGE)
@@ -107,13 +107,13 @@ class Search:
         return Tried(case, covered.answer, result if is_judged else None)
 
     def _check(self, slot: WorkerSlot, case: Case, checks: list[str] | None) -> Result:
-        target = self._target
-        checks = list(target.options.checks) if target.options.checks else checks
-        dump = str(target.out / "dumps") if target.options.dump else None
-        result = slot.run(Check(case, target.seed, checks, dump)).result
+        testbed = self._testbed
+        checks = list(testbed.options.checks) if testbed.options.checks else checks
+        dump = str(testbed.out / "dumps") if testbed.options.dump else None
+        result = slot.run(Check(case, testbed.seed, checks, dump)).result
         if case.id not in {it.id for it in self._starts} and _is_clipped_by_the_reference(case, result):
             return replace(result, verdict="skipped", findings=[])
-        return allowing_for_known_failures(case, result, target.device, False)
+        return allowing_for_known_failures(case, result, testbed.device, False)
 
     def _learn(self, tried: Tried) -> Iterator[Result]:
         self.counts["tried" if tried.result else "refused"] += 1
@@ -135,7 +135,7 @@ class Search:
             yield replace(tried.result, message="\n".join(filter(None, ["it reaches new code", tried.result.message])))
 
     def _report(self, case: Case, failure: Result) -> Iterator[Result]:
-        target, start = self._target, self._starts[0]
+        testbed, start = self._testbed, self._starts[0]
         kind = (
             *sorted(failed_checks(failure)),
             *(name for name, it in case.params.items() if it != start.params.get(name)),
@@ -143,10 +143,10 @@ class Search:
         if kind in self._failures or len(self._failures) >= _MOST_FAILURES:
             return
         self._failures.add(kind)
-        [(case, failure)] = target.pool.shared(lambda slot, it: self._shrunk(slot, *it), [(case, failure)])
+        [(case, failure)] = testbed.pool.shared(lambda slot, it: self._shrunk(slot, *it), [(case, failure)])
         if case.id not in {each.id for each in (*self.worth_keeping, *self._starts)}:
             self.worth_keeping.append(case)
-        yield replace(failure, repeat=repeat_command(target.options, target.pool, failure, case.params))
+        yield replace(failure, repeat=repeat_command(testbed.options, testbed.pool, failure, case.params))
 
     def _shrunk(self, slot: WorkerSlot, case: Case, failure: Result) -> tuple[Case, Result]:
         start, checks = self._starts[0], sorted(failed_checks(failure))

@@ -23,7 +23,7 @@ from ..records.result import Reason, Result
 from ..run.checking import check_one, check_request
 from ..run.options import gate_command
 from ..run.running import OpenRun
-from ..run.target import Target
+from ..run.testbed import Testbed
 from .checkout import Base, runs_everything
 from .review import refusals
 from .revisions import Revisions
@@ -39,7 +39,7 @@ _OF_THE_BASE = {"tests": "base"}
 class AdoptedCalls:
     def __init__(self, run: OpenRun, files: TestFiles) -> None:
         self._run, self._files, self._discovery = run, files, files.discovery
-        self._context, self._target, self._base = files.context, files.context.target, files.context.base
+        self._context, self._testbed, self._base = files.context, files.context.testbed, files.context.base
         self._contracts = self._base.head.contracts
         self._old_contracts = (self._base.project or self._base.head).contracts
         # By import path, why the change may affect each operator. Empty if it cannot.
@@ -48,7 +48,7 @@ class AdoptedCalls:
     def results(self, owed_files: Sequence[Owed]) -> Iterator[Result]:
         discovery, files = self._discovery, self._files
         affected = {owed.case.test_file for owed in owed_files}
-        is_filtered = self._target.options.ops or not self._target.options.takes_whole_operators
+        is_filtered = self._testbed.options.ops or not self._testbed.options.takes_whole_operators
         calls = discovery.wanted(
             discovery.calls_of([file for file in discovery.files() if is_filtered or file in affected])
         )
@@ -61,7 +61,7 @@ class AdoptedCalls:
         yield from self._of_the_change(calls + timed)
         yield from self._of_the_base([call for call in earlier if self._why[call.kernel]])
         ran = joined_lines(*(run.judged_lines for run in discovery.runs.values()))
-        plan = self._target.plan
+        plan = self._testbed.plan
         plan.lines = [line for line in plan.lines if line.cause != Reason.WRAPPER_NOT_RUN or not line.is_among(ran)]
 
     def _survey(self, calls: Sequence[SeenCall]) -> None:
@@ -69,10 +69,10 @@ class AdoptedCalls:
         first: dict[str, Case] = {}
         ran: dict[str, Lines] = defaultdict(dict)
         for call in (call for call in calls if call.kernel not in self._why):
-            first.setdefault(call.kernel, cases.bare_case(self._target, call))
+            first.setdefault(call.kernel, cases.bare_case(self._testbed, call))
             ran[call.kernel] = joined_lines(ran[call.kernel], call.lines)
-        target = dataclasses.replace(self._target, cases=list(first.values()), cases_elsewhere=[])
-        survey = Survey(target, self._base, Revisions([], target.cases))
+        testbed = dataclasses.replace(self._testbed, cases=list(first.values()), cases_elsewhere=[])
+        survey = Survey(testbed, self._base, Revisions([], testbed.cases))
         for kernel, case in first.items():
             why = survey.reached_through(case.operator.name, ran[kernel])
             if not why and self._contracts.of(kernel) != self._old_contracts.of(kernel):
@@ -82,7 +82,7 @@ class AdoptedCalls:
     def _scripts(self, scripts: Sequence[str]) -> list[str]:
         """Pick the scripts that are worth running. One of a folder must name an operator that the change affects."""
         base = self._base
-        if runs_everything(base, self._target.options):
+        if runs_everything(base, self._testbed.options):
             return list(scripts)
         if base.has_only_prose and base.head.cases:  # with no other case, the run would have nothing to show
             return []
@@ -98,7 +98,7 @@ class AdoptedCalls:
     def _calls_of_earlier_scripts(self) -> list[SeenCall]:
         """Run the base's version of the benchmarks that the change edits, so that it cannot shrink them unnoticed."""
         base, edited = self._base, self._files.hybrids.edited
-        if not base.project or (self._target.options.shard or (1,))[0] != 1:
+        if not base.project or (self._testbed.options.shard or (1,))[0] != 1:
             return []
         folders = {Path(path).parent for path in edited - base.added}
         affected = [kernel for kernel, why in self._why.items() if why]
@@ -111,14 +111,14 @@ class AdoptedCalls:
         return [call for _, ran in benchmarks.run_scripts(self._in_the_hybrid, scripts) for call in ran.calls]
 
     @property
-    def _in_the_hybrid(self) -> Target:
-        pool = dataclasses.replace(self._target.pool, tree=self._files.hybrids.change_with_old_tests)
-        return dataclasses.replace(self._target, pool=pool)
+    def _in_the_hybrid(self) -> Testbed:
+        pool = dataclasses.replace(self._testbed.pool, tree=self._files.hybrids.change_with_old_tests)
+        return dataclasses.replace(self._testbed, pool=pool)
 
     def _of_the_change(self, calls: Sequence[SeenCall]) -> Iterator[Result]:
         """Gate the calls of the operators that the change affects, and all that new or edited tests make."""
-        target, base = self._target, self._files.hybrids.base_with_new_tests
-        is_all = runs_everything(base, target.options)
+        testbed, base = self._testbed, self._files.hybrids.base_with_new_tests
+        is_all = runs_everything(base, testbed.options)
         owed = [call for call in calls if is_all or self._why[call.kernel] or self._is_edited(call)]
         names = {self._discovery.name_of(call) for call in calls}
         choices, rehearsed = self._discovery.choose(owed)
@@ -129,7 +129,7 @@ class AdoptedCalls:
         affected = {case.operator.name: self._why[case.operator.kernel.path] for case in new}
         unpaired = {case.id: case for case in new if case.id not in old}
         waiting = []
-        for result in self._gated(target, base, new, old, affected):
+        for result in self._gated(testbed, base, new, old, affected):
             if result.id in unpaired and result.kind == "correctness" and result.verdict == "failed":
                 waiting.append(result)
             else:
@@ -138,25 +138,25 @@ class AdoptedCalls:
         yield from self._new_exceptions(unpaired.values())
         spared = {call.kernel: call for call in calls}
         for kernel in spared.keys() - {call.kernel for call in owed}:
-            yield from self._context.judge(Owed(cases.bare_case(target, spared[kernel]), Duty.NOTHING), None, None)
+            yield from self._context.judge(Owed(cases.bare_case(testbed, spared[kernel]), Duty.NOTHING), None, None)
 
     def _of_the_base(self, calls: Sequence[SeenCall]) -> Iterator[Result]:
         """Gate the calls that the base's tests and benchmarks make, where the change has edited those."""
-        target, rules = self._in_the_hybrid, self._context.rules
+        testbed, rules = self._in_the_hybrid, self._context.rules
         calls = [replace(call, params=call.params | _OF_THE_BASE) for call in calls]
         calls = [call for call in calls if not rules.accepts(self._discovery.name_of(call), "checks")]
         if not calls:
             return
-        target.pool.stop()  # each tree has processes of its own, which hold the device's memory
-        choices, rehearsed = cases.choose(target, calls, lambda new: cases.rehearse(target, new))
+        testbed.pool.stop()  # each tree has processes of its own, which hold the device's memory
+        choices, rehearsed = cases.choose(testbed, calls, lambda new: cases.rehearse(testbed, new))
         choices = [choice for choice in choices if isinstance(rehearsed[choice.call.key], Rehearsal)]
         new, old = self._both_versions(choices, rehearsed, self._base)
-        compared = [result for result in target.results.values() if result.comparisons]
+        compared = [result for result in testbed.results.values() if result.comparisons]
         timed = [(result.op, result.mode, result.params | _OF_THE_BASE) for result in compared]
         new = [case for case in new if case.id in old and (case.operator.name, case.mode, case.params) not in timed]
         new = self._run.extend(new, ())
-        for result in self._gated(target, self._base, new, old, {case.operator.name: "" for case in new}):
-            yield replace(result, repeat=gate_command(target.options)) if result.id in old else result
+        for result in self._gated(testbed, self._base, new, old, {case.operator.name: "" for case in new}):
+            yield replace(result, repeat=gate_command(testbed.options)) if result.id in old else result
 
     def _is_edited(self, call: SeenCall) -> bool:
         return call.caller.file in (self._files.hybrids.edited if call.caller.is_script else self._files.edited)
@@ -165,8 +165,8 @@ class AdoptedCalls:
         self, choices: Sequence[Choice], rehearsed: Mapping[str, Rehearsed], base: Base
     ) -> tuple[list[Case], dict[str, Case]]:
         """Give the change's case for each choice, and by id, the base's for those calls that it can make too."""
-        target, calls = self._target, list({choice.call.key: choice.call for choice in choices}.values())
-        at_base = {} if base.trouble else cases.rehearse(target, calls, base.tree)
+        testbed, calls = self._testbed, list({choice.call.key: choice.call for choice in choices}.values())
+        at_base = {} if base.trouble else cases.rehearse(testbed, calls, base.tree)
         new: list[Case] = []
         old: dict[tuple[str, Caller], Case] = {}
         for choice in choices:
@@ -180,18 +180,18 @@ class AdoptedCalls:
             if theirs is None or (isinstance(theirs, Result) and _is_out_of_reach(theirs, is_a_new_test)):
                 theirs = ours  # so that the stages say why the base cannot be run
             name = self._discovery.name_of(call)
-            new += cases.cases_of(choice, ours, self._contracts.of(call.kernel), name, target.device)
+            new += cases.cases_of(choice, ours, self._contracts.of(call.kernel), name, testbed.device)
             # A call that only the change's code gets right may mean something else to the base's.
             if isinstance(theirs, Result) or (theirs.has_failed_its_test and not ours.has_failed_its_test):
                 continue
             if choice.kind == "correctness" or shapes_of(theirs.params) == shapes_of(ours.params):
-                versions = cases.cases_of(choice, theirs, self._old_contracts.of(call.kernel), name, target.device)
+                versions = cases.cases_of(choice, theirs, self._old_contracts.of(call.kernel), name, testbed.device)
                 old |= {(case.id, case.caller): case for case in versions}
         new = cases.distinct(new)
         return new, {case.id: old[case.id, case.caller] for case in new if (case.id, case.caller) in old}
 
     def _gated(
-        self, target: Target, base: Base, new: list[Case], old: Mapping[str, Case], affected: Mapping[str, str]
+        self, testbed: Testbed, base: Base, new: list[Case], old: Mapping[str, Case], affected: Mapping[str, str]
     ) -> Iterator[Result]:
         if not new:
             return iter(())
@@ -199,28 +199,28 @@ class AdoptedCalls:
             base.project, cases=[old[case.id] for case in new if case.id in old]
         )
         base = dataclasses.replace(base, head=dataclasses.replace(base.head, cases=new), project=project)
-        target = dataclasses.replace(target, cases=new, cases_elsewhere=[])
-        return Stages(target, base, self._context.strict_because, affected).results()
+        testbed = dataclasses.replace(testbed, cases=new, cases_elsewhere=[])
+        return Stages(testbed, base, self._context.strict_because, affected).results()
 
     def _beside_the_bases_calls(self, failures: Sequence[Result], unpaired: Mapping[str, Case]) -> Iterator[Result]:
         """Judge the failures of calls that the base cannot make, as after a change of signature, by its own calls."""
-        target, base = self._target, self._base
+        testbed, base = self._testbed, self._base
         failed_checks = {fault.check for result in failures for fault in faults_of(result)} - {"accuracy"}
         names = {_unqualified(unpaired[result.id].operator.kernel.path) for result in failures if failed_checks}
         calls = [call for file in self._files.earlier for call in file.base.calls if _unqualified(call.kernel) in names]
-        choices, rehearsed = cases.choose(target, calls, lambda new: cases.rehearse(target, new, base.tree))
+        choices, rehearsed = cases.choose(testbed, calls, lambda new: cases.rehearse(testbed, new, base.tree))
         versions = []
         for choice in choices:
             rehearsal, kernel = rehearsed[choice.call.key], choice.call.kernel
             if choice.kind == "correctness" and isinstance(rehearsal, Rehearsal):
                 contract = self._old_contracts.of(kernel)
-                versions += cases.cases_of(choice, rehearsal, contract, _unqualified(kernel), target.device)
+                versions += cases.cases_of(choice, rehearsal, contract, _unqualified(kernel), testbed.device)
 
         def check(slot: WorkerSlot, case: Case) -> Result:
-            request = replace(check_request(target, case, base.tree), checks=sorted(failed_checks), dump=None)
-            return check_one(target, slot, request, base.tree)
+            request = replace(check_request(testbed, case, base.tree), checks=sorted(failed_checks), dump=None)
+            return check_one(testbed, slot, request, base.tree)
 
-        at_base = list(target.each("checking the base", check, versions, target.hint))
+        at_base = list(testbed.each("checking the base", check, versions, testbed.hint))
         for result in failures:
             name = _unqualified(unpaired[result.id].operator.kernel.path)
             yield with_older_faults(result, [other for other in at_base if other.op == name], self._context.rules)

@@ -13,7 +13,7 @@ from ..records.requests import Check, Fingerprint, Judge, MakeInputs, Observe, P
 from ..records.result import Reason, Result
 from ..records.tree import Tree
 from ..run.checking import check_one
-from ..run.target import Target
+from ..run.testbed import Testbed
 
 # By the name of each argument, or of each part of one: the digest of its form, and that of its values.
 Digests = dict[str, str]
@@ -22,14 +22,14 @@ Digests = dict[str, str]
 class BaseSide:
     """`pairs` has the base's and the change's version of one case of each operator, to show renamed arguments."""
 
-    def __init__(self, target: Target, tree: Tree, pairs: Mapping[str, tuple[Case, Case]]) -> None:
-        self._target, self.tree, self._pairs = target, tree, pairs
+    def __init__(self, testbed: Testbed, tree: Tree, pairs: Mapping[str, tuple[Case, Case]]) -> None:
+        self._testbed, self.tree, self._pairs = testbed, tree, pairs
         self._fingerprints: dict[str, tuple[Reply[Digests], Reply[Digests]]] = {}
 
     def fingerprints(self, slot: WorkerSlot, old: Case, new: Case) -> tuple[Reply[Digests], Reply[Digests]]:
         """Digest the inputs that the base and the change make for a case."""
         if new.id not in self._fingerprints:
-            seed = self._target.seed
+            seed = self._testbed.seed
             self._fingerprints[new.id] = slot.run(Fingerprint(old, seed), self.tree), slot.run(Fingerprint(new, seed))
         return self._fingerprints[new.id]
 
@@ -44,25 +44,25 @@ class BaseSide:
         """Make of the base's kernel a request that was made of the change's, with the change's inputs."""
         case = owed.for_base
         assert case
-        request = replace(request, case=case, dump=None, lines=self._target.lines_to_watch(self.tree))
+        request = replace(request, case=case, dump=None, lines=self._testbed.lines_to_watch(self.tree))
         if not case.is_adopted and self._has_other_inputs(slot, owed):
             made = slot.run(MakeInputs(owed.case, request.seed)).answer
             if made:
                 request = replace(request, inputs=self._for_the_base(slot, case, made))
         if case.kind == "perf":
             return slot.run(request, self.tree).result
-        return check_one(self._target, slot, request, self.tree)
+        return check_one(self._testbed, slot, request, self.tree)
 
     def compare_kernels(self, slot: WorkerSlot, old: Case, new: Case) -> Result:
         """Give both kernels the change's inputs, and compare. A skip or an error says why that cannot be done."""
-        observed = slot.run(Observe(without_reference(new), self._target.seed))
+        observed = slot.run(Observe(without_reference(new), self._testbed.seed))
         if not observed.answer:
             return replace(observed.result, verdict="error")
         return self._judge(slot, without_reference(old), observed.answer)
 
     def put_to_the_change(self, slot: WorkerSlot, old: Case, new: Case) -> Result:
         """Give the change's kernel the base's inputs, and judge its results by the base's reference or kernel."""
-        seed = self._target.seed
+        seed = self._testbed.seed
         made = slot.run(MakeInputs(old, seed), self.tree)
         if not made.answer:
             return replace(made.result, verdict="error", reason=made.result.reason or Reason.BROKEN_AT_BASE)
@@ -87,7 +87,7 @@ class BaseSide:
         return replace(parcel, renamed={new: old for old, new in renamed.items()})
 
     def _judge(self, slot: WorkerSlot, old: Case, observed: Parcel) -> Result:
-        judged = slot.run(Judge(old, self._target.seed, self._for_the_base(slot, old, observed)), self.tree).result
+        judged = slot.run(Judge(old, self._testbed.seed, self._for_the_base(slot, old, observed)), self.tree).result
         # Only the base's own code runs there.
         if any(fault.kind in ("exception", "crash or hang") for fault in faults_of(judged)):
             return replace(judged, verdict="error", reason=judged.reason or Reason.BROKEN_AT_BASE)

@@ -22,7 +22,7 @@ from ..report.terminal import open_console, plain
 from ..report.wording import counted
 from ..run.options import Options
 from ..run.running import OpenRun, open_run
-from ..run.target import Target
+from ..run.testbed import Testbed
 from .base_side import BaseSide
 from .checkout import Base, checked_out
 from .pairing import OtherSide, Pairing
@@ -47,7 +47,7 @@ def bisect(options: Options) -> int:
         raise UsageError(f"--good: {options.good} is not an earlier commit of {options.bad}{advice}")
     with open_run(options) as run:
         if run.project.adopts:
-            run.settle_cases(lambda target: add_adopted_cases(run, Discovery(target)))
+            run.settle_cases(lambda testbed: add_adopted_cases(run, Discovery(testbed)))
         base = run.workers.enter_context(checked_out(run, good, with_todays_suite=True))
         ending = _Bisection(run, base).ending(bad)
         run.record([ending.result])
@@ -177,41 +177,41 @@ class _Bisection:
     def _tried(self, commit: str, base: Base) -> Result:
         with (
             checked_out(self._run, commit, with_todays_suite=True) as head,
-            self._run.lease(head.tree, base.tree, self._workers.pools) as target,
+            self._run.lease(head.tree, base.tree, self._workers.pools) as testbed,
         ):
-            if not target.cases:
-                raise UsageError(f"--case: this case does not run on the device {target.device}")
-            [case] = target.cases
+            if not testbed.cases:
+                raise UsageError(f"--case: this case does not run on the device {testbed.device}")
+            [case] = testbed.cases
             if base.trouble:
-                self._at_base[base.commit] = target.result(case, "error", base.trouble)
+                self._at_base[base.commit] = testbed.result(case, "error", base.trouble)
             if head.trouble or (base.trouble and case.kind == "perf"):
-                return target.result(case, "error", head.trouble or base.trouble)
+                return testbed.result(case, "error", head.trouble or base.trouble)
             if case.kind == "correctness":
-                return self._checked(target, base)
-            return self._timed(target, base)
+                return self._checked(testbed, base)
+            return self._timed(testbed, base)
 
-    def _timed(self, target: Target, base: Base) -> Result:
+    def _timed(self, testbed: Testbed, base: Base) -> Result:
         """Time the case beside the base's, and judge its values if they differ."""
-        owed = Owed(target.cases[0], Duty.COMPARE, target.cases[0])
-        [paired] = Pairing(target, [owed], OtherSide(base.tree)).evidence()
+        owed = Owed(testbed.cases[0], Duty.COMPARE, testbed.cases[0])
+        [paired] = Pairing(testbed, [owed], OtherSide(base.tree)).evidence()
         self._at_base[base.commit] = paired.base
         if paired.is_same or not paired.head.measurement:
             return paired.head
-        base_side = BaseSide(target, base.tree, {})
-        [values] = target.pool.alone(lambda slot, it: perf_values(target, base_side, slot, it, None, False), [owed])
-        return values.applied_to(owed, paired.head, Rules(target.environment.hardware))
+        base_side = BaseSide(testbed, base.tree, {})
+        [values] = testbed.pool.alone(lambda slot, it: perf_values(testbed, base_side, slot, it, None, False), [owed])
+        return values.applied_to(owed, paired.head, Rules(testbed.environment.hardware))
 
-    def _checked(self, target: Target, base: Base) -> Result:
+    def _checked(self, testbed: Testbed, base: Base) -> Result:
         """Check the case, and let pass what the base fails as badly."""
-        [(case, result)] = checked_anywhere(target, target.cases, "checking")
+        [(case, result)] = checked_anywhere(testbed, testbed.cases, "checking")
         if result.verdict == "failed" and base.commit not in self._at_base:
-            [(_, self._at_base[base.commit])] = checked_anywhere(target, [case], "checking the base", base.tree)
+            [(_, self._at_base[base.commit])] = checked_anywhere(testbed, [case], "checking the base", base.tree)
         theirs = self._at_base.get(base.commit)
         if result.verdict == "failed" and theirs and theirs.verdict == "failed" and is_no_worse(result, theirs):
             result = replace(result, verdict="passed")
         if result.verdict == "passed" and not case.has_reference and not case.test_file:
-            base_side = BaseSide(target, base.tree, {})
-            [compared] = target.pool.shared(lambda slot, it: base_side.compare_kernels(slot, it, it), [case])
+            base_side = BaseSide(testbed, base.tree, {})
+            [compared] = testbed.pool.shared(lambda slot, it: base_side.compare_kernels(slot, it, it), [case])
             return with_base_comparison(Owed(case, Duty.CHECK, case), result, compared, Rules(result.hardware))
         return result
 

@@ -9,7 +9,7 @@ from ..adoption.driver.discovery import Discovery
 from ..records.result import Result
 from ..run.options import Options
 from ..run.running import open_run
-from ..run.target import Target
+from ..run.testbed import Testbed
 from .adopted import AdoptedCalls
 from .checkout import Base, checked_out, find_base
 from .files import Role
@@ -22,10 +22,10 @@ from .untested import lost_coverage, owe_skipped_files
 def gate(options: Options) -> int:
     commit = find_base(options)
     with open_run(options, commit) as run, checked_out(run, commit) as base, hybrids_of(base) as hybrids:
-        for target in run.targets(base.head_tree, [base.tree, *hybrids.trees]):
-            stages = Stages(target, base, _why_strict(options, base, run.commit))
+        for testbed in run.testbeds(base.head_tree, [base.tree, *hybrids.trees]):
+            stages = Stages(testbed, base, _why_strict(options, base, run.commit))
             run.record(stages.results())
-            files = TestFiles(stages.context, hybrids, Discovery(target))
+            files = TestFiles(stages.context, hybrids, Discovery(testbed))
             run.record(files.results(stages.owed_files))
             owe_skipped_files(files)
             if base.head.adopts:
@@ -34,14 +34,14 @@ def gate(options: Options) -> int:
     return run.exit_code
 
 
-def timed_against(target: Target, base: Base) -> Iterator[Result]:
+def timed_against(testbed: Testbed, base: Base) -> Iterator[Result]:
     """Compare the speed of what a change affects, once its correctness cases have their results."""
-    tree = msgspec.structs.replace(base.head_tree, python=target.pool.tree.python)
-    found = [case for case in target.cases if case.found_in]
+    tree = msgspec.structs.replace(base.head_tree, python=testbed.pool.tree.python)
+    found = [case for case in testbed.cases if case.found_in]
     if found and base.project:
         head, project = (replace(side, cases=[*side.cases, *found]) for side in (base.head, base.project))
         base = replace(base, head=head, project=project)
-    return Stages(replace(target, pool=replace(target.pool, tree=tree)), base, strict_because="").speeds()
+    return Stages(replace(testbed, pool=replace(testbed.pool, tree=tree)), base, strict_because="").speeds()
 
 
 def _why_strict(options: Options, base: Base, head_commit: str | None) -> str:

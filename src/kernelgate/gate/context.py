@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from ..judging.case import Rules, judge_case
 from ..judging.plan import Duty, Owed
 from ..records.result import Result
-from ..run.target import Target
+from ..run.testbed import Testbed
 from .base_side import BaseSide
 from .checkout import Base
 from .survey import Survey
@@ -14,7 +14,7 @@ from .survey import Survey
 
 @dataclass
 class Context:
-    target: Target
+    testbed: Testbed
     base: Base
     survey: Survey
     base_side: BaseSide
@@ -25,12 +25,12 @@ class Context:
 
     @property
     def rules(self) -> Rules:
-        hardware = self.target.environment.hardware
+        hardware = self.testbed.environment.hardware
         return Rules(hardware, self.strict_because, self.base.new_acceptances, self.machine_works)
 
     def pending(self, plan: Sequence[Owed], *duties: Duty) -> list[Owed]:
         """Keep the cases with these duties that are owed here, and have no result yet."""
-        open_ids = self.target.owed - self.target.results.keys()
+        open_ids = self.testbed.owed - self.testbed.results.keys()
         return [owed for owed in plan if owed.duty in duties and owed.case.id in open_ids]
 
     def judge(self, owed: Owed, base: Result | None, head: Result | None) -> Iterator[Result]:
@@ -38,12 +38,12 @@ class Context:
         if result := judge_case(owed, base, head, self.rules):
             yield result
         else:
-            self.target.owed.discard(owed.case.id)
+            self.testbed.owed.discard(owed.case.id)
 
     def obstacle(self, owed: Owed) -> Result | None:
         """Give a result that says why the base cannot run a case, if it cannot."""
         found = owed.for_base and self.survey.obstacle_at_base(owed.for_base)
-        return self.target.result(owed.case, "error", found.message, reason=found.reason) if found else None
+        return self.testbed.result(owed.case, "error", found.message, reason=found.reason) if found else None
 
     def does_not_import(self, owed: Owed, head: Result) -> bool:
         """Whether a case was skipped for its hardware, before its operator was imported, and that import fails."""
@@ -54,9 +54,9 @@ class Context:
         """Judge a case that cannot run here by whether its operator imports."""
         owed = replace(owed, duty=Duty.IMPORT)
         if owed.case.test_file:  # a file of tests for a GPU need not import without one
-            return self.judge(owed, None, self.target.result(owed.case, "passed", ""))
+            return self.judge(owed, None, self.testbed.result(owed.case, "passed", ""))
         head, base = self.survey.loading(owed.case.operator.name), None
         if head.verdict != "passed" and owed.at_base:
             base = self.obstacle(owed) or self.survey.loading_at_base(owed.at_base).result
         details = {"reason": head.reason, "findings": head.findings, "output": head.output}
-        return self.judge(owed, base, self.target.result(owed.case, head.verdict, head.message, **details))
+        return self.judge(owed, base, self.testbed.result(owed.case, head.verdict, head.message, **details))

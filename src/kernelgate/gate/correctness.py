@@ -34,7 +34,7 @@ class _Evidence:
 def check_correctness(context: Context, plan: Sequence[Owed]) -> Iterator[Result]:
     by_id = {owed.case.id: owed for owed in plan}
     waiting: dict[str, Result] = {}
-    for head in check(context.target, [owed.case for owed in plan]):
+    for head in check(context.testbed, [owed.case for owed in plan]):
         owed = by_id[head.id]
         context.machine_works |= head.verdict == "passed" or any(finding.tensor for finding in head.findings)
         if context.does_not_import(owed, head):
@@ -43,7 +43,7 @@ def check_correctness(context: Context, plan: Sequence[Owed]) -> Iterator[Result
             waiting[head.id] = head
         else:
             yield from context.judge(owed, None, head)
-        if context.target.options.exit_first and head.verdict == "failed":
+        if context.testbed.options.exit_first and head.verdict == "failed":
             yield from _with_the_base(context, by_id, waiting)
             waiting = {}
     yield from _with_the_base(context, by_id, waiting)
@@ -62,7 +62,7 @@ def _with_the_base(context: Context, plan: dict[str, Owed], heads: dict[str, Res
 
     cases = [plan[case_id].case for case_id in heads]
     for case, evidence in with_room(
-        context.target, "checking the base", gather, cases, lambda it: it.ran_out_of_memory
+        context.testbed, "checking the base", gather, cases, lambda it: it.ran_out_of_memory
     ):
         owed = plan[case.id]
         for result in context.judge(owed, evidence.base, evidence.head):
@@ -82,8 +82,8 @@ def _gather(context: Context, slot: WorkerSlot, owed: Owed, head: Result, obstac
     if head.verdict != "passed":
         base = _check_the_base(context, slot, owed, head, obstacle)
     if base and passes_so_far(base, head) and (held_back := _held_back(head)):
-        request = replace(check_request(context.target, owed.case), checks=held_back, ignores_failures=True)
-        later = check_one(context.target, slot, request)
+        request = replace(check_request(context.testbed, owed.case), checks=held_back, ignores_failures=True)
+        later = check_one(context.testbed, slot, request)
         head = with_later_checks(head, later)
         if faults_of(later):
             base = with_later_checks(base, context.base_side.check(slot, owed, request))
@@ -98,7 +98,7 @@ def _check_the_base(
     # Without a generated file, the base may still show that it skips or fails the case.
     if obstacle and obstacle.reason != Reason.CANNOT_LOAD:
         return obstacle
-    request = check_request(context.target, owed.case)
+    request = check_request(context.testbed, owed.case)
     if owed.at_base:
         return context.base_side.check(slot, owed, request)
     if head.verdict != "failed":

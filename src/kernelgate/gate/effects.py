@@ -16,7 +16,7 @@ from ..records.case import Case, Operator, Weakness, renaming_arguments
 from ..records.requests import Check, DigestOutputs, Fingerprint
 from ..records.result import Reason, Result
 from ..records.tree import Footprint, Tree, Usage
-from ..run.target import Target
+from ..run.testbed import Testbed
 from ..run.timing import point_of, verify
 from .base_side import Digests
 from .checkout import Base
@@ -30,16 +30,16 @@ _UNTRIED: _Way = ("checks", "judged by changed code, which the base could not ru
 _UNMADE: _Way = ("inputs", "given inputs by a changed maker, which the base could not run", False)
 
 
-def twins(target: Target, base: Base, gone: Sequence[Case], came: Sequence[Case]) -> dict[str, str]:
+def twins(testbed: Testbed, base: Base, gone: Sequence[Case], came: Sequence[Case]) -> dict[str, str]:
     """Pair ids that went with ids that came, where the two cases are given the same inputs."""
     kinds = {(it.operator.name, it.mode) for it in gone} & {(it.operator.name, it.mode) for it in came}
 
     def by_inputs(cases: Sequence[Case], tree: Tree | None) -> dict[tuple[object, ...], str]:
         def identify(slot: WorkerSlot, case: Case) -> tuple[Case, dict[str, str] | None]:
-            return case, slot.run(Fingerprint(case, target.seed), tree).answer
+            return case, slot.run(Fingerprint(case, testbed.seed), tree).answer
 
         wanted = [case for case in cases if (case.operator.name, case.mode) in kinds and not case.test_file]
-        found = target.each("pairing renamed cases", identify, wanted, alone=True)
+        found = testbed.each("pairing renamed cases", identify, wanted, alone=True)
         return {
             (case.operator.name, case.mode, *sorted(digests.values())): case.id for case, digests in found if digests
         }
@@ -50,12 +50,12 @@ def twins(target: Target, base: Base, gone: Sequence[Case], came: Sequence[Case]
 
 class Effects:
     def __init__(self, context: Context) -> None:
-        self._target, self._base, self._survey = context.target, context.base, context.survey
+        self._testbed, self._base, self._survey = context.testbed, context.base, context.survey
         self._base_side = context.base_side
 
     def weakenings(self, plan: Sequence[Owed]) -> list[Weakening]:
         """Try the cases whose input maker or judges the change may have altered. One mode stands for its point."""
-        own = [owed for owed in plan if owed.case.id in self._target.owed and not owed.case.test_file]
+        own = [owed for owed in plan if owed.case.id in self._testbed.owed and not owed.case.test_file]
         paired = [(owed.at_base, owed.case) for owed in own if owed.at_base]
         distinct = {(new.kind, point_of(new) if new.mode else new.id): (old, new) for old, new in paired}.values()
         suspects = [
@@ -71,7 +71,7 @@ class Effects:
         found = defaultdict(list)
         for kind in ("correctness", "perf"):
             pairs = [pair for pair in suspects if pair[1].kind == kind]
-            for case, ways in self._target.each("comparing inputs and judges", examine, pairs, alone=kind == "perf"):
+            for case, ways in self._testbed.each("comparing inputs and judges", examine, pairs, alone=kind == "perf"):
                 for way in ways:
                     found[case.operator.name, way].append(case.id)
         return [
@@ -127,7 +127,7 @@ class Effects:
         )
 
     def _examine(self, slot: WorkerSlot, old: Case, new: Case) -> Iterator[_Way]:
-        own = self._target.results.get(new.id)
+        own = self._testbed.results.get(new.id)
         if own and own.verdict in ("failed", "error"):  # which blocks the change anyway
             return
         maker_changed, judges_changed = self._maker_changed(old, new), bool(self.judges_changed(old, new))
@@ -160,7 +160,7 @@ class Effects:
 
     def _has_the_same_outputs(self, slot: WorkerSlot, old: Case, new: Case) -> bool:
         """Whether the base's judges would be shown the very bits that they are shown at the base."""
-        seed = self._target.seed
+        seed = self._testbed.seed
         before, after = slot.run(DigestOutputs(old, seed), self._base.tree), slot.run(DigestOutputs(new, seed))
         return before.answer is not None and before.answer == after.answer
 
@@ -168,13 +168,13 @@ class Effects:
         self, slot: WorkerSlot, old: Case, new: Case, differing: list[str], is_suspect: bool
     ) -> Iterator[_Way]:
         """Put the base's case to the change's kernel. `differing` names the arguments that have changed."""
-        target = self._target
+        testbed = self._testbed
         if not (differing or new.found_in or old.has_reference or new.has_reference):  # the base's kernel has stood in
             return
-        if any(waiver.check == "accuracy" and target.device in waiver.devices for waiver in old.waive):
+        if any(waiver.check == "accuracy" and testbed.device in waiver.devices for waiver in old.waive):
             return
         judged = self._base_side.put_to_the_change(slot, old, new)
-        own = target.results.get(new.id)
+        own = testbed.results.get(new.id)
         if judged.verdict == "passed" and differing and own and _tensors_tested(own) < _tensors_tested(judged):
             yield "inputs", f"given different inputs ({', '.join(differing[:5])}), which test less", True
         if judged.verdict in ("passed", "skipped") or judged.reason == Reason.BROKEN_AT_BASE:
@@ -182,7 +182,7 @@ class Effects:
         if is_unusable(judged):
             if is_suspect:
                 yield _UNTRIED
-        elif not _is_shared(judged, verify(target, slot, old, self._base.tree)):
+        elif not _is_shared(judged, verify(testbed, slot, old, self._base.tree)):
             judge = "reference and comparer" if old.has_reference else "kernel"
             if differing:
                 yield "inputs", f"given different inputs, and wrong on the base's ({_gist(judged)})", True
@@ -191,7 +191,7 @@ class Effects:
 
     def _by_the_bases_checks(self, slot: WorkerSlot, old: Case, new: Case) -> Iterator[_Way]:
         """Run the base's version of each of the project's own checks on the change's kernel."""
-        target, footprint = self._target, self._survey.footprints.get(new.operator.name)
+        testbed, footprint = self._testbed, self._survey.footprints.get(new.operator.name)
         modules = footprint.judges.imported if footprint else {}
         for name, path in old.operator.checks.items() if new.kind == "correctness" else ():
             file = modules.get(path.partition(":")[0])
@@ -202,10 +202,10 @@ class Effects:
                 continue
             case = replace(new, operator=replace(new.operator, checks={name: path}), waive=old.waive)
             result = slot.run(
-                Check(case, target.seed, [name], sources={name: (self._base.root / file).read_bytes()})
+                Check(case, testbed.seed, [name], sources={name: (self._base.root / file).read_bytes()})
             ).result
             if result.verdict in ("failed", "error") and not _is_shared(
-                result, slot.run(Check(old, target.seed, [name]), self._base.tree).result
+                result, slot.run(Check(old, testbed.seed, [name]), self._base.tree).result
             ):
                 yield "checks", f"not accepted by the base's version of the check {name}", True
 

@@ -15,32 +15,32 @@ from .context import Context
 
 def fallbacks(context: Context, plan: Sequence[Owed], kind: Kind) -> Iterator[Result]:
     """Yield a second result for each case of this kind that has passed by falling back."""
-    target = context.target
+    testbed = context.testbed
     suspects = [
         owed
         for owed in plan
-        if owed.at_base and owed.case.kind == kind and not owed.case.test_file and owed.case.id in target.results
-        if launches_nothing(target.results[owed.case.id]) and not context.obstacle(owed)
+        if owed.at_base and owed.case.kind == kind and not owed.case.test_file and owed.case.id in testbed.results
+        if launches_nothing(testbed.results[owed.case.id]) and not context.obstacle(owed)
     ]
 
     def launched(slot: WorkerSlot, owed: Owed, tree: Tree | None) -> list[str]:
         case = owed.at_base if tree and owed.at_base else owed.case
-        return slot.run(DigestOutputs(case, target.seed, lines=[]), tree).result.launched
+        return slot.run(DigestOutputs(case, testbed.seed, lines=[]), tree).result.launched
 
     def at_base(slot: WorkerSlot, owed: Owed) -> tuple[Owed, list[str]]:
         return owed, launched(slot, owed, context.base.tree)
 
     confirmed_ops: set[str] = set()
-    for owed, kernels in list(target.each("listing the base's launches", at_base, suspects, alone=kind == "perf")):
+    for owed, kernels in list(testbed.each("listing the base's launches", at_base, suspects, alone=kind == "perf")):
         lost = _lost_code(context, owed, kernels)
-        if lost and kernels and target.pool.kind.needs_gpu and owed.case.operator.name not in confirmed_ops:
+        if lost and kernels and testbed.pool.kind.needs_gpu and owed.case.operator.name not in confirmed_ops:
             # A library that keeps its own launchers may be seen only at its first launch in a process.
-            target.pool.stop()
-            if any(target.pool.alone(lambda slot, it: launched(slot, it, None), [owed])):
+            testbed.pool.stop()
+            if any(testbed.pool.alone(lambda slot, it: launched(slot, it, None), [owed])):
                 continue
         if lost:
             confirmed_ops.add(owed.case.operator.name)
-            yield with_fallback(target.results[owed.case.id], lost, context.rules)
+            yield with_fallback(testbed.results[owed.case.id], lost, context.rules)
 
 
 def _lost_code(context: Context, owed: Owed, kernels: list[str]) -> list[str]:

@@ -14,14 +14,14 @@ from .files import Role
 
 
 def note_obligations(context: Context, affected: Collection[str]) -> None:
-    target, plan = context.target, context.target.plan
-    elsewhere = [case for case in target.cases_elsewhere if case.kind == "correctness" or case.tier != "nightly"]
-    for case in (*target.cases, *target.cases_elsewhere):
+    testbed, plan = context.testbed, context.testbed.plan
+    elsewhere = [case for case in testbed.cases_elsewhere if case.kind == "correctness" or case.tier != "nightly"]
+    for case in (*testbed.cases, *testbed.cases_elsewhere):
         # Adopted tests that run here are taken as they come. What they must show is owed line by line.
-        is_declared = not case.found_in and not (case.is_adopted_file and target.device in case.devices)
+        is_declared = not case.found_in and not (case.is_adopted_file and testbed.device in case.devices)
         if is_declared and unit_of(case) in affected and not context.rules.accepts(case.operator.name, "cases"):
             plan.values.add(unit_of(case))
-    timed = {unit_of(case) for case in (*target.cases, *elsewhere) if case.kind == "perf"}
+    timed = {unit_of(case) for case in (*testbed.cases, *elsewhere) if case.kind == "perf"}
     plan.speeds |= timed & plan.values
 
     causes = _Causes(context)
@@ -35,7 +35,7 @@ class _Causes:
     """Says why it would be that no case runs the changed kernels of a file."""
 
     def __init__(self, context: Context) -> None:
-        base, self._options = context.base, context.target.options
+        base, self._options = context.base, context.testbed.options
         # A change cannot excuse itself by listing a file, unless it brings the first manifest.
         self._unguarded = base.head.files_matching((base.project or base.head).unguarded, base.files)
         self._accepted = base.head.files_matching(base.new_acceptances, base.files)

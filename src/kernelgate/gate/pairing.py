@@ -23,7 +23,7 @@ from ..records.tree import Tree
 from ..report.causes import causes
 from ..run import timing
 from ..run.costing import Costing
-from ..run.target import Target
+from ..run.testbed import Testbed
 from ..run.timing import Timed
 from .identical import are_identical, cleared
 from .turns import take_turns
@@ -56,12 +56,12 @@ class Paired:
 
 
 class Pairing:
-    def __init__(self, target: Target, plan: Sequence[Owed], other: OtherSide) -> None:
-        self._target, self._other, self._costing = target, other, Costing(target.options.target)
+    def __init__(self, testbed: Testbed, plan: Sequence[Owed], other: OtherSide) -> None:
+        self._testbed, self._other, self._costing = testbed, other, Costing(testbed.options.target)
         self._plan = {owed.case.id: owed for owed in plan}
         self._cases = [owed.case for owed in plan]
         self._paired = [owed for owed in plan if owed.at_base and owed.case.id not in other.obstacles]
-        self._peers = timing.time_peers(target, self._cases)
+        self._peers = timing.time_peers(testbed, self._cases)
         self._at_base = dict(other.obstacles)
         # What the base's autotuners chose. Unchanged kernels keep it on both sides, in every process.
         self._tuned: dict[str, dict[str, str]] = {}
@@ -71,25 +71,25 @@ class Pairing:
         self._samples: dict[tuple[str, bool], Reply[OutputSample]] = {}
         self._cleared: dict[str, Timed] = {}
         paired = {owed.case.id for owed in self._paired}
-        self._broken = timing.compile_ahead(target, [case for case in self._cases if case.id not in paired])
-        ahead = self._paired if timing.works_ahead(target) else []
+        self._broken = timing.compile_ahead(testbed, [case for case in self._cases if case.id not in paired])
+        ahead = self._paired if timing.works_ahead(testbed) else []
         list(
-            target.each(
-                "compiling", self._work_ahead, ahead, lambda it: target.hint(it.case), items_a_slot=_AHEAD_A_PROCESS
+            testbed.each(
+                "compiling", self._work_ahead, ahead, lambda it: testbed.hint(it.case), items_a_slot=_AHEAD_A_PROCESS
             )
         )
 
     def evidence(self) -> Iterator[Paired]:
         trees = [self._other.tree] if self._paired else []
-        for case, result in timing.confirmed(self._target, self._cases, self._time_once, *trees):
+        for case, result in timing.confirmed(self._testbed, self._cases, self._time_once, *trees):
             if result.measurement and (entry := self._other.stored.get(case.id)):
-                drift = against_baseline(entry, result.measurement, self._target.environment, case.thresholds)
+                drift = against_baseline(entry, result.measurement, self._testbed.environment, case.thresholds)
                 result = replace(result, drift=drift)
             yield self._paired_up(case, timing.with_peers(result, self._peers))
 
     def note_discarded(self) -> None:
         counted = Counter(self._discarded).items()
-        self._target.notes.remarks.extend(f"{n} turns were discarded and repeated: {why}." for why, n in counted)
+        self._testbed.notes.remarks.extend(f"{n} turns were discarded and repeated: {why}." for why, n in counted)
 
     def _paired_up(self, case: Case, head: Result) -> Paired:
         """Add to each side's result what its sample has shown."""
@@ -103,7 +103,7 @@ class Pairing:
         return Paired(self._plan[case.id], base, head, is_same=len(digests) == 2 and digests[0] == digests[1])
 
     def _sample(self, slot: WorkerSlot, case: Case, tree: Tree | None, pins: dict[str, str]) -> Reply[OutputSample]:
-        return slot.run(Sample(case, self._target.seed, pins, self._target.lines_to_watch(tree)), tree)
+        return slot.run(Sample(case, self._testbed.seed, pins, self._testbed.lines_to_watch(tree)), tree)
 
     def _work_ahead(self, slot: WorkerSlot, owed: Owed) -> None:
         """Sample both sides on a shared device, which compiles them too, and clear the case if they are identical.
@@ -121,7 +121,7 @@ class Pairing:
             self._cleared[owed.case.id] = timed
 
     def _glance(self, slot: WorkerSlot, owed: Owed, pins: dict[str, str], is_shared: bool) -> Timed | None:
-        other, seed = self._other, self._target.seed
+        other, seed = self._other, self._testbed.seed
         # A stored baseline and peers are compared by device time, which a glance does not give.
         if not owed.at_base or not other.spares_identical or other.stored_decides or self._peers.get(owed.case.id):
             return None
@@ -132,7 +132,7 @@ class Pairing:
         return timed
 
     def _time_once(self, slot: WorkerSlot, case: Case) -> Timed:
-        at_base, seed = self._plan[case.id].at_base, self._target.seed
+        at_base, seed = self._plan[case.id].at_base, self._testbed.seed
         if not at_base or case.id in self._other.obstacles:
             return self._unpaired(slot, case)
         if case.id in self._cleared:
@@ -183,7 +183,7 @@ class Pairing:
         """Measure the change alone. A stored baseline may stand in for the base."""
         base = self._at_base.get(case.id)
         entry = self._other.stored.get(case.id) if base and is_unusable(base) else None
-        request = Measure(case, self._target.seed, tuned=entry.measurement.tuned if entry else {})
+        request = Measure(case, self._testbed.seed, tuned=entry.measurement.tuned if entry else {})
         reply = self._broken.get(case.id) or self._costing.measure(slot, request)
         return timing.against_entry(entry, reply, self._plan[case.id].at_base or case, processes=2)
 
@@ -193,7 +193,7 @@ class Pairing:
             note = "the change touches dependency pins, and no stored baseline has this case; see --base-python"
             in_doubt = [replace(paired.comparisons[0], verdict="undecided", interval=None, note=note)]
             return Timed(result, gravest(paired.comparisons, in_doubt), paired.causes)
-        reply = self._costing.measure(slot, Measure(case, self._target.seed, tuned=entry.measurement.tuned))
+        reply = self._costing.measure(slot, Measure(case, self._testbed.seed, tuned=entry.measurement.tuned))
         stored = timing.against_entry(entry, reply, self._plan[case.id].at_base or case, processes=2)
         if not stored.comparisons:
             return stored

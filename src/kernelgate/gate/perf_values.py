@@ -12,7 +12,7 @@ from ..judging.values import with_base_comparison, with_verification, without_ve
 from ..records.requests import Check
 from ..records.result import BLOCKING, Reason, Result
 from ..run import timing
-from ..run.target import Target
+from ..run.testbed import Testbed
 from .base_side import BaseSide
 
 
@@ -38,10 +38,10 @@ class PerfValues:
 
 
 def perf_values(
-    target: Target, base_side: BaseSide, slot: WorkerSlot, owed: Owed, obstacle: Result | None, is_same: bool
+    testbed: Testbed, base_side: BaseSide, slot: WorkerSlot, owed: Owed, obstacle: Result | None, is_same: bool
 ) -> PerfValues:
     """Ask the reference, or failing that the base's kernel. `is_same`: the two sides' outputs agree in every bit."""
-    head = timing.verify(target, slot, owed.case) if owed.case.has_reference else None
+    head = timing.verify(testbed, slot, owed.case) if owed.case.has_reference else None
     if not owed.for_base:
         return PerfValues(head)
     if head and _has_spoken(head):
@@ -49,16 +49,16 @@ def perf_values(
             return PerfValues(head, head)
         if not owed.at_base and head.verdict == "passed":
             return PerfValues(head)
-        return PerfValues(head, obstacle or verify_at_base(target, base_side, slot, owed, head.verdict != "passed"))
+        return PerfValues(head, obstacle or verify_at_base(testbed, base_side, slot, owed, head.verdict != "passed"))
     if is_same:
-        return PerfValues(head, compared=target.result(owed.case, "passed", ""))
+        return PerfValues(head, compared=testbed.result(owed.case, "passed", ""))
     return PerfValues(head, compared=obstacle or base_side.compare_kernels(slot, owed.for_base, owed.case))
 
 
-def verify_at_base(target: Target, base_side: BaseSide, slot: WorkerSlot, owed: Owed, is_whole: bool) -> Result:
+def verify_at_base(testbed: Testbed, base_side: BaseSide, slot: WorkerSlot, owed: Owed, is_whole: bool) -> Result:
     assert owed.for_base
-    checked = base_side.check(slot, owed, Check(owed.case, target.seed, ["accuracy"], is_whole=is_whole))
-    return as_verification(owed.for_base, checked, target.device)
+    checked = base_side.check(slot, owed, Check(owed.case, testbed.seed, ["accuracy"], is_whole=is_whole))
+    return as_verification(owed.for_base, checked, testbed.device)
 
 
 def _has_spoken(verified: Result) -> bool:

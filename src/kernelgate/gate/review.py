@@ -21,7 +21,7 @@ from .weakening import ARGUMENT_LISTS, Weakening, in_the_manifest
 
 def review(context: Context, revisions: Revisions, plan: Sequence[Owed]) -> Iterator[Result]:
     """Yield a result for each kind of weakening of an operator that the change does not accept."""
-    base, lines = context.base, context.target.notes.review
+    base, lines = context.base, context.testbed.notes.review
     weakenings: list[Weakening] = []
     if not base.project:
         weakenings += _exceptions_of_unknown_age(plan)
@@ -39,8 +39,8 @@ def review(context: Context, revisions: Revisions, plan: Sequence[Owed]) -> Iter
 
 
 def _in_the_manifest(context: Context, revisions: Revisions) -> Iterator[Weakening]:
-    target = context.target
-    ops = [op for op in revisions.base if not target.options.ops or op in target.options.ops]
+    testbed = context.testbed
+    ops = [op for op in revisions.base if not testbed.options.ops or op in testbed.options.ops]
 
     def names_other_arguments(op: str) -> bool:
         old, new = (cases[op][0].operator for cases in (revisions.base, revisions.head))
@@ -55,7 +55,7 @@ def _in_the_manifest(context: Context, revisions: Revisions) -> Iterator[Weakeni
         return op, context.base_side.renamed_arguments(slot, op)
 
     suspects = [op for op in ops if op in revisions.head and names_other_arguments(op) and not context.base.trouble]
-    renamed = dict(target.each("pairing renamed arguments", find_renamed, suspects))
+    renamed = dict(testbed.each("pairing renamed arguments", find_renamed, suspects))
     for op in ops:
         axes, arguments = revisions.renamed_axes[op], renamed.get(op, {})
         yield from in_the_manifest(
@@ -83,7 +83,7 @@ def _newly_unguarded(context: Context) -> Iterator[Result]:
         heading = f"The gate is weakened: {pattern} is listed as unguarded"
         if pattern in accepted:
             heading += f". Accepted: {accepted[pattern]}"
-        context.target.notes.review.insert(0, heading)
+        context.testbed.notes.review.insert(0, heading)
     if refused := [pattern for pattern in added if pattern not in accepted]:
         paths = ", ".join(f'"{pattern}"' for pattern in refused)
         lines = [
@@ -119,7 +119,7 @@ def refusals(context: Context, weakenings: Sequence[Weakening]) -> Iterator[Resu
     for each in weakenings:
         reason = context.rules.accepts(each.op, each.kind)
         heading = f"The gate {'is' if each.is_certain else 'may be'} weakened for {each.op}: {_describe(each)}"
-        context.target.notes.review.insert(0, f"{heading}. Accepted: {reason}" if reason else heading)
+        context.testbed.notes.review.insert(0, f"{heading}. Accepted: {reason}" if reason else heading)
         if not reason:
             refused[each.op, each.kind].append(each)
     for (op, kind), found in refused.items():
@@ -133,8 +133,8 @@ def refusals(context: Context, weakenings: Sequence[Weakening]) -> Iterator[Resu
 
 
 def _refusal(context: Context, op: str, kind: Weakness, lines: list[str], is_certain: bool) -> Result:
-    result = refused_weakening(op, kind, context.target.environment.hardware, "\n".join(lines), is_certain)
-    return replace(result, repeat=gate_command(context.target.options))
+    result = refused_weakening(op, kind, context.testbed.environment.hardware, "\n".join(lines), is_certain)
+    return replace(result, repeat=gate_command(context.testbed.options))
 
 
 def _describe(weakening: Weakening) -> str:

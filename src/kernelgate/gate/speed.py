@@ -19,12 +19,12 @@ from .revisions import Revisions
 
 
 def compare_speed(context: Context, plan: Sequence[Owed], revisions: Revisions) -> Iterator[Result]:
-    target, base = context.target, context.base
-    checks = {case.id for case in target.cases if case.kind == "correctness"}
-    wrong = {result.op for result in target.results.values() if result.id in checks and result.verdict in BLOCKING}
+    testbed, base = context.testbed, context.base
+    checks = {case.id for case in testbed.cases if case.kind == "correctness"}
+    wrong = {result.op for result in testbed.results.values() if result.id in checks and result.verdict in BLOCKING}
     for owed in plan:
         if owed.case.operator.name in wrong:
-            skipped = target.result(owed.case, "skipped", "its operator failed a correctness case")
+            skipped = testbed.result(owed.case, "skipped", "its operator failed a correctness case")
             yield from context.judge(owed, None, replace(skipped, reason=Reason.OPERATOR_FAILED))
     plan = [owed for owed in plan if owed.case.operator.name not in wrong]
     if not plan:
@@ -32,7 +32,7 @@ def compare_speed(context: Context, plan: Sequence[Owed], revisions: Revisions) 
 
     obstacles = {owed.case.id: obstacle for owed in plan if (obstacle := context.obstacle(owed))}
     stored_decides = bool(context.survey.changed_pins) and not base.python
-    pairing = Pairing(target, plan, OtherSide(base.tree, _stored(context, revisions), stored_decides, obstacles))
+    pairing = Pairing(testbed, plan, OtherSide(base.tree, _stored(context, revisions), stored_decides, obstacles))
     points_to_probe = {point_of(case) for case in probed(owed.case for owed in plan)}
     # Whatever else runs on the device must wait until all is timed.
     waiting = []
@@ -47,16 +47,16 @@ def compare_speed(context: Context, plan: Sequence[Owed], revisions: Revisions) 
             yield from context.judge(paired.owed, paired.base, paired.head)
     pairing.note_discarded()
     yield from _finish(context, _with_recompiling(context, waiting, points_to_probe), obstacles)
-    measure_ceilings(target, [owed.case for owed in plan])
+    measure_ceilings(testbed, [owed.case for owed in plan])
 
 
 def _stored(context: Context, revisions: Revisions) -> Baseline:
     """Load the base's baseline, since the change may have rewritten its own."""
     try:
-        stored = context.target.baseline_files(context.base.root).load()
+        stored = context.testbed.baseline_files(context.base.root).load()
     except UsageError as error:
         why = str(error).replace(f"{context.base.root}/", "")
-        context.target.notes.remarks.append(f"The base's baseline is not used: {why}")
+        context.testbed.notes.remarks.append(f"The base's baseline is not used: {why}")
         return {}
     return {new: stored[old] for new, old in revisions.stored_ids.items() if old in stored}
 
@@ -81,7 +81,7 @@ def _with_recompiling(context: Context, waiting: list[Paired], points: set[str])
     for paired in waiting:
         if paired.owed.case.id in chosen:
             case, at_base = paired.owed.case, paired.owed.at_base
-            head = with_recompiling(context.target, paired.head, case, at_base, context.base.tree)
+            head = with_recompiling(context.testbed, paired.head, case, at_base, context.base.tree)
             paired = dataclasses.replace(paired, head=head)
         result.append(paired)
     return result
@@ -89,7 +89,7 @@ def _with_recompiling(context: Context, waiting: list[Paired], points: set[str])
 
 def _finish(context: Context, waiting: list[Paired], obstacles: dict[str, Result]) -> Iterator[Result]:
     """Judge the values, once for each point, and then each case."""
-    target, base_side = context.target, context.base_side
+    testbed, base_side = context.testbed, context.base_side
     by_point: dict[str, Paired] = {}
     # The last of a point speaks for it: one whose outputs differ, and of those, one with gradients.
     for paired in sorted(waiting, key=lambda it: (not it.is_same, it.owed.case.mode != "forward")):
@@ -100,10 +100,10 @@ def _finish(context: Context, waiting: list[Paired], obstacles: dict[str, Result
         paired = by_point[point]
         owed, obstacle = paired.owed, obstacles.get(paired.owed.case.id)
         if _fails_as_a_new_case(paired):
-            return point, PerfValues(base=obstacle or verify_at_base(target, base_side, slot, owed, is_whole=False))
-        return point, perf_values(target, base_side, slot, owed, obstacle, paired.is_same)
+            return point, PerfValues(base=obstacle or verify_at_base(testbed, base_side, slot, owed, is_whole=False))
+        return point, perf_values(testbed, base_side, slot, owed, obstacle, paired.is_same)
 
-    values = dict(target.each("judging the values of perf cases", examine, list(by_point), alone=True))
+    values = dict(testbed.each("judging the values of perf cases", examine, list(by_point), alone=True))
     for paired in waiting:
         owed = paired.owed
         base = values[point_of(owed.case)].base if _fails_as_a_new_case(paired) else paired.base

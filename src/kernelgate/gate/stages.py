@@ -7,7 +7,7 @@ from ..judging.plan import Duty, Owed, assign_duties
 from ..manifest.selection import on_device
 from ..records.case import OWN_TESTS, Case
 from ..records.result import Reason, Result
-from ..run.target import Target
+from ..run.testbed import Testbed
 from .base_side import BaseSide
 from .checkout import Base
 from .context import Context
@@ -23,36 +23,36 @@ from .weakening import replaced_cases
 
 
 class Stages:
-    """The gate for a target's cases. `affected` gives the units that are to run, if that is known already."""
+    """The gate for a testbed's cases. `affected` gives the units that are to run, if that is known already."""
 
     def __init__(
-        self, target: Target, base: Base, strict_because: str, affected: Mapping[str, str] | None = None
+        self, testbed: Testbed, base: Base, strict_because: str, affected: Mapping[str, str] | None = None
     ) -> None:
-        self._target, self._base = target, base
+        self._testbed, self._base = testbed, base
         # With a broken manifest, nobody knows what the base lacks, so no case may pass as new.
         self._revisions = Revisions((base.project or base.head).cases, base.head.cases)
-        self._survey = Survey(target, base, self._revisions)
+        self._survey = Survey(testbed, base, self._revisions)
         self._affected = self._survey.affected() if affected is None else affected
         self._note_why_affected()
         self._pair_renamed_cases()
         self._plan = self._assign_duties()
         # The first of an operator is a correctness case if it has one, which is small.
         pairs = {owed.case.operator.name: (owed.at_base, owed.case) for owed in reversed(self._plan) if owed.at_base}
-        machine_works = any(result.verdict == "passed" for result in target.results.values())
-        base_side = BaseSide(target, base.tree, pairs)
-        self.context = Context(target, base, self._survey, base_side, strict_because, machine_works)
+        machine_works = any(result.verdict == "passed" for result in testbed.results.values())
+        base_side = BaseSide(testbed, base.tree, pairs)
+        self.context = Context(testbed, base, self._survey, base_side, strict_because, machine_works)
 
     def results(self) -> Iterator[Result]:
         """Judge every case but the test files that are to run, which are left for `owed_files`."""
         context, plan = self.context, self._plan
-        self._target.owed.update(owed.case.id for owed in plan if owed.case.id not in self._target.left_to_others)
+        self._testbed.owed.update(owed.case.id for owed in plan if owed.case.id not in self._testbed.left_to_others)
         note_obligations(context, self._affected)
         yield from self._not_affected()
         for owed in context.pending(plan, Duty.IMPORT):
             yield from context.judge_import(owed)
         for owed in context.pending(plan, Duty.CHECK, Duty.COMPARE):
             if stale := self._survey.stale_build(owed.case.operator.name):
-                yield self._target.result(owed.case, "undecided", stale.message, reason=stale.reason)
+                yield self._testbed.result(owed.case, "undecided", stale.message, reason=stale.reason)
         yield from check_correctness(
             context, [owed for owed in context.pending(plan, Duty.CHECK) if not owed.case.test_file]
         )
@@ -79,33 +79,35 @@ class Stages:
         for unit, why in self._affected.items():
             by_reason[why].append(unit.removeprefix(f"{OWN_TESTS}/"))
         remarks = (f"{', '.join(sorted(units))} ran: {why}." for why, units in by_reason.items() if why)
-        self._target.notes.remarks.extend(remarks)
+        self._testbed.notes.remarks.extend(remarks)
 
     def _pair_renamed_cases(self) -> None:
-        target, at_base = self._target, self._cases_at_base()
+        testbed, at_base = self._testbed, self._cases_at_base()
         declared = {case.id for case in self._base.head.cases}
-        gone = [case for case in at_base.values() if case.id not in declared and target.device in case.devices]
-        came = [case for case in target.cases if case.id not in at_base]
-        self._revisions.pair(twins(target, self._base, gone, came))
+        gone = [case for case in at_base.values() if case.id not in declared and testbed.device in case.devices]
+        came = [case for case in testbed.cases if case.id not in at_base]
+        self._revisions.pair(twins(testbed, self._base, gone, came))
 
     def _assign_duties(self) -> list[Owed]:
-        target, at_base = self._target, self._cases_at_base()
+        testbed, at_base = self._testbed, self._cases_at_base()
         old_operators = {case.operator.name for case in at_base.values() if not case.test_file}
-        new_cases = [case for case in target.cases if case.id not in at_base and case.operator.name in old_operators]
+        new_cases = [case for case in testbed.cases if case.id not in at_base and case.operator.name in old_operators]
         new_cases = [case for case in new_cases if not case.found_in]  # the base has failed to make such a call already
         backported = {case.id: self._revisions.for_the_base(case) for case in new_cases}
-        cases = [*target.cases, *self._replaced_cases()]
-        return assign_duties(cases, target.cases_elsewhere, self._affected, at_base, backported)
+        cases = [*testbed.cases, *self._replaced_cases()]
+        return assign_duties(cases, testbed.cases_elsewhere, self._affected, at_base, backported)
 
     def _replaced_cases(self) -> Iterator[Case]:
         """Give the change's kernels the base's cases that it has replaced by others, one last time."""
-        target, revisions, options = self._target, self._revisions, self._target.options
+        testbed, revisions, options = self._testbed, self._revisions, self._testbed.options
         is_first_share = not options.shard or options.shard[0] == 1
         if not options.takes_whole_operators or not is_first_share:
             return
         accepted = {entry.op for entry in self._base.new_acceptances if "cases" in entry.weakens}
         for op in revisions.base.keys() & revisions.head.keys() - accepted:
-            replaced = replaced_cases(revisions.base[op], revisions.head[op], revisions.renamed_axes[op], target.device)
+            replaced = replaced_cases(
+                revisions.base[op], revisions.head[op], revisions.renamed_axes[op], testbed.device
+            )
             for case in replaced:
                 if case.operator.name in (options.ops or [op]) and (options.nightly or case.tier != "nightly"):
                     yield revisions.for_the_change(case)
@@ -117,13 +119,13 @@ class Stages:
             new = {op for op in self._revisions.base if self._survey.is_new(op)}
             cases = [case for case in cases if case.operator.name not in new]
             cases = [case for case in cases if not (case.test_file and case.test_file.path in self._base.added)]
-        return {case.id: case for case in (*reversed(cases), *on_device(cases, self._target.device))}
+        return {case.id: case for case in (*reversed(cases), *on_device(cases, self._testbed.device))}
 
     def _dropped(self) -> Iterator[Result]:
-        target = self._target
-        declared = {case.id for case in on_device(self._base.head.cases, target.device)}
-        for case in on_device(target.options.selection.pick(self._revisions.base_cases), target.device):
-            is_gone = case.id not in declared and case.id not in target.owed
-            if is_gone and case.kind == "perf" and target.options.takes_whole_operators:
+        testbed = self._testbed
+        declared = {case.id for case in on_device(self._base.head.cases, testbed.device)}
+        for case in on_device(testbed.options.selection.pick(self._revisions.base_cases), testbed.device):
+            is_gone = case.id not in declared and case.id not in testbed.owed
+            if is_gone and case.kind == "perf" and testbed.options.takes_whole_operators:
                 message = "the base measures it, and this change does not"
-                yield target.result(case, "missing", message, reason=Reason.DROPPED)
+                yield testbed.result(case, "missing", message, reason=Reason.DROPPED)

@@ -14,7 +14,7 @@ from ..records.case import OWN_TESTS, Case
 from ..records.requests import Reply, Trace
 from ..records.result import Reason, Result
 from ..records.tree import LENT_SUFFIX, Footprint, Tree, Usage
-from ..run.target import Target
+from ..run.testbed import Testbed
 from ..run.timing import points
 from .checkout import Base, runs_everything
 from .dependencies import ChangedPins
@@ -36,11 +36,11 @@ class Obstacle:
 class Survey:
     """Imports each operator in the work tree and follows its references. Those that seem unaffected are also run."""
 
-    def __init__(self, target: Target, base: Base, revisions: Revisions) -> None:
-        self._target, self._base, self._revisions = target, base, revisions
-        self._first = {case.operator.name: case for case in reversed([*target.cases, *target.cases_elsewhere])}
+    def __init__(self, testbed: Testbed, base: Base, revisions: Revisions) -> None:
+        self._testbed, self._base, self._revisions = testbed, base, revisions
+        self._first = {case.operator.name: case for case in reversed([*testbed.cases, *testbed.cases_elsewhere])}
         self._first.pop(OWN_TESTS, None)
-        self._test_files = [case for case in (*target.cases, *target.cases_elsewhere) if case.test_file]
+        self._test_files = [case for case in (*testbed.cases, *testbed.cases_elsewhere) if case.test_file]
         self._replies = self._trace(self._first.values(), runs=False)
         self.footprints = {op: replies[0].answer for op, replies in self._replies.items() if replies[0].answer}
         self.impact = Impact(base, _all_usages(self._replies.values()))
@@ -65,7 +65,7 @@ class Survey:
 
     def affected(self) -> dict[str, str]:
         """Give the operators that the change can affect, each with the reason. An empty one needs no mention."""
-        if runs_everything(self._base, self._target.options):
+        if runs_everything(self._base, self._testbed.options):
             return dict.fromkeys([*self._first, *(case.id for case in self._test_files)], "")
         found = {
             op: why
@@ -73,7 +73,7 @@ class Survey:
             if (why := self._by_manifest(op) or self._by_source(op) or self._by_use(self._replies[op], self.impact))
         }
         if self._has_changes():
-            rest = [case for case in self._target.cases if case.operator.name in self._first.keys() - found.keys()]
+            rest = [case for case in self._testbed.cases if case.operator.name in self._first.keys() - found.keys()]
             # Prose matters only if a case reads it, which one case of each operator is enough to see.
             some = list({case.operator.name: case for case in reversed(rest)}.values())
             ran = self._trace(some if self._changes_no_code() else _distinct(rest), runs=True)
@@ -188,7 +188,7 @@ class Survey:
         return sorted(lent)
 
     def _call_once(self, cases: Iterable[Case], tree: Tree | None = None) -> dict[str, list[Reply[Footprint]]]:
-        return self._trace([case for case in cases if self._target.device in case.devices], runs=True, tree=tree)
+        return self._trace([case for case in cases if self._testbed.device in case.devices], runs=True, tree=tree)
 
     def _traced(self, op: str) -> list[Reply[Footprint]]:
         return [*self._replies.get(op, []), *self._called.get(op, [])]
@@ -198,7 +198,7 @@ class Survey:
 
     @cached_property
     def _stale_files(self) -> dict[str, str]:
-        return stale_files(self._base, self._loaded(self._everything_traced()), self._target.progress.say)
+        return stale_files(self._base, self._loaded(self._everything_traced()), self._testbed.progress.say)
 
     def _loaded(self, replies: Sequence[Reply[Footprint]]) -> Loaded:
         usages = _all_usages([replies])
@@ -273,16 +273,16 @@ class Survey:
         return None
 
     def _trace(self, cases: Iterable[Case], runs: bool, tree: Tree | None = None) -> dict[str, list[Reply[Footprint]]]:
-        target, replies = self._target, defaultdict(list)
+        testbed, replies = self._testbed, defaultdict(list)
 
         def trace(slot: WorkerSlot, case: Case) -> Reply[Footprint]:
-            return slot.run(Trace(case, target.seed, runs), tree)
+            return slot.run(Trace(case, testbed.seed, runs), tree)
 
         stage = "tracing" if runs else "importing the base" if tree else "importing"
         # Every process must import the project first, which takes far longer than following references.
         cases = list(cases)
         items_a_slot = 1 if runs or any(case.test_file for case in cases) else 16
-        for reply in target.each(stage, trace, cases, target.hint, items_a_slot=items_a_slot):
+        for reply in testbed.each(stage, trace, cases, testbed.hint, items_a_slot=items_a_slot):
             replies[reply.result.op].append(reply)
         return replies
 

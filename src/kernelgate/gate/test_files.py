@@ -45,11 +45,11 @@ class TestFiles:
         """Judge the files that are owed, and the base's adopted files that the change has edited or removed."""
         context = self.context
         owed = {each.case.id: each for each in plan}
-        pending = context.target.pending(each.case for each in owed.values() if each.case.id in context.target.owed)
+        pending = context.testbed.pending(each.case for each in owed.values() if each.case.id in context.testbed.owed)
         heads = {case.id: ran for case, ran in self.discovery.run_files(pending)}
         context.machine_works |= any(ran.result.verdict == "passed" for ran in heads.values())
         # After --resume, a file may have its result while its earlier version has none.
-        own = [each for each in owed.values() if each.case.id not in context.target.left_to_others]
+        own = [each for each in owed.values() if each.case.id not in context.testbed.left_to_others]
         edited = [each for each in own if self._is_edited(each, heads.get(each.case.id))]
         self.edited = {_path(each.case) for each in edited}
 
@@ -69,9 +69,9 @@ class TestFiles:
             }
             result = judge_earlier_tests(file.case, file.base, file.changed, context.rules, ops)
             if result:
-                yield replace(result, id=f"{result.id}/tests:base", repeat=gate_command(context.target.options))
+                yield replace(result, id=f"{result.id}/tests:base", repeat=gate_command(context.testbed.options))
         if heads or self.earlier:
-            context.target.pool.stop()
+            context.testbed.pool.stop()
 
     def _is_edited(self, owed: Owed, head: FileRun | None) -> bool:
         file, edited = owed.case.test_file, self.hybrids.edited
@@ -110,18 +110,18 @@ class TestFiles:
                 runs[case.id] = FileRun(obstacle)
             else:
                 runnable.append(case)
-        tested = run_files(context.target, runnable, "testing the base", context.base.tree, only)
+        tested = run_files(context.testbed, runnable, "testing the base", context.base.tree, only)
         return runs | {case.id: ran for case, ran in tested}
 
     def _run_earlier(self, edited: Sequence[Case]) -> None:
-        target, base = self.context.target, self.context.base
-        if not base.project or not target.options.takes_whole_operators or target.options.ops:
+        testbed, base = self.context.testbed, self.context.base
+        if not base.project or not testbed.options.takes_whole_operators or testbed.options.ops:
             return
         kept = {case.id for case in base.head.cases}
-        removed = [case for case in on_device(base.project.adopted_files, target.device) if case.id not in kept]
+        removed = [case for case in on_device(base.project.adopted_files, testbed.device) if case.id not in kept]
         cases = [*(case for case in edited if case.is_adopted_file), *removed]
         tree = self.hybrids.change_with_old_tests
-        in_the_hybrid = dataclasses.replace(target, pool=dataclasses.replace(target.pool, tree=tree))
+        in_the_hybrid = dataclasses.replace(testbed, pool=dataclasses.replace(testbed.pool, tree=tree))
         changed = {case.id: ran for case, ran in run_files(in_the_hybrid, cases, "running the base's tests")}
         bases = self._at_the_base(cases, {case_id: to_ask_the_base(ran) for case_id, ran in changed.items()})
         self.earlier = [EarlierFile(case, changed[case.id], bases[case.id]) for case in cases]

@@ -29,7 +29,7 @@ def lost_coverage(files: TestFiles) -> Iterator[Gap]:
         return [*lines_in_words([line for line in lines if not line.is_among(ran)]), *sorted(launched - names)]
 
     if still_missing():  # the files that the change does not reach may run that code too
-        others = on_device(context.base.head.adopted_files, context.target.device)
+        others = on_device(context.base.head.adopted_files, context.testbed.device)
         others = [case for case in others if case.test_file and case.test_file.path not in discovery.runs]
         list(discovery.run_files(others, "running the other tests"))
     if missing := still_missing():
@@ -96,7 +96,7 @@ def owe_skipped_files(files: TestFiles) -> None:
             spans = [] if is_test_code(path) else edits.function_spans((base.work_tree / path).read_bytes())
             changed = [span for span in spans if edit.changes_module or span.start in edit.function_lines]
             if any(not used[path].isdisjoint(span) and ran.get(path, set()).isdisjoint(span) for span in changed):
-                context.target.plan.values.add(case.id)
+                context.testbed.plan.values.add(case.id)
 
 
 def _is_skipped(run: FileRun | None) -> bool:

@@ -12,7 +12,7 @@ from ..records.requests import Measure
 from ..records.result import BLOCKING, INCONCLUSIVE, Reason, Result
 from . import timing
 from .costing import Costing
-from .target import Target
+from .testbed import Testbed
 from .timing import Timed
 
 # Before each further try of a case whose GPU was disturbed.
@@ -21,52 +21,52 @@ _RESTS_IN_SECONDS = (0, 0.2, 0.5, 1, 2)
 _HEAVY_US = 2000
 
 
-def compare_with_baseline(target: Target) -> Iterator[Result]:
-    stored, cases = target.baseline_files(target.project.root).load(), target.pending(target.cases)
+def compare_with_baseline(testbed: Testbed) -> Iterator[Result]:
+    stored, cases = testbed.baseline_files(testbed.project.root).load(), testbed.pending(testbed.cases)
     if not stored:
-        hardware = target.environment.hardware
-        target.notes.remarks.append(f"There is no baseline for {hardware} yet; `kernelgate perf --accept` stores one.")
-    peers, broken = timing.time_peers(target, cases), timing.compile_ahead(target, cases)
-    costing = Costing(target.options.target)
+        hardware = testbed.environment.hardware
+        testbed.notes.remarks.append(f"There is no baseline for {hardware} yet; `kernelgate perf --accept` stores one.")
+    peers, broken = timing.time_peers(testbed, cases), timing.compile_ahead(testbed, cases)
+    costing = Costing(testbed.options.target)
 
     def time_once(slot: WorkerSlot, case: Case) -> Timed:
         entry = stored.get(case.id)
-        request = Measure(case, target.seed, tuned=entry.measurement.tuned if entry else {})
+        request = Measure(case, testbed.seed, tuned=entry.measurement.tuned if entry else {})
         return timing.against_entry(entry, broken.get(case.id) or costing.measure(slot, request), case)
 
     def verified(slot: WorkerSlot, each: tuple[Case, Result]) -> Result:
-        return if_right(each[1], timing.verify(target, slot, each[0]), "it improved")
+        return if_right(each[1], timing.verify(testbed, slot, each[0]), "it improved")
 
     faster = []
-    for case, result in timing.existing(target, timing.confirmed(target, cases, time_once)):
+    for case, result in timing.existing(testbed, timing.confirmed(testbed, cases, time_once)):
         if result.verdict == "improved":
             faster.append((case, timing.with_peers(result, peers)))
         else:
             yield timing.with_peers(result, peers)
-    yield from target.each("verifying", verified, faster, alone=True)
-    for case_id, entry in _left_the_manifest(target).items():
+    yield from testbed.each("verifying", verified, faster, alone=True)
+    for case_id, entry in _left_the_manifest(testbed).items():
         message = "in the baseline, but no longer in the manifest; --accept drops it"
         yield Result(
-            case_id, "perf", entry.op, {}, target.environment.hardware, "missing", message, reason=Reason.DROPPED
+            case_id, "perf", entry.op, {}, testbed.environment.hardware, "missing", message, reason=Reason.DROPPED
         )
 
 
-def measure_for_baseline(target: Target) -> Iterator[Result]:
+def measure_for_baseline(testbed: Testbed) -> Iterator[Result]:
     """Measure each case, and refuse those that are wrong at their size or were timed on a disturbed GPU."""
-    stored, cases = target.baseline_files(target.project.root).load(), target.pending(target.cases)
-    peers, broken = timing.time_peers(target, cases), timing.compile_ahead(target, cases)
-    costing = Costing(target.options.target)
+    stored, cases = testbed.baseline_files(testbed.project.root).load(), testbed.pending(testbed.cases)
+    peers, broken = timing.time_peers(testbed, cases), timing.compile_ahead(testbed, cases)
+    costing = Costing(testbed.options.target)
 
     def verify(slot: WorkerSlot, case: Case) -> tuple[str, Result]:
-        return timing.point_of(case), timing.verify(target, slot, case)
+        return timing.point_of(case), timing.verify(testbed, slot, case)
 
-    answers = dict(target.each("verifying", verify, timing.points(cases), target.hint, alone=True))
-    target.pool.stop()  # the checks must leave nothing in the processes that are timed
+    answers = dict(testbed.each("verifying", verify, timing.points(cases), testbed.hint, alone=True))
+    testbed.pool.stop()  # the checks must leave nothing in the processes that are timed
 
     def time_once(slot: WorkerSlot, case: Case) -> Timed:
         for rest in _RESTS_IN_SECONDS:
             time.sleep(rest)
-            reply = broken.get(case.id) or costing.measure(slot, Measure(case, target.seed))
+            reply = broken.get(case.id) or costing.measure(slot, Measure(case, testbed.seed))
             if not reply.answer:
                 return Timed(reply.result)
             if not (disturbed := disturbance(reply.answer.conditions)).why:
@@ -76,41 +76,41 @@ def measure_for_baseline(target: Target) -> Iterator[Result]:
         why = disturbed.why
         if disturbed.is_power_cap and result.measurement and result.measurement.time.typical >= _HEAVY_US:
             why = ""
-            target.notes.remarks.append(
+            testbed.notes.remarks.append(
                 f"{case.id} reaches the power cap by itself even after a rest, and is stored so."
             )
         return Timed(for_the_baseline(result, answers[timing.point_of(case)], why))
 
-    for _, result in timing.existing(target, timing.confirmed(target, cases, time_once)):
+    for _, result in timing.existing(testbed, timing.confirmed(testbed, cases, time_once)):
         yield timing.with_peers(result, peers)
 
 
-def store_baseline(target: Target, commit: str | None, date: str) -> None:
-    """Merge the target's sound measurements into its baseline, those from before a --resume included."""
+def store_baseline(testbed: Testbed, commit: str | None, date: str) -> None:
+    """Merge the testbed's sound measurements into its baseline, those from before a --resume included."""
     entries = {
-        result.id: Entry(result.op, Source(commit, date, result.card, target.environment.versions), result.measurement)
-        for result in target.results.values()
+        result.id: Entry(result.op, Source(commit, date, result.card, testbed.environment.versions), result.measurement)
+        for result in testbed.results.values()
         if result.measurement and result.verdict not in BLOCKING | INCONCLUSIVE
     }
     if not entries:
         return
-    root, options, dropped = target.project.root, target.options, _left_the_manifest(target)
-    files = target.baseline_files(root)
+    root, options, dropped = testbed.project.root, testbed.options, _left_the_manifest(testbed)
+    files = testbed.baseline_files(root)
     added = len(entries.keys() - files.load().keys())
     paths = files.merge(entries, dropped, is_whole=options.takes_whole_operators and not options.ops)
     names = ", ".join(str(path.relative_to(root)) for path in paths)
-    target.notes.remarks.append(
+    testbed.notes.remarks.append(
         f"Baseline {names}: {added} added, {len(entries) - added} replaced, {len(dropped)} dropped."
     )
-    target.notes.remarks.extend(f"Dropped {case_id}" for case_id in dropped)
+    testbed.notes.remarks.extend(f"Dropped {case_id}" for case_id in dropped)
 
 
-def _left_the_manifest(target: Target) -> Baseline:
-    options = target.options
+def _left_the_manifest(testbed: Testbed) -> Baseline:
+    options = testbed.options
     # A share does not know the adopted cases of the others.
-    if not options.takes_whole_operators or (options.shard and target.project.adopts):
+    if not options.takes_whole_operators or (options.shard and testbed.project.adopts):
         return {}
-    declared = {case.id for case in (*target.project.cases, *target.cases) if target.device in case.devices}
+    declared = {case.id for case in (*testbed.project.cases, *testbed.cases) if testbed.device in case.devices}
     ops = options.ops
-    stored = target.baseline_files(target.project.root).load(own_only=True)
+    stored = testbed.baseline_files(testbed.project.root).load(own_only=True)
     return {key: entry for key, entry in stored.items() if key not in declared and (not ops or entry.op in ops)}

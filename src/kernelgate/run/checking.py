@@ -16,44 +16,44 @@ from ..records.tree import Tree
 from ..report.wording import describe_params
 from .options import repeat_command
 from .shrinking import shrink
-from .target import Target
+from .testbed import Testbed
 
 # One fault tends to fail many sizes, and they would all shrink to the same one.
 _MOST_SHRUNK_AN_OPERATOR = 2
 
 
-def check(target: Target, cases: Sequence[Case]) -> Iterator[Result]:
+def check(testbed: Testbed, cases: Sequence[Case]) -> Iterator[Result]:
     """Check the cases that have no result yet, and shrink some of the failures."""
     to_shrink: list[tuple[Case, Result]] = []
     shrunk: Counter[str] = Counter()
-    for case, result in checked(target, target.pending(cases), "checking"):
+    for case, result in checked(testbed, testbed.pending(cases), "checking"):
         # Each step towards a hang would take the whole time limit.
-        can_shrink = case.ranges and result.verdict == "failed" and result.seconds < target.options.timeout
-        if can_shrink and target.options.exit_first:
-            yield from target.each("shrinking", lambda slot, it: _shrunk(target, slot, *it), [(case, result)])
+        can_shrink = case.ranges and result.verdict == "failed" and result.seconds < testbed.options.timeout
+        if can_shrink and testbed.options.exit_first:
+            yield from testbed.each("shrinking", lambda slot, it: _shrunk(testbed, slot, *it), [(case, result)])
         elif can_shrink and shrunk[result.op] < _MOST_SHRUNK_AN_OPERATOR:
             shrunk[result.op] += 1
             to_shrink.append((case, result))
         else:
             yield result
-    yield from target.each("shrinking", lambda slot, it: _shrunk(target, slot, *it), to_shrink)
+    yield from testbed.each("shrinking", lambda slot, it: _shrunk(testbed, slot, *it), to_shrink)
 
 
 def checked(
-    target: Target, cases: Sequence[Case], stage: str, tree: Tree | None = None
+    testbed: Testbed, cases: Sequence[Case], stage: str, tree: Tree | None = None
 ) -> Iterator[tuple[Case, Result]]:
     """Check cases in the work tree or another."""
 
     def work(slot: WorkerSlot, case: Case) -> Result:
-        return check_one(target, slot, check_request(target, case, tree), tree)
+        return check_one(testbed, slot, check_request(testbed, case, tree), tree)
 
-    ahead = _compiling_ahead(target, [case for case in cases if not _is_large(target, case)])
+    ahead = _compiling_ahead(testbed, [case for case in cases if not _is_large(testbed, case)])
     spare = [partial(WorkerSlot.run, request=request, tree=tree) for request in ahead]
-    return with_room(target, stage, work, cases, lambda result: result.reason == Reason.OUT_OF_MEMORY, spare)
+    return with_room(testbed, stage, work, cases, lambda result: result.reason == Reason.OUT_OF_MEMORY, spare)
 
 
 def with_room(
-    target: Target,
+    testbed: Testbed,
     stage: str,
     work: Callable[[WorkerSlot, Case], Answer],
     cases: Sequence[Case],
@@ -65,53 +65,53 @@ def with_room(
     def paired(slot: WorkerSlot, case: Case) -> tuple[Case, Answer]:
         return case, work(slot, case)
 
-    alone = [case for case in cases if _is_large(target, case)]
-    shared = [case for case in cases if not _is_large(target, case)]
-    for case, answer in target.each(stage, paired, shared, target.hint, spare=spare):
+    alone = [case for case in cases if _is_large(testbed, case)]
+    shared = [case for case in cases if not _is_large(testbed, case)]
+    for case, answer in testbed.each(stage, paired, shared, testbed.hint, spare=spare):
         if ran_out_of_memory(answer):
             alone.append(case)
         else:
             yield case, answer
-    yield from target.each(f"{stage} alone", paired, alone, target.hint, alone=True)
+    yield from testbed.each(f"{stage} alone", paired, alone, testbed.hint, alone=True)
 
 
-def check_request(target: Target, case: Case, tree: Tree | None = None) -> Check:
+def check_request(testbed: Testbed, case: Case, tree: Tree | None = None) -> Check:
     """Ask for the checks that the command was asked for."""
-    options = target.options
+    options = testbed.options
     return Check(
         case,
-        target.seed,
+        testbed.seed,
         None if options.checks is None else list(options.checks),
-        dump=str(target.out / "dumps") if options.dump else None,
-        records_launches=bool(options.target) and not target.pool.kind.needs_gpu,
-        lines=target.lines_to_watch(tree),
+        dump=str(testbed.out / "dumps") if options.dump else None,
+        records_launches=bool(options.target) and not testbed.pool.kind.needs_gpu,
+        lines=testbed.lines_to_watch(tree),
     )
 
 
-def check_one(target: Target, slot: WorkerSlot, request: Check, tree: Tree | None = None) -> Result:
+def check_one(testbed: Testbed, slot: WorkerSlot, request: Check, tree: Tree | None = None) -> Result:
     """Check a case, compile what the interpreter ran of it, and allow for its known failures."""
     reply = slot.run(request, tree)
     result = reply.result
-    if reply.answer and target.options.target:
-        compiled = slot.run(TryCompiling(request.case, request.seed, reply.answer, target.options.target), tree)
-        result = with_compilation(request.case, result, compiled.result, compiled.answer, target.device)
-    return allowing_for_known_failures(request.case, result, target.device, request.checks is None)
+    if reply.answer and testbed.options.target:
+        compiled = slot.run(TryCompiling(request.case, request.seed, reply.answer, testbed.options.target), tree)
+        result = with_compilation(request.case, result, compiled.result, compiled.answer, testbed.device)
+    return allowing_for_known_failures(request.case, result, testbed.device, request.checks is None)
 
 
-def _is_large(target: Target, case: Case) -> bool:
-    return target.pool.kind.needs_gpu and any(needs.memory_gb for needs in case.requires)
+def _is_large(testbed: Testbed, case: Case) -> bool:
+    return testbed.pool.kind.needs_gpu and any(needs.memory_gb for needs in case.requires)
 
 
-def _compiling_ahead(target: Target, cases: Sequence[Case]) -> list[CompileAhead]:
+def _compiling_ahead(testbed: Testbed, cases: Sequence[Case]) -> list[CompileAhead]:
     """Give idle workers the checks that provoke compilations, which a case's own worker would come to one by one."""
-    pool, wanted = target.pool, target.options.checks
+    pool, wanted = testbed.pool, testbed.options.checks
     if not cases or not pool.kind.needs_gpu or pool.in_process or pool.sanitize:
         return []
     # One worker uses all its node's cores for the configs. Other nodes can help only through the store.
     other_nodes = len({lease.node for lease in pool.fleet.leases()}) - 1 if pool.store else 0
     checks = [name for name in ["autotune"] * other_nodes + ["layout", "dtypes"] if wanted is None or name in wanted]
     requests = [
-        CompileAhead(case, target.seed, name)
+        CompileAhead(case, testbed.seed, name)
         for name in checks
         for case in cases
         if all(waiver.check != name for waiver in case.waive)
@@ -119,13 +119,13 @@ def _compiling_ahead(target: Target, cases: Sequence[Case]) -> list[CompileAhead
     return requests[: max(pool.slots - len(cases), 0)]
 
 
-def _shrunk(target: Target, slot: WorkerSlot, case: Case, result: Result) -> Result:
+def _shrunk(testbed: Testbed, slot: WorkerSlot, case: Case, result: Result) -> Result:
     def check_smaller(smaller: Case) -> Result:
-        return check_one(target, slot, replace(check_request(target, smaller), dump=None))
+        return check_one(testbed, slot, replace(check_request(testbed, smaller), dump=None))
 
     small, failure = shrink(case, result, check_smaller)
     if small.id == case.id:
         return result
     sizes = {name: small.params[name] for name in case.ranges}
     message = f"{result.message}\nshrunk to {describe_params(sizes)}: {failure.message}"
-    return replace(result, message=message, repeat=repeat_command(target.options, target.pool, failure, sizes))
+    return replace(result, message=message, repeat=repeat_command(testbed.options, testbed.pool, failure, sizes))

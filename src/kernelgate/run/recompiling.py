@@ -12,30 +12,30 @@ from ..records.measurement import Summary
 from ..records.requests import ListLaunches
 from ..records.result import Comparison, Result
 from ..records.tree import Tree
-from .target import Target
+from .testbed import Testbed
 
 # Sizes this far below a sweep's own share their tile size and their alignment, so they should share their code.
 _STEPS = (1, 3, 5)
 _SMALLEST_SIZE = 16
 
 
-def note_recompiling(target: Target, cases: list[Case]) -> None:
-    timed = {result.id for result in target.results.values() if result.measurement and result.measurement.kernels}
-    for causes in target.pool.alone(
-        lambda slot, it: _causes(target, slot, it), probed(it for it in cases if it.id in timed)
+def note_recompiling(testbed: Testbed, cases: list[Case]) -> None:
+    timed = {result.id for result in testbed.results.values() if result.measurement and result.measurement.kernels}
+    for causes in testbed.pool.alone(
+        lambda slot, it: _causes(testbed, slot, it), probed(it for it in cases if it.id in timed)
     ):
-        target.notes.remarks.extend(causes or [])
+        testbed.notes.remarks.extend(causes or [])
 
 
-def with_recompiling(target: Target, result: Result, case: Case, at_base: Case | None, base: Tree) -> Result:
+def with_recompiling(testbed: Testbed, result: Result, case: Case, at_base: Case | None, base: Tree) -> Result:
     """Note each of a case's kernels that recompiles, and make it regress if one did not at the base."""
 
     def probe(slot: WorkerSlot, _: Case) -> tuple[list[str], list[str] | None]:
-        now = _causes(target, slot, case) or []
-        return now, _causes(target, slot, at_base, base) if now and at_base else None
+        now = _causes(testbed, slot, case) or []
+        return now, _causes(testbed, slot, at_base, base) if now and at_base else None
 
-    [(now, before)] = target.pool.alone(probe, [case])
-    target.notes.remarks.extend(now)
+    [(now, before)] = testbed.pool.alone(probe, [case])
+    testbed.notes.remarks.extend(now)
     if before is None or len(now) <= len(before) or not result.comparisons:
         return result
     counted = Comparison("recompiles", Summary.exactly(len(before)), Summary.exactly(len(now)), "regressed", 0.0)
@@ -54,13 +54,13 @@ def probed(cases: Iterable[Case]) -> list[Case]:
     return list(smallest.values())
 
 
-def _causes(target: Target, slot: WorkerSlot, case: Case, tree: Tree | None = None) -> list[str] | None:
+def _causes(testbed: Testbed, slot: WorkerSlot, case: Case, tree: Tree | None = None) -> list[str] | None:
     """Name each constant that differs between three neighbouring sizes. None if they cannot all be run."""
     axis, seen = str(case.axis), []
     for step in _STEPS:
         params = case.params | {axis: max(case.params.get(axis, 0), _SMALLEST_SIZE) - step}
         neighbour = replace(case, params=params, id=case_id(case.operator.name, params, case.mode))
-        if (launches := slot.run(ListLaunches(neighbour, target.seed), tree).answer) is None:
+        if (launches := slot.run(ListLaunches(neighbour, testbed.seed), tree).answer) is None:
             return None
         if not launches:
             return []

@@ -1,8 +1,8 @@
 """One run of a command. It selects the cases, opens the workers, gathers the results and has them reported.
 
 with open_run(options) as run:
-    for target in run.targets():
-        run.record(check(target, target.cases))
+    for testbed in run.testbeds():
+        run.record(check(testbed, testbed.cases))
 return run.exit_code
 """
 
@@ -42,7 +42,7 @@ from .outputs import Outputs
 from .result_log import ResultLog
 from .scope import gaps_of, scope_of
 from .session import Session
-from .target import Notes, Target
+from .testbed import Notes, Testbed
 
 _NO_RESULT = "the run broke off before it had a result"
 
@@ -109,81 +109,81 @@ class OpenRun:
         self.notes, self.progress = Notes(), Progress(animated=self._demand.workers != 0)
         self.workers = ExitStack()
         self.exit_code = EXIT_CODES["undecided"]
-        self._targets: list[Target] = []
+        self._testbeds: list[Testbed] = []
         self._timeline = Timeline()
 
-    def targets(
+    def testbeds(
         self,
         head: Tree | None = None,
         others: Sequence[Tree] = (),
         pools: Callable[..., Generator[Pool, None, None]] = opening.pools,
-    ) -> Iterator[Target]:
+    ) -> Iterator[Testbed]:
         """Lease the devices of each GPU model in turn. A gate gives all its trees, and a watch its kept pools."""
         tree = head or self.tree
         self.workers.enter_context(self.progress)
         each_pool = pools(self._demand, tree, self._timeline, lambda: self._pack(tree, *others))
         for pool in self.workers.enter_context(closing(each_pool)):
-            yield self._open_target(pool)
+            yield self._open_testbed(pool)
         if self._finds_cases and not self._shard:
             self._require_what_the_flags_name({case_id for each in self.log.results.values() for case_id in each})
         elif not self._shard and not any(self.log.results.values()):
             raise UsageError("no case is selected: those chosen time a backward pass, and their operator has none")
 
     @contextmanager
-    def lease(self, head: Tree, base: Tree, pools: Callable[..., Generator[Pool, None, None]]) -> Iterator[Target]:
-        """Give a target for one pair of trees, in place of any earlier one."""
+    def lease(self, head: Tree, base: Tree, pools: Callable[..., Generator[Pool, None, None]]) -> Iterator[Testbed]:
+        """Give a testbed for one pair of trees, in place of any earlier one."""
         with self.progress, closing(pools(self._demand, head, self._timeline, lambda: self._pack(head, base))) as each:
             pool = next(each)
-            self._targets.clear()
-            yield self._open_target(pool)
+            self._testbeds.clear()
+            yield self._open_testbed(pool)
 
-    def settle_cases(self, find: Callable[[Target], list[Case]]) -> None:
+    def settle_cases(self, find: Callable[[Testbed], list[Case]]) -> None:
         """Find adopted cases in the work tree, and keep them for every later `lease`."""
-        with self.lease(self.tree, self.tree, opening.pools) as target:
-            self._selected += find(target)
+        with self.lease(self.tree, self.tree, opening.pools) as testbed:
+            self._selected += find(testbed)
         self._found.clear()
         self._require_what_the_flags_name({case.id for case in self._selected})
 
-    def take_up(self, project: projects.Project) -> Target:
+    def take_up(self, project: projects.Project) -> Testbed:
         """Go on with a manifest that has been written meanwhile."""
-        self.project, last = project, self._targets[-1]
+        self.project, last = project, self._testbeds[-1]
         self.log.add_written(sources.digests(project.root, [*filter(Path.exists, [project.manifest])]))
         pool = dataclasses.replace(last.pool, tree=Tree(str(project.root), project.pythonpath))
-        self._targets[-1] = dataclasses.replace(last, project=project, pool=pool)
-        return self._targets[-1]
+        self._testbeds[-1] = dataclasses.replace(last, project=project, pool=pool)
+        return self._testbeds[-1]
 
     def extend(self, found: Sequence[Case], operators: Iterable[str]) -> list[Case]:
-        """Add to the current target those of some adopted cases that the flags select, and give them.
+        """Add to the current testbed those of some adopted cases that the flags select, and give them.
 
         `operators` names all that the adopted tests were seen to call.
         """
-        target = self._targets[-1]
+        testbed = self._testbeds[-1]
         self._known_operators.update(operators)
-        taken = {case.id for case in target.cases}
+        taken = {case.id for case in testbed.cases}
         picked = [case for case in self.options.selection.pick(found) if case.id not in taken]
         ids = self._session.select({case.id: case.operator.name for case in picked}) if picked else set()
         cases = [case for case in picked if case.id in ids]
         self._found += cases
-        target.cases.extend(cases)
-        target.owed.update(ids)
+        testbed.cases.extend(cases)
+        testbed.owed.update(ids)
         self.plan.adopted.update(case.operator.name for case in cases if case.found_in)
         return cases
 
     def record(self, results: Iterable[Result]) -> None:
-        """Keep each result of the current target as it comes. Of two for one case, the worse stays."""
-        target = self._targets[-1]
+        """Keep each result of the current testbed as it comes. Of two for one case, the worse stays."""
+        testbed = self._testbeds[-1]
         for result in results:
             if result.reason == Reason.BAD_MANIFEST:  # an import path or a keyword can be found wrong only on a worker
                 raise UsageError(f"{self.project.manifest}: {result.message}")
             if (
                 result.verdict in BLOCKING | INCONCLUSIVE or result.reason == Reason.FAILS_AT_BASE
             ) and not result.repeat:
-                result = replace(result, repeat=repeat_command(self.options, target.pool, result, {}))
-            target.owed.add(result.id)
-            earlier = target.results.get(result.id)
+                result = replace(result, repeat=repeat_command(self.options, testbed.pool, result, {}))
+            testbed.owed.add(result.id)
+            earlier = testbed.results.get(result.id)
             if earlier is None or worse(earlier, result) is not earlier:
-                self.log.results[target.environment.hardware].pop(result.id, None)
-                self.log.add(result, target.environment)
+                self.log.results[testbed.environment.hardware].pop(result.id, None)
+                self.log.add(result, testbed.environment)
                 self._show(result)
 
     def report(self) -> None:
@@ -249,9 +249,9 @@ class OpenRun:
 
     def _environments(self) -> list[Environment]:
         unknown = Environment(self.options.device or backends.host().name, "unknown hardware", "none")
-        return [target.environment for target in self._targets] or [unknown]
+        return [testbed.environment for testbed in self._testbeds] or [unknown]
 
-    def _open_target(self, pool: Pool) -> Target:
+    def _open_testbed(self, pool: Pool) -> Testbed:
         cases = on_device(self._selected, pool.kind.name)
         if not self._finds_cases and not cases and not self._base:  # a gate can still see that they import
             raise UsageError(f"no case is selected: `devices` allows none of them on {pool.kind.name}")
@@ -264,13 +264,15 @@ class OpenRun:
         left_to_others = here - self._shard.places.keys() if self._shard else set()
         self.plan.cases[environment.hardware] = here - left_to_others
         shared = self.plan, self.notes, self.progress, self.outputs.durations, self.outputs.folder, left_to_others
-        self._targets.append(Target(self.options, self.project, pool, environment, cases, elsewhere, results, *shared))
-        self._session.machine_info = {"node": platform.node(), **msgspec.to_builtins(self._targets[0].environment)}
+        self._testbeds.append(
+            Testbed(self.options, self.project, pool, environment, cases, elsewhere, results, *shared)
+        )
+        self._session.machine_info = {"node": platform.node(), **msgspec.to_builtins(self._testbeds[0].environment)}
         for result in (earlier := self.log.resume(environment)):
             self._show(result)
         if earlier:
             self.notes.remarks.append(f"Resumed: {len(earlier)} results on {environment.hardware} are from before.")
-        return self._targets[-1]
+        return self._testbeds[-1]
 
     def _show(self, result: Result) -> None:
         shown = naming_its_hardware(result) if self.options.takes_several_models else result
@@ -287,8 +289,8 @@ class OpenRun:
         """Judge the run. `unfinished` says why it has not come to its end."""
         first, *others = self._environments()
         chosen = [*self._selected, *self._found]
-        results = [result for target in self._targets for result in _in_order(target.results.values(), chosen)]
-        used = [target.pool for target in self._targets]
+        results = [result for testbed in self._testbeds for result in _in_order(testbed.results.values(), chosen)]
+        used = [testbed.pool for testbed in self._testbeds]
         incidents = Counter(incident for pool in used for incident in pool.fleet.incidents)
         remarks = [*self.notes.remarks, *(remark for pool in used for remark in list(pool.remarks))]
         scope = scope_of(self.options, self.project, chosen, first.device, self._session.has_seen_enough)

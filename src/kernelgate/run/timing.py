@@ -20,7 +20,7 @@ from ..records.requests import Check, ListLaunches, Measure, MeasureCeilings, Re
 from ..records.result import Peer, Reason, Result
 from ..records.tree import Tree
 from ..report.causes import causes
-from .target import Target
+from .testbed import Testbed
 
 # A process takes seconds to start, which a few compilations must repay.
 _WARM_UPS_A_PROCESS = 4
@@ -48,22 +48,24 @@ def points(cases: Iterable[Case]) -> list[Case]:
     return list({point_of(case): case for case in cases}.values())
 
 
-def time_peers(target: Target, cases: Sequence[Case]) -> Peers:
+def time_peers(testbed: Testbed, cases: Sequence[Case]) -> Peers:
     """Time the peers in processes of their own, which end before any kernel is timed."""
-    wanted = [(case, name) for case in cases for name in case.operator.peers if target.options.peers]
+    wanted = [(case, name) for case in cases for name in case.operator.peers if testbed.options.peers]
     if not wanted:
         return {}
 
     def time_one(slot: WorkerSlot, each: tuple[Case, str]) -> tuple[str, str, Peer]:
-        result = slot.run(Measure(each[0], target.seed, peer=each[1])).result
+        result = slot.run(Measure(each[0], testbed.seed, peer=each[1])).result
         why = result.message.partition("\n")[0].replace("the kernel", "it", 1)[:300]
         return each[0].id, each[1], Peer(result.measurement, "" if result.measurement else why)
 
-    _warm(target, [Warm(case, target.seed, name) for case in points(cases) for name in case.operator.peers])
+    _warm(testbed, [Warm(case, testbed.seed, name) for case in points(cases) for name in case.operator.peers])
     peers: Peers = defaultdict(dict)
-    for case_id, name, peer in target.each("timing peers", time_one, wanted, lambda it: target.hint(it[0]), alone=True):
+    for case_id, name, peer in testbed.each(
+        "timing peers", time_one, wanted, lambda it: testbed.hint(it[0]), alone=True
+    ):
         peers[case_id][name] = peer
-    target.pool.stop()
+    testbed.pool.stop()
     return {case.id: {name: peers[case.id][name] for name in case.operator.peers} for case in cases}
 
 
@@ -71,9 +73,9 @@ def with_peers(result: Result, peers: Peers) -> Result:
     return replace(result, peers=peers.get(result.id, {})) if result.measurement else result
 
 
-def compile_ahead(target: Target, cases: Sequence[Case]) -> dict[str, Reply[Any]]:
+def compile_ahead(testbed: Testbed, cases: Sequence[Case]) -> dict[str, Reply[Any]]:
     """Fill the compile caches with all cores. Return the replies of cases that broke their process: once is enough."""
-    replies = _warm(target, [Warm(case, target.seed) for case in points(cases)])
+    replies = _warm(testbed, [Warm(case, testbed.seed) for case in points(cases)])
     return {reply.result.id: reply for reply in replies if broke_its_process(reply)}
 
 
@@ -81,25 +83,25 @@ def broke_its_process(reply: Reply[Any]) -> bool:
     return reply.poisoned and reply.result.verdict == "failed" and reply.result.reason != Reason.OUT_OF_MEMORY
 
 
-def works_ahead(target: Target) -> bool:
+def works_ahead(testbed: Testbed) -> bool:
     """Whether it pays to do what is not timed beforehand, in several processes."""
-    return target.pool.kind.needs_gpu and not target.pool.in_process
+    return testbed.pool.kind.needs_gpu and not testbed.pool.in_process
 
 
-def _warm(target: Target, requests: Sequence[Warm]) -> list[Reply[None]]:
-    if not works_ahead(target):
+def _warm(testbed: Testbed, requests: Sequence[Warm]) -> list[Reply[None]]:
+    if not works_ahead(testbed):
         return []
 
     def warm(slot: WorkerSlot, request: Warm) -> Reply[None]:
         return slot.run(request)
 
     return list(
-        target.each("compiling", warm, requests, lambda it: target.hint(it.case), items_a_slot=_WARM_UPS_A_PROCESS)
+        testbed.each("compiling", warm, requests, lambda it: testbed.hint(it.case), items_a_slot=_WARM_UPS_A_PROCESS)
     )
 
 
 def confirmed(
-    target: Target, cases: Sequence[Case], time_once: Callable[[WorkerSlot, Case], Timed], *also: Tree
+    testbed: Testbed, cases: Sequence[Case], time_once: Callable[[WorkerSlot, Case], Timed], *also: Tree
 ) -> Iterator[tuple[Case, Result]]:
     """Yield each case's final result. One that has shifted is timed again in fresh processes, for each tree."""
     first: dict[str, Result] = {}
@@ -107,21 +109,21 @@ def confirmed(
     while cases:
         stage = "confirming in fresh processes" if first else "timing"
         if first:
-            target.pool.stop()
-        if first and also and target.pool.kind.needs_gpu:  # a large library's import is most of a round
-            target.pool.start(*also, first=partial(_import, ListLaunches(cases[0], target.seed)))
+            testbed.pool.stop()
+        if first and also and testbed.pool.kind.needs_gpu:  # a large library's import is most of a round
+            testbed.pool.start(*also, first=partial(_import, ListLaunches(cases[0], testbed.seed)))
         else:
-            target.pool.start(*also)
+            testbed.pool.start(*also)
         suspects = []
-        for case, timed in target.each(
-            stage, lambda slot, it: (it, time_once(slot, it)), cases, target.hint, alone=True
+        for case, timed in testbed.each(
+            stage, lambda slot, it: (it, time_once(slot, it)), cases, testbed.hint, alone=True
         ):
             if not timed.comparisons:
                 yield case, timed.result
                 continue
             first.setdefault(case.id, timed.result)
             rounds[case.id].append(timed.comparisons)
-            if needs_another_round(rounds[case.id], target.environment):
+            if needs_another_round(rounds[case.id], testbed.environment):
                 suspects.append(case)
             else:
                 yield case, judged(first[case.id], agreed(rounds[case.id]), timed.causes)
@@ -133,20 +135,20 @@ def _import(request: ListLaunches, slot: WorkerSlot, tree: Tree) -> None:
     slot.run(request, tree)
 
 
-def existing(target: Target, timed: Iterable[tuple[Case, Result]]) -> Iterator[tuple[Case, Result]]:
+def existing(testbed: Testbed, timed: Iterable[tuple[Case, Result]]) -> Iterator[tuple[Case, Result]]:
     """Pass over each case that times a backward pass which its operator lacks, and which is then not owed."""
     for case, result in timed:
         if does_not_exist(case, result):
-            target.owed.discard(case.id)
+            testbed.owed.discard(case.id)
         else:
             yield case, result
 
 
-def measure_ceilings(target: Target, cases: Sequence[Case]) -> None:
+def measure_ceilings(testbed: Testbed, cases: Sequence[Case]) -> None:
     """Measure the device for the roofline, which needs a `work` function. If that fails, the report goes without."""
-    if target.environment.has_device_time and (counted := [case for case in cases if case.operator.work]):
-        [reply] = target.pool.alone(lambda slot, case: slot.run(MeasureCeilings(case, target.seed)), counted[:1])
-        target.notes.ceilings[target.environment.hardware] = reply.answer
+    if testbed.environment.has_device_time and (counted := [case for case in cases if case.operator.work]):
+        [reply] = testbed.pool.alone(lambda slot, case: slot.run(MeasureCeilings(case, testbed.seed)), counted[:1])
+        testbed.notes.ceilings[testbed.environment.hardware] = reply.answer
 
 
 def against_entry(entry: Entry | None, reply: Reply[Timing], case: Case, processes: int = 1) -> Timed:
@@ -159,7 +161,7 @@ def against_entry(entry: Entry | None, reply: Reply[Timing], case: Case, process
     return Timed(reply.result, discounted(comparisons, disturbance(reply.answer.conditions, processes=processes)), why)
 
 
-def verify(target: Target, slot: WorkerSlot, case: Case, tree: Tree | None = None) -> Result:
+def verify(testbed: Testbed, slot: WorkerSlot, case: Case, tree: Tree | None = None) -> Result:
     """Ask the reference about every value of a perf case, whose size no correctness case may have."""
-    request = Check(case, target.seed, ["accuracy"], lines=target.lines_to_watch(tree), is_whole=True)
-    return as_verification(case, slot.run(request, tree).result, target.device)
+    request = Check(case, testbed.seed, ["accuracy"], lines=testbed.lines_to_watch(tree), is_whole=True)
+    return as_verification(case, slot.run(request, tree).result, testbed.device)

@@ -33,7 +33,7 @@ from ..run.covering import cover, note_coverage
 from ..run.options import Options
 from ..run.outputs import write_reports
 from ..run.running import OpenRun, open_run
-from ..run.target import Target
+from ..run.testbed import Testbed
 from ..store import baselines
 from .saves import Installation, Saves, Snapshot
 
@@ -118,65 +118,67 @@ class _Watch:
                 self._saves = Saves(self._listing)
             write_reports(run.outputs.folder, run.so_far())
             with checked_out(run, commit) if commit else nullcontext() as base:
-                for target in run.targets(others=[base.tree] if base else [], pools=self._workers.pools):
-                    self._check(run, target)
+                for testbed in run.testbeds(others=[base.tree] if base else [], pools=self._workers.pools):
+                    self._check(run, testbed)
                     if base and not base.is_identical:
-                        run.record(timed_against(target, base))
+                        run.record(timed_against(testbed, base))
                     else:  # there is no edit to time
-                        target.owed.difference_update(case.id for case in target.cases if case.kind == "perf")
+                        testbed.owed.difference_update(case.id for case in testbed.cases if case.kind == "perf")
             self._on_poll(writes=False)
             self._require_settled()
 
-    def _check(self, run: OpenRun, target: Target) -> None:
+    def _check(self, run: OpenRun, testbed: Testbed) -> None:
         """Check first what is likely to be affected. Finding out what else is takes a call of each case."""
-        cases = [case for case in target.cases if case.kind == "correctness"]
-        target = dataclasses.replace(target, cases=cases, cases_elsewhere=[], durations=self._order(target))
+        cases = [case for case in testbed.cases if case.kind == "correctness"]
+        testbed = dataclasses.replace(testbed, cases=cases, cases_elsewhere=[], durations=self._order(testbed))
         now = self._saves.now
-        known = self._known or _Known(now, target.project)
-        earlier = known.results.get(target.environment.hardware, {})
-        change = self._change(known, target.project)
+        known = self._known or _Known(now, testbed.project)
+        earlier = known.results.get(testbed.environment.hardware, {})
+        change = self._change(known, testbed.project)
         likely = {op for op, it in self._footprints.items() if not change.files.keys().isdisjoint(it.kernel.functions)}
         first = [case for case in cases if case.id in self._failed or case.operator.name in likely]
-        discovery = Discovery(target)
+        discovery = Discovery(testbed)
         run.record(self._checked(discovery, first))
 
-        rest = dataclasses.replace(target, cases=target.pending(cases))
-        survey = Survey(rest, change, Revisions(known.project.cases, target.project.cases))
+        rest = dataclasses.replace(testbed, cases=testbed.pending(cases))
+        survey = Survey(rest, change, Revisions(known.project.cases, testbed.project.cases))
         self._footprints |= survey.footprints
         self._saves.add(self._root / path for each in survey.footprints.values() for path in _loaded(each))
         affected = survey.affected() if earlier else {}
         run.record(earlier[it.id] for it in rest.cases if it.id in earlier and unit_of(it) not in affected)
         self._pending = _Known(
             now,
-            target.project,
-            {**(self._pending.results if self._pending else {}), target.environment.hardware: target.results},
+            testbed.project,
+            {**(self._pending.results if self._pending else {}), testbed.environment.hardware: testbed.results},
         )
-        run.record(self._checked(discovery, target.pending(cases)))
+        run.record(self._checked(discovery, testbed.pending(cases)))
 
         # An adopted call's result holds for as long as that of its file does.
         found = [case for case in add_adopted_cases(run, discovery) if case.kind == "correctness"]
         run.record(earlier[case.id] for case in found if case.id in earlier and case.caller.file not in discovery.runs)
-        run.record(self._checked(discovery, target.pending(found)))
+        run.record(self._checked(discovery, testbed.pending(found)))
         cases += found
         if self._options.coverage:
-            note_coverage(target, cover(target, cases).values())
+            note_coverage(testbed, cover(testbed, cases).values())
 
     def _checked(self, discovery: Discovery, cases: Sequence[Case]) -> Iterator[Result]:
-        target = discovery.target
-        cases = sorted(cases, key=lambda case: -target.durations.get(case.id, 0))
-        calls = (result for _, result in checked(target, [case for case in cases if not case.test_file], "checking"))
+        testbed = discovery.testbed
+        cases = sorted(cases, key=lambda case: -testbed.durations.get(case.id, 0))
+        calls = (result for _, result in checked(testbed, [case for case in cases if not case.test_file], "checking"))
         files = (ran.result for _, ran in discovery.run_files([case for case in cases if case.test_file]))
         for result in itertools.chain(calls, files):
             is_wrong = result.verdict in BLOCKING | INCONCLUSIVE
             (self._failed.add if is_wrong else self._failed.discard)(result.id)
             yield result
             if is_wrong:
-                target.progress.say(f"  {result.message.splitlines()[0]}")
+                testbed.progress.say(f"  {result.message.splitlines()[0]}")
             self._on_poll()
 
-    def _order(self, target: Target) -> dict[str, float]:
+    def _order(self, testbed: Testbed) -> dict[str, float]:
         """Give durations by which the schedule takes the last failures first, and then the quickest cases."""
-        return {it.id: (1e9 if it.id in self._failed else 1e6) - target.durations.get(it.id, 0) for it in target.cases}
+        return {
+            it.id: (1e9 if it.id in self._failed else 1e6) - testbed.durations.get(it.id, 0) for it in testbed.cases
+        }
 
     def _change(self, known: _Known, project: projects.Project) -> Base:
         """Describe what has been saved since, in the way that a gate describes a change."""

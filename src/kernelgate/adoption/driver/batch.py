@@ -8,31 +8,31 @@ from ...records.case import Case
 from ...records.requests import Reply, RunTests, TestsRun, TryCompiling
 from ...records.result import Finding, Reason, Result
 from ...records.tree import Tree
-from ...run.target import Target
+from ...run.testbed import Testbed
 
 # The share of --timeout that one test may take in Triton's interpreter.
 _SHARE_FOR_THE_INTERPRETER = 0.05
 
 
-def interpreter_seconds(target: Target) -> float:
-    return target.options.timeout * _SHARE_FOR_THE_INTERPRETER
+def interpreter_seconds(testbed: Testbed) -> float:
+    return testbed.options.timeout * _SHARE_FOR_THE_INTERPRETER
 
 
-def request_for(target: Target, case: Case, tests: list[str] | None) -> RunTests:
+def request_for(testbed: Testbed, case: Case, tests: list[str] | None) -> RunTests:
     """Ask for some of a file's tests, and of an adopted file, for their calls too."""
     if not case.is_adopted_file:
-        return RunTests(case, target.seed, tests)
-    known = list(target.project.contracts.entries)
-    return RunTests(case, target.seed, tests, True, known, interpreter_seconds=interpreter_seconds(target))
+        return RunTests(case, testbed.seed, tests)
+    known = list(testbed.project.contracts.entries)
+    return RunTests(case, testbed.seed, tests, True, known, interpreter_seconds=interpreter_seconds(testbed))
 
 
 class Batch:
     """Runs its tests as it is made. None stands for the whole file, and an empty list only collects it."""
 
     def __init__(
-        self, target: Target, slot: WorkerSlot, case: Case, tests: list[str] | None, tree: Tree | None
+        self, testbed: Testbed, slot: WorkerSlot, case: Case, tests: list[str] | None, tree: Tree | None
     ) -> None:
-        self.case, self._target, self._slot, self._tree = case, target, slot, tree
+        self.case, self._testbed, self._slot, self._tree = case, testbed, slot, tree
         self.replies: list[Reply[TestsRun]] = []
         # Without a GPU: what became of compiling the launches of the tests that passed.
         self.compilations: list[Reply[list[Finding]]] = []
@@ -76,7 +76,7 @@ class Batch:
             return self._after_losing(tests, watches, reply.result)
         if reply.answer.complaint:
             message = f"pytest could not run it: {reply.answer.complaint}"
-            self.broken = self._target.result(self.case, "error", message, reason=Reason.CANNOT_LOAD)
+            self.broken = self._testbed.result(self.case, "error", message, reason=Reason.CANNOT_LOAD)
             return {}
         outcomes = {outcome.id: outcome for outcome in reply.answer.outcomes}
         owed = reply.answer.collected if tests is None else tests
@@ -88,14 +88,14 @@ class Batch:
         return outcomes
 
     def _send(self, tests: list[str] | None, watches: bool) -> Reply[TestsRun]:
-        target = self._target
-        gpu = target.options.target if target.pool.is_interpreted else None
-        request = replace(request_for(target, self.case, tests), lines=target.lines_to_watch(self._tree))
+        testbed = self._testbed
+        gpu = testbed.options.target if testbed.pool.is_interpreted else None
+        request = replace(request_for(testbed, self.case, tests), lines=testbed.lines_to_watch(self._tree))
         request = replace(request, watches=watches and request.watches, records_launches=bool(gpu))
         reply = self._slot.run(request, self._tree)
         self.replies.append(reply)
         if gpu and reply.answer and reply.answer.launches:
-            compiling = TryCompiling(self.case, target.seed, reply.answer.launches, gpu)
+            compiling = TryCompiling(self.case, testbed.seed, reply.answer.launches, gpu)
             self.compilations.append(self._slot.run(compiling, self._tree))
         return reply
 
@@ -108,7 +108,7 @@ class Batch:
         if len(tests) > 1:
             return {name: outcome for test in tests for name, outcome in self._run([test], watches).items()}
         [test] = tests
-        if lost.reason == Reason.TIMED_OUT and self._target.pool.is_interpreted:
+        if lost.reason == Reason.TIMED_OUT and self._testbed.pool.is_interpreted:
             return {
                 test: TestOutcome(Finding(test, "skipped", f"{test}: {TOO_SLOW}", reason=Reason.BEYOND_INTERPRETER))
             }

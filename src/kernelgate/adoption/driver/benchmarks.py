@@ -11,7 +11,7 @@ from ...execution.schedule import Hint
 from ...records.case import OWN_TESTS, Callee, Caller, Case, Operator
 from ...records.requests import RunScript, ScriptRun
 from ...records.tree import Tree
-from ...run.target import Target
+from ...run.testbed import Testbed
 from .batch import interpreter_seconds
 
 _TIMES = re.compile(rb"\b(do_bench|do_bench_cudagraph|perf_report)\b")
@@ -64,17 +64,17 @@ def names_any(root: Path, script: str, kernels: Collection[str]) -> bool:
     return any(name.rpartition(".")[2] in words for name in names)
 
 
-def run_scripts(target: Target, scripts: Sequence[str], tree: Tree | None = None) -> Iterator[tuple[str, ScriptRun]]:
+def run_scripts(testbed: Testbed, scripts: Sequence[str], tree: Tree | None = None) -> Iterator[tuple[str, ScriptRun]]:
     """Run each script with a device to itself, since benchmarks are written to fill one."""
-    known = list(target.project.contracts.entries)
+    known = list(testbed.project.contracts.entries)
 
     def run(slot: WorkerSlot, script: str) -> tuple[str, ScriptRun]:
         operator = Operator(OWN_TESTS, Callee("runpy:run_path"), None, None)
         case = Case(script, "perf", operator, {}, found_in=Caller(script, is_script=True))
-        reply = slot.run(RunScript(case, target.seed, known, interpreter_seconds(target)), tree)
+        reply = slot.run(RunScript(case, testbed.seed, known, interpreter_seconds(testbed)), tree)
         return script, reply.answer or ScriptRun([], trouble=reply.result.message)
 
-    return target.each("running benchmarks", run, scripts, Hint, alone=target.pool.kind.needs_gpu)
+    return testbed.each("running benchmarks", run, scripts, Hint, alone=testbed.pool.kind.needs_gpu)
 
 
 def _read(file: Path) -> bytes:

@@ -16,7 +16,7 @@ from ...records.case import TestFile
 from ...run import edits, surroundings
 from ...run.outputs import state_folder
 from ...run.sources import file_digest
-from ...run.target import Target
+from ...run.testbed import Testbed
 from ...store import files
 
 _FORMAT = 1
@@ -41,8 +41,8 @@ class Learnt(msgspec.Struct):
 
 
 class Cache:
-    def __init__(self, target: Target) -> None:
-        self._target, self._root = target, target.project.root
+    def __init__(self, testbed: Testbed) -> None:
+        self._testbed, self._root = testbed, testbed.project.root
         self._digests: dict[tuple[str, tuple[int, ...] | None], str] = {}
 
     def load(self, origin: Origin) -> Learnt | None:
@@ -82,13 +82,13 @@ class Cache:
 
     @cached_property
     def _circumstances(self) -> str:
-        target, environment = self._target, self._target.environment
+        testbed, environment = self._testbed, self._testbed.environment
         variables = surroundings.variables()
         variables.pop("$CUDA_VISIBLE_DEVICES", None)
         return _digest_of(
             [
-                (environment.versions, target.seed, target.options.timeout),
-                (sorted(target.project.contracts.entries), target.project.pythonpath),
+                (environment.versions, testbed.seed, testbed.options.timeout),
+                (sorted(testbed.project.contracts.entries), testbed.project.pythonpath),
                 sorted(variables.items()),
                 sorted(surroundings.software(surroundings.import_path(), self._root).items()),
                 [file_digest(path) for path in platform_files().values()],
@@ -110,7 +110,7 @@ class Cache:
         return b""
 
     def _path(self, origin: Origin) -> Path:
-        name = _digest_of([origin, self._target.environment.hardware])
+        name = _digest_of([origin, self._testbed.environment.hardware])
         return state_folder(self._root) / "cache" / "calls" / f"{name}.json"
 
 

@@ -13,7 +13,7 @@ from ...records.case import Case, Device, Kind, Mode
 from ...records.requests import Rehearse
 from ...records.result import Result
 from ...records.tree import Tree
-from ...run.target import Target
+from ...run.testbed import Testbed
 from . import choosing
 
 # A call that cannot be made outside its test makes room for another, so many times.
@@ -29,7 +29,7 @@ class Choice:
 
 
 def choose(
-    target: Target, calls: Sequence[SeenCall], rehearse: Callable[[list[SeenCall]], dict[str, Rehearsed]]
+    testbed: Testbed, calls: Sequence[SeenCall], rehearse: Callable[[list[SeenCall]], dict[str, Rehearsed]]
 ) -> tuple[list[Choice], dict[str, Rehearsed]]:
     """Choose the calls that are to be cases, and rehearse them. Those whose rehearsal failed come last."""
     groups = defaultdict(list)
@@ -42,7 +42,7 @@ def choose(
     choices: list[Choice] = []
     for _ in range(_ROUNDS):
         choices = [
-            choice for group in groups.values() for choice in _choices(target, _still_useful(group, rehearsed), tested)
+            choice for group in groups.values() for choice in _choices(testbed, _still_useful(group, rehearsed), tested)
         ]
         tried |= {(choice.call.key, choice.kind): choice for choice in choices}
         new = {choice.call.key: choice.call for choice in choices if choice.call.key not in rehearsed}
@@ -52,11 +52,11 @@ def choose(
     return usable + failed, rehearsed
 
 
-def _choices(target: Target, calls: Sequence[SeenCall], tested: Collection[str]) -> Iterator[Choice]:
+def _choices(testbed: Testbed, calls: Sequence[SeenCall], tested: Collection[str]) -> Iterator[Choice]:
     if not calls:
         return
-    options, op = target.options, target.project.contracts.name_of(calls[0].kernel)
-    checked = choosing.to_check(calls, target.plan.lines)
+    options, op = testbed.options, testbed.project.contracts.name_of(calls[0].kernel)
+    checked = choosing.to_check(calls, testbed.plan.lines)
     timed = choosing.to_time(calls)
     if options.case_ids:  # it may have been chosen for a line that had changed then
         named = {case_id.rpartition("/")[0] for case_id in options.case_ids}
@@ -64,7 +64,7 @@ def _choices(target: Target, calls: Sequence[SeenCall], tested: Collection[str])
         timed = _first_of_each(op, (*timed, *calls), named)
     # A script that the manifest names by itself also gives checks to an operator that no test calls.
     caller = calls[0].caller
-    is_checked = not caller.is_script or (caller.name in target.project.benchmarks and calls[0].kernel not in tested)
+    is_checked = not caller.is_script or (caller.name in testbed.project.benchmarks and calls[0].kernel not in tested)
     if "correctness" in options.kinds and is_checked:
         yield from (Choice(call, "correctness") for call in checked)
     if "perf" in options.kinds or options.command == "adopt":  # which says how each operator will be timed
@@ -86,24 +86,24 @@ def _still_useful(calls: Sequence[SeenCall], rehearsed: dict[str, Rehearsed]) ->
     return [call for call in calls if call.key not in unpaired or repr(call.params) not in promising]
 
 
-def rehearse(target: Target, calls: Sequence[SeenCall], tree: Tree | None = None) -> dict[str, Rehearsed]:
+def rehearse(testbed: Testbed, calls: Sequence[SeenCall], tree: Tree | None = None) -> dict[str, Rehearsed]:
     """Rehearse calls in the work tree or another."""
-    replies = target.replies(
+    replies = testbed.replies(
         "rehearsing the base" if tree else "rehearsing",
-        lambda call: Rehearse(bare_case(target, call), target.seed),
+        lambda call: Rehearse(bare_case(testbed, call), testbed.seed),
         calls,
-        lambda call: target.hint(bare_case(target, call)),
+        lambda call: testbed.hint(bare_case(testbed, call)),
         tree,
     )
     return {call.key: reply.answer or reply.result for call, reply in replies}
 
 
-def bare_case(target: Target, call: SeenCall) -> Case:
+def bare_case(testbed: Testbed, call: SeenCall) -> Case:
     """Make a case that only names a call, and says nothing of what it should do."""
-    case = target.project.contracts.of(call.kernel).case(call.params)
+    case = testbed.project.contracts.of(call.kernel).case(call.params)
     operator = replace(case.operator, reference=None, truth=None, comparer=None, mutates=[], destroys=[])
     case_id = call_id(operator.name, call.params)
-    return replace(case, id=case_id, operator=operator, devices=[target.device], found_in=call.caller)
+    return replace(case, id=case_id, operator=operator, devices=[testbed.device], found_in=call.caller)
 
 
 def cases_of(choice: Choice, rehearsal: Rehearsal, contract: Contract, name: str, device: Device) -> list[Case]:

@@ -18,7 +18,7 @@ from ...run.checking import check
 from ...run.options import Options
 from ...run.running import OpenRun, open_run
 from ...run.sources import source_files
-from ...run.target import Target
+from ...run.testbed import Testbed
 from . import benchmarks, summary, writing
 from .discovery import Discovery
 from .weak_tests import weak_tests
@@ -30,30 +30,30 @@ def adopt(options: Options, pytest_arguments: Sequence[str], commands: Sequence[
     root, _ = projects.locate_or_choose(Path.cwd(), options.manifest)
     scripts = [_from_the_root(command, root) for command in commands]
     with open_run(options, begins_empty=True) as run:
-        for target in run.targets():
+        for testbed in run.testbeds():
             before = _text_of(run.project.manifest)
-            _Adoption(run, target).carry_out(pytest_arguments if pytest_arguments or not scripts else None, scripts)
+            _Adoption(run, testbed).carry_out(pytest_arguments if pytest_arguments or not scripts else None, scripts)
             is_new = _text_of(run.project.manifest) != before
             run.notes.remarks.append(f"{'Wrote' if is_new else 'Nothing is new for'} {run.project.manifest}.")
     return run.exit_code
 
 
 class _Adoption:
-    def __init__(self, run: OpenRun, target: Target) -> None:
-        self._run, self._discovery = run, Discovery(target)
+    def __init__(self, run: OpenRun, testbed: Testbed) -> None:
+        self._run, self._discovery = run, Discovery(testbed)
 
     @property
-    def _target(self) -> Target:
-        return self._discovery.target
+    def _testbed(self) -> Testbed:
+        return self._discovery.testbed
 
     def carry_out(self, pytest_arguments: Sequence[str] | None, scripts: Sequence[str]) -> None:
         """Adopt the scripts, and unless pytest's arguments are None, the tests that they select."""
         run, discovery = self._run, self._discovery
         if pytest_arguments is not None:
-            writing.add_tests(run.project, _collect(self._target, pytest_arguments), pytest_arguments)
+            writing.add_tests(run.project, _collect(self._testbed, pytest_arguments), pytest_arguments)
             self._reload()
         # The files that were adopted before run too, since what is unguarded depends on all of them.
-        files = [case for case in run.project.adopted_files if self._target.device in case.devices]
+        files = [case for case in run.project.adopted_files if self._testbed.device in case.devices]
         run.extend(files, ())
         run.record(ran.result for _, ran in discovery.run_files(files))
         calls = discovery.calls_of([case.test_file for case in files if case.test_file])
@@ -69,8 +69,8 @@ class _Adoption:
         kernels = self._kernels()
         self._add_unguarded(kernels)
         cases = discovery.cases(calls)
-        run.record(check(self._target, run.extend(cases, set(map(discovery.name_of, calls)))))
-        weak = weak_tests(self._target, discovery.runs.values())
+        run.record(check(self._testbed, run.extend(cases, set(map(discovery.name_of, calls)))))
+        weak = weak_tests(self._testbed, discovery.runs.values())
         run.notes.remarks.extend(
             [
                 *(summary.of_tests(discovery.runs) if files else ()),
@@ -114,11 +114,11 @@ class _Adoption:
 
     def _add_unguarded(self, kernels: Sequence[summary.Kernel]) -> None:
         """List the files of which the tests launch no kernel. Cases with input makers may, so then none is listed."""
-        project, target = self._run.project, self._target
+        project, testbed = self._run.project, self._testbed
         if any(not case.test_file for case in project.cases):
             return
         guarded = {kernel.path for kernel in kernels if kernel.is_launched}
-        where = "in Triton's interpreter" if target.pool.is_interpreted else f"on {target.environment.hardware}"
+        where = "in Triton's interpreter" if testbed.pool.is_interpreted else f"on {testbed.environment.hardware}"
         writing.list_unguarded(project, {kernel.path for kernel in kernels} - guarded, guarded, where)
         self._reload()
 
@@ -138,10 +138,10 @@ class _Adoption:
         return lines
 
 
-def _collect(target: Target, arguments: Sequence[str]) -> Collected:
-    folder = os.path.relpath(Path.cwd(), target.project.root)
-    request = Collect(as_case(TestFile(folder), [target.device]), target.seed, list(arguments), folder)
-    [reply] = target.each("collecting", lambda slot, _: slot.run(request), [None])
+def _collect(testbed: Testbed, arguments: Sequence[str]) -> Collected:
+    folder = os.path.relpath(Path.cwd(), testbed.project.root)
+    request = Collect(as_case(TestFile(folder), [testbed.device]), testbed.seed, list(arguments), folder)
+    [reply] = testbed.each("collecting", lambda slot, _: slot.run(request), [None])
     if not reply.answer or reply.answer.complaint:
         why = reply.answer.complaint if reply.answer else reply.result.message
         raise UsageError(f"pytest could not collect the tests: {why}")

@@ -13,7 +13,7 @@ from ...records.adoption import FileRun, TestOutcome, Used, joined_lines
 from ...records.case import Case
 from ...records.result import Reason
 from ...records.tree import Tree
-from ...run.target import Target
+from ...run.testbed import Testbed
 from .batch import Batch
 
 # Each batch has its file collected anew, while a long one keeps the other workers waiting at the end.
@@ -23,7 +23,7 @@ _Work = tuple[Case, list[str] | None]
 
 
 def run_files(
-    target: Target,
+    testbed: Testbed,
     cases: Sequence[Case],
     stage: str = "testing",
     tree: Tree | None = None,
@@ -33,23 +33,23 @@ def run_files(
     batches: dict[str, list[Batch]] = defaultdict(list)
 
     def run(slot: WorkerSlot, work: _Work) -> Batch:
-        return Batch(target, slot, *work, tree)
+        return Batch(testbed, slot, *work, tree)
 
     def hint(work: _Work) -> Hint:
-        return Hint(work[0].id, target.durations.get(work[0].id))
+        return Hint(work[0].id, testbed.durations.get(work[0].id))
 
     owed: list[_Work] = [(case, None) for case in cases if not case.is_adopted_file]
-    for listing in target.each("collecting", run, [(case, []) for case in cases if case.is_adopted_file], hint):
+    for listing in testbed.each("collecting", run, [(case, []) for case in cases if case.is_adopted_file], hint):
         batches[listing.case.id].append(listing)
         collected, wanted = _collected([listing]), (only or {}).get(listing.case.id)
         chosen = set(collected if wanted is None else wanted)
         owed.append((listing.case, [test for test in collected if test in chosen]))
 
-    pending = _in_batches(owed, target.pool.slots)
+    pending = _in_batches(owed, testbed.pool.slots)
     unfinished = Counter(case.id for case, _ in pending)
-    yield from ((case, _file_run(target, batches[case.id])) for case in cases if not unfinished[case.id])
+    yield from ((case, _file_run(testbed, batches[case.id])) for case in cases if not unfinished[case.id])
     crowded_out: list[_Work] = []
-    for batch in target.each(stage, run, pending, hint):
+    for batch in testbed.each(stage, run, pending, hint):
         batches[batch.case.id].append(batch)
         tests = [test for test, outcome in batch.outcomes.items() if "::" in test and _lacked_memory(outcome)]
         if tests:
@@ -57,12 +57,12 @@ def run_files(
             continue
         unfinished[batch.case.id] -= 1
         if not unfinished[batch.case.id]:
-            yield batch.case, _file_run(target, batches[batch.case.id])
-    for batch in target.each(f"{stage} alone", run, crowded_out, hint, alone=True):
+            yield batch.case, _file_run(testbed, batches[batch.case.id])
+    for batch in testbed.each(f"{stage} alone", run, crowded_out, hint, alone=True):
         batches[batch.case.id].append(batch)
         unfinished[batch.case.id] -= 1
         if not unfinished[batch.case.id]:
-            yield batch.case, _file_run(target, batches[batch.case.id])
+            yield batch.case, _file_run(testbed, batches[batch.case.id])
 
 
 def _in_batches(owed: Sequence[_Work], workers: int) -> list[_Work]:
@@ -79,14 +79,14 @@ def _in_batches(owed: Sequence[_Work], workers: int) -> list[_Work]:
     return batches
 
 
-def _file_run(target: Target, batches: Sequence[Batch]) -> FileRun:
+def _file_run(testbed: Testbed, batches: Sequence[Batch]) -> FileRun:
     """Sum up one file's batches. Of two outcomes of a test, the later counts."""
     case, collected = batches[0].case, _collected(batches)
     order = {test: place for place, test in enumerate(collected)}
     latest = {test: outcome for batch in batches for test, outcome in batch.outcomes.items()}
     outcomes = sorted(latest.values(), key=lambda outcome: order.get(outcome.id, -1))
     broken = next((batch.broken for batch in batches if batch.broken), None)
-    result = broken or summed_up(case, target.environment.hardware, [outcome.finding for outcome in outcomes])
+    result = broken or summed_up(case, testbed.environment.hardware, [outcome.finding for outcome in outcomes])
 
     replies = [reply for batch in batches for reply in batch.replies]
     reached = joined_lines(*({path: set(lines) for path, lines in reply.result.reached.items()} for reply in replies))
@@ -98,7 +98,7 @@ def _file_run(target: Target, batches: Sequence[Batch]) -> FileRun:
     )
     for compiled in (compiled for batch in batches for compiled in batch.compilations):
         rejections = compiled.answer and [finding for finding in compiled.answer if finding not in result.findings]
-        result = with_compilation(case, result, compiled.result, rejections, target.device)
+        result = with_compilation(case, result, compiled.result, rejections, testbed.device)
     used = [reply.answer.used for reply in replies if reply.answer]
     files = {path for each in used for path in each.files}
     return FileRun(result, collected, outcomes, Used(files, joined_lines(*(each.lines for each in used))))

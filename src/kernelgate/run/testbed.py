@@ -34,7 +34,7 @@ class Notes:
 
 
 @dataclass(frozen=True)
-class Target:
+class Testbed:
     options: Options
     project: Project
     pool: Pool
