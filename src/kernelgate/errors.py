@@ -3,45 +3,52 @@
 import difflib
 from collections.abc import Iterable
 
-_MOST_COMPARED = 2000
+# Comparing a word with more choices than this would be slow, and listing more than this would bury the message.
+_MAX_CHOICES_COMPARED = 2000
+_MAX_CHOICES_LISTED = 24
 
 
 class KernelgateError(Exception):
+    """An error that the command line prints as one message, and answers with `exit_code`."""
+
     exit_code: int
 
 
 class UsageError(KernelgateError):
-    """Bad arguments, manifest or stored file, or an empty selection."""
+    """The arguments, the manifest or a stored file is invalid, or no case is selected."""
 
     exit_code = 2
 
 
 class InfrastructureError(KernelgateError):
-    """The machinery failed, so nothing can be said about the kernels."""
+    """The cluster, a worker or the disk failed, so nothing can be said about the kernels."""
 
     exit_code = 3
 
 
 class LeaseLost(InfrastructureError):
-    """An actor or its node is gone. What it had in hand can be done elsewhere."""
+    """A device's Ray actor or its node is gone. Its unfinished work can be done on another device."""
 
 
 class WorkerKilled(InfrastructureError):
-    """Something outside a worker process ended it. What it had in hand can be done again."""
+    """A worker process was killed from outside. Its unfinished request can be sent again."""
 
 
 class ClusterLost(InfrastructureError):
-    pass
+    """The connection to the Ray cluster is lost, so the run cannot go on."""
 
 
 class Superseded(Exception):
-    """A file was saved again, so what is running says nothing of it."""
+    """A file was saved during a round of `kernelgate watch`, so the round's remaining results would be out of date."""
 
 
 def suggest(word: str, valid: Iterable[str]) -> str:
-    """The end of a message about a misspelling: what is valid, and which of those is nearest."""
+    """Return the end of an error message about a misspelt `word`: the valid choices, and the closest of them."""
     choices = sorted(valid)
-    nearest = difflib.get_close_matches(word.lower(), choices[:_MOST_COMPARED], n=1, cutoff=0.5)
-    parts = [f"expected one of: {', '.join(choices)}."] if 0 < len(choices) <= 24 else []
-    parts += [f"Did you mean {match!r}?" for match in nearest]
-    return " ".join(parts) or "nothing similar exists."
+    sentences = []
+    if 0 < len(choices) <= _MAX_CHOICES_LISTED:
+        sentences.append(f"expected one of: {', '.join(choices)}.")
+    closest = difflib.get_close_matches(word.lower(), choices[:_MAX_CHOICES_COMPARED], n=1, cutoff=0.5)
+    if closest:
+        sentences.append(f"Did you mean {closest[0]!r}?")
+    return " ".join(sentences) or "nothing similar exists."

@@ -79,7 +79,7 @@ def _run(argv: Sequence[str]) -> int:
         arguments.passed_on = [word for word in others if word != "--"]
     elif others:
         parser.error(f"unrecognized arguments: {' '.join(others)}")
-    interruption.listen()
+    interruption.install_handlers()
     try:
         return int(_COMMANDS[arguments.command].run(arguments))
     except KernelgateError as error:

@@ -188,7 +188,7 @@ class OpenRun:
 
     def report(self) -> None:
         run = self._as_run()
-        with interruption.held_back():
+        with interruption.deferred():
             for result in undecided_as_results(self.plan, run.gaps):
                 self._session.record(result)
             is_stored = self.outputs.publish(run, self._session.finish())
@@ -205,7 +205,7 @@ class OpenRun:
             advice += ["The same command with --resume runs the rest."]
         advice += ["The baseline is as it was."] if self.options.accept else []
         run = replace(run, notes=run.notes + advice, results=run.results + unfinished)
-        with interruption.held_back():
+        with interruption.deferred():
             # JUnit must not show the part that ran as a pass.
             self._session.record(Result("run", "correctness", "kernelgate", {}, "", "error", "the run broke off"))
             self.outputs.publish(run, self._session.finish())
