@@ -1,7 +1,7 @@
-"""All that knows a kind of device, or the inside of Triton.
+"""Holds the code that is specific to a kind of device, or that uses Triton's internals.
 
-Each kind of device is one folder here. Its `__init__.py` defines `KIND` and imports no torch, since the driver reads
-it. Its `backend.py` defines the `Backend` that workers use.
+Each kind of device is one folder here. Its `__init__.py` defines `KIND` and imports no torch, since the driver imports
+that file. Its `backend.py` defines the `Backend` that workers use.
 """
 
 import functools
@@ -15,36 +15,37 @@ from typing import Protocol
 from ..errors import InfrastructureError
 from ..records.result import Result
 
-# GPUs that have no folder yet, by how Ray's names for their models begin.
+# The platforms that have no backend yet, by the prefix of Ray's names for their GPU models.
 _UNSUPPORTED = {"AMD": "ROCm", "INTEL": "XPU"}
 
 
 class Sanitizer(Protocol):
     """A tool that wraps a worker process and reports its stray memory accesses."""
 
+    # The environment variables that the wrapped worker needs.
     VARIABLES: Mapping[str, str]
 
     def command(self) -> list[str]:
-        """What goes before the worker's own command. Empty if the tool is not installed."""
+        """Return the words to put before the worker's command line, or none if the tool is not installed."""
 
     def with_its_finding(self, result: Result, output: str) -> Result:
-        """Add what the tool printed during a case to that case's result."""
+        """Return a case's result with a finding added for what the tool printed during the case."""
 
 
 @dataclass(frozen=True)
 class DeviceKind:
-    """What the driver knows of a kind of device."""
+    """Describes a kind of device, such as CUDA, to the driver, which cannot import torch."""
 
     name: str
     # The import path of its `Backend`.
     backend: str
     # Whether Ray must lease a GPU for it. Otherwise Triton's interpreter runs the kernels.
     needs_gpu: bool
-    # Whether it serves a GPU that Ray knows by this name.
+    # Tells whether a GPU model, as Ray names it, is of this kind.
     serves: Callable[[str], bool] = lambda model: False
-    # Set for its worker processes.
+    # The environment variables of its worker processes.
     variables: Mapping[str, str] = field(default_factory=dict)
-    # Prints a line "NAME, DRIVER VERSION" for each of a node's GPUs.
+    # A command that prints a line "NAME, DRIVER VERSION" for each of a node's GPUs.
     inventory: Sequence[str] = ()
     # The names of the processes whose time counts as compiling.
     compilers: Sequence[str] = ()
@@ -53,30 +54,42 @@ class DeviceKind:
 
 @functools.cache
 def kinds() -> dict[str, DeviceKind]:
-    """Every kind of device by its name, GPUs first."""
-    modules = (importlib.import_module(f"{__name__}.{it.name}") for it in pkgutil.iter_modules(__path__) if it.ispkg)
+    """Return every kind of device that a subpackage defines, by name, with GPUs first."""
+    packages = [module.name for module in pkgutil.iter_modules(__path__) if module.ispkg]
+    modules = [importlib.import_module(f"{__name__}.{package}") for package in packages]
     found = [module.KIND for module in modules if hasattr(module, "KIND")]
     return {kind.name: kind for kind in sorted(found, key=lambda kind: not kind.needs_gpu)}
 
 
 def host() -> DeviceKind:
+    """Return the kind of device that is the host's CPU."""
     return kinds()["cpu"]
 
 
 def likely() -> DeviceKind:
-    """Guess this machine's kind of device, in no time."""
-    return next((kind for kind in kinds().values() if kind.inventory and shutil.which(kind.inventory[0])), host())
+    """Guess this machine's kind of device from which vendor's tool is on the PATH, without importing torch."""
+    for kind in kinds().values():
+        if kind.inventory and shutil.which(kind.inventory[0]):
+            return kind
+    return host()
 
 
 def kind_serving(model: str) -> DeviceKind:
-    """The kind of a GPU that Ray knows by this name."""
-    platform = next((name for start, name in _UNSUPPORTED.items() if model.upper().startswith(start)), model)
-    return next((kind for kind in kinds().values() if kind.serves(model)), None) or refuse(platform)
+    """Return the kind of device of a GPU model, as Ray names it. Raise InfrastructureError if there is none."""
+    for kind in kinds().values():
+        if kind.serves(model):
+            return kind
+    raise no_backend_error(unsupported_platform_of(model) or model)
 
 
-def is_unsupported(model: str) -> bool:
-    return model.upper().startswith(tuple(_UNSUPPORTED))
+def unsupported_platform_of(model: str) -> str | None:
+    """Return a GPU model's platform, such as "ROCm", if kernelgate is known to have no backend for it."""
+    for prefix, platform in _UNSUPPORTED.items():
+        if model.upper().startswith(prefix):
+            return platform
+    return None
 
 
-def refuse(platform: str) -> DeviceKind:
-    raise InfrastructureError(f"kernelgate has no backend for {platform} GPUs yet; use --device cpu to go without")
+def no_backend_error(platform: str) -> InfrastructureError:
+    """Return the error which says that kernelgate does not support a GPU platform."""
+    return InfrastructureError(f"kernelgate has no backend for {platform} GPUs yet; use --device cpu to go without")

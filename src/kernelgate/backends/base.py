@@ -1,4 +1,4 @@
-"""What a worker needs from a device, and how one is opened."""
+"""Defines `Backend`, the interface through which a worker uses its device, and opens the right backend."""
 
 import pkgutil
 import platform
@@ -17,7 +17,7 @@ from ..records.measurement import Conditions, GpuKernel
 from ..records.requests import WorkerSpec
 from ..records.result import Gap
 from ..records.run import Environment
-from . import host, kinds, refuse
+from . import host, kinds, no_backend_error
 
 Call = Callable[[], object]
 # Does the untimed part of a call, and returns the timed part.
@@ -26,40 +26,51 @@ Prepare = Callable[[], Call]
 
 @dataclass(frozen=True)
 class DeviceSample:
-    """One call, as the device saw it."""
+    """The device's time, kernel launches and host synchronisations for one call."""
 
     microseconds: float
     launches: int | None = None
     syncs: int | None = None
     # The name and microseconds of each launch.
     parts: tuple[tuple[str, float], ...] = ()
-    # The names of those that are not torch's own. None if that is not known.
+    # The names of the launched kernels that are not torch's own. None if that is not known.
     not_torchs: frozenset[str] | None = None
 
 
 class DeviceTimer(Protocol):
+    """Measures calls by the device's own clock."""
+
     def sample(self, prepare: Prepare, count: int, seconds_a_call: float) -> list[DeviceSample]:
-        """Time so many calls on the device. Raises `Unmeasurable` rather than give a wrong time."""
+        """Time `count` calls on the device. Raise `Unmeasurable` rather than return a wrong time.
+
+        `seconds_a_call` is an estimate of one call's time on the device, which sets the rests between calls.
+        """
 
     def describe_launches(self, prepare: Prepare) -> dict[str, GpuKernel]:
-        """The grid and resources of each kernel of one call, by the names that its samples use."""
+        """Run one call, and return each kernel's grid and resources by the name that samples use for the kernel."""
 
 
 class Streams(Protocol):
-    def on_side(self) -> AbstractContextManager[object]: ...
+    """Switches between a device's streams, and stalls them."""
 
-    def on_default(self) -> AbstractContextManager[object]: ...
+    def on_side(self) -> AbstractContextManager[object]:
+        """Return a context in which work is queued on a stream other than the default one."""
+
+    def on_default(self) -> AbstractContextManager[object]:
+        """Return a context in which work is queued on the default stream."""
 
     def delay(self, seconds: float) -> None:
-        """Hold the current stream up for so long."""
+        """Stall the current stream for `seconds`, without blocking the caller."""
 
 
 class Graphs(Protocol):
+    """Captures calls into graphs that can be replayed, such as CUDA graphs."""
+
     # A capture has failed in a way that the process does not recover from.
     has_broken: bool
 
     def capture(self, call: Call) -> tuple[Call, object]:
-        """Record a call's work without doing it. Give what replays it, and what the call returned."""
+        """Capture a call into a graph. Return a function that replays the graph, and the call's return value."""
 
 
 class Backend(ABC):
@@ -80,6 +91,7 @@ class Backend(ABC):
     repeat_seconds = 0.1
     # The size of the fixed kernel that tells a slow machine from a slow change.
     control_elements = 1 << 16
+    # How many times a call's peak memory is measured.
     memory_samples = 1
     # Kernels may take the start of a tensor to be a multiple of this many bytes.
     alignment = 1
@@ -89,96 +101,109 @@ class Backend(ABC):
 
     @staticmethod
     @abstractmethod
-    def is_present() -> bool: ...
+    def is_present() -> bool:
+        """Return whether torch finds a device of this kind."""
 
     @staticmethod
     def survives_fork() -> bool:
-        """Whether a fork of this process could still open the device."""
+        """Return whether a fork of this process could still open the device."""
         return True
 
     @abstractmethod
     def describe(self) -> Environment:
-        """The hardware, and the software that the current case runs with."""
+        """Return the hardware, and the versions of the software, that the current case runs with."""
 
     @abstractmethod
     def peak_bytes(self, call: Call) -> int | None:
-        """The most bytes that a call asks for at one time. None if the allocator will not say."""
+        """Run a call, and return the most bytes that it had allocated at once, or None if that is not known."""
 
     @abstractmethod
     def shortfall(self, needs: Requirements) -> str:
-        """What this device has in place of what is needed, or nothing if it is enough."""
+        """Describe what this device has if it falls short of a case's requirements. Return "" if it meets them."""
 
     def gaps(self, conditions: Conditions | None) -> list[Gap]:
-        """Say what a measurement with these conditions left out."""
+        """Return a gap for each thing that this device could not measure or monitor during a measurement."""
         return []
 
     def begin_case(self) -> None:  # noqa: B027
-        """Fix the settings that a case must not change for itself. It is called again after each import."""
+        """Pin the settings that a case must not change. This is called before a case, and after each import."""
 
     def end_case(self) -> None:  # noqa: B027
-        """Put back what a case may have changed on the device."""
+        """Restore the device's state, which the case that just ended may have changed."""
 
     def synchronize(self) -> None:  # noqa: B027
-        """Wait for the device. Raises RuntimeError once a fault has made it unusable."""
+        """Wait for the device's queued work. Raise RuntimeError if a fault has made the device unusable."""
 
     def sleep_while_waiting(self) -> None:  # noqa: B027
-        """Give the core up in each wait for the device from now on, although waking takes longer."""
+        """Make later waits for the device sleep instead of spin. That frees a core, but waking takes longer."""
 
     def generators(self) -> list[torch.Generator]:
+        """Return the default random number generators of the host and the device."""
         return [torch.default_generator]
 
     def conditions(self) -> Conditions | None:
-        """The device's clock, throttling and other users just now."""
+        """Return the device's present clock rate, throttling and processes, or None if they cannot be read."""
         return None
 
     def allocated_bytes(self) -> int:
+        """Return the bytes that tensors now take on the device, or 0 if that is not known."""
         return 0
 
     def leaves_room(self) -> bool:
-        """Whether this process holds so little memory that another can run the same case beside it."""
+        """Return whether this process holds so little memory that another can run the same case beside it."""
         return True
 
     def release_memory(self) -> None:  # noqa: B027
-        """Hand cached memory back, for the other processes on the device."""
+        """Free the allocator's cached memory, so that other processes on the device can use it."""
 
 
 def software_versions() -> dict[str, str]:
+    """Return the versions of Python and torch, and of Triton if it has been imported."""
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
-    return versions | ({"triton": triton.__version__} if (triton := sys.modules.get("triton")) else {})
+    if triton := sys.modules.get("triton"):
+        versions["triton"] = triton.__version__
+    return versions
 
 
 def backend_class(device: Device) -> type[Backend]:
+    """Import and return the `Backend` subclass for a kind of device."""
     return pkgutil.resolve_name(kinds()[device].backend)
 
 
 def open_backend(spec: WorkerSpec) -> Backend:
-    backend = backend_class(spec.device)
-    if not backend.is_present():
-        _refuse_other_gpus()
-        what = spec.device.upper()
-        raise InfrastructureError(f"torch {torch.__version__} finds no {what} device; use --device cpu to go without")
-    opened = backend(spec.sanitize)
-    opened.may_time = spec.may_time
+    """Create the backend for a worker's device. Raise InfrastructureError if torch finds no such device."""
+    backend_type = backend_class(spec.device)
+    if not backend_type.is_present():
+        _raise_if_gpu_is_unsupported()
+        kind = spec.device.upper()
+        raise InfrastructureError(f"torch {torch.__version__} finds no {kind} device; use --device cpu to go without")
+    backend = backend_type(spec.sanitize)
+    backend.may_time = spec.may_time
     if spec.is_crowded:
-        opened.sleep_while_waiting()
-    return opened
+        backend.sleep_while_waiting()
+    return backend
 
 
 def available_device() -> Device:
-    """A GPU if torch finds one, or else the host."""
+    """Return the name of the first kind of GPU that torch finds, or else "cpu"."""
     for name, kind in kinds().items():
         if kind.needs_gpu and backend_class(name).is_present():
             return name
-    _refuse_other_gpus()
+    _raise_if_gpu_is_unsupported()
     return host().name
 
 
 def device_holding(tensors: list[torch.Tensor]) -> Device:
-    return next((each.device.type for each in tensors if each.device.type != host().name), host().name)
+    """Return the device type of the first tensor that is not on the CPU, or "cpu" if all are."""
+    for tensor in tensors:
+        if tensor.device.type != host().name:
+            return tensor.device.type
+    return host().name
 
 
-def _refuse_other_gpus() -> None:
+def _raise_if_gpu_is_unsupported() -> None:
+    """Raise InfrastructureError if torch finds a ROCm or XPU device, for which there is no backend."""
     if torch.version.hip and torch.cuda.is_available():  # ROCm answers to CUDA's names
-        refuse("ROCm")
+        raise no_backend_error("ROCm")
     if torch.xpu.is_available():
-        refuse("XPU")
+        raise no_backend_error("XPU")

@@ -1,4 +1,4 @@
-"""The host's processor, on which Triton's interpreter runs the kernels."""
+"""Declares the CPU as a kind of device, on which Triton's interpreter runs the kernels."""
 
 from .. import DeviceKind
 

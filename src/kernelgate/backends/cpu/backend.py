@@ -1,4 +1,4 @@
-"""The backend of a machine without a GPU."""
+"""Implements the backend for a machine without a GPU."""
 
 import itertools
 
@@ -11,17 +11,22 @@ from ..base import Backend, Call, software_versions
 
 
 class CpuBackend(Backend):
+    """Runs cases on the host, and times them by its clock."""
+
     name = "cpu"
     device = torch.device("cpu")
 
     @staticmethod
     def is_present() -> bool:
+        """Return True, since every machine has a CPU."""
         return True
 
     def describe(self) -> Environment:
+        """Return an environment that names the CPU, the host's clock and the software's versions."""
         return Environment(self.name, self.name, HOST_CLOCK, versions=software_versions())
 
     def peak_bytes(self, call: Call) -> int:
+        """Run a call under torch's profiler, and return the most bytes that it had allocated at once."""
         with profile(profile_memory=True, use_kineto=True) as profiler:
             call()
         events = profiler.kineto_results.events() if profiler.kineto_results else []
@@ -29,4 +34,5 @@ class CpuBackend(Backend):
         return max(itertools.accumulate((event.nbytes() for event in changes), initial=0))
 
     def shortfall(self, needs: Requirements) -> str:
+        """Say that this is a CPU, which meets no requirement for a GPU."""
         return "this is a CPU"

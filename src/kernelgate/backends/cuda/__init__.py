@@ -1,13 +1,13 @@
-"""NVIDIA GPUs."""
+"""Declares NVIDIA GPUs as a kind of device."""
 
-from .. import DeviceKind, is_unsupported
+from .. import DeviceKind, unsupported_platform_of
 from .sanitizer import ComputeSanitizer
 
 KIND = DeviceKind(
     "cuda",
     backend=f"{__name__}.backend:CudaBackend",
     needs_gpu=True,
-    serves=lambda model: not is_unsupported(model),
+    serves=lambda model: unsupported_platform_of(model) is None,
     inventory=("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"),
     compilers=("nvcc", "cicc", "ptxas"),
     sanitizer=ComputeSanitizer(),

@@ -1,4 +1,4 @@
-"""The GPU's clock, throttling and other users, through NVML. It only reads."""
+"""Reads a GPU's clock rate, throttling and processes through NVML. It changes no setting."""
 
 import functools
 import os
@@ -14,8 +14,9 @@ _RECENT_SECONDS = 2
 
 
 def read_conditions(uuid: str) -> Conditions | None:
-    """Read one GPU's conditions. None where NVML is missing or will not say."""
-    if not (opened := _open(uuid)):
+    """Return a GPU's clock rate, throttling and processes, or None if NVML is missing or fails."""
+    opened = _open_gpu(uuid)
+    if not opened:
         return None
     nvml, gpu = opened
     try:
@@ -26,15 +27,17 @@ def read_conditions(uuid: str) -> Conditions | None:
         return None
     try:
         samples = nvml.nvmlDeviceGetProcessUtilization(gpu, int((time.time() - _RECENT_SECONDS) * 1e6))
-        busy = [pid for pid in pids if any(each.pid == pid and each.smUtil for each in samples)]
+        busy = [pid for pid in pids if any(sample.pid == pid and sample.smUtil for sample in samples)]
     except nvml.NVMLError:
         busy = pids
     throttles = [name for bits, name in _THROTTLES.items() if reasons & bits]
-    return Conditions(os.getpid(), clock, " and ".join(throttles), pids, busy, throttles == [_THROTTLES[_POWER_CAP]])
+    is_only_power_capped = throttles == [_THROTTLES[_POWER_CAP]]
+    return Conditions(os.getpid(), clock, " and ".join(throttles), pids, busy, is_only_power_capped)
 
 
 @functools.cache
-def _open(uuid: str) -> tuple[Any, Any] | None:
+def _open_gpu(uuid: str) -> tuple[Any, Any] | None:
+    """Initialise NVML, and return the pynvml module and the GPU's handle, or None if either cannot be had."""
     try:
         import pynvml
     except ImportError:

@@ -16,16 +16,23 @@ _OWN_FAILURE = re.compile(r"^========= ((?:Internal Sanitizer )?Error: .*)", re.
 
 
 class ComputeSanitizer:
+    """The `Sanitizer` of NVIDIA GPUs, which uses compute-sanitizer's memcheck tool."""
+
     def __init__(self) -> None:
-        # Else each tensor would lie inside one large allocation, where a stray access is legal.
+        # With torch's caching allocator, each tensor would lie inside one large allocation, where a stray access is legal.
         self.VARIABLES: Mapping[str, str] = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
 
     def command(self) -> list[str]:
+        """Return the command line that runs a program under memcheck, or [] if the tool is not installed."""
         toolkit = os.environ.get("CUDA_HOME", "/usr/local/cuda")
         program = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=f"{toolkit}/bin")
         return [program, *_OPTIONS] if program else []
 
     def with_its_finding(self, result: Result, output: str) -> Result:
+        """Return the result with a "sanitizer" finding added, from the tool's output during the case.
+
+        An invalid access fails the case. A failure of the tool itself makes the verdict an error.
+        """
         if report := _REPORT.search(output):
             details = "; ".join(line.strip("= ") for line in [report[1], *report[2].splitlines()])
             finding = Finding("sanitizer", "failed", f"invalid memory access: {details}", kind="invalid memory access")
@@ -40,5 +47,5 @@ class ComputeSanitizer:
 
 
 def is_attached() -> bool:
-    """Whether the tool has loaded its instrumentation into this process."""
+    """Return whether compute-sanitizer has loaded its instrumentation into this process."""
     return "libsanitizer-collection" in Path("/proc/self/maps").read_text(errors="replace")

@@ -1,4 +1,4 @@
-"""Time on the GPU, launches and host syncs: from CUPTI through torch.profiler, or else from CUDA events."""
+"""Measures a call's GPU time, launches and host syncs with CUPTI, or only its time with CUDA events."""
 
 import functools
 import json
@@ -19,17 +19,21 @@ from ..base import DeviceSample, Prepare
 from ..pacing import paced
 
 _FLUSH_BYTES = 128 << 20
-_SYNCS = ("DeviceSynchronize", "StreamSynchronize", "EventSynchronize", "CtxSynchronize")
-_MARK = "FillFunctor<c10::complex<double>"
-_TORCHS = ("void at::native::", "at::native::", "void at_cuda_detail::", "Memcpy", "Memset")
+_SYNC_CALLS = ("DeviceSynchronize", "StreamSynchronize", "EventSynchronize", "CtxSynchronize")
+# Part of the name of the kernel that is launched before and after each call, to delimit the call in a trace.
+_MARKER_KERNEL = "FillFunctor<c10::complex<double>"
+_TORCH_KERNEL_PREFIXES = ("void at::native::", "at::native::", "void at_cuda_detail::", "Memcpy", "Memset")
 _SPIN_CYCLES = 2_000_000
 _ATTEMPTS = 3
 
 
 class CuptiTimer:
+    """Times calls from a CUPTI trace, which torch's profiler takes."""
+
     method = "cupti"
 
     def sample(self, prepare: Prepare, count: int, seconds_a_call: float) -> list[DeviceSample]:
+        """Trace `count` calls, and return a sample for each. Raise Unmeasurable if CUPTI keeps losing records."""
         for _ in range(_ATTEMPTS):
             results = _trace(prepare, count, seconds_a_call).kineto_results
             calls = whole_calls(results.events() if results else [])
@@ -38,15 +42,20 @@ class CuptiTimer:
         raise Unmeasurable(f"CUPTI lost records {_ATTEMPTS} times: its trace holds {len(calls)} of {count} calls whole")
 
     def describe_launches(self, prepare: Prepare) -> dict[str, GpuKernel]:
+        """Trace one call, and return each kernel's grid, block, registers and shared memory by its name."""
         with tempfile.TemporaryDirectory() as folder:  # only the exported trace has these details in every torch
-            _trace(prepare, 1, 0.0).export_chrome_trace(path := f"{folder}/trace.json")
-            return kernels_in(Path(path).read_text(errors="replace"))
+            path = f"{folder}/trace.json"
+            _trace(prepare, 1, 0.0).export_chrome_trace(path)
+            return _parse_kernels(Path(path).read_text(errors="replace"))
 
 
 class EventTimer:
+    """Times calls between two CUDA events, where CUPTI is not available."""
+
     method = "cuda-events"
 
     def sample(self, prepare: Prepare, count: int, seconds_a_call: float) -> list[DeviceSample]:
+        """Time `count` calls with CUDA events, flushing the L2 cache before each call."""
         samples = []
         for _ in paced(count, seconds_a_call):
             call = prepare()
@@ -61,11 +70,12 @@ class EventTimer:
         return samples
 
     def describe_launches(self, prepare: Prepare) -> dict[str, GpuKernel]:
+        """Return no kernels, since CUDA events do not show launches."""
         return {}
 
 
 def open_timer() -> CuptiTimer | EventTimer:
-    """Try CUPTI, which is missing from some builds and taken under other profilers."""
+    """Return a CUPTI timer if a trial works, or else an event timer. CUPTI may be missing, or held by a profiler."""
     # Tearing CUPTI down after each trace is slow, and can hang with CUDA graphs.
     os.environ.setdefault("TEARDOWN_CUPTI", "0")
     try:
@@ -76,42 +86,46 @@ def open_timer() -> CuptiTimer | EventTimer:
 
 
 def whole_calls(events: Iterable[Any]) -> list[list[Any]]:
-    """The events of each call that lost no record. Correlation ids count up in launch order, on any stream."""
-    ordered = sorted(events, key=lambda event: (event.correlation_id(), _on_gpu(event)))
-    marks = [n for n, event in enumerate(ordered) if _MARK in event.name()]
-    if len(marks) % 2:
+    """Split a trace at its marker kernels into the events of each call, leaving out calls that lost a record."""
+    # Correlation ids count up in launch order, on any stream.
+    ordered = sorted(events, key=lambda event: (event.correlation_id(), _is_on_gpu(event)))
+    markers = [index for index, event in enumerate(ordered) if _MARKER_KERNEL in event.name()]
+    if len(markers) % 2:
         return []
-    ran = {event.correlation_id() for event in ordered if _on_gpu(event)}
+    executed = {event.correlation_id() for event in ordered if _is_on_gpu(event)}
 
-    def is_whole(call: list[Any]) -> bool:
+    def is_complete(call: list[Any]) -> bool:
+        """Return whether each launch of a call has a record of its execution, or was only captured in a graph."""
         launches = {event.correlation_id() for event in call if "LaunchKernel" in event.name()}
-        return launches <= ran or any("BeginCapture" in event.name() for event in call)  # captured ones never run
+        return launches <= executed or any("BeginCapture" in event.name() for event in call)
 
-    return list(
-        filter(is_whole, (ordered[start + 1 : end] for start, end in zip(marks[::2], marks[1::2], strict=True)))
-    )
+    calls = [ordered[start + 1 : end] for start, end in zip(markers[::2], markers[1::2], strict=True)]
+    return [call for call in calls if is_complete(call)]
 
 
-def kernels_in(chrome_trace: str) -> dict[str, GpuKernel]:
-    """The first launch of each kernel between the marks."""
-    events = [each for each in json.loads(chrome_trace)["traceEvents"] if each.get("cat") == "kernel"]
-    events.sort(key=lambda each: each["args"]["correlation"])
-    marks = [n for n, each in enumerate(events) if _MARK in each["name"]]
-    return {
-        short_name(each["name"]): GpuKernel(
-            short_name(each["name"]),
+def _parse_kernels(chrome_trace: str) -> dict[str, GpuKernel]:
+    """Describe the first launch of each kernel that lies between the marker kernels of a Chrome trace."""
+    events = [event for event in json.loads(chrome_trace)["traceEvents"] if event.get("cat") == "kernel"]
+    events.sort(key=lambda event: event["args"]["correlation"])
+    markers = [index for index, event in enumerate(events) if _MARKER_KERNEL in event["name"]]
+    if not markers:
+        return {}
+    kernels = {}
+    for event in reversed(events[markers[0] + 1 : markers[-1]]):  # so that the first launch is written last
+        name, details = short_name(event["name"]), event["args"]
+        kernels[name] = GpuKernel(
+            name,
             launches=0,
-            grid=each["args"].get("grid", []),
-            constants={"block": str(each["args"].get("block"))},
-            registers=each["args"].get("registers per thread"),
-            shared_bytes=each["args"].get("shared memory"),
+            grid=details.get("grid", []),
+            constants={"block": str(details.get("block"))},
+            registers=details.get("registers per thread"),
+            shared_bytes=details.get("shared memory"),
         )
-        for each in reversed(events[marks[0] + 1 : marks[-1]] if marks else [])
-    }
+    return kernels
 
 
 def busy_time(intervals: Iterable[tuple[int, int]]) -> int:
-    """The length of the union: work on two streams at once counts once, and gaps not at all."""
+    """Return the length of the union of intervals, so that concurrent work counts once and idle time not at all."""
     total, reached = 0, 0
     for start, end in sorted(intervals):
         total += max(end - max(start, reached), 0)
@@ -121,18 +135,22 @@ def busy_time(intervals: Iterable[tuple[int, int]]) -> int:
 
 @functools.cache
 def short_name(name: str) -> str:
-    """A C++ kernel's name without its namespaces and arguments."""
+    """Return a C++ kernel's name without its namespaces and arguments."""
     return re.sub(r"^void |(\w+|\(anonymous namespace\))::|(?<=[\w>])\(.*", "", name)[:120]
 
 
 @functools.cache
 def _flush_buffer() -> torch.Tensor:
-    # Filling it evicts L2, and marks a place in the trace: no operator fills complex128.
+    """Return the GPU buffer that is filled to evict the L2 cache.
+
+    The fill also marks a place in the trace, since no operator fills a complex128 tensor.
+    """
     size = max(_FLUSH_BYTES, 2 * torch.cuda.get_device_properties().L2_cache_size)
     return torch.empty(size // 16, dtype=torch.complex128, device="cuda")
 
 
 def _trace(prepare: Prepare, count: int, seconds_a_call: float) -> Any:
+    """Run `count` calls under CUPTI, each between two marker kernels and with a cold L2. Return the profiler."""
     flush = _flush_buffer()
     end_mark = flush[:1]
     with profile(use_cpu=False, use_device="cuda", use_kineto=True) as profiler:
@@ -146,13 +164,16 @@ def _trace(prepare: Prepare, count: int, seconds_a_call: float) -> Any:
 
 
 def _summarise(events: list[Any]) -> DeviceSample:
-    work = [event for event in events if _on_gpu(event)]
-    syncs = sum(not _on_gpu(event) and any(name in event.name() for name in _SYNCS) for event in events)
+    """Reduce one call's trace events to its GPU time, its launches and its number of host syncs."""
+    work = [event for event in events if _is_on_gpu(event)]
+    syncs = sum(not _is_on_gpu(event) and any(name in event.name() for name in _SYNC_CALLS) for event in events)
     parts = tuple((short_name(event.name()), (event.end_ns() - event.start_ns()) / 1000) for event in work)
-    others = frozenset(short_name(it.name()) for it in work if not it.name().startswith(_TORCHS))
-    busy = busy_time((event.start_ns(), event.end_ns()) for event in work) / 1000
-    return DeviceSample(busy, len(work), syncs, parts, others)
+    names = [event.name() for event in work]
+    non_torch_kernels = frozenset(short_name(name) for name in names if not name.startswith(_TORCH_KERNEL_PREFIXES))
+    microseconds = busy_time((event.start_ns(), event.end_ns()) for event in work) / 1000
+    return DeviceSample(microseconds, len(work), syncs, parts, non_torch_kernels)
 
 
-def _on_gpu(event: Any) -> bool:
+def _is_on_gpu(event: Any) -> bool:
+    """Return whether a trace event is work that the GPU did, as opposed to a host call or an annotation."""
     return bool(event.device_type() == DeviceType.CUDA and not event.is_user_annotation())

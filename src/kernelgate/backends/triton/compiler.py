@@ -10,7 +10,7 @@ from .guard import Feature, allows
 from .older import tool
 
 
-def keep_ptxas() -> None:
+def pin_ptxas() -> None:
     """Name the ptxas that Triton would use now. Where none is named, torch.compile puts in its own for good."""
     if ptxas := _ptxas():
         os.environ.setdefault("TRITON_PTXAS_PATH", ptxas.path)
