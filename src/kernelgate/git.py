@@ -1,4 +1,4 @@
-"""The git that the commands need. Nothing here changes the repository's work tree, index or branches."""
+"""Runs the git commands that kernelgate needs. None changes the repository's work tree, index or branches."""
 
 import contextlib
 import hashlib
@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 import tempfile
 from collections.abc import Collection
 from pathlib import Path
@@ -15,26 +14,30 @@ from typing import NamedTuple
 from .errors import UsageError
 from .redaction import escape
 
-_LARGEST_POINTER = 1024
+_MAX_LFS_POINTER_BYTES = 1024
 _BRANCH_VARIABLES = ("GITHUB_HEAD_REF", "GITHUB_REF_NAME", "CI_COMMIT_REF_NAME", "BUILDKITE_BRANCH")
-_PLAIN_CHECKOUT = [
-    word
-    for setting in (
-        *("core.splitIndex=false", "core.sparseCheckout=false", "core.fsmonitor=false", "core.bare=false"),
-        *("filter.lfs.process=", "filter.lfs.smudge=", "filter.lfs.required=false"),
-    )
-    for word in ("-c", setting)
-]
+# Options that make git write every file of a commit as it is stored, whatever the user's configuration says.
+_PLAIN_CHECKOUT = (
+    *("-c", "core.splitIndex=false"),
+    *("-c", "core.sparseCheckout=false"),
+    *("-c", "core.fsmonitor=false"),
+    *("-c", "core.bare=false"),
+    *("-c", "filter.lfs.process="),
+    *("-c", "filter.lfs.smudge="),
+    *("-c", "filter.lfs.required=false"),
+)
 
 
 class GitFailed(UsageError):
-    pass
+    """A git command exited with an error, or git is not installed."""
 
 
 def head(folder: Path) -> tuple[str | None, bool]:
-    """Give the commit, if there is one, and whether the folder differs from it."""
+    """Return the hash of HEAD, or None if there is no commit, and whether the folder has uncommitted changes."""
     try:
-        return _git(folder, "rev-parse", "--verify", "HEAD"), bool(_git(folder, "status", "--porcelain", "--", "."))
+        return _run_git(folder, "rev-parse", "--verify", "HEAD"), bool(
+            _run_git(folder, "status", "--porcelain", "--", ".")
+        )
     except GitFailed:
         return None, False
 
@@ -47,69 +50,85 @@ class Commit(NamedTuple):
 
 
 def describe(folder: Path, commit: str = "HEAD") -> Commit:
+    """Return the hash, the commit time and the subject of one commit."""
     return log(folder, "-1", commit)[0]
 
 
 def log(folder: Path, *arguments: str) -> list[Commit]:
     """List commits as `git log` would with these arguments, but the oldest first."""
-    form = ("--no-show-signature", "--date=format-local:%Y-%m-%dT%H:%M:%SZ", "--format=%H %cd %<(200,trunc)%s", "-z")
-    entries = escape(_git(folder, "log", *form, *arguments, "--", TZ="UTC")).split("\0")
+    formatting = (
+        "--no-show-signature",
+        "--date=format-local:%Y-%m-%dT%H:%M:%SZ",
+        "--format=%H %cd %<(200,trunc)%s",
+        "-z",
+    )
+    entries = escape(_run_git(folder, "log", *formatting, *arguments, "--", TZ="UTC")).split("\0")
     return [Commit(*(part.strip() for part in entry.split(" ", 2))) for entry in reversed(entries) if entry]
 
 
 def branch(folder: Path) -> str:
-    """Name the branch that is checked out. CI systems check out a commit, and say the branch in a variable."""
+    """Return the name of the branch that is checked out, or "" if it is unknown.
+
+    CI systems check out a bare commit, and give the branch in an environment variable.
+    """
     with contextlib.suppress(GitFailed):
-        return escape(_git(folder, "symbolic-ref", "HEAD").removeprefix("refs/heads/"))
+        return escape(_run_git(folder, "symbolic-ref", "HEAD").removeprefix("refs/heads/"))
     return escape(next(filter(None, map(os.environ.get, _BRANCH_VARIABLES)), ""))
 
 
 def resolve(folder: Path, ref: str) -> str | None:
+    """Return the full hash of the commit that `ref` names, or None if git knows no such commit."""
     with contextlib.suppress(GitFailed):
-        return _git(folder, "rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}")
+        return _run_git(folder, "rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}")
     return None
 
 
 def default_branch(folder: Path) -> str:
-    """Name the branch that the remote has as its own, if the clone has noted it."""
+    """Return the name of origin's default branch, or "" if the clone has not recorded it."""
     with contextlib.suppress(GitFailed):
-        return _git(folder, "symbolic-ref", "refs/remotes/origin/HEAD").removeprefix("refs/remotes/origin/")
+        return _run_git(folder, "symbolic-ref", "refs/remotes/origin/HEAD").removeprefix("refs/remotes/origin/")
     return ""
 
 
 def is_shallow(folder: Path) -> bool:
-    return _git(folder, "rev-parse", "--is-shallow-repository") == "true"
+    """Return whether the folder's repository is a shallow clone."""
+    return _run_git(folder, "rev-parse", "--is-shallow-repository") == "true"
 
 
 def is_ancestor(folder: Path, commit: str, of: str) -> bool:
+    """Return whether `commit`, a full hash, is the commit `of` or one of its ancestors."""
     with contextlib.suppress(GitFailed):
-        return _git(folder, "merge-base", commit, of) == commit
+        return _run_git(folder, "merge-base", commit, of) == commit
     return False
 
 
-def suspects(folder: Path, bad: str, good: Collection[str]) -> list[str]:
-    """List a bad commit and its ancestors that no good one has. Those that halve the list best come first."""
-    lines = _git(folder, "rev-list", "--bisect-all", bad, "--not", *good, "--").splitlines()
+def bisect_candidates(folder: Path, bad: str, good: Collection[str]) -> list[str]:
+    """List `bad` and those of its ancestors that no good commit has, with the best midpoints first."""
+    lines = _run_git(folder, "rev-list", "--bisect-all", bad, "--not", *good, "--").splitlines()
     return [line.split()[0] for line in lines]
 
 
 def top_level(folder: Path) -> Path:
+    """Return the root of the repository that holds a folder, or raise UsageError if there is none."""
     try:
-        return Path(_git(folder, "rev-parse", "--show-toplevel")).resolve()
+        return Path(_run_git(folder, "rev-parse", "--show-toplevel")).resolve()
     except GitFailed as error:
         raise UsageError(f"a gate needs {folder} to be in a git repository: {error}") from None
 
 
 def require_commit(folder: Path, ref: str, flag: str) -> str:
-    if not (commit := resolve(folder, ref)):
+    """Return the hash of the commit that `ref` names, or raise a UsageError that blames the option `flag`."""
+    commit = resolve(folder, ref)
+    if not commit:
         raise UsageError(f"{flag}: git knows no commit {ref!r}; fetch it first, or name it as origin/BRANCH")
     return commit
 
 
 def merge_base(folder: Path, ref: str) -> str:
+    """Return the merge base of HEAD and `ref`, or raise UsageError if they have none."""
     commit = require_commit(folder, ref, "--base")
     try:
-        return _git(folder, "merge-base", "HEAD", commit)
+        return _run_git(folder, "merge-base", "HEAD", commit)
     except GitFailed:
         shallow = is_shallow(folder)
         advice = "this clone is shallow: run `git fetch --unshallow`" if shallow else "they share no history"
@@ -117,32 +136,25 @@ def merge_base(folder: Path, ref: str) -> str:
 
 
 def changed_files(repository: Path, commit: str) -> set[str]:
-    """List what differs between a commit and the work tree, committed or not. Ignored files do not count."""
+    """Return the paths that differ between a commit and the work tree, including untracked but not ignored files."""
     # On a copy of the index, since `git diff` refreshes the one that it reads.
     with tempfile.TemporaryDirectory() as scratch:
-        index = str(shutil.copy2(repository / _git(repository, "rev-parse", "--git-path", "index"), scratch))
+        index = str(shutil.copy2(repository / _run_git(repository, "rev-parse", "--git-path", "index"), scratch))
         options = ("--name-only", "--no-renames", "--ignore-submodules=none", "-z")
-        tracked = _git(repository, "-c", "core.splitIndex=false", "diff", *options, commit, "--", GIT_INDEX_FILE=index)
-    untracked = _git(repository, "ls-files", "--others", "--exclude-standard", "-z")
+        tracked = _run_git(
+            repository, "-c", "core.splitIndex=false", "diff", *options, commit, "--", GIT_INDEX_FILE=index
+        )
+    untracked = _run_git(repository, "ls-files", "--others", "--exclude-standard", "-z")
     return set(f"{tracked}\0{untracked}".split("\0")) - {""}
 
 
-def changed_lines(repository: Path, commit: str) -> dict[str, list[range]]:
-    """Give the lines of the work tree's Python files that a commit lacks, which is all those of an untracked file."""
-    found = {}
-    for path in (path for path in changed_files(repository, commit) if path.endswith(".py")):
-        options = ("--unified=0", "--no-ext-diff", "--no-color", commit, "--", f":(literal){path}")
-        patch = _git(repository, "-c", "diff.autoRefreshIndex=false", "diff", *options)
-        hunks = re.findall(r"^@@ \S+ \+(\d+)(?:,(\d+))? @@", patch, re.MULTILINE)
-        spans = [range(int(first), int(first) + int(count or 1)) for first, count in hunks]
-        found[path] = spans if patch else [range(1, sys.maxsize)]
-    return found
-
-
 def files_not_ignored(folder: Path) -> set[Path] | None:
-    """List a folder's files and its submodules'. None outside a repository, and in a folder that is itself ignored."""
+    """Return the files under a folder that git does not ignore, including those of submodules.
+
+    Returns None outside a repository, and in a folder that is itself ignored.
+    """
     try:
-        names = _git(folder, "ls-files", "--cached", "--others", "--exclude-standard", "-z").split("\0")
+        names = _run_git(folder, "ls-files", "--cached", "--others", "--exclude-standard", "-z").split("\0")
     except GitFailed:
         return None
     paths = {folder / name for name in names if name}
@@ -152,24 +164,25 @@ def files_not_ignored(folder: Path) -> set[Path] | None:
 
 def ignored_files(repository: Path) -> list[str]:
     """List the ignored files, without looking inside folders that are ignored whole."""
-    names = _git(repository, "ls-files", "--others", "--ignored", "--exclude-standard", "--directory", "-z")
+    names = _run_git(repository, "ls-files", "--others", "--ignored", "--exclude-standard", "--directory", "-z")
     return [name for name in names.split("\0") if name and not name.endswith("/")]
 
 
 def export(repository: Path, commit: str, destination: Path, work_tree: Path | None = None) -> list[str]:
-    """Write out a commit as a checkout that borrows the repository's objects, with the submodules that are checked out.
+    """Check a commit out into `destination`, and describe the submodules and LFS files that could not be fetched.
 
-    Returns what could not be had. `work_tree` is the repository's own, where `repository` is a stand-in for it.
+    The checkout shares the repository's objects, and includes the submodules that the work tree has checked out. Pass
+    `work_tree` if `repository` is a bare clone that was made only to fetch the commit.
     """
     work_tree = work_tree or repository
-    _init_beside(repository, commit, destination)
+    _init_with_shared_objects(repository, commit, destination)
     # `git worktree` leaves records behind, and `git archive` obeys export-ignore. This also fetches all that a partial
     # clone lacks at once.
     variables = {"GIT_INDEX_FILE": str(destination / ".git/index"), "GIT_WORK_TREE": str(destination)}
-    variables["GIT_DIR"] = _git(repository, "rev-parse", "--absolute-git-dir")
-    _git(repository, *_PLAIN_CHECKOUT, "read-tree", "--reset", "-u", "--no-recurse-submodules", commit, **variables)
-    missing = _fill_in_large_files(repository, work_tree, destination)
-    for entry in _git(repository, "ls-tree", "-r", "-d", "-z", commit).split("\0"):
+    variables["GIT_DIR"] = _run_git(repository, "rev-parse", "--absolute-git-dir")
+    _run_git(repository, *_PLAIN_CHECKOUT, "read-tree", "--reset", "-u", "--no-recurse-submodules", commit, **variables)
+    missing = _resolve_lfs_pointers(repository, work_tree, destination)
+    for entry in _run_git(repository, "ls-tree", "-r", "-d", "-z", commit).split("\0"):
         details, _, path = entry.partition("\t")
         if " commit " in details and (work_tree / path / ".git").exists():
             try:
@@ -179,12 +192,15 @@ def export(repository: Path, commit: str, destination: Path, work_tree: Path | N
     return missing
 
 
-def _init_beside(repository: Path, commit: str, destination: Path) -> None:
-    """Make a repository at a commit and with the tags, since builds ask git for their version."""
-    common = repository / _git(repository, "rev-parse", "--git-common-dir")
+def _init_with_shared_objects(repository: Path, commit: str, destination: Path) -> None:
+    """Create a repository in `destination` that shares the objects of `repository` and has HEAD at `commit`.
+
+    Tags are copied too, since builds ask git for their version.
+    """
+    common = repository / _run_git(repository, "rev-parse", "--git-common-dir")
     destination.mkdir(parents=True, exist_ok=True)
-    hashing = _git(repository, "rev-parse", "--show-object-format")
-    _git(
+    hashing = _run_git(repository, "rev-parse", "--show-object-format")
+    _run_git(
         destination,
         f"--git-dir={destination}/.git",
         "--work-tree=.",
@@ -196,21 +212,22 @@ def _init_beside(repository: Path, commit: str, destination: Path) -> None:
     (destination / ".git/objects/info/alternates").write_bytes(os.fsencode(common.resolve() / "objects"))
     if (common / "shallow").exists():
         shutil.copy(common / "shallow", destination / ".git")
-    tags = _git(repository, "for-each-ref", "--format=%(objectname) %(refname)", "refs/tags")
+    tags = _run_git(repository, "for-each-ref", "--format=%(objectname) %(refname)", "refs/tags")
     (destination / ".git/packed-refs").write_bytes(os.fsencode("".join(f"{line}\n" for line in tags.splitlines())))
     (destination / ".git/HEAD").write_text(f"{commit}\n")
 
 
 def _export_submodule(submodule: Path, commit: str, destination: Path) -> list[str]:
+    """Check out a submodule's commit into `destination`, fetching it if needed, and describe what is missing."""
     with contextlib.suppress(GitFailed):
-        _git(submodule, "cat-file", "-e", f"{commit}^{{tree}}")
+        _run_git(submodule, "cat-file", "-e", f"{commit}^{{tree}}")
         return export(submodule, commit, destination)
     # A shallow clone lacks the commit. It is fetched elsewhere, with the submodule's own remote and credentials.
     fetched = destination.with_name(f".{destination.name}.git")
-    _git(destination.parent, "init", "-q", "--bare", "--template=", str(fetched))
-    config = (submodule / _git(submodule, "rev-parse", "--git-path", "config")).resolve()
+    _run_git(destination.parent, "init", "-q", "--bare", "--template=", str(fetched))
+    config = (submodule / _run_git(submodule, "rev-parse", "--git-path", "config")).resolve()
     settings = ("-c", f"include.path={config}", "-c", "core.bare=true")
-    _git(
+    _run_git(
         fetched,
         *settings,
         "fetch",
@@ -225,42 +242,52 @@ def _export_submodule(submodule: Path, commit: str, destination: Path) -> list[s
     return export(fetched, commit, destination, work_tree=submodule)
 
 
-def _fill_in_large_files(repository: Path, work_tree: Path, destination: Path) -> list[str]:
-    """Replace Git LFS pointers with their files: from the work tree where they are the same, and else from LFS."""
+def _resolve_lfs_pointers(repository: Path, work_tree: Path, destination: Path) -> list[str]:
+    """Replace the Git LFS pointers in `destination` with their files, and describe those that cannot be fetched.
+
+    A file is copied from the work tree if it is the same there, and otherwise fetched from LFS.
+    """
     missing = []
-    for name in filter(None, _git(destination, "ls-files", "-z", ":(attr:filter=lfs)").split("\0")):
+    for name in filter(None, _run_git(destination, "ls-files", "-z", ":(attr:filter=lfs)").split("\0")):
         path, current = destination / name, work_tree / name
-        pointer = path.read_bytes() if path.is_file() and path.stat().st_size < _LARGEST_POINTER else b""
-        if not (found := re.search(rb"^oid sha256:(\w+)$", pointer, re.MULTILINE)):
+        if not path.is_file() or path.stat().st_size >= _MAX_LFS_POINTER_BYTES:
+            continue
+        pointer = path.read_bytes()
+        object_id = re.search(rb"^oid sha256:(\w+)$", pointer, re.MULTILINE)
+        if not object_id:
             continue
         if current.is_file():
             with current.open("rb") as file:
-                if file.read(_LARGEST_POINTER).startswith(pointer[:30]):  # the user has not fetched it either
+                if file.read(_MAX_LFS_POINTER_BYTES).startswith(pointer[:30]):  # the user has not fetched it either
                     continue
                 file.seek(0)
-                if hashlib.file_digest(file, "sha256").hexdigest() == found[1].decode():
+                if hashlib.file_digest(file, "sha256").hexdigest() == object_id[1].decode():
                     shutil.copyfile(current, path)
                     continue
+        command = ["git", *_safe_directory_options(repository), "lfs", "smudge", "--", name]
         with path.open("wb") as file:
-            command = ["git", *_trust(repository), "lfs", "smudge", "--", name]
-            if subprocess.run(
-                command, cwd=repository, input=pointer, stdout=file, stderr=subprocess.DEVNULL
-            ).returncode:
-                missing.append(f"the LFS file {name}")
+            smudged = subprocess.run(command, cwd=repository, input=pointer, stdout=file, stderr=subprocess.DEVNULL)
+        if smudged.returncode:
+            missing.append(f"the LFS file {name}")
     return missing
 
 
-def _trust(folder: Path) -> list[str]:
-    """Trust a repository of another user if the project is theirs too, as in a CI container: its code is run anyway."""
-    top = next((each for each in (folder, *folder.parents) if os.path.exists(each / ".git")), None)
-    is_theirs = top and (top / ".git").stat().st_uid == folder.stat().st_uid
-    return ["-c", f"safe.directory={top.resolve()}"] if top and is_theirs else []
+def _safe_directory_options(folder: Path) -> list[str]:
+    """Return the options that make git trust a folder's repository, if the folder and the repository have one owner.
+
+    In a CI container both often belong to another user. Trust adds no risk, as the project's code is run anyway.
+    """
+    top = next((parent for parent in (folder, *folder.parents) if os.path.exists(parent / ".git")), None)
+    if top and (top / ".git").stat().st_uid == folder.stat().st_uid:
+        return ["-c", f"safe.directory={top.resolve()}"]
+    return []
 
 
-def _git(folder: Path, *arguments: str, **variables: str) -> str:
+def _run_git(folder: Path, *arguments: str, **variables: str) -> str:
+    """Run git in a folder with extra environment variables, and return its output or raise GitFailed."""
     try:
         done = subprocess.run(
-            ["git", "--no-optional-locks", *_trust(folder), *arguments],
+            ["git", "--no-optional-locks", *_safe_directory_options(folder), *arguments],
             cwd=folder,
             env=os.environ | variables,
             capture_output=True,

@@ -15,7 +15,7 @@ from ..execution.kept import KeptWorkers
 from ..judging.case import Rules
 from ..judging.faults import is_no_worse
 from ..judging.plan import Duty, Owed
-from ..judging.values import with_base_comparison
+from ..judging.values import apply_base_comparison
 from ..manifest import project as projects
 from ..records.result import Gap, Reason, Result
 from ..report.terminal import open_console, plain
@@ -135,7 +135,7 @@ class _Bisection:
         return f"The case is no worse at {bad[:10]} than at {self._good.commit[:10]}{uncommitted}."
 
     def _suspects(self, bad: str, goods: Collection[str]) -> list[str]:
-        suspects = git.suspects(self._root, bad, goods)
+        suspects = git.bisect_candidates(self._root, bad, goods)
         self._run.progress.say(f"{counted(len(suspects), 'commit')} left")
         return suspects
 
@@ -212,7 +212,7 @@ class _Bisection:
         if result.verdict == "passed" and not case.has_reference and not case.test_file:
             base_side = BaseSide(testbed, base.tree, {})
             [compared] = testbed.pool.shared(lambda slot, it: base_side.compare_kernels(slot, it, it), [case])
-            return with_base_comparison(Owed(case, Duty.CHECK, case), result, compared, Rules(result.hardware))
+            return apply_base_comparison(Owed(case, Duty.CHECK, case), result, compared, Rules(result.hardware))
         return result
 
     def _named(self, commit: str, digits: int = 10) -> str:

@@ -10,7 +10,7 @@ from ..compare.metrics import rules_for
 from ..compare.power import smallest_found
 from ..judging.plan import Duty, Owed
 from ..judging.run import judge_run
-from ..judging.speed import calibrated
+from ..judging.speed import summarise_calibration
 from ..records.case import Case
 from ..records.plan import Plan
 from ..records.result import Result
@@ -63,4 +63,4 @@ def _summed_up(testbed: Testbed, case: Case, results: list[Result], ratios: list
     else:  # wall time has no interval, so its threshold is all that can be said
         wall = metrics["wall_us"].paired
         smallest = max(wall.relative, wall.absolute / max(last.measurement.time.typical, 1e-3))
-    return calibrated(results, smallest)
+    return summarise_calibration(results, smallest)

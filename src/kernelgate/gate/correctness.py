@@ -9,7 +9,7 @@ from ..execution.pool import WorkerSlot
 from ..judging.case import judge_case
 from ..judging.faults import faults_of
 from ..judging.plan import Owed
-from ..judging.values import is_let_through, with_base_comparison, with_later_checks
+from ..judging.values import apply_base_comparison, is_let_through, merge_later_checks
 from ..records.case import Case
 from ..records.result import Reason, Result
 from ..run.checking import check, check_one, check_request, with_room
@@ -67,7 +67,7 @@ def _with_the_base(context: Context, plan: dict[str, Owed], heads: dict[str, Res
         owed = plan[case.id]
         for result in context.judge(owed, evidence.base, evidence.head):
             if evidence.compared:
-                result = with_base_comparison(owed, result, evidence.compared, context.rules)
+                result = apply_base_comparison(owed, result, evidence.compared, context.rules)
             yield result
 
 
@@ -84,9 +84,9 @@ def _gather(context: Context, slot: WorkerSlot, owed: Owed, head: Result, obstac
     if base and passes_so_far(base, head) and (held_back := _held_back(head)):
         request = replace(check_request(context.testbed, owed.case), checks=held_back, ignores_failures=True)
         later = check_one(context.testbed, slot, request)
-        head = with_later_checks(head, later)
+        head = merge_later_checks(head, later)
         if faults_of(later):
-            base = with_later_checks(base, context.base_side.check(slot, owed, request))
+            base = merge_later_checks(base, context.base_side.check(slot, owed, request))
     if owed.case.has_reference or not owed.for_base or not passes_so_far(base, head):
         return _Evidence(head, base)
     return _Evidence(head, base, obstacle or context.base_side.compare_kernels(slot, owed.for_base, owed.case))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..execution.pool import WorkerSlot
 from ..judging.plan import Owed
-from ..judging.values import launches_nothing, with_fallback
+from ..judging.values import has_passed_without_kernels, with_fallback
 from ..records.case import Kind
 from ..records.requests import DigestOutputs
 from ..records.result import Result
@@ -20,7 +20,7 @@ def fallbacks(context: Context, plan: Sequence[Owed], kind: Kind) -> Iterator[Re
         owed
         for owed in plan
         if owed.at_base and owed.case.kind == kind and not owed.case.test_file and owed.case.id in testbed.results
-        if launches_nothing(testbed.results[owed.case.id]) and not context.obstacle(owed)
+        if has_passed_without_kernels(testbed.results[owed.case.id]) and not context.obstacle(owed)
     ]
 
     def launched(slot: WorkerSlot, owed: Owed, tree: Tree | None) -> list[str]:

@@ -8,7 +8,7 @@ from ..execution.pool import WorkerSlot
 from ..judging.case import Rules
 from ..judging.plan import Owed
 from ..judging.speed import as_verification
-from ..judging.values import with_base_comparison, with_verification, without_verification
+from ..judging.values import apply_base_comparison, apply_missing_reference_check, apply_reference_check
 from ..records.requests import Check
 from ..records.result import BLOCKING, Reason, Result
 from ..run import timing
@@ -29,12 +29,12 @@ class PerfValues:
     def applied_to(self, owed: Owed, timed: Result, rules: Rules) -> Result:
         if self.head and _has_spoken(self.head):
             timed = replace(timed, launched=self.head.launched or timed.launched, reached=self.head.reached)
-            return with_verification(owed, timed, self.head, self.base, rules)
+            return apply_reference_check(owed, timed, self.head, self.base, rules)
         if self.head:
-            return without_verification(timed, self.head, self.compared, rules)
+            return apply_missing_reference_check(timed, self.head, self.compared, rules)
         if timed.verdict in BLOCKING and not (self.compared and self.compared.verdict == "failed"):
             return timed
-        return with_base_comparison(owed, timed, self.compared, rules)
+        return apply_base_comparison(owed, timed, self.compared, rules)
 
 
 def perf_values(

@@ -1,1 +1,1 @@
-"""The one judge of every command. It is pure: it runs nothing, and reads no file and no message's text."""
+"""Gives every case and run its verdict. It is pure: it runs nothing, and reads no file and no message's text."""

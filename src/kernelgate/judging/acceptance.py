@@ -1,4 +1,4 @@
-"""A regression, in the light of the `[[accept]]` entries that the change adds."""
+"""Applies the `[[accept]]` entries that a change adds to its performance regressions."""
 
 from collections.abc import Sequence
 
@@ -10,20 +10,28 @@ from ..records.metrics import metric
 from ..records.result import Comparison, Reason, Result
 
 
-def with_acceptances(case: Case, result: Result, entries: Sequence[Acceptance]) -> Result:
-    own = [entry for entry in entries if entry.op == result.op and matches(entry.where, case.params)]
-    worse = [each for each in result.comparisons if each.verdict in ("regressed", "undecided")]
-    if not own or not worse or result.verdict not in ("regressed", "undecided"):
+def apply_acceptances(case: Case, result: Result, entries: Sequence[Acceptance]) -> Result:
+    """Let a regressed or undecided perf result pass if `[[accept]]` entries allow each metric that got worse."""
+    matching = [entry for entry in entries if entry.op == result.op and matches(entry.where, case.params)]
+    worse = [comparison for comparison in result.comparisons if comparison.verdict in ("regressed", "undecided")]
+    if not matching or not worse or result.verdict not in ("regressed", "undecided"):
         return result
-    covering = [next((entry for entry in own if _covers(entry, each)), None) for each in worse]
-    if uncovered := [each for each, entry in zip(worse, covering, strict=True) if entry is None]:
+    reasons, not_allowed = [], []
+    for comparison in worse:
+        allowing = next((entry for entry in matching if _is_within_limit(entry, comparison)), None)
+        if allowing:
+            reasons.append(allowing.reason)
+        else:
+            not_allowed.append(comparison)
+    if not_allowed:
         message = f"{result.message}\nthat is beyond what its [[accept]] entry allows"
-        return replace(result, verdict=overall(uncovered), message=message)
-    reasons = "; ".join(dict.fromkeys(entry.reason for entry in covering if entry))
-    return replace(result, verdict="new", reason=Reason.ACCEPTED, message=f"accepted ({reasons}): {result.message}")
+        return replace(result, verdict=overall(not_allowed), message=message)
+    message = f"accepted ({'; '.join(dict.fromkeys(reasons))}): {result.message}"
+    return replace(result, verdict="new", reason=Reason.ACCEPTED, message=message)
 
 
-def _covers(entry: Acceptance, comparison: Comparison) -> bool:
+def _is_within_limit(entry: Acceptance, comparison: Comparison) -> bool:
+    """Return whether a metric got worse by no more than an `[[accept]]` entry's `up_to` allows."""
     row = metric(comparison.metric)
     limit = entry.up_to.get(row.key)
     if limit is None and row.name in ("wall_us", "host_us"):  # a slower kernel makes a slower call
@@ -34,9 +42,11 @@ def _covers(entry: Acceptance, comparison: Comparison) -> bool:
         return True
     if row.is_accepted_by_count:
         return comparison.after.typical - comparison.before.typical <= limit
-    in_doubt = comparison.verdict == "undecided"
-    if in_doubt and not comparison.interval:  # nobody knows how much worse it is
+    is_undecided = comparison.verdict == "undecided"
+    if is_undecided and not comparison.interval:  # nobody knows how much worse it is
         return False
     if not comparison.before.typical:  # it has no ratio, so any entry for the metric covers it
         return True
-    return (comparison.interval[1] if in_doubt and comparison.interval else comparison.ratio) <= 1 + limit
+    if is_undecided and comparison.interval:
+        return comparison.interval[1] <= 1 + limit
+    return comparison.ratio <= 1 + limit

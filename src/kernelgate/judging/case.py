@@ -1,4 +1,4 @@
-"""What was owed, what the base did and what the change did give one case its verdict and its reason.
+"""Gives one case of a gate its verdict, from its duty, the base's result and the head's result.
 
 docs/verdicts.md has the same rules as a table.
 """
@@ -10,15 +10,19 @@ from msgspec.structs import replace
 
 from ..records.case import Acceptance, Case, Weakness
 from ..records.result import BLOCKING, INCONCLUSIVE, Reason, Result, Verdict
-from .acceptance import with_acceptances
+from .acceptance import apply_acceptances
 from .faults import faults_of, is_no_worse
 from .plan import Duty, Owed
 
-_EXHAUSTED = (Reason.OUT_OF_MEMORY, Reason.TIMED_OUT)
+_OUT_OF_RESOURCES = (Reason.OUT_OF_MEMORY, Reason.TIMED_OUT)
 # A result with one of these says nothing about the base's code.
 _UNUSABLE = (
-    *(Reason.BASE_UNUSABLE, Reason.CANNOT_LOAD, Reason.BAD_MANIFEST),
-    *(Reason.WRONG_CODE, Reason.MACHINERY_FAILED, *_EXHAUSTED),
+    Reason.BASE_UNUSABLE,
+    Reason.CANNOT_LOAD,
+    Reason.BAD_MANIFEST,
+    Reason.WRONG_CODE,
+    Reason.MACHINERY_FAILED,
+    *_OUT_OF_RESOURCES,
 )
 # A skip with one of these is the device's doing or the project's wish, so another job may judge the case.
 _CANNOT_RUN_HERE = (Reason.SKIPPED_BY_PROJECT, Reason.UNMET_REQUIREMENT, Reason.NEEDS_GPU, Reason.BEYOND_INTERPRETER)
@@ -26,96 +30,116 @@ _CANNOT_RUN_HERE = (Reason.SKIPPED_BY_PROJECT, Reason.UNMET_REQUIREMENT, Reason.
 
 @dataclass(frozen=True)
 class Rules:
+    """The facts about a whole run that bear on the verdict of each case."""
+
     hardware: str
     # Why a failure that the base shares blocks too. Empty if it does not.
     strict_because: str = ""
-    # Those that the change adds.
+    # The `[[accept]]` entries that the change adds.
     acceptances: Sequence[Acceptance] = ()
     # Whether any kernel has given an answer in this run, which shows that the machine can run them.
     machine_works: bool = True
 
     def accepts(self, op: str, weakness: Weakness) -> str:
-        """Give the change's reason for weakening an operator's gate in this way, if it has one."""
+        """Return the reason of the new `[[accept]]` entry that allows this weakening of an operator, or ""."""
         return next((entry.reason for entry in self.acceptances if entry.op == op and weakness in entry.weakens), "")
 
 
-def judge_case(owed: Owed, base: Result | None, head: Result | None, rules: Rules) -> Result | None:
-    """Give a gate's case its result. None means that the case does not exist: it times a pass that neither side has."""
-    if owed.duty is Duty.NOTHING:
+def judge_case(planned: Owed, base: Result | None, head: Result | None, rules: Rules) -> Result | None:
+    """Return the final result of a gate's case, given what the base and the head did with it.
+
+    Returns None if the case does not exist, because it times a backward pass that neither side has.
+    """
+    if planned.duty is Duty.NOTHING:
         message = "not affected by this change; --all runs it"
-        return Result.of(owed.case, rules.hardware, "skipped", message, reason=Reason.NOT_AFFECTED, not_affected=True)
+        return Result.of(
+            planned.case, rules.hardware, "skipped", message, reason=Reason.NOT_AFFECTED, not_affected=True
+        )
     if head is None:
-        return Result.of(owed.case, rules.hardware, "undecided", "the change gave no result", reason=Reason.NO_RESULT)
-    if does_not_exist(owed.case, head):
-        return _without_gradients(owed, base, head, rules)
+        return Result.of(
+            planned.case, rules.hardware, "undecided", "the change gave no result", reason=Reason.NO_RESULT
+        )
+    if does_not_exist(planned.case, head):
+        return _judge_missing_backward(planned, base, head, rules)
     if head.verdict == "failed":
-        return judge_failure(owed, base, head, rules)
+        return judge_failure(planned, base, head, rules)
     if head.verdict == "error":
-        return _error(owed, base, head, rules)
+        return _judge_error(planned, base, head, rules)
     if head.reason == Reason.KNOWN_FAILURE:
-        return _known_failure(owed, base, head, rules)
+        return _judge_known_failure(planned, base, head, rules)
     if head.verdict == "skipped":
-        return _skip(owed, base, head, rules)
-    if owed.duty is Duty.IMPORT:
-        what = "its tests run" if owed.case.test_file else f"{head.op} imports, but its cases run"
-        message = f"{what} only on {', '.join(owed.case.devices)}"
+        return _judge_skip(planned, base, head, rules)
+    if planned.duty is Duty.IMPORT:
+        what = "its tests run" if planned.case.test_file else f"{head.op} imports, but its cases run"
+        message = f"{what} only on {', '.join(planned.case.devices)}"
         return replace(head, verdict="skipped", reason=Reason.CANNOT_RUN_HERE, message=message)
-    if owed.duty is Duty.COMPARE:
-        return _speed(owed, base, head, rules)
-    if owed.case.test_file:
-        return _lost_tests(owed, base, head, rules)
+    if planned.duty is Duty.COMPARE:
+        return _judge_speed(planned, base, head, rules)
+    if planned.case.test_file:
+        return _judge_lost_tests(planned, base, head, rules)
     return head
 
 
 def worse(first: Result, second: Result) -> Result:
-    """Give the worse of two results for one case, or on a tie the first."""
+    """Return the worse of two results for one case, or the first on a tie."""
 
-    def gravity(result: Result) -> tuple[bool, ...]:
-        # Every share of a run reports what concerns the whole, and one that broke off has only a placeholder.
+    def severity(result: Result) -> tuple[bool, ...]:
+        """Return a sort key that is larger for a worse result."""
+        # Every shard of a run reports what concerns the whole, and one that broke off has only a placeholder.
         is_real = result.reason != Reason.NO_RESULT
         is_excused = result.verdict == "skipped" or result.reason == Reason.ACCEPTED
         return result.verdict in BLOCKING, result.verdict in INCONCLUSIVE, is_real, is_excused
 
-    return max(first, second, key=gravity)
+    return max(first, second, key=severity)
 
 
 def refused_weakening(op: str, kind: Weakness, hardware: str, message: str, is_certain: bool) -> Result:
-    """Give the result for a weakening that the change does not accept. One that cannot be ruled out is undecided."""
+    """Build the result for a weakening of the gate that no `[[accept]]` entry allows.
+
+    The result is failed, or undecided if the weakening merely could not be ruled out.
+    """
     verdict: Verdict = "failed" if is_certain else "undecided"
     return Result(f"{op}/weakens:{kind}", "correctness", op, {}, hardware, verdict, message, reason=Reason.WEAKENED)
 
 
 def does_not_exist(case: Case, result: Result) -> bool:
-    """Whether a case times a backward pass that nobody asked for, of an operator that has none."""
+    """Return whether a case times a backward pass that the manifest only implies and the operator lacks."""
     return case.mode_is_implied and result.reason == Reason.NO_GRADIENTS
 
 
 def is_unusable(base: Result) -> bool:
+    """Return whether a result says nothing about the code, as after a failed import or a timeout."""
     return base.reason in _UNUSABLE
 
 
-def explained(result: Result, verdict: Verdict, reason: Reason | None, words: str) -> Result:
-    """Change a result's verdict, and explain that first. Figures that decide a verdict stay at the head."""
-    lines = [result.message, words] if result.comparisons else [words, result.message]
+def explained(result: Result, verdict: Verdict, reason: Reason | None, explanation: str) -> Result:
+    """Return a copy of a result with a new verdict and reason, and with an explanation added to its message.
+
+    The explanation comes first, unless the result has comparisons, whose figures stay at the top.
+    """
+    lines = [result.message, explanation] if result.comparisons else [explanation, result.message]
     return replace(result, verdict=verdict, reason=reason, message="\n".join(filter(None, lines)))
 
 
 def how_to_accept(op: str, weakness: Weakness) -> str:
+    """Return the advice that tells a user which `[[accept]]` entry would allow a weakening."""
     return f'if that is intended, add [[accept]] with op = "{op}", weakens = ["{weakness}"] and a reason'
 
 
-def judge_failure(owed: Owed, base: Result | None, head: Result, rules: Rules) -> Result:
-    """Let a failure pass only if the base's kernel has each of its faults, and no milder."""
-    if not owed.for_base or not base:
+def judge_failure(planned: Owed, base: Result | None, head: Result, rules: Rules) -> Result:
+    """Judge a case that fails at the head, letting it pass only if the base has each fault at least as badly."""
+    if not planned.for_base or not base:
         return head
     if is_unusable(base):
-        is_alike = head.reason == base.reason or (head.reason in _EXHAUSTED and base.reason in _EXHAUSTED)
+        is_alike = head.reason == base.reason or (head.reason in _OUT_OF_RESOURCES and base.reason in _OUT_OF_RESOURCES)
         if is_alike and not rules.strict_because:
-            words = "the base cannot be run either, so this machine may be the cause"
-            return explained(head, "undecided", head.reason, words)
-        if not owed.at_base:
+            explanation = "the base cannot be run either, so this machine may be the cause"
+            return explained(head, "undecided", head.reason, explanation)
+        if not planned.at_base:
             return head
-        return explained(head, "failed", head.reason, f"whether the base fails too is not known: {_why(base)}")
+        return explained(
+            head, "failed", head.reason, f"whether the base fails too is not known: {_describe_unusable_base(base)}"
+        )
     if not faults_of(base) and base.verdict != "failed":
         return head
     if not is_no_worse(head, base):
@@ -123,104 +147,117 @@ def judge_failure(owed: Owed, base: Result | None, head: Result, rules: Rules) -
     if rules.strict_because:
         return explained(head, "failed", Reason.FAILS_AT_BASE, f"it fails at the base too, {rules.strict_because}")
     if head.reason == Reason.RAISED_OUTSIDE and not rules.machine_works:
-        words = "a library raises this at the base too, and no kernel has run here"
-        return explained(head, "undecided", head.reason, words)
-    if owed.case.test_file:
-        tests_kept = _lost_tests(owed, base, head, rules)
-        if tests_kept.verdict == "undecided":
-            return tests_kept
+        explanation = "a library raises this at the base too, and no kernel has run here"
+        return explained(head, "undecided", head.reason, explanation)
+    if planned.case.test_file:
+        with_lost_tests = _judge_lost_tests(planned, base, head, rules)
+        if with_lost_tests.verdict == "undecided":
+            return with_lost_tests
     return explained(head, "skipped", Reason.FAILS_AT_BASE, "it fails at the base too, and no worse")
 
 
-def _known_failure(owed: Owed, base: Result | None, head: Result, rules: Rules) -> Result:
-    """Keep an `xfail` entry from excusing more than the failure that it was written for."""
-    if not owed.at_base or rules.accepts(head.op, "checks"):
+def _judge_known_failure(planned: Owed, base: Result | None, head: Result, rules: Rules) -> Result:
+    """Judge a case that fails as its `xfail` entry expects, and fail it if it is worse than at the base."""
+    if not planned.at_base or rules.accepts(head.op, "checks"):
         return head
     if not base or is_unusable(base):
-        words = f"whether its known failure got worse is not known: {_why(base)}"
-        return explained(head, "undecided", Reason.BASE_UNUSABLE, words)
+        explanation = f"whether its known failure got worse is not known: {_describe_unusable_base(base)}"
+        return explained(head, "undecided", Reason.BASE_UNUSABLE, explanation)
     if is_no_worse(head, base):
         return head
     faults = [fault.message for fault in faults_of(head)]
-    words = "\n".join(["its known failure is worse than at the base", *faults, how_to_accept(head.op, "checks")])
-    return explained(head, "failed", Reason.WORSE_THAN_BASE, words)
+    explanation = "\n".join(["its known failure is worse than at the base", *faults, how_to_accept(head.op, "checks")])
+    return explained(head, "failed", Reason.WORSE_THAN_BASE, explanation)
 
 
-def _error(owed: Owed, base: Result | None, head: Result, rules: Rules) -> Result:
-    """Leave an error as it is, unless it is an adopted file's old one, or the change took away what a case names."""
-    old, new = owed.at_base, owed.case
+def _judge_error(planned: Owed, base: Result | None, head: Result, rules: Rules) -> Result:
+    """Judge a case that ended in an error at the head, which usually stays an error.
+
+    An adopted file's error passes if the base has it too. An error becomes a failure if the change removed something
+    that the manifest still names.
+    """
+    old, new = planned.at_base, planned.case
     # A folder of tests is adopted whole, with the files that need a package which is not installed here.
     if new.is_adopted_file and not head.reason and base and not is_unusable(base) and is_no_worse(head, base):
-        return judge_failure(owed, base, head, rules)
+        return judge_failure(planned, base, head, rules)
     is_same_entry = old is not None and (old.operator, old.params) == (new.operator, new.params)
     if head.reason == Reason.BAD_MANIFEST and is_same_entry and base and base.verdict != "error":
-        words = "the base has what the manifest names, and this change does not"
-        return explained(head, "failed", Reason.CANNOT_LOAD, words)
+        explanation = "the base has what the manifest names, and this change does not"
+        return explained(head, "failed", Reason.CANNOT_LOAD, explanation)
     return head
 
 
-def _skip(owed: Owed, base: Result | None, head: Result, rules: Rules) -> Result:
+def _judge_skip(planned: Owed, base: Result | None, head: Result, rules: Rules) -> Result:
+    """Judge a case that the head skipped. A new or unexplained skip is undecided, unless it is accepted."""
     if head.reason == Reason.OPERATOR_FAILED:
         return head
     is_skipped_at_base = base is not None and base.verdict == "skipped" and base.reason != Reason.KNOWN_FAILURE
-    if owed.at_base and not is_skipped_at_base:
-        return _no_longer_run(base, head, rules, "it ran at the base, and is skipped now")
-    if head.reason == Reason.NOT_APPLICABLE and owed.case.is_adopted_file:  # pytest's settings leave it out
+    if planned.at_base and not is_skipped_at_base:
+        return _judge_newly_skipped(base, head, rules, "it ran at the base, and is skipped now")
+    if head.reason == Reason.NOT_APPLICABLE and planned.case.is_adopted_file:  # pytest's settings leave it out
         return head
     if head.reason in _CANNOT_RUN_HERE:
         return replace(head, reason=Reason.CANNOT_RUN_HERE)
-    return _accepted(head, rules) or replace(head, verdict="undecided")
+    return _accept_skip(head, rules) or replace(head, verdict="undecided")
 
 
-def _without_gradients(owed: Owed, base: Result | None, head: Result, rules: Rules) -> Result | None:
-    if not owed.at_base or (base and base.verdict != "passed"):
+def _judge_missing_backward(planned: Owed, base: Result | None, head: Result, rules: Rules) -> Result | None:
+    """Judge a perf case whose backward pass the head lacks. Return None if the base did not run it either."""
+    if not planned.at_base or (base and base.verdict != "passed"):
         return None
-    return _no_longer_run(base, head, rules, "the base has this pass")
+    return _judge_newly_skipped(base, head, rules, "the base has this pass")
 
 
-def _lost_tests(owed: Owed, base: Result | None, head: Result, rules: Rules) -> Result:
-    """Judge a test file by whether its tests still run."""
+def _judge_lost_tests(planned: Owed, base: Result | None, head: Result, rules: Rules) -> Result:
+    """Make a test file's result undecided if tests that ran at the base no longer run, unless that is accepted."""
 
-    def tests(result: Result, *verdicts: str) -> set[str]:
+    def tests_with(result: Result, *verdicts: str) -> set[str]:
+        """Return the ids of a file's tests that have one of these verdicts."""
         return {finding.check for finding in result.findings if finding.verdict in verdicts}
 
-    if not owed.at_base:
+    if not planned.at_base:
         return head
     if not base or is_unusable(base):
-        if base and not tests(head, "skipped"):
+        if base and not tests_with(head, "skipped"):
             return head
-        return _no_longer_run(base, head, rules, "")
-    ran, runs = tests(base, "passed", "failed"), tests(head, "passed", "failed")
-    lost = ran & tests(head, "skipped")
+        return _judge_newly_skipped(base, head, rules, "")
+    ran, runs = tests_with(base, "passed", "failed"), tests_with(head, "passed", "failed")
+    lost = ran & tests_with(head, "skipped")
     if not lost and len(runs) < len(ran):  # a test that is gone while another has come was renamed
         lost = ran - runs
     if not lost:
         return head
-    words = f"these tests ran at the base, and do not now: {', '.join(sorted(lost)[:5])}"
-    return _no_longer_run(base, head, rules, words)
+    explanation = f"these tests ran at the base, and do not now: {', '.join(sorted(lost)[:5])}"
+    return _judge_newly_skipped(base, head, rules, explanation)
 
 
-def _no_longer_run(base: Result | None, head: Result, rules: Rules, what: str) -> Result:
-    if accepted := _accepted(head, rules):
+def _judge_newly_skipped(base: Result | None, head: Result, rules: Rules, what: str) -> Result:
+    """Make a case undecided because the head skips what the base may have run, unless that is accepted.
+
+    `what` tells the user what is no longer run.
+    """
+    accepted = _accept_skip(head, rules)
+    if accepted:
         return accepted
     if not base or is_unusable(base):
-        words = f"whether the base skips this too is not known: {_why(base)}"
-        return explained(head, "undecided", Reason.BASE_UNUSABLE, words)
+        explanation = f"whether the base skips this too is not known: {_describe_unusable_base(base)}"
+        return explained(head, "undecided", Reason.BASE_UNUSABLE, explanation)
     return explained(head, "undecided", Reason.NEWLY_SKIPPED, f"{what}; {how_to_accept(head.op, 'cases')}")
 
 
-def _accepted(head: Result, rules: Rules) -> Result | None:
-    """Let a case go unjudged, if the change accepts that."""
+def _accept_skip(head: Result, rules: Rules) -> Result | None:
+    """Mark a result as accepted if an `[[accept]]` entry lets its operator lose cases. Otherwise return None."""
     reason = rules.accepts(head.op, "cases")
     if not reason:
         return None
     return explained(head, "passed" if head.verdict == "passed" else "skipped", Reason.ACCEPTED, f"accepted ({reason})")
 
 
-def _speed(owed: Owed, base: Result | None, head: Result, rules: Rules) -> Result:
+def _judge_speed(planned: Owed, base: Result | None, head: Result, rules: Rules) -> Result:
+    """Judge a perf case that the head measured, allowing for a base that lacks the case or cannot run it."""
     if head.verdict == "undecided" and not head.comparisons:
         return head
-    if not owed.at_base:
+    if not planned.at_base:
         return explained(head, "new", Reason.NEW_CASE, "the base does not have this case")
     if not base:
         if head.verdict in BLOCKING:
@@ -229,32 +266,34 @@ def _speed(owed: Owed, base: Result | None, head: Result, rules: Rules) -> Resul
     if base.reason == Reason.WRONG_CODE:
         return explained(head, "undecided", Reason.WRONG_CODE, f"the base did not run its own code: {base.message}")
     if is_unusable(base) and not head.comparisons:
-        return _not_compared(base, head, rules)
+        return _judge_uncompared(base, head, rules)
     if is_unusable(base):
-        words = f"the stored baseline decides, since {_why(base)}"
-        head = explained(head, head.verdict, Reason.STORED_BASELINE, words)
+        explanation = f"the stored baseline decides, since {_describe_unusable_base(base)}"
+        head = explained(head, head.verdict, Reason.STORED_BASELINE, explanation)
     elif not head.comparisons and base.verdict in ("failed", "error", "skipped"):
         return explained(head, "new", Reason.BROKEN_AT_BASE, f"it is broken at the base: {base.message}")
     elif not head.comparisons:
         return explained(head, "undecided", Reason.NO_RESULT, "the two sides were not compared")
-    return with_acceptances(owed.case, head, rules.acceptances)
+    return apply_acceptances(planned.case, head, rules.acceptances)
 
 
-def _not_compared(base: Result, head: Result, rules: Rules) -> Result:
-    words = f"no stored baseline has this case, and {_why(base)}"
-    if base.reason not in _EXHAUSTED:
-        return explained(head, "undecided", Reason.BASE_UNUSABLE, words)
+def _judge_uncompared(base: Result, head: Result, rules: Rules) -> Result:
+    """Judge a perf case that the base cannot run and no stored baseline has. It is undecided unless accepted."""
+    explanation = f"no stored baseline has this case, and {_describe_unusable_base(base)}"
+    if base.reason not in _OUT_OF_RESOURCES:
+        return explained(head, "undecided", Reason.BASE_UNUSABLE, explanation)
     # The change may be what mends that, and then nothing else could let it pass.
     for entry in rules.acceptances:
         if entry.op == head.op and (entry.up_to or "cases" in entry.weakens):
-            return explained(head, "new", Reason.ACCEPTED, f"accepted ({entry.reason}): {words}")
-    return explained(head, "undecided", Reason.BASE_UNUSABLE, f"{words}\n{how_to_accept(head.op, 'cases')}")
+            return explained(head, "new", Reason.ACCEPTED, f"accepted ({entry.reason}): {explanation}")
+    return explained(head, "undecided", Reason.BASE_UNUSABLE, f"{explanation}\n{how_to_accept(head.op, 'cases')}")
 
 
-def _why(base: Result | None) -> str:
+def _describe_unusable_base(base: Result | None) -> str:
+    """Return a clause that tells the user why the base gave no usable result."""
     if not base:
         return "the base gave no result"
-    words = f"the base could not be run: {base.message}"
+    explanation = f"the base could not be run: {base.message}"
     if base.reason == Reason.CANNOT_LOAD:
-        words += "\nif it needs generated or compiled files, name a `build` command"
-    return words
+        explanation += "\nif it needs generated or compiled files, name a `build` command"
+    return explanation

@@ -1,4 +1,4 @@
-"""The table that says what each cause of "not judged" does to a run. docs/verdicts.md has the same table."""
+"""Says what each cause of "not judged" does to a run's verdict. docs/verdicts.md has the same table."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -10,6 +10,8 @@ __all__ = ["Gap", "Outcome", "outcome_of", "words_for"]
 
 
 class Outcome(Enum):
+    """What a gap does to the verdict of its run."""
+
     # It passes, and only the report's details show it.
     QUIET = auto()
     # It passes, and the headline names it.
@@ -21,90 +23,93 @@ class Outcome(Enum):
 
 
 @dataclass(frozen=True)
-class _Rule:
+class _GapRule:
+    """One row of the table: the outcome of a cause, and the words that report it."""
+
     in_a_gate: Outcome
-    # Where the other commands differ.
-    elsewhere: Outcome | None = None
+    # None: the same as in a gate.
+    in_other_commands: Outcome | None = None
     # What the headline says after a number of cases or checks.
     words: str = ""
 
 
-_TABLE = {
+_RULES = {
     # Nothing was owed, or all that was owed was judged.
-    Reason.NOT_AFFECTED: _Rule(Outcome.QUIET),
-    Reason.NOT_APPLICABLE: _Rule(Outcome.QUIET),
-    Reason.NEW_CASE: _Rule(Outcome.QUIET),
-    Reason.BROKEN_AT_BASE: _Rule(Outcome.QUIET),
-    Reason.IDENTICAL: _Rule(Outcome.QUIET),
-    Reason.PINS_CHANGED: _Rule(Outcome.QUIET),
-    Reason.DROPPED: _Rule(Outcome.QUIET),
-    Reason.UNSTATED: _Rule(Outcome.QUIET),
+    Reason.NOT_AFFECTED: _GapRule(Outcome.QUIET),
+    Reason.NOT_APPLICABLE: _GapRule(Outcome.QUIET),
+    Reason.NEW_CASE: _GapRule(Outcome.QUIET),
+    Reason.BROKEN_AT_BASE: _GapRule(Outcome.QUIET),
+    Reason.IDENTICAL: _GapRule(Outcome.QUIET),
+    Reason.PINS_CHANGED: _GapRule(Outcome.QUIET),
+    Reason.DROPPED: _GapRule(Outcome.QUIET),
+    Reason.UNSTATED: _GapRule(Outcome.QUIET),
     # Another result or finding holds the failure that is behind these.
-    Reason.AFTER_FAILURE: _Rule(Outcome.QUIET),
-    Reason.OPERATOR_FAILED: _Rule(Outcome.QUIET),
+    Reason.AFTER_FAILURE: _GapRule(Outcome.QUIET),
+    Reason.OPERATOR_FAILED: _GapRule(Outcome.QUIET),
     # The project or the command line asked for these.
-    Reason.WAIVED: _Rule(Outcome.QUIET),
-    Reason.FILTERED: _Rule(Outcome.LISTED),
-    Reason.UNGUARDED: _Rule(Outcome.LISTED),
-    Reason.ACCEPTED: _Rule(Outcome.LISTED, words="accepted"),
-    Reason.KNOWN_FAILURE: _Rule(Outcome.LISTED, words="failing as the manifest expects"),
-    Reason.SKIPPED_BY_PROJECT: _Rule(Outcome.LISTED, words="skipped by the project"),
-    Reason.REFERENCE_SKIPPED: _Rule(Outcome.UNDECIDED, Outcome.LISTED, "skipped by the reference"),
+    Reason.WAIVED: _GapRule(Outcome.QUIET),
+    Reason.FILTERED: _GapRule(Outcome.LISTED),
+    Reason.UNGUARDED: _GapRule(Outcome.LISTED),
+    Reason.ACCEPTED: _GapRule(Outcome.LISTED, words="accepted"),
+    Reason.KNOWN_FAILURE: _GapRule(Outcome.LISTED, words="failing as the manifest expects"),
+    Reason.SKIPPED_BY_PROJECT: _GapRule(Outcome.LISTED, words="skipped by the project"),
+    Reason.REFERENCE_SKIPPED: _GapRule(Outcome.UNDECIDED, Outcome.LISTED, "skipped by the reference"),
     # Each of these leaves out one case or check. If that leaves an operator with none, NOT_JUDGED says so.
-    Reason.UNMET_REQUIREMENT: _Rule(Outcome.LISTED, words="skipped for what the manifest requires"),
-    Reason.NEEDS_GPU: _Rule(Outcome.LISTED, words="skipped for want of a GPU"),
-    Reason.BEYOND_INTERPRETER: _Rule(Outcome.LISTED, words="skipped as beyond Triton's interpreter"),
-    Reason.CANNOT_RUN_HERE: _Rule(Outcome.LISTED, words="not judged, as neither side can run here"),
-    Reason.NO_REFERENCE: _Rule(Outcome.LISTED, words="with values not checked against a reference"),
-    Reason.EMPTY: _Rule(Outcome.QUIET),
+    Reason.UNMET_REQUIREMENT: _GapRule(Outcome.LISTED, words="skipped for what the manifest requires"),
+    Reason.NEEDS_GPU: _GapRule(Outcome.LISTED, words="skipped for want of a GPU"),
+    Reason.BEYOND_INTERPRETER: _GapRule(Outcome.LISTED, words="skipped as beyond Triton's interpreter"),
+    Reason.CANNOT_RUN_HERE: _GapRule(Outcome.LISTED, words="not judged, as neither side can run here"),
+    Reason.NO_REFERENCE: _GapRule(Outcome.LISTED, words="with values not checked against a reference"),
+    Reason.EMPTY: _GapRule(Outcome.QUIET),
     # These were judged by something else than usual.
-    Reason.FAILS_AT_BASE: _Rule(Outcome.LISTED, words="failing at the base too"),
-    Reason.STORED_BASELINE: _Rule(
+    Reason.FAILS_AT_BASE: _GapRule(Outcome.LISTED, words="failing at the base too"),
+    Reason.STORED_BASELINE: _GapRule(
         Outcome.LISTED, words="compared with the stored baseline, as the base could not be run"
     ),
-    Reason.BASE_STOOD_IN: _Rule(
+    Reason.BASE_STOOD_IN: _GapRule(
         Outcome.LISTED, words="with values checked against the base's kernel, and not against a reference"
     ),
     # These decide nothing, and a reader should know of them.
-    Reason.DRIFTED: _Rule(Outcome.LISTED),
-    Reason.UNMONITORED: _Rule(Outcome.LISTED),
-    Reason.WRAPPER_NOT_RUN: _Rule(Outcome.LISTED),
-    Reason.TESTS_ALONE: _Rule(Outcome.LISTED),
-    Reason.CALLS_UNKNOWN: _Rule(Outcome.LISTED),
-    Reason.NOT_VARIED: _Rule(Outcome.LISTED),
+    Reason.DRIFTED: _GapRule(Outcome.LISTED),
+    Reason.UNMONITORED: _GapRule(Outcome.LISTED),
+    Reason.WRAPPER_NOT_RUN: _GapRule(Outcome.LISTED),
+    Reason.TESTS_ALONE: _GapRule(Outcome.LISTED),
+    Reason.CALLS_UNKNOWN: _GapRule(Outcome.LISTED),
+    Reason.NOT_VARIED: _GapRule(Outcome.LISTED),
     # These were owed.
-    Reason.NOT_JUDGED: _Rule(Outcome.UNLESS_PARTIAL),
-    Reason.KERNEL_NOT_RUN: _Rule(Outcome.UNLESS_PARTIAL),
-    Reason.NO_LONGER_TESTED: _Rule(Outcome.UNLESS_PARTIAL),
-    Reason.NOT_COMPILED: _Rule(Outcome.UNLESS_PARTIAL, Outcome.LISTED),
-    Reason.UNVERIFIED: _Rule(Outcome.UNDECIDED, Outcome.LISTED, "not checked against the reference"),
-    Reason.UNMEASURED: _Rule(Outcome.UNDECIDED, words="not measured"),
-    Reason.UNSUPPORTED: _Rule(Outcome.UNDECIDED, words="skipped for a limit of kernelgate's"),
-    Reason.NO_RESULT: _Rule(Outcome.UNDECIDED, words="without a result"),
-    Reason.WEAK_INPUTS: _Rule(Outcome.UNDECIDED),
-    Reason.NO_SCORE: _Rule(Outcome.UNDECIDED),
+    Reason.NOT_JUDGED: _GapRule(Outcome.UNLESS_PARTIAL),
+    Reason.KERNEL_NOT_RUN: _GapRule(Outcome.UNLESS_PARTIAL),
+    Reason.NO_LONGER_TESTED: _GapRule(Outcome.UNLESS_PARTIAL),
+    Reason.NOT_COMPILED: _GapRule(Outcome.UNLESS_PARTIAL, Outcome.LISTED),
+    Reason.UNVERIFIED: _GapRule(Outcome.UNDECIDED, Outcome.LISTED, "not checked against the reference"),
+    Reason.UNMEASURED: _GapRule(Outcome.UNDECIDED, words="not measured"),
+    Reason.UNSUPPORTED: _GapRule(Outcome.UNDECIDED, words="skipped for a limit of kernelgate's"),
+    Reason.NO_RESULT: _GapRule(Outcome.UNDECIDED, words="without a result"),
+    Reason.WEAK_INPUTS: _GapRule(Outcome.UNDECIDED),
+    Reason.NO_SCORE: _GapRule(Outcome.UNDECIDED),
     # These concern no single case.
-    Reason.LOW_SCORE: _Rule(Outcome.FAILS),
-    Reason.FIRST_BAD_COMMIT: _Rule(Outcome.FAILS),
+    Reason.LOW_SCORE: _GapRule(Outcome.FAILS),
+    Reason.FIRST_BAD_COMMIT: _GapRule(Outcome.FAILS),
 }
-_FOR_ANY_OTHER_CAUSE = _Rule(Outcome.UNDECIDED)
+_DEFAULT_RULE = _GapRule(Outcome.UNDECIDED)
 
 
 def outcome_of(cause: Reason | None, plan: Plan) -> Outcome:
-    """Look up what a cause does in this run, which is never UNLESS_PARTIAL."""
-    rule = _rule_for(cause)
+    """Return what a gap with this cause does to the verdict of this run. The answer is never UNLESS_PARTIAL."""
+    rule = _look_up_rule(cause)
     outcome = rule.in_a_gate
-    if plan.command != "gate" and rule.elsewhere:
-        outcome = rule.elsewhere
+    if plan.command != "gate" and rule.in_other_commands:
+        outcome = rule.in_other_commands
     if outcome is Outcome.UNLESS_PARTIAL:
         return Outcome.LISTED if plan.is_partial else Outcome.UNDECIDED
     return outcome
 
 
 def words_for(cause: Reason | None) -> str:
-    """Give the words that follow a number of cases or checks with this cause."""
-    return _rule_for(cause).words or f"not judged ({cause or 'no cause is given'})"
+    """Return the headline's words for a cause, as "not measured" in "3 cases not measured"."""
+    return _look_up_rule(cause).words or f"not judged ({cause or 'no cause is given'})"
 
 
-def _rule_for(cause: Reason | None) -> _Rule:
-    return _TABLE.get(cause or Reason.UNKNOWN, _FOR_ANY_OTHER_CAUSE)
+def _look_up_rule(cause: Reason | None) -> _GapRule:
+    """Return the table's row for a cause. A cause without a row leaves the run undecided."""
+    return _RULES.get(cause or Reason.UNKNOWN, _DEFAULT_RULE)

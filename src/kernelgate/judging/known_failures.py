@@ -1,31 +1,28 @@
-"""A result, in the light of the manifest's `xfail` entries."""
+"""Applies the manifest's `xfail` entries to a result."""
 
 from msgspec.structs import replace
 
 from ..records.case import Allowance, Case, Device
 from ..records.result import Finding, Reason, Result
 
-_CAUSES = ("memory", "repeatability", "autotune")
+# A known failure of one of these checks also explains wrong values, so it excuses `accuracy` too.
+_CAUSES_OF_WRONG_VALUES = ("memory", "repeatability", "autotune")
 
 
 def allowing_for_known_failures(case: Case, result: Result, device: Device, every_check_ran: bool) -> Result:
-    known = [each for each in case.xfail if device in each.devices]
-    if not known or result.verdict not in ("passed", "failed"):
+    """Apply a case's `xfail` entries strictly: expected failures become a skip, and an unexpected pass fails."""
+    xfails = [xfail for xfail in case.xfail if device in xfail.devices]
+    if not xfails or result.verdict not in ("passed", "failed"):
         return result
-    findings = [_excused(each, known) for each in result.findings]
-    # A wrong answer that one of these checks explains is the same failure.
-    if causes := [
-        each.excuse for each in findings if each.excuse and each.verdict == "failed" and each.check in _CAUSES
-    ]:
-        findings = [_excused(each, [Allowance(causes[0], "accuracy")]) for each in findings]
-    failures = [each for each in findings if each.verdict == "failed"]
-    unexpected = [each.message for each in failures if not each.excuse]
-    unexpected += [
-        f"its known failure is gone, so remove the `xfail` entry: {each.reason}"
-        for each in known
-        if _has_passed(each, findings, every_check_ran)
+    findings = _excuse_findings(result.findings, xfails)
+    failures = [finding for finding in findings if finding.verdict == "failed"]
+    unexpected = [failure.message for failure in failures if not failure.excuse]
+    for xfail in xfails:
+        if _has_unexpectedly_passed(xfail, findings, every_check_ran):
+            unexpected.append(f"its known failure is gone, so remove the `xfail` entry: {xfail.reason}")
+    expected = [
+        f"known failure of the {failure.check} check: {failure.excuse}" for failure in failures if failure.excuse
     ]
-    expected = [f"known failure of the {each.check} check: {each.excuse}" for each in failures if each.excuse]
     if not unexpected and not expected:
         return result
     message = "\n".join(dict.fromkeys(unexpected + expected))
@@ -34,11 +31,24 @@ def allowing_for_known_failures(case: Case, result: Result, device: Device, ever
     return replace(result, verdict="skipped", reason=Reason.KNOWN_FAILURE, message=message, findings=findings)
 
 
-def _excused(finding: Finding, known: list[Allowance]) -> Finding:
-    reasons = [each.reason for each in known if each.check in (None, finding.check)]
-    return replace(finding, excuse=reasons[0]) if reasons and finding.verdict == "failed" else finding
+def _excuse_findings(findings: list[Finding], xfails: list[Allowance]) -> list[Finding]:
+    """Mark the failures that `xfail` entries expect, and the wrong values that such a failure explains."""
+    excused = [_excuse_finding(finding, xfails) for finding in findings]
+    for cause in excused:
+        if cause.excuse and cause.verdict == "failed" and cause.check in _CAUSES_OF_WRONG_VALUES:
+            return [_excuse_finding(finding, [Allowance(cause.excuse, "accuracy")]) for finding in excused]
+    return excused
 
 
-def _has_passed(known: Allowance, findings: list[Finding], every_check_ran: bool) -> bool:
-    verdicts = {each.verdict for each in findings if known.check in (None, each.check)}
-    return "passed" in verdicts and "failed" not in verdicts and (known.check is not None or every_check_ran)
+def _excuse_finding(finding: Finding, xfails: list[Allowance]) -> Finding:
+    """Set a failed finding's `excuse` to the reason of the first `xfail` entry that covers its check."""
+    reasons = [xfail.reason for xfail in xfails if xfail.check in (None, finding.check)]
+    if reasons and finding.verdict == "failed":
+        return replace(finding, excuse=reasons[0])
+    return finding
+
+
+def _has_unexpectedly_passed(xfail: Allowance, findings: list[Finding], every_check_ran: bool) -> bool:
+    """Return whether the checks that an `xfail` entry covers were run and none failed."""
+    verdicts = {finding.verdict for finding in findings if xfail.check in (None, finding.check)}
+    return "passed" in verdicts and "failed" not in verdicts and (xfail.check is not None or every_check_ran)

@@ -1,4 +1,7 @@
-"""Works out what a command owes, and which of that its results leave open."""
+"""Works out what a command must show, and which of that its results leave open.
+
+A *unit* is what is selected and judged as a whole: an operator, or one file of the project's tests.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -10,7 +13,7 @@ from ..records.plan import ChangedLine, Plan
 from ..records.result import Gap, Reason, Result
 from ..report.wording import counted
 
-_MOST_LINES_SHOWN = 12
+_MAX_LINES_SHOWN = 12
 # A case with one of these counts as skipped, although it was run and set beside what is known of it.
 _JUDGED_SKIPS = (Reason.FAILS_AT_BASE, Reason.KNOWN_FAILURE, Reason.OPERATOR_FAILED)
 _LINE_GAPS = {
@@ -23,6 +26,8 @@ _LINE_GAPS = {
 
 
 class Duty(Enum):
+    """What a gate must do with a case."""
+
     # The change cannot affect the case.
     NOTHING = auto()
     # The operator runs only on another kind of device, so it must import, at least.
@@ -39,17 +44,17 @@ class Owed:
     duty: Duty
     # The base's version of the case, if it has one.
     at_base: Case | None = None
-    # Of a new case of an old operator: the same arguments, for the base's version of the operator.
+    # For a new case of an old operator: the same arguments, given to the base's version of the operator.
     backported: Case | None = None
 
     @property
     def for_base(self) -> Case | None:
-        """The case that shows what the base's kernel does with these arguments."""
+        """The case to run on the base: its own version, or else the backported one. None if there is neither."""
         return self.at_base or self.backported
 
 
 def unit_of(case: Case | Result) -> str:
-    """Name what is selected and judged as a whole: a case's operator, or its file of tests."""
+    """Return the name of a case's unit of selection: its operator's name, or for a test file, the case's id."""
     op = case.op if isinstance(case, Result) else case.operator.name
     return case.id if op == OWN_TESTS else op
 
@@ -61,8 +66,12 @@ def assign_duties(
     at_base: Mapping[str, Case],
     backported: Mapping[str, Case],
 ) -> list[Owed]:
-    """Give each case of a gate its duty. Those of `elsewhere` run only on another device. `affected` names units."""
-    owed = []
+    """Decide for each case of a gate whether it is checked, timed, only imported or left alone.
+
+    `elsewhere` holds the cases that run only on another device, and `affected` the units that the change can affect.
+    `at_base` and `backported` give the cases to run on the base, by id.
+    """
+    planned = []
     for case in cases:
         if unit_of(case) not in affected:
             duty = Duty.NOTHING
@@ -70,89 +79,97 @@ def assign_duties(
             duty = Duty.CHECK
         else:
             duty = Duty.COMPARE
-        owed.append(Owed(case, duty, at_base.get(case.id), backported.get(case.id)))
+        planned.append(Owed(case, duty, at_base.get(case.id), backported.get(case.id)))
 
     units_here = {unit_of(case) for case in cases}
     absent = {unit_of(case): case for case in reversed(elsewhere) if unit_of(case) not in units_here}
     for unit, case in absent.items():
         if unit in affected:
-            owed.append(Owed(case, Duty.IMPORT, at_base.get(case.id)))
+            planned.append(Owed(case, Duty.IMPORT, at_base.get(case.id)))
         elif not cases:  # so that the run says why it is empty
-            owed.append(Owed(case, Duty.NOTHING))
-    return owed
+            planned.append(Owed(case, Duty.NOTHING))
+    return planned
 
 
 def joined(plans: Sequence[Plan]) -> Plan:
-    """Give what the shares of one run owe together."""
-    whole = Plan(plans[0].command, plans[0].is_partial, plans[0].requires_baseline)
+    """Merge the plans of a run's shards into the plan of the whole run."""
+    merged = Plan(plans[0].command, plans[0].is_partial, plans[0].requires_baseline)
     for plan in plans:
         for hardware, ids in plan.cases.items():
-            whole.cases.setdefault(hardware, set()).update(ids)
-        whole.values |= plan.values
-        whole.speeds |= plan.speeds
-        whole.adopted |= plan.adopted
-        whole.lines = list(dict.fromkeys([*whole.lines, *plan.lines]))
+            merged.cases.setdefault(hardware, set()).update(ids)
+        merged.values |= plan.values
+        merged.speeds |= plan.speeds
+        merged.adopted |= plan.adopted
+        merged.lines = list(dict.fromkeys([*merged.lines, *plan.lines]))
         for path, ops in plan.native_sources.items():
-            whole.native_sources[path] = sorted({*whole.native_sources.get(path, []), *ops})
-    return whole
+            merged.native_sources[path] = sorted({*merged.native_sources.get(path, []), *ops})
+    return merged
 
 
 def was_run(result: Result) -> bool:
-    """Whether a case was judged or at least tried, as opposed to left out."""
+    """Return whether a case was judged or at least tried, as opposed to left out."""
     return result.verdict not in ("skipped", "missing") or result.reason in _JUDGED_SKIPS
 
 
-def missing_results(plan: Plan, results: Sequence[Result]) -> Iterator[Gap]:
+def find_missing_results(plan: Plan, results: Sequence[Result]) -> Iterator[Gap]:
+    """Yield one gap if any case in the plan has no result."""
     given = {(result.hardware, result.id) for result in results}
-    missing = sorted(case for hardware, ids in plan.cases.items() for case in ids if (hardware, case) not in given)
+    missing = []
+    for hardware, ids in plan.cases.items():
+        missing += [case_id for case_id in ids if (hardware, case_id) not in given]
     if missing:
-        yield Gap(f"{counted(len(missing), 'case')} got no result, such as {missing[0]}", Reason.NO_RESULT)
+        yield Gap(f"{counted(len(missing), 'case')} got no result, such as {min(missing)}", Reason.NO_RESULT)
 
 
-def left_open(plan: Plan, results: Sequence[Result]) -> Iterator[Gap]:
-    """Yield what is owed of a whole run, and none of its results has shown."""
-    judging = [result for result in results if _judges_values(result)]
-    judged_units = {unit_of(result) for result in judging}
-    # A skip that the project asked for passes outside a gate. One for a limit of the interpreter's is not its wish.
+def find_unmet_obligations(plan: Plan, results: Sequence[Result]) -> Iterator[Gap]:
+    """Yield gaps for the operators, changed lines and native sources that the plan lists and no result judged."""
+    value_results = [result for result in results if _has_judged_values(result)]
+    judged_units = {unit_of(result) for result in value_results}
+    # Outside a gate, a skip that the project asked for passes. A skip for a limit of the interpreter does not.
     interpreted = {unit_of(result) for result in results if result.reason == Reason.NEEDS_GPU}
     interpreted -= {unit_of(result) for result in results if was_run(result)} | plan.adopted
     unjudged = (plan.values | interpreted) - judged_units
     if unjudged:
-        yield _not_judged("no case judged the values of", unjudged, plan)
-    untimed = (
-        plan.speeds - unjudged - {unit_of(result) for result in results if result.kind == "perf" and was_run(result)}
-    )
+        yield _gap_for_unjudged_units("no case judged the values of", unjudged, plan)
+    timed_units = {unit_of(result) for result in results if result.kind == "perf" and was_run(result)}
+    untimed = plan.speeds - unjudged - timed_units
     if untimed:
-        yield _not_judged("no case judged the speed of", untimed, plan)
-    yield from _lines_not_run(plan, judging)
+        yield _gap_for_unjudged_units("no case judged the speed of", untimed, plan)
+    yield from _gaps_for_lines_not_run(plan, value_results)
     for path, ops in plan.native_sources.items():
         if judged_units.isdisjoint(ops):
             what = f"{path} changed, and no operator that loads compiled code of the project's was judged"
-            yield Gap(what, Reason.KERNEL_NOT_RUN, _ways_to_guard(path, plan))
+            yield Gap(what, Reason.KERNEL_NOT_RUN, _advise_on_unguarded_file(path, plan))
 
 
-def _judges_values(result: Result) -> bool:
+def _has_judged_values(result: Result) -> bool:
+    """Return whether a result comes from a case that ran and had its output values checked."""
     if result.reason in (Reason.EMPTY, Reason.NO_REFERENCE, Reason.OPERATOR_FAILED, Reason.WEAKENED):
         return False
     return was_run(result)
 
 
-def _not_judged(words: str, units: Collection[str], plan: Plan) -> Gap:
+def _gap_for_unjudged_units(prefix: str, units: Collection[str], plan: Plan) -> Gap:
+    """Build the gap that names the operators or test files that no case judged, with advice on what to do."""
     names = sorted(unit.removeprefix(f"{OWN_TESTS}/") for unit in units)
-    ways = ["Each operator's row says why. Add a case with a reference that runs on this device, or"]
+    advice = ["Each operator's row says why. Add a case with a reference that runs on this device, or"]
     if plan.command == "gate":
         op = OWN_TESTS if min(units).startswith(f"{OWN_TESTS}/") else min(units)
-        ways += [
+        advice += [
             f'- accept it for this change: [[accept]] with op = "{op}", weakens = ["cases"] and a reason',
             "- leave it to another job, on a device that can run it: pass --partial to this one",
         ]
     else:
-        ways += ['- say that its cases need a GPU, with devices = ["cuda"]']
-    return Gap(f"{words} {', '.join(names)} on this device", Reason.NOT_JUDGED, "\n".join(ways))
+        advice += ['- say that its cases need a GPU, with devices = ["cuda"]']
+    return Gap(f"{prefix} {', '.join(names)} on this device", Reason.NOT_JUDGED, "\n".join(advice))
 
 
-def _lines_not_run(plan: Plan, judging: Sequence[Result]) -> Iterator[Gap]:
-    reached = {(path, line) for result in judging for path, lines in result.reached.items() for line in lines}
+def _gaps_for_lines_not_run(plan: Plan, value_results: Sequence[Result]) -> Iterator[Gap]:
+    """Yield a gap for the plan's changed lines that none of these results executed, one for each cause."""
+    reached: set[tuple[str, int]] = set()
+    for result in value_results:
+        for path, numbers in result.reached.items():
+            reached.update((path, number) for number in numbers)
     by_cause: defaultdict[Reason, list[ChangedLine]] = defaultdict(list)
     for line in plan.lines:
         if (line.path, line.first) not in reached:
@@ -162,27 +179,29 @@ def _lines_not_run(plan: Plan, judging: Sequence[Result]) -> Iterator[Gap]:
         files = paths[0] if len(paths) == 1 else f"{len(paths)} files"
         detail = lines_in_words(lines)
         if cause == Reason.KERNEL_NOT_RUN:
-            detail.append(_ways_to_guard(paths[0], plan))
+            detail.append(_advise_on_unguarded_file(paths[0], plan))
         what = f"{counted(len(lines), 'changed line')} {_LINE_GAPS[cause].format(files=files)}"
         yield Gap(what, cause, "\n".join(detail))
 
 
 def lines_in_words(lines: Sequence[ChangedLine]) -> list[str]:
-    shown = [f"{line.path}:{line.first}: {line.text}" for line in lines[:_MOST_LINES_SHOWN]]
-    if len(lines) > _MOST_LINES_SHOWN:
+    """Format changed lines as `path:number: text`, and cut a long list short."""
+    shown = [f"{line.path}:{line.first}: {line.text}" for line in lines[:_MAX_LINES_SHOWN]]
+    if len(lines) > _MAX_LINES_SHOWN:
         paths = sorted({line.path for line in lines})
-        shown.append(f"… and {len(lines) - _MOST_LINES_SHOWN} more, in {', '.join(paths)}")
+        shown.append(f"… and {len(lines) - _MAX_LINES_SHOWN} more, in {', '.join(paths)}")
     return shown
 
 
-def _ways_to_guard(path: str, plan: Plan) -> str:
-    ways = [
+def _advise_on_unguarded_file(path: str, plan: Plan) -> str:
+    """Return the text that lists a user's options when no case runs the changed kernels of a file."""
+    advice = [
         "Add a case or an adopted test that runs this code (`kernelgate explore --write` looks for a case), or",
         f'- if no case here can ever run it, list the file: [[unguarded]] with paths = ["{path}"] and a reason',
     ]
     if plan.command == "gate":
-        ways += [
+        advice += [
             f'- accept it, as the change that lists a file must too: [[accept]] with paths = ["{path}"] and a reason',
             "- leave it to another job, on a device that can run it: pass --partial to this one",
         ]
-    return "\n".join(ways)
+    return "\n".join(advice)

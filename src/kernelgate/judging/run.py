@@ -1,4 +1,4 @@
-"""The plan, the results and the gaps give a run its verdict and its exit code."""
+"""Gives a run its verdict and its exit code, from its plan, its results and its gaps."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -11,11 +11,11 @@ from ..records.result import BLOCKING, INCONCLUSIVE, Gap, Reason, Result, Verdic
 from ..records.run import RunVerdict
 from ..report.wording import counted, label
 from .gaps import Outcome, outcome_of, words_for
-from .plan import left_open, missing_results, was_run
+from .plan import find_missing_results, find_unmet_obligations, was_run
 
 EXIT_CODES: dict[RunVerdict, int] = {"pass": 0, "fail": 1, "undecided": 3}
 
-_WORDS: dict[Verdict, str] = {
+_VERDICT_WORDS: dict[Verdict, str] = {
     "failed": "failed",
     "regressed": "regressed",
     "error": "could not be checked",
@@ -23,28 +23,33 @@ _WORDS: dict[Verdict, str] = {
     "missing": "went missing from the manifest",
     "new": "had no baseline",
 }
-_MOST_DRIFTS_SHOWN = 12
+_MAX_DRIFTS_SHOWN = 12
 
 
 @dataclass(frozen=True)
-class Judgement:
+class RunJudgement:
+    """A run's verdict, with the reasons and the gaps behind it."""
+
     verdict: RunVerdict
-    # The headline's clauses, the gravest first.
+    # The headline's clauses, the worst first.
     reasons: list[str]
     # The gaps that were given, and those that the plan and the results show.
     gaps: list[Gap]
 
 
-def judge_run(plan: Plan, results: Sequence[Result], gaps: Sequence[Gap] = (), is_whole: bool = True) -> Judgement:
-    """Judge a run. Unless it `is_whole`, as a share is not, what only all its cases together can show is left out."""
-    all_gaps = [*gaps, *missing_results(plan, results)]
+def judge_run(plan: Plan, results: Sequence[Result], gaps: Sequence[Gap] = (), is_whole: bool = True) -> RunJudgement:
+    """Decide whether a run passes, fails or is undecided, and collect the reasons and the gaps.
+
+    Pass `is_whole=False` for a shard, to leave out the gaps that only all of a run's cases together can show.
+    """
+    all_gaps = [*gaps, *find_missing_results(plan, results)]
     if is_whole:
-        all_gaps += [*left_open(plan, results), *_nothing_run(results), *_drift(results)]
-        all_gaps += _weak_inputs([result for result in results if result.op not in plan.adopted])
+        all_gaps += [*find_unmet_obligations(plan, results), *_gaps_for_empty_run(results), *_gaps_for_drift(results)]
+        all_gaps += _gaps_for_weak_inputs([result for result in results if result.op not in plan.adopted])
     all_gaps = list(dict.fromkeys(all_gaps))
 
     clauses: defaultdict[Outcome, list[str]] = defaultdict(list)
-    for outcome, clause in (*_by_verdict(plan, results), *_by_cause(plan, results)):
+    for outcome, clause in (*_clauses_by_verdict(plan, results), *_clauses_by_cause(plan, results)):
         clauses[outcome].append(clause)
     for gap in all_gaps:
         clauses[outcome_of(gap.cause, plan)].append(gap.what)
@@ -55,10 +60,11 @@ def judge_run(plan: Plan, results: Sequence[Result], gaps: Sequence[Gap] = (), i
     elif clauses[Outcome.UNDECIDED]:
         verdict = "undecided"
     reasons = [*clauses[Outcome.FAILS], *clauses[Outcome.UNDECIDED], *clauses[Outcome.LISTED]]
-    return Judgement(verdict, reasons, all_gaps)
+    return RunJudgement(verdict, reasons, all_gaps)
 
 
 def exit_code(command: str, verdict: RunVerdict, is_stored: bool = True) -> int:
+    """Return a command's exit code for a verdict. A pass whose files could not be stored exits as undecided."""
     if command == "bisect":  # it has done its job when it has a commit to blame
         return 0 if verdict == "fail" else EXIT_CODES["undecided"]
     if verdict == "pass" and not is_stored:
@@ -67,7 +73,10 @@ def exit_code(command: str, verdict: RunVerdict, is_stored: bool = True) -> int:
 
 
 def undecided_as_results(plan: Plan, gaps: Sequence[Gap]) -> list[Result]:
-    """Give a result for the gaps that keep a run from passing, since JUnit knows of nothing but cases."""
+    """Return one error result that lists the gaps which keep a run from passing, or none if there are no such gaps.
+
+    JUnit can report nothing but test cases.
+    """
     blocking = [gap for gap in gaps if outcome_of(gap.cause, plan) in (Outcome.UNDECIDED, Outcome.FAILS)]
     if not blocking:
         return []
@@ -76,45 +85,50 @@ def undecided_as_results(plan: Plan, gaps: Sequence[Gap]) -> list[Result]:
 
 
 def mutation_score(mutants: Sequence[Mutant]) -> float | None:
-    """Give the share of the mutants that were killed, of those that are valid and not equivalent."""
+    """Return the fraction of valid, non-equivalent mutants that were killed, or None if there are none."""
     outcomes = Counter(mutant.outcome for mutant in mutants)
     judged = outcomes["killed"] + outcomes["survived"]
     return outcomes["killed"] / judged if judged else None
 
 
 def gaps_of_mutants(mutants: Sequence[Mutant], min_score: float, is_filtered: bool) -> Iterator[Gap]:
-    """Yield what keeps `mutate` from passing. A filter may leave no mutant, or only equivalent ones."""
+    """Yield a gap if the mutation score is below `min_score`, or if there is no mutant to score.
+
+    A filtered run may be left with no mutant, or only equivalent ones, and still pass.
+    """
     score = mutation_score(mutants)
     if score is not None:
         if score < min_score:
             what = f"{score:.1%} of the mutants were killed, and --min-score asks for {min_score:.1%}"
             yield Gap(what, Reason.LOW_SCORE)
     elif not is_filtered or any(mutant.outcome == "invalid" for mutant in mutants):
-        why = (
-            "each is equivalent or invalid" if mutants else "no passing case launches a Triton kernel of the project's"
-        )
+        if mutants:
+            why = "each is equivalent or invalid"
+        else:
+            why = "no passing case launches a Triton kernel of the project's"
         yield Gap(f"there is no mutant to judge: {why}", Reason.NO_SCORE)
 
 
-def _by_verdict(plan: Plan, results: Sequence[Result]) -> Iterator[tuple[Outcome, str]]:
+def _clauses_by_verdict(plan: Plan, results: Sequence[Result]) -> Iterator[tuple[Outcome, str]]:
+    """Yield headline clauses such as "2 cases failed", each with its effect on the run's verdict."""
     counts = Counter(result.verdict for result in results)
-    for verdict, words in _WORDS.items():
+    for verdict, words in _VERDICT_WORDS.items():
         if not counts[verdict]:
             continue
         clause = f"{counted(counts[verdict], 'case')} {words}"
+        is_missing_from_compare = verdict == "missing" and plan.command == "compare"
         # A case that fails unmutated leaves the score in doubt, and says nothing of it.
         if verdict in BLOCKING and plan.command != "mutate":
             yield Outcome.FAILS, clause
-        elif (
-            verdict in BLOCKING | INCONCLUSIVE
-            or plan.requires_baseline
-            or (verdict == "missing" and plan.command == "compare")
-        ):
+        elif verdict in BLOCKING | INCONCLUSIVE or plan.requires_baseline or is_missing_from_compare:
             yield Outcome.UNDECIDED, clause
 
 
-def _by_cause(plan: Plan, results: Sequence[Result]) -> Iterator[tuple[Outcome, str]]:
-    """Look up the cause of each case, check and test that was skipped, or that passed with a reservation."""
+def _clauses_by_cause(plan: Plan, results: Sequence[Result]) -> Iterator[tuple[Outcome, str]]:
+    """Yield headline clauses such as "3 checks not measured", each with its effect on the run's verdict.
+
+    They count, by cause, the cases, checks and tests that were skipped or that passed with a reservation.
+    """
     counts: Counter[tuple[str, Reason | None]] = Counter()
     for result in results:
         if result.verdict in BLOCKING | INCONCLUSIVE:
@@ -128,18 +142,19 @@ def _by_cause(plan: Plan, results: Sequence[Result]) -> Iterator[tuple[Outcome, 
         yield outcome_of(cause, plan), f"{counted(count, noun)} {words_for(cause)}"
 
 
-def _nothing_run(results: Sequence[Result]) -> Iterator[Gap]:
+def _gaps_for_empty_run(results: Sequence[Result]) -> Iterator[Gap]:
+    """Yield a gap if a run has no result, or skipped every case without a gate having chosen to."""
     if not results:
         yield Gap("no case was run", Reason.NO_RESULT)
         return
-    # A gate gives these. Its plan says which operators must have been judged.
-    spoken_for = (Reason.NOT_AFFECTED, Reason.CANNOT_RUN_HERE, Reason.ACCEPTED)
-    if not any(was_run(result) or result.reason in spoken_for for result in results):
+    # Only a gate gives these reasons, and its plan says which operators must have been judged.
+    deliberate_skips = (Reason.NOT_AFFECTED, Reason.CANNOT_RUN_HERE, Reason.ACCEPTED)
+    if not any(was_run(result) or result.reason in deliberate_skips for result in results):
         yield Gap("every case was skipped", Reason.NO_RESULT)
 
 
-def _weak_inputs(results: Sequence[Result]) -> Iterator[Gap]:
-    """Yield the operators and tensors for which no case could have told a wrong answer from the right one."""
+def _gaps_for_weak_inputs(results: Sequence[Result]) -> Iterator[Gap]:
+    """Yield a gap for each tensor for which zeros would always pass, and each operator with only empty results."""
     is_empty: defaultdict[str, list[bool]] = defaultdict(list)
     zeros_pass: defaultdict[tuple[str, str], list[bool]] = defaultdict(list)
     for result in results:
@@ -158,8 +173,11 @@ def _weak_inputs(results: Sequence[Result]) -> Iterator[Gap]:
             yield Gap(what, Reason.WEAK_INPUTS)
 
 
-def _drift(results: Sequence[Result]) -> Iterator[Gap]:
-    """Yield the slowdown that has built up over changes of which each stayed under its threshold."""
+def _gaps_for_drift(results: Sequence[Result]) -> Iterator[Gap]:
+    """Yield a gap that lists the passing cases which have regressed against the stored baseline.
+
+    Such a slowdown builds up over changes of which each stayed under its threshold.
+    """
     drifts = []
     for result in results:
         worse = [comparison for comparison in result.drift if comparison.verdict == "regressed"]
@@ -167,9 +185,9 @@ def _drift(results: Sequence[Result]) -> Iterator[Gap]:
             shifts = ", ".join(f"{label(comparison.metric)} {comparison.ratio - 1:+.0%}" for comparison in worse)
             drifts.append(f"{result.id}: {shifts}")
     if drifts:
-        detail = drifts[:_MOST_DRIFTS_SHOWN]
-        if len(drifts) > _MOST_DRIFTS_SHOWN:
-            detail.append(f"… and {len(drifts) - _MOST_DRIFTS_SHOWN} more")
+        detail = drifts[:_MAX_DRIFTS_SHOWN]
+        if len(drifts) > _MAX_DRIFTS_SHOWN:
+            detail.append(f"… and {len(drifts) - _MAX_DRIFTS_SHOWN} more")
         detail.append("`kernelgate bisect` finds where it began, and `kernelgate perf --accept` stores a new baseline.")
         what = f"{counted(len(drifts), 'case')} drifted past the threshold from the stored baseline"
         yield Gap(what, Reason.DRIFTED, "\n".join(detail))

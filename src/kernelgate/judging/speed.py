@@ -12,7 +12,10 @@ from ..report.wording import describe_shifts
 
 
 def judged(result: Result, comparisons: Round, causes: list[str]) -> Result:
-    """Give a measured case the verdict of its gravest comparison. `causes` says what differs between the sides."""
+    """Return a measured result with these comparisons, and with the verdict of the worst of them.
+
+    `causes` says what differs between the sides, and is reported only if the case regressed or improved.
+    """
     verdict = overall(comparisons)
     if verdict not in ("regressed", "improved"):
         causes = []
@@ -22,7 +25,10 @@ def judged(result: Result, comparisons: Round, causes: list[str]) -> Result:
 
 
 def as_verification(case: Case, checked: Result, device: Device) -> Result:
-    """Say what the accuracy check shows of a perf case. The check needs far more memory and time than the kernel."""
+    """Adapt the accuracy check's result to a perf case, by applying `xfail` and making lack of resources an error.
+
+    The check needs far more memory and time than the kernel, so running out of either is not the kernel's failure.
+    """
     known = [entry for entry in case.xfail if device in entry.devices and entry.check in (None, "accuracy")]
     if checked.reason in (Reason.OUT_OF_MEMORY, Reason.TIMED_OUT, Reason.MACHINERY_FAILED):
         return replace(checked, verdict="error")
@@ -33,7 +39,10 @@ def as_verification(case: Case, checked: Result, device: Device) -> Result:
 
 
 def if_right(timed: Result, verified: Result, occasion: str) -> Result:
-    """Let a measurement stand unless the reference has found the case wrong. `occasion` says why it was asked."""
+    """Fail a timed result if the reference found its values wrong, or mark it unverified if the check did not run.
+
+    `verified` is the accuracy check's result. `occasion` begins the failure's message, and says why the check was run.
+    """
     if verified.verdict == "failed":
         message = f"{occasion}, and it is wrong at this size: {verified.message}"
         return replace(verified, id=timed.id, mode=timed.mode, message=message)
@@ -55,8 +64,11 @@ def for_the_baseline(timed: Result, verified: Result, disturbance: str) -> Resul
     return result
 
 
-def calibrated(results: Sequence[Result], smallest_slowdown: float | None) -> Result:
-    """Sum up one case's results in several gates of identical code. None: not even a doubling would be found."""
+def summarise_calibration(results: Sequence[Result], smallest_slowdown: float | None) -> Result:
+    """Merge one case's results from several gates of identical code into a result that counts false alarms.
+
+    `smallest_slowdown` is the least that a gate would detect, or None if it would miss even a doubling.
+    """
     counts = Counter(result.verdict for result in results)
     message = f"{counts['regressed']} false alarms and {counts['undecided']} undecided in {len(results)} gates"
     if smallest_slowdown is None:

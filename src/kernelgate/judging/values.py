@@ -1,4 +1,4 @@
-"""Amends a case's result by what else is known of its values, and of the code that computed them."""
+"""Amends a case's result with later evidence about its values, and about the code that computed them."""
 
 from collections.abc import Collection
 
@@ -10,17 +10,17 @@ from .case import Rules, explained, how_to_accept, is_unusable, judge_failure
 from .faults import faults_of, is_no_worse
 from .plan import Owed, was_run
 
-_STOOD_IN = "its values were checked against the base's kernel, and not against a reference"
-_DIFFERS = "its values differ from the base's kernel, which stands in for the reference"
+_CHECKED_AGAINST_BASE = "its values were checked against the base's kernel, and not against a reference"
+_DIFFERS_FROM_BASE = "its values differ from the base's kernel, which stands in for the reference"
 
 
 def is_let_through(result: Result) -> bool:
-    """Whether a case was run, and nothing so far keeps the gate from passing."""
+    """Return whether a case was run, and its result does not keep the gate from passing."""
     return was_run(result) and result.verdict not in BLOCKING | INCONCLUSIVE
 
 
-def launches_nothing(result: Result) -> bool:
-    """Whether a case passes without a kernel of the project's. One with nothing to compute needs none."""
+def has_passed_without_kernels(result: Result) -> bool:
+    """Return whether a case passed with values to compute, but launched none of the project's kernels."""
     was_called = result.reason != Reason.OPERATOR_FAILED
     return was_called and is_let_through(result) and not result.launched and result.reason != Reason.EMPTY
 
@@ -28,7 +28,10 @@ def launches_nothing(result: Result) -> bool:
 def with_compilation(
     case: Case, result: Result, compiling: Result, rejections: list[Finding] | None, device: Device
 ) -> Result:
-    """Fail a case that the interpreter ran and the compiler rejects. Without `rejections`, `compiling` broke off."""
+    """Fail a result if the compiler rejects a kernel that Triton's interpreter ran for the case.
+
+    `compiling` is the result of the request to compile, and `rejections` its findings, or None if it broke off.
+    """
     if rejections is None:
         if result.verdict in BLOCKING | INCONCLUSIVE:
             return result
@@ -46,8 +49,8 @@ def with_compilation(
     return explained(rejected, "failed", reason, "\n".join(finding.message for finding in rejections))
 
 
-def with_later_checks(result: Result, later: Result) -> Result:
-    """Put in the findings of the checks that a failure had held back."""
+def merge_later_checks(result: Result, later: Result) -> Result:
+    """Add to a result the findings of a second run, of the checks that an earlier failure had held back."""
     if later.verdict in INCONCLUSIVE and not later.findings:
         return explained(result, "error", later.reason, later.message)
     rerun = {finding.check for finding in later.findings}
@@ -59,70 +62,84 @@ def with_later_checks(result: Result, later: Result) -> Result:
     return explained(result, "failed", None, "\n".join(faults))
 
 
-def with_base_comparison(owed: Owed, result: Result, compared: Result | None, rules: Rules) -> Result:
-    """Judge a case that has no reference by how its values compare with those of the base's kernel."""
-    unjudged = replace(result, reason=Reason.NO_REFERENCE) if result.measurement and is_let_through(result) else result
+def apply_base_comparison(planned: Owed, result: Result, compared: Result | None, rules: Rules) -> Result:
+    """Fail or annotate the result of a case without a reference, by how its values compare with the base kernel's.
+
+    `compared` is the result of that comparison, or None if none was made.
+    """
+    unjudged = result
+    if result.measurement and is_let_through(result):
+        unjudged = replace(result, reason=Reason.NO_REFERENCE)
     if compared is None:
         return unjudged
     own_lines = [line for line in result.message.splitlines() if line != NOT_CHECKED]
     checked = replace(result, message="\n".join(own_lines))
     if compared.verdict == "passed":
         reason = Reason.BASE_STOOD_IN if result.reason in (None, Reason.NO_REFERENCE) else result.reason
-        return explained(checked, result.verdict, reason, _STOOD_IN)
+        return explained(checked, result.verdict, reason, _CHECKED_AGAINST_BASE)
     if compared.verdict == "failed":
         accepted = rules.accepts(result.op, "checks")
         if accepted:
-            words = f"{NOT_CHECKED}, and differ from the base's: accepted ({accepted})"
-            return explained(checked, result.verdict, Reason.ACCEPTED, words)
+            explanation = f"{NOT_CHECKED}, and differ from the base's: accepted ({accepted})"
+            return explained(checked, result.verdict, Reason.ACCEPTED, explanation)
         faults = faults_of(compared)
-        lines = [_DIFFERS, *(fault.message for fault in faults), how_to_accept(result.op, "checks")]
+        lines = [_DIFFERS_FROM_BASE, *(fault.message for fault in faults), how_to_accept(result.op, "checks")]
         failed = replace(result, verdict="failed", reason=Reason.DIFFERS_FROM_BASE, message="\n".join(lines))
         return replace(failed, findings=result.findings + faults)
-    if compared.reason == Reason.BROKEN_AT_BASE or compared.verdict == "skipped" or not owed.at_base:
+    if compared.reason == Reason.BROKEN_AT_BASE or compared.verdict == "skipped" or not planned.at_base:
         return unjudged
-    words = f"it has no reference, and the base's kernel could not stand in: {compared.message}"
-    return replace(result, verdict="undecided", reason=Reason.BASE_UNUSABLE, message=words)
+    explanation = f"it has no reference, and the base's kernel could not stand in: {compared.message}"
+    return replace(result, verdict="undecided", reason=Reason.BASE_UNUSABLE, message=explanation)
 
 
-def with_verification(owed: Owed, timed: Result, head: Result, base: Result | None, rules: Rules) -> Result:
-    """Judge a perf case by what the reference says of each side's values at its size."""
+def apply_reference_check(planned: Owed, timed: Result, head: Result, base: Result | None, rules: Rules) -> Result:
+    """Amend a perf case's timed result with each side's accuracy check at that size.
+
+    Wrong values at the head fail the case, unless the base is as wrong. Wrong values only at the base void the timing.
+    """
     is_worse_than_known = (
         head.reason == Reason.KNOWN_FAILURE and base and faults_of(base) and not is_no_worse(head, base)
     )
     if head.verdict == "failed" or is_worse_than_known:
         wrong = replace(head, id=timed.id, mode=timed.mode, verdict="failed")
-        failure = judge_failure(owed, base, replace(wrong, message=f"it is wrong at this size: {head.message}"), rules)
+        failure = judge_failure(
+            planned, base, replace(wrong, message=f"it is wrong at this size: {head.message}"), rules
+        )
         if failure.verdict != "skipped":
             return failure
         if timed.verdict in BLOCKING:
             return timed
         return explained(timed, timed.verdict, Reason.FAILS_AT_BASE, "it is wrong at this size, at the base too")
-    if head.verdict == "passed" and owed.at_base and base and base.verdict == "failed" and not is_unusable(base):
+    if head.verdict == "passed" and planned.at_base and base and base.verdict == "failed" and not is_unusable(base):
         uncompared = replace(timed, comparisons=[], causes=[], message="")
         return explained(uncompared, "new", Reason.BROKEN_AT_BASE, f"it is broken at the base: {base.message}")
     return timed
 
 
-def without_verification(timed: Result, head: Result, compared: Result | None, rules: Rules) -> Result:
-    """Judge a perf case that the reference cannot run. `compared` sets its values beside the base's kernel's."""
+def apply_missing_reference_check(timed: Result, head: Result, compared: Result | None, rules: Rules) -> Result:
+    """Amend the timed result of a perf case that the reference could not run, as `head` explains.
+
+    The case is undecided, unless `compared` shows that its values match the base kernel's, or the change accepts the
+    gap.
+    """
     if timed.verdict in BLOCKING | INCONCLUSIVE:
         return timed
     if compared and compared.verdict == "passed":
-        return explained(timed, timed.verdict, timed.reason or Reason.BASE_STOOD_IN, _STOOD_IN)
-    words = f"the reference cannot run this size: {head.message}"
+        return explained(timed, timed.verdict, timed.reason or Reason.BASE_STOOD_IN, _CHECKED_AGAINST_BASE)
+    explanation = f"the reference cannot run this size: {head.message}"
     if compared and compared.verdict == "failed":
-        words = f"its values differ from the base's, and {words}"
+        explanation = f"its values differ from the base's, and {explanation}"
     accepted = rules.accepts(timed.op, "checks")
     if accepted:
-        return explained(timed, timed.verdict, Reason.ACCEPTED, f"accepted ({accepted}): {words}")
-    return explained(timed, "undecided", Reason.UNVERIFIED, f"{words}\n{how_to_accept(timed.op, 'checks')}")
+        return explained(timed, timed.verdict, Reason.ACCEPTED, f"accepted ({accepted}): {explanation}")
+    return explained(timed, "undecided", Reason.UNVERIFIED, f"{explanation}\n{how_to_accept(timed.op, 'checks')}")
 
 
 def with_fallback(result: Result, no_longer_used: Collection[str], rules: Rules) -> Result:
-    """Fail a case for which the base used these kernels or libraries of the project's, and the change uses none."""
-    words = f"it launches none of the project's kernels, where the base ran {', '.join(sorted(no_longer_used))}"
+    """Fail a case that no longer uses the project's kernels or libraries that the base used, unless that is accepted."""
+    explanation = f"it launches none of the project's kernels, where the base ran {', '.join(sorted(no_longer_used))}"
     accepted = rules.accepts(result.op, "checks") or rules.accepts(result.op, "cases")
     if accepted:
-        return explained(result, result.verdict, Reason.ACCEPTED, f"accepted ({accepted}): {words}")
+        return explained(result, result.verdict, Reason.ACCEPTED, f"accepted ({accepted}): {explanation}")
     advice = f"it may have fallen back to torch, as after a failed import; {how_to_accept(result.op, 'checks')}"
-    return replace(result, verdict="failed", reason=Reason.FELL_BACK, message=f"{words}\n{advice}")
+    return replace(result, verdict="failed", reason=Reason.FELL_BACK, message=f"{explanation}\n{advice}")
