@@ -3,12 +3,14 @@
 import os
 import pty
 import re
+import shutil
 import subprocess
+import sys
 
 import pytest
 from browsing import opened
 from msgspec.structs import replace
-from projects import COMMAND, Project, environment, operator
+from projects import COMMAND, REPOSITORY, Project, environment, operator
 from scenarios import MANIFEST, Scenario, entry, kernel
 
 from benchmarks import seeded_history
@@ -215,3 +217,12 @@ def test_a_slower_host_is_not_blamed_on_a_kernel_that_got_faster():
     shift = Comparison("wall_us", before.metrics["wall_us"], after.metrics["wall_us"], "regressed", 0.25)
     [cause] = causes(before, after, ({}, {}), [shift])
     assert "on the host" in cause
+
+
+def test_a_second_checkout_uses_its_own_templates(tmp_path):
+    for folder in ("src/kernelgate", "dashboards"):
+        shutil.copytree(REPOSITORY / folder, tmp_path / folder)
+    program = "from kernelgate.report import html; print(html._dashboards_folder())"
+    variables = os.environ | {"PYTHONPATH": str(tmp_path / "src")}
+    printed = subprocess.check_output([sys.executable, "-c", program], env=variables, text=True)
+    assert printed.strip() == str(tmp_path / "dashboards")

@@ -1,7 +1,6 @@
 """report.html: one file that needs no network."""
 
 import dataclasses
-import importlib.util
 from pathlib import Path
 
 import jinja2
@@ -47,7 +46,9 @@ def template(name: str) -> jinja2.Template:
 
 
 def _dashboards_folder() -> Path:
-    spec = importlib.util.find_spec("kernelgate.dashboards")
-    if spec and spec.origin:
-        return Path(spec.origin).parent
-    return Path(__file__).parents[3] / "dashboards"  # run from a checkout that was never installed
+    """Return the folder of the templates: inside the installed package, or else at the root of this checkout.
+
+    It is found by path, since an import could lead to the templates of another, editable, installation.
+    """
+    installed = Path(__file__).parents[1] / "dashboards"
+    return installed if installed.is_dir() else Path(__file__).parents[3] / "dashboards"
