@@ -121,7 +121,7 @@ from kernelgate import interruption
 class Finalised:
     def __del__(self): signal.raise_signal(signal.SIGTERM)
 
-interruption.listen()
+interruption.install_handlers()
 try:
     with patch.object(signal, "signal"): Finalised()
     time.sleep(30)
