@@ -24,12 +24,13 @@ _SECRET_NAME = re.compile(
     r"|KEYS?(_|\d|$)|(^|_)(PASS|PAT|AUTH|CREDS?|COOKIES?|DSN|JWT|SAS|BEARER)(_|\d|$)|_PWD$",
     re.IGNORECASE,
 )
-# Such names also hold settings, as MAX_TOKENS and USE_AUTH do.
+# Variables with such names also hold settings, as MAX_TOKENS and USE_AUTH do. These values are not secrets.
 _SETTING = re.compile(r"[\d.]{1,7}|(en|dis)abled?|default|required|optional", re.IGNORECASE)
-# Anything shorter is found in ordinary text.
+# A shorter value would also be found in ordinary text.
 _SHORTEST_SECRET = 6
-# So long a start or end of a secret is hidden wherever it stands. A shorter one is hidden where text has been cut.
+# A secret's start or end of this length is hidden wherever it stands. A shorter one is hidden where text was cut.
 _LONG_PART = 12
+# What follows, and what precedes, a place where text may have been cut.
 _CUT_AFTER = ("\n", "...", "…")
 _CUT_BEFORE = (*_CUT_AFTER, ": ")
 _URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/\s]+)@")
@@ -44,47 +45,53 @@ _secrets: frozenset[str] = frozenset()
 
 
 def clean(value: T) -> T:
-    """Hide the secrets in a string or in all the strings of a record, and escape lone surrogates."""
+    """Return a copy of a string or a record with its secrets masked and its lone surrogates escaped."""
     _learn_environment()
-    return cast(T, _map_strings(value, lambda text: escape(_masked(text)), escape))
+    return cast(T, _map_strings(value, lambda text: escape(_mask_secrets(text)), escape))
 
 
 def hide_secrets(value: T) -> T:
-    """Hide the secrets in a record that is still in use, and whose file names must therefore stay as they are."""
+    """Return a copy of a string or a record with its secrets masked, but nothing escaped.
+
+    This is for a record that is still in use, whose file names must stay as they are.
+    """
     _learn_environment()
-    return cast(T, _map_strings(value, _masked, str))
+    return cast(T, _map_strings(value, _mask_secrets, str))
 
 
 def escape(text: str) -> str:
-    """Spell out lone surrogates, which stand for bytes that are not UTF-8 and can be neither stored nor sent."""
+    """Replace lone surrogates by backslash escapes. They stand for non-UTF-8 bytes, and cannot be stored or sent."""
     return text.encode(errors="backslashreplace").decode()
 
 
 def may_hold_secret(data: bytes) -> bool:
-    """Whether the records in this JSON need `clean`, which is slow for a store of many runs."""
+    """Return whether encoded JSON may contain a secret.
+
+    This quick test spares a large store the slow full redaction.
+    """
     _learn_environment()
     text = data.decode(errors="replace")
-    return bool(_URL_PASSWORD.search(text) or _ends_of(_secrets).search(text))
+    return bool(_URL_PASSWORD.search(text) or _secret_ends_pattern(_secrets).search(text))
 
 
 def is_secret(name: str, value: str) -> bool:
-    """Whether an environment variable holds a secret, and not a setting or the path of a file that has one."""
+    """Return whether an environment variable holds a secret, and not a setting or the path of a file that has one."""
     if not _SECRET_NAME.search(name) or len(value.strip()) < _SHORTEST_SECRET or _SETTING.fullmatch(value):
         return False
     return not (value.startswith("/") and os.path.exists(value))
 
 
 def learn_credentials(url: str) -> None:
-    """Hide from now on the user, password and query of a store's URL or a cluster's address.
+    """Register the user, password and query of a store's URL or a cluster's address as secrets to mask.
 
-    It is not parsed as a URL, since a password that was not quoted may hold any of "/?#@".
+    The text is not parsed as a URL, since a password that was not quoted may hold any of "/?#@".
     """
-    for link in re.split(r"::(?=\w+://)", url):  # fsspec chains them
+    for link in re.split(r"::(?=\w+://)", url):  # fsspec chains URLs with "::"
         login, _, location = link.split("://", 1)[-1].rpartition("@")
         if login:
             _remember(f"{login}@")
         if ":" in login:
-            # Libraries name the parts into which they have cut it.
+            # Libraries' error messages quote the parts into which they have split the login.
             _remember_if_long(login.partition(":")[2], *re.split("[:/?#@]", login))
         elif len(login) >= _LONG_PART and "/" not in login:  # a token in the user's place
             _remember(login)
@@ -95,7 +102,7 @@ def learn_credentials(url: str) -> None:
 
 @functools.cache
 def watch_environment() -> None:
-    """Also learn the secrets that are set for only a while, as a test or a `.env` file does."""
+    """Wrap `os.putenv` to register secrets that are set for only a while, as a test or a `.env` file sets them."""
     putenv = os.putenv
 
     def learn_and_put(name: Any, value: Any, /) -> None:
@@ -106,26 +113,30 @@ def watch_environment() -> None:
 
 
 class CleanStream:
-    """A text stream that cleans all that is written to it."""
+    """A wrapper of a text stream that masks secrets and escapes lone surrogates in all that is written."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 
     def write(self, text: str) -> int:
+        """Write the redacted text to the wrapped stream, and return the length of the original text."""
         self._stream.write(clean(text))
         return len(text)
 
     def __getattr__(self, name: str) -> Any:
+        """Forward every other attribute to the wrapped stream."""
         return getattr(self._stream, name)
 
 
 def _learn_environment() -> None:
+    """Register the secrets in the current environment variables, so that they are masked from now on."""
     for name, value in os.environ.copy().items():
         _learn_variable(name, value)
 
 
 @functools.lru_cache(maxsize=4096)
 def _learn_variable(name: str, value: str) -> None:
+    """Register the secrets in one environment variable: its whole value, or the credentials of a URL in it."""
     if is_secret(name, value):
         _remember(value.strip())
         _remember_if_long(*_URL_PASSWORD.findall(value))
@@ -139,12 +150,14 @@ def _learn_variable(name: str, value: str) -> None:
 
 
 def _remember_if_long(*candidates: str) -> None:
+    """Register as secrets those strings that are too long to occur in ordinary text by chance."""
     for candidate in candidates:
         if len(candidate) >= _SHORTEST_SECRET:
             _remember(candidate)
 
 
 def _remember(secret: str) -> None:
+    """Register a secret to mask, in its plain spelling and as Python, JSON, HTML, a URL or a shell would quote it."""
     global _secrets
     spellings = {secret, repr(secret)[1:-1], json.dumps(secret)[1:-1], html.escape(secret), unquote(secret)}
     spellings.add(quote(os.fsencode(secret), safe=""))
@@ -153,14 +166,19 @@ def _remember(secret: str) -> None:
 
 
 @functools.lru_cache(maxsize=1)
-def _ends_of(secrets: frozenset[str]) -> re.Pattern[str]:
-    """Make a pattern for the start or end of any secret, without which a text has none."""
+def _secret_ends_pattern(secrets: frozenset[str]) -> re.Pattern[str]:
+    """Compile a pattern for the first or last characters of any secret. A text that does not match has no secret."""
     ends = {end for secret in secrets for end in (secret[:_SHORTEST_SECRET], secret[-_SHORTEST_SECRET:])}
     ends |= {json.dumps(end, ensure_ascii=False)[1:-1] for end in ends}  # for `may_hold_secret`
-    return re.compile("|".join(map(re.escape, ends)) or "(?!)")
+    never_matches = "(?!)"
+    return re.compile("|".join(map(re.escape, ends)) or never_matches)
 
 
 def _map_strings(value: Any, on_text: Callable[[str], str], on_identifier: Callable[[str], str]) -> Any:
+    """Return a copy of a nested value with a function applied to each string in it.
+
+    `on_identifier` is applied to dict keys and to the fields that programs match on, and `on_text` to the rest.
+    """
     if type(value) is str:
         return on_text(value)
     if type(value) in (list, tuple, set, frozenset):
@@ -171,16 +189,19 @@ def _map_strings(value: Any, on_text: Callable[[str], str], on_identifier: Calla
     if isinstance(value, Struct):
         fields = structs.asdict(value)
         for name, field in fields.items():
-            fields[name] = _map_strings(field, on_identifier if name in _IDENTIFIERS else on_text, on_identifier)
+            on_field = on_identifier if name in _IDENTIFIERS else on_text
+            fields[name] = _map_strings(field, on_field, on_identifier)
         return structs.replace(value, **fields)
     return value
 
 
-def _masked(text: str) -> str:
+def _mask_secrets(text: str) -> str:
+    """Replace each known secret, and each password of a URL, in a text by "***"."""
     spans = [match.span(1) for match in _URL_PASSWORD.finditer(text)]
-    if _ends_of(_secrets).search(text):
-        spans += [span for secret in _secrets for span in _spans_of(secret, text)]
-    pieces, shown_from = [], 0
+    if _secret_ends_pattern(_secrets).search(text):
+        spans += [span for secret in _secrets for span in _find_secret(secret, text)]
+    pieces: list[str] = []
+    shown_from = 0
     for start, end in sorted(spans):
         if start >= shown_from:
             pieces += [text[shown_from:start], _MASK]
@@ -188,20 +209,22 @@ def _masked(text: str) -> str:
     return "".join([*pieces, text[shown_from:]])
 
 
-def _spans_of(secret: str, text: str) -> Iterator[tuple[int, int]]:
-    """Find a secret in a text, whole or with one end cut off by whoever shortened the text."""
-    for start, end in _prefixes_of(secret, text):
+def _find_secret(secret: str, text: str) -> Iterator[tuple[int, int]]:
+    """Yield the start and end of each occurrence of a secret in a text, whole or with one end cut off."""
+    for start, end in _find_prefixes(secret, text):
         is_cut = end == len(text) or text.startswith(_CUT_AFTER, end)
         if is_cut or end - start >= min(len(secret), _LONG_PART):
             yield start, end
-    for start, end in _prefixes_of(secret[::-1], text[::-1]):
+    # The secret's suffixes are its prefixes when both strings are reversed.
+    for start, end in _find_prefixes(secret[::-1], text[::-1]):
         start, end = len(text) - end, len(text) - start
         is_cut = start == 0 or text.endswith(_CUT_BEFORE, 0, start)
         if is_cut or end - start >= _LONG_PART:
             yield start, end
 
 
-def _prefixes_of(secret: str, text: str) -> Iterator[tuple[int, int]]:
+def _find_prefixes(secret: str, text: str) -> Iterator[tuple[int, int]]:
+    """Yield the start and end of each place where a text has at least the first few characters of a secret."""
     for match in re.finditer(f"(?={re.escape(secret[:_SHORTEST_SECRET])})", text):
         start = match.start()
         prefix = os.path.commonprefix([secret, text[start : start + len(secret)]])  # noqa: RUF071 (they are not paths)

@@ -1,1 +1,1 @@
-"""The typed values that every other package passes around. Private: only their file formats are public."""
+"""Defines the typed values that the other packages pass around. Only their file formats are public."""

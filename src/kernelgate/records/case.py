@@ -1,4 +1,4 @@
-"""What a manifest declares."""
+"""Defines what a manifest declares: operators, their cases, and the exceptions to checks and gates."""
 
 import re
 import shlex
@@ -17,32 +17,36 @@ Mode = Literal["forward", "backward", "full"]
 Device = str
 Tier = Literal["default", "nightly"]
 Params = dict[str, Any]
-# One of those below, or of the project's own.
+# The name of a built-in check, or of one of the project's own.
 CheckName = str
 BUILT_IN_CHECKS = (
     *("accuracy", "side-effects", "repeatability", "memory", "state", "autotune"),
     *("autograd", "layout", "values", "unused", "dtypes", "batch", "streams", "leaks", "graph", "sanitizer"),
 )
+# The ways in which a change can weaken the gate, as `weakens` names them in an `[[accept]]` entry.
 Weakness = Literal["cases", "inputs", "checks", "thresholds"]
-# The operator that the project's own pytest files are listed under.
+# The name of the operator under which the project's own pytest files are listed.
 OWN_TESTS = "pytest"
 
 
 class Callee(Struct, frozen=True):
-    """An import path. With `setup`, it names a function that returns the callable."""
+    """The import path of a kernel or a peer."""
 
     path: str
+    # Whether the path names a function that returns the callable, and not the callable itself.
     setup: bool = False
 
 
+# What a case needs in order to run. A docstring here would become part of the manifest's JSON Schema.
 class Requirements(Struct, frozen=True, forbid_unknown_fields=True):
+    # Version specifiers, such as ">=8.9", are given for the compute capability and for Triton.
     capability: str | None = None
     memory_gb: float | None = None
     triton: str | None = None
 
 
 class Range(Struct, frozen=True):
-    """An axis such as `{ min = 1, max = 5000 }`."""
+    """A grid axis such as `{ min = 1, max = 5000 }`, from which `count` sizes are drawn."""
 
     least: int
     most: int
@@ -50,20 +54,24 @@ class Range(Struct, frozen=True):
 
 
 class Allowance(Struct, frozen=True):
-    """The manifest's reason for a known failure, a waived check or a looser limit."""
+    """An `xfail`, `waive` or `loosen` entry: a known failure, a waived check or a looser limit, with its reason."""
 
     reason: str
+    # The check that it applies to, if it names one.
     check: CheckName | None = None
+    # Of a `loosen` entry: what the error limit is multiplied by.
     factor: float = 1.0
     devices: list[Device] = []
 
 
 class Acceptance(Struct, frozen=True):
-    """An `[[accept]]` entry. It counts only in the change that adds it."""
+    """An `[[accept]]` entry, which lets a slowdown or a weakening pass. It counts only in the change that adds it."""
 
     op: str
     reason: str
+    # A pattern of the parameters of the cases that it covers. Empty means all of the operator's cases.
     where: Params
+    # The largest accepted increase, by the metric's key in the manifest.
     up_to: dict[str, float]
     weakens: list[Weakness]
     # Patterns of files whose kernels may go unguarded. Such an entry has no `op`.
@@ -78,15 +86,22 @@ class Unguarded(Struct, frozen=True):
 
 
 class Operator(Struct, frozen=True):
+    """An `[ops.NAME]` entry: a kernel and the functions that test it, each by its import path."""
+
     name: str
     kernel: Callee
     reference: str | None
-    # None: each case takes its inputs from a call that a test or a script makes.
+    # The input maker. None if each case takes its inputs from a call that a test or a script makes.
     inputs: str | None
+    # A second reference, which is run in float64.
     truth: str | None = None
+    # A function that judges tensors in place of the derived limits.
     comparer: str | None = None
+    # A function that gives the FLOPs and the bytes of a call.
     work: str | None = None
+    # Other implementations that are timed beside the kernel, by name.
     peers: dict[str, Callee] = {}
+    # The arguments that the kernel is meant to write, and those that it may use as scratch, which are never compared.
     mutates: list[str] = []
     destroys: list[str] = []
     # The import paths of the project's own checks, by name.
@@ -97,6 +112,7 @@ class Operator(Struct, frozen=True):
     batch_invariant: list[str] = []
 
     def is_promised_dense(self, argument: str) -> bool:
+        """Return whether the manifest promises that callers pass this argument as a contiguous tensor."""
         return self.contiguous if isinstance(self.contiguous, bool) else argument in self.contiguous
 
 
@@ -104,7 +120,7 @@ class TestFile(Struct, frozen=True):
     """One of the project's pytest files, as an entry of the manifest's `tests` selects it."""
 
     path: str
-    # The folder in which pytest is to find it, by its own rules. Empty: the entry names the file.
+    # The folder in which pytest is to find the file, by its own rules. Empty if the entry names the file.
     folder: str = ""
     # More arguments for pytest, such as `-m gpu`.
     arguments: tuple[str, ...] = ()
@@ -131,34 +147,44 @@ class Caller(Struct, frozen=True):
 
     @property
     def file(self) -> str:
+        """Return the path of the test file or the script."""
         if self.member:
             return self.name.partition("::")[0]
         return shlex.split(self.name)[0]
 
     @property
     def member(self) -> str:
+        """Return the part of the name after `FILE.py::`, which is a test or a benchmark, or "" for a whole script."""
         return self.name.partition(".py::")[2]
 
 
 class Case(Struct, frozen=True):
+    """One operator with one set of parameter values, and for a perf case, one mode."""
+
     id: str
     kind: Kind
     operator: Operator
     params: Params
     mode: Mode | None = None
-    # The manifest left `modes` out, so the case exists only if the operator has gradients.
+    # Whether the manifest left `modes` out, so that the case exists only if the operator has gradients.
     mode_is_implied: bool = False
+    # The parameter that goes on the x axis of the case's chart.
     axis: str | None = None
+    # The kinds of device on which the case may run.
     devices: list[Device] = []
     tier: Tier = "default"
     requires: list[Requirements] = []
+    # Whether TF32 is allowed, in torch and in the limits.
     tf32: bool = False
+    # What the gradients that are passed to the backward pass hold.
     grad_output: Literal["random", "ones"] = "random"
     # The axes whose value was drawn from a range.
     ranges: dict[str, Range] = {}
+    # The entries of the operator's `xfail`, `waive` and `loosen` that match this case.
     xfail: list[Allowance] = []
     waive: list[Allowance] = []
     loosen: list[Allowance] = []
+    # The manifest's relative thresholds, which replace the default ones.
     thresholds: dict[MetricName, float] = {}
     # Set if the case is one of the project's own pytest files.
     test_file: TestFile | None = None
@@ -167,15 +193,17 @@ class Case(Struct, frozen=True):
 
     @property
     def is_adopted(self) -> bool:
+        """Return whether the case takes its inputs from a call in a test or a script, and not from an input maker."""
         return self.operator.inputs is None
 
     @property
     def is_adopted_file(self) -> bool:
+        """Return whether the case is a pytest file whose calls of operators become further cases."""
         return self.test_file is not None and self.test_file.is_adopted
 
     @property
     def caller(self) -> Caller:
-        """Say who makes an adopted case's call. One that the manifest pins says so in its `params`."""
+        """Return the test or the script that makes an adopted case's call. A pinned case names it in its `params`."""
         if self.found_in:
             return self.found_in
         if "program" in self.params:
@@ -184,26 +212,36 @@ class Case(Struct, frozen=True):
 
     @property
     def has_reference(self) -> bool:
-        """A script shows how the kernel is called, but not how the reference would be."""
+        """Return whether the case's values can be checked against a reference.
+
+        A script's call never can: the script shows how the kernel is called, but not how the reference would be.
+        """
         return self.operator.reference is not None and not (self.is_adopted and self.caller.is_script)
 
 
 def without_reference(case: Case) -> Case:
-    """Copy a case so that a kernel's own results stand in for its reference."""
+    """Return a copy of a case without reference, truth or comparer, so that it is judged by a kernel's own results."""
     return replace(case, operator=replace(case.operator, reference=None, truth=None, comparer=None))
 
 
 def matches(rule: Params, params: Params) -> bool:
-    return all(name in params and (params[name] in values or params[name] == values) for name, values in rule.items())
+    """Return whether a case's parameters match a pattern from `where` or `exclude`.
+
+    The pattern has a list for each of some names. The parameter must be an entry of that list, or equal the whole list.
+    """
+    for name, values in rule.items():
+        if name not in params or (params[name] not in values and params[name] != values):
+            return False
+    return True
 
 
 def argument_of(name: str) -> str:
-    """Give the argument that holds a tensor: `caches` for `caches[0].keys`."""
+    """Return the name of the argument that holds a tensor: `caches` for `caches[0].keys`."""
     return re.split(r"[.\[]", name)[0]
 
 
 def renaming_arguments(values: Mapping[str, T], renamed: Mapping[str, str]) -> dict[str, T]:
-    """Rename the arguments among some keys, also in the names of their parts and gradients."""
+    """Return a copy of a mapping with the arguments in its keys renamed, also in the names of parts and gradients."""
     result = {}
     for name, value in values.items():
         argument = argument_of(name)
@@ -212,4 +250,5 @@ def renaming_arguments(values: Mapping[str, T], renamed: Mapping[str, str]) -> d
 
 
 def is_dtype_key(key: str) -> bool:
+    """Return whether a parameter's name says that its value is a dtype."""
     return key == "dtype" or key.endswith("_dtype")

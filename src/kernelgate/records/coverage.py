@@ -1,10 +1,10 @@
-"""What calls reached of their kernels and wrappers, and the faults that can be planted there."""
+"""Defines the records of kernel coverage and of mutation testing."""
 
 from typing import Any, Literal
 
 from msgspec import Struct
 
-# What there is to reach on a line, and what to say where no case does.
+# The kinds of coverage site on a line, each with the message that is shown if no case reaches it.
 GAPS = {
     "line": "never ran",
     "true": "the condition was never true",
@@ -15,82 +15,99 @@ GAPS = {
     "second turn": "the loop never turned twice",
     "launch": "the kernel never ran",
 }
-# A file, a statement's first line, and a key of GAPS.
+# Something that a call can cover: a file, a statement's first line, and a kind of site.
 Site = tuple[str, int, str]
 Outcome = Literal["killed", "survived", "equivalent", "invalid"]
 MUTANTS_FORMAT = 1
 
 
 class Reach(Struct, frozen=True):
-    """What one call reached."""
+    """The coverage of one call in its kernels and wrappers, with hints for choosing further cases."""
 
+    # All the sites in the functions that the call used, and those of them that it covered.
     sites: set[Site]
     reached: set[Site]
-    # The text of the functions that have sites, by file and line.
+    # The source text of the functions that have sites, by file and line number.
     sources: dict[str, dict[int, str]]
-    # The input maker's defaults, where a manifest could give them.
+    # The default values of the input maker's parameters, where a manifest could give such a value.
     defaults: dict[str, Any]
-    # The tile sizes of the launches, and the other whole numbers in the code.
+    # The tile sizes of the launches.
     tiles: set[int]
+    # The other whole numbers in the code.
     numbers: set[int]
-    # The values that the code tests for, by the name that it compares with them.
+    # The constants that the code compares a variable with, by the variable's name.
     tested: dict[str, list[int | float | str]]
 
 
 class Line(Struct, frozen=True, omit_defaults=True):
+    """One source line in a run's coverage report."""
+
     number: int
     text: str
+    # The kinds of site on this line that some case covered, and those that no case did.
     reached: list[str] = []
     missed: list[str] = []
 
 
 class Mutation(Struct, frozen=True):
-    """One edit of a Triton function. `start` and `end` count bytes of its source, from its `def`."""
+    """One edit that plants a fault in a Triton function."""
 
     module: str
     function: str
+    # The range to replace, in bytes of the function's source from its `def`.
     start: int
     end: int
+    # The replacement.
     text: str
     file: str
     line: int
-    # The first line of its statement.
+    # The first line of the statement that is edited.
     statement: int
+    # The edit in words, as reports show it.
     change: str
 
     @property
     def label(self) -> str:
+        """Return the name of this mutation in reports and in equivalent-mutants.toml."""
         return f"{self.function}: {self.change}"
 
 
 class Launched(Struct, frozen=True):
-    """One call's launches: their code's hashes on a GPU, and under the interpreter, their records for `Compile`."""
+    """What identifies the compiled code of one call's launches."""
 
+    # On a GPU: the hashes of the compiled kernels.
     hashes: list[str]
+    # Under the interpreter: the recorded launches, for a `Compile` request.
     records: list[bytes]
 
 
 class Mutant(Struct, frozen=True, omit_defaults=True):
+    """A mutation and its outcome, as mutants.json holds it."""
+
     op: str
     file: str
     line: int
+    # The edit in words.
     change: str
     outcome: Outcome
     function: str
-    # A case that kills it.
+    # The id of a case that kills the mutant.
     case: str = ""
-    # No case reaches its code.
+    # Whether no case runs the mutated code.
     is_unreached: bool = False
-    # The project's reason for taking it to be equivalent.
+    # The project's reason for declaring the mutant equivalent.
     excuse: str = ""
 
     @property
     def label(self) -> str:
+        """Return the name of this mutant in reports and in equivalent-mutants.toml."""
         return f"{self.function}: {self.change}"
 
 
 class Mutants(Struct, frozen=True):
+    """The contents of mutants.json."""
+
     format: int
     mutants: list[Mutant]
-    # By operator, cases that together kill all that the whole suite does, and of which none can be spared.
+    # By operator, the ids of cases that together kill every mutant that the whole suite kills. None can be spared.
     enough_cases: dict[str, list[str]]

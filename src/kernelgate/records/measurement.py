@@ -1,4 +1,4 @@
-"""What timing a case gives."""
+"""Defines what timing a case gives: metrics, samples and descriptions of the kernels."""
 
 import math
 import statistics
@@ -9,13 +9,16 @@ from msgspec import Struct
 
 from .metrics import MetricName
 
+# A GPU architecture that kernels can be compiled for.
 Target = Literal["sm_80", "sm_86", "sm_89", "sm_90"]
 
-# The most that one program can have.
+# The most shared memory that one program can have.
 SHARED_BYTES: dict[Target, int] = {"sm_80": 163 << 10, "sm_86": 99 << 10, "sm_89": 99 << 10, "sm_90": 227 << 10}
 
 
 class Summary(Struct, frozen=True):
+    """The 20th, 50th and 80th percentiles of a metric's samples, and their typical value."""
+
     p20: float
     p50: float
     p80: float
@@ -24,6 +27,7 @@ class Summary(Struct, frozen=True):
 
     @classmethod
     def of(cls, samples: Sequence[float]) -> Self:
+        """Summarise samples by their percentiles and interquartile mean, rounded to three decimals."""
         ordered = sorted(samples)
         if ordered[0] == ordered[-1]:
             return cls.exactly(ordered[0])
@@ -34,31 +38,35 @@ class Summary(Struct, frozen=True):
 
     @classmethod
     def exactly(cls, value: float) -> Self:
+        """Return the summary of a value without spread, whose percentiles are all equal."""
         rounded = round(value, 3)
         return cls(rounded, rounded, rounded, rounded)
 
     def __post_init__(self) -> None:
+        """Raise ValueError if a figure is negative, infinite or NaN."""
         if not all(0 <= value < math.inf for value in (self.p20, self.p50, self.p80, self.typical)):
             raise ValueError("a measured value must be finite and not negative")
 
 
 class GpuKernel(Struct, frozen=True, omit_defaults=True):
-    """One kernel, copy or memset within a call. Only Triton's have `spills` and `code`."""
+    """One kernel, copy or memset within a call. Only Triton's kernels have `spills` and `code`."""
 
     name: str
+    # How often one call launches the kernel.
     launches: int
     device_us: float | None = None
     grid: list[int] = []
-    # Its constexpr arguments and launch options, or the block of a kernel that is not Triton's.
+    # The constexpr arguments and launch options, or the block of a kernel that is not Triton's.
     constants: dict[str, str] = {}
     registers: int | None = None
     spills: int | None = None
     shared_bytes: int | None = None
+    # A digest of the compiled code.
     code: str = ""
-    # The rest only without a GPU. None for `tensor_cores` also means that it has no dot.
+    # The remaining fields are set only without a GPU. None for `tensor_cores` also means that the kernel has no dot.
     tensor_cores: bool | None = None
     wide_loads: bool | None = None
-    # Of its loops. None for `pipelined` also means that none of them feeds tensor cores.
+    # The next three describe the kernel's loops. None for `pipelined` also means that no loop feeds tensor cores.
     narrow_loads: int | None = None
     pipelined: bool | None = None
     slow_math: bool | None = None
@@ -67,38 +75,47 @@ class GpuKernel(Struct, frozen=True, omit_defaults=True):
 
 
 class Conditions(Struct, frozen=True):
-    """The GPU just after the process `pid` timed something on it."""
+    """The state of the GPU just after the process `pid` timed something on it."""
 
     pid: int
     clock_mhz: int
+    # The causes of throttling, in words. Empty if there was none.
     throttled_by: str
+    # The processes that have the GPU open, and those of them that were using it.
     pids: list[int]
     busy_pids: list[int]
-    # Only its power cap throttled it, which a heavy kernel reaches by itself.
+    # Whether only the power cap throttled the GPU, which a heavy kernel reaches by itself.
     is_only_capped: bool = False
 
 
 class Measurement(Struct, frozen=True, omit_defaults=True):
+    """All that was measured or counted for one perf case."""
+
     metrics: dict[MetricName, Summary]
     # The samples behind the main time: device time on a GPU, wall time otherwise.
     samples_us: list[float] = []
     # The times of a fixed kernel in the same process, which tell a slow machine from a slow change.
     control: dict[MetricName, float] = {}
+    # The work of one call, as the operator's `work` function gives it.
     flops: float | None = None
     bytes_moved: float | None = None
     kernels: list[GpuKernel] = []
     # Each autotuner's choice, by its kernel's name and a digest of its code, configs and key.
     tuned: dict[str, str] = {}
-    # Of the inputs whose work was counted, and what the kernels were compiled for.
+    # The seed of the inputs whose work was counted, and the target that the kernels were compiled for.
     seed: int | None = None
     target: Target | None = None
 
     @property
     def main_metric(self) -> MetricName:
-        """Device time, or else wall time. An imported measurement may have neither, and gives its first metric."""
+        """Return the name of the main metric: device time, or else wall time.
+
+        An imported measurement may have neither, and gives its first metric.
+        """
         times: tuple[MetricName, ...] = ("device_us", "wall_us")
         return next(name for name in (*times, *self.metrics) if name in self.metrics)
 
     @property
     def time(self) -> Summary:
+        """Return the summary of the main metric, which is device time where there is one, and otherwise wall time."""
         return self.metrics[self.main_metric]

@@ -1,4 +1,7 @@
-"""What the driver asks of a worker process, and what comes back. `worker/handlers.py` has a handler for each."""
+"""Defines the requests that the driver sends to a worker process, and the replies.
+
+`worker/handlers.py` has a handler for each request. Neither requests nor replies are stored.
+"""
 
 from typing import ClassVar, Generic, Literal, TypeVar, cast
 
@@ -15,67 +18,83 @@ from .run import Ceilings, Environment
 from .tree import Footprint, Tree
 
 Answer = TypeVar("Answer")
+# Whose code is running, in the words that messages use.
 Party = Literal["kernel", "reference", "input maker", "comparer", "work function", "project's check", "kernelgate"]
 
 
 class WorkerSpec(Struct, frozen=True):
-    """What kind of worker process is wanted. Requests with equal specs can share one."""
+    """The kind of worker process that a request needs. Requests with equal specs can share a process."""
 
     tree: Tree
     device: Device
+    # Whether the worker runs under compute-sanitizer.
     sanitize: bool = False
     # The model of a GPU that is leased although the cases run on its host's CPU.
     beside: str | None = None
-    # Peers are kept away from the kernels that are judged. Triton cannot both interpret and compile in one process.
+    # Peers are kept away from the kernels that are judged. Compiling is apart too, since Triton cannot both interpret
+    # and compile in one process.
     purpose: Literal["kernels", "peers", "compiling"] = "kernels"
-    # Of its machine, all of which may compile.
+    # The number of cores of the worker's machine, all of which may compile.
     cores: int = 1
-    # Where compiled kernels are shared.
+    # The folder or URL through which compiled kernels are shared.
     store: str | None = None
-    # Counts the saves of a watch, since a process cannot forget the code that it has imported.
+    # The number of saves that `watch` has seen. Each needs new workers, since a process cannot forget imported code.
     edition: int = 0
     # Whether the command times anything.
     may_time: bool = True
-    # There are more workers than cores, so each gives its core up while it waits for the device.
+    # Whether there are more workers than cores, so that each gives its core up while it waits for the device.
     is_crowded: bool = False
-    # Without a GPU: whether the project's code is always told that there is one.
+    # Without a GPU: whether the project's code always sees an emulated GPU.
     has_stand_in: bool = False
 
 
 class Acting(Struct, frozen=True):
-    """Whose code a worker is running. It is noted beforehand, so that a crash or a hang is laid at the right door."""
+    """Whose code a worker is running, and for which check.
+
+    It is recorded before each call, so that a crash or a hang can be blamed on the right party.
+    """
 
     party: Party
     check: CheckName | None = None
+    # A phrase that says what is unusual about the call, with which a failure's message begins.
     circumstance: str = ""
     is_importing: bool = False
-    # What to do about a crash here.
+    # Advice for the user, to be shown if this call crashes.
     remedy: str = ""
-    # Names the inputs, if kernelgate has varied them. The reference may refuse those in any way.
+    # The name of the variation, if kernelgate has varied the inputs. The reference may refuse those in any way.
     variation: str = ""
 
     @property
     def refusable(self) -> str:
-        """The variation that a fatal error here would only rule out."""
+        """Return the input variation to skip if this call crashes, or "" if a crash would count as a failure.
+
+        Only the reference may refuse varied inputs.
+        """
         return self.variation if self.party == "reference" else ""
 
     @property
     def preamble(self) -> str:
-        """The start of a message about anything but an ordinary call."""
-        unusual = self.circumstance or (self.check not in (None, "accuracy") and f"in the {self.check} check")
-        return f"{unusual}, " if unusual else ""
+        """Return the start of a failure's message, such as "in the layout check, ", or "" for an ordinary call."""
+        if self.circumstance:
+            return f"{self.circumstance}, "
+        if self.check not in (None, "accuracy"):
+            return f"in the {self.check} check, "
+        return ""
 
 
 class Reply(Struct, Generic[Answer], frozen=True):
+    """A worker's response to one request."""
+
     result: Result
+    # Where the worker runs.
     environment: Environment
-    # None unless the request was carried out.
+    # The value that the request asked for. None unless the request was carried out.
     answer: Answer | None = None
-    # The process cannot be trusted with another case.
+    # Whether the process is unfit for another case, and must be replaced.
     poisoned: bool = False
-    # Something outside the process ended it, which says nothing about the case.
+    # Whether something outside the process ended it, which says nothing about the case.
     was_killed: bool = False
-    # For the run's notes.
+    # Sentences for the run's notes.
     remarks: list[str] = []
     gaps: list[Gap] = []
     # A variation of the inputs on which the reference ended the process. The request is to be repeated without it.
@@ -83,85 +102,92 @@ class Reply(Struct, Generic[Answer], frozen=True):
 
 
 class Request(Struct, Generic[Answer], frozen=True, tag=True):
+    """The base class of what a worker can be asked to do. `Answer` is the type of the reply's answer."""
+
     case: Case
     seed: int
 
-    # For the timeline of the workers.
+    # The label of this kind of request in the timeline of the workers.
     activity: ClassVar[str] = "checking"
 
     @property
     def purpose(self) -> Literal["kernels", "peers", "compiling"]:
+        """Return the kind of worker process that must handle this request."""
         return "kernels"
 
 
 class Parcel(Struct, frozen=True):
-    """A file of tensors on a worker's node, for another tree's worker in the same slot, which deletes it."""
+    """A file of tensors on a worker's node, for another tree's worker in the same slot, which deletes the file."""
 
     path: str
-    # The receiver's name for each argument that the sender calls otherwise.
+    # The receiver's name for each argument that has another name in the sender's tree.
     renamed: dict[str, str] = {}
 
 
 class RecordedLaunch(Struct, frozen=True):
-    """A launch in Triton's interpreter, for `Compile`."""
+    """A kernel launch that was recorded in Triton's interpreter, so that it can be compiled for a GPU later."""
 
     kernel: str
-    # The first check that made it.
+    # The first check that made the launch.
     check: CheckName
-    # None: an argument cannot be pickled.
+    # The pickled launch. None if an argument cannot be pickled.
     record: bytes | None
 
 
 class Check(Request[list[RecordedLaunch]], frozen=True):
-    """Run the checks. The answer has launches only if it `records_launches`."""
+    """Run the correctness checks on a case. The answer lists its launches if `records_launches` is set."""
 
-    # None: all of them.
+    # The checks to run. None means all of them.
     checks: list[CheckName] | None = None
-    # A folder for the tensors of a failure.
+    # A folder in which to save the tensors of a failure.
     dump: str | None = None
-    # For some of the project's own checks, other source code for the module that defines each.
+    # For some of the project's own checks, source code to use in place of the module that defines the check.
     sources: dict[CheckName, bytes] = {}
     # Variations of the inputs that are not to be tried again.
     ruled_out: list[str] = []
+    # A fault to plant in the kernel first.
     mutation: Mutation | None = None
     records_launches: bool = False
     # Unless this is None, the result says which of these lines ran, and which kernels were launched.
     lines: list[ChangedLine] | None = None
-    # Put every slice of a huge case to the reference, and not a sample of them.
+    # Whether to compare every slice of a huge case with the reference, and not a sample of the slices.
     is_whole: bool = False
-    # Run the checks although an earlier one fails. Where the values are wrong, compare the kernel with itself.
+    # Whether to go on after a check fails. Where the values are wrong, the kernel is then compared with itself.
     ignores_failures: bool = False
-    # From another tree's `MakeInputs`, in place of the case's own.
+    # Inputs from another tree's `MakeInputs`, to use in place of the case's own.
     inputs: Parcel | None = None
 
 
 def again_without(request: Request[Answer], reply: Reply[Answer]) -> Request[Answer] | None:
-    """Give the request to repeat, if the reply only rules a variation out."""
+    """Return a copy of a `Check` request that skips the input variation on which the reference crashed.
+
+    Return None if the reply names no new variation, so that there is nothing to repeat.
+    """
     if isinstance(request, Check) and reply.rules_out and reply.rules_out not in request.ruled_out:
         return cast(Request[Answer], replace(request, ruled_out=[*request.ruled_out, reply.rules_out]))
     return None
 
 
 class CompileAhead(Request[None], frozen=True):
-    """Run one check only so that what it launches is compiled, for another worker that is checking the case."""
+    """Run one check only to compile the kernels that it launches, for another worker that is checking the case."""
 
     check: CheckName
     activity = "compiling"
 
 
 class Cover(Request[Reach], frozen=True):
-    """Call the reference and the kernel once, and note what the kernel's call reaches."""
+    """Call the reference and the kernel once, and record the coverage of the kernel's call."""
 
     # While exploring: how long the interpreter may take before the case is given up.
     seconds: float | None = None
 
 
 class ListMutations(Request[list[Mutation]], frozen=True):
-    """Call the kernel once, and list the faults that can be planted in the Triton functions that it launches."""
+    """Call the kernel once, and list the possible mutations of the Triton functions that it launches."""
 
 
 class ListCode(Request[Launched], frozen=True):
-    """Call the kernel once, and give what tells whether a mutation changes its compiled code."""
+    """Call the kernel once and identify its compiled code, to tell whether a mutation changes that code."""
 
     mutation: Mutation | None = None
 
@@ -175,28 +201,32 @@ class Collect(Request[Collected], frozen=True):
 
 
 class TestsRun(Struct, frozen=True):
+    """The answer to `RunTests`."""
+
     # The node ids of all the file's tests, and the outcomes of those that were run.
     collected: list[str]
     outcomes: list[TestOutcome]
     used: Used = Used()
-    # Recorded under the interpreter, for `TryCompiling`.
+    # The launches that were recorded under the interpreter, for `TryCompiling`.
     launches: list[RecordedLaunch] = []
-    # What kept pytest from getting as far as the file.
+    # pytest's error message, if it stopped before it got to the file.
     complaint: str = ""
 
     __test__ = False
 
 
 class RunTests(Request[TestsRun], frozen=True):
-    """Run tests of the case's file with their own assertions. It stops after one that leaves the device unusable."""
+    """Run tests of the case's file with their own assertions. Stop after a test that leaves the device unusable."""
 
-    # None: all of them.
+    # The node ids of the tests to run. None means all of them.
     tests: list[str] | None = None
-    # Whether to note their calls of operators. `known` are the import paths that the manifest has for some.
+    # Whether to record the tests' calls of operators.
     watches: bool = False
+    # The import paths of the operators that have an entry in the manifest.
     known: list[str] = []
+    # An operator whose results are to be made wrong on purpose.
     falsification: Falsification | None = None
-    # A test that would take Triton's interpreter longer is skipped.
+    # A test that would take longer than this in Triton's interpreter is skipped.
     interpreter_seconds: float | None = None
     # As in `Check`.
     records_launches: bool = False
@@ -205,14 +235,16 @@ class RunTests(Request[TestsRun], frozen=True):
 
 
 class ScriptRun(Struct, frozen=True):
+    """The answer to `RunScript`."""
+
     calls: list[SeenCall]
     used: Used = Used()
-    # Why it did not come to its end.
+    # Why the script did not run to its end. Empty if it did.
     trouble: str = ""
 
 
 class RunScript(Request[ScriptRun], frozen=True):
-    """Run the script that is the case's caller, and note its calls of operators. Nothing is timed."""
+    """Run the script that is the case's caller, and record its calls of operators. Nothing is timed."""
 
     # As in `RunTests`.
     known: list[str]
@@ -221,49 +253,51 @@ class RunScript(Request[ScriptRun], frozen=True):
 
 
 class Rehearse(Request[Rehearsal], frozen=True):
-    """Make an adopted call outside its test."""
+    """Repeat an adopted call outside its test, to learn what it writes and whether the test has a reference for it."""
 
     activity = "testing"
 
 
 class Trace(Request[Footprint], frozen=True):
-    """Import the operator's functions, and find what the case uses of the project."""
+    """Import the operator's functions, and find which of the project's files and functions the case uses."""
 
-    # Whether to call them once, or only to follow what they refer to.
+    # Whether to call the functions once, or only to follow the names that they refer to.
     runs: bool = True
     activity = "tracing"
 
 
 class Fingerprint(Request[dict[str, str]], frozen=True):
-    """Make the inputs, and give a digest of each."""
+    """Make the case's inputs, and return a digest of each by its name."""
 
 
 class DigestOutputs(Request[str], frozen=True):
-    """Call the kernel, and give a digest of every bit of its outputs and gradients."""
+    """Call the kernel, and return a digest of every bit of its outputs and gradients."""
 
     # As in `Check`.
     lines: list[ChangedLine] | None = None
 
 
 class MakeInputs(Request[Parcel], frozen=True):
-    """Make the inputs, for another tree's kernel."""
+    """Make the case's inputs, and save them in a file for another tree's kernel."""
 
 
 class Observe(Request[Parcel], frozen=True):
-    """Call the kernel, and give its inputs and results for another tree to judge."""
+    """Call the kernel, and save its inputs and results in a file for another tree to judge."""
 
     # As in `Check`.
     inputs: Parcel | None = None
 
 
 class Judge(Request[None], frozen=True):
-    """Judge what `Observe` gave by this tree's reference and comparer, or without a reference, by its kernel."""
+    """Judge the results that `CaptureResults` saved, by this tree's reference and comparer, or else by its kernel."""
 
     observed: Parcel
 
 
 class OutputSample(Struct, frozen=True):
-    # As from `DigestOutputs`.
+    """The digests of one call, which show whether two trees compute and launch the same."""
+
+    # A digest of the outputs and gradients, as from `DigestOutputs`.
     outputs: str
     # Autotune choices, as in `Measurement.tuned`.
     tuned: dict[str, str] = {}
@@ -272,9 +306,9 @@ class OutputSample(Struct, frozen=True):
 
 
 class Sample(Request[OutputSample], frozen=True):
-    """Call the kernel as it will be timed, and give what tells whether two trees compute and launch the same."""
+    """Call the kernel as it will be timed, and return digests of its results and of its work on the device."""
 
-    # Autotune choices to keep.
+    # Autotune choices to pin, as in `Measurement.tuned`.
     tuned: dict[str, str] = {}
     # As in `Check`.
     lines: list[ChangedLine] | None = None
@@ -282,54 +316,59 @@ class Sample(Request[OutputSample], frozen=True):
 
 
 class Warm(Request[None], frozen=True):
-    """Call the kernel or a peer, only so that it is compiled."""
+    """Call the kernel or a peer once, only so that it is compiled."""
 
+    # The name of the peer to call. None means the kernel.
     peer: str | None = None
     activity = "compiling"
 
     @property
     def purpose(self) -> Literal["kernels", "peers"]:
+        """Return the kind of worker process that must handle this request. Peers have processes of their own."""
         return "peers" if self.peer else "kernels"
 
 
 class Timing(Struct, frozen=True):
-    """What comes with a measurement, which is itself in the result."""
+    """The answer to `Measure`. The measurement itself is in the reply's result."""
 
     conditions: Conditions | None = None
-    # Recorded under the interpreter, for `Compile`.
+    # The launches that were recorded under the interpreter, for `Compile`.
     launches: list[bytes] = []
 
 
 class Measure(Request[Timing], frozen=True):
     """Time the kernel or a peer."""
 
+    # The name of the peer to time. None means the kernel.
     peer: str | None = None
-    # Autotune choices to keep.
+    # Autotune choices to pin, as in `Measurement.tuned`.
     tuned: dict[str, str] = {}
-    # One of a gate's many brief turns.
+    # Whether this is one of a gate's many brief turns.
     is_turn: bool = False
     activity = "timing"
 
     @property
     def purpose(self) -> Literal["kernels", "peers"]:
+        """Return the kind of worker process that must handle this request. Peers have processes of their own."""
         return "peers" if self.peer else "kernels"
 
 
 class Glance(Request[Measurement], frozen=True):
-    """Measure what a shared device does not spoil: host time, memory and syncs. Device time is the least of a few."""
+    """Measure host time, memory and syncs, which need no exclusive GPU. Device time is the least of a few samples."""
 
+    # Autotune choices to pin, as in `Measurement.tuned`.
     tuned: dict[str, str] = {}
     activity = "timing"
 
 
 class ListLaunches(Request[list[GpuKernel]], frozen=True):
-    """Describe the Triton kernels of one call."""
+    """Call the kernel once, and describe the Triton kernels that it launches."""
 
     activity = "timing"
 
 
 class Compile(Request[list[GpuKernel]], frozen=True):
-    """Compile recorded launches for a GPU that is not there."""
+    """Compile recorded launches for a target without its GPU, and describe the compiled kernels."""
 
     launches: list[bytes]
     target: Target
@@ -338,11 +377,12 @@ class Compile(Request[list[GpuKernel]], frozen=True):
 
     @property
     def purpose(self) -> Literal["compiling"]:
+        """Return the kind of worker process that must handle this request: one that compiles, and never interprets."""
         return "compiling"
 
 
 class TryCompiling(Request[list[Finding]], frozen=True):
-    """Compile a correctness case's launches for a GPU that is not there, and give a finding for each that fails."""
+    """Compile a correctness case's launches for a target without its GPU, and return a finding for each that fails."""
 
     launches: list[RecordedLaunch]
     target: Target
@@ -350,10 +390,11 @@ class TryCompiling(Request[list[Finding]], frozen=True):
 
     @property
     def purpose(self) -> Literal["compiling"]:
+        """Return the kind of worker process that must handle this request: one that compiles, and never interprets."""
         return "compiling"
 
 
 class MeasureCeilings(Request[Ceilings], frozen=True):
-    """Measure the device itself. The case is not run."""
+    """Measure the device's peak bandwidth and FLOP/s. The case is not run."""
 
     activity = "timing"

@@ -1,4 +1,4 @@
-"""What became of a case."""
+"""Defines the result of a case, with its verdict, findings and comparisons."""
 
 from enum import StrEnum, auto
 from typing import Any, Literal, Self
@@ -12,6 +12,7 @@ from .metrics import MetricName, Shift
 CheckVerdict = Literal["passed", "failed", "skipped", "error"]
 Verdict = CheckVerdict | Shift | Literal["new", "missing"]
 
+# The verdicts that show a fault or a slowdown, and those that show neither that nor its absence.
 BLOCKING: frozenset[Verdict] = frozenset({"failed", "regressed"})
 INCONCLUSIVE: frozenset[Verdict] = frozenset({"error", "undecided"})
 NOT_CHECKED = "its values were not checked against a reference"
@@ -20,7 +21,7 @@ NOT_CHECKED = "its values were not checked against a reference"
 class Reason(StrEnum):
     """Why a case has its verdict, or why something was not judged. docs/formats.md explains each."""
 
-    # Said by a worker.
+    # Given by a worker.
     CANNOT_LOAD = auto()
     BAD_MANIFEST = auto()
     NO_GRADIENTS = auto()
@@ -42,11 +43,11 @@ class Reason(StrEnum):
     UNMEASURED = auto()
     UNMONITORED = auto()
     NOT_COMPILED = auto()
-    # Said of one check.
+    # Given to one check of a case.
     NOT_APPLICABLE = auto()
     WAIVED = auto()
     AFTER_FAILURE = auto()
-    # Said by any run.
+    # Given by any command.
     KNOWN_FAILURE = auto()
     NO_RESULT = auto()
     DISTURBED = auto()
@@ -58,12 +59,12 @@ class Reason(StrEnum):
     WEAK_INPUTS = auto()
     TESTS_ALONE = auto()
     CALLS_UNKNOWN = auto()
-    # Said by `explore`, `mutate` and `bisect`.
+    # Given by `explore`, `mutate` and `bisect`.
     NOT_VARIED = auto()
     NO_SCORE = auto()
     LOW_SCORE = auto()
     FIRST_BAD_COMMIT = auto()
-    # Said by a gate.
+    # Given by a gate.
     NOT_AFFECTED = auto()
     NEW_CASE = auto()
     BROKEN_AT_BASE = auto()
@@ -86,44 +87,46 @@ class Reason(StrEnum):
     WRAPPER_NOT_RUN = auto()
     UNGUARDED = auto()
     NO_LONGER_TESTED = auto()
-    # Stands for the cause of a skip in a run of format 1, which did not record it.
+    # Given by the migration to a skip in a run of format 1, which did not record the cause.
     UNSTATED = auto()
-    # Stands for any that a later kernelgate stored.
+    # Replaces any reason that only a later kernelgate knows.
     UNKNOWN = auto()
 
     @classmethod
     def _missing_(cls, value: object) -> "Reason":
+        """Return `UNKNOWN` for a stored reason that this version does not define, so that the file still loads."""
         return cls.UNKNOWN
 
 
 class Gap(Struct, frozen=True, omit_defaults=True):
     """Something that a run did not judge. The table in `judging/gaps.py` says what its cause does to the verdict."""
 
-    # A clause for the run's headline.
+    # What was not judged, as a clause for the run's headline.
     what: str
     cause: Reason
-    # What a reader needs in order to close it.
+    # What a reader needs to know in order to close the gap.
     detail: str = ""
 
 
 class Finding(Struct, frozen=True, omit_defaults=True):
-    """One check's word on a case, or on one tensor of it."""
+    """The verdict of one check on a case, or on one tensor of the case."""
 
     check: str
     verdict: CheckVerdict
     message: str = ""
     tensor: str | None = None
+    # The tensor's numerical error, and the largest error that would pass.
     error: float | None = None
     limit: float | None = None
-    # Which wrong answer would have passed too. "exempt": the right answer is zero.
+    # Which wrong answer would have passed too. "exempt" means that the right answer is zero.
     weak: Literal["zeros", "scaled", "exempt"] | None = None
     # The kind of fault in plain words, such as "read outside a tensor". The message begins with it.
     kind: str = ""
     # The manifest's reason, where it waives the check or knows of the failure.
     excuse: str = ""
-    # How bad a failure is, by named figures in which more is worse. A gate sets them beside the base's.
+    # How bad a failure is, by named figures in which more is worse. A gate compares them with the base's figures.
     severity: dict[str, float] = {}
-    # Of a wrong shape: the kernel's, and the reference's.
+    # Of a wrong shape: the kernel's shape, and the reference's shape.
     shapes: list[list[int]] = []
     # Why the check was skipped.
     reason: Reason | None = None
@@ -132,29 +135,38 @@ class Finding(Struct, frozen=True, omit_defaults=True):
 
 
 class Comparison(Struct, frozen=True, omit_defaults=True):
-    """One metric, before and after."""
+    """One metric's values before and after a change, and the verdict on the difference."""
 
     metric: MetricName
     before: Summary
     after: Summary
     verdict: Shift
+    # The relative threshold that was applied.
     threshold: float
+    # The confidence interval of the ratio, where a gate has estimated one from its turns.
     interval: tuple[float, float] | None = None
+    # Why the verdict is undecided.
     note: str = ""
 
     @property
     def ratio(self) -> float:
+        """Return the typical value after, divided by the typical value before. It is 1 if both are zero."""
         if self.before.typical == 0:
             return float("inf") if self.after.typical else 1.0
         return self.after.typical / self.before.typical
 
 
 class Peer(Struct, frozen=True, omit_defaults=True):
+    """The measurement of another implementation of the operator."""
+
     measurement: Measurement | None = None
+    # Why there is no measurement.
     skipped: str = ""
 
 
 class Result(Struct, frozen=True, omit_defaults=True):
+    """The outcome of one case on one kind of hardware."""
+
     id: str
     kind: Kind
     op: str
@@ -165,28 +177,45 @@ class Result(Struct, frozen=True, omit_defaults=True):
     mode: Mode | None = None
     axis: str | None = None
     reason: Reason | None = None
+    # How long the case took to run.
     seconds: float = 0.0
+    # The command that reproduces a problem.
     repeat: str = ""
+    # What the case printed.
     output: str = ""
     findings: list[Finding] = []
     measurement: Measurement | None = None
     peers: dict[str, Peer] = {}
     comparisons: list[Comparison] = []
-    # In a gate: the same measurement against the stored baseline.
+    # In a gate: the comparisons of the same measurement with the stored baseline.
     drift: list[Comparison] = []
-    # What differs from the measurement that it is compared with.
+    # Sentences on what differs between this measurement and the one that it is compared with.
     causes: list[str] = []
-    # A gate skipped it because the change cannot affect it.
+    # Whether a gate skipped the case because the change cannot affect it.
     not_affected: bool = False
     # A hash of the card that made the measurement.
     card: str = ""
-    # From `calibrate`: the fraction that a gate finds 19 times in 20.
+    # From `calibrate`: the smallest slowdown, as a fraction, that a gate finds 19 times in 20.
     smallest_slowdown: float | None = None
-    # In a gate: the project's Triton kernels that it launched, and by file, the changed lines that it ran.
+    # In a gate: the project's Triton kernels that the case launched, and by file, the changed lines that it ran.
     launched: list[str] = []
     reached: dict[str, list[int]] = {}
 
     @classmethod
     def of(cls, case: Case, hardware: str, verdict: Verdict, message: str = "", **details: Any) -> Self:
-        name = case.operator.name
-        return cls(case.id, case.kind, name, case.params, hardware, verdict, message, case.mode, case.axis, **details)
+        """Create a result for a case.
+
+        The id, operator and parameters come from the case, and `details` sets the rest.
+        """
+        return cls(
+            id=case.id,
+            kind=case.kind,
+            op=case.operator.name,
+            params=case.params,
+            hardware=hardware,
+            verdict=verdict,
+            message=message,
+            mode=case.mode,
+            axis=case.axis,
+            **details,
+        )

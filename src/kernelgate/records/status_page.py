@@ -1,6 +1,6 @@
-"""A page of shared memory on which a worker notes whose code it is running. Its supervisor reads it after a crash.
+"""Shares a worker's status with its supervisor through a page of memory, which can be read after a crash.
 
-A message through the pipe would do, but a case changes hands hundreds of times.
+A message through the pipe would do, but the running party changes hundreds of times in a case.
 """
 
 import mmap
@@ -12,39 +12,48 @@ from msgspec.structs import replace
 from ..redaction import escape
 from .requests import Acting
 
-_SIZE, _LENGTH_BYTES = 16384, 2
+_SIZE = 16384
+# The page begins with the length of the encoded context, and the context follows.
+_LENGTH_BYTES = 2
+# The offsets of three single bytes at the page's end.
+_COMPILING_FLAG, _SIGNALLING_FLAG, _CALL_COUNTER = -1, -2, -3
 _LONGEST_TEXT = 1000
 
 
 class StatusPage:
+    """A memory-mapped file in which a worker records whose code it is running."""
+
     def __init__(self, descriptor: int) -> None:
+        """Map the open file with this descriptor into memory, after setting its size."""
         os.ftruncate(descriptor, _SIZE)
         self._page = mmap.mmap(descriptor, _SIZE)
 
     @property
     def is_compiling(self) -> bool:
-        return bool(self._page[-1])
+        """Return whether the worker is compiling a kernel."""
+        return bool(self._page[_COMPILING_FLAG])
 
     @is_compiling.setter
     def is_compiling(self, value: bool) -> None:
-        self._page[-1] = value
+        self._page[_COMPILING_FLAG] = value
 
     @property
     def is_signalling(self) -> bool:
-        """Whether it is sending a signal. If it died so, then by its own hand."""
-        return bool(self._page[-2])
+        """Return whether the worker is sending a signal. If it died meanwhile, it killed itself."""
+        return bool(self._page[_SIGNALLING_FLAG])
 
     @is_signalling.setter
     def is_signalling(self, value: bool) -> None:
-        self._page[-2] = value
+        self._page[_SIGNALLING_FLAG] = value
 
     @property
     def calls(self) -> int:
-        """A number that changes whenever a call begins or ends."""
-        return self._page[-3]
+        """Return a counter that changes whenever a call begins or ends in the worker."""
+        return self._page[_CALL_COUNTER]
 
     def note(self, acting: Acting) -> None:
-        self._page[-3] = (self.calls + 1) % 256
+        """Record whose code the worker is about to run, and advance the call counter."""
+        self._page[_CALL_COUNTER] = (self.calls + 1) % 256
         texts = {
             name: escape(getattr(acting, name))[:_LONGEST_TEXT] for name in ("circumstance", "remedy", "variation")
         }
@@ -52,8 +61,9 @@ class StatusPage:
         self._page[: _LENGTH_BYTES + len(data)] = len(data).to_bytes(_LENGTH_BYTES) + data
 
     def read(self) -> Acting:
+        """Return whose code the worker last ran. If the page is empty or corrupted, blame kernelgate itself."""
         length = int.from_bytes(self._page[:_LENGTH_BYTES])
         try:
             return msgspec.msgpack.decode(self._page[_LENGTH_BYTES : _LENGTH_BYTES + length], type=Acting)
-        except (msgspec.DecodeError, UnicodeDecodeError):  # never written, or trampled
+        except (msgspec.DecodeError, UnicodeDecodeError):  # never written, or corrupted
             return Acting("kernelgate")

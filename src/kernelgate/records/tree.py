@@ -1,4 +1,4 @@
-"""The copies of a project that workers import from, and what a case used of one."""
+"""Defines the copies of a project that workers import from, and what a case used of such a copy."""
 
 from pathlib import Path
 
@@ -8,17 +8,19 @@ LENT_SUFFIX = "__of_the_change"
 
 
 def lent_beside(file: Path) -> Path:
-    """Give the place where a base without a manifest has the change's version of a module of makers or judges.
+    """Return the path, beside a module of the base, for a copy of the head's version of that module.
 
-    It keeps its own version too, since that may also hold a helper of its kernels.
+    A base without a manifest uses the head's input makers and references. It keeps its own version of their module too,
+    since that may also hold a helper of its kernels.
     """
     return file.with_stem(file.stem + LENT_SUFFIX)
 
 
 class Edit(Struct, frozen=True):
-    """A file that a change edits, with its digest in one tree and in the other. Empty: it is absent there."""
+    """A file that a change edits, with its digest on each side."""
 
     path: str
+    # The digests in this tree and in the other side's tree. A digest is empty where the file is absent.
     own: str
     other: str
 
@@ -28,9 +30,9 @@ class Sources(Struct, frozen=True):
 
     # The repository's top folder. Like every path here, it is relative to the project's root.
     top: str = "."
-    # Its top-level packages and modules, which may also be installed as a copy.
+    # The repository's top-level packages and modules, which may also be installed as a copy.
     packages: tuple[str, ...] = ()
-    # Those that the change touches. For the others, one installed copy serves both sides.
+    # The packages that the change touches. For the others, one installed copy serves both sides.
     touched: tuple[str, ...] = ()
     edits: tuple[Edit, ...] = ()
 
@@ -39,17 +41,19 @@ class Tree(Struct, frozen=True):
     """A copy of the project that a worker imports from."""
 
     root: str
+    # The folders to import from, relative to the root.
     pythonpath: tuple[str, ...]
     # For a copy: the root of the work tree, from which nothing may be imported.
     stands_in_for: str | None = None
-    # None: the supervisor's own.
+    # The Python interpreter of the tree's workers. None means the supervisor's own.
     python: str | None = None
     sources: Sources = Sources()
-    # For a gate's base, a name that keeps its caches apart from the change's.
+    # For a gate's base, a name that keeps its caches apart from the head's.
     revision: str | None = None
 
     @property
     def needs_its_own_process(self) -> bool:
+        """Return whether this tree cannot be imported in the driver, since it is a copy or has another interpreter."""
         return bool(self.stands_in_for or self.python)
 
 
@@ -60,23 +64,25 @@ class Usage(Struct, frozen=True):
     functions: dict[str, set[int]] = {}
     # The functions that ran while modules were being imported.
     on_import: dict[str, set[int]] = {}
-    # The file of each module that it imports, by the module's name.
+    # The file of each module that the function imports, by the module's name.
     imported: dict[str, str] = {}
-    # Whether one of those may import further modules by computed names.
+    # Whether one of those modules may import further modules by computed names.
     imports_by_name: bool = False
-    # Those whose globals have changed since they were imported, as by a patch or a registration.
+    # The modules whose globals have changed since they were imported, as by a patch or a registration.
     mutated: set[str] = set()
-    # The top-level names of the other people's packages that it imports.
+    # The top-level names of the third-party packages that the function imports.
     packages: set[str] = set()
-    # Files that it opened, or named to a subprocess.
+    # Files that the function opened, or named to a subprocess.
     read: set[str] = set()
-    # Whether it started one of the project's scripts in another process, where nothing is traced.
+    # Whether the function started one of the project's scripts in another process, where nothing is traced.
     starts_a_script: bool = False
     # Compiled libraries of the project. One that is installed outside it has an absolute path.
     binaries: set[str] = set()
 
 
 class Footprint(Struct, frozen=True):
+    """The functions and files of the project that one case uses, by the role of the code that uses them."""
+
     kernel: Usage
     inputs: Usage
     # The reference, truth, comparer and the project's own checks.
