@@ -95,6 +95,15 @@ def test_shares_of_format_1_still_merge(tmp_path):
     assert bare("merge", shares[0], "--out", tmp_path / "out", "--store", tmp_path / "store").returncode == 3
 
 
+def test_a_store_of_format_1_is_exported_whole(tmp_path):
+    stored = [
+        shutil.copy(path, tmp_path) for path in sorted((Path(__file__).parent / "recorded/format-1").glob("*.json"))
+    ]
+    exported = bare("export", "--store", tmp_path)
+    assert exported.stderr == ""
+    assert exported.stdout == bare("export", *stored).stdout
+
+
 def test_a_damaged_run_of_format_1_is_named(tmp_path):
     (tmp_path / "run.json").write_text('{"format": 1, "results": [7]}')
     with pytest.raises(UsageError, match=r"run\.json: is damaged"):

@@ -12,10 +12,10 @@ from ..errors import UsageError
 from ..records.history import CaseHistory, History, Moment, Quantity, Series
 from ..records.metrics import METRICS
 from ..records.result import BLOCKING, INCONCLUSIVE, Reason, Verdict
-from ..records.run import RUN_FORMAT
 from . import files, lineage
 from .attendance import Attendance
 from .lineage import Branch, Heading
+from .runs import read_run_as
 
 T = TypeVar("T")
 
@@ -73,7 +73,7 @@ def readable(paths: list[Path], kind: type[T], remarks: list[str]) -> Iterator[t
     """Yield each file's contents. A damaged one is named in `remarks` and passed over."""
     for path in paths:
         try:
-            yield path, files.read(path, kind, RUN_FORMAT)
+            yield path, read_run_as(path, kind)
         except UsageError as error:
             remarks.append(f"Passed over {error}")
 

@@ -37,3 +37,6 @@ def _cause_of_skip(result: dict[str, Any], findings: list[dict[str, Any]]) -> Re
     if any(finding.get("excuse") and finding["verdict"] == "failed" for finding in findings):
         return Reason.KNOWN_FAILURE
     return Reason.UNSTATED
+
+
+RUN_MIGRATIONS = {1: run_from_format_1}

@@ -3,14 +3,23 @@
 import hashlib
 import re
 from pathlib import Path
+from typing import TypeVar
 
 from ..records.run import RUN_FORMAT, Run
 from . import files
-from .migration import run_from_format_1
+from .migration import RUN_MIGRATIONS
+
+T = TypeVar("T")
 
 
 def read_run(path: Path) -> Run:
-    return files.read(path, Run, RUN_FORMAT, {1: run_from_format_1})
+    """Read a run file of the current format or of any earlier one."""
+    return read_run_as(path, Run)
+
+
+def read_run_as(path: Path, record_type: type[T]) -> T:
+    """Read a run file into a record that has some or all of a run's fields, migrating an older format first."""
+    return files.read(path, record_type, RUN_FORMAT, RUN_MIGRATIONS)
 
 
 def write_run(path: Path, run: Run) -> None:
