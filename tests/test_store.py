@@ -5,13 +5,14 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec import to_builtins
 from projects import bare
 
 from kernelgate.errors import UsageError
 from kernelgate.records.baseline import Entry, Source
 from kernelgate.records.measurement import Measurement, Summary
-from kernelgate.records.run import Environment
-from kernelgate.store import runs
+from kernelgate.records.run import Environment, Scope
+from kernelgate.store import history, runs
 from kernelgate.store.baselines import BaselineFiles
 
 H100 = Environment("cuda", "NVIDIA H100 80GB HBM3", "cupti")
@@ -80,7 +81,7 @@ def test_files_of_format_1_open_whole(tmp_path):
         for record in (result, *result.get("findings", [])):
             if record.get("reason") in ("unstated", "not_affected"):  # format 1 did not say why something was skipped
                 del record["reason"]
-    assert rewritten == stored | {"format": 2, "gaps": []}
+    assert rewritten == stored | {"format": 2, "gaps": [], "scope": to_builtins(Scope(is_cut_short=True))}
     saved = save(tmp_path, run.environment, BaselineFiles(folder, run.environment).load())
     assert json.loads(saved.read_text()) == json.loads(BaselineFiles(folder, run.environment).path.read_text()) | {
         "manifest": ""
@@ -102,6 +103,17 @@ def test_a_store_of_format_1_is_exported_whole(tmp_path):
     exported = bare("export", "--store", tmp_path)
     assert exported.stderr == ""
     assert exported.stdout == bare("export", *stored).stdout
+
+
+@pytest.mark.parametrize(("recorded", "removed"), [({"scope": {}}, 1), ({}, 0)], ids=["unfiltered", "not recorded"])
+def test_a_run_of_format_1_removes_a_case_only_if_it_recorded_its_filters(tmp_path, recorded, removed):
+    first = json.loads((Path(__file__).parent / "recorded/format-1/run.json").read_text()) | recorded
+    ran = [result for result in first["results"] if result["verdict"] != "skipped"]
+    second = first | {"started": "2099-01-01T00:00:00Z", "results": ran[:-1]}
+    for name, run in (("first", first), ("second", second)):
+        (tmp_path / f"{name}.json").write_text(json.dumps(run))
+    cases = history.load(tmp_path, tmp_path).cases
+    assert (len(cases), sum(case.is_gone for case in cases)) == (len(ran), removed)
 
 
 def test_a_damaged_run_of_format_1_is_named(tmp_path):

@@ -1,1 +1,1 @@
-"""Measurements and results → verdicts. Pure functions."""
+"""Compares measurements, and gives a verdict on each metric. All its functions are pure."""

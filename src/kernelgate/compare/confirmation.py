@@ -1,5 +1,6 @@
-"""A shift counts only if fresh processes see it too. Each round is one process's, or one pair's, comparisons."""
+"""Combines the rounds of a timing, since a shift counts only if fresh processes see it too."""
 
+import itertools
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -9,53 +10,81 @@ from ..records.result import Comparison
 from ..records.run import Environment
 from .metrics import rules_for
 
+# The comparisons of one process, or of one pair of processes.
 Round = list[Comparison]
+
+_VERDICTS_WORST_FIRST: tuple[Shift, ...] = ("regressed", "undecided", "improved")
 
 
 def needs_another_round(rounds: Sequence[Round], environment: Environment) -> bool:
-    metrics = rules_for(environment)
-    shifts = [each for each in agreed(rounds) if each.verdict != "unchanged"]
-    confirmed = [each for each in shifts if len(rounds) > metrics[each.metric].confirmations + _is_in_doubt(each)]
+    """Return whether a case must be timed again in fresh processes, because some shift is not yet confirmed."""
+    rules = rules_for(environment)
+    shifts = [comparison for comparison in agreed(rounds) if comparison.verdict != "unchanged"]
+    confirmed = []
+    for shift in shifts:
+        confirmations = rules[shift.metric].confirmations
+        if _may_be_process_noise(shift):
+            confirmations += 1
+        if len(rounds) > confirmations:
+            confirmed.append(shift)
     # One confirmed regression settles the case, and makes a slower wall time beside it believable.
-    return len(confirmed) < len(shifts) and (len(rounds) == 1 or overall(confirmed) != "regressed")
+    if len(rounds) > 1 and overall(confirmed) == "regressed":
+        return False
+    return len(confirmed) < len(shifts)
 
 
 def agreed(rounds: Sequence[Round]) -> list[Comparison]:
-    return [_agreed([each for seen in rounds for each in seen if each.metric == first.metric]) for first in rounds[0]]
-
-
-def overall(comparisons: Sequence[Comparison]) -> Shift:
-    by_gravity: tuple[Shift, ...] = ("regressed", "undecided", "improved")
-    verdicts = {comparison.verdict for comparison in comparisons}
-    return next((verdict for verdict in by_gravity if verdict in verdicts), "unchanged")
-
-
-def gravest(first: Round, second: Round) -> Round:
-    """Take for each metric of the first round whichever comparison is worse news, and on a tie the first's."""
-    gravity = {"regressed": 2, "undecided": 1}
+    """Combine several rounds into one comparison for each metric of the first round."""
+    comparisons = list(itertools.chain.from_iterable(rounds))
     return [
-        max(
-            [one, *(other for other in second if other.metric == one.metric)], key=lambda it: gravity.get(it.verdict, 0)
-        )
-        for one in first
+        _combine_metric([comparison for comparison in comparisons if comparison.metric == first.metric])
+        for first in rounds[0]
     ]
 
 
-def _is_in_doubt(comparison: Comparison) -> bool:
-    """Whether noise between processes may be the cause, which more turns cannot settle but a third pair may."""
+def overall(comparisons: Sequence[Comparison]) -> Shift:
+    """Return the first of regressed, undecided and improved that any comparison has, or else unchanged."""
+    verdicts = {comparison.verdict for comparison in comparisons}
+    for verdict in _VERDICTS_WORST_FIRST:
+        if verdict in verdicts:
+            return verdict
+    return "unchanged"
+
+
+def gravest(first: Round, second: Round) -> Round:
+    """Return for each metric of `first` the comparison with the worse verdict of both rounds, or on a tie its own."""
+    severity = {"regressed": 2, "undecided": 1}
+    worst = []
+    for comparison in first:
+        candidates = [comparison, *(other for other in second if other.metric == comparison.metric)]
+        worst.append(max(candidates, key=lambda candidate: severity.get(candidate.verdict, 0)))
+    return worst
+
+
+def _may_be_process_noise(comparison: Comparison) -> bool:
+    """Return whether a comparison may be undecided because of noise between processes.
+
+    More turns cannot settle that, but a third pair of processes may.
+    """
     return comparison.verdict == "undecided" and comparison.interval is not None
 
 
-def _agreed(seen: list[Comparison]) -> Comparison:
-    """Pick the round that speaks for all: the one with the least change among those with the deciding verdict."""
-    verdicts = {comparison.verdict for comparison in seen}
+def _combine_metric(comparisons: list[Comparison]) -> Comparison:
+    """Combine one metric's comparisons from several rounds into one.
+
+    The metric is unchanged if any round says so, or if only some rounds saw it improve. It is undecided if only one
+    of several saw it regress. Otherwise the round with the least change among those with the worst verdict is taken.
+    """
+    verdicts = {comparison.verdict for comparison in comparisons}
     if "unchanged" in verdicts or ("improved" in verdicts and len(verdicts) > 1):
-        return replace(_mildest(seen), verdict="unchanged", note="")
-    deciding = [comparison for comparison in seen if comparison.verdict == overall(seen)]
-    if overall(seen) == "regressed" and len(deciding) == 1 < len(seen):
-        return replace(deciding[0], verdict="undecided", note=f"seen in only one of {len(seen)} rounds")
-    return _mildest(deciding)
+        return replace(_least_changed(comparisons), verdict="unchanged", note="")
+    verdict = overall(comparisons)
+    deciding = [comparison for comparison in comparisons if comparison.verdict == verdict]
+    if verdict == "regressed" and len(deciding) == 1 and len(comparisons) > 1:
+        return replace(deciding[0], verdict="undecided", note=f"seen in only one of {len(comparisons)} rounds")
+    return _least_changed(deciding)
 
 
-def _mildest(comparisons: list[Comparison]) -> Comparison:
+def _least_changed(comparisons: list[Comparison]) -> Comparison:
+    """Return the comparison whose ratio of after to before is closest to 1."""
     return min(comparisons, key=lambda comparison: abs(comparison.ratio - 1))

@@ -1,34 +1,46 @@
-"""When the exact counts of two measurements can be set side by side, and how far retiling may move them."""
+"""Decides whether the exact counts of two measurements are comparable, and how far other tiles may move them."""
 
+import itertools
 import math
 
 from ..records.measurement import Measurement
 from ..records.metrics import MetricName, Threshold, metric
 
-# Of the bytes that the kernels move. A copy moves each of its own twice.
+# The smallest copy that counts, as a fraction of the bytes that the kernels move. A copy moves each byte twice.
 _NOTICEABLE_COPY = 0.125
 
 
-def allowing_for(name: MetricName, threshold: Threshold, before: Measurement, after: Measurement) -> Threshold | None:
-    """The threshold, widened for any retiling. None if the metric cannot be compared."""
+def adjust_threshold(
+    name: MetricName, threshold: Threshold, before: Measurement, after: Measurement
+) -> Threshold | None:
+    """Return a metric's threshold for two measurements, widened for other tile sizes or for small copies.
+
+    Return None if the metric cannot be compared: one side lacks it, or their targets or seeds differ.
+    """
     if name not in before.metrics or name not in after.metrics:
         return None
     source = metric(name).source
-    # The work may depend on the data.
-    if (source == "compiled" and before.target != after.target) or (source == "work" and before.seed != after.seed):
+    if source == "compiled" and before.target != after.target:
+        return None
+    if source == "work" and before.seed != after.seed:  # the work may depend on the data
         return None
     if name == "bytes_copied":  # a copy matters by what it adds to the kernels' own traffic
-        moved = sum(before.metrics[each].typical for each in ("bytes_loaded", "bytes_stored"))
+        moved = sum(before.metrics[traffic].typical for traffic in ("bytes_loaded", "bytes_stored"))
         return Threshold(threshold.relative, max(threshold.absolute, _NOTICEABLE_COPY * moved))
     if source != "work" and name != "narrow_loads":
         return threshold
-    return Threshold((1 + threshold.relative) * _retiling(before, after) - 1, threshold.absolute)
+    return Threshold((1 + threshold.relative) * _retiling_factor(before, after) - 1, threshold.absolute)
 
 
-def _retiling(before: Measurement, after: Measurement) -> float:
-    """Give the factor by which other tiles may move work: larger ones pad, and smaller ones read more often."""
+def _retiling_factor(before: Measurement, after: Measurement) -> float:
+    """Return the largest factor by which a kernel's changed tile sizes may move its work, or 1 if none changed.
+
+    Larger tiles pad more, and smaller tiles read more often.
+    """
     factors = [1.0]
-    for old, new in ((old, new) for old in before.kernels for new in after.kernels if old.name == new.name):
+    for old, new in itertools.product(before.kernels, after.kernels):
+        if old.name != new.name:
+            continue
         pairs = [sorted((size, new.tiles[name])) for name, size in old.tiles.items() if name in new.tiles]
         factors.append(math.prod(larger / smaller for smaller, larger in pairs))
     return max(factors)

@@ -1,4 +1,4 @@
-"""Whether a GPU was in a state to be timed."""
+"""Detects other processes, throttling and clock changes on a GPU, which make its times unreliable."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,40 +13,60 @@ _CLOCKS_AGREE_WITHIN = 0.015
 
 
 class Disturbance(NamedTuple):
+    """What made a GPU's times unreliable. The default value stands for no disturbance."""
+
+    # The disturbance in words. Empty if there was none.
     why: str = ""
-    # Whether it may have slowed the side that is compared with, and so could hide a slowdown.
+    # Whether it may have slowed the base, and so could hide a slowdown of the head.
     slows_the_base: bool = False
+    # Whether it was only the power cap, which a heavy kernel reaches by itself.
     is_power_cap: bool = False
 
 
 def disturbance(head: Conditions | None, base: Conditions | None = None, processes: int = 1) -> Disturbance:
-    """Say why times that so many of kernelgate's processes took together cannot be trusted, if they cannot."""
-    ours, found = {each.pid for each in (base, head) if each}, []
+    """Return what disturbed the GPU during a timing, if anything: another process, throttling or a clock change.
+
+    `processes` is the number of kernelgate's own processes on the GPU. A disturbance that may have slowed the base is
+    preferred to others.
+    """
+    sides = [side for side in (base, head) if side]
+    own_pids = {side.pid for side in sides}
     # Where both sides reach the power cap, only their clocks can say that the base had the worse of it.
-    is_shared_cap = bool(base and head and base.is_only_capped and head.is_only_capped)
-    for each in filter(None, (base, head)):
-        # In a container NVML numbers processes as the host does, and then they can only be counted.
-        if set(each.busy_pids) - ours if each.pid in each.pids else len(each.pids) > processes:
-            found.append(Disturbance("another process was using the GPU", each is base))
-        if each.throttled_by:
-            why = f"the GPU was throttled by {each.throttled_by}"
-            found.append(Disturbance(why, each is base and not is_shared_cap, each.is_only_capped))
-    if base and head and max(clocks := (base.clock_mhz, head.clock_mhz)) > min(clocks) * (1 + _CLOCKS_AGREE_WITHIN):
-        found.append(Disturbance("the GPU's clock changed", base.clock_mhz < head.clock_mhz))
-    return max(found, key=lambda it: it.slows_the_base, default=Disturbance())
+    are_both_capped = bool(base and head and base.is_only_capped and head.is_only_capped)
+    found = []
+    for side in sides:
+        is_base = side is base
+        if _has_other_process(side, own_pids, processes):
+            found.append(Disturbance("another process was using the GPU", slows_the_base=is_base))
+        if side.throttled_by:
+            why = f"the GPU was throttled by {side.throttled_by}"
+            found.append(Disturbance(why, is_base and not are_both_capped, is_power_cap=side.is_only_capped))
+    if base and head:
+        slower, faster = sorted((base.clock_mhz, head.clock_mhz))
+        if faster > slower * (1 + _CLOCKS_AGREE_WITHIN):
+            found.append(Disturbance("the GPU's clock changed", slows_the_base=base.clock_mhz < head.clock_mhz))
+    return max(found, key=lambda candidate: candidate.slows_the_base, default=Disturbance())
+
+
+def _has_other_process(conditions: Conditions, own_pids: set[int], own_count: int) -> bool:
+    """Return whether a process other than kernelgate's timing processes was using the GPU."""
+    if conditions.pid in conditions.pids:
+        return not own_pids.issuperset(conditions.busy_pids)
+    # In a container NVML numbers processes as the host does, and then they can only be counted.
+    return len(conditions.pids) > own_count
 
 
 def discounted(comparisons: Sequence[Comparison], disturbed: Disturbance) -> list[Comparison]:
-    """Leave the times undecided that a disturbance could explain. Memory and counts are not affected."""
+    """Return the comparisons, with each time that a disturbance could have distorted marked as undecided.
 
-    def is_in_doubt(each: Comparison) -> bool:
-        return metric(each.metric).unit == "µs" and (
-            disturbed.slows_the_base or each.verdict in ("regressed", "undecided")
-        )
-
-    return [
-        replace(each, verdict="undecided", interval=None, note=disturbed.why)
-        if disturbed.why and is_in_doubt(each)
-        else each
-        for each in comparisons
-    ]
+    Memory and counts are not affected.
+    """
+    if not disturbed.why:
+        return list(comparisons)
+    marked = []
+    for comparison in comparisons:
+        is_time = metric(comparison.metric).unit == "µs"
+        if is_time and (disturbed.slows_the_base or comparison.verdict in ("regressed", "undecided")):
+            comparison = replace(comparison, verdict="undecided", interval=None, note=disturbed.why)
+        marked.append(comparison)
+    return marked

@@ -1,4 +1,4 @@
-"""The thresholds that apply to one case."""
+"""Works out the thresholds that apply to one case."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -8,25 +8,40 @@ from ..records.run import Environment
 
 
 def default_threshold(name: MetricName) -> float:
+    """Return the relative threshold that a gate applies to a metric unless the manifest sets another."""
     rule = METRICS[name].rule
     assert rule is not None
     return rule.paired.relative
 
 
 def rules_for(environment: Environment, custom: Mapping[MetricName, float] | None = None) -> dict[MetricName, Rule]:
-    """The rule of each metric that gates. A `custom` threshold replaces the paired one, and any lower one."""
-    rules = {
-        name: row.rule if environment.has_device_time else row.rule_on_host or row.rule
-        for name, row in METRICS.items()
-        if row.rule
-    }
+    """Return the thresholds of each metric that gates in an environment, with a manifest's `custom` ones applied."""
+    rules = {}
+    for name, metric in METRICS.items():
+        if metric.rule is None:
+            continue
+        if metric.rule_on_host and not environment.has_device_time:
+            rules[name] = metric.rule_on_host
+        else:
+            rules[name] = metric.rule
     custom = dict(custom or {})
-    custom |= {"host_us": custom["wall_us"]} if "wall_us" in custom else {}
+    if "wall_us" in custom:
+        custom["host_us"] = custom["wall_us"]
     for name, relative in custom.items():
-        usual = rules[name]
-        paired, same_card, other_card = (
-            replace(each, relative=relative if each == usual.paired else max(relative, each.relative))
-            for each in (usual.paired, usual.same_card, usual.other_card)
-        )
-        rules[name] = Rule(paired, same_card, other_card, usual.confirmations)
+        rules[name] = _customise_rule(rules[name], relative)
     return rules
+
+
+def _customise_rule(rule: Rule, relative: float) -> Rule:
+    """Return a rule with a manifest's relative threshold in place of the gate's default one.
+
+    A threshold for stored baselines follows if it was equal to the gate's threshold. Otherwise it can only rise.
+    """
+    thresholds = []
+    for threshold in (rule.paired, rule.same_card, rule.other_card):
+        if threshold == rule.paired:
+            thresholds.append(replace(threshold, relative=relative))
+        else:
+            thresholds.append(replace(threshold, relative=max(relative, threshold.relative)))
+    paired, same_card, other_card = thresholds
+    return Rule(paired, same_card, other_card, rule.confirmations)

@@ -1,29 +1,43 @@
-"""The smallest slowdown that a gate finds, given how identical code varied from turn to turn."""
+"""Estimates the smallest slowdown that a gate finds, from how identical code varied between turns."""
 
 import bisect
 import random
 from collections.abc import Sequence
 
-from ..records.metrics import Threshold
+from ..records.metrics import Shift, Threshold
 from .paired import FEWEST_TURNS, MOST_TURNS, judge_ratios
 
 _FOUND_RATE = 0.95
 _TRIALS = 60
-# Above the threshold.
+# The slowdowns to try, as amounts above the threshold.
 _MARGINS = (0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.07, 0.1, 0.15, 0.25, 0.5, 1.0)
 
 
 def smallest_found(ratios: Sequence[float], threshold: Threshold, cases: int) -> float | None:
-    """Find it by replaying gates on slowed turns drawn from `ratios`. None if not even a doubling is found."""
+    """Return the smallest slowdown, as a fraction, that a gate finds 19 times in 20, or None if even 2× is missed.
+
+    Gates are simulated on slowed turns that are drawn from `ratios`, which identical code gave.
+    """
 
     def is_found(margin: float) -> bool:
-        rng, slower = random.Random(0), 1 + threshold.relative + margin
+        """Return whether simulated gates nearly always report a slowdown that exceeds the threshold by `margin`."""
+        rng = random.Random(0)
+        slowdown = 1 + threshold.relative + margin
         found = 0
         for _ in range(_TRIALS):
-            turns = [ratio * slower for ratio in rng.choices(ratios, k=MOST_TURNS)]
-            looks = (judge_ratios(turns[:n], threshold, cases)[0] for n in range(FEWEST_TURNS, MOST_TURNS + 1))
-            found += next((verdict for verdict in looks if verdict != "undecided"), None) == "regressed"
+            slowed = [ratio * slowdown for ratio in rng.choices(ratios, k=MOST_TURNS)]
+            if _simulate_gate(slowed, threshold, cases) == "regressed":
+                found += 1
         return found >= _FOUND_RATE * _TRIALS
 
     index = bisect.bisect_left(_MARGINS, True, key=is_found)
     return threshold.relative + _MARGINS[index] if index < len(_MARGINS) else None
+
+
+def _simulate_gate(ratios: Sequence[float], threshold: Threshold, cases: int) -> Shift:
+    """Return the verdict of a gate that sees these ratios one turn at a time, and stops as soon as it can decide."""
+    for turn_count in range(FEWEST_TURNS, MOST_TURNS + 1):
+        verdict, _ = judge_ratios(ratios[:turn_count], threshold, cases)
+        if verdict != "undecided":
+            return verdict
+    return "undecided"

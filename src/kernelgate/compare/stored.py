@@ -1,4 +1,4 @@
-"""One measurement against its stored baseline."""
+"""Compares one measurement with its stored baseline."""
 
 from collections.abc import Mapping
 
@@ -7,24 +7,31 @@ from ..records.measurement import Measurement
 from ..records.metrics import MetricName
 from ..records.result import Comparison
 from ..records.run import Environment
-from .counts import allowing_for
+from .counts import adjust_threshold
 from .metrics import rules_for
 
 
 def against_baseline(
     entry: Entry, measured: Measurement, environment: Environment, thresholds: Mapping[MetricName, float]
 ) -> list[Comparison]:
-    stored, comparisons = entry.measurement, []
+    """Compare each gating metric of a measurement with a baseline entry.
+
+    A regression becomes undecided if the control kernel has slowed down enough to explain it, since the machine is then
+    the likely cause.
+    """
+    stored = entry.measurement
+    comparisons = []
     for name, rule in rules_for(environment, thresholds).items():
         usual = rule.same_card if entry.source.card == environment.card else rule.other_card
-        if not (threshold := allowing_for(name, usual, stored, measured)):
+        threshold = adjust_threshold(name, usual, stored, measured)
+        if threshold is None:
             continue
         before, after = stored.metrics[name], measured.metrics[name]
         verdict, note = threshold.shift(before.typical, after.typical), ""
         if verdict == "regressed" and stored.control.get(name) and name in measured.control:
-            machine = measured.control[name] / stored.control[name]
-            explained = threshold.shift(before.typical * machine, after.typical) != "regressed"
-            if explained and machine > 1 + threshold.relative / 2:
-                verdict, note = "undecided", f"a fixed control kernel is {machine - 1:.0%} slower too"
+            control_ratio = measured.control[name] / stored.control[name]
+            is_explained = threshold.shift(before.typical * control_ratio, after.typical) != "regressed"
+            if is_explained and control_ratio > 1 + threshold.relative / 2:
+                verdict, note = "undecided", f"a fixed control kernel is {control_ratio - 1:.0%} slower too"
         comparisons.append(Comparison(name, before, after, verdict, threshold.relative, note=note))
     return comparisons

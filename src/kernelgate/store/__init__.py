@@ -1,1 +1,1 @@
-"""Runs and baselines ↔ files. docs/formats.md describes them."""
+"""Reads and writes runs, baselines and the other stored files, which docs/formats.md describes."""

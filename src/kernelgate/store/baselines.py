@@ -1,4 +1,4 @@
-"""Baseline files, which are sorted and have a line for each case.
+"""Reads and writes baseline files, which are sorted and have a line for each case.
 
 Each kind of hardware and timing method has one main file. An operator that is accepted on its own gets a file beside
 it, which takes the place of its lines there. So branches that accept different operators merge without a conflict.
@@ -26,8 +26,11 @@ FOLDER = Path("ci/baselines")
 _FORMAT = 1
 
 
-class _Line(msgspec.Struct, omit_defaults=True):
+class _StoredCase(msgspec.Struct, omit_defaults=True):
+    """One case's line in a baseline file."""
+
     op: str
+    # A key of the file's `sources`.
     source: str
     # A plain number where every sample was the same.
     metrics: dict[MetricName, Summary | float]
@@ -38,13 +41,16 @@ class _Line(msgspec.Struct, omit_defaults=True):
     target: Target | None = None
 
 
-class _File(msgspec.Struct):
+class _BaselineFile(msgspec.Struct):
+    """The contents of one baseline file."""
+
     format: int
     hardware: str
     method: str
     sources: dict[str, Source]
-    cases: dict[str, _Line]
-    manifest: str | None = None
+    cases: dict[str, _StoredCase]
+    # The name of the manifest that the file belongs to. It is empty for the project's usual manifest.
+    manifest: str = ""
     # Set in the file of one operator.
     op: str | None = None
 
@@ -60,66 +66,80 @@ class BaselineFiles:
 
     @property
     def path(self) -> Path:
+        """Return the path of the main baseline file, which is named after the hardware and the timing method."""
         hardware = re.sub(r"[^a-z0-9]+", "-", self.environment.hardware.lower()).strip("-")
         return self.root / FOLDER / f"{hardware}.{self.environment.method}.json"
 
     def load(self, own_only: bool = False) -> Baseline:
-        """Read every entry. `own_only` leaves out a main file that does not say whose it is, unless it is ours."""
-        main = self._read(self.path) if self.path.exists() else None
-        is_readable = main and (self._owns(main) or (main.manifest is None and not own_only))
-        entries = _entries(main, self.path) if main and is_readable else {}
-        for path, stored in self._operator_files().items():
-            entries = {case: it for case, it in entries.items() if it.op != stored.op} | _entries(stored, path)
+        """Read this manifest's entries from the main file, and from the operators' files, which take precedence."""
+        entries: Baseline = {}
+        if self.path.exists():
+            main = self._read(self.path)
+            if self._is_own(main):
+                entries = _to_entries(main, self.path)
+        for path, stored in self._read_operator_files().items():
+            entries = {case_id: entry for case_id, entry in entries.items() if entry.op != stored.op}
+            entries |= _to_entries(stored, path)
         return entries
 
     def merge(self, entries: Baseline, dropped: Collection[str], is_whole: bool) -> list[Path]:
-        """Add and drop cases, and return the files written. `is_whole` says that the run took the whole manifest."""
-        with _locked(self.root / FOLDER):  # another run may be accepting other cases
+        """Add entries to the stored baseline, delete those with the `dropped` ids, and return the files written.
+
+        `is_whole` says that the run took the whole manifest. Everything then goes into the main file, unless that is
+        another manifest's. Otherwise each operator that changed gets a file of its own.
+        """
+        with _lock_folder(self.root / FOLDER):  # another run may be accepting other cases
             before = self.load()
-            merged = {case: entry for case, entry in (before | entries).items() if case not in dropped}
-            if is_whole and (not self.path.exists() or self._owns(self._read(self.path))):
+            merged = {case_id: entry for case_id, entry in (before | entries).items() if case_id not in dropped}
+            if is_whole and (not self.path.exists() or self._is_own(self._read(self.path))):
                 self._write(self.path, merged, op=None)
-                for path in self._operator_files():
+                for path in self._read_operator_files():
                     path.unlink()
                 return [self.path]
-            ops = {entry.op for entry in entries.values()} | {before[case].op for case in dropped if case in before}
-            paths = {op: self.path.with_suffix(f".{_file_word(self.manifest, op)}.json") for op in sorted(ops)}
-            for op, path in paths.items():
-                self._write(path, {case: entry for case, entry in merged.items() if entry.op == op}, op)
-            return list(paths.values())
+            changed_ops = {entry.op for entry in entries.values()}
+            changed_ops |= {before[case_id].op for case_id in dropped if case_id in before}
+            written = []
+            for op in sorted(changed_ops):
+                path = self.path.with_suffix(f".{_operator_file_label(self.manifest, op)}.json")
+                self._write(path, {case_id: entry for case_id, entry in merged.items() if entry.op == op}, op)
+                written.append(path)
+            return written
 
-    def _owns(self, stored: _File) -> bool:
-        return (stored.manifest or "") == self.manifest
+    def _is_own(self, stored: _BaselineFile) -> bool:
+        """Return whether a baseline file belongs to this manifest, and not to another of the project's."""
+        return stored.manifest == self.manifest
 
-    def _operator_files(self) -> dict[Path, _File]:
+    def _read_operator_files(self) -> dict[Path, _BaselineFile]:
+        """Read this manifest's baseline files for single operators, and return their contents by path."""
         found = {path: self._read(path) for path in sorted(self.path.parent.glob(f"{self.path.stem}.*.json"))}
-        return {path: stored for path, stored in found.items() if stored.op is not None and self._owns(stored)}
+        return {path: stored for path, stored in found.items() if stored.op is not None and self._is_own(stored)}
 
-    def _read(self, path: Path) -> _File:
-        stored = files.read(path, _File, _FORMAT)
+    def _read(self, path: Path) -> _BaselineFile:
+        """Read one baseline file. Raise UsageError if it was measured on other hardware or by another method."""
+        stored = files.read(path, _BaselineFile, _FORMAT)
         if (stored.hardware, stored.method) != (self.environment.hardware, self.environment.method):
             raise UsageError(f"{path}: was measured on {stored.hardware} by {stored.method}, not as its name says")
         return stored
 
     def _write(self, path: Path, baseline: Baseline, op: str | None) -> None:
-        def block(entries: dict[str, object]) -> str:
-            lines = [f"    {_json(key)}: {_json(value)}" for key, value in sorted(entries.items())]
-            return "{\n" + ",\n".join(lines) + "\n  }"
-
-        parts = {
-            "format": _json(_FORMAT),
-            "hardware": _json(self.environment.hardware),
-            "method": _json(self.environment.method),
-            "manifest": _json(self.manifest),
-            **({} if op is None else {"op": _json(op)}),
-            "sources": block({_key(entry.source): entry.source for entry in baseline.values()}),
-            "cases": block({case: _line(entry) for case, entry in baseline.items()}),
+        """Write entries to a baseline file, one on each line. `op` names the operator, or is None for the main file."""
+        fields = {
+            "format": _to_json(_FORMAT),
+            "hardware": _to_json(self.environment.hardware),
+            "method": _to_json(self.environment.method),
+            "manifest": _to_json(self.manifest),
         }
-        files.write(path, ("{\n" + ",\n".join(f'  "{key}": {text}' for key, text in parts.items()) + "\n}\n").encode())
+        if op is not None:
+            fields["op"] = _to_json(op)
+        fields["sources"] = _to_json_lines({_source_key(entry.source): entry.source for entry in baseline.values()})
+        fields["cases"] = _to_json_lines({case_id: _to_stored_case(entry) for case_id, entry in baseline.items()})
+        body = ",\n".join(f'  "{key}": {text}' for key, text in fields.items())
+        files.write(path, f"{{\n{body}\n}}\n".encode())
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def _lock_folder(folder: Path) -> Iterator[None]:
+    """Create a folder if needed, and hold an exclusive lock on it for the block."""
     with files.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(folder, os.O_RDONLY)
@@ -130,60 +150,68 @@ def _locked(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _file_word(manifest: str, op: str) -> str:
-    """Spell an operator for a file's name, with a digest where the spelling alone could be another's."""
-    word = re.sub(r"[^a-z0-9_-]+", "-", op.lower())[:60]
-    return (
-        word
-        if word == op and not manifest
-        else f"{word}.{hashlib.sha256(_json([manifest, op]).encode()).hexdigest()[:8]}"
-    )
+def _operator_file_label(manifest: str, op: str) -> str:
+    """Return an operator's part of its baseline file's name, with a digest where the name alone could be ambiguous."""
+    label = re.sub(r"[^a-z0-9_-]+", "-", op.lower())[:60]
+    if label == op and not manifest:
+        return label
+    digest = hashlib.sha256(_to_json([manifest, op]).encode()).hexdigest()[:8]
+    return f"{label}.{digest}"
 
 
-def _entries(stored: _File, path: Path) -> Baseline:
+def _to_entries(stored: _BaselineFile, path: Path) -> Baseline:
+    """Convert a baseline file's contents to entries by case id. Raise UsageError, naming `path`, if one is invalid."""
     try:
-        return {case: _entry(line, stored.sources) for case, line in stored.cases.items()}
+        return {case_id: _to_entry(case, stored.sources) for case_id, case in stored.cases.items()}
     except ValueError as error:
         raise UsageError(f"{path}: is damaged ({error}); restore it from version control, or delete it") from None
 
 
-def _entry(line: _Line, sources: dict[str, Source]) -> Entry:
-    if line.source not in sources:
-        raise ValueError(f"no source is named {line.source!r}")
-    if "wall_us" not in line.metrics:
-        raise ValueError(f"a case of {line.op} has no wall_us")
+def _to_entry(case: _StoredCase, sources: dict[str, Source]) -> Entry:
+    """Convert one line of a baseline file to an entry. Raise ValueError if it lacks its source or its wall time."""
+    if case.source not in sources:
+        raise ValueError(f"no source is named {case.source!r}")
+    if "wall_us" not in case.metrics:
+        raise ValueError(f"a case of {case.op} has no wall_us")
     metrics = {
-        name: each if isinstance(each, Summary) else Summary.exactly(each) for name, each in line.metrics.items()
+        name: value if isinstance(value, Summary) else Summary.exactly(value) for name, value in case.metrics.items()
     }
-    return Entry(
-        line.op,
-        sources[line.source],
-        Measurement(
-            metrics, control=line.control, kernels=line.kernels, tuned=line.tuned, seed=line.seed, target=line.target
-        ),
+    measurement = Measurement(
+        metrics, control=case.control, kernels=case.kernels, tuned=case.tuned, seed=case.seed, target=case.target
+    )
+    return Entry(case.op, sources[case.source], measurement)
+
+
+def _to_stored_case(entry: Entry) -> _StoredCase:
+    """Convert an entry to its line in a baseline file, in which a metric without spread is a plain number."""
+    measurement = entry.measurement
+    metrics: dict[MetricName, Summary | float] = {}
+    for name, summary in measurement.metrics.items():
+        has_no_spread = summary == Summary.exactly(summary.typical)
+        metrics[name] = summary.typical if has_no_spread else summary
+    return _StoredCase(
+        op=entry.op,
+        source=_source_key(entry.source),
+        metrics=metrics,
+        control=measurement.control,
+        kernels=measurement.kernels,
+        tuned=measurement.tuned,
+        seed=measurement.seed,
+        target=measurement.target,
     )
 
 
-def _line(entry: Entry) -> _Line:
-    metrics: dict[MetricName, Summary | float] = {
-        name: each.typical if each == Summary.exactly(each.typical) else each
-        for name, each in entry.measurement.metrics.items()
-    }
-    return _Line(
-        entry.op,
-        _key(entry.source),
-        metrics,
-        entry.measurement.control,
-        entry.measurement.kernels,
-        entry.measurement.tuned,
-        entry.measurement.seed,
-        entry.measurement.target,
-    )
+def _source_key(source: Source) -> str:
+    """Return the short digest by which a baseline file's lines refer to the run that they came from."""
+    return hashlib.sha256(_to_json(source).encode()).hexdigest()[:8]
 
 
-def _key(source: Source) -> str:
-    return hashlib.sha256(_json(source).encode()).hexdigest()[:8]
-
-
-def _json(value: object) -> str:
+def _to_json(value: object) -> str:
+    """Encode a value as one line of JSON with sorted keys and no secrets."""
     return files.encode(value, order="deterministic").decode()
+
+
+def _to_json_lines(entries: dict[str, object]) -> str:
+    """Encode a mapping as an indented JSON object with one sorted entry on each line, so that diffs are readable."""
+    lines = [f"    {_to_json(key)}: {_to_json(value)}" for key, value in sorted(entries.items())]
+    return "{\n" + ",\n".join(lines) + "\n  }"

@@ -1,5 +1,6 @@
-"""Reading versioned files, and writing any file whole or not at all, in a folder or at an fsspec URL."""
+"""Reads versioned JSON files, and writes any file atomically, in a folder or at an fsspec URL."""
 
+import codecs
 import os
 import secrets
 from collections.abc import Callable, Iterator, Mapping
@@ -13,20 +14,22 @@ from .. import redaction
 from ..errors import InfrastructureError, UsageError
 
 T = TypeVar("T")
-# By a format's number, what turns a document of that format into one of the next.
+# By format number, the function that converts parsed JSON of that format to the next format.
 Migrations = Mapping[int, Callable[[Any], Any]]
 # The folder of a store that holds compiled kernels, and no runs.
-COMPILED = "compiled-kernels"
-# An object appears there whole or not at all, and renaming it would be a copy.
+COMPILED_FOLDER = "compiled-kernels"
+# With these protocols a write is atomic already, and a rename would be a copy.
 _OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss")
 
 
 class _Versioned(msgspec.Struct):
+    """The one field that every stored JSON file has."""
+
     format: int
 
 
 def locate(place: str) -> Path:
-    """Turn a folder or a URL into a `Path`, or an object that serves as one."""
+    """Convert a store's folder or fsspec URL to a `Path`, or to a `UPath` that serves as one."""
     if "://" not in place:
         return Path(place).absolute()
     from upath import UPath
@@ -34,53 +37,69 @@ def locate(place: str) -> Path:
     redaction.learn_credentials(place)
     try:
         path = UPath(place)
-        _ = path.fs
+        _ = path.fs  # raises now if the file system is unknown or not installed
     except (ImportError, ValueError) as error:
         raise UsageError(f"the store {place} cannot be opened: {error}") from None
     return Path(path.path) if path.protocol in ("file", "local") else cast(Path, path)
 
 
 def is_remote(path: Path) -> bool:
+    """Return whether a path is an fsspec URL, and not a path on the local file system."""
     return hasattr(path, "protocol")
 
 
 def listing(folder: Path, pattern: str) -> list[Path]:
-    """List the files below a store whose names match. Its many compiled kernels are not looked through."""
+    """Return the sorted paths below a store whose names match a pattern. The many compiled kernels are not searched."""
     try:
-        entries = [entry for entry in folder.glob("*") if entry.name != COMPILED]
-        below = [
-            path for entry in entries if not entry.match(pattern) and entry.is_dir() for path in entry.rglob(pattern)
-        ]
-        return sorted([*(entry for entry in entries if entry.match(pattern)), *below], key=str)
+        entries = [entry for entry in folder.glob("*") if entry.name != COMPILED_FOLDER]
+        found = []
+        for entry in entries:
+            if entry.match(pattern):
+                found.append(entry)
+            elif entry.is_dir():
+                found.extend(entry.rglob(pattern))
+        return sorted(found, key=str)
     except Exception as error:  # each remote file system has errors of its own
-        raise InfrastructureError(f"{folder}: cannot be listed: {_cause(error)}") from None
+        raise InfrastructureError(f"{folder}: cannot be listed: {_describe_error(error)}") from None
 
 
-def read(path: Path, kind: type[T], newest_format: int, migrations: Migrations | None = None) -> T:
+def read(path: Path, record_type: type[T], newest_format: int, migrations: Migrations | None = None) -> T:
+    """Read a versioned JSON file into a record, migrating an older format and masking secrets.
+
+    Raise UsageError if the file cannot be read, is damaged, or is newer than `newest_format`.
+    """
     try:
         data = path.read_bytes()
     except Exception as error:
-        raise UsageError(f"{path}: cannot be read: {_cause(error)}") from None
-    return decode(data, kind, newest_format, path, migrations)
+        raise UsageError(f"{path}: cannot be read: {_describe_error(error)}") from None
+    return decode(data, record_type, newest_format, path, migrations)
 
 
-def decode(data: bytes, kind: type[T], newest_format: int, path: Path, migrations: Migrations | None = None) -> T:
-    data = data.removeprefix(b"\xef\xbb\xbf")
+def decode(
+    data: bytes, record_type: type[T], newest_format: int, path: Path, migrations: Migrations | None = None
+) -> T:
+    """Decode the bytes of a versioned JSON file into a record, migrating an older format and masking secrets.
+
+    Raise UsageError, naming `path`, if the data is damaged or newer than `newest_format`.
+    """
+    data = data.removeprefix(codecs.BOM_UTF8)
     try:
         version = msgspec.json.decode(data, type=_Versioned).format
-        if 1 <= version <= newest_format:
-            if migrations and version < newest_format:
-                data = _migrated(data, [migrations[step] for step in range(version, newest_format)])
-            value = msgspec.json.decode(data, type=kind)
-            # Its writer may not have known all that this process knows to be secret.
-            return redaction.clean(value) if redaction.may_hold_secret(data) else value
-        problem = f"has format {version}, and this kernelgate reads up to {newest_format}; upgrade it"
+        if not 1 <= version <= newest_format:
+            raise UsageError(
+                f"{path}: has format {version}, and this kernelgate reads up to {newest_format}; upgrade it"
+            )
+        if migrations and version < newest_format:
+            data = _migrate(data, [migrations[step] for step in range(version, newest_format)])
+        value = msgspec.json.decode(data, type=record_type)
+        # The file's writer may not have known all that this process knows to be secret.
+        return redaction.clean(value) if redaction.may_hold_secret(data) else value
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        problem = f"is damaged ({error}); restore it from version control, or delete it"
-    raise UsageError(f"{path}: {problem}")
+        raise UsageError(f"{path}: is damaged ({error}); restore it from version control, or delete it") from None
 
 
-def _migrated(data: bytes, steps: list[Callable[[Any], Any]]) -> bytes:
+def _migrate(data: bytes, steps: list[Callable[[Any], Any]]) -> bytes:
+    """Apply migration steps to encoded JSON, in order. Raise DecodeError if the document lacks what a step expects."""
     document = msgspec.json.decode(data)
     try:
         for step in steps:
@@ -91,7 +110,7 @@ def _migrated(data: bytes, steps: list[Callable[[Any], Any]]) -> bytes:
 
 
 def encode(value: object, order: Literal["deterministic"] | None = None) -> bytes:
-    """Turn a record into JSON that is valid UTF-8 and holds no secret."""
+    """Encode a record as JSON that is valid UTF-8 and holds no secret."""
     with suppress(UnicodeEncodeError):
         data = msgspec.json.encode(value, order=order)
         if not redaction.may_hold_secret(data):
@@ -100,36 +119,38 @@ def encode(value: object, order: Literal["deterministic"] | None = None) -> byte
 
 
 def write(path: Path, data: bytes, durable: bool = True) -> None:
-    """Write a file whole or not at all. `durable` waits for the disk, which is slow for a thousand files."""
+    """Write a file atomically. `durable` waits for the disk, which is slow for a thousand files."""
     protocol = getattr(path, "protocol", "")
     with writing(path):
         if protocol in _OBJECT_STORES:
             path.write_bytes(data)
             return
-        draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+        temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with draft.open("wb") as file:
+            with temporary.open("wb") as file:
                 file.write(data)
                 file.flush()
                 if durable and not protocol:
                     os.fsync(file.fileno())
-            draft.rename(path)
+            temporary.rename(path)
         except BaseException:
             with suppress(Exception):
-                draft.unlink()
+                temporary.unlink()
             raise
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turn any exception in the block into an InfrastructureError that says that `path` cannot be written."""
     try:
         yield
     except InfrastructureError:
         raise
     except Exception as error:
-        raise InfrastructureError(f"{path}: cannot be written: {_cause(error)}") from None
+        raise InfrastructureError(f"{path}: cannot be written: {_describe_error(error)}") from None
 
 
-def _cause(error: Exception) -> str:
+def _describe_error(error: Exception) -> str:
+    """Return the operating system's text for an error, or else the exception's type and message."""
     return getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"

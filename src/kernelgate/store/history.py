@@ -1,10 +1,10 @@
-"""Reads a folder of runs, without holding more of each than its figures."""
+"""Reads a store's runs into a history for each case, keeping only the figures of each run."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
@@ -13,165 +13,248 @@ from ..records.history import CaseHistory, History, Moment, Quantity, Series
 from ..records.metrics import METRICS
 from ..records.result import BLOCKING, INCONCLUSIVE, Reason, Verdict
 from . import files, lineage
-from .attendance import Attendance
-from .lineage import Branch, Heading
+from .lineage import Branch, RunHeader
+from .removals import RemovalTracker
 from .runs import read_run_as
 
 T = TypeVar("T")
 
 _LONGEST_MESSAGE = 600
 _MOST_COMMITS_PASSED_OVER = 200
+_VERDICTS_THAT_JUDGE_NOTHING = frozenset({"skipped", *INCONCLUSIVE})
 
 
-class _Typical(msgspec.Struct, gc=False):
+# These records hold only the fields that a history needs, so that the rest of a run is never decoded.
+class _BriefSummary(msgspec.Struct, gc=False):
     typical: float
 
 
-class _Measurement(msgspec.Struct, gc=False):
-    metrics: dict[str, _Typical]
+class _BriefMeasurement(msgspec.Struct, gc=False):
+    metrics: dict[str, _BriefSummary]
 
 
-class _Finding(msgspec.Struct, gc=False):
-    check: str = ""
-    verdict: str = ""
+class _BriefFinding(msgspec.Struct, gc=False):
+    check: str
+    verdict: str
     error: float | None = None
     limit: float | None = None
 
 
-class _Comparison(msgspec.Struct, gc=False):
+class _BriefComparison(msgspec.Struct, gc=False):
     metric: str
-    before: _Typical
+    before: _BriefSummary
     threshold: float
 
 
-class _Result(msgspec.Struct, gc=False):
+class _BriefResult(msgspec.Struct, gc=False):
     id: str
     op: str
     verdict: Verdict
-    kind: str = ""
-    params: msgspec.Raw = msgspec.Raw(b"{}")
-    hardware: str = ""
-    message: str = ""
+    kind: str
+    # Parsed only where it is needed.
+    params: msgspec.Raw
+    hardware: str
+    message: str
     reason: str | None = None
-    measurement: _Measurement | None = None
-    findings: list[_Finding] = []
-    comparisons: list[_Comparison] = []
+    measurement: _BriefMeasurement | None = None
+    findings: list[_BriefFinding] = []
+    comparisons: list[_BriefComparison] = []
 
 
-class _Results(msgspec.Struct):
-    results: list[_Result]
+class _BriefRun(msgspec.Struct):
+    results: list[_BriefResult]
 
 
 def run_files(store: Path) -> list[Path]:
+    """Return the paths of all the run files in a store. Raise UsageError if there are none."""
     found = [path for path in files.listing(store, "*.json") if path.name not in ("benchmark.json", "durations.json")]
     if not found:
         raise UsageError(f"{store} holds no runs; run `kernelgate perf` or `kernelgate import` first, or name --store")
     return found
 
 
-def readable(paths: list[Path], kind: type[T], remarks: list[str]) -> Iterator[tuple[Path, T]]:
-    """Yield each file's contents. A damaged one is named in `remarks` and passed over."""
+def readable(paths: list[Path], record_type: type[T], remarks: list[str]) -> Iterator[tuple[Path, T]]:
+    """Yield each run file's path and contents. A file that cannot be read is skipped, and named in `remarks`."""
     for path in paths:
         try:
-            yield path, read_run_as(path, kind)
+            yield path, read_run_as(path, record_type)
         except UsageError as error:
             remarks.append(f"Passed over {error}")
 
 
 def load(store: Path, repository: Path, branch_name: str | None = None) -> History:
-    """Read one branch's runs. `repository` is any folder in which git may know their commits."""
-    history = History()
-    paths = {run: path for path, run in readable(run_files(store), Heading, history.remarks)}
+    """Read the history of one branch from a store. `repository` is any folder in which git may know the commits."""
+    remarks: list[str] = []
+    paths = {header: path for path, header in readable(run_files(store), RunHeader, remarks)}
     branch = lineage.find_branch(repository, branch_name, list(paths))
-    runs = {paths[run]: run for run in lineage.in_order(list(paths), branch, history.remarks)}
-    history.branch = branch.name
-    cases: dict[tuple[str, str, str], CaseHistory] = {}
-    attendance = Attendance()
-    # By command, the latest runs in a row that judged nothing.
-    unjudged: defaultdict[str, list[Heading]] = defaultdict(list)
-    for path, body in readable(list(runs), _Results, history.remarks):
-        run, moment, present = runs[path], len(history.moments), []
-        history.moments.append(_moment(run, history.moments, branch))
-        for result in body.results:
-            # How a run would have timed things has no bearing on its correctness cases.
-            method = run.environment.method if result.kind == "perf" else ""
-            key = (result.id, result.hardware or run.environment.hardware, method)
-            if key not in cases and result.verdict not in ("skipped", "missing"):
-                cases[key] = CaseHistory(
-                    result.id, result.op, *key[1:], result.kind, _name(run, result), run.is_imported
-                )
-            if key in cases and result.verdict == "missing":
-                cases[key].is_gone = True
-            elif key in cases:
-                _extend(cases[key], moment, run, result)
-                present.append(cases[key])
-        if not run.is_imported:
-            attendance.note(run, present)
-            is_idle = all(it.verdict in ("skipped", *INCONCLUSIVE) for it in body.results) and run.verdict != "pass"
-            unjudged[run.command] = [*unjudged[run.command], run] if is_idle else []
-    if not cases:
-        raise UsageError("\n".join([f"{store} holds no results that can be read", *history.remarks[:10]]))
-    for case in cases.values():  # a count that was always zero is not worth a chart
-        for name, row in METRICS.items():
-            if row.source != "measured" and name in case.series and not any(case.series[name].values):
-                del case.series[name]
-    history.cases = [cases[key] for key in sorted(cases)]
-    history.trouble = " ".join(_trouble(idle) for idle in unjudged.values() if idle)
+    headers = {paths[header]: header for header in lineage.select_and_sort(list(paths), branch, remarks)}
+    builder = _HistoryBuilder(branch)
+    for path, run in readable(list(headers), _BriefRun, remarks):
+        builder.add_run(headers[path], run.results)
+    history = builder.finish(remarks)
+    if not history.cases:
+        raise UsageError("\n".join([f"{store} holds no results that can be read", *remarks[:10]]))
     return history
 
 
-def _trouble(idle: Sequence[Heading]) -> str:
-    which = f"The last {len(idle)} runs" if len(idle) > 1 else "The last run"
-    why = f": {idle[-1].reasons[0]}" if idle[-1].reasons else ""
-    return f"{which} of {idle[0].command} judged nothing, since {idle[0].started[:10]}{why}."
+class _HistoryBuilder:
+    """Collects a branch's runs, in order, into a history for each case."""
+
+    def __init__(self, branch: Branch) -> None:
+        self._branch = branch
+        self._moments: list[Moment] = []
+        # By id, hardware and timing method.
+        self._cases: dict[tuple[str, str, str], CaseHistory] = {}
+        self._removals = RemovalTracker()
+        # By command, the latest runs in a row that judged nothing.
+        self._unjudged: defaultdict[str, list[RunHeader]] = defaultdict(list)
+
+    def add_run(self, run: RunHeader, results: Sequence[_BriefResult]) -> None:
+        """Append a run to the time axis, and each of its results to the history of its case."""
+        previous_commit = self._moments[-1].commit if self._moments else None
+        passed_over = _list_commits_between(self._branch, previous_commit, run.commit)
+        index = len(self._moments)
+        self._moments.append(
+            Moment(run.started, run.commit, run.subject, run.dirty, run.environment.versions, passed_over)
+        )
+        present = []
+        for result in results:
+            case = self._find_or_add_case(run, result)
+            if case is None:
+                continue
+            if result.verdict == "missing":
+                case.is_gone = True
+            else:
+                _add_result(case, index, run, result)
+                present.append(case)
+        if run.is_imported:
+            return
+        self._removals.add_run(run, present)
+        if run.verdict != "pass" and all(result.verdict in _VERDICTS_THAT_JUDGE_NOTHING for result in results):
+            self._unjudged[run.command].append(run)
+        else:
+            self._unjudged[run.command].clear()
+
+    def finish(self, remarks: list[str]) -> History:
+        """Return the history of all the runs that were added, with its cases sorted by id."""
+        cases = [self._cases[key] for key in sorted(self._cases)]
+        for case in cases:
+            _drop_zero_counts(case)
+        trouble = " ".join(_describe_unjudged_runs(runs) for runs in self._unjudged.values() if runs)
+        return History(self._branch.name, self._moments, cases, remarks, trouble)
+
+    def _find_or_add_case(self, run: RunHeader, result: _BriefResult) -> CaseHistory | None:
+        """Return the history of a result's case, starting one if needed. Return None for a case that never ran."""
+        # How a run would have timed things has no bearing on its correctness cases.
+        method = run.environment.method if result.kind == "perf" else ""
+        hardware = result.hardware or run.environment.hardware
+        key = (result.id, hardware, method)
+        if key not in self._cases and result.verdict not in ("skipped", "missing"):
+            name = _display_name(run, result)
+            self._cases[key] = CaseHistory(result.id, result.op, hardware, method, result.kind, name, run.is_imported)
+        return self._cases.get(key)
 
 
-def _moment(run: Heading, earlier: Sequence[Moment], branch: Branch) -> Moment:
-    start, end = (branch.places.get(it or "") for it in (earlier[-1].commit if earlier else None, run.commit))
-    between = branch.commits[start + 1 : end][:_MOST_COMMITS_PASSED_OVER] if start is not None and end else []
-    passed_over = tuple(f"{it.hash} {it.subject}" for it in between)
-    return Moment(run.started, run.commit, run.subject, run.dirty, run.environment.versions, passed_over)
+def _list_commits_between(branch: Branch, earlier: str | None, later: str | None) -> tuple[str, ...]:
+    """Return the hash and subject of the branch's commits strictly between two, or none if either is not on it."""
+    if earlier not in branch.positions or later not in branch.positions:
+        return ()
+    between = branch.commits[branch.positions[earlier] + 1 : branch.positions[later]]
+    return tuple(f"{commit.hash} {commit.subject}" for commit in between[:_MOST_COMMITS_PASSED_OVER])
 
 
-def _name(run: Heading, result: _Result) -> str:
-    params: Any = msgspec.json.decode(result.params) if run.is_imported else None
-    return str(params["test"]) if isinstance(params, dict) and params.keys() == {"test"} else result.id
+def _describe_unjudged_runs(runs: Sequence[RunHeader]) -> str:
+    """Return a sentence that says since when, and why, the latest runs of one command have judged nothing."""
+    which = f"The last {len(runs)} runs" if len(runs) > 1 else "The last run"
+    why = f": {runs[-1].reasons[0]}" if runs[-1].reasons else ""
+    return f"{which} of {runs[0].command} judged nothing, since {runs[0].started[:10]}{why}."
 
 
-def _extend(case: CaseHistory, moment: int, run: Heading, result: _Result) -> None:
-    def add(quantity: Quantity, value: float) -> None:
-        series = case.series.get(quantity) or case.series.setdefault(quantity, Series())
-        series.moments.append(moment)
-        series.values.append(value)
+def _display_name(run: RunHeader, result: _BriefResult) -> str:
+    """Return the name to show for a case: the test's name if it was imported from pytest-benchmark, or else its id."""
+    if run.is_imported:
+        params = msgspec.json.decode(result.params)
+        if isinstance(params, dict) and params.keys() == {"test"}:
+            return str(params["test"])
+    return result.id
 
+
+def _drop_zero_counts(case: CaseHistory) -> None:
+    """Remove from a case's history each count that was always zero, which is not worth a chart."""
+    for name, metric in METRICS.items():
+        if metric.source != "measured" and name in case.series and not any(case.series[name].values):
+            del case.series[name]
+
+
+def _add_result(case: CaseHistory, run_index: int, run: RunHeader, result: _BriefResult) -> None:
+    """Update a case's history with the verdict and the values of its result in one run."""
     case.is_gone = False
     # A run with --quick or --check says nothing of a fault that another check found.
-    if result.verdict == "passed" and not case.failed_checks <= {it.check for it in result.findings}:
+    if result.verdict == "passed" and not case.failed_checks <= {finding.check for finding in result.findings}:
         return
-    case.last_run, case.verdict, case.message = moment, result.verdict, result.message[:_LONGEST_MESSAGE]
-    case.seed, case.is_known_to_fail = run.seed, result.reason == Reason.KNOWN_FAILURE
-    if result.verdict not in ("skipped", *INCONCLUSIVE):
-        case.outcomes.moments.append(moment)
-        case.outcomes.values.append(is_bad := result.verdict in BLOCKING)
-        case.fault = (case.message or result.verdict) if is_bad else ""
-        failed = {it.check for it in result.findings if it.verdict == "failed"} if is_bad else set()
-        case.failed_checks = frozenset(failed - {"accuracy", "sanitizer"})  # any run has the one, and few the other
+    case.last_run = run_index
+    case.verdict = result.verdict
+    case.message = result.message[:_LONGEST_MESSAGE]
+    case.seed = run.seed
+    case.is_known_to_fail = result.reason == Reason.KNOWN_FAILURE
+    if result.verdict not in _VERDICTS_THAT_JUDGE_NOTHING:
+        _add_outcome(case, run_index, result)
     if result.measurement:
-        metrics = result.measurement.metrics
-        for name, row in METRICS.items():
-            is_second_time = name == "wall_us" and "device_us" in metrics
-            if row.least_step and not is_second_time and name in metrics and 0 <= metrics[name].typical < math.inf:
-                add(name, metrics[name].typical)
-        case.limits = {it.metric: it.before.typical * (1 + it.threshold) for it in result.comparisons} or case.limits
-    elif (share := _share_of_the_limit(result)) is not None:
-        add("error", share)
+        _add_metrics(case, run_index, result.measurement)
+        if result.comparisons:
+            case.limits = {
+                comparison.metric: comparison.before.typical * (1 + comparison.threshold)
+                for comparison in result.comparisons
+            }
+        return
+    error = _worst_relative_error(result)
+    if error is not None:
+        _add_value(case, "error", run_index, error)
         case.limits = {"error": 1.0}
 
 
-def _share_of_the_limit(result: _Result) -> float | None:
-    """Give the worst error, unless a tensor is wrong in a way that no error shows, as by being NaN."""
-    judged = [it for it in result.findings if it.check == "accuracy"]
-    shares = [it.error / it.limit for it in judged if it.error is not None and it.limit]
-    worst = max(shares, default=math.nan)
-    is_misleading = worst <= 1 and any(it.verdict == "failed" for it in judged)
-    return worst if 0 <= worst < math.inf and not is_misleading else None
+def _add_outcome(case: CaseHistory, run_index: int, result: _BriefResult) -> None:
+    """Append a pass or a failure to a case's outcomes, and set or clear the case's standing fault."""
+    has_failed = result.verdict in BLOCKING
+    case.outcomes.moments.append(run_index)
+    case.outcomes.values.append(has_failed)
+    if has_failed:
+        case.fault = case.message or result.verdict
+        failed_checks = frozenset(finding.check for finding in result.findings if finding.verdict == "failed")
+        # Every run checks accuracy and few use the sanitizer, so a later pass need not show either check.
+        case.failed_checks = failed_checks - {"accuracy", "sanitizer"}
+    else:
+        case.fault = ""
+        case.failed_checks = frozenset()
+
+
+def _add_metrics(case: CaseHistory, run_index: int, measurement: _BriefMeasurement) -> None:
+    """Append to a case's history the measured metrics that are charted. Wall time is so only without device time."""
+    measured = measurement.metrics
+    for name, metric in METRICS.items():
+        if not metric.least_step or name not in measured or (name == "wall_us" and "device_us" in measured):
+            continue
+        if 0 <= measured[name].typical < math.inf:
+            _add_value(case, name, run_index, measured[name].typical)
+
+
+def _add_value(case: CaseHistory, quantity: Quantity, run_index: int, value: float) -> None:
+    """Append one run's value to a case's series for a quantity, starting the series if needed."""
+    if quantity not in case.series:
+        case.series[quantity] = Series()
+    series = case.series[quantity]
+    series.moments.append(run_index)
+    series.values.append(value)
+
+
+def _worst_relative_error(result: _BriefResult) -> float | None:
+    """Return the largest error of any tensor in a result, as a fraction of that tensor's limit.
+
+    Return None if there is no such figure, or if a tensor is wrong in a way that no error shows, as by being NaN.
+    """
+    findings = [finding for finding in result.findings if finding.check == "accuracy"]
+    errors = [finding.error / finding.limit for finding in findings if finding.error is not None and finding.limit]
+    worst = max(errors, default=math.nan)
+    if worst <= 1 and any(finding.verdict == "failed" for finding in findings):
+        return None
+    return worst if 0 <= worst < math.inf else None

@@ -1,4 +1,4 @@
-"""A run's results, a line each as they arrive, from which a run that was killed can be resumed."""
+"""Writes a run's results to a journal, a line each as they arrive, so that a run that was killed can be resumed."""
 
 import fcntl
 import os
@@ -15,23 +15,34 @@ _FORMAT = 1
 
 
 class Heading(msgspec.Struct, frozen=True):
-    # What must be the same for the rest of the run to belong with its beginning.
+    """The first line of a journal: what must be unchanged for the run to be resumed."""
+
+    # The command's options, and digests of the project's files, each by name.
     options: dict[str, str]
     code: dict[str, str]
     format: int = _FORMAT
+    # What the run depends on outside the project: environment variables and installed software.
     surroundings: dict[str, str] = {}
 
 
 class Line(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A line of a journal after the first."""
+
+    # The versions of the software that produced the result.
     versions: dict[str, str]
     result: Result | None = None
-    # The digests of files that the run itself has written. They replace those of the heading.
+    # The digests of files that the run itself has written. They replace those in the first line.
     written: dict[str, str] = {}
 
 
 class Journal:
+    """The open journal file of one run, which is locked against other runs."""
+
     def __init__(self, path: Path, heading: Heading, resume: bool) -> None:
-        """Raises BlockingIOError if another run is writing it."""
+        """Open and lock the file. Start it anew with `heading`, or with `resume`, read its lines into `earlier`.
+
+        Raise BlockingIOError if another run is writing the file.
+        """
         self._path = path
         self.earlier: list[Line] = []
         if resume and not path.exists():
@@ -39,41 +50,51 @@ class Journal:
         with files.writing(path):
             self._file = path.open("a+b", buffering=0)
         fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        self._file.truncate(self._read(heading) if resume else 0)
-        if not resume:
+        if resume:
+            self._file.truncate(self._read_earlier_lines(heading))
+        else:
+            self._file.truncate(0)
             self.add(heading)
 
     def remove(self) -> None:
+        """Delete the journal's file, and close it."""
         self._path.unlink(missing_ok=True)
         self._file.close()
 
     def add(self, value: Heading | Line) -> None:
-        data, end = files.encode(value) + b"\n", self._file.seek(0, os.SEEK_END)
+        """Append a record as one line of JSON. If the disk is full, remove the partial line and raise an error."""
+        data = files.encode(value) + b"\n"
+        end = self._file.seek(0, os.SEEK_END)
         with files.writing(self._path):
             if self._file.write(data) < len(data):
                 self._file.truncate(end)
                 raise InfrastructureError(f"{self._path}: cannot be written: the disk is full")
 
-    def _read(self, now: Heading) -> int:
-        """Read the earlier results, and return the length of the whole lines. The last may have been cut short."""
+    def _read_earlier_lines(self, current: Heading) -> int:
+        """Load the journal's lines into `earlier`, and check that nothing has changed since the run began.
+
+        Return the length in bytes of the complete lines, since the last line may have been cut short.
+        """
         whole, _, _ = self._path.read_bytes().rpartition(b"\n")
         first, *rest = whole.split(b"\n")
-        then = files.decode(first, Heading, _FORMAT, self._path)
+        original = files.decode(first, Heading, _FORMAT, self._path)
         try:
             self.earlier = [msgspec.json.decode(line, type=Line) for line in rest]
         except msgspec.DecodeError as error:
             raise UsageError(f"{self._path}: is damaged ({error}); run without --resume") from None
         for line in self.earlier:
-            then.code.update(line.written)
-        _require_same(then, clean(now))
+            original.code.update(line.written)
+        _require_unchanged(original, clean(current))
         return len(whole) + 1
 
 
-def _require_same(then: Heading, now: Heading) -> None:
+def _require_unchanged(original: Heading, current: Heading) -> None:
+    """Raise UsageError if the options, code or environment of a resumed run differ from those that it began with."""
     for what, old, new in (
-        ("options have", then.options, now.options),
-        ("code has", then.code, now.code),
-        ("environment has", then.surroundings, now.surroundings),
+        ("options have", original.options, current.options),
+        ("code has", original.code, current.code),
+        ("environment has", original.surroundings, current.surroundings),
     ):
-        if changed := sorted(name for name in old | new if old.get(name) != new.get(name)):
+        changed = sorted(name for name in old | new if old.get(name) != new.get(name))
+        if changed:
             raise UsageError(f"--resume: the {what} changed since the run began: {', '.join(changed[:5])}")

@@ -13,13 +13,13 @@ from .. import git
 from ..errors import UsageError
 from ..records.run import Environment, Scope
 
-# Their runs are of proposed changes, or of nothing new, and would show as steps that never were.
+# Runs of these commands are of proposed changes, or of nothing new, and would show as steps that never happened.
 _SIDE_COMMANDS = ("gate", "calibrate", "compare", "mutate", "bisect")
 _USUAL_BRANCHES = ("main", "master")
 
 
-class Heading(msgspec.Struct, frozen=True, eq=False):
-    """A run without its results."""
+class RunHeader(msgspec.Struct, frozen=True, eq=False):
+    """The fields of a run that say when, where and how it was made, without its results."""
 
     started: str
     environment: Environment
@@ -32,49 +32,52 @@ class Heading(msgspec.Struct, frozen=True, eq=False):
     seed: int = 0
     verdict: str = ""
     reasons: list[str] = []
-    scope: Scope | None = None
+    scope: Scope = Scope()
 
     @property
     def is_imported(self) -> bool:
+        """Return whether the run holds another tool's figures, which the `import` command added."""
         return self.command == "import"
 
 
 @dataclass(frozen=True)
 class Branch:
+    """A git branch whose history is shown."""
+
     name: str = ""
-    # Its first parents, the oldest first. Empty where git does not know the runs' commits.
+    # The first-parent commits, the oldest first. Empty where git does not know the runs' commits.
     commits: Sequence[git.Commit] = ()
+    # Whether the clone lacks the oldest commits.
     is_shallow: bool = False
 
     @cached_property
-    def places(self) -> dict[str, int]:
-        return {commit.hash: place for place, commit in enumerate(self.commits)}
+    def positions(self) -> dict[str, int]:
+        """Return the index of each commit in `commits`, by its hash."""
+        return {commit.hash: position for position, commit in enumerate(self.commits)}
 
-    def has(self, run: Heading) -> bool:
-        if run.commit in self.places:
+    def has_run(self, run: RunHeader) -> bool:
+        """Return whether a run was made on this branch, going by its commit, or else by the branch that it recorded."""
+        if run.commit in self.positions:
             return True
         if not self.commits:
             return run.branch in ("", self.name)
-        # The clone may end before the run's commit, or begin after it.
-        is_older = self.is_shallow and (run.committed or run.started) <= self.commits[0].time
-        return (is_older and not run.branch) or (run.branch == self.name and (is_older or self._is_newer(run)))
-
-    def _is_newer(self, run: Heading) -> bool:
-        return run.committed > self.commits[-1].time
+        # A shallow clone may begin after the run's commit, and a stale one may end before it.
+        if self.is_shallow and (run.committed or run.started) <= self.commits[0].time:
+            return run.branch in ("", self.name)
+        return run.branch == self.name and run.committed > self.commits[-1].time
 
 
-def find_branch(folder: Path, wanted: str | None, runs: Sequence[Heading]) -> Branch:
-    """Take the branch that is asked for, or else the main one, with its commits if the repository here has them."""
+def find_branch(folder: Path, wanted: str | None, runs: Sequence[RunHeader]) -> Branch:
+    """Return the wanted branch, or else the main one, with its commits if the repository at `folder` has them."""
     recorded = Counter(run.branch for run in runs if run.branch)
     usual = [git.default_branch(folder), *_USUAL_BRANCHES, *(name for name, _ in recorded.most_common(1))]
-    commits = {run.commit for run in runs}
-    for name in [wanted] if wanted else [*filter(None, usual), "HEAD"]:
-        # Of the local branch and the remote's, either may be behind.
-        tips = filter(None, (git.resolve(folder, ref) for ref in (name, f"origin/{name}")))
-        line = max((git.log(folder, "--first-parent", tip) for tip in tips), key=len, default=[])
-        name = name.removeprefix("origin/")
-        if any(commit.hash in commits for commit in line):
-            return Branch(name, line, git.is_shallow(folder))
+    candidates = [wanted] if wanted else [*filter(None, usual), "HEAD"]
+    run_commits = {run.commit for run in runs}
+    for candidate in candidates:
+        commits = _list_first_parents(folder, candidate)
+        name = candidate.removeprefix("origin/")
+        if any(commit.hash in run_commits for commit in commits):
+            return Branch(name, commits, git.is_shallow(folder))
         if name in recorded:
             return Branch(name)
     if wanted:
@@ -83,53 +86,74 @@ def find_branch(folder: Path, wanted: str | None, runs: Sequence[Heading]) -> Br
     return Branch()
 
 
-def in_order(runs: Sequence[Heading], branch: Branch, remarks: list[str]) -> list[Heading]:
-    """Keep the branch's runs, and sort them. A kind of run is left out only if there are others."""
+def _list_first_parents(folder: Path, branch_name: str) -> list[git.Commit]:
+    """Return the first-parent commits of a local branch or of origin's, whichever has more, as either may be behind."""
+    tips = [git.resolve(folder, ref) for ref in (branch_name, f"origin/{branch_name}")]
+    return max((git.log(folder, "--first-parent", tip) for tip in tips if tip), key=len, default=[])
+
+
+def select_and_sort(runs: Sequence[RunHeader], branch: Branch, remarks: list[str]) -> list[RunHeader]:
+    """Return the runs that belong in a branch's history, in the order of its commits.
+
+    A kind of run is left out only if others remain. `remarks` gets a sentence on each kind that was left out.
+    """
     own = [run for run in runs if not run.is_imported]
-    filters: dict[str, Callable[[Heading], bool]] = {
-        f"of {', '.join(_SIDE_COMMANDS[:-1])} or {_SIDE_COMMANDS[-1]}": lambda run: run.command not in _SIDE_COMMANDS,
-        f"of commits that are not known to be on {branch.name}": branch.has,
+    side_commands = f"{', '.join(_SIDE_COMMANDS[:-1])} or {_SIDE_COMMANDS[-1]}"
+    filters: dict[str, Callable[[RunHeader], bool]] = {
+        f"of {side_commands}": lambda run: run.command not in _SIDE_COMMANDS,
+        f"of commits that are not known to be on {branch.name}": branch.has_run,
         "with uncommitted changes": lambda run: not run.dirty,
     }
-    for which, keeps in filters.items():
-        own = _without(own, [run for run in own if keeps(run)], which, remarks)
-    own.sort(key=_order(own, branch))
-    own = _without(own, _in_their_own_time(own), "of old commits with newer software", remarks)
+    for description, is_kept in filters.items():
+        own = _narrow_runs(own, [run for run in own if is_kept(run)], description, remarks)
+    own = _sort_by_commit(own, branch)
+    own = _narrow_runs(own, _drop_late_reruns(own), "of old commits with newer software", remarks)
     # Imported runs have cases of their own, so their place among the others is of no account.
-    return [*sorted((run for run in runs if run.is_imported), key=lambda run: run.started), *own]
+    imported = sorted((run for run in runs if run.is_imported), key=lambda run: run.started)
+    return [*imported, *own]
 
 
-def _without(runs: list[Heading], kept: list[Heading], which: str, remarks: list[str]) -> list[Heading]:
-    if kept and (count := len(runs) - len(kept)):
-        remarks.append(f"Left out: {count:,} {'run' if count == 1 else 'runs'} {which}.")
-    return kept or runs
+def _narrow_runs(runs: list[RunHeader], kept: list[RunHeader], description: str, remarks: list[str]) -> list[RunHeader]:
+    """Return `kept`, and add a remark on how many runs that leaves out. If `kept` is empty, return all the runs."""
+    if not kept:
+        return runs
+    count = len(runs) - len(kept)
+    if count:
+        remarks.append(f"Left out: {count:,} {'run' if count == 1 else 'runs'} {description}.")
+    return kept
 
 
-def _order(runs: Sequence[Heading], branch: Branch) -> Callable[[Heading], tuple[str, int, str]]:
-    """Sort by git where it knows the commit, and else by the commit's time, or by when it was first run."""
+def _sort_by_commit(runs: Sequence[RunHeader], branch: Branch) -> list[RunHeader]:
+    """Sort runs by git's order where it knows the commit, else by the commit's time, or by when it was first run."""
     # Commit times need not rise along a branch.
-    times = list(itertools.accumulate((commit.time for commit in branch.commits), max))
-    first_run = {run.commit: run.started for run in sorted(runs, key=lambda run: run.started, reverse=True)}
-    recorded = {run.commit: run.committed for run in runs if run.committed}
+    rising_times = list(itertools.accumulate((commit.time for commit in branch.commits), max))
+    first_started = {run.commit: run.started for run in sorted(runs, key=lambda run: run.started, reverse=True)}
+    commit_times = {run.commit: run.committed for run in runs if run.committed}
 
-    def key(run: Heading) -> tuple[str, int, str]:
-        if (place := branch.places.get(run.commit or "")) is not None:
-            return times[place], place, run.started
+    def sort_key(run: RunHeader) -> tuple[str, int, str]:
+        """Return a time for the run's commit, its position on the branch or -1, and a tie-breaker."""
         if not run.commit:
             return run.started, -1, run.started
-        return recorded.get(run.commit) or first_run[run.commit], -1, f"{first_run[run.commit]} {run.started}"
+        if run.commit in branch.positions:
+            position = branch.positions[run.commit]
+            return rising_times[position], position, run.started
+        first = first_started[run.commit]
+        return commit_times.get(run.commit, first), -1, f"{first} {run.started}"
 
-    return key
+    return sorted(runs, key=sort_key)
 
 
-def _in_their_own_time(runs: Sequence[Heading]) -> list[Heading]:
-    """Drop each run that was made after a later commit's, and with software that its neighbours did not have."""
-    next_punctual: dict[str, Heading] = {}
-    late: dict[Heading, Heading] = {}
+def _drop_late_reruns(runs: Sequence[RunHeader]) -> list[RunHeader]:
+    """Drop each run that was made after the run of a later commit, and with other software than that run had.
+
+    `runs` must be in the order of their commits.
+    """
+    next_in_order: dict[str, RunHeader] = {}  # by hardware
+    dropped = set()
     for run in reversed(runs):
-        following = next_punctual.get(run.environment.hardware)
-        if following and run.started > following.started:
-            late[run] = following
-        else:
-            next_punctual[run.environment.hardware] = run
-    return [run for run in runs if run not in late or run.environment.versions == late[run].environment.versions]
+        following = next_in_order.get(run.environment.hardware)
+        if not following or run.started <= following.started:
+            next_in_order[run.environment.hardware] = run
+        elif run.environment.versions != following.environment.versions:
+            dropped.add(run)
+    return [run for run in runs if run not in dropped]

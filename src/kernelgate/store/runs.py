@@ -1,4 +1,4 @@
-"""run.json, and the history of runs."""
+"""Reads and writes run files, and adds runs to a store."""
 
 import hashlib
 import re
@@ -23,11 +23,13 @@ def read_run_as(path: Path, record_type: type[T]) -> T:
 
 
 def write_run(path: Path, run: Run) -> None:
+    """Write a run to a JSON file atomically, with its secrets masked."""
     files.write(path, files.encode(run) + b"\n")
 
 
 def add_to_history(folder: Path, run: Run) -> None:
-    """Store a file for each GPU model, named by time and content, so that no run replaces another."""
+    """Add a run to a store, as a file for each GPU model. Files are named by time and content, so none is replaced."""
+    started = re.sub("[-:]", "", run.started)
     for part in run.by_hardware():
         digest = hashlib.sha256(files.encode(part)).hexdigest()[:12]
-        write_run(folder / f"{re.sub('[-:]', '', run.started)}-{run.command}-{digest}.json", part)
+        write_run(folder / f"{started}-{run.command}-{digest}.json", part)
