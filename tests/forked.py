@@ -37,7 +37,7 @@ def run(root, words, device, variables, seconds, compiles=False):
 
 def _command(root, words, device, variables, logs):
     from kernelgate import backends, cli
-    from kernelgate.execution.process.spawning import Spawner
+    from kernelgate.execution.process.spawning import Spawner, _ForkServer
     from kernelgate.worker import __main__ as worker
     from kernelgate.worker import forking
 
@@ -62,7 +62,7 @@ def _command(root, words, device, variables, logs):
 
     def start_with_a_parent(spawner, variables):
         start(spawner, variables)
-        spawner._parents[sys.executable, device, False] = parent, requests
+        spawner._servers[sys.executable, device, False] = _ForkServer(parent, requests)
 
     Spawner.__init__ = start_with_a_parent
     sys.exit(cli.main([*words, "--device", device]))

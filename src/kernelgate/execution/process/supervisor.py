@@ -1,4 +1,4 @@
-"""Keeps the worker processes of one device. It never touches the device, so it outlives whatever a kernel does."""
+"""Manages the worker processes of one device. It never touches the device, so it outlives whatever a kernel does."""
 
 import threading
 from collections.abc import Mapping
@@ -11,53 +11,69 @@ from .worker_process import Limits, WorkerProcess
 
 
 class DeviceLease(Protocol):
-    """One device. Each slot has a process for each spec, which runs one request at a time."""
+    """One leased device. Each slot has a worker process for each spec, which runs one request at a time."""
 
     node: str
     slots: int
 
-    def start(self, slot: int, spec: WorkerSpec) -> Environment: ...
+    def start(self, slot: int, spec: WorkerSpec) -> Environment:
+        """Start a slot's worker unless it is running, and return its hardware and software versions."""
 
-    def run(self, slot: int, spec: WorkerSpec, request: Request[Answer], limits: Limits) -> Reply[Answer]: ...
+    def run(self, slot: int, spec: WorkerSpec, request: Request[Answer], limits: Limits) -> Reply[Answer]:
+        """Run a request in a slot's worker, and return the reply."""
 
-    def stop(self, from_slot: int) -> None: ...
+    def stop(self, from_slot: int) -> None:
+        """Kill the workers of the slots numbered `from_slot` and higher."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Kill all workers, and release the device."""
 
 
 class Supervisor:
+    """Starts a worker process for each slot and spec on first use, and replaces those that die."""
+
     def __init__(self, variables: Mapping[str, str]) -> None:
-        """Begin without any worker. `variables` will be set for each."""
+        """Begin without any worker. Each worker will get the environment `variables`."""
         self._spawner = Spawner(variables)
-        self._processes: dict[tuple[int, WorkerSpec], WorkerProcess] = {}
-        self._starting: dict[tuple[int, WorkerSpec], threading.Lock] = {}
-        self._turns: dict[tuple[int, WorkerSpec], threading.Lock] = {}
+        self._workers: dict[tuple[int, WorkerSpec], WorkerProcess] = {}
+        self._start_locks: dict[tuple[int, WorkerSpec], threading.Lock] = {}
+        self._request_locks: dict[tuple[int, WorkerSpec], threading.Lock] = {}
 
     def start(self, slot: int, spec: WorkerSpec) -> Environment:
-        return self._process(slot, spec).environment
+        """Start a slot's worker unless it is running, and return its hardware and software versions."""
+        return self._get_or_start_worker(slot, spec).environment
 
     def run(self, slot: int, spec: WorkerSpec, request: Request[Answer], limits: Limits) -> Reply[Answer]:
-        with self._turns.setdefault((slot, spec), threading.Lock()):
-            reply = self._process(slot, spec).run(request, limits)
-        again = again_without(request, reply)
-        return self.run(slot, spec, again, limits) if again else reply
+        """Run a request in a slot's worker, and return the reply.
+
+        If the reference ends the worker on one variation of the inputs, the request is repeated without that variation.
+        """
+        with self._request_locks.setdefault((slot, spec), threading.Lock()):
+            reply = self._get_or_start_worker(slot, spec).run(request, limits)
+        if retry := again_without(request, reply):
+            return self.run(slot, spec, retry, limits)
+        return reply
 
     def stop(self, from_slot: int) -> None:
-        ending = [self._processes.pop(key) for key in list(self._processes) if key[0] >= from_slot]
-        for process in ending:  # all first, as each takes a while to let go of its GPU
-            process.kill()
-        for process in ending:
-            process.stop()
+        """Kill the workers of the slots numbered `from_slot` and higher, and wait for them to exit."""
+        workers = [self._workers.pop((slot, spec)) for slot, spec in list(self._workers) if slot >= from_slot]
+        for worker in workers:  # all are signalled first, as each takes a while to let go of its GPU
+            worker.kill()
+        for worker in workers:
+            worker.stop()
 
     def close(self) -> None:
+        """Kill all workers and their fork servers."""
         self.stop(from_slot=0)
         self._spawner.close()
 
-    def _process(self, slot: int, spec: WorkerSpec) -> WorkerProcess:
-        with self._starting.setdefault((slot, spec), threading.Lock()):
-            process = self._processes.get((slot, spec))
-            if process is None or not process.alive:
-                if process:
-                    process.stop()
-                process = self._processes[slot, spec] = WorkerProcess(spec, self._spawner)
-            return process
+    def _get_or_start_worker(self, slot: int, spec: WorkerSpec) -> WorkerProcess:
+        """Return the live worker of a slot and a spec, starting one if there is none."""
+        with self._start_locks.setdefault((slot, spec), threading.Lock()):
+            worker = self._workers.get((slot, spec))
+            if worker and worker.is_alive:
+                return worker
+            if worker:
+                worker.stop()
+            worker = self._workers[slot, spec] = WorkerProcess.start(spec, self._spawner)
+            return worker
