@@ -61,7 +61,7 @@ def under_fire(folder: Path, cluster: Loopback, cases: int, blows: list[str], no
         await_results(folder, command, cases * 2 * number // (3 * len(blows)))
         if blow == "node":
             cluster.kill(node)
-        elif victims := cluster.processes("ray::Host") if blow == "actor" else _workers(cluster):
+        elif victims := cluster.processes("ray::DeviceActor") if blow == "actor" else _workers(cluster):
             with suppress(psutil.Error):
                 rng.choice(victims).kill()
     return finish(folder, command)

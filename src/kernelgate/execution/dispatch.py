@@ -1,106 +1,151 @@
-"""Works off a schedule with a thread for each slot, while leases come and go."""
+"""Runs the items of a work queue with a thread for each worker slot, while leases come and go."""
 
 import queue
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from ..errors import InfrastructureError, LeaseLost, WorkerKilled
 from .process.supervisor import DeviceLease
 from .schedule import Schedule
 
 Answer = TypeVar("Answer")
-Place = tuple[DeviceLease, int]
 
-_ATTEMPTS = 4
+_MAX_ATTEMPTS = 4
 _POLL_SECONDS = 0.2
+# A slot whose last item took less than this may get a prefetching thread.
 _QUICK_SECONDS = 0.1
 
 
-class Dispatch(Generic[Answer]):
-    """The one place where work is tried again: up to four times, when its lease is lost or its worker is killed.
+class SlotAddress(NamedTuple):
+    """A worker slot, by its lease and its number there."""
 
-    `work` is told whether it is the last attempt. With `may_queue`, a slot whose items are quick has a second one
-    waiting, which hides the round trip.
+    lease: DeviceLease
+    number: int
+
+
+class _SlotThread(NamedTuple):
+    """Identifies one of the two threads that may send items to a slot."""
+
+    slot: SlotAddress
+    # The second thread keeps a request waiting at the slot, which hides the round trip.
+    is_prefetching: bool
+
+
+class _Finished(NamedTuple, Generic[Answer]):
+    """The answer to an item, as opposed to an exception that the item raised."""
+
+    answer: Answer
+
+
+class Dispatcher(Generic[Answer]):
+    """Runs queued items on worker slots, and is the one place where work is retried.
+
+    An item gets up to four attempts, when its lease is lost or its worker is killed. `run_item` is given a slot, the
+    item's index and whether this is its last attempt. With `may_prefetch`, a slot whose items are quick has a second
+    item waiting.
     """
 
     def __init__(
         self,
-        work: Callable[[Place, int, bool], Answer],
-        schedule: Schedule,
-        places: Callable[[], list[Place]],
-        on_loss: Callable[[DeviceLease, LeaseLost], None],
-        on_repeat: Callable[[], None],
-        may_queue: bool,
-        on_poll: Callable[[], None] = lambda: None,
+        run_item: Callable[[SlotAddress, int, bool], Answer],
+        work_queue: Schedule,
+        *,
+        list_slots: Callable[[], list[SlotAddress]],
+        on_lease_lost: Callable[[DeviceLease, LeaseLost], None],
+        on_worker_killed: Callable[[], None],
+        on_poll: Callable[[], None],
+        may_prefetch: bool,
     ) -> None:
-        self._work, self._schedule, self._places, self._on_loss = work, schedule, places, on_loss
-        self._on_repeat, self._may_queue, self._on_poll = on_repeat, may_queue, on_poll
-        self._answers: queue.SimpleQueue[tuple[Answer] | BaseException] = queue.SimpleQueue()
-        self._losses: Counter[int] = Counter()
-        self._serving: set[tuple[Place, bool]] = set()
-        self._quick: set[Place] = set()
+        self._run_item = run_item
+        self._work_queue = work_queue
+        self._list_slots = list_slots
+        self._on_lease_lost = on_lease_lost
+        self._on_worker_killed = on_worker_killed
+        self._on_poll = on_poll
+        self._may_prefetch = may_prefetch
+        self._outcomes: queue.SimpleQueue[_Finished[Answer] | BaseException] = queue.SimpleQueue()
+        self._failed_attempts: Counter[int] = Counter()
+        self._threads: set[_SlotThread] = set()
+        self._quick_slots: set[SlotAddress] = set()
 
-    def answers(self) -> Iterator[Answer]:
-        left, staffed = len(self._schedule), -float("inf")
+    def run(self) -> Iterator[Answer]:
+        """Run all items, and yield their answers as they finish. An exception from any item cancels the rest."""
+        remaining = len(self._work_queue)
+        last_poll = -float("inf")
         try:
-            while left:
-                if time.monotonic() - staffed > _POLL_SECONDS:
+            while remaining:
+                if time.monotonic() - last_poll > _POLL_SECONDS:
                     self._on_poll()
-                    self._staff()
-                    staffed = time.monotonic()
+                    self._start_threads()
+                    last_poll = time.monotonic()
                 try:
-                    answer = self._answers.get(timeout=_POLL_SECONDS)
+                    outcome = self._outcomes.get(timeout=_POLL_SECONDS)
                 except queue.Empty:
                     continue
-                if isinstance(answer, BaseException):
-                    raise answer
-                left -= 1
-                yield answer[0]
+                if isinstance(outcome, BaseException):
+                    raise outcome
+                remaining -= 1
+                yield outcome.answer
         finally:
-            self._schedule.clear()
+            self._work_queue.cancel()
 
-    def _staff(self) -> None:
-        """Start a thread for each idle slot. One that found nothing to do is needed again when work comes back."""
-        if not self._answers.empty() and not self._serving:  # what has arrived must not wait for a free device
+    def _start_threads(self) -> None:
+        """Start a thread for each idle slot. A slot that ran out of work is needed again when an item is requeued."""
+        if not self._outcomes.empty() and not self._threads:  # what has arrived must not wait for a free device
             return
-        for place in self._places() if len(self._schedule) else []:
-            for is_second in (False, True):
-                if (place, is_second) not in self._serving and (not is_second or self._wants_second(place)):
-                    self._serving.add((place, is_second))
-                    # Daemons, so that Ctrl-C need not wait for a hanging kernel.
-                    threading.Thread(target=self._serve, args=(place, is_second), daemon=True).start()
+        if not len(self._work_queue):
+            return
+        for slot in self._list_slots():
+            self._ensure_thread(_SlotThread(slot, is_prefetching=False))
+            if self._should_prefetch(slot):
+                self._ensure_thread(_SlotThread(slot, is_prefetching=True))
 
-    def _wants_second(self, place: Place) -> bool:
-        return self._may_queue and place in self._quick and len(self._schedule) > 2 * len(self._serving)
+    def _ensure_thread(self, thread: _SlotThread) -> None:
+        """Start a thread that sends items to a slot, unless that thread is running already."""
+        if thread not in self._threads:
+            self._threads.add(thread)
+            # A daemon, so that Ctrl-C need not wait for a hanging kernel.
+            threading.Thread(target=self._feed_slot, args=(thread,), daemon=True).start()
 
-    def _serve(self, place: Place, is_second: bool) -> None:
+    def _should_prefetch(self, slot: SlotAddress) -> bool:
+        """Return whether a slot should have a second item waiting: its items are quick, and many are left."""
+        return self._may_prefetch and slot in self._quick_slots and len(self._work_queue) > 2 * len(self._threads)
+
+    def _feed_slot(self, thread: _SlotThread) -> None:
+        """Run items on a thread's slot until none is left, the lease is lost, or prefetching no longer pays."""
+        slot = thread.slot
         try:
-            while not is_second or self._wants_second(place):
-                if (index := self._schedule.take(place[0].node)) is None or not self._attempt(place, index):
+            while not thread.is_prefetching or self._should_prefetch(slot):
+                index = self._work_queue.take(slot.lease.node)
+                if index is None or not self._attempt_item(slot, index):
                     return
         except BaseException as error:
-            self._answers.put(error)
+            self._outcomes.put(error)
         finally:
-            self._serving.discard((place, is_second))
+            self._threads.discard(thread)
 
-    def _attempt(self, place: Place, index: int) -> bool:
-        """Try one item, and say whether the lease is still there."""
-        began = time.monotonic()
+    def _attempt_item(self, slot: SlotAddress, index: int) -> bool:
+        """Run an item once, and requeue it if its worker or lease is lost. Return whether the lease is still held."""
+        started = time.monotonic()
+        is_last_attempt = self._failed_attempts[index] == _MAX_ATTEMPTS - 1
         try:
-            self._answers.put((self._work(place, index, self._losses[index] == _ATTEMPTS - 1),))
+            self._outcomes.put(_Finished(self._run_item(slot, index, is_last_attempt)))
         except WorkerKilled:
-            self._losses[index] += 1
-            if self._schedule.give_back(index):  # otherwise the run is ending, and has killed the worker itself
-                self._on_repeat()
+            self._failed_attempts[index] += 1
+            if self._work_queue.requeue(index):  # otherwise the run is ending, and has killed the worker itself
+                self._on_worker_killed()
         except LeaseLost as why:
-            self._on_loss(place[0], why)
-            self._losses[index] += 1
-            if self._losses[index] == _ATTEMPTS:
-                raise InfrastructureError(f"one case was under way each of {_ATTEMPTS} times that {why}") from None
-            self._schedule.give_back(index)
+            self._on_lease_lost(slot.lease, why)
+            self._failed_attempts[index] += 1
+            if self._failed_attempts[index] == _MAX_ATTEMPTS:
+                raise InfrastructureError(f"one case was under way each of {_MAX_ATTEMPTS} times that {why}") from None
+            self._work_queue.requeue(index)
             return False
-        (self._quick.add if time.monotonic() - began < _QUICK_SECONDS else self._quick.discard)(place)
+        if time.monotonic() - started < _QUICK_SECONDS:
+            self._quick_slots.add(slot)
+        else:
+            self._quick_slots.discard(slot)
         return True

@@ -1,4 +1,4 @@
-"""The lease of `--workers 0`: the work tree runs in the driver's own process, where a debugger can reach it."""
+"""Runs the work tree's requests in the driver's own process, where a debugger can reach them: `--workers 0`."""
 
 import os
 import pdb
@@ -23,71 +23,83 @@ from ..worker.worker import Outcome, Worker
 from .process.supervisor import DeviceLease, Limits, Supervisor
 from .process.worker_process import is_compiler_running
 
+_NO_LIMITS = Limits(running=0, compiling=0)
+
 
 class InProcessLease:
-    """It is also its own fleet."""
+    """A `DeviceLease` whose one slot is this process. It is also the `Fleet` that holds only that lease."""
 
-    node, slots = "here", 1
+    node = "here"
+    slots = 1
 
     def __init__(self, device: Device | None, debugs: bool, shows_output: bool) -> None:
+        """Prepare to run requests on a device, by default the best there is. `debugs` opens pdb on a failure."""
         self.kind = kinds()[device or available_device()]
-        self._debugs, self._shows_output = debugs, shows_output or debugs
+        self._debugs = debugs
+        self._shows_output = shows_output or debugs
         self._worker: Worker | None = None
-        self._is_spent = False
+        # Once this process cannot be trusted with another case, worker processes take over.
+        self._is_poisoned = False
         # A base has modules of the same names, and peers must be kept away, so they get processes of their own.
-        self._others = Supervisor({})
+        self._supervisor = Supervisor({})
         self.incidents: list[str] = []
 
     def leases(self) -> list[DeviceLease]:
+        """Return this lease, the only one of its fleet."""
         return [self]
 
     def drop(self, lease: DeviceLease, why: LeaseLost) -> None:
+        """Raise `why`, since no other lease can take the place of this one."""
         raise why
 
     def set_aside(self, lease: DeviceLease) -> None:
-        """There is no other lease to prefer."""
+        """Do nothing, since there is no other lease to prefer."""
 
     def start(self, slot: int, spec: WorkerSpec) -> Environment:
-        return self._others.start(slot, spec) if spec.tree.needs_its_own_process else self._own(spec).environment
+        """Start the worker for a spec, in this process if possible, and return its hardware and software versions."""
+        if spec.tree.needs_its_own_process:
+            return self._supervisor.start(slot, spec)
+        return self._get_or_create_worker(spec).environment
 
     def run(self, slot: int, spec: WorkerSpec, request: Request[Answer], limits: Limits) -> Reply[Answer]:
-        if spec.tree.needs_its_own_process or spec.purpose != "kernels" or self._is_spent:
-            return self._others.run(slot, spec, request, limits)
-        worker = self._own(spec)
-        with (
-            nullcontext() if self._shows_output else _silenced(),
-            _time_limit(Limits(0, 0) if self._debugs else limits),
-        ):
+        """Run a request in this process if possible, or else in a worker process, and return the reply."""
+        if spec.tree.needs_its_own_process or spec.purpose != "kernels" or self._is_poisoned:
+            return self._supervisor.run(slot, spec, request, limits)
+        worker = self._get_or_create_worker(spec)
+        output_context = nullcontext() if self._shows_output else _discard_output()
+        with output_context, _enforce_time_limit(_NO_LIMITS if self._debugs else limits):
             outcome = worker.carry_out(request)
-        # Once this process cannot be trusted with another case, worker processes take over.
-        self._is_spent = outcome.reply.poisoned
-        if request.case.test_file or isinstance(request, RunScript):  # these only prefer a fresh process
-            self._is_spent = not blame.context_works()
-        if again := again_without(request, outcome.reply):
-            return self.run(slot, spec, again, limits)
-        if (
-            self._debugs
-            and isinstance(request, Check | Measure | Sample)
-            and outcome.reply.result.reason != Reason.NO_GRADIENTS
-        ):
-            _debug(outcome)
         reply = outcome.reply
-        del outcome
+        if request.case.test_file or isinstance(request, RunScript):  # these only prefer a fresh process
+            self._is_poisoned = not blame.context_works()
+        else:
+            self._is_poisoned = reply.poisoned
+        if retry := again_without(request, reply):
+            return self.run(slot, spec, retry, limits)
+        is_debuggable = isinstance(request, Check | Measure | Sample) and reply.result.reason != Reason.NO_GRADIENTS
+        if self._debugs and is_debuggable:
+            _debug_failure(outcome)
+        del outcome  # its traceback would keep the case's tensors alive
         worker.tidy()
         return reply
 
     def stop(self, from_slot: int) -> None:
-        self._others.stop(from_slot)
+        """Kill the separate worker processes of the slots numbered `from_slot` and higher."""
+        self._supervisor.stop(from_slot)
 
     def close(self) -> None:
-        self._others.close()
+        """Kill all separate worker processes."""
+        self._supervisor.close()
 
-    def _own(self, spec: WorkerSpec) -> Worker:
-        self._worker = self._worker or Worker(replace(spec, cores=len(os.sched_getaffinity(0))))
+    def _get_or_create_worker(self, spec: WorkerSpec) -> Worker:
+        """Return the worker that runs inside this process, creating it from `spec` on first use."""
+        if self._worker is None:
+            self._worker = Worker(replace(spec, cores=len(os.sched_getaffinity(0))))
         return self._worker
 
 
-def _debug(outcome: Outcome) -> None:
+def _debug_failure(outcome: Outcome) -> None:
+    """Print a failed case's error and open pdb on its traceback. Do nothing if the case did not fail."""
     try:
         outcome.raise_if_wrong()
     except (Exception, SystemExit) as error:
@@ -96,42 +108,47 @@ def _debug(outcome: Outcome) -> None:
 
 
 @contextmanager
-def _silenced() -> Iterator[None]:
-    """Discard what is printed inside, also by compiled code."""
-    streams = {stream: os.dup(stream.fileno()) for stream in (sys.stdout, sys.stderr)}
-    with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
-        for stream in streams:
+def _discard_output() -> Iterator[None]:
+    """Discard what is written to stdout and stderr inside the block, also by compiled code."""
+    originals = {stream: os.dup(stream.fileno()) for stream in (sys.stdout, sys.stderr)}
+    with open(os.devnull, "wb") as devnull:  # noqa: PTH123
+        for stream in originals:
             stream.flush()
-            os.dup2(nowhere.fileno(), stream.fileno())
+            os.dup2(devnull.fileno(), stream.fileno())
     try:
         yield
     finally:
-        for stream, original in streams.items():
+        for stream, original in originals.items():
             stream.flush()
             os.dup2(original, stream.fileno())
             os.close(original)
 
 
 @contextmanager
-def _time_limit(limits: Limits) -> Iterator[None]:
-    """End a hang in Python code. One inside a GPU kernel needs a worker process, which can be killed."""
+def _enforce_time_limit(limits: Limits) -> Iterator[None]:
+    """Raise a timeout inside the block, by SIGALRM, when one call of the project's code takes too long.
+
+    This ends a hang in Python code. One inside a GPU kernel needs a worker process, which can be killed.
+    """
     started = time.monotonic()
 
-    def expire(*_: object) -> None:
+    def on_alarm(*_: object) -> None:
+        """Raise the timeout, unless a compiler is running and the limit for compiling is not reached yet."""
         if not (time.monotonic() - started < limits.compiling and is_compiler_running(os.getsid(0))):
             raise blame.TimeLimit(f"hung: timed out after {limits.running:g} s")
 
-    def start_afresh(*_: object) -> None:
+    def restart_timer(*_: object) -> None:
+        """Restart the alarm, so that the next call gets the whole time limit."""
         nonlocal started
         started = time.monotonic()
         signal.setitimer(signal.ITIMER_REAL, limits.running, limits.running)
 
-    previous = signal.signal(signal.SIGALRM, expire)
-    start_afresh()
-    blame.listeners.append(start_afresh)
+    previous_handler = signal.signal(signal.SIGALRM, on_alarm)
+    restart_timer()
+    blame.listeners.append(restart_timer)
     try:
         yield
     finally:
-        blame.listeners.remove(start_afresh)
+        blame.listeners.remove(restart_timer)
         signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, previous)
+        signal.signal(signal.SIGALRM, previous_handler)

@@ -1,4 +1,4 @@
-"""Keeps this machine's Ray, and workers that have started but have never imported the project."""
+"""Reuses this machine's Ray and its leases from one run to the next, for `watch` and `bisect`."""
 
 import dataclasses
 import sys
@@ -15,40 +15,50 @@ from .timeline import Timeline
 
 
 class KeptWorkers:
+    """Holds one local pool open across runs, and gives each run workers that have never imported the project."""
+
     def __init__(self, resources: ExitStack, on_poll: Callable[[], None] = lambda: None) -> None:
-        self._resources, self._on_poll = resources, on_poll
+        """Begin without a pool. `resources` will close the pool, and `on_poll` is called while answers are awaited."""
+        self._resources = resources
+        self._on_poll = on_poll
         self._pool: Pool | None = None
-        self._are_unused = False
+        self._has_fresh_workers = False
 
     def pools(
         self, demand: Demand, tree: Tree, timeline: Timeline, pack: Callable[[], Bundle]
     ) -> Generator[Pool, None, None]:
-        """Stand in for `opening.pools`. Nothing is kept on a cluster, whose nodes have a copy of the project."""
+        """Yield the pool of the previous run with new workers, or open the pool if this is the first run.
+
+        On a cluster, new pools are opened for every run, since the nodes hold a copy of the project.
+        """
         if demand.address not in (None, "local"):
-            with closing(pools(demand, tree, timeline, pack)) as each:
-                yield from (dataclasses.replace(pool, on_poll=self._on_poll) for pool in each)
+            with closing(pools(demand, tree, timeline, pack)) as cluster_pools:
+                for pool in cluster_pools:
+                    yield dataclasses.replace(pool, on_poll=self._on_poll)
             return
         if not self._pool:
             self._pool = next(self._resources.enter_context(closing(pools(demand, tree, timeline, pack))))
-        elif not self._are_unused:
-            self._retire()
-        self._are_unused = False
-        # Naming a Python gives a tree processes of its own, also with --workers 0.
-        own = replace(tree, python=sys.executable) if self._pool.in_process else tree
+        elif not self._has_fresh_workers:
+            self._stop_workers()
+        self._has_fresh_workers = False
+        if self._pool.in_process:
+            # Naming a Python gives a tree processes of its own, also with --workers 0.
+            tree = replace(tree, python=sys.executable)
         self._pool.fleet.incidents.clear()
-        self._pool = dataclasses.replace(self._pool, tree=own, timeline=timeline, remarks={}, gaps={})
-        self._pool = dataclasses.replace(self._pool, has_stand_in=demand.has_stand_in)
+        self._pool = dataclasses.replace(
+            self._pool, tree=tree, timeline=timeline, remarks={}, gaps={}, has_stand_in=demand.has_stand_in
+        )
         yield dataclasses.replace(self._pool, on_poll=self._on_poll)
 
     def get_ready(self) -> None:
-        """Put fresh workers in the place of those that have run cases."""
-        if self._pool and not self._are_unused:
-            self._retire()
-            self._are_unused = True
-            self._pool.start_in_the_background()
+        """Kill the workers that have run cases, and start new ones in the background for the next run."""
+        if self._pool and not self._has_fresh_workers:
+            self._stop_workers()
+            self._has_fresh_workers = True
+            self._pool.start_in_background()
 
-    def _retire(self) -> None:
-        """End the workers. A request that is still on its way names the old edition, and cannot reach a new one."""
+    def _stop_workers(self) -> None:
+        """Kill the workers, and begin a new generation, so that a request still under way cannot reach a new worker."""
         assert self._pool
         self._pool.stop()
-        self._pool = dataclasses.replace(self._pool, edition=self._pool.edition + 1)
+        self._pool = dataclasses.replace(self._pool, generation=self._pool.generation + 1)

@@ -1,8 +1,8 @@
-"""Opens the pools of a run: one for each GPU model, in turn."""
+"""Leases the devices of a run, and opens a worker pool for each GPU model in turn."""
 
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from .. import backends
 from ..records.case import Device
@@ -16,46 +16,92 @@ from .timeline import Timeline
 
 @dataclass(frozen=True)
 class Demand:
+    """The devices and the workers that a run asks for."""
+
     # None: a GPU if there is one.
     device: Device | None
+    # The GPU models that `--gpu` names.
     models: Sequence[str]
     # None: a process for each core. 0: this process.
     workers: int | None
+    # Of a Ray cluster. None or "local": start an embedded Ray.
     address: str | None
+    # The seconds to wait for a cluster's device to come free.
     wait: float
     limits: Limits
     sanitize: bool
     store: str | None
     may_time: bool
-    # Only in this process.
+    # `--pdb` and `-s`, which work only in this process.
     debugs: bool
     shows_output: bool
-    # As in `WorkerSpec`.
+    # Without a GPU: whether the project's code always sees an emulated one.
     has_stand_in: bool = False
 
-    def crowds(self, kind: backends.DeviceKind) -> bool:
-        """Whether to start more workers than cores. Many wait for the GPU, or for a kernel that another compiles."""
+    def should_oversubscribe(self, kind: backends.DeviceKind) -> bool:
+        """Return whether to start more workers than there are cores.
+
+        That pays where nothing is timed, since many workers wait for the GPU, or for a kernel that another compiles.
+        """
         return kind.needs_gpu and self.workers is None and not (self.may_time or self.sanitize)
 
 
 def pools(demand: Demand, tree: Tree, timeline: Timeline, pack: Callable[[], Bundle]) -> Generator[Pool, None, None]:
-    """Yield each pool in turn; close it when done. Whatever the cluster cannot give is reported before the first."""
-    if demand.workers == 0:
-        from .in_process import InProcessLease  # imports torch
+    """Yield a worker pool for each GPU model in turn, releasing each pool's devices before the next is opened.
 
-        with closing(InProcessLease(demand.device, demand.debugs, demand.shows_output)) as lease:
-            pool = Pool(lease.kind, lease, tree, demand.limits, timeline, in_process=True, store=demand.store)
-            yield replace(pool, has_stand_in=demand.has_stand_in)
-        return
-    with connected(demand.address, None if demand.sanitize else demand.device or backends.likely().name) as cluster:
-        from .ray.fleet import RayFleet, require_fit_nodes  # imports Ray, which `connected` must do first
+    The caller must close the generator. `pack` makes the files to send to a cluster's nodes.
+    """
+    if demand.workers == 0:
+        yield from _open_in_process_pool(demand, tree, timeline)
+    else:
+        yield from _open_ray_pools(demand, tree, timeline, pack)
+
+
+def _open_in_process_pool(options: Demand, tree: Tree, timeline: Timeline) -> Generator[Pool, None, None]:
+    """Yield the one pool of `--workers 0`, whose worker is this process."""
+    from .in_process import InProcessLease  # imports torch
+
+    with closing(InProcessLease(options.device, options.debugs, options.shows_output)) as lease:
+        yield Pool(
+            lease.kind,
+            lease,
+            tree,
+            options.limits,
+            timeline,
+            in_process=True,
+            store=options.store,
+            has_stand_in=options.has_stand_in,
+        )
+
+
+def _open_ray_pools(
+    options: Demand, tree: Tree, timeline: Timeline, pack: Callable[[], Bundle]
+) -> Generator[Pool, None, None]:
+    """Start or join Ray, and yield a pool for each GPU model. What the cluster lacks is reported before the first."""
+    # Workers under the sanitizer are not forked, so they have no use for an early fork server.
+    likely_device = None if options.sanitize else (options.device or backends.likely().name)
+    with connected(options.address, likely_device) as cluster:
+        from .ray.fleet import RayFleet, require_usable_nodes  # imports Ray, whose settings must be made first
 
         bundle = Bundle() if cluster.is_embedded else pack()
-        kind, models = cluster.resolve(demand.device, demand.models, demand.wait)
-        for model in [] if cluster.is_embedded else models:
-            require_fit_nodes(cluster, kind, model)
+        kind, models = cluster.choose_device_and_models(options.device, options.models, options.wait)
+        if not cluster.is_embedded:
+            for model in models:
+                require_usable_nodes(cluster, kind, model)
+        oversubscribes = options.should_oversubscribe(kind)
         for model in models:
-            crowds = demand.crowds(kind)
-            with closing(RayFleet(cluster, kind, model, demand.workers, crowds, bundle, demand.wait)) as fleet:
-                pool = Pool(kind, fleet, tree, demand.limits, timeline, model, demand.sanitize, store=demand.store)
-                yield replace(pool, may_time=demand.may_time, is_crowded=crowds, has_stand_in=demand.has_stand_in)
+            fleet = RayFleet(cluster, kind, model, options.workers, oversubscribes, bundle, options.wait)
+            with closing(fleet):
+                yield Pool(
+                    kind,
+                    fleet,
+                    tree,
+                    options.limits,
+                    timeline,
+                    model=model,
+                    sanitize=options.sanitize,
+                    store=options.store,
+                    may_time=options.may_time,
+                    is_crowded=oversubscribes,
+                    has_stand_in=options.has_stand_in,
+                )

@@ -1,4 +1,4 @@
-"""The leased devices, as the stages of a command use them: shared by several processes, or each held alone."""
+"""Runs a command's work on the leased devices, either with several workers on each or with each held exclusively."""
 
 import dataclasses
 import threading
@@ -17,7 +17,7 @@ from ..records.requests import Answer, Reply, Request, WorkerSpec
 from ..records.result import Gap
 from ..records.run import Environment
 from ..records.tree import Tree
-from .dispatch import Dispatch, Place
+from .dispatch import Dispatcher, SlotAddress
 from .process.supervisor import DeviceLease, Limits
 from .schedule import Hint, Schedule
 from .timeline import Timeline
@@ -26,100 +26,125 @@ Item = TypeVar("Item")
 
 
 class Fleet(Protocol):
-    """Where a pool's leases come from."""
+    """The source of a pool's device leases."""
 
-    # What went wrong with them, for the run's notes.
+    # What went wrong with the leases, for the run's notes.
     incidents: list[str]
 
-    def leases(self) -> list[DeviceLease]: ...
-    def drop(self, lease: DeviceLease, why: LeaseLost) -> None: ...
-    def set_aside(self, lease: DeviceLease) -> None: ...
-    def close(self) -> None: ...
+    def leases(self) -> list[DeviceLease]:
+        """Return the leases that are ready for work, after waiting for the first."""
+
+    def drop(self, lease: DeviceLease, why: LeaseLost) -> None:
+        """Forget a lease that was lost, so that its device can be leased again."""
+
+    def set_aside(self, lease: DeviceLease) -> None:
+        """Give a lease no more work, but keep holding its device."""
+
+    def close(self) -> None:
+        """Release all leases."""
 
 
 @dataclass(frozen=True)
 class WorkerSlot:
-    """A place on a leased device that runs one request at a time, in a process for each tree."""
+    """A place on a leased device that runs one request at a time, in a worker process for each tree."""
 
     pool: "Pool"
     lease: DeviceLease
     number: int
-    # Then a worker's death is the case's result. It is how the system answers a kernel that takes all memory.
+    # On the last attempt, a worker's being killed is the case's result: the system kills one that takes all memory.
     is_last_attempt: bool = True
 
     def start(self, tree: Tree | None = None) -> Environment:
-        with self.pool.timeline.noting(self._name(tree), "starting"):
-            return self.lease.start(self.number, self.pool.spec(tree))
+        """Start this slot's worker for a tree, by default the work tree. Return its hardware and software versions."""
+        with self.pool.timeline.record_span(self._format_worker_name(tree), "starting"):
+            return self.lease.start(self.number, self.pool.make_worker_spec(tree))
 
     def run(self, request: Request[Answer], tree: Tree | None = None) -> Reply[Answer]:
-        """Carry out a request in the work tree, or in another."""
+        """Run a request in this slot's worker for a tree, by default the work tree, and return the reply.
+
+        Raise WorkerKilled if the worker was killed from outside and the request can be retried.
+        """
         pool = self.pool
-        activity = "timing a peer" if (request.purpose, request.activity) == ("peers", "timing") else request.activity
-        with pool.timeline.noting(self._name(tree), activity, request.case.operator.name):
-            reply = self.lease.run(self.number, replace(pool.spec(tree), purpose=request.purpose), request, pool.limits)
+        activity = request.activity
+        if activity == "timing" and request.purpose == "peers":
+            activity = "timing a peer"
+        spec = replace(pool.make_worker_spec(tree), purpose=request.purpose)
+        with pool.timeline.record_span(self._format_worker_name(tree), activity, request.case.operator.name):
+            reply = self.lease.run(self.number, spec, request, pool.limits)
         if reply.was_killed and not self.is_last_attempt:
             raise WorkerKilled
         pool.remarks.update(dict.fromkeys(reply.remarks))
         pool.gaps.update(dict.fromkeys(reply.gaps))
         return reply
 
-    def _name(self, tree: Tree | None) -> str:
+    def _format_worker_name(self, tree: Tree | None) -> str:
+        """Return the name of this slot's worker on the timeline, such as `H100 0.03 base`."""
         pool = self.pool
-        lease = pool.numbers.setdefault(self.lease, len(pool.numbers))
-        return f"{pool.model or pool.kind.name} {lease}.{self.number:02}{' base' if tree and tree != pool.tree else ''}"
+        lease_number = pool.lease_numbers.setdefault(self.lease, len(pool.lease_numbers))
+        suffix = " base" if tree and tree != pool.tree else ""
+        return f"{pool.model or pool.kind.name} {lease_number}.{self.number:02}{suffix}"
 
 
 @dataclass(frozen=True, eq=False)
 class Pool:
+    """The leased devices of one GPU model, and the settings that their workers get."""
+
     kind: DeviceKind
     fleet: Fleet
     tree: Tree
     limits: Limits
     timeline: Timeline
-    # Of the GPUs that are leased, as Ray names it.
+    # The model of the leased GPUs, as Ray names it.
     model: str | None = None
     sanitize: bool = False
     in_process: bool = False
-    # Where the workers share compiled kernels.
+    # These three are passed on in `WorkerSpec`, which describes them.
     store: str | None = None
     may_time: bool = True
     is_crowded: bool = False
+    # Without a GPU: whether the project's code always sees an emulated one.
     has_stand_in: bool = False
-    # Workers of one edition never serve another.
-    edition: int = 0
+    # Counts the restarts of reused workers. A request of one generation never reaches a worker of another.
+    generation: int = 0
     # Called often while answers are awaited. What it raises ends the wait.
     on_poll: Callable[[], None] = field(default=lambda: None)
-    # What the replies said, each once and in order.
+    # The remarks and gaps of all replies, each once and in order.
     remarks: dict[str, None] = field(default_factory=dict)
     gaps: dict[Gap, None] = field(default_factory=dict)
-    numbers: dict[DeviceLease, int] = field(default_factory=dict)
-    _homes: dict[str, str] = field(default_factory=dict)
+    # Each lease's number on the timeline.
+    lease_numbers: dict[DeviceLease, int] = field(default_factory=dict)
+    # The node that has compiled the code of each group of items.
+    _node_of_group: dict[str, str] = field(default_factory=dict)
 
-    def spec(self, tree: Tree | None) -> WorkerSpec:
-        beside = None if self.kind.needs_gpu else self.model
-        spec = WorkerSpec(tree or self.tree, self.kind.name, self.sanitize, beside, store=self.store)
-        spec = replace(spec, has_stand_in=self.has_stand_in and not self.kind.needs_gpu)
-        return replace(spec, edition=self.edition, may_time=self.may_time, is_crowded=self.is_crowded)
+    def make_worker_spec(self, tree: Tree | None) -> WorkerSpec:
+        """Return the settings for a worker that imports from a tree, by default the work tree."""
+        return WorkerSpec(
+            tree or self.tree,
+            self.kind.name,
+            sanitize=self.sanitize,
+            beside=None if self.kind.needs_gpu else self.model,
+            store=self.store,
+            edition=self.generation,
+            may_time=self.may_time,
+            is_crowded=self.is_crowded,
+            has_stand_in=self.has_stand_in and not self.kind.needs_gpu,
+        )
 
     @property
     def is_interpreted(self) -> bool:
+        """Whether kernels run in Triton's interpreter, and not on a GPU."""
         return not self.kind.needs_gpu
 
     @property
     def slots(self) -> int:
+        """The number of worker slots on all leases together."""
         return sum(lease.slots for lease in self.fleet.leases())
 
     def settle_environment(self) -> Environment:
-        """Start the first workers and keep the commonest hardware. Ray takes a machine's GPUs to be of one model."""
-        found: dict[DeviceLease, Environment] = {}
+        """Start the first workers, keep only GPUs of the commonest model, and return a worker's environment."""
         if self.kind.needs_gpu and len(self.fleet.leases()) > 1:
-            self._on_each_lease(lambda lease, _: found.setdefault(lease, WorkerSlot(self, lease, 0).start()))
-        counts = Counter(sorted(environment.hardware for environment in found.values()))
-        for lease, environment in found.items():
-            if environment.hardware != counts.most_common(1)[0][0]:
-                self.fleet.set_aside(lease)
-                self.fleet.incidents.append(f"A GPU of another model was left out: {environment.hardware}")
-        [environment] = self._map(lambda slot, _: slot.start(), [None], None, most_slots=1, slots_a_lease=1)
+            self._set_aside_other_models()
+        [environment] = self._map(lambda slot, _: slot.start(), [None], None, max_slots=1, slots_per_lease=1)
         return environment
 
     def shared(
@@ -130,24 +155,30 @@ class Pool:
         items_a_slot: int = 1,
         spare: Sequence[Callable[[WorkerSlot], object]] = (),
     ) -> Iterator[Answer]:
-        """Work with several processes on each device, at most one for so many items. Answers come as they finish.
+        """Call `work` for each item, with several workers sharing each device, and yield the answers as they finish.
 
-        `spare` work comes last, gives no answer, and may fail.
+        At most one slot is used for every `items_a_slot` items. The `spare` jobs are optional work: they run last,
+        give no answer, and may fail.
         """
 
-        def do(slot: WorkerSlot, index: int) -> list[Answer]:
+        def run_item_or_spare_job(slot: WorkerSlot, index: int) -> list[Answer]:
+            """Return a list with the answer to the item at `index`, or an empty one after running a spare job."""
             if index < len(items):
                 return [work(slot, items[index])]
             with suppress(InfrastructureError):
                 spare[index - len(items)](dataclasses.replace(slot, is_last_attempt=True))
             return []
 
-        def hint_at(index: int) -> Hint:
-            return hint(items[index]) if hint and index < len(items) else Hint(f"spare {index}", -1.0)
+        def get_hint(index: int) -> Hint:
+            """Return the scheduling hint of the item at `index`, or one that puts a spare job last."""
+            if hint and index < len(items):
+                return hint(items[index])
+            return Hint(f"spare {index}", seconds=-1.0)
 
-        slots = max(len(items) // items_a_slot, 1) + len(spare)
-        answers = self._map(do, range(len(items) + len(spare)), hint and hint_at, slots, slots_a_lease=None)
-        return (answer for some in answers for answer in some)
+        max_slots = max(len(items) // items_a_slot, 1) + len(spare)
+        indices = range(len(items) + len(spare))
+        lists = self._map(run_item_or_spare_job, indices, get_hint if hint else None, max_slots, slots_per_lease=None)
+        return (answer for answers in lists for answer in answers)
 
     def alone(
         self,
@@ -155,41 +186,67 @@ class Pool:
         items: Sequence[Item],
         hint: Callable[[Item], Hint] | None = None,
     ) -> Iterator[Answer]:
-        """Work with a whole device for each item."""
+        """Call `work` for each item with a whole device to itself, and yield the answers as they finish."""
         self.stop(from_slot=1)
-        return self._map(work, items, hint, len(items), slots_a_lease=1)
+        return self._map(work, items, hint, max_slots=len(items), slots_per_lease=1)
 
     def stop(self, from_slot: int = 0) -> None:
-        """End worker processes. Later work gets fresh ones."""
-        self._on_each_lease(lambda lease, _: lease.stop(from_slot))
+        """Kill the workers of the slots numbered `from_slot` and higher, on every lease. Later work gets new ones."""
+        self._call_on_each_lease(lambda lease, _: lease.stop(from_slot))
 
     def start(self, *also: Tree, first: Callable[[WorkerSlot, Tree], object] = WorkerSlot.start) -> None:
-        """Start the processes that `alone` uses side by side, so that none starts while another is timing."""
+        """Start the workers that `map_exclusive` uses, all at once, so that none starts while another is timing.
+
+        Each lease gets one for the work tree and one for each tree in `also`. Calling `first` is what starts each.
+        """
         if not self.in_process:
-            self._on_each_lease(lambda lease, tree: first(WorkerSlot(self, lease, 0), tree), also)
+            self._call_on_each_lease(lambda lease, tree: first(WorkerSlot(self, lease, 0), tree), also)
 
-    def start_in_the_background(self) -> None:
-        """Start a worker in every slot. If one does not start, whoever needs it will learn why."""
+    def start_in_background(self) -> None:
+        """Start a worker in every slot, without waiting for them."""
 
-        def start(lease: DeviceLease, slot: int) -> None:
+        def start_worker(lease: DeviceLease, slot: int) -> None:
+            """Start one slot's worker, and ignore a failure: the first request to that slot will report it."""
             with suppress(InfrastructureError):
-                lease.start(slot, self.spec(None))
+                lease.start(slot, self.make_worker_spec(None))
 
         for lease in self.fleet.leases():
             for slot in range(lease.slots):
-                threading.Thread(target=start, args=(lease, slot), daemon=True).start()
+                threading.Thread(target=start_worker, args=(lease, slot), daemon=True).start()
 
-    def _on_each_lease(self, action: Callable[[DeviceLease, Tree], object], also: Sequence[Tree] = ()) -> None:
-        def act(lease: DeviceLease, tree: Tree) -> None:
+    def _set_aside_other_models(self) -> None:
+        """Stop using the leases whose GPU is not of the commonest model. Ray takes a machine's GPUs to be all alike."""
+        hardware_by_lease: dict[DeviceLease, str] = {}
+
+        def record_hardware(lease: DeviceLease, _: Tree) -> None:
+            """Start a lease's first worker, and note the hardware that it reports."""
+            hardware_by_lease[lease] = WorkerSlot(self, lease, 0).start().hardware
+
+        self._call_on_each_lease(record_hardware)
+        if not hardware_by_lease:
+            return
+        [(commonest, _)] = Counter(sorted(hardware_by_lease.values())).most_common(1)
+        for lease, hardware in hardware_by_lease.items():
+            if hardware != commonest:
+                self.fleet.set_aside(lease)
+                self.fleet.incidents.append(f"A GPU of another model was left out: {hardware}")
+
+    def _call_on_each_lease(
+        self, action: Callable[[DeviceLease, Tree], object], other_trees: Sequence[Tree] = ()
+    ) -> None:
+        """Call `action` in parallel for every lease with the work tree and with each of `other_trees`, and wait."""
+
+        def call_or_drop_lease(lease: DeviceLease, tree: Tree) -> None:
+            """Call the action, and drop the lease from the fleet if it turns out to be lost."""
             try:
                 action(lease, tree)
             except LeaseLost as why:
                 self.fleet.drop(lease, why)
 
-        calls = [(lease, tree) for lease in self.fleet.leases() for tree in (self.tree, *also)]
+        calls = [(lease, tree) for lease in self.fleet.leases() for tree in (self.tree, *other_trees)]
         threads = ThreadPoolExecutor(len(calls))
         try:
-            list(threads.map(act, *zip(*calls, strict=True)))
+            list(threads.map(lambda call: call_or_drop_lease(*call), calls))
         finally:
             threads.shutdown(wait=False)
 
@@ -198,23 +255,39 @@ class Pool:
         work: Callable[[WorkerSlot, Item], Answer],
         items: Sequence[Item],
         hint: Callable[[Item], Hint] | None,
-        most_slots: int,
-        slots_a_lease: int | None,
+        max_slots: int,
+        slots_per_lease: int | None,
     ) -> Iterator[Answer]:
+        """Call `work` for each item on at most `max_slots` slots, and yield the answers as they finish.
+
+        With None for `slots_per_lease`, all of each lease's slots may be used.
+        """
         if self.in_process or not items:
             return (work(WorkerSlot(self, self.fleet.leases()[0], 0), item) for item in items)
 
-        def places() -> list[Place]:
-            every = [(lease, slot) for lease in self.fleet.leases() for slot in range(slots_a_lease or lease.slots)]
-            return sorted(every, key=lambda place: place[1])[:most_slots]
+        def list_slots() -> list[SlotAddress]:
+            """Return the slots to use now, spread over as many leases as possible."""
+            slots: list[SlotAddress] = []
+            for lease in self.fleet.leases():
+                slots += [SlotAddress(lease, number) for number in range(slots_per_lease or lease.slots)]
+            return sorted(slots, key=lambda slot: slot.number)[:max_slots]
+
+        def run_item(slot: SlotAddress, index: int, is_last_attempt: bool) -> Answer:
+            """Call `work` for the item at `index` on a slot."""
+            return work(WorkerSlot(self, slot.lease, slot.number, is_last_attempt), items[index])
 
         hints = [hint(item) if hint else Hint("") for item in items]
-        return Dispatch(
-            lambda place, index, is_last: work(WorkerSlot(self, *place, is_last), items[index]),
-            Schedule(hints, len(places()), self._homes if hint else {}),
-            places,
-            self.fleet.drop,
-            lambda: self.fleet.incidents.append("Work was repeated, as a worker was killed from outside"),
-            may_queue=slots_a_lease is None,
+        dispatcher = Dispatcher(
+            run_item,
+            Schedule(hints, len(list_slots()), self._node_of_group if hint else {}),
+            list_slots=list_slots,
+            on_lease_lost=self.fleet.drop,
+            on_worker_killed=self._note_killed_worker,
             on_poll=self.on_poll,
-        ).answers()
+            may_prefetch=slots_per_lease is None,
+        )
+        return dispatcher.run()
+
+    def _note_killed_worker(self) -> None:
+        """Add to the run's notes that work was repeated because a worker was killed."""
+        self.fleet.incidents.append("Work was repeated, as a worker was killed from outside")

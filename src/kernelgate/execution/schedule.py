@@ -1,6 +1,7 @@
-"""The order in which nodes take work: the longest first, and what shares compiled code on the node that has it."""
+"""Orders work for the nodes: the longest first, and items that share compiled code on the node that has that code."""
 
 import heapq
+import math
 import threading
 from collections import defaultdict, deque
 from collections.abc import Sequence
@@ -8,100 +9,134 @@ from typing import NamedTuple
 
 
 class Hint(NamedTuple):
+    """What the scheduler knows of an item of work."""
+
     # Items of one group share compiled code.
     group: str
-    # How long it took the last time, if there was one.
+    # How long the item took the last time, if it has run before.
     seconds: float | None = None
-    # Its parameters, each with its value.
+    # The item's parameters, each with its value. One that its group has not seen is expected to cause a compilation.
     traits: frozenset[str] = frozenset()
 
 
 class Schedule:
-    """Hands out indices into `hints`. `homes` says which node has each group warm, and is kept up to date."""
+    """A thread-safe queue that hands each node the index, in `hints`, of the item that it should run next.
+
+    `homes` maps each group to the node that has compiled its code. The queue adds to it, so later queues can reuse it.
+    """
 
     def __init__(self, hints: Sequence[Hint], slots: int, homes: dict[str, str]) -> None:
-        # Neighbours share compiled code. Kept apart, it is compiled once instead of by every slot at the same time.
-        stride = max(-(-len(hints) // slots), 1)
-        order = [index for start in range(stride) for index in range(start, len(hints), stride)]
-        if slots > 1:
-            order = _ordered_for_several_slots(hints, order, slots)
-        self._order, self._groups = order, [hints[index].group for index in order]
-        self._homes, self._lock = homes, threading.Lock()
-        # All of these hold ranks: places in that order.
-        self._left = set(range(len(order)))
-        self._all, self._homeless = deque(range(len(order))), deque(range(len(order)))
-        self._members: defaultdict[str, list[int]] = defaultdict(list)
-        self._warm: defaultdict[str, list[int]] = defaultdict(list)
-        for rank, group in enumerate(self._groups):
-            (self._warm[homes[group]] if group in homes else self._members[group]).append(rank)
-        self._returned: deque[int] = deque()
-        self._is_given_up = False
+        self._order = _order_items(hints, slots)
+        self._node_of_group = homes
+        self._lock = threading.Lock()
+        self._requeued: deque[int] = deque()
+        self._is_cancelled = False
+        # An item's rank is its position in `_order`. The queues and heaps drop ranks that were taken only lazily.
+        self._group_of_rank = [hints[index].group for index in self._order]
+        ranks = range(len(self._order))
+        self._pending_ranks = set(ranks)
+        self._all_ranks = deque(ranks)
+        self._unassigned_ranks = deque(ranks)
+        self._ranks_by_unassigned_group: defaultdict[str, list[int]] = defaultdict(list)
+        self._rank_heap_by_node: defaultdict[str, list[int]] = defaultdict(list)
+        for rank, group in enumerate(self._group_of_rank):
+            if group in homes:
+                self._rank_heap_by_node[homes[group]].append(rank)
+            else:
+                self._ranks_by_unassigned_group[group].append(rank)
 
     def __len__(self) -> int:
-        return len(self._left) + len(self._returned)
+        """Return the number of items that wait to be handed out."""
+        return len(self._pending_ranks) + len(self._requeued)
 
     def take(self, node: str) -> int | None:
+        """Remove and return the index of the item that a node should run next, or None if no item is left."""
         with self._lock:
-            if self._returned:
-                return self._returned.popleft()
-            if not self._left:
+            if self._requeued:
+                return self._requeued.popleft()
+            if not self._pending_ranks:
                 return None
-            rank = self._best_for(node)
-            self._left.remove(rank)
-            if (group := self._groups[rank]) not in self._homes:
-                self._homes[group] = node
-                for member in self._members.pop(group):
-                    heapq.heappush(self._warm[node], member)
+            rank = self._choose_rank(node)
+            self._pending_ranks.remove(rank)
+            group = self._group_of_rank[rank]
+            if group not in self._node_of_group:
+                self._assign_group(group, node)
             return self._order[rank]
 
-    def give_back(self, index: int) -> bool:
-        """Say whether it will be handed out again."""
-        if not self._is_given_up:
-            self._returned.append(index)
-        return not self._is_given_up
+    def requeue(self, index: int) -> bool:
+        """Put back an item that was taken, and return True. Return False if the queue has been cancelled."""
+        if not self._is_cancelled:
+            self._requeued.append(index)
+        return not self._is_cancelled
 
-    def clear(self) -> None:
+    def cancel(self) -> None:
+        """Drop the items that are waiting, and refuse to requeue any."""
         with self._lock:
-            self._is_given_up = True
-            self._left.clear()
-            self._returned.clear()
+            self._is_cancelled = True
+            self._pending_ranks.clear()
+            self._requeued.clear()
 
-    def _best_for(self, node: str) -> int:
-        warm = self._warm[node]
-        while warm and warm[0] not in self._left:
-            heapq.heappop(warm)
-        while self._homeless and self._groups[self._homeless[0]] in self._homes:
-            self._homeless.popleft()
-        while self._all[0] not in self._left:
-            self._all.popleft()
-        # A node with nothing of its own left helps another, rather than idle.
-        return min([ranks[0] for ranks in (warm, self._homeless) if ranks], default=self._all[0])
+    def _assign_group(self, group: str, node: str) -> None:
+        """Make a node the preferred one for all items of a group, since it is about to compile their code."""
+        self._node_of_group[group] = node
+        for rank in self._ranks_by_unassigned_group.pop(group):
+            heapq.heappush(self._rank_heap_by_node[node], rank)
+
+    def _choose_rank(self, node: str) -> int:
+        """Return the position of the first waiting item whose group belongs to this node, or to no node yet.
+
+        If there is none, return that of the first waiting item: a node helps another rather than idle.
+        """
+        own_ranks = self._rank_heap_by_node[node]
+        while own_ranks and own_ranks[0] not in self._pending_ranks:
+            heapq.heappop(own_ranks)
+        while self._unassigned_ranks and self._group_of_rank[self._unassigned_ranks[0]] in self._node_of_group:
+            self._unassigned_ranks.popleft()
+        while self._all_ranks[0] not in self._pending_ranks:
+            self._all_ranks.popleft()
+        candidates = [ranks[0] for ranks in (own_ranks, self._unassigned_ranks) if ranks]
+        return min(candidates, default=self._all_ranks[0])
 
 
-def _ordered_for_several_slots(hints: Sequence[Hint], order: Sequence[int], slots: int) -> list[int]:
-    """Put what has never run first, and then the rest from the longest. An item with new traits is taken to compile."""
+def _order_items(hints: Sequence[Hint], slots: int) -> list[int]:
+    """Return the items' indices in the order in which so many slots should run them."""
+    # Neighbours share compiled code. Kept apart, it is compiled once instead of by every slot at the same time.
+    stride = max(math.ceil(len(hints) / slots), 1)
+    order = [index for start in range(stride) for index in range(start, len(hints), stride)]
+    return _order_by_expected_time(hints, order, slots) if slots > 1 else order
+
+
+def _order_by_expected_time(hints: Sequence[Hint], order: Sequence[int], slots: int) -> list[int]:
+    """Reorder item indices so that items which have never run come first, and then the others from the longest.
+
+    An item that has never run is expected to compile if it has parameter values that are new to its group.
+    """
     new_traits = _count_new_traits(hints)
     untimed = [index for index in order if hints[index].seconds is None]
-    compiling = sorted(filter(new_traits.__getitem__, untimed), key=new_traits.__getitem__, reverse=True)
-    repeating = [index for index in untimed if not new_traits[index]]
+    compiling = [index for index in untimed if new_traits[index]]
+    compiling.sort(key=lambda index: new_traits[index], reverse=True)
+    cached = [index for index in untimed if not new_traits[index]]
     timed = [index for index in order if hints[index].seconds is not None]
-    # Compiling is bound by the cores and repeating by the device, so they overlap. The last round must be short.
-    mixed = _evenly_mixed(compiling[slots:], repeating[:-slots])
     timed.sort(key=lambda index: hints[index].seconds or 0, reverse=True)
-    return compiling[:slots] + mixed + repeating[-slots:] + timed
+    # Compiling is bound by the cores and the rest by the device, so they overlap. The last items must be short.
+    middle = _interleave_evenly(compiling[slots:], cached[:-slots])
+    return compiling[:slots] + middle + cached[-slots:] + timed
 
 
 def _count_new_traits(hints: Sequence[Hint]) -> list[int]:
-    """Count each item's traits that no earlier one of its group has."""
-    met: defaultdict[str, set[str]] = defaultdict(set)
+    """Count, for each item, the parameter values that no earlier item of its group has."""
+    seen: defaultdict[str, set[str]] = defaultdict(set)
     counts = []
     for hint in hints:
-        counts.append(len(hint.traits - met[hint.group]))
-        met[hint.group] |= hint.traits
+        counts.append(len(hint.traits - seen[hint.group]))
+        seen[hint.group] |= hint.traits
     return counts
 
 
-def _evenly_mixed(*lists: Sequence[int]) -> list[int]:
+def _interleave_evenly(*lists: Sequence[int]) -> list[int]:
     """Merge the lists so that each is spread over the whole result, in its own order."""
-    places = {item: place / len(items) for items in lists for place, item in enumerate(items)}
-    return sorted(places, key=places.__getitem__)
+    relative_position = {}
+    for items in lists:
+        for position, item in enumerate(items):
+            relative_position[item] = position / len(items)
+    return sorted(relative_position, key=lambda item: relative_position[item])

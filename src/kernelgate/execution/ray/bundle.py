@@ -1,4 +1,4 @@
-"""What travels to a cluster's nodes: kernelgate itself, and the files of each tree."""
+"""Packs what is sent to a cluster's nodes: kernelgate itself, and the files of each tree."""
 
 import importlib.util
 import io
@@ -13,46 +13,53 @@ from ...errors import UsageError
 from ...records.tree import Tree
 from ..process.spawning import PLATFORM
 
-_MOST_BYTES = 512 << 20
+_MAX_BYTES = 512 << 20
 
 
 @dataclass(frozen=True)
 class Bundle:
+    """The files that are sent to each node. It is empty for an embedded Ray."""
+
+    # ZIP archives, each by the name of the folder that it is unpacked into.
     archives: dict[str, bytes] = field(default_factory=dict)
-    # For each tree's root here, its place among the unpacked archives.
-    places: dict[str, str] = field(default_factory=dict)
+    # For each tree's root on this machine, its path among the unpacked archives.
+    tree_folders: dict[str, str] = field(default_factory=dict)
 
 
 def pack(files_by_tree: Mapping[Tree, Sequence[Path]]) -> Bundle:
-    bundle = Bundle({"platform": _zipped(platform_files())})
+    """Return a bundle with a ZIP archive of kernelgate's own source, and one of each tree's files."""
+    bundle = Bundle({"platform": _zip_files(platform_files())})
     for index, (tree, files) in enumerate(files_by_tree.items()):
-        root = tree.root
-        top = Path(os.path.commonpath([Path(root, tree.sources.top).resolve(), *files]))  # both may lie above the root
-        bundle.archives[f"tree{index}"] = _zipped({str(path.relative_to(top)): path for path in files})
-        bundle.places[root] = str(f"tree{index}" / Path(root).relative_to(top))
+        name = f"tree{index}"
+        # The top of the sources, and any of the files, may lie above the tree's root.
+        top = Path(os.path.commonpath([Path(tree.root, tree.sources.top).resolve(), *files]))
+        bundle.archives[name] = _zip_files({str(path.relative_to(top)): path for path in files})
+        bundle.tree_folders[tree.root] = str(name / Path(tree.root).relative_to(top))
     return bundle
 
 
 def platform_files() -> dict[str, Path]:
-    """List kernelgate's files by their installed names. In a checkout, the bundled operators lie apart."""
+    """Return kernelgate's own Python files, each by the path that it has in an installed package."""
     folders = {"kernelgate": PLATFORM}
-    for name in ("kernels", "refs"):
-        if (spec := importlib.util.find_spec(f"kernelgate.{name}")) and spec.origin:
+    for name in ("kernels", "refs"):  # in a checkout, the bundled operators lie outside the package's folder
+        spec = importlib.util.find_spec(f"kernelgate.{name}")
+        if spec and spec.origin:
             folders[f"kernelgate/{name}"] = Path(spec.origin).parent
-    return {
-        f"{name}/{path.relative_to(folder)}": path
-        for name, folder in folders.items()
-        for path in sorted(folder.rglob("*.py"))
-    }
+    files = {}
+    for name, folder in folders.items():
+        for path in sorted(folder.rglob("*.py")):
+            files[f"{name}/{path.relative_to(folder)}"] = path
+    return files
 
 
-def _zipped(files: Mapping[str, Path]) -> bytes:
+def _zip_files(files: Mapping[str, Path]) -> bytes:
+    """Return a ZIP archive that holds each file under its name. Raise UsageError if they are too large to send."""
     sizes = {name: path.stat().st_size for name, path in files.items()}
-    if sum(sizes.values()) > _MOST_BYTES:
+    if sum(sizes.values()) > _MAX_BYTES:
         largest = ", ".join(sorted(sizes, key=sizes.__getitem__, reverse=True)[:3])
         raise UsageError(
             f"the project has {sum(sizes.values()) >> 20} MiB to send to the cluster, and the limit is "
-            f"{_MOST_BYTES >> 20} MiB; have git ignore what the nodes do not need. The largest files: {largest}"
+            f"{_MAX_BYTES >> 20} MiB; have git ignore what the nodes do not need. The largest files: {largest}"
         )
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as archive:

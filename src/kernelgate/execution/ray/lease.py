@@ -1,4 +1,4 @@
-"""One leased device, as the driver sees it: a Ray actor, and the copies of the project that lie beside it."""
+"""Sends the driver's requests to one leased device: a Ray actor, with copies of the project on its node."""
 
 import secrets
 import time
@@ -18,80 +18,113 @@ from ...records.run import Environment
 from ...store import files
 from ..process.supervisor import Limits
 from .bundle import Bundle
-from .cluster import Cluster, inventories, pinned_to
-from .node import Host
+from .cluster import Cluster, get_gpu_listing_commands, pin_to_node
+from .node import DeviceActor
 
-_CLOSING_SECONDS, _CLOSING_SECONDS_IN_HASTE = 10, 1.5
+_CLOSE_SECONDS = 10
+_CLOSE_SECONDS_IF_INTERRUPTED = 1.5
 
 
 class RayLease:
+    """A `DeviceLease` that a Ray actor holds."""
+
     def __init__(self, cluster: Cluster, node: Node, slots: int, with_gpu: bool) -> None:
-        self.node, self.slots = node.id, slots
-        self._cluster, self._name, self._cores = cluster, node.name, int(node.cpus)
-        # A whole GPU, so that Ray gives it to no other job.
+        """Ask Ray for an actor on a node. `install` waits until the actor is granted."""
+        self.node = node.id
+        self.slots = slots
+        self._cluster = cluster
+        self._node_name = node.name
+        self._cores = int(node.cpus)
         self._actor = (
-            ray.remote(Host)
+            ray.remote(DeviceActor)
             .options(
-                num_gpus=int(with_gpu),
+                num_gpus=int(with_gpu),  # a whole GPU, so that Ray gives it to no other job
                 num_cpus=0,
-                max_concurrency=2 * slots + 1,  # a request that waits its turn, and a call to stop
-                scheduling_strategy=pinned_to(node),
+                max_concurrency=2 * slots + 1,  # each slot's request and its prefetched one, and a call to stop
+                scheduling_strategy=pin_to_node(node),
             )
             .remote()
         )
-        self._folder = Path()
-        self._places: Mapping[str, str] = {}
+        # Where the bundle is unpacked on the node, and where each tree lies in that folder. `install` sets both.
+        self._remote_folder = Path()
+        self._tree_folders: Mapping[str, str] = {}
 
-    def install(self, bundle: Bundle, archives: Any) -> Facts | None:
-        """Wait for the device and unpack the bundle beside it. `archives` are the bundle's, in Ray's object store."""
-        folder, facts = self._await(self._actor.install.remote(archives, self._cluster.variables, inventories()))
-        self._folder, self._places = Path(folder), bundle.places
+    def install(self, bundle: Bundle, archives_ref: Any) -> Facts | None:
+        """Wait for the device, unpack the bundle on its node, and return the node's facts, or None if Ray is embedded.
+
+        `archives_ref` refers to the bundle's archives in Ray's object store.
+        """
+        call = self._actor.install.remote(archives_ref, self._cluster.variables, get_gpu_listing_commands())
+        folder, facts = self._wait_for_actor(call)
+        self._remote_folder = Path(folder)
+        self._tree_folders = bundle.tree_folders
         return Facts(**facts) if facts else None
 
     def start(self, slot: int, spec: WorkerSpec) -> Environment:
-        return self._await(self._actor.call.remote("start", slot, self._over_there(spec)))
+        """Start a slot's worker on the node unless it is running, and return its hardware and software versions."""
+        return self._call_supervisor("start", slot, self._to_remote_spec(spec))
 
     def run(self, slot: int, spec: WorkerSpec, request: Request[Answer], limits: Limits) -> Reply[Answer]:
-        here = request.dump if self._places and isinstance(request, Check) else None
-        there = str(self._folder / secrets.token_hex(4))
-        sent = replace(request, dump=there) if here else request
-        reply = self._await(self._actor.call.remote("run", slot, self._over_there(spec), sent, limits))
-        if not (here and reply.result.verdict == "failed"):
-            return reply
-        for name, data in self._await(self._actor.take_files.remote(there)).items():
-            files.write(Path(here, Path(name).name), data)
-        findings = [replace(it, message=it.message.replace(there, here)) for it in reply.result.findings]
-        result = replace(reply.result, message=reply.result.message.replace(there, here), findings=findings)
-        return replace(reply, result=result)
+        """Run a request in a slot's worker on the node. The tensors that a failed check dumps are copied back here."""
+        remote_spec = self._to_remote_spec(spec)
+        local_dump = request.dump if self._tree_folders and isinstance(request, Check) else None
+        if not local_dump:
+            return self._call_supervisor("run", slot, remote_spec, request, limits)
+        remote_dump = str(self._remote_folder / secrets.token_hex(4))
+        reply = self._call_supervisor("run", slot, remote_spec, replace(request, dump=remote_dump), limits)
+        if reply.result.verdict == "failed":
+            return self._fetch_dump(reply, remote_dump, local_dump)
+        return reply
 
     def stop(self, from_slot: int) -> None:
-        self._await(self._actor.call.remote("stop", from_slot))
+        """Kill the workers of the slots numbered `from_slot` and higher."""
+        self._call_supervisor("stop", from_slot)
 
     def close(self) -> None:
-        if self._folder != Path():
-            seconds = _CLOSING_SECONDS_IN_HASTE if interruption.has_come() else _CLOSING_SECONDS
+        """Have the actor kill its workers and remove its files, then kill the actor, which releases the device."""
+        is_installed = self._remote_folder != Path()
+        if is_installed:
+            seconds = _CLOSE_SECONDS_IF_INTERRUPTED if interruption.has_come() else _CLOSE_SECONDS
             with suppress(InfrastructureError, TimeoutError):  # a lost actor has taken its processes with it
-                self._await(self._actor.close.remote(), time.monotonic() + seconds)
+                self._wait_for_actor(self._actor.close.remote(), time.monotonic() + seconds)
         self._cluster.require_alive()
         ray.kill(self._actor)
 
-    def _over_there(self, spec: WorkerSpec) -> WorkerSpec:
-        tree, spec = spec.tree, replace(spec, cores=self._cores)
-        if tree.root not in self._places:
+    def _fetch_dump(self, reply: Reply[Answer], remote_dump: str, local_dump: str) -> Reply[Answer]:
+        """Move a failure's dumped files from the node to this machine. Return the reply with the local path in it."""
+        for name, data in self._wait_for_actor(self._actor.take_files.remote(remote_dump)).items():
+            files.write(Path(local_dump, Path(name).name), data)
+        result = reply.result
+        findings = [
+            replace(finding, message=finding.message.replace(remote_dump, local_dump)) for finding in result.findings
+        ]
+        message = result.message.replace(remote_dump, local_dump)
+        return replace(reply, result=replace(result, message=message, findings=findings))
+
+    def _to_remote_spec(self, spec: WorkerSpec) -> WorkerSpec:
+        """Return a worker spec with the node's core count, and with its tree pointing at the node's copy."""
+        spec = replace(spec, cores=self._cores)
+        tree = spec.tree
+        if tree.root not in self._tree_folders:
             return spec
-        root = str(self._folder / self._places[tree.root])
+        root = str(self._remote_folder / self._tree_folders[tree.root])
         # A node that shares the driver's file system may have the work tree installed, and must not import from it.
         return replace(spec, tree=replace(tree, root=root, stands_in_for=tree.stands_in_for or tree.root))
 
-    def _await(self, answer: Any, deadline: float = float("inf")) -> Any:
+    def _call_supervisor(self, method: str, *arguments: Any) -> Any:
+        """Call a method of the `Supervisor` on the node, and return its result."""
+        return self._wait_for_actor(self._actor.call_supervisor.remote(method, *arguments))
+
+    def _wait_for_actor(self, object_ref: Any, deadline: float = float("inf")) -> Any:
+        """Return the result of a call to the actor. Turn Ray's errors into LeaseLost or InfrastructureError."""
         try:
-            return self._cluster.result(answer, deadline)
+            return self._cluster.wait_for_result(object_ref, deadline)
         except ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, LeaseLost):
                 ray.kill(self._actor)
-                raise LeaseLost(f"a worker on {self._name} was killed as it started") from None
-            known = isinstance(error.cause, InfrastructureError)
-            raise InfrastructureError(f"on {self._name}, {error.cause if known else error}") from None
+                raise LeaseLost(f"a worker on {self._node_name} was killed as it started") from None
+            cause = error.cause if isinstance(error.cause, InfrastructureError) else error
+            raise InfrastructureError(f"on {self._node_name}, {cause}") from None
         except ray.exceptions.RayError as error:
             ray.kill(self._actor)  # one that is only out of reach would keep its device
-            raise LeaseLost(f"a Ray actor on {self._name} was lost with {type(error).__name__}") from None
+            raise LeaseLost(f"a Ray actor on {self._node_name} was lost with {type(error).__name__}") from None

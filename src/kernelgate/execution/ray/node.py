@@ -1,4 +1,7 @@
-"""What runs on a node before kernelgate is there. Ray sends it by value, so it uses only the standard library."""
+"""The code that runs on a cluster's node before kernelgate is unpacked there.
+
+Ray sends this module by value, so it imports only the standard library.
+"""
 
 import contextlib
 import fcntl
@@ -18,23 +21,23 @@ from typing import Any
 from urllib.parse import unquote
 
 PACKAGES = ("torch", "triton", "numpy", "msgspec", "pytest", "packaging", "ray")
-_PREFIX = "kernelgate-node-"
+_FOLDER_PREFIX = "kernelgate-node-"
 
 
-def describe(inventories: Sequence[Sequence[str]]) -> dict[str, Any]:
-    """Gather the node's facts. Each of `inventories` is a command that lists one kind of GPU."""
+def describe_node(gpu_listing_commands: Sequence[Sequence[str]]) -> dict[str, Any]:
+    """Return this node's package versions, GPUs, free space, priority and C compiler, as the fields of `Facts`."""
     versions = {"python": platform.python_version()}
     for name in PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
     cards = []
-    for query in inventories:
+    for command in gpu_listing_commands:
         with contextlib.suppress(OSError, subprocess.SubprocessError):
-            for line in subprocess.run(
-                query, capture_output=True, text=True, check=True, timeout=30
-            ).stdout.splitlines():
-                card, _, versions["driver"] = line.rpartition(", ")
+            listing = subprocess.run(command, capture_output=True, text=True, check=True, timeout=30)
+            for line in listing.stdout.splitlines():
+                card, _, driver_version = line.rpartition(", ")
                 cards.append(card)
+                versions["driver"] = driver_version
     return {
         "versions": versions,
         "cards": cards,
@@ -44,33 +47,34 @@ def describe(inventories: Sequence[Sequence[str]]) -> dict[str, Any]:
     }
 
 
-class Host:
+class DeviceActor:
     """The Ray actor that holds a device. It unpacks what the driver sends, and passes calls on to a `Supervisor`."""
 
     def install(
-        self, archives: Mapping[str, bytes], variables: Mapping[str, str], inventories: Sequence[Sequence[str]]
+        self, archives: Mapping[str, bytes], variables: Mapping[str, str], gpu_listing_commands: Sequence[Sequence[str]]
     ) -> tuple[str, dict[str, Any]]:
-        """Unpack each archive under its name, and return their folder with what `describe` says."""
+        """Unpack each archive under its name, and create the supervisor. Return the folder and the node's facts.
+
+        An embedded Ray gets no archives, and its facts are left empty.
+        """
         _remove_abandoned_folders()
-        # An embedded Ray gets no archives, and has a home that is removed however the run ends.
-        self._folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=None if archives else Path.home())).resolve()
-        self._claim = os.open(self._folder, os.O_RDONLY)
-        fcntl.flock(self._claim, fcntl.LOCK_EX)
+        # An embedded Ray has a home that is removed however the run ends.
+        parent = None if archives else Path.home()
+        self._folder = Path(tempfile.mkdtemp(prefix=_FOLDER_PREFIX, dir=parent)).resolve()
+        # The lock lasts as long as this process, and tells other actors that the folder is in use.
+        self._folder_lock = os.open(self._folder, os.O_RDONLY)
+        fcntl.flock(self._folder_lock, fcntl.LOCK_EX)
         (self._folder / "claimed").touch()
         for name, data in archives.items():
-            with zipfile.ZipFile(io.BytesIO(data)) as archive:
-                for entry in archive.infolist():
-                    path = self._folder / name / unquote(entry.filename, errors="surrogateescape")
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    path.write_bytes(archive.read(entry))
-                    path.chmod(entry.external_attr >> 16 & 0o755 | 0o600)
-        if "platform" in archives:
+            _unzip(data, self._folder / name)
+        if "platform" in archives:  # kernelgate itself
             sys.path.insert(0, str(self._folder / "platform"))
         self._supervisor = importlib.import_module("kernelgate.execution.process.supervisor").Supervisor(variables)
-        return str(self._folder), describe(inventories) if archives else {}
+        facts = describe_node(gpu_listing_commands) if archives else {}
+        return str(self._folder), facts
 
-    def call(self, method: str, *arguments: Any) -> Any:
-        """Call the supervisor, and hide in what comes back the secrets that only this node knows."""
+    def call_supervisor(self, method: str, *arguments: Any) -> Any:
+        """Call a method of the supervisor, and redact from its result or error the secrets that this node knows."""
         hide_secrets = importlib.import_module("kernelgate.redaction").hide_secrets
         try:
             return hide_secrets(getattr(self._supervisor, method)(*arguments))
@@ -79,22 +83,35 @@ class Host:
             raise
 
     def take_files(self, folder: str) -> dict[str, bytes]:
+        """Return the contents of a folder's files by name, and remove the folder."""
         files = {path.name: path.read_bytes() for path in Path(folder).glob("*")}
         shutil.rmtree(folder, ignore_errors=True)
         return files
 
     def close(self) -> None:
+        """Kill the workers, and remove the unpacked files."""
         self._supervisor.close()
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
+def _unzip(data: bytes, folder: Path) -> None:
+    """Extract a bundle's ZIP archive into a folder, restoring the files' names and permissions."""
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        for entry in archive.infolist():
+            path = folder / unquote(entry.filename, errors="surrogateescape")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(archive.read(entry))
+            mode = entry.external_attr >> 16
+            path.chmod((mode & 0o755) | 0o600)
+
+
 def _remove_abandoned_folders() -> None:
-    """Remove the folders of actors that were killed, which have lost their locks."""
-    for marker in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/claimed"):
+    """Remove the temporary folders that killed actors left behind, which no process holds a lock on."""
+    for marker in Path(tempfile.gettempdir()).glob(f"{_FOLDER_PREFIX}*/claimed"):
         with contextlib.suppress(OSError):
-            claim = os.open(marker.parent, os.O_RDONLY)
+            lock = os.open(marker.parent, os.O_RDONLY)
             try:
-                fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 shutil.rmtree(marker.parent)
             finally:
-                os.close(claim)
+                os.close(lock)

@@ -1,4 +1,4 @@
-"""Whether a node can run cases, and whether nodes agree enough to share a baseline."""
+"""Checks whether a node can run cases, and whether nodes agree enough to share a baseline."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -8,55 +8,67 @@ from packaging.version import Version
 from ...records.node import Checkup, Facts, Node
 
 _OLDEST = {"torch": "2.7", "triton": "3.3", "numpy": "1.26", "msgspec": "0.19", "pytest": "8.4", "packaging": "23"}
-_LEAST_FREE_BYTES = 2 << 30
+_MIN_FREE_BYTES = 2 << 30
 
 
 def examine(answers: Mapping[Node, Facts | str]) -> Checkup:
-    """Judge a whole cluster, for `doctor`. A text in place of a node's facts says why there are none."""
+    """Return the problems, warnings and differences of a cluster's nodes, for `doctor`.
+
+    In `answers`, a text in place of a node's facts says why the node gave none.
+    """
     has_gpus = any(node.gpus for node in answers)
-    known = {node: facts for node, facts in answers.items() if isinstance(facts, Facts)}
-    serving = {node: facts for node, facts in known.items() if (node.gpus if has_gpus else node.cpus)}
-    found = {node: [why] for node, why in answers.items() if isinstance(why, str)}
-    found |= {node: problems(facts, bool(node.gpus)) for node, facts in serving.items()}
-    differences = [
-        f"the {model + ' ' if model else ''}nodes differ: {mismatch}"
-        for model in sorted({node.model for node in serving})
-        for mismatch in mismatches({node.name: facts for node, facts in serving.items() if node.model == model})
-    ]
-    return Checkup(list(answers), known, {node: cautions(facts) for node, facts in serving.items()}, found, differences)
+    answered = {node: facts for node, facts in answers.items() if isinstance(facts, Facts)}
+    # Only the nodes that would run cases are checked.
+    workers = {node: facts for node, facts in answered.items() if (node.gpus if has_gpus else node.cpus)}
+    problems = {node: [why] for node, why in answers.items() if isinstance(why, str)}
+    problems |= {node: find_problems(facts, bool(node.gpus)) for node, facts in workers.items()}
+    warnings = {node: _find_warnings(facts) for node, facts in workers.items()}
+    differences = []
+    for model in sorted({node.model for node in workers}):
+        facts_by_node = {node.name: facts for node, facts in workers.items() if node.model == model}
+        subject = f"the {model} nodes" if model else "the nodes"
+        differences += [f"{subject} differ: {mismatch}" for mismatch in find_mismatches(facts_by_node)]
+    return Checkup(list(answers), answered, warnings, problems, differences)
 
 
-def problems(facts: Facts, needs_gpu: bool) -> list[str]:
-    found = [f"{name} is not installed" for name in _OLDEST if name not in facts.versions]
-    found += [
-        f"{name} {facts.versions[name]} is older than {oldest}"
-        for name, oldest in _OLDEST.items()
-        if name in facts.versions and Version(facts.versions[name]).release < Version(oldest).release
-    ]
+def find_problems(facts: Facts, needs_gpu: bool) -> list[str]:
+    """Return a message for each thing that keeps a node from running cases: a missing or old package, or no GPU."""
+    problems = [f"{name} is not installed" for name in _OLDEST if name not in facts.versions]
+    for name, oldest in _OLDEST.items():
+        if name in facts.versions and Version(facts.versions[name]).release < Version(oldest).release:
+            problems.append(f"{name} {facts.versions[name]} is older than {oldest}")
     if needs_gpu and not facts.cards:
-        found.append("Ray lists GPUs on it, but their driver finds none")
-    return found
+        problems.append("Ray lists GPUs on it, but their driver finds none")
+    return problems
 
 
-def cautions(facts: Facts) -> list[str]:
-    found = []
-    if facts.niceness > 0:
-        found.append("its workers have a low priority and stall on busy cores; start Ray with RAY_worker_niceness=0")
-    if facts.cards and not facts.has_compiler:
-        found.append("it has no C compiler, which Triton needs")
-    if facts.free_bytes < _LEAST_FREE_BYTES:
-        found.append(f"its temporary folder has only {facts.free_bytes >> 20} MiB free")
-    return found
+def find_mismatches(facts_by_node: Mapping[str, Facts]) -> list[str]:
+    """Return a message for each of torch's version, Triton's version and the GPU's name that differs between nodes.
 
-
-def mismatches(facts_by_node: Mapping[str, Facts]) -> list[str]:
-    """Say how nodes that would serve one run differ. Drivers may, as they do during any rolling upgrade."""
-    found = []
-    for subject in ("torch", "triton", "GPU"):
-        nodes = defaultdict(list)
+    GPU drivers may differ, as they do during any rolling upgrade.
+    """
+    mismatches = []
+    for component in ("torch", "triton", "GPU"):
+        nodes_by_value = defaultdict(list)
         for node, facts in facts_by_node.items():
-            for value in set(facts.cards) if subject == "GPU" else {facts.versions.get(subject)} - {None}:
-                nodes[value].append(node)
-        if len(nodes) > 1:
-            found.append("; ".join(f"{subject} {value} on {', '.join(names[:3])}" for value, names in nodes.items()))
-    return found
+            if component == "GPU":
+                for card in set(facts.cards):
+                    nodes_by_value[card].append(node)
+            elif component in facts.versions:
+                nodes_by_value[facts.versions[component]].append(node)
+        if len(nodes_by_value) > 1:
+            parts = [f"{component} {value} on {', '.join(nodes[:3])}" for value, nodes in nodes_by_value.items()]
+            mismatches.append("; ".join(parts))
+    return mismatches
+
+
+def _find_warnings(facts: Facts) -> list[str]:
+    """Return a message for each thing that may hinder a node: a low priority, no C compiler, or little disk space."""
+    warnings = []
+    if facts.niceness > 0:
+        warnings.append("its workers have a low priority and stall on busy cores; start Ray with RAY_worker_niceness=0")
+    if facts.cards and not facts.has_compiler:
+        warnings.append("it has no C compiler, which Triton needs")
+    if facts.free_bytes < _MIN_FREE_BYTES:
+        warnings.append(f"its temporary folder has only {facts.free_bytes >> 20} MiB free")
+    return warnings
