@@ -1,1 +1,1 @@
-"""Calls a project's code on a worker: imports it, makes and copies its inputs, and says who is to blame."""
+"""Imports and calls a project's code on a worker, copies its inputs, and tracks whose code is running."""

@@ -5,13 +5,11 @@ a cache answered. References alone would miss registries and custom operators.
 """
 
 import ast
-import cProfile
 import functools
 import inspect
 import os
 import re
 import sys
-import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -22,159 +20,191 @@ from typing import Any
 from ..records.adoption import is_test_code
 from ..records.tree import Usage
 from .importing import Importer
-from .references import References
+from .references import ReferenceCollector
 from .sides import file_of, is_compiled
+from .torch_internals import OPS_MODULE_NAME
+from .tracing import recording_called_code
 
 # Code of these names may start on a function's line and run without it, as a part of its decorators or signature.
 _NOT_FUNCTIONS = ("<module>", "<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>", "__annotate__", "<generic param")
-_IMPORTS_BY_NAME = re.compile(rb"\b(import_module|__import__|sys\.modules|resolve_name|pkgutil)\b")
+_DYNAMIC_IMPORT = re.compile(rb"\b(import_module|__import__|sys\.modules|resolve_name|pkgutil)\b")
+# These open source files for Python's own purposes, whoever called them.
+_SOURCE_READERS = ("importlib", "_frozen_importlib_external", "warnings", "traceback")
 
 
-class Tracer:
-    """One for a process. What happens only once there, such as an import, is counted for every later case too."""
+class FootprintTracer:
+    """Records which of the project's functions run, and which files are opened, and sums that up as a `Usage`.
+
+    A process has one. What happens only once there, such as an import, is counted for every later case too.
+    """
 
     def __init__(self, importer: Importer) -> None:
         self.importer = importer
-        self._paths: dict[str, str | None] = {}
-        self._on_import: set[CodeType] = set()
+        self._project_paths: dict[str, str | None] = {}
+        self._ran_on_import: set[CodeType] = set()
         self._opened: set[str] = set()
-        # Those that the project's own code opened, and not Python or Triton in order to compile them.
+        # The source files that the project's own code opened, and not Python or Triton in order to compile them.
         self._opened_by_project: set[str] = set()
-        self._named_to_a_process: set[str] = set()
-        self._libraries: set[str] = set()
-        self._is_listening = False
-        sys.addaudithook(self._audit)
+        self._subprocess_arguments: set[str] = set()
+        self._loaded_libraries: set[str] = set()
+        self._is_recording = False
+
+    def install_audit_hook(self) -> None:
+        """Let this tracer see the files, subprocesses and libraries that are opened. The hook cannot be removed."""
+        sys.addaudithook(self._on_audit_event)
 
     @contextmanager
     def recording(self, ran: set[CodeType] | None = None) -> Iterator[None]:
-        """Add the project's code that runs inside to `ran`, or without it, to the code that runs on import."""
-        profile = cProfile.Profile(subcalls=False, builtins=False)
-        self._is_listening = True
-        in_threads: set[CodeType] = set()
-        threading.setprofile(lambda frame, *_: in_threads.add(frame.f_code))
-        profile.enable()
+        """Add the project's code that runs inside the block to `ran`. Without `ran`, count it as run on import."""
+        destination = self._ran_on_import if ran is None else ran
+        called: list[CodeType] = []
+        self._is_recording = True
         try:
-            yield
+            with recording_called_code(called):
+                yield
         finally:
-            profile.disable()
-            threading.setprofile(None)
-            self._is_listening = False
-            codes = [*in_threads, *(entry.code for entry in profile.getstats() if isinstance(entry.code, CodeType))]
-            (self._on_import if ran is None else ran).update(code for code in codes if self.path_of(code.co_filename))
+            self._is_recording = False
+            destination.update(code for code in called if self._project_path(code.co_filename))
 
-    def usage(self, paths: Iterable[str], roots: Iterable[object], ran: set[CodeType]) -> Usage:
-        """Sum up what the callables at these import paths use, given the code that ran on their behalf."""
-        references = self._references()
-        references.follow([*roots, *self._functions_of(ran)])
+    def summarize_usage(self, import_paths: Iterable[str], roots: Iterable[object], ran: set[CodeType]) -> Usage:
+        """Return the functions, modules, files and packages that the callables at `import_paths` use.
+
+        `ran` is the code that ran on their behalf. References are followed from that code and from `roots`.
+        """
+        references = self._new_collector()
+        references.collect_from([*roots, *_functions_from_code(ran)])
         codes = ran | references.codes
-        files = {code.co_filename for code in codes}
-        loaded = {name: file for name, module in list(sys.modules.items()) if (file := file_of(module))}
-        used = [name for name, file in loaded.items() if file in files]
-        modules = self.importer.closure([*(path.partition(":")[0] for path in paths), *used]) & loaded.keys()
-        imported = {name: path for name in modules if (path := self.path_of(loaded[name]))}
-        self._note_unrecorded_imports(imported)
-        opened = (self._opened | references.unloadable) - set(loaded.values()) | self._opened_by_project
-        arguments = self._paths_of(self._named_to_a_process)
-        libraries = self._libraries | {loaded[name] for name in modules if self._may_be_built_here(name, loaded[name])}
-        library_code = [name for name, path in imported.items() if not is_test_code(path)]
+        module_files = {name: file for name, module in list(sys.modules.items()) if (file := file_of(module))}
+        modules = self._find_used_modules(import_paths, codes, module_files)
+        imported = {name: path for name in modules if (path := self._project_path(module_files[name]))}
+        self._add_unrecorded_imports(imported)
+
+        opened = (self._opened | references.unimportable_files) - set(module_files.values())
+        passed_to_subprocess = self._existing_project_paths(self._subprocess_arguments)
+        extensions = {module_files[name] for name in modules if self._may_be_own_extension(name, module_files[name])}
+        library_modules = [name for name, path in imported.items() if not is_test_code(path)]
+        packages = _top_level_names(modules | references.lazy_imports)
         return Usage(
-            functions=self._by_file(codes),
-            on_import=self._by_file(self._on_import),
+            functions=self._first_lines_by_path(codes),
+            on_import=self._first_lines_by_path(self._ran_on_import),
             imported=imported,
-            imports_by_name=any(_imports_by_name(loaded[name]) for name in imported),
-            mutated={imported[name] for name in library_code if self.importer.is_mutated(name)},
-            packages=_top_levels(modules | references.lazy_imports) - _top_levels(imported) - sys.stdlib_module_names,
-            read=self._paths_of(opened) | arguments,
-            starts_a_script=any(path.endswith((".py", ".sh")) for path in arguments),
-            binaries={self._binary_path(file) for file in libraries},
+            imports_by_name=any(_has_dynamic_import(module_files[name]) for name in imported),
+            mutated={imported[name] for name in library_modules if self.importer.is_mutated(name)},
+            packages=packages - _top_level_names(imported) - sys.stdlib_module_names,
+            read=self._existing_project_paths(opened | self._opened_by_project) | passed_to_subprocess,
+            starts_a_script=any(path.endswith((".py", ".sh")) for path in passed_to_subprocess),
+            binaries={self._binary_path(file) for file in self._loaded_libraries | extensions},
         )
 
-    def path_of(self, file: str) -> str | None:
-        if file not in self._paths:
-            self._paths[file] = self.importer.side.path_of(file) if os.path.isabs(file) else None
-        return self._paths[file]
+    def _find_used_modules(
+        self, import_paths: Iterable[str], codes: set[CodeType], module_files: dict[str, str]
+    ) -> set[str]:
+        """Return the modules that `import_paths` name or that define `codes`, and all the modules that they import."""
+        code_files = {code.co_filename for code in codes}
+        named = [path.partition(":")[0] for path in import_paths]
+        defining = [name for name, file in module_files.items() if file in code_files]
+        return self.importer.closure([*named, *defining]) & module_files.keys()
 
-    def _paths_of(self, files: Iterable[str]) -> set[str]:
-        return {path for file in files if os.path.isfile(file) and (path := self.path_of(file))}
+    def _project_path(self, file: str) -> str | None:
+        """Return a file's path from the project's root, or None if it is not the project's. Answers are cached."""
+        if file not in self._project_paths:
+            self._project_paths[file] = self.importer.side.path_of(file) if os.path.isabs(file) else None
+        return self._project_paths[file]
 
-    def _references(self) -> References:
-        return References(self.importer, self.path_of, self.recording)
+    def _existing_project_paths(self, files: Iterable[str]) -> set[str]:
+        """Return the paths from the project's root of those files that exist and are the project's."""
+        return {path for file in files if os.path.isfile(file) and (path := self._project_path(file))}
 
-    def _note_unrecorded_imports(self, modules: Iterable[str]) -> None:
-        """Take a module that was imported during a call, or before tracing began, to have run all that it names."""
-        recorded = {code.co_filename for code in self._on_import if code.co_name == "<module>"}
+    def _new_collector(self) -> ReferenceCollector:
+        """Return an empty collector of references, whose imports this tracer records."""
+        return ReferenceCollector(self.importer, self._project_path, self.recording)
+
+    def _add_unrecorded_imports(self, modules: Iterable[str]) -> None:
+        """For each module whose import was not recorded, count all that its top level refers to as run on import.
+
+        Such a module was imported during a call, or before tracing began.
+        """
+        recorded = {code.co_filename for code in self._ran_on_import if code.co_name == "<module>"}
         for module in [sys.modules[name] for name in modules]:
             file = str(file_of(module))
             if file.endswith(".py") and file not in recorded:
-                references = self._references()
-                references.follow(references.named(_names_outside_functions(file), vars(module)))
-                self._on_import |= references.codes
+                references = self._new_collector()
+                references.collect_from(references.look_up_names(_names_outside_functions(file), vars(module)))
+                self._ran_on_import |= references.codes
 
-    def _may_be_built_here(self, module: str, file: str) -> bool:
-        """Whether a module may be the project's extension, which can be installed beside its package."""
+    def _may_be_own_extension(self, module: str, file: str) -> bool:
+        """Return whether a module may be the project's compiled extension, which can lie outside its package."""
         is_top_level = "." not in module and module not in sys.stdlib_module_names
         return is_compiled(file) and (is_top_level or self.importer.is_own(module, file))
 
     def _binary_path(self, file: str) -> str:
-        path, real = self.path_of(file), os.path.realpath(file)
-        return path if path and os.path.realpath(self.importer.side.root / path) == real else real
+        """Return a compiled library's path from the project's root, or its absolute path if it lies elsewhere."""
+        path, real = self._project_path(file), os.path.realpath(file)
+        if path and os.path.realpath(self.importer.side.root / path) == real:
+            return path
+        return real
 
-    def _by_file(self, codes: Iterable[CodeType]) -> dict[str, set[int]]:
+    def _first_lines_by_path(self, codes: Iterable[CodeType]) -> dict[str, set[int]]:
+        """Return the first line of each of the project's functions among `codes`, by the path of its file."""
         lines = defaultdict(set)
         for code in codes:
-            if not code.co_name.startswith(_NOT_FUNCTIONS) and (path := self.path_of(code.co_filename)):
+            if not code.co_name.startswith(_NOT_FUNCTIONS) and (path := self._project_path(code.co_filename)):
                 lines[path].add(code.co_firstlineno)
         return dict(lines)
 
-    def _functions_of(self, codes: set[CodeType]) -> list[FunctionType]:
-        """Give each function's code its module's globals, in which its names can be looked up.
-
-        A class's body runs when its module is imported, which says nothing of whether its methods are used.
-        """
-        namespaces = {file_of(module): vars(module) for module in list(sys.modules.values()) if file_of(module)}
-        return [
-            FunctionType(code, namespaces[code.co_filename], closure=tuple(CellType() for _ in code.co_freevars))
-            for code in codes
-            if code.co_filename in namespaces and code.co_flags & inspect.CO_NEWLOCALS
-        ]
-
-    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if not self._is_listening:
+    def _on_audit_event(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """While recording, note each file that is read, passed to a subprocess or loaded with ctypes."""
+        if not self._is_recording:
             return
         if event == "open" and arguments[2] & os.O_ACCMODE != os.O_WRONLY:  # what is only written is no input
-            files = _as_files(arguments[:1])
+            files = _absolute_paths(arguments[:1])
             self._opened.update(files)
-            if any(file.endswith(".py") for file in files) and self._is_called_by_the_project():
+            if any(file.endswith(".py") for file in files) and self._is_event_from_project():
                 self._opened_by_project.update(files)
         elif event == "subprocess.Popen" and isinstance(arguments[1], list | tuple):
             # A shell's command line is one argument.
             words = [word for argument in arguments[1] for word in str(argument).split()]
-            self._named_to_a_process.update(_as_files([*arguments[1], *words]))
-        elif event == "ctypes.dlopen" and self._is_called_by_the_project():
-            self._libraries.update(filter(os.path.isfile, _as_files(arguments[:1])))
+            self._subprocess_arguments.update(_absolute_paths([*arguments[1], *words]))
+        elif event == "ctypes.dlopen" and self._is_event_from_project():
+            self._loaded_libraries.update(filter(os.path.isfile, _absolute_paths(arguments[:1])))
 
-    def _is_called_by_the_project(self) -> bool:
-        """Whether the project's code caused an audit event: itself, or through the standard library or `torch.ops`."""
-        frame: FrameType | None = sys._getframe(2)
+    def _is_event_from_project(self) -> bool:
+        """Return whether the project's code caused the audit event, also via the standard library or `torch.ops`."""
+        frame: FrameType | None = sys._getframe(2)  # the one below the audit hook
         while frame:
             module = frame.f_globals.get("__name__", "")
             package = module.partition(".")[0]
-            if package in ("importlib", "_frozen_importlib_external", "warnings", "traceback"):
+            if package in _SOURCE_READERS:
                 return False
-            if package not in sys.stdlib_module_names and module != "torch._ops":
+            if package not in sys.stdlib_module_names and module != OPS_MODULE_NAME:
                 return self.importer.is_own(module)
             frame = frame.f_back
         return False
 
 
+def _functions_from_code(codes: set[CodeType]) -> list[FunctionType]:
+    """Make a function of each function's code object, with its module's globals, so that its names can be looked up.
+
+    Class bodies are left out. One runs when its module is imported, which does not show that its methods are used.
+    """
+    namespaces = {file_of(module): vars(module) for module in list(sys.modules.values()) if file_of(module)}
+    functions = []
+    for code in codes:
+        if code.co_filename in namespaces and code.co_flags & inspect.CO_NEWLOCALS:
+            empty_closure = tuple(CellType() for _ in code.co_freevars)
+            functions.append(FunctionType(code, namespaces[code.co_filename], closure=empty_closure))
+    return functions
+
+
 @functools.cache
-def _imports_by_name(file: str) -> bool:
-    return file.endswith(".py") and bool(_IMPORTS_BY_NAME.search(Path(file).read_bytes()))
+def _has_dynamic_import(file: str) -> bool:
+    """Return whether a source file mentions a way to import a module by a computed name."""
+    return file.endswith(".py") and bool(_DYNAMIC_IMPORT.search(Path(file).read_bytes()))
 
 
 @functools.cache
 def _names_outside_functions(file: str) -> set[str]:
-    """Give the names that importing a file looks up."""
+    """Return the names and attributes that a source file uses outside function bodies, and so looks up on import."""
     names = set()
     pending: list[ast.AST] = [ast.parse(Path(file).read_bytes())]
     while pending:
@@ -189,9 +219,11 @@ def _names_outside_functions(file: str) -> set[str]:
     return names
 
 
-def _top_levels(modules: Iterable[str]) -> set[str]:
+def _top_level_names(modules: Iterable[str]) -> set[str]:
+    """Return the top-level package of each module name, such as `torch` for `torch.nn`."""
     return {module.partition(".")[0] for module in modules}
 
 
-def _as_files(values: Iterable[object]) -> list[str]:
+def _absolute_paths(values: Iterable[object]) -> list[str]:
+    """Return as an absolute path each value that is a string, bytes or a path."""
     return [os.path.abspath(os.fsdecode(value)) for value in values if isinstance(value, str | bytes | os.PathLike)]

@@ -1,7 +1,7 @@
 """Turns import paths into callables, and remembers what importing each module did.
 
-A module runs only once in a process, and settings are put back after each case. So what it set on import is set again
-for the cases of the operators that import it, and for no others.
+A module runs only once in a process, and settings are restored after each case. So the settings that a module changed
+on import are applied again for the cases of the operators that import it, and for no others.
 """
 
 import ast
@@ -11,101 +11,83 @@ import itertools
 import pkgutil
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from contextlib import suppress
-from importlib.machinery import SourceFileLoader
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from importlib.util import resolve_name
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
-from _pytest.assertion.rewrite import AssertionRewritingHook
 
 from ..errors import suggest
 from . import settings
 from .blame import BadManifest
-from .lent import LentModules
-from .module_state import ModuleState
-from .sides import Side, file_of, folder_of
+from .head_modules import HeadModules
+from .import_hook import ImportHook
+from .module_state import ModuleSnapshot
+from .sides import Side, file_of, package_folder
+from .torch_internals import list_operator_names
 
 
 class Importer:
+    """Imports a project's callables, and records each module's imports, changed settings and registered operators."""
+
     def __init__(self, side: Side) -> None:
         self.side = side
-        # The top-level packages that the manifest names. They may be installed, and are the project's all the same.
-        self._named: set[str] = set()
-        self._effects: dict[str, settings.Settings] = {}
-        self._first_loaded: defaultdict[str, set[str]] = defaultdict(set)
-        self._states: dict[str, ModuleState] = {}
-        self._lent = LentModules()
-        self._loading: list[str | None] = []
-        # Each is told +1 when the import of somebody else's module begins, and -1 when it ends.
-        self.foreign_import_listeners: list[Callable[[int], None]] = []
+        # Each is called with +1 when the import of a third-party module begins, and with -1 when it ends.
+        self.third_party_import_listeners: list[Callable[[int], None]] = []
         # For each operator under `torch.ops`, the innermost of the project's modules during whose import it appeared.
         self.registrars: dict[str, str] = {}
+        # The top-level packages that the manifest names. They may be installed, and are the project's all the same.
+        self._manifest_packages: set[str] = set()
+        self._settings_by_module: dict[str, settings.Settings] = {}
+        # For each of the project's modules, the modules that it was the first to import.
+        self._first_imported_by: defaultdict[str, set[str]] = defaultdict(set)
+        self._snapshots: dict[str, ModuleSnapshot] = {}
+        self._head_modules = HeadModules()
+        # The modules that are executing, the innermost last. None stands for a third-party module.
+        self._import_stack: list[str | None] = []
 
-    def watch(self) -> None:
-        """Note from now on what each of the project's modules, and each that they import, changes."""
-        for loader in (SourceFileLoader, AssertionRewritingHook):
-            setattr(loader, "exec_module", self._watching(loader.exec_module))  # noqa: B010
-
-    def _watching(self, execute: Callable[[Any, ModuleType], None]) -> Callable[[Any, ModuleType], None]:
-        def watched(loader: Any, module: ModuleType) -> None:
-            name, importer = module.__name__, self._loading[-1] if self._loading else None
-            is_own = self.is_own(name, file_of(module))
-            before = settings.current() if is_own or importer else None
-            operators = torch._C._dispatch_get_all_op_names() if is_own else []
-            if importer:
-                self._first_loaded[importer].add(name)
-            self._loading.append(name if is_own else None)
-            listeners = [] if is_own else list(self.foreign_import_listeners)
-            for listener in listeners:
-                listener(+1)
-            try:
-                execute(loader, module)
-            finally:
-                self._loading.pop()
-                for listener in listeners:
-                    listener(-1)
-            if is_own:
-                self._lent.attach(module)
-                self._states[name] = ModuleState(module, self.is_own)
-                self._note_registrations(name, operators)
-            if before and (changed := settings.settle_after_import(before)):
-                self._effects[name] = changed
-
-        return watched
-
-    def _note_registrations(self, module: str, operators_before: list[str]) -> None:
-        operators = torch._C._dispatch_get_all_op_names()
-        if len(operators) > len(operators_before):
-            for name in set(operators).difference(operators_before):
-                self.registrars.setdefault(name.partition(".")[0], module)
+    def install_hook(self) -> None:
+        """From now on, keep imports inside this worker's tree, and record what each import changes."""
+        redirect = self.side.redirect_import if self.side.is_a_copy else None
+        ImportHook(redirect, self._recording_import).install()
 
     def load(self, path: str, key: str) -> Callable[..., Any]:
-        """Import a callable, and leave the settings as a fresh process would have them after that."""
+        """Import the callable at `path`, and leave the settings as a fresh process would have them after that import.
+
+        `key` is where the manifest names the callable, such as `ops.softmax.reference`.
+        """
         package = path.replace(":", ".").partition(".")[0]
         if package not in sys.modules:
-            self._named.add(package)
-        if key.endswith(".kernel") or ".peers." in key or not self.side.is_a_copy:
-            found = resolve(path, key)
+            self._manifest_packages.add(package)
+        is_kernel_or_peer = key.endswith(".kernel") or ".peers." in key
+        if is_kernel_or_peer or not self.side.is_a_copy:
+            function = resolve(path, key)
         else:
-            with self._lent.serving(path) as path:
-                found = resolve(path, key)
-        module = path.partition(":")[0]
-        self.repeat_effects(module)
-        return found
+            with self._head_modules.preferred_for(path) as path:
+                function = resolve(path, key)
+        self.repeat_effects(path.partition(":")[0])
+        return function
 
     def repeat_effects(self, module: str, for_its_tests: bool = False) -> None:
-        """Set again what importing a module did. Only its own tests get the settings that would switch checks off."""
-        imported = self.closure([module]) if self._effects else set()
-        for name, effect in self._effects.items():
+        """Apply again the process-wide settings that were changed by importing a module and what it imports.
+
+        The settings that would switch checks off are applied only `for_its_tests`.
+        """
+        if not self._settings_by_module:
+            return
+        imported = self.closure([module])
+        for name, changes in self._settings_by_module.items():
             if name in imported:
-                settings.apply(effect if for_its_tests else settings.allowed_on_import(effect))
+                settings.apply(changes if for_its_tests else settings.allowed_on_import(changes))
 
     def forget_namesakes(self, folder: Path) -> None:
-        """Forget the project's lone modules that would hide those of a folder of tests or scripts, such as `utils`."""
+        """Remove from `sys.modules` the project's top-level modules that would shadow a file of `folder`.
+
+        Two folders of tests or scripts that are not packages may each have a `utils.py`.
+        """
         if (folder / "__init__.py").exists():
             return
         for file in folder.glob("*.py"):
@@ -114,44 +96,98 @@ class Importer:
                 del sys.modules[file.stem]
 
     def is_mutated(self, module: str) -> bool:
-        """Whether what one of the project's modules holds has changed since its import ended."""
-        return module in self._states and self._states[module].has_changed()
+        """Return whether the globals of one of the project's modules have changed since its import ended."""
+        return module in self._snapshots and self._snapshots[module].has_changed()
 
     def is_own(self, module: str, file: str | None = None) -> bool:
-        file = file or file_of(sys.modules.get(module)) or folder_of(sys.modules.get(module))
-        return module.partition(".")[0] in self._named or bool(file and self._is_in_project(file))
+        """Return whether a module belongs to the project: its file lies there, or the manifest names its package."""
+        file = file or file_of(sys.modules.get(module)) or package_folder(sys.modules.get(module))
+        return module.partition(".")[0] in self._manifest_packages or bool(file and self._is_in_project(file))
 
     def closure(self, modules: Iterable[str]) -> set[str]:
-        """The loaded modules that importing these would load. Other people's are listed, but not followed."""
-        pending, found = list(modules), set()
+        """Return the loaded modules that importing `modules` would load, directly or not.
+
+        Third-party modules are listed, but their own imports are not followed.
+        """
+        pending = list(modules)
+        found = set()
         while pending:
-            if (name := pending.pop()) in found or name not in sys.modules:
+            name = pending.pop()
+            if name in found or name not in sys.modules:
                 continue
             found.add(name)
             pending.append(name.rpartition(".")[0])
-            if (file := file_of(sys.modules[name])) and self.is_own(name, file):
-                pending += [*self._first_loaded[name], *_imports_in(file, vars(sys.modules[name]).get("__package__"))]
+            file = file_of(sys.modules[name])
+            if file and self.is_own(name, file):
+                pending += self._first_imported_by[name]
+                pending += _list_imported_names(file, vars(sys.modules[name]).get("__package__"))
         return found
+
+    @contextmanager
+    def _recording_import(self, module: ModuleType) -> Iterator[None]:
+        """Record who imports the module that executes inside the block, and which settings its execution changes.
+
+        Settings are compared only around the project's modules, and those that they import directly.
+        """
+        name = module.__name__
+        imported_by = self._import_stack[-1] if self._import_stack else None
+        is_own = self.is_own(name, file_of(module))
+        settings_before = settings.current() if is_own or imported_by else None
+        if imported_by:
+            self._first_imported_by[imported_by].add(name)
+        with self._executing_project_module(module) if is_own else self._executing_third_party_module():
+            yield
+        if settings_before:
+            changes = settings.changes_since(settings_before)
+            settings.undo_disallowed_on_import(changes, settings_before)
+            if changes:
+                self._settings_by_module[name] = changes
+
+    @contextmanager
+    def _executing_project_module(self, module: ModuleType) -> Iterator[None]:
+        """Mark one of the project's modules as executing. Then record its globals and the operators it registered."""
+        name = module.__name__
+        operators_before = list_operator_names()
+        self._import_stack.append(name)
+        try:
+            yield
+        finally:
+            self._import_stack.pop()
+        self._head_modules.add_fallback(module)
+        self._snapshots[name] = ModuleSnapshot.take(module, self.is_own)
+        operators = list_operator_names()
+        if len(operators) > len(operators_before):
+            for operator in set(operators).difference(operators_before):
+                self.registrars.setdefault(operator.partition(".")[0], name)
+
+    @contextmanager
+    def _executing_third_party_module(self) -> Iterator[None]:
+        """Mark a third-party module as executing inside the block, and tell the listeners when it begins and ends."""
+        self._import_stack.append(None)
+        listeners = list(self.third_party_import_listeners)
+        for listener in listeners:
+            listener(+1)
+        try:
+            yield
+        finally:
+            self._import_stack.pop()
+            for listener in listeners:
+                listener(-1)
 
     @functools.cache  # noqa: B019 (there is one importer in a process)
     def _is_in_project(self, file: str) -> bool:
+        """Return whether a file lies in the project, or in an installed copy of it."""
         return self.side.path_of(file) is not None
 
 
 def resolve(path: str, key: str) -> Callable[..., Any]:
+    """Import and return the callable at `path`, such as `package.module:name`.
+
+    If there is none, raise BadManifest with a message that begins with `key`, the manifest's key for that path.
+    """
     module_name, _, attributes = path.partition(":")
-    try:
-        # Each package in turn: one that failed to import may have left this module behind.
-        for name in itertools.accumulate(module_name.split("."), "{}.{}".format):
-            found: Any = importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if not error.name or not f"{module_name}.".startswith(f"{error.name}."):
-            raise
-        package, _, missing = error.name.rpartition(".")
-        folders = getattr(sys.modules[package], "__path__", []) if package else [str(Path.cwd())]
-        neighbours = [module.name for module in pkgutil.iter_modules(folders)]
-        raise BadManifest(f"{key}: there is no module {error.name!r}; {suggest(missing, neighbours)}") from None
-    if attributes.startswith("torch.ops."):  # the module only has to register it
+    found: Any = _import_module(module_name, key)
+    if attributes.startswith("torch.ops."):  # the module only has to register the operator
         found, attributes = torch.ops, attributes.removeprefix("torch.ops.")
     for name in attributes.split("."):
         if not hasattr(found, name):
@@ -163,12 +199,30 @@ def resolve(path: str, key: str) -> Callable[..., Any]:
     return found
 
 
+def _import_module(name: str, key: str) -> ModuleType:
+    """Import a module that the manifest names at `key`. If it does not exist, raise BadManifest with a suggestion."""
+    try:
+        # Each package in turn: one that failed to import may have left this module behind.
+        for prefix in itertools.accumulate(name.split("."), "{}.{}".format):
+            module = importlib.import_module(prefix)
+    except ModuleNotFoundError as error:
+        if not error.name or not f"{name}.".startswith(f"{error.name}."):
+            raise
+        package, _, missing = error.name.rpartition(".")
+        folders = getattr(sys.modules[package], "__path__", []) if package else [str(Path.cwd())]
+        neighbours = [neighbour.name for neighbour in pkgutil.iter_modules(folders)]
+        raise BadManifest(f"{key}: there is no module {error.name!r}; {suggest(missing, neighbours)}") from None
+    return module
+
+
 @functools.cache
-def _imports_in(file: str, package: str | None) -> list[str]:
-    """Every name that a file's import statements may load as a module."""
+def _list_imported_names(file: str, package: str | None) -> list[str]:
+    """Return every absolute name that a file's import statements may load as a module."""
+    if not file.endswith(".py"):  # it is compiled
+        return []
     names: list[str] = []
-    with suppress(OSError, SyntaxError, ValueError):  # it may be compiled
-        for node in ast.walk(ast.parse(Path(file).read_bytes())) if file.endswith(".py") else []:
+    with suppress(OSError, SyntaxError, ValueError):
+        for node in ast.walk(ast.parse(Path(file).read_bytes())):
             if isinstance(node, ast.Import):
                 names += [alias.name for alias in node.names]
             elif isinstance(node, ast.ImportFrom):

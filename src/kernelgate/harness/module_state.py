@@ -1,47 +1,61 @@
-"""Notices a module whose globals were changed from outside, as by a patch or by adding to its registry."""
+"""Detects that a module's globals have changed since its import, as by a patch or by an addition to its registry."""
 
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, Self
 
 
-class ModuleState:
-    """The objects that a module holds, also inside its containers and the project's classes and instances."""
+class ModuleSnapshot:
+    """The objects that a module held at one moment, also inside containers and the project's classes and instances."""
 
-    def __init__(self, module: ModuleType, is_own: Callable[[str], bool]) -> None:
-        self._module, self._is_own = module, is_own
-        # The objects are kept, since the id of one that is freed may be used again.
-        self._held = self._contents()
+    def __init__(self, module: ModuleType, is_project_module: Callable[[str], bool], objects: list[object]) -> None:
+        self._module = module
+        self._is_project_module = is_project_module
+        # The objects themselves are kept, since the id of one that is freed may be used again.
+        self._objects = objects
+
+    @classmethod
+    def take(cls, module: ModuleType, is_project_module: Callable[[str], bool]) -> Self:
+        """Return a snapshot of the objects that a module holds now."""
+        return cls(module, is_project_module, _list_held_objects(module, is_project_module))
 
     def has_changed(self) -> bool:
-        now = self._contents()
-        return len(now) != len(self._held) or any(new is not old for new, old in zip(now, self._held, strict=True))
+        """Return whether the module now holds other objects than it did when the snapshot was taken."""
+        now = _list_held_objects(self._module, self._is_project_module)
+        if len(now) != len(self._objects):
+            return True
+        return any(new is not old for new, old in zip(now, self._objects, strict=True))
 
-    def _contents(self) -> list[object]:
-        # A package gains a name for each submodule that is imported.
-        pending = [
-            value
-            for name, value in vars(self._module).items()
-            if not name.startswith("__") and type(value) is not ModuleType
-        ]
-        found, visited = [], set()
-        while pending:
-            value = pending.pop()
-            found.append(value)
-            if id(value) not in visited:
-                visited.add(id(value))
-                pending += self._parts_of(value)
-        return found
 
-    def _parts_of(self, value: Any) -> list[object]:
-        """Give what an object holds. This goes by `type`, since `isinstance` makes a lazy object load."""
-        kind = type(value)
-        if issubclass(kind, list | tuple | set):
-            return list(value)
-        if issubclass(kind, dict):
-            return [*dict.keys(value), *dict.values(value)]
-        owner = value if issubclass(kind, type) else kind
-        is_plain = owner.__module__ == "types" or self._is_own(str(owner.__module__))
-        if is_plain and kind.__dictoffset__ and not issubclass(kind, ModuleType):
-            return [part for name, part in vars(value).items() if not str(name).startswith("__")]
-        return []
+def _list_held_objects(module: ModuleType, is_project_module: Callable[[str], bool]) -> list[object]:
+    """Return a module's globals and the objects inside them, in a fixed order and once for each reference."""
+    # Modules are left out, since a package gains a name for each submodule that is imported.
+    pending = [
+        value for name, value in vars(module).items() if not name.startswith("__") and type(value) is not ModuleType
+    ]
+    found = []
+    visited = set()
+    while pending:
+        value = pending.pop()
+        found.append(value)
+        if id(value) not in visited:
+            visited.add(id(value))
+            pending += _list_members(value, is_project_module)
+    return found
+
+
+def _list_members(value: Any, is_project_module: Callable[[str], bool]) -> list[object]:
+    """Return the items of a container, or the attributes of a namespace or of one of the project's classes or objects.
+
+    This goes by `type`, since `isinstance` makes a lazy object load.
+    """
+    value_type = type(value)
+    if issubclass(value_type, list | tuple | set):
+        return list(value)
+    if issubclass(value_type, dict):
+        return [*dict.keys(value), *dict.values(value)]
+    cls = value if issubclass(value_type, type) else value_type
+    is_inspectable = cls.__module__ == "types" or is_project_module(str(cls.__module__))
+    if is_inspectable and value_type.__dictoffset__ and not issubclass(value_type, ModuleType):
+        return [member for name, member in vars(value).items() if not str(name).startswith("__")]
+    return []

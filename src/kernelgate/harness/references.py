@@ -1,4 +1,4 @@
-"""Walks from callables to all the project's functions that they name, wrap or hold, without calling any."""
+"""Finds all the project's functions that some callables name, wrap or hold, without calling any."""
 
 import dis
 import gc
@@ -12,138 +12,168 @@ from importlib.util import resolve_name
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from .call_graph import captured_values, walk
 from .importing import Importer
+from .torch_internals import find_custom_op_definitions
 
-# Code that uses one of these may reach a module that it does not import. `ops` is for `torch.ops`.
-_FINDS_ANY_MODULE = {"import_module", "__import__", "modules", "ops"}
-# And with one of these, any member of a module that it reaches, or of its own.
-_FINDS_ANY_MEMBER = {"getattr", "vars", "__dict__", "getmembers", "attrgetter"}
-_FINDS_ANY_GLOBAL = {"globals", "eval", "exec"}
+# Code that uses one of these names may reach a module that it does not import. `ops` is for `torch.ops`.
+_REACHES_ANY_MODULE = {"import_module", "__import__", "modules", "ops"}
+# With one of these, it may reach any member of a module that it reaches.
+_REACHES_ANY_MEMBER = {"getattr", "vars", "__dict__", "getmembers", "attrgetter"}
+# With one of these, it may reach any global of its own module.
+_REACHES_ANY_GLOBAL = {"globals", "eval", "exec"}
 
 
-class References:
+class ReferenceCollector:
+    """Collects the code of the project's functions that some objects refer to, and the modules that this code imports.
+
+    `project_path` returns a file's path in the project, or None. The project's modules that a function would import
+    when it is called are imported inside `around_import`.
+    """
+
     def __init__(
         self,
         importer: Importer,
-        path_of: Callable[[str], str | None],
-        importing: Callable[[], AbstractContextManager[None]],
+        project_path: Callable[[str], str | None],
+        around_import: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        """`path_of` gives a project's file its path. Modules that functions import are loaded within `importing`."""
-        self._importer, self._path_of, self._importing = importer, path_of, importing
+        self._importer = importer
+        self._project_path = project_path
+        self._around_import = around_import
         self.codes: set[CodeType] = set()
         # The modules that those functions import when they are called.
         self.lazy_imports: set[str] = set()
-        # The files of those that cannot be imported here.
-        self.unloadable: set[str] = set()
+        # The files of those modules that cannot be imported here.
+        self.unimportable_files: set[str] = set()
 
-    def follow(self, roots: Iterable[object]) -> None:
-        pending = list(roots)
-        visited: dict[int, object] = {}
-        while pending:
-            value = pending.pop()
-            if id(value) not in visited:
-                visited[id(value)] = value
-                pending += self._behind(value)
+    def collect_from(self, roots: Iterable[object]) -> None:
+        """Add to `codes` the code of every function of the project that can be reached from `roots`."""
+        walk(roots, self._visit)
 
-    def named(self, names: Collection[str], namespace: dict[str, Any], modules: Iterable[ModuleType] = ()) -> list[Any]:
-        """Give all that code with these names may find in its own globals, and in the modules that it reaches."""
+    def look_up_names(
+        self, names: Collection[str], namespace: dict[str, Any], modules: Iterable[ModuleType] = ()
+    ) -> list[Any]:
+        """Return every value that code which uses `names` may find, in its globals and in the project's modules.
+
+        `namespace` holds the code's globals, and `modules` those that it reaches in another way, as by importing them.
+        """
         found = [namespace[name] for name in names if name in namespace]
-        if not _FINDS_ANY_GLOBAL.isdisjoint(names):
+        if not _REACHES_ANY_GLOBAL.isdisjoint(names):
             found += namespace.values()
-        pending = [*found, *modules]
-        if not _FINDS_ANY_MODULE.isdisjoint(names):
-            pending += list(sys.modules.values())
-            found += _custom_operators(names)
-        searched = set()
-        while pending:
-            module = pending.pop()
-            if type(module) is not ModuleType or module in searched or not self._importer.is_own(module.__name__):
-                continue
-            searched.add(module)
-            members = vars(module)
-            if _FINDS_ANY_MEMBER.isdisjoint(names):
-                values = [members[name] for name in (*names, "__getattr__") if name in members]
-            else:
-                values = list(members.values())
-            found += values
-            pending += values
+        reached = [*found, *modules]
+        if not _REACHES_ANY_MODULE.isdisjoint(names):
+            reached += list(sys.modules.values())
+            found += find_custom_op_definitions(names)
+
+        def search_module(module: Any) -> list[Any]:
+            """Add the members that the names may mean to `found`, and return them, since some are modules too."""
+            if type(module) is not ModuleType or not self._importer.is_own(module.__name__):
+                return []
+            members = _members_named(module, names)
+            found.extend(members)
+            return members
+
+        walk(reached, search_module)
         return found
 
-    def _behind(self, value: Any) -> Iterable[object]:
-        kind = type(value)
-        if kind is FunctionType:
-            held = [content for cell in value.__closure__ or () for content in gc.get_referents(cell)]
-            held += [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values(), *vars(value).values()]
-            if self._path_of(value.__code__.co_filename):
-                held += self._named_by(value, held)
+    def _visit(self, value: Any) -> Iterable[object]:
+        """Return the objects through which `value` may lead to a function. Record its code if it is the project's."""
+        value_type = type(value)
+        if value_type is FunctionType:
+            held = [*captured_values(value), *(value.__kwdefaults__ or {}).values(), *vars(value).values()]
+            if self._project_path(value.__code__.co_filename):
+                held += self._visit_project_function(value, held)
             return held
-        if issubclass(kind, type):
-            return [*value.__bases__, *vars(value).values()] if self._is_own(value) else []
-        if kind is dict and "__spec__" in value:  # a module's globals, which each Triton kernel holds
+        if issubclass(value_type, type):
+            return [*value.__bases__, *vars(value).values()] if self._is_project_class(value) else []
+        if value_type is dict and "__spec__" in value:  # a module's globals, which each Triton kernel holds
             return []
-        if issubclass(kind, dict | list | tuple | set | frozenset):
+        if issubclass(value_type, dict | list | tuple | set | frozenset):
             return gc.get_referents(value)
-        if kind is ModuleType or not (callable(value) or self._is_own(kind) or _is_wrapper(kind)):
+        if value_type is ModuleType:
             return []
-        return [kind, *gc.get_referents(value)]
+        if callable(value) or self._is_project_class(value_type) or _is_function_holder(value_type):
+            return [value_type, *gc.get_referents(value)]
+        return []
 
-    def _is_own(self, kind: type) -> bool:
-        return self._importer.is_own(str(vars(kind).get("__module__")))
+    def _visit_project_function(self, function: FunctionType, held: list[object]) -> list[object]:
+        """Record a function's code and lazy imports, and return the values that its names and strings may refer to.
 
-    def _is_own_package(self, spec: ModuleSpec) -> bool:
+        `held` are the values in its closure, defaults and attributes.
+        """
+        codes = list(_with_nested_code(function.__code__))
+        self.codes.update(codes)
+        names: set[str] = set()
+        strings: set[str] = set()
+        modules: list[ModuleType] = []
+        for code in codes:
+            names.update(code.co_names)
+            strings.update(constant for constant in code.co_consts if isinstance(constant, str))
+            modules += self._import_lazy_modules(code, function.__globals__)
+        if names & {"import_module", "__import__"}:
+            self.lazy_imports |= strings
+        modules += [value for value in held if type(value) is ModuleType]
+        return self.look_up_names(names | strings, function.__globals__, modules)
+
+    def _import_lazy_modules(self, code: CodeType, namespace: dict[str, Any]) -> list[ModuleType]:
+        """Record the import statements in a function's code, and import and return the project's modules among them."""
+        modules = []
+        instructions = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        # An import statement loads its level and its from-list as constants, and then imports.
+        for level, from_list, instruction in zip(instructions, instructions[1:], instructions[2:], strict=False):
+            if instruction.opname != "IMPORT_NAME":
+                continue
+            try:
+                name = resolve_name("." * level.argval + instruction.argval, namespace.get("__package__"))
+                self.lazy_imports.add(name)
+                package = importlib.util.find_spec(name.partition(".")[0])
+                if package and self._is_project_package(package):
+                    with self._around_import():
+                        __import__(name, fromlist=from_list.argval or ())
+                    modules += [sys.modules[name], sys.modules[package.name]]
+            except Exception as error:  # the module may need a device that is not here
+                self.unimportable_files.update(_files_in_traceback(error))
+        return modules
+
+    def _is_project_class(self, cls: type) -> bool:
+        """Return whether a class is defined in one of the project's modules."""
+        return self._importer.is_own(str(vars(cls).get("__module__")))
+
+    def _is_project_package(self, spec: ModuleSpec) -> bool:
+        """Return whether a spec is that of one of the project's top-level packages or modules."""
         # A namespace package has only folders.
         places = [spec.origin, *(spec.submodule_search_locations or [])]
         return any(self._importer.is_own(spec.name, place) for place in places)
 
-    def _named_by(self, function: FunctionType, held: list[object]) -> list[object]:
-        codes = list(_with_inner(function.__code__))
-        self.codes.update(codes)
-        strings = {constant for code in codes for constant in code.co_consts if isinstance(constant, str)}
-        names = {name for code in codes for name in code.co_names}
-        if names & {"import_module", "__import__"}:
-            self.lazy_imports |= strings
-        modules = [module for code in codes for module in self._imported_by(code, function.__globals__)]
-        modules += [value for value in held if type(value) is ModuleType]
-        return self.named(names | strings, function.__globals__, modules)
 
-    def _imported_by(self, code: CodeType, namespace: dict[str, Any]) -> Iterator[ModuleType]:
-        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-        for level, wanted, step in zip(steps, steps[1:], steps[2:], strict=False):
-            if step.opname != "IMPORT_NAME":
-                continue
-            try:
-                name = resolve_name("." * level.argval + step.argval, namespace.get("__package__"))
-                self.lazy_imports.add(name)
-                top = importlib.util.find_spec(name.partition(".")[0])
-                if top and self._is_own_package(top):
-                    with self._importing():
-                        __import__(name, fromlist=wanted.argval or ())
-                    yield from (sys.modules[name], sys.modules[top.name])
-            except Exception as error:  # it may need a device that is not here
-                self.unloadable.update(_files_passed_by(error))
+def _members_named(module: ModuleType, names: Collection[str]) -> list[Any]:
+    """Return the members of a module that code which uses `names` may reach: all of them, if it uses reflection."""
+    members = vars(module)
+    if _REACHES_ANY_MEMBER.isdisjoint(names):
+        return [members[name] for name in (*names, "__getattr__") if name in members]
+    return list(members.values())
 
 
-def _custom_operators(names: Collection[str]) -> list[object]:
-    """Give the definitions of the `torch.library.custom_op`s that have one of these names."""
-    definitions = getattr(sys.modules.get("torch._library.custom_ops"), "OPDEFS", {})
-    return [definition for name, definition in definitions.items() if name.partition("::")[2] in names]
+def _is_function_holder(cls: type) -> bool:
+    """Return whether a class's instances may hold functions without being callable, as properties do.
 
-
-def _is_wrapper(kind: type) -> bool:
-    """Whether a type holds functions without being callable, as Triton's kernels, which are subscripted, do."""
-    if kind in (classmethod, property) or kind.__name__ in ("SimpleNamespace", "cached_property", "mappingproxy"):
+    Triton's kernels are among them, since they are subscripted and not called.
+    """
+    if cls in (classmethod, property) or cls.__name__ in ("SimpleNamespace", "cached_property", "mappingproxy"):
         return True
-    return hasattr(kind, "__getitem__") and hasattr(kind, "run")
+    return hasattr(cls, "__getitem__") and hasattr(cls, "run")
 
 
-def _with_inner(code: CodeType) -> Iterator[CodeType]:
+def _with_nested_code(code: CodeType) -> Iterator[CodeType]:
+    """Yield a code object, and those of all the functions and comprehensions that are nested in it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _with_inner(constant)
+            yield from _with_nested_code(constant)
 
 
-def _files_passed_by(error: BaseException) -> Iterator[str]:
+def _files_in_traceback(error: BaseException) -> Iterator[str]:
+    """Yield the files that an exception passed through, and for a syntax error, the file that has it."""
     if isinstance(error, SyntaxError) and error.filename:
         yield error.filename
     yield from (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -70,7 +70,7 @@ class Recorder:
                 blame.listeners.append(self._follow)
                 hooks.callback(blame.listeners.remove, self._follow)
             if self._notes_lines:
-                for listeners in (blame.compile_listeners, self._importer.foreign_import_listeners):
+                for listeners in (blame.compile_listeners, self._importer.third_party_import_listeners):
                     listeners.append(self._pause)
                     hooks.callback(listeners.remove, self._pause)
                 hooks.enter_context(statements.before_compiled_launches(self._note_compiled_launch))

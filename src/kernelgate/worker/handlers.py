@@ -18,7 +18,7 @@ from ..backends.triton.planting import planted
 from ..checks.trial import Trial
 from ..harness import settings
 from ..harness.blame import Raised, Skip, Unmeasurable, acting, context_works
-from ..harness.footprint import Tracer
+from ..harness.footprint import FootprintTracer
 from ..harness.importing import Importer
 from ..harness.inputs import Inputs
 from ..harness.subject import Subject, seed_all
@@ -28,7 +28,7 @@ from ..measure.recording import Recorder
 from ..records import requests
 from ..records.requests import Request
 from ..records.result import Gap, Reason, Result
-from . import checking, costing, covering, mutating, parcels, timing, tracing
+from . import checking, costing, covering, footprints, mutating, parcels, timing
 
 
 @dataclass(frozen=True)
@@ -102,9 +102,9 @@ class Handlers:
     @_handle.register
     def _trace(self, request: requests.Trace) -> Done:
         if request.case.test_file:
-            footprint = tracing.footprint_of_tests(request.case.test_file, self._tracer)
+            footprint = footprints.footprint_of_tests(request.case.test_file, self._tracer)
             return dataclasses.replace(self._answer(request, footprint), spends_the_process=True)
-        return self._answer(request, tracing.footprint(request, self._backend, self._tracer))
+        return self._answer(request, footprints.footprint(request, self._backend, self._tracer))
 
     @_handle.register
     def _cover(self, request: requests.Cover) -> Done:
@@ -213,8 +213,10 @@ class Handlers:
         return self._answer(request, ceilings(self._backend.timer, self._backend.device))
 
     @cached_property
-    def _tracer(self) -> Tracer:
-        return Tracer(self._importer)
+    def _tracer(self) -> FootprintTracer:
+        tracer = FootprintTracer(self._importer)
+        tracer.install_audit_hook()
+        return tracer
 
     @cached_property
     def _usage(self) -> UsageLog:

@@ -12,7 +12,7 @@ from ..harness.blame import acting
 from ..harness.importing import Importer
 from ..harness.subject import Subject
 from ..records.coverage import Launched, Mutation
-from .tracing import forward_and_backward
+from .footprints import forward_and_backward
 
 
 def mutations(subject: Subject, importer: Importer) -> list[Mutation]:

@@ -73,7 +73,7 @@ class Worker:
         self._side = Side(spec.tree)
         self._side.enter()
         self._importer = Importer(self._side)
-        self._importer.watch()
+        self._importer.install_hook()
         self._handlers = Handlers(self._backend, self._importer, self.environment.hardware)
         gc.freeze()  # keeps later collections from walking all of torch
 
@@ -90,7 +90,7 @@ class Worker:
         spreading.stop()
         if (reason := interpreter.log.unfaithful) and not isinstance(request, RunTests):  # there, one test is skipped
             done = Done(self._result(request, "skipped", reason, Reason.NEEDS_GPU))
-        if violation := self._side.violation():
+        if violation := self._side.find_wrong_code():
             done = Done(self._result(request, "error", violation, Reason.WRONG_CODE))
         environment = replace(self.environment, versions=self._backend.describe().versions)
         is_usable = context_works() and settings.restore(before)

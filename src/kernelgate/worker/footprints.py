@@ -18,7 +18,7 @@ from ..backends.triton.launches import watching_launches
 from ..checks.oracle.comparer import Comparer
 from ..checks.oracle.observation import Observation, gradients
 from ..harness.blame import Raised, Skip, acting
-from ..harness.footprint import Tracer
+from ..harness.footprint import FootprintTracer
 from ..harness.inputs import Inputs
 from ..harness.nested import output_tensors
 from ..harness.subject import Subject
@@ -37,7 +37,7 @@ _HIDES_A_CALL = re.compile(
 class _Role:
     """Some of an operator's functions, and the code that ran on their behalf."""
 
-    def __init__(self, subject: Subject, tracer: Tracer, party: Party, paths: dict[str, str | None]) -> None:
+    def __init__(self, subject: Subject, tracer: FootprintTracer, party: Party, paths: dict[str, str | None]) -> None:
         self._tracer = tracer
         self._paths = {key: path for key, path in paths.items() if path}
         with tracer.recording():
@@ -45,10 +45,10 @@ class _Role:
         self.ran: set[CodeType] = set()
 
     def usage(self) -> Usage:
-        return self._tracer.usage(self._paths.values(), self.roots, self.ran)
+        return self._tracer.summarize_usage(self._paths.values(), self.roots, self.ran)
 
 
-def footprint(request: Trace, backend: Backend, tracer: Tracer) -> Footprint:
+def footprint(request: Trace, backend: Backend, tracer: FootprintTracer) -> Footprint:
     """Raises if a function cannot be imported, or the call fails. A call that cannot be made here is left out."""
     case, operator = request.case, request.case.operator
     with tracer.recording():
@@ -71,11 +71,11 @@ def footprint(request: Trace, backend: Backend, tracer: Tracer) -> Footprint:
     return Footprint(kernel.usage(), inputs.usage(), judges.usage())
 
 
-def footprint_of_tests(file: TestFile, tracer: Tracer) -> Footprint:
+def footprint_of_tests(file: TestFile, tracer: FootprintTracer) -> Footprint:
     """Follow what a file's tests and fixtures refer to, without running them. Raises where that may not be all."""
     with acting("input maker"), tracer.recording():
         modules, roots = pytest_runs.roots_of(tracer.importer, file)
-    usage = tracer.usage([f"{module}:" for module in modules], roots, set())
+    usage = tracer.summarize_usage([f"{module}:" for module in modules], roots, set())
     for path in {*usage.functions, *filter(is_test_code, usage.imported.values())}:
         hiding = _HIDES_A_CALL if is_test_code(path) else _CALLS_A_CUSTOM_OPERATOR
         if hiding.search((tracer.importer.side.root / path).read_bytes()):
@@ -87,7 +87,7 @@ def _is_a_library_path(path: str | None) -> bool:
     return path not in (None, THE_TESTS_OWN) and not is_test_code(f"{str(path).partition(':')[0].replace('.', '/')}.py")
 
 
-def _run(subject: Subject, tracer: Tracer, kernel: _Role, inputs: _Role, judges: _Role) -> None:
+def _run(subject: Subject, tracer: FootprintTracer, kernel: _Role, inputs: _Role, judges: _Role) -> None:
     with tracer.recording(inputs.ran):
         made = subject.make_inputs()
     launches = watching_launches(lambda function, *_: kernel.roots.append(function))
