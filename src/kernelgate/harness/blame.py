@@ -1,4 +1,7 @@
-"""Keeps track of whose code is running, so that a fault is reported as theirs."""
+"""Tracks whose code is running, so that an exception, a crash or a hang is blamed on the right party.
+
+A party is the kernel, the reference, the input maker, another of the project's functions, or kernelgate itself.
+"""
 
 import re
 import traceback
@@ -14,20 +17,25 @@ from msgspec.structs import replace
 from ..records.requests import Acting, Party
 from ..records.result import CheckVerdict, Reason
 
-# The worker process adds one that tells its supervisor, who outlives a crash.
+# Each is called whenever a party's code begins or ends. A worker process adds one that tells its supervisor, which
+# outlives a crash.
 listeners: list[Callable[[Acting], None]] = []
-# Each gives the reason for which an exception of the kernel's is this machine's doing, if it is.
+# Each takes an exception of the kernel's, and returns a reason to skip the case if this machine is what caused it.
 excuses: list[Callable[[BaseException], str | None]] = []
-# Each is told +1 when compiling begins, and -1 when it ends.
+# Each is called with +1 when compiling begins, and with -1 when it ends.
 compile_listeners: list[Callable[[int], None]] = []
-_under_way = Acting("kernelgate")
-# Whose code has called whose, the outermost first.
-_parties: list[Party] = []
-# What differs between two raisings of one exception: folders, addresses and numbers.
-_INCIDENTAL = re.compile(r"(/[^\s/'\"]+)+/|0x[0-9a-f]+|[-+]?\d[\d.,]*(e[-+]?\d+)?")
 
-_PLATFORM = Path(__file__).parents[1]
-# Waits for the device of the case at hand.
+_KERNELGATE_FOLDER = Path(__file__).parents[1]
+# What differs between two raisings of one exception: folders, addresses and numbers.
+_INCIDENTAL_DETAILS = re.compile(r"(/[^\s/'\"]+)+/|0x[0-9a-f]+|[-+]?\d[\d.,]*(e[-+]?\d+)?")
+# Limits on following a chain of causes, which can be a circle.
+_MAX_CAUSES, _MAX_FRAMES = 100, 2000
+
+# What an exception or a crash would be reported with at present.
+_context = Acting("kernelgate")
+# Whose code has called whose, the outermost first.
+_party_stack: list[Party] = []
+# Waits for the device of the current case.
 _synchronize: Callable[[], None] = lambda: None  # noqa: E731
 
 
@@ -63,48 +71,55 @@ class Opaque(Exception):
 
 
 class Raised(Exception):
-    """A party's code raised the exception that is this one's cause."""
+    """Wraps `error`, an exception from the project's code, with the party that raised it and what was under way."""
 
     def __init__(self, party: Party, error: BaseException) -> None:
         super().__init__(f"the {party} raised {describe(error)}")
-        self.party, self.error = party, error
-        self.during = replace(_under_way, party=party)
+        self.party = party
+        self.error = error
+        self.during = replace(_context, party=party)
 
     @property
     def verdict(self) -> CheckVerdict:
-        # A package that is not installed says nothing about the kernel.
-        return "failed" if self.party == "kernel" and not isinstance(self.error, ModuleNotFoundError) else "error"
+        """Return "failed" if the exception is the kernel's fault, and "error" if it says nothing about the kernel."""
+        is_missing_package = isinstance(self.error, ModuleNotFoundError)
+        return "failed" if self.party == "kernel" and not is_missing_package else "error"
 
     @property
     def out_of_memory(self) -> bool:
+        """Return whether the exception means that the device or the host ran out of memory."""
         return isinstance(self.error, torch.OutOfMemoryError | MemoryError) or "error: out of memory" in str(self)
 
     @property
-    def timed_out(self) -> bool:
+    def is_timeout(self) -> bool:
+        """Return whether the exception means that a time limit ran out."""
         return isinstance(self.error, TimeoutError)
 
     @property
     def is_from_a_library(self) -> bool:
-        """Whether an installed package raised it, as one does on a machine that lacks a compiler or a driver."""
+        """Return whether an installed package raised the exception, as one does without a compiler or driver."""
         frames = traceback.extract_tb(self.error.__traceback__)
         return bool(frames) and "-packages/" in frames[-1].filename
 
     @property
-    def rules_out(self) -> str:
-        """The variation of the inputs that the reference refused, if it left the device unusable in doing so."""
+    def fatal_variation(self) -> str:
+        """Return the name of the variation of the inputs on which the reference broke the device, and otherwise ""."""
         return "" if context_works() else self.during.refusable
 
     @property
     def ends_the_case(self) -> bool:
-        """Whether no further call could be trusted, or would find memory."""
+        """Return whether the case cannot go on after the exception, as memory ran out or the device is unusable."""
         return self.out_of_memory or not context_works()
 
 
 @contextmanager
 def acting(party: Party) -> Iterator[None]:
-    """Run a party's code, and raise whatever goes wrong in it as that party's."""
-    _parties.append(party)
-    _announce(party)
+    """Run the block as a party's code, and wrap any exception from it in a ProjectError that names that party.
+
+    A skip by pytest or unittest becomes a Skip, as does an exception of the kernel's that only this machine caused.
+    """
+    _party_stack.append(party)
+    _notify_listeners(party)
     try:
         yield
         # A GPU reports a fault at the next synchronisation, which must not be in someone else's code.
@@ -115,34 +130,36 @@ def acting(party: Party) -> Iterator[None]:
         cause = Reason.REFERENCE_SKIPPED if party == "reference" else Reason.SKIPPED_BY_PROJECT
         raise Skip(f"the {party} skipped it: {skipped}", cause) from None
     except (Exception, SystemExit, pytest.fail.Exception) as error:
-        for excuse in excuses if party == "kernel" and not _under_way.is_importing else []:
-            if reason := excuse(error):
-                raise Skip(reason, Reason.NEEDS_GPU) from error
+        if party == "kernel" and not _context.is_importing:
+            for find_skip_reason in excuses:
+                if reason := find_skip_reason(error):
+                    raise Skip(reason, Reason.NEEDS_GPU) from error
         raise Raised(party, error) from error
     finally:
-        _parties.pop()
-        _announce("kernelgate")
+        _party_stack.pop()
+        _notify_listeners("kernelgate")
 
 
 def is_calling_the_kernel() -> bool:
-    """Whether a call of the kernel is under way that is kernelgate's own, and not one of a test that gives inputs."""
-    return _parties[-1:] == ["kernel"] and "input maker" not in _parties and not _under_way.is_importing
+    """Return whether kernelgate's own call of the kernel is under way, and not one by a test that supplies inputs."""
+    return _party_stack[-1:] == ["kernel"] and "input maker" not in _party_stack and not _context.is_importing
 
 
 @contextmanager
 def during(**context: str | bool) -> Iterator[None]:
-    """Set the fields of `Acting` that an exception or a crash is reported with."""
-    global _under_way
-    before, _under_way = _under_way, replace(_under_way, **context)
+    """Report any exception or crash inside the block with these details, such as `check` or `circumstance`."""
+    global _context
+    previous = _context
+    _context = replace(_context, **context)
     try:
         yield
     finally:
-        _under_way = before
+        _context = previous
 
 
 @contextmanager
 def compiling() -> Iterator[None]:
-    """Count the time inside against the limit for compiling, and not against that for a call."""
+    """Count the time inside the block against the time limit for compiling, and not against that for a call."""
     for listener in compile_listeners:
         listener(+1)
     try:
@@ -153,28 +170,33 @@ def compiling() -> Iterator[None]:
 
 
 def announce_kernel(circumstance: str) -> None:
-    """Name a circumstance from inside the kernel's call. It holds until the enclosing `during` ends."""
-    global _under_way
-    _under_way = replace(_under_way, circumstance=circumstance)
-    _announce("kernel")
+    """Blame a crash from now on on the kernel, and report it with `circumstance`, such as the config that is tried.
+
+    Call this from inside the kernel's call. The circumstance holds until the enclosing `error_context` ends.
+    """
+    global _context
+    _context = replace(_context, circumstance=circumstance)
+    _notify_listeners("kernel")
 
 
 def begin_another_call() -> None:
-    """Say, inside `acting`, that the party's code is called again. The time limit is for one call."""
-    _announce(_parties[-1] if _parties else "kernel")
+    """Restart the time limit, which is for one call, because the current party's code is about to be called again."""
+    _notify_listeners(_party_stack[-1] if _party_stack else "kernel")
 
 
-def wait_with(synchronize: Callable[[], None]) -> None:
+def set_synchronizer(synchronize: Callable[[], None]) -> None:
+    """Set the function with which this module waits for the device."""
     global _synchronize
     _synchronize = synchronize
 
 
 def synchronize() -> None:
+    """Wait until the current case's device has finished its queued work."""
     _synchronize()
 
 
 def context_works() -> bool:
-    """Whether the device still answers. After an illegal address, every later call in the process fails."""
+    """Return whether the device still answers. After an illegal address, every later call in the process fails."""
     try:
         _synchronize()
     except RuntimeError:
@@ -183,32 +205,44 @@ def context_works() -> bool:
 
 
 def describe(error: BaseException) -> str:
-    """The exception, and the innermost line of the project's own code that it passed through."""
+    """Return an exception's type and message, with the innermost line of the project's code that it passed through."""
     text = f"{type(error).__name__}: {str(error).strip()[:2000]}".removesuffix(": ")
     text = text.encode(errors="backslashreplace").decode()  # a lone surrogate cannot be sent or stored
     root = Path.cwd()
-    cause: BaseException | None = error
-    frames: list[traceback.FrameSummary] = []
-    while cause is not None and len(frames) < 2000:
-        frames += traceback.extract_tb(cause.__traceback__)
-        cause = cause.__cause__
-    for frame in reversed(frames):
+    for frame in reversed(_extract_frames_with_causes(error)):
         file = Path(frame.filename)
-        if file.is_relative_to(root) and not file.is_relative_to(_PLATFORM) and "site-packages" not in file.parts:
+        is_third_party = file.is_relative_to(_KERNELGATE_FOLDER) or "site-packages" in file.parts
+        if file.is_relative_to(root) and not is_third_party:
             return f"{text}\n  at {file.relative_to(root)}:{frame.lineno}, in {frame.name}"
     return text
 
 
 def signature_of(error: BaseException) -> str:
-    """Say which exception this is, in words that two revisions share if they fail in the same way."""
-    for _ in range(100):  # a chain of causes can be a circle
+    """Return the type and first line of an exception's root cause, without paths, addresses or numbers.
+
+    Two revisions that fail in the same way give the same signature.
+    """
+    for _ in range(_MAX_CAUSES):
         error = error.__cause__ or error
-    words = str(error).strip().partition("\n")[0][:200]
-    if not words and (frames := traceback.extract_tb(error.__traceback__)):  # as of a bare `assert`
-        words = frames[-1].line or ""
-    return f"{type(error).__name__}: {_INCIDENTAL.sub('', words)}"
+    first_line = str(error).strip().partition("\n")[0][:200]
+    if not first_line:  # as with a bare `assert`
+        frames = traceback.extract_tb(error.__traceback__)
+        if frames:
+            first_line = frames[-1].line or ""
+    return f"{type(error).__name__}: {_INCIDENTAL_DETAILS.sub('', first_line)}"
 
 
-def _announce(party: Party) -> None:
+def _extract_frames_with_causes(error: BaseException) -> list[traceback.FrameSummary]:
+    """Return the frames of an exception's traceback, followed by those of each of its causes."""
+    frames: list[traceback.FrameSummary] = []
+    cause: BaseException | None = error
+    while cause is not None and len(frames) < _MAX_FRAMES:
+        frames += traceback.extract_tb(cause.__traceback__)
+        cause = cause.__cause__
+    return frames
+
+
+def _notify_listeners(party: Party) -> None:
+    """Tell each listener that this party's code is now running, and in which context."""
     for listener in listeners:
-        listener(replace(_under_way, party=party))
+        listener(replace(_context, party=party))

@@ -1,4 +1,7 @@
-"""Guard zones around every tensor that a kernel is given or allocates, and poison in those it leaves uninitialised."""
+"""Detects a kernel's out-of-bounds accesses and unwritten outputs.
+
+Every tensor that the kernel is given or allocates gets a guard zone on each side, and uninitialised ones are poisoned.
+"""
 
 import weakref
 from collections.abc import Mapping, Sequence
@@ -15,126 +18,157 @@ from .watching import Watcher
 # Repeated, these bytes read as NaN (or -1), and as a large finite number, in every dtype. A maximum ignores NaN.
 NAN, LARGE = 0xFF, 0x7B
 
-_NARROWEST_ZONE, _WIDEST_ZONE = 256 << 10, 16 << 20
+_MIN_ZONE_BYTES, _MAX_ZONE_BYTES = 256 << 10, 16 << 20
 _ALIGNMENT = 512
-_MOST_BYTES_OF_TEMPORARIES = 1 << 30
+_BYTES_BETWEEN_SWEEPS = 1 << 30
+_BEFORE, _AFTER = "before the start", "past the end"
+
+# The torch operations that allocate their result.
 _UNINITIALISED = frozenset({"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"})
 _INITIALISED = frozenset(
     {"clone", "_to_copy"}
-    | {form.format(value) for value in ("zeros", "ones", "full") for form in ("{}", "{}_like", "new_{}")}
+    | {"zeros", "zeros_like", "new_zeros"}
+    | {"ones", "ones_like", "new_ones"}
+    | {"full", "full_like", "new_full"}
 )
 
 
 @dataclass(frozen=True)
 class Fills:
+    """The byte that fills the guard zones, and the byte that fills uninitialised allocations."""
+
     zones: int = NAN
     allocations: int = NAN
 
 
 @dataclass
-class _Block:
+class _GuardedBuffer:
+    """The memory of one tensor, between two guard zones."""
+
     name: str
-    buffer: torch.Tensor
-    zone: int
-    # For an allocation of the kernel's own.
-    tensor: weakref.ref[torch.Tensor] | None = None
+    data: torch.Tensor
+    zone_bytes: int
+    # Set if the kernel allocated the tensor, and was not given it.
+    allocation: weakref.ref[torch.Tensor] | None = None
 
     @property
     def zones(self) -> dict[str, torch.Tensor]:
-        return {"before the start": self.buffer[: self.zone], "past the end": self.buffer[-self.zone :]}
+        """Return the two guard zones, by the words that name each side in a message."""
+        return {_BEFORE: self.data[: self.zone_bytes], _AFTER: self.data[-self.zone_bytes :]}
+
+    @property
+    def is_dead(self) -> bool:
+        """Return whether this is an allocation of the kernel's whose tensor has been freed."""
+        return self.allocation is not None and self.allocation() is None
 
 
 class Guards(Watcher):
-    """Guards the allocations made inside `with`, and the copies made by `clone`."""
+    """A dispatch mode that puts guard zones around the tensors allocated under it, and around the copies of `clone`."""
 
     def __init__(self, device: torch.device, fills: Fills) -> None:
         super().__init__(device)
-        self._fills = fills
-        self._blocks: list[_Block] = []
-        self._bytes_since_sweep = 0
-        self._writes: list[str] = []
         self.stray_bytes = 0
-        self._reads: dict[tuple[int, str], _Block] = {}
+        self._fills = fills
+        self._buffers: list[_GuardedBuffer] = []
+        self._bytes_since_sweep = 0
+        self._stray_writes: list[str] = []
+        # The buffers whose zones were read, by their address and the zone's side.
+        self._stray_reads: dict[tuple[int, str], _GuardedBuffer] = {}
 
     def clone(self, name: str, storage: torch.UntypedStorage) -> torch.UntypedStorage:
+        """Return a copy of an input's storage between guard zones. One that is empty or on another device gets none."""
         if storage.device != self._device or not storage.nbytes():
             return storage.clone()
         return self._allocate(name, storage.nbytes(), contents=storage)
 
     def is_stray(self, addresses: np.ndarray) -> bool:
-        return bool(self._zones_holding(addresses))
+        """Return whether any of these addresses lies in a guard zone."""
+        return bool(self._find_zones_containing(addresses))
 
     def note_load(self, addresses: np.ndarray) -> None:
-        self._reads |= self._zones_holding(addresses)
+        """Record as an out-of-bounds read each guard zone in which one of a load's addresses lies."""
+        self._stray_reads |= self._find_zones_containing(addresses)
 
     def release(self, results: Mapping[str, torch.Tensor]) -> tuple[list[str], list[str]]:
-        """Free the guards, and say where the kernel wrote and read outside a tensor. `results` lend their names."""
+        """Free the guarded buffers, and return descriptions of the kernel's out-of-bounds writes and of its reads.
+
+        An allocation that is among `results` is called by its name there.
+        """
         names = {tensor.untyped_storage().data_ptr(): name for name, tensor in results.items()}
-        for block in self._blocks:
-            if block.tensor is not None:
-                block.name = names.get(block.buffer.data_ptr() + block.zone, block.name)
-        self._inspect(self._blocks)
-        reads = [f"{side} of {block.name}" for (_, side), block in self._reads.items()]
-        self._blocks, self._reads = [], {}
-        return self._writes, reads
+        for buffer in self._buffers:
+            if buffer.allocation is not None:
+                buffer.name = names.get(buffer.data.data_ptr() + buffer.zone_bytes, buffer.name)
+        self._record_stray_writes(self._buffers)
+        reads = [f"{side} of {buffer.name}" for (_, side), buffer in self._stray_reads.items()]
+        self._buffers, self._stray_reads = [], {}
+        return self._stray_writes, reads
 
     def after(self, operation: str, result: Any, keywords: Mapping[str, Any]) -> Any:
-        is_fresh = operation in _UNINITIALISED or operation in _INITIALISED
-        if not (is_fresh and type(result) is torch.Tensor and result.layout == torch.strided):
+        """Replace a newly allocated tensor by one between guard zones, and poison it if it is uninitialised."""
+        is_allocation = operation in _UNINITIALISED or operation in _INITIALISED
+        if not (is_allocation and type(result) is torch.Tensor and result.layout == torch.strided):
             return result
         storage = result.untyped_storage()
         if result.device != self._device or not storage.nbytes() or result.is_quantized or keywords.get("pin_memory"):
             return result
-        self._sweep(storage.nbytes())
+        self._sweep_if_due(storage.nbytes())
         contents = storage if operation in _INITIALISED else None
-        inside = self._allocate(f"an allocation of shape {tuple(result.shape)}", storage.nbytes(), contents)
+        guarded_storage = self._allocate(f"an allocation of shape {tuple(result.shape)}", storage.nbytes(), contents)
         if contents is None and self._fills.allocations != self._fills.zones:
-            bytes_of(inside).fill_(self._fills.allocations)
-        guarded = viewing(inside, like=result)
-        self._blocks[-1].tensor = weakref.ref(guarded)
+            bytes_of(guarded_storage).fill_(self._fills.allocations)
+        guarded = viewing(guarded_storage, like=result)
+        self._buffers[-1].allocation = weakref.ref(guarded)
         return guarded
 
-    def _zones_holding(self, addresses: np.ndarray) -> dict[tuple[int, str], _Block]:
+    def _find_zones_containing(self, addresses: np.ndarray) -> dict[tuple[int, str], _GuardedBuffer]:
+        """Return the buffers with one of these addresses in a guard zone, by their own address and the zone's side."""
         if not addresses.size:
             return {}
-        lowest, highest, found = int(addresses.min()), int(addresses.max()), {}
-        for block in self._blocks:
-            start = block.buffer.data_ptr()
-            end = start + block.buffer.nbytes
-            for side, first in (("before the start", start), ("past the end", end - block.zone)):
-                beyond = first + block.zone
-                if lowest < beyond and highest >= first and ((addresses >= first) & (addresses < beyond)).any():
-                    found[start, side] = block
+        lowest, highest = int(addresses.min()), int(addresses.max())
+        found = {}
+        for buffer in self._buffers:
+            start = buffer.data.data_ptr()
+            end = start + buffer.data.nbytes
+            for side, zone_start in ((_BEFORE, start), (_AFTER, end - buffer.zone_bytes)):
+                zone_end = zone_start + buffer.zone_bytes
+                may_overlap = lowest < zone_end and highest >= zone_start
+                if may_overlap and ((addresses >= zone_start) & (addresses < zone_end)).any():
+                    found[start, side] = buffer
         return found
 
     def _allocate(self, name: str, size: int, contents: torch.UntypedStorage | None) -> torch.UntypedStorage:
-        zone = min(max(size, _NARROWEST_ZONE), _WIDEST_ZONE) // _ALIGNMENT * _ALIGNMENT
-        block = _Block(
-            name, torch.full((size + 2 * zone,), self._fills.zones, dtype=torch.uint8, device=self._device), zone
-        )
-        self._blocks.append(block)
+        """Return a new storage of `size` bytes between guard zones, which holds `contents` or else the zones' fill."""
+        zone_bytes = min(max(size, _MIN_ZONE_BYTES), _MAX_ZONE_BYTES) // _ALIGNMENT * _ALIGNMENT
+        data = torch.full((size + 2 * zone_bytes,), self._fills.zones, dtype=torch.uint8, device=self._device)
+        self._buffers.append(_GuardedBuffer(name, data, zone_bytes))
         # A storage of its own, since some code takes a fresh tensor's offset to be zero.
-        inside = block.buffer.untyped_storage()[zone : zone + size]
-        return inside if contents is None else inside.copy_(contents)
+        storage = data.untyped_storage()[zone_bytes : zone_bytes + size]
+        return storage if contents is None else storage.copy_(contents)
 
-    def _sweep(self, size: int) -> None:
-        """Lets go of dead temporaries, so that a loop of them does not fill the device."""
-        self._bytes_since_sweep += size + 2 * _NARROWEST_ZONE
-        if self._bytes_since_sweep > _MOST_BYTES_OF_TEMPORARIES:
+    def _sweep_if_due(self, size: int) -> None:
+        """Count an allocation of `size` bytes, and after each gigabyte, check and free the buffers of dead tensors.
+
+        Otherwise a loop that makes temporaries would fill the device.
+        """
+        self._bytes_since_sweep += size + 2 * _MIN_ZONE_BYTES
+        if self._bytes_since_sweep > _BYTES_BETWEEN_SWEEPS:
             self._bytes_since_sweep = 0
-            dead = {id(block): block for block in self._blocks if block.tensor is not None and block.tensor() is None}
-            self._inspect(list(dead.values()))
-            self._blocks = [block for block in self._blocks if id(block) not in dead]
+            dead = {id(buffer): buffer for buffer in self._buffers if buffer.is_dead}
+            self._record_stray_writes(list(dead.values()))
+            self._buffers = [buffer for buffer in self._buffers if id(buffer) not in dead]
 
-    def _inspect(self, blocks: Sequence[_Block]) -> None:
-        if not blocks:
+    def _record_stray_writes(self, buffers: Sequence[_GuardedBuffer]) -> None:
+        """Record as an out-of-bounds write each guard zone of these buffers that no longer holds its fill."""
+        if not buffers:
             return
         synchronize()
-        every_zone = torch.cat([zone for block in blocks for zone in block.zones.values()])
-        if not (every_zone.view(torch.int64) != int.from_bytes([self._fills.zones] * 8, signed=True)).any():
+        # Nearly always nothing was written, which one comparison of whole words shows.
+        every_zone = torch.cat([zone for buffer in buffers for zone in buffer.zones.values()])
+        fill_word = int.from_bytes([self._fills.zones] * 8, signed=True)
+        if not (every_zone.view(torch.int64) != fill_word).any():
             return
-        for block in blocks:
-            for side, zone in block.zones.items():
+        for buffer in buffers:
+            for side, zone in buffer.zones.items():
                 if count := int((zone != self._fills.zones).sum()):
                     self.stray_bytes += count
-                    self._writes.append(f"{count:,} bytes {side} of {block.name}")
+                    self._stray_writes.append(f"{count:,} bytes {side} of {buffer.name}")

@@ -45,6 +45,7 @@ class HeadModules:
             return
 
         def get_from_head_version(name: str) -> object:
+            """Return an attribute of the head's version of the module. Outside `preferred_for`, there is none."""
             if not self._is_preferred or name.startswith("__"):
                 raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
             return getattr(importlib.import_module(head_version), name)

@@ -48,6 +48,7 @@ class ImportHook:
         """Return a replacement for a loader's `exec_module` method, which runs it inside `around_execution`."""
 
         def exec_module(loader: Any, module: ModuleType) -> None:
+            """Execute a module with the loader's own method, inside `around_execution`."""
             with self._around_execution(module):
                 original(loader, module)
 

@@ -12,17 +12,21 @@ import numpy as np
 import torch
 
 from .blame import Opaque
+from .torch_internals import MODULE_MEMBER_TABLES
 
-_PLAIN = (torch.Tensor, int, float, type(None))
-# Results that hold no numbers.
-_LABELS = (type(None), str, Enum, type, torch.dtype, torch.device, torch.layout, torch.memory_format)
-_DEEPEST_OBJECT = 4
-_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+_COMMON_LEAF_TYPES = (torch.Tensor, int, float, type(None))
+# Results that hold no numbers, and so need no judging.
+_NON_NUMERIC_TYPES = (type(None), str, Enum, type, torch.dtype, torch.device, torch.layout, torch.memory_format)
+# How many objects deep an unknown object's attributes are searched for tensors.
+_MAX_OBJECT_DEPTH = 4
+
+# The key under which a container holds a child, the child's name, and the child.
+_Child = tuple[Any, str, Any]
 
 
 def leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """Yield everything that is not a container, with names such as `output[0]` and `output.loss`."""
-    children = _children(value, name)
+    """Yield everything inside `value` that is not a container, with names such as `output[0]` and `output.loss`."""
+    children = _list_children(value, name)
     if children is None:
         yield name, value
     else:
@@ -31,88 +35,111 @@ def leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
 
 
 def map_leaves(change: Callable[[str, Any], Any], value: Any, name: str) -> Any:
-    children = _children(value, name)
+    """Return a copy of a nested container in which each leaf is replaced by `change(leaf_name, leaf)`."""
+    children = _list_children(value, name)
     if children is None:
         return change(name, value)
     changed = {key: map_leaves(change, child, child_name) for key, child_name, child in children}
-    if isinstance(value, tuple | list):
-        return getattr(value, "_make", type(value))(list(changed.values()))
-    duplicate = copy.copy(value)
-    if isinstance(value, torch.nn.Module):
-        vars(duplicate).update({table: dict(vars(value)[table]) for table in _MODULE_TABLES})
-    for key, child in changed.items():
-        if isinstance(value, torch.nn.Module):
-            vars(duplicate)[key[0]][key[1]] = child  # `setattr` would insist on a Parameter
-        elif isinstance(value, dict):
-            duplicate[key] = child
-        else:
-            object.__setattr__(duplicate, key, child)  # the dataclass may be frozen
-    return duplicate
+    return _copy_with_children(value, changed)
 
 
 def output_tensors(returned: Any) -> dict[str, torch.Tensor]:
-    """Name what an operator returned. Numbers and arrays count as tensors, as do those that an object holds."""
-    return dict(each for name, value in leaves(returned, "output") for each in _tensors_in(value, name))
+    """Return by name the tensors in an operator's result, also inside objects. Numbers and arrays become tensors."""
+    found: dict[str, torch.Tensor] = {}
+    for name, value in leaves(returned, "output"):
+        found.update(_leaf_as_tensors(value, name))
+    return found
 
 
 def judged_tensors(returned: Any) -> dict[str, torch.Tensor]:
-    """Name what an operator returned, and refuse any part of it that would go unjudged."""
+    """Return by name the tensors in an operator's result, and raise OpaqueResult if any part would go unjudged."""
     found: dict[str, torch.Tensor] = {}
     for name, value in leaves(returned, "output"):
-        if not (tensors := _tensors_in(value, name)) and not isinstance(value, _LABELS):
+        tensors = _leaf_as_tensors(value, name)
+        if not tensors and not isinstance(value, _NON_NUMERIC_TYPES):
             advice = "have the kernel and the reference return the tensors in it, through a small wrapper if need be"
             raise Opaque(f"kernelgate cannot look into {name}, which is a {type(value).__name__}; {advice}")
         found.update(tensors)
     return found
 
 
-def dense(tensor: torch.Tensor) -> torch.Tensor:
+def to_dense(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a sparse or nested tensor as an ordinary one, padded with zeros. Return any other as it is."""
     if tensor.is_nested:
         return torch.nested.to_padded_tensor(tensor, 0)
     return tensor if tensor.layout == torch.strided else tensor.to_dense()
 
 
-def _tensors_in(value: Any, name: str) -> list[tuple[str, torch.Tensor]]:
+def _leaf_as_tensors(value: Any, name: str) -> list[tuple[str, torch.Tensor]]:
+    """Return the named tensors that one leaf of a result amounts to: a number as a tensor, or those that it holds."""
     if isinstance(value, int | float | complex):
         return [(name, torch.from_numpy(np.array(value)))]
-    return list(_held_by(value, name, _DEEPEST_OBJECT))
+    return list(_find_tensors(value, name, _MAX_OBJECT_DEPTH))
 
 
-def _held_by(value: Any, name: str, depth: int) -> Iterator[tuple[str, torch.Tensor]]:
+def _find_tensors(value: Any, name: str, depth: int) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield a tensor or an array as a named dense tensor. Search any other object's attributes, `depth` levels deep."""
     if isinstance(value, torch.Tensor) and value.is_quantized:
         yield name, value.dequantize()
-    elif isinstance(value, torch.Tensor) and _wraps_others(value):
+    elif isinstance(value, torch.Tensor) and _is_wrapper_subclass(value):
         for part in value.__tensor_flatten__()[0]:  # type: ignore[attr-defined]
-            yield from _held_by(getattr(value, part), f"{name}.{part}", depth)
+            yield from _find_tensors(getattr(value, part), f"{name}.{part}", depth)
     elif isinstance(value, torch.Tensor):
-        yield name, dense(value)
+        yield name, to_dense(value)
     elif isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
         yield name, torch.from_numpy(np.array(value))
     elif hasattr(type(value), "__dlpack__") and not isinstance(value, np.ndarray):
         yield name, torch.from_dlpack(value)
     elif depth and not isinstance(value, type | ModuleType | FunctionType):
-        slots = [slot for kind in type(value).__mro__ for slot in vars(kind).get("__slots__", ())]
-        parts = {slot: getattr(value, slot, None) for slot in slots} | getattr(value, "__dict__", {})
-        for inner_name, inner in leaves(list(value) if isinstance(value, deque) else parts, name):
-            yield from _held_by(inner, inner_name, depth - 1)
+        contents = list(value) if isinstance(value, deque) else _attributes_of(value)
+        for inner_name, inner in leaves(contents, name):
+            yield from _find_tensors(inner, inner_name, depth - 1)
 
 
-def _wraps_others(tensor: torch.Tensor) -> bool:
-    """Whether a tensor only stands for others, as a quantised one does for its codes and scales."""
+def _attributes_of(value: object) -> dict[str, Any]:
+    """Return an object's attributes by name, from both its slots and its `__dict__`."""
+    slots = [slot for cls in type(value).__mro__ for slot in vars(cls).get("__slots__", ())]
+    return {slot: getattr(value, slot, None) for slot in slots} | getattr(value, "__dict__", {})
+
+
+def _is_wrapper_subclass(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor only wraps other tensors, as a quantised one wraps its codes and scales."""
     return hasattr(tensor, "__tensor_flatten__") and not (tensor.is_nested or tensor.requires_grad)
 
 
-def _children(value: Any, name: str) -> list[tuple[Any, str, Any]] | None:
-    if isinstance(value, _PLAIN):
+def _list_children(value: Any, name: str) -> list[_Child] | None:
+    """Return the key, name and value of each direct child of a container, or None if `value` is not a container."""
+    if isinstance(value, _COMMON_LEAF_TYPES):
         return None
     if isinstance(value, tuple | list):
         return [(index, f"{name}[{index}]", child) for index, child in enumerate(value)]
     if isinstance(value, dict):
         return [(key, f"{name}.{key}", child) for key, child in value.items()]
     if isinstance(value, torch.nn.Module):
-        members = ((table, key, child) for table in _MODULE_TABLES for key, child in vars(value)[table].items())
-        return [((table, key), f"{name}.{key}", child) for table, key, child in members]
+        children: list[_Child] = []
+        for table in MODULE_MEMBER_TABLES:
+            children += [((table, key), f"{name}.{key}", child) for key, child in vars(value)[table].items()]
+        return children
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = [field.name for field in dataclasses.fields(value)]
         return [(field, f"{name}.{field}", getattr(value, field)) for field in fields]
     return None
+
+
+def _copy_with_children(container: Any, children: dict[Any, Any]) -> Any:
+    """Return a shallow copy of a container that holds these children, whose keys are those of `_list_children`."""
+    if isinstance(container, tuple | list):
+        make = getattr(container, "_make", type(container))  # a named tuple has `_make`
+        return make(list(children.values()))
+    duplicate = copy.copy(container)
+    if isinstance(container, torch.nn.Module):
+        vars(duplicate).update({table: dict(vars(container)[table]) for table in MODULE_MEMBER_TABLES})
+        for (table, key), child in children.items():
+            vars(duplicate)[table][key] = child  # `setattr` would insist on a Parameter
+    elif isinstance(container, dict):
+        for key, child in children.items():
+            duplicate[key] = child
+    else:
+        for field, child in children.items():
+            object.__setattr__(duplicate, field, child)  # the dataclass may be frozen
+    return duplicate

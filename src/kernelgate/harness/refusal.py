@@ -1,28 +1,40 @@
-"""Tells a kernel that declines a call from one that trips over it."""
+"""Tells a kernel that rejects its arguments on purpose from one that breaks on them."""
 
 import dis
 import re
+from types import TracebackType
 
-_DECLINES = re.compile(
+from .torch_internals import is_assertion_helper
+
+_REJECTION_MESSAGE = re.compile(
     r"contiguous|\bstrides?\b|\baligned\b|not supported|unsupported"
     r"|second time|inplace operation|in-place|retain_graph|donated buffer",  # autograd's own refusals
     re.IGNORECASE,
 )
-_TRIPS = re.compile(r"view size is not compatible|CUDA error|Triton Error|InterpreterError|single memory location")
+_ACCIDENT_MESSAGE = re.compile(
+    r"view size is not compatible|CUDA error|Triton Error|InterpreterError|single memory location"
+)
 
 
 def is_deliberate(error: BaseException) -> bool:
-    """The project's own `raise` or `assert`, or a message that names what is not accepted."""
-    if _TRIPS.search(f"{type(error).__name__} {error}"):
+    """Return whether an exception rejects a call on purpose.
+
+    It does if it comes from the project's own `raise` or `assert`, or if its message names what is not accepted.
+    """
+    if _ACCIDENT_MESSAGE.search(f"{type(error).__name__} {error}"):
         return isinstance(error.__cause__, AssertionError)  # a static assertion, in the interpreter
     if isinstance(error, NotImplementedError) or type(error).__name__ == "CompileTimeAssertionFailure":
         return True
-    last = error.__traceback__
-    while last and last.tb_next:
-        last = last.tb_next
-    assert last is not None
-    frame = last.tb_frame
-    is_raise = dis.opname[frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    assert error.__traceback__ is not None
+    return _ends_in_explicit_raise(error.__traceback__) or bool(_REJECTION_MESSAGE.search(str(error)))
+
+
+def _ends_in_explicit_raise(traceback: TracebackType) -> bool:
+    """Return whether a traceback ends in `torch._check`, or in a `raise` or `assert` outside torch and Triton."""
+    while traceback.tb_next:
+        traceback = traceback.tb_next
+    frame = traceback.tb_frame
+    if dis.opname[frame.f_code.co_code[traceback.tb_lasti]] != "RAISE_VARARGS":
+        return False
     package = frame.f_globals.get("__name__", "").partition(".")[0]
-    is_torch_check = frame.f_code.co_name in ("_check_with", "_assert")
-    return (is_raise and (package not in ("torch", "triton") or is_torch_check)) or bool(_DECLINES.search(str(error)))
+    return package not in ("torch", "triton") or is_assertion_helper(frame)

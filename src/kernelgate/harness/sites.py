@@ -1,4 +1,7 @@
-"""Reads a source file for what a call can reach in it, and for the values that it tests."""
+"""Reads a source file for its coverage sites, and for the constants that its functions use and test for.
+
+A coverage site is something that a call can reach: a line, one side of a branch, a loop's second turn or a false mask.
+"""
 
 import ast
 import functools
@@ -6,96 +9,154 @@ import linecache
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-Function = ast.FunctionDef | ast.AsyncFunctionDef
-# The place of the mask among each memory operation's arguments.
-_MASKS = {"load": 1, "store": 2, **{f"atomic_{name}": 2 for name in ("add", "max", "min", "and", "or", "xor", "xchg")}}
+FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef
+
+# The position of the mask among the arguments of each of Triton's memory operations.
+_MASK_POSITIONS = {
+    "load": 1,
+    "store": 2,
+    **{f"atomic_{name}": 2 for name in ("add", "max", "min", "and", "or", "xor", "xchg")},
+}
 
 
 @dataclass(frozen=True)
-class Source:
+class ParsedSource:
+    """A Python file's lines and syntax tree."""
+
     lines: list[str]
     module: ast.Module
-    functions: list[Function]
+    # Nested ones too, each after the function that holds it.
+    functions: list[FunctionNode]
     # The innermost statement on each line.
     statements: dict[int, ast.stmt]
 
-    def function_at(self, line: int) -> Function | None:
-        return next((it for it in reversed(self.functions) if it.lineno <= line <= (it.end_lineno or 0)), None)
+    def function_at(self, line: int) -> FunctionNode | None:
+        """Return the innermost function that contains a line, or None."""
+        for function in reversed(self.functions):
+            if line in line_range(function):
+                return function
+        return None
 
 
 @functools.cache
-def source_of(file: str) -> Source:
+def source_of(file: str) -> ParsedSource:
+    """Read and parse a Python file, once for each process."""
     lines = linecache.getlines(file)
     module = ast.parse("".join(lines))
     nodes = [node for node in ast.walk(module) if isinstance(node, ast.stmt)]  # the outer ones come first
-    statements = {line: node for node in nodes for line in range(node.lineno, (node.end_lineno or 0) + 1)}
-    return Source(lines, module, [node for node in nodes if isinstance(node, Function)], statements)
+    statements = {line: node for node in nodes for line in line_range(node)}
+    return ParsedSource(lines, module, [node for node in nodes if isinstance(node, FunctionNode)], statements)
 
 
-def is_kernel(function: Function) -> bool:
-    return any(ast.unparse(each).partition("(")[0].endswith("jit") for each in function.decorator_list)
+def line_range(statement: ast.stmt) -> range:
+    """Return the numbers of all the lines that a statement spans."""
+    return range(statement.lineno, (statement.end_lineno or 0) + 1)
 
 
-def sites_in(function: Function) -> Iterator[tuple[int, str]]:
-    """Yield each statement's line with each thing that there is to reach on it."""
-    for statement in _statements(function.body):
-        yield statement.lineno, "line"
-        has_own_lines = (
-            isinstance(statement, ast.If | ast.For | ast.While) and statement.body[0].lineno > statement.lineno
-        )
-        if isinstance(statement, ast.If) and has_own_lines:
-            yield from ((statement.lineno, side) for side in ("true", "false"))
-        elif has_own_lines:
-            yield statement.lineno, "second turn"
-        parts = [part for part in ast.iter_child_nodes(statement) if isinstance(part, ast.expr) and is_kernel(function)]
-        for call in (node for part in parts for node in ast.walk(part) if isinstance(node, ast.Call)):
-            if getattr(call.func, "attr", None) == "where":
-                yield from ((statement.lineno, side) for side in ("where true", "where false"))
-            elif mask_of(call):
-                yield statement.lineno, "mask false"
+def is_kernel(function: FunctionNode) -> bool:
+    """Return whether a function has a decorator whose name ends in `jit`, as a Triton function does."""
+    return any(ast.unparse(decorator).partition("(")[0].endswith("jit") for decorator in function.decorator_list)
+
+
+def find_sites(function: FunctionNode) -> Iterator[tuple[int, str]]:
+    """Yield each coverage site of a function, as its statement's line and its kind, such as "line" or "true"."""
+    has_lanes = is_kernel(function)
+    for statement in _walk_executable_statements(function.body):
+        kinds = ["line", *_branch_site_kinds(statement)]
+        if has_lanes:
+            kinds += _lane_site_kinds(statement)
+        for kind in kinds:
+            yield statement.lineno, kind
 
 
 def mask_of(call: ast.Call) -> ast.expr | None:
-    """Give the mask of a load, a store or an atomic operation."""
-    if (
-        (at := _MASKS.get(getattr(call.func, "attr", ""))) is None
-        or not call.args
-        or isinstance(call.args[0], ast.List)
-    ):
+    """Return the mask argument of a Triton load, store or atomic operation. None if it has none, or a constant one."""
+    position = _MASK_POSITIONS.get(getattr(call.func, "attr", ""))
+    if position is None or not call.args or isinstance(call.args[0], ast.List):  # a descriptor takes a list of offsets
         return None
-    mask = next((it.value for it in call.keywords if it.arg == "mask"), call.args[at] if len(call.args) > at else None)
-    return None if isinstance(mask, ast.Constant) else mask
+    by_keyword = [keyword.value for keyword in call.keywords if keyword.arg == "mask"]
+    masks = by_keyword or call.args[position:]
+    if not masks or isinstance(masks[0], ast.Constant):
+        return None
+    return masks[0]
 
 
-def names_in(function: Function) -> set[str]:
-    return {getattr(node, "id", None) or getattr(node, "attr", "") for node in ast.walk(function)}
+def find_names(function: FunctionNode) -> set[str]:
+    """Return the names of all the variables and attributes that a function mentions."""
+    return set(_list_identifiers(function))
 
 
-def numbers_in(function: Function, source: Source) -> set[int]:
-    """Give the whole numbers in a function, and in the module's constants that it names."""
-    names = names_in(function)
-    constants = [it for it in source.module.body if isinstance(it, ast.Assign) and ast.unparse(it.targets[0]) in names]
-    nodes = (node for root in (function, *constants) for node in ast.walk(root))
+def find_integers(function: FunctionNode, source: ParsedSource) -> set[int]:
+    """Return the integer literals in a function, and in the module's constants that the function names."""
+    names = find_names(function)
+    roots: list[ast.AST] = [function]
+    for statement in source.module.body:
+        if isinstance(statement, ast.Assign) and ast.unparse(statement.targets[0]) in names:
+            roots.append(statement)
+    nodes = (node for root in roots for node in ast.walk(root))
     return {node.value for node in nodes if isinstance(node, ast.Constant) and type(node.value) is int}
 
 
-def tested_in(function: Function) -> Iterator[tuple[str, int | float | str]]:
-    """Yield the first name in each comparison, in lower case, with each constant that it is compared with."""
-    for node in ast.walk(function):
-        parts = list(ast.walk(node)) if isinstance(node, ast.Compare) else []
-        names = [
-            getattr(it, "id", None) or getattr(it, "attr", "")
-            for it in parts
-            if isinstance(it, ast.Name | ast.Attribute)
-        ]
-        values = [it.value for it in parts if isinstance(it, ast.Constant) and isinstance(it.value, int | float | str)]
-        yield from ((name.lower(), it) for name in names[:1] for it in values if isinstance(it, str) or abs(it) < 2**31)
+def find_compared_constants(function: FunctionNode) -> Iterator[tuple[str, int | float | str]]:
+    """Yield each constant in a function's comparisons, paired with that comparison's first name in lower case."""
+    for comparison in ast.walk(function):
+        if not isinstance(comparison, ast.Compare):
+            continue
+        names = _list_identifiers(comparison)
+        if not names:
+            continue
+        for node in ast.walk(comparison):
+            value = node.value if isinstance(node, ast.Constant) else None
+            if isinstance(value, str) or (isinstance(value, int | float) and fits_int32(value)):
+                yield names[0].lower(), value
 
 
-def _statements(body: list[ast.stmt]) -> Iterator[ast.stmt]:
+def fits_int32(number: float) -> bool:
+    """Return whether a number's magnitude is below 2**31."""
+    return abs(number) < 2**31
+
+
+def _list_identifiers(root: ast.AST) -> list[str]:
+    """Return the names of the variables and attributes in a syntax tree, the outermost first."""
+    identifiers = []
+    for node in ast.walk(root):
+        if isinstance(node, ast.Name):
+            identifiers.append(node.id)
+        elif isinstance(node, ast.Attribute):
+            identifiers.append(node.attr)
+    return identifiers
+
+
+def _branch_site_kinds(statement: ast.stmt) -> list[str]:
+    """Return the kinds of coverage site that an `if` or a loop adds: its two sides, or its second turn."""
+    if not isinstance(statement, ast.If | ast.For | ast.While):
+        return []
+    if statement.body[0].lineno <= statement.lineno:  # tracing lines cannot show a body on the statement's own line
+        return []
+    return ["true", "false"] if isinstance(statement, ast.If) else ["second turn"]
+
+
+def _lane_site_kinds(statement: ast.stmt) -> list[str]:
+    """Return the kinds of coverage site that a kernel's statement has for its `where` calls and its masks."""
+    kinds = []
+    expressions = [child for child in ast.iter_child_nodes(statement) if isinstance(child, ast.expr)]
+    for expression in expressions:
+        for node in ast.walk(expression):
+            if not isinstance(node, ast.Call):
+                continue
+            if getattr(node.func, "attr", None) == "where":
+                kinds += ["where true", "where false"]
+            elif mask_of(node):
+                kinds.append("mask false")
+    return kinds
+
+
+def _walk_executable_statements(body: list[ast.stmt]) -> Iterator[ast.stmt]:
+    """Yield the statements in a body that execute, nested ones too, but not those inside an inner function or class."""
     for statement in body:
-        is_text = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
-        if not is_text and not isinstance(statement, ast.Global | ast.Nonlocal | ast.Try):
+        is_docstring = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+        if not is_docstring and not isinstance(statement, ast.Global | ast.Nonlocal | ast.Try):
             yield statement
-        if not isinstance(statement, Function | ast.ClassDef):
-            yield from _statements([it for it in ast.iter_child_nodes(statement) if isinstance(it, ast.stmt)])
+        if not isinstance(statement, FunctionNode | ast.ClassDef):
+            children = [child for child in ast.iter_child_nodes(statement) if isinstance(child, ast.stmt)]
+            yield from _walk_executable_statements(children)

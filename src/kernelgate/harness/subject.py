@@ -1,4 +1,4 @@
-"""One case of one operator, with its code imported and ready to call."""
+"""Defines the subject: one case of one operator, with its code imported and ready to call."""
 
 import copy
 import inspect
@@ -15,7 +15,7 @@ from ..errors import suggest
 from ..records.case import Callee, Case, is_dtype_key, without_reference
 from ..records.requests import Party
 from ..records.result import Reason
-from .blame import BadManifest, Raised, Skip, acting, during, wait_with
+from .blame import BadManifest, Raised, Skip, acting, during, set_synchronizer
 from .importing import resolve
 from .inputs import Inputs
 from .settings import allow_tf32
@@ -23,20 +23,24 @@ from .settings import allow_tf32
 if TYPE_CHECKING:
     from ..backends.base import Backend
 
-# Takes an import path and its key in the manifest.
-Load = Callable[[str, str], Callable[..., Any]]
+# Takes an import path and its key in the manifest, and returns the callable.
+Loader = Callable[[str, str], Callable[..., Any]]
+# The name by which a manifest refers to the gradient that flows into the backward pass.
 INCOMING_GRADIENT = "grad_output"
 
 T = TypeVar("T")
 
 
 class Subject:
-    """`peer` names a peer to call in the kernel's place."""
+    """One case with its kernel imported, which makes the case's inputs and binds the kernel and the reference to them.
+
+    `peer` names a peer to call in the kernel's place.
+    """
 
     def __init__(
-        self, case: Case, backend: "Backend", seed: int, peer: str | None = None, load: Load = resolve
+        self, case: Case, backend: "Backend", seed: int, peer: str | None = None, load: Loader = resolve
     ) -> None:
-        wait_with(backend.synchronize)
+        """Import the case's kernel, or raise Skip if this machine does not meet the case's requirements."""
         self.case, self.operator, self.seed = case, case.operator, seed
         self.backend, self.device = backend, backend.device
         # Variations of the inputs on which the reference has ended an earlier process.
@@ -45,80 +49,83 @@ class Subject:
         # from a generator of its own. Watching for these triples its time, so later runs do so only if need be.
         self.reference_narrows: bool | None = None
         self.reference_draws: bool | None = None
-        self._load, self._loaded = load, dict[str, Callable[..., Any]]()
-        _require_platform(case, backend)
+        self._loader = load
+        self._loaded: dict[str, Callable[..., Any]] = {}
+
+        set_synchronizer(backend.synchronize)
+        _skip_unless_requirements_are_met(case, backend)
         self._callee: Callee = self.operator.peers[peer] if peer else self.operator.kernel
         self._kernel = self.load("kernel", f"peers.{peer}" if peer else "kernel", self._callee.path)
 
     @property
     def written_arguments(self) -> list[str]:
+        """Return the names of the arguments that the manifest allows the kernel to write to."""
         return self.operator.mutates + self.operator.destroys
 
     @property
     def looseness(self) -> float:
-        return max((each.factor for each in self.case.loosen if self.backend.name in each.devices), default=1.0)
+        """Return the factor by which the manifest widens this case's error limits on this device, by default 1."""
+        return max((entry.factor for entry in self.case.loosen if self.backend.name in entry.devices), default=1.0)
 
     def with_seed(self, seed: int) -> Self:
+        """Return a copy of this subject that uses another random seed."""
         other = copy.copy(self)
         other.seed = seed
         return other
 
     def without_reference(self) -> Self:
+        """Return a copy of this subject whose operator has no reference."""
         other = copy.copy(self)
         other.case = without_reference(self.case)
         other.operator = other.case.operator
         return other
 
     def on_cpu(self) -> Self:
+        """Return a copy of this subject whose device is the CPU."""
         other = copy.copy(self)
         other.device = torch.device("cpu")
         return other
 
     def load(self, party: Party, key: str, path: str) -> Callable[..., Any]:
-        """Import one of the operator's functions. `key` is where the manifest names it."""
+        """Import one of the operator's functions, and blame a failure on `party`. `key` is its key in the manifest."""
         if path not in self._loaded:
             with during(is_importing=True), acting(party):
-                self._loaded[path] = self._load(path, f"ops.{self.operator.name}.{key}")
+                self._loaded[path] = self._loader(path, f"ops.{self.operator.name}.{key}")
             self.backend.begin_case()
             allow_tf32(self.case.tf32)
         return self._loaded[path]
 
     def reseed(self) -> None:
+        """Seed the random number generators of Python, NumPy and torch with this subject's seed."""
         seed_all(self.backend, self.seed)
 
     def has_drawn(self) -> bool:
-        """Whether torch has drawn random numbers since `reseed`."""
-        return any(
-            not torch.equal(each.get_state(), torch.Generator(each.device).manual_seed(self.seed).get_state())
-            for each in self.backend.generators()
-        )
+        """Return whether torch has drawn random numbers since `reseed`."""
+        for generator in self.backend.generators():
+            freshly_seeded = torch.Generator(generator.device).manual_seed(self.seed)
+            if not torch.equal(generator.get_state(), freshly_seeded.get_state()):
+                return True
+        return False
 
     def make_inputs(self) -> Inputs:
-        assert self.operator.inputs
-        maker = self.load("input maker", "inputs", self.operator.inputs)
-        values = {key: getattr(torch, value) if is_dtype_key(key) else value for key, value in self.case.params.items()}
-        values["device"] = self.device
-        self._require_keywords(maker, values)
-        self.reseed()
-        with acting("input maker"):
-            made = maker(**values)
-            if not isinstance(made, dict | tuple):
-                raise TypeError(f"it must return a dict or a tuple of arguments, not a {type(made).__name__}")
-        named = made if isinstance(made, dict) else dict(zip(self._positional_names(len(made)), made, strict=True))
-        self._require_named_arguments(named)
-        inputs = Inputs(named, positional=isinstance(made, tuple))
+        """Call the operator's input maker with the case's values and seed, and return the arguments that it makes."""
+        made = self._call_input_maker()
+        if isinstance(made, dict):
+            inputs = Inputs(made, positional=False)
+        else:
+            inputs = Inputs(dict(zip(self._name_positional_arguments(len(made)), made, strict=True)), positional=True)
+        self._validate_argument_names(inputs.values)
         for name, tensor in inputs.tensors.items():
             if tensor.layout != torch.strided or tensor.is_nested:
                 raise Skip(f"kernelgate cannot copy sparse or nested tensors such as {name}; pass their dense parts")
-        return inputs.with_data(lambda _, tensor: tensor)
+        return inputs.with_data(lambda _, tensor: tensor)  # makes each tensor a leaf
 
     def bind(self, inputs: Inputs) -> Callable[[], Any]:
-        """The kernel's call on these inputs, with any set-up already done."""
-        if not self._callee.setup:
-            kernel = self._kernel
-        else:
-            kernel = inputs.pass_to(self._kernel) if _parameters(self._kernel) != [] else self._kernel()
-            if _parameters(kernel) == []:
+        """Return a function without parameters that calls the kernel on these inputs. Any set-up is done at once."""
+        kernel = self._kernel
+        if self._callee.setup:
+            kernel = kernel() if _takes_no_arguments(kernel) else inputs.pass_to(kernel)
+            if _takes_no_arguments(kernel):
                 return kernel
         written = self.written_arguments
         if inputs.tensors_of(written).keys() & inputs.differentiable.keys():
@@ -126,85 +133,129 @@ class Subject:
         return lambda: inputs.pass_to(kernel)
 
     def reference(self, key: str = "reference") -> Callable[[Inputs], Any]:
-        """Give the reference, or with the key "truth" that function, as one that takes the inputs whole."""
+        """Return a function that calls the operator's reference on an `Inputs`, or its `truth` if that is the key."""
         function = self.load("reference", key, getattr(self.operator, key))
         return lambda inputs: inputs.pass_to(function)
 
     def remarks_on(self, inputs: Inputs) -> list[str]:
-        """Say what the reference for these inputs leaves unjudged."""
+        """Return a remark for each part of the result that the reference leaves unjudged. A declared case has none."""
         return []
 
     def unless_refused(self, variation: str, run_reference: Callable[[], T]) -> T | None:
-        """Run the reference on varied inputs. None if it refuses them, or did so in an earlier process."""
+        """Return `run_reference()`, or None if the reference refuses this variation of the inputs.
+
+        It is not called for a variation on which it has ended an earlier process.
+        """
         if variation in self.ruled_out:
             return None
         try:
             return run_reference()
-        except (Raised, Skip) as refusal:
-            if isinstance(refusal, Raised) and refusal.ends_the_case:
+        except Skip:
+            return None
+        except Raised as error:
+            if error.ends_the_case:
                 raise
             return None
 
-    def _require_named_arguments(self, made: Collection[str]) -> None:
-        operator = self.operator
-        dense = operator.contiguous if isinstance(operator.contiguous, list) else []
-        named = {"mutates": operator.mutates, "destroys": operator.destroys, "contiguous": dense}
-        for key, names in (named | {"batch_invariant": operator.batch_invariant}).items():
-            known = [*made, *([INCOMING_GRADIENT] if key == "destroys" else [])]
-            if key == "contiguous":  # an optional argument is made only in some cases
-                known += [each.name for each in _parameters(self._kernel) or [] if each.default is not each.empty]
-            for name in (name for name in names if name not in known):
-                why = "callers cannot choose a gradient's layout" if name == INCOMING_GRADIENT else suggest(name, known)
-                raise BadManifest(f"ops.{operator.name}.{key}: there is no argument {name!r}; {why}")
+    def _call_input_maker(self) -> dict[str, Any] | tuple[Any, ...]:
+        """Seed the generators, call the input maker with the case's values and the device, and return its result."""
+        assert self.operator.inputs
+        maker = self.load("input maker", "inputs", self.operator.inputs)
+        values = {key: getattr(torch, value) if is_dtype_key(key) else value for key, value in self.case.params.items()}
+        values["device"] = self.device
+        self._validate_maker_keywords(maker, values)
+        self.reseed()
+        with acting("input maker"):
+            made = maker(**values)
+            if not isinstance(made, dict | tuple):
+                raise TypeError(f"it must return a dict or a tuple of arguments, not a {type(made).__name__}")
+        return made
 
-    def _require_keywords(self, maker: Callable[..., Any], values: dict[str, Any]) -> None:
-        parameters = _parameters(maker)
+    def _validate_argument_names(self, made: Collection[str]) -> None:
+        """Raise BadManifest if a key such as `mutates` names an argument that is not among those that were `made`."""
+        operator = self.operator
+        self._require_known_arguments("mutates", operator.mutates, [*made])
+        self._require_known_arguments("destroys", operator.destroys, [*made, INCOMING_GRADIENT])
+        if isinstance(operator.contiguous, list):
+            parameters = _get_parameters(self._kernel) or []
+            # An optional argument is made only in some cases.
+            optional = [parameter.name for parameter in parameters if parameter.default is not parameter.empty]
+            self._require_known_arguments("contiguous", operator.contiguous, [*made, *optional])
+        self._require_known_arguments("batch_invariant", operator.batch_invariant, [*made])
+
+    def _require_known_arguments(self, key: str, names: Collection[str], known: list[str]) -> None:
+        """Raise BadManifest for the first of `names`, the value of the operator's `key`, that is not in `known`."""
+        for name in names:
+            if name not in known:
+                why = "callers cannot choose a gradient's layout" if name == INCOMING_GRADIENT else suggest(name, known)
+                raise BadManifest(f"ops.{self.operator.name}.{key}: there is no argument {name!r}; {why}")
+
+    def _validate_maker_keywords(self, maker: Callable[..., Any], values: dict[str, Any]) -> None:
+        """Raise BadManifest unless the input maker can be called with `values` as its keyword arguments."""
+        parameters = _get_parameters(maker)
         if parameters is None or any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
             return
-        where, names = f"ops.{self.operator.name}", [parameter.name for parameter in parameters]
-        for key in sorted(values.keys() - names):
+        where = f"ops.{self.operator.name}"
+        names = [parameter.name for parameter in parameters]
+        if unknown := values.keys() - names:
+            key = min(unknown)
             raise BadManifest(f"{where}: {self.operator.inputs} takes no keyword {key!r}; {suggest(key, names)}")
         try:
             inspect.Signature(parameters).bind(**values)
         except TypeError as error:
             raise BadManifest(f"{where}: the case {self.case.id} does not suit its input maker: {error}") from None
 
-    def _positional_names(self, count: int) -> list[str]:
-        reference = self.operator.reference
-        for function in (self._kernel, *([self.load("reference", "reference", reference)] if reference else [])):
-            names = [each.name for each in _parameters(function) or [] if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    def _name_positional_arguments(self, count: int) -> list[str]:
+        """Return names for `count` positional arguments: the kernel's, else the reference's, else `arg0` and so on."""
+        functions = [self._kernel]
+        if self.operator.reference:
+            functions.append(self.load("reference", "reference", self.operator.reference))
+        for function in functions:
+            parameters = _get_parameters(function) or []
+            names = [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
             if len(names) >= count:
                 return names[:count]
         return [f"arg{index}" for index in range(count)]
 
 
 def seed_all(backend: "Backend", seed: int) -> None:
+    """Seed the random number generators of Python, NumPy and the backend's devices."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     for generator in backend.generators():
         generator.manual_seed(seed)
 
 
-def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter] | None:
+def _get_parameters(function: Callable[..., Any]) -> list[inspect.Parameter] | None:
+    """Return a function's parameters, or None if it has no signature, as with many built-ins."""
     try:
         return list(inspect.signature(function).parameters.values())
-    except (TypeError, ValueError):  # built-ins do not say
+    except (TypeError, ValueError):
         return None
 
 
-def _require_platform(case: Case, backend: "Backend") -> None:
-    for needs in case.requires:
-        if needs.triton and not _has_triton(needs.triton, found := backend.describe().versions.get("triton")):
-            raise Skip(
-                f"requires Triton {needs.triton}; this is {f'Triton {found}' if found else 'without it'}",
-                Reason.UNMET_REQUIREMENT,
-            )
-        wanted = [f"compute capability {needs.capability}"] if needs.capability else []
-        wanted += [f"{needs.memory_gb:g} GB of GPU memory"] if needs.memory_gb else []
-        if wanted and (shortfall := backend.shortfall(needs)):
+def _takes_no_arguments(function: Callable[..., Any]) -> bool:
+    """Return whether a function is known to have no parameters."""
+    return _get_parameters(function) == []
+
+
+def _skip_unless_requirements_are_met(case: Case, backend: "Backend") -> None:
+    """Raise Skip if this machine lacks the Triton version, compute capability or GPU memory that a case requires."""
+    for requirement in case.requires:
+        if requirement.triton:
+            version = backend.describe().versions.get("triton")
+            if not _is_version_allowed(version, requirement.triton):
+                found = f"Triton {version}" if version else "without it"
+                raise Skip(f"requires Triton {requirement.triton}; this is {found}", Reason.UNMET_REQUIREMENT)
+        wanted = []
+        if requirement.capability:
+            wanted.append(f"compute capability {requirement.capability}")
+        if requirement.memory_gb:
+            wanted.append(f"{requirement.memory_gb:g} GB of GPU memory")
+        if wanted and (shortfall := backend.shortfall(requirement)):
             raise Skip(f"requires {' and '.join(wanted)}; {shortfall}", Reason.UNMET_REQUIREMENT)
 
 
-def _has_triton(wanted: str, found: str | None) -> bool:
-    """Compare by the release alone, so that a nightly build counts as the release that it leads to."""
-    return found is not None and Version(found).base_version in SpecifierSet(wanted)
+def _is_version_allowed(version: str | None, specifier: str) -> bool:
+    """Return whether a version meets a specifier such as `>=3.2`. A nightly build counts as the release it leads to."""
+    return version is not None and Version(version).base_version in SpecifierSet(specifier)

@@ -55,9 +55,11 @@ class LineTracer:
             sys.settrace(self._previous)
 
     def __enter__(self) -> None:
+        """Start tracing."""
         self.start()
 
     def __exit__(self, *_: object) -> None:
+        """Restore the previous trace function."""
         # Not `stop`: Python removes a trace function that raises, and the previous one must come back then too.
         sys.settrace(self._previous)
 

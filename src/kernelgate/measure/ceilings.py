@@ -1,4 +1,4 @@
-"""The most that this GPU moves and multiplies in a second, for the roofline."""
+"""Measures a GPU's peak memory bandwidth and arithmetic throughput, for the roofline."""
 
 import statistics
 from collections.abc import Callable
@@ -9,20 +9,31 @@ from ..backends.base import DeviceTimer
 from ..harness.settings import allow_tf32
 from ..records.run import Ceilings
 
-_COPIED_BYTES, _SIDE, _SAMPLES = 256 << 20, 4096, 5
+_COPIED_BYTES = 256 << 20
+_MATRIX_SIZE = 4096
+_SAMPLES = 5
 
 
-def ceilings(timer: DeviceTimer, device: torch.device) -> Ceilings:
-    def per_second(amount: float, call: Callable[[], object]) -> float:
-        call()
-        samples = timer.sample(lambda: call, _SAMPLES, seconds_a_call=0.001)
-        return amount / statistics.median(each.microseconds for each in samples) * 1e6
-
-    def flops(dtype: torch.dtype) -> float:
-        matrix = torch.randn(_SIDE, _SIDE, dtype=dtype, device=device)
-        return per_second(2 * _SIDE**3, lambda: matrix @ matrix)
-
+def measure_ceilings(timer: DeviceTimer, device: torch.device) -> Ceilings:
+    """Measure the bytes that a device moves in a second, and its FLOPS in 16-bit and in float32 matrix products."""
     allow_tf32(False)
     source = torch.rand(_COPIED_BYTES // 4, device=device)
-    bandwidth = per_second(2 * _COPIED_BYTES, lambda: source + 1)
-    return Ceilings(bandwidth, {"16-bit": flops(torch.float16), "float32": flops(torch.float32)})
+    bandwidth = _measure_rate(timer, 2 * _COPIED_BYTES, lambda: source + 1)
+    flops = {
+        "16-bit": _measure_matmul_flops(timer, device, torch.float16),
+        "float32": _measure_matmul_flops(timer, device, torch.float32),
+    }
+    return Ceilings(bandwidth, flops)
+
+
+def _measure_matmul_flops(timer: DeviceTimer, device: torch.device, dtype: torch.dtype) -> float:
+    """Return the floating-point operations a second that a large matrix product reaches in a dtype."""
+    matrix = torch.randn(_MATRIX_SIZE, _MATRIX_SIZE, dtype=dtype, device=device)
+    return _measure_rate(timer, 2 * _MATRIX_SIZE**3, lambda: matrix @ matrix)
+
+
+def _measure_rate(timer: DeviceTimer, amount: float, call: Callable[[], object]) -> float:
+    """Warm a call up and time it, and return the `amount` of work that it does divided by its median seconds."""
+    call()
+    samples = timer.sample(lambda: call, _SAMPLES, seconds_a_call=0.001)
+    return amount / statistics.median(sample.microseconds for sample in samples) * 1e6

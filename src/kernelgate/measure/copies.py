@@ -7,13 +7,18 @@ import torch
 
 from ..harness.watching import Watcher
 
-_COPIES = frozenset({"clone", "_to_copy", "copy_", "cat", "stack", "repeat", "constant_pad_nd", "flip", "roll"})
+_COPYING_OPERATIONS = frozenset(
+    {"clone", "_to_copy", "copy_", "cat", "stack", "repeat", "constant_pad_nd", "flip", "roll"}
+)
 
 
-class Copies(Watcher):
-    bytes = 0
+class CopyCounter(Watcher):
+    """A dispatch mode that adds up the size of the results of torch's copying operations."""
+
+    bytes_copied = 0
 
     def after(self, operation: str, result: Any, keywords: Mapping[str, Any]) -> Any:
-        if operation in _COPIES and isinstance(result, torch.Tensor):
-            self.bytes += result.numel() * result.element_size()
+        """Add the result's size to `bytes_copied` if the operation is a copy, and return the result unchanged."""
+        if operation in _COPYING_OPERATIONS and isinstance(result, torch.Tensor):
+            self.bytes_copied += result.numel() * result.element_size()
         return result

@@ -1,76 +1,102 @@
-"""Digests of a case's inputs and outputs, by which two revisions can be seen to differ."""
+"""Computes digests of a case's inputs and outputs, which show whether two revisions differ."""
 
 import hashlib
+from typing import NamedTuple
 
 import torch
 
 from ..harness.inputs import Inputs
-from ..harness.nested import dense, leaves, output_tensors
+from ..harness.nested import output_tensors, to_dense
 from ..harness.subject import Subject
-from .workload import leaves_below
+from .workload import find_autograd_leaves, make_incoming_gradients
 
-_WORDS_AT_A_TIME = 1 << 24
+_WORDS_PER_CHUNK = 1 << 24
+# By a tensor's element size. Other sizes get 32 bits, since wider words would let two flipped sign bits cancel.
+_WORD_DTYPES = {1: torch.uint8, 2: torch.int16}
 
 
-def output_digest(subject: Subject, inputs: Inputs) -> str:
-    """Call the kernel, and digest every bit of its results, and of its gradients unless the case is only forward."""
+class _ArgumentDigest(NamedTuple):
+    """The digests of one argument."""
+
+    # Of a tensor's layout, shape, strides, dtype and need of a gradient, or of any other argument as a whole.
+    metadata: str
+    # Of a tensor's values. Empty for one that is uninitialised, and for any other argument.
+    values: str
+
+
+def digest_results(subject: Subject, inputs: Inputs) -> str:
+    """Call the kernel, and return a digest of every bit of its outputs, its mutated inputs and its gradients.
+
+    A case that is only forward has no gradients.
+    """
     given = inputs.copy()
     call = subject.bind(given)
     subject.reseed()
     outputs = list(output_tensors(call()).values())
-    written = given.tensors_of(subject.operator.mutates).values()
-    parts = [(tensor.shape, tensor.dtype, checksum(tensor)) for tensor in (*outputs, *written)]
+    mutated = given.tensors_of(subject.operator.mutates).values()
+    parts = [(tensor.shape, tensor.dtype, checksum(tensor)) for tensor in (*outputs, *mutated)]
     differentiable = [output for output in outputs if output.requires_grad]
     if differentiable and subject.case.mode != "forward":
-        subject.reseed()
-        make = torch.ones_like if subject.case.grad_output == "ones" else torch.randn_like
-        incoming = [make(output, memory_format=torch.contiguous_format) for output in differentiable]
-        gradients = torch.autograd.grad(differentiable, leaves_below(differentiable), incoming, allow_unused=True)
+        incoming = make_incoming_gradients(subject, differentiable)
+        leaves = find_autograd_leaves(differentiable)
+        gradients = torch.autograd.grad(differentiable, leaves, incoming, allow_unused=True)
         parts += [(grad.shape, grad.dtype, checksum(grad)) for grad in gradients if grad is not None]
-    return _digest(parts)
+    return _hash_repr(parts)
 
 
-def fingerprint(subject: Subject) -> dict[str, str]:
-    """A digest of each argument that the input maker makes, as `FORM VALUES`.
+def fingerprint_inputs(subject: Subject) -> dict[str, str]:
+    """Make a case's inputs, and return for each argument a digest of its metadata, a space, and one of its values.
 
     The values are left out where they say nothing: those that differ from one making to the next, and those of an
-    argument that the kernel writes and the maker leaves uninitialised.
+    argument that the kernel writes and the input maker leaves uninitialised.
     """
-    torch.use_deterministic_algorithms(True, warn_only=True)  # makes torch.empty fill its tensor
-    first, second = (_digests(subject) for _ in range(2))
-    return {
-        name: f"{form} {values}" if second.get(name) == (form, values) else form
-        for name, (form, values) in first.items()
-    }
+    torch.use_deterministic_algorithms(True, warn_only=True)  # makes torch.empty fill its tensor with NaN
+    first = _digest_new_inputs(subject)
+    second = _digest_new_inputs(subject)
+    fingerprints = {}
+    for name, digest in first.items():
+        is_repeatable = second.get(name) == digest
+        fingerprints[name] = f"{digest.metadata} {digest.values}" if is_repeatable else digest.metadata
+    return fingerprints
 
 
 def checksum(tensor: torch.Tensor) -> list[int]:
-    """Sum a tensor's bits up on its own device, with a random odd weight for each word, so that any change shows."""
+    """Return a checksum of a tensor's bits, computed on its own device, as one integer for each chunk.
+
+    Each word gets a random odd weight, so that any change shows.
+    """
     if not tensor.numel():
         return []
-    flat = dense(tensor.detach()).resolve_conj().resolve_neg().reshape(-1).contiguous()
-    # Wider words would let two flipped sign bits cancel.
-    words = flat.view({1: torch.uint8, 2: torch.int16}.get(flat.element_size(), torch.int32))
+    flat = to_dense(tensor.detach()).resolve_conj().resolve_neg().reshape(-1).contiguous()
+    words = flat.view(_WORD_DTYPES.get(flat.element_size(), torch.int32))
     generator = torch.Generator(words.device).manual_seed(0)
-    count = min(len(words), _WORDS_AT_A_TIME)
-    weights = torch.randint(1 << 62, (count,), generator=generator, device=words.device) | 1
-    return torch.stack([(part * weights[: len(part)]).sum() for part in words.split(count)]).tolist()
+    chunk_size = min(len(words), _WORDS_PER_CHUNK)
+    weights = torch.randint(1 << 62, (chunk_size,), generator=generator, device=words.device) | 1
+    return torch.stack([(chunk * weights[: len(chunk)]).sum() for chunk in words.split(chunk_size)]).tolist()
 
 
-def _digests(subject: Subject) -> dict[str, tuple[str, str]]:
-    inputs, digests = subject.make_inputs(), {}
+def _digest_new_inputs(subject: Subject) -> dict[str, _ArgumentDigest]:
+    """Make a case's inputs once, and return the digests of each tensor and other value among them, by name."""
+    inputs = subject.make_inputs()
     written = inputs.tensors_of(subject.written_arguments)
-    for name, leaf in (each for key, value in inputs.values.items() for each in leaves(value, key)):
-        if not isinstance(leaf, torch.Tensor):
-            is_plain = isinstance(leaf, int | float | str | torch.dtype | None)
-            digests[name] = _digest(leaf if is_plain else type(leaf).__name__), ""
-            continue
-        tensor = dense(leaf)
-        is_blank = name in written and tensor.is_floating_point() and bool(tensor.isnan().all())
-        form = leaf.layout, tensor.shape, tensor.stride(), tensor.dtype, leaf.requires_grad
-        digests[name] = _digest(form), "" if is_blank else _digest(checksum(tensor))
+    digests = {}
+    for name, leaf in inputs.list_leaves():
+        if isinstance(leaf, torch.Tensor):
+            digests[name] = _digest_tensor(leaf, is_written=name in written)
+        else:
+            has_stable_repr = isinstance(leaf, int | float | str | torch.dtype | None)
+            digests[name] = _ArgumentDigest(_hash_repr(leaf if has_stable_repr else type(leaf).__name__), "")
     return digests
 
 
-def _digest(value: object) -> str:
+def _digest_tensor(tensor: torch.Tensor, is_written: bool) -> _ArgumentDigest:
+    """Return the digests of an input tensor. One that the kernel writes and that is all NaN counts as uninitialised."""
+    dense = to_dense(tensor)
+    is_uninitialised = is_written and dense.is_floating_point() and bool(dense.isnan().all())
+    metadata = tensor.layout, dense.shape, dense.stride(), dense.dtype, tensor.requires_grad
+    return _ArgumentDigest(_hash_repr(metadata), "" if is_uninitialised else _hash_repr(checksum(dense)))
+
+
+def _hash_repr(value: object) -> str:
+    """Return a short hash of a value's `repr`."""
     return hashlib.sha256(repr(value).encode()).hexdigest()[:16]

@@ -13,8 +13,9 @@ from msgspec.structs import replace
 
 from ..backends.triton import statements
 from ..backends.triton.guard import Feature, allows
-from ..harness import blame
+from ..harness import blame, torch_internals
 from ..harness.importing import Importer
+from ..harness.tracing import LineTracer, TraceFunction
 from ..records.adoption import Lines, is_test_code
 from ..records.plan import ChangedLine
 from ..records.requests import Acting, RecordedLaunch
@@ -22,187 +23,214 @@ from ..records.result import Result
 
 
 class Recorder:
-    """It notes which of the changed `lines` run, and with `notes_every_line`, all others outside the tests too.
+    """Records which Triton kernels one request launches, and which of the project's lines it runs.
 
-    With neither, it does not note the names of kernels.
+    It watches the `changed_lines`, and with `records_every_line`, all other lines outside the tests too. If
+    `changed_lines` is None and that flag is off, it records neither lines nor the names of kernels. With
+    `records_launches`, it also keeps each interpreted launch, so that another process can compile it.
     """
 
     def __init__(
         self,
         importer: Importer,
-        lines: list[ChangedLine] | None,
+        changed_lines: list[ChangedLine] | None,
         records_launches: bool,
-        notes_every_line: bool = False,
+        records_every_line: bool = False,
     ) -> None:
-        self._importer, self._records_launches, self._notes_every_line = importer, records_launches, notes_every_line
-        self._notes_lines = lines is not None or notes_every_line
-        self._ran: Lines = defaultdict(set)
-        self._recently_launched: set[str] = set()
-        self._unseen: defaultdict[str | None, set[ChangedLine]] = defaultdict(set)
-        for line in lines or ():
-            self._unseen[line.path].add(line)
-        self._reached: list[ChangedLine] = []
-        self._launched: set[str] = set()
-        self._launches: dict[tuple[str, bytes | None], RecordedLaunch] = {}
-        self._compiled: list[Any] = []
-        self._check = "accuracy"
-        self._paths: dict[str, str | None] = {}
-        self._other_tracer = sys.gettrace()
+        self._importer = importer
+        self._records_launches = records_launches
+        self._records_every_line = records_every_line
+        self._records_lines = changed_lines is not None or records_every_line
+        self._current_check = "accuracy"
+
+        self._tracer = LineTracer(self._trace_call)
         # How many reasons there are not to trace at present.
         self._pauses = 0
+        # For each file that has been seen, its path in the project if its lines are watched, and otherwise None.
+        self._watched_paths: dict[str, str | None] = {}
+        self._recent_lines: Lines = defaultdict(set)
+        self._unreached = _group_by_path(changed_lines or [])
+        self._reached: list[ChangedLine] = []
+
+        self._kernel_names: set[str] = set()
+        self._recent_kernel_names: set[str] = set()
+        self._launches: dict[tuple[str, bytes | None], RecordedLaunch] = {}
+        # Compiled kernels that were launched, and whose lines have not been read yet.
+        self._unread_kernels: list[Any] = []
 
     @property
     def launches(self) -> list[RecordedLaunch]:
+        """Return the distinct interpreted launches that have been recorded."""
         return list(self._launches.values())
 
     @property
     def may_miss_launches(self) -> bool:
-        """Whether torch.compile may have launched copies of the project's kernels, which cannot be seen."""
-        from torch._dynamo.utils import counters
-
-        return self._notes_lines and bool(counters["stats"])
+        """Return whether torch.compile may have launched copies of the project's kernels, which cannot be seen."""
+        return self._records_lines and torch_internals.has_compiled_a_graph()
 
     @contextmanager
     def recording(self) -> Iterator[None]:
+        """Record the launches and lines of the kernel's calls inside the block."""
         with ExitStack() as hooks:
-            if self._notes_lines or self._records_launches:
-                hooks.enter_context(statements.around_interpreted_launches(self._interpreted_launch))
-                blame.listeners.append(self._follow)
-                hooks.callback(blame.listeners.remove, self._follow)
-            if self._notes_lines:
+            if self._records_lines or self._records_launches:
+                hooks.enter_context(statements.around_interpreted_launches(self._recording_interpreted_launch))
+                blame.listeners.append(self._on_party_change)
+                hooks.callback(blame.listeners.remove, self._on_party_change)
+            if self._records_lines:
                 for listeners in (blame.compile_listeners, self._importer.third_party_import_listeners):
-                    listeners.append(self._pause)
-                    hooks.callback(listeners.remove, self._pause)
-                hooks.enter_context(statements.before_compiled_launches(self._note_compiled_launch))
+                    listeners.append(self._adjust_pauses)
+                    hooks.callback(listeners.remove, self._adjust_pauses)
+                hooks.enter_context(statements.before_compiled_launches(self._record_compiled_launch))
             yield
 
     def take_lines(self) -> Lines:
-        """Give the lines that have run since the last call."""
+        """Return the lines that have run since the last call of this method, by the path of their file."""
         self._read_compiled_kernels()
-        ran, self._ran = self._ran, defaultdict(set)
-        return dict(ran)
+        lines, self._recent_lines = self._recent_lines, defaultdict(set)
+        return dict(lines)
 
     def take_kernels(self) -> set[str]:
-        """Name the project's kernels that were launched since the last call."""
-        launched, self._recently_launched = self._recently_launched, set()
-        return launched
+        """Return the names of the project's kernels that were launched since the last call of this method."""
+        names, self._recent_kernel_names = self._recent_kernel_names, set()
+        return names
 
     def checkpoint(self) -> Callable[[], None]:
-        """Give a function that forgets the changed lines and the launches from now on, as of a test that fails."""
+        """Return a function that discards the changed lines and launches recorded from now on, as for a failed test."""
         self._read_compiled_kernels()
-        count, launches = len(self._reached), dict(self._launches)
+        reached_count, launches = len(self._reached), dict(self._launches)
 
-        def forget() -> None:
+        def roll_back() -> None:
+            """Discard the changed lines and launches that were recorded after the checkpoint."""
             self._read_compiled_kernels()
             self._launches = launches
-            for line in self._reached[count:]:
-                self._unseen[line.path].add(line)
-            del self._reached[count:]
+            for line in self._reached[reached_count:]:
+                self._unreached[line.path].add(line)
+            del self._reached[reached_count:]
 
-        return forget
+        return roll_back
 
-    def noted_in(self, result: Result) -> Result:
+    def annotate(self, result: Result) -> Result:
+        """Return a copy of a result that lists the kernels that were launched and the changed lines that ran."""
         self._read_compiled_kernels()
         reached = defaultdict(list)
         for line in sorted(self._reached, key=lambda line: line.first):
             reached[line.path].append(line.first)
-        return replace(result, launched=sorted(self._launched), reached=dict(reached))
+        return replace(result, launched=sorted(self._kernel_names), reached=dict(reached))
 
-    def _follow(self, acting: Acting) -> None:
-        """Trace only the kernel's own calls, and only while there are lines left to see."""
-        self._check = acting.check or "accuracy"
-        self._trace_if_wanted()
+    def _on_party_change(self, acting: Acting) -> None:
+        """Remember which check is running, and start or stop tracing, whenever a party's code begins or ends."""
+        self._current_check = acting.check or "accuracy"
+        self._update_tracing()
 
-    def _pause(self, step: int) -> None:
+    def _adjust_pauses(self, step: int) -> None:
+        """Pause line tracing if `step` is +1, and end one such pause if it is -1."""
         self._pauses += step
-        self._trace_if_wanted()
+        self._update_tracing()
 
     @contextmanager
-    def _untraced(self) -> Iterator[None]:
-        """Spare Triton's own code the tracing, which makes it several times slower."""
-        self._pause(+1)
+    def _tracing_paused(self) -> Iterator[None]:
+        """Pause line tracing inside the block, since it makes Triton's own code several times slower."""
+        self._adjust_pauses(+1)
         try:
             yield
         finally:
-            self._pause(-1)
+            self._adjust_pauses(-1)
 
-    def _trace_if_wanted(self) -> None:
-        if blame.is_calling_the_kernel() and self._wants_lines and not self._pauses:
-            sys.settrace(self._trace_call)
-        elif sys.gettrace() == self._trace_call:
-            sys.settrace(self._other_tracer)
+    def _update_tracing(self) -> None:
+        """Switch line tracing on or off. It is on while the kernel is called and lines are left, unless paused."""
+        if blame.is_calling_the_kernel() and self._has_lines_to_watch and not self._pauses:
+            self._tracer.start()
+        else:
+            self._tracer.stop()
 
     @property
-    def _wants_lines(self) -> bool:
-        return self._notes_every_line or any(self._unseen.values())
+    def _has_lines_to_watch(self) -> bool:
+        """Return whether every line is recorded, or some changed line has not run yet."""
+        return self._records_every_line or any(self._unreached.values())
 
-    def _path_of(self, file: str) -> str | None:
-        """Give the path of a file whose lines are to be noted."""
-        if file not in self._paths:
+    def _watched_path(self, file: str) -> str | None:
+        """Return a file's path in the project if its lines are to be recorded, and otherwise None."""
+        if file not in self._watched_paths:
             path = self._importer.side.path_of(file) if os.path.isabs(file) else None
-            is_wanted = path and (self._unseen[path] or (self._notes_every_line and not is_test_code(path)))
-            self._paths[file] = path if is_wanted else None
-        return self._paths[file]
+            is_watched = path and (self._unreached[path] or (self._records_every_line and not is_test_code(path)))
+            self._watched_paths[file] = path if is_watched else None
+        return self._watched_paths[file]
 
-    def _note_kernel(self, function: Any) -> None:
-        is_an_ordinary_call = self._check == "accuracy"
-        if (
-            self._notes_lines
-            and is_an_ordinary_call
-            and self._importer.is_own(function.__module__ or "", function.__code__.co_filename)
-        ):
-            self._launched.add(function.__name__)
-            self._recently_launched.add(function.__name__)
+    def _record_kernel_name(self, function: Any) -> None:
+        """Record a launched kernel's name, if it is the project's and the call is the case's ordinary one."""
+        if not self._records_lines or self._current_check != "accuracy":
+            return
+        if self._importer.is_own(function.__module__ or "", function.__code__.co_filename):
+            self._kernel_names.add(function.__name__)
+            self._recent_kernel_names.add(function.__name__)
 
     @contextmanager
-    def _interpreted_launch(self, function: Any, record: Callable[[], bytes | None]) -> Iterator[None]:
+    def _recording_interpreted_launch(self, function: Any, serialize: Callable[[], bytes | None]) -> Iterator[None]:
+        """Record the launch that Triton's interpreter runs inside the block: its name, arguments and executed lines."""
         if not blame.is_calling_the_kernel():
             yield
             return
-        self._note_kernel(function)
-        with self._untraced(), statements.interpreted_statements() as positions:
-            # That check allows a kernel to refuse its dtypes by not compiling.
-            if self._records_launches and self._check != "dtypes" and allows(Feature.ABSENT_GPU):
-                launch = RecordedLaunch(function.__name__, self._check, record())
+        self._record_kernel_name(function)
+        with self._tracing_paused(), statements.interpreted_statements() as positions:
+            # The dtypes check allows a kernel to refuse a dtype by not compiling.
+            if self._records_launches and self._current_check != "dtypes" and allows(Feature.ABSENT_GPU):
+                launch = RecordedLaunch(function.__name__, self._current_check, serialize())
                 self._launches.setdefault((launch.kernel, launch.record), launch)
             try:
                 yield
             finally:
-                self._reach_all(positions)
+                self._mark_positions_reached(positions)
 
-    def _note_compiled_launch(self, function: Any, compiled: Any) -> None:
+    def _record_compiled_launch(self, function: Any, compiled: Any) -> None:
+        """Record the name of a kernel that is launched on a GPU, and keep its compiled code to read its lines later."""
         if blame.is_calling_the_kernel():
-            self._note_kernel(function)
-            if compiled not in self._compiled:
-                self._compiled.append(compiled)
+            self._record_kernel_name(function)
+            if compiled not in self._unread_kernels:
+                self._unread_kernels.append(compiled)
 
     def _read_compiled_kernels(self) -> None:
-        while self._compiled and self._wants_lines:
-            with self._untraced():
-                self._reach_all(statements.compiled_statements(self._compiled.pop()))
+        """Mark as reached the source lines that were compiled into the kernels which have been launched on a GPU."""
+        while self._unread_kernels and self._has_lines_to_watch:
+            with self._tracing_paused():
+                self._mark_positions_reached(statements.compiled_statements(self._unread_kernels.pop()))
 
-    def _trace_call(self, frame: FrameType, event: str, argument: Any) -> Any:
-        """Follow the lines of wrappers. Those of kernels are known more cheaply."""
+    def _trace_call(self, frame: FrameType, event: str, argument: Any) -> TraceFunction | None:
+        """Return the line tracer for a new frame if it is a function in a watched file, and otherwise None.
+
+        This serves the kernels' Python wrappers. The lines of the kernels themselves are known more cheaply.
+        """
         code = frame.f_code
-        if not self._paths.get(code.co_filename, True):  # nearly every call ends here
+        if not self._watched_paths.get(code.co_filename, True):  # nearly every call ends here
             return None
-        is_a_function = code.co_flags & inspect.CO_NEWLOCALS  # and not the body of a module or a class
-        return self._trace_line if self._path_of(code.co_filename) and is_a_function else None
+        is_function = code.co_flags & inspect.CO_NEWLOCALS  # and not the body of a module or a class
+        return self._trace_line if self._watched_path(code.co_filename) and is_function else None
 
-    def _trace_line(self, frame: FrameType, event: str, argument: Any) -> Any:
+    def _trace_line(self, frame: FrameType, event: str, argument: Any) -> TraceFunction:
+        """Mark as reached the line that a traced frame is about to run."""
         if event == "line":
-            self._reach(self._paths[frame.f_code.co_filename], frame.f_lineno, sys.maxsize)
+            self._mark_reached(self._watched_paths[frame.f_code.co_filename], frame.f_lineno, sys.maxsize)
         return self._trace_line
 
-    def _reach_all(self, positions: Iterable[statements.Position]) -> None:
-        for file, line, column in positions:
-            self._reach(self._path_of(file), line, column)
+    def _mark_positions_reached(self, positions: Iterable[statements.Position]) -> None:
+        """Mark as reached each of these source positions that lies in a watched file."""
+        for file, line_number, column in positions:
+            self._mark_reached(self._watched_path(file), line_number, column)
 
-    def _reach(self, path: str | None, number: int, column: int) -> None:
+    def _mark_reached(self, path: str | None, line_number: int, column: int) -> None:
+        """Record that a position in a file has run, and count each changed line that covers it as reached."""
         if not path:
             return
-        self._ran[path].add(number)
-        unseen = self._unseen[path]
-        for line in [line for line in unseen if (line.first, line.column) <= (number, column) and number <= line.last]:
-            unseen.remove(line)
+        self._recent_lines[path].add(line_number)
+        unreached = self._unreached[path]
+        position = line_number, column
+        for line in [line for line in unreached if (line.first, line.column) <= position and line_number <= line.last]:
+            unreached.remove(line)
             self._reached.append(line)
+
+
+def _group_by_path(lines: Iterable[ChangedLine]) -> defaultdict[str, set[ChangedLine]]:
+    """Return changed lines grouped by the path of their file."""
+    by_path = defaultdict(set)
+    for line in lines:
+        by_path[line.path].add(line)
+    return by_path

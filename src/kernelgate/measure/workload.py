@@ -1,4 +1,4 @@
-"""The call that is timed, kept apart from all that must not be."""
+"""Builds the call that is timed for a perf case, and keeps all preparation out of that call."""
 
 import random
 import secrets
@@ -12,10 +12,11 @@ from ..harness.inputs import Inputs
 from ..harness.nested import output_tensors
 from ..harness.subject import INCOMING_GRADIENT, Subject
 
-# Where its buffers happen to lie moves a small kernel's time by up to 3%, so the calls rotate over many.
-_COPIES_WITHIN_BYTES = {16: 256 << 20, 8: 512 << 20, 4: 2 << 30, 2: 2 << 30}
-_LARGEST_RESULT_HELD = 64 << 20
-_LARGEST_SPACER = 32 << 20
+# Where its buffers happen to lie moves a small kernel's time by up to 3%, so the calls rotate over many copies.
+# This gives the most bytes that each number of copies may take together.
+_MAX_BYTES_BY_COPY_COUNT = {16: 256 << 20, 8: 512 << 20, 4: 2 << 30, 2: 2 << 30}
+_MAX_KEPT_RESULT_BYTES = 64 << 20
+_MAX_SPACER_BYTES = 32 << 20
 
 
 class NoGradients(Exception):
@@ -23,26 +24,32 @@ class NoGradients(Exception):
 
 
 class Workload:
+    """Hands out the calls to time for a perf case. If `rotating` on a GPU, they cycle over copies of the inputs."""
+
     def __init__(self, subject: Subject, inputs: Inputs, rotating: bool = True) -> None:
-        self._rotating = rotating and subject.backend.timer is not None
+        """Copy the inputs, and bind the kernel to each copy. Raise NoGradients if a backward pass is missing."""
+        self._is_rotating = rotating and subject.backend.timer is not None
         self._backend = subject.backend
-        count = 1
-        if self._rotating:
-            count = next((n for n, limit in _COPIES_WITHIN_BYTES.items() if n * inputs.stored_bytes <= limit), 1)
-            # Unseeded: a process that confirms another's finding must not repeat its layout.
-            self._spacer = torch.empty(secrets.randbelow(_LARGEST_SPACER), dtype=torch.int8, device=subject.device)
-        self._copies = [_Copy(subject, each) for each in [inputs, *(inputs.copy() for _ in range(count - 1))]]
-        self._order = _shuffled_for_ever(self._copies, random.Random(subject.seed))
+        copies = [inputs]
+        if self._is_rotating:
+            count = _choose_copy_count(inputs.stored_bytes)
+            # Unseeded: a process that confirms another's finding must not repeat its memory layout.
+            self._spacer = torch.empty(secrets.randbelow(_MAX_SPACER_BYTES), dtype=torch.int8, device=subject.device)
+            copies += [inputs.copy() for _ in range(count - 1)]
+        self._replicas = [_Replica.set_up(subject, copy) for copy in copies]
+        self._order = _cycle_in_random_order(self._replicas, random.Random(subject.seed))
 
     def warm_up(self) -> None:
-        """Compile, autotune, and touch every buffer."""
-        before = self._backend.allocated_bytes()
-        result = self._copies[0].prepare()()
-        holds = self._rotating and self._backend.allocated_bytes() - before <= _LARGEST_RESULT_HELD
+        """Make untimed calls, so that the kernel is compiled and autotuned and every buffer has been touched."""
+        allocated_before = self._backend.allocated_bytes()
+        result = self._replicas[0].prepare()()
+        if not self._is_rotating:
+            return
+        keeps_results = self._backend.allocated_bytes() - allocated_before <= _MAX_KEPT_RESULT_BYTES
         del result
-        for copy in self._copies if self._rotating else []:
-            copy.holds_result = holds
-            copy.prepare()()
+        for replica in self._replicas:
+            replica.keeps_results = keeps_results
+            replica.prepare()()
 
     def prepare(self) -> Call:
         """Do the untimed part of the next call, and return the timed part."""
@@ -50,68 +57,105 @@ class Workload:
         return next(self._order).prepare()
 
 
-class _Copy:
-    def __init__(self, subject: Subject, inputs: Inputs) -> None:
-        self._mode = subject.case.mode
-        # Results that were let go at once would all be given the same memory.
-        self.holds_result = False
-        self._held: list[object] = []
+class _Replica:
+    """The kernel bound to one copy of the inputs, with what it takes to repeat the call."""
+
+    def __init__(self, mode: str | None, forward: Call, originals: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
+        self._mode = mode
+        self._forward = forward
+        # Each tensor that a call overwrites, with a copy of its first contents.
+        self._originals = originals
+        self._leaves: list[torch.Tensor] = []
+        self._incoming: list[torch.Tensor] = []
+        # Results that were freed at once would all be given the same memory.
+        self.keeps_results = False
+        self._kept_results: list[object] = []
+
+    @classmethod
+    def set_up(cls, subject: Subject, inputs: Inputs) -> "_Replica":
+        """Bind the kernel to `inputs`, save the tensors that it overwrites, and make any gradients to feed it."""
         written = inputs.tensors_of(subject.written_arguments).values()
-        self._originals = [(tensor.detach(), tensor.detach().clone()) for tensor in written]
-        self._forward = subject.bind(inputs)
-        if self._mode == "forward":
-            return
-        outputs = self._differentiable(self._forward())
-        if not outputs:
-            raise NoGradients
-        # Found in the graph, so that the parameters of a module made in set-up count too.
-        self._leaves = leaves_below(outputs)
-        make = torch.ones_like if subject.case.grad_output == "ones" else torch.randn_like
-        subject.reseed()
-        self._incoming = [make(output, memory_format=torch.contiguous_format) for output in outputs]
-        if INCOMING_GRADIENT in subject.operator.destroys:
-            self._originals += [(gradient, gradient.clone()) for gradient in self._incoming]
+        originals = [(tensor.detach(), tensor.detach().clone()) for tensor in written]
+        replica = cls(subject.case.mode, subject.bind(inputs), originals)
+        if subject.case.mode != "forward":
+            replica._set_up_backward(subject)
+        return replica
 
     def prepare(self) -> Call:
-        self._held.clear()
+        """Restore what the last call overwrote, and return the call to time: forward, backward or both."""
+        self._kept_results.clear()
         for tensor, original in self._originals:
             tensor.copy_(original)
         if self._mode == "forward":
-            return lambda: self._hold(self._forward())
+            return lambda: self._keep_alive(self._forward())
         if self._mode == "full":
-            return lambda: self._backward(self._differentiable(self._forward()))
+            return lambda: self._backward(_differentiable_outputs(self._forward()))
         # A new graph each time: a retained one is refused by torch.compile, and wrong after in-place gradients.
-        outputs = self._differentiable(self._forward())
+        outputs = _differentiable_outputs(self._forward())
         return lambda: self._backward(outputs)
 
-    def _backward(self, outputs: list[torch.Tensor]) -> object:
-        self._hold(outputs)
-        # Unlike backward(), grad() accumulates nothing.
-        return self._hold(torch.autograd.grad(outputs, self._leaves, self._incoming, allow_unused=True))
+    def _set_up_backward(self, subject: Subject) -> None:
+        """Run the forward pass once, to find the tensors that get gradients and to make the incoming gradients."""
+        outputs = _differentiable_outputs(self._forward())
+        if not outputs:
+            raise NoGradients
+        # Found in the graph, so that the parameters of a module made in set-up count too.
+        self._leaves = find_autograd_leaves(outputs)
+        self._incoming = make_incoming_gradients(subject, outputs)
+        if INCOMING_GRADIENT in subject.operator.destroys:
+            self._originals += [(gradient, gradient.clone()) for gradient in self._incoming]
 
-    def _hold(self, result: object) -> object:
-        if self.holds_result:
-            self._held.append(result)
+    def _backward(self, outputs: list[torch.Tensor]) -> object:
+        """Run the backward pass from these outputs, and return the gradients."""
+        self._keep_alive(outputs)
+        # Unlike backward(), grad() accumulates nothing.
+        return self._keep_alive(torch.autograd.grad(outputs, self._leaves, self._incoming, allow_unused=True))
+
+    def _keep_alive(self, result: object) -> object:
+        """Return a result, and if `keeps_results` is set, hold a reference to it until this replica's next call."""
+        if self.keeps_results:
+            self._kept_results.append(result)
         return result
 
-    @staticmethod
-    def _differentiable(returned: object) -> list[torch.Tensor]:
-        outputs = [returned] if isinstance(returned, torch.Tensor) else output_tensors(returned).values()
-        return [output for output in outputs if output.requires_grad]
+
+def make_incoming_gradients(subject: Subject, outputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Return a gradient to feed into each output: ones if the case asks for them, or else seeded random values."""
+    make = torch.ones_like if subject.case.grad_output == "ones" else torch.randn_like
+    subject.reseed()
+    return [make(output, memory_format=torch.contiguous_format) for output in outputs]
 
 
-def leaves_below(outputs: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+def find_autograd_leaves(outputs: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Return the leaf tensors that would get a gradient in a backward pass from these outputs."""
     pending = [torch.autograd.graph.get_gradient_edge(output).node for output in outputs]
-    visited, found = set(), []
+    visited = set()
+    leaves = []
     while pending:
         node = pending.pop()
-        if node not in visited:
-            visited.add(node)
-            found += [node.variable] if hasattr(node, "variable") else []
-            pending += [below for below, _ in node.next_functions if below is not None]
-    return found
+        if node in visited:
+            continue
+        visited.add(node)
+        if hasattr(node, "variable"):
+            leaves.append(node.variable)
+        pending += [next_node for next_node, _ in node.next_functions if next_node is not None]
+    return leaves
 
 
-def _shuffled_for_ever(copies: list[_Copy], rng: random.Random) -> Iterator[_Copy]:
+def _differentiable_outputs(returned: object) -> list[torch.Tensor]:
+    """Return the tensors in a kernel's result that require a gradient."""
+    outputs = [returned] if isinstance(returned, torch.Tensor) else output_tensors(returned).values()
+    return [output for output in outputs if output.requires_grad]
+
+
+def _choose_copy_count(input_bytes: int) -> int:
+    """Return how many copies of inputs of this size the timed calls rotate over, from 16 for small ones down to 1."""
+    for count, max_bytes in _MAX_BYTES_BY_COPY_COUNT.items():
+        if count * input_bytes <= max_bytes:
+            return count
+    return 1
+
+
+def _cycle_in_random_order(replicas: list[_Replica], rng: random.Random) -> Iterator[_Replica]:
+    """Yield the replicas without end, in a new random order on each pass."""
     while True:
-        yield from rng.sample(copies, len(copies))
+        yield from rng.sample(replicas, len(replicas))

@@ -1,1 +1,1 @@
-"""Answers requests in the process that holds the device."""
+"""Answers the driver's requests, in the process that holds the device."""

@@ -1,4 +1,7 @@
-"""A worker process. It answers the requests that its supervisor sends, one at a time."""
+"""Runs a worker process, which answers the requests that its supervisor sends, one at a time.
+
+Given two file descriptors, it is one worker. Given one, it is a fork server that starts workers.
+"""
 
 import contextlib
 import faulthandler
@@ -19,11 +22,15 @@ from ..records.requests import Reply, ScriptRun, TestsRun
 from ..records.status_page import StatusPage
 from . import forking
 
-# More than the supervisor keeps of it.
-_OUTPUT_CLEANED = 1 << 16
+# More than the supervisor keeps of the output.
+_REDACTED_OUTPUT_BYTES = 1 << 16
 
 
 def main(pipe: int, page: int) -> int:
+    """Set a worker up, answer requests until the supervisor closes the pipe, and return the exit code.
+
+    `pipe` and `page` are the file descriptors of the connection to the supervisor and of the shared status page.
+    """
     end_with_parent()
     redaction.watch_environment()
     faulthandler.enable()
@@ -31,7 +38,7 @@ def main(pipe: int, page: int) -> int:
     os.set_inheritable(pipe, False)
     os.environ.pop("PYTEST_ADDOPTS", None)
     # Imported late, so that a supervisor's death during the long import of torch is not missed.
-    from . import vital_signs
+    from .status_reporting import report_status_to
     from .worker import Worker
 
     connection = Connection(pipe)
@@ -40,48 +47,53 @@ def main(pipe: int, page: int) -> int:
     except KernelgateError as error:
         print(error, file=sys.stderr)
         return error.exit_code
-    vital_signs.report_to(StatusPage(page))
+    report_status_to(StatusPage(page))
     connection.send(worker.environment)
     with contextlib.suppress(EOFError):
         while True:
             reply = worker.carry_out(connection.recv()).reply
             worker.tidy()
-            _clean_output()
-            connection.send(redaction.hide_secrets(_with_clean_answer(reply)))
+            _redact_output_file()
+            connection.send(redaction.hide_secrets(_redact_answer(reply)))
     return 0
 
 
-def _with_clean_answer(reply: Reply[Any]) -> Reply[Any]:
-    """Hide secrets in the kinds of answer that quote what the project's code said."""
+def _redact_answer(reply: Reply[Any]) -> Reply[Any]:
+    """Return a reply with secrets hidden in its answer, if that kind of answer quotes what the project's code said."""
     answer = reply.answer
     if isinstance(answer, TestsRun):
-        outcomes = list(map(_with_clean_words, answer.outcomes))
+        outcomes = [_redact_test_outcome(outcome) for outcome in answer.outcomes]
         return replace(reply, answer=replace(answer, outcomes=outcomes, complaint=redaction.clean(answer.complaint)))
     if isinstance(answer, ScriptRun | Rehearsal):
         return replace(reply, answer=redaction.clean(answer))
     return reply
 
 
-def _with_clean_words(outcome: TestOutcome) -> TestOutcome:
-    """Hide the secrets in an outcome, except in its ids, by which the driver asks for the test again."""
+def _redact_test_outcome(outcome: TestOutcome) -> TestOutcome:
+    """Return a test's outcome with secrets hidden, except in the ids by which the driver asks for the test again."""
     cleaned = redaction.clean(outcome)
     calls = [replace(call, caller=raw.caller) for call, raw in zip(cleaned.calls, outcome.calls, strict=True)]
     return replace(cleaned, finding=replace(cleaned.finding, check=outcome.id), calls=calls, lines=outcome.lines)
 
 
-def _clean_output() -> None:
-    """Hide secrets in the file that takes this process's output. Its supervisor cannot know those set in here."""
+def _redact_output_file() -> None:
+    """Hide secrets at the end of the file that takes this process's output.
+
+    The supervisor cannot do that, since it does not know the secrets that were set in this process.
+    """
     with contextlib.suppress(OSError, ValueError):  # the project may have closed or replaced a stream
         sys.stdout.flush()
         sys.stderr.flush()
-        start = max(os.fstat(1).st_size - _OUTPUT_CLEANED, 0)
-        text = os.fsdecode(os.pread(1, _OUTPUT_CLEANED, start))
-        hidden = redaction.hide_secrets(text)
-        if hidden != text:
+        start = max(os.fstat(1).st_size - _REDACTED_OUTPUT_BYTES, 0)
+        text = os.fsdecode(os.pread(1, _REDACTED_OUTPUT_BYTES, start))
+        redacted = redaction.hide_secrets(text)
+        if redacted != text:
             os.ftruncate(1, start)
-            os.write(1, os.fsencode(hidden))  # the file is open for appending
+            os.write(1, os.fsencode(redacted))  # the file is open for appending
 
 
 if __name__ == "__main__":
-    first, *others = map(int, sys.argv[1:])
-    sys.exit(main(first, *others) if others else forking.serve(socket.socket(fileno=first), main))
+    descriptors = [int(argument) for argument in sys.argv[1:]]
+    if len(descriptors) == 1:
+        sys.exit(forking.serve(socket.socket(fileno=descriptors[0]), main))
+    sys.exit(main(*descriptors))

@@ -1,4 +1,4 @@
-"""Runs the checks on a correctness case."""
+"""Runs the checks on a correctness case, and sums their findings up as a result."""
 
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -9,6 +9,8 @@ from msgspec.structs import replace
 from ..backends.triton import interpreter
 from ..backends.triton.autotuning import untuned
 from ..checks.dump import dump
+from ..checks.oracle.answer import Answer
+from ..checks.oracle.observation import Observation
 from ..checks.registry import CHECKS, RACE_AFTER_ALL, Check, checks_for
 from ..checks.sampled import open_trial
 from ..checks.trial import Fault, NotApplicable, Trial
@@ -19,187 +21,237 @@ from ..records import requests
 from ..records.case import CheckName
 from ..records.result import NOT_CHECKED, Finding, Reason, Result, Verdict
 
-_WRONG_ANSWERS = {"zeros": "zeros", "scaled": "a result 5% too large"}
+# For each way in which a case can be weak, the wrong result that it would pass.
+_WRONG_RESULTS = {"zeros": "zeros", "scaled": "a result 5% too large"}
 # That the best of so many calls is worse than the worst of as many others of one race is a chance of 1 in 12,870.
-_CALLS_OF_A_RACE = 8
+_CALLS_TO_MEASURE_A_RACE = 8
 
 
-def check(subject: Subject, given: Inputs | None, hardware: str, request: requests.Check) -> tuple[Result, Trial]:
-    is_waived = any(it.check == "autotune" and subject.backend.name in it.devices for it in subject.case.waive)
-    is_excused = is_waived or any(subject.backend.name in it.devices for it in subject.case.xfail)
+def check_case(subject: Subject, inputs: Inputs | None, hardware: str, request: requests.Check) -> tuple[Result, Trial]:
+    """Run the requested checks on a case, and return its result and trial. Without `inputs`, make the case's own."""
     # Where each config gets its turn anyway, ranking them would only keep the case waiting.
-    tries_each_config = not is_excused and (request.checks is None or "autotune" in request.checks)
-    with untuned(compiles_the_others=True) if tries_each_config else nullcontext():
-        return _check(subject, given, hardware, request)
+    with untuned(compiles_the_others=True) if _will_try_every_config(subject, request) else nullcontext():
+        subject.ruled_out = request.ruled_out
+        trial, failed = _make_first_call(subject, inputs, request)
+        if interpreter.log.unfaithful:
+            raise Skip(interpreter.log.unfaithful, Reason.NEEDS_GPU)
+        findings = _run_checks(trial, request, failed)
+        verdict, message = summarize_findings(findings, _collect_remarks(trial, findings))
+        reason = _reason_for_verdict(verdict, findings, trial, subject.case.has_reference)
+        return Result.of(subject.case, hardware, verdict, message, reason=reason, findings=findings), trial
 
 
 def compile_ahead(subject: Subject, name: CheckName) -> None:
+    """Run one check and discard its findings, so that the kernels which it launches are in Triton's cache."""
     with untuned(compiles_the_others=name == "autotune"), during(check=name):
         trial = open_trial(subject, subject.make_inputs(), guarded=True)
         if not trial.is_large:
-            list(_run(name, CHECKS[name], trial, None))
+            list(_iterate_findings(name, CHECKS[name], trial, dump_folder=None))
 
 
-def _check(subject: Subject, given: Inputs | None, hardware: str, request: requests.Check) -> tuple[Result, Trial]:
-    subject.ruled_out = request.ruled_out
+def finding_from_exception(raised: Raised) -> Finding:
+    """Return the finding that reports an exception from the project's code, under the check that was running."""
+    context = raised.during
+    message = f"{context.preamble}{raised}\n{context.remedy}".rstrip()
+    severity = {f"{context.preamble}{signature_of(raised.error)}": 1.0}
+    return Finding(context.check or "accuracy", raised.verdict, message, kind="exception", severity=severity)
+
+
+def summarize_findings(findings: list[Finding], remarks: list[str]) -> tuple[Verdict, str]:
+    """Return the verdict and the message of a result with these findings. The message includes the `remarks`."""
+    # Another check's finding is the cause of a wrong answer, so it comes first.
+    causes_first = sorted(findings, key=lambda finding: finding.check == "accuracy")
+    for verdict in ("failed", "error"):
+        problems = [finding for finding in causes_first if finding.verdict == verdict]
+        if problems:
+            section = problems[0].check if problems[0].check in CHECKS else "your-own-checks"
+            messages = [finding.message for finding in problems]
+            return verdict, "\n".join([*messages, *remarks, f"see kernelgate's docs/checks.md#{section}"])
+    if all(finding.verdict == "skipped" for finding in findings):
+        return "skipped", "; ".join(f"{finding.check}: {finding.message}" for finding in findings)
+    weaknesses = [
+        f"weak: for {finding.tensor}, {_WRONG_RESULTS[str(finding.weak)]} would pass too"
+        for finding in findings
+        if finding.weak in _WRONG_RESULTS
+    ]
+    return "passed", "\n".join([*remarks, *weaknesses])
+
+
+def _will_try_every_config(subject: Subject, request: requests.Check) -> bool:
+    """Return whether the autotune check is requested, and is neither waived nor part of a case expected to fail."""
+    case, device = subject.case, subject.backend.name
+    is_waived = any(waiver.check == "autotune" and device in waiver.devices for waiver in case.waive)
+    is_expected_to_fail = any(device in xfail.devices for xfail in case.xfail)
+    is_requested = request.checks is None or "autotune" in request.checks
+    return is_requested and not is_waived and not is_expected_to_fail
+
+
+def _make_first_call(subject: Subject, inputs: Inputs | None, request: requests.Check) -> tuple[Trial, list[CheckName]]:
+    """Call the kernel in the ordinary way, and return the trial and a list with the check that this call fails, if any.
+
+    If the values are wrong and the request ignores failures, the trial compares the kernel with itself instead.
+    """
     with during(check="accuracy"):
-        inputs, guarded = given or subject.make_inputs(), not subject.backend.sanitized
+        inputs = inputs or subject.make_inputs()
+        guarded = not subject.backend.sanitized
         trial = open_trial(subject, inputs, guarded, request.is_whole)
         if request.ignores_failures and not trial.is_right:
             trial = open_trial(subject.without_reference(), inputs, guarded)
-        failed: list[CheckName] = []
-        if not trial.is_right:
-            failed.append("accuracy" if trial.subject.case.has_reference else "repeatability")
-    if interpreter.log.unfaithful:
-        raise Skip(interpreter.log.unfaithful, Reason.NEEDS_GPU)
-    findings = _run_checks(trial, request, failed)
-    verdict, message = sum_up(findings, _remarks(trial, findings))
-    reason = None
+        if trial.is_right:
+            return trial, []
+        return trial, ["accuracy" if trial.subject.case.has_reference else "repeatability"]
+
+
+def _reason_for_verdict(verdict: Verdict, findings: list[Finding], trial: Trial, has_reference: bool) -> Reason | None:
+    """Return why a case was skipped, or why its pass shows little: its results are empty, or it has no reference."""
     if verdict == "skipped":
-        reason = findings[0].reason if findings else Reason.NOT_APPLICABLE
-    elif verdict == "passed" and not any(each.truth.numel() for each in trial.answer.tolerances.values()):
-        reason = Reason.EMPTY
-    elif verdict == "passed" and not subject.case.has_reference:
-        reason = Reason.NO_REFERENCE
-    return Result.of(subject.case, hardware, verdict, message, reason=reason, findings=findings), trial
+        return findings[0].reason if findings else Reason.NOT_APPLICABLE
+    if verdict != "passed":
+        return None
+    if not any(tolerance.truth.numel() for tolerance in trial.answer.tolerances.values()):
+        return Reason.EMPTY
+    return None if has_reference else Reason.NO_REFERENCE
 
 
-def _run_checks(trial: Trial, request: requests.Check, failed: list[CheckName]) -> list[Finding]:
-    """Run the checks in order. `failed` has the one that the ordinary call has failed already, if any."""
+def _run_checks(trial: Trial, request: requests.Check, already_failed: list[CheckName]) -> list[Finding]:
+    """Run the requested checks in order, and return their findings. `already_failed` is what the first call failed."""
     subject = trial.subject
-    waived = {each.check: each.reason for each in request.case.waive if subject.backend.name in each.devices}
+    waivers = {waiver.check: waiver.reason for waiver in request.case.waive if subject.backend.name in waiver.devices}
+    failed = list(already_failed)
     findings: list[Finding] = []
-    for name, entry in checks_for(subject.operator, request.sources).items():
+    for name, check in checks_for(subject.operator, request.sources).items():
         # A wrong answer is reported whichever check was asked for.
         if request.checks is not None and name not in request.checks and name not in failed:
             continue
-        if name in waived:
-            findings.append(
-                Finding(name, "skipped", f"waived: {waived[name]}", excuse=waived[name], reason=Reason.WAIVED)
-            )
+        if name in waivers:
+            excuse = waivers[name]
+            findings.append(Finding(name, "skipped", f"waived: {excuse}", excuse=excuse, reason=Reason.WAIVED))
             continue
-        if obstacle := _obstacle(name, entry, trial, failed):
-            findings.append(obstacle)
+        if skip := _skip_if_blocked(name, check, trial, failed):
+            findings.append(skip)
             continue
-        found = _findings(name, entry, trial, request.dump)
-        may_be_a_race = not failed and "repeatability" in entry.after and "repeatability" not in waived
-        if may_be_a_race and _fails(found) and context_works():
-            race = _findings("repeatability", RACE_AFTER_ALL, trial, request.dump)
-            if _fails(race):
-                findings = [each for each in findings if each.check != "repeatability"]
-                found = [*race, _skipped(name, "the repeatability check failed first", Reason.AFTER_FAILURE)]
+        found = _run_check(name, check, trial, request.dump)
+        may_be_a_race = not failed and "repeatability" in check.after and "repeatability" not in waivers
+        if may_be_a_race and _has_failure(found) and context_works():
+            race = _run_check("repeatability", RACE_AFTER_ALL, trial, request.dump)
+            if _has_failure(race):
+                findings = [finding for finding in findings if finding.check != "repeatability"]
+                found = [*race, _skipped_finding(name, "the repeatability check failed first", Reason.AFTER_FAILURE)]
         newly_failed = {finding.check for finding in found if finding.verdict == "failed"}
-        failed += newly_failed & {"repeatability"} if request.ignores_failures else newly_failed
+        if request.ignores_failures:  # only a race still blocks the later checks
+            newly_failed &= {"repeatability"}
+        failed += newly_failed
         findings += found
     return findings
 
 
-def _findings(name: CheckName, entry: Check, trial: Trial, dump_folder: str | None) -> list[Finding]:
-    with during(check=name):
-        found = list(_run(name, entry, trial, dump_folder)) or [Finding(name, "passed")]
-    if interpreter.log.unfaithful:  # only on a path that this check took, so the others' findings stand
-        found, interpreter.log.unfaithful = [_skipped(name, interpreter.log.unfaithful, Reason.NEEDS_GPU)], None
-    return found
-
-
-def _skipped(name: CheckName, message: str, reason: Reason = Reason.NOT_APPLICABLE) -> Finding:
-    return Finding(name, "skipped", message, reason=reason)
-
-
-def _fails(findings: list[Finding]) -> bool:
-    return any(each.verdict == "failed" for each in findings)
-
-
-def _obstacle(name: CheckName, entry: Check, trial: Trial, failed: list[CheckName]) -> Finding | None:
-    """Give the finding of a check that cannot be run."""
-    if entry.needs_reference and not trial.subject.case.has_reference:
-        return _skipped(name, "it needs a reference")
-    if entry.moves_the_draws and trial.answer.is_random and not trial.subject.case.has_reference:
-        return _skipped(name, "a random operator needs a reference for it")
-    if blockers := [other for other in entry.after if other in failed]:
-        return _skipped(name, f"the {blockers[0]} check failed first", Reason.AFTER_FAILURE)
+def _skip_if_blocked(name: CheckName, check: Check, trial: Trial, failed: list[CheckName]) -> Finding | None:
+    """Return a "skipped" finding that says why a check cannot run on this trial, or None if it can."""
+    has_reference = trial.subject.case.has_reference
+    if check.needs_reference and not has_reference:
+        return _skipped_finding(name, "it needs a reference")
+    if check.moves_the_draws and trial.answer.is_random and not has_reference:
+        return _skipped_finding(name, "a random operator needs a reference for it")
+    if blockers := [other for other in check.after if other in failed]:
+        return _skipped_finding(name, f"the {blockers[0]} check failed first", Reason.AFTER_FAILURE)
     if not context_works():
-        return _skipped(name, "an earlier check left the device unusable", Reason.AFTER_FAILURE)
-    if trial.is_large and not entry.when_large:
-        return _skipped(name, "the case is too large to vary")
+        return _skipped_finding(name, "an earlier check left the device unusable", Reason.AFTER_FAILURE)
+    if trial.is_large and not check.when_large:
+        return _skipped_finding(name, "the case is too large to vary")
     return None
 
 
-def _run(name: CheckName, entry: Check, trial: Trial, dump_folder: str | None) -> Iterator[Finding]:
+def _run_check(name: CheckName, check: Check, trial: Trial, dump_folder: str | None) -> list[Finding]:
+    """Run one check, and return its findings: "passed" if it has none, and "skipped" if it turns out to need a GPU."""
+    with during(check=name):
+        findings = list(_iterate_findings(name, check, trial, dump_folder)) or [Finding(name, "passed")]
+    if interpreter.log.unfaithful:  # only on a path that this check took, so the other checks' findings stand
+        findings = [_skipped_finding(name, interpreter.log.unfaithful, Reason.NEEDS_GPU)]
+        interpreter.log.unfaithful = None
+    return findings
+
+
+def _iterate_findings(name: CheckName, check: Check, trial: Trial, dump_folder: str | None) -> Iterator[Finding]:
+    """Run one check, and yield a finding for each fault that it reports, and for a skip or an exception that ends it.
+
+    The tensors of its first failure are saved in `dump_folder`. An exception that ends the whole case is passed on.
+    """
     try:
-        for found in entry.run(trial):
-            if isinstance(found, Fault):
-                message, severity = f"{found.kind}: {found.detail}", _severity(trial, found)
-                fault, finding = found, Finding(name, "failed", message, kind=found.kind, severity=severity)
-                if name == "repeatability":
-                    finding = replace(finding, spread=_spread(trial))
+        for reported in check.run(trial):
+            if isinstance(reported, Fault):
+                fault, finding = reported, _finding_from_fault(name, trial, reported)
             else:
-                fault, finding = Fault(found.kind, found.message), found
+                fault, finding = Fault(reported.kind, reported.message), reported
             if dump_folder and finding.verdict == "failed":
-                path, dump_folder = dump(Path(dump_folder), trial, name, fault), None
+                path = dump(Path(dump_folder), trial, name, fault)
                 finding = replace(finding, message=f"{finding.message}\n  its tensors are in {path}")
+                dump_folder = None
             yield finding
     except NotApplicable as why:
-        yield _skipped(name, str(why))
+        yield _skipped_finding(name, str(why))
     except Skip as skip:  # the project's code skipped what this check varied
-        yield _skipped(name, str(skip), Reason.NEEDS_GPU if skip.reason == Reason.NEEDS_GPU else Reason.NOT_APPLICABLE)
+        reason = Reason.NEEDS_GPU if skip.reason == Reason.NEEDS_GPU else Reason.NOT_APPLICABLE
+        yield _skipped_finding(name, str(skip), reason)
     except Raised as raised:
-        if raised.out_of_memory or raised.timed_out or raised.rules_out:
+        if raised.out_of_memory or raised.is_timeout or raised.fatal_variation:
             raise
-        yield finding_for(raised)
+        yield finding_from_exception(raised)
 
 
-def _severity(trial: Trial, fault: Fault) -> dict[str, float]:
-    judgements = (
-        (fault.answer or trial.answer).judge(trial.shown(fault.call)) if fault.call and not trial.sampler else []
-    )
-    return {**fault.severity, **{name: figure for each in judgements for name, figure in each.severity.items()}}
+def _finding_from_fault(name: CheckName, trial: Trial, fault: Fault) -> Finding:
+    """Return the "failed" finding for a fault that a check reports, with figures for how severe the fault is."""
+    severity = dict(fault.severity)
+    if fault.call and not trial.sampler:
+        severity |= _measure_severity(fault.answer or trial.answer, trial.shown(fault.call))
+    finding = Finding(name, "failed", f"{fault.kind}: {fault.detail}", kind=fault.kind, severity=severity)
+    if name == "repeatability":
+        return replace(finding, spread=_measure_race_spread(trial))
+    return finding
 
 
-def _spread(trial: Trial) -> dict[str, tuple[float, float]]:
-    """Measure how wrong a racy kernel is at its best and at its worst."""
+def _measure_severity(answer: Answer, observed: Observation) -> dict[str, float]:
+    """Compare one call's results with the right answer, and return the named figures for how wrong they are."""
+    severity: dict[str, float] = {}
+    for judgement in answer.judge(observed):
+        severity.update(judgement.severity)
+    return severity
+
+
+def _measure_race_spread(trial: Trial) -> dict[str, tuple[float, float]]:
+    """Call a racy kernel several times, and return the lowest and the highest value of each figure of severity."""
     if trial.sampler:
         return {}
-    calls = []
-    for _ in range(_CALLS_OF_A_RACE):
-        judgements = trial.answer.judge(trial.shown(trial.run()))
-        calls.append({name: figure for judgement in judgements for name, figure in judgement.severity.items()})
-    figures = {name: [call.get(name, 0.0) for call in calls] for name in set().union(*calls)}
-    return {name: (min(values), max(values)) for name, values in figures.items()}
+    calls = [_measure_severity(trial.answer, trial.shown(trial.run())) for _ in range(_CALLS_TO_MEASURE_A_RACE)]
+    spread = {}
+    for name in set().union(*calls):
+        values = [severity.get(name, 0.0) for severity in calls]
+        spread[name] = min(values), max(values)
+    return spread
 
 
-def finding_for(raised: Raised) -> Finding:
-    message = f"{raised.during.preamble}{raised}\n{raised.during.remedy}".rstrip()
-    severity = {f"{raised.during.preamble}{signature_of(raised.error)}": 1.0}
-    return Finding(raised.during.check or "accuracy", raised.verdict, message, kind="exception", severity=severity)
+def _collect_remarks(trial: Trial, findings: list[Finding]) -> list[str]:
+    """Return the notes for a result's message, on such things as waived checks, loosened limits and no reference."""
+    case, device = trial.subject.case, trial.subject.backend.name
+    remarks = []
+    for finding in findings:
+        if (finding.verdict == "passed" and finding.message) or finding.kind == "uncaptured":
+            remarks.append(finding.message)
+    remarks += [f"{finding.check} is {finding.message}" for finding in findings if finding.excuse]
+    for loosening in case.loosen:
+        if device in loosening.devices:
+            remarks.append(f"its limits are {loosening.factor:g} times the derived ones: {loosening.reason}")
+    if not case.has_reference:
+        remarks.append(NOT_CHECKED)
+    if trial.remark:
+        remarks.append(trial.remark)
+    return remarks
 
 
-def _remarks(trial: Trial, findings: list[Finding]) -> list[str]:
-    subject = trial.subject
-    remarks = [
-        each.message for each in findings if (each.verdict == "passed" and each.message) or each.kind == "uncaptured"
-    ]
-    remarks += [f"{each.check} is {each.message}" for each in findings if each.excuse]
-    remarks += [
-        f"its limits are {each.factor:g} times the derived ones: {each.reason}"
-        for each in subject.case.loosen
-        if subject.backend.name in each.devices
-    ]
-    remarks += [] if subject.case.has_reference else [NOT_CHECKED]
-    return remarks + ([trial.remark] if trial.remark else [])
+def _skipped_finding(name: CheckName, message: str, reason: Reason = Reason.NOT_APPLICABLE) -> Finding:
+    """Return a finding that says that a check was skipped, and why."""
+    return Finding(name, "skipped", message, reason=reason)
 
 
-def sum_up(findings: list[Finding], remarks: list[str]) -> tuple[Verdict, str]:
-    """Give the verdict and the message of a result with these findings."""
-    # Another check's finding is the cause of a wrong answer, so it comes first.
-    by_cause = sorted(findings, key=lambda finding: finding.check == "accuracy")
-    for verdict in ("failed", "error"):
-        if problems := [finding.message for finding in by_cause if finding.verdict == verdict]:
-            first = next(finding.check for finding in by_cause if finding.verdict == verdict)
-            section = first if first in CHECKS else "your-own-checks"
-            return verdict, "\n".join([*problems, *remarks, f"see kernelgate's docs/checks.md#{section}"])
-    if all(each.verdict == "skipped" for each in findings):
-        return "skipped", "; ".join(f"{each.check}: {each.message}" for each in findings)
-    weak = [each for each in findings if each.weak in _WRONG_ANSWERS]
-    remarks += [f"weak: for {each.tensor}, {_WRONG_ANSWERS[str(each.weak)]} would pass too" for each in weak]
-    return "passed", "\n".join(remarks)
+def _has_failure(findings: list[Finding]) -> bool:
+    """Return whether any of the findings has the verdict "failed"."""
+    return any(finding.verdict == "failed" for finding in findings)

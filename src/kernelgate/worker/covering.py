@@ -1,4 +1,4 @@
-"""Calls a kernel once, and notes what the call reaches of the project's wrappers and Triton functions."""
+"""Calls a kernel once, and records what the call reaches of the project's wrappers and Triton functions."""
 
 import ast
 import inspect
@@ -19,155 +19,205 @@ from ..backends.triton.interpreter.lanes import watching_lanes
 from ..backends.triton.launches import constants_of, watching_launches
 from ..backends.triton.tuners import called_by
 from ..checks.call import Call
-from ..checks.oracle.observation import Observation
 from ..checks.oracle.stand_in import reference_for
 from ..harness import sites
 from ..harness.blame import TooLarge
+from ..harness.call_graph import walk
 from ..harness.guards import Fills
 from ..harness.importing import Importer
-from ..harness.inputs import Inputs
+from ..harness.sites import FunctionNode
 from ..harness.subject import Subject
+from ..harness.tracing import LineTracer, TraceFunction
 from ..records.coverage import Reach, Site
 from ..records.requests import Cover
 
-_MOST_BYTES_EXPLORED = 64 << 20
+_MAX_EXPLORED_BYTES = 64 << 20
 
 
-def cover(request: Cover, subject: Subject, importer: Importer) -> Reach:
-    """Raises if the input maker, the reference or the kernel refuses the case."""
+def measure_coverage(request: Cover, subject: Subject, importer: Importer) -> Reach:
+    """Call the reference and then the kernel, forward and backward, and return the sites that the kernel reaches.
+
+    Raise if the input maker, the reference or the kernel refuses the case.
+    """
     inputs = subject.make_inputs()
-    if request.seconds and inputs.stored_bytes > _MOST_BYTES_EXPLORED:
+    if request.seconds and inputs.stored_bytes > _MAX_EXPLORED_BYTES:
         raise TooLarge("it is too large to explore")
-    return covered_call(subject, inputs, importer, request.seconds)[0]
-
-
-def covered_call(
-    subject: Subject, inputs: Inputs, importer: Importer, seconds: float | None = None
-) -> tuple[Reach, Call, Observation]:
-    """Also give the call, and what the reference gave."""
-    reference, tracer = reference_for(subject, inputs), _Tracer(importer, seconds)
+    reference = reference_for(subject, inputs)
+    tracer = _CoverageTracer(importer, request.seconds)
     with forcing_config(0):
-        expected = reference.yardstick()
-        with watching_launches(tracer.note_launch), tracer.tracing():
-            call = Call(subject, inputs, reference.incoming, Fills()).forward().backward().finish()
+        reference.yardstick()
+        with watching_launches(tracer.record_launch), tracer.tracing():
+            Call(subject, inputs, reference.incoming, Fills()).forward().backward().finish()
     maker = subject.operator.inputs
-    return tracer.reach(_defaults_of(subject.load("input maker", "inputs", maker)) if maker else {}), call, expected
+    return tracer.summarize(_find_plain_defaults(subject.load("input maker", "inputs", maker)) if maker else {})
 
 
-class _Tracer:
-    def __init__(self, importer: Importer, seconds: float | None) -> None:
-        self._importer, self._seconds, self._deadline = importer, seconds, 0.0
-        self._is_own: dict[str, bool] = {}
+class _CoverageTracer:
+    """Records the lines, branches and masks that one call reaches, and gives up after `time_limit` seconds."""
+
+    def __init__(self, importer: Importer, time_limit: float | None) -> None:
+        self._importer = importer
+        self._time_limit = time_limit
+        self._deadline = 0.0
+        self._is_project_file: dict[str, bool] = {}
+        # Here a site has its file's absolute path.
         self._reached: set[Site] = set()
-        self._tiles: set[int] = set()
+        self._tile_sizes: set[int] = set()
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
-        earlier, self._deadline = sys.gettrace(), time.monotonic() + (self._seconds or 0)
-        # Compiled by torch, the project's functions would not be seen to run.
+        """Record the sites that the project's code reaches inside the block."""
+        self._deadline = time.monotonic() + (self._time_limit or 0)
         with (
-            torch.compiler.set_stance("force_eager"),
-            watching_lanes(self._note_lanes) if interpreter.is_installed() else nullcontext(),
+            torch.compiler.set_stance("force_eager"),  # compiled, the project's functions would not be seen to run
+            watching_lanes(self._record_lane_site) if interpreter.is_installed() else nullcontext(),
+            LineTracer(self._trace_call),
         ):
-            sys.settrace(self._enter)
-            try:
-                yield
-            finally:
-                sys.settrace(earlier)
+            yield
 
-    def note_launch(self, kernel: Callable[..., Any], _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._tiles.update(it for it in constants_of(kernel, args, kwargs).values() if type(it) is int)
-        for function in [] if interpreter.is_installed() else called_by(kernel):
-            if self._owns(function.__code__.co_filename, function.__globals__):
-                self._note_function(function.__code__.co_filename, function.__code__.co_firstlineno, function.__name__)
+    def record_launch(self, kernel: Callable[..., Any], _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Record a launch's integer constexprs as tile sizes. On a GPU, count its kernel and its callees as entered."""
+        self._tile_sizes.update(value for value in constants_of(kernel, args, kwargs).values() if type(value) is int)
+        if interpreter.is_installed():  # there, tracing sees them run
+            return
+        for function in called_by(kernel):
+            code = function.__code__
+            if self._belongs_to_project(code.co_filename, function.__globals__):
+                self._record_function_entry(code.co_filename, code.co_firstlineno, function.__name__)
 
-    def reach(self, defaults: dict[str, Any]) -> Reach:
+    def summarize(self, maker_defaults: dict[str, Any]) -> Reach:
+        """Return the possible and the reached sites of the functions that were used, with their text and constants."""
         possible: set[Site] = set()
         sources: defaultdict[str, dict[int, str]] = defaultdict(dict)
-        numbers, tested = set(), defaultdict(list)
-        for file, function in self._functions():
-            source, path = sites.source_of(file), self._path(file)
-            lines = range(function.lineno, (function.end_lineno or 0) + 1)
-            sources[path] |= {line: source.lines[line - 1].rstrip() for line in lines}
-            if sites.is_kernel(function):
-                possible.add((path, function.lineno, "launch"))
-            if interpreter.is_installed() or not sites.is_kernel(function):  # a GPU does not show a kernel's lines
-                possible.update((path, *site) for site in sites.sites_in(function))
-            numbers |= sites.numbers_in(function, source)
-            for name, value in sites.tested_in(function):
-                tested[name].append(value)
-        reached = {(self._path(file), line, what) for file, line, what in self._reached} & possible
-        tiles, numbers = ({it for it in each if abs(it) < 2**31} for each in (self._tiles, numbers))
-        return Reach(possible, reached, sources, defaults, tiles, numbers, tested)
+        numbers = set()
+        compared = defaultdict(list)
+        for file, function in self._find_used_functions():
+            source, path = sites.source_of(file), self._display_path(file)
+            sources[path] |= {line: source.lines[line - 1].rstrip() for line in sites.line_range(function)}
+            possible.update((path, line, kind) for line, kind in _find_observable_sites(function))
+            numbers |= sites.find_integers(function, source)
+            for name, value in sites.find_compared_constants(function):
+                compared[name].append(value)
+        reached = {(self._display_path(file), line, kind) for file, line, kind in self._reached} & possible
+        tile_sizes = set(filter(sites.fits_int32, self._tile_sizes))
+        numbers = set(filter(sites.fits_int32, numbers))
+        return Reach(possible, reached, sources, maker_defaults, tile_sizes, numbers, compared)
 
-    def _functions(self) -> list[tuple[str, sites.Function]]:
-        """List the functions that ran, and those in the same files that they name."""
-        ran = {(file, sites.source_of(file).function_at(line)) for file, line, _ in self._reached}
-        found = [(file, function) for file, function in ran if function]
-        others = [(file, it) for file in {file for file, _ in found} for it in sites.source_of(file).module.body]
-        for _, function in found:  # it grows
-            names = sites.names_in(function)
-            found += [
-                (file, it)
-                for file, it in others
-                if isinstance(it, sites.Function) and it.name in names and (file, it) not in found
-            ]
-        return sorted(found, key=lambda each: (each[0], each[1].lineno))
+    def _find_used_functions(self) -> list[tuple[str, FunctionNode]]:
+        """Return with its file each function that ran, and each top-level function of those files that they name."""
+        files: dict[FunctionNode, str] = {}
+        for file, line, _ in self._reached:
+            if function := sites.source_of(file).function_at(line):
+                files[function] = file
+        ran = list(files)
+        top_level = []
+        for file in set(files.values()):
+            functions = [node for node in sites.source_of(file).module.body if isinstance(node, FunctionNode)]
+            top_level += functions
+            files.update(dict.fromkeys(functions, file))
 
-    def _enter(self, frame: FrameType, *_: Any) -> Any:
+        def named_functions(caller: FunctionNode) -> list[FunctionNode]:
+            """Return the top-level functions whose names `caller` mentions."""
+            names = sites.find_names(caller)
+            return [function for function in top_level if function.name in names]
+
+        used = sorted(walk(ran, named_functions), key=lambda function: (files[function], function.lineno))
+        return [(files[function], function) for function in used]
+
+    def _trace_call(self, frame: FrameType, *_: Any) -> TraceFunction | None:
+        """Record the entry of one of the project's functions, and return a tracer for its lines. None for other frames.
+
+        Raise TooLarge if the interpreter has passed the time limit.
+        """
         file, name = frame.f_code.co_filename, frame.f_code.co_name
-        if name.startswith(("<", "__annotate__")) or not self._owns(file, frame.f_globals):
+        if name.startswith(("<", "__annotate__")) or not self._belongs_to_project(file, frame.f_globals):
             return None
-        if self._seconds and interpreter.is_installed() and time.monotonic() > self._deadline:
+        if self._time_limit and interpreter.is_installed() and time.monotonic() > self._deadline:
             raise TooLarge("it is too slow to explore")
-        self._note_function(file, frame.f_code.co_firstlineno, name)
-        statements, turns = sites.source_of(file).statements, Counter[int]()
-        last: ast.stmt | None = None
+        self._record_function_entry(file, frame.f_code.co_firstlineno, name)
+        return _BranchTracer(file, sites.source_of(file).statements, self._reached).trace_event
 
-        def step(frame: FrameType, event: str, _: Any) -> Any:
-            nonlocal last
-            now = statements.get(frame.f_lineno) if event == "line" else None
-            if event == "exception" or (now and now is last):
-                return step
-            if isinstance(last, ast.If):
-                self._reached.add((file, last.lineno, "true" if now is last.body[0] else "false"))
-            elif isinstance(last, ast.For | ast.While):
-                turns[last.lineno] = turns[last.lineno] + 1 if now is last.body[0] else 0
-                self._reached.update([(file, last.lineno, "second turn")] * (turns[last.lineno] == 2))
-            self._reached.update([(file, now.lineno, "line")] if now else [])
-            last = now
-            return step
+    def _record_function_entry(self, file: str, first_line: int, name: str) -> None:
+        """Mark as entered the function of this name whose code begins at `first_line`, which is its first decorator."""
+        functions = sites.source_of(file).functions
+        def_lines = (function.lineno for function in functions if function.name == name)
+        def_line = min((line for line in def_lines if line >= first_line), default=first_line)
+        self._reached.add((file, def_line, "launch"))
 
-        return step
-
-    def _note_function(self, file: str, first_line: int, name: str) -> None:
-        """Note a function's start. Its code begins at its first decorator."""
-        named = (it.lineno for it in sites.source_of(file).functions if it.name == name and it.lineno >= first_line)
-        self._reached.add((file, min(named, default=first_line), "launch"))
-
-    def _note_lanes(self, what: str) -> None:
+    def _record_lane_site(self, kind: str) -> None:
+        """Mark a site such as "mask false" as reached, on the innermost statement of the project's that is running."""
         frame: FrameType | None = sys._getframe()
-        while frame and not self._is_own.get(frame.f_code.co_filename):
+        while frame and not self._is_project_file.get(frame.f_code.co_filename):
             frame = frame.f_back
-        if frame and (statement := sites.source_of(frame.f_code.co_filename).statements.get(frame.f_lineno)):
-            self._reached.add((frame.f_code.co_filename, statement.lineno, what))
+        if not frame:
+            return
+        file = frame.f_code.co_filename
+        if statement := sites.source_of(file).statements.get(frame.f_lineno):
+            self._reached.add((file, statement.lineno, kind))
 
-    def _owns(self, file: str, namespace: dict[str, Any]) -> bool:
-        if file not in self._is_own:
-            self._is_own[file] = os.path.isfile(file) and self._importer.is_own(namespace.get("__name__", ""), file)
-        return self._is_own[file]
+    def _belongs_to_project(self, file: str, namespace: dict[str, Any]) -> bool:
+        """Return whether a source file, whose module has the globals `namespace`, exists and is the project's."""
+        if file not in self._is_project_file:
+            module = namespace.get("__name__", "")
+            self._is_project_file[file] = os.path.isfile(file) and self._importer.is_own(module, file)
+        return self._is_project_file[file]
 
-    def _path(self, file: str) -> str:
+    def _display_path(self, file: str) -> str:
+        """Return a file's path from the project's root, or the path as it is if the file lies elsewhere."""
         return self._importer.side.path_of(file) or file
 
 
-def _defaults_of(maker: Callable[..., Any]) -> dict[str, Any]:
-    def spelled(value: Any) -> Any:
-        if isinstance(value, list | tuple) and all(type(each) is int for each in value):
-            return list(value)
-        return None if isinstance(value, list) else value
+class _BranchTracer:
+    """Follows one frame's statements, and adds to `reached` its lines, the sides of its `if`s and its second turns."""
 
-    defaults = {
-        name: spelled(it.default) for name, it in inspect.signature(maker).parameters.items() if name != "device"
-    }
-    return {name: value for name, value in defaults.items() if type(value) in (bool, int, float, str, list)}
+    def __init__(self, file: str, statements: dict[int, ast.stmt], reached: set[Site]) -> None:
+        self._file = file
+        self._statements = statements
+        self._reached = reached
+        self._previous: ast.stmt | None = None
+        # By the line of each loop, its turns since it was last entered.
+        self._turns: Counter[int] = Counter()
+
+    def trace_event(self, frame: FrameType, event: str, _: Any) -> TraceFunction:
+        """Record the statement that a frame has moved on to, and which way the statement before it branched."""
+        current = self._statements.get(frame.f_lineno) if event == "line" else None
+        previous = self._previous
+        if event == "exception" or (current and current is previous):
+            return self.trace_event
+        if isinstance(previous, ast.If):
+            self._reached.add((self._file, previous.lineno, "true" if current is previous.body[0] else "false"))
+        elif isinstance(previous, ast.For | ast.While):
+            self._count_turn(previous, enters_body=current is previous.body[0])
+        if current:
+            self._reached.add((self._file, current.lineno, "line"))
+        self._previous = current
+        return self.trace_event
+
+    def _count_turn(self, loop: ast.For | ast.While, enters_body: bool) -> None:
+        """Count one more turn of a loop and record it if it is the second, or reset the count if the loop has ended."""
+        turns = self._turns[loop.lineno] + 1 if enters_body else 0
+        self._turns[loop.lineno] = turns
+        if turns == 2:
+            self._reached.add((self._file, loop.lineno, "second turn"))
+
+
+def _find_observable_sites(function: FunctionNode) -> list[tuple[int, str]]:
+    """Return the line and kind of each site of a function that can be seen here. A GPU shows only a kernel's launch."""
+    if not sites.is_kernel(function):
+        return list(sites.find_sites(function))
+    launch = function.lineno, "launch"
+    return [launch, *sites.find_sites(function)] if interpreter.is_installed() else [launch]
+
+
+def _find_plain_defaults(maker: Callable[..., Any]) -> dict[str, Any]:
+    """Return those defaults of an input maker that a manifest could spell: numbers, strings and lists of integers."""
+    defaults: dict[str, Any] = {}
+    for name, parameter in inspect.signature(maker).parameters.items():
+        value = parameter.default
+        if name == "device":
+            continue
+        if type(value) in (bool, int, float, str):
+            defaults[name] = value
+        elif isinstance(value, list | tuple) and all(type(item) is int for item in value):
+            defaults[name] = list(value)
+    return defaults

@@ -1,8 +1,12 @@
-"""Runs a case once and notes what its kernel, its input maker and its judges each use of the project."""
+"""Finds what a case's kernel, its input maker and its judges each use of the project, or what a test file uses.
+
+The judges are the reference, the truth, the comparer and the project's own checks.
+"""
 
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
@@ -23,102 +27,139 @@ from ..harness.inputs import Inputs
 from ..harness.nested import output_tensors
 from ..harness.subject import Subject
 from ..records.adoption import THE_TESTS_OWN, is_test_code
-from ..records.case import TestFile
+from ..records.case import Case, TestFile
 from ..records.requests import Party, Trace
 from ..records.tree import Footprint, Usage
 
-_CALLS_A_CUSTOM_OPERATOR = re.compile(rb"torch\.ops\b")
-_HIDES_A_CALL = re.compile(
+# What may call code that it does not name, in a library's module and in a test's.
+_INDIRECT_CALL_IN_LIBRARY = re.compile(rb"torch\.ops\b")
+_INDIRECT_CALL_IN_TEST = re.compile(
     rb"torch\.ops\b|\b(getattr|vars|globals|eval|exec|__import__|getfixturevalue|importorskip)\("
     rb"|\b(importlib|pkgutil|runpy|subprocess|multiprocessing|os\.system|inspect)\b"
 )
 
 
-class _Role:
-    """Some of an operator's functions, and the code that ran on their behalf."""
+@dataclass
+class _FunctionGroup:
+    """An operator's kernel, its input maker or its judges, with the code that ran on their behalf."""
 
-    def __init__(self, subject: Subject, tracer: FootprintTracer, party: Party, paths: dict[str, str | None]) -> None:
-        self._tracer = tracer
-        self._paths = {key: path for key, path in paths.items() if path}
-        with tracer.recording():
-            self.roots: list[object] = [subject.load(party, key, path) for key, path in self._paths.items()]
-        self.ran: set[CodeType] = set()
+    import_paths: list[str]
+    # The objects from which references are followed.
+    roots: list[object]
+    ran: set[CodeType] = field(default_factory=set)
 
-    def usage(self) -> Usage:
-        return self._tracer.summarize_usage(self._paths.values(), self.roots, self.ran)
+    def summarize_usage(self, tracer: FootprintTracer) -> Usage:
+        """Return the functions, modules and files of the project that this group uses."""
+        return tracer.summarize_usage(self.import_paths, self.roots, self.ran)
 
 
-def footprint(request: Trace, backend: Backend, tracer: FootprintTracer) -> Footprint:
-    """Raises if a function cannot be imported, or the call fails. A call that cannot be made here is left out."""
+def trace_case(request: Trace, backend: Backend, tracer: FootprintTracer) -> Footprint:
+    """Import a case's functions, call them once if the request says so, and return what they use of the project.
+
+    Raise if a function cannot be imported, or the call fails. A call that cannot be made here is left out.
+    """
     case, operator = request.case, request.case.operator
     with tracer.recording():
         subject = open_subject(replace(case, requires=[]), backend, request.seed, tracer.importer)
-    kernel = _Role(subject, tracer, "kernel", {"kernel": operator.kernel.path})
-    inputs = _Role(subject, tracer, "input maker", {"inputs": operator.inputs, "work": operator.work})
-    # Only pytest can import what a test's own reference needs, and that has to wait for the test's run.
-    reference = None if case.is_adopted and not _is_a_library_path(operator.reference) else operator.reference
-    judging = {"reference": reference, "truth": operator.truth, "comparer": operator.comparer}
-    judges = _Role(subject, tracer, "reference", judging | {f"checks.{k}": v for k, v in operator.checks.items()})
+    kernel = _import_group(subject, tracer, "kernel", {"kernel": operator.kernel.path})
+    maker = _import_group(subject, tracer, "input maker", {"inputs": operator.inputs, "work": operator.work})
+    judges = _import_group(subject, tracer, "reference", _judge_import_paths(case))
     if request.runs:
         with suppress(Skip):
             try:
                 subject = open_subject(case, backend, request.seed, tracer.importer, is_timed=case.kind == "perf")
-                _run(subject, tracer, kernel, inputs, judges)
+                _run_and_record(subject, tracer, kernel, maker, judges)
             except Raised:
                 if not interpreter.log.unfaithful:
                     raise
         interpreter.log.unfaithful = None
-    return Footprint(kernel.usage(), inputs.usage(), judges.usage())
+    return Footprint(kernel.summarize_usage(tracer), maker.summarize_usage(tracer), judges.summarize_usage(tracer))
 
 
-def footprint_of_tests(file: TestFile, tracer: FootprintTracer) -> Footprint:
-    """Follow what a file's tests and fixtures refer to, without running them. Raises where that may not be all."""
+def trace_test_file(file: TestFile, tracer: FootprintTracer) -> Footprint:
+    """Return what a file's tests and fixtures refer to in the project, without running them.
+
+    Raise Skip if they may call code that they do not name.
+    """
     with acting("input maker"), tracer.recording():
         modules, roots = pytest_runs.roots_of(tracer.importer, file)
     usage = tracer.summarize_usage([f"{module}:" for module in modules], roots, set())
     for path in {*usage.functions, *filter(is_test_code, usage.imported.values())}:
-        hiding = _HIDES_A_CALL if is_test_code(path) else _CALLS_A_CUSTOM_OPERATOR
-        if hiding.search((tracer.importer.side.root / path).read_bytes()):
+        indirect_call = _INDIRECT_CALL_IN_TEST if is_test_code(path) else _INDIRECT_CALL_IN_LIBRARY
+        if indirect_call.search((tracer.importer.side.root / path).read_bytes()):
             raise Skip(f"{path} may call code that it does not name")
     return Footprint(usage, usage, usage)
 
 
-def _is_a_library_path(path: str | None) -> bool:
-    return path not in (None, THE_TESTS_OWN) and not is_test_code(f"{str(path).partition(':')[0].replace('.', '/')}.py")
+def run_forward_and_backward(call: Callable[[], Any], inputs: Inputs) -> Observation:
+    """Make a call, backpropagate ones through its outputs, and return the outputs and the inputs' gradients by name."""
+    outputs = output_tensors(call())
+    incoming = {name: torch.ones_like(output) for name, output in outputs.items() if output.requires_grad}
+    return {**outputs, **gradients(outputs, inputs, incoming)}
 
 
-def _run(subject: Subject, tracer: FootprintTracer, kernel: _Role, inputs: _Role, judges: _Role) -> None:
-    with tracer.recording(inputs.ran):
-        made = subject.make_inputs()
-    launches = watching_launches(lambda function, *_: kernel.roots.append(function))
-    # One config is enough to see which code runs, and spares compiling the others.
-    # Compiled by torch, the project's functions would not be seen to run.
-    eagerly = torch.compiler.set_stance("force_eager")
-    with eagerly, tracer.recording(kernel.ran), acting("kernel"), forcing_config(0), launches:
-        given = made.copy()
-        seen = forward_and_backward(subject.bind(given), given)
-    is_small = all(each.numel() <= subject.backend.most_elements_checked_whole for each in made.tensors.values())
+def _import_group(
+    subject: Subject, tracer: FootprintTracer, party: Party, paths_by_key: dict[str, str | None]
+) -> _FunctionGroup:
+    """Import the functions at these paths while the tracer records, and return them as a group. None is passed over."""
+    paths = {key: path for key, path in paths_by_key.items() if path}
+    with tracer.recording():
+        functions: list[object] = [subject.load(party, key, path) for key, path in paths.items()]
+    return _FunctionGroup(list(paths.values()), functions)
+
+
+def _judge_import_paths(case: Case) -> dict[str, str | None]:
+    """Return the import paths of a case's reference, truth, comparer and own checks, by their keys in the manifest."""
+    operator = case.operator
+    reference = operator.reference
+    if case.is_adopted and not _is_in_library_code(reference):
+        reference = None  # only pytest can import what a test's own reference needs, which must wait for the test's run
+    own_checks = {f"checks.{name}": path for name, path in operator.checks.items()}
+    return {"reference": reference, "truth": operator.truth, "comparer": operator.comparer, **own_checks}
+
+
+def _is_in_library_code(import_path: str | None) -> bool:
+    """Return whether an import path names a function in a module that is not test code."""
+    if import_path is None or import_path == THE_TESTS_OWN:
+        return False
+    module = import_path.partition(":")[0]
+    return not is_test_code(f"{module.replace('.', '/')}.py")
+
+
+def _run_and_record(
+    subject: Subject, tracer: FootprintTracer, kernel: _FunctionGroup, maker: _FunctionGroup, judges: _FunctionGroup
+) -> None:
+    """Run a case's input maker, kernel and judges once each, and record the code that each runs in its group."""
+    with tracer.recording(maker.ran):
+        inputs = subject.make_inputs()
+    with (
+        torch.compiler.set_stance("force_eager"),  # compiled, the project's functions would not be seen to run
+        tracer.recording(kernel.ran),
+        acting("kernel"),
+        forcing_config(0),  # one config is enough to see which code runs, and spares compiling the others
+        watching_launches(lambda function, *_: kernel.roots.append(function)),
+    ):
+        given = inputs.copy()
+        actual = run_forward_and_backward(subject.bind(given), given)
+    max_elements = subject.backend.most_elements_checked_whole
+    is_small = all(tensor.numel() <= max_elements for tensor in inputs.tensors.values())
     # The reference of a large case may not fit. What it refers to is then followed without running it.
     if subject.case.kind == "correctness" and is_small and subject.case.has_reference:
         try:
             with tracer.recording(judges.ran):
-                _judge(subject, made, seen)
+                _run_reference_and_comparer(subject, inputs, actual)
         except Raised as raised:
             if not raised.out_of_memory:
                 raise
 
 
-def _judge(subject: Subject, made: Inputs, seen: Observation) -> None:
-    reference, given = subject.reference(), made.copy()
+def _run_reference_and_comparer(subject: Subject, inputs: Inputs, actual: Observation) -> None:
+    """Run the reference, and the comparer on its results and the kernel's, only so that their code is seen to run."""
+    reference, given = subject.reference(), inputs.copy()
     with acting("reference"):
-        expected = forward_and_backward(lambda: reference(given.writable(subject.written_arguments)), given)
-        with suppress(Raised):  # it expects float64, and only the path that it takes matters here
-            for name, actual in seen.items():
-                if actual is not None and (wanted := expected.get(name)) is not None:
-                    Comparer(subject, made).objection(name, actual, wanted.double())
-
-
-def forward_and_backward(call: Callable[[], Any], inputs: Inputs) -> Observation:
-    outputs = output_tensors(call())
-    incoming = {name: torch.ones_like(output) for name, output in outputs.items() if output.requires_grad}
-    return {**outputs, **gradients(outputs, inputs, incoming)}
+        expected = run_forward_and_backward(lambda: reference(given.writable(subject.written_arguments)), given)
+        with suppress(Raised):  # the comparer expects float64, and only the path that it takes matters here
+            for name, actual_tensor in actual.items():
+                expected_tensor = expected.get(name)
+                if actual_tensor is not None and expected_tensor is not None:
+                    Comparer(subject, inputs).objection(name, actual_tensor, expected_tensor.double())

@@ -1,4 +1,4 @@
-"""A handler for each kind of request. What a handler raises, the worker turns into a result."""
+"""Defines a handler for each kind of request. What a handler raises, the worker turns into a result."""
 
 import dataclasses
 import gc
@@ -22,218 +22,287 @@ from ..harness.footprint import FootprintTracer
 from ..harness.importing import Importer
 from ..harness.inputs import Inputs
 from ..harness.subject import Subject, seed_all
-from ..measure.ceilings import ceilings
-from ..measure.digests import fingerprint
+from ..measure.ceilings import measure_ceilings
+from ..measure.digests import fingerprint_inputs
 from ..measure.recording import Recorder
 from ..records import requests
 from ..records.requests import Request
 from ..records.result import Gap, Reason, Result
-from . import checking, costing, covering, footprints, mutating, parcels, timing
+from . import checking, compiling, covering, footprints, mutating, parcels, timing
 
 
 @dataclass(frozen=True)
-class Done:
+class HandlerOutput:
+    """What a handler gives the worker: the case's result, and the answer that this kind of request asks for."""
+
     result: Result
     answer: Any = None
     trial: Trial | None = None
     gaps: Sequence[Gap] = ()
-    spends_the_process: bool = False
+    # Whether this process must not be given another request.
+    needs_fresh_process: bool = False
 
 
 @dataclass(frozen=True)
-class _Kept:
-    """A case between two turns of a gate, since setting it up takes longer than timing it."""
+class _CachedCase:
+    """A perf case that is kept between two turns of a gate, since setting it up takes longer than timing it."""
 
     request: requests.Measure
-    timed: timing.TimedCase
+    timed_case: timing.TimedCase
+    # The settings that setting it up has changed.
     settings: settings.Settings
 
 
 class Handlers:
+    """Passes each request to the method for its type, and records the launches and lines that it runs."""
+
     def __init__(self, backend: Backend, importer: Importer, hardware: str) -> None:
-        self._backend, self._importer, self._hardware = backend, importer, hardware
-        self._kept: _Kept | None = None
-        # Of the last request.
+        self._backend = backend
+        self._importer = importer
+        self._hardware = hardware
+        self._cached_case: _CachedCase | None = None
+        # That of the current or the last request.
         self.recorder = Recorder(importer, None, records_launches=False)
 
     @property
-    def keeps_a_case(self) -> bool:
-        return self._kept is not None
+    def has_cached_case(self) -> bool:
+        """Return whether a perf case is being kept in memory for its next turn."""
+        return self._cached_case is not None
 
-    def handle(self, request: Request[Any]) -> Done:
-        lines, records_launches = getattr(request, "lines", None), getattr(request, "records_launches", False)
-        notes_every_line = isinstance(request, requests.RunScript) or (
-            isinstance(request, requests.RunTests) and request.case.is_adopted_file
+    def handle(self, request: Request[Any]) -> HandlerOutput:
+        """Carry out a request, with any mutation of it planted, and add the launches and lines it ran to its result."""
+        records_every_line = _runs_adopted_code(request)
+        self.recorder = Recorder(
+            self._importer,
+            changed_lines=getattr(request, "lines", None),
+            records_launches=getattr(request, "records_launches", False),
+            records_every_line=records_every_line,
         )
-        self.recorder = Recorder(self._importer, lines, records_launches, notes_every_line)
-        if self._kept and request != self._kept.request:
-            self._kept = None
-            gc.collect()
-            self._backend.release_memory()
-        if mutation := getattr(request, "mutation", None):
-            self._subject(request)  # so that the operator is imported in the usual way
+        if self._cached_case and request != self._cached_case.request:
+            self._drop_cached_case()
+        mutation = getattr(request, "mutation", None)
+        if mutation:
+            self._open_subject(request)  # so that the operator is imported in the usual way
         with planted(mutation), self.recorder.recording():
-            done = self._handle(request)
-            if self.recorder.may_miss_launches and not (request.case.test_file or notes_every_line) and context_works():
+            output = self._dispatch(request)
+            has_one_call = not (request.case.test_file or records_every_line)
+            if has_one_call and self.recorder.may_miss_launches and context_works():
                 self._call_eagerly(request)
-        return dataclasses.replace(done, result=self.recorder.noted_in(done.result))
+        return dataclasses.replace(output, result=self.recorder.annotate(output.result))
+
+    def _drop_cached_case(self) -> None:
+        """Forget the perf case that was kept for its next turn, and free its memory."""
+        self._cached_case = None
+        gc.collect()
+        self._backend.release_memory()
 
     def _call_eagerly(self, request: Request[Any]) -> None:
-        """Make the case's call without torch.compile, only so that the recorder sees it."""
+        """Call the case's kernel once more without torch.compile, only so that the recorder sees its launches."""
         with suppress(Raised, Skip), torch.compiler.set_stance("force_eager"):
-            timing.digest_outputs(self._subject(request, is_timed=True))
+            timing.digest_outputs(self._open_subject(request, is_timed=True))
 
     @singledispatchmethod
-    def _handle(self, request: Request[Any]) -> Done:
+    def _dispatch(self, request: Request[Any]) -> HandlerOutput:
+        """Call the handler that is registered for the request's type, and raise TypeError if there is none."""
         raise TypeError(f"there is no handler for {type(request).__name__}")
 
-    @_handle.register
-    def _check(self, request: requests.Check) -> Done:
-        result, trial = checking.check(*self._subject_and_given_inputs(request), self._hardware, request)
-        return Done(
-            result, trial=trial, spends_the_process=bool(self._backend.graphs and self._backend.graphs.has_broken)
-        )
+    @_dispatch.register
+    def _run_checks(self, request: requests.Check) -> HandlerOutput:
+        """Run the requested correctness checks on a case."""
+        subject, inputs = self._open_subject_with_sent_inputs(request)
+        result, trial = checking.check_case(subject, inputs, self._hardware, request)
+        has_broken_a_graph = bool(self._backend.graphs and self._backend.graphs.has_broken)
+        return HandlerOutput(result, trial=trial, needs_fresh_process=has_broken_a_graph)
 
-    @_handle.register
-    def _compile_ahead(self, request: requests.CompileAhead) -> Done:
-        checking.compile_ahead(self._subject(request), request.check)
-        return self._answer(request, None)
+    @_dispatch.register
+    def _compile_ahead(self, request: requests.CompileAhead) -> HandlerOutput:
+        """Run one check and discard its findings, so that the kernels which it launches are in Triton's cache."""
+        checking.compile_ahead(self._open_subject(request), request.check)
+        return self._passed(request, None)
 
-    @_handle.register
-    def _trace(self, request: requests.Trace) -> Done:
+    @_dispatch.register
+    def _trace_footprint(self, request: requests.Trace) -> HandlerOutput:
+        """Find the functions and files of the project that a case or a test file uses."""
         if request.case.test_file:
-            footprint = footprints.footprint_of_tests(request.case.test_file, self._tracer)
-            return dataclasses.replace(self._answer(request, footprint), spends_the_process=True)
-        return self._answer(request, footprints.footprint(request, self._backend, self._tracer))
+            footprint = footprints.trace_test_file(request.case.test_file, self._footprint_tracer)
+            return self._passed(request, footprint, needs_fresh_process=True)
+        return self._passed(request, footprints.trace_case(request, self._backend, self._footprint_tracer))
 
-    @_handle.register
-    def _cover(self, request: requests.Cover) -> Done:
-        return self._answer(request, covering.cover(request, self._subject(request), self._importer))
+    @_dispatch.register
+    def _measure_coverage(self, request: requests.Cover) -> HandlerOutput:
+        """Call the kernel once, and find the lines, branches and masks that the call reaches."""
+        return self._passed(request, covering.measure_coverage(request, self._open_subject(request), self._importer))
 
-    @_handle.register
-    def _collect(self, request: requests.Collect) -> Done:
+    @_dispatch.register
+    def _collect_tests(self, request: requests.Collect) -> HandlerOutput:
+        """List the tests that pytest would run with the request's arguments."""
         with acting("input maker"):
-            return self._answer(request, pytest_runs.collect(self._importer, request.arguments, request.folder))
+            return self._passed(request, pytest_runs.collect(self._importer, request.arguments, request.folder))
 
-    @_handle.register
-    def _run_tests(self, request: requests.RunTests) -> Done:
+    @_dispatch.register
+    def _run_tests(self, request: requests.RunTests) -> HandlerOutput:
+        """Run tests of one of the project's test files, with their own assertions."""
         self._backend.begin_case()
-        ran = outcomes.run_tests(request, self._importer, self.recorder, self._usage, self._reseeding(request))
+        ran = outcomes.run_tests(request, self._importer, self.recorder, self._usage_log, self._make_reseeder(request))
+        ran_out_of_memory = any(outcome.finding.reason == Reason.OUT_OF_MEMORY for outcome in ran.outcomes)
         # A file that is not adopted runs whole, in a process that no other file has used.
-        has_no_memory = any(outcome.finding.reason == Reason.OUT_OF_MEMORY for outcome in ran.outcomes)
-        return dataclasses.replace(
-            self._answer(request, ran), spends_the_process=has_no_memory or not request.case.is_adopted_file
-        )
+        return self._passed(request, ran, needs_fresh_process=ran_out_of_memory or not request.case.is_adopted_file)
 
-    @_handle.register
-    def _run_script(self, request: requests.RunScript) -> Done:
+    @_dispatch.register
+    def _run_script(self, request: requests.RunScript) -> HandlerOutput:
+        """Run one of the project's scripts, and list its calls of operators."""
         self._backend.begin_case()
-        ran = scripts.list_calls(request, self._importer, self.recorder, self._usage, self._reseeding(request))
-        return dataclasses.replace(self._answer(request, ran), spends_the_process=True)  # it may have patched anything
+        ran = scripts.list_calls(request, self._importer, self.recorder, self._usage_log, self._make_reseeder(request))
+        return self._passed(request, ran, needs_fresh_process=True)  # the script may have patched anything
 
-    @_handle.register
-    def _rehearse(self, request: requests.Rehearse) -> Done:
-        subject = self._subject(request)
+    @_dispatch.register
+    def _rehearse(self, request: requests.Rehearse) -> HandlerOutput:
+        """Make an adopted call outside its test, to learn whether it can serve as a case."""
+        subject = self._open_subject(request)
         assert isinstance(subject, AdoptedSubject)
-        return self._answer(request, rehearsal.rehearse(subject))
+        return self._passed(request, rehearsal.rehearse(subject))
 
-    @_handle.register
-    def _list_mutations(self, request: requests.ListMutations) -> Done:
-        return self._answer(request, mutating.mutations(self._subject(request), self._importer))
+    @_dispatch.register
+    def _list_mutations(self, request: requests.ListMutations) -> HandlerOutput:
+        """List the faults that can be planted in the Triton functions that a case launches."""
+        return self._passed(request, mutating.list_mutations(self._open_subject(request), self._importer))
 
-    @_handle.register
-    def _list_code(self, request: requests.ListCode) -> Done:
-        return self._answer(request, mutating.launched(self._subject(request)))
+    @_dispatch.register
+    def _identify_launched_code(self, request: requests.ListCode) -> HandlerOutput:
+        """Return hashes or records of the code that a case launches, which show whether a mutation changes it."""
+        return self._passed(request, mutating.identify_launched_code(self._open_subject(request)))
 
-    @_handle.register
-    def _fingerprint(self, request: requests.Fingerprint) -> Done:
-        return self._answer(request, fingerprint(self._subject(request)))
+    @_dispatch.register
+    def _fingerprint_inputs(self, request: requests.Fingerprint) -> HandlerOutput:
+        """Make a case's inputs, and return a digest of each."""
+        return self._passed(request, fingerprint_inputs(self._open_subject(request)))
 
-    @_handle.register
-    def _digest_outputs(self, request: requests.DigestOutputs) -> Done:
-        return self._answer(request, timing.digest_outputs(self._subject(request)))
+    @_dispatch.register
+    def _digest_outputs(self, request: requests.DigestOutputs) -> HandlerOutput:
+        """Call the kernel, and return a digest of its outputs and gradients."""
+        return self._passed(request, timing.digest_outputs(self._open_subject(request)))
 
-    @_handle.register
-    def _make_inputs(self, request: requests.MakeInputs) -> Done:
-        return self._answer(request, parcels.pack_inputs(self._subject(request)))
+    @_dispatch.register
+    def _pack_inputs(self, request: requests.MakeInputs) -> HandlerOutput:
+        """Make a case's inputs, and save them in a file for another tree's worker."""
+        return self._passed(request, parcels.pack_inputs(self._open_subject(request)))
 
-    @_handle.register
-    def _observe(self, request: requests.Observe) -> Done:
-        return self._answer(request, parcels.observe(*self._subject_and_given_inputs(request)))
+    @_dispatch.register
+    def _pack_results(self, request: requests.Observe) -> HandlerOutput:
+        """Call the kernel, and save its inputs and results in a file for another tree's worker to judge."""
+        return self._passed(request, parcels.pack_results(*self._open_subject_with_sent_inputs(request)))
 
-    @_handle.register
-    def _judge(self, request: requests.Judge) -> Done:
-        with parcels.receive(request.observed) as file:
-            findings = parcels.judge(self._subject(request), file, request.observed.renamed)
-        verdict, message = checking.sum_up(findings, [])
-        return Done(Result.of(request.case, self._hardware, verdict, message, findings=findings))
+    @_dispatch.register
+    def _judge_sent_results(self, request: requests.Judge) -> HandlerOutput:
+        """Judge the results that another tree's kernel gave, by this tree's reference."""
+        with parcels.open_file(request.observed) as file:
+            findings = parcels.judge_results(self._open_subject(request), file, request.observed.renamed)
+        verdict, message = checking.summarize_findings(findings, [])
+        return HandlerOutput(Result.of(request.case, self._hardware, verdict, message, findings=findings))
 
-    @_handle.register
-    def _sample(self, request: requests.Sample) -> Done:
-        return self._answer(request, timing.sample_output(self._subject(request, is_timed=True), request.tuned))
+    @_dispatch.register
+    def _digest_timed_call(self, request: requests.Sample) -> HandlerOutput:
+        """Call the kernel as it will be timed, and return digests of its outputs and of its work on the device."""
+        subject = self._open_subject(request, is_timed=True)
+        return self._passed(request, timing.digest_timed_call(subject, request.tuned))
 
-    @_handle.register
-    def _warm(self, request: requests.Warm) -> Done:
-        timing.warm(self._subject(request, request.peer, is_timed=True))
-        return self._answer(request, None)
+    @_dispatch.register
+    def _warm_up(self, request: requests.Warm) -> HandlerOutput:
+        """Call the kernel or a peer, only so that it is compiled."""
+        timing.warm_up(self._open_subject(request, request.peer, is_timed=True))
+        return self._passed(request, None)
 
-    @_handle.register
-    def _measure(self, request: requests.Measure) -> Done:
-        before, kept, self._kept = settings.current(), self._kept, None
-        settings.apply(kept.settings if kept else {})
-        timed = kept.timed if kept else timing.TimedCase(self._subject(request, request.peer, True), request.tuned)
-        measurement = timed.measure(request.is_turn or request.peer is not None)
-        answer = requests.Timing(self._backend.conditions(), timed.launches)
+    @_dispatch.register
+    def _measure(self, request: requests.Measure) -> HandlerOutput:
+        """Time the kernel or a peer. After a gate's turn, keep the case set up for the next turn, if there is room."""
+        settings_before = settings.current()
+        timed_case = self._reuse_or_set_up_timed_case(request)
+        measurement = timed_case.measure(brief=request.is_turn or request.peer is not None)
+        answer = requests.Timing(self._backend.conditions(), timed_case.launches)
         if request.is_turn and self._backend.leaves_room():
-            self._kept = _Kept(request, timed, settings.changes_since(before))
+            self._cached_case = _CachedCase(request, timed_case, settings.changes_since(settings_before))
         card = self._backend.describe().card
         result = Result.of(request.case, self._hardware, "new", measurement=measurement, card=card)
-        return Done(result, answer, gaps=[*timed.gaps, *self._backend.gaps(answer.conditions)])
+        return HandlerOutput(result, answer, gaps=[*timed_case.gaps, *self._backend.gaps(answer.conditions)])
 
-    @_handle.register
-    def _glance(self, request: requests.Glance) -> Done:
-        return self._answer(request, timing.glance(self._subject(request, is_timed=True), request.tuned))
+    @_dispatch.register
+    def _measure_host_costs(self, request: requests.Glance) -> HandlerOutput:
+        """Measure a case's host time, memory and syncs, which need no exclusive GPU."""
+        subject = self._open_subject(request, is_timed=True)
+        return self._passed(request, timing.measure_host_costs(subject, request.tuned))
 
-    @_handle.register
-    def _list_launches(self, request: requests.ListLaunches) -> Done:
-        return self._answer(request, timing.launches(self._subject(request, is_timed=True)))
+    @_dispatch.register
+    def _list_launches(self, request: requests.ListLaunches) -> HandlerOutput:
+        """Describe the Triton kernels that one call of a case launches."""
+        return self._passed(request, timing.list_launches(self._open_subject(request, is_timed=True)))
 
-    @_handle.register
-    def _compile(self, request: requests.Compile) -> Done:
-        return self._answer(request, *costing.compile_for(request.target, request.launches))
+    @_dispatch.register
+    def _compile_and_describe(self, request: requests.Compile) -> HandlerOutput:
+        """Compile recorded launches for a GPU that is not there, and describe each kernel's registers and memory."""
+        kernels, gaps = compiling.compile_and_describe(request.target, request.launches)
+        return self._passed(request, kernels, gaps)
 
-    @_handle.register
-    def _try_compiling(self, request: requests.TryCompiling) -> Done:
-        return self._answer(request, *costing.try_compiling(request.target, request.launches))
+    @_dispatch.register
+    def _find_compile_failures(self, request: requests.TryCompiling) -> HandlerOutput:
+        """Compile recorded launches for a GPU that is not there, and return a finding for each kernel that fails."""
+        findings, gaps = compiling.find_compile_failures(request.target, request.launches)
+        return self._passed(request, findings, gaps)
 
-    @_handle.register
-    def _measure_ceilings(self, request: requests.MeasureCeilings) -> Done:
+    @_dispatch.register
+    def _measure_ceilings(self, request: requests.MeasureCeilings) -> HandlerOutput:
+        """Measure the device's peak bandwidth and arithmetic throughput."""
         if not self._backend.timer:
             raise Unmeasurable("this device has no clock of its own")
-        return self._answer(request, ceilings(self._backend.timer, self._backend.device))
+        return self._passed(request, measure_ceilings(self._backend.timer, self._backend.device))
 
     @cached_property
-    def _tracer(self) -> FootprintTracer:
+    def _footprint_tracer(self) -> FootprintTracer:
+        """Return the process's footprint tracer. It is made on first use, since its audit hook cannot be removed."""
         tracer = FootprintTracer(self._importer)
         tracer.install_audit_hook()
         return tracer
 
     @cached_property
-    def _usage(self) -> UsageLog:
+    def _usage_log(self) -> UsageLog:
+        """Return the process's log of the files that tests and scripts use, which is made on first use."""
         return UsageLog(self._importer)
 
-    def _reseeding(self, request: Request[Any]) -> Callable[[], None]:
+    def _reuse_or_set_up_timed_case(self, request: requests.Measure) -> timing.TimedCase:
+        """Take the perf case out of the cache and apply its settings again, or set it up if it is not cached."""
+        cached, self._cached_case = self._cached_case, None
+        if cached:
+            settings.apply(cached.settings)
+            return cached.timed_case
+        return timing.TimedCase.set_up(self._open_subject(request, request.peer, is_timed=True), request.tuned)
+
+    def _make_reseeder(self, request: Request[Any]) -> Callable[[], None]:
+        """Return a function that seeds every random number generator with the request's seed."""
         return partial(seed_all, self._backend, request.seed)
 
-    def _subject(self, request: Request[Any], peer: str | None = None, is_timed: bool = False) -> Subject:
+    def _open_subject(self, request: Request[Any], peer: str | None = None, is_timed: bool = False) -> Subject:
+        """Import the kernel of the request's case, or the named peer, and return the case ready to call."""
         return open_subject(request.case, self._backend, request.seed, self._importer, peer, is_timed)
 
-    def _subject_and_given_inputs(self, request: requests.Check | requests.Observe) -> tuple[Subject, Inputs | None]:
+    def _open_subject_with_sent_inputs(
+        self, request: requests.Check | requests.Observe
+    ) -> tuple[Subject, Inputs | None]:
+        """Return the request's case ready to call, and the inputs that another tree sent for it, if there are any."""
         if not request.inputs:
-            return self._subject(request), None
-        with parcels.receive(request.inputs) as file:
-            subject = self._subject(request)
+            return self._open_subject(request), None
+        with parcels.open_file(request.inputs) as file:
+            subject = self._open_subject(request)
             return subject, parcels.unpack_inputs(subject, file, request.inputs.renamed)
 
-    def _answer(self, request: Request[Any], answer: object, gaps: Sequence[Gap] = ()) -> Done:
-        return Done(Result.of(request.case, self._hardware, "passed"), answer, gaps=gaps)
+    def _passed(
+        self, request: Request[Any], answer: object, gaps: Sequence[Gap] = (), needs_fresh_process: bool = False
+    ) -> HandlerOutput:
+        """Return the output of a request that was carried out: a result that says "passed", with this answer."""
+        result = Result.of(request.case, self._hardware, "passed")
+        return HandlerOutput(result, answer, gaps=gaps, needs_fresh_process=needs_fresh_process)
+
+
+def _runs_adopted_code(request: Request[Any]) -> bool:
+    """Return whether a request runs a script or the tests of an adopted file."""
+    if isinstance(request, requests.RunTests):
+        return request.case.is_adopted_file
+    return isinstance(request, requests.RunScript)

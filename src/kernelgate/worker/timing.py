@@ -1,11 +1,13 @@
-"""Measures a perf case."""
+"""Sets a perf case up, and measures its time, its work, its launches and digests of its results."""
 
 import math
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 from msgspec.structs import replace
 
+from ..backends.base import Backend
 from ..backends.triton import costs, interpreter
 from ..backends.triton.autotuning import forcing_config
 from ..backends.triton.guard import Feature, allows
@@ -14,109 +16,137 @@ from ..backends.triton.pinning import pinning
 from ..harness.blame import acting
 from ..harness.inputs import Inputs
 from ..harness.subject import Subject
-from ..measure.copies import Copies
-from ..measure.digests import output_digest
-from ..measure.identity import device_work
-from ..measure.measurement import Meter, control_times
+from ..measure.copies import CopyCounter
+from ..measure.device_work import digest_device_work
+from ..measure.digests import digest_results
+from ..measure.measurement import Meter, recent_control_times
 from ..measure.workload import Workload
 from ..records.measurement import GpuKernel, Measurement, Summary
 from ..records.metrics import WORK_COUNTS, MetricName
 from ..records.requests import OutputSample
 from ..records.result import Gap
-from .costing import not_compiled
+from .compiling import not_compiled_gap
 
 
+@dataclass
 class TimedCase:
-    """A case that is set up and warm. `pins` are autotune choices to keep."""
+    """A perf case that is set up and warm, and can be timed again and again."""
 
-    def __init__(self, subject: Subject, pins: dict[str, str]) -> None:
-        self._backend = subject.backend
+    backend: Backend
+    meter: Meter
+    seed: int
+    # The config that each autotuner has chosen or was pinned to.
+    tuned: dict[str, str]
+    # As the operator's `work` function gives them.
+    flops: float | None
+    bytes_moved: float | None
+    # The rest only under the interpreter: its counts of one call's work, and that call's launches, for compiling.
+    work_counts: dict[MetricName, Summary] = field(default_factory=dict)
+    launches: list[bytes] = field(default_factory=list)
+    gaps: list[Gap] = field(default_factory=list)
+
+    @classmethod
+    def set_up(cls, subject: Subject, pins: dict[str, str]) -> Self:
+        """Make a case's inputs, warm its kernel up, and return the case. `pins` are autotune choices to keep."""
         inputs = subject.make_inputs()
-        self._flops, self._bytes_moved = _work(subject, inputs)
+        flops, bytes_moved = _call_work_function(subject, inputs)
         with acting("kernel"):
-            with pinning(pins) as self._tuned:
+            with pinning(pins) as tuned:
                 workload = Workload(subject, inputs)
                 workload.warm_up()
             if pins:
                 workload.warm_up()  # a pinned config may not have run yet
-            self._meter = Meter(workload.prepare, subject.backend)
-            self.launches: list[bytes] = []
-            self.gaps: list[Gap] = []
-            self._counts = self._count_work(workload) if interpreter.is_installed() and allows(Feature.COSTS) else {}
-        self._seed = subject.seed if self._counts else None
+            meter = Meter(workload.prepare, subject.backend)
+            timed_case = cls(subject.backend, meter, subject.seed, tuned, flops, bytes_moved)
+            if interpreter.is_installed() and allows(Feature.COSTS):
+                timed_case._count_interpreted_work(workload)
+        return timed_case
 
     def measure(self, brief: bool) -> Measurement:
+        """Time the case, and return all its metrics. `brief` takes fewer samples, and times no control kernel."""
         with acting("kernel"):
-            measurement = self._meter.measure(brief)
-        control = measurement.control | ({} if brief else control_times(self._backend))
+            measurement = self.meter.measure(brief)
+        control_times = {} if brief else recent_control_times(self.backend)
         return replace(
             measurement,
-            metrics=measurement.metrics | self._counts,
-            seed=self._seed,
-            control=control,
-            flops=self._flops,
-            bytes_moved=self._bytes_moved,
-            tuned=self._tuned,
+            metrics=measurement.metrics | self.work_counts,
+            seed=self.seed if self.work_counts else None,  # the counts may depend on the inputs' values
+            control=measurement.control | control_times,
+            flops=self.flops,
+            bytes_moved=self.bytes_moved,
+            tuned=self.tuned,
         )
 
-    def _count_work(self, workload: Workload) -> dict[MetricName, Summary]:
+    def _count_interpreted_work(self, workload: Workload) -> None:
+        """Make one call under Triton's interpreter, and store its counts of work and the records of its launches."""
         call = workload.prepare()
-        with costs.observing() as observed, Copies(self._backend.device) as copies:
+        with costs.observing() as observed, CopyCounter(self.backend.device) as copies:
             call()
-        observed.counts["bytes_copied"] = copies.bytes
+        observed.counts["bytes_copied"] = copies.bytes_copied
         if None in observed.launches:
-            self.gaps.append(not_compiled(observed.launches[None], "an argument cannot be pickled"))
+            self.gaps.append(not_compiled_gap(observed.launches[None], "an argument cannot be pickled"))
         self.launches = [launch for launch in observed.launches if launch]
-        return {name: Summary.exactly(observed.counts[name]) for name in WORK_COUNTS if observed.launches}
+        if observed.launches:
+            self.work_counts = {name: Summary.exactly(observed.counts[name]) for name in WORK_COUNTS}
 
 
-def warm(subject: Subject) -> None:
+def warm_up(subject: Subject) -> None:
+    """Call a perf case's kernel once without timing it, so that it is compiled."""
     inputs = subject.make_inputs()
     with acting("kernel"):
         Workload(subject, inputs, rotating=False).warm_up()
 
 
-def sample_output(subject: Subject, pins: dict[str, str]) -> OutputSample:
+def digest_timed_call(subject: Subject, pins: dict[str, str]) -> OutputSample:
+    """Call the kernel as it will be timed, and return digests of its results and device work, and its autotune choices.
+
+    `pins` are autotune choices to keep.
+    """
     inputs = subject.make_inputs()
     with acting("kernel"), pinning(pins) as tuned:
         workload = Workload(subject, inputs, rotating=False)
-        outputs = output_digest(subject, inputs)
-    work = ""
+        results = digest_results(subject, inputs)
+    device_work = ""
     with suppress(Exception):  # the case is then timed as any other, which shows what is wrong with it
-        work = device_work(subject, inputs, workload.prepare)
-    return OutputSample(outputs, tuned, work)
+        device_work = digest_device_work(subject, inputs, workload.prepare)
+    return OutputSample(results, tuned, device_work)
 
 
 def digest_outputs(subject: Subject) -> str:
+    """Call the kernel with each autotuner's first config, and return a digest of its outputs and gradients."""
     inputs = subject.make_inputs()
     with acting("kernel"), forcing_config(0):  # two trees' tuners might choose otherwise
-        return output_digest(subject, inputs)
+        return digest_results(subject, inputs)
 
 
-def glance(subject: Subject, pins: dict[str, str]) -> Measurement:
+def measure_host_costs(subject: Subject, pins: dict[str, str]) -> Measurement:
+    """Measure a case's host time, memory and syncs, which need no exclusive GPU, with the autotune choices `pins`."""
     inputs = subject.make_inputs()
     with acting("kernel"):
         with pinning(pins) as tuned:
-            (workload := Workload(subject, inputs, rotating=False)).warm_up()
-        return replace(Meter(workload.prepare, subject.backend).glance(), tuned=tuned)
+            workload = Workload(subject, inputs, rotating=False)
+            workload.warm_up()
+        return replace(Meter(workload.prepare, subject.backend).measure_host_costs(), tuned=tuned)
 
 
-def launches(subject: Subject) -> list[GpuKernel]:
+def list_launches(subject: Subject) -> list[GpuKernel]:
+    """Call a perf case's kernel with each autotuner's first config, and describe the Triton kernels it launches."""
     inputs = subject.make_inputs()
     with acting("kernel"), forcing_config(0):  # tuning for a size that is never timed would be wasted
         return list(triton_launches(Workload(subject, inputs, rotating=False).prepare).values())
 
 
-def _work(subject: Subject, inputs: Inputs) -> tuple[float | None, float | None]:
+def _call_work_function(subject: Subject, inputs: Inputs) -> tuple[float | None, float | None]:
+    """Return the FLOPs and the bytes of one call, as the operator's `work` function counts them. Either may be None."""
     if subject.operator.work is None:
         return None, None
     work = subject.load("work function", "work", subject.operator.work)
     with acting("work function"):
-        counted: Any = work(inputs.as_made, subject.case.mode)
-        counts = (counted.get("flops"), counted.get("bytes")) if isinstance(counted, dict) else counted
+        returned: Any = work(inputs.as_made, subject.case.mode)
+        counts = (returned.get("flops"), returned.get("bytes")) if isinstance(returned, dict) else returned
         if not isinstance(counts, tuple | list) or len(counts) != 2:
-            raise TypeError(f"it must return (flops, bytes), not {counted!r}")
+            raise TypeError(f"it must return (flops, bytes), not {returned!r}")
         flops, bytes_moved = (None if count is None else float(count) for count in counts)
         if not all(0 <= (count or 0) < math.inf for count in (flops, bytes_moved)):
-            raise ValueError(f"its counts must be finite and not negative, not {counted!r}")
+            raise ValueError(f"its counts must be finite and not negative, not {returned!r}")
     return flops, bytes_moved

@@ -1,0 +1,125 @@
+"""Computes a digest of all that a call asks of the device. Two revisions with one digest take the same time there."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from ..backends.base import Prepare
+from ..backends.triton.launches import code_hash, watching_launches
+from ..harness.inputs import Inputs
+from ..harness.subject import Subject
+from ..harness.torch_internals import tree_leaves
+from ..harness.watching import Watcher
+from .digests import checksum
+
+_MAX_LISTED_INTEGERS = 1 << 20
+
+
+class _DeviceWorkLog(Watcher):
+    """A dispatch mode that lists a call's torch operations and Triton launches, each with its arguments."""
+
+    def __init__(self, device: torch.device, input_storages: set[StorageWeakRef]) -> None:
+        super().__init__(device)
+        self.steps: list[object] = []
+        self.triton_kernel_names: set[str] = set()
+        # Tensors that are neither inputs nor made in the call, such as a cached table.
+        self.outside_tensors: list[torch.Tensor] = []
+        self._known_storages = input_storages
+
+    def record_launch(self, function: Any, compiled: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Add a Triton launch to `steps`, with its compiled code's hash, its shared memory, arguments and grid."""
+        self.triton_kernel_names.add(compiled.name)
+        self._record_outside_tensors((args, kwargs))
+        grid = kwargs["grid"]
+        if callable(grid):
+            grid = grid(dict(zip(function.__code__.co_varnames, args, strict=False)) | kwargs)
+        keywords = kwargs | {"grid": grid}
+        self.steps.append(
+            (code_hash(compiled), compiled.metadata.shared, _describe_argument(args), _describe_argument(keywords))
+        )
+
+    def after(self, operation: str, result: Any, keywords: object) -> Any:
+        """Remember that an operation's result was made in the call, and return it unchanged."""
+        self._known_storages.update(_storages_in(result))
+        return result
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        """Add a torch operation and its arguments to `steps`, and run it."""
+        self.steps.append((str(func), _describe_argument(args), _describe_argument(kwargs)))
+        self._record_outside_tensors((args, kwargs))
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+    def _record_outside_tensors(self, arguments: object) -> None:
+        """Add to `outside_tensors` each tensor among the arguments whose storage has not been seen before."""
+        for tensor in _strided_tensors_in(arguments):
+            storage = StorageWeakRef(tensor.untyped_storage())
+            if storage not in self._known_storages:
+                self._known_storages.add(storage)
+                self.outside_tensors.append(tensor)
+
+
+def digest_device_work(subject: Subject, inputs: Inputs, prepare: Prepare) -> str:
+    """Call the kernel, and return a digest of its inputs and of each launch and torch operation with its arguments.
+
+    Return "" if the device has no timer, or if it also runs code that is neither torch's nor a Triton launch.
+    """
+    if not subject.backend.timer:
+        return ""
+    written = inputs.tensors_of(subject.written_arguments)
+    steps: list[object] = []
+    for name, tensor in inputs.tensors.items():
+        steps.append((_describe_argument(tensor), name in written or _describe_values(tensor)))
+
+    log = _DeviceWorkLog(subject.device, _storages_in(inputs.tensors))
+    call = prepare()
+    with watching_launches(log.record_launch), log:
+        call()
+    steps += log.steps
+    steps += [_describe_values(tensor) for tensor in log.outside_tensors if not tensor.is_floating_point()]
+
+    [sample] = subject.backend.timer.sample(prepare, 1, 0.0)
+    if sample.not_torchs is None or not sample.not_torchs <= log.triton_kernel_names:
+        return ""
+    kernel_names = [name for name, _ in sample.parts]
+    return hashlib.sha256(repr((steps, kernel_names)).encode()).hexdigest()
+
+
+def _strided_tensors_in(value: object) -> list[torch.Tensor]:
+    """Return the tensors with an ordinary, strided layout inside a nested container."""
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided]
+
+
+def _storages_in(value: object) -> set[StorageWeakRef]:
+    """Return weak references to the storages of the strided tensors inside a nested container."""
+    return {StorageWeakRef(tensor.untyped_storage()) for tensor in _strided_tensors_in(value)}
+
+
+def _describe_argument(value: Any) -> object:
+    """Return a description of an argument that two processes can compare, such as a tensor's dtype, shape and strides.
+
+    An unknown object is described by its `repr`, so that by default its address makes two descriptions differ.
+    """
+    if isinstance(value, torch.Tensor):
+        # A table that the host has worked out, such as a plan of tiles, is known only by its values.
+        table = value.is_cpu and not value.is_floating_point() and _describe_values(value)
+        return value.dtype, value.shape, value.stride(), value.storage_offset() % 128, table
+    if isinstance(value, dict):
+        return {key: _describe_argument(item) for key, item in value.items()}
+    if hasattr(value, "block_shape"):  # a tensor descriptor
+        return _describe_argument(vars(value))
+    if isinstance(value, tuple | list):
+        return [_describe_argument(item) for item in value]
+    return repr(value)
+
+
+def _describe_values(tensor: torch.Tensor) -> object:
+    """Return a small integer tensor's values as a list, and any other tensor's checksum.
+
+    A kernel's work may depend on the values.
+    """
+    if tensor.is_floating_point() or tensor.numel() > _MAX_LISTED_INTEGERS:
+        return checksum(tensor)
+    return tensor.tolist()

@@ -1,0 +1,87 @@
+"""Compiles the launches that were recorded under Triton's interpreter, for a GPU that is not there."""
+
+from ..backends.triton import recorded, stand_in
+from ..harness.blame import Raised, acting, during
+from ..records.measurement import SHARED_BYTES, GpuKernel, Target
+from ..records.requests import RecordedLaunch
+from ..records.result import Finding, Gap, Reason
+from .checking import finding_from_exception
+
+
+def compile_and_describe(target: Target, records: list[bytes]) -> tuple[list[GpuKernel], list[Gap]]:
+    """Compile each recorded launch for a target, and return each kernel's costs, such as registers and shared memory.
+
+    Also return a gap for each launch that cannot be loaded. Raise if one does not compile or fit.
+    """
+    kernels, gaps = [], []
+    for record in records:
+        with acting("kernel"):
+            try:
+                launch = _restore_launch(record)
+            except recorded.NotFound as error:
+                gaps.append(not_compiled_gap("a kernel", f"another process cannot load it ({error})"))
+                continue
+            kernels.append(recorded.costs_of(launch, _compile_and_check_fit(launch, target)))
+    return kernels, gaps
+
+
+def find_compile_failures(target: Target, launches: list[RecordedLaunch]) -> tuple[list[Finding], list[Gap]]:
+    """Compile each launch for a target, and return a finding for the first of each kernel that does not compile or fit.
+
+    Also return a gap for each launch that could not be tried.
+    """
+    failures: dict[str, Finding] = {}
+    gaps = []
+    for launch in launches:
+        if launch.kernel in failures:
+            continue
+        if launch.record is None:
+            gaps.append(not_compiled_gap(launch.kernel, "an argument cannot be pickled"))
+            continue
+        try:
+            with during(check=launch.check, circumstance=f"when {launch.kernel} is compiled for {target}"):
+                gap = _compile_record(launch.kernel, launch.record, target)
+        except Raised as raised:
+            failures[launch.kernel] = finding_from_exception(raised)
+        else:
+            if gap is not None:
+                gaps.append(gap)
+    return list(failures.values()), gaps
+
+
+def not_compiled_gap(kernel: str, why: str) -> Gap:
+    """Return the gap that says that a kernel was not compiled, and why."""
+    return Gap(f"{kernel} was not compiled, as {why}", Reason.NOT_COMPILED)
+
+
+def _compile_record(kernel: str, record: bytes, target: Target) -> Gap | None:
+    """Compile one recorded launch, and raise unless an autotuner would pass its failure over.
+
+    Return a gap if the launch cannot be loaded, and otherwise None.
+    """
+    with acting("kernel"):
+        try:
+            launch = _restore_launch(record)
+        except recorded.NotFound as error:
+            return not_compiled_gap(kernel, f"another process cannot load it ({error})")
+        with recorded.as_an_autotuner_would(launch):
+            _compile_and_check_fit(launch, target)
+    return None
+
+
+def _restore_launch(record: bytes) -> recorded.Launch:
+    """Load a launch from its record. If that fails, try on the emulated GPU, which importing its module may need."""
+    try:
+        return recorded.restore(record)
+    except recorded.NotFound:
+        with stand_in.present():
+            return recorded.restore(record)
+
+
+def _compile_and_check_fit(launch: recorded.Launch, target: Target) -> object:
+    """Compile a launch for a target. Raise ValueError if it needs too much shared memory and has no other config."""
+    compiled = recorded.compile_launch(launch, int(target.removeprefix("sm_")))
+    needed, limit = compiled.metadata.shared, SHARED_BYTES[target]
+    if needed > limit and not launch.has_other_configs:
+        raise ValueError(f"{launch.name} does not fit: it needs {needed:,} bytes of shared memory, of {limit:,}")
+    return compiled
