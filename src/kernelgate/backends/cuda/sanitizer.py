@@ -19,11 +19,11 @@ class ComputeSanitizer:
     """The `Sanitizer` of NVIDIA GPUs, which uses compute-sanitizer's memcheck tool."""
 
     def __init__(self) -> None:
-        # With torch's caching allocator, each tensor would lie inside one large allocation, where a stray access is legal.
+        # With torch's caching, each tensor would lie inside one large allocation, where a stray access is legal.
         self.VARIABLES: Mapping[str, str] = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
 
     def command(self) -> list[str]:
-        """Return the command line that runs a program under memcheck, or [] if the tool is not installed."""
+        """Return the command that runs a program under memcheck, or [] if the tool is not installed."""
         toolkit = os.environ.get("CUDA_HOME", "/usr/local/cuda")
         program = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=f"{toolkit}/bin")
         return [program, *_OPTIONS] if program else []

@@ -1,9 +1,10 @@
-"""All that reaches inside Triton. Every module here asks `guard` before it does."""
+"""Holds all the code that uses Triton's internals. Only `guard` imports Triton; the other modules go through it."""
 
 from ...records.requests import WorkerSpec
 from .. import kinds
 
-# These shut the caches whose keys lack some of what a kernel is compiled from. See `cache_keys` for the one left open.
+# These turn off the caches whose keys lack some of what a kernel is compiled from. `cache_keys` repairs the key of
+# the one cache that stays on.
 _NO_STALE_KERNELS = {
     # For processes that the project starts, and for a Triton that kernelgate does not know.
     "TRITON_ALWAYS_COMPILE": "1",
@@ -18,9 +19,10 @@ _NO_STALE_KERNELS = {
 
 
 def is_interpreted(spec: WorkerSpec) -> bool:
+    """Return whether a worker runs Triton kernels in the interpreter, as opposed to compiling them."""
     return not kinds()[spec.device].needs_gpu and spec.purpose != "compiling"
 
 
 def variables(spec: WorkerSpec) -> dict[str, str]:
-    """Give what must be set before such a worker imports Triton or torch.compile."""
+    """Return the environment variables that must be set before a worker imports Triton or torch.compile."""
     return {"TRITON_INTERPRET": str(int(is_interpreted(spec))), **_NO_STALE_KERNELS}

@@ -1,6 +1,6 @@
-"""Answers what libraries ask about the GPU on a machine that has none, as an H100 would.
+"""Answers libraries' queries about the GPU as an H100 would, on a machine that has no GPU.
 
-Whether there is a GPU at all gets the true answer, unless `stand_in` is present. torch itself always gets the truth.
+`torch.cuda.is_available` stays false, unless `emulated_gpu` is active. Callers inside torch always get the truth.
 """
 
 import dis
@@ -19,15 +19,15 @@ import torch
 import torch.utils._triton
 
 from ...harness import blame
-from .guard import Feature, allows
+from .guard import Feature, allows, internal
 
 
-class _StandIn(SimpleNamespace):
-    pass
+class _PartialShim(SimpleNamespace):
+    """Imitates part of a GPU's object. A missing attribute of this class means that the caller needs a real GPU."""
 
 
-CAPABILITY = 90
-_PROPERTIES = _StandIn(
+_CAPABILITY = 90
+_PROPERTIES = _PartialShim(
     name="NVIDIA H100 80GB HBM3",
     major=9,
     minor=0,
@@ -45,7 +45,7 @@ _PROPERTIES = _StandIn(
     is_multi_gpu_board=0,
     gcnArchName="NVIDIA H100 80GB HBM3",
 )
-_TRITONS_PROPERTIES = {
+_TRITON_PROPERTIES = {
     "multiprocessor_count": _PROPERTIES.multi_processor_count,
     "max_shared_mem": _PROPERTIES.shared_memory_per_block_optin,
     "max_num_regs": _PROPERTIES.regs_per_multiprocessor,
@@ -54,55 +54,62 @@ _TRITONS_PROPERTIES = {
     "mem_clock_rate": 2_619_000,
     "mem_bus_width": 5120,
 }
-_TORCH_HAS_NO_GPU = re.compile(
+_NO_GPU_MESSAGES = re.compile(
     "not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|Cannot access accelerator|arguments from the 'CPU' backend"
     "|dummy base class|requires CUDA support|has no attribute '_cuda_"
 )
 
 
-class _Device(nullcontext[None]):
+class _DeviceContextShim(nullcontext[None]):
+    """Replaces `torch.cuda.device` by a context that does nothing."""
+
     def __init__(self, device: object) -> None:
         super().__init__()
 
 
-class Stream(torch.cpu.Stream):
+class StreamShim(torch.cpu.Stream):
+    """Replaces `torch.cuda.Stream` by a stream of the host."""
+
     cuda_stream = 0
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__()
 
     def synchronize(self) -> None:
-        pass
+        """Do nothing, since work on the host is finished as soon as it is queued."""
 
 
-class _Generator:
-    """A GPU's generator, whose state is a seed and an offset. Seeding the host's generator seeds it."""
+class _GpuGeneratorShim:
+    """Imitates a GPU's random generator, whose state is a seed and an offset. Seeding the host's generator seeds it."""
 
     def __init__(self) -> None:
         self._states: dict[int, torch.Tensor] = {}
 
     def get_state(self) -> torch.Tensor:
+        """Return the state that was last set, or a new one if the host's generator has changed since."""
         seed = self.initial_seed()
         return self._states.get(seed, torch.tensor([seed, 0]).view(torch.uint8)).clone()
 
     def set_state(self, state: torch.Tensor) -> None:
+        """Keep a state for `get_state` to return, until the host's generator next changes."""
         torch.rand(())  # so that seeding the host again forgets this state
         self._states = {self.initial_seed(): state.clone()}
 
     def initial_seed(self) -> int:
+        """Return a seed that is derived from the present state of the host's generator."""
         return zlib.crc32(torch.get_rng_state().numpy().tobytes())
 
 
 @functools.cache
 def answer_questions() -> None:
-    """Put the answers in place, unless there is a GPU to ask."""
+    """Patch `torch.cuda` and Triton's driver for good to describe an H100, unless the machine has a real GPU."""
     if torch.cuda.is_available():
         return
     __import__("torch._dynamo")  # it notes torch's own functions as it is imported
     answers = {
         "current_device": 0,
-        "current_stream": Stream(),
-        "default_stream": Stream(),
+        "current_stream": StreamShim(),
+        "default_stream": StreamShim(),
         "get_device_capability": (_PROPERTIES.major, _PROPERTIES.minor),
         "get_device_name": _PROPERTIES.name,
         "get_device_properties": _PROPERTIES,
@@ -113,76 +120,85 @@ def answer_questions() -> None:
         "synchronize": None,
     }
     for name, answer in answers.items():
-        _answer(torch.cuda, name, answer, _is_a_library)
+        _patch_with_answer(torch.cuda, name, answer, _is_outside_torch)
     for name in ("range_push", "range_pop", "mark"):
-        _answer(torch.cuda.nvtx, name, None, lambda _: True)
-    _answer(torch.utils._triton, "has_triton", True, _is_a_library)
-    _answer(torch.accelerator, "current_accelerator", torch.device("cuda"), _is_a_library)
-    vars(torch.cuda).update(device=_Device, _DeviceGuard=_Device, default_generators=(_Generator(),))
-    blame.excuses.append(_lack_of_a_gpu)
-    aim_at(CAPABILITY)
+        _patch_with_answer(torch.cuda.nvtx, name, None, lambda _: True)
+    _patch_with_answer(torch.utils._triton, "has_triton", True, _is_outside_torch)
+    _patch_with_answer(torch.accelerator, "current_accelerator", torch.device("cuda"), _is_outside_torch)
+    vars(torch.cuda).update(
+        device=_DeviceContextShim, _DeviceGuard=_DeviceContextShim, default_generators=(_GpuGeneratorShim(),)
+    )
+    blame.excuses.append(_missing_gpu_skip_reason)
+    aim_at(_CAPABILITY)
 
 
 def aim_at(capability: int) -> None:
-    """Give Triton a driver that names this GPU, and can launch nothing."""
+    """Give Triton a dummy driver, so that it compiles for a compute capability such as 90. It can launch nothing."""
     if allows(Feature.DRIVER):
-        import triton
-        from triton.backends.compiler import GPUTarget
-
-        driver = _StandIn(
-            get_current_device=_giving(capability),  # Triton keeps its compiled kernels by device
-            get_current_stream=_giving(0),
-            get_current_target=_giving(GPUTarget("cuda", capability, 32)),
-            get_active_torch_device=_giving(torch.device("cpu")),
-            get_device_interface=_giving(torch.cuda),
-            get_benchmarker=_giving(None),  # Triton 3.3 asks as soon as an autotuner is defined
-            get_device_capability=_giving(divmod(capability, 10)),
-            utils=_StandIn(get_device_properties=lambda _: dict(_TRITONS_PROPERTIES)),
+        target = internal("backends.compiler:GPUTarget")("cuda", capability, 32)
+        driver = _PartialShim(
+            get_current_device=_always_returning(capability),  # Triton keeps its compiled kernels by device
+            get_current_stream=_always_returning(0),
+            get_current_target=_always_returning(target),
+            get_active_torch_device=_always_returning(torch.device("cpu")),
+            get_device_interface=_always_returning(torch.cuda),
+            get_benchmarker=_always_returning(None),  # Triton 3.3 asks as soon as an autotuner is defined
+            get_device_capability=_always_returning(divmod(capability, 10)),
+            utils=_PartialShim(get_device_properties=lambda _: dict(_TRITON_PROPERTIES)),
         )
-        triton.runtime.driver.set_active(driver)
+        internal("runtime:driver").set_active(driver)
 
 
-def _giving(answer: object) -> Any:
+def _always_returning(answer: object) -> Any:
+    """Return a function that ignores its arguments and returns `answer`."""
     return lambda *_, **__: answer
 
 
-def _answer(module: Any, name: str, answer: object, is_for: Callable[[FrameType], bool]) -> None:
-    setattr(module, name, answering(getattr(module, name), answer, is_for))
+def _patch_with_answer(module: Any, name: str, answer: object, applies_to: Callable[[FrameType], bool]) -> None:
+    """Replace a module's function for good by one that returns `answer` to the callers that `applies_to` accepts."""
+    setattr(module, name, with_fixed_answer(getattr(module, name), answer, applies_to))
 
 
-def answering(truth: Callable[..., Any], answer: object, is_for: Callable[[FrameType], bool]) -> Callable[..., Any]:
-    """Wrap a function so that some of its callers get a fixed answer."""
+def with_fixed_answer(
+    original: Callable[..., Any], answer: object, applies_to: Callable[[FrameType], bool]
+) -> Callable[..., Any]:
+    """Wrap a function so that it returns `answer` whenever `applies_to` accepts the frame of its caller."""
 
-    @functools.wraps(truth)
-    def question(*args: Any, **kwargs: Any) -> Any:
-        return answer if is_for(sys._getframe(1)) else truth(*args, **kwargs)
+    @functools.wraps(original)
+    def answer_or_call(*args: Any, **kwargs: Any) -> Any:
+        """Return the fixed answer if it applies to the caller's frame, and otherwise call the original function."""
+        return answer if applies_to(sys._getframe(1)) else original(*args, **kwargs)
 
-    return question
+    return answer_or_call
 
 
-def _is_a_library(asker: FrameType) -> bool:
-    return bool(asker.f_globals.get("__name__", "").partition(".")[0] != "torch")
+def _is_outside_torch(caller: FrameType) -> bool:
+    """Return whether a frame runs code that is not part of the torch package."""
+    return bool(caller.f_globals.get("__name__", "").partition(".")[0] != "torch")
 
 
 def may_want_a_gpu(error: BaseException) -> bool:
-    """Whether the stand-in is worth a try: torch missed a GPU, or a function that speaks of CUDA raised on purpose."""
+    """Return whether an exception suggests that its code needs CUDA, so that the emulated GPU is worth a try.
+
+    That is so if torch missed a GPU, or if a `raise` statement in a function that mentions CUDA raised it.
+    """
     innermost = error.__traceback__
     assert innermost
     while innermost.tb_next:
         innermost = innermost.tb_next
     code = innermost.tb_frame.f_code
     is_on_purpose = code.co_code[innermost.tb_lasti] == dis.opmap["RAISE_VARARGS"]
-    words = " ".join(map(str, (*code.co_names, *code.co_consts))).lower()
-    return (is_on_purpose and "cuda" in words) or _lack_of_a_gpu(error) is not None
+    mentions_cuda = "cuda" in " ".join(map(str, (*code.co_names, *code.co_consts))).lower()
+    return (is_on_purpose and mentions_cuda) or _missing_gpu_skip_reason(error) is not None
 
 
-def _lack_of_a_gpu(error: BaseException) -> str | None:
-    """Give a reason to skip, if an exception only shows that there is no GPU."""
+def _missing_gpu_skip_reason(error: BaseException) -> str | None:
+    """Return a reason to skip the case if an exception only shows that there is no GPU, and otherwise None."""
     last = traceback.extract_tb(error.__traceback__)[-1]
     signs = (
-        _TORCH_HAS_NO_GPU.search(str(error)),
+        _NO_GPU_MESSAGES.search(str(error)),
         Path(last.filename).is_relative_to(Path(torch.cuda.__file__).parent),
-        isinstance(error, AttributeError) and isinstance(error.obj, _StandIn | Stream | _Generator),
+        isinstance(error, AttributeError) and isinstance(error.obj, _PartialShim | StreamShim | _GpuGeneratorShim),
         torch.version.cuda is None and "version.cuda" in (last.line or ""),
     )
     return f"the kernel needs a GPU: {blame.describe(error)}" if any(signs) else None

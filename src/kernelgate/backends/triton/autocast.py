@@ -1,84 +1,110 @@
-"""Lets the host's autocast serve as the GPU's, for the stand-in. The two cast different operations."""
+"""Emulates CUDA's autocast with the CPU's, for the emulated GPU. The two cast different operations."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
-# What CUDA's autocast runs in float32, and in the narrow type, where the host's leaves the inputs as they are.
+from ...patching import patched
+
+# What CUDA's autocast runs in float32, and in the narrow type, where the CPU's leaves the inputs as they are.
 _IN_FLOAT32 = (
     *("acos", "asin", "cosh", "sinh", "tan", "erfinv", "exp", "expm1", "log", "log10", "log1p", "log2", "pow"),
     *("reciprocal", "rsqrt", "softplus", "softmax", "log_softmax", "logsumexp", "sum", "cumsum", "cumprod"),
     *("layer_norm", "native_layer_norm", "group_norm", "rms_norm", "norm", "renorm", "dist", "cosine_similarity"),
 )
 _NARROWED = ("addmv", "addr", "mv")
-_HOSTS_KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
+_CPU_AUTOCAST_KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
 _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 
 
 @contextmanager
-def as_on_a_gpu() -> Iterator[None]:
-    begin, enter, leave = torch.autocast.__init__, torch.autocast.__enter__, torch.autocast.__exit__
-    is_enabled, dtype_of = torch.is_autocast_enabled, torch.get_autocast_dtype
+def emulating_cuda_autocast() -> Iterator[None]:
+    """Inside the block, make `torch.autocast("cuda")` cast CPU tensors as it would cast CUDA ones."""
     # For each autocast block that is open, whether it was meant for the GPU.
-    blocks: list[bool] = []
-
-    def begun(context: Any, device_type: str, dtype: torch.dtype | None = None, *args: Any, **kwargs: Any) -> None:
-        context.is_for_the_gpu = _on_the_host(device_type) != device_type
-        if context.is_for_the_gpu:
-            dtype = dtype or torch.float16
-        begin(context, _on_the_host(device_type), dtype, *args, **kwargs)
-
-    def entered(context: Any) -> Any:
-        blocks.append(getattr(context, "is_for_the_gpu", False))
-        return enter(context)
-
-    def left(context: Any, *exception: Any) -> Any:
-        blocks.pop()
-        return leave(context, *exception)
-
-    with ExitStack() as patches:
-        patches.enter_context(patch.multiple(torch.autocast, __init__=begun, __enter__=entered, __exit__=left))
-        patches.enter_context(
-            patch.multiple(
-                torch,
-                is_autocast_enabled=lambda device_type="cuda": is_enabled(_on_the_host(device_type)),
-                get_autocast_dtype=lambda device_type: dtype_of(_on_the_host(device_type)),
-                get_autocast_gpu_dtype=lambda: dtype_of("cpu"),
-            )
-        )
-        library = patches.enter_context(torch.library._scoped_library("aten", "IMPL"))
-        for operation in _cast_only_on_a_gpu():
-            library.impl(operation, _casting(operation, blocks), "AutocastCPU")
+    open_blocks: list[bool] = []
+    with (
+        _redirecting_autocast_blocks(open_blocks),
+        _redirecting_autocast_queries(),
+        torch.library._scoped_library("aten", "IMPL") as library,
+    ):
+        for operation in _operations_cast_only_by_cuda():
+            library.impl(operation, _make_autocast_kernel(operation, open_blocks), "AutocastCPU")
         yield
 
 
-def _on_the_host(device_type: str) -> str:
+@contextmanager
+def _redirecting_autocast_blocks(open_blocks: list[bool]) -> Iterator[None]:
+    """Make `torch.autocast("cuda")` turn on the CPU's autocast, and note in `open_blocks` which blocks are CUDA's."""
+    original_init = torch.autocast.__init__
+    original_enter, original_exit = torch.autocast.__enter__, torch.autocast.__exit__
+
+    def init_block(context: Any, device_type: str, dtype: torch.dtype | None = None, *args: Any, **kwargs: Any) -> None:
+        """Initialise an autocast context for the CPU in place of CUDA, keeping CUDA's default of float16."""
+        context.is_for_the_gpu = _cpu_in_place_of_cuda(device_type) != device_type
+        if context.is_for_the_gpu:
+            dtype = dtype or torch.float16
+        original_init(context, _cpu_in_place_of_cuda(device_type), dtype, *args, **kwargs)
+
+    def enter_block(context: Any) -> Any:
+        """Enter an autocast context, and note whether it was meant for the GPU."""
+        open_blocks.append(getattr(context, "is_for_the_gpu", False))
+        return original_enter(context)
+
+    def exit_block(context: Any, *exception: Any) -> Any:
+        """Leave an autocast context, and drop it from the open blocks."""
+        open_blocks.pop()
+        return original_exit(context, *exception)
+
+    with patched(torch.autocast, __init__=init_block, __enter__=enter_block, __exit__=exit_block):
+        yield
+
+
+@contextmanager
+def _redirecting_autocast_queries() -> Iterator[None]:
+    """Make torch's functions that report on CUDA's autocast report on the CPU's instead."""
+    is_enabled, get_dtype = torch.is_autocast_enabled, torch.get_autocast_dtype
+    with patched(
+        torch,
+        is_autocast_enabled=lambda device_type="cuda": is_enabled(_cpu_in_place_of_cuda(device_type)),
+        get_autocast_dtype=lambda device_type: get_dtype(_cpu_in_place_of_cuda(device_type)),
+        get_autocast_gpu_dtype=lambda: get_dtype("cpu"),
+    ):
+        yield
+
+
+def _cpu_in_place_of_cuda(device_type: str) -> str:
+    """Return "cpu" for a CUDA device type, and any other unchanged."""
     return "cpu" if str(device_type).startswith("cuda") else device_type
 
 
-def _cast_only_on_a_gpu() -> Iterator[Any]:
+def _operations_cast_only_by_cuda() -> Iterator[Any]:
+    """Yield each overload of the listed ATen operations that CUDA's autocast casts and the CPU's does not."""
     for name in (*_IN_FLOAT32, *_NARROWED):
         packet = getattr(torch.ops.aten, name)
-        for operation in (getattr(packet, overload) for overload in packet.overloads()):
+        for overload in packet.overloads():
+            operation = getattr(packet, overload)
             if not torch._C._dispatch_has_kernel(operation.name()):  # it exists only in TorchScript
                 continue
             if _has_kernel(operation.name(), "AutocastCUDA") and not _has_kernel(operation.name(), "AutocastCPU"):
                 yield operation
 
 
-def _casting(operation: Any, blocks: list[bool]) -> Callable[..., Any]:
-    def cast(value: Any) -> Any:
+def _make_autocast_kernel(operation: Any, open_blocks: list[bool]) -> Callable[..., Any]:
+    """Return a CPU autocast kernel for an operation, which casts its inputs as CUDA's autocast would."""
+
+    def cast_argument(value: Any) -> Any:
+        """Cast a floating-point tensor, unless it is float64, to the type in which CUDA would run the operation."""
         if not isinstance(value, torch.Tensor) or not value.is_floating_point() or value.dtype == torch.float64:
             return value
         return value.to(torch.get_autocast_dtype("cpu") if operation._opname in _NARROWED else torch.float32)
 
-    def run(*args: Any, **kwargs: Any) -> Any:
-        with torch._C._ExcludeDispatchKeyGuard(_HOSTS_KEY):
-            if blocks and blocks[-1]:
-                args = tuple(map(cast, args))
+    def cast_and_run(*args: Any, **kwargs: Any) -> Any:
+        """Run the operation, with its inputs cast if the innermost autocast block was meant for the GPU."""
+        with torch._C._ExcludeDispatchKeyGuard(_CPU_AUTOCAST_KEY):
+            if open_blocks and open_blocks[-1]:
+                args = tuple(map(cast_argument, args))
             return operation(*args, **kwargs)
 
-    return run
+    return cast_and_run

@@ -1,123 +1,121 @@
-"""Makes every autotuner use a config of our choice."""
+"""Controls which config autotuners use: a given one without tuning, or the first that runs."""
 
 import inspect
-import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 from ...harness.blame import announce_kernel
-from . import interpreter, spreading
-from .guard import Feature, allows
-from .tuners import describe, emptied_caches, function_of, intercepting, is_tuner, launch_with, launching
+from ...patching import patched
+from . import first_config, interpreter, spreading, tuners
+from .guard import Feature, allows, config_errors, internal
 
 
 @dataclass
 class Forced:
+    """What the autotuners did while a config was forced on them."""
+
     # The most configs that any autotuner could choose from.
     choices: int = 0
+    # Each kernel's name with the config that it was launched with.
     used: list[str] = field(default_factory=list)
 
 
 @contextmanager
 def forcing_config(index: int, is_first_of_all: bool = False) -> Iterator[Forced]:
-    """Make each autotuner take this one of the configs that its pruning leaves, or the last if they are fewer.
+    """Inside the block, make each autotuner skip tuning and launch the config at `index`, or its last if it has fewer.
 
-    If the others are to follow, they are compiled meanwhile.
+    The index counts the configs that pruning leaves. `is_first_of_all` says that each of the others will be forced
+    next, so they are compiled in the background meanwhile.
     """
     forced = Forced()
 
-    def run_forced(tuner: Any, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        from triton.compiler.errors import CompileTimeAssertionFailure
-        from triton.runtime.errors import OutOfResources, PTXASError
-
-        if not is_tuner(tuner):
+    def run_forced_config(tuner: Any, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Launch with the forced config, or if that does not compile or fit, with the first config that does."""
+        if not tuners.is_tuner(tuner):
             with _without_caches(tuner):  # a launcher that keeps the compiled kernel would never ask the tuner again
                 return run(*args, **kwargs)
-        configs = _candidates(tuner, args, kwargs)
+        configs = _distinct_configs(tuner, args, kwargs)
         forced.choices = max(forced.choices, len(configs))
         if is_first_of_all:
             spreading.compile_configs(tuner, configs, args, kwargs)
         for config in [configs[min(index, len(configs) - 1)], *configs]:
-            name = f"{function_of(tuner).__name__}({describe(config)})"
+            name = f"{tuners.python_function_of(tuner).__name__}({tuners.describe_config(config)})"
             announce_kernel(f"with the autotune config {name}")
-            launch = partial(launch_with, tuner.fn.run, config, tuner.configs)
             try:
-                with patch.object(tuner, "configs", [config]), _without_caches(tuner), launching(tuner, launch):
+                with _with_only_config(tuner, config):
                     launched = run(*args, **kwargs)
-            except (OutOfResources, CompileTimeAssertionFailure, PTXASError):
+            except config_errors():
                 continue  # as the autotuner does
-            forced.used += [] if name in forced.used else [name]
+            if name not in forced.used:
+                forced.used.append(name)
             return launched
         return run(*args, **kwargs)
 
-    with intercepting(run_forced):
+    with tuners.intercepting_tuners(run_forced_config):
         yield forced
 
 
 @contextmanager
 def untuned(compiles_the_others: bool) -> Iterator[None]:
-    """Make Triton's autotuners take the first config that runs, as they do in the interpreter, and then forget it.
+    """Inside the block, make Triton's autotuners take the first config that runs. Forget those choices afterwards.
 
-    That config is still tried once before the launch, since what tuning does to the arguments is real.
+    With `compiles_the_others`, the remaining configs are compiled in the background. In the interpreter this does
+    nothing, since autotuners always take the first config there.
     """
-    if interpreter.is_installed() or not allows(Feature.SPREADING):
+    if interpreter.is_installed() or not allows(Feature.PARALLEL_COMPILING):
         yield
         return
-    from triton.runtime.autotuner import Autotuner
+    autotuner_class = internal("runtime.autotuner:Autotuner")
+    original_bench = autotuner_class._bench
+    cache_keys_before: dict[Any, set[Any]] = {}
 
-    bench = Autotuner._bench
-    keys_before: dict[Any, set[Any]] = {}
-    # A tuner makes a new `nargs` for each launch, so that tells its tunings apart.
-    begun: dict[Any, object] = {}
-    chosen: dict[Any, object] = {}
-
-    def bench_until_one_runs(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> Any:
+    def bench_without_timing(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> Any:
+        """Replace `Autotuner._bench`, so that a config is ranked by `first_config` instead of by its time."""
         if type(tuner.cache) is not dict:  # it may be on disk, where this choice must not stay
-            return bench(tuner, *args, config=config, **kwargs)
-        keys_before.setdefault(tuner, set(tuner.cache))
-        if chosen.get(tuner) is tuner.nargs:
-            return [math.inf] * 3
-        if begun.get(tuner) is not tuner.nargs and compiles_the_others:
+            return original_bench(tuner, *args, config=config, **kwargs)
+        cache_keys_before.setdefault(tuner, set(tuner.cache))
+        if compiles_the_others and not first_config.has_begun_tuning(tuner):
             spreading.compile_configs(tuner, tuner.prune_configs(kwargs), args, kwargs)
-        begun[tuner] = tuner.nargs
-        with patch.object(tuner, "do_bench", _call_once):
-            times = inspect.unwrap(bench)(tuner, *args, config=config, **kwargs)
-        if times[0] < math.inf:
-            chosen[tuner], begun[tuner] = tuner.nargs, None
-        return times
+        with patched(tuner, do_bench=partial(first_config.bench_until_one_runs, tuner)):
+            # Triton's own method, since the wrapper around it would wait until every config is compiled.
+            return inspect.unwrap(original_bench)(tuner, *args, config=config, **kwargs)
 
     try:
-        with patch.object(Autotuner, "_bench", bench_until_one_runs):
+        with patched(autotuner_class, _bench=bench_without_timing):
             yield
     finally:
-        for tuner, before in keys_before.items():
-            for key in tuner.cache.keys() - before:
+        for tuner, keys_before in cache_keys_before.items():
+            for key in tuner.cache.keys() - keys_before:
                 del tuner.cache[key]
 
 
-def _call_once(call: Callable[[], None], **_: Any) -> list[float]:
-    call()
-    return [1.0] * 3
-
-
-def _candidates(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """List the configs that pruning leaves. Of those that the interpreter would run alike, one is enough."""
-    parameters = inspect.signature(function_of(tuner)).parameters
+def _distinct_configs(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """Return the configs that pruning leaves for a launch. Of those that the interpreter would run alike, keep one."""
+    parameters = inspect.signature(tuners.python_function_of(tuner)).parameters
     tuner.nargs = dict(zip(parameters, args, strict=False))
     configs = list(tuner.prune_configs(kwargs) if hasattr(tuner, "prune_configs") else tuner.configs)
     if not interpreter.is_installed():
         return configs
     distinct: dict[str, Any] = {}
     for config in configs:
-        seen = {name: value for name, value in config.all_kwargs().items() if name in {*parameters, *config.kwargs}}
-        distinct.setdefault(repr((seen, config.pre_hook and config.all_kwargs(), config.pre_hook)), config)
+        values = config.all_kwargs()
+        seen_by_kernel = {name: value for name, value in values.items() if name in parameters or name in config.kwargs}
+        seen_by_hook = values if config.pre_hook else None
+        distinct.setdefault(repr((seen_by_kernel, seen_by_hook, config.pre_hook)), config)
     return list(distinct.values())
 
 
-def _without_caches(launcher: Any) -> Any:
-    caches = emptied_caches(launcher)
-    return patch.multiple(launcher, **caches) if caches else nullcontext()
+@contextmanager
+def _with_only_config(tuner: Any, config: Any) -> Iterator[None]:
+    """Inside the block, make an autotuner launch one config, whatever it has cached or would choose by itself."""
+    launch = partial(tuners.launch_with_config, tuner.fn.run, config, tuner.configs)
+    with patched(tuner, configs=[config]), _without_caches(tuner), tuners.replacing_inner_run(tuner, launch):
+        yield
+
+
+def _without_caches(launcher: Any) -> AbstractContextManager[None]:
+    """Return a context in which a launcher's caches are empty, and after which they are restored."""
+    return patched(launcher, **tuners.empty_caches_for(launcher))

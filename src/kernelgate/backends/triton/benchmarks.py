@@ -1,73 +1,83 @@
-"""Runs the benchmarks of `triton.testing` for their calls alone: each once, with no timing and no plot."""
+"""Runs benchmarks that use `triton.testing` only for the calls that they make: each once, with no timing or plot."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
-from unittest.mock import patch
 
-from .guard import Feature, allows
+from ...patching import patched
+from .first_config import bench_once
+from .guard import Feature, allows, internal
+
+# The keywords of `Mark.run` that are not passed on to the benchmark's function.
+_REPORT_OPTIONS = ("show_plots", "print_data", "save_path", "return_df", "diff_col", "save_precision")
 
 
 @dataclass
 class Tally:
+    """How far a benchmark script has come."""
+
+    # The number of the script's first `do_bench` calls that do not call their function.
+    skipped: int = 0
     # The calls of `do_bench` that have ended.
     benchmarks: int = 0
+    # Whether the script has run a `perf_report` benchmark.
     has_swept: bool = False
 
 
-_open: list[tuple[Tally, int]] = []
+# One for each open `calling_once` block, the innermost last.
+_open_tallies: list[Tally] = []
 
 
 def is_a_sweep(value: object) -> bool:
-    """Whether `perf_report` has decorated a function."""
-    if not allows(Feature.BENCHMARKS):
-        return False
-    from triton.testing import Mark
-
-    return isinstance(value, Mark)
+    """Return whether a value is a function that `triton.testing.perf_report` has decorated."""
+    return allows(Feature.BENCHMARKS) and isinstance(value, internal("testing:Mark"))
 
 
 @contextmanager
 def calling_once(skipped: int = 0) -> Iterator[Tally]:
-    """Make `do_bench` call its function once. The first `skipped` calls of `do_bench` do not even that."""
-    tally = Tally()
+    """Inside the block, make `do_bench` call its function once instead of timing it, and count those benchmarks.
+
+    The first `skipped` calls of `do_bench` do not call their function at all.
+    """
+    tally = Tally(skipped)
     if not allows(Feature.BENCHMARKS):
         yield tally
         return
-    from triton import testing
+    testing = internal("testing")
+    replacements = {name: _make_counting_bench(getattr(testing, name)) for name in ("do_bench", "do_bench_cudagraph")}
+    with patched(testing.Mark, run=_run_perf_report), patched(testing, **replacements):
+        _open_tallies.append(tally)
+        try:
+            yield tally
+        finally:
+            _open_tallies.pop()
 
-    with ExitStack() as entered:
-        entered.enter_context(patch.object(testing.Mark, "run", _sweep))
-        for name in ("do_bench", "do_bench_cudagraph"):
-            entered.enter_context(patch.object(testing, name, _once(getattr(testing, name))))
-        _open.append((tally, skipped))
-        entered.callback(_open.pop)
-        yield tally
 
+def _make_counting_bench(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a `do_bench` that counts its calls and times nothing, while a `calling_once` block is open."""
 
-def _once(original: Callable[..., Any]) -> Callable[..., Any]:
     def bench(fn: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
-        if not _open:  # a module that was imported meanwhile still has this function
+        """Call `fn` once, unless this benchmark is to be skipped, and return a dummy time."""
+        if not _open_tallies:  # a module that was imported inside the block still has this function
             return original(fn, *args, **kwargs)
-        tally, skipped = _open[-1]
-        if tally.benchmarks >= skipped:
-            fn()
+        tally = _open_tallies[-1]
+        is_skipped = tally.benchmarks < tally.skipped
+        timing = bench_once((lambda: None) if is_skipped else fn, quantiles=kwargs.get("quantiles"))
         tally.benchmarks += 1
-        quantiles = kwargs.get("quantiles") or ()
-        return [1.0] * len(quantiles) if len(quantiles) > 1 else 1.0
+        return timing
 
     return bench
 
 
-def _sweep(mark: Any, *_: Any, **options: Any) -> None:
-    _open[-1][0].has_swept = True
-    own_options = ("show_plots", "print_data", "save_path", "return_df", "diff_col", "save_precision")
-    extra = {name: value for name, value in options.items() if name not in own_options}
-    for bench in mark.benchmarks if isinstance(mark.benchmarks, list | tuple) else [mark.benchmarks]:
-        for x in bench.x_vals:
-            sizes = dict(
-                zip(bench.x_names, x if isinstance(x, list | tuple) else [x] * len(bench.x_names), strict=True)
-            )
-            for line in bench.line_vals:
-                mark.fn(**sizes, **{bench.line_arg: line}, **bench.args, **extra)
+def _run_perf_report(mark: Any, *_: Any, **options: Any) -> None:
+    """Call a `perf_report` function for each of its sizes and plot lines, and draw no plot. Replaces `Mark.run`."""
+    _open_tallies[-1].has_swept = True
+    extra = {name: value for name, value in options.items() if name not in _REPORT_OPTIONS}
+    benchmarks = mark.benchmarks if isinstance(mark.benchmarks, list | tuple) else [mark.benchmarks]
+    for benchmark in benchmarks:
+        for point in benchmark.x_vals:
+            values = point if isinstance(point, list | tuple) else [point] * len(benchmark.x_names)
+            sizes = dict(zip(benchmark.x_names, values, strict=True))
+            for line in benchmark.line_vals:
+                mark.fn(**sizes, **{benchmark.line_arg: line}, **benchmark.args, **extra)

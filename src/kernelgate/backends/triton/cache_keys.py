@@ -8,7 +8,6 @@ of the kernel. Triton adds its own version, ptxas's, the target, the options and
 
 import copy
 import hashlib
-import importlib
 import os
 import re
 import secrets
@@ -21,12 +20,13 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from . import older
+from . import compat
+from .guard import internal
 
 _LOCATION = re.compile(r'"([^"\n]*)"(?=:\d+:\d+)')
 _EMPTY_CACHE = SimpleNamespace(get_group=lambda name: None)
 
-# What answers in place of Triton's `get_cache_manager`, during a compilation that is stopped early.
+# The function that is called in place of Triton's `get_cache_manager`, during a compilation that is stopped early.
 _cache_lookup: ContextVar[Callable[[str], Any] | None] = ContextVar("cache_lookup", default=None)
 # Held so that they are removed when the process ends, and no sooner.
 _private_caches: list[tempfile.TemporaryDirectory[str]] = []
@@ -37,21 +37,25 @@ class StopCompiling(BaseException):
 
 
 def install() -> None:
-    """Prepare for `with_exact_key`, and let this process read Triton's cache, which `variables` forbids to others."""
-    compiler: Any = importlib.import_module("triton.compiler.compiler")
+    """Hook Triton's cache lookup for `with_exact_key`, and let this process reuse cached kernels.
+
+    Other processes may not, since they inherit `TRITON_ALWAYS_COMPILE` and would use Triton's own keys.
+    """
+    compiler = internal("compiler.compiler")
     open_cache = compiler.get_cache_manager
 
     def get_cache_manager(key: str) -> Any:
+        """Return Triton's cache for a key, unless a compilation that is to stop early has replaced the lookup."""
         lookup = _cache_lookup.get() or open_cache
         return lookup(key)
 
     compiler.get_cache_manager = get_cache_manager
-    older.allow_cache_hits()
-    _tune_without_the_disk()
+    compat.allow_cache_hits()
+    _disable_autotune_disk_cache()
 
 
-def share_nothing() -> None:
-    """Give this process a cache of its own, for a Triton whose keys cannot be replaced."""
+def use_private_cache() -> None:
+    """Give this process a temporary kernel cache of its own, for a Triton whose keys cannot be replaced."""
     folder = tempfile.TemporaryDirectory(prefix="kernelgate-cache-", ignore_cleanup_errors=True)
     _private_caches.append(folder)
     os.environ["TRITON_CACHE_DIR"] = folder.name
@@ -59,11 +63,12 @@ def share_nothing() -> None:
 
 
 def with_exact_key(compile: Callable[..., Any], source: Any, *args: Any, **kwargs: Any) -> Any:
-    """Return a copy of the source whose hash covers all that goes into it. This runs Triton's front end."""
+    """Return a copy of a kernel's source object whose hash covers all its inputs. This runs Triton's front end."""
     if not hasattr(source, "make_ir"):
         return source  # the path of a file of IR, which Triton keys by its contents
 
     def make_ir_and_stop(*front_end_args: Any) -> None:
+        """Run the front end, and raise StopCompiling with the text of the IR and the compiler's options."""
         options = next(arg for arg in front_end_args if hasattr(arg, "num_warps"))
         raise StopCompiling(str(source.make_ir(*front_end_args)), options)
 
@@ -71,25 +76,25 @@ def with_exact_key(compile: Callable[..., Any], source: Any, *args: Any, **kwarg
     probe.make_ir = make_ir_and_stop
     ir, options = _compile_until_stopped(partial(compile, probe, *args, **kwargs), lambda key: _EMPTY_CACHE)
     ir = _LOCATION.sub(lambda location: f'"{_import_path(location[1])}"', ir)
-    inputs = (type(source).__name__, source.name, ir, _later_inputs(options))
+    inputs = (type(source).__name__, source.name, ir, _hash_backend_inputs(options))
     keyed = copy.copy(source)
     keyed.hash = partial(str, hashlib.sha256(ascii(inputs).encode()).hexdigest())
     return keyed
 
 
-def key_and_cache(compile: Callable[[], Any]) -> tuple[str, Any]:
-    """Return the whole key of a compilation and Triton's cache for that key, without compiling."""
-    from triton.runtime.cache import get_cache_manager
+def find_key_and_cache(compile: Callable[[], Any]) -> tuple[str, Any]:
+    """Return a compilation's cache key and Triton's cache manager for that key, without compiling."""
 
-    def stop(key: str) -> None:
+    def stop_with_key(key: str) -> None:
         raise StopCompiling(key)
 
     # Each release works the key out in its own way, but all of them then ask for that key's cache.
-    [key] = _compile_until_stopped(compile, stop)
-    return key, get_cache_manager(key)
+    [key] = _compile_until_stopped(compile, stop_with_key)
+    return key, internal("runtime.cache:get_cache_manager")(key)
 
 
 def _compile_until_stopped(compile: Callable[[], Any], lookup: Callable[[str], Any]) -> tuple[Any, ...]:
+    """Run a compilation with its cache lookup replaced until it raises StopCompiling, and return that error's args."""
     token = _cache_lookup.set(lookup)
     try:
         compile()
@@ -101,7 +106,10 @@ def _compile_until_stopped(compile: Callable[[], Any], lookup: Callable[[str], A
 
 
 def _import_path(file: str) -> str:
-    """Name a source file as every checkout would. Files and lines stay in the key, since the binary records them."""
+    """Return a source file's path relative to `sys.path`, which is the same in every checkout.
+
+    Files and lines stay in the key, since the binary records them.
+    """
     folders = [f"{Path(entry).absolute()}/" for entry in sys.path]
     holders = [folder for folder in folders if file.startswith(folder)]
     if not holders:
@@ -109,9 +117,9 @@ def _import_path(file: str) -> str:
     return file.removeprefix(max(holders, key=len))
 
 
-def _later_inputs(options: Any) -> list[str]:
-    """Describe what the stages after the front end read, and Triton's key has only by name or not at all."""
-    if older.stages_are_overridden():
+def _hash_backend_inputs(options: Any) -> list[str]:
+    """Return a hash of each file that the stages after the front end read. Triton's key has at most their names."""
+    if compat.has_overridden_stages():
         return [secrets.token_hex()]  # what they will do cannot be known, so nothing else gets this key
     names = re.split("[ =,]", getattr(options, "ptx_options", None) or "")
     names.append(getattr(options, "ir_override", None) or "")
@@ -119,12 +127,11 @@ def _later_inputs(options: Any) -> list[str]:
     return [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
 
 
-def _tune_without_the_disk() -> None:
-    """Keep autotuners from reading or writing timings, which lie under Triton's own key and may be of a shared GPU."""
-    from triton.runtime.autotuner import Autotuner
+def _disable_autotune_disk_cache() -> None:
+    """Stop autotuners from caching timings on disk, where they lie under Triton's key and may be of a shared GPU."""
 
-    def check_disk_cache(tuner: Any, key: Any, configs: Any, tune: Callable[[], None]) -> bool:
+    def tune_without_cache(tuner: Any, key: Any, configs: Any, tune: Callable[[], None]) -> bool:
         tune()
         return False
 
-    Autotuner.check_disk_cache = check_disk_cache
+    internal("runtime.autotuner:Autotuner").check_disk_cache = tune_without_cache

@@ -1,4 +1,4 @@
-"""Has each compiled form of a kernel made once: by one process of a machine, and not at all if the store has it."""
+"""Has each specialisation of a kernel compiled once: by one process of a machine, and by none if the store has it."""
 
 import hashlib
 import mmap
@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any
@@ -19,108 +19,133 @@ from .cache_keys import StopCompiling
 from .compiler import wrap_compiling
 
 _POLL_SECONDS = 0.02
+# Triton writes a file with this prefix last, to list the files of a finished compilation.
+_INDEX_PREFIX = "__grp__"
 
-_put_off: ContextVar["list[Form] | None"] = ContextVar("put_off", default=None)
-# One byte, which the worker shares with its forks: whether the store has refused a kernel.
-_has_refused: Any = [0]
+# The list of the open `collecting_compile_jobs` block, if there is one.
+_collected: ContextVar["list[Specialisation] | None"] = ContextVar("collected", default=None)
+# One byte, which the worker shares with its forks: whether writing a kernel to the store has failed.
+_has_upload_failed: Any = [0]
 
 
 @dataclass
-class Form:
-    """One kernel with one specialisation and one config."""
+class Specialisation:
+    """One variant of a kernel to compile, for certain argument types, constants and options."""
 
     compile: Callable[[], Any]
     target: Any
     store: str | None
-    key: str = field(init=False)
-    _cache: Any = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.key, self._cache = cache_keys.key_and_cache(self.compile)
+    key: str
+    # Triton's cache manager for `key`.
+    cache: Any
 
     @property
-    def is_needed(self) -> bool:
-        """Whether the cache on disk lacks it. A cache of another kind is left to itself."""
-        folder = getattr(self._cache, "cache_dir", None)
-        return bool(folder) and not any(Path(str(folder)).glob("__grp__*"))
+    def is_missing_from_cache(self) -> bool:
+        """Return whether Triton's cache on disk lacks this specialisation. Return False for any other kind of cache."""
+        folder = getattr(self.cache, "cache_dir", None)
+        return bool(folder) and not any(Path(str(folder)).glob(f"{_INDEX_PREFIX}*"))
 
-    def claim(self) -> socket.socket | None:
-        return claim(hashlib.sha256(self._cache.cache_dir.encode(errors="replace")).hexdigest())
+    def try_lock(self) -> socket.socket | None:
+        """Take the machine-wide lock for compiling this specialisation. Return None if another process holds it."""
+        return try_lock(hashlib.sha256(self.cache.cache_dir.encode(errors="replace")).hexdigest())
 
-    def make(self) -> None:
-        """Put it into the cache on disk. Call it with the claim."""
-        if not self.is_needed:
+    def fill_cache(self) -> None:
+        """Put this specialisation into Triton's cache, from the store or by compiling it. Hold its lock meanwhile."""
+        if not self.is_missing_from_cache:
             return
-        if self.store and (contents := compiled.fetch(self.store, self.key)):
-            paths = {name: self._cache.put(data, name) for name, data in contents.items()}
-            self._cache.put_group(next(name for name in paths if name.endswith(".json")), paths)
+        if self.store and self._download(self.store):
             return
         self.compile()
-        if self.store and not _has_refused[0]:
-            self._share(self.store)
+        if self.store and not _has_upload_failed[0]:
+            self._upload(self.store)
 
-    def _share(self, store: str) -> None:
-        [index] = Path(self._cache.cache_dir).glob("__grp__*")
-        paths = self._cache.get_group(index.name.removeprefix("__grp__"))
+    def wait_until_cached(self) -> None:
+        """Put this specialisation into Triton's cache, or wait for the process that is already doing so."""
+        while self.is_missing_from_cache:
+            if lock := self.try_lock():
+                with lock:
+                    self.fill_cache()
+                return
+            time.sleep(_POLL_SECONDS)
+
+    def _download(self, store: str) -> bool:
+        """Copy the compiled files from the store into Triton's cache, and return whether the store had them."""
+        contents = compiled.fetch(store, self.key)
+        if not contents:
+            return False
+        paths = {name: self.cache.put(data, name) for name, data in contents.items()}
+        self.cache.put_group(next(name for name in paths if name.endswith(".json")), paths)
+        return True
+
+    def _upload(self, store: str) -> None:
+        """Copy the compiled files from Triton's cache to the store. A failure turns all later uploads off."""
+        [index] = Path(self.cache.cache_dir).glob(f"{_INDEX_PREFIX}*")
+        paths = self.cache.get_group(index.name.removeprefix(_INDEX_PREFIX))
         try:
             compiled.keep(store, self.key, {name: Path(path).read_bytes() for name, path in paths.items()})
         except KernelgateError:
-            _has_refused[0] = 1
+            _has_upload_failed[0] = 1
 
 
 def compile_each_once(store: str | None) -> None:
-    """Get between Triton and its compiler, before any kernel has been launched."""
-    global _has_refused
-    _has_refused = mmap.mmap(-1, 1)
+    """Wrap Triton's compiler so that processes share each compilation, through the cache on disk and the store.
 
-    def once(compile: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(compile)
-        def call(src: Any, *args: Any, **kwargs: Any) -> Any:
-            source = cache_keys.with_exact_key(compile, src, *args, **kwargs)
-            form = Form(partial(compile, source, *args, **kwargs), kwargs.get("target"), store)
-            put_off = _put_off.get()
-            if put_off is not None:
-                if form.is_needed:
-                    put_off.append(form)
-                raise StopCompiling
-            while form.is_needed:
-                if held := form.claim():
-                    with held:
-                        form.make()
-                    break
-                time.sleep(_POLL_SECONDS)
-            return form.compile()
-
-        return call
-
+    Call this before any kernel is launched.
+    """
+    global _has_upload_failed
+    _has_upload_failed = mmap.mmap(-1, 1)
     cache_keys.install()
-    wrap_compiling(once)
+    wrap_compiling(partial(_make_shared_compile, store))
+
+
+def _make_shared_compile(store: str | None, compile: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a version of `triton.compile` that uses exact cache keys, and repeats no other process's compilation."""
+
+    @wraps(compile)
+    def compile_once(src: Any, *args: Any, **kwargs: Any) -> Any:
+        """Return the compiled kernel by way of the cache, or only note the job if jobs are being collected."""
+        source = cache_keys.with_exact_key(compile, src, *args, **kwargs)
+        compile_source = partial(compile, source, *args, **kwargs)
+        key, cache = cache_keys.find_key_and_cache(compile_source)
+        specialisation = Specialisation(compile_source, kwargs.get("target"), store, key, cache)
+        jobs = _collected.get()
+        if jobs is not None:
+            if specialisation.is_missing_from_cache:
+                jobs.append(specialisation)
+            raise StopCompiling
+        specialisation.wait_until_cached()
+        return compile_source()
+
+    return compile_once
 
 
 @contextmanager
-def putting_off(forms: list[Form]) -> Iterator[None]:
-    """Leave the block where it would compile, and add that form to `forms` if the cache lacks it."""
-    putting = _put_off.set(forms)
+def putting_off(jobs: list[Specialisation]) -> Iterator[None]:
+    """Stop the block where it would compile a kernel, and add that specialisation to `jobs` if it is not cached."""
+    token = _collected.set(jobs)
     try:
         with suppress(StopCompiling):
             yield
     finally:
-        _put_off.reset(putting)
+        _collected.reset(token)
 
 
-def claim(name: str) -> socket.socket | None:
-    """Take a name that one process of this machine can hold, until it closes the result or ends. None if it is held.
+def try_lock(name: str) -> socket.socket | None:
+    """Take a machine-wide lock, which lasts until the result is closed or the process ends. Return None if it is held.
 
-    A lock on a file would leave that file behind, and would not work in a cache on NFS.
+    The lock is an abstract socket. A lock on a file would leave that file behind, and would not work in a cache on NFS.
     """
-    held = socket.socket(socket.AF_UNIX)
+    lock = socket.socket(socket.AF_UNIX)
     try:
-        held.bind(f"\0kernelgate-{name}")
+        lock.bind(f"\0kernelgate-{name}")
     except OSError:
-        held.close()
+        lock.close()
         return None
-    return held
+    return lock
 
 
 def notes() -> list[str]:
-    return ["Compiled kernels were not shared, as a worker cannot write to the store."] if _has_refused[0] else []
+    """Return a note for the user if compiled kernels could not be written to the store."""
+    if _has_upload_failed[0]:
+        return ["Compiled kernels were not shared, as a worker cannot write to the store."]
+    return []

@@ -1,23 +1,37 @@
-"""Says which features the installed Triton allows. One that it does not allow is left out, and named."""
+"""Gives access to Triton's internals, and decides which of kernelgate's features the installed Triton supports.
+
+No other module imports Triton. A feature's entry point asks `allows`, and its code then fetches what it needs with
+`internal`. A feature that is not supported is left out, and reported by `gaps` or `notes`.
+"""
 
 import functools
+import importlib
 import importlib.util
-import pkgutil
-import sys
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from enum import Enum
+from typing import Any
 
 from ...records.result import Gap, Reason
-from . import older
+from . import backports
 
 KNOWN_VERSIONS = ("3.3", "3.4", "3.5", "3.6", "3.7", "3.8", "3.9")
 
 _BUILDER = "runtime.interpreter:InterpreterBuilder"
+# The errors on which Triton's autotuner passes over a config.
+_CONFIG_ERRORS = (
+    "compiler.errors:CompileTimeAssertionFailure",
+    "runtime.errors:OutOfResources",
+    "runtime.errors:PTXASError",
+)
 
 
 class Feature(Enum):
-    """What is lost without it, and the internals that it needs. One that lists none needs a known version."""
+    """A part of kernelgate that depends on Triton's internals.
+
+    Each value says what is lost without the feature, and then lists the internals that the feature needs.
+    """
 
     INTERPRETER = (
         "the interpreter's gaps are not filled, and its time is not left out",
@@ -30,8 +44,11 @@ class Feature(Enum):
         "runtime.interpreter:FunctionRewriter.ast_transformer",
         "runtime.interpreter:ReduceOps.generic_reduce",
         "runtime.interpreter:ScanOps.generic_scan",
+        "runtime.jit:JITFunction",
         "runtime.jit:KernelParam.annotation_type",
         "runtime.autotuner:Autotuner",
+        "compiler.errors:CompileTimeAssertionFailure",
+        "language:str_to_ty",
         *(f"{_BUILDER}.{name}" for name in ("binary_op", "cast_impl", "create_dot", "create_masked_load")),
     )
     SHORTCUTS = (
@@ -54,9 +71,9 @@ class Feature(Enum):
     AUTOTUNING = (
         "autotune configs are neither checked one by one nor kept",
         "runtime.autotuner:Autotuner.prune_configs",
-        "compiler.errors:CompileTimeAssertionFailure",
-        "runtime.errors:OutOfResources",
-        "runtime.errors:PTXASError",
+        "runtime.jit:JITFunction",
+        "runtime.jit:KernelInterface",
+        *_CONFIG_ERRORS,
     )
     LAUNCHES = (
         "kernels are not described",
@@ -68,82 +85,150 @@ class Feature(Enum):
         "compiler.compiler:CompiledKernel.run.fget",
         "compiler.compiler:make_backend",
         "compiler.code_generator:CodeGenerator.visit",
+        "_C.libtriton:ir",
+    )
+    MUTATIONS = (
+        "no faults are planted in kernels",
+        "runtime.jit:JITFunction._unsafe_update_src",
+        "runtime.jit:KernelInterface",
+        "runtime.interpreter:InterpretedFunction.rewrite",
+        "runtime.interpreter:InterpretedFunction.rewritten_fn",
+        "runtime.interpreter:FunctionRewriter._transform_ast",
+        "runtime.interpreter:FunctionRewriter._compile_and_exec",
+        "compiler.errors:CompilationError",
+        "runtime.errors:InterpreterError",
+        "runtime.errors:OutOfResources",
     )
     BENCHMARKS = (
         "`perf_report` benchmarks are not adopted",
-        *("testing:Mark.run", "testing:do_bench", "testing:do_bench_cudagraph"),
+        "testing:Mark.run",
+        "testing:do_bench",
+        "testing:do_bench_cudagraph",
     )
-    COMPILER = ("ptxas is not recorded, and compiling counts as running", "compiler:compile")
-    SPREADING = (
+    COMPILER = (
+        "ptxas is not recorded, and compiling counts as running",
+        "compiler:compile",
+    )
+    PARALLEL_COMPILING = (
         "each worker compiles by itself, on one core, and keeps nothing",
         "compiler:compile",
         "compiler.compiler:get_cache_manager",
         "compiler:ASTSource.hash",
         "compiler:ASTSource.make_ir",
-        *("runtime.autotuner:Autotuner._bench", "runtime.autotuner:Autotuner.prune_configs"),
+        "runtime.autotuner:Autotuner._bench",
+        "runtime.autotuner:Autotuner.prune_configs",
     )
-    CACHE = ("no compiled kernel is kept or shared",)
-    COSTS = ("work and compiled cost are not counted",)
-    ABSENT_GPU = ("launches are not compiled without a GPU",)
+    CACHE = (
+        "no compiled kernel is kept or shared",
+        "runtime.cache:get_cache_manager",
+    )
+    COSTS = (
+        "work and compiled cost are not counted",
+        "runtime.interpreter:ReduceOps.apply_impl",
+        "runtime.interpreter:ScanOps.apply_impl",
+    )
+    ABSENT_GPU = (
+        "launches are not compiled without a GPU",
+        "runtime.jit:JITFunction",
+        "compiler.errors:CompilationError",
+    )
+
+    def __init__(self, loss: str, *internals: str) -> None:
+        self.loss = loss
+        self.internals = internals
 
 
-# The loss of any other feature costs only time or convenience.
-_GAPS = {
+# Internals that only some releases have. The code that fetches one also copes without it.
+OPTIONAL_INTERNALS = (
+    ":knobs",
+    "backends.nvidia.compiler:_path_to_binary",
+    "language.extra.libdevice",
+    "language.extra.cuda.libdevice",
+)
+# These depend on how the internals behave, which the presence of a name does not show.
+_NEED_A_KNOWN_VERSION = (Feature.CACHE, Feature.COSTS, Feature.ABSENT_GPU)
+# The features whose loss leaves something unjudged. The loss of any other costs only time or convenience.
+_GAP_REASONS = {
     Feature.INTERPRETER: Reason.UNMEASURED,
     Feature.RACES: Reason.UNMEASURED,
     Feature.AUTOTUNING: Reason.UNMEASURED,
     Feature.LAUNCHES: Reason.UNMEASURED,
     Feature.STATEMENTS: Reason.UNMEASURED,
+    Feature.MUTATIONS: Reason.UNMEASURED,
     Feature.COSTS: Reason.UNMEASURED,
     Feature.ABSENT_GPU: Reason.NOT_COMPILED,
 }
-# The features that were asked for and refused.
-_lost: dict[Feature, None] = {}
+# The features that were asked for and refused, in that order.
+_lost_features: dict[Feature, None] = {}
 
 
 @functools.cache
 def allows(feature: Feature) -> bool:
+    """Return whether the installed Triton supports a feature. A refusal is remembered for `gaps` and `notes`."""
     if importlib.util.find_spec("triton") is None:
         return False
-    import triton
-
-    with suppress(AttributeError, ImportError):  # what is then missing is named below
-        older.align()
-    internals = feature.value[1:]
-    is_known = ".".join(triton.__version__.split(".")[:2]) in KNOWN_VERSIONS
-    if all(map(_exists, internals)) if internals else is_known:
+    release = ".".join(internal("").__version__.split(".")[:2])
+    _apply_backports()
+    is_version_accepted = release in KNOWN_VERSIONS or feature not in _NEED_A_KNOWN_VERSION
+    if is_version_accepted and all(map(has_internal, feature.internals)):
         return True
-    _lost[feature] = None
+    _lost_features[feature] = None
     return False
+
+
+def internal(path: str) -> Any:
+    """Import and return a part of Triton, named as "module" or "module:attribute" below the `triton` package.
+
+    The empty module is the package itself. The path must be listed by a `Feature`, or lead to one that is.
+    """
+    module_name, _, attribute = path.partition(":")
+    module = importlib.import_module(f"triton.{module_name}" if module_name else "triton")
+    return operator.attrgetter(attribute)(module) if attribute else module
+
+
+def has_internal(path: str) -> bool:
+    """Return whether the installed Triton has the module or attribute at a path such as `internal` takes."""
+    try:
+        internal(path)
+    except (ImportError, AttributeError):
+        return False
+    return True
+
+
+def config_errors() -> tuple[type[Exception], ...]:
+    """Return the exception types on which Triton's autotuner passes over a config and tries another."""
+    return tuple(map(internal, _CONFIG_ERRORS))
 
 
 @contextmanager
 def attempting(feature: Feature) -> Iterator[None]:
-    """Give a feature up if setting it up trips over internals that have changed."""
+    """Mark a feature as lost, instead of raising, if the block that sets it up trips over changed internals."""
     try:
         yield
     except (AttributeError, ImportError, TypeError):
-        _lost[feature] = None
+        _lost_features[feature] = None
 
 
 def gaps() -> list[Gap]:
-    """Name each lost feature that leaves something unjudged."""
-    return [Gap(_loss(feature), _GAPS[feature]) for feature in _lost if feature in _GAPS]
+    """Return a gap for each lost feature whose absence leaves something unjudged."""
+    return [
+        Gap(_describe_loss(feature), _GAP_REASONS[feature]) for feature in _lost_features if feature in _GAP_REASONS
+    ]
 
 
 def notes() -> list[str]:
-    """Name each of the other lost features."""
-    return [f"{_loss(feature)}." for feature in _lost if feature not in _GAPS]
+    """Return a sentence for each lost feature whose absence costs only time or convenience."""
+    return [f"{_describe_loss(feature)}." for feature in _lost_features if feature not in _GAP_REASONS]
 
 
-def _loss(feature: Feature) -> str:
-    version, known = sys.modules["triton"].__version__, ", ".join(KNOWN_VERSIONS)
-    return f"With Triton {version}, {feature.value[0]}: kernelgate knows {known}"
+@functools.cache
+def _apply_backports() -> None:
+    """Bring an old Triton's interpreter up to the interface of later releases, once in each process."""
+    with suppress(AttributeError, ImportError):  # `allows` reports whatever is then missing
+        backports.apply(internal("runtime.interpreter"), internal("runtime.jit:KernelInterface"))
 
 
-def _exists(path: str) -> bool:
-    try:
-        pkgutil.resolve_name(f"triton.{path}")
-    except (ImportError, AttributeError):
-        return False
-    return True
+def _describe_loss(feature: Feature) -> str:
+    """Say what the installed Triton loses with a feature, and which versions kernelgate knows."""
+    known = ", ".join(KNOWN_VERSIONS)
+    return f"With Triton {internal('').__version__}, {feature.loss}: kernelgate knows {known}"

@@ -1,111 +1,125 @@
-"""What Triton knows of each kernel that one call launches."""
+"""Observes the launches of Triton kernels, and describes the kernels that one call launches."""
 
-import hashlib
 import inspect
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 from msgspec.structs import replace
 
+from ...patching import patched
 from ...records.measurement import GpuKernel
 from ..base import Prepare
 from . import interpreter
-from .guard import Feature, allows
+from .guard import Feature, allows, internal
+from .ptx import code_hash, has_tf32_products, short_hash
 
-# Paths and line numbers, which differ between two copies of the same code.
-_DEBUG_INFORMATION = re.compile(r"^\s*\.section\s+\.debug.*|^\s*(\.loc|\.file|//|\$L__tmp)[^\n]*\n", re.M | re.S)
-_TF32_INSTRUCTION = re.compile(r"mma\S*(\.|::)tf32")
-_code_hashes: dict[str, str] = {}
+_LAUNCH_OPTIONS = ("num_warps", "num_stages")
 
 
 @contextmanager
 def watching_launches(on_launch: Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], None]) -> Iterator[None]:
-    """Show each launch: the kernel's Python function, its compiled form, and its arguments."""
+    """Call `on_launch` after each Triton launch in the block, but not after a warm-up.
+
+    It is given the kernel's Python function, the compiled kernel, and the positional and keyword arguments.
+    """
     if not allows(Feature.LAUNCHES):
         yield
         return
-    from triton.runtime import jit
-    from triton.runtime.interpreter import InterpretedFunction
+    if interpreter.is_installed():
+        kernel_class = internal("runtime.interpreter:InterpretedFunction")
+    else:
+        kernel_class = internal("runtime.jit:JITFunction")
+    original_run = kernel_class.run
 
-    launcher = InterpretedFunction if interpreter.is_installed() else jit.JITFunction
-    run = launcher.run
-
-    def watched(function: Any, *args: Any, **kwargs: Any) -> Any:
-        compiled = run(function, *args, **kwargs)
+    def run_and_report(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        """Launch a kernel, and pass the launch to `on_launch`."""
+        compiled = original_run(kernel, *args, **kwargs)
         if not kwargs.get("warmup"):
-            on_launch(function.fn, compiled, args, kwargs)
+            on_launch(kernel.fn, compiled, args, kwargs)
         return compiled
 
-    with patch.object(launcher, "run", watched):
+    with patched(kernel_class, run=run_and_report):
         yield
 
 
 def triton_launches(prepare: Prepare) -> dict[str, GpuKernel]:
-    """Describe the kernels of one call, by name. Of several launches, the first gives the details."""
+    """Run one call, and describe each Triton kernel that it launches, by name.
+
+    A kernel's launches are counted, and the first one gives the details.
+    """
     kernels: dict[str, GpuKernel] = {}
 
-    def note(source: Any, compiled: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        name = getattr(compiled, "name", source.__name__)
+    def count_launch(function: Any, compiled: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        name = getattr(compiled, "name", function.__name__)
         try:
-            first = kernels.get(name) or _describe(name, source, compiled, args, kwargs)
+            known = kernels.get(name) or _describe_kernel(name, function, compiled, args, kwargs)
         except Exception:  # details that cannot be had must not fail the kernel
-            first = GpuKernel(name, launches=0)
-        kernels[name] = replace(first, launches=first.launches + 1)
+            known = GpuKernel(name, launches=0)
+        kernels[name] = replace(known, launches=known.launches + 1)
 
     call = prepare()
-    with watching_launches(note):
+    with watching_launches(count_launch):
         call()
     return kernels
 
 
-def constants_of(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Give the values of a launch's constexpr arguments."""
-    values, parameters = _arguments(source, args, kwargs), inspect.signature(source).parameters
-    return {key: values[key] for key, each in parameters.items() if "constexpr" in str(each.annotation)}
+def constants_of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return the constexpr arguments of a launch of a kernel's Python function, by name."""
+    values = _arguments_by_name(function, args, kwargs)
+    parameters = inspect.signature(function).parameters
+    return {name: values[name] for name, parameter in parameters.items() if _is_constexpr(parameter)}
 
 
-def sizes_of(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, int]:
-    """Give the whole numbers among a launch's other arguments."""
-    values, parameters = _arguments(source, args, kwargs), inspect.signature(source).parameters
-    at_run_time = [key for key, parameter in parameters.items() if "constexpr" not in str(parameter.annotation)]
-    return {key: values[key] for key in at_run_time if type(values[key]) is int}
-
-
-def _arguments(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(source).parameters
-    values = {key: each.default for key, each in parameters.items()} | dict(zip(parameters, args, strict=False))
-    return {key: getattr(value, "value", value) for key, value in (values | kwargs).items()}
+def sizes_of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, int]:
+    """Return a launch's integer arguments that are not constexpr, by name."""
+    values = _arguments_by_name(function, args, kwargs)
+    parameters = inspect.signature(function).parameters
+    run_time_names = [name for name, parameter in parameters.items() if not _is_constexpr(parameter)]
+    return {name: values[name] for name in run_time_names if type(values[name]) is int}
 
 
 def uses_tf32(compiled: Any) -> bool:
-    """Whether a launch multiplies in TF32, or in the interpreter, whether one so far would on a GPU."""
+    """Return whether a compiled kernel multiplies in TF32.
+
+    In the interpreter, return whether any launch so far would have done so on a GPU.
+    """
     if interpreter.is_installed():
         return interpreter.log.default_precision_dot or interpreter.log.tf32_dot
-    return bool(_TF32_INSTRUCTION.search(getattr(compiled, "asm", {}).get("ptx", "")))
+    return has_tf32_products(getattr(compiled, "asm", {}).get("ptx", ""))
 
 
-def code_hash(compiled: Any) -> str:
-    if compiled.hash not in _code_hashes:
-        _code_hashes[compiled.hash] = _digest(_DEBUG_INFORMATION.sub("", compiled.asm.get("ptx", compiled.hash)))
-    return _code_hashes[compiled.hash]
+def _is_constexpr(parameter: inspect.Parameter) -> bool:
+    """Return whether a kernel's parameter is annotated as `tl.constexpr`."""
+    return "constexpr" in str(parameter.annotation)
 
 
-def _describe(name: str, source: Any, compiled: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> GpuKernel:
-    values = _arguments(source, args, kwargs)
+def _arguments_by_name(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return all of a launch's arguments and options by name, with defaults filled in and constexprs unwrapped."""
+    parameters = inspect.signature(function).parameters
+    defaults = {name: parameter.default for name, parameter in parameters.items()}
+    values = defaults | dict(zip(parameters, args, strict=False)) | kwargs
+    return {name: getattr(value, "value", value) for name, value in values.items()}
+
+
+def _describe_kernel(
+    name: str, function: Any, compiled: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> GpuKernel:
+    """Describe one launch: its grid, constants and code hash, and its resources or, if interpreted, its tile sizes."""
+    values = _arguments_by_name(function, args, kwargs)
     grid = values["grid"](values) if callable(values["grid"]) else values["grid"]
-    constants = [*constants_of(source, args, kwargs), *(key for key in ("num_warps", "num_stages") if key in kwargs)]
+    constants = constants_of(function, args, kwargs)
+    constants |= {option: values[option] for option in _LAUNCH_OPTIONS if option in kwargs}
     kernel = GpuKernel(
         name,
         launches=0,
         grid=[int(size) for size in grid],
-        constants={key: re.sub(r" at 0x\w+", "", str(values[key]))[:60] for key in constants},
+        constants={key: re.sub(r" at 0x\w+", "", str(value))[:60] for key, value in constants.items()},
     )
     if interpreter.is_installed():
-        text = inspect.getsource(source)
-        return replace(kernel, code=_digest(text), tiles=_tile_sizes(text, {key: values[key] for key in constants}))
+        source = inspect.getsource(function)
+        return replace(kernel, code=short_hash(source), tiles=_tile_sizes(source, constants))
     return replace(
         kernel,
         code=code_hash(compiled),
@@ -116,17 +130,11 @@ def _describe(name: str, source: Any, compiled: Any, args: tuple[Any, ...], kwar
 
 
 def _tile_sizes(source: str, constants: dict[str, Any]) -> dict[str, int]:
-    """Pick the constants that are tile sizes: powers of two that are neither launch options nor counts of loops."""
-    counts = re.findall(r"(?<!a)range\((?:0, *)?(\w+)\)", source)
-    return {
-        name: value
-        for name, value in constants.items()
-        if type(value) is int
-        and value > 0
-        and value.bit_count() == 1
-        and name not in {*counts, "num_warps", "num_stages"}
-    }
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:8]
+    """Return the constants that are tile sizes: powers of two that are neither launch options nor loop counts."""
+    loop_counts = re.findall(r"(?<!a)range\((?:0, *)?(\w+)\)", source)
+    tiles = {}
+    for name, value in constants.items():
+        is_power_of_two = type(value) is int and value > 0 and value.bit_count() == 1
+        if is_power_of_two and name not in loop_counts and name not in _LAUNCH_OPTIONS:
+            tiles[name] = value
+    return tiles

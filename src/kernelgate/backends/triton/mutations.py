@@ -1,68 +1,107 @@
-"""Lists the small faults that can be planted in the source of a Triton function."""
+"""Lists the small edits that turn the source of a Triton function into a faulty mutant."""
 
 import ast
 import itertools
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from ...harness.sites import mask_of
 
 _COMPARISONS = {ast.Lt: "<=", ast.LtE: "<", ast.Gt: ">=", ast.GtE: ">", ast.Eq: "!=", ast.NotEq: "=="}
 _OPERATORS = {ast.Add: "-", ast.Sub: "+", ast.BitAnd: "|", ast.BitOr: "&", ast.Div: "*"}
 _OPPOSITES = {"max": "min", "min": "max", "maximum": "minimum", "minimum": "maximum", "exp": "exp2", "exp2": "exp"}
-# What is said to the compiler, and computes nothing.
+# Calls that only tell the compiler something, and compute nothing.
 _HINTS = re.compile(r"static_assert|static_print|device_assert|assume|multiple_of|max_contiguous|max_constancy")
 
-# The bytes that are replaced, the line on which they begin, and what takes their place.
-Edit = tuple[int, int, int, str]
+
+class SourceEdit(NamedTuple):
+    """A replacement of a range of bytes in a function's source."""
+
+    start: int
+    end: int
+    # The line on which the range begins, counted from the function's first.
+    line: int
+    text: str
 
 
-def edits_of(source: str) -> list[Edit]:
-    starts = [0, *itertools.accumulate(len(line) for line in source.encode().splitlines(keepends=True))]
+def list_edits(source: str) -> list[SourceEdit]:
+    """Return each edit that puts one fault into a Triton function's source, in the order of the source."""
+    line_starts = [0, *itertools.accumulate(len(line) for line in source.encode().splitlines(keepends=True))]
     [function] = ast.parse(source).body
     assert isinstance(function, ast.FunctionDef)
     edits = set()
-    for node, text in (each for statement in function.body for each in _changes(statement)):
-        last = node.end_lineno or node.lineno
-        # Later lines keep their numbers.
-        text = f"({text}{chr(10) * (last - node.lineno)})" if isinstance(node, ast.expr) else text
-        edits.add(
-            (
-                starts[node.lineno - 1] + node.col_offset,
-                starts[last - 1] + (node.end_col_offset or 0),
-                node.lineno,
-                text,
-            )
-        )
+    for statement in function.body:
+        for node, text in _find_replacements(statement):
+            edits.add(_make_edit(node, text, line_starts))
     return sorted(edits)
 
 
-def _changes(node: ast.AST) -> Iterator[tuple[ast.expr | ast.stmt, str]]:
-    """Yield nodes with their replacements. A `while` keeps its test and a `range` its step, so that loops still end."""
-    is_declared = isinstance(node, ast.AnnAssign) and "constexpr" in ast.unparse(node.annotation)
-    is_hint = isinstance(node, ast.Expr) and _HINTS.search(ast.unparse(node).partition("(")[0])
-    if is_declared or is_hint or isinstance(node, ast.Assert):
+def _make_edit(node: ast.expr | ast.stmt, text: str, line_starts: list[int]) -> SourceEdit:
+    """Return the edit that replaces a node by `text`, padded so that later lines keep their numbers."""
+    last_line = node.end_lineno or node.lineno
+    if isinstance(node, ast.expr):
+        padding = "\n" * (last_line - node.lineno)
+        text = f"({text}{padding})"
+    start = line_starts[node.lineno - 1] + node.col_offset
+    end = line_starts[last_line - 1] + (node.end_col_offset or 0)
+    return SourceEdit(start, end, node.lineno, text)
+
+
+def _find_replacements(node: ast.AST) -> Iterator[tuple[ast.expr | ast.stmt, str]]:
+    """Yield each node at or below `node` that can be made faulty, with the source to replace it by.
+
+    A `while` keeps its test and a `range` its step, so that loops still end.
+    """
+    if _is_exempt(node):
         return
     if isinstance(node, ast.expr | ast.stmt):
-        yield from ((node, text) for text in _replacements(node))
+        for text in _faulty_versions(node):
+            yield node, text
     if isinstance(node, ast.Call) and (mask := mask_of(node)):
         yield mask, f"({ast.unparse(mask)}) | True"
     if isinstance(node, ast.For) and isinstance(node.iter, ast.Call) and node.iter.args:
-        bounds = [ast.unparse(each) for each in node.iter.args]
-        step = bounds[2] if len(bounds) > 2 else "1"
-        yield (stop := node.iter.args[min(len(bounds) - 1, 1)]), f"({ast.unparse(stop)}) - ({step})"
-    children = [*node.body] if isinstance(node, ast.While) else list(ast.iter_child_nodes(node))
-    counters = (
-        {it.id for it in ast.walk(node.test) if isinstance(it, ast.Name)} if isinstance(node, ast.While) else set()
-    )
-    for child in children:
-        if not any(
-            isinstance(it, ast.Name) and isinstance(it.ctx, ast.Store) and it.id in counters for it in ast.walk(child)
-        ):
-            yield from _changes(child)
+        yield _drop_last_iteration(node.iter.args)
+    for child in _mutable_children(node):
+        yield from _find_replacements(child)
 
 
-def _replacements(node: ast.expr | ast.stmt) -> Iterator[str]:
+def _is_exempt(node: ast.AST) -> bool:
+    """Return whether a node is never mutated: a constexpr's declaration, a hint to the compiler or an assertion."""
+    if isinstance(node, ast.AnnAssign):
+        return "constexpr" in ast.unparse(node.annotation)
+    if isinstance(node, ast.Expr):
+        return bool(_HINTS.search(ast.unparse(node).partition("(")[0]))
+    return isinstance(node, ast.Assert)
+
+
+def _drop_last_iteration(range_args: list[ast.expr]) -> tuple[ast.expr, str]:
+    """Return the `stop` argument of a `range`, and the source of a bound that is one step lower."""
+    stop = range_args[0] if len(range_args) == 1 else range_args[1]
+    step = ast.unparse(range_args[2]) if len(range_args) > 2 else "1"
+    return stop, f"({ast.unparse(stop)}) - ({step})"
+
+
+def _mutable_children(node: ast.AST) -> list[ast.AST]:
+    """Return a node's children, except for a `while` loop's test and the statements that assign to its variables."""
+    if not isinstance(node, ast.While):
+        return list(ast.iter_child_nodes(node))
+    tested = {name.id for name in _names_in(node.test)}
+    children: list[ast.AST] = []
+    for statement in node.body:
+        assigned = {name.id for name in _names_in(statement) if isinstance(name.ctx, ast.Store)}
+        if assigned.isdisjoint(tested):
+            children.append(statement)
+    return children
+
+
+def _names_in(tree: ast.AST) -> list[ast.Name]:
+    """Return all the `ast.Name` nodes in a syntax tree."""
+    return [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
+
+
+def _faulty_versions(node: ast.expr | ast.stmt) -> Iterator[str]:
+    """Yield the source of a faulty version of one node, such as `<=` for `<`, if the node has one."""
     match node:
         case ast.Compare(left, [operator], [right]) if type(operator) in _COMPARISONS:
             yield f"({ast.unparse(left)}) {_COMPARISONS[type(operator)]} ({ast.unparse(right)})"

@@ -1,92 +1,132 @@
-"""Makes an autotuner keep the config that it chose for another revision, so that tuning noise is not timed."""
+"""Makes an autotuner keep the config that it chose for another revision, so that tuning noise is not timed.
 
-import hashlib
+A pin maps a name, which stands for one kernel's code, configs and tuning key, to the description of a config.
+"""
+
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
-from . import interpreter
-from .launches import code_hash
-from .tuners import (
-    called_by,
-    compile_config,
-    config_in,
-    describe,
-    emptied_caches,
-    function_of,
-    intercepting,
-    is_tuner,
-    launch_with,
-    launching,
-)
+from ...patching import patched
+from . import interpreter, tuners
+from .ptx import code_hash, short_hash
+from .tuners import describe_config, python_function_of
 
 
 @contextmanager
 def pinning(pins: Mapping[str, str]) -> Iterator[dict[str, str]]:
-    """Yield each autotuner's choice. Where `pins` has one for the same code, configs and key, later calls take it."""
-    choices: dict[str, str] = {}
-    overruled: list[str] = []
+    """Apply `pins` to the autotuners that run in the block, and yield a dict that collects their choices as pins.
 
-    def run_and_pin(tuner: Any, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not is_tuner(tuner):
-            before, launched = len(overruled), run(*args, **kwargs)
-            if len(overruled) > before:
-                vars(tuner).update(emptied_caches(tuner))
-            return launched
-        cache, launches, launch = _Cache(entries := getattr(tuner, "cache", None)), [], tuner.fn.run
-        compiled: list[Any] = []
-        has_a_cache = hasattr(entries, "__setitem__")
+    An autotuner's first launch tunes as usual. If a pin holds for that launch, later launches take the pinned config.
+    """
+    pinner = _Pinner(pins)
+    with tuners.intercepting_tuners(pinner.run_and_pin):
+        yield pinner.choices
 
-        def noted(*given: Any, **named: Any) -> Any:
-            launches.append(named)
-            compiled.append(launch(*given, **named))
-            return compiled[-1]
 
-        with launching(tuner, noted), patch.object(tuner, "cache", cache) if has_a_cache else nullcontext():
+@dataclass
+class _InnerLaunch:
+    """A launch that an autotuner made of its kernel."""
+
+    kwargs: dict[str, Any]
+    compiled: Any
+
+
+class _Pinner:
+    """Records the config that each autotuner chooses, and overrides it where a pin says otherwise."""
+
+    def __init__(self, pins: Mapping[str, str]) -> None:
+        self._pins = pins
+        self._overrides = 0
+        self.choices: dict[str, str] = {}
+
+    def run_and_pin(self, tuner: Any, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Launch as usual, and then set the autotuner's config for later launches to the pinned one, if any."""
+        if not tuners.is_tuner(tuner):
+            return self._run_outer_launcher(tuner, partial(run, *args, **kwargs))
+        cache = _CacheProxy(getattr(tuner, "cache", None))
+        with _observing_tuner(tuner, cache) as launches:
             launched = run(*args, **kwargs)
-        if not compiled or not (chosen := config_in(launches[-1], tuner.configs)):
-            return launched
-        is_cached = cache.last is not None and cache[cache.last].all_kwargs() == chosen.all_kwargs()
-        key = cache.last if is_cached else _sizes_of(tuner, args, kwargs)
-        name, pinned = _pin_name(tuner, key, chosen, compiled[-1]), chosen
-        if name not in pins:
-            name, pinned = _find_pin(tuner, key, pins, args, kwargs) or (name, chosen)
-        if describe(pinned) != describe(chosen):
-            overruled.append(name)
+        if launches:
+            self._pin_choice(tuner, cache, launches[-1], args, kwargs)
+        return launched
+
+    def _run_outer_launcher(self, launcher: Any, launch: Callable[[], Any]) -> Any:
+        """Launch through a wrapper around an autotuner, and empty the wrapper's caches if a choice was overridden."""
+        overrides_before = self._overrides
+        launched = launch()
+        if self._overrides > overrides_before:
+            vars(launcher).update(tuners.empty_caches_for(launcher))
+        return launched
+
+    def _pin_choice(
+        self, tuner: Any, cache: "_CacheProxy", launch: _InnerLaunch, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        """Record the config of an autotuner's launch, or replace it for later launches by a pin that holds."""
+        chosen = tuners.find_config(launch.kwargs, tuner.configs)
+        if not chosen:
+            return
+        is_cached = cache.last_key is not None and cache[cache.last_key].all_kwargs() == chosen.all_kwargs()
+        key = cache.last_key if is_cached else _infer_tuning_key(tuner, args, kwargs)
+        name, pinned = _pin_name(tuner, key, chosen, launch.compiled), chosen
+        if name not in self._pins:
+            name, pinned = _find_pin(tuner, key, self._pins, args, kwargs) or (name, chosen)
+        if describe_config(pinned) != describe_config(chosen):
+            self._overrides += 1
             if not is_cached:
-                tuner.fn = _Overruled(tuner, key, pinned)
+                tuner.fn = _ConfigOverride(tuner, key, pinned)
             elif isinstance(tuner.cache, dict):
                 tuner.cache[key] = pinned
             else:  # it may be on disk, where a pin must not stay
-                cache.pins[key], tuner.cache = pinned, cache
-        choices[name] = describe(pinned)
-        return launched
+                cache.overrides[key] = pinned
+                tuner.cache = cache
+        self.choices[name] = describe_config(pinned)
 
-    with intercepting(run_and_pin):
-        yield choices
+
+@contextmanager
+def _observing_tuner(tuner: Any, cache: "_CacheProxy") -> Iterator[list[_InnerLaunch]]:
+    """Put `cache` in front of an autotuner's cache, and yield a list that collects its kernel's finished launches."""
+    launches: list[_InnerLaunch] = []
+    inner_run = tuner.fn.run
+
+    def run_and_record(*args: Any, **kwargs: Any) -> Any:
+        """Launch the autotuner's kernel, and add the launch to the list."""
+        compiled = inner_run(*args, **kwargs)
+        launches.append(_InnerLaunch(kwargs, compiled))
+        return compiled
+
+    with ExitStack() as patches:
+        patches.enter_context(tuners.replacing_inner_run(tuner, run_and_record))
+        if hasattr(getattr(tuner, "cache", None), "__setitem__"):
+            patches.enter_context(patched(tuner, cache=cache))
+        yield launches
 
 
 def _pin_name(tuner: Any, key: Any, config: Any, compiled: Any) -> str:
-    """Name a choice by all that it holds for. Only the compiled code shows the constants that the source reads."""
+    """Return a pin's name: the kernel's name, and a hash of its source, configs, tuning key, choice and compiled code.
+
+    Only the compiled code shows the constants that the source reads.
+    """
     code = "interpreted" if interpreter.is_installed() else code_hash(compiled)
-    identity = (_code_of(tuner), list(map(describe, tuner.configs)), key, describe(config), code)
-    return f"{function_of(tuner).__name__}:{hashlib.sha256(repr(identity).encode()).hexdigest()[:8]}"
+    all_configs = list(map(describe_config, tuner.configs))
+    identity = (_source_with_callees(tuner), all_configs, key, describe_config(config), code)
+    return f"{python_function_of(tuner).__name__}:{short_hash(repr(identity))}"
 
 
 def _find_pin(
     tuner: Any, key: Any, pins: Mapping[str, str], args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> tuple[str, Any] | None:
-    """Find the name and config of a pin that holds for this launch."""
-    prefix = f"{function_of(tuner).__name__}:"
+    """Return the name and config of a pin that holds for this launch, or None. Each candidate is compiled to tell."""
+    prefix = f"{python_function_of(tuner).__name__}:"
     descriptions = {description for name, description in pins.items() if name.startswith(prefix)}
     for config in tuner.configs:
-        if describe(config) not in descriptions:
+        if describe_config(config) not in descriptions:
             continue
         try:
-            compiled = compile_config(tuner, config, args, kwargs)
+            compiled = tuners.compile_config(tuner, config, args, kwargs)
         except Exception:  # it compiled where it was chosen, so this is other code
             continue
         name = _pin_name(tuner, key, config, compiled)
@@ -95,50 +135,69 @@ def _find_pin(
     return None
 
 
-def _sizes_of(tuner: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
-    """Work out the key of a tuner that keeps its choices where they cannot be seen."""
+def _infer_tuning_key(tuner: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+    """Return a launch's `key` arguments, shapes and dtypes, as the key for an autotuner whose cache cannot be seen."""
     named = dict(zip(getattr(tuner, "arg_names", ()), args, strict=False)) | dict(kwargs)
-    keyed = [named.get(name) for name in getattr(tuner, "keys", ())]
-    return *keyed, *((tuple(each.shape), each.dtype) for each in named.values() if hasattr(each, "shape"))
+    key_values = [named.get(name) for name in getattr(tuner, "keys", ())]
+    tensor_types = [(tuple(value.shape), value.dtype) for value in named.values() if hasattr(value, "shape")]
+    return *key_values, *tensor_types
 
 
-class _Overruled:
-    """Stands between a tuner and its kernel, and gives the launches of one size another config."""
+def _source_with_callees(tuner: Any) -> str:
+    """Return the source of an autotuner's kernel and of the Triton functions that the kernel calls.
+
+    Triton's own cache key would not do, since it changes with line numbers.
+    """
+    return "".join(map(inspect.getsource, tuners.called_by(python_function_of(tuner))))
+
+
+class _ConfigOverride:
+    """Wraps an autotuner's kernel, and gives the launches with one tuning key another config."""
 
     def __init__(self, tuner: Any, key: tuple[Any, ...], config: Any) -> None:
-        self.fn, self._tuner, self._key, self._config = tuner.fn, tuner, key, config
+        self.fn = tuner.fn
+        self._tuner = tuner
+        self._key = key
+        self._config = config
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
+        """Launch the kernel, with the pinned config if the launch has the pinned tuning key."""
         tuner = self._tuner
-        if self._config not in tuner.configs or _sizes_of(tuner, args, kwargs) != self._key:
+        if self._config not in tuner.configs or _infer_tuning_key(tuner, args, kwargs) != self._key:
             return self.fn.run(*args, **kwargs)
         tuner.best_config = self._config
-        return launch_with(self.fn.run, self._config, tuner.configs, *args, **kwargs)
+        return tuners.launch_with_config(self.fn.run, self._config, tuner.configs, *args, **kwargs)
 
     def __getitem__(self, grid: Any) -> Any:
+        """Return a function that launches the kernel over `grid`, as `kernel[grid]` does in Triton."""
         return partial(self.run, grid=grid, warmup=False)
 
     def __getattr__(self, name: str) -> Any:
+        """Return the wrapped kernel's attribute."""
         return getattr(self.fn, name)
 
 
-class _Cache:
-    """Stands before a tuner's cache. It notes the last key that gave a config, which saves working that key out."""
+class _CacheProxy:
+    """Wraps an autotuner's cache, to learn its tuning key and to override entries without writing to it."""
 
     def __init__(self, entries: Any) -> None:
         self._entries = entries
-        self.pins: dict[Any, Any] = {}
-        self.last: Any = None
+        self.overrides: dict[Any, Any] = {}
+        # The last key that a config was read or stored under.
+        self.last_key: Any = None
 
     def __getitem__(self, key: Any) -> Any:
-        return self._noted(key, self._entries[key])
+        """Return the cached value for a key, or the config that overrides it."""
+        return self._track_and_override(key, self._entries[key])
 
     def get(self, key: Any, default: Any = None) -> Any:
-        return self._noted(key, self._entries.get(key, default))
+        """Return the cached value for a key, or the config that overrides it, or else `default`."""
+        return self._track_and_override(key, self._entries.get(key, default))
 
     def __setitem__(self, key: Any, config: Any) -> None:
+        """Store a config in the wrapped cache, and remember its key."""
         self._entries[key] = config
-        self._noted(key, config)
+        self._track_and_override(key, config)
 
     def __contains__(self, key: Any) -> bool:
         return key in self._entries
@@ -150,15 +209,12 @@ class _Cache:
         return iter(self._entries)
 
     def __getattr__(self, name: str) -> Any:
+        """Return the wrapped cache's attribute."""
         return getattr(self._entries, name)
 
-    def _noted(self, key: Any, value: Any) -> Any:
+    def _track_and_override(self, key: Any, value: Any) -> Any:
+        """If a cached value is a config, remember its key and return its override, if any. Else return the value."""
         if not hasattr(value, "all_kwargs"):
             return value
-        self.last = key
-        return self.pins.get(key, value) if self.pins else value
-
-
-def _code_of(tuner: Any) -> str:
-    """The source of the kernel and the Triton functions that it calls. Triton's own key changes with line numbers."""
-    return "".join(map(inspect.getsource, called_by(function_of(tuner))))
+        self.last_key = key
+        return self.overrides.get(key, value) if self.overrides else value

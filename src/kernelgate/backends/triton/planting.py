@@ -1,4 +1,4 @@
-"""Plants a fault in a Triton function in memory, and takes it out again. No file is touched."""
+"""Lists a Triton function's mutations, and applies one in memory for the length of a block. No file is touched."""
 
 import ast
 import importlib
@@ -8,106 +8,132 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 from ...harness.sites import source_of
+from ...patching import patched
 from ...records.coverage import Mutation
 from . import interpreter
-from .interpreter.journal import log
-from .mutations import edits_of
-from .tuners import emptied_caches, is_tuner, layers
+from .guard import Feature, allows, internal
+from .mutations import list_edits
+from .tuners import empty_caches_for, is_tuner, launcher_chain
 
 
 def mutations_of(function: Callable[..., Any], path: str) -> list[Mutation]:
-    """List the mutations of a Triton function's Python function, which is in the file at `path`."""
-    module, name, code = function.__module__, function.__qualname__, function.__code__
-    if not (kernel := find_kernel(module, name)):
+    """List the mutations of a kernel, given its Python function and the path to report for its file."""
+    kernel = find_kernel(function.__module__, function.__qualname__)
+    if not kernel:
         return []
-    lines = (it.lineno for it in source_of(code.co_filename).functions if it.name == function.__name__)
-    first, source = min(line for line in lines if line >= code.co_firstlineno), kernel.src.encode()
-    return [
-        Mutation(
-            module,
-            name,
-            start,
-            end,
-            text,
-            path,
-            first + line - 1,
-            source_of(code.co_filename).statements[first + line - 1].lineno,
-            f"{_tidy(source[start:end].decode())} → {_tidy(text)}",
+    file = source_of(function.__code__.co_filename)
+    # A function's code begins at its first decorator, and Triton's copy of the source at its `def`.
+    namesakes = [definition.lineno for definition in file.functions if definition.name == function.__name__]
+    def_line = min(line for line in namesakes if line >= function.__code__.co_firstlineno)
+    source = kernel.src.encode()
+    mutations = []
+    for edit in list_edits(kernel.src):
+        line = def_line + edit.line - 1
+        description = f"{_as_one_line(source[edit.start : edit.end].decode())} → {_as_one_line(edit.text)}"
+        mutations.append(
+            Mutation(
+                function.__module__,
+                function.__qualname__,
+                edit.start,
+                edit.end,
+                edit.text,
+                path,
+                line,
+                file.statements[line].lineno,
+                description,
+            )
         )
-        for start, end, line, text in edits_of(kernel.src)
-    ]
+    return mutations
 
 
 @contextmanager
 def planted(mutation: Mutation | None) -> Iterator[None]:
+    """Inside the block, make a kernel run with a mutation applied to its source. With None, change nothing."""
     if mutation is None:
         yield
         return
     kernel = find_kernel(mutation.module, mutation.function)
-    sound = kernel.src
-    faulty = (sound.encode()[: mutation.start] + mutation.text.encode() + sound.encode()[mutation.end :]).decode()
-    with (_interpreting if interpreter.is_installed() else _compiling)(kernel, faulty):
+    original = kernel.src.encode()
+    mutated = (original[: mutation.start] + mutation.text.encode() + original[mutation.end :]).decode()
+    replacing_source = _replacing_interpreted_source if interpreter.is_installed() else _replacing_compiled_source
+    with replacing_source(kernel, mutated):
         yield
 
 
-@contextmanager
-def _interpreting(kernel: Any, source: str) -> Iterator[None]:
-    kernel.rewrite()  # which tells its rewriter where the function lies
-    faulty = kernel.rewriter._compile_and_exec(kernel.rewriter._transform_ast(source))
-    with patch.dict(kernel.rewritten_fn, {kernel.fn: faulty}), patch.object(log, "is_mutant", True):
-        yield
+def find_kernel(module: str, name: str) -> Any:
+    """Import a Triton function by its qualified name, without its autotuners, so that it can be mutated.
+
+    Return None for one that is defined inside another function, or if this Triton does not allow mutations.
+    """
+    if not allows(Feature.MUTATIONS):
+        return None
+    found: Any = importlib.import_module(module)
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    jit_function = internal("runtime.jit:JITFunction")
+    return next((layer for layer in launcher_chain(found) if isinstance(layer, jit_function)), None)
+
+
+def is_rejection(error: BaseException) -> bool:
+    """Return whether an exception means that Triton rejected a kernel as invalid, not that the kernel misbehaved."""
+    if not allows(Feature.MUTATIONS):
+        return False
+    rejections = (
+        internal("compiler.errors:CompilationError"),
+        internal("runtime.errors:InterpreterError"),
+        internal("runtime.errors:OutOfResources"),
+    )
+    # The verifier and the later passes raise plain RuntimeErrors, which only the traceback tells apart.
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    callers = {(frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in frames}
+    return isinstance(error, rejections) or ("triton.compiler.compiler", "compile") in callers
 
 
 @contextmanager
-def _compiling(kernel: Any, source: str) -> Iterator[None]:
-    sound = kernel.src
+def _replacing_interpreted_source(kernel: Any, source: str) -> Iterator[None]:
+    """Inside the block, make the interpreter run `source` in place of a kernel's own source."""
+    original = kernel.rewrite()  # this also tells the kernel's rewriter where the function lies
+    kernel.rewritten_fn[kernel.fn] = kernel.rewriter._compile_and_exec(kernel.rewriter._transform_ast(source))
+    try:
+        with patched(interpreter.log, is_mutant=True):
+            yield
+    finally:
+        kernel.rewritten_fn[kernel.fn] = original
+
+
+@contextmanager
+def _replacing_compiled_source(kernel: Any, source: str) -> Iterator[None]:
+    """Inside the block, make Triton compile `source` in place of a kernel's own source."""
+    original = kernel.src
     try:
         kernel._unsafe_update_src(source)
         _forget_compiled_code(kernel)
         yield
     finally:
-        kernel._unsafe_update_src(sound)
+        kernel._unsafe_update_src(original)
         _forget_compiled_code(kernel)
 
 
 def _forget_compiled_code(changed: Any) -> None:
-    """Clear the caches of every kernel in the same package, and of their launchers, as any may call the changed one."""
-    from triton.runtime.jit import JITFunction, KernelInterface
-
+    """Clear the caches of every kernel and launcher in the changed kernel's package, as any of them may call it."""
+    jit_function, kernel_interface = internal("runtime.jit:JITFunction"), internal("runtime.jit:KernelInterface")
     package = changed.fn.__module__.partition(".")[0]
-    modules = [module for name, module in list(sys.modules.items()) if name.partition(".")[0] == package]
-    launchers = [it for module in modules for it in vars(module).values() if isinstance(it, KernelInterface)]
-    for each in (layer for launcher in launchers for layer in layers(launcher)):
-        if isinstance(each, JITFunction):
-            each.hash = None
-            each.device_caches.clear()
-        elif isinstance(each, KernelInterface) and not is_tuner(each):
-            vars(each).update(emptied_caches(each))
+    launchers = []
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] == package:
+            launchers += [value for value in vars(module).values() if isinstance(value, kernel_interface)]
+    for launcher in launchers:
+        for layer in launcher_chain(launcher):
+            if isinstance(layer, jit_function):
+                layer.hash = None
+                layer.device_caches.clear()
+            elif isinstance(layer, kernel_interface) and not is_tuner(layer):
+                vars(layer).update(empty_caches_for(layer))
 
 
-def find_kernel(module: str, name: str) -> Any:
-    """Find a Triton function by its name. None for one that is defined inside another function."""
-    from triton.runtime.jit import JITFunction
-
-    found: Any = importlib.import_module(module)
-    for part in name.split("."):
-        found = getattr(found, part, None)
-    return next((it for it in layers(found) if isinstance(it, JITFunction)), None)
-
-
-def _tidy(code: str) -> str:
-    return re.sub(r"\s+", " ", ast.unparse(ast.parse(f"({code})" if "\n" in code else code)))
-
-
-def is_rejection(error: BaseException) -> bool:
-    """Whether an exception says that a kernel is no valid Triton, and not that it did something wrong."""
-    from triton.compiler.errors import CompilationError
-    from triton.runtime.errors import InterpreterError, OutOfResources
-
-    # The verifier and the later passes raise plain RuntimeErrors.
-    callers = {(it.f_globals.get("__name__"), it.f_code.co_name) for it, _ in traceback.walk_tb(error.__traceback__)}
-    is_the_compilers = ("triton.compiler.compiler", "compile") in callers
-    return is_the_compilers or isinstance(error, CompilationError | InterpreterError | OutOfResources)
+def _as_one_line(code: str) -> str:
+    """Return a piece of Python on one line, without comments or needless parentheses."""
+    parsable = f"({code})" if "\n" in code else code
+    return re.sub(r"\s+", " ", ast.unparse(ast.parse(parsable)))

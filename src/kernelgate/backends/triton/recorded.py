@@ -1,16 +1,14 @@
-"""Records a launch under the interpreter, and compiles it in another process, as Triton cannot do both in one.
+"""Serialises an interpreted launch, so that another process can restore and compile it.
 
-As a program, it says by its exit status whether the launch on its standard input compiles.
+Triton cannot both interpret and compile in one process.
 """
 
 import importlib
 import io
 import marshal
-import os
 import pickle
 import re
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,159 +18,157 @@ from typing import Any
 
 import torch
 
-from ...harness.blame import compiling
 from ...records.measurement import GpuKernel
-from . import absent_gpu, spreading
-from .launches import code_hash
-from .loops import TENSOR_CORES, loops_of
-from .older import tool
+from . import absent_gpu, ptx
+from .compat import nvidia_tool
+from .guard import config_errors, internal
 
-_WIDE_LOAD = re.compile(r"ld\.global\S*\.(v4\.\w32|v2\.\w64|v8\.)|cp\.async")
-_REJECTED = 10
+# Triton specialises a kernel on whether each pointer is a multiple of this.
+_POINTER_ALIGNMENT = 16
 
 
 class NotFound(Exception):
-    """A recorded launch cannot be put together again in this process."""
+    """A recorded launch cannot be restored in this process, as when its kernel cannot be imported."""
 
 
 @dataclass(frozen=True)
 class Launch:
-    """A recorded launch, in the process that compiles it."""
+    """A recorded launch, as restored in the process that compiles it."""
 
     kernel: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    # Whether an autotuner could take another config if this one does not compile.
     has_other_configs: bool
 
     @property
     def name(self) -> str:
+        """Return the name of the kernel's function."""
         return str(self.kernel.fn.__name__)
 
 
 def record(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes | None:
-    """Pack an interpreted launch, without its tensors' contents. None if an argument cannot be pickled."""
-
-    class Pickler(pickle.Pickler):
-        def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
-            if isinstance(value, torch.Tensor):
-                return "tensor", value.dtype, value.data_ptr() % 16
-            if not isinstance(value, type(kernel)):
-                return None
-            source = vars(value)["fn"]
-            if "<locals>" not in source.__qualname__:
-                return "kernel", source.__module__, source.__qualname__
-            # A kernel that a function makes has no name to be imported by.
-            cells = [cell.cell_contents for cell in source.__closure__ or ()]
-            parts = marshal.dumps(source.__code__), cells, source.__defaults__, source.__annotations__
-            return "closure", source.__module__, *parts, value.kwargs
-
+    """Pickle an interpreted launch, without its tensors' contents. Return None if an argument cannot be pickled."""
+    buffer = io.BytesIO()
     try:
-        Pickler(buffer := io.BytesIO()).dump((kernel, args, kwargs))
+        _LaunchPickler(buffer, type(kernel)).dump((kernel, args, kwargs))
     except (pickle.PicklingError, TypeError, AttributeError, RecursionError):
         return None
     return buffer.getvalue()
 
 
-def compiles_elsewhere(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool | None:
-    """Ask a new process whether the compiler accepts an interpreted launch. None if it cannot tell."""
-    if (launch := record(kernel, args, kwargs)) is None:
-        return None
-    variables = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-P", "-m", __name__, kernel.fn.__code__.co_filename]
-    with compiling():
-        status = subprocess.run(command, input=launch, env=variables, capture_output=True).returncode
-    return {0: True, _REJECTED: False}.get(status)
-
-
 def restore(record: bytes) -> Launch:
-    """Put a launch together again, which imports its kernel. Raises NotFound if that cannot be done."""
-    unpickler = _Unpickler(io.BytesIO(record))
-    kernel, args, kwargs = unpickler.load()
-    return Launch(kernel, args, kwargs, unpickler.is_tuned)
+    """Unpickle a recorded launch, which imports its kernel. Raise `LaunchNotRestorable` if that fails."""
+    unpickler = _LaunchUnpickler(io.BytesIO(record))
+    try:
+        kernel, args, kwargs = unpickler.load()
+    except Exception as error:
+        raise NotFound(f"{type(error).__name__}: {error}") from None
+    return Launch(kernel, args, kwargs, unpickler.has_other_configs)
 
 
 def compile_launch(launch: Launch, capability: int) -> Any:
-    """Compile with the specialisation that a real launch would get. Triton keeps each, so it is compiled once."""
+    """Compile a launch's kernel for a compute capability such as 90, and return the compiled kernel.
+
+    It gets the specialisation that a real launch would. Triton caches each, so each is compiled once.
+    """
     absent_gpu.aim_at(capability)
     return launch.kernel.run(*launch.args, grid=(1,), warmup=True, **launch.kwargs)
 
 
 @contextmanager
 def as_an_autotuner_would(launch: Launch) -> Iterator[None]:
-    """Pass over a config for the errors on which an autotuner takes another."""
-    from triton.compiler.errors import CompileTimeAssertionFailure
-    from triton.runtime.errors import OutOfResources, PTXASError
-
+    """Suppress the errors on which an autotuner takes another config, if the launch's kernel has other configs."""
     try:
         yield
-    except (OutOfResources, CompileTimeAssertionFailure, PTXASError):
+    except config_errors():
         if not launch.has_other_configs:
             raise
 
 
 def costs_of(launch: Launch, compiled: Any) -> GpuKernel:
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(compiled.asm["cubin"])
-        cubin.flush()
-        report = subprocess.check_output([tool("cuobjdump").path, "-res-usage", cubin.name], text=True)
-    usage = {name: int(count) for name, count in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", report)}
-    uses_tensor_cores = bool(TENSOR_CORES.search(compiled.asm["ptx"]))
+    """Describe a compiled kernel without running it: its registers, spills, shared memory and slow instructions."""
+    usage = _read_resource_usage(compiled.asm["cubin"])
+    assembly = compiled.asm["ptx"]
+    tensor_cores: bool | None = ptx.has_tensor_core_products(assembly)
+    if not tensor_cores and "tt.dot" not in compiled.asm["ttir"]:
+        tensor_cores = None  # the kernel has no product that could use them
     return GpuKernel(
         launch.name,
         launches=0,
-        code=code_hash(compiled),
+        code=ptx.code_hash(compiled),
         registers=usage["REG"],
         spills=(usage["STACK"] + usage["LOCAL"]) // 4,  # as Triton counts them after a launch
         shared_bytes=compiled.metadata.shared,
-        tensor_cores=uses_tensor_cores if uses_tensor_cores or "tt.dot" in compiled.asm["ttir"] else None,
-        wide_loads=bool(_WIDE_LOAD.search(compiled.asm["ptx"])),
-        **loops_of(compiled.asm["ptx"])._asdict(),
+        tensor_cores=tensor_cores,
+        wide_loads=ptx.has_wide_loads(assembly),
+        **ptx.analyse_loops(assembly)._asdict(),
     )
 
 
-class _Unpickler(pickle.Unpickler):
-    is_tuned = False
+def _read_resource_usage(cubin: bytes) -> dict[str, int]:
+    """Return the "REG", "STACK" and "LOCAL" figures that cuobjdump reports for a kernel's binary."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        report = subprocess.check_output([nvidia_tool("cuobjdump").path, "-res-usage", file.name], text=True)
+    return {name: int(count) for name, count in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", report)}
 
-    def load(self) -> Any:
-        try:
-            return super().load()
-        except Exception as error:
-            raise NotFound(f"{type(error).__name__}: {error}") from None
+
+class _LaunchPickler(pickle.Pickler):
+    """Pickles a launch, with references in place of its tensors and Triton functions."""
+
+    def __init__(self, file: io.BytesIO, kernel_class: type[Any]) -> None:
+        super().__init__(file)
+        self._kernel_class = kernel_class
+
+    def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
+        """Return the reference to store for a tensor or a Triton function, or None to pickle the value itself."""
+        if isinstance(value, torch.Tensor):
+            return "tensor", value.dtype, value.data_ptr() % _POINTER_ALIGNMENT
+        if not isinstance(value, self._kernel_class):
+            return None
+        function = value.fn
+        if "<locals>" not in function.__qualname__:
+            return "kernel", function.__module__, function.__qualname__
+        # A kernel that a function makes has no name to be imported by.
+        cells = [cell.cell_contents for cell in function.__closure__ or ()]
+        parts = marshal.dumps(function.__code__), cells, function.__defaults__, function.__annotations__
+        return "closure", function.__module__, *parts, value.kwargs
+
+
+class _LaunchUnpickler(pickle.Unpickler):
+    """Unpickles a launch, and notes whether a Triton function in it has several autotune configs."""
+
+    has_other_configs = False
 
     def persistent_load(self, reference: tuple[Any, ...]) -> Any:
-        from triton.runtime.jit import JITFunction
-
-        if reference[0] == "tensor":
-            _, dtype, misalignment = reference
+        """Return the object for a stored reference: a dummy tensor of the same dtype and alignment, or a kernel."""
+        kind, *details = reference
+        if kind == "tensor":
+            dtype, misalignment = details
             return torch.empty(32, dtype=dtype)[misalignment // dtype.itemsize :]
-        found: Any = importlib.import_module(reference[1])
-        if reference[0] == "closure":
-            _, _, code, cells, defaults, annotations, options = reference
-            function = FunctionType(marshal.loads(code), vars(found), None, defaults, tuple(map(CellType, cells)))
-            function.__annotations__ = annotations
-            return JITFunction(function, **options)
-        for name in reference[2].split("."):
+        if kind == "closure":
+            return _rebuild_local_kernel(*details)
+        return self._import_kernel(*details)
+
+    def _import_kernel(self, module: str, qualified_name: str) -> Any:
+        """Import a Triton function, without its autotuners and heuristics, whose choices the record already holds."""
+        jit_function = internal("runtime.jit:JITFunction")
+        found: Any = importlib.import_module(module)
+        for name in qualified_name.split("."):
             found = getattr(found, name)
-        while not isinstance(found, JITFunction):  # autotuners and heuristics have had their say already
-            self.is_tuned |= len(getattr(found, "configs", ())) > 1
+        while not isinstance(found, jit_function):
+            self.has_other_configs |= len(getattr(found, "configs", ())) > 1
             found = found.fn
         return found
 
 
-def _try_to_compile(launch: bytes, file: str) -> int:
-    from triton.compiler.errors import CompilationError
-
-    absent_gpu.answer_questions()
-    spreading.install(1, None)
-    function, args, kwargs = _Unpickler(io.BytesIO(launch)).load()
-    if not os.path.samefile(function.fn.__code__.co_filename, file):  # noqa: PTH121
-        raise NotFound("another copy of the kernel was imported")
-    try:
-        function.run(*args, grid=(1,), warmup=True, **kwargs)
-    except (CompilationError, TypeError, KeyError):  # the last two for arguments that do not fit
-        return _REJECTED
-    return 0
-
-
-if __name__ == "__main__":
-    sys.exit(_try_to_compile(sys.stdin.buffer.read(), sys.argv[1]))
+def _rebuild_local_kernel(
+    module: str, code: bytes, cells: list[Any], defaults: Any, annotations: dict[str, Any], jit_options: dict[str, Any]
+) -> Any:
+    """Rebuild a Triton function that was defined inside another function, from its marshalled code and closure."""
+    namespace = vars(importlib.import_module(module))
+    function = FunctionType(marshal.loads(code), namespace, None, defaults, tuple(map(CellType, cells)))
+    function.__annotations__ = annotations
+    return internal("runtime.jit:JITFunction")(function, **jit_options)

@@ -1,4 +1,4 @@
-"""Compiles an autotuner's configs side by side, in forks of the worker.
+"""Compiles an autotuner's configs in parallel, in forks of the worker.
 
 A fork has the kernel and its specialisation already, so nothing is imported or sent. It never touches the device, and
 only fills Triton's cache on disk. What it fails to compile, the worker compiles again, and so meets the error.
@@ -9,6 +9,7 @@ import mmap
 import os
 import random
 import signal
+import socket
 import sys
 import time
 import warnings
@@ -20,106 +21,122 @@ from typing import Any
 from ...harness import blame
 from ...interruption import end_with_parent
 from . import cache_keys
-from .forms import Form, claim, compile_each_once, putting_off
-from .guard import Feature, allows
+from .forms import Specialisation, compile_each_once, putting_off, try_lock
+from .guard import Feature, allows, internal
 from .tuners import compile_config
 
-_MOST_FORKS = 32
+_MAX_FORKS = 32
 _POLL_SECONDS = 0.1
 
 # How many forks may compile at once on this machine, for all its workers together.
 _cores = 0
-# The forks that hand out each autotuner's work, and the keys of the forms that they were given.
-_foremen: list[int] = []
-_begun: set[str] = set()
+# The process ids of the dispatchers: forks that each start the compiling forks for one autotuner.
+_dispatcher_pids: list[int] = []
+# The keys of the specialisations that dispatchers have been given.
+_dispatched_keys: set[str] = set()
 
 
 def install(cores: int, store: str | None) -> None:
-    """Give compiled kernels exact keys, and make each tuning begin by compiling all its configs.
+    """Give compiled kernels exact cache keys, and make each tuning begin by compiling all its configs in parallel.
 
     Every process that compiles calls this first.
     """
     global _cores
-    if not allows(Feature.CACHE) or not allows(Feature.SPREADING):
-        cache_keys.share_nothing()
+    if not allows(Feature.CACHE) or not allows(Feature.PARALLEL_COMPILING):
+        cache_keys.use_private_cache()
         return
-    from triton.runtime.autotuner import Autotuner
-
     compile_each_once(store)
-    _cores, prune, bench = cores, Autotuner.prune_configs, Autotuner._bench
-    # A tuner prunes just before it tunes, and is then given the arguments with the first config.
+    _cores = cores
+    autotuner_class = internal("runtime.autotuner:Autotuner")
+    original_prune, original_bench = autotuner_class.prune_configs, autotuner_class._bench
+    # By each autotuner's id. A tuner prunes just before it tunes, and is given the arguments with the first config.
     pruned: dict[int, list[Any]] = {}
 
-    def prune_configs(tuner: Any, *args: Any, **kwargs: Any) -> Any:
-        pruned[id(tuner)] = configs = prune(tuner, *args, **kwargs)
+    def prune_and_remember(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        """Prune an autotuner's configs, and remember those that are left for the tuning that follows."""
+        configs = original_prune(tuner, *args, **kwargs)
+        pruned[id(tuner)] = configs
         return configs
 
-    @wraps(bench)
-    def _bench(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> Any:
+    @wraps(original_bench)
+    def compile_all_then_bench(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> Any:
+        """Time one config. Before a tuning's first config, compile all its configs in parallel."""
         if configs := pruned.pop(id(tuner), None):
             with blame.compiling():
-                compile_configs(tuner, configs, args, kwargs, waits=True)
-        return bench(tuner, *args, config=config, **kwargs)
+                compile_configs(tuner, configs, args, kwargs, wait=True)
+        return original_bench(tuner, *args, config=config, **kwargs)
 
-    Autotuner.prune_configs, Autotuner._bench = prune_configs, _bench
+    autotuner_class.prune_configs = prune_and_remember
+    autotuner_class._bench = compile_all_then_bench
 
 
 def compile_configs(
-    tuner: Any, configs: Sequence[Any], args: tuple[Any, ...], kwargs: dict[str, Any], waits: bool = False
+    tuner: Any, configs: Sequence[Any], args: tuple[Any, ...], kwargs: dict[str, Any], wait: bool = False
 ) -> None:
-    """Have each config compiled for a launch with these arguments. Unless it `waits`, that goes on meanwhile."""
-    forms: list[Form] = []
-    for config in configs if _cores > 1 else []:
-        with suppress(Exception), putting_off(forms):
-            compile_config(tuner, config, args, kwargs)
-    forms = [form for form in forms if form.key not in _begun]
-    if len(forms) < 2:
+    """Compile configs in forks, for a launch with these arguments. Without `wait`, that goes on in the background."""
+    if _cores <= 1:
         return
-    _begun.update(form.key for form in forms)
-    random.Random().shuffle(forms)  # so that nodes which share a store begin with different ones
-    is_taken = mmap.mmap(-1, len(forms))
+    jobs: list[Specialisation] = []
+    for config in configs:
+        with suppress(Exception), putting_off(jobs):
+            compile_config(tuner, config, args, kwargs)
+    jobs = [job for job in jobs if job.key not in _dispatched_keys]
+    if len(jobs) < 2:
+        return
+    _dispatched_keys.update(job.key for job in jobs)
+    random.Random().shuffle(jobs)  # so that nodes which share a store begin with different ones
+    taken = mmap.mmap(-1, len(jobs))  # a byte for each job, shared with the forks
     with suppress(OSError):  # without memory for a fork, the worker compiles by itself
-        _foremen.append(_fork(lambda: _hand_out(forms, is_taken)))
-        if waits:
-            _work_off(forms, is_taken)
-            os.waitpid(_foremen.pop(), 0)
+        _dispatcher_pids.append(_run_in_fork(lambda: _dispatch(jobs, taken)))
+        if wait:
+            _compile_remaining(jobs, taken)
+            os.waitpid(_dispatcher_pids.pop(), 0)
 
 
 def stop() -> None:
-    """End the forks, so that none runs beside a later measurement."""
-    _begun.clear()
-    while _foremen:
+    """Kill the forks that are still compiling, so that none runs beside a later measurement."""
+    _dispatched_keys.clear()
+    while _dispatcher_pids:
+        pid = _dispatcher_pids.pop()
         with suppress(OSError):
-            os.kill(pid := _foremen.pop(), signal.SIGKILL)
+            os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
 
 
-def _hand_out(forms: list[Form], is_taken: mmap.mmap) -> None:
-    """Start a fork on each core that comes free, while there is work."""
-    import triton
-
+def _dispatch(jobs: list[Specialisation], taken: mmap.mmap) -> None:
+    """Start a compiling fork on each core that comes free while jobs are left, and wait for those forks."""
     # A kernel may ask for its target as it is compiled, and the device cannot answer here.
-    triton.runtime.driver.active.get_current_target = lambda: forms[0].target
-    started: list[int] = []
-    while is_taken.find(b"\0") >= 0 and len(started) < min(len(forms), _MOST_FORKS):
-        if core := next(filter(None, (claim(f"core-{number}") for number in range(_cores))), None):
-            with core:
-                started.append(_fork(lambda: _work_off(forms, is_taken)))
+    internal("runtime:driver").active.get_current_target = lambda: jobs[0].target
+    pids: list[int] = []
+    while taken.find(b"\0") >= 0 and len(pids) < min(len(jobs), _MAX_FORKS):
+        if core_lock := _lock_free_core():
+            with core_lock:  # the fork inherits the lock, and holds it until it ends
+                pids.append(_run_in_fork(lambda: _compile_remaining(jobs, taken)))
         else:
             time.sleep(_POLL_SECONDS)
-    for pid in started:
+    for pid in pids:
         os.waitpid(pid, 0)
 
 
-def _work_off(forms: list[Form], is_taken: mmap.mmap) -> None:
-    while (index := is_taken.find(b"\0")) >= 0:
-        is_taken[index] = 1
-        if held := forms[index].claim():
-            with held, suppress(Exception):
-                forms[index].make()
+def _lock_free_core() -> socket.socket | None:
+    """Take the machine-wide lock of a core on which no fork is compiling. Return None if all cores are busy."""
+    for number in range(_cores):
+        if lock := try_lock(f"core-{number}"):
+            return lock
+    return None
 
 
-def _fork(work: Callable[[], None]) -> int:
+def _compile_remaining(jobs: list[Specialisation], taken: mmap.mmap) -> None:
+    """Compile each job that is not yet marked in `taken`, and mark it. Errors are ignored."""
+    while (index := taken.find(b"\0")) >= 0:
+        taken[index] = 1
+        if lock := jobs[index].try_lock():
+            with lock, suppress(Exception):
+                jobs[index].fill_cache()
+
+
+def _run_in_fork(work: Callable[[], None]) -> int:
+    """Run a function in a fork that ends with this process, and return the fork's process id without waiting."""
     parent = os.getpid()
     with warnings.catch_warnings(action="ignore"):
         if pid := os.fork():

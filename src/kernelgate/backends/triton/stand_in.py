@@ -1,7 +1,7 @@
-"""Lets code that says "cuda" run in the interpreter, by standing in for one GPU whose memory is the host's.
+"""Lets code that says "cuda" run in the interpreter, by emulating one GPU whose memory is the host's.
 
 To the project and its libraries, every tensor lies on `cuda:0`, unless they have just made it on the host or moved it
-there. torch, Triton and kernelgate itself always get the truth. `absent_gpu` answers what kind of GPU this is.
+there. torch, Triton and kernelgate itself always get the truth. `gpu_queries` says what kind of GPU this is.
 """
 
 import functools
@@ -11,17 +11,22 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from types import FrameType
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.jit._builtins
 import torch.utils._device
 
+from ...patching import patched
 from . import absent_gpu, autocast
 from .interpreter import budget
 
-_GPU, _HOST = torch.device("cuda", 0), torch.device("cpu")
-_PLATFORM = ("torch", "triton", "kernelgate")
+# An object, the name of one of its attributes, and the replacement for that attribute.
+_Patch = tuple[Any, str, Any]
+
+_GPU = torch.device("cuda", 0)
+_HOST = torch.device("cpu")
+# The packages that see where tensors really are.
+_FRAMEWORKS = ("torch", "triton", "kernelgate")
 # An attribute of the tensors that are known to be on the host.
 _ON_THE_HOST = "_kernelgate_on_the_host"
 # An attribute of the contexts that were asked to make the GPU the default device.
@@ -33,73 +38,79 @@ _FACTORIES = (
     *("hann_window", "hamming_window"),
 )
 # Without a `device`, these take that of a tensor among their arguments.
-_FOLLOWERS = (
+_DEVICE_INHERITING_FACTORIES = (
     *("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "randint_like"),
     *("as_tensor", "asarray", "normal", "sparse_coo_tensor"),
 )
-_FOLLOWING_METHODS = ("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor", "new_empty_strided")
-_MEMORY_QUESTIONS = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")
+_DEVICE_INHERITING_METHODS = ("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor", "new_empty_strided")
+_MEMORY_QUERIES = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")
 
 
 @contextmanager
 def present() -> Iterator[None]:
-    """Stand in for a GPU inside the block."""
+    """Inside the block, make the CPU look like one CUDA device to the project's code."""
     torch.utils._device._device_constructors()  # it keeps the functions that it first sees
     with ExitStack() as patches:
-        for owner, name, replacement in (*_tensors(), *_runtime()):
-            patches.enter_context(patch.object(owner, name, replacement))
-        patches.enter_context(autocast.as_on_a_gpu())
+        for owner, name, replacement in (*_tensor_patches(), *_runtime_patches()):
+            patches.enter_context(patched(owner, **{name: replacement}))
+        patches.enter_context(autocast.emulating_cuda_autocast())
         # torch.compile would make code for the GPU, and cannot trace an interpreted kernel.
         patches.enter_context(torch.compiler.set_stance("force_eager"))
         yield
 
 
 def is_a_replacement(function: object) -> bool:
-    """Whether a function only passes its arguments on to one of torch's."""
+    """Return whether a function is one of the emulated GPU's wrappers, which only pass their arguments on to torch."""
     return getattr(getattr(function, "__code__", None), "co_filename", None) == __file__
 
 
-def _tensors() -> Iterator[tuple[Any, str, Any]]:
-    for name in (*_FACTORIES, *_FOLLOWERS):
-        factory = _on_the_host(getattr(torch, name), is_follower=name in _FOLLOWERS)
+def _tensor_patches() -> Iterator[_Patch]:
+    """Yield the patches for torch's tensor factories, and for the methods that tell or change a tensor's device."""
+    for name in (*_FACTORIES, *_DEVICE_INHERITING_FACTORIES):
+        factory = _wrap_factory(getattr(torch, name), inherits_device=name in _DEVICE_INHERITING_FACTORIES)
         torch.jit._builtins._register_builtin(factory, f"aten::{name}")
         yield torch, name, factory
-    for name in _FOLLOWING_METHODS:
-        yield torch.Tensor, name, _on_the_host(getattr(torch.Tensor, name), is_follower=True)
-    for name, on_the_gpu in (("device", _GPU), ("is_cuda", True), ("is_cpu", False)):
-        yield torch.Tensor, name, property(_claiming(getattr(torch.Tensor, name).__get__, on_the_gpu))
-    yield torch.Tensor, "get_device", _claiming(torch.Tensor.get_device, 0)
-    yield from _moves()
+    for name in _DEVICE_INHERITING_METHODS:
+        yield torch.Tensor, name, _wrap_factory(getattr(torch.Tensor, name), inherits_device=True)
+    for name, gpu_answer in (("device", _GPU), ("is_cuda", True), ("is_cpu", False)):
+        yield torch.Tensor, name, property(_with_gpu_answer(getattr(torch.Tensor, name).__get__, gpu_answer))
+    yield torch.Tensor, "get_device", _with_gpu_answer(torch.Tensor.get_device, 0)
+    yield from _transfer_patches()
 
 
-def _on_the_host(factory: Callable[..., Any], is_follower: bool) -> Callable[..., Any]:
+def _wrap_factory(factory: Callable[..., Any], inherits_device: bool) -> Callable[..., Any]:
+    """Wrap a tensor factory, such as `torch.zeros`, so that it allocates on the host when it is asked for the GPU."""
+
     @functools.wraps(factory)
-    def make(*args: Any, **kwargs: Any) -> Any:
+    def make_tensor(*args: Any, **kwargs: Any) -> Any:
+        """Make the tensor on the host, and mark it as a host tensor if the project did not mean it for the GPU."""
         device = kwargs.get("device")
-        if _is_the_gpu(device):
+        if _is_gpu_device(device):
             kwargs["device"] = _HOST
         if kwargs.get("pin_memory"):
             kwargs["pin_memory"] = False
-        if _is_the_platform(sys._getframe(1)):
+        if _is_framework_code(sys._getframe(1)):
             return factory(*args, **kwargs)
         if factory.__name__ in _SIZED_FACTORIES:
-            budget.allocate(_elements(args, kwargs))
+            budget.check_allocation(_count_requested_elements(args, kwargs))
         tensor = factory(*args, **kwargs)
-        goes_to_the_default = device is None and not is_follower and not _defaults_to_the_gpu()
-        if goes_to_the_default or str(device) == "cpu":
+        defaults_to_the_host = device is None and not inherits_device and not _is_gpu_the_default_device()
+        if defaults_to_the_host or str(device) == "cpu":
             setattr(tensor, _ON_THE_HOST, True)
         return tensor
 
-    return make
+    return make_tensor
 
 
-def _defaults_to_the_gpu() -> bool:
+def _is_gpu_the_default_device() -> bool:
+    """Return whether `torch.set_default_device` or `with torch.device(...)` has made "cuda" the default."""
     modes = torch.overrides._get_current_function_mode_stack()
     contexts = [mode for mode in modes if isinstance(mode, torch.utils._device.DeviceContext)]
     return bool(contexts) and getattr(contexts[-1], _FOR_THE_GPU, False)
 
 
-def _elements(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+def _count_requested_elements(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    """Return the number of elements that a tensor factory's arguments ask for, or 0 if unknown or on "meta"."""
     shapes = [value for value in (kwargs.get("size"), *args) if isinstance(value, tuple | list)]
     sizes = shapes[0] if shapes else args
     if str(kwargs.get("device")) == "meta" or not all(isinstance(size, int) for size in sizes):
@@ -107,42 +118,51 @@ def _elements(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
     return math.prod(sizes)
 
 
-def _claiming(truth: Callable[[torch.Tensor], Any], on_the_gpu: object) -> Callable[[torch.Tensor], Any]:
-    def answer(tensor: torch.Tensor) -> Any:
-        if _is_the_platform(sys._getframe(1)) or _ON_THE_HOST in vars(tensor) or tensor.is_meta:
-            return truth(tensor)
-        return on_the_gpu
+def _with_gpu_answer(original: Callable[[torch.Tensor], Any], gpu_answer: object) -> Callable[[torch.Tensor], Any]:
+    """Wrap a getter such as `Tensor.is_cuda`, so that the project gets `gpu_answer` for tensors on the emulated GPU."""
 
-    return answer
+    def get_attribute(tensor: torch.Tensor) -> Any:
+        """Return the GPU's answer if the project asks about a tensor on the emulated GPU, and otherwise the truth."""
+        if _is_framework_code(sys._getframe(1)) or _ON_THE_HOST in vars(tensor) or tensor.is_meta:
+            return original(tensor)
+        return gpu_answer
+
+    return get_attribute
 
 
-def _moves() -> Iterator[tuple[Any, str, Any]]:
-    """Replace the ways to move a tensor. Between the host and the GPU they copy, as the real ones do."""
-    move, stay = torch.Tensor.to, torch.Tensor.cpu
+def _transfer_patches() -> Iterator[_Patch]:
+    """Yield the patches for `Tensor.to`, `cuda`, `cpu` and `pin_memory`. A change of device copies, as on a GPU."""
+    original_to, original_cpu = torch.Tensor.to, torch.Tensor.cpu
 
-    def moved(tensor: torch.Tensor, to_the_gpu: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
-        if to_the_gpu == (_ON_THE_HOST in vars(tensor)) and len(args) < 3:
+    def transfer(tensor: torch.Tensor, to_the_gpu: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
+        """Return a tensor on the emulated GPU or on the host. It is a copy if the tensor was on the other."""
+        changes_device = to_the_gpu == (_ON_THE_HOST in vars(tensor))
+        if changes_device and len(args) < 3:  # a third positional argument would be `copy` itself
             kwargs["copy"] = True
-        result = move(tensor, _HOST, *args, **kwargs)
+        result = original_to(tensor, _HOST, *args, **kwargs)
         if not to_the_gpu:
             setattr(result, _ON_THE_HOST, True)
         return result
 
     def to(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """Replace `Tensor.to`: emulate a move to or from the GPU, and leave any other conversion to torch."""
         device = kwargs.get("device", args[0] if args else None)
         to_the_host = isinstance(device, str | torch.device) and str(device) == "cpu"
-        if not _is_the_gpu(device) and (not to_the_host or _is_the_platform(sys._getframe(1))):
-            return move(tensor, *args, **kwargs)
+        is_emulated = _is_gpu_device(device) or (to_the_host and not _is_framework_code(sys._getframe(1)))
+        if not is_emulated:
+            return original_to(tensor, *args, **kwargs)
         others = args if kwargs.pop("device", None) is not None else args[1:]
-        return moved(tensor, not to_the_host, others, kwargs)
+        return transfer(tensor, not to_the_host, others, kwargs)
 
     def cuda(tensor: torch.Tensor, device: object = None, non_blocking: bool = False, **kwargs: Any) -> torch.Tensor:
-        return moved(tensor, True, (), kwargs)
+        """Replace `Tensor.cuda`: return the tensor on the emulated GPU."""
+        return transfer(tensor, True, (), kwargs)
 
     def cpu(tensor: torch.Tensor, **kwargs: Any) -> torch.Tensor:
-        if _is_the_platform(sys._getframe(1)):
-            return stay(tensor, **kwargs)
-        return moved(tensor, False, (), kwargs)
+        """Replace `Tensor.cpu`: return the tensor marked as being on the host."""
+        if _is_framework_code(sys._getframe(1)):
+            return original_cpu(tensor, **kwargs)
+        return transfer(tensor, False, (), kwargs)
 
     yield torch.Tensor, "to", to
     yield torch.Tensor, "cuda", cuda
@@ -150,51 +170,66 @@ def _moves() -> Iterator[tuple[Any, str, Any]]:
     yield torch.Tensor, "pin_memory", lambda tensor, *_: tensor
 
 
-def _runtime() -> Iterator[tuple[Any, str, Any]]:
-    """Replace what `torch.cuda` offers besides facts about the GPU."""
+def _runtime_patches() -> Iterator[_Patch]:
+    """Yield the patches for CUDA's availability, memory statistics, streams, generators and default device."""
     answers = {"is_available": True, "device_count": 1, "reset_peak_memory_stats": None, "empty_cache": None}
-    for name, answer in (answers | dict.fromkeys(_MEMORY_QUESTIONS, 0)).items():
-        yield torch.cuda, name, absent_gpu.answering(getattr(torch.cuda, name), answer, _is_the_project)
+    for name, answer in (answers | dict.fromkeys(_MEMORY_QUERIES, 0)).items():
+        yield torch.cuda, name, absent_gpu.with_fixed_answer(getattr(torch.cuda, name), answer, _is_project_code)
     for name, answer in (("is_available", True), ("device_count", 1), ("synchronize", None)):
-        yield torch.accelerator, name, absent_gpu.answering(getattr(torch.accelerator, name), answer, _is_the_project)
-    yield torch.cuda, "Stream", absent_gpu.Stream
+        yield (
+            torch.accelerator,
+            name,
+            absent_gpu.with_fixed_answer(getattr(torch.accelerator, name), answer, _is_project_code),
+        )
+    yield torch.cuda, "Stream", absent_gpu.StreamShim
     yield torch.cuda, "stream", lambda stream: nullcontext()
     yield torch.cuda, "get_rng_state", lambda device="cuda": torch.get_rng_state()
     yield torch.cuda, "set_rng_state", lambda state, device="cuda": torch.set_rng_state(state)
-    yield torch, "Generator", _Generator
+    yield torch, "Generator", _HostGenerator
 
-    set_default = torch.utils._device.DeviceContext.__init__
+    original_init = torch.utils._device.DeviceContext.__init__
 
-    def default_to_the_host(context: Any, device: Any) -> None:
-        set_default(context, _host_for(device))
-        setattr(context, _FOR_THE_GPU, _is_the_gpu(device))
+    def init_device_context(context: Any, device: Any) -> None:
+        """Initialise torch's default-device context with the CPU in place of the GPU, and note which was asked for."""
+        original_init(context, _cpu_in_place_of_gpu(device))
+        setattr(context, _FOR_THE_GPU, _is_gpu_device(device))
 
-    yield torch.utils._device.DeviceContext, "__init__", default_to_the_host
+    yield torch.utils._device.DeviceContext, "__init__", init_device_context
 
 
-class _GeneratorType(type):
+class _HostGeneratorType(type):
+    """The metaclass that makes `_HostGenerator` construct, and match, torch's real generators."""
+
     def __call__(cls, device: Any = "cpu") -> Any:
-        return torch._C.Generator(_host_for(device))
+        """Return a real `torch.Generator`, on the CPU if `device` is a GPU."""
+        return torch._C.Generator(_cpu_in_place_of_gpu(device))
 
     def __instancecheck__(cls, instance: object) -> bool:
+        """Return whether an object is a real `torch.Generator`."""
         return isinstance(instance, torch._C.Generator)
 
 
-class _Generator(metaclass=_GeneratorType):
-    pass
+class _HostGenerator(metaclass=_HostGeneratorType):
+    """Replaces `torch.Generator`, and gives a generator of the host for a CUDA device."""
 
 
-def _is_the_gpu(device: object) -> bool:
-    return type(device) is int or (isinstance(device, str | torch.device) and str(device).startswith("cuda"))
+def _is_gpu_device(device: object) -> bool:
+    """Return whether a `device` argument names a CUDA device, by name or by index."""
+    if type(device) is int:
+        return True
+    return isinstance(device, str | torch.device) and str(device).startswith("cuda")
 
 
-def _host_for(device: Any) -> Any:
-    return "cpu" if _is_the_gpu(device) else device
+def _cpu_in_place_of_gpu(device: Any) -> Any:
+    """Return "cpu" for a `device` argument that names a CUDA device, and any other unchanged."""
+    return "cpu" if _is_gpu_device(device) else device
 
 
-def _is_the_platform(asker: FrameType) -> bool:
-    return asker.f_globals.get("__name__", "").partition(".")[0] in _PLATFORM
+def _is_framework_code(caller: FrameType) -> bool:
+    """Return whether a frame runs code of torch, Triton or kernelgate."""
+    return caller.f_globals.get("__name__", "").partition(".")[0] in _FRAMEWORKS
 
 
-def _is_the_project(asker: FrameType) -> bool:
-    return not _is_the_platform(asker)
+def _is_project_code(caller: FrameType) -> bool:
+    """Return whether a frame runs code outside torch, Triton and kernelgate."""
+    return not _is_framework_code(caller)

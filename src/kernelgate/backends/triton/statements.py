@@ -1,15 +1,15 @@
-"""Shows which kernels a call launches, and which of their statements are interpreted or compiled into them."""
+"""Reports which kernels a call launches, and which of their statements are interpreted or compiled."""
 
 import ast
 import functools
 import re
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
-from unittest.mock import patch
 
+from ...patching import patched
 from . import interpreter
-from .guard import Feature, allows
+from .guard import Feature, allows, internal
 from .recorded import record
 
 # A file, and the line and column at which a statement begins.
@@ -20,80 +20,93 @@ Position = tuple[str, int, int]
 def around_interpreted_launches(
     around: Callable[[Any, Callable[[], bytes | None]], AbstractContextManager[None]],
 ) -> Iterator[None]:
-    """Run each launch in a context, which is given the kernel's Python function and what records the launch."""
+    """Run each interpreted launch in the block inside the context that `around` returns for it.
+
+    `around` is given the kernel's Python function, and a function that returns the launch's record.
+    """
     if not interpreter.is_installed():
         yield
         return
-    from triton.runtime.interpreter import InterpretedFunction
+    kernel_class = internal("runtime.interpreter:InterpretedFunction")
+    original_run = kernel_class.run
 
-    run = InterpretedFunction.run
+    def run_in_context(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        """Launch a kernel inside the caller's context. A warm-up runs outside it."""
+        if warmup:
+            return original_run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+        with around(kernel.fn, functools.partial(record, kernel, args, kwargs)):
+            return original_run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
 
-    def watched(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        with nullcontext() if warmup else around(kernel.fn, functools.partial(record, kernel, args, kwargs)):
-            return run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
-
-    with patch.object(InterpretedFunction, "run", watched):
+    with patched(kernel_class, run=run_in_context):
         yield
 
 
 @contextmanager
 def interpreted_statements() -> Iterator[set[Position]]:
-    """Gather the statements that the interpreter runs inside."""
+    """Yield a set that collects the position of each kernel statement that the interpreter runs in the block."""
     positions: set[Position] = set()
-    with patch.object(interpreter.log, "statements", positions):
+    with patched(interpreter.log, statements=positions):
         yield positions
 
 
 @contextmanager
 def before_compiled_launches(on_launch: Callable[[Any, Any], None]) -> Iterator[None]:
-    """Show each launch's Python function and compiled kernel, also where a library launches that by itself."""
+    """Call `on_launch` with the Python function and the compiled kernel before each launch on a GPU in the block.
+
+    This also sees a library that keeps a compiled kernel and launches it directly.
+    """
     if interpreter.is_installed() or not allows(Feature.STATEMENTS):
         yield
         return
-    from triton.compiler.compiler import CompiledKernel
+    compiled_class = internal("compiler.compiler:CompiledKernel")
+    original_property = compiled_class.run
 
-    launcher = CompiledKernel.run
-
-    def watched(compiled: Any) -> Any:
+    def report_and_get_launcher(compiled: Any) -> Any:
+        """Pass a compiled kernel to `on_launch`, and return the value of its `run` property."""
         if kernel := getattr(compiled.src, "fn", None):  # one that was compiled from IR has none
             on_launch(kernel.fn, compiled)
-        return launcher.fget(compiled)
+        return original_property.fget(compiled)
 
-    with patch.object(CompiledKernel, "run", property(watched)):
+    with patched(compiled_class, run=property(report_and_get_launcher)):
         yield
 
 
 @functools.cache
 def compiled_statements(compiled: Any) -> set[Position]:
-    """Give the statements of a kernel and its helpers that are left once its constexpr branches are settled.
+    """Return the positions of the statements that a compiled kernel holds, once its constexpr branches are settled.
 
-    Triton's front end is run again for this. The locations in the IR would not do: a statement that only sets a
-    constant leaves none, and a cached kernel has those of whichever checkout compiled it.
+    Those of its helper functions count too. Triton's front end is run again for this. The locations in the IR would
+    not do: a statement that only sets a constant leaves none, and a cached kernel has those of whichever checkout
+    compiled it.
     """
-    from triton._C.libtriton import ir
-    from triton.compiler.code_generator import CodeGenerator
-    from triton.compiler.compiler import make_backend
+    generator_class = internal("compiler.code_generator:CodeGenerator")
+    original_visit = generator_class.visit
+    positions = set()
 
-    positions, visit = set(), CodeGenerator.visit
-
-    def noting(generator: Any, node: Any) -> Any:
+    def record_and_visit(generator: Any, node: Any) -> Any:
+        """Generate a node's code, and record the node's position if it is a statement."""
         # Triton makes up assignments, such as those of default arguments, which have no place in the source.
         if isinstance(node, ast.stmt) and hasattr(node, "lineno"):
             positions.add((generator.file_name, generator.begin_line + node.lineno, node.col_offset))
-        return visit(generator, node)
+        return original_visit(generator, node)
 
+    with patched(generator_class, visit=record_and_visit):
+        _rerun_front_end(compiled)
+    return positions
+
+
+def _rerun_front_end(compiled: Any) -> None:
+    """Generate a compiled kernel's IR again with the options that it was compiled with, and discard the result."""
     target = compiled.metadata.target
-    backend = make_backend(target)
+    backend = internal("compiler.compiler:make_backend")(target)
     settings = compiled.metadata._asdict()
     # With warp specialisation, the metadata count the added warps too.
-    if asked_for := re.search(r'"ttg\.num-warps" = (\d+)', compiled.asm.get("ttgir", "")):
-        settings["num_warps"] = int(asked_for[1])
+    if requested_warps := re.search(r'"ttg\.num-warps" = (\d+)', compiled.asm.get("ttgir", "")):
+        settings["num_warps"] = int(requested_warps[1])
     options = backend.parse_options(settings)
+    ir = internal("_C.libtriton:ir")
     context = ir.context()
     ir.load_dialects(context)
     backend.load_dialects(context)
-    with patch.object(CodeGenerator, "visit", noting):
-        compiled.src.make_ir(
-            target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context
-        )
-    return positions
+    codegen = backend.get_codegen_implementation(options)
+    compiled.src.make_ir(target, options, codegen, backend.get_module_map(), context)

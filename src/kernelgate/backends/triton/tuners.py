@@ -1,124 +1,162 @@
-"""Finds autotuners, be they Triton's or a library's own, and gets between them and their launches."""
+"""Finds autotuners, whether Triton's or a library's own, and intercepts their launches.
+
+A launcher is any object that a kernel is launched through: an autotuner, `triton.heuristics`, or a library's wrapper.
+Each launcher holds the next one as `fn`, down to the kernel's Python function.
+"""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
-from .guard import Feature, allows
+from ...patching import patched
+from .guard import Feature, allows, internal
 
-# Takes a tuner, its own `run`, and a launch's arguments.
+# Takes a launcher, its original `run`, and a launch's positional and keyword arguments.
 Interceptor = Callable[[Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 
 @contextmanager
-def intercepting(intercept: Interceptor) -> Iterator[None]:
-    """Pass on the launches of each autotuner that has a choice, and of each launcher around one."""
-    entered: set[int] = set()
+def intercepting_tuners(interceptor: Interceptor) -> Iterator[None]:
+    """Inside the block, call `interceptor` in place of `run` on each autotuner, and on each launcher around one."""
+    if not allows(Feature.AUTOTUNING):
+        yield
+        return
+    # The ids of the launchers that are being intercepted, since a subclass's `run` may call its parent's.
+    running: set[int] = set()
 
-    def intercepted(run: Callable[..., Any]) -> Callable[..., Any]:
-        def call(launcher: Any, *args: Any, **kwargs: Any) -> Any:
-            # A subclass's `run` may call its parent's.
-            if id(launcher) in entered or not any(map(is_tuner, layers(launcher))):
-                return run(launcher, *args, **kwargs)
-            entered.add(id(launcher))
+    def wrap_run(original_run: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a `run` method that hands a launch to the interceptor if an autotuner takes part in the launch."""
+
+        def intercepted_run(launcher: Any, *args: Any, **kwargs: Any) -> Any:
+            if id(launcher) in running or not any(map(is_tuner, launcher_chain(launcher))):
+                return original_run(launcher, *args, **kwargs)
+            running.add(id(launcher))
             try:
-                return intercept(launcher, partial(run, launcher), args, kwargs)
+                return interceptor(launcher, partial(original_run, launcher), args, kwargs)
             finally:
-                entered.remove(id(launcher))
+                running.remove(id(launcher))
 
-        return call
+        return intercepted_run
 
     with ExitStack() as patches:
-        for kind in _launcher_classes() if allows(Feature.AUTOTUNING) else []:
-            patches.enter_context(patch.object(kind, "run", intercepted(kind.run)))
+        for launcher_class in _launcher_classes():
+            patches.enter_context(patched(launcher_class, run=wrap_run(launcher_class.run)))
         yield
 
 
 def _launcher_classes() -> set[Any]:
-    from triton.runtime.jit import JITFunction, KernelInterface
+    """Return each subclass of Triton's `KernelInterface` that defines `run` and is not itself a kernel class."""
+    jit_function = internal("runtime.jit:JITFunction")
+    pending = internal("runtime.jit:KernelInterface").__subclasses__()
+    found = set()
+    while pending:
+        subclass = pending.pop()
+        pending += subclass.__subclasses__()
+        if "run" in vars(subclass) and not issubclass(subclass, jit_function):
+            found.add(subclass)
+    return found
 
-    kinds = KernelInterface.__subclasses__()
-    for kind in kinds:  # it grows
-        kinds += kind.__subclasses__()
-    return {kind for kind in kinds if "run" in vars(kind) and not issubclass(kind, JITFunction)}
 
-
-def layers(launcher: Any) -> Iterator[Any]:
-    """Yield a launcher and all that it wraps, down to the Python function."""
+def launcher_chain(launcher: Any) -> Iterator[Any]:
+    """Yield a launcher and each object that it wraps, down to the kernel's Python function."""
     while launcher is not None:
         yield launcher
         launcher = None if inspect.isfunction(launcher) else getattr(launcher, "fn", None)
 
 
-def function_of(tuner: Any) -> Any:
-    return list(layers(tuner))[-1]
+def python_function_of(launcher: Any) -> Any:
+    """Return the kernel's Python function, which lies inside all of a launcher's wrappers."""
+    return list(launcher_chain(launcher))[-1]
 
 
 def is_tuner(launcher: Any) -> bool:
+    """Return whether an object is an autotuner with more than one config to choose from."""
     configs = getattr(launcher, "__dict__", {}).get("configs")
     has_a_choice = isinstance(configs, list | tuple) and len(configs) > 1 and hasattr(configs[0], "all_kwargs")
-    return has_a_choice and hasattr(getattr(launcher, "fn", None), "run") and inspect.isfunction(function_of(launcher))
+    if not has_a_choice:
+        return False
+    return hasattr(getattr(launcher, "fn", None), "run") and inspect.isfunction(python_function_of(launcher))
 
 
-def launching(tuner: Any, launch: Callable[..., Any]) -> Any:
-    """Replace what a tuner calls once it has chosen."""
-    return patch.object(tuner.fn, "run", launch)
+def replacing_inner_run(tuner: Any, run: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Return a context in which an autotuner calls `run` to launch its kernel, once it has chosen a config."""
+    return patched(tuner.fn, run=run)
 
 
-def launch_with(launch: Callable[..., Any], config: Any, among: list[Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Launch with this config, whichever of the others a tuner has put into the arguments."""
-    if not (chosen := config_in(kwargs, among)):
-        return launch(*args, **kwargs)
+def launch_with_config(run: Callable[..., Any], config: Any, configs: list[Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `run` with the keywords of `config`, in place of those of whichever of `configs` the autotuner chose."""
+    chosen = find_config(kwargs, configs)
+    if not chosen:
+        return run(*args, **kwargs)
     others = {name: value for name, value in kwargs.items() if name not in chosen.all_kwargs()}
-    return launch(*args, **others | config.all_kwargs())
+    return run(*args, **others | config.all_kwargs())
 
 
 def compile_config(tuner: Any, config: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
     """Return the compiled kernel that a launch with this config would run, without launching it."""
     named = {**kwargs, **config.all_kwargs()}
-    # A hook sets a descriptor's block. Any other is left out, as it might do another config's work for it.
+    # A hook must run if it sets a descriptor's block. Any other is left out, as it might do another config's work.
     if config.pre_hook and any(hasattr(arg, "block_shape") for arg in (*args, *kwargs.values())):
         config.pre_hook(dict(zip(tuner.arg_names, args, strict=False)) | named)
     return tuner.fn.run(*args, **named | {"warmup": True})
 
 
-def config_in(launch: Mapping[str, Any], configs: list[Any]) -> Any:
-    """Find the config that a launch's keywords come from."""
-    fitting = [it for it in configs if all(launch.get(name) == value for name, value in it.kwargs.items())]
-    return max(
-        fitting,
-        key=lambda it: sum(1 if launch.get(name) == value else -1 for name, value in it.all_kwargs().items()),
-        default=None,
-    )
+def find_config(launch_kwargs: Mapping[str, Any], configs: list[Any]) -> Any:
+    """Return the config that best matches a launch's keyword arguments, or None if the constants of none match."""
+
+    def has_matching_constants(config: Any) -> bool:
+        return all(launch_kwargs.get(name) == value for name, value in config.kwargs.items())
+
+    def count_matches_minus_mismatches(config: Any) -> int:
+        return sum(1 if launch_kwargs.get(name) == value else -1 for name, value in config.all_kwargs().items())
+
+    return max(filter(has_matching_constants, configs), key=count_matches_minus_mismatches, default=None)
 
 
-def emptied_caches(launcher: Any) -> dict[str, Any]:
-    def emptied(cache: Any) -> Any:
-        if isinstance(cache, tuple | list) and cache and all(type(each) is dict for each in cache):
-            return type(cache)({} for _ in cache)
-        return {} if type(cache) is dict else cache
-
-    return {name: emptied(value) for name, value in vars(launcher).items() if "cache" in name}
+def empty_caches_for(launcher: Any) -> dict[str, Any]:
+    """Return an empty replacement for each attribute of a launcher that has "cache" in its name."""
+    return {name: _empty_like(value) for name, value in vars(launcher).items() if "cache" in name}
 
 
-def describe(config: Any) -> str:
+def _empty_like(cache: Any) -> Any:
+    """Return an empty dict for a dict, empty dicts for a list or tuple of dicts, and any other value unchanged."""
+    if type(cache) is dict:
+        return {}
+    if isinstance(cache, tuple | list) and cache and all(type(part) is dict for part in cache):
+        return type(cache)({} for _ in cache)
+    return cache
+
+
+def describe_config(config: Any) -> str:
+    """Return an autotune config as text, such as "BLOCK=64, num_warps=4, num_stages=3"."""
     values = {**config.kwargs, "num_warps": config.num_warps, "num_stages": config.num_stages}
-    values |= {name: it for name in ("num_ctas", "maxnreg") if (it := getattr(config, name, None)) not in (None, 1)}
+    for option in ("num_ctas", "maxnreg"):
+        value = getattr(config, option, None)
+        if value not in (None, 1):
+            values[option] = value
     return ", ".join(f"{name}={value}" for name, value in values.items())
 
 
 def called_by(kernel: Any) -> list[Any]:
-    """List a kernel's Python function, and those of the Triton functions that it calls, but for Triton's own."""
+    """Return a kernel's Python function, and that of each Triton function that it calls, directly or not.
+
+    Functions of Triton's own library are left out.
+    """
     pending, found = [kernel], []
     while pending:
-        if (function := pending.pop()) not in found:
+        function = pending.pop()
+        if function not in found:
             found.append(function)
-            names = function.__code__.co_names
-            named = [function.__globals__.get(name) for name in names]
-            named += [getattr(it, name, None) for it in named if inspect.ismodule(it) for name in names]
-            callees = [each.fn for each in named if inspect.isfunction(getattr(each, "fn", None))]
-            pending += [each for each in callees if not each.__module__.startswith("triton.")]
+            pending += [callee for callee in _direct_callees(function) if not callee.__module__.startswith("triton.")]
     return found
+
+
+def _direct_callees(function: Any) -> list[Any]:
+    """Return the Python function of each Triton function that `function` names, as a global or through a module."""
+    names = function.__code__.co_names
+    values = [function.__globals__.get(name) for name in names]
+    for module in list(filter(inspect.ismodule, values)):
+        values += [getattr(module, name, None) for name in names]
+    return [value.fn for value in values if inspect.isfunction(getattr(value, "fn", None))]

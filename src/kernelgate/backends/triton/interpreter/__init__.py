@@ -1,7 +1,6 @@
-"""Fits Triton's interpreter out, so that a kernel does there what it would on a GPU, or is skipped with the reason."""
+"""Patches Triton's interpreter, so that a kernel does there what it would on a GPU, or is skipped with the reason."""
 
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -9,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ..guard import Feature, allows, attempting
-from . import arithmetic, failures, kernels, language, libdevice, loads, reductions
-from .journal import give_up, log, refusal
+from .. import first_config
+from ..guard import Feature, allows, attempting, internal
+from . import accesses, arithmetic, compiled_api, failures, language, libdevice, loads, reductions
+from .activity import log, make_skipping_stub, skip_as_unsupported
 
 __all__ = ["install", "is_installed", "log", "take_shortcuts"]
 
@@ -19,34 +19,33 @@ _installed = False
 
 
 def is_installed() -> bool:
+    """Return whether this process runs kernels in Triton's interpreter, as patched by `install`."""
     return _installed
 
 
 @attempting(Feature.INTERPRETER)
 def install() -> None:
-    """Patch the interpreter. TRITON_INTERPRET must be set, and no kernel imported yet."""
+    """Patch Triton's interpreter to behave as a GPU does. TRITON_INTERPRET must be set, and no kernel imported yet."""
     global _installed
     if _installed or not allows(Feature.INTERPRETER):
         return
-    from triton.runtime import interpreter
-
+    interpreter = internal("runtime.interpreter")
     _installed = True
-    for part in (language, arithmetic, libdevice, reductions, loads):
+    for part in (language, arithmetic, libdevice, reductions, accesses, loads):
         part.install(interpreter)
-    _watch_launches(interpreter)
-    kernels.install(interpreter)
-    _refuse_what_cannot_run(interpreter)
-    _spare_the_tuning()
+    _wrap_launches(interpreter)
+    compiled_api.install(interpreter)
+    _skip_what_cannot_be_interpreted(interpreter)
+    _disable_benchmarking()
     take_shortcuts()
 
 
 @attempting(Feature.SHORTCUTS)
 def take_shortcuts() -> None:
-    """Spare the interpreter work that changes no result, which is over half of its time."""
+    """Speed Triton's interpreter up by turning off work that changes no result, which is over half of its time."""
     if not allows(Feature.SHORTCUTS):
         return
-    from triton.runtime import interpreter
-
+    interpreter = internal("runtime.interpreter")
     # Its checks for integer overflow end in an assertion that only the debug mode makes.
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
@@ -55,59 +54,48 @@ def take_shortcuts() -> None:
     interpreter._patch_lang = lambda _: interpreter._LangPatchScope()
 
 
-def _watch_launches(interpreter: Any) -> None:
-    run = interpreter.InterpretedFunction.run
+def _wrap_launches(interpreter: Any) -> None:
+    """Make each interpreted launch take its arguments and return its result as a compiled one does, and log it."""
+    original_run = interpreter.InterpretedFunction.run
 
-    def watched(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+    def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        """Interpret a launch, add it to the log, and return an object that imitates the compiled kernel."""
         if warmup:
-            return kernels.Compiled(kernel, language.launch_of(kernel, args, kwargs, ())[0], kwargs)
+            named, _ = language.bind_launch(kernel, args, kwargs, ())
+            return compiled_api.CompiledKernelShim(kernel, named, kwargs)
         started = time.perf_counter()
         try:
-            with failures.telling_whose(kernel, args, kwargs):
-                named, sizes = language.launch_of(kernel, args, kwargs, grid)
-                # Masked lanes overflow and divide by zero all the time, in silence on a GPU.
-                with np.errstate(all="ignore"), loads.launching([*args, *kwargs.values()]):
-                    run(kernel, grid=sizes, warmup=False, **named)
-            return kernels.Compiled(kernel, named, kwargs)
+            with failures.skipping_interpreter_faults(kernel, args, kwargs):
+                named, grid_sizes = language.bind_launch(kernel, args, kwargs, grid)
+                # Masked elements overflow and divide by zero all the time, in silence on a GPU.
+                with np.errstate(all="ignore"), loads.tracking_launch([*args, *kwargs.values()]):
+                    original_run(kernel, grid=grid_sizes, warmup=False, **named)
+            return compiled_api.CompiledKernelShim(kernel, named, kwargs)
         finally:
             log.launches += 1
             log.seconds += time.perf_counter() - started
 
-    interpreter.InterpretedFunction.run = watched
+    interpreter.InterpretedFunction.run = run
 
 
-def _refuse_what_cannot_run(interpreter: Any) -> None:
-    from triton.runtime.jit import JITFunction
+def _skip_what_cannot_be_interpreted(interpreter: Any) -> None:
+    """Make compile-only kernels, inline assembly and external functions skip the case as needing a GPU."""
 
-    def run_compiled(kernel: Any, *_: Any, **__: Any) -> None:
+    def skip_compile_only_kernel(kernel: Any, *_: Any, **__: Any) -> None:
         what = "is written in Gluon" if "Gluon" in type(kernel).__name__ else "was made for the compiler alone"
-        give_up(f"Triton's interpreter cannot run {kernel.fn.__name__}, which {what}")
+        skip_as_unsupported(f"Triton's interpreter cannot run {kernel.fn.__name__}, which {what}")
 
-    JITFunction.run = run_compiled
+    internal("runtime.jit:JITFunction").run = skip_compile_only_kernel
     builder = interpreter.InterpreterBuilder
-    builder.create_inline_asm = refusal("Triton's interpreter cannot run inline assembly")
-    builder.create_extern_elementwise = refusal("Triton's interpreter cannot call external functions")
+    builder.create_inline_asm = make_skipping_stub("Triton's interpreter cannot run inline assembly")
+    builder.create_extern_elementwise = make_skipping_stub("Triton's interpreter cannot call external functions")
 
 
-def _spare_the_tuning() -> None:
-    """Make autotuners take the first config that runs, as time in the interpreter cannot rank them.
-
-    That config is still tried once before the launch, since what tuning does to the arguments is real.
-    """
-    import triton.testing
-    from triton.runtime.autotuner import Autotuner
-
-    def bench(call: Callable[[], None], *_: Any, quantiles: Any = None, **__: Any) -> float | list[float]:
-        call()
-        return [1.0] * len(quantiles) if quantiles else 1.0
-
-    # How many launches there had been when each tuner last tried a config. Its real launch ends the tuning.
-    tried_at: dict[int, int] = {}
-
-    def bench_first(tuner: Any, call: Callable[[], None], **options: Any) -> float | list[float]:
-        times = bench(call if tried_at.get(id(tuner)) != log.launches else lambda: None, **options)
-        tried_at[id(tuner)] = log.launches
-        return times
-
-    Autotuner.do_bench = property(lambda tuner: partial(bench_first, tuner), lambda *_: None)
-    triton.testing.do_bench = triton.testing.do_bench_cudagraph = bench
+def _disable_benchmarking() -> None:
+    """Make autotuners take the first config that runs, and `do_bench` call once, as interpreted time ranks nothing."""
+    # A property that ignores assignment, since an autotuner may set a `do_bench` of its own.
+    internal("runtime.autotuner:Autotuner").do_bench = property(
+        lambda tuner: partial(first_config.bench_until_one_runs, tuner), lambda *_: None
+    )
+    testing = internal("testing")
+    testing.do_bench = testing.do_bench_cudagraph = first_config.bench_once

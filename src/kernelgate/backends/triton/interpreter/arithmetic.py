@@ -8,100 +8,125 @@ from typing import Any
 
 import numpy as np
 
+from .activity import log
 from .floats import is_narrow, rounded, values_of
-from .journal import log
 
+# The bits of a float32 that TF32 keeps.
 _TF32_BITS = np.uint32(0xFFFFE000)
 
 
 def install(interpreter: Any) -> None:
+    """Patch the interpreter's arithmetic, conversions, dot products and atomic additions to match a GPU's."""
     _compute_narrow_floats(interpreter)
     _convert_as_a_gpu(interpreter)
-    _ignore_nan_in_extremes(interpreter)
-    _multiply_as_a_gpu(interpreter)
+    _ignore_nan_in_min_and_max(interpreter)
+    _multiply_matrices_as_a_gpu(interpreter)
     _add_bfloat16_atomically(interpreter)
 
 
 def _compute_narrow_floats(interpreter: Any) -> None:
-    """Compute in float32 and round once, which gives the correctly rounded result of each operation."""
+    """Make the interpreter compute bfloat16 and 8-bit floats in float32, and round once.
+
+    That gives the correctly rounded result of each operation.
+    """
     tl, builder, handle = interpreter.tl, interpreter.InterpreterBuilder, interpreter.TensorHandle
 
-    def widening(operation: Callable[..., Any]) -> Callable[..., Any]:
-        def call(self: Any, *operands: Any) -> Any:
+    def widen_to_float32(operand: Any) -> Any:
+        """Return a tensor handle as float32, and any other argument unchanged."""
+        return handle(values_of(operand), tl.float32) if type(operand) is handle else operand
+
+    def with_narrow_float_support(operation: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap an element-wise operation so that it computes bfloat16 and 8-bit floats in float32."""
+
+        def compute_and_round(self: Any, *operands: Any) -> Any:
+            """Apply the operation, in float32 for narrow floats, and round the result to the operands' type."""
             dtype = operands[0].dtype
-            if narrow := is_narrow(dtype):
-                operands = tuple(handle(values_of(it), tl.float32) if type(it) is handle else it for it in operands)
+            narrow = is_narrow(dtype)
+            if narrow:
+                operands = tuple(map(widen_to_float32, operands))
             result = operation(self, *operands)
             if result.data.dtype == np.bool_:  # a comparison, which the interpreter gives its operands' type
                 return handle(result.data, tl.int1)
             return handle(rounded(result.data, dtype), dtype.scalar) if narrow else result
 
-        return call
+        return compute_and_round
 
     for name in ("binary_op", "unary_op", "create_fma", "create_clampf", "create_erf", "create_rsqrt"):
-        setattr(builder, name, widening(getattr(builder, name)))
+        setattr(builder, name, with_narrow_float_support(getattr(builder, name)))
     builder.get_bf16 = lambda _, value: handle(rounded(np.array([value]), tl.bfloat16), tl.bfloat16)
 
 
 def _convert_as_a_gpu(interpreter: Any) -> None:
+    """Make the interpreter's casts round to floats, and saturate to integers, as a GPU's do."""
     builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
     cast = builder.cast_impl
 
     def cast_impl(self: Any, source: Any, dtype: Any, rounding: Any = None) -> Any:
+        """Cast a handle to `dtype`, rounding or saturating as a GPU does."""
         if dtype.scalar.is_floating():
             toward_zero = rounding is not None and rounding == interpreter._ir.ROUNDING_MODE.RTZ
             return handle(rounded(values_of(source), dtype, toward_zero), dtype.scalar)
         if source.dtype.scalar.is_floating():
-            return handle(_saturated(values_of(source), interpreter._get_np_dtype(dtype)), dtype.scalar)
+            return handle(_saturate_to_integers(values_of(source), interpreter._get_np_dtype(dtype)), dtype.scalar)
         return cast(self, source, dtype)
 
     builder.cast_impl = builder.create_fp_to_fp = cast_impl
 
 
-def _saturated(values: np.ndarray, integer: np.dtype) -> np.ndarray:
-    """Convert floats to integers. A GPU stops at the ends of a type of 16 bits or more, and takes NaN for zero."""
+def _saturate_to_integers(values: np.ndarray, integer: np.dtype) -> np.ndarray:
+    """Convert floats to integers as a GPU does: NaN becomes zero, and values stop at the type's limits.
+
+    A type of 8 bits is converted through one of 16.
+    """
     limits = np.iinfo(f"{integer.kind}{max(integer.itemsize, 2)}")
     wide = np.nan_to_num(values.astype(np.float64)).clip(limits.min, None)
     return np.where(wide >= limits.max, limits.dtype.type(limits.max), wide.astype(limits.dtype)).astype(integer)
 
 
-def _ignore_nan_in_extremes(interpreter: Any) -> None:
+def _ignore_nan_in_min_and_max(interpreter: Any) -> None:
+    """Make the interpreter's minimum, maximum and clamp ignore NaN unless told to propagate it, as a GPU's do."""
     builder = interpreter.InterpreterBuilder
     clamp = builder.create_clampf
 
-    def create_clampf(self: Any, value: Any, least: Any, most: Any, nan: Any) -> Any:
-        if nan == interpreter._ir.PROPAGATE_NAN.NONE:
-            value = interpreter.TensorHandle(np.where(np.isnan(values_of(value)), least.data, value.data), value.dtype)
-        return clamp(self, value, least, most, nan)
+    def create_clampf(self: Any, value: Any, lowest: Any, highest: Any, propagate_nan: Any) -> Any:
+        """Clamp values between two bounds. NaN becomes the lower bound, unless it is to be propagated."""
+        if propagate_nan == interpreter._ir.PROPAGATE_NAN.NONE:
+            without_nan = np.where(np.isnan(values_of(value)), lowest.data, value.data)
+            value = interpreter.TensorHandle(without_nan, value.dtype)
+        return clamp(self, value, lowest, highest, propagate_nan)
 
     builder.create_maxnumf = lambda self, one, other: self.binary_op(one, other, np.fmax)
     builder.create_minnumf = lambda self, one, other: self.binary_op(one, other, np.fmin)
     builder.create_clampf = create_clampf
 
 
-def _multiply_as_a_gpu(interpreter: Any) -> None:
+def _multiply_matrices_as_a_gpu(interpreter: Any) -> None:
+    """Make the interpreter's `tl.dot` handle narrow floats and TF32 as a GPU does, and log which precision it used."""
     tl, builder, handle = interpreter.tl, interpreter.InterpreterBuilder, interpreter.TensorHandle
-    dot, multiply, signature = tl.dot, builder.create_dot, inspect.signature(tl.dot)
+    dot, multiply = tl.dot, builder.create_dot
+    signature = inspect.signature(dot)
 
     @functools.wraps(dot)
-    def noting_the_default(*args: Any, **kwargs: Any) -> Any:
+    def dot_with_ieee_default(*args: Any, **kwargs: Any) -> Any:
+        """Call `tl.dot` in full precision if it names none, and log that a float32 product left the choice open."""
         given = signature.bind(*args, **kwargs).arguments
         if given.get("input_precision") is None and given.get("allow_tf32") is None:
             log.default_precision_dot |= given["input"].dtype == tl.float32
             given["input_precision"] = "ieee"
         return dot(**given)
 
-    def create_dot(self: Any, a: Any, b: Any, total: Any, precision: Any, *others: Any) -> Any:
-        if is_narrow(a.dtype) and total.data.dtype != np.float32:
+    def create_dot(self: Any, a: Any, b: Any, accumulator: Any, precision: Any, *others: Any) -> Any:
+        """Multiply two matrices, after widening narrow floats, or cutting float32 to TF32 if that is asked for."""
+        if is_narrow(a.dtype) and accumulator.data.dtype != np.float32:
             a, b = (handle(values_of(x).astype(np.float16), tl.float16) for x in (a, b))
         elif is_narrow(a.dtype):
             a, b = (handle(values_of(x), tl.float32) for x in (a, b))
         elif precision == interpreter._ir.INPUT_PRECISION.TF32 and a.data.dtype == np.float32:
             log.tf32_dot = True
             a, b = (handle((x.data.view(np.uint32) & _TF32_BITS).view(np.float32), x.dtype) for x in (a, b))
-        return multiply(self, a, b, total, precision, *others)
+        return multiply(self, a, b, accumulator, precision, *others)
 
-    tl.dot, builder.create_dot = noting_the_default, create_dot
+    tl.dot, builder.create_dot = dot_with_ieee_default, create_dot
     # Products that a GPU makes of several bfloat16 ones are nearly float32's, and are computed as such.
     options = interpreter.interpreter_builder.options
     precisions = (*options.allowed_dot_input_precisions, "bf16x3", "bf16x6")
@@ -109,21 +134,25 @@ def _multiply_as_a_gpu(interpreter: Any) -> None:
 
 
 def _add_bfloat16_atomically(interpreter: Any) -> None:
+    """Give the interpreter an atomic addition for bfloat16, which it lacks."""
     builder, memory, handle = interpreter.InterpreterBuilder, interpreter._interpreter, interpreter.TensorHandle
     update = builder.create_atomic_rmw
 
     def create_atomic_rmw(self: Any, operation: Any, pointers: Any, value: Any, mask: Any, *others: Any) -> Any:
+        """Apply an atomic operation and return the old values. Additions of narrow floats are emulated."""
         if operation != interpreter._ir.ATOMIC_OP.FADD or not is_narrow(value.dtype):
             return update(self, operation, pointers, value, mask, *others)
         addresses, terms = pointers.data.flatten(), values_of(value).flatten()
         before = np.zeros(len(addresses), value.data.dtype)
         waiting = np.flatnonzero(np.broadcast_to(mask.data, pointers.data.shape))
         while len(waiting):  # lanes that share an address take turns
-            first = np.unique(addresses[waiting], return_index=True)[1]
-            lanes, waiting, every = waiting[first], np.delete(waiting, first), np.ones(len(first), bool)
-            before[lanes] = memory.load(addresses[lanes], every, before[lanes], before.dtype)
+            _, first = np.unique(addresses[waiting], return_index=True)
+            lanes = waiting[first]
+            waiting = np.delete(waiting, first)
+            unmasked = np.ones(len(lanes), bool)
+            before[lanes] = memory.load(addresses[lanes], unmasked, before[lanes], before.dtype)
             sums = values_of(handle(before[lanes], value.dtype)) + terms[lanes]
-            memory.store(addresses[lanes], rounded(sums, value.dtype), every)
+            memory.store(addresses[lanes], rounded(sums, value.dtype), unmasked)
         return handle(before.reshape(value.data.shape), value.dtype.scalar)
 
     builder.create_atomic_rmw = create_atomic_rmw

@@ -1,6 +1,6 @@
-"""Gives up a test that is too large for the interpreter.
+"""Stops a test that is too large for Triton's interpreter.
 
-Its work is counted and not timed, so that a gate's two sides, and any two machines, give up the same tests.
+The test's work is counted and not timed, so that a gate's two sides, and any two machines, stop the same tests.
 """
 
 import math
@@ -8,76 +8,84 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn
-from unittest.mock import patch
 
 from ....harness.blame import TooLarge
-from .journal import log
+from ....patching import patched
+from ..guard import internal
+from . import accesses
+from .activity import log
 
-# About what each value costs that a kernel works out, and what each of its elements adds.
-_SECONDS_A_VALUE, _SECONDS_AN_ELEMENT = 2e-5, 3e-9
+# The estimated cost of each value that a kernel computes, and what each element of the value adds.
+_SECONDS_PER_VALUE = 2e-5
+_SECONDS_PER_ELEMENT = 3e-9
 # The largest tensor that is worth making, for each second of the budget. References on the host are slow too.
-_ELEMENTS_A_SECOND = 1 << 19
+_ELEMENTS_PER_SECOND = 1 << 19
 # After so long, a launch's first programs are taken to stand for the rest.
 _SECONDS_BEFORE_EXTRAPOLATING = 0.2
 
 
 @dataclass
 class Budget:
+    """The estimated seconds that a test may spend in the interpreter, and those that it has spent."""
+
     seconds: float
     spent: float = 0.0
-    # Why it was not enough. It is kept as well as raised, since a test may catch the exception.
+    # Why the budget was not enough. This is kept as well as raised, since a test may catch the exception.
     refusal: str = ""
+    # The number of the launch that is under way, and what had been spent at its first load.
+    _launch: int = -1
+    _spent_before_launch: float = 0.0
 
-    def refuse(self, why: str) -> NoReturn:
+    def raise_too_large(self, why: str) -> NoReturn:
+        """Raise TooLarge with this reason, and keep the message in case the test catches the exception."""
         self.refusal = f"it is too large for Triton's interpreter: {why}; use a GPU, or a longer --timeout"
         raise TooLarge(self.refusal)
 
+    def check_before_load(self, access: accesses.Access) -> None:
+        """Raise TooLarge at a kernel's load if the budget is spent, or if the running launch is bound to spend it."""
+        if access.kind is not accesses.AccessKind.LOAD:
+            return
+        if self._launch != log.launches:
+            self._launch, self._spent_before_launch = log.launches, self.spent
+        launch_seconds = self.spent - self._spent_before_launch
+        if launch_seconds > _SECONDS_BEFORE_EXTRAPOLATING:
+            launch_seconds /= _fraction_of_programs_begun(access.builder)
+        if self._spent_before_launch + launch_seconds > self.seconds:
+            self.raise_too_large(f"its kernels would take over {self.seconds:g} s")
 
-_open: list[Budget] = []
+
+# One for each open `limited_to` block, the innermost last.
+_open_budgets: list[Budget] = []
 
 
-def allocate(elements: int) -> None:
-    """Refuse a tensor that is too large for the budget that is open, if one is."""
-    if _open and elements > _open[-1].seconds * _ELEMENTS_A_SECOND:
-        _open[-1].refuse(f"it makes a tensor of {elements:,} elements")
+def check_allocation(elements: int) -> None:
+    """Raise TooLarge if a budget is open and a tensor with so many elements is too large for it."""
+    if _open_budgets and elements > _open_budgets[-1].seconds * _ELEMENTS_PER_SECOND:
+        _open_budgets[-1].raise_too_large(f"it makes a tensor of {elements:,} elements")
 
 
 @contextmanager
 def limited_to(seconds: float) -> Iterator[Budget]:
-    """Raise TooLarge once the interpreted launches inside have used the budget up, or one of them is bound to."""
-    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+    """Raise TooLarge once the block's interpreted launches have cost an estimated `seconds`, or are bound to."""
+    handle_class = internal("runtime.interpreter:TensorHandle")
+    original_init = handle_class.__init__
+    budget = Budget(seconds)
 
-    budget, load, make_value = Budget(seconds), InterpreterBuilder.create_masked_load, TensorHandle.__init__
-    launch, spent_before = -1, 0.0
+    def init_and_charge(handle: Any, *args: Any, **kwargs: Any) -> None:
+        """Initialise a value of the interpreter, and charge its estimated cost to the budget."""
+        original_init(handle, *args, **kwargs)
+        budget.spent += _SECONDS_PER_VALUE + getattr(handle.data, "size", 1) * _SECONDS_PER_ELEMENT
 
-    def counted_value(handle: Any, *args: Any, **kwargs: Any) -> None:
-        make_value(handle, *args, **kwargs)
-        budget.spent += _SECONDS_A_VALUE + getattr(handle.data, "size", 1) * _SECONDS_AN_ELEMENT
-
-    def load_within_the_budget(builder: Any, *args: Any, **kwargs: Any) -> Any:
-        nonlocal launch, spent_before
-        if launch != log.launches:
-            launch, spent_before = log.launches, budget.spent
-        in_this_launch = budget.spent - spent_before
-        if in_this_launch > _SECONDS_BEFORE_EXTRAPOLATING:
-            in_this_launch /= _share_begun(builder)
-        if spent_before + in_this_launch > seconds:
-            budget.refuse(f"its kernels would take over {seconds:g} s")
-        return load(builder, *args, **kwargs)
-
-    _open.append(budget)
+    _open_budgets.append(budget)
     try:
-        with (
-            patch.object(InterpreterBuilder, "create_masked_load", load_within_the_budget),
-            patch.object(TensorHandle, "__init__", counted_value),
-        ):
+        with accesses.subscribed(budget.check_before_load), patched(handle_class, __init__=init_and_charge):
             yield budget
     finally:
-        _open.pop()
+        _open_budgets.pop()
 
 
-def _share_begun(builder: Any) -> float:
-    """Give the share of a launch's programs that have begun. The last axis of the grid turns fastest."""
+def _fraction_of_programs_begun(builder: Any) -> float:
+    """Return the fraction of the running launch's programs that have begun. The grid's last axis turns fastest."""
     begun = 0
     for index, size in zip(builder.grid_idx, builder.grid_dim, strict=True):
         begun = begun * size + index

@@ -1,4 +1,4 @@
-"""Tells whether an exception in an interpreted launch is the kernel's fault or the interpreter's."""
+"""Decides whether an exception in an interpreted launch is the kernel's fault or the interpreter's."""
 
 import traceback
 from collections.abc import Iterator
@@ -9,47 +9,49 @@ from typing import Any
 import numpy as np
 
 from ....harness.blame import Skip, describe
-from .journal import give_up, log
+from ..compile_probe import compiles_in_subprocess
+from ..guard import internal
+from .activity import log, skip_as_unsupported
 from .loads import EmptyRead
 
-# Whether the compiler accepts a kernel that raised so. Asking takes seconds.
-_compiles: dict[tuple[Any, str], bool | None] = {}
+# Whether the compiler accepts a kernel, by its function and the error that it raised. Asking takes seconds.
+_compiler_answers: dict[tuple[Any, str], bool | None] = {}
 
 
 @contextmanager
-def telling_whose(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
-    """Let the kernel's own exceptions through, as a GPU would raise them, and skip the case for any other."""
-    from triton.compiler.errors import CompileTimeAssertionFailure
-    from triton.runtime import interpreter
-
+def skipping_interpreter_faults(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
+    """Turn an exception of a launch into a skip if it is the interpreter's fault. Let the kernel's own through."""
     try:
         yield
     except Exception as wrapped:
+        interpreter = internal("runtime.interpreter")
+        static_assertion = internal("compiler.errors:CompileTimeAssertionFailure")
         error: BaseException = wrapped
         while isinstance(error, interpreter.InterpreterError) and error.__cause__:
             error = error.__cause__
-        if isinstance(error, Skip | TimeoutError | MemoryError | EmptyRead | CompileTimeAssertionFailure):
+        if isinstance(error, (Skip, TimeoutError, MemoryError, EmptyRead, static_assertion)):
             raise error from None
         if isinstance(error, AttributeError) and isinstance(error.obj, interpreter.InterpreterBuilder):
-            give_up(f"Triton's interpreter lacks the operation {str(error.name).removeprefix('create_')}")
-        if not log.is_mutant and _is_the_interpreters(error, kernel, args, kwargs):
-            give_up(f"Triton's interpreter cannot run {kernel.fn.__name__}: {describe(wrapped)}")
+            skip_as_unsupported(f"Triton's interpreter lacks the operation {str(error.name).removeprefix('create_')}")
+        if not log.is_mutant and _is_interpreter_fault(error, kernel, args, kwargs):
+            skip_as_unsupported(f"Triton's interpreter cannot run {kernel.fn.__name__}: {describe(wrapped)}")
         raise
 
 
-def _is_the_interpreters(error: BaseException, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    from triton import language
-    from triton.runtime import interpreter
+def _is_interpreter_fault(error: BaseException, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Return whether a launch's error comes from a limit of the interpreter, so that a GPU would not raise it.
 
-    from .. import recorded  # it imports this package
-
+    That is so if the compiler accepts the launch. If it cannot be asked, the file that raised the error decides.
+    """
     file = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
     # The kernel's own assertions, and the interpreter's on what a GPU demands of descriptors.
-    if isinstance(error, AssertionError) and not file.is_relative_to(Path(language.__file__).parent):
+    if isinstance(error, AssertionError) and not file.is_relative_to(Path(internal("language").__file__).parent):
         return False
-    if (key := (kernel.fn, repr(error))) not in _compiles:
-        _compiles[key] = recorded.compiles_elsewhere(kernel, args, kwargs)
-    if (compiles := _compiles[key]) is not None:
+    key = (kernel.fn, repr(error))
+    if key not in _compiler_answers:
+        _compiler_answers[key] = compiles_in_subprocess(kernel, args, kwargs)
+    compiles = _compiler_answers[key]
+    if compiles is not None:
         return compiles
-    machinery = (Path(interpreter.__file__), Path(np.__file__).parent, Path(__file__).parents[1])
+    machinery = (Path(internal("runtime.interpreter").__file__), Path(np.__file__).parent, Path(__file__).parents[1])
     return any(map(file.is_relative_to, machinery))

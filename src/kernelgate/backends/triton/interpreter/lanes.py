@@ -1,29 +1,35 @@
-"""Shows which way the lanes of masks and of `tl.where` go."""
+"""Reports which values the masks and the `tl.where` conditions of interpreted kernels take, for coverage."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
+
+from ....patching import patched
+from ..guard import internal
+from . import accesses
 
 
 @contextmanager
-def watching_lanes(note: Callable[[str], None]) -> Iterator[None]:
-    """Note "mask false", "where true" or "where false" whenever some lane is so."""
-    from triton.runtime.interpreter import InterpreterBuilder
+def watching_lanes(report: Callable[[str], None]) -> Iterator[None]:
+    """Inside the block, call `report` for each value that some element of a kernel's mask or condition takes.
 
-    def watched(name: str, at: int, sides: dict[str, bool]) -> Callable[..., Any]:
-        operation = getattr(InterpreterBuilder, name)
+    It is given "mask false" for a memory access, and "where true" or "where false" for a `tl.where`.
+    """
+    builder_class = internal("runtime.interpreter:InterpreterBuilder")
+    original_select = builder_class.create_select
 
-        def call(builder: Any, *args: Any, **kwargs: Any) -> Any:
-            for what, side in sides.items():
-                if (args[at].data == side).any():
-                    note(what)
-            return operation(builder, *args, **kwargs)
+    def report_masked_access(access: accesses.Access) -> None:
+        """Report "mask false" if any element of a memory access is masked off."""
+        if access.mask is not None and (access.mask.data == 0).any():
+            report("mask false")
 
-        return call
+    def report_and_select(builder: Any, condition: Any, *args: Any, **kwargs: Any) -> Any:
+        """Report which values the condition of a `tl.where` takes, and then compute the `tl.where`."""
+        if (condition.data == 1).any():
+            report("where true")
+        if (condition.data == 0).any():
+            report("where false")
+        return original_select(builder, condition, *args, **kwargs)
 
-    masks = {"create_masked_load": 1, "create_masked_store": 2, "create_atomic_rmw": 3}
-    hooks: dict[str, Any] = {name: watched(name, at, {"mask false": False}) for name, at in masks.items()}
-    hooks["create_select"] = watched("create_select", 0, {"where true": True, "where false": False})
-    with patch.multiple(InterpreterBuilder, **hooks):
+    with accesses.subscribed(report_masked_access), patched(builder_class, create_select=report_and_select):
         yield

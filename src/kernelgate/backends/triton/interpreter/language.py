@@ -1,4 +1,4 @@
-"""Gives arguments and Python's own syntax the meaning that Triton's compiler gives them."""
+"""Makes the interpreter give a kernel's arguments and Python's syntax the meaning that Triton's compiler gives them."""
 
 import ast
 import functools
@@ -11,190 +11,237 @@ from typing import Any
 
 import numpy as np
 
-from ..older import type_named
-from .journal import log
+from ..compat import parse_type
+from ..guard import internal
+from .activity import log
 
-# The interpreter lends its own globals to every kernel, so the helpers are put there under this name.
+# The interpreter adds its own globals to every kernel's, so the helpers are put there under this name.
 _HELPERS = "_as_compiled"
 
 
 def install(interpreter: Any) -> None:
-    tl, convert, patch_tensor = interpreter.tl, interpreter._implicit_cvt, interpreter._patch_lang_tensor
-    patch_core, transformer = interpreter._patch_lang_core, interpreter.FunctionRewriter.ast_transformer
-    helpers, for_good = _Helpers(interpreter), interpreter._LangPatchScope()
+    """Patch the interpreter's conversion of scalar arguments, its `triton.language`, and its rewriting of kernels."""
+    tl = interpreter.tl
+    original_convert = interpreter._implicit_cvt
+    original_patch_tensor, original_patch_core = interpreter._patch_lang_tensor, interpreter._patch_lang_core
+    original_transformer = interpreter.FunctionRewriter.ast_transformer
+    helpers = _KernelHelpers(interpreter)
+    permanent_scope = interpreter._LangPatchScope()
 
-    def converted(argument: Any) -> Any:
+    def convert_argument(argument: Any) -> Any:
+        """Convert a kernel's argument to a Triton value. A bool becomes int1 and a float float32, as when compiled."""
         if isinstance(argument, bool | float):
-            return helpers.scalar(argument, tl.int1 if isinstance(argument, bool) else tl.float32)
-        return convert(argument)
+            return helpers.make_scalar(argument, tl.int1 if isinstance(argument, bool) else tl.float32)
+        return original_convert(argument)
 
-    def patched_tensor(tensor: type, scope: Any = for_good) -> None:
-        patch_tensor(tensor, scope)
+    def patch_tensor_class(tensor: type, scope: Any = permanent_scope) -> None:
+        """Patch `tl.tensor` for the interpreter as Triton does, and also replace its `__index__` and `T`."""
+        original_patch_tensor(tensor, scope)
         # Triton 3.6 calls int() on an array of one element, which NumPy refuses from 2.4 on.
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
         scope.set_attr(tensor, "T", property(lambda self: tl.permute(self, (1, 0))))
 
-    def patched_core(language: Any, scope: Any = for_good) -> None:
-        patch_core(language, scope)
+    def patch_language_module(language: Any, scope: Any = permanent_scope) -> None:
+        """Patch `triton.language` for the interpreter as Triton does, and also replace its `static_assert`."""
+        original_patch_core(language, scope)
         scope.set_attr(language, "static_assert", _static_assert)
 
-    interpreter._implicit_cvt = converted
-    interpreter._patch_lang_tensor, interpreter._patch_lang_core = patched_tensor, patched_core
+    def rewrite_kernel(tree: ast.Module) -> Any:
+        """Rewrite a kernel's syntax tree for the compiler's semantics and for coverage, and then as Triton does."""
+        return original_transformer.visit(_add_coverage_probes(_CompilerSemanticsRewriter().visit(tree)))
+
+    interpreter._implicit_cvt = convert_argument
+    interpreter._patch_lang_tensor = patch_tensor_class
+    interpreter._patch_lang_core = patch_language_module
+    interpreter.FunctionRewriter.ast_transformer = SimpleNamespace(visit=rewrite_kernel)
     setattr(interpreter, _HELPERS, helpers)
-    interpreter.FunctionRewriter.ast_transformer = SimpleNamespace(
-        visit=lambda tree: transformer.visit(_with_marks(_Rewriter().visit(tree)))
-    )
 
 
-def launch_of(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any) -> tuple[dict[str, Any], Any]:
-    """Give a launch's arguments by name, with scalars in their annotated types, and its grid as a tuple."""
-    from triton.runtime import interpreter
-
-    signature, types = _signature(kernel.fn)
-    bound = signature.bind(*args, **{name: it for name, it in kwargs.items() if name in signature.parameters})
+def bind_launch(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any) -> tuple[dict[str, Any], Any]:
+    """Return a launch's arguments by name, with scalars in their annotated types, and its grid as a tuple."""
+    signature, scalar_types = _signature_and_scalar_types(kernel.fn)
+    bound = signature.bind(*args, **{name: value for name, value in kwargs.items() if name in signature.parameters})
     bound.apply_defaults()
     named = dict(bound.arguments)
-    sizes = tuple(map(operator.index, grid(dict(named)) if callable(grid) else grid))
-    for name, dtype in types.items():
+    grid_sizes = tuple(map(operator.index, grid(dict(named)) if callable(grid) else grid))
+    for name, dtype in scalar_types.items():
         if isinstance(named[name], int | float):
-            named[name] = getattr(interpreter, _HELPERS).scalar(named[name], dtype)
-    return named, sizes
+            named[name] = getattr(internal("runtime.interpreter"), _HELPERS).make_scalar(named[name], dtype)
+    return named, grid_sizes
 
 
 @functools.cache
-def _signature(function: Callable[..., Any]) -> tuple[inspect.Signature, dict[str, Any]]:
-    """Give a kernel's signature, and the type of each parameter that is annotated as a scalar."""
-    from triton.runtime.jit import KernelParam
-
+def _signature_and_scalar_types(function: Callable[..., Any]) -> tuple[inspect.Signature, dict[str, Any]]:
+    """Return a kernel's signature, and the Triton type of each parameter that is annotated as a scalar."""
+    kernel_param = internal("runtime.jit:KernelParam")
     signature = inspect.signature(function)
-    names = {name: KernelParam(0, it, False, False).annotation_type for name, it in signature.parameters.items()}
-    types = {name: type_named(spelled) for name, spelled in names.items() if spelled}
-    return signature, {name: dtype for name, dtype in types.items() if not dtype.is_ptr()}
+    scalar_types = {}
+    for name, parameter in signature.parameters.items():
+        if annotation := kernel_param(0, parameter, False, False).annotation_type:
+            dtype = parse_type(annotation)
+            if not dtype.is_ptr():
+                scalar_types[name] = dtype
+    return signature, scalar_types
 
 
 def _static_assert(cond: Any, msg: str = "") -> None:
-    from triton.compiler.errors import CompileTimeAssertionFailure
-
+    """Replace `tl.static_assert`: raise the compiler's own error if `cond` is false, which autotuners catch."""
     if not cond:
-        raise CompileTimeAssertionFailure(None, ast.Pass(), msg or "a static assertion failed")
+        failure = internal("compiler.errors:CompileTimeAssertionFailure")
+        raise failure(None, ast.Pass(), msg or "a static assertion failed")
 
 
-class _Helpers:
-    """What rewritten kernels call."""
+class _KernelHelpers:
+    """The functions that rewritten kernels call in place of Python's own operations."""
 
     def __init__(self, interpreter: Any) -> None:
-        self._interpreter, self._tl = interpreter, interpreter.tl
+        self._interpreter = interpreter
+        self._tl = interpreter.tl
 
     @staticmethod
-    def begin_statement(column: int) -> None:
+    def record_statement(column: int) -> None:
+        """Log the position of the statement that the calling kernel is about to run, if coverage is collected."""
         if log.statements is not None:
             kernel = sys._getframe(1)
             log.statements.add((kernel.f_code.co_filename, kernel.f_lineno, column))
 
-    def scalar(self, value: float, dtype: Any) -> Any:
+    def make_scalar(self, value: float, dtype: Any) -> Any:
+        """Return a Python number as a Triton scalar of the given type."""
         if dtype.is_bf16():
             return self._interpreter.interpreter_semantic.scalar_constant(value, dtype)
         data = np.array([value]).astype(self._interpreter._get_np_dtype(dtype))
         return self._tl.tensor(self._interpreter.TensorHandle(data, dtype), dtype)
 
-    def count(self, arg1: Any, arg2: Any = None, step: Any = None, **_: Any) -> Iterator[Any]:
-        """Count in scalars of the bounds' type, where the interpreter would count in Python's integers."""
-        bounds: list[Any] = [0, arg1] if arg2 is None else [arg1, arg2]
-        bounds.append(1 if step is None else step)
-        values = [operator.index(each) for each in bounds]
-        is_wide = max(map(abs, values)) >= 2**31 or any(
-            self._is_tensor(it) and it.dtype.primitive_bitwidth == 64 for it in bounds
-        )
-        return (self.scalar(index, self._tl.int64 if is_wide else self._tl.int32) for index in range(*values))
+    def scalar_range(self, arg1: Any, arg2: Any = None, step: Any = None, **_: Any) -> Iterator[Any]:
+        """Replace `range` and `tl.range`: count in int32 or int64 Triton scalars, instead of Python's integers."""
+        start, stop = (0, arg1) if arg2 is None else (arg1, arg2)
+        bounds: list[Any] = [start, stop, 1 if step is None else step]
+        values = [operator.index(bound) for bound in bounds]
+        has_64_bit_bound = any(self._is_tensor(bound) and bound.dtype.primitive_bitwidth == 64 for bound in bounds)
+        dtype = self._tl.int64 if has_64_bit_bound or max(map(abs, values)) >= 2**31 else self._tl.int32
+        return (self.make_scalar(index, dtype) for index in range(*values))
 
-    def tensor(self, value: Any) -> Any:
+    def to_tensor(self, value: Any) -> Any:
+        """Convert a Python number to a Triton tensor, as an assignment does in a compiled kernel."""
         return self._interpreter.interpreter_semantic.to_tensor(value, False)
 
-    def value(self, constant: Any) -> Any:
-        """Unwrap a constant. The compiler wraps every one, and the interpreter only some."""
+    def unwrap_constexpr(self, constant: Any) -> Any:
+        """Return `constant.value`, or a constant that is not wrapped. The interpreter wraps only some constants."""
         return constant.value if self._is_tensor(constant) else getattr(constant, "value", constant)
 
-    def logical(self, is_and: bool, *operands: Callable[[], Any]) -> Any:
-        """Work out `and` or `or`: element by element on tensors, and cut short only by a constant."""
+    def logical_and_or(self, is_and: bool, *operands: Callable[[], Any]) -> Any:
+        """Evaluate `and` or `or`: element by element on tensors, and short-circuited only by a constant."""
         tensors = []
         for operand in operands:
-            if self._is_tensor(value := operand()):
+            value = operand()
+            if self._is_tensor(value):
                 tensors.append(value if value.dtype.is_bool() else value != 0)
             elif bool(value) != is_and:
                 return value
-        return functools.reduce(operator.and_ if is_and else operator.or_, tensors) if tensors else value
+        if not tensors:
+            return value
+        return functools.reduce(operator.and_ if is_and else operator.or_, tensors)
 
-    def negation(self, value: Any) -> Any:
+    def logical_not(self, value: Any) -> Any:
+        """Evaluate `not`, element by element on a tensor."""
         return value == 0 if self._is_tensor(value) else not value
 
-    def extreme(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Make Python's `min` or `max` work element by element on tensors."""
-        of_tensors = {min: self._tl.minimum, max: self._tl.maximum}.get(function)
+    def elementwise_min_or_max(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a version of Python's `min` or `max` that works element by element on tensors."""
+        elementwise = {min: self._tl.minimum, max: self._tl.maximum}.get(function)
 
-        def call(*values: Any, **options: Any) -> Any:
-            if of_tensors and any(map(self._is_tensor, values)):
-                return functools.reduce(functools.partial(of_tensors, **options), values)
+        def min_or_max(*values: Any, **options: Any) -> Any:
+            """Apply `tl.minimum` or `tl.maximum` if any value is a tensor, and otherwise Python's own function."""
+            if elementwise and any(map(self._is_tensor, values)):
+                return functools.reduce(functools.partial(elementwise, **options), values)
             return function(*values, **options)
 
-        return call
+        return min_or_max
 
     def _is_tensor(self, value: Any) -> bool:
+        """Return whether a value is a `tl.tensor`."""
         return isinstance(value, self._tl.tensor)
 
 
-class _Rewriter(ast.NodeTransformer):
+class _CompilerSemanticsRewriter(ast.NodeTransformer):
+    """Replaces the Python syntax that Triton's compiler treats in its own way by calls of `_KernelHelpers`."""
+
     def visit_For(self, node: ast.For) -> ast.AST:
+        """Make a loop over a `range` count in Triton scalars."""
         self.generic_visit(node)
         if isinstance(node.iter, ast.Call) and ast.unparse(node.iter.func).rpartition(".")[2] == "range":
-            node.iter.func = _helper("count")
+            node.iter.func = _helper_reference("scalar_range")
         return node
 
     def visit_Assign(self, node: ast.Assign) -> ast.AST:
+        """Make an assignment such as `a, b = 0, 1` convert each value to a tensor."""
         self.generic_visit(node)
         if isinstance(node.targets[0], ast.Tuple) and isinstance(node.value, ast.Tuple):
-            node.value.elts = [it if isinstance(it, ast.Starred) else _call("tensor", it) for it in node.value.elts]
+            node.value.elts = [
+                value if isinstance(value, ast.Starred) else _helper_call("to_tensor", value)
+                for value in node.value.elts
+            ]
         return node
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
+        """Make `and` and `or` work element by element on tensors."""
         self.generic_visit(node)
-        nothing = ast.arguments(posonlyargs=[], args=[], kwonlyargs=[], kw_defaults=[], defaults=[])
-        operands = [ast.Lambda(nothing, value) for value in node.values]
-        return ast.copy_location(_call("logical", ast.Constant(isinstance(node.op, ast.And)), *operands), node)
+        no_parameters = ast.arguments(posonlyargs=[], args=[], kwonlyargs=[], kw_defaults=[], defaults=[])
+        operands = [ast.Lambda(no_parameters, value) for value in node.values]
+        is_and = ast.Constant(isinstance(node.op, ast.And))
+        return ast.copy_location(_helper_call("logical_and_or", is_and, *operands), node)
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        """Make `not` work element by element on tensors."""
         self.generic_visit(node)
-        return ast.copy_location(_call("negation", node.operand), node) if isinstance(node.op, ast.Not) else node
+        if isinstance(node.op, ast.Not):
+            return ast.copy_location(_helper_call("logical_not", node.operand), node)
+        return node
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        """Make `x.value` work on a constant that the interpreter has not wrapped in a constexpr."""
         self.generic_visit(node)
-        is_unwrapping = node.attr == "value" and isinstance(node.ctx, ast.Load)
-        return ast.copy_location(_call("value", node.value), node) if is_unwrapping else node
+        if node.attr == "value" and isinstance(node.ctx, ast.Load):
+            return ast.copy_location(_helper_call("unwrap_constexpr", node.value), node)
+        return node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
+        """Make `min` and `max` of several arguments work element by element on tensors."""
         self.generic_visit(node)
         if isinstance(node.func, ast.Name) and node.func.id in ("min", "max") and len(node.args) > 1:
-            node.func = _call("extreme", node.func)
+            node.func = _helper_call("elementwise_min_or_max", node.func)
         return node
 
 
-def _with_marks(tree: ast.Module) -> ast.Module:
-    """Have each statement of a kernel say that it runs. Python's own tracing would slow the interpreter fourfold."""
-    for node in list(ast.walk(tree))[1:]:
-        for field in ("body", "orelse") if isinstance(node, ast.stmt) else ():
-            marked: list[ast.stmt] = []
-            for statement in getattr(node, field, []):
-                mark = ast.Expr(_call("begin_statement", ast.Constant(statement.col_offset)))
-                mark.lineno = mark.end_lineno = statement.lineno
-                mark.col_offset = mark.end_col_offset = statement.col_offset
-                marked += [mark, statement]
-            if marked:
-                setattr(node, field, marked)
+def _add_coverage_probes(tree: ast.Module) -> ast.Module:
+    """Insert a call before each statement of a kernel that logs its position, and return the tree.
+
+    Python's own tracing would slow the interpreter fourfold.
+    """
+    statements = [node for node in ast.walk(tree) if isinstance(node, ast.stmt)]
+    for statement in statements:
+        for field in ("body", "orelse"):
+            if block := getattr(statement, field, None):
+                setattr(statement, field, _with_probes(block))
     return tree
 
 
-def _helper(name: str) -> ast.expr:
+def _with_probes(block: list[ast.stmt]) -> list[ast.stmt]:
+    """Return a block's statements, each preceded by a call that logs its position."""
+    probed: list[ast.stmt] = []
+    for statement in block:
+        probe = ast.Expr(_helper_call("record_statement", ast.Constant(statement.col_offset)))
+        probe.lineno = probe.end_lineno = statement.lineno
+        probe.col_offset = probe.end_col_offset = statement.col_offset
+        probed += [probe, statement]
+    return probed
+
+
+def _helper_reference(name: str) -> ast.expr:
+    """Return the syntax tree of an expression that names a method of `_KernelHelpers`."""
     return ast.Attribute(ast.Name(_HELPERS, ast.Load()), name, ast.Load())
 
 
-def _call(name: str, *arguments: ast.expr) -> ast.expr:
-    return ast.Call(_helper(name), list(arguments), [])
+def _helper_call(name: str, *arguments: ast.expr) -> ast.expr:
+    """Return the syntax tree of a call of a method of `_KernelHelpers`."""
+    return ast.Call(_helper_reference(name), list(arguments), [])

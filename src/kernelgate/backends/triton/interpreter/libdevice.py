@@ -1,7 +1,5 @@
-"""Stand-ins for the functions of CUDA's libdevice, which the interpreter cannot call."""
+"""Provides NumPy shims for the functions of CUDA's libdevice, which the interpreter cannot call."""
 
-import contextlib
-import importlib
 import inspect
 import math
 from collections.abc import Callable
@@ -9,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from ..guard import has_internal, internal
+from .activity import make_skipping_stub
 from .floats import rounded, values_of
-from .journal import refusal
 
 _AS_IN_NUMPY = "exp exp2 expm1 log log2 log10 log1p sqrt cbrt sin cos tan sinh cosh tanh floor ceil rint trunc"
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -33,29 +32,43 @@ _FUNCTIONS |= {
 
 
 def install(interpreter: Any) -> None:
+    """Replace each function of Triton's libdevice modules by a NumPy shim, or by a stub that skips the case."""
     tl = interpreter.tl
 
     def create_libdevice(_: Any, function: Callable[..., Any], operands: list[Any]) -> Any:
-        dtype = next((each.dtype for each in operands if each.dtype.is_floating()), operands[0].dtype)
-        data = function(*(values_of(it).astype(np.float64) if it.dtype.is_floating() else it.data for it in operands))
+        """Apply a NumPy function to handles in float64, and round the result to the first float operand's type."""
+        dtype = next((operand.dtype for operand in operands if operand.dtype.is_floating()), operands[0].dtype)
+        data = function(*map(_as_wide_array, operands))
         if data.dtype.kind == "f":
             return interpreter.TensorHandle(rounded(data, dtype), dtype)
         return interpreter.TensorHandle(data, tl.int1 if data.dtype == np.bool_ else getattr(tl, data.dtype.name))
 
-    def stand_in(function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*operands: Any, **_: Any) -> Any:
-            tensors = [interpreter.interpreter_semantic.to_tensor(each) for each in operands]
-            # Through the builder, so that whatever watches the other operations sees this one too.
-            result = interpreter.interpreter_builder.create_libdevice(function, [each.handle for each in tensors])
-            is_block = any(each.type.is_block() for each in tensors)
-            return tl.tensor(result, tl.block_type(result.dtype, list(result.data.shape)) if is_block else result.dtype)
-
-        return call
-
     interpreter.InterpreterBuilder.create_libdevice = create_libdevice
-    for path in ("triton.language.extra.libdevice", "triton.language.extra.cuda.libdevice"):
-        with contextlib.suppress(ImportError):
-            module = importlib.import_module(path)
-            for name, _ in inspect.getmembers(module, inspect.isfunction):
-                missing = refusal(f"Triton's interpreter has no libdevice.{name}")
-                setattr(module, name, stand_in(_FUNCTIONS[name]) if name in _FUNCTIONS else missing)
+    for path in filter(has_internal, ("language.extra.libdevice", "language.extra.cuda.libdevice")):
+        module = internal(path)
+        for name, _ in inspect.getmembers(module, inspect.isfunction):
+            if name in _FUNCTIONS:
+                setattr(module, name, _make_shim(interpreter, _FUNCTIONS[name]))
+            else:
+                setattr(module, name, make_skipping_stub(f"Triton's interpreter has no libdevice.{name}"))
+
+
+def _make_shim(interpreter: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a version of a NumPy function that an interpreted kernel can call on Triton tensors."""
+    tl = interpreter.tl
+
+    def apply_to_tensors(*operands: Any, **_: Any) -> Any:
+        """Apply the NumPy function to Triton tensors or constants, and return a Triton tensor."""
+        tensors = [interpreter.interpreter_semantic.to_tensor(operand) for operand in operands]
+        # Through the builder, so that whatever watches the other operations sees this one too.
+        result = interpreter.interpreter_builder.create_libdevice(function, [tensor.handle for tensor in tensors])
+        if any(tensor.type.is_block() for tensor in tensors):
+            return tl.tensor(result, tl.block_type(result.dtype, list(result.data.shape)))
+        return tl.tensor(result, result.dtype)
+
+    return apply_to_tensors
+
+
+def _as_wide_array(handle: Any) -> np.ndarray:
+    """Return the numbers that a handle holds, with floats as float64."""
+    return values_of(handle).astype(np.float64) if handle.dtype.is_floating() else handle.data

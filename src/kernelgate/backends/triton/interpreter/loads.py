@@ -1,21 +1,29 @@
-"""Finds loads from outside any tensor. One counts only if its value has an effect: the compiler drops the rest."""
+"""Finds loads from outside any tensor. One counts only if its value has an effect, since the compiler drops the rest.
+
+The value of a stray load is tainted, and so is all that is computed from it. The load is reported once a tainted value
+reaches an operation with an effect, such as a store or a branch.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
 
+from ....patching import patched
+from . import accesses
+from .accesses import Access, AccessKind
+
 # An empty tensor's address is zero, and nothing is mapped this close to it.
 _NULL_PAGES = 4 << 20
+# An operation has an effect if its name holds one of these.
 _EFFECTS = ("store", "atomic", "scatter", "descriptor_reduce", "print", "__bool__", "__index__")
 
-# Reports a stray load.
-Report = Callable[[], None]
+# Reports one stray load. A tainted value holds a set of these.
+Reporter = Callable[[], None]
 
 
 class EmptyRead(Exception):
@@ -23,105 +31,119 @@ class EmptyRead(Exception):
 
 
 @dataclass
-class _Watch:
+class _StrayLoadState:
+    """What is being looked for, and whether taint is being propagated in the running launch."""
+
     is_stray: Callable[[np.ndarray], bool] | None = None
     on_use: Callable[[np.ndarray], None] = lambda _: None
     has_empty_argument: bool = False
-    # What follows values through a launch. It slows every operation, so it waits for the first stray load.
-    followers: ExitStack = field(default_factory=ExitStack)
-    is_following: bool = False
+    # The patches that propagate taint. They slow every operation, so they wait for a launch's first stray load.
+    taint_patches: ExitStack = field(default_factory=ExitStack)
+    is_propagating: bool = False
 
 
-_watch = _Watch()
+_state = _StrayLoadState()
 
 
 def install(interpreter: Any) -> None:
-    builder, handle, tl = interpreter.InterpreterBuilder, interpreter.TensorHandle, interpreter.tl
-    load = builder.create_masked_load
-
-    def create_masked_load(self: Any, pointers: Any, mask: Any, *others: Any, **options: Any) -> Any:
-        reports: list[Report] = []
-        if _watch.has_empty_argument or _watch.is_stray:
-            lanes = np.broadcast_to(mask.data, pointers.data.shape).astype(bool)
-            if _watch.has_empty_argument and (null := lanes & (pointers.data < _NULL_PAGES)).any():
-                reports, mask = [_report_empty_read], handle(lanes & ~null, tl.int1)
-            elif _watch.is_stray and _watch.is_stray(addresses := pointers.data[lanes]):
-                reports = [partial(_watch.on_use, addresses)]
-        value = load(self, pointers, mask, *others, **options)
-        if reports:
-            _follow_values(interpreter)
-            _mark(value, set(reports))
-        return value
-
-    def with_a_handle_for_its_mask(materialize: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any) -> tuple[Any, Any]:
-            pointers, mask = materialize(*args)
-            return pointers, mask if isinstance(mask, handle) else handle(mask, tl.int1)
-
-        return call
-
-    builder.create_masked_load = create_masked_load
-    # Before Triton 3.9, block pointers and descriptors pass a bare array where every other access has a handle.
-    for owner in filter(None, (getattr(interpreter, it, None) for it in ("BlockPointerHandle", "TensorDescHandle"))):
-        owner.materialize_pointers = with_a_handle_for_its_mask(owner.materialize_pointers)
+    """Have every interpreted load checked for addresses in an empty tensor, or outside any tensor."""
+    accesses.subscribe(partial(_check_load, interpreter))
 
 
 @contextmanager
-def launching(arguments: Sequence[Any]) -> Iterator[None]:
-    _watch.has_empty_argument = any(isinstance(each, torch.Tensor) and not each.numel() for each in arguments)
+def tracking_launch(arguments: Sequence[Any]) -> Iterator[None]:
+    """Note whether a launch has an empty tensor among its arguments, and stop propagating taint after the launch."""
+    _state.has_empty_argument = any(isinstance(value, torch.Tensor) and not value.numel() for value in arguments)
     try:
-        with _watch.followers:
+        with _state.taint_patches:
             yield
     finally:
-        _watch.is_following = False
+        _state.is_propagating = False
 
 
 @contextmanager
 def watching_loads(is_stray: Callable[[np.ndarray], bool], on_use: Callable[[np.ndarray], None]) -> Iterator[None]:
-    """Ask about the addresses of each load, and report those of a stray one once its value has an effect."""
-    with patch.multiple(_watch, is_stray=is_stray, on_use=on_use):
+    """Inside the block, pass each interpreted load's addresses to `is_stray`, to find out-of-bounds loads.
+
+    `on_use` is given the addresses of such a load once its value has an effect.
+    """
+    with patched(_state, is_stray=is_stray, on_use=on_use):
         yield
 
 
-def _follow_values(interpreter: Any) -> None:
-    """For the rest of the launch, pass the marks of each operation's operands on to its result."""
-    if _watch.is_following:
+def _check_load(interpreter: Any, access: Access) -> None:
+    """Have the value of a stray load tainted. Also mask off reads of an empty tensor, which would crash the process."""
+    if access.kind is not AccessKind.LOAD or not (_state.has_empty_argument or _state.is_stray):
         return
-    _watch.is_following, builder = True, interpreter.InterpreterBuilder
-    operations = [(builder, name) for name in vars(builder) if name.startswith("create_")]
+    active = access.active_elements().astype(bool)
+    if _state.has_empty_argument:
+        reads_null = active & (access.pointers.data < _NULL_PAGES)
+        if reads_null.any():
+            access.mask = interpreter.TensorHandle(active & ~reads_null, interpreter.tl.int1)
+            access.on_loaded = partial(_taint_loaded_value, interpreter, _raise_empty_read)
+            return
+    if _state.is_stray:
+        addresses = access.pointers.data[active]
+        if _state.is_stray(addresses):
+            access.on_loaded = partial(_taint_loaded_value, interpreter, partial(_state.on_use, addresses))
+
+
+def _taint_loaded_value(interpreter: Any, reporter: Reporter, value: Any) -> None:
+    """Taint the value of a stray load, so that `reporter` is called if the value ever has an effect."""
+    _start_propagating_taint(interpreter)
+    _taint(value, {reporter})
+
+
+def _start_propagating_taint(interpreter: Any) -> None:
+    """For the rest of the launch, make every operation pass the taint of its operands on to its result."""
+    if _state.is_propagating:
+        return
+    _state.is_propagating = True
+    builder_class = interpreter.InterpreterBuilder
+    operations = [(builder_class, name) for name in vars(builder_class) if name.startswith("create_")]
     operations += [(interpreter.ReduceScanOpInterface, "apply")]
     operations += [(interpreter.tl.tensor, name) for name in ("__bool__", "__index__")]
     for owner, name in operations:
         has_effect = any(word in name for word in _EFFECTS)
-        _watch.followers.enter_context(patch.object(owner, name, _following(getattr(owner, name), has_effect)))
+        wrapper = _with_taint_tracking(getattr(owner, name), has_effect)
+        _state.taint_patches.enter_context(patched(owner, **{name: wrapper}))
 
 
-def _following(operation: Callable[..., Any], has_effect: bool) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        reports = {report for holder in _holders(args) for report in getattr(holder, "stray_loads", ())}
-        for report in reports if has_effect else ():
-            report()
+def _with_taint_tracking(operation: Callable[..., Any], has_effect: bool) -> Callable[..., Any]:
+    """Wrap an operation so that tainted operands are reported if it has an effect, and otherwise taint its result."""
+
+    def call_and_track_taint(*args: Any, **kwargs: Any) -> Any:
+        reporters: set[Reporter] = set()
+        for handle in _handles_in(args):
+            reporters.update(getattr(handle, "stray_loads", ()))
+        if has_effect:
+            for report in reporters:
+                report()
         result = operation(*args, **kwargs)
-        if reports and not has_effect:
-            _mark(result, reports)
+        if reporters and not has_effect:
+            _taint(result, reporters)
         return result
 
-    return call
+    return call_and_track_taint
 
 
-def _mark(value: Any, reports: set[Report]) -> None:
-    for holder in _holders(value):
-        holder.stray_loads = reports | getattr(holder, "stray_loads", set())
+def _taint(value: Any, reporters: set[Reporter]) -> None:
+    """Mark a value as computed from the stray loads that these functions report."""
+    for handle in _handles_in(value):
+        handle.stray_loads = reporters | getattr(handle, "stray_loads", set())
 
 
-def _holders(value: Any) -> Iterator[Any]:
-    """Yield the interpreter's handles in a value."""
+def _handles_in(value: Any) -> Iterator[Any]:
+    """Yield the interpreter's handles that a tensor, a handle or a nested sequence of those holds."""
     if isinstance(value, tuple | list) or type(value).__name__ == "tuple":  # or Triton's own
-        for each in value:
-            yield from _holders(each)
-    elif type(value := getattr(value, "handle", value)).__name__.endswith("Handle"):
-        yield value
+        for item in value:
+            yield from _handles_in(item)
+        return
+    handle = getattr(value, "handle", value)
+    if type(handle).__name__.endswith("Handle"):
+        yield handle
 
 
-def _report_empty_read() -> None:
+def _raise_empty_read() -> None:
+    """Raise the error which says that a kernel used a value from an empty tensor."""
     raise EmptyRead("it uses a value that it loads from an empty tensor")

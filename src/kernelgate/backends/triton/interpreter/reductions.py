@@ -1,85 +1,115 @@
-"""Reductions and scans that round as a GPU's do, and that combine whole slices in place of single elements."""
+"""Makes interpreted reductions and scans round as a GPU's do, and speeds them up by combining whole slices at once."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 
+from ....patching import patched
 from .floats import is_narrow, rounded, values_of
 
+# One array for each input of a reduction or a scan.
 Arrays = list[np.ndarray]
+Combiner = Callable[[Arrays, Arrays], Arrays]
 
 
 def install(interpreter: Any) -> None:
-    tl, reducing, scanning = interpreter.tl, interpreter.ReduceOps, interpreter.ScanOps
-    plain_sum, one_by_one = reducing.sum, reducing.generic_reduce
+    """Replace the interpreter's sums, scans and generic reductions by those of this module."""
+    reduce_class, scan_class = interpreter.ReduceOps, interpreter.ScanOps
+    reduce_class.sum = _with_pairwise_sum(interpreter, reduce_class.sum)
+    reduce_class.generic_reduce = _vectorised(interpreter, _reduce_pairwise, reduce_class.generic_reduce)
+    scan_class.generic_scan = _vectorised(interpreter, _scan_by_slices, scan_class.generic_scan)
+    scan_class.cumsum = _with_generic_scan_for_narrow_floats(scan_class.cumsum)
+    scan_class.cumprod = _with_generic_scan_for_narrow_floats(scan_class.cumprod)
 
-    def sum_in_pairs(self: Any, tensor: Any) -> Any:
-        """Add 16-bit floats in a tree, rounding at each level. NumPy would add them one after another."""
+
+def _with_pairwise_sum(interpreter: Any, original_sum: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap the interpreter's sum so that it adds floats of 16 bits or fewer in a tree, as a GPU does."""
+
+    def sum_in_pairs(reduction: Any, tensor: Any) -> Any:
+        """Sum a tensor, rounding 16-bit floats at each level of a tree. NumPy would add them one after another."""
         if not tensor.dtype.is_floating() or tensor.dtype.primitive_bitwidth > 16:
-            return plain_sum(self, tensor)
+            return original_sum(reduction, tensor)
 
-        def add(left: Arrays, right: Arrays) -> Arrays:
-            one, other = (values_of(interpreter.TensorHandle(it[0], tensor.dtype)) for it in (left, right))
-            return [rounded(one + other, tensor.dtype)]
+        def add_and_round(left: Arrays, right: Arrays) -> Arrays:
+            left_values = values_of(interpreter.TensorHandle(left[0], tensor.dtype))
+            right_values = values_of(interpreter.TensorHandle(right[0], tensor.dtype))
+            return [rounded(left_values + right_values, tensor.dtype)]
 
-        return _reduced(self, [tensor], add)[0]
+        return _reduce_pairwise(reduction, [tensor], add_and_round)[0]
 
-    def combining(self: Any, tensors: Sequence[Any]) -> Callable[[Arrays, Arrays], Arrays]:
-        def combine(left: Arrays, right: Arrays) -> Arrays:
-            operands = [self.to_tensor(it, like.dtype) for side in (left, right) for it, like in zip(side, tensors)]  # noqa: B905
-            with patch.object(tl.tensor, "__bool__", _refuse_to_branch):
-                results = self.combine_fn(*operands)
-            results = results if isinstance(results, tuple | tl.tuple) else [results]
-            return [np.broadcast_to(each.handle.data, left[0].shape) for each in results]
-
-        return combine
-
-    def by_slices(whole: Callable[..., Any], otherwise: Callable[..., Any]) -> Callable[..., Any]:
-        def call(self: Any, tensors: Sequence[Any]) -> Any:
-            try:
-                return whole(self, tensors, combining(self, tensors))
-            except (interpreter.InterpreterError, AttributeError):  # it branches, or gives a constant
-                return otherwise(self, tensors)
-
-        return call
-
-    def by_its_function_if_narrow(operation: Callable[..., Any], generic: str) -> Callable[..., Any]:
-        def call(self: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
-            if is_narrow(tensor.dtype):
-                return getattr(self, generic)([tensor])
-            return operation(self, tensor, *args, **kwargs)
-
-        return call
-
-    reducing.sum, reducing.generic_reduce = sum_in_pairs, by_slices(_reduced, one_by_one)
-    scanning.generic_scan = by_slices(_scanned, scanning.generic_scan)
-    for name in ("cumsum", "cumprod"):
-        setattr(scanning, name, by_its_function_if_narrow(getattr(scanning, name), "generic_scan"))
+    return sum_in_pairs
 
 
-def _reduced(reduction: Any, tensors: Sequence[Any], combine: Callable[[Arrays, Arrays], Arrays]) -> list[Any]:
-    axis, rank = reduction.axis, tensors[0].handle.data.ndim
-    axis = getattr(axis, "value", axis)
-    arrays = [it.handle.data.ravel() if axis is None else np.moveaxis(it.handle.data, axis, 0) for it in tensors]
+def _vectorised(interpreter: Any, by_slices: Callable[..., Any], by_elements: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a reduce or scan method that tries the fast `by_slices`, and falls back on Triton's `by_elements`."""
+
+    def apply_by_slices_or_elements(operation: Any, tensors: Sequence[Any]) -> Any:
+        try:
+            return by_slices(operation, tensors, _make_slice_combiner(interpreter.tl, operation, tensors))
+        except (interpreter.InterpreterError, AttributeError):  # the combine function branches, or gives a constant
+            return by_elements(operation, tensors)
+
+    return apply_by_slices_or_elements
+
+
+def _make_slice_combiner(tl: Any, operation: Any, tensors: Sequence[Any]) -> Combiner:
+    """Return a function that applies the kernel's combine function of a reduction or scan to whole NumPy slices."""
+    dtypes = [tensor.dtype for tensor in tensors]
+
+    def combine_slices(left: Arrays, right: Arrays) -> Arrays:
+        operands = [*map(operation.to_tensor, left, dtypes), *map(operation.to_tensor, right, dtypes)]
+        with patched(tl.tensor, __bool__=_raise_on_branch):
+            results = operation.combine_fn(*operands)
+        if not isinstance(results, tuple | tl.tuple):
+            results = [results]
+        return [np.broadcast_to(result.handle.data, left[0].shape) for result in results]
+
+    return combine_slices
+
+
+def _with_generic_scan_for_narrow_floats(scan_method: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `cumsum` or `cumprod` so that bfloat16 and 8-bit floats, which NumPy lacks, take the generic scan."""
+
+    def scan_tensor(scan: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        """Scan a tensor with NumPy, or with the kernel's combine function if NumPy lacks the tensor's type."""
+        if is_narrow(tensor.dtype):
+            return scan.generic_scan([tensor])
+        return scan_method(scan, tensor, *args, **kwargs)
+
+    return scan_tensor
+
+
+def _reduce_pairwise(reduction: Any, tensors: Sequence[Any], combine: Combiner) -> list[Any]:
+    """Reduce tensors along the reduction's axis in a tree, by combining neighbouring slices until one is left."""
+    axis = getattr(reduction.axis, "value", reduction.axis)
+    if axis is None:
+        arrays = [tensor.handle.data.ravel() for tensor in tensors]
+        reduced_axes = tuple(range(tensors[0].handle.data.ndim))
+    else:
+        arrays = [np.moveaxis(tensor.handle.data, axis, 0) for tensor in tensors]
+        reduced_axes = (axis,)
     while len(arrays[0]) > 1:
-        arrays = combine([it[0::2] for it in arrays], [it[1::2] for it in arrays])
-    results = [it[0] for it in arrays]
+        arrays = combine([array[0::2] for array in arrays], [array[1::2] for array in arrays])
+    results = [array[0] for array in arrays]
     if reduction.keep_dims:
-        results = [np.expand_dims(it, tuple(range(rank)) if axis is None else axis) for it in results]
-    return [reduction.to_tensor(result, like.dtype) for result, like in zip(results, tensors, strict=True)]
+        results = [np.expand_dims(result, reduced_axes) for result in results]
+    return [reduction.to_tensor(result, tensor.dtype) for result, tensor in zip(results, tensors, strict=True)]
 
 
-def _scanned(scan: Any, tensors: Sequence[Any], combine: Callable[[Arrays, Arrays], Arrays]) -> list[Any]:
+def _scan_by_slices(scan: Any, tensors: Sequence[Any], combine: Combiner) -> list[Any]:
+    """Return the inclusive scan of tensors along the scan's axis, by combining each slice with the total before it."""
     axis = getattr(scan.axis, "value", scan.axis)
-    arrays = [np.moveaxis(it.handle.data, axis, 0).copy() for it in tensors]
-    for at in range(1, len(arrays[0])):
-        totals = combine([it[at - 1 : at] for it in arrays], [it[at : at + 1] for it in arrays])
+    arrays = [np.moveaxis(tensor.handle.data, axis, 0).copy() for tensor in tensors]
+    for index in range(1, len(arrays[0])):
+        previous, current = slice(index - 1, index), slice(index, index + 1)
+        totals = combine([array[previous] for array in arrays], [array[current] for array in arrays])
         for array, total in zip(arrays, totals, strict=True):
-            array[at : at + 1] = total
-    return [scan.to_tensor(np.moveaxis(it, 0, axis), like.dtype) for it, like in zip(arrays, tensors, strict=True)]
+            array[current] = total
+    results = [np.moveaxis(array, 0, axis) for array in arrays]
+    return [scan.to_tensor(result, tensor.dtype) for result, tensor in zip(results, tensors, strict=True)]
 
 
-def _refuse_to_branch(_: Any) -> bool:
+def _raise_on_branch(_: Any) -> bool:
+    """Raise ValueError in place of `tensor.__bool__`, since a combine function cannot branch on a whole slice."""
     raise ValueError("the elements of a slice may take different branches")

@@ -1,0 +1,45 @@
+"""Records what Triton's interpreter has done in this process, and skips a case for what it cannot do."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from ....harness.blame import Skip
+from ....records.result import Reason
+
+
+@dataclass
+class InterpreterLog:
+    """The state that the patched interpreter shares with the rest of the process."""
+
+    launches: int = 0
+    seconds: float = 0.0
+    # Why the interpreter could not run a kernel as a GPU would. It is kept here as well as raised, because the
+    # interpreter and some wrappers swallow or wrap exceptions.
+    unfaithful: str | None = None
+    # A float32 `tl.dot` left its precision to the GPU, so there is no one way to imitate it.
+    default_precision_dot: bool = False
+    # A `tl.dot` asked for TF32.
+    tf32_dot: bool = False
+    # The file, line and column of each statement that kernels have run. None while nobody collects them.
+    statements: set[tuple[str, int, int]] | None = None
+    # A mutation is applied, so the source files no longer say what the kernels do.
+    is_mutant: bool = False
+
+
+log = InterpreterLog()
+
+
+def skip_as_unsupported(reason: str) -> NoReturn:
+    """Raise Skip for the case or check that is under way, because it needs a GPU, and log the reason."""
+    log.unfaithful = f"{reason}; this needs a GPU"
+    raise Skip(log.unfaithful, Reason.NEEDS_GPU)
+
+
+def make_skipping_stub(reason: str) -> Callable[..., NoReturn]:
+    """Return a function that takes any arguments, and skips the case as needing a GPU for this reason."""
+
+    def skip_case(*_: Any, **__: Any) -> NoReturn:
+        skip_as_unsupported(reason)
+
+    return skip_case
