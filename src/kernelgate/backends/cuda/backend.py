@@ -232,6 +232,7 @@ def _measure_requested_peak(call: Call) -> int:
     """
 
     def read_requested_bytes() -> dict[str, int]:
+        """Return the allocator's statistics of requested bytes, such as "current" and "peak"."""
         return dict(torch.cuda.memory_stats_as_nested_dict()["requested_bytes"]["all"])
 
     torch.cuda.reset_peak_memory_stats()

@@ -42,6 +42,7 @@ def _make_run_a_method(interpreter: Any, kernel_interface: Any) -> None:
     original_init = function_class.__init__
 
     def init_without_run_closure(kernel: Any, *args: Any, **kwargs: Any) -> None:
+        """Initialise an interpreted kernel, and delete its own `run`, which would hide the class's method."""
         original_init(kernel, *args, **kwargs)
         del kernel.run
 

@@ -86,6 +86,7 @@ def find_key_and_cache(compile: Callable[[], Any]) -> tuple[str, Any]:
     """Return a compilation's cache key and Triton's cache manager for that key, without compiling."""
 
     def stop_with_key(key: str) -> None:
+        """Abort the compilation at its cache lookup, by raising StopCompiling with the key."""
         raise StopCompiling(key)
 
     # Each release works the key out in its own way, but all of them then ask for that key's cache.
@@ -131,6 +132,7 @@ def _disable_autotune_disk_cache() -> None:
     """Stop autotuners from caching timings on disk, where they lie under Triton's key and may be of a shared GPU."""
 
     def tune_without_cache(tuner: Any, key: Any, configs: Any, tune: Callable[[], None]) -> bool:
+        """Replace `Autotuner.check_disk_cache`: always tune, and report a cache miss."""
         tune()
         return False
 

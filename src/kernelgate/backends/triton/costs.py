@@ -67,6 +67,7 @@ def _with_counter(
     """Wrap a method so that each call adds `amount` of its arguments to `counts[metric]`."""
 
     def count_and_call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """Add this call's amount to the metric's count, and call the original method."""
         counts[metric] += amount(*args, **kwargs)
         return method(self, *args, **kwargs)
 

@@ -52,6 +52,7 @@ def triton_launches(prepare: Prepare) -> dict[str, GpuKernel]:
     kernels: dict[str, GpuKernel] = {}
 
     def count_launch(function: Any, compiled: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Add one to a kernel's count of launches, and describe the kernel at its first launch."""
         name = getattr(compiled, "name", function.__name__)
         try:
             known = kernels.get(name) or _describe_kernel(name, function, compiled, args, kwargs)

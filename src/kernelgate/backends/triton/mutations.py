@@ -58,7 +58,8 @@ def _find_replacements(node: ast.AST) -> Iterator[tuple[ast.expr | ast.stmt, str
     if isinstance(node, ast.expr | ast.stmt):
         for text in _faulty_versions(node):
             yield node, text
-    if isinstance(node, ast.Call) and (mask := mask_of(node)):
+    mask = mask_of(node) if isinstance(node, ast.Call) else None
+    if mask:
         yield mask, f"({ast.unparse(mask)}) | True"
     if isinstance(node, ast.For) and isinstance(node.iter, ast.Call) and node.iter.args:
         yield _drop_last_iteration(node.iter.args)

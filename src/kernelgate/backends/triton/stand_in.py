@@ -176,11 +176,8 @@ def _runtime_patches() -> Iterator[_Patch]:
     for name, answer in (answers | dict.fromkeys(_MEMORY_QUERIES, 0)).items():
         yield torch.cuda, name, absent_gpu.with_fixed_answer(getattr(torch.cuda, name), answer, _is_project_code)
     for name, answer in (("is_available", True), ("device_count", 1), ("synchronize", None)):
-        yield (
-            torch.accelerator,
-            name,
-            absent_gpu.with_fixed_answer(getattr(torch.accelerator, name), answer, _is_project_code),
-        )
+        original = getattr(torch.accelerator, name)
+        yield torch.accelerator, name, absent_gpu.with_fixed_answer(original, answer, _is_project_code)
     yield torch.cuda, "Stream", absent_gpu.StreamShim
     yield torch.cuda, "stream", lambda stream: nullcontext()
     yield torch.cuda, "get_rng_state", lambda device="cuda": torch.get_rng_state()

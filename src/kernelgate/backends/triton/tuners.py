@@ -30,6 +30,7 @@ def intercepting_tuners(interceptor: Interceptor) -> Iterator[None]:
         """Return a `run` method that hands a launch to the interceptor if an autotuner takes part in the launch."""
 
         def intercepted_run(launcher: Any, *args: Any, **kwargs: Any) -> Any:
+            """Hand a launch to the interceptor if it involves an autotuner, and otherwise run it as usual."""
             if id(launcher) in running or not any(map(is_tuner, launcher_chain(launcher))):
                 return original_run(launcher, *args, **kwargs)
             running.add(id(launcher))
@@ -107,9 +108,11 @@ def find_config(launch_kwargs: Mapping[str, Any], configs: list[Any]) -> Any:
     """Return the config that best matches a launch's keyword arguments, or None if the constants of none match."""
 
     def has_matching_constants(config: Any) -> bool:
+        """Return whether the launch has the same value for each of a config's constants."""
         return all(launch_kwargs.get(name) == value for name, value in config.kwargs.items())
 
     def count_matches_minus_mismatches(config: Any) -> int:
+        """Score a config by how many of its constants and options the launch shares, less how many differ."""
         return sum(1 if launch_kwargs.get(name) == value else -1 for name, value in config.all_kwargs().items())
 
     return max(filter(has_matching_constants, configs), key=count_matches_minus_mismatches, default=None)

@@ -82,6 +82,7 @@ def _skip_what_cannot_be_interpreted(interpreter: Any) -> None:
     """Make compile-only kernels, inline assembly and external functions skip the case as needing a GPU."""
 
     def skip_compile_only_kernel(kernel: Any, *_: Any, **__: Any) -> None:
+        """Skip the case in place of launching a kernel that can only be compiled, such as one in Gluon."""
         what = "is written in Gluon" if "Gluon" in type(kernel).__name__ else "was made for the compiler alone"
         skip_as_unsupported(f"Triton's interpreter cannot run {kernel.fn.__name__}, which {what}")
 

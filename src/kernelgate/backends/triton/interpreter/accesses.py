@@ -10,6 +10,8 @@ import numpy as np
 
 
 class AccessKind(Enum):
+    """Whether a memory access reads, writes, or is atomic."""
+
     LOAD = auto()
     STORE = auto()
     ATOMIC = auto()
@@ -86,6 +88,7 @@ def _wrap_load(load: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap `create_masked_load` so that subscribers see each load, and may change its mask or ask for its value."""
 
     def notify_and_load(builder: Any, pointers: Any, mask: Any, *others: Any, **options: Any) -> Any:
+        """Show a load to the subscribers, make it with the mask that they leave, and return its value."""
         is_volatile = options["is_volatile"] if "is_volatile" in options else others[-1]
         access = Access(AccessKind.LOAD, builder, pointers, mask, is_volatile=is_volatile)
         _notify_subscribers(access)
@@ -101,6 +104,7 @@ def _wrap_store(store: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap `create_masked_store` so that subscribers see each store before it is made."""
 
     def notify_and_store(builder: Any, pointers: Any, values: Any, mask: Any, *others: Any, **options: Any) -> Any:
+        """Show a store to the subscribers, and then make it."""
         _notify_subscribers(Access(AccessKind.STORE, builder, pointers, mask, values))
         return store(builder, pointers, values, mask, *others, **options)
 
@@ -111,6 +115,7 @@ def _wrap_read_modify_write(update: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap `create_atomic_rmw` so that subscribers see each atomic update before it is made."""
 
     def notify_and_update(builder: Any, operation: Any, pointers: Any, values: Any, mask: Any, *others: Any) -> Any:
+        """Show an atomic read-modify-write to the subscribers, and then make it."""
         _notify_subscribers(Access(AccessKind.ATOMIC, builder, pointers, mask))
         return update(builder, operation, pointers, values, mask, *others)
 
@@ -121,6 +126,7 @@ def _wrap_compare_and_swap(swap: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap `create_atomic_cas` so that subscribers see each compare-and-swap before it is made."""
 
     def notify_and_swap(builder: Any, pointers: Any, *others: Any) -> Any:
+        """Show an atomic compare-and-swap to the subscribers, and then make it."""
         _notify_subscribers(Access(AccessKind.ATOMIC, builder, pointers, mask=None))
         return swap(builder, pointers, *others)
 

@@ -40,6 +40,7 @@ def make_skipping_stub(reason: str) -> Callable[..., NoReturn]:
     """Return a function that takes any arguments, and skips the case as needing a GPU for this reason."""
 
     def skip_case(*_: Any, **__: Any) -> NoReturn:
+        """Raise Skip, because the kernel used something that needs a GPU."""
         skip_as_unsupported(reason)
 
     return skip_case

@@ -113,6 +113,7 @@ def _with_taint_tracking(operation: Callable[..., Any], has_effect: bool) -> Cal
     """Wrap an operation so that tainted operands are reported if it has an effect, and otherwise taint its result."""
 
     def call_and_track_taint(*args: Any, **kwargs: Any) -> Any:
+        """Run the operation, and report the stray loads behind its operands or pass them on to its result."""
         reporters: set[Reporter] = set()
         for handle in _handles_in(args):
             reporters.update(getattr(handle, "stray_loads", ()))

@@ -32,6 +32,7 @@ def _with_pairwise_sum(interpreter: Any, original_sum: Callable[..., Any]) -> Ca
             return original_sum(reduction, tensor)
 
         def add_and_round(left: Arrays, right: Arrays) -> Arrays:
+            """Add two slices of a tensor, and round the sums to the tensor's type."""
             left_values = values_of(interpreter.TensorHandle(left[0], tensor.dtype))
             right_values = values_of(interpreter.TensorHandle(right[0], tensor.dtype))
             return [rounded(left_values + right_values, tensor.dtype)]
@@ -45,6 +46,7 @@ def _vectorised(interpreter: Any, by_slices: Callable[..., Any], by_elements: Ca
     """Return a reduce or scan method that tries the fast `by_slices`, and falls back on Triton's `by_elements`."""
 
     def apply_by_slices_or_elements(operation: Any, tensors: Sequence[Any]) -> Any:
+        """Reduce or scan tensors by whole slices, or element by element if the combine function needs that."""
         try:
             return by_slices(operation, tensors, _make_slice_combiner(interpreter.tl, operation, tensors))
         except (interpreter.InterpreterError, AttributeError):  # the combine function branches, or gives a constant
@@ -58,6 +60,7 @@ def _make_slice_combiner(tl: Any, operation: Any, tensors: Sequence[Any]) -> Com
     dtypes = [tensor.dtype for tensor in tensors]
 
     def combine_slices(left: Arrays, right: Arrays) -> Arrays:
+        """Apply the kernel's combine function to two slices of each input, and return the results as arrays."""
         operands = [*map(operation.to_tensor, left, dtypes), *map(operation.to_tensor, right, dtypes)]
         with patched(tl.tensor, __bool__=_raise_on_branch):
             results = operation.combine_fn(*operands)
