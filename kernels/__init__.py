@@ -1,4 +1,4 @@
-"""Triton operators. Each has a plain PyTorch twin of the same name in `refs`."""
+"""Triton operators. Each has a plain PyTorch reference of the same name in `refs`."""
 
 from .hstu import delta_hstu_mha, hstu_mha
 from .multi_token_attention import MultiTokenAttention, multi_token_attention

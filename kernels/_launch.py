@@ -1,4 +1,4 @@
-"""What every operator does before a launch: validate its tensors and select their device."""
+"""Helpers that every operator needs around a launch, such as validating its tensors and selecting their device."""
 
 import inspect
 from collections.abc import Callable
@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 from torch.autograd.function import once_differentiable
 
-# For the reader. The compiler looks up every name in an annotation, and accepts only Triton's own types.
+# Aliases that only inform the reader.
+# The compiler looks up every name in an annotation, and accepts only Triton's own types.
 Pointer: TypeAlias = tl.tensor
 Scalar: TypeAlias = tl.tensor
 Tile: TypeAlias = tl.tensor
@@ -22,7 +23,10 @@ _ALREADY_CURRENT = nullcontext()
 
 
 def unspecialized_jit(kernel: Callable[..., None]) -> Any:
-    """`triton.jit` that compiles once for all sizes and alignments, for kernels that have no use for vector loads."""
+    """Apply `triton.jit` so that a kernel compiles once for all sizes and alignments.
+
+    It is for kernels that have no use for vector loads.
+    """
     parameters = inspect.signature(kernel).parameters
     run_time = [name for name, parameter in parameters.items() if parameter.annotation is not tl.constexpr]
     return triton.jit(kernel, do_not_specialize=run_time)
@@ -46,25 +50,31 @@ def require_floats(**tensors: torch.Tensor | None) -> None:
             raise ValueError(f"{name} must be on {first_name}'s device, {first.device}, got {tensor.device}")
 
 
-def device_of(tensor: torch.Tensor) -> AbstractContextManager[Any]:
-    """Triton launches on the current GPU, which need not be the one that holds the data."""
+def device_guard(tensor: torch.Tensor) -> AbstractContextManager[Any]:
+    """Return a context manager that makes the tensor's GPU the current one.
+
+    Triton launches on the current GPU, which need not be the one that holds the data.
+    """
     if tensor.is_cuda and tensor.get_device() != torch.cuda.current_device():
         return torch.cuda.device(tensor.device)
     return _ALREADY_CURRENT
 
 
 def needs_grad(*tensors: torch.Tensor | None) -> bool:
+    """Return whether grad mode is on and any of these tensors requires a gradient."""
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
 def no_second_derivative(backward: Callable[[Any, torch.Tensor], Any]) -> Callable[[Any, torch.Tensor], Any]:
-    """Make differentiating a backward pass an error, as `once_differentiable` does, but only under `create_graph`.
+    """Wrap an autograd `backward` so that differentiating it is an error, as `once_differentiable` does.
 
-    Any other pass cannot be differentiated, and is spared that guard's microseconds.
+    That guard is applied only under `create_graph`. Any other pass cannot be differentiated, and is spared its
+    microseconds.
     """
     guarded = once_differentiable(backward)
 
     def run(ctx: Any, gradient: torch.Tensor) -> Any:
+        """Run the backward pass, under `once_differentiable` only if grad mode is on."""
         return guarded(ctx, gradient) if torch.is_grad_enabled() else backward(ctx, gradient)
 
     return run
@@ -72,8 +82,10 @@ def no_second_derivative(backward: Callable[[Any, torch.Tensor], Any]) -> Callab
 
 # triton.cdiv and triton.next_power_of_2 cost microseconds on the host, which a small call notices.
 def ceil_div(numerator: int, denominator: int) -> int:
+    """Divide, rounding up."""
     return -(-numerator // denominator)
 
 
 def next_power_of_2(n: int) -> int:
+    """Return the smallest power of 2 that is at least `n`."""
     return 1 << max(n - 1, 0).bit_length()

@@ -1,4 +1,4 @@
-"""Calls that are worked out once, since a small one spends longer on the host than on the GPU."""
+"""Work out each launch once and cache it, since a small call spends longer on the host than on the GPU."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -7,74 +7,101 @@ from typing import Any, TypeVar
 import torch
 import triton
 
-from ._launch import device_of
+from ._launch import device_guard
 
 Prepared = TypeVar("Prepared")
 
-_MOST_KEPT = 1024
+_MAX_CACHE_ENTRIES = 1024
 
 
-def once_for_each_form(prepare: Callable[..., Prepared]) -> Callable[..., Prepared]:
-    """Remember a function's result for its arguments. Tensors count by their form, so it must keep none of them."""
-    kept: dict[tuple[Any, ...], Prepared] = {}
+def cache_by_tensor_metadata(prepare: Callable[..., Prepared]) -> Callable[..., Prepared]:
+    """Cache a function's results by its arguments, where a tensor counts only by its metadata.
+
+    That is its shape, strides, dtype, device and alignment to 16 bytes. A result must therefore hold no tensor.
+    """
+    cache: dict[tuple[Any, ...], Prepared] = {}
 
     @wraps(prepare)
-    def recall(*arguments: Any) -> Prepared:
+    def cached_prepare(*arguments: Any) -> Prepared:
+        """Return the cached result for arguments like these, computing it on the first call."""
+        # Written out in place, since a helper call for each argument would slow every launch.
         key = tuple(
             [
-                (it.shape, it.stride(), it.dtype, it.device, it.data_ptr() & 15) if isinstance(it, torch.Tensor) else it
-                for it in arguments
+                (arg.shape, arg.stride(), arg.dtype, arg.device, arg.data_ptr() & 15)
+                if isinstance(arg, torch.Tensor)
+                else arg
+                for arg in arguments
             ]
         )
         try:
-            return kept[key]
+            return cache[key]
         except KeyError:
             pass
-        if len(kept) >= _MOST_KEPT:
-            kept.clear()
-        kept[key] = prepared = prepare(*arguments)
+        if len(cache) >= _MAX_CACHE_ENTRIES:
+            cache.clear()
+        cache[key] = prepared = prepare(*arguments)
         return prepared
 
-    return recall
+    return cached_prepare
 
 
-class Launch:
-    """A kernel with its grid and all but its leading arguments, which are tensors that must keep their form.
+class PreparedLaunch:
+    """A kernel with its grid and all its arguments but the leading tensors, whose metadata must never change.
 
     The first call goes through Triton. Later ones skip its search for the compiled kernel, which is most of the time.
     """
 
-    def __init__(self, kernel: Any, programs: int, *scalars: Any, **named: Any) -> None:
-        self._kernel, self._programs, self._scalars, self._named = kernel, programs, scalars, named
-        self._rest = (*scalars, *(named[name] for name in kernel.arg_names if name in named))
+    def __init__(self, kernel: Any, programs: int, *positional: Any, **named: Any) -> None:
+        """Store a launch of `programs` programs. `named` has the kernel's last arguments, and any launch options."""
+        self._kernel = kernel
+        self._programs = programs
+        self._positional = positional
+        self._named = named
+        self._fixed_arguments = (*positional, *[named[name] for name in kernel.arg_names if name in named])
         self._compiled: Any = None
 
     def __call__(self, *tensors: Any) -> None:
+        """Launch the kernel on these tensors: directly if the compiled kernel is known, or else through Triton."""
         compiled = self._compiled
         if (
             compiled is None
-            or self._kernel.hash != self._source
+            or self._kernel.hash != self._source_hash
             or torch.cuda.current_device() != self._device
-            or _launches_are_watched()
+            or _is_launch_hooked()
         ):
-            self._through_triton(tensors)
+            self._launch_through_triton(tensors)
             return
-        addresses = [it.data_ptr() if isinstance(it, torch.Tensor) else it for it in tensors]
-        place = self._programs, 1, 1, self._current_stream(self._device)
-        compiled.run(*place, compiled.function, compiled.packed_metadata, None, None, None, *addresses, *self._rest)
+        addresses = [arg.data_ptr() if isinstance(arg, torch.Tensor) else arg for arg in tensors]
+        compiled.run(
+            self._programs,
+            1,
+            1,
+            self._current_stream(self._device),
+            compiled.function,
+            compiled.packed_metadata,
+            None,  # the launch's metadata, which only hooks read
+            None,  # the hook before the launch
+            None,  # the hook after it
+            *addresses,
+            *self._fixed_arguments,
+        )
 
-    def _through_triton(self, tensors: tuple[Any, ...]) -> None:
+    def _launch_through_triton(self, tensors: tuple[Any, ...]) -> None:
+        """Launch the kernel in the usual way, and on a GPU, remember the compiled kernel for later calls."""
         if not self._programs:
             return
-        with device_of(tensors[0]):
-            compiled = self._kernel[(self._programs,)](*tensors, *self._scalars, **self._named)
+        with device_guard(tensors[0]):
+            compiled = self._kernel[(self._programs,)](*tensors, *self._positional, **self._named)
         if tensors[0].is_cuda and isinstance(self._kernel, triton.JITFunction):
-            self._source, self._device = self._kernel.hash, tensors[0].get_device()
+            self._source_hash = self._kernel.hash
+            self._device = tensors[0].get_device()
             self._current_stream = triton.runtime.driver.active.get_current_stream
             self._compiled = compiled
 
 
-def _launches_are_watched() -> bool:
-    """Whether a profiler has hooked Triton's launches, or a tool has wrapped them."""
-    is_wrapped = triton.JITFunction.run.__module__ != triton.JITFunction.__module__
-    return is_wrapped or bool(getattr(hook := triton.knobs.runtime.launch_enter_hook, "calls", hook))
+def _is_launch_hooked() -> bool:
+    """Return whether a profiler has hooked Triton's launches, or a tool has wrapped `JITFunction.run`."""
+    if triton.JITFunction.run.__module__ != triton.JITFunction.__module__:
+        return True
+    hook = triton.knobs.runtime.launch_enter_hook
+    return bool(getattr(hook, "calls", hook))

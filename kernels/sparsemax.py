@@ -12,9 +12,9 @@ import torch
 import triton
 import triton.language as tl
 
-from ._compiling import contiguous_like, opaque_to_compiler
+from ._compiling import custom_op_when_compiling, empty_contiguous_like
 from ._launch import Pointer, Scalar, Tile, ceil_div, needs_grad, next_power_of_2, no_second_derivative, require_floats
-from ._prepared import Launch, once_for_each_form
+from ._prepared import PreparedLaunch, cache_by_tensor_metadata
 
 _SMALLEST_TILE = 1024
 _LARGEST_RESIDENT_TILE = 16384
@@ -25,23 +25,30 @@ _INTERLEAVED_ROWS = 16  # along an inner axis, neighbours in memory belong to di
 
 @triton.jit
 def positive_part(x: Tile) -> Tile:
+    """Return max(x, 0), keeping NaN."""
     return tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
-def _finite_peak(x: Tile) -> Tile:
-    peak = tl.max(x, axis=1, keep_dims=True)
-    return tl.where(peak == -float("inf"), 0.0, peak)
+def _finite_row_max(x: Tile) -> Tile:
+    """Return each row's maximum, or 0 for a row that is all −∞, so that subtracting it gives no NaN."""
+    row_max = tl.max(x, axis=1, keep_dims=True)
+    return tl.where(row_max == -float("inf"), 0.0, row_max)
 
 
 @triton.jit
-def _above(z: Tile, threshold: Tile) -> tuple[Tile, Tile]:
+def _entries_above(z: Tile, threshold: Tile) -> tuple[Tile, Tile]:
+    """Return `z` with zeros where it is not above the threshold, and a tile with ones where it is."""
     below = z <= threshold  # false for NaN, which then spreads to its whole row
     return tl.where(below, 0.0, z), tl.where(below, 0.0, 1.0)
 
 
 @triton.jit
-def _raise_threshold(threshold: Tile, totals: Tile, counts: Tile) -> tuple[Tile, Scalar]:
+def _update_threshold(threshold: Tile, totals: Tile, counts: Tile) -> tuple[Tile, Scalar]:
+    """Do one round of Michelot's iteration. Return each row's new threshold, and whether any of them rose.
+
+    `totals` and `counts` sum, along each row, to the total and the number of its entries above the old threshold.
+    """
     count = tl.maximum(tl.sum(counts, axis=1, keep_dims=True), 1.0)
     # The default division is approximate, and would let an entry exactly at the threshold into the support.
     raised = tl.div_rn(tl.sum(totals, axis=1, keep_dims=True) - 1.0, count)
@@ -50,29 +57,33 @@ def _raise_threshold(threshold: Tile, totals: Tile, counts: Tile) -> tuple[Tile,
 
 
 @triton.jit
-def _resident_threshold(z: Tile) -> Tile:
+def _find_threshold(z: Tile) -> Tile:
+    """Return sparsemax's threshold τ for each row of a tile in registers, whose row maxima have been subtracted."""
     threshold = tl.full((z.shape[0], 1), -1.0, tl.float32)
     moved = tl.full((), 1, tl.int32)
     while moved > 0:
-        values, ones = _above(z, threshold)
-        threshold, moved = _raise_threshold(threshold, values, ones)
+        values, ones = _entries_above(z, threshold)
+        threshold, moved = _update_threshold(threshold, values, ones)
     return threshold
 
 
 @triton.jit
-def streamed_threshold(
+def find_threshold_streamed(
     row_ptr: Pointer, width: Tile, widest: Scalar, col_stride: Scalar, ROWS: tl.constexpr, COLS: tl.constexpr
 ) -> tuple[Tile, Tile]:
-    """The peak and τ of the first `width` entries of each row. Pointers, widths and results are [ROWS, 1]."""
-    peaks = tl.full((ROWS, COLS), -float("inf"), tl.float32)
+    """Return each row's maximum and its sparsemax threshold τ, reading the row from memory a tile at a time.
+
+    Only the first `width` entries of a row count. Pointers, widths and results are [ROWS, 1].
+    """
+    lane_maxes = tl.full((ROWS, COLS), -float("inf"), tl.float32)
     for start in range(0, widest, COLS):
         col = start + tl.arange(0, COLS)[None, :]
         x = tl.load(row_ptr + col.to(tl.int64) * col_stride, mask=col < width, other=-float("inf"))
-        peaks = tl.maximum(peaks, x.to(tl.float32), propagate_nan=tl.PropagateNan.ALL)
-    peak = _finite_peak(peaks)
+        lane_maxes = tl.maximum(lane_maxes, x.to(tl.float32), propagate_nan=tl.PropagateNan.ALL)
+    row_max = _finite_row_max(lane_maxes)
 
-    # Fewer entries have a lower τ. That of the lanes' peaks is usually the row's already, which one round confirms.
-    threshold = _resident_threshold(peaks - peak)
+    # Fewer entries have a lower τ. The τ of the lanes' maxima is usually the row's, which one round confirms.
+    threshold = _find_threshold(lane_maxes - row_max)
     moved = tl.where(widest > COLS, 1, 0)
     while moved > 0:
         totals = tl.full((ROWS, COLS), 0.0, tl.float32)
@@ -80,16 +91,16 @@ def streamed_threshold(
         for start in range(0, widest, COLS):
             col = start + tl.arange(0, COLS)[None, :]
             x = tl.load(row_ptr + col.to(tl.int64) * col_stride, mask=col < width, other=-float("inf"))
-            values, ones = _above(x.to(tl.float32) - peak, threshold)
+            values, ones = _entries_above(x.to(tl.float32) - row_max, threshold)
             totals += values
             counts += ones
-        threshold, moved = _raise_threshold(threshold, totals, counts)
-    return peak, threshold
+        threshold, moved = _update_threshold(threshold, totals, counts)
+    return row_max, threshold
 
 
 @triton.jit
 def _row_starts(rows: Scalar, cols: Scalar, ROWS: tl.constexpr, INNER_AXIS: tl.constexpr) -> tuple[Tile, Tile, Scalar]:
-    """Where this program's rows start, their widths (0 past the last row) and the distance between their entries.
+    """Return where this program's rows start, their widths (0 past the last row) and the stride of their entries.
 
     The tensor is [rows, cols], or [any, cols, rows] if the axis is an inner one.
     """
@@ -107,6 +118,7 @@ def _row_starts(rows: Scalar, cols: Scalar, ROWS: tl.constexpr, INNER_AXIS: tl.c
 
 @triton.jit
 def _store_projection(y_ptr: Pointer, excess: Tile, inside: Tile) -> None:
+    """Store max(excess, 0), where `excess` is how far each entry lies above its row's threshold."""
     y = positive_part(excess)
     if y_ptr.dtype.element_ty == tl.float16:  # backward reads the support from y, so it must not underflow to 0
         y = tl.where(y > 0, tl.maximum(y, 2.0**-24), y)
@@ -124,24 +136,26 @@ def _sparsemax_forward(
     INNER_AXIS: tl.constexpr,
     STREAMED: tl.constexpr,
 ) -> None:
+    """Compute y = sparsemax(x) for ROWS rows, which are held in registers or, if STREAMED, read tile by tile."""
     starts, width, col_stride = _row_starts(rows, cols, ROWS, INNER_AXIS)
     if STREAMED:
-        peak, threshold = streamed_threshold(x_ptr + starts, width, cols, col_stride, ROWS, COLS)
+        row_max, threshold = find_threshold_streamed(x_ptr + starts, width, cols, col_stride, ROWS, COLS)
         for start in range(0, cols, COLS):
             col = start + tl.arange(0, COLS)[None, :]
             offsets = starts + col.to(tl.int64) * col_stride
             x = tl.load(x_ptr + offsets, mask=col < width, other=0.0).to(tl.float32)
-            _store_projection(y_ptr + offsets, (x - peak) - threshold, col < width)
+            _store_projection(y_ptr + offsets, (x - row_max) - threshold, col < width)
     else:
         col = tl.arange(0, COLS)[None, :]
         offsets = starts + col.to(tl.int64) * col_stride
         x = tl.load(x_ptr + offsets, mask=col < width, other=-float("inf")).to(tl.float32)
-        z = x - _finite_peak(x)
-        _store_projection(y_ptr + offsets, z - _resident_threshold(z), col < width)
+        z = x - _finite_row_max(x)
+        _store_projection(y_ptr + offsets, z - _find_threshold(z), col < width)
 
 
 @triton.jit
-def _gradient_on_support(y_ptr: Pointer, dy_ptr: Pointer, inside: Tile, EVICT: tl.constexpr) -> tuple[Tile, Tile]:
+def _load_gradient_on_support(y_ptr: Pointer, dy_ptr: Pointer, inside: Tile, EVICT: tl.constexpr) -> tuple[Tile, Tile]:
+    """Load dy with zeros outside the support, which is where y > 0. Return it, and the support as a mask."""
     support = tl.load(y_ptr, mask=inside, other=0.0, eviction_policy=EVICT).to(tl.float32) > 0
     dy = tl.load(dy_ptr, mask=inside, other=0.0, eviction_policy=EVICT).to(tl.float32)
     return tl.where(support, dy, 0.0), support
@@ -149,6 +163,7 @@ def _gradient_on_support(y_ptr: Pointer, dy_ptr: Pointer, inside: Tile, EVICT: t
 
 @triton.jit
 def support_mean(totals: Tile, counts: Tile) -> Tile:
+    """Return each row's mean over the support: its sum of `totals` divided by its sum of `counts`, or by 1 if none."""
     count = tl.maximum(tl.sum(counts, axis=1, keep_dims=True), 1.0)
     return tl.div_rn(tl.sum(totals, axis=1, keep_dims=True), count)
 
@@ -165,6 +180,7 @@ def _sparsemax_backward(
     INNER_AXIS: tl.constexpr,
     STREAMED: tl.constexpr,
 ) -> None:
+    """Compute dx for ROWS rows: dy less its mean over the support where y > 0, and 0 elsewhere."""
     starts, width, col_stride = _row_starts(rows, cols, ROWS, INNER_AXIS)
     if STREAMED:
         total = tl.full((ROWS, 1), 0.0, tl.float32)
@@ -172,7 +188,7 @@ def _sparsemax_backward(
         for start in range(0, cols, COLS):
             col = start + tl.arange(0, COLS)[None, :]
             offsets = starts + col.to(tl.int64) * col_stride
-            dy, support = _gradient_on_support(y_ptr + offsets, dy_ptr + offsets, col < width, "evict_last")
+            dy, support = _load_gradient_on_support(y_ptr + offsets, dy_ptr + offsets, col < width, "evict_last")
             total += tl.sum(dy, axis=1, keep_dims=True)
             count += tl.sum(support.to(tl.float32), axis=1, keep_dims=True)
         mean = support_mean(total, count)
@@ -180,20 +196,23 @@ def _sparsemax_backward(
         for step in range(tiles):
             col = (tiles - 1 - step) * COLS + tl.arange(0, COLS)[None, :]  # backwards: the tail is likeliest in L2
             offsets = starts + col.to(tl.int64) * col_stride
-            dy, support = _gradient_on_support(y_ptr + offsets, dy_ptr + offsets, col < width, "evict_first")
+            dy, support = _load_gradient_on_support(y_ptr + offsets, dy_ptr + offsets, col < width, "evict_first")
             tl.store(
                 dx_ptr + offsets, tl.where(support, dy - mean, 0.0), mask=col < width, eviction_policy="evict_first"
             )
     else:
         col = tl.arange(0, COLS)[None, :]
         offsets = starts + col.to(tl.int64) * col_stride
-        dy, support = _gradient_on_support(y_ptr + offsets, dy_ptr + offsets, col < width, "")
+        dy, support = _load_gradient_on_support(y_ptr + offsets, dy_ptr + offsets, col < width, "")
         mean = support_mean(dy, support.to(tl.float32))
         tl.store(dx_ptr + offsets, tl.where(support, dy - mean, 0.0), mask=col < width)
 
 
-def _along(dim: int, shape: torch.Size, kernel: Any, largest_resident: int) -> Launch:
-    outer, cols, inner = math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
+def _prepare_launch(dim: int, shape: torch.Size, kernel: Any, largest_resident: int) -> PreparedLaunch:
+    """Choose tiles and warps for a kernel that works along `dim`. A tile larger than `largest_resident` is streamed."""
+    outer = math.prod(shape[:dim])
+    cols = shape[dim]
+    inner = math.prod(shape[dim + 1 :])
     tile_cols = next_power_of_2(cols)
     tile_rows = max(_SMALLEST_TILE // tile_cols, 1)
     slabs, rows = 1, outer
@@ -201,46 +220,59 @@ def _along(dim: int, shape: torch.Size, kernel: Any, largest_resident: int) -> L
         slabs, rows = outer, inner
         tile_rows = min(max(tile_rows, _INTERLEAVED_ROWS), next_power_of_2(inner))
     size = tile_rows * tile_cols
-    if streamed := size > largest_resident:
+    streamed = size > largest_resident
+    if streamed:
         tile_cols = _STREAMED_TILE // tile_rows
-    # Few, where the registers allow it, as each round ends in a reduction.
+    # Few warps, where the registers allow it, as each round ends in a reduction.
     warps = 32 if size > _LARGEST_RESIDENT_TILE else min(max(size // 512, 1), 16)
     programs = slabs * ceil_div(rows, tile_rows)
-    return Launch(kernel, programs, rows, cols, tile_rows, tile_cols, inner > 1, streamed, num_warps=warps)
+    is_inner_axis = inner > 1
+    return PreparedLaunch(kernel, programs, rows, cols, tile_rows, tile_cols, is_inner_axis, streamed, num_warps=warps)
 
 
-@once_for_each_form
-def _forward_launch(x: torch.Tensor, dim: int) -> Launch:
+@cache_by_tensor_metadata
+def _prepare_forward(x: torch.Tensor, dim: int) -> PreparedLaunch:
+    """Validate x, and return the launch of the forward kernel, to be called with (x, y)."""
     require_floats(input=x)
     if x.shape[dim] == 0:
         raise ValueError(f"input must have at least one element along dim {dim}, got shape {tuple(x.shape)}")
-    return _along(dim, x.shape, _sparsemax_forward, _LARGEST_RESIDENT_TILE)
+    return _prepare_launch(dim, x.shape, _sparsemax_forward, _LARGEST_RESIDENT_TILE)
 
 
-@once_for_each_form
-def _backward_launch(y: torch.Tensor, dy: torch.Tensor, dim: int) -> Launch:
+@cache_by_tensor_metadata
+def _prepare_backward(y: torch.Tensor, dy: torch.Tensor, dim: int) -> PreparedLaunch:
+    """Return the launch of the backward kernel, to be called with (y, dy, dx). `dy` serves only the cache's key."""
     loads_are_wide = dim == y.ndim - 1 and y.shape[dim] % 16 == 0
     largest = _LARGEST_RESIDENT_BACKWARD if loads_are_wide else _LARGEST_RESIDENT_TILE
-    return _along(dim, y.shape, _sparsemax_backward, largest)
+    return _prepare_launch(dim, y.shape, _sparsemax_backward, largest)
 
 
-@opaque_to_compiler("sparsemax_forward", fake=contiguous_like)
+@custom_op_when_compiling("sparsemax_forward", fake=empty_contiguous_like)
 def _forward(x: torch.Tensor, dim: int) -> torch.Tensor:
+    """Compute sparsemax along `dim`, which is not negative, without autograd."""
     x = x.contiguous()
-    _forward_launch(x, dim)(x, y := contiguous_like(x))
+    launch = _prepare_forward(x, dim)
+    y = empty_contiguous_like(x)
+    launch(x, y)
     return y
 
 
-@opaque_to_compiler("sparsemax_backward", fake=contiguous_like)
+@custom_op_when_compiling("sparsemax_backward", fake=empty_contiguous_like)
 def _backward(y: torch.Tensor, dy: torch.Tensor, dim: int) -> torch.Tensor:
+    """Compute the gradient of sparsemax's input from its output `y` and that output's gradient `dy`."""
     dy = dy.contiguous()
-    _backward_launch(y, dy, dim)(y, dy, dx := contiguous_like(y))
+    launch = _prepare_backward(y, dy, dim)
+    dx = empty_contiguous_like(y)
+    launch(y, dy, dx)
     return dx
 
 
 class _SparsemaxFunction(torch.autograd.Function):
+    """The autograd function of `sparsemax`."""
+
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, dim: int) -> torch.Tensor:
+        """Compute sparsemax, and save the result for the backward pass."""
         y = _forward(x, dim)
         ctx.save_for_backward(y)
         ctx.dim = dim
@@ -249,12 +281,13 @@ class _SparsemaxFunction(torch.autograd.Function):
     @staticmethod
     @no_second_derivative
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor, None]:
+        """Return the gradient of the input, and None for `dim`."""
         (y,) = ctx.saved_tensors
         return _backward(y, dy, ctx.dim), None
 
 
 def sparsemax(input: torch.Tensor, dim: int = -1) -> torch.Tensor:
-    """Sparsemax along `dim` of `input`, of any width and strides. The result is contiguous.
+    """Compute sparsemax along `dim` of `input`, of any width and strides. The result is contiguous.
 
     An entry of −∞ gives 0, even in a whole row of them. NaN or +∞ makes its row NaN.
     """
@@ -274,7 +307,9 @@ class Sparsemax(torch.nn.Module):
         self.dim = dim
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        """Compute sparsemax along this module's `dim`."""
         return sparsemax(input, self.dim)
 
     def extra_repr(self) -> str:
+        """Return the settings to show in the module's repr."""
         return f"dim={self.dim}"

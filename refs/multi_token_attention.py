@@ -1,3 +1,5 @@
+"""The reference for multi-token attention."""
+
 from collections.abc import Sequence
 
 import torch
@@ -15,7 +17,10 @@ def multi_token_attention(
     groups: int = 1,
     sparse: bool = False,
 ) -> torch.Tensor:
-    """Y = tril(conv2d(P)), where P[i, 0..i] is the softmax or sparsemax of scores[i, 0..i], and the rest of P is 0."""
+    """Compute tril(conv2d(P)), where P is the causal softmax or sparsemax of the scores.
+
+    P[i, 0..i] comes from scores[i, 0..i], and the rest of P is 0.
+    """
     future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1)
     visible = scores.masked_fill(future, -torch.inf)
     normalized = sparsemax(visible) if sparse else torch.softmax(visible, dim=-1)
@@ -24,7 +29,7 @@ def multi_token_attention(
 
 
 class MultiTokenAttention(torch.nn.Module):
-    """`multi_token_attention` with its own weight, uniform in ±1/√(inputs of one filter), and bias, zero."""
+    """`multi_token_attention` as a module. The weight starts uniform in ±1/√(inputs of one filter), the bias at 0."""
 
     def __init__(
         self,
@@ -38,8 +43,13 @@ class MultiTokenAttention(torch.nn.Module):
         bias: bool = True,
         sparse: bool = False,
     ) -> None:
+        """Create a weight and a bias with `torch.nn.Conv2d`'s shapes. `sparse` picks sparsemax over softmax."""
         super().__init__()
-        self.stride, self.padding, self.dilation, self.groups, self.sparse = stride, padding, dilation, groups, sparse
+        self.stride = stride
+        self.padding = padding
+        self.dilation = dilation
+        self.groups = groups
+        self.sparse = sparse
         kernel_h, kernel_w = (kernel_size, kernel_size) if isinstance(kernel_size, int) else kernel_size
         weight = torch.empty(out_channels, in_channels // groups, kernel_h, kernel_w)
         bound = weight[0].numel() ** -0.5
@@ -47,6 +57,7 @@ class MultiTokenAttention(torch.nn.Module):
         self.bias = torch.nn.Parameter(torch.zeros(out_channels)) if bias else None
 
     def forward(self, scores: torch.Tensor) -> torch.Tensor:
+        """Apply multi-token attention to `scores`, with this module's weight, bias and options."""
         return multi_token_attention(
             scores, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups, self.sparse
         )

@@ -18,18 +18,21 @@ def context_attention_unpadded(
     sm_scale: float | None = None,
     use_new_kcache_layout: bool = False,
 ) -> torch.Tensor:
-    """out_i = Σ_{j≤i} softmax_j(sm_scale·⟨q_i, k_j⟩ − slope·(i − j))·v_j within each sequence, as [T, H·D].
+    """Compute causal attention within each packed sequence, as [T, H·D], and copy k and v into their paged caches.
 
-    Token i of sequence b is also copied to slot i mod block_size of block block_tables[b, i // block_size].
+    out_i = Σ_{j≤i} softmax_j(sm_scale·⟨q_i, k_j⟩ − slope·(i − j))·v_j. Token i of sequence b is copied to slot i mod
+    block_size of block block_tables[b, i // block_size].
     """
     tokens, heads, size = q.shape
-    batch, width = len(context_lengths), int(context_lengths.max()) if tokens else 0
+    batch = len(context_lengths)
+    width = int(context_lengths.max()) if tokens else 0
     token = torch.arange(tokens, device=q.device)
     ends = context_lengths.cumsum(0)
     sequence = torch.searchsorted(ends, token, right=True)
     position = token - (ends - context_lengths)[sequence]
 
-    block, slot = block_tables[sequence, position // block_size].long(), position % block_size
+    block = block_tables[sequence, position // block_size].long()
+    slot = position % block_size
     v_cache[block, :, slot] = v
     if use_new_kcache_layout:
         k_cache[block, :, :, slot] = k.unflatten(2, (k_cache.shape[2], k_cache.shape[4]))
@@ -37,6 +40,7 @@ def context_attention_unpadded(
         k_cache[block, :, slot] = k
 
     def pad(x: torch.Tensor) -> torch.Tensor:
+        """Scatter packed tokens into a zero-padded [batch, width, heads, size], repeating shared heads."""
         padded = x.new_zeros(batch, width, x.shape[1], size)
         padded[sequence, position] = x
         return padded.repeat_interleave(heads // x.shape[1], dim=2)  # query head h reads KV head h // (H / H_kv)

@@ -1,6 +1,8 @@
+"""The reference for softmax."""
+
 import torch
 
 
 def softmax(x: torch.Tensor) -> torch.Tensor:
-    """y_j = exp(x_j) / Σ_l exp(x_l), over the last axis."""
+    """Compute y_j = exp(x_j) / Σ_l exp(x_l), over the last axis."""
     return torch.softmax(x, dim=-1)

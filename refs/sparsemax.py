@@ -1,8 +1,10 @@
+"""The reference for sparsemax, by sorting."""
+
 import torch
 
 
 def sparsemax(input: torch.Tensor, dim: int = -1) -> torch.Tensor:
-    """y_j = max(x_j − τ, 0) along `dim`, where τ makes y sum to 1.
+    """Compute y_j = max(x_j − τ, 0) along `dim`, where τ makes y sum to 1.
 
     With x sorted downwards into z, and C_r = z_1 + … + z_r: k = max{r : 1 + r·z_r > C_r} and τ = (C_k − 1) / k.
     """
@@ -28,4 +30,5 @@ class Sparsemax(torch.nn.Module):
         self.dim = dim
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        """Compute sparsemax along this module's `dim`."""
         return sparsemax(input, self.dim)

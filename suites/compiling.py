@@ -1,4 +1,4 @@
-"""torch.compile, set up to be a fair peer."""
+"""Set up torch.compile as a fair peer to time the kernels against."""
 
 from collections.abc import Callable
 
@@ -6,6 +6,7 @@ import torch
 
 
 def compile_for_each_shape(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """Return `torch.compile(function)` with static shapes, and lift the limit on how often it may recompile."""
     import torch._inductor.config
 
     # A sweep passes the default limit of eight shapes, after which torch would run eager code under this name.

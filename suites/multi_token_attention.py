@@ -1,3 +1,5 @@
+"""Multi-token attention's input makers, its count of work, and the peers that it is timed against."""
+
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -13,6 +15,7 @@ IntOrPair = int | Sequence[int]
 
 
 def _pair(value: IntOrPair) -> tuple[int, int]:
+    """Return a pair of integers as a tuple, and one integer as a pair of itself."""
     return (value, value) if isinstance(value, int) else (value[0], value[1])
 
 
@@ -32,7 +35,10 @@ def inputs(
     offset: float = 0.0,
     sparse: bool = False,
 ) -> dict[str, Any]:
-    """Normal scores times `scale`, plus `offset`. A pair of `channels` is (in, out). Padding is centred by default."""
+    """Make random arguments for `multi_token_attention`. The scores are normal values times `scale`, plus `offset`.
+
+    A pair of `channels` is (in, out). Padding is centred by default.
+    """
     in_channels, out_channels = _pair(channels)
     kernel_h, kernel_w = _pair(kernel_size)
     normal = partial(torch.randn, dtype=dtype, device=device)
@@ -53,7 +59,10 @@ sparse_inputs = partial(inputs, sparse=True)
 
 
 def work(inputs: dict[str, Any], mode: str) -> tuple[int, int]:
-    """The convolution's FLOPs, and the least traffic: only lower triangles are read, but whole results are written."""
+    """Return the convolution's FLOPs and the least bytes moved in this mode.
+
+    Only lower triangles are read, but whole results are written.
+    """
     scores, weight = inputs["scores"], inputs["weight"]
     batch, in_channels, length, _ = scores.shape
     axes = zip(weight.shape[2:], inputs["stride"], inputs["padding"], inputs["dilation"], strict=True)
@@ -70,11 +79,13 @@ def work(inputs: dict[str, Any], mode: str) -> tuple[int, int]:
 def module(
     scores: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, **options: Any
 ) -> Callable[..., torch.Tensor]:
+    """Return a function that takes `multi_token_attention`'s arguments, and runs the module in its place."""
     layer = kernels.MultiTokenAttention(
         scores.shape[1], len(weight), weight.shape[2:], bias=bias is not None, **options
     )
 
     def call(scores: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, **options: Any) -> torch.Tensor:
+        """Run the module on the scores, with this weight and bias in place of its own parameters."""
         parameters = {"weight": weight} if bias is None else {"weight": weight, "bias": bias}
         return torch.func.functional_call(layer, parameters, (scores,), strict=True)
 
@@ -82,10 +93,12 @@ def module(
 
 
 def compiled(**arguments: Any) -> Callable[..., torch.Tensor]:
+    """Return the reference under torch.compile, as a peer to time."""
     return compile_for_each_shape(refs.multi_token_attention)
 
 
 def liger(**arguments: Any) -> Callable[..., torch.Tensor]:
+    """Return Liger-Kernel's multi-token attention, as a peer to time."""
     from liger_kernel.transformers.functional import liger_multi_token_attention
 
     return liger_multi_token_attention

@@ -1,4 +1,4 @@
-"""Prefill attention's inputs, its count of work, and its peers."""
+"""Prefill attention's input maker, its count of work, and the peers that it is timed against."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -18,6 +18,7 @@ _SPARE_BLOCKS = 3
 
 
 def standard_slopes(heads: int) -> torch.Tensor:
+    """Return ALiBi's standard slope for each head, also for a number of heads that is no power of 2."""
     power = 1 << (heads.bit_length() - 1)
     exponents = [8 * (head + 1) if head < power else 4 * (2 * (head - power) + 1) for head in range(heads)]
     return 2.0 ** (-torch.tensor(exponents, dtype=torch.float32) / power)
@@ -45,19 +46,24 @@ def inputs(
     token_padding: int = 0,
     block_padding: int = 0,
 ) -> dict[str, Any]:
-    """Lengths are listed, or all `seq_len` (by default `max_blocks` whole blocks), or drawn from below it.
+    """Make random arguments for `context_attention_unpadded`.
 
-    q, k and v are slices of one buffer, whose tokens lie `token_padding` unused elements apart, as the caches' blocks
-    do by `block_padding`. The caches start with random contents, so that a stray write shows.
+    Lengths are listed, or all `seq_len` (by default `max_blocks` whole blocks), or drawn from below it. q, k and v are
+    slices of one buffer, whose tokens lie `token_padding` unused elements apart, as the caches' blocks do by
+    `block_padding`. The caches start with random contents, so that a stray write shows.
     """
     longest = seq_len or max_blocks * block_size
     if lengths is not None:
         sizes, longest = torch.tensor(lengths), max(lengths)
+    elif same_length:
+        sizes = torch.full((batch,), longest)
     else:
-        sizes = torch.full((batch,), longest) if same_length else torch.randint(1, longest, (batch,))
-    tokens, kv_heads = int(sizes.sum()), heads // group_size
+        sizes = torch.randint(1, longest, (batch,))
+    tokens = int(sizes.sum())
+    kv_heads = heads // group_size
 
     def normal(shape: tuple[int, ...], padding: int) -> torch.Tensor:
+        """Return a normal random tensor of this shape, whose slices on the first axis lie `padding` elements apart."""
         width = math.prod(shape[1:])
         return torch.empty(shape[0], width + padding, dtype=dtype, device=device)[:, :width].normal_().view(shape)
 
@@ -91,24 +97,30 @@ def inputs(
 
 
 def work(inputs: dict[str, Any], mode: str) -> tuple[int, int]:
+    """Return the least FLOPs and bytes moved that causal attention and filling the caches need."""
     q, k, lengths = inputs["q"], inputs["k"], inputs["context_lengths"].long()
     pairs = int((lengths * (lengths + 1) // 2).sum())
     return 4 * pairs * q.shape[1] * q.shape[2], 2 * q.nbytes + 4 * k.nbytes
 
 
 def compiled(**_: Any) -> Callable[..., torch.Tensor]:
+    """Return the reference under torch.compile, as a peer to time."""
     return compile_for_each_shape(refs.context_attention_unpadded)
 
 
 def cudnn_alone(
     context_lengths: torch.Tensor, alibi_slopes: torch.Tensor | None, **_: Any
 ) -> Callable[..., torch.Tensor]:
-    """Less work than the kernel's: it fills no cache."""
+    """Return a peer that runs cuDNN's causal attention and fills no cache, which is less work than the kernel does.
+
+    Raise ValueError for unequal lengths or ALiBi.
+    """
     if alibi_slopes is not None or len(context_lengths.unique()) != 1:
         raise ValueError("dense cuDNN attention needs equal lengths and no ALiBi")
     batch = len(context_lengths)
 
     def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sm_scale: float | None, **_: Any) -> torch.Tensor:
+        """Run cuDNN's causal attention on packed sequences of equal length, and return the result as [T, H·D]."""
         q, k, v = (x.unflatten(0, (batch, -1)).transpose(1, 2) for x in (q, k, v))
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             out = F.scaled_dot_product_attention(
@@ -140,11 +152,15 @@ def _fill(
 
 
 def cache_filler(q: torch.Tensor, block_tables: torch.Tensor, block_size: int, **_: Any) -> Callable[..., None]:
-    """Fill the caches as a server would: with a kernel, from each token's place, which its scheduler has worked out."""
+    """Return a function `fill(source, cache)` that copies keys or values into a paged cache with a Triton kernel.
+
+    Each token's place is worked out beforehand, as a server's scheduler would have done.
+    """
     position = torch.arange(len(q) // len(block_tables), device=q.device)
     places = (block_tables[:, position // block_size].long() * block_size + position % block_size).flatten()
 
     def fill(source: torch.Tensor, cache: torch.Tensor) -> None:
+        """Copy packed keys or values to their places in the cache."""
         tokens, heads, size = source.shape
         grid = triton.cdiv(tokens, 32), heads
         _fill[grid](source, cache, places, tokens, source.stride(0), heads, size, block_size, cache.shape[-1])
@@ -153,11 +169,13 @@ def cache_filler(q: torch.Tensor, block_tables: torch.Tensor, block_size: int, *
 
 
 def cudnn_and_fill(**arguments: Any) -> Callable[..., torch.Tensor]:
+    """Return a peer that does the kernel's whole job: it fills both caches, and then runs cuDNN's attention."""
     attend, fill = cudnn_alone(**arguments), cache_filler(**arguments)
 
     def attend_and_fill(
         k: torch.Tensor, v: torch.Tensor, k_cache: torch.Tensor, v_cache: torch.Tensor, **others: Any
     ) -> torch.Tensor:
+        """Copy k and v into their caches, and return cuDNN's attention."""
         fill(k, k_cache)
         fill(v, v_cache)
         return attend(k=k, v=v, **others)

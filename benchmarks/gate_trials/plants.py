@@ -30,7 +30,7 @@ def more_memory(copy: Path) -> None:
     for name in ("softmax", "sparsemax"):
         for result in ("y", "dx"):
             spare = f"{result}.spare = {result}.new_empty({result}.numel() // 50)"
-            edit(copy / f"kernels/{name}.py", f"))\n    return {result}\n", f"))\n    {spare}\n    return {result}\n")
+            edit(copy / f"kernels/{name}.py", f"\n    return {result}\n", f"\n    {spare}\n    return {result}\n")
 
 
 def host_sync(copy: Path) -> None:

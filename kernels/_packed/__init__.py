@@ -1,1 +1,1 @@
-"""What HSTU and prefill attention share, as both work on sequences packed end to end."""
+"""Code that HSTU and prefill attention share, as both work on sequences packed end to end."""

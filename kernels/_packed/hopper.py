@@ -1,8 +1,9 @@
-"""What the Hopper kernels share: a pipeline from one warp that copies tiles to two warpgroups that multiply them.
+"""The pipeline of the Hopper kernels: a producer warp copies tiles by TMA, and two consumer warpgroups multiply them.
 
-A program stays on its multiprocessor and takes job after job from the plan. A job is 128 rows of one head, which the
-two warpgroups own half each, and the tiles of the other side that they stream past. The feeding warp runs ahead, into
-the next job too, as far as its rings of buffers in shared memory allow.
+A program stays on its multiprocessor and takes job after job from the plan. A job is 128 rows of one head of the owned
+tensors (the queries, say), of which each warpgroup takes half. In each step of the job, one tile of each of the two
+streamed tensors (the keys and values) passes by. The producer runs ahead, into the next job too, as far as its ring
+buffers in shared memory allow.
 """
 
 from typing import Any, NamedTuple, TypeAlias
@@ -21,44 +22,50 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from .._launch import Pointer, Scalar, Tile
 from .host import HOPPER_HEAD_SIZE
-from .plan import MAX_TOKENS, entry_at
+from .plan import MAX_TOKENS, load_entry
 
 Descriptor: TypeAlias = tma.tensor_descriptor
 Shared: TypeAlias = gl.shared_memory_descriptor
 Ring: TypeAlias = gl.tuple  # buffers, and for each a barrier for being full and one for being free
-Pipeline: TypeAlias = gl.tuple  # from `open_pipeline`
+Pipeline: TypeAlias = gl.tuple  # the ring of owned tiles, the ring of streamed tiles, and the jobs' fields
 
-SIZE = gl.constexpr(HOPPER_HEAD_SIZE)
+HEAD_SIZE = gl.constexpr(HOPPER_HEAD_SIZE)
 JOB_ROWS = gl.constexpr(128)
 OWN_ROWS = gl.constexpr(64)
-# Warps and registers of the second warpgroup and the feeding warp. The first warpgroup gets what is left.
+# Warps and registers of the second warpgroup and the producer warp. The first warpgroup gets what is left.
 WARPS = gl.constexpr((4, 1))
 REGISTERS = gl.constexpr((240, 24))
 _JOB_FIELDS = gl.constexpr(16)
-_LIMIT = gl.constexpr(MAX_TOKENS)
+_MAX_TOKENS = gl.constexpr(MAX_TOKENS)
 _BLOCK_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=5)
 
 
-class Staging(NamedTuple):
-    streamed: int  # rows of the other side in one step
-    buffers: int  # of streamed tiles, of which a step takes two
-    jobs: int  # whose owned rows are in shared memory at once
+class PipelineShape(NamedTuple):
+    """How much of a kernel's data is in shared memory at once."""
+
+    streamed: int  # rows of a streamed tile
+    buffers: int  # buffers for streamed tiles, of which a step takes two
+    jobs: int  # jobs whose owned rows are in shared memory at once
 
 
-def programs_for(device: torch.device, jobs: int) -> int:
+def persistent_program_count(device: torch.device, jobs: int) -> int:
+    """Return how many programs to launch for a number of jobs: at most one for each multiprocessor."""
     return min(jobs, torch.cuda.get_device_properties(device).multi_processor_count)
 
 
 class _UncheckedDescriptor(TensorDescriptor):
+    """A TMA descriptor that does not validate its tensor."""
+
     def __post_init__(self) -> None:
-        """Skip Triton's checks, which cost microseconds. `is_fit_to_load` has made them, once for each form."""
+        """Skip Triton's checks, which cost microseconds. `has_loadable_layout` has made them, in a cached step."""
 
 
-def descriptor(tensor: torch.Tensor, rows: int) -> Any:
-    """Describe [tokens, heads, SIZE] so that the copy engine gives zeros past the end of any sequence.
+def make_tma_descriptor(tensor: torch.Tensor, rows: int) -> Any:
+    """Return a TMA descriptor that copies `rows` tokens of one head, and gives zeros past the end of any sequence.
 
-    It checks only each axis's own bound. So a sequence is read from the last rows of an axis of 2^30, a second axis
-    moves those rows to its place, and a third takes the 2^30 off again, as addresses wrap round at 2^64.
+    The tensor is [tokens, heads, HEAD_SIZE]. TMA checks only each axis's own bound. So a sequence is read from the last
+    rows of an axis of 2^30, a second axis moves those rows to its place, and a third takes the 2^30 off again, as
+    addresses wrap round at 2^64.
     """
     token_stride, head_stride, _ = tensor.stride()
     return _UncheckedDescriptor(
@@ -71,14 +78,20 @@ def descriptor(tensor: torch.Tensor, rows: int) -> Any:
 
 
 @gluon.jit
-def _copy(source: gl.tuple, head: Scalar, first: Scalar, buffer: Shared, full: Shared) -> None:
-    """`source` is a descriptor, and its sequence's first token and length."""
-    described, start, length = source
-    tma.async_copy_global_to_shared(described, [_LIMIT, start + length, head, _LIMIT - length + first, 0], full, buffer)
+def _start_tma_copy(source: gl.tuple, head: Scalar, first: Scalar, buffer: Shared, full: Shared) -> None:
+    """Start copying a tile of one head, from row `first` of a sequence, into `buffer`. The copy signals `full`.
+
+    `source` is a descriptor, and its sequence's first token and length.
+    """
+    descriptor, start, length = source
+    tma.async_copy_global_to_shared(
+        descriptor, [_MAX_TOKENS, start + length, head, _MAX_TOKENS - length + first, 0], full, buffer
+    )
 
 
 @gluon.jit
-def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> Shared:
+def _allocate_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> Shared:
+    """Allocate and initialise COUNT barriers in shared memory, each of which waits for ARRIVALS arrivals."""
     barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(COUNT):
         mbarrier.init(barriers.index(index), count=ARRIVALS)
@@ -86,58 +99,69 @@ def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> Shared:
 
 
 @gluon.jit
-def _ring(described: Descriptor, PLACES: gl.constexpr, TILES: gl.constexpr) -> Ring:
-    shape: gl.constexpr = [PLACES * TILES, 1, 1, 1, described.block_shape[3], SIZE]
+def _allocate_ring(descriptor: Descriptor, PLACES: gl.constexpr, TILES: gl.constexpr) -> Ring:
+    """Allocate a ring buffer of PLACES places, each with TILES tiles, a "full" barrier and a "free" barrier."""
+    shape: gl.constexpr = [PLACES * TILES, 1, 1, 1, descriptor.block_shape[3], HEAD_SIZE]
     return (
-        gl.allocate_shared_memory(described.dtype, shape, described.layout),
-        _barriers(PLACES, 1),
-        _barriers(PLACES, 2),
+        gl.allocate_shared_memory(descriptor.dtype, shape, descriptor.layout),
+        _allocate_barriers(PLACES, 1),
+        _allocate_barriers(PLACES, 2),
     )
 
 
 @gluon.jit
-def open_pipeline(owned: gl.tuple, streamed: Descriptor, BUFFERS: gl.constexpr, JOBS: gl.constexpr) -> Pipeline:
-    """Allocate for the descriptors of the owned tensors, and for that of either streamed one."""
+def allocate_pipeline(owned: gl.tuple, streamed: Descriptor, BUFFERS: gl.constexpr, JOBS: gl.constexpr) -> Pipeline:
+    """Allocate the pipeline's shared memory: a ring of owned tiles, a ring of streamed tiles, and the jobs' fields.
+
+    `owned` has the descriptors of the owned tensors, and `streamed` is that of either streamed one.
+    """
     jobs = gl.allocate_shared_memory(gl.int32, [JOBS, _JOB_FIELDS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    pipeline = _ring(owned[0], JOBS, 2 * len(owned)), _ring(streamed, BUFFERS, 1), jobs
+    pipeline = _allocate_ring(owned[0], JOBS, 2 * len(owned)), _allocate_ring(streamed, BUFFERS, 1), jobs
     fence_async_shared()
     return pipeline
 
 
 @gluon.jit
-def _wait(barriers: Shared, number: Scalar, LAPS_BEHIND: gl.constexpr) -> Scalar:
-    """Wait for the barrier of a ring's nth use, and give its place. Before the first lap, all are free."""
-    count = number.to(gl.uint32)
+def _wait_on_ring(barriers: Shared, use: Scalar, LAPS_BEHIND: gl.constexpr) -> Scalar:
+    """Wait on the barrier for a ring buffer's use number `use`, and return that use's place in the ring.
+
+    The producer waits one lap behind, for the place's previous use to end. Before the first lap, all places are free.
+    """
+    count = use.to(gl.uint32)
     place = (count % barriers.shape[0]).to(gl.int32)
     mbarrier.wait(barriers.index(place), ((count // barriers.shape[0] + LAPS_BEHIND) & 1).to(gl.int32))
     return place
 
 
 @gluon.jit
-def _release(ring: Ring, number: Scalar) -> None:
-    mbarrier.arrive(ring[2].index((number.to(gl.uint32) % ring[2].shape[0]).to(gl.int32)))
+def _release_ring_place(ring: Ring, use: Scalar) -> None:
+    """Signal that this warpgroup is done with the place that a ring buffer's use number `use` took."""
+    mbarrier.arrive(ring[2].index((use.to(gl.uint32) % ring[2].shape[0]).to(gl.int32)))
 
 
 @gluon.jit
-def _matrix(buffer: Shared) -> Shared:
-    return buffer.reshape([buffer.shape[3], SIZE])
+def _as_matrix(buffer: Shared) -> Shared:
+    """View a five-dimensional TMA buffer as a [rows, HEAD_SIZE] matrix."""
+    return buffer.reshape([buffer.shape[3], HEAD_SIZE])
 
 
 @gluon.constexpr_function
-def _in_every_thread(warps: int) -> Any:
+def _replicated_layout(warps: int) -> Any:
+    """Return the layout in which every thread holds all of a job's fields."""
     return gl.BlockedLayout([_JOB_FIELDS.value], [32], [warps], [0])
 
 
-# ---------------------------------------------------------------- the feeding warp
+# ---------------------------------------------------------------- the producer warp
 
 
 @gluon.jit
-def job_at(plan_ptr: Pointer, index: Scalar, slots: Scalar, heads: Scalar, fixed_rows: Scalar) -> tuple[Scalar, ...]:
-    """Give a job's head, tile and tiles of its sequence, and the rest of its entry. The tile is -1 after the last job.
+def load_job(plan_ptr: Pointer, index: Scalar, slots: Scalar, heads: Scalar, fixed_rows: Scalar) -> tuple[Scalar, ...]:
+    """Look up job `index` in the plan, and return (head, tile, its sequence's tiles, sequence, start, length, targets).
 
-    A sequence's jobs go head by head, so that the programs that run together stream the same tiles through L2.
+    The tile is -1 after the last job. A sequence's jobs go head by head, so that the programs that run together stream
+    the same tiles through L2.
     """
-    tile, sequence, start, length, targets = entry_at(plan_ptr, gl.minimum(index // heads, slots - 1))
+    tile, sequence, start, length, targets = load_entry(plan_ptr, gl.minimum(index // heads, slots - 1))
     tiles = gl.maximum(gl.cdiv(gl.where(fixed_rows > 0, fixed_rows, length), JOB_ROWS), 1)
     within = tile * heads + index % heads
     tile = gl.where((tile < 0) | (index // heads >= slots), -1, within % tiles)
@@ -145,14 +169,16 @@ def job_at(plan_ptr: Pointer, index: Scalar, slots: Scalar, heads: Scalar, fixed
 
 
 @gluon.jit
-def next_index(counter_ptr: Pointer) -> Scalar:
+def claim_next_job(counter_ptr: Pointer) -> Scalar:
+    """Take the index of the next free job from an atomic counter. Each program's first job is its own id."""
     return gl.num_programs(0) + gl.atomic_add(counter_ptr, 1, sem="relaxed")
 
 
 @gluon.jit
-def _post(pipeline: Pipeline, number: Scalar, fields: gl.tuple) -> Scalar:
-    place = _wait(pipeline[0][2], number, 1)
-    field = gl.arange(0, _JOB_FIELDS, layout=_in_every_thread(gl.num_warps()))
+def _publish_job_fields(pipeline: Pipeline, job_number: Scalar, fields: gl.tuple) -> Scalar:
+    """Wait for a free place for a job, write its fields to shared memory for the consumers, and return that place."""
+    place = _wait_on_ring(pipeline[0][2], job_number, 1)
+    field = gl.arange(0, _JOB_FIELDS, layout=_replicated_layout(gl.num_warps()))
     record = gl.zeros_like(field)
     for index in gl.static_range(len(fields)):
         record = gl.where(field == index, fields[index], record)
@@ -162,41 +188,48 @@ def _post(pipeline: Pipeline, number: Scalar, fields: gl.tuple) -> Scalar:
 
 
 @gluon.jit
-def feed_job(
-    pipeline: Pipeline, number: Scalar, fields: gl.tuple, sources: gl.tuple, head: Scalar, first: Scalar
+def produce_job(
+    pipeline: Pipeline, job_number: Scalar, fields: gl.tuple, sources: gl.tuple, head: Scalar, first: Scalar
 ) -> None:
-    """Hand over a job's fields, of which the first is its number of steps, and its rows of each owned tensor."""
+    """Hand a job to the consumers: publish its fields, and start copying its rows of each owned tensor.
+
+    The first field is the job's number of steps.
+    """
     buffers, full, _ = pipeline[0]
-    place = _post(pipeline, number, fields)
+    place = _publish_job_fields(pipeline, job_number, fields)
     mbarrier.expect(full.index(place), 2 * len(sources) * sources[0][0].block_type.nbytes)
     for index in gl.static_range(2 * len(sources)):
         buffer = buffers.index(place * 2 * len(sources) + index)
-        _copy(sources[index // 2], head, first + index % 2 * OWN_ROWS, buffer, full.index(place))
+        _start_tma_copy(sources[index // 2], head, first + index % 2 * OWN_ROWS, buffer, full.index(place))
 
 
 @gluon.jit
-def feed_step(pipeline: Pipeline, step: Scalar, sources: gl.tuple, head: Scalar, first: Scalar) -> None:
-    """Copy a tile of each streamed tensor. Steps are counted on through all of a program's jobs."""
+def produce_step(pipeline: Pipeline, step: Scalar, sources: gl.tuple, head: Scalar, first: Scalar) -> None:
+    """Start copying one tile of each streamed tensor, as buffers become free.
+
+    Steps are counted on through all of a program's jobs.
+    """
     buffers, full, free = pipeline[1]
     for index in gl.static_range(2):
-        place = _wait(free, 2 * step + index, 1)
+        place = _wait_on_ring(free, 2 * step + index, 1)
         mbarrier.expect(full.index(place), sources[index][0].block_type.nbytes)
-        _copy(sources[index], head, first, buffers.index(place), full.index(place))
+        _start_tma_copy(sources[index], head, first, buffers.index(place), full.index(place))
 
 
 @gluon.jit
-def feed_end(pipeline: Pipeline, number: Scalar) -> None:
-    mbarrier.arrive(pipeline[0][1].index(_post(pipeline, number, (0,))))
+def produce_end(pipeline: Pipeline, job_number: Scalar) -> None:
+    """Tell the consumers that no job is left, by publishing one with 0 steps."""
+    mbarrier.arrive(pipeline[0][1].index(_publish_job_fields(pipeline, job_number, (0,))))
 
 
-# ---------------------------------------------------------------- the warpgroups
+# ---------------------------------------------------------------- the consumer warpgroups
 
 
 @gluon.jit
-def await_job(pipeline: Pipeline, number: Scalar, FIELDS: gl.constexpr) -> gl.tuple:
-    """Give a job's fields. The first is 0 after the last job."""
-    layout: gl.constexpr = _in_every_thread(gl.num_warps())
-    record = pipeline[2].index(_wait(pipeline[0][1], number, 0)).load(layout)
+def await_job(pipeline: Pipeline, job_number: Scalar, FIELDS: gl.constexpr) -> gl.tuple:
+    """Wait until the producer has delivered a job, and return its fields. The first is 0 after the last job."""
+    layout: gl.constexpr = _replicated_layout(gl.num_warps())
+    record = pipeline[2].index(_wait_on_ring(pipeline[0][1], job_number, 0)).load(layout)
     fields: gl.tuple = ()
     for index in gl.static_range(FIELDS):
         fields += (gl.sum(gl.where(gl.arange(0, _JOB_FIELDS, layout=layout) == index, record, 0), axis=0),)
@@ -204,80 +237,96 @@ def await_job(pipeline: Pipeline, number: Scalar, FIELDS: gl.constexpr) -> gl.tu
 
 
 @gluon.jit
-def owned_tile(pipeline: Pipeline, number: Scalar, TENSOR: gl.constexpr, HALF: gl.constexpr) -> Shared:
+def owned_tile(pipeline: Pipeline, job_number: Scalar, TENSOR: gl.constexpr, HALF: gl.constexpr) -> Shared:
+    """Return one warpgroup's half of a job's rows of owned tensor number TENSOR, as a matrix in shared memory."""
     buffers, full, _ = pipeline[0]
     tiles: gl.constexpr = buffers.shape[0] // full.shape[0]
-    return _matrix(buffers.index(number % full.shape[0] * tiles + 2 * TENSOR + HALF))
+    return _as_matrix(buffers.index(job_number % full.shape[0] * tiles + 2 * TENSOR + HALF))
 
 
 @gluon.jit
-def release_job(pipeline: Pipeline, number: Scalar) -> None:
-    _release(pipeline[0], number)
+def release_job(pipeline: Pipeline, job_number: Scalar) -> None:
+    """Tell the producer that this warpgroup is done with a job's owned tiles and fields."""
+    _release_ring_place(pipeline[0], job_number)
 
 
 @gluon.jit
 def await_tile(pipeline: Pipeline, step: Scalar, TENSOR: gl.constexpr) -> Shared:
-    return _matrix(pipeline[1][0].index(_wait(pipeline[1][1], 2 * step + TENSOR, 0)))
+    """Wait for a step's tile of streamed tensor number TENSOR, and return it as a matrix in shared memory."""
+    return _as_matrix(pipeline[1][0].index(_wait_on_ring(pipeline[1][1], 2 * step + TENSOR, 0)))
 
 
 @gluon.jit
 def release_tile(pipeline: Pipeline, step: Scalar, TENSOR: gl.constexpr) -> None:
-    _release(pipeline[1], 2 * step + TENSOR)
+    """Tell the producer that this warpgroup is done with a step's tile of streamed tensor number TENSOR."""
+    _release_ring_place(pipeline[1], 2 * step + TENSOR)
 
 
 @gluon.jit
-def finish_products(pipeline: Pipeline, step: Scalar, values: gl.tuple) -> gl.tuple:
-    """Wait for every product, once `values` have been worked out. `step`'s second tile must still be held."""
+def wait_for_all_mmas(pipeline: Pipeline, step: Scalar, values: gl.tuple) -> gl.tuple:
+    """Wait for every pending matrix product, but only once `values` have been computed. Return those values.
+
+    `step`'s second tile must still be held.
+    """
     # Without a barrier's loop before it, ptxas moves the wait up, past the arithmetic that is meant to hide it.
     await_tile(pipeline, step, 1)
     return warpgroup_mma_wait(0, values)
 
 
 @gluon.constexpr_function
-def product_layout(cols: int) -> Any:
+def mma_layout(cols: int) -> Any:
+    """Return the register layout of a warpgroup's matrix product with `cols` columns."""
     return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, cols, 16])
 
 
 @gluon.constexpr_function
-def row_layout() -> Any:
-    """16 bytes of a row to each thread, for wide stores."""
+def store_layout() -> Any:
+    """Return the layout that gives each thread 16 bytes of a row, for wide stores."""
     return gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0])
 
 
 @gluon.jit
-def own_indices(COLS: gl.constexpr) -> Tile:
-    return gl.arange(0, OWN_ROWS, layout=gl.SliceLayout(1, product_layout(COLS)))
+def owned_row_indices(COLS: gl.constexpr) -> Tile:
+    """Return 0 to OWN_ROWS − 1, laid out along the rows of a matrix product with COLS columns."""
+    return gl.arange(0, OWN_ROWS, layout=gl.SliceLayout(1, mma_layout(COLS)))
 
 
 @gluon.jit
-def streamed_indices(COLS: gl.constexpr) -> Tile:
-    return gl.arange(0, COLS, layout=gl.SliceLayout(0, product_layout(COLS)))
+def streamed_column_indices(COLS: gl.constexpr) -> Tile:
+    """Return 0 to COLS − 1, laid out along the columns of a matrix product."""
+    return gl.arange(0, COLS, layout=gl.SliceLayout(0, mma_layout(COLS)))
 
 
 @gluon.jit
-def zeros(COLS: gl.constexpr) -> Tile:
-    return gl.zeros([OWN_ROWS, COLS], gl.float32, product_layout(COLS))
+def zero_accumulator(COLS: gl.constexpr) -> Tile:
+    """Return float32 zeros of shape [OWN_ROWS, COLS], laid out to accumulate a matrix product."""
+    return gl.zeros([OWN_ROWS, COLS], gl.float32, mma_layout(COLS))
 
 
 @gluon.jit
-def start_scores(owned: Shared, streamed: Shared) -> Any:
-    """Start owned·streamedᵀ, which runs on until it is waited for."""
-    return warpgroup_mma(owned, streamed.permute((1, 0)), zeros(streamed.shape[0]), use_acc=False, is_async=True)
+def start_score_mma(owned: Shared, streamed: Shared) -> Any:
+    """Start the asynchronous matrix product owned·streamedᵀ, and return the handle to wait for."""
+    return warpgroup_mma(
+        owned, streamed.permute((1, 0)), zero_accumulator(streamed.shape[0]), use_acc=False, is_async=True
+    )
 
 
 @gluon.jit
-def as_factor(weights: Tile, dtype: gl.constexpr) -> Tile:
-    """Round weights, as the left factor of a product. They stay in their registers."""
-    return gl.convert_layout(weights.to(dtype), gl.DotOperandLayout(0, product_layout(SIZE), 2), assert_trivial=True)
+def as_mma_operand(weights: Tile, dtype: gl.constexpr) -> Tile:
+    """Cast weights to `dtype`, laid out as the left operand of a matrix product. They stay in their registers."""
+    return gl.convert_layout(weights.to(dtype), gl.DotOperandLayout(0, mma_layout(HEAD_SIZE), 2), assert_trivial=True)
 
 
 @gluon.jit
-def store_owned(
+def store_owned_rows(
     base: Pointer, heads: Scalar, head: Scalar, start: Scalar, first: Scalar, end: Scalar, values: Tile
 ) -> None:
-    """Store rows `first` to `end` of the sequence at `start`, in a contiguous [tokens, heads, SIZE]."""
-    row = gl.arange(0, OWN_ROWS, layout=gl.SliceLayout(1, row_layout()))[:, None]
-    col = gl.arange(0, SIZE, layout=gl.SliceLayout(0, row_layout()))[None, :]
-    values = gl.convert_layout(values.to(base.dtype.element_ty), row_layout())
-    base += ((start + first).to(gl.int64) * heads + head) * SIZE
-    gl.store(base + (row * heads * SIZE + col), values, mask=row < end - first)
+    """Store a warpgroup's results for one head, from row `first` of the sequence at token `start`, up to row `end`.
+
+    `base` points to a contiguous [tokens, heads, HEAD_SIZE].
+    """
+    row = gl.arange(0, OWN_ROWS, layout=gl.SliceLayout(1, store_layout()))[:, None]
+    col = gl.arange(0, HEAD_SIZE, layout=gl.SliceLayout(0, store_layout()))[None, :]
+    values = gl.convert_layout(values.to(base.dtype.element_ty), store_layout())
+    base += ((start + first).to(gl.int64) * heads + head) * HEAD_SIZE
+    gl.store(base + (row * heads * HEAD_SIZE + col), values, mask=row < end - first)

@@ -1,4 +1,4 @@
-"""What attention over packed sequences asks on the host: about its arguments, its GPU and torch's settings."""
+"""Host-side checks for attention over packed sequences: of its arguments, its GPU and torch's settings."""
 
 from functools import cache
 
@@ -16,6 +16,7 @@ _HOPPER_SHARED_BYTES = 227 * 1024
 
 
 def require_packed(**tensors: torch.Tensor) -> None:
+    """Raise ValueError unless each tensor is [tokens, heads, size], within the kernels' limits on all three."""
     for name, tensor in tensors.items():
         shape = tensor.shape
         if len(shape) != 3 or not (shape[0] < MAX_TOKENS and shape[1] < _MAX_HEADS and 1 <= shape[2] <= MAX_HEAD_SIZE):
@@ -26,11 +27,13 @@ def require_packed(**tensors: torch.Tensor) -> None:
 
 
 def require_shape(name: str, tensor: torch.Tensor, shape: tuple[int, ...]) -> None:
+    """Raise ValueError unless the tensor has this shape."""
     if tensor.shape != shape:
         raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(tensor.shape)}")
 
 
 def require_integers(name: str, tensor: torch.Tensor, ndim: int, device: torch.device) -> None:
+    """Raise ValueError unless the tensor is int32 or int64, has `ndim` axes, and is on `device`."""
     if tensor.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"{name} must be int32 or int64, got {tensor.dtype}")
     if tensor.ndim != ndim:
@@ -39,30 +42,44 @@ def require_integers(name: str, tensor: torch.Tensor, ndim: int, device: torch.d
         raise ValueError(f"{name} must be on {device}, like the other tensors, got {tensor.device}")
 
 
-def is_fit_to_load(tensor: torch.Tensor) -> bool:
-    """Whether a tensor is laid out as well as a copy would be. Any other would compile a slower kernel of its own."""
-    (_, heads, size), (token_stride, head_stride, stride) = tensor.shape, tensor.stride()
-    is_dense = (token_stride, head_stride) == (heads * size, size)
-    is_aligned = (
-        0 < token_stride < _MAX_TOKEN_STRIDE and head_stride > 0 and not (token_stride % 16 or head_stride % 16)
-    )
-    return not tensor.numel() or (stride == 1 and not tensor.data_ptr() % 16 and (is_dense or is_aligned))
+def has_loadable_layout(tensor: torch.Tensor) -> bool:
+    """Return whether a [tokens, heads, size] tensor is aligned and strided as well as a contiguous copy would be.
+
+    Any other layout would compile a slower kernel of its own.
+    """
+    _, heads, size = tensor.shape
+    token_stride, head_stride, element_stride = tensor.stride()
+    if not tensor.numel():
+        return True
+    if element_stride != 1 or tensor.data_ptr() % 16:
+        return False
+    if (token_stride, head_stride) == (heads * size, size):
+        return True
+    strides_are_in_range = 0 < token_stride < _MAX_TOKEN_STRIDE and head_stride > 0
+    return strides_are_in_range and token_stride % 16 == 0 and head_stride % 16 == 0
 
 
-def made_fit_to_load(*tensors: torch.Tensor) -> list[torch.Tensor]:
-    return [it if is_fit_to_load(it) else it.new_empty(it.shape).copy_(it.detach()) for it in tensors]
+def with_loadable_layout(*tensors: torch.Tensor) -> list[torch.Tensor]:
+    """Return the tensors, with a contiguous copy in place of each whose layout the kernels cannot load well."""
+    return [
+        tensor if has_loadable_layout(tensor) else tensor.new_empty(tensor.shape).copy_(tensor.detach())
+        for tensor in tensors
+    ]
 
 
 def outer_strides(*tensors: torch.Tensor) -> list[int]:
+    """Return the token stride and the head stride of each [tokens, heads, size] tensor, in one flat list."""
     return [stride for tensor in tensors for stride in tensor.stride()[:2]]
 
 
 def allows_tf32(tensor: torch.Tensor) -> bool:
+    """Return whether the tensor is float32 on a GPU, and torch's settings allow TF32 for its products."""
     return tensor.dtype == torch.float32 and tensor.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 @cache
-def fits_large_tiles(device: torch.device) -> bool:
+def has_large_shared_memory(device: torch.device) -> bool:
+    """Return whether a device has an H100's shared memory for each program, which the large tiles need."""
     if INTERPRETED:
         return True  # so that the tile shapes of the main target are the ones checked without a GPU
     properties = torch.cuda.get_device_properties(device)
@@ -71,17 +88,19 @@ def fits_large_tiles(device: torch.device) -> bool:
 
 @cache
 def _is_hopper(device: torch.device) -> bool:
+    """Return whether the device is a Hopper GPU, and Triton is the release that the Gluon kernels were written for."""
     # Gluon changes from release to release, so its kernels are kept to the one that they have been run with.
-    is_known = triton.__version__.startswith("3.6.")
+    is_tested_triton = triton.__version__.startswith("3.6.")
     return (
-        is_known
+        is_tested_triton
         and device.type == "cuda"
         and not torch.version.hip
         and torch.cuda.get_device_capability(device)[0] == 9
     )
 
 
-def suits_hopper_kernels(*tensors: torch.Tensor) -> bool:
+def can_use_hopper_kernels(*tensors: torch.Tensor) -> bool:
+    """Return whether the Gluon kernels apply: on Hopper, to 16-bit tensors with heads of 128 and at least one token."""
     return _is_hopper(tensors[0].device) and all(
-        it.shape[2] == HOPPER_HEAD_SIZE and it.itemsize == 2 and len(it) for it in tensors
+        tensor.shape[2] == HOPPER_HEAD_SIZE and tensor.itemsize == 2 and len(tensor) for tensor in tensors
     )

@@ -1,6 +1,7 @@
-"""Which program computes which tile of which sequence.
+"""Build the plan: a table that says which program computes which tile of which sequence.
 
-The plan is built on the device from the true lengths, so a launch needs neither a host sync nor a bound on them.
+The plan is built on the device from the true lengths, so a launch needs neither a host sync nor a bound on them. Each
+of its slots holds one entry: a tile, its sequence, and that sequence's first token, length and targets.
 """
 
 import torch
@@ -8,34 +9,39 @@ import triton
 import triton.language as tl
 
 from .._launch import Pointer, Scalar, Tile, ceil_div, unspecialized_jit
-from .._prepared import Launch
+from .._prepared import PreparedLaunch
 
 MAX_TOKENS = 1 << 30  # positions are 32-bit, and two of them get added
 _FIELDS = tl.constexpr(5)
-_SEQUENCES_A_PROGRAM = 16
+_SEQUENCES_PER_PROGRAM = 16
 # Sequences are compared with all the others of their group, so this bounds the work for each.
-_SEQUENCES_A_GROUP = 1024
-_OTHERS_A_STEP = 128
+_SEQUENCES_PER_GROUP = 1024
+_OTHERS_PER_STEP = 128
 
 
 @triton.jit
-def _within(value: Tile, most: Tile) -> Tile:
-    """The host never sees offsets or lengths, so bad ones must not be able to lead outside the tensors."""
-    return tl.minimum(tl.maximum(value, 0), most)
+def _clamp(value: Tile, upper: Tile) -> Tile:
+    """Clamp values to the range from 0 to `upper`.
+
+    The host never sees offsets or lengths, so bad ones must not be able to lead outside the tensors.
+    """
+    return tl.minimum(tl.maximum(value, 0), upper)
 
 
 @triton.jit
-def _lengths(offsets_ptr: Pointer, lengths_ptr: Pointer, sequence: Tile, batch: Scalar, tokens: Scalar) -> Tile:
+def _load_lengths(offsets_ptr: Pointer, lengths_ptr: Pointer, sequence: Tile, batch: Scalar, tokens: Scalar) -> Tile:
+    """Load these sequences' lengths, from the offsets if those are given. Past the batch's end they are 0."""
     if offsets_ptr is not None:
         ends = tl.load(offsets_ptr + sequence + 1, mask=sequence < batch, other=0)
         given = ends - tl.load(offsets_ptr + sequence, mask=sequence < batch, other=0)
     else:
         given = tl.load(lengths_ptr + sequence, mask=sequence < batch, other=0)
-    return _within(given, tokens).to(tl.int32)
+    return _clamp(given, tokens).to(tl.int32)
 
 
 @triton.jit
-def _tiles(length: Tile, is_sequence: Tile, tile_rows: Scalar, fixed_rows: Scalar) -> Tile:
+def _count_tiles(length: Tile, is_sequence: Tile, tile_rows: Scalar, fixed_rows: Scalar) -> Tile:
+    """Return how many tiles of `tile_rows` cover each sequence's length, or its `fixed_rows` if that is set."""
     return (tl.where(is_sequence & (fixed_rows > 0), fixed_rows, length) + tile_rows - 1) // tile_rows
 
 
@@ -50,9 +56,10 @@ def _add_up_groups(
     fixed_rows: Scalar,
     GROUP: tl.constexpr,
 ) -> None:
+    """Store the total number of tokens and of tiles in one group of GROUP sequences."""
     sequence = tl.program_id(0) * GROUP + tl.arange(0, GROUP)
-    length = _lengths(offsets_ptr, lengths_ptr, sequence, batch, tokens)
-    tiles = _tiles(length, sequence < batch, tile_rows, fixed_rows)
+    length = _load_lengths(offsets_ptr, lengths_ptr, sequence, batch, tokens)
+    tiles = _count_tiles(length, sequence < batch, tile_rows, fixed_rows)
     tl.store(totals_ptr + 2 * tl.program_id(0), tl.sum(length.to(tl.int64)))
     tl.store(totals_ptr + 2 * tl.program_id(0) + 1, tl.sum(tiles.to(tl.int64)))
 
@@ -74,20 +81,21 @@ def _plan(
     OTHERS: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:
-    """Each sequence finds its slots by looking at the others of its group, which sorts them in one short launch.
+    """Write the plan's entries for OWN sequences, and a part of its spare slots and zeroed counters.
 
-    With several groups, `running_ptr` has the tokens and tiles up to the end of each.
+    Each sequence finds its slots by looking at the others of its group, OTHERS at a time, which sorts them in one short
+    launch. With several groups, `running_ptr` has the tokens and tiles up to the end of each.
     """
     sequence = tl.program_id(0) * OWN + tl.arange(0, OWN)[:, None]
-    length = _lengths(offsets_ptr, lengths_ptr, sequence, batch, tokens)
+    length = _load_lengths(offsets_ptr, lengths_ptr, sequence, batch, tokens)
     start = tl.full((OWN, 1), 0, tl.int64)
     first_slot = tl.full((OWN, 1), 0, tl.int64)
     slots_taken = tl.full((), 0, tl.int64)
     group = tl.program_id(0) * OWN // GROUP
     for first in range(group * GROUP, tl.minimum((group + 1) * GROUP, batch), OTHERS):
         other = first + tl.arange(0, OTHERS)[None, :]
-        other_length = _lengths(offsets_ptr, lengths_ptr, other, batch, tokens)
-        other_tiles = _tiles(other_length, other < batch, tile_rows, fixed_rows).to(tl.int64)
+        other_length = _load_lengths(offsets_ptr, lengths_ptr, other, batch, tokens)
+        other_tiles = _count_tiles(other_length, other < batch, tile_rows, fixed_rows).to(tl.int64)
         is_before = other < sequence
         if lengths_ptr is not None:
             start += tl.sum(tl.where(is_before, other_length.to(tl.int64), 0), axis=1, keep_dims=True)
@@ -103,13 +111,13 @@ def _plan(
 
     if offsets_ptr is not None:
         start += tl.load(offsets_ptr + sequence, mask=sequence < batch, other=0)
-    start = _within(start, tokens)
-    tiles = _tiles(length, sequence < batch, tile_rows, fixed_rows)
-    length = _within(length, tokens - start).to(tl.int32)
-    tiles_inside = _tiles(length, sequence < batch, tile_rows, fixed_rows)
+    start = _clamp(start, tokens)
+    tiles = _count_tiles(length, sequence < batch, tile_rows, fixed_rows)
+    length = _clamp(length, tokens - start).to(tl.int32)
+    tiles_inside = _count_tiles(length, sequence < batch, tile_rows, fixed_rows)
     targets = tl.full((OWN, 1), 0, tl.int32)
     if targets_ptr is not None:
-        targets = _within(tl.load(targets_ptr + sequence, mask=sequence < batch, other=0), length)
+        targets = _clamp(tl.load(targets_ptr + sequence, mask=sequence < batch, other=0), length)
     for first in range(0, tl.max(tiles), 16):
         tile = first + tl.arange(0, 16)[None, :]
         entry = (tl.where(tile < tiles_inside, tile, -1), sequence, start, length, targets)
@@ -126,7 +134,7 @@ def _plan(
 
 
 class Planner:
-    """Makes plans: an entry for each tile of each sequence, then a few spare ones, and last a row of zeroed counters.
+    """Builds plans: an entry for each tile of each sequence, then a few spare ones, and last a row of zeroed counters.
 
     The tiles cover a sequence's own length, or `fixed_rows` if that is set. `slots` counts the entries.
     """
@@ -134,48 +142,67 @@ class Planner:
     def __init__(
         self, batch: int, tokens: int, tile_rows: int, longest_first: bool = False, fixed_rows: int = 0
     ) -> None:
+        """Prepare the launches that plan `batch` sequences of `tokens` tokens in all, in tiles of `tile_rows`."""
         if fixed_rows:
             self.slots = batch * ceil_div(fixed_rows, tile_rows)
         else:
             self.slots = min((tokens + batch * (tile_rows - 1)) // tile_rows, tokens)
-        self._groups = ceil_div(batch, _SEQUENCES_A_GROUP)
-        self._add_up = Launch(_add_up_groups, self._groups, batch, tokens, tile_rows, fixed_rows, _SEQUENCES_A_GROUP)
-        self._fill = Launch(
+        self._groups = ceil_div(batch, _SEQUENCES_PER_GROUP)
+        self._add_up_groups = PreparedLaunch(
+            _add_up_groups, self._groups, batch, tokens, tile_rows, fixed_rows, _SEQUENCES_PER_GROUP
+        )
+        self._fill_plan = PreparedLaunch(
             _plan,
-            ceil_div(batch, _SEQUENCES_A_PROGRAM),
-            *(batch, tokens, self.slots, tile_rows, fixed_rows),
-            *(longest_first, _SEQUENCES_A_PROGRAM, _OTHERS_A_STEP, _SEQUENCES_A_GROUP),
+            ceil_div(batch, _SEQUENCES_PER_PROGRAM),
+            batch,
+            tokens,
+            self.slots,
+            tile_rows,
+            fixed_rows,
+            longest_first,
+            _SEQUENCES_PER_PROGRAM,
+            _OTHERS_PER_STEP,
+            _SEQUENCES_PER_GROUP,
         )
 
     def __call__(
         self, offsets: torch.Tensor | None, lengths: torch.Tensor | None, targets: torch.Tensor | None = None
     ) -> torch.Tensor:
-        """Plan sequences that are given as `offsets` or as `lengths`."""
-        offsets, lengths, targets = [it if it is None else it.contiguous() for it in (offsets, lengths, targets)]
-        given, running = lengths if offsets is None else offsets, None
+        """Build the plan on the device, for sequences that are given either as `offsets` or as `lengths`."""
+        if offsets is not None:
+            offsets = offsets.contiguous()
+        if lengths is not None:
+            lengths = lengths.contiguous()
+        if targets is not None:
+            targets = targets.contiguous()
+        given = lengths if offsets is None else offsets
         assert given is not None
+
+        running_totals = None
         if self._groups > 1:
-            self._add_up(totals := given.new_empty((self._groups, 2), dtype=torch.int64), offsets, lengths)
-            running = totals.cumsum(0)
+            totals = given.new_empty((self._groups, 2), dtype=torch.int64)
+            self._add_up_groups(totals, offsets, lengths)
+            running_totals = totals.cumsum(0)
         plan = given.new_empty(self.slots + 1, _FIELDS.value, dtype=torch.int32)
-        self._fill(plan, running, offsets, lengths, targets)
+        self._fill_plan(plan, running_totals, offsets, lengths, targets)
         return plan
 
 
 @triton.jit
-def entry_at(plan_ptr: Pointer, slot: Scalar) -> tuple[Scalar, ...]:
-    """A slot's tile (-1 if spare), its sequence, and that sequence's first token, length and targets."""
+def load_entry(plan_ptr: Pointer, slot: Scalar) -> tuple[Scalar, ...]:
+    """Load one slot of the plan: (tile or -1 if spare, sequence, its first token, its length, its targets)."""
     entry = plan_ptr + slot.to(tl.int64) * _FIELDS
     return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3), tl.load(entry + 4)
 
 
 @triton.jit
-def counter_at(plan_ptr: Pointer, slots: Scalar, NUMBER: tl.constexpr) -> Pointer:
+def counter_pointer(plan_ptr: Pointer, slots: Scalar, NUMBER: tl.constexpr) -> Pointer:
+    """Return the address of job counter NUMBER, in the row that follows the plan's last slot."""
     return plan_ptr + slots.to(tl.int64) * _FIELDS + NUMBER
 
 
 @triton.jit
-def planned_tile(plan_ptr: Pointer, heads: Scalar) -> tuple[Scalar, ...]:
-    """This program's head, and then its entry."""
-    tile, sequence, start, length, targets = entry_at(plan_ptr, tl.program_id(0) // heads)
+def load_program_entry(plan_ptr: Pointer, heads: Scalar) -> tuple[Scalar, ...]:
+    """Return this program's work from the plan: (head, tile or -1 if none, sequence, first token, length, targets)."""
+    tile, sequence, start, length, targets = load_entry(plan_ptr, tl.program_id(0) // heads)
     return (tl.program_id(0) % heads).to(tl.int64), tile, sequence.to(tl.int64), start.to(tl.int64), length, targets

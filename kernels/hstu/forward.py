@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 
 from .._launch import Pointer, Scalar
-from .._packed.plan import planned_tile
-from .._packed.tiles import dot, load_rows, padded, store_rows
-from .mask import keys_of_queries, sees, sequence_rule, tile_at, walk_over_keys
+from .._packed.plan import load_program_entry
+from .._packed.tiles import dot, load_rows, padded_width, store_rows
+from .mask import make_mask_rule, query_key_mask, tile_at_step, visible_key_ranges, walk_over_keys
 from .silu import TO_EXPONENT, TO_SILU, silu_and_slope
 
 
@@ -38,7 +38,11 @@ def hstu_forward(
     PLAIN: tl.constexpr,
     TF32: tl.constexpr,
 ) -> None:
-    head, tile, sequence, start, length, targets = planned_tile(plan_ptr, heads)
+    """Compute the output for one tile of OWNED queries of one head, streaming the keys and values that they attend to.
+
+    If `delta` is not 0, q and the output hold only the last `delta` rows of each sequence.
+    """
+    head, tile, sequence, start, length, targets = load_program_entry(plan_ptr, heads)
     if tile < 0:
         return
     rows = tl.where(delta > 0, delta, length)
@@ -50,18 +54,18 @@ def hstu_forward(
     k_ptr += start * k_token_stride + head * k_head_stride
     v_ptr += start * v_token_stride + head * v_head_stride
 
-    rule = sequence_rule(length, targets, causal, window, context, min_full)
-    seen = keys_of_queries(first_query + tl.arange(0, OWNED), rule)
-    steps, walk = walk_over_keys(seen, first_query, STREAMED)
-    out = tl.full((OWNED, padded(V)), 0.0, tl.float32)
+    rule = make_mask_rule(length, targets, causal, window, context, min_full)
+    key_ranges = visible_key_ranges(first_query + tl.arange(0, OWNED), rule)
+    steps, walk = walk_over_keys(key_ranges, first_query, STREAMED)
+    out = tl.full((OWNED, padded_width(V)), 0.0, tl.float32)
     # One loop with a branch, not one loop for each kind of tile: the pipeline of loads never has to drain.
     for step in range(steps):
-        first_key, unmasked = tile_at(step, walk, STREAMED)
+        first_key, unmasked = tile_at_step(step, walk, STREAMED)
         k = load_rows(k_ptr, k_token_stride, first_key, length, STREAMED, D)
         v = load_rows(v_ptr, v_token_stride, first_key, length, STREAMED, V)
         exponents = dot(q, tl.trans(k), None, TF32) * (alpha * TO_EXPONENT)
         if not unmasked:
-            exponents = tl.where(sees(seen, first_key + tl.arange(0, STREAMED), PLAIN), exponents, 0.0)
+            exponents = tl.where(query_key_mask(key_ranges, first_key + tl.arange(0, STREAMED), PLAIN), exponents, 0.0)
         out = dot(silu_and_slope(exponents, HAS_PTX=False)[0].to(v.dtype), v, out, TF32)
 
     # Scaling last keeps the weights clear of fp16's subnormals. A sequence shorter than delta lacks its first queries.

@@ -1,28 +1,30 @@
-"""Tile shapes and launches for HSTU. Shapes follow from dtype, head size and GPU, so no length recompiles."""
+"""Launch HSTU's kernels. Tiles follow from dtype, head size and GPU, so no length recompiles."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 import torch
 
-from .._compiling import opaque_to_compiler
+from .._compiling import custom_op_when_compiling
 from .._launch import next_power_of_2
 from .._packed import hopper
 from .._packed.host import (
     allows_tf32,
-    fits_large_tiles,
-    is_fit_to_load,
-    made_fit_to_load,
+    can_use_hopper_kernels,
+    has_large_shared_memory,
+    has_loadable_layout,
     outer_strides,
-    suits_hopper_kernels,
+    with_loadable_layout,
 )
 from .._packed.plan import Planner
 from .._packed.tiles import Tiling
-from .._prepared import Launch, once_for_each_form
+from .._prepared import PreparedLaunch, cache_by_tensor_metadata
 from .backward import hstu_backward_kv, hstu_backward_q
 from .forward import hstu_forward
 from .hopper import hstu_backward_on_hopper, hstu_forward_on_hopper
 
+# The forward pass, the backward pass for dq, and the backward pass for dk and dv.
 Pass = Literal["forward", "q", "kv"]
 
 # By the larger head size. Two programs on a multiprocessor let one use the tensor cores while the other takes SiLUs.
@@ -34,77 +36,158 @@ _LARGE_16_BIT: dict[int, dict[Pass, Tiling]] = {
 # These fit in 99 KB of shared memory.
 _SMALL_16_BIT = {64: Tiling(64, 64, 4, 2), 128: Tiling(64, 32, 4, 2), 256: Tiling(32, 32, 8, 2)}
 _FP32 = {64: Tiling(32, 32, 8, 2), 128: Tiling(32, 16, 8, 2), 256: Tiling(16, 16, 8, 1)}
-_ON_HOPPER: dict[Pass, hopper.Staging] = {
-    "forward": hopper.Staging(streamed=128, buffers=4, jobs=2),
-    "q": hopper.Staging(streamed=64, buffers=8, jobs=1),
-    "kv": hopper.Staging(streamed=64, buffers=8, jobs=1),
+_ON_HOPPER: dict[Pass, hopper.PipelineShape] = {
+    "forward": hopper.PipelineShape(streamed=128, buffers=4, jobs=2),
+    "q": hopper.PipelineShape(streamed=64, buffers=8, jobs=1),
+    "kv": hopper.PipelineShape(streamed=64, buffers=8, jobs=1),
 }
 # Few queries share each key, so the keys come from DRAM, and more copies under way hide that better.
-_DELTA_ON_HOPPER = hopper.Staging(streamed=64, buffers=8, jobs=2)
-_PORTABLE = {"forward": hstu_forward, "q": hstu_backward_q, "kv": hstu_backward_kv}
+_DELTA_ON_HOPPER = hopper.PipelineShape(streamed=64, buffers=8, jobs=2)
+_PORTABLE_KERNELS = {"forward": hstu_forward, "q": hstu_backward_q, "kv": hstu_backward_kv}
 
 
-def _tiling(which: Pass, q: torch.Tensor, v: torch.Tensor) -> Tiling:
+class _PassOptions(NamedTuple):
+    """The scalar options of a call. They travel as a plain tuple in this order, which is quicker to make."""
+
+    alpha: float
+    scale: float
+    longest_first: bool
+    causal: int
+    window: int
+    context: int
+    min_full: int
+
+    @property
+    def has_plain_mask(self) -> bool:
+        """Return whether the mask is causal with no window and no context, which takes fewer comparisons."""
+        return bool(self.causal and not self.window and not self.context)
+
+
+@dataclass
+class _PreparedPass:
+    """The launches of one pass, for operands with certain metadata: q, k and v, and in a backward pass dout."""
+
+    # The rows of one tile of the plan.
+    tile_rows: int
+    make_plan: Planner
+    launch: PreparedLaunch
+    # On Hopper, how many rows of each operand one TMA copy takes.
+    tma_rows: tuple[int, ...] = ()
+
+    def run(self, plan: torch.Tensor, operands: Sequence[torch.Tensor], *results: torch.Tensor) -> None:
+        """Launch the pass's kernel to fill `results`. On Hopper, the operands are passed as TMA descriptors."""
+        if self.tma_rows:
+            self.launch(plan, *map(hopper.make_tma_descriptor, operands, self.tma_rows), *results)
+        else:
+            self.launch(plan, *operands, *results)
+
+
+def _choose_tiling(which: Pass, q: torch.Tensor, v: torch.Tensor) -> Tiling:
+    """Return the portable kernel's tiling for a pass, by dtype, the larger head size and the GPU's shared memory."""
     size = next_power_of_2(max(q.shape[2], v.shape[2], 64))
     if q.dtype == torch.float32:
         return _FP32[size]
-    return _LARGE_16_BIT[size][which] if fits_large_tiles(q.device) else _SMALL_16_BIT[size]
+    return _LARGE_16_BIT[size][which] if has_large_shared_memory(q.device) else _SMALL_16_BIT[size]
 
 
-class _Prepared:
-    """One pass, for operands of one form: q, k and v, and in a backward pass dout."""
-
-    def __init__(
-        self, which: Pass, operands: Sequence[torch.Tensor], batch: int, options: tuple[Any, ...], delta: int
-    ) -> None:
-        (q, k, v, *_), (alpha, scale, longest_first, *mask) = operands, options
-        tiling, staging, heads = _tiling(which, q, v), _DELTA_ON_HOPPER if delta else _ON_HOPPER[which], q.shape[1]
-        causal, window, context, _ = mask
-        is_plain, is_on_hopper = bool(causal and not window and not context), suits_hopper_kernels(*operands)
-        self.rows = hopper.JOB_ROWS.value if is_on_hopper else tiling.owned
-        self.plan = Planner(batch, len(k), self.rows, longest_first, delta)
-        scalars, jobs = (heads, *[delta] * (which == "forward"), alpha, scale, *mask), self.plan.slots * heads
-        # How many rows of each operand the copy engine takes at once.
-        self._copied_rows: tuple[int, ...] = ()
-        if is_on_hopper:
-            own, other = hopper.OWN_ROWS.value, staging.streamed
-            self._copied_rows = (other, own, own, other) if which == "kv" else (own, other, other, own)
-            kernel = hstu_forward_on_hopper if which == "forward" else hstu_backward_on_hopper
-            rest = *[None] * (which == "q"), self.plan.slots, *scalars, is_plain, *staging[1:]
-            self._launch = Launch(kernel, hopper.programs_for(q.device, jobs), *rest)
-        else:
-            constants = q.shape[2], v.shape[2], tiling.owned, tiling.streamed, is_plain, allows_tf32(q)
-            strides = outer_strides(*operands)
-            self._launch = Launch(_PORTABLE[which], jobs, *strides, *scalars, *constants, **tiling.launch_options())
-
-    def __call__(self, plan: torch.Tensor, operands: Sequence[torch.Tensor], *results: torch.Tensor) -> None:
-        self._launch(
-            plan, *(map(hopper.descriptor, operands, self._copied_rows) if self._copied_rows else operands), *results
-        )
+def _common_arguments(which: Pass, heads: int, options: _PassOptions, delta: int) -> dict[str, Any]:
+    """Return, by name, the scalar arguments that a pass's portable kernel and its Hopper kernel both take."""
+    arguments = {
+        "heads": heads,
+        "alpha": options.alpha,
+        "scale": options.scale,
+        "causal": options.causal,
+        "window": options.window,
+        "context": options.context,
+        "min_full": options.min_full,
+        "PLAIN": options.has_plain_mask,
+    }
+    if which == "forward":
+        arguments["delta"] = delta
+    return arguments
 
 
-@once_for_each_form
-def _prepare(
+def _prepare_portable_pass(
+    which: Pass, operands: Sequence[torch.Tensor], batch: int, options: _PassOptions, delta: int
+) -> _PreparedPass:
+    """Prepare the launches of one pass with the Triton kernel that runs on any device."""
+    q, k, v = operands[:3]
+    heads = q.shape[1]
+    tiling = _choose_tiling(which, q, v)
+    planner = Planner(batch, k.shape[0], tiling.owned, options.longest_first, fixed_rows=delta)
+    launch = PreparedLaunch(
+        _PORTABLE_KERNELS[which],
+        planner.slots * heads,
+        *outer_strides(*operands),
+        D=q.shape[2],
+        V=v.shape[2],
+        OWNED=tiling.owned,
+        STREAMED=tiling.streamed,
+        TF32=allows_tf32(q),
+        **_common_arguments(which, heads, options, delta),
+        **tiling.launch_options(),
+    )
+    return _PreparedPass(tiling.owned, planner, launch)
+
+
+def _prepare_hopper_pass(
+    which: Pass, operands: Sequence[torch.Tensor], batch: int, options: _PassOptions, delta: int
+) -> _PreparedPass:
+    """Prepare the launches of one pass with the Gluon kernel for Hopper."""
+    q, k = operands[:2]
+    heads = q.shape[1]
+    pipeline = _DELTA_ON_HOPPER if delta else _ON_HOPPER[which]
+    planner = Planner(batch, k.shape[0], hopper.JOB_ROWS.value, options.longest_first, fixed_rows=delta)
+    arguments = _common_arguments(which, heads, options, delta)
+    if which == "q":
+        arguments["dv_ptr"] = None  # which makes the backward kernel compute dq
+    launch = PreparedLaunch(
+        hstu_forward_on_hopper if which == "forward" else hstu_backward_on_hopper,
+        hopper.persistent_program_count(q.device, planner.slots * heads),
+        slots=planner.slots,
+        BUFFERS=pipeline.buffers,
+        JOBS=pipeline.jobs,
+        **arguments,
+    )
+    if which == "kv":
+        query_rows, key_rows = pipeline.streamed, hopper.OWN_ROWS.value
+    else:
+        query_rows, key_rows = hopper.OWN_ROWS.value, pipeline.streamed
+    return _PreparedPass(hopper.JOB_ROWS.value, planner, launch, (query_rows, key_rows, key_rows, query_rows))
+
+
+@cache_by_tensor_metadata
+def _prepare_pass_if_loadable(
     which: Pass, batch: int, options: tuple[Any, ...], delta: int, _allows_tf32: bool, *operands: torch.Tensor
-) -> _Prepared | None:
-    """None says that an operand must be copied first."""
-    return _Prepared(which, operands, batch, options, delta) if all(map(is_fit_to_load, operands)) else None
+) -> _PreparedPass | None:
+    """Prepare the launches of one pass, or return None if an operand must first be copied into a better layout.
+
+    `_allows_tf32` serves only the cache's key.
+    """
+    if not all(map(has_loadable_layout, operands)):
+        return None
+    prepare = _prepare_hopper_pass if can_use_hopper_kernels(*operands) else _prepare_portable_pass
+    return prepare(which, operands, batch, _PassOptions(*options), delta)
 
 
-def _prepared(
+def _prepare_pass(
     which: Pass, operands: list[torch.Tensor], offsets: torch.Tensor, options: tuple[Any, ...], delta: int = 0
-) -> _Prepared:
-    """Give a pass, once any operand that needs it has been replaced by a copy."""
-    while not (found := _prepare(which, offsets.shape[0] - 1, options, delta, allows_tf32(operands[0]), *operands)):
-        operands[:] = made_fit_to_load(*operands)
-    return found
+) -> _PreparedPass:
+    """Return the launches of one pass. An operand with a poor layout is first replaced, in the list, by a copy."""
+    batch = offsets.shape[0] - 1
+    while not (
+        prepared := _prepare_pass_if_loadable(which, batch, options, delta, allows_tf32(operands[0]), *operands)
+    ):
+        operands[:] = with_loadable_layout(*operands)
+    return prepared
 
 
 def _empty_output(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any) -> torch.Tensor:
+    """Allocate the attention's output: a row for each of q's tokens and heads, as wide as v."""
     return q.new_empty(q.shape[0], q.shape[1], v.shape[2])
 
 
-@opaque_to_compiler("hstu_forward", fake=_empty_output)
+@custom_op_when_compiling("hstu_forward", fake=_empty_output)
 def forward(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -117,18 +200,24 @@ def forward(
     longest_first: bool,
     delta: int,
 ) -> torch.Tensor:
-    """`mask` is (causal, window, context, min_full). With `delta` = 0, q holds whole sequences."""
+    """Compute HSTU attention from validated arguments, without autograd.
+
+    `mask` is (causal, window, context, min_full). q holds the last `delta` rows of each sequence, or whole sequences if
+    `delta` is 0.
+    """
     out = _empty_output(q, k, v)
     if out.numel() == 0:
         return out
-    run = _prepared("forward", operands := [q, k, v], offsets, (alpha, scale, longest_first, *mask), delta)
-    run(run.plan(offsets, None, targets), operands, out)
+    operands = [q, k, v]
+    prepared = _prepare_pass("forward", operands, offsets, (alpha, scale, longest_first, *mask), delta)
+    prepared.run(prepared.make_plan(offsets, None, targets), operands, out)
     return out
 
 
 def _empty_gradients(
     wants_q: bool, wants_kv: bool, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Allocate dq, dk and dv. Those that are not wanted have no elements."""
     return (
         q.new_empty(q.shape if wants_q else 0),
         k.new_empty(k.shape if wants_kv else 0),
@@ -136,7 +225,7 @@ def _empty_gradients(
     )
 
 
-@opaque_to_compiler("hstu_backward", fake=_empty_gradients)
+@custom_op_when_compiling("hstu_backward", fake=_empty_gradients)
 def backward(
     wants_q: bool,
     wants_kv: bool,
@@ -151,21 +240,23 @@ def backward(
     mask: list[int],
     longest_first: bool,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The gradients of q, k and v; those not wanted have no elements."""
+    """Compute HSTU attention's gradients dq, dk and dv. Those that are not wanted have no elements."""
     dq, dk, dv = _empty_gradients(wants_q, wants_kv, q, k, v)
     if q.numel() == 0:
         return dq, dk, dv
-    operands, options = [q, k, v, dout], (alpha, scale, longest_first, *mask)
-    plans: dict[int, torch.Tensor] = {}  # passes that own equally many rows share one
+    operands = [q, k, v, dout]
+    options = (alpha, scale, longest_first, *mask)
+    plans: dict[int, torch.Tensor] = {}  # by their tiles' rows, so that passes with equal tiles share one
 
-    def run(which: Pass, *gradients: torch.Tensor) -> None:
-        prepared = _prepared(which, operands, offsets, options)
-        if prepared.rows not in plans:
-            plans[prepared.rows] = prepared.plan(offsets, None, targets)
-        prepared(plans[prepared.rows], operands, *gradients)
+    def run_pass(which: Pass, *gradients: torch.Tensor) -> None:
+        """Run one backward pass to fill these gradients, reusing the other pass's plan if it fits."""
+        prepared = _prepare_pass(which, operands, offsets, options)
+        if prepared.tile_rows not in plans:
+            plans[prepared.tile_rows] = prepared.make_plan(offsets, None, targets)
+        prepared.run(plans[prepared.tile_rows], operands, *gradients)
 
     if wants_q:
-        run("q", dq)
+        run_pass("q", dq)
     if wants_kv:
-        run("kv", dk, dv)
+        run_pass("kv", dk, dv)
     return dq, dk, dv

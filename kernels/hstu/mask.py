@@ -4,6 +4,7 @@ Positions never fall along a sequence, so a range of positions is a range of tok
 one interval of keys. A key is seen by itself and three intervals of queries: the context, its neighbours within the
 window, and the tail that ignores the window.
 
+A walk is the list of tiles that one program visits: every tile up to an end, but for two ranges that it jumps over.
 A PLAIN mask is causal, with no window and no context, and takes fewer comparisons.
 """
 
@@ -15,16 +16,17 @@ import triton.language as tl
 from .._launch import Scalar, Tile
 from .._packed.plan import MAX_TOKENS
 
-Rule: TypeAlias = tl.tuple  # one sequence's mask, from `sequence_rule`
-Walk: TypeAlias = tl.tuple  # the tiles that one program visits, from `_walk`
+MaskRule: TypeAlias = tl.tuple  # one sequence's mask, from `make_mask_rule`
+Walk: TypeAlias = tl.tuple  # the tiles that one program visits, from `_make_walk`
 
 _UNLIMITED = tl.constexpr(MAX_TOKENS)
 
 
 @triton.jit
-def sequence_rule(
+def make_mask_rule(
     length: Scalar, targets: Scalar, causal: Scalar, window: Scalar, context: Scalar, min_full: Scalar
-) -> Rule:
+) -> MaskRule:
+    """Combine the mask's options with one sequence's length and targets, into the tuple that describes its mask."""
     shift = tl.maximum(context - 1, 0)
     target_position = tl.maximum(length - shift - targets, 0)  # at 0 or below, the mask is the identity
     reach = tl.where(window > 0, window, _UNLIMITED)
@@ -34,16 +36,17 @@ def sequence_rule(
 
 @triton.jit
 def _first_token_at(position: Tile, layout: tl.tuple) -> Tile:
-    """The first token whose position is at least `position`, or the length if there is none."""
+    """Return the first token whose position is at least `position`, or the sequence's length if there is none."""
     length, shift, target_position = layout
     return tl.where(position <= 0, 0, tl.where(position > target_position, length, position + shift))
 
 
 @triton.jit
-def _walk(end: Scalar, skip_a: tl.tuple, skip_b: tl.tuple, unmasked: tl.tuple, TILE: tl.constexpr) -> Walk:
-    """Visit tokens up to `end`. From the first tile that would start inside either range, go on at that range's end.
+def _make_walk(end: Scalar, skip_a: tl.tuple, skip_b: tl.tuple, unmasked: tl.tuple, TILE: tl.constexpr) -> Walk:
+    """Return the number of steps and the walk for the tiles of tokens up to `end`, jumping over two ranges.
 
-    `skip_a` comes first.
+    From the first tile that would start inside either range, the walk goes on at that range's end. `skip_a` comes
+    first. Tiles within the range `unmasked` need no mask.
     """
     a_step = (skip_a[0] + TILE - 1) // TILE
     a_jump = tl.maximum(skip_a[1] - a_step * TILE, 0)
@@ -54,16 +57,16 @@ def _walk(end: Scalar, skip_a: tl.tuple, skip_b: tl.tuple, unmasked: tl.tuple, T
 
 
 @triton.jit
-def tile_at(step: Scalar, walk: Walk, TILE: tl.constexpr) -> tuple[Scalar, Scalar]:
-    """The first token of a step's tile, and whether every pair in that tile is visible."""
+def tile_at_step(step: Scalar, walk: Walk, TILE: tl.constexpr) -> tuple[Scalar, Scalar]:
+    """Return the first token of the tile at one step of a walk, and whether every pair in that tile is visible."""
     a_step, a_jump, b_step, b_jump, unmasked_from, unmasked_to = walk
     first = step * TILE + tl.where(a_step <= step, a_jump, 0) + tl.where(b_step <= step, b_jump, 0)
     return first, (first >= unmasked_from) & (first + TILE <= unmasked_to)
 
 
 @triton.jit
-def keys_of_queries(query: Tile, rule: Rule) -> tl.tuple:
-    """What each query sees."""
+def visible_key_ranges(query: Tile, rule: MaskRule) -> tl.tuple:
+    """Return (query, low, high): besides itself, each query attends to the keys from `low` up to `high`."""
     layout, causal, reach, context, full_position = rule
     length, shift, target_position = layout
     query = tl.minimum(query, length - 1)  # those before the start count as position 0
@@ -77,19 +80,19 @@ def keys_of_queries(query: Tile, rule: Rule) -> tl.tuple:
 
 
 @triton.jit
-def walk_over_keys(seen: tl.tuple, first: Scalar, KEYS: tl.constexpr) -> tuple[Scalar, Walk]:
-    """For the tile of queries from `first`: the number of steps, and the walk over their keys."""
-    query, low, high = seen
+def walk_over_keys(key_ranges: tl.tuple, first: Scalar, KEYS: tl.constexpr) -> tuple[Scalar, Walk]:
+    """Return the number of steps and the walk over the key tiles that the tile of queries from `first` attends to."""
+    query, low, high = key_ranges
     highest = tl.max(high, 0)
     end = tl.maximum(highest, tl.max(query, 0) + 1)
     # Targets do not see each other, which leaves a gap between the history and their own diagonal.
-    return _walk(end, (0, tl.min(low, 0)), (highest, first), (tl.max(low, 0), tl.min(high, 0)), KEYS)
+    return _make_walk(end, (0, tl.min(low, 0)), (highest, first), (tl.max(low, 0), tl.min(high, 0)), KEYS)
 
 
 @triton.jit
-def sees(seen: tl.tuple, keys: Tile, PLAIN: tl.constexpr) -> Tile:
-    """The mask, queries by keys."""
-    query, low, high = seen
+def query_key_mask(key_ranges: tl.tuple, keys: Tile, PLAIN: tl.constexpr) -> Tile:
+    """Return the [queries, keys] mask that is true where a query attends to a key."""
+    query, low, high = key_ranges
     key = keys[None, :]
     near = key < high[:, None]
     if not PLAIN:
@@ -98,8 +101,11 @@ def sees(seen: tl.tuple, keys: Tile, PLAIN: tl.constexpr) -> Tile:
 
 
 @triton.jit
-def queries_of_keys(key: Tile, rule: Rule) -> tl.tuple:
-    """What each key is seen by."""
+def attending_query_ranges(key: Tile, rule: MaskRule) -> tl.tuple:
+    """Return (key, context_end, low, high, tail), which say which queries attend to each key besides itself.
+
+    They are those before `context_end`, those from `low` up to `high`, and those from `tail` on.
+    """
     layout, causal, reach, context, full_position = rule
     length, shift, target_position = layout
     key = tl.minimum(key, length - 1)
@@ -113,19 +119,24 @@ def queries_of_keys(key: Tile, rule: Rule) -> tl.tuple:
 
 
 @triton.jit
-def walk_over_queries(viewers: tl.tuple, first: Scalar, length: Scalar, QUERIES: tl.constexpr) -> tuple[Scalar, Walk]:
-    """For the tile of keys from `first`: the number of steps, and the walk over their queries."""
-    key, context_end, low, high, tail = viewers
+def walk_over_queries(
+    query_ranges: tl.tuple, first: Scalar, length: Scalar, QUERIES: tl.constexpr
+) -> tuple[Scalar, Walk]:
+    """Return the number of steps and the walk over the query tiles that attend to the tile of keys from `first`."""
+    key, context_end, low, high, tail = query_ranges
     highest, tail_start = tl.max(tl.maximum(high, key + 1), 0), tl.min(tail, 0)
     end = tl.where(tail_start < length, length, highest)
     before = tl.max(context_end, 0), tl.minimum(tl.min(low, 0), first)
-    return _walk(end, before, (highest, tl.minimum(tail_start, end)), (tl.max(low, 0), tl.min(high, 0)), QUERIES)
+    return _make_walk(end, before, (highest, tl.minimum(tail_start, end)), (tl.max(low, 0), tl.min(high, 0)), QUERIES)
 
 
 @triton.jit
-def is_seen_by(viewers: tl.tuple, queries: Tile, PLAIN: tl.constexpr) -> Tile:
-    """The mask, keys by queries. It may admit queries past the end, which load as zeros and add nothing."""
-    key, context_end, low, high, tail = viewers
+def key_query_mask(query_ranges: tl.tuple, queries: Tile, PLAIN: tl.constexpr) -> Tile:
+    """Return the [keys, queries] mask that is true where a query attends to a key.
+
+    It may admit queries past the end, which load as zeros and add nothing.
+    """
+    key, context_end, low, high, tail = query_ranges
     query = queries[None, :]
     if PLAIN:
         end = tl.where(low < high, high, key + 1)

@@ -16,12 +16,12 @@ TO_EXPONENT = tl.constexpr(-1 / math.log(2))
 TO_SILU = tl.constexpr(-4 * math.log(2))
 TO_SLOPE = tl.constexpr(4.0)
 # An exponent at which σ is exactly 0, and with it the SiLU and its slope.
-HIDDEN = tl.constexpr(200.0)
+MASKED_EXPONENT = tl.constexpr(200.0)
 
 
 @triton.jit
 def silu_and_slope(exponents: Tile, HAS_PTX: tl.constexpr) -> tuple[Tile, Tile]:
-    """silu(s) / TO_SILU, and its derivative / TO_SLOPE.
+    """Return silu(s) / TO_SILU and its derivative / TO_SLOPE, for scores s given as `exponents` = s·TO_EXPONENT.
 
     The hardware's tanh is quicker still, but its error is absolute: a row whose scores are all very negative then comes
     out wrong, even in 16 bits.

@@ -10,19 +10,24 @@ import triton
 import triton.language as tl
 
 from .._launch import Pointer, Scalar, Tile, ceil_div, unspecialized_jit
-from .._prepared import Launch
+from .._prepared import PreparedLaunch
 from .geometry import Geometry
-from .normalization import probability_window
+from .normalization import load_probability_window
 from .tiling import THREADS, Patch, patch_shape, split_tile, tile_channels
 
 _WIDEST_WHOLE_FILTER = 3  # a wider one is taken a column at a time, which bounds the code and the registers
 _PATCH_OF_LONG_ROWS = 4, 4
-_MOST_REGISTERS = 168  # so that enough warps hide each other's loads
+_MAX_REGISTERS = 168  # so that enough warps hide each other's loads
 
 
 @triton.jit
-def _slide(totals: Patch, window: Patch, taps_ptr: Pointer, ROW_STEP: tl.constexpr, COL_STEP: tl.constexpr) -> Patch:
-    """totals[a][b] += taps[u, v] · window[a + u][b + v], for each tap that the window has room for."""
+def _accumulate_taps(
+    totals: Patch, window: Patch, taps_ptr: Pointer, ROW_STEP: tl.constexpr, COL_STEP: tl.constexpr
+) -> Patch:
+    """Convolve a window with a block of the filter's taps, and return `totals` plus the result.
+
+    That is totals[a][b] + Σ taps[u, v] · window[a + u][b + v], over each tap that the window has room for.
+    """
     for u in tl.static_range(len(window) - len(totals) + 1):
         for v in tl.static_range(len(window[0]) - len(totals[0]) + 1):
             tap = tl.load(taps_ptr + u * ROW_STEP + v * COL_STEP).to(tl.float32)
@@ -37,8 +42,8 @@ def _slide(totals: Patch, window: Patch, taps_ptr: Pointer, ROW_STEP: tl.constex
 
 
 @triton.jit
-def _joined(row: tl.tuple) -> Tile:
-    """Give one row of all the threads' patches as a tile, whose stores are then contiguous."""
+def _interleave_columns(row: tl.tuple) -> Tile:
+    """Interleave one row of every thread's patch (1, 2 or 4 columns) into a single tile, whose store is contiguous."""
     if len(row) == 4:
         row = tl.interleave(row[0], row[2]), tl.interleave(row[1], row[3])
     return tl.interleave(row[0], row[1]) if len(row) == 2 else row[0]
@@ -68,6 +73,10 @@ def _convolve(
     COLS: tl.constexpr,
     TAP_COLS: tl.constexpr,
 ) -> None:
+    """Compute one tile of the output: convolve the probabilities, add the bias, and store 0 above the diagonal.
+
+    The probabilities are rebuilt from the scores and their row statistics as they are loaded.
+    """
     index, left = split_tile(tl.num_programs(0) - 1 - tl.program_id(0), out_w, THREADS * COLS)  # longest rows first
     index, first_out = split_tile(index, group_outs, OUTS)
     batch_group, top = split_tile(index, out_h, ROWS)
@@ -84,7 +93,7 @@ def _convolve(
         plane = batch_group.to(tl.int64) * group_ins + in_in_group
         for v in range(0, FILTER.width, TAP_COLS):
             corner = plane, first_row, first_col + v * FILTER.dilation_w
-            window = probability_window(
+            window = load_probability_window(
                 scores_ptr,
                 statistics_ptr,
                 length,
@@ -94,7 +103,7 @@ def _convolve(
                 COLS + TAP_COLS - 1,
                 SPARSE,
             )
-            totals = _slide(totals, window, filter_ptr + v, FILTER.width, 1)
+            totals = _accumulate_taps(totals, window, filter_ptr + v, FILTER.width, 1)
         filter_ptr += FILTER.height * FILTER.width
 
     out_w = out_w // STORED_AT_ONCE * STORED_AT_ONCE  # the same value, which the compiler now knows to be a multiple
@@ -103,12 +112,12 @@ def _convolve(
     out_ptr = tl.multiple_of(out_ptr, (1, STORED_AT_ONCE * out_ptr.dtype.element_ty.itemsize))
     is_wanted = (out_in_group < group_outs) & (j < out_w)
     for a in tl.static_range(ROWS):
-        total = tl.where(j <= top + a, _joined(totals[a]) + bias, 0.0)
+        total = tl.where(j <= top + a, _interleave_columns(totals[a]) + bias, 0.0)
         tl.store(out_ptr + a * out_w, total, mask=is_wanted & (top + a < out_h))
 
 
 @triton.jit
-def _gradient_window(
+def _load_gradient_window(
     plane_ptr: Pointer,
     out_h: Scalar,
     out_w: Scalar,
@@ -117,7 +126,10 @@ def _gradient_window(
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
 ) -> Patch:
-    """A patch of the output's gradient, spread out by the stride. It is 0 between its values and past the triangle."""
+    """Load a patch of the output's gradient, spread out by the stride.
+
+    It is 0 between its values and outside the lower triangle.
+    """
     window: Patch = ()
     for a in tl.static_range(ROWS):
         strided_i = corner[0] + a * FILTER.dilation_h
@@ -154,6 +166,10 @@ def _convolve_transposed(
     COLS: tl.constexpr,
     TAP_COLS: tl.constexpr,
 ) -> None:
+    """Compute one tile of the probabilities' gradient, by convolving the output's gradient with the flipped filter.
+
+    Only the lower triangle is stored.
+    """
     index, left = split_tile(tl.num_programs(0) - 1 - tl.program_id(0), length, THREADS * COLS)
     index, first_in = split_tile(index, group_ins, INS)
     batch_group, top = split_tile(index, length, ROWS)
@@ -171,10 +187,10 @@ def _convolve_transposed(
     for _ in range(group_outs):
         for v in range(0, FILTER.width, TAP_COLS):
             corner = first_row, first_col + v * FILTER.dilation_w
-            window = _gradient_window(
+            window = _load_gradient_window(
                 plane_ptr, out_h, out_w, corner, FILTER, ROWS + FILTER.height - 1, COLS + TAP_COLS - 1
             )
-            totals = _slide(totals, window, last_tap_ptr - v, -FILTER.width, -1)
+            totals = _accumulate_taps(totals, window, last_tap_ptr - v, -FILTER.width, -1)
         plane_ptr += out_h.to(tl.int64) * out_w
         last_tap_ptr += group_ins * (FILTER.height * FILTER.width)
 
@@ -182,24 +198,54 @@ def _convolve_transposed(
     grad_ptr += ((batch_group.to(tl.int64) * group_ins + in_in_group) * length + top) * length + col
     for a in tl.static_range(ROWS):
         is_wanted = (in_in_group < group_ins) & (top + a < length) & (col <= top + a)
-        tl.store(grad_ptr + a * length, _joined(totals[a]), mask=is_wanted)
+        tl.store(grad_ptr + a * length, _interleave_columns(totals[a]), mask=is_wanted)
 
 
-def _launch(kernel: Any, geometry: Geometry, channels: int, size: tuple[int, int], *constants: Any) -> Launch:
-    (rows, cols), tile = patch_shape(geometry, _PATCH_OF_LONG_ROWS), tile_channels(channels)
-    tiles = ceil_div(channels, tile) * ceil_div(size[0], rows) * ceil_div(size[1], THREADS.value * cols)
-    tap_cols = kernel_w if (kernel_w := geometry.kernel_size[1]) <= _WIDEST_WHOLE_FILTER else 1
-    arguments = *geometry.kernel_arguments(), *constants, tile, rows, cols, tap_cols
-    return Launch(kernel, geometry.batch * geometry.groups * tiles, *arguments, num_warps=1, maxnreg=_MOST_REGISTERS)
+def _prepare_launch(
+    kernel: Any, geometry: Geometry, channels: int, size: tuple[int, int], **arguments: Any
+) -> PreparedLaunch:
+    """Prepare a launch of either convolution kernel, whose result has `channels` planes of `size` in each group."""
+    rows, cols = patch_shape(geometry, _PATCH_OF_LONG_ROWS)
+    channel_tiles = ceil_div(channels, tile_channels(channels))
+    tiles = channel_tiles * ceil_div(size[0], rows) * ceil_div(size[1], THREADS.value * cols)
+    filter_width = geometry.kernel_size[1]
+    return PreparedLaunch(
+        kernel,
+        geometry.batch * geometry.groups * tiles,
+        *geometry.kernel_arguments(),
+        ROWS=rows,
+        COLS=cols,
+        TAP_COLS=filter_width if filter_width <= _WIDEST_WHOLE_FILTER else 1,
+        num_warps=1,
+        maxnreg=_MAX_REGISTERS,
+        **arguments,
+    )
 
 
-def convolve(geometry: Geometry, has_bias: bool, sparse: bool) -> Launch:
-    """From the scores, their statistics, the weight and the bias or any tensor like it, fill in the output."""
-    cols = patch_shape(geometry, _PATCH_OF_LONG_ROWS)[1]
-    at_once = 1 if geometry.out_size[1] % cols else cols
-    return _launch(_convolve, geometry, geometry.group_outs, geometry.out_size, int(has_bias), sparse, at_once)
+def prepare_convolution(geometry: Geometry, has_bias: bool, sparse: bool) -> PreparedLaunch:
+    """Return the launch that computes the output, to be called with (scores, statistics, weight, bias, out).
+
+    Without a bias, any tensor of its dtype takes its place.
+    """
+    _, cols = patch_shape(geometry, _PATCH_OF_LONG_ROWS)
+    return _prepare_launch(
+        _convolve,
+        geometry,
+        geometry.group_outs,
+        geometry.out_size,
+        has_bias=int(has_bias),
+        SPARSE=sparse,
+        STORED_AT_ONCE=cols if geometry.out_size[1] % cols == 0 else 1,
+        OUTS=tile_channels(geometry.group_outs),
+    )
 
 
-def convolve_transposed(geometry: Geometry) -> Launch:
-    """From the output's gradient and the weight, fill in the probabilities' gradient below the diagonal."""
-    return _launch(_convolve_transposed, geometry, geometry.group_ins, (geometry.length,) * 2)
+def prepare_transposed_convolution(geometry: Geometry) -> PreparedLaunch:
+    """Return the launch that computes the probabilities' gradient, to be called with (grad_out, weight, grad).
+
+    It fills only the lower triangle of `grad`.
+    """
+    size = geometry.length, geometry.length
+    return _prepare_launch(
+        _convolve_transposed, geometry, geometry.group_ins, size, INS=tile_channels(geometry.group_ins)
+    )

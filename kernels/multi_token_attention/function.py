@@ -1,75 +1,89 @@
-"""The functional form, and its place in autograd."""
+"""Multi-token attention as a function, with its autograd."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from .._compiling import contiguous_like, opaque_to_compiler
+from .._compiling import custom_op_when_compiling, empty_contiguous_like
 from .._launch import needs_grad, no_second_derivative, require_floats
-from .._prepared import once_for_each_form
-from .convolution import convolve, convolve_transposed
-from .geometry import IntOrPair, as_pair, checked_geometry
-from .normalization import normalization_backward, row_statistics
-from .parameter_gradients import ParameterGradients
-
-_Pair = tuple[torch.Tensor, torch.Tensor]
+from .._prepared import PreparedLaunch, cache_by_tensor_metadata
+from .convolution import prepare_convolution, prepare_transposed_convolution
+from .geometry import IntOrPair, as_pair, check_geometry
+from .normalization import prepare_normalization_backward, prepare_row_statistics
+from .parameter_gradients import ParameterGradients, prepare_parameter_gradients
 
 
-class _Launches:
-    """For arguments of one form. No kernel here depends on a tensor's alignment."""
+@dataclass
+class _PreparedCall:
+    """The result shapes and all launches for one set of shapes and options. No kernel here depends on alignment."""
 
-    def __init__(
-        self,
-        scores: torch.Tensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
-        sparse: bool,
-        options: tuple[int, ...],
-    ) -> None:
-        require_floats(scores=scores, weight=weight, bias=bias)
-        geometry = checked_geometry(scores, weight, bias, *options)
-        self.out_shape, self.statistics_shape = (len(scores), len(weight), *geometry.out_size), (*scores.shape[:3], 2)
-        self.row_statistics, self.convolve = (
-            row_statistics(geometry, sparse),
-            convolve(geometry, bias is not None, sparse),
-        )
-        self.convolve_transposed = convolve_transposed(geometry)
-        self.normalization_backward = normalization_backward(geometry, sparse)
-        self.parameter_gradients = ParameterGradients(geometry, sparse)
+    out_shape: tuple[int, ...]
+    statistics_shape: tuple[int, ...]
+    row_statistics: PreparedLaunch
+    convolve: PreparedLaunch
+    convolve_transposed: PreparedLaunch
+    normalization_backward: PreparedLaunch
+    parameter_gradients: ParameterGradients
 
 
-_launches = once_for_each_form(_Launches)
+@cache_by_tensor_metadata
+def _prepare(
+    scores: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, sparse: bool, options: tuple[int, ...]
+) -> _PreparedCall:
+    """Validate the arguments, and prepare the launches of both the forward and the backward pass."""
+    require_floats(scores=scores, weight=weight, bias=bias)
+    geometry = check_geometry(scores, weight, bias, *options)
+    return _PreparedCall(
+        out_shape=(len(scores), len(weight), *geometry.out_size),
+        statistics_shape=(*scores.shape[:3], 2),
+        row_statistics=prepare_row_statistics(geometry, sparse),
+        convolve=prepare_convolution(geometry, bias is not None, sparse),
+        convolve_transposed=prepare_transposed_convolution(geometry),
+        normalization_backward=prepare_normalization_backward(geometry, sparse),
+        parameter_gradients=prepare_parameter_gradients(geometry, sparse),
+    )
 
 
 def _empty_results(
-    scores: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, _: bool, options: list[int]
-) -> _Pair:
-    out = scores.new_empty(
-        (scores.shape[0], weight.shape[0], *checked_geometry(scores, weight, bias, *options).out_size)
-    )
+    scores: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, sparse: bool, options: list[int]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Allocate the output and the row statistics that `_forward` returns, for torch.compile to trace with."""
+    out_size = check_geometry(scores, weight, bias, *options).out_size
+    out = scores.new_empty((scores.shape[0], weight.shape[0], *out_size))
     return out, scores.new_empty((*scores.shape[:3], 2), dtype=torch.float32)
 
 
-@opaque_to_compiler("multi_token_attention", fake=_empty_results)
+@custom_op_when_compiling("multi_token_attention", fake=_empty_results)
 def _forward(
     scores: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, sparse: bool, options: list[int]
-) -> _Pair:
-    launches = _launches(scores, weight, bias, sparse, tuple(options))
-    launches.row_statistics(scores, statistics := scores.new_empty(*launches.statistics_shape, dtype=torch.float32))
-    bias = weight if bias is None else bias  # never read, where None would compile another kernel
-    launches.convolve(scores, statistics, weight, bias, out := scores.new_empty(*launches.out_shape))
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Compute multi-token attention without autograd. Return the output, and the row statistics for the backward pass.
+
+    `options` is the number of groups, and then two numbers each for the stride, the padding and the dilation.
+    """
+    prepared = _prepare(scores, weight, bias, sparse, tuple(options))
+    statistics = scores.new_empty(*prepared.statistics_shape, dtype=torch.float32)
+    prepared.row_statistics(scores, statistics)
+    if bias is None:
+        bias = weight  # it is never read, and None would compile another kernel
+    out = scores.new_empty(*prepared.out_shape)
+    prepared.convolve(scores, statistics, weight, bias, out)
     return out, statistics
 
 
 def _empty_gradients(scores: torch.Tensor, weight: torch.Tensor, *others: Any) -> list[torch.Tensor]:
+    """Allocate the gradients that `_backward` returns for the same arguments, for torch.compile to trace with."""
     *_, for_scores, for_parameters = others
-    return [contiguous_like(scores)] * for_scores + [
-        contiguous_like(weight),
-        weight.new_empty(weight.shape[0]),
-    ] * for_parameters
+    gradients = []
+    if for_scores:
+        gradients.append(empty_contiguous_like(scores))
+    if for_parameters:
+        gradients += [empty_contiguous_like(weight), weight.new_empty(weight.shape[0])]
+    return gradients
 
 
-@opaque_to_compiler("multi_token_attention_backward", fake=_empty_gradients)
+@custom_op_when_compiling("multi_token_attention_backward", fake=_empty_gradients)
 def _backward(
     scores: torch.Tensor,
     weight: torch.Tensor,
@@ -80,17 +94,20 @@ def _backward(
     for_scores: bool,
     for_parameters: bool,
 ) -> list[torch.Tensor]:
-    """Give those that are wanted of the scores' gradient, and the weight's and the bias's."""
-    launches = _launches(scores, weight, None, sparse, tuple(options))
-    of_parameters = launches.parameter_gradients(scores, statistics, grad_out) if for_parameters else ()
+    """Return the scores' gradient if `for_scores`, followed by the weight's and the bias's if `for_parameters`."""
+    prepared = _prepare(scores, weight, None, sparse, tuple(options))
+    parameter_gradients = prepared.parameter_gradients(scores, statistics, grad_out) if for_parameters else ()
     if not for_scores:
-        return [*of_parameters]
-    launches.convolve_transposed(grad_out, weight, grad_scores := contiguous_like(scores))
-    launches.normalization_backward(scores, statistics, grad_scores)
-    return [grad_scores, *of_parameters]
+        return [*parameter_gradients]
+    grad_scores = empty_contiguous_like(scores)
+    prepared.convolve_transposed(grad_out, weight, grad_scores)
+    prepared.normalization_backward(scores, statistics, grad_scores)
+    return [grad_scores, *parameter_gradients]
 
 
 class _MultiTokenAttentionFunction(torch.autograd.Function):
+    """The autograd function of `multi_token_attention`."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -100,6 +117,7 @@ class _MultiTokenAttentionFunction(torch.autograd.Function):
         sparse: bool,
         options: list[int],
     ) -> torch.Tensor:
+        """Compute the output, and save the scores, the weight and the row statistics for the backward pass."""
         out, statistics = _forward(scores, weight, bias, sparse, options)
         ctx.save_for_backward(scores, weight, statistics)
         ctx.options = sparse, options
@@ -108,14 +126,18 @@ class _MultiTokenAttentionFunction(torch.autograd.Function):
     @staticmethod
     @no_second_derivative
     def backward(ctx: Any, grad_out: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        """Return the gradients of those of the scores, the weight and the bias that need one, and None for the rest."""
         for_scores, for_weight, for_bias = ctx.needs_input_grad[:3]
-        (scores, weight, statistics), (sparse, options) = ctx.saved_tensors, ctx.options
-        wanted = for_scores, for_weight or for_bias
-        found = _backward(scores, weight, statistics, grad_out.contiguous(), sparse, options, *wanted)
+        scores, weight, statistics = ctx.saved_tensors
+        sparse, options = ctx.options
+        for_parameters = for_weight or for_bias
+        gradients = _backward(
+            scores, weight, statistics, grad_out.contiguous(), sparse, options, for_scores, for_parameters
+        )
         return (
-            found[0] if for_scores else None,
-            found[-2] if for_weight else None,
-            found[-1] if for_bias else None,
+            gradients[0] if for_scores else None,
+            gradients[-2] if for_weight else None,
+            gradients[-1] if for_bias else None,
             None,
             None,
         )
@@ -131,7 +153,7 @@ def multi_token_attention(
     groups: int = 1,
     sparse: bool = False,
 ) -> torch.Tensor:
-    """Normalizes the lower triangle of `scores` row by row, convolves it, and zeroes the result above the diagonal.
+    """Normalize the lower triangle of `scores` row by row, convolve it, and zero the result above the diagonal.
 
     `scores` is [batch, channels, L, L], queries by keys, with any strides. `sparse` picks sparsemax over softmax. The
     other arguments and the result's shape are those of `torch.nn.functional.conv2d`. With centred padding, an output

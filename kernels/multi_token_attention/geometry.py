@@ -9,7 +9,7 @@ IntOrPair: TypeAlias = int | Sequence[int]
 
 
 class Filter(NamedTuple):
-    """What the convolution kernels are compiled for."""
+    """The filter's size, stride and dilation, which the convolution kernels are compiled for."""
 
     height: int
     width: int
@@ -20,7 +20,10 @@ class Filter(NamedTuple):
 
 
 class Geometry(NamedTuple):
-    """Pairs are (along the queries, along the keys)."""
+    """The sizes and convolution options of one call. Pairs are (along the queries, along the keys).
+
+    `group_ins` and `group_outs` are the input and output channels of one group.
+    """
 
     batch: int
     groups: int
@@ -35,16 +38,17 @@ class Geometry(NamedTuple):
 
     @property
     def rows(self) -> int:
-        """Of the scores, over all their planes."""
+        """Return the number of rows of scores, over the whole batch and all channels."""
         return self.batch * self.groups * self.group_ins * self.length
 
     def kernel_arguments(self) -> tuple[Any, ...]:
-        """What each convolution kernel takes after its pointers."""
+        """Return the sizes, the padding and the `Filter`, in the order in which every convolution kernel takes them."""
         sizes = (self.groups, self.group_ins, self.group_outs, self.length, *self.out_size, *self.padding)
         return (*sizes, Filter(*self.kernel_size, *self.stride, *self.dilation))
 
 
 def as_pair(name: str, value: IntOrPair, least: int) -> tuple[int, int]:
+    """Return an integer or a pair of integers as a pair. Raise ValueError unless both are at least `least`."""
     pair: Any = (value, value) if isinstance(value, int) else value
     if isinstance(pair, (tuple, Sequence)) and len(pair) == 2:
         first, second = pair
@@ -54,20 +58,24 @@ def as_pair(name: str, value: IntOrPair, least: int) -> tuple[int, int]:
 
 
 def require_groups(groups: int, in_channels: int, out_channels: int) -> None:
+    """Raise ValueError unless both channel counts are positive, and `groups` divides them."""
     if min(in_channels, out_channels) < 1:
         raise ValueError(f"the channel counts must be positive, got {in_channels} in and {out_channels} out")
     if not isinstance(groups, int | torch.SymInt) or groups < 1 or in_channels % groups or out_channels % groups:
         raise ValueError(f"groups must divide the {in_channels} input and {out_channels} output channels, got {groups}")
 
 
-def checked_geometry(
+def check_geometry(
     scores: torch.Tensor,
     weight: torch.Tensor,
     bias: torch.Tensor | None,
     groups: int,
     *pairs: int,
 ) -> Geometry:
-    """`pairs` are the stride, the padding and the dilation."""
+    """Return the sizes of a call, or raise ValueError if its tensors' shapes and its options do not fit together.
+
+    `pairs` has two numbers each for the stride, the padding and the dilation.
+    """
     if scores.ndim != 4 or scores.shape[2] != scores.shape[3] or scores.shape[2] == 0:
         raise ValueError(f"scores must be [batch, channels, L, L] with L > 0, got shape {tuple(scores.shape)}")
     if weight.ndim != 4 or weight.numel() == 0:

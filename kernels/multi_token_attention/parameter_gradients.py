@@ -5,21 +5,24 @@ sums over its own pixels in registers, and the shares are added in a fixed order
 """
 
 import math
+from dataclasses import dataclass
 
 import torch
 import triton.language as tl
 
 from .._launch import Pointer, Scalar, ceil_div, unspecialized_jit
-from .._prepared import Launch
+from .._prepared import PreparedLaunch
 from .geometry import Geometry
-from .normalization import probability_window
+from .normalization import load_probability_window
 from .tiling import THREADS, Patch, has_long_rows, patch_shape, split_tile, tile_channels
 
 _PATCH_OF_LONG_ROWS = 2, 4
-_MOST_REGISTERS = 128  # so that enough warps hide each other's loads
-_MOST_TAPS, _MOST_TAPS_IN_ALL = 4, 9  # of one column of the filter, and of several
-_SHARES_A_STEP = 1024
-_PROGRAMS = 4096  # fills a large GPU several times over, and bounds the partial sums' memory
+_MAX_REGISTERS = 128  # so that enough warps hide each other's loads
+# A program's block of the filter has at most so many taps in one column, and in all.
+_MAX_TAPS_PER_COLUMN = 4
+_MAX_TAPS = 9
+_SHARES_PER_STEP = 1024
+_TARGET_PROGRAMS = 4096  # fills a large GPU several times over, and bounds the partial sums' memory
 
 
 @unspecialized_jit
@@ -47,6 +50,10 @@ def _partial_gradients(
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
+    """Sum the gradients of one block of weights, and of their biases, over one share of the output's pixels.
+
+    The partial sums are stored as [weights + biases, shares].
+    """
     index, first_v = split_tile(tl.program_id(0), FILTER.width, TAP_COLS)
     index, first_u = split_tile(index, FILTER.height, TAPS)
     index, in_in_group = split_tile(index, group_ins, 1)
@@ -80,7 +87,7 @@ def _partial_gradients(
                     bias_sums += values[b]
                 grad_outs += (values,)
             corner = plane, row, j * FILTER.stride_w - padding_w + first_v * FILTER.dilation_w
-            window = probability_window(
+            window = load_probability_window(
                 scores_ptr, statistics_ptr, length, corner, FILTER, ROWS + TAPS - 1, COLS + TAP_COLS - 1, SPARSE
             )
             added: tl.tuple = ()
@@ -107,6 +114,7 @@ def _partial_gradients(
 def _add_shares(
     partials_ptr: Pointer, weight_ptr: Pointer, bias_ptr: Pointer, weights: Scalar, shares: Scalar, STEP: tl.constexpr
 ) -> None:
+    """Add up one parameter's partial sums, and store the total as that weight's or bias's gradient."""
     parameter = tl.program_id(0).to(tl.int64)
     totals = tl.full((STEP,), 0.0, tl.float32)
     for first in range(0, shares, STEP):
@@ -118,34 +126,64 @@ def _add_shares(
         tl.store(bias_ptr + (parameter - weights), tl.sum(totals))
 
 
+@dataclass
 class ParameterGradients:
-    """Gives the weight's and the bias's."""
+    """The two launches that compute the gradients of the weight and the bias, and the shapes of what they fill."""
 
-    def __init__(self, geometry: Geometry, sparse: bool) -> None:
-        kernel_h, kernel_w = geometry.kernel_size
-        outs = tile_channels(geometry.group_outs)
-        (rows, cols), tap_blocks = patch_shape(geometry, _PATCH_OF_LONG_ROWS), ceil_div(kernel_h, _MOST_TAPS)
-        taps = ceil_div(kernel_h, tap_blocks)
-        tap_cols = kernel_w if has_long_rows(geometry) and taps * kernel_w <= _MOST_TAPS_IN_ALL else 1
-        channel_blocks = geometry.groups * ceil_div(geometry.group_outs, outs) * geometry.group_ins
-        blocks = channel_blocks * tap_blocks * kernel_w // tap_cols
-        bands = geometry.batch * ceil_div(geometry.out_size[0], rows)
-        wanted = ceil_div(_PROGRAMS, blocks)
-        # Too few bands are split by columns.
-        parts = max(min(wanted // max(bands, 1), geometry.out_size[1] // (THREADS.value * cols)), 1)
-        shares = min(wanted, bands) * parts
-
-        self._biases = geometry.groups * geometry.group_outs
-        self._weight_shape = self._biases, geometry.group_ins, kernel_h, kernel_w
-        weights = math.prod(self._weight_shape)
-        self._partials_shape = weights + self._biases, shares
-        arguments = bands, shares, parts, *geometry.kernel_arguments(), sparse, outs, taps, tap_cols, rows, cols
-        self._partial = Launch(_partial_gradients, shares * blocks, *arguments, num_warps=1, maxnreg=_MOST_REGISTERS)
-        self._add = Launch(_add_shares, weights + self._biases, weights, shares, _SHARES_A_STEP)
+    weight_shape: tuple[int, ...]
+    biases: int
+    partials_shape: tuple[int, int]
+    compute_partials: PreparedLaunch
+    add_partials: PreparedLaunch
 
     def __call__(
         self, scores: torch.Tensor, statistics: torch.Tensor, grad_out: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        self._partial(scores, statistics, grad_out, partials := statistics.new_empty(*self._partials_shape))
-        self._add(partials, weight := scores.new_empty(*self._weight_shape), bias := scores.new_empty(self._biases))
-        return weight, bias
+        """Compute and return the gradients of the weight and the bias."""
+        partials = statistics.new_empty(*self.partials_shape)
+        self.compute_partials(scores, statistics, grad_out, partials)
+        grad_weight = scores.new_empty(*self.weight_shape)
+        grad_bias = scores.new_empty(self.biases)
+        self.add_partials(partials, grad_weight, grad_bias)
+        return grad_weight, grad_bias
+
+
+def prepare_parameter_gradients(geometry: Geometry, sparse: bool) -> ParameterGradients:
+    """Prepare the launches for the gradients of the weight and the bias, with their work split to fill the GPU."""
+    # Split the weights into blocks, of `outs` output channels by `taps` × `tap_cols` of one input channel's filter.
+    kernel_h, kernel_w = geometry.kernel_size
+    outs = tile_channels(geometry.group_outs)
+    tap_blocks = ceil_div(kernel_h, _MAX_TAPS_PER_COLUMN)
+    taps = ceil_div(kernel_h, tap_blocks)
+    tap_cols = kernel_w if has_long_rows(geometry) and taps * kernel_w <= _MAX_TAPS else 1
+    channel_blocks = geometry.groups * ceil_div(geometry.group_outs, outs) * geometry.group_ins
+    blocks = channel_blocks * tap_blocks * kernel_w // tap_cols
+
+    # Split the output into shares, made of bands of rows. If bands are too few, each is cut into parts by columns.
+    rows, cols = patch_shape(geometry, _PATCH_OF_LONG_ROWS)
+    bands = geometry.batch * ceil_div(geometry.out_size[0], rows)
+    wanted_shares = ceil_div(_TARGET_PROGRAMS, blocks)
+    parts = max(min(wanted_shares // max(bands, 1), geometry.out_size[1] // (THREADS.value * cols)), 1)
+    shares = min(wanted_shares, bands) * parts
+
+    biases = geometry.groups * geometry.group_outs
+    weight_shape = biases, geometry.group_ins, kernel_h, kernel_w
+    weights = math.prod(weight_shape)
+    compute_partials = PreparedLaunch(
+        _partial_gradients,
+        shares * blocks,
+        bands,
+        shares,
+        parts,
+        *geometry.kernel_arguments(),
+        SPARSE=sparse,
+        OUTS=outs,
+        TAPS=taps,
+        TAP_COLS=tap_cols,
+        ROWS=rows,
+        COLS=cols,
+        num_warps=1,
+        maxnreg=_MAX_REGISTERS,
+    )
+    add_partials = PreparedLaunch(_add_shares, weights + biases, weights, shares, _SHARES_PER_STEP)
+    return ParameterGradients(weight_shape, biases, (weights + biases, shares), compute_partials, add_partials)

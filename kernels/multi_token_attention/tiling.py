@@ -1,4 +1,4 @@
-"""How the kernels are compiled and how they split their work."""
+"""Split the work of the convolution kernels into tiles for programs, and patches for threads."""
 
 from typing import TypeAlias
 
@@ -12,13 +12,17 @@ from .geometry import Geometry
 Patch: TypeAlias = tl.tuple
 
 THREADS = tl.constexpr(32)  # a program is one warp
-_MOST_CHANNELS_A_TILE = 4
+_MAX_CHANNELS_PER_TILE = 4
 _PATCH_OF_SHORT_ROWS = 2, 1
 _SHORTEST_LONG_ROW = 512
 
 
 def patch_shape(geometry: Geometry, of_long_rows: tuple[int, int]) -> tuple[int, int]:
-    """Neighbours share most of what they load, unless a stride or a dilation sets their windows apart."""
+    """Return how many rows and columns of results one thread computes: `of_long_rows` for long rows, or else fewer.
+
+    Neighbours share most of what they load. Along an axis where a stride or a dilation sets their windows apart, the
+    patch has size 1.
+    """
     largest = of_long_rows if has_long_rows(geometry) else _PATCH_OF_SHORT_ROWS
     axes = zip(largest, geometry.stride, geometry.dilation, strict=True)
     rows, cols = (size if stride == dilation == 1 else 1 for size, stride, dilation in axes)
@@ -26,17 +30,18 @@ def patch_shape(geometry: Geometry, of_long_rows: tuple[int, int]) -> tuple[int,
 
 
 def has_long_rows(geometry: Geometry) -> bool:
-    """Whether wide tiles pay. On short rows they leave much of the GPU idle."""
+    """Return whether the rows are long enough for wide tiles, which on short rows leave much of the GPU idle."""
     return geometry.length >= _SHORTEST_LONG_ROW
 
 
 def tile_channels(channels: int) -> int:
-    return min(next_power_of_2(channels), _MOST_CHANNELS_A_TILE)
+    """Return how many channels one program handles: their number rounded up to a power of 2, up to a limit."""
+    return min(next_power_of_2(channels), _MAX_CHANNELS_PER_TILE)
 
 
 @triton.jit
 def split_tile(index: Scalar, size: Scalar, TILE: tl.constexpr) -> tuple[Scalar, Scalar]:
-    """Peels one tiled axis off a flat program index: what is left of the index, and where the tile starts.
+    """Split one tiled axis off a flat program index. Return the remaining index, and where this program's tile starts.
 
     Grids are flat because CUDA limits their other two axes to 65,535.
     """

@@ -4,23 +4,27 @@ from collections.abc import Callable
 
 import torch
 
-from .._compiling import opaque_to_compiler
+from .._compiling import custom_op_when_compiling
 from .._launch import FLOAT_DTYPES, require_floats
 from .._packed.host import (
     allows_tf32,
-    is_fit_to_load,
-    made_fit_to_load,
+    has_loadable_layout,
     require_integers,
     require_packed,
     require_shape,
+    with_loadable_layout,
 )
-from .._prepared import once_for_each_form
-from .launch import Prefill
+from .._prepared import cache_by_tensor_metadata
+from .launch import prepare_prefill
 
 
 def _require_caches(
     k: torch.Tensor, k_cache: torch.Tensor, v_cache: torch.Tensor, block_size: int, chunked: bool
 ) -> None:
+    """Raise ValueError unless both paged caches have shapes that fit `k` and `block_size`, and are not expanded views.
+
+    `chunked` says that the key cache has the new, five-dimensional layout.
+    """
     _, kv_heads, size = k.shape
     if block_size <= 0:
         raise ValueError(f"block_size must be positive, got {block_size}")
@@ -41,6 +45,7 @@ def _require_caches(
 
 
 def _require_tables(q: torch.Tensor, lengths: torch.Tensor, tables: torch.Tensor, block_size: int) -> None:
+    """Raise ValueError unless the lengths and block tables are integer tensors that match, with room for q's tokens."""
     require_integers("context_lengths", lengths, 1, q.device)
     require_integers("block_tables", tables, 2, q.device)
     require_shape("block_tables", tables, (len(lengths), tables.shape[1]))
@@ -51,7 +56,26 @@ def _require_tables(q: torch.Tensor, lengths: torch.Tensor, tables: torch.Tensor
         )
 
 
-@once_for_each_form
+def _require_slopes(q: torch.Tensor, slopes: torch.Tensor) -> None:
+    """Raise ValueError unless there is one floating-point ALiBi slope for each of q's heads, on q's device."""
+    require_shape("alibi_slopes", slopes, (q.shape[1],))
+    if slopes.dtype not in FLOAT_DTYPES or slopes.device != q.device:
+        raise ValueError(
+            f"alibi_slopes must be float32, bfloat16 or float16 on {q.device}, got {slopes.dtype} on {slopes.device}"
+        )
+
+
+def _require_output(q: torch.Tensor, output: torch.Tensor) -> None:
+    """Raise ValueError unless the output is contiguous, and shaped like q with or without its heads flattened."""
+    tokens, heads, size = q.shape
+    if output.shape not in ((tokens, heads * size), q.shape) or not output.is_contiguous():
+        raise ValueError(
+            f"output must be contiguous, of shape {(tokens, heads * size)} or {tuple(q.shape)}, "
+            f"got shape {tuple(output.shape)} with strides {output.stride()}"
+        )
+
+
+@cache_by_tensor_metadata
 def _prepare(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -67,7 +91,10 @@ def _prepare(
     chunked: bool,
     _allows_tf32: bool,
 ) -> Callable[..., None] | None:
-    """Check the arguments, and give their launches. None says that q, k or v must be copied first."""
+    """Validate the arguments, and return a function that launches prefill's kernels on tensors like these.
+
+    Return None if q, k or v must first be copied into a better layout. `_allows_tf32` serves only the cache's key.
+    """
     require_floats(q=q, k=k, v=v, k_cache=k_cache, v_cache=v_cache, output=output)
     require_packed(q=q, k=k, v=v)
     tokens, heads, size = q.shape
@@ -78,25 +105,18 @@ def _prepare(
     _require_caches(k, k_cache, v_cache, block_size, chunked)
     _require_tables(q, lengths, tables, block_size)
     if slopes is not None:
-        require_shape("alibi_slopes", slopes, (heads,))
-        if slopes.dtype not in FLOAT_DTYPES or slopes.device != q.device:
-            raise ValueError(
-                f"alibi_slopes must be float32, bfloat16 or float16 on {q.device}, "
-                f"got {slopes.dtype} on {slopes.device}"
-            )
-    if output.shape not in ((tokens, heads * size), q.shape) or not output.is_contiguous():
-        raise ValueError(
-            f"output must be contiguous, of shape {(tokens, heads * size)} or {tuple(q.shape)}, "
-            f"got shape {tuple(output.shape)} with strides {output.stride()}"
-        )
+        _require_slopes(q, slopes)
+    _require_output(q, output)
     if not tokens:
         return lambda *_: None
-    if not all(map(is_fit_to_load, (q, k, v))):
+    if not all(map(has_loadable_layout, (q, k, v))):
         return None
-    return Prefill(q, k, v, k_cache, v_cache, tables, slopes is not None, size**-0.5 if sm_scale is None else sm_scale)
+    if sm_scale is None:
+        sm_scale = size**-0.5
+    return prepare_prefill(q, k, v, k_cache, v_cache, tables, slopes is not None, sm_scale)
 
 
-@opaque_to_compiler("prefill", fake=lambda *_: None, mutates=("output", "k_cache", "v_cache"))
+@custom_op_when_compiling("prefill", fake=lambda *_: None, mutates=("output", "k_cache", "v_cache"))
 def _attend(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -111,12 +131,14 @@ def _attend(
     sm_scale: float | None,
     chunked: bool,
 ) -> None:
-    others, options = (output, k_cache, v_cache, lengths, tables, slopes), (block_size, sm_scale, chunked)
-    if launch := _prepare(q, k, v, *others, *options, allows_tf32(q)):
-        launch(q, k, v, *others)
+    """Write causal attention's result to `output`, and k and v to their caches, without autograd."""
+    other_tensors = output, k_cache, v_cache, lengths, tables, slopes
+    launch = _prepare(q, k, v, *other_tensors, block_size, sm_scale, chunked, allows_tf32(q))
+    if launch:
+        launch(q, k, v, *other_tensors)
     else:
-        q, k, v = made_fit_to_load(q, k, v)
-        _attend(q, k, v, *others, *options)
+        q, k, v = with_loadable_layout(q, k, v)
+        _attend(q, k, v, *other_tensors, block_size, sm_scale, chunked)
 
 
 def context_attention_unpadded(
@@ -134,9 +156,9 @@ def context_attention_unpadded(
     sm_scale: float | None = None,
     use_new_kcache_layout: bool = False,
 ) -> torch.Tensor:
-    """Causal softmax attention within each packed sequence, as [T, H·D]. Copies k and v into their paged caches.
+    """Compute causal softmax attention within each packed sequence, and copy k and v into their paged caches.
 
-    q is [T, H, D], with D up to 256, and k and v are [T, H_kv, D]. The result carries no gradient.
+    q is [T, H, D], with D up to 256, and k and v are [T, H_kv, D]. The result is [T, H·D], and carries no gradient.
 
     The call never waits for the device, with or without `max_seq_len`, which has no effect. It therefore cannot check
     that `context_lengths` sum to T, and a token whose block is missing or out of range is left out of the cache.
@@ -146,7 +168,10 @@ def context_attention_unpadded(
     if output is None:
         shape = q.shape
         output = q.new_empty((shape[0], shape[1] * shape[2]) if len(shape) == 3 else shape)
-    scale = sm_scale if sm_scale is None else float(sm_scale)
-    caches = k_cache, v_cache, context_lengths, block_tables
-    _attend(q, k, v, output, *caches, alibi_slopes, block_size, scale, bool(use_new_kcache_layout))
+    if sm_scale is not None:
+        sm_scale = float(sm_scale)
+    chunked = bool(use_new_kcache_layout)
+    _attend(
+        q, k, v, output, k_cache, v_cache, context_lengths, block_tables, alibi_slopes, block_size, sm_scale, chunked
+    )
     return output

@@ -1,4 +1,4 @@
-"""What prefill's kernels share: a step of the running softmax, and the store into a paged cache."""
+"""Steps that prefill's kernels share: one of the online softmax, and the store into a paged cache."""
 
 from typing import TypeAlias
 
@@ -14,18 +14,21 @@ Paging: TypeAlias = tl.tuple
 
 
 @triton.jit
-def weigh(scores: Tile, peak: Tile, total: Tile, to_exponent: Scalar) -> tuple[Tile, Tile, Tile, Tile]:
-    """Give a tile's weights, the factor by which the earlier ones shrink, and the new peak and total."""
-    # Subtracting before multiplying keeps the peak's exponent at exactly 0, however large the scores.
-    new_peak = tl.maximum(peak, tl.max(scores, axis=1))
-    weights = tl.exp2((scores - new_peak[:, None]) * to_exponent)
-    decay = tl.exp2((peak - new_peak) * to_exponent)
-    return weights, decay, new_peak, total * decay + tl.sum(weights, axis=1)
+def online_softmax_step(scores: Tile, row_max: Tile, total: Tile, to_exponent: Scalar) -> tuple[Tile, Tile, Tile, Tile]:
+    """Add a tile of scores to a running softmax, and return (weights, decay, new row maximum, new total).
+
+    The weights are not normalised. The decay is the factor by which earlier tiles' weights shrink.
+    """
+    # Subtracting before multiplying keeps the maximum's exponent at exactly 0, however large the scores.
+    new_max = tl.maximum(row_max, tl.max(scores, axis=1))
+    weights = tl.exp2((scores - new_max[:, None]) * to_exponent)
+    decay = tl.exp2((row_max - new_max) * to_exponent)
+    return weights, decay, new_max, total * decay + tl.sum(weights, axis=1)
 
 
 @triton.jit
-def cache_places(paging: Paging, sequence: Scalar, token: Tile, length: Scalar) -> tuple[Tile, Tile, Tile]:
-    """Give each token's block and slot, and whether the cache has a place for it."""
+def find_cache_slots(paging: Paging, sequence: Scalar, token: Tile, length: Scalar) -> tuple[Tile, Tile, Tile]:
+    """Look tokens up in their sequence's block table. Return their blocks and slots, and which of those are valid."""
     tables_ptr, table_width, blocks, block_size = paging
     entry = token // block_size
     listed = (token < length) & (entry < table_width)
@@ -37,6 +40,7 @@ def cache_places(paging: Paging, sequence: Scalar, token: Tile, length: Scalar) 
 def store_in_cache(
     cache: Cache, places: tl.tuple, head: Scalar, col: Tile, values: Tile, CHUNK: tl.constexpr, D: tl.constexpr
 ) -> None:
+    """Store one head's keys or values in a paged cache, at the places from `find_cache_slots` that are valid."""
     cache_ptr, block_stride, head_stride, chunk_stride, slot_stride, col_stride = cache
     block, slot, has_a_place = places
     row = block * block_stride + head.to(tl.int64) * head_stride + slot * slot_stride
@@ -45,8 +49,11 @@ def store_in_cache(
 
 
 @triton.jit
-def dense_cache(
+def describe_dense_cache(
     cache_ptr: Pointer, block_stride: Scalar, block_size: Scalar, CHUNK: tl.constexpr, D: tl.constexpr
 ) -> Cache:
-    """Describe a cache whose blocks are contiguous. The compiler can then see how wide its stores may be."""
+    """Return the pointer and the strides of a cache whose blocks are contiguous.
+
+    Since the strides are spelt out, the compiler can see how wide its stores may be.
+    """
     return cache_ptr, block_stride, block_size * D, block_size * CHUNK, CHUNK, 1

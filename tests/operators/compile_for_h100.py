@@ -46,7 +46,7 @@ def compile_instead_of_launching():
     importlib.import_module("kernels._launch").INTERPRETED = True  # lets CPU tensors in
     importlib.import_module("kernels._packed.host").INTERPRETED = True  # picks an H100's tiles
     importlib.import_module("kernels._packed.host")._is_hopper = lambda device: triton.__version__.startswith("3.6.")
-    importlib.import_module("kernels._packed.hopper").programs_for = lambda device, jobs: 132
+    importlib.import_module("kernels._packed.hopper").persistent_program_count = lambda device, jobs: 132
 
 
 def main(ids):

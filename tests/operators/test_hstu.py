@@ -157,7 +157,7 @@ def test_float16_weights_reach_the_top_of_their_range(device):
 
 @pytest.mark.parametrize("group", [128, 1024])
 def test_plan_orders_each_group_of_sequences_by_length(device, monkeypatch, group):
-    monkeypatch.setattr("kernels._packed.plan._SEQUENCES_A_GROUP", group)
+    monkeypatch.setattr("kernels._packed.plan._SEQUENCES_PER_GROUP", group)
     lengths = torch.randint(70, (140,), device=device)
     offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
     tokens = int(offsets[-1])
