@@ -4,7 +4,7 @@ import pytest
 import torch
 from scipy.stats import ks_2samp
 
-from kernelgate.checks.oracle.distribution import widest_gap
+from kernelgate.checks.oracle.distribution import find_worst_distance
 
 KINDS = {
     "normal": lambda generator: torch.randn(64, 8, generator=generator),
@@ -14,7 +14,7 @@ KINDS = {
 
 
 def gap(actual, expected, model, rate):
-    return widest_gap(actual.double(), expected.double(), model.double(), torch.zeros(actual.shape[1]), rate)
+    return find_worst_distance(actual.double(), expected.double(), model.double(), torch.zeros(actual.shape[1]), rate)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -35,5 +35,7 @@ def test_one_element_is_judged_as_scipy_judges_it(shift):
 
 def test_values_within_the_slack_are_equal():
     values = torch.tensor([[0.0], [4 / 3]], dtype=torch.float64).repeat(64, 1)
-    sizes = [widest_gap(values * 1.001, values, values, torch.tensor([slack]), 1e-8).size for slack in (0.01, 0.0)]
+    sizes = [
+        find_worst_distance(values * 1.001, values, values, torch.tensor([slack]), 1e-8).size for slack in (0.01, 0.0)
+    ]
     assert sizes == [0, 0.5]

@@ -1,4 +1,7 @@
-"""kernelgate inside a project's own pytest files. Nothing here acts until it is imported and used."""
+"""Brings kernelgate's checks and timing into a project's own pytest files. Nothing acts until it is imported and used.
+
+kernelgate's modules are imported under private names, so that only the names in `__all__` look public.
+"""
 
 import contextlib
 import dataclasses
@@ -33,12 +36,15 @@ __all__ = ["assert_matches", "correctness_tests", "gpu_benchmark", "perf_tests"]
 def assert_matches(
     kernel: Callable[..., Any], reference: Callable[..., Any], /, *args: Any, tf32: bool = False, **kwargs: Any
 ) -> None:
-    """Call both on copies of the arguments, and compare outputs and gradients within the derived limits."""
+    """Assert that a kernel's outputs and gradients match its reference's, within limits derived from the reference.
+
+    Both are called on copies of the arguments. With `tf32`, float32 results need only be as precise as TF32.
+    """
     __tracebackhide__ = True
-    with _skipping_what_the_interpreter_cannot_run():
-        objections = _standalone.objections(kernel, reference, args, kwargs, tf32)
-    if objections:
-        raise AssertionError("\n".join(objections))
+    with _skip_if_interpreter_cannot_run():
+        mismatches = _standalone.find_mismatches(kernel, reference, args, kwargs, tf32)
+    if mismatches:
+        raise AssertionError("\n".join(mismatches))
 
 
 @pytest.fixture
@@ -48,12 +54,13 @@ def gpu_benchmark(request: pytest.FixtureRequest) -> Callable[..., Any]:
     benchmark = request.getfixturevalue("benchmark")
 
     def run(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a function, record its device time with pytest-benchmark, and return its result."""
         call = functools.partial(function, *args, **kwargs)
         if benchmark.disabled:
             return benchmark(call)
-        with _skipping_what_the_interpreter_cannot_run():
+        with _skip_if_interpreter_cannot_run():
             result = call()
-            measurement = _Meter(lambda: call, _backend()).measure()
+            measurement = _Meter(lambda: call, _get_backend()).measure()
         _benchmarks.replay_samples(benchmark, measurement)
         return result
 
@@ -62,45 +69,54 @@ def gpu_benchmark(request: pytest.FixtureRequest) -> Callable[..., Any]:
 
 def correctness_tests(near: str) -> Callable[..., None]:
     """Make a test for each correctness case of the project that holds the file `near`. Assign it to a `test_` name."""
-    spec, parametrize = _collect(near, "correctness")
+    spec, parametrize = _load_cases(near, "correctness")
 
     def test(case: _case.Case) -> None:
-        outcome = _worker_for(spec).carry_out(_requests.Check(case, seed=0))
+        """Run every check on one correctness case, allowing for the manifest's known failures."""
+        outcome = _get_worker(spec).carry_out(_requests.Check(case, seed=0))
         result = _allowing_for_known_failures(case, outcome.reply.result, spec.device, every_check_ran=True)
-        _end_as(dataclasses.replace(outcome, reply=_replace(outcome.reply, result=result)))
+        _skip_or_fail_unless_passed(dataclasses.replace(outcome, reply=_replace(outcome.reply, result=result)))
 
     return parametrize(test)
 
 
 def perf_tests(near: str) -> Callable[..., None]:
-    """Make a test for each perf case. Its samples go to pytest-benchmark's table, and meet no baseline."""
-    spec, parametrize = _collect(near, "perf")
+    """Make a test for each perf case of the project that holds the file `near`. Assign it to a `test_` name.
+
+    Its samples go to pytest-benchmark's table, and are compared with no baseline.
+    """
+    spec, parametrize = _load_cases(near, "perf")
 
     def test(case: _case.Case, benchmark: Any) -> None:
-        outcome = _worker_for(spec).carry_out(_requests.Measure(case, seed=0))
+        """Time one perf case, and hand its samples to pytest-benchmark."""
+        outcome = _get_worker(spec).carry_out(_requests.Measure(case, seed=0))
         if _does_not_exist(case, outcome.reply.result):
             pytest.skip(outcome.reply.result.message)
-        _end_as(outcome)
+        _skip_or_fail_unless_passed(outcome)
         _benchmarks.replay(benchmark, outcome.reply.result)
 
     return _benchmarks.MARK(parametrize(test))
 
 
-def _collect(near: str, kind: _case.Kind) -> tuple[_requests.WorkerSpec, pytest.MarkDecorator]:
+def _load_cases(near: str, kind: _case.Kind) -> tuple[_requests.WorkerSpec, pytest.MarkDecorator]:
+    """Load the project that holds the file `near`. Return its worker's spec, and a `parametrize` mark of its cases."""
     project = _projects.load(*_projects.locate(Path(near).parent), _backends.kinds())
     spec = _requests.WorkerSpec(_Tree(str(project.root), project.pythonpath), _devices.available_device())
-    cases = [it for it in _on_device(_Selection([kind]).pick(project.cases), spec.device) if not it.test_file]
+    selected = _on_device(_Selection([kind]).pick(project.cases), spec.device)
+    cases = [case for case in selected if not case.test_file]
     return spec, pytest.mark.parametrize("case", cases, ids=[case.id for case in cases])
 
 
-def _end_as(outcome: _worker.Outcome) -> None:
+def _skip_or_fail_unless_passed(outcome: _worker.Outcome) -> None:
+    """Skip the current test if its case was skipped, and fail it if the case failed."""
     if outcome.reply.result.verdict == "skipped":
         pytest.skip(outcome.reply.result.message)
     outcome.raise_if_wrong()
 
 
 @contextlib.contextmanager
-def _skipping_what_the_interpreter_cannot_run() -> Iterator[None]:
+def _skip_if_interpreter_cannot_run() -> Iterator[None]:
+    """Skip the current test if the block launches a kernel that Triton's interpreter cannot run faithfully."""
     if os.environ.get("TRITON_INTERPRET") == "1":
         _interpreter.install()
     _interpreter.log.unfaithful = None
@@ -112,8 +128,10 @@ def _skipping_what_the_interpreter_cannot_run() -> Iterator[None]:
 
 
 @functools.cache
-def _backend() -> _devices.Backend:
+def _get_backend() -> _devices.Backend:
+    """Return the backend of the available device, which is created once for the process."""
     return _devices.backend_class(_devices.available_device())()
 
 
-_worker_for = functools.cache(_worker.Worker)
+# A worker sets up the whole process, so all tests of a project share one.
+_get_worker = functools.cache(_worker.Worker)

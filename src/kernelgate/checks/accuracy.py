@@ -1,45 +1,61 @@
-"""Outputs and gradients of an ordinary call, against the truth."""
+"""The `accuracy` check: compares the outputs and gradients of an ordinary call with the truth."""
 
 from collections.abc import Iterator
 
 from ..backends.triton import interpreter
 from ..records.result import Finding
-from .oracle.answer import Answer, Judgement
+from .oracle.answer import Answer
+from .oracle.judgement import TensorJudgement
 from .trial import Trial
 
-_DEFAULT_PRECISION = (
+_DEFAULT_PRECISION_REMARK = (
     "a float32 tl.dot names no input_precision, so most NVIDIA GPUs will use TF32 and fail this case; "
     'pass "ieee", or allow it with `tf32 = true`'
 )
 
 
 def check(trial: Trial) -> Iterator[Finding]:
-    """Yield a finding for each tensor, right or wrong, so that errors are on record beside their limits."""
+    """Yield a finding for each output and gradient, right or wrong, so that errors are on record beside limits."""
     answer = trial.answer
     if not answer.tolerances:
-        why = "there is nothing to compare: the reference returns no tensor, and `mutates` names no argument"
-        yield Finding("accuracy", "error", why)
+        message = "there is nothing to compare: the reference returns no tensor, and `mutates` names no argument"
+        yield Finding("accuracy", "error", message)
     for name, tolerance in answer.tolerances.items():
         if tolerance.truth.numel() and tolerance.truth.isnan().all():
             yield Finding("accuracy", "error", f"the reference gives only NaN for {name}; mend it or the input maker")
             return
 
     yield from findings_of(answer, trial.judgements)
-    for remark in [*answer.remarks, *([trial.sampler.remark] if trial.sampler else [])]:
+    for remark in _list_remarks(trial):
         yield Finding("accuracy", "passed", remark)
-    if interpreter.log.default_precision_dot and answer.is_full_precision:
-        yield Finding("accuracy", "passed", _DEFAULT_PRECISION)
 
 
-def findings_of(answer: Answer, judgements: list[Judgement]) -> Iterator[Finding]:
-    for each in judgements:
-        figures = each.tensor, each.error, each.limit
-        if each.kind:
-            message = f"{each.kind}: {each.detail}"
+def findings_of(answer: Answer, judgements: list[TensorJudgement]) -> Iterator[Finding]:
+    """Turn each tensor's judgement into an `accuracy` finding. One that passes says if a wrong result would too."""
+    for judgement in judgements:
+        figures = judgement.tensor, judgement.error, judgement.limit
+        if judgement.is_wrong:
             yield Finding(
-                "accuracy", "failed", message, *figures, kind=each.kind, severity=each.severity, shapes=each.shapes
+                "accuracy",
+                "failed",
+                f"{judgement.kind}: {judgement.detail}",
+                *figures,
+                kind=judgement.kind,
+                severity=judgement.severity,
+                shapes=judgement.shapes,
             )
         else:
-            yield Finding(
-                "accuracy", "passed", "", *figures, weak=None if each.is_drawn else answer.weakness(each.tensor)
-            )
+            weakness = None if judgement.is_by_distribution else answer.find_weakness(judgement)
+            yield Finding("accuracy", "passed", "", *figures, weak=weakness)
+
+
+def _list_remarks(trial: Trial) -> list[str]:
+    """List what a reader should know about how a case's values were judged."""
+    remarks = list(trial.answer.remarks)
+    if any(judgement.allows_for_fp8 for judgement in trial.first_call_judgements):
+        remarks.append("its limits allow for the short accumulator of fp8 tensor cores")
+    if trial.sampler:
+        remarks.append(trial.sampler.remark)
+    if interpreter.log.default_precision_dot and trial.answer.is_full_precision:
+        remarks.append(_DEFAULT_PRECISION_REMARK)
+    return remarks

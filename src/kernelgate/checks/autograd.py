@@ -1,4 +1,4 @@
-"""The ways that autograd calls an operator besides one backward pass for every input."""
+"""The `autograd` check: calls the kernel in the other ways that autograd may, besides one full backward pass."""
 
 from collections.abc import Collection, Iterator
 
@@ -7,51 +7,68 @@ import torch
 from ..harness.blame import Raised, context_works, during
 from ..harness.inputs import Inputs
 from ..harness.refusal import is_deliberate
-from .oracle.observation import is_gradient
 from .trial import Fault, NotApplicable, Trial
 
-_MOST_INPUTS = 8
+_MOST_INPUTS_FROZEN_SINGLY = 8
 
 
 def check(trial: Trial) -> Iterator[Fault]:
-    # One tensor that is passed twice goes by its first name.
-    names = list({id(each): name for name, each in reversed(trial.inputs.differentiable.items())}.values())[::-1]
+    """Yield the faults of a second backward pass, of a call under `no_grad`, and of calls with frozen inputs."""
+    names = _list_differentiable_inputs(trial.inputs)
     if not names:
         raise NotApplicable("no input needs a gradient")
-    yield from _second_backward(trial)
-
-    forward = [name for name in trial.answer.tolerances if not is_gradient(name)]
-    with during(circumstance="under torch.no_grad()"), torch.no_grad():
-        call = trial.begin().forward().finish()
-    if detail := trial.objection(call, names=forward):
-        yield Fault("wrong under no_grad", detail, call)
-
-    some = names[:_MOST_INPUTS]
-    choices = [frozenset(names), *(frozenset({name}) for name in some), *(frozenset(names) - {name} for name in some)]
-    for frozen in filter(None, dict.fromkeys(choices)):
-        how = f"with {', '.join(name for name in names if name in frozen)} frozen"
-        with during(circumstance=how):
-            call = trial.run(_freezing(trial.inputs, frozen))
-        if detail := trial.objection(call, names=forward + [f"{name}.grad" for name in names if name not in frozen]):
-            yield Fault("wrong with frozen inputs", f"{how}, {detail}", call)
-            return
+    yield from _check_second_backward(trial)
+    yield from _check_under_no_grad(trial)
+    yield from _check_frozen_inputs(trial, names)
 
 
-def _second_backward(trial: Trial) -> Iterator[Fault]:
+def _list_differentiable_inputs(inputs: Inputs) -> list[str]:
+    """Name the inputs that need a gradient. A tensor that is passed twice is listed once, by its first name."""
+    first_names = {id(tensor): name for name, tensor in reversed(inputs.differentiable.items())}
+    return list(reversed(first_names.values()))
+
+
+def _check_second_backward(trial: Trial) -> Iterator[Fault]:
+    """Run the backward pass twice with `retain_graph`, and yield a fault if the second gradients are wrong."""
     if trial.inputs.tensors_of(trial.subject.operator.destroys):
-        return  # it has spent what it saved, as the manifest says
-    call = trial.begin().forward()
+        return  # the first pass overwrites what was saved, as the manifest says
+    call = trial.prepare_call().forward()
     with during(circumstance="in a second backward pass"):
         try:
-            call.backward(retain=True).backward()
+            call.backward(retain_graph=True).backward()
         except Raised as raised:
             if context_works() and is_deliberate(raised.error):
                 return
             raise
-    if detail := trial.objection(call.finish()):
+    if detail := trial.describe_errors(call.finish()):
         advice = "if it uses an input as scratch by design, name that in `destroys`"
         yield Fault("second backward pass differs", f"with retain_graph=True, {detail}; {advice}", call)
 
 
-def _freezing(inputs: Inputs, names: Collection[str]) -> Inputs:
+def _check_under_no_grad(trial: Trial) -> Iterator[Fault]:
+    """Run the forward pass under `torch.no_grad()`, and yield a fault if its outputs are wrong."""
+    with during(circumstance="under torch.no_grad()"), torch.no_grad():
+        call = trial.prepare_call().forward().finish()
+    if detail := trial.describe_errors(call, names=trial.answer.output_names):
+        yield Fault("wrong under no_grad", detail, call)
+
+
+def _check_frozen_inputs(trial: Trial, names: list[str]) -> Iterator[Fault]:
+    """Call the kernel with all, one, or all but one of `names` needing no gradient, and yield the first fault."""
+    singles = [frozenset({name}) for name in names[:_MOST_INPUTS_FROZEN_SINGLY]]
+    everything = frozenset(names)
+    for frozen in dict.fromkeys([everything, *singles, *(everything - single for single in singles)]):
+        if not frozen:
+            continue
+        circumstance = f"with {', '.join(name for name in names if name in frozen)} frozen"
+        with during(circumstance=circumstance):
+            call = trial.run(_detach_inputs(trial.inputs, frozen))
+        gradient_names = [f"{name}.grad" for name in names if name not in frozen]
+        if detail := trial.describe_errors(call, names=trial.answer.output_names + gradient_names):
+            yield Fault("wrong with frozen inputs", f"{circumstance}, {detail}", call)
+            return
+
+
+def _detach_inputs(inputs: Inputs, names: Collection[str]) -> Inputs:
+    """Return the inputs with the named tensors detached, so that they need no gradient."""
     return inputs.replacing(lambda name, tensor: tensor.detach() if name in names else tensor)

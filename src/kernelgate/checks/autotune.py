@@ -1,28 +1,31 @@
-"""Every autotune config on its own. Tuning shows only the fastest, and runs each on the others' output."""
+"""The `autotune` check: runs every Triton autotune config on its own.
+
+Tuning shows only the fastest config, and runs each on the output of the others.
+"""
 
 from collections.abc import Iterator
 
 from ..backends.triton.autotuning import forcing_config
 from .trial import Fault, NotApplicable, Trial
 
-_NONE = "it launches no Triton kernel with several autotune configs"
-_MOST_LISTED = 5
+_MOST_FAULTS_LISTED = 5
 
 
 def check(trial: Trial) -> Iterator[Fault]:
+    """Force each autotune config in turn, and yield a fault for each of the first few that give a wrong answer."""
     faults: list[Fault] = []
-    index, choices = 0, 1
-    while index < choices:
+    index = 0
+    config_count = 1  # the calls show how many there are
+    while index < config_count:
         with forcing_config(index, is_first_of_all=index == 0) as forced:
             call = trial.run()
         if not forced.choices:
-            raise NotApplicable(_NONE)
-        if detail := trial.objection(call):
-            configs = " and ".join(forced.used)
-            faults.append(
-                Fault("bad autotune config", f"with {configs}, {detail}", call, severity=dict.fromkeys(forced.used, 1))
-            )
-        index, choices = index + 1, max(choices, forced.choices)
+            raise NotApplicable("it launches no Triton kernel with several autotune configs")
+        if detail := trial.describe_errors(call):
+            detail = f"with {' and '.join(forced.used)}, {detail}"
+            faults.append(Fault("bad autotune config", detail, call, severity=dict.fromkeys(forced.used, 1)))
+        config_count = max(config_count, forced.choices)
+        index += 1
     # Where all of them are wrong, the configs are not the cause.
-    if trial.is_right or len(faults) < choices:
-        yield from faults[:_MOST_LISTED]
+    if trial.is_right or len(faults) < config_count:
+        yield from faults[:_MOST_FAULTS_LISTED]

@@ -1,49 +1,80 @@
-"""Whether each row of a batch gets the same bits, whatever else is in the batch. An operator has to ask for this."""
+"""The `batch` check: each row of a batch must get the same bits, whatever else is in the batch.
 
-from collections.abc import Iterator
+An operator has to ask for it, with `batch_invariant`.
+"""
+
+from collections.abc import Collection, Iterator
 
 import torch
 
 from ..harness.blame import BadManifest, during
-from .oracle.mismatch import count_and_place
-from .oracle.observation import bits
+from ..harness.inputs import Inputs
+from .oracle.mismatch import describe_mask
+from .oracle.observation import Observation, Tensors, view_bits
 from .trial import Fault, NotApplicable, Trial
 
 # A kernel may split its work in another way once the batch is large enough to fill the GPU.
-_LARGE_BATCH, _MOST_BYTES = 300, 1 << 20
+_LARGE_BATCH_ROWS = 300
+_MOST_BATCH_BYTES = 1 << 20
 
 
 def check(trial: Trial) -> Iterator[Fault]:
+    """Call the kernel on one row, and on the rows reversed and repeated. Yield a fault if a row's bits change."""
     operator = trial.subject.operator
-    if not (batched := trial.inputs.tensors_of(operator.batch_invariant)):
+    batched = trial.inputs.tensors_of(operator.batch_invariant)
+    if not batched:
         raise NotApplicable("the operator does not ask for it with `batch_invariant`")
-    if len(sizes := {each.shape[:1] for each in batched.values()}) > 1 or not all(sizes):
+    first_axes = {tensor.shape[:1] for tensor in batched.values()}
+    if len(first_axes) > 1 or not all(first_axes):
         raise BadManifest(f"ops.{operator.name}.batch_invariant: these arguments must share their first axis")
-    if not (size := sizes.pop()[0]):
+    size = first_axes.pop()[0]
+    if not size:
         raise NotApplicable("the batch is empty")
-    most = max(_MOST_BYTES * size // max(sum(each.nbytes for each in batched.values()), 1), 2 * size)
-    batches = {
+
+    usual = trial.prepare_call().forward().finish().seen
+    for description, rows in _choose_batches(batched, size).items():
+        circumstance = f"in a batch of {len(rows):,}, with {description}"
+        inputs = _select_rows(trial.inputs, batched, rows)
+        with during(circumstance=circumstance):
+            seen = trial.prepare_call(inputs).forward().finish().seen
+        pairs = _pair_batched_results(usual, seen, size, len(rows))
+        if not pairs:
+            raise BadManifest(f"ops.{operator.name}.batch_invariant: no result has the batch as its first axis")
+        for name, (original, rebatched) in pairs.items():
+            differs = view_bits(rebatched) != view_bits(original)[rows.to(original.device)]
+            if differs.any():
+                yield Fault(
+                    "depends on the batch", f"{circumstance}, {name} has other bits in {describe_mask(differs)}"
+                )
+                return
+
+
+def _choose_batches(batched: Tensors, size: int) -> dict[str, torch.Tensor]:
+    """Return the other batches to try, each as indices of the case's `size` rows, keyed by words for a message."""
+    batch_bytes = max(sum(tensor.nbytes for tensor in batched.values()), 1)
+    affordable_rows = _MOST_BATCH_BYTES * size // batch_bytes
+    repeated_rows = max(min(_LARGE_BATCH_ROWS, affordable_rows), 2 * size)
+    return {
         "its last row alone": torch.tensor([size - 1]),
         "its rows in reverse": torch.arange(size).flip(0),
-        "its rows repeated": torch.arange(max(min(_LARGE_BATCH, most), 2 * size)) % size,
+        "its rows repeated": torch.arange(repeated_rows) % size,
     }
-    usual = trial.begin().forward().finish().seen
-    for words, rows in batches.items():
-        inputs = trial.inputs.with_data(lambda name, it: it[rows.to(it.device)] if name in batched else it)  # noqa: B023
-        with during(circumstance=(how := f"in a batch of {len(rows):,}, with {words}")):
-            seen = trial.begin(inputs).forward().finish().seen
-        compared = 0
-        for name, whole in usual.items():
-            part = seen.get(name)
-            if (
-                whole is not None
-                and part is not None
-                and whole.shape[:1] == (size,)
-                and part.shape == (len(rows), *whole.shape[1:])
-            ):
-                compared += 1
-                if (differs := bits(part) != bits(whole)[rows.to(whole.device)]).any():
-                    yield Fault("depends on the batch", f"{how}, {name} has other bits in {count_and_place(differs)}")
-                    return
-        if not compared:
-            raise BadManifest(f"ops.{operator.name}.batch_invariant: no result has the batch as its first axis")
+
+
+def _select_rows(inputs: Inputs, names: Collection[str], rows: torch.Tensor) -> Inputs:
+    """Return the inputs with each named tensor indexed by `rows` along its first axis."""
+    return inputs.with_data(lambda name, tensor: tensor[rows.to(tensor.device)] if name in names else tensor)
+
+
+def _pair_batched_results(
+    usual: Observation, seen: Observation, usual_size: int, new_size: int
+) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+    """Pair up the results of two calls with different batches, keeping those whose first axis is the batch."""
+    pairs = {}
+    for name, original in usual.items():
+        rebatched = seen.get(name)
+        if original is None or rebatched is None:
+            continue
+        if original.shape[:1] == (usual_size,) and rebatched.shape == (new_size, *original.shape[1:]):
+            pairs[name] = original, rebatched
+    return pairs

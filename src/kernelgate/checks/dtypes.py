@@ -1,11 +1,13 @@
-"""The mixed precision of training: float32 inputs under autocast, and float32 parameters beside 16-bit activations."""
+"""The `dtypes` check: calls the kernel in the mixed precision of training.
+
+That is float32 inputs under autocast, or float32 parameters beside 16-bit activations.
+"""
 
 import copy
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from msgspec.structs import replace
@@ -14,99 +16,125 @@ from ..backends.triton.autotuning import forcing_config
 from ..harness.blame import Raised, during
 from ..harness.inputs import Inputs
 from ..harness.refusal import is_deliberate
+from ..patching import patched
 from .call import Call
 from .oracle.answer import Answer
-from .oracle.reference import Reference
+from .oracle.observation import Tensors, is_wide_float
+from .oracle.reference import Reference, RunContext
 from .trial import Fault, NotApplicable, Trial
 
-# Any other error under autocast is likely the device's own, as a CPU lacks many bfloat16 kernels.
-_ABOUT_DTYPES = re.compile(r"same d?type|dtypes? (must|should)|expected (scalar )?d?type|Input type", re.IGNORECASE)
+# torch's words for mismatched dtypes. Any other error under autocast is likely the device's own, as a CPU lacks many
+# bfloat16 kernels.
+_DTYPE_MISMATCH = re.compile(r"same d?type|dtypes? (must|should)|expected (scalar )?d?type|Input type", re.IGNORECASE)
 
 
 def check(trial: Trial) -> Iterator[Fault]:
-    floats = {name: it for name, it in trial.inputs.tensors.items() if it.is_floating_point() and it.element_size() > 1}
-    dtypes = {each.dtype for each in floats.values()}
+    """Yield the faults of a float32 case under autocast, or of a 16-bit case with its parameters in float32."""
+    floats = {name: tensor for name, tensor in trial.inputs.tensors.items() if is_wide_float(tensor)}
+    dtypes = {tensor.dtype for tensor in floats.values()}
     if trial.sampler or not dtypes or torch.float64 in dtypes:
         raise NotApplicable("it needs inputs of 16 or 32 bits, and results that one call can judge")
     # Other dtypes would make each autotuner compile all its configs again.
     with forcing_config(0):
-        yield from _under_autocast(trial) if dtypes == {torch.float32} else _with_wide_parameters(trial, floats)
+        if dtypes == {torch.float32}:
+            yield from _check_under_autocast(trial)
+        else:
+            yield from _check_float32_parameters(trial, floats)
 
 
-def _under_autocast(trial: Trial) -> Iterator[Fault]:
-    how, device = "under autocast to bfloat16", trial.subject.device.type
-    _require_the_reference(trial, trial.inputs, how, torch.autocast(device, torch.bfloat16))
-    call = trial.begin()
-    with during(circumstance=how), _other_devices_asked_about(device) as others:
+def _check_under_autocast(trial: Trial) -> Iterator[Fault]:
+    """Run the forward pass under autocast to bfloat16, and yield a fault if it is wrong even by bfloat16's limits."""
+    circumstance = "under autocast to bfloat16"
+    device_type = trial.subject.device.type
+    _require_reference_to_run(trial, trial.inputs, circumstance, torch.autocast(device_type, torch.bfloat16))
+    call = trial.prepare_call()
+    with during(circumstance=circumstance), _record_other_autocast_devices(device_type) as other_devices:
         try:
-            with torch.autocast(device, torch.bfloat16):
+            with torch.autocast(device_type, torch.bfloat16):
                 call.forward()
             call.backward().finish()
         except Raised as raised:
-            is_a_mismatch = _ABOUT_DTYPES.search(str(raised.error)) and not is_deliberate(raised.error)
-            if raised.ends_the_case or (is_a_mismatch and not others):
+            is_a_mismatch = _DTYPE_MISMATCH.search(str(raised.error)) and not is_deliberate(raised.error)
+            if raised.ends_the_case or (is_a_mismatch and not other_devices):
                 raise
-            raise NotApplicable(f"{how}, {raised}") from None
-    if not trial.objection(call):
+            raise NotApplicable(f"{circumstance}, {raised}") from None
+    if not trial.describe_errors(call):
         return
-    if others:
-        raise NotApplicable(f"it guards itself against autocast only on {others[0]}")
-    coarse = copy.copy(trial.subject)
-    coarse.case = replace(coarse.case, params=coarse.case.params | {"dtype": "bfloat16"})
-    answer = Answer(coarse, trial.inputs, trial.incoming, variation=how)
-    if detail := trial.objection(_in_the_answers_dtypes(call, answer), answer):
-        yield Fault("wrong under autocast", f"{how}, {detail}", call, answer)
+    if other_devices:
+        raise NotApplicable(f"it guards itself against autocast only on {other_devices[0]}")
+
+    in_bfloat16 = copy.copy(trial.subject)
+    in_bfloat16.case = replace(in_bfloat16.case, params=in_bfloat16.case.params | {"dtype": "bfloat16"})
+    answer = Answer(in_bfloat16, trial.inputs, trial.incoming, circumstance, defers_noise=True).add_noise()
+    _cast_results_to_match(call, answer)
+    if detail := trial.describe_errors(call, answer):
+        yield Fault("wrong under autocast", f"{circumstance}, {detail}", call, answer)
 
 
-def _with_wide_parameters(trial: Trial, floats: dict[str, torch.Tensor]) -> Iterator[Fault]:
-    """Widen the inputs that have fewer axes than the largest. Their values stay, and so does the right answer."""
-    axes = max(floats.values(), key=torch.Tensor.numel).ndim
+def _check_float32_parameters(trial: Trial, floats: Tensors) -> Iterator[Fault]:
+    """Cast to float32 the 16-bit inputs with fewer axes than the largest, and yield a fault if the result is wrong.
+
+    Their values stay the same, and so does the right answer.
+    """
+    largest = max(floats.values(), key=torch.Tensor.numel)
     written = trial.inputs.tensors_of(trial.subject.written_arguments)
-    names = [name for name, it in floats.items() if it.ndim < axes and it.element_size() == 2 and name not in written]
-    if not names:
+    parameters = [
+        name
+        for name, tensor in floats.items()
+        if tensor.ndim < largest.ndim and tensor.element_size() == 2 and name not in written
+    ]
+    if not parameters:
         raise NotApplicable("it has no 16-bit parameter beside its largest input")
-    inputs = trial.inputs.with_data(lambda name, tensor: tensor.float() if name in names else tensor)
-    _require_the_reference(trial, inputs, how := f"with {', '.join(names)} in float32")
-    with during(circumstance=how):
+    inputs = trial.inputs.with_data(lambda name, tensor: tensor.float() if name in parameters else tensor)
+    circumstance = f"with {', '.join(parameters)} in float32"
+    _require_reference_to_run(trial, inputs, circumstance)
+    with during(circumstance=circumstance):
         try:
             call = trial.run(inputs)
         except Raised as raised:
             if raised.ends_the_case:
                 raise
-            raise NotApplicable(f"it refuses mixed dtypes: {how}, {raised}") from None
-    if detail := trial.objection(_in_the_answers_dtypes(call, trial.answer)):
-        yield Fault("wrong with mixed dtypes", f"{how}, {detail}", call)
+            raise NotApplicable(f"it refuses mixed dtypes: {circumstance}, {raised}") from None
+    _cast_results_to_match(call, trial.answer)
+    if detail := trial.describe_errors(call):
+        yield Fault("wrong with mixed dtypes", f"{circumstance}, {detail}", call)
 
 
-def _require_the_reference(trial: Trial, inputs: Inputs, how: str, *modes: Any) -> None:
-    subject = trial.subject
-    if subject.unless_refused(how, lambda: Reference(subject, inputs, trial.incoming, how).yardstick(*modes)) is None:
-        raise NotApplicable(f"the reference does not run {how}")
+def _require_reference_to_run(trial: Trial, inputs: Inputs, variation: str, *contexts: RunContext) -> None:
+    """Raise `NotApplicable` unless the reference runs on these inputs inside `contexts`."""
+    reference = Reference(trial.subject, inputs, trial.incoming, variation)
+    if trial.subject.unless_refused(variation, lambda: reference.yardstick(*contexts)) is None:
+        raise NotApplicable(f"the reference does not run {variation}")
 
 
-def _in_the_answers_dtypes(call: Call, answer: Answer) -> Call:
-    """Cast a call's floats, since which dtype a mixed call gives is a matter of convention."""
-    for name, margin in answer.margins.items():
-        if (tensor := call.seen.get(name)) is not None and tensor.is_floating_point():
-            call.seen[name] = tensor.to(margin.dtype)
-    return call
+def _cast_results_to_match(call: Call, answer: Answer) -> None:
+    """Cast a call's float results to the answer's dtypes, since what a mixed call returns is a matter of convention."""
+    for name, tolerance in answer.limits.float_tolerances.items():
+        tensor = call.seen.get(name)
+        if tensor is not None and tensor.is_floating_point():
+            call.seen[name] = tensor.to(tolerance.dtype)
 
 
 @contextmanager
-def _other_devices_asked_about(device: str) -> Iterator[list[str]]:
-    """Note code that handles autocast for another device by name, which does nothing for it on this one."""
-    others: list[str] = []
-    begin, dtype_of = torch.autocast.__init__, torch.get_autocast_dtype
+def _record_other_autocast_devices(own_device_type: str) -> Iterator[list[str]]:
+    """Yield a list that collects the other device types that code in the block names to autocast.
 
-    def note(name: str) -> str:
-        others.extend([name] * (name != device))
-        return name
+    Code that handles autocast only for "cuda", say, does nothing for it on a CPU.
+    """
+    other_devices: list[str] = []
+    original_init, original_get_dtype = torch.autocast.__init__, torch.get_autocast_dtype
 
-    def begun(self: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
-        begin(self, note(device_type), *args, **kwargs)
+    def recording_init(self: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
+        """Set up a `torch.autocast`, and record its device type if that is not the case's own."""
+        if device_type != own_device_type:
+            other_devices.append(device_type)
+        original_init(self, device_type, *args, **kwargs)
 
-    with (
-        patch.object(torch.autocast, "__init__", begun),
-        patch.object(torch, "get_autocast_dtype", lambda it: dtype_of(note(it))),
-    ):
-        yield others
+    def recording_get_dtype(device_type: str) -> torch.dtype:
+        """Return `torch.get_autocast_dtype`, and record the device type if that is not the case's own."""
+        if device_type != own_device_type:
+            other_devices.append(device_type)
+        return original_get_dtype(device_type)
+
+    with patched(torch.autocast, __init__=recording_init), patched(torch, get_autocast_dtype=recording_get_dtype):
+        yield other_devices

@@ -1,4 +1,4 @@
-"""Saves the tensors of a failure. docs/formats.md describes the file."""
+"""Saves the tensors of a failure, for --dump. docs/formats.md describes the file."""
 
 import hashlib
 import re
@@ -12,15 +12,18 @@ _FORMAT = 1
 
 
 def dump(folder: Path, trial: Trial, check: str, fault: Fault) -> Path:
-    case_id, call = trial.subject.case.id, fault.call or trial.ordinary
+    """Save a fault's inputs and its actual and expected results to a `.pt` file in `folder`, and return its path."""
+    case_id = trial.subject.case.id
+    call = fault.call or trial.first_call
     digest = hashlib.sha256(case_id.encode()).hexdigest()[:8]
-    path = folder / f"{re.sub(r'[^A-Za-z0-9_.]+', '-', case_id)[:150]}-{digest}.{check}.pt"
+    readable_id = re.sub(r"[^A-Za-z0-9_.]+", "-", case_id)[:150]
+    path = folder / f"{readable_id}-{digest}.{check}.pt"
     folder.mkdir(parents=True, exist_ok=True)
     contents = {
         "format": _FORMAT,
         "case": case_id,
         "check": check,
-        "inputs": call.given.replacing(_loadable, kind=object).as_made,
+        "inputs": call.given.replacing(lambda _, value: _make_loadable(value), kind=object).as_made,
         "incoming": dict(call.given_incoming),
         "actual": trial.shown(call),
         "expected": (fault.answer or trial.answer).truth,
@@ -29,6 +32,6 @@ def dump(folder: Path, trial: Trial, check: str, fault: Fault) -> Path:
     return path
 
 
-def _loadable(_: str, value: object) -> object:
-    """Replace whatever `torch.load` would refuse by default with its repr."""
+def _make_loadable(value: object) -> object:
+    """Return a value as it is if `torch.load` accepts it by default, and else its repr."""
     return value if isinstance(value, torch.Tensor | torch.dtype | int | float | str | None) else repr(value)

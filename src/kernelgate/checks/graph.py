@@ -1,4 +1,6 @@
-"""A call that is captured in a CUDA graph, and replayed with other values in the same tensors."""
+"""The `graph` check: captures a call in a CUDA graph, and replays it with other values in the same tensors."""
+
+from collections.abc import Iterator
 
 import torch
 
@@ -6,71 +8,88 @@ from ..harness.blame import Raised, acting, describe, during
 from ..harness.inputs import Inputs, bytes_of
 from ..harness.nested import judged_tensors, leaves
 from ..records.result import Finding, Reason
-from .oracle.observation import identical, snapshot
-from .state import OTHER_SEED, layouts_of
+from .oracle.judgement import describe_faults
+from .oracle.observation import Observation, copy_forward_results, identical, is_expanded, is_wide_float
+from .state import have_same_layouts, make_other_inputs
 from .trial import Fault, NotApplicable, Trial
+
+_REPLAYED = "replayed from a graph with other values"
 
 
 def check(trial: Trial) -> list[Fault | Finding]:
+    """Return a fault if a CUDA graph's replay is wrong, or a skipped finding if the call cannot be captured."""
     subject, graphs = trial.subject, trial.subject.backend.graphs
     if not graphs:
         raise NotApplicable("graphs need a GPU")
     if trial.answer.is_random:
         raise NotApplicable("a replay draws other random numbers")
-    held = trial.inputs.replacing(lambda _, tensor: tensor.detach()).copy()
-    other = _other_values(trial)
+    captured_inputs = _detach_all(trial.inputs).copy()
+    replay_inputs = _make_replay_inputs(trial)
     with torch.no_grad():
         with during(circumstance="before it is captured"):
-            expected = trial.begin(other, {}, fills=None).forward().finish().seen
+            eager = trial.prepare_call(replay_inputs, {}, fills=None).forward().finish().seen
         try:
             with during(circumstance="while it is captured"), acting("kernel"):
-                replay, returned = graphs.capture(subject.bind(held))
+                replay, returned = graphs.capture(subject.bind(captured_inputs))
         except Raised as raised:
             if raised.ends_the_case:
                 raise
-            why = describe(raised.error).splitlines()[0][:100]
-            return [
-                Finding(
-                    "graph",
-                    "skipped",
-                    f"it cannot be captured in a CUDA graph: {why}",
-                    kind="uncaptured",
-                    reason=Reason.NOT_APPLICABLE,
-                )
-            ]
-        with during(circumstance=(how := "replayed from a graph with other values")), acting("kernel"):
-            for name, tensor in held.tensors.items():
-                bytes_of(tensor.untyped_storage()).copy_(bytes_of(other.tensors[name].untyped_storage()))
+            return [_make_uncaptured_finding(raised.error)]
+        with during(circumstance=_REPLAYED), acting("kernel"):
+            for name, tensor in captured_inputs.tensors.items():
+                bytes_of(tensor.untyped_storage()).copy_(bytes_of(replay_inputs.tensors[name].untyped_storage()))
             replay()
-            seen = snapshot(judged_tensors(returned), held, subject.operator.mutates)
-    if all(identical(tensor, seen.get(name)) for name, tensor in expected.items()):
-        return []
-    answer = trial.answer_if_defined("the values of a replay", other, {})
-    if answer and (detail := "; ".join(each.detail for each in answer.judge(seen, expected.keys()) if each.kind)):
+            replayed = copy_forward_results(judged_tensors(returned), captured_inputs, subject.operator.mutates)
+    return list(_judge_replay(trial, replay_inputs, eager, replayed))
+
+
+def _make_uncaptured_finding(error: BaseException) -> Finding:
+    """Return the skipped finding of a kernel that raised `error` while a CUDA graph was capturing it."""
+    message = f"it cannot be captured in a CUDA graph: {describe(error).splitlines()[0][:100]}"
+    return Finding("graph", "skipped", message, kind="uncaptured", reason=Reason.NOT_APPLICABLE)
+
+
+def _judge_replay(trial: Trial, inputs: Inputs, eager: Observation, replayed: Observation) -> Iterator[Fault]:
+    """Yield a fault if a replay's results differ from an eager call's on the same inputs, and are wrong."""
+    if all(identical(tensor, replayed.get(name)) for name, tensor in eager.items()):
+        return
+    answer = trial.compute_varied_answer("the values of a replay", inputs, {})
+    if answer is None:
+        return
+    if detail := describe_faults(answer.judge(replayed, eager.keys())):
         advice = "a graph keeps whatever the wrapper worked out on the host, and misses work on other streams"
-        return [Fault("wrong when replayed from a graph", f"{how}, {detail}\n  {advice}")]
-    return []
+        yield Fault("wrong when replayed from a graph", f"{_REPLAYED}, {detail}\n  {advice}")
 
 
-def _other_values(trial: Trial) -> Inputs:
-    """Make inputs that a graph may be replayed with: another seed's, if only the device's values differ in those."""
-    subject, own = trial.subject, trial.inputs.replacing(lambda _, tensor: tensor.detach())
-    other = subject.with_seed(subject.seed + OTHER_SEED).make_inputs().replacing(lambda _, tensor: tensor.detach())
-    if layouts_of(other) == layouts_of(own) and _on_the_host(other, trial) == _on_the_host(own, trial):
+def _make_replay_inputs(trial: Trial) -> Inputs:
+    """Make inputs that differ from the case's only in the values on the device, as those of a replay must.
+
+    They are another seed's if those qualify, and else the case's own with their floats scaled.
+    """
+    device = trial.subject.device
+    own = _detach_all(trial.inputs)
+    other = _detach_all(make_other_inputs(trial.subject))
+    if have_same_layouts(other, own) and _list_host_values(other, device) == _list_host_values(own, device):
         return other
-    own = own.copy()
-    for tensor in own.tensors.values():
-        if (
-            tensor.is_floating_point()
-            and tensor.element_size() > 1
-            and tensor.device == subject.device
-            and 0 not in tensor.stride()
-        ):
+    scaled = own.copy()
+    for tensor in scaled.tensors.values():
+        if is_wide_float(tensor) and tensor.device == device and not is_expanded(tensor):
             tensor.mul_(0.75)
-    return own
+    return scaled
 
 
-def _on_the_host(inputs: Inputs, trial: Trial) -> list[object]:
-    values = [leaf for name, value in inputs.values.items() for _, leaf in leaves(value, name)]
-    values = [it for it in values if not isinstance(it, torch.Tensor) or it.device != trial.subject.device]
-    return [each.tolist() if isinstance(each, torch.Tensor) else repr(each) for each in values]
+def _detach_all(inputs: Inputs) -> Inputs:
+    """Return the inputs with every tensor detached, so that none needs a gradient."""
+    return inputs.replacing(lambda _, tensor: tensor.detach())
+
+
+def _list_host_values(inputs: Inputs, device: torch.device) -> list[object]:
+    """List, in a form that `==` can compare, every value among the inputs that is not a tensor on `device`."""
+    values: list[object] = []
+    for name, argument in inputs.values.items():
+        for _, leaf in leaves(argument, name):
+            if not isinstance(leaf, torch.Tensor):
+                values.append(repr(leaf))
+            elif leaf.device != device:
+                values.append(leaf.tolist())
+    return values

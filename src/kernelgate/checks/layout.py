@@ -1,4 +1,7 @@
-"""Inputs and incoming gradients that are not laid out as the input maker's. The answer must be the same, or refused."""
+"""The `layout` check: passes inputs and incoming gradients in other memory layouts than the input maker's.
+
+The kernel must give the same answer, or refuse an argument's layout by raising.
+"""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -13,158 +16,217 @@ from ..manifest.contracts import default_name, name_for
 from ..records.case import Operator
 from ..records.result import Finding
 from . import layouts
-from .call import INCOMING, Call
+from .call import INCOMING_PREFIX, Call
 from .oracle.answer import Answer
-from .oracle.observation import Tensors, differing
+from .oracle.observation import Tensors, find_bitwise_differences
 from .trial import Fault, NotApplicable, Trial
 
-_KIND = "wrong with another memory layout"
+
+@dataclass(frozen=True)
+class _LayoutChange:
+    """Some of a call's inputs and incoming gradients, copied into one other layout."""
+
+    # The layout's name in messages.
+    layout: str
+    tensors: Tensors
+    # They may first be tried all in one call.
+    may_combine: bool = True
+    # The layout repeats some values, so that the right answer is another.
+    changes_values: bool = False
+
+
+@dataclass
+class _LayoutOutcomes:
+    """The first fault and the first refusal of each tensor. Every one is tried, so that one edit can mend them all."""
+
+    faults: dict[str, Fault] = field(default_factory=dict)
+    # The name of the exception that the kernel raised.
+    refusals: dict[str, str] = field(default_factory=dict)
+    # The arguments that `contiguous` in the manifest would have to name.
+    faulty_arguments: list[str] = field(default_factory=list)
+
+    def add(self, names: list[str], outcome: Fault | Raised | None) -> None:
+        """Record the fault, or the refusal, that changing the layout of the tensors `names` brought about."""
+        if isinstance(outcome, Fault):
+            self.faults[", ".join(names)] = outcome
+            self.faulty_arguments += _list_arguments(names)
+        elif outcome:
+            self.refusals.setdefault(names[0], type(outcome.error).__name__)
 
 
 def check(trial: Trial) -> Iterator[Fault | Finding]:
-    operator = trial.subject.operator
-    tensors = {name: each.detach() for name, each in trial.inputs.tensors.items()}
-    tensors = {name: each for name, each in tensors.items() if not operator.is_promised_dense(argument_of(name))}
-    tensors |= {INCOMING + name: each for name, each in trial.incoming.items()}
-    tensors = {name: each for name, each in tensors.items() if each.numel() and each.ndim}
+    """Yield a fault for each tensor whose layout makes the kernel wrong, and a remark on layouts that it refuses."""
+    tensors = _select_tensors_to_change(trial)
     if not tensors:
         raise NotApplicable("no argument has a layout to change")
+    outcomes = _LayoutOutcomes()
+    for change in _make_layout_changes(trial, tensors):
+        _try_layout(trial, change, outcomes)
 
-    survey = _Survey(trial)
-    for layout, changed, together in _variations(trial, tensors):
-        survey.try_out(layout, changed, together)
-    faults = list(survey.faults.values())
-    if faults and survey.culprits:
-        faults[-1] = replace(faults[-1], detail=f"{faults[-1].detail}\n{_remedy(operator, survey.culprits)}")
+    faults = list(outcomes.faults.values())
+    if faults and outcomes.faulty_arguments:
+        remedy = _describe_remedy(trial.subject.operator, outcomes.faulty_arguments)
+        faults[-1] = replace(faults[-1], detail=f"{faults[-1].detail}\n{remedy}")
     yield from faults
-    if survey.refusals:
-        errors = " or ".join(dict.fromkeys(survey.refusals.values()))
-        yield Finding(
-            "layout", "passed", f"it refuses other layouts of {', '.join(survey.refusals)}, by raising {errors}"
-        )
+    if outcomes.refusals:
+        names = ", ".join(outcomes.refusals)
+        errors = " or ".join(dict.fromkeys(outcomes.refusals.values()))
+        yield Finding("layout", "passed", f"it refuses other layouts of {names}, by raising {errors}")
 
 
-def _remedy(operator: Operator, arguments: Iterable[str]) -> str:
-    promised = dict.fromkeys([*(operator.contiguous if isinstance(operator.contiguous, list) else []), *arguments])
+def _select_tensors_to_change(trial: Trial) -> Tensors:
+    """Return the inputs and incoming gradients that can have another layout, less those declared `contiguous`."""
+    tensors = {
+        name: tensor.detach()
+        for name, tensor in trial.inputs.tensors.items()
+        if not trial.subject.operator.is_promised_dense(argument_of(name))
+    }
+    tensors |= {INCOMING_PREFIX + name: gradient for name, gradient in trial.incoming.items()}
+    return {name: tensor for name, tensor in tensors.items() if tensor.numel() and tensor.ndim}
+
+
+def _make_layout_changes(trial: Trial, tensors: Tensors) -> Iterator[_LayoutChange]:
+    """Yield the tensors in each layout in turn: transposed, permuted, sliced, strided, offset and expanded."""
+    # Laid out alike, the arguments of an elementwise kernel give the right answer by chance. So each is tried alone.
+    matrices = _apply_layout(tensors, lambda tensor, _: layouts.make_transposed(tensor))
+    yield _LayoutChange("transposed", matrices, may_combine=False)
+    vectors = {
+        name: tensor for name, tensor in _apply_layout(tensors, layouts.make_strided).items() if name not in matrices
+    }
+    yield _LayoutChange("strided", vectors, may_combine=False)
+
+    alignment = trial.subject.backend.alignment
+    yield _LayoutChange("permuted", _apply_layout(tensors, lambda tensor, _: layouts.make_permuted(tensor)))
+    yield _LayoutChange("sliced", _apply_layout(tensors, layouts.make_sliced))
+    yield _LayoutChange("strided", _apply_layout(tensors, layouts.make_strided))
+    yield _LayoutChange("offset", _apply_layout(tensors, lambda tensor, _: layouts.make_offset(tensor, alignment)))
+
+    expanded = _expand_unwritten_floats(trial, tensors)
+    gradients = {name: tensor for name, tensor in expanded.items() if _is_incoming_gradient(name)}
+    arguments = {name: tensor for name, tensor in expanded.items() if not _is_incoming_gradient(name)}
+    yield _LayoutChange("expanded", gradients, changes_values=True)
+    yield _LayoutChange("expanded", arguments, changes_values=True)
+
+
+def _apply_layout(tensors: Tensors, make: Callable[[torch.Tensor, int], torch.Tensor | None]) -> Tensors:
+    """Call `make` with each tensor and its position, and return the results that are not None, by name."""
+    changed = {}
+    for position, (name, tensor) in enumerate(tensors.items()):
+        copy = make(tensor, position)
+        if copy is not None:
+            changed[name] = copy
+    return changed
+
+
+def _expand_unwritten_floats(trial: Trial, tensors: Tensors) -> Tensors:
+    """Return a version with a stride of zero of each float tensor that the kernel does not write to."""
+    written = trial.inputs.tensors_of(trial.subject.written_arguments)
+    writes_incoming = INCOMING_GRADIENT in trial.subject.operator.destroys
+    expanded = {}
+    for name, tensor in tensors.items():
+        is_incoming = _is_incoming_gradient(name)
+        if not tensor.is_floating_point() or name in written or (is_incoming and writes_incoming):
+            continue
+        repeated = layouts.make_expanded(tensor, every_axis=is_incoming)
+        if repeated is not None:
+            expanded[name] = repeated
+    return expanded
+
+
+def _try_layout(trial: Trial, change: _LayoutChange, outcomes: _LayoutOutcomes) -> None:
+    """Call the kernel with the changed tensors that have no fault yet, and add what happens to `outcomes`.
+
+    All in one call is enough while the answer is right. One at a time finds which is at fault, or gets past a refusal.
+    """
+    tensors = {name: tensor for name, tensor in change.tensors.items() if name not in outcomes.faults}
+    combined = None
+    if change.may_combine and len(tensors) > 1:
+        combined = _call_and_judge(trial, replace(change, tensors=tensors))
+        if combined is None:
+            return
+    for name, tensor in tensors.items():
+        outcomes.add([name], _call_and_judge(trial, replace(change, tensors={name: tensor})))
+    if isinstance(combined, Fault) and not outcomes.faults:
+        outcomes.add(list(tensors), combined)
+
+
+def _call_and_judge(trial: Trial, change: _LayoutChange) -> Fault | Raised | None:
+    """Call the kernel once with the changed tensors. Return its fault, its refusal, or None if it is right."""
+    names = list(change.tensors)
+    circumstance = f"with {', '.join(names)} {change.layout}"
+    if len(names) == 1:
+        circumstance += f" (strides {change.tensors[names[0]].stride()})"
+    severity = {f"{name} {change.layout}": 1.0 for name in names}
+    arguments = _list_arguments(names)
+    remedy = _describe_remedy(trial.subject.operator, arguments) if arguments else ""
+    with during(circumstance=circumstance, remedy=remedy):
+        try:
+            call = _run_with_tensors(trial, change.tensors)
+        except Raised as raised:
+            if raised.ends_the_case:
+                raise
+            if len(names) > 1 or arguments:
+                return raised
+            advice = "autograd chooses that layout, so make the gradient contiguous in the backward pass"
+            return Fault("trips over another memory layout", f"{circumstance}, {raised}\n  {advice}", severity=severity)
+    if change.changes_values:
+        detail, answer = _judge_expanded_call(trial, change.tensors, call)
+    else:
+        detail, answer = trial.describe_errors(call), None
+    if not detail:
+        return None
+    return Fault("wrong with another memory layout", f"{circumstance}, {detail}", call, answer, severity)
+
+
+def _judge_expanded_call(trial: Trial, expanded: Tensors, call: Call) -> tuple[str, Answer | None]:
+    """Return what is wrong with a call on tensors with a stride of zero, or "", and the answer that judged it.
+
+    Their repeated values may be outside the operator's domain, so the call counts only if a dense copy passes.
+    """
+    try:
+        copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in expanded.items()}
+        dense = _run_with_tensors(trial, copies)
+    except Raised as raised:
+        if raised.ends_the_case:
+            raise
+        return "", None
+    if not call.stray_writes and not find_bitwise_differences(dense.seen, call.seen, dense.seen):
+        return "", None
+    answer = trial.compute_varied_answer(f"{', '.join(expanded)} repeated", dense.given, dense.given_incoming)
+    if answer is None:
+        return "", None
+    detail = trial.describe_errors(call, answer)
+    is_due_to_layout = call.stray_writes or (detail and answer.find_differences(dense.seen, call.seen))
+    if not is_due_to_layout or trial.describe_errors(dense, answer):
+        return "", answer
+    return detail, answer
+
+
+def _run_with_tensors(trial: Trial, changed: Tensors) -> Call:
+    """Call the kernel with some of the case's inputs and incoming gradients replaced by those in `changed`."""
+    inputs = trial.inputs.with_data(lambda name, tensor: changed.get(name, tensor).detach())
+    incoming = {name: changed.get(INCOMING_PREFIX + name, gradient) for name, gradient in trial.incoming.items()}
+    return trial.run(inputs, incoming)
+
+
+def _describe_remedy(operator: Operator, arguments: Iterable[str]) -> str:
+    """Return advice for a layout fault, which ends with the manifest line that declares `arguments` contiguous."""
+    already_declared = operator.contiguous if isinstance(operator.contiguous, list) else []
+    declared = list(dict.fromkeys([*already_declared, *arguments]))
     entry = f"[ops.{operator.name}]"
     if operator.name == default_name(operator.kernel.path):
         entry = f'a new [ops.{name_for(operator.kernel.path, ())}] with kernel = "{operator.kernel.path}"'
     return (
         f"  make it contiguous, or refuse it; or if callers always pass it dense, say so under {entry}:\n"
-        f"  contiguous = {json.dumps(list(promised), ensure_ascii=False)}"
+        f"  contiguous = {json.dumps(declared, ensure_ascii=False)}"
     )
 
 
-def _arguments_among(names: Iterable[str]) -> list[str]:
-    return [argument_of(name) for name in names if not name.startswith(INCOMING)]
+def _is_incoming_gradient(name: str) -> bool:
+    """Return whether a tensor's name is that of an incoming gradient, and not of an input."""
+    return name.startswith(INCOMING_PREFIX)
 
 
-def _variations(trial: Trial, tensors: Tensors) -> Iterator[tuple[str, Tensors, bool]]:
-    """Yield each layout's name, the tensors that can take it, and whether they may first be tried all at once."""
-
-    def offset(tensor: torch.Tensor, _: int) -> torch.Tensor | None:
-        return layouts.offset(tensor, trial.subject.backend.alignment)
-
-    def taking(layout: Callable[[torch.Tensor, int], torch.Tensor | None]) -> Tensors:
-        return {name: new for n, (name, old) in enumerate(tensors.items()) if (new := layout(old, n)) is not None}
-
-    # Laid out alike, the arguments of an elementwise kernel give the right answer by luck.
-    yield "transposed", (matrices := taking(layouts.transposed)), False
-    yield "strided", {name: each for name, each in taking(layouts.strided).items() if name not in matrices}, False
-    for layout in (layouts.permuted, layouts.sliced, layouts.strided, offset):
-        yield layout.__name__, taking(layout), True
-
-    written = trial.inputs.tensors_of(trial.subject.written_arguments)
-    spends_incoming = INCOMING_GRADIENT in trial.subject.operator.destroys
-    repeated = {
-        name: new
-        for name, old in tensors.items()
-        if old.is_floating_point() and name not in written and not (spends_incoming and name.startswith(INCOMING))
-        if (new := layouts.expanded(old, every_axis=name.startswith(INCOMING))) is not None
-    }
-    for is_incoming in (True, False):
-        yield "expanded", {name: it for name, it in repeated.items() if name.startswith(INCOMING) == is_incoming}, True
-
-
-@dataclass
-class _Survey:
-    """The first fault and the first refusal of each tensor. Every one is tried, so that one edit can mend them all."""
-
-    trial: Trial
-    faults: dict[str, Fault] = field(default_factory=dict)
-    refusals: dict[str, str] = field(default_factory=dict)
-    # The arguments that a contract would cover.
-    culprits: dict[str, None] = field(default_factory=dict)
-
-    def try_out(self, layout: str, changed: Tensors, together: bool) -> None:
-        """All at once is enough while the answer is right. One at a time names the culprit, or gets past a refusal."""
-        changed = {name: each for name, each in changed.items() if name not in self.faults}
-        joint = None
-        if together and len(changed) > 1 and (joint := _Attempt(self.trial, layout, changed).outcome()) is None:
-            return
-        known = len(self.faults)
-        for name, tensor in changed.items():
-            self._note([name], _Attempt(self.trial, layout, {name: tensor}).outcome())
-        if isinstance(joint, Fault) and len(self.faults) == known == 0:
-            self._note(list(changed), joint)
-
-    def _note(self, names: list[str], outcome: Fault | Raised | None) -> None:
-        if isinstance(outcome, Fault):
-            self.faults[", ".join(names)] = outcome
-            self.culprits |= dict.fromkeys(_arguments_among(names))
-        elif outcome:
-            self.refusals.setdefault(names[0], type(outcome.error).__name__)
-
-
-@dataclass
-class _Attempt:
-    trial: Trial
-    layout: str
-    changed: Tensors
-
-    def outcome(self) -> Fault | Raised | None:
-        """Call the kernel with the changed tensors. Give its fault, or what it raised if that is a refusal."""
-        [name, *others] = self.changed
-        how = f"with {', '.join(self.changed)} {self.layout}"
-        how += "" if others else f" (strides {self.changed[name].stride()})"
-        extent = {f"{name} {self.layout}": 1.0 for name in self.changed}
-        arguments = _arguments_among(self.changed)
-        with during(circumstance=how, remedy=_remedy(self.trial.subject.operator, arguments) if arguments else ""):
-            try:
-                call = self._run(self.changed)
-            except Raised as raised:
-                if raised.ends_the_case:
-                    raise
-                if others or arguments:
-                    return raised
-                advice = "autograd chooses that layout, so make the gradient contiguous in the backward pass"
-                return Fault("trips over another memory layout", f"{how}, {raised}\n  {advice}", severity=extent)
-        detail, answer = self._against_dense(call) if self.layout == "expanded" else (self.trial.objection(call), None)
-        return Fault(_KIND, f"{how}, {detail}", call, answer, extent) if detail else None
-
-    def _against_dense(self, call: Call) -> tuple[str, Answer | None]:
-        """Judge a call on repeated values. They may be outside the domain, so a dense copy must pass first."""
-        try:
-            dense = self._run(
-                {name: each.clone(memory_format=torch.contiguous_format) for name, each in self.changed.items()}
-            )
-            if not call.stray_writes and not differing(dense.seen, call.seen, dense.seen):
-                return "", None
-        except Raised as raised:
-            if raised.ends_the_case:
-                raise
-            return "", None
-        if not (
-            answer := self.trial.answer_if_defined(
-                f"{', '.join(self.changed)} repeated", dense.given, dense.given_incoming
-            )
-        ):
-            return "", None
-        detail = self.trial.objection(call, answer)
-        is_the_layout = call.stray_writes or (detail and answer.tells_apart(dense.seen, call.seen))
-        return detail if is_the_layout and not self.trial.objection(dense, answer) else "", answer
-
-    def _run(self, changed: Tensors) -> Call:
-        inputs = self.trial.inputs.with_data(lambda name, tensor: changed.get(name, tensor).detach())
-        incoming = {name: changed.get(INCOMING + name, each) for name, each in self.trial.incoming.items()}
-        return self.trial.run(inputs, incoming)
+def _list_arguments(names: Iterable[str]) -> list[str]:
+    """Return the kernel's argument that holds each named tensor, leaving out incoming gradients."""
+    return [argument_of(name) for name in names if not _is_incoming_gradient(name)]

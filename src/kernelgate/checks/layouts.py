@@ -1,6 +1,7 @@
-"""The same values, laid out in memory in other ways. Each returns None for a tensor that it cannot change.
+"""Copies a tensor's values into other memory layouts, for the `layout` check.
 
-`n` numbers the argument, so that no two get the same strides. The gaps hold poison.
+Each function returns None for a tensor that cannot take its layout. `position` numbers the argument, so that no two
+arguments get the same strides. The gaps between elements hold NaN.
 """
 
 from collections.abc import Sequence
@@ -11,61 +12,73 @@ from ..harness.guards import NAN
 from ..harness.inputs import bytes_of
 
 # Strides that stay multiples of 16 spare Triton a compilation.
-_PADDING = 16
+_ROW_PADDING = 16
 
 
-def transposed(tensor: torch.Tensor, n: int) -> torch.Tensor | None:
-    """Swap the last two axes in memory."""
-    axes = _long_axes(tensor)
-    return _swapped(tensor, axes[-2], axes[-1]) if len(axes) >= 2 else None
+def make_transposed(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Return the same values with the last two axes swapped in memory. Axes of size 1 do not count."""
+    axes = _list_long_axes(tensor)
+    return _swap_in_memory(tensor, axes[-2], axes[-1]) if len(axes) >= 2 else None
 
 
-def permuted(tensor: torch.Tensor, n: int) -> torch.Tensor | None:
-    """Swap the two axes before the last in memory, as attention's heads and tokens often are."""
-    axes = _long_axes(tensor)
-    return _swapped(tensor, axes[-3], axes[-2]) if len(axes) >= 3 else None
+def make_permuted(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Return the same values with the two axes before the last swapped in memory, as attention's heads often are."""
+    axes = _list_long_axes(tensor)
+    return _swap_in_memory(tensor, axes[-3], axes[-2]) if len(axes) >= 3 else None
 
 
-def sliced(tensor: torch.Tensor, n: int) -> torch.Tensor | None:
-    """Cut from a tensor that is larger along every axis."""
+def make_sliced(tensor: torch.Tensor, position: int) -> torch.Tensor | None:
+    """Return the same values as a slice of a tensor that is larger along every axis."""
     if tensor.ndim < 2:
         return None
-    larger = [size + (size > 1) for size in tensor.shape[:-1]] + [tensor.shape[-1] + _PADDING * (n + 1)]
-    return _poisoned(tensor, larger)[tuple(map(slice, tensor.shape))].copy_(tensor)
+    larger = [size + 1 if size > 1 else size for size in tensor.shape[:-1]]
+    larger.append(tensor.shape[-1] + _ROW_PADDING * (position + 1))
+    return _allocate_poisoned(tensor, larger)[tuple(map(slice, tensor.shape))].copy_(tensor)
 
 
-def strided(tensor: torch.Tensor, n: int) -> torch.Tensor | None:
-    return _poisoned(tensor, [*tensor.shape, 2 + n % 2])[..., 0].copy_(tensor) if tensor.numel() > 1 else None
+def make_strided(tensor: torch.Tensor, position: int) -> torch.Tensor | None:
+    """Return the same values with a stride of 2 or 3 along the last axis."""
+    if tensor.numel() <= 1:
+        return None
+    return _allocate_poisoned(tensor, [*tensor.shape, 2 + position % 2])[..., 0].copy_(tensor)
 
 
-def offset(tensor: torch.Tensor, alignment: int) -> torch.Tensor | None:
-    """Place a tensor some way into its buffer, aligned to as many bytes as kernels may count on."""
+def make_offset(tensor: torch.Tensor, alignment: int) -> torch.Tensor | None:
+    """Return the same values at a storage offset of `alignment` bytes, which is all that kernels may count on."""
     skipped = max(alignment // tensor.element_size(), 1)
-    return _poisoned(tensor, [skipped + tensor.numel()])[skipped:].view(tensor.shape).copy_(tensor)
+    return _allocate_poisoned(tensor, [skipped + tensor.numel()])[skipped:].view(tensor.shape).copy_(tensor)
 
 
-def expanded(tensor: torch.Tensor, every_axis: bool) -> torch.Tensor | None:
-    """Repeat the first slice, or the first element, with a stride of zero. Only this layout changes the values."""
-    axes = _long_axes(tensor)
+def make_expanded(tensor: torch.Tensor, every_axis: bool) -> torch.Tensor | None:
+    """Return the first slice, or with `every_axis` the first element, repeated by a stride of zero to the same shape.
+
+    Only this layout changes the values.
+    """
+    axes = _list_long_axes(tensor)
     if not axes:
         return None
+    if not every_axis:
+        axes = axes[:1]
     first = tensor
-    for axis in axes if every_axis else axes[:1]:
+    for axis in axes:
         first = first.narrow(axis, 0, 1)
     # In a buffer of the full size, so that a kernel which ignores the strides reads poison, and does not crash.
-    return _poisoned(tensor, [tensor.numel()])[: first.numel()].view(first.shape).copy_(first).expand(tensor.shape)
+    buffer = _allocate_poisoned(tensor, [tensor.numel()])
+    return buffer[: first.numel()].view(first.shape).copy_(first).expand(tensor.shape)
 
 
-def _long_axes(tensor: torch.Tensor) -> list[int]:
+def _list_long_axes(tensor: torch.Tensor) -> list[int]:
+    """List the axes along which a tensor has more than one element."""
     return [axis for axis, size in enumerate(tensor.shape) if size > 1]
 
 
-def _swapped(tensor: torch.Tensor, one: int, other: int) -> torch.Tensor:
+def _swap_in_memory(tensor: torch.Tensor, one: int, other: int) -> torch.Tensor:
+    """Return a tensor of the same shape and values in which two axes have changed places in memory."""
     return tensor.transpose(one, other).contiguous().transpose(one, other)
 
 
-def _poisoned(like: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """Make a buffer of NaN. Integers get zeros: they may be indices, and a wrong answer says more than a crash."""
+def _allocate_poisoned(like: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """Allocate a buffer of NaN. Integers get zeros: they may be indices, and a wrong answer says more than a crash."""
     buffer = like.new_empty(tuple(shape))
     bytes_of(buffer.untyped_storage()).fill_(NAN if like.is_floating_point() else 0)
     return buffer

@@ -1,49 +1,66 @@
-"""Reads and writes just outside tensors, and results that were never written.
+"""The `memory` check: finds reads and writes just outside tensors, and results that were never written.
 
-Every call runs between guard zones, with its allocations poisoned. This one changes the poison, to see what follows it.
+Every call runs between guard zones, with its fresh allocations filled with NaN. This check changes those fill bytes,
+to see whether the results follow them.
 """
 
 from collections.abc import Iterator
 
 from ..backends.triton.interpreter.loads import watching_loads
 from ..harness.guards import LARGE, Fills
+from .call import Call
 from .trial import Fault, NotApplicable, Trial
+
+# Each kind of fault, the fills that change only the memory that it reads, and words for that memory.
+_FILL_FAULTS = (
+    ("read outside a tensor", Fills(zones=LARGE), "the bytes just outside its tensors"),
+    ("memory never written", Fills(allocations=LARGE), "what a fresh allocation happened to hold"),
+)
 
 
 def check(trial: Trial) -> Iterator[Fault]:
-    first = trial.ordinary
-    if trial.unguarded_because:
-        raise NotApplicable(trial.unguarded_because)
-    second = trial.begin(fills=Fills(zones=LARGE, allocations=LARGE))
+    """Call the kernel with other bytes around and in its allocations, and yield any stray access or dependence."""
+    first = trial.first_call
+    if trial.unguarded_reason:
+        raise NotApplicable(trial.unguarded_reason)
+    second = trial.prepare_call(fills=Fills(zones=LARGE, allocations=LARGE))
     assert second.guards is not None
     with watching_loads(second.guards.is_stray, second.guards.note_load):
         second.forward().backward().finish()
 
-    if writes := max(first.stray_writes, second.stray_writes, key=len):
-        yield Fault(
-            "write outside a tensor", f"it wrote {', '.join(writes)}", severity={"bytes": second.guards.stray_bytes}
-        )
+    writes = max(first.stray_writes, second.stray_writes, key=len)
+    if writes:
+        severity = {"bytes": second.guards.stray_bytes}
+        yield Fault("write outside a tensor", f"it wrote {', '.join(writes)}", severity=severity)
     if second.stray_reads:
         yield Fault("read outside a tensor", f"it read {', '.join(second.stray_reads)}")
     if writes or second.stray_reads:
         return
 
-    if trial.is_right:
-        if not (detail := trial.objection(second)):
-            # Guards cost time between launches, in which a race could hide.
-            if detail := trial.objection(plain := trial.run(fills=None)):
-                yield Fault("wrong only without guard zones (a race, or a far stray read)", detail, plain)
-            return
-    elif not trial.answer.tells_apart(trial.actual, trial.shown(second)):
-        return
+    if not trial.is_right:
+        if trial.answer.find_differences(trial.actual, trial.shown(second)):
+            yield _diagnose_difference(trial, second, "")
+    elif detail := trial.describe_errors(second):
+        yield _diagnose_difference(trial, second, detail)
     else:
-        detail = ""
-    suspects = {
-        "read outside a tensor": (Fills(zones=LARGE), "the bytes just outside its tensors"),
-        "memory never written": (Fills(allocations=LARGE), "what a fresh allocation happened to hold"),
-    }
-    for kind, (fills, source) in suspects.items():
-        if differing := trial.answer.tells_apart(trial.actual, trial.shown(trial.run(fills=fills))):
-            yield Fault(kind, f"{', '.join(differing)} changes with {source}; {detail}".removesuffix("; "), second)
-            return
-    yield Fault("race", f"an identical call gave another answer; {detail}".removesuffix("; "), second)
+        yield from _check_without_guards(trial)
+
+
+def _check_without_guards(trial: Trial) -> Iterator[Fault]:
+    """Call the kernel without guard zones, and yield a fault if it is then wrong.
+
+    Guards cost time between launches, in which a race could hide.
+    """
+    call = trial.run(fills=None)
+    if detail := trial.describe_errors(call):
+        yield Fault("wrong only without guard zones (a race, or a far stray read)", detail, call)
+
+
+def _diagnose_difference(trial: Trial, call: Call, detail: str) -> Fault:
+    """Return why a call with other fill bytes gave another result: a stray read, unwritten memory, or else a race."""
+    ending = f"; {detail}" if detail else ""
+    for kind, fills, memory in _FILL_FAULTS:
+        seen = trial.shown(trial.run(fills=fills))
+        if changed := trial.answer.find_differences(trial.actual, seen):
+            return Fault(kind, f"{', '.join(changed)} changes with {memory}{ending}", call)
+    return Fault("race", f"an identical call gave another answer{ending}", call)

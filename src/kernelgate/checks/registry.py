@@ -1,4 +1,4 @@
-"""The checks, in the order in which they run."""
+"""Lists the checks in the order in which they run, with what each needs."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from . import (
     layout,
     leaks,
     memory,
-    own,
+    project_checks,
     repeatability,
     side_effects,
     state,
@@ -29,6 +29,8 @@ from .trial import Fault, Trial
 
 @dataclass(frozen=True)
 class Check:
+    """A check's function, and the conditions under which it is run."""
+
     run: Callable[[Trial], Iterable[Fault | Finding]]
     # If one of these has failed, this check would only find the same fault and give it another name.
     after: tuple[CheckName, ...] = ()
@@ -39,10 +41,11 @@ class Check:
     moves_the_draws: bool = False
 
 
-_SOUND: tuple[CheckName, ...] = ("accuracy", "repeatability", "memory", "state")
+# Unless the ordinary call passes these, there is no point in varying it.
+_BASIC_CHECKS: tuple[CheckName, ...] = ("accuracy", "repeatability", "memory", "state")
 
 # A race can strike during any check. This tells whether it, and not what that check varied, was the cause.
-RACE_AFTER_ALL = Check(repeatability.on_suspicion)
+RACE_AFTER_ALL = Check(repeatability.recheck_for_race)
 
 # "sanitizer" is not listed: it wraps the whole process.
 CHECKS: dict[CheckName, Check] = {
@@ -50,22 +53,28 @@ CHECKS: dict[CheckName, Check] = {
     "side-effects": Check(side_effects.check, when_large=True),
     "repeatability": Check(repeatability.check, when_large=True),
     "memory": Check(memory.check, ("repeatability",), when_large=True),
-    "state": Check(state.check, _SOUND),
+    "state": Check(state.check, _BASIC_CHECKS),
     "autotune": Check(autotune.check, ("repeatability", "memory", "state"), when_large=True, moves_the_draws=True),
-    "autograd": Check(autograd.check, _SOUND),
-    "layout": Check(layout.check, _SOUND, moves_the_draws=True),
-    "values": Check(values.check, _SOUND, needs_reference=True),
-    "unused": Check(unused.check, _SOUND, needs_reference=True),
-    "dtypes": Check(dtypes.check, _SOUND, needs_reference=True),
-    "batch": Check(batch.check, _SOUND),
-    "streams": Check(streams.check, _SOUND),
-    "leaks": Check(leaks.check, _SOUND),
-    "graph": Check(graph.check, (*_SOUND, "streams")),
+    "autograd": Check(autograd.check, _BASIC_CHECKS),
+    "layout": Check(layout.check, _BASIC_CHECKS, moves_the_draws=True),
+    "values": Check(values.check, _BASIC_CHECKS, needs_reference=True),
+    "unused": Check(unused.check, _BASIC_CHECKS, needs_reference=True),
+    "dtypes": Check(dtypes.check, _BASIC_CHECKS, needs_reference=True),
+    "batch": Check(batch.check, _BASIC_CHECKS),
+    "streams": Check(streams.check, _BASIC_CHECKS),
+    "leaks": Check(leaks.check, _BASIC_CHECKS),
+    "graph": Check(graph.check, (*_BASIC_CHECKS, "streams")),
 }
 
 
 def checks_for(operator: Operator, sources: Mapping[CheckName, bytes]) -> dict[CheckName, Check]:
-    """The built-in checks, and then the project's own."""
-    checks = CHECKS | {name: Check(partial(own.check, name=name, source=sources.get(name))) for name in operator.checks}
+    """Return an operator's checks in the order in which they run: the built-in ones, the project's own, and `graph`.
+
+    `sources` holds other code for some of the project's own, as when a gate runs the base's version.
+    """
+    checks = dict(CHECKS)
+    for name in operator.checks:
+        checks[name] = Check(partial(project_checks.check, name=name, source=sources.get(name)))
     # A broken capture spoils the process, so that check comes last.
-    return dict(sorted(checks.items(), key=lambda each: each[0] == "graph"))
+    checks["graph"] = checks.pop("graph")
+    return checks

@@ -1,4 +1,7 @@
-"""The same call again and again. Atomics move the last bits, which stays within the limit; a race does not."""
+"""The `repeatability` check: makes the same call again and again.
+
+Atomics move the last bits, which stays within the limits. A race does not.
+"""
 
 import time
 from collections.abc import Iterator
@@ -9,66 +12,84 @@ from ..backends.triton.guard import Feature, allows
 from ..backends.triton.interpreter.races import simultaneous_programs
 from ..harness.blame import Raised, during
 from .call import Call
+from .oracle.judgement import describe_faults
 from .trial import Fault, Trial
 
-_FEWEST_REPEATS, _MOST_REPEATS = 2, 32
-_SECONDS_WHEN_SUSPECTED = 3
+_FEWEST_REPEATS = 2
+_MOST_REPEATS = 32
+_SECONDS_FOR_A_SUSPECTED_RACE = 3
+_CALLS_TO_CLASSIFY = 4
 
 
 def check(trial: Trial) -> Iterator[Fault]:
-    """Repeat the call briefly. Later checks repeat it too, and when one fails, `on_suspicion` looks harder."""
-    launches = interpreter.log.launches
+    """Repeat the call briefly, and yield a fault if its results change by more than rounding.
+
+    Later checks repeat it too, and when one of those fails, `recheck_for_race` looks for longer.
+    """
+    launches_before = interpreter.log.launches
     if not trial.subject.case.has_reference and not trial.is_right:
-        detail = "; ".join(each.detail for each in trial.judgements if each.kind)
+        detail = describe_faults(trial.judgements)
         yield Fault("race, or depends on an earlier call", f"its second call differs from its first: {detail}")
-    elif fault := _repeat(trial, trial.subject.backend.repeat_seconds):
+    elif fault := _repeat_until_different(trial, trial.subject.backend.repeat_seconds):
         yield fault
-    elif interpreter.log.launches > launches and trial.is_right and allows(Feature.RACES):
-        yield from _races_in_the_interpreter(trial)
+    elif interpreter.log.launches > launches_before and trial.is_right and allows(Feature.RACES):
+        yield from _check_races_in_the_interpreter(trial)
 
 
-def on_suspicion(trial: Trial) -> Iterator[Fault]:
-    if fault := _repeat(trial, _SECONDS_WHEN_SUSPECTED):
+def recheck_for_race(trial: Trial) -> Iterator[Fault]:
+    """Repeat the call for up to a few seconds after another check has failed, and yield a race if it changes."""
+    if fault := _repeat_until_different(trial, _SECONDS_FOR_A_SUSPECTED_RACE):
         yield replace(fault, kind="race")
 
 
-def _repeat(trial: Trial, seconds: float) -> Fault | None:
-    repeats, deadline = 0, time.monotonic() + seconds
+def _repeat_until_different(trial: Trial, seconds: float) -> Fault | None:
+    """Repeat the call for about `seconds`, and return a fault for the first one that differs from the first call."""
+    repeats = 0
+    deadline = time.monotonic() + seconds
     while repeats < _FEWEST_REPEATS or (repeats < _MOST_REPEATS and time.monotonic() < deadline):
         repeats += 1
         call = trial.run()
-        if detail := _difference(trial, call):
-            return Fault(_kind(trial, call, repeats), f"an identical call gave another answer: {detail}", call)
+        if detail := _describe_difference(trial, call):
+            kind = _classify_difference(trial, call, is_second_call=repeats == 1)
+            return Fault(kind, f"an identical call gave another answer: {detail}", call)
         del call  # it may be large
     return None
 
 
-def _difference(trial: Trial, call: Call) -> str:
-    if trial.ordinary.stray_writes:
-        call.stray_writes = []  # the memory check's to report
+def _describe_difference(trial: Trial, call: Call) -> str:
+    """Return how a repeated call differs from the first call by more than rounding, or "" if it does not."""
+    if trial.first_call.stray_writes:
+        call.stray_writes = []  # the memory check reports those
     if trial.is_right:
-        return trial.objection(call)
-    differing = trial.answer.tells_apart(trial.actual, trial.shown(call))
-    return f"{', '.join(differing)} moved by more than rounding" if differing else ""
+        return trial.describe_errors(call)
+    changed = trial.answer.find_differences(trial.actual, trial.shown(call))
+    return f"{', '.join(changed)} moved by more than rounding" if changed else ""
 
 
-def _kind(trial: Trial, odd: Call, repeat: int) -> str:
-    later = [trial.shown(trial.run()) for _ in range(4)]
-    if not any(trial.answer.tells_apart(trial.shown(odd), each) for each in later) and repeat == 1:
+def _classify_difference(trial: Trial, differing_call: Call, is_second_call: bool) -> str:
+    """Make a few more calls, and return the kind of fault: a race, or a first call that differs from later ones."""
+    later = [trial.shown(trial.run()) for _ in range(_CALLS_TO_CLASSIFY)]
+    if not is_second_call:
+        return "race"
+    second = trial.shown(differing_call)
+    if not any(trial.answer.find_differences(second, seen) for seen in later):
         return "the first call differs from later ones (as when autotuning repeats an in-place update)"
-    if trial.is_right and repeat == 1 and all(trial.answer.tells_apart(trial.actual, each) for each in later):
+    if trial.is_right and all(trial.answer.find_differences(trial.actual, seen) for seen in later):
         return "depends on an earlier call, or a race"
     return "race"
 
 
-def _races_in_the_interpreter(trial: Trial) -> Iterator[Fault]:
-    how = "when its programs run last to first and do not see each other's plain stores, as on a GPU"
-    with simultaneous_programs() as schedule, during(circumstance=how):
+def _check_races_in_the_interpreter(trial: Trial) -> Iterator[Fault]:
+    """Have Triton's interpreter run a launch's programs as if at once, and yield a fault if the results change."""
+    circumstance = "when its programs run last to first and do not see each other's plain stores, as on a GPU"
+    with simultaneous_programs() as schedule, during(circumstance=circumstance):
         try:
             call = trial.run()
         except Raised:
             if schedule.gave_up:
                 return
             raise
-    if not schedule.gave_up and (detail := _difference(trial, call)):
-        yield Fault("race between programs", f"{how}, {detail}", call)
+    if schedule.gave_up:
+        return
+    if detail := _describe_difference(trial, call):
+        yield Fault("race between programs", f"{circumstance}, {detail}", call)

@@ -1,4 +1,4 @@
-"""An operator that draws random numbers, and not the same ones as its reference. Many calls of each are compared."""
+"""Judges an operator that draws random numbers, and not the same ones as its reference, by many calls of each."""
 
 import random
 import re
@@ -14,173 +14,239 @@ from ..harness.inputs import Inputs
 from ..harness.nested import map_leaves
 from ..harness.subject import Subject
 from .call import Call
-from .oracle.answer import Answer, Judgement
-from .oracle.distribution import FALSE_ALARM_RATE, widest_gap
+from .oracle.answer import Answer
+from .oracle.distribution import FALSE_ALARM_RATE, find_worst_distance
+from .oracle.judgement import TensorJudgement
 from .oracle.observation import Observation, Tensors, is_gradient
 from .oracle.reference import Reference
-from .oracle.steps import Steps
-from .oracle.tolerance import Margin, Tolerance
+from .oracle.steps import StepTolerance
+from .oracle.tolerance import FloatTolerance, Tolerance
 
-_SEED = re.compile(r"(^|[_.])seeds?(\[\d+\])?$")
+_SEED_ARGUMENT = re.compile(r"(^|[_.])seeds?(\[\d+\])?$")
 # Fewer elements need more calls.
-_VALUES_WANTED, _FEWEST_CALLS, _MOST_CALLS = 1 << 13, 128, 1024
-_MOST_ELEMENTS = 4096
+_VALUES_WANTED = 1 << 13
+_FEWEST_CALLS = 128
+_MOST_CALLS = 1024
+_MOST_ELEMENTS_TESTED = 4096
 # Values are equal within this many rounding steps of the tensor's largest.
-_SLACK, _SLACK_IN_FP32 = 2, 32
+_SLACK_IN_EPS = 2
+_SLACK_IN_EPS_IN_FP32 = 32
 
-# Each tensor's values, with a row for each call.
+# The tested elements of each tensor, with a row for each call.
 Draws = dict[str, torch.Tensor]
 
 
 class Sampler:
-    """Judges the tensors in `names` by their distribution. `is_brief` makes a quarter of the calls."""
+    """Judges the tensors in `names` by their distribution over many calls. `is_brief` makes a quarter of the calls."""
 
     def __init__(
         self, subject: Subject, inputs: Inputs, answer: Answer, names: Collection[str], is_brief: bool = False
     ) -> None:
-        self._subject, self._inputs, self._answer, self.names = subject, inputs, answer, list(names)
-        elements = max(min(answer.tolerances[name].truth.numel() for name in names), 1)
-        calls = min(max(_VALUES_WANTED // elements, _FEWEST_CALLS), _MOST_CALLS)
-        self._calls = max(calls // 4, _FEWEST_CALLS // 2) if is_brief else calls
-        self.remark = (
-            f"it is random, and was judged by {self._calls:,} calls, with a false-alarm rate of {FALSE_ALARM_RATE:g}"
-        )
+        self._subject = subject
+        self._inputs = inputs
+        self._answer = answer
+        self.names = list(names)
+        self._call_count = _choose_call_count([answer.tolerances[name] for name in names], is_brief)
 
     @classmethod
     def if_needed(
-        cls, subject: Subject, inputs: Inputs, answer: Answer, judgements: Sequence[Judgement]
+        cls, subject: Subject, inputs: Inputs, answer: Answer, judgements: Sequence[TensorJudgement]
     ) -> Self | None:
-        """Make one for the tensors that a single call cannot judge, given the judgements of one."""
+        """Create a judge of distributions for the random tensors that one call cannot judge, or None if there are none.
+
+        `judgements` are those of one call, made with the same seed as the reference's.
+        """
         if not answer.is_random:
             return None
-        by_limits = {
-            it.tensor: it for it in judgements if it.error is not None and answer.tolerances[it.tensor].truth.numel()
+        tolerances = answer.tolerances
+        measured = {
+            judgement.tensor: judgement
+            for judgement in judgements
+            if judgement.error is not None and tolerances[judgement.tensor].truth.numel()
         }
-        draws_alike = not any(
-            each.kind or _is_scattered(answer.tolerances[name])
-            for name, each in by_limits.items()
+        draws_as_the_reference = not any(
+            judgement.is_wrong or _are_limits_useless(judgement.tolerance)
+            for name, judgement in measured.items()
             if not is_gradient(name)
         )
-        # Tokens can be the reference's by luck, where floats cannot.
-        names = [name for name in by_limits if not draws_alike or not answer.tolerances[name].is_inexact]
-        if not names:
+        # Tokens can equal the reference's by chance, where floats cannot.
+        candidates = [name for name in measured if not draws_as_the_reference or not tolerances[name].is_inexact]
+        if not candidates:
             return None
-        sampler = cls(subject, inputs, answer, names)
-        varying = [name for name in names if (sampler._expected[name] != sampler._expected[name][0]).any()]
-        sampler.names = [
-            it for it in names if it in varying or (by_limits[it].kind and not answer.tolerances[it].is_inexact)
+        judge = cls(subject, inputs, answer, candidates)
+        judge.names = [
+            name
+            for name in candidates
+            if judge._varies_in_reference(name) or (measured[name].is_wrong and not tolerances[name].is_inexact)
         ]
-        return sampler if sampler.names else None
+        return judge if judge.names else None
 
-    def on(self, inputs: Inputs, answer: Answer) -> Self:
-        """Make a brief one for the same tensors, with other inputs."""
+    @property
+    def remark(self) -> str:
+        """A note for the report that says by how many calls the operator was judged."""
+        calls = self._call_count
+        return f"it is random, and was judged by {calls:,} calls, with a false-alarm rate of {FALSE_ALARM_RATE:g}"
+
+    def for_other_inputs(self, inputs: Inputs, answer: Answer) -> Self:
+        """Return a judge of the same tensors' distributions on varied inputs, which makes a quarter of the calls."""
         return type(self)(self._subject, inputs, answer, self.names, is_brief=True)
 
     @cached_property
     def draws(self) -> Draws:
-        def call(subject: Subject, inputs: Inputs) -> Observation:
-            subject.reseed()
-            return Call(subject, inputs, self._answer.incoming, None).forward().backward().finish().seen
-
+        """The kernel's results over many calls, each with another seed."""
         with during(circumstance="with another seed"):
-            return self._draw(call, "kernel", self._calls)
+            return self._collect_draws(self._call_kernel, "kernel", self._call_count)
 
-    def revised(self, judgements: Sequence[Judgement]) -> list[Judgement]:
-        """Replace the judgements of random tensors by those of their distributions. A wrong form stays wrong."""
-        drawn = [each.tensor for each in judgements if each.tensor in self.names and each.error is not None]
-        return [self._judge(each.tensor) if each.tensor in drawn else each for each in judgements]
+    def revised(self, judgements: Sequence[TensorJudgement]) -> list[TensorJudgement]:
+        """Replace one call's judgements of random tensors by those of their distributions.
 
-    def _judge(self, name: str) -> Judgement:
-        tested = [key for key in self._expected if key == name or key.endswith(f" times {name}")]
-        rate = FALSE_ALARM_RATE / len(self._expected)
-        gaps = {}
-        for key in tested:
-            if key not in self.draws:
-                return Judgement(name, "wrong shape", f"{name} is missing, or has another shape, with other seeds")
-            expected, model = self._expected[key].chunk(2)
-            gaps[key] = widest_gap(self.draws[key], expected, model, self._slack(name, expected), rate)
-        key, gap = max(gaps.items(), key=lambda it: it[1].size / it[1].limit)
-        if gap.size <= gap.limit:
-            return Judgement(name, error=gap.size, limit=gap.limit, is_drawn=True)
-        where = f"in {gap.where}"
-        if isinstance(gap.where, int):
-            shape, at = self._answer.tolerances[name].shape, self._places(name)[gap.where]
-            is_plain = shape.numel() == self._answer.tolerances[name].truth.numel() and len(shape)
-            means = (float(draws[key][:, gap.where].mean()) for draws in (self.draws, self._expected))
-            place = [int(index) for index in torch.unravel_index(at, shape)] if is_plain else [int(at)]
-            where = "at {}, whose mean is {:.4g} and should be about {:.4g}".format(place, *means)
-        detail = (
-            f"over {self._calls:,} calls, {key} differs from the reference's {where}; "
-            f"the distributions are {gap.size:.2f} apart, limit {gap.limit:.2f}"
-        )
-        return Judgement(name, "wrong distribution", detail, gap.size, gap.limit, {f"{name}: gap": gap.size}, True)
+        A tensor that is missing, or has the wrong shape, dtype or device, stays wrong.
+        """
+        revised = []
+        for judgement in judgements:
+            if judgement.tensor in self.names and judgement.error is not None:
+                judgement = self._judge_distribution(judgement.tensor)
+            revised.append(judgement)
+        return revised
 
     @cached_property
-    def _expected(self) -> Draws:
-        def call(subject: Subject, inputs: Inputs) -> Observation:
-            return Reference(subject, inputs, self._answer.incoming).yardstick()
+    def _reference_draws(self) -> Draws:
+        """The reference's results over twice as many calls: half to compare with, and half to rank values by."""
+        return self._collect_draws(self._call_reference, "reference", 2 * self._call_count)
 
-        return self._draw(call, "reference", 2 * self._calls)
+    def _varies_in_reference(self, name: str) -> bool:
+        """Return whether the reference gives different values for a tensor with different seeds."""
+        draws = self._reference_draws[name]
+        return bool((draws != draws[0]).any())
 
-    def _draw(self, call: Callable[[Subject, Inputs], Observation], whose: str, count: int) -> Draws:
-        """Call with a new seed each time. A tensor that does not always come in its shape is left out."""
-        seeds, rows = random.Random(f"{whose} {self._subject.seed}"), dict[str, list[torch.Tensor]]()
-        places = {name: self._places(name) for name in self.names}
-        for seed in seeds.sample(range(2**31), count):
-            seen = call(self._subject.with_seed(seed), _seeded(self._inputs, seed))
-            values = {
-                name: tolerance.rows(tensor).flatten()[at.to(tensor.device)].double().cpu().nan_to_num(torch.inf)
-                for name, at in places.items()
-                if (tensor := seen.get(name)) is not None
-                and tensor.shape == (tolerance := self._answer.tolerances[name]).shape
-            }
-            for name, row in (values | self._products(values)).items():
-                rows.setdefault(name, []).append(row)
-        return {name: torch.stack(each) for name, each in rows.items() if len(each) == count}
+    def _judge_distribution(self, name: str) -> TensorJudgement:
+        """Test whether a tensor, and for a gradient its products with outputs, are distributed as the reference's."""
+        keys = [key for key in self._reference_draws if key == name or key.endswith(f" times {name}")]
+        rate = FALSE_ALARM_RATE / len(self._reference_draws)
+        distances = {}
+        for key in keys:
+            if key not in self.draws:
+                detail = f"{name} is missing, or has another shape, with other seeds"
+                return TensorJudgement(name, "wrong shape", detail)
+            expected, model = self._reference_draws[key].chunk(2)
+            slack = self._compute_slack(name, expected)
+            distances[key] = find_worst_distance(self.draws[key], expected, model, slack, rate)
 
-    def _products(self, values: Tensors) -> Draws:
-        """Multiply each gradient by the outputs of its shape, to see that the backward pass used the same draw."""
-        shapes = {name: self._answer.tolerances[name].shape for name in values}
-        return {
-            f"{output} times {gradient}": values[output] * values[gradient]
-            for gradient in filter(is_gradient, values)
-            for output in values
-            if not is_gradient(output) and shapes[output] == shapes[gradient]
-        }
-
-    def _places(self, name: str) -> torch.Tensor:
-        count = self._answer.tolerances[name].truth.numel()
-        return (
-            torch.linspace(0, count - 1, min(count, _MOST_ELEMENTS), dtype=torch.float64, device="cpu").round().long()
+        worst_key = max(distances, key=lambda key: distances[key].size / distances[key].limit)
+        worst = distances[worst_key]
+        if worst.size <= worst.limit:
+            return TensorJudgement(name, error=worst.size, limit=worst.limit, is_by_distribution=True)
+        if isinstance(worst.where, int):
+            where = self._describe_element(name, worst_key, worst.where)
+        else:
+            where = f"in {worst.where}"
+        detail = (
+            f"over {self._call_count:,} calls, {worst_key} differs from the reference's {where}; "
+            f"the distributions are {worst.size:.2f} apart, limit {worst.limit:.2f}"
+        )
+        severity = {f"{name}: gap": worst.size}
+        return TensorJudgement(
+            name, "wrong distribution", detail, worst.size, worst.limit, severity, is_by_distribution=True
         )
 
-    def _slack(self, name: str, expected: torch.Tensor) -> torch.Tensor:
-        if not isinstance(margin := self._answer.tolerances[name], Margin):
+    def _describe_element(self, name: str, key: str, column: int) -> str:
+        """Say where one column of the draws under `key` is in the tensor `name`, and give both sides' means for it."""
+        tolerance = self._answer.tolerances[name]
+        flat_index = self._choose_elements(name)[column]
+        position = [int(flat_index)]
+        if len(tolerance.shape) and tolerance.shape.numel() == tolerance.truth.numel():  # not if packed or complex
+            position = [int(index) for index in torch.unravel_index(flat_index, tolerance.shape)]
+        actual_mean = float(self.draws[key][:, column].mean())
+        expected_mean = float(self._reference_draws[key][:, column].mean())
+        return f"at {position}, whose mean is {actual_mean:.4g} and should be about {expected_mean:.4g}"
+
+    def _call_kernel(self, subject: Subject, inputs: Inputs) -> Observation:
+        """Run the kernel forward and backward with the subject's seed, and return its results."""
+        subject.reseed()
+        return Call(subject, inputs, self._answer.incoming, None).forward().backward().finish().seen
+
+    def _call_reference(self, subject: Subject, inputs: Inputs) -> Observation:
+        """Run the reference forward and backward with the subject's seed, and return its results."""
+        return Reference(subject, inputs, self._answer.incoming).yardstick()
+
+    def _collect_draws(self, call: Callable[[Subject, Inputs], Observation], seed_label: str, count: int) -> Draws:
+        """Make `count` calls with a new seed each, and stack the tested elements of each random tensor.
+
+        A tensor that does not always come in its shape is left out. `seed_label` gives each side seeds of its own.
+        """
+        seeds = random.Random(f"{seed_label} {self._subject.seed}").sample(range(2**31), count)
+        elements = {name: self._choose_elements(name) for name in self.names}
+        rows: dict[str, list[torch.Tensor]] = {}
+        for seed in seeds:
+            seen = call(self._subject.with_seed(seed), _replace_seed_arguments(self._inputs, seed))
+            values = self._extract_elements(seen, elements)
+            for key, row in (values | self._multiply_gradients_by_outputs(values)).items():
+                rows.setdefault(key, []).append(row)
+        return {key: torch.stack(collected) for key, collected in rows.items() if len(collected) == count}
+
+    def _extract_elements(self, seen: Observation, elements: Tensors) -> dict[str, torch.Tensor]:
+        """Return the values at the flat indices `elements` of each result of the right shape, as CPU float64."""
+        values = {}
+        for name, index in elements.items():
+            tensor, tolerance = seen.get(name), self._answer.tolerances[name]
+            if tensor is not None and tensor.shape == tolerance.shape:
+                chosen = tolerance.to_rows(tensor).flatten()[index.to(tensor.device)]
+                values[name] = chosen.double().cpu().nan_to_num(torch.inf)
+        return values
+
+    def _multiply_gradients_by_outputs(self, values: Tensors) -> dict[str, torch.Tensor]:
+        """Multiply each gradient by the outputs of its shape, to see that the backward pass used the same draw."""
+        tolerances = self._answer.tolerances
+        products = {}
+        for gradient in filter(is_gradient, values):
+            for output in values:
+                if not is_gradient(output) and tolerances[output].shape == tolerances[gradient].shape:
+                    products[f"{output} times {gradient}"] = values[output] * values[gradient]
+        return products
+
+    def _choose_elements(self, name: str) -> torch.Tensor:
+        """Return the flat indices of a tensor's elements that are tested: up to 4,096, evenly spaced."""
+        count = self._answer.tolerances[name].truth.numel()
+        spaced = torch.linspace(0, count - 1, min(count, _MOST_ELEMENTS_TESTED), dtype=torch.float64, device="cpu")
+        return spaced.round().long()
+
+    def _compute_slack(self, name: str, expected: torch.Tensor) -> torch.Tensor:
+        """Return how far apart two values of each tested element may be and count as equal. Integers get none."""
+        tolerance = self._answer.tolerances[name]
+        if not isinstance(tolerance, FloatTolerance):
             return expected.new_zeros(expected.shape[1])
         sizes = expected.abs().nan_to_num(0, 0)
-        steps = _SLACK_IN_FP32 if margin.eps <= torch.finfo(torch.float32).eps else _SLACK
-        return steps * margin.eps * (sizes.amax(0) + sizes.mean())
+        steps = _SLACK_IN_EPS_IN_FP32 if tolerance.is_full_precision else _SLACK_IN_EPS
+        return steps * tolerance.eps * (sizes.amax(0) + sizes.mean())
 
 
-def _is_scattered(tolerance: Tolerance) -> bool:
-    """Whether the reference itself draws other numbers in another dtype, which leaves the limits useless."""
-    if isinstance(tolerance, Margin):
+def _choose_call_count(tolerances: Sequence[Tolerance], is_brief: bool) -> int:
+    """Return how many calls a test of distributions needs: the smaller the smallest tensor, the more."""
+    elements = max(min(tolerance.truth.numel() for tolerance in tolerances), 1)
+    calls = min(max(_VALUES_WANTED // elements, _FEWEST_CALLS), _MOST_CALLS)
+    return max(calls // 4, _FEWEST_CALLS // 2) if is_brief else calls
+
+
+def _are_limits_useless(tolerance: Tolerance | None) -> bool:
+    """Return whether a tolerance admits nearly anything, as when the reference draws other numbers in another dtype."""
+    if isinstance(tolerance, FloatTolerance):
         return tolerance.relative_noise > 0.1
-    return isinstance(tolerance, Steps) and tolerance.is_inexact and tolerance.share_in_doubt > 0.25
+    return isinstance(tolerance, StepTolerance) and tolerance.is_inexact and tolerance.unstable_share > 0.25
 
 
-def _seeded(inputs: Inputs, seed: int) -> Inputs:
-    """Replace each argument that is a generator, or an integer that is called a seed."""
+def _replace_seed_arguments(inputs: Inputs, seed: int) -> Inputs:
+    """Return the inputs with each `torch.Generator`, and each integer that is named as a seed, derived from `seed`."""
 
-    def another(name: str, value: Any) -> Any:
+    def reseed_argument(name: str, value: Any) -> Any:
+        """Return a new generator or seed in place of an argument that is one, and any other argument unchanged."""
         if isinstance(value, torch.Generator):
             return torch.Generator(value.device).manual_seed(seed)
-        if not _SEED.search(name):
+        if not _SEED_ARGUMENT.search(name):
             return value
         if isinstance(value, torch.Tensor) and value.dtype in (torch.int32, torch.int64):
             drawn = torch.randint(2**31, value.shape, generator=torch.Generator().manual_seed(seed), device="cpu")
             return drawn.to(value)
         return seed if type(value) is int else value
 
-    values = {name: map_leaves(another, value, name) for name, value in inputs.values.items()}
+    values = {name: map_leaves(reseed_argument, value, name) for name, value in inputs.values.items()}
     return replace(inputs, values=values)

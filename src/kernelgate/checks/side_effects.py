@@ -1,4 +1,4 @@
-"""What the call changed in its inputs and incoming gradients, beyond what the manifest declares."""
+"""The `side-effects` check: finds what a call changed in its inputs and incoming gradients that is not declared."""
 
 from collections.abc import Iterator
 
@@ -6,67 +6,83 @@ import torch
 
 from ..harness.inputs import bytes_of, viewing
 from ..harness.subject import INCOMING_GRADIENT
-from .oracle.mismatch import count_and_place
-from .oracle.observation import bits, identical
+from .oracle.mismatch import describe_mask
+from .oracle.observation import Tensors, identical, is_expanded, view_bits
 from .trial import Fault, Trial
+
+# Where the reference leaves less of an argument as it was, it recomputes all, and a few values came out the same.
+_LEAST_UNTOUCHED_SHARE = 0.01
 
 
 def check(trial: Trial) -> Iterator[Fault]:
-    call, operator = trial.ordinary, trial.subject.operator
-    before, after = trial.inputs.tensors, call.inputs.tensors
-    written = trial.inputs.tensors_of(trial.subject.written_arguments)
-
-    has_changed_an_input = False
-    for name in before:
-        shares_a_written_one = any(before[name].data_ptr() == each.data_ptr() for each in written.values())
-        if not shares_a_written_one and not identical(before[name], after[name]):
-            advice = "if that is by design, name it in `mutates` or `destroys`"
-            yield Fault("input changed", f"{name} {_change(before[name], after[name])}; {advice}", severity={name: 1})
-            has_changed_an_input = True
-    if has_changed_an_input:
+    """Yield a fault for each write of the kernel's first call to memory that the manifest does not let it change."""
+    changed_inputs = list(_find_changed_inputs(trial))
+    if changed_inputs:
+        yield from changed_inputs
         return
-    for name, gradient in call.incoming.items():
-        original = call.given_incoming[name].to(gradient.dtype)
-        if INCOMING_GRADIENT not in operator.destroys and not identical(original, gradient):
+    yield from _find_changed_incoming_gradients(trial)
+    if trial.is_sliced:
+        return
+    if trial.subject.case.has_reference:
+        yield from _find_stray_writes(trial)
+    yield from _find_writes_around_views(trial.inputs.tensors, trial.first_call.inputs.tensors)
+
+
+def _find_changed_inputs(trial: Trial) -> Iterator[Fault]:
+    """Yield a fault for each input that the kernel changed, unless `mutates` or `destroys` names it or an alias."""
+    after = trial.first_call.inputs.tensors
+    written = trial.inputs.tensors_of(trial.subject.written_arguments)
+    written_addresses = {tensor.data_ptr() for tensor in written.values()}
+    for name, before in trial.inputs.tensors.items():
+        if before.data_ptr() not in written_addresses and not identical(before, after[name]):
+            advice = "if that is by design, name it in `mutates` or `destroys`"
+            detail = f"{name} {_describe_change(before, after[name])}; {advice}"
+            yield Fault("input changed", detail, severity={name: 1})
+
+
+def _find_changed_incoming_gradients(trial: Trial) -> Iterator[Fault]:
+    """Yield a fault for each incoming gradient that the backward pass changed, unless `destroys` allows that."""
+    if INCOMING_GRADIENT in trial.subject.operator.destroys:
+        return
+    call = trial.first_call
+    for name, after in call.incoming.items():
+        before = call.given_incoming[name].to(after.dtype)
+        if not identical(before, after):
             advice = f"if that is by design, add {INCOMING_GRADIENT!r} to `destroys`"
-            yield Fault("incoming gradient changed", f"the gradient of {name} {_change(original, gradient)}; {advice}")
-    if not trial.is_sampled:
-        yield from _stray_writes(trial) if trial.subject.case.has_reference else ()
-        yield from _writes_between_elements(before, after)
+            detail = f"the gradient of {name} {_describe_change(before, after)}; {advice}"
+            yield Fault("incoming gradient changed", detail)
 
 
-def _stray_writes(trial: Trial) -> Iterator[Fault]:
-    """Find changes where the reference makes none, even those too small to be wrong."""
+def _find_stray_writes(trial: Trial) -> Iterator[Fault]:
+    """Yield a fault for each mutated argument that changed where the reference leaves it, however slightly."""
     for name, original in trial.inputs.tensors_of(trial.subject.operator.mutates).items():
         truth, actual = trial.answer.truth[name], trial.actual[name]
-        if truth is not None and actual is not None and truth.shape == actual.shape == original.shape:
-            kept = truth == original.to(truth.dtype)
-            stray = kept & (actual.to(truth.dtype) != truth)
-            # Otherwise all of it is recomputed, and a few values came out as they were.
-            if stray.any() and kept.double().mean() > 0.01:
-                where = count_and_place(stray)
-                yield Fault(
-                    "stray write",
-                    f"{name} is changed where the reference leaves it alone: {where}",
-                    severity={name: int(stray.sum())},
-                )
+        if truth is None or actual is None or not truth.shape == actual.shape == original.shape:
+            continue
+        untouched = truth == original.to(truth.dtype)
+        stray = untouched & (actual.to(truth.dtype) != truth)
+        if stray.any() and untouched.double().mean() > _LEAST_UNTOUCHED_SHARE:
+            detail = f"{name} is changed where the reference leaves it alone: {describe_mask(stray)}"
+            yield Fault("stray write", detail, severity={name: int(stray.sum())})
 
 
-def _writes_between_elements(before: dict[str, torch.Tensor], after: dict[str, torch.Tensor]) -> Iterator[Fault]:
+def _find_writes_around_views(before: Tensors, after: Tensors) -> Iterator[Fault]:
+    """Yield a fault if an input is a view, and the call changed a part of its buffer that no input covers."""
     for name, tensor in before.items():
         storage, used = tensor.untyped_storage(), after[name].untyped_storage()
         if tensor.nbytes >= storage.nbytes() or storage.nbytes() != used.nbytes():
             continue
         expected = storage.clone()
         for other, original in before.items():
-            if original.untyped_storage().data_ptr() == storage.data_ptr() and 0 not in original.stride():
+            if original.untyped_storage().data_ptr() == storage.data_ptr() and not is_expanded(original):
                 viewing(expected, like=original).copy_(after[other].detach())
         if not torch.equal(bytes_of(expected), bytes_of(used)):
             yield Fault("write outside a tensor", f"{name} is a view, and the rest of its buffer was changed")
             return
 
 
-def _change(before: torch.Tensor, after: torch.Tensor) -> str:
+def _describe_change(before: torch.Tensor, after: torch.Tensor) -> str:
+    """Say how a tensor changed, as "was reshaped from ..." or "was overwritten in ..."."""
     if before.shape != after.shape:
         return f"was reshaped from {tuple(before.shape)} to {tuple(after.shape)}"
-    return f"was overwritten in {count_and_place(bits(before) != bits(after))}"
+    return f"was overwritten in {describe_mask(view_bits(before) != view_bits(after))}"

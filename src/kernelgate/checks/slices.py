@@ -1,113 +1,149 @@
-"""Finds out whether an operator treats the slices along some axis independently, by asking its reference."""
+"""Finds out whether an operator treats the slices along some axis independently, by running its reference on a few."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..harness.blame import Raised
 from ..harness.inputs import Inputs
 from ..harness.subject import Subject
 from .oracle.observation import Observation, Tensors, is_gradient
+from .oracle.operations import ReferenceMode
 from .oracle.reference import Reference
 
-_PROBED = 4
-_LARGEST_PROBE = 1 << 24
-_LARGEST_TEMPORARY = 1 << 26
-
-
-class _StaysSmall(TorchDispatchMode):
-    """Ends a probe before it makes a huge tensor, as a reference that pads to the whole case's lengths would."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        try:
-            shapes = tree_map_only(torch.Tensor, lambda it: torch.empty_like(it, device="meta"), args)
-            foreseen = tree_leaves(func(*shapes, **kwargs | ({"device": "meta"} if "device" in kwargs else {})))
-        except (RuntimeError, TypeError, ValueError, IndexError):  # its size depends on the values
-            foreseen = []
-        if not func.is_view and any(it.numel() > _LARGEST_TEMPORARY for it in foreseen if isinstance(it, torch.Tensor)):
-            raise MemoryError
-        return func(*args, **kwargs)
+_SLICES_PROBED = 4
+_MOST_PROBED_ELEMENTS = 1 << 24
+_MOST_TEMPORARY_ELEMENTS = 1 << 26
 
 
 @dataclass(frozen=True)
 class Slicing:
-    extent: int
-    elements_a_slice: int
+    """A way to cut a case into slices that the operator treats independently, such as the rows of a softmax."""
+
+    count: int
+    elements_per_slice: int
     # The axis of each input and result that has slices. A gradient without one is a sum over them.
     input_axes: dict[str, int]
     result_axes: dict[str, int]
 
-    def of_inputs(self, inputs: Inputs, index: torch.Tensor) -> Inputs:
-        return inputs.with_data(lambda name, tensor: take(tensor, self.input_axes.get(name), index))
+    def slice_inputs(self, inputs: Inputs, index: torch.Tensor) -> Inputs:
+        """Return the inputs with only the slices in `index`. Inputs without the sliced axis stay whole."""
+        return inputs.with_data(lambda name, tensor: take_slices(tensor, self.input_axes.get(name), index))
 
 
-def take(tensor: torch.Tensor, axis: int | None, index: torch.Tensor) -> torch.Tensor:
+def take_slices(tensor: torch.Tensor, axis: int | None, index: torch.Tensor) -> torch.Tensor:
+    """Return what `tensor.index_select(axis, index)` would, or the whole tensor if `axis` is None."""
     if axis is None:
         return tensor
     # Piece by piece, since torch's own gathers have had trouble past 2^31 elements.
-    return torch.cat([tensor.narrow(axis, start, length) for start, length in runs_of(index)], dim=axis)
+    pieces = [tensor.narrow(axis, start, length) for start, length in find_consecutive_ranges(index)]
+    return torch.cat(pieces, dim=axis)
 
 
-def runs_of(index: torch.Tensor) -> list[tuple[int, int]]:
-    """Give the start and the length of each run of consecutive numbers."""
+def find_consecutive_ranges(index: torch.Tensor) -> list[tuple[int, int]]:
+    """Return the start and the length of each range of consecutive numbers in a sorted index."""
     lengths = (index - torch.arange(len(index))).unique_consecutive(return_counts=True)[1]
     return list(zip(index[lengths.cumsum(0) - lengths].tolist(), lengths.tolist(), strict=True))
 
 
 def find_slicing(subject: Subject, inputs: Inputs) -> Slicing | None:
+    """Return the first axis of the largest input along which the reference's slices are independent, if any is."""
     tensors = inputs.tensors
     largest = max(tensors.values(), key=torch.Tensor.numel)
-    for axis, extent in enumerate(largest.shape[:-1]):
-        axes = {name: axis for name, each in tensors.items() if each.ndim > axis and each.shape[axis] == extent}
-        elements = sum(tensors[name].numel() for name in axes) // max(extent, 1)
-        whole = max((each.numel() for name, each in tensors.items() if name not in axes), default=0)
-        if extent >= 2 * _PROBED and _PROBED * elements <= _LARGEST_PROBE and whole <= _LARGEST_TEMPORARY:
-            try:
-                result_axes = _probe(subject, inputs, axes)
-            except Raised:
-                continue
-            if result_axes is not None:
-                return Slicing(extent, elements, axes, result_axes)
+    for axis, count in enumerate(largest.shape[:-1]):
+        axes = {name: axis for name, tensor in tensors.items() if tensor.ndim > axis and tensor.shape[axis] == count}
+        elements_per_slice = sum(tensors[name].numel() for name in axes) // max(count, 1)
+        largest_unsliced = max((tensor.numel() for name, tensor in tensors.items() if name not in axes), default=0)
+        is_probe_small = (
+            _SLICES_PROBED * elements_per_slice <= _MOST_PROBED_ELEMENTS
+            and largest_unsliced <= _MOST_TEMPORARY_ELEMENTS
+        )
+        if count < 2 * _SLICES_PROBED or not is_probe_small:
+            continue
+        try:
+            result_axes = _probe_independence(subject, inputs, axes)
+        except Raised:
+            continue
+        if result_axes is not None:
+            return Slicing(count, elements_per_slice, axes, result_axes)
     return None
 
 
-def _probe(subject: Subject, inputs: Inputs, axes: Mapping[str, int]) -> dict[str, int] | None:
-    """Try the reference on the CPU, where inconsistent slices raise an exception and do not poison the device."""
+def _probe_independence(subject: Subject, inputs: Inputs, input_axes: Mapping[str, int]) -> dict[str, int] | None:
+    """Return each result's sliced axis if the reference gives the same for a few slices apart as together, else None.
+
+    The reference runs on the CPU, where inconsistent slices raise an exception and do not leave the device unusable.
+    """
     on_cpu = subject.on_cpu()
 
-    def truth(index: torch.Tensor, incoming: Tensors | None = None) -> tuple[Observation, Tensors]:
-        part = inputs.with_data(lambda name, tensor: take(tensor, axes.get(name), index).cpu())
+    def run_on_slices(index: torch.Tensor, incoming: Tensors | None = None) -> tuple[Observation, Tensors]:
+        """Return the reference's float64 results on the slices in `index`, and the incoming gradients that it used."""
+        part = inputs.with_data(lambda name, tensor: take_slices(tensor, input_axes.get(name), index).cpu())
         reference = Reference(on_cpu, part, incoming)
-        return reference.truth(_StaysSmall()), reference.incoming
+        return reference.compute_truth(_TensorSizeLimit()), reference.incoming
 
-    index = torch.arange(_PROBED)
-    (whole, incoming), (one, _) = truth(index), truth(index[:1])
-    found: dict[str, int] = {}
-    for name, tensor in whole.items():
-        single = one.get(name)
-        if tensor is None or single is None or tensor.ndim != single.ndim:
+    index = torch.arange(_SLICES_PROBED)
+    together, incoming = run_on_slices(index)
+    single, _ = run_on_slices(index[:1])
+    result_axes = _infer_result_axes(together, single)
+    if result_axes is None:
+        return None
+    parts = []
+    for subset in (index[:1], index[1:]):
+        sliced_incoming = {
+            name: take_slices(gradient, result_axes[name], subset) for name, gradient in incoming.items()
+        }
+        parts.append(run_on_slices(subset, sliced_incoming)[0])
+    return result_axes if _is_made_of_parts(together, parts[0], parts[1], result_axes) else None
+
+
+def _infer_result_axes(together: Observation, single: Observation) -> dict[str, int] | None:
+    """Return the axis of each result that grows with the slices, from runs on a few slices and on one.
+
+    Return None if an output has no such axis, or any result changes its shape in another way.
+    """
+    result_axes = {}
+    for name, tensor in together.items():
+        of_one_slice = single.get(name)
+        if tensor is None or of_one_slice is None or tensor.ndim != of_one_slice.ndim:
             continue
-        differing = [axis for axis in range(tensor.ndim) if tensor.shape[axis] != single.shape[axis]]
-        if len(differing) == 1 and tensor.shape[differing[0]] == _PROBED:
-            found[name] = differing[0]
-        elif differing or not is_gradient(name):
+        grown = [axis for axis in range(tensor.ndim) if tensor.shape[axis] != of_one_slice.shape[axis]]
+        if len(grown) == 1 and tensor.shape[grown[0]] == _SLICES_PROBED:
+            result_axes[name] = grown[0]
+        elif grown or not is_gradient(name):
             return None
+    return result_axes
 
-    parts = [
-        truth(some, {name: take(each, found[name], some) for name, each in incoming.items()})[0]
-        for some in (index[:1], index[1:])
-    ]
+
+def _is_made_of_parts(whole: Observation, first: Observation, second: Observation, axes: Mapping[str, int]) -> bool:
+    """Return whether each result is its two parts joined along its axis in `axes`, or their sum if it has none."""
     for name, tensor in whole.items():
-        pieces = [piece for part in parts if (piece := part.get(name)) is not None]
-        if tensor is not None:
-            if len(pieces) != len(parts):
-                return None
-            joined = torch.cat(pieces, found[name]) if name in found else pieces[0] + pieces[1]
-            if not torch.allclose(joined.double(), tensor.double(), rtol=1e-4, atol=1e-6, equal_nan=True):
-                return None
-    return found
+        if tensor is None:
+            continue
+        one, other = first.get(name), second.get(name)
+        if one is None or other is None:
+            return False
+        joined = torch.cat([one, other], axes[name]) if name in axes else one + other
+        if not torch.allclose(joined.double(), tensor.double(), rtol=1e-4, atol=1e-6, equal_nan=True):
+            return False
+    return True
+
+
+class _TensorSizeLimit(ReferenceMode):
+    """Ends a probe before it makes a huge tensor, as a reference that pads to the whole case's lengths would."""
+
+    def run_operation(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Run an operation, or raise `MemoryError` if a try on the meta device shows that its result would be huge."""
+        meta_kwargs = kwargs | {"device": "meta"} if "device" in kwargs else kwargs
+        try:
+            meta_args = tree_map_only(torch.Tensor, lambda tensor: torch.empty_like(tensor, device="meta"), args)
+            foreseen = tree_leaves(func(*meta_args, **meta_kwargs))
+        except (RuntimeError, TypeError, ValueError, IndexError):  # its size depends on the values
+            foreseen = []
+        is_huge = any(isinstance(leaf, torch.Tensor) and leaf.numel() > _MOST_TEMPORARY_ELEMENTS for leaf in foreseen)
+        if is_huge and not func.is_view:
+            raise MemoryError
+        return func(*args, **kwargs)

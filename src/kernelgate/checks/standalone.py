@@ -1,4 +1,4 @@
-"""The accuracy check on functions and arguments that no manifest names."""
+"""Runs the accuracy check on functions and arguments that no manifest names, for `kernelgate.testing`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,22 +12,26 @@ from ..records.case import Callee, Case, Operator
 from .trial import Trial
 
 
-def objections(
+def find_mismatches(
     kernel: Callable[..., Any],
     reference: Callable[..., Any],
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     tf32: bool,
 ) -> list[str]:
-    """List what is wrong with the kernel's results. torch's random state and settings are left as they were."""
+    """Call a kernel and its reference on the arguments, and return a message for each wrong output or gradient.
 
-    def spreading(function: Callable[..., Any]) -> Callable[..., Any]:
+    torch's random state and settings are left as they were.
+    """
+
+    def taking_flat_arguments(function: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap a function so that it takes the values of `args` and then those of `kwargs`, all by position."""
         return lambda *values: function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
 
-    inputs = Inputs({f"args[{n}]": value for n, value in enumerate(args)} | dict(kwargs), positional=True)
-    inputs = inputs.with_data(lambda _, tensor: tensor)
+    named = {f"args[{position}]": value for position, value in enumerate(args)} | dict(kwargs)
+    inputs = Inputs(named, positional=True).with_data(lambda _, tensor: tensor)
     backend = backend_class(device_holding(list(inputs.tensors.values())))()
-    functions = {"kernel": spreading(kernel), "reference": spreading(reference)}
+    functions = {"kernel": taking_flat_arguments(kernel), "reference": taking_flat_arguments(reference)}
     case = Case("given", "correctness", Operator("given", Callee("kernel"), "reference", ""), {}, tf32=tf32)
     random_states = [(generator, generator.get_state()) for generator in backend.generators()]
     try:
@@ -35,7 +39,7 @@ def objections(
             trial = Trial(Subject(case, backend, 0, load=lambda path, _: functions[path]), inputs, guarded=False)
             if not trial.answer.tolerances:
                 return ["there is nothing to compare: the reference returns no tensor"]
-            return [f"{each.kind}: {each.detail}" for each in trial.judgements if each.kind]
+            return [f"{judgement.kind}: {judgement.detail}" for judgement in trial.judgements if judgement.is_wrong]
     except Raised as raised:
         raise raised.error from None
     finally:

@@ -1,4 +1,7 @@
-"""What one call leaves behind for the next: a stale cache, a reused output buffer, or values saved outside `ctx`."""
+"""The `state` check: finds what one call leaves behind for the next.
+
+That may be a stale cache, a reused output buffer, or values saved outside `ctx`.
+"""
 
 from collections.abc import Iterator
 
@@ -6,88 +9,127 @@ import torch
 
 from ..harness.blame import during
 from ..harness.inputs import Inputs, bytes_of
+from ..harness.subject import Subject
 from .oracle.answer import Answer
-from .oracle.observation import Observation, identical, is_gradient
+from .oracle.observation import Observation, identical, is_gradient, is_wide_float
 from .trial import Fault, Trial
 
 _KIND = "depends on an earlier call"
-OTHER_SEED = 7919
-_MOST_INPUTS = 8
+_OTHER_SEED_OFFSET = 7919
+_MOST_INPUTS_CHANGED_SINGLY = 8
 
 
 def check(trial: Trial) -> Iterator[Fault]:
-    subject = trial.subject
-    other = subject.with_seed(subject.seed + OTHER_SEED).make_inputs()
-    answer = Answer(subject, other)
-
-    first = trial.begin().forward()
-    with during(circumstance="when it is called again with other values"):
-        between = trial.run(other, answer.incoming)
-    if detail := trial.objection(between, answer):
-        kind = _KIND if _repeats_an_earlier_answer(trial, between.seen, answer) else f"{_KIND}, or on the values"
-        yield Fault(kind, f"called again with other values, {detail}", between, answer)
-        return
-    if overwritten := [name for name, output in first.outputs.items() if not identical(output, first.seen[name])]:
-        yield Fault(_KIND, f"a later call overwrote {', '.join(overwritten)}, which an earlier one had returned")
-        return
-    if detail := trial.objection(first.backward().finish()):
-        yield Fault(_KIND, f"with another call between its forward and backward passes, {detail}", first)
-        return
-
-    if layouts_of(other) == layouts_of(first.inputs):
-        if not subject.case.has_reference and (ignored := _ignored_inputs(trial, other, between.seen)):
-            yield Fault(_KIND, f"called again with other values in {ignored}, it gave the same result")
-            return
-        again = trial.begin(other, answer.incoming)
-        again.inputs = _refilled(first.inputs, again.inputs)
-        if detail := trial.objection(again.forward().backward().finish(), answer):
-            yield Fault(_KIND, f"called again with new values in the same tensors, {detail}", again, answer)
+    """Interleave calls on two sets of values, and yield a fault if one call affects another."""
+    if fault := _find_first_fault(trial):
+        yield fault
 
 
-def _ignored_inputs(trial: Trial, other: Inputs, with_other: Observation) -> str:
-    """Name inputs that must matter, and whose new values change nothing. That shows a stale cache."""
-    old, new = trial.inputs.tensors, other.tensors
-    outputs = {name: it for name, it in trial.actual.items() if it is not None and not is_gradient(name)}
-
-    def is_as_before(seen: Observation) -> bool:
-        return all(identical(tensor, seen.get(name)) for name, tensor in outputs.items())
-
-    def varies(tensor: torch.Tensor | None) -> bool:
-        is_wide = tensor is not None and tensor.is_floating_point() and tensor.element_size() > 1
-        return tensor is not None and is_wide and tensor.numel() > 1 and bool(tensor.max() > tensor.min())
-
-    changed = [name for name in old if not identical(old[name], new[name])]
-    if not any(map(varies, outputs.values())):
-        return ""
-    if changed and len(changed) == len(old) and is_as_before(with_other) and not trial.answer.is_random:
-        return ", ".join(changed)
-    for name in [name for name in changed if varies(trial.actual.get(f"{name}.grad"))][:_MOST_INPUTS]:
-        mixed = trial.inputs.with_data(lambda each, tensor: new[each].detach() if each == name else tensor)  # noqa: B023
-        if is_as_before(trial.begin(mixed).forward().finish().seen):
-            return name
-    return ""
+def make_other_inputs(subject: Subject) -> Inputs:
+    """Run the case's input maker with another seed."""
+    return subject.with_seed(subject.seed + _OTHER_SEED_OFFSET).make_inputs()
 
 
-def _repeats_an_earlier_answer(trial: Trial, seen: dict[str, torch.Tensor | None], answer: Answer) -> bool:
-    return any(
-        each.kind and identical(seen.get(each.tensor), trial.actual.get(each.tensor)) for each in answer.judge(seen)
-    )
+def have_same_layouts(first: Inputs, second: Inputs) -> bool:
+    """Return whether two sets of inputs have tensors of the same names, shapes, strides, dtypes and storage sizes."""
+    return _describe_layouts(first) == _describe_layouts(second)
 
 
-def layouts_of(inputs: Inputs) -> dict[str, object]:
+def _describe_layouts(inputs: Inputs) -> dict[str, object]:
+    """Return each input tensor's shape, strides, storage offset, dtype and storage size, by name."""
     return {
-        name: (each.shape, each.stride(), each.storage_offset(), each.dtype, each.untyped_storage().nbytes())
-        for name, each in inputs.tensors.items()
+        name: (tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype, tensor.untyped_storage().nbytes())
+        for name, tensor in inputs.tensors.items()
     }
 
 
-def _refilled(old: Inputs, new: Inputs) -> Inputs:
-    """The new arguments, in the very tensors that held the old ones."""
-    tensors = old.tensors
+def _find_first_fault(trial: Trial) -> Fault | None:
+    """Make a call on other values between a forward and its backward pass, then one that reuses the same tensors.
 
-    def refill(name: str, tensor: torch.Tensor) -> torch.Tensor:
-        bytes_of(tensors[name].untyped_storage()).copy_(bytes_of(tensor.untyped_storage()))
-        torch.autograd.graph.increment_version(tensors[name])  # as an in-place update would
-        return tensors[name]
+    Return the first fault that shows one call's effect on another, or None.
+    """
+    other = make_other_inputs(trial.subject)
+    answer = Answer(trial.subject, other, defers_noise=True).add_noise()
 
-    return new.replacing(refill)
+    first = trial.prepare_call().forward()
+    with during(circumstance="when it is called again with other values"):
+        between = trial.run(other, answer.incoming)
+    if detail := trial.describe_errors(between, answer):
+        kind = _KIND if _has_stale_result(trial, between.seen, answer) else f"{_KIND}, or on the values"
+        return Fault(kind, f"called again with other values, {detail}", between, answer)
+    if overwritten := [name for name, output in first.outputs.items() if not identical(output, first.seen[name])]:
+        return Fault(_KIND, f"a later call overwrote {', '.join(overwritten)}, which an earlier one had returned")
+    if detail := trial.describe_errors(first.backward().finish()):
+        return Fault(_KIND, f"with another call between its forward and backward passes, {detail}", first)
+
+    if not have_same_layouts(other, first.inputs):
+        return None
+    if not trial.subject.case.has_reference:
+        ignored = _find_ignored_inputs(trial, other, between.seen)
+        if ignored:
+            return Fault(_KIND, f"called again with other values in {', '.join(ignored)}, it gave the same result")
+    again = trial.prepare_call(other, answer.incoming)
+    again.inputs = _copy_into_old_tensors(first.inputs, again.inputs)
+    if detail := trial.describe_errors(again.forward().backward().finish(), answer):
+        return Fault(_KIND, f"called again with new values in the same tensors, {detail}", again, answer)
+    return None
+
+
+def _has_stale_result(trial: Trial, seen: Observation, answer: Answer) -> bool:
+    """Return whether a wrong result on other values has exactly the bits that the kernel's first call gave."""
+    return any(
+        judgement.is_wrong and identical(seen.get(judgement.tensor), trial.actual.get(judgement.tensor))
+        for judgement in answer.judge(seen)
+    )
+
+
+def _find_ignored_inputs(trial: Trial, other: Inputs, seen_with_other: Observation) -> list[str]:
+    """Name inputs that must matter, and whose values in `other` leave the outputs unchanged, as a stale cache would.
+
+    The inputs must matter if all of them have changed. One alone must if its gradient varies.
+    """
+    if not any(_has_varying_floats(tensor) for name, tensor in trial.actual.items() if not is_gradient(name)):
+        return []
+    old = trial.inputs.tensors
+    changed = [name for name in old if not identical(old[name], other.tensors[name])]
+    have_all_changed = bool(changed) and len(changed) == len(old)
+    if have_all_changed and _has_first_outputs(trial, seen_with_other) and not trial.answer.is_random:
+        return changed
+    influential = [name for name in changed if _has_varying_floats(trial.actual.get(f"{name}.grad"))]
+    for name in influential[:_MOST_INPUTS_CHANGED_SINGLY]:
+        mixed = _replace_tensor(trial.inputs, name, other.tensors[name].detach())
+        if _has_first_outputs(trial, trial.prepare_call(mixed).forward().finish().seen):
+            return [name]
+    return []
+
+
+def _has_varying_floats(tensor: torch.Tensor | None) -> bool:
+    """Return whether a tensor holds floats of 16 bits or more that are not all the same."""
+    return tensor is not None and is_wide_float(tensor) and tensor.numel() > 1 and bool(tensor.max() > tensor.min())
+
+
+def _has_first_outputs(trial: Trial, seen: Observation) -> bool:
+    """Return whether a call's outputs have exactly the bits that those of the kernel's first call had."""
+    return all(
+        identical(tensor, seen.get(name))
+        for name, tensor in trial.actual.items()
+        if tensor is not None and not is_gradient(name)
+    )
+
+
+def _replace_tensor(inputs: Inputs, name: str, replacement: torch.Tensor) -> Inputs:
+    """Return the inputs with the tensor `name` replaced."""
+    return inputs.with_data(lambda other_name, tensor: replacement if other_name == name else tensor)
+
+
+def _copy_into_old_tensors(old: Inputs, new: Inputs) -> Inputs:
+    """Return the `new` arguments, with their values copied into the very tensors that held the `old` ones."""
+
+    def overwrite(name: str, source: torch.Tensor) -> torch.Tensor:
+        """Overwrite the old tensor of this name with `source`, as an in-place update would, and return it."""
+        target = old.tensors[name]
+        bytes_of(target.untyped_storage()).copy_(bytes_of(source.untyped_storage()))
+        torch.autograd.graph.increment_version(target)
+        return target
+
+    return new.replacing(overwrite)

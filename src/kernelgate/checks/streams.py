@@ -1,46 +1,53 @@
-"""A call on a side stream. Work that strays to another stream then runs too early, or too late."""
+"""The `streams` check: calls the kernel on a side stream while a stream is delayed.
+
+Work that strays to another stream then runs too early, or too late.
+"""
 
 from collections.abc import Iterator
 
 import torch
 
 from ..harness.blame import during
-from .oracle.observation import Tensors
+from .oracle.observation import Tensors, is_expanded
 from .trial import Fault, NotApplicable, Trial
 
-# The delay must outlast the host's part of the call.
-_SHORTEST_DELAY, _LONGEST_DELAY = 0.002, 0.05
+# In seconds. The delay must outlast the host's part of the call.
+_SHORTEST_DELAY = 0.002
+_LONGEST_DELAY = 0.05
 
 
 def check(trial: Trial) -> Iterator[Fault]:
+    """Yield a fault if the kernel is wrong on a side stream whose inputs come late, or while the default is busy."""
     streams, synchronize = trial.subject.backend.streams, trial.subject.backend.synchronize
     if not streams:
         raise NotApplicable("streams need a GPU")
-    seconds = min(max(trial.quickest_call, _SHORTEST_DELAY), _LONGEST_DELAY)
+    seconds = min(max(trial.quickest_call_seconds, _SHORTEST_DELAY), _LONGEST_DELAY)
 
-    def arrive_late(tensors: Tensors) -> None:
+    def delay_inputs(tensors: Tensors) -> None:
+        """Fill the float tensors with NaN, and have the current stream restore their values only after a delay."""
         synchronize()  # they were made on another stream
-        floats = [each.data for each in tensors.values() if each.is_floating_point() and 0 not in each.stride()]
-        values = [each.clone() for each in floats]
-        for each in floats:
-            each.fill_(torch.nan)
+        floats = [tensor.data for tensor in tensors.values() if tensor.is_floating_point() and not is_expanded(tensor)]
+        originals = [tensor.clone() for tensor in floats]
+        for tensor in floats:
+            tensor.fill_(torch.nan)
         synchronize()
         streams.delay(seconds)
-        for each, value in zip(floats, values, strict=True):
-            each.copy_(value)
+        for tensor, original in zip(floats, originals, strict=True):
+            tensor.copy_(original)
 
-    def hold_up_the_default_stream(_: Tensors) -> None:
+    def delay_default_stream(_: Tensors) -> None:
+        """Keep the default stream busy for a while, so that any work launched on it runs late."""
         synchronize()
         with streams.on_default():
             streams.delay(seconds)
 
-    for delay, how in (
-        (arrive_late, "on a side stream that is still producing its inputs"),
-        (hold_up_the_default_stream, "on a side stream, while the default stream is busy"),
+    for delay, circumstance in (
+        (delay_inputs, "on a side stream that is still producing its inputs"),
+        (delay_default_stream, "on a side stream, while the default stream is busy"),
     ):
-        call = trial.begin()
-        with during(circumstance=how), streams.on_side():
-            call.forward(delay).backward(just_before=delay)
-        if detail := trial.objection(call.finish()):
-            yield Fault("works on the wrong stream", f"{how}, {detail}", call)
+        call = trial.prepare_call()
+        with during(circumstance=circumstance), streams.on_side():
+            call.forward(just_before=delay).backward(just_before=delay)
+        if detail := trial.describe_errors(call.finish()):
+            yield Fault("works on the wrong stream", f"{circumstance}, {detail}", call)
             return

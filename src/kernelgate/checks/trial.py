@@ -1,4 +1,4 @@
-"""What the checks of one case share: its inputs, the right answer, and ways to call and judge the kernel."""
+"""Holds what the checks of one case share: its inputs, the right answer, and ways to call and judge the kernel."""
 
 import math
 import time
@@ -12,24 +12,28 @@ from ..harness.inputs import Inputs
 from ..harness.refusal import is_deliberate
 from ..harness.subject import Subject
 from .call import Call
-from .oracle.answer import Answer, Judgement
-from .oracle.observation import Observation, Tensors, differing
+from .oracle.answer import Answer
+from .oracle.judgement import TensorJudgement, describe_faults
+from .oracle.limits import NO_LEEWAY, Leeway
+from .oracle.observation import Observation, Tensors, find_bitwise_differences
 from .sampler import Sampler
 
-_POISON = Fills()
+_NAN_FILLS = Fills()
 # Some checks hold six copies of the inputs.
-_LARGEST_TO_VARY = 2 << 30
+_MOST_BYTES_TO_VARY = 2 << 30
 
 
 class NotApplicable(Exception):
-    """Raised by a check, with the reason."""
+    """Raised by a check that cannot be run on this case. The message says why."""
 
 
 @dataclass(frozen=True)
 class Fault:
+    """Something wrong that a check has found. It becomes a failed finding with the message `kind: detail`."""
+
     kind: str
     detail: str
-    # For --dump. Without an answer, the case's own is meant.
+    # The call that showed it and the answer that judged that call, for --dump. Without one, the case's own is meant.
     call: Call | None = None
     answer: Answer | None = None
     # As in a finding. The errors of `call` are added to it.
@@ -37,75 +41,91 @@ class Fault:
 
 
 class Trial:
-    is_sampled = False
+    """One case, ready to be checked. Creating it runs the reference, so that its errors come before the kernel's."""
+
+    # The reference has seen only some slices of the inputs.
+    is_sliced = False
+    # A note for the result's message.
     remark = ""
 
     def __init__(self, subject: Subject, inputs: Inputs, guarded: bool = True) -> None:
         self.subject = subject
-        # Never passed to anyone, so they stay as they were made.
+        # Never passed to the project's code, so they stay as they were made.
         self.inputs = inputs
-        self.unguarded_because = "" if guarded else "the sanitizer watches memory in its place"
-        self.quickest_call = math.inf
-        self.answer = self._work_out_answer()
+        # Why calls are made without guard zones, if they are.
+        self.unguarded_reason = "" if guarded else "the sanitizer watches memory in its place"
+        self.quickest_call_seconds = math.inf
+        self.answer = Answer(subject, self._select_reference_inputs()).add_noise()
         self.incoming: Tensors = self.answer.incoming
-        self.answer.add_noise()
 
     @property
     def is_large(self) -> bool:
-        return self.is_sampled or self.inputs.stored_bytes > _LARGEST_TO_VARY
+        """Whether the inputs are too large for the checks that make varied copies of them."""
+        return self.is_sliced or self.inputs.stored_bytes > _MOST_BYTES_TO_VARY
 
     @cached_property
-    def ordinary(self) -> Call:
-        """The kernel's first call."""
+    def first_call(self) -> Call:
+        """The kernel's first call, on the case's own inputs. Guard zones are given up if they make it raise."""
         try:
             return self.run()
         except Raised as raised:
-            if self.unguarded_because or raised.ends_the_case or not self._guards_break_it():
+            if self.unguarded_reason or raised.ends_the_case or not self._is_broken_by_guards():
                 raise
-            self.unguarded_because = f"the kernel cannot run with its allocations watched: {raised}"
+            self.unguarded_reason = f"the kernel cannot run with its allocations watched: {raised}"
             return self.run()
 
     @property
     def actual(self) -> Observation:
-        return self.shown(self.ordinary)
+        """The outputs and gradients of the kernel's first call, as far as the answer covers them."""
+        return self.shown(self.first_call)
 
     @cached_property
-    def judgements(self) -> list[Judgement]:
-        return self.sampler.revised(self._one_calls) if self.sampler else self._one_calls
+    def first_call_judgements(self) -> list[TensorJudgement]:
+        """The judgement of each tensor of the first call by its limits, even where the operator is random."""
+        return self.answer.judge(self.actual)
+
+    @cached_property
+    def judgements(self) -> list[TensorJudgement]:
+        """The judgement of each tensor on the case's own inputs: by its limits, or if random by its distribution."""
+        if self.sampler:
+            return self.sampler.revised(self.first_call_judgements)
+        return self.first_call_judgements
 
     @cached_property
     def sampler(self) -> Sampler | None:
-        """What judges the random tensors that one call cannot."""
+        """The judge of the random tensors that one call cannot judge, or None if there are none."""
         if self.is_large or not self.subject.case.has_reference:
             return None
-        return Sampler.if_needed(self.subject, self.inputs, self.answer, self._one_calls)
-
-    @cached_property
-    def _one_calls(self) -> list[Judgement]:
-        return self.answer.judge(self.actual)
+        return Sampler.if_needed(self.subject, self.inputs, self.answer, self.first_call_judgements)
 
     @property
     def is_right(self) -> bool:
-        return not any(each.kind for each in self.judgements)
+        """Whether the kernel gives the right answer on the case's own inputs."""
+        return not any(judgement.is_wrong for judgement in self.judgements)
 
-    def begin(
-        self, inputs: Inputs | None = None, incoming: Tensors | None = None, fills: Fills | None = _POISON
+    def prepare_call(
+        self, inputs: Inputs | None = None, incoming: Tensors | None = None, fills: Fills | None = _NAN_FILLS
     ) -> Call:
-        """Set up a call without making it, by default with the case's own tensors."""
-        # Otherwise reseeding would only hide that the kernel's result varies from call to call.
+        """Set up a call of the kernel without making it, by default with the case's own tensors and guard zones."""
+        # In any other case, reseeding would only hide that the kernel's result varies from call to call.
         if self.answer.is_random or not self.subject.case.has_reference:
             self.subject.reseed()
-        incoming = self.incoming if incoming is None else incoming
-        return Call(self.subject, inputs or self.inputs, incoming, None if self.unguarded_because else fills)
+        if incoming is None:
+            incoming = self.incoming
+        return Call(self.subject, inputs or self.inputs, incoming, None if self.unguarded_reason else fills)
 
-    def run(self, inputs: Inputs | None = None, incoming: Tensors | None = None, fills: Fills | None = _POISON) -> Call:
-        call, started = self.begin(inputs, incoming, fills), time.perf_counter()
+    def run(
+        self, inputs: Inputs | None = None, incoming: Tensors | None = None, fills: Fills | None = _NAN_FILLS
+    ) -> Call:
+        """Call the kernel forward and backward, by default with the case's own tensors and guard zones."""
+        call = self.prepare_call(inputs, incoming, fills)
+        started = time.perf_counter()
         call.forward().backward()
-        self.quickest_call = min(self.quickest_call, time.perf_counter() - started)
+        self.quickest_call_seconds = min(self.quickest_call_seconds, time.perf_counter() - started)
         return call.finish()
 
     def run_unless_refused(self, inputs: Inputs, circumstance: str) -> Call | None:
-        """Call the kernel on varied inputs, which it may decline with a `raise` or an `assert` of its own."""
+        """Call the kernel on varied inputs. Return None if it declines them with a `raise` or `assert` of its own."""
         with during(circumstance=circumstance):
             try:
                 return self.run(inputs)
@@ -115,41 +135,49 @@ class Trial:
                 return None
 
     def shown(self, call: Call) -> Observation:
-        """The part of a call's results that the answer covers."""
+        """Return the part of a call's results that the answer covers, which is all unless the case is sliced."""
         return call.seen
 
-    def objection(self, call: Call, answer: Answer | None = None, names: Collection[str] | None = None) -> str:
-        """What is wrong with a call, if anything."""
+    def describe_errors(self, call: Call, answer: Answer | None = None, names: Collection[str] | None = None) -> str:
+        """Return what is wrong with a finished call, or "" if nothing is.
+
+        The call is judged by `answer`, or else by the case's own. `names` limits which of its tensors are judged.
+        """
         if call.stray_writes:
             return f"it wrote {', '.join(call.stray_writes)}"
         seen = self.shown(call)
         if answer is None and self.is_right:
+            # A tensor with the same bits as in the first call is right too.
             candidates = (seen.keys() | self.actual.keys()) if names is None else names
-            names = differing(seen, self.actual, candidates)
-        judgements = (answer or self.answer).judge(seen, names)
-        if self.sampler and any(each.tensor in self.sampler.names for each in judgements):
-            judgements = self._sampler_for(call, answer).revised(judgements)
-        return "; ".join(each.detail for each in judgements if each.kind)
+            names = find_bitwise_differences(seen, self.actual, candidates)
+        answer = answer or self.answer
+        judgements = answer.judge(seen, names)
+        sampler = self.sampler
+        if sampler and any(judgement.tensor in sampler.names for judgement in judgements):
+            if call.given is not self.inputs:
+                sampler = sampler.for_other_inputs(call.given, answer)
+            judgements = sampler.revised(judgements)
+        return describe_faults(judgements)
 
-    def answer_if_defined(self, variation: str, inputs: Inputs, incoming: Tensors) -> Answer | None:
-        """Work out the answer for varied inputs, unless the reference refuses them."""
-        return self.subject.unless_refused(variation, lambda: Answer(self.subject, inputs, incoming, variation))
+    def compute_varied_answer(
+        self, variation: str, inputs: Inputs, incoming: Tensors, leeway: Leeway = NO_LEEWAY
+    ) -> Answer | None:
+        """Compute the answer for inputs that a check has varied. Return None if the reference refuses them."""
+        answer = Answer(self.subject, inputs, incoming, variation, leeway, defers_noise=True)
+        return self.subject.unless_refused(variation, answer.add_noise)
 
-    def _sampler_for(self, call: Call, answer: Answer | None) -> Sampler:
-        assert self.sampler is not None
-        return self.sampler if call.given is self.inputs else self.sampler.on(call.given, answer or self.answer)
+    def _select_reference_inputs(self) -> Inputs:
+        """Return the inputs that the reference is run on: all of the case's."""
+        return self.inputs
 
-    def _work_out_answer(self) -> Answer:
-        return Answer(self.subject, self.inputs)
+    def _is_broken_by_guards(self) -> bool:
+        """Return whether the guard zones themselves make the kernel raise, and not their NaN or a first call."""
+        return self._does_call_raise(Fills(0, 0)) and not self._does_call_raise(None)
 
-    def _guards_break_it(self) -> bool:
-        """Whether the guards themselves make the kernel raise, and not the poison or its being the first call."""
-
-        def raises(fills: Fills | None) -> bool:
-            try:
-                self.run(fills=fills)
-            except Raised:
-                return True
-            return False
-
-        return raises(Fills(0, 0)) and not raises(None)
+    def _does_call_raise(self, fills: Fills | None) -> bool:
+        """Call the kernel with guard zones that hold `fills`, or with none, and return whether it raises."""
+        try:
+            self.run(fills=fills)
+        except Raised:
+            return True
+        return False

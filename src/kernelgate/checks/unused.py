@@ -1,4 +1,4 @@
-"""NaN in the input elements that the result does not depend on, as in a freed page or a masked key."""
+"""The `unused` check: puts NaN into input elements that the result does not depend on, as in a freed page."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from ..harness.inputs import Inputs
-from .oracle.observation import PACKED_FP4, Observation, Tensors, identical, is_gradient
-from .oracle.operations import Mode, name_of
+from .oracle.observation import PACKED_FP4, Observation, Tensors, identical, is_expanded, is_gradient
+from .oracle.operations import ReferenceMode, is_mutating, operation_name
 from .oracle.reference import Reference
 from .trial import Fault, NotApplicable, Trial
 from .values import is_normalised
@@ -17,83 +17,103 @@ _VARIATION = "inputs that show what is unused"
 _HUGE = 1e4
 
 
-class _ZeroWins(Mode):
-    """Makes zero times NaN zero, so that NaN reaches only what depends on it."""
+class _ZeroAbsorbsNan(ReferenceMode):
+    """Makes zero times NaN give zero, so that NaN reaches only the results that depend on it."""
 
-    def handle(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if name_of(func) == "mul" and not func._schema.is_mutable:
+    def run_operation(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Run an operation. In an elementwise or a matrix product, a NaN that meets a zero has no effect."""
+        name = operation_name(func)
+        if name == "mul" and not is_mutating(func):
             return func(*args, **kwargs).masked_fill(torch.as_tensor(args[0] == 0) | (args[1] == 0), 0)
-        if name_of(func) not in ("mm", "bmm"):
+        if name not in ("mm", "bmm"):
             return func(*args, **kwargs)
         left, right = args
-        reached = left.isnan().double() @ (right != 0).double() + (left != 0).double() @ right.isnan().double()
-        return func(*(it.masked_fill(it.isnan(), 0) for it in args)).masked_fill(reached > 0, torch.nan)
+        nan_terms = left.isnan().double() @ (right != 0).double() + (left != 0).double() @ right.isnan().double()
+        product = func(left.masked_fill(left.isnan(), 0), right.masked_fill(right.isnan(), 0))
+        return product.masked_fill(nan_terms > 0, torch.nan)
 
 
 def check(trial: Trial) -> Iterator[Fault]:
+    """Yield a fault for each input in which NaN, where the reference does not look, makes the kernel wrong."""
     if trial.answer.is_random:
         raise NotApplicable("what a random operator uses depends on its draw")
-    if not (unused := _unused_elements(trial)):
+    unused = _find_unused_elements(trial)
+    if not unused:
         raise NotApplicable("the reference's gradients show no input element that it leaves unused")
-    outputs = [name for name in trial.answer.tolerances if not is_gradient(name)]
-    for name, marked in unused.items():
-        how = f"with NaN in the {int(marked.sum()):,} elements of {name} that the reference does not use"
-        call = trial.run_unless_refused(_filled(trial.inputs, {name: marked}, torch.nan), how)
-        if call and (detail := trial.objection(call, names=outputs)):
+    for name, mask in unused.items():
+        circumstance = f"with NaN in the {int(mask.sum()):,} elements of {name} that the reference does not use"
+        call = trial.run_unless_refused(_fill_masked(trial.inputs, name, mask, torch.nan), circumstance)
+        if call is None:
+            continue
+        if detail := trial.describe_errors(call, names=trial.answer.output_names):
             advice = "mask the load, or select with `where`: zero times NaN is NaN"
-            yield Fault("depends on unused memory", f"{how}, {detail}\n  {advice}", call, severity={name: 1})
+            yield Fault("depends on unused memory", f"{circumstance}, {detail}\n  {advice}", call, severity={name: 1})
 
 
-def _unused_elements(trial: Trial) -> Tensors:
-    """Find elements that have no gradient, and that change nothing when they are made NaN or huge.
+def _find_unused_elements(trial: Trial) -> Tensors:
+    """Return masks of the input elements that get no gradient, and change no output when they are NaN or huge."""
+    inputs = _make_probe_inputs(trial)
+    if not inputs.differentiable:
+        return {}
+    truth = _compute_truth_unless_refused(trial, inputs)
+    if not truth:
+        return {}
+    masks = {}
+    for name, tensor in inputs.differentiable.items():
+        original, gradient = trial.inputs.tensors[name], truth.get(f"{name}.grad")
+        if gradient is None or is_expanded(original) or is_normalised(original):
+            continue
+        mask = gradient == 0
+        if not mask.any():
+            continue
+        huge = min(_HUGE, torch.finfo(tensor.dtype).max)
+        for value in (torch.nan, huge, -huge):
+            results = _compute_truth_unless_refused(trial, _fill_masked(inputs, name, mask, value), _ZeroAbsorbsNan())
+            if not _have_equal_outputs(truth, results):
+                break
+        else:
+            masks[name] = mask
+    return masks
 
-    The zeros and infinities among the floats are taken out first. What only they hide, no kernel can leave unread.
+
+def _make_probe_inputs(trial: Trial) -> Inputs:
+    """Return the inputs with 1 in place of zero, huge and non-finite floats, and gradients on for all unwritten ones.
+
+    An element that only such a value hides is one that no kernel can leave unread.
     """
     written = trial.inputs.tensors_of(trial.subject.written_arguments)
 
-    def plain(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    def make_ordinary(name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """Return a copy of a float input with its zero, huge and non-finite values set to 1. Others stay unchanged."""
         if not tensor.is_floating_point() or tensor.dtype == PACKED_FP4:
             return tensor
         values = tensor.detach().float()
-        return (
-            values.where((values != 0) & (values.abs() < _HUGE), 1).to(tensor.dtype).requires_grad_(name not in written)
-        )
+        is_ordinary = (values != 0) & (values.abs() < _HUGE)
+        return values.where(is_ordinary, 1).to(tensor.dtype).requires_grad_(name not in written)
 
-    inputs = trial.inputs.replacing(plain)
-    if not inputs.differentiable or not (truth := _truth(trial, inputs)):
-        return {}
-    found = {}
-    for name, tensor in inputs.differentiable.items():
-        gradient = truth.get(f"{name}.grad")
-        is_free = 0 not in trial.inputs.tensors[name].stride() and not is_normalised(trial.inputs.tensors[name])
-        if gradient is not None and is_free and (marked := gradient == 0).any():
-            largest = min(_HUGE, torch.finfo(tensor.dtype).max)
-            others = (
-                _truth(trial, _filled(inputs, {name: marked}, it), _ZeroWins()) for it in (torch.nan, largest, -largest)
-            )
-            if all(_has_the_same_outputs(truth, other) for other in others):
-                found[name] = marked
-    return found
+    return trial.inputs.replacing(make_ordinary)
 
 
-def _truth(trial: Trial, inputs: Inputs, *modes: Mode) -> Observation:
-    subject = trial.subject
-    return subject.unless_refused(_VARIATION, lambda: Reference(subject, inputs, None, _VARIATION).truth(*modes)) or {}
+def _compute_truth_unless_refused(trial: Trial, inputs: Inputs, *modes: ReferenceMode) -> Observation:
+    """Return the reference's float64 results for these inputs, or an empty dict if it refuses them."""
+    reference = Reference(trial.subject, inputs, None, _VARIATION)
+    return trial.subject.unless_refused(_VARIATION, lambda: reference.compute_truth(*modes)) or {}
 
 
-def _has_the_same_outputs(one: Observation, other: Observation) -> bool:
-    pairs = [(tensor, other.get(name)) for name, tensor in one.items() if not is_gradient(name)]
-    return all(
-        identical(a, b) or (a is not None and b is not None and a.element_size() > 1 and torch.equal(a, b))
-        for a, b in pairs
-    )
+def _have_equal_outputs(first: Observation, second: Observation) -> bool:
+    """Return whether two runs gave equal outputs, in bits or in value. Gradients are not compared."""
+    for name, one in first.items():
+        other = second.get(name)
+        if is_gradient(name) or identical(one, other):
+            continue
+        if one is None or other is None or one.element_size() == 1 or not torch.equal(one, other):
+            return False
+    return True
 
 
-def _filled(inputs: Inputs, marks: Tensors, value: float) -> Inputs:
-    def fill(name: str, tensor: torch.Tensor) -> torch.Tensor:
-        if name not in marks:
-            return tensor
-        wide = tensor if tensor.element_size() > 1 else tensor.float()
-        return torch.empty_like(tensor).copy_(wide.masked_fill(marks[name], value))
-
-    return inputs.with_data(fill)
+def _fill_masked(inputs: Inputs, name: str, mask: torch.Tensor, value: float) -> Inputs:
+    """Return the inputs with the tensor `name` replaced by a copy that holds `value` wherever `mask` is set."""
+    original = inputs.tensors[name].detach()
+    wide = original if original.element_size() > 1 else original.float()
+    filled = torch.empty_like(original).copy_(wide.masked_fill(mask, value))
+    return inputs.with_data(lambda other_name, tensor: filled if other_name == name else tensor)

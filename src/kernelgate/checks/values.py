@@ -1,166 +1,253 @@
-"""The inputs scaled up, scaled down, made negative and given special values, where the reference copes with that."""
+"""The `values` check: scales the inputs up and down, makes them negative, and gives them special values.
 
-from collections.abc import Callable, Collection, Iterator
+Each is tried only where the reference copes with it.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from enum import Enum
 
 import torch
 
 from ..harness.inputs import Inputs
 from ..records.result import Finding
-from . import special_values
 from .call import Call
 from .epsilons import without_epsilons
 from .oracle.answer import Answer
-from .oracle.mismatch import lost_to_nan
-from .oracle.observation import is_gradient
-from .oracle.tolerance import Margin, Tolerance
+from .oracle.limits import Leeway
+from .oracle.mismatch import describe_non_finite
+from .oracle.observation import Tensors, is_gradient, is_wide_float
+from .oracle.tolerance import FloatTolerance, Tolerance
+from .special_values import check_special_values
 from .trial import Fault, NotApplicable, Trial
 
-Change = Callable[[torch.Tensor], torch.Tensor]
-
-_LARGEST_FACTOR, _MILD_FACTOR = 128, 16
-_MOST_FACTORS = 4
+_LARGE_FACTOR = 128
+_MILD_LARGE_FACTOR = 16
+_SMALL_FACTOR = 2**-10
+_MILD_SMALL_FACTOR = 2**-4
 _SHIFT_IN_DEVIATIONS = 8
-# Room for a sound kernel's intermediate values, at both ends of the dtype's range.
-_HEADROOM, _FOOTROOM = 4, 16
+# A gradient's leeway grows with at most this many scaled inputs.
+_MOST_SCALED_INPUTS_COUNTED = 4
+# The factors that are left for a sound kernel's intermediate values, at both ends of the dtype's range.
+_MARGIN_BELOW_OVERFLOW = 4
+_MARGIN_ABOVE_UNDERFLOW = 16
+
+
+class _ValueRange(Enum):
+    """Where a variation takes the inputs. The values are worded for a message."""
+
+    LARGE = "large"
+    SMALL = "small"
+    NEGATIVE = "negative"
 
 
 @dataclass(frozen=True)
-class _Variation:
-    size: str
+class _ValueChange:
+    """A change to the values of some inputs."""
+
+    range: _ValueRange
+    names: Sequence[str]
+    change: Callable[[torch.Tensor], torch.Tensor]
+    # What it does, as in "times 128".
     words: str
-    names: Collection[str]
-    change: Change
     factor: float = 1.0
 
-    def of(self, inputs: Inputs) -> Inputs:
+    @property
+    def description(self) -> str:
+        """The change in words for a message, as in "with x times 128"."""
+        return f"with {', '.join(self.names)} {self.words}"
+
+    def apply(self, inputs: Inputs) -> Inputs:
+        """Return the inputs with the named tensors changed."""
         return inputs.with_data(lambda name, tensor: self.change(tensor) if name in self.names else tensor)
 
 
 def check(trial: Trial) -> Iterator[Fault | Finding]:
-    floats = {
-        name: each
-        for name, each in trial.inputs.tensors.items()
-        if each.is_floating_point() and each.element_size() > 1 and each.numel() and not is_normalised(each)
-        # Nobody has said what an adopted input is. One of a single sign may be a probability, a gate or a scale.
-        if not trial.subject.case.is_adopted or _has_both_signs(each)
-    }
+    """Yield a fault for each of large, small, negative and special input values on which the kernel is wrong."""
+    floats = _select_scalable_inputs(trial)
     if not floats:
         raise NotApplicable("it has no floating-point input that can be scaled")
-    largest = [max(floats, key=lambda name: floats[name].numel())]
-    signed = [name for name in largest if _has_both_signs(floats[name])]
+    largest = max(floats, key=lambda name: floats[name].numel())
+    is_largest_signed = _has_both_signs(floats[largest])
 
-    def scalings(size: str, groups: list[list[str]], *factors: float) -> list[_Variation]:
-        return [_Variation(size, f"times {it:g}", names, _times(it), it) for it in factors for names in groups]
-
-    groups = [list(floats), largest][: len(floats)]
-    alone = (_LARGEST_FACTOR, _MILD_FACTOR) if trial.answer.is_full_precision else (_MILD_FACTOR,)
-    # Of each list, the first that the reference copes with is used.
-    ladders = [
-        scalings("large", groups, _LARGEST_FACTOR, _MILD_FACTOR),
-        # Scaling many inputs leaves little of a gradient to compare, as does the largest factor in 16 bits.
-        scalings("large", [largest], *alone) if trial.incoming and (len(floats) > 1 or len(alone) == 1) else [],
-        scalings("small", groups, 2**-10, 2**-4),
-        [_Variation("negative", "shifted below zero", signed, _below_zero)] if signed else [],
-    ]
-    tried, failed = False, set()
-    for ladder in ladders:
-        for variation in (each for each in ladder if each.size not in failed):
-            inputs, how = variation.of(trial.inputs), f"with {', '.join(variation.names)} {variation.words}"
-            if not (answer := _answer_if_it_copes(trial, how, inputs)):
-                continue
-            _make_room(answer, trial.answer, variation)
-            tried, call = True, trial.run_unless_refused(inputs, how)
-            if call and (detail := _objection(trial, call, answer, variation.size == "negative")):
-                if variation.size == "small" and (names := _epsilons_that_explain(trial, inputs, answer, how)):
-                    yield Finding(
-                        "values", "passed", f"its test's reference leaves out {names}, which small inputs show"
-                    )
-                    break
-                failed.add(variation.size)
-                yield Fault(f"wrong on {variation.size} values", f"{how}, {detail}", call, answer)
-            break
-    if not failed and signed:
-        yield from special_values.faults(trial, signed[0])
-    if not tried and not signed:
+    has_tried_any = False
+    failed_ranges: set[_ValueRange] = set()
+    for alternatives in _plan_changes(trial, list(floats), largest, is_largest_signed):
+        if alternatives[0].range in failed_ranges:
+            continue
+        usable = _find_usable_change(trial, alternatives)
+        if usable is None:
+            continue
+        has_tried_any = True
+        outcome = _try_change(trial, *usable)
+        if isinstance(outcome, Fault):
+            failed_ranges.add(alternatives[0].range)
+        if outcome is not None:
+            yield outcome
+    if is_largest_signed and not failed_ranges:
+        yield from check_special_values(trial, largest)
+    if not has_tried_any and not is_largest_signed:
         raise NotApplicable("the reference refuses scaled inputs, or does not stay finite on them")
 
 
-def _epsilons_that_explain(trial: Trial, inputs: Inputs, answer: Answer, how: str) -> str:
-    """Name an adopted call's epsilons, if the kernel agrees with its test's reference once they are gone."""
-    if not inputs.adopted:
-        return ""
-    names, plain = without_epsilons(inputs)
-    call = trial.run_unless_refused(plain, how) if names else None
-    return " and ".join(names) if call and not _objection(trial, call, answer, False) else ""
+def is_normalised(tensor: torch.Tensor) -> bool:
+    """Return whether each row is probabilities, their logarithms, or a unit vector, which scaling would spoil."""
+    if not tensor.ndim or tensor.shape[-1] < 2 or not tensor.numel():
+        return False
+    rows = tensor.detach().float()
+    terms = (rows.exp(), rows.square(), rows.where(rows >= 0, torch.nan))
+    totals = torch.stack([term.sum(-1) for term in terms])
+    is_one = (totals - 1).abs() < 4 * torch.finfo(tensor.dtype).eps + 1e-4
+    return bool(is_one.view(len(terms), -1).all(dim=1).any())
 
 
-def _make_room(answer: Answer, usual: Answer, variation: _Variation) -> None:
-    """Widen the limits for sound formulas that round at another size than their result's.
+def _select_scalable_inputs(trial: Trial) -> Tensors:
+    """Return the float inputs whose values may be scaled without leaving the operator's domain."""
+    scalable = {}
+    for name, tensor in trial.inputs.tensors.items():
+        if not is_wide_float(tensor) or not tensor.numel() or is_normalised(tensor):
+            continue
+        # Nobody has said what an adopted input is. One of a single sign may be a probability, a gate or a scale.
+        if not trial.subject.case.is_adopted or _has_both_signs(tensor):
+            scalable[name] = tensor
+    return scalable
+
+
+def _plan_changes(trial: Trial, names: list[str], largest: str, is_largest_signed: bool) -> list[list[_ValueChange]]:
+    """Return the changes to try, as lists of alternatives. Of each list, the first that the reference takes is used.
+
+    `names` are the inputs that may be scaled, and `largest` is the one with the most elements.
+    """
+    groups = [names, [largest]] if len(names) > 1 else [names]
+    plan = [_list_scalings(_ValueRange.LARGE, groups, [_LARGE_FACTOR, _MILD_LARGE_FACTOR])]
+    # Scaling many inputs leaves little of a gradient to compare, as does the large factor in 16 bits.
+    if trial.incoming and not trial.answer.is_full_precision:
+        plan.append(_list_scalings(_ValueRange.LARGE, [[largest]], [_MILD_LARGE_FACTOR]))
+    elif trial.incoming and len(names) > 1:
+        plan.append(_list_scalings(_ValueRange.LARGE, [[largest]], [_LARGE_FACTOR, _MILD_LARGE_FACTOR]))
+    plan.append(_list_scalings(_ValueRange.SMALL, groups, [_SMALL_FACTOR, _MILD_SMALL_FACTOR]))
+    if is_largest_signed:
+        plan.append([_ValueChange(_ValueRange.NEGATIVE, [largest], _shift_below_zero, "shifted below zero")])
+    return plan
+
+
+def _list_scalings(value_range: _ValueRange, groups: list[list[str]], factors: list[float]) -> list[_ValueChange]:
+    """Return a change for each factor and each group of inputs, in that order, which multiplies the group by it."""
+    return [_make_scaling(value_range, names, factor) for factor in factors for names in groups]
+
+
+def _make_scaling(value_range: _ValueRange, names: list[str], factor: float) -> _ValueChange:
+    """Return the change that multiplies the named inputs by `factor`."""
+    return _ValueChange(value_range, names, lambda tensor: tensor * factor, f"times {factor:g}", factor)
+
+
+def _shift_below_zero(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a tensor minus eight standard deviations of its finite values, so that nearly all are negative."""
+    return tensor - _SHIFT_IN_DEVIATIONS * tensor[tensor.isfinite()].float().std()
+
+
+def _has_both_signs(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor has both negative and positive values."""
+    return bool((tensor < 0).any() & (tensor > 0).any())
+
+
+def _find_usable_change(trial: Trial, alternatives: list[_ValueChange]) -> tuple[_ValueChange, Answer] | None:
+    """Return the first change that the reference accepts and stays in range on, with the answer for it, or None."""
+    for change in alternatives:
+        leeway = _compute_leeway(trial.answer, change)
+        answer = trial.compute_varied_answer(change.description, change.apply(trial.inputs), trial.incoming, leeway)
+        if answer is not None and _are_outputs_in_range(answer, trial.answer):
+            return change, answer
+    return None
+
+
+def _compute_leeway(usual: Answer, change: _ValueChange) -> Leeway:
+    """Return the extra error allowed on changed inputs, for sound formulas that round at another size than they give.
 
     exp(x - logsumexp(x)) rounds at its inputs' size, and log(1 + exp(x)) at the size that its output usually has. A
     gradient may be the difference of two terms that each grow as the product of the inputs, as attention's are.
     """
-    factor = _LARGEST_FACTOR if answer.is_full_precision and variation.size != "small" else 1
-    growth = max(variation.factor, 1) ** min(len(variation.names), _MOST_FACTORS)
-    limits = {name: margin.largest_limit for name, margin in usual.margins.items()}
-    answer.make_room(factor, {name: it * growth if is_gradient(name) else it for name, it in limits.items()})
+    factor = _LARGE_FACTOR if usual.is_full_precision and change.range is not _ValueRange.SMALL else 1
+    gradient_growth = max(change.factor, 1) ** min(len(change.names), _MOST_SCALED_INPUTS_COUNTED)
+    absolute = {}
+    for name, tolerance in usual.limits.float_tolerances.items():
+        absolute[name] = tolerance.largest_limit * gradient_growth if is_gradient(name) else tolerance.largest_limit
+    return Leeway(factor, absolute)
 
 
-def is_normalised(tensor: torch.Tensor) -> bool:
-    """Whether each row is a set of probabilities, their logarithms, or a unit vector, which scaling would spoil."""
-    if not tensor.ndim or tensor.shape[-1] < 2 or not tensor.numel():
+def _are_outputs_in_range(answer: Answer, usual: Answer) -> bool:
+    """Return whether the reference gives the usual tensors on changed inputs, with outputs that suit their dtypes."""
+    if answer.tolerances.keys() != usual.tolerances.keys():
         return False
-    rows = tensor.detach().float()
-    totals = torch.stack([it.sum(-1) for it in (rows.exp(), rows.square(), rows.where(rows >= 0, torch.nan))])
-    return bool(((totals - 1).abs() < 4 * torch.finfo(tensor.dtype).eps + 1e-4).view(3, -1).all(dim=1).any())
-
-
-def _has_both_signs(tensor: torch.Tensor) -> bool:
-    return bool((tensor < 0).any() & (tensor > 0).any())
-
-
-def _times(factor: float) -> Change:
-    return lambda tensor: tensor * factor
-
-
-def _below_zero(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor - _SHIFT_IN_DEVIATIONS * tensor[tensor.isfinite()].float().std()
-
-
-def _answer_if_it_copes(trial: Trial, variation: str, inputs: Inputs) -> Answer | None:
-    if not (answer := trial.answer_if_defined(variation, inputs, trial.incoming)):
-        return None
-    usual = trial.answer.tolerances
-    if {name: each.shape for name, each in usual.items()} != {
-        name: each.shape for name, each in answer.tolerances.items()
-    }:
-        return answer if answer.tolerances.keys() == usual.keys() else None
-    outputs = [name for name in usual if not is_gradient(name)]
-    return answer if all(_is_in_range(answer.tolerances[name], usual[name]) for name in outputs) else None
+    if any(answer.tolerances[name].shape != tolerance.shape for name, tolerance in usual.tolerances.items()):
+        return True  # shapes that depend on the values cannot be set beside the usual ones
+    return all(_is_in_range(answer.tolerances[name], usual.tolerances[name]) for name in usual.output_names)
 
 
 def _is_in_range(tolerance: Tolerance, usual: Tolerance) -> bool:
+    """Return whether a tensor's truth is finite where it usually is, and far from overflow and underflow."""
     lost = ~tolerance.is_finite & usual.is_finite
-    if not isinstance(tolerance, Margin) or not lost.numel():
+    if not isinstance(tolerance, FloatTolerance) or not lost.numel():
         return not lost.any()
     sizes = tolerance.truth.abs().nan_to_num_(0, 0).masked_fill_(lost | tolerance.ignored, torch.inf)
-    limits, largest = torch.finfo(tolerance.dtype), float(sizes.max())
-    return largest == 0 or _FOOTROOM * limits.smallest_normal <= largest <= limits.max / _HEADROOM
+    largest = float(sizes.max())
+    limits = torch.finfo(tolerance.dtype)
+    least, most = _MARGIN_ABOVE_UNDERFLOW * limits.smallest_normal, limits.max / _MARGIN_BELOW_OVERFLOW
+    return largest == 0 or least <= largest <= most
 
 
-def _objection(trial: Trial, call: Call, answer: Answer, finite_gradients_suffice: bool) -> str:
-    usual, answer = trial.answer.tolerances, answer.with_ties_as_in(call.seen)
-    in_range = {
-        name: tolerance
-        for name, tolerance in answer.tolerances.items()
-        if not is_gradient(name) or tolerance.shape != usual[name].shape or _is_in_range(tolerance, usual[name])
-    }
+def _try_change(trial: Trial, change: _ValueChange, answer: Answer) -> Fault | Finding | None:
+    """Call the kernel on changed inputs. Return its fault, a remark if an omitted epsilon explains that, or None."""
+    call = trial.run_unless_refused(answer.inputs, change.description)
+    if call is None:
+        return None
+    detail = _describe_errors(trial, call, answer, finite_gradients_suffice=change.range is _ValueRange.NEGATIVE)
+    if not detail:
+        return None
+    if change.range is _ValueRange.SMALL:
+        epsilons = _find_epsilons_that_explain(trial, answer)
+        if epsilons:
+            remark = f"its test's reference leaves out {' and '.join(epsilons)}, which small inputs show"
+            return Finding("values", "passed", remark)
+    return Fault(f"wrong on {change.range.value} values", f"{change.description}, {detail}", call, answer)
+
+
+def _find_epsilons_that_explain(trial: Trial, answer: Answer) -> list[str]:
+    """Name an adopted call's epsilons if the kernel is right on the answer's small inputs without them, else none."""
+    if not trial.inputs.adopted:
+        return []
+    names, plain = without_epsilons(answer.inputs)
+    if not names:
+        return []
+    call = trial.run_unless_refused(plain, answer.variation)
+    if call is None or _describe_errors(trial, call, answer, finite_gradients_suffice=False):
+        return []
+    return names
+
+
+def _describe_errors(trial: Trial, call: Call, answer: Answer, finite_gradients_suffice: bool) -> str:
+    """Return what is wrong with a call on scaled or shifted inputs, or "" if nothing is.
+
+    Ill-conditioned results need only be finite. Gradients are not judged at all if one of them is out of range.
+    """
+    answer = answer.with_ties_as_in(call.seen)
+    names = list(answer.tolerances)
     # One gradient that overflows can take the others with it.
-    names = [name for name in in_range if not is_gradient(name) or len(in_range) == len(answer.tolerances)]
-    exact = [name for name in names if not (is_gradient(name) and finite_gradients_suffice)]
-    if trial.objection(call, answer, exact):
-        exact = [name for name in exact if in_range[name].is_well_conditioned]
-        if detail := trial.objection(call, answer, exact):
+    if not _are_gradients_in_range(answer, trial.answer):
+        names = answer.output_names
+    within_limits = answer.output_names if finite_gradients_suffice else names
+    if trial.describe_errors(call, answer, within_limits):
+        within_limits = answer.select_well_conditioned(call.seen, within_limits)
+        if detail := trial.describe_errors(call, answer, within_limits):
             return detail
-    return lost_to_nan(call.seen, {name: in_range[name] for name in names if name not in exact})
+    only_finite = {name: answer.tolerances[name] for name in names if name not in within_limits}
+    return describe_non_finite(call.seen, only_finite)
+
+
+def _are_gradients_in_range(answer: Answer, usual: Answer) -> bool:
+    """Return whether the reference's gradients on changed inputs are all far from overflow and underflow."""
+    return all(
+        _is_in_range(tolerance, usual.tolerances[name])
+        for name, tolerance in answer.tolerances.items()
+        if is_gradient(name) and tolerance.shape == usual.tolerances[name].shape
+    )

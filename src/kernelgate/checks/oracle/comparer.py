@@ -1,4 +1,4 @@
-"""An operator's own way to judge a tensor."""
+"""Calls the function that an operator names as its `comparer`, to judge a tensor in its own way."""
 
 import torch
 
@@ -8,22 +8,27 @@ from ...harness.subject import Subject
 
 
 class Comparer:
+    """An operator's own comparison function, bound to one set of inputs. Creating it imports that function."""
+
     def __init__(self, subject: Subject, inputs: Inputs) -> None:
         path = subject.operator.comparer
-        self._compare = subject.load("comparer", "comparer", path) if path else None
+        self._function = subject.load("comparer", "comparer", path) if path else None
         self._inputs = inputs
 
     def objection(self, name: str, actual: torch.Tensor, expected: torch.Tensor | None) -> str | None:
-        """Say why the comparer refuses a tensor. Empty if it accepts it; None if it leaves it to the usual rule."""
-        if self._compare is None:
+        """Return why the operator's comparison function refuses a tensor, or "" if it accepts the tensor.
+
+        Return None if there is no such function, or it leaves this tensor to the usual limits.
+        """
+        if self._function is None:
             return None
         with acting("comparer"), torch.no_grad():
             try:
-                said = self._compare(name=name, actual=actual, expected=expected, inputs=self._inputs.as_made)
+                returned = self._function(name=name, actual=actual, expected=expected, inputs=self._inputs.as_made)
             except AssertionError as error:
                 return f"{name}: {error}".removesuffix(": ")
-            if said is NotImplemented:
+            if returned is NotImplemented:
                 return None
-            if isinstance(said, str):
-                raise TypeError(f"it must return True, False or NotImplemented, or assert; it returned {said!r}")
-            return "" if said is None or said else name
+            if isinstance(returned, str):
+                raise TypeError(f"it must return True, False or NotImplemented, or assert; it returned {returned!r}")
+            return "" if returned is None or returned else name

@@ -4,41 +4,44 @@ from dataclasses import dataclass
 
 import torch
 
-# The most that the chance can be of one test failing two sets that do.
+# The greatest chance that one test fails two sets from the same distribution.
 FALSE_ALARM_RATE = 1e-8
 
 
 @dataclass(frozen=True)
-class Gap:
-    """The widest gap between two cumulative distributions, in proportion to its limit."""
+class CdfDistance:
+    """The Kolmogorov-Smirnov distance between two cumulative distributions, and the largest one that passes."""
 
     size: float
     limit: float
-    # The element that has it, or else the name of a figure of the whole draw.
+    # The element that was tested, or else the name of a statistic of a whole draw.
     where: int | str
 
 
-def widest_gap(
+def find_worst_distance(
     actual: torch.Tensor, expected: torch.Tensor, model: torch.Tensor, slack: torch.Tensor, rate: float
-) -> Gap:
-    """Compare two equal numbers of draws, each a row, by Kolmogorov and Smirnov's test.
+) -> CdfDistance:
+    """Run Kolmogorov-Smirnov tests on two sets of draws, and return the distance that is largest for its limit.
 
-    Each element is tested, and so are some figures of a whole draw, which pool the elements and need not take them
-    for independent. `model` is a third set, like `expected`, that those figures are worked out from. Values within
-    `slack` of each other count as equal.
+    Each draw is a row, and the sets are equally large. Each element is tested, and so are some statistics of a whole
+    draw, which pool the elements and need not take them for independent. `model` is a third set, like `expected`, that
+    those statistics are worked out from. Values within `slack` of each other count as equal. `rate` is the chance of
+    a false alarm in all these tests together.
     """
     count, elements = actual.shape
-    sizes = _gaps(actual, expected, slack)
-    gaps = [Gap(float(sizes.max()), _limit(count, rate / 2 / elements), int(sizes.argmax()))]
-    figures, usual = _figures(actual, model, slack), _figures(expected, model, slack)
-    for name, figure in figures.items():
-        size = _gaps(figure[:, None], usual[name][:, None], figure.new_full((1,), 1e-9))
-        gaps.append(Gap(float(size), _limit(count, rate / 2 / len(figures)), name))
-    return max(gaps, key=lambda gap: gap.size / gap.limit)
+    sizes = _ks_distances(actual, expected, slack)
+    distances = [CdfDistance(float(sizes.max()), _critical_distance(count, rate / 2 / elements), int(sizes.argmax()))]
+    actual_statistics = _pooled_statistics(actual, model, slack)
+    expected_statistics = _pooled_statistics(expected, model, slack)
+    for name, statistic in actual_statistics.items():
+        size = _ks_distances(statistic[:, None], expected_statistics[name][:, None], statistic.new_full((1,), 1e-9))
+        distances.append(CdfDistance(float(size), _critical_distance(count, rate / 2 / len(actual_statistics)), name))
+    return max(distances, key=lambda distance: distance.size / distance.limit)
 
 
-def _figures(draws: torch.Tensor, model: torch.Tensor, slack: torch.Tensor) -> dict[str, torch.Tensor]:
-    below, up_to = (count / len(model) for count in _ranks(draws, model, slack))
+def _pooled_statistics(draws: torch.Tensor, model: torch.Tensor, slack: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Sum up each draw in five numbers, from its values' ranks among `model`. The keys are worded for a message."""
+    below, up_to = (count / len(model) for count in _count_ranks(draws, model, slack))
     rank = (below + up_to) / 2 - 0.5
     return {
         "how large its values are": rank.mean(1),
@@ -49,25 +52,31 @@ def _figures(draws: torch.Tensor, model: torch.Tensor, slack: torch.Tensor) -> d
     }
 
 
-def _ranks(draws: torch.Tensor, among: torch.Tensor, slack: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Count, for each value, the same element's other draws that are below it, and those that are not above it."""
+def _count_ranks(draws: torch.Tensor, among: torch.Tensor, slack: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Count, for each value of `draws`, the values in its column of `among` that are below it, and not above it."""
     ordered = among.T.sort().values.contiguous()
     below = torch.searchsorted(ordered, (draws - slack).T.contiguous())
     up_to = torch.searchsorted(ordered, (draws + slack).T.contiguous(), right=True)
     return below.T.double(), up_to.T.double()
 
 
-def _gaps(one: torch.Tensor, other: torch.Tensor, slack: torch.Tensor) -> torch.Tensor:
-    def lead(ahead: torch.Tensor, behind: torch.Tensor) -> torch.Tensor:
-        return (_ranks(ahead, ahead, 0 * slack)[1] - _ranks(ahead, behind, slack)[1]).amax(0)
+def _ks_distances(one: torch.Tensor, other: torch.Tensor, slack: torch.Tensor) -> torch.Tensor:
+    """Return the two-sample Kolmogorov-Smirnov statistic of each column. Values within `slack` count as equal."""
 
-    return torch.maximum(lead(one, other), lead(other, one)).clamp(min=0) / len(one)
+    def largest_lead(ahead: torch.Tensor, behind: torch.Tensor) -> torch.Tensor:
+        """Return the most draws by which one cumulative distribution is above the other, for each column."""
+        return (_count_ranks(ahead, ahead, 0 * slack)[1] - _count_ranks(ahead, behind, slack)[1]).amax(0)
+
+    return torch.maximum(largest_lead(one, other), largest_lead(other, one)).clamp(min=0) / len(one)
 
 
-def _limit(count: int, rate: float) -> float:
-    """Give the widest gap that passes. One of k / n has a chance of at most 2 C(2n, n + k) / C(2n, n), ties or not."""
-    chance, gap = 2.0, 0
+def _critical_distance(count: int, rate: float) -> float:
+    """Return the largest Kolmogorov-Smirnov distance that passes, for two sets of `count` and a false-alarm `rate`.
+
+    A distance of k / n has a chance of at most 2 C(2n, n + k) / C(2n, n), with or without ties.
+    """
+    chance, steps = 2.0, 0
     while chance > rate:
-        gap += 1
-        chance *= (count - gap + 1) / (count + gap)
-    return (gap - 0.5) / count
+        steps += 1
+        chance *= (count - steps + 1) / (count + steps)
+    return (steps - 0.5) / count

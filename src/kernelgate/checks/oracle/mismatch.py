@@ -1,94 +1,126 @@
-"""Puts a difference between two tensors into words."""
+"""Puts the difference between a kernel's tensor and the truth into words."""
 
 from collections.abc import Mapping
-from typing import Literal
 
 import torch
 
 from .observation import Observation, is_gradient
-from .tolerance import Deviation, Tolerance, finite
-
-Weakness = Literal["zeros", "scaled", "exempt"]
+from .tolerance import Deviation, Tolerance, finite_mask
 
 # An error above this share of the values is a mistake in the logic, not in the precision.
 _LARGEST_IMPRECISION = 0.05
 _FEWEST_FOR_A_PATTERN = 8
 
 
-def of_form(name: str, actual: torch.Tensor, tolerance: Tolerance) -> tuple[str, str] | None:
-    for what, got, wanted in (
+def describe_wrong_metadata(name: str, actual: torch.Tensor, tolerance: Tolerance) -> tuple[str, str] | None:
+    """Return the kind of fault and its detail if a tensor has the wrong shape, dtype or device, and else None."""
+    for attribute, got, wanted in (
         ("shape", tuple(actual.shape), tuple(tolerance.shape)),
         ("dtype", actual.dtype, tolerance.dtype),
         ("device", actual.device, tolerance.device),
     ):
         if got != wanted:
-            return f"wrong {what}", f"{name} has {got}, where the reference's has {wanted}"
+            return f"wrong {attribute}", f"{name} has {got}, where the reference's has {wanted}"
     return None
 
 
-def of_values(name: str, actual: torch.Tensor, tolerance: Tolerance, deviation: Deviation) -> tuple[str, str]:
-    """The kind of fault that the errors look like, and the figures."""
-    figures = _figures(name, actual, tolerance, deviation)
-    rows, truth, off = tolerance.rows(actual), tolerance.truth, deviation.off
-    plain = "wrong gradient" if is_gradient(name) else "wrong values"
+def describe_wrong_values(
+    name: str, actual: torch.Tensor, tolerance: Tolerance, deviation: Deviation
+) -> tuple[str, str]:
+    """Return the kind of fault that a tensor's errors look like, and a detail with their number, place and size."""
+    return _classify_errors(name, actual, tolerance, deviation.is_off), _detail_errors(
+        name, actual, tolerance, deviation
+    )
+
+
+def describe_mask(mask: torch.Tensor) -> str:
+    """Say how many elements a mask marks and where, as in `6 of 2,046 elements, within [:, 1020:1023]`."""
+    counted = f"{int(mask.sum()):,} of {mask.numel():,} elements"
+    if not mask.ndim:
+        return counted
+    return f"{counted}, within [{', '.join(_describe_span(mask, axis) for axis in range(mask.ndim))}]"
+
+
+def describe_non_finite(seen: Observation, tolerances: Mapping[str, Tolerance]) -> str:
+    """Describe the first tensor that is NaN or infinite where its truth is finite. Return "" if there is none."""
+    for name, tolerance in tolerances.items():
+        actual = seen.get(name)
+        if actual is None or actual.shape != tolerance.shape:
+            continue
+        lost = ~finite_mask(tolerance.to_rows(actual)) & tolerance.is_finite
+        if count := int(lost.sum()):
+            return f"{name} is NaN or infinite in {count:,} of {lost.numel():,} elements, where the reference is not"
+    return ""
+
+
+def _classify_errors(name: str, actual: torch.Tensor, tolerance: Tolerance, is_off: torch.Tensor) -> str:
+    """Name the kind of fault that the pattern of wrong elements suggests, such as truncation or lost precision."""
+    rows, truth = tolerance.to_rows(actual), tolerance.truth
+    plain_kind = "wrong gradient" if is_gradient(name) else "wrong values"
     if not tolerance.is_inexact:
-        return plain, figures
-    if (off & (rows.isfinite() != truth.isfinite())).any():
-        return "NaN or infinity in the wrong places", figures
+        return plain_kind
+    if (is_off & (rows.isfinite() != truth.isfinite())).any():
+        return "NaN or infinity in the wrong places"
     if tolerance.is_stepped:
-        truncates = off.sum() >= _FEWEST_FOR_A_PATTERN and (rows.abs() < truth.abs())[off].all()
-        return f"{plain}, all towards zero (as from truncating in place of rounding)" if truncates else plain, figures
+        if is_off.sum() >= _FEWEST_FOR_A_PATTERN and (rows.abs() < truth.abs())[is_off].all():
+            return f"{plain_kind}, all towards zero (as from truncating in place of rounding)"
+        return plain_kind
+
     size = truth.abs().nan_to_num(0, 0)
-    if size[off].max() < 0.01 * size.max():
-        return f"{plain}, only where values are small", figures
-    if (rows - truth).abs()[off].le(_LARGEST_IMPRECISION * size.amax(dim=1, keepdim=True).expand_as(off)[off]).all():
-        narrower = [each for each in (torch.bfloat16, torch.float16) if each.itemsize < actual.element_size()]
-        for dtype in narrower if actual.numel() >= _FEWEST_FOR_A_PATTERN else []:
-            if torch.equal(rows, rows.to(dtype).double()):
-                return f"lost precision (every value fits {dtype}, a narrower dtype than was asked for)", figures
-        if off.any(dim=1).double().mean() > 0.25:
-            return "lost precision (as from a low-precision accumulator, TF32 or an approximation)", figures
-    bad_rows = int(off.any(dim=1).sum())
-    return f"{plain} in {bad_rows:,} of {len(off):,} rows" if bad_rows * 4 <= len(off) else plain, figures
+    if size[is_off].max() < 0.01 * size.max():
+        return f"{plain_kind}, only where values are small"
+    row_peaks = size.amax(dim=1, keepdim=True).expand_as(is_off)
+    if (rows - truth).abs()[is_off].le(_LARGEST_IMPRECISION * row_peaks[is_off]).all():
+        if dtype := _find_narrower_dtype(actual, rows):
+            return f"lost precision (every value fits {dtype}, a narrower dtype than was asked for)"
+        if is_off.any(dim=1).double().mean() > 0.25:
+            return "lost precision (as from a low-precision accumulator, TF32 or an approximation)"
+    wrong_rows = int(is_off.any(dim=1).sum())
+    if wrong_rows * 4 <= len(is_off):
+        return f"{plain_kind} in {wrong_rows:,} of {len(is_off):,} rows"
+    return plain_kind
 
 
-def _figures(name: str, actual: torch.Tensor, tolerance: Tolerance, deviation: Deviation) -> str:
-    rows = tolerance.rows(actual)
+def _find_narrower_dtype(actual: torch.Tensor, rows: torch.Tensor) -> torch.dtype | None:
+    """Return a 16-bit dtype that holds every value of a wider tensor exactly. `rows` is that tensor in float64."""
+    if actual.numel() < _FEWEST_FOR_A_PATTERN:
+        return None
+    for dtype in (torch.bfloat16, torch.float16):
+        if dtype.itemsize < actual.element_size() and torch.equal(rows, rows.to(dtype).double()):
+            return dtype
+    return None
+
+
+def _detail_errors(name: str, actual: torch.Tensor, tolerance: Tolerance, deviation: Deviation) -> str:
+    """Say how many elements of a tensor are wrong and where, with the worst one's value, error and limit."""
+    rows = tolerance.to_rows(actual)
     shape = tolerance.shape if rows.numel() == tolerance.shape.numel() else rows.shape
-    got, wanted = rows.view(-1)[deviation.worst].item(), tolerance.truth.view(-1)[deviation.worst].item()
-    place = [int(index) for index in torch.unravel_index(torch.tensor(deviation.worst), shape)] if shape else []
-    worst = f"worst at {place}: got {got:.9g}, expected {wanted:.9g}"
-    off = count_and_place(deviation.off.reshape(shape))
-    if deviation.measure == "rms":
+    got = rows.view(-1)[deviation.worst_index].item()
+    wanted = tolerance.truth.view(-1)[deviation.worst_index].item()
+    position = []
+    if shape:
+        position = [int(index) for index in torch.unravel_index(torch.tensor(deviation.worst_index), shape)]
+    worst = f"worst at {position}: got {got:.9g}, expected {wanted:.9g}"
+    off = describe_mask(deviation.is_off.reshape(shape))
+    if deviation.is_rms:
         return (
             f"{name}: RMS error {deviation.error:.3g} is over its limit of {deviation.limit:.3g}; "
             f"off by more than that are {off}; {worst}"
         )
     if tolerance.is_stepped:
         return f"{name} is off in {off}; {worst}"
-    not_finite = int((deviation.off & ~rows.isfinite()).sum())
-    among = f" ({not_finite:,} NaN or infinite)" if not_finite else ""
-    return f"{name} is off in {off}{among}; {worst}, error {deviation.error:.3g}, limit {deviation.limit:.3g}"
+    if not_finite := int((deviation.is_off & ~rows.isfinite()).sum()):
+        off += f" ({not_finite:,} NaN or infinite)"
+    return f"{name} is off in {off}; {worst}, error {deviation.error:.3g}, limit {deviation.limit:.3g}"
 
 
-def count_and_place(marked: torch.Tensor) -> str:
-    """Say how many elements are marked and where, as in `6 of 2,046 elements, within [:, 1020:1023]`."""
-    counted = f"{int(marked.sum()):,} of {marked.numel():,} elements"
-    spans = []
-    for axis, size in enumerate(marked.shape):
-        hit = marked.movedim(axis, 0).reshape(size, -1).any(dim=1).nonzero()
-        first, last = (int(hit[0]), int(hit[-1])) if len(hit) else (0, size - 1)
-        spans.append(":" if last - first == size - 1 else str(first) if first == last else f"{first}:{last + 1}")
-    return f"{counted}, within [{', '.join(spans)}]" if spans else counted
-
-
-def lost_to_nan(seen: Observation, tolerances: Mapping[str, Tolerance]) -> str:
-    """Describe the first tensor that is not finite where its truth is."""
-    for name, tolerance in tolerances.items():
-        if (actual := seen.get(name)) is not None and actual.shape == tolerance.shape:
-            lost = ~finite(tolerance.rows(actual)) & tolerance.is_finite
-            if count := int(lost.sum()):
-                return (
-                    f"{name} is NaN or infinite in {count:,} of {lost.numel():,} elements, where the reference is not"
-                )
-    return ""
+def _describe_span(mask: torch.Tensor, axis: int) -> str:
+    """Return the slice of one axis that holds all marked elements, written as `:`, `4` or `97:100`."""
+    size = mask.shape[axis]
+    marked = mask.movedim(axis, 0).reshape(size, -1).any(dim=1).nonzero()
+    if not len(marked):
+        return ":"
+    first, last = int(marked[0]), int(marked[-1])
+    if last - first == size - 1:
+        return ":"
+    return str(first) if first == last else f"{first}:{last + 1}"

@@ -1,7 +1,7 @@
-"""Runs the reference: as the case is, in float64, and in float64 with imitated rounding."""
+"""Runs the reference: in the case's own dtypes, in float64, and in float64 with imitated rounding."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,16 +14,20 @@ from ...harness.inputs import Inputs
 from ...harness.nested import judged_tensors
 from ...harness.settings import allow_tf32, without_cudnn
 from ...harness.subject import Subject
-from .observation import Observation, Tensors, fitted, gradients, snapshot
-from .operations import is_eight_bits
-from .rounding import Fp8Accumulation, RoundingNoise
-from .ties import Choosing
-from .widening import Widening, widest
+from .float64 import Float64Mode, widest_dtype
+from .observation import Observation, Tensors, copy_forward_results, fit_incoming_gradients, gradients
+from .operations import is_eight_bit_float
+from .rounding import Fp8AccumulationNoise, RoundingNoise
+from .ties import ForcedIndices, SelectionRecorder
 
 _TF32_EPS = 2.0**-10
 _IN_FLOAT64 = "on float64 inputs (`truth` can name another function for those)"
+# These are added to the case's seed, so that each use has random numbers of its own.
+_INCOMING_SEED_OFFSET = 1
+_NOISE_SEED_OFFSET = 2
 
-Modes = Sequence[AbstractContextManager[Any]]
+# A dispatch mode, or another context such as autocast, that the reference runs under.
+RunContext = AbstractContextManager[Any]
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,8 @@ class _Precision:
     """A way to run the reference more exactly than the case does."""
 
     # The inputs are cast to at least this type, or left as they are.
-    inputs: torch.dtype | None
+    input_dtype: torch.dtype | None
+    # The reference's own casts to float32 give float64 too.
     widens_casts: bool = False
     # How exact its results are, if that is less than float64.
     shortfall: str = ""
@@ -45,13 +50,24 @@ _PRECISIONS = (
     _Precision(None, shortfall="the case's own dtypes"),
 )
 # For a reference that stays in float64 by itself.
-_UNAIDED = _Precision(torch.float64)
+_PLAIN_FLOAT64 = _Precision(torch.float64)
+
+
+@dataclass(frozen=True)
+class NoisyRun:
+    """What the reference gave with imitated rounding."""
+
+    # Empty if the rounding took a value out of the reference's domain.
+    results: Observation
+    # The run imitated fp8 tensor cores, and met a matrix product that they may do.
+    has_fp8_product: bool = False
 
 
 class Reference:
-    """Incoming gradients that are not given are drawn during the first run.
+    """An operator's reference function, bound to one set of inputs.
 
-    `variation` names the inputs if kernelgate has varied them. `picks` replace those of its top-k and sorting calls.
+    Incoming gradients that are not given are drawn during the first run. `variation` says how kernelgate has varied the
+    inputs, if it has. `forced_indices` replace the results of the reference's top-k and sorting calls.
     """
 
     def __init__(
@@ -60,151 +76,217 @@ class Reference:
         inputs: Inputs,
         incoming: Tensors | None = None,
         variation: str = "",
-        picks: Mapping[int, torch.Tensor] | None = None,
+        forced_indices: ForcedIndices | None = None,
     ) -> None:
-        self._subject, self._inputs, self._variation, self._picks = subject, inputs, variation, picks
-        operator = subject.operator
-        self.coarsest = _coarsest_dtype(subject, inputs)
-        self.eps = max(torch.finfo(self.coarsest).eps, _TF32_EPS * subject.case.tf32)
-        self._precisions = list(_PRECISIONS[: 2 if operator.truth else None])
-        if subject.reference_narrows is False:
-            self._precisions.insert(0, _UNAIDED)
+        self._subject = subject
+        self._inputs = inputs
         self.incoming = dict(incoming or {})
-        # Whether a noisy run has met a product that fp8 tensor cores may do.
-        self.has_fp8_product = False
+        self.variation = variation
+        self._forced_indices = forced_indices
+        # The first is in use. Those that the reference refuses are dropped.
+        self._precisions = _list_precisions(subject)
 
     @cached_property
-    def _ordinary(self) -> Callable[[Inputs], Any]:
-        return self._subject.reference()
+    def coarsest_dtype(self) -> torch.dtype:
+        """The least precise float dtype of the case, whose rounding the kernel's arithmetic is entitled to.
+
+        8-bit inputs do not count, since they are widened before any arithmetic is done.
+        """
+        dtypes = [tensor.dtype for tensor in self._inputs.tensors.values()]
+        if "dtype" in self._subject.case.params:
+            dtypes.append(getattr(torch, self._subject.case.params["dtype"]))
+        floats = [dtype for dtype in dtypes if dtype.is_floating_point and dtype.itemsize > 1]
+        return max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
 
     @cached_property
-    def _exact(self) -> Callable[[Inputs], Any]:
-        return self._subject.reference("truth") if self._subject.operator.truth else self._ordinary
+    def eps(self) -> float:
+        """The machine epsilon of the case's coarsest dtype, or that of TF32 if the case allows it and it is larger."""
+        eps = torch.finfo(self.coarsest_dtype).eps
+        return max(eps, _TF32_EPS) if self._subject.case.tf32 else eps
+
+    @property
+    def is_full_precision(self) -> bool:
+        """Whether the case computes in float32 or wider, without TF32."""
+        return self.eps <= torch.finfo(torch.float32).eps
 
     @property
     def shortfall(self) -> str:
-        """What limits the truth's precision, if float64 does not."""
+        """Words for what limits the truth's precision, or "" if the reference runs wholly in float64."""
         return self._precisions[0].shortfall
 
-    def yardstick(self, *modes: AbstractContextManager[Any]) -> Observation:
-        with during(variation=self._variation):
-            return self._run(self._ordinary, self._inputs.with_data(lambda _, tensor: tensor.clone()), modes)
+    def yardstick(self, *contexts: RunContext) -> Observation:
+        """Run the reference in the case's own dtypes, inside `contexts`, and return its outputs and gradients."""
+        with during(variation=self.variation):
+            return self._run(self._function, self._inputs.with_data(lambda _, tensor: tensor.clone()), contexts)
 
-    def truth(self, *modes: AbstractContextManager[Any]) -> Observation:
-        refusals, _ = [], self._exact  # a function that cannot be imported has refused nothing
-        for at in range(len(precisions := self._precisions)):
-            self._precisions = precisions[at:]
+    def compute_truth(self, *contexts: RunContext) -> Observation:
+        """Run the reference in float64, or as exactly as it allows, and return its outputs and gradients."""
+        _ = self._truth_function  # loaded here, so that a failed import is not taken for a refusal of float64
+        refusals = []
+        precisions = self._precisions
+        for position in range(len(precisions)):
+            self._precisions = precisions[position:]
             try:
-                with during(variation=self._variation):
-                    return self._run_exactly(lambda tensor: tensor, modes)
+                with during(variation=self.variation):
+                    return self._run_in_high_precision(lambda tensor: tensor, contexts)
             except Raised as raised:
                 if raised.ends_the_case or isinstance(raised.error, MemoryError):
                     raise
                 refusals.append(raised)
         raise refusals[0]
 
-    def noisy(
+    def compute_noisy(
         self,
-        draw: int,
+        run: int,
         eps: float,
-        inputs_too: bool,
-        *modes: AbstractContextManager[Any],
-        fp8_reach: float = 0.0,
+        *contexts: RunContext,
+        perturbs_inputs: bool = False,
+        fp8_error_scale: float = 0.0,
         keeps_ties: bool = False,
-    ) -> Observation:
-        """Run with imitated rounding. One `draw` moves each value the same way, in proportion to `eps`.
+    ) -> NoisyRun:
+        """Run the reference in float64, with each arithmetic result multiplied by 1 + U(±eps/2) to imitate rounding.
 
-        The result is empty if that takes a value out of the reference's domain.
+        The same `run` number moves each value the same way, in proportion to `eps`. `fp8_error_scale` times the error
+        of fp8 tensor cores is added to products of fp8 matrices. With `keeps_ties`, equal values move alike.
         """
-        generator, variation = self._generator(2 + draw), f"{self._variation or 'inputs'} with rounding"
-        noise, accumulation = RoundingNoise(eps, generator, keeps_ties), Fp8Accumulation(fp8_reach, generator)
+        generator = self._noise_generator(run)
+        noise = RoundingNoise(eps, generator, keeps_ties)
+        fp8_noise = Fp8AccumulationNoise(fp8_error_scale, generator) if fp8_error_scale else None
 
-        def moved(tensor: torch.Tensor) -> torch.Tensor:
+        def perturb_input(tensor: torch.Tensor) -> torch.Tensor:
+            """Perturb an input in place, if inputs are to be perturbed and it holds floats of 16 bits or more."""
             is_inexact = (tensor.is_floating_point() or tensor.is_complex()) and tensor.element_size() > 1
-            return noise.jitter.move(tensor) if inputs_too and is_inexact else tensor
+            return noise.jitter.apply_(tensor) if perturbs_inputs and is_inexact else tensor
 
+        variation = f"{self.variation or 'inputs'} with rounding"
         with during(variation=variation):
-            seen = self._subject.unless_refused(
-                variation, lambda: self._run_exactly(moved, [noise, *modes], accumulation if fp8_reach else None)
+            results = self._subject.unless_refused(
+                variation, lambda: self._run_in_high_precision(perturb_input, [noise, *contexts], fp8_noise)
             )
-        self.has_fp8_product |= accumulation.applies
-        return seen or {}
+        return NoisyRun(results or {}, has_fp8_product=fp8_noise is not None and fp8_noise.has_met_a_product)
 
-    def with_incoming_shuffled(self, draw: int) -> Self:
-        generator, other = torch.Generator().manual_seed(draw), copy.copy(self)
-        other.incoming = {
-            name: each.flatten()[torch.randperm(each.numel(), generator=generator).to(each.device)].view(each.shape)
-            for name, each in self.incoming.items()
-        }
-        return other
+    def with_incoming_shuffled(self, seed: int) -> Self:
+        """Return a copy in which the elements of each incoming gradient are in a random order."""
+        generator = torch.Generator().manual_seed(seed)
+        shuffled = copy.copy(self)
+        shuffled.incoming = {}
+        for name, gradient in self.incoming.items():
+            order = torch.randperm(gradient.numel(), generator=generator).to(gradient.device)
+            shuffled.incoming[name] = gradient.flatten()[order].view(gradient.shape)
+        return shuffled
 
-    def _generator(self, stream: int) -> torch.Generator:
-        return torch.Generator(self._subject.device).manual_seed(self._subject.seed + stream)
+    @cached_property
+    def _function(self) -> Callable[[Inputs], Any]:
+        """The function that the manifest names as the operator's `reference`."""
+        return self._subject.reference()
 
-    def _run_exactly(
-        self, move: Callable[[torch.Tensor], torch.Tensor], modes: Modes, accumulation: Fp8Accumulation | None = None
+    @cached_property
+    def _truth_function(self) -> Callable[[Inputs], Any]:
+        """The function to run in float64: the operator's `truth` if it names one, and else its `reference`."""
+        return self._subject.reference("truth") if self._subject.operator.truth else self._function
+
+    def _noise_generator(self, run: int) -> torch.Generator:
+        """Return a fresh random generator for the noisy run of this number."""
+        return torch.Generator(self._subject.device).manual_seed(self._subject.seed + _NOISE_SEED_OFFSET + run)
+
+    def _run_in_high_precision(
+        self,
+        perturb_input: Callable[[torch.Tensor], torch.Tensor],
+        contexts: Sequence[RunContext],
+        fp8_noise: Fp8AccumulationNoise | None = None,
     ) -> Observation:
+        """Run the reference on widened copies of the inputs, in the best precision that it has not refused."""
         precision = self._precisions[0]
-
-        def widened(dtype: torch.dtype, is_needed: bool = False) -> torch.dtype:
-            # A reference must widen 8-bit inputs itself, and what it rounds to such a type is its point.
-            is_kept = is_eight_bits(dtype) and not (is_needed or self._subject.operator.truth)
-            if is_kept or not precision.inputs or not (dtype.is_floating_point or dtype.is_complex):
-                return dtype
-            return widest(dtype) if precision.inputs == torch.float64 or dtype.itemsize >= 8 else precision.inputs
-
-        def copied(name: str, tensor: torch.Tensor) -> torch.Tensor:
-            duplicate = tensor.to(widened(tensor.dtype, name in self._inputs.differentiable), copy=True)
-            if accumulation and is_eight_bits(tensor.dtype):
-                accumulation.from_fp8.set([duplicate])
-            return move(duplicate)
-
-        inputs = self._inputs.with_data(copied).replacing(lambda _, dtype: widened(dtype), kind=torch.dtype)
+        inputs = self._widen_inputs(precision, perturb_input, fp8_noise)
         # In a float64 case, a cast to float32 is a rounding like any other.
-        widens = precision.widens_casts and self.coarsest != torch.float64
-        widening = Widening(self.coarsest if self.coarsest.itemsize == 2 else None)
-        modes = [*([accumulation] if accumulation else []), *([widening] if widens else []), *modes]
-        convolutions = without_cudnn() if precision.inputs == torch.float64 else nullcontext()
+        widens_casts = precision.widens_casts and self.coarsest_dtype != torch.float64
+        float64_mode = Float64Mode(self.coarsest_dtype if self.coarsest_dtype.itemsize == 2 else None)
+        outer: list[RunContext] = []
+        if fp8_noise:
+            outer.append(fp8_noise)
+        if widens_casts:
+            outer.append(float64_mode)
+        convolutions = without_cudnn() if precision.input_dtype == torch.float64 else nullcontext()
         with _without_tf32(self._subject), convolutions, during(circumstance=_IN_FLOAT64):
-            seen = self._run(self._exact, inputs, modes)
-        if self._subject.reference_narrows is None:
-            self._subject.reference_narrows = widening.is_needed or not widens
-            self._precisions[:0] = [] if self._subject.reference_narrows else [_UNAIDED]
-        return seen
+            results = self._run(self._truth_function, inputs, [*outer, *contexts])
 
-    def _run(self, function: Callable[[Inputs], Any], inputs: Inputs, modes: Modes) -> Observation:
-        """Run a function under dispatch modes, of which the last sees each operation first."""
-        subject, inputs = self._subject, inputs.with_own_generators()
+        # The mode is slow, so later runs do without it if the first shows that it changes nothing.
+        if self._subject.reference_narrows is None:
+            self._subject.reference_narrows = float64_mode.has_intervened or not widens_casts
+            if not self._subject.reference_narrows:
+                self._precisions.insert(0, _PLAIN_FLOAT64)
+        return results
+
+    def _widen_inputs(
+        self,
+        precision: _Precision,
+        perturb_input: Callable[[torch.Tensor], torch.Tensor],
+        fp8_noise: Fp8AccumulationNoise | None,
+    ) -> Inputs:
+        """Copy the inputs with their tensors and dtype arguments widened, and pass each tensor to `perturb_input`."""
+
+        def widen_tensor(name: str, tensor: torch.Tensor) -> torch.Tensor:
+            """Return a wider, perturbed copy of an input, and tell `fp8_noise` if it comes from an 8-bit float."""
+            dtype = self._widen_dtype(tensor.dtype, precision, needs_gradient=name in self._inputs.differentiable)
+            widened = tensor.to(dtype, copy=True)
+            if fp8_noise and is_eight_bit_float(tensor.dtype):
+                fp8_noise.from_fp8.add([widened])
+            return perturb_input(widened)
+
+        inputs = self._inputs.with_data(widen_tensor)
+        return inputs.replacing(lambda _, dtype: self._widen_dtype(dtype, precision), kind=torch.dtype)
+
+    def _widen_dtype(self, dtype: torch.dtype, precision: _Precision, needs_gradient: bool = False) -> torch.dtype:
+        """Return the dtype that an input, or a dtype argument, gets in a run of this precision."""
+        if not precision.input_dtype or not (dtype.is_floating_point or dtype.is_complex):
+            return dtype
+        # A reference must widen 8-bit inputs itself, and what it rounds to such a type is its point.
+        if is_eight_bit_float(dtype) and not (needs_gradient or self._subject.operator.truth):
+            return dtype
+        if precision.input_dtype == torch.float64 or dtype.itemsize >= 8:
+            return widest_dtype(dtype)
+        return precision.input_dtype
+
+    def _run(self, function: Callable[[Inputs], Any], inputs: Inputs, contexts: Sequence[RunContext]) -> Observation:
+        """Run a function forward and backward inside `contexts`. The last dispatch mode sees each operation first."""
+        subject = self._subject
+        inputs = inputs.with_own_generators()
         subject.reseed()
         with acting("reference"), ExitStack() as entered:
-            for mode in [*modes, *([Choosing(self._picks)] if self._picks else [])]:
-                entered.enter_context(mode)
+            for context in contexts:
+                entered.enter_context(context)
+            if self._forced_indices:
+                entered.enter_context(SelectionRecorder(self._forced_indices))
             outputs = judged_tensors(function(inputs.writable(subject.written_arguments)))
-            seen = snapshot(outputs, inputs, subject.operator.mutates)
+            results = copy_forward_results(outputs, inputs, subject.operator.mutates)
             self._draw_incoming(outputs)
-            copies = {name: gradient.clone() for name, gradient in fitted(self.incoming, outputs).items()}
-            return seen | gradients(outputs, inputs, copies)
+            fitted = fit_incoming_gradients(self.incoming, outputs)
+            return results | gradients(outputs, inputs, {name: gradient.clone() for name, gradient in fitted.items()})
 
     def _draw_incoming(self, outputs: Tensors) -> None:
-        if not self.incoming:
-            generator = self._generator(1)
-            for name, output in outputs.items():
-                if output.requires_grad:
-                    drawn = torch.randn(output.shape, generator=generator, device=generator.device)
-                    self.incoming[name] = drawn.to(output.device, output.dtype)
+        """Draw a random incoming gradient for each differentiable output, unless there are some already."""
+        if self.incoming:
+            return
+        generator = torch.Generator(self._subject.device).manual_seed(self._subject.seed + _INCOMING_SEED_OFFSET)
+        for name, output in outputs.items():
+            if output.requires_grad:
+                drawn = torch.randn(output.shape, generator=generator, device=generator.device)
+                self.incoming[name] = drawn.to(output.device, output.dtype)
 
 
-def _coarsest_dtype(subject: Subject, inputs: Inputs) -> torch.dtype:
-    """The type whose rounding the kernel's arithmetic is entitled to. 8-bit inputs are widened before any is done."""
-    dtypes = [tensor.dtype for tensor in inputs.tensors.values()]
-    if "dtype" in subject.case.params:
-        dtypes.append(getattr(torch, subject.case.params["dtype"]))
-    floats = [dtype for dtype in dtypes if dtype.is_floating_point and dtype.itemsize > 1]
-    return max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
+def _list_precisions(subject: Subject) -> list[_Precision]:
+    """List the precisions in which to try computing the truth, the best first."""
+    precisions = list(_PRECISIONS)
+    if subject.operator.truth:  # such a function exists to take float64
+        precisions = [precision for precision in precisions if precision.input_dtype == torch.float64]
+    if subject.reference_narrows is False:
+        precisions.insert(0, _PLAIN_FLOAT64)
+    return precisions
 
 
 @contextmanager
 def _without_tf32(subject: Subject) -> Iterator[None]:
+    """Switch TF32 off inside the block, and back to the case's setting afterwards."""
     allow_tf32(False)
     try:
         yield

@@ -1,9 +1,11 @@
-"""Lets a kernel's own first call stand in for the reference that its operator lacks."""
+"""Uses a kernel's own first call as the reference of an operator that has none.
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+The checks compare the kernel's later calls with that call. In a gate this is also the base as reference: a worker of
+the base makes the first call, and judges the head's results by it.
+"""
+
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import torch
 
@@ -12,9 +14,10 @@ from ...harness.guards import Fills
 from ...harness.inputs import Inputs
 from ...harness.subject import Subject
 from ..call import Call
-from .observation import Observation, Tensors, identical
-from .reference import Reference
+from .observation import Observation, Tensors, identical, is_expanded, is_wide_float
+from .reference import NoisyRun, Reference, RunContext
 from .rounding import Jitter
+from .ties import ForcedIndices
 
 
 def reference_for(
@@ -22,75 +25,96 @@ def reference_for(
     inputs: Inputs,
     incoming: Tensors | None = None,
     variation: str = "",
-    picks: Mapping[int, torch.Tensor] | None = None,
+    forced_indices: ForcedIndices | None = None,
 ) -> Reference:
-    return (Reference if subject.case.has_reference else _StandIn)(subject, inputs, incoming, variation, picks)
+    """Return the operator's reference bound to these inputs, or its kernel in that role if it has no reference."""
+    reference_class = Reference if subject.case.has_reference else _KernelAsReference
+    return reference_class(subject, inputs, incoming, variation, forced_indices)
 
 
-class _StandIn(Reference):
-    """Nobody can look into a kernel's rounding, so each result is taken to be off by a step of its usual size."""
+class _KernelAsReference(Reference):
+    """A kernel in the role of its own reference.
 
-    def yardstick(self, *modes: AbstractContextManager[Any]) -> Observation:
-        return self._first
+    No dispatch mode can look into a kernel's rounding, so each result is taken to be off by a step of its usual size.
+    """
 
-    def truth(self, *modes: AbstractContextManager[Any]) -> Observation:
-        return self._first
+    def yardstick(self, *contexts: RunContext) -> Observation:
+        """Return the results of the kernel's first call. `contexts` are not used."""
+        return self._first_results
 
-    def noisy(
+    def compute_truth(self, *contexts: RunContext) -> Observation:
+        """Return the results of the kernel's first call, as nothing more exact exists. `contexts` are not used."""
+        return self._first_results
+
+    def compute_noisy(
         self,
-        draw: int,
+        run: int,
         eps: float,
-        inputs_too: bool,
-        *modes: AbstractContextManager[Any],
-        fp8_reach: float = 0.0,
+        *contexts: RunContext,
+        perturbs_inputs: bool = False,
+        fp8_error_scale: float = 0.0,
         keeps_ties: bool = False,
-    ) -> Observation:
-        jitter = Jitter(eps, self._generator(2 + draw), keeps_ties)
+    ) -> NoisyRun:
+        """Return the kernel's results as a relative error of `eps` might change them.
+
+        Below the case's own eps they stay as they are, and at it they are perturbed directly. Above it, the kernel is
+        called on perturbed inputs.
+        """
+        jitter = Jitter(eps, self._noise_generator(run), keeps_ties)
         if eps < self.eps:
-            return self._first
+            return NoisyRun(self._first_results)
         if eps == self.eps:
-            return {
-                name: _rounded(each, jitter) if _is_wide_float(each) else each for name, each in self._first.items()
-            }
+            return NoisyRun({name: _perturb_result(tensor, jitter) for name, tensor in self._first_results.items()})
         # What a race does must not be taken for the response to a nudge.
         if not self._is_repeatable:
-            return {}
-        nudged = self._inputs.copy().with_data(
-            lambda _, it: jitter.move(it) if _is_wide_float(it) and 0 not in it.stride() else it
-        )
-        return self._subject.unless_refused("nudged inputs", lambda: self._call(nudged, Fills())) or {}
+            return NoisyRun({})
+        nudged = self._inputs.copy().with_data(lambda _, tensor: _perturb_input(tensor, jitter))
+        return NoisyRun(self._subject.unless_refused("nudged inputs", lambda: self._call_kernel(nudged, Fills())) or {})
 
-    def with_incoming_shuffled(self, draw: int) -> Self:
+    def with_incoming_shuffled(self, seed: int) -> Self:
+        """Return this reference unchanged, since its noise comes from the first call alone."""
         return self
 
     @cached_property
-    def _first(self) -> Observation:
+    def _first_results(self) -> Observation:
+        """The outputs and gradients of the kernel's first call, which is made with guard zones if it can be."""
         try:
-            return self._call(self._inputs, Fills())
+            return self._call_kernel(self._inputs, Fills())
         except Raised as raised:
             if raised.ends_the_case:
                 raise
-            return self._call(self._inputs, None)  # the guards may be what it cannot bear
+            return self._call_kernel(self._inputs, None)  # the guards may be what made it raise
 
     @cached_property
     def _is_repeatable(self) -> bool:
-        again = self._subject.unless_refused("the same inputs", lambda: self._call(self._inputs, Fills())) or {}
-        return all(identical(tensor, again.get(name)) for name, tensor in self._first.items())
+        """Whether a second call of the kernel gives the same bits as its first."""
+        again = self._subject.unless_refused("the same inputs", lambda: self._call_kernel(self._inputs, Fills())) or {}
+        return all(identical(tensor, again.get(name)) for name, tensor in self._first_results.items())
 
-    def _call(self, inputs: Inputs, fills: Fills | None) -> Observation:
+    def _call_kernel(self, inputs: Inputs, fills: Fills | None) -> Observation:
+        """Run the kernel forward and backward with the case's seed, and return its outputs and gradients."""
         self._subject.reseed()
         call = Call(self._subject, inputs, self.incoming, fills).forward()
         self._draw_incoming(call.outputs)
         return call.backward().finish().seen
 
 
-def _is_wide_float(tensor: torch.Tensor | None) -> bool:
-    return tensor is not None and tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel() > 0
+def _perturb_input(tensor: torch.Tensor, jitter: Jitter) -> torch.Tensor:
+    """Apply `jitter` in place to a writable tensor of floats of 16 bits or more. Return any other unchanged."""
+    if is_wide_float(tensor) and tensor.numel() and not is_expanded(tensor):
+        return jitter.apply_(tensor)
+    return tensor
 
 
-def _rounded(tensor: Any, jitter: Jitter) -> torch.Tensor:
-    values: torch.Tensor = tensor.double()
+def _perturb_result(tensor: torch.Tensor | None, jitter: Jitter) -> torch.Tensor | None:
+    """Return a float result in float64, with each element moved by `jitter` at its own size plus the median size.
+
+    Anything but floats of 16 bits or more is returned unchanged.
+    """
+    if tensor is None or not is_wide_float(tensor) or not tensor.numel():
+        return tensor
+    values = tensor.double()
     size = values.abs().nan_to_num(0, 0)
     # The median, since a mask's huge values say nothing of the others' rounding.
     size = size + size[size > 0].median().nan_to_num()
-    return values + jitter.move(size.clone()) - size
+    return values + jitter.apply_(size.clone()) - size

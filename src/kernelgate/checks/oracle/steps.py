@@ -1,81 +1,116 @@
-"""Limits for integers and narrow floats: each element must be a step that rounding can take the reference to."""
+"""Limits integers and narrow floats: each element must be a value that rounding can take the reference to."""
 
 import math
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 
-from .tolerance import Deviation, Tolerance
+from .tolerance import Deviation, Tolerance, to_rows
 
 # Larger integers are no indices or counts, but narrow values packed into a word.
 _LEAST_PACKED_WORD = 2**27
-# Of a row's largest value. Where a row cancels, float32 leaves this much, and a narrow float can show it.
-_RESIDUE = 32 * torch.finfo(torch.float32).eps
+# As a share of a row's largest value. Where a row cancels, float32 leaves this much, and a narrow float can show it.
+_CANCELLATION_RESIDUE = 32 * torch.finfo(torch.float32).eps
 
 
-class Steps(Tolerance):
-    """`are_picks` says that the reference sorts or selects, so that integers may be its indices."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class StepTolerance(Tolerance):
+    """Limits for integers, booleans and floats of at most 8 bits, from the values in the reference's noisy runs."""
 
     is_stepped = True
 
-    def __init__(self, truth: torch.Tensor, yardstick: torch.Tensor, are_picks: bool = False) -> None:
-        super().__init__(truth, yardstick)
-        if self.is_inexact and truth.dtype != self.dtype:
-            self.truth = self.rows(truth.to(self.dtype))
-        self._least = self._most = self.truth
-        # In floats, where a run gave NaN. In integers, the bits that any run changed.
-        self._moved = self.truth.isnan() if self.is_inexact else torch.zeros_like(self.truth)
-        self._are_codes = self.dtype.itemsize == 1 or bool((self.truth.abs() >= _LEAST_PACKED_WORD).any())
-        self._are_distinct = are_picks and not self._are_codes
-        self.add_noisy_run(truth)
-        self.add_noisy_run(yardstick)
+    # The least and the greatest value of each element in any run.
+    least: torch.Tensor
+    greatest: torch.Tensor
+    # In floats, where a run gave NaN. In integers, the bits that any run changed.
+    changed: torch.Tensor
+    # The integers are quantised values, which may be packed, and not indices or counts.
+    are_codes: bool
+    # The integers may be indices, and no run has repeated one within a row.
+    are_distinct: bool
+
+    @classmethod
+    def derive(cls, truth: torch.Tensor, yardstick: torch.Tensor, may_be_indices: bool = False) -> Self:
+        """Create a tolerance that admits the truth, the yardstick, and for quantised values whatever is between."""
+        is_inexact = yardstick.is_floating_point() or yardstick.is_complex()
+        rows = to_rows(truth.to(yardstick.dtype) if is_inexact else truth, is_inexact)
+        are_codes = yardstick.dtype.itemsize == 1 or bool((rows.abs() >= _LEAST_PACKED_WORD).any())
+        exact = cls(
+            dtype=yardstick.dtype,
+            device=yardstick.device,
+            expected=truth,
+            truth=rows,
+            least=rows,
+            greatest=rows,
+            changed=rows.isnan() if is_inexact else torch.zeros_like(rows),
+            are_codes=are_codes,
+            are_distinct=may_be_indices and not are_codes,
+        )
+        return exact.with_noisy_run(truth).with_noisy_run(yardstick)
 
     @property
-    def share_in_doubt(self) -> float:
-        """The share of the elements that were not the same in every run."""
-        return float((self._least < self._most).double().mean().nan_to_num())
+    def unstable_share(self) -> float:
+        """The share of the elements that were not the same in every run of the reference."""
+        return float((self.least < self.greatest).double().mean().nan_to_num())
 
-    def add_noisy_run(self, tensor: torch.Tensor, weight: float | None = None) -> None:
-        if tensor.shape == self.shape:
-            rows = self.rows(tensor.to(self.dtype) if self.is_inexact else tensor)
-            self._least, self._most = torch.fmin(self._least, rows), torch.fmax(self._most, rows)
-            self._moved = self._moved | (rows.isnan() if self.is_inexact else rows ^ self.truth)
-            self._are_distinct = self._are_distinct and not _repeats(rows).any()
+    def with_noisy_run(self, tensor: torch.Tensor, weight: float | None = None) -> Self:
+        """Return a copy that also admits the values of another run of the reference. `weight` has no effect."""
+        if tensor.shape != self.shape:
+            return self
+        rows = self.to_rows(tensor.to(self.dtype) if self.is_inexact else tensor)
+        return replace(
+            self,
+            least=torch.fmin(self.least, rows),
+            greatest=torch.fmax(self.greatest, rows),
+            changed=self.changed | (rows.isnan() if self.is_inexact else rows ^ self.truth),
+            are_distinct=self.are_distinct and not _mark_duplicates(rows).any(),
+        )
 
-    def finds_alike(self, first: torch.Tensor, second: torch.Tensor) -> bool:
+    def are_close(self, first: torch.Tensor, second: torch.Tensor) -> bool:
+        """Return whether two results differ only in elements that rounding moves, or where both are admitted."""
         if not first.shape == second.shape == self.shape:
             return first.shape == second.shape
-        one, other = self.rows(first), self.rows(second)
+        one, other = self.to_rows(first), self.to_rows(second)
         same = (one == other) | (one.isnan() & other.isnan())
-        return bool((same | (self._least < self._most) | (self._admits(one) & self._admits(other))).all())
+        both_admitted = self._mark_admitted(one) & self._mark_admitted(other)
+        return bool((same | (self.least < self.greatest) | both_admitted).all())
 
-    def truth_is_zero(self) -> bool:
+    def is_truth_zero(self) -> bool:
+        """Return whether every element of the truth is exactly zero."""
         return not self.truth.any()
 
-    def _admits(self, rows: torch.Tensor) -> torch.Tensor:
+    def _mark_admitted(self, rows: torch.Tensor) -> torch.Tensor:
+        """Return a mask of the elements of a result that are within the limits."""
         if self.is_inexact:
             # A scale is a power of two that nothing cancels in.
-            residue = (
-                _RESIDUE * (self.dtype != torch.float8_e8m0fnu) * self._countable(self.truth).amax(1, keepdim=True)
-            )
-            return ((rows >= self._least - residue) & (rows <= self._most + residue)) | (rows.isnan() & self._moved)
-        if self._are_codes:  # however they are packed, a value that no run moved keeps its bits
-            return ((rows >= self._least) & (rows <= self._most)) | ((rows ^ self.truth) & ~self._moved == 0)
+            share = 0.0 if self.dtype == torch.float8_e8m0fnu else _CANCELLATION_RESIDUE
+            residue = share * self._magnitudes(self.truth).amax(1, keepdim=True)
+            is_in_range = (rows >= self.least - residue) & (rows <= self.greatest + residue)
+            return is_in_range | (rows.isnan() & self.changed)
+        if self.are_codes:
+            # However they are packed, a value that no run moved keeps its bits.
+            keeps_stable_bits = ((rows ^ self.truth) & ~self.changed) == 0
+            return ((rows >= self.least) & (rows <= self.greatest)) | keeps_stable_bits
         # Among many equal values, an index can go to one that no run chose.
-        is_open = (self._moved != 0) & ~_repeats(rows) if self._are_distinct else self._moved != 0
-        return (rows == self.truth) | is_open
+        is_free = self.changed != 0
+        if self.are_distinct:
+            is_free = is_free & ~_mark_duplicates(rows)
+        return (rows == self.truth) | is_free
 
-    def _deviation(self, rows: torch.Tensor) -> Deviation:
-        off = ~self._admits(rows)
-        if not off.any():
-            return Deviation(0.0, 0.0, "largest", 0, off)
-        error = (rows - self.truth).abs().double().nan_to_num(math.inf, math.inf).masked_fill(~off, -1)
+    def _measure_rows(self, rows: torch.Tensor) -> Deviation:
+        """Return the largest error among the elements that are not admitted. Its limit is zero."""
+        is_off = ~self._mark_admitted(rows)
+        if not is_off.any():
+            return Deviation(0.0, 0.0, 0, is_off)
+        error = (rows - self.truth).abs().double().nan_to_num(math.inf, math.inf).masked_fill(~is_off, -1)
         worst = int(error.argmax())
-        return Deviation(max(float(error.view(-1)[worst]), math.ulp(0)), 0.0, "largest", worst, off)
+        return Deviation(max(float(error.view(-1)[worst]), math.ulp(0)), 0.0, worst, is_off)
 
 
-def _repeats(rows: torch.Tensor) -> torch.Tensor:
-    """Mark each index that its row has more than once. Negative ones are padding."""
+def _mark_duplicates(rows: torch.Tensor) -> torch.Tensor:
+    """Return a mask of the indices that their row has more than once. Negative ones are padding, and never marked."""
     ordered, order = rows.sort()
-    is_twin = (ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] >= 0)
-    marked = torch.nn.functional.pad(is_twin, (1, 0)) | torch.nn.functional.pad(is_twin, (0, 1))
+    equals_previous = (ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] >= 0)
+    marked = torch.nn.functional.pad(equals_previous, (1, 0)) | torch.nn.functional.pad(equals_previous, (0, 1))
     return torch.zeros_like(marked).scatter(1, order, marked)

@@ -1,28 +1,31 @@
-"""Top-k, sorting and argmax, where a tie may fall either way.
+"""Judges the indices of top-k, sorting and argmax, where a tie may fall either way.
 
-The kernel's indices are judged by the values that they point at. If they are a fair choice, the reference is made to
-choose alike, and all else is judged against that run.
+Each such call of the reference is a *selection*. The kernel's indices are judged by the scores that they point at. If
+they are a fair choice, the reference is made to choose alike, and all else is judged against that run.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 
 from .observation import Observation
-from .operations import Mode, name_of
+from .operations import ReferenceMode, bind_arguments, operation_name
 
-_CHOOSERS = ("topk", "sort", "argmax", "argmin", "max", "min")
+_SELECTING_OPERATIONS = ("topk", "sort", "argmax", "argmin", "max", "min")
+
+# The indices that selections are made to return, by the number of the selection within a run of the reference.
+ForcedIndices = Mapping[int, torch.Tensor]
 
 
 @dataclass(frozen=True)
-class _Choice:
-    """One such call, with the axis that it chooses along moved last and the others merged."""
+class Selection:
+    """One call of top-k, sort, argmax or the like. Its tensors have the selected axis last, and the others merged."""
 
     scores: torch.Tensor
-    picks: torch.Tensor
-    # The shape of the indices as they were returned, with that axis kept.
+    indices: torch.Tensor
+    # The shape of the indices as they were returned, with the selected axis kept.
     shape: list[int]
     axis: int
     descending: bool
@@ -30,166 +33,233 @@ class _Choice:
     is_stable: bool
 
     @property
-    def keys(self) -> torch.Tensor:
-        """The scores, turned so that the best is the least. NaN sorts as the largest score."""
+    def sort_keys(self) -> torch.Tensor:
+        """The scores in float64, negated if need be so that the best is the least. NaN sorts as the largest score."""
         scores = self.scores.double().nan_to_num(torch.inf, torch.inf, -torch.inf)
         return -scores if self.descending else scores
 
     @property
     def has_one_answer(self) -> bool:
-        """Whether it orders integers that have no ties, or asks for a stable order of them."""
+        """Whether only one result is right: the scores are integers, and have no ties or are sorted stably."""
         if self.scores.is_floating_point():
             return False
         return self.is_stable or not (self.scores.long().sort().values.diff() == 0).any()
 
-    def as_rows(self, indices: torch.Tensor) -> torch.Tensor:
+    def to_rows(self, indices: torch.Tensor) -> torch.Tensor:
+        """Reshape an output that holds this selection's indices to an int64 matrix, with a row for each of scores."""
         shape = [-1 if axis == self.axis else size for axis, size in enumerate(self.shape)]
-        return indices.reshape(shape).movedim(self.axis, -1).reshape(len(self.picks), -1).long()
+        return indices.reshape(shape).movedim(self.axis, -1).reshape(len(self.indices), -1).long()
+
+    def from_rows(self, rows: torch.Tensor) -> torch.Tensor:
+        """Reshape a matrix of indices to this selection's `shape`, undoing `to_rows`."""
+        other_axes = [*self.shape[: self.axis], *self.shape[self.axis + 1 :]]
+        return rows.view(*other_axes, -1).movedim(-1, self.axis).contiguous()
 
 
-class Choosing(Mode):
-    """Notes the reference's choices in their order. Those whose number is in `picks` are made with these indices."""
+class SelectionRecorder(ReferenceMode):
+    """Records the reference's top-k, sort and argmax calls in order, and makes some return `forced_indices`."""
 
-    def __init__(self, picks: Mapping[int, torch.Tensor] | None = None) -> None:
+    def __init__(self, forced_indices: ForcedIndices | None = None) -> None:
         super().__init__()
-        self._picks = picks or {}
-        self.choices: list[_Choice] = []
+        self._forced_indices = forced_indices or {}
+        self.selections: list[Selection] = []
 
-    def _other_picks(self, choice: _Choice) -> torch.Tensor | None:
-        return self._picks.get(len(self.choices))
-
-    def __enter__(self) -> "Choosing":
-        self.choices = []
+    def __enter__(self) -> Self:
+        """Start a new recording, since a refused run of the reference is tried again under the same mode."""
+        self.selections = []
         return super().__enter__()
 
-    def handle(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        result, name = func(*args, **kwargs), name_of(func)
-        gives_indices = name.startswith("arg") or isinstance(result, tuple)
-        if name not in _CHOOSERS or not gives_indices or not args[0].ndim or not args[0].numel():
+    def run_operation(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Run an operation. If it selects by score, record it, and replace its indices if others are to be used."""
+        result, name = func(*args, **kwargs), operation_name(func)
+        gives_values_too = isinstance(result, tuple)
+        gives_indices = gives_values_too or name.startswith("arg")
+        if name not in _SELECTING_OPERATIONS or not gives_indices or not args[0].ndim or not args[0].numel():
             return result
-        formal = func._schema.arguments
-        options = {it.name: it.default_value for it in formal} | {it.name: a for it, a in zip(formal, args)} | kwargs  # noqa: B905
+        options = bind_arguments(func, args, kwargs)
         scores = args[0].flatten() if options["dim"] is None else args[0]
-        axis, indices = (options["dim"] or 0) % scores.ndim, result[1] if isinstance(result, tuple) else result
-        rows = scores.movedim(axis, -1).reshape(-1, scores.shape[axis])
-        shape = [indices.numel() // len(rows) if at == axis else size for at, size in enumerate(scores.shape)]
-        picks = indices.reshape(shape).movedim(axis, -1).reshape(len(rows), shape[axis])
-        descending = options.get("largest", options.get("descending", name.endswith("max")))
-        flags = bool(descending), options.get("sorted", True), bool(options.get("stable"))
-        choice = _Choice(rows.detach().clone(), picks.clone(), shape, axis, *flags)
-        forced = self._other_picks(choice)
-        self.choices.append(choice)
-        if forced is None or forced.shape != picks.shape:
+        indices = result[1] if gives_values_too else result
+        selection = _make_selection(name, options, scores, indices)
+        replacement = self._choose_replacement(selection)
+        self.selections.append(selection)
+        if replacement is None or replacement.shape != selection.indices.shape:
             return result
-        forced = forced.view(*shape[:axis], *shape[axis + 1 :], -1).movedim(-1, axis).contiguous()
-        if not isinstance(result, tuple):
-            return forced.view(indices.shape)
-        return scores.gather(axis, forced).view(indices.shape), forced.view(indices.shape)
+        replacement = selection.from_rows(replacement)
+        if not gives_values_too:
+            return replacement.view(indices.shape)
+        return scores.gather(selection.axis, replacement).view(indices.shape), replacement.view(indices.shape)
+
+    def _choose_replacement(self, selection: Selection) -> torch.Tensor | None:
+        """Return the indices that the current selection is forced to give, or None to leave its own."""
+        return self._forced_indices.get(len(self.selections))
 
 
-class BreakingTies(Choosing):
-    """Makes each choice with its ties broken by chance. Floats are tied if they differ by no more than `underflow`."""
+class RandomTieBreaker(SelectionRecorder):
+    """Records selections, and breaks their ties at random. Floats are tied if they differ by at most `underflow`."""
 
     def __init__(self, seed: int, underflow: float) -> None:
         super().__init__()
-        self._generator, self._underflow = torch.Generator().manual_seed(seed), underflow
+        self._generator = torch.Generator().manual_seed(seed)
+        self._underflow = underflow
 
-    def _other_picks(self, choice: _Choice) -> torch.Tensor | None:
-        if choice.has_one_answer:
+    def _choose_replacement(self, selection: Selection) -> torch.Tensor | None:
+        """Return a selection's indices with its ties broken at random, or None if only one result is right."""
+        if selection.has_one_answer:
             return None
-        chance = torch.rand(choice.scores.shape, generator=self._generator, dtype=torch.float64, device="cpu")
-        shuffled = (chance := chance.to(choice.scores.device)).argsort()
-        keys = (choice.keys + chance * self._underflow).gather(1, shuffled)
-        return shuffled.gather(1, keys.argsort(stable=True)[:, : choice.picks.shape[1]])
+        uniform = torch.rand(selection.scores.shape, generator=self._generator, dtype=torch.float64, device="cpu")
+        uniform = uniform.to(selection.scores.device)
+        shuffled = uniform.argsort()
+        keys = (selection.sort_keys + uniform * self._underflow).gather(1, shuffled)
+        return shuffled.gather(1, keys.argsort(stable=True)[:, : selection.indices.shape[1]])
 
 
-class Indices:
-    """An output that holds the indices of one choice, or those of some of its ranks."""
+@dataclass(frozen=True, eq=False)
+class IndexOutput:
+    """An output that holds the indices of one selection, or those of some of its ranks, and which scores are tied."""
 
-    def __init__(self, call: int, choice: _Choice, ranks: torch.Tensor, is_reordered: bool, underflow: float) -> None:
-        self.call, self._choice, self._ranks, self._underflow = call, choice, ranks, underflow
-        self._is_reordered = is_reordered
-        # Between these lies each score, wherever rounding has taken it.
-        self._exact = self._least = self._most = choice.keys
+    # Which of the reference's selections it comes from.
+    call_number: int
+    selection: Selection
+    # For each of the output's columns, the column of the selection's indices that it holds.
+    ranks: torch.Tensor
+    # The output holds those indices in some other order.
+    is_reordered: bool
+    # Computed scores that differ by no more than this are tied.
+    underflow: float
+    # The selection's sort keys, and the bounds between which rounding has moved each.
+    exact_keys: torch.Tensor
+    least_keys: torch.Tensor
+    greatest_keys: torch.Tensor
 
     @property
-    def is_computed(self) -> bool:
+    def has_computed_scores(self) -> bool:
         """Whether rounding moves the scores, as it does unless they are the inputs themselves."""
-        return bool((self._least != self._most).any())
+        return bool((self.least_keys != self.greatest_keys).any())
 
-    def add_run(self, choices: Sequence[_Choice]) -> None:
-        if self.call < len(choices) and choices[self.call].scores.shape == self._exact.shape:
-            keys = choices[self.call].keys
-            self._least, self._most = torch.minimum(self._least, keys), torch.maximum(self._most, keys)
+    def with_scores(self, selections: Sequence[Selection]) -> Self:
+        """Return a copy whose bounds on each score include its value in another run's `selections`."""
+        if self.call_number >= len(selections) or selections[self.call_number].scores.shape != self.exact_keys.shape:
+            return self
+        keys = selections[self.call_number].sort_keys
+        return replace(
+            self, least_keys=torch.minimum(self.least_keys, keys), greatest_keys=torch.maximum(self.greatest_keys, keys)
+        )
 
-    def objection(self, name: str, actual: torch.Tensor) -> tuple[str, int] | None:
-        """Say what is wrong with the kernel's indices, and in how many rows."""
-        given, width = self._choice.as_rows(actual), self._exact.shape[1]
-        outside = (given < 0) | (given >= width)
-        picks = self._by_rank(given.clamp(0, width - 1))
+    def find_fault(self, name: str, actual: torch.Tensor) -> tuple[str, int] | None:
+        """Return what is wrong with the kernel's indices and in how many rows, or None if they are a fair choice."""
+        given = self.selection.to_rows(actual)
+        width = self.exact_keys.shape[1]
+        ranked = self._order_by_rank(given.clamp(0, width - 1))
         ordered = given.sort().values
-        room = self._underflow * self.is_computed
-        least, most = (bound.sort().values[:, self._ranks] for bound in (self._least, self._most))
-        unfair = (self._least.gather(1, picks) > most + room) | (self._most.gather(1, picks) < least - room)
-        for what, marked in (
-            (f"holds an index outside 0 to {width - 1}", outside),
+        is_unfair = self._mark_unfair(ranked)
+        for problem, mask in (
+            (f"holds an index outside 0 to {width - 1}", (given < 0) | (given >= width)),
             ("names one element twice", ordered[:, 1:] == ordered[:, :-1]),
-            ("points at other values than the reference's, by more than a tie", unfair),
+            ("points at other values than the reference's, by more than a tie", is_unfair),
         ):
-            if len(rows := marked.any(dim=1).nonzero().flatten()):
-                row, scores = int(rows[0]), self._choice.scores[int(rows[0])]
-                at = int(unfair[row].nonzero()[0]) if marked is unfair else 0
-                got, wanted = int(picks[row, at]), int(self._by_rank(self._choice.picks[:, self._ranks])[row, at])
-                example = f"has {got} ({scores[got]:.6g}) in place of {wanted} ({scores[wanted]:.6g})"
-                example = example if marked is unfair else f"is {given[row].tolist()!s:.100}"
-                return f"{name} {what}, in {len(rows):,} of {len(given):,} rows; row {row} {example}", len(rows)
+            wrong_rows = mask.any(dim=1).nonzero().flatten()
+            if not len(wrong_rows):
+                continue
+            row = int(wrong_rows[0])
+            if mask is is_unfair:
+                example = self._describe_unfair_index(ranked, row, int(is_unfair[row].nonzero()[0]))
+            else:
+                example = f"is {given[row].tolist()!s:.100}"
+            detail = f"{name} {problem}, in {len(wrong_rows):,} of {len(given):,} rows; row {row} {example}"
+            return detail, len(wrong_rows)
         return None
 
-    def picks_like(self, actual: torch.Tensor) -> torch.Tensor:
-        """Give indices for the whole choice that have the kernel's at their ranks."""
-        given = self._choice.as_rows(actual)
-        given = self._by_rank(given) if self._is_reordered else given
-        order = self._exact.argsort(stable=True)
+    def complete_indices(self, actual: torch.Tensor) -> torch.Tensor:
+        """Return indices for the whole selection: the kernel's at this output's ranks, and the next best elsewhere."""
+        given = self.selection.to_rows(actual)
+        if self.is_reordered:
+            given = self._order_by_rank(given)
+        order = self.exact_keys.argsort(stable=True)
         is_taken = torch.zeros_like(order, dtype=torch.bool).scatter(1, given, True).gather(1, order)
-        picks = torch.empty_like(self._choice.picks)
-        is_free = torch.ones(picks.shape[1], dtype=torch.bool, device=picks.device).index_fill(0, self._ranks, False)
-        picks[:, is_free] = order[~is_taken].view(len(order), -1)[:, : int(is_free.sum())]
-        picks[:, self._ranks] = given
-        return picks
+        indices = torch.empty_like(self.selection.indices)
+        is_free = torch.ones(indices.shape[1], dtype=torch.bool, device=indices.device).index_fill(0, self.ranks, False)
+        indices[:, is_free] = order[~is_taken].view(len(order), -1)[:, : int(is_free.sum())]
+        indices[:, self.ranks] = given
+        return indices
 
-    def _by_rank(self, picks: torch.Tensor) -> torch.Tensor:
-        """Put indices whose order is free in the order of their scores."""
-        if self._choice.is_sorted and not self._is_reordered:
-            return picks
-        return picks.gather(1, self._exact.gather(1, picks).argsort(stable=True))
+    def _mark_unfair(self, ranked: torch.Tensor) -> torch.Tensor:
+        """Return a mask of the kernel's indices whose score does not tie with the true score of their rank."""
+        slack = self.underflow if self.has_computed_scores else 0.0
+        least_at_rank = self.least_keys.sort().values[:, self.ranks]
+        greatest_at_rank = self.greatest_keys.sort().values[:, self.ranks]
+        is_too_bad = self.least_keys.gather(1, ranked) > greatest_at_rank + slack
+        is_too_good = self.greatest_keys.gather(1, ranked) < least_at_rank - slack
+        return is_too_bad | is_too_good
+
+    def _describe_unfair_index(self, ranked: torch.Tensor, row: int, column: int) -> str:
+        """Say which index the kernel has at one position and which the reference has, each with its score."""
+        scores = self.selection.scores[row]
+        got = int(ranked[row, column])
+        wanted = int(self._order_by_rank(self.selection.indices[:, self.ranks])[row, column])
+        return f"has {got} ({scores[got]:.6g}) in place of {wanted} ({scores[wanted]:.6g})"
+
+    def _order_by_rank(self, indices: torch.Tensor) -> torch.Tensor:
+        """Sort each row of indices by their scores if their order is free, and else return them as they are."""
+        if self.selection.is_sorted and not self.is_reordered:
+            return indices
+        return indices.gather(1, self.exact_keys.gather(1, indices).argsort(stable=True))
 
 
-def indices_among(truth: Observation, choices: Sequence[_Choice], underflow: float) -> dict[str, Indices]:
-    """Find the outputs that hold a choice's indices. Scores that differ by no more than `underflow` are tied."""
+def find_index_outputs(truth: Observation, selections: Sequence[Selection], underflow: float) -> dict[str, IndexOutput]:
+    """Find the outputs that hold a selection's indices. Scores that differ by no more than `underflow` are tied."""
     found = {}
     for name, tensor in truth.items():
-        if tensor is not None and tensor.numel() and holds_integers(tensor):
-            matches = (it for call, choice in enumerate(choices) for it in _matches(tensor, call, choice, underflow))
-            if match := next(matches, None):
-                found[name] = match
+        if tensor is None or not tensor.numel() or not is_integer(tensor):
+            continue
+        for call_number, selection in enumerate(selections):
+            if match := _match_ranks(tensor, selection):
+                ranks, is_reordered = match
+                keys = selection.sort_keys
+                found[name] = IndexOutput(call_number, selection, ranks, is_reordered, underflow, keys, keys, keys)
+                break
     return found
 
 
-def holds_integers(tensor: torch.Tensor) -> bool:
+def is_integer(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor has an integer dtype. Booleans do not count."""
     return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
 
 
-def _matches(output: torch.Tensor, call: int, choice: _Choice, underflow: float) -> Iterator[Indices]:
-    rows, width = choice.picks.shape
-    if output.numel() % rows or output.numel() > rows * width or output.device != choice.picks.device:
-        return
-    given, every = choice.as_rows(output), torch.arange(width, device=output.device)
-    if choice.has_one_answer:
-        return
-    for ranks in (every[: given.shape[1]], every[-given.shape[1] :]):
+def _make_selection(name: str, options: Mapping[str, Any], scores: torch.Tensor, indices: torch.Tensor) -> Selection:
+    """Record one call of the operation `name`, given its arguments by name, its scores and the indices that it gave."""
+    axis = (options["dim"] or 0) % scores.ndim
+    score_rows = scores.movedim(axis, -1).reshape(-1, scores.shape[axis])
+    shape = list(scores.shape)
+    shape[axis] = indices.numel() // len(score_rows)
+    index_rows = indices.reshape(shape).movedim(axis, -1).reshape(len(score_rows), shape[axis])
+    return Selection(
+        score_rows.detach().clone(),
+        index_rows.clone(),
+        shape,
+        axis,
+        descending=bool(options.get("largest", options.get("descending", name.endswith("max")))),
+        is_sorted=options.get("sorted", True),
+        is_stable=bool(options.get("stable")),
+    )
+
+
+def _match_ranks(output: torch.Tensor, selection: Selection) -> tuple[torch.Tensor, bool] | None:
+    """Return which first or last ranks of a selection an output holds, and whether it has reordered them.
+
+    Return None if it holds something else, or the selection has no ties to allow for.
+    """
+    rows, width = selection.indices.shape
+    if output.numel() % rows or output.numel() > rows * width or output.device != selection.indices.device:
+        return None
+    if selection.has_one_answer:
+        return None
+    given = selection.to_rows(output)
+    all_ranks = torch.arange(width, device=output.device)
+    for ranks in (all_ranks[: given.shape[1]], all_ranks[-given.shape[1] :]):
         for ordered in (ranks, ranks.flip(0)):
-            if torch.equal(given, choice.picks[:, ordered]):
-                yield Indices(call, choice, ordered, False, underflow)
-        is_a_selection = len(ranks) < choice.scores.shape[1]
-        if is_a_selection and torch.equal(given.sort().values, choice.picks[:, ranks].sort().values):
-            yield Indices(call, choice, ranks, True, underflow)
+            if torch.equal(given, selection.indices[:, ordered]):
+                return ordered, False
+        leaves_some_out = len(ranks) < selection.scores.shape[1]
+        if leaves_some_out and torch.equal(given.sort().values, selection.indices[:, ranks].sort().values):
+            return ranks, True
+    return None

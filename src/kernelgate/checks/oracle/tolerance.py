@@ -1,258 +1,362 @@
-"""How far one tensor may lie from the truth. docs/checks.md gives the rule and its reasons."""
+"""Says how far one tensor may lie from the truth. docs/checks.md gives the rule and its reasons."""
 
 import math
 import sys
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar, Literal
+from typing import ClassVar, NamedTuple, Self
 
 import torch
 
-from .observation import unpacked
+from .observation import unpack_fp4
 
-_ROW_NOISE_FACTOR, _ROW_FLOOR = 8, 2
-_RMS_NOISE_FACTOR, _RMS_FLOOR = 2, 0.5
-_FEWEST_FOR_RMS = 64
+# A limit is a factor times the noise, plus a floor times eps times the size of the truth.
+_ROW_NOISE_FACTOR = 8
+_ROW_FLOOR = 2
+_RMS_NOISE_FACTOR = 2
+_RMS_FLOOR = 0.5
+_FEWEST_ELEMENTS_FOR_RMS = 64
 # Above this relative noise the problem is ill conditioned, as when a constant row is normalised.
-_MOST_NOISE = 0.1
+_MOST_RELATIVE_NOISE = 0.1
 # In fp32 nothing is accumulated in a wider type, and fast exp, division and square root are a few steps off.
 _FULL_PRECISION_FLOOR = 32
 _FULL_PRECISION_NOISE_WEIGHT = 8
 # How many times the usual noise, relative to its values, marks a row as mostly cancelling.
-_CANCELLING = 16
+_CANCELLATION_FACTOR = 16
 # A response this far from the tangent's is a step, not a curve.
 _JUMP_OVER_TANGENT = 0.75
 
 
 @dataclass(frozen=True)
 class Deviation:
-    """The worst error in proportion to its limit, and the elements that are over theirs."""
+    """The error of a tensor that is worst in proportion to its limit."""
 
     error: float
     limit: float
-    measure: Literal["largest", "rms"]
-    worst: int
-    off: torch.Tensor
+    # The flat index of the worst element, and a mask of the elements that are over their limits.
+    worst_index: int
+    is_off: torch.Tensor
+    # The error is the whole tensor's RMS error, and not one element's.
+    is_rms: bool = False
 
     @property
     def passes(self) -> bool:
+        """Whether the error is within its limit."""
         return self.error <= self.limit
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Tolerance(ABC):
-    """Built from the truth and the yardstick; each noisy run then widens it."""
+    """The truth of one tensor, and the errors that are admitted. The `with_` methods return wider copies."""
 
     # The tensor holds integers, or floats so narrow that each step counts.
     is_stepped: ClassVar[bool]
 
-    def __init__(self, truth: torch.Tensor, yardstick: torch.Tensor) -> None:
-        self.shape, self.dtype, self.device = yardstick.shape, yardstick.dtype, yardstick.device
-        self.is_inexact = yardstick.is_floating_point() or yardstick.is_complex()
-        self.truth = self.rows(truth)
+    # The dtype and device that the kernel's tensor must have.
+    dtype: torch.dtype
+    device: torch.device
+    # The truth as the reference returned it, and as a matrix.
+    expected: torch.Tensor
+    truth: torch.Tensor
 
-    def rows(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Reshape a tensor to a matrix, in the widest type of its kind."""
-        tensor = unpacked(tensor.detach())
-        if tensor.is_complex():
-            tensor = torch.view_as_real(tensor.resolve_conj()).flatten(max(tensor.ndim - 1, 0))
-        width = tensor.shape[-1] if tensor.ndim and tensor.numel() else 1
-        return tensor.to(torch.float64 if self.is_inexact else torch.int64).contiguous().view(-1, width)
+    @property
+    def shape(self) -> torch.Size:
+        """The shape that the kernel's tensor must have."""
+        return self.expected.shape
+
+    @property
+    def is_inexact(self) -> bool:
+        """Whether the tensor holds real or complex floats."""
+        return self.dtype.is_floating_point or self.dtype.is_complex
 
     @cached_property
     def is_finite(self) -> torch.Tensor:
-        """For each element of the truth, whether it is finite."""
-        return finite(self.truth)
+        """A mask of the truth's finite elements."""
+        return finite_mask(self.truth)
 
     @property
     def is_well_conditioned(self) -> bool:
         """Whether rounding alone leaves the result recognisable."""
         return True
 
-    def deviation(self, actual: torch.Tensor) -> Deviation:
-        """Measure a tensor of the right shape against the truth and its limits."""
-        return self._deviation(self.rows(actual))
+    def to_rows(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Convert a tensor to a float64 or int64 matrix that can be compared with `truth`."""
+        return to_rows(tensor, self.is_inexact)
 
-    def severity(self, name: str, actual: torch.Tensor) -> dict[str, float]:
-        """Measure how wrong a tensor is, in figures that can be set beside another revision's."""
-        rows = self.rows(actual)
-        errors = self._countable((rows - self.truth).double())
+    def is_all_finite(self, tensor: torch.Tensor) -> bool:
+        """Return whether a tensor of this tolerance's kind has no NaN and no infinity."""
+        return bool(finite_mask(self.to_rows(tensor)).all())
+
+    def measure_deviation(self, actual: torch.Tensor) -> Deviation:
+        """Compare a tensor of the right shape with the truth, and return its worst error beside the limit."""
+        return self._measure_rows(self.to_rows(actual))
+
+    def measure_severity(self, name: str, actual: torch.Tensor) -> dict[str, float]:
+        """Return counts and sizes of a tensor's errors, which a gate compares with those of another revision."""
+        rows = self.to_rows(actual)
+        errors = self._magnitudes((rows - self.truth).double())
         figures = {
-            "elements off": self._deviation(rows).off.sum(),
-            "elements not finite": (~finite(rows) & self.is_finite).sum(),
+            "elements off": self._measure_rows(rows).is_off.sum(),
+            "elements not finite": (~finite_mask(rows) & self.is_finite).sum(),
             "largest error": errors.max() if errors.numel() else 0,
             "RMS error": _rms(errors),
         }
-        return {f"{name}: {what}": min(float(figure), sys.float_info.max) for what, figure in figures.items()}
+        return {f"{name}: {label}": min(float(figure), sys.float_info.max) for label, figure in figures.items()}
 
     @abstractmethod
-    def add_noisy_run(self, tensor: torch.Tensor, weight: float | None = None) -> None: ...
+    def with_noisy_run(self, tensor: torch.Tensor, weight: float | None = None) -> Self:
+        """Return a copy that admits the error in a noisy run of the reference, times `weight` in floats."""
 
     @abstractmethod
-    def finds_alike(self, first: torch.Tensor, second: torch.Tensor) -> bool:
-        """Whether rounding can explain the difference between two results."""
+    def are_close(self, first: torch.Tensor, second: torch.Tensor) -> bool:
+        """Return whether rounding can explain the difference between two results."""
 
     @abstractmethod
-    def truth_is_zero(self) -> bool: ...
+    def is_truth_zero(self) -> bool:
+        """Return whether the right result is zero everywhere."""
 
     @abstractmethod
-    def _deviation(self, rows: torch.Tensor) -> Deviation: ...
+    def _measure_rows(self, rows: torch.Tensor) -> Deviation:
+        """Return the worst error, beside its limit, of a result that `to_rows` has converted."""
 
-    def _countable(self, values: torch.Tensor) -> torch.Tensor:
+    def _magnitudes(self, values: torch.Tensor) -> torch.Tensor:
+        """Return absolute values, with zero in place of NaN and infinity."""
         return values.abs().nan_to_num(0.0, 0.0)
 
 
-class Margin(Tolerance):
+class _ErrorLimits(NamedTuple):
+    """The largest error admitted in each row, as a column, and the largest RMS error of the whole tensor."""
+
+    by_row: torch.Tensor
+    rms: torch.Tensor
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FloatTolerance(Tolerance):
     """Limits for floats of 16 bits or more, on each row's largest error and on the RMS error."""
 
     is_stepped = False
 
-    def __init__(
-        self,
+    eps: float
+    is_gradient: bool
+    # The limits are multiplied by the first, and then the second is added.
+    factor: float
+    absolute: torch.Tensor | float
+    # A mask of the elements that may hold anything, as where the yardstick overflows.
+    ignored: torch.Tensor
+    # The largest error that the reference's own runs have shown: in each row, and as an RMS.
+    row_noise: torch.Tensor
+    rms_noise: torch.Tensor
+    # How far each element can move when rounding tips it over a discontinuity.
+    jumps: torch.Tensor | None = None
+
+    @classmethod
+    def derive(
+        cls,
         truth: torch.Tensor,
         yardstick: torch.Tensor,
         case_eps: float,
-        looseness: float = 1.0,
+        *,
         is_gradient: bool = False,
-    ) -> None:
-        super().__init__(truth, yardstick)
-        self._is_gradient = is_gradient
-        self._looseness = looseness
-        self._absolute: torch.Tensor | float = 0.0
-        self.eps = max(case_eps, torch.finfo(self.dtype).eps)
-        self._full_precision = self.eps <= torch.finfo(torch.float32).eps
-        self._noise_weight = _FULL_PRECISION_NOISE_WEIGHT if self._full_precision else 1
-        rows = self.rows(yardstick)
-        self.ignored = self.is_finite & ~finite(rows)
-        error = self._countable(rows - self.truth)
-        self._noise, self._rms_noise = error.amax(dim=1, keepdim=True), _rms(error)
-        # How far each element can move when rounding tips it over a discontinuity.
-        self._jumps: torch.Tensor | None = None
+        factor: float = 1.0,
+        absolute: torch.Tensor | float = 0.0,
+        ignores_non_finite_truth: bool = False,
+    ) -> Self:
+        """Create a tolerance whose noise is the yardstick's distance from the truth."""
+        truth_rows, yardstick_rows = to_rows(truth, is_inexact=True), to_rows(yardstick, is_inexact=True)
+        is_finite = finite_mask(truth_rows)
+        ignored = is_finite & ~finite_mask(yardstick_rows)
+        if ignores_non_finite_truth:
+            ignored |= ~is_finite
+        error = _magnitudes_outside(ignored, yardstick_rows - truth_rows)
+        return cls(
+            dtype=yardstick.dtype,
+            device=yardstick.device,
+            expected=truth,
+            truth=truth_rows,
+            eps=max(case_eps, torch.finfo(yardstick.dtype).eps),
+            is_gradient=is_gradient,
+            factor=factor,
+            absolute=absolute,
+            ignored=ignored,
+            row_noise=error.amax(dim=1, keepdim=True),
+            rms_noise=_rms(error),
+        )
 
-    def add_noisy_run(self, tensor: torch.Tensor, weight: float | None = None) -> None:
-        if tensor.shape == self.shape:
-            error = (weight or self._noise_weight) * self._countable(self.rows(tensor) - self.truth)
-            self._rms_noise = torch.maximum(self._rms_noise, _rms(error))
-            self._raise_row_noise(error)
-
-    def add_row_noise(self, truth: torch.Tensor, noisy: torch.Tensor) -> None:
-        """Widen the rows' limits by a pair of runs with another incoming gradient. The RMS limit needs no such help."""
-        if truth.shape == noisy.shape == self.shape:
-            self._raise_row_noise(self._noise_weight * self._countable(self.rows(noisy) - self.rows(truth)))
-
-    def ignore_what_is_undefined(self) -> None:
-        self.ignored |= ~self.is_finite
-        self.__dict__.pop("_limits", None)
-
-    def widen(self, factor: float, absolute: torch.Tensor | float) -> None:
-        self._looseness *= factor
-        self._absolute = absolute
-        self.__dict__.pop("_limits", None)
+    @property
+    def is_full_precision(self) -> bool:
+        """Whether the tensor is computed in float32 or wider, without TF32."""
+        return self.eps <= torch.finfo(torch.float32).eps
 
     @property
     def largest_limit(self) -> torch.Tensor | float:
-        return self._limits[0].max() if self.truth.numel() else 0.0
-
-    def add_jump(self, far: torch.Tensor, near: torch.Tensor, ratio: float) -> None:
-        """Note discontinuities, from two runs nudged the same way, `far` by `ratio` times as much as `near`."""
-        if not far.shape == near.shape == self.shape or not self.truth.numel():
-            return
-        moved = self.rows(far) - self.truth
-        tangent = ratio * (self.rows(near) - self.truth)
-        unexplained = self._countable(moved - tangent)
-        is_step = (unexplained > self._limits[0]) & (unexplained > _JUMP_OVER_TANGENT * tangent.abs())
-        jump = self._countable(moved) * is_step.any(dim=1, keepdim=True)
-        self._jumps = jump if self._jumps is None else torch.maximum(self._jumps, jump)
-
-    def finds_alike(self, first: torch.Tensor, second: torch.Tensor) -> bool:
-        """Whether two results are within twice the limit of each other."""
-        if not first.shape == second.shape == self.shape:
-            return first.shape == second.shape
-        one, other = self.rows(first), self.rows(second)
-        same = (one == other) | (one.isnan() & other.isnan()) | self.ignored
-        size = torch.maximum(one.abs(), other.abs()).nan_to_num(0, 0)
-        return bool((same | ((one - other).abs() <= 2 * self._limits[0] + 4 * self.eps * size)).all())
+        """The largest error that any row may have."""
+        return self._limits.by_row.max() if self.truth.numel() else 0.0
 
     @property
     def relative_noise(self) -> float:
         """The noise as a share of the largest value. Near 1, rounding alone can change the result entirely."""
-        largest = float(self._countable(self.truth).max()) if self.truth.numel() else 0.0
-        return float(self._noise.max()) / largest if largest else 0.0
+        largest = float(self._magnitudes(self.truth).max()) if self.truth.numel() else 0.0
+        return float(self.row_noise.max()) / largest if largest else 0.0
 
     @property
     def is_well_conditioned(self) -> bool:
-        return self.relative_noise <= _MOST_NOISE
+        """Whether rounding alone moves the result by at most a tenth of its largest value."""
+        return self.relative_noise <= _MOST_RELATIVE_NOISE
 
-    def _raise_row_noise(self, error: torch.Tensor) -> None:
-        self._noise = torch.maximum(self._noise, error.amax(dim=1, keepdim=True))
-        self.__dict__.pop("_limits", None)
+    def with_noisy_run(self, tensor: torch.Tensor, weight: float | None = None) -> Self:
+        """Return a copy whose row and RMS noise include the error in a noisy run of the reference, times `weight`."""
+        if tensor.shape != self.shape:
+            return self
+        error = (weight or self._noise_weight) * self._magnitudes(self.to_rows(tensor) - self.truth)
+        return replace(
+            self,
+            row_noise=torch.maximum(self.row_noise, error.amax(dim=1, keepdim=True)),
+            rms_noise=torch.maximum(self.rms_noise, _rms(error)),
+        )
 
-    def _countable(self, values: torch.Tensor) -> torch.Tensor:
-        return values.abs().nan_to_num_(0.0, 0.0).masked_fill_(self.ignored, 0.0)
+    def with_row_noise(self, truth: torch.Tensor, noisy: torch.Tensor) -> Self:
+        """Return a copy whose row noise includes the difference between an exact and a noisy run of the reference.
 
-    @cached_property
-    def _limits(self) -> tuple[torch.Tensor, torch.Tensor]:
-        underflow = underflow_of(self.dtype)
-        row_floor, rms_floor = (_FULL_PRECISION_FLOOR,) * 2 if self._full_precision else (_ROW_FLOOR, _RMS_FLOOR)
-        size = self._countable(self.truth)
-        peaks = size.amax(dim=1, keepdim=True)
-        by_row = _ROW_NOISE_FACTOR * self._row_noise(peaks) + row_floor * self.eps * peaks + underflow
-        rms = _RMS_NOISE_FACTOR * self._rms_noise + rms_floor * self.eps * _rms(size) + underflow
-        by_row, rms = self._looseness * by_row + self._absolute, self._looseness * rms + self._absolute
-        return by_row, rms if size.numel() >= _FEWEST_FOR_RMS else torch.full_like(rms, math.inf)
+        This helps a row whose noise was small by chance. The RMS limit needs no such help.
+        """
+        if not truth.shape == noisy.shape == self.shape:
+            return self
+        error = self._noise_weight * self._magnitudes(self.to_rows(noisy) - self.to_rows(truth))
+        return replace(self, row_noise=torch.maximum(self.row_noise, error.amax(dim=1, keepdim=True)))
 
-    def _row_noise(self, peaks: torch.Tensor) -> torch.Tensor:
-        """Give each row's noise. One that mostly cancels has no scale of its own, and gets at least the usual."""
-        if len(peaks) < 2:
-            return self._noise
-        relative = self._noise / peaks
-        is_zero = relative.isnan()
-        # An output's zeros are a mask, and stay strict. A gradient's may be the difference of two sums.
-        usual_share, usual = _medians(torch.stack([relative, self._noise]).flatten(1), without=is_zero.view(-1))
-        cancels = relative > _CANCELLING * usual_share
-        cancels = cancels | is_zero if self._is_gradient else cancels
-        return torch.where(cancels, torch.fmax(self._noise, usual), self._noise)
+    def find_jumps(self, far: torch.Tensor, near: torch.Tensor, ratio: float) -> torch.Tensor | None:
+        """Return how far each element moved in the rows where the reference is discontinuous, and zero elsewhere.
 
-    def _deviation(self, rows: torch.Tensor) -> Deviation:
-        agrees = (rows == self.truth) | (rows.isnan() & self.truth.isnan()) | self.ignored
-        if not rows.numel():
-            return Deviation(0.0, 0.0, "largest", 0, ~agrees)
-        error = (rows - self.truth).abs_().nan_to_num_(math.inf, math.inf).masked_fill_(agrees, 0.0)
-        if self._jumps is not None:
-            error = error.masked_fill(error <= 2 * self._jumps, 0.0)
-        by_row, most_rms = self._limits
-        # Fetched together, since each wait for a shared GPU lasts while the other workers take their turns.
-        at = (error / by_row).argmax()
-        figures = [at, error.take(at), by_row.take(at // rows.shape[1]), _rms(error), most_rms]
-        place, largest, limit, rms, rms_limit = torch.stack(figures).tolist()
-        if largest <= limit and rms * limit > largest * rms_limit:
-            return Deviation(rms, rms_limit, "rms", int(error.argmax()), error > rms_limit)
-        return Deviation(largest, limit, "largest", int(place), error > by_row)
+        `far` and `near` are runs that were nudged the same way, `far` by `ratio` times as much. Return None if they
+        are empty or have another shape.
+        """
+        if not far.shape == near.shape == self.shape or not self.truth.numel():
+            return None
+        moved = self.to_rows(far) - self.truth
+        tangent = ratio * (self.to_rows(near) - self.truth)
+        unexplained = self._magnitudes(moved - tangent)
+        is_jump = (unexplained > self._limits.by_row) & (unexplained > _JUMP_OVER_TANGENT * tangent.abs())
+        return self._magnitudes(moved) * is_jump.any(dim=1, keepdim=True)
 
-    def truth_is_zero(self) -> bool:
-        """Whether the truth is zero, exactly or but for what cancellation leaves in float64."""
+    def with_jumps(self, jumps: torch.Tensor | None) -> Self:
+        """Return a copy that lets each element be off by up to twice its entry in `jumps`, from `find_jumps`."""
+        if jumps is None:
+            return self
+        return replace(self, jumps=jumps if self.jumps is None else torch.maximum(self.jumps, jumps))
+
+    def are_close(self, first: torch.Tensor, second: torch.Tensor) -> bool:
+        """Return whether two results are within twice the limit of each other."""
+        if not first.shape == second.shape == self.shape:
+            return first.shape == second.shape
+        one, other = self.to_rows(first), self.to_rows(second)
+        same = (one == other) | (one.isnan() & other.isnan()) | self.ignored
+        size = torch.maximum(one.abs(), other.abs()).nan_to_num(0, 0)
+        return bool((same | ((one - other).abs() <= 2 * self._limits.by_row + 4 * self.eps * size)).all())
+
+    def is_truth_zero(self) -> bool:
+        """Return whether the truth is zero, exactly or but for what cancellation leaves in float64."""
         if not self.truth.numel():
             return True
-        residue = self._noise.max() * min(1000 * torch.finfo(torch.float64).eps / self.eps, 1)
+        residue = self.row_noise.max() * min(1000 * torch.finfo(torch.float64).eps / self.eps, 1)
         return bool(self.truth.abs().nan_to_num(0.0, 0.0).max() <= residue)
 
+    @property
+    def _noise_weight(self) -> float:
+        """How many times the error of a noisy run counts."""
+        return _FULL_PRECISION_NOISE_WEIGHT if self.is_full_precision else 1
 
-def finite(values: torch.Tensor) -> torch.Tensor:
-    """Give `isfinite`, with half of its launches."""
+    def _magnitudes(self, values: torch.Tensor) -> torch.Tensor:
+        """Return absolute values, with zero in place of NaN, infinity and the ignored elements."""
+        return _magnitudes_outside(self.ignored, values)
+
+    @cached_property
+    def _limits(self) -> _ErrorLimits:
+        """The limits on each row's largest error and on the RMS error, worked out from the noise and the truth."""
+        underflow = underflow_threshold(self.dtype)
+        row_floor, rms_floor = _ROW_FLOOR, _RMS_FLOOR
+        if self.is_full_precision:
+            row_floor = rms_floor = _FULL_PRECISION_FLOOR
+        size = self._magnitudes(self.truth)
+        peaks = size.amax(dim=1, keepdim=True)
+        by_row = _ROW_NOISE_FACTOR * self._adjust_row_noise(peaks) + row_floor * self.eps * peaks + underflow
+        rms = _RMS_NOISE_FACTOR * self.rms_noise + rms_floor * self.eps * _rms(size) + underflow
+        by_row = self.factor * by_row + self.absolute
+        rms = self.factor * rms + self.absolute
+        if size.numel() < _FEWEST_ELEMENTS_FOR_RMS:
+            rms = torch.full_like(rms, math.inf)
+        return _ErrorLimits(by_row, rms)
+
+    def _adjust_row_noise(self, peaks: torch.Tensor) -> torch.Tensor:
+        """Return each row's noise, raised to the median row's where the row's terms mostly cancel.
+
+        Such a row has no scale of its own. `peaks` holds each row's largest value.
+        """
+        if len(peaks) < 2:
+            return self.row_noise
+        relative = self.row_noise / peaks
+        is_zero = relative.isnan()
+        both = torch.stack([relative, self.row_noise]).flatten(1)
+        usual_relative, usual_noise = _row_medians(both, excluded_columns=is_zero.view(-1))
+        cancels = relative > _CANCELLATION_FACTOR * usual_relative
+        # An output's zeros are a mask, and stay strict. A gradient's may be the difference of two sums.
+        if self.is_gradient:
+            cancels = cancels | is_zero
+        return torch.where(cancels, torch.fmax(self.row_noise, usual_noise), self.row_noise)
+
+    def _measure_rows(self, rows: torch.Tensor) -> Deviation:
+        """Return the worst element's error or the RMS error of a result's rows, whichever is nearer to failing."""
+        agrees = (rows == self.truth) | (rows.isnan() & self.truth.isnan()) | self.ignored
+        if not rows.numel():
+            return Deviation(0.0, 0.0, 0, ~agrees)
+        error = (rows - self.truth).abs_().nan_to_num_(math.inf, math.inf).masked_fill_(agrees, 0.0)
+        if self.jumps is not None:
+            error = error.masked_fill(error <= 2 * self.jumps, 0.0)
+        by_row = self._limits.by_row
+        # Fetched together, since each wait for a shared GPU lasts while the other workers take their turns.
+        worst = (error / by_row).argmax()
+        figures = [worst, error.take(worst), by_row.take(worst // rows.shape[1]), _rms(error), self._limits.rms]
+        worst_index, largest, limit, rms, rms_limit = torch.stack(figures).tolist()
+        if largest <= limit and rms * limit > largest * rms_limit:
+            return Deviation(rms, rms_limit, int(error.argmax()), error > rms_limit, is_rms=True)
+        return Deviation(largest, limit, int(worst_index), error > by_row)
+
+
+def to_rows(tensor: torch.Tensor, is_inexact: bool) -> torch.Tensor:
+    """Reshape a tensor to a matrix that keeps its last axis, in float64 if `is_inexact` and else in int64."""
+    tensor = unpack_fp4(tensor.detach())
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj()).flatten(max(tensor.ndim - 1, 0))
+    width = tensor.shape[-1] if tensor.ndim and tensor.numel() else 1
+    return tensor.to(torch.float64 if is_inexact else torch.int64).contiguous().view(-1, width)
+
+
+def finite_mask(values: torch.Tensor) -> torch.Tensor:
+    """Return the same mask as `torch.isfinite`, with half of its kernel launches."""
     return values.abs() < math.inf
 
 
-def underflow_of(dtype: torch.dtype) -> float:
-    """The size below which a type may lose a value. GPUs flush subnormals to zero, except in fp16."""
+def underflow_threshold(dtype: torch.dtype) -> float:
+    """Return the size below which a dtype may lose a value. GPUs flush subnormals to zero, except in fp16."""
     limits = torch.finfo(dtype)
     return 4 * limits.smallest_normal * (limits.eps if dtype == torch.float16 else 1)
 
 
+def _magnitudes_outside(ignored: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """Return absolute values, with zero in place of NaN, infinity and the elements that the mask `ignored` marks."""
+    return values.abs().nan_to_num_(0.0, 0.0).masked_fill_(ignored, 0.0)
+
+
 def _rms(values: torch.Tensor) -> torch.Tensor:
+    """Return the root mean square of a tensor, which is zero if it is empty."""
     return torch.linalg.vector_norm(values) / math.sqrt(max(values.numel(), 1))
 
 
-def _medians(rows: torch.Tensor, without: torch.Tensor) -> torch.Tensor:
-    """Give each row's, less some columns. `nanmedian` would wait for the device, or be refused as nondeterministic."""
-    middle = (len(without) - 1 - without.sum()).clamp_(min=0) // 2
-    return rows.masked_fill(without, math.nan).sort().values.index_select(1, middle)  # NaN comes last
+def _row_medians(rows: torch.Tensor, excluded_columns: torch.Tensor) -> torch.Tensor:
+    """Return each row's median, without the columns that a mask excludes.
+
+    `nanmedian` would wait for the device, or be refused as nondeterministic.
+    """
+    middle = (len(excluded_columns) - 1 - excluded_columns.sum()).clamp_(min=0) // 2
+    return rows.masked_fill(excluded_columns, math.nan).sort().values.index_select(1, middle)  # NaN comes last

@@ -1,0 +1,127 @@
+"""Judges a kernel's tensors, one at a time, by given limits."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+
+from . import mismatch
+from .comparer import Comparer
+from .limits import AnswerLimits
+from .observation import Observation, Tensors, is_gradient, unpack_fp4
+from .tolerance import Tolerance
+
+# A wrong result that would pass: zeros, or the truth times 1.05. "exempt": the truth is zero. Findings store these.
+Weakness = Literal["zeros", "scaled", "exempt"]
+
+
+@dataclass(frozen=True)
+class TensorJudgement:
+    """Whether one of a kernel's tensors is right, and if not, what is wrong with it."""
+
+    tensor: str
+    # The kind of fault in plain words. It is empty if the tensor is right.
+    kind: str = ""
+    detail: str = ""
+    # These two are set only if the tensor's values were measured against a limit.
+    error: float | None = None
+    limit: float | None = None
+    severity: dict[str, float] = field(default_factory=dict)
+    # It was judged by its distribution over many calls.
+    is_by_distribution: bool = False
+    # Where they differ: the kernel's shape, and the reference's.
+    shapes: list[list[int]] = field(default_factory=list)
+    # The tolerance that it was held to, which may be wider than its answer's narrowest.
+    tolerance: Tolerance | None = None
+    allows_for_fp8: bool = False
+
+    @property
+    def is_wrong(self) -> bool:
+        """Whether the tensor has any fault."""
+        return bool(self.kind)
+
+    @property
+    def is_over_limit(self) -> bool:
+        """Whether the tensor's fault is an error above its limit, which wider limits might admit."""
+        return self.is_wrong and self.error is not None
+
+
+def describe_faults(judgements: Collection[TensorJudgement]) -> str:
+    """Join the details of the wrong tensors into one message, which is empty if all are right."""
+    return "; ".join(judgement.detail for judgement in judgements if judgement.is_wrong)
+
+
+def judge_tensor(name: str, actual: torch.Tensor | None, tolerance: Tolerance, comparer: Comparer) -> TensorJudgement:
+    """Judge a tensor's presence, then its shape, dtype and device, and then its values."""
+    if actual is None:
+        if is_gradient(name) and not tolerance.truth.any():
+            return TensorJudgement(name, tolerance=tolerance)
+        kind = "missing gradient" if is_gradient(name) else "missing output"
+        return TensorJudgement(name, kind, f"the reference has {name}, and the kernel gives none")
+
+    if wrong_metadata := mismatch.describe_wrong_metadata(name, actual, tolerance):
+        shapes = [list(actual.shape), list(tolerance.shape)] if actual.shape != tolerance.shape else []
+        return TensorJudgement(name, *wrong_metadata, shapes=shapes)
+
+    objection = comparer.objection(name, actual, tolerance.expected)
+    if objection:
+        severity = tolerance.measure_severity(name, actual)
+        return TensorJudgement(name, "refused by the comparer", objection, severity=severity, tolerance=tolerance)
+    if objection is not None:
+        return TensorJudgement(name, tolerance=tolerance)
+
+    deviation = tolerance.measure_deviation(actual)
+    if deviation.passes:
+        return TensorJudgement(name, error=deviation.error, limit=deviation.limit, tolerance=tolerance)
+    kind, detail = mismatch.describe_wrong_values(name, actual, tolerance, deviation)
+    severity = tolerance.measure_severity(name, actual)
+    return TensorJudgement(name, kind, detail, deviation.error, deviation.limit, severity, tolerance=tolerance)
+
+
+def judge_indices(indices: Tensors, limits: AnswerLimits) -> list[TensorJudgement]:
+    """Judge a kernel's top-k or sorting indices by the scores that they point at. Return only the wrong ones."""
+    faults = []
+    for name, actual in indices.items():
+        if found := limits.indices[name].find_fault(name, actual):
+            detail, wrong_rows = found
+            severity: dict[str, float] = {f"{name}: rows off": wrong_rows}
+            faults.append(TensorJudgement(name, "wrong values", detail, wrong_rows, 0.0, severity))
+    return faults
+
+
+def find_unexpected_tensors(seen: Observation, expected_names: Collection[str]) -> list[TensorJudgement]:
+    """Return a fault for each output, and each nonzero gradient, that the kernel gives and the reference does not."""
+    faults = []
+    for name, actual in seen.items():
+        if name in expected_names or actual is None:
+            continue
+        detail = f"the kernel gives {name}, and the reference does not"
+        if not is_gradient(name):
+            faults.append(TensorJudgement(name, "unexpected output", detail))
+        elif actual.any():
+            faults.append(TensorJudgement(name, "unexpected gradient", detail))
+    return faults
+
+
+def find_weakness(name: str, tolerance: Tolerance, comparer: Comparer) -> Weakness | None:
+    """Return which wrong result would pass for a tensor: "zeros", or one "scaled" by 1.05.
+
+    Return "exempt" if the truth itself is zero, and None if both wrong results fail.
+    """
+    if tolerance.is_truth_zero():
+        return "exempt"
+    expected = tolerance.expected
+    values = unpack_fp4(expected).double() if expected.is_floating_point() else expected
+    wrong_results: dict[Weakness, torch.Tensor] = {"zeros": torch.where(values.isfinite(), False, values)}
+    if not tolerance.is_stepped:
+        wrong_results["scaled"] = values * 1.05
+    for weakness, wrong in wrong_results.items():
+        is_packed = wrong.shape != expected.shape
+        if is_packed:
+            wrong = torch.zeros_like(expected.view(torch.uint8)).view(expected.dtype)
+        wrong = wrong.to(tolerance.dtype)
+        objection = comparer.objection(name, wrong, expected)
+        if objection == "" or (objection is None and tolerance.measure_deviation(wrong).passes):
+            return weakness
+    return None

@@ -1,0 +1,253 @@
+"""Derives the limits of an answer from runs of the reference, and widens them step by step.
+
+Each step takes limits and returns new ones, and sees only the reference, never a kernel's results. To allow for another
+kind of rounding, write such a function and list it in `WIDENING_STEPS`. docs/checks.md gives the reasons for each.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import torch
+
+from ...harness.blame import acting
+from .observation import PACKED_FP4, Observation, is_gradient
+from .operations import is_eight_bit_float
+from .rounding import SummationNoise
+from .solution import Solution
+from .steps import StepTolerance
+from .ties import IndexOutput, RandomTieBreaker, Selection, SelectionRecorder
+from .tolerance import FloatTolerance, Tolerance, underflow_threshold
+
+# Each run of the reference has a number, which seeds its noise.
+_NOISE_RUNS = range(4)
+_JUMP_RUNS = range(_NOISE_RUNS.stop, _NOISE_RUNS.stop + 16)
+# A quantiser has thousands of elements near a step, and each must be seen to cross it.
+_STEP_RUNS = range(_JUMP_RUNS.stop, _JUMP_RUNS.stop + 48)
+# The size of a nudge, in eps. It is well past any sound kernel's rounding, so that a step within that rounding's reach
+# is crossed in about half of the runs.
+_NUDGE_IN_EPS = 4
+_NUDGE_IN_EPS_IN_FP32 = 64
+# The share of a nudge that is small enough to show the reference's slope.
+_TANGENT_SHARE = 2.0**-10
+
+
+@dataclass(frozen=True)
+class Leeway:
+    """What a check grants to float results beyond the derived limits, because it has made the inputs harder."""
+
+    # Multiplies every limit.
+    factor: float = 1.0
+    # Is then added to the limits of the tensor of each name.
+    absolute: Mapping[str, torch.Tensor | float] = field(default_factory=dict)
+    # Results may be anything where the truth is NaN or infinite.
+    ignores_non_finite_truth: bool = False
+
+
+NO_LEEWAY = Leeway()
+
+
+@dataclass(frozen=True)
+class AnswerLimits:
+    """How far each of a kernel's results may be from the truth."""
+
+    tolerances: Mapping[str, Tolerance]
+    # For outputs that hold top-k or sorting indices: which scores count as tied.
+    indices: Mapping[str, IndexOutput]
+    # The reference multiplies fp8 matrices, and the tolerances include the error of fp8 tensor cores.
+    allows_for_fp8: bool = False
+
+    @property
+    def float_tolerances(self) -> dict[str, FloatTolerance]:
+        """The tolerances of the tensors that are judged by the size of their error."""
+        return {name: tolerance for name, tolerance in self.tolerances.items() if isinstance(tolerance, FloatTolerance)}
+
+    @property
+    def has_stepped_tensors(self) -> bool:
+        """Whether some result holds integers, booleans or floats of at most 8 bits, which are judged step by step."""
+        return any(tolerance.is_stepped for tolerance in self.tolerances.values())
+
+    def with_tolerances(self, changed: Mapping[str, Tolerance]) -> Self:
+        """Return a copy in which some tensors have other tolerances."""
+        return replace(self, tolerances={**self.tolerances, **changed})
+
+    def with_noisy_run(self, noisy: Observation, weight: float | None = None, only_stepped: bool = False) -> Self:
+        """Return a copy that admits the errors of a noisy run of the reference, times `weight` in floats."""
+        widened = {}
+        for name, tolerance in self.tolerances.items():
+            tensor = noisy.get(name)
+            if tensor is not None and (tolerance.is_stepped or not only_stepped):
+                widened[name] = tolerance.with_noisy_run(tensor, weight)
+        return self.with_tolerances(widened)
+
+    def with_row_noise(self, names: Iterable[str], truth: Observation, noisy: Observation) -> Self:
+        """Return a copy in which the per-row limits of the named floats admit the difference between two runs."""
+        tolerances, widened = self.float_tolerances, {}
+        for name in names:
+            exact, perturbed = truth.get(name), noisy.get(name)
+            if exact is not None and perturbed is not None:
+                widened[name] = tolerances[name].with_row_noise(exact, perturbed)
+        return self.with_tolerances(widened)
+
+    def with_scores(self, selections: Sequence[Selection], only_computed: bool = False) -> Self:
+        """Return a copy whose index outputs count as tied what another run's top-k or sorting scores overlap.
+
+        With `only_computed`, outputs whose scores are the inputs themselves stay as they are.
+        """
+        indices = dict(self.indices)
+        for name, output in self.indices.items():
+            if not only_computed or output.has_computed_scores:
+                indices[name] = output.with_scores(selections)
+        return replace(self, indices=indices)
+
+
+def derive_limits(solution: Solution, looseness: float, leeway: Leeway) -> AnswerLimits:
+    """Return the limits that follow from the yardstick's error alone. `looseness` is the manifest's `loosen` factor."""
+    tolerances: dict[str, Tolerance] = {}
+    with acting("reference"):
+        for name, yardstick in solution.yardstick.items():
+            if yardstick is None:
+                continue
+            truth = solution.truth.get(name)
+            if truth is None or truth.shape != yardstick.shape:
+                raise ValueError(f"its {name} is missing or has another shape when it is run in float64")
+            if _is_judged_by_steps(yardstick, looseness):
+                tolerances[name] = StepTolerance.derive(truth, yardstick, may_be_indices=solution.makes_selections)
+            else:
+                tolerances[name] = FloatTolerance.derive(
+                    truth,
+                    yardstick,
+                    solution.reference.eps,
+                    is_gradient=is_gradient(name),
+                    factor=looseness * leeway.factor,
+                    absolute=leeway.absolute.get(name, 0.0),
+                    ignores_non_finite_truth=leeway.ignores_non_finite_truth,
+                )
+    return AnswerLimits(tolerances, solution.indices)
+
+
+def allow_for_rounding(solution: Solution, limits: AnswerLimits) -> AnswerLimits:
+    """Widen the limits by runs of the reference in which every arithmetic result is off by up to half a step."""
+    reference = solution.reference
+    for run in _NOISE_RUNS:
+        recorder = SelectionRecorder()
+        modes = [recorder] if solution.makes_selections else []
+        noisy = reference.compute_noisy(run, reference.eps, *modes, perturbs_inputs=bool(reference.variation))
+        limits = limits.with_scores(recorder.selections).with_noisy_run(noisy.results)
+    if limits.indices:
+        recorder = SelectionRecorder()
+        reference.yardstick(recorder)
+        limits = limits.with_scores(recorder.selections)
+    return limits
+
+
+def allow_for_fp8_accumulation(solution: Solution, limits: AnswerLimits) -> AnswerLimits:
+    """Widen the limits by the error of fp8 tensor cores, if the reference multiplies two fp8 matrices."""
+    for run in _NOISE_RUNS:
+        noisy = solution.reference.compute_noisy(run, 0.0, fp8_error_scale=1.0)
+        if not (noisy.has_fp8_product or limits.allows_for_fp8):
+            break
+        limits = replace(limits.with_noisy_run(noisy.results, weight=1), allows_for_fp8=True)
+    return limits
+
+
+def allow_for_other_incoming_gradients(solution: Solution, limits: AnswerLimits) -> AnswerLimits:
+    """Widen the gradients' per-row limits by runs with shuffled incoming gradients.
+
+    One incoming gradient alone can make a row small by chance.
+    """
+    if not solution.reference.incoming:
+        return limits
+    gradient_names = [name for name in limits.float_tolerances if is_gradient(name)]
+    for run in _NOISE_RUNS:
+        shuffled = solution.reference.with_incoming_shuffled(run)
+        truth = shuffled.compute_truth()
+        noisy = shuffled.compute_noisy(run, shuffled.eps, perturbs_inputs=bool(shuffled.variation))
+        limits = limits.with_row_noise(gradient_names, truth, noisy.results)
+    return limits
+
+
+def allow_for_summation(solution: Solution, limits: AnswerLimits) -> AnswerLimits:
+    """Widen the per-row limits by what float32 sums lose, which matters in a short row whose terms cancel."""
+    eps = min(solution.reference.eps, torch.finfo(torch.float32).eps)
+    for run in _NOISE_RUNS:
+        summation = SummationNoise(eps, run)
+        noisy = solution.reference.compute_noisy(run, 0.0, summation)
+        if not summation.has_met_a_sum:
+            break
+        limits = limits.with_row_noise(limits.float_tolerances, solution.truth, noisy.results)
+    return limits
+
+
+def allow_for_discontinuities(solution: Solution, limits: AnswerLimits) -> AnswerLimits:
+    """Widen the limits to admit either side of each discontinuity of the reference that rounding can cross.
+
+    The reference is discontinuous where its response to a nudge is not its response to a tiny one, scaled up.
+    """
+    size = _nudge_size(solution)
+    before = limits.float_tolerances
+    for run in _JUMP_RUNS:
+        far, limits = _run_nudged(solution, limits, run, size)
+        near, limits = _run_nudged(solution, limits, run, size * _TANGENT_SHARE)
+        widened = {}
+        for name, tolerance in limits.float_tolerances.items():
+            far_result, near_result = far.get(name), near.get(name)
+            if far_result is not None and near_result is not None:
+                jumps = before[name].find_jumps(far_result, near_result, 1 / _TANGENT_SHARE)
+                widened[name] = tolerance.with_jumps(jumps)
+        limits = limits.with_tolerances(widened).with_noisy_run(far, only_stepped=True)
+    return limits
+
+
+def allow_for_neighbouring_steps(solution: Solution, limits: AnswerLimits) -> AnswerLimits:
+    """Widen the limits of integers and narrow floats by many nudged runs, so that values near a step may cross it."""
+    if not limits.has_stepped_tensors:
+        return limits
+    for run in _STEP_RUNS:
+        # The largest of many tied values would otherwise move only upwards, and take its scale with it.
+        nudged, limits = _run_nudged(solution, limits, run, _nudge_size(solution), keeps_ties=run % 2 == 0)
+        limits = limits.with_noisy_run(nudged, only_stepped=True)
+    return limits
+
+
+# What is tried after `allow_for_rounding`, in this order, before a result fails. Each step builds on the last.
+WIDENING_STEPS: tuple[Callable[[Solution, AnswerLimits], AnswerLimits], ...] = (
+    allow_for_fp8_accumulation,
+    allow_for_other_incoming_gradients,
+    allow_for_summation,
+    allow_for_discontinuities,
+    allow_for_neighbouring_steps,
+)
+
+
+def _is_judged_by_steps(yardstick: torch.Tensor, looseness: float) -> bool:
+    """Return whether a result gets a `StepTolerance`, as integers and floats of at most 8 bits do."""
+    if not (yardstick.is_floating_point() or yardstick.is_complex()):
+        return True
+    # Steps cannot be multiplied, so narrow floats that the manifest loosens are judged as wide ones are.
+    is_loosened = looseness > 1 and yardstick.dtype != PACKED_FP4
+    return is_eight_bit_float(yardstick.dtype) and not is_loosened
+
+
+def _nudge_size(solution: Solution) -> float:
+    """Return the relative size of the perturbation with which the reference is searched for discontinuities."""
+    reference = solution.reference
+    return reference.eps * (_NUDGE_IN_EPS_IN_FP32 if reference.is_full_precision else _NUDGE_IN_EPS)
+
+
+def _run_nudged(
+    solution: Solution, limits: AnswerLimits, run: int, size: float, keeps_ties: bool = False
+) -> tuple[Observation, AnswerLimits]:
+    """Run the reference with its inputs and arithmetic perturbed by a relative `size`, and its ties broken at random.
+
+    Return its results, and the limits widened by how far that moved its top-k and sorting scores.
+    """
+    reference = solution.reference
+    tie_breaker = RandomTieBreaker(run, underflow_threshold(reference.coarsest_dtype))
+    modes = [tie_breaker] if solution.makes_selections else []
+    fp8_error_scale = _NUDGE_IN_EPS * size / _nudge_size(solution) if limits.allows_for_fp8 else 0.0
+    noisy = reference.compute_noisy(
+        run, size, *modes, perturbs_inputs=True, fp8_error_scale=fp8_error_scale, keeps_ties=keeps_ties
+    )
+    # Inputs that are compared as they are have exact ties only.
+    return noisy.results, limits.with_scores(tie_breaker.selections, only_computed=True)
