@@ -1,67 +1,95 @@
-"""The manifest's exceptions, each with its reason: `xfail`, `waive`, `loosen`, `[[accept]]` and `[[unguarded]]`."""
+"""Reads the manifest's exceptions: `xfail`, `waive`, `loosen`, `[[accept]]` and `[[unguarded]]`."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from msgspec.structs import asdict
 
 from ..records.case import Acceptance, Allowance, Device, Params, Unguarded, matches
-from .grid import pattern
+from .grid import parse_pattern
 from .schema import Document, Excuse, Loosening, OperatorEntry, Thresholds
 from .validation import Mistake
 
 _LOOSEST = 1e6
 
 
+class _AllowanceRule(NamedTuple):
+    """An allowance, and the pattern of the parameters of the cases that it applies to."""
+
+    where: Params
+    allowance: Allowance
+
+
+@dataclass(frozen=True)
 class Allowances:
-    def __init__(self, entry: OperatorEntry, key: str, devices: list[Device], is_adopted: bool = False) -> None:
-        """Read an entry's exceptions. The keys of an adopted operator's cases are not known until its tests run."""
-        known = {
-            name
-            for table in (*entry.correctness, *entry.explored, *entry.perf)
-            for row in [table.grid, *(table.cases or [])]
-            for name in row
-        }
-        lists: dict[str, Sequence[Excuse]] = {"xfail": entry.xfail, "waive": entry.waive, "loosen": entry.loosen}
-        if is_adopted:
-            known |= {name for entries in lists.values() for excuse in entries for name in excuse.where}
-        self._rules = {
-            name: [_rule(each, known, f"{key}.{name}[{index}]", devices) for index, each in enumerate(entries)]
-            for name, entries in lists.items()
+    """The `xfail`, `waive` and `loosen` entries of one operator."""
+
+    xfail: list[_AllowanceRule]
+    waive: list[_AllowanceRule]
+    loosen: list[_AllowanceRule]
+
+    def select(self, params: Params) -> dict[str, Any]:
+        """Return the `xfail`, `waive` and `loosen` entries that match some parameters, as keywords for a `Case`."""
+        lists = {"xfail": self.xfail, "waive": self.waive, "loosen": self.loosen}
+        return {
+            name: [rule.allowance for rule in rules if matches(rule.where, params)] for name, rules in lists.items()
         }
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Allowances) and self._rules == other._rules
 
-    def of(self, name: str, params: Params) -> list[Allowance]:
-        return [allowance for where, allowance in self._rules[name] if matches(where, params)]
+def read_allowances(entry: OperatorEntry, key: str, devices: list[Device], is_adopted: bool) -> Allowances:
+    """Read and check the `xfail`, `waive` and `loosen` entries of the operator at `key` in the manifest."""
+    param_names: set[str] = set()
+    for table in (*entry.correctness, *entry.explored, *entry.perf):
+        param_names.update(table.grid, *(table.cases or []))
+    if is_adopted:  # the parameters of its cases are not known until its tests run, so any name will do
+        for excuse in (*entry.xfail, *entry.waive, *entry.loosen):
+            param_names.update(excuse.where)
+
+    def read_list(name: str, excuses: Sequence[Excuse]) -> list[_AllowanceRule]:
+        """Read the entries of the operator's `xfail`, `waive` or `loosen` list."""
+        return [
+            _read_rule(excuse, param_names, f"{key}.{name}[{index}]", devices) for index, excuse in enumerate(excuses)
+        ]
+
+    return Allowances(
+        read_list("xfail", entry.xfail), read_list("waive", entry.waive), read_list("loosen", entry.loosen)
+    )
 
 
-def acceptances(document: Document) -> list[Acceptance]:
-    """Read the `[[accept]]` entries. A spent one may outlive its operator and its keys, so neither is looked up."""
+def read_acceptances(document: Document) -> list[Acceptance]:
+    """Read and check the manifest's `[[accept]]` entries.
+
+    An entry may outlive its operator and that operator's parameters, so neither is looked up.
+    """
     found = []
     for index, entry in enumerate(document.accept):
         key = f"accept[{index}]"
-        up_to = fractions(entry.up_to, f"{key}.up_to")
+        up_to = read_thresholds(entry.up_to, f"{key}.up_to")
         if bool(entry.op) == bool(entry.paths):
             raise Mistake(key, "expected either `op`, an operator's name, or `paths`, files with kernels")
         if entry.paths and (up_to or entry.where):
             raise Mistake(key, "`up_to` and `where` belong to an entry with `op`, and not to one with `paths`")
         if entry.op and not up_to and not entry.weakens:
             raise Mistake(key, "expected `up_to`, such as { device_time = 0.1 }, or `weakens`")
-        where = pattern(entry.where, set(entry.where), f"{key}.where") if entry.where else {}
-        found.append(Acceptance(entry.op, _reason(entry.reason, key), where, up_to, entry.weakens, entry.paths))
+        where = parse_pattern(entry.where, set(entry.where), f"{key}.where") if entry.where else {}
+        found.append(Acceptance(entry.op, _require_reason(entry.reason, key), where, up_to, entry.weakens, entry.paths))
     return found
 
 
-def unguarded(document: Document) -> list[Unguarded]:
+def read_unguarded(document: Document) -> list[Unguarded]:
+    """Read the manifest's `[[unguarded]]` entries, each of which must give a reason."""
     return [
-        Unguarded(entry.paths, _reason(entry.reason, f"unguarded[{index}]"))
+        Unguarded(entry.paths, _require_reason(entry.reason, f"unguarded[{index}]"))
         for index, entry in enumerate(document.unguarded)
     ]
 
 
-def fractions(table: Thresholds | None, key: str) -> dict[str, float]:
-    given = {name: value for name, value in asdict(table).items() if value is not None} if table else {}
+def read_thresholds(table: Thresholds | None, key: str) -> dict[str, float]:
+    """Return the values that a `thresholds` or `up_to` table sets, by key, after checking that each is in range."""
+    if table is None:
+        return {}
+    given = {name: value for name, value in asdict(table).items() if value is not None}
     for name, value in given.items():
         if not 0 <= value <= _LOOSEST:
             raise Mistake(
@@ -70,15 +98,18 @@ def fractions(table: Thresholds | None, key: str) -> dict[str, float]:
     return given
 
 
-def _reason(text: str, key: str) -> str:
+def _require_reason(text: str, key: str) -> str:
+    """Return the stripped `reason` of the entry at `key`. Raise a manifest error if it is blank."""
     if not text.strip():
         raise Mistake(f"{key}.reason", "expected a reason, which reports will show; got an empty string")
     return text.strip()
 
 
-def _rule(entry: Excuse, known: set[str], key: str, devices: list[Device]) -> tuple[Params, Allowance]:
+def _read_rule(entry: Excuse, param_names: set[str], key: str, devices: list[Device]) -> _AllowanceRule:
+    """Read and check one `xfail`, `waive` or `loosen` entry, whose `where` may use only `param_names`."""
     factor = entry.factor if isinstance(entry, Loosening) else 1.0
     if not 1 <= factor <= _LOOSEST:
         raise Mistake(f"{key}.factor", f"expected a number from 1 to {_LOOSEST:g}, got {factor}")
-    where = pattern(entry.where, known, f"{key}.where") if entry.where else {}
-    return where, Allowance(_reason(entry.reason, key), getattr(entry, "check", None), factor, entry.devices or devices)
+    where = parse_pattern(entry.where, param_names, f"{key}.where") if entry.where else {}
+    check = getattr(entry, "check", None)
+    return _AllowanceRule(where, Allowance(_require_reason(entry.reason, key), check, factor, entry.devices or devices))

@@ -1,8 +1,9 @@
-"""A validated manifest → its operators and cases."""
+"""Expands a validated manifest into its operators and cases."""
 
 import re
 from collections.abc import Callable, Iterator
-from typing import Any, get_args
+from dataclasses import dataclass
+from typing import Any, NamedTuple, get_args
 
 from msgspec.structs import replace
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
@@ -11,70 +12,121 @@ from ..errors import suggest
 from ..records.adoption import THE_TESTS_OWN, is_a_command
 from ..records.case import BUILT_IN_CHECKS, Callee, Case, Device, Kind, Mode, Operator, Params, Requirements
 from ..records.metrics import THRESHOLD_NAMES
-from .allowances import Allowances, fractions
+from .allowances import Allowances, read_allowances, read_thresholds
 from .contracts import Contract, Contracts
-from .grid import Grid
+from .grid import Grid, read_grid
 from .schema import Document, OperatorEntry, PerfTable, Setup, Table
-from .validation import Mistake, child
+from .validation import Mistake, child_key
 from .values import case_id
 
 MOST_CASES = 1_000_000
 
-_SOURCES: dict[str, dict[str, tuple[Callable[[Any], object], str]]] = {
-    "test": {
-        "test": (lambda it: isinstance(it, str) and ".py::" in it, "a node id such as 'tests/test_add.py::test_add'"),
-        "call": (lambda it: type(it) is int and it > 0, "a whole number from 1"),
-    },
-    "program": {
-        "program": (is_a_command, "a Python file with its arguments, such as 'train.py --steps 1'"),
-        "shapes": (lambda it: isinstance(it, list) and all(isinstance(each, list) for each in it), "a list of shapes"),
-        "dtype": (bool, "a dtype"),
-    },
-}
-
 Overrides = dict[str, list[Any]]
 
 
+class _Expectation(NamedTuple):
+    """What the value of one key must be: a test, and the same in words."""
+
+    is_met: Callable[[Any], bool]
+    description: str
+
+
+# The keys of a pinned case, by the key that says whether a test or a program makes the call.
+_PINNED_CASE_KEYS = {
+    "test": {
+        "test": _Expectation(
+            lambda value: isinstance(value, str) and ".py::" in value, "a node id such as 'tests/test_add.py::test_add'"
+        ),
+        "call": _Expectation(lambda value: type(value) is int and value > 0, "a whole number from 1"),
+    },
+    "program": {
+        "program": _Expectation(is_a_command, "a Python file with its arguments, such as 'train.py --steps 1'"),
+        "shapes": _Expectation(
+            lambda value: isinstance(value, list) and all(isinstance(shape, list) for shape in value),
+            "a list of shapes",
+        ),
+        "dtype": _Expectation(bool, "a dtype"),
+    },
+}
+
+
+@dataclass(frozen=True)
+class _CaseTable:
+    """One correctness or perf table of the manifest, with what it inherits from its operator."""
+
+    # Its place in the manifest, such as `ops.softmax.perf[0]`.
+    key: str
+    table: Table
+    grid: Grid
+    entry: OperatorEntry
+    operator: Operator
+    allowances: Allowances
+
+    @property
+    def operator_key(self) -> str:
+        """Return the operator's place in the manifest, such as `ops.softmax`."""
+        return child_key("ops", self.operator.name)
+
+    @property
+    def modes(self) -> list[Mode | None]:
+        """Return the modes for which the table has cases. A correctness table has the one mode None."""
+        if isinstance(self.table, PerfTable):
+            return list(self.table.modes or get_args(Mode))
+        return [None]
+
+
 def expand(document: Document, overrides: Overrides, seed: int, devices: list[Device]) -> list[Case]:
-    """List every case, in the manifest's order. An id is repeated where tables overlap."""
-    tables, checks = [], _own_checks(document)
-    for name, entry in document.ops.items():
-        key = child("ops", name)
-        operator = replace(_operator(name, entry, key), checks=checks)
-        is_adopted = document.adopts and entry.inputs is None
-        if not entry.correctness and not entry.perf and not is_adopted:
-            raise Mistake(key, f"expected at least one [[{key}.correctness]] or [[{key}.perf]] table")
-        keyed: list[tuple[str, Table]] = [(f"{key}.correctness[{n}]", t) for n, t in enumerate(entry.correctness)]
-        keyed += [(f"{key}.explored[{n}]", t) for n, t in enumerate(entry.explored)]
-        keyed += [(f"{key}.perf[{n}]", t) for n, t in enumerate(entry.perf)]
-        allowances = Allowances(entry, key, devices, is_adopted)
-        for at, table in keyed:
-            tables.append((operator, entry, allowances, table, Grid.of(table, at, seed).overridden(overrides), at))
-
-    total = 0
-    for _, _, _, table, grid, key in tables:
-        total += grid.size * len(_modes(table))
-        if total > MOST_CASES:
-            raise Mistake(key, f"brings the manifest to {total:,} cases; the limit is {MOST_CASES:,}")
-
-    thresholds = fractions(document.thresholds, "thresholds")
-    cases = [case for table in tables for case in _cases(*table, thresholds, devices)]
+    """Return every case of the manifest's tables, in the manifest's order. An id is repeated where tables overlap."""
+    tables = _read_tables(document, overrides, seed, devices)
+    _limit_case_count(tables)
+    thresholds = read_thresholds(document.thresholds, "thresholds")
+    cases = [case for table in tables for case in _expand_table(table, thresholds, devices)]
     _reject_clashing_ids(cases)
     return cases
 
 
-def contracts(document: Document, devices: list[Device]) -> Contracts:
-    """Read the entries that have no input maker, for the cases that adopted tests will give their operators."""
-    checks, thresholds = _own_checks(document), fractions(document.thresholds, "thresholds")
+def _read_tables(document: Document, overrides: Overrides, seed: int, devices: list[Device]) -> list[_CaseTable]:
+    """Read and check the correctness, explored and perf tables of every operator, without expanding their grids."""
+    checks = _read_own_checks(document)
+    found = []
+    for name, entry in document.ops.items():
+        key = child_key("ops", name)
+        operator = replace(_read_operator(name, entry, key), checks=checks)
+        is_adopted = document.adopts and entry.inputs is None
+        if not entry.correctness and not entry.perf and not is_adopted:
+            raise Mistake(key, f"expected at least one [[{key}.correctness]] or [[{key}.perf]] table")
+        allowances = read_allowances(entry, key, devices, is_adopted)
+        for section in ("correctness", "explored", "perf"):
+            for index, table in enumerate(getattr(entry, section)):
+                table_key = f"{key}.{section}[{index}]"
+                grid = read_grid(table, table_key, seed).with_axes(overrides)
+                found.append(_CaseTable(table_key, table, grid, entry, operator, allowances))
+    return found
 
-    def template(operator: Operator, entry: OperatorEntry, key: str) -> Case:
-        limits = thresholds | fractions(entry.thresholds, f"{key}.thresholds")
+
+def _limit_case_count(tables: list[_CaseTable]) -> None:
+    """Raise a manifest error at the table that takes the number of cases over the limit, before any is created."""
+    total = 0
+    for table in tables:
+        total += table.grid.size * len(table.modes)
+        if total > MOST_CASES:
+            raise Mistake(table.key, f"brings the manifest to {total:,} cases; the limit is {MOST_CASES:,}")
+
+
+def read_contracts(document: Document, devices: list[Device]) -> Contracts:
+    """Read the operators that have no input maker, whose settings apply to the cases found in adopted tests."""
+    checks = _read_own_checks(document)
+    thresholds = read_thresholds(document.thresholds, "thresholds")
+
+    def make_template(operator: Operator, entry: OperatorEntry, key: str) -> Case:
+        """Return a case that has all the settings of an operator's entry, and no parameters."""
+        limits = thresholds | read_thresholds(entry.thresholds, f"{key}.thresholds")
         return Case(
             id=operator.name,
             kind="correctness",
             operator=replace(operator, checks=checks),
             params={},
-            requires=[_requirements(entry.requires, f"{key}.requires")] if entry.requires else [],
+            requires=[_check_requirements(entry.requires, f"{key}.requires")] if entry.requires else [],
             tf32=entry.tf32,
             grad_output=entry.grad_output,
             thresholds={THRESHOLD_NAMES[name]: value for name, value in limits.items()},
@@ -83,41 +135,46 @@ def contracts(document: Document, devices: list[Device]) -> Contracts:
     entries: dict[str, Contract] = {}
     for name, entry in document.ops.items():
         if document.adopts and entry.inputs is None:
-            key = child("ops", name)
-            operator = _operator(name, entry, key)
-            allowances = Allowances(entry, key, devices, is_adopted=True)
-            entries.setdefault(operator.kernel.path, Contract(template(operator, entry, key), allowances))
-    blank = template(Operator("", Callee(""), None, None), OperatorEntry(kernel=""), "")
-    return Contracts(entries, Contract(blank))
+            key = child_key("ops", name)
+            operator = _read_operator(name, entry, key)
+            allowances = read_allowances(entry, key, devices, is_adopted=True)
+            entries.setdefault(operator.kernel.path, Contract(make_template(operator, entry, key), allowances))
+    blank = make_template(Operator("", Callee(""), reference=None, inputs=None), OperatorEntry(kernel=""), key="")
+    return Contracts(entries, default=Contract(blank))
 
 
-def _own_checks(document: Document) -> dict[str, str]:
+def _read_own_checks(document: Document) -> dict[str, str]:
+    """Return the import paths of the project's own checks by name, after checking both names and paths."""
     for name in document.checks:
         if name in BUILT_IN_CHECKS or not re.fullmatch(r"\w[\w-]*", name, re.ASCII):
             expected = "a name of letters, digits and hyphens that no built-in check has"
-            raise Mistake(child("checks", name), f"expected {expected}")
-    return {name: _import_path(path, child("checks", name)) for name, path in document.checks.items()}
+            raise Mistake(child_key("checks", name), f"expected {expected}")
+    return {name: _require_import_path(path, child_key("checks", name)) for name, path in document.checks.items()}
 
 
-def _operator(name: str, entry: OperatorEntry, key: str) -> Operator:
-    def path(field: str) -> str | None:
-        return None if (given := getattr(entry, field)) is None else _import_path(given, f"{key}.{field}")
+def _read_operator(name: str, entry: OperatorEntry, key: str) -> Operator:
+    """Convert the manifest's entry for an operator to an `Operator`, checking its import paths and required keys."""
 
-    is_the_tests = entry.reference == THE_TESTS_OWN and entry.inputs is None
-    for judge in ("truth", "comparer") if entry.reference is None else ():
-        if getattr(entry, judge) is not None:
-            raise Mistake(f"{key}.{judge}", "it needs a `reference` too")
+    def optional_path(field: str) -> str | None:
+        """Return the checked import path under one key of the operator's entry, or None if the key is absent."""
+        path = getattr(entry, field)
+        return None if path is None else _require_import_path(path, f"{key}.{field}")
+
+    takes_reference_from_test = entry.reference == THE_TESTS_OWN and entry.inputs is None
+    for field in ("truth", "comparer"):
+        if entry.reference is None and getattr(entry, field) is not None:
+            raise Mistake(f"{key}.{field}", "it needs a `reference` too")
     if entry.inputs is None and isinstance(entry.kernel, Setup):
         raise Mistake(f"{key}.inputs", "this key is required with a `setup`, and missing")
     return Operator(
         name=name,
-        kernel=_callee(entry.kernel, f"{key}.kernel"),
-        reference=THE_TESTS_OWN if is_the_tests else path("reference"),
-        inputs=path("inputs"),
-        truth=path("truth"),
-        comparer=path("comparer"),
-        work=path("work"),
-        peers={peer: _callee(target, child(f"{key}.peers", peer)) for peer, target in entry.peers.items()},
+        kernel=_read_callee(entry.kernel, f"{key}.kernel"),
+        reference=THE_TESTS_OWN if takes_reference_from_test else optional_path("reference"),
+        inputs=optional_path("inputs"),
+        truth=optional_path("truth"),
+        comparer=optional_path("comparer"),
+        work=optional_path("work"),
+        peers={peer: _read_callee(target, child_key(f"{key}.peers", peer)) for peer, target in entry.peers.items()},
         mutates=entry.mutates,
         destroys=entry.destroys,
         contiguous=entry.contiguous,
@@ -125,110 +182,123 @@ def _operator(name: str, entry: OperatorEntry, key: str) -> Operator:
     )
 
 
-def _callee(target: str | Setup, key: str) -> Callee:
+def _read_callee(target: str | Setup, key: str) -> Callee:
+    """Convert a kernel or a peer, given as an import path or as `{ setup = PATH }`, to a `Callee`."""
     if isinstance(target, Setup):
-        return Callee(_import_path(target.setup, f"{key}.setup"), setup=True)
-    return Callee(_import_path(target, key))
+        return Callee(_require_import_path(target.setup, f"{key}.setup"), setup=True)
+    return Callee(_require_import_path(target, key))
 
 
-def _import_path(path: str, key: str) -> str:
-    def well_formed(text: str) -> bool:
-        return text.count(":") == 1 and all(part.isidentifier() for part in re.split("[.:]", text))
+def _is_import_path(text: str) -> bool:
+    """Return whether a text has the form `package.module:attribute`."""
+    return text.count(":") == 1 and all(part.isidentifier() for part in re.split("[.:]", text))
 
-    if well_formed(path):
+
+def _require_import_path(path: str, key: str) -> str:
+    """Return a well-formed import path unchanged. Otherwise raise a manifest error that suggests a spelling."""
+    if _is_import_path(path):
         return path
     dotted = re.sub(r"[/\\:]+", ".", re.sub(r"\.py\b", "", path.strip()))
     guess = ":".join(dotted.rsplit(".", 1))
-    hint = f" Did you mean {guess!r}?" if well_formed(guess) else ""
+    hint = f" Did you mean {guess!r}?" if _is_import_path(guess) else ""
     raise Mistake(key, f"expected an import path such as 'package.module:function', got {path!r}.{hint}")
 
 
-def _modes(table: Table) -> list[Mode | None]:
-    return list(table.modes or get_args(Mode)) if isinstance(table, PerfTable) else [None]
-
-
-def _cases(
-    operator: Operator,
-    entry: OperatorEntry,
-    allowances: Allowances,
-    table: Table,
-    grid: Grid,
-    key: str,
-    thresholds: dict[str, float],
-    devices: list[Device],
-) -> Iterator[Case]:
+def _expand_table(source: _CaseTable, thresholds: dict[str, float], devices: list[Device]) -> Iterator[Case]:
+    """Yield one table's cases. `thresholds` are the manifest's top-level ones, and `devices` are all the kinds."""
+    table, entry, operator = source.table, source.entry, source.operator
     kind: Kind = "correctness"
-    axis, implied = None, False
+    axis = None
+    case_thresholds = {}
     if isinstance(table, PerfTable):
-        if table.x is not None and table.x not in grid.names:
-            raise Mistake(f"{key}.x", f"{table.x!r} is not a key of this table; {suggest(table.x, grid.names)}")
-        kind, axis, implied = "perf", table.x or grid.chart_axis(), table.modes is None
-        axis = axis if operator.inputs else "shapes" if "shapes" in grid.names else None
-        thresholds = thresholds | fractions(entry.thresholds, f"{child('ops', operator.name)}.thresholds")
-        thresholds |= fractions(table.thresholds, f"{key}.thresholds")
+        kind = "perf"
+        axis = _choose_chart_axis(table, source)
+        thresholds = thresholds | read_thresholds(entry.thresholds, f"{source.operator_key}.thresholds")
+        thresholds |= read_thresholds(table.thresholds, f"{source.key}.thresholds")
+        case_thresholds = {THRESHOLD_NAMES[name]: value for name, value in thresholds.items()}
         if table.peers is not None:
-            for name in sorted(set(table.peers) - operator.peers.keys()):
-                raise Mistake(f"{key}.peers", f"the operator has no peer {name!r}; {suggest(name, operator.peers)}")
-            operator = replace(operator, peers={name: operator.peers[name] for name in table.peers})
-    places = {child("ops", operator.name): entry.requires, key: table.requires}
-    requires = [_requirements(needs, f"{at}.requires") for at, needs in places.items() if needs]
-    for params in grid:
+            operator = _keep_peers(operator, table.peers, f"{source.key}.peers")
+    requirements_by_key = {source.operator_key: entry.requires, source.key: table.requires}
+    requires = [_check_requirements(needs, f"{key}.requires") for key, needs in requirements_by_key.items() if needs]
+    modes = source.modes
+    for params in source.grid:
         if operator.inputs is None:
-            _require_a_source(params, key)
-        for mode in _modes(table):
+            _check_pinned_case(params, source.key)
+        allowances = source.allowances.select(params)
+        for mode in modes:
             yield Case(
                 id=case_id(operator.name, params, mode),
                 kind=kind,
                 operator=operator,
                 params=params,
                 mode=mode,
-                mode_is_implied=implied,
+                mode_is_implied=isinstance(table, PerfTable) and table.modes is None,
                 axis=axis,
                 devices=table.devices or devices,
                 tier=table.tier,
                 requires=requires,
                 tf32=entry.tf32 if table.tf32 is None else table.tf32,
                 grad_output=table.grad_output or entry.grad_output,
-                ranges=grid.ranges,
-                xfail=allowances.of("xfail", params),
-                waive=allowances.of("waive", params),
-                loosen=allowances.of("loosen", params),
-                thresholds={THRESHOLD_NAMES[name]: value for name, value in thresholds.items() if kind == "perf"},
+                ranges=source.grid.ranges,
+                thresholds=case_thresholds,
+                **allowances,
             )
 
 
-def _require_a_source(params: Params, key: str) -> None:
-    """Refuse a case that has no input maker, and does not say whose call it is."""
-    if not params.keys() & _SOURCES.keys():
-        raise Mistake(
-            f"{key.rpartition('.')[0]}.inputs", "this key is required, and missing, unless each case names a `test`"
-        )
-    source = "program" if "program" in params else "test"
+def _choose_chart_axis(table: PerfTable, source: _CaseTable) -> str | None:
+    """Return the parameter for the x axis of a perf table's chart: its `x`, or else the one that varies most.
+
+    Pinned cases are charted by their `shapes`, if they have any.
+    """
+    names = source.grid.names
+    if table.x is not None and table.x not in names:
+        raise Mistake(f"{source.key}.x", f"{table.x!r} is not a key of this table; {suggest(table.x, names)}")
+    if source.operator.inputs:
+        return table.x or source.grid.chart_axis()
+    return "shapes" if "shapes" in names else None
+
+
+def _keep_peers(operator: Operator, names: list[str], key: str) -> Operator:
+    """Return a copy of an operator with only the named peers. Raise a manifest error if it lacks one of them."""
+    if unknown := sorted(set(names) - operator.peers.keys()):
+        raise Mistake(key, f"the operator has no peer {unknown[0]!r}; {suggest(unknown[0], operator.peers)}")
+    return replace(operator, peers={name: operator.peers[name] for name in names})
+
+
+def _check_pinned_case(params: Params, key: str) -> None:
+    """Raise a manifest error unless a case without an input maker properly names a test's or a program's call."""
+    if not params.keys() & _PINNED_CASE_KEYS.keys():
+        operator_key = key.rpartition(".")[0]
+        raise Mistake(f"{operator_key}.inputs", "this key is required, and missing, unless each case names a `test`")
+    caller = "program" if "program" in params else "test"
+    expectations = _PINNED_CASE_KEYS[caller]
     for name, value in params.items():
-        if name not in _SOURCES[source]:
-            raise Mistake(key, f"a case with a `{source}` has no key {name!r}; {suggest(name, _SOURCES[source])}")
-        is_right, expected = _SOURCES[source][name]
-        if not is_right(value):
-            raise Mistake(key, f"expected `{name}` to be {expected}, got {value!r}")
-    if source == "program" and len(params) < len(_SOURCES[source]):
+        if name not in expectations:
+            raise Mistake(key, f"a case with a `{caller}` has no key {name!r}; {suggest(name, expectations)}")
+        if not expectations[name].is_met(value):
+            raise Mistake(key, f"expected `{name}` to be {expectations[name].description}, got {value!r}")
+    if caller == "program" and len(params) < len(expectations):
         raise Mistake(key, "a case with a `program` needs `shapes` and `dtype` too")
 
 
-def _requirements(needs: Requirements, key: str) -> Requirements:
+def _check_requirements(needs: Requirements, key: str) -> Requirements:
+    """Return a `requires` table unchanged, after checking that its version specifiers are valid."""
     for name, example in (("capability", ">=8.9"), ("triton", ">=3.7")):
+        wanted = getattr(needs, name)
         try:
-            SpecifierSet((wanted := getattr(needs, name)) or "")
+            SpecifierSet(wanted or "")
         except InvalidSpecifier:
             raise Mistake(f"{key}.{name}", f"expected a comparison such as {example!r}, got {wanted!r}") from None
     return needs
 
 
 def _reject_clashing_ids(cases: list[Case]) -> None:
+    """Raise a manifest error if two cases have the same id, but different parameters or `tf32`."""
     first: dict[str, Case] = {}
     for case in cases:
         other = first.setdefault(case.id, case)
         if other is not case and (other.params != case.params or other.tf32 != case.tf32):
             raise Mistake(
-                child("ops", case.operator.name),
+                child_key("ops", case.operator.name),
                 f"two different cases would share the id {case.id}: they differ only in `tf32` or in a value's type",
             )

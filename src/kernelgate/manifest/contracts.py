@@ -1,4 +1,4 @@
-"""What the manifest says of the operators whose cases are found in adopted tests."""
+"""Holds the manifest's settings for the operators whose cases are found in adopted tests."""
 
 import re
 from collections.abc import Collection
@@ -15,37 +15,39 @@ _WORD_BOUNDARY = re.compile(r"(?<=[a-zA-Z0-9])(?=[A-Z][a-z])|(?<=[a-z]{3})(?=[A-
 
 @dataclass(frozen=True)
 class Contract:
-    """One operator's entry, less any cases of its own."""
+    """The settings that the manifest gives to every adopted case of one operator."""
 
     # A case with all the entry's settings, and no parameters.
     template: Case
-    # None: the manifest has no entry for it.
+    # None if the manifest has no entry for the operator.
     allowances: Allowances | None = None
 
     @property
     def is_declared(self) -> bool:
+        """Return whether the operator has an entry of its own in the manifest."""
         return self.allowances is not None
 
     def case(self, params: Params) -> Case:
-        """Give a case these parameters, and the entry's exceptions that match them."""
-        exceptions = {}
-        if self.allowances:
-            exceptions = {name: self.allowances.of(name, params) for name in ("xfail", "waive", "loosen")}
-        return replace(self.template, params=params, **exceptions)
+        """Return a case of this operator with the given parameters, and the allowances that match them."""
+        allowances = self.allowances.select(params) if self.allowances else {}
+        return replace(self.template, params=params, **allowances)
 
 
 @dataclass(frozen=True)
 class Contracts:
+    """The manifest's settings for all adopted operators."""
+
     # By the import path of the kernel.
     entries: dict[str, Contract]
-    # The manifest's own settings, for an operator that has no entry.
+    # The manifest's top-level settings, for an operator that has no entry.
     default: Contract
 
     def name_of(self, kernel: str) -> str:
+        """Return the name of the operator whose kernel has this import path."""
         return self.of(kernel).template.operator.name
 
     def of(self, kernel: str) -> Contract:
-        """Give an operator's contract."""
+        """Return the settings of the operator whose kernel has this import path, or the defaults if it has no entry."""
         if kernel in self.entries:
             return self.entries[kernel]
         operator = replace(self.default.template.operator, name=default_name(kernel), kernel=Callee(kernel))
@@ -53,16 +55,17 @@ class Contracts:
 
 
 def default_name(kernel: str) -> str:
-    """Name an operator that has no entry."""
+    """Return the name of an operator that has no entry in the manifest: its import path, with dots only."""
     return kernel.replace(":", ".")
 
 
 def name_for(kernel: str, taken: Collection[str]) -> str:
-    """Choose a short name for an entry: `rms_norm` for `tinyops.norm:RMSNorm`."""
+    """Choose a short name that is not taken for an operator's entry, such as `rms_norm` for `tinyops.norm:RMSNorm`."""
     module, _, attribute = kernel.partition(":")
     attribute = re.sub(r"^torch\.ops\.\w+\.|\.(apply|default)$", "", attribute)
     name = _WORD_BOUNDARY.sub("_", attribute).replace(".", "_").lower().strip("_")
-    for candidate in (name, *(f"{part}_{name}" for part in reversed(module.split(".")) if part not in name)):
+    prefixed = [f"{part}_{name}" for part in reversed(module.split(".")) if part not in name]
+    for candidate in (name, *prefixed):
         if candidate and candidate not in taken:
             return candidate
     return default_name(kernel)

@@ -1,4 +1,4 @@
-"""`--set KEY=VALUE[,VALUE]`: grid axes given on the command line."""
+"""Parses `--set KEY=VALUE[,VALUE]`, which gives grid axes on the command line."""
 
 import tomllib
 from collections.abc import Iterable
@@ -6,10 +6,11 @@ from typing import Any
 
 from ..errors import UsageError
 from .validation import Mistake
-from .values import canonical
+from .values import normalise_value
 
 
 def parse_overrides(settings: Iterable[str]) -> dict[str, list[Any]]:
+    """Parse `--set KEY=VALUE[,VALUE]` arguments into a list of values for each key. Raise UsageError for a bad one."""
     overrides = {}
     for setting in settings:
         key, _, text = (part.strip() for part in setting.partition("="))
@@ -19,20 +20,23 @@ def parse_overrides(settings: Iterable[str]) -> dict[str, list[Any]]:
             raise UsageError("--set: choose the device with --device")
         if key in overrides:
             raise UsageError(f"--set: {key} is given twice; separate its values with commas")
-        values = _toml(f"[{text}]")
+        values = _parse_value(f"[{text}]")
         if not isinstance(values, list):  # bare words, which TOML would want quoted
-            values = [_toml(part.strip()) for part in text.split(",")]
+            values = [_parse_value(part.strip()) for part in text.split(",")]
         if "" in values or not values:
             raise UsageError(f"--set: {setting!r} has an empty value")
         try:
-            overrides[key] = [canonical(key, value, f"--set {key}") for value in values]
+            overrides[key] = [normalise_value(key, value, f"--set {key}") for value in values]
         except Mistake as mistake:
             raise UsageError(str(mistake)) from None
     return overrides
 
 
-def _toml(text: str) -> Any:
+def _parse_value(text: str) -> Any:
+    """Parse a text as a TOML value, also accepting `True` and `False`. Return the text itself if it is not valid."""
+    if text in ("True", "False"):
+        return text == "True"
     try:
-        return tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")["value"]
+        return tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         return text

@@ -1,30 +1,29 @@
 """Finds a project's root and manifest, and loads it."""
 
-import codecs
 import os
 import shlex
-import tomllib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ..errors import UsageError
 from ..records.case import OWN_TESTS, Acceptance, Case, Device, Unguarded
 from . import test_files
-from .allowances import acceptances, unguarded
-from .cases import Overrides, contracts, expand
+from .allowances import read_acceptances, read_unguarded
+from .cases import Overrides, expand, read_contracts
 from .contracts import Contracts
-from .schema import TestFiles
+from .schema import Document, TestFiles
+from .toml_files import read_toml
 from .validation import Mistake, validate
 
 DEFAULT_MANIFEST = Path("suites/manifest.toml")
-_LARGEST_FILE = 8 << 20
-_MARKS_OF_A_ROOT = ("pyproject.toml", "setup.py", ".git")
+_ROOT_MARKERS = ("pyproject.toml", "setup.py", ".git")
 
 
 @dataclass(frozen=True)
 class Project:
+    """A project's loaded manifest: its cases and settings, and where it is."""
+
     root: Path
     manifest: Path
     pythonpath: tuple[str, ...]
@@ -34,6 +33,7 @@ class Project:
     ship: list[str]
     # A shell command that builds a checkout of another revision.
     build: str | None
+    # The names of the checks that the project defines.
     own_checks: list[str]
     unguarded: list[Unguarded]
     contracts: Contracts
@@ -42,30 +42,35 @@ class Project:
 
     @property
     def adopted_files(self) -> list[Case]:
+        """Return the cases that stand for pytest files whose calls of operators become further cases."""
         return [case for case in self.cases if case.is_adopted_file]
 
     @property
     def adopts(self) -> bool:
+        """Return whether the project takes cases from the calls of its tests or benchmark scripts."""
         return bool(self.adopted_files or self.benchmarks)
 
     @property
     def manifest_name(self) -> str:
-        """Tell this manifest from the project's others. The one that needs no --manifest has the empty name."""
+        """Return the manifest's path from the root, or "" if it is the usual one, which needs no --manifest."""
         return "" if self.manifest == manifest_of(self.root) else os.path.relpath(self.manifest, self.root)
 
     def files_matching(self, entries: Iterable[Unguarded | Acceptance], paths: Iterable[str]) -> set[str]:
-        """Pick those of some paths that an entry's pattern matches, or that lie in a folder which one matches."""
-        matches = {match for entry in entries for pattern in entry.paths for match in self.root.glob(pattern)}
+        """Return the paths that match a pattern of any of the entries, or that lie in a folder which matches one."""
+        matches: set[Path] = set()
+        for entry in entries:
+            for pattern in entry.paths:
+                matches.update(self.root.glob(pattern))
         return {path for path in paths if not matches.isdisjoint([self.root / path, *(self.root / path).parents])}
 
 
 def locate(start: Path, manifest: Path | None = None) -> tuple[Path, Path]:
-    """The project's root and its manifest, looking upward from `start` unless the manifest is named."""
+    """Return the project's root and its manifest's path, searching upward from `start` unless the manifest is named."""
     if manifest is not None:
         manifest = (start / manifest).resolve()
         if not manifest.is_file():
             raise UsageError(f"{manifest}: no such manifest file")
-        return _root_of(manifest, start.resolve()), manifest
+        return _find_root(manifest, start.resolve()), manifest
     for folder in (start.resolve(), *start.resolve().parents):
         if found := manifest_of(folder):
             return folder, found
@@ -74,17 +79,24 @@ def locate(start: Path, manifest: Path | None = None) -> tuple[Path, Path]:
 
 
 def locate_or_choose(start: Path, manifest: Path | None = None) -> tuple[Path, Path]:
-    """As `locate`, but the manifest need not exist yet. It then belongs at the top of the package or repository."""
+    """Return the project's root and its manifest's path, which need not exist yet.
+
+    A new manifest belongs at the top of the package or the repository.
+    """
     start = start.resolve()
     if manifest is not None:
-        return _root_of(manifest := (start / manifest).resolve(), start), manifest
+        manifest = (start / manifest).resolve()
+        return _find_root(manifest, start), manifest
     for folder in (start, *start.parents):
-        if (found := manifest_of(folder)) or any((folder / name).exists() for name in _MARKS_OF_A_ROOT):
-            return folder, found or folder / DEFAULT_MANIFEST
+        if found := manifest_of(folder):
+            return folder, found
+        if any((folder / name).exists() for name in _ROOT_MARKERS):
+            return folder, folder / DEFAULT_MANIFEST
     return start, start / DEFAULT_MANIFEST
 
 
 def manifest_of(root: Path) -> Path | None:
+    """Return the manifest that a folder's pyproject.toml names, or else its suites/manifest.toml, or else None."""
     pyproject = root / "pyproject.toml"
     settings = read_toml(pyproject).get("tool", {}).get("kernelgate", {}) if pyproject.is_file() else {}
     if not settings:
@@ -106,52 +118,69 @@ def load(
     is_built: bool = True,
     may_be_empty: bool = False,
 ) -> Project:
-    """Read a manifest. `devices` are the kinds that exist. Until a tree `is_built`, it may lack folders and tests."""
+    """Read and check a manifest, and expand it into cases. Raise UsageError for any mistake in it.
+
+    `devices` are the kinds that exist. Until a tree `is_built`, it may lack the folders and tests that the manifest
+    names. With `may_be_empty`, the manifest may be absent or declare nothing.
+    """
     kinds = list(devices)
     try:
-        document = validate({} if may_be_empty and not manifest.exists() else read_toml(manifest), kinds)
-        tests = [TestFiles(path=each) if isinstance(each, str) else each for each in document.tests]
-        for index, folder in enumerate(document.pythonpath):
-            if is_built and not (root / folder).is_dir():
-                raise Mistake(f"pythonpath[{index}]", f"expected a folder, but {root / folder} is not one")
-        for index, command in enumerate(document.benchmarks):
-            _require_script(root if is_built else None, command, f"benchmarks[{index}]")
-        lists = {"ship": document.ship, "tests": [each.path for each in tests]}
-        lists |= {f"unguarded[{index}].paths": entry.paths for index, entry in enumerate(document.unguarded)}
-        lists |= {f"accept[{index}].paths": entry.paths for index, entry in enumerate(document.accept)}
-        for key, patterns in lists.items():
-            for index, pattern in enumerate(patterns):
-                if (key, pattern) != ("tests", "."):
-                    _require_pattern(pattern, f"{key}[{index}]")
-        if document.build is not None and (not document.build.strip() or "\0" in document.build):
-            raise Mistake("build", f"expected a shell command, such as 'make'; got {document.build!r}")
-        if not (document.ops or document.tests or document.benchmarks or may_be_empty):
-            raise Mistake("ops", "this key is required, and missing")
-        if document.tests and OWN_TESTS in document.ops:
-            raise Mistake(f"ops.{OWN_TESTS}", "the files of `tests` go by this name; choose another")
-        cases, accepted = expand(document, overrides or {}, seed, kinds), acceptances(document)
+        raw = {} if may_be_empty and not manifest.exists() else read_toml(manifest)
+        document = validate(raw, kinds)
+        tests = [TestFiles(path=entry) if isinstance(entry, str) else entry for entry in document.tests]
+        _check_paths(document, tests, root if is_built else None)
+        _check_top_level_keys(document, may_be_empty)
+        cases = expand(document, overrides or {}, seed, kinds)
+        acceptances = read_acceptances(document)
         cases += test_files.as_cases(root, tests, kinds, must_match=is_built)
-        excused, found_operators = unguarded(document), contracts(document, kinds)
+        return Project(
+            root=root,
+            manifest=manifest,
+            pythonpath=tuple(dict.fromkeys([*document.pythonpath, "."])),
+            cases=cases,
+            acceptances=acceptances,
+            ship=document.ship,
+            build=document.build,
+            own_checks=list(document.checks),
+            unguarded=read_unguarded(document),
+            contracts=read_contracts(document, kinds),
+            benchmarks=document.benchmarks,
+        )
     except Mistake as mistake:
         raise UsageError(f"{manifest}: {mistake}") from None
-    pythonpath = tuple(dict.fromkeys([*document.pythonpath, "."]))
-    return Project(
-        root=root,
-        manifest=manifest,
-        pythonpath=pythonpath,
-        cases=cases,
-        acceptances=accepted,
-        ship=document.ship,
-        build=document.build,
-        own_checks=list(document.checks),
-        unguarded=excused,
-        contracts=found_operators,
-        benchmarks=document.benchmarks,
-    )
+
+
+def _check_paths(document: Document, tests: list[TestFiles], root: Path | None) -> None:
+    """Raise a manifest error for a bad folder, script or path pattern. Without a root, only spelling is checked."""
+    for index, folder in enumerate(document.pythonpath):
+        if root and not (root / folder).is_dir():
+            raise Mistake(f"pythonpath[{index}]", f"expected a folder, but {root / folder} is not one")
+    for index, command in enumerate(document.benchmarks):
+        _require_script(root, command, f"benchmarks[{index}]")
+    patterns_by_key = {"ship": document.ship, "tests": [entry.path for entry in tests]}
+    patterns_by_key |= {f"unguarded[{index}].paths": entry.paths for index, entry in enumerate(document.unguarded)}
+    patterns_by_key |= {f"accept[{index}].paths": entry.paths for index, entry in enumerate(document.accept)}
+    for key, patterns in patterns_by_key.items():
+        for index, pattern in enumerate(patterns):
+            if (key, pattern) != ("tests", "."):
+                _require_pattern(pattern, f"{key}[{index}]")
+
+
+def _check_top_level_keys(document: Document, may_be_empty: bool) -> None:
+    """Raise a manifest error for a blank `build`, for nothing to run, or for an operator with the tests' own name."""
+    if document.build is not None and (not document.build.strip() or "\0" in document.build):
+        raise Mistake("build", f"expected a shell command, such as 'make'; got {document.build!r}")
+    if not (document.ops or document.tests or document.benchmarks or may_be_empty):
+        raise Mistake("ops", "this key is required, and missing")
+    if document.tests and OWN_TESTS in document.ops:
+        raise Mistake(f"ops.{OWN_TESTS}", "the files of `tests` go by this name; choose another")
 
 
 def _require_script(root: Path | None, command: str, key: str) -> None:
-    """Refuse an entry of `benchmarks` that names nothing. Without a root, only its spelling is checked."""
+    """Raise a manifest error unless a `benchmarks` entry names a script or a folder.
+
+    Without a root, only the entry's spelling is checked.
+    """
     try:
         path = shlex.split(command)[0].partition("::")[0]
     except (ValueError, IndexError):
@@ -162,29 +191,21 @@ def _require_script(root: Path | None, command: str, key: str) -> None:
 
 
 def _require_pattern(pattern: str, key: str) -> None:
+    """Raise a manifest error unless a string is a valid glob pattern that stays within the project."""
     parts = Path(pattern).parts
-    if not parts or {"/", ".."} & set(parts) or "\\" in pattern or any("**" in it and it != "**" for it in parts):
+    leaves_the_project = "/" in parts or ".." in parts
+    misuses_wildcard = any("**" in part and part != "**" for part in parts)
+    if not parts or leaves_the_project or misuses_wildcard or "\\" in pattern:
         raise Mistake(key, f"expected a path or pattern within the project, such as 'build/**/*.so', got {pattern!r}")
 
 
-def _root_of(manifest: Path, start: Path) -> Path:
+def _find_root(manifest: Path, start: Path) -> Path:
+    """Return the project's root for a manifest that was named on the command line.
+
+    It is the nearest folder above the manifest that is `start`, or that has a pyproject.toml or the usual manifest.
+    Failing that, it is the manifest's own folder.
+    """
     for folder in manifest.parents:
         if folder == start or (folder / "pyproject.toml").is_file() or (folder / DEFAULT_MANIFEST).is_file():
             return folder
     return manifest.parent
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        if path.stat().st_size > _LARGEST_FILE:
-            raise UsageError(f"{path}: larger than the limit of {_LARGEST_FILE >> 20} MiB")
-        data = path.read_bytes()
-        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return tomllib.loads(data.decode("utf-16" if is_utf16 else "utf-8-sig"))
-    except OSError as error:
-        raise UsageError(f"{path}: cannot be read: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{path}: line {line} is not UTF-8 text; save the file as UTF-8") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise UsageError(f"{path}: not valid TOML: {error}") from None

@@ -1,4 +1,7 @@
-"""The manifest as people write it."""
+"""Defines the structure of the manifest, as people write it. docs/manifest.md explains each key.
+
+The names and docstrings of these classes appear in the JSON Schema that users get.
+"""
 
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -21,14 +24,18 @@ if TYPE_CHECKING:
     Limits = _Strict
 else:  # their keys come from the table of metrics
 
-    def _table(name: str, rows: list[Metric]) -> type:
-        fields = {row.key: (row.key, (int if row.is_accepted_by_count else float) | None, None) for row in rows}
+    def _define_metric_table(name: str, rows: list[Metric]) -> type:
+        """Define a struct with an optional number for the manifest key of each of these metrics."""
+        fields = {}  # by key, since several metrics may share one
+        for row in rows:
+            number_type = int if row.is_accepted_by_count else float
+            fields[row.key] = (row.key, number_type | None, None)
         return defstruct(name, list(fields.values()), bases=(_Strict,))
 
-    Thresholds = _table("Thresholds", [row for row in METRICS.values() if row.has_threshold])
-    Limits = _table("Limits", [row for row in METRICS.values() if row.key])
+    Thresholds = _define_metric_table("Thresholds", [row for row in METRICS.values() if row.has_threshold])
+    Limits = _define_metric_table("Limits", [row for row in METRICS.values() if row.key])
 
-# Their values depend on the backends and on the project's own checks, so `validate` is told them.
+# The valid values of these two depend on the backends and on the project's checks, so validation is told them.
 Device = Annotated[str, Meta(extra={"one of": "devices"})]
 CheckName = Annotated[str, Meta(extra={"one of": "checks"}, extra_json_schema={"examples": list(BUILT_IN_CHECKS)})]
 
@@ -65,6 +72,7 @@ class PerfTable(Table):
     thresholds: Thresholds | None = None
 
 
+# What `xfail`, `waive` and `loosen` entries have in common.
 class Excuse(_Strict, kw_only=True):
     reason: str
     where: Params = {}
@@ -128,7 +136,7 @@ class Document(_Strict):
 
     @property
     def adopts(self) -> bool:
-        """Whether operators and cases are to be found by running the project's tests or benchmarks."""
+        """Return whether operators and cases are to be found by running the project's tests or benchmarks."""
         return bool(self.benchmarks) or any(isinstance(entry, TestFiles) and entry.adopt for entry in self.tests)
 
 

@@ -12,14 +12,18 @@ from ..records.case import Case, Device, Kind
 
 @dataclass(frozen=True)
 class Selection:
+    """The filters by which a command chooses cases. An empty `ops` or `ids` does not filter."""
+
     kinds: Collection[Kind]
     ops: Collection[str] = ()
     ids: Collection[str] = ()
+    # Whether nightly cases are included.
     nightly: bool = False
-    # An operator that has only nightly cases for a device gets the smallest of them.
+    # Whether an operator that has only nightly cases for a device gets the smallest of them.
     every_operator: bool = False
 
     def pick(self, cases: Iterable[Case]) -> list[Case]:
+        """Return the cases that pass the filters. A case that is named by its id passes even if it is nightly."""
         wanted = [
             case for case in cases if case.kind in self.kinds and (not self.ops or case.operator.name in self.ops)
         ]
@@ -28,35 +32,45 @@ class Selection:
         if self.nightly:
             return wanted
         usual = [case for case in wanted if case.tier != "nightly"]
-        return usual + _smallest_nightly(wanted, usual) if self.every_operator else usual
+        if self.every_operator:
+            return usual + _pick_smallest_nightly(wanted, usual)
+        return usual
 
     def require(self, cases: list[Case]) -> list[Case]:
-        """Pick cases as `pick` does, but refuse a name that matches nothing."""
+        """Return the cases that pass the filters.
+
+        Raise UsageError if none does, or if a name or an id matches nothing.
+        """
         names = {case.operator.name for case in cases}
         for op in self.ops:
             if op not in names:
                 raise UsageError(f"--op: the manifest has no operator {op!r}; {suggest(op, names)}")
         picked = self.pick(cases)
         kinds = " or ".join(self.kinds)
-        for wanted in sorted(set(self.ids) - {case.id for case in picked}):
-            known = [case.id for case in Selection(self.kinds, self.ops, nightly=True).pick(cases)]
-            raise UsageError(f"--case: no {kinds} case has the id {wanted!r}; {suggest(wanted, known)}")
+        with_nightly = Selection(self.kinds, self.ops, nightly=True)
+        if unknown := sorted(set(self.ids) - {case.id for case in picked}):
+            known = [case.id for case in with_nightly.pick(cases)]
+            raise UsageError(f"--case: no {kinds} case has the id {unknown[0]!r}; {suggest(unknown[0], known)}")
         if not picked:
-            only_nightly = Selection(self.kinds, self.ops, nightly=True).pick(cases)
-            why = "all of them are nightly, so add --nightly" if only_nightly else "the manifest has none"
+            why = "all of them are nightly, so add --nightly" if with_nightly.pick(cases) else "the manifest has none"
             raise UsageError(f"no {kinds} case is selected: {why}")
         return picked
 
 
 def size_of(case: Case) -> tuple[bool, float]:
-    """Order cases from the smallest. Those with an axis of one come last, as they hide whatever lies along it."""
-    values = [item for value in case.params.values() for item in (value if isinstance(value, list) else [value])]
-    sizes = [value for value in values if type(value) is int]
+    """Return a sort key that orders cases by the product of their integer parameters, the smallest first.
+
+    Cases with a size of 0 or 1 come last, since they hide any fault along that axis.
+    """
+    sizes = []
+    for value in case.params.values():
+        items = value if isinstance(value, list) else [value]
+        sizes += [item for item in items if type(item) is int]
     return any(0 <= size <= 1 for size in sizes), math.prod(max(size, 1) for size in sizes)
 
 
-def _smallest_nightly(cases: list[Case], usual: list[Case]) -> list[Case]:
-    """Pick a case of each kind for each device on which an operator has no usual case."""
+def _pick_smallest_nightly(cases: list[Case], usual: list[Case]) -> list[Case]:
+    """Return the smallest case of each kind, for each operator and device that has no case among the `usual` ones."""
     covered = {(case.operator.name, device) for case in usual for device in case.devices}
     smallest: dict[tuple[str, Device, Kind], Case] = {}
     for case in sorted(cases, key=size_of):
@@ -67,7 +81,7 @@ def _smallest_nightly(cases: list[Case], usual: list[Case]) -> list[Case]:
 
 
 def on_device(cases: Iterable[Case], device: Device) -> list[Case]:
-    """Keep each case once: where tables overlap, the first that allows the device speaks for it."""
+    """Return the cases that may run on a device, each id once. Where tables overlap, the first one wins."""
     first: dict[str, Case] = {}
     for case in cases:
         if device in case.devices:

@@ -1,4 +1,4 @@
-"""A project's own pytest files, each as one correctness case."""
+"""Finds a project's own pytest files, and makes each one a correctness case."""
 
 import configparser
 import os
@@ -11,7 +11,7 @@ from ..records.case import OWN_TESTS, Callee, Case, Device, Operator, TestFile
 from .schema import TestFiles
 from .validation import Mistake
 
-# They bring their own references and inputs.
+# The operator of every test file. Its paths are placeholders, since tests bring their own references and inputs.
 _OPERATOR = Operator(OWN_TESTS, Callee("pytest:main"), "pytest:main", "pytest:main")
 # The files in which pytest looks for its settings.
 SETTINGS_FILES = (
@@ -21,10 +21,14 @@ SETTINGS_FILES = (
 
 
 def as_cases(root: Path, entries: Sequence[TestFiles], devices: list[Device], must_match: bool) -> list[Case]:
-    """List the files that the entries match. One that several match takes the settings of the last."""
+    """Return a case for each pytest file that the manifest's `tests` entries match, sorted by path.
+
+    A file that several entries match takes the settings of the last. With `must_match`, an entry that matches nothing
+    is an error.
+    """
     cases: dict[str, Case] = {}
     for index, entry in enumerate(entries):
-        files = _files_of(root, entry)
+        files = _match_entry(root, entry)
         if must_match and not files:
             raise Mistake(f"tests[{index}]", f"no test file in {root} matches {entry.path!r}")
         cases |= {file.path: as_case(file, entry.devices or devices) for file in files}
@@ -32,15 +36,18 @@ def as_cases(root: Path, entries: Sequence[TestFiles], devices: list[Device], mu
 
 
 def as_case(file: TestFile, devices: list[Device]) -> Case:
+    """Return the correctness case that stands for one pytest file."""
     return Case(f"{OWN_TESTS}/{file.path}", "correctness", _OPERATOR, {}, devices=devices, test_file=file)
 
 
-def _files_of(root: Path, entry: TestFiles) -> list[TestFile]:
+def _match_entry(root: Path, entry: TestFiles) -> list[TestFile]:
+    """Return the Python files that one `tests` entry names, matches, or has in a folder that it matches."""
     files = []
-    for match in root.glob(entry.path) if Path(entry.path).parts else [root]:
+    matches = root.glob(entry.path) if Path(entry.path).parts else [root]  # "." is no pattern
+    for match in matches:
         paths, folder = [match], ""
         if match.is_dir() and entry.adopt:
-            paths, folder = _candidates(root, match), match.relative_to(root).as_posix()
+            paths, folder = _find_collectable_files(root, match), match.relative_to(root).as_posix()
         elif match.is_dir():
             paths = list(match.rglob("test_*.py"))
         for path in paths:
@@ -49,21 +56,28 @@ def _files_of(root: Path, entry: TestFiles) -> list[TestFile]:
     return files
 
 
-def _candidates(root: Path, folder: Path) -> list[Path]:
-    """List the files that pytest may collect. Its hooks and flags may yet leave some out, which then give no result."""
+def _find_collectable_files(root: Path, folder: Path) -> list[Path]:
+    """Return the files in a folder that pytest may collect, by its default patterns and any `python_files` setting.
+
+    pytest's hooks and flags may yet leave some out, which then give no result.
+    """
     patterns = ["test_*.py", "*_test.py"]
     for place in (folder, *folder.parents):
         if place.is_relative_to(root):
-            patterns += [pattern for name in SETTINGS_FILES for pattern in _python_files(place / name)]
+            patterns += [pattern for name in SETTINGS_FILES for pattern in _read_python_files_setting(place / name)]
     found = []
     for here, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if name[0] != "." and not Path(here, name, "pyvenv.cfg").exists()]
-        found += [Path(here, name) for name in names if any(Path(here, name).match(each) for each in patterns)]
+        paths = [Path(here, name) for name in names]
+        found += [path for path in paths if any(path.match(pattern) for pattern in patterns)]
     return [path for path in found if path.name not in ("conftest.py", "__init__.py")]
 
 
-def _python_files(settings: Path) -> list[str]:
-    """Read `python_files` from one of pytest's settings files. pytest itself reports one that is broken."""
+def _read_python_files_setting(settings: Path) -> list[str]:
+    """Return the `python_files` patterns in one of pytest's settings files.
+
+    A file that is absent or broken has none, since pytest itself reports a broken one.
+    """
     value: str | list[str] = ""
     with suppress(OSError, ValueError, AttributeError, configparser.Error):
         text = settings.read_text(encoding="utf-8-sig")

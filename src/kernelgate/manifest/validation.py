@@ -17,8 +17,10 @@ from .schema import Document
 T = TypeVar("T")
 # The values that a key may take where they are not fixed, by the name that the schema gives them.
 Choices = Mapping[str, Sequence[str]]
+# How messages name each type.
 _TOML_NAMES = {str: "a string", bool: "true or false", int: "a number", float: "a number", list: "a list"}
-_ACCEPTED: dict[type[types.Type], tuple[type, ...]] = {
+# For each type of the schema, the types of parsed TOML that fit it.
+_PYTHON_TYPES: dict[type[types.Type], tuple[type, ...]] = {
     types.StrType: (str,),
     types.LiteralType: (str,),
     types.Metadata: (str,),
@@ -32,41 +34,49 @@ _ACCEPTED: dict[type[types.Type], tuple[type, ...]] = {
 
 
 class Mistake(Exception):
-    """A fault at one key of the manifest. The loader adds the file's name."""
+    """An error at one key of the manifest. The loader adds the file's name."""
 
     def __init__(self, key: str, problem: str) -> None:
+        """Make the message from the key's dotted path, which may be empty, and what is wrong there."""
         super().__init__(f"{key}: {problem}" if key else problem)
 
 
 def validate(raw: dict[str, Any], devices: Sequence[str]) -> Document:
+    """Check a parsed manifest against the schema, and return it as a `Document`. `devices` are the kinds that exist."""
     own_checks = raw["checks"] if isinstance(raw.get("checks"), dict) else {}
     choices = {"devices": devices, "checks": [*BUILT_IN_CHECKS, *own_checks]}
-    return conformed(raw, Document, choices)
+    return convert_checked(raw, Document, choices)
 
 
-def conformed(raw: dict[str, Any], kind: type[T], choices: Choices) -> T:
-    return msgspec.convert(_conform(raw, types.type_info(kind), "", choices), kind)
+def convert_checked(raw: dict[str, Any], record_type: type[T], choices: Choices) -> T:
+    """Convert parsed TOML to a record of the schema. Raise a manifest error that names the first key that is wrong."""
+    return msgspec.convert(_check_value(raw, types.type_info(record_type), "", choices), record_type)
 
 
-def child(key: str, name: str) -> str:
+def child_key(key: str, name: str) -> str:
+    """Return the dotted path of a key within a table, such as `ops.softmax`, quoting a name that needs it."""
     spelled = name if re.fullmatch(r"[\w-]+", name) else repr(name)
     return f"{key}.{spelled}" if key else spelled
 
 
-def _conform(value: Any, expected: types.Type, key: str, choices: Choices) -> Any:
+def _check_value(value: Any, expected: types.Type, key: str, choices: Choices) -> Any:
+    """Check a TOML value against its type in the schema, recursively, and return it with single values as lists.
+
+    A single value is wrapped only where the schema expects a list.
+    """
     if isinstance(expected, types.AnyType):
         return value
-    match _matching_alternative(value, expected, key):
+    match _select_type(value, expected, key):
         case types.StructType(fields=fields):
-            return _conform_table(value, fields, key, choices)
+            return _check_table(value, fields, key, choices)
         case types.DictType(value_type=entry):
-            return {name: _conform(item, entry, child(key, name), choices) for name, item in value.items()}
+            return {name: _check_value(item, entry, child_key(key, name), choices) for name, item in value.items()}
         case types.ListType(item_type=entry, min_length=shortest):
             if not isinstance(value, list):
-                return [_conform(value, entry, key, choices)]
+                return [_check_value(value, entry, key, choices)]
             if shortest and not value:
                 raise Mistake(key, "expected at least one entry, got an empty list")
-            return [_conform(item, entry, f"{key}[{index}]", choices) for index, item in enumerate(value)]
+            return [_check_value(item, entry, f"{key}[{index}]", choices) for index, item in enumerate(value)]
         case types.Metadata(extra={"one of": kind}) if value not in choices[kind]:
             raise Mistake(key, f"unknown value {value!r}; {suggest(value, choices[kind])}")
         case types.LiteralType(values=values) if value not in values:
@@ -74,25 +84,30 @@ def _conform(value: Any, expected: types.Type, key: str, choices: Choices) -> An
     return value
 
 
-def _matching_alternative(value: Any, expected: types.Type, key: str) -> types.Type:
+def _select_type(value: Any, expected: types.Type, key: str) -> types.Type:
+    """Return the member of a union type, or the one type, that a TOML value fits.
+
+    Raise a manifest error if none does.
+    """
     alternatives = expected.types if isinstance(expected, types.UnionType) else (expected,)
     alternatives = tuple(option for option in alternatives if not isinstance(option, types.NoneType))
+    # A list is tried last, since it accepts anything: one value stands for a list of one.
     for option in sorted(alternatives, key=lambda option: isinstance(option, types.ListType)):
-        # One value stands for a list of one.
-        if type(value) in _ACCEPTED[type(option)] or isinstance(option, types.ListType):
+        if type(value) in _PYTHON_TYPES[type(option)] or isinstance(option, types.ListType):
             return option
-    wanted = dict.fromkeys(_TOML_NAMES.get(_ACCEPTED[type(option)][0], "a table") for option in alternatives)
+    wanted = dict.fromkeys(_TOML_NAMES.get(_PYTHON_TYPES[type(option)][0], "a table") for option in alternatives)
     raise Mistake(key, f"expected {' or '.join(wanted)}, got {value!r:.80}")
 
 
-def _conform_table(
-    table: dict[str, Any], fields: tuple[types.Field, ...], key: str, choices: Choices
-) -> dict[str, Any]:
+def _check_table(table: dict[str, Any], fields: tuple[types.Field, ...], key: str, choices: Choices) -> dict[str, Any]:
+    """Check that a TOML table has no unknown key and lacks no required one, and return it with its values checked."""
     by_name = {field.encode_name: field for field in fields}
     for name in table:
         if name not in by_name:
-            raise Mistake(child(key, name), f"unknown key; {suggest(name, by_name)}")
+            raise Mistake(child_key(key, name), f"unknown key; {suggest(name, by_name)}")
     for name, field in by_name.items():
         if field.required and name not in table:
-            raise Mistake(child(key, name), "this key is required, and missing")
-    return {name: _conform(value, by_name[name].type, child(key, name), choices) for name, value in table.items()}
+            raise Mistake(child_key(key, name), "this key is required, and missing")
+    return {
+        name: _check_value(value, by_name[name].type, child_key(key, name), choices) for name, value in table.items()
+    }

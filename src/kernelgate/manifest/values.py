@@ -1,4 +1,4 @@
-"""A case's values: their one canonical spelling, and the id made from them."""
+"""Normalises the values of a case's parameters, and makes the case's id from them."""
 
 import datetime
 import hashlib
@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import suggest
 from ..records.case import Params, is_dtype_key
-from .validation import Mistake, child
+from .validation import Mistake, child_key
 
 _DTYPES = (
     *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
@@ -29,8 +29,11 @@ _PLAIN = re.compile(r"[A-Za-z0-9_.+-]{1,48}")
 _LONGEST_CALL_ID = 100
 
 
-def canonical(name: str, value: Any, key: str) -> Any:
-    """The value of the parameter `name`, found at `key`, as it is passed and stored."""
+def normalise_value(name: str, value: Any, key: str) -> Any:
+    """Check a parameter's value, and return it as it is passed and stored: a dtype gets its one standard name.
+
+    `key` is the value's place in the manifest, for error messages.
+    """
     _require_storable(value, key)
     if not is_dtype_key(name):
         return value
@@ -41,18 +44,27 @@ def canonical(name: str, value: Any, key: str) -> Any:
     return spelled
 
 
-def canonical_params(params: Params, key: str) -> Params:
-    return {name: canonical(name, value, child(key, name)) for name, value in params.items()}
+def normalise_params(params: Params, key: str) -> Params:
+    """Check all the parameters of one case, and return them with each dtype under its standard name."""
+    return {name: normalise_value(name, value, child_key(key, name)) for name, value in params.items()}
 
 
 def case_id(op: str, params: Params, mode: str | None = None) -> str:
-    """Make an id such as `softmax/cols:128/dtype:float32/rows:2048/forward`, whatever the order of the keys."""
-    parts = [_word(op), *(f"{_word(name)}:{_word(params[name])}" for name in sorted(params))]
-    return "/".join([*parts, mode] if mode else parts)
+    """Return an id such as `softmax/cols:128/dtype:float32/rows:2048/forward`, whatever the order of the keys."""
+    parts = [
+        _format_id_part(op),
+        *(f"{_format_id_part(name)}:{_format_id_part(params[name])}" for name in sorted(params)),
+    ]
+    if mode:
+        parts.append(mode)
+    return "/".join(parts)
 
 
 def call_id(op: str, params: Params, mode: str | None = None) -> str:
-    """Make the id of a call that was found in a test. A long one keeps its first shape, its dtype and a digest."""
+    """Return the case id for a call that was found in a test.
+
+    A long id is cut to its first shape, dtype and a digest.
+    """
     whole = case_id(op, params)
     if len(whole) > _LONGEST_CALL_ID:
         first = next(name for name, value in params.items() if isinstance(value, list))
@@ -61,7 +73,8 @@ def call_id(op: str, params: Params, mode: str | None = None) -> str:
     return f"{whole}/{mode}" if mode else whole
 
 
-def _word(value: Any) -> str:
+def _format_id_part(value: Any) -> str:
+    """Spell a name or a value for a case id. One that is long or not shell-safe is shortened, and gets a digest."""
     exact = json.dumps(value, sort_keys=True)
     if isinstance(value, list) and value and all(type(item) is int for item in value):
         text = f"[{'x'.join(map(str, value))}]"
@@ -70,14 +83,19 @@ def _word(value: Any) -> str:
     text = value if isinstance(value, str) else exact
     if _PLAIN.fullmatch(text):
         return text
-    test = text.partition(".py::")[2] if isinstance(value, str) else ""
-    readable = re.sub(r"[^A-Za-z0-9_.]+", "-", test or text).strip("-")[: 64 if test else 24]
+    # Of a pytest node id, the test's name says more than its file's path.
+    test_name = text.partition(".py::")[2] if isinstance(value, str) else ""
+    longest = 64 if test_name else 24
+    readable = re.sub(r"[^A-Za-z0-9_.]+", "-", test_name or text).strip("-")[:longest]
     return f"{readable}+{hashlib.sha256(exact.encode()).hexdigest()[:8]}"
 
 
 def _require_storable(value: Any, key: str) -> None:
-    if isinstance(value, list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
+    """Raise a manifest error if a value holds a date, a time or an integer over 64 bits, which cannot be stored."""
+    if isinstance(value, dict):
+        _require_storable(list(value.values()), key)
+    elif isinstance(value, list):
+        for item in value:
             _require_storable(item, key)
     elif isinstance(value, datetime.date | datetime.time):
         raise Mistake(key, f"expected a number, string, boolean or list, got the date or time {value}; quote it")
