@@ -160,6 +160,18 @@ def test_a_plot_of_perf_report(saved, unit):
     assert first[0].startswith("mm/M:256/causal:")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("name", ["a", "4×4", "naïve", "Müller®", "€×€", "® x®_b"])
+def test_a_short_plot_keeps_its_letters_in_any_usual_encoding(name, encoding):
+    text = f"N,{name} (µs)\n1,2.5\n"
+    assert decode(text.encode(encoding)) == text
+
+
+def test_a_file_that_is_not_text_is_named():
+    with pytest.raises(BadContent, match="save it as UTF-8"):
+        decode(bytes(range(255)))
+
+
 def test_a_rate_is_kept_as_the_time_that_its_unit_of_work_takes():
     assert plotted("N,Triton (GB/s)\n128,2000\n") == [("mm/N:128/per:GB/provider:Triton", "wall_us", 500)]
 

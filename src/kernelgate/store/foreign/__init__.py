@@ -1,1 +1,1 @@
-"""Other tools' result formats ↔ runs."""
+"""Converts between kernelgate's runs and other tools' result formats."""

@@ -1,4 +1,4 @@
-"""pytest-benchmark's JSON."""
+"""Reads pytest-benchmark's JSON."""
 
 import datetime
 from collections.abc import Iterator
@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import msgspec
 
 from ...records.measurement import Summary
-from .points import Occasion, Point
-from .spreadsheet import BadContent
+from .points import Point, RunInfo
+from .spreadsheet import BadContent, to_naive_utc
 
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 
@@ -27,7 +27,7 @@ class _Benchmark(msgspec.Struct):
     extra_info: dict[str, Any] = {}
 
 
-class _File(msgspec.Struct):
+class _BenchmarkFile(msgspec.Struct):
     benchmarks: list[_Benchmark]
     datetime: str
     machine_info: dict[str, Any] = {}
@@ -35,23 +35,36 @@ class _File(msgspec.Struct):
 
 
 def read(text: str) -> Iterator[Point]:
+    """Yield a wall-time point for each benchmark in the text of a pytest-benchmark JSON file."""
     try:
-        file = msgspec.json.decode(text, type=_File)
+        file = msgspec.json.decode(text, type=_BenchmarkFile)
         started = datetime.datetime.fromisoformat(file.datetime)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise BadContent(f"is not pytest-benchmark's JSON: {error}") from None
-    started = started.astimezone(datetime.UTC).replace(tzinfo=None) if started.tzinfo else started
+    started = to_naive_utc(started)
     commit = file.commit_info.get("id")
-    commit = commit if isinstance(commit, str) and commit not in ("unversioned", "unknown") else None
+    if not isinstance(commit, str) or commit in ("unversioned", "unknown"):
+        commit = None
+    is_dirty = bool(file.commit_info.get("dirty"))
     versions = (("python", str(file.machine_info.get("python_version", ""))),)
-    for each in file.benchmarks:
-        # It knows no GPU, unless the benchmark itself says.
-        hardware = str(each.extra_info.get("hardware") or file.machine_info.get("node") or "unknown")
-        occasion = Occasion(
-            started, hardware, "pytest-benchmark", versions, commit, bool(file.commit_info.get("dirty"))
+    for benchmark in file.benchmarks:
+        # pytest-benchmark knows no GPU, unless the benchmark itself names one.
+        hardware = str(benchmark.extra_info.get("hardware") or file.machine_info.get("node") or "unknown")
+        yield Point(
+            RunInfo(started, hardware, "pytest-benchmark", versions, commit, is_dirty),
+            op=benchmark.name.partition("[")[0],
+            # The full name, since the parameters in the file may be the addresses of objects.
+            params={"test": benchmark.fullname},
+            mode=None,
+            axis=None,
+            metric="wall_us",
+            value=_summarise(benchmark.stats),
         )
-        stats = each.stats
-        quartiles = (round(value * 1e6, 3) for value in (stats.q1, stats.median, stats.q3, stats.median))
-        value = Summary.of([sample * 1e6 for sample in stats.data]) if stats.data else Summary(*quartiles)
-        # The full name, since the parameters in the file may be the addresses of objects.
-        yield Point(occasion, each.name.partition("[")[0], {"test": each.fullname}, None, None, "wall_us", value)
+
+
+def _summarise(stats: _Stats) -> Summary:
+    """Summarise a benchmark's times in microseconds. Without its samples, the quartiles serve as p20 and p80."""
+    if stats.data:
+        return Summary.of([sample * 1e6 for sample in stats.data])
+    q1, median, q3 = (round(seconds * 1e6, 3) for seconds in (stats.q1, stats.median, stats.q3))
+    return Summary(p20=q1, p50=median, p80=q3, typical=median)

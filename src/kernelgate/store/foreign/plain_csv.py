@@ -1,8 +1,9 @@
-"""Runs as one table: a row for each case and metric."""
+"""Writes runs as one CSV table, with a row for each case, provider and metric."""
 
 import json
 from collections.abc import Iterable, Iterator
 
+from ...records.result import Result
 from ...records.run import Run
 from .spreadsheet import write_rows
 
@@ -13,19 +14,25 @@ _COLUMNS = (
 
 
 def write(runs: Iterable[Run]) -> str:
-    return write_rows(_COLUMNS, (row for run in runs for row in _rows(run)))
+    """Return runs as the text of one CSV table."""
+    return write_rows(_COLUMNS, (row for run in runs for row in _make_rows(run)))
 
 
-def _rows(run: Run) -> Iterator[list[object]]:
+def _make_rows(run: Run) -> Iterator[list[object]]:
+    """Yield a run's CSV rows. A case without a measurement gets one row with empty figures."""
     for result in run.results:
         start = [run.started, run.commit, run.subject, run.environment.hardware, run.environment.method]
         case: list[object] = [*start, result.id, result.op, result.mode, json.dumps(result.params), result.verdict]
-        measured = [("kernel", result.measurement), *((name, peer.measurement) for name, peer in result.peers.items())]
-        figures: list[list[object]] = [
-            [name, metric, it.p20, it.p50, it.p80]
-            for name, measurement in measured
-            if measurement
-            for metric, it in measurement.metrics.items()
-        ]
-        for row in figures or [["kernel", None, None, None, None]]:
-            yield [*case, *row, result.message]
+        for figures in _list_figures(result) or [["kernel", None, None, None, None]]:
+            yield [*case, *figures, result.message]
+
+
+def _list_figures(result: Result) -> list[list[object]]:
+    """Return the provider, the name and the percentiles of each metric of a result's kernel and peers."""
+    measurements = [("kernel", result.measurement), *((name, peer.measurement) for name, peer in result.peers.items())]
+    figures: list[list[object]] = []
+    for provider, measurement in measurements:
+        if measurement:
+            for metric, summary in measurement.metrics.items():
+                figures.append([provider, metric, summary.p20, summary.p50, summary.p80])
+    return figures

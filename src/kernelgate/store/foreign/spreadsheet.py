@@ -1,6 +1,5 @@
-"""CSV as spreadsheets save it, and as they can safely open it."""
+"""Reads CSV files as spreadsheets save them, and writes CSV that a spreadsheet can safely open."""
 
-import codecs
 import csv
 import datetime
 import io
@@ -8,182 +7,260 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
+import charset_normalizer
 from dateutil import parser as dates
 
 DateOrder = Literal["dmy", "mdy"]
 
+# Unicode, and the code page of Excel in the West. A table has too few letters to tell one code page from another:
+# given a free choice, the library reads "µs" from Excel as Chinese.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _LINES_BEFORE_THE_HEADER = 30
 _DELIMITERS = ",;\t|"
+# The start of a cell that a spreadsheet would run as a formula.
 _FORMULA = re.compile(r"'*[\s]*[=+\-@]|[\t\r]")
-_NUMERIC_DATE = re.compile(r"(\d{1,2})([/.-])(\d{1,2})\2\d{2,4}\b")
+# A number, or a row of numbers that was split at the wrong delimiter.
+_NUMBERS = re.compile(r"[\d\s.,;|+-]+(e[+-]?\d+)?", re.IGNORECASE)
+_LAST_MARK_OF_A_NUMBER = re.compile(r"([.,])\d*(e[+-]?\d+)?$", re.IGNORECASE)
+_NUMERIC_DATE = re.compile(r"(?P<first>\d{1,2})(?P<separator>[/.-])(?P<second>\d{1,2})(?P=separator)\d{2,4}\b")
 _SPREADSHEET_EPOCH = datetime.datetime(1899, 12, 30)
 
 
 class BadContent(Exception):
-    """The caller adds the file's name."""
+    """A file's contents cannot be imported. The caller adds the file's name to the message."""
+
+
+class _Header(NamedTuple):
+    """One line of a file, read as the table's header."""
+
+    line_index: int
+    delimiter: str
+    names: list[str]
+
+
+_NO_HEADER = _Header(0, ",", [])
 
 
 def decode(data: bytes) -> str:
-    try:
-        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+    """Decode a file that was saved as Unicode or as Windows-1252. Raise BadContent if it is neither."""
+    # With no sample to score, the first encoding that fits wins. Scores take valid UTF-8 with "×" for Windows-1252.
+    match = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, chunk_size=0).best()
+    if match is None:
+        raise BadContent("is not text in a known encoding; save it as UTF-8")
+    return str(match)
 
 
 def read_rows(text: str, columns: Collection[str]) -> list[tuple[int, dict[str, str]]]:
-    """Each row's line number and cells, from below the first line that names these columns."""
+    """Parse a table that must have the given columns, and return each row's line number and its cells by column.
+
+    The delimiter is detected, and any lines above the header are skipped.
+    """
     lines = io.StringIO(text, newline="").readlines()
-    start, delimiter, header = _header_naming(columns, lines)
-    if missing := [name for name in columns if name not in header]:
+    header = _find_header_with_columns(columns, lines)
+    missing = [name for name in columns if name not in header.names]
+    if missing:
         raise BadContent(f"no header has the columns {', '.join(missing)}")
-    rows = _rows_below(lines, start, delimiter, header, columns)
-    return [(line, dict(zip(header, cells, strict=False))) for line, cells in rows]
+    rows = _read_rows_below(header, lines, columns)
+    return [(line, dict(zip(header.names, cells, strict=False))) for line, cells in rows]
 
 
-def names_any(text: str, columns: Collection[str]) -> bool:
+def has_any_column(text: str, columns: Collection[str]) -> bool:
+    """Return whether one of the first lines of a CSV text names any of the given columns."""
     lines = list(itertools.islice(io.StringIO(text, newline=""), _LINES_BEFORE_THE_HEADER))
-    return not set(columns).isdisjoint(_header_naming(columns, lines)[2])
+    return not set(columns).isdisjoint(_find_header_with_columns(columns, lines).names)
 
 
 def read_table(text: str) -> tuple[list[str], list[tuple[int, list[str]]]]:
-    """Give the header and the numbered rows of a table whose columns are not known. Its header is its widest line."""
+    """Parse a table whose columns are not known, and return their names, and each row's line number and cells."""
     lines = io.StringIO(text, newline="").readlines()
-    try:
-        candidates = [
-            (start, delimiter, _cells(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])))
-            for start, line in enumerate(lines[:_LINES_BEFORE_THE_HEADER])
-            for delimiter in reversed(_DELIMITERS)
-        ]
-    except csv.Error as error:
-        raise BadContent(str(error)) from None
-    worded = [
-        it for it in candidates if not any(re.fullmatch(r"[\d\s.,;|+-]+(e[+-]?\d+)?", cell, re.I) for cell in it[2][:1])
-    ]
-    start, delimiter, header = max(worded, key=lambda it: sum(map(bool, it[2])), default=(0, ",", []))
-    header = header[: sum(map(bool, header))]
-    if len(header) < 2 or not all(header):
+    header = _find_widest_header(lines)
+    names = header.names[: _count_filled(header.names)]
+    if len(names) < 2 or not all(names):
         raise BadContent("is neither JSON nor a table with a name above each of two or more columns")
-    return header, [
-        (line, cells[: len(header)]) for line, cells in _rows_below(lines, start, delimiter, header, header)
-    ]
+    rows = _read_rows_below(header._replace(names=names), lines, names)
+    return names, [(line, cells[: len(names)]) for line, cells in rows]
 
 
 def is_missing(cell: str) -> bool:
-    """Whether a cell stands for a point without a result."""
+    """Return whether a cell stands for a point without a result: it is empty, NaN, infinite or an error value."""
     return cell.lower() in ("", "nan", "inf", "#n/a", "#num!")
 
 
-def _header_naming(columns: Collection[str], lines: Sequence[str]) -> tuple[int, str, list[str]]:
-    candidates = [
-        (
-            start,
-            delimiter,
-            [re.sub(r"[\s-]+", "_", cell.strip(' \t\r\n\xa0"').lower()) for cell in line.split(delimiter)],
-        )
-        for start, line in enumerate(lines[:_LINES_BEFORE_THE_HEADER])
-        for delimiter in _DELIMITERS
-    ]
-    return max(candidates, key=lambda it: len(set(columns) & set(it[2])), default=(0, ",", []))
+def _find_header_with_columns(columns: Collection[str], lines: Sequence[str]) -> _Header:
+    """Return the line and the delimiter that give the most of the wanted columns, with all names in snake case."""
+    candidates = []
+    for index, line in enumerate(lines[:_LINES_BEFORE_THE_HEADER]):
+        for delimiter in _DELIMITERS:
+            names = [re.sub(r"[\s-]+", "_", cell.strip(' \t\r\n\xa0"').lower()) for cell in line.split(delimiter)]
+            candidates.append(_Header(index, delimiter, names))
+    return max(candidates, key=lambda header: len(set(columns) & set(header.names)), default=_NO_HEADER)
 
 
-def _rows_below(
-    lines: Sequence[str], start: int, delimiter: str, header: list[str], needed: Collection[str]
-) -> list[tuple[int, list[str]]]:
-    if repeated := [name for name in needed if header.count(name) > 1]:
-        raise BadContent(f"line {start + 1}: the column {repeated[0]} is there twice")
-    reader, rows = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True, strict=True), []
-    heading, fewest = [name.lower() for name in header], max(map(header.index, needed)) + 1
+def _find_widest_header(lines: Sequence[str]) -> _Header:
+    """Return the line and the delimiter that give the most filled cells, among lines that begin with no number."""
+    candidates = []
+    for index, line in enumerate(lines[:_LINES_BEFORE_THE_HEADER]):
+        for delimiter in reversed(_DELIMITERS):
+            try:
+                names = _clean_cells(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
+            except csv.Error as error:
+                raise BadContent(str(error)) from None
+            if not (names and _NUMBERS.fullmatch(names[0])):
+                candidates.append(_Header(index, delimiter, names))
+    return max(candidates, key=lambda header: _count_filled(header.names), default=_NO_HEADER)
+
+
+def _count_filled(cells: Iterable[str]) -> int:
+    """Return the number of cells that are not empty."""
+    return sum(1 for cell in cells if cell)
+
+
+def _read_rows_below(header: _Header, lines: Sequence[str], required: Collection[str]) -> list[tuple[int, list[str]]]:
+    """Return the line number and the cells of each row below a header, skipping empty rows and repeated headers.
+
+    Raise BadContent if a row is wider than the header, or too short to have all the `required` columns.
+    """
+    header_line = header.line_index + 1
+    for name in required:
+        if header.names.count(name) > 1:
+            raise BadContent(f"line {header_line}: the column {name} is there twice")
+    lower_names = [name.lower() for name in header.names]
+    fewest_cells = max(map(header.names.index, required)) + 1
+    reader = csv.reader(lines[header_line:], delimiter=header.delimiter, skipinitialspace=True, strict=True)
+    rows = []
     try:
-        for cells in map(_cells, reader):
-            line = start + 1 + reader.line_num
-            if not any(cells) or [cell.lower() for cell in cells] == heading:
+        for cells in map(_clean_cells, reader):
+            line = header_line + reader.line_num
+            if not any(cells) or [cell.lower() for cell in cells] == lower_names:
                 continue
-            if any(cells[len(header) :]) or len(cells) < fewest:
-                raise BadContent(f"line {line}: expected {len(header)} cells, got {len(cells)}")
+            if any(cells[len(header.names) :]) or len(cells) < fewest_cells:
+                raise BadContent(f"line {line}: expected {len(header.names)} cells, got {len(cells)}")
             rows.append((line, cells))
     except csv.Error as error:
-        raise BadContent(f"line {start + 1 + reader.line_num}: {error}") from None
+        raise BadContent(f"line {header_line + reader.line_num}: {error}") from None
     return rows
 
 
-def _cells(raw: Iterable[str]) -> list[str]:
-    return [_unguarded(cell.strip()) for cell in raw]
+def _clean_cells(cells: Iterable[str]) -> list[str]:
+    """Strip from each cell the surrounding whitespace, and any apostrophe that kept it from being a formula."""
+    return [_unescape_formula(cell.strip()) for cell in cells]
 
 
-def number_reader(cells: Iterable[str]) -> Callable[[str], float]:
-    """Whether a comma is a decimal mark is told from all of a file's numbers."""
-    cells = [_without_spaces(cell) for cell in cells]
-    marks = {
-        match[1]
-        for cell in cells
-        if not _is_grouped(cell) and (match := re.search(r"([.,])\d*(e[+-]?\d+)?$", cell, re.I))
-    }
-    if len(marks) > 1:
-        raise BadContent("some numbers have a decimal point and others a decimal comma; use one of them")
-    if not marks and (unclear := next((cell for cell in cells if "," in cell), None)):
-        raise BadContent(f"the comma in {unclear!r} may mark decimals or thousands; save the numbers without grouping")
-    group = "." if marks == {","} else ","
+def make_number_parser(cells: Iterable[str]) -> Callable[[str], float]:
+    """Return a function that parses a file's numbers, whose decimal mark is worked out from all of its `cells`."""
+    thousands_mark = "." if _find_decimal_mark(cells) == "," else ","
 
-    def read(cell: str) -> float:
-        cell = _without_spaces(cell)
-        if group in cell and not re.fullmatch(rf"\d{{1,3}}(\{group}\d{{3}})+(\D\d*)?", cell):
+    def parse_number(cell: str) -> float:
+        """Return a cell's number. Raise ValueError if it is malformed, negative or not finite."""
+        cell = _remove_digit_spacing(cell)
+        if thousands_mark in cell and not re.fullmatch(rf"\d{{1,3}}(\{thousands_mark}\d{{3}})+(\D\d*)?", cell):
             raise ValueError(cell)
-        value = float(cell.replace(group, "").replace(",", "."))
+        value = float(cell.replace(thousands_mark, "").replace(",", "."))
         if not 0 <= value < math.inf:
             raise ValueError(cell)
         return value
 
-    return read
+    return parse_number
 
 
-def time_reader(cells: Iterable[str], order: DateOrder | None) -> Callable[[str], datetime.datetime]:
-    """Whether the day comes first is told from all of a file's dates. Times without a zone are taken for UTC."""
-    numeric = [match for cell in cells if (match := _NUMERIC_DATE.match(cell))]
-    evidence = {"dmy" for it in numeric if int(it[1]) > 12 or it[2] == "."} | {
-        "mdy" for it in numeric if int(it[3]) > 12
-    }
-    evidence |= {order} if order else set()
-    if len(evidence) > 1:
-        raise BadContent(
-            "some dates have the day first and others the month" if not order else f"not all dates are {order}"
-        )
-    if not evidence and (unclear := next((it[0] for it in numeric if int(it[1]) != int(it[3])), None)):
-        raise BadContent(f"the date {unclear!r} may have its day or its month first; say which with --dates dmy or mdy")
-
-    def read(cell: str) -> datetime.datetime:
-        if re.fullmatch(r"\d{5}([.,]\d+)?", cell):  # days, as spreadsheets count them
-            return _SPREADSHEET_EPOCH + datetime.timedelta(seconds=round(float(cell.replace(",", ".")) * 86400))
-        day_first = evidence == {"dmy"} and bool(_NUMERIC_DATE.match(cell))
-        # dateutil fills in what a date lacks, so it is asked twice with different defaults.
-        one, other = (
-            dates.parse(cell, default=datetime.datetime(*day), dayfirst=day_first)
-            for day in ((2001, 1, 1), (2002, 2, 2))
-        )
-        if one != other:
-            raise ValueError(cell)
-        return one.astimezone(datetime.UTC).replace(tzinfo=None) if one.tzinfo else one
-
-    return read
+def _find_decimal_mark(cells: Iterable[str]) -> str:
+    """Return "." or ",", whichever marks the decimals in these numbers. Raise BadContent if that is unclear."""
+    numbers = [_remove_digit_spacing(cell) for cell in cells]
+    marks = set()
+    for number in numbers:
+        match = _LAST_MARK_OF_A_NUMBER.search(number)
+        if match and not _may_be_grouped_integer(number):
+            marks.add(match[1])
+    if len(marks) > 1:
+        raise BadContent("some numbers have a decimal point and others a decimal comma; use one of them")
+    if marks:
+        return marks.pop()
+    for number in numbers:
+        if "," in number:
+            raise BadContent(
+                f"the comma in {number!r} may mark decimals or thousands; save the numbers without grouping"
+            )
+    return "."
 
 
-def write_rows(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(header)
-    writer.writerows([f"'{it}" if isinstance(it, str) and _FORMULA.match(it) else it for it in row] for row in rows)
-    return text.getvalue()
-
-
-def _unguarded(cell: str) -> str:
-    """Remove the apostrophe that kept a cell from being a formula."""
-    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell[1:]) else cell
-
-
-def _without_spaces(cell: str) -> str:
+def _remove_digit_spacing(cell: str) -> str:
+    """Remove the spaces and apostrophes that separate thousands in a number, as in `1 280` or `1'280`."""
     return re.sub(r"(?<=\d)[\s'’](?=\d{3})", "", cell)  # noqa: RUF001
 
 
-def _is_grouped(cell: str) -> bool:
+def _may_be_grouped_integer(cell: str) -> bool:
+    """Return whether all the points or commas in a number could separate thousands, as in `1,280` or `1.280.000`."""
     return bool(re.fullmatch(r"[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*", cell))
+
+
+def time_reader(cells: Iterable[str], order: DateOrder | None) -> Callable[[str], datetime.datetime]:
+    """Return a function that parses a file's dates and times.
+
+    Whether the day or the month comes first is worked out from all of the file's `cells`, unless `order` says.
+    """
+    order = _find_date_order(cells, order)
+
+    def parse_time(cell: str) -> datetime.datetime:
+        """Return a cell's time in UTC, which is assumed if it has no zone. Raise ValueError without a whole date."""
+        if re.fullmatch(r"\d{5}([.,]\d+)?", cell):  # days, as spreadsheets count them
+            return _SPREADSHEET_EPOCH + datetime.timedelta(seconds=round(float(cell.replace(",", ".")) * 86400))
+        is_day_first = order == "dmy" and bool(_NUMERIC_DATE.match(cell))
+        # dateutil fills in what a date lacks, so it is asked twice with different defaults.
+        parsed = dates.parse(cell, default=datetime.datetime(2001, 1, 1), dayfirst=is_day_first)
+        if parsed != dates.parse(cell, default=datetime.datetime(2002, 2, 2), dayfirst=is_day_first):
+            raise ValueError(cell)
+        return to_naive_utc(parsed)
+
+    return parse_time
+
+
+def to_naive_utc(time: datetime.datetime) -> datetime.datetime:
+    """Convert a time to UTC, and drop its zone. A time without a zone is returned as it is."""
+    return time.astimezone(datetime.UTC).replace(tzinfo=None) if time.tzinfo else time
+
+
+def _find_date_order(cells: Iterable[str], given: DateOrder | None) -> DateOrder | None:
+    """Return whether dates such as 03/04/2025 have the day or the month first, or None if it makes no difference.
+
+    Raise BadContent if the dates contradict each other or the `given` order, or if they leave the order open.
+    """
+    numeric_dates = [match for match in map(_NUMERIC_DATE.match, cells) if match]
+    orders: set[DateOrder] = {given} if given else set()
+    for date in numeric_dates:
+        if int(date["first"]) > 12 or date["separator"] == ".":
+            orders.add("dmy")
+        if int(date["second"]) > 12:
+            orders.add("mdy")
+    if len(orders) > 1 and given:
+        raise BadContent(f"not all dates are {given}")
+    if len(orders) > 1:
+        raise BadContent("some dates have the day first and others the month")
+    if orders:
+        return orders.pop()
+    for date in numeric_dates:
+        if int(date["first"]) != int(date["second"]):
+            raise BadContent(
+                f"the date {date[0]!r} may have its day or its month first; say which with --dates dmy or mdy"
+            )
+    return None
+
+
+def write_rows(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Return a table as CSV text, with cells escaped that a spreadsheet would run as formulas."""
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(header)
+    writer.writerows(map(_escape_formula, row) for row in rows)
+    return text.getvalue()
+
+
+def _escape_formula(cell: object) -> object:
+    """Put an apostrophe before a cell that a spreadsheet would otherwise run as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+
+
+def _unescape_formula(cell: str) -> str:
+    """Remove the apostrophe that kept a cell from being run as a formula."""
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell[1:]) else cell
