@@ -109,6 +109,26 @@ def test_asking_for_more_than_there_is_is_no_fault_where_the_reference_only_clip
     assert (failures(finished, "first"), bool(failures(finished, "short"))) == ([], True)
 
 
+WRONG_ARGUMENT = """
+import torch
+
+def sized_by_k(x, k): return x.new_ones(k)
+def reference(x, k): return torch.ones_like(x)
+def inputs(n, k, device):
+    assert n == 8 and k >= n - 1
+    return {"x": torch.randn(n, device=device), "k": k}
+"""
+
+
+def test_too_many_elements_are_a_fault_where_the_kernel_takes_its_size_from_the_wrong_argument(tmp_path):
+    table = {"module": "sized", "reference": "reference", "correctness": "cases = [{ n = 8, k = 8 }]"}
+    project = Project(tmp_path, operator("sized", "sized_by_k", **table))
+    project.write("sized.py", WRONG_ARGUMENT)
+    finished = project.kernelgate("explore", "--quick", "--budget", "2", "--workers", "0")
+    [failure] = failures(finished, "sized")
+    assert failure["findings"][0]["shapes"] == [[failure["params"]["k"]], [8]]
+
+
 def test_write_adds_the_failures_and_the_cases_that_reach_new_code(explored):
     project, manifest, _ = explored
     assert (project.root / "suites/manifest.toml").read_text().startswith(manifest)

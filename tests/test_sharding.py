@@ -9,7 +9,7 @@ from scenarios import MANIFEST, Scenario, entry, kernel
 from kernelgate.records.case import Callee, Case, Operator
 from kernelgate.records.plan import Plan
 from kernelgate.run.options import Options
-from kernelgate.run.sharding import share_of
+from kernelgate.run.sharding import assign_shard
 
 GRID = entry(correctness="grid.n = [10, 20, 30, 40, 50]", perf="grid.n = [1000, 2000]")
 
@@ -39,7 +39,7 @@ def test_shares_hold_each_case_once_and_differ_by_at_most_one(total, count):
     options = [
         Options(command="correctness", kinds=(), out=None, store=None, shard=(k + 1, count)) for k in range(count)
     ]
-    split = [share_of(each, cases, {}, Plan("correctness")).places for each in options]
+    split = [assign_shard(each, cases, {}, Plan("correctness")).places for each in options]
     assert sorted(place for share in split for place in share.values()) == list(range(len(cases)))
     assert max(map(len, split)) - min(map(len, split)) <= 1
 

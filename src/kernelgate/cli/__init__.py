@@ -1,4 +1,8 @@
-"""The `kernelgate` command."""
+"""Parses the `kernelgate` command line, runs the command, and turns its errors into exit codes.
+
+Each command has a module with `add_arguments` and `run`, whose docstring is the command's help text. They import the
+heavy parts of kernelgate only inside `run`, so that --help and mistyped flags answer at once.
+"""
 
 import argparse
 import contextlib
@@ -61,40 +65,53 @@ _EXIT_CODES = """exit codes:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command that `argv` or `sys.argv` names, with secrets removed from its output. Return its exit code."""
     redaction.watch_environment()
     with (
         contextlib.redirect_stdout(cast(TextIO, redaction.CleanStream(sys.stdout))),
         contextlib.redirect_stderr(cast(TextIO, redaction.CleanStream(sys.stderr))),
     ):
-        return _run(sys.argv[1:] if argv is None else argv)
+        return _run_command(sys.argv[1:] if argv is None else argv)
 
 
-def _run(argv: Sequence[str]) -> int:
-    for word in argv:  # before argparse can repeat one in an error
-        if "://" in word:
-            redaction.learn_credentials(word)
-    arguments, others = (parser := _parser()).parse_known_args(argv)
-    redaction.learn_credentials(getattr(arguments, "address", None) or "")  # it need not have a scheme
-    if "passed_on" in arguments:
-        arguments.passed_on = [word for word in others if word != "--"]
-    elif others:
-        parser.error(f"unrecognized arguments: {' '.join(others)}")
+def _run_command(argv: Sequence[str]) -> int:
+    """Parse the arguments and run their command. Return its exit code, or print its error and return that error's."""
+    arguments = _parse_arguments(argv)
     interruption.install_handlers()
     try:
         return int(_COMMANDS[arguments.command].run(arguments))
     except KernelgateError as error:
         if isinstance(error, ClusterLost):
-            _leave_at_once(str(error), error.exit_code)
-        _complain(f"kernelgate: {error}")
+            _exit_immediately(str(error), error.exit_code)
+        _print_error(f"kernelgate: {error}")
         return error.exit_code
     except KeyboardInterrupt:
-        _leave_at_once("interrupted", 130)
+        _exit_immediately("interrupted", 130)
     except Exception:
-        _complain(traceback.format_exc().rstrip())
+        _print_error(traceback.format_exc().rstrip())
         return InfrastructureError.exit_code  # Python's own 1 would blame the kernel
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
+    """Parse the command line, and register any credentials in it so that no output shows them.
+
+    A command that has `pytest_arguments` gets all unknown words there. For any other command they are an error.
+    """
+    for word in argv:  # before argparse can repeat one in an error
+        if "://" in word:
+            redaction.learn_credentials(word)
+    parser = _build_parser()
+    arguments, unknown = parser.parse_known_args(argv)
+    redaction.learn_credentials(getattr(arguments, "address", None) or "")  # it need not have a scheme
+    if "pytest_arguments" in arguments:
+        arguments.pytest_arguments = [word for word in unknown if word != "--"]
+    elif unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    return arguments
+
+
+def _build_parser() -> argparse.ArgumentParser:
+    """Build the argument parser, with a subparser for each command."""
     parser = argparse.ArgumentParser(
         prog="kernelgate",
         description="Guards GPU kernels against wrong results and slowdowns.",
@@ -110,7 +127,8 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _complain(text: str) -> None:
+def _print_error(text: str) -> None:
+    """Print a message to standard error, after any pending output, in a form that GitHub takes for no command."""
     from ..report.github import as_plain_text
 
     with contextlib.suppress(OSError):  # whoever read it may be gone
@@ -118,8 +136,8 @@ def _complain(text: str) -> None:
     print(as_plain_text(text), file=sys.stderr, flush=True)
 
 
-def _leave_at_once(message: str, code: int) -> NoReturn:
-    """Exit without Python's shutdown, in which Ray would wait for its cluster and then exit with 1."""
+def _exit_immediately(message: str, code: int) -> NoReturn:
+    """Print a message and exit without Python's shutdown, in which Ray would wait for its cluster and exit with 1."""
     with contextlib.suppress(OSError):  # after SIGHUP there may be no terminal
-        _complain(f"kernelgate: {message}")
+        _print_error(f"kernelgate: {message}")
     os._exit(code)

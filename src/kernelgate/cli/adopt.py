@@ -2,10 +2,11 @@
 
 import argparse
 
-from .options import add_how_options, add_project_options, add_resume_option, add_target_option, options_of
+from .options import add_execution_options, add_project_options, add_resume_option, add_target_option, build_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of `kernelgate adopt` to its parser."""
     parser.usage = "kernelgate adopt [PYTEST_ARGUMENT ...] [--run PROGRAM] [OPTION ...]"
     parser.epilog = "Every other argument goes to pytest, such as a folder, a node id, -k or -m."
     parser.add_argument(
@@ -18,13 +19,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_project_options(parser)
     add_target_option(parser)
-    add_how_options(how := parser.add_argument_group("how to run it"))
+    how = parser.add_argument_group("how to run it")
+    add_execution_options(how)
     add_resume_option(how)
-    parser.set_defaults(passed_on=[])
+    parser.set_defaults(pytest_arguments=[])
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Add the project's tests to the manifest, run them, check the calls that they make, and return the exit code."""
     from ..adoption.driver.command import adopt
+    from ..run.command_options import AdoptOptions
 
-    pytest_arguments, programs = (vars(arguments).pop(name) for name in ("passed_on", "programs"))
-    return adopt(options_of(arguments, "correctness"), pytest_arguments, programs)
+    options = build_options(AdoptOptions, arguments)
+    return adopt(options, options.pytest_arguments, options.programs)

@@ -2,20 +2,26 @@
 
 import argparse
 
-from .options import add_run_options, number, options_of
+from .options import add_run_options, build_options, number_between
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--repeats", type=number(int, 1, 1000), default=5, metavar="N", help="gates (default: 5)")
+    """Add the arguments of `kernelgate calibrate` to its parser."""
+    parser.add_argument(
+        "--repeats", type=number_between(int, 1, 1000), default=5, metavar="N", help="gates (default: 5)"
+    )
     add_run_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Time the project against itself several times, report the false alarms, and return the exit code."""
     from ..adoption.driver.discovery import Discovery, add_adopted_cases
     from ..gate.calibration import calibrate
+    from ..run.command_options import CalibrateOptions
     from ..run.running import open_run
 
-    with open_run(options_of(arguments, "perf")) as run:
+    options = build_options(CalibrateOptions, arguments)
+    with open_run(options) as run:
         for testbed in run.testbeds():
             add_adopted_cases(run, Discovery(testbed))
             run.record(calibrate(testbed))

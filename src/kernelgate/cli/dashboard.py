@@ -3,10 +3,11 @@
 import argparse
 from pathlib import Path
 
-from .options import add_branch_option, add_store_option, state_folder, store_of
+from .options import add_branch_option, add_store_option, find_state_folder, find_store
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of `kernelgate dashboard` to its parser."""
     add_store_option(parser)
     add_branch_option(parser)
     parser.add_argument(
@@ -15,22 +16,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Write the HTML pages of the store's history into the --out folder, and print where they are."""
     from ..report import site
     from ..report.terminal import open_console, plain
     from ..run.outputs import require_own
     from ..store import files, history
 
-    store = store_of(arguments)
-    beside = state_folder() if files.is_remote(store) else store.parent
-    past, folder = history.load(store, Path.cwd(), arguments.branch), (arguments.out or beside / "dashboard").resolve()
+    store = find_store(arguments)
+    default_parent = find_state_folder() if files.is_remote(store) else store.parent
+    past = history.load(store, Path.cwd(), arguments.branch)
+    folder = (arguments.out or default_parent / "dashboard").resolve()
     require_own(folder, ["index.html"])
     for name, text in site.pages(past):
         files.write(folder / name, text.encode(), durable=False)
     console = open_console()
-    for line in (
-        *past.remarks,
-        f"{len(past.cases):,} cases in {len(past.moments):,} runs",
-        f"Site: {folder / 'index.html'}",
-    ):
+    counts = f"{len(past.cases):,} cases in {len(past.moments):,} runs"
+    for line in (*past.remarks, counts, f"Site: {folder / 'index.html'}"):
         console.print(plain(line), soft_wrap=True)
     return 0

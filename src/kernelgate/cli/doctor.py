@@ -7,10 +7,12 @@ from .options import add_cluster_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of `kernelgate doctor` to its parser."""
     add_cluster_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Print each node's GPUs, versions and problems. Return 3 if there is a problem, and else 0."""
     from ..errors import InfrastructureError
     from ..execution.ray.preflight import examine
     from ..execution.ray.start import connected

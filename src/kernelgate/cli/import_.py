@@ -6,16 +6,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..errors import UsageError
-from .options import add_store_option, store_of
+from .options import add_store_option, find_store
 
 if TYPE_CHECKING:
     from ..store.foreign.points import Point
     from ..store.foreign.spreadsheet import DateOrder
 
-_LARGEST_FILE = 256 << 20
+_MAX_FILE_BYTES = 256 << 20
+_ZIP_SIGNATURE = b"PK\x03\x04"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of `kernelgate import` to its parser."""
     parser.add_argument("files", nargs="+", type=Path, metavar="FILE")
     parser.add_argument("--dates", choices=["dmy", "mdy"], help="where a date such as 03/04/2025 could be either")
     group = parser.add_argument_group("what perf_report's CSV does not say")
@@ -26,41 +28,51 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Read other tools' benchmark files, add the figures that the store lacks, and print how many those were."""
     from ..records.run import Run
     from ..report.wording import counted
     from ..store import files, history, runs
     from ..store.foreign.points import as_runs, keys_of
 
-    store = store_of(arguments)
+    store = find_store(arguments)
     # Every file is read before anything is written, so a mistake in one leaves the store as it was.
-    read = [point for path in arguments.files for point in _read(path, arguments)]
-    points = [point for point in read if point]
-    earlier = history.readable(files.listing(store, "*-import-*.json"), Run, remarks=[])
-    known = {key for _, run in earlier for key in keys_of(run)}
+    entries = [entry for path in arguments.files for entry in _read_points(path, arguments)]
+    points = [point for point in entries if point]
+    earlier_imports = history.readable(files.listing(store, "*-import-*.json"), Run, remarks=[])
+    stored_keys = {key for _, earlier in earlier_imports for key in keys_of(earlier)}
+    new_points = [point for point in _drop_duplicates(points) if point.key not in stored_keys]
+    for imported in as_runs(new_points):
+        runs.add_to_history(store, imported)
+    print(f"Added {len(new_points):,} figures; {len(points) - len(new_points):,} were there already.")
+    empty_count = len(entries) - len(points)
+    if empty_count:
+        print(f"Passed over {counted(empty_count, 'point')} without a result.")
+    return 0
+
+
+def _drop_duplicates(points: "list[Point]") -> "list[Point]":
+    """Return the points without repeats. Raise UsageError if two give different figures for the same measurement."""
     unique: dict[tuple[str, ...], Point] = {}
     for point in points:
-        if unique.setdefault(point.key, point).value != point.value:
+        first = unique.setdefault(point.key, point)
+        if first.value != point.value:
             raise UsageError(
                 f"{point.id} has two different figures for {point.occasion.stamp}; if a spreadsheet dropped the "
                 "timestamps' seconds, save them in full"
             )
-    new = [point for key, point in unique.items() if key not in known]
-    for imported in as_runs(new):
-        runs.add_to_history(store, imported)
-    print(f"Added {len(new):,} figures; {len(points) - len(new):,} were there already.")
-    if empty := len(read) - len(points):
-        print(f"Passed over {counted(empty, 'point')} without a result.")
-    return 0
+    return list(unique.values())
 
 
-def _read(path: Path, arguments: argparse.Namespace) -> "list[Point | None]":
+def _read_points(path: Path, arguments: argparse.Namespace) -> "list[Point | None]":
+    """Detect a benchmark file's format and return its figures, with None for each entry that has no result."""
     from ..store.foreign import benchmark_json, liger_csv, perf_report_csv
     from ..store.foreign.spreadsheet import BadContent, decode
 
     try:
-        if path.stat().st_size > _LARGEST_FILE:
-            raise BadContent(f"is larger than the limit of {_LARGEST_FILE >> 20} MiB")
-        if (data := path.read_bytes()).startswith(b"PK\x03\x04"):
+        if path.stat().st_size > _MAX_FILE_BYTES:
+            raise BadContent(f"is larger than the limit of {_MAX_FILE_BYTES >> 20} MiB")
+        data = path.read_bytes()
+        if data.startswith(_ZIP_SIGNATURE):
             raise BadContent("is a workbook or an archive; save it as CSV")
         text = decode(data)
         points: list[Point | None]
@@ -69,7 +81,7 @@ def _read(path: Path, arguments: argparse.Namespace) -> "list[Point | None]":
         elif liger_csv.is_meant(text):
             points = list(liger_csv.read(text, arguments.dates))
         else:
-            given = perf_report_csv.Missing(arguments.gpu, _date(arguments.date, arguments.dates), arguments.unit)
+            given = perf_report_csv.Missing(arguments.gpu, _parse_date(arguments.date, arguments.dates), arguments.unit)
             points = list(perf_report_csv.read(text, path.stem, given))
         if not points:
             raise BadContent("has no results")
@@ -80,7 +92,8 @@ def _read(path: Path, arguments: argparse.Namespace) -> "list[Point | None]":
     return points
 
 
-def _date(text: str | None, order: "DateOrder | None") -> datetime.datetime | None:
+def _parse_date(text: str | None, order: "DateOrder | None") -> datetime.datetime | None:
+    """Parse the value of --date, or return None if it was not given. `order` says whether days or months come first."""
     from ..store.foreign.spreadsheet import BadContent, time_reader
 
     try:

@@ -14,29 +14,26 @@ _STARTER = Path(__file__).parents[1] / "starter"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Add nothing, since the command takes no arguments."""
+    """Add no arguments, since `kernelgate init` takes none."""
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..manifest import json_schema
+    """Create a GitHub workflow, a noxfile and a starter manifest in the working directory, where they are missing."""
     from ..manifest.project import manifest_of
 
-    def starter(name: str) -> str:
-        return (_STARTER / name).read_text(encoding="utf-8")
-
-    files = dict([_workflow(starter("workflow.yml"))])
+    workflow_path, workflow_text = _place_workflow(_read_template("workflow.yml"))
+    files = {workflow_path: workflow_text}
     noxfile = Path("noxfile.py")
     has_other_sessions = noxfile.exists() and b"kernelgate" not in noxfile.read_bytes()
-    files["noxfile_kernelgate.py" if has_other_sessions else "noxfile.py"] = starter("sessions.py")
+    noxfile_name = "noxfile_kernelgate.py" if has_other_sessions else "noxfile.py"
+    files[noxfile_name] = _read_template("sessions.py")
     if manifest := manifest_of(Path.cwd()):
         print(f"kept     {manifest.relative_to(Path.cwd())}")
     else:
-        module = "kernelgate_square" if Path("suites/square.py").exists() else "square"
-        files[f"suites/{module}.py"] = starter("square.py")
-        files["suites/manifest.toml"] = starter("manifest.toml").replace("suites.square:", f"suites.{module}:")
-        files["suites/manifest.schema.json"] = json_schema.render(list(kinds()))
+        files |= _render_starter_suite()
     for name, text in files.items():
-        print(f"{'created' if _create(Path(name), text) else 'kept':8} {name}")
+        action = "created" if _create_if_missing(Path(name), text) else "kept"
+        print(f"{action:8} {name}")
     if has_other_sessions:
         print("noxfile.py was there already, so use `nox -f noxfile_kernelgate.py`, or copy the sessions over.")
     print(
@@ -45,8 +42,28 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _workflow(text: str) -> tuple[str, str]:
-    """Give the workflow's path and text. GitHub reads workflows only at the top of a repository."""
+def _read_template(name: str) -> str:
+    """Return the text of one of the starter files that come with kernelgate."""
+    return (_STARTER / name).read_text(encoding="utf-8")
+
+
+def _render_starter_suite() -> dict[str, str]:
+    """Return the text of an example operator, its manifest and the manifest's schema, by their paths."""
+    from ..manifest import json_schema
+
+    module = "kernelgate_square" if Path("suites/square.py").exists() else "square"
+    return {
+        f"suites/{module}.py": _read_template("square.py"),
+        "suites/manifest.toml": _read_template("manifest.toml").replace("suites.square:", f"suites.{module}:"),
+        "suites/manifest.schema.json": json_schema.render(list(kinds())),
+    }
+
+
+def _place_workflow(text: str) -> tuple[str, str]:
+    """Return the path for the GitHub workflow, and its text adapted to a project in a subfolder of its repository.
+
+    GitHub reads workflows only at the top of a repository.
+    """
     from .. import git
 
     here = top = Path.cwd().resolve()
@@ -63,7 +80,8 @@ def _workflow(text: str) -> tuple[str, str]:
     return os.path.relpath(top / f".github/workflows/{name}.yml", here), text
 
 
-def _create(path: Path, text: str) -> bool:
+def _create_if_missing(path: Path, text: str) -> bool:
+    """Write a file unless something is at its path already, and return whether it was written."""
     if path.exists() or path.is_symlink():
         return False
     try:

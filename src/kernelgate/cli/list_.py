@@ -8,14 +8,17 @@ from .options import add_manifest_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of `kernelgate list` to its parser."""
     add_manifest_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Print the manifest's operators and all their cases, the nightly ones included."""
     from ..manifest import project
     from ..manifest.selection import Selection
     from ..report.cases import print_cases
 
-    loaded = project.load(*project.locate(Path.cwd(), arguments.manifest), kinds(), seed=arguments.seed)
+    root, manifest = project.locate(Path.cwd(), arguments.manifest)
+    loaded = project.load(root, manifest, kinds(), seed=arguments.seed)
     print_cases(Selection(["correctness", "perf"], arguments.ops, nightly=True).require(loaded.cases))
     return 0

@@ -3,10 +3,11 @@
 import argparse
 from pathlib import Path
 
-from .options import add_store_option, project_root
+from .options import add_store_option, find_project_root
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of `kernelgate merge` to its parser."""
     parser.add_argument(
         "shares", nargs="+", type=Path, metavar="DIR", help="each share's --out folder, or its run.json"
     )
@@ -15,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Join the shards' runs into one, write its reports, and return its exit code."""
     from ..run.merging import merge
 
-    return merge(arguments.shares, arguments.out, arguments.store, project_root())
+    return merge(arguments.shares, arguments.out, arguments.store, find_project_root())

@@ -3,15 +3,16 @@
 import argparse
 from pathlib import Path
 
-from .options import add_check_options, add_run_options, number, options_of
+from .options import add_check_options, add_run_options, build_options, number_between
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of `kernelgate mutate` to its parser."""
     group = parser.add_argument_group("mutating")
     group.add_argument("--base", default="", metavar="REF", help="only lines that differ from the merge base with REF")
     group.add_argument(
         "--min-score",
-        type=number(float, 0, 1),
+        type=number_between(float, 0, 1),
         default=0.0,
         metavar="F",
         help="exit with 1 if a smaller share is killed",
@@ -24,6 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Run the cases against mutants of the Triton kernels, report the survivors, and return the exit code."""
     from ..explore.mutate import mutate
+    from ..run.command_options import MutateOptions
 
-    return mutate(options_of(arguments, "correctness"))
+    return mutate(build_options(MutateOptions, arguments))

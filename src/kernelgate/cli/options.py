@@ -1,4 +1,4 @@
-"""The options that several commands share."""
+"""Adds the flags that several commands share to their parsers, and turns the parsed flags into options."""
 
 import argparse
 import math
@@ -6,20 +6,23 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..backends import kinds
-from ..records.case import BUILT_IN_CHECKS, Kind
+from ..records.case import BUILT_IN_CHECKS
 from ..records.measurement import SHARED_BYTES
 
 if TYPE_CHECKING:
     from ..run.options import Options
+
+_CommandOptions = TypeVar("_CommandOptions", bound="Options")
 
 _TARGETS = (*SHARED_BYTES, "none")
 _CHECKS = [name for name in BUILT_IN_CHECKS if name != "sanitizer"]
 
 
 def add_run_options(parser: argparse.ArgumentParser) -> None:
+    """Add the flags of a command that runs cases: which cases to run, and how and where to run them."""
     what = parser.add_argument_group("what to run")
     add_manifest_options(what)
     what.add_argument(
@@ -33,18 +36,31 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     add_settings_option(what)
 
     how = parser.add_argument_group("how to run it")
-    add_how_options(how)
+    add_execution_options(how)
     add_resume_option(how)
     how.add_argument("-x", "--exitfirst", action="store_true", dest="exit_first", help="stop at the first failure")
     how.add_argument("--pdb", action="store_true", help="open the debugger on a failure; implies --workers 0")
     how.add_argument("-s", action="store_true", dest="show_output", help="show what kernels print; implies --workers 0")
 
 
+def add_correctness_options(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that `correctness`, `explore` and `watch` share: which checks to run, and all the run options."""
+    group = parser.add_argument_group("checks")
+    add_check_options(group)
+    group.add_argument("--sanitize", action="store_true", help="run under compute-sanitizer, where it is installed")
+    group.add_argument("--dump", action="store_true", help="save each failure's tensors in the --out folder")
+    group.add_argument("--coverage", action="store_true", help="also show what the cases reach of the kernels")
+    add_target_option(parser)
+    add_run_options(parser)
+
+
 def add_resume_option(parser: argparse._ActionsContainer) -> None:
+    """Add --resume, which finishes an aborted run."""
     parser.add_argument("--resume", action="store_true", help="finish the run that broke off in the --out folder")
 
 
 def add_settings_option(parser: argparse._ActionsContainer) -> None:
+    """Add --set, which replaces or adds an axis of the manifest's grids."""
     parser.add_argument(
         "--set",
         action="append",
@@ -56,19 +72,23 @@ def add_settings_option(parser: argparse._ActionsContainer) -> None:
 
 
 def add_shard_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--shard", type=_shard, metavar="K/N", help="only the Kth of N shares; `merge` joins them")
+    """Add --shard, which runs one of several parts of the cases."""
+    parser.add_argument(
+        "--shard", type=_parse_shard, metavar="K/N", help="only the Kth of N shares; `merge` joins them"
+    )
 
 
-def add_how_options(how: argparse._ActionsContainer) -> None:
-    how.add_argument("--device", choices=["auto", *kinds()], default="auto", help="default: a GPU if there is one")
-    how.add_argument(
+def add_execution_options(parser: argparse._ActionsContainer) -> None:
+    """Add the flags that choose the device, the workers, the cluster, the time limits and the output folders."""
+    parser.add_argument("--device", choices=["auto", *kinds()], default="auto", help="default: a GPU if there is one")
+    parser.add_argument(
         "--workers",
-        type=number(int, 0, 4096),
+        type=number_between(int, 0, 4096),
         metavar="N",
         help="worker processes (default: about one a core); 0 runs in this process, without Ray",
     )
-    add_cluster_options(how)
-    how.add_argument(
+    add_cluster_options(parser)
+    parser.add_argument(
         "--gpu",
         dest="gpus",
         action="append",
@@ -76,25 +96,26 @@ def add_how_options(how: argparse._ActionsContainer) -> None:
         metavar="MODEL",
         help="such as H100, or all; repeatable (default: the commonest)",
     )
-    how.add_argument(
+    parser.add_argument(
         "--timeout",
-        type=number(float, 0.001, 1e6),
+        type=number_between(float, 0.001, 1e6),
         default=300,
         metavar="SECONDS",
         help="for one call, less its compiling (default: 300)",
     )
-    how.add_argument(
+    parser.add_argument(
         "--compile-timeout",
-        type=number(float, 0.001, 1e6),
+        type=number_between(float, 0.001, 1e6),
         default=1200,
         metavar="SECONDS",
         help="for one call's compiling (default: 1200)",
     )
-    add_store_option(how)
-    how.add_argument("--out", type=Path, metavar="DIR", help="for the reports (default: .kernelgate/COMMAND)")
+    add_store_option(parser)
+    parser.add_argument("--out", type=Path, metavar="DIR", help="for the reports (default: .kernelgate/COMMAND)")
 
 
 def add_manifest_options(parser: argparse._ActionsContainer) -> None:
+    """Add --op, --seed and --manifest."""
     parser.add_argument(
         "--op", action="append", default=[], dest="ops", metavar="NAME", help="only this operator; repeatable"
     )
@@ -102,44 +123,55 @@ def add_manifest_options(parser: argparse._ActionsContainer) -> None:
 
 
 def add_project_options(parser: argparse._ActionsContainer) -> None:
-    parser.add_argument("--seed", type=number(int, 0, 2**62), default=0, metavar="N", help="for inputs and ranges")
+    """Add --seed and --manifest, which are needed to load a project."""
+    parser.add_argument(
+        "--seed", type=number_between(int, 0, 2**62), default=0, metavar="N", help="for inputs and ranges"
+    )
     parser.add_argument("--manifest", type=Path, metavar="FILE", help="default: suites/manifest.toml, here or above")
 
 
 def add_check_options(parser: argparse._ActionsContainer) -> None:
-    some = parser.add_mutually_exclusive_group()
-    some.add_argument(
+    """Add --check and --quick, which choose among the checks."""
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument(
         "--check",
         action="append",
         dest="checks",
         metavar="NAME",
         help=f"only this one; repeatable: {', '.join(_CHECKS)}, or your own",
     )
-    some.add_argument(
+    choice.add_argument(
         "--quick", action="store_const", const=["accuracy"], dest="checks", help="only values and gradients"
     )
 
 
 def add_target_option(parser: argparse.ArgumentParser) -> None:
+    """Add --target, the GPU architecture for which kernels are compiled on a machine without a GPU."""
     parser.add_argument(
         "--target",
         metavar="|".join(_TARGETS),
         default=os.environ.get("KERNELGATE_TARGET") or "sm_90",
-        type=_target,
+        type=_parse_target,
         help="without a GPU, compile the kernels for this one (default: KERNELGATE_TARGET, else sm_90)",
     )
 
 
 def add_cluster_options(parser: argparse._ActionsContainer) -> None:
+    """Add --address and --wait, which say how to reach a Ray cluster."""
     parser.add_argument(
         "--address", metavar="ADDRESS", help="a Ray cluster (default: RAY_ADDRESS, else an embedded one)"
     )
     parser.add_argument(
-        "--wait", type=number(float, 0, 1e6), default=300, metavar="SECONDS", help="for its nodes (default: 300)"
+        "--wait",
+        type=number_between(float, 0, 1e6),
+        default=300,
+        metavar="SECONDS",
+        help="for its nodes (default: 300)",
     )
 
 
 def add_store_option(parser: argparse._ActionsContainer) -> None:
+    """Add --store, the folder or URL of the history of runs."""
     parser.add_argument(
         "--store",
         default=os.environ.get("KERNELGATE_STORE") or None,
@@ -149,40 +181,48 @@ def add_store_option(parser: argparse._ActionsContainer) -> None:
 
 
 def add_branch_option(parser: argparse.ArgumentParser) -> None:
+    """Add --branch, the git branch whose history is shown."""
     parser.add_argument("--branch", metavar="NAME", help="the branch to follow (default: the remote's own, or main)")
 
 
-def options_of(arguments: argparse.Namespace, *case_kinds: Kind) -> "Options":
-    """Freeze the arguments of a command that runs cases."""
-    from ..run.options import Options
+def build_options(
+    options_class: type[_CommandOptions], arguments: argparse.Namespace, **overrides: Any
+) -> _CommandOptions:
+    """Return a command's frozen options, with a field for each parsed argument. `overrides` sets further fields."""
+    fields: dict[str, Any] = {}
+    for name, value in vars(arguments).items():
+        fields[name] = tuple(value) if isinstance(value, list) else value
+    if fields.get("device") == "auto":
+        fields["device"] = None
+    if fields.get("target") == "none":
+        fields["target"] = None
+    return options_class(**(fields | overrides))
 
-    given: dict[str, Any] = {name: tuple(it) if isinstance(it, list) else it for name, it in vars(arguments).items()}
-    given |= {name: None for name, absent in (("device", "auto"), ("target", "none")) if given.get(name) == absent}
-    return Options(kinds=case_kinds, **given)
 
-
-def store_of(arguments: argparse.Namespace) -> Path:
-    """Find the store: by default the project's, or outside a project, this folder's."""
+def find_store(arguments: argparse.Namespace) -> Path:
+    """Return the store that --store names, or else the history in the current project's state folder."""
     from ..store.files import locate
 
-    return locate(arguments.store) if arguments.store else state_folder() / "history"
+    return locate(arguments.store) if arguments.store else find_state_folder() / "history"
 
 
-def state_folder() -> Path:
+def find_state_folder() -> Path:
+    """Return the folder that holds the current project's history and caches, usually its .kernelgate."""
     from ..run import outputs
 
-    return outputs.state_folder(project_root())
+    return outputs.state_folder(find_project_root())
 
 
-def project_root() -> Path:
-    """Find the project that this folder lies in, or else take the folder itself."""
+def find_project_root() -> Path:
+    """Return the nearest folder at or above the working directory that has a manifest, or else the directory itself."""
     from ..manifest.project import manifest_of
 
     here = Path.cwd()
     return next((folder for folder in (here, *here.parents) if manifest_of(folder)), here)
 
 
-def _shard(text: str) -> tuple[int, int]:
+def _parse_shard(text: str) -> tuple[int, int]:
+    """Parse the K/N of --shard into the shard's number and the number of shards."""
     found = re.fullmatch(r"\s*(\d{1,4})\s*/\s*(\d{1,4})\s*", text)
     if not found or not 1 <= int(found[1]) <= int(found[2]):
         raise argparse.ArgumentTypeError(
@@ -191,21 +231,25 @@ def _shard(text: str) -> tuple[int, int]:
     return int(found[1]), int(found[2])
 
 
-def _target(text: str) -> str:
+def _parse_target(text: str) -> str:
+    """Return the value of --target unchanged, or raise ArgumentTypeError if it is no known compile target."""
     if text not in _TARGETS:
         raise argparse.ArgumentTypeError(f"expected one of {', '.join(_TARGETS)}, got {text!r}")
     return text
 
 
-def number(kind: Callable[[str], float], least: float, most: float) -> Callable[[str], float]:
-    def parse(text: str) -> float:
+def number_between(convert: Callable[[str], float], least: float, most: float) -> Callable[[str], float]:
+    """Return an argparse type that converts a word with `int` or `float`, and accepts only `least` to `most`."""
+
+    def parse_number(text: str) -> float:
+        """Convert a word to a number. Raise ArgumentTypeError if it is none, or is out of range."""
         try:
-            value = kind(text)
+            value = convert(text)
         except ValueError:
             value = math.nan
         if not least <= value <= most:
-            noun = "a whole number" if kind is int else "a number"
+            noun = "a whole number" if convert is int else "a number"
             raise argparse.ArgumentTypeError(f"expected {noun} from {least:g} to {most:g}, got {text!r}")
         return value
 
-    return parse
+    return parse_number

@@ -6,10 +6,11 @@ from ..backends import kinds
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Add nothing, since the command takes no arguments."""
+    """Add no arguments, since `kernelgate schema` takes none."""
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Print the manifest's JSON Schema to standard output."""
     from ..manifest import json_schema
 
     print(json_schema.render(list(kinds())), end="")

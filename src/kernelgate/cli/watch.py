@@ -1,21 +1,26 @@
 """Check again whatever each saved change affects, on workers that are kept ready."""
 
 import argparse
-from dataclasses import replace
 
-from . import correctness
-from .options import options_of
+from .options import add_correctness_options, build_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of `kernelgate watch` to its parser."""
     parser.add_argument(
-        "--perf", action="store_true", dest="times", help="once the checks pass, time the edit against the last commit"
+        "--perf",
+        action="store_const",
+        dest="kinds",
+        const=("correctness", "perf"),
+        default=("correctness",),
+        help="once the checks pass, time the edit against the last commit",
     )
-    correctness.add_checking_arguments(parser)
+    add_correctness_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Check the cases, and again after each save, until the user interrupts."""
+    from ..run.command_options import WatchOptions
     from ..watch.command import watch
 
-    options = options_of(arguments, "correctness")
-    return watch(replace(options, kinds=("correctness", "perf"), base="HEAD") if options.times else options)
+    return watch(build_options(WatchOptions, arguments))

@@ -1,1 +1,1 @@
-"""Chooses what a manifest lacks: more cases, and faults to plant."""
+"""Finds what a manifest's cases miss: `explore` tries further cases, and `mutate` plants faults in the kernels."""

@@ -1,4 +1,4 @@
-"""Values for an input maker's arguments, the likeliest to find a fault first."""
+"""Proposes other values for an input maker's arguments, the likeliest to find a fault first."""
 
 import itertools
 import random
@@ -8,65 +8,112 @@ from typing import Any
 from ..records.case import Params, is_dtype_key
 from ..records.coverage import Reach
 
-_LARGEST_SIZE, _SMALLEST_TILE = 1 << 15, 8
-_HALVES = ("float16", "bfloat16")
+_LARGEST_SIZE = 1 << 15
+_SMALLEST_TILE = 8
+_HALF_DTYPES = ("float16", "bfloat16")
+# A negative number is no size. It is usually an axis, counted from the end.
+_AXIS_NUMBERS = range(-3, 3)
+# In a list of sizes, only so many of the last are varied.
+_MAX_VARIED_ELEMENTS = 4
 
 
-def changes(params: Params, reaches: Sequence[Reach], rng: random.Random) -> list[Params]:
-    """List changes of one argument each. The arguments take turns, so that a short budget still tries them all."""
-    tiles = sorted({it for reach in reaches for it in reach.tiles if _SMALLEST_TILE <= it < _LARGEST_SIZE})
-    numbers = sorted({it for reach in reaches for it in reach.numbers if 2 <= it < _LARGEST_SIZE} - set(tiles))
-    tested = [(name, value) for reach in reaches for name, values in reach.tested.items() for value in values]
-    sizes = _sizes(tiles, numbers, [it for it in params.values() if type(it) is int and it > 0], rng)
-    columns = []
+def propose_changes(params: Params, reaches: Sequence[Reach], rng: random.Random) -> list[Params]:
+    """Return changes to `params` of one argument each, with values drawn from the code that earlier calls reached.
+
+    The arguments take turns, so that a short budget still tries them all.
+    """
+    given_sizes = [value for value in params.values() if type(value) is int and value > 0]
+    sizes = _propose_sizes(reaches, given_sizes, rng)
+    # Each variable that the code compares with a constant, and that constant.
+    comparisons: list[tuple[str, int | float | str]] = []
+    for reach in reaches:
+        for variable, constants in reach.tested.items():
+            comparisons += [(variable, constant) for constant in constants]
+    strings = [constant for _, constant in comparisons if isinstance(constant, str)]
+
+    changes_by_argument = []
     for name, value in sorted(params.items()):
-        named = [it for other, it in tested if _is_alike(name, other)]
-        others = [it for _, it in tested if isinstance(it, str)]
-        columns.append([{name: it} for it in _values(name, value, named, others, sizes) if it != value])
-    return [change for row in itertools.zip_longest(*columns) for change in row if change]
+        related = [constant for variable, constant in comparisons if _may_hold_argument(variable, name)]
+        values = _propose_values(name, value, related, strings, sizes)
+        changes_by_argument.append([{name: other} for other in values if other != value])
+    changes = []
+    for turn in itertools.zip_longest(*changes_by_argument):
+        changes += [change for change in turn if change]
+    return changes
 
 
-def _sizes(tiles: list[int], numbers: list[int], given: list[int], rng: random.Random) -> list[int]:
-    """List sizes past one turn of a loop, at the edges of tiles, near the code's numbers, and equal to the others."""
-    numbers = rng.sample(numbers, len(numbers))
-    rounds = (
-        [*(2 * tile + 1 for tile in reversed(tiles)), 1],
-        [tile + step for step in (1, -1, 0) for tile in reversed(tiles)],
-        [0, 2, 3, *given],
-        [number + step for number in numbers for step in (0, 1)],
-        [2 * tile for tile in tiles] + [2 * size for size in given] + [size + 1 for size in given],
-    )
-    return list(dict.fromkeys(size for each in rounds for size in each if size <= _LARGEST_SIZE))
+def _propose_sizes(reaches: Sequence[Reach], given_sizes: list[int], rng: random.Random) -> list[int]:
+    """Return sizes to try: past one turn of a loop, at the edges of tiles, tiny, and near the numbers in the code."""
+    all_tiles = {tile for reach in reaches for tile in reach.tiles}
+    all_numbers = {number for reach in reaches for number in reach.numbers}
+    tiles = sorted(tile for tile in all_tiles if _SMALLEST_TILE <= tile < _LARGEST_SIZE)
+    numbers = sorted(number for number in all_numbers - set(tiles) if 2 <= number < _LARGEST_SIZE)
+
+    sizes = [2 * tile + 1 for tile in reversed(tiles)]
+    sizes.append(1)
+    for offset in (1, -1, 0):
+        sizes += [tile + offset for tile in reversed(tiles)]
+    sizes += [0, 2, 3, *given_sizes]
+    for number in rng.sample(numbers, len(numbers)):
+        sizes += [number, number + 1]
+    sizes += [2 * size for size in (*tiles, *given_sizes)]
+    sizes += [size + 1 for size in given_sizes]
+    return list(dict.fromkeys(size for size in sizes if size <= _LARGEST_SIZE))
 
 
-def _values(name: str, value: Any, named: list[Any], strings: list[str], sizes: list[int]) -> Iterator[Any]:
+def _propose_values(name: str, value: Any, related: list[Any], strings: list[str], sizes: list[int]) -> Iterator[Any]:
+    """Yield other values for the argument `name`, of the same type as its present `value`.
+
+    `related` has the constants with which the code compares variables of a similar name, and `strings` all the strings
+    with which it compares any variable.
+    """
     if is_dtype_key(name):
-        yield from _HALVES if value in (*_HALVES, "float32") else ()
+        if value in (*_HALF_DTYPES, "float32"):
+            yield from _HALF_DTYPES
     elif isinstance(value, bool):
         yield not value
     elif isinstance(value, str):
-        yield from dict.fromkeys(it for it in (*named, *strings) if isinstance(it, str))
+        yield from dict.fromkeys(constant for constant in (*related, *strings) if isinstance(constant, str))
     elif isinstance(value, float):
-        yield from dict.fromkeys(float(it) for it in named if not isinstance(it, str))
+        yield from dict.fromkeys(float(constant) for constant in related if not isinstance(constant, str))
     elif isinstance(value, int):
-        yield from dict.fromkeys([*(it for it in named if type(it) is int), *(sizes if value >= 0 else range(-3, 3))])
-    elif isinstance(value, list) and value and all(type(each) is int for each in value):
-        yield from ([0, *value], [*value, 0], [*value, 1], value[-1:], [*value[:1], 0, *value[1:]])
-        yield from ([*value[:at], size, *value[at + 1 :]] for size in sizes for at in reversed(range(len(value))[-4:]))
+        related_integers = [constant for constant in related if type(constant) is int]
+        usual_integers = sizes if value >= 0 else _AXIS_NUMBERS
+        yield from dict.fromkeys([*related_integers, *usual_integers])
+    elif isinstance(value, list) and value and all(type(element) is int for element in value):
+        yield from _propose_lists(value, sizes)
 
 
-def _is_alike(argument: str, variable: str) -> bool:
-    """Whether a variable in the code may hold an argument, as `HEAD_DIM` does `dim`."""
+def _propose_lists(value: list[int], sizes: list[int]) -> Iterator[list[int]]:
+    """Yield variants of a list of sizes: with a 0 or a 1 added, cut to its last element, or with one size replaced."""
+    yield [0, *value]
+    yield [*value, 0]
+    yield [*value, 1]
+    yield value[-1:]
+    yield [*value[:1], 0, *value[1:]]
+    indices = range(len(value))[-_MAX_VARIED_ELEMENTS:]
+    for size in sizes:
+        for index in reversed(indices):
+            yield [*value[:index], size, *value[index + 1 :]]
+
+
+def _may_hold_argument(variable: str, argument: str) -> bool:
+    """Return whether the names of a variable and an argument share a word, as `head_dim` and `dim` do."""
     return bool(set(argument.lower().split("_")) & set(variable.split("_")))
 
 
-def simpler(params: Params, start: Params) -> Iterator[Params]:
-    """Yield steps back towards the case that the search began with, and shorter lists."""
+def propose_simplifications(params: Params, start: Params) -> Iterator[Params]:
+    """Yield simpler versions of `params`: with one argument set back to its value in `start`, or a smaller list."""
     for name, value in params.items():
-        if value != start.get(name):
-            yield {key: it for key, it in params.items() if key != name} | (
-                {name: start[name]} if name in start else {}
-            )
-            for at in range(len(value)) if isinstance(value, list) and len(value) > 1 else ():
-                yield params | {name: [*value[:at], *value[at + 1 :]]}
-                yield from [params | {name: [*value[:at], value[at] // 2, *value[at + 1 :]]}] * (value[at] > 1)
+        if value == start.get(name):
+            continue
+        reverted = {key: other for key, other in params.items() if key != name}
+        if name in start:
+            reverted[name] = start[name]
+        yield reverted
+        if isinstance(value, list) and len(value) > 1:
+            for index, element in enumerate(value):
+                before, after = value[:index], value[index + 1 :]
+                yield params | {name: [*before, *after]}
+                if element > 1:
+                    yield params | {name: [*before, element // 2, *after]}

@@ -1,4 +1,4 @@
-"""`kernelgate mutate`, from start to end."""
+"""Implements `kernelgate mutate`: plants small faults in the Triton kernels, and reports those that no case catches."""
 
 import os
 import tempfile
@@ -15,91 +15,118 @@ from ..errors import UsageError
 from ..judging.run import gaps_of_mutants, mutation_score
 from ..manifest.equivalents import FILE_NAME, equivalent_mutants
 from ..manifest.project import Project
+from ..records.case import Case
 from ..records.coverage import MUTANTS_FORMAT, Mutant, Mutants, Mutation
 from ..records.plan import ChangedLine
 from ..records.result import Reason
 from ..run.changed_lines import changed_lines
 from ..run.checking import check
-from ..run.covering import is_callable_often
-from ..run.options import Options
-from ..run.running import open_run
+from ..run.command_options import MutateOptions
+from ..run.covering import is_cheap_to_call
+from ..run.running import OpenRun, open_run
+from ..run.testbed import Testbed
 from ..store import files
-from .hunt import Hunt
+from .mutation_testing import MutationTester
+
+MutationFilter = Callable[[Mutation], bool]
 
 
-def mutate(options: Options) -> int:
+def mutate(options: MutateOptions) -> int:
+    """Run the passing cases against each mutant of their kernels, write mutants.json, and return the exit code."""
     if options.resume or options.takes_several_models:
         raise UsageError("mutate takes neither --resume nor several GPU models")
+    filters: list[MutationFilter] = []
+    if options.survivors:
+        # Read first, as the run clears the folder that the file may be in.
+        filters.append(_load_survivor_filter(options.survivors))
     mutants: list[Mutant] = []
-    enough = defaultdict(list)
-    # Read first, as the run clears the folder that the file may be in.
-    filters = [_among_the_survivors(options.survivors)] if options.survivors else []
+    needed_cases = defaultdict(list)
     with open_run(options) as run:
         if options.base:
-            run.plan.lines = _lines_to_mutate(run.project, options)
-            filters.append(_is_on(run.plan.lines))
+            run.plan.lines = _find_lines_to_mutate(run.project, options)
+            filters.append(_build_line_filter(run.plan.lines))
         excuses = equivalent_mutants(run.project.manifest)
         for testbed in run.testbeds():
-            add_adopted_cases(run, Discovery(testbed))
-            cases = list(filter(is_callable_often, testbed.cases))
-            testbed.owed.intersection_update(case.id for case in cases)
-            run.record(check(testbed, cases))
-            hunt = Hunt(testbed, [case for case in cases if testbed.results[case.id].verdict == "passed"], excuses)
-            mutants = hunt.mutants(lambda mutation: all(keeps(mutation) for keeps in filters))
-            for case in hunt.enough_cases():
-                enough[case.operator.name].append(case.id)
-        files.write(run.outputs.folder / "mutants.json", files.encode(Mutants(MUTANTS_FORMAT, mutants, enough)))
-        run.notes.remarks.extend(_summary(mutants, enough, excuses))
+            tester = MutationTester(testbed, _find_passing_cases(run, testbed), excuses)
+            mutants = tester.test_mutants(lambda mutation: all(accepts(mutation) for accepts in filters))
+            for case in tester.minimize_killing_cases():
+                needed_cases[case.operator.name].append(case.id)
+        files.write(run.outputs.folder / "mutants.json", files.encode(Mutants(MUTANTS_FORMAT, mutants, needed_cases)))
+        run.notes.remarks.extend(_summarize_mutants(mutants, needed_cases, excuses))
         run.notes.gaps.extend(gaps_of_mutants(mutants, options.min_score, is_filtered=bool(filters)))
     return run.exit_code
 
 
-def _lines_to_mutate(project: Project, options: Options) -> list[ChangedLine]:
-    """List the lines of kernels that differ from the merge base. Each must be run, or no mutant of it is judged."""
-    top, commit = git.top_level(project.root), git.merge_base(project.root, options.base)
-    paths = [os.path.relpath(top / name, project.root) for name in git.changed_files(top, commit)]
+def _find_passing_cases(run: OpenRun, testbed: Testbed) -> list[Case]:
+    """Check the cheap cases on the unmutated kernels, record the results, and return the cases that pass."""
+    add_adopted_cases(run, Discovery(testbed))
+    cases = [case for case in testbed.cases if is_cheap_to_call(case)]
+    testbed.owed.intersection_update(case.id for case in cases)
+    run.record(check(testbed, cases))
+    return [case for case in cases if testbed.results[case.id].verdict == "passed"]
+
+
+def _find_lines_to_mutate(project: Project, options: MutateOptions) -> list[ChangedLine]:
+    """Return the kernels' lines that differ from the merge base. Each must be run, or no mutant of it is judged."""
+    repository = git.top_level(project.root)
+    commit = git.merge_base(project.root, options.base)
+    paths = [os.path.relpath(repository / name, project.root) for name in git.changed_files(repository, commit)]
     with tempfile.TemporaryDirectory(prefix="kernelgate-base-") as folder:
-        git.export(top, commit, Path(folder))
-        lines = changed_lines(Path(folder) / project.root.relative_to(top), project.root, paths, wrappers={})
+        git.export(repository, commit, Path(folder))
+        base_root = Path(folder) / project.root.relative_to(repository)
+        lines = changed_lines(base_root, project.root, paths, wrappers={})
     unguarded = project.files_matching(project.unguarded, paths)
-    kernel_lines = []
+    is_filtered = options.ops or not options.takes_whole_operators
+    lines_with_causes = []
     for line in lines:
         if line.path in unguarded:
             line = replace(line, cause=Reason.UNGUARDED)
-        elif options.ops or not options.takes_whole_operators or line.path.startswith(".."):
+        elif is_filtered or line.path.startswith(".."):
             line = replace(line, cause=Reason.FILTERED)
-        kernel_lines.append(line)
-    return kernel_lines
+        lines_with_causes.append(line)
+    return lines_with_causes
 
 
-def _is_on(lines: Sequence[ChangedLine]) -> Callable[[Mutation], bool]:
+def _build_line_filter(lines: Sequence[ChangedLine]) -> MutationFilter:
+    """Return a predicate that accepts the mutations which lie on one of these lines."""
     changed = {(line.path, number) for line in lines for number in range(line.first, line.last + 1)}
     return lambda mutation: (mutation.file, mutation.line) in changed
 
 
-def _among_the_survivors(path: Path) -> Callable[[Mutation], bool]:
+def _load_survivor_filter(path: Path) -> MutationFilter:
+    """Read an earlier mutants.json, and return a predicate that accepts the mutations which survived in it."""
     try:
         earlier = msgspec.json.decode(path.read_bytes(), type=Mutants)
     except (OSError, msgspec.DecodeError) as error:
         raise UsageError(f"--survivors: {path} cannot be read as a mutants.json: {error}") from None
-    labels = {(it.file, it.label) for it in earlier.mutants if it.outcome == "survived"}
-    return lambda it: (it.file, it.label) in labels
+    survivors = {(mutant.file, mutant.label) for mutant in earlier.mutants if mutant.outcome == "survived"}
+    return lambda mutation: (mutation.file, mutation.label) in survivors
 
 
-def _summary(mutants: Sequence[Mutant], enough: Mapping[str, list[str]], excuses: Mapping[str, str]) -> Iterator[str]:
+def _summarize_mutants(
+    mutants: Sequence[Mutant], needed_cases: Mapping[str, list[str]], excuses: Mapping[str, str]
+) -> Iterator[str]:
+    """Yield the report's notes: the score, wrong excuses, the cases that suffice for the kills, and each survivor."""
     if not mutants:
         yield "No line of a Triton kernel was mutated."
         return
-    counts = ", ".join(f"{count} {outcome}" for outcome, count in Counter(it.outcome for it in mutants).most_common())
+    outcomes = Counter(mutant.outcome for mutant in mutants)
+    counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common())
     score = mutation_score(mutants)
-    yield f"There is no score ({counts})." if score is None else f"{score:.1%} of the mutants were killed ({counts})."
-    if excused := [it for it in mutants if it.excuse]:
+    if score is None:
+        yield f"There is no score ({counts})."
+    else:
+        yield f"{score:.1%} of the mutants were killed ({counts})."
+    excused = [mutant for mutant in mutants if mutant.excuse]
+    if excused:
         yield f"{len(excused)} of the equivalent ones compile to other code, and are listed in {FILE_NAME}."
-    wrongly_listed = {it.label for it in mutants if it.outcome == "killed"} - {it.label for it in excused}
-    for label in sorted(wrongly_listed & excuses.keys()):
+    killed_labels = {mutant.label for mutant in mutants if mutant.outcome == "killed"}
+    killed_labels -= {mutant.label for mutant in excused}
+    for label in sorted(killed_labels & excuses.keys()):
         yield f"{FILE_NAME} lists a mutant that a case kills: {label}"
-    for op, cases in enough.items():
-        yield f"{op} needs only these cases for the same kills: {', '.join(cases)}"
-    for it in mutants:
-        if it.outcome == "survived":
-            yield f"Survived at {it.file}:{it.line}, {it.label}{' (no case reaches it)' * it.is_unreached}"
+    for op, case_ids in needed_cases.items():
+        yield f"{op} needs only these cases for the same kills: {', '.join(case_ids)}"
+    for mutant in mutants:
+        if mutant.outcome == "survived":
+            remark = " (no case reaches it)" if mutant.is_unreached else ""
+            yield f"Survived at {mutant.file}:{mutant.line}, {mutant.label}{remark}"

@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -16,48 +16,62 @@ from ..records.case import Case, Params, Range
 from ..records.coverage import Reach, Site
 from ..records.requests import Check, Cover
 from ..records.result import Gap, Reason, Result
-from ..run.options import repeat_command
-from ..run.shrinking import failed_checks, shrink
+from ..run.repeating import build_repeat_command
+from ..run.shrinking import find_failed_checks, shrink
 from ..run.testbed import Testbed
 from . import candidates
 
 # These find what depends on sizes and options. A case that reaches new code gets every check.
 _QUICK_CHECKS = ["accuracy", "side-effects", "memory", "autotune"]
-_MOST_FAILURES, _MOST_SIMPLIFICATIONS = 2, 40
-_LEAST_PATIENCE_SECONDS = 1.5
+_MAX_FAILURES = 2
+_MAX_SIMPLIFICATIONS = 40
+# The search gives up on filling a batch after so many draws for each place in it.
+_MAX_DRAWS_PER_CASE = 50
+_MIN_CALL_LIMIT_SECONDS = 1.5
 
 
 @dataclass(frozen=True)
-class Tried:
+class _Attempt:
+    """What came of trying one candidate case."""
+
     case: Case
     reach: Reach | None
-    # None: the input maker, the reference or the kernel refused it.
+    # None if the input maker, the reference or the kernel refused the case, or if it was too large or too slow.
     result: Result | None
     is_too_large: bool = False
 
 
-class Search:
-    def __init__(self, testbed: Testbed, cases: list[Case], reaches: Mapping[str, Reach]) -> None:
-        self._testbed, self._rng = testbed, random.Random(f"{testbed.seed} {cases[0].operator.name}")
-        self._starts = sorted((case for case in cases if case.id in reaches), key=size_of) or cases[:1]
-        self.reaches = [reaches[case.id] for case in cases if case.id in reaches]
-        self._reached: set[Site] = set().union(*(each.reached for each in self.reaches))
-        self._seen = {case.id for case in cases}
+class CaseSearch:
+    """A coverage-guided search for failing cases of one operator, starting from its cases in the manifest."""
+
+    def __init__(self, testbed: Testbed, cases: list[Case], reach_by_id: Mapping[str, Reach]) -> None:
+        self._testbed = testbed
+        self._rng = random.Random(f"{testbed.seed} {cases[0].operator.name}")
+        covered = [case for case in cases if case.id in reach_by_id]
+        # The manifest's cases from which the search may start, the smallest first.
+        self._seeds = sorted(covered, key=size_of) or cases[:1]
+        self._start = self._seeds[0]
+        self._legal_cases = list(self._seeds)
         self._queue: deque[Case] = deque()
-        self._legal = list(self._starts)
-        self._failures: set[tuple[str, ...]] = set()
-        # How long a call may take in the interpreter, and the least value of each argument that took longer.
-        self._patience = _LEAST_PATIENCE_SECONDS
-        self._too_large: dict[str, int] = {}
-        self.counts: Counter[str] = Counter()
-        # The cases that the manifest should have.
+        self._seen_ids = {case.id for case in cases}
+        # Of each failure that was reported: its failed checks, and the arguments in which it differs from the start.
+        self._failure_signatures: set[tuple[str, ...]] = set()
+        # How long a call may take in the interpreter, and the least value of each argument that was too large.
+        self._call_limit_seconds = _MIN_CALL_LIMIT_SECONDS
+        self._too_large_from: dict[str, int] = {}
+        # What the manifest's cases reached, and each further case that reached new code.
+        self.reaches = [reach_by_id[case.id] for case in covered]
+        self._reached_sites: set[Site] = set().union(*(reach.reached for reach in self.reaches))
+        self.checked_count = 0
+        self.refused_count = 0
+        # The cases that the manifest should have: the failures, and those that reach new code.
         self.worth_keeping: list[Case] = []
 
-    def results(self) -> Iterator[Result]:
-        """Yield the result of the case that it starts from, of those that reach new code, and of shrunk failures."""
-        testbed, start = self._testbed, self._starts[0]
-        testbed.owed.add(start.id)
-        [first] = testbed.pool.shared(lambda slot, it: self._check(slot, it, _QUICK_CHECKS), [start])
+    def run(self, budget: float) -> Iterator[Result]:
+        """Search for `budget` seconds. Yield the results of the starting case, of new coverage and of failures."""
+        testbed = self._testbed
+        testbed.owed.add(self._start.id)
+        [first] = testbed.pool.shared(lambda slot, case: self._check(slot, case, _QUICK_CHECKS), [self._start])
         yield first
         if first.verdict != "passed":
             return
@@ -65,128 +79,206 @@ class Search:
             what = f"{first.op} was not explored, as none of its cases could be followed through its code"
             testbed.notes.gaps.append(Gap(what, Reason.NOT_JUDGED))
             return
-        self._patience = max(_LEAST_PATIENCE_SECONDS, first.seconds)
-        self._queue.extend(self._around(start))
-        deadline, width = time.monotonic() + testbed.options.budget, sum(it.slots for it in testbed.pool.fleet.leases())
-        while time.monotonic() < deadline and len(self._failures) < _MOST_FAILURES:
-            if not (batch := self._next(1 if testbed.pool.in_process else 2 * width)):
+        self._call_limit_seconds = max(_MIN_CALL_LIMIT_SECONDS, first.seconds)
+        self._queue.extend(self._list_neighbours(self._start))
+        batch_size = 1 if testbed.pool.in_process else 2 * testbed.pool.slots
+        deadline = time.monotonic() + budget
+        while time.monotonic() < deadline and len(self._failure_signatures) < _MAX_FAILURES:
+            batch = self._take_batch(batch_size)
+            if not batch:
                 return
-            tried = {each.case.id: each for each in testbed.pool.shared(self._try, batch)}
+            attempts = {attempt.case.id: attempt for attempt in testbed.pool.shared(self._try_case, batch)}
             for case in batch:  # in their own order, so that a seed always leads the same way
-                yield from self._learn(tried[case.id])
+                yield from self._learn_from(attempts[case.id])
 
-    def _next(self, count: int) -> list[Case]:
-        """Take cases from the queue. When it is empty, change one more argument of a case that was legal."""
+    def _take_batch(self, size: int) -> list[Case]:
+        """Take up to `size` untried cases from the queue. If it is empty, refill it by varying a random legal case."""
         batch: list[Case] = []
-        for _ in range(50 * count):
-            if not self._queue and (around := self._around(self._rng.choice(self._legal))):
-                self._queue.append(self._rng.choice(around))
-            if self._queue and (case := self._queue.popleft()).id not in self._seen:
-                self._seen.add(case.id)
-                sizes = _sizes_in(case.params)
-                batch += [case] * all(sizes.get(name, 0) < least for name, least in self._too_large.items())
-            if len(batch) == count:
+        for _ in range(_MAX_DRAWS_PER_CASE * size):
+            if not self._queue:
+                neighbours = self._list_neighbours(self._rng.choice(self._legal_cases))
+                if not neighbours:
+                    continue
+                self._queue.append(self._rng.choice(neighbours))
+            case = self._queue.popleft()
+            if case.id in self._seen_ids:
+                continue
+            self._seen_ids.add(case.id)
+            if not self._is_known_too_large(case):
+                batch.append(case)
+            if len(batch) == size:
                 break
         return batch
 
-    def _around(self, case: Case) -> list[Case]:
-        params = self.reaches[0].defaults | case.params
-        return [_with(case, case.params | change) for change in candidates.changes(params, self.reaches, self._rng)]
+    def _is_known_too_large(self, case: Case) -> bool:
+        """Return whether one of a case's arguments is at least as large as a value that has proved too large."""
+        sizes = _extract_sizes(case.params)
+        return any(sizes.get(name, 0) >= limit for name, limit in self._too_large_from.items())
 
-    def _try(self, slot: WorkerSlot, case: Case) -> Tried:
-        covered = slot.run(Cover(case, self._testbed.seed, self._patience))
+    def _list_neighbours(self, case: Case) -> list[Case]:
+        """Return candidate cases that differ from `case` in one argument, the most promising first."""
+        params = self.reaches[0].defaults | case.params
+        changes = candidates.propose_changes(params, self.reaches, self._rng)
+        return [_with_params(case, case.params | change) for change in changes]
+
+    def _try_case(self, slot: WorkerSlot, case: Case) -> _Attempt:
+        """Call a candidate to see what code it reaches. Unless it is refused, check it: in full if that code is new."""
+        covered = slot.run(Cover(case, self._testbed.seed, self._call_limit_seconds))
         has_crashed = covered.poisoned and covered.result.verdict == "failed" and not covered.result.reason
         if not covered.answer and not has_crashed:
-            return Tried(case, None, None, covered.result.reason == Reason.TOO_LARGE)
-        is_new = covered.answer and not covered.answer.reached <= self._reached
-        result = self._check(slot, case, None if is_new else _QUICK_CHECKS)
-        is_judged = result.verdict in ("passed", "failed") and result.reason not in (
-            Reason.OUT_OF_MEMORY,
-            Reason.TIMED_OUT,
-        )
-        return Tried(case, covered.answer, result if is_judged else None)
+            return _Attempt(case, None, None, is_too_large=covered.result.reason == Reason.TOO_LARGE)
+        reaches_new_code = covered.answer and not covered.answer.reached <= self._reached_sites
+        result = self._check(slot, case, None if reaches_new_code else _QUICK_CHECKS)
+        if result.verdict not in ("passed", "failed") or result.reason in (Reason.OUT_OF_MEMORY, Reason.TIMED_OUT):
+            return _Attempt(case, covered.answer, None)
+        return _Attempt(case, covered.answer, result)
 
     def _check(self, slot: WorkerSlot, case: Case, checks: list[str] | None) -> Result:
+        """Run `checks` on a case, or those of --check if it was given, and return the result. None runs all checks.
+
+        A case that the search made up is skipped if the reference clamps one of its arguments.
+        """
         testbed = self._testbed
-        checks = list(testbed.options.checks) if testbed.options.checks else checks
+        if testbed.options.checks:
+            checks = list(testbed.options.checks)
         dump = str(testbed.out / "dumps") if testbed.options.dump else None
         result = slot.run(Check(case, testbed.seed, checks, dump)).result
-        if case.id not in {it.id for it in self._starts} and _is_clipped_by_the_reference(case, result):
+        is_made_up = all(case.id != seed.id for seed in self._seeds)
+        if is_made_up and self._is_clamped_by_reference(slot, case, result):
             return replace(result, verdict="skipped", findings=[])
         return allowing_for_known_failures(case, result, testbed.device, False)
 
-    def _learn(self, tried: Tried) -> Iterator[Result]:
-        self.counts["tried" if tried.result else "refused"] += 1
-        if tried.is_too_large:
-            usual = _sizes_in(self.reaches[0].defaults | self._starts[0].params)
-            grown = {name: it for name, it in _sizes_in(tried.case.params).items() if it > usual.get(name, 0)}
-            self._too_large |= grown if len(grown) == 1 else {}
-        if not tried.result:
-            return
-        if tried.result.verdict == "failed":
-            yield from self._report(tried.case, tried.result)
-            return
-        self._legal.append(tried.case)
-        if tried.reach and not tried.reach.reached <= self._reached:
-            self._reached |= tried.reach.reached
-            self.reaches.append(tried.reach)
-            self.worth_keeping.append(tried.case)
-            self._queue.extend(self._around(tried.case)[: len(self._queue) or None])
-            yield replace(tried.result, message="\n".join(filter(None, ["it reaches new code", tried.result.message])))
+    def _is_clamped_by_reference(self, slot: WorkerSlot, case: Case, result: Result) -> bool:
+        """Return whether a case's shapes differ only because it asks for more elements than the reference can give.
 
-    def _report(self, case: Case, failure: Result) -> Iterator[Result]:
-        testbed, start = self._testbed, self._starts[0]
-        kind = (
-            *sorted(failed_checks(failure)),
-            *(name for name, it in case.params.items() if it != start.params.get(name)),
-        )
-        if kind in self._failures or len(self._failures) >= _MOST_FAILURES:
+        A reference that slices, as `x[:k]` does, clamps `k` instead of refusing it. That is taken to be so if the
+        kernel gives as many elements as an argument asks for, the reference gives fewer, and the two agree on the
+        shape once that argument is lowered below the reference's size. The last part takes one more check. It tells
+        clamping from a kernel that takes its size from the wrong argument.
+        """
+        mismatches = [finding.shapes for finding in result.findings if finding.shapes]
+        for kernel_shape, reference_shape in mismatches:
+            if len(kernel_shape) != len(reference_shape):
+                continue
+            lowered = _lower_below_reference(case.params, kernel_shape, reference_shape)
+            if not lowered:
+                return False
+            probe = slot.run(Check(_with_params(case, case.params | lowered), self._testbed.seed, ["accuracy"])).result
+            return not any(finding.shapes for finding in probe.findings)
+        return False
+
+    def _learn_from(self, attempt: _Attempt) -> Iterator[Result]:
+        """Update the search with an attempt's outcome, and yield its result if it is a new failure or new coverage."""
+        case, result, reach = attempt.case, attempt.result, attempt.reach
+        if not result:
+            self.refused_count += 1
+            if attempt.is_too_large:
+                self._remember_too_large(case)
             return
-        self._failures.add(kind)
-        [(case, failure)] = testbed.pool.shared(lambda slot, it: self._shrunk(slot, *it), [(case, failure)])
-        if case.id not in {each.id for each in (*self.worth_keeping, *self._starts)}:
+        self.checked_count += 1
+        if result.verdict == "failed":
+            yield from self._report_failure(case, result)
+            return
+        self._legal_cases.append(case)
+        if reach and not reach.reached <= self._reached_sites:
+            self._reached_sites |= reach.reached
+            self.reaches.append(reach)
             self.worth_keeping.append(case)
-        yield replace(failure, repeat=repeat_command(testbed.options, testbed.pool, failure, case.params))
+            neighbours = self._list_neighbours(case)
+            if self._queue:  # one find may at most double it
+                neighbours = neighbours[: len(self._queue)]
+            self._queue.extend(neighbours)
+            message = "it reaches new code"
+            if result.message:
+                message += f"\n{result.message}"
+            yield replace(result, message=message)
 
-    def _shrunk(self, slot: WorkerSlot, case: Case, failure: Result) -> tuple[Case, Result]:
-        start, checks = self._starts[0], sorted(failed_checks(failure))
+    def _remember_too_large(self, case: Case) -> None:
+        """If just one argument of a too large case has grown since the start, stop trying such values for it."""
+        start_sizes = _extract_sizes(self.reaches[0].defaults | self._start.params)
+        grown = {name: size for name, size in _extract_sizes(case.params).items() if size > start_sizes.get(name, 0)}
+        if len(grown) == 1:
+            self._too_large_from |= grown
 
-        def check(smaller: Case) -> Result:
+    def _report_failure(self, case: Case, failure: Result) -> Iterator[Result]:
+        """Shrink a failure and yield its result, unless one like it, or enough others, have been reported."""
+        testbed = self._testbed
+        signature = (*sorted(find_failed_checks(failure)), *self._list_changed_arguments(case))
+        if signature in self._failure_signatures or len(self._failure_signatures) >= _MAX_FAILURES:
+            return
+        self._failure_signatures.add(signature)
+        [(smallest, result)] = testbed.pool.shared(lambda slot, _: self._shrink_failure(slot, case, failure), [case])
+        if all(smallest.id != known.id for known in (*self.worth_keeping, *self._seeds)):
+            self.worth_keeping.append(smallest)
+        yield replace(result, repeat=build_repeat_command(testbed.options, testbed.pool, result, smallest.params))
+
+    def _shrink_failure(self, slot: WorkerSlot, case: Case, failure: Result) -> tuple[Case, Result]:
+        """Return the simplest case that fails like `case`, and its result: undo needless changes, then lower sizes."""
+        checks = sorted(find_failed_checks(failure))
+        fails_by_raising = _has_exception(failure)
+
+        def check_smaller(smaller: Case) -> Result:
+            """Run the failed checks on a smaller case. An exception where the failure had none is only a refusal."""
             result = self._check(slot, smaller, checks)
-            is_a_refusal = any(each.kind == "exception" for each in result.findings) and not is_an_exception
-            return replace(result, findings=[]) if is_a_refusal else result
+            if _has_exception(result) and not fails_by_raising:
+                return replace(result, findings=[])
+            return result
 
-        is_an_exception = any(each.kind == "exception" for each in failure.findings)
-        steps = candidates.simpler(case.params, start.params)
-        for _ in range(_MOST_SIMPLIFICATIONS):
-            if (params := next(steps, None)) is None:
+        simplifications = candidates.propose_simplifications(case.params, self._start.params)
+        for _ in range(_MAX_SIMPLIFICATIONS):
+            params = next(simplifications, None)
+            if params is None:
                 break
-            if failed_checks(result := check(smaller := _with(case, params))):
-                case, failure, steps = smaller, result, candidates.simpler(params, start.params)
-        grown = [
-            name for name, it in case.params.items() if type(it) is int and it > 1 and it != start.params.get(name)
-        ]
-        case, failure = shrink(
-            replace(case, ranges={name: Range(1, case.params[name], 2) for name in grown}), failure, check
-        )
+            simpler = _with_params(case, params)
+            result = check_smaller(simpler)
+            if find_failed_checks(result):
+                case, failure = simpler, result
+                simplifications = candidates.propose_simplifications(params, self._start.params)
+
+        ranges = {}
+        for name in self._list_changed_arguments(case):
+            value = case.params[name]
+            if type(value) is int and value > 1:
+                ranges[name] = Range(1, value, 2)
+        case, failure = shrink(replace(case, ranges=ranges), failure, check_smaller)
         return replace(case, ranges={}), failure
 
+    def _list_changed_arguments(self, case: Case) -> list[str]:
+        """Return the names of the arguments in which a case differs from the one that the search started with."""
+        return [name for name, value in case.params.items() if value != self._start.params.get(name)]
 
-def _with(case: Case, params: Params) -> Case:
+
+def _with_params(case: Case, params: Params) -> Case:
+    """Return a copy of a case with other parameters, and with the id that belongs to them."""
     return replace(case, params=params, id=case_id(case.operator.name, params), ranges={})
 
 
-def _sizes_in(params: Params) -> dict[str, int]:
-    """Give each argument's whole number, or the largest of its list."""
-    lists = {name: value if isinstance(value, list) else [value] for name, value in params.items()}
-    return {name: max(values) for name, values in lists.items() if values and all(type(it) is int for it in values)}
+def _extract_sizes(params: Params) -> dict[str, int]:
+    """Return the value of each integer argument, and the largest element of each list of integers."""
+    sizes = {}
+    for name, value in params.items():
+        elements = value if isinstance(value, list) else [value]
+        if elements and all(type(element) is int for element in elements):
+            sizes[name] = max(elements)
+    return sizes
 
 
-def _is_clipped_by_the_reference(case: Case, result: Result) -> bool:
-    """Whether the kernel gives as many as an argument asks for, and the reference silently fewer, as a slice does."""
-    asked = {it for it in case.params.values() if type(it) is int}
-    for kernels, references in (it.shapes for it in result.findings if it.shapes):
-        if len(kernels) == len(references):
-            sizes = zip(kernels, references, strict=True)
-            return all(ours == theirs or (ours > theirs and ours in asked) for ours, theirs in sizes)
-    return False
+def _has_exception(result: Result) -> bool:
+    """Return whether one of a result's findings is an exception."""
+    return any(finding.kind == "exception" for finding in result.findings)
+
+
+def _lower_below_reference(params: Params, kernel_shape: list[int], reference_shape: list[int]) -> Params:
+    """Return, for each argument that equals a too large size of the kernel's, a value just below the reference's size.
+
+    Return nothing if on some axis the kernel's size is the smaller, or is the larger but equals no argument.
+    """
+    lowered: Params = {}
+    for kernel_size, reference_size in zip(kernel_shape, reference_shape, strict=True):
+        if kernel_size == reference_size:
+            continue
+        names = [name for name, value in params.items() if type(value) is int and value == kernel_size]
+        if kernel_size < reference_size or not names:
+            return {}
+        lowered |= dict.fromkeys(names, max(reference_size - 1, 0))
+    return lowered

@@ -1,1 +1,1 @@
-"""One run of a command: its options, cases, results and output files, and the stages that commands share."""
+"""Holds one run of a command (its options, cases, results and output files) and the stages that commands share."""

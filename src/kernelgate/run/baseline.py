@@ -1,4 +1,4 @@
-"""Measures perf cases against the stored baseline, or into it."""
+"""Implements the stages of `kernelgate perf`: comparing perf cases with the stored baseline, or measuring a new one."""
 
 import time
 from collections.abc import Iterator
@@ -15,86 +15,104 @@ from .costing import Costing
 from .testbed import Testbed
 from .timing import Timed
 
-# Before each further try of a case whose GPU was disturbed.
+# How long to rest before each try of a case. It is tried again as long as its GPU was disturbed.
 _RESTS_IN_SECONDS = (0, 0.2, 0.5, 1, 2)
 # A shorter call, timed in bursts with rests, cannot be what holds a card at its power cap.
-_HEAVY_US = 2000
+_HEAVY_CALL_US = 2000
 
 
 def compare_with_baseline(testbed: Testbed) -> Iterator[Result]:
-    stored, cases = testbed.baseline_files(testbed.project.root).load(), testbed.pending(testbed.cases)
-    if not stored:
-        hardware = testbed.environment.hardware
+    """Time each pending perf case, and yield its result against the stored baseline.
+
+    A case that got faster has its values verified first. A baseline entry without a case is reported as missing.
+    """
+    hardware = testbed.environment.hardware
+    baseline = testbed.baseline_files(testbed.project.root).load()
+    cases = testbed.pending(testbed.cases)
+    if not baseline:
         testbed.notes.remarks.append(f"There is no baseline for {hardware} yet; `kernelgate perf --accept` stores one.")
-    peers, broken = timing.time_peers(testbed, cases), timing.compile_ahead(testbed, cases)
+    peers = timing.time_peers(testbed, cases)
+    crashes = timing.compile_ahead(testbed, cases)
     costing = Costing(testbed.options.target)
 
     def time_once(slot: WorkerSlot, case: Case) -> Timed:
-        entry = stored.get(case.id)
+        """Measure a case with the autotune configs of its baseline entry, and compare it with that entry."""
+        entry = baseline.get(case.id)
         request = Measure(case, testbed.seed, tuned=entry.measurement.tuned if entry else {})
-        return timing.against_entry(entry, broken.get(case.id) or costing.measure(slot, request), case)
+        return timing.against_entry(entry, crashes.get(case.id) or costing.measure(slot, request), case)
 
-    def verified(slot: WorkerSlot, each: tuple[Case, Result]) -> Result:
-        return if_right(each[1], timing.verify(testbed, slot, each[0]), "it improved")
+    def verify_improvement(slot: WorkerSlot, improvement: tuple[Case, Result]) -> Result:
+        """Check the values of a case that got faster, and return its result, which fails if they are wrong."""
+        case, result = improvement
+        return if_right(result, timing.verify(testbed, slot, case), "it improved")
 
-    faster = []
+    improvements = []
     for case, result in timing.existing(testbed, timing.confirmed(testbed, cases, time_once)):
         if result.verdict == "improved":
-            faster.append((case, timing.with_peers(result, peers)))
+            improvements.append((case, timing.with_peers(result, peers)))
         else:
             yield timing.with_peers(result, peers)
-    yield from testbed.each("verifying", verified, faster, alone=True)
-    for case_id, entry in _left_the_manifest(testbed).items():
+    yield from testbed.each("verifying", verify_improvement, improvements, alone=True)
+    for case_id, entry in _find_obsolete_entries(testbed).items():
         message = "in the baseline, but no longer in the manifest; --accept drops it"
-        yield Result(
-            case_id, "perf", entry.op, {}, testbed.environment.hardware, "missing", message, reason=Reason.DROPPED
-        )
+        yield Result(case_id, "perf", entry.op, {}, hardware, "missing", message, reason=Reason.DROPPED)
 
 
 def measure_for_baseline(testbed: Testbed) -> Iterator[Result]:
-    """Measure each case, and refuse those that are wrong at their size or were timed on a disturbed GPU."""
-    stored, cases = testbed.baseline_files(testbed.project.root).load(), testbed.pending(testbed.cases)
-    peers, broken = timing.time_peers(testbed, cases), timing.compile_ahead(testbed, cases)
+    """Measure each pending perf case for a new baseline, and yield its result.
+
+    A case is refused if its values are wrong at its size, or if it was timed on a disturbed GPU.
+    """
+    baseline = testbed.baseline_files(testbed.project.root).load()
+    cases = testbed.pending(testbed.cases)
+    peers = timing.time_peers(testbed, cases)
+    crashes = timing.compile_ahead(testbed, cases)
     costing = Costing(testbed.options.target)
 
-    def verify(slot: WorkerSlot, case: Case) -> tuple[str, Result]:
+    def verify_point(slot: WorkerSlot, case: Case) -> tuple[str, Result]:
+        """Check a perf case's values, and return its id without the mode, and the result."""
         return timing.point_of(case), timing.verify(testbed, slot, case)
 
-    answers = dict(testbed.each("verifying", verify, timing.points(cases), testbed.hint, alone=True))
+    verifications = dict(testbed.each("verifying", verify_point, timing.points(cases), testbed.hint, alone=True))
     testbed.pool.stop()  # the checks must leave nothing in the processes that are timed
 
     def time_once(slot: WorkerSlot, case: Case) -> Timed:
+        """Measure a case, again after a rest while the GPU is disturbed, and judge whether it may be stored."""
         for rest in _RESTS_IN_SECONDS:
             time.sleep(rest)
-            reply = broken.get(case.id) or costing.measure(slot, Measure(case, testbed.seed))
+            reply = crashes.get(case.id) or costing.measure(slot, Measure(case, testbed.seed))
             if not reply.answer:
                 return Timed(reply.result)
-            if not (disturbed := disturbance(reply.answer.conditions)).why:
+            disturbed = disturbance(reply.answer.conditions)
+            if not disturbed.why:
                 break
-        timed = timing.against_entry(stored.get(case.id), reply, case)
-        result = judged(timed.result, timed.comparisons, timed.causes) if timed.comparisons else timed.result
-        why = disturbed.why
-        if disturbed.is_power_cap and result.measurement and result.measurement.time.typical >= _HEAVY_US:
-            why = ""
+        timed = timing.against_entry(baseline.get(case.id), reply, case)
+        result = timed.result
+        if timed.comparisons:
+            result = judged(result, timed.comparisons, timed.causes)
+        why_disturbed = disturbed.why
+        if disturbed.is_power_cap and result.measurement and result.measurement.time.typical >= _HEAVY_CALL_US:
+            why_disturbed = ""
             testbed.notes.remarks.append(
                 f"{case.id} reaches the power cap by itself even after a rest, and is stored so."
             )
-        return Timed(for_the_baseline(result, answers[timing.point_of(case)], why))
+        return Timed(for_the_baseline(result, verifications[timing.point_of(case)], why_disturbed))
 
     for _, result in timing.existing(testbed, timing.confirmed(testbed, cases, time_once)):
         yield timing.with_peers(result, peers)
 
 
 def store_baseline(testbed: Testbed, commit: str | None, date: str) -> None:
-    """Merge the testbed's sound measurements into its baseline, those from before a --resume included."""
-    entries = {
-        result.id: Entry(result.op, Source(commit, date, result.card, testbed.environment.versions), result.measurement)
-        for result in testbed.results.values()
-        if result.measurement and result.verdict not in BLOCKING | INCONCLUSIVE
-    }
+    """Merge the testbed's accepted measurements into its baseline files, including those from before a --resume."""
+    entries = {}
+    for result in testbed.results.values():
+        if result.measurement and result.verdict not in BLOCKING | INCONCLUSIVE:
+            source = Source(commit, date, result.card, testbed.environment.versions)
+            entries[result.id] = Entry(result.op, source, result.measurement)
     if not entries:
         return
-    root, options, dropped = testbed.project.root, testbed.options, _left_the_manifest(testbed)
+    root, options = testbed.project.root, testbed.options
+    dropped = _find_obsolete_entries(testbed)
     files = testbed.baseline_files(root)
     added = len(entries.keys() - files.load().keys())
     paths = files.merge(entries, dropped, is_whole=options.takes_whole_operators and not options.ops)
@@ -105,12 +123,19 @@ def store_baseline(testbed: Testbed, commit: str | None, date: str) -> None:
     testbed.notes.remarks.extend(f"Dropped {case_id}" for case_id in dropped)
 
 
-def _left_the_manifest(testbed: Testbed) -> Baseline:
+def _find_obsolete_entries(testbed: Testbed) -> Baseline:
+    """Return the selected operators' baseline entries whose case the manifest no longer has.
+
+    Return none if the run cannot tell, because it does not see all the cases of its operators.
+    """
     options = testbed.options
-    # A share does not know the adopted cases of the others.
+    # A shard does not know the adopted cases of the other shards.
     if not options.takes_whole_operators or (options.shard and testbed.project.adopts):
         return {}
     declared = {case.id for case in (*testbed.project.cases, *testbed.cases) if testbed.device in case.devices}
-    ops = options.ops
-    stored = testbed.baseline_files(testbed.project.root).load(own_only=True)
-    return {key: entry for key, entry in stored.items() if key not in declared and (not ops or entry.op in ops)}
+    obsolete = {}
+    for case_id, entry in testbed.baseline_files(testbed.project.root).load(own_only=True).items():
+        is_selected = not options.ops or entry.op in options.ops
+        if is_selected and case_id not in declared:
+            obsolete[case_id] = entry
+    return obsolete

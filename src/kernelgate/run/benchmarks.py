@@ -10,7 +10,7 @@ from ..records.result import Result
 
 
 class ReplayClock:
-    """The `timer` of a benchmark. It moves only when a sample is replayed."""
+    """A timer for pytest-benchmark that advances only when a recorded sample is replayed."""
 
     __name__ = "kernelgate"
 
@@ -18,6 +18,7 @@ class ReplayClock:
         self.now = 0.0
 
     def __call__(self) -> float:
+        """Return the seconds of all the samples that have been replayed so far."""
         return self.now
 
 
@@ -26,21 +27,28 @@ MARK = pytest.mark.benchmark(timer=CLOCK)
 
 
 def replay(benchmark: Any, result: Result) -> None:
-    """Feed a result to `benchmark`, the fixture of a test that carries `MARK`."""
+    """Give pytest-benchmark a result's samples, parameters and peers.
+
+    `benchmark` is the fixture of a test that carries `MARK`.
+    """
     assert result.measurement is not None
     benchmark.group = f"{result.op} {result.mode}"
     benchmark.params = {**result.params, "mode": result.mode}
-    peers = {name: msgspec.to_builtins(it.measurement.metrics) for name, it in result.peers.items() if it.measurement}
+    peers = {
+        name: msgspec.to_builtins(peer.measurement.metrics) for name, peer in result.peers.items() if peer.measurement
+    }
     benchmark.extra_info.update(hardware=result.hardware, peers=peers)
     replay_samples(benchmark, result.measurement)
 
 
 def replay_samples(benchmark: Any, measurement: Measurement) -> None:
+    """Make the `benchmark` fixture record each of a measurement's samples as one round, without running a kernel."""
     samples = iter(measurement.samples_us)
 
-    def elapse() -> None:
+    def advance_clock() -> None:
+        """Advance the clock by the next sample."""
         CLOCK.now += next(samples) / 1e6
 
     CLOCK.now = 0.0
     benchmark.extra_info.update(timed=measurement.main_metric, metrics=msgspec.to_builtins(measurement.metrics))
-    benchmark.pedantic(elapse, rounds=len(measurement.samples_us), iterations=1)
+    benchmark.pedantic(advance_clock, rounds=len(measurement.samples_us), iterations=1)

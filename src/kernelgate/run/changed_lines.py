@@ -1,6 +1,6 @@
-"""Finds the statements of functions that a change adds or edits.
+"""Finds the statements of kernels and their wrappers that a change adds or edits, each of which some case must run.
 
-Comments, docstrings, layout, renaming and moving change nothing, and statements that only raise owe nothing.
+Comments, docstrings, layout, renaming and moving count as no change. A statement that only raises need not be run.
 """
 
 import ast
@@ -15,23 +15,25 @@ from pathlib import Path
 from ..records.plan import ChangedLine
 from ..records.result import Reason
 
-_Def = ast.FunctionDef | ast.AsyncFunctionDef
-_BLOCKS = ("body", "orelse", "handlers", "finalbody", "cases")
+_FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef
+_BLOCK_FIELDS = ("body", "orelse", "handlers", "finalbody", "cases")
 _ASSERTIONS = ("static_assert", "device_assert")
-_LONGEST_TEXT = 120
+_MAX_TEXT_LENGTH = 120
 
 
 @dataclass(frozen=True)
-class _Function:
+class _ParsedFunction:
+    """A parsed function or method in one of the project's files."""
+
     path: str
-    # With those of the classes and functions around it.
+    # Qualified by the names of the classes and functions around it.
     name: str
-    node: _Def
+    node: _FunctionNode
     is_kernel: bool
 
     @cached_property
-    def shape(self) -> str:
-        """Its syntax, with a number in place of its own name and of each of its variables."""
+    def normalized_syntax(self) -> str:
+        """The function's dumped syntax without its name and docstring, and with numbers for its variables' names."""
         node = copy.deepcopy(self.node)
         node.name = ""
         if ast.get_docstring(node) is not None:
@@ -51,42 +53,55 @@ class _Function:
 def changed_lines(
     before: Path, after: Path, paths: Iterable[str], wrappers: Mapping[str, Collection[int]]
 ) -> list[ChangedLine]:
-    """Compare the kernels in these files of two copies of a project, and the `wrappers`, given by their first lines."""
-    python = sorted(path for path in paths if path.endswith(".py"))
-    old, new = (_functions(root, python) for root in (before, after))
-    earlier = _earlier_versions(old, new)
-    _rename_calls(old, {was.node.name: now.node.name for now, was in earlier.items() if was.name != now.name})
+    """Return the statements of kernels and wrappers that differ between two copies of a project, in the files `paths`.
+
+    `wrappers` gives, by file, the first line of each function that counts although it is no Triton kernel.
+    """
+    python_files = sorted(path for path in paths if path.endswith(".py"))
+    old_functions = _parse_functions(before, python_files)
+    new_functions = _parse_functions(after, python_files)
+    old_by_new = _match_functions(old_functions, new_functions)
+    renames = {old.node.name: new.node.name for new, old in old_by_new.items() if old.name != new.name}
+    _apply_renames(old_functions, renames)
 
     lines = []
-    for function in new:
+    for function in new_functions:
         first_line = min(node.lineno for node in (function.node, *function.node.decorator_list))
         if not function.is_kernel and first_line not in wrappers.get(function.path, ()):
             continue
-        previous = earlier.get(function)
-        if previous and previous.is_kernel != function.is_kernel:
-            previous = None
-        if previous and previous.shape == function.shape:
-            continue
-        statements = list(_changed_in(previous.node.body if previous else [], function.node.body))
-        if previous and _header(previous.node) != _header(function.node):
-            statements += _owing(function.node.body)[:1]
-        source = (after / function.path).read_bytes().splitlines()
-        lines += [_line_of(function, statement, source) for statement in statements]
+        statements = _diff_function(old_by_new.get(function), function)
+        if statements:
+            source = (after / function.path).read_bytes().splitlines()
+            lines += [_describe_statement(function, statement, source) for statement in statements]
     return sorted(set(lines), key=lambda line: (line.path, line.first, line.column))
 
 
 def kernel_lines(root: Path, paths: Iterable[str]) -> dict[tuple[str, str], list[ChangedLine]]:
-    """List all the statements of the kernels in these files, by each kernel's file and name."""
+    """Return all the statements of the Triton kernels in the files `paths`, by each kernel's file and name."""
     lines = {}
-    for function in _functions(root, (path for path in paths if path.endswith(".py"))):
+    for function in _parse_functions(root, (path for path in paths if path.endswith(".py"))):
         if function.is_kernel:
             source = (root / function.path).read_bytes().splitlines()
-            statements = _changed_in([], function.node.body)
-            lines[function.path, function.node.name] = [_line_of(function, each, source) for each in statements]
+            lines[function.path, function.node.name] = [
+                _describe_statement(function, statement, source) for statement in _diff_function(None, function)
+            ]
     return lines
 
 
-def _functions(root: Path, paths: Iterable[str]) -> list[_Function]:
+def _diff_function(old: _ParsedFunction | None, new: _ParsedFunction) -> list[ast.stmt]:
+    """Return the statements of `new` that differ from `old`. A changed signature or decorator counts as the first."""
+    if not old or old.is_kernel != new.is_kernel:
+        return list(_diff_block([], new.node.body))
+    if old.normalized_syntax == new.normalized_syntax:
+        return []
+    statements = list(_diff_block(old.node.body, new.node.body))
+    if _dump_header(old.node) != _dump_header(new.node):
+        statements += _keep_effective_statements(new.node.body)[:1]
+    return statements
+
+
+def _parse_functions(root: Path, paths: Iterable[str]) -> list[_ParsedFunction]:
+    """Parse the files `paths` under `root`, and return all their functions. A file that cannot be parsed has none."""
     functions = []
     for path in paths:
         try:
@@ -94,21 +109,24 @@ def _functions(root: Path, paths: Iterable[str]) -> list[_Function]:
                 module = ast.parse((root / path).read_bytes())
         except (OSError, SyntaxError, ValueError, RecursionError):  # whatever imports it will say so
             continue
-        kernels = _kernels_in(module)
-        functions += [_Function(path, name, node, node in kernels) for name, node in _definitions(module, "")]
+        kernels = _find_kernels(module)
+        functions += [
+            _ParsedFunction(path, name, node, node in kernels) for name, node in _find_definitions(module, "")
+        ]
     return functions
 
 
-def _definitions(node: ast.AST, prefix: str) -> Iterator[tuple[str, _Def]]:
+def _find_definitions(node: ast.AST, prefix: str) -> Iterator[tuple[str, _FunctionNode]]:
+    """Yield every function below a syntax node, nested ones included, with its dotted name after `prefix`."""
     for child in ast.iter_child_nodes(node):
-        name = f"{prefix}.{child.name}" if isinstance(child, _Def | ast.ClassDef) else prefix
-        if isinstance(child, _Def):
+        name = f"{prefix}.{child.name}" if isinstance(child, _FunctionNode | ast.ClassDef) else prefix
+        if isinstance(child, _FunctionNode):
             yield name, child
-        yield from _definitions(child, name)
+        yield from _find_definitions(child, name)
 
 
-def _kernels_in(module: ast.Module) -> set[_Def]:
-    """Find the functions to which a `jit` is applied, as a decorator or by a call, in a file that imports Triton."""
+def _find_kernels(module: ast.Module) -> set[_FunctionNode]:
+    """Return a module's Triton kernels: the functions to which it applies a `jit`, if it imports Triton at all."""
     nodes = list(ast.walk(module))
     imports = [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
     aliases = [alias for node in imports for alias in node.names]
@@ -118,25 +136,29 @@ def _kernels_in(module: ast.Module) -> set[_Def]:
     jit_aliases = {alias.asname for alias in aliases if alias.name == "jit"}
 
     def is_jit(expression: ast.expr) -> bool:
+        """Return whether an expression names or calls a `jit` that is not that of torch, JAX or Numba."""
         name = ast.unparse(expression).partition("(")[0]
         return name in jit_aliases or (name.endswith("jit") and not name.startswith(("torch.", "jax.", "numba.")))
 
     calls = [node for node in nodes if isinstance(node, ast.Call) and node.args and is_jit(node.func)]
     passed = {ast.unparse(call.args[0]) for call in calls}
-    functions = [node for node in nodes if isinstance(node, _Def)]
+    functions = [node for node in nodes if isinstance(node, _FunctionNode)]
     return {node for node in functions if node.name in passed or any(map(is_jit, node.decorator_list))}
 
 
-def _earlier_versions(old: list[_Function], new: list[_Function]) -> dict[_Function, _Function]:
-    """Pair each function with the one that had its place, or with one that is gone and had its shape or its name."""
-    pairs: dict[_Function, _Function] = {}
+def _match_functions(old: list[_ParsedFunction], new: list[_ParsedFunction]) -> dict[_ParsedFunction, _ParsedFunction]:
+    """Map each new function to its old version, if it has one.
+
+    That is the function with the same file and name, or else a vanished one with the same code, or the same name.
+    """
+    pairs: dict[_ParsedFunction, _ParsedFunction] = {}
     for key in (
         lambda function: (function.path, function.name),
-        lambda function: function.shape,
+        lambda function: function.normalized_syntax,
         lambda function: function.name,
     ):
         taken = set(pairs.values())
-        unpaired: dict[object, list[_Function]] = {}
+        unpaired: dict[object, list[_ParsedFunction]] = {}
         for function in old:
             if function not in taken:
                 unpaired.setdefault(key(function), []).append(function)
@@ -146,12 +168,12 @@ def _earlier_versions(old: list[_Function], new: list[_Function]) -> dict[_Funct
     return pairs
 
 
-def _rename_calls(functions: list[_Function], renamed: Mapping[str, str]) -> None:
-    """Give renamed functions their new names in the old code, so that their callers do not count as changed."""
+def _apply_renames(functions: list[_ParsedFunction], renamed: Mapping[str, str]) -> None:
+    """Rewrite the old code to use the new names of renamed functions, so that their callers count as unchanged."""
     if not renamed:
         return
     for function in functions:
-        vars(function).pop("shape", None)
+        vars(function).pop("normalized_syntax", None)  # the cached value is about to go out of date
         for node in ast.walk(function.node):
             if isinstance(node, ast.Name):
                 node.id = renamed.get(node.id, node.id)
@@ -159,9 +181,9 @@ def _rename_calls(functions: list[_Function], renamed: Mapping[str, str]) -> Non
                 node.attr = renamed.get(node.attr, node.attr)
 
 
-def _changed_in(old: list[ast.stmt], new: list[ast.stmt]) -> Iterator[ast.stmt]:
-    """Yield the statements of a block that differ, and for one that is gone, its neighbour."""
-    old, new = _owing(old), _owing(new)
+def _diff_block(old: list[ast.stmt], new: list[ast.stmt]) -> Iterator[ast.stmt]:
+    """Yield the statements of the block `new` that differ from the block `old`, and the neighbour of a deleted one."""
+    old, new = _keep_effective_statements(old), _keep_effective_statements(new)
     matcher = difflib.SequenceMatcher(None, list(map(ast.dump, old)), list(map(ast.dump, new)), autojunk=False)
     for edit, old_start, old_stop, start, stop in matcher.get_opcodes():
         if edit == "delete":
@@ -169,46 +191,61 @@ def _changed_in(old: list[ast.stmt], new: list[ast.stmt]) -> Iterator[ast.stmt]:
         elif edit != "equal":
             replaced = old[old_start:old_stop]
             for statement in new[start:stop]:
-                yield from _changed_within(statement, _take_counterpart(statement, replaced))
+                yield from _diff_statement(statement, _pop_counterpart(statement, replaced))
 
 
-def _take_counterpart(statement: ast.stmt, candidates: list[ast.stmt]) -> ast.stmt | None:
-    """Take out the old statement that a new one most likely is: one with its header, or else one of its kind."""
+def _pop_counterpart(statement: ast.stmt, candidates: list[ast.stmt]) -> ast.stmt | None:
+    """Remove from the old `candidates`, and return, the one that a new statement most likely replaces.
+
+    That is a statement with the same header, or else one of the same type.
+    """
     alike = [other for other in candidates if type(other) is type(statement)]
-    alike.sort(key=lambda other: _header(other) != _header(statement))
+    alike.sort(key=lambda other: _dump_header(other) != _dump_header(statement))
     if not alike:
         return None
     candidates.remove(alike[0])
     return alike[0]
 
 
-def _changed_within(statement: ast.stmt, earlier: ast.stmt | None) -> Iterator[ast.stmt]:
-    blocks, old_blocks = _blocks(statement), _blocks(earlier) if earlier else []
-    has_lost_a_block = len(list(filter(_owing, blocks))) < len(list(filter(_owing, old_blocks)))
-    is_changed = not earlier or _header(earlier) != _header(statement) or has_lost_a_block
+def _diff_statement(statement: ast.stmt, earlier: ast.stmt | None) -> Iterator[ast.stmt]:
+    """Yield a statement if its header differs from that of `earlier`, and then what differs in its nested blocks."""
+    blocks = _list_nested_blocks(statement)
+    old_blocks = _list_nested_blocks(earlier) if earlier else []
+    has_lost_a_block = _count_effective_blocks(blocks) < _count_effective_blocks(old_blocks)
+    is_changed = not earlier or _dump_header(earlier) != _dump_header(statement) or has_lost_a_block
     if is_changed and not isinstance(statement, ast.Try):
         yield statement
     for index, block in enumerate(blocks):
-        yield from _changed_in(old_blocks[index] if index < len(old_blocks) else [], block)
+        old_block = old_blocks[index] if index < len(old_blocks) else []
+        yield from _diff_block(old_block, block)
 
 
-def _blocks(statement: ast.stmt) -> list[list[ast.stmt]]:
+def _count_effective_blocks(blocks: list[list[ast.stmt]]) -> int:
+    """Count the blocks that hold a statement which a case must run."""
+    return sum(1 for block in blocks if _keep_effective_statements(block))
+
+
+def _list_nested_blocks(statement: ast.stmt) -> list[list[ast.stmt]]:
+    """Return the blocks of statements directly inside a compound statement, such as the two branches of an `if`."""
     clauses = [*getattr(statement, "handlers", []), *getattr(statement, "cases", [])]
     own = [getattr(statement, name) for name in ("body", "orelse", "finalbody") if hasattr(statement, name)]
     return own + [clause.body for clause in clauses]
 
 
-def _header(statement: ast.stmt) -> str:
-    """Give a statement's syntax without its blocks."""
+def _dump_header(statement: ast.stmt) -> str:
+    """Return a statement's dumped syntax without its nested blocks."""
     bare = copy.copy(statement)
-    for name in _BLOCKS:
+    for name in _BLOCK_FIELDS:
         if hasattr(bare, name):
             setattr(bare, name, [])
     return ast.dump(bare)
 
 
-def _owing(block: list[ast.stmt]) -> list[ast.stmt]:
-    """Keep the statements that do something other than raise. A function inside another is compared on its own."""
+def _keep_effective_statements(block: list[ast.stmt]) -> list[ast.stmt]:
+    """Return the statements of a block that a case must run: all but raises, assertions, declarations and no-ops.
+
+    A nested function is left out too, since it is compared on its own.
+    """
     kept = []
     for statement in block:
         match statement:
@@ -218,20 +255,27 @@ def _owing(block: list[ast.stmt]) -> list[ast.stmt]:
                 pass
             case ast.Expr(ast.Call(callee)) if ast.unparse(callee).endswith(_ASSERTIONS):
                 pass
-            case ast.If(body=body, orelse=orelse) if not _owing(body) and not _owing(orelse):
+            case ast.If(body=body, orelse=orelse) if not _keep_effective_statements(
+                body
+            ) and not _keep_effective_statements(orelse):
                 pass
             case _:
                 kept.append(statement)
     return kept
 
 
-def _line_of(function: _Function, statement: ast.stmt, source: list[bytes]) -> ChangedLine:
-    first, text = statement.lineno, source[statement.lineno - 1]
-    inner = [block[0].lineno for block in _blocks(statement) if block]
-    last = max(first, min(inner) - 1) if inner else statement.end_lineno or first
-    column = statement.col_offset if text[: statement.col_offset].strip() else 0
+def _describe_statement(function: _ParsedFunction, statement: ast.stmt, source: list[bytes]) -> ChangedLine:
+    """Return the `ChangedLine` record of a statement: its file, lines and text, without any nested blocks."""
+    first = statement.lineno
+    text = source[first - 1]
+    last = statement.end_lineno or first
+    block_starts = [block[0].lineno for block in _list_nested_blocks(statement) if block]
+    if block_starts:
+        last = max(first, min(block_starts) - 1)
+    shares_its_line = bool(text[: statement.col_offset].strip())
+    column = statement.col_offset if shares_its_line else 0
     cause = Reason.KERNEL_NOT_RUN if function.is_kernel else Reason.WRAPPER_NOT_RUN
     words = text.decode(errors="replace").strip()
-    if len(words) > _LONGEST_TEXT:
-        words = f"{words[:_LONGEST_TEXT]} …"
+    if len(words) > _MAX_TEXT_LENGTH:
+        words = f"{words[:_MAX_TEXT_LENGTH]} …"
     return ChangedLine(function.path, first, last, column, words, cause)

@@ -1,4 +1,4 @@
-"""Runs correctness cases, several processes to a device."""
+"""Runs the checks of correctness cases, with several workers on each device."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -14,42 +14,47 @@ from ..records.requests import Answer, Check, CompileAhead, TryCompiling
 from ..records.result import Reason, Result
 from ..records.tree import Tree
 from ..report.wording import describe_params
-from .options import repeat_command
+from .repeating import build_repeat_command
 from .shrinking import shrink
 from .testbed import Testbed
 
 # One fault tends to fail many sizes, and they would all shrink to the same one.
-_MOST_SHRUNK_AN_OPERATOR = 2
+_MAX_SHRUNK_PER_OPERATOR = 2
 
 
 def check(testbed: Testbed, cases: Sequence[Case]) -> Iterator[Result]:
-    """Check the cases that have no result yet, and shrink some of the failures."""
+    """Check the cases that have no result yet, and yield their results.
+
+    A few failures of each operator, at sizes drawn from ranges, are first shrunk to the smallest failing sizes.
+    """
+    shrink_failure = partial(_shrink_failure, testbed)
     to_shrink: list[tuple[Case, Result]] = []
-    shrunk: Counter[str] = Counter()
+    shrunk_by_op: Counter[str] = Counter()
     for case, result in checked(testbed, testbed.pending(cases), "checking"):
         # Each step towards a hang would take the whole time limit.
         can_shrink = case.ranges and result.verdict == "failed" and result.seconds < testbed.options.timeout
         if can_shrink and testbed.options.exit_first:
-            yield from testbed.each("shrinking", lambda slot, it: _shrunk(testbed, slot, *it), [(case, result)])
-        elif can_shrink and shrunk[result.op] < _MOST_SHRUNK_AN_OPERATOR:
-            shrunk[result.op] += 1
+            yield from testbed.each("shrinking", shrink_failure, [(case, result)])
+        elif can_shrink and shrunk_by_op[result.op] < _MAX_SHRUNK_PER_OPERATOR:
+            shrunk_by_op[result.op] += 1
             to_shrink.append((case, result))
         else:
             yield result
-    yield from testbed.each("shrinking", lambda slot, it: _shrunk(testbed, slot, *it), to_shrink)
+    yield from testbed.each("shrinking", shrink_failure, to_shrink)
 
 
 def checked(
     testbed: Testbed, cases: Sequence[Case], stage: str, tree: Tree | None = None
 ) -> Iterator[tuple[Case, Result]]:
-    """Check cases in the work tree or another."""
+    """Check all these cases in `tree`, by default the work tree, and yield each case with its result."""
 
-    def work(slot: WorkerSlot, case: Case) -> Result:
+    def check_case(slot: WorkerSlot, case: Case) -> Result:
+        """Run the checks that the options ask for on one case."""
         return check_one(testbed, slot, check_request(testbed, case, tree), tree)
 
-    ahead = _compiling_ahead(testbed, [case for case in cases if not _is_large(testbed, case)])
-    spare = [partial(WorkerSlot.run, request=request, tree=tree) for request in ahead]
-    return with_room(testbed, stage, work, cases, lambda result: result.reason == Reason.OUT_OF_MEMORY, spare)
+    requests = _plan_compile_ahead(testbed, [case for case in cases if not _needs_whole_gpu(testbed, case)])
+    spare = [partial(WorkerSlot.run, request=request, tree=tree) for request in requests]
+    return with_room(testbed, stage, check_case, cases, lambda result: result.reason == Reason.OUT_OF_MEMORY, spare)
 
 
 def with_room(
@@ -60,23 +65,27 @@ def with_room(
     ran_out_of_memory: Callable[[Answer], bool],
     spare: Sequence[Callable[[WorkerSlot], object]] = (),
 ) -> Iterator[tuple[Case, Answer]]:
-    """Work through cases side by side. A large one, or one that ran out of memory, gets a device to itself."""
+    """Call `work` for each case on shared devices, and yield each case with its answer.
 
-    def paired(slot: WorkerSlot, case: Case) -> tuple[Case, Answer]:
+    A case that declares a need for memory, or that ran out of memory, runs afterwards with a device to itself.
+    """
+
+    def run_case(slot: WorkerSlot, case: Case) -> tuple[Case, Answer]:
+        """Call `work` for a case, and return the case with the answer."""
         return case, work(slot, case)
 
-    alone = [case for case in cases if _is_large(testbed, case)]
-    shared = [case for case in cases if not _is_large(testbed, case)]
-    for case, answer in testbed.each(stage, paired, shared, testbed.hint, spare=spare):
+    alone = [case for case in cases if _needs_whole_gpu(testbed, case)]
+    shared = [case for case in cases if not _needs_whole_gpu(testbed, case)]
+    for case, answer in testbed.each(stage, run_case, shared, testbed.hint, spare=spare):
         if ran_out_of_memory(answer):
             alone.append(case)
         else:
             yield case, answer
-    yield from testbed.each(f"{stage} alone", paired, alone, testbed.hint, alone=True)
+    yield from testbed.each(f"{stage} alone", run_case, alone, testbed.hint, alone=True)
 
 
 def check_request(testbed: Testbed, case: Case, tree: Tree | None = None) -> Check:
-    """Ask for the checks that the command was asked for."""
+    """Build the request that has a worker run, on `case`, the checks that the options ask for."""
     options = testbed.options
     return Check(
         case,
@@ -89,7 +98,10 @@ def check_request(testbed: Testbed, case: Case, tree: Tree | None = None) -> Che
 
 
 def check_one(testbed: Testbed, slot: WorkerSlot, request: Check, tree: Tree | None = None) -> Result:
-    """Check a case, compile what the interpreter ran of it, and allow for its known failures."""
+    """Send one check request, and return its result with the manifest's known failures allowed for.
+
+    Kernels that ran in the interpreter are also compiled for --target, so that one which cannot compile fails too.
+    """
     reply = slot.run(request, tree)
     result = reply.result
     if reply.answer and testbed.options.target:
@@ -98,34 +110,44 @@ def check_one(testbed: Testbed, slot: WorkerSlot, request: Check, tree: Tree | N
     return allowing_for_known_failures(request.case, result, testbed.device, request.checks is None)
 
 
-def _is_large(testbed: Testbed, case: Case) -> bool:
+def _needs_whole_gpu(testbed: Testbed, case: Case) -> bool:
+    """Return whether a case runs on a GPU and declares how much memory it needs, so that it must not share the GPU."""
     return testbed.pool.kind.needs_gpu and any(needs.memory_gb for needs in case.requires)
 
 
-def _compiling_ahead(testbed: Testbed, cases: Sequence[Case]) -> list[CompileAhead]:
-    """Give idle workers the checks that provoke compilations, which a case's own worker would come to one by one."""
-    pool, wanted = testbed.pool, testbed.options.checks
+def _plan_compile_ahead(testbed: Testbed, cases: Sequence[Case]) -> list[CompileAhead]:
+    """Return a request for each otherwise idle worker to compile the kernel variants that a check will need.
+
+    A case's own worker would compile those variants one after another.
+    """
+    pool, wanted_checks = testbed.pool, testbed.options.checks
     if not cases or not pool.kind.needs_gpu or pool.in_process or pool.sanitize:
         return []
     # One worker uses all its node's cores for the configs. Other nodes can help only through the store.
     other_nodes = len({lease.node for lease in pool.fleet.leases()}) - 1 if pool.store else 0
-    checks = [name for name in ["autotune"] * other_nodes + ["layout", "dtypes"] if wanted is None or name in wanted]
-    requests = [
-        CompileAhead(case, testbed.seed, name)
-        for name in checks
-        for case in cases
-        if all(waiver.check != name for waiver in case.waive)
-    ]
-    return requests[: max(pool.slots - len(cases), 0)]
+    requests = []
+    for name in ["autotune"] * other_nodes + ["layout", "dtypes"]:
+        if wanted_checks is not None and name not in wanted_checks:
+            continue
+        for case in cases:
+            if all(waiver.check != name for waiver in case.waive):
+                requests.append(CompileAhead(case, testbed.seed, name))
+    idle_slots = max(pool.slots - len(cases), 0)
+    return requests[:idle_slots]
 
 
-def _shrunk(testbed: Testbed, slot: WorkerSlot, case: Case, result: Result) -> Result:
-    def check_smaller(smaller: Case) -> Result:
+def _shrink_failure(testbed: Testbed, slot: WorkerSlot, failure: tuple[Case, Result]) -> Result:
+    """Return a failed result with the smallest sizes that still fail added to its message and repeat command."""
+    case, result = failure
+
+    def check_without_dump(smaller: Case) -> Result:
+        """Check a smaller version of the case, without saving its tensors."""
         return check_one(testbed, slot, replace(check_request(testbed, smaller), dump=None))
 
-    small, failure = shrink(case, result, check_smaller)
-    if small.id == case.id:
+    smallest, smallest_result = shrink(case, result, check_without_dump)
+    if smallest.id == case.id:
         return result
-    sizes = {name: small.params[name] for name in case.ranges}
-    message = f"{result.message}\nshrunk to {describe_params(sizes)}: {failure.message}"
-    return replace(result, message=message, repeat=repeat_command(testbed.options, testbed.pool, failure, sizes))
+    sizes = {name: smallest.params[name] for name in case.ranges}
+    message = f"{result.message}\nshrunk to {describe_params(sizes)}: {smallest_result.message}"
+    repeat = build_repeat_command(testbed.options, testbed.pool, smallest_result, sizes)
+    return replace(result, message=message, repeat=repeat)

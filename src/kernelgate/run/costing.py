@@ -1,4 +1,4 @@
-"""Without a GPU, adds to each measurement what its kernels cost once compiled for the target."""
+"""Without a GPU, compiles a measured case's kernels for the target, and adds their static costs to the measurement."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,6 +11,7 @@ from ..records.metrics import MetricName
 from ..records.requests import Compile, Measure, Reply, Timing
 from ..records.tree import Tree
 
+# What one compiled kernel adds to each metric.
 _COSTS: dict[MetricName, Callable[[GpuKernel], int]] = {
     "spills": lambda kernel: kernel.spills or 0,
     "slow_dots": lambda kernel: kernel.tensor_cores is False,
@@ -22,42 +23,53 @@ _COSTS: dict[MetricName, Callable[[GpuKernel], int]] = {
 
 @dataclass(frozen=True)
 class Costing:
+    """Measures cases, and adds what their interpreted kernels would cost once compiled, such as register spills."""
+
     target: Target | None
-    # So that further turns and rounds compile nothing.
+    # By the tree and the recorded launches, so that further turns and rounds compile nothing.
     _compiled: dict[tuple[Tree | None, tuple[bytes, ...]], Reply[list[GpuKernel]]] = field(default_factory=dict)
 
     def measure(self, slot: WorkerSlot, request: Measure, tree: Tree | None = None) -> Reply[Timing]:
-        """Measure a case, and compile the launches that the interpreter recorded."""
+        """Measure a case. If the interpreter ran its kernels, compile them for the target and add their costs."""
         reply = slot.run(request, tree)
         if not (self.target and reply.answer and reply.answer.launches and reply.result.measurement):
             return reply
-        if (key := (tree, tuple(reply.answer.launches))) not in self._compiled:
-            self._compiled[key] = slot.run(Compile(request.case, request.seed, list(key[1]), self.target), tree)
-        cost = self._compiled[key]
-        if cost.answer is None:
-            message = f"when compiled for {self.target}, {cost.result.message}"
-            return replace(reply, result=replace(cost.result, message=message), answer=None)
-        measurement = _with_costs(reply.result.measurement, cost.answer, self.target)
+        launches = reply.answer.launches
+        key = (tree, tuple(launches))
+        if key not in self._compiled:
+            self._compiled[key] = slot.run(Compile(request.case, request.seed, list(launches), self.target), tree)
+        compiled = self._compiled[key]
+        if compiled.answer is None:
+            message = f"when compiled for {self.target}, {compiled.result.message}"
+            return replace(reply, result=replace(compiled.result, message=message), answer=None)
+        measurement = _add_costs(reply.result.measurement, compiled.answer, self.target)
         return replace(reply, result=replace(reply.result, measurement=measurement))
 
 
-def _with_costs(measurement: Measurement, compiled: list[GpuKernel], target: Target) -> Measurement:
+def _add_costs(measurement: Measurement, compiled: list[GpuKernel], target: Target) -> Measurement:
+    """Return the measurement with the properties of the `compiled` kernels, and with their summed costs as metrics."""
     if not compiled:
         return measurement
-    # Of one kernel's specialisations, the worst speaks for it.
-    by_name = {it.name: it for it in sorted(compiled, key=_badness)}
-    kernels = [
-        replace(
-            by_name[it.name], launches=it.launches, grid=it.grid, constants=it.constants, code=it.code, tiles=it.tiles
-        )
-        if it.name in by_name
-        else it
-        for it in measurement.kernels
-    ]
+    # Of one kernel's specialisations, the costliest stands for it.
+    costliest = {kernel.name: kernel for kernel in sorted(compiled, key=_list_costs)}
+    kernels = []
+    for kernel in measurement.kernels:
+        if kernel.name in costliest:
+            kernel = replace(
+                costliest[kernel.name],
+                launches=kernel.launches,
+                grid=kernel.grid,
+                constants=kernel.constants,
+                code=kernel.code,
+                tiles=kernel.tiles,
+            )
+        kernels.append(kernel)
     metrics = measurement.metrics.copy()
-    metrics |= {name: Summary.exactly(sum(map(cost, by_name.values()))) for name, cost in _COSTS.items()}
+    for name, cost in _COSTS.items():
+        metrics[name] = Summary.exactly(sum(map(cost, costliest.values())))
     return replace(measurement, metrics=metrics, kernels=kernels, target=target)
 
 
-def _badness(kernel: GpuKernel) -> list[int]:
+def _list_costs(kernel: GpuKernel) -> list[int]:
+    """Return a compiled kernel's value for each cost metric, spills first, as a key for sorting."""
     return [cost(kernel) for cost in _COSTS.values()]

@@ -1,4 +1,4 @@
-"""Gathers what cases reach of their kernels and wrappers."""
+"""Measures which lines and branches of their kernels and wrappers the cases reach."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -13,34 +13,38 @@ _ON_A_GPU = (
 )
 
 
-def is_callable_often(case: Case) -> bool:
-    """Whether a case is an operator's, and does not need most of a device."""
+def is_cheap_to_call(case: Case) -> bool:
+    """Return whether a case can be called many times: it is no file of tests, and declares no need for memory."""
     return not case.test_file and not any(needs.memory_gb for needs in case.requires)
 
 
-def cover(testbed: Testbed, cases: Sequence[Case]) -> dict[str, Reach]:
-    """Call each case once, and give what it reached by its id. A case that cannot be called is left out."""
-    cases = [case for case in cases if is_callable_often(case) and case.id not in testbed.left_to_others]
+def measure_coverage(testbed: Testbed, cases: Sequence[Case]) -> dict[str, Reach]:
+    """Call each case once, and return the code that it reached, by its id. A case that cannot be called is left out."""
+    cases = [case for case in cases if is_cheap_to_call(case) and case.id not in testbed.left_to_others]
     replies = testbed.each("covering", lambda slot, case: slot.run(Cover(case, testbed.seed)), cases, testbed.hint)
     return {reply.result.id: reply.answer for reply in replies if reply.answer}
 
 
-def note_coverage(testbed: Testbed, reaches: Iterable[Reach]) -> None:
-    """Put the lines of all the functions that these calls touched into the run, each with what it had reached."""
-    reaches = list(reaches)
-    reached = set().union(*(each.reached for each in reaches))
-    by_line = defaultdict(list)
-    for site in sorted(set().union(*(each.sites for each in reaches))):
-        by_line[site[0], site[1], site in reached].append(site[2])
-    texts = {
-        (file, number): text
-        for each in reaches
-        for file, lines in each.sources.items()
-        for number, text in lines.items()
-    }
-    testbed.notes.coverage.clear()
-    for (file, number), text in sorted(texts.items()):
-        line = Line(number, text, by_line[file, number, True], by_line[file, number, False])
-        testbed.notes.coverage.setdefault(file, []).append(line)
+def report_coverage(testbed: Testbed, reaches: Iterable[Reach]) -> None:
+    """Set the run's coverage report: each line of the functions that the calls entered, with what was reached there."""
+    all_sites, reached_sites, source_lines = set(), set(), {}
+    for reach in reaches:
+        all_sites.update(reach.sites)
+        reached_sites.update(reach.reached)
+        for file, lines in reach.sources.items():
+            source_lines.update({(file, number): text for number, text in lines.items()})
+
+    reached, missed = defaultdict(list), defaultdict(list)
+    for site in sorted(all_sites):
+        file, number, what = site
+        if site in reached_sites:
+            reached[file, number].append(what)
+        else:
+            missed[file, number].append(what)
+
+    coverage = testbed.notes.coverage
+    coverage.clear()
+    for (file, number), text in sorted(source_lines.items()):
+        coverage.setdefault(file, []).append(Line(number, text, reached[file, number], missed[file, number]))
     if testbed.pool.kind.needs_gpu:
         testbed.notes.remarks.append(_ON_A_GPU)

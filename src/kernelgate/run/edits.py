@@ -1,4 +1,4 @@
-"""Compares two versions of a Python file: is its syntax tree the same, do only functions differ, or does more?"""
+"""Compares two versions of a Python file, to tell whether only comments, only function bodies, or more has changed."""
 
 import ast
 import hashlib
@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-_Function = ast.FunctionDef | ast.AsyncFunctionDef
+_FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 @dataclass(frozen=True)
@@ -20,20 +20,23 @@ class Edit:
 
     @property
     def is_cosmetic(self) -> bool:
-        """Whether only comments and layout differ."""
+        """Whether the two versions differ only in comments and layout."""
         return not self.changes_module and not self.function_lines
 
 
 @dataclass(frozen=True)
-class _Body:
+class _FunctionBody:
+    """The dumped syntax tree of one outermost function, and the lines that the function takes up."""
+
     syntax: str
     lines: range
 
 
 def compare(before: bytes, after: bytes) -> Edit:
+    """Compare two versions of a Python file, and return which functions changed, or that its import did."""
     try:
-        old_module, old_bodies = _split(before)
-        new_module, new_bodies = _split(after)
+        old_module, old_bodies = _split_module(before)
+        new_module, new_bodies = _split_module(after)
     except (SyntaxError, ValueError, RecursionError):
         return Edit(changes_module=True)
     if old_module != new_module:
@@ -46,35 +49,38 @@ def compare(before: bytes, after: bytes) -> Edit:
 
 
 def function_spans(text: bytes) -> list[range]:
-    """Give the lines of each outermost function. A file that cannot be parsed has none."""
+    """Return the range of lines of each outermost function in a Python file, or none if it cannot be parsed."""
     try:
-        return [body.lines for body in _split(text)[1]]
+        return [body.lines for body in _split_module(text)[1]]
     except (SyntaxError, ValueError, RecursionError):
         return []
 
 
 def syntax_digest(text: bytes, functions: Collection[int] | None) -> str:
-    """Digest a file without its comments and layout. Of its `function_spans`, only those at these places count."""
+    """Return a digest of a Python file that ignores its comments and layout.
+
+    Unless `functions` is None, it covers only the function bodies at these indices into `function_spans`.
+    """
     try:
-        module, bodies = _split(text)
+        module, bodies = _split_module(text)
     except (SyntaxError, ValueError, RecursionError):
         return hashlib.sha256(text).hexdigest()
-    kept = [body.syntax for place, body in enumerate(bodies) if functions is None or place in functions]
+    kept = [body.syntax for index, body in enumerate(bodies) if functions is None or index in functions]
     return hashlib.sha256(repr((module, kept)).encode()).hexdigest()
 
 
-def _split(text: bytes) -> tuple[str, list[_Body]]:
-    """Split a file into what importing it evaluates, and the bodies of its functions.
+def _split_module(text: bytes) -> tuple[str, list[_FunctionBody]]:
+    """Split a Python file into the dumped syntax that importing it evaluates, and the bodies of its functions.
 
     Decorators, signatures and docstrings stay with the module: they take effect without a call of their function.
     """
     with warnings.catch_warnings(action="ignore"):
         module = ast.parse(text)
     bodies = []
-    for function in list(_outermost_functions(module)):
+    for function in list(_find_outermost_functions(module)):
         first_line = min(node.lineno for node in (function, *function.decorator_list))
         last_line = function.end_lineno or function.lineno
-        bodies.append(_Body(ast.dump(function), range(first_line, last_line + 1)))
+        bodies.append(_FunctionBody(ast.dump(function), range(first_line, last_line + 1)))
         function.body = function.body[:1] if ast.get_docstring(function) is not None else []
         if _is_plain_triton_kernel(function):
             function.decorator_list = []
@@ -82,16 +88,20 @@ def _split(text: bytes) -> tuple[str, list[_Body]]:
     return ast.dump(module), bodies
 
 
-def _outermost_functions(node: ast.AST) -> Iterator[_Function]:
+def _find_outermost_functions(node: ast.AST) -> Iterator[_FunctionNode]:
+    """Yield the functions and methods below a syntax node that are not nested in another function."""
     for child in ast.iter_child_nodes(node):
-        if isinstance(child, _Function):
+        if isinstance(child, _FunctionNode):
             yield child
         else:
-            yield from _outermost_functions(child)
+            yield from _find_outermost_functions(child)
 
 
-def _is_plain_triton_kernel(function: _Function) -> bool:
-    """Whether a function's header calls only Triton, so that its configs and arguments concern only its launches."""
+def _is_plain_triton_kernel(function: _FunctionNode) -> bool:
+    """Return whether a function is decorated, and its decorators and defaults call nothing but Triton.
+
+    The configs and arguments of such a kernel concern only its own launches, and not its module's import.
+    """
     if not function.decorator_list:
         return False
     callees = list(function.decorator_list)

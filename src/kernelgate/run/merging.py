@@ -1,42 +1,48 @@
-"""`kernelgate merge`: reads the shares, and reports their run as any other is reported."""
+"""Implements `kernelgate merge`: reads the shards' runs, joins them, and reports the whole like any other run."""
 
 import os
-import platform
 from collections.abc import Sequence
-from contextlib import closing
 from pathlib import Path
 
 import msgspec
 
 from ..errors import UsageError
 from ..judging.run import exit_code, undecided_as_results
+from ..records.plan import Plan
+from ..records.run import Run
 from ..report.overview import for_display
 from ..store.runs import read_run
-from .options import Options
-from .outputs import Outputs
-from .session import Session
-from .sharding import merged
+from .command_options import MergeOptions
+from .outputs import find_run_file, open_outputs
+from .session import open_pytest_session
+from .sharding import merge_shards
 
 
-def merge(shares: Sequence[Path], out: Path | None, store: str | None, root: Path) -> int:
-    named = [share / "run.json" if share.is_dir() else share for share in shares]
-    paths = list({path.resolve(): path for path in named}.values())
-    # A job that never started, or was killed, has left nothing.
-    absent = [path for path in paths if not os.path.exists(path)]
-    if absent == paths:
-        raise UsageError(f"there is no share to merge: {paths[0]} does not exist")
-    run, plan = merged({str(path): read_run(path) for path in paths if path not in absent})
-    run = msgspec.structs.replace(run, notes=[*run.notes, *(f"{path} does not exist." for path in absent)])
+def merge(shards: Sequence[Path], out: Path | None, store: str | None, root: Path) -> int:
+    """Join the runs in the files or folders `shards`, write the whole run's reports, and return its exit code."""
+    paths_by_target = {path.resolve(): path for path in map(find_run_file, shards)}
+    run, plan = _read_and_merge(list(paths_by_target.values()))
     kinds = tuple({result.kind for result in run.results})
-    options = Options(command="merge", kinds=kinds, out=out, store=store, coverage=bool(run.coverage))
-    outputs = Outputs(root, options)
-    if (outputs.folder / "run.json").resolve() in [path.resolve() for path in paths]:
+    options = MergeOptions(kinds=kinds, out=out, store=store, coverage=bool(run.coverage))
+    outputs = open_outputs(root, options)
+    if (outputs.folder / "run.json").resolve() in paths_by_target:
         raise UsageError(f"--out: the reports would overwrite one of the shares, in {outputs.folder}")
     outputs.clear()
-    with closing(Session(options, outputs.cache)) as session:
-        session.commit_info = {"id": run.commit, "dirty": run.dirty, "project": root.name}
-        session.machine_info = {"node": platform.node(), **msgspec.to_builtins(run.environment)}
+    with open_pytest_session(options, outputs.cache) as session:
+        session.describe_commit(run.commit, run.dirty, root)
+        session.describe_machine(run.environment)
         for result in (*for_display(run).results, *undecided_as_results(plan, run.gaps)):
             session.record(result)
         is_stored = outputs.publish(run, session.finish())
     return exit_code(run.command, run.verdict, is_stored)
+
+
+def _read_and_merge(paths: list[Path]) -> tuple[Run, Plan]:
+    """Return the joined run and plan of the shards' run.json files. A file that does not exist gets a note."""
+    # A job that never started, or was killed, has left nothing.
+    absent = [path for path in paths if not os.path.exists(path)]
+    if absent == paths:
+        raise UsageError(f"there is no share to merge: {paths[0]} does not exist")
+    run, plan = merge_shards({str(path): read_run(path) for path in paths if path not in absent})
+    notes = [*run.notes, *(f"{path} does not exist." for path in absent)]
+    return msgspec.structs.replace(run, notes=notes), plan

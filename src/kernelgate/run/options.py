@@ -1,29 +1,56 @@
-"""What a command was asked to do, and the command line that repeats one of its results."""
+"""Defines the options that every run has. `command_options.py` adds each command's own."""
 
-import json
 import os
 import shlex
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 from ..errors import UsageError
 from ..execution.opening import Demand
-from ..execution.pool import Pool
 from ..execution.process.supervisor import Limits
 from ..manifest.selection import Selection
 from ..records.case import CheckName, Device, Kind
 from ..records.measurement import Target
-from ..records.result import Reason, Result
+from ..records.plan import Plan
+from ..records.result import Result
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """docs/commands.md explains each."""
+    """The command-line options that all runs share. docs/commands.md explains each flag.
 
+    Each command has a subclass, which adds its own flags. Where its runs differ from the usual, the subclass overrides
+    a class variable or a method of this class, so that no stage has to ask which command is running.
+    """
+
+    # Whether the command may time kernels. If not, a GPU may be given more workers than there are cores.
+    may_time: ClassVar[bool] = True
+    # Whether --resume can finish a run of the command that was aborted.
+    is_resumable: ClassVar[bool] = False
+    # Whether an operator that has only nightly cases still gets the smallest of them.
+    selects_every_operator: ClassVar[bool] = False
+    # Whether checks record their kernel launches even where no line has changed.
+    always_records_launches: ClassVar[bool] = False
+    # Whether the report says what the run left out of the manifest.
+    reports_scope: ClassVar[bool] = True
+    # Whether the run is added to the store's history.
+    is_kept_in_history: ClassVar[bool] = True
+    # Whether the previous run's reports are deleted as this run starts.
+    deletes_old_reports: ClassVar[bool] = True
+    # Whether the command has the flag --target.
+    accepts_target: ClassVar[bool] = True
+    # The fields that a resumed run may change. They say how or where the cases run, but not what is asked of them.
+    may_change_on_resume: ClassVar[tuple[str, ...]] = (
+        *("resume", "workers", "address", "wait", "timeout", "compile_timeout"),
+        *("out", "store", "exit_first", "last_failed", "pdb", "show_output", "dump"),
+    )
+
+    # The command's name, which labels the run and its folders.
     command: str
-    kinds: tuple[Kind, ...]
+
     # What to run.
+    kinds: tuple[Kind, ...]
     manifest: Path | None = None
     ops: tuple[str, ...] = ()
     case_ids: tuple[str, ...] = ()
@@ -32,77 +59,102 @@ class Options:
     nightly: bool = False
     settings: tuple[str, ...] = ()
     seed: int = 0
-    # This share's number, and how many there are.
+    # This shard's number, counted from 1, and the number of shards.
     shard: tuple[int, int] | None = None
-    # How to run it. None for `device` takes a GPU if there is one.
+
+    # Where to run it. None for `device` takes a GPU if there is one.
     device: Device | None = None
     workers: int | None = None
     address: str | None = None
     gpus: tuple[str, ...] = ()
     wait: float = 0.0
-    timeout: float = 0.0
-    compile_timeout: float = 0.0
-    resume: bool = False
-    store: str | None
-    out: Path | None
-    exit_first: bool = False
-    pdb: bool = False
-    show_output: bool = False
-    # Of `correctness`. None for `checks` takes them all.
+
+    # How to check and time a case. None for `checks` takes them all.
     checks: tuple[CheckName, ...] | None = None
     sanitize: bool = False
     dump: bool = False
-    coverage: bool = False
-    # Of `explore` and `mutate`.
-    budget: float = 0.0
-    write: bool = False
-    min_score: float = 0.0
-    survivors: Path | None = None
-    # Of the commands that time.
-    accept: bool = False
-    require_baseline: bool = False
-    peers: bool = False
     target: Target | None = None
-    repeats: int = 0
-    # Of `watch`.
-    times: bool = False
-    # Of `bisect`.
-    good: str = ""
-    bad: str = ""
-    # Of `gate`.
+    peers: bool = False
+    timeout: float = 0.0
+    compile_timeout: float = 0.0
+
+    # How the run starts, stops and reports.
+    resume: bool = False
+    exit_first: bool = False
+    pdb: bool = False
+    show_output: bool = False
+    store: str | None
+    out: Path | None
+
+    # These belong to `GateOptions`, `BisectOptions` and `CalibrateOptions`. Only gate/ reads them through this class.
     base: str = ""
     base_python: str | None = None
     run_all: bool = False
     strict: bool = False
-    partial: bool = False
+    good: str = ""
+    bad: str = ""
+    repeats: int = 0
 
     @property
     def selection(self) -> Selection:
-        return Selection(self.kinds, self.ops, self.case_ids, self.nightly, every_operator=self.command == "gate")
+        """The filter that --op, --case and --nightly put on the manifest's cases."""
+        return Selection(self.kinds, self.ops, self.case_ids, self.nightly, every_operator=self.selects_every_operator)
 
     @property
     def takes_whole_operators(self) -> bool:
+        """Whether each selected operator keeps all its cases, which --case, -k, --set and --lf would prevent."""
         return not (self.case_ids or self.keyword or self.settings or self.last_failed)
 
     @property
     def takes_several_models(self) -> bool:
+        """Whether --gpu asks for more than one GPU model."""
         return len(self.gpus) > 1 or "all" in map(str.lower, self.gpus)
 
+    @property
+    def optional_outputs(self) -> set[str]:
+        """The names of the output files that this run writes and that not every run does."""
+        return {"benchmark.json"} if "perf" in self.kinds else set()
 
-def demand_of(options: Options) -> Demand:
-    """Say which workers the options ask for, or refuse a combination that cannot work."""
+    @property
+    def verdict_flags(self) -> tuple[object, ...]:
+        """The values of the flags that can change a verdict. All shards of one run must agree on them."""
+        return self.checks, self.sanitize, self.target
+
+    @property
+    def second_python(self) -> str | None:
+        """The other Python under which some workers run, if any. Its packages must not change before a --resume."""
+        return None
+
+    @property
+    def notes_on_abort(self) -> list[str]:
+        """The command's own notes for the report of a run that was aborted."""
+        return []
+
+    def new_plan(self) -> Plan:
+        """Return the empty plan with which a run of this command starts."""
+        return Plan(self.command)
+
+    def repeat_prefix(self, result: Result) -> list[str]:
+        """Return the first words of the command line that repeats `result`: the program, the command, its own flags."""
+        return ["kernelgate", result.kind]
+
+
+def describe_workers(options: Options) -> Demand:
+    """Return the devices and workers that the options ask for. Raise UsageError for flags that contradict."""
     is_debugging = options.pdb or options.show_output
     if is_debugging and options.workers:
         raise UsageError("--pdb and -s work only in this process; use --workers 0")
     workers = 0 if is_debugging else options.workers
-    for flag, is_given in (("address", options.address), ("gpu", options.gpus)):
-        if workers == 0 and is_given:
-            raise UsageError(f"--workers 0 runs without Ray, so it cannot be used with --{flag}")
-    if options.shard and (options.accept or options.takes_several_models):
-        what = "--accept, as each share would write its own baseline" if options.accept else "several GPU models"
-        raise UsageError(f"--shard cannot be used with {what}")
+    if workers == 0 and (options.address or options.gpus):
+        flag = "--address" if options.address else "--gpu"
+        raise UsageError(f"--workers 0 runs without Ray, so it cannot be used with {flag}")
+    if options.shard and options.takes_several_models:
+        raise UsageError("--shard cannot be used with several GPU models")
     if workers == 0 and options.sanitize:
         raise UsageError("--sanitize wraps worker processes, so it cannot be used with --workers 0, --pdb or -s")
+    store = options.store
+    if store and "://" not in store:
+        store = os.path.abspath(store)
     return Demand(
         device=options.device,
         models=options.gpus,
@@ -111,39 +163,18 @@ def demand_of(options: Options) -> Demand:
         wait=options.wait,
         limits=Limits(options.timeout, options.compile_timeout),
         sanitize=options.sanitize,
-        store=options.store and (options.store if "://" in options.store else os.path.abspath(options.store)),
-        may_time=options.command not in ("correctness", "explore", "mutate"),
+        store=store,
+        may_time=options.may_time,
         debugs=options.pdb,
         shows_output=options.show_output,
     )
 
 
 def gate_command(options: Options) -> str:
-    """Give the command line that repeats a whole gate."""
+    """Return the command line that repeats a whole gate."""
     words = ["kernelgate", "gate", "--base", options.base]
-    words += ["--base-python", options.base_python] if options.base_python else []
-    words += ["--strict"] if options.strict else []
-    return shlex.join(words)
-
-
-def repeat_command(options: Options, pool: Pool, result: Result, sizes: Mapping[str, object]) -> str:
-    words = ["kernelgate", "calibrate" if options.command == "calibrate" else result.kind]
-    is_relative = result.reason in (Reason.DIFFERS_FROM_BASE, Reason.FELL_BACK)
-    needs_the_base = result.kind == "perf" or result.verdict == "undecided" or is_relative
-    if options.command == "gate" and needs_the_base:
-        words = shlex.split(gate_command(options))
-    words += ["--case", result.id, "--seed", str(options.seed), "--device", pool.kind.name]
-    words += ["--gpu", pool.model] if options.gpus and pool.model else []
-    settings = [
-        *options.settings,
-        *(f"{name}={size if str(size).isidentifier() else json.dumps(size)}" for name, size in sizes.items()),
-    ]
-    words += [word for setting in settings for word in ("--set", setting)]
-    if not pool.kind.needs_gpu and options.command != "calibrate":
-        words += ["--target", options.target or "none"]
-    words += ["--sanitize"] if options.sanitize else []
-    words += ["--manifest", str(options.manifest)] if options.manifest else []
-    words += ["--address", options.address] if options.address else []
-    if result.reason == Reason.TIMED_OUT:
-        words += ["--timeout", f"{options.timeout:g}", "--compile-timeout", f"{options.compile_timeout:g}"]
+    if options.base_python:
+        words += ["--base-python", options.base_python]
+    if options.strict:
+        words.append("--strict")
     return shlex.join(words)

@@ -1,4 +1,4 @@
-"""Where a run's files go."""
+"""Decides where a run's files go, writes its reports, and never overwrites a file that kernelgate did not write."""
 
 import hashlib
 import os
@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import InfrastructureError, UsageError
@@ -15,7 +16,7 @@ from ..report import console, coverage, github, html, markdown, overview
 from ..store import durations, files, runs
 from .options import Options
 
-# How each file of a run is known to be kernelgate's own.
+# For each output file, a pattern that shows that kernelgate wrote it.
 _SIGNATURES = {
     "run.json": rb'\A\s*\{\s*"format":\s*\d+,\s*"command":',
     "report.html": rb"<title>[^<]* kernelgate \w+</title>",
@@ -28,68 +29,83 @@ _SIGNATURES = {
 }
 _SITE_SIGNATURE = rb"<title>kernelgate history</title>"
 _SIGNED_WITHIN_BYTES = 1 << 16
+# The files that are made from the `Run` record alone.
 REPORTS = ("run.json", "report.html", "summary.md")
+# The files that a run writes only if its `Options.optional_outputs` name them.
+_OPTIONAL_OUTPUTS = {"benchmark.json", "coverage.info", "mutants.json"}
 
 
+@dataclass(frozen=True)
 class Outputs:
-    def __init__(self, root: Path, options: Options) -> None:
-        self._state = state_folder(root)
-        self._store = files.locate(options.store) if options.store else self._state / "history"
-        self._command = options.command
-        self.durations = durations.load(self._state / "durations.json")
-        self.folder = (options.out or self._state / options.command).resolve()
-        self.cache = self._state / "cache" / options.command
-        self.journal = self.folder / "journal.jsonl"
-        optional = {
-            "benchmark.json": "perf" in options.kinds,
-            "coverage.info": options.coverage,
-            "mutants.json": options.command == "mutate",
-        }
-        self._names = [name for name in _SIGNATURES if optional.get(name, True)]
-        require_own(self.folder, self._names)
-        try:
-            self._state.mkdir(parents=True, exist_ok=True)
-            (self._state / ".gitignore").write_text("*\n")  # so that a run leaves `git status` as it was
-            self.folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise UsageError(f"cannot write to {error.filename}: {error.strerror}") from None
+    """The places that one run writes to: its --out folder, the project's state folder, and the store."""
+
+    options: Options
+    folder: Path
+    state: Path
+    store: Path
+    # The names of the files that this run may write in `folder`.
+    file_names: list[str]
+    # How many seconds each case took the last time, by its id.
+    durations: Mapping[str, float]
+
+    @property
+    def cache(self) -> Path:
+        """The folder of pytest's cache for this command, which --lf reads."""
+        return self.state / "cache" / self.options.command
+
+    @property
+    def journal(self) -> Path:
+        """The file to which results are appended as they arrive, which --resume reads."""
+        return self.folder / "journal.jsonl"
 
     @property
     def own_paths(self) -> list[Path]:
-        """The files and folders that runs write, which are no part of the project wherever they lie."""
-        store = [] if files.is_remote(self._store) else [self._store]
-        return [*(self.folder / name for name in (*_SIGNATURES, "dumps")), *store]
+        """The files and folders that runs write. They never count as part of the project, wherever they lie."""
+        paths = [self.folder / name for name in (*_SIGNATURES, "dumps")]
+        if not files.is_remote(self.store):
+            paths.append(self.store)
+        return paths
 
     def clear(self) -> None:
-        """Delete the last run's reports, so that a run which is killed leaves no old verdict standing."""
-        # A watch has voided its reports already, and whoever reads them must never find them gone.
-        for name in _SIGNATURES.keys() - (REPORTS if self._command == "watch" else ()):
-            if self.folder / name != self.journal and _is_own(self.folder / name):
+        """Delete the previous run's output files, so that a run which is killed leaves no old verdict standing.
+
+        On GitHub Actions, also turn off workflow commands until the report is printed.
+        """
+        kept = {self.journal.name}
+        if not self.options.deletes_old_reports:
+            kept.update(REPORTS)
+        for name in _SIGNATURES.keys() - kept:
+            if _is_safe_to_overwrite(self.folder / name):
                 (self.folder / name).unlink(missing_ok=True)
         if github.is_listening():
             print(github.pause_commands(), flush=True)
 
-    def publish(self, run: Run, from_pytest: Mapping[str, bytes]) -> bool:
-        """Write and print the reports, and say whether the store took the run."""
+    def publish(self, run: Run, pytest_files: Mapping[str, bytes]) -> bool:
+        """Write and print a run's reports, and add it to the history. Return False if the store could not take it."""
         run = clean(run)
-        report = write_reports(self.folder, run)
-        for name in from_pytest.keys() & self._names:
-            files.write(self.folder / name, from_pytest[name])
+        page = write_reports(self.folder, run)
+        for name in pytest_files.keys() & self.file_names:
+            files.write(self.folder / name, pytest_files[name])
         if run.coverage:
             files.write(self.folder / "coverage.info", coverage.lcov(run.coverage).encode())
-        durations.update(self._state / "durations.json", {it.id: it.seconds for it in run.results if it.seconds})
+        seconds_by_id = {result.id: result.seconds for result in run.results if result.seconds}
+        durations.update(self.state / "durations.json", seconds_by_id)
         shown = overview.for_display(run)
         with suppress(OSError, SystemExit):  # whoever read the console may have been cancelled with the run
-            console.print_report(shown, report)
+            console.print_report(shown, page)
             if github.is_listening():
                 print(github.annotations(shown), flush=True)
-        return bool(run.shard) or self._command == "watch" or self._keep(run)
+        if run.shard or not self.options.is_kept_in_history:
+            return True
+        return self._add_to_history(run)
 
-    def _keep(self, run: Run) -> bool:
+    def _add_to_history(self, run: Run) -> bool:
+        """Add a run to the store and return True. If that fails, add it to the local history and return False."""
         try:
-            runs.add_to_history(self._store, run)
+            runs.add_to_history(self.store, run)
         except InfrastructureError as error:
-            if self._store == (fallback := self._state / "history"):
+            fallback = self.state / "history"
+            if self.store == fallback:
                 raise
             runs.add_to_history(fallback, run)
             print(f"kernelgate: {error}; the run is in {fallback} instead", file=sys.stderr)
@@ -97,8 +113,26 @@ class Outputs:
         return True
 
 
+def open_outputs(root: Path, options: Options) -> Outputs:
+    """Create a run's output and state folders. Raise UsageError if that fails, or would overwrite a foreign file."""
+    state = state_folder(root)
+    store = files.locate(options.store) if options.store else state / "history"
+    last_durations = durations.load(state / "durations.json")
+    folder = (options.out or state / options.command).resolve()
+    unwanted = _OPTIONAL_OUTPUTS - options.optional_outputs
+    file_names = [name for name in _SIGNATURES if name not in unwanted]
+    require_own(folder, file_names)
+    try:
+        state.mkdir(parents=True, exist_ok=True)
+        (state / ".gitignore").write_text("*\n")  # so that a run leaves `git status` as it was
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot write to {error.filename}: {error.strerror}") from None
+    return Outputs(options, folder, state, store, file_names, last_durations)
+
+
 def write_reports(folder: Path, run: Run) -> Path:
-    """Write the files that are made from a run, and return the page's path."""
+    """Write run.json, summary.md and report.html into `folder`, and return the path of report.html."""
     run = clean(run)  # before a report cuts or escapes its text
     runs.write_run(folder / "run.json", run)
     shown = overview.for_display(run)
@@ -107,8 +141,13 @@ def write_reports(folder: Path, run: Run) -> Path:
     return folder / "report.html"
 
 
+def find_run_file(path: Path) -> Path:
+    """Return the run.json in `path` if it is a folder, and else `path` itself."""
+    return path / "run.json" if path.is_dir() else path
+
+
 def state_folder(root: Path) -> Path:
-    """Find the folder for a project's history and caches. A read-only checkout has it in the user's cache."""
+    """Return the folder for a project's history and caches: .kernelgate, or if that is read-only, a user's cache."""
     usual = root / ".kernelgate"
     if os.access(usual if usual.exists() else root, os.W_OK):
         return usual
@@ -116,22 +155,24 @@ def state_folder(root: Path) -> Path:
 
 
 def cache_folder() -> Path:
+    """Return kernelgate's folder in the user's cache, by default ~/.cache/kernelgate."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kernelgate")
 
 
 def require_own(folder: Path, names: Iterable[str]) -> None:
-    """Refuse a folder in which one of these names is taken by somebody else's file."""
-    if foreign := [name for name in names if not _is_own(folder / name)]:
+    """Raise UsageError if `folder` has a file with one of these names that kernelgate did not write."""
+    foreign = [name for name in names if not _is_safe_to_overwrite(folder / name)]
+    if foreign:
         raise UsageError(f"--out: kernelgate did not write {', '.join(foreign)} in {folder}; choose another folder")
 
 
 def is_run_output(path: Path) -> bool:
-    """Whether a file is one that some run wrote, and not the project's own of the same name."""
-    return path.name in _SIGNATURES and _is_own(path)
+    """Return whether a file is the output of some run, and not the project's own file of the same name."""
+    return path.name in _SIGNATURES and _is_safe_to_overwrite(path)
 
 
-def _is_own(path: Path) -> bool:
-    """Whether nothing is lost by replacing a file."""
+def _is_safe_to_overwrite(path: Path) -> bool:
+    """Return whether a file is missing, is empty, or was written by kernelgate."""
     try:
         with path.open("rb") as file:
             start = file.read(_SIGNED_WITHIN_BYTES)

@@ -1,6 +1,7 @@
-"""Flags a kernel that is compiled again for each new size, which a sweep over warm caches never feels."""
+"""Finds kernels that are compiled again for each new size, a cost that timing with warm caches never shows."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
@@ -15,59 +16,100 @@ from ..records.tree import Tree
 from .testbed import Testbed
 
 # Sizes this far below a sweep's own share their tile size and their alignment, so they should share their code.
-_STEPS = (1, 3, 5)
+_SIZE_OFFSETS = (1, 3, 5)
 _SMALLEST_SIZE = 16
 
 
+@dataclass(frozen=True)
+class _Recompilation:
+    """A constexpr argument of a kernel that takes another value for each size along an operator's sweep axis."""
+
+    op: str
+    kernel: str
+    axis: str
+    constexpr: str
+
+    @property
+    def cause(self) -> str:
+        """The sentence that names the kernel and the constexpr, for a result of the operator."""
+        return f"{self.kernel} is compiled again for each new {self.axis}, since {self.constexpr} is a constexpr."
+
+    @property
+    def remark(self) -> str:
+        """The sentence that names the operator, the kernel and the constexpr, for the run's notes."""
+        return f"{self.op}: {self.cause}"
+
+
 def note_recompiling(testbed: Testbed, cases: list[Case]) -> None:
+    """Add a note to the run for each kernel of the timed cases that is compiled again for every new size."""
     timed = {result.id for result in testbed.results.values() if result.measurement and result.measurement.kernels}
-    for causes in testbed.pool.alone(
-        lambda slot, it: _causes(testbed, slot, it), probed(it for it in cases if it.id in timed)
-    ):
-        testbed.notes.remarks.extend(causes or [])
+    probes = probed(case for case in cases if case.id in timed)
+    for recompilations in testbed.pool.alone(lambda slot, case: _find_recompilations(testbed, slot, case), probes):
+        testbed.notes.remarks.extend(recompilation.remark for recompilation in recompilations or [])
 
 
 def with_recompiling(testbed: Testbed, result: Result, case: Case, at_base: Case | None, base: Tree) -> Result:
-    """Note each of a case's kernels that recompiles, and make it regress if one did not at the base."""
+    """Return `result`, as a regression if the case has more constexprs that recompile for each size than at the base.
 
-    def probe(slot: WorkerSlot, _: Case) -> tuple[list[str], list[str] | None]:
-        now = _causes(testbed, slot, case) or []
-        return now, _causes(testbed, slot, at_base, base) if now and at_base else None
+    Each such constexpr also gets a note in the run, whether or not it is new.
+    """
 
-    [(now, before)] = testbed.pool.alone(probe, [case])
-    testbed.notes.remarks.extend(now)
+    def probe_both_sides(slot: WorkerSlot, _: Case) -> tuple[list[_Recompilation], list[_Recompilation] | None]:
+        """Return the head's recompilations, and the base's, which are None if they are not needed or not known."""
+        in_head = _find_recompilations(testbed, slot, case) or []
+        if not in_head or not at_base:
+            return in_head, None
+        return in_head, _find_recompilations(testbed, slot, at_base, base)
+
+    [(now, before)] = testbed.pool.alone(probe_both_sides, [case])
+    testbed.notes.remarks.extend(recompilation.remark for recompilation in now)
     if before is None or len(now) <= len(before) or not result.comparisons:
         return result
-    counted = Comparison("recompiles", Summary.exactly(len(before)), Summary.exactly(len(now)), "regressed", 0.0)
-    causes = [cause.partition(": ")[2] for cause in now if cause not in before]
-    return judged(replace(result, message=""), [*result.comparisons, counted], [*causes, *result.causes])
+    comparison = Comparison("recompiles", Summary.exactly(len(before)), Summary.exactly(len(now)), "regressed", 0.0)
+    causes = [recompilation.cause for recompilation in now if recompilation not in before]
+    return judged(replace(result, message=""), [*result.comparisons, comparison], [*causes, *result.causes])
 
 
 def probed(cases: Iterable[Case]) -> list[Case]:
-    """Pick a case for each operator's sweep: the smallest that has room below it, or else the largest."""
-    sized = [(size, case) for case in cases if type(size := case.params.get(case.axis or "")) is int]
-    smallest: dict[tuple[str, str], Case] = {}
-    for _, case in sorted(
-        sized, key=lambda it: (it[0] < _SMALLEST_SIZE, abs(it[0] - _SMALLEST_SIZE), it[1].mode != "full")
-    ):
-        smallest.setdefault((case.operator.name, str(case.axis)), case)
-    return list(smallest.values())
+    """Pick the one case of each operator's sweep at which to look for recompilation.
+
+    It is the smallest case that leaves room for probes below its size, or if none does, the largest.
+    """
+
+    def preference(case: Case) -> tuple[bool, int, bool]:
+        """Return a sort key that puts the best case to probe first. Of equal sizes, that is the full pass."""
+        size = case.params[case.axis or ""]
+        return size < _SMALLEST_SIZE, abs(size - _SMALLEST_SIZE), case.mode != "full"
+
+    sized = [case for case in cases if type(case.params.get(case.axis or "")) is int]
+    chosen: dict[tuple[str, str], Case] = {}
+    for case in sorted(sized, key=preference):
+        chosen.setdefault((case.operator.name, str(case.axis)), case)
+    return list(chosen.values())
 
 
-def _causes(testbed: Testbed, slot: WorkerSlot, case: Case, tree: Tree | None = None) -> list[str] | None:
-    """Name each constant that differs between three neighbouring sizes. None if they cannot all be run."""
-    axis, seen = str(case.axis), []
-    for step in _STEPS:
-        params = case.params | {axis: max(case.params.get(axis, 0), _SMALLEST_SIZE) - step}
-        neighbour = replace(case, params=params, id=case_id(case.operator.name, params, case.mode))
-        if (launches := slot.run(ListLaunches(neighbour, testbed.seed), tree).answer) is None:
+def _find_recompilations(
+    testbed: Testbed, slot: WorkerSlot, case: Case, tree: Tree | None = None
+) -> list[_Recompilation] | None:
+    """Call a case at three neighbouring sizes, and return the constexprs that have another value in each call.
+
+    Return None if one of the sizes cannot be run.
+    """
+    op, axis = case.operator.name, str(case.axis)
+    constants_by_size = []
+    for offset in _SIZE_OFFSETS:
+        params = case.params | {axis: max(case.params.get(axis, 0), _SMALLEST_SIZE) - offset}
+        neighbour = replace(case, params=params, id=case_id(op, params, case.mode))
+        launches = slot.run(ListLaunches(neighbour, testbed.seed), tree).answer
+        if launches is None:
             return None
         if not launches:
             return []
-        seen.append({each.name: each.constants for each in launches})
-    return [
-        f"{case.operator.name}: {name} is compiled again for each new {axis}, since {key} is a constexpr."
-        for name, constants in seen[0].items()
-        for key in constants
-        if len({each[name].get(key) for each in seen if name in each}) == len(_STEPS)
-    ]
+        constants_by_size.append({launch.name: launch.constants for launch in launches})
+    recompilations = []
+    for kernel, constants in constants_by_size[0].items():
+        for constexpr in constants:
+            values = {by_kernel[kernel].get(constexpr) for by_kernel in constants_by_size if kernel in by_kernel}
+            if len(values) == len(_SIZE_OFFSETS):
+                recompilations.append(_Recompilation(op, kernel, axis, constexpr))
+    return recompilations

@@ -1,4 +1,4 @@
-"""A run's results as they come in: each is kept once, and journalled."""
+"""Keeps a run's results as they arrive, and writes them to the journal from which --resume continues."""
 
 import shutil
 from collections import defaultdict
@@ -11,74 +11,84 @@ from ..store.journal import Heading, Journal, Line
 from . import surroundings
 from .options import Options
 
-# They change how or where the cases run, but not what is asked of them.
-_FREE_TO_CHANGE = (
-    *("resume", "workers", "address", "wait", "timeout", "compile_timeout"),
-    *("out", "store", "exit_first", "last_failed", "pdb", "show_output", "dump"),
-)
-_RESUMABLE = ("correctness", "perf", "gate", "adopt")
-
 
 class ResultLog:
-    def __init__(self, path: Path, options: Options, code: dict[str, str]) -> None:
-        """Open the journal. `code` holds digests of all that a resumed run must find unchanged."""
-        asked = {name: str(value) for name, value in vars(options).items() if name not in _FREE_TO_CHANGE}
-        # By hardware, and then by id.
+    """A run's results, one for each case and hardware. It has no journal if another run is writing that file."""
+
+    def __init__(self, journal: Journal | None, is_resumable: bool) -> None:
+        self._journal = journal
+        self.can_be_resumed = journal is not None and is_resumable
+        # By hardware, and then by the case's id.
         self.results: defaultdict[str, dict[str, Result]] = defaultdict(dict)
-        self._command = options.command
-        self._journal: Journal | None = None
-        heading = Heading(asked, code, surroundings=_surroundings(options))
-        try:
-            self._journal = Journal(path, heading, options.resume)
-        except BlockingIOError:
-            if options.resume:
-                raise UsageError(f"--resume: the run in {path.parent} is still going") from None
 
-    @property
-    def can_be_resumed(self) -> bool:
-        return self._journal is not None and self._command in _RESUMABLE
+    def restore_results(self, environment: Environment) -> list[Result]:
+        """Take over and return the results that the resumed run's journal holds for the hardware of `environment`.
 
-    def resume(self, environment: Environment) -> list[Result]:
-        """Take over what the run that is being resumed found on this hardware."""
-        hardware, lines = environment.hardware, self._journal.earlier if self._journal else []
-        lines = [line for line in lines if line.result and line.result.hardware == hardware]
-        for name in ("torch", "triton"):
-            if before := {line.versions.get(name) for line in lines} - {now := environment.versions.get(name)}:
-                raise UsageError(f"--resume: the run began with {name} {before.pop()}, and the workers have {now}")
+        Raise UsageError if they were found with another version of torch or Triton.
+        """
+        if not self._journal:
+            return []
+        hardware = environment.hardware
+        lines = [line for line in self._journal.earlier if line.result and line.result.hardware == hardware]
+        for package in ("torch", "triton"):
+            version = environment.versions.get(package)
+            other_versions = {line.versions.get(package) for line in lines} - {version}
+            if other_versions:
+                raise UsageError(
+                    f"--resume: the run began with {package} {other_versions.pop()}, and the workers have {version}"
+                )
         results = [line.result for line in lines if line.result]
         self.results[hardware].update({result.id: result for result in results})
         return results
 
-    def add(self, result: Result, environment: Environment) -> bool:
-        """Keep a result, and say whether it is the first for its case."""
-        if result.id in self.results[environment.hardware]:
-            return False
-        self.results[environment.hardware][result.id] = result
+    def add(self, result: Result, environment: Environment) -> None:
+        """Keep and journal a result, in place of any earlier one for the same case and hardware."""
+        results = self.results[environment.hardware]
+        results.pop(result.id, None)  # so that the results stay in the order of their arrival
+        results[result.id] = result
         self._write(Line(environment.versions, result))
-        return True
 
-    def add_written(self, digests: dict[str, str]) -> None:
-        """Note files that the run has written, so that they are no change to a run that resumes it."""
+    def add_written_files(self, digests: dict[str, str]) -> None:
+        """Journal the digests of project files that the run itself wrote, so that --resume takes them for no change."""
         self._write(Line({}, written=digests))
 
-    def close(self) -> None:
-        """Delete the journal. Call it once the reports are safe."""
+    def delete_journal(self) -> None:
+        """Delete the journal's file. Call it only once the reports are written, or are not wanted."""
         if self._journal:
             self._journal.remove()
 
     def _write(self, line: Line) -> None:
+        """Append a line to the journal, if there is one."""
         if self._journal:
             self._journal.add(line)
 
 
-def _surroundings(options: Options) -> dict[str, str]:
-    """Digest what a resumed run must find unchanged on this machine."""
-    if options.command not in _RESUMABLE:
+def open_result_log(path: Path, options: Options, code_digests: dict[str, str]) -> ResultLog:
+    """Start the journal at `path`, or with --resume reopen it, and return a log that writes to it.
+
+    Resuming raises UsageError if the options, the `code_digests` or the installed software have changed.
+    """
+    fixed_options = {
+        name: str(value) for name, value in vars(options).items() if name not in options.may_change_on_resume
+    }
+    heading = Heading(fixed_options, code_digests, surroundings=_digest_surroundings(options))
+    try:
+        journal = Journal(path, heading, options.resume)
+    except BlockingIOError:
+        if options.resume:
+            raise UsageError(f"--resume: the run in {path.parent} is still going") from None
+        journal = None
+    return ResultLog(journal, options.is_resumable)
+
+
+def _digest_surroundings(options: Options) -> dict[str, str]:
+    """Return digests of the environment variables and installed software that a resumed run must find unchanged."""
+    if not options.is_resumable:
         return {}
     variables = surroundings.variables()
     variables.pop("$CUDA_VISIBLE_DEVICES", None)  # results are kept by the GPU's model
     digests = variables | surroundings.software(surroundings.import_path(), Path.cwd())
-    base_python = options.base_python and shutil.which(options.base_python)
+    base_python = options.second_python and shutil.which(options.second_python)
     if base_python:
         at_base = surroundings.software(surroundings.import_path(base_python), Path.cwd())
         digests |= {f"{name} at the base": digest for name, digest in at_base.items() if digests.get(name) != digest}

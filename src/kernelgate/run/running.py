@@ -1,4 +1,4 @@
-"""One run of a command. It selects the cases, opens the workers, gathers the results and has them reported.
+"""Carries one run of a command from its start to its report: opens its testbeds, and records their results.
 
 with open_run(options) as run:
     for testbed in run.testbeds():
@@ -8,341 +8,324 @@ return run.exit_code
 
 import dataclasses
 import datetime
-import platform
-from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
-import msgspec
 from msgspec.structs import replace
 
-from .. import backends, git, interruption
-from ..errors import Superseded, UsageError, suggest
+from .. import interruption
+from ..errors import Superseded, UsageError
 from ..execution import opening
 from ..execution.pool import Pool
 from ..execution.ray import bundle
-from ..execution.timeline import Timeline
 from ..judging.case import worse
-from ..judging.run import EXIT_CODES, exit_code, judge_run, undecided_as_results
-from ..manifest import project as projects
-from ..manifest.overrides import parse_overrides
+from ..judging.run import EXIT_CODES, exit_code, undecided_as_results
+from ..manifest.project import Project
 from ..manifest.selection import on_device
-from ..records.case import BUILT_IN_CHECKS, Case
+from ..records.case import Case
 from ..records.plan import Plan
-from ..records.result import BLOCKING, INCONCLUSIVE, Gap, Reason, Result
-from ..records.run import RUN_FORMAT, Environment, Run, Shard
+from ..records.result import BLOCKING, INCONCLUSIVE, Reason, Result
+from ..records.run import Environment, Run
 from ..records.tree import Tree
-from ..report import coverage
 from ..report.overview import naming_its_hardware
 from ..report.progress import Progress
-from . import sharding, sources
-from .options import Options, demand_of, repeat_command
-from .outputs import Outputs
-from .result_log import ResultLog
-from .scope import gaps_of, scope_of
-from .session import Session
+from . import sharding, sources, summary
+from .options import Options, describe_workers
+from .outputs import Outputs, open_outputs
+from .repeating import build_repeat_command
+from .result_log import ResultLog, open_result_log
+from .selecting import SelectedCases, load_project, pick_manifest_cases
+from .session import PytestSession, open_pytest_session
+from .state import RunState, read_head_revision
 from .testbed import Notes, Testbed
 
-_NO_RESULT = "the run broke off before it had a result"
+# Called like `opening.pools`. It yields a pool of workers for each GPU model.
+PoolSource = Callable[..., Generator[Pool, None, None]]
 
 
-class _SeenEnough(Exception):
-    """-x has had its failure."""
+class _StopAtFirstFailure(Exception):
+    """Raised to end a run with -x once a case has failed."""
 
 
 @contextmanager
 def open_run(options: Options, base: str | None = None, begins_empty: bool = False) -> Iterator["OpenRun"]:
-    """Refuse bad options before anything is touched. Once the block has begun, a report is written however it ends.
+    """Start a run, yield it, and write its reports however the block ends.
 
-    `base` is a gate's merge base. A run that `begins_empty` needs no manifest yet, and gets its cases by `take_up`.
+    Bad options are refused before any earlier report is touched. `base` is the commit of a gate's merge base. A run
+    that `begins_empty` needs no manifest yet, and is given one later through `switch_project`.
     """
     with ExitStack() as resources:
-        run = OpenRun(options, base, begins_empty, resources)
+        run = _start_run(options, base, begins_empty, resources)
         try:
             with run.workers:
                 yield run
-        except _SeenEnough:
+        except _StopAtFirstFailure:
             pass
         except Superseded:
             run.abandon()
             raise
         except BaseException as error:
-            run.report_breaking_off(error)
+            run.report_abort(error)
             raise
         run.report()
 
 
-class OpenRun:
-    def __init__(self, options: Options, base: str | None, begins_empty: bool, resources: ExitStack) -> None:
-        self.options, self._base, self._demand = options, base, demand_of(options)
-        located = (projects.locate_or_choose if begins_empty else projects.locate)(Path.cwd(), options.manifest)
-        overrides = parse_overrides(options.settings)
-        self.project = projects.load(*located, backends.kinds(), overrides, options.seed, may_be_empty=begins_empty)
-        _require_checks(options, self.project)
-        # The flags may name operators and cases that only running the adopted tests will show.
-        self._finds_cases = begins_empty or self.project.adopts
-        self._demand = dataclasses.replace(self._demand, has_stand_in=begins_empty or bool(self.project.adopted_files))
-        self._known_operators = {case.operator.name for case in self.project.cases}
-        select = options.selection.pick if self._finds_cases else options.selection.require
-        candidates = [] if begins_empty else select(self.project.cases)
-        self.commit, self._is_dirty = git.head(self.project.root)
-        self._described = git.describe(self.project.root) if self.commit else git.Commit("", "", "")
-        self._branch = git.branch(self.project.root) if self.commit else ""
-        self.outputs = Outputs(self.project.root, options)
-        self._session = resources.enter_context(closing(Session(options, self.outputs.cache)))
-        self._session.commit_info = {"id": self.commit, "dirty": self._is_dirty, "project": self.project.root.name}
-        ids = self._session.select({case.id: case.operator.name for case in candidates})
-        if candidates and not ids and not self._finds_cases:
-            raise UsageError(f"no case is selected: -k {options.keyword!r} matches no id")
-        self._selected = [case for case in candidates if case.id in ids]
-        self._found: list[Case] = []
-        self.tree = Tree(str(self.project.root), self.project.pythonpath)
-        self._files = sources.source_files(self.tree, self.project.ship, self.outputs.own_paths)
-        self._code = sources.digests(self.project.root, [*self._files, *filter(Path.exists, [self.project.manifest])])
-        self.log = ResultLog(self.outputs.journal, options, self._code | {"the merge base": base or ""})
-        self._shard: Shard | None = None
-        self.plan = Plan(options.command, options.partial, options.require_baseline)
-        self.outputs.clear()
+def _start_run(options: Options, base: str | None, begins_empty: bool, resources: ExitStack) -> "OpenRun":
+    """Validate the options, load the project, select its cases, open the journal and delete the old reports."""
+    demand = describe_workers(options)
+    project = load_project(options, may_be_empty=begins_empty)
+    demand = dataclasses.replace(demand, has_stand_in=begins_empty or bool(project.adopted_files))
+    candidates = [] if begins_empty else pick_manifest_cases(options, project)
+    head = read_head_revision(project.root)
 
-        self.started = datetime.datetime.now(datetime.UTC)
-        self.notes, self.progress = Notes(), Progress(animated=self._demand.workers != 0)
-        self.workers = ExitStack()
-        self.exit_code = EXIT_CODES["undecided"]
-        self._testbeds: list[Testbed] = []
-        self._timeline = Timeline()
+    outputs = open_outputs(project.root, options)
+    session = resources.enter_context(open_pytest_session(options, outputs.cache))
+    session.describe_commit(head.commit, head.is_dirty, project.root)
+    cases = SelectedCases(options, project, session, may_grow=begins_empty or project.adopts)
+    cases.select_initial(candidates)
+
+    tree = Tree(str(project.root), project.pythonpath)
+    files = sources.source_files(tree, project.ship, outputs.own_paths)
+    code_digests = sources.digests(project.root, [*files, *_existing_manifest(project)])
+    log = open_result_log(outputs.journal, options, code_digests | {"the merge base": base or ""})
+    outputs.clear()
+
+    started = datetime.datetime.now(datetime.UTC)
+    return OpenRun(
+        tree=tree,
+        outputs=outputs,
+        progress=Progress(animated=demand.workers != 0),
+        _state=RunState(options, project, head, base, cases, options.new_plan(), started),
+        _demand=demand,
+        _session=session,
+        _log=log,
+        _source_files=files,
+        _code_digests=code_digests,
+    )
+
+
+def _existing_manifest(project: Project) -> list[Path]:
+    """Return a list with the manifest's path, or an empty list if that file is yet to be written."""
+    return [project.manifest] if project.manifest.exists() else []
+
+
+@dataclass(kw_only=True, eq=False)
+class OpenRun:
+    """A run in progress. A command takes testbeds from it, and gives it their results."""
+
+    # The work tree.
+    tree: Tree
+    outputs: Outputs
+    progress: Progress
+    # Closed before the report is written. It holds the workers, and whatever must last as long as they do.
+    workers: ExitStack = field(default_factory=ExitStack)
+    # Set as the report is written.
+    exit_code: int = EXIT_CODES["undecided"]
+
+    _state: RunState
+    _demand: opening.Demand
+    _session: PytestSession
+    _log: ResultLog
+    _source_files: list[Path]
+    _code_digests: dict[str, str]
+
+    @property
+    def options(self) -> Options:
+        """The options with which the run was started."""
+        return self._state.options
+
+    @property
+    def project(self) -> Project:
+        """The project, as the work tree's manifest describes it."""
+        return self._state.project
+
+    @property
+    def plan(self) -> Plan:
+        """What the run must show before it may pass."""
+        return self._state.plan
+
+    @property
+    def notes(self) -> Notes:
+        """The remarks and gaps that the report gives beside the results."""
+        return self._state.notes
+
+    @property
+    def commit(self) -> str | None:
+        """The commit that the work tree has checked out, or None outside a repository."""
+        return self._state.head.commit
+
+    @property
+    def started(self) -> datetime.datetime:
+        """When the run started, in UTC."""
+        return self._state.started
+
+    @property
+    def result_count(self) -> int:
+        """The number of results that have been recorded so far, on all hardware."""
+        return sum(map(len, self._log.results.values()))
 
     def testbeds(
-        self,
-        head: Tree | None = None,
-        others: Sequence[Tree] = (),
-        pools: Callable[..., Generator[Pool, None, None]] = opening.pools,
+        self, head: Tree | None = None, others: Sequence[Tree] = (), pools: PoolSource = opening.pools
     ) -> Iterator[Testbed]:
-        """Lease the devices of each GPU model in turn. A gate gives all its trees, and a watch its kept pools."""
+        """Lease the devices of each GPU model in turn, and yield a testbed for each model.
+
+        Workers import the project from `head`, by default the work tree. A gate lists its further trees in `others`,
+        and a watch passes the `pools` that it keeps between rounds.
+        """
         tree = head or self.tree
         self.workers.enter_context(self.progress)
-        each_pool = pools(self._demand, tree, self._timeline, lambda: self._pack(tree, *others))
-        for pool in self.workers.enter_context(closing(each_pool)):
+        leased_pools = pools(self._demand, tree, self._state.timeline, lambda: self._pack_for_cluster(tree, *others))
+        for pool in self.workers.enter_context(closing(leased_pools)):
             yield self._open_testbed(pool)
-        if self._finds_cases and not self._shard:
-            self._require_what_the_flags_name({case_id for each in self.log.results.values() for case_id in each})
-        elif not self._shard and not any(self.log.results.values()):
-            raise UsageError("no case is selected: those chosen time a backward pass, and their operator has none")
+        if not self._state.shard:
+            self._require_cases_were_selected()
 
     @contextmanager
-    def lease(self, head: Tree, base: Tree, pools: Callable[..., Generator[Pool, None, None]]) -> Iterator[Testbed]:
-        """Give a testbed for one pair of trees, in place of any earlier one."""
-        with self.progress, closing(pools(self._demand, head, self._timeline, lambda: self._pack(head, base))) as each:
-            pool = next(each)
-            self._testbeds.clear()
+    def lease(self, head: Tree, base: Tree, pools: PoolSource) -> Iterator[Testbed]:
+        """Yield a testbed whose workers can run the trees `head` and `base`. It replaces the run's earlier testbeds."""
+        timeline = self._state.timeline
+        with (
+            self.progress,
+            closing(pools(self._demand, head, timeline, lambda: self._pack_for_cluster(head, base))) as leased_pools,
+        ):
+            pool = next(leased_pools)
+            self._state.testbeds.clear()
             yield self._open_testbed(pool)
 
     def settle_cases(self, find: Callable[[Testbed], list[Case]]) -> None:
-        """Find adopted cases in the work tree, and keep them for every later `lease`."""
+        """Call `find` once to discover the work tree's adopted cases, and give those cases to every later testbed."""
+        cases = self._state.cases
         with self.lease(self.tree, self.tree, opening.pools) as testbed:
-            self._selected += find(testbed)
-        self._found.clear()
-        self._require_what_the_flags_name({case.id for case in self._selected})
+            cases.initial += find(testbed)
+        cases.discovered.clear()
+        cases.require_flags_matched({case.id for case in cases.initial})
 
-    def take_up(self, project: projects.Project) -> Testbed:
-        """Go on with a manifest that has been written meanwhile."""
-        self.project, last = project, self._testbeds[-1]
-        self.log.add_written(sources.digests(project.root, [*filter(Path.exists, [project.manifest])]))
-        pool = dataclasses.replace(last.pool, tree=Tree(str(project.root), project.pythonpath))
-        self._testbeds[-1] = dataclasses.replace(last, project=project, pool=pool)
-        return self._testbeds[-1]
+    def take_up(self, project: Project) -> Testbed:
+        """Switch the run to a project whose manifest it has just written, and return the updated current testbed."""
+        self._state.project = project
+        self._log.add_written_files(sources.digests(project.root, _existing_manifest(project)))
+        testbeds = self._state.testbeds
+        pool = dataclasses.replace(testbeds[-1].pool, tree=Tree(str(project.root), project.pythonpath))
+        testbeds[-1] = dataclasses.replace(testbeds[-1], project=project, pool=pool)
+        return testbeds[-1]
 
     def extend(self, found: Sequence[Case], operators: Iterable[str]) -> list[Case]:
-        """Add to the current testbed those of some adopted cases that the flags select, and give them.
+        """Add the adopted cases in `found` that the flags select to the current testbed, and return those added.
 
-        `operators` names all that the adopted tests were seen to call.
+        `operators` names all the operators that the adopted tests were seen to call.
         """
-        testbed = self._testbeds[-1]
-        self._known_operators.update(operators)
-        taken = {case.id for case in testbed.cases}
-        picked = [case for case in self.options.selection.pick(found) if case.id not in taken]
-        ids = self._session.select({case.id: case.operator.name for case in picked}) if picked else set()
-        cases = [case for case in picked if case.id in ids]
-        self._found += cases
+        testbed = self._state.testbeds[-1]
+        cases = self._state.cases.add_discovered(found, operators, taken_ids={case.id for case in testbed.cases})
         testbed.cases.extend(cases)
-        testbed.owed.update(ids)
+        testbed.owed.update(case.id for case in cases)
         self.plan.adopted.update(case.operator.name for case in cases if case.found_in)
         return cases
 
     def record(self, results: Iterable[Result]) -> None:
-        """Keep each result of the current testbed as it comes. Of two for one case, the worse stays."""
-        testbed = self._testbeds[-1]
+        """Journal and show each result of the current testbed as it arrives. Of two for one case, the worse stays."""
+        testbed = self._state.testbeds[-1]
         for result in results:
             if result.reason == Reason.BAD_MANIFEST:  # an import path or a keyword can be found wrong only on a worker
                 raise UsageError(f"{self.project.manifest}: {result.message}")
-            if (
-                result.verdict in BLOCKING | INCONCLUSIVE or result.reason == Reason.FAILS_AT_BASE
-            ) and not result.repeat:
-                result = replace(result, repeat=repeat_command(self.options, testbed.pool, result, {}))
+            is_worth_repeating = result.verdict in BLOCKING | INCONCLUSIVE or result.reason == Reason.FAILS_AT_BASE
+            if is_worth_repeating and not result.repeat:
+                result = replace(result, repeat=build_repeat_command(self.options, testbed.pool, result, {}))
             testbed.owed.add(result.id)
             earlier = testbed.results.get(result.id)
             if earlier is None or worse(earlier, result) is not earlier:
-                self.log.results[testbed.environment.hardware].pop(result.id, None)
-                self.log.add(result, testbed.environment)
+                self._log.add(result, testbed.environment)
                 self._show(result)
 
+    def summarize_so_far(self) -> Run:
+        """Return the record of this run while it is still going, which is never a pass."""
+        return summary.summarize_running_run(self._state)
+
     def report(self) -> None:
-        run = self._as_run()
+        """Judge the finished run, write and print its reports, delete its journal and set `exit_code`."""
+        run = summary.summarize_finished_run(self._state)
         with interruption.deferred():
             for result in undecided_as_results(self.plan, run.gaps):
                 self._session.record(result)
             is_stored = self.outputs.publish(run, self._session.finish())
-        self.log.close()
+        self._log.delete_journal()
         self.exit_code = exit_code(run.command, run.verdict, is_stored)
 
-    def report_breaking_off(self, error: BaseException) -> None:
-        """Report what was learnt, which is never a pass."""
-        unfinished, cases = self._unfinished(_NO_RESULT)
-        when = f"after {cases - len(unfinished)} of {cases} cases" if cases else "before it had any case"
-        run = self._as_run(unfinished=f"the run broke off {when}")
-        advice = [f"It broke off with: {error}"] if isinstance(error, Exception) else []
-        if self.log.can_be_resumed and not isinstance(error, UsageError):
-            advice += ["The same command with --resume runs the rest."]
-        advice += ["The baseline is as it was."] if self.options.accept else []
-        run = replace(run, notes=run.notes + advice, results=run.results + unfinished)
+    def report_abort(self, error: BaseException) -> None:
+        """Write and print the reports of a run that `error` ended early. The journal stays, for --resume."""
+        run = summary.summarize_aborted_run(self._state, error, self._log.can_be_resumed)
         with interruption.deferred():
             # JUnit must not show the part that ran as a pass.
             self._session.record(Result("run", "correctness", "kernelgate", {}, "", "error", "the run broke off"))
             self.outputs.publish(run, self._session.finish())
 
-    @property
-    def result_count(self) -> int:
-        return sum(map(len, self.log.results.values()))
-
-    def so_far(self) -> Run:
-        """Sum up a run that goes on, which is never a pass."""
-        unfinished, cases = self._unfinished("it is yet to run")
-        run = self._as_run(unfinished=f"it is still running, with {cases - len(unfinished)} of {cases} cases done")
-        return replace(run, results=run.results + unfinished)
-
     def abandon(self) -> None:
-        self.log.close()
-
-    def _unfinished(self, why: str) -> tuple[list[Result], int]:
-        """Give a result for each case that has none, and how many cases there are."""
-        environment = self._environments()[-1]
-        cases = [
-            it for it in on_device(self._selected, environment.device) if not self._shard or it.id in self._shard.places
-        ]
-        cases += on_device(self._found, environment.device)
-        return [
-            Result.of(case, environment.hardware, "skipped", why, reason=Reason.NO_RESULT)
-            for case in cases
-            if case.id not in self.log.results[environment.hardware]
-        ], len(cases)
-
-    def _require_what_the_flags_name(self, ids: set[str]) -> None:
-        """Refuse a name that has matched nothing, now that the adopted tests have shown what there is."""
-        options = self.options
-        for op in sorted(set(options.ops) - self._known_operators):
-            raise UsageError(f"--op: the project has no operator {op!r}; {suggest(op, self._known_operators)}")
-        for case_id in sorted(set(options.case_ids) - ids):
-            kinds = " or ".join(options.kinds)
-            raise UsageError(f"--case: no {kinds} case has the id {case_id!r}; its test may have changed")
-        if options.keyword and not ids:
-            raise UsageError(f"no case is selected: -k {options.keyword!r} matches no id")
-
-    def _environments(self) -> list[Environment]:
-        unknown = Environment(self.options.device or backends.host().name, "unknown hardware", "none")
-        return [testbed.environment for testbed in self._testbeds] or [unknown]
+        """End the run without a report, and delete its journal."""
+        self._log.delete_journal()
 
     def _open_testbed(self, pool: Pool) -> Testbed:
-        cases = on_device(self._selected, pool.kind.name)
-        if not self._finds_cases and not cases and not self._base:  # a gate can still see that they import
+        """Start the first workers of `pool`, and return a testbed with the selected cases that its device can run."""
+        state = self._state
+        cases = on_device(state.cases.initial, pool.kind.name)
+        # A gate goes on without cases, since it can still see whether the operators import.
+        if not cases and not state.cases.may_grow and not state.base:
             raise UsageError(f"no case is selected: `devices` allows none of them on {pool.kind.name}")
-        here = {case.id for case in cases}
-        elsewhere = [case for case in self._selected if case.id not in here]
+        case_ids = {case.id for case in cases}
         environment = pool.settle_environment()
-        results = self.log.results[environment.hardware]
+        left_to_others: set[str] = set()
         if self.options.shard:
-            self._shard = sharding.share_of(self.options, cases, self._code, self.plan)
-        left_to_others = here - self._shard.places.keys() if self._shard else set()
-        self.plan.cases[environment.hardware] = here - left_to_others
-        shared = self.plan, self.notes, self.progress, self.outputs.durations, self.outputs.folder, left_to_others
-        self._testbeds.append(
-            Testbed(self.options, self.project, pool, environment, cases, elsewhere, results, *shared)
+            state.shard = sharding.assign_shard(self.options, cases, self._code_digests, self.plan)
+            left_to_others = case_ids - state.shard.places.keys()
+        self.plan.cases[environment.hardware] = case_ids - left_to_others
+        testbed = Testbed(
+            options=self.options,
+            project=self.project,
+            pool=pool,
+            environment=environment,
+            cases=cases,
+            cases_elsewhere=[case for case in state.cases.initial if case.id not in case_ids],
+            results=self._log.results[environment.hardware],
+            plan=self.plan,
+            notes=self.notes,
+            progress=self.progress,
+            durations=self.outputs.durations,
+            out=self.outputs.folder,
+            left_to_others=left_to_others,
         )
-        self._session.machine_info = {"node": platform.node(), **msgspec.to_builtins(self._testbeds[0].environment)}
-        for result in (earlier := self.log.resume(environment)):
+        state.testbeds.append(testbed)
+        self._session.describe_machine(state.testbeds[0].environment)
+        self._restore_resumed_results(environment)
+        return testbed
+
+    def _restore_resumed_results(self, environment: Environment) -> None:
+        """With --resume, take over and show the results that the journal holds for this hardware."""
+        results = self._log.restore_results(environment)
+        for result in results:
             self._show(result)
-        if earlier:
-            self.notes.remarks.append(f"Resumed: {len(earlier)} results on {environment.hardware} are from before.")
-        return self._testbeds[-1]
+        if results:
+            self.notes.remarks.append(f"Resumed: {len(results)} results on {environment.hardware} are from before.")
+
+    def _require_cases_were_selected(self) -> None:
+        """Raise UsageError if, now that every testbed is done, the flags turn out to have selected nothing."""
+        result_ids = set().union(*self._log.results.values())
+        if self._state.cases.may_grow:
+            self._state.cases.require_flags_matched(result_ids)
+        elif not result_ids:
+            raise UsageError("no case is selected: those chosen time a backward pass, and their operator has none")
 
     def _show(self, result: Result) -> None:
-        shown = naming_its_hardware(result) if self.options.takes_several_models else result
-        self.progress.show(shown)
-        self._session.record(shown)
-        if self._session.has_seen_enough:
-            raise _SeenEnough
+        """Show a result on the console and pass it to pytest. With -x, end the run if it is a failure."""
+        if self.options.takes_several_models:
+            result = naming_its_hardware(result)
+        self.progress.show(result)
+        self._session.record(result)
+        if self._session.should_stop:
+            self._state.was_stopped_by_exit_first = True
+            raise _StopAtFirstFailure
 
-    def _pack(self, *trees: Tree) -> bundle.Bundle:
-        sources.require_matches(self.project.root, self.project.ship)
-        return bundle.pack({it: sources.source_files(it) if it.stands_in_for else self._files for it in trees})
-
-    def _as_run(self, unfinished: str = "") -> Run:
-        """Judge the run. `unfinished` says why it has not come to its end."""
-        first, *others = self._environments()
-        chosen = [*self._selected, *self._found]
-        results = [result for testbed in self._testbeds for result in _in_order(testbed.results.values(), chosen)]
-        used = [testbed.pool for testbed in self._testbeds]
-        incidents = Counter(incident for pool in used for incident in pool.fleet.incidents)
-        remarks = [*self.notes.remarks, *(remark for pool in used for remark in list(pool.remarks))]
-        scope = scope_of(self.options, self.project, chosen, first.device, self._session.has_seen_enough)
-        gaps = [*self.notes.gaps, *(gap for pool in used for gap in list(pool.gaps)), *gaps_of(scope)]
-        plan = self.plan
-        if unfinished:  # which says how many cases are still owed
-            gaps.insert(0, Gap(unfinished, Reason.NO_RESULT))
-            plan = replace(plan, cases={})
-        is_whole = not (unfinished or self._shard or scope.is_cut_short)
-        judgement = judge_run(plan, results, gaps, is_whole)
-        reasons = judgement.reasons
-        if shard := self._shard:
-            reasons = [*reasons, f"only share {shard.number} of {shard.count}; `kernelgate merge` judges the whole"]
-        return Run(
-            format=RUN_FORMAT,
-            command=self.options.command,
-            verdict=judgement.verdict,
-            reasons=reasons,
-            gaps=judgement.gaps,
-            notes=[
-                *dict.fromkeys(remarks),
-                *coverage.summary(self.notes.coverage),
-                *(f"{what} ({n}×)." for what, n in incidents.items()),
-            ],
-            review=list(dict.fromkeys(self.notes.review)),
-            commit=self.commit,
-            subject=self._described.subject,
-            branch=self._branch,
-            committed=self._described.time,
-            scope=scope,
-            dirty=self._is_dirty,
-            ceilings=self.notes.ceilings.get(first.hardware),
-            timeline=self._timeline.spans,
-            coverage=self.notes.coverage or msgspec.UNSET,
-            shard=self._shard or msgspec.UNSET,
-            base=self._base,
-            started=self.started.strftime("%Y-%m-%dT%H:%M:%SZ"),
-            seconds=round((datetime.datetime.now(datetime.UTC) - self.started).total_seconds(), 1),
-            seed=self.options.seed,
-            environment=first,
-            other_environments=others,
-            results=results,
-        )
-
-
-def _require_checks(options: Options, project: projects.Project) -> None:
-    known = [name for name in (*BUILT_IN_CHECKS, *project.own_checks) if name != "sanitizer"]
-    for name in options.checks or ():
-        if name not in known:
-            raise UsageError(f"--check: there is no check {name!r}; {suggest(name, known)}")
-
-
-def _in_order(results: Iterable[Result], cases: list[Case]) -> list[Result]:
-    order = {case.id: index for index, case in reversed(list(enumerate(cases)))}
-    return sorted(results, key=lambda result: order.get(result.id, len(cases)))
+    def _pack_for_cluster(self, *trees: Tree) -> bundle.Bundle:
+        """Pack the source files of these trees into the bundle that is sent to a cluster's nodes."""
+        sources.require_ship_patterns_match(self.project.root, self.project.ship)
+        files = {tree: sources.source_files(tree) if tree.stands_in_for else self._source_files for tree in trees}
+        return bundle.pack(files)

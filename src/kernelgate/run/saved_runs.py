@@ -1,4 +1,4 @@
-"""One saved run against another. Nothing can be measured again, so the earlier one serves as a stored baseline."""
+"""Compares two saved runs. Nothing can be measured again, so the earlier run serves as a stored baseline."""
 
 from msgspec.structs import replace
 
@@ -12,39 +12,54 @@ from ..records.result import Reason, Result
 from ..records.run import Run
 from ..report.causes import causes
 
-_OF_MEASURING = (Reason.UNMEASURED, Reason.UNMONITORED, Reason.NO_RESULT)
+# Only these gaps of the later run matter. What it left out of its own comparison, or of a gate's, has no bearing.
+_MEASUREMENT_GAPS = (Reason.UNMEASURED, Reason.UNMONITORED, Reason.NO_RESULT)
 
 
 def compare_runs(before: Run, after: Run) -> Run:
+    """Return the run `after`, with its measurements judged anew against those of `before`."""
+    _require_comparable(before, after)
+    unmatched = {result.id: result for result in before.results}
+    results = [_compare_results(unmatched.pop(new.id, None), new, before, after) for new in after.results]
+    for old in unmatched.values():
+        if old.measurement:
+            message = "only the earlier run has it"
+            results.append(Result(old.id, "perf", old.op, old.params, old.hardware, "missing", message, old.mode))
+    plan = Plan("compare", cases={after.environment.hardware: {result.id for result in results}})
+    judgement = judge_run(plan, results, [gap for gap in after.gaps if gap.cause in _MEASUREMENT_GAPS])
+    return replace(
+        after,
+        command="compare",
+        base=before.commit,
+        review=[],
+        results=results,
+        verdict=judgement.verdict,
+        reasons=judgement.reasons,
+        gaps=judgement.gaps,
+        notes=["Saved runs are compared as they are; `perf` and `gate` would confirm a shift in fresh processes."],
+    )
+
+
+def _require_comparable(before: Run, after: Run) -> None:
+    """Raise UsageError unless two runs were measured on the same single GPU model, in one way, and share a case."""
     if before.other_environments or after.other_environments:
         raise UsageError("a run on several GPU models cannot be compared whole; the store has a file for each model")
-    places = [f"{run.environment.hardware} by {run.environment.method}" for run in (before, after)]
-    if places[0] != places[1]:
-        raise UsageError(f"the runs cannot be compared: one was measured on {places[0]}, the other on {places[1]}")
-    earlier = {result.id: result for result in before.results}
-    if not earlier.keys() & {result.id for result in after.results}:
+    first, second = (f"{run.environment.hardware} by {run.environment.method}" for run in (before, after))
+    if first != second:
+        raise UsageError(f"the runs cannot be compared: one was measured on {first}, the other on {second}")
+    if not {result.id for result in before.results} & {result.id for result in after.results}:
         raise UsageError("the runs have no case in common")
-    results = [_compared(earlier.pop(result.id, None), result, before, after) for result in after.results]
-    results += [
-        Result(it.id, "perf", it.op, it.params, it.hardware, "missing", "only the earlier run has it", it.mode)
-        for it in earlier.values()
-        if it.measurement
-    ]
-    plan = Plan("compare", cases={after.environment.hardware: {result.id for result in results}})
-    # What the later run left out of its own comparison, or of a gate's, has no bearing on this one.
-    judgement = judge_run(plan, results, [gap for gap in after.gaps if gap.cause in _OF_MEASURING])
-    notes = ["Saved runs are compared as they are; `perf` and `gate` would confirm a shift in fresh processes."]
-    changes = {"verdict": judgement.verdict, "reasons": judgement.reasons, "gaps": judgement.gaps, "notes": notes}
-    return replace(after, command="compare", base=before.commit, review=[], results=results, **changes)
 
 
-def _compared(old: Result | None, new: Result, before: Run, after: Run) -> Result:
-    if not (measured := new.measurement):
+def _compare_results(old: Result | None, new: Result, before: Run, after: Run) -> Result:
+    """Return the result `new` of the later run, judged against `old`. One without a measurement is unchanged."""
+    measurement = new.measurement
+    if not measurement:
         return new
     new = replace(new, comparisons=[], drift=[], causes=[], repeat="", message="", reason=None)
     if not old or not old.measurement:
         return replace(new, verdict="new", message="the earlier run has no measurement of it")
-    was, now = before.environment, after.environment
-    entry = Entry(old.op, Source(before.commit, before.started, was.card, was.versions), old.measurement)
-    comparisons = against_baseline(entry, measured, now, {})
-    return judged(new, comparisons, causes(old.measurement, measured, (was.versions, now.versions), comparisons))
+    source = Source(before.commit, before.started, before.environment.card, before.environment.versions)
+    comparisons = against_baseline(Entry(old.op, source, old.measurement), measurement, after.environment, {})
+    versions = (before.environment.versions, after.environment.versions)
+    return judged(new, comparisons, causes(old.measurement, measurement, versions, comparisons))

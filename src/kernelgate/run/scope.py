@@ -1,4 +1,4 @@
-"""Works out what a run leaves out of the manifest, and what the manifest lets pass."""
+"""Works out which of the manifest's cases a run leaves out, and which failures the manifest lets pass."""
 
 import shlex
 from collections import Counter, defaultdict
@@ -12,67 +12,108 @@ from ..records.run import Scope
 from ..report.wording import counted
 from .options import Options
 
+# Why a case was left out. Run files store these words.
 _BY_THE_FLAGS = "by the filter"
-_MOST_FLAGS_SHOWN = 4
+_AS_NIGHTLY = "as nightly"
+_FOR_ANOTHER_DEVICE = "for another device"
+_MAX_FLAGS_SHOWN = 4
 
 
-def scope_of(options: Options, project: Project, selected: Sequence[Case], device: Device, is_cut_short: bool) -> Scope:
-    if options.command == "bisect":  # it speaks of one case, and never of the manifest
+def describe_scope(
+    options: Options, project: Project, selected: Sequence[Case], device: Device, is_cut_short: bool
+) -> Scope:
+    """Return a run's filtering flags, the cases that it leaves out, and the allowances of the `selected` cases."""
+    if not options.reports_scope:
         return Scope()
-    wanted = [case for case in project.cases if case.kind in options.kinds]
-    chosen, here = on_device(selected, device), {case.id for case in on_device(wanted, device)}
-    in_the_tier = {case.id for case in wanted if device in case.devices and (options.nightly or case.tier != "nightly")}
-    chosen_ids = {case.id for case in chosen}
-    by_operator: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    for case in {case.id: case for case in wanted if case.id not in chosen_ids}.values():
-        why = _BY_THE_FLAGS if case.id in in_the_tier else "as nightly" if case.id in here else "for another device"
-        by_operator[case.operator.name][why] += 1
-    allowances: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    for case in chosen:
-        allowances[case.operator.name].update(set(_allowances(case, device)))
+    chosen = on_device(selected, device)
     return Scope(
-        _flags(options),
-        {op: dict(counts) for op, counts in by_operator.items()},
-        {
-            op: [f"{it} ({counted(n, 'case')})" for it, n in sorted(own.items())]
-            for op, own in allowances.items()
-            if own
-        },
+        _list_filter_flags(options),
+        _count_left_out_cases(options, project, chosen, device),
+        _summarize_allowances(chosen, device),
         options.nightly,
         project.manifest_name,
         is_cut_short,
     )
 
 
-def gaps_of(scope: Scope) -> list[Gap]:
-    """Say what keeps a run from speaking for the whole manifest."""
+def find_scope_gaps(scope: Scope) -> list[Gap]:
+    """Return a gap that calls the run partial if flags filtered its cases or checks, and else no gap."""
     if not scope.flags:
         return []
-    what = f"a partial run, with {' '.join(scope.flags[:_MOST_FLAGS_SHOWN])}"
-    if len(scope.flags) > _MOST_FLAGS_SHOWN:
+    what = f"a partial run, with {' '.join(scope.flags[:_MAX_FLAGS_SHOWN])}"
+    if len(scope.flags) > _MAX_FLAGS_SHOWN:
         what += " …"
-    if count := sum(counts.get(_BY_THE_FLAGS, 0) for counts in scope.left_out.values()):
+    count = sum(counts.get(_BY_THE_FLAGS, 0) for counts in scope.left_out.values())
+    if count:
         what += f", which leaves out {counted(count, 'case')}"
     return [Gap(what, Reason.FILTERED)]
 
 
-def _flags(options: Options) -> list[str]:
-    flags = {
+def _list_filter_flags(options: Options) -> list[str]:
+    """Return each flag that narrows the run's cases or checks, with its value, as it would be typed."""
+    values_by_flag = {
         "--op": options.ops,
         "--case": options.case_ids,
-        "-k": [options.keyword] * bool(options.keyword),
+        "-k": [options.keyword] if options.keyword else [],
         "--set": options.settings,
         "--check": options.checks or (),
     }
-    words = [shlex.join([flag, value]) for flag, values in flags.items() for value in values]
-    return words + ["--lf"] * options.last_failed
+    flags = []
+    for flag, values in values_by_flag.items():
+        flags += [shlex.join([flag, value]) for value in values]
+    if options.last_failed:
+        flags.append("--lf")
+    return flags
 
 
-def _allowances(case: Case, device: Device) -> Iterator[str]:
+def _count_left_out_cases(
+    options: Options, project: Project, chosen: Sequence[Case], device: Device
+) -> dict[str, dict[str, int]]:
+    """Count the manifest's cases that are not `chosen`, by operator and then by the reason."""
+    declared = [case for case in project.cases if case.kind in options.kinds]
+    chosen_ids = {case.id for case in chosen}
+    ids_on_device = {case.id for case in on_device(declared, device)}
+    ids_in_tier = {
+        case.id for case in declared if device in case.devices and (options.nightly or case.tier != "nightly")
+    }
+    left_out = {case.id: case for case in declared if case.id not in chosen_ids}
+    counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for case in left_out.values():
+        if case.id in ids_in_tier:
+            why = _BY_THE_FLAGS
+        elif case.id in ids_on_device:
+            why = _AS_NIGHTLY
+        else:
+            why = _FOR_ANOTHER_DEVICE
+        counts[case.operator.name][why] += 1
+    return {op: dict(by_reason) for op, by_reason in counts.items()}
+
+
+def _summarize_allowances(cases: Sequence[Case], device: Device) -> dict[str, list[str]]:
+    """Return, by operator, a line for each way in which the manifest relaxes its checks, with the number of cases."""
+    counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for case in cases:
+        counts[case.operator.name].update(set(_describe_allowances(case, device)))
+    lines = {}
+    for op, allowances in counts.items():
+        if allowances:
+            lines[op] = [f"{text} ({counted(count, 'case')})" for text, count in sorted(allowances.items())]
+    return lines
+
+
+def _describe_allowances(case: Case, device: Device) -> Iterator[str]:
+    """Yield a phrase for each waiver, expected failure, loosened limit or custom comparer of a case on `device`."""
     if case.kind == "correctness":
-        yield from (f"{it.check} is waived: {it.reason}" for it in case.waive if device in it.devices)
-    for it in (it for it in case.xfail if device in it.devices):
-        yield f"{it.check or 'any check'} is expected to fail: {it.reason}"
-    yield from (f"limits are loosened {it.factor:g}×: {it.reason}" for it in case.loosen if device in it.devices)
-    yield from ["limits allow TF32"] * case.tf32
-    yield from [f"values are judged by {case.operator.comparer}"] * bool(case.operator.comparer)
+        for waiver in case.waive:
+            if device in waiver.devices:
+                yield f"{waiver.check} is waived: {waiver.reason}"
+    for xfail in case.xfail:
+        if device in xfail.devices:
+            yield f"{xfail.check or 'any check'} is expected to fail: {xfail.reason}"
+    for loosening in case.loosen:
+        if device in loosening.devices:
+            yield f"limits are loosened {loosening.factor:g}×: {loosening.reason}"
+    if case.tf32:
+        yield "limits allow TF32"
+    if case.operator.comparer:
+        yield f"values are judged by {case.operator.comparer}"

@@ -1,4 +1,4 @@
-"""pytest on the driver: it selects the cases, and each result passes through it as a test.
+"""Runs a pytest session on the driver, which selects the cases and receives each result as a test.
 
 That gives -k, -x, --lf, JUnit and pytest-benchmark's JSON their usual meaning. The outcome is set here rather than
 copied from the worker, because a perf verdict is known only once the driver has compared several measurements.
@@ -6,111 +6,161 @@ copied from the worker, because a perf verdict is known only once the driver has
 
 import contextlib
 import os
+import platform
 import tempfile
 import warnings
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import pytest
 from _pytest.config import _prepareconfig
 
 from ..errors import UsageError
+from ..records.case import Case
 from ..records.result import BLOCKING, INCONCLUSIVE, Result
+from ..records.run import Environment
 from ..redaction import clean, escape
 from . import benchmarks
 from .options import Options
 
 
-class _Group(pytest.Collector):
+@contextlib.contextmanager
+def open_pytest_session(options: Options, cache: Path) -> Iterator["PytestSession"]:
+    """Start the driver's pytest session, yield it, and shut it down. pytest keeps what --lf needs in `cache`.
+
+    The steps of `pytest.main` are taken one by one, so that the run keeps control between them.
+    """
+    # An outer pytest may have left these. Under the second, pytest-benchmark would switch itself off.
+    for name in ("PYTEST_ADDOPTS", "PYTEST_XDIST_WORKER"):
+        os.environ.pop(name, None)
+    warnings.filterwarnings("ignore", "Not saving anything")  # pytest-benchmark, when nothing was timed
+    with tempfile.TemporaryDirectory(prefix="kernelgate-pytest-") as scratch:
+        plugin = _ResultPlugin()
+        # As it loads, pytest-benchmark runs `git describe --dirty`, which rewrites its repository's index.
+        with contextlib.chdir(scratch):
+            config = _prepareconfig(_build_pytest_arguments(options, cache, scratch), plugins=[plugin])
+            config._do_configure()
+            session = pytest.Session.from_config(config)
+            config.hook.pytest_sessionstart(session=session)
+        try:
+            yield PytestSession(session, plugin, Path(scratch))
+        finally:
+            config._ensure_unconfigure()
+
+
+class _OperatorCollector(pytest.Collector):
+    """The pytest node that groups one operator's cases, as a module groups its tests."""
+
     def collect(self) -> list[pytest.Item]:
+        """Return no items, since `PytestSession` creates them itself."""
         return []
 
 
-class Session:
-    """Also the pytest plugin. It takes the steps of `pytest.main` one by one, so that the run keeps control."""
+class _ResultPlugin:
+    """A pytest plugin that gives each test the outcome of its result, and pytest-benchmark the run's description."""
 
-    def __init__(self, options: Options, cache: Path) -> None:
-        self._items: dict[str, pytest.Function] = {}
-        self._groups: dict[str, _Group] = {}
-        self._result: Result | None = None
-        self._has_samples = False
+    def __init__(self) -> None:
+        # The test that is running, and the result that it stands for.
+        self.item: pytest.Item | None = None
+        self.result: Result | None = None
         self.machine_info: dict[str, Any] = {}
         self.commit_info: dict[str, Any] = {}
-        # Left by an outer pytest. Under the second, pytest-benchmark would switch itself off.
-        for name in ("PYTEST_ADDOPTS", "PYTEST_XDIST_WORKER"):
-            os.environ.pop(name, None)
-        warnings.filterwarnings("ignore", "Not saving anything")  # pytest-benchmark, when nothing was timed
-        self._scratch = tempfile.TemporaryDirectory(prefix="kernelgate-pytest-")
-        # As it loads, pytest-benchmark runs `git describe --dirty`, which rewrites its repository's index.
-        with contextlib.chdir(self._scratch.name):
-            self._config = _prepareconfig(_arguments(options, cache, self._scratch.name), plugins=[self])
-            self._config._do_configure()
-            self.pytest = pytest.Session.from_config(self._config)
-            self._config.hook.pytest_sessionstart(session=self.pytest)
-
-    @property
-    def has_seen_enough(self) -> bool:
-        """Whether -x has had its failure."""
-        return bool(self.pytest.shouldfail)
-
-    def select(self, ops_by_id: Mapping[str, str]) -> set[str]:
-        """Keep the ids that -k and --lf leave."""
-        items: list[pytest.Item] = [self._item(escape(case_id), escape(op)) for case_id, op in ops_by_id.items()]
-        try:
-            self._config.hook.pytest_collection_modifyitems(session=self.pytest, config=self._config, items=items)
-        except pytest.UsageError as error:
-            raise UsageError(str(error)) from None
-        self.pytest.items, self.pytest.testscollected = items, len(items)
-        names = {item.name for item in items}
-        return {case_id for case_id in ops_by_id if escape(case_id) in names}
-
-    def record(self, result: Result) -> None:
-        result = clean(result)
-        self._result, self._has_samples = result, self._has_samples or result.measurement is not None
-        item = self._items.get(result.id) or self._item(result.id, result.op)
-        item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
-
-    def finish(self) -> dict[str, bytes]:
-        """End the session, and return the files that it made by their names."""
-        self._config.hook.pytest_sessionfinish(session=self.pytest, exitstatus=0)
-        names = ["junit.xml", "benchmark.json"] if self._has_samples else ["junit.xml"]
-        return {name: Path(self._scratch.name, name).read_bytes() for name in names}
-
-    def close(self) -> None:
-        self._config._ensure_unconfigure()
-        self._scratch.cleanup()
-
-    def _item(self, case_id: str, op: str) -> pytest.Function:
-        def test_case(request: pytest.FixtureRequest) -> None:
-            if self._result and self._result.measurement:
-                benchmarks.replay(request.getfixturevalue("benchmark"), self._result)
-
-        if op not in self._groups:
-            self._groups[op] = _Group.from_parent(self.pytest, name=op, nodeid=op)
-        item = pytest.Function.from_parent(self._groups[op], name=case_id, callobj=test_case)
-        item.add_marker(benchmarks.MARK)
-        self._items[case_id] = item
-        return item
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        """Overwrite pytest's report of a test phase with the outcome of the result that is being recorded."""
         report = yield
-        if self._result and item is self._items.get(self._result.id):
-            _show(self._result, report)
+        if self.result and item is self.item:
+            _set_outcome(report, self.result)
         return report
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_benchmark_generate_machine_info(self) -> dict[str, Any]:
+        """Return the workers' hardware and software for benchmark.json, with secrets removed."""
         return clean(self.machine_info)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_benchmark_generate_commit_info(self) -> dict[str, Any]:
+        """Return the project's commit for benchmark.json, with secrets removed."""
         return clean(self.commit_info)
 
 
-def _arguments(options: Options, cache: Path, scratch: str) -> list[str]:
-    return [
+class PytestSession:
+    """A started pytest session, in which each case is a test that does nothing but replay its result."""
+
+    def __init__(self, session: pytest.Session, plugin: _ResultPlugin, scratch: Path) -> None:
+        self._session = session
+        self._plugin = plugin
+        self._scratch = scratch
+        self._items: dict[str, pytest.Function] = {}
+        self._collectors: dict[str, _OperatorCollector] = {}
+        self._has_samples = False
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether -x was given and a failure has been recorded."""
+        return bool(self._session.shouldfail)
+
+    def describe_commit(self, commit: str | None, is_dirty: bool, root: Path) -> None:
+        """Set the commit and the project's name that benchmark.json gives."""
+        self._plugin.commit_info = {"id": commit, "dirty": is_dirty, "project": root.name}
+
+    def describe_machine(self, environment: Environment) -> None:
+        """Set the host, hardware and software that benchmark.json gives."""
+        self._plugin.machine_info = {"node": platform.node(), **msgspec.to_builtins(environment)}
+
+    def select(self, cases: Sequence[Case]) -> list[Case]:
+        """Return the cases that -k and --lf keep."""
+        session = self._session
+        operators = {case.id: case.operator.name for case in cases}
+        items: list[pytest.Item] = [self._create_item(escape(case_id), escape(op)) for case_id, op in operators.items()]
+        try:
+            session.config.hook.pytest_collection_modifyitems(session=session, config=session.config, items=items)
+        except pytest.UsageError as error:
+            raise UsageError(str(error)) from None
+        session.items = items
+        session.testscollected = len(items)
+        kept = {item.name for item in items}
+        return [case for case in cases if escape(case.id) in kept]
+
+    def record(self, result: Result) -> None:
+        """Run a result through pytest as a test, so that JUnit, pytest-benchmark, -x and --lf all see it."""
+        result = clean(result)
+        if result.measurement is not None:
+            self._has_samples = True
+        item = self._items.get(result.id) or self._create_item(result.id, result.op)
+        self._plugin.item = item
+        self._plugin.result = result
+        item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+
+    def finish(self) -> dict[str, bytes]:
+        """End the session, and return the contents of junit.xml, and of benchmark.json if anything was timed."""
+        self._session.config.hook.pytest_sessionfinish(session=self._session, exitstatus=0)
+        names = ["junit.xml", "benchmark.json"] if self._has_samples else ["junit.xml"]
+        return {name: (self._scratch / name).read_bytes() for name in names}
+
+    def _create_item(self, case_id: str, op: str) -> pytest.Function:
+        """Create the pytest test for a case, under the collector of its operator."""
+
+        def test_case(request: pytest.FixtureRequest) -> None:
+            """Feed the current result's samples to pytest-benchmark, if it has any."""
+            result = self._plugin.result
+            if result and result.measurement:
+                benchmarks.replay(request.getfixturevalue("benchmark"), result)
+
+        if op not in self._collectors:
+            self._collectors[op] = _OperatorCollector.from_parent(self._session, name=op, nodeid=op)
+        item = pytest.Function.from_parent(self._collectors[op], name=case_id, callobj=test_case)
+        item.add_marker(benchmarks.MARK)
+        self._items[case_id] = item
+        return item
+
+
+def _build_pytest_arguments(options: Options, cache: Path, scratch: str) -> list[str]:
+    """Return the command line of a silent pytest that ignores the project's settings and writes into `scratch`."""
+    arguments = [
         *("-c", os.devnull, "--rootdir", scratch, "--noconftest", "--disable-plugin-autoload", "--assert=plain"),
         *("-p", "pytest_benchmark.plugin", "--capture=no"),
         *(f"-pno:{plugin}" for plugin in ("terminal", "faulthandler", "logging", "warnings", "debugging")),
@@ -121,14 +171,22 @@ def _arguments(options: Options, cache: Path, scratch: str) -> list[str]:
         f"--benchmark-storage={scratch}",
         "--benchmark-quiet",
         *("-k", f" {options.keyword}"),  # the space keeps it from being read as a flag
-        *(["-x"] if options.exit_first else []),
-        *(["--lf"] if options.last_failed else []),
     ]
+    if options.exit_first:
+        arguments.append("-x")
+    if options.last_failed:
+        arguments.append("--lf")
+    return arguments
 
 
-def _show(result: Result, report: pytest.TestReport) -> None:
-    """Give a report the result's outcome. JUnit calls a failure in set-up or teardown an error."""
-    details = "\n".join(filter(None, [f"{result.verdict}: {result.message}", result.repeat]))
+def _set_outcome(report: pytest.TestReport, result: Result) -> None:
+    """Give pytest's report of one test phase the outcome, duration and output of `result`.
+
+    An inconclusive result fails in set-up or teardown, which JUnit calls an error.
+    """
+    details = f"{result.verdict}: {result.message}"
+    if result.repeat:
+        details += f"\n{result.repeat}"
     if report.when == "call":
         report.duration = result.seconds
         if result.verdict in BLOCKING:
@@ -136,7 +194,8 @@ def _show(result: Result, report: pytest.TestReport) -> None:
     if report.when == "setup" and result.verdict in ("skipped", "missing"):
         report.outcome, report.longrepr = "skipped", (result.op, 0, result.message)
     # The call of an undecided case has samples to replay, so its error comes after.
-    if report.when == ("teardown" if result.measurement else "setup") and result.verdict in INCONCLUSIVE:
+    error_phase = "teardown" if result.measurement else "setup"
+    if report.when == error_phase and result.verdict in INCONCLUSIVE:
         report.outcome, report.longrepr = "failed", details
     if result.output:
         report.sections.append(("Captured stdout call", result.output))

@@ -1,10 +1,10 @@
-"""Splits a run's cases into shares that need no word from one another, and joins the shares' runs."""
+"""Splits a run's cases into shards that need no communication with one another, and joins the shards' runs."""
 
 import functools
 import hashlib
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import UNSET
 from msgspec.structs import replace
@@ -17,117 +17,147 @@ from ..records.case import Case
 from ..records.coverage import Line
 from ..records.plan import Plan
 from ..records.result import Gap, Reason, Result
-from ..records.run import Run, Shard
+from ..records.run import Ceilings, Run, Shard
 from .options import Options
 from .timing import point_of
 
 
-def share_of(options: Options, cases: Sequence[Case], code: Mapping[str, str], plan: Plan) -> Shard:
-    """Deal the cases out in turn. `code` has the files' digests.
+def assign_shard(options: Options, cases: Sequence[Case], code_digests: Mapping[str, str], plan: Plan) -> Shard:
+    """Split the cases round-robin among the shards, and return the shard that --shard names.
 
-    Neighbours in the manifest take about as long as one another, so the shares do too. Measured durations would
-    balance them better, but may change between the start of one share and the next.
+    Neighbours in the manifest take about as long as one another, so the shards do too. Measured durations would
+    balance them better, but may change between the start of one shard and the next.
     """
     assert options.shard
     number, count = options.shard
-    # The modes of a perf case share their compiled code.
-    groups = {case.id: point_of(case) if case.mode else case.id for case in cases}
-    shares = dict(zip(dict.fromkeys(groups.values()), itertools.cycle(range(1, count + 1))))
+    # The modes of a perf case share their compiled code, so they stay together.
+    group_by_id = {case.id: point_of(case) if case.mode else case.id for case in cases}
+    shard_by_group = dict(zip(dict.fromkeys(group_by_id.values()), itertools.cycle(range(1, count + 1))))
+    places = {case.id: place for place, case in enumerate(cases) if shard_by_group[group_by_id[case.id]] == number}
     common = {
-        "code": sorted(code.items()),
+        "code": sorted(code_digests.items()),
         "cases": [case.id for case in cases],
-        "flags": [
-            *(options.checks, options.sanitize, options.strict, options.run_all, options.require_baseline),
-            *(options.partial, options.target, bool(options.base_python)),
-        ],
+        "flags": options.verdict_flags,
     }
     digests = {name: hashlib.sha256(repr(value).encode()).hexdigest()[:16] for name, value in common.items()}
-    places = {case.id: place for place, case in enumerate(cases) if shares[groups[case.id]] == number}
     return Shard(number, count, digests, len(cases), places, plan)
 
 
-def merged(runs: Mapping[str, Run]) -> tuple[Run, Plan]:
-    """Join shares, each by the name of its file, into the run that one job would have made, with what that owed."""
-    shards = _require_shares(runs)
-    parts, count, total = list(runs.values()), shards[0].count, shards[0].total
-    places = {case_id: place for shard in shards for case_id, place in shard.places.items()}
-    results = sorted(_worst(it for run in parts for it in run.results), key=lambda it: places.get(it.id, len(places)))
+def merge_shards(runs_by_file: Mapping[str, Run]) -> tuple[Run, Plan]:
+    """Join the shards' runs into the run that a single job would have made, and return it with its plan."""
+    shards = _require_shards_of_one_run(runs_by_file)
+    runs = list(runs_by_file.values())
+    count, case_count = shards[0].count, shards[0].total
+    places: dict[str, int] = {}
+    for shard in shards:
+        places |= shard.places
+    results = sorted(_keep_worst_results(runs), key=lambda result: places.get(result.id, len(places)))
 
-    gaps = [gap for run in parts for gap in run.gaps]
-    if absent := sorted(set(range(1, count + 1)) - {shard.number for shard in shards}):
-        which = f"share {absent[0]} of {count} is" if len(absent) == 1 else f"{len(absent)} of {count} shares are"
-        gaps.append(Gap(f"{which} missing, with {total - len(places)} of {total} cases", Reason.NO_RESULT))
-    elif len(places) < total:
-        gaps.append(Gap(f"no share has {total - len(places)} of the cases", Reason.NO_RESULT))
+    absent = sorted(set(range(1, count + 1)) - {shard.number for shard in shards})
+    gaps = [gap for run in runs for gap in run.gaps]
+    gaps += _describe_missing_cases(absent, count, case_count - len(places), case_count)
     plan = joined([shard.plan for shard in shards])
     judgement = judge_run(plan, results, gaps, is_whole=not absent)
-    is_cut_short = len(places) < total or any(run.scope and run.scope.is_cut_short for run in parts)
-    first, *others = {run.environment.hardware: run.environment for run in parts}.values()
+
+    scope = runs[0].scope
+    if scope:
+        is_cut_short = len(places) < case_count or any(run.scope and run.scope.is_cut_short for run in runs)
+        scope = replace(scope, is_cut_short=is_cut_short)
+    timeline = []
+    for run, shard in zip(runs, shards, strict=True):
+        timeline += [replace(span, worker=f"share {shard.number}, {span.worker}") for span in run.timeline]
+    environment, *other_environments = {run.environment.hardware: run.environment for run in runs}.values()
     whole = replace(
-        parts[0],
+        runs[0],
         verdict=judgement.verdict,
         reasons=judgement.reasons,
         gaps=judgement.gaps,
-        notes=list(dict.fromkeys(note for run in parts for note in run.notes)),
-        review=list(dict.fromkeys(line for run in parts for line in run.review)),
-        dirty=any(run.dirty for run in parts),
-        started=min(run.started for run in parts),
-        seconds=max(run.seconds for run in parts),
-        environment=first,
-        other_environments=others,
+        notes=list(dict.fromkeys(note for run in runs for note in run.notes)),
+        review=list(dict.fromkeys(line for run in runs for line in run.review)),
+        dirty=any(run.dirty for run in runs),
+        started=min(run.started for run in runs),
+        seconds=max(run.seconds for run in runs),
+        environment=environment,
+        other_environments=other_environments,
         results=results,
-        ceilings=next((it.ceilings for it in parts if it.ceilings and it.environment.hardware == first.hardware), None),
-        timeline=[
-            replace(span, worker=f"share {shard.number}, {span.worker}")
-            for run, shard in zip(parts, shards, strict=True)
-            for span in run.timeline
-        ],
-        coverage=_joined_coverage(parts) or UNSET,
+        ceilings=_find_ceilings(runs, environment.hardware),
+        timeline=timeline,
+        coverage=_merge_coverage(runs) or UNSET,
         shard=UNSET,
-        scope=parts[0].scope and replace(parts[0].scope, is_cut_short=is_cut_short),
+        scope=scope,
     )
     return whole, plan
 
 
-def _require_shares(runs: Mapping[str, Run]) -> list[Shard]:
-    shards: dict[int, tuple[str, Shard]] = {}
-    facts: dict[str, dict[str, object]] = {}
-    for name, run in runs.items():
-        if not isinstance(shard := run.shard, Shard):
-            raise UsageError(f"{name} is not a share: it was run without --shard, or broke off before it had its cases")
-        facts[name] = {
+def _require_shards_of_one_run(runs_by_file: Mapping[str, Run]) -> list[Shard]:
+    """Return each run's shard record. Raise UsageError unless the runs are different shards of one and the same run."""
+    shards: list[Shard] = []
+    file_by_number: dict[int, str] = {}
+    facts_by_file: dict[str, dict[str, object]] = {}
+    first = next(iter(runs_by_file))
+    for file, run in runs_by_file.items():
+        shard = run.shard
+        if not isinstance(shard, Shard):
+            raise UsageError(f"{file} is not a share: it was run without --shard, or broke off before it had its cases")
+        facts_by_file[file] = {
             "command": run.command,
             "number of shares": shard.count,
             "commit": run.commit,
             "merge base": run.base,
             "seed": run.seed,
             "device": run.environment.device,
-            **{name: run.environment.versions.get(name) for name in ("torch", "triton")},
+            "torch": run.environment.versions.get("torch"),
+            "triton": run.environment.versions.get("triton"),
             **shard.common,
         }
-        first = next(iter(facts))
-        if differing := [what for what, value in facts[name].items() if facts[first].get(what) != value]:
-            raise UsageError(f"{first} and {name} are not shares of one run: they differ in their {differing[0]}")
-        if shard.number in shards:
-            raise UsageError(f"{shards[shard.number][0]} and {name} are both share {shard.number} of {shard.count}")
-        shards[shard.number] = name, shard
-    return [shard for _, shard in shards.values()]
+        for what, value in facts_by_file[file].items():
+            if facts_by_file[first].get(what) != value:
+                raise UsageError(f"{first} and {file} are not shares of one run: they differ in their {what}")
+        if shard.number in file_by_number:
+            duplicate = file_by_number[shard.number]
+            raise UsageError(f"{duplicate} and {file} are both share {shard.number} of {shard.count}")
+        file_by_number[shard.number] = file
+        shards.append(shard)
+    return shards
 
 
-def _worst(results: Iterable[Result]) -> list[Result]:
-    """Keep one result for each id. Every share reports what concerns the whole run, such as a weakening."""
-    by_id = defaultdict(list)
-    for result in results:
-        by_id[result.id].append(result)
-    return [functools.reduce(worse, same_case) for same_case in by_id.values()]
+def _describe_missing_cases(absent: Sequence[int], shard_count: int, missing: int, case_count: int) -> list[Gap]:
+    """Return a gap if the shards numbered `absent` are missing, or if `missing` cases are in no shard."""
+    if absent:
+        which = f"{len(absent)} of {shard_count} shares are"
+        if len(absent) == 1:
+            which = f"share {absent[0]} of {shard_count} is"
+        return [Gap(f"{which} missing, with {missing} of {case_count} cases", Reason.NO_RESULT)]
+    if missing > 0:
+        return [Gap(f"no share has {missing} of the cases", Reason.NO_RESULT)]
+    return []
 
 
-def _joined_coverage(runs: Sequence[Run]) -> dict[str, list[Line]]:
-    lines: defaultdict[str, dict[int, Line]] = defaultdict(dict)
-    for file, line in ((file, line) for run in runs for file, own in (run.coverage or {}).items() for line in own):
-        other = lines[file].get(line.number, line)
-        reached = {*line.reached, *other.reached}
-        lines[file][line.number] = replace(
-            line, reached=sorted(reached), missed=sorted({*line.missed, *other.missed} - reached)
-        )
-    return {file: [own[number] for number in sorted(own)] for file, own in sorted(lines.items())}
+def _keep_worst_results(runs: Sequence[Run]) -> list[Result]:
+    """Return the worst result for each id. Every shard reports what concerns the whole run, such as a weakening."""
+    results_by_id = defaultdict(list)
+    for run in runs:
+        for result in run.results:
+            results_by_id[result.id].append(result)
+    return [functools.reduce(worse, results) for results in results_by_id.values()]
+
+
+def _find_ceilings(runs: Sequence[Run], hardware: str) -> Ceilings | None:
+    """Return the first roofline ceilings that any of the runs measured on `hardware`."""
+    for run in runs:
+        if run.ceilings and run.environment.hardware == hardware:
+            return run.ceilings
+    return None
+
+
+def _merge_coverage(runs: Sequence[Run]) -> dict[str, list[Line]]:
+    """Return the runs' joint coverage by file, in which whatever any run reached counts as reached."""
+    merged: defaultdict[str, dict[int, Line]] = defaultdict(dict)
+    for run in runs:
+        for file, lines in (run.coverage or {}).items():
+            for line in lines:
+                earlier = merged[file].get(line.number, line)
+                reached = {*line.reached, *earlier.reached}
+                missed = {*line.missed, *earlier.missed} - reached
+                merged[file][line.number] = replace(line, reached=sorted(reached), missed=sorted(missed))
+    return {file: [by_number[number] for number in sorted(by_number)] for file, by_number in sorted(merged.items())}

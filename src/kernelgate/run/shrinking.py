@@ -1,4 +1,4 @@
-"""From a failure at sizes that were drawn from ranges, to the smallest sizes that fail in the same check."""
+"""Shrinks a failure at sizes that were drawn from ranges to the smallest sizes that fail the same check."""
 
 from collections.abc import Callable
 
@@ -11,30 +11,34 @@ from ..records.result import Result
 
 
 def shrink(case: Case, failure: Result, check: Callable[[Case], Result]) -> tuple[Case, Result]:
-    def still_fails(name: str, size: int) -> bool:
+    """Lower the sizes that have ranges as far as `case` still fails the same check. Return that case and its result."""
+
+    def try_size(name: str, size: int) -> bool:
+        """Check the case with one size lowered. If it fails the same check, keep it as the smallest and return True."""
         nonlocal case, failure
         params = case.params | {name: size}
         smaller = replace(case, params=params, id=case_id(case.operator.name, params))
         result = check(smaller)
-        if not failed_checks(result) & failed_checks(failure):
+        if not find_failed_checks(result) & find_failed_checks(failure):
             return False
         case, failure = smaller, result
         return True
 
-    for name, least in [(name, span.least) for name, span in case.ranges.items()]:
+    least_sizes = {name: span.least for name, span in case.ranges.items()}
+    for name, least in least_sizes.items():
         # Failures need not be monotonic in the size, so the edges are tried from below before halving the last gap.
-        passes = least - 1
+        passing_size = least - 1
         for size in dict.fromkeys([least, *edge_sizes(least, case.params[name])]):
-            if size >= case.params[name] or still_fails(name, size):
+            if size >= case.params[name] or try_size(name, size):
                 break
-            passes = size
-        while case.params[name] - passes > 1:
-            middle = (passes + case.params[name]) // 2
-            if not still_fails(name, middle):
-                passes = middle
+            passing_size = size
+        while case.params[name] - passing_size > 1:
+            middle = (passing_size + case.params[name]) // 2
+            if not try_size(name, middle):
+                passing_size = middle
     return case, failure
 
 
-def failed_checks(result: Result) -> set[str]:
-    """Name the checks that fail, but for those that the manifest expects to."""
-    return {each.check for each in result.findings if each.verdict == "failed" and not each.excuse}
+def find_failed_checks(result: Result) -> set[str]:
+    """Return the names of the checks that failed in a result, other than those that the manifest expects to fail."""
+    return {finding.check for finding in result.findings if finding.verdict == "failed" and not finding.excuse}

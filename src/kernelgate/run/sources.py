@@ -1,4 +1,4 @@
-"""The files that a project's cases may need: what goes to a cluster, and what a resumed run must find unchanged."""
+"""Lists and digests the files that a project's cases may need, which go to a cluster and must not change mid-run."""
 
 import hashlib
 import os
@@ -15,66 +15,84 @@ from ..records.tree import Tree
 from ..redaction import escape
 from .outputs import is_run_output
 
-_NEVER = re.compile(
+# The names of files and folders that are never listed, and so never leave this machine.
+_EXCLUDED_NAME = re.compile(
     r"\.(git|kernelgate|nox|tox|benchmarks|hypothesis|\w+_cache)|__pycache__|node_modules"
     # Where secrets are commonly kept.
     r"|\.env(rc|\..*)?|.*\.(env|pem|key|p12|pfx|keystore|tfvars|tfstate)|id_(rsa|dsa|ecdsa|ed25519).*"
     r"|\.(aws|azure|ssh|gnupg|kube|docker|netrc|npmrc|pypirc|git-credentials)|\.?(credentials|secrets?)(\.(?!py$).*)?",
     re.IGNORECASE,
 )
-# A folder that holds one of these is an environment.
-_MARKERS = ("pyvenv.cfg", "conda-meta")
+# A folder that holds one of these is a Python environment.
+_ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
 # Modules, libraries and kernels, and the sources from which they are compiled on first use.
 LOADABLE = re.compile(r".*\.(py|so(\.\d+)*|cubin|fatbin|ptx|hsaco|cu|cuh|hip|c|cc|cpp|h|hpp)")
-# Where jobs send their console. It is written while they run.
-_LOG = re.compile(r".*\.log|nohup\.out|slurm-.*\.(out|err)")
-# They name folders that runs fill with code, and that CI often keeps in the work tree.
+# The files to which jobs send their console output, which change while they run.
+_LOG_FILE = re.compile(r".*\.log|nohup\.out|slurm-.*\.(out|err)")
+# These variables name folders that runs fill with code, and that CI often keeps in the work tree.
 _CACHE_VARIABLES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "XDG_CACHE_HOME", "TMPDIR")
 
 
 def source_files(tree: Tree, also: Sequence[str] = (), without: Sequence[Path] = ()) -> list[Path]:
-    """List all that git does not ignore and what `also` matches, but no secret and no link to outside."""
+    """Return a tree's files that git does not ignore or that the globs `also` match, except those under `without`.
+
+    Folders of its import path outside its root count too. Secrets, and links that lead elsewhere, are left out.
+    """
     root = Path(tree.root)
-    folders = {root, *(folder for entry in tree.pythonpath if root not in (folder := (root / entry).resolve()).parents)}
+    import_folders = [(root / entry).resolve() for entry in tree.pythonpath]
     found: set[Path] = set()
-    for folder in folders:
+    for folder in {root, *(folder for folder in import_folders if root not in folder.parents)}:
         # A base revision is written out whole, wherever it lies.
-        found.update(_walk(folder, None if tree.stands_in_for else git.files_not_ignored(folder)))
+        tracked = None if tree.stands_in_for else git.files_not_ignored(folder)
+        found.update(_walk_files(folder, tracked))
     for pattern in also:
-        for match in root.glob(pattern):
-            if not any(map(_NEVER.fullmatch, match.relative_to(root).parts)):
-                found.update(_walk(match, None) if match.is_dir() else [match])
-    return sorted(
-        path
-        for path in found
-        if path.is_file()
-        and not any(path.is_relative_to(each) for each in without if not root.is_relative_to(each))
-        and (not path.is_symlink() or path.resolve() in found)
-    )
+        found.update(_expand_ship_pattern(root, pattern))
+    # An output folder that holds the whole project must not hide it.
+    excluded = [path for path in without if not root.is_relative_to(path)]
+    files = []
+    for path in found:
+        if not path.is_file() or any(map(path.is_relative_to, excluded)):
+            continue
+        if not path.is_symlink() or path.resolve() in found:
+            files.append(path)
+    return sorted(files)
 
 
-def require_matches(root: Path, patterns: Sequence[str]) -> None:
+def _expand_ship_pattern(root: Path, pattern: str) -> Iterator[Path]:
+    """Yield the files that a glob under `root` matches, and those in the folders that it matches, but no secret."""
+    for match in root.glob(pattern):
+        if any(map(_EXCLUDED_NAME.fullmatch, match.relative_to(root).parts)):
+            continue
+        if match.is_dir():
+            yield from _walk_files(match, None)
+        else:
+            yield match
+
+
+def require_ship_patterns_match(root: Path, patterns: Sequence[str]) -> None:
+    """Raise UsageError if one of the manifest's `ship` globs matches nothing under `root`."""
     for pattern in patterns:
         if not any(root.glob(pattern)):
             raise UsageError(f"ship: nothing in {root} matches {pattern!r}; build it first")
 
 
 def digests(root: Path, files: Sequence[Path]) -> dict[str, str]:
-    """Digest these files, the ignored ones that cases may load, and kernelgate.
+    """Return a digest, by relative path, of each of `files`, of ignored files that cases may load, and of kernelgate.
 
-    Only names within the project and contents count, so two checkouts of one commit agree.
+    Logs are left out. Only names within the project and contents count, so two checkouts of one commit agree.
     """
     paths = {*files, *unlisted_inputs(root, files)}
     found = {
         escape(os.path.relpath(path, root)): file_digest(path)
         for path in sorted(paths)
-        if not _LOG.fullmatch(path.name) and not is_our_console(path)
+        if not _LOG_FILE.fullmatch(path.name) and not is_redirected_output(path)
     }
     platform = "".join(map(file_digest, platform_files().values()))
     return {"kernelgate itself": hashlib.sha256(platform.encode()).hexdigest()[:16]} | found
 
 
 def file_digest(path: Path) -> str:
+    """Return a short SHA-256 digest of a file's contents, or "unreadable"."""
     try:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()[:16]
@@ -82,41 +100,58 @@ def file_digest(path: Path) -> str:
         return "unreadable"
 
 
-def is_our_console(path: Path) -> bool:
-    """Whether this process's output is redirected to the file."""
+def is_redirected_output(path: Path) -> bool:
+    """Return whether this process's standard output or error is redirected to the file at `path`."""
     with suppress(OSError):
         return any(os.path.samestat(path.stat(), os.fstat(stream.fileno())) for stream in (sys.stdout, sys.stderr))
     return False
 
 
 def unlisted_inputs(root: Path, files: Sequence[Path]) -> Iterator[Path]:
-    """List what cases may load although git ignores it: code anywhere, and any file in a package of these files."""
+    """Yield the files that cases may load although they are not among `files`, usually because git ignores them.
+
+    Those are code and libraries anywhere in the project, and any file in a folder of the Python `files`.
+    """
     packages = {path.parent for path in files if path.suffix == ".py"} - {root, *root.parents}
     listed = set(files)
     caches = [Path(os.environ[name]).resolve() for name in _CACHE_VARIABLES if os.environ.get(name)]
     skipped = {cache for cache in caches if not root.is_relative_to(cache)}
     for top in {root, *(package for package in packages if not package.is_relative_to(root))}:
-        for path in _walk(top, None, lambda folder: folder.name.startswith(".") or folder in skipped):
+        for path in _walk_files(top, None, lambda folder: folder.name.startswith(".") or folder in skipped):
             is_in_a_package = not path.name.startswith(".") and not packages.isdisjoint(path.parents)
             if (is_in_a_package or LOADABLE.fullmatch(path.name)) and path not in listed and path.is_file():
                 yield path
 
 
-def _walk(top: Path, listed: set[Path] | None, skips: Callable[[Path], bool] = lambda folder: False) -> Iterator[Path]:
-    """Yield the `listed` files below a folder, or with None every file, except those that never travel."""
-    ancestors = None if listed is None else {parent for path in listed for parent in path.parents}
-    for here, folders, names in os.walk(top):
-        if Path(here) != top and any(marker in names or marker in folders for marker in _MARKERS):
-            folders.clear()
+def _walk_files(
+    top: Path, wanted: set[Path] | None, is_skipped: Callable[[Path], bool] = lambda folder: False
+) -> Iterator[Path]:
+    """Yield the files below `top` that are in `wanted`, or all of them if that is None.
+
+    Secrets, caches, Python environments, the outputs of runs, and folders for which `is_skipped` holds are left out.
+    """
+    wanted_folders = None
+    if wanted is not None:
+        wanted_folders = {parent for path in wanted for parent in path.parents}
+    for here, folder_names, file_names in os.walk(top):
+        folder = Path(here)
+        is_environment = any(marker in file_names or marker in folder_names for marker in _ENVIRONMENT_MARKERS)
+        if is_environment and folder != top:
+            folder_names.clear()
             continue
-        outputs = [name for name in names if is_run_output(Path(here, name))]
+        outputs = [name for name in file_names if is_run_output(folder / name)]
         if outputs:
             outputs.append("dumps")
-        folders[:] = [
-            name
-            for name in folders
-            if not (_NEVER.fullmatch(name) or name in outputs or skips(Path(here, name)))
-            and (ancestors is None or Path(here, name) in ancestors)
-        ]
-        paths = (Path(here, name) for name in names if not _NEVER.fullmatch(name) and name not in outputs)
-        yield from (path for path in paths if listed is None or path in listed)
+        entered = []
+        for name in folder_names:
+            if _EXCLUDED_NAME.fullmatch(name) or name in outputs or is_skipped(folder / name):
+                continue
+            if wanted_folders is None or folder / name in wanted_folders:
+                entered.append(name)
+        folder_names[:] = entered  # os.walk descends only into these
+        for name in file_names:
+            if _EXCLUDED_NAME.fullmatch(name) or name in outputs:
+                continue
+            path = folder / name
+            if wanted is None or path in wanted:
+                yield path

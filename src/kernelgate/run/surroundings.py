@@ -1,6 +1,6 @@
-"""What a build or a run depends on outside the project: environment variables, programs and Python packages.
+"""Digests what a build or a run depends on outside the project: environment variables, programs and Python packages.
 
-Each is given as digests by name, so that a change can be named and no value is ever stored.
+Each has its own digest under its name, so that a change can be named and no value is ever stored.
 """
 
 import hashlib
@@ -17,8 +17,8 @@ from urllib.parse import unquote, urlsplit
 from ..redaction import is_secret
 from .sources import LOADABLE, file_digest
 
-# They say which job, shell or session this is. All others count, since any may be a flag to some tool.
-_OF_THE_SESSION = re.compile(
+# These variables only say which job, shell or session this is. All others count, since any may be a flag to some tool.
+_SESSION_VARIABLE = re.compile(
     r"_|PWD|OLDPWD|SHLVL|HOSTNAME|TMPDIR|COLUMNS|LINES|DISPLAY|WINDOWID|STY|INVOCATION_ID|JOURNAL_STREAM"
     r"|(TERM|TMUX|SSH|VSCODE|DBUS|SYSTEMD|XDG_SESSION|RAY)(_.*)?|KERNELGATE_STORE|PYTEST_(CURRENT_TEST|XDIST_.*)"
     r"|(GITHUB|RUNNER|ACTIONS|GITLAB|BUILDKITE|CIRCLE|JENKINS|HUDSON|SLURM|SLURMD|SRUN|KUBERNETES)_.*"
@@ -28,12 +28,17 @@ _OF_THE_SESSION = re.compile(
 )
 # A secret of this length is a generated credential, which many jobs are given afresh.
 _SHORTEST_CREDENTIAL = 16
+_ABSOLUTE_PATH = re.compile(r"(?<![\w.:/])/[^\s:;'\"]+")
 _TOOLKITS = ("/usr/local/cuda", "/opt/rocm")
+# A line of a package's RECORD that lists a program.
 _INSTALLED_PROGRAM = re.compile(rb"^(\.\./[^,\n]*bin/[^,\n]*),", re.MULTILINE)
 
 
 def variables(command: str = "") -> dict[str, str]:
-    """Digest the environment variables, without those that differ in every job, unless the command names them."""
+    """Return a digest of each environment variable, under `$NAME`.
+
+    Credentials are left out. So are variables that differ in every job, unless the shell `command` names them.
+    """
     named = set(re.findall(r"\$\{?(\w+)", command))
     digests = {}
     for name, value in os.environ.items():
@@ -41,13 +46,13 @@ def variables(command: str = "") -> dict[str, str]:
         if is_secret(name, value):
             if len(value) < _SHORTEST_CREDENTIAL:
                 digests[f"${name}"] = digest[:4]  # too short to confirm a guess by
-        elif name in named or not _OF_THE_SESSION.fullmatch(name):
+        elif name in named or not _SESSION_VARIABLE.fullmatch(name):
             digests[f"${name}"] = digest
     return digests
 
 
 def import_path(python: str = sys.executable) -> list[Path]:
-    """List the folders from which a Python imports."""
+    """Return the folders on the `sys.path` of the interpreter `python`, or none if it cannot be run."""
     entries = sys.path
     if python != sys.executable:
         program = "import json, sys; print(json.dumps(sys.path))"
@@ -59,24 +64,30 @@ def import_path(python: str = sys.executable) -> list[Path]:
 
 
 def software(folders: Sequence[Path], root: Path, command: str = "") -> dict[str, str]:
-    """Digest the packages in these folders of the import path, and the programs that are within reach.
+    """Return a digest, by name, of each Python package in the import path `folders`, and of each reachable program.
 
-    The project at `root` is left out, however it is installed, since its files are compared one by one.
+    Programs that the shell `command` names count too. The project at `root` is left out, however it is installed,
+    since its files are compared one by one.
     """
     digests: dict[str, str] = {}
-    # A package's list of files has their contents' hashes. Their times change with each installation.
-    installed: set[str] = set()
+    programs_of_packages: set[str] = set()
     for folder in folders:
-        packages = [*folder.glob("*.dist-info"), *folder.glob("*.egg-info")]
-        for package in packages:
-            record = _read(package / "RECORD") or _read(package / "PKG-INFO")
-            programs = _INSTALLED_PROGRAM.findall(record)
-            installed.update(os.path.normpath(folder / os.fsdecode(program)) for program in programs)
-            if not _overlap(_origin(package), root):
+        for package in [*folder.glob("*.dist-info"), *folder.glob("*.egg-info")]:
+            # RECORD has the hashes of a package's files and programs, whose times change with each installation.
+            record = _read_or_empty(package / "RECORD") or _read_or_empty(package / "PKG-INFO")
+            for program in _INSTALLED_PROGRAM.findall(record):
+                programs_of_packages.add(os.path.normpath(folder / os.fsdecode(program)))
+            if not _overlaps_project(_find_package_origin(package), root):
                 digests.setdefault(package.stem, _digest(record))
-        if not _is_of_a_python(folder) and not _overlap(folder, root):
-            digests |= {str(module): file_digest(module) for module in _modules(folder)}
-    for program in _programs(command) - installed:
+        if not _is_python_installation_folder(folder) and not _overlaps_project(folder, root):
+            digests |= {str(module): file_digest(module) for module in _list_loadable_files(folder)}
+    return digests | _digest_programs(_find_programs(command) - programs_of_packages, root)
+
+
+def _digest_programs(programs: Iterable[str], root: Path) -> dict[str, str]:
+    """Return each program's size and modification time, or for one inside the project at `root`, a content digest."""
+    digests = {}
+    for program in programs:
         if program.startswith(f"{root}/"):  # each checkout gives it another time
             digests[program] = file_digest(Path(program))
             continue
@@ -86,11 +97,11 @@ def software(folders: Sequence[Path], root: Path, command: str = "") -> dict[str
     return digests
 
 
-def _programs(command: str) -> set[str]:
-    """List the programs on the path, and those that the command or a variable such as CC or CUDA_HOME points to."""
-    values = [value for name, value in os.environ.items() if not _OF_THE_SESSION.fullmatch(name)]
-    named = {word for text in (command, *values) for word in re.findall(r"(?<![\w.:/])/[^\s:;'\"]+", text)}
-    folders = {*os.get_exec_path(), *(f"{word}/bin" for word in (*named, *_TOOLKITS))}
+def _find_programs(command: str) -> set[str]:
+    """Return the executables on PATH, and those that `command` or a variable such as CC or CUDA_HOME points to."""
+    values = [value for name, value in os.environ.items() if not _SESSION_VARIABLE.fullmatch(name)]
+    named = {path for text in (command, *values) for path in _ABSOLUTE_PATH.findall(text)}
+    folders = {*os.get_exec_path(), *(f"{prefix}/bin" for prefix in (*named, *_TOOLKITS))}
     paths = list(named)
     for folder in filter(os.path.isabs, folders):
         with suppress(OSError):
@@ -98,34 +109,35 @@ def _programs(command: str) -> set[str]:
     return {path for path in paths if os.access(path, os.X_OK) and os.path.isfile(path)}
 
 
-def _is_of_a_python(folder: Path) -> bool:
-    """Whether a folder is filled by a package manager, or is part of Python itself."""
+def _is_python_installation_folder(folder: Path) -> bool:
+    """Return whether a folder is filled by a package manager, as site-packages is, or is part of Python itself."""
     return folder.name in ("site-packages", "dist-packages", "lib-dynload") or (folder / "os.py").exists()
 
 
-def _modules(folder: Path) -> Iterable[Path]:
-    """List the code in a folder that PYTHONPATH or an editable install puts on the import path."""
+def _list_loadable_files(folder: Path) -> Iterable[Path]:
+    """Return the modules and libraries in a folder that PYTHONPATH or an editable install puts on the import path."""
     paths = list(folder.glob("*"))
     for package in folder.glob("*/__init__.py"):
         paths += package.parent.rglob("*")
     return (path for path in paths if LOADABLE.fullmatch(path.name))
 
 
-def _origin(package: Path) -> Path:
-    """Find the folder from which a package was installed, or else the one that it lies in."""
+def _find_package_origin(package: Path) -> Path:
+    """Return the local folder from which the package with this metadata was installed, or else the one it lies in."""
     with suppress(ValueError, KeyError):
-        url = urlsplit(json.loads(_read(package / "direct_url.json"))["url"])
+        url = urlsplit(json.loads(_read_or_empty(package / "direct_url.json"))["url"])
         if url.scheme == "file":
             return Path(unquote(url.path))
     return package.parent
 
 
-def _overlap(folder: Path, root: Path) -> bool:
-    """Whether a folder holds the project or is part of it. An environment inside the project is not."""
-    return not _is_of_a_python(folder) and (folder.is_relative_to(root) or root.is_relative_to(folder))
+def _overlaps_project(folder: Path, root: Path) -> bool:
+    """Return whether a folder holds the project at `root` or is part of it. An environment in the project is not."""
+    return not _is_python_installation_folder(folder) and (folder.is_relative_to(root) or root.is_relative_to(folder))
 
 
-def _read(path: Path) -> bytes:
+def _read_or_empty(path: Path) -> bytes:
+    """Return a file's contents, or no bytes if it cannot be read."""
     try:
         return path.read_bytes()
     except OSError:
@@ -133,4 +145,5 @@ def _read(path: Path) -> bytes:
 
 
 def _digest(value: str | bytes) -> str:
+    """Return a short SHA-256 digest of a text or of bytes."""
     return hashlib.sha256(os.fsencode(value)).hexdigest()[:16]

@@ -1,4 +1,4 @@
-"""What the stages of a command work with: one GPU model's workers and cases."""
+"""Defines what the stages of a command work with: one GPU model's workers and cases."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,19 +22,23 @@ from .options import Options
 
 @dataclass(frozen=True)
 class Notes:
-    """What a run has to say besides its results. Stages add to it."""
+    """What a run's report says besides its results. The stages add to it."""
 
     remarks: list[str] = field(default_factory=list)
-    # What a change does to the gate itself.
+    # What a change does to the gate itself, for a reviewer to look at.
     review: list[str] = field(default_factory=list)
-    # What was not judged, where no case's result says so. Nothing else here bears on the verdict.
+    # What was not judged, where no case's result says so. No other field here bears on the verdict.
     gaps: list[Gap] = field(default_factory=list)
+    # By file.
     coverage: dict[str, list[Line]] = field(default_factory=dict)
+    # By hardware.
     ceilings: dict[str, Ceilings | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Testbed:
+    """One GPU model's workers and cases in a run, with the run's options, plan and notes."""
+
     options: Options
     project: Project
     pool: Pool
@@ -42,38 +46,45 @@ class Testbed:
     # The selected cases that this kind of device runs, and those that only another kind does.
     cases: list[Case]
     cases_elsewhere: list[Case]
-    # What has been recorded on this hardware so far, by id.
+    # The results that have been recorded on this hardware so far, by id.
     results: Mapping[str, Result]
     plan: Plan
     notes: Notes
     progress: Progress
-    # How long each case took the last time.
+    # How many seconds each case took the last time, by id.
     durations: Mapping[str, float]
     out: Path
-    # The ids that --shard leaves to other shares.
+    # The ids of the cases that --shard leaves to other shards.
     left_to_others: Collection[str] = ()
+    # By id, for cases that are to start in a given order, the highest first. Other cases start the longest first.
+    priorities: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def device(self) -> Device:
+        """The kind of device that the workers use, such as "cuda" or "cpu"."""
         return self.pool.kind.name
 
     @property
     def seed(self) -> int:
+        """The run's random seed."""
         return self.options.seed
 
     @property
     def owed(self) -> set[str]:
-        """The ids that must get a result on this hardware. They are those of `cases`, until a stage knows better."""
+        """The ids that must get a result on this hardware. They start as those of `cases`, and stages edit the set."""
         return self.plan.cases.setdefault(self.environment.hardware, set())
 
     def lines_to_watch(self, tree: Tree | None = None) -> list[ChangedLine] | None:
-        """Say what a request is to record. A gate sets launches beside the base's, even where no line changed."""
-        if self.plan.command != "gate" and not self.plan.lines:
+        """Return the changed lines whose execution a request in `tree`, by default the work tree, is to record.
+
+        With an empty list the request records only its kernel launches, and with None it records nothing.
+        """
+        if not self.options.always_records_launches and not self.plan.lines:
             return None
         return [] if tree else self.plan.lines
 
     def pending(self, cases: Iterable[Case]) -> list[Case]:
-        """Keep the cases that have no result yet, which is all of them unless the run is resumed or a share."""
+        """Return the cases that have no result yet and do not belong to another shard."""
         return [case for case in cases if case.id not in self.results and case.id not in self.left_to_others]
 
     def each(
@@ -86,12 +97,19 @@ class Testbed:
         items_a_slot: int = 1,
         spare: Sequence[Callable[[WorkerSlot], object]] = (),
     ) -> Iterator[Answer]:
-        """Work through items under a progress bar: with a device to each if `alone`, and else side by side."""
+        """Call `work` on a worker slot for each item, under a progress bar, and yield the answers as they finish.
+
+        With `alone`, each item has a device to itself. Otherwise several workers share a device, at most one worker
+        for every `items_a_slot` items, and idle workers do the optional `spare` work.
+        """
         if not items:
             return
         self.progress.begin(stage, len(items))
-        pool = self.pool
-        for answer in pool.alone(work, items, hint) if alone else pool.shared(work, items, hint, items_a_slot, spare):
+        if alone:
+            answers = self.pool.alone(work, items, hint)
+        else:
+            answers = self.pool.shared(work, items, hint, items_a_slot, spare)
+        for answer in answers:
             self.progress.advance()
             yield answer
 
@@ -103,25 +121,34 @@ class Testbed:
         hint: Callable[[Item], Hint],
         tree: Tree | None = None,
     ) -> Iterator[tuple[Item, Reply[Answer]]]:
-        """Send a request for each item. One that runs out of memory is sent again, with a device to itself."""
+        """Send the request `ask(item)` for each item, and yield each item with its reply.
+
+        A request that runs out of memory is sent again, with a device to itself.
+        """
 
         def send(slot: WorkerSlot, item: Item) -> tuple[Item, Reply[Answer]]:
+            """Send an item's request, and return the item with the reply."""
             return item, slot.run(ask(item), tree)
 
-        crowded_out = []
+        out_of_memory = []
         for item, reply in self.each(stage, send, items, hint):
             if reply.result.reason == Reason.OUT_OF_MEMORY:
-                crowded_out.append(item)
+                out_of_memory.append(item)
             else:
                 yield item, reply
-        yield from self.each(f"{stage} alone", send, crowded_out, hint, alone=True)
+        yield from self.each(f"{stage} alone", send, out_of_memory, hint, alone=True)
 
     def hint(self, case: Case) -> Hint:
+        """Return what the scheduler needs to know of a case: which cases share its compiled code, and its weight."""
         traits = frozenset(f"{key}={value}" for key, value in case.params.items())
-        return Hint(f"{case.operator.name} {case.params.get('dtype')}", self.durations.get(case.id), traits)
+        # The scheduler starts the greatest weight first, and has only `Hint.seconds` to take it from.
+        weight = self.priorities.get(case.id, self.durations.get(case.id))
+        return Hint(f"{case.operator.name} {case.params.get('dtype')}", weight, traits)
 
     def result(self, case: Case, verdict: Verdict, message: str, **details: Any) -> Result:
+        """Create a result for `case` on this testbed's hardware. `details` are further fields of `Result`."""
         return Result.of(case, self.environment.hardware, verdict, message, **details)
 
     def baseline_files(self, root: Path) -> BaselineFiles:
+        """Return the reader and writer of this hardware's stored baseline, in the copy of the project at `root`."""
         return BaselineFiles(root, self.environment, self.project.manifest_name)

@@ -1,9 +1,8 @@
-"""What `perf` and `gate` share: timing the peers, compiling ahead, and confirming a shift in fresh processes."""
+"""Holds the timing stages that `perf` and `gate` share: timing peers, compiling ahead, and confirming a shift."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -23,7 +22,8 @@ from ..report.causes import causes
 from .testbed import Testbed
 
 # A process takes seconds to start, which a few compilations must repay.
-_WARM_UPS_A_PROCESS = 4
+_WARM_UPS_PER_PROCESS = 4
+_MAX_PEER_MESSAGE_LENGTH = 300
 
 # By the case's id, and then by the peer's name.
 Peers = dict[str, dict[str, Peer]]
@@ -31,7 +31,7 @@ Peers = dict[str, dict[str, Peer]]
 
 @dataclass(frozen=True)
 class Timed:
-    """One process's, or one pair's, word on a case. Without comparisons, the result is final."""
+    """The outcome of timing a case in one process, or one pair of them. Without comparisons, the result is final."""
 
     result: Result
     comparisons: Round = field(default_factory=list)
@@ -39,104 +39,138 @@ class Timed:
 
 
 def point_of(case: Case) -> str:
-    """Name a perf case without its mode. The cases of one point have the same inputs."""
+    """Return a perf case's id without its mode. The cases that share it form a point, and have the same inputs."""
     return case.id.rpartition("/")[0]
 
 
 def points(cases: Iterable[Case]) -> list[Case]:
-    """Keep the last mode of each point, as the full pass does all that the others do."""
+    """Of perf cases that differ only in their mode, keep the last, since the full pass does all that the others do."""
     return list({point_of(case): case for case in cases}.values())
 
 
 def time_peers(testbed: Testbed, cases: Sequence[Case]) -> Peers:
-    """Time the peers in processes of their own, which end before any kernel is timed."""
-    wanted = [(case, name) for case in cases for name in case.operator.peers if testbed.options.peers]
-    if not wanted:
+    """Time each case's peers, the other implementations that the manifest lists, if the options ask for that.
+
+    They run in processes of their own, which end before any kernel is timed.
+    """
+    if not testbed.options.peers:
+        return {}
+    jobs = [(case, name) for case in cases for name in case.operator.peers]
+    if not jobs:
         return {}
 
-    def time_one(slot: WorkerSlot, each: tuple[Case, str]) -> tuple[str, str, Peer]:
-        result = slot.run(Measure(each[0], testbed.seed, peer=each[1])).result
-        why = result.message.partition("\n")[0].replace("the kernel", "it", 1)[:300]
-        return each[0].id, each[1], Peer(result.measurement, "" if result.measurement else why)
+    def time_peer(slot: WorkerSlot, job: tuple[Case, str]) -> tuple[str, str, Peer]:
+        """Time one peer on one case. Return the case's id, the peer's name, and its measurement or why it has none."""
+        case, name = job
+        result = slot.run(Measure(case, testbed.seed, peer=name)).result
+        why = ""
+        if not result.measurement:
+            first_line = result.message.partition("\n")[0]
+            why = first_line.replace("the kernel", "it", 1)[:_MAX_PEER_MESSAGE_LENGTH]
+        return case.id, name, Peer(result.measurement, why)
 
-    _warm(testbed, [Warm(case, testbed.seed, name) for case in points(cases) for name in case.operator.peers])
+    _warm_up(testbed, [Warm(case, testbed.seed, name) for case in points(cases) for name in case.operator.peers])
     peers: Peers = defaultdict(dict)
-    for case_id, name, peer in testbed.each(
-        "timing peers", time_one, wanted, lambda it: testbed.hint(it[0]), alone=True
-    ):
+    answers = testbed.each("timing peers", time_peer, jobs, lambda job: testbed.hint(job[0]), alone=True)
+    for case_id, name, peer in answers:
         peers[case_id][name] = peer
     testbed.pool.stop()
+    # The answers came as they finished, and the report wants the manifest's order.
     return {case.id: {name: peers[case.id][name] for name in case.operator.peers} for case in cases}
 
 
 def with_peers(result: Result, peers: Peers) -> Result:
+    """Return a result with its peers' measurements attached, if it has a measurement itself."""
     return replace(result, peers=peers.get(result.id, {})) if result.measurement else result
 
 
 def compile_ahead(testbed: Testbed, cases: Sequence[Case]) -> dict[str, Reply[Any]]:
-    """Fill the compile caches with all cores. Return the replies of cases that broke their process: once is enough."""
-    replies = _warm(testbed, [Warm(case, testbed.seed) for case in points(cases)])
+    """Fill the compile caches for the cases, using all cores.
+
+    Return, by id, the reply of each case that crashed its worker, so that it need not be run a second time.
+    """
+    replies = _warm_up(testbed, [Warm(case, testbed.seed) for case in points(cases)])
     return {reply.result.id: reply for reply in replies if broke_its_process(reply)}
 
 
 def broke_its_process(reply: Reply[Any]) -> bool:
+    """Return whether a case failed and left its worker process unusable, other than by running out of memory."""
     return reply.poisoned and reply.result.verdict == "failed" and reply.result.reason != Reason.OUT_OF_MEMORY
 
 
 def works_ahead(testbed: Testbed) -> bool:
-    """Whether it pays to do what is not timed beforehand, in several processes."""
+    """Return whether it pays to compile before timing, in several processes: only on a GPU, and with Ray."""
     return testbed.pool.kind.needs_gpu and not testbed.pool.in_process
 
 
-def _warm(testbed: Testbed, requests: Sequence[Warm]) -> list[Reply[None]]:
+def _warm_up(testbed: Testbed, requests: Sequence[Warm]) -> list[Reply[None]]:
+    """Send requests that compile kernels to several workers, if that pays on this testbed. Return their replies."""
     if not works_ahead(testbed):
         return []
-
-    def warm(slot: WorkerSlot, request: Warm) -> Reply[None]:
-        return slot.run(request)
-
-    return list(
-        testbed.each("compiling", warm, requests, lambda it: testbed.hint(it.case), items_a_slot=_WARM_UPS_A_PROCESS)
+    replies = testbed.each(
+        "compiling",
+        lambda slot, request: slot.run(request),
+        requests,
+        lambda request: testbed.hint(request.case),
+        items_a_slot=_WARM_UPS_PER_PROCESS,
     )
+    return list(replies)
 
 
 def confirmed(
-    testbed: Testbed, cases: Sequence[Case], time_once: Callable[[WorkerSlot, Case], Timed], *also: Tree
+    testbed: Testbed, cases: Sequence[Case], time_once: Callable[[WorkerSlot, Case], Timed], *other_trees: Tree
 ) -> Iterator[tuple[Case, Result]]:
-    """Yield each case's final result. One that has shifted is timed again in fresh processes, for each tree."""
-    first: dict[str, Result] = {}
+    """Time each case with `time_once`, and yield it with its final result.
+
+    A case whose metrics seem to have shifted is timed again in fresh processes, until its rounds settle the verdict.
+    `other_trees` are the trees besides the work tree in which `time_once` runs cases.
+    """
+
+    def time_case(slot: WorkerSlot, case: Case) -> tuple[Case, Timed]:
+        """Time a case once, and return it with the outcome."""
+        return case, time_once(slot, case)
+
+    first_results: dict[str, Result] = {}
     rounds: defaultdict[str, list[Round]] = defaultdict(list)
     while cases:
-        stage = "confirming in fresh processes" if first else "timing"
-        if first:
-            testbed.pool.stop()
-        if first and also and testbed.pool.kind.needs_gpu:  # a large library's import is most of a round
-            testbed.pool.start(*also, first=partial(_import, ListLaunches(cases[0], testbed.seed)))
+        if first_results:
+            stage = "confirming in fresh processes"
+            _restart_workers(testbed, other_trees, cases[0])
         else:
-            testbed.pool.start(*also)
-        suspects = []
-        for case, timed in testbed.each(
-            stage, lambda slot, it: (it, time_once(slot, it)), cases, testbed.hint, alone=True
-        ):
+            stage = "timing"
+            testbed.pool.start(*other_trees)
+        unsettled = []
+        for case, timed in testbed.each(stage, time_case, cases, testbed.hint, alone=True):
             if not timed.comparisons:
                 yield case, timed.result
                 continue
-            first.setdefault(case.id, timed.result)
+            first_results.setdefault(case.id, timed.result)
             rounds[case.id].append(timed.comparisons)
             if needs_another_round(rounds[case.id], testbed.environment):
-                suspects.append(case)
+                unsettled.append(case)
             else:
-                yield case, judged(first[case.id], agreed(rounds[case.id]), timed.causes)
-        cases = suspects
+                yield case, judged(first_results[case.id], agreed(rounds[case.id]), timed.causes)
+        cases = unsettled
 
 
-def _import(request: ListLaunches, slot: WorkerSlot, tree: Tree) -> None:
-    """Call a kernel once, untuned, for the imports that this takes."""
-    slot.run(request, tree)
+def _restart_workers(testbed: Testbed, other_trees: Sequence[Tree], case: Case) -> None:
+    """Replace the workers of all trees with fresh ones. With several trees on a GPU, they call `case` side by side.
+
+    That call is untuned, and is made for its imports, since a large library's import is most of a round.
+    """
+    testbed.pool.stop()
+    if other_trees and testbed.pool.kind.needs_gpu:
+        request = ListLaunches(case, testbed.seed)
+        testbed.pool.start(*other_trees, first=lambda slot, tree: slot.run(request, tree))
+    else:
+        testbed.pool.start(*other_trees)
 
 
 def existing(testbed: Testbed, timed: Iterable[tuple[Case, Result]]) -> Iterator[tuple[Case, Result]]:
-    """Pass over each case that times a backward pass which its operator lacks, and which is then not owed."""
+    """Yield the timed cases, except those that time a backward pass which their operator lacks.
+
+    Those are also taken out of the plan, so that they need no result.
+    """
     for case, result in timed:
         if does_not_exist(case, result):
             testbed.owed.discard(case.id)
@@ -145,23 +179,31 @@ def existing(testbed: Testbed, timed: Iterable[tuple[Case, Result]]) -> Iterator
 
 
 def measure_ceilings(testbed: Testbed, cases: Sequence[Case]) -> None:
-    """Measure the device for the roofline, which needs a `work` function. If that fails, the report goes without."""
-    if testbed.environment.has_device_time and (counted := [case for case in cases if case.operator.work]):
-        [reply] = testbed.pool.alone(lambda slot, case: slot.run(MeasureCeilings(case, testbed.seed)), counted[:1])
+    """Measure the device's peak bandwidth and compute for the roofline, if some case's operator has a `work` function.
+
+    If the measurement fails, the report goes without.
+    """
+    with_work = [case for case in cases if case.operator.work]
+    if testbed.environment.has_device_time and with_work:
+        [reply] = testbed.pool.alone(lambda slot, case: slot.run(MeasureCeilings(case, testbed.seed)), with_work[:1])
         testbed.notes.ceilings[testbed.environment.hardware] = reply.answer
 
 
 def against_entry(entry: Entry | None, reply: Reply[Timing], case: Case, processes: int = 1) -> Timed:
-    """Compare a measurement with a stored one, at the case's thresholds. So many `processes` share the device."""
-    measured = reply.result.measurement
-    if not (entry and measured and reply.answer):
+    """Compare the measurement in `reply` with a stored baseline entry, at the case's thresholds.
+
+    `processes` says how many of the run's own workers were on the device, so that they count as no disturbance.
+    """
+    measurement = reply.result.measurement
+    if not (entry and measurement and reply.answer):
         return Timed(reply.result)
-    comparisons = against_baseline(entry, measured, reply.environment, case.thresholds)
-    why = causes(entry.measurement, measured, (entry.source.versions, reply.environment.versions), comparisons)
-    return Timed(reply.result, discounted(comparisons, disturbance(reply.answer.conditions, processes=processes)), why)
+    comparisons = against_baseline(entry, measurement, reply.environment, case.thresholds)
+    why = causes(entry.measurement, measurement, (entry.source.versions, reply.environment.versions), comparisons)
+    disturbed = disturbance(reply.answer.conditions, processes=processes)
+    return Timed(reply.result, discounted(comparisons, disturbed), why)
 
 
 def verify(testbed: Testbed, slot: WorkerSlot, case: Case, tree: Tree | None = None) -> Result:
-    """Ask the reference about every value of a perf case, whose size no correctness case may have."""
+    """Check every output value of a perf case against the reference, since no correctness case may have its size."""
     request = Check(case, testbed.seed, ["accuracy"], lines=testbed.lines_to_watch(tree), is_whole=True)
     return as_verification(case, slot.run(request, tree).result, testbed.device)

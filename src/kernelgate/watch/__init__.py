@@ -1,1 +1,1 @@
-"""`kernelgate watch`: runs again what each saved change affects."""
+"""Implements `kernelgate watch`, which runs again whatever each saved change affects."""

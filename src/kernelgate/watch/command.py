@@ -1,13 +1,12 @@
-"""The loop of a watch. Each round is an ordinary run, which takes over the results that the save cannot affect."""
+"""Runs the loop of a watch. Each round is an ordinary run, which reuses the results that the saves cannot affect."""
 
 import dataclasses
 import itertools
 import os
 import sys
 import time
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -29,23 +28,23 @@ from ..records.tree import Footprint, Sources
 from ..report.terminal import open_console, plain
 from ..run import edits, sources
 from ..run.checking import checked
-from ..run.covering import cover, note_coverage
-from ..run.options import Options
+from ..run.command_options import WatchOptions
+from ..run.covering import measure_coverage, report_coverage
 from ..run.outputs import write_reports
 from ..run.running import OpenRun, open_run
 from ..run.testbed import Testbed
 from ..store import baselines
-from .saves import Installation, Saves, Snapshot
+from .installation import start_software_monitor
+from .saves import SaveMonitor, Snapshot
+from .volatile import VolatileFiles
 
-_POLL_SECONDS = 0.05
 _SECONDS_BETWEEN_REPORTS = 0.5
-# A file that is not code, and has cut this many rounds short in a row, may be one that the cases write.
-_MOST_INTERRUPTIONS = 2
+_MAX_FILES_ANNOUNCED = 5
 
 
 @dataclass(frozen=True)
-class _Known:
-    """Results, with the state of the files that they hold for."""
+class _Checkpoint:
+    """Results, with the state of the files and of the manifest for which they hold."""
 
     files: Snapshot
     project: projects.Project
@@ -53,224 +52,260 @@ class _Known:
     results: Mapping[str, Mapping[str, Result]] = field(default_factory=dict)
 
 
-def watch(options: Options) -> int:
+def watch(options: WatchOptions) -> int:
+    """Check the cases, and again after each save, until interrupted. Restart this process if software is installed."""
     if options.resume or options.pdb or options.show_output:
         raise UsageError("--resume, --pdb and -s are for a single run; use `kernelgate correctness`")
-    with ExitStack() as resources:
-        _Watch(options, resources).until_the_installation_changes()
+    root, manifest = projects.locate(Path.cwd(), options.manifest)
+    with ExitStack() as resources, closing(_WatchLoop(options, root, manifest, resources)) as loop:
+        loop.run_until_software_changes()
     print("The installed software has changed, so the watch starts again.", flush=True)
     os.execv(sys.executable, sys.orig_argv)
 
 
-class _Watch:
-    def __init__(self, options: Options, resources: ExitStack) -> None:
-        self._options, self._workers = options, KeptWorkers(resources, self._on_poll)
-        root, manifest = projects.locate(Path.cwd(), options.manifest)
-        self._root, self._manifest = root, manifest
-        self._run: OpenRun | None = None
-        self._saves: Saves
-        self._known: _Known | None = None
-        # What this round has found out, once it is sure which earlier results still hold.
-        self._pending: _Known | None = None
-        self._footprints: dict[str, Footprint] = {}
-        self._failed: set[str] = set()
-        self._interruptions: Counter[Path] = Counter()
-        # Files that no longer cut a round short, with their digests as it began. They are looked at when it ends.
-        self._restless: dict[Path, str] = {}
-        self._is_repeating = False
-        self._installation = Installation(root)
-        self._reported = (0.0, 0)
+class _WatchLoop:
+    """Runs a round of checks after each save, and remembers between rounds which results still hold."""
 
-    def until_the_installation_changes(self) -> None:
+    def __init__(self, options: WatchOptions, root: Path, manifest: Path, resources: ExitStack) -> None:
+        self._options = options
+        self._root = root
+        self._manifest = manifest
+        self._workers = KeptWorkers(resources, self._poll)
+        self._saves = SaveMonitor(self._list_watched_files)
+        self._volatile_files = VolatileFiles(manifest)
+        # The current round's run, or between rounds the last one's.
+        self._run: OpenRun | None = None
+        # The latest results that are known to hold for their snapshot.
+        self._checkpoint: _Checkpoint | None = None
+        # This round's results, once it knows which earlier ones still hold. Each poll copies them to the checkpoint.
+        self._next_checkpoint: _Checkpoint | None = None
+        # By operator.
+        self._footprints: dict[str, Footprint] = {}
+        self._failed_ids: set[str] = set()
+        self._is_repeating_round = False
+        # How many results this round had at the last poll, and when the reports were last written.
+        self._polled_count = 0
+        self._reported_count: int | None = None
+        self._reported_at = 0.0
+
+    def close(self) -> None:
+        """Stop watching the project's files."""
+        self._saves.close()
+
+    def run_until_software_changes(self) -> None:
+        """Run a round, wait for a save, and repeat. Return once kernelgate, a package or a program has changed."""
+        software = start_software_monitor(self._root)
+        while True:
+            self._run_until_a_round_ends()
+            self._workers.get_ready()
+            open_console().print("Watching for changes; Ctrl-C ends it.", style="dim")
+            saved = self._saves.wait()
+            while not saved and not software.has_changed(may_skip=True):
+                saved = self._saves.wait()
+            self._announce_change(saved)
+            if not saved or software.has_changed(may_skip=False):
+                return
+
+    def _run_until_a_round_ends(self) -> None:
+        """Start rounds until one is not superseded by a save. After the first round, a UsageError is only printed."""
         while True:
             try:
-                self._round()
-                self._interruptions.clear()
+                self._run_round()
+                self._volatile_files.reset_interruptions()
             except Superseded:
                 continue
             except UsageError as error:
                 if not self._run:
                     raise
-                self._void(str(error))
+                self._withdraw_verdicts(str(error))
                 print(f"kernelgate: {error}", file=sys.stderr, flush=True)
-            self._workers.get_ready()
-            open_console().print("Watching for changes; Ctrl-C ends it.", style="dim")
-            changed = self._wait_for_a_change()
-            self._announce(changed)
-            if not changed or self._installation.has_changed(at_once=True):
-                return
+            return
 
-    def _wait_for_a_change(self) -> set[Path]:
-        """Return the files that were saved, or none if the installation has changed."""
-        while True:
-            changed = self._saves.poll()
-            if changed or self._installation.has_changed():
-                return changed
-            time.sleep(_POLL_SECONDS)
-
-    def _round(self) -> None:
-        options, self._pending, self._reported = self._options, None, (0.0, -1)
-        self._restless = {path: sources.file_digest(path) for path in self._restless}
-        commit = find_base(options) if options.times else None
-        with open_run(options, commit) as run:
-            is_first, self._run = not self._run, run
-            if is_first:
-                self._saves = Saves(self._listing)
-            write_reports(run.outputs.folder, run.so_far())
+    def _run_round(self) -> None:
+        """Check what the saves affect, and with --perf time it. Raise Superseded if a file is saved meanwhile."""
+        self._next_checkpoint = None
+        self._polled_count = 0
+        self._reported_count = None
+        self._volatile_files.begin_round()
+        commit = find_base(self._options) if "perf" in self._options.kinds else None
+        with open_run(self._options, commit) as run:
+            is_first_round = self._run is None
+            self._run = run
+            if is_first_round:
+                self._saves.scan()
+            write_reports(run.outputs.folder, run.summarize_so_far())
             with checked_out(run, commit) if commit else nullcontext() as base:
                 for testbed in run.testbeds(others=[base.tree] if base else [], pools=self._workers.pools):
-                    self._check(run, testbed)
+                    self._check_affected_cases(run, testbed)
                     if base and not base.is_identical:
                         run.record(timed_against(testbed, base))
                     else:  # there is no edit to time
                         testbed.owed.difference_update(case.id for case in testbed.cases if case.kind == "perf")
-            self._on_poll(writes=False)
-            self._require_settled()
+            self._abort_or_checkpoint(self._saves.scan())
+            self._require_volatile_files_unchanged()
 
-    def _check(self, run: OpenRun, testbed: Testbed) -> None:
-        """Check first what is likely to be affected. Finding out what else is takes a call of each case."""
+    def _check_affected_cases(self, run: OpenRun, testbed: Testbed) -> None:
+        """Record a result for each correctness case: a new one if the saves may affect it, and else the earlier one.
+
+        The last failures and the likely affected cases run first, since finding the others takes a call of each case.
+        """
         cases = [case for case in testbed.cases if case.kind == "correctness"]
-        testbed = dataclasses.replace(testbed, cases=cases, cases_elsewhere=[], durations=self._order(testbed))
-        now = self._saves.now
-        known = self._known or _Known(now, testbed.project)
-        earlier = known.results.get(testbed.environment.hardware, {})
-        change = self._change(known, testbed.project)
-        likely = {op for op, it in self._footprints.items() if not change.files.keys().isdisjoint(it.kernel.functions)}
-        first = [case for case in cases if case.id in self._failed or case.operator.name in likely]
+        testbed = dataclasses.replace(testbed, cases=cases, cases_elsewhere=[])
+        hardware = testbed.environment.hardware
+        snapshot = self._saves.snapshot
+        checkpoint = self._checkpoint or _Checkpoint(snapshot, testbed.project)
+        earlier = checkpoint.results.get(hardware, {})
+        change = _describe_saves(checkpoint, snapshot, testbed.project)
         discovery = Discovery(testbed)
-        run.record(self._checked(discovery, first))
+        run.record(self._check_cases(discovery, self._select_likely_affected(cases, change)))
 
-        rest = dataclasses.replace(testbed, cases=testbed.pending(cases))
-        survey = Survey(rest, change, Revisions(known.project.cases, testbed.project.cases))
+        remaining = dataclasses.replace(testbed, cases=testbed.pending(cases))
+        survey = Survey(remaining, change, Revisions(checkpoint.project.cases, testbed.project.cases))
         self._footprints |= survey.footprints
-        self._saves.add(self._root / path for each in survey.footprints.values() for path in _loaded(each))
+        self._saves.add_files(self._list_loaded_files())
         affected = survey.affected() if earlier else {}
-        run.record(earlier[it.id] for it in rest.cases if it.id in earlier and unit_of(it) not in affected)
-        self._pending = _Known(
-            now,
-            testbed.project,
-            {**(self._pending.results if self._pending else {}), testbed.environment.hardware: testbed.results},
-        )
-        run.record(self._checked(discovery, testbed.pending(cases)))
+        run.record(earlier[case.id] for case in remaining.cases if case.id in earlier and unit_of(case) not in affected)
+        other_hardware = self._next_checkpoint.results if self._next_checkpoint else {}
+        self._next_checkpoint = _Checkpoint(snapshot, testbed.project, {**other_hardware, hardware: testbed.results})
+        run.record(self._check_cases(discovery, testbed.pending(cases)))
 
         # An adopted call's result holds for as long as that of its file does.
-        found = [case for case in add_adopted_cases(run, discovery) if case.kind == "correctness"]
-        run.record(earlier[case.id] for case in found if case.id in earlier and case.caller.file not in discovery.runs)
-        run.record(self._checked(discovery, testbed.pending(found)))
-        cases += found
+        calls = [case for case in add_adopted_cases(run, discovery) if case.kind == "correctness"]
+        run.record(earlier[case.id] for case in calls if case.id in earlier and case.caller.file not in discovery.runs)
+        run.record(self._check_cases(discovery, testbed.pending(calls)))
+        cases += calls
         if self._options.coverage:
-            note_coverage(testbed, cover(testbed, cases).values())
+            report_coverage(testbed, measure_coverage(testbed, cases).values())
 
-    def _checked(self, discovery: Discovery, cases: Sequence[Case]) -> Iterator[Result]:
-        testbed = discovery.testbed
-        cases = sorted(cases, key=lambda case: -testbed.durations.get(case.id, 0))
-        calls = (result for _, result in checked(testbed, [case for case in cases if not case.test_file], "checking"))
-        files = (ran.result for _, ran in discovery.run_files([case for case in cases if case.test_file]))
-        for result in itertools.chain(calls, files):
-            is_wrong = result.verdict in BLOCKING | INCONCLUSIVE
-            (self._failed.add if is_wrong else self._failed.discard)(result.id)
-            yield result
-            if is_wrong:
-                testbed.progress.say(f"  {result.message.splitlines()[0]}")
-            self._on_poll()
-
-    def _order(self, testbed: Testbed) -> dict[str, float]:
-        """Give durations by which the schedule takes the last failures first, and then the quickest cases."""
-        return {
-            it.id: (1e9 if it.id in self._failed else 1e6) - testbed.durations.get(it.id, 0) for it in testbed.cases
+    def _select_likely_affected(self, cases: Sequence[Case], change: Base) -> list[Case]:
+        """Return the cases that failed last time, and those whose kernel was last seen to use a changed file."""
+        edited_operators = {
+            op
+            for op, footprint in self._footprints.items()
+            if not change.files.keys().isdisjoint(footprint.kernel.functions)
         }
+        return [case for case in cases if case.id in self._failed_ids or case.operator.name in edited_operators]
 
-    def _change(self, known: _Known, project: projects.Project) -> Base:
-        """Describe what has been saved since, in the way that a gate describes a change."""
-        now, root = self._saves.now, self._root
-        paths = now.changed_since(known.files) - {self._manifest}
-        names = {os.path.relpath(path, root): path for path in paths}
-        return Base(
-            commit="",
-            root=root,
-            head=project,
-            project=known.project,
-            borrows_manifest=False,
-            files=sort_files(names, root, Path(os.devnull), root, root / baselines.FOLDER),
-            edits={
-                name: edits.compare(known.files.texts.get(path, b""), now.texts[path])
-                for name, path in names.items()
-                if path in now.texts
-            },
-            added={name for name, path in names.items() if not known.files.stamps.get(path)},
-            is_identical=False,
-            python=None,
-            sources=Sources(),
-        )
+    def _check_cases(self, discovery: Discovery, cases: Sequence[Case]) -> Iterator[Result]:
+        """Check cases, the last failures first and then the quickest. Yield each result, and then poll for saves."""
+        durations = discovery.testbed.durations
+        cases = sorted(cases, key=lambda case: (case.id not in self._failed_ids, durations.get(case.id, 0)))
+        priorities = {case.id: len(cases) - place for place, case in enumerate(cases)}
+        testbed = dataclasses.replace(discovery.testbed, priorities=priorities)
+        calls = [case for case in cases if not case.test_file]
+        test_files = [case for case in cases if case.test_file]
+        call_results = (result for _, result in checked(testbed, calls, "checking"))
+        file_results = (file_run.result for _, file_run in discovery.run_files(test_files))
+        for result in itertools.chain(call_results, file_results):
+            has_failed = result.verdict in BLOCKING | INCONCLUSIVE
+            if has_failed:
+                self._failed_ids.add(result.id)
+            else:
+                self._failed_ids.discard(result.id)
+            yield result
+            if has_failed:
+                testbed.progress.say(f"  {result.message.splitlines()[0]}")
+            self._poll()
 
-    def _on_poll(self, writes: bool = True) -> None:
-        """Give the round up if a file was saved. Otherwise all its results so far hold for the files as they are."""
+    def _poll(self) -> None:
+        """Raise Superseded if a file was saved. Otherwise checkpoint the results so far, and update the reports."""
         assert self._run
-        # Taken before the files are looked at, so that no result is of a later save.
-        pending = self._pending and dataclasses.replace(
-            self._pending, results={name: dict(it) for name, it in self._pending.results.items()}
-        )
-        if changed := self._interrupting(self._saves.poll()):
-            self._announce(changed)
-            raise Superseded
-        self._known = pending or self._known
-        when, count = self._reported
-        is_due = count <= 0 or time.monotonic() - when > _SECONDS_BETWEEN_REPORTS
-        if writes and is_due and count != self._run.result_count:
-            write_reports(self._run.outputs.folder, self._run.so_far())
-            self._reported = time.monotonic(), self._run.result_count
+        count = self._run.result_count
+        # A new result may be of a save whose notification has not arrived yet.
+        self._abort_or_checkpoint(self._saves.poll(must_be_current=count != self._polled_count))
+        self._polled_count = count
+        is_due = not self._reported_count or time.monotonic() - self._reported_at > _SECONDS_BETWEEN_REPORTS
+        if is_due and count != self._reported_count:
+            write_reports(self._run.outputs.folder, self._run.summarize_so_far())
+            self._reported_count = count
+            self._reported_at = time.monotonic()
 
-    def _interrupting(self, changed: set[Path]) -> set[Path]:
-        """Pick the saves that end this round. If every one did, a file that the cases write would let none finish."""
-        for path in changed & self._restless.keys():
-            # It is empty for a moment even when it is written again with the same contents.
-            if sources.file_digest(path) not in (self._restless[path], sources.file_digest(Path(os.devnull))):
-                self._restless[path] = ""  # so that it counts as changed, even if it is changed back
-        changed = changed - self._restless.keys()
-        self._interruptions.update(path for path in changed if path.suffix != ".py" and path != self._manifest)
-        for path in changed:
-            if self._interruptions[path] > _MOST_INTERRUPTIONS:
-                self._restless[path] = ""  # its digest is taken as the next round begins
-        return changed
-
-    def _require_settled(self) -> None:
-        """Repeat a round during which a restless file changed. If cases open one that does so again, give up."""
-        moved = {path for path, digest in self._restless.items() if sources.file_digest(path) != digest}
-        was_repeating, self._is_repeating = self._is_repeating, False
-        if moved and not was_repeating:
-            self._is_repeating = True
-            self._announce(moved)
+    def _abort_or_checkpoint(self, saved: set[Path]) -> None:
+        """Raise Superseded if one of the `saved` files ends the round. Otherwise keep the results so far as valid."""
+        interrupting = self._volatile_files.select_interrupting(saved)
+        if interrupting:
+            self._announce_change(interrupting)
             raise Superseded
-        loaded = {self._root / path for footprint in self._footprints.values() for path in _loaded(footprint)}
-        if moved & loaded:
-            name = os.path.relpath(min(moved & loaded), self._root)
+        if self._next_checkpoint:
+            # Copied, since later results are added to these, and may be of a later save.
+            results = {hardware: dict(by_id) for hardware, by_id in self._next_checkpoint.results.items()}
+            self._checkpoint = dataclasses.replace(self._next_checkpoint, results=results)
+
+    def _require_volatile_files_unchanged(self) -> None:
+        """Raise Superseded, to repeat the round once, if a volatile file changed during it.
+
+        If a file that cases load changes during the repeat as well, raise UsageError.
+        """
+        changed = self._volatile_files.find_changed()
+        self._is_repeating_round = bool(changed) and not self._is_repeating_round
+        if self._is_repeating_round:
+            self._announce_change(changed)
+            raise Superseded
+        changed_inputs = changed & self._list_loaded_files()
+        if changed_inputs:
+            name = os.path.relpath(min(changed_inputs), self._root)
             raise UsageError(f"{name} changed while the cases that open it ran, twice in a row, so no result holds")
 
-    def _announce(self, changed: set[Path]) -> None:
-        self._void("a file has changed, and the cases are yet to run")
+    def _announce_change(self, changed: set[Path]) -> None:
+        """Withdraw the reports' verdicts, and print the changed files. With none, say that the installation changed."""
+        self._withdraw_verdicts("a file has changed, and the cases are yet to run")
         names = sorted(os.path.relpath(path, self._root) for path in changed)
-        open_console().print(plain(f"\nChanged: {', '.join(names[:5]) or 'the installation'}", "bold"), soft_wrap=True)
+        what = ", ".join(names[:_MAX_FILES_ANNOUNCED]) or "the installation"
+        open_console().print(plain(f"\nChanged: {what}", "bold"), soft_wrap=True)
 
-    def _void(self, why: str) -> None:
-        """Withdraw the verdicts in the output folder."""
+    def _withdraw_verdicts(self, why: str) -> None:
+        """Rewrite the reports in the output folder as undecided, with every case skipped for the reason `why`."""
         assert self._run
         self._run.outputs.clear()
-        last = self._run.so_far()
-        blank = [
-            Result(it.id, it.kind, it.op, it.params, it.hardware, "skipped", why, it.mode, reason=Reason.NO_RESULT)
-            for it in last.results
+        last_run = self._run.summarize_so_far()
+        skipped = [
+            Result(
+                old.id, old.kind, old.op, old.params, old.hardware, "skipped", why, old.mode, reason=Reason.NO_RESULT
+            )
+            for old in last_run.results
         ]
-        write_reports(
-            self._run.outputs.folder, replace(last, verdict="undecided", reasons=[why], notes=[], results=blank)
-        )
+        undecided = replace(last_run, verdict="undecided", reasons=[why], notes=[], results=skipped)
+        write_reports(self._run.outputs.folder, undecided)
 
-    def _listing(self) -> list[Path]:
+    def _list_watched_files(self) -> list[Path]:
+        """Return the manifest, the project's source files, and the modules and libraries that git ignores."""
         assert self._run
         files = sources.source_files(self._run.tree, self._run.project.ship, self._run.outputs.own_paths)
         ignored = sources.unlisted_inputs(self._root, files)
         return [self._manifest, *files, *(path for path in ignored if sources.LOADABLE.fullmatch(path.name))]
 
+    def _list_loaded_files(self) -> set[Path]:
+        """Return the files that the operators' kernels, input makers and references were seen to import or read."""
+        names: set[str] = set()
+        for footprint in self._footprints.values():
+            for usage in (footprint.kernel, footprint.inputs, footprint.judges):
+                names.update(usage.imported.values(), usage.read, usage.binaries)
+        return {self._root / name for name in names}
 
-def _loaded(footprint: Footprint) -> set[str]:
-    usages = footprint.kernel, footprint.inputs, footprint.judges
-    return {path for usage in usages for path in (*usage.imported.values(), *usage.read, *usage.binaries)}
+
+def _describe_saves(checkpoint: _Checkpoint, snapshot: Snapshot, project: projects.Project) -> Base:
+    """Describe how the files in `snapshot` differ from those of `checkpoint`, in the form that a gate selects from.
+
+    The earlier files exist only in memory, so the description has no commit and no folder of its own to run in.
+    """
+    root = project.root
+    paths = snapshot.find_changed_since(checkpoint.files) - {project.manifest}
+    path_by_name = {os.path.relpath(path, root): path for path in paths}
+    python_edits = {
+        name: edits.compare(checkpoint.files.texts.get(path, b""), snapshot.texts[path])
+        for name, path in path_by_name.items()
+        if path in snapshot.texts
+    }
+    return Base(
+        commit="",
+        root=root,
+        head=project,
+        project=checkpoint.project,
+        borrows_manifest=False,
+        files=sort_files(path_by_name, root, Path(os.devnull), root, root / baselines.FOLDER),
+        edits=python_edits,
+        added={name for name, path in path_by_name.items() if not checkpoint.files.stamps.get(path)},
+        is_identical=False,
+        python=None,
+        sources=Sources(),
+    )

@@ -1,107 +1,189 @@
-"""Notices saved files by polling, which also works on network file systems and in containers."""
+"""Notices which of a project's files have been saved.
+
+watchfiles says when to look, and a comparison of snapshots says what has changed. Notifications alone would not do:
+they arrive a moment after the save, and a network file system sends none for a save on another machine.
+"""
 
 import re
+import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from ..execution.ray.bundle import platform_files
-from ..run import surroundings
-from ..run.sources import is_our_console
+from ..run.sources import is_redirected_output
 
-_AN_EDITORS_OWN = re.compile(
+_EDITOR_TEMPORARY_FILE = re.compile(
     r".*\.sw[a-z]|.*~|\.#.*|#.*#|4913|.*___jb_\w+___|\.goutputstream.*|sed\w{6}|.*\.tmp(\..*)?"
 )
+# How often the files are looked at although no notification has come.
+_SECONDS_BETWEEN_SCANS = 2
+# An editor saves in several steps. watchfiles waits until they pause for this long, but for no more than the second.
+_QUIET_MS = 10
+_DEBOUNCE_MS = 50
 
-_SECONDS_BETWEEN_LOOKS = 2
 
-Stamp = tuple[int, int, int] | None
+class FileStamp(NamedTuple):
+    """The parts of a file's status that a save changes."""
+
+    changed_ns: int
+    size: int
+    inode: int
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    stamps: dict[Path, Stamp]
-    # Of the Python files, so that an edit can be told from the rest of its file.
+    """The state of the watched files at one moment."""
+
+    # None for a file that does not exist.
+    stamps: dict[Path, FileStamp | None]
+    # The contents of the Python files, so that an edit can be told from the rest of its file.
     texts: dict[Path, bytes]
 
-    def saved_since(self, earlier: "Snapshot") -> set[Path]:
+    def find_saved_since(self, earlier: "Snapshot") -> set[Path]:
+        """Return the files that were written, created or deleted between the `earlier` snapshot and this one."""
         return {path for path in self.stamps | earlier.stamps if self.stamps.get(path) != earlier.stamps.get(path)}
 
-    def changed_since(self, earlier: "Snapshot") -> set[Path]:
-        return {
-            it for it in self.saved_since(earlier) if it not in self.texts or self.texts[it] != earlier.texts.get(it)
-        }
+    def find_changed_since(self, earlier: "Snapshot") -> set[Path]:
+        """Return the files saved since the `earlier` snapshot, other than Python files whose text is the same again."""
+        saved = self.find_saved_since(earlier)
+        return {path for path in saved if path not in self.texts or self.texts[path] != earlier.texts.get(path)}
 
 
-class Saves:
-    def __init__(self, listing: Callable[[], Iterable[Path]]) -> None:
-        """Watch the files that `listing` gives. It is asked again only when a folder has changed."""
-        self._listing = listing
-        self._also: set[Path] = set()
-        self._folders: dict[Path, Stamp] = {}
-        self.now = Snapshot({}, {})
-        self._list()
+class SaveMonitor:
+    """Keeps a snapshot of the files that `list_files` returns, and says which of them were saved. `scan` starts it."""
 
-    def poll(self) -> set[Path]:
-        """Bring `now` up to date, and give the files that have been saved since it last was."""
-        before = self.now
-        if _stamps(self._folders) != self._folders or _stamps(before.stamps) != before.stamps:
-            self._list()
-        return self.now.saved_since(before)
+    def __init__(self, list_files: Callable[[], Iterable[Path]]) -> None:
+        self._list_files = list_files
+        self._extra_files: set[Path] = set()
+        self._notifier = _FolderNotifier(lambda path: path in self.snapshot.stamps)
+        self._last_looked = 0.0
+        self.snapshot = Snapshot({}, {})
 
-    def add(self, paths: Iterable[Path]) -> None:
-        """Also watch files that cases load although git ignores them, as they are now."""
-        new = {path for path in paths if path not in self.now.stamps}
-        self._also |= new
-        self.now.stamps.update(_stamps(new))
+    def scan(self) -> set[Path]:
+        """List the files anew, update `snapshot`, and return the files that were saved since its last update."""
+        # Cleared first, so that a save during the scan leads to another.
+        self._notifier.has_fired.clear()
+        self._last_looked = time.monotonic()
+        earlier = self.snapshot
+        paths = [path for path in (*self._list_files(), *self._extra_files) if not _is_noise(path)]
+        self._notifier.watch({path.parent for path in paths})
+        self.snapshot = _take_snapshot(paths, earlier)
+        return self.snapshot.find_saved_since(earlier)
 
-    def _list(self) -> None:
-        # The folders first, so that a file which comes meanwhile is found the next time.
-        self._folders = _stamps(self._folders)
-        paths = [
-            it
-            for it in (*self._listing(), *self._also)
-            if not _AN_EDITORS_OWN.fullmatch(it.name) and not is_our_console(it)
-        ]
-        folders = {path.parent for path in paths}
-        # A new folder has no file yet.
-        folders |= {it for folder in folders for it in folder.glob("[!._]*/") if it.is_dir()}
-        self._folders = dict.fromkeys(folders) | self._folders
-        stamps, texts = _stamps(paths), {}
-        for path in (path for path in paths if path.suffix == ".py"):
-            with suppress(OSError):
-                is_known = stamps[path] == self.now.stamps.get(path) and path in self.now.texts
-                texts[path] = self.now.texts[path] if is_known else path.read_bytes()
-        self.now = Snapshot(stamps, texts)
+    def poll(self, must_be_current: bool) -> set[Path]:
+        """Return the files saved since the last update of `snapshot`, without a scan unless there is a sign of a save.
 
+        With `must_be_current`, the known files are looked at, so that a save whose notification is under way counts.
+        """
+        if self._notifier.has_fired.is_set():
+            return self.scan()
+        if must_be_current or time.monotonic() - self._last_looked > _SECONDS_BETWEEN_SCANS:
+            self._last_looked = time.monotonic()
+            if read_stamps(self.snapshot.stamps) != self.snapshot.stamps:
+                return self.scan()
+        return set()
 
-class Installation:
-    """Notices a change of kernelgate, of a package or of a program such as a compiler."""
+    def wait(self) -> set[Path]:
+        """Wait for a notification, for a few seconds at most. Then return the files that were saved, if any."""
+        self._notifier.has_fired.wait(_SECONDS_BETWEEN_SCANS)
+        return self.scan()
 
-    def __init__(self, root: Path) -> None:
-        self._root, self._folders = root, surroundings.import_path()
-        self._at_first = self._describe()
-        self._looked = time.monotonic()
+    def add_files(self, paths: Iterable[Path]) -> None:
+        """Also watch these files, which cases load although git ignores them. Their present state counts as unsaved."""
+        new_paths = {path for path in paths if path not in self.snapshot.stamps and not _is_noise(path)}
+        self._extra_files |= new_paths
+        self.snapshot.stamps.update(read_stamps(new_paths))
+        self._notifier.watch({path.parent for path in self.snapshot.stamps})
 
-    def has_changed(self, at_once: bool = False) -> bool:
-        """Look for a change. That is slow, so unless asked `at_once` it is done only every few seconds."""
-        if not at_once and time.monotonic() - self._looked < _SECONDS_BETWEEN_LOOKS:
-            return False
-        self._looked = time.monotonic()
-        return self._describe() != self._at_first
-
-    def _describe(self) -> tuple[dict[str, str], dict[Path, Stamp]]:
-        return surroundings.software(self._folders, self._root), _stamps(platform_files().values())
+    def close(self) -> None:
+        """Stop listening for notifications."""
+        self._notifier.stop()
 
 
-def _stamps(paths: Iterable[Path]) -> dict[Path, Stamp]:
-    def stamp(path: Path) -> Stamp:
+class _FolderNotifier:
+    """Runs watchfiles in a thread, and sets `has_fired` when a watched file changes or a new file appears."""
+
+    def __init__(self, is_watched: Callable[[Path], bool]) -> None:
+        self._is_watched = is_watched
+        self.has_fired = threading.Event()
+        self._folders: set[Path] = set()
+        self._should_stop = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def watch(self, folders: set[Path]) -> None:
+        """Listen to the files directly in `folders`, in place of any earlier folders.
+
+        Subfolders are left out, since an environment or a build folder may have more than the system can watch.
+        """
+        folders = {folder for folder in folders if folder.is_dir()}
+        if folders == self._folders:
+            return
+        self.stop()
+        self._folders = folders
+        self._thread = threading.Thread(target=self._listen, args=(folders,), daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        """End the listening thread, if there is one, and wait for it."""
+        if self._thread:
+            self._should_stop.set()
+            self._thread.join()
+            self._should_stop.clear()
+            self._thread = None
+
+    def _listen(self, folders: set[Path]) -> None:
+        """Set `has_fired` for each change that watchfiles reports in `folders`, until `stop` is called."""
+        import watchfiles
+
+        def may_be_a_save(change: watchfiles.Change, name: str) -> bool:
+            """Return whether a change is to a watched file, or creates a file that may need watching."""
+            path = Path(name)
+            return self._is_watched(path) or (change == watchfiles.Change.added and not _is_noise(path))
+
+        changes = watchfiles.watch(
+            *folders,
+            watch_filter=may_be_a_save,
+            recursive=False,
+            step=_QUIET_MS,
+            debounce=_DEBOUNCE_MS,
+            stop_event=self._should_stop,
+            ignore_permission_denied=True,
+        )
+        # A folder may vanish, or the system may run out of watches. The periodic scan then still finds each save.
+        with suppress(OSError, RuntimeError):
+            for _ in changes:
+                self.has_fired.set()
+
+
+def read_stamps(paths: Iterable[Path]) -> dict[Path, FileStamp | None]:
+    """Return each file's change time, size and inode, or None for a file that does not exist."""
+    stamps: dict[Path, FileStamp | None] = {}
+    for path in paths:
         try:
             status = path.stat()
         except OSError:
-            return None
-        return status.st_ctime_ns, status.st_size, status.st_ino
+            stamps[path] = None
+        else:
+            stamps[path] = FileStamp(status.st_ctime_ns, status.st_size, status.st_ino)
+    return stamps
 
-    return {path: stamp(path) for path in paths}
+
+def _take_snapshot(paths: list[Path], earlier: Snapshot) -> Snapshot:
+    """Return the present state of the files. A Python file is read only if it was saved since `earlier`."""
+    stamps = read_stamps(paths)
+    texts = {}
+    for path in paths:
+        if path in earlier.texts and stamps[path] == earlier.stamps.get(path):
+            texts[path] = earlier.texts[path]
+        elif path.suffix == ".py":
+            with suppress(OSError):
+                texts[path] = path.read_bytes()
+    return Snapshot(stamps, texts)
+
+
+def _is_noise(path: Path) -> bool:
+    """Return whether writing a file is no save: it is an editor's temporary file, or the watch's redirected output."""
+    return bool(_EDITOR_TEMPORARY_FILE.fullmatch(path.name)) or is_redirected_output(path)

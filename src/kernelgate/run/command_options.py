@@ -1,0 +1,195 @@
+"""Defines each command's own options, and how its runs differ from the usual. docs/commands.md explains each flag."""
+
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..records.case import Kind
+from ..records.plan import Plan
+from ..records.result import Reason, Result
+from .options import Options, gate_command
+
+
+@dataclass(frozen=True, kw_only=True)
+class _CoverageOptions(Options):
+    """The options of a command that can report which lines of the kernels its cases reach."""
+
+    coverage: bool = False
+
+    @property
+    def optional_outputs(self) -> set[str]:
+        """The names of the optional output files, which with --coverage include the LCOV file."""
+        names = super().optional_outputs
+        if self.coverage:
+            names.add("coverage.info")
+        return names
+
+
+@dataclass(frozen=True, kw_only=True)
+class CorrectnessOptions(_CoverageOptions):
+    """The options of `kernelgate correctness`."""
+
+    may_time = False
+    is_resumable = True
+
+    command: str = "correctness"
+    kinds: tuple[Kind, ...] = ("correctness",)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PerfOptions(Options):
+    """The options of `kernelgate perf`."""
+
+    is_resumable = True
+
+    command: str = "perf"
+    kinds: tuple[Kind, ...] = ("perf",)
+    accept: bool = False
+    require_baseline: bool = False
+
+    @property
+    def verdict_flags(self) -> tuple[object, ...]:
+        """The values of the flags on which all shards must agree, including --require-baseline."""
+        return *super().verdict_flags, self.require_baseline
+
+    @property
+    def notes_on_abort(self) -> list[str]:
+        """The note that an aborted --accept has left the baseline unchanged."""
+        return ["The baseline is as it was."] if self.accept else []
+
+    def new_plan(self) -> Plan:
+        """Return an empty plan that says whether every case must have a stored baseline."""
+        return Plan(self.command, requires_baseline=self.require_baseline)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GateOptions(Options):
+    """The options of `kernelgate gate`."""
+
+    is_resumable = True
+    selects_every_operator = True
+    # A gate compares each case's launches with those at the base.
+    always_records_launches = True
+
+    command: str = "gate"
+    kinds: tuple[Kind, ...] = ("correctness", "perf")
+    base: str = ""
+    base_python: str | None = None
+    run_all: bool = False
+    strict: bool = False
+    partial: bool = False
+
+    @property
+    def verdict_flags(self) -> tuple[object, ...]:
+        """The values of the flags on which all shards must agree, including the gate's own."""
+        return *super().verdict_flags, self.strict, self.run_all, self.partial, bool(self.base_python)
+
+    @property
+    def second_python(self) -> str | None:
+        """The Python that --base-python names for the base's workers, if any."""
+        return self.base_python
+
+    def new_plan(self) -> Plan:
+        """Return an empty plan that says whether another job judges what this device cannot."""
+        return Plan(self.command, is_partial=self.partial)
+
+    def repeat_prefix(self, result: Result) -> list[str]:
+        """Return the first words of the command line that repeats `result`: a gate's, if it depends on the base."""
+        is_relative_to_base = result.reason in (Reason.DIFFERS_FROM_BASE, Reason.FELL_BACK)
+        if result.kind == "perf" or result.verdict == "undecided" or is_relative_to_base:
+            return shlex.split(gate_command(self))
+        return super().repeat_prefix(result)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BisectOptions(Options):
+    """The options of `kernelgate bisect`."""
+
+    # A bisection speaks of one case, and never of the manifest.
+    reports_scope = False
+
+    command: str = "bisect"
+    kinds: tuple[Kind, ...] = ("correctness", "perf")
+    good: str = ""
+    bad: str = "HEAD"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CalibrateOptions(Options):
+    """The options of `kernelgate calibrate`."""
+
+    accepts_target = False
+
+    command: str = "calibrate"
+    kinds: tuple[Kind, ...] = ("perf",)
+    repeats: int = 0
+
+    def repeat_prefix(self, result: Result) -> list[str]:
+        """Return the first words of the command line that repeats `result`, which is another calibration."""
+        return ["kernelgate", self.command]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdoptOptions(Options):
+    """The options of `kernelgate adopt`."""
+
+    is_resumable = True
+    may_change_on_resume = (*Options.may_change_on_resume, "pytest_arguments", "programs")
+
+    command: str = "adopt"
+    kinds: tuple[Kind, ...] = ("correctness",)
+    pytest_arguments: tuple[str, ...] = ()
+    # The value of each --run: a Python file with its arguments.
+    programs: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class WatchOptions(_CoverageOptions):
+    """The options of `kernelgate watch`. With --perf, `kinds` includes "perf"."""
+
+    is_kept_in_history = False
+    # A watch withdraws the verdicts in its reports instead, since a program that follows them must always find them.
+    deletes_old_reports = False
+
+    command: str = "watch"
+    kinds: tuple[Kind, ...] = ("correctness",)
+    # The commit against which --perf times the edits.
+    base: str = "HEAD"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExploreOptions(_CoverageOptions):
+    """The options of `kernelgate explore`."""
+
+    may_time = False
+
+    command: str = "explore"
+    kinds: tuple[Kind, ...] = ("correctness",)
+    # In seconds, for each operator.
+    budget: float
+    write: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class MutateOptions(Options):
+    """The options of `kernelgate mutate`."""
+
+    may_time = False
+
+    command: str = "mutate"
+    kinds: tuple[Kind, ...] = ("correctness",)
+    base: str = ""
+    min_score: float = 0.0
+    survivors: Path | None = None
+
+    @property
+    def optional_outputs(self) -> set[str]:
+        """The names of the optional output files, which include the list of mutants."""
+        return super().optional_outputs | {"mutants.json"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergeOptions(_CoverageOptions):
+    """The options of `kernelgate merge`. Its `kinds` and `coverage` say what the shards' results hold."""
+
+    command: str = "merge"
