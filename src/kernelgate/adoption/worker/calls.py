@@ -1,10 +1,10 @@
-"""Describes the calls of operators that a test or a script makes."""
+"""Describes the operator calls that a test or a script makes, by their shapes, options, lines and tiles."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from msgspec.structs import replace
@@ -13,17 +13,26 @@ from ...harness.inputs import Inputs
 from ...harness.nested import leaves, output_tensors
 from ...records.adoption import Lines, SeenCall, joined_lines
 from ...records.case import Caller, Params, is_dtype_key
-from .callees import Directory
-from .watcher import Call, Launch, Listener
+from .callees import CalleeIndex
+from .listening import CallListener, WatchedCall, WatchedLaunch
 
-# Of one operator in one test or script: the different calls that are kept.
-_MOST_CALLS = 64
-_MOST_OPTIONS_IN_A_LIST, _LONGEST_TEXT = 8, 80
+# For one operator in one test or script.
+_MAX_DISTINCT_CALLS = 64
+_MAX_LIST_OPTION_LENGTH = 8
+_MAX_TEXT_LENGTH = 80
+
+
+class _RunningCall(NamedTuple):
+    """A call that has not returned yet, with the lines that have run under it so far."""
+
+    call: WatchedCall
+    params: Params
+    lines: Lines
 
 
 @dataclass
-class _Notes:
-    """What must be noted of a call while its tensors live."""
+class _CallDetails:
+    """What must be noted of a finished call while its tensors are still alive."""
 
     caller: Caller
     params: Params
@@ -35,93 +44,124 @@ class _Notes:
     lines: Lines
 
 
-class CallLog(Listener):
-    """Notes each call under which kernels are launched.
+class CallLog(CallListener):
+    """Logs each call under which kernels are launched.
 
-    `caller` says who is making a call, and `take_lines` gives the lines that have run since it was last asked.
+    `get_caller` says who is making a call, and `take_lines` returns the lines that have run since it was last called.
     """
 
-    def __init__(self, directory: Directory, caller: Callable[[], Caller], take_lines: Callable[[], Lines]) -> None:
-        self._directory, self._caller, self._take_lines = directory, caller, take_lines
-        self._notes: dict[Call, _Notes] = {}
-        self._open: list[tuple[Call, Params, Lines]] = []
-        # The operators whose gradients are taken, in any of their calls.
-        self._differentiated: set[str] = set()
-        # What ran under no call, such as backward passes, and what ran at all.
-        self._outside: Lines = {}
-        self.lines: Lines = {}
+    def __init__(self, callees: CalleeIndex, get_caller: Callable[[], Caller], take_lines: Callable[[], Lines]) -> None:
+        self._callees = callees
+        self._get_caller = get_caller
+        self._take_lines = take_lines
+        self._details: dict[WatchedCall, _CallDetails] = {}
+        self._running: list[_RunningCall] = []
+        # The import paths of the operators whose gradients are taken, in any of their calls.
+        self._differentiated_paths: set[str] = set()
+        # Backward passes are among these.
+        self._lines_outside_calls: Lines = {}
+        self.all_lines: Lines = {}
 
-    def before(self, call: Call, inputs: Inputs) -> None:
-        self.gather_lines()
-        self._open.append((call, describe(inputs), {}))
+    def before_call(self, call: WatchedCall, inputs: Inputs) -> None:
+        """Note a call's shapes and options, and begin to collect the lines that run under it."""
+        self.flush_lines()
+        self._running.append(_RunningCall(call, describe_inputs(inputs), {}))
 
-    def after(self, call: Call, inputs: Inputs, returned: Any) -> Any:
-        self.gather_lines()
-        while self._open[-1][0] is not call:  # an exception ended those
-            self._open.pop()
-        _, params, lines = self._open.pop()
+    def after_call(self, call: WatchedCall, inputs: Inputs, returned: Any) -> Any:
+        """Log a finished call if it took tensors and launched kernels. Return its result unchanged."""
+        self.flush_lines()
+        while self._running[-1].call is not call:  # an exception ended those
+            self._running.pop()
+        _, params, lines = self._running.pop()
         if not (call.launches and params):
             return returned
-        results = [leaf for _, leaf in leaves(returned, "") if isinstance(leaf, torch.Tensor) and leaf.grad_fn]
-        for result in results:
-            result.register_hook(lambda _, path=call.path: self._differentiated.add(path))
-        obstacle = _obstacle(inputs)
-        size = sum(tensor.numel() * tensor.element_size() for tensor in inputs.tensors.values())
-        options = list(_options(inputs, params))
-        defaults = call.callee.left_at_their_defaults(inputs.values)
-        self._notes[call] = _Notes(self._caller(), params, size, options, defaults, obstacle, bool(results), lines)
+        differentiable = [leaf for _, leaf in leaves(returned, "") if isinstance(leaf, torch.Tensor) and leaf.grad_fn]
+        for tensor in differentiable:
+            tensor.register_hook(lambda _, path=call.path: self._differentiated_paths.add(path))
+        self._details[call] = _CallDetails(
+            caller=self._get_caller(),
+            params=params,
+            input_bytes=sum(tensor.numel() * tensor.element_size() for tensor in inputs.tensors.values()),
+            options=list(_describe_options(inputs, params)),
+            defaults=call.callee.list_defaulted_parameters(inputs.values),
+            obstacle=_explain_unrepeatable(inputs),
+            has_gradients=bool(differentiable),
+            lines=lines,
+        )
         return returned
 
-    def gather_lines(self) -> None:
-        """Put the lines that have just run down to the calls that are under way."""
-        ran = self._take_lines()
-        for lines in (self.lines, *([lines for _, _, lines in self._open] or [self._outside])):
-            for path, numbers in ran.items():
+    def flush_lines(self) -> None:
+        """Add the source lines that have just run to `all_lines`, and to each call that is under way."""
+        new_lines = self._take_lines()
+        recipients = [running.lines for running in self._running] or [self._lines_outside_calls]
+        for lines in (self.all_lines, *recipients):
+            for path, numbers in new_lines.items():
                 lines.setdefault(path, set()).update(numbers)
 
-    def seen(self, outermost: Iterable[Call]) -> list[SeenCall]:
-        """List the operators' calls. Of those with the same arguments, the first stays, or the first with gradients."""
-        distinct: dict[str, dict[str, SeenCall]] = {}
-        for call in self._operators(outermost):
-            seen, kept = self._described(call), distinct.setdefault(call.path, {})
-            earlier = kept.get(repr(seen.params))
-            if (seen.is_differentiated > earlier.is_differentiated) if earlier else len(kept) < _MOST_CALLS:
-                kept[repr(seen.params)] = seen
-        return [call for kept in distinct.values() for call in kept.values()]
+    def list_operator_calls(self, outermost: Iterable[WatchedCall]) -> list[SeenCall]:
+        """Return a record of each distinct operator call in the call trees `outermost`.
 
-    def _operators(self, calls: Iterable[Call]) -> Iterator[Call]:
-        """Pass over a model for its layers, and someone else's code for the project's inside it."""
-        directory = self._directory
+        Of calls with the same shapes and options, the first is kept, or the first whose gradients are taken.
+        """
+        calls_by_path: dict[str, dict[str, SeenCall]] = {}
+        for call in self._select_operator_calls(outermost):
+            record = self._build_record(call)
+            distinct = calls_by_path.setdefault(call.path, {})
+            key = repr(record.params)
+            if key not in distinct:
+                if len(distinct) < _MAX_DISTINCT_CALLS:
+                    distinct[key] = record
+            elif record.is_differentiated and not distinct[key].is_differentiated:
+                distinct[key] = record
+        return [record for distinct in calls_by_path.values() for record in distinct.values()]
+
+    def _select_operator_calls(self, calls: Iterable[WatchedCall]) -> Iterator[WatchedCall]:
+        """Yield the calls in these call trees that count as an operator's.
+
+        A model is passed over for its layers, and someone else's code for the project's calls inside it, unless the
+        manifest names the outer one.
+        """
+        callees = self._callees
         for call in calls:
-            inner = list(self._operators(call.inner))
-            has_layers = any(isinstance(each.callee.identity, type) or directory.is_known(each.path) for each in inner)
-            is_a_shell = inner and (has_layers or not directory.is_own(call.path.partition(":")[0]))
-            if is_a_shell and not directory.is_known(call.path):
-                yield from inner
-            elif call in self._notes:
+            inner_calls = list(self._select_operator_calls(call.inner_calls))
+            has_layers = any(
+                isinstance(inner.callee.identity, type) or callees.is_in_manifest(inner.path) for inner in inner_calls
+            )
+            is_only_container = inner_calls and (has_layers or not callees.is_project_module(call.module_name))
+            if is_only_container and not callees.is_in_manifest(call.path):
+                yield from inner_calls
+            elif call in self._details:
                 yield call
 
-    def _described(self, call: Call) -> SeenCall:
-        notes, module = self._notes[call], call.path.partition(":")[0]
-        is_differentiated = notes.has_gradients and call.path in self._differentiated
+    def _build_record(self, call: WatchedCall) -> SeenCall:
+        """Return the record of a logged call that is sent to the driver."""
+        details = self._details[call]
+        is_differentiated = details.has_gradients and call.path in self._differentiated_paths
+        import_folder = self._callees.find_import_folder(call.module_name)
+        specialisations: set[str] = set()
+        for launch in call.launches:
+            specialisations.update(_describe_specialisation(launch))
         return SeenCall(
             kernel=call.path,
-            caller=replace(notes.caller, call=call.number, import_folder=self._directory.import_folder(module)),
-            params=notes.params,
-            is_own=self._directory.is_own(module),
-            input_bytes=notes.input_bytes,
+            caller=replace(details.caller, call=call.number, import_folder=import_folder),
+            params=details.params,
+            is_own=self._callees.is_project_module(call.module_name),
+            input_bytes=details.input_bytes,
             is_differentiated=is_differentiated,
             launched=sorted({launch.name for launch in call.launches}),
-            options=notes.options,
-            defaults=notes.defaults,
-            specialisations=sorted({each for launch in call.launches for each in _specialisations(launch)}),
-            lines=joined_lines(notes.lines, self._outside if is_differentiated else {}),
-            obstacle=notes.obstacle,
+            options=details.options,
+            defaults=details.defaults,
+            specialisations=sorted(specialisations),
+            lines=joined_lines(details.lines, self._lines_outside_calls if is_differentiated else {}),
+            obstacle=details.obstacle,
         )
 
 
-def describe(inputs: Inputs) -> Params:
-    """Give a call's shapes, dtypes and options. `dtype` is that of its largest tensor. Empty without any tensor."""
+def describe_inputs(inputs: Inputs) -> Params:
+    """Return a call's shapes, dtypes, strides and options as a case's parameters, or {} if it has no tensor.
+
+    The parameter `dtype` is that of the largest tensor.
+    """
     tensors = {name: tensor for name, tensor in inputs.tensors.items() if not tensor.is_nested}
     if not tensors:
         return {}
@@ -130,39 +170,44 @@ def describe(inputs: Inputs) -> Params:
     for name, tensor in tensors.items():
         params[name] = list(tensor.shape)
         if tensor.dtype != dtype:
-            params[f"{name}_dtype"] = _spelled(tensor.dtype)
+            params[f"{name}_dtype"] = _to_param_value(tensor.dtype)
         if tensor.layout == torch.strided and not tensor.is_contiguous():
             params[f"{name}_strides"] = list(tensor.stride())
-    params["dtype"] = _spelled(dtype)
-    for name, value in _plain_values(inputs):
+    params["dtype"] = _to_param_value(dtype)
+    for name, value in _iter_scalar_arguments(inputs):
         if value is not None:  # so that a new optional argument leaves the ids as they are
-            params[f"{name}_option" if name in params else name] = _spelled(value)
+            key = f"{name}_option" if name in params else name
+            params[key] = _to_param_value(value)
     return params
 
 
-def _plain_values(inputs: Inputs) -> Iterator[tuple[str, Any]]:
-    """Yield the arguments that are not tensors, and the settings of those that are modules."""
-    for name, value in inputs.values.items():
-        parts = {name: value}
-        if isinstance(value, torch.nn.Module):
-            settings = {key: setting for key, setting in vars(value).items() if not key.startswith("_")}
-            parts = {f"{name}.{key}": setting for key, setting in settings.items()}
-            if value.training:  # as it is unless somebody says otherwise
-                del parts[f"{name}.training"]
-        for key, part in parts.items():
-            is_a_short_list = isinstance(part, tuple | list) and 0 < len(part) <= _MOST_OPTIONS_IN_A_LIST
-            if _is_plain(part) or (is_a_short_list and all(map(_is_plain, part))):
-                yield key, part
+def _iter_scalar_arguments(inputs: Inputs) -> Iterator[tuple[str, Any]]:
+    """Yield, by name, the arguments that are scalars or short lists of them, and such attributes of modules."""
+    for name, argument in inputs.values.items():
+        values = _list_module_settings(argument, name) if isinstance(argument, torch.nn.Module) else {name: argument}
+        for key, value in values.items():
+            is_short_list = isinstance(value, tuple | list) and 0 < len(value) <= _MAX_LIST_OPTION_LENGTH
+            if _is_scalar(value) or (is_short_list and all(map(_is_scalar, value))):
+                yield key, value
 
 
-def _is_plain(value: object) -> bool:
+def _list_module_settings(module: torch.nn.Module, name: str) -> dict[str, Any]:
+    """Return a module's public attributes, each as `name.attribute`. `training` is left out while it is the default."""
+    settings = {f"{name}.{key}": value for key, value in vars(module).items() if not key.startswith("_")}
+    if module.training:
+        del settings[f"{name}.training"]
+    return settings
+
+
+def _is_scalar(value: object) -> bool:
+    """Return whether a value is a number, a string, a dtype, an enum member or None."""
     return isinstance(value, int | float | str | torch.dtype | Enum | None)
 
 
-def _spelled(value: Any) -> Any:
-    """Give a value in a form that any report can store."""
+def _to_param_value(value: Any) -> Any:
+    """Convert an argument to a number, a short string or None, which any report can store."""
     if isinstance(value, tuple | list):
-        return "x".join(str(_spelled(each)) for each in value)
+        return "x".join(str(_to_param_value(element)) for element in value)
     if isinstance(value, torch.dtype):
         return str(value).removeprefix("torch.")
     if isinstance(value, Enum):
@@ -171,14 +216,14 @@ def _spelled(value: Any) -> Any:
         return float(value) if math.isfinite(value) else str(value)
     if isinstance(value, int) and not isinstance(value, bool):
         return int(value) if abs(value) < 2**63 else str(value)
-    return value[:_LONGEST_TEXT] if isinstance(value, str) else value
+    return value[:_MAX_TEXT_LENGTH] if isinstance(value, str) else value
 
 
-def _options(inputs: Inputs, params: Params) -> Iterator[str]:
-    """Yield what chooses between a call's paths, besides its sizes."""
-    for name, value in _plain_values(inputs):
+def _describe_options(inputs: Inputs, params: Params) -> Iterator[str]:
+    """Yield `name=value` for what may choose a call's code path besides its sizes: flags, dtypes, ranks and layouts."""
+    for name, value in _iter_scalar_arguments(inputs):
         if isinstance(value, bool | str | Enum | None):
-            yield f"{name}={_spelled(value)}"
+            yield f"{name}={_to_param_value(value)}"
         elif isinstance(value, float):
             yield f"{name}={'0' if value == 0 else 'nonzero'}"
     for name, value in params.items():
@@ -190,25 +235,32 @@ def _options(inputs: Inputs, params: Params) -> Iterator[str]:
             yield f"{name.removesuffix('_strides')}=strided"
 
 
-def _specialisations(launch: Launch) -> Iterator[str]:
-    """Yield the form in which a kernel is compiled, and how each size meets each tile."""
-    yield f"{launch.name}({', '.join(f'{name}={value}' for name, value in launch.constants)})"
+def _describe_specialisation(launch: WatchedLaunch) -> Iterator[str]:
+    """Yield a label for a launch's constexpr values, and one for how each size fills each tile.
+
+    Any constexpr that is a power of two above 1 is taken for a tile's size.
+    """
+    constants = ", ".join(f"{name}={value}" for name, value in launch.constants)
+    yield f"{launch.name}({constants})"
     tiles = {name: tile for name, tile in launch.constants if type(tile) is int and tile > 1 and tile.bit_count() == 1}
     for name, size in launch.sizes:
         for tile_name, tile in tiles.items():
             count = "several tiles" if size > tile else "one tile"
-            yield f"{launch.name}: {name} fills {count} of {tile_name} {'in part' if size % tile else 'whole'}"
+            extent = "in part" if size % tile else "whole"
+            yield f"{launch.name}: {name} fills {count} of {tile_name} {extent}"
 
 
-def _obstacle(inputs: Inputs) -> str:
-    """Say why a call cannot be made again outside its test, if it cannot."""
-    if any(map(torch.is_autocast_enabled, {tensor.device.type for tensor in inputs.tensors.values()} - {"meta"})):
+def _explain_unrepeatable(inputs: Inputs) -> str:
+    """Return why a call with these inputs cannot be made again outside its test, or "" if it can."""
+    device_types = {tensor.device.type for tensor in inputs.tensors.values()} - {"meta"}
+    if any(map(torch.is_autocast_enabled, device_types)):
         return "it is called under autocast"
-    for name, leaf in (each for key, value in inputs.values.items() for each in leaves(value, key)):
-        if isinstance(leaf, torch.Tensor):
-            is_plain = type(leaf) in (torch.Tensor, torch.nn.Parameter) and leaf.layout == torch.strided
-            if not is_plain or leaf.is_nested or leaf.is_meta:
-                return f"its argument {name} is a kind of tensor that kernelgate cannot copy"
-        elif not isinstance(leaf, int | float | complex) and output_tensors(leaf):
-            return f"its argument {name} is a {type(leaf).__name__}, whose tensors kernelgate cannot copy"
+    for argument_name, argument in inputs.values.items():
+        for name, leaf in leaves(argument, argument_name):
+            if isinstance(leaf, torch.Tensor):
+                is_plain = type(leaf) in (torch.Tensor, torch.nn.Parameter) and leaf.layout == torch.strided
+                if not is_plain or leaf.is_nested or leaf.is_meta:
+                    return f"its argument {name} is a kind of tensor that kernelgate cannot copy"
+            elif not isinstance(leaf, int | float | complex) and output_tensors(leaf):
+                return f"its argument {name} is a {type(leaf).__name__}, whose tensors kernelgate cannot copy"
     return ""

@@ -1,4 +1,4 @@
-"""Makes an operator's results wrong, to see whether its test notices."""
+"""Makes an operator's results wrong on purpose, to see whether its test notices."""
 
 from typing import Any
 
@@ -8,42 +8,50 @@ from ...checks.oracle.observation import identical
 from ...harness.inputs import Inputs
 from ...harness.nested import map_leaves
 from ...records.adoption import Falsification
-from .watcher import Call, Listener
+from .listening import CallListener, WatchedCall
 
 _FACTORS = {"scaled": 1.05, "zeros": 0.0}
 
 
-class Falsifier(Listener):
-    """Changes the tensors that the operator returns, with their gradients, and those that it writes."""
+class Falsifier(CallListener):
+    """Corrupts the tensors that one operator returns, with their gradients, and those that it writes in place."""
 
     def __init__(self, falsification: Falsification) -> None:
-        self._kernel, self._factor = falsification.kernel, _FACTORS[falsification.wrong]
-        self._before: dict[str, torch.Tensor] = {}
-        self.has_changed_something = False
+        self._kernel_path = falsification.kernel
+        self._factor = _FACTORS[falsification.wrong]
+        self._inputs_before: dict[str, torch.Tensor] = {}
+        self.has_changed_any_value = False
 
-    def before(self, call: Call, inputs: Inputs) -> None:
-        if call.path == self._kernel:
-            self._before = {name: tensor.detach().clone() for name, tensor in inputs.tensors.items()}
+    def before_call(self, call: WatchedCall, inputs: Inputs) -> None:
+        """Copy the operator's input tensors, so that those which it writes can be found afterwards."""
+        if call.path == self._kernel_path:
+            self._inputs_before = {name: tensor.detach().clone() for name, tensor in inputs.tensors.items()}
 
-    def after(self, call: Call, inputs: Inputs, returned: Any) -> Any:
-        if call.path != self._kernel:
+    def after_call(self, call: WatchedCall, inputs: Inputs, returned: Any) -> Any:
+        """Corrupt the inputs that the operator wrote, and return its result with every tensor corrupted."""
+        if call.path != self._kernel_path:
             return returned
-        written = [tensor for name, tensor in inputs.tensors.items() if not identical(tensor, self._before[name])]
+        before = self._inputs_before
+        written = [tensor for name, tensor in inputs.tensors.items() if not identical(tensor, before[name])]
         for tensor in written:
-            tensor.data.copy_(self._wrong(tensor.detach()))
-        storages = {tensor.untyped_storage().data_ptr() for tensor in written}
+            tensor.data.copy_(self._corrupt(tensor.detach()))
+        corrupted_storages = {tensor.untyped_storage().data_ptr() for tensor in written}
 
-        def falsified(_: str, leaf: Any) -> Any:
-            is_still_right = isinstance(leaf, torch.Tensor) and leaf.untyped_storage().data_ptr() not in storages
-            return self._wrong(leaf) if is_still_right else leaf
+        def corrupt_output(_: str, leaf: Any) -> Any:
+            """Return a corrupted copy of a returned tensor, unless its memory has been corrupted in place already."""
+            if isinstance(leaf, torch.Tensor) and leaf.untyped_storage().data_ptr() not in corrupted_storages:
+                return self._corrupt(leaf)
+            return leaf
 
-        return map_leaves(falsified, returned, "")
+        return map_leaves(corrupt_output, returned, "")
 
-    def _wrong(self, tensor: torch.Tensor) -> torch.Tensor:
-        if self._factor and not tensor.is_floating_point():  # an index that is 5% off is hardly ever another
-            return self._changed(tensor, ~tensor if tensor.dtype == torch.bool else tensor + 1)
-        return self._changed(tensor, (tensor.double() * self._factor).to(tensor.dtype))
-
-    def _changed(self, right: torch.Tensor, wrong: torch.Tensor) -> torch.Tensor:
-        self.has_changed_something |= not identical(right.detach(), wrong.detach())
+    def _corrupt(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return a wrong copy of a tensor: zeroed or scaled. Integers get 1 added instead of scaling; bools flip."""
+        if tensor.is_floating_point() or self._factor == 0:
+            wrong = (tensor.double() * self._factor).to(tensor.dtype)
+        elif tensor.dtype == torch.bool:
+            wrong = ~tensor
+        else:
+            wrong = tensor + 1  # an index that is 5% off is hardly ever another index
+        self.has_changed_any_value |= not identical(tensor.detach(), wrong.detach())
         return wrong

@@ -1,4 +1,4 @@
-"""Runs tests with their own assertions, and notes how each ended, what it ran and which operators it called."""
+"""Runs tests with their own assertions, and records how each ended, what it ran and which operators it called."""
 
 import ast
 import re
@@ -19,191 +19,240 @@ from ...records.adoption import TOO_SLOW, Lines, TestOutcome, is_test_code, join
 from ...records.case import Caller, TestFile
 from ...records.requests import RunTests, TestsRun
 from ...records.result import CheckVerdict, Finding, Reason
-from .callees import Directory
+from .callees import CalleeIndex
 from .calls import CallLog
 from .falsifying import Falsifier
-from .pytest_runs import Plugin, functions_of, is_drawn_by_hypothesis, parameters_of
+from .pytest_runs import PytestRunner, get_test_parameters, is_hypothesis_test, list_test_functions
 from .usage import UsageLog
-from .watcher import Watcher
+from .watcher import CallWatcher
 
-_LONGEST_MESSAGE = 2000
-# The checks make a call dozens of times, so it may take only this share of what the interpreter is allowed for a test.
-_SHARE_TO_BE_CHECKED = 0.1
+_MAX_MESSAGE_LENGTH = 2000
+# The checks make a call dozens of times, so its test may take only this fraction of the interpreter's time for a test.
+_MAX_BUDGET_FRACTION_FOR_CHECKS = 0.1
 _TOO_LARGE_TO_CHECK = "its tests are too large for Triton's interpreter to repeat"
-# The worse of a test's set-up, call and teardown speaks for it.
-_GRAVITY = ("passed", "skipped", "error", "failed")
+# A test gets the worst verdict of its set-up, call and teardown.
+_VERDICTS_FROM_BEST = ("passed", "skipped", "error", "failed")
 
 
 def run_tests(
     request: RunTests, importer: Importer, recorder: Recorder, usage: UsageLog, reseed: Callable[[], None]
 ) -> TestsRun:
+    """Run the requested tests of one file, and return each test's outcome and the files that the tests used."""
     file = request.case.test_file
     assert file
-    witness = _Witness(request, file, importer, recorder, reseed)
-    with usage.noting(), blame.during(circumstance=f"in {file.path}"):
+    runner = _RecordingRunner(request, file, importer, recorder, reseed)
+    with usage.record_opened_files(), blame.during(circumstance=f"in {file.path}"):
         try:
             with blame.acting("kernel"):
-                complaint = witness.run(file)
+                pytest_error = runner.run_file(file)
         except blame.Raised:
-            if blame.context_works() or not witness.outcomes:  # otherwise the last test is known to have done that
+            # If a test left the device unusable, that test's outcome says so already.
+            if blame.context_works() or not runner.outcomes:
                 raise
-            complaint = ""
-    used = usage.of([module.__name__ for module in witness.modules], witness.lines_on_import)
-    return TestsRun(witness.collected, witness.outcomes, used, recorder.launches, complaint)
+            pytest_error = ""
+    used = usage.summarise([module.__name__ for module in runner.modules], runner.lines_outside_tests)
+    return TestsRun(runner.collected_ids, runner.outcomes, used, recorder.launches, pytest_error)
 
 
-class _Witness(Plugin):
+class _RecordingRunner(PytestRunner):
+    """Runs a file's tests, and adds a `TestOutcome` for each to `outcomes`."""
+
     def __init__(
         self, request: RunTests, file: TestFile, importer: Importer, recorder: Recorder, reseed: Callable[[], None]
     ) -> None:
         super().__init__(importer, reseed, request.tests)
-        self._request, self._test_file, self._recorder = request, file, recorder
-        self._directory = Directory(importer, request.known, file.path)
+        self._request = request
+        self._test_file = file
+        self._recorder = recorder
+        self._callees = CalleeIndex(importer, request.known, file.path)
         self.outcomes: list[TestOutcome] = []
-        self.lines_on_import: Lines = {}
-        # Of the test that is under way: what each of its phases raised, and what became of each.
-        self._raised: dict[str | None, pytest.ExceptionInfo[BaseException]] = {}
-        self._reports: list[pytest.TestReport] = []
+        # Mostly those that ran on import.
+        self.lines_outside_tests: Lines = {}
+        # For the test that is under way: what each of its phases raised, and pytest's report on each.
+        self._exceptions_by_phase: dict[str | None, pytest.ExceptionInfo[BaseException]] = {}
+        self._phase_reports: list[pytest.TestReport] = []
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
+        """Add an outcome for the whole file if collecting it fails or is skipped."""
         report = yield
         if not report.passed:
-            raised = getattr(getattr(report, "call", None), "excinfo", None)
-            self.outcomes.append(self._outcome(collector, report, raised, self._test_file.path))
+            excinfo = getattr(getattr(report, "call", None), "excinfo", None)
+            self.outcomes.append(self._judge_phase(collector, report, excinfo, self._test_file.path))
         return report
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
-        request, name = self._request, self.id_of(item)
-        self.lines_on_import = joined_lines(self.lines_on_import, self._recorder.take_lines())
-        self._recorder.take_kernels()
-        self._raised, self._reports = {}, []
-        interpreter.log.unfaithful = None
-        forget_its_lines = self._recorder.checkpoint()
-        blame.announce_kernel(f"in {name}")
+        """Run one test, and add its outcome with the lines, kernels and operator calls that it ran."""
+        request = self._request
+        test_id = self.get_test_id(item)
+        self._reset_for_next_test()
+        roll_back_lines = self._recorder.checkpoint()
+        blame.announce_kernel(f"in {test_id}")
 
-        caller = Caller(name, test_file=self._test_file)
-        log = CallLog(self._directory, lambda: caller, self._recorder.take_lines)
+        caller = Caller(test_id, test_file=self._test_file)
+        log = CallLog(self._callees, lambda: caller, self._recorder.take_lines)
         falsifier = Falsifier(request.falsification) if request.falsification else None
-        watcher, allowance = Watcher(self._directory, falsifier or log, as_it_is=not falsifier), None
-        with ExitStack() as entered:
+        watcher = CallWatcher(self._callees, falsifier or log, keeps_behaviour=not falsifier)
+        allowance = None
+        with ExitStack() as stack:
             if request.interpreter_seconds and interpreter.is_installed():
-                allowance = entered.enter_context(budget.limited_to(request.interpreter_seconds))
-            if request.watches and not is_drawn_by_hypothesis(item):
-                entered.enter_context(watcher.watching(functions_of(item)))
-            finished = yield
+                allowance = stack.enter_context(budget.limited_to(request.interpreter_seconds))
+            if request.watches and not is_hypothesis_test(item):
+                stack.enter_context(watcher.watch(list_test_functions(item)))
+            hook_result = yield
 
-        is_usable = blame.context_works()
-        log.gather_lines()
-        outcome = self._ending(item, name, allowance.refusal if allowance else "", is_usable)
+        is_device_usable = blame.context_works()
+        log.flush_lines()
+        if allowance and allowance.refusal:
+            outcome = _make_skipped_outcome(test_id, allowance.refusal, Reason.BEYOND_INTERPRETER)
+        else:
+            outcome = self._judge_test(item, test_id, is_device_usable)
         if not outcome.has_passed:
-            forget_its_lines()
-        calls = log.seen(watcher.outermost)
+            roll_back_lines()
+        calls = log.list_operator_calls(watcher.outermost_calls)
         if outcome.finding.verdict == "skipped":  # as when the project expects it to fail
             calls = []
-        elif allowance and allowance.spent > allowance.seconds * _SHARE_TO_BE_CHECKED:
+        elif allowance and allowance.spent > allowance.seconds * _MAX_BUDGET_FRACTION_FOR_CHECKS:
             calls = [replace(call, obstacle=_TOO_LARGE_TO_CHECK) for call in calls]
         self.outcomes.append(
             replace(
                 outcome,
-                parameters=_spelled(parameters_of(item)),
-                lines=log.lines,
+                parameters=_format_parameters(get_test_parameters(item)),
+                lines=log.all_lines,
                 launched=sorted(self._recorder.take_kernels() or {name for call in calls for name in call.launched}),
                 calls=calls,
-                was_falsified=bool(falsifier and falsifier.has_changed_something),
+                was_falsified=bool(falsifier and falsifier.has_changed_any_value),
             )
         )
-        self._raised, self._reports = {}, []  # they hold the test's tensors
-        if not is_usable:
+        self._forget_phases()
+        if not is_device_usable:
             item.session.shouldstop = "the device is unusable"
-        return finished
+        return hook_result
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
+        """Store the exception that a test's set-up, call or teardown raised."""
         report = yield  # only now does `call` hold what a unittest's test raised
         if call.excinfo:
-            self._raised[call.when] = call.excinfo
+            self._exceptions_by_phase[call.when] = call.excinfo
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._reports.append(report)
+        """Store pytest's report on one phase of the current test."""
+        self._phase_reports.append(report)
 
-    def _ending(self, item: pytest.Item, name: str, refusal: str, is_usable: bool) -> TestOutcome:
-        if refusal:
-            return _skipped(name, refusal, Reason.BEYOND_INTERPRETER)
-        outcomes = [self._outcome(item, report, self._raised.get(report.when), name) for report in self._reports]
-        worst = max(outcomes, key=lambda outcome: _GRAVITY.index(outcome.finding.verdict))
-        if not is_usable and not worst.has_failed:
-            message = f"{name}: it left the device unusable"
-            return TestOutcome(Finding(name, "failed", message, kind="crash or hang"))
+    def _reset_for_next_test(self) -> None:
+        """Move the lines that ran since the last test to `lines_outside_tests`, and clear all state of that test."""
+        self.lines_outside_tests = joined_lines(self.lines_outside_tests, self._recorder.take_lines())
+        self._recorder.take_kernels()
+        self._forget_phases()
+        interpreter.log.unfaithful = None
+
+    def _forget_phases(self) -> None:
+        """Drop the stored exceptions and reports of a test's phases, which keep its tensors alive."""
+        self._exceptions_by_phase = {}
+        self._phase_reports = []
+
+    def _judge_test(self, item: pytest.Item, test_id: str, is_device_usable: bool) -> TestOutcome:
+        """Return a test's outcome: the worst of its phases, or a failure if it left the device unusable."""
+        outcomes = [
+            self._judge_phase(item, report, self._exceptions_by_phase.get(report.when), test_id)
+            for report in self._phase_reports
+        ]
+        worst = max(outcomes, key=lambda outcome: _VERDICTS_FROM_BEST.index(outcome.finding.verdict))
+        if not is_device_usable and not worst.has_failed:
+            message = f"{test_id}: it left the device unusable"
+            return TestOutcome(Finding(test_id, "failed", message, kind="crash or hang"))
         return worst
 
-    def _outcome(
+    def _judge_phase(
         self,
         node: pytest.Item | pytest.Collector,
         report: pytest.TestReport | pytest.CollectReport,
-        raised: pytest.ExceptionInfo[BaseException] | None,
-        name: str,
+        excinfo: pytest.ExceptionInfo[BaseException] | None,
+        test_id: str,
     ) -> TestOutcome:
-        """Judge one phase of a test, or the collection of its file."""
+        """Return the outcome of one phase of a test, or of collecting its file, from pytest's report."""
         if reason := interpreter.log.unfaithful:
-            return _skipped(name, reason, Reason.NEEDS_GPU)
+            return _make_skipped_outcome(test_id, reason, Reason.NEEDS_GPU)
         if report.skipped:
-            if hasattr(report, "wasxfail"):
-                outcome = _skipped(name, f"it is expected to fail: {report.wasxfail}", Reason.SKIPPED_BY_PROJECT)
-                return replace(
-                    outcome, has_failed_as_marked=not (raised and raised.errisinstance(pytest.xfail.Exception))
-                )
-            why = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
-            return _skipped(name, why.removeprefix("Skipped: "), Reason.SKIPPED_BY_PROJECT)
+            return _judge_skip(report, excinfo, test_id)
         if not report.failed:
-            return TestOutcome(Finding(name, "passed"))
-        message = f"{name}: {report.longreprtext[-_LONGEST_MESSAGE:]}"
-        if not raised:  # as when a strict `xfail` passes
-            return TestOutcome(Finding(name, "failed", message, severity={"it raised nothing": 1.0}))
-        error = raised.value
+            return TestOutcome(Finding(test_id, "passed"))
+        message = f"{test_id}: {report.longreprtext[-_MAX_MESSAGE_LENGTH:]}"
+        if not excinfo:  # as when a strict `xfail` passes
+            return TestOutcome(Finding(test_id, "failed", message, severity={"it raised nothing": 1.0}))
+        return self._judge_exception(node, excinfo, test_id, message)
+
+    def _judge_exception(
+        self,
+        node: pytest.Item | pytest.Collector,
+        excinfo: pytest.ExceptionInfo[BaseException],
+        test_id: str,
+        message: str,
+    ) -> TestOutcome:
+        """Return the outcome of a test that raised: a skip if the interpreter is to blame, else a failure or error."""
+        error = excinfo.value
         if isinstance(error, pytest.Collector.CollectError):
             error = error.__cause__ or error
-            message = f"{name} cannot be imported: {blame.describe(error)}"
+            message = f"{test_id} cannot be imported: {blame.describe(error)}"
         for excuse in blame.excuses:
             if reason := excuse(error):
-                return _skipped(name, reason, Reason.NEEDS_GPU)
+                return _make_skipped_outcome(test_id, reason, Reason.NEEDS_GPU)
         if isinstance(error, blame.TimeLimit) and self._request.interpreter_seconds and interpreter.is_installed():
-            return _skipped(name, TOO_SLOW, Reason.BEYOND_INTERPRETER)
-        finding = Finding(name, self._verdict(error), message, severity={_way_of_failing(node, raised): 1.0})
+            return _make_skipped_outcome(test_id, TOO_SLOW, Reason.BEYOND_INTERPRETER)
+        verdict: CheckVerdict = "error" if self._is_missing_dependency(error) else "failed"
+        finding = Finding(test_id, verdict, message, severity={_build_failure_signature(node, excinfo): 1.0})
         if blame.Raised("kernel", error).out_of_memory:
             finding = replace(finding, reason=Reason.OUT_OF_MEMORY)
-        return TestOutcome(finding, does_not_fit=self._does_not_fit(error, raised))
+        return TestOutcome(finding, does_not_fit=self._is_interface_mismatch(error, excinfo))
 
-    def _verdict(self, error: BaseException) -> CheckVerdict:
-        """Blame the project for an exception, unless it only shows that somebody else's package is not installed."""
-        if isinstance(error, ModuleNotFoundError) and not self._directory.is_own((error.name or "").partition(".")[0]):
-            return "error"
-        return "failed"
+    def _is_missing_dependency(self, error: BaseException) -> bool:
+        """Return whether an exception only shows that a package which is not the project's is not installed."""
+        if not isinstance(error, ModuleNotFoundError):
+            return False
+        package = (error.name or "").partition(".")[0]
+        return not self._callees.is_project_module(package)
 
-    def _does_not_fit(self, error: BaseException, raised: pytest.ExceptionInfo[BaseException]) -> bool:
-        """Whether a test stumbled over a name or a signature, and not over a value or a refusal of the project's."""
+    def _is_interface_mismatch(self, error: BaseException, excinfo: pytest.ExceptionInfo[BaseException]) -> bool:
+        """Return whether a test failed over a name or a signature, not over a value or an error of the project's."""
         if isinstance(error, ImportError | AttributeError | TypeError):
             return True
-        paths = [self.importer.side.path_of(str(entry.path)) for entry in raised.traceback]
-        is_the_tests_own = all(is_test_code(path) for path in paths if path)
-        return is_the_tests_own and not isinstance(error, AssertionError | pytest.fail.Exception | BaseExceptionGroup)
+        paths = [self.importer.side.path_of(str(entry.path)) for entry in excinfo.traceback]
+        is_only_in_tests = all(is_test_code(path) for path in paths if path)
+        return is_only_in_tests and not isinstance(error, AssertionError | pytest.fail.Exception | BaseExceptionGroup)
 
 
-def _skipped(name: str, why: str, reason: Reason) -> TestOutcome:
-    return TestOutcome(Finding(name, "skipped", f"{name}: {why}", reason=reason))
+def _judge_skip(
+    report: pytest.TestReport | pytest.CollectReport, excinfo: pytest.ExceptionInfo[BaseException] | None, test_id: str
+) -> TestOutcome:
+    """Return the outcome of a test that the project skips, or expects to fail."""
+    if hasattr(report, "wasxfail"):
+        why = f"it is expected to fail: {report.wasxfail}"
+        has_called_xfail = bool(excinfo and excinfo.errisinstance(pytest.xfail.Exception))
+        outcome = _make_skipped_outcome(test_id, why, Reason.SKIPPED_BY_PROJECT)
+        return replace(outcome, has_failed_as_marked=not has_called_xfail)
+    why = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
+    return _make_skipped_outcome(test_id, why.removeprefix("Skipped: "), Reason.SKIPPED_BY_PROJECT)
 
 
-def _way_of_failing(node: pytest.Item | pytest.Collector, raised: pytest.ExceptionInfo[Any]) -> str:
-    """Say with which exception, and at which statements of its own file, a test failed."""
-    statements = [_without_layout(entry) for entry in raised.traceback if entry.path == node.path]
-    last = _without_layout(raised.traceback[-1])
-    # The message of an `assert` depends on whether pytest has rewritten it.
-    return "; ".join([*statements, last if last.startswith("assert ") else blame.signature_of(raised.value)])
+def _make_skipped_outcome(test_id: str, why: str, reason: Reason) -> TestOutcome:
+    """Return the outcome of a skipped test, with `why` in its message."""
+    return TestOutcome(Finding(test_id, "skipped", f"{test_id}: {why}", reason=reason))
 
 
-def _without_layout(entry: Any) -> str:
+def _build_failure_signature(node: pytest.Item | pytest.Collector, excinfo: pytest.ExceptionInfo[Any]) -> str:
+    """Return a text that identifies how a test failed: the statements of its file in the traceback, and the error."""
+    statements = [_normalise_statement(entry) for entry in excinfo.traceback if entry.path == node.path]
+    innermost = _normalise_statement(excinfo.traceback[-1])
+    # The message of an `assert` depends on whether pytest has rewritten it, so the statement is used.
+    error = innermost if innermost.startswith("assert ") else blame.signature_of(excinfo.value)
+    return "; ".join([*statements, error])
+
+
+def _normalise_statement(entry: Any) -> str:
+    """Return the source statement of a pytest traceback entry, independent of how the source is formatted."""
     statement = str(entry.statement) if entry.frame.code.fullsource else ""
     try:
         return ast.unparse(ast.parse(textwrap.dedent(statement)))
@@ -211,6 +260,6 @@ def _without_layout(entry: Any) -> str:
         return " ".join(statement.split())
 
 
-def _spelled(parameters: dict[str, Any]) -> str:
-    """Tell a test's parametrisations apart, in the same way in every process."""
+def _format_parameters(parameters: dict[str, Any]) -> str:
+    """Return a test's parameters as `name=value, ...`, without addresses, so that every process gives the same text."""
     return ", ".join(re.sub(r" at 0x\w+", "", f"{name}={parameters[name]!r}")[:200] for name in sorted(parameters))

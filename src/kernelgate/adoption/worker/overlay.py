@@ -8,82 +8,107 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
-# Their caches may lie in the project, and must be where their compilers look.
-_COMPILERS = ("triton", "torch", "kernelgate")
+from ...patching import patched
+
+# The caches of these packages may lie in the project, and must be where their compilers look.
+_EXEMPT_PACKAGES = ("triton", "torch", "kernelgate")
+_MODIFYING_OS_FUNCTIONS = ("mkdir", "remove", "unlink", "rename", "replace")
 
 
 @contextmanager
-def writes_diverted(root: Path) -> Iterator[None]:
-    with ExitStack() as entered:
-        overlay = _Overlay(root, Path(entered.enter_context(tempfile.TemporaryDirectory(prefix="kernelgate-writes-"))))
-        for owner in (builtins, io):
-            entered.enter_context(patch.object(owner, "open", overlay.opening(io.open)))
-        entered.enter_context(patch.object(torch, "save", overlay.saving(torch.save)))
-        entered.enter_context(patch.object(os, "stat", overlay.looking(os.stat)))
-        for name in ("mkdir", "remove", "unlink", "rename", "replace"):
-            entered.enter_context(patch.object(os, name, overlay.changing(getattr(os, name))))
-        yield
+def redirect_writes(root: Path) -> Iterator[None]:
+    """Inside the block, send Python's writes under `root` to a temporary folder, and later reads of those files too."""
+    with tempfile.TemporaryDirectory(prefix="kernelgate-writes-") as folder:
+        overlay = _Overlay(root, Path(folder))
+        redirected_open = overlay.wrap_open(io.open)
+        os_functions = {name: overlay.wrap_modifying_function(getattr(os, name)) for name in _MODIFYING_OS_FUNCTIONS}
+        with (
+            patched(builtins, open=redirected_open),
+            patched(io, open=redirected_open),
+            patched(torch, save=overlay.wrap_torch_save(torch.save)),
+            patched(os, stat=overlay.wrap_stat(os.stat), **os_functions),
+        ):
+            yield
 
 
 class _Overlay:
+    """A copy-on-write layer over the folder `root`, whose files are stored in `folder`."""
+
     def __init__(self, root: Path, folder: Path) -> None:
-        self._root, self._folder = root, folder
-        # Set while the overlay's own work is under way.
+        self._root = root
+        self._folder = folder
+        # Set while the overlay itself works with files, so that its own calls are not redirected.
         self._is_busy = False
 
-    def opening(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def call(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-            return function(self._place(file, writes=bool(set(mode) & set("wax+"))), mode, *args, **kwargs)
+    def wrap_open(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a version of `open` that writes to the overlay, and reads a file from there if the overlay has it."""
 
-        return call
+        @functools.wraps(original)
+        def redirected_open(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+            """Open a file, or the overlay's copy of it."""
+            is_write = bool(set(mode) & set("wax+"))
+            return original(self._redirect_path(file, is_write), mode, *args, **kwargs)
 
-    def saving(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda obj, f, *args, **kwargs: function(obj, self._place(f, writes=True), *args, **kwargs)
+        return redirected_open
 
-    def looking(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda path, **kwargs: function(self._place(path, writes=False), **kwargs)
+    def wrap_torch_save(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a version of `torch.save` that writes to the overlay."""
+        return lambda obj, f, *args, **kwargs: original(obj, self._redirect_path(f, is_write=True), *args, **kwargs)
 
-    def changing(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
+    def wrap_stat(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a version of `os.stat` that also finds the overlay's files."""
+        return lambda path, **kwargs: original(self._redirect_path(path, is_write=False), **kwargs)
+
+    def wrap_modifying_function(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a version of a function such as `os.rename` or `os.mkdir` that acts on the overlay."""
+
+        def call_in_overlay(*args: Any, **kwargs: Any) -> Any:
+            """Call the function with its paths redirected, unless they are relative to a folder's descriptor."""
             if any(value is not None for name, value in kwargs.items() if name.endswith("dir_fd")):
-                return function(*args, **kwargs)
-            return function(*(self._place(argument, writes=True) for argument in args), **kwargs)
+                return original(*args, **kwargs)
+            return original(*(self._redirect_path(argument, is_write=True) for argument in args), **kwargs)
 
-        return call
+        return call_in_overlay
 
-    def _place(self, file: Any, writes: bool) -> Any:
-        """Give the path to use in place of one. Before a write, the overlay gets a copy of what is there."""
+    def _redirect_path(self, file: Any, is_write: bool) -> Any:
+        """Return the overlay's path for a file if it is to be written or was written before, and else `file` itself.
+
+        Before the first write, the overlay gets a copy of the project's file.
+        """
         if self._is_busy or not isinstance(file, str | os.PathLike):
             return file
         path = Path(os.path.abspath(file))
-        if not path.is_relative_to(self._root) or _is_a_compiler_asking(sys._getframe(2)):
+        if not path.is_relative_to(self._root) or _is_caller_exempt(sys._getframe(2)):
             return file
         copy = self._folder / path.relative_to(self._root)
         self._is_busy = True
         try:
-            if writes and not copy.exists():
+            if is_write and not copy.exists():
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 if path.is_file():
                     shutil.copy(path, copy)
-            return str(copy) if writes or copy.is_file() or (copy.exists() and not path.exists()) else file
+            uses_copy = is_write or copy.is_file() or (copy.exists() and not path.exists())
+            return str(copy) if uses_copy else file
         finally:
             self._is_busy = False
 
 
-def _is_a_compiler_asking(frame: FrameType | None) -> bool:
-    """Whether the nearest caller outside the standard library is one of those whose writes are left alone."""
+def _is_caller_exempt(frame: FrameType | None) -> bool:
+    """Return whether the nearest caller outside the standard library is Triton, torch or kernelgate.
+
+    Their file accesses are not redirected, except for those of `torch.save` and `torch.load`.
+    """
     while frame:
         module = frame.f_globals.get("__name__", "")
-        if module.partition(".")[0] not in sys.stdlib_module_names and module not in (__name__, "torch.serialization"):
-            return module.partition(".")[0] in _COMPILERS
+        package = module.partition(".")[0]
+        if package not in sys.stdlib_module_names and module not in (__name__, "torch.serialization"):
+            return package in _EXEMPT_PACKAGES
         frame = frame.f_back
     return False

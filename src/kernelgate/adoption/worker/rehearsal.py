@@ -1,5 +1,7 @@
 """Makes an adopted call again outside its test, to see what it writes and whether its test's reference holds."""
 
+from typing import NamedTuple
+
 from msgspec.structs import replace
 
 from ...backends.triton import interpreter
@@ -14,94 +16,128 @@ from ...harness.inputs import Inputs
 from ...harness.subject import INCOMING_GRADIENT
 from ...records.adoption import THE_TESTS_OWN, Rehearsal
 from ...records.case import argument_of
-from .calls import describe
-from .references.recipe import NoReference, Recipe
+from .calls import describe_inputs
+from .references.extraction import ExtractedReference, NoReference, extract_reference
 from .references.tape import Tape, are_close
-from .subject import AdoptedSubject, Capture
+from .subject import AdoptedSubject, CallCapture
+
+
+class _ObservedEffects(NamedTuple):
+    """What one call of a kernel did, besides returning its result."""
+
+    # The names of the arguments that it wrote.
+    written_in_forward: set[str]
+    written_in_either_pass: set[str]
+    uses_tf32: bool
 
 
 def rehearse(subject: AdoptedSubject) -> Rehearsal:
-    """Raises if the call cannot be made, even without a reference."""
-    tape = None if subject.case.caller.is_script else Tape()
-    capture = subject.capture(tape)
-    call = capture.call
-    written = {name: value for name, value in call.results.items() if name in call.given}
-    recipe, why = None, "only a script calls it"
-    if tape:
-        try:
-            recipe, why = Recipe(tape, call.given, call.results), ""
-        except NoReference as refusal:
-            why = f"its test {refusal}"
+    """Capture an adopted call and repeat it. Return the arguments that it writes, and whether it has a reference.
 
-    looked_at = {argument_of(name) for name, value in written.items() if tape and tape.is_looked_at(value)}
-    compared = sorted({argument_of(name) for name in written.keys() & recipe.expected.keys()}) if recipe else []
-    inputs = subject.inputs_of(capture, None)
-    forward, both_passes, is_tf32 = _writes(subject, inputs)
-    if tape and recipe:
-        why = _objection(subject, capture, recipe, tape, compared, sorted(both_passes))
-    # Without a reference, nothing says which writes of the forward pass are meant, so all are taken to be.
-    meant = looked_at if not why else forward
+    Raise if the call cannot be made at all, even without a reference.
+    """
+    tape = None if subject.case.caller.is_script else Tape()
+    capture = subject.capture_call(tape)
+    call = capture.call
+    written_in_test = {name: value for name, value in call.result_values.items() if name in call.input_values}
+    reference = None
+    no_reference_reason = "only a script calls it"
+    checked_by_test: set[str] = set()
+    compared: set[str] = set()
+    if tape:
+        checked_by_test = {
+            argument_of(name) for name in written_in_test if tape.is_checked_by_test(written_in_test[name])
+        }
+        try:
+            reference = extract_reference(tape, call.input_values, call.result_values)
+        except NoReference as refusal:
+            no_reference_reason = f"its test {refusal}"
+        else:
+            compared = {argument_of(name) for name in written_in_test.keys() & reference.expected.keys()}
+
+    inputs = subject.build_inputs(capture, None)
+    effects = _observe_effects(subject, inputs)
+    if tape and reference:
+        no_reference_reason = _explain_untrusted_reference(
+            subject, capture, reference, tape, compared, effects.written_in_either_pass
+        )
+    # Without a reference, nothing says which writes of the forward pass are intended, so all are taken to be.
+    intended = (effects.written_in_forward if no_reference_reason else checked_by_test) | compared
     return Rehearsal(
-        params=describe(inputs),
-        uses_tf32=is_tf32,
-        has_failed_its_test=bool(tape and tape.has_failed),
-        written=sorted(meant | set(compared)),
-        compared=[] if why else compared,
-        overwritten=sorted(both_passes - meant - set(compared)),
-        no_reference_because=why,
+        params=describe_inputs(inputs),
+        uses_tf32=effects.uses_tf32,
+        has_failed_its_test=bool(tape and tape.has_test_failed),
+        written=sorted(intended),
+        compared=[] if no_reference_reason else sorted(compared),
+        overwritten=sorted(effects.written_in_either_pass - intended),
+        no_reference_because=no_reference_reason,
     )
 
 
-def _writes(subject: AdoptedSubject, inputs: Inputs) -> tuple[set[str], set[str], bool]:
-    """Call the kernel. Give what its forward pass writes, what both passes do, and whether it multiplies in TF32."""
-    subject = _with(subject, None, [], list(inputs.values))
-    is_tf32 = False
+def _observe_effects(subject: AdoptedSubject, inputs: Inputs) -> _ObservedEffects:
+    """Run the kernel forward and backward. Return which arguments it writes, and whether it multiplies in TF32."""
+    subject = _copy_subject(subject, reference=None, mutates=[], destroys=list(inputs.values))
+    has_used_tf32 = False
 
-    def note(_: object, compiled: object, *__: object) -> None:
-        nonlocal is_tf32
-        is_tf32 |= uses_tf32(compiled)
+    def on_launch(_: object, compiled: object, *__: object) -> None:
+        """Note whether a launched Triton kernel uses TF32."""
+        nonlocal has_used_tf32
+        has_used_tf32 |= uses_tf32(compiled)
 
-    def changed(call: Call) -> set[str]:
-        now = call.inputs.tensors
-        return {argument_of(name) for name, tensor in inputs.tensors.items() if not identical(tensor, now[name])}
+    def find_written_arguments(call: Call) -> set[str]:
+        """Return the names of the arguments that differ from the original inputs after a call."""
+        after = call.inputs.tensors
+        return {argument_of(name) for name, tensor in inputs.tensors.items() if not identical(tensor, after[name])}
 
     interpreter.log.default_precision_dot = interpreter.log.tf32_dot = False  # the test has made other calls
-    with forcing_config(0), watching_launches(note):
-        stand_in = reference_for(subject, inputs)
-        stand_in.yardstick()  # it draws the incoming gradients
-        call = Call(subject, inputs, stand_in.incoming, None).forward()
-        forward = changed(call)
-        both_passes = changed(call.backward())
+    with forcing_config(0), watching_launches(on_launch):
+        kernel_as_reference = reference_for(subject, inputs)
+        kernel_as_reference.yardstick()  # it draws the incoming gradients
+        call = Call(subject, inputs, kernel_as_reference.incoming, None).forward()
+        written_in_forward = find_written_arguments(call)
+        written_in_either_pass = find_written_arguments(call.backward())
     if not all(identical(call.given_incoming[name].to(used.dtype), used) for name, used in call.incoming.items()):
-        both_passes.add(INCOMING_GRADIENT)
-    return forward, both_passes, is_tf32
+        written_in_either_pass.add(INCOMING_GRADIENT)
+    return _ObservedEffects(written_in_forward, written_in_either_pass, has_used_tf32)
 
 
-def _objection(
-    subject: AdoptedSubject, capture: Capture, recipe: Recipe, tape: Tape, compared: list[str], written: list[str]
+def _explain_untrusted_reference(
+    subject: AdoptedSubject,
+    capture: CallCapture,
+    reference: ExtractedReference,
+    tape: Tape,
+    compared: set[str],
+    written: set[str],
 ) -> str:
-    """Say why a test's reference cannot be trusted outside the test. That the kernel is wrong is no reason."""
-    if recipe.is_a_guess:
+    """Replay a test's reference outside the test, and return why it cannot be trusted there, or "" if it can.
+
+    That the kernel is wrong is no reason. `written` are the arguments that the kernel writes, and `compared` those of
+    them that the test compares.
+    """
+    if reference.is_ambiguous:
         return "its test gives several inputs the same values, so nothing says which is which in the reference"
-    if not recipe.agrees and not tape.has_failed:
+    if not reference.agrees and not tape.has_test_failed:
         return "its test passes, although what it sets beside the result is far from it"
-    subject = _with(subject, THE_TESTS_OWN, compared, [name for name in written if name not in compared])
+    subject = _copy_subject(subject, THE_TESTS_OWN, mutates=sorted(compared), destroys=sorted(written - compared))
     try:
         with forcing_config(0):
-            trial = open_trial(subject, subject.inputs_of(capture, recipe), guarded=False)
+            trial = open_trial(subject, subject.build_inputs(capture, reference), guarded=False)
             truths = {name: truth for name, truth in trial.answer.truth.items() if not is_gradient(name)}
             pairs = [(trial.actual.get(name), truth) for name, truth in truths.items() if truth is not None]
     except (Raised, Skip) as refusal:
         if isinstance(refusal, Raised) and refusal.ends_the_case:
             raise
         return f"its test's reference cannot be worked out again: {str(refusal).splitlines()[0]}"
-    if recipe.agrees and not all(actual is not None and are_close(actual, truth) for actual, truth in pairs):
+    if reference.agrees and not all(actual is not None and are_close(actual, truth) for actual, truth in pairs):
         return "its test's reference gives something else when it is worked out again"
     return ""
 
 
-def _with(subject: AdoptedSubject, reference: str | None, mutates: list[str], destroys: list[str]) -> AdoptedSubject:
-    other = subject.without_reference()
-    other.operator = replace(other.operator, reference=reference, mutates=mutates, destroys=destroys)
-    other.case = replace(other.case, operator=other.operator)
-    return other
+def _copy_subject(
+    subject: AdoptedSubject, reference: str | None, mutates: list[str], destroys: list[str]
+) -> AdoptedSubject:
+    """Return a copy of a subject whose operator has this `reference`, `mutates` and `destroys`."""
+    copy = subject.without_reference()
+    copy.operator = replace(copy.operator, reference=reference, mutates=mutates, destroys=destroys)
+    copy.case = replace(copy.case, operator=copy.operator)
+    return copy

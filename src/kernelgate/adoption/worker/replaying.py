@@ -1,11 +1,10 @@
-"""Runs a test or a script again, for the sake of one call that it makes."""
+"""Runs a test or a script again, in order to capture one call that it makes."""
 
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -13,106 +12,126 @@ import torch
 from ...backends.triton import benchmarks
 from ...harness import settings
 from ...harness.importing import Importer
+from ...patching import patched
 from ...records.case import Caller, TestFile
-from .pytest_runs import Plugin, functions_of, is_drawn_by_hypothesis
+from .pytest_runs import PytestRunner, is_hypothesis_test, list_test_functions
 from .scripts import run_script
-from .watcher import Watcher
+from .watcher import CallWatcher
 
 
-class Enough(BaseException):
-    """A listener ends the test or the script with it. No `except Exception` stops it."""
+class StopReplay(BaseException):
+    """Raised by a listener to end the test or the script early. No `except Exception` catches it."""
 
 
 @dataclass
-class Ending:
-    """How a test or a script ended."""
+class ReplayOutcome:
+    """How a replayed test or script ended."""
 
     error: BaseException | None = None
-    skipped_because: str = ""
-    is_found: bool = True
+    skip_reason: str = ""
+    # Whether the test or the script still exists.
+    was_found: bool = True
 
     @property
-    def has_failed_a_comparison(self) -> bool:
+    def has_failed_assertion(self) -> bool:
+        """Whether the error is a failed assertion or a `pytest.fail`, and not some other exception."""
         return isinstance(self.error, AssertionError | pytest.fail.Exception)
 
 
-def replay(caller: Caller, watcher: Watcher, importer: Importer, reseed: Callable[[], None], seed: int) -> Ending:
-    """Run a caller, and put the process's settings back. `seed` is added to any that it sets for torch."""
-    with settings.preserved(), _seeds_moved_by(seed):
+def replay(
+    caller: Caller, watcher: CallWatcher, importer: Importer, reseed: Callable[[], None], seed: int
+) -> ReplayOutcome:
+    """Run a test or a script under a watcher, restore the process's settings, and return how it ended.
+
+    `seed` is added to any seed that the test or the script sets for torch.
+    """
+    with settings.preserved(), _offset_torch_seeds(seed):
         reseed()
         if caller.is_script:
             return _replay_script(caller, watcher, importer)
-        plugin = _OneTest(caller, watcher, importer, reseed)
-        plugin.run(caller.test_file or TestFile(caller.file))
-        # What stopped pytest is kept, so that the test is not taken to be gone.
-        return Ending(plugin.error) if plugin.error and not plugin.ending.is_found else plugin.ending
+        runner = _SingleTestRunner(caller, watcher, importer, reseed)
+        runner.run_file(caller.test_file or TestFile(caller.file))
+        if runner.startup_error and not runner.outcome.was_found:
+            return ReplayOutcome(runner.startup_error)  # pytest never got to the test, which does not mean it is gone
+        return runner.outcome
 
 
-def _replay_script(script: Caller, watcher: Watcher, importer: Importer) -> Ending:
+def _replay_script(script: Caller, watcher: CallWatcher, importer: Importer) -> ReplayOutcome:
+    """Run a script under a watcher, skipping the benchmarks before the wanted call, and return how it ended."""
     if not Path(script.file).is_file():
-        return Ending(is_found=False)
+        return ReplayOutcome(was_found=False)
     try:
         with benchmarks.calling_once(skipped=script.earlier_benchmarks) as tally:
             run_script(script, importer, watcher, tally)
-    except Enough:
+    except StopReplay:
         pass
     except (Exception, SystemExit) as error:
-        return Ending(error)
-    return Ending()
+        return ReplayOutcome(error)
+    return ReplayOutcome()
 
 
-class _OneTest(Plugin):
-    def __init__(self, caller: Caller, watcher: Watcher, importer: Importer, reseed: Callable[[], None]) -> None:
+class _SingleTestRunner(PytestRunner):
+    """Runs one test under a watcher, and leaves how it ended in `outcome`."""
+
+    def __init__(self, caller: Caller, watcher: CallWatcher, importer: Importer, reseed: Callable[[], None]) -> None:
         super().__init__(importer, reseed, [caller.name])
         self._watcher = watcher
-        self.ending = Ending(is_found=False)
+        self.outcome = ReplayOutcome(was_found=False)
 
-    def before_test(self, item: pytest.Item) -> None:
-        self.ending.is_found = True
-        if is_drawn_by_hypothesis(item):
+    def prepare_test(self, item: pytest.Item) -> None:
+        """Note that the test exists, and prepare it as usual. Skip it if Hypothesis draws its inputs."""
+        self.outcome.was_found = True
+        if is_hypothesis_test(item):
             pytest.skip("Hypothesis draws its inputs, so two runs need not have the same ones")
-        super().before_test(item)
+        super().prepare_test(item)
 
     def pytest_exception_interact(self, call: pytest.CallInfo[Any], report: Any) -> None:
+        """Make an error in collecting the test's file the outcome."""
         if isinstance(report, pytest.CollectReport) and call.excinfo:
-            self.ending = Ending(call.excinfo.value.__cause__ or call.excinfo.value)
+            self.outcome = ReplayOutcome(call.excinfo.value.__cause__ or call.excinfo.value)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        """Make a skip of the test's whole file the outcome."""
         if report.skipped and isinstance(report.longrepr, tuple):
-            self.ending = Ending(skipped_because=report.longrepr[2])
+            self.outcome = ReplayOutcome(skip_reason=report.longrepr[2])
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
-        # A fixture may make the inputs, the expected tensor, or the call itself.
-        with self._watcher.watching(functions_of(item)):
+        """Watch the test and its fixtures, since a fixture may make the inputs, the expected tensor or the call."""
+        with self._watcher.watch(list_test_functions(item)):
             return (yield)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self) -> Generator[None, None, None]:
-        with self._watcher.in_a_function():
+        """Have the tape count the steps of the test's body apart from those of its fixtures."""
+        with self._watcher.function_scope():
             return (yield)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
-        if call.excinfo and isinstance(call.excinfo.value, Enough):
+        """Store in the outcome a skip or the first error of the test's set-up or body. `StopReplay` is no error."""
+        if call.excinfo and isinstance(call.excinfo.value, StopReplay):
             call.excinfo = None  # pytest would take long to describe it
         report = yield  # only now does `call` hold what a unittest's test raised
         error = call.excinfo.value if call.excinfo and call.when != "teardown" else None
         if isinstance(error, pytest.skip.Exception | pytest.xfail.Exception):
-            self.ending.skipped_because = str(error) or "it is skipped"
-        elif error and not isinstance(error, Enough):
-            self.ending.error = self.ending.error or error
+            self.outcome.skip_reason = str(error) or "it is skipped"
+        elif error and not isinstance(error, StopReplay):
+            self.outcome.error = self.outcome.error or error
         return report
 
 
 @contextmanager
-def _seeds_moved_by(offset: int) -> Iterator[None]:
-    """Let another seed give other inputs, although the test sets its own."""
+def _offset_torch_seeds(offset: int) -> Iterator[None]:
+    """Add `offset` to every seed given to torch inside the block, so that a self-seeding test gets other inputs."""
 
-    def moved(set_seed: Callable[[int], Any]) -> Callable[[int], Any]:
+    def add_offset(set_seed: Callable[[int], Any]) -> Callable[[int], Any]:
+        """Return a version of a seeding function that adds the offset to its seed."""
         return lambda seed: set_seed((int(seed) + offset) % 2**63)
 
-    with ExitStack() as entered:
-        for owner, name in ((torch, "manual_seed"), (torch.cuda, "manual_seed"), (torch.cuda, "manual_seed_all")):
-            entered.enter_context(patch.object(owner, name, moved(getattr(owner, name))))
+    with (
+        patched(torch, manual_seed=add_offset(torch.manual_seed)),
+        patched(torch.cuda, manual_seed=add_offset(torch.cuda.manual_seed)),
+        patched(torch.cuda, manual_seed_all=add_offset(torch.cuda.manual_seed_all)),
+    ):
         yield

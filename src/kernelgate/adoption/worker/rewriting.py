@@ -1,6 +1,6 @@
-"""Rewrites code in memory, so that each call in it is first shown to a watcher. No file is touched.
+"""Rewrites Python code in memory, so that each call and each failed assertion goes to a hook. No file is touched.
 
-`f(x)` becomes `HOOK.watched(f)(x)`, and `assert c` becomes `assert c or HOOK.forgives`.
+`f(x)` becomes `HOOK.wrap_callee(f)(x)`, and `assert c` becomes `assert c or HOOK.on_failed_assertion()`.
 """
 
 import ast
@@ -12,80 +12,98 @@ from contextlib import contextmanager
 from types import CodeType, FunctionType
 from typing import Any, Protocol
 
-_HOOK = "_kernelgate_"
+# The hook's name among the builtins.
+_HOOK_NAME = "_kernelgate_"
 
 
-class Hook(Protocol):
-    @property
-    def forgives(self) -> bool:
-        """Whether a false assertion is passed over."""
+class CallHook(Protocol):
+    """What rewritten code calls."""
 
-    def watched(self, callee: Any) -> Any: ...
+    def wrap_callee(self, callee: Any) -> Any:
+        """Return what rewritten code is to call in place of `callee`."""
+
+    def on_failed_assertion(self) -> bool:
+        """Handle a false assertion, and return whether the code is to go on past it."""
 
 
-class _Idle:
-    """For the functions that rewritten code has defined, which may be called long after."""
+class _PassThroughHook:
+    """The hook while nothing is watched. Functions that rewritten code has defined may be called long after."""
 
-    forgives = False
-
-    def watched(self, callee: Any) -> Any:
+    def wrap_callee(self, callee: Any) -> Any:
+        """Return the callee unchanged."""
         return callee
 
+    def on_failed_assertion(self) -> bool:
+        """Return False, so that the assertion fails as usual."""
+        return False
 
-class _Rewriter(ast.NodeTransformer):
+
+class _HookInserter(ast.NodeTransformer):
+    """Routes the calls and assertions of a syntax tree through the hook."""
+
     def visit_Call(self, node: ast.Call) -> ast.Call:
+        """Turn `f(x)` into `HOOK.wrap_callee(f)(x)`."""
         self.generic_visit(node)
-        node.func = ast.Call(_of_the_hook("watched"), [node.func], [])
+        node.func = _build_hook_call("wrap_callee", node.func)
         return node
 
     def visit_Assert(self, node: ast.Assert) -> ast.Assert:
+        """Turn `assert c` into `assert c or HOOK.on_failed_assertion()`."""
         self.generic_visit(node)
-        node.test = ast.BoolOp(ast.Or(), [node.test, _of_the_hook("forgives")])
+        node.test = ast.BoolOp(ast.Or(), [node.test, _build_hook_call("on_failed_assertion")])
         return node
 
 
-class Rewriting:
+class FunctionRewriter:
+    """Swaps the code of live functions for rewritten code, and restores it."""
+
     def __init__(self) -> None:
-        self._originals: dict[FunctionType, CodeType] = {}
+        self._original_code: dict[FunctionType, CodeType] = {}
 
     @contextmanager
-    def calling(self, hook: Hook) -> Iterator[None]:
-        """Send the calls of rewritten code to a hook. Afterwards every function has its own code again."""
-        setattr(builtins, _HOOK, hook)
+    def install_hook(self, hook: CallHook) -> Iterator[None]:
+        """Have rewritten code call `hook` inside the block. Afterwards, give every function its own code again."""
+        setattr(builtins, _HOOK_NAME, hook)
         try:
             yield
         finally:
-            setattr(builtins, _HOOK, _Idle())
-            while self._originals:
-                function, code = self._originals.popitem()
+            setattr(builtins, _HOOK_NAME, _PassThroughHook())
+            while self._original_code:
+                function, code = self._original_code.popitem()
                 function.__code__ = code
 
     def rewrite(self, function: FunctionType) -> None:
-        """Give a function its rewritten code, if its source can be had."""
+        """Replace a function's code by code that calls the hook. Do nothing if its source cannot be found."""
         code = function.__code__
-        new = _functions_in(code.co_filename).get((code.co_qualname, code.co_firstlineno))
-        if new and _HOOK not in code.co_names and new.co_freevars == code.co_freevars:
-            self._originals.setdefault(function, code)
-            function.__code__ = new
+        rewritten = _index_rewritten_functions(code.co_filename).get((code.co_qualname, code.co_firstlineno))
+        if rewritten and _HOOK_NAME not in code.co_names and rewritten.co_freevars == code.co_freevars:
+            self._original_code.setdefault(function, code)
+            function.__code__ = rewritten
 
 
 @functools.cache
-def rewritten_module(file: str) -> CodeType:
-    tree = _Rewriter().visit(ast.parse("".join(linecache.getlines(file)), file))
+def compile_rewritten_module(file: str) -> CodeType:
+    """Compile a source file, with its calls and assertions routed through the hook."""
+    tree = _HookInserter().visit(ast.parse("".join(linecache.getlines(file)), file))
     return compile(ast.fix_missing_locations(tree), file, "exec", dont_inherit=True)
 
 
 @functools.cache
-def _functions_in(file: str) -> dict[tuple[str, int], CodeType | None]:
-    """Index a file's rewritten functions. Two lambdas on one line cannot be told apart, so neither is given."""
-    found: dict[tuple[str, int], CodeType | None] = {}
-    pending = [rewritten_module(file)] if file.endswith(".py") else []
+def _index_rewritten_functions(file: str) -> dict[tuple[str, int], CodeType | None]:
+    """Return the rewritten code of a file's functions, by qualified name and first line.
+
+    Two lambdas on one line cannot be told apart, so their key maps to None.
+    """
+    index: dict[tuple[str, int], CodeType | None] = {}
+    pending = [compile_rewritten_module(file)] if file.endswith(".py") else []
     while pending:
-        key = (code := pending.pop()).co_qualname, code.co_firstlineno
-        found[key] = None if key in found else code
-        pending += [each for each in code.co_consts if isinstance(each, CodeType)]
-    return found
+        code = pending.pop()
+        key = (code.co_qualname, code.co_firstlineno)
+        index[key] = None if key in index else code
+        pending += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return index
 
 
-def _of_the_hook(name: str) -> ast.Attribute:
-    return ast.Attribute(ast.Name(_HOOK, ast.Load()), name, ast.Load())
+def _build_hook_call(method: str, *arguments: ast.expr) -> ast.Call:
+    """Return the syntax tree of `HOOK.method(*arguments)`."""
+    return ast.Call(ast.Attribute(ast.Name(_HOOK_NAME, ast.Load()), method, ast.Load()), list(arguments), [])

@@ -1,10 +1,10 @@
-"""A case whose inputs, and perhaps whose reference, come from running a test or a script."""
+"""Gives an adopted case its inputs, and perhaps its reference, by replaying the test or the script that makes it."""
 
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,196 +18,272 @@ from ...harness.subject import Subject
 from ...records.adoption import THE_TESTS_OWN, shapes_of
 from ...records.case import Case
 from ...records.result import Reason
-from .callees import Directory, is_at
-from .calls import describe
-from .references.recipe import NoReference, Recipe
+from .callees import CalleeIndex, path_resolves_to
+from .calls import describe_inputs
+from .listening import CallListener, WatchedCall
+from .references.extraction import ExtractedReference, NoReference, extract_reference
 from .references.tape import Tape
-from .replaying import Ending, Enough, replay
-from .watcher import Call, Listener, Watcher
+from .replaying import ReplayOutcome, StopReplay, replay
+from .watcher import CallWatcher
 
 
 @dataclass
-class _Adopted:
-    """What goes with one set of inputs."""
+class _AdoptedCall:
+    """How a test calls its operator, and what it does with the result. It travels in `Inputs.adopted`."""
 
     function: Callable[..., Any]
-    positional: list[str]
-    # The kernel's result with None for each tensor, and the names of those that the test took gradients of.
-    form: Any = None
-    differentiated: set[str] | None = None
-    recipe: Recipe | None = None
+    positional_names: list[str]
+    # The kernel's result, with None in the place of each tensor or other leaf.
+    output_structure: Any = None
+    # The names of the outputs that the test took gradients of. None if the test was stopped before that could show.
+    differentiated_outputs: set[str] | None = None
+    reference: ExtractedReference | None = None
 
-    def call(self, function: Callable[..., Any], inputs: Inputs) -> Callable[[], Any]:
-        keywords = {name: value for name, value in inputs.values.items() if name not in self.positional}
-        return partial(function, *(inputs.values[name] for name in self.positional), **keywords)
+    def bind(self, function: Callable[..., Any], inputs: Inputs) -> Callable[[], Any]:
+        """Return `function` with the inputs bound to it, by position or by keyword as the test passed them."""
+        keywords = {name: value for name, value in inputs.values.items() if name not in self.positional_names}
+        return partial(function, *(inputs.values[name] for name in self.positional_names), **keywords)
 
-    def as_tested(self, returned: Any, results: Mapping[str, torch.Tensor] | None = None) -> Any:
-        """Keep of a result what the test compares, and of its gradients those that the test takes."""
+    def restrict_to_tested(self, returned: Any, replacements: Mapping[str, torch.Tensor] | None = None) -> Any:
+        """Return a result with only the parts that the test compares, and only the gradients that the test takes.
 
-        def kept(name: str, leaf: Any) -> Any:
-            if self.recipe and name not in self.recipe.expected:
+        With `replacements`, `returned` gives only the structure, and each output is taken from them by name.
+        """
+
+        def restrict_output(name: str, output: Any) -> Any:
+            """Return one output, masked and detached to suit the test, or None if the test does not compare it."""
+            if self.reference and name not in self.reference.expected:
                 return None
-            leaf = leaf if results is None else results[name]
-            if self.recipe and isinstance(leaf, torch.Tensor):
-                leaf = self.recipe.expected[name].compared_part(leaf)
-            is_spare = self.differentiated is not None and name not in self.differentiated
-            return leaf.detach() if is_spare and isinstance(leaf, torch.Tensor) else leaf
+            if replacements is not None:
+                output = replacements[name]
+            if not isinstance(output, torch.Tensor):
+                return output
+            if self.reference:
+                output = self.reference.expected[name].zero_uncompared(output)
+            if self.differentiated_outputs is not None and name not in self.differentiated_outputs:
+                return output.detach()
+            return output
 
-        return map_leaves(kept, returned, "output")
+        return map_leaves(restrict_output, returned, "output")
+
+
+class CapturedCall(NamedTuple):
+    """A call of a test or a script, with copies of its arguments and the global settings that it was made under."""
+
+    call: WatchedCall
+    inputs: Inputs
+    changed_settings: settings.Settings
 
 
 @dataclass
-class Capture(Listener):
-    """Copies the inputs of the case's call. With `stops_there`, nothing more is run."""
+class CallCapture(CallListener):
+    """Copies the arguments of a case's call while its test or script runs. `stops_at_call` ends the run there."""
 
     case: Case
-    stops_there: bool
-    before_it: settings.Settings = field(default_factory=settings.current)
-    taken: tuple[Call, Inputs, settings.Settings] | None = None
-    form: Any = None
-    differentiated: set[str] = field(default_factory=set)
+    stops_at_call: bool
+    settings_before_replay: settings.Settings = field(default_factory=settings.current)
+    captured: CapturedCall | None = None
+    # As in `_AdoptedCall`.
+    output_structure: Any = None
+    differentiated_outputs: set[str] = field(default_factory=set)
     has_returned: bool = False
 
     @property
-    def call(self) -> Call:
-        assert self.taken
-        return self.taken[0]
+    def call(self) -> WatchedCall:
+        """The call that was captured."""
+        assert self.captured
+        return self.captured.call
 
-    def before(self, call: Call, inputs: Inputs) -> None:
-        if self.taken or call.path != self.case.operator.kernel.path or not inputs.tensors:
+    def before_call(self, call: WatchedCall, inputs: Inputs) -> None:
+        """If this is the case's call, copy its arguments and settings, and with `stops_at_call`, end the replay."""
+        if self.captured or call.path != self.case.operator.kernel.path or not inputs.tensors:
             return
-        if self._is_the_call(call, inputs):
-            copies = inputs.copy() if torch.is_grad_enabled() else inputs.replacing(lambda _, it: it.detach()).copy()
-            self.taken = call, copies, settings.worth_keeping(settings.changes_since(self.before_it))
-            if self.stops_there:
-                raise Enough
-            announce_kernel("")
+        if not self._is_wanted_call(call, inputs):
+            return
+        if not torch.is_grad_enabled():
+            inputs = inputs.replacing(lambda _, tensor: tensor.detach())
+        copies = inputs.copy()
+        changed_settings = settings.worth_keeping(settings.changes_since(self.settings_before_replay))
+        self.captured = CapturedCall(call, copies, changed_settings)
+        if self.stops_at_call:
+            raise StopReplay
+        announce_kernel("")
 
-    def after(self, call: Call, inputs: Inputs, returned: Any) -> Any:
-        if self.taken and call is self.taken[0]:
-            self.forgives = self.has_returned = True
-            self.form = map_leaves(lambda *_: None, returned, "output")
+    def after_call(self, call: WatchedCall, inputs: Inputs, returned: Any) -> Any:
+        """Note the structure of the captured call's result, and watch the operator's outputs for gradients.
+
+        Once that call has returned, the test goes on past failed assertions. The result is returned unchanged.
+        """
+        if self.captured and call is self.captured.call:
+            self.has_returned = True
+            self.ignores_failed_assertions = True
+            self.output_structure = map_leaves(lambda *_: None, returned, "output")
         if call.path == self.case.operator.kernel.path:  # a test may make one call for values and another for gradients
             for name, leaf in leaves(returned, "output"):
                 if isinstance(leaf, torch.Tensor) and leaf.grad_fn:
-                    leaf.register_hook(partial(self._note_gradient, name))
+                    leaf.register_hook(partial(self._on_gradient, name))
         return returned
 
-    def _is_the_call(self, call: Call, inputs: Inputs) -> bool:
+    def _is_wanted_call(self, call: WatchedCall, inputs: Inputs) -> bool:
+        """Return whether a call of the operator is the case's: by its number in a test, or its shapes in a script."""
         case = self.case
         if not case.caller.is_script:
             return call.number == case.caller.call
         if case.found_in:
-            return shapes_of(describe(inputs)) == shapes_of(case.params)
+            return shapes_of(describe_inputs(inputs)) == shapes_of(case.params)
+        # A case that is pinned in the manifest lists its shapes without their names.
         largest = max(inputs.tensors.values(), key=torch.Tensor.numel)
         shapes = [list(tensor.shape) for tensor in inputs.tensors.values()]
         return (shapes, str(largest.dtype)) == (case.params["shapes"], f"torch.{case.params['dtype']}")
 
-    def _note_gradient(self, name: str, gradient: torch.Tensor | None) -> None:
-        self.differentiated |= set() if gradient is None else {name}
+    def _on_gradient(self, name: str, gradient: torch.Tensor | None) -> None:
+        """Note that a gradient has reached the named output. It is a tensor's backward hook."""
+        if gradient is not None:
+            self.differentiated_outputs.add(name)
 
 
 class AdoptedSubject(Subject):
-    """With `is_timed`, a test is run only up to the call, and the kernel's result is left whole."""
+    """A case whose inputs come from replaying a test or a script.
+
+    With `is_timed`, a test is run only up to the call, and the kernel's result is left whole.
+    """
 
     def __init__(
         self, case: Case, backend: Backend, seed: int, importer: Importer, peer: str | None, is_timed: bool
     ) -> None:
+        """Import the case's kernel, after adding to `sys.path` the folder from which its test imported it."""
         self._caller = caller = case.caller
         folder = str(importer.side.root / caller.import_folder)
         if caller.import_folder and folder not in sys.path:
             sys.path.insert(0, folder)
         super().__init__(case, backend, seed, peer, importer.load)
-        self._importer, self._is_a_peer = importer, peer is not None
-        self._stops_there = is_timed or caller.is_script
+        self._importer = importer
+        self._is_peer = peer is not None
+        self._stops_at_call = is_timed or caller.is_script
 
     def make_inputs(self) -> Inputs:
-        tape = Tape() if self.case.has_reference and not self._stops_there else None
-        capture = self.capture(tape)
-        return self.inputs_of(capture, self._recipe(tape, capture.call) if tape else None)
+        """Replay the test or the script, and return copies of the call's arguments, with any reference it has."""
+        tape = Tape() if self.case.has_reference and not self._stops_at_call else None
+        capture = self.capture_call(tape)
+        reference = self._extract_reference(tape, capture.call) if tape else None
+        return self.build_inputs(capture, reference)
 
-    def capture(self, tape: Tape | None) -> Capture:
-        """Run the test or the script, and take a copy of the call's arguments."""
-        caller, capture = self._caller, Capture(self.case, self._stops_there)
-        directory = Directory(self._importer, [self.operator.kernel.path], caller.file)
+    def capture_call(self, tape: Tape | None) -> CallCapture:
+        """Replay the test or the script, on a tape if one is given, and return the capture of the case's call."""
+        caller = self._caller
+        capture = CallCapture(self.case, self._stops_at_call)
+        callees = CalleeIndex(self._importer, [self.operator.kernel.path], caller.file)
         with during(circumstance=""), acting("input maker"):
-            watcher = Watcher(directory, capture, tape, looks_deep=caller.is_script)
-            ending = replay(caller, watcher, self._importer, self.reseed, self.seed)
-            self._require_the_call(ending, capture)
-        if tape and ending.error:
-            tape.has_failed = True
+            watcher = CallWatcher(callees, capture, tape, rewrites_all_code=caller.is_script)
+            outcome = replay(caller, watcher, self._importer, self.reseed, self.seed)
+            self._require_captured_call(outcome, capture)
+        if tape and outcome.error:
+            tape.has_test_failed = True
         return capture
 
-    def inputs_of(self, capture: Capture, recipe: Recipe | None) -> Inputs:
-        assert capture.taken
-        call, inputs, kept_settings = capture.taken
-        settings.apply(kept_settings)
-        adopted = _Adopted(call.callee.function, call.positional)
-        if not self._stops_there:
-            adopted.form, adopted.differentiated, adopted.recipe = capture.form, capture.differentiated, recipe
+    def build_inputs(self, capture: CallCapture, reference: ExtractedReference | None) -> Inputs:
+        """Apply the settings of a captured call, and return its arguments as the case's inputs.
 
-            def is_wanted(name: str) -> bool:
-                return bool(capture.differentiated) and (not recipe or recipe.is_differentiable_in(name))
+        If the test ran to its end, the inputs whose gradients it does not take are detached.
+        """
+        assert capture.captured
+        call, inputs, changed_settings = capture.captured
+        settings.apply(changed_settings)
+        adopted = _AdoptedCall(call.callee.function, call.positional_names)
+        if self._stops_at_call:
+            return Inputs(inputs.values, positional=False, adopted=adopted)
 
-            inputs = inputs.replacing(lambda name, tensor: tensor if is_wanted(name) else tensor.detach())
-        return Inputs(inputs.values, positional=False, adopted=adopted)
+        def detach_unless_differentiated(name: str, tensor: torch.Tensor) -> torch.Tensor:
+            """Return an input as it is if the test takes its gradient, and else detached."""
+            if capture.differentiated_outputs and (not reference or reference.is_differentiable_in(name)):
+                return tensor
+            return tensor.detach()
+
+        adopted.output_structure = capture.output_structure
+        adopted.differentiated_outputs = capture.differentiated_outputs
+        adopted.reference = reference
+        return Inputs(inputs.replacing(detach_unless_differentiated).values, positional=False, adopted=adopted)
 
     def bind(self, inputs: Inputs) -> Callable[[], Any]:
-        adopted: _Adopted = inputs.adopted
-        function, written = self._kernel if self._is_a_peer else adopted.function, self.written_arguments
-        if self._stops_there and not inputs.tensors_of(written).keys() & inputs.differentiable.keys():
-            return adopted.call(function, inputs)
-        return lambda: adopted.as_tested(adopted.call(function, inputs.writable(written))())
+        """Return a function that calls the kernel on these inputs, and gives the part of its result that is tested."""
+        adopted: _AdoptedCall = inputs.adopted
+        function = self._kernel if self._is_peer else adopted.function
+        written = self.written_arguments
+        if self._stops_at_call and not inputs.tensors_of(written).keys() & inputs.differentiable.keys():
+            return adopted.bind(function, inputs)  # it may be timed, so nothing is added to the call
+        return lambda: adopted.restrict_to_tested(adopted.bind(function, inputs.writable(written))())
 
     def reference(self, key: str = "reference") -> Callable[[Inputs], Any]:
-        def run(inputs: Inputs) -> Any:
-            adopted: _Adopted = inputs.adopted
-            if key != "reference" or not adopted.recipe:
-                return adopted.as_tested(adopted.call(self._load_judge(key), inputs)())
-            results = adopted.recipe.run(inputs.tensors)
+        """Return a function that computes the expected result from inputs.
+
+        It replays the test's own steps if they were extracted. Otherwise, and for the key "truth", it calls the
+        function that the manifest names under `key`.
+        """
+
+        def run_reference(inputs: Inputs) -> Any:
+            """Return the expected result for these inputs, and update those that the operator writes in place."""
+            adopted: _AdoptedCall = inputs.adopted
+            if key != "reference" or not adopted.reference:
+                return adopted.restrict_to_tested(adopted.bind(self._import_manifest_function(key), inputs)())
+            results = adopted.reference.run(inputs.tensors)
             for name in results.keys() & inputs.tensors.keys():
                 inputs.tensors[name].detach().copy_(results[name].detach())
-            return adopted.as_tested(adopted.form, results)
+            return adopted.restrict_to_tested(adopted.output_structure, results)
 
-        return run
+        return run_reference
 
     def remarks_on(self, inputs: Inputs) -> list[str]:
-        adopted: _Adopted = inputs.adopted
-        shares = {name: it.share for name, it in adopted.recipe.expected.items()} if adopted.recipe else {}
-        return [f"only the part of {name} that its test compares was checked" for name, it in shares.items() if it < 1]
+        """Return a remark for each result of which the test compares only a part."""
+        adopted: _AdoptedCall = inputs.adopted
+        if not adopted.reference:
+            return []
+        return [
+            f"only the part of {name} that its test compares was checked"
+            for name, expected in adopted.reference.expected.items()
+            if expected.compared_fraction < 1
+        ]
 
-    def _load_judge(self, key: str) -> Callable[..., Any]:
-        """Import a function without the settings of its module, which may be a test's."""
+    def _import_manifest_function(self, key: str) -> Callable[..., Any]:
+        """Import the function that the manifest names under `key`, without the settings of its module, maybe a test."""
         return resolve(getattr(self.operator, key), f"ops.{self.operator.name}.{key}")
 
-    def _require_the_call(self, ending: Ending, capture: Capture) -> None:
-        where, caller = f"ops.{self.operator.name}", self._caller
-        if ending.skipped_because:
-            raise Skip(f"{caller.name} is skipped: {ending.skipped_because}", Reason.SKIPPED_BY_PROJECT)
-        if ending.error and not (capture.has_returned and ending.has_failed_a_comparison):
-            raise Raised("kernel" if capture.taken else "input maker", ending.error)
-        if not ending.is_found and not self.case.found_in:
-            raise BadManifest(f"{where}: {caller.name} does not exist; remove its case, or adopt its folder")
-        if not capture.taken:
+    def _require_captured_call(self, outcome: ReplayOutcome, capture: CallCapture) -> None:
+        """Raise if the replayed test or script was skipped, is gone, raised an error, or did not make the case's call.
+
+        An assertion that fails after the call has returned is no error here.
+        """
+        caller = self._caller
+        if outcome.skip_reason:
+            raise Skip(f"{caller.name} is skipped: {outcome.skip_reason}", Reason.SKIPPED_BY_PROJECT)
+        if outcome.error and not (capture.has_returned and outcome.has_failed_assertion):
+            raise Raised("kernel" if capture.captured else "input maker", outcome.error)
+        if not outcome.was_found and not self.case.found_in:
+            entry = f"ops.{self.operator.name}"
+            raise BadManifest(f"{entry}: {caller.name} does not exist; remove its case, or adopt its folder")
+        if not capture.captured:
             raise LookupError(f"{caller.name} no longer makes this call of {self.operator.kernel.path}")
 
-    def _recipe(self, tape: Tape, call: Call) -> Recipe | None:
-        """Give the test's way to the reference. None if the manifest names one that the test does not use."""
-        named = str(self.operator.reference)
+    def _extract_reference(self, tape: Tape, call: WatchedCall) -> ExtractedReference | None:
+        """Return the reference that the test uses, or None if the manifest names one that the test does not use."""
+        manifest_path = str(self.operator.reference)
         try:
-            recipe = Recipe(tape, call.given, call.results)
+            reference = extract_reference(tape, call.input_values, call.result_values)
         except NoReference as refusal:
-            if named != THE_TESTS_OWN:
+            if manifest_path != THE_TESTS_OWN:
                 return None
             raise Raised("reference", LookupError(f"{self._caller.name} {refusal}")) from None
-        is_loaded = named.partition(":")[0] in sys.modules
-        is_used = named == THE_TESTS_OWN or (is_loaded and any(is_at(named, it.identity) for it in recipe.steps))
-        return recipe if is_used else None
+        if manifest_path == THE_TESTS_OWN:
+            return reference
+        is_imported = manifest_path.partition(":")[0] in sys.modules
+        if is_imported and any(path_resolves_to(manifest_path, step.identity) for step in reference.steps):
+            return reference
+        return None
 
 
 def open_subject(
     case: Case, backend: Backend, seed: int, importer: Importer, peer: str | None = None, is_timed: bool = False
 ) -> Subject:
+    """Import a case's kernel or a peer, and return the case's subject: an `AdoptedSubject` if the case is adopted."""
     if case.is_adopted:
         return AdoptedSubject(case, backend, seed, importer, peer, is_timed)
     return Subject(case, backend, seed, peer, importer.load)

@@ -1,4 +1,4 @@
-"""Notes which of the project's files a run of tests or of a script depends on."""
+"""Finds which of the project's files a run of tests or of a script depends on."""
 
 import os
 import sys
@@ -12,33 +12,46 @@ from ...records.adoption import Lines, Used, joined_lines
 
 
 class UsageLog:
-    """One for a process. What happens only once there, such as an import, is counted for every later run too."""
+    """Logs the data files that one process reads, and the lines that run there outside any test.
+
+    What happens only once in a process, such as an import, is counted for every later run too.
+    """
 
     def __init__(self, importer: Importer) -> None:
+        """Install the audit hook that sees files being opened. It stays for the life of the process."""
         self._importer = importer
-        self._opened: set[str] = set()
+        self._opened_files: set[str] = set()
         self._lines: Lines = {}
-        self._is_listening = False
-        sys.addaudithook(self._audit)
+        self._is_recording = False
+        sys.addaudithook(self._on_audit_event)
 
     @contextmanager
-    def noting(self) -> Iterator[None]:
-        self._is_listening = True
+    def record_opened_files(self) -> Iterator[None]:
+        """Log the data files that are opened for reading inside the block."""
+        self._is_recording = True
         try:
             yield
         finally:
-            self._is_listening = False
+            self._is_recording = False
 
-    def of(self, modules: Iterable[str], lines: Lines) -> Used:
-        """Sum up what these modules use, given the lines that ran outside any test."""
+    def summarise(self, modules: Iterable[str], lines: Lines) -> Used:
+        """Return the project's files that these modules import or that were read, and the lines that ran in them.
+
+        `lines` ran outside any test, and are added to those of earlier runs.
+        """
         self._lines = joined_lines(self._lines, lines)
         files = {file_of(sys.modules[name]) for name in self._importer.closure(modules)}
-        files |= {file for file in self._opened if os.path.isfile(file)}
-        paths = {path for file in files if file and (path := self._importer.side.path_of(file))}
+        files |= {file for file in self._opened_files if os.path.isfile(file)}
+        paths = set()
+        for file in filter(None, files):
+            if path := self._importer.side.path_of(file):
+                paths.add(path)
         return Used(paths, {path: numbers for path, numbers in self._lines.items() if path in paths})
 
-    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if self._is_listening and event == "open" and isinstance(arguments[0], str | bytes | os.PathLike):
+    def _on_audit_event(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """Log a file that is opened read-only while recording, unless it is Python code. For `sys.addaudithook`."""
+        if self._is_recording and event == "open" and isinstance(arguments[0], str | bytes | os.PathLike):
             file = os.path.abspath(os.fsdecode(arguments[0]))
-            if arguments[2] & os.O_ACCMODE == os.O_RDONLY and not file.endswith((".py", ".pyc")):
-                self._opened.add(file)
+            is_read_only = arguments[2] & os.O_ACCMODE == os.O_RDONLY
+            if is_read_only and not file.endswith((".py", ".pyc")):
+                self._opened_files.add(file)

@@ -1,4 +1,4 @@
-"""Follows the calls that a test or a program makes, and shows its operators' calls to a listener."""
+"""Intercepts the calls that a test or a script makes, and reports those that may be an operator's to a listener."""
 
 import gc
 import inspect
@@ -7,11 +7,9 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
 from functools import partial
 from types import FrameType, FunctionType, MethodType
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from pytest_benchmark.fixture import BenchmarkFixture
@@ -23,275 +21,308 @@ from ...harness.blame import begin_another_call
 from ...harness.inputs import Inputs
 from ...harness.nested import leaves
 from ...harness.sides import file_of, is_compiled
-from .callees import Callee, Directory
-from .references.tape import Step, Tape, Value
-from .rewriting import Rewriting
+from ...patching import patched
+from .callees import CalleeIndex, CalleeInfo
+from .listening import CallListener, WatchedCall, WatchedLaunch
+from .references.tape import Tape, TapeStep, TapeValue
+from .rewriting import FunctionRewriter
 
 # pytest leaves this module's frames out of its messages.
 __tracebackhide__ = True
 
 
-@dataclass(frozen=True)
-class Launch:
-    name: str
-    # Of a Triton kernel: its constexpr arguments, and the whole numbers among its others.
-    constants: tuple[tuple[str, bool | int | str | None], ...] = ()
-    sizes: tuple[tuple[str, int], ...] = ()
-    uses_tf32: bool = False
+class CallWatcher:
+    """Intercepts calls, notes the kernels launched under each, and reports them to a listener and to an optional tape.
 
+    It sees the calls that rewritten functions make. Test code is always rewritten. With `rewrites_all_code`, so is
+    everything else outside the frameworks, since a model's layers lie deep.
 
-@dataclass(eq=False)
-class Call:
-    """One call of something that has an import path. It is an operator's if kernels were launched under it."""
-
-    path: str
-    # It counts that path's calls, from 1.
-    number: int
-    callee: Callee
-    # The names of the arguments that were passed by position.
-    positional: list[str]
-    launches: dict[Launch, None] = field(default_factory=dict)
-    # The calls that launched kernels inside it, where it was looked into.
-    inner: list["Call"] = field(default_factory=list)
-    # On a tape: its input tensors, and what it returned or wrote, by name.
-    given: dict[str, Value] = field(default_factory=dict)
-    results: dict[str, Value] = field(default_factory=dict)
-
-
-class Listener:
-    """It is told of each call. `inputs` hold the caller's own tensors."""
-
-    # Whether the test is to go on past failed comparisons.
-    forgives = False
-
-    def before(self, call: Call, inputs: Inputs) -> None:
-        """Be told that a call is about to be made."""
-
-    def after(self, call: Call, inputs: Inputs, returned: Any) -> Any:
-        """Give what the caller is to get."""
-        return returned
-
-
-class Watcher:
-    """A test's own functions are looked into. With `looks_deep`, so are all others, as a model's layers lie deep.
-
-    It spares the autotuning and torch.compile, unless the test's own verdict counts and it must run `as_it_is`.
+    Autotuning and torch.compile are switched off to save time. `keeps_behaviour` leaves them on, for a test whose own
+    verdict counts.
     """
 
     def __init__(
         self,
-        directory: Directory,
-        listener: Listener,
+        callees: CalleeIndex,
+        listener: CallListener,
         tape: Tape | None = None,
-        looks_deep: bool = False,
-        as_it_is: bool = False,
+        *,
+        rewrites_all_code: bool = False,
+        keeps_behaviour: bool = False,
     ) -> None:
-        self._directory, self._listener, self._tape = directory, listener, tape
-        self._looks_deep, self._as_it_is = looks_deep, as_it_is
-        self._rewriting, self._thread = Rewriting(), threading.get_ident()
-        self._numbers: Counter[str] = Counter()
-        self._open_calls: list[Call] = []
-        self._launches, self._is_shut = 0, False
-        # Compiling one kernel calls into Triton's extension many thousand times, and an answer takes the disk.
-        self._extensions: dict[str, bool] = {}
-        self.outermost: list[Call] = []
-
-    @property
-    def forgives(self) -> bool:
-        """Be told that an assertion has failed, and say whether the test is to go on."""
-        if self._tape:
-            self._tape.has_failed = True
-        return self._listener.forgives
+        self._callees = callees
+        self._listener = listener
+        self._tape = tape
+        self._rewrites_all_code = rewrites_all_code
+        self._keeps_behaviour = keeps_behaviour
+        self._rewriter = FunctionRewriter()
+        self._thread = threading.get_ident()
+        self._call_counts: Counter[str] = Counter()
+        self._call_stack: list[WatchedCall] = []
+        self._launch_count = 0
+        self._is_inside_operator = False
+        # Compiling one kernel calls into Triton's extension many thousand times, and each answer would read the disk.
+        self._is_extension_by_module: dict[str, bool] = {}
+        # The calls that launched kernels and lie inside no other such call.
+        self.outermost_calls: list[WatchedCall] = []
 
     @contextmanager
-    def watching(self, functions: Iterable[Any] = ()) -> Iterator[None]:
-        """Watch these functions' calls, and those of code that is rewritten already."""
-        call_module = torch.nn.Module.__call__
+    def watch(self, functions: Iterable[Any] = ()) -> Iterator[None]:
+        """Inside the block, intercept the calls of modules, and those that `functions` and rewritten code make."""
+        original_call = torch.nn.Module.__call__
 
-        def module_called(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if not self._is_listening():
-                return call_module(module, *args, **kwargs)
-            return self._call(Callee.of(module), partial(call_module, module), *args, **kwargs)
+        def intercept_module_call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            """Call a module through the watcher. It replaces `torch.nn.Module.__call__`."""
+            if not self._is_intercepting():
+                return original_call(module, *args, **kwargs)
+            return self._run_call(CalleeInfo.of(module), partial(original_call, module), *args, **kwargs)
 
-        with ExitStack() as entered:
-            if not self._as_it_is:
-                entered.enter_context(forcing_config(0))
-                entered.enter_context(torch.compiler.set_stance("force_eager"))
-            entered.enter_context(watching_launches(self._note_triton_launch))
-            entered.enter_context(patch.object(torch.nn.Module, "__call__", module_called))
-            entered.enter_context(self._rewriting.calling(self))
-            for function in _with_those_wrapped(functions):
-                self._look_into(Callee.of(function))
-            entered.enter_context(self._tape or nullcontext())
+        with ExitStack() as stack:
+            if not self._keeps_behaviour:
+                stack.enter_context(forcing_config(0))
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(watching_launches(self._on_triton_launch))
+            stack.enter_context(patched(torch.nn.Module, __call__=intercept_module_call))
+            stack.enter_context(self._rewriter.install_hook(self))
+            for function in _add_wrapped_functions(functions):
+                self._rewrite_if_wanted(CalleeInfo.of(function))
+            if self._tape:
+                stack.enter_context(self._tape)
             yield
 
-    def in_a_function(self) -> AbstractContextManager[None]:
-        """Mark the call of a function that was made by code which is not watched."""
-        return self._on_the_tape(self._tape, is_open=True)
+    def function_scope(self) -> AbstractContextManager[None]:
+        """Return a context in which the tape counts steps as a new function's. It is for a test that pytest calls."""
+        return _make_tape_scope(self._tape, is_rewritten=True)
 
-    def watched(self, callee: Any) -> Any:
-        if not self._is_listening() or isinstance(callee, type | torch.nn.Module) or stand_in.is_a_replacement(callee):
+    def on_failed_assertion(self) -> bool:
+        """Note on the tape that the test has failed, and return whether the test is to go on all the same."""
+        if self._tape:
+            self._tape.has_test_failed = True
+        return self._listener.ignores_failed_assertions
+
+    def wrap_callee(self, callee: Any) -> Any:
+        """Return what rewritten code is to call in place of `callee`: a recording wrapper, or `callee` itself."""
+        if not self._is_intercepting():
             return callee
-        if isinstance(callee, BenchmarkFixture):  # switched off, it would only call its first argument
-            return lambda function, /, *args, **kwargs: callee(self.watched(function), *args, **kwargs)
-        if isinstance(callee, partial) and not self._directory.operator_path(callee):
-            return partial(self.watched(callee.func), *callee.args, **callee.keywords)
+        if isinstance(callee, type | torch.nn.Module) or stand_in.is_a_replacement(callee):
+            return callee
+        if isinstance(callee, BenchmarkFixture):  # switched off, it only calls its first argument
+            return lambda function, /, *args, **kwargs: callee(self.wrap_callee(function), *args, **kwargs)
+        if isinstance(callee, partial) and not self._callees.get_operator_path(callee):
+            return partial(self.wrap_callee(callee.func), *callee.args, **callee.keywords)
         if isinstance(callee, FunctionType) and hasattr(callee, "_torchdynamo_orig_callable"):
-            if self._as_it_is:
+            if self._keeps_behaviour:
                 return callee
-            # It runs eagerly here, so an operator that a test compiles is that operator.
-            inner = inspect.unwrap(callee, stop=lambda it: bool(self._directory.operator_path(it)))
-            callee = inner if self._directory.operator_path(inner) else callee
-        described = Callee.of(callee)
-        is_python = isinstance(described.identity, FunctionType) or inspect.ismethod(described.identity)
-        # The tape sees torch's own functions, and the standard library's may look at their caller's frame.
-        if not self._directory.operator_path(described.identity) and not (is_python and self._is_of_note(described)):
-            return callee
-        return partial(self._call, described, callee)
+            callee = self._unwrap_compiled_operator(callee)
+        info = CalleeInfo.of(callee)
+        if self._should_record(info):
+            return partial(self._run_call, info, callee)
+        return callee
 
-    def _is_listening(self) -> bool:
-        """Whether calls are of interest now. Those inside an operator, another thread or torch.compile are not."""
-        return not torch.compiler.is_compiling() and not self._is_shut and threading.get_ident() == self._thread
+    def _is_intercepting(self) -> bool:
+        """Return whether a call is of interest now. One inside an operator, another thread or torch.compile is not."""
+        if torch.compiler.is_compiling():
+            return False
+        return not self._is_inside_operator and threading.get_ident() == self._thread
 
-    def _is_of_note(self, callee: Callee) -> bool:
-        function = inspect.unwrap(callee.identity)
-        return (self._tape is not None and self._tape.is_recording) or not self._directory.is_platform(function)
+    def _unwrap_compiled_operator(self, compiled: FunctionType) -> Any:
+        """Return the operator that a torch.compile wrapper holds, or the wrapper if it holds none.
 
-    def _call(self, callee: Callee, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        The wrapper runs eagerly here, so an operator that a test compiles is simply that operator.
+        """
+        inner = inspect.unwrap(compiled, stop=lambda function: bool(self._callees.get_operator_path(function)))
+        return inner if self._callees.get_operator_path(inner) else compiled
+
+    def _should_record(self, callee: CalleeInfo) -> bool:
+        """Return whether calls of a callee go through the watcher: it may be an operator, call one, or be a step."""
+        if self._callees.get_operator_path(callee.identity):
+            return True
+        # The tape sees torch's built-in functions by itself, and the standard library's may inspect their caller.
+        if not isinstance(callee.identity, FunctionType | MethodType):
+            return False
+        if self._tape is not None and self._tape.is_recording:
+            return True
+        return not self._callees.is_framework_code(inspect.unwrap(callee.identity))
+
+    def _run_call(self, callee: CalleeInfo, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Make an intercepted call through `run`, record it on the tape, and report it to the listener."""
         tape = self._tape if self._tape and self._tape.is_recording else None
-        every_arg, launches = (*callee.owner, *args), self._launches
-        step = tape.begin(callee.identity, callee.name, callee.function, every_arg, kwargs) if tape else None
-        path, is_open = self._directory.operator_path(callee.identity), self._look_into(callee)
-        call, inputs = self._begin(path, callee, every_arg, kwargs) if path else (None, None)
-        seen = (len(tape.comparisons), len(tape.read_out)) if tape else (0, 0)
+        all_args = (*callee.bound_args, *args)
+        launches_before = self._launch_count
+        step = tape.begin_step(callee.identity, callee.name, callee.function, all_args, kwargs) if tape else None
+        path = self._callees.get_operator_path(callee.identity)
+        is_rewritten = self._rewrite_if_wanted(callee)
+        call, inputs = self._begin_call(path, callee, all_args, kwargs) if path else (None, None)
+        pairs_before = len(tape.compared_pairs) if tape else 0
+        reads_before = len(tape.scalar_reads) if tape else 0
         try:
-            with self._inside(call, is_open), self._on_the_tape(tape, is_open):
+            with self._push_call(call, is_rewritten), _make_tape_scope(tape, is_rewritten):
                 returned = run(*args, **kwargs)
         except AssertionError as failure:
-            is_a_comparison = tape and step and not is_open and tape.note_comparison(step, every_arg, kwargs, failure)
-            if is_a_comparison and self.forgives:
+            if not (tape and step) or is_rewritten:
+                raise
+            if tape.record_comparison(step, all_args, kwargs, failure) and self.on_failed_assertion():
                 return None
             raise
         if tape and step:
-            step.launches = self._launches > launches
-            compares_inside = any(pair.is_explicit or pair.agrees for pair in tape.comparisons[seen[0] :])
-            # A test's function is one step too, unless what matters happened inside it.
-            if not is_open or not (step.launches or compares_inside or _has_a_closure(callee)):
-                del tape.read_out[seen[1] :]
-                tape.end(step, every_arg, kwargs, returned)
-                tape.note_comparison(step, every_arg, kwargs, returned)
-        return self._end(call, inputs, returned, step) if call and inputs else returned
+            step.launches_kernels = self._launch_count > launches_before
+            compares_inside = any(pair.is_explicit or pair.agrees for pair in tape.compared_pairs[pairs_before:])
+            # A rewritten function's own steps are on the tape. It becomes one step too, unless those steps matter.
+            keeps_inner_steps = is_rewritten and (step.launches_kernels or compares_inside or _has_closure(callee))
+            if not keeps_inner_steps:
+                del tape.scalar_reads[reads_before:]
+                tape.end_step(step, all_args, kwargs, returned)
+                tape.record_comparison(step, all_args, kwargs, returned)
+        if call and inputs:
+            return self._end_call(call, inputs, returned, step)
+        return returned
 
-    def _begin(self, path: str, callee: Callee, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Inputs]:
-        self._numbers[path] += 1
-        call = Call(path, self._numbers[path], callee, callee.names_for(len(args)))
-        inputs = Inputs(dict(zip(call.positional, args, strict=True)) | kwargs, positional=False)
+    def _begin_call(
+        self, path: str, callee: CalleeInfo, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[WatchedCall, Inputs]:
+        """Tell the listener of a call that is about to be made. Return the call's record and its named arguments."""
+        self._call_counts[path] += 1
+        call = WatchedCall(path, self._call_counts[path], callee, callee.name_positional_arguments(len(args)))
+        inputs = _name_arguments(call, args, kwargs)
         with torch._C.DisableTorchFunction():
-            self._listener.before(call, inputs)
+            self._listener.before_call(call, inputs)
         return call, inputs
 
-    def _end(self, call: Call, inputs: Inputs, returned: Any, step: Step | None) -> Any:
+    def _end_call(self, call: WatchedCall, inputs: Inputs, returned: Any, step: TapeStep | None) -> Any:
+        """Add a finished call to the call tree, tell the listener, and return what the caller is to get."""
         if call.launches:
             begin_another_call()  # the time limit is for one call, and a test may make many
+        siblings = self._call_stack[-1].inner_calls if self._call_stack else self.outermost_calls
         if call.launches and inputs.tensors:
-            (self._open_calls[-1].inner if self._open_calls else self.outermost).append(call)
+            siblings.append(call)
         else:
-            (self._open_calls[-1].inner if self._open_calls else self.outermost).extend(call.inner)
+            siblings.extend(call.inner_calls)
         if self._tape and step:
-            args, kwargs = step.arguments
-            before = Inputs(dict(zip(call.positional, args, strict=True)) | kwargs, positional=False)
-            named = (each for name, value in before.values.items() for each in leaves(value, name))
-            call.given = {name: value for name, value in named if isinstance(value, Value) and name in inputs.tensors}
-            tensors = {name: it for name, it in leaves(returned, "output") if isinstance(it, torch.Tensor)}
-            now = {name: self._tape.value_now(tensor) for name, tensor in (tensors | inputs.tensors).items()}
-            call.results = {name: value for name, value in now.items() if value and value.step is step}
+            _attach_tape_values(call, inputs, returned, self._tape, step)
         with torch._C.DisableTorchFunction():
-            return self._listener.after(call, inputs, returned)
+            return self._listener.after_call(call, inputs, returned)
 
-    def _look_into(self, callee: Callee) -> bool:
-        """Rewrite a function, with its decorators, if its calls are to be seen. Say whether they are."""
-        function, is_open = callee.declaration, False
+    def _rewrite_if_wanted(self, callee: CalleeInfo) -> bool:
+        """Rewrite a function and those that it wraps, if their calls are to be seen. Return whether any is."""
+        function = callee.signature_source
+        is_rewritten = False
         while isinstance(function, FunctionType):
-            if self._directory.is_test_code(function) or (
-                self._looks_deep and not self._directory.is_platform(function)
-            ):
-                self._rewriting.rewrite(function)
-                is_open = True
+            is_wanted = self._callees.is_test_code(function) or (
+                self._rewrites_all_code and not self._callees.is_framework_code(function)
+            )
+            if is_wanted:
+                self._rewriter.rewrite(function)
+                is_rewritten = True
             function = getattr(function, "__wrapped__", None)
-        return is_open
+        return is_rewritten
 
     @contextmanager
-    def _inside(self, call: Call | None, is_open: bool) -> Iterator[None]:
+    def _push_call(self, call: WatchedCall | None, is_rewritten: bool) -> Iterator[None]:
+        """Keep a call on the call stack inside the block, so that the kernels launched there are credited to it."""
         if not call:
             yield
             return
         # Someone else's model may hold the project's layers, but in a test the project's outermost call is wanted.
-        is_own = self._directory.is_own(call.path.partition(":")[0])
-        self._is_shut, profiler = is_own and not is_open, sys.getprofile()
-        self._open_calls.append(call)
-        if listens := is_own and not profiler:
-            sys.setprofile(self._note_compiled_call)
+        is_project_code = self._callees.is_project_module(call.module_name)
+        self._is_inside_operator = is_project_code and not is_rewritten
+        self._call_stack.append(call)
+        installs_profiler = is_project_code and not sys.getprofile()
+        if installs_profiler:
+            sys.setprofile(self._on_profile_event)
         try:
             yield
         finally:
-            if listens:
+            if installs_profiler:
                 sys.setprofile(None)
-            self._open_calls.pop()
-            self._is_shut = False
+            self._call_stack.pop()
+            self._is_inside_operator = False
 
-    @staticmethod
-    def _on_the_tape(tape: Tape | None, is_open: bool) -> AbstractContextManager[None]:
-        return nullcontext() if not tape else tape.in_a_function() if is_open else tape.paused()
-
-    def _note_triton_launch(self, kernel: Any, compiled: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _on_triton_launch(self, kernel: Any, compiled: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Record the launch of a Triton kernel, with its constexpr and integer arguments."""
         constants = constants_of(kernel, args, kwargs).items()
-        plain = tuple((name, value) for name, value in constants if isinstance(value, int | str | None))
+        plain_constants = tuple((name, value) for name, value in constants if isinstance(value, int | str | None))
         sizes = tuple(sizes_of(kernel, args, kwargs).items())
-        self._note(Launch(f"{kernel.__module__}:{kernel.__name__}", plain, sizes, uses_tf32(compiled)))
+        name = f"{kernel.__module__}:{kernel.__name__}"
+        self._record_launch(WatchedLaunch(name, plain_constants, sizes, uses_tf32(compiled)))
 
-    def _note_compiled_call(self, frame: FrameType, event: str, function: Any) -> None:
-        """Take a call of a custom operator, or into the project's own extension, for a launch."""
-        if (
-            event == "call"
-            and frame.f_code.co_name == "run"
-            and frame.f_globals.get("__name__", "").startswith("triton.")
-        ):
-            sys.setprofile(None)  # this launch makes the call an operator's, and listening would only slow it
+    def _on_profile_event(self, frame: FrameType, event: str, function: Any) -> None:
+        """Record a call of a custom operator, or into the project's extension, as a launch. For `sys.setprofile`."""
+        if event == "call":
+            if frame.f_code.co_name == "run" and frame.f_globals.get("__name__", "").startswith("triton."):
+                sys.setprofile(None)  # this launch makes the call an operator's, and profiling would only slow it
+            return
         if event != "c_call":
             return
         if frame.f_globals.get("__name__") == "torch._ops":
             name = str(frame.f_locals.get("self")) if frame.f_code.co_name == "__call__" else ""
             if name and not name.startswith(("aten.", "prims.", "profiler.")):
-                self._note(Launch(name))
-        elif (module := getattr(function, "__module__", None)) and self._is_an_extension(module, function):
-            self._note(Launch(f"{module}:{function.__name__}"))
+                self._record_launch(WatchedLaunch(name))
+            return
+        module = getattr(function, "__module__", None)
+        if module and self._is_project_extension(module, function):
+            self._record_launch(WatchedLaunch(f"{module}:{function.__name__}"))
 
-    def _is_an_extension(self, module: str, function: Any) -> bool:
-        """Whether a module is the project's compiled code, which may be installed beside its package."""
-        if module not in self._extensions:
-            self._extensions[module] = is_compiled(file_of(sys.modules.get(module)) or "") and (
-                self._directory.is_own(module) or ("." not in module and not self._directory.is_platform(function))
+    def _is_project_extension(self, module: str, function: Any) -> bool:
+        """Return whether a function's module is the project's compiled code, inside its package or installed beside."""
+        if module not in self._is_extension_by_module:
+            self._is_extension_by_module[module] = is_compiled(file_of(sys.modules.get(module)) or "") and (
+                self._callees.is_project_module(module)
+                or ("." not in module and not self._callees.is_framework_code(function))
             )
-        return self._extensions[module]
+        return self._is_extension_by_module[module]
 
-    def _note(self, launch: Launch) -> None:
-        self._launches += 1
-        for call in self._open_calls:
+    def _record_launch(self, launch: WatchedLaunch) -> None:
+        """Credit a launch to every call that is under way."""
+        self._launch_count += 1
+        for call in self._call_stack:
             call.launches[launch] = None
 
 
-def _has_a_closure(callee: Callee) -> bool:
-    """Whether a function may use tensors that are not among its arguments."""
-    return bool(set(inspect.unwrap(callee.declaration).__code__.co_freevars) - {"__class__"})
+def _make_tape_scope(tape: Tape | None, is_rewritten: bool) -> AbstractContextManager[None]:
+    """Return the context for a call's body: the tape records inside a rewritten function, and pauses in any other."""
+    if not tape:
+        return nullcontext()
+    return tape.function_scope() if is_rewritten else tape.paused()
 
 
-def _with_those_wrapped(functions: Iterable[Any]) -> list[Any]:
-    """Add the functions that these hold. A decorator that makes many tests of one need not say which it wraps."""
-    found = [getattr(each, "__func__", each) for each in functions]
-    for function in found:  # it grows
+def _name_arguments(call: WatchedCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
+    """Return a call's positional and keyword arguments together, each under its name."""
+    return Inputs(dict(zip(call.positional_names, args, strict=True)) | kwargs, positional=False)
+
+
+def _attach_tape_values(call: WatchedCall, inputs: Inputs, returned: Any, tape: Tape, step: TapeStep) -> None:
+    """Store in a finished call the tape's values for its input tensors, and for those that it returned or wrote."""
+    for argument_name, argument in _name_arguments(call, *step.arguments).values.items():
+        for name, value in leaves(argument, argument_name):
+            if isinstance(value, TapeValue) and name in inputs.tensors:
+                call.input_values[name] = value
+    outputs = {name: leaf for name, leaf in leaves(returned, "output") if isinstance(leaf, torch.Tensor)}
+    for name, tensor in (outputs | inputs.tensors).items():
+        latest = tape.get_latest_value(tensor)
+        if latest and latest.step is step:
+            call.result_values[name] = latest
+
+
+def _has_closure(callee: CalleeInfo) -> bool:
+    """Return whether a function has free variables, through which it may use tensors besides its arguments."""
+    return bool(set(inspect.unwrap(callee.signature_source).__code__.co_freevars) - {"__class__"})
+
+
+def _add_wrapped_functions(functions: Iterable[Any]) -> list[Any]:
+    """Return these functions, and all that they hold in closures, defaults or `__wrapped__`, at any depth.
+
+    A decorator that makes many tests of one need not say which function it wraps.
+    """
+    found = [getattr(function, "__func__", function) for function in functions]
+    for function in found:  # the list grows
         if isinstance(function, FunctionType):
-            held = [it for cell in function.__closure__ or () for it in gc.get_referents(cell)]
-            held += [*(function.__defaults__ or ()), getattr(function, "__wrapped__", None)]
-            held = [it.__func__ if isinstance(it, MethodType) else it for it in held]
-            found += [it for it in held if isinstance(it, FunctionType) and it not in found]
+            found += [held for held in _list_held_functions(function) if held not in found]
     return found
+
+
+def _list_held_functions(function: FunctionType) -> list[FunctionType]:
+    """Return the functions that a function holds directly: in its closure, its defaults or `__wrapped__`."""
+    held = gc.get_referents(*(function.__closure__ or ()))  # unlike `cell_contents`, it passes over empty cells
+    held += [*(function.__defaults__ or ()), getattr(function, "__wrapped__", None)]
+    unbound = [value.__func__ if isinstance(value, MethodType) else value for value in held]
+    return [value for value in unbound if isinstance(value, FunctionType)]

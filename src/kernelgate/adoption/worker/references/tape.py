@@ -1,6 +1,10 @@
 """Records how a test computes its tensors from one another, and which pairs of them it compares.
 
 A step is a torch operation in the test's own code, or a whole call of another function.
+
+A step that takes a kernel's result and another tensor is an explicit comparison if it is one of torch's or NumPy's
+comparisons, or if it raises an AssertionError. Any other such step, like a test's own error measure, counts only by its
+values: if the two tensors are about equal, or if the test fails and has no explicit comparison.
 """
 
 import itertools
@@ -16,108 +20,157 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ....harness.nested import leaves, map_leaves
 
-# These keep the values and their order.
-_COPIES = re.compile(
+# These torch operations keep a tensor's values and their order.
+_COPY_OPS = re.compile(
     r"clone|detach|data|contiguous|to|type|type_as|float|double|half|bfloat16|long|int|cpu|cuda|numpy"
     r"|view|view_as|reshape|reshape_as|flatten|unflatten|squeeze|unsqueeze"
 )
-# torch's and NumPy's own ways to set two tensors side by side. Any other step counts if its two are about equal.
-_TESTS_CLOSENESS = ("allclose", "assert_close", "assert_allclose", "equal")
-_COMPARES = (*_TESTS_CLOSENESS, "isclose", "eq", "ne", "sub", "subtract", "rsub", "dist")
-_DRAWS = re.compile(r"rand|^(trunc_)?normal_?$|uniform|bernoulli|multinomial|exponential")
-_FILLS = ("zeros", "ones", "empty", "full")
-# As a share of their norm: tensors that are compared outright, and those that only meet in some step.
-_CLOSE_WITHIN, _EQUAL_WITHIN = 0.25, 0.02
-_READS_OUT = ("item", "tolist", "__float__")
+# torch's and NumPy's tests of whether two whole tensors are close.
+_CLOSENESS_TESTS = ("allclose", "assert_close", "assert_allclose", "equal")
+_DIFFERENCE_OPS = ("eq", "ne", "sub", "subtract", "rsub", "dist")
+_RANDOM_OPS = re.compile(r"rand|^(trunc_)?normal_?$|uniform|bernoulli|multinomial|exponential")
+_FILL_OPS = ("zeros", "ones", "empty", "full")
+_SCALAR_READ_OPS = ("item", "tolist", "__float__")
+# How far two tensors may differ and still agree, relative to their norm: in an explicit comparison, and elsewhere.
+_EXPLICIT_TOLERANCE = 0.25
+_IMPLICIT_TOLERANCE = 0.02
 # A function that takes more steps is in a loop, whose tensors are no operator's inputs and are not worth a digest.
-_CAREFUL_STEPS, _SAMPLED_VALUES = 300, 1024
+_MAX_DIGESTED_STEPS = 300
+_DIGEST_SAMPLES = 1024
 
 
-class Digest(NamedTuple):
-    # Of the values, whatever their shape and type; and of all the bits.
+class TensorDigest(NamedTuple):
+    """A cheap fingerprint of a tensor's contents."""
+
+    # The number of elements and a hash of some of their values. It depends on neither the shape nor the dtype.
     sample: tuple[int, int]
-    bits: int
+    # A sum over all the bits.
+    checksum: int
 
 
-class Value:
-    """A tensor as it was at one moment. Without a step, it is taken as given, and kept."""
+class TapeValue:
+    """A tensor as it was at one moment of a test: the output of a step, or without a step, a constant."""
 
-    def __init__(self, tensor: torch.Tensor, step: "Step | None" = None, place: int | str = 0) -> None:
-        self.shape, self.dtype, self.device = tensor.shape, tensor.dtype, tensor.device
-        self.needs_grad = tensor.requires_grad
+    def __init__(self, tensor: torch.Tensor, step: "TapeStep | None" = None, output_key: int | str = 0) -> None:
+        """Record a tensor's metadata. The tensor itself is retained only if no step can compute it again."""
+        self.shape = tensor.shape
+        self.dtype = tensor.dtype
+        self.device = tensor.device
+        self.requires_grad = tensor.requires_grad
         self.is_parameter = isinstance(tensor, torch.nn.Parameter)
-        # A number is a place among the step's results. A name is that of an argument which the step wrote.
-        self.step, self.place = step, place
-        self.kept = None if step else tensor
-        # The value that this one is a copy of.
+        self.step = step
+        # An index among the step's results, or the name of an argument that the step wrote in place.
+        self.output_key = output_key
+        self.constant = None if step else tensor
+        # The first value in the chain of copies, casts and reshapes that led to this one.
         self.origin = self
-        self.is_from_a_kernel: bool = bool(
-            step and (step.launches or any(it.is_from_a_kernel for it in step.inputs.values()))
-        )
-        self.version = _version(tensor)
-        self.digest: Digest | None = None
-        # It changed through another tensor, so it may depend on anything.
-        self.is_unexplained = False
+        self.depends_on_kernel: bool = bool(step and (step.launches_kernels or step.reads_kernel_result))
+        self.version = _get_version(tensor)
+        self.digest: TensorDigest | None = None
+        # The tensor changed through another that shares its memory, so it may depend on anything.
+        self.was_mutated_via_alias = False
 
 
-class Step:
-    _count = itertools.count()
+class TapeStep:
+    """One recorded call: a torch operation, or a whole call of another function."""
 
-    def __init__(self, identity: Any, name: str, function: Callable[..., Any], arguments: Any) -> None:
-        """`arguments` are (args, kwargs), with a value in the place of each tensor."""
-        self.index = next(self._count)
-        self.identity, self.name, self.function, self.arguments = identity, name, function, arguments
-        self.inputs = {name: leaf for name, leaf in leaves(arguments, "") if isinstance(leaf, Value)}
-        self.launches = self.writes = False
+    _counter = itertools.count()
+
+    def __init__(
+        self, identity: Any, name: str, function: Callable[..., Any], arguments: Any, is_torch_op: bool
+    ) -> None:
+        """Store a call. `arguments` are (args, kwargs), with a `TapeValue` in the place of each tensor."""
+        self.index = next(self._counter)
+        self.identity = identity
+        self.name = name
+        self.function = function
+        self.arguments = arguments
+        self.is_torch_op = is_torch_op
+        self.inputs = {name: leaf for name, leaf in leaves(arguments, "") if isinstance(leaf, TapeValue)}
+        self.launches_kernels = False
+        self.mutates_inputs = False
 
     @property
-    def is_a_copy(self) -> bool:
-        return bool(self.inputs and _COPIES.fullmatch(self.name))
+    def is_copy(self) -> bool:
+        """Whether the step only copies, casts or reshapes its first input."""
+        return self.is_torch_op and bool(self.inputs and _COPY_OPS.fullmatch(self.name))
 
-    def replay(self, made: Mapping[Value, Any], dtypes: Mapping[torch.dtype, torch.dtype]) -> dict[int | str, Any]:
-        """Take the step again with other tensors and types. Give its results and its arguments, by place."""
+    @property
+    def makes_constants(self) -> bool:
+        """Whether the step's outputs are stored and not replayed, since they are random or come from no tensor."""
+        if self.launches_kernels:
+            return False
+        if _RANDOM_OPS.search(self.name):
+            return True
+        return not self.inputs and not (self.is_torch_op and self.name in _FILL_OPS)
 
-        def filled(_: str, leaf: Any) -> Any:
-            if isinstance(leaf, Value):
-                return made[leaf]
+    @property
+    def is_known_comparison(self) -> bool:
+        """Whether the step is one of torch's or NumPy's ways to compare two tensors."""
+        return self.name.strip("_") in (*_CLOSENESS_TESTS, "isclose", *_DIFFERENCE_OPS)
+
+    @property
+    def reads_kernel_result(self) -> bool:
+        """Whether any of the step's inputs was computed from a kernel's result."""
+        return any(value.depends_on_kernel for value in self.inputs.values())
+
+    def replay(
+        self, tensors: Mapping[TapeValue, Any], dtypes: Mapping[torch.dtype, torch.dtype]
+    ) -> dict[int | str, Any]:
+        """Call the step's function again, with `tensors` for its inputs and its dtype arguments mapped by `dtypes`.
+
+        Return the results by index and the arguments by name, as `TapeValue.output_key` looks them up.
+        """
+
+        def substitute(_: str, leaf: Any) -> Any:
+            """Return the tensor or the dtype that replaces a recorded argument, or else the argument itself."""
+            if isinstance(leaf, TapeValue):
+                return tensors[leaf]
             return dtypes.get(leaf, leaf) if type(leaf) is torch.dtype else leaf
 
-        args, kwargs = arguments = map_leaves(filled, self.arguments, "")
+        args, kwargs = arguments = map_leaves(substitute, self.arguments, "")
         returned = [leaf for _, leaf in leaves(self.function(*args, **kwargs), "")]
         return {**dict(enumerate(returned)), **dict(leaves(arguments, ""))}
 
 
-class Comparison(NamedTuple):
-    first: Value
-    second: Value
-    # The two are about equal, or the test is content with them.
+class ComparedPair(NamedTuple):
+    """Two tensors that one step took together, at least one of which may come from a kernel."""
+
+    first: TapeValue
+    second: TapeValue
+    # The two are about equal, or they passed the test's own closeness test.
     agrees: bool
-    # The step is known to compare, or has raised an AssertionError.
+    # The step is a known comparison, or has raised an AssertionError.
     is_explicit: bool
 
 
 class Tape(TorchFunctionMode):
+    """A torch function mode that records a test's steps. A `CallWatcher` adds the calls of other functions."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.comparisons: list[Comparison] = []
-        # Floats that the test took out as Python numbers, which a replay would not work out again.
-        self.read_out: list[Step] = []
-        # The test has failed, so that tensors which are far apart may have been meant to be equal.
-        self.has_failed = False
+        self.compared_pairs: list[ComparedPair] = []
+        # Steps that turned float tensors into Python numbers, which a replay would not compute again.
+        self.scalar_reads: list[TapeStep] = []
+        # If the test has failed, tensors that are far apart may have been meant to be equal.
+        self.has_test_failed = False
         self._values: WeakIdKeyDictionary = WeakIdKeyDictionary()
-        self._is_paused, self._steps = False, 0
+        self._is_paused = False
+        self._steps_in_function = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        """Run a torch operation, and record it as a step unless the tape is paused."""
         kwargs = kwargs or {}
         if self._is_paused:
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
-        name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
-        step = self.begin(func, name, func, args, kwargs)
+        if name == "__get__":  # a property, such as `.data`
+            name = getattr(func.__self__, "__name__", "")
+        step = self.begin_step(func, name, func, args, kwargs, is_torch_op=True)
         with self.paused():
             result = func(*args, **kwargs)
-        self.end(step, args, kwargs, result, is_primitive=True)
-        self.note_comparison(step, args, kwargs, result)
+        self.end_step(step, args, kwargs, result)
+        self.record_comparison(step, args, kwargs, result)
         return result
 
     @property
@@ -126,138 +179,199 @@ class Tape(TorchFunctionMode):
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        before, self._is_paused = self._is_paused, True
+        """Record no step inside the block."""
+        was_paused, self._is_paused = self._is_paused, True
         try:
             yield
         finally:
-            self._is_paused = before
+            self._is_paused = was_paused
 
     @contextmanager
-    def in_a_function(self) -> Iterator[None]:
-        before, self._steps = self._steps, 0
+    def function_scope(self) -> Iterator[None]:
+        """Count the block's steps from zero, as one function's. Only a function's first steps get tensor digests."""
+        outer_steps, self._steps_in_function = self._steps_in_function, 0
         try:
             yield
         finally:
-            self._steps = before
+            self._steps_in_function = outer_steps
 
-    def begin(self, identity: Any, name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Step:
-        self._steps += 1
+    def begin_step(
+        self,
+        identity: Any,
+        name: str,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Any,
+        is_torch_op: bool = False,
+    ) -> TapeStep:
+        """Return a new step for a call that is about to be made, with the current values of its tensor arguments."""
+        self._steps_in_function += 1
         with torch._C.DisableTorchFunction():
-            return Step(identity, name, function, map_leaves(self._value_of, (tuple(args), kwargs), ""))
+            arguments = map_leaves(self._record_argument, (tuple(args), kwargs), "")
+            return TapeStep(identity, name, function, arguments, is_torch_op)
 
-    def end(self, step: Step, args: Sequence[Any], kwargs: Any, result: Any, is_primitive: bool = False) -> None:
-        """Give values to what a step wrote and returned."""
+    def end_step(self, step: TapeStep, args: Sequence[Any], kwargs: Any, result: Any) -> None:
+        """Record new values for the tensors that a finished step returned or wrote in place."""
         with torch._C.DisableTorchFunction():
-            given = {name: it for name, it in leaves((tuple(args), kwargs), "") if name in step.inputs}
-            is_given = _DRAWS.search(step.name) or not (step.inputs or (is_primitive and step.name in _FILLS))
-            maker = None if is_given and not step.launches else step
-            for name, tensor in given.items():
-                if isinstance(tensor, torch.Tensor) and self._has_changed(step.inputs[name], tensor, not is_primitive):
-                    self._values[tensor] = value = Value(tensor, maker, name)
-                    step.writes = True
-                    if is_primitive and step.name == "copy_":
-                        _note_copy(value, list(step.inputs.values())[-1])
-            is_a_copy = is_primitive and step.is_a_copy
-            for place, (_, leaf) in enumerate(leaves(result, "")):
-                if isinstance(leaf, torch.Tensor) and not any(leaf is each for each in given.values()):
-                    self._values[leaf] = value = Value(leaf, maker, place)
-                    if is_a_copy:
-                        _note_copy(value, next(iter(step.inputs.values())))
-                elif isinstance(leaf, np.ndarray) and is_a_copy:
-                    self._values[leaf] = next(iter(step.inputs.values()))
-            if step.name in _READS_OUT and any(it.dtype.is_floating_point for it in step.inputs.values()):
-                self.read_out.append(step)
+            arguments = {name: leaf for name, leaf in leaves((tuple(args), kwargs), "") if name in step.inputs}
+            producer = None if step.makes_constants else step
+            self._record_mutated_arguments(step, producer, arguments)
+            self._record_results(step, producer, arguments, result)
+            if step.name in _SCALAR_READ_OPS and any(value.dtype.is_floating_point for value in step.inputs.values()):
+                self.scalar_reads.append(step)
 
-    def note_comparison(self, step: Step, args: Sequence[Any], kwargs: Any, result: Any) -> bool:
-        """Note a step that sets what a kernel gave beside another tensor, and say whether it does."""
+    def record_comparison(self, step: TapeStep, args: Sequence[Any], kwargs: Any, result: Any) -> bool:
+        """If a step takes a kernel's result and another tensor, record them as a compared pair and return True.
+
+        `result` is what the step returned, or the AssertionError that it raised.
+        """
         values = list(step.inputs.values())
-        if len(values) < 2 or step.launches or not any(value.is_from_a_kernel for value in values):
+        if len(values) < 2 or step.launches_kernels or not step.reads_kernel_result:
             return False
         tensors = [leaf for name, leaf in leaves((tuple(args), kwargs), "") if name in step.inputs]
-        is_explicit = step.name.strip("_") in _COMPARES or isinstance(result, AssertionError)
-        is_content = step.name in _TESTS_CLOSENESS and (result is None or result is True)
-        distance = len(values) // 2 if len(values) % 2 == 0 else 1  # two tuples of results are compared in order
+        is_explicit = step.is_known_comparison or isinstance(result, AssertionError)
+        has_passed = step.name in _CLOSENESS_TESTS and (result is None or result is True)
+        tolerance = _EXPLICIT_TOLERANCE if is_explicit else _IMPLICIT_TOLERANCE
+        # An even number of tensors is taken for two tuples that are compared in order.
+        pair_count = len(values) // 2 if len(values) % 2 == 0 else 1
         with torch._C.DisableTorchFunction():
-            for at in range(distance):
-                one, other = (torch.as_tensor(tensors[index]) for index in (at, at + distance))
-                if is_explicit or (one.numel(), one.is_floating_point()) == (other.numel(), other.is_floating_point()):
-                    agrees = is_content or are_close(one, other, _CLOSE_WITHIN if is_explicit else _EQUAL_WITHIN)
-                    self.comparisons.append(Comparison(values[at], values[at + distance], agrees, is_explicit))
+            for left in range(pair_count):
+                right = left + pair_count
+                first, second = torch.as_tensor(tensors[left]), torch.as_tensor(tensors[right])
+                are_alike = (first.numel(), first.is_floating_point()) == (second.numel(), second.is_floating_point())
+                if is_explicit or are_alike:
+                    agrees = has_passed or are_close(first, second, tolerance)
+                    self.compared_pairs.append(ComparedPair(values[left], values[right], agrees, is_explicit))
         return True
 
-    @property
-    def meant_comparisons(self) -> list[Comparison]:
-        """The pairs that the test may have meant to be equal, the likeliest first."""
-        has_failed_by_its_own_measure = self.has_failed and not any(pair.is_explicit for pair in self.comparisons)
-        meant = [pair for pair in self.comparisons if pair.is_explicit or pair.agrees or has_failed_by_its_own_measure]
-        return sorted(meant, key=lambda pair: (not pair.is_explicit, not pair.agrees))
+    def list_intended_comparisons(self) -> list[ComparedPair]:
+        """Return the pairs of tensors that the test may have meant to be equal, the likeliest first."""
+        pairs = self.compared_pairs
+        has_failed_by_own_measure = self.has_test_failed and not any(pair.is_explicit for pair in pairs)
+        if not has_failed_by_own_measure:
+            pairs = [pair for pair in pairs if pair.is_explicit or pair.agrees]
+        return sorted(pairs, key=lambda pair: (not pair.is_explicit, not pair.agrees))
 
-    def is_looked_at(self, value: Value) -> bool:
-        """Whether a value, or anything that was worked out from it, is compared with another tensor."""
-        pending = [side for pair in self.meant_comparisons for side in (pair.first, pair.second)]
-        pending += [operand for step in self.read_out for operand in step.inputs.values()]
-        seen: set[Value] = set()
+    def is_checked_by_test(self, value: TapeValue) -> bool:
+        """Return whether the test compares a value, or anything computed from it, or reads it as a Python number."""
+        pending = []
+        for pair in self.list_intended_comparisons():
+            pending += [pair.first, pair.second]
+        for step in self.scalar_reads:
+            pending += step.inputs.values()
+        seen: set[TapeValue] = set()
         while pending and value not in seen:
             ancestor = pending.pop()
             if ancestor not in seen:
                 seen.add(ancestor)
-                pending += ancestor.step.inputs.values() if ancestor.step else ()
+                if ancestor.step:
+                    pending += ancestor.step.inputs.values()
         return value in seen
 
-    def value_now(self, tensor: torch.Tensor) -> Value | None:
-        value: Value | None = self._values.get(tensor)
+    def get_latest_value(self, tensor: torch.Tensor) -> TapeValue | None:
+        """Return the value that was last recorded for a tensor, or None if the tape has not seen the tensor."""
+        value: TapeValue | None = self._values.get(tensor)
         return value
 
-    def _value_of(self, _: str, leaf: Any) -> Any:
+    def _record_argument(self, _: str, leaf: Any) -> Any:
+        """Return the tape's value for a tensor argument, or any other argument as it is.
+
+        A tensor that the tape has not seen, or that has changed unseen, is recorded as a new constant.
+        """
         if isinstance(leaf, np.ndarray):
             return self._values.get(leaf, leaf)
         if not isinstance(leaf, torch.Tensor):
             return leaf
-        known, is_careful = self.value_now(leaf), self._steps <= _CAREFUL_STEPS
+        known = self.get_latest_value(leaf)
+        wants_digest = self._steps_in_function <= _MAX_DIGESTED_STEPS
+        is_parameter = isinstance(leaf, torch.nn.Parameter)
         # A write through `.data`, as to a module's weight, leaves the version as it is.
-        if not known or self._has_changed(known, leaf, is_careful and isinstance(leaf, torch.nn.Parameter)):
-            self._values[leaf] = value = Value(leaf)
-            value.is_unexplained = known is not None and not isinstance(leaf, torch.nn.Parameter)
-        value = self._values[leaf]
-        value.needs_grad = leaf.requires_grad
-        if is_careful and not value.digest:
-            value.digest = _digest(leaf)
+        if known and not _has_changed(known, leaf, compares_digests=wants_digest and is_parameter):
+            value = known
+        else:
+            self._values[leaf] = value = TapeValue(leaf)
+            value.was_mutated_via_alias = known is not None and not is_parameter
+        value.requires_grad = leaf.requires_grad
+        if wants_digest and not value.digest:
+            value.digest = _compute_digest(leaf)
         return value
 
-    def _has_changed(self, value: Value, tensor: torch.Tensor, compares_digests: bool) -> bool:
-        """Whether a tensor changed since it was recorded. A kernel's writes show only if it `compares_digests`."""
-        if (value.version, value.shape, value.dtype) != (_version(tensor), tensor.shape, tensor.dtype):
-            return True
-        return compares_digests and value.digest is not None and value.digest != _digest(tensor)
+    def _record_mutated_arguments(self, step: TapeStep, producer: TapeStep | None, arguments: dict[str, Any]) -> None:
+        """Record a new value for each tensor argument that a step wrote. With no `producer`, they are constants."""
+        for name, tensor in arguments.items():
+            if not isinstance(tensor, torch.Tensor):
+                continue
+            if _has_changed(step.inputs[name], tensor, compares_digests=not step.is_torch_op):
+                self._values[tensor] = value = TapeValue(tensor, producer, name)
+                step.mutates_inputs = True
+                if step.is_torch_op and step.name == "copy_":
+                    _mark_as_copy(value, source=list(step.inputs.values())[-1])
+
+    def _record_results(
+        self, step: TapeStep, producer: TapeStep | None, arguments: dict[str, Any], result: Any
+    ) -> None:
+        """Record a value for each new tensor that a step returned. With no `producer`, they are constants."""
+        copied = next(iter(step.inputs.values())) if step.is_copy else None
+        for index, (_, leaf) in enumerate(leaves(result, "")):
+            if isinstance(leaf, torch.Tensor) and not any(leaf is argument for argument in arguments.values()):
+                self._values[leaf] = value = TapeValue(leaf, producer, index)
+                if copied:
+                    _mark_as_copy(value, source=copied)
+            elif isinstance(leaf, np.ndarray) and copied:
+                self._values[leaf] = copied
 
 
-def are_close(first: torch.Tensor, second: torch.Tensor, within: float = _CLOSE_WITHIN) -> bool:
-    """Whether two tensors are meant to be the same, going by the norms of their first million values."""
-    if first.numel() != second.numel() or not all(map(_holds_plain_values, (first, second))):
+def are_close(first: torch.Tensor, second: torch.Tensor, tolerance: float = _EXPLICIT_TOLERANCE) -> bool:
+    """Return whether two tensors differ by at most `tolerance` of their norm, going by their first million values."""
+    if first.numel() != second.numel() or not (_is_plain_dense(first) and _is_plain_dense(second)):
         return False
-    one, other = (it.detach().reshape(-1)[: 1 << 20].to(first.device) for it in (first, second))
-    one, other = ((it.abs() if it.is_complex() else it).double().nan_to_num(0, 0, 0) for it in (one, other))
-    return bool((one - other).norm() <= within * torch.maximum(one.norm(), other.norm()))
+    left, right = _take_leading_values(first, first.device), _take_leading_values(second, first.device)
+    return bool((left - right).norm() <= tolerance * torch.maximum(left.norm(), right.norm()))
 
 
-def _holds_plain_values(tensor: torch.Tensor) -> bool:
+def _take_leading_values(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Return a tensor's first million values as float64, with magnitudes for complex ones and 0 for non-finite ones."""
+    values = tensor.detach().reshape(-1)[: 1 << 20].to(device)
+    if values.is_complex():
+        values = values.abs()
+    return values.double().nan_to_num(0, 0, 0)
+
+
+def _is_plain_dense(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor is strided and holds ordinary values: not sparse, meta, nested or quantised."""
     return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
 
 
-def _note_copy(value: Value, source: Value) -> None:
+def _has_changed(value: TapeValue, tensor: torch.Tensor, compares_digests: bool) -> bool:
+    """Return whether a tensor has changed since it was recorded as `value`.
+
+    Kernels do not bump a tensor's version, so their writes show only with `compares_digests`.
+    """
+    if (value.version, value.shape, value.dtype) != (_get_version(tensor), tensor.shape, tensor.dtype):
+        return True
+    return compares_digests and value.digest is not None and value.digest != _compute_digest(tensor)
+
+
+def _mark_as_copy(value: TapeValue, source: TapeValue) -> None:
+    """Give a value the origin of `source`, unless they differ in size, or only one of them holds floats."""
     if value.shape.numel() == source.shape.numel() and value.dtype.is_floating_point == source.dtype.is_floating_point:
         value.origin = source.origin
 
 
-def _version(tensor: torch.Tensor) -> int:
+def _get_version(tensor: torch.Tensor) -> int:
+    """Return torch's count of a tensor's in-place writes, or 0 for an inference tensor, which has none."""
     return 0 if tensor.is_inference() else tensor._version
 
 
-def _digest(tensor: torch.Tensor) -> Digest | None:
-    with suppress(RuntimeError, TypeError, KeyError):  # a sparse or a packed tensor, for one, has none
+def _compute_digest(tensor: torch.Tensor) -> TensorDigest | None:
+    """Return a fingerprint of a tensor's contents, or None for one that has none, such as a sparse or packed one."""
+    with suppress(RuntimeError, TypeError, KeyError):
         flat = tensor.detach().reshape(-1).contiguous()
-        some = flat[:: max(len(flat) // _SAMPLED_VALUES, 1) | 1]
-        some = torch.view_as_real(some) if some.is_complex() else some
+        odd_stride = max(len(flat) // _DIGEST_SAMPLES, 1) | 1
+        sample = flat[::odd_stride]
+        if sample.is_complex():
+            sample = torch.view_as_real(sample)
         words = flat.view({1: torch.uint8, 2: torch.int16}.get(flat.element_size(), torch.int32))
-        return Digest((len(flat), hash(some.cpu().double().numpy().tobytes())), int(words.sum(dtype=torch.int32)))
+        sample_hash = hash(sample.cpu().double().numpy().tobytes())
+        return TensorDigest((len(flat), sample_hash), int(words.sum(dtype=torch.int32)))
     return None
