@@ -36,6 +36,7 @@ UNPAIRED = {
     "without_nan": "close(op(x).nan_to_num(), ref(x).nan_to_num())",
     "round_trip": "close(dequantise(op(x), 0.5), x)",
     "other_factors": "close(op(x) * 0.5, (x * 4) * 0.25)",
+    "by_a_namesake": "assert dist(op(x), x * 2.2) > 0",
     "spot_check": "close(op(x)[0], ref(x[0]))",
     "chosen_by_value": "close(op(x)[x > -1], ref(x)[x > -1])",
     "input_repeated": "close(op(x.repeat(2, 1, 1)), ref(x).repeat(2, 1, 1))",
@@ -85,6 +86,7 @@ def ref(x): return x * 2
 def dequantise(codes, scale): return codes.to(torch.float32) * scale
 def heads_last(x): return x.float().transpose(0, 1).flip(0)
 def heads_first(x): return x.flip(0).transpose(0, 1)
+def dist(x, y): return (x * y).sum()
 def calc_diff(x, y): return 1 - 2 * (x * y).sum() / (x * x + y * y).sum()
 
 @pytest.fixture(autouse=True)

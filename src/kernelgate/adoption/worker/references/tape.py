@@ -2,9 +2,14 @@
 
 A step is a torch operation in the test's own code, or a whole call of another function.
 
-A step that takes a kernel's result and another tensor is an explicit comparison if it is one of torch's or NumPy's
-comparisons, or if it raises an AssertionError. Any other such step, like a test's own error measure, counts only by its
-values: if the two tensors are about equal, or if the test fails and has no explicit comparison.
+A step that takes a kernel's result and another tensor is an explicit comparison in three cases:
+
+- It is torch's own subtraction, distance or test of equality.
+- It has exactly the name of a closeness test of torch or NumPy, as libraries' own versions of `assert_close` do.
+- It raises an AssertionError.
+
+Any other such step, like a project's error measure, counts only by what happens, whatever it is called: if the two
+tensors are about equal, or if the test fails and has no explicit comparison.
 """
 
 import itertools
@@ -27,6 +32,7 @@ _COPY_OPS = re.compile(
 )
 # torch's and NumPy's tests of whether two whole tensors are close.
 _CLOSENESS_TESTS = ("allclose", "assert_close", "assert_allclose", "equal")
+# torch operations that measure how two tensors differ.
 _DIFFERENCE_OPS = ("eq", "ne", "sub", "subtract", "rsub", "dist")
 _RANDOM_OPS = re.compile(r"rand|^(trunc_)?normal_?$|uniform|bernoulli|multinomial|exponential")
 _FILL_OPS = ("zeros", "ones", "empty", "full")
@@ -106,8 +112,9 @@ class TapeStep:
 
     @property
     def is_known_comparison(self) -> bool:
-        """Whether the step is one of torch's or NumPy's ways to compare two tensors."""
-        return self.name.strip("_") in (*_CLOSENESS_TESTS, "isclose", *_DIFFERENCE_OPS)
+        """Whether the step is a torch operation that takes a difference, or is named as a standard closeness test."""
+        name = self.name.strip("_")
+        return name in _CLOSENESS_TESTS or name == "isclose" or (self.is_torch_op and name in _DIFFERENCE_OPS)
 
     @property
     def reads_kernel_result(self) -> bool:
