@@ -15,6 +15,7 @@ import torch
 
 from ...harness.importing import Importer
 from ...harness.sides import file_of
+from ...harness.torch_internals import OpOverload, OpOverloadPacket, qualified_name, schema_arguments
 from ...records.adoption import is_test_code
 
 # No operator is defined in these packages.
@@ -163,7 +164,7 @@ class CalleeIndex:
         for known in self._known_paths:
             if known.partition(":")[0] in sys.modules and path_resolves_to(known, identity):
                 return known
-        if isinstance(identity, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        if isinstance(identity, OpOverload | OpOverloadPacket):
             return self._find_custom_operator_path(identity)
         if path := _find_declared_path(identity):
             if self.is_framework_code(identity) or self._is_test_module(path.partition(":")[0]):
@@ -179,8 +180,8 @@ class CalleeIndex:
 
         Return None if that module is unknown, or is a test's.
         """
-        packet = operator.overloadpacket if isinstance(operator, torch._ops.OpOverload) else operator
-        module = self._importer.registrars.get(packet._qualified_op_name)
+        packet = operator.overloadpacket if isinstance(operator, OpOverload) else operator
+        module = self._importer.registrars.get(qualified_name(packet))
         return f"{module}:torch.ops.{operator}" if module and not self._is_test_module(module) else None
 
     def _is_test_module(self, module: str) -> bool:
@@ -238,10 +239,10 @@ def _find_declared_path(identity: Any) -> str | None:
 
 def _list_schema_arguments(callee: Any) -> list[str]:
     """Return the argument names in the schema of a `torch.ops` operator or of its first overload. Others have none."""
-    if isinstance(callee, torch._ops.OpOverloadPacket):
+    if isinstance(callee, OpOverloadPacket):
         callee = getattr(callee, callee.overloads()[0])
-    if isinstance(callee, torch._ops.OpOverload):
-        return [argument.name for argument in callee._schema.arguments]
+    if isinstance(callee, OpOverload):
+        return [argument.name for argument in schema_arguments(callee)]
     return []
 
 

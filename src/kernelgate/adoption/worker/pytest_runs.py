@@ -16,7 +16,7 @@ from typing import Any
 import pytest
 
 from ... import interruption
-from ...harness import settings
+from ...harness import pytest_internals, settings
 from ...harness.blame import begin_another_call
 from ...harness.importing import Importer
 from ...records.adoption import Collected
@@ -154,9 +154,9 @@ class PytestRunner:
         parameter_ids = {test.partition("[")[2].removesuffix("]") for test in tests}
         if metafunc.definition.name in function_names:
             # If a plugin changes the ids later, none matches here, and all are kept.
-            metafunc._calls = [call for call in metafunc._calls if call.id in parameter_ids] or metafunc._calls
+            pytest_internals.keep_parametrizations(metafunc, parameter_ids)
         elif function_names and all(name.isidentifier() for name in function_names):
-            del metafunc._calls[1:]
+            pytest_internals.keep_first_parametrization(metafunc)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, None, None]:
@@ -195,10 +195,7 @@ class _TeeStream(io.StringIO):
 
 def list_test_functions(item: pytest.Item) -> list[Any]:
     """Return a test's own function and the functions of its fixtures."""
-    functions = [getattr(item, "obj", None)]
-    fixtures = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
-    for definitions in fixtures.values():
-        functions += [definition.func for definition in definitions]
+    functions = [getattr(item, "obj", None), *pytest_internals.fixture_functions(item)]
     return [function for function in functions if function]
 
 

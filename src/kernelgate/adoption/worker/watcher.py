@@ -21,6 +21,7 @@ from ...harness.blame import begin_another_call
 from ...harness.inputs import Inputs
 from ...harness.nested import leaves
 from ...harness.sides import file_of, is_compiled
+from ...harness.torch_internals import OPS_MODULE_NAME, is_compile_wrapper, torch_function_disabled
 from ...patching import patched
 from .callees import CalleeIndex, CalleeInfo
 from .listening import CallListener, WatchedCall, WatchedLaunch
@@ -110,7 +111,7 @@ class CallWatcher:
             return lambda function, /, *args, **kwargs: callee(self.wrap_callee(function), *args, **kwargs)
         if isinstance(callee, partial) and not self._callees.get_operator_path(callee):
             return partial(self.wrap_callee(callee.func), *callee.args, **callee.keywords)
-        if isinstance(callee, FunctionType) and hasattr(callee, "_torchdynamo_orig_callable"):
+        if isinstance(callee, FunctionType) and is_compile_wrapper(callee):
             if self._keeps_behaviour:
                 return callee
             callee = self._unwrap_compiled_operator(callee)
@@ -184,7 +185,7 @@ class CallWatcher:
         self._call_counts[path] += 1
         call = WatchedCall(path, self._call_counts[path], callee, callee.name_positional_arguments(len(args)))
         inputs = _name_arguments(call, args, kwargs)
-        with torch._C.DisableTorchFunction():
+        with torch_function_disabled():
             self._listener.before_call(call, inputs)
         return call, inputs
 
@@ -199,7 +200,7 @@ class CallWatcher:
             siblings.extend(call.inner_calls)
         if self._tape and step:
             _attach_tape_values(call, inputs, returned, self._tape, step)
-        with torch._C.DisableTorchFunction():
+        with torch_function_disabled():
             return self._listener.after_call(call, inputs, returned)
 
     def _rewrite_if_wanted(self, callee: CalleeInfo) -> bool:
@@ -253,7 +254,7 @@ class CallWatcher:
             return
         if event != "c_call":
             return
-        if frame.f_globals.get("__name__") == "torch._ops":
+        if frame.f_globals.get("__name__") == OPS_MODULE_NAME:
             name = str(frame.f_locals.get("self")) if frame.f_code.co_name == "__call__" else ""
             if name and not name.startswith(("aten.", "prims.", "profiler.")):
                 self._record_launch(WatchedLaunch(name))

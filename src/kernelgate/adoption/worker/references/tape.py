@@ -24,6 +24,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ....harness.nested import leaves, map_leaves
+from ....harness.torch_internals import torch_function_disabled, version_counter
 
 # These torch operations keep a tensor's values and their order.
 _COPY_OPS = re.compile(
@@ -71,7 +72,7 @@ class TapeValue:
         # The first value in the chain of copies, casts and reshapes that led to this one.
         self.origin = self
         self.depends_on_kernel: bool = bool(step and (step.launches_kernels or step.reads_kernel_result))
-        self.version = _get_version(tensor)
+        self.version = version_counter(tensor)
         self.digest: TensorDigest | None = None
         # The tensor changed through another that shares its memory, so it may depend on anything.
         self.was_mutated_via_alias = False
@@ -213,13 +214,13 @@ class Tape(TorchFunctionMode):
     ) -> TapeStep:
         """Return a new step for a call that is about to be made, with the current values of its tensor arguments."""
         self._steps_in_function += 1
-        with torch._C.DisableTorchFunction():
+        with torch_function_disabled():
             arguments = map_leaves(self._record_argument, (tuple(args), kwargs), "")
             return TapeStep(identity, name, function, arguments, is_torch_op)
 
     def end_step(self, step: TapeStep, args: Sequence[Any], kwargs: Any, result: Any) -> None:
         """Record new values for the tensors that a finished step returned or wrote in place."""
-        with torch._C.DisableTorchFunction():
+        with torch_function_disabled():
             arguments = {name: leaf for name, leaf in leaves((tuple(args), kwargs), "") if name in step.inputs}
             producer = None if step.makes_constants else step
             self._record_mutated_arguments(step, producer, arguments)
@@ -241,7 +242,7 @@ class Tape(TorchFunctionMode):
         tolerance = _EXPLICIT_TOLERANCE if is_explicit else _IMPLICIT_TOLERANCE
         # An even number of tensors is taken for two tuples that are compared in order.
         pair_count = len(values) // 2 if len(values) % 2 == 0 else 1
-        with torch._C.DisableTorchFunction():
+        with torch_function_disabled():
             for left in range(pair_count):
                 right = left + pair_count
                 first, second = torch.as_tensor(tensors[left]), torch.as_tensor(tensors[right])
@@ -354,7 +355,7 @@ def _has_changed(value: TapeValue, tensor: torch.Tensor, compares_digests: bool)
 
     Kernels do not bump a tensor's version, so their writes show only with `compares_digests`.
     """
-    if (value.version, value.shape, value.dtype) != (_get_version(tensor), tensor.shape, tensor.dtype):
+    if (value.version, value.shape, value.dtype) != (version_counter(tensor), tensor.shape, tensor.dtype):
         return True
     return compares_digests and value.digest is not None and value.digest != _compute_digest(tensor)
 
@@ -363,11 +364,6 @@ def _mark_as_copy(value: TapeValue, source: TapeValue) -> None:
     """Give a value the origin of `source`, unless they differ in size, or only one of them holds floats."""
     if value.shape.numel() == source.shape.numel() and value.dtype.is_floating_point == source.dtype.is_floating_point:
         value.origin = source.origin
-
-
-def _get_version(tensor: torch.Tensor) -> int:
-    """Return torch's count of a tensor's in-place writes, or 0 for an inference tensor, which has none."""
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def _compute_digest(tensor: torch.Tensor) -> TensorDigest | None:
