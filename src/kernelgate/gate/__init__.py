@@ -1,1 +1,1 @@
-"""Judges a change against its merge base: the plan of what is owed, the runs that answer it, and the policy."""
+"""Judges a change against its merge base: plans what must be shown, runs both sides, and has the results judged."""

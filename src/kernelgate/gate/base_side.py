@@ -1,6 +1,9 @@
-"""Sets the base's kernel and judges beside the change's, on the same inputs."""
+"""Runs the base's kernel and judges on the same inputs as the head's kernel.
 
-from collections import defaultdict
+The base judges the head's values in one way only: a worker of the head calls its kernel (`Observe`), and a worker of
+the base judges what came out (`Judge`). It uses its reference if the case has one, and otherwise its own kernel.
+"""
+
 from collections.abc import Mapping
 
 from msgspec.structs import replace
@@ -8,108 +11,100 @@ from msgspec.structs import replace
 from ..execution.pool import WorkerSlot
 from ..judging.faults import faults_of
 from ..judging.plan import Owed
-from ..records.case import Case, argument_of, without_reference
+from ..records.case import Case, without_reference
 from ..records.requests import Check, Fingerprint, Judge, MakeInputs, Observe, Parcel, Reply
 from ..records.result import Reason, Result
 from ..records.tree import Tree
 from ..run.checking import check_one
 from ..run.testbed import Testbed
-
-# By the name of each argument, or of each part of one: the digest of its form, and that of its values.
-Digests = dict[str, str]
+from .fingerprints import Digests, match_renamed_arguments
 
 
 class BaseSide:
-    """`pairs` has the base's and the change's version of one case of each operator, to show renamed arguments."""
+    """Sends requests to the base's tree. In its methods, `old` is the base's version of a case and `new` the head's.
 
-    def __init__(self, testbed: Testbed, tree: Tree, pairs: Mapping[str, tuple[Case, Case]]) -> None:
-        self._testbed, self.tree, self._pairs = testbed, tree, pairs
+    `example_pairs` has both versions of one case of each operator, from which renamed arguments are worked out.
+    """
+
+    def __init__(self, testbed: Testbed, tree: Tree, example_pairs: Mapping[str, tuple[Case, Case]]) -> None:
+        self._testbed, self._tree, self._example_pairs = testbed, tree, example_pairs
         self._fingerprints: dict[str, tuple[Reply[Digests], Reply[Digests]]] = {}
 
-    def fingerprints(self, slot: WorkerSlot, old: Case, new: Case) -> tuple[Reply[Digests], Reply[Digests]]:
-        """Digest the inputs that the base and the change make for a case."""
+    def fingerprint_inputs(self, slot: WorkerSlot, old: Case, new: Case) -> tuple[Reply[Digests], Reply[Digests]]:
+        """Return digests of the inputs that the base and the head make for a case, in that order. They are cached."""
         if new.id not in self._fingerprints:
             seed = self._testbed.seed
-            self._fingerprints[new.id] = slot.run(Fingerprint(old, seed), self.tree), slot.run(Fingerprint(new, seed))
+            self._fingerprints[new.id] = slot.run(Fingerprint(old, seed), self._tree), slot.run(Fingerprint(new, seed))
         return self._fingerprints[new.id]
 
-    def renamed_arguments(self, slot: WorkerSlot, op: str) -> dict[str, str]:
-        """Give the change's name for each argument that the base calls otherwise."""
-        if op not in self._pairs:
+    def find_renamed_arguments(self, slot: WorkerSlot, op: str) -> dict[str, str]:
+        """Map the base's name to the head's for each argument of an operator that the change renames."""
+        if op not in self._example_pairs:
             return {}
-        old, new = self.fingerprints(slot, *self._pairs[op])
-        return _renamed(old.answer or {}, new.answer or {})
+        old, new = self.fingerprint_inputs(slot, *self._example_pairs[op])
+        return match_renamed_arguments(old.answer or {}, new.answer or {})
 
-    def check(self, slot: WorkerSlot, owed: Owed, request: Check) -> Result:
-        """Make of the base's kernel a request that was made of the change's, with the change's inputs."""
-        case = owed.for_base
+    def check(self, slot: WorkerSlot, planned: Owed, request: Check) -> Result:
+        """Repeat on the base's kernel a `Check` that was made of the head's, with the head's inputs if they differ."""
+        case = planned.for_base
         assert case
-        request = replace(request, case=case, dump=None, lines=self._testbed.lines_to_watch(self.tree))
-        if not case.is_adopted and self._has_other_inputs(slot, owed):
-            made = slot.run(MakeInputs(owed.case, request.seed)).answer
-            if made:
-                request = replace(request, inputs=self._for_the_base(slot, case, made))
+        request = replace(request, case=case, dump=None, lines=self._testbed.lines_to_watch(self._tree))
+        if not case.is_adopted and self._needs_head_inputs(slot, planned):
+            inputs = slot.run(MakeInputs(planned.case, request.seed)).answer
+            if inputs:
+                request = replace(request, inputs=self._with_base_argument_names(slot, case, inputs))
         if case.kind == "perf":
-            return slot.run(request, self.tree).result
-        return check_one(self._testbed, slot, request, self.tree)
+            return slot.run(request, self._tree).result
+        return check_one(self._testbed, slot, request, self._tree)
 
-    def compare_kernels(self, slot: WorkerSlot, old: Case, new: Case) -> Result:
-        """Give both kernels the change's inputs, and compare. A skip or an error says why that cannot be done."""
+    def judge_on_head_inputs(self, slot: WorkerSlot, old: Case, new: Case) -> Result:
+        """Judge the head kernel's values on the head's inputs, with the base's kernel as the reference.
+
+        A skip or an error says why they could not be compared.
+        """
         observed = slot.run(Observe(without_reference(new), self._testbed.seed))
         if not observed.answer:
             return replace(observed.result, verdict="error")
-        return self._judge(slot, without_reference(old), observed.answer)
+        return self._judge_outputs(slot, without_reference(old), observed.answer)
 
-    def put_to_the_change(self, slot: WorkerSlot, old: Case, new: Case) -> Result:
-        """Give the change's kernel the base's inputs, and judge its results by the base's reference or kernel."""
+    def judge_on_base_inputs(self, slot: WorkerSlot, old: Case, new: Case) -> Result:
+        """Judge the head kernel's values on the base's inputs, by the base's reference or else by its kernel."""
         seed = self._testbed.seed
-        made = slot.run(MakeInputs(old, seed), self.tree)
+        made = slot.run(MakeInputs(old, seed), self._tree)
         if not made.answer:
-            return replace(made.result, verdict="error", reason=made.result.reason or Reason.BROKEN_AT_BASE)
-        inputs = replace(made.answer, renamed=self.renamed_arguments(slot, new.operator.name))
+            return _as_base_error(made.result)
+        inputs = replace(made.answer, renamed=self.find_renamed_arguments(slot, new.operator.name))
         observed = slot.run(Observe(new if old.has_reference else without_reference(new), seed, inputs))
-        result = self._judge(slot, old, observed.answer) if observed.answer else observed.result
+        result = self._judge_outputs(slot, old, observed.answer) if observed.answer else observed.result
         if result.reason == Reason.OUT_OF_MEMORY and old.has_reference:  # a reference needs far more than a kernel
-            return self.put_to_the_change(slot, without_reference(old), new)
+            return self.judge_on_base_inputs(slot, without_reference(old), new)
         return result
 
-    def _has_other_inputs(self, slot: WorkerSlot, owed: Owed) -> bool:
-        if not owed.at_base:
+    def _judge_outputs(self, slot: WorkerSlot, old: Case, observed: Parcel) -> Result:
+        """Have a worker of the base judge the inputs and outputs of a call of the head's kernel."""
+        request = Judge(old, self._testbed.seed, self._with_base_argument_names(slot, old, observed))
+        result = slot.run(request, self._tree).result
+        # Only the base's own code runs there, so an exception or a crash is not the head's fault.
+        if any(fault.kind in ("exception", "crash or hang") for fault in faults_of(result)):
+            return _as_base_error(result)
+        return result
+
+    def _needs_head_inputs(self, slot: WorkerSlot, planned: Owed) -> bool:
+        """Return whether the base must be sent the head's inputs for a case, as it would not make the same ones."""
+        if not planned.at_base:
             return True
-        old, new = self.fingerprints(slot, owed.at_base, owed.case)
+        old, new = self.fingerprint_inputs(slot, planned.at_base, planned.case)
         if old.answer is None or new.answer is None:
             return False
         # The base's kernel may not take an argument that the change adds.
         return len(old.answer) == len(new.answer) and sorted(old.answer.values()) != sorted(new.answer.values())
 
-    def _for_the_base(self, slot: WorkerSlot, case: Case, parcel: Parcel) -> Parcel:
-        renamed = self.renamed_arguments(slot, case.operator.name)
+    def _with_base_argument_names(self, slot: WorkerSlot, case: Case, parcel: Parcel) -> Parcel:
+        """Return a parcel of the head's tensors that tells the base which of its argument names each belongs to."""
+        renamed = self.find_renamed_arguments(slot, case.operator.name)
         return replace(parcel, renamed={new: old for old, new in renamed.items()})
 
-    def _judge(self, slot: WorkerSlot, old: Case, observed: Parcel) -> Result:
-        judged = slot.run(Judge(old, self._testbed.seed, self._for_the_base(slot, old, observed)), self.tree).result
-        # Only the base's own code runs there.
-        if any(fault.kind in ("exception", "crash or hang") for fault in faults_of(judged)):
-            return replace(judged, verdict="error", reason=judged.reason or Reason.BROKEN_AT_BASE)
-        return judged
 
-
-def _renamed(old: Digests, new: Digests) -> dict[str, str]:
-    """Pair an argument that is gone with one that has come: by its values if they are the same, or else by its form."""
-    renamed: dict[str, str] = {}
-    for words in (2, 1):
-        before, after = (_by_argument(digests, words) for digests in (old, new))
-        for gone in before:
-            if gone in after or gone in renamed:
-                continue
-            come = [name for name in after if name not in before and name not in renamed.values()]
-            if alike := [name for name in come if after[name] == before[gone]]:
-                renamed[gone] = alike[0]
-    return renamed
-
-
-def _by_argument(digests: Digests, words: int) -> dict[str, list[list[str]]]:
-    parts = defaultdict(list)
-    for name, digest in digests.items():
-        parts[argument_of(name)].append(digest.split()[:words])
-    return dict(parts)
+def _as_base_error(result: Result) -> Result:
+    """Turn a result from the base into an error, whose reason is that the base is broken unless it has another."""
+    return replace(result, verdict="error", reason=result.reason or Reason.BROKEN_AT_BASE)

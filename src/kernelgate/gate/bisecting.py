@@ -1,10 +1,10 @@
-"""`kernelgate bisect`: halves a range of commits, each judged against the good one as a gate would judge it."""
+"""Runs `kernelgate bisect`: a binary search of commits, each judged against the good one as a gate would judge it."""
 
 import shlex
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
-from typing import Literal
 
 from msgspec.structs import replace
 
@@ -12,6 +12,7 @@ from .. import git
 from ..adoption.driver.discovery import Discovery, add_adopted_cases, checked_anywhere
 from ..errors import UsageError
 from ..execution.kept import KeptWorkers
+from ..execution.pool import WorkerSlot
 from ..judging.case import Rules
 from ..judging.faults import is_no_worse
 from ..judging.plan import Duty, Owed
@@ -25,156 +26,190 @@ from ..run.running import OpenRun, open_run
 from ..run.testbed import Testbed
 from .base_side import BaseSide
 from .checkout import Base, checked_out
-from .pairing import OtherSide, Pairing
-from .perf_values import perf_values
+from .pairing import OtherSide, prepare_pairing
+from .perf_values import PerfValues, check_perf_values
 
-Standing = Literal["good", "bad", "skipped"]
-# Lists the commits that lie between a bad one and the good ones.
-Suspects = Callable[[str, Collection[str]], list[str]]
+# Given a bad commit and the good ones, lists the commits that may be the first bad one, with the best midpoints first.
+ListCandidates = Callable[[str, Collection[str]], list[str]]
 
-_MOST_LISTED = 20
-_NOT_THE_KERNELS = (Reason.OUT_OF_MEMORY, Reason.MACHINERY_FAILED, Reason.WRONG_CODE, Reason.BAD_MANIFEST)
+_MAX_COMMITS_LISTED = 20
+# A failure with one of these reasons says nothing about the kernel.
+_UNRELATED_FAILURES = (Reason.OUT_OF_MEMORY, Reason.MACHINERY_FAILED, Reason.WRONG_CODE, Reason.BAD_MANIFEST)
+
+
+class Standing(StrEnum):
+    """Whether a commit has the fault that is sought, in the terms of `git bisect`."""
+
+    GOOD = "good"
+    BAD = "bad"
+    SKIPPED = "skipped"
+
+
+@dataclass(frozen=True)
+class _Conclusion:
+    """How a bisection ended."""
+
+    result: Result
+    headline: str
+    details: list[str]
+    # None if no single commit was found.
+    first_bad: str | None = None
 
 
 def bisect(options: Options) -> int:
-    if options.takes_several_models:
-        raise UsageError("bisect takes one GPU model")
-    root, _ = projects.locate(Path.cwd(), options.manifest)
-    git.top_level(root)
-    good, bad = git.require_commit(root, options.good, "--good"), git.require_commit(root, options.bad, "--bad")
-    if good == bad or not git.is_ancestor(root, good, of=bad):
-        advice = "; this clone is shallow, so `git fetch --unshallow` may help" * git.is_shallow(root)
-        raise UsageError(f"--good: {options.good} is not an earlier commit of {options.bad}{advice}")
+    """Find and print the first commit at which one case fails or is slower, and return the exit code."""
+    good, bad = _resolve_range(options)
     with open_run(options) as run:
         if run.project.adopts:
             run.settle_cases(lambda testbed: add_adopted_cases(run, Discovery(testbed)))
         base = run.workers.enter_context(checked_out(run, good, with_todays_suite=True))
-        ending = _Bisection(run, base).ending(bad)
-        run.record([ending.result])
-        run.notes.gaps.append(Gap(ending.lines[0], Reason.FIRST_BAD_COMMIT if ending.commit else Reason.NO_RESULT))
-        run.notes.remarks.extend(ending.lines[1:])
-    last = [f"First bad commit: {ending.commit}"] if ending.commit else ["No single commit was found."]
-    cause = [ending.lines[0], ending.result.message] if ending.commit else ending.lines
-    open_console().print(plain("\n".join(["", *cause, *last])), soft_wrap=True)
+        conclusion = _Bisection(run, base, KeptWorkers(run.workers)).search(bad)
+        run.record([conclusion.result])
+        cause = Reason.FIRST_BAD_COMMIT if conclusion.first_bad else Reason.NO_RESULT
+        run.notes.gaps.append(Gap(conclusion.headline, cause))
+        run.notes.remarks.extend(conclusion.details)
+    if conclusion.first_bad:
+        lines = [conclusion.result.message, f"First bad commit: {conclusion.first_bad}"]
+    else:
+        lines = [*conclusion.details, "No single commit was found."]
+    open_console().print(plain("\n".join(["", conclusion.headline, *lines])), soft_wrap=True)
     return run.exit_code
 
 
-def narrow(suspects_of: Suspects, judge: Callable[[str], Standing], good: str, bad: str) -> list[str]:
-    """Give the commits that may be the first bad one. They are several only where some had to be skipped."""
-    goods, skipped = {good}, set[str]()
+def narrow(list_candidates: ListCandidates, judge: Callable[[str], Standing], good: str, bad: str) -> list[str]:
+    """Bisect between two commits, and return the first bad one, or several candidates if some had to be skipped."""
+    good_commits, skipped = {good}, set[str]()
     while True:
-        suspects = suspects_of(bad, goods)
-        if not (untried := [it for it in suspects if it != bad and it not in skipped]):
-            return [*(it for it in suspects if it != bad), bad]
-        # What cannot run tends to lie together, so each skip moves further from the middle.
-        commit = untried[min(2 ** len(skipped.intersection(suspects)) - 1, len(untried) - 1)]
-        if (standing := judge(commit)) == "bad":
+        earlier = [commit for commit in list_candidates(bad, good_commits) if commit != bad]
+        untried = [commit for commit in earlier if commit not in skipped]
+        if not untried:
+            return [*earlier, bad]
+        # Commits that cannot run tend to lie together, so each skip moves further from the middle.
+        skips = len(earlier) - len(untried)
+        commit = untried[min(2**skips - 1, len(untried) - 1)]
+        standing = judge(commit)
+        if standing == Standing.BAD:
             bad = commit
+        elif standing == Standing.GOOD:
+            good_commits.add(commit)
         else:
-            (goods if standing == "good" else skipped).add(commit)
+            skipped.add(commit)
 
 
-@dataclass(frozen=True)
-class _Ending:
-    result: Result
-    lines: list[str]
-    commit: str | None = None
+def _resolve_range(options: Options) -> tuple[str, str]:
+    """Return the hashes of `--good` and `--bad`, or raise UsageError if the options allow no bisection."""
+    if options.takes_several_models:
+        raise UsageError("bisect takes one GPU model")
+    root, _ = projects.locate(Path.cwd(), options.manifest)
+    git.top_level(root)  # raises outside a repository
+    good, bad = git.require_commit(root, options.good, "--good"), git.require_commit(root, options.bad, "--bad")
+    if good == bad or not git.is_ancestor(root, good, of=bad):
+        message = f"--good: {options.good} is not an earlier commit of {options.bad}"
+        if git.is_shallow(root):
+            message += "; this clone is shallow, so `git fetch --unshallow` may help"
+        raise UsageError(message)
+    return good, bad
 
 
 class _Bisection:
-    def __init__(self, run: OpenRun, good: Base) -> None:
-        self._run, self._good, self._workers = run, good, KeptWorkers(run.workers)
+    """One search for the commit that broke or slowed the run's only case."""
+
+    def __init__(self, run: OpenRun, good: Base, workers: KeptWorkers) -> None:
+        self._run, self._good, self._workers = run, good, workers
         self._root = run.project.root
-        # Each commit's result against the good one, and each base's own.
+        # By commit, its result against the good commit.
         self._results: dict[str, Result] = {}
-        self._at_base: dict[str, Result | None] = {}
+        # By commit, its own result where it served as the base.
+        self._base_results: dict[str, Result | None] = {}
+        # The result at --bad, which shows the fault that is sought.
         self._sought: Result | None = None
 
-    def ending(self, bad: str) -> _Ending:
-        good = self._good.commit
-        if self._judge(bad) != "bad":
-            return self._nothing_found(self._results[bad], [self._why_not(bad)])
+    def search(self, bad: str) -> _Conclusion:
+        """Confirm that `bad` is worse than the good commit, and then look for the first commit that is."""
+        if self._judge_commit(bad) is not Standing.BAD:
+            return _inconclusive(self._results[bad], self._explain_not_bad(bad), [])
         self._sought = self._results[bad]
-        found, against_parent = self._narrowed(self._suspects, bad)
-        if (
-            against_parent
-            and self._standing(against_parent) != "bad"
-            and not git.is_ancestor(self._root, good, found[0])
-        ):
+        found, against_parent = self._narrow_and_confirm(self._list_candidates, bad)
+        is_unconfirmed = against_parent and self._standing(against_parent) is not Standing.BAD
+        if is_unconfirmed and not git.is_ancestor(self._root, self._good.commit, found[0]):
             # A branch that began before the good commit may only lack what made that one good.
-            found, against_parent = self._narrowed(self._descendants, bad)
-        if not against_parent:
-            listed = [f"  {self._named(it, 40)}" for it in found[-_MOST_LISTED:]]
-            why = f"The first bad commit is one of {len(found)}, as the others of them could not be judged."
-            return self._nothing_found(self._results[found[-1]], [why, *listed])
-        commit, lines = found[0], [f"The case is first bad at {self._named(found[0])}"]
-        if self._standing(result := against_parent) != "bad":
+            found, against_parent = self._narrow_and_confirm(self._list_descendants_of_good, bad)
+        if against_parent:
+            return self._blame(found[0], against_parent)
+        headline = f"The first bad commit is one of {len(found)}, as the others of them could not be judged."
+        listed = [f"  {self._describe_commit(commit, 40)}" for commit in found[-_MAX_COMMITS_LISTED:]]
+        return _inconclusive(self._results[found[-1]], headline, listed)
+
+    def _blame(self, commit: str, against_parent: Result) -> _Conclusion:
+        """Build the conclusion that names a commit as the first bad one, with a command that repeats the search."""
+        good = self._good.commit[:10]
+        result, details = against_parent, []
+        if self._standing(against_parent) is not Standing.BAD:
             result = self._results[commit]
-            lines += [f"It is not measurably worse than its parent, so this built up since {good[:10]}."]
-        words = ["kernelgate", "bisect", "--good", good[:10], "--bad", commit[:10], "--case", result.id]
-        repeat = shlex.join([*words, "--seed", str(self._run.options.seed)])
-        return _Ending(
-            replace(result, repeat=repeat, reason=None, message="\n".join([result.message, *lines[1:]])), lines, commit
-        )
+            details.append(f"It is not measurably worse than its parent, so this built up since {good}.")
+        command = ["kernelgate", "bisect", "--good", good, "--bad", commit[:10], "--case", result.id]
+        repeat = shlex.join([*command, "--seed", str(self._run.options.seed)])
+        result = replace(result, repeat=repeat, reason=None, message="\n".join([result.message, *details]))
+        return _Conclusion(result, f"The case is first bad at {self._describe_commit(commit)}", details, commit)
 
-    def _narrowed(self, suspects_of: Suspects, bad: str) -> tuple[list[str], Result | None]:
-        """Give the commits that are left, and if that is one, its result against its parent."""
-        found = narrow(suspects_of, self._judge, self._good.commit, bad)
-        return found, self._against_its_parent(found[0]) if len(found) == 1 else None
+    def _narrow_and_confirm(self, list_candidates: ListCandidates, bad: str) -> tuple[list[str], Result | None]:
+        """Bisect, and return the commits that are left and, if that is only one, its result against its parent."""
+        found = narrow(list_candidates, self._judge_commit, self._good.commit, bad)
+        if len(found) > 1:
+            return found, None
+        return found, self._run_against_parent(found[0])
 
-    def _nothing_found(self, result: Result, lines: list[str]) -> _Ending:
-        return _Ending(replace(result, verdict="undecided", reason=None), lines)
-
-    def _why_not(self, bad: str) -> str:
-        result, base = self._results[bad], self._at_base.get(self._good.commit)
+    def _explain_not_bad(self, bad: str) -> str:
+        """Return a sentence that says why the commit given as `--bad` was not found worse than the good one."""
+        result, base = self._results[bad], self._base_results.get(self._good.commit)
         if base and base.verdict in ("failed", "error"):
             return f"The case does not pass at --good either: {_first_line(base)}"
-        if self._standing(result) == "skipped":
+        if self._standing(result) is Standing.SKIPPED:
             return f"The case cannot be judged at --bad: {_first_line(result)}"
-        uncommitted = "; uncommitted changes play no part" * git.head(self._root)[1]
-        return f"The case is no worse at {bad[:10]} than at {self._good.commit[:10]}{uncommitted}."
+        sentence = f"The case is no worse at {bad[:10]} than at {self._good.commit[:10]}"
+        _, is_dirty = git.head(self._root)
+        if is_dirty:
+            sentence += "; uncommitted changes play no part"
+        return f"{sentence}."
 
-    def _suspects(self, bad: str, goods: Collection[str]) -> list[str]:
-        suspects = git.bisect_candidates(self._root, bad, goods)
-        self._run.progress.say(f"{counted(len(suspects), 'commit')} left")
-        return suspects
+    def _list_candidates(self, bad: str, good_commits: Collection[str]) -> list[str]:
+        """List the commits that may be the first bad one, and tell the user how many are left."""
+        candidates = git.bisect_candidates(self._root, bad, good_commits)
+        self._run.progress.say(f"{counted(len(candidates), 'commit')} left")
+        return candidates
 
-    def _descendants(self, bad: str, goods: Collection[str]) -> list[str]:
-        later = {it.hash for it in git.log(self._root, "--ancestry-path", f"{self._good.commit}..{bad}")}
-        return [it for it in self._suspects(bad, goods) if it in later]
+    def _list_descendants_of_good(self, bad: str, good_commits: Collection[str]) -> list[str]:
+        """List the commits that may be the first bad one, keeping only those that descend from `--good`."""
+        descendants = {commit.hash for commit in git.log(self._root, "--ancestry-path", f"{self._good.commit}..{bad}")}
+        return [commit for commit in self._list_candidates(bad, good_commits) if commit in descendants]
 
-    def _judge(self, commit: str) -> Standing:
+    def _judge_commit(self, commit: str) -> Standing:
+        """Run the case at a commit against the good one, and print and return its standing. Results are cached."""
         if commit not in self._results:
-            self._results[commit] = self._tried(commit, self._good)
-        standing = self._standing(result := self._results[commit])
-        why = f" ({_first_line(result)})" * (standing == "skipped")
-        self._run.progress.say(f"{standing}: {self._named(commit)}{why}")
+            self._results[commit] = self._run_case(commit, self._good)
+        result = self._results[commit]
+        standing = self._standing(result)
+        line = f"{standing}: {self._describe_commit(commit)}"
+        if standing is Standing.SKIPPED:
+            line += f" ({_first_line(result)})"
+        self._run.progress.say(line)
         return standing
 
     def _standing(self, result: Result) -> Standing:
-        """Say whether a result shows the fault that is sought. One that another fault hides is skipped."""
-        sought = self._sought or result
-        if result.verdict == "failed":
-            is_hidden = sought.verdict != "failed" or not _exceptions(result) <= _exceptions(sought)
-            return "skipped" if is_hidden or result.reason in _NOT_THE_KERNELS else "bad"
-        is_cleared = result.verdict == "passed" or result.reason == Reason.IDENTICAL
-        if is_cleared or (result.comparisons and sought.verdict == "failed"):
-            return "good"
-        metrics = {it.metric for it in sought.comparisons if it.verdict == "regressed"}
-        # Noise on the host must not lead the search away from what the device shows.
-        metrics = metrics - {"wall_us", "host_us"} or metrics
-        verdicts = {it.verdict for it in result.comparisons if it.metric in metrics or not metrics}
-        return "bad" if "regressed" in verdicts else "skipped" if not verdicts or "undecided" in verdicts else "good"
+        """Classify a result by the fault that is sought, or by its own faults while none is sought yet."""
+        return _classify(result, self._sought or result)
 
-    def _against_its_parent(self, commit: str) -> Result:
+    def _run_against_parent(self, commit: str) -> Result:
+        """Return the case's result at a commit against its first parent, running it only if that can tell more."""
         parent = git.resolve(self._root, f"{commit}^")
-        is_cleared = parent in self._results and self._results[parent].kind == "correctness"
-        if not parent or parent == self._good.commit or is_cleared:
+        is_parent_checked = parent in self._results and self._results[parent].kind == "correctness"
+        if not parent or parent == self._good.commit or is_parent_checked:
             return self._results[commit]
         with checked_out(self._run, parent, with_todays_suite=True) as base:
-            return self._tried(commit, base)
+            return self._run_case(commit, base)
 
-    def _tried(self, commit: str, base: Base) -> Result:
+    def _run_case(self, commit: str, base: Base) -> Result:
+        """Check a commit out, and check or time the case there against `base`."""
         with (
             checked_out(self._run, commit, with_todays_suite=True) as head,
             self._run.lease(head.tree, base.tree, self._workers.pools) as testbed,
@@ -183,49 +218,89 @@ class _Bisection:
                 raise UsageError(f"--case: this case does not run on the device {testbed.device}")
             [case] = testbed.cases
             if base.trouble:
-                self._at_base[base.commit] = testbed.result(case, "error", base.trouble)
+                self._base_results[base.commit] = testbed.result(case, "error", base.trouble)
             if head.trouble or (base.trouble and case.kind == "perf"):
                 return testbed.result(case, "error", head.trouble or base.trouble)
             if case.kind == "correctness":
-                return self._checked(testbed, base)
-            return self._timed(testbed, base)
+                return self._check_case(testbed, base)
+            return self._time_case(testbed, base)
 
-    def _timed(self, testbed: Testbed, base: Base) -> Result:
-        """Time the case beside the base's, and judge its values if they differ."""
-        owed = Owed(testbed.cases[0], Duty.COMPARE, testbed.cases[0])
-        [paired] = Pairing(testbed, [owed], OtherSide(base.tree)).evidence()
-        self._at_base[base.commit] = paired.base
-        if paired.is_same or not paired.head.measurement:
+    def _time_case(self, testbed: Testbed, base: Base) -> Result:
+        """Time the testbed's only case against the base, and judge its values if the two sides' outputs differ."""
+        [case] = testbed.cases
+        planned = Owed(case, Duty.COMPARE, case)
+        [paired] = prepare_pairing(testbed, [planned], OtherSide(base.tree)).time_cases()
+        self._base_results[base.commit] = paired.base
+        if paired.has_same_outputs or not paired.head.measurement:
             return paired.head
         base_side = BaseSide(testbed, base.tree, {})
-        [values] = testbed.pool.alone(lambda slot, it: perf_values(testbed, base_side, slot, it, None, False), [owed])
-        return values.applied_to(owed, paired.head, Rules(testbed.environment.hardware))
 
-    def _checked(self, testbed: Testbed, base: Base) -> Result:
-        """Check the case, and let pass what the base fails as badly."""
+        def check_values(slot: WorkerSlot, planned: Owed) -> PerfValues:
+            return check_perf_values(testbed, base_side, slot, planned, obstacle=None, has_same_outputs=False)
+
+        [values] = testbed.pool.alone(check_values, [planned])
+        return values.apply_to(planned, paired.head, Rules(testbed.environment.hardware))
+
+    def _check_case(self, testbed: Testbed, base: Base) -> Result:
+        """Check the testbed's only case, and count it as passed if the base fails it as badly."""
         [(case, result)] = checked_anywhere(testbed, testbed.cases, "checking")
-        if result.verdict == "failed" and base.commit not in self._at_base:
-            [(_, self._at_base[base.commit])] = checked_anywhere(testbed, [case], "checking the base", base.tree)
-        theirs = self._at_base.get(base.commit)
-        if result.verdict == "failed" and theirs and theirs.verdict == "failed" and is_no_worse(result, theirs):
-            result = replace(result, verdict="passed")
-        if result.verdict == "passed" and not case.has_reference and not case.test_file:
-            base_side = BaseSide(testbed, base.tree, {})
-            [compared] = testbed.pool.shared(lambda slot, it: base_side.compare_kernels(slot, it, it), [case])
-            return apply_base_comparison(Owed(case, Duty.CHECK, case), result, compared, Rules(result.hardware))
-        return result
+        if result.verdict == "failed":
+            if base.commit not in self._base_results:
+                [(_, checked)] = checked_anywhere(testbed, [case], "checking the base", base.tree)
+                self._base_results[base.commit] = checked
+            at_base = self._base_results[base.commit]
+            if at_base and at_base.verdict == "failed" and is_no_worse(result, at_base):
+                result = replace(result, verdict="passed")
+        if result.verdict != "passed" or case.has_reference or case.test_file:
+            return result
+        base_side = BaseSide(testbed, base.tree, {})
+        [compared] = testbed.pool.shared(lambda slot, case: base_side.judge_on_head_inputs(slot, case, case), [case])
+        return apply_base_comparison(Owed(case, Duty.CHECK, case), result, compared, Rules(result.hardware))
 
-    def _named(self, commit: str, digits: int = 10) -> str:
+    def _describe_commit(self, commit: str, digits: int = 10) -> str:
+        """Return a commit's abbreviated hash and its subject."""
         return f"{commit[:digits]} {git.describe(self._root, commit).subject}"
 
 
-def _exceptions(result: Result) -> set[str]:
-    """Name the ways in which a kernel failed to give an ordinary answer at all."""
-    stopped = (it for it in result.findings if it.check == "accuracy" and it.kind in ("exception", "crash or hang"))
-    return {name for it in stopped for name in it.severity} | (
-        {"import"} if result.reason == Reason.CANNOT_LOAD else set()
-    )
+def _classify(result: Result, sought: Result) -> Standing:
+    """Return whether a commit's result shows the same fault as `sought`. One that another fault hides is skipped."""
+    if result.verdict == "failed":
+        is_other_fault = sought.verdict != "failed" or not _fatal_errors(result) <= _fatal_errors(sought)
+        if is_other_fault or result.reason in _UNRELATED_FAILURES:
+            return Standing.SKIPPED
+        return Standing.BAD
+    if result.verdict == "passed" or result.reason == Reason.IDENTICAL:
+        return Standing.GOOD
+    if result.comparisons and sought.verdict == "failed":
+        return Standing.GOOD
+
+    regressed = {comparison.metric for comparison in sought.comparisons if comparison.verdict == "regressed"}
+    # Noise on the host must not lead the search away from what the device shows.
+    metrics = (regressed - {"wall_us", "host_us"}) or regressed
+    verdicts = {comparison.verdict for comparison in result.comparisons if comparison.metric in metrics or not metrics}
+    if "regressed" in verdicts:
+        return Standing.BAD
+    if not verdicts or "undecided" in verdicts:
+        return Standing.SKIPPED
+    return Standing.GOOD
+
+
+def _fatal_errors(result: Result) -> set[str]:
+    """Name the exceptions, crashes and import failure that kept a kernel from giving any output in a result."""
+    errors: set[str] = set()
+    for finding in result.findings:
+        if finding.check == "accuracy" and finding.kind in ("exception", "crash or hang"):
+            errors.update(finding.severity)
+    if result.reason == Reason.CANNOT_LOAD:
+        errors.add("import")
+    return errors
+
+
+def _inconclusive(result: Result, headline: str, details: list[str]) -> _Conclusion:
+    """Build the conclusion of a bisection that blames no single commit, with an undecided result."""
+    return _Conclusion(replace(result, verdict="undecided", reason=None), headline, details)
 
 
 def _first_line(result: Result) -> str:
+    """Return the first line of a result's message, cut to 200 characters, or its verdict if it has no message."""
     return result.message.partition("\n")[0][:200] or result.verdict

@@ -18,43 +18,45 @@ from ..run.outputs import cache_folder
 from ..store import files
 
 _BUILDS_KEPT = 4
-_LOG_KEPT = 4000
-# More is read than kept, so that no secret is cut in two before it is hidden.
-_LOG_READ = 1 << 20
+_LOG_CHARACTERS_SHOWN = 4000
+# More is read than shown, so that no secret is cut in two before it is hidden.
+_LOG_BYTES_READ = 1 << 20
 
 
 class BuildFailed(Exception):
-    """Its text ends with the end of the log."""
+    """The build command exited with an error. The message ends with the tail of its log."""
 
 
 @contextmanager
 def cached_build(
     identity: Sequence[str], build_in: Callable[[Path], None], python: str = sys.executable
 ) -> Iterator[Path]:
-    """Yield the folder of a build, which `build_in` must fill unless it was made before from the same inputs.
+    """Yield the folder of a cached build, calling `build_in` to fill it unless the same inputs were built before.
 
-    `identity` holds the commit and the command, and `python` is the one that builds.
+    `identity` holds the commit and the command, and `python` is the interpreter that builds. The folder is locked
+    against removal while it is in use.
     """
-    key = _key(identity, python)
+    key = _cache_key(identity, python)
     folder = cache_folder() / "bases" / key
     with files.writing(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
         lock = folder.with_suffix(".lock").open("w")  # also marks it as recently used
     with lock:
         fcntl.flock(lock, fcntl.LOCK_SH)
-        if not (is_built := folder / "built").exists():
+        built_marker = folder / "built"
+        if not built_marker.exists():
             fcntl.flock(lock, fcntl.LOCK_EX)
-            if not is_built.exists():  # another gate may have built it meanwhile
+            if not built_marker.exists():  # another gate may have built it meanwhile
                 shutil.rmtree(folder, ignore_errors=True)
                 build_in(folder / "tree")  # in place, since builds record their own paths
-                is_built.touch()
+                built_marker.touch()
             fcntl.flock(lock, fcntl.LOCK_SH)
             _remove_old_builds(folder.parent)
         yield folder / "tree"
 
 
 def build(command: str, root: Path, python: str, janitor: Janitor) -> None:
-    """Run a shell command in a checkout's root, with this Python's programs first on the path."""
+    """Run a shell command in a checkout's root, with `python`'s folder first on PATH. Raise BuildFailed if it fails."""
     path = os.pathsep.join([str(Path(python).parent), os.environ.get("PATH", os.defpath)])
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(
@@ -73,20 +75,26 @@ def build(command: str, root: Path, python: str, janitor: Janitor) -> None:
         finally:
             janitor.end_now(process.pid)
         if status:
-            log.seek(max(log.seek(0, os.SEEK_END) - _LOG_READ, 0))
+            log.seek(max(log.seek(0, os.SEEK_END) - _LOG_BYTES_READ, 0))
             text = clean(log.read().decode(errors="backslashreplace"))
-            raise BuildFailed(f"`{command}` ended with status {status}:\n{text[-_LOG_KEPT:].strip()}")
+            raise BuildFailed(f"`{command}` ended with status {status}:\n{text[-_LOG_CHARACTERS_SHOWN:].strip()}")
 
 
-def _key(identity: Sequence[str], python: str) -> str:
-    words = " ".join(identity)
-    inputs = surroundings.variables(words) | surroundings.software(surroundings.import_path(python), Path.cwd(), words)
+def _cache_key(identity: Sequence[str], python: str) -> str:
+    """Hash all that a build depends on: `identity`, environment variables, installed software and GPU models."""
+    identity_text = " ".join(identity)
+    inputs = surroundings.variables(identity_text) | surroundings.software(
+        surroundings.import_path(python), Path.cwd(), identity_text
+    )
     # Unless it is told otherwise, torch builds an extension for the GPUs that it finds.
-    cards = [path.read_text().partition("\n")[0] for path in Path("/proc/driver/nvidia/gpus").glob("*/information")]
-    return hashlib.sha256(ascii([identity, sorted(inputs.items()), sorted(set(cards))]).encode()).hexdigest()[:16]
+    gpu_models = [
+        path.read_text().partition("\n")[0] for path in Path("/proc/driver/nvidia/gpus").glob("*/information")
+    ]
+    return hashlib.sha256(ascii([identity, sorted(inputs.items()), sorted(set(gpu_models))]).encode()).hexdigest()[:16]
 
 
 def _remove_old_builds(bases: Path) -> None:
+    """Delete all but the most recently used cached builds, sparing any that another gate is using."""
     locks = sorted(bases.glob("*.lock"), key=lambda path: path.stat().st_mtime, reverse=True)
     for path in locks[_BUILDS_KEPT:]:
         with path.open() as lock, suppress(BlockingIOError):  # another gate is using it

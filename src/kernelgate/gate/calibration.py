@@ -1,4 +1,4 @@
-"""Gates the work tree against itself, several times, each in fresh processes as a gate has."""
+"""Runs `kernelgate calibrate`, which gates the work tree against itself to measure a machine's noise."""
 
 import sys
 from collections import Counter, defaultdict
@@ -16,45 +16,54 @@ from ..records.plan import Plan
 from ..records.result import Result
 from ..run.testbed import Testbed
 from ..run.timing import existing
-from .pairing import OtherSide, Paired, Pairing
+from .pairing import OtherSide, PairedResult, prepare_pairing
 
 
 def calibrate(testbed: Testbed) -> Iterator[Result]:
-    twin = replace(testbed.pool.tree, python=sys.executable)  # naming a Python gives it processes of its own
-    pairing = Pairing(
-        testbed, [Owed(case, Duty.COMPARE, case) for case in testbed.cases], OtherSide(twin, spares_identical=False)
-    )
+    """Time the work tree against itself in several gates, and yield each case's false alarms and sensitivity.
+
+    Each gate has fresh processes, as a real one does.
+    """
+    second_tree = replace(testbed.pool.tree, python=sys.executable)  # naming a Python gives it processes of its own
+    plan = [Owed(case, Duty.COMPARE, case) for case in testbed.cases]
+    pairing = prepare_pairing(testbed, plan, OtherSide(second_tree, spares_identical=False))
     by_case: defaultdict[str, list[Result]] = defaultdict(list)
-    gates: Counter[str] = Counter()
+    verdict_counts: Counter[str] = Counter()
     repeats = testbed.options.repeats
     for repeat in range(1, repeats + 1):
         if repeat > 1:
             testbed.pool.stop()
-        timed = ((paired.owed.case, _with_the_twins_trouble(paired)) for paired in pairing.evidence())
+        timed = ((paired.planned.case, _pick_result(paired)) for paired in pairing.time_cases())
         results = [result for _, result in existing(testbed, timed)]
         verdict = judge_run(Plan("calibrate"), results).verdict
-        gates[verdict] += 1
+        verdict_counts[verdict] += 1
         testbed.progress.say(f"gate {repeat} of {repeats}: {verdict}")
         for result in results:
             by_case[result.id].append(result)
             testbed.progress.show(result)
-    pairing.note_discarded()
-    summary = f"Of {repeats} gates of identical code, {gates['fail']} were red and {gates['undecided']} undecided."
+    pairing.note_discarded_turns()
+    red, undecided = verdict_counts["fail"], verdict_counts["undecided"]
+    summary = f"Of {repeats} gates of identical code, {red} were red and {undecided} undecided."
     testbed.notes.remarks.insert(0, summary)
     for case in testbed.cases:
         if results := by_case.get(case.id, []):
-            yield _summed_up(testbed, case, results, pairing.device_ratios[case.id])
+            yield _summarise_case(testbed, case, results, pairing.device_ratios(case))
 
 
-def _with_the_twins_trouble(paired: Paired) -> Result:
-    """Give the twin's result where only the work tree was measured."""
+def _pick_result(paired: PairedResult) -> Result:
+    """Return the head's result, or the other side's as an error if only the head could be measured."""
     if paired.base and paired.head.measurement and not paired.head.comparisons:
         return replace(paired.base, verdict="error")
     return paired.head
 
 
-def _summed_up(testbed: Testbed, case: Case, results: list[Result], ratios: list[float]) -> Result:
-    if uncompared := [result for result in results if not result.comparisons]:
+def _summarise_case(testbed: Testbed, case: Case, results: list[Result], ratios: list[float]) -> Result:
+    """Merge a case's results from all the gates into one that gives the smallest slowdown a gate would detect.
+
+    `ratios` holds the ratio of the two sides' device times in each turn.
+    """
+    uncompared = [result for result in results if not result.comparisons]
+    if uncompared:
         return uncompared[0]
     metrics, last = rules_for(testbed.environment, case.thresholds), results[-1]
     assert last.measurement is not None

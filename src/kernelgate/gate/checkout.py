@@ -5,7 +5,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,16 +18,16 @@ from ..manifest import project as projects
 from ..manifest.overrides import parse_overrides
 from ..manifest.project import Project
 from ..records.case import Acceptance
-from ..records.tree import Sources, Tree, lent_beside
+from ..records.tree import Sources, Tree, Usage, lent_beside
 from ..run import edits
 from ..run.options import Options
 from ..run.running import OpenRun
 from ..store import baselines
-from . import building, packages
+from . import building, packages, pins
 from .files import Role, sort_files
 
 # Packaging tools write these, and no kernel's speed depends on them. A base that lacks one borrows the work tree's.
-VERSION_FILES = ("_version.py", "version.py", "__version__.py", "_git_version.py")
+_VERSION_FILES = ("_version.py", "version.py", "__version__.py", "_git_version.py")
 
 
 @dataclass(frozen=True)
@@ -36,95 +36,145 @@ class Base:
 
     commit: str
     root: Path
+    # The work tree's project.
     head: Project
-    # None if its manifest is broken. If it has none, the change's stands in, and `borrows_manifest` is set.
+    # The base's project, or None if its manifest is broken.
+    # With no manifest it is `head`, and `borrows_manifest` is set.
     project: Project | None
     borrows_manifest: bool
+    # Every file that the change adds, edits or deletes, other than the manifest.
     files: dict[str, Role]
-    # Of the Python files that the work tree has.
+    # What the change does to each of those that is a Python file and still exists.
     edits: dict[str, edits.Edit]
     added: set[str]
     is_identical: bool
+    # The interpreter from --base-python.
     python: str | None
     sources: Sources
-    # Why nothing can run in it.
+    # Why nothing can run in the base. Empty if it can.
     trouble: str = ""
     is_built: bool = False
 
     @property
     def work_tree(self) -> Path:
+        """The project's root in the work tree."""
         return self.head.root
 
     @cached_property
     def tree(self) -> Tree:
+        """The tree from which the base's workers import."""
         pythonpath = (self.project or self.head).pythonpath
         return Tree(str(self.root), pythonpath, str(self.work_tree), self.python, self.sources, self.commit[:12])
 
     @cached_property
     def head_tree(self) -> Tree:
-        return Tree(str(self.work_tree), self.head.pythonpath, sources=packages.mirrored(self.sources))
+        """The tree from which the head's workers import."""
+        return Tree(str(self.work_tree), self.head.pythonpath, sources=packages.swap_sides(self.sources))
 
     @cached_property
     def new_acceptances(self) -> list[Acceptance]:
-        spent = self.project.acceptances if self.project and not self.borrows_manifest else []
-        return [entry for entry in self.head.acceptances if entry not in spent]
+        """The `[[accept]]` entries that the change adds. Only those count."""
+        old_entries = self.project.acceptances if self.project and not self.borrows_manifest else []
+        return [entry for entry in self.head.acceptances if entry not in old_entries]
 
     @property
     def has_only_prose(self) -> bool:
+        """Whether the change edits nothing but prose and stored baselines, and perhaps the manifest."""
         return all(role in (Role.PROSE, Role.BASELINE) for role in self.files.values())
 
-    def having(self, *roles: Role) -> list[str]:
+    @cached_property
+    def changes_code(self) -> bool:
+        """Whether the change edits more than prose, baselines, dependency pins, comments and layout."""
+        for path, role in self.files.items():
+            is_cosmetic = path in self.edits and self.edits[path].is_cosmetic and path not in self.added
+            if role not in (Role.PROSE, Role.BASELINE, Role.PINS) and not is_cosmetic:
+                return True
+        return False
+
+    @cached_property
+    def native_edits(self) -> list[str]:
+        """The changed files from which compiled code may be built."""
+        return self.paths_with_role(Role.NATIVE_SOURCE, Role.BUILD_INPUT)
+
+    @cached_property
+    def pin_changes(self) -> dict[str, set[str]]:
+        """The distributions that the change pins differently, by the file that pins them."""
+        paths = [path for path, role in self.files.items() if role is not Role.PROSE]
+        return {path: pins.changed(self.root / path, self.work_tree / path) for path in paths}
+
+    def paths_with_role(self, *roles: Role) -> list[str]:
+        """List the changed files that have one of these roles."""
         return [path for path, role in self.files.items() if role in roles]
 
     def is_generated(self, path: str) -> bool:
-        """Whether a file of the work tree is one that git ignores."""
+        """Return whether a file exists in the work tree and git ignores it."""
         file = Path(os.path.normpath(self.work_tree / path))
-        return file.exists() and file not in self._in_git
+        return file.exists() and file not in self._files_not_ignored
+
+    def generated_modules(self, usage: Usage) -> list[str]:
+        """List the git-ignored Python modules that some code imports, other than those that hold a version number."""
+        paths = sorted(set(usage.imported.values()) - usage.binaries)
+        return [path for path in paths if Path(path).name not in _VERSION_FILES and self.is_generated(path)]
+
+    def generated_data(self, usage: Usage) -> list[str]:
+        """List the git-ignored files that some code reads, other than bytecode."""
+        return [path for path in sorted(usage.read) if "__pycache__" not in path and self.is_generated(path)]
 
     @cached_property
-    def _in_git(self) -> set[Path]:
+    def _files_not_ignored(self) -> set[Path]:
+        """The absolute paths of the repository's files that git does not ignore."""
         return git.files_not_ignored((self.work_tree / self.sources.top).resolve()) or set()
 
 
 def find_base(options: Options) -> str:
-    """Find the merge base, or refuse the options."""
+    """Return the hash of the merge base with `--base`, or raise UsageError if the options do not allow a gate."""
     if options.base_python and not shutil.which(options.base_python):
         raise UsageError(f"--base-python: {options.base_python} is not an executable file")
     root, _ = projects.locate(Path.cwd(), options.manifest)
-    git.top_level(root)
+    git.top_level(root)  # raises outside a repository
     return git.merge_base(root, options.base)
 
 
 @contextmanager
 def checked_out(run: OpenRun, commit: str, with_todays_suite: bool = False) -> Iterator[Base]:
-    """Write a commit out and build it. `with_todays_suite` gives it the work tree's manifest, makers and references."""
+    """Write a commit into a temporary folder, build it if the manifest says how, and yield it as a `Base`.
+
+    `with_todays_suite` gives it the work tree's manifest, input makers and references.
+    """
     with ExitStack() as resources:
         janitor = resources.enter_context(closing(Janitor()))
         folder = Path(tempfile.mkdtemp(prefix="kernelgate-base-")).resolve()
         janitor.remove_later(str(folder))
-        checkout = _Checkout(run, commit)
-        base = checkout.describe(folder, with_todays_suite)
-        if base.project and (command := base.project.build or base.head.build) and _may_run(base, run.options):
-            base = checkout.built(base, command, janitor, resources)
+        checkout = _CommitCheckout(run, commit, git.top_level(run.project.root), with_todays_suite)
+        base = checkout.write_out(folder)
+        command = (base.project.build or base.head.build) if base.project else None
+        if command and _may_need_base(base, run.options):
+            base = checkout.build(base, command, janitor, resources)
         yield base
 
 
-def _may_run(base: Base, options: Options) -> bool:
-    """Whether the gate may need the base. A build can take long, and a change to the docs needs none."""
+def _may_need_base(base: Base, options: Options) -> bool:
+    """Return whether the gate may have to run the base. A build can take long, and a change to the docs needs none."""
     is_same_suite = base.project and base.project.cases == base.head.cases and not base.borrows_manifest
     has_tests = base.head.adopts or any(case.test_file for case in base.head.cases)
-    return not base.trouble and (
-        runs_everything(base, options) or has_tests or not (base.has_only_prose and is_same_suite)
-    )
+    if base.trouble:
+        return False
+    return runs_everything(base, options) or has_tests or not (base.has_only_prose and is_same_suite)
 
 
 def runs_everything(base: Base, options: Options) -> bool:
-    """Whether to skip selection. Whoever names cases, pairs environments or has changed nothing wants a run."""
+    """Return whether every case must run, whatever the change affects.
+
+    Besides `--all`, whoever names cases, compares two environments or has changed nothing wants a run.
+    """
     return bool(options.run_all or options.case_ids or options.base_python or base.is_identical)
 
 
 def copy_work_tree(base: Base, folder: Path, without: Collection[str]) -> Path:
-    """Write out the work tree without its ignored files and the edits of some files. Give the project's root there."""
+    """Copy the work tree into `folder` without its ignored files, and return the project's root there.
+
+    The files named in `without` are left as the base has them.
+    """
     repository = (base.work_tree / base.sources.top).resolve()
     root = folder / base.work_tree.relative_to(repository)
     git.export(repository, base.commit, folder)
@@ -140,143 +190,198 @@ def copy_work_tree(base: Base, folder: Path, without: Collection[str]) -> Path:
             copy_file(source, copy, follow_symlinks=False)
         else:
             copy.unlink(missing_ok=True)
-    _lend_version_files(repository, folder)
+    _copy_version_files(repository, folder)
     return root
 
 
-class _Checkout:
-    def __init__(self, run: OpenRun, commit: str) -> None:
-        self._run, self._commit, self._head = run, commit, run.project
-        self._repository = git.top_level(self._head.root)
-        self._inner = self._head.root.relative_to(self._repository)
-        # Files of the work tree that the base is given, by their paths in the repository.
-        self._lent: list[str] = []
+@dataclass(frozen=True)
+class _BaseManifest:
+    """The outcome of loading the base's manifest. The fields are as in `Base`."""
 
-    def describe(self, folder: Path, with_todays_suite: bool) -> Base:
-        """Write the base into a folder, and compare it with the work tree."""
-        missing, root, head = self._export(folder), folder / self._inner, self._head
-        own = [*self._run.outputs.own_paths, head.root / ".kernelgate"]
-        changed = {
-            name
-            for name in git.changed_files(self._repository, self._commit)
-            if not any(
-                (self._repository / name).is_relative_to(path) for path in own if not head.root.is_relative_to(path)
-            )
-        }
-        names = [name for name in changed if self._repository / name != head.manifest]
-        files = sort_files(names, self._repository, folder, head.root, head.root / baselines.FOLDER)
-        python = [path for path, role in files.items() if role is Role.PYTHON and (head.root / path).is_file()]
+    project: Project | None
+    is_borrowed: bool = False
+    trouble: str = ""
+
+
+@dataclass(frozen=True)
+class _CommitCheckout:
+    """Writes out one commit of the project, compares it with the work tree, and builds it."""
+
+    run: OpenRun
+    commit: str
+    repository: Path
+    # Whether the commit is given the work tree's manifest, input makers and references.
+    with_todays_suite: bool
+
+    @property
+    def _head(self) -> Project:
+        """The work tree's project."""
+        return self.run.project
+
+    @property
+    def _project_folder(self) -> Path:
+        """The project's root, relative to the repository's."""
+        return self._head.root.relative_to(self.repository)
+
+    def write_out(self, folder: Path) -> Base:
+        """Write the commit into a folder, and return a `Base` that says how the work tree differs from it."""
+        head, root = self._head, folder / self._project_folder
+        missing = self._export(folder)
+        changed = self._list_changed_files()
+        names = [name for name in changed if self.repository / name != head.manifest]
+        files = sort_files(names, self.repository, folder, head.root, head.root / baselines.FOLDER)
+        python_edits = {}
+        for path, role in files.items():
+            if role is Role.PYTHON and (head.root / path).is_file():
+                python_edits[path] = edits.compare(_read_or_empty(root / path), _read_or_empty(head.root / path))
         added = {path for path in files if not (root / path).exists()}
-        compared = {path: edits.compare(_bytes_of(root / path), _bytes_of(head.root / path)) for path in python}
-        project, borrows_manifest, trouble = (head, True, "") if with_todays_suite else self._manifest_at(root)
-        if borrows_manifest:
-            # A kernel of today's must not run under an old commit's name.
-            new = {path for path in added if not (with_todays_suite and self._lies_with_a_kernel(path))}
-            self._lent = [os.path.normpath(self._inner / it) for it in python if it in new or self._is_suite(it)]
-        self._lend(folder)
+        manifest = self._load_manifest(root)
+        if manifest.is_borrowed:
+            self._lend_files(folder, self._list_files_to_lend(python_edits, added))
+        _copy_version_files(self.repository, folder)
+
+        trouble = manifest.trouble
+        if missing and not trouble:
+            trouble = f"git could not give {', '.join(missing)}"
         # Not resolved: a virtual environment's Python is a link out of it.
-        other_python = self._run.options.base_python and shutil.which(self._run.options.base_python)
+        other_python = self.run.options.base_python and shutil.which(self.run.options.base_python)
         return Base(
-            commit=self._commit,
+            commit=self.commit,
             root=root,
             head=head,
-            project=project,
-            borrows_manifest=borrows_manifest,
+            project=manifest.project,
+            borrows_manifest=manifest.is_borrowed,
             files=files,
-            edits=compared,
+            edits=python_edits,
             added=added,
             is_identical=not changed,
             python=str(Path(other_python).absolute()) if other_python else None,
-            sources=packages.sources_at_base(head, self._repository, root, files),
-            trouble=trouble or (f"git could not give {', '.join(missing)}" if missing else ""),
+            sources=packages.describe_base_sources(head, self.repository, root, files),
+            trouble=trouble,
         )
 
-    def built(self, base: Base, command: str, janitor: Janitor, resources: ExitStack) -> Base:
+    def build(self, base: Base, command: str, janitor: Janitor, resources: ExitStack) -> Base:
+        """Build the commit or reuse a cached build, and return `base` with that as its root, or with the failure."""
         python = base.python or sys.executable
+        lent = self._list_files_to_lend(base.edits, base.added) if base.borrows_manifest else []
 
         def build_in(folder: Path) -> None:
-            self._run.progress.say(f"building the base: {command}")
+            self.run.progress.say(f"building the base: {command}")
             self._export(folder)
-            self._lend(folder)
-            building.build(command, folder / self._inner, python, janitor)
+            self._lend_files(folder, lent)
+            _copy_version_files(self.repository, folder)
+            building.build(command, folder / self._project_folder, python, janitor)
 
-        lent = [f"{name} {packages.digest(self._repository / name)}" for name in self._lent]
+        lent_digests = [f"{name} {packages.digest_file(self.repository / name)}" for name in lent]
+        identity = [self.commit, command, python, str(self._head.root), *lent_digests]
         try:
-            identity = [self._commit, command, python, str(self._head.root), *lent]
             folder = resources.enter_context(building.cached_build(identity, build_in, python))
         except building.BuildFailed as failure:
-            self._run.notes.remarks.append(f"The base could not be built. {failure}")
+            self.run.notes.remarks.append(f"The base could not be built. {failure}")
             return dataclasses.replace(base, trouble=f"it could not be built: {failure}")
-        return dataclasses.replace(base, root=folder.resolve() / self._inner, is_built=True)
+        return dataclasses.replace(base, root=folder.resolve() / self._project_folder, is_built=True)
 
     def _export(self, folder: Path) -> list[str]:
+        """Write the commit's files into a folder, and describe the submodules and LFS files that are missing."""
         try:
-            missing = git.export(self._repository, self._commit, folder)
+            missing = git.export(self.repository, self.commit, folder)
         except git.GitFailed as error:
             raise InfrastructureError(f"the base could not be written out: {error}") from None
-        (folder / self._inner).mkdir(parents=True, exist_ok=True)
+        (folder / self._project_folder).mkdir(parents=True, exist_ok=True)
         return missing
 
-    def _lend(self, folder: Path) -> None:
-        """Give the base the change's files that it needs. It keeps every file of its own, for its kernels' sake."""
-        for name in self._lent:
-            own = folder / name
-            copy_file(self._repository / name, lent_beside(own) if own.is_file() else own)
-        _lend_version_files(self._repository, folder)
+    def _list_changed_files(self) -> list[str]:
+        """List the repository's files that differ from the commit, other than kernelgate's own output."""
+        root = self._head.root
+        own = [path for path in (*self.run.outputs.own_paths, root / ".kernelgate") if not root.is_relative_to(path)]
+        changed = git.changed_files(self.repository, self.commit)
+        return [name for name in changed if not any((self.repository / name).is_relative_to(path) for path in own)]
 
-    def _manifest_at(self, root: Path) -> tuple[Project | None, bool, str]:
-        """Load the base's manifest. Also say whether the change's stands in for it, and why there is none."""
-        head, options, remarks = self._head, self._run.options, self._run.notes.remarks
+    def _load_manifest(self, root: Path) -> _BaseManifest:
+        """Load the manifest of the commit that is written out at `root`, or borrow the head's if it has none."""
+        options, remarks = self.run.options, self.run.notes.remarks
+        if self.with_todays_suite:
+            return _BaseManifest(self._head, is_borrowed=True)
         try:
-            if not options.manifest:
-                manifest = projects.manifest_of(root)
-            else:
-                manifest = (
-                    root / head.manifest.relative_to(head.root)
-                    if head.manifest.is_relative_to(head.root)
-                    else head.manifest
-                )
+            manifest = self._locate_manifest(root)
             if not manifest or not manifest.is_file():
                 remarks.append("The base has no manifest, so it is measured with the change's.")
-                return head, True, ""
+                return _BaseManifest(self._head, is_borrowed=True)
             overrides = parse_overrides(options.settings)
-            return projects.load(root, manifest, backends.kinds(), overrides, options.seed, is_built=False), False, ""
+            return _BaseManifest(
+                projects.load(root, manifest, backends.kinds(), overrides, options.seed, is_built=False)
+            )
         except UsageError as error:
             trouble = f"its manifest is broken: {str(error).replace(f'{root}/', '')}"
             remarks.append(f"The base cannot be run, as {trouble}")
-            return None, False, trouble
+            return _BaseManifest(None, trouble=trouble)
 
-    def _lies_with_a_kernel(self, path: str) -> bool:
-        """Whether a file is in a kernel's package. One in the manifest's own folder only wraps the project's code."""
-        tops = {case.operator.kernel.path.replace(":", ".").partition(".")[0] for case in self._head.cases}
-        is_beside_the_manifest = (
-            self._head.manifest.parent in (self._head.root / path).parents[: len(Path(path).parts) - 1]
-        )
-        return not is_beside_the_manifest and not tops.isdisjoint(Path(path).with_suffix("").parts)
+    def _locate_manifest(self, root: Path) -> Path | None:
+        """Return where the commit at `root` has its manifest. One given from outside the project serves both sides."""
+        head = self._head
+        if not self.run.options.manifest:
+            return projects.manifest_of(root)
+        if head.manifest.is_relative_to(head.root):
+            return root / head.manifest.relative_to(head.root)
+        return head.manifest
 
-    def _is_suite(self, path: str) -> bool:
-        """Whether a file holds an input maker or a judge, and no kernel."""
-        operators = [case.operator for case in self._head.cases]
-        suite = {path for it in operators for path in (it.inputs, it.reference, it.truth, it.comparer, it.work) if path}
+    def _list_files_to_lend(self, python_files: Collection[str], added: Collection[str]) -> list[str]:
+        """Pick the changed Python files that the commit needs to run the head's manifest, by path in the repository."""
+        lent = []
+        for path in python_files:
+            # A kernel of today's must not run under an old commit's name.
+            is_new_helper = path in added and not (self.with_todays_suite and self._is_in_kernel_package(path))
+            if is_new_helper or self._holds_only_suite_code(path):
+                lent.append(os.path.normpath(self._project_folder / path))
+        return lent
 
-        def holds(import_paths: set[str]) -> bool:
-            module = f"/{path.removesuffix('.py').removesuffix('/__init__')}"
-            return any(module.endswith("/" + each.partition(":")[0].replace(".", "/")) for each in import_paths)
+    def _lend_files(self, folder: Path, names: Sequence[str]) -> None:
+        """Copy files of the work tree into a checkout, beside its own versions, which its kernels may need."""
+        for name in names:
+            own = folder / name
+            copy_file(self.repository / name, lent_beside(own) if own.is_file() else own)
 
-        return holds(suite) and not holds({it.kernel.path for it in operators})
+    def _is_in_kernel_package(self, path: str) -> bool:
+        """Return whether a file is in the top-level package of a kernel that the manifest names.
+
+        A file in the manifest's own subfolder does not count, since it only wraps the project's code.
+        """
+        head = self._head
+        folders_below_root = (head.root / path).parents[: len(Path(path).parts) - 1]
+        if head.manifest.parent in folders_below_root:
+            return False
+        return not packages.kernel_package_names(head).isdisjoint(Path(path).with_suffix("").parts)
+
+    def _holds_only_suite_code(self, path: str) -> bool:
+        """Return whether a Python file defines an input maker, a judge or a `work` function, and no kernel."""
+        module_path = f"/{path.removesuffix('.py').removesuffix('/__init__')}"
+
+        def is_defined_here(import_path: str | None) -> bool:
+            return bool(import_path and module_path.endswith("/" + import_path.partition(":")[0].replace(".", "/")))
+
+        has_suite_code = False
+        for operator in (case.operator for case in self._head.cases):
+            if is_defined_here(operator.kernel.path):
+                return False
+            suite = operator.inputs, operator.reference, operator.truth, operator.comparer, operator.work
+            has_suite_code |= any(map(is_defined_here, suite))
+        return has_suite_code
 
 
-def _lend_version_files(repository: Path, folder: Path) -> None:
+def _copy_version_files(repository: Path, folder: Path) -> None:
+    """Copy the work tree's git-ignored version files, such as `_version.py`, into a checkout."""
     for name in git.ignored_files(repository):
-        if Path(name).name in VERSION_FILES and (folder / name).parent.is_dir():
+        if Path(name).name in _VERSION_FILES and (folder / name).parent.is_dir():
             copy_file(repository / name, folder / name)
 
 
 def copy_file(source: Path, copy: Path, follow_symlinks: bool = True) -> None:
+    """Copy a file, creating the folders above the copy and replacing any file or link that is in its place."""
     copy.parent.mkdir(parents=True, exist_ok=True)
     copy.unlink(missing_ok=True)  # a link would be written through
     shutil.copy(source, copy, follow_symlinks=follow_symlinks)
 
 
-def _bytes_of(file: Path) -> bytes:
+def _read_or_empty(file: Path) -> bytes:
+    """Return a file's bytes, or no bytes if it does not exist."""
     return file.read_bytes() if file.is_file() else b""

@@ -1,4 +1,4 @@
-"""A gate from start to end: the manifest's cases, then its test files, and then the calls that adopted tests make."""
+"""Runs `kernelgate gate`: first the manifest's cases, then its test files, then the calls that adopted tests make."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,42 +14,54 @@ from .adopted import AdoptedCalls
 from .checkout import Base, checked_out, find_base
 from .files import Role
 from .hybrids import hybrids_of
-from .stages import Stages
+from .obligations import add_obligations
+from .planning import plan_gate
+from .stages import GATE_STAGES, SPEED_STAGES
 from .test_files import TestFiles
 from .untested import lost_coverage, owe_skipped_files
 
 
 def gate(options: Options) -> int:
+    """Judge the work tree against its merge base on each GPU model, write the reports, and return the exit code."""
     commit = find_base(options)
     with open_run(options, commit) as run, checked_out(run, commit) as base, hybrids_of(base) as hybrids:
         for testbed in run.testbeds(base.head_tree, [base.tree, *hybrids.trees]):
-            stages = Stages(testbed, base, _why_strict(options, base, run.commit))
-            run.record(stages.results())
-            files = TestFiles(stages.context, hybrids, Discovery(testbed))
-            run.record(files.results(stages.owed_files))
+            context = plan_gate(testbed, base, _explain_strictness(options, base, run.commit))
+            add_obligations(context)
+            for stage in GATE_STAGES:
+                run.record(stage(context))
+            files = TestFiles(context, hybrids, Discovery(testbed))
+            run.record(files.results(context.planned_test_files))
             owe_skipped_files(files)
             if base.head.adopts:
-                run.record(AdoptedCalls(run, files).results(stages.owed_files))
+                run.record(AdoptedCalls(run, files).results(context.planned_test_files))
             run.notes.gaps.extend(lost_coverage(files))
     return run.exit_code
 
 
 def timed_against(testbed: Testbed, base: Base) -> Iterator[Result]:
-    """Compare the speed of what a change affects, once its correctness cases have their results."""
+    """Time the perf cases that a change affects against the base, and yield their results.
+
+    The testbed's correctness cases must have their results already.
+    """
     tree = msgspec.structs.replace(base.head_tree, python=testbed.pool.tree.python)
     found = [case for case in testbed.cases if case.found_in]
     if found and base.project:
-        head, project = (replace(side, cases=[*side.cases, *found]) for side in (base.head, base.project))
+        head = replace(base.head, cases=[*base.head.cases, *found])
+        project = replace(base.project, cases=[*base.project.cases, *found])
         base = replace(base, head=head, project=project)
-    return Stages(replace(testbed, pool=replace(testbed.pool, tree=tree)), base, strict_because="").speeds()
+    context = plan_gate(replace(testbed, pool=replace(testbed.pool, tree=tree)), base, strict_because="")
+    for stage in SPEED_STAGES:
+        yield from stage(context)
 
 
-def _why_strict(options: Options, base: Base, head_commit: str | None) -> str:
+def _explain_strictness(options: Options, base: Base, head_commit: str | None) -> str:
+    """Return why a failure that the base shares must block this gate too, or "" if it need not."""
     if options.strict:
         return "which --strict blocks"
     # A job may leave logs and other files of its own in the checkout.
-    has_only_litter = all(path in base.added and role is not Role.PYTHON for path, role in base.files.items())
-    has_its_manifest = base.project and not base.borrows_manifest and base.project.cases == base.head.cases
-    if head_commit == base.commit and has_only_litter and has_its_manifest and not base.python:
+    has_only_stray_files = all(path in base.added and role is not Role.PYTHON for path, role in base.files.items())
+    has_same_cases = base.project and not base.borrows_manifest and base.project.cases == base.head.cases
+    if head_commit == base.commit and has_only_stray_files and has_same_cases and not base.python:
         return "but that is this same commit, which cannot excuse itself; for a push, give the commit before as --base"
     return ""

@@ -1,6 +1,6 @@
-"""What the stages of a gate on one GPU model share."""
+"""Holds what the stages of a gate on one testbed share."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from ..judging.case import Rules, judge_case
@@ -9,54 +9,73 @@ from ..records.result import Result
 from ..run.testbed import Testbed
 from .base_side import BaseSide
 from .checkout import Base
+from .obstacles import ObstacleFinder
+from .revisions import Revisions
 from .survey import Survey
 
 
 @dataclass
 class Context:
+    """The plan of a gate on one testbed, and the means to carry it out. `planning.plan_gate` builds it."""
+
     testbed: Testbed
     base: Base
+    revisions: Revisions
     survey: Survey
+    # The operators and test files that must run, each with the reason.
+    affected: Mapping[str, str]
+    plan: list[Owed]
+    obstacles: ObstacleFinder
     base_side: BaseSide
     # Why a failure that the base shares blocks too. Empty if it does not.
     strict_because: str
-    # Whether any kernel has given an answer in this run.
+    # Whether any kernel has given an answer in this run. Stages set it, and it is the only field that they change.
     machine_works: bool
 
     @property
     def rules(self) -> Rules:
+        """The facts about this run, as they are now, that bear on each case's verdict."""
         hardware = self.testbed.environment.hardware
         return Rules(hardware, self.strict_because, self.base.new_acceptances, self.machine_works)
 
-    def pending(self, plan: Sequence[Owed], *duties: Duty) -> list[Owed]:
-        """Keep the cases with these duties that are owed here, and have no result yet."""
-        open_ids = self.testbed.owed - self.testbed.results.keys()
-        return [owed for owed in plan if owed.duty in duties and owed.case.id in open_ids]
+    @property
+    def planned_test_files(self) -> list[Owed]:
+        """The test files that the plan says must be run."""
+        return [planned for planned in self.plan if planned.case.test_file and planned.duty is Duty.CHECK]
 
-    def judge(self, owed: Owed, base: Result | None, head: Result | None) -> Iterator[Result]:
-        """Yield a case's result, unless it turns out that there is no such case."""
-        if result := judge_case(owed, base, head, self.rules):
+    def pending(self, *duties: Duty) -> list[Owed]:
+        """List the planned cases with these duties that this shard must judge and that have no result yet."""
+        open_ids = self.testbed.owed - self.testbed.results.keys()
+        return [planned for planned in self.plan if planned.duty in duties and planned.case.id in open_ids]
+
+    def judge(self, planned: Owed, base: Result | None, head: Result | None) -> Iterator[Result]:
+        """Yield a case's final result, or drop the case from the plan if it times a pass that neither side has."""
+        if result := judge_case(planned, base, head, self.rules):
             yield result
         else:
-            self.testbed.owed.discard(owed.case.id)
+            self.testbed.owed.discard(planned.case.id)
 
-    def obstacle(self, owed: Owed) -> Result | None:
-        """Give a result that says why the base cannot run a case, if it cannot."""
-        found = owed.for_base and self.survey.obstacle_at_base(owed.for_base)
-        return self.testbed.result(owed.case, "error", found.message, reason=found.reason) if found else None
+    def obstacle(self, planned: Owed) -> Result | None:
+        """Return an error result that says why the base cannot run a case, or None if nothing prevents that."""
+        obstacle = self.obstacles.find_at_base(planned.for_base) if planned.for_base else None
+        if not obstacle:
+            return None
+        return self.testbed.result(planned.case, "error", obstacle.message, reason=obstacle.reason)
 
-    def does_not_import(self, owed: Owed, head: Result) -> bool:
-        """Whether a case was skipped for its hardware, before its operator was imported, and that import fails."""
-        is_skipped = head.verdict == "skipped" and bool(owed.case.requires)
-        return is_skipped and self.survey.loading(owed.case.operator.name).verdict in ("failed", "error")
+    def is_skip_hiding_import_error(self, planned: Owed, head: Result) -> bool:
+        """Return whether a case was skipped for its hardware requirements, while its operator fails to import."""
+        if head.verdict != "skipped" or not planned.case.requires:
+            return False
+        return self.survey.traces.imports[planned.case.operator.name].result.verdict in ("failed", "error")
 
-    def judge_import(self, owed: Owed) -> Iterator[Result]:
-        """Judge a case that cannot run here by whether its operator imports."""
-        owed = replace(owed, duty=Duty.IMPORT)
-        if owed.case.test_file:  # a file of tests for a GPU need not import without one
-            return self.judge(owed, None, self.testbed.result(owed.case, "passed", ""))
-        head, base = self.survey.loading(owed.case.operator.name), None
-        if head.verdict != "passed" and owed.at_base:
-            base = self.obstacle(owed) or self.survey.loading_at_base(owed.at_base).result
+    def judge_import(self, planned: Owed) -> Iterator[Result]:
+        """Yield the result of a case that cannot run on this device, judged by whether its operator imports."""
+        planned = replace(planned, duty=Duty.IMPORT)
+        if planned.case.test_file:  # a file of tests for a GPU need not import without one
+            return self.judge(planned, None, self.testbed.result(planned.case, "passed", ""))
+        head = self.survey.traces.imports[planned.case.operator.name].result
+        base = None
+        if head.verdict != "passed" and planned.at_base:
+            base = self.obstacle(planned) or self.obstacles.import_at_base(planned.at_base).result
         details = {"reason": head.reason, "findings": head.findings, "output": head.output}
-        return self.judge(owed, base, self.testbed.result(owed.case, head.verdict, head.message, **details))
+        return self.judge(planned, base, self.testbed.result(planned.case, head.verdict, head.message, **details))

@@ -1,6 +1,6 @@
-"""Checks a gate's correctness cases, and asks the base wherever the verdict depends on it."""
+"""Checks a gate's correctness cases, and runs the base wherever the verdict depends on it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -8,109 +8,117 @@ from msgspec.structs import replace
 from ..execution.pool import WorkerSlot
 from ..judging.case import judge_case
 from ..judging.faults import faults_of
-from ..judging.plan import Owed
+from ..judging.plan import Duty, Owed
 from ..judging.values import apply_base_comparison, is_let_through, merge_later_checks
 from ..records.case import Case
 from ..records.result import Reason, Result
 from ..run.checking import check, check_one, check_request, with_room
 from .context import Context
 
-# With wrong values beside one of these, the kernel's own results are too unsteady to compare others with.
-_UNSTEADY = {"repeatability", "memory", "state"}
+# With wrong values beside a failure of one of these, the kernel's own results are too unsteady to compare others with.
+_UNSTEADY_CHECKS = {"repeatability", "memory", "state"}
 
 
 @dataclass(frozen=True)
-class _Evidence:
+class _BothSides:
+    """The results from which one correctness case is judged."""
+
     head: Result
     base: Result | None = None
-    # For want of a reference: the change's values, judged by the base's kernel.
+    # For a case without a reference: the head's values, judged by the base's kernel.
     compared: Result | None = None
 
-    @property
     def ran_out_of_memory(self) -> bool:
+        """Return whether a request that involved the base ran out of memory."""
         return any(result and result.reason == Reason.OUT_OF_MEMORY for result in (self.base, self.compared))
 
 
-def check_correctness(context: Context, plan: Sequence[Owed]) -> Iterator[Result]:
-    by_id = {owed.case.id: owed for owed in plan}
-    waiting: dict[str, Result] = {}
-    for head in check(context.testbed, [owed.case for owed in plan]):
-        owed = by_id[head.id]
+def check_correctness(context: Context) -> Iterator[Result]:
+    """Check the pending correctness cases at the head, consult the base where needed, and yield their results."""
+    plan = {planned.case.id: planned for planned in context.pending(Duty.CHECK) if not planned.case.test_file}
+    waiting_for_base: dict[str, Result] = {}
+    for head in check(context.testbed, [planned.case for planned in plan.values()]):
+        planned = plan[head.id]
         context.machine_works |= head.verdict == "passed" or any(finding.tensor for finding in head.findings)
-        if context.does_not_import(owed, head):
-            yield from context.judge_import(owed)
-        elif _needs_the_base(owed, head):
-            waiting[head.id] = head
+        if context.is_skip_hiding_import_error(planned, head):
+            yield from context.judge_import(planned)
+        elif _needs_base(planned, head):
+            waiting_for_base[head.id] = head
         else:
-            yield from context.judge(owed, None, head)
+            yield from context.judge(planned, None, head)
         if context.testbed.options.exit_first and head.verdict == "failed":
-            yield from _with_the_base(context, by_id, waiting)
-            waiting = {}
-    yield from _with_the_base(context, by_id, waiting)
+            yield from _judge_with_base(context, plan, waiting_for_base)
+            waiting_for_base = {}
+    yield from _judge_with_base(context, plan, waiting_for_base)
 
 
-def _needs_the_base(owed: Owed, head: Result) -> bool:
-    is_settled = head.verdict == "passed" and owed.case.has_reference
-    return bool(owed.for_base) and not is_settled
+def _needs_base(planned: Owed, head: Result) -> bool:
+    """Return whether the base must run a case too: it has the case, and the head did not pass against a reference."""
+    is_settled = head.verdict == "passed" and planned.case.has_reference
+    return bool(planned.for_base) and not is_settled
 
 
-def _with_the_base(context: Context, plan: dict[str, Owed], heads: dict[str, Result]) -> Iterator[Result]:
+def _judge_with_base(context: Context, plan: Mapping[str, Owed], heads: Mapping[str, Result]) -> Iterator[Result]:
+    """Run the base on the cases whose head results are given by id, and yield their final results."""
     obstacles = {case_id: context.obstacle(plan[case_id]) for case_id in heads}
 
-    def gather(slot: WorkerSlot, case: Case) -> _Evidence:
-        return _gather(context, slot, plan[case.id], heads[case.id], obstacles[case.id])
+    def run_base(slot: WorkerSlot, case: Case) -> _BothSides:
+        return _gather_results(context, slot, plan[case.id], heads[case.id], obstacles[case.id])
 
     cases = [plan[case_id].case for case_id in heads]
-    for case, evidence in with_room(
-        context.testbed, "checking the base", gather, cases, lambda it: it.ran_out_of_memory
-    ):
-        owed = plan[case.id]
-        for result in context.judge(owed, evidence.base, evidence.head):
-            if evidence.compared:
-                result = apply_base_comparison(owed, result, evidence.compared, context.rules)
+    for case, sides in with_room(context.testbed, "checking the base", run_base, cases, _BothSides.ran_out_of_memory):
+        planned = plan[case.id]
+        for result in context.judge(planned, sides.base, sides.head):
+            if sides.compared:
+                result = apply_base_comparison(planned, result, sides.compared, context.rules)
             yield result
 
 
-def _gather(context: Context, slot: WorkerSlot, owed: Owed, head: Result, obstacle: Result | None) -> _Evidence:
-    """Run on the base whatever the verdict on one case needs."""
+def _gather_results(
+    context: Context, slot: WorkerSlot, planned: Owed, head: Result, obstacle: Result | None
+) -> _BothSides:
+    """Run what else one case's verdict needs: the base's checks, the checks held back, and the base as reference."""
 
     def passes_so_far(base: Result | None, head: Result) -> bool:
-        result = judge_case(owed, base, head, context.rules)
+        result = judge_case(planned, base, head, context.rules)
         return result is not None and is_let_through(result)
 
     base = None
     if head.verdict != "passed":
-        base = _check_the_base(context, slot, owed, head, obstacle)
-    if base and passes_so_far(base, head) and (held_back := _held_back(head)):
-        request = replace(check_request(context.testbed, owed.case), checks=held_back, ignores_failures=True)
+        base = _check_base(context, slot, planned, head, obstacle)
+    held_back = _list_held_back_checks(head)
+    if base and held_back and passes_so_far(base, head):
+        request = replace(check_request(context.testbed, planned.case), checks=held_back, ignores_failures=True)
         later = check_one(context.testbed, slot, request)
         head = merge_later_checks(head, later)
         if faults_of(later):
-            base = merge_later_checks(base, context.base_side.check(slot, owed, request))
-    if owed.case.has_reference or not owed.for_base or not passes_so_far(base, head):
-        return _Evidence(head, base)
-    return _Evidence(head, base, obstacle or context.base_side.compare_kernels(slot, owed.for_base, owed.case))
+            base = merge_later_checks(base, context.base_side.check(slot, planned, request))
+    if planned.case.has_reference or not planned.for_base or not passes_so_far(base, head):
+        return _BothSides(head, base)
+    compared = obstacle or context.base_side.judge_on_head_inputs(slot, planned.for_base, planned.case)
+    return _BothSides(head, base, compared)
 
 
-def _check_the_base(
-    context: Context, slot: WorkerSlot, owed: Owed, head: Result, obstacle: Result | None
+def _check_base(
+    context: Context, slot: WorkerSlot, planned: Owed, head: Result, obstacle: Result | None
 ) -> Result | None:
+    """Check at the base a case that the head did not pass. Return None for a new case that did not fail."""
     # Without a generated file, the base may still show that it skips or fails the case.
     if obstacle and obstacle.reason != Reason.CANNOT_LOAD:
         return obstacle
-    request = check_request(context.testbed, owed.case)
-    if owed.at_base:
-        return context.base_side.check(slot, owed, request)
+    request = check_request(context.testbed, planned.case)
+    if planned.at_base:
+        return context.base_side.check(slot, planned, request)
     if head.verdict != "failed":
         return None
     # Only these matter for a new case, whose arguments the base's input maker may not know.
     failed_checks = sorted({fault.check for fault in faults_of(head)})
-    return context.base_side.check(slot, owed, replace(request, checks=failed_checks))
+    return context.base_side.check(slot, planned, replace(request, checks=failed_checks))
 
 
-def _held_back(head: Result) -> list[str]:
-    """List the checks that an old failure has kept from running, and that do not depend on it."""
+def _list_held_back_checks(head: Result) -> list[str]:
+    """List the checks that were skipped after an earlier one failed, unless the failure would make them meaningless."""
     failed = {fault.check for fault in faults_of(head)}
-    if "accuracy" in failed and failed & _UNSTEADY:
+    if "accuracy" in failed and failed & _UNSTEADY_CHECKS:
         return []
     return [finding.check for finding in head.findings if finding.reason == Reason.AFTER_FAILURE]

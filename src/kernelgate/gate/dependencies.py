@@ -1,4 +1,4 @@
-"""Says which of a change's pins count: those of distributions that the operators run with."""
+"""Picks the dependency pins of a change that count: those of distributions that the operators run with."""
 
 import functools
 import importlib.metadata
@@ -10,43 +10,37 @@ from packaging.utils import canonicalize_name
 
 from . import pins
 from .checkout import Base
-from .files import Role
 
 # Every operator runs with Python, torch, Triton and CUDA. Other indexes, and conda, have other names for them.
-_UNDER_EVERY_OPERATOR = re.compile(
+_USED_BY_EVERY_OPERATOR = re.compile(
     r"python|(py|lib)?torch(-(cpu|gpu|cuda))?|(pytorch-)?(torch)?triton(-(nightly|rocm|xpu))?"
     r"|cuda(-?toolkit|-version)?|cudnn|libcublas|nvidia-.*-cu\d+"
 )
 
 
-class ChangedPins:
-    def __init__(self, base: Base) -> None:
-        self._by_file = {
-            path: pins.changed(base.root / path, base.work_tree / path)
-            for path, role in base.files.items()
-            if role is not Role.PROSE
-        }
+def relevant_pin_changes(base: Base, packages: Iterable[str]) -> dict[str, str]:
+    """Return the files that change the pin of a dependency of these top-level packages, each with one such dependency.
 
-    def affecting(self, packages: Iterable[str]) -> dict[str, str]:
-        """Give the files that change a pin under code which imports these packages, each with one such distribution."""
-        if not any(self._by_file.values()):
-            return {}
-        # Both sides run with this very kernelgate, whichever they pin.
-        imported = {"torch", "triton", *packages} - {"kernelgate"}
-        used = {pins.ANYTHING}.union(*map(_distributions_behind, imported))
-        found = {}
-        for path, names in self._by_file.items():
-            counted = [name for name in names if name in used or _UNDER_EVERY_OPERATOR.fullmatch(name)]
-            if counted:
-                found[path] = min(counted)
-        return found
+    Python, torch, Triton and CUDA always count.
+    """
+    if not any(base.pin_changes.values()):
+        return {}
+    # Both sides run with this very kernelgate, whichever they pin.
+    imported = {"torch", "triton", *packages} - {"kernelgate"}
+    used = {pins.ANYTHING}.union(*map(_distributions_needed_by, imported))
+    found = {}
+    for path, names in base.pin_changes.items():
+        relevant = [name for name in names if name in used or _USED_BY_EVERY_OPERATOR.fullmatch(name)]
+        if relevant:
+            found[path] = min(relevant)
+    return found
 
 
 @functools.cache
-def _distributions_behind(package: str) -> set[str]:
-    """Name the distributions that provide a top-level package, and all that those require."""
+def _distributions_needed_by(package: str) -> set[str]:
+    """Return the names of the distributions that provide a top-level package, and of all that those require."""
     # One that is not installed here is taken to have its package's name.
-    pending = [(name, "") for name in (package, *_providers().get(package, []))]
+    pending = [(name, "") for name in (package, *_distributions_by_package().get(package, []))]
     visited = set()
     while pending:
         name, extra = pending.pop()
@@ -60,13 +54,15 @@ def _distributions_behind(package: str) -> set[str]:
 
 
 @functools.cache
-def _providers() -> dict[str, list[str]]:
+def _distributions_by_package() -> dict[str, list[str]]:
+    """Map each installed top-level package to the names of the distributions that provide it."""
     return {
         package: list(filter(None, names)) for package, names in importlib.metadata.packages_distributions().items()
     }
 
 
 def _requirements_of(distribution: str) -> list[Requirement]:
+    """List what an installed distribution requires, or nothing if it is absent or its metadata is invalid."""
     try:
         return [Requirement(line) for line in importlib.metadata.requires(distribution) or []]
     except (importlib.metadata.PackageNotFoundError, InvalidRequirement, ValueError):

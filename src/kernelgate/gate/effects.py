@@ -1,233 +1,224 @@
-"""Judges edited input makers and references by what they do: the base's cases are put to the change's kernel."""
+"""Finds edits to input makers, references and checks that weaken the gate, by running the base's cases on the head.
+
+Throughout, `old` is the base's version of a case and `new` the head's. The *judges* of an operator are its reference,
+its `truth`, its comparer and the project's own checks.
+"""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
 from ..execution.pool import WorkerSlot
 from ..judging.case import is_unusable
 from ..judging.faults import is_no_worse
-from ..judging.plan import Owed
-from ..records.adoption import is_test_code
-from ..records.case import Case, Operator, Weakness, renaming_arguments
-from ..records.requests import Check, DigestOutputs, Fingerprint
+from ..judging.plan import Duty
+from ..records.case import Case, Operator, renaming_arguments
+from ..records.requests import Check, DigestOutputs
 from ..records.result import Reason, Result
-from ..records.tree import Footprint, Tree, Usage
-from ..run.testbed import Testbed
+from ..records.tree import Footprint, Usage
 from ..run.timing import point_of, verify
-from .base_side import Digests
-from .checkout import Base
 from .context import Context
-from .files import Role
-from .weakening import Weakening
+from .fingerprints import find_changed_inputs, find_changed_metadata
+from .impact import find_edited_input_source, has_edited_data_files
+from .weakening import CaseWeakening, Weakening
 
-# What was found of one case, and whether it is certain.
-_Way = tuple[Weakness, str, bool]
-_UNTRIED: _Way = ("checks", "judged by changed code, which the base could not run", False)
-_UNMADE: _Way = ("inputs", "given inputs by a changed maker, which the base could not run", False)
-
-
-def twins(testbed: Testbed, base: Base, gone: Sequence[Case], came: Sequence[Case]) -> dict[str, str]:
-    """Pair ids that went with ids that came, where the two cases are given the same inputs."""
-    kinds = {(it.operator.name, it.mode) for it in gone} & {(it.operator.name, it.mode) for it in came}
-
-    def by_inputs(cases: Sequence[Case], tree: Tree | None) -> dict[tuple[object, ...], str]:
-        def identify(slot: WorkerSlot, case: Case) -> tuple[Case, dict[str, str] | None]:
-            return case, slot.run(Fingerprint(case, testbed.seed), tree).answer
-
-        wanted = [case for case in cases if (case.operator.name, case.mode) in kinds and not case.test_file]
-        found = testbed.each("pairing renamed cases", identify, wanted, alone=True)
-        return {
-            (case.operator.name, case.mode, *sorted(digests.values())): case.id for case, digests in found if digests
-        }
-
-    old, new = ({}, {}) if base.trouble else (by_inputs(gone, base.tree), by_inputs(came, None))
-    return {old[key]: new[key] for key in old.keys() & new.keys()}
+_UNTRIED_JUDGES = CaseWeakening("checks", "judged by changed code, which the base could not run", is_certain=False)
+_UNTRIED_INPUTS = CaseWeakening(
+    "inputs", "given inputs by a changed maker, which the base could not run", is_certain=False
+)
 
 
-class Effects:
-    def __init__(self, context: Context) -> None:
-        self._testbed, self._base, self._survey = context.testbed, context.base, context.survey
-        self._base_side = context.base_side
+def find_weakenings_by_running(context: Context) -> list[Weakening]:
+    """Run the cases whose input maker or judges the change may have altered, and list the ways they got weaker."""
+    testbed = context.testbed
+    # Any function that a test calls may make a found case's inputs or its answers, so each of those is suspect.
+    suspects = [(old, new) for old, new in _list_case_pairs(context) if new.found_in or _is_suspect(context, old, new)]
 
-    def weakenings(self, plan: Sequence[Owed]) -> list[Weakening]:
-        """Try the cases whose input maker or judges the change may have altered. One mode stands for its point."""
-        own = [owed for owed in plan if owed.case.id in self._testbed.owed and not owed.case.test_file]
-        paired = [(owed.at_base, owed.case) for owed in own if owed.at_base]
-        distinct = {(new.kind, point_of(new) if new.mode else new.id): (old, new) for old, new in paired}.values()
-        suspects = [
-            pair
-            for pair in distinct
-            # Any function that a test calls may make its inputs or its answers.
-            if pair[1].found_in or self._may_read_data() or self._maker_changed(*pair) or self.judges_changed(*pair)
-        ]
+    def examine(slot: WorkerSlot, pair: tuple[Case, Case]) -> tuple[Case, list[CaseWeakening]]:
+        old, new = pair
+        own_result = testbed.results.get(new.id)
+        if own_result and own_result.verdict in ("failed", "error"):  # which blocks the change anyway
+            return new, []
+        examine_case = _examine_found_case if new.found_in else _examine_declared_case
+        return new, list(examine_case(context, slot, old, new))
 
-        def examine(slot: WorkerSlot, pair: tuple[Case, Case]) -> tuple[Case, list[_Way]]:
-            return pair[1], list(self._examine(slot, *pair))
+    case_ids = defaultdict(list)
+    for kind in ("correctness", "perf"):
+        pairs = [(old, new) for old, new in suspects if new.kind == kind]
+        for case, weakenings in testbed.each("comparing inputs and judges", examine, pairs, alone=kind == "perf"):
+            for weakening in weakenings:
+                case_ids[case.operator.name, weakening].append(case.id)
+    return [weakening.for_cases(op, sorted(ids)) for (op, weakening), ids in case_ids.items()]
 
-        found = defaultdict(list)
-        for kind in ("correctness", "perf"):
-            pairs = [pair for pair in suspects if pair[1].kind == kind]
-            for case, ways in self._testbed.each("comparing inputs and judges", examine, pairs, alone=kind == "perf"):
-                for way in ways:
-                    found[case.operator.name, way].append(case.id)
-        return [
-            Weakening(op, kind, what, sorted(ids), is_certain) for (op, (kind, what, is_certain)), ids in found.items()
-        ]
 
-    def judges_changed(self, old: Case, new: Case) -> str:
-        """Name what makes the change's reference, comparer or checks other than the base's, if anything does."""
+def find_change_to_judges(context: Context, old: Case, new: Case) -> str:
+    """Return the file, or "the manifest", whose edit may alter a case's reference, comparer or checks. Else ""."""
 
-        def paths(operator: Operator) -> tuple[object, ...]:
-            return (
-                operator.reference,
-                operator.truth,
-                operator.comparer,
-                [operator.checks.get(it) for it in old.operator.checks],
-            )
+    def judge_paths(operator: Operator) -> list[str | None]:
+        own_checks = [operator.checks.get(name) for name in old.operator.checks]
+        return [operator.reference, operator.truth, operator.comparer, *own_checks]
 
-        if paths(old.operator) != paths(new.operator):
-            return "the manifest"
-        return (
-            self._changed_file(new, lambda footprint: footprint.judges)
-            or self._changed_test_code(new) * new.has_reference
-        )
+    if judge_paths(old.operator) != judge_paths(new.operator):
+        return "the manifest"
+    if file := _find_changed_dependency(context, new, lambda footprint: footprint.judges):
+        return file
+    return find_edited_input_source(context.base, new) if new.has_reference else ""
 
-    def _maker_changed(self, old: Case, new: Case) -> bool:
-        is_other = (old.operator.inputs, old.params) != (new.operator.inputs, new.params)
-        return is_other or bool(
-            self._changed_file(new, lambda footprint: footprint.inputs) or self._changed_test_code(new)
-        )
 
-    def _changed_test_code(self, case: Case) -> str:
-        """Name an edited file that a pinned case's inputs may come from: its source, or one that tests share."""
-        if not case.is_adopted:
-            return ""
-        source = case.caller.file
-        edited = (
-            path for path, edit in self._base.edits.items() if not edit.is_cosmetic and path not in self._base.added
-        )
-        shared = lambda path: is_test_code(path) and not Path(path).name.startswith("test_")  # noqa: E731
-        return next((path for path in edited if path == source or shared(path)), "")
+def _list_case_pairs(context: Context) -> list[tuple[Case, Case]]:
+    """List both versions of each case that this shard runs and the base has too, with one mode for each perf point."""
+    pairs = {}
+    for planned in context.plan:
+        case = planned.case
+        is_run_here = planned.duty in (Duty.CHECK, Duty.COMPARE) and case.id in context.testbed.owed
+        if is_run_here and planned.at_base and not case.test_file:
+            pairs[case.kind, point_of(case) if case.mode else case.id] = planned.at_base, case
+    return list(pairs.values())
 
-    def _changed_file(self, case: Case, role: Callable[[Footprint], Usage]) -> str:
-        if not (footprint := self._survey.footprints.get(case.operator.name)):  # it could be any
-            return next(iter(self._base.edits), "")
-        cause = self._survey.impact.cause(role(footprint), counts_comments=False)
-        return cause.file if cause else ""
 
-    def _may_read_data(self) -> bool:
-        """Whether the change edits a file that a maker or a judge might read when it is called."""
-        return (
-            any(not Path(path).parts[0].startswith(".git") for path in self._base.having(Role.OTHER))
-            and not self._base.trouble
-        )
+def _is_suspect(context: Context, old: Case, new: Case) -> bool:
+    """Return whether the change may have altered a declared case's input maker, its judges, or data that they read."""
+    if has_edited_data_files(context.base) and not context.base.trouble:
+        return True
+    return _has_changed_input_maker(context, old, new) or bool(find_change_to_judges(context, old, new))
 
-    def _examine(self, slot: WorkerSlot, old: Case, new: Case) -> Iterator[_Way]:
-        own = self._testbed.results.get(new.id)
-        if own and own.verdict in ("failed", "error"):  # which blocks the change anyway
+
+def _has_changed_input_maker(context: Context, old: Case, new: Case) -> bool:
+    """Return whether the change edits a case's parameters, or code that may make its inputs."""
+    if (old.operator.inputs, old.params) != (new.operator.inputs, new.params):
+        return True
+    changed_file = _find_changed_dependency(context, new, lambda footprint: footprint.inputs)
+    return bool(changed_file or find_edited_input_source(context.base, new))
+
+
+def _find_changed_dependency(context: Context, case: Case, part_of: Callable[[Footprint], Usage]) -> str:
+    """Return a changed file that one part of a case's footprint depends on, or "" if there is none."""
+    footprint = context.survey.footprints.get(case.operator.name)
+    if not footprint:  # it could depend on any file
+        return next(iter(context.base.edits), "")
+    cause = context.survey.impact.find_traced_cause(part_of(footprint))
+    return cause.file if cause else ""
+
+
+def _examine_found_case(context: Context, slot: WorkerSlot, old: Case, new: Case) -> Iterator[CaseWeakening]:
+    """Yield the weakenings of a case that was found in a test or script, by applying the base's judges to the head."""
+    if context.base.trouble:
+        return
+    yield from _run_base_checks(context, slot, old, new)
+    if new.kind == "correctness":
+        yield from _run_base_case(context, slot, old, new, changed_inputs=[], has_edited_code=False)
+
+
+def _examine_declared_case(context: Context, slot: WorkerSlot, old: Case, new: Case) -> Iterator[CaseWeakening]:
+    """Yield the weakenings of a case in the manifest, by comparing inputs and applying the base's judges."""
+    base_side = context.base_side
+    maker_changed = _has_changed_input_maker(context, old, new)
+    judges_changed = bool(find_change_to_judges(context, old, new))
+    if context.base.trouble:
+        yield _UNTRIED_JUDGES if judges_changed else _UNTRIED_INPUTS
+        return
+    yield from _run_base_checks(context, slot, old, new)
+
+    before, after = base_side.fingerprint_inputs(slot, old, new)
+    if after.answer is None:  # the case's own result says why
+        return
+    if before.answer is None:
+        if is_unusable(before.result) and (maker_changed or judges_changed):
+            yield _UNTRIED_INPUTS if maker_changed else _UNTRIED_JUDGES
+        return
+    base_digests = renaming_arguments(before.answer, base_side.find_renamed_arguments(slot, new.operator.name))
+    other_metadata = find_changed_metadata(base_digests, after.answer)
+    if new.kind == "perf" and other_metadata:  # the two sides would be timed on different work
+        yield CaseWeakening("inputs", f"given different inputs ({', '.join(other_metadata[:5])})")
+        return
+
+    changed_inputs = find_changed_inputs(base_digests, after.answer)
+    if not changed_inputs:
+        may_judge_otherwise = judges_changed or has_edited_data_files(context.base)
+        if not may_judge_otherwise or _has_identical_outputs(context, slot, old, new):
             return
-        maker_changed, judges_changed = self._maker_changed(old, new), bool(self.judges_changed(old, new))
-        if self._base.trouble:
-            if not new.found_in:
-                yield _UNTRIED if judges_changed else _UNMADE
+        if not old.has_reference and not new.has_reference:  # the base's kernel has judged these values already
             return
-        yield from self._by_the_bases_checks(slot, old, new)
-        if new.found_in:
-            if new.kind == "correctness":
-                yield from self._by_the_bases_case(slot, old, new, differing=[], is_suspect=False)
-            return
-
-        before, after = self._base_side.fingerprints(slot, old, new)
-        if after.answer is None:  # the case's own result says why
-            return
-        if before.answer is None:
-            if is_unusable(before.result) and (maker_changed or judges_changed):
-                yield _UNMADE if maker_changed else _UNTRIED
-            return
-        digests = renaming_arguments(before.answer, self._base_side.renamed_arguments(slot, new.operator.name))
-        differing = _differing(digests, after.answer, words=2)
-        if new.kind == "perf" and (other_forms := _differing(digests, after.answer, words=1, only_lost=True)):
-            # The two sides would then be timed on other work.
-            yield "inputs", f"given different inputs ({', '.join(other_forms[:5])})", True
-        elif differing or (
-            (judges_changed or self._may_read_data()) and not self._has_the_same_outputs(slot, old, new)
-        ):
-            yield from self._by_the_bases_case(slot, old, new, differing, maker_changed or judges_changed)
-
-    def _has_the_same_outputs(self, slot: WorkerSlot, old: Case, new: Case) -> bool:
-        """Whether the base's judges would be shown the very bits that they are shown at the base."""
-        seed = self._testbed.seed
-        before, after = slot.run(DigestOutputs(old, seed), self._base.tree), slot.run(DigestOutputs(new, seed))
-        return before.answer is not None and before.answer == after.answer
-
-    def _by_the_bases_case(
-        self, slot: WorkerSlot, old: Case, new: Case, differing: list[str], is_suspect: bool
-    ) -> Iterator[_Way]:
-        """Put the base's case to the change's kernel. `differing` names the arguments that have changed."""
-        testbed = self._testbed
-        if not (differing or new.found_in or old.has_reference or new.has_reference):  # the base's kernel has stood in
-            return
-        if any(waiver.check == "accuracy" and testbed.device in waiver.devices for waiver in old.waive):
-            return
-        judged = self._base_side.put_to_the_change(slot, old, new)
-        own = testbed.results.get(new.id)
-        if judged.verdict == "passed" and differing and own and _tensors_tested(own) < _tensors_tested(judged):
-            yield "inputs", f"given different inputs ({', '.join(differing[:5])}), which test less", True
-        if judged.verdict in ("passed", "skipped") or judged.reason == Reason.BROKEN_AT_BASE:
-            return
-        if is_unusable(judged):
-            if is_suspect:
-                yield _UNTRIED
-        elif not _is_shared(judged, verify(testbed, slot, old, self._base.tree)):
-            judge = "reference and comparer" if old.has_reference else "kernel"
-            if differing:
-                yield "inputs", f"given different inputs, and wrong on the base's ({_gist(judged)})", True
-            else:
-                yield "checks", f"not accepted by the base's {judge} ({_gist(judged)})", True
-
-    def _by_the_bases_checks(self, slot: WorkerSlot, old: Case, new: Case) -> Iterator[_Way]:
-        """Run the base's version of each of the project's own checks on the change's kernel."""
-        testbed, footprint = self._testbed, self._survey.footprints.get(new.operator.name)
-        modules = footprint.judges.imported if footprint else {}
-        for name, path in old.operator.checks.items() if new.kind == "correctness" else ():
-            file = modules.get(path.partition(":")[0])
-            if name not in new.operator.checks or (path == new.operator.checks[name] and file not in self._base.edits):
-                continue
-            if not file or not (self._base.root / file).is_file():
-                yield "checks", f"given another check as {name}", True
-                continue
-            case = replace(new, operator=replace(new.operator, checks={name: path}), waive=old.waive)
-            result = slot.run(
-                Check(case, testbed.seed, [name], sources={name: (self._base.root / file).read_bytes()})
-            ).result
-            if result.verdict in ("failed", "error") and not _is_shared(
-                result, slot.run(Check(old, testbed.seed, [name]), self._base.tree).result
-            ):
-                yield "checks", f"not accepted by the base's version of the check {name}", True
+    yield from _run_base_case(context, slot, old, new, changed_inputs, maker_changed or judges_changed)
 
 
-def _differing(old: Digests, new: Digests, words: int, only_lost: bool = False) -> list[str]:
-    """Name the arguments that differ in their form, or with two `words`, in their values where those are known."""
-    names = old if only_lost else {**old, **new}
-    pairs = {name: (old.get(name, "absent").split()[:words], new.get(name, "absent").split()) for name in names}
-    return [name for name, (was, now) in pairs.items() if any(a != b for a, b in zip(was, now, strict=False))]
+def _has_identical_outputs(context: Context, slot: WorkerSlot, old: Case, new: Case) -> bool:
+    """Call both kernels, and return whether their outputs and gradients agree in every bit."""
+    seed = context.testbed.seed
+    before, after = slot.run(DigestOutputs(old, seed), context.base.tree), slot.run(DigestOutputs(new, seed))
+    return before.answer is not None and before.answer == after.answer
 
 
-def _tensors_tested(result: Result) -> float:
-    """Count the tensors for which zeros would not pass. A result that judged no tensor gives no count to go by."""
+def _run_base_case(
+    context: Context, slot: WorkerSlot, old: Case, new: Case, changed_inputs: list[str], has_edited_code: bool
+) -> Iterator[CaseWeakening]:
+    """Run the head's kernel on the base's inputs, and yield a weakening if the base's judges reject its values.
+
+    Changed inputs that test fewer tensors are a weakening too. If the case's maker or judges are known to be edited
+    (`has_edited_code`), a base that cannot be run gives an uncertain one.
+    """
+    testbed = context.testbed
+    if any(waiver.check == "accuracy" and testbed.device in waiver.devices for waiver in old.waive):
+        return
+    result = context.base_side.judge_on_base_inputs(slot, old, new)
+    if result.verdict == "passed":
+        own_result = testbed.results.get(new.id)
+        if changed_inputs and own_result and _count_tested_tensors(own_result) < _count_tested_tensors(result):
+            yield CaseWeakening("inputs", f"given different inputs ({', '.join(changed_inputs[:5])}), which test less")
+        return
+    if result.verdict == "skipped" or result.reason == Reason.BROKEN_AT_BASE:
+        return
+    if is_unusable(result):
+        if has_edited_code:
+            yield _UNTRIED_JUDGES
+        return
+    if _is_failure_old(result, verify(testbed, slot, old, context.base.tree)):
+        return
+    fault = next((finding.kind for finding in result.findings if finding.kind), "it raised an exception")
+    if changed_inputs:
+        yield CaseWeakening("inputs", f"given different inputs, and wrong on the base's ({fault})")
+    else:
+        judge = "reference and comparer" if old.has_reference else "kernel"
+        yield CaseWeakening("checks", f"not accepted by the base's {judge} ({fault})")
+
+
+def _run_base_checks(context: Context, slot: WorkerSlot, old: Case, new: Case) -> Iterator[CaseWeakening]:
+    """Run the base's version of each edited project check on the head's kernel, and yield a weakening if it fails."""
+    if new.kind != "correctness":
+        return
+    base, seed = context.base, context.testbed.seed
+    footprint = context.survey.footprints.get(new.operator.name)
+    files_by_module = footprint.judges.imported if footprint else {}
+    for name, path in old.operator.checks.items():
+        file = files_by_module.get(path.partition(":")[0])
+        if name not in new.operator.checks:  # comparing the manifests reports that
+            continue
+        if path == new.operator.checks[name] and file not in base.edits:
+            continue
+        if not file or not (base.root / file).is_file():
+            yield CaseWeakening("checks", f"given another check as {name}")
+            continue
+        case = replace(new, operator=replace(new.operator, checks={name: path}), waive=old.waive)
+        at_head = slot.run(Check(case, seed, [name], sources={name: (base.root / file).read_bytes()})).result
+        if at_head.verdict not in ("failed", "error"):
+            continue
+        at_base = slot.run(Check(old, seed, [name]), base.tree).result
+        if not _is_failure_old(at_head, at_base):
+            yield CaseWeakening("checks", f"not accepted by the base's version of the check {name}")
+
+
+def _count_tested_tensors(result: Result) -> float:
+    """Count the tensors of a result for which zeros would not pass. Return NaN if it judged no tensor."""
     findings = [finding for finding in result.findings if finding.check == "accuracy" and finding.tensor]
     if not findings:
         return math.nan
     return sum(finding.weak not in ("zeros", "exempt") for finding in findings)
 
 
-def _is_shared(judged: Result, at_base: Result) -> bool:
-    return at_base.verdict == "error" if judged.verdict == "error" else is_no_worse(judged, at_base)
-
-
-def _gist(result: Result) -> str:
-    return next((each.kind for each in result.findings if each.kind), "it raised an exception")
+def _is_failure_old(at_head: Result, at_base: Result) -> bool:
+    """Return whether the base shares the head's error, or has each of the head's faults at least as badly."""
+    if at_head.verdict == "error":
+        return at_base.verdict == "error"
+    return is_no_worse(at_head, at_base)

@@ -1,59 +1,82 @@
-"""Notices a case for which the base runs the project's own kernels, and the change runs none."""
+"""Fails a case for which the base runs the project's own kernels and the head has fallen back to none."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from ..execution.pool import WorkerSlot
 from ..judging.plan import Owed
 from ..judging.values import has_passed_without_kernels, with_fallback
-from ..records.case import Kind
+from ..records.case import Case, Kind
 from ..records.requests import DigestOutputs
 from ..records.result import Result
-from ..records.tree import Tree
+from ..records.tree import Footprint, Tree
 from .context import Context
 
 
-def fallbacks(context: Context, plan: Sequence[Owed], kind: Kind) -> Iterator[Result]:
-    """Yield a second result for each case of this kind that has passed by falling back."""
-    testbed = context.testbed
-    suspects = [
-        owed
-        for owed in plan
-        if owed.at_base and owed.case.kind == kind and not owed.case.test_file and owed.case.id in testbed.results
-        if has_passed_without_kernels(testbed.results[owed.case.id]) and not context.obstacle(owed)
-    ]
+def fail_correctness_fallbacks(context: Context) -> Iterator[Result]:
+    """Yield a second, worse result for each correctness case that passed without the kernels that the base ran."""
+    return _fail_fallbacks(context, "correctness")
 
-    def launched(slot: WorkerSlot, owed: Owed, tree: Tree | None) -> list[str]:
-        case = owed.at_base if tree and owed.at_base else owed.case
+
+def fail_perf_fallbacks(context: Context) -> Iterator[Result]:
+    """Yield a second, worse result for each perf case that passed without the kernels that the base ran."""
+    return _fail_fallbacks(context, "perf")
+
+
+def _fail_fallbacks(context: Context, kind: Kind) -> Iterator[Result]:
+    """Call at the base the cases of one kind that launched no kernel, and yield a failure where the base uses one."""
+    testbed = context.testbed
+    suspects = [planned for planned in context.plan if planned.case.kind == kind and _may_fall_back(context, planned)]
+
+    def list_launches(slot: WorkerSlot, case: Case, tree: Tree | None = None) -> list[str]:
         return slot.run(DigestOutputs(case, testbed.seed, lines=[]), tree).result.launched
 
-    def at_base(slot: WorkerSlot, owed: Owed) -> tuple[Owed, list[str]]:
-        return owed, launched(slot, owed, context.base.tree)
+    def list_base_launches(slot: WorkerSlot, planned: Owed) -> tuple[Owed, list[str]]:
+        assert planned.at_base
+        return planned, list_launches(slot, planned.at_base, context.base.tree)
 
+    base_launches = list(
+        testbed.each("listing the base's launches", list_base_launches, suspects, alone=kind == "perf")
+    )
     confirmed_ops: set[str] = set()
-    for owed, kernels in list(testbed.each("listing the base's launches", at_base, suspects, alone=kind == "perf")):
-        lost = _lost_code(context, owed, kernels)
-        if lost and kernels and testbed.pool.kind.needs_gpu and owed.case.operator.name not in confirmed_ops:
+    for planned, kernels in base_launches:
+        case = planned.case
+        lost = _list_lost_code(context, planned, kernels)
+        if not lost:
+            continue
+        if kernels and testbed.pool.kind.needs_gpu and case.operator.name not in confirmed_ops:
             # A library that keeps its own launchers may be seen only at its first launch in a process.
             testbed.pool.stop()
-            if any(testbed.pool.alone(lambda slot, it: launched(slot, it, None), [owed])):
+            if any(testbed.pool.alone(list_launches, [case])):
                 continue
-        if lost:
-            confirmed_ops.add(owed.case.operator.name)
-            yield with_fallback(testbed.results[owed.case.id], lost, context.rules)
+        confirmed_ops.add(case.operator.name)
+        yield with_fallback(testbed.results[case.id], lost, context.rules)
 
 
-def _lost_code(context: Context, owed: Owed, kernels: list[str]) -> list[str]:
-    """Name the kernels or the compiled libraries that the base used, unless a library has taken their place."""
-    footprint = context.survey.footprints.get(owed.case.operator.name)
-    if not footprint or not owed.at_base:
-        return kernels
-    at_base = context.survey.loading_at_base(owed.at_base).answer
-    ours, theirs = (_own_libraries(side.kernel.binaries if side else set()) for side in (footprint, at_base))
-    if ours - theirs:
+def _may_fall_back(context: Context, planned: Owed) -> bool:
+    """Return whether a case has passed without launching a kernel, and the base can show whether it used to."""
+    result = context.testbed.results.get(planned.case.id)
+    if not result or not planned.at_base or planned.case.test_file:
+        return False
+    return has_passed_without_kernels(result) and not context.obstacle(planned)
+
+
+def _list_lost_code(context: Context, planned: Owed, base_kernels: list[str]) -> list[str]:
+    """List the kernels and compiled libraries that only the base uses for a case, unless the head adds a library."""
+    footprint = context.survey.footprints.get(planned.case.operator.name)
+    if not footprint or not planned.at_base:
+        return base_kernels
+    head_libraries = _project_libraries(footprint)
+    base_libraries = _project_libraries(context.obstacles.import_at_base(planned.at_base).answer)
+    if head_libraries - base_libraries:
         return []
-    return kernels if ours else [*kernels, *theirs]
+    if head_libraries:
+        return base_kernels
+    return [*base_kernels, *base_libraries]
 
 
-def _own_libraries(paths: set[str]) -> set[str]:
-    return {path for path in paths if not Path(path).is_absolute()}
+def _project_libraries(footprint: Footprint | None) -> set[str]:
+    """Return the compiled libraries inside the project that a kernel's footprint shows it to load."""
+    if not footprint:
+        return set()
+    return {path for path in footprint.kernel.binaries if not Path(path).is_absolute()}

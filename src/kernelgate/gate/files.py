@@ -1,4 +1,4 @@
-"""Sorts the files that a change touches by what they can affect."""
+"""Classifies the files that a change touches by what they can affect."""
 
 import os
 import re
@@ -16,6 +16,8 @@ _BUILD_SCRIPT = re.compile(r"setup\.py|CMakeLists\.txt|.*\.cmake|(GNU)?[Mm]akefi
 
 
 class Role(Enum):
+    """What kind of file a changed file is, which decides what it can affect."""
+
     PYTHON = auto()
     # It affects only a case that is seen to read it.
     PROSE = auto()
@@ -30,17 +32,21 @@ class Role(Enum):
 
 
 def sort_files(changed: Collection[str], head: Path, base: Path, root: Path, baselines: Path) -> dict[str, Role]:
-    """Give each file's role, by its path from the project's `root`. `changed` is relative to `head` and to `base`."""
-    return {
-        os.path.relpath(head / name, root): Role.BASELINE
-        if (head / name).parent == baselines
-        else _role(name, head, base)
-        for name in sorted(changed)
-        if "__pycache__" not in Path(name).parts
-    }
+    """Classify changed files by role, and key them by their paths from the project's `root`.
+
+    The names in `changed` are relative to the checkouts `head` and `base`. `baselines` is the stored baselines' folder.
+    """
+    roles = {}
+    for name in sorted(changed):
+        if "__pycache__" in Path(name).parts:
+            continue
+        is_baseline = (head / name).parent == baselines
+        roles[os.path.relpath(head / name, root)] = Role.BASELINE if is_baseline else _classify_file(name, head, base)
+    return roles
 
 
-def _role(name: str, head: Path, base: Path) -> Role:
+def _classify_file(name: str, head: Path, base: Path) -> Role:
+    """Work out a changed file's role from its path and from its versions in the two checkouts."""
     path, sides = Path(name), (base / name, head / name)
     is_in_docs = not _DOC_FOLDERS.isdisjoint(path.parts[:-1])
     if any(side.is_symlink() for side in sides):
@@ -50,7 +56,9 @@ def _role(name: str, head: Path, base: Path) -> Role:
     if pins.holds_only_pins(path) or (path.name == "pyproject.toml" and not pins.changes_other_settings(*sides)):
         changed = pins.changed(*sides)
         # The docs have tools of their own, whose files cannot be read here.
-        return Role.PROSE if not changed or (is_in_docs and changed == {pins.ANYTHING}) else Role.PINS
+        if not changed or (is_in_docs and changed == {pins.ANYTHING}):
+            return Role.PROSE
+        return Role.PINS
     if _BUILD_SCRIPT.fullmatch(path.name) and not is_in_docs:
         return Role.BUILD_INPUT
     if path.suffix == ".py":

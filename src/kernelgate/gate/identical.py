@@ -1,4 +1,4 @@
-"""Settles a case whose two sides ask the same of the device, from one glance at each and without turns there."""
+"""Clears a perf case whose two sides give the device identical work, without timing them in turns."""
 
 from msgspec.structs import replace
 
@@ -12,13 +12,14 @@ from ..records.requests import OutputSample, Reply
 from ..records.result import Reason
 from ..run.timing import Timed
 
-# One glance is noisier than turns, so it clears only what is well within host time's threshold.
-_SHARE_OF_THE_THRESHOLD = 2 / 3
+# A single measurement is noisier than turns, so it clears only what is well within host time's threshold.
+_FRACTION_OF_THRESHOLD = 2 / 3
 # What differs by more than this on the device is not identical, whatever its digest says.
-_DEVICE_TIME = Threshold(0.06, 1.0)
+_DEVICE_TIME_LIMIT = Threshold(0.06, 1.0)
 
 
-def are_identical(base: Reply[OutputSample], head: Reply[OutputSample]) -> bool:
+def has_identical_device_work(base: Reply[OutputSample], head: Reply[OutputSample]) -> bool:
+    """Return whether both sides launch the same compiled code with the same arguments and library versions."""
     if not (base.answer and head.answer):
         return False
     return (
@@ -27,25 +28,33 @@ def are_identical(base: Reply[OutputSample], head: Reply[OutputSample]) -> bool:
     )
 
 
-def cleared(base: Reply[Measurement], head: Reply[Measurement], at_base: Case, is_shared: bool) -> Timed | None:
-    """Give the case's result if nothing has moved. None leaves it to the turns, so a glance never blames."""
+def clear_by_host_costs(
+    base: Reply[Measurement], head: Reply[Measurement], base_case: Case, is_shared: bool
+) -> Timed | None:
+    """Return a case's result as unchanged if one measurement of each side shows that no host cost has moved.
+
+    Otherwise return None, which leaves the case to be timed in turns, so one measurement never fails a case.
+    `is_shared` says that other workers were using the device.
+    """
     if not (base.answer and head.answer):
         return None
-    if _DEVICE_TIME.shift(base.answer.time.typical, head.answer.time.typical) == "regressed":
+    if _DEVICE_TIME_LIMIT.shift(base.answer.time.typical, head.answer.time.typical) == "regressed":
         return None
     # On a shared device, a call that waits for it is timed with the others' work.
-    if is_shared and (syncs := head.answer.metrics.get("syncs")) and syncs.p80:
+    syncs = head.answer.metrics.get("syncs")
+    if is_shared and syncs and syncs.p80:
         return None
     turn = _without_device_time(base.answer), _without_device_time(head.answer)
-    comparisons = in_turns([turn], head.environment, 1, at_base.thresholds)
-    limit = rules_for(head.environment, at_base.thresholds)["host_us"].paired
-    strict = Threshold(limit.relative * _SHARE_OF_THE_THRESHOLD, limit.absolute * _SHARE_OF_THE_THRESHOLD)
-    [host] = [it for it in comparisons if it.metric == "host_us"]
+    comparisons = in_turns([turn], head.environment, 1, base_case.thresholds)
+    limit = rules_for(head.environment, base_case.thresholds)["host_us"].paired
+    strict = Threshold(limit.relative * _FRACTION_OF_THRESHOLD, limit.absolute * _FRACTION_OF_THRESHOLD)
+    [host] = [comparison for comparison in comparisons if comparison.metric == "host_us"]
     if overall(comparisons) != "unchanged" or strict.shift(host.before.typical, host.after.typical) == "regressed":
         return None
     return Timed(replace(head.result, measurement=turn[1], reason=Reason.IDENTICAL), comparisons)
 
 
-def _without_device_time(glanced: Measurement) -> Measurement:
-    """Drop the one figure that is too rough to report."""
-    return replace(glanced, metrics={name: it for name, it in glanced.metrics.items() if name != "device_us"})
+def _without_device_time(measurement: Measurement) -> Measurement:
+    """Return a measurement of host costs without its device time, which is too rough to report."""
+    metrics = {name: summary for name, summary in measurement.metrics.items() if name != "device_us"}
+    return replace(measurement, metrics=metrics)

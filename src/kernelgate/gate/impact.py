@@ -1,5 +1,6 @@
-"""Says whether a change reaches an operator, given what the operator uses of the project.
+"""Decides whether a change reaches some code, given what that code was traced to use of the project.
 
+Every rule about changed files is here, and `Impact.reason_to_run` applies them to operators and test files alike.
 For an edited Python file, the rule is coarse so that it is sound:
 
 - If its syntax tree is unchanged, it reaches nothing.
@@ -8,17 +9,24 @@ For an edited Python file, the rule is coarse so that it is sound:
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..execution.process.spawning import PLATFORM
-from ..records.tree import Usage
-from .checkout import VERSION_FILES, Base
+from ..records.adoption import is_test_code
+from ..records.case import Case
+from ..records.requests import Reply
+from ..records.tree import Footprint, Usage
+from .checkout import Base
+from .dependencies import relevant_pin_changes
 from .files import Role
+from .pins import ANYTHING
+from .tracing import usages_in
 
-_TEST_FILE = re.compile(r"test_.*\.py|.*_test\.py|conftest\.py")
-_DOUBTS = {
+_PYTEST_FILE = re.compile(r"test_.*\.py|.*_test\.py|conftest\.py")
+# Tracing cannot show who depends on a file with one of these roles, so it reaches everything.
+_UNTRACEABLE_ROLES = {
     Role.NATIVE_SOURCE: "may be compiled into any kernel",
     Role.BUILD_INPUT: "may be built into any kernel",
     Role.OTHER: "is not Python, so anything might read it",
@@ -27,7 +35,7 @@ _DOUBTS = {
 
 @dataclass(frozen=True)
 class Cause:
-    """Why something must run."""
+    """A changed file, and the way in which it reaches some code."""
 
     file: str
     how: str
@@ -36,83 +44,141 @@ class Cause:
         return f"{self.file} {self.how}"
 
 
+@dataclass(frozen=True)
 class Impact:
-    def __init__(self, base: Base, on_loading: Sequence[Usage], on_running: Sequence[Usage] = ()) -> None:
-        """Take the usages of all the operators, since they share processes: before any is called, and after."""
-        self._base = base
-        # Only what imports alter counts. A call that fills its own module's cache is no sign of a patch.
-        self._mutated = {path for usage in on_loading for path in usage.mutated}
-        self.imported: set[str] = set()
-        # The changed files whose import may now do something else, each with the reason.
-        self._import_changes: dict[str, str] = {}
-        for usage in (*on_loading, *on_running):
-            self.imported.update(usage.imported.values())
-            for path in self._with_changed_functions(usage.on_import):
-                self._import_changes[path] = "changes code that runs on import"
-        for path, edit in base.edits.items():
-            if path in base.added:
-                self._import_changes[path] = "is new"
-            elif edit.changes_module:
-                self._import_changes[path] = "changes more than the bodies of functions"
+    """What a change can affect, among code that shares worker processes. Build one with `assess_impact`."""
 
-    def cause(self, usage: Usage, counts_comments: bool = False) -> Cause | None:
-        """Name a changed file that this usage is known to depend on. Comments never count."""
-        for path in sorted(usage.read & self._base.files.keys()):
-            return Cause(path, "is read by it")
-        for path in self._with_changed_functions(usage.functions):
-            return Cause(path, "changes code that it uses")
-        for path in sorted(self._import_changes.keys() & {*usage.imported.values(), *usage.functions}):
-            return Cause(path, f"{self._import_changes[path]}, and it imports that file")
+    base: Base
+    # The changed files whose import may now do something else, each with the reason.
+    import_changes: dict[str, str]
+    # The files that any of the traced code imports.
+    imported: set[str]
+    # The files whose globals were altered while that code was imported.
+    mutated: set[str]
+    # A changed file that reaches everything, if there is one.
+    global_cause: Cause | None
+
+    def reason_to_run(self, traces: Sequence[Reply[Footprint]]) -> str:
+        """Return why the change may affect the operator or test file with these traces, or "" if it cannot."""
+        for cause in self._candidate_causes(usages_in(traces)):
+            if cause:
+                return str(cause)
+        base = self.base
+        is_traced = all(reply.answer for reply in traces)
+        if not is_traced and (base.paths_with_role(Role.PINS) or base.changes_code):
+            suspects = [*base.paths_with_role(Role.PYTHON), *base.files]
+            return f"it could not be traced, so {suspects[0]} may affect it"
+        return ""
+
+    def find_traced_cause(self, usage: Usage) -> Cause | None:
+        """Return a changed file that some code was seen to read, run or import. Edits to comments never count."""
+        read = usage.read & self.base.files.keys()
+        if read:
+            return Cause(min(read), "is read by it")
+        edited = _files_with_edited_functions(self.base, usage.functions)
+        if edited:
+            return Cause(edited[0], "changes code that it uses")
+        imported = self.import_changes.keys() & {*usage.imported.values(), *usage.functions}
+        if imported:
+            path = min(imported)
+            return Cause(path, f"{self.import_changes[path]}, and it imports that file")
         return None
 
-    def doubt(self, usage: Usage) -> Cause | None:
-        """Name a changed Python file that may reach this usage by a way that tracing cannot see."""
+    def _candidate_causes(self, usages: Sequence[Usage]) -> Iterator[Cause | None]:
+        """Yield what each rule finds for these usages, beginning with the rule whose answer is the most specific."""
+        yield from map(self.find_traced_cause, usages)
+        yield self._find_pin_cause(usages)
+        yield self.global_cause
+        yield from map(self._find_indirect_cause, usages)
+
+    def _find_pin_cause(self, usages: Sequence[Usage]) -> Cause | None:
+        """Return a file in which the change pins another version of a dependency of these usages."""
+        packages = {package for usage in usages for package in usage.packages}
+        for path, distribution in relevant_pin_changes(self.base, packages).items():
+            what = "what may be any dependency" if distribution == ANYTHING else distribution
+            return Cause(path, f"changes the pin of {what}")
+        return None
+
+    def _find_indirect_cause(self, usage: Usage) -> Cause | None:
+        """Return a changed file that may reach some code unseen: by a dynamic import, a patch or a generated file."""
+        base = self.base
         # What a file imports is not known if it was run without being imported, as a benchmark is.
         has_unknown_imports = usage.imports_by_name or any(path.endswith(".py") for path in usage.read)
-        mutated = sorted(self._mutated.intersection(usage.imported.values()))
-        for path in sorted(self._import_changes):
-            if is_a_test(path):
+        mutated = sorted(self.mutated.intersection(usage.imported.values()))
+        for path, how in sorted(self.import_changes.items()):
+            if is_pytest_file(path):
                 continue
             if has_unknown_imports:
-                return Cause(path, f"{self._import_changes[path]}, and it may import any file")
+                return Cause(path, f"{how}, and it may import any file")
             if mutated and path in self.imported:
-                return Cause(path, f"{self._import_changes[path]}, and may alter {mutated[0]}, which it imports")
-        if usage.binaries or usage.starts_a_script or self.generated(usage) or self.generated_data(usage):
-            for path, edit in sorted(self._base.edits.items()):
-                if not edit.is_cosmetic and not is_a_test(path):
+                return Cause(path, f"{how}, and may alter {mutated[0]}, which it imports")
+        if usage.binaries or usage.starts_a_script or base.generated_modules(usage) or base.generated_data(usage):
+            for path, edit in sorted(base.edits.items()):
+                if not edit.is_cosmetic and not is_pytest_file(path):
                     return Cause(path, "may generate or serve a file that it loads")
-            for path in self._base.having(Role.PINS):
+            for path in base.paths_with_role(Role.PINS):
                 return Cause(path, "may pin a tool that builds a file that it loads")
         return None
 
-    def generated(self, usage: Usage) -> list[str]:
-        """List the modules of a usage that git ignores, other than the one that holds a version number."""
-        paths = sorted(set(usage.imported.values()) - usage.binaries)
-        return [path for path in paths if Path(path).name not in VERSION_FILES and self._base.is_generated(path)]
 
-    def generated_data(self, usage: Usage) -> list[str]:
-        """List the other files that a usage reads and git ignores."""
-        return [path for path in sorted(usage.read) if "__pycache__" not in path and self._base.is_generated(path)]
+def assess_impact(base: Base, on_import: Sequence[Usage], on_call: Sequence[Usage] = ()) -> Impact:
+    """Work out what a change can affect, from the usages of all the code that shares worker processes.
 
-    def _with_changed_functions(self, functions: dict[str, set[int]]) -> list[str]:
-        """List the files in which the change edits one of these functions."""
-        edits = self._base.edits
-        return [
-            path for path in sorted(functions.keys() & edits.keys()) if functions[path] & edits[path].function_lines
-        ]
+    `on_import` was traced before any operator was called, and `on_call` while they were called.
+    """
+    # Only what imports alter counts. A call that fills its own module's cache is no sign of a patch.
+    mutated = {path for usage in on_import for path in usage.mutated}
+    imported: set[str] = set()
+    import_changes = {}
+    for usage in (*on_import, *on_call):
+        imported.update(usage.imported.values())
+        for path in _files_with_edited_functions(base, usage.on_import):
+            import_changes[path] = "changes code that runs on import"
+    for path, edit in base.edits.items():
+        if path in base.added:
+            import_changes[path] = "is new"
+        elif edit.changes_module:
+            import_changes[path] = "changes more than the bodies of functions"
+    return Impact(base, import_changes, imported, mutated, _find_global_cause(base))
 
 
-def doubt_about_all(base: Base) -> Cause | None:
-    """Name a changed file that any case may depend on, whatever it is seen to use."""
+def find_edited_input_source(base: Base, case: Case) -> str:
+    """Return an edited file that may make an adopted case's inputs: its caller's, or one that tests share. Else ""."""
+    if not case.is_adopted:
+        return ""
+    caller_file = case.caller.file
+    for path, edit in base.edits.items():
+        if edit.is_cosmetic or path in base.added:
+            continue
+        is_shared_by_tests = is_test_code(path) and not Path(path).name.startswith("test_")
+        if path == caller_file or is_shared_by_tests:
+            return path
+    return ""
+
+
+def has_edited_data_files(base: Base) -> bool:
+    """Return whether the change edits a file of unknown purpose, which an input maker or a reference might read."""
+    return any(not Path(path).parts[0].startswith(".git") for path in base.paths_with_role(Role.OTHER))
+
+
+def is_pytest_file(path: str) -> bool:
+    """Return whether a path has the name of a pytest test module or `conftest.py`."""
+    return bool(_PYTEST_FILE.fullmatch(Path(path).name))
+
+
+def _find_global_cause(base: Base) -> Cause | None:
+    """Return a changed file that any case may depend on, whatever that case is seen to use."""
     for path, role in base.files.items():
         if (base.work_tree / path).resolve().is_relative_to(PLATFORM.resolve()):
             return Cause(path, "is part of kernelgate itself")
-        if role in _DOUBTS:
-            return Cause(path, _DOUBTS[role])
-        if role is Role.PYTHON and path not in base.edits and not is_a_test(path):
+        if role in _UNTRACEABLE_ROLES:
+            return Cause(path, _UNTRACEABLE_ROLES[role])
+        if role is Role.PYTHON and path not in base.edits and not is_pytest_file(path):
             return Cause(path, "is deleted, and something may have looked for it")
     return None
 
 
-def is_a_test(path: str) -> bool:
-    return bool(_TEST_FILE.fullmatch(Path(path).name))
+def _files_with_edited_functions(base: Base, functions: dict[str, set[int]]) -> list[str]:
+    """List the files in which the change edits one of `functions`, which gives their first lines by file."""
+    edited = sorted(functions.keys() & base.edits.keys())
+    return [path for path in edited if functions[path] & base.edits[path].function_lines]

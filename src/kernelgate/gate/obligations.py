@@ -1,7 +1,7 @@
-"""Writes into a gate's plan what only its cases together can show: judged operators, and changed lines that ran."""
+"""Adds to a run's plan what a gate must show: that cases and operators were judged, and that changed lines ran."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
@@ -9,66 +9,88 @@ from ..judging.plan import unit_of
 from ..records.plan import ChangedLine
 from ..records.result import Reason
 from ..run.changed_lines import changed_lines
+from ..run.options import Options
 from .context import Context
 from .files import Role
 
 
-def note_obligations(context: Context, affected: Collection[str]) -> None:
-    testbed, plan = context.testbed, context.testbed.plan
-    elsewhere = [case for case in testbed.cases_elsewhere if case.kind == "correctness" or case.tier != "nightly"]
-    for case in (*testbed.cases, *testbed.cases_elsewhere):
-        # Adopted tests that run here are taken as they come. What they must show is owed line by line.
-        is_declared = not case.found_in and not (case.is_adopted_file and testbed.device in case.devices)
-        if is_declared and unit_of(case) in affected and not context.rules.accepts(case.operator.name, "cases"):
-            plan.values.add(unit_of(case))
-    timed = {unit_of(case) for case in (*testbed.cases, *elsewhere) if case.kind == "perf"}
-    plan.speeds |= timed & plan.values
+@dataclass(frozen=True)
+class _Exemptions:
+    """The reasons for which the changed kernels of some files need not run."""
 
-    causes = _Causes(context)
-    plan.lines = list(dict.fromkeys([*plan.lines, *_lines(context, affected, causes)]))
-    for path in context.base.having(Role.NATIVE_SOURCE):
-        if (context.base.work_tree / path).is_file() and causes.of(path) == Reason.KERNEL_NOT_RUN:
-            plan.native_sources[path] = [*plan.native_sources.get(path, []), *context.survey.operators_loading(path)]
+    # The files that the base lists under `[[unguarded]]`, and those that a new `[[accept]]` entry covers.
+    unguarded: set[str]
+    accepted: set[str]
+    # The files whose functions the selected operators use.
+    used: set[str]
+    options: Options
 
-
-class _Causes:
-    """Says why it would be that no case runs the changed kernels of a file."""
-
-    def __init__(self, context: Context) -> None:
-        base, self._options = context.base, context.testbed.options
-        # A change cannot excuse itself by listing a file, unless it brings the first manifest.
-        self._unguarded = base.head.files_matching((base.project or base.head).unguarded, base.files)
-        self._accepted = base.head.files_matching(base.new_acceptances, base.files)
-        self._used: set[str] = set()
-        for op, footprint in context.survey.footprints.items():
-            self._used.update(footprint.kernel.functions)
-            if context.rules.accepts(op, "cases"):
-                self._accepted.update(footprint.kernel.functions)
-
-    def of(self, path: str) -> Reason | None:
-        """None: the file is another project's, in the same repository."""
-        if path.startswith("..") and path not in self._used:
+    def cause_if_not_run(self, path: str) -> Reason | None:
+        """Return the gap's cause if no case runs a file's changed kernels. None for a file of another project."""
+        if path.startswith("..") and path not in self.used:
             return None
-        if path in self._unguarded:
+        if path in self.unguarded:
             return Reason.UNGUARDED
-        if path in self._accepted:
+        if path in self.accepted:
             return Reason.ACCEPTED
-        if not self._options.takes_whole_operators or (self._options.ops and path not in self._used):
+        if not self.options.takes_whole_operators or (self.options.ops and path not in self.used):
             return Reason.FILTERED
         return Reason.KERNEL_NOT_RUN
 
 
-def _lines(context: Context, affected: Collection[str], causes: _Causes) -> list[ChangedLine]:
+def add_obligations(context: Context) -> None:
+    """Write into the run's plan the cases, operators, changed lines and native sources that this gate must judge."""
+    testbed, run_plan = context.testbed, context.testbed.plan
+    testbed.owed.update(planned.case.id for planned in context.plan if planned.case.id not in testbed.left_to_others)
+    _add_affected_units(context)
+    exemptions = _find_exemptions(context)
+    run_plan.lines = list(dict.fromkeys([*run_plan.lines, *_list_changed_lines(context, exemptions)]))
+    for path in context.base.paths_with_role(Role.NATIVE_SOURCE):
+        if (context.base.work_tree / path).is_file() and exemptions.cause_if_not_run(path) == Reason.KERNEL_NOT_RUN:
+            ops = context.survey.operators_built_from(path)
+            run_plan.native_sources[path] = [*run_plan.native_sources.get(path, []), *ops]
+
+
+def _add_affected_units(context: Context) -> None:
+    """Require that each affected operator and test file has its values judged, and its speed if it has perf cases."""
+    testbed, run_plan = context.testbed, context.testbed.plan
+    for case in (*testbed.cases, *testbed.cases_elsewhere):
+        # Adopted tests that run here are taken as they come. What they must show is required line by line.
+        is_declared = not case.found_in and not (case.is_adopted_file and testbed.device in case.devices)
+        is_accepted = context.rules.accepts(case.operator.name, "cases")
+        if is_declared and unit_of(case) in context.affected and not is_accepted:
+            run_plan.values.add(unit_of(case))
+    elsewhere = [case for case in testbed.cases_elsewhere if case.tier != "nightly"]
+    timed = {unit_of(case) for case in (*testbed.cases, *elsewhere) if case.kind == "perf"}
+    run_plan.speeds |= timed & run_plan.values
+
+
+def _find_exemptions(context: Context) -> _Exemptions:
+    """Collect the changed files that the manifest or the command line excuses from having their kernels run."""
+    base = context.base
+    # A change cannot excuse itself by listing a file, unless it brings the first manifest.
+    unguarded = base.head.files_matching((base.project or base.head).unguarded, base.files)
+    accepted = base.head.files_matching(base.new_acceptances, base.files)
+    used: set[str] = set()
+    for op, footprint in context.survey.footprints.items():
+        used.update(footprint.kernel.functions)
+        if context.rules.accepts(op, "cases"):
+            accepted.update(footprint.kernel.functions)
+    return _Exemptions(unguarded, accepted, used, context.testbed.options)
+
+
+def _list_changed_lines(context: Context, exemptions: _Exemptions) -> list[ChangedLine]:
+    """List the changed lines of kernels and of affected wrappers, each with the gap's cause should no case run it."""
     base = context.base
     wrappers: defaultdict[str, set[int]] = defaultdict(set)
     for op, footprint in context.survey.footprints.items():
-        if op in affected:
+        if op in context.affected:
             for path, first_lines in footprint.kernel.functions.items():
                 wrappers[path] |= first_lines
     lines = []
     for line in changed_lines(base.root, base.work_tree, base.files, wrappers):
         if line.cause == Reason.WRAPPER_NOT_RUN:
             lines.append(line)
-        elif cause := causes.of(line.path):
+        elif cause := exemptions.cause_if_not_run(line.path):
             lines.append(replace(line, cause=cause))
     return lines

@@ -1,11 +1,12 @@
-"""Times the work tree's perf cases beside those of another tree: the merge base, or the work tree itself.
+"""Times the work tree's perf cases against those of another tree: the merge base, or the work tree itself.
 
-It gathers what each side did, and leaves the verdict to `judging`.
+It gathers what each side did, and leaves the verdict to `judging`. The other tree is called the base throughout.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -25,15 +26,17 @@ from ..run import timing
 from ..run.costing import Costing
 from ..run.testbed import Testbed
 from ..run.timing import Timed
-from .identical import are_identical, cleared
-from .turns import take_turns
+from .identical import clear_by_host_costs, has_identical_device_work
+from .turns import Turns, take_turns
 
 # A process takes seconds to start, and the three modes of a point share their compilations.
-_AHEAD_A_PROCESS = 12
+_PRECOMPILED_CASES_PER_PROCESS = 12
 
 
 @dataclass(frozen=True)
 class OtherSide:
+    """The tree that the work tree is timed against, and how it is to be used."""
+
     tree: Tree
     stored: Baseline = field(default_factory=dict)
     # The two trees should have had different environments, so `stored` has a say too.
@@ -45,157 +48,242 @@ class OtherSide:
 
 
 @dataclass(frozen=True)
-class Paired:
-    """What each side did with one case. The change's result holds any comparisons."""
+class PairedResult:
+    """What each side did with one case. The head's result holds any comparisons."""
 
-    owed: Owed
+    planned: Owed
     base: Result | None
     head: Result
-    # Their outputs and gradients agree in every bit.
-    is_same: bool
+    # The two sides' outputs and gradients agree in every bit.
+    has_same_outputs: bool
 
 
+@dataclass
+class _CaseProgress:
+    """What has been learnt of one case, which later rounds reuse. Only the slot that has the case changes it."""
+
+    planned: Owed
+    # The base's version of the case. None if the base lacks the case or cannot run it.
+    base_case: Case | None
+    # The base's latest result, or the obstacle that keeps it from having one.
+    base_result: Result | None
+    # A sample is one untimed call, which gives digests of the outputs and of the device's work.
+    base_sample: Reply[OutputSample] | None = None
+    head_sample: Reply[OutputSample] | None = None
+    # What the base's autotuners chose, once both samples succeeded. Unchanged kernels keep it on both sides.
+    autotune_choices: dict[str, str] | None = None
+    # The final word on a case that was found identical on both sides while it was precompiled.
+    cleared: Timed | None = None
+    # The reply of a case that is measured alone, if it broke its process while it was precompiled.
+    crash: Reply[Any] | None = None
+    # Why each discarded turn was discarded.
+    discarded: list[str] = field(default_factory=list)
+    # The head's device time over the base's, for each turn that was kept.
+    device_ratios: list[float] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Pairing:
-    def __init__(self, testbed: Testbed, plan: Sequence[Owed], other: OtherSide) -> None:
-        self._testbed, self._other, self._costing = testbed, other, Costing(testbed.options.target)
-        self._plan = {owed.case.id: owed for owed in plan}
-        self._cases = [owed.case for owed in plan]
-        self._paired = [owed for owed in plan if owed.at_base and owed.case.id not in other.obstacles]
-        self._peers = timing.time_peers(testbed, self._cases)
-        self._at_base = dict(other.obstacles)
-        # What the base's autotuners chose. Unchanged kernels keep it on both sides, in every process.
-        self._tuned: dict[str, dict[str, str]] = {}
-        self._discarded: list[str] = []
-        self.device_ratios: defaultdict[str, list[float]] = defaultdict(list)
-        # By id, and by whether it is the base's.
-        self._samples: dict[tuple[str, bool], Reply[OutputSample]] = {}
-        self._cleared: dict[str, Timed] = {}
-        paired = {owed.case.id for owed in self._paired}
-        self._broken = timing.compile_ahead(testbed, [case for case in self._cases if case.id not in paired])
-        ahead = self._paired if timing.works_ahead(testbed) else []
-        list(
-            testbed.each(
-                "compiling", self._work_ahead, ahead, lambda it: testbed.hint(it.case), items_a_slot=_AHEAD_A_PROCESS
-            )
-        )
+    """Times some perf cases on both sides. `prepare_pairing` builds one."""
 
-    def evidence(self) -> Iterator[Paired]:
-        trees = [self._other.tree] if self._paired else []
-        for case, result in timing.confirmed(self._testbed, self._cases, self._time_once, *trees):
-            if result.measurement and (entry := self._other.stored.get(case.id)):
-                drift = against_baseline(entry, result.measurement, self._testbed.environment, case.thresholds)
+    testbed: Testbed
+    other: OtherSide
+    peers: timing.Peers
+    costing: Costing
+    # By case id.
+    progress: Mapping[str, _CaseProgress]
+
+    def time_cases(self) -> Iterator[PairedResult]:
+        """Time each case on both sides, confirm any shift in fresh processes, and yield both sides' results."""
+        cases = [progress.planned.case for progress in self.progress.values()]
+        needs_base = any(progress.base_case for progress in self.progress.values())
+        trees = [self.other.tree] if needs_base else []
+        for case, result in timing.confirmed(self.testbed, cases, self._time_one_round, *trees):
+            entry = self.other.stored.get(case.id)
+            if result.measurement and entry:
+                drift = against_baseline(entry, result.measurement, self.testbed.environment, case.thresholds)
                 result = replace(result, drift=drift)
-            yield self._paired_up(case, timing.with_peers(result, self._peers))
+            yield _pair_results(self.progress[case.id], timing.with_peers(result, self.peers))
 
-    def note_discarded(self) -> None:
-        counted = Counter(self._discarded).items()
-        self._testbed.notes.remarks.extend(f"{n} turns were discarded and repeated: {why}." for why, n in counted)
+    def device_ratios(self, case: Case) -> list[float]:
+        """Return the head's device time divided by the base's, for each of a case's turns so far."""
+        return self.progress[case.id].device_ratios
 
-    def _paired_up(self, case: Case, head: Result) -> Paired:
-        """Add to each side's result what its sample has shown."""
-        base = self._at_base.get(case.id)
-        theirs, ours = self._samples.get((case.id, True)), self._samples.get((case.id, False))
-        if base and theirs:
-            base = replace(base, launched=theirs.result.launched)
-        if ours:
-            head = replace(head, launched=ours.result.launched, reached=ours.result.reached)
-        digests = [sample.answer.outputs for sample in (theirs, ours) if sample and sample.answer]
-        return Paired(self._plan[case.id], base, head, is_same=len(digests) == 2 and digests[0] == digests[1])
+    def note_discarded_turns(self) -> None:
+        """Add remarks to the report that count the turns which were discarded as disturbed, by cause."""
+        counts = Counter(why for progress in self.progress.values() for why in progress.discarded)
+        for why, count in counts.items():
+            self.testbed.notes.remarks.append(f"{count} turns were discarded and repeated: {why}.")
 
-    def _sample(self, slot: WorkerSlot, case: Case, tree: Tree | None, pins: dict[str, str]) -> Reply[OutputSample]:
-        return slot.run(Sample(case, self._testbed.seed, pins, self._testbed.lines_to_watch(tree)), tree)
+    def precompile(self, slot: WorkerSlot, progress: _CaseProgress) -> None:
+        """Sample both sides of a case on a shared device, which compiles them, and clear it if they are identical.
 
-    def _work_ahead(self, slot: WorkerSlot, owed: Owed) -> None:
-        """Sample both sides on a shared device, which compiles them too, and clear the case if they are identical.
-
-        A broken process is kept, as once is enough. What an autotuner chose on a shared device is not.
+        A crash is cached, so that it is not rerun. Autotuned samples are discarded, since tuning on a shared GPU is
+        unreliable.
         """
-        assert owed.at_base
-        base = self._sample(slot, owed.at_base, self._other.tree, {})
-        head = self._sample(slot, owed.case, None, {})
-        is_tuned = any(it.answer and it.answer.tuned for it in (base, head))
-        for reply in (base, head):
-            if timing.broke_its_process(reply) or (reply.answer and not is_tuned):
-                self._samples[owed.case.id, reply is base] = reply
-        if not is_tuned and are_identical(base, head) and (timed := self._glance(slot, owed, {}, is_shared=True)):
-            self._cleared[owed.case.id] = timed
+        assert progress.base_case
+        base = self._sample(slot, progress.base_case, self.other.tree, {})
+        head = self._sample(slot, progress.planned.case, None, {})
+        is_tuned = any(reply.answer and reply.answer.tuned for reply in (base, head))
+        if timing.broke_its_process(base) or (base.answer and not is_tuned):
+            progress.base_sample = base
+        if timing.broke_its_process(head) or (head.answer and not is_tuned):
+            progress.head_sample = head
+        if not is_tuned and has_identical_device_work(base, head):
+            progress.cleared = self._clear_without_turns(slot, progress, {}, is_shared=True)
 
-    def _glance(self, slot: WorkerSlot, owed: Owed, pins: dict[str, str], is_shared: bool) -> Timed | None:
-        other, seed = self._other, self._testbed.seed
-        # A stored baseline and peers are compared by device time, which a glance does not give.
-        if not owed.at_base or not other.spares_identical or other.stored_decides or self._peers.get(owed.case.id):
-            return None
-        base = slot.run(Glance(owed.at_base, seed, pins), other.tree)
-        timed = cleared(base, slot.run(Glance(owed.case, seed, pins)), owed.at_base, is_shared)
-        if timed:
-            self._at_base[owed.case.id] = base.result
-        return timed
-
-    def _time_once(self, slot: WorkerSlot, case: Case) -> Timed:
-        at_base, seed = self._plan[case.id].at_base, self._testbed.seed
-        if not at_base or case.id in self._other.obstacles:
-            return self._unpaired(slot, case)
-        if case.id in self._cleared:
-            return self._cleared[case.id]
-        if case.id not in self._tuned and (settled := self._sample_both(slot, at_base, case)):
-            return settled
-        old, new = (Measure(each, seed, tuned=self._tuned[case.id], is_turn=True) for each in (at_base, case))
-        measure = self._costing.measure
-        turns = take_turns(
-            lambda: measure(slot, old, self._other.tree), lambda: measure(slot, new), at_base, len(self._cases)
-        )
-        self._discarded += turns.discarded
-        self._at_base[case.id] = turns.base.result
+    def _time_one_round(self, slot: WorkerSlot, case: Case) -> Timed:
+        """Compare a case's two sides in one pair of processes, or measure the head alone if the base cannot run it."""
+        progress = self.progress[case.id]
+        if not progress.base_case:
+            return self._measure_head_alone(slot, progress)
+        if progress.cleared:
+            return progress.cleared
+        if progress.autotune_choices is None:
+            settled = self._settle_by_samples(slot, progress)
+            if settled:
+                return settled
+        turns = self._time_in_turns(slot, progress)
         if turns.head.result.measurement is None:
             return Timed(turns.head.result)
         if turns.base.result.measurement is None:
-            return self._unpaired(slot, case)
-        on_device = [(one, other) for one, other in turns.kept if one.main_metric == "device_us" and one.time.typical]
-        self.device_ratios[case.id] += [other.time.typical / one.time.typical for one, other in on_device]
-        before, after = (merged(side) for side in zip(*turns.kept, strict=True))
-        result = replace(turns.head.result, measurement=after)
-        timed = Timed(
-            result,
-            turns.comparisons,
-            causes(
-                before, after, (turns.base.environment.versions, turns.head.environment.versions), turns.comparisons
-            ),
-        )
-        return self._with_the_stored_baseline(slot, case, timed) if self._other.stored_decides else timed
+            return self._measure_head_alone(slot, progress)
+        for before, after in turns.kept:
+            if before.main_metric == "device_us" and before.time.typical:
+                progress.device_ratios.append(after.time.typical / before.time.typical)
+        timed = _summarise_turns(turns)
+        if self.other.stored_decides:
+            return self._add_stored_comparison(slot, progress, timed)
+        return timed
 
-    def _sample_both(self, slot: WorkerSlot, at_base: Case, case: Case) -> Timed | None:
-        """Call each side once. Return None if both can run the case, and their times are yet to be compared."""
-        base = self._samples.get((case.id, True)) or self._sample(slot, at_base, self._other.tree, {})
-        pins = base.answer.tuned if base.answer else {}
-        head = self._samples.get((case.id, False)) or self._sample(slot, case, None, pins)
-        self._samples[case.id, True], self._samples[case.id, False] = base, head
-        self._at_base[case.id] = base.result
+    def _settle_by_samples(self, slot: WorkerSlot, progress: _CaseProgress) -> Timed | None:
+        """Call each side once, and return the round's result if a side fails or both are identical.
+
+        Returns None if the two sides must be timed in turns.
+        """
+        assert progress.base_case
+        base = progress.base_sample or self._sample(slot, progress.base_case, self.other.tree, {})
+        choices = base.answer.tuned if base.answer else {}
+        head = progress.head_sample or self._sample(slot, progress.planned.case, None, choices)
+        progress.base_sample, progress.head_sample = base, head
+        progress.base_result = base.result
         if not head.answer:
             return Timed(head.result)
         if not base.answer:
-            return self._unpaired(slot, case)
-        self._tuned[case.id] = base.answer.tuned
-        if are_identical(base, head):
-            return self._glance(slot, self._plan[case.id], base.answer.tuned, is_shared=False)
+            return self._measure_head_alone(slot, progress)
+        progress.autotune_choices = choices
+        if has_identical_device_work(base, head):
+            return self._clear_without_turns(slot, progress, choices, is_shared=False)
         return None
 
-    def _unpaired(self, slot: WorkerSlot, case: Case) -> Timed:
-        """Measure the change alone. A stored baseline may stand in for the base."""
-        base = self._at_base.get(case.id)
-        entry = self._other.stored.get(case.id) if base and is_unusable(base) else None
-        request = Measure(case, self._testbed.seed, tuned=entry.measurement.tuned if entry else {})
-        reply = self._broken.get(case.id) or self._costing.measure(slot, request)
-        return timing.against_entry(entry, reply, self._plan[case.id].at_base or case, processes=2)
+    def _sample(self, slot: WorkerSlot, case: Case, tree: Tree | None, choices: dict[str, str]) -> Reply[OutputSample]:
+        """Call a case once in a tree with these autotune choices, for digests of its outputs and its device work."""
+        return slot.run(Sample(case, self.testbed.seed, choices, self.testbed.lines_to_watch(tree)), tree)
 
-    def _with_the_stored_baseline(self, slot: WorkerSlot, case: Case, paired: Timed) -> Timed:
+    def _clear_without_turns(
+        self, slot: WorkerSlot, progress: _CaseProgress, choices: dict[str, str], is_shared: bool
+    ) -> Timed | None:
+        """Measure the host costs of a case with identical device work, and return its result if none has moved."""
+        other, seed, case = self.other, self.testbed.seed, progress.planned.case
+        assert progress.base_case
+        # A stored baseline and peers are compared by device time, which this measurement does not give.
+        if not other.spares_identical or other.stored_decides or self.peers.get(case.id):
+            return None
+        base = slot.run(Glance(progress.base_case, seed, choices), other.tree)
+        head = slot.run(Glance(case, seed, choices))
+        timed = clear_by_host_costs(base, head, progress.base_case, is_shared)
+        if timed:
+            progress.base_result = base.result
+        return timed
+
+    def _time_in_turns(self, slot: WorkerSlot, progress: _CaseProgress) -> Turns:
+        """Time a case's two sides alternately, both with the base's autotune choices."""
+        seed, choices = self.testbed.seed, progress.autotune_choices
+        assert progress.base_case and choices is not None
+        base_request = Measure(progress.base_case, seed, tuned=choices, is_turn=True)
+        head_request = Measure(progress.planned.case, seed, tuned=choices, is_turn=True)
+        turns = take_turns(
+            lambda: self.costing.measure(slot, base_request, self.other.tree),
+            lambda: self.costing.measure(slot, head_request),
+            progress.base_case,
+            len(self.progress),
+        )
+        progress.discarded += turns.discarded
+        progress.base_result = turns.base.result
+        return turns
+
+    def _measure_head_alone(self, slot: WorkerSlot, progress: _CaseProgress) -> Timed:
+        """Measure only the head's side of a case, and compare it with the stored baseline if the base is unusable."""
+        case = progress.planned.case
+        entry = None
+        if progress.base_result and is_unusable(progress.base_result):
+            entry = self.other.stored.get(case.id)
+        request = Measure(case, self.testbed.seed, tuned=entry.measurement.tuned if entry else {})
+        reply = progress.crash or self.costing.measure(slot, request)
+        return timing.against_entry(entry, reply, progress.planned.at_base or case, processes=2)
+
+    def _add_stored_comparison(self, slot: WorkerSlot, progress: _CaseProgress, paired: Timed) -> Timed:
+        """Also compare the head with the stored baseline, and return the worse of that and the paired comparison.
+
+        This is for a change to dependency pins, which turns cannot show. Without a stored entry the case is undecided.
+        """
+        case = progress.planned.case
         result = replace(paired.result, reason=Reason.PINS_CHANGED)
-        if not (entry := self._other.stored.get(case.id)):
+        entry = self.other.stored.get(case.id)
+        if not entry:
             note = "the change touches dependency pins, and no stored baseline has this case; see --base-python"
-            in_doubt = [replace(paired.comparisons[0], verdict="undecided", interval=None, note=note)]
-            return Timed(result, gravest(paired.comparisons, in_doubt), paired.causes)
-        reply = self._costing.measure(slot, Measure(case, self._testbed.seed, tuned=entry.measurement.tuned))
-        stored = timing.against_entry(entry, reply, self._plan[case.id].at_base or case, processes=2)
+            undecided = [replace(paired.comparisons[0], verdict="undecided", interval=None, note=note)]
+            return Timed(result, gravest(paired.comparisons, undecided), paired.causes)
+        reply = self.costing.measure(slot, Measure(case, self.testbed.seed, tuned=entry.measurement.tuned))
+        stored = timing.against_entry(entry, reply, progress.planned.at_base or case, processes=2)
         if not stored.comparisons:
             return stored
-        noted = [replace(each, note=each.note or "against the stored baseline") for each in stored.comparisons]
+        noted = [
+            replace(comparison, note=comparison.note or "against the stored baseline")
+            for comparison in stored.comparisons
+        ]
         return Timed(result, gravest(paired.comparisons, noted), stored.causes or paired.causes)
+
+
+def prepare_pairing(testbed: Testbed, plan: Sequence[Owed], other: OtherSide) -> Pairing:
+    """Time the cases' peers, compile both sides ahead of timing, and return the `Pairing` that will time them."""
+    by_id = {}
+    for planned in plan:
+        obstacle = other.obstacles.get(planned.case.id)
+        by_id[planned.case.id] = _CaseProgress(planned, None if obstacle else planned.at_base, base_result=obstacle)
+    peers = timing.time_peers(testbed, [planned.case for planned in plan])
+    pairing = Pairing(testbed, other, peers, Costing(testbed.options.target), by_id)
+
+    unpaired = [progress for progress in by_id.values() if not progress.base_case]
+    crashes = timing.compile_ahead(testbed, [progress.planned.case for progress in unpaired])
+    for progress in unpaired:
+        progress.crash = crashes.get(progress.planned.case.id)
+    if timing.works_ahead(testbed):
+        compiling = testbed.each(
+            "compiling",
+            pairing.precompile,
+            [progress for progress in by_id.values() if progress.base_case],
+            lambda progress: testbed.hint(progress.planned.case),
+            items_a_slot=_PRECOMPILED_CASES_PER_PROCESS,
+        )
+        list(compiling)  # the work is done as the iterator is consumed
+    return pairing
+
+
+def _summarise_turns(turns: Turns) -> Timed:
+    """Merge a round's turns into one measurement of the head, with its comparisons and the causes of any shift."""
+    before, after = (merged(side) for side in zip(*turns.kept, strict=True))
+    versions = turns.base.environment.versions, turns.head.environment.versions
+    result = replace(turns.head.result, measurement=after)
+    return Timed(result, turns.comparisons, causes(before, after, versions, turns.comparisons))
+
+
+def _pair_results(progress: _CaseProgress, head: Result) -> PairedResult:
+    """Pair the head's final result with the base's, and add the launches and lines that each side's sample showed."""
+    base, base_sample, head_sample = progress.base_result, progress.base_sample, progress.head_sample
+    if base and base_sample:
+        base = replace(base, launched=base_sample.result.launched)
+    if head_sample:
+        head = replace(head, launched=head_sample.result.launched, reached=head_sample.result.reached)
+    digests = [sample.answer.outputs for sample in (base_sample, head_sample) if sample and sample.answer]
+    return PairedResult(progress.planned, base, head, has_same_outputs=len(digests) == 2 and digests[0] == digests[1])

@@ -18,48 +18,60 @@ from .base_side import BaseSide
 
 @dataclass(frozen=True)
 class PerfValues:
-    """What is known of the values at one point."""
+    """What is known of whether the values at one perf point are right."""
 
-    # What the reference says of each side.
+    # Each side's accuracy check against the reference.
     head: Result | None = None
     base: Result | None = None
-    # Where it can say nothing: the change's values, judged by the base's kernel.
+    # Where the reference can say nothing: the head's values, judged by the base's kernel.
     compared: Result | None = None
 
-    def applied_to(self, owed: Owed, timed: Result, rules: Rules) -> Result:
-        if self.head and _has_spoken(self.head):
+    def apply_to(self, planned: Owed, timed: Result, rules: Rules) -> Result:
+        """Return a perf case's timed result, failed or annotated by what is known of its values."""
+        if self.head and _is_conclusive(self.head):
             timed = replace(timed, launched=self.head.launched or timed.launched, reached=self.head.reached)
-            return apply_reference_check(owed, timed, self.head, self.base, rules)
+            return apply_reference_check(planned, timed, self.head, self.base, rules)
         if self.head:
             return apply_missing_reference_check(timed, self.head, self.compared, rules)
         if timed.verdict in BLOCKING and not (self.compared and self.compared.verdict == "failed"):
             return timed
-        return apply_base_comparison(owed, timed, self.compared, rules)
+        return apply_base_comparison(planned, timed, self.compared, rules)
 
 
-def perf_values(
-    testbed: Testbed, base_side: BaseSide, slot: WorkerSlot, owed: Owed, obstacle: Result | None, is_same: bool
+def check_perf_values(
+    testbed: Testbed,
+    base_side: BaseSide,
+    slot: WorkerSlot,
+    planned: Owed,
+    obstacle: Result | None,
+    has_same_outputs: bool,
 ) -> PerfValues:
-    """Ask the reference, or failing that the base's kernel. `is_same`: the two sides' outputs agree in every bit."""
-    head = timing.verify(testbed, slot, owed.case) if owed.case.has_reference else None
-    if not owed.for_base:
+    """Check a perf case's values against the reference, or where that cannot be done, against the base's kernel.
+
+    `obstacle` says why the base cannot run, if so. `has_same_outputs` says that the sides agree in every bit.
+    """
+    head = timing.verify(testbed, slot, planned.case) if planned.case.has_reference else None
+    if not planned.for_base:
         return PerfValues(head)
-    if head and _has_spoken(head):
-        if is_same:
+    if head and _is_conclusive(head):
+        if has_same_outputs:
             return PerfValues(head, head)
-        if not owed.at_base and head.verdict == "passed":
+        if not planned.at_base and head.verdict == "passed":
             return PerfValues(head)
-        return PerfValues(head, obstacle or verify_at_base(testbed, base_side, slot, owed, head.verdict != "passed"))
-    if is_same:
-        return PerfValues(head, compared=testbed.result(owed.case, "passed", ""))
-    return PerfValues(head, compared=obstacle or base_side.compare_kernels(slot, owed.for_base, owed.case))
+        base = obstacle or verify_at_base(testbed, base_side, slot, planned, is_whole=head.verdict != "passed")
+        return PerfValues(head, base)
+    if has_same_outputs:
+        return PerfValues(head, compared=testbed.result(planned.case, "passed", ""))
+    return PerfValues(head, compared=obstacle or base_side.judge_on_head_inputs(slot, planned.for_base, planned.case))
 
 
-def verify_at_base(testbed: Testbed, base_side: BaseSide, slot: WorkerSlot, owed: Owed, is_whole: bool) -> Result:
-    assert owed.for_base
-    checked = base_side.check(slot, owed, Check(owed.case, testbed.seed, ["accuracy"], is_whole=is_whole))
-    return as_verification(owed.for_base, checked, testbed.device)
+def verify_at_base(testbed: Testbed, base_side: BaseSide, slot: WorkerSlot, planned: Owed, is_whole: bool) -> Result:
+    """Run the accuracy check on the base's kernel for a perf case, on every slice of a huge one if `is_whole`."""
+    assert planned.for_base
+    checked = base_side.check(slot, planned, Check(planned.case, testbed.seed, ["accuracy"], is_whole=is_whole))
+    return as_verification(planned.for_base, checked, testbed.device)
 
 
-def _has_spoken(verified: Result) -> bool:
+def _is_conclusive(verified: Result) -> bool:
+    """Return whether an accuracy check reached a verdict on the values: passed, failed or a known failure."""
     return verified.verdict in ("passed", "failed") or verified.reason == Reason.KNOWN_FAILURE

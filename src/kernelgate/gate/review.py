@@ -1,4 +1,4 @@
-"""Says what a change does to the gate itself. That heads the report, and a weakening fails unless it is accepted."""
+"""Reports what a change does to the gate itself. That heads the report, and a weakening fails unless it is accepted."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -7,135 +7,176 @@ from msgspec.structs import replace
 
 from ..execution.pool import WorkerSlot
 from ..judging.case import refused_weakening
-from ..judging.plan import Duty, Owed
+from ..judging.plan import Owed
 from ..records.case import Case, Weakness
 from ..records.result import Result
 from ..report.wording import counted
 from ..run.options import gate_command
 from .context import Context
-from .effects import Effects
+from .effects import find_change_to_judges, find_weakenings_by_running
 from .files import Role
-from .revisions import Revisions
 from .weakening import ARGUMENT_LISTS, Weakening, in_the_manifest
 
 
-def review(context: Context, revisions: Revisions, plan: Sequence[Owed]) -> Iterator[Result]:
-    """Yield a result for each kind of weakening of an operator that the change does not accept."""
-    base, lines = context.base, context.testbed.notes.review
+def review_weakenings(context: Context) -> Iterator[Result]:
+    """Note in the report how the change alters the gate, and yield a result for each weakening that is not accepted."""
+    base, notes = context.base, context.testbed.notes.review
     weakenings: list[Weakening] = []
     if not base.project:
-        weakenings += _exceptions_of_unknown_age(plan)
+        weakenings += _list_possibly_new_exceptions(context.plan)
     elif not base.borrows_manifest:
-        weakenings += _in_the_manifest(context, revisions)
-        effects = Effects(context)
-        weakenings += effects.weakenings([owed for owed in plan if owed.duty in (Duty.CHECK, Duty.COMPARE)])
-        for op in context.survey.footprints.keys() & revisions.base.keys():
-            old, new = revisions.base[op][0], revisions.head[op][0]
-            if not new.found_in and (where := effects.judges_changed(old, new)):
-                lines.append(f"The reference, comparer or checks of {op} may have changed, with {where}")
-        yield from _newly_unguarded(context)
-    lines += _other_changes(context, revisions, plan)
+        weakenings += _compare_manifests(context)
+        weakenings += find_weakenings_by_running(context)
+        notes.extend(_describe_changed_judges(context))
+        yield from _refuse_newly_unguarded(context)
+    notes.extend(_describe_other_changes(context))
     yield from refusals(context, weakenings)
 
 
-def _in_the_manifest(context: Context, revisions: Revisions) -> Iterator[Weakening]:
-    testbed = context.testbed
-    ops = [op for op in revisions.base if not testbed.options.ops or op in testbed.options.ops]
+def refusals(context: Context, weakenings: Sequence[Weakening]) -> Iterator[Result]:
+    """Note each weakening in the report, and yield a result for each operator and kind that is not accepted."""
+    refused = defaultdict(list)
+    for weakening in weakenings:
+        verb = "is" if weakening.is_certain else "may be"
+        heading = f"The gate {verb} weakened for {weakening.op}: {_describe_weakening(weakening)}"
+        if reason := context.rules.accepts(weakening.op, weakening.kind):
+            heading += f". Accepted: {reason}"
+        else:
+            refused[weakening.op, weakening.kind].append(weakening)
+        context.testbed.notes.review.insert(0, heading)
+    for (op, kind), group in refused.items():
+        lines = []
+        for weakening in group:
+            verb = "weakens" if weakening.is_certain else "may weaken"
+            lines.append(f"this change {verb} the gate: {_describe_weakening(weakening)}")
+        lines.append(
+            f'if that is intended, add to the manifest: [[accept]] with op = "{op}", weakens = ["{kind}"] and a reason'
+        )
+        yield _build_refusal(context, op, kind, lines, any(weakening.is_certain for weakening in group))
 
-    def names_other_arguments(op: str) -> bool:
-        old, new = (cases[op][0].operator for cases in (revisions.base, revisions.head))
+
+def _compare_manifests(context: Context) -> Iterator[Weakening]:
+    """Yield the weakenings that comparing the two manifests shows for the selected operators."""
+    testbed, revisions = context.testbed, context.revisions
+    ops = [op for op in revisions.base if not testbed.options.ops or op in testbed.options.ops]
+    renamed_arguments = _find_renamed_arguments(context, ops)
+    for op in ops:
+        # An adopted file that the change deletes is judged by running it, and not as a dropped case.
+        base_cases = [case for case in revisions.base[op] if not _is_deleted_adopted_file(context, case)]
+        head_cases = revisions.head.get(op, [])
+        yield from in_the_manifest(
+            op, base_cases, head_cases, revisions.renamed_axes[op], renamed_arguments.get(op, {})
+        )
+
+
+def _find_renamed_arguments(context: Context, ops: Sequence[str]) -> dict[str, dict[str, str]]:
+    """Return, by operator, the renamed arguments of those operators whose lists such as `mutates` have changed."""
+    revisions = context.revisions
+    if context.base.trouble:
+        return {}
+
+    def has_other_argument_lists(op: str) -> bool:
+        old, new = revisions.base[op][0].operator, revisions.head[op][0].operator
         return any(getattr(old, key) != getattr(new, key) for key in ARGUMENT_LISTS)
 
-    def is_declared(case: Case) -> bool:
-        """An adopted file that the change deletes is judged by running it, and not as a dropped case."""
-        file = case.test_file
-        return not (file and file.is_adopted) or (context.base.work_tree / file.path).exists()
-
     def find_renamed(slot: WorkerSlot, op: str) -> tuple[str, dict[str, str]]:
-        return op, context.base_side.renamed_arguments(slot, op)
+        return op, context.base_side.find_renamed_arguments(slot, op)
 
-    suspects = [op for op in ops if op in revisions.head and names_other_arguments(op) and not context.base.trouble]
-    renamed = dict(testbed.each("pairing renamed arguments", find_renamed, suspects))
-    for op in ops:
-        axes, arguments = revisions.renamed_axes[op], renamed.get(op, {})
-        yield from in_the_manifest(
-            op, list(filter(is_declared, revisions.base[op])), revisions.head.get(op, []), axes, arguments
-        )
+    suspects = [op for op in ops if op in revisions.head and has_other_argument_lists(op)]
+    return dict(context.testbed.each("pairing renamed arguments", find_renamed, suspects))
 
 
-def _exceptions_of_unknown_age(plan: Sequence[Owed]) -> Iterator[Weakening]:
-    excused = defaultdict(list)
-    for case in (owed.case for owed in plan if owed.case.xfail or owed.case.waive or owed.case.loosen):
-        excused[case.operator.name].append(case.id)
-    for op, ids in excused.items():
-        yield Weakening(
-            op, "checks", "given exceptions that the base's broken manifest may not have", ids, is_certain=False
-        )
+def _is_deleted_adopted_file(context: Context, case: Case) -> bool:
+    """Return whether a case of the base is an adopted test file that the work tree no longer has."""
+    file = case.test_file
+    return file is not None and file.is_adopted and not (context.base.work_tree / file.path).exists()
 
 
-def _newly_unguarded(context: Context) -> Iterator[Result]:
+def _list_possibly_new_exceptions(plan: Sequence[Owed]) -> Iterator[Weakening]:
+    """Yield an uncertain weakening for each operator with `xfail`, `waive` or `loosen` entries.
+
+    This is for a base whose manifest is broken, so that nobody can tell whether those entries are new.
+    """
+    case_ids = defaultdict(list)
+    for planned in plan:
+        case = planned.case
+        if case.xfail or case.waive or case.loosen:
+            case_ids[case.operator.name].append(case.id)
+    what = "given exceptions that the base's broken manifest may not have"
+    for op, ids in case_ids.items():
+        yield Weakening(op, "checks", what, ids, is_certain=False)
+
+
+def _refuse_newly_unguarded(context: Context) -> Iterator[Result]:
+    """Note each pattern that the change adds to `[[unguarded]]`, and yield a failure unless it accepts them all."""
     base = context.base
     assert base.project
     known = {pattern for entry in base.project.unguarded for pattern in entry.paths}
     accepted = {pattern: entry.reason for entry in base.new_acceptances for pattern in entry.paths}
-    added = [pattern for entry in base.head.unguarded for pattern in entry.paths if pattern not in known]
-    for pattern in added:
+    listed = [pattern for entry in base.head.unguarded for pattern in entry.paths]
+    refused = []
+    for pattern in listed:
+        if pattern in known:
+            continue
         heading = f"The gate is weakened: {pattern} is listed as unguarded"
         if pattern in accepted:
             heading += f". Accepted: {accepted[pattern]}"
+        else:
+            refused.append(pattern)
         context.testbed.notes.review.insert(0, heading)
-    if refused := [pattern for pattern in added if pattern not in accepted]:
+    if refused:
         paths = ", ".join(f'"{pattern}"' for pattern in refused)
         lines = [
             f"this change weakens the gate: it lists {', '.join(refused)} as unguarded",
             f"if that is intended, add to the manifest: [[accept]] with paths = [{paths}] and a reason",
         ]
-        yield _refusal(context, "unguarded", "cases", lines, is_certain=True)
+        yield _build_refusal(context, "unguarded", "cases", lines, is_certain=True)
 
 
-def _other_changes(context: Context, revisions: Revisions, plan: Sequence[Owed]) -> Iterator[str]:
-    base = context.base
-    yield from (f"{old} is renamed to {new}" for old, new in revisions.renamed.items())
+def _describe_changed_judges(context: Context) -> Iterator[str]:
+    """Yield a line for the report for each declared operator whose reference, comparer or checks may have changed."""
+    revisions = context.revisions
+    for op in context.survey.footprints.keys() & revisions.base.keys():
+        old, new = revisions.base[op][0], revisions.head[op][0]
+        if new.found_in:
+            continue
+        if source := find_change_to_judges(context, old, new):
+            yield f"The reference, comparer or checks of {op} may have changed, with {source}"
+
+
+def _describe_other_changes(context: Context) -> Iterator[str]:
+    """Yield lines for the report on changes to the gate that are no weakening, such as renames and new baselines."""
+    base, revisions = context.base, context.revisions
+    for old, new in revisions.renamed_operators.items():
+        yield f"{old} is renamed to {new}"
     for op, axes in revisions.renamed_axes.items():
-        yield from (f"The axis {old} of {op} is renamed to {new}" for old, new in axes.items())
+        for old, new in axes.items():
+            yield f"The axis {old} of {op} is renamed to {new}"
     declared = {case.id for case in base.head.cases}
-    if replaced := [owed.case.id for owed in plan if owed.case.id not in declared]:
+    replaced = [planned.case.id for planned in context.plan if planned.case.id not in declared]
+    if replaced:
         yield f"Replaced by others, and run one last time: {counted(len(replaced), 'case')}, such as {replaced[0]}"
-    for script in base.project.benchmarks if base.project else ():
-        if script not in base.head.benchmarks:
-            yield f"The benchmark {script} no longer gives sizes to time"
-    if paths := base.having(Role.BASELINE):
-        yield f"Baselines changed: {', '.join(paths)}; this gate reads the base's"
-    if (paths := context.survey.changed_pins) and not base.python:
-        yield f"Dependency pins changed in {', '.join(paths)}, so the stored baseline decides"
-    for entry in (entry for entry in base.new_acceptances if entry.up_to):
-        limits = ", ".join(f"{name} +{limit:g}" for name, limit in entry.up_to.items())
-        yield f"{entry.op} may get worse by up to {limits}: {entry.reason}"
+    if base.project:
+        for script in base.project.benchmarks:
+            if script not in base.head.benchmarks:
+                yield f"The benchmark {script} no longer gives sizes to time"
+    if baselines := base.paths_with_role(Role.BASELINE):
+        yield f"Baselines changed: {', '.join(baselines)}; this gate reads the base's"
+    pin_files = context.survey.files_with_changed_pins
+    if pin_files and not base.python:
+        yield f"Dependency pins changed in {', '.join(pin_files)}, so the stored baseline decides"
+    for entry in base.new_acceptances:
+        if entry.up_to:
+            limits = ", ".join(f"{name} +{limit:g}" for name, limit in entry.up_to.items())
+            yield f"{entry.op} may get worse by up to {limits}: {entry.reason}"
 
 
-def refusals(context: Context, weakenings: Sequence[Weakening]) -> Iterator[Result]:
-    """Note each weakening in the review, and yield a result for each kind that the change does not accept."""
-    refused = defaultdict(list)
-    for each in weakenings:
-        reason = context.rules.accepts(each.op, each.kind)
-        heading = f"The gate {'is' if each.is_certain else 'may be'} weakened for {each.op}: {_describe(each)}"
-        context.testbed.notes.review.insert(0, f"{heading}. Accepted: {reason}" if reason else heading)
-        if not reason:
-            refused[each.op, each.kind].append(each)
-    for (op, kind), found in refused.items():
-        lines = [
-            f"this change {'weakens' if it.is_certain else 'may weaken'} the gate: {_describe(it)}" for it in found
-        ]
-        lines.append(
-            f'if that is intended, add to the manifest: [[accept]] with op = "{op}", weakens = ["{kind}"] and a reason'
-        )
-        yield _refusal(context, op, kind, lines, any(each.is_certain for each in found))
-
-
-def _refusal(context: Context, op: str, kind: Weakness, lines: list[str], is_certain: bool) -> Result:
+def _build_refusal(context: Context, op: str, kind: Weakness, lines: list[str], is_certain: bool) -> Result:
+    """Build the result for a weakening that is not accepted, with `lines` as its message and the command to repeat."""
     result = refused_weakening(op, kind, context.testbed.environment.hardware, "\n".join(lines), is_certain)
     return replace(result, repeat=gate_command(context.testbed.options))
 
 
-def _describe(weakening: Weakening) -> str:
+def _describe_weakening(weakening: Weakening) -> str:
+    """Return a phrase like "3 cases dropped, such as ID" for a weakening."""
     return f"{counted(len(weakening.case_ids), 'case')} {weakening.what}, such as {weakening.case_ids[0]}"

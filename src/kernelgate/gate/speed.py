@@ -1,113 +1,150 @@
 """Compares the speed of a gate's perf cases with the base's, and has their values judged."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-
-from msgspec.structs import replace
+from collections.abc import Iterator, Mapping, Sequence
 
 from ..errors import UsageError
 from ..execution.pool import WorkerSlot
-from ..judging.plan import Owed
+from ..judging.plan import Duty, Owed
 from ..records.baseline import Baseline
 from ..records.result import BLOCKING, Reason, Result
 from ..run.recompiling import probed, with_recompiling
 from ..run.timing import measure_ceilings, point_of
 from .context import Context
-from .pairing import OtherSide, Paired, Pairing
-from .perf_values import PerfValues, perf_values, verify_at_base
-from .revisions import Revisions
+from .pairing import OtherSide, PairedResult, prepare_pairing
+from .perf_values import PerfValues, check_perf_values, verify_at_base
 
 
-def compare_speed(context: Context, plan: Sequence[Owed], revisions: Revisions) -> Iterator[Result]:
-    testbed, base = context.testbed, context.base
-    checks = {case.id for case in testbed.cases if case.kind == "correctness"}
-    wrong = {result.op for result in testbed.results.values() if result.id in checks and result.verdict in BLOCKING}
-    for owed in plan:
-        if owed.case.operator.name in wrong:
-            skipped = testbed.result(owed.case, "skipped", "its operator failed a correctness case")
-            yield from context.judge(owed, None, replace(skipped, reason=Reason.OPERATOR_FAILED))
-    plan = [owed for owed in plan if owed.case.operator.name not in wrong]
-    if not plan:
-        return
+def compare_speed(context: Context) -> Iterator[Result]:
+    """Time the pending perf cases against the base and yield their results, skipping operators that are incorrect."""
+    failed_ops = _find_failed_operators(context)
+    to_time = []
+    for planned in context.pending(Duty.COMPARE):
+        if planned.case.operator.name in failed_ops:
+            message = "its operator failed a correctness case"
+            skipped = context.testbed.result(planned.case, "skipped", message, reason=Reason.OPERATOR_FAILED)
+            yield from context.judge(planned, None, skipped)
+        else:
+            to_time.append(planned)
+    if to_time:
+        yield from _time_and_judge(context, to_time)
+        measure_ceilings(context.testbed, [planned.case for planned in to_time])
 
-    obstacles = {owed.case.id: obstacle for owed in plan if (obstacle := context.obstacle(owed))}
-    stored_decides = bool(context.survey.changed_pins) and not base.python
-    pairing = Pairing(testbed, plan, OtherSide(base.tree, _stored(context, revisions), stored_decides, obstacles))
-    points_to_probe = {point_of(case) for case in probed(owed.case for owed in plan)}
+
+def _find_failed_operators(context: Context) -> set[str]:
+    """Return the names of the operators that have a blocking result for a correctness case."""
+    testbed = context.testbed
+    case_ids = {case.id for case in testbed.cases if case.kind == "correctness"}
+    return {result.op for result in testbed.results.values() if result.id in case_ids and result.verdict in BLOCKING}
+
+
+def _time_and_judge(context: Context, plan: Sequence[Owed]) -> Iterator[Result]:
+    """Time perf cases on both sides, then probe for recompilation and check values where needed, and yield results."""
+    base = context.base
+    obstacles = {}
+    for planned in plan:
+        if obstacle := context.obstacle(planned):
+            obstacles[planned.case.id] = obstacle
+    stored_decides = bool(context.survey.files_with_changed_pins) and not base.python
+    other = OtherSide(base.tree, _load_base_baseline(context), stored_decides, obstacles)
+    pairing = prepare_pairing(context.testbed, plan, other)
+    points_to_probe = {point_of(case) for case in probed(planned.case for planned in plan)}
     # Whatever else runs on the device must wait until all is timed.
     waiting = []
-    for paired in pairing.evidence():
+    for paired in pairing.time_cases():
         context.machine_works |= paired.head.measurement is not None
-        is_probed = point_of(paired.owed.case) in points_to_probe and _launches_triton(paired.head)
-        if context.does_not_import(paired.owed, paired.head):
-            yield from context.judge_import(paired.owed)
-        elif is_probed or _needs_its_values_judged(context, paired) or _fails_as_a_new_case(paired):
+        if context.is_skip_hiding_import_error(paired.planned, paired.head):
+            yield from context.judge_import(paired.planned)
+        elif (
+            _may_be_probed(paired, points_to_probe)
+            or _needs_value_check(context, paired)
+            or _is_failing_new_case(paired)
+        ):
             waiting.append(paired)
         else:
-            yield from context.judge(paired.owed, paired.base, paired.head)
-    pairing.note_discarded()
-    yield from _finish(context, _with_recompiling(context, waiting, points_to_probe), obstacles)
-    measure_ceilings(testbed, [owed.case for owed in plan])
+            yield from context.judge(paired.planned, paired.base, paired.head)
+    pairing.note_discarded_turns()
+    yield from _judge_with_values(context, _probe_recompilation(context, waiting, points_to_probe), obstacles)
 
 
-def _stored(context: Context, revisions: Revisions) -> Baseline:
-    """Load the base's baseline, since the change may have rewritten its own."""
+def _load_base_baseline(context: Context) -> Baseline:
+    """Load the base's stored baseline under the head's case ids, since the change may have rewritten its own."""
     try:
         stored = context.testbed.baseline_files(context.base.root).load()
     except UsageError as error:
         why = str(error).replace(f"{context.base.root}/", "")
         context.testbed.notes.remarks.append(f"The base's baseline is not used: {why}")
         return {}
-    return {new: stored[old] for new, old in revisions.stored_ids.items() if old in stored}
+    return {new: stored[old] for new, old in context.revisions.stored_ids.items() if old in stored}
 
 
-def _launches_triton(head: Result) -> bool:
-    return bool(head.measurement and any(kernel.code for kernel in head.measurement.kernels))
+def _may_be_probed(paired: PairedResult, points_to_probe: set[str]) -> bool:
+    """Return whether a case is at a point chosen for the recompilation probe, and launches a Triton kernel."""
+    measurement = paired.head.measurement
+    if not measurement or point_of(paired.planned.case) not in points_to_probe:
+        return False
+    return any(kernel.code for kernel in measurement.kernels)
 
 
-def _needs_its_values_judged(context: Context, paired: Paired) -> bool:
-    """Outputs that agree with the base's in every bit are no worse than the base's, which is all that is asked."""
-    return paired.head.measurement is not None and (not paired.is_same or bool(context.strict_because))
+def _needs_value_check(context: Context, paired: PairedResult) -> bool:
+    """Return whether a measured case's values must be checked: they differ from the base's, or the gate is strict.
+
+    Outputs that agree with the base's in every bit are no worse than the base's, which is all that is otherwise asked.
+    """
+    return paired.head.measurement is not None and (not paired.has_same_outputs or bool(context.strict_because))
 
 
-def _fails_as_a_new_case(paired: Paired) -> bool:
-    return paired.head.verdict == "failed" and paired.owed.backported is not None
+def _is_failing_new_case(paired: PairedResult) -> bool:
+    """Return whether the head fails a perf case that the change adds to an existing operator."""
+    return paired.head.verdict == "failed" and paired.planned.backported is not None
 
 
-def _with_recompiling(context: Context, waiting: list[Paired], points: set[str]) -> list[Paired]:
-    candidates = [it.owed.case for it in waiting if point_of(it.owed.case) in points and _launches_triton(it.head)]
+def _probe_recompilation(
+    context: Context, waiting: list[PairedResult], points_to_probe: set[str]
+) -> list[PairedResult]:
+    """Return the results with one case of each sweep amended if its kernels are compiled again for each new size."""
+    candidates = [paired.planned.case for paired in waiting if _may_be_probed(paired, points_to_probe)]
     chosen = {case.id for case in probed(candidates)}
-    result = []
+    amended = []
     for paired in waiting:
-        if paired.owed.case.id in chosen:
-            case, at_base = paired.owed.case, paired.owed.at_base
-            head = with_recompiling(context.testbed, paired.head, case, at_base, context.base.tree)
+        planned = paired.planned
+        if planned.case.id in chosen:
+            head = with_recompiling(context.testbed, paired.head, planned.case, planned.at_base, context.base.tree)
             paired = dataclasses.replace(paired, head=head)
-        result.append(paired)
-    return result
+        amended.append(paired)
+    return amended
 
 
-def _finish(context: Context, waiting: list[Paired], obstacles: dict[str, Result]) -> Iterator[Result]:
-    """Judge the values, once for each point, and then each case."""
-    testbed, base_side = context.testbed, context.base_side
-    by_point: dict[str, Paired] = {}
-    # The last of a point speaks for it: one whose outputs differ, and of those, one with gradients.
-    for paired in sorted(waiting, key=lambda it: (not it.is_same, it.owed.case.mode != "forward")):
-        if _needs_its_values_judged(context, paired) or _fails_as_a_new_case(paired):
-            by_point[point_of(paired.owed.case)] = paired
-
-    def examine(slot: WorkerSlot, point: str) -> tuple[str, PerfValues]:
-        paired = by_point[point]
-        owed, obstacle = paired.owed, obstacles.get(paired.owed.case.id)
-        if _fails_as_a_new_case(paired):
-            return point, PerfValues(base=obstacle or verify_at_base(testbed, base_side, slot, owed, is_whole=False))
-        return point, perf_values(testbed, base_side, slot, owed, obstacle, paired.is_same)
-
-    values = dict(testbed.each("judging the values of perf cases", examine, list(by_point), alone=True))
+def _judge_with_values(
+    context: Context, waiting: list[PairedResult], obstacles: Mapping[str, Result]
+) -> Iterator[Result]:
+    """Check the values of timed cases where that is needed, and yield each case's final result."""
+    values = _check_values_by_point(context, waiting, obstacles)
     for paired in waiting:
-        owed = paired.owed
-        base = values[point_of(owed.case)].base if _fails_as_a_new_case(paired) else paired.base
-        for result in context.judge(owed, base, paired.head):
-            if _needs_its_values_judged(context, paired):
-                result = values[point_of(owed.case)].applied_to(owed, result, context.rules)
+        planned, point = paired.planned, point_of(paired.planned.case)
+        base = values[point].base if _is_failing_new_case(paired) else paired.base
+        for result in context.judge(planned, base, paired.head):
+            if _needs_value_check(context, paired):
+                result = values[point].apply_to(planned, result, context.rules)
             yield result
+
+
+def _check_values_by_point(
+    context: Context, waiting: list[PairedResult], obstacles: Mapping[str, Result]
+) -> dict[str, PerfValues]:
+    """Check the values of one case at each perf point that needs it, and return the outcomes by point."""
+    testbed, base_side = context.testbed, context.base_side
+    by_point: dict[str, PairedResult] = {}
+    # The last case of a point speaks for it: one whose outputs differ, and of those, one with gradients.
+    for paired in sorted(waiting, key=lambda pair: (not pair.has_same_outputs, pair.planned.case.mode != "forward")):
+        if _needs_value_check(context, paired) or _is_failing_new_case(paired):
+            by_point[point_of(paired.planned.case)] = paired
+
+    def check_point(slot: WorkerSlot, point: str) -> tuple[str, PerfValues]:
+        paired = by_point[point]
+        planned, obstacle = paired.planned, obstacles.get(paired.planned.case.id)
+        if _is_failing_new_case(paired):
+            return point, PerfValues(base=obstacle or verify_at_base(testbed, base_side, slot, planned, is_whole=False))
+        return point, check_perf_values(testbed, base_side, slot, planned, obstacle, paired.has_same_outputs)
+
+    return dict(testbed.each("judging the values of perf cases", check_point, list(by_point), alone=True))

@@ -3,7 +3,7 @@
 import random
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ..compare.disturbance import Disturbance, discounted, disturbance
 from ..compare.paired import FEWEST_TURNS, MOST_TURNS, Turn, in_turns
@@ -11,47 +11,59 @@ from ..records.case import Case
 from ..records.requests import Reply, Timing
 from ..records.result import Comparison
 
-# A turn with a disturbed base can neither clear nor blame a case, so it is worth more patience.
-_MOST_DISCARDED, _MOST_DISCARDED_FOR_THE_BASE = 5, 20
+# A turn with a disturbed base can neither clear nor blame a case, so more of those are repeated.
+_MAX_DISCARDED = 5
+_MAX_DISCARDED_FOR_BASE = 20
 _REST_SECONDS = 0.05
 
 # Times one side once.
-Side = Callable[[], Reply[Timing]]
+TimeSide = Callable[[], Reply[Timing]]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Turns:
+    """The turns of one round of a case, and the comparisons that they led to."""
+
     # The last replies. One without a measurement ended the turns.
     base: Reply[Timing]
     head: Reply[Timing]
-    kept: list[Turn] = field(default_factory=list)
-    comparisons: list[Comparison] = field(default_factory=list)
-    # Why each discarded turn was.
-    discarded: list[str] = field(default_factory=list)
+    kept: list[Turn]
+    comparisons: list[Comparison]
+    # Why each discarded turn was discarded.
+    discarded: list[str]
 
 
-def take_turns(time_base: Side, time_head: Side, at_base: Case, cases: int) -> Turns:
-    """Judge by the thresholds of the base's case. `cases` is how many the whole run compares."""
-    turns: Turns | None = None
+def take_turns(time_base: TimeSide, time_head: TimeSide, base_case: Case, case_count: int) -> Turns:
+    """Time both sides alternately until each metric's comparison is decided, the turns run out or a side fails.
+
+    A turn on a disturbed GPU is repeated, up to a limit. The thresholds are those of `base_case`, and `case_count` is
+    how many cases the whole run compares.
+    """
+    base, head = _take_one_turn(time_base, time_head)
+    kept: list[Turn] = []
+    discarded: list[str] = []
+    # The worst disturbance of a turn that had to be kept.
     unavoidable = Disturbance()
-    while True:
-        # Going first or second moves a time, so the order is drawn.
-        replies = {side: (time_base, time_head)[side]() for side in random.sample((0, 1), 2)}
-        turns = turns or Turns(replies[0], replies[1])
-        base, head = turns.base, turns.head = replies[0], replies[1]
-        if not (base.answer and head.answer and base.result.measurement and head.result.measurement):
-            return turns
-        turn = base.result.measurement, head.result.measurement
+    while base.answer and head.answer and base.result.measurement and head.result.measurement:
         disturbed = disturbance(head.answer.conditions, base.answer.conditions, processes=2)
-        patience = _MOST_DISCARDED_FOR_THE_BASE if disturbed.slows_the_base else _MOST_DISCARDED
-        if disturbed.why and len(turns.discarded) < patience:
-            turns.discarded.append(disturbed.why)
+        max_discarded = _MAX_DISCARDED_FOR_BASE if disturbed.slows_the_base else _MAX_DISCARDED
+        if disturbed.why and len(discarded) < max_discarded:
+            discarded.append(disturbed.why)
             time.sleep(_REST_SECONDS)
-            continue
-        unavoidable = unavoidable if unavoidable.slows_the_base or not disturbed.why else disturbed
-        turns.kept.append(turn)
-        if len(turns.kept) >= FEWEST_TURNS:
-            comparisons = in_turns(turns.kept, head.environment, cases, at_base.thresholds)
-            if len(turns.kept) == MOST_TURNS or all(each.verdict != "undecided" for each in comparisons):
-                turns.comparisons = discounted(comparisons, unavoidable)
-                return turns
+        else:
+            if disturbed.why and not unavoidable.slows_the_base:
+                unavoidable = disturbed
+            kept.append((base.result.measurement, head.result.measurement))
+            if len(kept) >= FEWEST_TURNS:
+                comparisons = in_turns(kept, head.environment, case_count, base_case.thresholds)
+                if len(kept) == MOST_TURNS or all(comparison.verdict != "undecided" for comparison in comparisons):
+                    return Turns(base, head, kept, discounted(comparisons, unavoidable), discarded)
+        base, head = _take_one_turn(time_base, time_head)
+    return Turns(base, head, kept, [], discarded)
+
+
+def _take_one_turn(time_base: TimeSide, time_head: TimeSide) -> tuple[Reply[Timing], Reply[Timing]]:
+    """Time each side once and return the base's reply and the head's. The order is random, since it moves a time."""
+    timers = time_base, time_head
+    replies = {side: timers[side]() for side in random.sample((0, 1), 2)}
+    return replies[0], replies[1]

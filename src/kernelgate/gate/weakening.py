@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from msgspec.structs import replace
 from packaging.specifiers import SpecifierSet
@@ -11,7 +12,7 @@ from ..compare.metrics import default_threshold
 from ..manifest.selection import on_device
 from ..manifest.values import case_id
 from ..records.adoption import THE_TESTS_OWN
-from ..records.case import Allowance, Case, Device, Operator, Weakness
+from ..records.case import Case, Device, Operator, Weakness
 from ..records.metrics import THRESHOLD_NAMES
 
 # Requirements are compared by which of these they allow.
@@ -19,7 +20,6 @@ _VERSIONS = {
     "capability": [f"{major}.{minor}" for major in range(5, 20) for minor in range(10)],
     "triton": [f"{major}.{minor}.{patch}" for major in range(2, 6) for minor in range(20) for patch in range(4)],
 }
-_DROPPED: tuple[Weakness, str] = ("cases", "dropped")
 # The keys of an operator that name its arguments.
 ARGUMENT_LISTS = ("mutates", "destroys", "contiguous", "batch_invariant")
 _EXCEPTIONS = {"waive": "waived", "xfail": "marked as a known failure", "loosen": "given looser limits"}
@@ -27,125 +27,183 @@ _EXCEPTIONS = {"waive": "waived", "xfail": "marked as a known failure", "loosen"
 
 @dataclass(frozen=True)
 class Weakening:
+    """One way in which a change makes the gate easier to pass for some cases of an operator."""
+
     op: str
     kind: Weakness
+    # What was done to the cases, in words that follow their number, such as "dropped".
     what: str
     case_ids: list[str]
     # False where it could not be ruled out, as the base would not run.
     is_certain: bool = True
 
 
+class CaseWeakening(NamedTuple):
+    """One way in which a single case got easier to pass. The fields are as in `Weakening`."""
+
+    kind: Weakness
+    what: str
+    is_certain: bool = True
+
+    def for_cases(self, op: str, case_ids: list[str]) -> Weakening:
+        """Return the `Weakening` of an operator whose cases with these ids were all weakened in this way."""
+        return Weakening(op, self.kind, self.what, case_ids, self.is_certain)
+
+
 def in_the_manifest(
     op: str, base: Sequence[Case], head: Sequence[Case], axes: Mapping[str, str], arguments: Mapping[str, str]
 ) -> list[Weakening]:
-    """Compare one operator's cases on every device, so that a gate without a GPU also guards those that need one.
+    """List the ways in which the head's manifest asks less of one operator than the base's does.
 
-    `axes` are its renamed keys, and `arguments` its renamed arguments.
+    Cases are compared on every device, so that a gate without a GPU also guards those that need one. `axes` and
+    `arguments` give the head's names for the operator's renamed axes and arguments.
     """
-    found: defaultdict[tuple[Weakness, str], dict[str, None]] = defaultdict(dict)
-    base = [replace(case, operator=_with_new_names(case.operator, arguments)) for case in base]
+    # The inner dicts are ordered sets of case ids.
+    found: defaultdict[CaseWeakening, dict[str, None]] = defaultdict(dict)
+    base = [replace(case, operator=_rename_listed_arguments(case.operator, arguments)) for case in base]
     for device in dict.fromkeys(device for case in base for device in case.devices):
-        replaced = {case.id for case in replaced_cases(base, head, axes, device)}
-        successors = _as_a_gate_runs(head, device)
-        by_range = defaultdict(list)
-        for case in (case for case in head if case.ranges and device in case.devices):
-            by_range[_apart_from_ranges(case, {})].append(case)
-        for old in _as_a_gate_runs(base, device).values():
-            wider = (
-                [it for it in by_range[_apart_from_ranges(old, axes)] if _covers(it, old, axes)] if old.ranges else []
-            )
-            new = successors.get(old.id) or min(wider, key=lambda case: case.tier, default=None)
-            if old.id in replaced:
-                ways = min((list(_ways(old, it, device)) for it in _successors(old, base, head, device)), key=len)
-            else:
-                ways = list(_ways(old, new, device)) if new else [_DROPPED]
-            for way in ways:
-                found[way][old.id] = None
-    return [Weakening(op, kind, what, list(ids)) for (kind, what), ids in found.items()]
+        for old, weakenings in _compare_on_device(base, head, axes, device):
+            for weakening in weakenings:
+                found[weakening][old.id] = None
+    return [weakening.for_cases(op, list(ids)) for weakening, ids in found.items()]
 
 
-def replaced_cases(base: Sequence[Case], head: Sequence[Case], axes: Mapping[str, str], device: Device) -> list[Case]:
-    """List an operator's cases that are gone from a device, if as many with the same keys have come in their place.
+def _compare_on_device(
+    base: Sequence[Case], head: Sequence[Case], axes: Mapping[str, str], device: Device
+) -> Iterator[tuple[Case, list[CaseWeakening]]]:
+    """Yield each of an operator's base cases on one device, with the ways in which its successor asks less."""
+    replaced = {case.id for case in find_replaced_cases(base, head, axes, device)}
+    head_by_id = _index_gated_cases(head, device)
+    head_with_ranges = defaultdict(list)
+    for case in head:
+        if case.ranges and device in case.devices:
+            head_with_ranges[_id_without_ranges(case, {})].append(case)
+
+    for old in _index_gated_cases(base, device).values():
+        if old.id in replaced:
+            candidates = _list_possible_successors(old, base, head, device)
+            yield old, min((list(_compare_cases(old, case, device)) for case in candidates), key=len)
+            continue
+        new = head_by_id.get(old.id)
+        if not new and old.ranges:
+            wider = [
+                case for case in head_with_ranges[_id_without_ranges(old, axes)] if _covers_ranges(case, old, axes)
+            ]
+            new = min(wider, key=lambda case: case.tier, default=None)
+        if new:
+            yield old, list(_compare_cases(old, new, device))
+        else:
+            yield old, [CaseWeakening("cases", "dropped")]
+
+
+def find_replaced_cases(
+    base: Sequence[Case], head: Sequence[Case], axes: Mapping[str, str], device: Device
+) -> list[Case]:
+    """List an operator's base cases that are gone from a device, where as many with the same axes replace them.
 
     That is an edit, which a gate judges by running the old cases too. To have fewer cases is a weakening.
     """
     declared = {case.id for case in head}
-    gone = [case for case in _as_a_gate_runs(base, device).values() if case.id not in declared]
+    removed = [case for case in _index_gated_cases(base, device).values() if case.id not in declared]
     # A range is compared by its ends, and a test that is gone cannot give its inputs.
-    gone = [case for case in gone if not (case.ranges or case.is_adopted or case.test_file)]
+    removed = [case for case in removed if not (case.ranges or case.is_adopted or case.test_file)]
     replaced = []
-    for case in gone:
+    for case in removed:
         keys = {axes.get(key, key) for key in case.params}
-        come = [other for other in _successors(case, base, head, device) if other.params.keys() == keys]
-        if len(come) >= sum(_are_alike(case, other) and other.params.keys() == case.params.keys() for other in gone):
+        added = [other for other in _list_possible_successors(case, base, head, device) if other.params.keys() == keys]
+        alike = [other for other in removed if _has_same_kind_mode_and_tier(case, other)]
+        if len(added) >= sum(other.params.keys() == case.params.keys() for other in alike):
             replaced.append(case)
     return replaced
 
 
-def _successors(old: Case, base: Sequence[Case], head: Sequence[Case], device: Device) -> list[Case]:
-    """List the new cases that could take an old one's place."""
+def _list_possible_successors(old: Case, base: Sequence[Case], head: Sequence[Case], device: Device) -> list[Case]:
+    """List the cases that the head adds on a device and that have the kind, mode and tier of a removed case."""
     known = {case.id for case in base}
-    return [case for case in _as_a_gate_runs(head, device).values() if case.id not in known and _are_alike(old, case)]
+    return [
+        case
+        for case in _index_gated_cases(head, device).values()
+        if case.id not in known and _has_same_kind_mode_and_tier(old, case)
+    ]
 
 
-def _are_alike(one: Case, other: Case) -> bool:
+def _has_same_kind_mode_and_tier(one: Case, other: Case) -> bool:
     return (one.kind, one.mode, one.tier) == (other.kind, other.mode, other.tier)
 
 
-def _with_new_names(operator: Operator, arguments: Mapping[str, str]) -> Operator:
+def _rename_listed_arguments(operator: Operator, arguments: Mapping[str, str]) -> Operator:
+    """Return an operator with the argument names in its lists, such as `mutates`, mapped through `arguments`."""
     lists = {key: getattr(operator, key) for key in ARGUMENT_LISTS if isinstance(getattr(operator, key), list)}
     return replace(operator, **{key: [arguments.get(name, name) for name in names] for key, names in lists.items()})
 
 
-def _as_a_gate_runs(cases: Sequence[Case], device: Device) -> dict[str, Case]:
-    """Pick each id's case as a gate does: from the first table that allows the device, nightly ones last."""
+def _index_gated_cases(cases: Sequence[Case], device: Device) -> dict[str, Case]:
+    """Return by id the cases that a gate runs on a device: from the first table that allows it, nightly ones last."""
     return {case.id: case for case in on_device(sorted(cases, key=lambda case: case.tier), device)}
 
 
-def _apart_from_ranges(case: Case, axes: Mapping[str, str]) -> str:
-    return case_id("", {axes.get(key, key): None if key in case.ranges else it for key, it in case.params.items()})
+def _id_without_ranges(case: Case, axes: Mapping[str, str]) -> str:
+    """Return a key that is the same for cases which differ only in sizes drawn from ranges, with `axes` renamed."""
+    params = {axes.get(key, key): None if key in case.ranges else value for key, value in case.params.items()}
+    return case_id("", params)
 
 
-def _covers(new: Case, old: Case, axes: Mapping[str, str]) -> bool:
-    """Whether ranges reach as far as they did. A wider one draws other sizes, and is no weakening."""
+def _covers_ranges(new: Case, old: Case, axes: Mapping[str, str]) -> bool:
+    """Return whether a new case's ranges reach as far, and draw as many sizes, as an old case's did.
+
+    A wider range draws other sizes, and is no weakening.
+    """
     spans = [(span, new.ranges[axes.get(key, key)]) for key, span in old.ranges.items()]
     return all(now.least <= was.least and now.most >= was.most and now.count >= was.count for was, now in spans)
 
 
-def _ways(old: Case, new: Case, device: Device) -> Iterator[tuple[Weakness, str]]:
+def _compare_cases(old: Case, new: Case, device: Device) -> Iterator[CaseWeakening]:
+    """Yield each way in which the manifest's settings make the case `new` easier to pass on a device than `old`."""
     if (old.tier, new.tier) == ("default", "nightly"):
-        yield "cases", "moved to the nightly tier"
-    if _needs_more(old, new):
-        what = "Triton" if _hardware(old) == _hardware(new) else "hardware"
-        yield "cases", f"given a new {what} requirement"
+        yield CaseWeakening("cases", "moved to the nightly tier")
+    if _has_stricter_requirements(old, new):
+        what = "Triton" if _hardware_requirements(old) == _hardware_requirements(new) else "hardware"
+        yield CaseWeakening("cases", f"given a new {what} requirement")
     if new.grad_output != old.grad_output:
-        yield "inputs", "given another incoming gradient"
-    yield from (("checks", words) for words in (*_laxer_judging(old, new), *_new_exceptions(old, new, device)))
-    for name, metric in THRESHOLD_NAMES.items():
-        before, after = (case.thresholds.get(metric, default_threshold(metric)) for case in (old, new))
-        if after > before and new.kind == "perf":
-            yield "thresholds", f"given a {name} threshold of {after:g} in place of {before:g}"
+        yield CaseWeakening("inputs", "given another incoming gradient")
+    for what in (*_describe_laxer_judging(old, new), *_describe_new_exceptions(old, new, device)):
+        yield CaseWeakening("checks", what)
+    if new.kind == "perf":
+        for name, metric in THRESHOLD_NAMES.items():
+            before = old.thresholds.get(metric, default_threshold(metric))
+            after = new.thresholds.get(metric, default_threshold(metric))
+            if after > before:
+                yield CaseWeakening("thresholds", f"given a {name} threshold of {after:g} in place of {before:g}")
 
 
-def _hardware(case: Case) -> set[tuple[str | None, float | None]]:
+def _hardware_requirements(case: Case) -> set[tuple[str | None, float | None]]:
+    """Return the pairs of compute capability and memory that a case requires."""
     return {(needs.capability, needs.memory_gb) for needs in case.requires} - {(None, None)}
 
 
-def _needs_more(old: Case, new: Case) -> bool:
-    def memory(case: Case) -> float:
+def _has_stricter_requirements(old: Case, new: Case) -> bool:
+    """Return whether a case's new `requires` would skip it on hardware or a Triton that used to run it."""
+
+    def required_memory(case: Case) -> float:
         return max((needs.memory_gb or 0 for needs in case.requires), default=0)
 
-    def allowed(case: Case, key: str) -> set[str]:
+    def allowed_versions(case: Case, key: str) -> set[str]:
+        """Return the versions of `key`, a compute capability or Triton, that a case's requirements allow."""
         wanted = SpecifierSet(",".join(filter(None, (getattr(needs, key) for needs in case.requires))))
         return set(wanted.filter(_VERSIONS[key]))
 
     if old.requires == new.requires:
         return False
-    rules_out_more = any(allowed(old, key) - allowed(new, key) for key in _VERSIONS)
-    return bool(_hardware(new) and not _hardware(old)) or memory(new) > memory(old) or rules_out_more
+    rules_out_more = any(allowed_versions(old, key) - allowed_versions(new, key) for key in _VERSIONS)
+    return (
+        bool(_hardware_requirements(new) and not _hardware_requirements(old))
+        or required_memory(new) > required_memory(old)
+        or rules_out_more
+    )
 
 
-def _laxer_judging(old: Case, new: Case) -> Iterator[str]:
+def _describe_laxer_judging(old: Case, new: Case) -> Iterator[str]:
+    """Yield a phrase for each setting that judges a new case less strictly, such as TF32 or a lost reference."""
     was, now = old.operator, new.operator
     if new.tf32 and not old.tf32:
         yield "allowed TF32"
@@ -160,31 +218,31 @@ def _laxer_judging(old: Case, new: Case) -> Iterator[str]:
         yield "no longer judged by `truth`"
     if now.reference == now.kernel.path and was.reference != was.kernel.path:
         yield "compared with the kernel itself"
-    for name in sorted(was.checks.keys() - now.checks.keys() if new.kind == "correctness" else ()):
-        yield f"no longer given the check {name}"
-    spent = set(now.destroys) - set(was.destroys)
+    if new.kind == "correctness":
+        for name in sorted(was.checks.keys() - now.checks.keys()):
+            yield f"no longer given the check {name}"
+    destroyed = set(now.destroys) - set(was.destroys)
     written = set(now.mutates) - {*was.mutates, *was.destroys}
-    for name in sorted(spent | written):
+    for name in sorted(destroyed | written):
         yield f"allowed to overwrite {name}"
     if new.kind == "correctness" and was.batch_invariant and not now.batch_invariant:
         yield "no longer held to batch invariance"
     if new.kind == "correctness" and was.contiguous is not True:
         promised = ["any argument"] if now.contiguous is True else now.contiguous or []
-        yield from (f"no longer given other layouts of {it}" for it in promised if not was.is_promised_dense(it))
+        for argument in promised:
+            if not was.is_promised_dense(argument):
+                yield f"no longer given other layouts of {argument}"
 
 
-def _new_exceptions(old: Case, new: Case, device: Device) -> Iterator[str]:
-    def counts(allowance: Allowance) -> bool:
-        is_new_check = allowance.check in new.operator.checks.keys() - old.operator.checks.keys()
-        # Of the checks, a perf case meets only `accuracy`.
-        return (
-            device in allowance.devices
-            and not is_new_check
-            and (new.kind == "correctness" or allowance.check in (None, "accuracy"))
-        )
-
-    for key, words in _EXCEPTIONS.items():
-        earlier = [each for each in getattr(old, key) if device in each.devices]
-        for allowance in filter(counts, getattr(new, key)):
-            if not any(each.check in (None, allowance.check) and each.factor >= allowance.factor for each in earlier):
-                yield f"{words} for {allowance.check}" if allowance.check else words
+def _describe_new_exceptions(old: Case, new: Case, device: Device) -> Iterator[str]:
+    """Yield a phrase for each `waive`, `xfail` or `loosen` entry on a device that excuses more than before."""
+    added_checks = new.operator.checks.keys() - old.operator.checks.keys()
+    for key, phrase in _EXCEPTIONS.items():
+        old_entries = [entry for entry in getattr(old, key) if device in entry.devices]
+        for entry in getattr(new, key):
+            # Of the checks, a perf case meets only `accuracy`.
+            is_run = new.kind == "correctness" or entry.check in (None, "accuracy")
+            if device not in entry.devices or entry.check in added_checks or not is_run:
+                continue
+            if not any(known.check in (None, entry.check) and known.factor >= entry.factor for known in old_entries):
+                yield f"{phrase} for {entry.check}" if entry.check else phrase

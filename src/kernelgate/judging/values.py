@@ -119,8 +119,7 @@ def apply_reference_check(planned: Owed, timed: Result, head: Result, base: Resu
 def apply_missing_reference_check(timed: Result, head: Result, compared: Result | None, rules: Rules) -> Result:
     """Amend the timed result of a perf case that the reference could not run, as `head` explains.
 
-    The case is undecided, unless `compared` shows that its values match the base kernel's, or the change accepts the
-    gap.
+    The case is undecided, unless `compared` shows that its values match the base kernel's or the change accepts that.
     """
     if timed.verdict in BLOCKING | INCONCLUSIVE:
         return timed
@@ -136,7 +135,7 @@ def apply_missing_reference_check(timed: Result, head: Result, compared: Result 
 
 
 def with_fallback(result: Result, no_longer_used: Collection[str], rules: Rules) -> Result:
-    """Fail a case that no longer uses the project's kernels or libraries that the base used, unless that is accepted."""
+    """Fail a case that no longer uses the project's kernels or libraries that the base used, unless accepted."""
     explanation = f"it launches none of the project's kernels, where the base ran {', '.join(sorted(no_longer_used))}"
     accepted = rules.accepts(result.op, "checks") or rules.accepts(result.op, "cases")
     if accepted:

@@ -1,0 +1,96 @@
+"""Asks workers for the footprint of each operator: the functions, files and libraries of the project that it uses."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ..execution.pool import WorkerSlot
+from ..manifest.selection import on_device
+from ..records.case import OWN_TESTS, Case
+from ..records.requests import Reply, Trace
+from ..records.tree import Footprint, Tree, Usage
+from ..run.testbed import Testbed
+from .checkout import Base
+
+# Every process must import the project first, which takes far longer than following references.
+_IMPORTS_PER_SLOT = 16
+
+# The replies to `Trace` requests, by operator.
+TraceReplies = dict[str, list[Reply[Footprint]]]
+
+
+@dataclass(frozen=True)
+class OperatorTraces:
+    """What each operator of the work tree was seen to use. Every field is keyed by the operator's name."""
+
+    # The case by which each operator was traced.
+    cases: dict[str, Case]
+    # From importing the operator and following its references.
+    imports: dict[str, Reply[Footprint]]
+    # The answers among `imports`. An operator that could not be traced has none.
+    footprints: dict[str, Footprint]
+    # From calling the operator once, which is done only if a built file may be stale.
+    calls: TraceReplies
+
+    def replies_for(self, op: str) -> list[Reply[Footprint]]:
+        """Return an operator's traces, from its import and from any call."""
+        imported = [self.imports[op]] if op in self.imports else []
+        return [*imported, *self.calls.get(op, [])]
+
+
+def trace_operators(testbed: Testbed, base: Base) -> OperatorTraces:
+    """Import each of a testbed's operators in the work tree, and also call it if the change may outdate a build."""
+    cases = {case.operator.name: case for case in reversed([*testbed.cases, *testbed.cases_elsewhere])}
+    cases.pop(OWN_TESTS, None)
+    imports = {op: replies[0] for op, replies in trace_imports(testbed, cases.values()).items()}
+    footprints = {op: reply.answer for op, reply in imports.items() if reply.answer}
+    # Some operators load a built file only when they are called.
+    may_be_stale = base.native_edits or (base.head.build and base.changes_code)
+    calls = trace_calls(testbed, on_device(cases.values(), testbed.device)) if may_be_stale else {}
+    return OperatorTraces(cases, imports, footprints, calls)
+
+
+def trace_imports(testbed: Testbed, cases: Iterable[Case], tree: Tree | None = None) -> TraceReplies:
+    """Find the footprints of cases without calling them, by importing their functions and following references."""
+    cases = list(cases)
+    stage = "importing the base" if tree else "importing"
+    per_slot = 1 if any(case.test_file for case in cases) else _IMPORTS_PER_SLOT
+    return _send_trace_requests(testbed, stage, [Trace(case, testbed.seed, False) for case in cases], tree, per_slot)
+
+
+def trace_calls(testbed: Testbed, cases: Iterable[Case], tree: Tree | None = None) -> TraceReplies:
+    """Find the footprints of cases by calling each once."""
+    requests = [Trace(case, testbed.seed, True) for case in cases]
+    return _send_trace_requests(testbed, "tracing", requests, tree, per_slot=1)
+
+
+def usages_in(replies: Iterable[Reply[Footprint]]) -> list[Usage]:
+    """List what the kernel, the input maker and the judges each use, for every trace that succeeded."""
+    usages = []
+    for reply in replies:
+        if reply.answer:
+            usages += [reply.answer.kernel, reply.answer.inputs, reply.answer.judges]
+    return usages
+
+
+def kernel_libraries_in(replies: Iterable[Reply[Footprint]]) -> set[str]:
+    """Return the paths of the compiled libraries that kernels loaded in these traces."""
+    libraries: set[str] = set()
+    for reply in replies:
+        if reply.answer:
+            libraries |= reply.answer.kernel.binaries
+    return libraries
+
+
+def _send_trace_requests(
+    testbed: Testbed, stage: str, requests: list[Trace], tree: Tree | None, per_slot: int
+) -> TraceReplies:
+    """Run `Trace` requests on the workers under a progress bar, and group the replies by operator."""
+
+    def send(slot: WorkerSlot, request: Trace) -> Reply[Footprint]:
+        return slot.run(request, tree)
+
+    replies = defaultdict(list)
+    for reply in testbed.each(stage, send, requests, lambda request: testbed.hint(request.case), items_a_slot=per_slot):
+        replies[reply.result.op].append(reply)
+    return dict(replies)
