@@ -15,9 +15,9 @@ from typing import Any
 
 import msgspec
 import pytest
-from _pytest.config import _prepareconfig
 
 from ..errors import UsageError
+from ..harness import pytest_internals
 from ..records.case import Case
 from ..records.result import BLOCKING, INCONCLUSIVE, Result
 from ..records.run import Environment
@@ -40,14 +40,13 @@ def open_pytest_session(options: Options, cache: Path) -> Iterator["PytestSessio
         plugin = _ResultPlugin()
         # As it loads, pytest-benchmark runs `git describe --dirty`, which rewrites its repository's index.
         with contextlib.chdir(scratch):
-            config = _prepareconfig(_build_pytest_arguments(options, cache, scratch), plugins=[plugin])
-            config._do_configure()
+            config = pytest_internals.configure(_build_pytest_arguments(options, cache, scratch), [plugin])
             session = pytest.Session.from_config(config)
             config.hook.pytest_sessionstart(session=session)
         try:
             yield PytestSession(session, plugin, Path(scratch))
         finally:
-            config._ensure_unconfigure()
+            pytest_internals.unconfigure(config)
 
 
 class _OperatorCollector(pytest.Collector):
