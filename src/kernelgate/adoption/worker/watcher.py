@@ -1,6 +1,5 @@
 """Intercepts the calls that a test or a script makes, and reports those that may be an operator's to a listener."""
 
-import gc
 import inspect
 import sys
 import threading
@@ -17,7 +16,9 @@ from pytest_benchmark.fixture import BenchmarkFixture
 from ...backends.triton import stand_in
 from ...backends.triton.autotuning import forcing_config
 from ...backends.triton.launches import constants_of, sizes_of, uses_tf32, watching_launches
+from ...harness import tracing
 from ...harness.blame import begin_another_call
+from ...harness.call_graph import with_wrapped_functions
 from ...harness.inputs import Inputs
 from ...harness.nested import leaves
 from ...harness.sides import file_of, is_compiled
@@ -85,7 +86,7 @@ class CallWatcher:
             stack.enter_context(watching_launches(self._on_triton_launch))
             stack.enter_context(patched(torch.nn.Module, __call__=intercept_module_call))
             stack.enter_context(self._rewriter.install_hook(self))
-            for function in _add_wrapped_functions(functions):
+            for function in with_wrapped_functions(functions):
                 self._rewrite_if_wanted(CalleeInfo.of(function))
             if self._tape:
                 stack.enter_context(self._tape)
@@ -227,14 +228,10 @@ class CallWatcher:
         is_project_code = self._callees.is_project_module(call.module_name)
         self._is_inside_operator = is_project_code and not is_rewritten
         self._call_stack.append(call)
-        installs_profiler = is_project_code and not sys.getprofile()
-        if installs_profiler:
-            sys.setprofile(self._on_profile_event)
         try:
-            yield
+            with tracing.profiling(self._on_profile_event) if is_project_code else nullcontext():
+                yield
         finally:
-            if installs_profiler:
-                sys.setprofile(None)
             self._call_stack.pop()
             self._is_inside_operator = False
 
@@ -250,7 +247,7 @@ class CallWatcher:
         """Record a call of a custom operator, or into the project's extension, as a launch. For `sys.setprofile`."""
         if event == "call":
             if frame.f_code.co_name == "run" and frame.f_globals.get("__name__", "").startswith("triton."):
-                sys.setprofile(None)  # this launch makes the call an operator's, and profiling would only slow it
+                tracing.stop_profiling()  # this launch makes the call an operator's, and profiling would only slow it
             return
         if event != "c_call":
             return
@@ -307,23 +304,3 @@ def _attach_tape_values(call: WatchedCall, inputs: Inputs, returned: Any, tape: 
 def _has_closure(callee: CalleeInfo) -> bool:
     """Return whether a function has free variables, through which it may use tensors besides its arguments."""
     return bool(set(inspect.unwrap(callee.signature_source).__code__.co_freevars) - {"__class__"})
-
-
-def _add_wrapped_functions(functions: Iterable[Any]) -> list[Any]:
-    """Return these functions, and all that they hold in closures, defaults or `__wrapped__`, at any depth.
-
-    A decorator that makes many tests of one need not say which function it wraps.
-    """
-    found = [getattr(function, "__func__", function) for function in functions]
-    for function in found:  # the list grows
-        if isinstance(function, FunctionType):
-            found += [held for held in _list_held_functions(function) if held not in found]
-    return found
-
-
-def _list_held_functions(function: FunctionType) -> list[FunctionType]:
-    """Return the functions that a function holds directly: in its closure, its defaults or `__wrapped__`."""
-    held = gc.get_referents(*(function.__closure__ or ()))  # unlike `cell_contents`, it passes over empty cells
-    held += [*(function.__defaults__ or ()), getattr(function, "__wrapped__", None)]
-    unbound = [value.__func__ if isinstance(value, MethodType) else value for value in held]
-    return [value for value in unbound if isinstance(value, FunctionType)]

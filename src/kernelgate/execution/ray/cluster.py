@@ -151,6 +151,7 @@ class Cluster:
         """Wait until the cluster has a GPU of each model, where None is any model. Raise after `wait` seconds."""
 
         def list_missing_models() -> list[str | None]:
+            """Return the wanted models of which the cluster has no GPU at the moment."""
             return [model for model in models if not self._has_gpu(model)]
 
         # An autoscaler adds a node only for a request that is waiting.
