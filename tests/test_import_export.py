@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from projects import SAMPLES, bare, environment
 
@@ -165,6 +165,16 @@ def test_a_plot_of_perf_report(saved, unit):
 def test_a_short_plot_keeps_its_letters_in_any_usual_encoding(name, encoding):
     text = f"N,{name} (µs)\n1,2.5\n"
     assert decode(text.encode(encoding)) == text
+
+
+@given(st.binary(max_size=8))
+@example(b"a")
+@example(b"\xef\xbb\xbf")
+def test_any_bytes_give_text_or_a_message(data):
+    try:
+        assert isinstance(decode(data), str)
+    except BadContent as error:
+        assert str(error)
 
 
 def test_a_file_that_is_not_text_is_named():

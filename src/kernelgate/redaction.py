@@ -106,6 +106,7 @@ def watch_environment() -> None:
     putenv = os.putenv
 
     def learn_and_put(name: Any, value: Any, /) -> None:
+        """Set an environment variable, as `os.putenv` does, and register any secret in it."""
         putenv(name, value)
         _learn_variable(os.fsdecode(name), os.fsdecode(value))
 

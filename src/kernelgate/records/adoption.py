@@ -111,6 +111,7 @@ class TestOutcome(Struct, frozen=True, omit_defaults=True):
 
     @property
     def has_passed(self) -> bool:
+        """Return whether the test passed."""
         return self.finding.verdict == "passed"
 
     @property

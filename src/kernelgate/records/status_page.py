@@ -35,6 +35,7 @@ class StatusPage:
 
     @is_compiling.setter
     def is_compiling(self, value: bool) -> None:
+        """Record whether the worker is compiling a kernel."""
         self._page[_COMPILING_FLAG] = value
 
     @property
@@ -44,6 +45,7 @@ class StatusPage:
 
     @is_signalling.setter
     def is_signalling(self, value: bool) -> None:
+        """Record whether the worker is sending a signal."""
         self._page[_SIGNALLING_FLAG] = value
 
     @property

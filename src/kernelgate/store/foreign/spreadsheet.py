@@ -46,7 +46,7 @@ _NO_HEADER = _Header(0, ",", [])
 def decode(data: bytes) -> str:
     """Decode a file that was saved as Unicode or as Windows-1252. Raise BadContent if it is neither."""
     # With no sample to score, the first encoding that fits wins. Scores take valid UTF-8 with "×" for Windows-1252.
-    match = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, chunk_size=0).best()
+    match = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, steps=1, chunk_size=0).best()
     if match is None:
         raise BadContent("is not text in a known encoding; save it as UTF-8")
     return str(match)
