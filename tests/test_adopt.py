@@ -345,6 +345,7 @@ UNIT = """
 
     def by_default(x, eps=1e-6): return launch(x, eps)
     def squared(x, eps=1e-6): return launch(x, eps * eps)
+    def scaled(x, rate=1e-3, eps=1e-6): return rate * launch(x, eps)
 
     class Unit(torch.nn.Module):
         def __init__(self):
@@ -361,6 +362,10 @@ UNIT_TESTS = """
         x = torch.randn(2, 64)
         torch.testing.assert_close(ours(x), torch.nn.functional.normalize(x))
 
+    def test_with_a_small_float_that_is_no_epsilon():
+        x = torch.randn(2, 64)
+        torch.testing.assert_close(unit.scaled(x), 1e-3 * torch.nn.functional.normalize(x))
+
     def test_with_one():
         x = torch.randn(2, 64)
         torch.testing.assert_close(unit.squared(x), x / (x.square().sum(1, keepdim=True) + 1e-6).sqrt())
@@ -372,7 +377,7 @@ def test_an_epsilon_that_the_tests_reference_lacks_is_no_fault_and_a_wrong_one_i
     project.write("unit.py", UNIT)
     project.write("test_unit.py", UNIT_TESTS)
     finished = project.kernelgate("adopt", "test_unit.py", *HERE)
-    for op, name in (("by_default", "eps"), ("unit", "tiny")):
+    for op, name in (("by_default", "eps"), ("unit", "tiny"), ("scaled", "eps")):
         result = finished.result(op)
         assert (result["verdict"], f"reference leaves out {name}" in result["message"]) == ("passed", True), result
     assert finished.result("squared")["message"].startswith("wrong on small values")

@@ -12,7 +12,7 @@ import torch
 from ..harness.inputs import Inputs
 from ..records.result import Finding
 from .call import Call
-from .epsilons import without_epsilons
+from .epsilons import find_omissible_epsilons, make_negligible
 from .oracle.answer import Answer
 from .oracle.limits import Leeway
 from .oracle.mismatch import describe_non_finite
@@ -216,13 +216,13 @@ def _find_epsilons_that_explain(trial: Trial, answer: Answer) -> list[str]:
     """Name an adopted call's epsilons if the kernel is right on the answer's small inputs without them, else none."""
     if not trial.inputs.adopted:
         return []
-    names, plain = without_epsilons(answer.inputs)
-    if not names:
+    epsilons = find_omissible_epsilons(trial)
+    if not epsilons:
         return []
-    call = trial.run_unless_refused(plain, answer.variation)
+    call = trial.run_unless_refused(make_negligible(answer.inputs, epsilons), answer.variation)
     if call is None or _describe_errors(trial, call, answer, finite_gradients_suffice=False):
         return []
-    return names
+    return [epsilon.name for epsilon in epsilons]
 
 
 def _describe_errors(trial: Trial, call: Call, answer: Answer, finite_gradients_suffice: bool) -> str:
