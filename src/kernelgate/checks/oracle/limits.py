@@ -16,7 +16,7 @@ from .operations import is_eight_bit_float
 from .rounding import SummationNoise
 from .solution import Solution
 from .steps import StepTolerance
-from .ties import IndexOutput, RandomTieBreaker, Selection, SelectionRecorder
+from .ties import IndexOutput, RandomTieBreaker, ScoreSelection, SelectionRecorder
 from .tolerance import FloatTolerance, Tolerance, underflow_threshold
 
 # Each run of the reference has a number, which seeds its noise.
@@ -89,7 +89,7 @@ class AnswerLimits:
                 widened[name] = tolerances[name].with_row_noise(exact, perturbed)
         return self.with_tolerances(widened)
 
-    def with_scores(self, selections: Sequence[Selection], only_computed: bool = False) -> Self:
+    def with_scores(self, selections: Sequence[ScoreSelection], only_computed: bool = False) -> Self:
         """Return a copy whose index outputs count as tied what another run's top-k or sorting scores overlap.
 
         With `only_computed`, outputs whose scores are the inputs themselves stay as they are.

@@ -20,7 +20,7 @@ ForcedIndices = Mapping[int, torch.Tensor]
 
 
 @dataclass(frozen=True)
-class Selection:
+class ScoreSelection:
     """One call of top-k, sort, argmax or the like. Its tensors have the selected axis last, and the others merged."""
 
     scores: torch.Tensor
@@ -62,7 +62,7 @@ class SelectionRecorder(ReferenceMode):
     def __init__(self, forced_indices: ForcedIndices | None = None) -> None:
         super().__init__()
         self._forced_indices = forced_indices or {}
-        self.selections: list[Selection] = []
+        self.selections: list[ScoreSelection] = []
 
     def __enter__(self) -> Self:
         """Start a new recording, since a refused run of the reference is tried again under the same mode."""
@@ -89,7 +89,7 @@ class SelectionRecorder(ReferenceMode):
             return replacement.view(indices.shape)
         return scores.gather(selection.axis, replacement).view(indices.shape), replacement.view(indices.shape)
 
-    def _choose_replacement(self, selection: Selection) -> torch.Tensor | None:
+    def _choose_replacement(self, selection: ScoreSelection) -> torch.Tensor | None:
         """Return the indices that the current selection is forced to give, or None to leave its own."""
         return self._forced_indices.get(len(self.selections))
 
@@ -102,7 +102,7 @@ class RandomTieBreaker(SelectionRecorder):
         self._generator = torch.Generator().manual_seed(seed)
         self._underflow = underflow
 
-    def _choose_replacement(self, selection: Selection) -> torch.Tensor | None:
+    def _choose_replacement(self, selection: ScoreSelection) -> torch.Tensor | None:
         """Return a selection's indices with its ties broken at random, or None if only one result is right."""
         if selection.has_one_answer:
             return None
@@ -119,7 +119,7 @@ class IndexOutput:
 
     # Which of the reference's selections it comes from.
     call_number: int
-    selection: Selection
+    selection: ScoreSelection
     # For each of the output's columns, the column of the selection's indices that it holds.
     ranks: torch.Tensor
     # The output holds those indices in some other order.
@@ -136,7 +136,7 @@ class IndexOutput:
         """Whether rounding moves the scores, as it does unless they are the inputs themselves."""
         return bool((self.least_keys != self.greatest_keys).any())
 
-    def with_scores(self, selections: Sequence[Selection]) -> Self:
+    def with_scores(self, selections: Sequence[ScoreSelection]) -> Self:
         """Return a copy whose bounds on each score include its value in another run's `selections`."""
         if self.call_number >= len(selections) or selections[self.call_number].scores.shape != self.exact_keys.shape:
             return self
@@ -205,7 +205,9 @@ class IndexOutput:
         return indices.gather(1, self.exact_keys.gather(1, indices).argsort(stable=True))
 
 
-def find_index_outputs(truth: Observation, selections: Sequence[Selection], underflow: float) -> dict[str, IndexOutput]:
+def find_index_outputs(
+    truth: Observation, selections: Sequence[ScoreSelection], underflow: float
+) -> dict[str, IndexOutput]:
     """Find the outputs that hold a selection's indices. Scores that differ by no more than `underflow` are tied."""
     found = {}
     for name, tensor in truth.items():
@@ -225,14 +227,16 @@ def is_integer(tensor: torch.Tensor) -> bool:
     return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
 
 
-def _make_selection(name: str, options: Mapping[str, Any], scores: torch.Tensor, indices: torch.Tensor) -> Selection:
+def _make_selection(
+    name: str, options: Mapping[str, Any], scores: torch.Tensor, indices: torch.Tensor
+) -> ScoreSelection:
     """Record one call of the operation `name`, given its arguments by name, its scores and the indices that it gave."""
     axis = (options["dim"] or 0) % scores.ndim
     score_rows = scores.movedim(axis, -1).reshape(-1, scores.shape[axis])
     shape = list(scores.shape)
     shape[axis] = indices.numel() // len(score_rows)
     index_rows = indices.reshape(shape).movedim(axis, -1).reshape(len(score_rows), shape[axis])
-    return Selection(
+    return ScoreSelection(
         score_rows.detach().clone(),
         index_rows.clone(),
         shape,
@@ -243,7 +247,7 @@ def _make_selection(name: str, options: Mapping[str, Any], scores: torch.Tensor,
     )
 
 
-def _match_ranks(output: torch.Tensor, selection: Selection) -> tuple[torch.Tensor, bool] | None:
+def _match_ranks(output: torch.Tensor, selection: ScoreSelection) -> tuple[torch.Tensor, bool] | None:
     """Return which first or last ranks of a selection an output holds, and whether it has reordered them.
 
     Return None if it holds something else, or the selection has no ties to allow for.
