@@ -1,127 +1,188 @@
-// The overview: what changed, a matrix of operators and hardware, and every case. The filters narrow all three.
+// Draw the history site's overview: what changed, a matrix of operators and hardware, and every case.
+// The filters narrow all three. An `entry` is a case's row in SITE.cases.
 (() => {
   const FIRST_CASES = 100;
   const form = document.getElementById("filters");
-  const distinct = (cases, key) => d3.sort(new Set(cases.map((each) => each[key])));
-  const has = (entry, kind) => entry.verdict !== "removed" && entry.events.some((event) => event.kind === kind && !isOver(event));
-  const change = (entry) => (entry.recent[0] ? entry.recent.at(-1) / entry.recent[0] - 1 : 0);
-  const ORDERS = {
+
+  const distinctValues = (cases, key) => d3.sort(new Set(cases.map((entry) => entry[key])));
+  const isRemoved = (entry) => entry.verdict === "removed";
+  const isActive = (entry) => !entry.imported && !isRemoved(entry);
+  const hasOpenEvent = (entry, kind) => !isRemoved(entry) && entry.events.some((event) => event.kind === kind && !isCancelledOut(event));
+  const countWithOpenEvent = (cases, kind) => cases.filter((entry) => hasOpenEvent(entry, kind)).length;
+  const recentChange = (entry) => (entry.recent[0] ? entry.recent.at(-1) / entry.recent[0] - 1 : 0);
+
+  // By the header of the column to sort by.
+  const SORT_KEYS = {
     case: (entry) => entry.id,
-    verdict: (entry) => (entry.verdict === "removed" ? 9 : ["failed", "regressed", "error", "undecided", "skipped", entry.verdict].indexOf(entry.verdict)),
+    verdict: (entry) => (isRemoved(entry) ? 9 : ["failed", "regressed", "error", "undecided", "skipped", entry.verdict].indexOf(entry.verdict)),
     "last ran": (entry) => entry.ran,
     latest: (entry) => -(entry.recent.at(-1) ?? 0),
-    change: (entry) => -change(entry),
+    change: (entry) => -recentChange(entry),
   };
 
-  function matrix(all) {
-    const cases = all.filter((entry) => !entry.imported && entry.verdict !== "removed");
+  // Create the cell that counts one operator's cases on one hardware, and those with each kind of event.
+  function matrixCell(op, hardware, cases) {
+    const links = [];
+    if (cases.length) links.push(stateLink({ op, hardware, kind: "" }, `${cases.length} ${cases.length > 1 ? "cases" : "case"}`));
+    for (const [kind, label] of Object.entries({ ...EVENT_KIND_LABELS, step: "stepped" })) {
+      const count = countWithOpenEvent(cases, kind);
+      if (count) links.push(stateLink({ op, hardware, kind }, badge(kind === "broken" ? "failed" : "undecided", `${count} ${label}`)));
+    }
+    return element("td", { class: "flags" }, links);
+  }
+
+  // Return the nodes of a table with a row for each operator and a column for each hardware.
+  function operatorMatrix(allCases) {
+    const cases = allCases.filter(isActive);
     if (!cases.length) return [];
-    const [columns, groups] = [distinct(cases, "hardware"), d3.group(cases, (each) => each.op, (each) => each.hardware)];
-    const cell = (op, hardware) => {
-      const own = groups.get(op).get(hardware) ?? [];
-      const counts = Object.entries(KINDS).map(([kind, label]) => [kind, label, own.filter((entry) => has(entry, kind)).length]);
-      const flags = counts.filter(([, , count]) => count).map(([kind, label, count]) =>
-        link({ op, hardware, kind }, badge(kind === "broken" ? "failed" : "undecided", `${count} ${kind === "step" ? "stepped" : label}`)));
-      return element("td", { class: "flags" }, own.length ? [link({ op, hardware, kind: "" }, `${own.length} ${own.length > 1 ? "cases" : "case"}`), ...flags] : "");
-    };
-    const rows = distinct(cases, "op").map((op) => [element("th", { scope: "row" }, op), ...columns.map((hardware) => cell(op, hardware))]);
+    const columns = distinctValues(cases, "hardware");
+    const groups = d3.group(cases, (entry) => entry.op, (entry) => entry.hardware);
+    const rows = distinctValues(cases, "op").map((op) => [
+      element("th", { scope: "row" }, op),
+      ...columns.map((hardware) => matrixCell(op, hardware, groups.get(op).get(hardware) ?? [])),
+    ]);
     return [table(["operator", ...columns].map((name) => element("th", {}, name)), rows)];
   }
 
+  // Create a tiny line chart of the values.
   function sparkline(values) {
     const [least, most] = d3.extent(values);
     const middle = (least + most) / 2;
-    const reach = Math.max((most - least) / 2, middle * 0.05) || 1; // so that noise does not look like news
+    const halfRange = Math.max((most - least) / 2, middle * 0.05) || 1; // so that noise does not look like a change
+    const line = d3.line((_, index) => (90 * index) / (values.length - 1), (value) => 11 - (10 * (value - middle)) / halfRange);
     const svg = d3.create("svg").attr("viewBox", "0 0 90 22").attr("class", "spark").attr("aria-hidden", true);
-    svg.append("path").attr("d", d3.line((_, index) => (90 * index) / (values.length - 1), (value) => 11 - (10 * (value - middle)) / reach)(values));
+    svg.append("path").attr("d", line(values));
     return svg.node();
   }
 
-  function caseTable(cases, { sort, reverse, rows: wanted }) {
-    const order = Object.hasOwn(ORDERS, sort) ? sort : "verdict";
-    const sorted = d3.sort(cases, ORDERS[order]);
-    if (reverse) sorted.reverse();
-    const header = (name) => {
-      const arrow = name !== order ? "" : reverse ? " ↑" : " ↓";
-      const attributes = name === order ? { "aria-sort": reverse ? "ascending" : "descending" } : {};
-      return element("th", { ...attributes, class: ["last ran", "latest", "change"].includes(name) ? "number" : "" }, link({ sort: name, reverse: name === order && !reverse ? "1" : "" }, name + arrow));
-    };
-    const shown = Number(wanted) || FIRST_CASES;
-    const rows = sorted.slice(0, shown).map((entry) => [
+  // Create a column's header, as a link that sorts by that column or reverses its order.
+  function sortableHeader(name, sortedBy, isReversed) {
+    const alignment = { class: ["last ran", "latest", "change"].includes(name) ? "number" : "" };
+    if (name !== sortedBy) return element("th", alignment, stateLink({ sort: name, reverse: "" }, name));
+    const link = stateLink({ sort: name, reverse: isReversed ? "" : "1" }, `${name} ${isReversed ? "↑" : "↓"}`);
+    return element("th", { "aria-sort": isReversed ? "ascending" : "descending", ...alignment }, link);
+  }
+
+  // Return the cells of a case's row. Only a case that was measured in its last run shows values.
+  function caseCells(entry) {
+    const latest = entry.is_current ? [formatValue(entry.quantity, entry.recent.at(-1)), element("small", {}, SITE.labels[entry.quantity])] : [];
+    const hasTrend = entry.is_current && entry.recent.length > 1;
+    return [
       element("td", {}, badge(entry.verdict)),
-      element("td", { class: "whole" }, link({ case: entry.key }, element("code", {}, entry.id)), element("small", {}, entry.gpu)),
-      element("td", { class: "number", "data-label": "last ran" }, day(entry.ran)),
-      element("td", { class: "number" }, entry.is_current ? [amount(entry.quantity, entry.recent.at(-1)), element("small", {}, SITE.labels[entry.quantity])] : []),
-      element("td", { class: "number" }, entry.is_current && entry.recent.length > 1 ? d3.format("+.1%")(change(entry)) : []),
-      element("td", {}, entry.is_current && entry.recent.length > 1 ? sparkline(entry.recent) : []),
-    ]);
-    const headers = [...["verdict", "case", "last ran", "latest", "change"].map(header), element("th", {}, "last 30 runs")];
-    return rows.length ? [table(headers, rows, { class: "cards" }), more("rows", shown, sorted.length, 500)] : [];
+      element("td", { class: "whole" }, stateLink({ case: entry.key }, element("code", {}, entry.id)), element("small", {}, entry.gpu)),
+      element("td", { class: "number", "data-label": "last ran" }, dateOfRun(entry.ran)),
+      element("td", { class: "number" }, latest),
+      element("td", { class: "number" }, hasTrend ? d3.format("+.1%")(recentChange(entry)) : []),
+      element("td", {}, hasTrend ? sparkline(entry.recent) : []),
+    ];
   }
 
-  const VIEWS = {
+  // Return the nodes of a table of cases, sorted and cut short as the state says.
+  function caseTable(cases, state) {
+    const sortedBy = Object.hasOwn(SORT_KEYS, state.sort) ? state.sort : "verdict";
+    const sorted = d3.sort(cases, SORT_KEYS[sortedBy]);
+    if (state.reverse) sorted.reverse();
+    const shown = Number(state.rows) || FIRST_CASES;
+    const rows = sorted.slice(0, shown).map(caseCells);
+    if (!rows.length) return [];
+    const headers = ["verdict", "case", "last ran", "latest", "change"].map((name) => sortableHeader(name, sortedBy, state.reverse));
+    headers.push(element("th", {}, "last 30 runs"));
+    return [table(headers, rows, { class: "cards" }), showMoreLink("rows", shown, sorted.length, 500)];
+  }
+
+  // By the id of the section that each fills.
+  const SECTIONS = {
     events: eventList,
-    matrix,
-    cases: (cases, now) => caseTable(cases.filter((entry) => !entry.imported), now),
-    imported: (cases, now) => caseTable(cases.filter((entry) => entry.imported), now),
+    matrix: operatorMatrix,
+    cases: (cases, state) => caseTable(cases.filter((entry) => !entry.imported), state),
+    imported: (cases, state) => caseTable(cases.filter((entry) => entry.imported), state),
   };
-  // The address that the overview was drawn for, and where the reader was when a case was opened.
-  let [drawnFor, left] = [null, null];
+  let overviewUrl = null; // what the overview was last drawn for
+  let placeInOverview = null; // where the reader was when a case was opened
 
-  function draw() {
-    const now = state();
-    const [overview, opened] = [document.getElementById("overview"), SITE.cases.find((entry) => entry.key === now.case)];
-    const comesBack = overview.hidden && !opened;
-    if (opened && !overview.hidden) left = { top: scrollY, link: document.activeElement };
-    overview.hidden = Boolean(opened);
-    document.getElementById("case").hidden = !opened;
-    if (opened) return openCase(opened);
-    if (drawnFor !== (drawnFor = address({ case: "" }))) drawOverview(now);
-    if (comesBack && left) {
-      left.link.focus({ preventScroll: true });
-      scrollTo(0, left.top);
+  // Show the case that the URL names, or else the overview, at the place where the reader left it.
+  function showCurrentView() {
+    const state = currentState();
+    const overview = document.getElementById("overview");
+    const openedCase = SITE.cases.find((entry) => entry.key === state.case);
+    const isReturning = overview.hidden && !openedCase;
+    if (openedCase && !overview.hidden) placeInOverview = { top: scrollY, link: document.activeElement };
+    overview.hidden = Boolean(openedCase);
+    document.getElementById("case").hidden = !openedCase;
+    if (openedCase) return openCase(openedCase);
+
+    const url = urlWith({ case: "" });
+    if (url !== overviewUrl) {
+      overviewUrl = url;
+      drawOverview(state);
+    }
+    if (isReturning && placeInOverview) {
+      placeInOverview.link.focus({ preventScroll: true });
+      scrollTo(0, placeInOverview.top);
     }
   }
 
-  function drawOverview(now) {
-    for (const field of form.elements) if (field.value !== (now[field.name] ?? "")) field.value = now[field.name] ?? "";
-    const search = searcher(now.q);
-    const cases = SITE.cases.filter(
-      (entry) => search.hasCase(entry) && ["op", "hardware"].every((key) => !now[key] || entry[key] === now[key]) && (!now.kind || has(entry, now.kind)),
-    );
-    const focused = document.activeElement.closest("section");
-    const position = focused && [...focused.querySelectorAll("a")].indexOf(document.activeElement);
-    for (const [id, view] of Object.entries(VIEWS)) {
-      const parts = view(cases, now, search).filter(Boolean);
-      document.querySelector(`#${id} > div`).replaceChildren(...parts);
-      document.getElementById(id).hidden = !parts.length;
-    }
-    focused?.querySelectorAll("a")[position]?.focus({ preventScroll: true }); // a keyboard keeps its place
+  // Return whether a case has the operator, the hardware and the kind of event that the state asks for.
+  function passesFilters(entry, { op, hardware, kind }) {
+    return (!op || entry.op === op) && (!hardware || entry.hardware === hardware) && (!kind || hasOpenEvent(entry, kind));
   }
 
-  const choices = {
-    op: distinct(SITE.cases, "op").map((name) => [name, name]),
-    hardware: distinct(SITE.cases, "hardware").map((name) => [name, name]),
-    kind: Object.entries(KINDS),
-  };
-  for (const [name, options] of Object.entries(choices)) {
-    form.elements[name].append(...[["", "all"], ...options].map(([value, label]) => element("option", { value }, label)));
+  // Set the filters from the state, and fill each section with the cases that pass them.
+  function drawOverview(state) {
+    for (const field of form.elements) {
+      const value = state[field.name] ?? "";
+      if (field.value !== value) field.value = value;
+    }
+    const search = createSearch(state.q);
+    const cases = SITE.cases.filter((entry) => search.matchesCase(entry) && passesFilters(entry, state));
+    const focusedSection = document.activeElement.closest("section");
+    const focusedIndex = focusedSection && [...focusedSection.querySelectorAll("a")].indexOf(document.activeElement);
+    for (const [id, createNodes] of Object.entries(SECTIONS)) {
+      const nodes = createNodes(cases, state, search).filter(Boolean);
+      document.querySelector(`#${id} > div`).replaceChildren(...nodes);
+      document.getElementById(id).hidden = !nodes.length;
+    }
+    focusedSection?.querySelectorAll("a")[focusedIndex]?.focus({ preventScroll: true }); // a keyboard keeps its place
   }
-  const own = SITE.cases.filter((entry) => !entry.imported && entry.verdict !== "removed");
-  const count = (kind) => own.filter((entry) => has(entry, kind)).length;
-  const news = Object.entries({ ...KINDS, step: "with steps" }).map(([kind, words]) => `${count(kind)} ${words}`);
-  const apart = Object.entries({ removed: (entry) => entry.verdict === "removed", imported: (entry) => entry.imported })
-    .map(([words, is]) => [SITE.cases.filter(is).length, words])
-    .flatMap(([number, words]) => (number ? [`${number} ${words}`] : []));
-  document.querySelector("#headline .reason").textContent = [`${counted(own.length, "case")}: ${news.join(", ")}`, ...apart].join("; ");
-  const isInDoubt = count("unchecked") || !own.length || document.querySelector("#headline .trouble");
-  document.getElementById("headline").className = count("broken") ? "fail" : isInDoubt ? "undecided" : "pass";
+
+  // Fill the drop-down filters with the operators, the hardware and the kinds of event.
+  function fillFilterOptions() {
+    const choices = {
+      op: distinctValues(SITE.cases, "op").map((name) => [name, name]),
+      hardware: distinctValues(SITE.cases, "hardware").map((name) => [name, name]),
+      kind: Object.entries(EVENT_KIND_LABELS),
+    };
+    for (const [name, options] of Object.entries(choices)) {
+      form.elements[name].append(...[["", "all"], ...options].map(([value, label]) => element("option", { value }, label)));
+    }
+  }
+
+  // Count the cases with each kind of event in the page's header, and colour the header by the worst of them.
+  function drawHeadline() {
+    const active = SITE.cases.filter(isActive);
+    const labels = Object.entries({ ...EVENT_KIND_LABELS, step: "with steps" });
+    const counts = labels.map(([kind, label]) => `${countWithOpenEvent(active, kind)} ${label}`);
+    const clauses = [`${formatCount(active.length, "case")}: ${counts.join(", ")}`];
+    const removed = SITE.cases.filter(isRemoved).length;
+    if (removed) clauses.push(`${removed} removed`);
+    const imported = SITE.cases.filter((entry) => entry.imported).length;
+    if (imported) clauses.push(`${imported} imported`);
+
+    const headline = document.getElementById("headline");
+    headline.querySelector(".reason").textContent = clauses.join("; ");
+    const isInDoubt = countWithOpenEvent(active, "unchecked") || !active.length || headline.querySelector(".trouble");
+    if (countWithOpenEvent(active, "broken")) headline.className = "fail";
+    else headline.className = isInDoubt ? "undecided" : "pass";
+  }
+
+  fillFilterOptions();
+  drawHeadline();
   history.scrollRestoration = "manual";
   form.addEventListener("submit", (event) => event.preventDefault());
   form.addEventListener("input", () => {
-    history.replaceState(null, "", address(Object.fromEntries(new FormData(form))));
-    draw();
+    history.replaceState(null, "", urlWith(Object.fromEntries(new FormData(form))));
+    showCurrentView();
   });
-  addEventListener("hashchange", draw);
-  draw();
+  addEventListener("hashchange", showCurrentView);
+  showCurrentView();
 })();

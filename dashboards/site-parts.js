@@ -1,41 +1,58 @@
-// The site's state, which lives in the address so that a link keeps it, and the pieces that both views are made of.
-const KINDS = { broken: "broken", unchecked: "not checked", step: "steps", drift: "drifting", flaky: "flaky" };
+// Helpers for the history site's two views. The site's state lives in the URL's fragment, so that a link keeps it.
+const EVENT_KIND_LABELS = { broken: "broken", unchecked: "not checked", step: "steps", drift: "drifting", flaky: "flaky" };
 
-const state = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
+// Return the filters, the sort order and the open case, from the URL.
+const currentState = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
 
-function address(changes) {
-  return `#${new URLSearchParams(Object.entries({ ...state(), ...changes }).filter(([, value]) => value))}`;
+// Return the URL fragment of the current state with some keys changed. An empty value removes its key.
+function urlWith(changes) {
+  const entries = Object.entries({ ...currentState(), ...changes }).filter(([, value]) => value);
+  return `#${new URLSearchParams(entries)}`;
 }
 
-const link = (changes, ...children) => element("a", { href: address(changes) }, ...children);
-const badge = (tone, text = tone) => element("span", { class: `badge ${tone}` }, text);
+const stateLink = (changes, ...children) => element("a", { href: urlWith(changes) }, ...children);
+const badge = (style, text = style) => element("span", { class: `badge ${style}` }, text);
 
-const day = (moment) => SITE.moments[moment].started.slice(0, 10);
-const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
-const isOver = (event) => event.undone !== null || event.undoes;
+const dateOfRun = (index) => SITE.moments[index].started.slice(0, 10);
+const formatCount = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 
+// Return whether a step was taken back later, or itself takes an earlier step back.
+const isCancelledOut = (event) => event.undone !== null || event.undoes;
+
+// Create the coloured label that names an event's kind and direction.
 function eventBadge(event) {
   const { kind, ratio } = event;
-  if (isOver(event)) return badge("unchanged", event.undoes ? "undoing" : "undone");
+  if (isCancelledOut(event)) return badge("unchanged", event.undoes ? "undoing" : "undone");
   if (kind === "step" || kind === "drift") return ratio > 1 ? badge("regressed", `▲ ${kind}`) : badge("improved", `▼ ${kind}`);
   return badge(kind === "broken" ? "failed" : "undecided", kind);
 }
 
-function when({ kind, between, software, undone }) {
-  const [before, after] = between.map((index) => SITE.moments[index]);
+// Return the phrases that place an event in time: its dates, and the commits in which to look for its cause.
+function describeEventPeriod({ kind, between: [first, last] }) {
+  const [before, after] = [SITE.moments[first], SITE.moments[last]];
   const range = `${before.name}..${after.name}`;
-  const within = SITE.moments.slice(between[0] + 1, between[1] + 1);
-  const commits = new Set(within.flatMap((moment) => [moment.commit, ...moment.passed_over]).filter((commit) => commit !== before.commit)).size;
-  const sudden = [between[0] === between[1] ? `since its first run, ${after.name}` : range, day(between[1]), commits > 1 && `${commits} commits, the last:`, commits > 0 && after.subject];
-  const parts = {
-    unchecked: [`last ran on ${day(between[1])}, at ${after.name}`],
-    drift: [`little by little from ${day(between[0])} to ${day(between[1])}`, range],
-    flaky: [`from ${day(between[0])} to ${day(between[1])}`],
-  }[kind] ?? sudden;
-  if (undone !== null) parts.push(`undone by ${SITE.moments[undone].name} on ${day(undone)}`);
-  return [element("small", {}, parts.filter(Boolean).join(" · ")), ...software.map((text) => element("small", { class: "software" }, text))];
+  if (kind === "unchecked") return [`last ran on ${dateOfRun(last)}, at ${after.name}`];
+  if (kind === "drift") return [`little by little from ${dateOfRun(first)} to ${dateOfRun(last)}`, range];
+  if (kind === "flaky") return [`from ${dateOfRun(first)} to ${dateOfRun(last)}`];
+
+  const commits = new Set(SITE.moments.slice(first + 1, last + 1).flatMap((run) => [run.commit, ...run.passed_over]));
+  commits.delete(before.commit);
+  const phrases = [first === last ? `since its first run, ${after.name}` : range, dateOfRun(last)];
+  if (commits.size > 1) phrases.push(`${commits.size} commits, the last:`);
+  if (commits.size > 0 && after.subject) phrases.push(after.subject);
+  return phrases;
 }
 
-function more(key, shown, total, step) {
-  return shown < total ? element("p", {}, link({ [key]: shown + step }, `Show more (${total - shown} left)`)) : null;
+// Create the small print under an event: when it happened, what undid it, and which software changed with it.
+function eventDetails(event) {
+  const phrases = describeEventPeriod(event);
+  if (event.undone !== null) phrases.push(`undone by ${SITE.moments[event.undone].name} on ${dateOfRun(event.undone)}`);
+  const software = event.software.map((text) => element("small", { class: "software" }, text));
+  return [element("small", {}, phrases.join(" · ")), ...software];
+}
+
+// Create a link that shows `step` more items, whose number the state holds under `key`. Return null if all are shown.
+function showMoreLink(key, shown, total, step) {
+  if (shown >= total) return null;
+  return element("p", {}, stateLink({ [key]: shown + step }, `Show more (${total - shown} left)`));
 }

@@ -1,60 +1,72 @@
-// Draws a chart for each sweep, of the metric that the radio buttons choose.
+// Draw a chart for each sweep, of the metric that the radio buttons choose.
 (() => {
   const { sweeps } = REPORT;
-  const holders = document.querySelectorAll(".chart");
+  const containers = document.querySelectorAll(".chart");
   const PEER_COLOURS = COLOURS.slice(1, -1);
-  // Of the whole report, so that each series looks the same in every chart.
+  // The peers of the whole report, so that each series looks the same in every chart.
   const peers = [...new Set(sweeps.flatMap((sweep) => sweep.points.map((point) => point.series)))].filter((name) => name.endsWith(" (peer)"));
-  const colour = (name) =>
-    name === "kernel" ? COLOURS[0] : peers.includes(name) ? PEER_COLOURS[peers.indexOf(name) % PEER_COLOURS.length] : COLOURS.at(-1);
+  const isRate = (metric) => metric === "flops" || metric === "bytes";
+  const colour = (name) => {
+    if (name === "kernel") return COLOURS[0];
+    return peers.includes(name) ? PEER_COLOURS[peers.indexOf(name) % PEER_COLOURS.length] : COLOURS.at(-1);
+  };
   const symbol = (name) => d3.symbolsStroke[(name === "kernel" ? 0 : peers.indexOf(name) + 2) % d3.symbolsStroke.length];
 
-  // A rate is the case's work over its device time, so its band is the time's, turned over.
-  function pointsOf(sweep, metric) {
-    if (metric !== "flops" && metric !== "bytes") return sweep.points.filter((point) => point.metric === metric);
+  // Return a sweep's points for a metric. A rate is the case's work over its device time, so its percentiles swap.
+  function pointsForMetric(sweep, metric) {
+    if (!isRate(metric)) return sweep.points.filter((point) => point.metric === metric);
     const timed = sweep.points.filter((point) => point.metric === "device_us" && point[metric] && point.p20);
     const rate = (point, time) => (point[metric] / point[time]) * 1e6;
     return timed.map((point) => ({ ...point, p20: rate(point, "p80"), p50: rate(point, "p50"), p80: rate(point, "p20") }));
   }
 
-  function spansDecade(values) {
+  // Return whether the values are positive and span nearly a power of ten or more.
+  function needsLogScale(values) {
     const [least, most] = d3.extent(values);
     return least > 0 && most / least >= 8;
   }
 
-  function chart(sweep, metric, width) {
-    const points = pointsOf(sweep, metric);
-    if (!points.length) return [element("small", {}, metric in { flops: 1, bytes: 1 } ? "The operator has no `work` function that counts this." : "It was not measured.")];
+  // Return the nodes of one sweep's chart and its table of values, or a note on why there is none.
+  function createChart(sweep, metric, width) {
+    const points = pointsForMetric(sweep, metric);
+    if (!points.length) {
+      const reason = isRate(metric) ? "The operator has no `work` function that counts this." : "It was not measured.";
+      return [element("small", {}, reason)];
+    }
     const xs = [...new Set(points.map((point) => point.x))];
-    const numeric = xs.length > 1 && xs.every((x) => typeof x === "number");
-    if (numeric) points.sort((a, b) => a.x - b.x);
+    const isNumeric = xs.length > 1 && xs.every((x) => typeof x === "number");
+    let xScaleType = "point";
+    if (isNumeric) {
+      points.sort((a, b) => a.x - b.x);
+      xScaleType = needsLogScale(xs) ? "log" : "linear";
+    }
     const present = new Set(points.map((point) => point.series));
     const series = ["kernel", "baseline", "base", ...peers].filter((name) => present.has(name));
-    const logarithmic = spansDecade(points.map((point) => point.p20));
+    const isLogarithmic = needsLogScale(points.map((point) => point.p20));
     const line = { x: "x", y: "p50", z: "series", stroke: "series", sort: null };
     const plot = Plot.plot({
       width,
       height: 230,
-      marginLeft: metric === "flops" || metric === "bytes" ? 76 : 58,
+      marginLeft: isRate(metric) ? 76 : 58,
       marginBottom: 36,
       ariaLabel: `${sweep.op} ${sweep.mode} against ${sweep.axis}`,
       x: {
-        type: numeric ? (spansDecade(xs) ? "log" : "linear") : "point",
-        domain: numeric ? undefined : xs,
+        type: xScaleType,
+        domain: isNumeric ? undefined : xs,
         label: sweep.axis,
         labelArrow: false,
-        ticks: numeric && xs.length <= 8 ? xs : undefined,
+        ticks: isNumeric && xs.length <= 8 ? xs : undefined,
         tickFormat: xs.length <= 8 ? String : undefined,
         inset: 8,
       },
       y: {
-        type: logarithmic ? "log" : "linear",
+        type: isLogarithmic ? "log" : "linear",
         base: metric === "peak_bytes" ? 2 : 10,
-        zero: !logarithmic,
+        zero: !isLogarithmic,
         label: null,
         grid: true,
-        ticks: logarithmic ? roundTicks(points, metric) : 5,
-        tickFormat: (value) => amount(metric, value),
+        ticks: isLogarithmic ? roundTicks(points, metric) : 5,
+        tickFormat: (value) => formatValue(metric, value),
         insetTop: 6,
       },
       color: { domain: series, range: series.map(colour) },
@@ -67,15 +79,16 @@
           symbol: "series",
           tip: true,
           title: (point) =>
-            `${point.series}, ${sweep.axis} ${point.x}\n${amount(metric, point.p50)} ` +
-            `(${amount(metric, point.p20)} to ${amount(metric, point.p80)})`,
+            `${point.series}, ${sweep.axis} ${point.x}\n${formatValue(metric, point.p50)} ` +
+            `(${formatValue(metric, point.p20)} to ${formatValue(metric, point.p80)})`,
         }),
       ],
     });
-    const rows = () => points.map((it) => [it.series, it.x, ...["p50", "p20", "p80"].map((name) => amount(metric, it[name]))]);
-    return [plot, valuesOf(["", sweep.axis, "median", "20th", "80th"], rows)];
+    const rows = () => points.map((point) => [point.series, point.x, ...["p50", "p20", "p80"].map((name) => formatValue(metric, point[name]))]);
+    return [plot, valuesTable(["", sweep.axis, "median", "20th", "80th"], rows)];
   }
 
+  // Return round values within the points' range, for the ticks of a logarithmic axis.
   function roundTicks(points, metric) {
     const [least, most] = [d3.min(points, (point) => point.p20), d3.max(points, (point) => point.p80)];
     const steps = most / least > 300 ? [1] : [1, 2, 5];
@@ -86,23 +99,23 @@
     return candidates.filter((tick) => tick >= least && tick <= most);
   }
 
-  // Each is drawn as it nears the screen, so that a report of hundreds opens at once.
-  const indices = new Map([...holders].map((holder, index) => [holder, index]));
-  const watcher = new IntersectionObserver(
+  // Each chart is drawn as it nears the screen, so that a report of hundreds opens at once.
+  const indices = new Map([...containers].map((container, index) => [container, index]));
+  const observer = new IntersectionObserver(
     (entries) => {
       const metric = document.querySelector("#metric input:checked").value;
       for (const { target } of entries.filter((entry) => entry.isIntersecting)) {
-        watcher.unobserve(target);
-        target.replaceChildren(...chart(sweeps[indices.get(target)], metric, target.clientWidth));
+        observer.unobserve(target);
+        target.replaceChildren(...createChart(sweeps[indices.get(target)], metric, target.clientWidth));
       }
     },
     { rootMargin: "1200px" },
   );
-  function draw() {
+  function redrawCharts() {
     const label = document.querySelector("#metric input:checked").parentElement.textContent.trim();
     for (const caption of document.querySelectorAll("#sweeps .shown")) caption.textContent = label;
-    holders.forEach((holder) => watcher.observe(holder));
+    containers.forEach((container) => observer.observe(container));
   }
-  document.getElementById("metric").addEventListener("change", draw);
-  draw();
+  document.getElementById("metric").addEventListener("change", redrawCharts);
+  redrawCharts();
 })();

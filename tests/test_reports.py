@@ -222,7 +222,7 @@ def test_a_slower_host_is_not_blamed_on_a_kernel_that_got_faster():
 def test_a_second_checkout_uses_its_own_templates(tmp_path):
     for folder in ("src/kernelgate", "dashboards"):
         shutil.copytree(REPOSITORY / folder, tmp_path / folder)
-    program = "from kernelgate.report import html; print(html._dashboards_folder())"
+    program = "from kernelgate.report import html; print(html._find_dashboards_folder())"
     variables = os.environ | {"PYTHONPATH": str(tmp_path / "src")}
     printed = subprocess.check_output([sys.executable, "-c", program], env=variables, text=True)
     assert printed.strip() == str(tmp_path / "dashboards")

@@ -1,1 +1,4 @@
-"""Runs → console, Markdown and HTML. What they have in common is in `wording`, `overview` and `sweeps`."""
+"""Present runs and histories as console text, Markdown and HTML.
+
+`formatting` turns numbers into text for all of them, and `overview`, `operators` and `problems` choose what they show.
+"""

@@ -1,59 +1,92 @@
-"""`kernelgate history`: one case's past, with a small plot of each quantity."""
+"""Print the output of `kernelgate history`: one case's past, with a small plot of each quantity."""
 
 import statistics
 from collections.abc import Sequence
 
-from ..records.history import History, Quantity
-from .story import LABELS, events_of, name_of
-from .terminal import badge, open_console, plain
-from .wording import amount
+from rich.console import Console
 
-_ROWS, _COLUMNS, _LABEL_WIDTH = 4, 64, 10
+from ..records.history import CaseHistory, History, Moment, Quantity
+from .events import QUANTITY_LABELS, HistoryEvent, find_events, run_label
+from .terminal import open_console, plain, print_unwrapped, styled_verdict
+from .wording import format_value
+
+_PLOT_ROWS = 4
+_PLOT_COLUMNS = 64
+_AXIS_WIDTH = 10
+# One character shows a bar of 0 to 8 eighths of a row.
 _BLOCKS = " ▁▂▃▄▅▆▇█"
 
 
 def print_history(history: History, case_id: str) -> None:
-    console, moments = open_console(), history.moments
-    for case, events in zip(history.cases, events_of(history), strict=True):
+    """Print one case's latest verdict, plots and events, for each hardware and timing method that it has run with."""
+    console = open_console()
+    for case, events in zip(history.cases, find_events(history), strict=True):
         if case.id != case_id:
             continue
-        console.print(plain(f"\n{case.name}", "bold"), soft_wrap=True)
-        ran = f"{'removed; ' * case.is_gone}last ran on {moments[case.last_run].started[:10]}: "
-        console.print(plain(" · ".join(filter(None, [case.hardware, case.method, ran]))) + badge(case.verdict))
-        for quantity, series in case.series.items():
-            first, last = (name_of(moments[series.moments[end]]) for end in (0, -1))
-            now = f"{_amount(quantity, series.values[-1])}; " * (series.moments[-1] == case.last_run)
-            console.print(plain(f"\n{LABELS[quantity]}: {now}{len(series.values)} runs, {first} to {last}"))
-            for line in _plot(series.values, quantity):
-                console.print(plain(line))
+        _print_heading(console, case, history.moments)
+        _print_plots(console, case, history.moments)
         console.print()
         for event in events:
-            before, after = (moments[at] for at in event.between)
-            subject = after.subject if event.kind in ("step", "broken") else ""
-            undone = "" if event.undone is None else f"undone by {name_of(moments[event.undone])}"
-            details = "; ".join(
-                filter(None, [f"{name_of(before)}..{name_of(after)}", subject, *event.software, undone])
-            )
-            console.print(plain(f"{event.kind}: {event.what.splitlines()[0]} ({details})"))
+            console.print(plain(_describe_event(event, history.moments)))
             if event.command:
-                console.print(plain(f"  $ {event.command}", "dim"), soft_wrap=True)
+                print_unwrapped(console, f"  $ {event.command}", "dim")
     for remark in history.remarks:
-        console.print(plain(remark, "dim"), soft_wrap=True)
+        print_unwrapped(console, remark, "dim")
 
 
-def _plot(values: Sequence[float], quantity: Quantity) -> list[str]:
-    count = min(len(values), _COLUMNS)
-    columns = [
-        statistics.median(values[n * len(values) // count : (n + 1) * len(values) // count]) for n in range(count)
-    ]
-    low, high = min(columns), max(columns)
+def _print_heading(console: Console, case: CaseHistory, moments: Sequence[Moment]) -> None:
+    """Print a case's name and hardware, and the date and verdict of its latest run."""
+    print_unwrapped(console, f"\n{case.name}", "bold")
+    last_ran = f"last ran on {moments[case.last_run].started[:10]}: "
+    if case.is_gone:
+        last_ran = f"removed; {last_ran}"
+    console.print(
+        plain(" · ".join(filter(None, [case.hardware, case.method, last_ran]))) + styled_verdict(case.verdict)
+    )
+
+
+def _print_plots(console: Console, case: CaseHistory, moments: Sequence[Moment]) -> None:
+    """Print a caption and a bar chart over time for each quantity that was measured of a case."""
+    for quantity, series in case.series.items():
+        first = run_label(moments[series.moments[0]])
+        last = run_label(moments[series.moments[-1]])
+        caption = f"{len(series.values)} runs, {first} to {last}"
+        if series.moments[-1] == case.last_run:
+            caption = f"{_format_quantity(quantity, series.values[-1])}; {caption}"
+        console.print(plain(f"\n{QUANTITY_LABELS[quantity]}: {caption}"))
+        for line in _draw_bar_chart(series.values, quantity):
+            console.print(plain(line))
+
+
+def _describe_event(event: HistoryEvent, moments: Sequence[Moment]) -> str:
+    """Describe an event in one line, with its range of commits and any change of software."""
+    before, after = (moments[index] for index in event.between)
+    details = [f"{run_label(before)}..{run_label(after)}"]
+    if event.kind in ("step", "broken") and after.subject:
+        details.append(after.subject)
+    details += event.software
+    if event.undone is not None:
+        details.append(f"undone by {run_label(moments[event.undone])}")
+    return f"{event.kind}: {event.what.splitlines()[0]} ({'; '.join(details)})"
+
+
+def _draw_bar_chart(values: Sequence[float], quantity: Quantity) -> list[str]:
+    """Return the lines of a text bar chart. If there are too many values, each bar is the median of several."""
+    count = min(len(values), _PLOT_COLUMNS)
+    bars = [statistics.median(values[n * len(values) // count : (n + 1) * len(values) // count]) for n in range(count)]
+    low, high = min(bars), max(bars)
     if low == high:
-        return [f"{_amount(quantity, low):>{_LABEL_WIDTH}} │{_BLOCKS[4] * count}"]
-    heights = [1 + round((value - low) / (high - low) * (8 * _ROWS - 1)) for value in columns]
-    labels = {_ROWS - 1: _amount(quantity, high), 0: _amount(quantity, low)}
-    rows = {row: "".join(_BLOCKS[min(max(height - 8 * row, 0), 8)] for height in heights) for row in range(_ROWS)}
-    return [f"{labels.get(row, ''):>{_LABEL_WIDTH}} │{rows[row]}" for row in reversed(rows)]
+        return [f"{_format_quantity(quantity, low):>{_AXIS_WIDTH}} │{_BLOCKS[4] * count}"]
+
+    heights = [1 + round((bar - low) / (high - low) * (8 * _PLOT_ROWS - 1)) for bar in bars]
+    axis_labels = {_PLOT_ROWS - 1: _format_quantity(quantity, high), 0: _format_quantity(quantity, low)}
+    lines = []
+    for row in reversed(range(_PLOT_ROWS)):
+        blocks = "".join(_BLOCKS[min(max(height - 8 * row, 0), 8)] for height in heights)
+        lines.append(f"{axis_labels.get(row, ''):>{_AXIS_WIDTH}} │{blocks}")
+    return lines
 
 
-def _amount(quantity: Quantity, value: float) -> str:
-    return f"{value:.2g}" if quantity == "error" else amount(quantity, value)
+def _format_quantity(quantity: Quantity, value: float) -> str:
+    """Format a metric's value with its unit, or a numerical error to two digits."""
+    return f"{value:.2g}" if quantity == "error" else format_value(quantity, value)

@@ -1,4 +1,4 @@
-"""What `list` prints."""
+"""Print the output of `kernelgate list`."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -8,19 +8,25 @@ from .terminal import open_console, plain
 
 
 def print_cases(cases: Sequence[Case]) -> None:
+    """Print each operator's number of cases, and then their ids. An id that several tables give is printed once."""
     by_operator: defaultdict[str, defaultdict[str, list[Case]]] = defaultdict(lambda: defaultdict(list))
     for case in cases:
         by_operator[case.operator.name][case.id].append(case)
     console = open_console()
     for name, by_id in by_operator.items():
-        kinds = Counter(twins[0].kind for twins in by_id.values())
-        console.print(plain(name, "bold") + plain(f": {', '.join(f'{n} {kind}' for kind, n in kinds.items())}"))
-        console.out("\n".join(plain(f"  {case_id}{_limits(twins)}").plain for case_id, twins in by_id.items()))
+        kinds = Counter(same_id[0].kind for same_id in by_id.values())
+        counts = ", ".join(f"{count} {kind}" for kind, count in kinds.items())
+        console.print(plain(name, "bold") + plain(f": {counts}"))
+        lines = [f"  {case_id}{_describe_restrictions(same_id)}" for case_id, same_id in by_id.items()]
+        console.out("\n".join(plain(line).plain for line in lines))
 
 
-def _limits(twins: list[Case]) -> str:
-    """Say to which device or tier an id is limited, over all the tables that give it."""
-    devices = {device for case in twins for device in case.devices}
-    limits = [f"{device} only" for device in devices if len(devices) == 1]
-    limits += ["nightly"] * all(case.tier == "nightly" for case in twins)
-    return f"  ({', '.join(limits)})" if limits else ""
+def _describe_restrictions(same_id: list[Case]) -> str:
+    """Return a suffix such as "  (cuda only, nightly)" if all the cases of one id are so restricted, or else ""."""
+    devices = {device for case in same_id for device in case.devices}
+    restrictions = []
+    if len(devices) == 1:
+        restrictions.append(f"{devices.pop()} only")
+    if all(case.tier == "nightly" for case in same_id):
+        restrictions.append("nightly")
+    return f"  ({', '.join(restrictions)})" if restrictions else ""

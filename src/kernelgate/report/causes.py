@@ -1,19 +1,19 @@
-"""What differs between two measurements of a case, in words."""
+"""Explain a change in speed by describing what differs between two measurements of a case."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from ..compare.metrics import default_threshold
 from ..records.measurement import GpuKernel, Measurement
-from ..records.metrics import MetricName
 from ..records.result import Comparison
-from .wording import amount, describe_versions
+from .wording import describe_version_changes, format_bytes, format_value
 
-_ON_THE_HOST = "the device takes no longer, so the time is lost on the host, in the code around the kernels"
-_MOST_KERNELS = 4
-# A kernel that only took another time is named if that is this share of the whole call.
-_NOTICEABLE = 0.01
-_FIELDS = {
+_LOST_ON_THE_HOST = "the device takes no longer, so the time is lost on the host, in the code around the kernels"
+_SAME_LAUNCHES = "it launches the same kernels in the same way, so look at the code around them"
+_MAX_KERNELS_SHOWN = 4
+# A change in one kernel's time is mentioned if it is more than this fraction of the whole call's time.
+_NOTICEABLE_FRACTION = 0.01
+_KERNEL_FIELD_LABELS = {
     "launches": "launches",
     "grid": "grid",
     "registers": "registers",
@@ -26,6 +26,8 @@ _FIELDS = {
     "slow_math": "slow math in loops",
     "code": "code",
 }
+# These describe a kernel's loops, and are recorded together or not at all.
+_LOOP_FIELDS = ("narrow_loads", "pipelined", "slow_math")
 
 
 def causes(
@@ -34,92 +36,156 @@ def causes(
     versions: tuple[Mapping[str, str], Mapping[str, str]],
     comparisons: Sequence[Comparison] = (),
 ) -> list[str]:
-    """List what differs. The kernel whose time moved most comes first, unless the call's time hardly moved."""
-    worse = {it.metric for it in comparisons if it.verdict == "regressed"}
-    # Imported figures come without kernels.
-    has_kernels = before.kernels or not before.metrics.get("launches", before.time).typical
-    kernels = _kernels(before, after, blames=bool(worse)) if has_kernels else []
+    """Return a line for each difference between two measurements, such as in kernels, autotuning, memory or versions.
+
+    The kernel whose time moved most comes first, unless the call's time hardly moved. `versions` has the packages'
+    versions before and after.
+    """
+    regressed = {comparison.metric for comparison in comparisons if comparison.verdict == "regressed"}
+    kernel_lines = []
+    if _has_kernel_records(before):
+        kernel_lines += _describe_changed_kernels(before, after, skip_faster=bool(regressed))
     if before.target != after.target:
-        kernels.append(f"it is compiled for {before.target or 'no target'} → {after.target or 'no target'}")
-    old, new = ({name.partition(":")[0]: config for name, config in each.tuned.items()} for each in (before, after))
-    lines = [
-        f"{name}: autotuning chose {old[name]} → {new[name]}" for name in old if new.get(name, old[name]) != old[name]
-    ]
-    if "syncs" in before.metrics and "syncs" in after.metrics and before.metrics["syncs"] != after.metrics["syncs"]:
-        lines.append(f"host syncs {before.metrics['syncs'].typical:g} → {after.metrics['syncs'].typical:g}")
-    if grown := _growth(before, after, "peak_bytes"):
-        lines.append(f"it holds {amount('peak_bytes', grown)} more at its peak")
-    times = sorted((before.time.typical, after.time.typical))
-    lines = kernels + lines if times[1] > times[0] * (1 + default_threshold("device_us")) else lines + kernels
-    if worse and worse <= {"wall_us", "host_us"} and "device_us" in after.metrics:
-        lines.insert(0, _ON_THE_HOST)
-    lines += describe_versions(*versions)
+        kernel_lines.append(f"it is compiled for {before.target or 'no target'} → {after.target or 'no target'}")
+    other_lines = [*_describe_autotuning_changes(before, after), *_describe_syncs_and_memory(before, after)]
+
+    lines = []
+    if regressed and regressed <= {"wall_us", "host_us"} and "device_us" in after.metrics:
+        lines.append(_LOST_ON_THE_HOST)
+    shorter, longer = sorted((before.time.typical, after.time.typical))
+    if longer > shorter * (1 + default_threshold("device_us")):
+        lines += kernel_lines + other_lines
+    else:
+        lines += other_lines + kernel_lines
+    lines += describe_version_changes(*versions)
     if not lines and before.kernels:
-        return ["it launches the same kernels in the same way, so look at the code around them"]
+        return [_SAME_LAUNCHES]
     return lines
 
 
-def gist(lines: Sequence[str]) -> str:
-    """Name what these causes have in common with those of other sizes, such as the constants that changed."""
-    if _ON_THE_HOST in lines:
+def summarise_causes(lines: Sequence[str]) -> str:
+    """Reduce the lines of `describe_differences` to a phrase without figures, such as "another num_warps", or to "".
+
+    Cases of different sizes that slowed down for one reason get the same phrase, by which reports group them.
+    """
+    if _LOST_ON_THE_HOST in lines:
         return "more time on the host"
-    changed = {name for line in lines for name in re.findall(r"[:,] ([A-Za-z_]\w*) \S+ → ", line)} - {*_FIELDS.values()}
-    if changed:
-        return f"another {' and '.join(sorted(changed))}"
-    new = [found[1] for line in lines if (found := re.match(r"(.*): new \(launched", line))]
-    return f"a launch of {new[0]}" if new else "other code" if any(" code " in line for line in lines) else ""
+    changed_names = {name for line in lines for name in re.findall(r"[:,] ([A-Za-z_]\w*) \S+ → ", line)}
+    changed_constants = changed_names - set(_KERNEL_FIELD_LABELS.values())
+    if changed_constants:
+        return f"another {' and '.join(sorted(changed_constants))}"
+    for line in lines:
+        if new_kernel := re.match(r"(.*): new \(launched", line):
+            return f"a launch of {new_kernel[1]}"
+    if any(" code " in line for line in lines):
+        return "other code"
+    return ""
 
 
-def _growth(before: Measurement, after: Measurement, metric: MetricName) -> float:
-    if metric not in before.metrics or metric not in after.metrics:
-        return 0
-    return max(after.metrics[metric].typical - before.metrics[metric].typical, 0)
+def _has_kernel_records(measurement: Measurement) -> bool:
+    """Return whether a measurement lists the kernels that it launched, if any. An imported measurement does not."""
+    launched_nothing = not measurement.metrics.get("launches", measurement.time).typical
+    return bool(measurement.kernels) or launched_nothing
 
 
-def _kernels(before: Measurement, after: Measurement, blames: bool) -> list[str]:
-    """Describe each kernel that differs. Where one is sought to blame, a kernel that got faster is none."""
-    old, new = ({kernel.name: kernel for kernel in each.kernels} for each in (before, after))
+def _describe_autotuning_changes(before: Measurement, after: Measurement) -> Iterator[str]:
+    """Yield a line for each kernel whose autotuner chose a different config."""
+    old_configs, new_configs = _tuned_configs_by_kernel(before), _tuned_configs_by_kernel(after)
+    for name, old in old_configs.items():
+        if name in new_configs and new_configs[name] != old:
+            yield f"{name}: autotuning chose {old} → {new_configs[name]}"
 
-    def moved(name: str) -> float:
-        times = [side[name].device_us or 0 if name in side else 0 for side in (old, new)]
-        return times[1] - times[0] if blames else abs(times[1] - times[0])
+
+def _tuned_configs_by_kernel(measurement: Measurement) -> dict[str, str]:
+    """Return each autotuner's chosen config by its kernel's name, without the digest that `tuned` appends to that."""
+    return {key.partition(":")[0]: config for key, config in measurement.tuned.items()}
+
+
+def _describe_syncs_and_memory(before: Measurement, after: Measurement) -> Iterator[str]:
+    """Yield a line if the number of host syncs has changed, and a line if peak memory has grown."""
+    old, new = before.metrics, after.metrics
+    if "syncs" in old and "syncs" in new and old["syncs"] != new["syncs"]:
+        yield f"host syncs {old['syncs'].typical:g} → {new['syncs'].typical:g}"
+    if "peak_bytes" in old and "peak_bytes" in new:
+        growth = new["peak_bytes"].typical - old["peak_bytes"].typical
+        if growth > 0:
+            yield f"it holds {format_bytes(growth)} more at its peak"
+
+
+def _describe_changed_kernels(before: Measurement, after: Measurement, skip_faster: bool) -> list[str]:
+    """Return a line for each of the first few kernels that are new, gone or changed, by how far their time moved.
+
+    With `skip_faster`, a kernel that got faster is left out, since it cannot explain a regression.
+    """
+    old = {kernel.name: kernel for kernel in before.kernels}
+    new = {kernel.name: kernel for kernel in after.kernels}
+    time_changes = {}
+    for name in new | old:
+        growth = _device_time(new.get(name)) - _device_time(old.get(name))
+        time_changes[name] = growth if skip_faster else abs(growth)
+    noticeable = _NOTICEABLE_FRACTION * before.time.typical
 
     lines = []
-    for name in sorted(new | old, key=moved, reverse=True):
-        if name not in old or name not in new:
-            kernel = new.get(name) or old[name]
-            took = f", {amount('device_us', kernel.device_us)}" if kernel.device_us else ""
-            lines.append(f"{name}: {'new' if name in new else 'gone'} (launched {kernel.launches}×{took})")
-            continue
-        if moved(name) < -_NOTICEABLE * before.time.typical:
-            continue
-        differences = list(_differences(old[name], new[name]))
-        if moved(name) > _NOTICEABLE * before.time.typical:
-            differences.insert(0, " → ".join(amount("device_us", side[name].device_us or 0) for side in (old, new)))
-        lines += [f"{name}: {', '.join(differences)}{_unchanged_shape(old[name], new[name])}"] if differences else []
-    return lines[:_MOST_KERNELS] + [f"and {len(lines) - _MOST_KERNELS} more kernels"] * (len(lines) > _MOST_KERNELS)
+    for name in sorted(time_changes, key=time_changes.__getitem__, reverse=True):
+        if name not in old:
+            lines.append(f"{name}: new ({_describe_launch_count_and_time(new[name])})")
+        elif name not in new:
+            lines.append(f"{name}: gone ({_describe_launch_count_and_time(old[name])})")
+        elif time_changes[name] >= -noticeable:
+            differences = list(_describe_changed_fields(old[name], new[name]))
+            if time_changes[name] > noticeable:
+                times = [format_value("device_us", _device_time(kernel)) for kernel in (old[name], new[name])]
+                differences.insert(0, " → ".join(times))
+            if differences:
+                lines.append(f"{name}: {', '.join(differences)}{_describe_unchanged_launch(old[name], new[name])}")
+
+    if len(lines) > _MAX_KERNELS_SHOWN:
+        return [*lines[:_MAX_KERNELS_SHOWN], f"and {len(lines) - _MAX_KERNELS_SHOWN} more kernels"]
+    return lines
 
 
-def _unchanged_shape(old: GpuKernel, new: GpuKernel) -> str:
-    """Describe the launch of a kernel that is not Triton's, since it has no code hash or constants to go by."""
+def _device_time(kernel: GpuKernel | None) -> float:
+    """Return a kernel's device time in microseconds, or 0 if the kernel is absent or was not timed."""
+    if kernel is None:
+        return 0
+    return kernel.device_us or 0
+
+
+def _describe_launch_count_and_time(kernel: GpuKernel) -> str:
+    """Return text such as "launched 2×, 15 µs". The time is left out if the kernel was not timed."""
+    text = f"launched {kernel.launches}×"
+    if kernel.device_us:
+        text += f", {format_value('device_us', kernel.device_us)}"
+    return text
+
+
+def _describe_unchanged_launch(old: GpuKernel, new: GpuKernel) -> str:
+    """Return a suffix with those of a non-Triton kernel's grid, registers and shared memory that did not change.
+
+    Such a kernel has no code hash or constants to go by. For a Triton kernel, the suffix is empty.
+    """
     if new.code or not new.grid:
         return ""
-    fields = [
-        field
+    parts = [
+        f"{_KERNEL_FIELD_LABELS[field]} {getattr(new, field)}"
         for field in ("grid", "registers", "shared_bytes")
         if not old.grid or getattr(old, field) == getattr(new, field)
     ]
-    shape = ", ".join(f"{_FIELDS[field]} {getattr(new, field)}" for field in fields)
-    return f" (with {shape})" if shape else ""
+    return f" (with {', '.join(parts)})" if parts else ""
 
 
-def _differences(old: GpuKernel, new: GpuKernel) -> Iterator[str]:
+def _describe_changed_fields(old: GpuKernel, new: GpuKernel) -> Iterator[str]:
+    """Yield "name old → new" for each constant, launch setting and compiled cost of a kernel that has changed.
+
+    What the old measurement did not record is not a change.
+    """
     if not old.grid and not old.code:  # only its launches were recorded
         new = GpuKernel(new.name, new.launches)
-    for key in old.constants | new.constants:
-        if old.constants.get(key) != new.constants.get(key):
-            yield f"{key} {old.constants.get(key, 'unset')} → {new.constants.get(key, 'unset')}"
-    for field, label in _FIELDS.items():
-        is_recorded = old.narrow_loads is not None or field not in ("narrow_loads", "pipelined", "slow_math")
-        if is_recorded and getattr(old, field) != getattr(new, field):
+    for name in old.constants | new.constants:
+        if old.constants.get(name) != new.constants.get(name):
+            yield f"{name} {old.constants.get(name, 'unset')} → {new.constants.get(name, 'unset')}"
+    for field, label in _KERNEL_FIELD_LABELS.items():
+        if field in _LOOP_FIELDS and old.narrow_loads is None:
+            continue
+        if getattr(old, field) != getattr(new, field):
             yield f"{label} {getattr(old, field)} → {getattr(new, field)}"

@@ -1,4 +1,4 @@
-"""The report that closes a run on the console."""
+"""Print the report that closes a run on the console."""
 
 import textwrap
 from pathlib import Path
@@ -10,108 +10,137 @@ from rich.text import Text
 
 from ..records.result import Result
 from ..records.run import Run
-from . import operators, overview, problems
-from .terminal import badge, open_console, plain
-from .wording import amount, change, describe_peers, excess_work, label
+from . import operators, overview
+from .problems import ProblemGroup, group_problems
+from .terminal import open_console, plain, print_unwrapped, styled_verdict
+from .wording import describe_excess_work, describe_peers, format_change, format_value, label
 
-_MOST_PROBLEMS = 25
-_MOST_QUIET_ROWS = 40
+_MAX_PROBLEMS_SHOWN = 25
+# With more unchanged and new cases than this, the table of timings leaves them all to the HTML report.
+_MAX_ROUTINE_ROWS = 40
 _WIDTH_FOR_ALL_COLUMNS = 130
 
 
 def print_report(run: Run, report_path: Path | None) -> None:
+    """Print a finished run's operators, problems, timings, gaps and verdict, and the path of its HTML report."""
     console = open_console()
     for line in run.review:
-        console.print(plain(line, "bold yellow"), soft_wrap=True)
+        print_unwrapped(console, line, "bold yellow")
     _print_operators(console, run)
-    _print_problems(console, problems.entries(run, overview.shared_failures(run)), "fails at the base too")
-    _print_problems(console, problems.entries(run, overview.problems(run)))
-    _print_times(console, overview.timed(run))
+    _print_problems(console, group_problems(run, overview.failures_shared_with_base(run)), "fails at the base too")
+    _print_problems(console, group_problems(run, overview.problem_results(run)))
+    _print_timings(console, overview.measured_results(run))
     _print_gaps(console, run)
     console.print()
-    for remark in overview.remarks(run):
-        console.print(plain(remark, "dim"), soft_wrap=True)
-    console.print(plain(overview.setting(run), "dim"), soft_wrap=True)
+    for remark in overview.collect_remarks(run):
+        print_unwrapped(console, remark, "dim")
+    print_unwrapped(console, overview.describe_environment(run), "dim")
     console.print()
-    summary = "; ".join(run.reasons + [overview.tally(run.results)] * (run.verdict == "pass"))
-    console.print(
-        Text.assemble(f"kernelgate {run.command}: ", badge(run.verdict), plain(f" ({summary})")), soft_wrap=True
-    )
+    _print_verdict(console, run)
     if report_path:
-        console.print(plain(f"Report: {report_path}"), soft_wrap=True)
+        print_unwrapped(console, f"Report: {report_path}")
+
+
+def _print_verdict(console: Console, run: Run) -> None:
+    """Print the line with the run's verdict and its reasons. For a run that passed, it also counts the cases."""
+    reasons = list(run.reasons)
+    if run.verdict == "pass":
+        reasons.append(overview.tally_verdicts(run.results))
+    line = Text.assemble(f"kernelgate {run.command}: ", styled_verdict(run.verdict), plain(f" ({'; '.join(reasons)})"))
+    console.print(line, soft_wrap=True)
 
 
 def _print_operators(console: Console, run: Run) -> None:
+    """Print each operator's verdict counts, checks, thresholds and gaps, and then the operators that did not run."""
     console.print()
-    for row in operators.rows(run):
-        console.print(plain(row.op, "bold") + plain(f": {row.tally}"), soft_wrap=True)
-        judged = {"checks": row.checks, "gated at": row.thresholds}
-        for line in (f"{what}: {', '.join(words)}" for what, words in judged.items() if words):
-            console.print(plain(f"  {line}", "dim"), soft_wrap=True)
-        for gap in row.gaps:
-            console.print(plain(f"  {gap}", "yellow"), soft_wrap=True)
-    for line in operators.absent(run):
-        console.print(plain(line, "yellow"), soft_wrap=True)
+    for summary in operators.summarise_operators(run):
+        console.print(plain(summary.op, "bold") + plain(f": {summary.tally}"), soft_wrap=True)
+        if summary.checks:
+            print_unwrapped(console, f"  checks: {', '.join(summary.checks)}", "dim")
+        if summary.thresholds:
+            print_unwrapped(console, f"  gated at: {', '.join(summary.thresholds)}", "dim")
+        for gap in summary.gaps:
+            print_unwrapped(console, f"  {gap}", "yellow")
+    for line in operators.describe_operators_not_run(run):
+        print_unwrapped(console, line, "yellow")
 
 
-def _print_problems(console: Console, entries: list[problems.Entry], label: str = "") -> None:
-    for entry in entries[:_MOST_PROBLEMS]:
-        result = entry.first
+def _print_problems(console: Console, groups: list[ProblemGroup], verdict_text: str = "") -> None:
+    """Print each group's title, with the message and the rerun command of its worst case.
+
+    `verdict_text`, if given, is shown in place of each group's verdict.
+    """
+    for group in groups[:_MAX_PROBLEMS_SHOWN]:
+        result = group.worst
+        heading = Text(" ").join([styled_verdict(verdict_text or result.verdict), plain(group.title, "bold")])
+        message = result.message
+        if len(group.results) > 1:
+            message = f"such as {result.id}\n{message}"
         console.print()
-        console.print(Text(" ").join([badge(label or result.verdict), plain(entry.title, "bold")]), soft_wrap=True)
-        example = [f"such as {result.id}"] * (len(entry.results) > 1)
-        console.print(plain(textwrap.indent("\n".join([*example, result.message]), "  ")), soft_wrap=True)
+        console.print(heading, soft_wrap=True)
+        print_unwrapped(console, textwrap.indent(message, "  "))
         if result.repeat:
-            console.print(plain(f"  $ {result.repeat}", "dim"), soft_wrap=True)
-    if len(entries) > _MOST_PROBLEMS:
-        console.print(f"\n… and {len(entries) - _MOST_PROBLEMS} more, which the report lists.")
+            print_unwrapped(console, f"  $ {result.repeat}", "dim")
+    if len(groups) > _MAX_PROBLEMS_SHOWN:
+        console.print(f"\n… and {len(groups) - _MAX_PROBLEMS_SHOWN} more, which the report lists.")
 
 
 def _print_gaps(console: Console, run: Run) -> None:
-    for gap in overview.explained_gaps(run):
+    """Print each thing that the run did not judge, if it comes with details on how to close that gap."""
+    for gap in overview.gaps_with_details(run):
         console.print()
-        console.print(plain(gap.what, "bold yellow"), soft_wrap=True)
-        console.print(plain(textwrap.indent(gap.detail, "  ")), soft_wrap=True)
+        print_unwrapped(console, gap.what, "bold yellow")
+        print_unwrapped(console, textwrap.indent(gap.detail, "  "))
 
 
-def _print_times(console: Console, results: list[Result]) -> None:
-    if not results:
-        return
-    noteworthy = sum(result.verdict not in ("unchanged", "new") for result in results)
-    is_short = len(results) - noteworthy <= _MOST_QUIET_ROWS
-    shown = results if is_short or any(result.smallest_slowdown for result in results) else results[:noteworthy]
-    rows = [_row(result) for result in shown]
-    if rows:
-        roomy = console.width >= _WIDTH_FOR_ALL_COLUMNS
-        headers = [name for name in rows[0] if any(row[name] for row in rows)]
-        headers = [name for name in headers if roomy or name != "wall time" or "device time" not in headers]
-        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=not roomy)
-        for name in headers:
-            is_text = name in ("case", "peers", "work / least")
-            table.add_column(name, justify="left" if is_text or name == "verdict" else "right", overflow="fold")
-            table.columns[-1].no_wrap = not is_text
-        for row in rows:
-            table.add_row(*(row[name] for name in headers))
+def _print_timings(console: Console, results: list[Result]) -> None:
+    """Print a table of measured cases, given most urgent first. Too many unchanged and new ones are only counted."""
+    routine_count = sum(result.verdict in ("unchanged", "new") for result in results)
+    is_calibration = any(result.smallest_slowdown for result in results)
+    shown_count = len(results)
+    if routine_count > _MAX_ROUTINE_ROWS and not is_calibration:
+        shown_count -= routine_count
+    shown, hidden = results[:shown_count], results[shown_count:]
+    if shown:
         console.print()
-        console.print(table)
-    if len(shown) < len(results):
-        console.print(f"\nThe report has the figures of {overview.tally(results[len(shown) :])} cases.")
+        console.print(_build_timing_table(shown, is_wide=console.width >= _WIDTH_FOR_ALL_COLUMNS))
+    if hidden:
+        console.print(f"\nThe report has the figures of {overview.tally_verdicts(hidden)} cases.")
 
 
-def _row(result: Result) -> dict[str, Text]:
+def _build_timing_table(results: list[Result], is_wide: bool) -> Table:
+    """Build a table with a row for each result and no empty column. If narrow, device time displaces wall time."""
+    rows = [_timing_cells(result) for result in results]
+    headers = [name for name in rows[0] if any(row[name] for row in rows)]
+    if not is_wide and "device time" in headers:
+        headers = [name for name in headers if name != "wall time"]
+
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=not is_wide)
+    for name in headers:
+        is_text = name in ("case", "peers", "work / least")
+        is_left_aligned = is_text or name == "verdict"
+        table.add_column(name, justify="left" if is_left_aligned else "right", overflow="fold", no_wrap=not is_text)
+    for row in rows:
+        table.add_row(*(row[name] for name in headers))
+    return table
+
+
+def _timing_cells(result: Result) -> dict[str, Text]:
+    """Return a measured case's cells in the table of timings, by column header. A cell that does not apply is empty."""
     assert result.measurement is not None
-    metrics, headline = result.measurement.metrics, overview.headline(result)
-    # There is room for host time only where it is what was judged.
-    metrics = {name: it for name, it in metrics.items() if name != "host_us" or (headline and headline.metric == name)}
-    return {
-        "verdict": badge(result.verdict),
+    comparison = overview.deciding_comparison(result)
+    metrics = dict(result.measurement.metrics)
+    if not comparison or comparison.metric != "host_us":
+        metrics.pop("host_us", None)  # there is room for host time only where it is what was judged
+
+    cells = {
+        "verdict": styled_verdict(result.verdict),
         "case": plain(" ".join([result.op, *map(str, result.params.values()), str(result.mode)])),
-        **{
-            label(name): plain(amount(name, metrics[name].p50) if name in metrics else "")
-            for name in ("device_us", "wall_us", "host_us", "peak_bytes")
-        },
-        "work / least": plain(", ".join(excess_work(result.measurement))),
-        "change": plain(change(headline.ratio) if headline else ""),
-        "finds": plain(change(1 + result.smallest_slowdown) if result.smallest_slowdown else ""),
-        "peers": plain(describe_peers(result)),
     }
+    for name in overview.TIME_AND_MEMORY_METRICS:
+        cells[label(name)] = plain(format_value(name, metrics[name].p50) if name in metrics else "")
+    cells["work / least"] = plain(", ".join(describe_excess_work(result.measurement)))
+    cells["change"] = plain(format_change(comparison.ratio) if comparison else "")
+    cells["finds"] = plain(format_change(1 + result.smallest_slowdown) if result.smallest_slowdown else "")
+    cells["peers"] = plain(describe_peers(result))
+    return cells

@@ -1,38 +1,49 @@
-"""Coverage in words, and as an LCOV file."""
+"""Describe the coverage of kernels and their wrappers in words, and format it as an LCOV file."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from ..records.coverage import GAPS, Line
 
+# The source lines of each file.
 Coverage = Mapping[str, Sequence[Line]]
 
 
 def summary(coverage: Coverage) -> list[str]:
-    lines = [line for each in coverage.values() for line in each]
-    reached, missed = ([what for line in lines for what in getattr(line, side)] for side in ("reached", "missed"))
-    if not reached and not missed:
+    """Return a sentence on how many lines and branches the cases reach, as a list that is empty without coverage."""
+    reached: Counter[str] = Counter()
+    missed: Counter[str] = Counter()
+    for lines in coverage.values():
+        for line in lines:
+            reached.update(line.reached)
+            missed.update(line.missed)
+    reachable = reached + missed
+    if not reachable:
         return []
-    ran, all_lines = reached.count("line"), (reached + missed).count("line")
-    others = f"{len(reached) - ran:,} of {len(reached + missed) - all_lines:,} launches, branches, masks and loops"
-    return [f"The cases reach {ran:,} of {all_lines:,} lines and {others}; report.html shows the rest."]
+    statements = f"{reached.pop('line', 0):,} of {reachable.pop('line', 0):,} lines"
+    others = f"{reached.total():,} of {reachable.total():,} launches, branches, masks and loops"
+    return [f"The cases reach {statements} and {others}; report.html shows the rest."]
 
 
-def gaps(line: Line) -> str:
-    """Say what a line was never seen to do. That it never ran says it all."""
-    return GAPS["line"] if "line" in line.missed else "; ".join(GAPS[what] for what in line.missed if what in GAPS)
+def describe_uncovered(line: Line) -> str:
+    """Say what no case made a source line do, such as "the mask was never false". If it never ran, say only that."""
+    if "line" in line.missed:
+        return GAPS["line"]
+    return "; ".join(GAPS[kind] for kind in line.missed if kind in GAPS)
 
 
 def lcov(coverage: Coverage) -> str:
-    """Write each statement as a line, and all else that there is to reach as a branch."""
+    """Format coverage as an LCOV file, with statements and launches as lines, and everything else as branches."""
+    kinds = list(GAPS)
     records = []
     for file, lines in coverage.items():
         records += ["TN:kernelgate", f"SF:{file}"]
         for line in lines:
-            for what in sorted({*line.reached, *line.missed}, key=list(GAPS).index):
-                hits = int(what in line.reached)
-                is_a_line = what in ("line", "launch")
-                records.append(
-                    f"DA:{line.number},{hits}" if is_a_line else f"BRDA:{line.number},0,{list(GAPS).index(what)},{hits}"
-                )
+            for kind in sorted({*line.reached, *line.missed}, key=kinds.index):
+                hits = int(kind in line.reached)
+                if kind in ("line", "launch"):
+                    records.append(f"DA:{line.number},{hits}")
+                else:
+                    records.append(f"BRDA:{line.number},0,{kinds.index(kind)},{hits}")
         records.append("end_of_record")
     return "".join(f"{record}\n" for record in records)

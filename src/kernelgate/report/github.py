@@ -1,41 +1,57 @@
-"""Annotations for GitHub Actions, which reads commands from what a step prints."""
+"""Format workflow commands for GitHub Actions, which reads them from what a step prints."""
 
 import os
 import secrets
 
 from ..records.result import BLOCKING
 from ..records.run import Run
-from . import overview, problems
-from .wording import printable
+from . import overview
+from .problems import group_problems
+from .wording import escape_unprintable
 
-_MOST_SHOWN = 10  # GitHub shows no more of one kind for a step
-_RESUME = secrets.token_hex(16)
+_MAX_ANNOTATIONS = 10  # GitHub shows no more of one kind for a step
+_MAX_MESSAGE_LENGTH = 2000
+_RESUME_TOKEN = secrets.token_hex(16)
+_RESUME_COMMANDS = f"::{_RESUME_TOKEN}::"
 
 
 def is_listening() -> bool:
+    """Return whether this process runs in a GitHub Actions job."""
     return os.environ.get("GITHUB_ACTIONS") == "true"
 
 
 def pause_commands() -> str:
-    """Give the line that stops GitHub from taking an operator's name or a message for a command."""
-    return f"::stop-commands::{_RESUME}"
+    """Return the line that stops GitHub from taking later output, such as a message, for a workflow command."""
+    return f"::stop-commands::{_RESUME_TOKEN}"
 
 
 def as_plain_text(text: str) -> str:
-    """Wrap text so that GitHub takes none of it for a command, and obeys whatever follows."""
-    return f"{pause_commands()}\n{text}\n::{_RESUME}::" if is_listening() else text
+    """Wrap text so that GitHub Actions takes none of it for a workflow command. Elsewhere, return it unchanged.
+
+    Commands that are printed after the text are obeyed.
+    """
+    if not is_listening():
+        return text
+    return f"{pause_commands()}\n{text}\n{_RESUME_COMMANDS}"
 
 
 def annotations(run: Run) -> str:
-    """End the pause, and annotate each problem."""
-    lines = [f"::{_RESUME}::"]
-    for entry in problems.entries(run, overview.problems(run))[:_MOST_SHOWN]:
-        result = entry.first
-        title = _escaped(f"{result.verdict} {entry.title}").replace(":", "%3A").replace(",", "%2C")
-        body = _escaped("\n".join(filter(None, [result.message[:2000], result.repeat])))
-        lines.append(f"::{'error' if result.verdict in BLOCKING else 'warning'} title={title}::{body}")
+    """Return the lines that turn workflow commands back on, and then annotate each problem as an error or warning."""
+    lines = [_RESUME_COMMANDS]
+    for group in group_problems(run, overview.problem_results(run))[:_MAX_ANNOTATIONS]:
+        result = group.worst
+        level = "error" if result.verdict in BLOCKING else "warning"
+        title = _escape_property(f"{result.verdict} {group.title}")
+        body = _escape_message("\n".join(filter(None, [result.message[:_MAX_MESSAGE_LENGTH], result.repeat])))
+        lines.append(f"::{level} title={title}::{body}")
     return "\n".join(lines)
 
 
-def _escaped(text: str) -> str:
-    return printable(text).replace("%", "%25").replace("\n", "%0A")
+def _escape_message(text: str) -> str:
+    """Escape text for use as the message of a workflow command, which must be one line."""
+    return escape_unprintable(text).replace("%", "%25").replace("\n", "%0A")
+
+
+def _escape_property(text: str) -> str:
+    """Escape text for use as a property of a workflow command, where colons and commas are separators."""
+    return _escape_message(text).replace(":", "%3A").replace(",", "%2C")

@@ -1,4 +1,4 @@
-"""report.html: one file that needs no network."""
+"""Render a run as report.html, a single file that needs no network."""
 
 import dataclasses
 from pathlib import Path
@@ -9,31 +9,55 @@ from markupsafe import Markup
 
 from ..records.metrics import WORK_COUNTS
 from ..records.run import Run
-from . import coverage, grid_map, operators, overview, problems, wording
-from .sweeps import roofline, sweeps
+from . import operators, overview, parameters
+from .coverage import describe_uncovered
+from .problems import group_problems
+from .sweeps import collect_sweeps, roofline
+from .wording import (
+    counted,
+    describe_compiled_cost,
+    describe_excess_work,
+    describe_params,
+    describe_peers,
+    describe_throughput,
+    format_change,
+    format_value,
+    label,
+)
+
+# What dashboards/report.html may use besides the run and its chart data.
+_TEMPLATE_HELPERS = {
+    "describe_compiled_cost": describe_compiled_cost,
+    "describe_excess_work": describe_excess_work,
+    "describe_params": describe_params,
+    "describe_peers": describe_peers,
+    "describe_throughput": describe_throughput,
+    "describe_uncovered": describe_uncovered,
+    "format_change": format_change,
+    "format_count": counted,
+    "format_value": format_value,
+    "group_problems": group_problems,
+    "metric_label": label,
+    "operators": operators,
+    "overview": overview,
+    "parameters": parameters,
+    "work_counts": WORK_COUNTS,
+}
 
 
 def render(run: Run) -> str:
-    data = {
-        "sweeps": [dataclasses.asdict(sweep) for sweep in sweeps(run)],
+    """Return the HTML report of a run, with its styles, scripts and chart data inside it."""
+    chart_data = {
+        "sweeps": [dataclasses.asdict(sweep) for sweep in collect_sweeps(run)],
         "roofline": roofline(run),
         "timeline": msgspec.to_builtins(run.timeline),
     }
-    return template("report.html").render(
-        run=run,
-        data=data,
-        overview=overview,
-        operators=operators,
-        entries=problems.entries,
-        work_counts=WORK_COUNTS,
-        wording=wording,
-        grid_map=grid_map,
-        coverage=coverage,
-    )
+    return load_template("report.html").render(_TEMPLATE_HELPERS, run=run, data=chart_data)
 
 
-def template(name: str) -> jinja2.Template:
-    folder = _dashboards_folder()
+def load_template(name: str) -> jinja2.Template:
+    """Load a Jinja template from dashboards/. It escapes HTML, and can embed a file with `inline(name)`."""
+    folder = _find_dashboards_folder()
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(folder),
         autoescape=True,
@@ -45,7 +69,7 @@ def template(name: str) -> jinja2.Template:
     return environment.get_template(name)
 
 
-def _dashboards_folder() -> Path:
+def _find_dashboards_folder() -> Path:
     """Return the folder of the templates: inside the installed package, or else at the root of this checkout.
 
     It is found by path, since an import could lead to the templates of another, editable, installation.

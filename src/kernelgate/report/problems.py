@@ -1,4 +1,4 @@
-"""Gathers a run's problems, so that one cause is one entry."""
+"""Group a run's problems, so that a report shows the cases that share one cause together."""
 
 import re
 from collections import defaultdict
@@ -7,59 +7,76 @@ from dataclasses import dataclass
 
 from ..records.result import Result, Verdict
 from ..records.run import Run
-from . import grid_map, overview
-from .causes import gist
+from . import overview
+from .causes import summarise_causes
+from .parameters import find_failure_conditions
 from .wording import counted, label
 
-_LONGEST_KIND = 100
-_SOUND: tuple[Verdict, ...] = ("passed", "unchanged", "improved", "new")
+_MAX_FAULT_LENGTH = 100
+_GOOD_VERDICTS: tuple[Verdict, ...] = ("passed", "unchanged", "improved", "new")
 
 
 @dataclass(frozen=True)
-class Entry:
+class ProblemGroup:
+    """The cases of one operator that have the same verdict and the same kind of fault."""
+
     op: str
-    kind: str
+    # Such as "wrong values".
+    fault: str
     # The worst first.
     results: list[Result]
-    # What sets these cases apart from the operator's sound ones, if anything does.
-    where: str
+    # What sets these cases apart from the operator's good ones, such as "exactly where n ≥ 5". It may be empty.
+    extent: str
 
     @property
-    def first(self) -> Result:
+    def worst(self) -> Result:
+        """Return the group's most urgent result, which reports show as its example."""
         return self.results[0]
 
     @property
     def title(self) -> str:
+        """Return the group's heading: a lone case's id, or else the operator, the fault and the cases it affects."""
         if len(self.results) == 1:
-            return self.first.id
-        return f"{self.op}: {self.kind}, in {counted(len(self.results), 'case')}{self.where}"
+            return self.worst.id
+        title = f"{self.op}: {self.fault}, in {counted(len(self.results), 'case')}"
+        return f"{title}, {self.extent}" if self.extent else title
 
 
-def entries(run: Run, results: Sequence[Result]) -> list[Entry]:
-    """Group some of a run's results by operator, verdict and kind of fault, in the order of each group's first."""
-    groups: defaultdict[tuple[str, str, str, str], list[Result]] = defaultdict(list)
+def group_problems(run: Run, results: Sequence[Result]) -> list[ProblemGroup]:
+    """Group some of a run's results by operator, verdict and kind of fault, keeping their order."""
+    members_by_key: defaultdict[tuple[str, str, str, str], list[Result]] = defaultdict(list)
     for result in results:
-        groups[result.op, result.kind, result.verdict, _kind_of(result)].append(result)
-    by_operator = overview.by_operator(run.results)
-    return [Entry(op, kind, own, _where(own, by_operator[op])) for (op, _, _, kind), own in groups.items()]
+        members_by_key[result.op, result.kind, result.verdict, _name_fault(result)].append(result)
+    by_operator = overview.group_by_operator(run.results)
+    return [
+        ProblemGroup(op, fault, members, _describe_extent(members, by_operator[op]))
+        for (op, _, _, fault), members in members_by_key.items()
+    ]
 
 
-def _kind_of(result: Result) -> str:
-    shifted = [it.metric for it in result.comparisons if it.verdict == result.verdict]
-    if shifted:
-        return (result.verdict == "regressed" and gist(result.causes)) or label(shifted[0])
-    # Another check's finding is the cause of a wrong answer.
-    faults = sorted(
-        (it for it in result.findings if it.verdict == result.verdict), key=lambda it: it.check == "accuracy"
-    )
-    if faults and faults[0].kind not in ("", "exception", "crash or hang"):
-        return faults[0].kind.partition(" (")[0]
-    return re.sub(r"\b\d[\d,.]*", "N", result.message.partition("\n")[0])[:_LONGEST_KIND]
+def _name_fault(result: Result) -> str:
+    """Return a short phrase for what is wrong with a case, without figures, so that like faults get the same phrase."""
+    deciding_metrics = [comparison.metric for comparison in result.comparisons if comparison.verdict == result.verdict]
+    if deciding_metrics:
+        cause = summarise_causes(result.causes) if result.verdict == "regressed" else ""
+        return cause or label(deciding_metrics[0])
+
+    findings = [finding for finding in result.findings if finding.verdict == result.verdict]
+    # Accuracy goes last, since another check's finding is the cause of a wrong answer.
+    findings.sort(key=lambda finding: finding.check == "accuracy")
+    if findings and findings[0].kind not in ("", "exception", "crash or hang"):
+        return findings[0].kind.partition(" (")[0]
+
+    first_line = result.message.partition("\n")[0]
+    return re.sub(r"\b\d[\d,.]*", "N", first_line)[:_MAX_FAULT_LENGTH]
 
 
-def _where(own: Sequence[Result], operators: Sequence[Result]) -> str:
-    ids, alike = {it.id for it in own}, [it for it in operators if it.kind == own[0].kind and it.verdict != "skipped"]
-    if len(alike) == len(own):
-        return ", which is all that ran"
-    sound = [it for it in alike if it.verdict in _SOUND and it.id not in ids]
-    return "".join(f", exactly where {it}" for it in grid_map.culprits(own, sound)[:1])
+def _describe_extent(members: Sequence[Result], operator_results: Sequence[Result]) -> str:
+    """Say which of an operator's cases a group holds: all that ran, or those with certain parameters, or else ""."""
+    ran = [result for result in operator_results if result.kind == members[0].kind and result.verdict != "skipped"]
+    if len(ran) == len(members):
+        return "which is all that ran"
+    member_ids = {result.id for result in members}
+    good = [result for result in ran if result.verdict in _GOOD_VERDICTS and result.id not in member_ids]
+    conditions = find_failure_conditions(members, good)
+    return f"exactly where {conditions[0]}" if conditions else ""

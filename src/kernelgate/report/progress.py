@@ -1,4 +1,4 @@
-"""What the console shows while a run is under way."""
+"""Show a run's progress on the console while it is under way."""
 
 import time
 from typing import Self
@@ -7,15 +7,20 @@ from rich import progress
 from rich.text import Text
 
 from ..records.result import BLOCKING, INCONCLUSIVE, Result
-from .terminal import badge, open_console, plain
+from .terminal import open_console, plain, styled_verdict
 
 # In a log, which has no bar.
 _SECONDS_BETWEEN_LINES = 15
 
 
 class Progress:
+    """A context manager that shows a progress bar on a terminal, or occasional lines in a log."""
+
     def __init__(self, animated: bool) -> None:
-        """Set up a bar if `animated` and on a terminal. It would be in the way of a debugger or a kernel's printing."""
+        """Set up a bar that shows only on a terminal, and only if `animated`.
+
+        A bar would be in the way of a debugger or of a kernel's printing.
+        """
         self._console = open_console()
         self._bar = progress.Progress(
             progress.SpinnerColumn(),
@@ -30,31 +35,38 @@ class Progress:
             disable=not (animated and self._console.is_terminal),
         )
         self._task = self._bar.add_task("starting workers", total=None)
-        self._last_line = time.monotonic()
+        self._last_printed_at = time.monotonic()
 
     def __enter__(self) -> Self:
+        """Start showing the bar."""
         self._bar.start()
         return self
 
     def __exit__(self, *_: object) -> None:
+        """Remove the bar."""
         if not self._bar.disable:
             self._bar.stop()
 
     def begin(self, stage: str, total: int) -> None:
+        """Reset the bar for a new stage of `total` items. Without a bar, print how many there are."""
         self._bar.reset(self._task, description=stage, total=total)
-        self._last_line = time.monotonic()
+        self._last_printed_at = time.monotonic()
         if self._bar.disable and total:
             self._console.print(f"{stage}: {total} to do")
 
     def advance(self) -> None:
+        """Count one item of the stage as done. Without a bar, print the count from time to time."""
         self._bar.advance(self._task)
-        if self._bar.disable and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
-            [task], self._last_line = self._bar.tasks, time.monotonic()
+        if self._bar.disable and time.monotonic() - self._last_printed_at > _SECONDS_BETWEEN_LINES:
+            self._last_printed_at = time.monotonic()
+            [task] = self._bar.tasks
             self._console.print(f"{task.description}: {task.completed:.0f} of {task.total:.0f} done")
 
     def say(self, line: str) -> None:
+        """Print a line of text above the bar, with secrets redacted."""
         self._console.print(plain(line))
 
     def show(self, result: Result) -> None:
+        """Print a result's verdict and id at once if it failed, regressed, had an error or is undecided."""
         if result.verdict in BLOCKING | INCONCLUSIVE:
-            self._console.print(Text(" ").join([badge(result.verdict), plain(result.id)]), soft_wrap=True)
+            self._console.print(Text(" ").join([styled_verdict(result.verdict), plain(result.id)]), soft_wrap=True)

@@ -1,4 +1,4 @@
-"""The history site: one page with the overview, and a script for each case that is loaded when the case is opened."""
+"""Render the history site: one page with the overview, and a script for each case, loaded when the case is opened."""
 
 import hashlib
 import json
@@ -6,46 +6,70 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..records.history import CaseHistory, History, Series
-from .html import template
-from .story import LABELS, Event, events_of, name_of
+from .events import QUANTITY_LABELS, HistoryEvent, find_events, run_label
+from .html import load_template
 
-_SPARK_POINTS = 30
-_MOST_EVENTS_A_CASE = 50
+_SPARKLINE_POINTS = 30
+_MAX_EVENTS_PER_CASE = 50
 
 
 def pages(history: History) -> Iterator[tuple[str, str]]:
-    """Yield each file's path and text. Cases are scripts, since a page opened from a disk may not fetch JSON."""
+    """Yield the relative path and the text of each file of the history site."""
     rows = []
-    for case, events in zip(history.cases, events_of(history), strict=True):
+    for case, events in zip(history.cases, find_events(history), strict=True):
         key = hashlib.sha256(json.dumps([case.id, case.hardware, case.method]).encode()).hexdigest()[:16]
-        series = {name: [list(it.moments), [_short(value) for value in it.values]] for name, it in case.series.items()}
-        failures = [at for at, failed in zip(case.outcomes.moments, case.outcomes.values, strict=True) if failed]
-        details = json.dumps({"series": series, "failures": failures, "limits": case.limits}, separators=(",", ":"))
-        yield f"cases/{key}.js", f"showCase({json.dumps(key)}, {details});\n"
-        rows.append(_row(key, case, events))
-    data = {"moments": [vars(it) | {"name": name_of(it)} for it in history.moments], "cases": rows, "labels": LABELS}
-    yield "index.html", template("site.html").render(data=data, history=history)
+        yield f"cases/{key}.js", _render_case_script(key, case)
+        rows.append(_overview_row(key, case, events))
+    moments = [vars(moment) | {"name": run_label(moment)} for moment in history.moments]
+    data = {"moments": moments, "cases": rows, "labels": QUANTITY_LABELS}
+    yield "index.html", load_template("site.html").render(data=data, history=history)
 
 
-def _row(key: str, case: CaseHistory, events: list[Event]) -> dict[str, Any]:
+def _render_case_script(key: str, case: CaseHistory) -> str:
+    """Return JavaScript that passes a case's values, failures and limits to the page's `showCase`.
+
+    It is a script because a page that is opened from a disk may not fetch JSON.
+    """
+    outcomes = zip(case.outcomes.moments, case.outcomes.values, strict=True)
+    details = {
+        "series": {
+            quantity: [list(series.moments), [_round_to_five_digits(value) for value in series.values]]
+            for quantity, series in case.series.items()
+        },
+        "failures": [moment for moment, failed in outcomes if failed],
+        "limits": case.limits,
+    }
+    return f"showCase({json.dumps(key)}, {json.dumps(details, separators=(',', ':'))});\n"
+
+
+def _overview_row(key: str, case: CaseHistory, events: list[HistoryEvent]) -> dict[str, Any]:
+    """Return the JSON data that the overview page holds for one case: its status, recent values and events."""
     quantity, series = next(iter(case.series.items()), (None, Series()))
-    events = sorted(events, key=lambda it: (it.kind == "step", -it.between[1]))
+    # Steps go last and the newest first, so that it is old steps that are cut off.
+    events = sorted(events, key=lambda event: (event.kind == "step", -event.between[1]))
+    if case.is_gone:
+        verdict = "removed"
+    elif case.is_imported:
+        verdict = "imported"
+    else:
+        verdict = case.verdict
     return {
         "key": key,
         "id": case.name,
         "op": case.op,
         "gpu": f"{case.hardware} · {case.method}" if case.method else case.hardware,
         "hardware": case.hardware,
-        "verdict": "removed" if case.is_gone else "imported" if case.is_imported else case.verdict,
+        "verdict": verdict,
         "imported": case.is_imported,
         "ran": case.last_run,
         "quantity": quantity,
         # Otherwise an older value would pass for that of the latest run.
         "is_current": bool(series.moments) and series.moments[-1] == case.last_run,
-        "recent": [_short(value) for value in series.values[-_SPARK_POINTS:]],
-        "events": [vars(event) for event in events[:_MOST_EVENTS_A_CASE]],
+        "recent": [_round_to_five_digits(value) for value in series.values[-_SPARKLINE_POINTS:]],
+        "events": [vars(event) for event in events[:_MAX_EVENTS_PER_CASE]],
     }
 
 
-def _short(value: float) -> float:
+def _round_to_five_digits(value: float) -> float:
+    """Round a value to five significant digits, which keeps the site's files small."""
     return float(f"{value:.5g}")

@@ -1,4 +1,4 @@
-"""Perf results → the points of a chart for each sweep."""
+"""Turn perf results into the data of the HTML report's charts: one for each sweep, and the roofline."""
 
 import json
 from collections.abc import Iterator
@@ -16,62 +16,80 @@ from .wording import describe_params
 
 @dataclass
 class Sweep:
-    """The cases that differ only along their axis."""
+    """The chart of the perf cases that differ in one parameter. dashboards/sweeps.js reads these fields by name."""
 
     op: str
     mode: str
+    # The parameters that the cases share, as text.
     fixed: str
+    # The parameter that varies.
     axis: str
     points: list[dict[str, Any]] = field(default_factory=list)
 
 
-def sweeps(run: Run) -> list[Sweep]:
-    found: dict[str, Sweep] = {}
+def collect_sweeps(run: Run) -> list[Sweep]:
+    """Group a run's measured cases into sweeps, with a chart point for each case, series and metric."""
+    earlier_series = "base" if run.base else "baseline"
+    sweeps: dict[str, Sweep] = {}
     for result in run.results:
         if result.measurement is None:
             continue
+        axis = result.axis or ""
         fixed = {name: value for name, value in result.params.items() if name != result.axis}
         key = json.dumps([result.op, result.mode, result.axis, fixed], sort_keys=True)
-        sweep = found.setdefault(key, Sweep(result.op, str(result.mode), describe_params(fixed), result.axis or ""))
-        x = result.params.get(result.axis or "", "this case")
-        sweep.points += [
-            {
+        sweep = sweeps.setdefault(key, Sweep(result.op, str(result.mode), describe_params(fixed), axis))
+        x = result.params.get(axis, "this case")
+        for series, metric, summary in _summaries_by_series(result, earlier_series):
+            point = {
                 "x": x if type(x) in (int, float) else str(x),
                 "series": series,
                 "metric": metric,
                 "flops": result.measurement.flops,
                 "bytes": result.measurement.bytes_moved,
-                **{name: getattr(summary, name) for name in ("p20", "p50", "p80")},
+                "p20": summary.p20,
+                "p50": summary.p50,
+                "p80": summary.p80,
             }
-            for series, metric, summary in _series(result, "base" if run.base else "baseline")
-        ]
-    return list(found.values())
+            sweep.points.append(point)
+    return list(sweeps.values())
+
+
+def _summaries_by_series(result: Result, earlier_series: str) -> Iterator[tuple[str, MetricName, Summary]]:
+    """Yield (series name, metric, summary) for what a case was compared with, for each peer, and for the kernel.
+
+    `earlier_series` is the name of the first of these: "base" or "baseline".
+    """
+    for comparison in result.comparisons:
+        yield earlier_series, comparison.metric, comparison.before
+    measurements = {f"{name} (peer)": peer.measurement for name, peer in result.peers.items()}
+    measurements["kernel"] = result.measurement
+    for series, measurement in measurements.items():
+        if measurement:
+            for metric, summary in measurement.metrics.items():
+                yield series, metric, summary
 
 
 def roofline(run: Run) -> dict[str, Any] | None:
-    points = [
-        {
+    """Return the roofline chart's data: the GPU's ceilings, and each case's FLOP/s and FLOPs per byte.
+
+    Return None if the run measured no ceilings, or has no case with both device time and known work on that GPU.
+    """
+    points = []
+    for result in run.results:
+        measurement = result.measurement
+        if result.hardware != run.environment.hardware or measurement is None:
+            continue
+        if not measurement.flops or not measurement.bytes_moved:
+            continue
+        if measurement.main_metric != "device_us" or not measurement.time.typical:
+            continue
+        point = {
             "id": result.id,
             "op": result.op,
-            "intensity": it.flops / it.bytes_moved,
-            "rate": it.flops / it.time.typical * 1e6,
+            "intensity": measurement.flops / measurement.bytes_moved,
+            "rate": measurement.flops / measurement.time.typical * 1e6,
         }
-        for result in run.results
-        if result.hardware == run.environment.hardware
-        and (it := result.measurement)
-        and it.flops
-        and it.bytes_moved
-        and it.main_metric == "device_us"
-        and it.time.typical
-    ]
-    return {"points": points, **msgspec.to_builtins(run.ceilings)} if run.ceilings and points else None
-
-
-def _series(result: Result, before: str) -> Iterator[tuple[str, MetricName, Summary]]:
-    yield from ((before, comparison.metric, comparison.before) for comparison in result.comparisons)
-    measured = {f"{name} (peer)": peer.measurement for name, peer in result.peers.items()} | {
-        "kernel": result.measurement
-    }
-    for series, measurement in measured.items():
-        if measurement:
-            yield from ((series, metric, summary) for metric, summary in measurement.metrics.items())
+        points.append(point)
+    if not run.ceilings or not points:
+        return None
+    return {"points": points, **msgspec.to_builtins(run.ceilings)}

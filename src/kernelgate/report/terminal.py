@@ -1,4 +1,4 @@
-"""The console, and the one way that text gets onto it."""
+"""Open the console, and make text safe to print on it."""
 
 import sys
 
@@ -6,9 +6,9 @@ from rich.console import Console
 from rich.text import Text
 
 from ..redaction import clean
-from .wording import printable
+from .wording import escape_unprintable
 
-_STYLES = {
+_VERDICT_STYLES = {
     **dict.fromkeys(("fail", "failed", "regressed"), "bold red"),
     **dict.fromkeys(("error", "undecided", "missing"), "bold yellow"),
     **dict.fromkeys(("pass", "passed", "improved"), "bold green"),
@@ -19,15 +19,25 @@ _PIPED_WIDTH = 400
 
 
 def open_console() -> Console:
-    # Bound to the stream now, before pytest captures sys.stdout.
+    """Return a rich console on the current `sys.stdout`, which it keeps even if pytest later captures that."""
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")
     return Console(file=sys.stdout, markup=False, highlight=False, width=None if sys.stdout.isatty() else _PIPED_WIDTH)
 
 
 def plain(text: str, style: str = "") -> Text:
-    return Text(printable(clean(text)), style)  # before it is wrapped, which could cut a secret in two
+    """Return text in the given style, with secrets redacted and control characters escaped.
+
+    Secrets are redacted before the text is wrapped, which could cut one in two.
+    """
+    return Text(escape_unprintable(clean(text)), style)
 
 
-def badge(verdict: str) -> Text:
-    return Text(verdict, _STYLES.get(verdict, "dim"))
+def styled_verdict(verdict: str) -> Text:
+    """Return a verdict in its colour, such as red for "failed"."""
+    return Text(verdict, _VERDICT_STYLES.get(verdict, "dim"))
+
+
+def print_unwrapped(console: Console, text: str, style: str = "") -> None:
+    """Print text, redacted and escaped, without breaking its lines at the console's width."""
+    console.print(plain(text, style), soft_wrap=True)

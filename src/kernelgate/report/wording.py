@@ -1,4 +1,4 @@
-"""Numbers and verdicts as every report words them."""
+"""Format numbers, comparisons and measurements as text, in the same way for every report."""
 
 import math
 import re
@@ -11,95 +11,141 @@ from ..records.result import Comparison, Result
 
 # Control characters and text-direction overrides, with which a name could redraw a terminal or disguise a line.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+# The smallest value that rounds to four digits.
+_ROUNDS_TO_A_THOUSAND = 999.5
 
 
-def printable(text: str) -> str:
+def escape_unprintable(text: str) -> str:
+    """Replace control characters and text-direction overrides by backslash escapes. Tabs and newlines stay."""
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    """Return a count with its noun in the singular or plural, such as "1 case" or "1,200 cases"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def label(name: MetricName) -> str:
+    """Return the name under which reports show a metric, such as "device time"."""
     return metric(name).label
 
 
-def amount(name: MetricName, value: float) -> str:
-    if (unit := metric(name).unit) == "µs":
-        return _scaled(value, 1000, ("µs", "ms", "s"))
-    return _scaled(value, 1024, ("B", "KiB", "MiB", "GiB")) if unit == "bytes" else f"{value:,.10g}"
+def format_value(name: MetricName, value: float) -> str:
+    """Format a value of the named metric with a fitting unit, such as "1.25 ms". A count has no unit."""
+    unit = metric(name).unit
+    if unit == "µs":
+        return _format_with_unit(value, 1000, ("µs", "ms", "s"))
+    if unit == "bytes":
+        return format_bytes(value)
+    return f"{value:,.10g}"
 
 
-def change(ratio: float) -> str:
+def format_bytes(count: float) -> str:
+    """Format a number of bytes with a binary unit, such as "3 MiB"."""
+    return _format_with_unit(count, 1024, ("B", "KiB", "MiB", "GiB"))
+
+
+def _format_with_unit(value: float, factor: int, units: tuple[str, ...]) -> str:
+    """Format a value to three digits, in the first unit that keeps it below 1,000. The units are `factor` apart."""
+    power = 0
+    while value >= _ROUNDS_TO_A_THOUSAND and power < len(units) - 1:
+        value /= factor
+        power += 1
+    digits = f"{value:.3g}" if value < _ROUNDS_TO_A_THOUSAND else f"{value:.0f}"
+    return f"{digits} {units[power]}"
+
+
+def format_change(ratio: float) -> str:
+    """Format the ratio of a new value to an old one: as "+5.0%", or from a doubling on, as "2.5×"."""
     if ratio == math.inf:
         return "from 0"
     return f"{ratio:.1f}×" if ratio >= 2 else f"{ratio - 1:+.1%}"
 
 
-def describe(comparison: Comparison) -> str:
-    before, after = (amount(comparison.metric, side.typical) for side in (comparison.before, comparison.after))
-    details = [change(comparison.ratio)] if comparison.ratio < math.inf else []
+def describe_comparison(comparison: Comparison) -> str:
+    """Describe one metric's values before and after, with the change, its confidence interval and its limit."""
+    before = format_value(comparison.metric, comparison.before.typical)
+    after = format_value(comparison.metric, comparison.after.typical)
+    details = []
+    if comparison.ratio < math.inf:
+        details.append(format_change(comparison.ratio))
     if comparison.interval:
-        details.append("interval {} to {}".format(*map(change, comparison.interval)))
-    details += [f"limit {change(1 + comparison.threshold)}"] if comparison.threshold else []
-    note = f"; {comparison.note}" if comparison.note else ""
-    brackets = f" ({', '.join(details)})" if details else ""
-    return f"{label(comparison.metric)} {before} → {after}{brackets}{note}"
+        low, high = comparison.interval
+        details.append(f"interval {format_change(low)} to {format_change(high)}")
+    if comparison.threshold:
+        details.append(f"limit {format_change(1 + comparison.threshold)}")
+
+    text = f"{label(comparison.metric)} {before} → {after}"
+    if details:
+        text += f" ({', '.join(details)})"
+    if comparison.note:
+        text += f"; {comparison.note}"
+    return text
 
 
 def describe_shifts(comparisons: Sequence[Comparison]) -> str:
-    return "; ".join(describe(comparison) for comparison in comparisons if comparison.verdict != "unchanged")
+    """Describe, in one line, every comparison whose verdict is not "unchanged"."""
+    return "; ".join(describe_comparison(comparison) for comparison in comparisons if comparison.verdict != "unchanged")
 
 
-def describe_versions(was: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-    """Word each version that has changed."""
-    return [f"{name} {was[name]} → {now[name]}" for name in was if now.get(name, was[name]) != was[name]]
+def describe_version_changes(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
+    """Return a line such as "triton 3.6 → 3.7" for each package that has different versions before and after."""
+    return [f"{name} {old} → {after[name]}" for name, old in before.items() if name in after and after[name] != old]
 
 
 def describe_params(params: Params) -> str:
+    """Format a case's parameters as "rows=2, dtype=float32"."""
     return ", ".join(f"{name}={value}" for name, value in params.items())
 
 
 def describe_peers(result: Result) -> str:
-    """Each peer's time as a multiple of the kernel's."""
-    own = result.measurement.time.typical if result.measurement else 0
-    return ", ".join(
-        f"{name} {peer.measurement.time.typical / own:.2f}×" if peer.measurement and own else f"{name} skipped"
-        for name, peer in result.peers.items()
-    )
+    """Format each peer's time as a multiple of the kernel's time, such as "torch 1.20×, liger skipped"."""
+    kernel_time = result.measurement.time.typical if result.measurement else 0
+    parts = []
+    for name, peer in result.peers.items():
+        if peer.measurement and kernel_time:
+            parts.append(f"{name} {peer.measurement.time.typical / kernel_time:.2f}×")
+        else:
+            parts.append(f"{name} skipped")
+    return ", ".join(parts)
 
 
-def throughput(measurement: Measurement) -> list[str]:
-    """Word the rates that device time gives. No other time says anything about the kernel's rate."""
+def describe_throughput(measurement: Measurement) -> list[str]:
+    """Format a measurement's TFLOP/s and GB/s, as far as its work is known.
+
+    Without device time there are none, since no other time says anything about the kernel's rate.
+    """
     microseconds = measurement.time.typical
     if measurement.main_metric != "device_us" or not microseconds:
         return []
-    rates = [f"{measurement.flops / microseconds / 1e6:.3g} TFLOP/s"] if measurement.flops else []
-    return rates + ([f"{measurement.bytes_moved / microseconds / 1e3:,.0f} GB/s"] if measurement.bytes_moved else [])
+    rates = []
+    if measurement.flops:
+        rates.append(f"{measurement.flops / microseconds / 1e6:.3g} TFLOP/s")
+    if measurement.bytes_moved:
+        rates.append(f"{measurement.bytes_moved / microseconds / 1e3:,.0f} GB/s")
+    return rates
 
 
-def excess_work(measurement: Measurement) -> list[str]:
-    """The counts, as multiples of the least that the operator's `work` function gives."""
+def describe_excess_work(measurement: Measurement) -> list[str]:
+    """Format the counted bytes and FLOPs as multiples of the minimum that the operator's `work` function gives."""
     counts = {name: summary.typical for name, summary in measurement.metrics.items()}
     if "bytes_loaded" not in counts:
         return []
-    pairs = {
+    actual_and_minimum = {
         "bytes": (counts["bytes_loaded"] + counts["bytes_stored"], measurement.bytes_moved),
         "FLOPs": (counts["dot_flops"] + counts["element_ops"], measurement.flops),
     }
-    return [f"{counted / least:.2f}× {name}" for name, (counted, least) in pairs.items() if least]
+    return [f"{actual / minimum:.2f}× {name}" for name, (actual, minimum) in actual_and_minimum.items() if minimum]
 
 
-def compiled_cost(kernel: GpuKernel, target: Target) -> str:
-    shared = f"{amount('peak_bytes', kernel.shared_bytes or 0)} of {amount('peak_bytes', SHARED_BYTES[target])} shared"
-    parts = [f"{kernel.registers} registers", f"{kernel.spills} spills", shared]
-    parts += [] if kernel.tensor_cores is None else [f"{'' if kernel.tensor_cores else 'no '}tensor cores"]
-    return ", ".join([*parts, f"{'' if kernel.wide_loads else 'no '}wide loads"])
-
-
-def _scaled(value: float, step: int, units: tuple[str, ...]) -> str:
-    power = 0
-    while value >= 999.5 and power < len(units) - 1:
-        value, power = value / step, power + 1
-    return f"{value:.3g} {units[power]}" if value < 999.5 else f"{value:.0f} {units[power]}"
+def describe_compiled_cost(kernel: GpuKernel, target: Target) -> str:
+    """Describe a compiled kernel's registers, spills, shared memory, and use of tensor cores and wide loads."""
+    parts = [
+        f"{kernel.registers} registers",
+        f"{kernel.spills} spills",
+        f"{format_bytes(kernel.shared_bytes or 0)} of {format_bytes(SHARED_BYTES[target])} shared",
+    ]
+    if kernel.tensor_cores is not None:
+        parts.append("tensor cores" if kernel.tensor_cores else "no tensor cores")
+    parts.append("wide loads" if kernel.wide_loads else "no wide loads")
+    return ", ".join(parts)

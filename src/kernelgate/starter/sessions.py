@@ -6,8 +6,11 @@ import nox
 
 
 def _add_session(command: str, default: bool) -> None:
+    """Define a nox session that runs one kernelgate command. If `default`, a bare `nox` runs it too."""
+
     @nox.session(name=command, venv_backend="none", default=default)
     def run(session: nox.Session) -> None:
+        """Run the kernelgate command of this name, with the arguments that follow `--`."""
         # The timeout leaves a cancelled run the time to write its report.
         session.run(sys.executable, "-m", "kernelgate", command, *session.posargs, interrupt_timeout=10)
 
