@@ -9,9 +9,9 @@ def sparsemax(input: torch.Tensor, dim: int = -1) -> torch.Tensor:
     With x sorted downwards into z, and C_r = z_1 + … + z_r: k = max{r : 1 + r·z_r > C_r} and τ = (C_k − 1) / k.
     """
     x = input.movedim(dim, -1).to(torch.promote_types(input.dtype, torch.float32))
-    peak = x.detach().amax(dim=-1, keepdim=True)
-    all_masked = peak == -torch.inf  # such a row gives zeros
-    x = x - peak.masked_fill(all_masked, 0)  # y is the same, and large inputs no longer swallow the 1
+    row_max = x.detach().amax(dim=-1, keepdim=True)
+    all_masked = row_max == -torch.inf  # such a row gives zeros
+    x = x - row_max.masked_fill(all_masked, 0)  # y is the same, and large inputs no longer swallow the 1
 
     z = x.sort(dim=-1, descending=True).values
     cumulative = z.cumsum(dim=-1)

@@ -21,8 +21,8 @@ _COLS_OF_LONG_ROWS = 512
 @triton.jit
 def load_statistics(statistics_ptr: Pointer, flat_row: Tile) -> tuple[Tile, Tile]:
     """Load a row's maximum and its level, which is softmax's log₂ of the sum or sparsemax's threshold."""
-    peak_ptr = statistics_ptr + 2 * flat_row
-    return tl.load(peak_ptr), tl.load(peak_ptr + 1)
+    max_ptr = statistics_ptr + 2 * flat_row
+    return tl.load(max_ptr), tl.load(max_ptr + 1)
 
 
 @triton.jit
