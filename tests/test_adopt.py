@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from projects import REPOSITORY, Project
 
-from kernelgate.adoption.driver import choosing
+from kernelgate.adoption.driver import call_selection
 from kernelgate.manifest.contracts import name_for
 from kernelgate.records.adoption import SeenCall
 from kernelgate.records.case import Caller
@@ -324,8 +324,8 @@ def test_the_calls_that_are_checked_reach_a_changed_line_if_any_call_does(rows, 
         for at, (size, lines, flag) in enumerate(rows)
     ]
     changed = ChangedLine("k.py", number, number)
-    chosen = choosing.to_check(calls, [changed])
-    assert 1 <= len(chosen) <= choosing.MOST_CHECKED
+    chosen = call_selection.select_calls_to_check(calls, [changed])
+    assert 1 <= len(chosen) <= 8
     assert any(changed.is_among(call.lines) for call in chosen) == any(changed.is_among(call.lines) for call in calls)
 
 

@@ -149,6 +149,31 @@ SPREAD = """
 """
 
 
+SLOW_NEIGHBOURS = """
+    import os, pytest, time, uuid
+
+    @pytest.fixture(scope="session")
+    def batch(): return uuid.uuid4().hex
+
+    @pytest.mark.parametrize("n", range(128))
+    def test_noted(n, batch):
+        with open(os.path.join(os.environ["NOTES"], str(n)), "a") as note: print(batch, file=note)
+        if n < 5: time.sleep(0.7)
+"""
+
+
+def test_a_slow_batch_hands_its_other_tests_back_and_each_runs_once(tmp_path):
+    project = Project(tmp_path / "project", MANIFEST)
+    project.write("checks/test_slow.py", SLOW_NEIGHBOURS)
+    (notes := tmp_path / "notes").mkdir()
+    finished = project.kernelgate("correctness", "--workers", "2", "--timeout", "9", NOTES=str(notes))
+    assert finished.code == 0 and list(endings(finished).values()) == ["passed"] * 128
+    batches = [(notes / str(n)).read_text().split() for n in range(128)]
+    assert all(len(its_batches) == 1 for its_batches in batches)
+    assert len({batch for [batch] in batches[:5]}) == 5
+    assert len({batch for [batch] in batches[5:]}) < 100
+
+
 def test_tests_are_spread_over_the_workers_and_a_crash_costs_only_its_own(tmp_path):
     project = Project(tmp_path / "project", MANIFEST)
     project.write("checks/test_spread.py", SPREAD)

@@ -17,7 +17,7 @@ def check(trial: Trial) -> Iterator[Fault]:
     index = 0
     config_count = 1  # the calls show how many there are
     while index < config_count:
-        with forcing_config(index, is_first_of_all=index == 0) as forced:
+        with forcing_config(index, compile_others=index == 0) as forced:
             call = trial.run()
         if not forced.choices:
             raise NotApplicable("it launches no Triton kernel with several autotune configs")

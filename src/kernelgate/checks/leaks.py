@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._pytree import tree_leaves
 
+from ..harness.torch_internals import tree_leaves
 from ..harness.watching import Watcher
 from .trial import Fault, Trial
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..harness.blame import Raised
 from ..harness.inputs import Inputs
 from ..harness.subject import Subject
+from ..harness.torch_internals import tree_leaves, tree_map_only
 from .oracle.observation import Observation, Tensors, is_gradient
 from .oracle.operations import ReferenceMode
 from .oracle.reference import Reference

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from ..harness.inputs import Inputs
+from ..harness.torch_internals import is_mutating
 from .oracle.observation import PACKED_FP4, Observation, Tensors, identical, is_expanded, is_gradient
-from .oracle.operations import ReferenceMode, is_mutating, operation_name
+from .oracle.operations import ReferenceMode, operation_name
 from .oracle.reference import Reference
 from .trial import Fault, NotApplicable, Trial
 from .values import is_normalised

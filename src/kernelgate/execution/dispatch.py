@@ -4,7 +4,7 @@ import queue
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from typing import Generic, NamedTuple, TypeVar
 
 from ..errors import InfrastructureError, LeaseLost, WorkerKilled
@@ -68,15 +68,15 @@ class Dispatcher(Generic[Answer]):
         self._may_prefetch = may_prefetch
         self._outcomes: queue.SimpleQueue[_Finished[Answer] | BaseException] = queue.SimpleQueue()
         self._failed_attempts: Counter[int] = Counter()
+        self._unanswered = len(work_queue)
         self._threads: set[_SlotThread] = set()
         self._quick_slots: set[SlotAddress] = set()
 
-    def run(self) -> Iterator[Answer]:
+    def run(self) -> Generator[Answer, None, None]:
         """Run all items, and yield their answers as they finish. An exception from any item cancels the rest."""
-        remaining = len(self._work_queue)
         last_poll = -float("inf")
         try:
-            while remaining:
+            while self._unanswered:
                 if time.monotonic() - last_poll > _POLL_SECONDS:
                     self._on_poll()
                     self._start_threads()
@@ -87,10 +87,15 @@ class Dispatcher(Generic[Answer]):
                     continue
                 if isinstance(outcome, BaseException):
                     raise outcome
-                remaining -= 1
+                self._unanswered -= 1
                 yield outcome.answer
         finally:
             self._work_queue.cancel()
+
+    def add(self, index: int) -> None:
+        """Queue one more item, ahead of those that wait. Only the thread that iterates over `run` may call this."""
+        self._unanswered += 1
+        self._work_queue.requeue(index)
 
     def _start_threads(self) -> None:
         """Start a thread for each idle slot. A slot that ran out of work is needed again when an item is requeued."""

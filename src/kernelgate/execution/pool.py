@@ -5,7 +5,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
@@ -85,6 +85,13 @@ class WorkerSlot:
         return f"{pool.model or pool.kind.name} {lease_number}.{self.number:02}{suffix}"
 
 
+@dataclass(frozen=True)
+class _SpareJob:
+    """Optional work for a slot that would otherwise be idle."""
+
+    run: Callable[[WorkerSlot], object]
+
+
 @dataclass(frozen=True, eq=False)
 class Pool:
     """The leased devices of one GPU model, and the settings that their workers get."""
@@ -154,30 +161,37 @@ class Pool:
         hint: Callable[[Item], Hint] | None = None,
         items_a_slot: int = 1,
         spare: Sequence[Callable[[WorkerSlot], object]] = (),
+        follow_up: Callable[[Answer], Sequence[Item]] = lambda _: (),
     ) -> Iterator[Answer]:
         """Call `work` for each item, with several workers sharing each device, and yield the answers as they finish.
 
         At most one slot is used for every `items_a_slot` items. The `spare` jobs are optional work: they run last,
-        give no answer, and may fail.
+        give no answer, and may fail. `follow_up` is given each answer, and returns further items, which run next.
         """
 
-        def run_item_or_spare_job(slot: WorkerSlot, index: int) -> list[Answer]:
-            """Return a list with the answer to the item at `index`, or an empty one after running a spare job."""
-            if index < len(items):
-                return [work(slot, items[index])]
+        def run_job(slot: WorkerSlot, job: Item | _SpareJob) -> list[Answer]:
+            """Return a list with the answer to an item, or an empty one after running a spare job."""
+            if not isinstance(job, _SpareJob):
+                return [work(slot, job)]
             with suppress(InfrastructureError):
-                spare[index - len(items)](dataclasses.replace(slot, is_last_attempt=True))
+                job.run(dataclasses.replace(slot, is_last_attempt=True))
             return []
 
-        def get_hint(index: int) -> Hint:
-            """Return the scheduling hint of the item at `index`, or one that puts a spare job last."""
-            if hint and index < len(items):
-                return hint(items[index])
-            return Hint(f"spare {index}", seconds=-1.0)
+        def get_hint(job: Item | _SpareJob) -> Hint:
+            """Return the scheduling hint of an item, or one that puts a spare job last."""
+            if hint and not isinstance(job, _SpareJob):
+                return hint(job)
+            return Hint(f"spare {id(job)}", seconds=-1.0)
 
-        max_slots = max(len(items) // items_a_slot, 1) + len(spare)
-        indices = range(len(items) + len(spare))
-        lists = self._map(run_item_or_spare_job, indices, get_hint if hint else None, max_slots, slots_per_lease=None)
+        jobs: list[Item | _SpareJob] = [*items, *map(_SpareJob, spare)]
+        lists = self._map(
+            run_job,
+            jobs,
+            get_hint if hint else None,
+            max_slots=max(len(items) // items_a_slot, 1) + len(spare),
+            slots_per_lease=None,
+            follow_up=lambda answers: [item for answer in answers for item in follow_up(answer)],
+        )
         return (answer for answers in lists for answer in answers)
 
     def alone(
@@ -185,10 +199,11 @@ class Pool:
         work: Callable[[WorkerSlot, Item], Answer],
         items: Sequence[Item],
         hint: Callable[[Item], Hint] | None = None,
+        follow_up: Callable[[Answer], Sequence[Item]] = lambda _: (),
     ) -> Iterator[Answer]:
-        """Call `work` for each item with a whole device to itself, and yield the answers as they finish."""
+        """Call `work` for each item, with a whole device for each, and yield the answers as they finish."""
         self.stop(from_slot=1)
-        return self._map(work, items, hint, max_slots=len(items), slots_per_lease=1)
+        return self._map(work, items, hint, len(items), slots_per_lease=1, follow_up=follow_up)
 
     def stop(self, from_slot: int = 0) -> None:
         """Kill the workers of the slots numbered `from_slot` and higher, on every lease. Later work gets new ones."""
@@ -257,24 +272,31 @@ class Pool:
         hint: Callable[[Item], Hint] | None,
         max_slots: int,
         slots_per_lease: int | None,
+        follow_up: Callable[[Answer], Sequence[Item]] = lambda _: (),
     ) -> Iterator[Answer]:
         """Call `work` for each item on at most `max_slots` slots, and yield the answers as they finish.
 
-        With None for `slots_per_lease`, all of each lease's slots may be used.
+        With None for `slots_per_lease`, all of each lease's slots may be used. Each item that `follow_up` adds may
+        take one more slot.
         """
+        queue = list(items)
         if self.in_process or not items:
-            return (work(WorkerSlot(self, self.fleet.leases()[0], 0), item) for item in items)
+            for item in queue:
+                answer = work(WorkerSlot(self, self.fleet.leases()[0], 0), item)
+                queue += follow_up(answer)
+                yield answer
+            return
 
         def list_slots() -> list[SlotAddress]:
             """Return the slots to use now, spread over as many leases as possible."""
             slots: list[SlotAddress] = []
             for lease in self.fleet.leases():
                 slots += [SlotAddress(lease, number) for number in range(slots_per_lease or lease.slots)]
-            return sorted(slots, key=lambda slot: slot.number)[:max_slots]
+            return sorted(slots, key=lambda slot: slot.number)[: max_slots + len(queue) - len(items)]
 
         def run_item(slot: SlotAddress, index: int, is_last_attempt: bool) -> Answer:
             """Call `work` for the item at `index` on a slot."""
-            return work(WorkerSlot(self, slot.lease, slot.number, is_last_attempt), items[index])
+            return work(WorkerSlot(self, slot.lease, slot.number, is_last_attempt), queue[index])
 
         hints = [hint(item) if hint else Hint("") for item in items]
         dispatcher = Dispatcher(
@@ -286,7 +308,12 @@ class Pool:
             on_poll=self.on_poll,
             may_prefetch=slots_per_lease is None,
         )
-        return dispatcher.run()
+        with closing(dispatcher.run()) as answers:
+            for answer in answers:
+                for item in follow_up(answer):
+                    queue.append(item)
+                    dispatcher.add(len(queue) - 1)
+                yield answer
 
     def _note_killed_worker(self) -> None:
         """Add to the run's notes that work was repeated because a worker was killed."""

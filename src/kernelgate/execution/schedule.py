@@ -17,6 +17,8 @@ class Hint(NamedTuple):
     seconds: float | None = None
     # The item's parameters, each with its value. One that its group has not seen is expected to cause a compilation.
     traits: frozenset[str] = frozenset()
+    # An item with a higher priority starts first, however long it takes.
+    priority: int = 0
 
 
 class Schedule:
@@ -64,7 +66,7 @@ class Schedule:
             return self._order[rank]
 
     def requeue(self, index: int) -> bool:
-        """Put back an item that was taken, and return True. Return False if the queue has been cancelled."""
+        """Queue an item ahead of all that wait, and return True. Return False if the queue has been cancelled."""
         if not self._is_cancelled:
             self._requeued.append(index)
         return not self._is_cancelled
@@ -103,7 +105,9 @@ def _order_items(hints: Sequence[Hint], slots: int) -> list[int]:
     # Neighbours share compiled code. Kept apart, it is compiled once instead of by every slot at the same time.
     stride = max(math.ceil(len(hints) / slots), 1)
     order = [index for start in range(stride) for index in range(start, len(hints), stride)]
-    return _order_by_expected_time(hints, order, slots) if slots > 1 else order
+    if slots > 1:
+        order = _order_by_expected_time(hints, order, slots)
+    return sorted(order, key=lambda index: -hints[index].priority)
 
 
 def _order_by_expected_time(hints: Sequence[Hint], order: Sequence[int], slots: int) -> list[int]:

@@ -1,6 +1,6 @@
-"""Gates the calls that adopted tests and benchmarks make.
+"""Gates the calls of operators that adopted tests and benchmarks make.
 
-The change's calls are made with the change's code and with the base's. Where it edits tests, so are the base's calls.
+The head's calls are made with the head's code and with the base's. Where the change edits tests, so are the base's.
 """
 
 import dataclasses
@@ -11,12 +11,12 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ..adoption.driver import benchmarks, cases
-from ..adoption.driver.cases import Choice, Rehearsed
+from ..adoption.driver.cases import Rehearsals, SelectedCall
 from ..execution.pool import WorkerSlot
 from ..judging.case import is_unusable
 from ..judging.faults import faults_of
 from ..judging.plan import Duty, Owed
-from ..judging.tests import with_older_faults
+from ..judging.tests import excuse_faults_of_base_calls
 from ..records.adoption import Lines, Rehearsal, SeenCall, joined_lines, shapes_of
 from ..records.case import Caller, Case
 from ..records.result import Reason, Result
@@ -25,225 +25,290 @@ from ..run.options import gate_command
 from ..run.running import OpenRun
 from ..run.testbed import Testbed
 from .checkout import Base, runs_everything
+from .obligations import add_obligations
+from .planning import plan_gate
 from .review import refusals
 from .revisions import Revisions
-from .stages import Stages
+from .stages import GATE_STAGES
 from .survey import Survey
 from .test_files import TestFiles
 from .weakening import in_the_manifest
 
-# Marks the case of a call that the base's tests make, since the change's may make the same call with other values.
-_OF_THE_BASE = {"tests": "base"}
+# Marks the case of a call that the base's tests make, since the head's may make the same call with other values.
+_BASE_TESTS_PARAM = {"tests": "base"}
 
 
 class AdoptedCalls:
+    """The stage of a gate that checks and times adopted calls, after the test files have been run."""
+
     def __init__(self, run: OpenRun, files: TestFiles) -> None:
-        self._run, self._files, self._discovery = run, files, files.discovery
-        self._context, self._testbed, self._base = files.context, files.context.testbed, files.context.base
-        self._contracts = self._base.head.contracts
-        self._old_contracts = (self._base.project or self._base.head).contracts
+        self._run = run
+        self._files = files
+        self._discovery = files.discovery
+        self._context = files.context
+        self._testbed = files.context.testbed
+        self._base = files.context.base
+        self._head_contracts = self._base.head.contracts
+        self._base_contracts = (self._base.project or self._base.head).contracts
         # By import path, why the change may affect each operator. Empty if it cannot.
-        self._why: dict[str, str] = {}
+        self._why_affected: dict[str, str] = {}
 
     def results(self, owed_files: Sequence[Owed]) -> Iterator[Result]:
-        discovery, files = self._discovery, self._files
-        affected = {owed.case.test_file for owed in owed_files}
-        is_filtered = self._testbed.options.ops or not self._testbed.options.takes_whole_operators
-        calls = discovery.wanted(
-            discovery.calls_of([file for file in discovery.files() if is_filtered or file in affected])
-        )
-        earlier = discovery.wanted([call for file in files.earlier for call in file.changed.calls])
-        self._survey(calls + earlier)
-        timed = discovery.wanted(discovery.calls_of(self._scripts(discovery.scripts())))
-        earlier += discovery.wanted(self._calls_of_earlier_scripts())
-        self._survey(timed + earlier)
+        """Turn the calls that the change affects into cases, run them on both sides, and yield their results."""
+        discovery, options = self._discovery, self._testbed.options
+        test_files = discovery.list_test_files()
+        if not options.ops and options.takes_whole_operators:
+            affected_files = {planned.case.test_file for planned in owed_files}
+            test_files = [file for file in test_files if file in affected_files]
+        head_calls = discovery.filter_calls(discovery.get_calls(test_files))
+        base_calls = discovery.filter_calls([call for file in self._files.base_versions for call in file.on_head.calls])
+        self._find_affected_operators(head_calls + base_calls)
 
-        yield from self._of_the_change(calls + timed)
-        yield from self._of_the_base([call for call in earlier if self._why[call.kernel]])
-        ran = joined_lines(*(run.judged_lines for run in discovery.runs.values()))
+        # Which scripts are worth running depends on the operators that are affected.
+        script_calls = discovery.filter_calls(discovery.get_calls(self._select_scripts(discovery.list_scripts())))
+        base_calls += discovery.filter_calls(self._run_base_scripts())
+        self._find_affected_operators(script_calls + base_calls)
+
+        yield from self._gate_head_calls(head_calls + script_calls)
+        yield from self._gate_base_calls([call for call in base_calls if self._why_affected[call.kernel]])
+        self._drop_tested_wrapper_lines()
+
+    def _drop_tested_wrapper_lines(self) -> None:
+        """Take off the run's plan the changed lines outside kernels that a passing test has run."""
+        lines_run = joined_lines(*(ran.judged_lines for ran in self._discovery.runs.values()))
         plan = self._testbed.plan
-        plan.lines = [line for line in plan.lines if line.cause != Reason.WRAPPER_NOT_RUN or not line.is_among(ran)]
+        plan.lines = [
+            line for line in plan.lines if line.cause != Reason.WRAPPER_NOT_RUN or not line.is_among(lines_run)
+        ]
 
-    def _survey(self, calls: Sequence[SeenCall]) -> None:
-        """Find out whether the change affects these calls' operators, through their entries or their code."""
-        first: dict[str, Case] = {}
-        ran: dict[str, Lines] = defaultdict(dict)
-        for call in (call for call in calls if call.kernel not in self._why):
-            first.setdefault(call.kernel, cases.bare_case(self._testbed, call))
-            ran[call.kernel] = joined_lines(ran[call.kernel], call.lines)
-        testbed = dataclasses.replace(self._testbed, cases=list(first.values()), cases_elsewhere=[])
+    def _find_affected_operators(self, calls: Sequence[SeenCall]) -> None:
+        """Record whether, and why, the change affects each called operator, through its code or its manifest entry."""
+        case_by_kernel: dict[str, Case] = {}
+        lines_by_kernel: dict[str, Lines] = defaultdict(dict)
+        for call in calls:
+            if call.kernel not in self._why_affected:
+                case_by_kernel.setdefault(call.kernel, cases.make_bare_case(self._testbed, call))
+                lines_by_kernel[call.kernel] = joined_lines(lines_by_kernel[call.kernel], call.lines)
+        testbed = dataclasses.replace(self._testbed, cases=list(case_by_kernel.values()), cases_elsewhere=[])
         survey = Survey(testbed, self._base, Revisions([], testbed.cases))
-        for kernel, case in first.items():
-            why = survey.reached_through(case.operator.name, ran[kernel])
-            if not why and self._contracts.of(kernel) != self._old_contracts.of(kernel):
+        for kernel, case in case_by_kernel.items():
+            why = survey.reached_through(case.operator.name, lines_by_kernel[kernel])
+            if not why and self._head_contracts.of(kernel) != self._base_contracts.of(kernel):
                 why = "its manifest entry changed"
-            self._why[kernel] = why
+            self._why_affected[kernel] = why
 
-    def _scripts(self, scripts: Sequence[str]) -> list[str]:
-        """Pick the scripts that are worth running. One of a folder must name an operator that the change affects."""
+    def _list_affected_operators(self) -> list[str]:
+        """Return the import paths of the operators that the change is known to affect so far."""
+        return [kernel for kernel, why in self._why_affected.items() if why]
+
+    def _select_scripts(self, scripts: Sequence[str]) -> list[str]:
+        """Return the benchmark scripts worth running. One from a listed folder must name an affected operator."""
         base = self._base
         if runs_everything(base, self._testbed.options):
             return list(scripts)
         if base.has_only_prose and base.head.cases:  # with no other case, the run would have nothing to show
             return []
-        affected = [kernel for kernel, why in self._why.items() if why]
+        affected = self._list_affected_operators()
         return [
             script
             for script in scripts
             if script in base.head.benchmarks
-            or self._discovery.is_known(script)
-            or benchmarks.names_any(base.work_tree, script, affected)
+            or self._discovery.has_calls(script)
+            or benchmarks.mentions_any_operator(base.work_tree, script, affected)
         ]
 
-    def _calls_of_earlier_scripts(self) -> list[SeenCall]:
-        """Run the base's version of the benchmarks that the change edits, so that it cannot shrink them unnoticed."""
-        base, edited = self._base, self._files.hybrids.edited
-        if not base.project or (self._testbed.options.shard or (1,))[0] != 1:
+    def _run_base_scripts(self) -> list[SeenCall]:
+        """Run the base's version of the benchmarks that the change edits, and return their calls.
+
+        A change could otherwise shrink a benchmark's sizes unnoticed.
+        """
+        base, affected = self._base, self._list_affected_operators()
+        shard_number, _ = self._testbed.options.shard or (1, 1)
+        if not base.project or not affected or shard_number != 1:
             return []
-        folders = {Path(path).parent for path in edited - base.added}
-        affected = [kernel for kernel, why in self._why.items() if why]
+        edited_folders = {Path(path).parent for path in self._files.hybrids.edited - base.added}
         scripts = [
             script
-            for script in benchmarks.scripts_of(base.root, base.project.benchmarks)
-            if Path(Caller(script, is_script=True).file).parent in folders
-            if affected and (script in base.project.benchmarks or benchmarks.names_any(base.root, script, affected))
+            for script in benchmarks.list_scripts(base.root, base.project.benchmarks)
+            if Path(Caller(script, is_script=True).file).parent in edited_folders
+            and (script in base.project.benchmarks or benchmarks.mentions_any_operator(base.root, script, affected))
         ]
-        return [call for _, ran in benchmarks.run_scripts(self._in_the_hybrid, scripts) for call in ran.calls]
+        testbed = self._files.hybrids.switch_to_base_tests(self._testbed)
+        return [call for _, ran in benchmarks.run_scripts(testbed, scripts) for call in ran.calls]
 
-    @property
-    def _in_the_hybrid(self) -> Testbed:
-        pool = dataclasses.replace(self._testbed.pool, tree=self._files.hybrids.change_with_old_tests)
-        return dataclasses.replace(self._testbed, pool=pool)
+    def _gate_head_calls(self, calls: Sequence[SeenCall]) -> Iterator[Result]:
+        """Gate the head's calls of the operators that the change affects, and all calls of new or edited tests."""
+        testbed, discovery, base = self._testbed, self._discovery, self._files.hybrids.base_with_head_tests
+        due = list(calls)
+        if not runs_everything(base, testbed.options):
+            due = [call for call in calls if self._why_affected[call.kernel] or self._is_from_edited_file(call)]
+        selection, rehearsals = discovery.select_and_rehearse(due)
+        head_cases, base_cases = self._make_cases_of_both_sides(selection, rehearsals, base)
+        discovery.note_operators_without_cases(due, head_cases, rehearsals)
+        head_cases = self._run.extend(head_cases, {discovery.get_operator_name(call) for call in calls})
 
-    def _of_the_change(self, calls: Sequence[SeenCall]) -> Iterator[Result]:
-        """Gate the calls of the operators that the change affects, and all that new or edited tests make."""
-        testbed, base = self._testbed, self._files.hybrids.base_with_new_tests
-        is_all = runs_everything(base, testbed.options)
-        owed = [call for call in calls if is_all or self._why[call.kernel] or self._is_edited(call)]
-        names = {self._discovery.name_of(call) for call in calls}
-        choices, rehearsed = self._discovery.choose(owed)
-        new, old = self._both_versions(choices, rehearsed, base)
-        self._discovery.note_left_out(owed, new, rehearsed)
-        new = self._run.extend(new, names)
-
-        affected = {case.operator.name: self._why[case.operator.kernel.path] for case in new}
-        unpaired = {case.id: case for case in new if case.id not in old}
-        waiting = []
-        for result in self._gated(testbed, base, new, old, affected):
-            if result.id in unpaired and result.kind == "correctness" and result.verdict == "failed":
-                waiting.append(result)
+        affected = {case.operator.name: self._why_affected[case.operator.kernel.path] for case in head_cases}
+        head_only = {case.id: case for case in head_cases if case.id not in base_cases}
+        head_only_failures = []
+        for result in self._run_stages(testbed, base, head_cases, base_cases, affected):
+            if result.id in head_only and result.kind == "correctness" and result.verdict == "failed":
+                head_only_failures.append(result)
             else:
                 yield result
-        yield from self._beside_the_bases_calls(waiting, unpaired)
-        yield from self._new_exceptions(unpaired.values())
-        spared = {call.kernel: call for call in calls}
-        for kernel in spared.keys() - {call.kernel for call in owed}:
-            yield from self._context.judge(Owed(cases.bare_case(testbed, spared[kernel]), Duty.NOTHING), None, None)
+        yield from self._judge_by_base_calls(head_only_failures, head_only)
+        yield from self._refuse_new_exceptions(head_only.values())
 
-    def _of_the_base(self, calls: Sequence[SeenCall]) -> Iterator[Result]:
-        """Gate the calls that the base's tests and benchmarks make, where the change has edited those."""
-        testbed, rules = self._in_the_hybrid, self._context.rules
-        calls = [replace(call, params=call.params | _OF_THE_BASE) for call in calls]
-        calls = [call for call in calls if not rules.accepts(self._discovery.name_of(call), "checks")]
+        call_by_kernel = {call.kernel: call for call in calls}
+        for kernel in call_by_kernel.keys() - {call.kernel for call in due}:
+            not_affected = Owed(cases.make_bare_case(testbed, call_by_kernel[kernel]), Duty.NOTHING)
+            yield from self._context.judge(not_affected, None, None)
+
+    def _gate_base_calls(self, calls: Sequence[SeenCall]) -> Iterator[Result]:
+        """Gate the calls that the base's version of edited tests and benchmarks makes, with the code of both sides."""
+        calls = [
+            replace(call, params=call.params | _BASE_TESTS_PARAM)
+            for call in calls
+            if not self._context.rules.accepts(self._discovery.get_operator_name(call), "checks")
+        ]
         if not calls:
             return
+        testbed = self._files.hybrids.switch_to_base_tests(self._testbed)
         testbed.pool.stop()  # each tree has processes of its own, which hold the device's memory
-        choices, rehearsed = cases.choose(testbed, calls, lambda new: cases.rehearse(testbed, new))
-        choices = [choice for choice in choices if isinstance(rehearsed[choice.call.key], Rehearsal)]
-        new, old = self._both_versions(choices, rehearsed, self._base)
-        compared = [result for result in testbed.results.values() if result.comparisons]
-        timed = [(result.op, result.mode, result.params | _OF_THE_BASE) for result in compared]
-        new = [case for case in new if case.id in old and (case.operator.name, case.mode, case.params) not in timed]
-        new = self._run.extend(new, ())
-        for result in self._gated(testbed, self._base, new, old, {case.operator.name: "" for case in new}):
-            yield replace(result, repeat=gate_command(testbed.options)) if result.id in old else result
-
-    def _is_edited(self, call: SeenCall) -> bool:
-        return call.caller.file in (self._files.hybrids.edited if call.caller.is_script else self._files.edited)
-
-    def _both_versions(
-        self, choices: Sequence[Choice], rehearsed: Mapping[str, Rehearsed], base: Base
-    ) -> tuple[list[Case], dict[str, Case]]:
-        """Give the change's case for each choice, and by id, the base's for those calls that it can make too."""
-        testbed, calls = self._testbed, list({choice.call.key: choice.call for choice in choices}.values())
-        at_base = {} if base.trouble else cases.rehearse(testbed, calls, base.tree)
-        new: list[Case] = []
-        old: dict[tuple[str, Caller], Case] = {}
-        for choice in choices:
-            call = choice.call
-            ours, theirs = rehearsed[call.key], at_base.get(call.key)
-            if isinstance(ours, Result) and isinstance(theirs, Rehearsal):
-                ours = theirs  # so that the checks show what stops the change
-            if isinstance(ours, Result):
-                continue
-            is_a_new_test = base is not self._base and self._is_edited(call)
-            if theirs is None or (isinstance(theirs, Result) and _is_out_of_reach(theirs, is_a_new_test)):
-                theirs = ours  # so that the stages say why the base cannot be run
-            name = self._discovery.name_of(call)
-            new += cases.cases_of(choice, ours, self._contracts.of(call.kernel), name, testbed.device)
-            # A call that only the change's code gets right may mean something else to the base's.
-            if isinstance(theirs, Result) or (theirs.has_failed_its_test and not ours.has_failed_its_test):
-                continue
-            if choice.kind == "correctness" or shapes_of(theirs.params) == shapes_of(ours.params):
-                versions = cases.cases_of(choice, theirs, self._old_contracts.of(call.kernel), name, testbed.device)
-                old |= {(case.id, case.caller): case for case in versions}
-        new = cases.distinct(new)
-        return new, {case.id: old[case.id, case.caller] for case in new if (case.id, case.caller) in old}
-
-    def _gated(
-        self, testbed: Testbed, base: Base, new: list[Case], old: Mapping[str, Case], affected: Mapping[str, str]
-    ) -> Iterator[Result]:
-        if not new:
-            return iter(())
-        project = base.project and dataclasses.replace(
-            base.project, cases=[old[case.id] for case in new if case.id in old]
+        selection, rehearsals = cases.select_and_rehearse(
+            testbed, calls, lambda new: cases.rehearse_calls(testbed, new)
         )
-        base = dataclasses.replace(base, head=dataclasses.replace(base.head, cases=new), project=project)
-        testbed = dataclasses.replace(testbed, cases=new, cases_elsewhere=[])
-        return Stages(testbed, base, self._context.strict_because, affected).results()
+        selection = [selected for selected in selection if isinstance(rehearsals[selected.call.key], Rehearsal)]
+        head_cases, base_cases = self._make_cases_of_both_sides(selection, rehearsals, self._base)
+        already_timed = [
+            (result.op, result.mode, result.params | _BASE_TESTS_PARAM)
+            for result in testbed.results.values()
+            if result.comparisons
+        ]
+        head_cases = [
+            case
+            for case in head_cases
+            if case.id in base_cases and (case.operator.name, case.mode, case.params) not in already_timed
+        ]
+        head_cases = self._run.extend(head_cases, ())
+        affected = {case.operator.name: "" for case in head_cases}
+        for result in self._run_stages(testbed, self._base, head_cases, base_cases, affected):
+            if result.id in base_cases:  # only a gate has the base's tests
+                result = replace(result, repeat=gate_command(testbed.options))
+            yield result
 
-    def _beside_the_bases_calls(self, failures: Sequence[Result], unpaired: Mapping[str, Case]) -> Iterator[Result]:
-        """Judge the failures of calls that the base cannot make, as after a change of signature, by its own calls."""
+    def _is_from_edited_file(self, call: SeenCall) -> bool:
+        """Return whether the change adds or edits the test file or the script that makes a call."""
+        if call.caller.is_script:
+            return call.caller.file in self._files.hybrids.edited
+        return call.caller.file in self._files.edited
+
+    def _make_cases_of_both_sides(
+        self, selection: Sequence[SelectedCall], rehearsals: Rehearsals, base: Base
+    ) -> tuple[list[Case], dict[str, Case]]:
+        """Return the head's cases for the selected calls, and by id, the base's for the calls that it can make too."""
+        testbed = self._testbed
+        calls = list({selected.call.key: selected.call for selected in selection}.values())
+        base_rehearsals = {} if base.trouble else cases.rehearse_calls(testbed, calls, base.tree)
+        head_cases: list[Case] = []
+        base_cases: dict[tuple[str, Caller], Case] = {}
+        for selected in selection:
+            call, op = selected.call, self._discovery.get_operator_name(selected.call)
+            at_head, at_base = rehearsals[call.key], base_rehearsals.get(call.key)
+            if isinstance(at_head, Result) and isinstance(at_base, Rehearsal):
+                at_head = at_base  # so that the checks show what stops the head
+            if isinstance(at_head, Result):
+                continue
+            head_cases += cases.make_cases(selected, at_head, self._head_contracts.of(call.kernel), op, testbed.device)
+
+            is_new_test = base is not self._base and self._is_from_edited_file(call)
+            if at_base is None or (isinstance(at_base, Result) and _is_base_unusable(at_base, is_new_test)):
+                at_base = at_head  # so that the stages say why the base cannot be run
+            # A call that only the head's code gets right may mean something else to the base's.
+            if isinstance(at_base, Result) or (at_base.has_failed_its_test and not at_head.has_failed_its_test):
+                continue
+            if selected.kind == "correctness" or shapes_of(at_base.params) == shapes_of(at_head.params):
+                for case in cases.make_cases(
+                    selected, at_base, self._base_contracts.of(call.kernel), op, testbed.device
+                ):
+                    base_cases[case.id, case.caller] = case
+        head_cases = cases.deduplicate(head_cases)
+        paired = [case for case in head_cases if (case.id, case.caller) in base_cases]
+        return head_cases, {case.id: base_cases[case.id, case.caller] for case in paired}
+
+    def _run_stages(
+        self,
+        testbed: Testbed,
+        base: Base,
+        head_cases: list[Case],
+        base_cases: Mapping[str, Case],
+        affected: Mapping[str, str],
+    ) -> Iterator[Result]:
+        """Run the gate's stages on adopted cases as if the two manifests declared them, and yield their results."""
+        if not head_cases:
+            return
+        base = dataclasses.replace(base, head=dataclasses.replace(base.head, cases=head_cases))
+        if base.project:
+            paired = [base_cases[case.id] for case in head_cases if case.id in base_cases]
+            base = dataclasses.replace(base, project=dataclasses.replace(base.project, cases=paired))
+        testbed = dataclasses.replace(testbed, cases=head_cases, cases_elsewhere=[])
+        context = plan_gate(testbed, base, self._context.strict_because, affected)
+        add_obligations(context)
+        for stage in GATE_STAGES:
+            yield from stage(context)
+
+    def _judge_by_base_calls(self, failures: Sequence[Result], head_only: Mapping[str, Case]) -> Iterator[Result]:
+        """Judge failed calls that the base cannot make, as after a change of signature, by the base's own calls.
+
+        A failure passes if the base's tests call the same operator and show the same kinds of fault.
+        """
         testbed, base = self._testbed, self._base
         failed_checks = {fault.check for result in failures for fault in faults_of(result)} - {"accuracy"}
-        names = {_unqualified(unpaired[result.id].operator.kernel.path) for result in failures if failed_checks}
-        calls = [call for file in self._files.earlier for call in file.base.calls if _unqualified(call.kernel) in names]
-        choices, rehearsed = cases.choose(testbed, calls, lambda new: cases.rehearse(testbed, new, base.tree))
-        versions = []
-        for choice in choices:
-            rehearsal, kernel = rehearsed[choice.call.key], choice.call.kernel
-            if choice.kind == "correctness" and isinstance(rehearsal, Rehearsal):
-                contract = self._old_contracts.of(kernel)
-                versions += cases.cases_of(choice, rehearsal, contract, _unqualified(kernel), testbed.device)
+        if not failed_checks:
+            yield from failures
+            return
+        op_by_id = {result.id: _strip_module(head_only[result.id].operator.kernel.path) for result in failures}
+        calls = [call for file in self._files.base_versions for call in file.on_base.calls]
+        calls = [call for call in calls if _strip_module(call.kernel) in op_by_id.values()]
+        selection, rehearsals = cases.select_and_rehearse(
+            testbed, calls, lambda new: cases.rehearse_calls(testbed, new, base.tree)
+        )
+        base_cases = []
+        for selected in selection:
+            rehearsal, kernel = rehearsals[selected.call.key], selected.call.kernel
+            if selected.kind == "correctness" and isinstance(rehearsal, Rehearsal):
+                contract = self._base_contracts.of(kernel)
+                base_cases += cases.make_cases(selected, rehearsal, contract, _strip_module(kernel), testbed.device)
 
-        def check(slot: WorkerSlot, case: Case) -> Result:
+        def check_at_base(slot: WorkerSlot, case: Case) -> Result:
             request = replace(check_request(testbed, case, base.tree), checks=sorted(failed_checks), dump=None)
             return check_one(testbed, slot, request, base.tree)
 
-        at_base = list(testbed.each("checking the base", check, versions, testbed.hint))
+        base_results = list(testbed.each("checking the base", check_at_base, base_cases, testbed.hint))
         for result in failures:
-            name = _unqualified(unpaired[result.id].operator.kernel.path)
-            yield with_older_faults(result, [other for other in at_base if other.op == name], self._context.rules)
+            of_same_operator = [other for other in base_results if other.op == op_by_id[result.id]]
+            yield excuse_faults_of_base_calls(result, of_same_operator, self._context.rules)
 
-    def _new_exceptions(self, unpaired: Collection[Case]) -> Iterator[Result]:
-        """Refuse the exceptions that an old entry gains, where no case of the base's could show them."""
+    def _refuse_new_exceptions(self, head_only: Collection[Case]) -> Iterator[Result]:
+        """Fail the `xfail`, `waive` and `loosen` exceptions that an old entry gains for calls which the base lacks."""
         weakenings = []
-        for case in unpaired:
-            contract = self._old_contracts.of(case.operator.kernel.path)
+        for case in head_only:
+            contract = self._base_contracts.of(case.operator.kernel.path)
             if contract.is_declared and case.kind == "correctness":
-                was = contract.case(case.params)
-                old = replace(case, xfail=was.xfail, waive=was.waive, loosen=was.loosen)
-                weakenings += in_the_manifest(case.operator.name, [old], [case], {}, {})
+                before = contract.case(case.params)
+                base_case = replace(case, xfail=before.xfail, waive=before.waive, loosen=before.loosen)
+                weakenings += in_the_manifest(case.operator.name, [base_case], [case], {}, {})
         return refusals(self._context, weakenings)
 
 
-def _is_out_of_reach(at_base: Result, is_a_new_test: bool) -> bool:
-    """Whether the base could not be run for a call, as opposed to lacking its operator or its signature."""
-    if at_base.reason == Reason.BAD_MANIFEST or (at_base.reason == Reason.CANNOT_LOAD and is_a_new_test):
+def _is_base_unusable(failed_rehearsal: Result, is_new_test: bool) -> bool:
+    """Return whether a rehearsal failed because the base cannot be run, and not because it lacks the operator."""
+    if failed_rehearsal.reason == Reason.BAD_MANIFEST:
         return False
-    return is_unusable(at_base)
+    if failed_rehearsal.reason == Reason.CANNOT_LOAD and is_new_test:
+        return False
+    return is_unusable(failed_rehearsal)
 
 
-def _unqualified(kernel: str) -> str:
-    """Name an operator without its module, from which it may have been moved."""
+def _strip_module(kernel: str) -> str:
+    """Return an operator's import path without its module, from which the change may have moved it."""
     return kernel.partition(":")[2]

@@ -1,4 +1,4 @@
-"""Copies of the project that have one side's code and the other side's tests."""
+"""Writes out the hybrids: copies of the project that have one side's code and the other side's tests."""
 
 import dataclasses
 import os
@@ -18,52 +18,61 @@ from ..manifest.test_files import SETTINGS_FILES
 from ..records.adoption import is_test_code
 from ..records.tree import Sources, Tree
 from ..run import sources
+from ..run.testbed import Testbed
 from .checkout import Base, copy_file, copy_work_tree
 from .files import Role
 
 
 @dataclass(frozen=True)
 class Hybrids:
+    """The two mixed copies of the project with which a gate judges a change that edits tests."""
+
     # The files of tests, of their helpers and settings, and of benchmarks, that the change adds, edits or removes.
     edited: frozenset[str]
-    # The base's code with the change's tests. It shows whether a fault that a new test finds is an old one.
-    base_with_new_tests: Base
-    # The change's code with the base's tests. It shows whether the edit of a test hides a fault.
-    change_with_old_tests: Tree
+    # The base's code with the head's tests. It shows whether a fault that a new test finds is an old one.
+    base_with_head_tests: Base
+    # The head's code with the base's tests. It shows whether the edit of a test hides a fault.
+    head_with_base_tests: Tree
 
     @property
     def trees(self) -> list[Tree]:
-        return [self.base_with_new_tests.tree, self.change_with_old_tests] if self.edited else []
+        """Return the two copies for workers to import from, or none if the change edits no test."""
+        return [self.base_with_head_tests.tree, self.head_with_base_tests] if self.edited else []
+
+    def switch_to_base_tests(self, testbed: Testbed) -> Testbed:
+        """Return a copy of a testbed whose workers run the head's code with the base's tests."""
+        return dataclasses.replace(testbed, pool=dataclasses.replace(testbed.pool, tree=self.head_with_base_tests))
 
 
 @contextmanager
 def hybrids_of(base: Base) -> Iterator[Hybrids]:
-    """Write the two copies out. Where the change edits no test, the two sides themselves serve."""
+    """Write both hybrids to a temporary folder for the block. If the change edits no test, the two sides serve."""
     adopts = base.head.adopts or (base.project and base.project.adopts)
-    edited = frozenset(path for path in base.files if adopts and _is_of_the_tests(base, path))
+    edited = frozenset(path for path in base.files if adopts and _changes_tests(base, path))
     if not edited or base.trouble:
         yield Hybrids(edited, base, base.head_tree)
         return
     with closing(Janitor()) as janitor:
         folder = Path(tempfile.mkdtemp(prefix="kernelgate-hybrids-")).resolve()
         janitor.remove_later(str(folder))
-        old_code = _with_new_tests(base, folder / "base", edited)
-        new_code = _with_old_tests(base, folder / "change", edited)
+        base_root = _write_base_with_head_tests(base, folder / "base", edited)
+        head_root = _write_head_with_base_tests(base, folder / "change", edited)
+        head_sources = _drop_edits(base.head_tree.sources, edited)
         yield Hybrids(
             edited,
-            dataclasses.replace(base, root=old_code, sources=_without(base.sources, edited)),
-            Tree(
-                str(new_code), base.head.pythonpath, str(base.work_tree), None, _without(base.head_tree.sources, edited)
-            ),
+            dataclasses.replace(base, root=base_root, sources=_drop_edits(base.sources, edited)),
+            Tree(str(head_root), base.head.pythonpath, str(base.work_tree), None, head_sources),
         )
 
 
-def _is_of_the_tests(base: Base, path: str) -> bool:
-    is_cosmetic = path in base.edits and base.edits[path].is_cosmetic and path not in base.added
-    if is_cosmetic or (base.files[path] in (Role.PROSE, Role.PINS) and not is_test_code(path)):
+def _changes_tests(base: Base, path: str) -> bool:
+    """Return whether the change to a file alters tests, their helpers, pytest's settings or a benchmark."""
+    if path in base.edits and base.edits[path].is_cosmetic and path not in base.added:
+        return False
+    if base.files[path] in (Role.PROSE, Role.PINS) and not is_test_code(path):
         return False
     if Path(path).name == "pyproject.toml":
-        return _pytest_settings(base.root / path) != _pytest_settings(base.work_tree / path)
+        return _read_pytest_settings(base.root / path) != _read_pytest_settings(base.work_tree / path)
     if Path(path).name in SETTINGS_FILES or is_test_code(path) or "testing" in Path(path).with_suffix("").parts:
         return True
     projects = [project for project in (base.head, base.project) if project]
@@ -72,14 +81,16 @@ def _is_of_the_tests(base: Base, path: str) -> bool:
     return path in files | scripts or Path(path).parent.as_posix() in scripts
 
 
-def _pytest_settings(pyproject: Path) -> object:
+def _read_pytest_settings(pyproject: Path) -> object:
+    """Return the `[tool.pytest]` table of a pyproject.toml, or None if it has none or cannot be read."""
     try:
         return tomllib.loads(pyproject.read_text(encoding="utf-8-sig")).get("tool", {}).get("pytest")
     except (OSError, ValueError):
         return None
 
 
-def _with_new_tests(base: Base, folder: Path, edited: Collection[str]) -> Path:
+def _write_base_with_head_tests(base: Base, folder: Path, edited: Collection[str]) -> Path:
+    """Copy the base into a folder, put the head's version of the edited test files there, and return its root."""
     top = (base.root / base.sources.top).resolve()
     shutil.copytree(top, folder, symlinks=True)
     root = folder / base.root.resolve().relative_to(top)
@@ -92,7 +103,8 @@ def _with_new_tests(base: Base, folder: Path, edited: Collection[str]) -> Path:
     return root
 
 
-def _with_old_tests(base: Base, folder: Path, edited: Collection[str]) -> Path:
+def _write_head_with_base_tests(base: Base, folder: Path, edited: Collection[str]) -> Path:
+    """Copy the work tree and its built files into a folder, with the base's version of the edited test files."""
     root = copy_work_tree(base, folder, without=edited)
     listed = sources.source_files(base.head_tree)
     built = {*sources.unlisted_inputs(base.work_tree, listed), *sources.source_files(base.head_tree, base.head.ship)}
@@ -102,6 +114,6 @@ def _with_old_tests(base: Base, folder: Path, edited: Collection[str]) -> Path:
     return root
 
 
-def _without(side: Sources, edited: Collection[str]) -> Sources:
-    """Keep a worker from taking the other side's tests for a sign that it has loaded the wrong code."""
+def _drop_edits(side: Sources, edited: Collection[str]) -> Sources:
+    """Remove the edited test files from the list by which a worker verifies that it has loaded its own side's code."""
     return replace(side, edits=tuple(edit for edit in side.edits if edit.path not in edited))

@@ -4,19 +4,14 @@ A stage takes the context and yields results. Stages tell each other what they f
 caller must record one stage's results before it starts the next.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 
 from ..judging.plan import Duty
 from ..manifest.selection import on_device
 from ..records.result import Reason, Result
-from ..run.testbed import Testbed
-from .checkout import Base
 from .context import Context
 from .correctness import check_correctness
 from .fallback import fail_correctness_fallbacks, fail_perf_fallbacks
-from .obligations import add_obligations
-from .planning import plan_gate
 from .review import review_weakenings
 from .speed import compare_speed
 
@@ -68,20 +63,3 @@ GATE_STAGES: tuple[GateStage, ...] = (
 )
 # These are for a testbed whose correctness cases have their results already.
 SPEED_STAGES: tuple[GateStage, ...] = (skip_unaffected_cases, compare_speed)
-
-
-@dataclass(frozen=True)
-class Stages:
-    """A gate for some cases whose results the caller filters before it records them. The fields are `plan_gate`'s."""
-
-    testbed: Testbed
-    base: Base
-    strict_because: str
-    affected: Mapping[str, str]
-
-    def results(self) -> Iterator[Result]:
-        """Plan the gate and yield the results of all its stages. Record each result before taking the next."""
-        context = plan_gate(self.testbed, self.base, self.strict_because, self.affected)
-        add_obligations(context)
-        for stage in GATE_STAGES:
-            yield from stage(context)

@@ -1,6 +1,5 @@
 """Runs the test files that a change reaches, and where it edits them, also the base's version of them."""
 
-import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +9,7 @@ from msgspec.structs import replace
 from ..adoption.driver.discovery import Discovery
 from ..adoption.driver.floor import run_files
 from ..judging.plan import Duty, Owed
-from ..judging.tests import judge_earlier_tests, judge_edited_file, judge_file, to_ask_the_base
+from ..judging.tests import judge_base_tests, judge_edited_file, judge_file, list_tests_to_run_at_base
 from ..manifest.selection import on_device
 from ..records.adoption import FileRun
 from ..records.case import Case
@@ -21,112 +20,145 @@ from .hybrids import Hybrids
 
 
 @dataclass(frozen=True)
-class EarlierFile:
-    """The base's version of an adopted file that the change edits or removes."""
+class BaseVersion:
+    """The base's version of an adopted test file that the change edits or removes, and how its tests ended."""
 
     case: Case
-    # With the change's code, and for the tests whose verdict depends on it, with the base's.
-    changed: FileRun
-    base: FileRun
+    # With the head's code.
+    on_head: FileRun
+    # With the base's code. Only the tests whose verdict depends on that are run.
+    on_base: FileRun
 
 
 @dataclass
 class TestFiles:
+    """The stage of a gate that runs and judges the project's own test files."""
+
     context: Context
     hybrids: Hybrids
     discovery: Discovery
     # The paths of the adopted files that are new, or whose tests are not what they were.
     edited: set[str] = field(default_factory=set)
-    earlier: list[EarlierFile] = field(default_factory=list)
+    base_versions: list[BaseVersion] = field(default_factory=list)
 
     __test__ = False
 
     def results(self, plan: Sequence[Owed]) -> Iterator[Result]:
-        """Judge the files that are owed, and the base's adopted files that the change has edited or removed."""
-        context = self.context
-        owed = {each.case.id: each for each in plan}
-        pending = context.testbed.pending(each.case for each in owed.values() if each.case.id in context.testbed.owed)
-        heads = {case.id: ran for case, ran in self.discovery.run_files(pending)}
-        context.machine_works |= any(ran.result.verdict == "passed" for ran in heads.values())
-        # After --resume, a file may have its result while its earlier version has none.
-        own = [each for each in owed.values() if each.case.id not in context.testbed.left_to_others]
-        edited = [each for each in own if self._is_edited(each, heads.get(each.case.id))]
-        self.edited = {_path(each.case) for each in edited}
+        """Run the planned test files and the base's version of edited or removed ones, and yield their results."""
+        context, testbed = self.context, self.context.testbed
+        plan_by_id = {planned.case.id: planned for planned in plan}
+        pending = testbed.pending(planned.case for planned in plan_by_id.values() if planned.case.id in testbed.owed)
+        head_runs = {case.id: ran for case, ran in self.discovery.run_files(pending)}
+        context.machine_works |= any(ran.result.verdict == "passed" for ran in head_runs.values())
+        # After --resume, a file may have its result while the base's version of it has none.
+        edited = [
+            planned
+            for case_id, planned in plan_by_id.items()
+            if case_id not in testbed.left_to_others and self._is_edited(planned, head_runs.get(case_id))
+        ]
+        self.edited = {_get_path(planned.case) for planned in edited}
 
-        same = [owed[case_id] for case_id in heads if _path(owed[case_id].case) not in self.edited]
-        bases = self._beside_unedited([each.at_base for each in same if each.at_base], heads)
-        self._run_earlier([each.at_base for each in edited if each.at_base and each.at_base.test_file])
-        old_failures = [outcome for file in self.earlier for outcome in file.base.outcomes if outcome.has_failed]
-        for case_id, head in heads.items():
-            case = owed[case_id].case
-            if _path(case) in self.edited:
-                yield judge_edited_file(case, old_failures, head, context.rules)
-            else:
-                yield judge_file(case, bases.get(case_id), head, context.rules)
-        for file in self.earlier:
-            ops = {
-                self.discovery.name_of(call) for each in file.changed.outcomes if each.has_failed for call in each.calls
-            }
-            result = judge_earlier_tests(file.case, file.base, file.changed, context.rules, ops)
-            if result:
-                yield replace(result, id=f"{result.id}/tests:base", repeat=gate_command(context.testbed.options))
-        if heads or self.earlier:
-            context.testbed.pool.stop()
+        just_run = [plan_by_id[case_id] for case_id in head_runs]
+        yield from self._judge_unedited([one for one in just_run if _get_path(one.case) not in self.edited], head_runs)
 
-    def _is_edited(self, owed: Owed, head: FileRun | None) -> bool:
-        file, edited = owed.case.test_file, self.hybrids.edited
+        self._run_base_versions([planned.at_base for planned in edited if planned.at_base])
+        base_failures = [test for file in self.base_versions for test in file.on_base.outcomes if test.has_failed]
+        for planned in just_run:
+            if _get_path(planned.case) in self.edited:
+                yield judge_edited_file(planned.case, base_failures, head_runs[planned.case.id], context.rules)
+        yield from self._judge_base_versions()
+        if head_runs or self.base_versions:
+            testbed.pool.stop()
+
+    def _is_edited(self, planned: Owed, head_run: FileRun | None) -> bool:
+        """Return whether a file is adopted and the change alters its tests: the file, a helper or a setting."""
+        file, edited_paths = planned.case.test_file, self.hybrids.edited
         assert file
         if not file.is_adopted:
             return False
-        if not owed.at_base or owed.at_base.test_file != file:
+        if not planned.at_base or planned.at_base.test_file != file:
             return True
-        if not head or not head.collected:  # nothing says what it uses
-            return bool(edited)
+        if not head_run or not head_run.collected:  # nothing says what it uses
+            return bool(edited_paths)
         folders = Path(file.path).parents
-        for path in edited:
+        for path in edited_paths:
             is_found_by_pytest = Path(path).name in ("conftest.py", "__init__.py") and Path(path).parent in folders
-            if path == file.path or path in head.used.files or is_found_by_pytest or not path.endswith(".py"):
+            if path == file.path or path in head_run.used.files or is_found_by_pytest or not path.endswith(".py"):
                 return True
         return False
 
-    def _beside_unedited(self, cases: Sequence[Case], heads: Mapping[str, FileRun]) -> dict[str, FileRun]:
-        """Run files at the base, as far as their verdicts depend on it. One new failure settles a file."""
-        only = {case.id: to_ask_the_base(heads[case.id]) for case in cases}
-        first_failures: dict[str, list[str] | None] = {}
-        for case in cases:
-            failed = [outcome.id for outcome in heads[case.id].outcomes if outcome.finding.verdict == "failed"]
-            if failed and only[case.id] is not None and case.is_adopted_file:
-                first_failures[case.id] = failed[:1]
-        runs = self._at_the_base(cases, only | first_failures)
-        unsettled = [case for case in cases if case.id in first_failures and runs[case.id].result.verdict != "passed"]
-        return runs | self._at_the_base([case for case in unsettled if only[case.id] != first_failures[case.id]], only)
+    def _judge_unedited(self, plan: Sequence[Owed], head_runs: Mapping[str, FileRun]) -> Iterator[Result]:
+        """Judge the files whose tests are the same on both sides, each as soon as the base has run what it must."""
+        rules = self.context.rules
+        head_cases = {planned.case.id: planned.case for planned in plan}
+        for planned in plan:
+            if not planned.at_base:
+                yield judge_file(planned.case, None, head_runs[planned.case.id], rules)
+        base_cases = [planned.at_base for planned in plan if planned.at_base]
+        for case, base_run in self._run_deciding_tests_at_base(base_cases, head_runs):
+            yield judge_file(head_cases[case.id], base_run, head_runs[case.id], rules)
 
-    def _at_the_base(self, cases: Sequence[Case], only: Mapping[str, list[str] | None]) -> dict[str, FileRun]:
-        context, runs, runnable = self.context, {}, []
+    def _run_deciding_tests_at_base(
+        self, cases: Sequence[Case], head_runs: Mapping[str, FileRun]
+    ) -> Iterator[tuple[Case, FileRun]]:
+        """Run at the base only the tests on which each file's verdict depends, and yield each file's outcome.
+
+        One new failure settles a file, so its first failed test is tried before the others.
+        """
+        needed = {case.id: list_tests_to_run_at_base(head_runs[case.id]) for case in cases}
+        first_try = dict(needed)
+        for case in cases:
+            failed = [test.id for test in head_runs[case.id].outcomes if test.finding.verdict == "failed"]
+            if failed and needed[case.id] is not None and case.is_adopted_file:
+                first_try[case.id] = failed[:1]
+        unsettled = []
+        for case, ran in self._run_at_base(cases, first_try):
+            if ran.result.verdict == "passed" or first_try[case.id] == needed[case.id]:
+                yield case, ran
+            else:
+                unsettled.append(case)
+        yield from self._run_at_base(unsettled, needed)
+
+    def _run_at_base(
+        self, cases: Sequence[Case], only: Mapping[str, list[str] | None]
+    ) -> Iterator[tuple[Case, FileRun]]:
+        """Run files in the base's tree, limited to the tests that `only` lists for each, and yield their outcomes."""
+        context = self.context
+        runnable = []
         for case in cases:
             obstacle = context.obstacle(Owed(case, Duty.CHECK, case))
             # Without a generated file, the base may still show that it skips or fails a test.
             if obstacle and obstacle.reason != Reason.CANNOT_LOAD:
-                runs[case.id] = FileRun(obstacle)
+                yield case, FileRun(obstacle)
             else:
                 runnable.append(case)
-        tested = run_files(context.testbed, runnable, "testing the base", context.base.tree, only)
-        return runs | {case.id: ran for case, ran in tested}
+        yield from run_files(context.testbed, runnable, "testing the base", context.base.tree, only)
 
-    def _run_earlier(self, edited: Sequence[Case]) -> None:
+    def _run_base_versions(self, edited: Sequence[Case]) -> None:
+        """Run the base's version of edited and removed adopted files, and keep the outcomes in `base_versions`."""
         testbed, base = self.context.testbed, self.context.base
         if not base.project or not testbed.options.takes_whole_operators or testbed.options.ops:
             return
-        kept = {case.id for case in base.head.cases}
-        removed = [case for case in on_device(base.project.adopted_files, testbed.device) if case.id not in kept]
+        kept_ids = {case.id for case in base.head.cases}
+        removed = [case for case in on_device(base.project.adopted_files, testbed.device) if case.id not in kept_ids]
         cases = [*(case for case in edited if case.is_adopted_file), *removed]
-        tree = self.hybrids.change_with_old_tests
-        in_the_hybrid = dataclasses.replace(testbed, pool=dataclasses.replace(testbed.pool, tree=tree))
-        changed = {case.id: ran for case, ran in run_files(in_the_hybrid, cases, "running the base's tests")}
-        bases = self._at_the_base(cases, {case_id: to_ask_the_base(ran) for case_id, ran in changed.items()})
-        self.earlier = [EarlierFile(case, changed[case.id], bases[case.id]) for case in cases]
+        with_base_tests = self.hybrids.switch_to_base_tests(testbed)
+        on_head = {case.id: ran for case, ran in run_files(with_base_tests, cases, "running the base's tests")}
+        needed = {case_id: list_tests_to_run_at_base(ran) for case_id, ran in on_head.items()}
+        on_base = {case.id: ran for case, ran in self._run_at_base(cases, needed)}
+        self.base_versions = [BaseVersion(case, on_head[case.id], on_base[case.id]) for case in cases]
+
+    def _judge_base_versions(self) -> Iterator[Result]:
+        """Yield a result for each edited or removed file, on whether the head's code passes its base version."""
+        for file in self.base_versions:
+            failed_calls = [call for test in file.on_head.outcomes if test.has_failed for call in test.calls]
+            ops = {self.discovery.get_operator_name(call) for call in failed_calls}
+            result = judge_base_tests(file.case, file.on_base, file.on_head, self.context.rules, ops)
+            if result:
+                yield replace(result, id=f"{result.id}/tests:base", repeat=gate_command(self.context.testbed.options))
 
 
-def _path(case: Case) -> str:
+def _get_path(case: Case) -> str:
+    """Return the path of the test file that a case runs."""
     assert case.test_file
     return case.test_file.path

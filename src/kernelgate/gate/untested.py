@@ -16,93 +16,111 @@ from .test_files import TestFiles
 
 
 def lost_coverage(files: TestFiles) -> Iterator[Gap]:
-    """Yield a gap if the change's tests reach less of the kernels than the tests that it removes or outdates did."""
+    """Yield a gap if the head's tests miss kernel code that was run by tests which the change removes or outdates."""
     context, discovery = files.context, files.discovery
-    if not files.earlier or context.rules.accepts(OWN_TESTS, "cases"):
+    if not files.base_versions or context.rules.accepts(OWN_TESTS, "cases"):
         return
-    lines, launched = _of_the_lost_tests(files)
+    lines, launched = _find_coverage_of_lost_tests(files)
 
-    def still_missing() -> list[str]:
+    def list_untested() -> list[str]:
+        """Name those of the lines and operators that no passing test of the head has run so far."""
         runs = discovery.runs.values()
-        ran = joined_lines(*(run.judged_lines for run in runs))
-        names = {name for run in runs for outcome in run.outcomes if outcome.has_passed for name in outcome.launched}
-        return [*lines_in_words([line for line in lines if not line.is_among(ran)]), *sorted(launched - names)]
+        lines_run = joined_lines(*(ran.judged_lines for ran in runs))
+        passed = [test for ran in runs for test in ran.outcomes if test.has_passed]
+        not_launched = launched.difference(*(test.launched for test in passed))
+        return [*lines_in_words([line for line in lines if not line.is_among(lines_run)]), *sorted(not_launched)]
 
-    if still_missing():  # the files that the change does not reach may run that code too
+    if list_untested():  # the files that the change does not reach may run that code too
         others = on_device(context.base.head.adopted_files, context.testbed.device)
         others = [case for case in others if case.test_file and case.test_file.path not in discovery.runs]
         list(discovery.run_files(others, "running the other tests"))
-    if missing := still_missing():
+    untested = list_untested()
+    if untested:
         accept = f'[[accept]] with op = "{OWN_TESTS}", weakens = ["cases"] and a reason'
-        detail = [*missing, f"Test this code again, or if that is intended, add {accept}."]
+        detail = [*untested, f"Test this code again, or if that is intended, add {accept}."]
         what = "kernels that the base's tests ran are run by none of the change's"
         yield Gap(what, Reason.NO_LONGER_TESTED, "\n".join(detail))
 
 
-def _of_the_lost_tests(files: TestFiles) -> tuple[list[ChangedLine], set[str]]:
-    """Give the statements of kernels, and the compiled operators, that the removed and the unfit tests ran."""
-    context, base = files.context, files.context.base
-    kept = {each.function for run in files.discovery.runs.values() for each in run.outcomes if each.has_passed}
-    ran: Lines = {}
+def _find_coverage_of_lost_tests(files: TestFiles) -> tuple[list[ChangedLine], set[str]]:
+    """Return the kernel statements and compiled operators run by tests that are removed or no longer fit."""
+    context, discovery, base = files.context, files.discovery, files.context.base
+    kept_functions = {test.function for ran in discovery.runs.values() for test in ran.outcomes if test.has_passed}
+    lines_run: Lines = {}
     launched: set[str] = set()
-    for file in files.earlier:
-        unfit = {outcome.id for outcome in file.changed.outcomes if outcome.does_not_fit}
-        for outcome in file.changed.outcomes:
-            is_accepted = any(context.rules.accepts(files.discovery.name_of(call), "cases") for call in outcome.calls)
-            if outcome.has_passed and outcome.function not in kept and not is_accepted:
-                ran = joined_lines(ran, outcome.lines)
-                launched.update(outcome.launched)
-        is_wholly_unfit = not unfit.issubset(file.changed.collected)
-        at_base = [
-            each.lines for each in file.base.outcomes if each.has_passed and (is_wholly_unfit or each.id in unfit)
-        ]
-        ran = joined_lines(ran, _as_the_change_numbers(base, joined_lines(*at_base)))
-    kernels = kernel_lines(base.work_tree, ran)
-    excused = _excused(base, ran)
-    lines = [line for (path, _), own in kernels.items() if path not in excused for line in own if line.is_among(ran)]
+    for file in files.base_versions:
+        for test in file.on_head.outcomes:
+            is_accepted = any(context.rules.accepts(discovery.get_operator_name(call), "cases") for call in test.calls)
+            if test.has_passed and test.function not in kept_functions and not is_accepted:
+                lines_run = joined_lines(lines_run, test.lines)
+                launched.update(test.launched)
+
+        unfit_ids = {test.id for test in file.on_head.outcomes if test.does_not_fit}
+        cannot_be_collected = not unfit_ids.issubset(file.on_head.collected)
+        unfit = [test for test in file.on_base.outcomes if cannot_be_collected or test.id in unfit_ids]
+        lines_at_base = joined_lines(*(test.lines for test in unfit if test.has_passed))
+        lines_run = joined_lines(lines_run, _map_lines_to_head(base, lines_at_base))
+
+    unguarded = _filter_unguarded(base, lines_run)
+    lines = []
+    for (path, _), statements in kernel_lines(base.work_tree, lines_run).items():
+        if path not in unguarded:
+            lines += [line for line in statements if line.is_among(lines_run)]
     # A Triton kernel goes by its bare name, and its lines speak for it.
     return lines, {name for name in launched if not name.isidentifier()}
 
 
-def _as_the_change_numbers(base: Base, lines: Lines) -> Lines:
-    """Find the base's lines in the work tree. Those that the change edits are owed anyway."""
-    moved: Lines = {}
+def _map_lines_to_head(base: Base, lines: Lines) -> Lines:
+    """Translate line numbers of the base's files into the work tree's. Edited lines, owed anyway, are dropped."""
+    mapped: Lines = {}
     for path, numbers in lines.items():
-        if not (base.work_tree / path).is_file() or not (base.root / path).is_file():
+        base_file, head_file = base.root / path, base.work_tree / path
+        if not base_file.is_file() or not head_file.is_file():
             continue
-        old, new = (
-            [line.strip() for line in (root / path).read_bytes().splitlines()] for root in (base.root, base.work_tree)
-        )
-        blocks = difflib.SequenceMatcher(None, old, new, autojunk=False).get_matching_blocks()
-        moved[path] = {block.b + at for block in blocks for at in range(1, block.size + 1) if block.a + at in numbers}
-    return moved
+        old = [line.strip() for line in base_file.read_bytes().splitlines()]
+        new = [line.strip() for line in head_file.read_bytes().splitlines()]
+        mapped[path] = set()
+        for block in difflib.SequenceMatcher(None, old, new, autojunk=False).get_matching_blocks():
+            mapped[path].update(block.b + offset for offset in range(1, block.size + 1) if block.a + offset in numbers)
+    return mapped
 
 
 def owe_skipped_files(files: TestFiles) -> None:
-    """Owe a judgement for each wholly skipped file that uses a changed function which no passing test has run."""
-    context, runs = files.context, files.discovery.runs
-    base, ran = context.base, joined_lines(*(run.judged_lines for run in runs.values()))
+    """Add to the run's plan each wholly skipped test file that uses a changed function which no passing test has run.
+
+    The gate is then undecided, since only that file could have judged the function.
+    """
+    context, base, runs = files.context, files.context.base, files.discovery.runs
     if context.rules.accepts(OWN_TESTS, "cases"):
         return
+    lines_run = joined_lines(*(ran.judged_lines for ran in runs.values()))
     skipped = [
         case for case in base.head.adopted_files if case.test_file and _is_skipped(runs.get(case.test_file.path))
     ]
     named = context.survey.functions_named_by(skipped) if base.edits else {}
     for case in skipped:
         assert case.test_file
-        used = joined_lines(named.get(case.id, {}), *(outcome.lines for outcome in runs[case.test_file.path].outcomes))
-        for path in used.keys() & base.edits.keys() - _excused(base, used):
-            edit = base.edits[path]
-            spans = [] if is_test_code(path) else edits.function_spans((base.work_tree / path).read_bytes())
-            changed = [span for span in spans if edit.changes_module or span.start in edit.function_lines]
-            if any(not used[path].isdisjoint(span) and ran.get(path, set()).isdisjoint(span) for span in changed):
-                context.testbed.plan.values.add(case.id)
+        used = joined_lines(named.get(case.id, {}), *(test.lines for test in runs[case.test_file.path].outcomes))
+        for path in (used.keys() & base.edits.keys()) - _filter_unguarded(base, used):
+            for span in _list_changed_functions(base, path):
+                if not used[path].isdisjoint(span) and lines_run.get(path, set()).isdisjoint(span):
+                    context.testbed.plan.values.add(case.id)
 
 
-def _is_skipped(run: FileRun | None) -> bool:
-    return run is not None and run.result.verdict == "skipped" and bool(run.outcomes)
+def _list_changed_functions(base: Base, path: str) -> list[range]:
+    """Return the line ranges of the functions in a library file that the change affects. A test file has none."""
+    if is_test_code(path):
+        return []
+    edit = base.edits[path]
+    spans = edits.function_spans((base.work_tree / path).read_bytes())
+    return [span for span in spans if edit.changes_module or span.start in edit.function_lines]
 
 
-def _excused(base: Base, paths: Iterable[str]) -> set[str]:
-    """Pick the files that the base lists as unguarded, or that the change accepts as such."""
+def _is_skipped(ran: FileRun | None) -> bool:
+    """Return whether a file was run, has tests, and skipped every one of them."""
+    return ran is not None and ran.result.verdict == "skipped" and bool(ran.outcomes)
+
+
+def _filter_unguarded(base: Base, paths: Iterable[str]) -> set[str]:
+    """Return those of the paths that the base lists as `[[unguarded]]`, or that the change accepts as such."""
     return base.head.files_matching([*(base.project or base.head).unguarded, *base.new_acceptances], paths)

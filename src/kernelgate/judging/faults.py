@@ -1,6 +1,7 @@
-"""Sets one result's faults beside another's, to tell an old failure from a new or a worse one."""
+"""Compares the faults of two results, to tell an old failure from a new or a worse one."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from ..records.result import Finding, Result
 
@@ -9,57 +10,75 @@ _NO_WORSE_WITHIN = 1.05
 
 
 def faults_of(result: Result) -> list[Finding]:
+    """Return the findings of a result that failed or ended in an error."""
     return [finding for finding in result.findings if finding.verdict in ("failed", "error")]
 
 
 def is_no_worse(head: Result, base: Result) -> bool:
-    """Whether the base has every fault that the change has, and to the same degree."""
+    """Return whether the base has every fault that the head has, and at least to the same degree."""
     old, new = faults_of(base), faults_of(head)
     if head.verdict == "failed" and all(fault.excuse for fault in new):  # only an `xfail` entry is out of date
         return base.verdict == "failed" and all(fault.excuse for fault in old)
     # An `xfail` entry for a check that the base passes is judged as a weakening.
-    checks_failed = {fault.check for fault in old}
-    new = [fault for fault in new if not fault.excuse or fault.check in checks_failed]
+    checks_failed_at_base = {fault.check for fault in old}
+    new = [fault for fault in new if not fault.excuse or fault.check in checks_failed_at_base]
 
-    race = next(filter(_is_a_race, old), None)
+    race = next(filter(_is_race, old), None)
     if race:
-        if _has_errors_beyond(race, new):
+        if _has_errors_beyond_race(new, race):
             return False
-        new = [fault for fault in new if not _is_measured(fault)]
-    if Counter(map(_identity, new)) - Counter(map(_identity, old)):
+        new = [fault for fault in new if not _has_measured_error(fault)]
+    if Counter(map(_get_identity, new)) - Counter(map(_get_identity, old)):
         return False
-    return all(any(_is_within(fault, other) for other in old if _identity(other) == _identity(fault)) for fault in new)
+    return all(_is_among(fault, old) for fault in new)
 
 
-def _is_a_race(fault: Finding) -> bool:
+def find_new_faults(head: Result, base: Result) -> list[Finding]:
+    """Return the head's faults that the base does not have, or has less badly."""
+    old = faults_of(base)
+    return [fault for fault in faults_of(head) if not _is_among(fault, old)]
+
+
+def _is_among(fault: Finding, base_faults: Sequence[Finding]) -> bool:
+    """Return whether one of the base's faults is the same fault, and at least as severe."""
+    return any(_get_identity(old) == _get_identity(fault) and _is_no_more_severe(fault, old) for old in base_faults)
+
+
+def _is_race(fault: Finding) -> bool:
+    """Return whether a fault is that repeated calls gave different values."""
     return fault.check == "repeatability" and fault.kind not in ("exception", "crash or hang")
 
 
-def _has_errors_beyond(race: Finding, faults: list[Finding]) -> bool:
-    """Whether the change's best call is worse than the base's worst, since a race is never the same twice."""
-    spreads = [fault.spread for fault in faults if _is_a_race(fault)]
-    if spreads:
-        least = {name: low for name, (low, _) in spreads[0].items()}
-    else:  # the change has no race, so one call speaks for all
-        least = {name: figure for fault in faults if _is_measured(fault) for name, figure in fault.severity.items()}
-    most = {name: high for name, (_, high) in race.spread.items()}
-    return any(figure > most.get(name, 0) * _NO_WORSE_WITHIN for name, figure in least.items())
+def _has_errors_beyond_race(faults: Sequence[Finding], base_race: Finding) -> bool:
+    """Return whether the head's best call is more wrong than the base's worst, since a race is never the same twice."""
+    head_race = next(filter(_is_race, faults), None)
+    if head_race:
+        smallest = {name: low for name, (low, _) in head_race.spread.items()}
+    else:  # then one call speaks for all
+        smallest = {}
+        for fault in filter(_has_measured_error, faults):
+            smallest |= fault.severity
+    largest = {name: high for name, (_, high) in base_race.spread.items()}
+    return any(figure > largest.get(name, 0) * _NO_WORSE_WITHIN for name, figure in smallest.items())
 
 
-def _is_measured(fault: Finding) -> bool:
-    """Whether a fault is one of wrong values, whose size is known and whose `kind` only says how they look."""
-    return _is_a_race(fault) or (fault.tensor is not None and bool(fault.severity))
+def _has_measured_error(fault: Finding) -> bool:
+    """Return whether a fault is one of wrong values, whose size is known and whose `kind` only says how they look."""
+    return _is_race(fault) or (fault.tensor is not None and bool(fault.severity))
 
 
-def _identity(fault: Finding) -> tuple[str, str | None, str]:
-    return fault.check, fault.tensor, "" if _is_measured(fault) else fault.kind
+def _get_identity(fault: Finding) -> tuple[str, str | None, str]:
+    """Return the key by which two faults count as the same one, however severe each is."""
+    return fault.check, fault.tensor, "" if _has_measured_error(fault) else fault.kind
 
 
-def _is_within(fault: Finding, other: Finding) -> bool:
+def _is_no_more_severe(fault: Finding, base_fault: Finding) -> bool:
+    """Return whether each figure of a fault, such as its largest error, is within 5% of the base's or below it."""
     figures = dict(fault.severity)
-    # In unusual use, a NaN that has become a wrong number is no worse, although only numbers have an error's size.
-    for name, count in fault.severity.items() if fault.check != "accuracy" else ():
-        tensor, _, what = name.rpartition(": ")
-        if what == "elements not finite" and count < other.severity.get(name, 0):
-            del figures[f"{tensor}: largest error"], figures[f"{tensor}: RMS error"]
-    return all(figure <= other.severity.get(name, 0) * _NO_WORSE_WITHIN for name, figure in figures.items())
+    if fault.check != "accuracy":
+        # In unusual use, a NaN that has become a wrong number is no worse, although only numbers have an error's size.
+        for name, count in fault.severity.items():
+            tensor, _, what = name.rpartition(": ")
+            if what == "elements not finite" and count < base_fault.severity.get(name, 0):
+                del figures[f"{tensor}: largest error"], figures[f"{tensor}: RMS error"]
+    return all(figure <= base_fault.severity.get(name, 0) * _NO_WORSE_WITHIN for name, figure in figures.items())

@@ -8,7 +8,8 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..backends.base import Prepare
-from ..backends.triton.launches import code_hash, watching_launches
+from ..backends.triton.launches import watching_launches
+from ..backends.triton.ptx import code_hash
 from ..harness.inputs import Inputs
 from ..harness.subject import Subject
 from ..harness.torch_internals import tree_leaves

@@ -228,6 +228,8 @@ class RunTests(Request[TestsRun], frozen=True):
     falsification: Falsification | None = None
     # A test that would take longer than this in Triton's interpreter is skipped.
     interpreter_seconds: float | None = None
+    # No further test is begun once the request has taken this long.
+    stop_after_seconds: float | None = None
     # As in `Check`.
     records_launches: bool = False
     lines: list[ChangedLine] | None = None

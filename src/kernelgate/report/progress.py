@@ -54,6 +54,11 @@ class Progress:
         if self._bar.disable and total:
             self._console.print(f"{stage}: {total} to do")
 
+    def add_to_total(self, count: int) -> None:
+        """Add items to the stage that is under way."""
+        [task] = self._bar.tasks
+        self._bar.update(self._task, total=(task.total or 0) + count)
+
     def advance(self) -> None:
         """Count one item of the stage as done. Without a bar, print the count from time to time."""
         self._bar.advance(self._task)

@@ -134,7 +134,7 @@ def _find_obsolete_entries(testbed: Testbed) -> Baseline:
         return {}
     declared = {case.id for case in (*testbed.project.cases, *testbed.cases) if testbed.device in case.devices}
     obsolete = {}
-    for case_id, entry in testbed.baseline_files(testbed.project.root).load(own_only=True).items():
+    for case_id, entry in testbed.baseline_files(testbed.project.root).load().items():
         is_selected = not options.ops or entry.op in options.ops
         if is_selected and case_id not in declared:
             obsolete[case_id] = entry

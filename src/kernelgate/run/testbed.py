@@ -96,19 +96,28 @@ class Testbed:
         alone: bool = False,
         items_a_slot: int = 1,
         spare: Sequence[Callable[[WorkerSlot], object]] = (),
+        follow_up: Callable[[Answer], Sequence[Item]] = lambda _: (),
     ) -> Iterator[Answer]:
         """Call `work` on a worker slot for each item, under a progress bar, and yield the answers as they finish.
 
         With `alone`, each item has a device to itself. Otherwise several workers share a device, at most one worker
-        for every `items_a_slot` items, and idle workers do the optional `spare` work.
+        for every `items_a_slot` items, and idle workers do the optional `spare` work. `follow_up` is given each
+        answer, and returns further items.
         """
+
+        def count_follow_ups(answer: Answer) -> Sequence[Item]:
+            """Return the items that follow from an answer, and add them to the progress bar's total."""
+            further = follow_up(answer)
+            self.progress.add_to_total(len(further))
+            return further
+
         if not items:
             return
         self.progress.begin(stage, len(items))
         if alone:
-            answers = self.pool.alone(work, items, hint)
+            answers = self.pool.alone(work, items, hint, count_follow_ups)
         else:
-            answers = self.pool.shared(work, items, hint, items_a_slot, spare)
+            answers = self.pool.shared(work, items, hint, items_a_slot, spare, count_follow_ups)
         for answer in answers:
             self.progress.advance()
             yield answer
@@ -139,11 +148,10 @@ class Testbed:
         yield from self.each(f"{stage} alone", send, out_of_memory, hint, alone=True)
 
     def hint(self, case: Case) -> Hint:
-        """Return what the scheduler needs to know of a case: which cases share its compiled code, and its weight."""
+        """Return what the scheduler needs to know of a case: which cases share its compiled code, and its duration."""
+        group = f"{case.operator.name} {case.params.get('dtype')}"
         traits = frozenset(f"{key}={value}" for key, value in case.params.items())
-        # The scheduler starts the greatest weight first, and has only `Hint.seconds` to take it from.
-        weight = self.priorities.get(case.id, self.durations.get(case.id))
-        return Hint(f"{case.operator.name} {case.params.get('dtype')}", weight, traits)
+        return Hint(group, self.durations.get(case.id), traits, self.priorities.get(case.id, 0))
 
     def result(self, case: Case, verdict: Verdict, message: str, **details: Any) -> Result:
         """Create a result for `case` on this testbed's hardware. `details` are further fields of `Result`."""

@@ -70,7 +70,7 @@ class BaselineFiles:
         hardware = re.sub(r"[^a-z0-9]+", "-", self.environment.hardware.lower()).strip("-")
         return self.root / FOLDER / f"{hardware}.{self.environment.method}.json"
 
-    def load(self, own_only: bool = False) -> Baseline:
+    def load(self) -> Baseline:
         """Read this manifest's entries from the main file, and from the operators' files, which take precedence."""
         entries: Baseline = {}
         if self.path.exists():

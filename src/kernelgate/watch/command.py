@@ -195,7 +195,7 @@ class _WatchLoop:
         calls = [case for case in cases if not case.test_file]
         test_files = [case for case in cases if case.test_file]
         call_results = (result for _, result in checked(testbed, calls, "checking"))
-        file_results = (file_run.result for _, file_run in discovery.run_files(test_files))
+        file_results = (file_run.result for _, file_run in discovery.run_files(test_files, priorities=priorities))
         for result in itertools.chain(call_results, file_results):
             has_failed = result.verdict in BLOCKING | INCONCLUSIVE
             if has_failed:

@@ -30,7 +30,7 @@ _CALLS_TO_MEASURE_A_RACE = 8
 def check_case(subject: Subject, inputs: Inputs | None, hardware: str, request: requests.Check) -> tuple[Result, Trial]:
     """Run the requested checks on a case, and return its result and trial. Without `inputs`, make the case's own."""
     # Where each config gets its turn anyway, ranking them would only keep the case waiting.
-    with untuned(compiles_the_others=True) if _will_try_every_config(subject, request) else nullcontext():
+    with untuned(compile_others=True) if _will_try_every_config(subject, request) else nullcontext():
         subject.ruled_out = request.ruled_out
         trial, failed = _make_first_call(subject, inputs, request)
         if interpreter.log.unfaithful:
@@ -43,7 +43,7 @@ def check_case(subject: Subject, inputs: Inputs | None, hardware: str, request: 
 
 def compile_ahead(subject: Subject, name: CheckName) -> None:
     """Run one check and discard its findings, so that the kernels which it launches are in Triton's cache."""
-    with untuned(compiles_the_others=name == "autotune"), during(check=name):
+    with untuned(compile_others=name == "autotune"), during(check=name):
         trial = open_trial(subject, subject.make_inputs(), guarded=True)
         if not trial.is_large:
             list(_iterate_findings(name, CHECKS[name], trial, dump_folder=None))

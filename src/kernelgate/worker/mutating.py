@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 from ..backends.triton import interpreter, recorded
 from ..backends.triton.autotuning import forcing_config
-from ..backends.triton.launches import code_hash, watching_launches
+from ..backends.triton.launches import watching_launches
 from ..backends.triton.planting import find_kernel, mutations_of
+from ..backends.triton.ptx import code_hash
 from ..backends.triton.tuners import called_by
 from ..harness.blame import acting
 from ..harness.importing import Importer

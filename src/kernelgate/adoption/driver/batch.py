@@ -1,4 +1,8 @@
-"""Runs some tests of one file on one worker, and finds out which of them is behind a crash or a failure."""
+"""Runs a batch of one file's tests on one worker, and finds out which test is behind a crash or a failure."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -10,107 +14,167 @@ from ...records.result import Finding, Reason, Result
 from ...records.tree import Tree
 from ...run.testbed import Testbed
 
-# The share of --timeout that one test may take in Triton's interpreter.
-_SHARE_FOR_THE_INTERPRETER = 0.05
+# The fraction of --timeout that one test may take in Triton's interpreter.
+_INTERPRETER_FRACTION = 0.05
+# After this fraction of --timeout, a batch hands back the tests that it has not begun, for idle workers to share.
+_BATCH_FRACTION = 1 / 15
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Tests of one file that are sent to a worker together."""
+
+    case: Case
+    # Their node ids. None runs the whole file, and an empty list only collects it.
+    tests: list[str] | None
+
+
+@dataclass
+class BatchRun:
+    """What came of running a batch."""
+
+    case: Case
+    # By node id.
+    outcomes: dict[str, TestOutcome] = field(default_factory=dict)
+    replies: list[Reply[TestsRun]] = field(default_factory=list)
+    # Without a GPU, the replies to compiling the launches that the passing tests made.
+    compilations: list[Reply[list[Finding]]] = field(default_factory=list)
+    # A failure that concerns the whole file, and cannot be laid on one of its tests.
+    file_failure: Result | None = None
+    # The batch's tests that have no outcome yet, and must be sent again.
+    leftovers: list[Batch] = field(default_factory=list)
+
+
+def split_into_batches(case: Case, tests: Sequence[str], size: int) -> list[Batch]:
+    """Cut a file's tests into batches of neighbours, which tend to share their compiled and tuned kernels."""
+    return [Batch(case, list(tests[start : start + size])) for start in range(0, len(tests), size)]
 
 
 def interpreter_seconds(testbed: Testbed) -> float:
-    return testbed.options.timeout * _SHARE_FOR_THE_INTERPRETER
+    """Return how long one test or script may take in Triton's interpreter."""
+    return testbed.options.timeout * _INTERPRETER_FRACTION
 
 
-def request_for(testbed: Testbed, case: Case, tests: list[str] | None) -> RunTests:
-    """Ask for some of a file's tests, and of an adopted file, for their calls too."""
-    if not case.is_adopted_file:
-        return RunTests(case, testbed.seed, tests)
-    known = list(testbed.project.contracts.entries)
-    return RunTests(case, testbed.seed, tests, True, known, interpreter_seconds=interpreter_seconds(testbed))
+def make_request(testbed: Testbed, batch: Batch) -> RunTests:
+    """Build the request that runs a batch. For an adopted file, it also records the tests' calls of operators."""
+    if not batch.case.is_adopted_file:
+        return RunTests(batch.case, testbed.seed, batch.tests)
+    return RunTests(
+        batch.case,
+        testbed.seed,
+        batch.tests,
+        watches=True,
+        known=list(testbed.project.contracts.entries),
+        interpreter_seconds=interpreter_seconds(testbed),
+    )
 
 
-class Batch:
-    """Runs its tests as it is made. None stands for the whole file, and an empty list only collects it."""
+def run_batch(testbed: Testbed, slot: WorkerSlot, batch: Batch, tree: Tree | None) -> BatchRun:
+    """Run a batch on a worker slot, in the work tree or in `tree`, and confirm the failures of adopted tests."""
+    return _BatchRunner(testbed, slot, BatchRun(batch.case), tree).run(batch.tests)
 
-    def __init__(
-        self, testbed: Testbed, slot: WorkerSlot, case: Case, tests: list[str] | None, tree: Tree | None
-    ) -> None:
-        self.case, self._testbed, self._slot, self._tree = case, testbed, slot, tree
-        self.replies: list[Reply[TestsRun]] = []
-        # Without a GPU: what became of compiling the launches of the tests that passed.
-        self.compilations: list[Reply[list[Finding]]] = []
-        # A result that concerns the whole file, and none of its tests.
-        self.broken: Result | None = None
-        self.outcomes = self._run(tests, watches=True)
-        if tests and case.is_adopted_file:
+
+@dataclass(frozen=True)
+class _BatchRunner:
+    """Sends the requests for one batch, and gathers what they show in `ran`."""
+
+    testbed: Testbed
+    slot: WorkerSlot
+    ran: BatchRun
+    tree: Tree | None
+
+    def run(self, tests: list[str] | None) -> BatchRun:
+        """Run the batch's tests, and return their outcomes."""
+        self.ran.outcomes = self._run_tests(tests, records_calls=True)
+        if tests and self.ran.case.is_adopted_file:
             self._confirm_failures(tests)
+        return self.ran
 
     def _confirm_failures(self, tests: list[str]) -> None:
-        """Run failed tests again without watching them, so that the watcher's own faults are not laid on them.
+        """Run failed tests again without recording their calls, so that a fault of the recorder is not laid on them.
 
-        If the first of a function's fails again, the watcher is not the cause, and the others are spared.
+        If the first failure of a test function comes back, the recorder is not the cause, and its others are spared.
         """
-        by_function: dict[str, list[str]] = {}
+        failed_by_function = defaultdict(list)
         for test in tests:
-            outcome = self.outcomes.get(test)
+            outcome = self.ran.outcomes.get(test)
             if outcome and outcome.has_failed and not outcome.finding.kind and not outcome.finding.reason:
-                by_function.setdefault(outcome.function, []).append(test)
-        for failed in by_function.values():
-            if not self._fails_unwatched(failed[0]):
-                for test in failed[1:]:
-                    self._fails_unwatched(test)
+                failed_by_function[outcome.function].append(test)
+        for first, *others in failed_by_function.values():
+            if not self._rerun_failed_test(first):
+                for test in others:
+                    self._rerun_failed_test(test)
 
-    def _fails_unwatched(self, test: str) -> bool:
-        """Settle the outcome of a test that has failed while it was watched."""
-        first = self.outcomes[test]
-        unwatched = self._run([test], watches=False).get(test, first)
-        if unwatched.has_failed:  # with pytest's fuller message
-            self.outcomes[test] = replace(unwatched, calls=first.calls, launched=first.launched)
-        elif self._run([test], watches=True).get(test, first).has_failed:
-            self.outcomes[test] = unwatched
+    def _rerun_failed_test(self, test: str) -> bool:
+        """Settle the outcome of a test that failed while its calls were recorded. Return whether it fails without."""
+        recorded = self.ran.outcomes[test]
+        plain = self._run_tests([test], records_calls=False).get(test, recorded)
+        if plain.has_failed:
+            # This outcome has pytest's fuller message.
+            self.ran.outcomes[test] = replace(plain, calls=recorded.calls, launched=recorded.launched)
+        elif self._run_tests([test], records_calls=True).get(test, recorded).has_failed:
+            self.ran.outcomes[test] = plain
         else:
-            message = f"{first.finding.message}\nit passed when it was run again, so it is flaky"
-            self.outcomes[test] = replace(first, finding=replace(first.finding, message=message))
-        return unwatched.has_failed
+            message = f"{recorded.finding.message}\nit passed when it was run again, so it is flaky"
+            self.ran.outcomes[test] = replace(recorded, finding=replace(recorded.finding, message=message))
+        return plain.has_failed
 
-    def _run(self, tests: list[str] | None, watches: bool) -> dict[str, TestOutcome]:
-        reply = self._send(tests, watches)
+    def _run_tests(self, tests: list[str] | None, records_calls: bool) -> dict[str, TestOutcome]:
+        """Run tests with one request and return their outcomes. Those that it did not get to become leftovers."""
+        case = self.ran.case
+        reply = self._send(tests, records_calls)
         if not reply.answer:
-            return self._after_losing(tests, watches, reply.result)
+            return self._explain_lost_worker(tests, reply.result)
         if reply.answer.complaint:
             message = f"pytest could not run it: {reply.answer.complaint}"
-            self.broken = self._testbed.result(self.case, "error", message, reason=Reason.CANNOT_LOAD)
+            self.ran.file_failure = self.testbed.result(case, "error", message, reason=Reason.CANNOT_LOAD)
             return {}
+
         outcomes = {outcome.id: outcome for outcome in reply.answer.outcomes}
-        owed = reply.answer.collected if tests is None else tests
-        left = [test for test in owed if test not in outcomes]
-        if left and len(left) < len(owed):  # as after a test that left the device unusable
-            return outcomes | self._run(left, watches)
-        for test in left:  # as after `pytest.exit`, or when a test's id is another in each process
-            outcomes[test] = TestOutcome(Finding(test, "error", f"{test}: pytest ended without running it"))
+        wanted = reply.answer.collected if tests is None else tests
+        not_run = [test for test in wanted if test not in outcomes]
+        if len(not_run) == len(wanted):  # as after `pytest.exit`, or when a test's id is another in each process
+            for test in not_run:
+                outcomes[test] = TestOutcome(Finding(test, "error", f"{test}: pytest ended without running it"))
+        elif case.is_adopted_file:
+            # Tests that are slow, or that each leave the device unusable, are better spread over the workers.
+            self.ran.leftovers += split_into_batches(case, not_run, size=len(wanted) - len(not_run))
+        elif not_run:
+            self.ran.leftovers.append(Batch(case, not_run))
         return outcomes
 
-    def _send(self, tests: list[str] | None, watches: bool) -> Reply[TestsRun]:
-        testbed = self._testbed
-        gpu = testbed.options.target if testbed.pool.is_interpreted else None
-        request = replace(request_for(testbed, self.case, tests), lines=testbed.lines_to_watch(self._tree))
-        request = replace(request, watches=watches and request.watches, records_launches=bool(gpu))
-        reply = self._slot.run(request, self._tree)
-        self.replies.append(reply)
-        if gpu and reply.answer and reply.answer.launches:
-            compiling = TryCompiling(self.case, testbed.seed, reply.answer.launches, gpu)
-            self.compilations.append(self._slot.run(compiling, self._tree))
+    def _send(self, tests: list[str] | None, records_calls: bool) -> Reply[TestsRun]:
+        """Send one request for some tests. Without a GPU, also have their launches compiled for the target."""
+        testbed, case = self.testbed, self.ran.case
+        target = testbed.options.target if testbed.pool.is_interpreted else None
+        request = make_request(testbed, Batch(case, tests))
+        request = replace(
+            request,
+            lines=testbed.lines_to_watch(self.tree),
+            watches=records_calls and request.watches,
+            records_launches=bool(target),
+        )
+        if case.is_adopted_file and testbed.pool.slots > 1:
+            request = replace(request, stop_after_seconds=testbed.options.timeout * _BATCH_FRACTION)
+        reply = self.slot.run(request, self.tree)
+        self.ran.replies.append(reply)
+        if target and reply.answer and reply.answer.launches:
+            compiling = TryCompiling(case, testbed.seed, reply.answer.launches, target)
+            self.ran.compilations.append(self.slot.run(compiling, self.tree))
         return reply
 
-    def _after_losing(self, tests: list[str] | None, watches: bool, lost: Result) -> dict[str, TestOutcome]:
-        """Find the test that crashed or hung its process, by running each on its own."""
-        is_a_tests_doing = any(finding.kind == "crash or hang" for finding in lost.findings)
-        if not tests or not is_a_tests_doing or lost.reason == Reason.MACHINERY_FAILED:
-            self.broken = lost
+    def _explain_lost_worker(self, tests: list[str] | None, lost: Result) -> dict[str, TestOutcome]:
+        """Lay a crash or a hang on the one test that was running. Of several, have each run again on its own."""
+        is_crash_or_hang = any(finding.kind == "crash or hang" for finding in lost.findings)
+        if not tests or not is_crash_or_hang or lost.reason == Reason.MACHINERY_FAILED:
+            self.ran.file_failure = lost
             return {}
         if len(tests) > 1:
-            return {name: outcome for test in tests for name, outcome in self._run([test], watches).items()}
+            self.ran.leftovers += split_into_batches(self.ran.case, tests, size=1)
+            return {}
         [test] = tests
-        if lost.reason == Reason.TIMED_OUT and self._testbed.pool.is_interpreted:
-            return {
-                test: TestOutcome(Finding(test, "skipped", f"{test}: {TOO_SLOW}", reason=Reason.BEYOND_INTERPRETER))
-            }
-        finding = replace(lost.findings[0], check=test, message=f"{test}: {lost.message}", reason=lost.reason)
+        if lost.reason == Reason.TIMED_OUT and self.testbed.pool.is_interpreted:
+            finding = Finding(test, "skipped", f"{test}: {TOO_SLOW}", reason=Reason.BEYOND_INTERPRETER)
+        else:
+            finding = replace(lost.findings[0], check=test, message=f"{test}: {lost.message}", reason=lost.reason)
         return {test: TestOutcome(finding)}

@@ -14,58 +14,66 @@ from ...records.tree import Tree
 from ...run.testbed import Testbed
 from .batch import interpreter_seconds
 
-_TIMES = re.compile(rb"\b(do_bench|do_bench_cudagraph|perf_report)\b")
-_IMPORT = re.compile(rb"^\s*(?:from|import)\s+([\w.]+)", re.MULTILINE)
+_TIMING_FUNCTION = re.compile(rb"\b(do_bench|do_bench_cudagraph|perf_report)\b")
+_IMPORTED_MODULE = re.compile(rb"^\s*(?:from|import)\s+([\w.]+)", re.MULTILINE)
 
 
-def is_a_benchmark(file: Path) -> bool:
-    """Whether a file is a script that calls `do_bench`, by itself or through a module beside it."""
+def is_benchmark(file: Path) -> bool:
+    """Return whether a file is a script that calls Triton's `do_bench`, by itself or through a module beside it."""
     text = _read(file)
     if file.name.startswith("test_") or file.stem.endswith("_test"):
         return b"perf_report" in text
-    is_a_script = b"__main__" in text or b"perf_report" in text or not (file.parent / "__init__.py").exists()
-    neighbours = [file.with_name(f"{name.decode().rpartition('.')[2]}.py") for name in _IMPORT.findall(text)]
-    return is_a_script and any(_TIMES.search(each) for each in (text, *map(_read, neighbours)))
+    is_script = b"__main__" in text or b"perf_report" in text or not (file.parent / "__init__.py").exists()
+    neighbours = [file.with_name(f"{name.decode().rpartition('.')[2]}.py") for name in _IMPORTED_MODULE.findall(text)]
+    return is_script and any(_TIMING_FUNCTION.search(source) for source in (text, *map(_read, neighbours)))
 
 
-def entries_for(root: Path, files: Iterable[Path], library: Collection[str]) -> list[str]:
-    """Give the entries of `benchmarks` for the scripts among these files. A folder that has several stands for them."""
-    by_folder = defaultdict(list)
+def find_manifest_entries(root: Path, files: Iterable[Path], library_paths: Collection[str]) -> list[str]:
+    """Return the entries of the manifest's `benchmarks` that cover the benchmark scripts among these files.
+
+    A folder with several scripts and none of the library's modules gets one entry.
+    """
+    scripts_by_folder = defaultdict(list)
     for file in files:
         if file.suffix == ".py" and file.is_relative_to(root):
             path = file.relative_to(root)
-            if path.as_posix() not in library and is_a_benchmark(file):
-                by_folder[path.parent].append(path)
-    library_folders = {Path(path).parent for path in library}
+            if path.as_posix() not in library_paths and is_benchmark(file):
+                scripts_by_folder[path.parent].append(path)
+    library_folders = {Path(path).parent for path in library_paths}
     entries = []
-    for folder, paths in sorted(by_folder.items()):
-        is_their_own = len(paths) > 1 and folder.parts and folder not in library_folders
-        entries += [folder] if is_their_own else sorted(paths)
+    for folder, scripts in sorted(scripts_by_folder.items()):
+        if len(scripts) > 1 and folder.parts and folder not in library_folders:
+            entries.append(folder)
+        else:
+            entries += sorted(scripts)
     return [shlex.quote(entry.as_posix()) for entry in entries]
 
 
-def scripts_of(root: Path, entries: Sequence[str]) -> list[str]:
-    """Give the command line of each script that the manifest's entries stand for."""
+def list_scripts(root: Path, entries: Sequence[str]) -> list[str]:
+    """Expand the entries of the manifest's `benchmarks` into one command line for each script that exists."""
     scripts = []
     for entry in entries:
         folder = root / shlex.split(entry)[0]
         if folder.is_dir():
-            files = filter(is_a_benchmark, sorted(folder.glob("*.py")))
+            files = filter(is_benchmark, sorted(folder.glob("*.py")))
             scripts += [shlex.quote(file.relative_to(root).as_posix()) for file in files]
         elif (root / Caller(entry, is_script=True).file).is_file():
             scripts.append(entry)
     return list(dict.fromkeys(scripts))
 
 
-def names_any(root: Path, script: str, kernels: Collection[str]) -> bool:
-    """Whether a script's text has the name of one of these operators."""
+def mentions_any_operator(root: Path, script: str, kernels: Collection[str]) -> bool:
+    """Return whether a script's text holds the name of one of the operators with these import paths."""
     words = set(re.findall(r"\w+", _read(root / Caller(script, is_script=True).file).decode(errors="replace")))
     names = [kernel.partition(":")[2].removesuffix(".apply").removesuffix(".default") for kernel in kernels]
     return any(name.rpartition(".")[2] in words for name in names)
 
 
 def run_scripts(testbed: Testbed, scripts: Sequence[str], tree: Tree | None = None) -> Iterator[tuple[str, ScriptRun]]:
-    """Run each script with a device to itself, since benchmarks are written to fill one."""
+    """Run benchmark scripts, and yield each with the calls of operators that it made.
+
+    Each has a GPU to itself, since benchmarks are written to fill one.
+    """
     known = list(testbed.project.contracts.entries)
 
     def run(slot: WorkerSlot, script: str) -> tuple[str, ScriptRun]:
@@ -78,6 +86,7 @@ def run_scripts(testbed: Testbed, scripts: Sequence[str], tree: Tree | None = No
 
 
 def _read(file: Path) -> bytes:
+    """Return a file's bytes, which are empty if it cannot be read."""
     try:
         return file.read_bytes()
     except (OSError, ValueError):

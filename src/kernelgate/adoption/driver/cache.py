@@ -1,4 +1,4 @@
-"""Keeps the calls that a test file or a script made, for as long as all that it used stays the same."""
+"""Caches the calls that a test file or a script made, for as long as everything that it used stays the same."""
 
 import hashlib
 from collections.abc import Sequence
@@ -20,74 +20,92 @@ from ...run.testbed import Testbed
 from ...store import files
 
 _FORMAT = 1
-# A test file with its entry in the manifest, or a script's command line.
+# What makes calls: a test file with its entry in the manifest, or a script's command line.
 Origin = TestFile | str
 
 
 class _UsedFile(msgspec.Struct, frozen=True):
+    """A file on which some calls depend."""
+
     digest: str
-    # The places among the file's functions of those that ran. None: all of it counts.
+    # The indices, among the file's functions, of those that ran. With None, the whole file counts.
     functions: list[int] | None = None
 
 
-class Learnt(msgspec.Struct):
+class CachedCalls(msgspec.Struct):
+    """The calls of one test file or script, with all that they depend on."""
+
     format: int
     calls: list[SeenCall]
     # A digest of all that the calls may depend on outside the project's code.
-    circumstances: str
+    environment_digest: str
     used: dict[str, _UsedFile]
     # By `SeenCall.key`.
     rehearsals: dict[str, Rehearsal] = {}
 
 
-class Cache:
-    def __init__(self, testbed: Testbed) -> None:
-        self._testbed, self._root = testbed, testbed.project.root
-        self._digests: dict[tuple[str, tuple[int, ...] | None], str] = {}
+class CallCache:
+    """Reads and writes `CachedCalls` in the project's state folder, for one testbed."""
 
-    def load(self, origin: Origin) -> Learnt | None:
-        """Give what was last learnt, whether or not it still holds."""
+    def __init__(self, testbed: Testbed) -> None:
+        self._testbed = testbed
+        self._root = testbed.project.root
+        self._file_digests: dict[tuple[str, tuple[int, ...] | None], str] = {}
+
+    def load(self, origin: Origin) -> CachedCalls | None:
+        """Return the stored calls of a test file or a script, even if out of date, or None if there are none."""
         with suppress(KernelgateError):
-            return files.read(self._path(origin), Learnt, _FORMAT)
+            return files.read(self._get_entry_path(origin), CachedCalls, _FORMAT)
         return None
 
-    def is_fresh(self, learnt: Learnt) -> bool:
-        return learnt.circumstances == self._circumstances and all(self.is_unchanged(learnt, it) for it in learnt.used)
+    def is_up_to_date(self, cached: CachedCalls) -> bool:
+        """Return whether the environment and every file that some calls depend on are as they were."""
+        if cached.environment_digest != self._environment_digest:
+            return False
+        return all(self.is_file_unchanged(cached, path) for path in cached.used)
 
-    def is_unchanged(self, learnt: Learnt, path: str) -> bool:
-        used = learnt.used.get(path)
-        return used is not None and used.digest == self._digest(path, used.functions)
+    def is_file_unchanged(self, cached: CachedCalls, path: str) -> bool:
+        """Return whether the calls used this file, and the parts that they used are as they were."""
+        used = cached.used.get(path)
+        return used is not None and used.digest == self._digest_file(path, used.functions)
 
-    def learn(self, origin: Origin, calls: list[SeenCall], used: Used) -> Learnt:
-        """Make an entry for a run's calls. The rehearsals of an earlier run are kept, if nothing has changed since."""
+    def make_entry(self, origin: Origin, calls: list[SeenCall], used: Used) -> CachedCalls:
+        """Build the cache entry for calls that were just recorded, keeping earlier rehearsals that still hold."""
         paths = set(used.files)
-        if isinstance(origin, TestFile):  # with those that are absent, as one may be added
-            folders = [folder.as_posix() for folder in Path(origin.path).parents]
-            paths |= {origin.path, *(f"{at}/{name}" for at in folders for name in (*SETTINGS_FILES, "conftest.py"))}
-        described = {}
+        if isinstance(origin, TestFile):
+            paths.add(origin.path)
+            for folder in Path(origin.path).parents:
+                # Those that are absent count too, as one may be added.
+                paths.update(f"{folder.as_posix()}/{name}" for name in (*SETTINGS_FILES, "conftest.py"))
+
+        used_files = {}
         for path in paths:
             functions = None
             if path.endswith(".py") and not is_test_code(path):
-                spans, ran = edits.function_spans(self._read(path)), used.lines.get(path, set())
-                functions = [place for place, span in enumerate(spans) if not ran.isdisjoint(span)]
-            described[path] = _UsedFile(self._digest(path, functions), functions)
-        earlier = self.load(origin)
-        rehearsals = earlier.rehearsals if earlier and self.is_fresh(earlier) else {}
-        return Learnt(_FORMAT, calls, self._circumstances, described, rehearsals)
+                spans = edits.function_spans(self._read(path))
+                lines_run = used.lines.get(path, set())
+                functions = [index for index, span in enumerate(spans) if not lines_run.isdisjoint(span)]
+            used_files[path] = _UsedFile(self._digest_file(path, functions), functions)
 
-    def save(self, origin: Origin, learnt: Learnt) -> None:
-        learnt.circumstances = self._circumstances
-        with suppress(KernelgateError):  # the tests are then watched again
-            files.write(self._path(origin), files.encode(learnt), durable=False)
+        earlier = self.load(origin)
+        rehearsals = earlier.rehearsals if earlier and self.is_up_to_date(earlier) else {}
+        return CachedCalls(_FORMAT, calls, self._environment_digest, used_files, rehearsals)
+
+    def save(self, origin: Origin, cached: CachedCalls) -> None:
+        """Store the calls of a test file or a script, as valid for the present environment."""
+        cached.environment_digest = self._environment_digest
+        with suppress(KernelgateError):  # the tests are then run again
+            files.write(self._get_entry_path(origin), files.encode(cached), durable=False)
 
     @cached_property
-    def _circumstances(self) -> str:
-        testbed, environment = self._testbed, self._testbed.environment
+    def _environment_digest(self) -> str:
+        """Return a digest of the versions, options, variables and installed packages that calls may depend on."""
+        testbed = self._testbed
         variables = surroundings.variables()
         variables.pop("$CUDA_VISIBLE_DEVICES", None)
-        return _digest_of(
+        return _digest_value(
             [
-                (environment.versions, testbed.seed, testbed.options.timeout),
+                (testbed.environment.versions, testbed.seed, testbed.options.timeout),
                 (sorted(testbed.project.contracts.entries), testbed.project.pythonpath),
                 sorted(variables.items()),
                 sorted(surroundings.software(surroundings.import_path(), self._root).items()),
@@ -95,24 +113,28 @@ class Cache:
             ]
         )
 
-    def _digest(self, path: str, functions: Sequence[int] | None) -> str:
-        key = path, None if functions is None else tuple(functions)
-        if key not in self._digests:
-            is_python = path.endswith(".py")
-            self._digests[key] = (
-                edits.syntax_digest(self._read(path), key[1]) if is_python else file_digest(self._root / path)
-            )
-        return self._digests[key]
+    def _digest_file(self, path: str, functions: Sequence[int] | None) -> str:
+        """Return a digest of a file's bytes, or for Python, of its syntax without the functions that did not run."""
+        indices = None if functions is None else tuple(functions)
+        if (path, indices) not in self._file_digests:
+            if path.endswith(".py"):
+                self._file_digests[path, indices] = edits.syntax_digest(self._read(path), indices)
+            else:
+                self._file_digests[path, indices] = file_digest(self._root / path)
+        return self._file_digests[path, indices]
 
     def _read(self, path: str) -> bytes:
+        """Return the bytes of a file of the project, which are empty if it cannot be read."""
         with suppress(OSError):
             return (self._root / path).read_bytes()
         return b""
 
-    def _path(self, origin: Origin) -> Path:
-        name = _digest_of([origin, self._testbed.environment.hardware])
+    def _get_entry_path(self, origin: Origin) -> Path:
+        """Return the file that holds the cached calls of a test file or a script on this hardware."""
+        name = _digest_value([origin, self._testbed.environment.hardware])
         return state_folder(self._root) / "cache" / "calls" / f"{name}.json"
 
 
-def _digest_of(value: object) -> str:
+def _digest_value(value: object) -> str:
+    """Return a short hash of a value's `repr`."""
     return hashlib.sha256(repr(value).encode(errors="backslashreplace")).hexdigest()[:24]

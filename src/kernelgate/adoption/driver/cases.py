@@ -1,7 +1,11 @@
-"""Turns chosen calls into cases. A rehearsal of each shows what it writes, and whether its test has a reference."""
+"""Turns selected calls into cases.
+
+Each call is first rehearsed: it is repeated outside its test, which shows what it writes and whether the test has a
+reference for it.
+"""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -9,142 +13,165 @@ from msgspec.structs import replace
 from ...manifest.contracts import Contract
 from ...manifest.values import call_id
 from ...records.adoption import THE_TESTS_OWN, Rehearsal, SeenCall
-from ...records.case import Case, Device, Kind, Mode
+from ...records.case import Case, Device, Kind, Mode, Operator
 from ...records.requests import Rehearse
 from ...records.result import Result
 from ...records.tree import Tree
 from ...run.testbed import Testbed
-from . import choosing
+from .call_selection import select_calls_to_check, select_calls_to_time
 
-# A call that cannot be made outside its test makes room for another, so many times.
-_ROUNDS = 3
-# A call's rehearsal, or the result that says why it has none.
-Rehearsed = Rehearsal | Result
+# A call whose rehearsal fails makes room for another, so calls are selected this many times.
+_SELECTION_ROUNDS = 3
+# By `SeenCall.key`: a call's rehearsal, or the result that says why it could not be rehearsed.
+Rehearsals = dict[str, Rehearsal | Result]
 
 
 @dataclass(frozen=True)
-class Choice:
+class SelectedCall:
+    """A call that is to become a correctness case or a perf case."""
+
     call: SeenCall
     kind: Kind
 
 
-def choose(
-    testbed: Testbed, calls: Sequence[SeenCall], rehearse: Callable[[list[SeenCall]], dict[str, Rehearsed]]
-) -> tuple[list[Choice], dict[str, Rehearsed]]:
-    """Choose the calls that are to be cases, and rehearse them. Those whose rehearsal failed come last."""
+def select_and_rehearse(
+    testbed: Testbed, calls: Sequence[SeenCall], rehearse: Callable[[list[SeenCall]], Rehearsals]
+) -> tuple[list[SelectedCall], Rehearsals]:
+    """Select the calls that are to be cases, and return them with their rehearsals. Any that failed come last."""
     groups = defaultdict(list)
     for call in calls:
         if not call.obstacle:
             groups[call.caller.file, call.caller.is_script, call.kernel].append(call)
-    tested = {call.kernel for call in calls if not call.caller.is_script}
-    rehearsed: dict[str, Rehearsed] = {}
-    tried: dict[tuple[str, Kind], Choice] = {}
-    choices: list[Choice] = []
-    for _ in range(_ROUNDS):
-        choices = [
-            choice for group in groups.values() for choice in _choices(testbed, _still_useful(group, rehearsed), tested)
-        ]
-        tried |= {(choice.call.key, choice.kind): choice for choice in choices}
-        new = {choice.call.key: choice.call for choice in choices if choice.call.key not in rehearsed}
-        rehearsed |= rehearse(list(new.values()))
-    usable = [choice for choice in choices if isinstance(rehearsed[choice.call.key], Rehearsal)]
-    failed = [choice for choice in tried.values() if isinstance(rehearsed[choice.call.key], Result)]
-    return usable + failed, rehearsed
+    tested_kernels = {call.kernel for call in calls if not call.caller.is_script}
+
+    rehearsals: Rehearsals = {}
+    ever_selected: dict[tuple[str, Kind], SelectedCall] = {}
+    selection: list[SelectedCall] = []
+    for _ in range(_SELECTION_ROUNDS):
+        selection = []
+        for group in groups.values():
+            selection += _select_in_group(testbed, _drop_unusable_calls(group, rehearsals), tested_kernels)
+        ever_selected |= {(selected.call.key, selected.kind): selected for selected in selection}
+        unrehearsed = {
+            selected.call.key: selected.call for selected in selection if selected.call.key not in rehearsals
+        }
+        rehearsals |= rehearse(list(unrehearsed.values()))
+
+    usable = [selected for selected in selection if isinstance(rehearsals[selected.call.key], Rehearsal)]
+    failed = [selected for selected in ever_selected.values() if isinstance(rehearsals[selected.call.key], Result)]
+    return usable + failed, rehearsals
 
 
-def _choices(testbed: Testbed, calls: Sequence[SeenCall], tested: Collection[str]) -> Iterator[Choice]:
+def _select_in_group(
+    testbed: Testbed, calls: Sequence[SeenCall], tested_kernels: Collection[str]
+) -> Iterator[SelectedCall]:
+    """Select the calls to check and to time, among those that one file makes of one operator."""
     if not calls:
         return
-    options, op = testbed.options, testbed.project.contracts.name_of(calls[0].kernel)
-    checked = choosing.to_check(calls, testbed.plan.lines)
-    timed = choosing.to_time(calls)
-    if options.case_ids:  # it may have been chosen for a line that had changed then
-        named = {case_id.rpartition("/")[0] for case_id in options.case_ids}
-        checked = _first_of_each(op, (*checked, *calls), options.case_ids)
-        timed = _first_of_each(op, (*timed, *calls), named)
+    options, caller, kernel = testbed.options, calls[0].caller, calls[0].kernel
+    to_check = select_calls_to_check(calls, testbed.plan.lines)
+    to_time = select_calls_to_time(calls)
+    if options.case_ids:  # a case that is asked for may have been selected for a line that had changed at the time
+        op = testbed.project.contracts.name_of(kernel)
+        ids_without_mode = {case_id.rpartition("/")[0] for case_id in options.case_ids}
+        to_check = _find_calls_by_id(op, (*to_check, *calls), options.case_ids)
+        to_time = _find_calls_by_id(op, (*to_time, *calls), ids_without_mode)
+
     # A script that the manifest names by itself also gives checks to an operator that no test calls.
-    caller = calls[0].caller
-    is_checked = not caller.is_script or (caller.name in testbed.project.benchmarks and calls[0].kernel not in tested)
-    if "correctness" in options.kinds and is_checked:
-        yield from (Choice(call, "correctness") for call in checked)
+    gives_checks = not caller.is_script or (caller.name in testbed.project.benchmarks and kernel not in tested_kernels)
+    if "correctness" in options.kinds and gives_checks:
+        yield from (SelectedCall(call, "correctness") for call in to_check)
     if "perf" in options.kinds or options.command == "adopt":  # which says how each operator will be timed
-        yield from (Choice(call, "perf") for call in timed)
+        yield from (SelectedCall(call, "perf") for call in to_time)
 
 
-def _first_of_each(op: str, calls: Iterable[SeenCall], ids: Collection[str]) -> list[SeenCall]:
-    first: dict[str, SeenCall] = {}
+def _find_calls_by_id(op: str, calls: Iterable[SeenCall], case_ids: Collection[str]) -> list[SeenCall]:
+    """Return, for each of these case ids, the first call that would get that id."""
+    first_by_id: dict[str, SeenCall] = {}
     for call in calls:
-        first.setdefault(call_id(op, call.params), call)
-    return [call for case_id, call in first.items() if case_id in ids]
+        first_by_id.setdefault(call_id(op, call.params), call)
+    return [call for case_id, call in first_by_id.items() if case_id in case_ids]
 
 
-def _still_useful(calls: Sequence[SeenCall], rehearsed: dict[str, Rehearsed]) -> list[SeenCall]:
-    """Leave out the calls that failed, and those without a reference where another test makes the same call."""
-    calls = [call for call in calls if not isinstance(rehearsed.get(call.key), Result)]
-    unpaired = {call.key for call in calls if getattr(rehearsed.get(call.key), "no_reference_because", "")}
-    promising = {repr(call.params) for call in calls if call.key not in unpaired}
-    return [call for call in calls if call.key not in unpaired or repr(call.params) not in promising]
+def _drop_unusable_calls(calls: Sequence[SeenCall], rehearsals: Rehearsals) -> list[SeenCall]:
+    """Leave out the calls whose rehearsal failed, and those without a reference that another test makes too."""
+    calls = [call for call in calls if not isinstance(rehearsals.get(call.key), Result)]
+    without_reference = {call.key for call in calls if explain_missing_reference(call, rehearsals)}
+    may_have_reference = {repr(call.params) for call in calls if call.key not in without_reference}
+    return [call for call in calls if call.key not in without_reference or repr(call.params) not in may_have_reference]
 
 
-def rehearse(testbed: Testbed, calls: Sequence[SeenCall], tree: Tree | None = None) -> dict[str, Rehearsed]:
-    """Rehearse calls in the work tree or another."""
+def explain_missing_reference(call: SeenCall, rehearsals: Mapping[str, Rehearsal | Result]) -> str:
+    """Return why a call's rehearsal found no reference in its test, or "" if it found one or has not been made."""
+    rehearsal = rehearsals.get(call.key)
+    return rehearsal.no_reference_because if isinstance(rehearsal, Rehearsal) else ""
+
+
+def rehearse_calls(testbed: Testbed, calls: Sequence[SeenCall], tree: Tree | None = None) -> Rehearsals:
+    """Repeat each call outside its test, in the work tree or in `tree`, to learn what it writes and its reference."""
     replies = testbed.replies(
         "rehearsing the base" if tree else "rehearsing",
-        lambda call: Rehearse(bare_case(testbed, call), testbed.seed),
+        lambda call: Rehearse(make_bare_case(testbed, call), testbed.seed),
         calls,
-        lambda call: testbed.hint(bare_case(testbed, call)),
+        lambda call: testbed.hint(make_bare_case(testbed, call)),
         tree,
     )
     return {call.key: reply.answer or reply.result for call, reply in replies}
 
 
-def bare_case(testbed: Testbed, call: SeenCall) -> Case:
-    """Make a case that only names a call, and says nothing of what it should do."""
+def make_bare_case(testbed: Testbed, call: SeenCall) -> Case:
+    """Build a case that identifies a call, but has no reference and allows no writes to its arguments."""
     case = testbed.project.contracts.of(call.kernel).case(call.params)
     operator = replace(case.operator, reference=None, truth=None, comparer=None, mutates=[], destroys=[])
     case_id = call_id(operator.name, call.params)
     return replace(case, id=case_id, operator=operator, devices=[testbed.device], found_in=call.caller)
 
 
-def cases_of(choice: Choice, rehearsal: Rehearsal, contract: Contract, name: str, device: Device) -> list[Case]:
-    """Make a call's case under an operator's name, or to time it, one for each pass."""
-    call = choice.call
+def make_cases(selected: SelectedCall, rehearsal: Rehearsal, contract: Contract, op: str, device: Device) -> list[Case]:
+    """Build a call's correctness case, or its perf cases for the forward and backward pass, under the name `op`."""
+    call = selected.call
     case = contract.case(call.params)
-    operator = replace(case.operator, name=name)
-    is_named = operator.reference not in (None, THE_TESTS_OWN)
-    if not is_named:
-        reference = None if rehearsal.no_reference_because else THE_TESTS_OWN
-        # What an argument is to hold afterwards can be judged only in the tests that compare all of it.
-        may_write = [*operator.mutates, *operator.destroys] if contract.is_declared else rehearsal.written
-        if reference:
-            results = rehearsal.compared
-        elif contract.is_declared:
-            results = operator.mutates
-        else:
-            results = rehearsal.written
-        mutates = [argument for argument in may_write if argument in results]
-        destroys = [argument for argument in may_write if argument not in results]
-        operator = replace(operator, reference=reference, mutates=mutates, destroys=destroys)
-        if not reference:
-            operator = replace(operator, truth=None, comparer=None)
+    operator = replace(case.operator, name=op)
+    if operator.reference in (None, THE_TESTS_OWN):
+        operator = _use_reference_of_test(operator, rehearsal, has_entry=contract.is_declared)
     case = replace(
         case,
-        kind=choice.kind,
+        kind=selected.kind,
         operator=operator,
         devices=[device],
         tf32=case.tf32 or rehearsal.uses_tf32,
         found_in=call.caller,
     )
-    if choice.kind == "correctness":
-        return [replace(case, id=call_id(name, call.params), thresholds={})]
+    if selected.kind == "correctness":
+        return [replace(case, id=call_id(op, call.params), thresholds={})]
     modes: list[Mode] = ["forward", "backward"] if call.is_differentiated else ["forward"]
-    return [replace(case, id=call_id(name, call.params, mode), mode=mode, mode_is_implied=True) for mode in modes]
+    return [replace(case, id=call_id(op, call.params, mode), mode=mode, mode_is_implied=True) for mode in modes]
 
 
-def distinct(cases: Iterable[Case]) -> list[Case]:
+def _use_reference_of_test(operator: Operator, rehearsal: Rehearsal, has_entry: bool) -> Operator:
+    """Give an operator the reference that its rehearsal found, if any, and settle which written arguments are judged.
+
+    An operator with an entry in the manifest may write only what the entry lists.
+    """
+    writable = [*operator.mutates, *operator.destroys] if has_entry else rehearsal.written
+    if rehearsal.no_reference_because:
+        judged = operator.mutates if has_entry else rehearsal.written
+        operator = replace(operator, reference=None, truth=None, comparer=None)
+    else:
+        # What an argument is to hold afterwards can be judged only in the tests that compare all of it.
+        judged = rehearsal.compared
+        operator = replace(operator, reference=THE_TESTS_OWN)
+    return replace(
+        operator,
+        mutates=[argument for argument in writable if argument in judged],
+        destroys=[argument for argument in writable if argument not in judged],
+    )
+
+
+def deduplicate(cases: Iterable[Case]) -> list[Case]:
     """Keep one case for each id, as two files may make the same call. One with a reference is preferred."""
     kept: dict[str, Case] = {}
     for case in cases:
-        if case.id not in kept or case.has_reference > kept[case.id].has_reference:
+        if case.id not in kept or (case.has_reference and not kept[case.id].has_reference):
             kept[case.id] = case
     return list(kept.values())

@@ -1,4 +1,4 @@
-"""`kernelgate adopt`, from start to end."""
+"""Carries out `kernelgate adopt`: runs a project's tests, writes its manifest, and says what is guarded."""
 
 import os
 import shlex
@@ -21,124 +21,152 @@ from ...run.sources import source_files
 from ...run.testbed import Testbed
 from . import benchmarks, summary, writing
 from .discovery import Discovery
-from .weak_tests import weak_tests
+from .weak_tests import find_weak_tests
 
 
 def adopt(options: Options, pytest_arguments: Sequence[str], commands: Sequence[str]) -> int:
+    """Adopt the tests that pytest's arguments select and the scripts in `commands`, and return the exit code."""
     if options.takes_several_models:
         raise UsageError("adopt takes one GPU model; what it adopts then runs on every model")
     root, _ = projects.locate_or_choose(Path.cwd(), options.manifest)
-    scripts = [_from_the_root(command, root) for command in commands]
+    scripts = [_normalise_command(command, root) for command in commands]
     with open_run(options, begins_empty=True) as run:
         for testbed in run.testbeds():
-            before = _text_of(run.project.manifest)
-            _Adoption(run, testbed).carry_out(pytest_arguments if pytest_arguments or not scripts else None, scripts)
-            is_new = _text_of(run.project.manifest) != before
-            run.notes.remarks.append(f"{'Wrote' if is_new else 'Nothing is new for'} {run.project.manifest}.")
+            before = _read_manifest(run.project.manifest)
+            adoption = _Adoption(run, testbed)
+            if pytest_arguments or not scripts:
+                adoption.add_tests(pytest_arguments)
+            adoption.run_and_summarise(scripts)
+            is_changed = _read_manifest(run.project.manifest) != before
+            run.notes.remarks.append(f"{'Wrote' if is_changed else 'Nothing is new for'} {run.project.manifest}.")
     return run.exit_code
 
 
 class _Adoption:
+    """The steps of `adopt`. Each that writes to the manifest loads it again, so that the next one sees the entries."""
+
     def __init__(self, run: OpenRun, testbed: Testbed) -> None:
-        self._run, self._discovery = run, Discovery(testbed)
+        self._run = run
+        self._discovery = Discovery(testbed)
 
     @property
     def _testbed(self) -> Testbed:
+        """Return the testbed for the manifest as it was last loaded."""
         return self._discovery.testbed
 
-    def carry_out(self, pytest_arguments: Sequence[str] | None, scripts: Sequence[str]) -> None:
-        """Adopt the scripts, and unless pytest's arguments are None, the tests that they select."""
+    def add_tests(self, pytest_arguments: Sequence[str]) -> None:
+        """Add to the manifest the test files and folders that these arguments of pytest select."""
+        writing.add_tests(self._run.project, _collect_tests(self._testbed, pytest_arguments), pytest_arguments)
+        self._reload_manifest()
+
+    def run_and_summarise(self, scripts: Sequence[str]) -> None:
+        """Run the adopted tests and these scripts, write their operators' entries, check them, and note the summary."""
         run, discovery = self._run, self._discovery
-        if pytest_arguments is not None:
-            writing.add_tests(run.project, _collect(self._testbed, pytest_arguments), pytest_arguments)
-            self._reload()
         # The files that were adopted before run too, since what is unguarded depends on all of them.
         files = [case for case in run.project.adopted_files if self._testbed.device in case.devices]
         run.extend(files, ())
         run.record(ran.result for _, ran in discovery.run_files(files))
-        calls = discovery.calls_of([case.test_file for case in files if case.test_file])
+        calls = discovery.get_calls([case.test_file for case in files if case.test_file])
         destroyed = self._add_operators(calls)
 
-        library = {path for ran in discovery.runs.values() for path in ran.used.files if not is_test_code(path)}
-        found = benchmarks.entries_for(run.project.root, self._files(), library) if files else []
-        writing.add_benchmarks(run.project, [*scripts, *found])
-        self._reload()
-        calls += discovery.calls_of(discovery.scripts())
+        writing.add_benchmarks(run.project, [*scripts, *self._find_benchmarks()])
+        self._reload_manifest()
+        calls += discovery.get_calls(discovery.list_scripts())
         destroyed |= self._add_operators(calls)
 
-        kernels = self._kernels()
-        self._add_unguarded(kernels)
-        cases = discovery.cases(calls)
-        run.record(check(self._testbed, run.extend(cases, set(map(discovery.name_of, calls)))))
-        weak = weak_tests(self._testbed, discovery.runs.values())
-        run.notes.remarks.extend(
-            [
-                *(summary.of_tests(discovery.runs) if files else ()),
-                *self._operators(calls),
-                *summary.of_contracts(destroyed),
-                *summary.of_kernels(kernels),
-                *summary.of_weak_tests(weak),
-            ]
-        )
+        coverages = self._measure_kernel_coverage()
+        self._add_unguarded(coverages)
+        cases = run.extend(discovery.make_cases(calls), set(map(discovery.get_operator_name, calls)))
+        run.record(check(self._testbed, cases))
+        weak_tests = find_weak_tests(self._testbed, discovery.runs.values())
 
-    def _reload(self) -> None:
+        summary_lines = list(summary.describe_tests(discovery.runs)) if files else []
+        summary_lines += self._describe_operators(calls)
+        summary_lines += summary.describe_destroyed_arguments(destroyed)
+        summary_lines += summary.describe_kernel_coverage(coverages)
+        summary_lines += summary.describe_weak_tests(weak_tests)
+        run.notes.remarks.extend(summary_lines)
+
+    def _reload_manifest(self) -> None:
+        """Load the manifest again, and go on with what it now says."""
         project, seed = self._run.project, self._run.options.seed
         project = projects.load(project.root, project.manifest, backends.kinds(), seed=seed, may_be_empty=True)
-        self._discovery.move_to(self._run.take_up(project))
+        self._discovery.switch_testbed(self._run.take_up(project))
+
+    def _find_benchmarks(self) -> list[str]:
+        """Return manifest entries for the project's benchmark scripts, or none if no test file has run."""
+        runs = self._discovery.runs.values()
+        if not runs:
+            return []
+        library_paths = {path for ran in runs for path in ran.used.files if not is_test_code(path)}
+        return benchmarks.find_manifest_entries(self._run.project.root, self._list_source_files(), library_paths)
 
     def _add_operators(self, calls: Sequence[SeenCall]) -> dict[str, list[str]]:
-        """Write the entries. Another library's operators get them only in a project that has none of its own."""
+        """Write an entry for each new operator that is called, and return the arguments that each destroys, by name.
+
+        Another library's operators get entries only in a project that has none of its own.
+        """
         project = self._run.project
-        by_hand = {case.operator.kernel.path for case in project.cases if not case.is_adopted}
+        with_input_maker = {case.operator.kernel.path for case in project.cases if not case.is_adopted}
+        known = with_input_maker.union(project.contracts.entries)
         calls = [call for call in calls if call.is_own] or calls
-        new = [call for call in calls if call.kernel not in by_hand and call.kernel not in project.contracts.entries]
-        destroyed = writing.add_operators(project, new, self._discovery.choose(new)[1])
-        self._reload()
+        new = [call for call in calls if call.kernel not in known]
+        _, rehearsals = self._discovery.select_and_rehearse(new)
+        destroyed = writing.add_operators(project, new, rehearsals)
+        self._reload_manifest()
         return destroyed
 
-    def _files(self) -> list[Path]:
+    def _list_source_files(self) -> list[Path]:
+        """List the project's files, without those that this run writes."""
         return source_files(self._run.tree, without=self._run.outputs.own_paths)
 
-    def _kernels(self) -> list[summary.Kernel]:
-        """List the project's Triton kernels, with what the tests leave out of each."""
+    def _measure_kernel_coverage(self) -> list[summary.KernelCoverage]:
+        """List the project's Triton kernels, each with the statements that no passing test has run."""
         root, runs = self._run.project.root, self._discovery.runs.values()
         if not runs:
             return []
-        paths = [file.relative_to(root).as_posix() for file in self._files() if file.is_relative_to(root)]
-        ran, kernels = joined_lines(*(each.judged_lines for each in runs)), []
+        paths = [file.relative_to(root).as_posix() for file in self._list_source_files() if file.is_relative_to(root)]
+        lines_run = joined_lines(*(ran.judged_lines for ran in runs))
+        coverages = []
         for (path, name), lines in kernel_lines(root, paths).items():
-            missed = [line for line in lines if not line.is_among(ran)]
+            missed = [line for line in lines if not line.is_among(lines_run)]
             if lines and not is_test_code(path):
-                kernels.append(summary.Kernel(path, name, missed, is_launched=len(missed) < len(lines)))
-        return kernels
+                coverages.append(summary.KernelCoverage(path, name, missed, is_launched=len(missed) < len(lines)))
+        return coverages
 
-    def _add_unguarded(self, kernels: Sequence[summary.Kernel]) -> None:
-        """List the files of which the tests launch no kernel. Cases with input makers may, so then none is listed."""
+    def _add_unguarded(self, coverages: Sequence[summary.KernelCoverage]) -> None:
+        """List as `[[unguarded]]` the files of which the tests launch no kernel.
+
+        Cases with input makers may launch those kernels, so a project that has any gets no entry.
+        """
         project, testbed = self._run.project, self._testbed
         if any(not case.test_file for case in project.cases):
             return
-        guarded = {kernel.path for kernel in kernels if kernel.is_launched}
+        guarded = {kernel.path for kernel in coverages if kernel.is_launched}
         where = "in Triton's interpreter" if testbed.pool.is_interpreted else f"on {testbed.environment.hardware}"
-        writing.list_unguarded(project, {kernel.path for kernel in kernels} - guarded, guarded, where)
-        self._reload()
+        writing.update_unguarded(project, {kernel.path for kernel in coverages} - guarded, guarded, where)
+        self._reload_manifest()
 
-    def _operators(self, calls: Sequence[SeenCall]) -> list[str]:
-        discovery, by_name = self._discovery, defaultdict(list)
-        wanted = discovery.wanted(calls)
-        for call in wanted:
-            by_name[discovery.name_of(call)].append(call)
-        choices, rehearsed = discovery.choose(wanted)
+    def _describe_operators(self, calls: Sequence[SeenCall]) -> list[str]:
+        """Return a paragraph on how each called operator is guarded, and a line on those that were passed over."""
+        discovery = self._discovery
+        adopted = discovery.filter_calls(calls)
+        calls_by_op = defaultdict(list)
+        for call in adopted:
+            calls_by_op[discovery.get_operator_name(call)].append(call)
+        selection, rehearsals = discovery.select_and_rehearse(adopted)
         lines = []
-        for name, own in by_name.items():
-            chosen = [choice for choice in choices if choice.call.kernel == own[0].kernel]
-            lines.append(summary.of_operator(name, own, chosen, rehearsed))
-        others = sorted({call.kernel for call in calls} - {call.kernel for call in wanted})
+        for op, its_calls in calls_by_op.items():
+            its_selection = [selected for selected in selection if selected.call.kernel == its_calls[0].kernel]
+            lines.append(summary.describe_operator(op, its_calls, its_selection, rehearsals))
+        others = sorted({call.kernel for call in calls} - {call.kernel for call in adopted})
         if others:
             lines.append(f"Passed over, as they have an input maker or belong to another package: {', '.join(others)}")
         return lines
 
 
-def _collect(testbed: Testbed, arguments: Sequence[str]) -> Collected:
+def _collect_tests(testbed: Testbed, arguments: Sequence[str]) -> Collected:
+    """Have a worker collect the tests that pytest's arguments select. Raise a usage error if it fails or finds none."""
     folder = os.path.relpath(Path.cwd(), testbed.project.root)
     request = Collect(as_case(TestFile(folder), [testbed.device]), testbed.seed, list(arguments), folder)
     [reply] = testbed.each("collecting", lambda slot, _: slot.run(request), [None])
@@ -150,8 +178,8 @@ def _collect(testbed: Testbed, arguments: Sequence[str]) -> Collected:
     return reply.answer
 
 
-def _from_the_root(command: str, root: Path) -> str:
-    """Spell a script's command line as the manifest has it."""
+def _normalise_command(command: str, root: Path) -> str:
+    """Rewrite a `--run` command line for the manifest: without `python`, and with the script's path from the root."""
     try:
         words = [command] if Path(command).is_file() else shlex.split(command)
     except (ValueError, OSError) as error:
@@ -169,5 +197,6 @@ def _from_the_root(command: str, root: Path) -> str:
     return f"{path}::{member}" if member else shlex.join([path, *words[1:]])
 
 
-def _text_of(manifest: Path) -> bytes:
+def _read_manifest(manifest: Path) -> bytes:
+    """Return the manifest's bytes, which are empty if it does not exist yet."""
     return manifest.read_bytes() if manifest.exists() else b""

@@ -9,17 +9,16 @@ from ...execution.pool import WorkerSlot
 from ...execution.schedule import Hint
 from ...judging.tests import summed_up
 from ...judging.values import with_compilation
-from ...records.adoption import FileRun, TestOutcome, Used, joined_lines
+from ...records.adoption import FileRun, Used, joined_lines
 from ...records.case import Case
 from ...records.result import Reason
 from ...records.tree import Tree
 from ...run.testbed import Testbed
-from .batch import Batch
+from .batch import Batch, BatchRun, run_batch, split_into_batches
 
-# Each batch has its file collected anew, while a long one keeps the other workers waiting at the end.
-_BATCHES_A_WORKER, _LARGEST_BATCH = 16, 32
-# A file and some of its tests. None: all of them.
-_Work = tuple[Case, list[str] | None]
+# Small batches cost time, since each collects its file anew. Large ones leave workers idle at the end.
+_BATCHES_PER_WORKER = 16
+_LARGEST_BATCH = 32
 
 
 def run_files(
@@ -29,86 +28,106 @@ def run_files(
     tree: Tree | None = None,
     only: Mapping[str, list[str] | None] | None = None,
 ) -> Iterator[tuple[Case, FileRun]]:
-    """Run files in the work tree or another. `only` has, by an adopted file's id, the tests to which it is limited."""
-    batches: dict[str, list[Batch]] = defaultdict(list)
+    """Run test files in the work tree or in `tree`, and yield each file's outcome as soon as its last test ends.
 
-    def run(slot: WorkerSlot, work: _Work) -> Batch:
-        return Batch(testbed, slot, *work, tree)
+    `only` maps the id of an adopted file to the tests that are to run, if those are not all of them.
+    """
+    runs_by_file: dict[str, list[BatchRun]] = defaultdict(list)
 
-    def hint(work: _Work) -> Hint:
-        return Hint(work[0].id, testbed.durations.get(work[0].id))
+    def run(slot: WorkerSlot, batch: Batch) -> BatchRun:
+        return run_batch(testbed, slot, batch, tree)
 
-    owed: list[_Work] = [(case, None) for case in cases if not case.is_adopted_file]
-    for listing in testbed.each("collecting", run, [(case, []) for case in cases if case.is_adopted_file], hint):
-        batches[listing.case.id].append(listing)
-        collected, wanted = _collected([listing]), (only or {}).get(listing.case.id)
-        chosen = set(collected if wanted is None else wanted)
-        owed.append((listing.case, [test for test in collected if test in chosen]))
+    def get_hint(batch: Batch) -> Hint:
+        priority = testbed.priorities.get(batch.case.id, 0)
+        return Hint(batch.case.id, testbed.durations.get(batch.case.id), priority=priority)
 
-    pending = _in_batches(owed, testbed.pool.slots)
-    unfinished = Counter(case.id for case, _ in pending)
-    yield from ((case, _file_run(testbed, batches[case.id])) for case in cases if not unfinished[case.id])
-    crowded_out: list[_Work] = []
-    for batch in testbed.each(stage, run, pending, hint):
-        batches[batch.case.id].append(batch)
-        tests = [test for test, outcome in batch.outcomes.items() if "::" in test and _lacked_memory(outcome)]
-        if tests:
-            crowded_out.append((batch.case, tests))
-            continue
-        unfinished[batch.case.id] -= 1
-        if not unfinished[batch.case.id]:
-            yield batch.case, _file_run(testbed, batches[batch.case.id])
-    for batch in testbed.each(f"{stage} alone", run, crowded_out, hint, alone=True):
-        batches[batch.case.id].append(batch)
-        unfinished[batch.case.id] -= 1
-        if not unfinished[batch.case.id]:
-            yield batch.case, _file_run(testbed, batches[batch.case.id])
+    whole_files = [Batch(case, None) for case in cases if not case.is_adopted_file]
+    listings = [Batch(case, []) for case in cases if case.is_adopted_file]
+    for listing in testbed.each("collecting", run, listings, get_hint):
+        runs_by_file[listing.case.id].append(listing)
+        tests = _get_collected_tests(listing)
+        wanted = (only or {}).get(listing.case.id)
+        if wanted is not None:
+            tests = list(filter(set(wanted).__contains__, tests))
+        whole_files.append(Batch(listing.case, tests))
+
+    batches = _split_for_workers(whole_files, testbed.pool.slots)
+    unfinished = Counter(batch.case.id for batch in batches)
+    for case in cases:
+        if not unfinished[case.id]:
+            yield case, _combine_batches(testbed, runs_by_file[case.id])
+
+    out_of_memory: list[Batch] = []
+    for name, queue, is_alone in ((stage, batches, False), (f"{stage} alone", out_of_memory, True)):
+        for ran in testbed.each(name, run, queue, get_hint, alone=is_alone, follow_up=lambda ran: ran.leftovers):
+            runs_by_file[ran.case.id].append(ran)
+            retries = [] if is_alone else _retry_out_of_memory(ran)
+            out_of_memory.extend(retries)
+            unfinished[ran.case.id] += len(ran.leftovers) + len(retries) - 1
+            if not unfinished[ran.case.id]:
+                yield ran.case, _combine_batches(testbed, runs_by_file[ran.case.id])
 
 
-def _in_batches(owed: Sequence[_Work], workers: int) -> list[_Work]:
-    """Cut each file's tests into runs of neighbours, which tend to share their compiled and tuned kernels."""
+def _split_for_workers(whole_files: Sequence[Batch], workers: int) -> list[Batch]:
+    """Cut the files whose tests are listed into batches, of a size that gives each worker several."""
     size = _LARGEST_BATCH
     if workers > 1:
-        size = min(size, 1 + sum(len(tests or ()) for _, tests in owed) // (_BATCHES_A_WORKER * workers))
-    batches: list[_Work] = []
-    for case, tests in sorted(owed, key=lambda work: work[0].id):
-        if tests is None:
-            batches.append((case, None))
+        test_count = sum(len(file.tests or ()) for file in whole_files)
+        size = min(size, 1 + test_count // (_BATCHES_PER_WORKER * workers))
+    batches = []
+    for file in sorted(whole_files, key=lambda file: file.case.id):
+        if file.tests is None:
+            batches.append(file)
         else:
-            batches += [(case, tests[start : start + size]) for start in range(0, len(tests), size)]
+            batches += split_into_batches(file.case, file.tests, size)
     return batches
 
 
-def _file_run(testbed: Testbed, batches: Sequence[Batch]) -> FileRun:
-    """Sum up one file's batches. Of two outcomes of a test, the later counts."""
-    case, collected = batches[0].case, _collected(batches)
-    order = {test: place for place, test in enumerate(collected)}
-    latest = {test: outcome for batch in batches for test, outcome in batch.outcomes.items()}
-    outcomes = sorted(latest.values(), key=lambda outcome: order.get(outcome.id, -1))
-    broken = next((batch.broken for batch in batches if batch.broken), None)
-    result = broken or summed_up(case, testbed.environment.hardware, [outcome.finding for outcome in outcomes])
+def _retry_out_of_memory(ran: BatchRun) -> list[Batch]:
+    """Return a batch of the tests that ran out of memory beside other workers, or no batch if none did."""
+    tests = [
+        test
+        for test, outcome in ran.outcomes.items()
+        if "::" in test and outcome.finding.reason == Reason.OUT_OF_MEMORY
+    ]
+    return [Batch(ran.case, tests)] if tests else []
 
-    replies = [reply for batch in batches for reply in batch.replies]
-    reached = joined_lines(*({path: set(lines) for path, lines in reply.result.reached.items()} for reply in replies))
+
+def _combine_batches(testbed: Testbed, runs: Sequence[BatchRun]) -> FileRun:
+    """Combine the runs of one file's batches into the file's outcome. Of two outcomes of a test, the later counts."""
+    case, collected = runs[0].case, _get_collected_tests(runs[0])
+    positions = {test: position for position, test in enumerate(collected)}
+    latest = {test: outcome for ran in runs for test, outcome in ran.outcomes.items()}
+    outcomes = sorted(latest.values(), key=lambda outcome: positions.get(outcome.id, -1))
+
+    result = next((ran.file_failure for ran in runs if ran.file_failure), None)
+    if not result:
+        result = summed_up(case, testbed.environment.hardware, [outcome.finding for outcome in outcomes])
+    replies = [reply for ran in runs for reply in ran.replies]
+    reached = defaultdict(set)
+    for reply in replies:
+        for path, lines in reply.result.reached.items():
+            reached[path].update(lines)
     result = replace(
         result,
         seconds=round(sum(reply.result.seconds for reply in replies), 3),
         launched=sorted({name for reply in replies for name in reply.result.launched}),
         reached={path: sorted(lines) for path, lines in reached.items()},
     )
-    for compiled in (compiled for batch in batches for compiled in batch.compilations):
-        rejections = compiled.answer and [finding for finding in compiled.answer if finding not in result.findings]
-        result = with_compilation(case, result, compiled.result, rejections, testbed.device)
-    used = [reply.answer.used for reply in replies if reply.answer]
-    files = {path for each in used for path in each.files}
-    return FileRun(result, collected, outcomes, Used(files, joined_lines(*(each.lines for each in used))))
+
+    for ran in runs:
+        for compiled in ran.compilations:
+            rejections = compiled.answer
+            if rejections:  # several batches may have made the same launch
+                rejections = [finding for finding in rejections if finding not in result.findings]
+            result = with_compilation(case, result, compiled.result, rejections, testbed.device)
+
+    usages = [reply.answer.used for reply in replies if reply.answer]
+    used = Used({path for usage in usages for path in usage.files}, joined_lines(*(usage.lines for usage in usages)))
+    return FileRun(result, collected, outcomes, used)
 
 
-def _collected(batches: Sequence[Batch]) -> list[str]:
-    """Give all of a file's tests, which only its first request lists."""
-    answer = batches[0].replies[0].answer
+def _get_collected_tests(first_run: BatchRun) -> list[str]:
+    """Return the ids of all of a file's tests, which only the run of its first batch lists."""
+    answer = first_run.replies[0].answer
     return answer.collected if answer else []
-
-
-def _lacked_memory(outcome: TestOutcome) -> bool:
-    return outcome.finding.reason == Reason.OUT_OF_MEMORY

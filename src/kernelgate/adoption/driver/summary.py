@@ -1,4 +1,4 @@
-"""Words what the adopted tests guard and what they do not, by operator, option and kernel."""
+"""Writes the summary with which `adopt` ends: what is guarded and what is not, by operator, option and kernel."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -8,17 +8,19 @@ from ...records.adoption import FileRun, Rehearsal, SeenCall, TestOutcome
 from ...records.plan import ChangedLine
 from ...records.result import Reason
 from ...report.wording import counted
-from .cases import Choice, Rehearsed
-from .weak_tests import Wrong
+from .cases import Rehearsals, SelectedCall, explain_missing_reference
+from .weak_tests import WrongResult
 
 _WRONG_RESULTS = {"zeros": "zeros", "scaled": "a result 5% off"}
 # With less, a call's time is mostly that of launching it.
 _BYTES_THAT_FILL_A_GPU = 4 << 20
-_MOST_LINES_NAMED = 8
+_MAX_LINES_NAMED = 8
 
 
 @dataclass(frozen=True)
-class Kernel:
+class KernelCoverage:
+    """How much of one Triton kernel the passing tests run."""
+
     path: str
     name: str
     # Its statements that no passing test runs.
@@ -26,33 +28,37 @@ class Kernel:
     is_launched: bool
 
 
-def of_tests(runs: Mapping[str, FileRun]) -> Iterator[str]:
+def describe_tests(runs: Mapping[str, FileRun]) -> Iterator[str]:
+    """Yield a line that counts the adopted tests by verdict, and one for each reason for which some were skipped."""
     outcomes = [outcome for ran in runs.values() for outcome in ran.outcomes]
     counts = Counter(outcome.finding.verdict.replace("error", "could not be run") for outcome in outcomes)
     tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
     yield f"Adopted {counted(len(outcomes), 'test')} in {counted(len(runs), 'file')}: {tally or 'none ran'}."
-    skipped = defaultdict(list)
+    skipped_by_reason = defaultdict(list)
     for outcome in outcomes:
-        if outcome.finding.verdict == "skipped":
+        if outcome.finding.verdict != "skipped":
+            continue
+        if outcome.finding.reason == Reason.BEYOND_INTERPRETER:
+            skipped_by_reason["Too large for Triton's interpreter"].append(outcome)
+        else:
             why = outcome.finding.message.removeprefix(f"{outcome.id}: ").splitlines()[0][:200]
-            is_too_large = outcome.finding.reason == Reason.BEYOND_INTERPRETER
-            skipped["Too large for Triton's interpreter" if is_too_large else f"Skipped, as {why}"].append(outcome)
-    for why, tests in skipped.items():
-        yield f"{why}: {_by_function(tests)}"
+            skipped_by_reason[f"Skipped, as {why}"].append(outcome)
+    for why, tests in skipped_by_reason.items():
+        yield f"{why}: {_format_test_names(tests)}"
 
 
-def of_operator(
-    name: str, calls: Sequence[SeenCall], choices: Sequence[Choice], rehearsed: Mapping[str, Rehearsed]
+def describe_operator(
+    name: str, calls: Sequence[SeenCall], selection: Sequence[SelectedCall], rehearsals: Rehearsals
 ) -> str:
-    """Describe one operator, from its calls and those of them that were chosen."""
-    usable = [choice for choice in choices if isinstance(rehearsed[choice.call.key], Rehearsal)]
-    checked = {repr(choice.call.params): choice.call for choice in usable if choice.kind == "correctness"}.values()
-    timed = {repr(choice.call.params): choice.call for choice in usable if choice.kind == "perf"}.values()
+    """Return a paragraph that says how many of an operator's calls are checked and timed, and what is unguarded."""
+    usable = [selected for selected in selection if isinstance(rehearsals[selected.call.key], Rehearsal)]
+    checked = {repr(one.call.params): one.call for one in usable if one.kind == "correctness"}.values()
+    timed = {repr(one.call.params): one.call for one in usable if one.kind == "perf"}.values()
     tests = {call.caller.name for call in calls if not call.caller.is_script}
     facts = [counted(len(tests), "test"), f"every check on {counted(len(checked), 'call')}"]
     lines = [f"{name} ({calls[0].kernel}): {', '.join(facts)}, timed at {counted(len(timed), 'size')}"]
 
-    reasons = [getattr(rehearsed[call.key], "no_reference_because", "") for call in checked]
+    reasons = [explain_missing_reference(call, rehearsals) for call in checked]
     if reasons and all(reasons):
         [(why, _)] = Counter(reasons).most_common(1)
         lines.append(f"no reference, as {why}; its tests and the base's kernel judge its values")
@@ -68,7 +74,8 @@ def of_operator(
     return "\n  ".join(lines)
 
 
-def of_kernels(kernels: Collection[Kernel]) -> Iterator[str]:
+def describe_kernel_coverage(kernels: Collection[KernelCoverage]) -> Iterator[str]:
+    """Yield a line that counts the kernels which passing tests run, and one for each file with lines that none runs."""
     if kernels:
         whole = sum(kernel.is_launched and not kernel.missed for kernel in kernels)
         unlaunched = sum(not kernel.is_launched for kernel in kernels)
@@ -81,28 +88,31 @@ def of_kernels(kernels: Collection[Kernel]) -> Iterator[str]:
         if not kernel.is_launched:
             by_file[kernel.path].append(kernel.name)
         elif numbers:
-            more = " …" if len(numbers) > _MOST_LINES_NAMED else ""
-            by_file[kernel.path].append(f"{kernel.name} at {', '.join(numbers[:_MOST_LINES_NAMED])}{more}")
+            more = " …" if len(numbers) > _MAX_LINES_NAMED else ""
+            by_file[kernel.path].append(f"{kernel.name} at {', '.join(numbers[:_MAX_LINES_NAMED])}{more}")
     for path, parts in sorted(by_file.items()):
         yield f"Not guarded in {path}: {'; '.join(parts)}"
 
 
-def of_contracts(destroyed: Mapping[str, Sequence[str]]) -> Iterator[str]:
+def describe_destroyed_arguments(destroyed: Mapping[str, Sequence[str]]) -> Iterator[str]:
+    """Yield a warning for each operator that overwrites arguments which no test reads afterwards."""
     for name, arguments in destroyed.items():
         advice = "`destroys` allows that, so remove it if this is a fault"
         yield f"{name} overwrites {', '.join(arguments)}, which no test looks at again; {advice}."
 
 
-def of_weak_tests(weak: Mapping[str, Wrong]) -> Iterator[str]:
+def describe_weak_tests(weak: Mapping[str, WrongResult]) -> Iterator[str]:
+    """Yield a line for each test function that passes although its operator gives a wrong result."""
     for function, wrong in weak.items():
         yield f"Weak test: {function} cannot fail when its operator gives {_WRONG_RESULTS[wrong]}."
 
 
-def _by_function(tests: Iterable[TestOutcome]) -> str:
-    """Name tests, and those of one function together. The report names each."""
-    by_function = defaultdict(list)
+def _format_test_names(tests: Iterable[TestOutcome]) -> str:
+    """Join the ids of tests with commas, counting those of one function instead of naming each."""
+    ids_by_function = defaultdict(list)
     for test in tests:
-        by_function[test.function].append(test.id)
-    return ", ".join(
-        ids[0] if len(ids) == 1 else f"{function} ({len(ids)} of its cases)" for function, ids in by_function.items()
-    )
+        ids_by_function[test.function].append(test.id)
+    names = []
+    for function, ids in ids_by_function.items():
+        names.append(ids[0] if len(ids) == 1 else f"{function} ({len(ids)} of its cases)")
+    return ", ".join(names)

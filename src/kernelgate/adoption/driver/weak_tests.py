@@ -11,49 +11,60 @@ from ...execution.schedule import Hint
 from ...manifest.test_files import as_case
 from ...records.adoption import Falsification, FileRun, TestOutcome
 from ...run.testbed import Testbed
-from .batch import request_for
+from .batch import Batch, make_request
 
-Wrong = Literal["scaled", "zeros"]
+# An operator's results made 5% too large, or all zeros.
+WrongResult = Literal["scaled", "zeros"]
 # A function that calls more operators than this tests a model, and is not tried.
-_MOST_OPERATORS = 3
+_MAX_OPERATORS = 3
 
 
-def weak_tests(testbed: Testbed, runs: Iterable[FileRun]) -> dict[str, Wrong]:
-    """Give the grossest wrong result that each weak function lets by, in all its cases and for each operator."""
-    by_function = defaultdict(list)
-    for outcome in (outcome for ran in runs for outcome in ran.outcomes):
-        by_function[outcome.function].append(outcome)
-    # One that is skipped here might be the one that notices.
-    candidates = [tests for tests in by_function.values() if all(test.has_passed for test in tests)]
-    candidates = [tests for tests in candidates if 0 < len(_kernels(tests)) <= _MOST_OPERATORS]
+def find_weak_tests(testbed: Testbed, runs: Iterable[FileRun]) -> dict[str, WrongResult]:
+    """Rerun passing tests with their operators' results made wrong, and return the test functions that still pass.
 
-    def examine(slot: WorkerSlot, tests: list[TestOutcome]) -> tuple[str, Wrong | None]:
-        found: Wrong | None = None
+    Each comes with the grossest wrong result that it lets by, in all its parametrisations and for each operator.
+    """
+    tests_by_function = defaultdict(list)
+    for ran in runs:
+        for outcome in ran.outcomes:
+            tests_by_function[outcome.function].append(outcome)
+    # A parametrisation that is skipped here might be the one that notices.
+    candidates = [tests for tests in tests_by_function.values() if all(test.has_passed for test in tests)]
+    candidates = [tests for tests in candidates if 0 < len(_list_called_operators(tests)) <= _MAX_OPERATORS]
+
+    def try_wrong_results(slot: WorkerSlot, tests: list[TestOutcome]) -> tuple[str, WrongResult | None]:
+        """Return a test function's name, and the grossest wrong result that it does not notice."""
+        unnoticed: WrongResult | None = None
         for wrong in ("scaled", "zeros"):
-            if not all(_lets_by(testbed, slot, tests, Falsification(kernel, wrong)) for kernel in _kernels(tests)):
+            falsifications = [Falsification(kernel, wrong) for kernel in _list_called_operators(tests)]
+            if not all(_pass_despite(falsification, tests, testbed, slot) for falsification in falsifications):
                 break
-            found = wrong
-        return tests[0].function, found
+            unnoticed = wrong
+        return tests[0].function, unnoticed
 
-    examined = testbed.each("looking for weak tests", examine, candidates, lambda tests: Hint(tests[0].function))
-    return {function: wrong for function, wrong in sorted(examined) if wrong}
+    tried = testbed.each("looking for weak tests", try_wrong_results, candidates, lambda tests: Hint(tests[0].function))
+    return {function: wrong for function, wrong in sorted(tried) if wrong}
 
 
-def _kernels(tests: Sequence[TestOutcome]) -> list[str]:
+def _list_called_operators(tests: Sequence[TestOutcome]) -> list[str]:
+    """Return the import paths of the operators that these tests call."""
     return sorted({call.kernel for test in tests for call in test.calls})
 
 
-def _lets_by(testbed: Testbed, slot: WorkerSlot, tests: Sequence[TestOutcome], falsification: Falsification) -> bool:
+def _pass_despite(
+    falsification: Falsification, tests: Sequence[TestOutcome], testbed: Testbed, slot: WorkerSlot
+) -> bool:
+    """Return whether all the tests that call an operator still pass when its results are made wrong."""
     calling = [test for test in tests if any(call.kernel == falsification.kernel for call in test.calls)]
     file = calling[0].calls[0].caller.test_file
     assert file
     was_falsified = False
-    for batch in (calling[:1], calling[1:]):  # the first settles it for most
-        if not batch:
+    for some in (calling[:1], calling[1:]):  # the first test settles it for most functions
+        if not some:
             continue
-        request = request_for(testbed, as_case(file, [testbed.device]), [test.id for test in batch])
+        request = make_request(testbed, Batch(as_case(file, [testbed.device]), [test.id for test in some]))
         ran = slot.run(replace(request, falsification=falsification)).answer
-        if not ran or len(ran.outcomes) < len(batch) or not all(outcome.has_passed for outcome in ran.outcomes):
+        if not ran or len(ran.outcomes) < len(some) or not all(outcome.has_passed for outcome in ran.outcomes):
             return False
         was_falsified |= any(outcome.was_falsified for outcome in ran.outcomes)
     return was_falsified

@@ -2,8 +2,7 @@
 
 import glob
 import shlex
-from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from ...errors import UsageError
@@ -12,74 +11,84 @@ from ...manifest.contracts import name_for
 from ...manifest.project import Project
 from ...records.adoption import Collected, Rehearsal, SeenCall
 from ...records.case import OWN_TESTS
-from .cases import Rehearsed
+from .cases import Rehearsals
 
-# They say how one run is to go, and not which tests are meant.
-_OF_ONE_RUN = ("-x", "-s", "-q", "-qq", "-v", "-vv", "--exitfirst", "--quiet", "--verbose", "--lf", "--ff")
-_NOT_RUN = "no adopted test runs these kernels and passes"
+# These options of pytest say how one run is to go, and not which tests are meant.
+_OPTIONS_OF_ONE_RUN = ("-x", "-s", "-q", "-qq", "-v", "-vv", "--exitfirst", "--quiet", "--verbose", "--lf", "--ff")
+_UNGUARDED_REASON = "no adopted test runs these kernels and passes"
 
 
 def add_tests(project: Project, collected: Collected, arguments: Sequence[str]) -> None:
-    """Adopt the files and folders that pytest starts from, with the rest of its arguments."""
-    others = [word for word in arguments if word not in collected.starts and word not in _OF_ONE_RUN]
-    node_ids: dict[str, list[str]] = defaultdict(list)
+    """Add to the manifest's `tests` each file or folder that pytest starts from, with the rest of its arguments."""
+    options = [word for word in arguments if word not in collected.starts and word not in _OPTIONS_OF_ONE_RUN]
+    node_ids_by_path: dict[str, list[str]] = {}
     for start in collected.starts.values():
         path, _, test = start.partition("::")
         if Path(path).parts[:1] == ("..",):
             raise UsageError(f"{path} lies outside the project, {project.root}")
-        node_ids[path] += [start] if test else []
+        node_ids_by_path.setdefault(path, [])
+        if test:
+            node_ids_by_path[path].append(start)
+
     adopted = {(case.test_file.path, case.test_file.arguments) for case in project.adopted_files if case.test_file}
     files = {test.partition("::")[0] for test in collected.tests}
     entries = []
-    for path, tests in node_ids.items():
-        words = (*tests, *others)
-        inside = {(file, words) for file in files if Path(file).is_relative_to(path)}
-        if not inside or not inside <= adopted:
-            entry = {"path": glob.escape(path), "adopt": True}
-            entries.append(entry | {"args": list(words)} if words else entry)
+    for path, node_ids in node_ids_by_path.items():
+        its_arguments = (*node_ids, *options)
+        its_files = {(file, its_arguments) for file in files if Path(file).is_relative_to(path)}
+        if its_files and its_files <= adopted:
+            continue
+        entry: dict[str, object] = {"path": glob.escape(path), "adopt": True}
+        if its_arguments:
+            entry["args"] = list(its_arguments)
+        entries.append(entry)
     appendix = Appendix(project)
     appendix.extend("tests", entries)
     appendix.save()
 
 
 def add_benchmarks(project: Project, entries: Sequence[str]) -> None:
+    """Add entries to the manifest's `benchmarks`, except the scripts whose folder is listed already."""
     folders = [Path(shlex.split(entry)[0]) for entry in project.benchmarks]
     appendix = Appendix(project)
     appendix.extend("benchmarks", [entry for entry in entries if Path(shlex.split(entry)[0]).parent not in folders])
     appendix.save()
 
 
-def add_operators(
-    project: Project, calls: Sequence[SeenCall], rehearsed: Mapping[str, Rehearsed]
-) -> dict[str, list[str]]:
-    """Write an entry for each operator that has none. Give, by name, what the new entries allow to be destroyed."""
+def add_operators(project: Project, calls: Sequence[SeenCall], rehearsals: Rehearsals) -> dict[str, list[str]]:
+    """Write a manifest entry for each called operator that has none. Return the arguments that each destroys."""
     names = {OWN_TESTS, *(case.operator.name for case in project.cases)}
     names |= set(map(project.contracts.name_of, project.contracts.entries))
-    rehearsals: dict[str, list[Rehearsal]] = defaultdict(list)
+    rehearsals_by_kernel: dict[str, list[Rehearsal]] = {call.kernel: [] for call in calls}
     for call in calls:
-        rehearsal = rehearsed.get(call.key)
-        rehearsals[call.kernel] += [rehearsal] if isinstance(rehearsal, Rehearsal) else []
-    appendix, destroyed = Appendix(project), {}
-    for kernel, own in rehearsals.items():
+        rehearsal = rehearsals.get(call.key)
+        if isinstance(rehearsal, Rehearsal):
+            rehearsals_by_kernel[call.kernel].append(rehearsal)
+
+    appendix = Appendix(project)
+    destroyed = {}
+    for kernel, its_rehearsals in rehearsals_by_kernel.items():
         if kernel in project.contracts.entries:
             continue
         name = name_for(kernel, names)
         names.add(name)
-        mutates = sorted({argument for rehearsal in own for argument in rehearsal.written})
-        destroyed[name] = sorted({argument for rehearsal in own for argument in rehearsal.overwritten} - set(mutates))
-        appendix.add_operator(name, {"kernel": kernel, "mutates": mutates, "destroys": destroyed[name]})
-    # Benchmarks are run without pytest, whose settings may be all that names these.
+        mutates = {argument for rehearsal in its_rehearsals for argument in rehearsal.written}
+        destroys = {argument for rehearsal in its_rehearsals for argument in rehearsal.overwritten} - mutates
+        appendix.add_operator(name, {"kernel": kernel, "mutates": sorted(mutates), "destroys": sorted(destroys)})
+        if destroys:
+            destroyed[name] = sorted(destroys)
+    # Benchmarks are run without pytest, whose settings may be all that names these folders.
     folders = {call.caller.import_folder for call in calls} - {"", *project.pythonpath}
     appendix.extend("pythonpath", sorted(folders))
     appendix.save()
-    return {name: arguments for name, arguments in destroyed.items() if arguments}
+    return destroyed
 
 
-def list_unguarded(project: Project, unguarded: Collection[str], guarded: Collection[str], where: str) -> None:
-    """List files as unguarded, and take off those that an earlier adoption listed and tests now run."""
+def update_unguarded(project: Project, unguarded: Collection[str], guarded: Collection[str], where: str) -> None:
+    """List files as `[[unguarded]]` in the manifest, and take off those of an earlier `adopt` that now run."""
     appendix = Appendix(project)
-    appendix.remove_unguarded([glob.escape(path) for path in guarded], _NOT_RUN)
+    appendix.remove_unguarded([glob.escape(path) for path in guarded], _UNGUARDED_REASON)
     new = set(unguarded) - project.files_matching(project.unguarded, unguarded)
     if new:
-        appendix.add_unguarded([glob.escape(path) for path in sorted(new)], f"{_NOT_RUN} {where}")
+        appendix.add_unguarded([glob.escape(path) for path in sorted(new)], f"{_UNGUARDED_REASON} {where}")
     appendix.save()

@@ -3,6 +3,7 @@
 import ast
 import re
 import textwrap
+import time
 from collections.abc import Callable, Generator
 from contextlib import ExitStack
 from typing import Any
@@ -64,6 +65,7 @@ class _RecordingRunner(PytestRunner):
         self._request = request
         self._test_file = file
         self._recorder = recorder
+        self._started = time.monotonic()
         self._callees = CalleeIndex(importer, request.known, file.path)
         self.outcomes: list[TestOutcome] = []
         # Mostly those that ran on import.
@@ -128,6 +130,9 @@ class _RecordingRunner(PytestRunner):
         self._forget_phases()
         if not is_device_usable:
             item.session.shouldstop = "the device is unusable"
+        limit = self._request.stop_after_seconds
+        if limit is not None and time.monotonic() - self._started > limit:
+            item.session.shouldstop = "its time is up"
         return hook_result
 
     @pytest.hookimpl(wrapper=True)

@@ -13,6 +13,7 @@ import torch
 from torch.autograd import DeviceType
 from torch.autograd.profiler import profile
 
+from ...harness import torch_internals
 from ...harness.blame import Unmeasurable
 from ...records.measurement import GpuKernel
 from ..base import DeviceSample, Prepare
@@ -61,7 +62,7 @@ class EventTimer:
             call = prepare()
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             _flush_buffer().fill_(1)
-            torch.cuda._sleep(_SPIN_CYCLES)  # lets the host queue the whole call before the clock starts
+            torch_internals.spin_gpu(_SPIN_CYCLES)  # lets the host queue the whole call before the clock starts
             start.record()
             call()
             end.record()

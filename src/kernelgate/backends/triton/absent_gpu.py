@@ -16,9 +16,8 @@ from types import FrameType, SimpleNamespace
 from typing import Any
 
 import torch
-import torch.utils._triton
 
-from ...harness import blame
+from ...harness import blame, torch_internals
 from .guard import Feature, allows, internal
 
 
@@ -105,7 +104,7 @@ def answer_questions() -> None:
     """Patch `torch.cuda` and Triton's driver for good to describe an H100, unless the machine has a real GPU."""
     if torch.cuda.is_available():
         return
-    __import__("torch._dynamo")  # it notes torch's own functions as it is imported
+    torch_internals.import_dynamo()  # it notes torch's own functions as it is imported
     answers = {
         "current_device": 0,
         "current_stream": StreamShim(),
@@ -123,7 +122,7 @@ def answer_questions() -> None:
         _patch_with_answer(torch.cuda, name, answer, _is_outside_torch)
     for name in ("range_push", "range_pop", "mark"):
         _patch_with_answer(torch.cuda.nvtx, name, None, lambda _: True)
-    _patch_with_answer(torch.utils._triton, "has_triton", True, _is_outside_torch)
+    _patch_with_answer(torch_internals.triton_support, "has_triton", True, _is_outside_torch)
     _patch_with_answer(torch.accelerator, "current_accelerator", torch.device("cuda"), _is_outside_torch)
     vars(torch.cuda).update(
         device=_DeviceContextShim, _DeviceGuard=_DeviceContextShim, default_generators=(_GpuGeneratorShim(),)

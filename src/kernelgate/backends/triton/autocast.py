@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ...harness import torch_internals
 from ...patching import patched
 
 # What CUDA's autocast runs in float32, and in the narrow type, where the CPU's leaves the inputs as they are.
@@ -15,8 +16,6 @@ _IN_FLOAT32 = (
     *("layer_norm", "native_layer_norm", "group_norm", "rms_norm", "norm", "renorm", "dist", "cosine_similarity"),
 )
 _NARROWED = ("addmv", "addr", "mv")
-_CPU_AUTOCAST_KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
-_has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 
 
 @contextmanager
@@ -27,7 +26,7 @@ def emulating_cuda_autocast() -> Iterator[None]:
     with (
         _redirecting_autocast_blocks(open_blocks),
         _redirecting_autocast_queries(),
-        torch.library._scoped_library("aten", "IMPL") as library,
+        torch_internals.scoped_library("aten", "IMPL") as library,
     ):
         for operation in _operations_cast_only_by_cuda():
             library.impl(operation, _make_autocast_kernel(operation, open_blocks), "AutocastCPU")
@@ -85,9 +84,10 @@ def _operations_cast_only_by_cuda() -> Iterator[Any]:
         packet = getattr(torch.ops.aten, name)
         for overload in packet.overloads():
             operation = getattr(packet, overload)
-            if not torch._C._dispatch_has_kernel(operation.name()):  # it exists only in TorchScript
+            if not torch_internals.is_known_to_dispatcher(operation):  # it exists only in TorchScript
                 continue
-            if _has_kernel(operation.name(), "AutocastCUDA") and not _has_kernel(operation.name(), "AutocastCPU"):
+            is_cast_by_cuda = torch_internals.has_kernel_for_key(operation, "AutocastCUDA")
+            if is_cast_by_cuda and not torch_internals.has_kernel_for_key(operation, "AutocastCPU"):
                 yield operation
 
 
@@ -98,11 +98,12 @@ def _make_autocast_kernel(operation: Any, open_blocks: list[bool]) -> Callable[.
         """Cast a floating-point tensor, unless it is float64, to the type in which CUDA would run the operation."""
         if not isinstance(value, torch.Tensor) or not value.is_floating_point() or value.dtype == torch.float64:
             return value
-        return value.to(torch.get_autocast_dtype("cpu") if operation._opname in _NARROWED else torch.float32)
+        is_narrowed = torch_internals.unqualified_name(operation) in _NARROWED
+        return value.to(torch.get_autocast_dtype("cpu") if is_narrowed else torch.float32)
 
     def cast_and_run(*args: Any, **kwargs: Any) -> Any:
         """Run the operation, with its inputs cast if the innermost autocast block was meant for the GPU."""
-        with torch._C._ExcludeDispatchKeyGuard(_CPU_AUTOCAST_KEY):
+        with torch_internals.cpu_autocast_excluded():
             if open_blocks and open_blocks[-1]:
                 args = tuple(map(cast_argument, args))
             return operation(*args, **kwargs)

@@ -24,10 +24,10 @@ class Forced:
 
 
 @contextmanager
-def forcing_config(index: int, is_first_of_all: bool = False) -> Iterator[Forced]:
+def forcing_config(index: int, compile_others: bool = False) -> Iterator[Forced]:
     """Inside the block, make each autotuner skip tuning and launch the config at `index`, or its last if it has fewer.
 
-    The index counts the configs that pruning leaves. `is_first_of_all` says that each of the others will be forced
+    The index counts the configs that pruning leaves. `compile_others` says that each of the others will be forced
     next, so they are compiled in the background meanwhile.
     """
     forced = Forced()
@@ -39,7 +39,7 @@ def forcing_config(index: int, is_first_of_all: bool = False) -> Iterator[Forced
                 return run(*args, **kwargs)
         configs = _distinct_configs(tuner, args, kwargs)
         forced.choices = max(forced.choices, len(configs))
-        if is_first_of_all:
+        if compile_others:
             spreading.compile_configs(tuner, configs, args, kwargs)
         for config in [configs[min(index, len(configs) - 1)], *configs]:
             name = f"{tuners.python_function_of(tuner).__name__}({tuners.describe_config(config)})"
@@ -59,10 +59,10 @@ def forcing_config(index: int, is_first_of_all: bool = False) -> Iterator[Forced
 
 
 @contextmanager
-def untuned(compiles_the_others: bool) -> Iterator[None]:
+def untuned(compile_others: bool) -> Iterator[None]:
     """Inside the block, make Triton's autotuners take the first config that runs. Forget those choices afterwards.
 
-    With `compiles_the_others`, the remaining configs are compiled in the background. In the interpreter this does
+    With `compile_others`, the remaining configs are compiled in the background. In the interpreter this does
     nothing, since autotuners always take the first config there.
     """
     if interpreter.is_installed() or not allows(Feature.PARALLEL_COMPILING):
@@ -77,7 +77,7 @@ def untuned(compiles_the_others: bool) -> Iterator[None]:
         if type(tuner.cache) is not dict:  # it may be on disk, where this choice must not stay
             return original_bench(tuner, *args, config=config, **kwargs)
         cache_keys_before.setdefault(tuner, set(tuner.cache))
-        if compiles_the_others and not first_config.has_begun_tuning(tuner):
+        if compile_others and not first_config.has_begun_tuning(tuner):
             spreading.compile_configs(tuner, tuner.prune_configs(kwargs), args, kwargs)
         with patched(tuner, do_bench=partial(first_config.bench_until_one_runs, tuner)):
             # Triton's own method, since the wrapper around it would wait until every config is compiled.

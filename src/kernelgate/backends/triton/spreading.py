@@ -10,7 +10,6 @@ import os
 import random
 import signal
 import socket
-import sys
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -18,7 +17,7 @@ from contextlib import suppress
 from functools import wraps
 from typing import Any
 
-from ...harness import blame
+from ...harness import blame, tracing
 from ...interruption import end_with_parent
 from . import cache_keys
 from .forms import Specialisation, compile_each_once, putting_off, try_lock
@@ -143,8 +142,7 @@ def _run_in_fork(work: Callable[[], None]) -> int:
             return pid
     try:
         gc.disable()  # freeing a tensor could call the device's driver
-        sys.settrace(None)
-        sys.setprofile(None)
+        tracing.remove_all_hooks()
         end_with_parent()
         if os.getppid() == parent:
             work()

@@ -13,9 +13,8 @@ from types import FrameType
 from typing import Any
 
 import torch
-import torch.jit._builtins
-import torch.utils._device
 
+from ...harness import torch_internals
 from ...patching import patched
 from . import absent_gpu, autocast
 from .interpreter import budget
@@ -49,7 +48,7 @@ _MEMORY_QUERIES = ("memory_allocated", "max_memory_allocated", "memory_reserved"
 @contextmanager
 def present() -> Iterator[None]:
     """Inside the block, make the CPU look like one CUDA device to the project's code."""
-    torch.utils._device._device_constructors()  # it keeps the functions that it first sees
+    torch_internals.cache_device_constructors()  # it keeps the functions that it first sees
     with ExitStack() as patches:
         for owner, name, replacement in (*_tensor_patches(), *_runtime_patches()):
             patches.enter_context(patched(owner, **{name: replacement}))
@@ -68,7 +67,7 @@ def _tensor_patches() -> Iterator[_Patch]:
     """Yield the patches for torch's tensor factories, and for the methods that tell or change a tensor's device."""
     for name in (*_FACTORIES, *_DEVICE_INHERITING_FACTORIES):
         factory = _wrap_factory(getattr(torch, name), inherits_device=name in _DEVICE_INHERITING_FACTORIES)
-        torch.jit._builtins._register_builtin(factory, f"aten::{name}")
+        torch_internals.register_torchscript_builtin(factory, f"aten::{name}")
         yield torch, name, factory
     for name in _DEVICE_INHERITING_METHODS:
         yield torch.Tensor, name, _wrap_factory(getattr(torch.Tensor, name), inherits_device=True)
@@ -104,8 +103,7 @@ def _wrap_factory(factory: Callable[..., Any], inherits_device: bool) -> Callabl
 
 def _is_gpu_the_default_device() -> bool:
     """Return whether `torch.set_default_device` or `with torch.device(...)` has made "cuda" the default."""
-    modes = torch.overrides._get_current_function_mode_stack()
-    contexts = [mode for mode in modes if isinstance(mode, torch.utils._device.DeviceContext)]
+    contexts = torch_internals.active_device_contexts()
     return bool(contexts) and getattr(contexts[-1], _FOR_THE_GPU, False)
 
 
@@ -184,14 +182,14 @@ def _runtime_patches() -> Iterator[_Patch]:
     yield torch.cuda, "set_rng_state", lambda state, device="cuda": torch.set_rng_state(state)
     yield torch, "Generator", _HostGenerator
 
-    original_init = torch.utils._device.DeviceContext.__init__
+    original_init = torch_internals.DeviceContext.__init__
 
     def init_device_context(context: Any, device: Any) -> None:
         """Initialise torch's default-device context with the CPU in place of the GPU, and note which was asked for."""
         original_init(context, _cpu_in_place_of_gpu(device))
         setattr(context, _FOR_THE_GPU, _is_gpu_device(device))
 
-    yield torch.utils._device.DeviceContext, "__init__", init_device_context
+    yield torch_internals.DeviceContext, "__init__", init_device_context
 
 
 class _HostGeneratorType(type):
@@ -199,11 +197,11 @@ class _HostGeneratorType(type):
 
     def __call__(cls, device: Any = "cpu") -> Any:
         """Return a real `torch.Generator`, on the CPU if `device` is a GPU."""
-        return torch._C.Generator(_cpu_in_place_of_gpu(device))
+        return torch_internals.RealGenerator(_cpu_in_place_of_gpu(device))
 
     def __instancecheck__(cls, instance: object) -> bool:
         """Return whether an object is a real `torch.Generator`."""
-        return isinstance(instance, torch._C.Generator)
+        return isinstance(instance, torch_internals.RealGenerator)
 
 
 class _HostGenerator(metaclass=_HostGeneratorType):

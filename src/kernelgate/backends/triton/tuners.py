@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+from ...harness.call_graph import walk
 from ...patching import patched
 from .guard import Feature, allows, internal
 
@@ -147,19 +148,14 @@ def called_by(kernel: Any) -> list[Any]:
 
     Functions of Triton's own library are left out.
     """
-    pending, found = [kernel], []
-    while pending:
-        function = pending.pop()
-        if function not in found:
-            found.append(function)
-            pending += [callee for callee in _direct_callees(function) if not callee.__module__.startswith("triton.")]
-    return found
+    return walk([kernel], _direct_callees)
 
 
 def _direct_callees(function: Any) -> list[Any]:
-    """Return the Python function of each Triton function that `function` names, as a global or through a module."""
+    """Return the Python function of each Triton function that `function` names, except those of Triton itself."""
     names = function.__code__.co_names
     values = [function.__globals__.get(name) for name in names]
     for module in list(filter(inspect.ismodule, values)):
         values += [getattr(module, name, None) for name in names]
-    return [value.fn for value in values if inspect.isfunction(getattr(value, "fn", None))]
+    callees = [value.fn for value in values if inspect.isfunction(getattr(value, "fn", None))]
+    return [callee for callee in callees if not callee.__module__.startswith("triton.")]

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
+from ...harness.torch_internals import SCALED_MM, is_mutating
 from .operations import (
     ReferenceMode,
     find_float_tensors,
     is_arithmetic,
     is_eight_bit_float,
-    is_mutating,
     is_view,
     operation_name,
     select_written_arguments,
@@ -37,7 +37,7 @@ class Float64Mode(ReferenceMode):
         if func is torch.ops.aten.view.dtype:
             self.has_intervened = True
             return func(self._narrow_for_bit_view(*args), args[1])
-        if func is torch.ops.aten._scaled_mm.default:
+        if func is SCALED_MM:
             self.has_intervened = True
             return _scaled_mm_in_float64(*args, **kwargs)
         if is_view(func):

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from ...harness.torch_internals import TorchDispatchMode, schema_arguments
 
 # These move, select or make values, and so round nothing. Any other operation is taken for arithmetic.
 _EXACT_OPERATIONS = frozenset(
@@ -88,19 +89,14 @@ def is_arithmetic(func: Any) -> bool:
     return not is_view(func) and operation_name(func) not in _EXACT_OPERATIONS
 
 
-def is_mutating(func: Any) -> bool:
-    """Return whether an ATen operation writes to one of its arguments."""
-    return bool(func._schema.is_mutable)
-
-
 def select_written_arguments(func: Any, args: Sequence[Any]) -> list[Any]:
     """Return those of an ATen operation's positional arguments that it writes to."""
-    return [value for value, parameter in zip(args, func._schema.arguments, strict=False) if parameter.is_write]
+    return [value for value, parameter in zip(args, schema_arguments(func), strict=False) if parameter.is_write]
 
 
 def bind_arguments(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Return all arguments of a call of an ATen operation by name, with the defaults filled in."""
-    parameters = func._schema.arguments
+    parameters = schema_arguments(func)
     defaults = {parameter.name: parameter.default_value for parameter in parameters}
     positional = {parameter.name: value for parameter, value in zip(parameters, args, strict=False)}
     return defaults | positional | kwargs
