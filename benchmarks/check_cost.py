@@ -9,7 +9,7 @@ import sys
 import tempfile
 from collections import Counter, defaultdict
 
-from kernelgate.backends import kinds
+from kernelgate.backends import device_kinds
 from kernelgate.manifest import project
 
 from .scratch import ROOT, nox
@@ -20,7 +20,7 @@ _SMALL_CASES_AN_OPERATOR = 6
 def small_cases() -> list[str]:
     """Each operator's first table holds the small shapes of its upstream tests."""
     by_operator = defaultdict(list)
-    for case in project.load(*project.locate(ROOT), kinds()).cases:
+    for case in project.load(*project.locate(ROOT), device_kinds()).cases:
         if case.kind == "correctness":
             by_operator[case.operator.name].append(case.id)
     return [f"--case={each}" for ids in by_operator.values() for each in ids[:_SMALL_CASES_AN_OPERATOR]]

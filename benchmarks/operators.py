@@ -11,7 +11,7 @@ import time
 
 import torch
 
-from kernelgate.backends import kinds
+from kernelgate.backends import device_kinds
 from kernelgate.backends.cuda.backend import CudaBackend
 from kernelgate.harness.subject import Subject
 from kernelgate.manifest import project
@@ -19,7 +19,7 @@ from kernelgate.measure.workload import Workload
 from kernelgate.records.case import Case
 from kernelgate.records.result import Result
 from kernelgate.records.run import Ceilings
-from kernelgate.report.wording import describe_peers
+from kernelgate.report.formatting import describe_peers
 from kernelgate.store.runs import read_run
 
 from .scratch import ROOT
@@ -46,7 +46,7 @@ def _row(result: Result, ceilings: Ceilings) -> str:
 def first_call() -> None:
     """Each operator in a process of its own, with an empty compile cache."""
     first: dict[str, Case] = {}
-    for case in project.load(*project.locate(ROOT), kinds()).cases:
+    for case in project.load(*project.locate(ROOT), device_kinds()).cases:
         if case.kind == "perf" and "cuda" in case.devices and case.mode == "forward":
             first.setdefault(case.operator.name, case)
     with multiprocessing.get_context("fork").Pool(len(first), maxtasksperchild=1) as pool:

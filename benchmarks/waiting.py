@@ -144,7 +144,7 @@ def bisect(copy: Path) -> None:
             kernel.write(f"\n# Change {number}\n")
         commit(copy)
     session = nox(copy, "bisect", "--good", f"HEAD~{_COMMITS}", "--case", case)
-    planted = git.resolve(copy, f"HEAD~{_COMMITS - _SLOW_COMMIT}")
+    planted = git.resolve_commit(copy, f"HEAD~{_COMMITS - _SLOW_COMMIT}")
     _show(
         f"bisect, {'found' if any(line == f'First bad commit: {planted}' for _, line in session.lines) else 'missed'}",
         session,

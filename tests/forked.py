@@ -43,7 +43,7 @@ def _command(root, words, device, variables, logs):
 
     if device == "standin":
         backends.__path__.append(str(_TESTS / "devices"))
-        backends.kinds.cache_clear()
+        backends.device_kinds.cache_clear()
     os.environ.clear()
     os.environ.update(variables)
     sys.path[:] = [

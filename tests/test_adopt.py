@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from projects import REPOSITORY, Project
 
 from kernelgate.adoption.driver import call_selection
-from kernelgate.manifest.contracts import name_for
+from kernelgate.manifest.contracts import choose_operator_name
 from kernelgate.records.adoption import SeenCall
 from kernelgate.records.case import Caller
 from kernelgate.records.plan import ChangedLine
@@ -300,7 +300,7 @@ def test_bad_arguments_are_named_and_nothing_is_written(tmp_path, arguments, wor
     ],
 )
 def test_names_of_entries(kernel, name):
-    assert name_for(kernel, {"taken"}) == name
+    assert choose_operator_name(kernel, {"taken"}) == name
 
 
 @given(

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from projects import Project, operator
 from scenarios import MANIFEST, PLAIN, Scenario, entry, kernel
 
-from kernelgate.gate.bisecting import narrow
+from kernelgate.gate.bisecting import find_first_bad_commits
 
 DOUBLE, CHECKED, TIMED = "mine/double.py", "double/n:100", "double/n:1000/forward"
 SOUND, WRONG, BROKEN = kernel(), kernel("x * 3"), "def double(x:"
@@ -150,5 +150,5 @@ def test_the_search_leaves_only_what_skipped_commits_hide(first_bad, more, broke
     tried, last = [], first_bad + more
     start = next(it for it in itertools.count(first_bad - 1, -1) if it not in broken)
     end = next(it for it in itertools.count(first_bad) if it not in broken or it == last)
-    assert sorted(narrow(suspects, judge, 0, last)) == list(range(start + 1, end + 1))
+    assert sorted(find_first_bad_commits(suspects, judge, 0, last)) == list(range(start + 1, end + 1))
     assert len(set(tried)) == len(tried) and (broken or len(tried) <= 6)

@@ -10,7 +10,7 @@ import jsonschema
 import pytest
 from projects import REPOSITORY, bare, environment
 
-from kernelgate.backends import kinds
+from kernelgate.backends import device_kinds
 from kernelgate.execution.ray import preflight
 from kernelgate.manifest import project
 from kernelgate.records.run import Environment
@@ -36,7 +36,7 @@ def test_the_main_job_passes_through_nox(tmp_path, pytestconfig):
 
 
 def cases():
-    return project.load(*project.locate(REPOSITORY), kinds()).cases
+    return project.load(*project.locate(REPOSITORY), device_kinds()).cases
 
 
 def test_the_h100_baseline_has_every_gpu_case():
@@ -57,7 +57,7 @@ def test_every_package_goes_into_the_wheel():
 def test_nodes_are_held_to_the_versions_that_the_package_requires():
     required = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["dependencies"]
     oldest = dict(re.findall(r"([\w-]+)>=([\d.]+)", " ".join(required)))
-    assert preflight._OLDEST.items() <= oldest.items()
+    assert preflight._MIN_VERSIONS.items() <= oldest.items()
 
 
 def test_links_in_the_docs_lead_somewhere():

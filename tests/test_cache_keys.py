@@ -79,7 +79,7 @@ def kernels(enclosed=DTYPE):
 PROGRAM = """
 import json, sys, types, triton
 from triton.backends.compiler import GPUTarget
-from kernelgate.backends.triton import forms
+from kernelgate.backends.triton import specialisations
 import consts, kernels
 
 driver = types.SimpleNamespace(
@@ -88,10 +88,10 @@ driver = types.SimpleNamespace(
     get_current_target=lambda: GPUTarget("cuda", 90, 32),
 )
 triton.runtime.driver.set_active(driver)
-forms.compile_each_once(None)
+specialisations.compile_each_once(None)
 keys = {}
 for kernel in kernels.kernels():
-    with forms.putting_off(found := []):
+    with specialisations.collecting_compile_jobs(found := []):
         kernel.warmup(triton.MockTensor(triton.language.float32), consts.helper, grid=(1,))
     keys[kernel.__name__.removeprefix("of_")] = found[0].key
 print(json.dumps(keys))
@@ -120,10 +120,10 @@ def test_a_key_changes_with_all_that_the_kernel_reads_and_not_with_the_checkout(
 
 SCALING = f"""{COST}
 import os, re, torch, triton, triton.language as tl
-from kernelgate.backends.triton import absent_gpu
+from kernelgate.backends.triton import gpu_queries
 from mine import consts
 
-absent_gpu.aim_at(90)
+gpu_queries.set_compile_target(90)
 
 def bench(call, quantiles):
     call()

@@ -98,8 +98,8 @@ def test_a_cancelled_gate_reports_and_leaves_nothing(tmp_path, ending, moment, f
 def test_no_call_after_the_shutdown_starts_another_ray():
     """`ray.init` is replaced before the call, so that none can start here either."""
     program = """
-from kernelgate.execution.ray.start import connected
-with connected(None):
+from kernelgate.execution.ray.start import connect_to_ray
+with connect_to_ray(None):
     import ray
     answer = ray.put(1)
 ray.init = lambda *args, **kwargs: print("it would have started")

@@ -5,13 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from projects import REPOSITORY
 
-from kernelgate.backends import kinds as devices
-from kernelgate.gate.files import Role, sort_files
+from kernelgate.backends import device_kinds as devices
+from kernelgate.gate.files import Role, classify_files
 from kernelgate.gate.revisions import Revisions
-from kernelgate.gate.weakening import in_the_manifest
+from kernelgate.gate.weakening import find_manifest_weakenings
 from kernelgate.manifest import project as projects
 from kernelgate.run import edits
-from kernelgate.run.edits import Edit
+from kernelgate.run.edits import PythonFileEdit
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def test_the_role_of_a_changed_file(tmp_path, name, before, after, role):
     for side, text in (("base", before), ("head", after)):
         (tmp_path / side / name).parent.mkdir(parents=True)
         (tmp_path / side / name).write_text(text)
-    assert sort_files([name], tmp_path / "head", tmp_path / "base", tmp_path / "head", tmp_path) == {name: role}
+    assert classify_files([name], tmp_path / "head", tmp_path / "base", tmp_path / "head", tmp_path) == {name: role}
 
 
 SOURCE = """import triton
@@ -57,19 +57,22 @@ def first(x):
 class Second:
     def method(self): return 2
 """
-IN_THE_KERNEL, IN_THE_MODULE = Edit(function_lines=frozenset(range(3, 9))), Edit(changes_module=True)
+IN_THE_KERNEL, IN_THE_MODULE = (
+    PythonFileEdit(function_lines=frozenset(range(3, 9))),
+    PythonFileEdit(changes_module=True),
+)
 
 
 @pytest.mark.parametrize(
     ("old", "new", "edit"),
     [
-        ("SIZE = 8", "SIZE = (8)  # why", Edit()),
+        ("SIZE = 8", "SIZE = (8)  # why", PythonFileEdit()),
         ("x += 1", "x += 3", IN_THE_KERNEL),
         ("        x += 2", "    x += 2", IN_THE_KERNEL),
         ("return 1", "return 3", IN_THE_KERNEL),
         ("[SIZE]", "[SIZE, triton.Config(4)]", IN_THE_KERNEL),
         ("first(x)", "first(x, y)", IN_THE_KERNEL),
-        ("return 2", "return 3", Edit(function_lines=frozenset({10}))),
+        ("return 2", "return 3", PythonFileEdit(function_lines=frozenset({10}))),
         ("[SIZE]", "configs()", IN_THE_MODULE),
         ("@triton.autotune", "@register", IN_THE_MODULE),
         ("method(self)", "method(self, x=1)", IN_THE_MODULE),
@@ -81,12 +84,12 @@ IN_THE_KERNEL, IN_THE_MODULE = Edit(function_lines=frozenset(range(3, 9))), Edit
     ],
 )
 def test_what_an_edit_alters(old, new, edit):
-    assert edits.compare(SOURCE.encode(), SOURCE.replace(old, new).encode()) == edit
+    assert edits.compare_versions(SOURCE.encode(), SOURCE.replace(old, new).encode()) == edit
 
 
 def test_moving_every_line_of_real_files_alters_nothing():
     for path in (REPOSITORY / "kernels").rglob("*.py"):
-        edit = edits.compare(path.read_bytes(), b"# A comment\r\n" + path.read_bytes().replace(b"\n", b"\r\n"))
+        edit = edits.compare_versions(path.read_bytes(), b"# A comment\r\n" + path.read_bytes().replace(b"\n", b"\r\n"))
         assert edit.is_cosmetic
 
 
@@ -149,7 +152,9 @@ def weakenings(folder, before, after):
     revisions = Revisions(cases(before), cases(after))
     return [
         each.kind
-        for each in in_the_manifest("a", revisions.base["a"], revisions.head["a"], revisions.renamed_axes["a"], {})
+        for each in find_manifest_weakenings(
+            "a", revisions.base["a"], revisions.head["a"], revisions.renamed_axes["a"], {}
+        )
     ]
 
 

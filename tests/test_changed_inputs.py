@@ -24,7 +24,7 @@ IGNORED = {".gitignore": "generated.py\nbuild/\n*.ignored\ncache/\n.cache/\n"}
 
 
 def digests_of(root):
-    return sources.digests(root, sources.source_files(Tree(str(root), (".",))))
+    return sources.digest_project_files(root, sources.source_files(Tree(str(root), (".",))))
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from projects import REPOSITORY, SAMPLES, Project, environment, operator
 
-from kernelgate.run.changed_lines import changed_lines
+from kernelgate.run.changed_lines import find_changed_lines
 
 SOURCE = (SAMPLES / "branches.py").read_text()
 CLIPPING = "x = tl.minimum(_shifted(x), 6.0)"
@@ -22,7 +22,7 @@ def owed(folder, after, before=SOURCE, path="k.py"):
     for side, name, text in (("old", "k.py", before), ("new", path, after)):
         (folder / side).mkdir(exist_ok=True)
         (folder / side / name).write_text(text)
-    return [line.text for line in changed_lines(folder / "old", folder / "new", {"k.py", path}, wrappers={})]
+    return [line.text for line in find_changed_lines(folder / "old", folder / "new", {"k.py", path}, wrappers={})]
 
 
 @pytest.mark.parametrize(
@@ -161,8 +161,8 @@ def test_a_line_that_no_case_ran_is_undecided_in_gate_shares_and_mutate(tmp_path
 
 PROBE = """
 import json, torch
-from kernelgate.backends.triton import absent_gpu, statements
-absent_gpu.answer_questions()
+from kernelgate.backends.triton import gpu_queries, statements
+gpu_queries.install_answers()
 import branches
 x = torch.empty(4)
 compiled = [branches._scale.run(x, x, 4, clip, False, grid=(1,), warmup=True) for clip in (False, True)]

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernelgate.compare.confirmation import agreed, needs_another_round
+from kernelgate.compare.confirmation import combine_rounds, needs_another_round
 from kernelgate.compare.paired import FEWEST_TURNS, MOST_TURNS, judge_ratios
-from kernelgate.compare.stored import against_baseline
+from kernelgate.compare.stored import compare_to_stored
 from kernelgate.records.baseline import Entry, Source
 from kernelgate.records.measurement import Measurement, Summary
 from kernelgate.records.metrics import Threshold
@@ -53,7 +53,7 @@ def test_percentiles_and_the_typical_value_withstand_outliers():
 def test_thresholds_against_a_stored_baseline(metric, before, after, card, control, verdict):
     stored = Measurement({metric: Summary.exactly(before)}, control={"device_us": 20})
     measured = Measurement({metric: Summary.exactly(after)}, control={"device_us": 20 * control})
-    [comparison] = against_baseline(Entry("a", Source(None, "", card, {}), stored), measured, GPU, {})
+    [comparison] = compare_to_stored(Entry("a", Source(None, "", card, {}), stored), measured, GPU, {})
     assert comparison.verdict == verdict
 
 
@@ -95,7 +95,7 @@ def test_noise_gives_doubt_and_not_an_alarm(true_ratio, noise):
         rounds = []
         while not rounds or needs_another_round(rounds, GPU):
             rounds.append([Comparison("device_us", *figures, gate(true_ratio, noise, rng), 0.03, (1, 1.1))])
-        return agreed(rounds)[0].verdict
+        return combine_rounds(rounds)[0].verdict
 
     assert "regressed" not in [confirmed() for _ in range(500)]
     assert [gate(true_ratio, noise, rng) for _ in range(500)].count("undecided") > 350
@@ -116,4 +116,4 @@ def test_noise_gives_doubt_and_not_an_alarm(true_ratio, noise):
 )
 def test_a_shift_must_be_seen_in_every_fresh_process(metric, seen, verdict, goes_on):
     rounds = [[Comparison(metric, Summary.exactly(1), Summary.exactly(2), each, 0.03)] for each in seen]
-    assert (agreed(rounds)[0].verdict, needs_another_round(rounds, GPU)) == (verdict, goes_on)
+    assert (combine_rounds(rounds)[0].verdict, needs_another_round(rounds, GPU)) == (verdict, goes_on)

@@ -12,9 +12,9 @@ from scenarios import COST, MANIFEST, Scenario, entry
 TUNED = f"""{COST}
 import os, triton, triton.language as tl
 from triton.backends.nvidia.compiler import CUDABackend
-from kernelgate.backends.triton import absent_gpu
+from kernelgate.backends.triton import gpu_queries
 
-absent_gpu.aim_at(90)
+gpu_queries.set_compile_target(90)
 make_cubin = CUDABackend.make_cubin
 
 def note(*words):
@@ -136,7 +136,7 @@ REFUSED = """
 import triton, triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-from kernelgate.backends.triton.planting import is_rejection
+from kernelgate.backends.triton.mutants import is_rejected_by_triton
 
 @triton.jit
 def for_the_front_end(p):
@@ -161,7 +161,7 @@ for kernel in (for_the_front_end, for_the_verifier, for_ptxas, sound):
         triton.compile(ASTSource(kernel, {"p": "*i32"}), GPUTarget("cuda", 90, 32))
         raise RuntimeError("an illegal memory access was encountered")
     except Exception as error:
-        answers.append(is_rejection(error))
+        answers.append(is_rejected_by_triton(error))
 print(*answers)
 """
 

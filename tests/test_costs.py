@@ -109,22 +109,22 @@ def test_counts_have_a_baseline_and_a_history_and_a_tile_must_fit(tmp_path):
 
 PROBE = """
 import json, pathlib, sys, torch, triton
-from kernelgate.backends.triton import costs as counting, guard, interpreter, recorded
+from kernelgate.backends.triton import costs as counting, guard, interpreter, launch_records
 
 if triton.knobs.runtime.interpret:
     interpreter.install()
     import costs
     from kernels import softmax
     torch.testing.assert_close(softmax(x := torch.randn(1, 40000)), x.softmax(-1))  # loops to a run-time bound
-    with counting.observing() as observed:
+    with counting.counting_work() as observed:
         costs.causal(torch.randn(128, 32))
     pathlib.Path(sys.argv[1]).write_bytes(*observed.launches)
     known, triton.__version__ = all(map(guard.allows, guard.Feature)), "9.0.0"
     guard.allows.cache_clear()
     print(json.dumps([known, guard.allows(guard.Feature.COSTS) or guard.gaps()[0].what[:17], observed.counts]))
 else:
-    launch = recorded.restore(pathlib.Path(sys.argv[1]).read_bytes())
-    kernel = recorded.costs_of(launch, recorded.compile_launch(launch, 90))
+    launch = launch_records.restore(pathlib.Path(sys.argv[1]).read_bytes())
+    kernel = launch_records.describe_compiled_kernel(launch, launch_records.compile_launch(launch, 90))
     print(json.dumps([kernel.tensor_cores, kernel.wide_loads, kernel.spills, 16 < kernel.registers < 256]))
 """
 

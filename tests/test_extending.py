@@ -11,10 +11,10 @@ import pytest
 from projects import REPOSITORY, Project, bare, environment, operator
 from scenarios import MANIFEST, Scenario, entry, kernel
 
-from kernelgate.backends import kind_serving, kinds
+from kernelgate.backends import device_kinds, kind_for_gpu_model
 from kernelgate.errors import InfrastructureError
 from kernelgate.execution.pool import Pool
-from kernelgate.execution.process.supervisor import Limits
+from kernelgate.execution.process.supervisor import TimeLimits
 from kernelgate.execution.timeline import Timeline
 from kernelgate.records.case import BUILT_IN_CHECKS
 from kernelgate.records.run import Environment
@@ -111,7 +111,7 @@ sys.exit(main(["gate", "--base", "main", "--device", "cpu", "--workers", "0"]))
 @pytest.mark.parametrize(("model", "platform"), [("AMD-Instinct-MI300X", "ROCm"), ("Intel-GPU-Max-1550", "XPU")])
 def test_other_makers_gpus_are_refused_by_name(model, platform):
     with pytest.raises(InfrastructureError, match=f"no backend for {platform}"):
-        kind_serving(model)
+        kind_for_gpu_model(model)
 
 
 def test_of_two_gpu_models_in_one_machine_the_commoner_is_used():
@@ -123,6 +123,6 @@ def test_of_two_gpu_models_in_one_machine_the_commoner_is_used():
 
     leases = [Lease("A100"), Lease("H100"), Lease("H100")]
     fleet = SimpleNamespace(leases=lambda: list(leases), set_aside=leases.remove, drop=None, incidents=[])
-    pool = Pool(kinds()["cuda"], fleet, Tree("", ()), Limits(1, 1), Timeline())
-    assert (pool.settle_environment().hardware, len(leases)) == ("H100", 2)
+    pool = Pool(device_kinds()["cuda"], fleet, Tree("", ()), TimeLimits(1, 1), Timeline())
+    assert (pool.choose_environment().hardware, len(leases)) == ("H100", 2)
     assert fleet.incidents == ["A GPU of another model was left out: A100"]

@@ -23,7 +23,7 @@ IN_PLACE = {
     MANIFEST: entry(more="mutates = 'x'\ncontiguous = 'x'"),
 }
 WITH_GRADIENT = {PLAIN_FILE: PLAIN.replace("device=device", "device=device, requires_grad=True")}
-HUGE = "from kernelgate.backends.base import Backend\nBackend.most_elements_checked_whole = 1 << 20"
+HUGE = "from kernelgate.backends.base import Backend\nBackend.max_elements_checked_in_full = 1 << 20"
 ROWS = PLAIN.replace("randn(n,", "randn(n, 1024,")
 
 

@@ -10,7 +10,7 @@ from scenarios import MANIFEST, Scenario, accept, entry, kernel
 from stories import Story, check_story
 
 from kernelgate.records.run import Ceilings, Run
-from kernelgate.report.sweeps import roofline
+from kernelgate.report.sweeps import roofline_data
 
 DOUBLE = "mine/double.py"
 
@@ -86,6 +86,6 @@ def test_host_time_is_never_drawn_on_the_roofline(tmp_path):
     run = msgspec.convert(scenario.gate().run, Run)
     [timed] = [it for it in run.results if it.measurement]
     timed = replace(timed, measurement=replace(timed.measurement, flops=10**6, bytes_moved=10**6))
-    assert roofline(replace(run, results=[timed], ceilings=Ceilings(1e12, {"float16": 1e14}))) is None
+    assert roofline_data(replace(run, results=[timed], ceilings=Ceilings(1e12, {"float16": 1e14}))) is None
     timed.measurement.metrics["device_us"] = timed.measurement.time
-    assert roofline(replace(run, results=[timed], ceilings=Ceilings(1e12, {"float16": 1e14})))["points"]
+    assert roofline_data(replace(run, results=[timed], ceilings=Ceilings(1e12, {"float16": 1e14})))["points"]

@@ -89,7 +89,7 @@ def test_the_distributions_whose_pins_differ(tmp_path, name, text, old, new, cha
         (tmp_path / side).mkdir()
         (tmp_path / side / name).write_text(content)
         (tmp_path / side / "other.txt").write_text("torch==2.7")
-    assert pins.changed(tmp_path / "base" / name, tmp_path / "head" / name) == set(changed.split())
+    assert pins.changed_distributions(tmp_path / "base" / name, tmp_path / "head" / name) == set(changed.split())
 
 
 def gate_after(tmp_path, files, edits):

@@ -11,19 +11,19 @@ import pytest
 
 from kernelgate.backends.base import DeviceSample
 from kernelgate.backends.cuda import nvml, sanitizer, timer
-from kernelgate.compare.confirmation import agreed, needs_another_round
-from kernelgate.compare.disturbance import disturbance
-from kernelgate.compare.paired import in_turns
-from kernelgate.compare.power import smallest_found
+from kernelgate.compare.confirmation import combine_rounds, needs_another_round
+from kernelgate.compare.disturbance import find_disturbance
+from kernelgate.compare.paired import compare_turns
+from kernelgate.compare.power import smallest_detectable_slowdown
 from kernelgate.gate.turns import take_turns
-from kernelgate.measure.measurement import by_kernel
+from kernelgate.measure.measurement import summarize_by_kernel
 from kernelgate.records.case import Callee, Case, Operator
 from kernelgate.records.measurement import Conditions, GpuKernel, Measurement, Summary
 from kernelgate.records.metrics import Threshold
-from kernelgate.records.requests import Reply, Timing
+from kernelgate.records.requests import Reply, TimingDetails
 from kernelgate.records.result import Comparison, Result
 from kernelgate.records.run import Environment
-from kernelgate.report.causes import causes
+from kernelgate.report.causes import describe_differences
 
 # For each case, 32 device times from each of two runs of the same code on one H100, minutes apart.
 RECORDED = json.loads((Path(__file__).parent / "recorded/h100_device_us.json").read_text())
@@ -45,7 +45,7 @@ def gate(draw, conditions_of=quiet):
 
     def side(is_base):
         result = Result.of(CASE, "H100", "new", measurement=Measurement({"device_us": Summary.of(draw(is_base))}))
-        return Reply(result, GPU, Timing(conditions_of(1 if is_base else 2)))
+        return Reply(result, GPU, TimingDetails(conditions_of(1 if is_base else 2)))
 
     return take_turns(lambda: side(True), lambda: side(False), CASE, len(RECORDED))
 
@@ -82,7 +82,7 @@ def test_a_regression_blocks_only_when_it_is_seen_twice(seen, verdict):
         [Comparison("device_us", Summary.exactly(100), Summary.exactly(104), it, 0.03, (1.02, 1.06))] for it in seen
     ]
     assert [needs_another_round(rounds[:count], GPU) for count in (len(seen) - 1, len(seen))] == [True, False]
-    assert agreed(rounds)[0].verdict == verdict
+    assert combine_rounds(rounds)[0].verdict == verdict
 
 
 def test_recorded_code_made_ten_percent_slower_is_red():
@@ -124,7 +124,7 @@ def test_a_disturbance_never_blames_and_a_disturbed_base_never_clears(time, dist
     ids=["an idle neighbour", "a container", "a neighbour of a container", "a clock step"],
 )
 def test_what_counts_as_a_disturbance(reading, words):
-    assert disturbance(reading, quiet(1), processes=2).why == words
+    assert find_disturbance(reading, quiet(1), processes=2).why == words
 
 
 @pytest.mark.parametrize(("base_clock", "verdict"), [(1900, "unchanged"), (1700, "undecided")])
@@ -156,7 +156,8 @@ def test_conditions_are_read_through_nvmls_own_names(monkeypatch):
 def test_a_noisier_case_needs_a_larger_slowdown_to_be_found():
     rng = random.Random(0)
     found = [
-        smallest_found([rng.gauss(1, noise) for _ in range(40)], Threshold(0.03), 100) for noise in (0.002, 0.02, 0.1)
+        smallest_detectable_slowdown([rng.gauss(1, noise) for _ in range(40)], Threshold(0.03), 100)
+        for noise in (0.002, 0.02, 0.1)
     ]
     assert 0.03 < found[0] <= 0.04 < found[1] < found[2]
 
@@ -168,7 +169,9 @@ def test_the_cause_names_the_kernel_that_moved_most_and_what_differs_in_it():
         return Measurement(metrics, kernels=[*others, GpuKernel("plan", 1, 2.0), main])
 
     copy = GpuKernel("Memcpy DtoH", 1, 1.5)
-    assert causes(measured(100, 0, 0), measured(120, 6, 1, copy), ({"triton": "3.6"}, {"triton": "3.7"})) == [
+    assert describe_differences(
+        measured(100, 0, 0), measured(120, 6, 1, copy), ({"triton": "3.6"}, {"triton": "3.7"})
+    ) == [
         "attend: 100 µs → 120 µs, spills 0 → 6, code code0 → code6",
         "Memcpy DtoH: new (launched 1×, 1.5 µs)",
         "host syncs 0 → 1",
@@ -181,7 +184,7 @@ def test_more_memory_is_named_before_a_kernel_whose_time_only_wavered():
         metrics = {"device_us": Summary.exactly(time), "peak_bytes": Summary.exactly(peak)}
         return Measurement(metrics, kernels=[GpuKernel("attend", 1, time)])
 
-    assert causes(measured(10.6, 8 << 20), measured(10.8, 9 << 20), ({}, {})) == [
+    assert describe_differences(measured(10.6, 8 << 20), measured(10.8, 9 << 20), ({}, {})) == [
         "it holds 1 MiB more at its peak",
         "attend: 10.6 µs → 10.8 µs",
     ]
@@ -195,7 +198,7 @@ def test_a_case_in_doubt_gets_a_third_pair_of_processes_and_no_more():
 def test_a_trace_is_summed_by_kernel():
     fill = "void at::native::(anonymous namespace)::kernel<4, at::native::Fill<float> >(int, float)"
     samples = [DeviceSample(0, parts=(("_mine", 5.0), *[(timer.short_name(fill), time)] * 2)) for time in (1, 9, 2)]
-    assert by_kernel(samples) == [GpuKernel("_mine", 1, 5), GpuKernel("kernel<4, Fill<float> >", 2, 4)]
+    assert summarize_by_kernel(samples) == [GpuKernel("_mine", 1, 5), GpuKernel("kernel<4, Fill<float> >", 2, 4)]
 
 
 def traced(*names):
@@ -213,14 +216,14 @@ def traced(*names):
 def test_a_call_whose_record_cupti_lost_is_not_counted():
     mark, launch = "FillFunctor<c10::complex<double>>", "cudaLaunchKernel"
     whole = [launch, mark, launch, "mine", launch, mark]
-    assert len(timer.whole_calls(traced(*whole, *whole))) == 2
-    assert len(timer.whole_calls(traced(*whole, launch, mark, launch, launch, mark))) == 1
-    assert timer.whole_calls(traced(launch, *whole[2:], *whole)) == []
+    assert len(timer.split_into_complete_calls(traced(*whole, *whole))) == 2
+    assert len(timer.split_into_complete_calls(traced(*whole, launch, mark, launch, launch, mark))) == 1
+    assert timer.split_into_complete_calls(traced(launch, *whole[2:], *whole)) == []
 
 
 def test_a_sanitizer_that_did_not_watch_is_no_pass():
     output = "========= Error: Target application terminated before first instrumented API call"
-    result = sanitizer.ComputeSanitizer().with_its_finding(Result.of(CASE, "H100", "passed"), output)
+    result = sanitizer.ComputeSanitizer().add_finding(Result.of(CASE, "H100", "passed"), output)
     assert (result.verdict, result.reason, sanitizer.is_attached()) == ("error", "machinery_failed", False)
 
 
@@ -233,4 +236,4 @@ def test_host_time_is_judged_at_one_pace_of_the_cores(added_us, verdict):
     for _ in range(50):
         base, head = rng.uniform(1, 1.6), rng.uniform(1, 1.6)
         turns = [(on_a_core(base, 30), on_a_core(head, (30 + added_us) * rng.gauss(1, 0.02))) for _ in range(3)]
-        assert [it.verdict for it in in_turns(turns, GPU, 1, {})] == [verdict]
+        assert [it.verdict for it in compare_turns(turns, GPU, 1, {})] == [verdict]

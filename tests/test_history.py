@@ -14,7 +14,7 @@ from projects import bare
 from benchmarks import seeded_history
 from benchmarks.dashboards import steps_found
 from benchmarks.seeded_history import checked, commit, timed
-from kernelgate.report.trends import best_edges, trend
+from kernelgate.report.trends import find_trend, fit_constant_segments
 from kernelgate.store.runs import write_run
 
 NASTY = "</script><img src=x onerror=alert(1)>[bold]\x1b[2J"
@@ -33,17 +33,17 @@ def test_planted_steps_are_found_at_their_commit(tmp_path):
 def test_drift_and_spikes_are_not_steps(seed):
     rng = random.Random(seed)
     noise = [rng.gauss(100, 1) for _ in range(200)]
-    sloping = trend([value * math.exp(0.1 * index / 200) for index, value in enumerate(noise)], "device_us")
+    sloping = find_trend([value * math.exp(0.1 * index / 200) for index, value in enumerate(noise)], "device_us")
     assert (sloping.steps, [it.ratio for it in sloping.drifts]) == ([], [pytest.approx(1.105, abs=0.015)])
-    late = trend([value * 1.005 ** max(index - 170, 0) for index, value in enumerate(noise)], "device_us")
+    late = find_trend([value * 1.005 ** max(index - 170, 0) for index, value in enumerate(noise)], "device_us")
     [drift] = late.drifts
     assert (late.steps, drift.last, drift.first) == ([], 199, pytest.approx(170, abs=8))
     noise[rng.randrange(200)] *= 3
-    assert (trend(noise, "device_us").steps, trend(noise, "device_us").drifts) == ([], [])
+    assert (find_trend(noise, "device_us").steps, find_trend(noise, "device_us").drifts) == ([], [])
 
 
 def test_exact_quantities_step_from_zero_and_back():
-    assert [step.index for step in trend([0] * 5 + [4096] * 3 + [0] * 2, "peak_bytes").steps] == [5, 8]
+    assert [step.index for step in find_trend([0] * 5 + [4096] * 3 + [0] * 2, "peak_bytes").steps] == [5, 8]
 
 
 @pytest.fixture(scope="module")
@@ -122,4 +122,4 @@ def test_no_other_way_to_cut_a_series_costs_less(values, penalty):
     inner = range(1, len(values))
     cuts = (each for count in range(len(values)) for each in itertools.combinations(inner, count))
     least = min(cost([0, *each, len(values)]) for each in cuts)
-    assert cost(best_edges(np.array(values, float), penalty)) == pytest.approx(least)
+    assert cost(fit_constant_segments(np.array(values, float), penalty)) == pytest.approx(least)

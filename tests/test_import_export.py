@@ -42,7 +42,7 @@ def test_units_percentiles_and_ids():
     assert first.id == "rms_norm/H:1024/M:2048/dtype:bfloat16/provider:liger/forward"
     assert (first.value.p20, first.value.p50, first.value.p80) == (13.1, 13.5, 14.2)
     assert "mode:no-grad-forward" in second.id
-    assert (third.metric, third.value.p50, third.occasion.stamp) == (
+    assert (third.metric, third.value.p50, third.run_info.stamp) == (
         "peak_bytes",
         1280.5 * 2**20,
         "2024-09-14T08:02:07Z",
@@ -137,7 +137,7 @@ M,causal,Triton [fp16] (Time (ms)),Torch (jit) (Time (ms))
 
 
 def plotted(text, unit=None):
-    given = perf_report_csv.Missing("H100", datetime.datetime(2026, 3, 31), unit)
+    given = perf_report_csv.UserMetadata("H100", datetime.datetime(2026, 3, 31), unit)
     return [it and (it.id, it.metric, it.value.p50) for it in perf_report_csv.read(text, "mm", given)]
 
 

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from projects import REPOSITORY
 
-from kernelgate.judging.case import Rules, judge_case, worse
+from kernelgate.judging.case import Rules, judge_case, pick_worse_result
 from kernelgate.judging.faults import is_no_worse
-from kernelgate.judging.gaps import Gap, Outcome, outcome_of
-from kernelgate.judging.plan import Duty, Owed
+from kernelgate.judging.gaps import Gap, GapOutcome, outcome_of
+from kernelgate.judging.plan import Duty, PlannedCase
 from kernelgate.judging.run import exit_code, judge_run
 from kernelgate.records.case import Callee, Case, Operator, TestFile
 from kernelgate.records.measurement import Summary
@@ -92,7 +92,12 @@ def test_a_cause_that_the_table_lacks_is_undecided(command):
 
 
 def test_the_manual_has_the_judges_table():
-    words = {Outcome.QUIET: "passes", Outcome.LISTED: "listed", Outcome.UNDECIDED: "undecided", Outcome.FAILS: "fails"}
+    words = {
+        GapOutcome.QUIET: "passes",
+        GapOutcome.LISTED: "listed",
+        GapOutcome.UNDECIDED: "undecided",
+        GapOutcome.FAILS: "fails",
+    }
     page = (REPOSITORY / "docs/verdicts.md").read_text().partition("## Gaps")[2].partition("\n## ")[0]
     documented = {}
     for causes, in_a_gate, elsewhere in re.findall(r"^\| (`.*?) \|.*\| (.*?) \| (.*?) \|$", page, re.MULTILINE):
@@ -146,7 +151,7 @@ TIMINGS = st.sampled_from(["unchanged", "improved", "regressed", "undecided"]).m
 FILES = [replace(CASE, test_file=TestFile("t.py", is_adopted=is_adopted)) for is_adopted in (False, True)]
 CASES = st.sampled_from([CASE, *FILES, replace(CASE, mode_is_implied=True)])
 DUTIES = st.sampled_from([Duty.IMPORT, Duty.CHECK, Duty.COMPARE])
-OWED = st.builds(Owed, CASES, DUTIES, st.none() | st.just(CASE), st.none() | st.just(CASE))
+OWED = st.builds(PlannedCase, CASES, DUTIES, st.none() | st.just(CASE), st.none() | st.just(CASE))
 RULES = st.builds(Rules, st.just("gpu"), st.sampled_from(["", "strict"]), st.just(()), st.booleans())
 
 
@@ -176,7 +181,7 @@ def test_a_base_that_ran_out_of_time_or_memory_excuses_nothing(reason, owed, hea
 def test_of_two_results_the_worse_stays_in_either_order(one, other):
     verdicts = {judge_run(Plan("explore"), [result("passed"), each]).verdict for each in (one, other)}
     gravest = min(verdicts, key=["fail", "undecided", "pass"].index)
-    for kept in (worse(one, other), worse(other, one)):
+    for kept in (pick_worse_result(one, other), pick_worse_result(other, one)):
         assert judge_run(Plan("explore"), [result("passed"), kept]).verdict == gravest
 
 

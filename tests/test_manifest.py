@@ -6,14 +6,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernelgate.backends import kinds
+from kernelgate.backends import device_kinds
 from kernelgate.errors import UsageError
 from kernelgate.manifest import project as projects
-from kernelgate.manifest.cases import expand
+from kernelgate.manifest.cases import expand_cases
 from kernelgate.manifest.overrides import parse_overrides
-from kernelgate.manifest.ranges import draw
+from kernelgate.manifest.ranges import draw_sizes
 from kernelgate.manifest.selection import Selection, on_device
-from kernelgate.manifest.validation import Mistake, validate
+from kernelgate.manifest.validation import ManifestError, validate
 from kernelgate.manifest.values import case_id
 from kernelgate.records.case import Range
 
@@ -26,7 +26,7 @@ def load(tmp_path):
     def load(text, settings=()):
         path = tmp_path / "manifest.toml"
         path.write_bytes(text if isinstance(text, bytes) else text.encode())
-        return projects.load(tmp_path, path, kinds(), parse_overrides(settings)).cases
+        return projects.load(tmp_path, path, device_kinds(), parse_overrides(settings)).cases
 
     return load
 
@@ -65,8 +65,8 @@ def test_tables_add_up_and_overlaps_run_once(load):
 
 @given(least=st.integers(0, 5000), span=st.integers(0, 10**6), count=st.integers(2, 30), seed=st.text(max_size=3))
 def test_a_range_gives_its_ends_and_edge_sizes_between_them(least, span, count, seed):
-    sizes = draw(Range(least, least + span, count), seed)
-    assert sizes == sorted(set(sizes)) == draw(Range(least, least + span, count), seed)
+    sizes = draw_sizes(Range(least, least + span, count), seed)
+    assert sizes == sorted(set(sizes)) == draw_sizes(Range(least, least + span, count), seed)
     assert (sizes[0], sizes[-1]) == (least, least + span)
     assert len(sizes) <= count
     for size in sizes[1:-1]:
@@ -77,7 +77,8 @@ def test_a_range_gives_its_ends_and_edge_sizes_between_them(least, span, count, 
 def test_a_range_follows_the_seed(tmp_path):
     (tmp_path / "m.toml").write_text(HEAD + CORRECTNESS + "grid = { n = { min = 1, max = 5000 } }")
     draws = {
-        tuple(case.id for case in projects.load(tmp_path, tmp_path / "m.toml", kinds(), seed=n).cases) for n in range(5)
+        tuple(case.id for case in projects.load(tmp_path, tmp_path / "m.toml", device_kinds(), seed=n).cases)
+        for n in range(5)
     }
     assert [len(each) for each in draws] == [10] * 5
 
@@ -174,8 +175,8 @@ VALUES = st.recursive(SCALARS, lambda inner: st.lists(inner, max_size=3) | st.di
 def test_any_table_gives_cases_or_a_mistake_at_its_key(table):
     raw = {"ops": {"a": {"kernel": "k:f", "reference": "r:f", "inputs": "i:f", "perf": [table]}}}
     try:
-        outcome = [case.id for case in expand(validate(raw, list(kinds())), {}, 0, list(kinds()))]
-    except Mistake as mistake:
+        outcome = [case.id for case in expand_cases(validate(raw, list(device_kinds())), {}, 0, list(device_kinds()))]
+    except ManifestError as mistake:
         outcome = [str(mistake)]
     assert all(line.startswith(("a/", "ops.a")) for line in outcome)
 

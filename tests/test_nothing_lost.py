@@ -6,7 +6,7 @@ import pytest
 from scenarios import MANIFEST, PLAIN, Scenario, entry, kernel
 
 from kernelgate.errors import UsageError
-from kernelgate.run.outputs import require_own
+from kernelgate.run.outputs import require_safe_to_overwrite
 
 DOUBLE = "mine/double.py"
 TWO = {MANIFEST: entry() + entry("other", kernel="mine.double:double")}
@@ -94,7 +94,7 @@ def test_out_replaces_only_its_own_files(tmp_path):
     for name in names:
         (out / name).write_text("mine")
         with pytest.raises(UsageError, match=name):
-            require_own(out, [name])
+            require_safe_to_overwrite(out, [name])
 
 
 LEFT_BEHIND = {

@@ -16,7 +16,8 @@ LATIN = os.fsdecode(b"caf\xe9")
 
 def cleaned(texts, **variables):
     """In another process, as one never forgets a secret."""
-    program = "import json, sys, kernelgate.redaction as r; print(json.dumps(r.clean(json.load(sys.stdin))))"
+    program = "import json, sys; from kernelgate.redaction import redact_and_escape\n"
+    program += "print(json.dumps(redact_and_escape(json.load(sys.stdin))))"
     command = [sys.executable, "-c", program]
     return json.loads(subprocess.check_output(command, input=json.dumps(texts).encode(), env=environment(**variables)))
 

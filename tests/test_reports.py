@@ -19,7 +19,7 @@ from kernelgate.records.measurement import GpuKernel, Measurement, Summary
 from kernelgate.records.result import Comparison, Finding, Peer
 from kernelgate.records.run import Ceilings
 from kernelgate.report import html, markdown
-from kernelgate.report.causes import causes
+from kernelgate.report.causes import describe_differences
 
 NASTY = "<img src=x onerror=alert(1)></script>`|[bold]@all"
 
@@ -149,7 +149,11 @@ def troubled_run():
         peers = {name: Peer(launched(3 * size)) for name in ("liger", "torch")[size == 100 :]}
         result = timed("softmax_with_a_name_that_is_long_enough_to_be_cut_short_in_a_tooltip", size, 1)
         measured = replace(after, flops=size * 1e7, bytes_moved=1e7)
-        details = {"causes": causes(before, after, ({}, {}), shifts), "peers": peers, "measurement": measured}
+        details = {
+            "causes": describe_differences(before, after, ({}, {}), shifts),
+            "peers": peers,
+            "measurement": measured,
+        }
         params = result.params | {"first": size == 100}
         return replace(result, verdict="regressed", comparisons=shifts, params=params, message="slower", **details)
 
@@ -215,7 +219,7 @@ def test_charts_name_their_metric_keep_each_peers_colour_and_give_their_values_t
 def test_a_slower_host_is_not_blamed_on_a_kernel_that_got_faster():
     before, after = launched(10), launched(8, warps=8, wall_us=90)
     shift = Comparison("wall_us", before.metrics["wall_us"], after.metrics["wall_us"], "regressed", 0.25)
-    [cause] = causes(before, after, ({}, {}), [shift])
+    [cause] = describe_differences(before, after, ({}, {}), [shift])
     assert "on the host" in cause
 
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from projects import COMMAND, Project, environment, operator
 
-from kernelgate.execution.schedule import Hint, Schedule
+from kernelgate.execution.schedule import SchedulingHint, WorkQueue
 from kernelgate.records.tree import Tree
 from kernelgate.run.sources import source_files
 
@@ -144,29 +144,40 @@ def test_what_counts_as_the_projects_source(tmp_path, in_git):
 
 
 def test_the_longest_go_first_and_a_group_stays_on_its_node_until_another_would_idle():
-    hints = [Hint("a", 1), Hint("b", 9), Hint("a", 5), Hint("b", 7), Hint("b", 6), Hint("c", None)]
-    schedule = Schedule(hints, slots=2, homes={})
+    hints = [
+        SchedulingHint("a", 1),
+        SchedulingHint("b", 9),
+        SchedulingHint("a", 5),
+        SchedulingHint("b", 7),
+        SchedulingHint("b", 6),
+        SchedulingHint("c", None),
+    ]
+    schedule = WorkQueue(hints, slots=2, homes={})
     assert [schedule.take(node) for node in "xyxxxyy"] == [5, 1, 2, 0, 3, 4, None]
 
 
 def test_of_cases_that_never_ran_those_with_the_most_new_parameters_go_first():
     traits = [("a", "xy"), ("a", "xz"), ("a", "zy"), ("b", "z"), ("a", "uvw")]
-    schedule = Schedule([Hint("a", 99), *(Hint(group, None, frozenset(it)) for group, it in traits)], 6, homes={})
+    schedule = WorkQueue(
+        [SchedulingHint("a", 99), *(SchedulingHint(group, None, frozenset(it)) for group, it in traits)], 6, homes={}
+    )
     assert [schedule.take("x") for _ in range(6)] == [5, 1, 2, 4, 3, 0]
 
 
 def test_cases_with_nothing_new_run_between_those_that_compile_and_fill_the_last_round():
-    schedule = Schedule([Hint("a", None, frozenset(it)) for it in "uvwxyz" + "u" * 6], 2, homes={})
+    schedule = WorkQueue([SchedulingHint("a", None, frozenset(it)) for it in "uvwxyz" + "u" * 6], 2, homes={})
     assert "".join("cr"[schedule.take("x") >= 6] for _ in range(12)) == "cc" + "cr" * 4 + "rr"
 
 
 @given(
-    st.lists(st.builds(Hint, st.sampled_from("abc"), st.none() | st.floats(0, 9), st.frozensets(st.booleans()))),
+    st.lists(
+        st.builds(SchedulingHint, st.sampled_from("abc"), st.none() | st.floats(0, 9), st.frozensets(st.booleans()))
+    ),
     st.dictionaries(st.sampled_from("abc"), st.sampled_from("xyz")),
     st.randoms(),
 )
 def test_a_schedule_hands_out_every_item_once(hints, homes, rng):
-    schedule = Schedule(hints, rng.randint(1, 5), homes)
+    schedule = WorkQueue(hints, rng.randint(1, 5), homes)
     assert sorted(iter(lambda: schedule.take(rng.choice("xy")), None)) == list(range(len(hints)))
 
 
@@ -177,14 +188,15 @@ from pathlib import Path
 from kernelgate.errors import InfrastructureError
 from kernelgate.records.result import Result
 from kernelgate.store import files
-from kernelgate.store.journal import Heading, Journal, Line
+from kernelgate.store.journal import JournalHeader, Journal, JournalLine
 
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
 resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
 files.write(Path("kept"), b"old")
-journal = Journal(Path("journal"), Heading({}, {}), resume=False)
-journal.add(Line({}, Result("a", "perf", "a", {}, "cpu", "new", "")))
-for write in (lambda: files.write(Path("kept"), b"x" * 2000), lambda: journal.add(Line({"x": "x" * 2000}, None))):
+journal = Journal(Path("journal"), JournalHeader({}, {}), resume=False)
+journal.add(JournalLine({}, Result("a", "perf", "a", {}, "cpu", "new", "")))
+writes = [lambda: files.write(Path("kept"), b"x" * 2000), lambda: journal.add(JournalLine({"x": "x" * 2000}, None))]
+for write in writes:
     try:
         write()
     except InfrastructureError as error:

@@ -113,7 +113,7 @@ def test_a_run_of_format_1_removes_a_case_only_if_it_recorded_its_filters(tmp_pa
     for name, run in (("first", first), ("second", second)):
         (tmp_path / f"{name}.json").write_text(json.dumps(run))
     cases = history.load(tmp_path, tmp_path).cases
-    assert (len(cases), sum(case.is_gone for case in cases)) == (len(ran), removed)
+    assert (len(cases), sum(case.is_removed for case in cases)) == (len(ran), removed)
 
 
 def test_a_damaged_run_of_format_1_is_named(tmp_path):

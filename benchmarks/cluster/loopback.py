@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 import psutil
 
-from kernelgate.execution.ray.start import confined_to, private_home
+from kernelgate.execution.ray.start import loopback_environment, private_home
 
 from ..scratch import ROOT
 
@@ -60,7 +60,7 @@ def loopback_cluster() -> Iterator[Loopback]:
 def _keep() -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # Ray's daemons inherit it
-    with private_home() as home, confined_to(home):
+    with private_home() as home, loopback_environment(home):
         from ray.cluster_utils import Cluster
 
         os.chdir(home)

@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from kernelgate.backends import kinds
+from kernelgate.backends import device_kinds
 from kernelgate.backends.cuda.backend import CudaBackend
 from kernelgate.harness.subject import Subject
 from kernelgate.manifest import project
@@ -68,7 +68,9 @@ def _compile(case: Case) -> None:
 def _fit(heaviest: dict[str, str]) -> None:
     idling = importlib.import_module("kernels.idling")
     cases = [
-        it for it in project.load(*project.locate(Path.cwd()), kinds()).cases if it.id in heaviest and it.mode != "full"
+        it
+        for it in project.load(*project.locate(Path.cwd()), device_kinds()).cases
+        if it.id in heaviest and it.mode != "full"
     ]
     with multiprocessing.get_context("fork").Pool(_COMPILERS) as pool:
         pool.map(_compile, cases[::-1], chunksize=1)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .errors import UsageError
-from .redaction import escape
+from .redaction import escape_surrogates
 
 _MAX_LFS_POINTER_BYTES = 1024
 _BRANCH_VARIABLES = ("GITHUB_HEAD_REF", "GITHUB_REF_NAME", "CI_COMMIT_REF_NAME", "BUILDKITE_BRANCH")
@@ -32,7 +32,7 @@ class GitFailed(UsageError):
     """A git command exited with an error, or git is not installed."""
 
 
-def head(folder: Path) -> tuple[str | None, bool]:
+def head_commit_and_dirtiness(folder: Path) -> tuple[str | None, bool]:
     """Return the hash of HEAD, or None if there is no commit, and whether the folder has uncommitted changes."""
     try:
         return _run_git(folder, "rev-parse", "--verify", "HEAD"), bool(
@@ -49,7 +49,7 @@ class Commit(NamedTuple):
     subject: str
 
 
-def describe(folder: Path, commit: str = "HEAD") -> Commit:
+def read_commit(folder: Path, commit: str = "HEAD") -> Commit:
     """Return the hash, the commit time and the subject of one commit."""
     return log(folder, "-1", commit)[0]
 
@@ -62,21 +62,21 @@ def log(folder: Path, *arguments: str) -> list[Commit]:
         "--format=%H %cd %<(200,trunc)%s",
         "-z",
     )
-    entries = escape(_run_git(folder, "log", *formatting, *arguments, "--", TZ="UTC")).split("\0")
+    entries = escape_surrogates(_run_git(folder, "log", *formatting, *arguments, "--", TZ="UTC")).split("\0")
     return [Commit(*(part.strip() for part in entry.split(" ", 2))) for entry in reversed(entries) if entry]
 
 
-def branch(folder: Path) -> str:
+def current_branch(folder: Path) -> str:
     """Return the name of the branch that is checked out, or "" if it is unknown.
 
     CI systems check out a bare commit, and give the branch in an environment variable.
     """
     with contextlib.suppress(GitFailed):
-        return escape(_run_git(folder, "symbolic-ref", "HEAD").removeprefix("refs/heads/"))
-    return escape(next(filter(None, map(os.environ.get, _BRANCH_VARIABLES)), ""))
+        return escape_surrogates(_run_git(folder, "symbolic-ref", "HEAD").removeprefix("refs/heads/"))
+    return escape_surrogates(next(filter(None, map(os.environ.get, _BRANCH_VARIABLES)), ""))
 
 
-def resolve(folder: Path, ref: str) -> str | None:
+def resolve_commit(folder: Path, ref: str) -> str | None:
     """Return the full hash of the commit that `ref` names, or None if git knows no such commit."""
     with contextlib.suppress(GitFailed):
         return _run_git(folder, "rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}")
@@ -118,7 +118,7 @@ def top_level(folder: Path) -> Path:
 
 def require_commit(folder: Path, ref: str, flag: str) -> str:
     """Return the hash of the commit that `ref` names, or raise a UsageError that blames the option `flag`."""
-    commit = resolve(folder, ref)
+    commit = resolve_commit(folder, ref)
     if not commit:
         raise UsageError(f"{flag}: git knows no commit {ref!r}; fetch it first, or name it as origin/BRANCH")
     return commit
@@ -168,7 +168,7 @@ def ignored_files(repository: Path) -> list[str]:
     return [name for name in names.split("\0") if name and not name.endswith("/")]
 
 
-def export(repository: Path, commit: str, destination: Path, work_tree: Path | None = None) -> list[str]:
+def export_commit(repository: Path, commit: str, destination: Path, work_tree: Path | None = None) -> list[str]:
     """Check a commit out into `destination`, and describe the submodules and LFS files that could not be fetched.
 
     The checkout shares the repository's objects, and includes the submodules that the work tree has checked out. Pass
@@ -221,7 +221,7 @@ def _export_submodule(submodule: Path, commit: str, destination: Path) -> list[s
     """Check out a submodule's commit into `destination`, fetching it if needed, and describe what is missing."""
     with contextlib.suppress(GitFailed):
         _run_git(submodule, "cat-file", "-e", f"{commit}^{{tree}}")
-        return export(submodule, commit, destination)
+        return export_commit(submodule, commit, destination)
     # A shallow clone lacks the commit. It is fetched elsewhere, with the submodule's own remote and credentials.
     fetched = destination.with_name(f".{destination.name}.git")
     _run_git(destination.parent, "init", "-q", "--bare", "--template=", str(fetched))
@@ -239,7 +239,7 @@ def _export_submodule(submodule: Path, commit: str, destination: Path) -> list[s
         GIT_DIR=".",
         GIT_TERMINAL_PROMPT="0",
     )
-    return export(fetched, commit, destination, work_tree=submodule)
+    return export_commit(fetched, commit, destination, work_tree=submodule)
 
 
 def _resolve_lfs_pointers(repository: Path, work_tree: Path, destination: Path) -> list[str]:

@@ -22,7 +22,7 @@ def install_handlers() -> None:
             signal.signal(number, _raise_interrupt)
 
 
-def has_come() -> bool:
+def was_signalled() -> bool:
     """Return whether this process has received SIGINT, SIGTERM or SIGHUP."""
     return _was_signalled
 

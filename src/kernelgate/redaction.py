@@ -44,10 +44,10 @@ _IDENTIFIERS = frozenset(
 _secrets: frozenset[str] = frozenset()
 
 
-def clean(value: T) -> T:
+def redact_and_escape(value: T) -> T:
     """Return a copy of a string or a record with its secrets masked and its lone surrogates escaped."""
     _learn_environment()
-    return cast(T, _map_strings(value, lambda text: escape(_mask_secrets(text)), escape))
+    return cast(T, _map_strings(value, lambda text: escape_surrogates(_mask_secrets(text)), escape_surrogates))
 
 
 def hide_secrets(value: T) -> T:
@@ -59,7 +59,7 @@ def hide_secrets(value: T) -> T:
     return cast(T, _map_strings(value, _mask_secrets, str))
 
 
-def escape(text: str) -> str:
+def escape_surrogates(text: str) -> str:
     """Replace lone surrogates by backslash escapes. They stand for non-UTF-8 bytes, and cannot be stored or sent."""
     return text.encode(errors="backslashreplace").decode()
 
@@ -113,7 +113,7 @@ def watch_environment() -> None:
     os.putenv = learn_and_put
 
 
-class CleanStream:
+class RedactingStream:
     """A wrapper of a text stream that masks secrets and escapes lone surrogates in all that is written."""
 
     def __init__(self, stream: TextIO) -> None:
@@ -121,7 +121,7 @@ class CleanStream:
 
     def write(self, text: str) -> int:
         """Write the redacted text to the wrapped stream, and return the length of the original text."""
-        self._stream.write(clean(text))
+        self._stream.write(redact_and_escape(text))
         return len(text)
 
     def __getattr__(self, name: str) -> Any:

@@ -18,8 +18,8 @@ from . import backends as _backends
 from .backends import base as _devices
 from .backends.triton import interpreter as _interpreter
 from .checks import standalone as _standalone
-from .judging.case import does_not_exist as _does_not_exist
-from .judging.known_failures import allowing_for_known_failures as _allowing_for_known_failures
+from .judging.case import is_missing_backward_pass as _does_not_exist
+from .judging.known_failures import apply_known_failures as _allowing_for_known_failures
 from .manifest import project as _projects
 from .manifest.selection import Selection as _Selection
 from .manifest.selection import on_device as _on_device
@@ -93,21 +93,21 @@ def perf_tests(near: str) -> Callable[..., None]:
         if _does_not_exist(case, outcome.reply.result):
             pytest.skip(outcome.reply.result.message)
         _skip_or_fail_unless_passed(outcome)
-        _benchmarks.replay(benchmark, outcome.reply.result)
+        _benchmarks.replay_result(benchmark, outcome.reply.result)
 
     return _benchmarks.MARK(parametrize(test))
 
 
 def _load_cases(near: str, kind: _case.Kind) -> tuple[_requests.WorkerSpec, pytest.MarkDecorator]:
     """Load the project that holds the file `near`. Return its worker's spec, and a `parametrize` mark of its cases."""
-    project = _projects.load(*_projects.locate(Path(near).parent), _backends.kinds())
+    project = _projects.load(*_projects.locate(Path(near).parent), _backends.device_kinds())
     spec = _requests.WorkerSpec(_Tree(str(project.root), project.pythonpath), _devices.available_device())
     selected = _on_device(_Selection([kind]).pick(project.cases), spec.device)
     cases = [case for case in selected if not case.test_file]
     return spec, pytest.mark.parametrize("case", cases, ids=[case.id for case in cases])
 
 
-def _skip_or_fail_unless_passed(outcome: _worker.Outcome) -> None:
+def _skip_or_fail_unless_passed(outcome: _worker.RequestOutcome) -> None:
     """Skip the current test if its case was skipped, and fail it if the case failed."""
     if outcome.reply.result.verdict == "skipped":
         pytest.skip(outcome.reply.result.message)
@@ -119,11 +119,11 @@ def _skip_if_interpreter_cannot_run() -> Iterator[None]:
     """Skip the current test if the block launches a kernel that Triton's interpreter cannot run faithfully."""
     if os.environ.get("TRITON_INTERPRET") == "1":
         _interpreter.install()
-    _interpreter.log.unfaithful = None
+    _interpreter.log.unsupported_reason = None
     try:
         yield
     finally:
-        if reason := _interpreter.log.unfaithful:
+        if reason := _interpreter.log.unsupported_reason:
             pytest.skip(reason)
 
 

@@ -13,7 +13,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from kernelgate.backends import kinds
+from kernelgate.backends import device_kinds
 from kernelgate.backends.triton.statements import compiled_statements
 from kernelgate.manifest import project
 from kernelgate.records.case import is_dtype_key
@@ -51,7 +51,7 @@ def compile_instead_of_launching():
 
 def main(ids):
     compile_instead_of_launching()
-    cases = {case.id: case for case in project.load(*project.locate(Path(__file__).parent), kinds()).cases}
+    cases = {case.id: case for case in project.load(*project.locate(Path(__file__).parent), device_kinds()).cases}
     for case in (cases[each] for each in ids):
         values = {key: getattr(torch, value) if is_dtype_key(key) else value for key, value in case.params.items()}
         inputs = pkgutil.resolve_name(case.operator.inputs)(**values, device=torch.device("cpu"))

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from projects import REPOSITORY, environment
 
-from kernelgate.backends import kinds
+from kernelgate.backends import device_kinds
 from kernelgate.manifest import project
 
 KERNELS = """_softmax_forward _softmax_backward _sparsemax_forward _sparsemax_backward _row_statistics _convolve
@@ -23,7 +23,7 @@ def compiled(ids, *first_on_the_path):
 
 @pytest.mark.thorough
 def test_every_operator_compiles_for_an_h100():
-    cases = project.load(*project.locate(REPOSITORY), kinds()).cases
+    cases = project.load(*project.locate(REPOSITORY), device_kinds()).cases
     first = {}
     for case in cases:
         if case.kind == "correctness" and not case.operator.kernel.setup and not case.requires:
@@ -34,6 +34,6 @@ def test_every_operator_compiles_for_an_h100():
 def test_the_hopper_kernels_compile_with_their_products_overlapped():
     if not (folder := REPOSITORY / ".tools/triton-3.6.0").is_dir():
         pytest.skip(".ci/run installs it")
-    cases = project.load(*project.locate(REPOSITORY), kinds()).cases
+    cases = project.load(*project.locate(REPOSITORY), device_kinds()).cases
     ids = [it.id for it in cases if (it.operator.name, it.params.get("batch")) in (("hstu", 40), ("prefill", 12))]
     assert len([name for name in compiled(ids, folder) if name.endswith("_on_hopper")]) == 4

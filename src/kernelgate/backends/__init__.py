@@ -28,7 +28,7 @@ class Sanitizer(Protocol):
     def command(self) -> list[str]:
         """Return the words to put before the worker's command line, or none if the tool is not installed."""
 
-    def with_its_finding(self, result: Result, output: str) -> Result:
+    def add_finding(self, result: Result, output: str) -> Result:
         """Return a case's result with a finding added for what the tool printed during the case."""
 
 
@@ -42,18 +42,18 @@ class DeviceKind:
     # Whether Ray must lease a GPU for it. Otherwise Triton's interpreter runs the kernels.
     needs_gpu: bool
     # Tells whether a GPU model, as Ray names it, is of this kind.
-    serves: Callable[[str], bool] = lambda model: False
+    matches_gpu_model: Callable[[str], bool] = lambda model: False
     # The environment variables of its worker processes.
     variables: Mapping[str, str] = field(default_factory=dict)
     # A command that prints a line "NAME, DRIVER VERSION" for each of a node's GPUs.
-    inventory: Sequence[str] = ()
+    inventory_command: Sequence[str] = ()
     # The names of the processes whose time counts as compiling.
     compilers: Sequence[str] = ()
     sanitizer: Sanitizer | None = None
 
 
 @functools.cache
-def kinds() -> dict[str, DeviceKind]:
+def device_kinds() -> dict[str, DeviceKind]:
     """Return every kind of device that a subpackage defines, by name, with GPUs first."""
     packages = [module.name for module in pkgutil.iter_modules(__path__) if module.ispkg]
     modules = [importlib.import_module(f"{__name__}.{package}") for package in packages]
@@ -61,23 +61,23 @@ def kinds() -> dict[str, DeviceKind]:
     return {kind.name: kind for kind in sorted(found, key=lambda kind: not kind.needs_gpu)}
 
 
-def host() -> DeviceKind:
+def host_kind() -> DeviceKind:
     """Return the kind of device that is the host's CPU."""
-    return kinds()["cpu"]
+    return device_kinds()["cpu"]
 
 
-def likely() -> DeviceKind:
+def guess_local_kind() -> DeviceKind:
     """Guess this machine's kind of device from which vendor's tool is on the PATH, without importing torch."""
-    for kind in kinds().values():
-        if kind.inventory and shutil.which(kind.inventory[0]):
+    for kind in device_kinds().values():
+        if kind.inventory_command and shutil.which(kind.inventory_command[0]):
             return kind
-    return host()
+    return host_kind()
 
 
-def kind_serving(model: str) -> DeviceKind:
+def kind_for_gpu_model(model: str) -> DeviceKind:
     """Return the kind of device of a GPU model, as Ray names it. Raise InfrastructureError if there is none."""
-    for kind in kinds().values():
-        if kind.serves(model):
+    for kind in device_kinds().values():
+        if kind.matches_gpu_model(model):
             return kind
     raise no_backend_error(unsupported_platform_of(model) or model)
 

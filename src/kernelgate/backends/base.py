@@ -17,11 +17,11 @@ from ..records.measurement import Conditions, GpuKernel
 from ..records.requests import WorkerSpec
 from ..records.result import Gap
 from ..records.run import Environment
-from . import host, kinds, no_backend_error
+from . import device_kinds, host_kind, no_backend_error
 
-Call = Callable[[], object]
+DeviceCall = Callable[[], object]
 # Does the untimed part of a call, and returns the timed part.
-Prepare = Callable[[], Call]
+Prepare = Callable[[], DeviceCall]
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class DeviceSample:
     # The name and microseconds of each launch.
     parts: tuple[tuple[str, float], ...] = ()
     # The names of the launched kernels that are not torch's own. None if that is not known.
-    not_torchs: frozenset[str] | None = None
+    non_torch_kernels: frozenset[str] | None = None
 
 
 class DeviceTimer(Protocol):
@@ -69,7 +69,7 @@ class Graphs(Protocol):
     # A capture has failed in a way that the process does not recover from.
     has_broken: bool
 
-    def capture(self, call: Call) -> tuple[Call, object]:
+    def capture(self, call: DeviceCall) -> tuple[DeviceCall, object]:
         """Capture a call into a graph. Return a function that replays the graph, and the call's return value."""
 
 
@@ -86,7 +86,7 @@ class Backend(ABC):
     may_time = True
 
     # A tensor with more elements is checked on some of its slices.
-    most_elements_checked_whole = 1 << 24
+    max_elements_checked_in_full = 1 << 24
     # How long the repeatability check goes on.
     repeat_seconds = 0.1
     # The size of the fixed kernel that tells a slow machine from a slow change.
@@ -114,11 +114,11 @@ class Backend(ABC):
         """Return the hardware, and the versions of the software, that the current case runs with."""
 
     @abstractmethod
-    def peak_bytes(self, call: Call) -> int | None:
+    def peak_bytes(self, call: DeviceCall) -> int | None:
         """Run a call, and return the most bytes that it had allocated at once, or None if that is not known."""
 
     @abstractmethod
-    def shortfall(self, needs: Requirements) -> str:
+    def describe_shortfall(self, needs: Requirements) -> str:
         """Describe what this device has if it falls short of a case's requirements. Return "" if it meets them."""
 
     def gaps(self, conditions: Conditions | None) -> list[Gap]:
@@ -149,7 +149,7 @@ class Backend(ABC):
         """Return the bytes that tensors now take on the device, or 0 if that is not known."""
         return 0
 
-    def leaves_room(self) -> bool:
+    def has_room_to_share(self) -> bool:
         """Return whether this process holds so little memory that another can run the same case beside it."""
         return True
 
@@ -167,7 +167,7 @@ def software_versions() -> dict[str, str]:
 
 def backend_class(device: Device) -> type[Backend]:
     """Import and return the `Backend` subclass for a kind of device."""
-    return pkgutil.resolve_name(kinds()[device].backend)
+    return pkgutil.resolve_name(device_kinds()[device].backend)
 
 
 def open_backend(spec: WorkerSpec) -> Backend:
@@ -186,19 +186,19 @@ def open_backend(spec: WorkerSpec) -> Backend:
 
 def available_device() -> Device:
     """Return the name of the first kind of GPU that torch finds, or else "cpu"."""
-    for name, kind in kinds().items():
+    for name, kind in device_kinds().items():
         if kind.needs_gpu and backend_class(name).is_present():
             return name
     _raise_if_gpu_is_unsupported()
-    return host().name
+    return host_kind().name
 
 
 def device_holding(tensors: list[torch.Tensor]) -> Device:
     """Return the device type of the first tensor that is not on the CPU, or "cpu" if all are."""
     for tensor in tensors:
-        if tensor.device.type != host().name:
+        if tensor.device.type != host_kind().name:
             return tensor.device.type
-    return host().name
+    return host_kind().name
 
 
 def _raise_if_gpu_is_unsupported() -> None:

@@ -12,7 +12,7 @@ _MIN_SECONDS_TO_NEED_RESTS = 0.0007
 
 
 @dataclass(frozen=True)
-class Budget:
+class SampleBudget:
     """The time to spend on sampling, and the bounds on the number of samples."""
 
     seconds: float

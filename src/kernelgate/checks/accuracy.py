@@ -25,12 +25,12 @@ def check(trial: Trial) -> Iterator[Finding]:
             yield Finding("accuracy", "error", f"the reference gives only NaN for {name}; mend it or the input maker")
             return
 
-    yield from findings_of(answer, trial.judgements)
+    yield from make_accuracy_findings(answer, trial.judgements)
     for remark in _list_remarks(trial):
         yield Finding("accuracy", "passed", remark)
 
 
-def findings_of(answer: Answer, judgements: list[TensorJudgement]) -> Iterator[Finding]:
+def make_accuracy_findings(answer: Answer, judgements: list[TensorJudgement]) -> Iterator[Finding]:
     """Turn each tensor's judgement into an `accuracy` finding. One that passes says if a wrong result would too."""
     for judgement in judgements:
         figures = judgement.tensor, judgement.error, judgement.limit
@@ -54,8 +54,8 @@ def _list_remarks(trial: Trial) -> list[str]:
     remarks = list(trial.answer.remarks)
     if any(judgement.allows_for_fp8 for judgement in trial.first_call_judgements):
         remarks.append("its limits allow for the short accumulator of fp8 tensor cores")
-    if trial.sampler:
-        remarks.append(trial.sampler.remark)
+    if trial.distribution_judge:
+        remarks.append(trial.distribution_judge.remark)
     if interpreter.log.default_precision_dot and trial.answer.is_full_precision:
         remarks.append(_DEFAULT_PRECISION_REMARK)
     return remarks

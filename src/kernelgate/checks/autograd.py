@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterator
 
 import torch
 
-from ..harness.blame import Raised, context_works, during
+from ..harness.blame import ProjectError, error_context, is_device_working
 from ..harness.inputs import Inputs
-from ..harness.refusal import is_deliberate
+from ..harness.refusal import is_deliberate_rejection
 from .trial import Fault, NotApplicable, Trial
 
 _MOST_INPUTS_FROZEN_SINGLY = 8
@@ -33,11 +33,11 @@ def _check_second_backward(trial: Trial) -> Iterator[Fault]:
     if trial.inputs.tensors_of(trial.subject.operator.destroys):
         return  # the first pass overwrites what was saved, as the manifest says
     call = trial.prepare_call().forward()
-    with during(circumstance="in a second backward pass"):
+    with error_context(circumstance="in a second backward pass"):
         try:
             call.backward(retain_graph=True).backward()
-        except Raised as raised:
-            if context_works() and is_deliberate(raised.error):
+        except ProjectError as raised:
+            if is_device_working() and is_deliberate_rejection(raised.error):
                 return
             raise
     if detail := trial.describe_errors(call.finish()):
@@ -47,7 +47,7 @@ def _check_second_backward(trial: Trial) -> Iterator[Fault]:
 
 def _check_under_no_grad(trial: Trial) -> Iterator[Fault]:
     """Run the forward pass under `torch.no_grad()`, and yield a fault if its outputs are wrong."""
-    with during(circumstance="under torch.no_grad()"), torch.no_grad():
+    with error_context(circumstance="under torch.no_grad()"), torch.no_grad():
         call = trial.prepare_call().forward().finish()
     if detail := trial.describe_errors(call, names=trial.answer.output_names):
         yield Fault("wrong under no_grad", detail, call)
@@ -61,7 +61,7 @@ def _check_frozen_inputs(trial: Trial, names: list[str]) -> Iterator[Fault]:
         if not frozen:
             continue
         circumstance = f"with {', '.join(name for name in names if name in frozen)} frozen"
-        with during(circumstance=circumstance):
+        with error_context(circumstance=circumstance):
             call = trial.run(_detach_inputs(trial.inputs, frozen))
         gradient_names = [f"{name}.grad" for name in names if name not in frozen]
         if detail := trial.describe_errors(call, names=trial.answer.output_names + gradient_names):
@@ -71,4 +71,4 @@ def _check_frozen_inputs(trial: Trial, names: list[str]) -> Iterator[Fault]:
 
 def _detach_inputs(inputs: Inputs, names: Collection[str]) -> Inputs:
     """Return the inputs with the named tensors detached, so that they need no gradient."""
-    return inputs.replacing(lambda name, tensor: tensor.detach() if name in names else tensor)
+    return inputs.map_values(lambda name, tensor: tensor.detach() if name in names else tensor)

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 
 import torch
 
-from ..harness.blame import BadManifest, during
+from ..harness.blame import BadManifest, error_context
 from ..harness.inputs import Inputs
 from .oracle.mismatch import describe_mask
 from .oracle.observation import Observation, Tensors, view_bits
@@ -35,7 +35,7 @@ def check(trial: Trial) -> Iterator[Fault]:
     for description, rows in _choose_batches(batched, size).items():
         circumstance = f"in a batch of {len(rows):,}, with {description}"
         inputs = _select_rows(trial.inputs, batched, rows)
-        with during(circumstance=circumstance):
+        with error_context(circumstance=circumstance):
             seen = trial.prepare_call(inputs).forward().finish().seen
         pairs = _pair_batched_results(usual, seen, size, len(rows))
         if not pairs:
@@ -63,7 +63,7 @@ def _choose_batches(batched: Tensors, size: int) -> dict[str, torch.Tensor]:
 
 def _select_rows(inputs: Inputs, names: Collection[str], rows: torch.Tensor) -> Inputs:
     """Return the inputs with each named tensor indexed by `rows` along its first axis."""
-    return inputs.with_data(lambda name, tensor: tensor[rows.to(tensor.device)] if name in names else tensor)
+    return inputs.map_tensors(lambda name, tensor: tensor[rows.to(tensor.device)] if name in names else tensor)
 
 
 def _pair_batched_results(

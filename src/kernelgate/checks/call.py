@@ -6,24 +6,24 @@ from typing import Self
 
 import torch
 
-from ..harness.blame import Opaque, acting, context_works, describe
-from ..harness.guards import Fills, Guards
+from ..harness.blame import OpaqueResult, describe_exception, is_device_working, running_code_of
+from ..harness.guards import FillBytes, Guards
 from ..harness.inputs import Inputs
 from ..harness.nested import judged_tensors
 from ..harness.subject import Subject
-from .oracle.observation import Observation, Tensors, copy_forward_results, fit_incoming_gradients, gradients
+from .oracle.observation import Observation, Tensors, compute_gradients, copy_forward_results, fit_incoming_gradients
 
 # Before an output's name, this names the gradient that arrives there.
 INCOMING_PREFIX = "the gradient of "
 
 
-class Call:
+class KernelCall:
     """One call of the kernel, made by `forward()`, then perhaps `backward()`, and then `finish()`.
 
     Creating it copies the inputs. With `fills`, guard zones that hold those bytes surround each tensor.
     """
 
-    def __init__(self, subject: Subject, inputs: Inputs, incoming: Tensors, fills: Fills | None) -> None:
+    def __init__(self, subject: Subject, inputs: Inputs, incoming: Tensors, fills: FillBytes | None) -> None:
         self._subject = subject
         self.guards = Guards(subject.device, fills) if fills else None
         # The originals, which the kernel never sees.
@@ -42,7 +42,7 @@ class Call:
 
     def forward(self, just_before: Callable[[Tensors], None] = lambda _: None) -> Self:
         """Run the forward pass, and copy its results. `just_before` is given the tensors that the kernel will get."""
-        with acting("kernel"):
+        with running_code_of("kernel"):
             call_kernel = self._subject.bind(self.inputs)
             just_before(self.inputs.tensors)
             with self.guards or nullcontext():
@@ -58,10 +58,10 @@ class Call:
         labelled = {INCOMING_PREFIX + name: gradient for name, gradient in fitted.items()}
         copies = self._copy_inputs(Inputs(labelled, positional=False)).values
         self.incoming = {name.removeprefix(INCOMING_PREFIX): gradient for name, gradient in copies.items()}
-        with acting("kernel"):
+        with running_code_of("kernel"):
             just_before(self.incoming)
             with self.guards or nullcontext():
-                self._gradients = gradients(self.outputs, self.inputs, self.incoming, retain_graph)
+                self._gradients = compute_gradients(self.outputs, self.inputs, self.incoming, retain_graph)
             # Copied at once, as the stream that is waiting for them would read them.
             self.seen = self.seen | {
                 name: None if gradient is None else gradient.clone() for name, gradient in self._gradients.items()
@@ -83,10 +83,10 @@ class Call:
 
 @contextmanager
 def _report_unreadable_results() -> Iterator[None]:
-    """Turn kernelgate's own errors in reading a result into `Opaque`, so that they are not blamed on the kernel."""
+    """Turn kernelgate's own errors in reading a result into `OpaqueResult`, so that the kernel is not blamed."""
     try:
         yield
     except (RuntimeError, TypeError, ValueError, AttributeError, BufferError) as error:
-        if isinstance(error, torch.OutOfMemoryError) or not context_works():
+        if isinstance(error, torch.OutOfMemoryError) or not is_device_working():
             raise
-        raise Opaque(f"kernelgate cannot read what the kernel returned: {describe(error)}") from None
+        raise OpaqueResult(f"kernelgate cannot read what the kernel returned: {describe_exception(error)}") from None

@@ -13,11 +13,11 @@ import torch
 from msgspec.structs import replace
 
 from ..backends.triton.autotuning import forcing_config
-from ..harness.blame import Raised, during
+from ..harness.blame import ProjectError, error_context
 from ..harness.inputs import Inputs
-from ..harness.refusal import is_deliberate
+from ..harness.refusal import is_deliberate_rejection
 from ..patching import patched
-from .call import Call
+from .call import KernelCall
 from .oracle.answer import Answer
 from .oracle.observation import Tensors, is_wide_float
 from .oracle.reference import Reference, RunContext
@@ -32,7 +32,7 @@ def check(trial: Trial) -> Iterator[Fault]:
     """Yield the faults of a float32 case under autocast, or of a 16-bit case with its parameters in float32."""
     floats = {name: tensor for name, tensor in trial.inputs.tensors.items() if is_wide_float(tensor)}
     dtypes = {tensor.dtype for tensor in floats.values()}
-    if trial.sampler or not dtypes or torch.float64 in dtypes:
+    if trial.distribution_judge or not dtypes or torch.float64 in dtypes:
         raise NotApplicable("it needs inputs of 16 or 32 bits, and results that one call can judge")
     # Other dtypes would make each autotuner compile all its configs again.
     with forcing_config(0):
@@ -48,14 +48,14 @@ def _check_under_autocast(trial: Trial) -> Iterator[Fault]:
     device_type = trial.subject.device.type
     _require_reference_to_run(trial, trial.inputs, circumstance, torch.autocast(device_type, torch.bfloat16))
     call = trial.prepare_call()
-    with during(circumstance=circumstance), _record_other_autocast_devices(device_type) as other_devices:
+    with error_context(circumstance=circumstance), _record_other_autocast_devices(device_type) as other_devices:
         try:
             with torch.autocast(device_type, torch.bfloat16):
                 call.forward()
             call.backward().finish()
-        except Raised as raised:
-            is_a_mismatch = _DTYPE_MISMATCH.search(str(raised.error)) and not is_deliberate(raised.error)
-            if raised.ends_the_case or (is_a_mismatch and not other_devices):
+        except ProjectError as raised:
+            is_a_mismatch = _DTYPE_MISMATCH.search(str(raised.error)) and not is_deliberate_rejection(raised.error)
+            if raised.is_fatal or (is_a_mismatch and not other_devices):
                 raise
             raise NotApplicable(f"{circumstance}, {raised}") from None
     if not trial.describe_errors(call):
@@ -65,7 +65,7 @@ def _check_under_autocast(trial: Trial) -> Iterator[Fault]:
 
     in_bfloat16 = copy.copy(trial.subject)
     in_bfloat16.case = replace(in_bfloat16.case, params=in_bfloat16.case.params | {"dtype": "bfloat16"})
-    answer = Answer(in_bfloat16, trial.inputs, trial.incoming, circumstance, defers_noise=True).add_noise()
+    answer = Answer(in_bfloat16, trial.inputs, trial.incoming, circumstance, defers_noise=True).precompute()
     _cast_results_to_match(call, answer)
     if detail := trial.describe_errors(call, answer):
         yield Fault("wrong under autocast", f"{circumstance}, {detail}", call, answer)
@@ -85,14 +85,14 @@ def _check_float32_parameters(trial: Trial, floats: Tensors) -> Iterator[Fault]:
     ]
     if not parameters:
         raise NotApplicable("it has no 16-bit parameter beside its largest input")
-    inputs = trial.inputs.with_data(lambda name, tensor: tensor.float() if name in parameters else tensor)
+    inputs = trial.inputs.map_tensors(lambda name, tensor: tensor.float() if name in parameters else tensor)
     circumstance = f"with {', '.join(parameters)} in float32"
     _require_reference_to_run(trial, inputs, circumstance)
-    with during(circumstance=circumstance):
+    with error_context(circumstance=circumstance):
         try:
             call = trial.run(inputs)
-        except Raised as raised:
-            if raised.ends_the_case:
+        except ProjectError as raised:
+            if raised.is_fatal:
                 raise
             raise NotApplicable(f"it refuses mixed dtypes: {circumstance}, {raised}") from None
     _cast_results_to_match(call, trial.answer)
@@ -103,11 +103,11 @@ def _check_float32_parameters(trial: Trial, floats: Tensors) -> Iterator[Fault]:
 def _require_reference_to_run(trial: Trial, inputs: Inputs, variation: str, *contexts: RunContext) -> None:
     """Raise `NotApplicable` unless the reference runs on these inputs inside `contexts`."""
     reference = Reference(trial.subject, inputs, trial.incoming, variation)
-    if trial.subject.unless_refused(variation, lambda: reference.yardstick(*contexts)) is None:
+    if trial.subject.try_reference(variation, lambda: reference.compute_yardstick(*contexts)) is None:
         raise NotApplicable(f"the reference does not run {variation}")
 
 
-def _cast_results_to_match(call: Call, answer: Answer) -> None:
+def _cast_results_to_match(call: KernelCall, answer: Answer) -> None:
     """Cast a call's float results to the answer's dtypes, since what a mixed call returns is a matter of convention."""
     for name, tolerance in answer.limits.float_tolerances.items():
         tensor = call.seen.get(name)

@@ -11,7 +11,7 @@ from .trial import Fault, Trial
 _FORMAT = 1
 
 
-def dump(folder: Path, trial: Trial, check: str, fault: Fault) -> Path:
+def save_fault_tensors(folder: Path, trial: Trial, check: str, fault: Fault) -> Path:
     """Save a fault's inputs and its actual and expected results to a `.pt` file in `folder`, and return its path."""
     case_id = trial.subject.case.id
     call = fault.call or trial.first_call
@@ -23,9 +23,9 @@ def dump(folder: Path, trial: Trial, check: str, fault: Fault) -> Path:
         "format": _FORMAT,
         "case": case_id,
         "check": check,
-        "inputs": call.given.replacing(lambda _, value: _make_loadable(value), kind=object).as_made,
+        "inputs": call.given.map_values(lambda _, value: _make_loadable(value), kind=object).as_made,
         "incoming": dict(call.given_incoming),
-        "actual": trial.shown(call),
+        "actual": trial.select_judged_results(call),
         "expected": (fault.answer or trial.answer).truth,
     }
     torch.save(contents, path)

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import torch
 
-from ..harness.blame import Raised, acting, describe, during
+from ..harness.blame import ProjectError, describe_exception, error_context, running_code_of
 from ..harness.inputs import Inputs, bytes_of
 from ..harness.nested import judged_tensors, leaves
 from ..records.result import Finding, Reason
 from .oracle.judgement import describe_faults
-from .oracle.observation import Observation, copy_forward_results, identical, is_expanded, is_wide_float
+from .oracle.observation import Observation, are_bitwise_equal, copy_forward_results, is_expanded, is_wide_float
 from .state import have_same_layouts, make_other_inputs
 from .trial import Fault, NotApplicable, Trial
 
@@ -26,16 +26,16 @@ def check(trial: Trial) -> list[Fault | Finding]:
     captured_inputs = _detach_all(trial.inputs).copy()
     replay_inputs = _make_replay_inputs(trial)
     with torch.no_grad():
-        with during(circumstance="before it is captured"):
+        with error_context(circumstance="before it is captured"):
             eager = trial.prepare_call(replay_inputs, {}, fills=None).forward().finish().seen
         try:
-            with during(circumstance="while it is captured"), acting("kernel"):
+            with error_context(circumstance="while it is captured"), running_code_of("kernel"):
                 replay, returned = graphs.capture(subject.bind(captured_inputs))
-        except Raised as raised:
-            if raised.ends_the_case:
+        except ProjectError as raised:
+            if raised.is_fatal:
                 raise
             return [_make_uncaptured_finding(raised.error)]
-        with during(circumstance=_REPLAYED), acting("kernel"):
+        with error_context(circumstance=_REPLAYED), running_code_of("kernel"):
             for name, tensor in captured_inputs.tensors.items():
                 bytes_of(tensor.untyped_storage()).copy_(bytes_of(replay_inputs.tensors[name].untyped_storage()))
             replay()
@@ -45,13 +45,13 @@ def check(trial: Trial) -> list[Fault | Finding]:
 
 def _make_uncaptured_finding(error: BaseException) -> Finding:
     """Return the skipped finding of a kernel that raised `error` while a CUDA graph was capturing it."""
-    message = f"it cannot be captured in a CUDA graph: {describe(error).splitlines()[0][:100]}"
+    message = f"it cannot be captured in a CUDA graph: {describe_exception(error).splitlines()[0][:100]}"
     return Finding("graph", "skipped", message, kind="uncaptured", reason=Reason.NOT_APPLICABLE)
 
 
 def _judge_replay(trial: Trial, inputs: Inputs, eager: Observation, replayed: Observation) -> Iterator[Fault]:
     """Yield a fault if a replay's results differ from an eager call's on the same inputs, and are wrong."""
-    if all(identical(tensor, replayed.get(name)) for name, tensor in eager.items()):
+    if all(are_bitwise_equal(tensor, replayed.get(name)) for name, tensor in eager.items()):
         return
     answer = trial.compute_varied_answer("the values of a replay", inputs, {})
     if answer is None:
@@ -80,7 +80,7 @@ def _make_replay_inputs(trial: Trial) -> Inputs:
 
 def _detach_all(inputs: Inputs) -> Inputs:
     """Return the inputs with every tensor detached, so that none needs a gradient."""
-    return inputs.replacing(lambda _, tensor: tensor.detach())
+    return inputs.map_values(lambda _, tensor: tensor.detach())
 
 
 def _list_host_values(inputs: Inputs, device: torch.device) -> list[object]:

@@ -9,14 +9,14 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from ..harness.blame import Raised, during
+from ..harness.blame import ProjectError, error_context
 from ..harness.inputs import argument_of
 from ..harness.subject import INCOMING_GRADIENT
-from ..manifest.contracts import default_name, name_for
+from ..manifest.contracts import choose_operator_name, default_operator_name
 from ..records.case import Operator
 from ..records.result import Finding
 from . import layouts
-from .call import INCOMING_PREFIX, Call
+from .call import INCOMING_PREFIX, KernelCall
 from .oracle.answer import Answer
 from .oracle.observation import Tensors, find_bitwise_differences
 from .trial import Fault, NotApplicable, Trial
@@ -45,7 +45,7 @@ class _LayoutOutcomes:
     # The arguments that `contiguous` in the manifest would have to name.
     faulty_arguments: list[str] = field(default_factory=list)
 
-    def add(self, names: list[str], outcome: Fault | Raised | None) -> None:
+    def add(self, names: list[str], outcome: Fault | ProjectError | None) -> None:
         """Record the fault, or the refusal, that changing the layout of the tensors `names` brought about."""
         if isinstance(outcome, Fault):
             self.faults[", ".join(names)] = outcome
@@ -150,7 +150,7 @@ def _try_layout(trial: Trial, change: _LayoutChange, outcomes: _LayoutOutcomes) 
         outcomes.add(list(tensors), combined)
 
 
-def _call_and_judge(trial: Trial, change: _LayoutChange) -> Fault | Raised | None:
+def _call_and_judge(trial: Trial, change: _LayoutChange) -> Fault | ProjectError | None:
     """Call the kernel once with the changed tensors. Return its fault, its refusal, or None if it is right."""
     names = list(change.tensors)
     circumstance = f"with {', '.join(names)} {change.layout}"
@@ -159,11 +159,11 @@ def _call_and_judge(trial: Trial, change: _LayoutChange) -> Fault | Raised | Non
     severity = {f"{name} {change.layout}": 1.0 for name in names}
     arguments = _list_arguments(names)
     remedy = _describe_remedy(trial.subject.operator, arguments) if arguments else ""
-    with during(circumstance=circumstance, remedy=remedy):
+    with error_context(circumstance=circumstance, remedy=remedy):
         try:
             call = _run_with_tensors(trial, change.tensors)
-        except Raised as raised:
-            if raised.ends_the_case:
+        except ProjectError as raised:
+            if raised.is_fatal:
                 raise
             if len(names) > 1 or arguments:
                 return raised
@@ -178,7 +178,7 @@ def _call_and_judge(trial: Trial, change: _LayoutChange) -> Fault | Raised | Non
     return Fault("wrong with another memory layout", f"{circumstance}, {detail}", call, answer, severity)
 
 
-def _judge_expanded_call(trial: Trial, expanded: Tensors, call: Call) -> tuple[str, Answer | None]:
+def _judge_expanded_call(trial: Trial, expanded: Tensors, call: KernelCall) -> tuple[str, Answer | None]:
     """Return what is wrong with a call on tensors with a stride of zero, or "", and the answer that judged it.
 
     Their repeated values may be outside the operator's domain, so the call counts only if a dense copy passes.
@@ -186,8 +186,8 @@ def _judge_expanded_call(trial: Trial, expanded: Tensors, call: Call) -> tuple[s
     try:
         copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in expanded.items()}
         dense = _run_with_tensors(trial, copies)
-    except Raised as raised:
-        if raised.ends_the_case:
+    except ProjectError as raised:
+        if raised.is_fatal:
             raise
         return "", None
     if not call.stray_writes and not find_bitwise_differences(dense.seen, call.seen, dense.seen):
@@ -202,9 +202,9 @@ def _judge_expanded_call(trial: Trial, expanded: Tensors, call: Call) -> tuple[s
     return detail, answer
 
 
-def _run_with_tensors(trial: Trial, changed: Tensors) -> Call:
+def _run_with_tensors(trial: Trial, changed: Tensors) -> KernelCall:
     """Call the kernel with some of the case's inputs and incoming gradients replaced by those in `changed`."""
-    inputs = trial.inputs.with_data(lambda name, tensor: changed.get(name, tensor).detach())
+    inputs = trial.inputs.map_tensors(lambda name, tensor: changed.get(name, tensor).detach())
     incoming = {name: changed.get(INCOMING_PREFIX + name, gradient) for name, gradient in trial.incoming.items()}
     return trial.run(inputs, incoming)
 
@@ -214,8 +214,8 @@ def _describe_remedy(operator: Operator, arguments: Iterable[str]) -> str:
     already_declared = operator.contiguous if isinstance(operator.contiguous, list) else []
     declared = list(dict.fromkeys([*already_declared, *arguments]))
     entry = f"[ops.{operator.name}]"
-    if operator.name == default_name(operator.kernel.path):
-        entry = f'a new [ops.{name_for(operator.kernel.path, ())}] with kernel = "{operator.kernel.path}"'
+    if operator.name == default_operator_name(operator.kernel.path):
+        entry = f'a new [ops.{choose_operator_name(operator.kernel.path, ())}] with kernel = "{operator.kernel.path}"'
     return (
         f"  make it contiguous, or refuse it; or if callers always pass it dense, say so under {entry}:\n"
         f"  contiguous = {json.dumps(declared, ensure_ascii=False)}"

@@ -11,7 +11,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..harness.torch_internals import tree_leaves
-from ..harness.watching import Watcher
+from ..harness.watching import OperationWatcher
 from .trial import Fault, Trial
 
 # A cache that stops growing within this many calls, or seconds, is not a leak.
@@ -21,14 +21,14 @@ _MOST_SECONDS = 20
 _LEAST_HEAP_BYTES = 8192
 
 
-class _StorageTracker(Watcher):
+class _StorageTracker(OperationWatcher):
     """A dispatch mode that remembers the storage of every operation's result, without keeping it alive."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._sizes: dict[StorageWeakRef, int] = {}
 
-    def after(self, operation: str, result: Any, keywords: Mapping[str, Any]) -> Any:
+    def on_result(self, operation: str, result: Any, keywords: Mapping[str, Any]) -> Any:
         """Note the storages in an operation's result, and return the result unchanged."""
         for tensor in tree_leaves(result):
             if type(tensor) is torch.Tensor and tensor.layout == torch.strided:

@@ -6,15 +6,15 @@ to see whether the results follow them.
 
 from collections.abc import Iterator
 
-from ..backends.triton.interpreter.loads import watching_loads
-from ..harness.guards import LARGE, Fills
-from .call import Call
+from ..backends.triton.interpreter.stray_loads import watching_stray_loads
+from ..harness.guards import LARGE, FillBytes
+from .call import KernelCall
 from .trial import Fault, NotApplicable, Trial
 
 # Each kind of fault, the fills that change only the memory that it reads, and words for that memory.
 _FILL_FAULTS = (
-    ("read outside a tensor", Fills(zones=LARGE), "the bytes just outside its tensors"),
-    ("memory never written", Fills(allocations=LARGE), "what a fresh allocation happened to hold"),
+    ("read outside a tensor", FillBytes(zones=LARGE), "the bytes just outside its tensors"),
+    ("memory never written", FillBytes(allocations=LARGE), "what a fresh allocation happened to hold"),
 )
 
 
@@ -23,9 +23,9 @@ def check(trial: Trial) -> Iterator[Fault]:
     first = trial.first_call
     if trial.unguarded_reason:
         raise NotApplicable(trial.unguarded_reason)
-    second = trial.prepare_call(fills=Fills(zones=LARGE, allocations=LARGE))
+    second = trial.prepare_call(fills=FillBytes(zones=LARGE, allocations=LARGE))
     assert second.guards is not None
-    with watching_loads(second.guards.is_stray, second.guards.note_load):
+    with watching_stray_loads(second.guards.is_in_guard_zone, second.guards.record_load):
         second.forward().backward().finish()
 
     writes = max(first.stray_writes, second.stray_writes, key=len)
@@ -38,7 +38,7 @@ def check(trial: Trial) -> Iterator[Fault]:
         return
 
     if not trial.is_right:
-        if trial.answer.find_differences(trial.actual, trial.shown(second)):
+        if trial.answer.find_differences(trial.actual, trial.select_judged_results(second)):
             yield _diagnose_difference(trial, second, "")
     elif detail := trial.describe_errors(second):
         yield _diagnose_difference(trial, second, detail)
@@ -56,11 +56,11 @@ def _check_without_guards(trial: Trial) -> Iterator[Fault]:
         yield Fault("wrong only without guard zones (a race, or a far stray read)", detail, call)
 
 
-def _diagnose_difference(trial: Trial, call: Call, detail: str) -> Fault:
+def _diagnose_difference(trial: Trial, call: KernelCall, detail: str) -> Fault:
     """Return why a call with other fill bytes gave another result: a stray read, unwritten memory, or else a race."""
     ending = f"; {detail}" if detail else ""
     for kind, fills, memory in _FILL_FAULTS:
-        seen = trial.shown(trial.run(fills=fills))
+        seen = trial.select_judged_results(trial.run(fills=fills))
         if changed := trial.answer.find_differences(trial.actual, seen):
             return Fault(kind, f"{', '.join(changed)} changes with {memory}{ending}", call)
     return Fault("race", f"an identical call gave another answer{ending}", call)

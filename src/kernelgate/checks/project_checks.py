@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from ..errors import suggest
-from ..harness.blame import BadManifest, acting
+from ..harness.blame import BadManifest, running_code_of
 from ..harness.inputs import Inputs
 from ..records.case import CheckName
 from .trial import Fault, NotApplicable, Trial
@@ -21,12 +21,12 @@ def check(trial: Trial, name: CheckName, source: bytes | None = None) -> Iterato
     path = trial.subject.operator.checks[name]
     function = trial.subject.load("project's check", f"checks.{name}", path)
     if source is not None:
-        with acting("project's check"):
+        with running_code_of("project's check"):
             function = _load_from_source(source, path)
     keywords = _select_keywords(function, _make_available_keywords(trial), f"checks.{name}: {path}")
     trial.subject.reseed()
     message = ""
-    with acting("project's check"):
+    with running_code_of("project's check"):
         try:
             returned = function(**keywords)
         except AssertionError as error:
@@ -50,7 +50,7 @@ def _make_available_keywords(trial: Trial) -> dict[str, Any]:
 
     def call_kernel(*args: Any, **kwargs: Any) -> Any:
         """Call the operator's kernel, so that an exception is blamed on it and not on the project's check."""
-        with acting("kernel"):
+        with running_code_of("kernel"):
             return subject.bind(to_inputs(args, kwargs))()
 
     def call_adopted_reference(*args: Any, **kwargs: Any) -> Any:

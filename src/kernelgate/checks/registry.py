@@ -28,53 +28,55 @@ from .trial import Fault, Trial
 
 
 @dataclass(frozen=True)
-class Check:
+class CheckSpec:
     """A check's function, and the conditions under which it is run."""
 
     run: Callable[[Trial], Iterable[Fault | Finding]]
     # If one of these has failed, this check would only find the same fault and give it another name.
-    after: tuple[CheckName, ...] = ()
+    prerequisites: tuple[CheckName, ...] = ()
     # It needs no more than the case's own inputs, so it can run where they fill much of the device.
-    when_large: bool = False
+    runs_on_large_cases: bool = False
     needs_reference: bool = False
     # It changes how the work is split, and with that which random number an element gets.
-    moves_the_draws: bool = False
+    changes_random_numbers: bool = False
 
 
 # Unless the ordinary call passes these, there is no point in varying it.
 _BASIC_CHECKS: tuple[CheckName, ...] = ("accuracy", "repeatability", "memory", "state")
 
 # A race can strike during any check. This tells whether it, and not what that check varied, was the cause.
-RACE_AFTER_ALL = Check(repeatability.recheck_for_race)
+RACE_RECHECK = CheckSpec(repeatability.recheck_for_race)
 
 # "sanitizer" is not listed: it wraps the whole process.
-CHECKS: dict[CheckName, Check] = {
-    "accuracy": Check(accuracy.check, when_large=True, needs_reference=True),
-    "side-effects": Check(side_effects.check, when_large=True),
-    "repeatability": Check(repeatability.check, when_large=True),
-    "memory": Check(memory.check, ("repeatability",), when_large=True),
-    "state": Check(state.check, _BASIC_CHECKS),
-    "autotune": Check(autotune.check, ("repeatability", "memory", "state"), when_large=True, moves_the_draws=True),
-    "autograd": Check(autograd.check, _BASIC_CHECKS),
-    "layout": Check(layout.check, _BASIC_CHECKS, moves_the_draws=True),
-    "values": Check(values.check, _BASIC_CHECKS, needs_reference=True),
-    "unused": Check(unused.check, _BASIC_CHECKS, needs_reference=True),
-    "dtypes": Check(dtypes.check, _BASIC_CHECKS, needs_reference=True),
-    "batch": Check(batch.check, _BASIC_CHECKS),
-    "streams": Check(streams.check, _BASIC_CHECKS),
-    "leaks": Check(leaks.check, _BASIC_CHECKS),
-    "graph": Check(graph.check, (*_BASIC_CHECKS, "streams")),
+CHECKS: dict[CheckName, CheckSpec] = {
+    "accuracy": CheckSpec(accuracy.check, runs_on_large_cases=True, needs_reference=True),
+    "side-effects": CheckSpec(side_effects.check, runs_on_large_cases=True),
+    "repeatability": CheckSpec(repeatability.check, runs_on_large_cases=True),
+    "memory": CheckSpec(memory.check, ("repeatability",), runs_on_large_cases=True),
+    "state": CheckSpec(state.check, _BASIC_CHECKS),
+    "autotune": CheckSpec(
+        autotune.check, ("repeatability", "memory", "state"), runs_on_large_cases=True, changes_random_numbers=True
+    ),
+    "autograd": CheckSpec(autograd.check, _BASIC_CHECKS),
+    "layout": CheckSpec(layout.check, _BASIC_CHECKS, changes_random_numbers=True),
+    "values": CheckSpec(values.check, _BASIC_CHECKS, needs_reference=True),
+    "unused": CheckSpec(unused.check, _BASIC_CHECKS, needs_reference=True),
+    "dtypes": CheckSpec(dtypes.check, _BASIC_CHECKS, needs_reference=True),
+    "batch": CheckSpec(batch.check, _BASIC_CHECKS),
+    "streams": CheckSpec(streams.check, _BASIC_CHECKS),
+    "leaks": CheckSpec(leaks.check, _BASIC_CHECKS),
+    "graph": CheckSpec(graph.check, (*_BASIC_CHECKS, "streams")),
 }
 
 
-def checks_for(operator: Operator, sources: Mapping[CheckName, bytes]) -> dict[CheckName, Check]:
+def checks_for(operator: Operator, sources: Mapping[CheckName, bytes]) -> dict[CheckName, CheckSpec]:
     """Return an operator's checks in the order in which they run: the built-in ones, the project's own, and `graph`.
 
     `sources` holds other code for some of the project's own, as when a gate runs the base's version.
     """
     checks = dict(CHECKS)
     for name in operator.checks:
-        checks[name] = Check(partial(project_checks.check, name=name, source=sources.get(name)))
+        checks[name] = CheckSpec(partial(project_checks.check, name=name, source=sources.get(name)))
     # A broken capture spoils the process, so that check comes last.
     checks["graph"] = checks.pop("graph")
     return checks

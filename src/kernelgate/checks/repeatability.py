@@ -10,8 +10,8 @@ from dataclasses import replace
 from ..backends.triton import interpreter
 from ..backends.triton.guard import Feature, allows
 from ..backends.triton.interpreter.races import simultaneous_programs
-from ..harness.blame import Raised, during
-from .call import Call
+from ..harness.blame import ProjectError, error_context
+from .call import KernelCall
 from .oracle.judgement import describe_faults
 from .trial import Fault, Trial
 
@@ -56,22 +56,22 @@ def _repeat_until_different(trial: Trial, seconds: float) -> Fault | None:
     return None
 
 
-def _describe_difference(trial: Trial, call: Call) -> str:
+def _describe_difference(trial: Trial, call: KernelCall) -> str:
     """Return how a repeated call differs from the first call by more than rounding, or "" if it does not."""
     if trial.first_call.stray_writes:
         call.stray_writes = []  # the memory check reports those
     if trial.is_right:
         return trial.describe_errors(call)
-    changed = trial.answer.find_differences(trial.actual, trial.shown(call))
+    changed = trial.answer.find_differences(trial.actual, trial.select_judged_results(call))
     return f"{', '.join(changed)} moved by more than rounding" if changed else ""
 
 
-def _classify_difference(trial: Trial, differing_call: Call, is_second_call: bool) -> str:
+def _classify_difference(trial: Trial, differing_call: KernelCall, is_second_call: bool) -> str:
     """Make a few more calls, and return the kind of fault: a race, or a first call that differs from later ones."""
-    later = [trial.shown(trial.run()) for _ in range(_CALLS_TO_CLASSIFY)]
+    later = [trial.select_judged_results(trial.run()) for _ in range(_CALLS_TO_CLASSIFY)]
     if not is_second_call:
         return "race"
-    second = trial.shown(differing_call)
+    second = trial.select_judged_results(differing_call)
     if not any(trial.answer.find_differences(second, seen) for seen in later):
         return "the first call differs from later ones (as when autotuning repeats an in-place update)"
     if trial.is_right and all(trial.answer.find_differences(trial.actual, seen) for seen in later):
@@ -82,10 +82,10 @@ def _classify_difference(trial: Trial, differing_call: Call, is_second_call: boo
 def _check_races_in_the_interpreter(trial: Trial) -> Iterator[Fault]:
     """Have Triton's interpreter run a launch's programs as if at once, and yield a fault if the results change."""
     circumstance = "when its programs run last to first and do not see each other's plain stores, as on a GPU"
-    with simultaneous_programs() as schedule, during(circumstance=circumstance):
+    with simultaneous_programs() as schedule, error_context(circumstance=circumstance):
         try:
             call = trial.run()
-        except Raised:
+        except ProjectError:
             if schedule.gave_up:
                 return
             raise

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import torch
 
-from ..harness.inputs import bytes_of, viewing
+from ..harness.inputs import bytes_of, view_like
 from ..harness.subject import INCOMING_GRADIENT
 from .oracle.mismatch import describe_mask
-from .oracle.observation import Tensors, identical, is_expanded, view_bits
+from .oracle.observation import Tensors, are_bitwise_equal, is_expanded, view_bits
 from .trial import Fault, Trial
 
 # Where the reference leaves less of an argument as it was, it recomputes all, and a few values came out the same.
@@ -34,7 +34,7 @@ def _find_changed_inputs(trial: Trial) -> Iterator[Fault]:
     written = trial.inputs.tensors_of(trial.subject.written_arguments)
     written_addresses = {tensor.data_ptr() for tensor in written.values()}
     for name, before in trial.inputs.tensors.items():
-        if before.data_ptr() not in written_addresses and not identical(before, after[name]):
+        if before.data_ptr() not in written_addresses and not are_bitwise_equal(before, after[name]):
             advice = "if that is by design, name it in `mutates` or `destroys`"
             detail = f"{name} {_describe_change(before, after[name])}; {advice}"
             yield Fault("input changed", detail, severity={name: 1})
@@ -47,7 +47,7 @@ def _find_changed_incoming_gradients(trial: Trial) -> Iterator[Fault]:
     call = trial.first_call
     for name, after in call.incoming.items():
         before = call.given_incoming[name].to(after.dtype)
-        if not identical(before, after):
+        if not are_bitwise_equal(before, after):
             advice = f"if that is by design, add {INCOMING_GRADIENT!r} to `destroys`"
             detail = f"the gradient of {name} {_describe_change(before, after)}; {advice}"
             yield Fault("incoming gradient changed", detail)
@@ -75,7 +75,7 @@ def _find_writes_around_views(before: Tensors, after: Tensors) -> Iterator[Fault
         expected = storage.clone()
         for other, original in before.items():
             if original.untyped_storage().data_ptr() == storage.data_ptr() and not is_expanded(original):
-                viewing(expected, like=original).copy_(after[other].detach())
+                view_like(expected, like=original).copy_(after[other].detach())
         if not torch.equal(bytes_of(expected), bytes_of(used)):
             yield Fault("write outside a tensor", f"{name} is a view, and the rest of its buffer was changed")
             return

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..harness.blame import Raised
+from ..harness.blame import ProjectError
 from ..harness.inputs import Inputs
 from ..harness.subject import Subject
 from ..harness.torch_internals import tree_leaves, tree_map_only
@@ -31,7 +31,7 @@ class Slicing:
 
     def slice_inputs(self, inputs: Inputs, index: torch.Tensor) -> Inputs:
         """Return the inputs with only the slices in `index`. Inputs without the sliced axis stay whole."""
-        return inputs.with_data(lambda name, tensor: take_slices(tensor, self.input_axes.get(name), index))
+        return inputs.map_tensors(lambda name, tensor: take_slices(tensor, self.input_axes.get(name), index))
 
 
 def take_slices(tensor: torch.Tensor, axis: int | None, index: torch.Tensor) -> torch.Tensor:
@@ -65,7 +65,7 @@ def find_slicing(subject: Subject, inputs: Inputs) -> Slicing | None:
             continue
         try:
             result_axes = _probe_independence(subject, inputs, axes)
-        except Raised:
+        except ProjectError:
             continue
         if result_axes is not None:
             return Slicing(count, elements_per_slice, axes, result_axes)
@@ -81,7 +81,7 @@ def _probe_independence(subject: Subject, inputs: Inputs, input_axes: Mapping[st
 
     def run_on_slices(index: torch.Tensor, incoming: Tensors | None = None) -> tuple[Observation, Tensors]:
         """Return the reference's float64 results on the slices in `index`, and the incoming gradients that it used."""
-        part = inputs.with_data(lambda name, tensor: take_slices(tensor, input_axes.get(name), index).cpu())
+        part = inputs.map_tensors(lambda name, tensor: take_slices(tensor, input_axes.get(name), index).cpu())
         reference = Reference(on_cpu, part, incoming)
         return reference.compute_truth(_TensorSizeLimit()), reference.incoming
 

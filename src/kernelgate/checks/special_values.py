@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..harness.inputs import Inputs
-from .call import Call
+from .call import KernelCall
 from .oracle.answer import Answer
 from .oracle.limits import Leeway
 from .oracle.mismatch import describe_non_finite
@@ -29,7 +29,7 @@ class _SpecialValues(Enum):
 
 def check_special_values(trial: Trial, name: str) -> Iterator[Fault]:
     """Put each kind of special value that the reference takes into the input `name`, and yield the first fault."""
-    if trial.sampler:
+    if trial.distribution_judge:
         return
     for special in _SpecialValues:
         inputs = _edit_rows(trial.inputs, name, _ROW_EDITS[special])
@@ -87,7 +87,7 @@ def _edit_rows(inputs: Inputs, name: str, edit: Callable[[torch.Tensor], None]) 
     rows = original.reshape(-1, original.shape[-1]).clone()
     edit(rows)
     edited = torch.empty_like(original).copy_(rows.reshape(original.shape))
-    return inputs.with_data(lambda other_name, tensor: edited if other_name == name else tensor)
+    return inputs.map_tensors(lambda other_name, tensor: edited if other_name == name else tensor)
 
 
 def _compute_answer_if_meaningful(
@@ -133,9 +133,9 @@ def _is_result_unspecified(trial: Trial, inputs: Inputs, variation: str) -> bool
 
     Integers and narrow floats that come from NaN mean nothing.
     """
-    reference = Reference(trial.subject, inputs.replacing(lambda _, tensor: tensor.detach()), None, variation)
+    reference = Reference(trial.subject, inputs.map_values(lambda _, tensor: tensor.detach()), None, variation)
     detector = _NonFiniteDetector(detects_nan=trial.answer.limits.has_stepped_tensors)
-    results = trial.subject.unless_refused(variation, lambda: reference.yardstick(detector))
+    results = trial.subject.try_reference(variation, lambda: reference.compute_yardstick(detector))
     return results is None or detector.has_detected
 
 
@@ -155,7 +155,7 @@ def _is_quantised(answer: Answer) -> bool:
     return answer.limits.has_stepped_tensors and not answer.has_indices
 
 
-def _describe_errors(trial: Trial, call: Call, answer: Answer, special: _SpecialValues) -> str:
+def _describe_errors(trial: Trial, call: KernelCall, answer: Answer, special: _SpecialValues) -> str:
     """Return what is wrong with a call on special values, or "" if nothing is.
 
     Well-conditioned outputs must be within their limits. Other results need only be finite where the reference's all

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..backends.base import backend_class, device_holding
 from ..harness import settings
-from ..harness.blame import Raised
+from ..harness.blame import ProjectError
 from ..harness.inputs import Inputs
 from ..harness.subject import Subject
 from ..records.case import Callee, Case, Operator
@@ -29,7 +29,7 @@ def find_mismatches(
         return lambda *values: function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
 
     named = {f"args[{position}]": value for position, value in enumerate(args)} | dict(kwargs)
-    inputs = Inputs(named, positional=True).with_data(lambda _, tensor: tensor)
+    inputs = Inputs(named, positional=True).map_tensors(lambda _, tensor: tensor)
     backend = backend_class(device_holding(list(inputs.tensors.values())))()
     functions = {"kernel": taking_flat_arguments(kernel), "reference": taking_flat_arguments(reference)}
     case = Case("given", "correctness", Operator("given", Callee("kernel"), "reference", ""), {}, tf32=tf32)
@@ -40,7 +40,7 @@ def find_mismatches(
             if not trial.answer.tolerances:
                 return ["there is nothing to compare: the reference returns no tensor"]
             return [f"{judgement.kind}: {judgement.detail}" for judgement in trial.judgements if judgement.is_wrong]
-    except Raised as raised:
+    except ProjectError as raised:
         raise raised.error from None
     finally:
         for generator, state in random_states:

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 import torch
 
-from ..harness.blame import during
+from ..harness.blame import error_context
 from ..harness.inputs import Inputs, bytes_of
 from ..harness.subject import Subject
 from .oracle.answer import Answer
-from .oracle.observation import Observation, identical, is_gradient, is_wide_float
+from .oracle.observation import Observation, are_bitwise_equal, is_gradient, is_wide_float
 from .trial import Fault, Trial
 
 _KIND = "depends on an earlier call"
@@ -49,15 +49,17 @@ def _find_first_fault(trial: Trial) -> Fault | None:
     Return the first fault that shows one call's effect on another, or None.
     """
     other = make_other_inputs(trial.subject)
-    answer = Answer(trial.subject, other, defers_noise=True).add_noise()
+    answer = Answer(trial.subject, other, defers_noise=True).precompute()
 
     first = trial.prepare_call().forward()
-    with during(circumstance="when it is called again with other values"):
+    with error_context(circumstance="when it is called again with other values"):
         between = trial.run(other, answer.incoming)
     if detail := trial.describe_errors(between, answer):
         kind = _KIND if _has_stale_result(trial, between.seen, answer) else f"{_KIND}, or on the values"
         return Fault(kind, f"called again with other values, {detail}", between, answer)
-    if overwritten := [name for name, output in first.outputs.items() if not identical(output, first.seen[name])]:
+    if overwritten := [
+        name for name, output in first.outputs.items() if not are_bitwise_equal(output, first.seen[name])
+    ]:
         return Fault(_KIND, f"a later call overwrote {', '.join(overwritten)}, which an earlier one had returned")
     if detail := trial.describe_errors(first.backward().finish()):
         return Fault(_KIND, f"with another call between its forward and backward passes, {detail}", first)
@@ -78,7 +80,7 @@ def _find_first_fault(trial: Trial) -> Fault | None:
 def _has_stale_result(trial: Trial, seen: Observation, answer: Answer) -> bool:
     """Return whether a wrong result on other values has exactly the bits that the kernel's first call gave."""
     return any(
-        judgement.is_wrong and identical(seen.get(judgement.tensor), trial.actual.get(judgement.tensor))
+        judgement.is_wrong and are_bitwise_equal(seen.get(judgement.tensor), trial.actual.get(judgement.tensor))
         for judgement in answer.judge(seen)
     )
 
@@ -91,7 +93,7 @@ def _find_ignored_inputs(trial: Trial, other: Inputs, seen_with_other: Observati
     if not any(_has_varying_floats(tensor) for name, tensor in trial.actual.items() if not is_gradient(name)):
         return []
     old = trial.inputs.tensors
-    changed = [name for name in old if not identical(old[name], other.tensors[name])]
+    changed = [name for name in old if not are_bitwise_equal(old[name], other.tensors[name])]
     have_all_changed = bool(changed) and len(changed) == len(old)
     if have_all_changed and _has_first_outputs(trial, seen_with_other) and not trial.answer.is_random:
         return changed
@@ -111,7 +113,7 @@ def _has_varying_floats(tensor: torch.Tensor | None) -> bool:
 def _has_first_outputs(trial: Trial, seen: Observation) -> bool:
     """Return whether a call's outputs have exactly the bits that those of the kernel's first call had."""
     return all(
-        identical(tensor, seen.get(name))
+        are_bitwise_equal(tensor, seen.get(name))
         for name, tensor in trial.actual.items()
         if tensor is not None and not is_gradient(name)
     )
@@ -119,7 +121,7 @@ def _has_first_outputs(trial: Trial, seen: Observation) -> bool:
 
 def _replace_tensor(inputs: Inputs, name: str, replacement: torch.Tensor) -> Inputs:
     """Return the inputs with the tensor `name` replaced."""
-    return inputs.with_data(lambda other_name, tensor: replacement if other_name == name else tensor)
+    return inputs.map_tensors(lambda other_name, tensor: replacement if other_name == name else tensor)
 
 
 def _copy_into_old_tensors(old: Inputs, new: Inputs) -> Inputs:
@@ -132,4 +134,4 @@ def _copy_into_old_tensors(old: Inputs, new: Inputs) -> Inputs:
         torch.autograd.graph.increment_version(target)
         return target
 
-    return new.replacing(overwrite)
+    return new.map_values(overwrite)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from ..harness.blame import during
+from ..harness.blame import error_context
 from .oracle.observation import Tensors, is_expanded
 from .trial import Fault, NotApplicable, Trial
 
@@ -46,7 +46,7 @@ def check(trial: Trial) -> Iterator[Fault]:
         (delay_default_stream, "on a side stream, while the default stream is busy"),
     ):
         call = trial.prepare_call()
-        with during(circumstance=circumstance), streams.on_side():
+        with error_context(circumstance=circumstance), streams.on_side():
             call.forward(just_before=delay).backward(just_before=delay)
         if detail := trial.describe_errors(call.finish()):
             yield Fault("works on the wrong stream", f"{circumstance}, {detail}", call)

@@ -6,19 +6,19 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from ..harness.blame import Raised, during
-from ..harness.guards import Fills
+from ..harness.blame import ProjectError, error_context
+from ..harness.guards import FillBytes
 from ..harness.inputs import Inputs
-from ..harness.refusal import is_deliberate
+from ..harness.refusal import is_deliberate_rejection
 from ..harness.subject import Subject
-from .call import Call
+from .call import KernelCall
 from .oracle.answer import Answer
 from .oracle.judgement import TensorJudgement, describe_faults
 from .oracle.limits import NO_LEEWAY, Leeway
 from .oracle.observation import Observation, Tensors, find_bitwise_differences
-from .sampler import Sampler
+from .random_operators import DistributionJudge
 
-_NAN_FILLS = Fills()
+_NAN_FILLS = FillBytes()
 # Some checks hold six copies of the inputs.
 _MOST_BYTES_TO_VARY = 2 << 30
 
@@ -34,7 +34,7 @@ class Fault:
     kind: str
     detail: str
     # The call that showed it and the answer that judged that call, for --dump. Without one, the case's own is meant.
-    call: Call | None = None
+    call: KernelCall | None = None
     answer: Answer | None = None
     # As in a finding. The errors of `call` are added to it.
     severity: Mapping[str, float] = field(default_factory=dict)
@@ -55,7 +55,7 @@ class Trial:
         # Why calls are made without guard zones, if they are.
         self.unguarded_reason = "" if guarded else "the sanitizer watches memory in its place"
         self.quickest_call_seconds = math.inf
-        self.answer = Answer(subject, self._select_reference_inputs()).add_noise()
+        self.answer = Answer(subject, self._select_reference_inputs()).precompute()
         self.incoming: Tensors = self.answer.incoming
 
     @property
@@ -64,12 +64,12 @@ class Trial:
         return self.is_sliced or self.inputs.stored_bytes > _MOST_BYTES_TO_VARY
 
     @cached_property
-    def first_call(self) -> Call:
+    def first_call(self) -> KernelCall:
         """The kernel's first call, on the case's own inputs. Guard zones are given up if they make it raise."""
         try:
             return self.run()
-        except Raised as raised:
-            if self.unguarded_reason or raised.ends_the_case or not self._is_broken_by_guards():
+        except ProjectError as raised:
+            if self.unguarded_reason or raised.is_fatal or not self._is_broken_by_guards():
                 raise
             self.unguarded_reason = f"the kernel cannot run with its allocations watched: {raised}"
             return self.run()
@@ -77,7 +77,7 @@ class Trial:
     @property
     def actual(self) -> Observation:
         """The outputs and gradients of the kernel's first call, as far as the answer covers them."""
-        return self.shown(self.first_call)
+        return self.select_judged_results(self.first_call)
 
     @cached_property
     def first_call_judgements(self) -> list[TensorJudgement]:
@@ -87,16 +87,16 @@ class Trial:
     @cached_property
     def judgements(self) -> list[TensorJudgement]:
         """The judgement of each tensor on the case's own inputs: by its limits, or if random by its distribution."""
-        if self.sampler:
-            return self.sampler.revised(self.first_call_judgements)
+        if self.distribution_judge:
+            return self.distribution_judge.revise_judgements(self.first_call_judgements)
         return self.first_call_judgements
 
     @cached_property
-    def sampler(self) -> Sampler | None:
+    def distribution_judge(self) -> DistributionJudge | None:
         """The judge of the random tensors that one call cannot judge, or None if there are none."""
         if self.is_large or not self.subject.case.has_reference:
             return None
-        return Sampler.if_needed(self.subject, self.inputs, self.answer, self.first_call_judgements)
+        return DistributionJudge.create_if_needed(self.subject, self.inputs, self.answer, self.first_call_judgements)
 
     @property
     def is_right(self) -> bool:
@@ -104,19 +104,19 @@ class Trial:
         return not any(judgement.is_wrong for judgement in self.judgements)
 
     def prepare_call(
-        self, inputs: Inputs | None = None, incoming: Tensors | None = None, fills: Fills | None = _NAN_FILLS
-    ) -> Call:
+        self, inputs: Inputs | None = None, incoming: Tensors | None = None, fills: FillBytes | None = _NAN_FILLS
+    ) -> KernelCall:
         """Set up a call of the kernel without making it, by default with the case's own tensors and guard zones."""
         # In any other case, reseeding would only hide that the kernel's result varies from call to call.
         if self.answer.is_random or not self.subject.case.has_reference:
             self.subject.reseed()
         if incoming is None:
             incoming = self.incoming
-        return Call(self.subject, inputs or self.inputs, incoming, None if self.unguarded_reason else fills)
+        return KernelCall(self.subject, inputs or self.inputs, incoming, None if self.unguarded_reason else fills)
 
     def run(
-        self, inputs: Inputs | None = None, incoming: Tensors | None = None, fills: Fills | None = _NAN_FILLS
-    ) -> Call:
+        self, inputs: Inputs | None = None, incoming: Tensors | None = None, fills: FillBytes | None = _NAN_FILLS
+    ) -> KernelCall:
         """Call the kernel forward and backward, by default with the case's own tensors and guard zones."""
         call = self.prepare_call(inputs, incoming, fills)
         started = time.perf_counter()
@@ -124,39 +124,41 @@ class Trial:
         self.quickest_call_seconds = min(self.quickest_call_seconds, time.perf_counter() - started)
         return call.finish()
 
-    def run_unless_refused(self, inputs: Inputs, circumstance: str) -> Call | None:
+    def run_unless_refused(self, inputs: Inputs, circumstance: str) -> KernelCall | None:
         """Call the kernel on varied inputs. Return None if it declines them with a `raise` or `assert` of its own."""
-        with during(circumstance=circumstance):
+        with error_context(circumstance=circumstance):
             try:
                 return self.run(inputs)
-            except Raised as raised:
-                if raised.ends_the_case or not is_deliberate(raised.error):
+            except ProjectError as raised:
+                if raised.is_fatal or not is_deliberate_rejection(raised.error):
                     raise
                 return None
 
-    def shown(self, call: Call) -> Observation:
+    def select_judged_results(self, call: KernelCall) -> Observation:
         """Return the part of a call's results that the answer covers, which is all unless the case is sliced."""
         return call.seen
 
-    def describe_errors(self, call: Call, answer: Answer | None = None, names: Collection[str] | None = None) -> str:
+    def describe_errors(
+        self, call: KernelCall, answer: Answer | None = None, names: Collection[str] | None = None
+    ) -> str:
         """Return what is wrong with a finished call, or "" if nothing is.
 
         The call is judged by `answer`, or else by the case's own. `names` limits which of its tensors are judged.
         """
         if call.stray_writes:
             return f"it wrote {', '.join(call.stray_writes)}"
-        seen = self.shown(call)
+        seen = self.select_judged_results(call)
         if answer is None and self.is_right:
             # A tensor with the same bits as in the first call is right too.
             candidates = (seen.keys() | self.actual.keys()) if names is None else names
             names = find_bitwise_differences(seen, self.actual, candidates)
         answer = answer or self.answer
         judgements = answer.judge(seen, names)
-        sampler = self.sampler
+        sampler = self.distribution_judge
         if sampler and any(judgement.tensor in sampler.names for judgement in judgements):
             if call.given is not self.inputs:
                 sampler = sampler.for_other_inputs(call.given, answer)
-            judgements = sampler.revised(judgements)
+            judgements = sampler.revise_judgements(judgements)
         return describe_faults(judgements)
 
     def compute_varied_answer(
@@ -164,7 +166,7 @@ class Trial:
     ) -> Answer | None:
         """Compute the answer for inputs that a check has varied. Return None if the reference refuses them."""
         answer = Answer(self.subject, inputs, incoming, variation, leeway, defers_noise=True)
-        return self.subject.unless_refused(variation, answer.add_noise)
+        return self.subject.try_reference(variation, answer.precompute)
 
     def _select_reference_inputs(self) -> Inputs:
         """Return the inputs that the reference is run on: all of the case's."""
@@ -172,12 +174,12 @@ class Trial:
 
     def _is_broken_by_guards(self) -> bool:
         """Return whether the guard zones themselves make the kernel raise, and not their NaN or a first call."""
-        return self._does_call_raise(Fills(0, 0)) and not self._does_call_raise(None)
+        return self._does_call_raise(FillBytes(0, 0)) and not self._does_call_raise(None)
 
-    def _does_call_raise(self, fills: Fills | None) -> bool:
+    def _does_call_raise(self, fills: FillBytes | None) -> bool:
         """Call the kernel with guard zones that hold `fills`, or with none, and return whether it raises."""
         try:
             self.run(fills=fills)
-        except Raised:
+        except ProjectError:
             return True
         return False

@@ -7,7 +7,7 @@ import torch
 
 from ..harness.inputs import Inputs
 from ..harness.torch_internals import is_mutating
-from .oracle.observation import PACKED_FP4, Observation, Tensors, identical, is_expanded, is_gradient
+from .oracle.observation import PACKED_FP4, Observation, Tensors, are_bitwise_equal, is_expanded, is_gradient
 from .oracle.operations import ReferenceMode, operation_name
 from .oracle.reference import Reference
 from .trial import Fault, NotApplicable, Trial
@@ -92,20 +92,20 @@ def _make_probe_inputs(trial: Trial) -> Inputs:
         is_ordinary = (values != 0) & (values.abs() < _HUGE)
         return values.where(is_ordinary, 1).to(tensor.dtype).requires_grad_(name not in written)
 
-    return trial.inputs.replacing(make_ordinary)
+    return trial.inputs.map_values(make_ordinary)
 
 
 def _compute_truth_unless_refused(trial: Trial, inputs: Inputs, *modes: ReferenceMode) -> Observation:
     """Return the reference's float64 results for these inputs, or an empty dict if it refuses them."""
     reference = Reference(trial.subject, inputs, None, _VARIATION)
-    return trial.subject.unless_refused(_VARIATION, lambda: reference.compute_truth(*modes)) or {}
+    return trial.subject.try_reference(_VARIATION, lambda: reference.compute_truth(*modes)) or {}
 
 
 def _have_equal_outputs(first: Observation, second: Observation) -> bool:
     """Return whether two runs gave equal outputs, in bits or in value. Gradients are not compared."""
     for name, one in first.items():
         other = second.get(name)
-        if is_gradient(name) or identical(one, other):
+        if is_gradient(name) or are_bitwise_equal(one, other):
             continue
         if one is None or other is None or one.element_size() == 1 or not torch.equal(one, other):
             return False
@@ -117,4 +117,4 @@ def _fill_masked(inputs: Inputs, name: str, mask: torch.Tensor, value: float) ->
     original = inputs.tensors[name].detach()
     wide = original if original.element_size() > 1 else original.float()
     filled = torch.empty_like(original).copy_(wide.masked_fill(mask, value))
-    return inputs.with_data(lambda other_name, tensor: filled if other_name == name else tensor)
+    return inputs.map_tensors(lambda other_name, tensor: filled if other_name == name else tensor)

@@ -11,7 +11,7 @@ import torch
 
 from ..harness.inputs import Inputs
 from ..records.result import Finding
-from .call import Call
+from .call import KernelCall
 from .epsilons import find_omissible_epsilons, make_negligible
 from .oracle.answer import Answer
 from .oracle.limits import Leeway
@@ -59,7 +59,7 @@ class _ValueChange:
 
     def apply(self, inputs: Inputs) -> Inputs:
         """Return the inputs with the named tensors changed."""
-        return inputs.with_data(lambda name, tensor: self.change(tensor) if name in self.names else tensor)
+        return inputs.map_tensors(lambda name, tensor: self.change(tensor) if name in self.names else tensor)
 
 
 def check(trial: Trial) -> Iterator[Fault | Finding]:
@@ -225,7 +225,7 @@ def _find_epsilons_that_explain(trial: Trial, answer: Answer) -> list[str]:
     return [epsilon.name for epsilon in epsilons]
 
 
-def _describe_errors(trial: Trial, call: Call, answer: Answer, finite_gradients_suffice: bool) -> str:
+def _describe_errors(trial: Trial, call: KernelCall, answer: Answer, finite_gradients_suffice: bool) -> str:
     """Return what is wrong with a call on scaled or shifted inputs, or "" if nothing is.
 
     Ill-conditioned results need only be finite. Gradients are not judged at all if one of them is out of range.

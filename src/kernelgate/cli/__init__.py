@@ -68,8 +68,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command that `argv` or `sys.argv` names, with secrets removed from its output. Return its exit code."""
     redaction.watch_environment()
     with (
-        contextlib.redirect_stdout(cast(TextIO, redaction.CleanStream(sys.stdout))),
-        contextlib.redirect_stderr(cast(TextIO, redaction.CleanStream(sys.stderr))),
+        contextlib.redirect_stdout(cast(TextIO, redaction.RedactingStream(sys.stdout))),
+        contextlib.redirect_stderr(cast(TextIO, redaction.RedactingStream(sys.stderr))),
     ):
         return _run_command(sys.argv[1:] if argv is None else argv)
 
@@ -129,11 +129,11 @@ def _build_parser() -> argparse.ArgumentParser:
 
 def _print_error(text: str) -> None:
     """Print a message to standard error, after any pending output, in a form that GitHub takes for no command."""
-    from ..report.github import as_plain_text
+    from ..report.github import shield_from_commands
 
     with contextlib.suppress(OSError):  # whoever read it may be gone
         sys.stdout.flush()
-    print(as_plain_text(text), file=sys.stderr, flush=True)
+    print(shield_from_commands(text), file=sys.stderr, flush=True)
 
 
 def _exit_immediately(message: str, code: int) -> NoReturn:

@@ -16,7 +16,7 @@ def run(arguments: argparse.Namespace) -> int:
     from ..errors import UsageError
     from ..judging.run import exit_code
     from ..report import console
-    from ..run.outputs import REPORTS, find_run_file, require_own, write_reports
+    from ..run.outputs import REPORTS, find_run_file, require_safe_to_overwrite, write_reports
     from ..run.saved_runs import compare_runs
     from ..store.runs import read_run
 
@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace) -> int:
     if out:
         if (out / "run.json").resolve() in (before.resolve(), after.resolve()):
             raise UsageError(f"--out: the reports would overwrite a run that is being compared, in {out}")
-        require_own(out, REPORTS)
+        require_safe_to_overwrite(out, REPORTS)
     compared = compare_runs(read_run(before), read_run(after))
     page = write_reports(out, compared) if out else None
     console.print_report(compared, page)

@@ -30,8 +30,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.runs:
         runs: Iterable[Run] = map(read_run, arguments.runs)
     else:
-        run_files = history.run_files(find_store(arguments))
-        runs = (stored_run for _, stored_run in history.readable(run_files, Run, remarks))
+        run_files = history.list_run_files(find_store(arguments))
+        runs = (stored_run for _, stored_run in history.read_run_files(run_files, Run, remarks))
     runs_by_hardware = (part for whole_run in runs for part in whole_run.by_hardware())
     writer = liger_csv if arguments.format == "liger" else plain_csv
     data = writer.write(runs_by_hardware).encode()

@@ -30,23 +30,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     """Read other tools' benchmark files, add the figures that the store lacks, and print how many those were."""
     from ..records.run import Run
-    from ..report.wording import counted
+    from ..report.formatting import format_count
     from ..store import files, history, runs
-    from ..store.foreign.points import as_runs, keys_of
+    from ..store.foreign.points import group_into_runs, point_keys
 
     store = find_store(arguments)
     # Every file is read before anything is written, so a mistake in one leaves the store as it was.
     entries = [entry for path in arguments.files for entry in _read_points(path, arguments)]
     points = [point for point in entries if point]
-    earlier_imports = history.readable(files.listing(store, "*-import-*.json"), Run, remarks=[])
-    stored_keys = {key for _, earlier in earlier_imports for key in keys_of(earlier)}
+    earlier_imports = history.read_run_files(files.find_stored_files(store, "*-import-*.json"), Run, remarks=[])
+    stored_keys = {key for _, earlier in earlier_imports for key in point_keys(earlier)}
     new_points = [point for point in _drop_duplicates(points) if point.key not in stored_keys]
-    for imported in as_runs(new_points):
+    for imported in group_into_runs(new_points):
         runs.add_to_history(store, imported)
     print(f"Added {len(new_points):,} figures; {len(points) - len(new_points):,} were there already.")
     empty_count = len(entries) - len(points)
     if empty_count:
-        print(f"Passed over {counted(empty_count, 'point')} without a result.")
+        print(f"Passed over {format_count(empty_count, 'point')} without a result.")
     return 0
 
 
@@ -57,7 +57,7 @@ def _drop_duplicates(points: "list[Point]") -> "list[Point]":
         first = unique.setdefault(point.key, point)
         if first.value != point.value:
             raise UsageError(
-                f"{point.id} has two different figures for {point.occasion.stamp}; if a spreadsheet dropped the "
+                f"{point.id} has two different figures for {point.run_info.stamp}; if a spreadsheet dropped the "
                 "timestamps' seconds, save them in full"
             )
     return list(unique.values())
@@ -78,10 +78,12 @@ def _read_points(path: Path, arguments: argparse.Namespace) -> "list[Point | Non
         points: list[Point | None]
         if text.lstrip()[:1] in ("{", "["):
             points = list(benchmark_json.read(text))
-        elif liger_csv.is_meant(text):
+        elif liger_csv.is_liger_csv(text):
             points = list(liger_csv.read(text, arguments.dates))
         else:
-            given = perf_report_csv.Missing(arguments.gpu, _parse_date(arguments.date, arguments.dates), arguments.unit)
+            given = perf_report_csv.UserMetadata(
+                arguments.gpu, _parse_date(arguments.date, arguments.dates), arguments.unit
+            )
             points = list(perf_report_csv.read(text, path.stem, given))
         if not points:
             raise BadContent("has no results")
@@ -94,10 +96,10 @@ def _read_points(path: Path, arguments: argparse.Namespace) -> "list[Point | Non
 
 def _parse_date(text: str | None, order: "DateOrder | None") -> datetime.datetime | None:
     """Parse the value of --date, or return None if it was not given. `order` says whether days or months come first."""
-    from ..store.foreign.spreadsheet import BadContent, time_reader
+    from ..store.foreign.spreadsheet import BadContent, make_time_parser
 
     try:
-        return time_reader([text], order)(text) if text else None
+        return make_time_parser([text], order)(text) if text else None
     except BadContent as error:
         raise UsageError(f"--date: {error}") from None
     except (ValueError, OverflowError):

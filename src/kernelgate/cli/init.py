@@ -7,7 +7,7 @@ import os
 import re
 from pathlib import Path
 
-from ..backends import kinds
+from ..backends import device_kinds
 from ..errors import UsageError
 
 _STARTER = Path(__file__).parents[1] / "starter"
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Create a GitHub workflow, a noxfile and a starter manifest in the working directory, where they are missing."""
-    from ..manifest.project import manifest_of
+    from ..manifest.project import find_manifest
 
     workflow_path, workflow_text = _place_workflow(_read_template("workflow.yml"))
     files = {workflow_path: workflow_text}
@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
     has_other_sessions = noxfile.exists() and b"kernelgate" not in noxfile.read_bytes()
     noxfile_name = "noxfile_kernelgate.py" if has_other_sessions else "noxfile.py"
     files[noxfile_name] = _read_template("sessions.py")
-    if manifest := manifest_of(Path.cwd()):
+    if manifest := find_manifest(Path.cwd()):
         print(f"kept     {manifest.relative_to(Path.cwd())}")
     else:
         files |= _render_starter_suite()
@@ -55,7 +55,7 @@ def _render_starter_suite() -> dict[str, str]:
     return {
         f"suites/{module}.py": _read_template("square.py"),
         "suites/manifest.toml": _read_template("manifest.toml").replace("suites.square:", f"suites.{module}:"),
-        "suites/manifest.schema.json": json_schema.render(list(kinds())),
+        "suites/manifest.schema.json": json_schema.render(list(device_kinds())),
     }
 
 

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from ..backends import kinds
+from ..backends import device_kinds
 from .options import add_manifest_options
 
 
@@ -19,6 +19,6 @@ def run(arguments: argparse.Namespace) -> int:
     from ..report.cases import print_cases
 
     root, manifest = project.locate(Path.cwd(), arguments.manifest)
-    loaded = project.load(root, manifest, kinds(), seed=arguments.seed)
+    loaded = project.load(root, manifest, device_kinds(), seed=arguments.seed)
     print_cases(Selection(["correctness", "perf"], arguments.ops, nightly=True).require(loaded.cases))
     return 0

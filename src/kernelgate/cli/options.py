@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ..backends import kinds
+from ..backends import device_kinds
 from ..records.case import BUILT_IN_CHECKS
 from ..records.measurement import SHARED_BYTES
 
@@ -80,7 +80,9 @@ def add_shard_option(parser: argparse.ArgumentParser) -> None:
 
 def add_execution_options(parser: argparse._ActionsContainer) -> None:
     """Add the flags that choose the device, the workers, the cluster, the time limits and the output folders."""
-    parser.add_argument("--device", choices=["auto", *kinds()], default="auto", help="default: a GPU if there is one")
+    parser.add_argument(
+        "--device", choices=["auto", *device_kinds()], default="auto", help="default: a GPU if there is one"
+    )
     parser.add_argument(
         "--workers",
         type=number_between(int, 0, 4096),
@@ -215,10 +217,10 @@ def find_state_folder() -> Path:
 
 def find_project_root() -> Path:
     """Return the nearest folder at or above the working directory that has a manifest, or else the directory itself."""
-    from ..manifest.project import manifest_of
+    from ..manifest.project import find_manifest
 
     here = Path.cwd()
-    return next((folder for folder in (here, *here.parents) if manifest_of(folder)), here)
+    return next((folder for folder in (here, *here.parents) if find_manifest(folder)), here)
 
 
 def _parse_shard(text: str) -> tuple[int, int]:

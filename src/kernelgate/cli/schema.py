@@ -2,7 +2,7 @@
 
 import argparse
 
-from ..backends import kinds
+from ..backends import device_kinds
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,5 +13,5 @@ def run(arguments: argparse.Namespace) -> int:
     """Print the manifest's JSON Schema to standard output."""
     from ..manifest import json_schema
 
-    print(json_schema.render(list(kinds())), end="")
+    print(json_schema.render(list(device_kinds())), end="")
     return 0

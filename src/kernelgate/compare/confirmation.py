@@ -19,7 +19,7 @@ _VERDICTS_WORST_FIRST: tuple[Shift, ...] = ("regressed", "undecided", "improved"
 def needs_another_round(rounds: Sequence[Round], environment: Environment) -> bool:
     """Return whether a case must be timed again in fresh processes, because some shift is not yet confirmed."""
     rules = rules_for(environment)
-    shifts = [comparison for comparison in agreed(rounds) if comparison.verdict != "unchanged"]
+    shifts = [comparison for comparison in combine_rounds(rounds) if comparison.verdict != "unchanged"]
     confirmed = []
     for shift in shifts:
         confirmations = rules[shift.metric].confirmations
@@ -28,12 +28,12 @@ def needs_another_round(rounds: Sequence[Round], environment: Environment) -> bo
         if len(rounds) > confirmations:
             confirmed.append(shift)
     # One confirmed regression settles the case, and makes a slower wall time beside it believable.
-    if len(rounds) > 1 and overall(confirmed) == "regressed":
+    if len(rounds) > 1 and overall_verdict(confirmed) == "regressed":
         return False
     return len(confirmed) < len(shifts)
 
 
-def agreed(rounds: Sequence[Round]) -> list[Comparison]:
+def combine_rounds(rounds: Sequence[Round]) -> list[Comparison]:
     """Combine several rounds into one comparison for each metric of the first round."""
     comparisons = list(itertools.chain.from_iterable(rounds))
     return [
@@ -42,7 +42,7 @@ def agreed(rounds: Sequence[Round]) -> list[Comparison]:
     ]
 
 
-def overall(comparisons: Sequence[Comparison]) -> Shift:
+def overall_verdict(comparisons: Sequence[Comparison]) -> Shift:
     """Return the first of regressed, undecided and improved that any comparison has, or else unchanged."""
     verdicts = {comparison.verdict for comparison in comparisons}
     for verdict in _VERDICTS_WORST_FIRST:
@@ -51,7 +51,7 @@ def overall(comparisons: Sequence[Comparison]) -> Shift:
     return "unchanged"
 
 
-def gravest(first: Round, second: Round) -> Round:
+def worse_of_rounds(first: Round, second: Round) -> Round:
     """Return for each metric of `first` the comparison with the worse verdict of both rounds, or on a tie its own."""
     severity = {"regressed": 2, "undecided": 1}
     worst = []
@@ -78,7 +78,7 @@ def _combine_metric(comparisons: list[Comparison]) -> Comparison:
     verdicts = {comparison.verdict for comparison in comparisons}
     if "unchanged" in verdicts or ("improved" in verdicts and len(verdicts) > 1):
         return replace(_least_changed(comparisons), verdict="unchanged", note="")
-    verdict = overall(comparisons)
+    verdict = overall_verdict(comparisons)
     deciding = [comparison for comparison in comparisons if comparison.verdict == verdict]
     if verdict == "regressed" and len(deciding) == 1 and len(comparisons) > 1:
         return replace(deciding[0], verdict="undecided", note=f"seen in only one of {len(comparisons)} rounds")

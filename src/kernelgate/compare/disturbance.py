@@ -23,7 +23,7 @@ class Disturbance(NamedTuple):
     is_power_cap: bool = False
 
 
-def disturbance(head: Conditions | None, base: Conditions | None = None, processes: int = 1) -> Disturbance:
+def find_disturbance(head: Conditions | None, base: Conditions | None = None, processes: int = 1) -> Disturbance:
     """Return what disturbed the GPU during a timing, if anything: another process, throttling or a clock change.
 
     `processes` is the number of kernelgate's own processes on the GPU. A disturbance that may have slowed the base is
@@ -56,7 +56,7 @@ def _has_other_process(conditions: Conditions, own_pids: set[int], own_count: in
     return len(conditions.pids) > own_count
 
 
-def discounted(comparisons: Sequence[Comparison], disturbed: Disturbance) -> list[Comparison]:
+def mark_disturbed_times(comparisons: Sequence[Comparison], disturbed: Disturbance) -> list[Comparison]:
     """Return the comparisons, with each time that a disturbance could have distorted marked as undecided.
 
     Memory and counts are not affected.

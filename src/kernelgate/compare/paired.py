@@ -31,7 +31,7 @@ _NARROW_INTERVAL = 1 / 3
 Turn = tuple[Measurement, Measurement]
 
 
-def in_turns(
+def compare_turns(
     turns: Sequence[Turn],
     environment: Environment,
     cases: int,
@@ -57,7 +57,7 @@ def _compare_metric(name: MetricName, turns: Sequence[Turn], threshold: Threshol
         base_values = [base.metrics[name] for base, _ in turns]
         head_values = [head.metrics[name] for _, head in turns]
     before, after = _median_summary(base_values), _median_summary(head_values)
-    verdict = threshold.shift(before.typical, after.typical)
+    verdict = threshold.classify_change(before.typical, after.typical)
     interval = None
     # Wall time differs more between processes than between turns, so fresh processes confirm it instead.
     if name == "device_us" and all(value.typical > 0 for value in base_values + head_values):
@@ -127,7 +127,7 @@ def _t_critical_value(degrees_of_freedom: int, tail: float) -> float:
     return -float(stdtrit(degrees_of_freedom, tail))
 
 
-def merged(turns: Sequence[Measurement]) -> Measurement:
+def merge_turns(turns: Sequence[Measurement]) -> Measurement:
     """Merge one side's turns into one measurement, with the median of each metric and all the samples."""
     metrics = {name: _median_summary([turn.metrics[name] for turn in turns]) for name in turns[0].metrics}
     typical = min(turns, key=lambda turn: abs(turn.time.typical - metrics[turn.main_metric].typical))  # for its kernels

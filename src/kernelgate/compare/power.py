@@ -13,7 +13,7 @@ _TRIALS = 60
 _MARGINS = (0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.07, 0.1, 0.15, 0.25, 0.5, 1.0)
 
 
-def smallest_found(ratios: Sequence[float], threshold: Threshold, cases: int) -> float | None:
+def smallest_detectable_slowdown(ratios: Sequence[float], threshold: Threshold, cases: int) -> float | None:
     """Return the smallest slowdown, as a fraction, that a gate finds 19 times in 20, or None if even 2× is missed.
 
     Gates are simulated on slowed turns that are drawn from `ratios`, which identical code gave.

@@ -11,7 +11,7 @@ from .counts import adjust_threshold
 from .metrics import rules_for
 
 
-def against_baseline(
+def compare_to_stored(
     entry: Entry, measured: Measurement, environment: Environment, thresholds: Mapping[MetricName, float]
 ) -> list[Comparison]:
     """Compare each gating metric of a measurement with a baseline entry.
@@ -27,10 +27,10 @@ def against_baseline(
         if threshold is None:
             continue
         before, after = stored.metrics[name], measured.metrics[name]
-        verdict, note = threshold.shift(before.typical, after.typical), ""
+        verdict, note = threshold.classify_change(before.typical, after.typical), ""
         if verdict == "regressed" and stored.control.get(name) and name in measured.control:
             control_ratio = measured.control[name] / stored.control[name]
-            is_explained = threshold.shift(before.typical * control_ratio, after.typical) != "regressed"
+            is_explained = threshold.classify_change(before.typical * control_ratio, after.typical) != "regressed"
             if is_explained and control_ratio > 1 + threshold.relative / 2:
                 verdict, note = "undecided", f"a fixed control kernel is {control_ratio - 1:.0%} slower too"
         comparisons.append(Comparison(name, before, after, verdict, threshold.relative, note=note))

@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from ..errors import InfrastructureError, LeaseLost, WorkerKilled
 from .process.supervisor import DeviceLease
-from .schedule import Schedule
+from .schedule import WorkQueue
 
 Answer = TypeVar("Answer")
 
@@ -51,7 +51,7 @@ class Dispatcher(Generic[Answer]):
     def __init__(
         self,
         run_item: Callable[[SlotAddress, int, bool], Answer],
-        work_queue: Schedule,
+        work_queue: WorkQueue,
         *,
         list_slots: Callable[[], list[SlotAddress]],
         on_lease_lost: Callable[[DeviceLease, LeaseLost], None],

@@ -11,19 +11,29 @@ from contextlib import contextmanager, nullcontext
 
 from msgspec.structs import replace
 
-from ..backends import kinds
+from ..backends import device_kinds
 from ..backends.base import available_device
 from ..errors import LeaseLost
 from ..harness import blame
 from ..records.case import Device
-from ..records.requests import Answer, Check, Measure, Reply, Request, RunScript, Sample, WorkerSpec, again_without
+from ..records.requests import (
+    Answer,
+    Check,
+    DigestTimedCall,
+    Measure,
+    Reply,
+    Request,
+    RunScript,
+    WorkerSpec,
+    request_without_variation,
+)
 from ..records.result import Reason
 from ..records.run import Environment
-from ..worker.worker import Outcome, Worker
-from .process.supervisor import DeviceLease, Limits, Supervisor
+from ..worker.worker import RequestOutcome, Worker
+from .process.supervisor import DeviceLease, Supervisor, TimeLimits
 from .process.worker_process import is_compiler_running
 
-_NO_LIMITS = Limits(running=0, compiling=0)
+_NO_LIMITS = TimeLimits(running=0, compiling=0)
 
 
 class InProcessLease:
@@ -34,7 +44,7 @@ class InProcessLease:
 
     def __init__(self, device: Device | None, debugs: bool, shows_output: bool) -> None:
         """Prepare to run requests on a device, by default the best there is. `debugs` opens pdb on a failure."""
-        self.kind = kinds()[device or available_device()]
+        self.kind = device_kinds()[device or available_device()]
         self._debugs = debugs
         self._shows_output = shows_output or debugs
         self._worker: Worker | None = None
@@ -61,7 +71,7 @@ class InProcessLease:
             return self._supervisor.start(slot, spec)
         return self._get_or_create_worker(spec).environment
 
-    def run(self, slot: int, spec: WorkerSpec, request: Request[Answer], limits: Limits) -> Reply[Answer]:
+    def run(self, slot: int, spec: WorkerSpec, request: Request[Answer], limits: TimeLimits) -> Reply[Answer]:
         """Run a request in this process if possible, or else in a worker process, and return the reply."""
         if spec.tree.needs_its_own_process or spec.purpose != "kernels" or self._is_poisoned:
             return self._supervisor.run(slot, spec, request, limits)
@@ -71,16 +81,18 @@ class InProcessLease:
             outcome = worker.carry_out(request)
         reply = outcome.reply
         if request.case.test_file or isinstance(request, RunScript):  # these only prefer a fresh process
-            self._is_poisoned = not blame.context_works()
+            self._is_poisoned = not blame.is_device_working()
         else:
             self._is_poisoned = reply.poisoned
-        if retry := again_without(request, reply):
+        if retry := request_without_variation(request, reply):
             return self.run(slot, spec, retry, limits)
-        is_debuggable = isinstance(request, Check | Measure | Sample) and reply.result.reason != Reason.NO_GRADIENTS
+        is_debuggable = (
+            isinstance(request, Check | Measure | DigestTimedCall) and reply.result.reason != Reason.NO_GRADIENTS
+        )
         if self._debugs and is_debuggable:
             _debug_failure(outcome)
         del outcome  # its traceback would keep the case's tensors alive
-        worker.tidy()
+        worker.free_memory()
         return reply
 
     def stop(self, from_slot: int) -> None:
@@ -98,7 +110,7 @@ class InProcessLease:
         return self._worker
 
 
-def _debug_failure(outcome: Outcome) -> None:
+def _debug_failure(outcome: RequestOutcome) -> None:
     """Print a failed case's error and open pdb on its traceback. Do nothing if the case did not fail."""
     try:
         outcome.raise_if_wrong()
@@ -125,7 +137,7 @@ def _discard_output() -> Iterator[None]:
 
 
 @contextmanager
-def _enforce_time_limit(limits: Limits) -> Iterator[None]:
+def _enforce_time_limit(limits: TimeLimits) -> Iterator[None]:
     """Raise a timeout inside the block, by SIGALRM, when one call of the project's code takes too long.
 
     This ends a hang in Python code. One inside a GPU kernel needs a worker process, which can be killed.
@@ -135,7 +147,7 @@ def _enforce_time_limit(limits: Limits) -> Iterator[None]:
     def on_alarm(*_: object) -> None:
         """Raise the timeout, unless a compiler is running and the limit for compiling is not reached yet."""
         if not (time.monotonic() - started < limits.compiling and is_compiler_running(os.getsid(0))):
-            raise blame.TimeLimit(f"hung: timed out after {limits.running:g} s")
+            raise blame.TimeLimitExceeded(f"hung: timed out after {limits.running:g} s")
 
     def restart_timer(*_: object) -> None:
         """Restart the alarm, so that the next call gets the whole time limit."""
@@ -145,10 +157,10 @@ def _enforce_time_limit(limits: Limits) -> Iterator[None]:
 
     previous_handler = signal.signal(signal.SIGALRM, on_alarm)
     restart_timer()
-    blame.listeners.append(restart_timer)
+    blame.party_listeners.append(restart_timer)
     try:
         yield
     finally:
-        blame.listeners.remove(restart_timer)
+        blame.party_listeners.remove(restart_timer)
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous_handler)

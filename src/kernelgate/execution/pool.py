@@ -18,8 +18,8 @@ from ..records.result import Gap
 from ..records.run import Environment
 from ..records.tree import Tree
 from .dispatch import Dispatcher, SlotAddress
-from .process.supervisor import DeviceLease, Limits
-from .schedule import Hint, Schedule
+from .process.supervisor import DeviceLease, TimeLimits
+from .schedule import SchedulingHint, WorkQueue
 from .timeline import Timeline
 
 Item = TypeVar("Item")
@@ -99,7 +99,7 @@ class Pool:
     kind: DeviceKind
     fleet: Fleet
     tree: Tree
-    limits: Limits
+    limits: TimeLimits
     timeline: Timeline
     # The model of the leased GPUs, as Ray names it.
     model: str | None = None
@@ -110,7 +110,7 @@ class Pool:
     may_time: bool = True
     is_crowded: bool = False
     # Without a GPU: whether the project's code always sees an emulated one.
-    has_stand_in: bool = False
+    emulates_gpu: bool = False
     # Counts the restarts of reused workers. A request of one generation never reaches a worker of another.
     generation: int = 0
     # Called often while answers are awaited. What it raises ends the wait.
@@ -129,12 +129,12 @@ class Pool:
             tree or self.tree,
             self.kind.name,
             sanitize=self.sanitize,
-            beside=None if self.kind.needs_gpu else self.model,
+            leased_gpu_model=None if self.kind.needs_gpu else self.model,
             store=self.store,
             edition=self.generation,
             may_time=self.may_time,
             is_crowded=self.is_crowded,
-            has_stand_in=self.has_stand_in and not self.kind.needs_gpu,
+            emulates_gpu=self.emulates_gpu and not self.kind.needs_gpu,
         )
 
     @property
@@ -147,18 +147,18 @@ class Pool:
         """The number of worker slots on all leases together."""
         return sum(lease.slots for lease in self.fleet.leases())
 
-    def settle_environment(self) -> Environment:
+    def choose_environment(self) -> Environment:
         """Start the first workers, keep only GPUs of the commonest model, and return a worker's environment."""
         if self.kind.needs_gpu and len(self.fleet.leases()) > 1:
             self._set_aside_other_models()
         [environment] = self._map(lambda slot, _: slot.start(), [None], None, max_slots=1, slots_per_lease=1)
         return environment
 
-    def shared(
+    def map_shared(
         self,
         work: Callable[[WorkerSlot, Item], Answer],
         items: Sequence[Item],
-        hint: Callable[[Item], Hint] | None = None,
+        hint: Callable[[Item], SchedulingHint] | None = None,
         items_a_slot: int = 1,
         spare: Sequence[Callable[[WorkerSlot], object]] = (),
         follow_up: Callable[[Answer], Sequence[Item]] = lambda _: (),
@@ -177,11 +177,11 @@ class Pool:
                 job.run(dataclasses.replace(slot, is_last_attempt=True))
             return []
 
-        def get_hint(job: Item | _SpareJob) -> Hint:
+        def get_hint(job: Item | _SpareJob) -> SchedulingHint:
             """Return the scheduling hint of an item, or one that puts a spare job last."""
             if hint and not isinstance(job, _SpareJob):
                 return hint(job)
-            return Hint(f"spare {id(job)}", seconds=-1.0)
+            return SchedulingHint(f"spare {id(job)}", seconds=-1.0)
 
         jobs: list[Item | _SpareJob] = [*items, *map(_SpareJob, spare)]
         lists = self._map(
@@ -194,11 +194,11 @@ class Pool:
         )
         return (answer for answers in lists for answer in answers)
 
-    def alone(
+    def map_exclusive(
         self,
         work: Callable[[WorkerSlot, Item], Answer],
         items: Sequence[Item],
-        hint: Callable[[Item], Hint] | None = None,
+        hint: Callable[[Item], SchedulingHint] | None = None,
         follow_up: Callable[[Answer], Sequence[Item]] = lambda _: (),
     ) -> Iterator[Answer]:
         """Call `work` for each item, with a whole device for each, and yield the answers as they finish."""
@@ -269,7 +269,7 @@ class Pool:
         self,
         work: Callable[[WorkerSlot, Item], Answer],
         items: Sequence[Item],
-        hint: Callable[[Item], Hint] | None,
+        hint: Callable[[Item], SchedulingHint] | None,
         max_slots: int,
         slots_per_lease: int | None,
         follow_up: Callable[[Answer], Sequence[Item]] = lambda _: (),
@@ -298,10 +298,10 @@ class Pool:
             """Call `work` for the item at `index` on a slot."""
             return work(WorkerSlot(self, slot.lease, slot.number, is_last_attempt), queue[index])
 
-        hints = [hint(item) if hint else Hint("") for item in items]
+        hints = [hint(item) if hint else SchedulingHint("") for item in items]
         dispatcher = Dispatcher(
             run_item,
-            Schedule(hints, len(list_slots()), self._node_of_group if hint else {}),
+            WorkQueue(hints, len(list_slots()), self._node_of_group if hint else {}),
             list_slots=list_slots,
             on_lease_lost=self.fleet.drop,
             on_worker_killed=self._note_killed_worker,

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 
-class Hint(NamedTuple):
+class SchedulingHint(NamedTuple):
     """What the scheduler knows of an item of work."""
 
     # Items of one group share compiled code.
@@ -21,13 +21,13 @@ class Hint(NamedTuple):
     priority: int = 0
 
 
-class Schedule:
+class WorkQueue:
     """A thread-safe queue that hands each node the index, in `hints`, of the item that it should run next.
 
     `homes` maps each group to the node that has compiled its code. The queue adds to it, so later queues can reuse it.
     """
 
-    def __init__(self, hints: Sequence[Hint], slots: int, homes: dict[str, str]) -> None:
+    def __init__(self, hints: Sequence[SchedulingHint], slots: int, homes: dict[str, str]) -> None:
         self._order = _order_items(hints, slots)
         self._node_of_group = homes
         self._lock = threading.Lock()
@@ -100,7 +100,7 @@ class Schedule:
         return min(candidates, default=self._all_ranks[0])
 
 
-def _order_items(hints: Sequence[Hint], slots: int) -> list[int]:
+def _order_items(hints: Sequence[SchedulingHint], slots: int) -> list[int]:
     """Return the items' indices in the order in which so many slots should run them."""
     # Neighbours share compiled code. Kept apart, it is compiled once instead of by every slot at the same time.
     stride = max(math.ceil(len(hints) / slots), 1)
@@ -110,7 +110,7 @@ def _order_items(hints: Sequence[Hint], slots: int) -> list[int]:
     return sorted(order, key=lambda index: -hints[index].priority)
 
 
-def _order_by_expected_time(hints: Sequence[Hint], order: Sequence[int], slots: int) -> list[int]:
+def _order_by_expected_time(hints: Sequence[SchedulingHint], order: Sequence[int], slots: int) -> list[int]:
     """Reorder item indices so that items which have never run come first, and then the others from the longest.
 
     An item that has never run is expected to compile if it has parameter values that are new to its group.
@@ -127,7 +127,7 @@ def _order_by_expected_time(hints: Sequence[Hint], order: Sequence[int], slots: 
     return compiling[:slots] + middle + cached[-slots:] + timed
 
 
-def _count_new_traits(hints: Sequence[Hint]) -> list[int]:
+def _count_new_traits(hints: Sequence[SchedulingHint]) -> list[int]:
     """Count, for each item, the parameter values that no earlier item of its group has."""
     seen: defaultdict[str, set[str]] = defaultdict(set)
     counts = []

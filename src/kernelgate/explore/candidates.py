@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..records.case import Params, is_dtype_key
-from ..records.coverage import Reach
+from ..records.coverage import CallCoverage
 
 _LARGEST_SIZE = 1 << 15
 _SMALLEST_TILE = 8
@@ -17,7 +17,7 @@ _AXIS_NUMBERS = range(-3, 3)
 _MAX_VARIED_ELEMENTS = 4
 
 
-def propose_changes(params: Params, reaches: Sequence[Reach], rng: random.Random) -> list[Params]:
+def propose_changes(params: Params, reaches: Sequence[CallCoverage], rng: random.Random) -> list[Params]:
     """Return changes to `params` of one argument each, with values drawn from the code that earlier calls reached.
 
     The arguments take turns, so that a short budget still tries them all.
@@ -42,7 +42,7 @@ def propose_changes(params: Params, reaches: Sequence[Reach], rng: random.Random
     return changes
 
 
-def _propose_sizes(reaches: Sequence[Reach], given_sizes: list[int], rng: random.Random) -> list[int]:
+def _propose_sizes(reaches: Sequence[CallCoverage], given_sizes: list[int], rng: random.Random) -> list[int]:
     """Return sizes to try: past one turn of a loop, at the edges of tiles, tiny, and near the numbers in the code."""
     all_tiles = {tile for reach in reaches for tile in reach.tiles}
     all_numbers = {number for reach in reaches for number in reach.numbers}

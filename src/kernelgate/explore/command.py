@@ -6,9 +6,9 @@ from ..adoption.driver.discovery import Discovery, add_adopted_cases
 from ..errors import UsageError
 from ..manifest.appending import append_cases
 from ..records.case import Case
-from ..records.coverage import Reach
+from ..records.coverage import CallCoverage
 from ..records.result import Gap, Reason
-from ..run.checking import check
+from ..run.checking import check_pending_cases
 from ..run.command_options import ExploreOptions
 from ..run.covering import measure_coverage, report_coverage
 from ..run.running import OpenRun, open_run
@@ -43,12 +43,12 @@ def _explore_testbed(run: OpenRun, testbed: Testbed, budget: float) -> list[Case
         _check_without_varying(run, testbed, adopted)
 
     reach_by_id = measure_coverage(testbed, testbed.cases)
-    all_reaches: list[Reach] = []
+    all_reaches: list[CallCoverage] = []
     found: list[Case] = []
     for op, cases in cases_by_op.items():
         if op in adopted:
             continue
-        testbed.progress.begin(f"exploring {op}", 1)
+        testbed.progress.start_stage(f"exploring {op}", 1)
         search = CaseSearch(testbed, cases, reach_by_id)
         run.record(search.run(budget))
         testbed.progress.advance()
@@ -68,4 +68,4 @@ def _check_without_varying(run: OpenRun, testbed: Testbed, cases_by_op: dict[str
     run.notes.gaps.append(Gap(what, Reason.NOT_VARIED))
     all_cases = [case for cases in cases_by_op.values() for case in cases]
     testbed.owed.update(case.id for case in all_cases)
-    run.record(check(testbed, all_cases))
+    run.record(check_pending_cases(testbed, all_cases))

@@ -12,15 +12,15 @@ from msgspec.structs import replace
 from .. import git
 from ..adoption.driver.discovery import Discovery, add_adopted_cases
 from ..errors import UsageError
-from ..judging.run import gaps_of_mutants, mutation_score
-from ..manifest.equivalents import FILE_NAME, equivalent_mutants
+from ..judging.run import find_mutation_gaps, mutation_score
+from ..manifest.equivalents import FILE_NAME, read_equivalent_mutants
 from ..manifest.project import Project
 from ..records.case import Case
 from ..records.coverage import MUTANTS_FORMAT, Mutant, Mutants, Mutation
 from ..records.plan import ChangedLine
 from ..records.result import Reason
-from ..run.changed_lines import changed_lines
-from ..run.checking import check
+from ..run.changed_lines import find_changed_lines
+from ..run.checking import check_pending_cases
 from ..run.command_options import MutateOptions
 from ..run.covering import is_cheap_to_call
 from ..run.running import OpenRun, open_run
@@ -45,7 +45,7 @@ def mutate(options: MutateOptions) -> int:
         if options.base:
             run.plan.lines = _find_lines_to_mutate(run.project, options)
             filters.append(_build_line_filter(run.plan.lines))
-        excuses = equivalent_mutants(run.project.manifest)
+        excuses = read_equivalent_mutants(run.project.manifest)
         for testbed in run.testbeds():
             tester = MutationTester(testbed, _find_passing_cases(run, testbed), excuses)
             mutants = tester.test_mutants(lambda mutation: all(accepts(mutation) for accepts in filters))
@@ -53,7 +53,7 @@ def mutate(options: MutateOptions) -> int:
                 needed_cases[case.operator.name].append(case.id)
         files.write(run.outputs.folder / "mutants.json", files.encode(Mutants(MUTANTS_FORMAT, mutants, needed_cases)))
         run.notes.remarks.extend(_summarize_mutants(mutants, needed_cases, excuses))
-        run.notes.gaps.extend(gaps_of_mutants(mutants, options.min_score, is_filtered=bool(filters)))
+        run.notes.gaps.extend(find_mutation_gaps(mutants, options.min_score, is_filtered=bool(filters)))
     return run.exit_code
 
 
@@ -62,7 +62,7 @@ def _find_passing_cases(run: OpenRun, testbed: Testbed) -> list[Case]:
     add_adopted_cases(run, Discovery(testbed))
     cases = [case for case in testbed.cases if is_cheap_to_call(case)]
     testbed.owed.intersection_update(case.id for case in cases)
-    run.record(check(testbed, cases))
+    run.record(check_pending_cases(testbed, cases))
     return [case for case in cases if testbed.results[case.id].verdict == "passed"]
 
 
@@ -72,9 +72,9 @@ def _find_lines_to_mutate(project: Project, options: MutateOptions) -> list[Chan
     commit = git.merge_base(project.root, options.base)
     paths = [os.path.relpath(repository / name, project.root) for name in git.changed_files(repository, commit)]
     with tempfile.TemporaryDirectory(prefix="kernelgate-base-") as folder:
-        git.export(repository, commit, Path(folder))
+        git.export_commit(repository, commit, Path(folder))
         base_root = Path(folder) / project.root.relative_to(repository)
-        lines = changed_lines(base_root, project.root, paths, wrappers={})
+        lines = find_changed_lines(base_root, project.root, paths, wrappers={})
     unguarded = project.files_matching(project.unguarded, paths)
     is_filtered = options.ops or not options.takes_whole_operators
     lines_with_causes = []

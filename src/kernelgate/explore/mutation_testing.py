@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from ..execution.pool import WorkerSlot
 from ..records.case import Case
 from ..records.coverage import Mutant, Mutation, Outcome
-from ..records.requests import Check, Compile, ListCode, ListMutations
+from ..records.requests import Check, Compile, IdentifyCompiledCode, ListMutations
 from ..records.result import Gap, Reason
 from ..run.covering import measure_coverage
 from ..run.testbed import Testbed
@@ -64,14 +64,14 @@ class MutationTester:
     def test_mutants(self, is_wanted: Callable[[Mutation], bool]) -> list[Mutant]:
         """Try to kill each mutation that `is_wanted` accepts, and return their outcomes by file and line."""
         self._collect_mutations(is_wanted)
-        mutants = self._testbed.each("mutating", self._test_mutant, list(self._launching_cases))
+        mutants = self._testbed.map_on_workers("mutating", self._test_mutant, list(self._launching_cases))
         return sorted(mutants, key=lambda mutant: (mutant.file, mutant.line, mutant.change))
 
     def minimize_killing_cases(self) -> list[Case]:
         """Return a small set of cases that kills every killed mutant, by dropping each case that others can replace."""
         kept = {kill.case.id: kill.case for kill in self._kills.values()}
         kill_counts = Counter(kill.case.id for kill in self._kills.values())
-        self._testbed.progress.begin("choosing cases", len(kept))
+        self._testbed.progress.start_stage("choosing cases", len(kept))
         for candidate_id in sorted(kept, key=lambda case_id: (kill_counts[case_id], case_id)):
             replacements = self._find_replacement_kills(candidate_id, kept.keys() - {candidate_id})
             if replacements:
@@ -83,7 +83,7 @@ class MutationTester:
     def _collect_mutations(self, is_wanted: Callable[[Mutation], bool]) -> None:
         """Ask the workers for the mutations of each case's kernels, and note which cases launch and reach each one."""
         testbed = self._testbed
-        replies = testbed.each(
+        replies = testbed.map_on_workers(
             "listing mutants", lambda slot, case: slot.run(ListMutations(case, testbed.seed)), self._cases
         )
         mutations_by_id = {}
@@ -123,7 +123,7 @@ class MutationTester:
 
         killed = [mutation for mutation, kill in self._kills.items() if kill.case.id == case_id]
         hardest_first = sorted(killed, key=count_other_reaching_cases)
-        answers = self._testbed.pool.shared(kill_with_other_case, hardest_first)
+        answers = self._testbed.pool.map_shared(kill_with_other_case, hardest_first)
         replacements = {mutation: kill for mutation, kill in answers if kill}
         return {} if is_irreplaceable.is_set() else replacements
 
@@ -191,7 +191,7 @@ class MutationTester:
     def _is_reached(self, slot: WorkerSlot, mutation: Mutation, cases: Iterable[Case]) -> bool:
         """Return whether any of the cases reaches a mutation's code, by putting code that raises in its place."""
         probe = replace(mutation, text=_REACH_PROBE)
-        return any(not slot.run(ListCode(case, self._testbed.seed, probe)).answer for case in cases)
+        return any(not slot.run(IdentifyCompiledCode(case, self._testbed.seed, probe)).answer for case in cases)
 
     def _compiles_identically(self, slot: WorkerSlot, case: Case, mutation: Mutation) -> bool:
         """Return whether the kernels that a case launches compile to the same code with and without a mutation."""
@@ -205,7 +205,7 @@ class MutationTester:
 
         Launches that the interpreter ran are compiled for sm_90.
         """
-        launched = slot.run(ListCode(case, self._testbed.seed, mutation)).answer
+        launched = slot.run(IdentifyCompiledCode(case, self._testbed.seed, mutation)).answer
         if not launched:
             return None
         if not launched.records:

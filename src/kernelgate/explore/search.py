@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from ..execution.pool import WorkerSlot
-from ..judging.known_failures import allowing_for_known_failures
-from ..manifest.selection import size_of
+from ..judging.known_failures import apply_known_failures
+from ..manifest.selection import size_sort_key
 from ..manifest.values import case_id
 from ..records.case import Case, Params, Range
-from ..records.coverage import Reach, Site
-from ..records.requests import Check, Cover
+from ..records.coverage import CallCoverage, Site
+from ..records.requests import Check, MeasureCoverage
 from ..records.result import Gap, Reason, Result
 from ..run.repeating import build_repeat_command
 from ..run.shrinking import find_failed_checks, shrink
@@ -35,7 +35,7 @@ class _Attempt:
     """What came of trying one candidate case."""
 
     case: Case
-    reach: Reach | None
+    reach: CallCoverage | None
     # None if the input maker, the reference or the kernel refused the case, or if it was too large or too slow.
     result: Result | None
     is_too_large: bool = False
@@ -44,12 +44,12 @@ class _Attempt:
 class CaseSearch:
     """A coverage-guided search for failing cases of one operator, starting from its cases in the manifest."""
 
-    def __init__(self, testbed: Testbed, cases: list[Case], reach_by_id: Mapping[str, Reach]) -> None:
+    def __init__(self, testbed: Testbed, cases: list[Case], reach_by_id: Mapping[str, CallCoverage]) -> None:
         self._testbed = testbed
         self._rng = random.Random(f"{testbed.seed} {cases[0].operator.name}")
         covered = [case for case in cases if case.id in reach_by_id]
         # The manifest's cases from which the search may start, the smallest first.
-        self._seeds = sorted(covered, key=size_of) or cases[:1]
+        self._seeds = sorted(covered, key=size_sort_key) or cases[:1]
         self._start = self._seeds[0]
         self._legal_cases = list(self._seeds)
         self._queue: deque[Case] = deque()
@@ -71,7 +71,7 @@ class CaseSearch:
         """Search for `budget` seconds. Yield the results of the starting case, of new coverage and of failures."""
         testbed = self._testbed
         testbed.owed.add(self._start.id)
-        [first] = testbed.pool.shared(lambda slot, case: self._check(slot, case, _QUICK_CHECKS), [self._start])
+        [first] = testbed.pool.map_shared(lambda slot, case: self._check(slot, case, _QUICK_CHECKS), [self._start])
         yield first
         if first.verdict != "passed":
             return
@@ -87,7 +87,7 @@ class CaseSearch:
             batch = self._take_batch(batch_size)
             if not batch:
                 return
-            attempts = {attempt.case.id: attempt for attempt in testbed.pool.shared(self._try_case, batch)}
+            attempts = {attempt.case.id: attempt for attempt in testbed.pool.map_shared(self._try_case, batch)}
             for case in batch:  # in their own order, so that a seed always leads the same way
                 yield from self._learn_from(attempts[case.id])
 
@@ -123,7 +123,7 @@ class CaseSearch:
 
     def _try_case(self, slot: WorkerSlot, case: Case) -> _Attempt:
         """Call a candidate to see what code it reaches. Unless it is refused, check it: in full if that code is new."""
-        covered = slot.run(Cover(case, self._testbed.seed, self._call_limit_seconds))
+        covered = slot.run(MeasureCoverage(case, self._testbed.seed, self._call_limit_seconds))
         has_crashed = covered.poisoned and covered.result.verdict == "failed" and not covered.result.reason
         if not covered.answer and not has_crashed:
             return _Attempt(case, None, None, is_too_large=covered.result.reason == Reason.TOO_LARGE)
@@ -146,7 +146,7 @@ class CaseSearch:
         is_made_up = all(case.id != seed.id for seed in self._seeds)
         if is_made_up and self._is_clamped_by_reference(slot, case, result):
             return replace(result, verdict="skipped", findings=[])
-        return allowing_for_known_failures(case, result, testbed.device, False)
+        return apply_known_failures(case, result, testbed.device, False)
 
     def _is_clamped_by_reference(self, slot: WorkerSlot, case: Case, result: Result) -> bool:
         """Return whether a case's shapes differ only because it asks for more elements than the reference can give.
@@ -207,7 +207,9 @@ class CaseSearch:
         if signature in self._failure_signatures or len(self._failure_signatures) >= _MAX_FAILURES:
             return
         self._failure_signatures.add(signature)
-        [(smallest, result)] = testbed.pool.shared(lambda slot, _: self._shrink_failure(slot, case, failure), [case])
+        [(smallest, result)] = testbed.pool.map_shared(
+            lambda slot, _: self._shrink_failure(slot, case, failure), [case]
+        )
         if all(smallest.id != known.id for known in (*self.worth_keeping, *self._seeds)):
             self.worth_keeping.append(smallest)
         yield replace(result, repeat=build_repeat_command(testbed.options, testbed.pool, result, smallest.params))

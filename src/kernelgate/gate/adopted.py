@@ -14,34 +14,34 @@ from ..adoption.driver import benchmarks, cases
 from ..adoption.driver.cases import Rehearsals, SelectedCall
 from ..execution.pool import WorkerSlot
 from ..judging.case import is_unusable
-from ..judging.faults import faults_of
-from ..judging.plan import Duty, Owed
+from ..judging.faults import get_faults
+from ..judging.plan import Duty, PlannedCase
 from ..judging.tests import excuse_faults_of_base_calls
-from ..records.adoption import Lines, Rehearsal, SeenCall, joined_lines, shapes_of
+from ..records.adoption import Lines, Rehearsal, SeenCall, shapes_and_dtype, union_of_lines
 from ..records.case import Caller, Case
 from ..records.result import Reason, Result
-from ..run.checking import check_one, check_request
+from ..run.checking import build_check_request, run_check_request
 from ..run.options import gate_command
 from ..run.running import OpenRun
 from ..run.testbed import Testbed
-from .checkout import Base, runs_everything
+from .checkout import Base, should_run_everything
 from .obligations import add_obligations
 from .planning import plan_gate
-from .review import refusals
+from .review import refuse_weakenings
 from .revisions import Revisions
 from .stages import GATE_STAGES
 from .survey import Survey
-from .test_files import TestFiles
-from .weakening import in_the_manifest
+from .test_files import TestFileStage
+from .weakening import find_manifest_weakenings
 
 # Marks the case of a call that the base's tests make, since the head's may make the same call with other values.
 _BASE_TESTS_PARAM = {"tests": "base"}
 
 
-class AdoptedCalls:
+class AdoptedCallStage:
     """The stage of a gate that checks and times adopted calls, after the test files have been run."""
 
-    def __init__(self, run: OpenRun, files: TestFiles) -> None:
+    def __init__(self, run: OpenRun, files: TestFileStage) -> None:
         self._run = run
         self._files = files
         self._discovery = files.discovery
@@ -53,7 +53,7 @@ class AdoptedCalls:
         # By import path, why the change may affect each operator. Empty if it cannot.
         self._why_affected: dict[str, str] = {}
 
-    def results(self, owed_files: Sequence[Owed]) -> Iterator[Result]:
+    def results(self, owed_files: Sequence[PlannedCase]) -> Iterator[Result]:
         """Turn the calls that the change affects into cases, run them on both sides, and yield their results."""
         discovery, options = self._discovery, self._testbed.options
         test_files = discovery.list_test_files()
@@ -75,7 +75,7 @@ class AdoptedCalls:
 
     def _drop_tested_wrapper_lines(self) -> None:
         """Take off the run's plan the changed lines outside kernels that a passing test has run."""
-        lines_run = joined_lines(*(ran.judged_lines for ran in self._discovery.runs.values()))
+        lines_run = union_of_lines(*(ran.judged_lines for ran in self._discovery.runs.values()))
         plan = self._testbed.plan
         plan.lines = [
             line for line in plan.lines if line.cause != Reason.WRAPPER_NOT_RUN or not line.is_among(lines_run)
@@ -88,11 +88,11 @@ class AdoptedCalls:
         for call in calls:
             if call.kernel not in self._why_affected:
                 case_by_kernel.setdefault(call.kernel, cases.make_bare_case(self._testbed, call))
-                lines_by_kernel[call.kernel] = joined_lines(lines_by_kernel[call.kernel], call.lines)
+                lines_by_kernel[call.kernel] = union_of_lines(lines_by_kernel[call.kernel], call.lines)
         testbed = dataclasses.replace(self._testbed, cases=list(case_by_kernel.values()), cases_elsewhere=[])
         survey = Survey(testbed, self._base, Revisions([], testbed.cases))
         for kernel, case in case_by_kernel.items():
-            why = survey.reached_through(case.operator.name, lines_by_kernel[kernel])
+            why = survey.explain_reach(case.operator.name, lines_by_kernel[kernel])
             if not why and self._head_contracts.of(kernel) != self._base_contracts.of(kernel):
                 why = "its manifest entry changed"
             self._why_affected[kernel] = why
@@ -104,7 +104,7 @@ class AdoptedCalls:
     def _select_scripts(self, scripts: Sequence[str]) -> list[str]:
         """Return the benchmark scripts worth running. One from a listed folder must name an affected operator."""
         base = self._base
-        if runs_everything(base, self._testbed.options):
+        if should_run_everything(base, self._testbed.options):
             return list(scripts)
         if base.has_only_prose and base.head.cases:  # with no other case, the run would have nothing to show
             return []
@@ -140,12 +140,12 @@ class AdoptedCalls:
         """Gate the head's calls of the operators that the change affects, and all calls of new or edited tests."""
         testbed, discovery, base = self._testbed, self._discovery, self._files.hybrids.base_with_head_tests
         due = list(calls)
-        if not runs_everything(base, testbed.options):
+        if not should_run_everything(base, testbed.options):
             due = [call for call in calls if self._why_affected[call.kernel] or self._is_from_edited_file(call)]
         selection, rehearsals = discovery.select_and_rehearse(due)
         head_cases, base_cases = self._make_cases_of_both_sides(selection, rehearsals, base)
         discovery.note_operators_without_cases(due, head_cases, rehearsals)
-        head_cases = self._run.extend(head_cases, {discovery.get_operator_name(call) for call in calls})
+        head_cases = self._run.add_cases(head_cases, {discovery.get_operator_name(call) for call in calls})
 
         affected = {case.operator.name: self._why_affected[case.operator.kernel.path] for case in head_cases}
         head_only = {case.id: case for case in head_cases if case.id not in base_cases}
@@ -160,7 +160,7 @@ class AdoptedCalls:
 
         call_by_kernel = {call.kernel: call for call in calls}
         for kernel in call_by_kernel.keys() - {call.kernel for call in due}:
-            not_affected = Owed(cases.make_bare_case(testbed, call_by_kernel[kernel]), Duty.NOTHING)
+            not_affected = PlannedCase(cases.make_bare_case(testbed, call_by_kernel[kernel]), Duty.NOTHING)
             yield from self._context.judge(not_affected, None, None)
 
     def _gate_base_calls(self, calls: Sequence[SeenCall]) -> Iterator[Result]:
@@ -168,7 +168,7 @@ class AdoptedCalls:
         calls = [
             replace(call, params=call.params | _BASE_TESTS_PARAM)
             for call in calls
-            if not self._context.rules.accepts(self._discovery.get_operator_name(call), "checks")
+            if not self._context.rules.acceptance_reason(self._discovery.get_operator_name(call), "checks")
         ]
         if not calls:
             return
@@ -189,7 +189,7 @@ class AdoptedCalls:
             for case in head_cases
             if case.id in base_cases and (case.operator.name, case.mode, case.params) not in already_timed
         ]
-        head_cases = self._run.extend(head_cases, ())
+        head_cases = self._run.add_cases(head_cases, ())
         affected = {case.operator.name: "" for case in head_cases}
         for result in self._run_stages(testbed, self._base, head_cases, base_cases, affected):
             if result.id in base_cases:  # only a gate has the base's tests
@@ -226,7 +226,7 @@ class AdoptedCalls:
             # A call that only the head's code gets right may mean something else to the base's.
             if isinstance(at_base, Result) or (at_base.has_failed_its_test and not at_head.has_failed_its_test):
                 continue
-            if selected.kind == "correctness" or shapes_of(at_base.params) == shapes_of(at_head.params):
+            if selected.kind == "correctness" or shapes_and_dtype(at_base.params) == shapes_and_dtype(at_head.params):
                 for case in cases.make_cases(
                     selected, at_base, self._base_contracts.of(call.kernel), op, testbed.device
                 ):
@@ -262,7 +262,7 @@ class AdoptedCalls:
         A failure passes if the base's tests call the same operator and show the same kinds of fault.
         """
         testbed, base = self._testbed, self._base
-        failed_checks = {fault.check for result in failures for fault in faults_of(result)} - {"accuracy"}
+        failed_checks = {fault.check for result in failures for fault in get_faults(result)} - {"accuracy"}
         if not failed_checks:
             yield from failures
             return
@@ -280,10 +280,10 @@ class AdoptedCalls:
                 base_cases += cases.make_cases(selected, rehearsal, contract, _strip_module(kernel), testbed.device)
 
         def check_at_base(slot: WorkerSlot, case: Case) -> Result:
-            request = replace(check_request(testbed, case, base.tree), checks=sorted(failed_checks), dump=None)
-            return check_one(testbed, slot, request, base.tree)
+            request = replace(build_check_request(testbed, case, base.tree), checks=sorted(failed_checks), dump=None)
+            return run_check_request(testbed, slot, request, base.tree)
 
-        base_results = list(testbed.each("checking the base", check_at_base, base_cases, testbed.hint))
+        base_results = list(testbed.map_on_workers("checking the base", check_at_base, base_cases, testbed.hint))
         for result in failures:
             of_same_operator = [other for other in base_results if other.op == op_by_id[result.id]]
             yield excuse_faults_of_base_calls(result, of_same_operator, self._context.rules)
@@ -296,8 +296,8 @@ class AdoptedCalls:
             if contract.is_declared and case.kind == "correctness":
                 before = contract.case(case.params)
                 base_case = replace(case, xfail=before.xfail, waive=before.waive, loosen=before.loosen)
-                weakenings += in_the_manifest(case.operator.name, [base_case], [case], {}, {})
-        return refusals(self._context, weakenings)
+                weakenings += find_manifest_weakenings(case.operator.name, [base_case], [case], {}, {})
+        return refuse_weakenings(self._context, weakenings)
 
 
 def _is_base_unusable(failed_rehearsal: Result, is_new_test: bool) -> bool:

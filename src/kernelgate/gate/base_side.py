@@ -1,7 +1,8 @@
 """Runs the base's kernel and judges on the same inputs as the head's kernel.
 
-The base judges the head's values in one way only: a worker of the head calls its kernel (`Observe`), and a worker of
-the base judges what came out (`Judge`). It uses its reference if the case has one, and otherwise its own kernel.
+The base judges the head's values in one way only: a worker of the head calls its kernel (`CaptureResults`), and a
+worker of the base judges what came out (`JudgeResults`). It uses its reference if the case has one, and otherwise its
+own kernel.
 """
 
 from collections.abc import Mapping
@@ -9,13 +10,13 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from ..execution.pool import WorkerSlot
-from ..judging.faults import faults_of
-from ..judging.plan import Owed
+from ..judging.faults import get_faults
+from ..judging.plan import PlannedCase
 from ..records.case import Case, without_reference
-from ..records.requests import Check, Fingerprint, Judge, MakeInputs, Observe, Parcel, Reply
+from ..records.requests import CaptureResults, Check, DigestInputs, JudgeResults, MakeInputs, Reply, TensorFile
 from ..records.result import Reason, Result
 from ..records.tree import Tree
-from ..run.checking import check_one
+from ..run.checking import run_check_request
 from ..run.testbed import Testbed
 from .fingerprints import Digests, match_renamed_arguments
 
@@ -34,7 +35,10 @@ class BaseSide:
         """Return digests of the inputs that the base and the head make for a case, in that order. They are cached."""
         if new.id not in self._fingerprints:
             seed = self._testbed.seed
-            self._fingerprints[new.id] = slot.run(Fingerprint(old, seed), self._tree), slot.run(Fingerprint(new, seed))
+            self._fingerprints[new.id] = (
+                slot.run(DigestInputs(old, seed), self._tree),
+                slot.run(DigestInputs(new, seed)),
+            )
         return self._fingerprints[new.id]
 
     def find_renamed_arguments(self, slot: WorkerSlot, op: str) -> dict[str, str]:
@@ -44,7 +48,7 @@ class BaseSide:
         old, new = self.fingerprint_inputs(slot, *self._example_pairs[op])
         return match_renamed_arguments(old.answer or {}, new.answer or {})
 
-    def check(self, slot: WorkerSlot, planned: Owed, request: Check) -> Result:
+    def check(self, slot: WorkerSlot, planned: PlannedCase, request: Check) -> Result:
         """Repeat on the base's kernel a `Check` that was made of the head's, with the head's inputs if they differ."""
         case = planned.for_base
         assert case
@@ -55,14 +59,14 @@ class BaseSide:
                 request = replace(request, inputs=self._with_base_argument_names(slot, case, inputs))
         if case.kind == "perf":
             return slot.run(request, self._tree).result
-        return check_one(self._testbed, slot, request, self._tree)
+        return run_check_request(self._testbed, slot, request, self._tree)
 
     def judge_on_head_inputs(self, slot: WorkerSlot, old: Case, new: Case) -> Result:
         """Judge the head kernel's values on the head's inputs, with the base's kernel as the reference.
 
         A skip or an error says why they could not be compared.
         """
-        observed = slot.run(Observe(without_reference(new), self._testbed.seed))
+        observed = slot.run(CaptureResults(without_reference(new), self._testbed.seed))
         if not observed.answer:
             return replace(observed.result, verdict="error")
         return self._judge_outputs(slot, without_reference(old), observed.answer)
@@ -74,22 +78,22 @@ class BaseSide:
         if not made.answer:
             return _as_base_error(made.result)
         inputs = replace(made.answer, renamed=self.find_renamed_arguments(slot, new.operator.name))
-        observed = slot.run(Observe(new if old.has_reference else without_reference(new), seed, inputs))
+        observed = slot.run(CaptureResults(new if old.has_reference else without_reference(new), seed, inputs))
         result = self._judge_outputs(slot, old, observed.answer) if observed.answer else observed.result
         if result.reason == Reason.OUT_OF_MEMORY and old.has_reference:  # a reference needs far more than a kernel
             return self.judge_on_base_inputs(slot, without_reference(old), new)
         return result
 
-    def _judge_outputs(self, slot: WorkerSlot, old: Case, observed: Parcel) -> Result:
+    def _judge_outputs(self, slot: WorkerSlot, old: Case, observed: TensorFile) -> Result:
         """Have a worker of the base judge the inputs and outputs of a call of the head's kernel."""
-        request = Judge(old, self._testbed.seed, self._with_base_argument_names(slot, old, observed))
+        request = JudgeResults(old, self._testbed.seed, self._with_base_argument_names(slot, old, observed))
         result = slot.run(request, self._tree).result
         # Only the base's own code runs there, so an exception or a crash is not the head's fault.
-        if any(fault.kind in ("exception", "crash or hang") for fault in faults_of(result)):
+        if any(fault.kind in ("exception", "crash or hang") for fault in get_faults(result)):
             return _as_base_error(result)
         return result
 
-    def _needs_head_inputs(self, slot: WorkerSlot, planned: Owed) -> bool:
+    def _needs_head_inputs(self, slot: WorkerSlot, planned: PlannedCase) -> bool:
         """Return whether the base must be sent the head's inputs for a case, as it would not make the same ones."""
         if not planned.at_base:
             return True
@@ -99,7 +103,7 @@ class BaseSide:
         # The base's kernel may not take an argument that the change adds.
         return len(old.answer) == len(new.answer) and sorted(old.answer.values()) != sorted(new.answer.values())
 
-    def _with_base_argument_names(self, slot: WorkerSlot, case: Case, parcel: Parcel) -> Parcel:
+    def _with_base_argument_names(self, slot: WorkerSlot, case: Case, parcel: TensorFile) -> TensorFile:
         """Return a parcel of the head's tensors that tells the base which of its argument names each belongs to."""
         renamed = self.find_renamed_arguments(slot, case.operator.name)
         return replace(parcel, renamed={new: old for old, new in renamed.items()})

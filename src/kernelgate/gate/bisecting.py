@@ -9,23 +9,23 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from .. import git
-from ..adoption.driver.discovery import Discovery, add_adopted_cases, checked_anywhere
+from ..adoption.driver.discovery import Discovery, add_adopted_cases, check_cases_and_files
 from ..errors import UsageError
-from ..execution.kept import KeptWorkers
 from ..execution.pool import WorkerSlot
+from ..execution.pool_reuse import ReusablePool
 from ..judging.case import Rules
 from ..judging.faults import is_no_worse
-from ..judging.plan import Duty, Owed
+from ..judging.plan import Duty, PlannedCase
 from ..judging.values import apply_base_comparison
 from ..manifest import project as projects
 from ..records.result import Gap, Reason, Result
-from ..report.terminal import open_console, plain
-from ..report.wording import counted
+from ..report.formatting import format_count
+from ..report.terminal import open_console, safe_text
 from ..run.options import Options
 from ..run.running import OpenRun, open_run
 from ..run.testbed import Testbed
 from .base_side import BaseSide
-from .checkout import Base, checked_out
+from .checkout import Base, check_out_commit
 from .pairing import OtherSide, prepare_pairing
 from .perf_values import PerfValues, check_perf_values
 
@@ -61,9 +61,9 @@ def bisect(options: Options) -> int:
     good, bad = _resolve_range(options)
     with open_run(options) as run:
         if run.project.adopts:
-            run.settle_cases(lambda testbed: add_adopted_cases(run, Discovery(testbed)))
-        base = run.workers.enter_context(checked_out(run, good, with_todays_suite=True))
-        conclusion = _Bisection(run, base, KeptWorkers(run.workers)).search(bad)
+            run.discover_cases_once(lambda testbed: add_adopted_cases(run, Discovery(testbed)))
+        base = run.workers.enter_context(check_out_commit(run, good, with_todays_suite=True))
+        conclusion = _Bisection(run, base, ReusablePool(run.workers)).search(bad)
         run.record([conclusion.result])
         cause = Reason.FIRST_BAD_COMMIT if conclusion.first_bad else Reason.NO_RESULT
         run.notes.gaps.append(Gap(conclusion.headline, cause))
@@ -72,11 +72,13 @@ def bisect(options: Options) -> int:
         lines = [conclusion.result.message, f"First bad commit: {conclusion.first_bad}"]
     else:
         lines = [*conclusion.details, "No single commit was found."]
-    open_console().print(plain("\n".join(["", conclusion.headline, *lines])), soft_wrap=True)
+    open_console().print(safe_text("\n".join(["", conclusion.headline, *lines])), soft_wrap=True)
     return run.exit_code
 
 
-def narrow(list_candidates: ListCandidates, judge: Callable[[str], Standing], good: str, bad: str) -> list[str]:
+def find_first_bad_commits(
+    list_candidates: ListCandidates, judge: Callable[[str], Standing], good: str, bad: str
+) -> list[str]:
     """Bisect between two commits, and return the first bad one, or several candidates if some had to be skipped."""
     good_commits, skipped = {good}, set[str]()
     while True:
@@ -114,7 +116,7 @@ def _resolve_range(options: Options) -> tuple[str, str]:
 class _Bisection:
     """One search for the commit that broke or slowed the run's only case."""
 
-    def __init__(self, run: OpenRun, good: Base, workers: KeptWorkers) -> None:
+    def __init__(self, run: OpenRun, good: Base, workers: ReusablePool) -> None:
         self._run, self._good, self._workers = run, good, workers
         self._root = run.project.root
         # By commit, its result against the good commit.
@@ -154,7 +156,7 @@ class _Bisection:
 
     def _narrow_and_confirm(self, list_candidates: ListCandidates, bad: str) -> tuple[list[str], Result | None]:
         """Bisect, and return the commits that are left and, if that is only one, its result against its parent."""
-        found = narrow(list_candidates, self._judge_commit, self._good.commit, bad)
+        found = find_first_bad_commits(list_candidates, self._judge_commit, self._good.commit, bad)
         if len(found) > 1:
             return found, None
         return found, self._run_against_parent(found[0])
@@ -167,7 +169,7 @@ class _Bisection:
         if self._standing(result) is Standing.SKIPPED:
             return f"The case cannot be judged at --bad: {_first_line(result)}"
         sentence = f"The case is no worse at {bad[:10]} than at {self._good.commit[:10]}"
-        _, is_dirty = git.head(self._root)
+        _, is_dirty = git.head_commit_and_dirtiness(self._root)
         if is_dirty:
             sentence += "; uncommitted changes play no part"
         return f"{sentence}."
@@ -175,7 +177,7 @@ class _Bisection:
     def _list_candidates(self, bad: str, good_commits: Collection[str]) -> list[str]:
         """List the commits that may be the first bad one, and tell the user how many are left."""
         candidates = git.bisect_candidates(self._root, bad, good_commits)
-        self._run.progress.say(f"{counted(len(candidates), 'commit')} left")
+        self._run.progress.print_line(f"{format_count(len(candidates), 'commit')} left")
         return candidates
 
     def _list_descendants_of_good(self, bad: str, good_commits: Collection[str]) -> list[str]:
@@ -192,7 +194,7 @@ class _Bisection:
         line = f"{standing}: {self._describe_commit(commit)}"
         if standing is Standing.SKIPPED:
             line += f" ({_first_line(result)})"
-        self._run.progress.say(line)
+        self._run.progress.print_line(line)
         return standing
 
     def _standing(self, result: Result) -> Standing:
@@ -201,18 +203,18 @@ class _Bisection:
 
     def _run_against_parent(self, commit: str) -> Result:
         """Return the case's result at a commit against its first parent, running it only if that can tell more."""
-        parent = git.resolve(self._root, f"{commit}^")
+        parent = git.resolve_commit(self._root, f"{commit}^")
         is_parent_checked = parent in self._results and self._results[parent].kind == "correctness"
         if not parent or parent == self._good.commit or is_parent_checked:
             return self._results[commit]
-        with checked_out(self._run, parent, with_todays_suite=True) as base:
+        with check_out_commit(self._run, parent, with_todays_suite=True) as base:
             return self._run_case(commit, base)
 
     def _run_case(self, commit: str, base: Base) -> Result:
         """Check a commit out, and check or time the case there against `base`."""
         with (
-            checked_out(self._run, commit, with_todays_suite=True) as head,
-            self._run.lease(head.tree, base.tree, self._workers.pools) as testbed,
+            check_out_commit(self._run, commit, with_todays_suite=True) as head,
+            self._run.lease_testbed(head.tree, base.tree, self._workers.open_pools) as testbed,
         ):
             if not testbed.cases:
                 raise UsageError(f"--case: this case does not run on the device {testbed.device}")
@@ -228,25 +230,25 @@ class _Bisection:
     def _time_case(self, testbed: Testbed, base: Base) -> Result:
         """Time the testbed's only case against the base, and judge its values if the two sides' outputs differ."""
         [case] = testbed.cases
-        planned = Owed(case, Duty.COMPARE, case)
+        planned = PlannedCase(case, Duty.COMPARE, case)
         [paired] = prepare_pairing(testbed, [planned], OtherSide(base.tree)).time_cases()
         self._base_results[base.commit] = paired.base
         if paired.has_same_outputs or not paired.head.measurement:
             return paired.head
         base_side = BaseSide(testbed, base.tree, {})
 
-        def check_values(slot: WorkerSlot, planned: Owed) -> PerfValues:
+        def check_values(slot: WorkerSlot, planned: PlannedCase) -> PerfValues:
             return check_perf_values(testbed, base_side, slot, planned, obstacle=None, has_same_outputs=False)
 
-        [values] = testbed.pool.alone(check_values, [planned])
+        [values] = testbed.pool.map_exclusive(check_values, [planned])
         return values.apply_to(planned, paired.head, Rules(testbed.environment.hardware))
 
     def _check_case(self, testbed: Testbed, base: Base) -> Result:
         """Check the testbed's only case, and count it as passed if the base fails it as badly."""
-        [(case, result)] = checked_anywhere(testbed, testbed.cases, "checking")
+        [(case, result)] = check_cases_and_files(testbed, testbed.cases, "checking")
         if result.verdict == "failed":
             if base.commit not in self._base_results:
-                [(_, checked)] = checked_anywhere(testbed, [case], "checking the base", base.tree)
+                [(_, checked)] = check_cases_and_files(testbed, [case], "checking the base", base.tree)
                 self._base_results[base.commit] = checked
             at_base = self._base_results[base.commit]
             if at_base and at_base.verdict == "failed" and is_no_worse(result, at_base):
@@ -254,12 +256,14 @@ class _Bisection:
         if result.verdict != "passed" or case.has_reference or case.test_file:
             return result
         base_side = BaseSide(testbed, base.tree, {})
-        [compared] = testbed.pool.shared(lambda slot, case: base_side.judge_on_head_inputs(slot, case, case), [case])
-        return apply_base_comparison(Owed(case, Duty.CHECK, case), result, compared, Rules(result.hardware))
+        [compared] = testbed.pool.map_shared(
+            lambda slot, case: base_side.judge_on_head_inputs(slot, case, case), [case]
+        )
+        return apply_base_comparison(PlannedCase(case, Duty.CHECK, case), result, compared, Rules(result.hardware))
 
     def _describe_commit(self, commit: str, digits: int = 10) -> str:
         """Return a commit's abbreviated hash and its subject."""
-        return f"{commit[:digits]} {git.describe(self._root, commit).subject}"
+        return f"{commit[:digits]} {git.read_commit(self._root, commit).subject}"
 
 
 def _classify(result: Result, sought: Result) -> Standing:

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..execution.process.janitor import Janitor
-from ..redaction import clean
+from ..redaction import redact_and_escape
 from ..run import surroundings
 from ..run.outputs import cache_folder
 from ..store import files
@@ -38,7 +38,7 @@ def cached_build(
     """
     key = _cache_key(identity, python)
     folder = cache_folder() / "bases" / key
-    with files.writing(folder):
+    with files.reporting_write_errors(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
         lock = folder.with_suffix(".lock").open("w")  # also marks it as recently used
     with lock:
@@ -69,21 +69,21 @@ def build(command: str, root: Path, python: str, janitor: Janitor) -> None:
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
-        janitor.end_later(process.pid)
+        janitor.kill_session_later(process.pid)
         try:
             status = process.wait()
         finally:
-            janitor.end_now(process.pid)
+            janitor.kill_session_now(process.pid)
         if status:
             log.seek(max(log.seek(0, os.SEEK_END) - _LOG_BYTES_READ, 0))
-            text = clean(log.read().decode(errors="backslashreplace"))
+            text = redact_and_escape(log.read().decode(errors="backslashreplace"))
             raise BuildFailed(f"`{command}` ended with status {status}:\n{text[-_LOG_CHARACTERS_SHOWN:].strip()}")
 
 
 def _cache_key(identity: Sequence[str], python: str) -> str:
     """Hash all that a build depends on: `identity`, environment variables, installed software and GPU models."""
     identity_text = " ".join(identity)
-    inputs = surroundings.variables(identity_text) | surroundings.software(
+    inputs = surroundings.digest_variables(identity_text) | surroundings.digest_software(
         surroundings.import_path(python), Path.cwd(), identity_text
     )
     # Unless it is told otherwise, torch builds an extension for the GPUs that it finds.

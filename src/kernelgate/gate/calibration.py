@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from ..compare.metrics import rules_for
-from ..compare.power import smallest_found
-from ..judging.plan import Duty, Owed
+from ..compare.power import smallest_detectable_slowdown
+from ..judging.plan import Duty, PlannedCase
 from ..judging.run import judge_run
 from ..judging.speed import summarise_calibration
 from ..records.case import Case
 from ..records.plan import Plan
 from ..records.result import Result
 from ..run.testbed import Testbed
-from ..run.timing import existing
+from ..run.timing import drop_missing_backward_passes
 from .pairing import OtherSide, PairedResult, prepare_pairing
 
 
@@ -25,7 +25,7 @@ def calibrate(testbed: Testbed) -> Iterator[Result]:
     Each gate has fresh processes, as a real one does.
     """
     second_tree = replace(testbed.pool.tree, python=sys.executable)  # naming a Python gives it processes of its own
-    plan = [Owed(case, Duty.COMPARE, case) for case in testbed.cases]
+    plan = [PlannedCase(case, Duty.COMPARE, case) for case in testbed.cases]
     pairing = prepare_pairing(testbed, plan, OtherSide(second_tree, spares_identical=False))
     by_case: defaultdict[str, list[Result]] = defaultdict(list)
     verdict_counts: Counter[str] = Counter()
@@ -34,13 +34,13 @@ def calibrate(testbed: Testbed) -> Iterator[Result]:
         if repeat > 1:
             testbed.pool.stop()
         timed = ((paired.planned.case, _pick_result(paired)) for paired in pairing.time_cases())
-        results = [result for _, result in existing(testbed, timed)]
+        results = [result for _, result in drop_missing_backward_passes(testbed, timed)]
         verdict = judge_run(Plan("calibrate"), results).verdict
         verdict_counts[verdict] += 1
-        testbed.progress.say(f"gate {repeat} of {repeats}: {verdict}")
+        testbed.progress.print_line(f"gate {repeat} of {repeats}: {verdict}")
         for result in results:
             by_case[result.id].append(result)
-            testbed.progress.show(result)
+            testbed.progress.print_if_problem(result)
     pairing.note_discarded_turns()
     red, undecided = verdict_counts["fail"], verdict_counts["undecided"]
     summary = f"Of {repeats} gates of identical code, {red} were red and {undecided} undecided."
@@ -68,7 +68,7 @@ def _summarise_case(testbed: Testbed, case: Case, results: list[Result], ratios:
     metrics, last = rules_for(testbed.environment, case.thresholds), results[-1]
     assert last.measurement is not None
     if ratios:
-        smallest = smallest_found(ratios, metrics["device_us"].paired, len(testbed.cases))
+        smallest = smallest_detectable_slowdown(ratios, metrics["device_us"].paired, len(testbed.cases))
     else:  # wall time has no interval, so its threshold is all that can be said
         wall = metrics["wall_us"].paired
         smallest = max(wall.relative, wall.absolute / max(last.measurement.time.typical, 1e-3))

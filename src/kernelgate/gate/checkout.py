@@ -18,13 +18,13 @@ from ..manifest import project as projects
 from ..manifest.overrides import parse_overrides
 from ..manifest.project import Project
 from ..records.case import Acceptance
-from ..records.tree import Sources, Tree, Usage, lent_beside
+from ..records.tree import Sources, Tree, Usage, head_copy_path
 from ..run import edits
 from ..run.options import Options
 from ..run.running import OpenRun
 from ..store import baselines
 from . import building, packages, pins
-from .files import Role, sort_files
+from .files import Role, classify_files
 
 # Packaging tools write these, and no kernel's speed depends on them. A base that lacks one borrows the work tree's.
 _VERSION_FILES = ("_version.py", "version.py", "__version__.py", "_git_version.py")
@@ -45,7 +45,7 @@ class Base:
     # Every file that the change adds, edits or deletes, other than the manifest.
     files: dict[str, Role]
     # What the change does to each of those that is a Python file and still exists.
-    edits: dict[str, edits.Edit]
+    edits: dict[str, edits.PythonFileEdit]
     added: set[str]
     is_identical: bool
     # The interpreter from --base-python.
@@ -100,7 +100,7 @@ class Base:
     def pin_changes(self) -> dict[str, set[str]]:
         """The distributions that the change pins differently, by the file that pins them."""
         paths = [path for path, role in self.files.items() if role is not Role.PROSE]
-        return {path: pins.changed(self.root / path, self.work_tree / path) for path in paths}
+        return {path: pins.changed_distributions(self.root / path, self.work_tree / path) for path in paths}
 
     def paths_with_role(self, *roles: Role) -> list[str]:
         """List the changed files that have one of these roles."""
@@ -136,7 +136,7 @@ def find_base(options: Options) -> str:
 
 
 @contextmanager
-def checked_out(run: OpenRun, commit: str, with_todays_suite: bool = False) -> Iterator[Base]:
+def check_out_commit(run: OpenRun, commit: str, with_todays_suite: bool = False) -> Iterator[Base]:
     """Write a commit into a temporary folder, build it if the manifest says how, and yield it as a `Base`.
 
     `with_todays_suite` gives it the work tree's manifest, input makers and references.
@@ -159,10 +159,10 @@ def _may_need_base(base: Base, options: Options) -> bool:
     has_tests = base.head.adopts or any(case.test_file for case in base.head.cases)
     if base.trouble:
         return False
-    return runs_everything(base, options) or has_tests or not (base.has_only_prose and is_same_suite)
+    return should_run_everything(base, options) or has_tests or not (base.has_only_prose and is_same_suite)
 
 
-def runs_everything(base: Base, options: Options) -> bool:
+def should_run_everything(base: Base, options: Options) -> bool:
     """Return whether every case must run, whatever the change affects.
 
     Besides `--all`, whoever names cases, compares two environments or has changed nothing wants a run.
@@ -177,7 +177,7 @@ def copy_work_tree(base: Base, folder: Path, without: Collection[str]) -> Path:
     """
     repository = (base.work_tree / base.sources.top).resolve()
     root = folder / base.work_tree.relative_to(repository)
-    git.export(repository, base.commit, folder)
+    git.export_commit(repository, base.commit, folder)
     for path in {*base.files, os.path.relpath(base.head.manifest, base.work_tree)} - set(without):
         source, copy = base.work_tree / path, Path(os.path.normpath(root / path))
         if not copy.is_relative_to(folder):  # a manifest may lie outside the repository
@@ -229,11 +229,13 @@ class _CommitCheckout:
         missing = self._export(folder)
         changed = self._list_changed_files()
         names = [name for name in changed if self.repository / name != head.manifest]
-        files = sort_files(names, self.repository, folder, head.root, head.root / baselines.FOLDER)
+        files = classify_files(names, self.repository, folder, head.root, head.root / baselines.FOLDER)
         python_edits = {}
         for path, role in files.items():
             if role is Role.PYTHON and (head.root / path).is_file():
-                python_edits[path] = edits.compare(_read_or_empty(root / path), _read_or_empty(head.root / path))
+                python_edits[path] = edits.compare_versions(
+                    _read_or_empty(root / path), _read_or_empty(head.root / path)
+                )
         added = {path for path in files if not (root / path).exists()}
         manifest = self._load_manifest(root)
         if manifest.is_borrowed:
@@ -266,7 +268,7 @@ class _CommitCheckout:
         lent = self._list_files_to_lend(base.edits, base.added) if base.borrows_manifest else []
 
         def build_in(folder: Path) -> None:
-            self.run.progress.say(f"building the base: {command}")
+            self.run.progress.print_line(f"building the base: {command}")
             self._export(folder)
             self._lend_files(folder, lent)
             _copy_version_files(self.repository, folder)
@@ -284,7 +286,7 @@ class _CommitCheckout:
     def _export(self, folder: Path) -> list[str]:
         """Write the commit's files into a folder, and describe the submodules and LFS files that are missing."""
         try:
-            missing = git.export(self.repository, self.commit, folder)
+            missing = git.export_commit(self.repository, self.commit, folder)
         except git.GitFailed as error:
             raise InfrastructureError(f"the base could not be written out: {error}") from None
         (folder / self._project_folder).mkdir(parents=True, exist_ok=True)
@@ -309,7 +311,7 @@ class _CommitCheckout:
                 return _BaseManifest(self._head, is_borrowed=True)
             overrides = parse_overrides(options.settings)
             return _BaseManifest(
-                projects.load(root, manifest, backends.kinds(), overrides, options.seed, is_built=False)
+                projects.load(root, manifest, backends.device_kinds(), overrides, options.seed, is_built=False)
             )
         except UsageError as error:
             trouble = f"its manifest is broken: {str(error).replace(f'{root}/', '')}"
@@ -320,7 +322,7 @@ class _CommitCheckout:
         """Return where the commit at `root` has its manifest. One given from outside the project serves both sides."""
         head = self._head
         if not self.run.options.manifest:
-            return projects.manifest_of(root)
+            return projects.find_manifest(root)
         if head.manifest.is_relative_to(head.root):
             return root / head.manifest.relative_to(head.root)
         return head.manifest
@@ -339,7 +341,7 @@ class _CommitCheckout:
         """Copy files of the work tree into a checkout, beside its own versions, which its kernels may need."""
         for name in names:
             own = folder / name
-            copy_file(self.repository / name, lent_beside(own) if own.is_file() else own)
+            copy_file(self.repository / name, head_copy_path(own) if own.is_file() else own)
 
     def _is_in_kernel_package(self, path: str) -> bool:
         """Return whether a file is in the top-level package of a kernel that the manifest names.

@@ -10,36 +10,36 @@ from ..records.result import Result
 from ..run.options import Options
 from ..run.running import open_run
 from ..run.testbed import Testbed
-from .adopted import AdoptedCalls
-from .checkout import Base, checked_out, find_base
+from .adopted import AdoptedCallStage
+from .checkout import Base, check_out_commit, find_base
 from .files import Role
-from .hybrids import hybrids_of
+from .hybrids import write_hybrids
 from .obligations import add_obligations
 from .planning import plan_gate
 from .stages import GATE_STAGES, SPEED_STAGES
-from .test_files import TestFiles
-from .untested import lost_coverage, owe_skipped_files
+from .test_files import TestFileStage
+from .untested import find_lost_coverage, owe_skipped_files
 
 
 def gate(options: Options) -> int:
     """Judge the work tree against its merge base on each GPU model, write the reports, and return the exit code."""
     commit = find_base(options)
-    with open_run(options, commit) as run, checked_out(run, commit) as base, hybrids_of(base) as hybrids:
+    with open_run(options, commit) as run, check_out_commit(run, commit) as base, write_hybrids(base) as hybrids:
         for testbed in run.testbeds(base.head_tree, [base.tree, *hybrids.trees]):
             context = plan_gate(testbed, base, _explain_strictness(options, base, run.commit))
             add_obligations(context)
             for stage in GATE_STAGES:
                 run.record(stage(context))
-            files = TestFiles(context, hybrids, Discovery(testbed))
+            files = TestFileStage(context, hybrids, Discovery(testbed))
             run.record(files.results(context.planned_test_files))
             owe_skipped_files(files)
             if base.head.adopts:
-                run.record(AdoptedCalls(run, files).results(context.planned_test_files))
-            run.notes.gaps.extend(lost_coverage(files))
+                run.record(AdoptedCallStage(run, files).results(context.planned_test_files))
+            run.notes.gaps.extend(find_lost_coverage(files))
     return run.exit_code
 
 
-def timed_against(testbed: Testbed, base: Base) -> Iterator[Result]:
+def time_against_base(testbed: Testbed, base: Base) -> Iterator[Result]:
     """Time the perf cases that a change affects against the base, and yield their results.
 
     The testbed's correctness cases must have their results already.

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from ..judging.case import Rules, judge_case
-from ..judging.plan import Duty, Owed
+from ..judging.plan import Duty, PlannedCase
 from ..records.result import Result
 from ..run.testbed import Testbed
 from .base_side import BaseSide
@@ -15,7 +15,7 @@ from .survey import Survey
 
 
 @dataclass
-class Context:
+class GateContext:
     """The plan of a gate on one testbed, and the means to carry it out. `planning.plan_gate` builds it."""
 
     testbed: Testbed
@@ -24,7 +24,7 @@ class Context:
     survey: Survey
     # The operators and test files that must run, each with the reason.
     affected: Mapping[str, str]
-    plan: list[Owed]
+    plan: list[PlannedCase]
     obstacles: ObstacleFinder
     base_side: BaseSide
     # Why a failure that the base shares blocks too. Empty if it does not.
@@ -39,36 +39,36 @@ class Context:
         return Rules(hardware, self.strict_because, self.base.new_acceptances, self.machine_works)
 
     @property
-    def planned_test_files(self) -> list[Owed]:
+    def planned_test_files(self) -> list[PlannedCase]:
         """The test files that the plan says must be run."""
         return [planned for planned in self.plan if planned.case.test_file and planned.duty is Duty.CHECK]
 
-    def pending(self, *duties: Duty) -> list[Owed]:
+    def pending(self, *duties: Duty) -> list[PlannedCase]:
         """List the planned cases with these duties that this shard must judge and that have no result yet."""
         open_ids = self.testbed.owed - self.testbed.results.keys()
         return [planned for planned in self.plan if planned.duty in duties and planned.case.id in open_ids]
 
-    def judge(self, planned: Owed, base: Result | None, head: Result | None) -> Iterator[Result]:
+    def judge(self, planned: PlannedCase, base: Result | None, head: Result | None) -> Iterator[Result]:
         """Yield a case's final result, or drop the case from the plan if it times a pass that neither side has."""
         if result := judge_case(planned, base, head, self.rules):
             yield result
         else:
             self.testbed.owed.discard(planned.case.id)
 
-    def obstacle(self, planned: Owed) -> Result | None:
+    def find_base_obstacle(self, planned: PlannedCase) -> Result | None:
         """Return an error result that says why the base cannot run a case, or None if nothing prevents that."""
         obstacle = self.obstacles.find_at_base(planned.for_base) if planned.for_base else None
         if not obstacle:
             return None
         return self.testbed.result(planned.case, "error", obstacle.message, reason=obstacle.reason)
 
-    def is_skip_hiding_import_error(self, planned: Owed, head: Result) -> bool:
+    def is_skip_hiding_import_error(self, planned: PlannedCase, head: Result) -> bool:
         """Return whether a case was skipped for its hardware requirements, while its operator fails to import."""
         if head.verdict != "skipped" or not planned.case.requires:
             return False
         return self.survey.traces.imports[planned.case.operator.name].result.verdict in ("failed", "error")
 
-    def judge_import(self, planned: Owed) -> Iterator[Result]:
+    def judge_import(self, planned: PlannedCase) -> Iterator[Result]:
         """Yield the result of a case that cannot run on this device, judged by whether its operator imports."""
         planned = replace(planned, duty=Duty.IMPORT)
         if planned.case.test_file:  # a file of tests for a GPU need not import without one
@@ -76,6 +76,6 @@ class Context:
         head = self.survey.traces.imports[planned.case.operator.name].result
         base = None
         if head.verdict != "passed" and planned.at_base:
-            base = self.obstacle(planned) or self.obstacles.import_at_base(planned.at_base).result
+            base = self.find_base_obstacle(planned) or self.obstacles.import_at_base(planned.at_base).result
         details = {"reason": head.reason, "findings": head.findings, "output": head.output}
         return self.judge(planned, base, self.testbed.result(planned.case, head.verdict, head.message, **details))

@@ -7,13 +7,13 @@ from msgspec.structs import replace
 
 from ..execution.pool import WorkerSlot
 from ..judging.case import judge_case
-from ..judging.faults import faults_of
-from ..judging.plan import Duty, Owed
+from ..judging.faults import get_faults
+from ..judging.plan import Duty, PlannedCase
 from ..judging.values import apply_base_comparison, is_let_through, merge_later_checks
 from ..records.case import Case
 from ..records.result import Reason, Result
-from ..run.checking import check, check_one, check_request, with_room
-from .context import Context
+from ..run.checking import build_check_request, check_pending_cases, run_check_request, run_with_memory_fallback
+from .context import GateContext
 
 # With wrong values beside a failure of one of these, the kernel's own results are too unsteady to compare others with.
 _UNSTEADY_CHECKS = {"repeatability", "memory", "state"}
@@ -33,11 +33,11 @@ class _BothSides:
         return any(result and result.reason == Reason.OUT_OF_MEMORY for result in (self.base, self.compared))
 
 
-def check_correctness(context: Context) -> Iterator[Result]:
+def check_correctness(context: GateContext) -> Iterator[Result]:
     """Check the pending correctness cases at the head, consult the base where needed, and yield their results."""
     plan = {planned.case.id: planned for planned in context.pending(Duty.CHECK) if not planned.case.test_file}
     waiting_for_base: dict[str, Result] = {}
-    for head in check(context.testbed, [planned.case for planned in plan.values()]):
+    for head in check_pending_cases(context.testbed, [planned.case for planned in plan.values()]):
         planned = plan[head.id]
         context.machine_works |= head.verdict == "passed" or any(finding.tensor for finding in head.findings)
         if context.is_skip_hiding_import_error(planned, head):
@@ -52,21 +52,25 @@ def check_correctness(context: Context) -> Iterator[Result]:
     yield from _judge_with_base(context, plan, waiting_for_base)
 
 
-def _needs_base(planned: Owed, head: Result) -> bool:
+def _needs_base(planned: PlannedCase, head: Result) -> bool:
     """Return whether the base must run a case too: it has the case, and the head did not pass against a reference."""
     is_settled = head.verdict == "passed" and planned.case.has_reference
     return bool(planned.for_base) and not is_settled
 
 
-def _judge_with_base(context: Context, plan: Mapping[str, Owed], heads: Mapping[str, Result]) -> Iterator[Result]:
+def _judge_with_base(
+    context: GateContext, plan: Mapping[str, PlannedCase], heads: Mapping[str, Result]
+) -> Iterator[Result]:
     """Run the base on the cases whose head results are given by id, and yield their final results."""
-    obstacles = {case_id: context.obstacle(plan[case_id]) for case_id in heads}
+    obstacles = {case_id: context.find_base_obstacle(plan[case_id]) for case_id in heads}
 
     def run_base(slot: WorkerSlot, case: Case) -> _BothSides:
         return _gather_results(context, slot, plan[case.id], heads[case.id], obstacles[case.id])
 
     cases = [plan[case_id].case for case_id in heads]
-    for case, sides in with_room(context.testbed, "checking the base", run_base, cases, _BothSides.ran_out_of_memory):
+    for case, sides in run_with_memory_fallback(
+        context.testbed, "checking the base", run_base, cases, _BothSides.ran_out_of_memory
+    ):
         planned = plan[case.id]
         for result in context.judge(planned, sides.base, sides.head):
             if sides.compared:
@@ -75,7 +79,7 @@ def _judge_with_base(context: Context, plan: Mapping[str, Owed], heads: Mapping[
 
 
 def _gather_results(
-    context: Context, slot: WorkerSlot, planned: Owed, head: Result, obstacle: Result | None
+    context: GateContext, slot: WorkerSlot, planned: PlannedCase, head: Result, obstacle: Result | None
 ) -> _BothSides:
     """Run what else one case's verdict needs: the base's checks, the checks held back, and the base as reference."""
 
@@ -88,10 +92,10 @@ def _gather_results(
         base = _check_base(context, slot, planned, head, obstacle)
     held_back = _list_held_back_checks(head)
     if base and held_back and passes_so_far(base, head):
-        request = replace(check_request(context.testbed, planned.case), checks=held_back, ignores_failures=True)
-        later = check_one(context.testbed, slot, request)
+        request = replace(build_check_request(context.testbed, planned.case), checks=held_back, ignores_failures=True)
+        later = run_check_request(context.testbed, slot, request)
         head = merge_later_checks(head, later)
-        if faults_of(later):
+        if get_faults(later):
             base = merge_later_checks(base, context.base_side.check(slot, planned, request))
     if planned.case.has_reference or not planned.for_base or not passes_so_far(base, head):
         return _BothSides(head, base)
@@ -100,25 +104,25 @@ def _gather_results(
 
 
 def _check_base(
-    context: Context, slot: WorkerSlot, planned: Owed, head: Result, obstacle: Result | None
+    context: GateContext, slot: WorkerSlot, planned: PlannedCase, head: Result, obstacle: Result | None
 ) -> Result | None:
     """Check at the base a case that the head did not pass. Return None for a new case that did not fail."""
     # Without a generated file, the base may still show that it skips or fails the case.
     if obstacle and obstacle.reason != Reason.CANNOT_LOAD:
         return obstacle
-    request = check_request(context.testbed, planned.case)
+    request = build_check_request(context.testbed, planned.case)
     if planned.at_base:
         return context.base_side.check(slot, planned, request)
     if head.verdict != "failed":
         return None
     # Only these matter for a new case, whose arguments the base's input maker may not know.
-    failed_checks = sorted({fault.check for fault in faults_of(head)})
+    failed_checks = sorted({fault.check for fault in get_faults(head)})
     return context.base_side.check(slot, planned, replace(request, checks=failed_checks))
 
 
 def _list_held_back_checks(head: Result) -> list[str]:
     """List the checks that were skipped after an earlier one failed, unless the failure would make them meaningless."""
-    failed = {fault.check for fault in faults_of(head)}
+    failed = {fault.check for fault in get_faults(head)}
     if "accuracy" in failed and failed & _UNSTEADY_CHECKS:
         return []
     return [finding.check for finding in head.findings if finding.reason == Reason.AFTER_FAILURE]

@@ -14,12 +14,12 @@ from ..execution.pool import WorkerSlot
 from ..judging.case import is_unusable
 from ..judging.faults import is_no_worse
 from ..judging.plan import Duty
-from ..records.case import Case, Operator, renaming_arguments
+from ..records.case import Case, Operator, rename_arguments
 from ..records.requests import Check, DigestOutputs
 from ..records.result import Reason, Result
 from ..records.tree import Footprint, Usage
-from ..run.timing import point_of, verify
-from .context import Context
+from ..run.timing import point_of, verify_values
+from .context import GateContext
 from .fingerprints import find_changed_inputs, find_changed_metadata
 from .impact import find_edited_input_source, has_edited_data_files
 from .weakening import CaseWeakening, Weakening
@@ -30,7 +30,7 @@ _UNTRIED_INPUTS = CaseWeakening(
 )
 
 
-def find_weakenings_by_running(context: Context) -> list[Weakening]:
+def find_weakenings_by_running(context: GateContext) -> list[Weakening]:
     """Run the cases whose input maker or judges the change may have altered, and list the ways they got weaker."""
     testbed = context.testbed
     # Any function that a test calls may make a found case's inputs or its answers, so each of those is suspect.
@@ -47,13 +47,15 @@ def find_weakenings_by_running(context: Context) -> list[Weakening]:
     case_ids = defaultdict(list)
     for kind in ("correctness", "perf"):
         pairs = [(old, new) for old, new in suspects if new.kind == kind]
-        for case, weakenings in testbed.each("comparing inputs and judges", examine, pairs, alone=kind == "perf"):
+        for case, weakenings in testbed.map_on_workers(
+            "comparing inputs and judges", examine, pairs, alone=kind == "perf"
+        ):
             for weakening in weakenings:
                 case_ids[case.operator.name, weakening].append(case.id)
     return [weakening.for_cases(op, sorted(ids)) for (op, weakening), ids in case_ids.items()]
 
 
-def find_change_to_judges(context: Context, old: Case, new: Case) -> str:
+def find_change_to_judges(context: GateContext, old: Case, new: Case) -> str:
     """Return the file, or "the manifest", whose edit may alter a case's reference, comparer or checks. Else ""."""
 
     def judge_paths(operator: Operator) -> list[str | None]:
@@ -67,7 +69,7 @@ def find_change_to_judges(context: Context, old: Case, new: Case) -> str:
     return find_edited_input_source(context.base, new) if new.has_reference else ""
 
 
-def _list_case_pairs(context: Context) -> list[tuple[Case, Case]]:
+def _list_case_pairs(context: GateContext) -> list[tuple[Case, Case]]:
     """List both versions of each case that this shard runs and the base has too, with one mode for each perf point."""
     pairs = {}
     for planned in context.plan:
@@ -78,14 +80,14 @@ def _list_case_pairs(context: Context) -> list[tuple[Case, Case]]:
     return list(pairs.values())
 
 
-def _is_suspect(context: Context, old: Case, new: Case) -> bool:
+def _is_suspect(context: GateContext, old: Case, new: Case) -> bool:
     """Return whether the change may have altered a declared case's input maker, its judges, or data that they read."""
     if has_edited_data_files(context.base) and not context.base.trouble:
         return True
     return _has_changed_input_maker(context, old, new) or bool(find_change_to_judges(context, old, new))
 
 
-def _has_changed_input_maker(context: Context, old: Case, new: Case) -> bool:
+def _has_changed_input_maker(context: GateContext, old: Case, new: Case) -> bool:
     """Return whether the change edits a case's parameters, or code that may make its inputs."""
     if (old.operator.inputs, old.params) != (new.operator.inputs, new.params):
         return True
@@ -93,7 +95,7 @@ def _has_changed_input_maker(context: Context, old: Case, new: Case) -> bool:
     return bool(changed_file or find_edited_input_source(context.base, new))
 
 
-def _find_changed_dependency(context: Context, case: Case, part_of: Callable[[Footprint], Usage]) -> str:
+def _find_changed_dependency(context: GateContext, case: Case, part_of: Callable[[Footprint], Usage]) -> str:
     """Return a changed file that one part of a case's footprint depends on, or "" if there is none."""
     footprint = context.survey.footprints.get(case.operator.name)
     if not footprint:  # it could depend on any file
@@ -102,7 +104,7 @@ def _find_changed_dependency(context: Context, case: Case, part_of: Callable[[Fo
     return cause.file if cause else ""
 
 
-def _examine_found_case(context: Context, slot: WorkerSlot, old: Case, new: Case) -> Iterator[CaseWeakening]:
+def _examine_found_case(context: GateContext, slot: WorkerSlot, old: Case, new: Case) -> Iterator[CaseWeakening]:
     """Yield the weakenings of a case that was found in a test or script, by applying the base's judges to the head."""
     if context.base.trouble:
         return
@@ -111,7 +113,7 @@ def _examine_found_case(context: Context, slot: WorkerSlot, old: Case, new: Case
         yield from _run_base_case(context, slot, old, new, changed_inputs=[], has_edited_code=False)
 
 
-def _examine_declared_case(context: Context, slot: WorkerSlot, old: Case, new: Case) -> Iterator[CaseWeakening]:
+def _examine_declared_case(context: GateContext, slot: WorkerSlot, old: Case, new: Case) -> Iterator[CaseWeakening]:
     """Yield the weakenings of a case in the manifest, by comparing inputs and applying the base's judges."""
     base_side = context.base_side
     maker_changed = _has_changed_input_maker(context, old, new)
@@ -128,7 +130,7 @@ def _examine_declared_case(context: Context, slot: WorkerSlot, old: Case, new: C
         if is_unusable(before.result) and (maker_changed or judges_changed):
             yield _UNTRIED_INPUTS if maker_changed else _UNTRIED_JUDGES
         return
-    base_digests = renaming_arguments(before.answer, base_side.find_renamed_arguments(slot, new.operator.name))
+    base_digests = rename_arguments(before.answer, base_side.find_renamed_arguments(slot, new.operator.name))
     other_metadata = find_changed_metadata(base_digests, after.answer)
     if new.kind == "perf" and other_metadata:  # the two sides would be timed on different work
         yield CaseWeakening("inputs", f"given different inputs ({', '.join(other_metadata[:5])})")
@@ -144,7 +146,7 @@ def _examine_declared_case(context: Context, slot: WorkerSlot, old: Case, new: C
     yield from _run_base_case(context, slot, old, new, changed_inputs, maker_changed or judges_changed)
 
 
-def _has_identical_outputs(context: Context, slot: WorkerSlot, old: Case, new: Case) -> bool:
+def _has_identical_outputs(context: GateContext, slot: WorkerSlot, old: Case, new: Case) -> bool:
     """Call both kernels, and return whether their outputs and gradients agree in every bit."""
     seed = context.testbed.seed
     before, after = slot.run(DigestOutputs(old, seed), context.base.tree), slot.run(DigestOutputs(new, seed))
@@ -152,7 +154,7 @@ def _has_identical_outputs(context: Context, slot: WorkerSlot, old: Case, new: C
 
 
 def _run_base_case(
-    context: Context, slot: WorkerSlot, old: Case, new: Case, changed_inputs: list[str], has_edited_code: bool
+    context: GateContext, slot: WorkerSlot, old: Case, new: Case, changed_inputs: list[str], has_edited_code: bool
 ) -> Iterator[CaseWeakening]:
     """Run the head's kernel on the base's inputs, and yield a weakening if the base's judges reject its values.
 
@@ -174,7 +176,7 @@ def _run_base_case(
         if has_edited_code:
             yield _UNTRIED_JUDGES
         return
-    if _is_failure_old(result, verify(testbed, slot, old, context.base.tree)):
+    if _is_failure_old(result, verify_values(testbed, slot, old, context.base.tree)):
         return
     fault = next((finding.kind for finding in result.findings if finding.kind), "it raised an exception")
     if changed_inputs:
@@ -184,7 +186,7 @@ def _run_base_case(
         yield CaseWeakening("checks", f"not accepted by the base's {judge} ({fault})")
 
 
-def _run_base_checks(context: Context, slot: WorkerSlot, old: Case, new: Case) -> Iterator[CaseWeakening]:
+def _run_base_checks(context: GateContext, slot: WorkerSlot, old: Case, new: Case) -> Iterator[CaseWeakening]:
     """Run the base's version of each edited project check on the head's kernel, and yield a weakening if it fails."""
     if new.kind != "correctness":
         return

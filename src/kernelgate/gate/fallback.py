@@ -4,26 +4,26 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..execution.pool import WorkerSlot
-from ..judging.plan import Owed
-from ..judging.values import has_passed_without_kernels, with_fallback
+from ..judging.plan import PlannedCase
+from ..judging.values import fail_as_fallback, has_passed_without_kernels
 from ..records.case import Case, Kind
 from ..records.requests import DigestOutputs
 from ..records.result import Result
 from ..records.tree import Footprint, Tree
-from .context import Context
+from .context import GateContext
 
 
-def fail_correctness_fallbacks(context: Context) -> Iterator[Result]:
+def fail_correctness_fallbacks(context: GateContext) -> Iterator[Result]:
     """Yield a second, worse result for each correctness case that passed without the kernels that the base ran."""
     return _fail_fallbacks(context, "correctness")
 
 
-def fail_perf_fallbacks(context: Context) -> Iterator[Result]:
+def fail_perf_fallbacks(context: GateContext) -> Iterator[Result]:
     """Yield a second, worse result for each perf case that passed without the kernels that the base ran."""
     return _fail_fallbacks(context, "perf")
 
 
-def _fail_fallbacks(context: Context, kind: Kind) -> Iterator[Result]:
+def _fail_fallbacks(context: GateContext, kind: Kind) -> Iterator[Result]:
     """Call at the base the cases of one kind that launched no kernel, and yield a failure where the base uses one."""
     testbed = context.testbed
     suspects = [planned for planned in context.plan if planned.case.kind == kind and _may_fall_back(context, planned)]
@@ -31,12 +31,12 @@ def _fail_fallbacks(context: Context, kind: Kind) -> Iterator[Result]:
     def list_launches(slot: WorkerSlot, case: Case, tree: Tree | None = None) -> list[str]:
         return slot.run(DigestOutputs(case, testbed.seed, lines=[]), tree).result.launched
 
-    def list_base_launches(slot: WorkerSlot, planned: Owed) -> tuple[Owed, list[str]]:
+    def list_base_launches(slot: WorkerSlot, planned: PlannedCase) -> tuple[PlannedCase, list[str]]:
         assert planned.at_base
         return planned, list_launches(slot, planned.at_base, context.base.tree)
 
     base_launches = list(
-        testbed.each("listing the base's launches", list_base_launches, suspects, alone=kind == "perf")
+        testbed.map_on_workers("listing the base's launches", list_base_launches, suspects, alone=kind == "perf")
     )
     confirmed_ops: set[str] = set()
     for planned, kernels in base_launches:
@@ -47,21 +47,21 @@ def _fail_fallbacks(context: Context, kind: Kind) -> Iterator[Result]:
         if kernels and testbed.pool.kind.needs_gpu and case.operator.name not in confirmed_ops:
             # A library that keeps its own launchers may be seen only at its first launch in a process.
             testbed.pool.stop()
-            if any(testbed.pool.alone(list_launches, [case])):
+            if any(testbed.pool.map_exclusive(list_launches, [case])):
                 continue
         confirmed_ops.add(case.operator.name)
-        yield with_fallback(testbed.results[case.id], lost, context.rules)
+        yield fail_as_fallback(testbed.results[case.id], lost, context.rules)
 
 
-def _may_fall_back(context: Context, planned: Owed) -> bool:
+def _may_fall_back(context: GateContext, planned: PlannedCase) -> bool:
     """Return whether a case has passed without launching a kernel, and the base can show whether it used to."""
     result = context.testbed.results.get(planned.case.id)
     if not result or not planned.at_base or planned.case.test_file:
         return False
-    return has_passed_without_kernels(result) and not context.obstacle(planned)
+    return has_passed_without_kernels(result) and not context.find_base_obstacle(planned)
 
 
-def _list_lost_code(context: Context, planned: Owed, base_kernels: list[str]) -> list[str]:
+def _list_lost_code(context: GateContext, planned: PlannedCase, base_kernels: list[str]) -> list[str]:
     """List the kernels and compiled libraries that only the base uses for a case, unless the head adds a library."""
     footprint = context.survey.footprints.get(planned.case.operator.name)
     if not footprint or not planned.at_base:

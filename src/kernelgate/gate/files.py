@@ -31,7 +31,7 @@ class Role(Enum):
     OTHER = auto()
 
 
-def sort_files(changed: Collection[str], head: Path, base: Path, root: Path, baselines: Path) -> dict[str, Role]:
+def classify_files(changed: Collection[str], head: Path, base: Path, root: Path, baselines: Path) -> dict[str, Role]:
     """Classify changed files by role, and key them by their paths from the project's `root`.
 
     The names in `changed` are relative to the checkouts `head` and `base`. `baselines` is the stored baselines' folder.
@@ -54,7 +54,7 @@ def _classify_file(name: str, head: Path, base: Path) -> Role:
     if any(side.is_dir() for side in sides):
         return Role.BUILD_INPUT
     if pins.holds_only_pins(path) or (path.name == "pyproject.toml" and not pins.changes_other_settings(*sides)):
-        changed = pins.changed(*sides)
+        changed = pins.changed_distributions(*sides)
         # The docs have tools of their own, whose files cannot be read here.
         if not changed or (is_in_docs and changed == {pins.ANYTHING}):
             return Role.PROSE

@@ -1,4 +1,4 @@
-"""Compares the inputs that the two sides make for a case, by the digests that a `Fingerprint` request returns."""
+"""Compares the inputs that the two sides make for a case, by the digests that a `DigestInputs` request returns."""
 
 from collections import defaultdict
 from enum import Enum, auto

@@ -45,7 +45,7 @@ class Hybrids:
 
 
 @contextmanager
-def hybrids_of(base: Base) -> Iterator[Hybrids]:
+def write_hybrids(base: Base) -> Iterator[Hybrids]:
     """Write both hybrids to a temporary folder for the block. If the change edits no test, the two sides serve."""
     adopts = base.head.adopts or (base.project and base.project.adopts)
     edited = frozenset(path for path in base.files if adopts and _changes_tests(base, path))
@@ -107,7 +107,10 @@ def _write_head_with_base_tests(base: Base, folder: Path, edited: Collection[str
     """Copy the work tree and its built files into a folder, with the base's version of the edited test files."""
     root = copy_work_tree(base, folder, without=edited)
     listed = sources.source_files(base.head_tree)
-    built = {*sources.unlisted_inputs(base.work_tree, listed), *sources.source_files(base.head_tree, base.head.ship)}
+    built = {
+        *sources.find_ignored_inputs(base.work_tree, listed),
+        *sources.source_files(base.head_tree, base.head.ship),
+    }
     for file in built.difference(listed):
         if file.is_relative_to(base.work_tree):
             copy_file(file, root / file.relative_to(base.work_tree))

@@ -2,15 +2,15 @@
 
 from msgspec.structs import replace
 
-from ..compare.confirmation import overall
+from ..compare.confirmation import overall_verdict
 from ..compare.metrics import rules_for
-from ..compare.paired import in_turns
+from ..compare.paired import compare_turns
 from ..records.case import Case
 from ..records.measurement import Measurement
 from ..records.metrics import Threshold
-from ..records.requests import OutputSample, Reply
+from ..records.requests import CallDigests, Reply
 from ..records.result import Reason
-from ..run.timing import Timed
+from ..run.timing import TimingOutcome
 
 # A single measurement is noisier than turns, so it clears only what is well within host time's threshold.
 _FRACTION_OF_THRESHOLD = 2 / 3
@@ -18,7 +18,7 @@ _FRACTION_OF_THRESHOLD = 2 / 3
 _DEVICE_TIME_LIMIT = Threshold(0.06, 1.0)
 
 
-def has_identical_device_work(base: Reply[OutputSample], head: Reply[OutputSample]) -> bool:
+def has_identical_device_work(base: Reply[CallDigests], head: Reply[CallDigests]) -> bool:
     """Return whether both sides launch the same compiled code with the same arguments and library versions."""
     if not (base.answer and head.answer):
         return False
@@ -30,7 +30,7 @@ def has_identical_device_work(base: Reply[OutputSample], head: Reply[OutputSampl
 
 def clear_by_host_costs(
     base: Reply[Measurement], head: Reply[Measurement], base_case: Case, is_shared: bool
-) -> Timed | None:
+) -> TimingOutcome | None:
     """Return a case's result as unchanged if one measurement of each side shows that no host cost has moved.
 
     Otherwise return None, which leaves the case to be timed in turns, so one measurement never fails a case.
@@ -38,20 +38,23 @@ def clear_by_host_costs(
     """
     if not (base.answer and head.answer):
         return None
-    if _DEVICE_TIME_LIMIT.shift(base.answer.time.typical, head.answer.time.typical) == "regressed":
+    if _DEVICE_TIME_LIMIT.classify_change(base.answer.time.typical, head.answer.time.typical) == "regressed":
         return None
     # On a shared device, a call that waits for it is timed with the others' work.
     syncs = head.answer.metrics.get("syncs")
     if is_shared and syncs and syncs.p80:
         return None
     turn = _without_device_time(base.answer), _without_device_time(head.answer)
-    comparisons = in_turns([turn], head.environment, 1, base_case.thresholds)
+    comparisons = compare_turns([turn], head.environment, 1, base_case.thresholds)
     limit = rules_for(head.environment, base_case.thresholds)["host_us"].paired
     strict = Threshold(limit.relative * _FRACTION_OF_THRESHOLD, limit.absolute * _FRACTION_OF_THRESHOLD)
     [host] = [comparison for comparison in comparisons if comparison.metric == "host_us"]
-    if overall(comparisons) != "unchanged" or strict.shift(host.before.typical, host.after.typical) == "regressed":
+    if (
+        overall_verdict(comparisons) != "unchanged"
+        or strict.classify_change(host.before.typical, host.after.typical) == "regressed"
+    ):
         return None
-    return Timed(replace(head.result, measurement=turn[1], reason=Reason.IDENTICAL), comparisons)
+    return TimingOutcome(replace(head.result, measurement=turn[1], reason=Reason.IDENTICAL), comparisons)
 
 
 def _without_device_time(measurement: Measurement) -> Measurement:

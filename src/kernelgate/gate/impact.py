@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..execution.process.spawning import PLATFORM
+from ..execution.process.spawning import KERNELGATE_DIR
 from ..records.adoption import is_test_code
 from ..records.case import Case
 from ..records.requests import Reply
@@ -169,7 +169,7 @@ def is_pytest_file(path: str) -> bool:
 def _find_global_cause(base: Base) -> Cause | None:
     """Return a changed file that any case may depend on, whatever that case is seen to use."""
     for path, role in base.files.items():
-        if (base.work_tree / path).resolve().is_relative_to(PLATFORM.resolve()):
+        if (base.work_tree / path).resolve().is_relative_to(KERNELGATE_DIR.resolve()):
             return Cause(path, "is part of kernelgate itself")
         if role in _UNTRACEABLE_ROLES:
             return Cause(path, _UNTRACEABLE_ROLES[role])

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from ..judging.plan import unit_of
 from ..records.plan import ChangedLine
 from ..records.result import Reason
-from ..run.changed_lines import changed_lines
+from ..run.changed_lines import find_changed_lines
 from ..run.options import Options
-from .context import Context
+from .context import GateContext
 from .files import Role
 
 
@@ -38,10 +38,12 @@ class _Exemptions:
         return Reason.KERNEL_NOT_RUN
 
 
-def add_obligations(context: Context) -> None:
+def add_obligations(context: GateContext) -> None:
     """Write into the run's plan the cases, operators, changed lines and native sources that this gate must judge."""
     testbed, run_plan = context.testbed, context.testbed.plan
-    testbed.owed.update(planned.case.id for planned in context.plan if planned.case.id not in testbed.left_to_others)
+    testbed.owed.update(
+        planned.case.id for planned in context.plan if planned.case.id not in testbed.ids_of_other_shards
+    )
     _add_affected_units(context)
     exemptions = _find_exemptions(context)
     run_plan.lines = list(dict.fromkeys([*run_plan.lines, *_list_changed_lines(context, exemptions)]))
@@ -51,13 +53,13 @@ def add_obligations(context: Context) -> None:
             run_plan.native_sources[path] = [*run_plan.native_sources.get(path, []), *ops]
 
 
-def _add_affected_units(context: Context) -> None:
+def _add_affected_units(context: GateContext) -> None:
     """Require that each affected operator and test file has its values judged, and its speed if it has perf cases."""
     testbed, run_plan = context.testbed, context.testbed.plan
     for case in (*testbed.cases, *testbed.cases_elsewhere):
         # Adopted tests that run here are taken as they come. What they must show is required line by line.
         is_declared = not case.found_in and not (case.is_adopted_file and testbed.device in case.devices)
-        is_accepted = context.rules.accepts(case.operator.name, "cases")
+        is_accepted = context.rules.acceptance_reason(case.operator.name, "cases")
         if is_declared and unit_of(case) in context.affected and not is_accepted:
             run_plan.values.add(unit_of(case))
     elsewhere = [case for case in testbed.cases_elsewhere if case.tier != "nightly"]
@@ -65,7 +67,7 @@ def _add_affected_units(context: Context) -> None:
     run_plan.speeds |= timed & run_plan.values
 
 
-def _find_exemptions(context: Context) -> _Exemptions:
+def _find_exemptions(context: GateContext) -> _Exemptions:
     """Collect the changed files that the manifest or the command line excuses from having their kernels run."""
     base = context.base
     # A change cannot excuse itself by listing a file, unless it brings the first manifest.
@@ -74,12 +76,12 @@ def _find_exemptions(context: Context) -> _Exemptions:
     used: set[str] = set()
     for op, footprint in context.survey.footprints.items():
         used.update(footprint.kernel.functions)
-        if context.rules.accepts(op, "cases"):
+        if context.rules.acceptance_reason(op, "cases"):
             accepted.update(footprint.kernel.functions)
     return _Exemptions(unguarded, accepted, used, context.testbed.options)
 
 
-def _list_changed_lines(context: Context, exemptions: _Exemptions) -> list[ChangedLine]:
+def _list_changed_lines(context: GateContext, exemptions: _Exemptions) -> list[ChangedLine]:
     """List the changed lines of kernels and of affected wrappers, each with the gap's cause should no case run it."""
     base = context.base
     wrappers: defaultdict[str, set[int]] = defaultdict(set)
@@ -88,7 +90,7 @@ def _list_changed_lines(context: Context, exemptions: _Exemptions) -> list[Chang
             for path, first_lines in footprint.kernel.functions.items():
                 wrappers[path] |= first_lines
     lines = []
-    for line in changed_lines(base.root, base.work_tree, base.files, wrappers):
+    for line in find_changed_lines(base.root, base.work_tree, base.files, wrappers):
         if line.cause == Reason.WRAPPER_NOT_RUN:
             lines.append(line)
         elif cause := exemptions.cause_if_not_run(line.path):

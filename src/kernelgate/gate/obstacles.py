@@ -8,7 +8,7 @@ from pathlib import Path
 from ..records.case import OWN_TESTS, Case
 from ..records.requests import Reply
 from ..records.result import Reason
-from ..records.tree import LENT_SUFFIX, Footprint
+from ..records.tree import HEAD_COPY_SUFFIX, Footprint
 from .staleness import LoadedFiles, find_stale_files
 from .survey import Survey
 from .tracing import kernel_libraries_in, trace_calls, trace_imports, usages_in
@@ -98,7 +98,7 @@ class ObstacleFinder:
         for reply in (self.import_at_base(case), *self._call_at_base(case)):
             if reply.answer:
                 used.update(reply.answer.kernel.functions, reply.answer.kernel.imported.values())
-        lent = {path for path in used if Path(path).stem.endswith(LENT_SUFFIX)}
+        lent = {path for path in used if Path(path).stem.endswith(HEAD_COPY_SUFFIX)}
         # A kernel in a new file adapts an old one, and may import other new files. An empty file only marks a package.
         if kernel_file not in base.added:
             lent |= {path for path in used & base.added if (base.work_tree / path).read_bytes().strip()}
@@ -113,7 +113,9 @@ class ObstacleFinder:
     @cached_property
     def _stale_files(self) -> dict[str, str]:
         """The message for each stale built file that any operator or test file loads, by the file's path."""
-        return find_stale_files(self._base, self._files_loaded_in(self._all_head_traces()), self._testbed.progress.say)
+        return find_stale_files(
+            self._base, self._files_loaded_in(self._all_head_traces()), self._testbed.progress.print_line
+        )
 
     def _all_head_traces(self) -> list[Reply[Footprint]]:
         """List the traces of every operator and test file in the work tree."""

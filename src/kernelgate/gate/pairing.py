@@ -10,22 +10,22 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ..compare.confirmation import gravest
-from ..compare.paired import merged
-from ..compare.stored import against_baseline
+from ..compare.confirmation import worse_of_rounds
+from ..compare.paired import merge_turns
+from ..compare.stored import compare_to_stored
 from ..execution.pool import WorkerSlot
 from ..judging.case import is_unusable
-from ..judging.plan import Owed
+from ..judging.plan import PlannedCase
 from ..records.baseline import Baseline
 from ..records.case import Case
-from ..records.requests import Glance, Measure, OutputSample, Reply, Sample
+from ..records.requests import CallDigests, DigestTimedCall, Measure, MeasureHostCosts, Reply
 from ..records.result import Reason, Result
 from ..records.tree import Tree
-from ..report.causes import causes
+from ..report.causes import describe_differences
 from ..run import timing
-from ..run.costing import Costing
+from ..run.costing import CostMeasurer
 from ..run.testbed import Testbed
-from ..run.timing import Timed
+from ..run.timing import TimingOutcome
 from .identical import clear_by_host_costs, has_identical_device_work
 from .turns import Turns, take_turns
 
@@ -51,7 +51,7 @@ class OtherSide:
 class PairedResult:
     """What each side did with one case. The head's result holds any comparisons."""
 
-    planned: Owed
+    planned: PlannedCase
     base: Result | None
     head: Result
     # The two sides' outputs and gradients agree in every bit.
@@ -62,18 +62,18 @@ class PairedResult:
 class _CaseProgress:
     """What has been learnt of one case, which later rounds reuse. Only the slot that has the case changes it."""
 
-    planned: Owed
+    planned: PlannedCase
     # The base's version of the case. None if the base lacks the case or cannot run it.
     base_case: Case | None
     # The base's latest result, or the obstacle that keeps it from having one.
     base_result: Result | None
     # A sample is one untimed call, which gives digests of the outputs and of the device's work.
-    base_sample: Reply[OutputSample] | None = None
-    head_sample: Reply[OutputSample] | None = None
+    base_sample: Reply[CallDigests] | None = None
+    head_sample: Reply[CallDigests] | None = None
     # What the base's autotuners chose, once both samples succeeded. Unchanged kernels keep it on both sides.
     autotune_choices: dict[str, str] | None = None
     # The final word on a case that was found identical on both sides while it was precompiled.
-    cleared: Timed | None = None
+    cleared: TimingOutcome | None = None
     # The reply of a case that is measured alone, if it broke its process while it was precompiled.
     crash: Reply[Any] | None = None
     # Why each discarded turn was discarded.
@@ -89,7 +89,7 @@ class Pairing:
     testbed: Testbed
     other: OtherSide
     peers: timing.Peers
-    costing: Costing
+    costing: CostMeasurer
     # By case id.
     progress: Mapping[str, _CaseProgress]
 
@@ -98,10 +98,10 @@ class Pairing:
         cases = [progress.planned.case for progress in self.progress.values()]
         needs_base = any(progress.base_case for progress in self.progress.values())
         trees = [self.other.tree] if needs_base else []
-        for case, result in timing.confirmed(self.testbed, cases, self._time_one_round, *trees):
+        for case, result in timing.time_until_confirmed(self.testbed, cases, self._time_one_round, *trees):
             entry = self.other.stored.get(case.id)
             if result.measurement and entry:
-                drift = against_baseline(entry, result.measurement, self.testbed.environment, case.thresholds)
+                drift = compare_to_stored(entry, result.measurement, self.testbed.environment, case.thresholds)
                 result = replace(result, drift=drift)
             yield _pair_results(self.progress[case.id], timing.with_peers(result, self.peers))
 
@@ -125,14 +125,14 @@ class Pairing:
         base = self._sample(slot, progress.base_case, self.other.tree, {})
         head = self._sample(slot, progress.planned.case, None, {})
         is_tuned = any(reply.answer and reply.answer.tuned for reply in (base, head))
-        if timing.broke_its_process(base) or (base.answer and not is_tuned):
+        if timing.has_crashed_worker(base) or (base.answer and not is_tuned):
             progress.base_sample = base
-        if timing.broke_its_process(head) or (head.answer and not is_tuned):
+        if timing.has_crashed_worker(head) or (head.answer and not is_tuned):
             progress.head_sample = head
         if not is_tuned and has_identical_device_work(base, head):
             progress.cleared = self._clear_without_turns(slot, progress, {}, is_shared=True)
 
-    def _time_one_round(self, slot: WorkerSlot, case: Case) -> Timed:
+    def _time_one_round(self, slot: WorkerSlot, case: Case) -> TimingOutcome:
         """Compare a case's two sides in one pair of processes, or measure the head alone if the base cannot run it."""
         progress = self.progress[case.id]
         if not progress.base_case:
@@ -145,7 +145,7 @@ class Pairing:
                 return settled
         turns = self._time_in_turns(slot, progress)
         if turns.head.result.measurement is None:
-            return Timed(turns.head.result)
+            return TimingOutcome(turns.head.result)
         if turns.base.result.measurement is None:
             return self._measure_head_alone(slot, progress)
         for before, after in turns.kept:
@@ -156,7 +156,7 @@ class Pairing:
             return self._add_stored_comparison(slot, progress, timed)
         return timed
 
-    def _settle_by_samples(self, slot: WorkerSlot, progress: _CaseProgress) -> Timed | None:
+    def _settle_by_samples(self, slot: WorkerSlot, progress: _CaseProgress) -> TimingOutcome | None:
         """Call each side once, and return the round's result if a side fails or both are identical.
 
         Returns None if the two sides must be timed in turns.
@@ -168,7 +168,7 @@ class Pairing:
         progress.base_sample, progress.head_sample = base, head
         progress.base_result = base.result
         if not head.answer:
-            return Timed(head.result)
+            return TimingOutcome(head.result)
         if not base.answer:
             return self._measure_head_alone(slot, progress)
         progress.autotune_choices = choices
@@ -176,21 +176,21 @@ class Pairing:
             return self._clear_without_turns(slot, progress, choices, is_shared=False)
         return None
 
-    def _sample(self, slot: WorkerSlot, case: Case, tree: Tree | None, choices: dict[str, str]) -> Reply[OutputSample]:
+    def _sample(self, slot: WorkerSlot, case: Case, tree: Tree | None, choices: dict[str, str]) -> Reply[CallDigests]:
         """Call a case once in a tree with these autotune choices, for digests of its outputs and its device work."""
-        return slot.run(Sample(case, self.testbed.seed, choices, self.testbed.lines_to_watch(tree)), tree)
+        return slot.run(DigestTimedCall(case, self.testbed.seed, choices, self.testbed.lines_to_watch(tree)), tree)
 
     def _clear_without_turns(
         self, slot: WorkerSlot, progress: _CaseProgress, choices: dict[str, str], is_shared: bool
-    ) -> Timed | None:
+    ) -> TimingOutcome | None:
         """Measure the host costs of a case with identical device work, and return its result if none has moved."""
         other, seed, case = self.other, self.testbed.seed, progress.planned.case
         assert progress.base_case
         # A stored baseline and peers are compared by device time, which this measurement does not give.
         if not other.spares_identical or other.stored_decides or self.peers.get(case.id):
             return None
-        base = slot.run(Glance(progress.base_case, seed, choices), other.tree)
-        head = slot.run(Glance(case, seed, choices))
+        base = slot.run(MeasureHostCosts(progress.base_case, seed, choices), other.tree)
+        head = slot.run(MeasureHostCosts(case, seed, choices))
         timed = clear_by_host_costs(base, head, progress.base_case, is_shared)
         if timed:
             progress.base_result = base.result
@@ -212,7 +212,7 @@ class Pairing:
         progress.base_result = turns.base.result
         return turns
 
-    def _measure_head_alone(self, slot: WorkerSlot, progress: _CaseProgress) -> Timed:
+    def _measure_head_alone(self, slot: WorkerSlot, progress: _CaseProgress) -> TimingOutcome:
         """Measure only the head's side of a case, and compare it with the stored baseline if the base is unusable."""
         case = progress.planned.case
         entry = None
@@ -220,9 +220,9 @@ class Pairing:
             entry = self.other.stored.get(case.id)
         request = Measure(case, self.testbed.seed, tuned=entry.measurement.tuned if entry else {})
         reply = progress.crash or self.costing.measure(slot, request)
-        return timing.against_entry(entry, reply, progress.planned.at_base or case, processes=2)
+        return timing.compare_with_entry(entry, reply, progress.planned.at_base or case, processes=2)
 
-    def _add_stored_comparison(self, slot: WorkerSlot, progress: _CaseProgress, paired: Timed) -> Timed:
+    def _add_stored_comparison(self, slot: WorkerSlot, progress: _CaseProgress, paired: TimingOutcome) -> TimingOutcome:
         """Also compare the head with the stored baseline, and return the worse of that and the paired comparison.
 
         This is for a change to dependency pins, which turns cannot show. Without a stored entry the case is undecided.
@@ -233,33 +233,33 @@ class Pairing:
         if not entry:
             note = "the change touches dependency pins, and no stored baseline has this case; see --base-python"
             undecided = [replace(paired.comparisons[0], verdict="undecided", interval=None, note=note)]
-            return Timed(result, gravest(paired.comparisons, undecided), paired.causes)
+            return TimingOutcome(result, worse_of_rounds(paired.comparisons, undecided), paired.causes)
         reply = self.costing.measure(slot, Measure(case, self.testbed.seed, tuned=entry.measurement.tuned))
-        stored = timing.against_entry(entry, reply, progress.planned.at_base or case, processes=2)
+        stored = timing.compare_with_entry(entry, reply, progress.planned.at_base or case, processes=2)
         if not stored.comparisons:
             return stored
         noted = [
             replace(comparison, note=comparison.note or "against the stored baseline")
             for comparison in stored.comparisons
         ]
-        return Timed(result, gravest(paired.comparisons, noted), stored.causes or paired.causes)
+        return TimingOutcome(result, worse_of_rounds(paired.comparisons, noted), stored.causes or paired.causes)
 
 
-def prepare_pairing(testbed: Testbed, plan: Sequence[Owed], other: OtherSide) -> Pairing:
+def prepare_pairing(testbed: Testbed, plan: Sequence[PlannedCase], other: OtherSide) -> Pairing:
     """Time the cases' peers, compile both sides ahead of timing, and return the `Pairing` that will time them."""
     by_id = {}
     for planned in plan:
         obstacle = other.obstacles.get(planned.case.id)
         by_id[planned.case.id] = _CaseProgress(planned, None if obstacle else planned.at_base, base_result=obstacle)
     peers = timing.time_peers(testbed, [planned.case for planned in plan])
-    pairing = Pairing(testbed, other, peers, Costing(testbed.options.target), by_id)
+    pairing = Pairing(testbed, other, peers, CostMeasurer(testbed.options.target), by_id)
 
     unpaired = [progress for progress in by_id.values() if not progress.base_case]
     crashes = timing.compile_ahead(testbed, [progress.planned.case for progress in unpaired])
     for progress in unpaired:
         progress.crash = crashes.get(progress.planned.case.id)
-    if timing.works_ahead(testbed):
-        compiling = testbed.each(
+    if timing.should_compile_ahead(testbed):
+        compiling = testbed.map_on_workers(
             "compiling",
             pairing.precompile,
             [progress for progress in by_id.values() if progress.base_case],
@@ -270,12 +270,12 @@ def prepare_pairing(testbed: Testbed, plan: Sequence[Owed], other: OtherSide) ->
     return pairing
 
 
-def _summarise_turns(turns: Turns) -> Timed:
+def _summarise_turns(turns: Turns) -> TimingOutcome:
     """Merge a round's turns into one measurement of the head, with its comparisons and the causes of any shift."""
-    before, after = (merged(side) for side in zip(*turns.kept, strict=True))
+    before, after = (merge_turns(side) for side in zip(*turns.kept, strict=True))
     versions = turns.base.environment.versions, turns.head.environment.versions
     result = replace(turns.head.result, measurement=after)
-    return Timed(result, turns.comparisons, causes(before, after, versions, turns.comparisons))
+    return TimingOutcome(result, turns.comparisons, describe_differences(before, after, versions, turns.comparisons))
 
 
 def _pair_results(progress: _CaseProgress, head: Result) -> PairedResult:

@@ -6,8 +6,8 @@ from msgspec.structs import replace
 
 from ..execution.pool import WorkerSlot
 from ..judging.case import Rules
-from ..judging.plan import Owed
-from ..judging.speed import as_verification
+from ..judging.plan import PlannedCase
+from ..judging.speed import adapt_accuracy_result
 from ..judging.values import apply_base_comparison, apply_missing_reference_check, apply_reference_check
 from ..records.requests import Check
 from ..records.result import BLOCKING, Reason, Result
@@ -26,7 +26,7 @@ class PerfValues:
     # Where the reference can say nothing: the head's values, judged by the base's kernel.
     compared: Result | None = None
 
-    def apply_to(self, planned: Owed, timed: Result, rules: Rules) -> Result:
+    def apply_to(self, planned: PlannedCase, timed: Result, rules: Rules) -> Result:
         """Return a perf case's timed result, failed or annotated by what is known of its values."""
         if self.head and _is_conclusive(self.head):
             timed = replace(timed, launched=self.head.launched or timed.launched, reached=self.head.reached)
@@ -42,7 +42,7 @@ def check_perf_values(
     testbed: Testbed,
     base_side: BaseSide,
     slot: WorkerSlot,
-    planned: Owed,
+    planned: PlannedCase,
     obstacle: Result | None,
     has_same_outputs: bool,
 ) -> PerfValues:
@@ -50,7 +50,7 @@ def check_perf_values(
 
     `obstacle` says why the base cannot run, if so. `has_same_outputs` says that the sides agree in every bit.
     """
-    head = timing.verify(testbed, slot, planned.case) if planned.case.has_reference else None
+    head = timing.verify_values(testbed, slot, planned.case) if planned.case.has_reference else None
     if not planned.for_base:
         return PerfValues(head)
     if head and _is_conclusive(head):
@@ -65,11 +65,13 @@ def check_perf_values(
     return PerfValues(head, compared=obstacle or base_side.judge_on_head_inputs(slot, planned.for_base, planned.case))
 
 
-def verify_at_base(testbed: Testbed, base_side: BaseSide, slot: WorkerSlot, planned: Owed, is_whole: bool) -> Result:
+def verify_at_base(
+    testbed: Testbed, base_side: BaseSide, slot: WorkerSlot, planned: PlannedCase, is_whole: bool
+) -> Result:
     """Run the accuracy check on the base's kernel for a perf case, on every slice of a huge one if `is_whole`."""
     assert planned.for_base
     checked = base_side.check(slot, planned, Check(planned.case, testbed.seed, ["accuracy"], is_whole=is_whole))
-    return as_verification(planned.for_base, checked, testbed.device)
+    return adapt_accuracy_result(planned.for_base, checked, testbed.device)
 
 
 def _is_conclusive(verified: Result) -> bool:

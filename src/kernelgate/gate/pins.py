@@ -55,7 +55,7 @@ def holds_only_pins(path: Path) -> bool:
     return _choose_reader(path) is not None and path.name not in (*_TOML_PROJECTS, "setup.py", "setup.cfg")
 
 
-def changed(before: Path, after: Path) -> set[str]:
+def changed_distributions(before: Path, after: Path) -> set[str]:
     """Return the distributions that two versions of a file pin differently. Either version may be absent."""
     read = _choose_reader(after)
     if not read or _read_text(before) == _read_text(after):

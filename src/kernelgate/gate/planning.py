@@ -4,15 +4,15 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from ..execution.pool import WorkerSlot
-from ..judging.plan import Owed, assign_duties
+from ..judging.plan import PlannedCase, assign_duties
 from ..manifest.selection import on_device
 from ..records.case import OWN_TESTS, Case, Mode
-from ..records.requests import Fingerprint
+from ..records.requests import DigestInputs
 from ..records.tree import Tree
 from ..run.testbed import Testbed
 from .base_side import BaseSide
 from .checkout import Base
-from .context import Context
+from .context import GateContext
 from .fingerprints import Digests
 from .obstacles import ObstacleFinder
 from .revisions import Revisions
@@ -20,7 +20,9 @@ from .survey import Survey
 from .weakening import find_replaced_cases
 
 
-def plan_gate(testbed: Testbed, base: Base, strict_because: str, affected: Mapping[str, str] | None = None) -> Context:
+def plan_gate(
+    testbed: Testbed, base: Base, strict_because: str, affected: Mapping[str, str] | None = None
+) -> GateContext:
     """Trace a testbed's operators, decide what must be done with each case, and return the context for the stages.
 
     `affected` gives the operators and test files that must run, each with the reason, if the caller knows them already.
@@ -29,7 +31,7 @@ def plan_gate(testbed: Testbed, base: Base, strict_because: str, affected: Mappi
     revisions = Revisions((base.project or base.head).cases, base.head.cases)
     survey = Survey(testbed, base, revisions)
     if affected is None:
-        affected = survey.affected()
+        affected = survey.find_affected_units()
     _note_why_affected(testbed, affected)
     revisions = revisions.with_case_ids(_find_renamed_cases(testbed, base, _index_base_cases(survey, revisions)))
     plan = _plan_cases(survey, revisions, affected)
@@ -39,7 +41,7 @@ def plan_gate(testbed: Testbed, base: Base, strict_because: str, affected: Mappi
     for planned in reversed(plan):
         if planned.at_base:
             example_pairs[planned.case.operator.name] = planned.at_base, planned.case
-    return Context(
+    return GateContext(
         testbed=testbed,
         base=base,
         revisions=revisions,
@@ -99,16 +101,16 @@ def _index_by_inputs(testbed: Testbed, cases: Sequence[Case], tree: Tree | None)
     """Make each case's inputs in a tree, and return the case ids keyed by operator, mode and digests of the inputs."""
 
     def fingerprint(slot: WorkerSlot, case: Case) -> tuple[Case, Digests | None]:
-        return case, slot.run(Fingerprint(case, testbed.seed), tree).answer
+        return case, slot.run(DigestInputs(case, testbed.seed), tree).answer
 
     ids: dict[tuple[object, ...], str] = {}
-    for case, digests in testbed.each("pairing renamed cases", fingerprint, cases, alone=True):
+    for case, digests in testbed.map_on_workers("pairing renamed cases", fingerprint, cases, alone=True):
         if digests:
             ids[*_operator_and_mode(case), *sorted(digests.values())] = case.id
     return ids
 
 
-def _plan_cases(survey: Survey, revisions: Revisions, affected: Mapping[str, str]) -> list[Owed]:
+def _plan_cases(survey: Survey, revisions: Revisions, affected: Mapping[str, str]) -> list[PlannedCase]:
     """Give each of the testbed's cases its duty, and the version of it that the base is to run."""
     testbed, at_base = survey.testbed, _index_base_cases(survey, revisions)
     old_operators = {case.operator.name for case in at_base.values() if not case.test_file}

@@ -7,18 +7,18 @@ from msgspec.structs import replace
 
 from ..execution.pool import WorkerSlot
 from ..judging.case import refused_weakening
-from ..judging.plan import Owed
+from ..judging.plan import PlannedCase
 from ..records.case import Case, Weakness
 from ..records.result import Result
-from ..report.wording import counted
+from ..report.formatting import format_count
 from ..run.options import gate_command
-from .context import Context
+from .context import GateContext
 from .effects import find_change_to_judges, find_weakenings_by_running
 from .files import Role
-from .weakening import ARGUMENT_LISTS, Weakening, in_the_manifest
+from .weakening import ARGUMENT_LISTS, Weakening, find_manifest_weakenings
 
 
-def review_weakenings(context: Context) -> Iterator[Result]:
+def review_weakenings(context: GateContext) -> Iterator[Result]:
     """Note in the report how the change alters the gate, and yield a result for each weakening that is not accepted."""
     base, notes = context.base, context.testbed.notes.review
     weakenings: list[Weakening] = []
@@ -30,16 +30,16 @@ def review_weakenings(context: Context) -> Iterator[Result]:
         notes.extend(_describe_changed_judges(context))
         yield from _refuse_newly_unguarded(context)
     notes.extend(_describe_other_changes(context))
-    yield from refusals(context, weakenings)
+    yield from refuse_weakenings(context, weakenings)
 
 
-def refusals(context: Context, weakenings: Sequence[Weakening]) -> Iterator[Result]:
+def refuse_weakenings(context: GateContext, weakenings: Sequence[Weakening]) -> Iterator[Result]:
     """Note each weakening in the report, and yield a result for each operator and kind that is not accepted."""
     refused = defaultdict(list)
     for weakening in weakenings:
         verb = "is" if weakening.is_certain else "may be"
         heading = f"The gate {verb} weakened for {weakening.op}: {_describe_weakening(weakening)}"
-        if reason := context.rules.accepts(weakening.op, weakening.kind):
+        if reason := context.rules.acceptance_reason(weakening.op, weakening.kind):
             heading += f". Accepted: {reason}"
         else:
             refused[weakening.op, weakening.kind].append(weakening)
@@ -55,7 +55,7 @@ def refusals(context: Context, weakenings: Sequence[Weakening]) -> Iterator[Resu
         yield _build_refusal(context, op, kind, lines, any(weakening.is_certain for weakening in group))
 
 
-def _compare_manifests(context: Context) -> Iterator[Weakening]:
+def _compare_manifests(context: GateContext) -> Iterator[Weakening]:
     """Yield the weakenings that comparing the two manifests shows for the selected operators."""
     testbed, revisions = context.testbed, context.revisions
     ops = [op for op in revisions.base if not testbed.options.ops or op in testbed.options.ops]
@@ -64,12 +64,12 @@ def _compare_manifests(context: Context) -> Iterator[Weakening]:
         # An adopted file that the change deletes is judged by running it, and not as a dropped case.
         base_cases = [case for case in revisions.base[op] if not _is_deleted_adopted_file(context, case)]
         head_cases = revisions.head.get(op, [])
-        yield from in_the_manifest(
+        yield from find_manifest_weakenings(
             op, base_cases, head_cases, revisions.renamed_axes[op], renamed_arguments.get(op, {})
         )
 
 
-def _find_renamed_arguments(context: Context, ops: Sequence[str]) -> dict[str, dict[str, str]]:
+def _find_renamed_arguments(context: GateContext, ops: Sequence[str]) -> dict[str, dict[str, str]]:
     """Return, by operator, the renamed arguments of those operators whose lists such as `mutates` have changed."""
     revisions = context.revisions
     if context.base.trouble:
@@ -83,16 +83,16 @@ def _find_renamed_arguments(context: Context, ops: Sequence[str]) -> dict[str, d
         return op, context.base_side.find_renamed_arguments(slot, op)
 
     suspects = [op for op in ops if op in revisions.head and has_other_argument_lists(op)]
-    return dict(context.testbed.each("pairing renamed arguments", find_renamed, suspects))
+    return dict(context.testbed.map_on_workers("pairing renamed arguments", find_renamed, suspects))
 
 
-def _is_deleted_adopted_file(context: Context, case: Case) -> bool:
+def _is_deleted_adopted_file(context: GateContext, case: Case) -> bool:
     """Return whether a case of the base is an adopted test file that the work tree no longer has."""
     file = case.test_file
     return file is not None and file.is_adopted and not (context.base.work_tree / file.path).exists()
 
 
-def _list_possibly_new_exceptions(plan: Sequence[Owed]) -> Iterator[Weakening]:
+def _list_possibly_new_exceptions(plan: Sequence[PlannedCase]) -> Iterator[Weakening]:
     """Yield an uncertain weakening for each operator with `xfail`, `waive` or `loosen` entries.
 
     This is for a base whose manifest is broken, so that nobody can tell whether those entries are new.
@@ -107,7 +107,7 @@ def _list_possibly_new_exceptions(plan: Sequence[Owed]) -> Iterator[Weakening]:
         yield Weakening(op, "checks", what, ids, is_certain=False)
 
 
-def _refuse_newly_unguarded(context: Context) -> Iterator[Result]:
+def _refuse_newly_unguarded(context: GateContext) -> Iterator[Result]:
     """Note each pattern that the change adds to `[[unguarded]]`, and yield a failure unless it accepts them all."""
     base = context.base
     assert base.project
@@ -133,7 +133,7 @@ def _refuse_newly_unguarded(context: Context) -> Iterator[Result]:
         yield _build_refusal(context, "unguarded", "cases", lines, is_certain=True)
 
 
-def _describe_changed_judges(context: Context) -> Iterator[str]:
+def _describe_changed_judges(context: GateContext) -> Iterator[str]:
     """Yield a line for the report for each declared operator whose reference, comparer or checks may have changed."""
     revisions = context.revisions
     for op in context.survey.footprints.keys() & revisions.base.keys():
@@ -144,7 +144,7 @@ def _describe_changed_judges(context: Context) -> Iterator[str]:
             yield f"The reference, comparer or checks of {op} may have changed, with {source}"
 
 
-def _describe_other_changes(context: Context) -> Iterator[str]:
+def _describe_other_changes(context: GateContext) -> Iterator[str]:
     """Yield lines for the report on changes to the gate that are no weakening, such as renames and new baselines."""
     base, revisions = context.base, context.revisions
     for old, new in revisions.renamed_operators.items():
@@ -155,7 +155,7 @@ def _describe_other_changes(context: Context) -> Iterator[str]:
     declared = {case.id for case in base.head.cases}
     replaced = [planned.case.id for planned in context.plan if planned.case.id not in declared]
     if replaced:
-        yield f"Replaced by others, and run one last time: {counted(len(replaced), 'case')}, such as {replaced[0]}"
+        yield f"Replaced by others, and run one last time: {format_count(len(replaced), 'case')}, such as {replaced[0]}"
     if base.project:
         for script in base.project.benchmarks:
             if script not in base.head.benchmarks:
@@ -171,7 +171,7 @@ def _describe_other_changes(context: Context) -> Iterator[str]:
             yield f"{entry.op} may get worse by up to {limits}: {entry.reason}"
 
 
-def _build_refusal(context: Context, op: str, kind: Weakness, lines: list[str], is_certain: bool) -> Result:
+def _build_refusal(context: GateContext, op: str, kind: Weakness, lines: list[str], is_certain: bool) -> Result:
     """Build the result for a weakening that is not accepted, with `lines` as its message and the command to repeat."""
     result = refused_weakening(op, kind, context.testbed.environment.hardware, "\n".join(lines), is_certain)
     return replace(result, repeat=gate_command(context.testbed.options))
@@ -179,4 +179,4 @@ def _build_refusal(context: Context, op: str, kind: Weakness, lines: list[str], 
 
 def _describe_weakening(weakening: Weakening) -> str:
     """Return a phrase like "3 cases dropped, such as ID" for a weakening."""
-    return f"{counted(len(weakening.case_ids), 'case')} {weakening.what}, such as {weakening.case_ids[0]}"
+    return f"{format_count(len(weakening.case_ids), 'case')} {weakening.what}, such as {weakening.case_ids[0]}"

@@ -5,17 +5,17 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ..errors import UsageError
 from ..execution.pool import WorkerSlot
-from ..judging.plan import Duty, Owed
+from ..judging.plan import Duty, PlannedCase
 from ..records.baseline import Baseline
 from ..records.result import BLOCKING, Reason, Result
-from ..run.recompiling import probed, with_recompiling
+from ..run.recompiling import apply_recompilation_check, pick_recompilation_probes
 from ..run.timing import measure_ceilings, point_of
-from .context import Context
+from .context import GateContext
 from .pairing import OtherSide, PairedResult, prepare_pairing
 from .perf_values import PerfValues, check_perf_values, verify_at_base
 
 
-def compare_speed(context: Context) -> Iterator[Result]:
+def compare_speed(context: GateContext) -> Iterator[Result]:
     """Time the pending perf cases against the base and yield their results, skipping operators that are incorrect."""
     failed_ops = _find_failed_operators(context)
     to_time = []
@@ -31,24 +31,24 @@ def compare_speed(context: Context) -> Iterator[Result]:
         measure_ceilings(context.testbed, [planned.case for planned in to_time])
 
 
-def _find_failed_operators(context: Context) -> set[str]:
+def _find_failed_operators(context: GateContext) -> set[str]:
     """Return the names of the operators that have a blocking result for a correctness case."""
     testbed = context.testbed
     case_ids = {case.id for case in testbed.cases if case.kind == "correctness"}
     return {result.op for result in testbed.results.values() if result.id in case_ids and result.verdict in BLOCKING}
 
 
-def _time_and_judge(context: Context, plan: Sequence[Owed]) -> Iterator[Result]:
+def _time_and_judge(context: GateContext, plan: Sequence[PlannedCase]) -> Iterator[Result]:
     """Time perf cases on both sides, then probe for recompilation and check values where needed, and yield results."""
     base = context.base
     obstacles = {}
     for planned in plan:
-        if obstacle := context.obstacle(planned):
+        if obstacle := context.find_base_obstacle(planned):
             obstacles[planned.case.id] = obstacle
     stored_decides = bool(context.survey.files_with_changed_pins) and not base.python
     other = OtherSide(base.tree, _load_base_baseline(context), stored_decides, obstacles)
     pairing = prepare_pairing(context.testbed, plan, other)
-    points_to_probe = {point_of(case) for case in probed(planned.case for planned in plan)}
+    points_to_probe = {point_of(case) for case in pick_recompilation_probes(planned.case for planned in plan)}
     # Whatever else runs on the device must wait until all is timed.
     waiting = []
     for paired in pairing.time_cases():
@@ -67,7 +67,7 @@ def _time_and_judge(context: Context, plan: Sequence[Owed]) -> Iterator[Result]:
     yield from _judge_with_values(context, _probe_recompilation(context, waiting, points_to_probe), obstacles)
 
 
-def _load_base_baseline(context: Context) -> Baseline:
+def _load_base_baseline(context: GateContext) -> Baseline:
     """Load the base's stored baseline under the head's case ids, since the change may have rewritten its own."""
     try:
         stored = context.testbed.baseline_files(context.base.root).load()
@@ -86,7 +86,7 @@ def _may_be_probed(paired: PairedResult, points_to_probe: set[str]) -> bool:
     return any(kernel.code for kernel in measurement.kernels)
 
 
-def _needs_value_check(context: Context, paired: PairedResult) -> bool:
+def _needs_value_check(context: GateContext, paired: PairedResult) -> bool:
     """Return whether a measured case's values must be checked: they differ from the base's, or the gate is strict.
 
     Outputs that agree with the base's in every bit are no worse than the base's, which is all that is otherwise asked.
@@ -100,23 +100,25 @@ def _is_failing_new_case(paired: PairedResult) -> bool:
 
 
 def _probe_recompilation(
-    context: Context, waiting: list[PairedResult], points_to_probe: set[str]
+    context: GateContext, waiting: list[PairedResult], points_to_probe: set[str]
 ) -> list[PairedResult]:
     """Return the results with one case of each sweep amended if its kernels are compiled again for each new size."""
     candidates = [paired.planned.case for paired in waiting if _may_be_probed(paired, points_to_probe)]
-    chosen = {case.id for case in probed(candidates)}
+    chosen = {case.id for case in pick_recompilation_probes(candidates)}
     amended = []
     for paired in waiting:
         planned = paired.planned
         if planned.case.id in chosen:
-            head = with_recompiling(context.testbed, paired.head, planned.case, planned.at_base, context.base.tree)
+            head = apply_recompilation_check(
+                context.testbed, paired.head, planned.case, planned.at_base, context.base.tree
+            )
             paired = dataclasses.replace(paired, head=head)
         amended.append(paired)
     return amended
 
 
 def _judge_with_values(
-    context: Context, waiting: list[PairedResult], obstacles: Mapping[str, Result]
+    context: GateContext, waiting: list[PairedResult], obstacles: Mapping[str, Result]
 ) -> Iterator[Result]:
     """Check the values of timed cases where that is needed, and yield each case's final result."""
     values = _check_values_by_point(context, waiting, obstacles)
@@ -130,7 +132,7 @@ def _judge_with_values(
 
 
 def _check_values_by_point(
-    context: Context, waiting: list[PairedResult], obstacles: Mapping[str, Result]
+    context: GateContext, waiting: list[PairedResult], obstacles: Mapping[str, Result]
 ) -> dict[str, PerfValues]:
     """Check the values of one case at each perf point that needs it, and return the outcomes by point."""
     testbed, base_side = context.testbed, context.base_side
@@ -147,4 +149,4 @@ def _check_values_by_point(
             return point, PerfValues(base=obstacle or verify_at_base(testbed, base_side, slot, planned, is_whole=False))
         return point, check_perf_values(testbed, base_side, slot, planned, obstacle, paired.has_same_outputs)
 
-    return dict(testbed.each("judging the values of perf cases", check_point, list(by_point), alone=True))
+    return dict(testbed.map_on_workers("judging the values of perf cases", check_point, list(by_point), alone=True))

@@ -9,35 +9,35 @@ from collections.abc import Callable, Iterator
 from ..judging.plan import Duty
 from ..manifest.selection import on_device
 from ..records.result import Reason, Result
-from .context import Context
+from .context import GateContext
 from .correctness import check_correctness
 from .fallback import fail_correctness_fallbacks, fail_perf_fallbacks
 from .review import review_weakenings
 from .speed import compare_speed
 
-GateStage = Callable[[Context], Iterator[Result]]
+GateStage = Callable[[GateContext], Iterator[Result]]
 
 
-def skip_unaffected_cases(context: Context) -> Iterator[Result]:
+def skip_unaffected_cases(context: GateContext) -> Iterator[Result]:
     """Yield a skipped result for each case that the change cannot affect."""
     for planned in context.pending(Duty.NOTHING):
         yield from context.judge(planned, None, None)
 
 
-def judge_imports(context: Context) -> Iterator[Result]:
+def judge_imports(context: GateContext) -> Iterator[Result]:
     """Yield a result for each affected operator that runs only on another device, by whether it imports."""
     for planned in context.pending(Duty.IMPORT):
         yield from context.judge_import(planned)
 
 
-def refuse_stale_builds(context: Context) -> Iterator[Result]:
+def refuse_stale_builds(context: GateContext) -> Iterator[Result]:
     """Yield an undecided result for each case whose operator loads a stale built file, so that it is not run."""
     for planned in context.pending(Duty.CHECK, Duty.COMPARE):
         if stale := context.obstacles.find_at_head(planned.case.operator.name):
             yield context.testbed.result(planned.case, "undecided", stale.message, reason=stale.reason)
 
 
-def report_dropped_perf_cases(context: Context) -> Iterator[Result]:
+def report_dropped_perf_cases(context: GateContext) -> Iterator[Result]:
     """Yield a `missing` result for each perf case that the base's manifest has and the head's lacks."""
     testbed = context.testbed
     if not testbed.options.takes_whole_operators:

@@ -13,8 +13,8 @@ from ..records.case import OWN_TESTS, Case
 from ..records.requests import Reply
 from ..records.tree import Footprint, Usage
 from ..run.testbed import Testbed
-from ..run.timing import points
-from .checkout import Base, runs_everything
+from ..run.timing import pick_one_case_per_point
+from .checkout import Base, should_run_everything
 from .dependencies import relevant_pin_changes
 from .files import Role
 from .impact import Impact, assess_impact
@@ -54,7 +54,7 @@ class Survey:
 
         Only references are followed, since a traced run of a file would take as long as checking it does.
         """
-        if runs_everything(self.base, self.testbed.options) or not self._has_changed_files():
+        if should_run_everything(self.base, self.testbed.options) or not self._has_changed_files():
             return []
         undecided = [case for case in self._test_files() if not self._explain_edited_test_file(case)]
         return trace_imports(self.testbed, undecided).get(OWN_TESTS, [])
@@ -71,16 +71,16 @@ class Survey:
                 packages |= footprint.inputs.packages
         return list(relevant_pin_changes(self.base, packages))
 
-    def affected(self) -> dict[str, str]:
+    def find_affected_units(self) -> dict[str, str]:
         """Return the operators and test files that must run, each with the reason, which is "" if everything runs."""
-        if runs_everything(self.base, self.testbed.options):
+        if should_run_everything(self.base, self.testbed.options):
             return dict.fromkeys([*self.traces.cases, *(case.id for case in self._test_files())], "")
         reasons = self._select_by_importing()
         if self._has_changed_files():
             reasons |= self._select_by_calling(self.traces.cases.keys() - reasons.keys())
         return reasons | self._select_test_files()
 
-    def reached_through(self, op: str, ran: Lines) -> str:
+    def explain_reach(self, op: str, ran: Lines) -> str:
         """Return why the change may affect an operator that was seen to execute the lines `ran`, or "" if it cannot."""
         reason = self.impact.reason_to_run([self.traces.imports[op]])
         return reason or str(self.impact.find_traced_cause(Usage(functions=ran)) or "")
@@ -129,7 +129,7 @@ class Survey:
         """Trace calls of operators that seem unaffected, and return those that are affected after all, with reasons."""
         cases = [case for case in self.testbed.cases if case.operator.name in ops]
         if self.base.changes_code:
-            perf_cases = points(case for case in cases if case.kind == "perf")
+            perf_cases = pick_one_case_per_point(case for case in cases if case.kind == "perf")
             cases = [case for case in cases if case.kind == "correctness"] + perf_cases
         else:  # prose matters only if a case reads it, which one case of each operator is enough to see
             cases = list({case.operator.name: case for case in reversed(cases)}.values())

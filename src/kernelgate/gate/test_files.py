@@ -8,14 +8,14 @@ from msgspec.structs import replace
 
 from ..adoption.driver.discovery import Discovery
 from ..adoption.driver.floor import run_files
-from ..judging.plan import Duty, Owed
+from ..judging.plan import Duty, PlannedCase
 from ..judging.tests import judge_base_tests, judge_edited_file, judge_file, list_tests_to_run_at_base
 from ..manifest.selection import on_device
 from ..records.adoption import FileRun
 from ..records.case import Case
 from ..records.result import Reason, Result
 from ..run.options import gate_command
-from .context import Context
+from .context import GateContext
 from .hybrids import Hybrids
 
 
@@ -31,10 +31,10 @@ class BaseVersion:
 
 
 @dataclass
-class TestFiles:
+class TestFileStage:
     """The stage of a gate that runs and judges the project's own test files."""
 
-    context: Context
+    context: GateContext
     hybrids: Hybrids
     discovery: Discovery
     # The paths of the adopted files that are new, or whose tests are not what they were.
@@ -43,7 +43,7 @@ class TestFiles:
 
     __test__ = False
 
-    def results(self, plan: Sequence[Owed]) -> Iterator[Result]:
+    def results(self, plan: Sequence[PlannedCase]) -> Iterator[Result]:
         """Run the planned test files and the base's version of edited or removed ones, and yield their results."""
         context, testbed = self.context, self.context.testbed
         plan_by_id = {planned.case.id: planned for planned in plan}
@@ -54,7 +54,7 @@ class TestFiles:
         edited = [
             planned
             for case_id, planned in plan_by_id.items()
-            if case_id not in testbed.left_to_others and self._is_edited(planned, head_runs.get(case_id))
+            if case_id not in testbed.ids_of_other_shards and self._is_edited(planned, head_runs.get(case_id))
         ]
         self.edited = {_get_path(planned.case) for planned in edited}
 
@@ -70,7 +70,7 @@ class TestFiles:
         if head_runs or self.base_versions:
             testbed.pool.stop()
 
-    def _is_edited(self, planned: Owed, head_run: FileRun | None) -> bool:
+    def _is_edited(self, planned: PlannedCase, head_run: FileRun | None) -> bool:
         """Return whether a file is adopted and the change alters its tests: the file, a helper or a setting."""
         file, edited_paths = planned.case.test_file, self.hybrids.edited
         assert file
@@ -87,7 +87,7 @@ class TestFiles:
                 return True
         return False
 
-    def _judge_unedited(self, plan: Sequence[Owed], head_runs: Mapping[str, FileRun]) -> Iterator[Result]:
+    def _judge_unedited(self, plan: Sequence[PlannedCase], head_runs: Mapping[str, FileRun]) -> Iterator[Result]:
         """Judge the files whose tests are the same on both sides, each as soon as the base has run what it must."""
         rules = self.context.rules
         head_cases = {planned.case.id: planned.case for planned in plan}
@@ -126,7 +126,7 @@ class TestFiles:
         context = self.context
         runnable = []
         for case in cases:
-            obstacle = context.obstacle(Owed(case, Duty.CHECK, case))
+            obstacle = context.find_base_obstacle(PlannedCase(case, Duty.CHECK, case))
             # Without a generated file, the base may still show that it skips or fails a test.
             if obstacle and obstacle.reason != Reason.CANNOT_LOAD:
                 yield case, FileRun(obstacle)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ..execution.pool import WorkerSlot
 from ..manifest.selection import on_device
 from ..records.case import OWN_TESTS, Case
-from ..records.requests import Reply, Trace
+from ..records.requests import Reply, TraceFootprint
 from ..records.tree import Footprint, Tree, Usage
 from ..run.testbed import Testbed
 from .checkout import Base
@@ -15,7 +15,7 @@ from .checkout import Base
 # Every process must import the project first, which takes far longer than following references.
 _IMPORTS_PER_SLOT = 16
 
-# The replies to `Trace` requests, by operator.
+# The replies to `TraceFootprint` requests, by operator.
 TraceReplies = dict[str, list[Reply[Footprint]]]
 
 
@@ -55,12 +55,14 @@ def trace_imports(testbed: Testbed, cases: Iterable[Case], tree: Tree | None = N
     cases = list(cases)
     stage = "importing the base" if tree else "importing"
     per_slot = 1 if any(case.test_file for case in cases) else _IMPORTS_PER_SLOT
-    return _send_trace_requests(testbed, stage, [Trace(case, testbed.seed, False) for case in cases], tree, per_slot)
+    return _send_trace_requests(
+        testbed, stage, [TraceFootprint(case, testbed.seed, False) for case in cases], tree, per_slot
+    )
 
 
 def trace_calls(testbed: Testbed, cases: Iterable[Case], tree: Tree | None = None) -> TraceReplies:
     """Find the footprints of cases by calling each once."""
-    requests = [Trace(case, testbed.seed, True) for case in cases]
+    requests = [TraceFootprint(case, testbed.seed, True) for case in cases]
     return _send_trace_requests(testbed, "tracing", requests, tree, per_slot=1)
 
 
@@ -83,14 +85,16 @@ def kernel_libraries_in(replies: Iterable[Reply[Footprint]]) -> set[str]:
 
 
 def _send_trace_requests(
-    testbed: Testbed, stage: str, requests: list[Trace], tree: Tree | None, per_slot: int
+    testbed: Testbed, stage: str, requests: list[TraceFootprint], tree: Tree | None, per_slot: int
 ) -> TraceReplies:
-    """Run `Trace` requests on the workers under a progress bar, and group the replies by operator."""
+    """Run `TraceFootprint` requests on the workers under a progress bar, and group the replies by operator."""
 
-    def send(slot: WorkerSlot, request: Trace) -> Reply[Footprint]:
+    def send(slot: WorkerSlot, request: TraceFootprint) -> Reply[Footprint]:
         return slot.run(request, tree)
 
     replies = defaultdict(list)
-    for reply in testbed.each(stage, send, requests, lambda request: testbed.hint(request.case), items_a_slot=per_slot):
+    for reply in testbed.map_on_workers(
+        stage, send, requests, lambda request: testbed.hint(request.case), items_a_slot=per_slot
+    ):
         replies[reply.result.op].append(reply)
     return dict(replies)

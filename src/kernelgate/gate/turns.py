@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..compare.disturbance import Disturbance, discounted, disturbance
-from ..compare.paired import FEWEST_TURNS, MOST_TURNS, Turn, in_turns
+from ..compare.disturbance import Disturbance, find_disturbance, mark_disturbed_times
+from ..compare.paired import FEWEST_TURNS, MOST_TURNS, Turn, compare_turns
 from ..records.case import Case
-from ..records.requests import Reply, Timing
+from ..records.requests import Reply, TimingDetails
 from ..records.result import Comparison
 
 # A turn with a disturbed base can neither clear nor blame a case, so more of those are repeated.
@@ -17,7 +17,7 @@ _MAX_DISCARDED_FOR_BASE = 20
 _REST_SECONDS = 0.05
 
 # Times one side once.
-TimeSide = Callable[[], Reply[Timing]]
+TimeSide = Callable[[], Reply[TimingDetails]]
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class Turns:
     """The turns of one round of a case, and the comparisons that they led to."""
 
     # The last replies. One without a measurement ended the turns.
-    base: Reply[Timing]
-    head: Reply[Timing]
+    base: Reply[TimingDetails]
+    head: Reply[TimingDetails]
     kept: list[Turn]
     comparisons: list[Comparison]
     # Why each discarded turn was discarded.
@@ -45,7 +45,7 @@ def take_turns(time_base: TimeSide, time_head: TimeSide, base_case: Case, case_c
     # The worst disturbance of a turn that had to be kept.
     unavoidable = Disturbance()
     while base.answer and head.answer and base.result.measurement and head.result.measurement:
-        disturbed = disturbance(head.answer.conditions, base.answer.conditions, processes=2)
+        disturbed = find_disturbance(head.answer.conditions, base.answer.conditions, processes=2)
         max_discarded = _MAX_DISCARDED_FOR_BASE if disturbed.slows_the_base else _MAX_DISCARDED
         if disturbed.why and len(discarded) < max_discarded:
             discarded.append(disturbed.why)
@@ -55,14 +55,14 @@ def take_turns(time_base: TimeSide, time_head: TimeSide, base_case: Case, case_c
                 unavoidable = disturbed
             kept.append((base.result.measurement, head.result.measurement))
             if len(kept) >= FEWEST_TURNS:
-                comparisons = in_turns(kept, head.environment, case_count, base_case.thresholds)
+                comparisons = compare_turns(kept, head.environment, case_count, base_case.thresholds)
                 if len(kept) == MOST_TURNS or all(comparison.verdict != "undecided" for comparison in comparisons):
-                    return Turns(base, head, kept, discounted(comparisons, unavoidable), discarded)
+                    return Turns(base, head, kept, mark_disturbed_times(comparisons, unavoidable), discarded)
         base, head = _take_one_turn(time_base, time_head)
     return Turns(base, head, kept, [], discarded)
 
 
-def _take_one_turn(time_base: TimeSide, time_head: TimeSide) -> tuple[Reply[Timing], Reply[Timing]]:
+def _take_one_turn(time_base: TimeSide, time_head: TimeSide) -> tuple[Reply[TimingDetails], Reply[TimingDetails]]:
     """Time each side once and return the base's reply and the head's. The order is random, since it moves a time."""
     timers = time_base, time_head
     replies = {side: timers[side]() for side in random.sample((0, 1), 2)}

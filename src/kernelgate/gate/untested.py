@@ -3,32 +3,32 @@
 import difflib
 from collections.abc import Iterable, Iterator
 
-from ..judging.plan import lines_in_words
+from ..judging.plan import format_changed_lines
 from ..manifest.selection import on_device
-from ..records.adoption import FileRun, Lines, is_test_code, joined_lines
+from ..records.adoption import FileRun, Lines, is_test_code, union_of_lines
 from ..records.case import OWN_TESTS
 from ..records.plan import ChangedLine
 from ..records.result import Gap, Reason
 from ..run import edits
-from ..run.changed_lines import kernel_lines
+from ..run.changed_lines import list_kernel_lines
 from .checkout import Base
-from .test_files import TestFiles
+from .test_files import TestFileStage
 
 
-def lost_coverage(files: TestFiles) -> Iterator[Gap]:
+def find_lost_coverage(files: TestFileStage) -> Iterator[Gap]:
     """Yield a gap if the head's tests miss kernel code that was run by tests which the change removes or outdates."""
     context, discovery = files.context, files.discovery
-    if not files.base_versions or context.rules.accepts(OWN_TESTS, "cases"):
+    if not files.base_versions or context.rules.acceptance_reason(OWN_TESTS, "cases"):
         return
     lines, launched = _find_coverage_of_lost_tests(files)
 
     def list_untested() -> list[str]:
         """Name those of the lines and operators that no passing test of the head has run so far."""
         runs = discovery.runs.values()
-        lines_run = joined_lines(*(ran.judged_lines for ran in runs))
+        lines_run = union_of_lines(*(ran.judged_lines for ran in runs))
         passed = [test for ran in runs for test in ran.outcomes if test.has_passed]
         not_launched = launched.difference(*(test.launched for test in passed))
-        return [*lines_in_words([line for line in lines if not line.is_among(lines_run)]), *sorted(not_launched)]
+        return [*format_changed_lines([line for line in lines if not line.is_among(lines_run)]), *sorted(not_launched)]
 
     if list_untested():  # the files that the change does not reach may run that code too
         others = on_device(context.base.head.adopted_files, context.testbed.device)
@@ -42,7 +42,7 @@ def lost_coverage(files: TestFiles) -> Iterator[Gap]:
         yield Gap(what, Reason.NO_LONGER_TESTED, "\n".join(detail))
 
 
-def _find_coverage_of_lost_tests(files: TestFiles) -> tuple[list[ChangedLine], set[str]]:
+def _find_coverage_of_lost_tests(files: TestFileStage) -> tuple[list[ChangedLine], set[str]]:
     """Return the kernel statements and compiled operators run by tests that are removed or no longer fit."""
     context, discovery, base = files.context, files.discovery, files.context.base
     kept_functions = {test.function for ran in discovery.runs.values() for test in ran.outcomes if test.has_passed}
@@ -50,20 +50,22 @@ def _find_coverage_of_lost_tests(files: TestFiles) -> tuple[list[ChangedLine], s
     launched: set[str] = set()
     for file in files.base_versions:
         for test in file.on_head.outcomes:
-            is_accepted = any(context.rules.accepts(discovery.get_operator_name(call), "cases") for call in test.calls)
+            is_accepted = any(
+                context.rules.acceptance_reason(discovery.get_operator_name(call), "cases") for call in test.calls
+            )
             if test.has_passed and test.function not in kept_functions and not is_accepted:
-                lines_run = joined_lines(lines_run, test.lines)
+                lines_run = union_of_lines(lines_run, test.lines)
                 launched.update(test.launched)
 
         unfit_ids = {test.id for test in file.on_head.outcomes if test.does_not_fit}
         cannot_be_collected = not unfit_ids.issubset(file.on_head.collected)
         unfit = [test for test in file.on_base.outcomes if cannot_be_collected or test.id in unfit_ids]
-        lines_at_base = joined_lines(*(test.lines for test in unfit if test.has_passed))
-        lines_run = joined_lines(lines_run, _map_lines_to_head(base, lines_at_base))
+        lines_at_base = union_of_lines(*(test.lines for test in unfit if test.has_passed))
+        lines_run = union_of_lines(lines_run, _map_lines_to_head(base, lines_at_base))
 
     unguarded = _filter_unguarded(base, lines_run)
     lines = []
-    for (path, _), statements in kernel_lines(base.work_tree, lines_run).items():
+    for (path, _), statements in list_kernel_lines(base.work_tree, lines_run).items():
         if path not in unguarded:
             lines += [line for line in statements if line.is_among(lines_run)]
     # A Triton kernel goes by its bare name, and its lines speak for it.
@@ -85,22 +87,22 @@ def _map_lines_to_head(base: Base, lines: Lines) -> Lines:
     return mapped
 
 
-def owe_skipped_files(files: TestFiles) -> None:
+def owe_skipped_files(files: TestFileStage) -> None:
     """Add to the run's plan each wholly skipped test file that uses a changed function which no passing test has run.
 
     The gate is then undecided, since only that file could have judged the function.
     """
     context, base, runs = files.context, files.context.base, files.discovery.runs
-    if context.rules.accepts(OWN_TESTS, "cases"):
+    if context.rules.acceptance_reason(OWN_TESTS, "cases"):
         return
-    lines_run = joined_lines(*(ran.judged_lines for ran in runs.values()))
+    lines_run = union_of_lines(*(ran.judged_lines for ran in runs.values()))
     skipped = [
         case for case in base.head.adopted_files if case.test_file and _is_skipped(runs.get(case.test_file.path))
     ]
     named = context.survey.functions_named_by(skipped) if base.edits else {}
     for case in skipped:
         assert case.test_file
-        used = joined_lines(named.get(case.id, {}), *(test.lines for test in runs[case.test_file.path].outcomes))
+        used = union_of_lines(named.get(case.id, {}), *(test.lines for test in runs[case.test_file.path].outcomes))
         for path in (used.keys() & base.edits.keys()) - _filter_unguarded(base, used):
             for span in _list_changed_functions(base, path):
                 if not used[path].isdisjoint(span) and lines_run.get(path, set()).isdisjoint(span):

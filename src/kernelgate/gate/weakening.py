@@ -11,7 +11,7 @@ from packaging.specifiers import SpecifierSet
 from ..compare.metrics import default_threshold
 from ..manifest.selection import on_device
 from ..manifest.values import case_id
-from ..records.adoption import THE_TESTS_OWN
+from ..records.adoption import REFERENCE_FROM_TEST
 from ..records.case import Case, Device, Operator, Weakness
 from ..records.metrics import THRESHOLD_NAMES
 
@@ -50,7 +50,7 @@ class CaseWeakening(NamedTuple):
         return Weakening(op, self.kind, self.what, case_ids, self.is_certain)
 
 
-def in_the_manifest(
+def find_manifest_weakenings(
     op: str, base: Sequence[Case], head: Sequence[Case], axes: Mapping[str, str], arguments: Mapping[str, str]
 ) -> list[Weakening]:
     """List the ways in which the head's manifest asks less of one operator than the base's does.
@@ -212,7 +212,7 @@ def _describe_laxer_judging(old: Case, new: Case) -> Iterator[str]:
     if old.is_adopted_file and not new.is_adopted_file:
         yield "no longer adopted"
     # A reference that was found in the base's test is put to the change's kernel in any case.
-    if old.has_reference and not new.has_reference and not (old.found_in and was.reference == THE_TESTS_OWN):
+    if old.has_reference and not new.has_reference and not (old.found_in and was.reference == REFERENCE_FROM_TEST):
         yield "no longer checked against a reference"
     if was.truth and not now.truth:
         yield "no longer judged by `truth`"

@@ -14,14 +14,14 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from ..records.requests import Acting, Party
+from ..records.requests import BlameContext, Party
 from ..records.result import CheckVerdict, Reason
 
 # Each is called whenever a party's code begins or ends. A worker process adds one that tells its supervisor, which
 # outlives a crash.
-listeners: list[Callable[[Acting], None]] = []
+party_listeners: list[Callable[[BlameContext], None]] = []
 # Each takes an exception of the kernel's, and returns a reason to skip the case if this machine is what caused it.
-excuses: list[Callable[[BaseException], str | None]] = []
+skip_reason_finders: list[Callable[[BaseException], str | None]] = []
 # Each is called with +1 when compiling begins, and with -1 when it ends.
 compile_listeners: list[Callable[[int], None]] = []
 
@@ -32,7 +32,7 @@ _INCIDENTAL_DETAILS = re.compile(r"(/[^\s/'\"]+)+/|0x[0-9a-f]+|[-+]?\d[\d.,]*(e[
 _MAX_CAUSES, _MAX_FRAMES = 100, 2000
 
 # What an exception or a crash would be reported with at present.
-_context = Acting("kernelgate")
+_context = BlameContext("kernelgate")
 # Whose code has called whose, the outermost first.
 _party_stack: list[Party] = []
 # Waits for the device of the current case.
@@ -54,7 +54,7 @@ class TooLarge(Skip):
         super().__init__(message, Reason.TOO_LARGE)
 
 
-class TimeLimit(TimeoutError):
+class TimeLimitExceeded(TimeoutError):
     """--timeout has run out in the driver's own process, which cannot be killed as a worker can."""
 
 
@@ -66,18 +66,18 @@ class BadManifest(Exception):
     """The manifest names something that the project's code does not have."""
 
 
-class Opaque(Exception):
+class OpaqueResult(Exception):
     """A result is of a type that kernelgate cannot look into, so it cannot be judged."""
 
 
-class Raised(Exception):
+class ProjectError(Exception):
     """Wraps `error`, an exception from the project's code, with the party that raised it and what was under way."""
 
     def __init__(self, party: Party, error: BaseException) -> None:
-        super().__init__(f"the {party} raised {describe(error)}")
+        super().__init__(f"the {party} raised {describe_exception(error)}")
         self.party = party
         self.error = error
-        self.during = replace(_context, party=party)
+        self.context = replace(_context, party=party)
 
     @property
     def verdict(self) -> CheckVerdict:
@@ -86,7 +86,7 @@ class Raised(Exception):
         return "failed" if self.party == "kernel" and not is_missing_package else "error"
 
     @property
-    def out_of_memory(self) -> bool:
+    def is_out_of_memory(self) -> bool:
         """Return whether the exception means that the device or the host ran out of memory."""
         return isinstance(self.error, torch.OutOfMemoryError | MemoryError) or "error: out of memory" in str(self)
 
@@ -104,16 +104,16 @@ class Raised(Exception):
     @property
     def fatal_variation(self) -> str:
         """Return the name of the variation of the inputs on which the reference broke the device, and otherwise ""."""
-        return "" if context_works() else self.during.refusable
+        return "" if is_device_working() else self.context.variation_to_rule_out
 
     @property
-    def ends_the_case(self) -> bool:
+    def is_fatal(self) -> bool:
         """Return whether the case cannot go on after the exception, as memory ran out or the device is unusable."""
-        return self.out_of_memory or not context_works()
+        return self.is_out_of_memory or not is_device_working()
 
 
 @contextmanager
-def acting(party: Party) -> Iterator[None]:
+def running_code_of(party: Party) -> Iterator[None]:
     """Run the block as a party's code, and wrap any exception from it in a ProjectError that names that party.
 
     A skip by pytest or unittest becomes a Skip, as does an exception of the kernel's that only this machine caused.
@@ -124,17 +124,17 @@ def acting(party: Party) -> Iterator[None]:
         yield
         # A GPU reports a fault at the next synchronisation, which must not be in someone else's code.
         _synchronize()
-    except (Skip, BadManifest, Opaque, Raised, Unmeasurable):
+    except (Skip, BadManifest, OpaqueResult, ProjectError, Unmeasurable):
         raise
     except (pytest.skip.Exception, pytest.xfail.Exception, unittest.SkipTest) as skipped:  # lifted from a test file
         cause = Reason.REFERENCE_SKIPPED if party == "reference" else Reason.SKIPPED_BY_PROJECT
         raise Skip(f"the {party} skipped it: {skipped}", cause) from None
     except (Exception, SystemExit, pytest.fail.Exception) as error:
         if party == "kernel" and not _context.is_importing:
-            for find_skip_reason in excuses:
+            for find_skip_reason in skip_reason_finders:
                 if reason := find_skip_reason(error):
                     raise Skip(reason, Reason.NEEDS_GPU) from error
-        raise Raised(party, error) from error
+        raise ProjectError(party, error) from error
     finally:
         _party_stack.pop()
         _notify_listeners("kernelgate")
@@ -146,7 +146,7 @@ def is_calling_the_kernel() -> bool:
 
 
 @contextmanager
-def during(**context: str | bool) -> Iterator[None]:
+def error_context(**context: str | bool) -> Iterator[None]:
     """Report any exception or crash inside the block with these details, such as `check` or `circumstance`."""
     global _context
     previous = _context
@@ -158,7 +158,7 @@ def during(**context: str | bool) -> Iterator[None]:
 
 
 @contextmanager
-def compiling() -> Iterator[None]:
+def marked_as_compiling() -> Iterator[None]:
     """Count the time inside the block against the time limit for compiling, and not against that for a call."""
     for listener in compile_listeners:
         listener(+1)
@@ -169,7 +169,7 @@ def compiling() -> Iterator[None]:
             listener(-1)
 
 
-def announce_kernel(circumstance: str) -> None:
+def announce_kernel_call(circumstance: str) -> None:
     """Blame a crash from now on on the kernel, and report it with `circumstance`, such as the config that is tried.
 
     Call this from inside the kernel's call. The circumstance holds until the enclosing `error_context` ends.
@@ -179,7 +179,7 @@ def announce_kernel(circumstance: str) -> None:
     _notify_listeners("kernel")
 
 
-def begin_another_call() -> None:
+def restart_time_limit() -> None:
     """Restart the time limit, which is for one call, because the current party's code is about to be called again."""
     _notify_listeners(_party_stack[-1] if _party_stack else "kernel")
 
@@ -195,7 +195,7 @@ def synchronize() -> None:
     _synchronize()
 
 
-def context_works() -> bool:
+def is_device_working() -> bool:
     """Return whether the device still answers. After an illegal address, every later call in the process fails."""
     try:
         _synchronize()
@@ -204,7 +204,7 @@ def context_works() -> bool:
     return True
 
 
-def describe(error: BaseException) -> str:
+def describe_exception(error: BaseException) -> str:
     """Return an exception's type and message, with the innermost line of the project's code that it passed through."""
     text = f"{type(error).__name__}: {str(error).strip()[:2000]}".removesuffix(": ")
     text = text.encode(errors="backslashreplace").decode()  # a lone surrogate cannot be sent or stored
@@ -217,7 +217,7 @@ def describe(error: BaseException) -> str:
     return text
 
 
-def signature_of(error: BaseException) -> str:
+def exception_signature(error: BaseException) -> str:
     """Return the type and first line of an exception's root cause, without paths, addresses or numbers.
 
     Two revisions that fail in the same way give the same signature.
@@ -244,5 +244,5 @@ def _extract_frames_with_causes(error: BaseException) -> list[traceback.FrameSum
 
 def _notify_listeners(party: Party) -> None:
     """Tell each listener that this party's code is now running, and in which context."""
-    for listener in listeners:
+    for listener in party_listeners:
         listener(replace(_context, party=party))

@@ -103,7 +103,7 @@ class FootprintTracer:
         code_files = {code.co_filename for code in codes}
         named = [path.partition(":")[0] for path in import_paths]
         defining = [name for name, file in module_files.items() if file in code_files]
-        return self.importer.closure([*named, *defining]) & module_files.keys()
+        return self.importer.transitive_imports([*named, *defining]) & module_files.keys()
 
     def _project_path(self, file: str) -> str | None:
         """Return a file's path from the project's root, or None if it is not the project's. Answers are cached."""

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from .blame import synchronize
-from .inputs import bytes_of, viewing
-from .watching import Watcher
+from .inputs import bytes_of, view_like
+from .watching import OperationWatcher
 
 # Repeated, these bytes read as NaN (or -1), and as a large finite number, in every dtype. A maximum ignores NaN.
 NAN, LARGE = 0xFF, 0x7B
@@ -34,7 +34,7 @@ _INITIALISED = frozenset(
 
 
 @dataclass(frozen=True)
-class Fills:
+class FillBytes:
     """The byte that fills the guard zones, and the byte that fills uninitialised allocations."""
 
     zones: int = NAN
@@ -62,10 +62,10 @@ class _GuardedBuffer:
         return self.allocation is not None and self.allocation() is None
 
 
-class Guards(Watcher):
+class Guards(OperationWatcher):
     """A dispatch mode that puts guard zones around the tensors allocated under it, and around the copies of `clone`."""
 
-    def __init__(self, device: torch.device, fills: Fills) -> None:
+    def __init__(self, device: torch.device, fills: FillBytes) -> None:
         super().__init__(device)
         self.stray_bytes = 0
         self._fills = fills
@@ -81,11 +81,11 @@ class Guards(Watcher):
             return storage.clone()
         return self._allocate(name, storage.nbytes(), contents=storage)
 
-    def is_stray(self, addresses: np.ndarray) -> bool:
+    def is_in_guard_zone(self, addresses: np.ndarray) -> bool:
         """Return whether any of these addresses lies in a guard zone."""
         return bool(self._find_zones_containing(addresses))
 
-    def note_load(self, addresses: np.ndarray) -> None:
+    def record_load(self, addresses: np.ndarray) -> None:
         """Record as an out-of-bounds read each guard zone in which one of a load's addresses lies."""
         self._stray_reads |= self._find_zones_containing(addresses)
 
@@ -103,7 +103,7 @@ class Guards(Watcher):
         self._buffers, self._stray_reads = [], {}
         return self._stray_writes, reads
 
-    def after(self, operation: str, result: Any, keywords: Mapping[str, Any]) -> Any:
+    def on_result(self, operation: str, result: Any, keywords: Mapping[str, Any]) -> Any:
         """Replace a newly allocated tensor by one between guard zones, and poison it if it is uninitialised."""
         is_allocation = operation in _UNINITIALISED or operation in _INITIALISED
         if not (is_allocation and type(result) is torch.Tensor and result.layout == torch.strided):
@@ -116,7 +116,7 @@ class Guards(Watcher):
         guarded_storage = self._allocate(f"an allocation of shape {tuple(result.shape)}", storage.nbytes(), contents)
         if contents is None and self._fills.allocations != self._fills.zones:
             bytes_of(guarded_storage).fill_(self._fills.allocations)
-        guarded = viewing(guarded_storage, like=result)
+        guarded = view_like(guarded_storage, like=result)
         self._buffers[-1].allocation = weakref.ref(guarded)
         return guarded
 

@@ -11,7 +11,7 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
-from ..records.tree import lent_beside
+from ..records.tree import head_copy_path
 
 
 class HeadModules:
@@ -57,5 +57,5 @@ def _head_version_name(spec: ModuleSpec | None) -> str | None:
     """Return the name under which the head's version of a module can be imported, or None if it has none."""
     if not spec or not spec.has_location or not spec.origin:
         return None
-    file = lent_beside(Path(spec.origin))
+    file = head_copy_path(Path(spec.origin))
     return f"{spec.parent}.{file.stem}".removeprefix(".") if file.is_file() else None

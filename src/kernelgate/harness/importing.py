@@ -38,7 +38,7 @@ class Importer:
         # Each is called with +1 when the import of a third-party module begins, and with -1 when it ends.
         self.third_party_import_listeners: list[Callable[[int], None]] = []
         # For each operator under `torch.ops`, the innermost of the project's modules during whose import it appeared.
-        self.registrars: dict[str, str] = {}
+        self.module_by_operator: dict[str, str] = {}
         # The top-level packages that the manifest names. They may be installed, and are the project's all the same.
         self._manifest_packages: set[str] = set()
         self._settings_by_module: dict[str, settings.Settings] = {}
@@ -64,26 +64,26 @@ class Importer:
             self._manifest_packages.add(package)
         is_kernel_or_peer = key.endswith(".kernel") or ".peers." in key
         if is_kernel_or_peer or not self.side.is_a_copy:
-            function = resolve(path, key)
+            function = import_callable(path, key)
         else:
             with self._head_modules.preferred_for(path) as path:
-                function = resolve(path, key)
-        self.repeat_effects(path.partition(":")[0])
+                function = import_callable(path, key)
+        self.reapply_import_settings(path.partition(":")[0])
         return function
 
-    def repeat_effects(self, module: str, for_its_tests: bool = False) -> None:
+    def reapply_import_settings(self, module: str, for_its_tests: bool = False) -> None:
         """Apply again the process-wide settings that were changed by importing a module and what it imports.
 
         The settings that would switch checks off are applied only `for_its_tests`.
         """
         if not self._settings_by_module:
             return
-        imported = self.closure([module])
+        imported = self.transitive_imports([module])
         for name, changes in self._settings_by_module.items():
             if name in imported:
                 settings.apply(changes if for_its_tests else settings.allowed_on_import(changes))
 
-    def forget_namesakes(self, folder: Path) -> None:
+    def unload_shadowing_modules(self, folder: Path) -> None:
         """Remove from `sys.modules` the project's top-level modules that would shadow a file of `folder`.
 
         Two folders of tests or scripts that are not packages may each have a `utils.py`.
@@ -104,7 +104,7 @@ class Importer:
         file = file or file_of(sys.modules.get(module)) or package_folder(sys.modules.get(module))
         return module.partition(".")[0] in self._manifest_packages or bool(file and self._is_in_project(file))
 
-    def closure(self, modules: Iterable[str]) -> set[str]:
+    def transitive_imports(self, modules: Iterable[str]) -> set[str]:
         """Return the loaded modules that importing `modules` would load, directly or not.
 
         Third-party modules are listed, but their own imports are not followed.
@@ -158,7 +158,7 @@ class Importer:
         operators = list_operator_names()
         if len(operators) > len(operators_before):
             for operator in set(operators).difference(operators_before):
-                self.registrars.setdefault(operator.partition(".")[0], name)
+                self.module_by_operator.setdefault(operator.partition(".")[0], name)
 
     @contextmanager
     def _executing_third_party_module(self) -> Iterator[None]:
@@ -180,7 +180,7 @@ class Importer:
         return self.side.path_of(file) is not None
 
 
-def resolve(path: str, key: str) -> Callable[..., Any]:
+def import_callable(path: str, key: str) -> Callable[..., Any]:
     """Import and return the callable at `path`, such as `package.module:name`.
 
     If there is none, raise BadManifest with a message that begins with `key`, the manifest's key for that path.

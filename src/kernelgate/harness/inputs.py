@@ -53,7 +53,7 @@ class Inputs:
         """Call a function with these arguments, and return its result."""
         return function(*self.values.values()) if self.positional else function(**self.values)
 
-    def replacing(self, change: Callable[[str, Any], Any], kind: type = torch.Tensor) -> Self:
+    def map_values(self, change: Callable[[str, Any], Any], kind: type = torch.Tensor) -> Self:
         """Return new inputs in which each value of the type `kind` is replaced by `change(name, value)`.
 
         A value that is passed twice is changed once, so that it stays one object.
@@ -71,9 +71,9 @@ class Inputs:
         values = {name: map_leaves(replace_once, value, name) for name, value in self.values.items()}
         return type(self)(values, self.positional, self.adopted)
 
-    def with_data(self, make: Callable[[str, torch.Tensor], torch.Tensor]) -> Self:
+    def map_tensors(self, make: Callable[[str, torch.Tensor], torch.Tensor]) -> Self:
         """Return new inputs in which each tensor is `make(name, detached)`, with its `requires_grad` kept."""
-        return self.replacing(lambda name, old: make(name, old.detach()).requires_grad_(old.requires_grad))
+        return self.map_values(lambda name, old: make(name, old.detach()).requires_grad_(old.requires_grad))
 
     def copy(self, clone: Callable[[str, torch.UntypedStorage], torch.UntypedStorage] | None = None) -> Self:
         """Return a copy in new memory, with the same strides, offsets and shared storages: kernels depend on all three.
@@ -87,15 +87,15 @@ class Inputs:
             original = tensor.untyped_storage()
             if original.data_ptr() not in storages or not original.nbytes():
                 storages[original.data_ptr()] = clone(name, original) if clone else original.clone()
-            return viewing(storages[original.data_ptr()], like=tensor)
+            return view_like(storages[original.data_ptr()], like=tensor)
 
-        return self.with_data(copy_tensor).with_own_generators()
+        return self.map_tensors(copy_tensor).with_own_generators()
 
     def with_own_generators(self) -> Self:
         """Return inputs with a clone of each `torch.Generator`, so that drawing leaves the original unchanged."""
         if not any(isinstance(value, torch.Generator) for value in self.values.values()):
             return self
-        return self.replacing(lambda _, generator: generator.clone_state(), kind=torch.Generator)
+        return self.map_values(lambda _, generator: generator.clone_state(), kind=torch.Generator)
 
     def writable(self, arguments: Collection[str]) -> Self:
         """Return inputs in which the named arguments may be written in place although they require gradients.
@@ -105,10 +105,10 @@ class Inputs:
         names = self.tensors_of(arguments).keys() & self.differentiable.keys()
         if not names:
             return self
-        return self.replacing(lambda name, leaf: _Alias.apply(leaf) if name in names else leaf)
+        return self.map_values(lambda name, leaf: _Alias.apply(leaf) if name in names else leaf)
 
 
-def viewing(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor:
+def view_like(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor:
     """Return a tensor on `storage` with the dtype, offset, shape and strides of `like`."""
     return like.new_empty(0).set_(storage, int(like.storage_offset()), like.shape, like.stride())
 

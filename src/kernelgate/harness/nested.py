@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .blame import Opaque
+from .blame import OpaqueResult
 from .torch_internals import MODULE_MEMBER_TABLES
 
 _COMMON_LEAF_TYPES = (torch.Tensor, int, float, type(None))
@@ -58,7 +58,7 @@ def judged_tensors(returned: Any) -> dict[str, torch.Tensor]:
         tensors = _leaf_as_tensors(value, name)
         if not tensors and not isinstance(value, _NON_NUMERIC_TYPES):
             advice = "have the kernel and the reference return the tensors in it, through a small wrapper if need be"
-            raise Opaque(f"kernelgate cannot look into {name}, which is a {type(value).__name__}; {advice}")
+            raise OpaqueResult(f"kernelgate cannot look into {name}, which is a {type(value).__name__}; {advice}")
         found.update(tensors)
     return found
 

@@ -16,7 +16,7 @@ _ACCIDENT_MESSAGE = re.compile(
 )
 
 
-def is_deliberate(error: BaseException) -> bool:
+def is_deliberate_rejection(error: BaseException) -> bool:
     """Return whether an exception rejects a call on purpose.
 
     It does if it comes from the project's own `raise` or `assert`, or if its message names what is not accepted.

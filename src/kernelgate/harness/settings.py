@@ -150,7 +150,7 @@ def undo_disallowed_on_import(changes: Settings, before: Settings) -> None:
     apply({name: before[name] for name in disallowed})
 
 
-def worth_keeping(changes: Settings) -> dict[str, Any]:
+def affecting_kernel(changes: Settings) -> dict[str, Any]:
     """Return those of a test's changes of settings that may affect its kernel, such as an environment variable."""
     return {name: value for name, value in changes.items() if _may_affect_kernel(name)}
 

@@ -24,7 +24,7 @@ class Side:
         self._tree = tree
         # The top folder of the repository, in this tree and, if this is a copy, in the work tree.
         self._top = (self.root / tree.sources.top).resolve()
-        self._work_tree_top = (Path(tree.stands_in_for) / tree.sources.top).resolve() if tree.stands_in_for else None
+        self._work_tree_top = (Path(tree.work_tree_root) / tree.sources.top).resolve() if tree.work_tree_root else None
         self._package_paths = _find_project_packages(tree)
         self._verified_modules = set(sys.modules)
         self._wrong_code_message = ""

@@ -39,7 +39,7 @@ class ParsedSource:
 
 
 @functools.cache
-def source_of(file: str) -> ParsedSource:
+def parse_source(file: str) -> ParsedSource:
     """Read and parse a Python file, once for each process."""
     lines = linecache.getlines(file)
     module = ast.parse("".join(lines))
@@ -69,7 +69,7 @@ def find_sites(function: FunctionNode) -> Iterator[tuple[int, str]]:
             yield statement.lineno, kind
 
 
-def mask_of(call: ast.Call) -> ast.expr | None:
+def find_mask(call: ast.Call) -> ast.expr | None:
     """Return the mask argument of a Triton load, store or atomic operation. None if it has none, or a constant one."""
     position = _MASK_POSITIONS.get(getattr(call.func, "attr", ""))
     if position is None or not call.args or isinstance(call.args[0], ast.List):  # a descriptor takes a list of offsets
@@ -146,7 +146,7 @@ def _lane_site_kinds(statement: ast.stmt) -> list[str]:
                 continue
             if getattr(node.func, "attr", None) == "where":
                 kinds += ["where true", "where false"]
-            elif mask_of(node):
+            elif find_mask(node):
                 kinds.append("mask false")
     return kinds
 

@@ -15,8 +15,8 @@ from ..errors import suggest
 from ..records.case import Callee, Case, is_dtype_key, without_reference
 from ..records.requests import Party
 from ..records.result import Reason
-from .blame import BadManifest, Raised, Skip, acting, during, set_synchronizer
-from .importing import resolve
+from .blame import BadManifest, ProjectError, Skip, error_context, running_code_of, set_synchronizer
+from .importing import import_callable
 from .inputs import Inputs
 from .settings import allow_tf32
 
@@ -38,7 +38,7 @@ class Subject:
     """
 
     def __init__(
-        self, case: Case, backend: "Backend", seed: int, peer: str | None = None, load: Loader = resolve
+        self, case: Case, backend: "Backend", seed: int, peer: str | None = None, load: Loader = import_callable
     ) -> None:
         """Import the case's kernel, or raise Skip if this machine does not meet the case's requirements."""
         self.case, self.operator, self.seed = case, case.operator, seed
@@ -63,7 +63,7 @@ class Subject:
         return self.operator.mutates + self.operator.destroys
 
     @property
-    def looseness(self) -> float:
+    def tolerance_factor(self) -> float:
         """Return the factor by which the manifest widens this case's error limits on this device, by default 1."""
         return max((entry.factor for entry in self.case.loosen if self.backend.name in entry.devices), default=1.0)
 
@@ -89,7 +89,7 @@ class Subject:
     def load(self, party: Party, key: str, path: str) -> Callable[..., Any]:
         """Import one of the operator's functions, and blame a failure on `party`. `key` is its key in the manifest."""
         if path not in self._loaded:
-            with during(is_importing=True), acting(party):
+            with error_context(is_importing=True), running_code_of(party):
                 self._loaded[path] = self._loader(path, f"ops.{self.operator.name}.{key}")
             self.backend.begin_case()
             allow_tf32(self.case.tf32)
@@ -99,7 +99,7 @@ class Subject:
         """Seed the random number generators of Python, NumPy and torch with this subject's seed."""
         seed_all(self.backend, self.seed)
 
-    def has_drawn(self) -> bool:
+    def has_drawn_random_numbers(self) -> bool:
         """Return whether torch has drawn random numbers since `reseed`."""
         for generator in self.backend.generators():
             freshly_seeded = torch.Generator(generator.device).manual_seed(self.seed)
@@ -118,7 +118,7 @@ class Subject:
         for name, tensor in inputs.tensors.items():
             if tensor.layout != torch.strided or tensor.is_nested:
                 raise Skip(f"kernelgate cannot copy sparse or nested tensors such as {name}; pass their dense parts")
-        return inputs.with_data(lambda _, tensor: tensor)  # makes each tensor a leaf
+        return inputs.map_tensors(lambda _, tensor: tensor)  # makes each tensor a leaf
 
     def bind(self, inputs: Inputs) -> Callable[[], Any]:
         """Return a function without parameters that calls the kernel on these inputs. Any set-up is done at once."""
@@ -141,7 +141,7 @@ class Subject:
         """Return a remark for each part of the result that the reference leaves unjudged. A declared case has none."""
         return []
 
-    def unless_refused(self, variation: str, run_reference: Callable[[], T]) -> T | None:
+    def try_reference(self, variation: str, run_reference: Callable[[], T]) -> T | None:
         """Return `run_reference()`, or None if the reference refuses this variation of the inputs.
 
         It is not called for a variation on which it has ended an earlier process.
@@ -152,8 +152,8 @@ class Subject:
             return run_reference()
         except Skip:
             return None
-        except Raised as error:
-            if error.ends_the_case:
+        except ProjectError as error:
+            if error.is_fatal:
                 raise
             return None
 
@@ -165,7 +165,7 @@ class Subject:
         values["device"] = self.device
         self._validate_maker_keywords(maker, values)
         self.reseed()
-        with acting("input maker"):
+        with running_code_of("input maker"):
             made = maker(**values)
             if not isinstance(made, dict | tuple):
                 raise TypeError(f"it must return a dict or a tuple of arguments, not a {type(made).__name__}")
@@ -252,7 +252,7 @@ def _skip_unless_requirements_are_met(case: Case, backend: "Backend") -> None:
             wanted.append(f"compute capability {requirement.capability}")
         if requirement.memory_gb:
             wanted.append(f"{requirement.memory_gb:g} GB of GPU memory")
-        if wanted and (shortfall := backend.shortfall(requirement)):
+        if wanted and (shortfall := backend.describe_shortfall(requirement)):
             raise Skip(f"requires {' and '.join(wanted)}; {shortfall}", Reason.UNMET_REQUIREMENT)
 
 

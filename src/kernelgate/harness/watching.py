@@ -10,7 +10,7 @@ from .torch_internals import OpOverload, TorchDispatchMode, redispatch_to_backen
 _BUILT_IN_NAMESPACES = ("aten", "prim", "prims", "profiler")
 
 
-class Watcher(TorchDispatchMode):
+class OperationWatcher(TorchDispatchMode):
     """A dispatch mode that passes each torch operation's result to `on_result`, also inside custom operators."""
 
     supports_higher_order_operators = True
@@ -19,7 +19,7 @@ class Watcher(TorchDispatchMode):
         super().__init__()
         self._device = device
 
-    def after(self, operation: str, result: Any, keywords: Mapping[str, Any]) -> Any:
+    def on_result(self, operation: str, result: Any, keywords: Mapping[str, Any]) -> Any:
         """Inspect a torch operation's result, and return what the caller gets in its place. Subclasses define this."""
         raise NotImplementedError
 
@@ -38,7 +38,7 @@ class Watcher(TorchDispatchMode):
             # A custom operator allocates inside itself, where modes are normally off.
             with self:
                 return redispatch_to_backend(func, device_type, args, kwargs)
-        return self.after(func.overloadpacket.__name__, func(*args, **kwargs), kwargs)
+        return self.on_result(func.overloadpacket.__name__, func(*args, **kwargs), kwargs)
 
     def _dispatch_device_type(self, arguments: object) -> str | None:
         """Return the type of device whose kernel serves a call with these arguments: the watched one, or "cpu".

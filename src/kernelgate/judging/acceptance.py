@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from ..compare.confirmation import overall
-from ..records.case import Acceptance, Case, matches
+from ..compare.confirmation import overall_verdict
+from ..records.case import Acceptance, Case, matches_pattern
 from ..records.metrics import metric
 from ..records.result import Comparison, Reason, Result
 
 
 def apply_acceptances(case: Case, result: Result, entries: Sequence[Acceptance]) -> Result:
     """Let a regressed or undecided perf result pass if `[[accept]]` entries allow each metric that got worse."""
-    matching = [entry for entry in entries if entry.op == result.op and matches(entry.where, case.params)]
+    matching = [entry for entry in entries if entry.op == result.op and matches_pattern(entry.where, case.params)]
     worse = [comparison for comparison in result.comparisons if comparison.verdict in ("regressed", "undecided")]
     if not matching or not worse or result.verdict not in ("regressed", "undecided"):
         return result
@@ -25,7 +25,7 @@ def apply_acceptances(case: Case, result: Result, entries: Sequence[Acceptance])
             not_allowed.append(comparison)
     if not_allowed:
         message = f"{result.message}\nthat is beyond what its [[accept]] entry allows"
-        return replace(result, verdict=overall(not_allowed), message=message)
+        return replace(result, verdict=overall_verdict(not_allowed), message=message)
     message = f"accepted ({'; '.join(dict.fromkeys(reasons))}): {result.message}"
     return replace(result, verdict="new", reason=Reason.ACCEPTED, message=message)
 

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from ..records.case import Acceptance, Case, Weakness
 from ..records.result import BLOCKING, INCONCLUSIVE, Reason, Result, Verdict
 from .acceptance import apply_acceptances
-from .faults import faults_of, is_no_worse
-from .plan import Duty, Owed
+from .faults import get_faults, is_no_worse
+from .plan import Duty, PlannedCase
 
 _OUT_OF_RESOURCES = (Reason.OUT_OF_MEMORY, Reason.TIMED_OUT)
 # A result with one of these says nothing about the base's code.
@@ -40,12 +40,12 @@ class Rules:
     # Whether any kernel has given an answer in this run, which shows that the machine can run them.
     machine_works: bool = True
 
-    def accepts(self, op: str, weakness: Weakness) -> str:
+    def acceptance_reason(self, op: str, weakness: Weakness) -> str:
         """Return the reason of the new `[[accept]]` entry that allows this weakening of an operator, or ""."""
         return next((entry.reason for entry in self.acceptances if entry.op == op and weakness in entry.weakens), "")
 
 
-def judge_case(planned: Owed, base: Result | None, head: Result | None, rules: Rules) -> Result | None:
+def judge_case(planned: PlannedCase, base: Result | None, head: Result | None, rules: Rules) -> Result | None:
     """Return the final result of a gate's case, given what the base and the head did with it.
 
     Returns None if the case does not exist, because it times a backward pass that neither side has.
@@ -59,7 +59,7 @@ def judge_case(planned: Owed, base: Result | None, head: Result | None, rules: R
         return Result.of(
             planned.case, rules.hardware, "undecided", "the change gave no result", reason=Reason.NO_RESULT
         )
-    if does_not_exist(planned.case, head):
+    if is_missing_backward_pass(planned.case, head):
         return _judge_missing_backward(planned, base, head, rules)
     if head.verdict == "failed":
         return judge_failure(planned, base, head, rules)
@@ -80,7 +80,7 @@ def judge_case(planned: Owed, base: Result | None, head: Result | None, rules: R
     return head
 
 
-def worse(first: Result, second: Result) -> Result:
+def pick_worse_result(first: Result, second: Result) -> Result:
     """Return the worse of two results for one case, or the first on a tie."""
 
     def severity(result: Result) -> tuple[bool, ...]:
@@ -102,7 +102,7 @@ def refused_weakening(op: str, kind: Weakness, hardware: str, message: str, is_c
     return Result(f"{op}/weakens:{kind}", "correctness", op, {}, hardware, verdict, message, reason=Reason.WEAKENED)
 
 
-def does_not_exist(case: Case, result: Result) -> bool:
+def is_missing_backward_pass(case: Case, result: Result) -> bool:
     """Return whether a case times a backward pass that the manifest only implies and the operator lacks."""
     return case.mode_is_implied and result.reason == Reason.NO_GRADIENTS
 
@@ -112,7 +112,7 @@ def is_unusable(base: Result) -> bool:
     return base.reason in _UNUSABLE
 
 
-def explained(result: Result, verdict: Verdict, reason: Reason | None, explanation: str) -> Result:
+def with_new_verdict(result: Result, verdict: Verdict, reason: Reason | None, explanation: str) -> Result:
     """Return a copy of a result with a new verdict and reason, and with an explanation added to its message.
 
     The explanation comes first, unless the result has comparisons, whose figures stay at the top.
@@ -126,7 +126,7 @@ def how_to_accept(op: str, weakness: Weakness) -> str:
     return f'if that is intended, add [[accept]] with op = "{op}", weakens = ["{weakness}"] and a reason'
 
 
-def judge_failure(planned: Owed, base: Result | None, head: Result, rules: Rules) -> Result:
+def judge_failure(planned: PlannedCase, base: Result | None, head: Result, rules: Rules) -> Result:
     """Judge a case that fails at the head, letting it pass only if the base has each fault at least as badly."""
     if not planned.for_base or not base:
         return head
@@ -134,43 +134,45 @@ def judge_failure(planned: Owed, base: Result | None, head: Result, rules: Rules
         is_alike = head.reason == base.reason or (head.reason in _OUT_OF_RESOURCES and base.reason in _OUT_OF_RESOURCES)
         if is_alike and not rules.strict_because:
             explanation = "the base cannot be run either, so this machine may be the cause"
-            return explained(head, "undecided", head.reason, explanation)
+            return with_new_verdict(head, "undecided", head.reason, explanation)
         if not planned.at_base:
             return head
-        return explained(
+        return with_new_verdict(
             head, "failed", head.reason, f"whether the base fails too is not known: {_describe_unusable_base(base)}"
         )
-    if not faults_of(base) and base.verdict != "failed":
+    if not get_faults(base) and base.verdict != "failed":
         return head
     if not is_no_worse(head, base):
-        return explained(head, "failed", Reason.WORSE_THAN_BASE, "the base fails too, but not as badly")
+        return with_new_verdict(head, "failed", Reason.WORSE_THAN_BASE, "the base fails too, but not as badly")
     if rules.strict_because:
-        return explained(head, "failed", Reason.FAILS_AT_BASE, f"it fails at the base too, {rules.strict_because}")
+        return with_new_verdict(
+            head, "failed", Reason.FAILS_AT_BASE, f"it fails at the base too, {rules.strict_because}"
+        )
     if head.reason == Reason.RAISED_OUTSIDE and not rules.machine_works:
         explanation = "a library raises this at the base too, and no kernel has run here"
-        return explained(head, "undecided", head.reason, explanation)
+        return with_new_verdict(head, "undecided", head.reason, explanation)
     if planned.case.test_file:
         with_lost_tests = _judge_lost_tests(planned, base, head, rules)
         if with_lost_tests.verdict == "undecided":
             return with_lost_tests
-    return explained(head, "skipped", Reason.FAILS_AT_BASE, "it fails at the base too, and no worse")
+    return with_new_verdict(head, "skipped", Reason.FAILS_AT_BASE, "it fails at the base too, and no worse")
 
 
-def _judge_known_failure(planned: Owed, base: Result | None, head: Result, rules: Rules) -> Result:
+def _judge_known_failure(planned: PlannedCase, base: Result | None, head: Result, rules: Rules) -> Result:
     """Judge a case that fails as its `xfail` entry expects, and fail it if it is worse than at the base."""
-    if not planned.at_base or rules.accepts(head.op, "checks"):
+    if not planned.at_base or rules.acceptance_reason(head.op, "checks"):
         return head
     if not base or is_unusable(base):
         explanation = f"whether its known failure got worse is not known: {_describe_unusable_base(base)}"
-        return explained(head, "undecided", Reason.BASE_UNUSABLE, explanation)
+        return with_new_verdict(head, "undecided", Reason.BASE_UNUSABLE, explanation)
     if is_no_worse(head, base):
         return head
-    faults = [fault.message for fault in faults_of(head)]
+    faults = [fault.message for fault in get_faults(head)]
     explanation = "\n".join(["its known failure is worse than at the base", *faults, how_to_accept(head.op, "checks")])
-    return explained(head, "failed", Reason.WORSE_THAN_BASE, explanation)
+    return with_new_verdict(head, "failed", Reason.WORSE_THAN_BASE, explanation)
 
 
-def _judge_error(planned: Owed, base: Result | None, head: Result, rules: Rules) -> Result:
+def _judge_error(planned: PlannedCase, base: Result | None, head: Result, rules: Rules) -> Result:
     """Judge a case that ended in an error at the head, which usually stays an error.
 
     An adopted file's error passes if the base has it too. An error becomes a failure if the change removed something
@@ -183,11 +185,11 @@ def _judge_error(planned: Owed, base: Result | None, head: Result, rules: Rules)
     is_same_entry = old is not None and (old.operator, old.params) == (new.operator, new.params)
     if head.reason == Reason.BAD_MANIFEST and is_same_entry and base and base.verdict != "error":
         explanation = "the base has what the manifest names, and this change does not"
-        return explained(head, "failed", Reason.CANNOT_LOAD, explanation)
+        return with_new_verdict(head, "failed", Reason.CANNOT_LOAD, explanation)
     return head
 
 
-def _judge_skip(planned: Owed, base: Result | None, head: Result, rules: Rules) -> Result:
+def _judge_skip(planned: PlannedCase, base: Result | None, head: Result, rules: Rules) -> Result:
     """Judge a case that the head skipped. A new or unexplained skip is undecided, unless it is accepted."""
     if head.reason == Reason.OPERATOR_FAILED:
         return head
@@ -201,14 +203,14 @@ def _judge_skip(planned: Owed, base: Result | None, head: Result, rules: Rules) 
     return _accept_skip(head, rules) or replace(head, verdict="undecided")
 
 
-def _judge_missing_backward(planned: Owed, base: Result | None, head: Result, rules: Rules) -> Result | None:
+def _judge_missing_backward(planned: PlannedCase, base: Result | None, head: Result, rules: Rules) -> Result | None:
     """Judge a perf case whose backward pass the head lacks. Return None if the base did not run it either."""
     if not planned.at_base or (base and base.verdict != "passed"):
         return None
     return _judge_newly_skipped(base, head, rules, "the base has this pass")
 
 
-def _judge_lost_tests(planned: Owed, base: Result | None, head: Result, rules: Rules) -> Result:
+def _judge_lost_tests(planned: PlannedCase, base: Result | None, head: Result, rules: Rules) -> Result:
     """Make a test file's result undecided if tests that ran at the base no longer run, unless that is accepted."""
 
     def tests_with(result: Result, *verdicts: str) -> set[str]:
@@ -241,39 +243,43 @@ def _judge_newly_skipped(base: Result | None, head: Result, rules: Rules, what: 
         return accepted
     if not base or is_unusable(base):
         explanation = f"whether the base skips this too is not known: {_describe_unusable_base(base)}"
-        return explained(head, "undecided", Reason.BASE_UNUSABLE, explanation)
-    return explained(head, "undecided", Reason.NEWLY_SKIPPED, f"{what}; {how_to_accept(head.op, 'cases')}")
+        return with_new_verdict(head, "undecided", Reason.BASE_UNUSABLE, explanation)
+    return with_new_verdict(head, "undecided", Reason.NEWLY_SKIPPED, f"{what}; {how_to_accept(head.op, 'cases')}")
 
 
 def _accept_skip(head: Result, rules: Rules) -> Result | None:
     """Mark a result as accepted if an `[[accept]]` entry lets its operator lose cases. Otherwise return None."""
-    reason = rules.accepts(head.op, "cases")
+    reason = rules.acceptance_reason(head.op, "cases")
     if not reason:
         return None
-    return explained(head, "passed" if head.verdict == "passed" else "skipped", Reason.ACCEPTED, f"accepted ({reason})")
+    return with_new_verdict(
+        head, "passed" if head.verdict == "passed" else "skipped", Reason.ACCEPTED, f"accepted ({reason})"
+    )
 
 
-def _judge_speed(planned: Owed, base: Result | None, head: Result, rules: Rules) -> Result:
+def _judge_speed(planned: PlannedCase, base: Result | None, head: Result, rules: Rules) -> Result:
     """Judge a perf case that the head measured, allowing for a base that lacks the case or cannot run it."""
     if head.verdict == "undecided" and not head.comparisons:
         return head
     if not planned.at_base:
-        return explained(head, "new", Reason.NEW_CASE, "the base does not have this case")
+        return with_new_verdict(head, "new", Reason.NEW_CASE, "the base does not have this case")
     if not base:
         if head.verdict in BLOCKING:
             return head
-        return explained(head, "undecided", Reason.NO_RESULT, "the base gave no result")
+        return with_new_verdict(head, "undecided", Reason.NO_RESULT, "the base gave no result")
     if base.reason == Reason.WRONG_CODE:
-        return explained(head, "undecided", Reason.WRONG_CODE, f"the base did not run its own code: {base.message}")
+        return with_new_verdict(
+            head, "undecided", Reason.WRONG_CODE, f"the base did not run its own code: {base.message}"
+        )
     if is_unusable(base) and not head.comparisons:
         return _judge_uncompared(base, head, rules)
     if is_unusable(base):
         explanation = f"the stored baseline decides, since {_describe_unusable_base(base)}"
-        head = explained(head, head.verdict, Reason.STORED_BASELINE, explanation)
+        head = with_new_verdict(head, head.verdict, Reason.STORED_BASELINE, explanation)
     elif not head.comparisons and base.verdict in ("failed", "error", "skipped"):
-        return explained(head, "new", Reason.BROKEN_AT_BASE, f"it is broken at the base: {base.message}")
+        return with_new_verdict(head, "new", Reason.BROKEN_AT_BASE, f"it is broken at the base: {base.message}")
     elif not head.comparisons:
-        return explained(head, "undecided", Reason.NO_RESULT, "the two sides were not compared")
+        return with_new_verdict(head, "undecided", Reason.NO_RESULT, "the two sides were not compared")
     return apply_acceptances(planned.case, head, rules.acceptances)
 
 
@@ -281,12 +287,14 @@ def _judge_uncompared(base: Result, head: Result, rules: Rules) -> Result:
     """Judge a perf case that the base cannot run and no stored baseline has. It is undecided unless accepted."""
     explanation = f"no stored baseline has this case, and {_describe_unusable_base(base)}"
     if base.reason not in _OUT_OF_RESOURCES:
-        return explained(head, "undecided", Reason.BASE_UNUSABLE, explanation)
+        return with_new_verdict(head, "undecided", Reason.BASE_UNUSABLE, explanation)
     # The change may be what mends that, and then nothing else could let it pass.
     for entry in rules.acceptances:
         if entry.op == head.op and (entry.up_to or "cases" in entry.weakens):
-            return explained(head, "new", Reason.ACCEPTED, f"accepted ({entry.reason}): {explanation}")
-    return explained(head, "undecided", Reason.BASE_UNUSABLE, f"{explanation}\n{how_to_accept(head.op, 'cases')}")
+            return with_new_verdict(head, "new", Reason.ACCEPTED, f"accepted ({entry.reason}): {explanation}")
+    return with_new_verdict(
+        head, "undecided", Reason.BASE_UNUSABLE, f"{explanation}\n{how_to_accept(head.op, 'cases')}"
+    )
 
 
 def _describe_unusable_base(base: Result | None) -> str:

@@ -9,14 +9,14 @@ from ..records.result import Finding, Result
 _NO_WORSE_WITHIN = 1.05
 
 
-def faults_of(result: Result) -> list[Finding]:
+def get_faults(result: Result) -> list[Finding]:
     """Return the findings of a result that failed or ended in an error."""
     return [finding for finding in result.findings if finding.verdict in ("failed", "error")]
 
 
 def is_no_worse(head: Result, base: Result) -> bool:
     """Return whether the base has every fault that the head has, and at least to the same degree."""
-    old, new = faults_of(base), faults_of(head)
+    old, new = get_faults(base), get_faults(head)
     if head.verdict == "failed" and all(fault.excuse for fault in new):  # only an `xfail` entry is out of date
         return base.verdict == "failed" and all(fault.excuse for fault in old)
     # An `xfail` entry for a check that the base passes is judged as a weakening.
@@ -35,8 +35,8 @@ def is_no_worse(head: Result, base: Result) -> bool:
 
 def find_new_faults(head: Result, base: Result) -> list[Finding]:
     """Return the head's faults that the base does not have, or has less badly."""
-    old = faults_of(base)
-    return [fault for fault in faults_of(head) if not _is_among(fault, old)]
+    old = get_faults(base)
+    return [fault for fault in get_faults(head) if not _is_among(fault, old)]
 
 
 def _is_among(fault: Finding, base_faults: Sequence[Finding]) -> bool:

@@ -6,10 +6,10 @@ from enum import Enum, auto
 from ..records.plan import Plan
 from ..records.result import Gap, Reason
 
-__all__ = ["Gap", "Outcome", "outcome_of", "words_for"]
+__all__ = ["Gap", "GapOutcome", "outcome_of", "words_for"]
 
 
-class Outcome(Enum):
+class GapOutcome(Enum):
     """What a gap does to the verdict of its run."""
 
     # It passes, and only the report's details show it.
@@ -26,82 +26,82 @@ class Outcome(Enum):
 class _GapRule:
     """One row of the table: the outcome of a cause, and the words that report it."""
 
-    in_a_gate: Outcome
+    in_a_gate: GapOutcome
     # None: the same as in a gate.
-    in_other_commands: Outcome | None = None
+    in_other_commands: GapOutcome | None = None
     # What the headline says after a number of cases or checks.
     words: str = ""
 
 
 _RULES = {
     # Nothing was owed, or all that was owed was judged.
-    Reason.NOT_AFFECTED: _GapRule(Outcome.QUIET),
-    Reason.NOT_APPLICABLE: _GapRule(Outcome.QUIET),
-    Reason.NEW_CASE: _GapRule(Outcome.QUIET),
-    Reason.BROKEN_AT_BASE: _GapRule(Outcome.QUIET),
-    Reason.IDENTICAL: _GapRule(Outcome.QUIET),
-    Reason.PINS_CHANGED: _GapRule(Outcome.QUIET),
-    Reason.DROPPED: _GapRule(Outcome.QUIET),
-    Reason.UNSTATED: _GapRule(Outcome.QUIET),
+    Reason.NOT_AFFECTED: _GapRule(GapOutcome.QUIET),
+    Reason.NOT_APPLICABLE: _GapRule(GapOutcome.QUIET),
+    Reason.NEW_CASE: _GapRule(GapOutcome.QUIET),
+    Reason.BROKEN_AT_BASE: _GapRule(GapOutcome.QUIET),
+    Reason.IDENTICAL: _GapRule(GapOutcome.QUIET),
+    Reason.PINS_CHANGED: _GapRule(GapOutcome.QUIET),
+    Reason.DROPPED: _GapRule(GapOutcome.QUIET),
+    Reason.UNSTATED: _GapRule(GapOutcome.QUIET),
     # Another result or finding holds the failure that is behind these.
-    Reason.AFTER_FAILURE: _GapRule(Outcome.QUIET),
-    Reason.OPERATOR_FAILED: _GapRule(Outcome.QUIET),
+    Reason.AFTER_FAILURE: _GapRule(GapOutcome.QUIET),
+    Reason.OPERATOR_FAILED: _GapRule(GapOutcome.QUIET),
     # The project or the command line asked for these.
-    Reason.WAIVED: _GapRule(Outcome.QUIET),
-    Reason.FILTERED: _GapRule(Outcome.LISTED),
-    Reason.UNGUARDED: _GapRule(Outcome.LISTED),
-    Reason.ACCEPTED: _GapRule(Outcome.LISTED, words="accepted"),
-    Reason.KNOWN_FAILURE: _GapRule(Outcome.LISTED, words="failing as the manifest expects"),
-    Reason.SKIPPED_BY_PROJECT: _GapRule(Outcome.LISTED, words="skipped by the project"),
-    Reason.REFERENCE_SKIPPED: _GapRule(Outcome.UNDECIDED, Outcome.LISTED, "skipped by the reference"),
+    Reason.WAIVED: _GapRule(GapOutcome.QUIET),
+    Reason.FILTERED: _GapRule(GapOutcome.LISTED),
+    Reason.UNGUARDED: _GapRule(GapOutcome.LISTED),
+    Reason.ACCEPTED: _GapRule(GapOutcome.LISTED, words="accepted"),
+    Reason.KNOWN_FAILURE: _GapRule(GapOutcome.LISTED, words="failing as the manifest expects"),
+    Reason.SKIPPED_BY_PROJECT: _GapRule(GapOutcome.LISTED, words="skipped by the project"),
+    Reason.REFERENCE_SKIPPED: _GapRule(GapOutcome.UNDECIDED, GapOutcome.LISTED, "skipped by the reference"),
     # Each of these leaves out one case or check. If that leaves an operator with none, NOT_JUDGED says so.
-    Reason.UNMET_REQUIREMENT: _GapRule(Outcome.LISTED, words="skipped for what the manifest requires"),
-    Reason.NEEDS_GPU: _GapRule(Outcome.LISTED, words="skipped for want of a GPU"),
-    Reason.BEYOND_INTERPRETER: _GapRule(Outcome.LISTED, words="skipped as beyond Triton's interpreter"),
-    Reason.CANNOT_RUN_HERE: _GapRule(Outcome.LISTED, words="not judged, as neither side can run here"),
-    Reason.NO_REFERENCE: _GapRule(Outcome.LISTED, words="with values not checked against a reference"),
-    Reason.EMPTY: _GapRule(Outcome.QUIET),
+    Reason.UNMET_REQUIREMENT: _GapRule(GapOutcome.LISTED, words="skipped for what the manifest requires"),
+    Reason.NEEDS_GPU: _GapRule(GapOutcome.LISTED, words="skipped for want of a GPU"),
+    Reason.BEYOND_INTERPRETER: _GapRule(GapOutcome.LISTED, words="skipped as beyond Triton's interpreter"),
+    Reason.CANNOT_RUN_HERE: _GapRule(GapOutcome.LISTED, words="not judged, as neither side can run here"),
+    Reason.NO_REFERENCE: _GapRule(GapOutcome.LISTED, words="with values not checked against a reference"),
+    Reason.EMPTY: _GapRule(GapOutcome.QUIET),
     # These were judged by something else than usual.
-    Reason.FAILS_AT_BASE: _GapRule(Outcome.LISTED, words="failing at the base too"),
+    Reason.FAILS_AT_BASE: _GapRule(GapOutcome.LISTED, words="failing at the base too"),
     Reason.STORED_BASELINE: _GapRule(
-        Outcome.LISTED, words="compared with the stored baseline, as the base could not be run"
+        GapOutcome.LISTED, words="compared with the stored baseline, as the base could not be run"
     ),
     Reason.BASE_STOOD_IN: _GapRule(
-        Outcome.LISTED, words="with values checked against the base's kernel, and not against a reference"
+        GapOutcome.LISTED, words="with values checked against the base's kernel, and not against a reference"
     ),
     # These decide nothing, and a reader should know of them.
-    Reason.DRIFTED: _GapRule(Outcome.LISTED),
-    Reason.UNMONITORED: _GapRule(Outcome.LISTED),
-    Reason.WRAPPER_NOT_RUN: _GapRule(Outcome.LISTED),
-    Reason.TESTS_ALONE: _GapRule(Outcome.LISTED),
-    Reason.CALLS_UNKNOWN: _GapRule(Outcome.LISTED),
-    Reason.NOT_VARIED: _GapRule(Outcome.LISTED),
+    Reason.DRIFTED: _GapRule(GapOutcome.LISTED),
+    Reason.UNMONITORED: _GapRule(GapOutcome.LISTED),
+    Reason.WRAPPER_NOT_RUN: _GapRule(GapOutcome.LISTED),
+    Reason.TESTS_ALONE: _GapRule(GapOutcome.LISTED),
+    Reason.CALLS_UNKNOWN: _GapRule(GapOutcome.LISTED),
+    Reason.NOT_VARIED: _GapRule(GapOutcome.LISTED),
     # These were owed.
-    Reason.NOT_JUDGED: _GapRule(Outcome.UNLESS_PARTIAL),
-    Reason.KERNEL_NOT_RUN: _GapRule(Outcome.UNLESS_PARTIAL),
-    Reason.NO_LONGER_TESTED: _GapRule(Outcome.UNLESS_PARTIAL),
-    Reason.NOT_COMPILED: _GapRule(Outcome.UNLESS_PARTIAL, Outcome.LISTED),
-    Reason.UNVERIFIED: _GapRule(Outcome.UNDECIDED, Outcome.LISTED, "not checked against the reference"),
-    Reason.UNMEASURED: _GapRule(Outcome.UNDECIDED, words="not measured"),
-    Reason.UNSUPPORTED: _GapRule(Outcome.UNDECIDED, words="skipped for a limit of kernelgate's"),
-    Reason.NO_RESULT: _GapRule(Outcome.UNDECIDED, words="without a result"),
-    Reason.WEAK_INPUTS: _GapRule(Outcome.UNDECIDED),
-    Reason.NO_SCORE: _GapRule(Outcome.UNDECIDED),
+    Reason.NOT_JUDGED: _GapRule(GapOutcome.UNLESS_PARTIAL),
+    Reason.KERNEL_NOT_RUN: _GapRule(GapOutcome.UNLESS_PARTIAL),
+    Reason.NO_LONGER_TESTED: _GapRule(GapOutcome.UNLESS_PARTIAL),
+    Reason.NOT_COMPILED: _GapRule(GapOutcome.UNLESS_PARTIAL, GapOutcome.LISTED),
+    Reason.UNVERIFIED: _GapRule(GapOutcome.UNDECIDED, GapOutcome.LISTED, "not checked against the reference"),
+    Reason.UNMEASURED: _GapRule(GapOutcome.UNDECIDED, words="not measured"),
+    Reason.UNSUPPORTED: _GapRule(GapOutcome.UNDECIDED, words="skipped for a limit of kernelgate's"),
+    Reason.NO_RESULT: _GapRule(GapOutcome.UNDECIDED, words="without a result"),
+    Reason.WEAK_INPUTS: _GapRule(GapOutcome.UNDECIDED),
+    Reason.NO_SCORE: _GapRule(GapOutcome.UNDECIDED),
     # These concern no single case.
-    Reason.LOW_SCORE: _GapRule(Outcome.FAILS),
-    Reason.FIRST_BAD_COMMIT: _GapRule(Outcome.FAILS),
+    Reason.LOW_SCORE: _GapRule(GapOutcome.FAILS),
+    Reason.FIRST_BAD_COMMIT: _GapRule(GapOutcome.FAILS),
 }
-_DEFAULT_RULE = _GapRule(Outcome.UNDECIDED)
+_DEFAULT_RULE = _GapRule(GapOutcome.UNDECIDED)
 
 
-def outcome_of(cause: Reason | None, plan: Plan) -> Outcome:
+def outcome_of(cause: Reason | None, plan: Plan) -> GapOutcome:
     """Return what a gap with this cause does to the verdict of this run. The answer is never UNLESS_PARTIAL."""
     rule = _look_up_rule(cause)
     outcome = rule.in_a_gate
     if plan.command != "gate" and rule.in_other_commands:
         outcome = rule.in_other_commands
-    if outcome is Outcome.UNLESS_PARTIAL:
-        return Outcome.LISTED if plan.is_partial else Outcome.UNDECIDED
+    if outcome is GapOutcome.UNLESS_PARTIAL:
+        return GapOutcome.LISTED if plan.is_partial else GapOutcome.UNDECIDED
     return outcome
 
 

@@ -9,7 +9,7 @@ from ..records.result import Finding, Reason, Result
 _CAUSES_OF_WRONG_VALUES = ("memory", "repeatability", "autotune")
 
 
-def allowing_for_known_failures(case: Case, result: Result, device: Device, every_check_ran: bool) -> Result:
+def apply_known_failures(case: Case, result: Result, device: Device, every_check_ran: bool) -> Result:
     """Apply a case's `xfail` entries strictly: expected failures become a skip, and an unexpected pass fails."""
     xfails = [xfail for xfail in case.xfail if device in xfail.devices]
     if not xfails or result.verdict not in ("passed", "failed"):

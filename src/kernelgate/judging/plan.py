@@ -11,7 +11,7 @@ from enum import Enum, auto
 from ..records.case import OWN_TESTS, Case
 from ..records.plan import ChangedLine, Plan
 from ..records.result import Gap, Reason, Result
-from ..report.wording import counted
+from ..report.formatting import format_count
 
 _MAX_LINES_SHOWN = 12
 # A case with one of these counts as skipped, although it was run and set beside what is known of it.
@@ -37,7 +37,7 @@ class Duty(Enum):
 
 
 @dataclass(frozen=True)
-class Owed:
+class PlannedCase:
     """One case of a gate, and what must be shown of it."""
 
     case: Case
@@ -65,7 +65,7 @@ def assign_duties(
     affected: Collection[str],
     at_base: Mapping[str, Case],
     backported: Mapping[str, Case],
-) -> list[Owed]:
+) -> list[PlannedCase]:
     """Decide for each case of a gate whether it is checked, timed, only imported or left alone.
 
     `elsewhere` holds the cases that run only on another device, and `affected` the units that the change can affect.
@@ -79,19 +79,19 @@ def assign_duties(
             duty = Duty.CHECK
         else:
             duty = Duty.COMPARE
-        planned.append(Owed(case, duty, at_base.get(case.id), backported.get(case.id)))
+        planned.append(PlannedCase(case, duty, at_base.get(case.id), backported.get(case.id)))
 
     units_here = {unit_of(case) for case in cases}
     absent = {unit_of(case): case for case in reversed(elsewhere) if unit_of(case) not in units_here}
     for unit, case in absent.items():
         if unit in affected:
-            planned.append(Owed(case, Duty.IMPORT, at_base.get(case.id)))
+            planned.append(PlannedCase(case, Duty.IMPORT, at_base.get(case.id)))
         elif not cases:  # so that the run says why it is empty
-            planned.append(Owed(case, Duty.NOTHING))
+            planned.append(PlannedCase(case, Duty.NOTHING))
     return planned
 
 
-def joined(plans: Sequence[Plan]) -> Plan:
+def merge_plans(plans: Sequence[Plan]) -> Plan:
     """Merge the plans of a run's shards into the plan of the whole run."""
     merged = Plan(plans[0].command, plans[0].is_partial, plans[0].requires_baseline)
     for plan in plans:
@@ -118,7 +118,7 @@ def find_missing_results(plan: Plan, results: Sequence[Result]) -> Iterator[Gap]
     for hardware, ids in plan.cases.items():
         missing += [case_id for case_id in ids if (hardware, case_id) not in given]
     if missing:
-        yield Gap(f"{counted(len(missing), 'case')} got no result, such as {min(missing)}", Reason.NO_RESULT)
+        yield Gap(f"{format_count(len(missing), 'case')} got no result, such as {min(missing)}", Reason.NO_RESULT)
 
 
 def find_unmet_obligations(plan: Plan, results: Sequence[Result]) -> Iterator[Gap]:
@@ -177,14 +177,14 @@ def _gaps_for_lines_not_run(plan: Plan, value_results: Sequence[Result]) -> Iter
     for cause, lines in by_cause.items():
         paths = sorted({line.path for line in lines})
         files = paths[0] if len(paths) == 1 else f"{len(paths)} files"
-        detail = lines_in_words(lines)
+        detail = format_changed_lines(lines)
         if cause == Reason.KERNEL_NOT_RUN:
             detail.append(_advise_on_unguarded_file(paths[0], plan))
-        what = f"{counted(len(lines), 'changed line')} {_LINE_GAPS[cause].format(files=files)}"
+        what = f"{format_count(len(lines), 'changed line')} {_LINE_GAPS[cause].format(files=files)}"
         yield Gap(what, cause, "\n".join(detail))
 
 
-def lines_in_words(lines: Sequence[ChangedLine]) -> list[str]:
+def format_changed_lines(lines: Sequence[ChangedLine]) -> list[str]:
     """Format changed lines as `path:number: text`, and cut a long list short."""
     shown = [f"{line.path}:{line.first}: {line.text}" for line in lines[:_MAX_LINES_SHOWN]]
     if len(lines) > _MAX_LINES_SHOWN:

@@ -9,8 +9,8 @@ from ..records.coverage import Mutant
 from ..records.plan import Plan
 from ..records.result import BLOCKING, INCONCLUSIVE, Gap, Reason, Result, Verdict
 from ..records.run import RunVerdict
-from ..report.wording import counted, label
-from .gaps import Outcome, outcome_of, words_for
+from ..report.formatting import format_count, metric_label
+from .gaps import GapOutcome, outcome_of, words_for
 from .plan import find_missing_results, find_unmet_obligations, was_run
 
 EXIT_CODES: dict[RunVerdict, int] = {"pass": 0, "fail": 1, "undecided": 3}
@@ -48,18 +48,18 @@ def judge_run(plan: Plan, results: Sequence[Result], gaps: Sequence[Gap] = (), i
         all_gaps += _gaps_for_weak_inputs([result for result in results if result.op not in plan.adopted])
     all_gaps = list(dict.fromkeys(all_gaps))
 
-    clauses: defaultdict[Outcome, list[str]] = defaultdict(list)
+    clauses: defaultdict[GapOutcome, list[str]] = defaultdict(list)
     for outcome, clause in (*_clauses_by_verdict(plan, results), *_clauses_by_cause(plan, results)):
         clauses[outcome].append(clause)
     for gap in all_gaps:
         clauses[outcome_of(gap.cause, plan)].append(gap.what)
 
     verdict: RunVerdict = "pass"
-    if clauses[Outcome.FAILS]:
+    if clauses[GapOutcome.FAILS]:
         verdict = "fail"
-    elif clauses[Outcome.UNDECIDED]:
+    elif clauses[GapOutcome.UNDECIDED]:
         verdict = "undecided"
-    reasons = [*clauses[Outcome.FAILS], *clauses[Outcome.UNDECIDED], *clauses[Outcome.LISTED]]
+    reasons = [*clauses[GapOutcome.FAILS], *clauses[GapOutcome.UNDECIDED], *clauses[GapOutcome.LISTED]]
     return RunJudgement(verdict, reasons, all_gaps)
 
 
@@ -72,12 +72,12 @@ def exit_code(command: str, verdict: RunVerdict, is_stored: bool = True) -> int:
     return EXIT_CODES[verdict]
 
 
-def undecided_as_results(plan: Plan, gaps: Sequence[Gap]) -> list[Result]:
+def blocking_gaps_as_results(plan: Plan, gaps: Sequence[Gap]) -> list[Result]:
     """Return one error result that lists the gaps which keep a run from passing, or none if there are no such gaps.
 
     JUnit can report nothing but test cases.
     """
-    blocking = [gap for gap in gaps if outcome_of(gap.cause, plan) in (Outcome.UNDECIDED, Outcome.FAILS)]
+    blocking = [gap for gap in gaps if outcome_of(gap.cause, plan) in (GapOutcome.UNDECIDED, GapOutcome.FAILS)]
     if not blocking:
         return []
     message = "\n".join(f"{gap.what}\n{gap.detail}".strip() for gap in blocking)
@@ -91,7 +91,7 @@ def mutation_score(mutants: Sequence[Mutant]) -> float | None:
     return outcomes["killed"] / judged if judged else None
 
 
-def gaps_of_mutants(mutants: Sequence[Mutant], min_score: float, is_filtered: bool) -> Iterator[Gap]:
+def find_mutation_gaps(mutants: Sequence[Mutant], min_score: float, is_filtered: bool) -> Iterator[Gap]:
     """Yield a gap if the mutation score is below `min_score`, or if there is no mutant to score.
 
     A filtered run may be left with no mutant, or only equivalent ones, and still pass.
@@ -109,22 +109,22 @@ def gaps_of_mutants(mutants: Sequence[Mutant], min_score: float, is_filtered: bo
         yield Gap(f"there is no mutant to judge: {why}", Reason.NO_SCORE)
 
 
-def _clauses_by_verdict(plan: Plan, results: Sequence[Result]) -> Iterator[tuple[Outcome, str]]:
+def _clauses_by_verdict(plan: Plan, results: Sequence[Result]) -> Iterator[tuple[GapOutcome, str]]:
     """Yield headline clauses such as "2 cases failed", each with its effect on the run's verdict."""
     counts = Counter(result.verdict for result in results)
     for verdict, words in _VERDICT_WORDS.items():
         if not counts[verdict]:
             continue
-        clause = f"{counted(counts[verdict], 'case')} {words}"
+        clause = f"{format_count(counts[verdict], 'case')} {words}"
         is_missing_from_compare = verdict == "missing" and plan.command == "compare"
         # A case that fails unmutated leaves the score in doubt, and says nothing of it.
         if verdict in BLOCKING and plan.command != "mutate":
-            yield Outcome.FAILS, clause
+            yield GapOutcome.FAILS, clause
         elif verdict in BLOCKING | INCONCLUSIVE or plan.requires_baseline or is_missing_from_compare:
-            yield Outcome.UNDECIDED, clause
+            yield GapOutcome.UNDECIDED, clause
 
 
-def _clauses_by_cause(plan: Plan, results: Sequence[Result]) -> Iterator[tuple[Outcome, str]]:
+def _clauses_by_cause(plan: Plan, results: Sequence[Result]) -> Iterator[tuple[GapOutcome, str]]:
     """Yield headline clauses such as "3 checks not measured", each with its effect on the run's verdict.
 
     They count, by cause, the cases, checks and tests that were skipped or that passed with a reservation.
@@ -139,7 +139,7 @@ def _clauses_by_cause(plan: Plan, results: Sequence[Result]) -> Iterator[tuple[O
             noun = "test" if result.op == OWN_TESTS else "check"
             counts.update((noun, finding.reason) for finding in result.findings if finding.verdict == "skipped")
     for (noun, cause), count in counts.items():
-        yield outcome_of(cause, plan), f"{counted(count, noun)} {words_for(cause)}"
+        yield outcome_of(cause, plan), f"{format_count(count, noun)} {words_for(cause)}"
 
 
 def _gaps_for_empty_run(results: Sequence[Result]) -> Iterator[Gap]:
@@ -182,12 +182,12 @@ def _gaps_for_drift(results: Sequence[Result]) -> Iterator[Gap]:
     for result in results:
         worse = [comparison for comparison in result.drift if comparison.verdict == "regressed"]
         if worse and result.verdict not in BLOCKING and result.reason != Reason.ACCEPTED:
-            shifts = ", ".join(f"{label(comparison.metric)} {comparison.ratio - 1:+.0%}" for comparison in worse)
+            shifts = ", ".join(f"{metric_label(comparison.metric)} {comparison.ratio - 1:+.0%}" for comparison in worse)
             drifts.append(f"{result.id}: {shifts}")
     if drifts:
         detail = drifts[:_MAX_DRIFTS_SHOWN]
         if len(drifts) > _MAX_DRIFTS_SHOWN:
             detail.append(f"… and {len(drifts) - _MAX_DRIFTS_SHOWN} more")
         detail.append("`kernelgate bisect` finds where it began, and `kernelgate perf --accept` stores a new baseline.")
-        what = f"{counted(len(drifts), 'case')} drifted past the threshold from the stored baseline"
+        what = f"{format_count(len(drifts), 'case')} drifted past the threshold from the stored baseline"
         yield Gap(what, Reason.DRIFTED, "\n".join(detail))

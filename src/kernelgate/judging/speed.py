@@ -5,26 +5,26 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from ..compare.confirmation import Round, overall
+from ..compare.confirmation import Round, overall_verdict
 from ..records.case import Case, Device
 from ..records.result import Reason, Result
-from ..report.wording import describe_shifts
+from ..report.formatting import describe_changed_metrics
 
 
-def judged(result: Result, comparisons: Round, causes: list[str]) -> Result:
+def apply_comparisons(result: Result, comparisons: Round, causes: list[str]) -> Result:
     """Return a measured result with these comparisons, and with the verdict of the worst of them.
 
     `causes` says what differs between the sides, and is reported only if the case regressed or improved.
     """
-    verdict = overall(comparisons)
+    verdict = overall_verdict(comparisons)
     if verdict not in ("regressed", "improved"):
         causes = []
-    lines = [describe_shifts(comparisons), *(f"what changed: {cause}" for cause in causes), result.message]
+    lines = [describe_changed_metrics(comparisons), *(f"what changed: {cause}" for cause in causes), result.message]
     message = "\n".join(filter(None, lines))
     return replace(result, verdict=verdict, message=message, comparisons=comparisons, causes=causes)
 
 
-def as_verification(case: Case, checked: Result, device: Device) -> Result:
+def adapt_accuracy_result(case: Case, checked: Result, device: Device) -> Result:
     """Adapt the accuracy check's result to a perf case, by applying `xfail` and making lack of resources an error.
 
     The check needs far more memory and time than the kernel, so running out of either is not the kernel's failure.
@@ -38,7 +38,7 @@ def as_verification(case: Case, checked: Result, device: Device) -> Result:
     return checked
 
 
-def if_right(timed: Result, verified: Result, occasion: str) -> Result:
+def apply_verification(timed: Result, verified: Result, occasion: str) -> Result:
     """Fail a timed result if the reference found its values wrong, or mark it unverified if the check did not run.
 
     `verified` is the accuracy check's result. `occasion` begins the failure's message, and says why the check was run.
@@ -53,11 +53,11 @@ def if_right(timed: Result, verified: Result, occasion: str) -> Result:
     return replace(timed, reason=Reason.UNVERIFIED, message=message)
 
 
-def for_the_baseline(timed: Result, verified: Result, disturbance: str) -> Result:
+def judge_for_baseline(timed: Result, verified: Result, disturbance: str) -> Result:
     """Judge a measurement that `perf --accept` is to store. Only a wrong or a disturbed one is refused."""
     if timed.verdict in ("regressed", "undecided"):
         timed = replace(timed, verdict="new", reason=Reason.ACCEPTED, message=f"accepted: {timed.message}")
-    result = if_right(timed, verified, "it is not accepted")
+    result = apply_verification(timed, verified, "it is not accepted")
     if disturbance and result.verdict != "failed":
         message = f"it is not accepted: {disturbance}"
         return replace(timed, verdict="undecided", reason=Reason.DISTURBED, message=message, comparisons=[])

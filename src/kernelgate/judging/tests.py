@@ -7,16 +7,16 @@ from msgspec.structs import replace
 from ..records.adoption import FileRun, TestOutcome
 from ..records.case import Case
 from ..records.result import Finding, Reason, Result
-from ..report.wording import counted
-from .case import Rules, explained, how_to_accept, judge_case
-from .faults import faults_of, find_new_faults
-from .plan import Duty, Owed
-from .values import is_let_through, with_fallback
+from ..report.formatting import format_count
+from .case import Rules, how_to_accept, judge_case, with_new_verdict
+from .faults import find_new_faults, get_faults
+from .plan import Duty, PlannedCase
+from .values import fail_as_fallback, is_let_through
 
 _MAX_FAILURES_SHOWN = 3
 
 
-def summed_up(case: Case, hardware: str, findings: Sequence[Finding]) -> Result:
+def combine_test_findings(case: Case, hardware: str, findings: Sequence[Finding]) -> Result:
     """Combine the findings of a file's tests into one result, which has the verdict of the worst test."""
     for verdict in ("failed", "error"):
         problems = [finding for finding in findings if finding.verdict == verdict]
@@ -39,7 +39,7 @@ def summed_up(case: Case, hardware: str, findings: Sequence[Finding]) -> Result:
 
 def list_tests_to_run_at_base(head: FileRun) -> list[str] | None:
     """List the tests of an adopted file whose verdict depends on what they do at the base. None means all of them."""
-    if head.result.verdict in ("failed", "error") and not faults_of(head.result):
+    if head.result.verdict in ("failed", "error") and not get_faults(head.result):
         return None
     if not {finding.check for finding in head.result.findings}.issubset(head.collected):  # it concerns the whole file
         return None
@@ -55,13 +55,13 @@ def judge_file(case: Case, base: FileRun | None, head: FileRun, rules: Rules) ->
     head_result, base_result = head.result, base.result if base else None
     if base and case.is_adopted_file and len(head.collected) < len(base.collected) and head_result.verdict != "error":
         base_result, head_result = _count_uncollected_as_skipped(base, head)
-    result = judge_case(Owed(case, Duty.CHECK, case if base else None), base_result, head_result, rules)
+    result = judge_case(PlannedCase(case, Duty.CHECK, case if base else None), base_result, head_result, rules)
     assert result
     result = _show_only_new_failures(result, base_result)
     if base and is_let_through(result):
         lost = _find_lost_launches(case, base, head)
         if lost:
-            return with_fallback(result, lost, rules)
+            return fail_as_fallback(result, lost, rules)
     return result
 
 
@@ -70,7 +70,7 @@ def judge_edited_file(case: Case, base_failures: Sequence[TestOutcome], head: Fi
 
     A test may go on failing as one of `base_failures` did, although it has been renamed or moved.
     """
-    if not faults_of(head.result):
+    if not get_faults(head.result):
         return judge_file(case, None, head, rules)
     unmatched = list(base_failures)
     inherited = []
@@ -80,7 +80,7 @@ def judge_edited_file(case: Case, base_failures: Sequence[TestOutcome], head: Fi
             unmatched.remove(match)
             inherited.append(replace(match.finding, check=test.id))
     base_result = replace(head.result, verdict="failed" if inherited else "passed", reason=None, findings=inherited)
-    result = judge_case(Owed(case, Duty.CHECK, case), base_result, head.result, rules)
+    result = judge_case(PlannedCase(case, Duty.CHECK, case), base_result, head.result, rules)
     assert result
     return _show_only_new_failures(result, base_result)
 
@@ -98,7 +98,7 @@ def judge_base_tests(
         findings = [finding for finding in on_head.result.findings if finding.check not in unfit]
         if not findings:
             return None
-        result = replace(summed_up(case, rules.hardware, findings), reached=on_head.result.reached)
+        result = replace(combine_test_findings(case, rules.hardware, findings), reached=on_head.result.reached)
         on_head = replace(on_head, result=result)
         findings = [finding for finding in on_base.result.findings if finding.check not in unfit]
         on_base = replace(on_base, result=replace(on_base.result, findings=findings))
@@ -106,12 +106,12 @@ def judge_base_tests(
     if result.verdict != "failed" or result.reason == Reason.FELL_BACK:
         return result
 
-    accepted_because = rules.accepts(result.op, "checks")
-    reasons = [rules.accepts(op, "checks") for op in ops]
+    accepted_because = rules.acceptance_reason(result.op, "checks")
+    reasons = [rules.acceptance_reason(op, "checks") for op in ops]
     if not accepted_because and reasons and all(reasons):
         accepted_because = reasons[0]
     if accepted_because:
-        return explained(result, "skipped", Reason.ACCEPTED, f"accepted ({accepted_because})")
+        return with_new_verdict(result, "skipped", Reason.ACCEPTED, f"accepted ({accepted_because})")
     op = min(ops) if len(ops) == 1 else result.op
     explanation = "this change edits tests, and its code fails them as they were at the base"
     return replace(result, message=f"{explanation}\n{result.message}\n{how_to_accept(op, 'checks')}")
@@ -122,12 +122,14 @@ def excuse_faults_of_base_calls(result: Result, base_results: Sequence[Result], 
 
     That never holds for wrong values in an ordinary call.
     """
-    kinds = {(fault.check, fault.kind) for fault in faults_of(result)}
-    base_faults = [fault for other in base_results for fault in faults_of(other)]
+    kinds = {(fault.check, fault.kind) for fault in get_faults(result)}
+    base_faults = [fault for other in base_results for fault in get_faults(other)]
     base_kinds = {(fault.check, fault.kind) for fault in base_faults if fault.check != "accuracy"}
     if not kinds or not kinds <= base_kinds or rules.strict_because:
         return result
-    return explained(result, "skipped", Reason.FAILS_AT_BASE, "the base's calls of the operator fail in the same way")
+    return with_new_verdict(
+        result, "skipped", Reason.FAILS_AT_BASE, "the base's calls of the operator fail in the same way"
+    )
 
 
 def _join_messages(problems: Sequence[Finding]) -> str:
@@ -167,11 +169,11 @@ def _show_only_new_failures(result: Result, base: Result | None) -> Result:
     if result.reason != Reason.WORSE_THAN_BASE or not base:
         return result
     new = find_new_faults(result, base)
-    old_count = len(faults_of(result)) - len(new)
+    old_count = len(get_faults(result)) - len(new)
     if not new or not old_count:
         return result
     return replace(
-        result, message=f"{_join_messages(new)}\nas at the base, it fails {counted(old_count, 'other test')}"
+        result, message=f"{_join_messages(new)}\nas at the base, it fails {format_count(old_count, 'other test')}"
     )
 
 

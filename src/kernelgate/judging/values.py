@@ -5,10 +5,10 @@ from collections.abc import Collection
 from msgspec.structs import replace
 
 from ..records.case import Case, Device
-from ..records.result import BLOCKING, INCONCLUSIVE, NOT_CHECKED, Finding, Reason, Result, Verdict
-from .case import Rules, explained, how_to_accept, is_unusable, judge_failure
-from .faults import faults_of, is_no_worse
-from .plan import Owed, was_run
+from ..records.result import BLOCKING, INCONCLUSIVE, NOT_CHECKED_MESSAGE, Finding, Reason, Result, Verdict
+from .case import Rules, how_to_accept, is_unusable, judge_failure, with_new_verdict
+from .faults import get_faults, is_no_worse
+from .plan import PlannedCase, was_run
 
 _CHECKED_AGAINST_BASE = "its values were checked against the base's kernel, and not against a reference"
 _DIFFERS_FROM_BASE = "its values differ from the base's kernel, which stands in for the reference"
@@ -25,7 +25,7 @@ def has_passed_without_kernels(result: Result) -> bool:
     return was_called and is_let_through(result) and not result.launched and result.reason != Reason.EMPTY
 
 
-def with_compilation(
+def apply_compile_errors(
     case: Case, result: Result, compiling: Result, rejections: list[Finding] | None, device: Device
 ) -> Result:
     """Fail a result if the compiler rejects a kernel that Triton's interpreter ran for the case.
@@ -37,32 +37,32 @@ def with_compilation(
             return result
         verdict: Verdict = "failed" if compiling.verdict == "failed" else "error"
         broken_off = replace(result, findings=result.findings + compiling.findings, output=compiling.output)
-        return explained(broken_off, verdict, compiling.reason, f"while it was compiled, {compiling.message}")
+        return with_new_verdict(broken_off, verdict, compiling.reason, f"while it was compiled, {compiling.message}")
     waived = {waiver.check for waiver in case.waive if device in waiver.devices}
     # Where the interpreter raised too, that is the same fault.
-    raised = {fault.check for fault in faults_of(result) if fault.kind == "exception"}
+    raised = {fault.check for fault in get_faults(result) if fault.kind == "exception"}
     rejections = [finding for finding in rejections if finding.check not in waived | raised]
     if not rejections:
         return result
     reason = result.reason if result.verdict == "failed" else None
     rejected = replace(result, findings=result.findings + rejections)
-    return explained(rejected, "failed", reason, "\n".join(finding.message for finding in rejections))
+    return with_new_verdict(rejected, "failed", reason, "\n".join(finding.message for finding in rejections))
 
 
 def merge_later_checks(result: Result, later: Result) -> Result:
     """Add to a result the findings of a second run, of the checks that an earlier failure had held back."""
     if later.verdict in INCONCLUSIVE and not later.findings:
-        return explained(result, "error", later.reason, later.message)
+        return with_new_verdict(result, "error", later.reason, later.message)
     rerun = {finding.check for finding in later.findings}
     kept = [finding for finding in result.findings if finding.check not in rerun or finding.verdict != "skipped"]
     result = replace(result, findings=kept + later.findings)
-    faults = [fault.message for fault in faults_of(later) if not fault.excuse]
+    faults = [fault.message for fault in get_faults(later) if not fault.excuse]
     if not faults:
         return result
-    return explained(result, "failed", None, "\n".join(faults))
+    return with_new_verdict(result, "failed", None, "\n".join(faults))
 
 
-def apply_base_comparison(planned: Owed, result: Result, compared: Result | None, rules: Rules) -> Result:
+def apply_base_comparison(planned: PlannedCase, result: Result, compared: Result | None, rules: Rules) -> Result:
     """Fail or annotate the result of a case without a reference, by how its values compare with the base kernel's.
 
     `compared` is the result of that comparison, or None if none was made.
@@ -72,17 +72,17 @@ def apply_base_comparison(planned: Owed, result: Result, compared: Result | None
         unjudged = replace(result, reason=Reason.NO_REFERENCE)
     if compared is None:
         return unjudged
-    own_lines = [line for line in result.message.splitlines() if line != NOT_CHECKED]
+    own_lines = [line for line in result.message.splitlines() if line != NOT_CHECKED_MESSAGE]
     checked = replace(result, message="\n".join(own_lines))
     if compared.verdict == "passed":
         reason = Reason.BASE_STOOD_IN if result.reason in (None, Reason.NO_REFERENCE) else result.reason
-        return explained(checked, result.verdict, reason, _CHECKED_AGAINST_BASE)
+        return with_new_verdict(checked, result.verdict, reason, _CHECKED_AGAINST_BASE)
     if compared.verdict == "failed":
-        accepted = rules.accepts(result.op, "checks")
+        accepted = rules.acceptance_reason(result.op, "checks")
         if accepted:
-            explanation = f"{NOT_CHECKED}, and differ from the base's: accepted ({accepted})"
-            return explained(checked, result.verdict, Reason.ACCEPTED, explanation)
-        faults = faults_of(compared)
+            explanation = f"{NOT_CHECKED_MESSAGE}, and differ from the base's: accepted ({accepted})"
+            return with_new_verdict(checked, result.verdict, Reason.ACCEPTED, explanation)
+        faults = get_faults(compared)
         lines = [_DIFFERS_FROM_BASE, *(fault.message for fault in faults), how_to_accept(result.op, "checks")]
         failed = replace(result, verdict="failed", reason=Reason.DIFFERS_FROM_BASE, message="\n".join(lines))
         return replace(failed, findings=result.findings + faults)
@@ -92,13 +92,15 @@ def apply_base_comparison(planned: Owed, result: Result, compared: Result | None
     return replace(result, verdict="undecided", reason=Reason.BASE_UNUSABLE, message=explanation)
 
 
-def apply_reference_check(planned: Owed, timed: Result, head: Result, base: Result | None, rules: Rules) -> Result:
+def apply_reference_check(
+    planned: PlannedCase, timed: Result, head: Result, base: Result | None, rules: Rules
+) -> Result:
     """Amend a perf case's timed result with each side's accuracy check at that size.
 
     Wrong values at the head fail the case, unless the base is as wrong. Wrong values only at the base void the timing.
     """
     is_worse_than_known = (
-        head.reason == Reason.KNOWN_FAILURE and base and faults_of(base) and not is_no_worse(head, base)
+        head.reason == Reason.KNOWN_FAILURE and base and get_faults(base) and not is_no_worse(head, base)
     )
     if head.verdict == "failed" or is_worse_than_known:
         wrong = replace(head, id=timed.id, mode=timed.mode, verdict="failed")
@@ -109,10 +111,10 @@ def apply_reference_check(planned: Owed, timed: Result, head: Result, base: Resu
             return failure
         if timed.verdict in BLOCKING:
             return timed
-        return explained(timed, timed.verdict, Reason.FAILS_AT_BASE, "it is wrong at this size, at the base too")
+        return with_new_verdict(timed, timed.verdict, Reason.FAILS_AT_BASE, "it is wrong at this size, at the base too")
     if head.verdict == "passed" and planned.at_base and base and base.verdict == "failed" and not is_unusable(base):
         uncompared = replace(timed, comparisons=[], causes=[], message="")
-        return explained(uncompared, "new", Reason.BROKEN_AT_BASE, f"it is broken at the base: {base.message}")
+        return with_new_verdict(uncompared, "new", Reason.BROKEN_AT_BASE, f"it is broken at the base: {base.message}")
     return timed
 
 
@@ -124,21 +126,23 @@ def apply_missing_reference_check(timed: Result, head: Result, compared: Result 
     if timed.verdict in BLOCKING | INCONCLUSIVE:
         return timed
     if compared and compared.verdict == "passed":
-        return explained(timed, timed.verdict, timed.reason or Reason.BASE_STOOD_IN, _CHECKED_AGAINST_BASE)
+        return with_new_verdict(timed, timed.verdict, timed.reason or Reason.BASE_STOOD_IN, _CHECKED_AGAINST_BASE)
     explanation = f"the reference cannot run this size: {head.message}"
     if compared and compared.verdict == "failed":
         explanation = f"its values differ from the base's, and {explanation}"
-    accepted = rules.accepts(timed.op, "checks")
+    accepted = rules.acceptance_reason(timed.op, "checks")
     if accepted:
-        return explained(timed, timed.verdict, Reason.ACCEPTED, f"accepted ({accepted}): {explanation}")
-    return explained(timed, "undecided", Reason.UNVERIFIED, f"{explanation}\n{how_to_accept(timed.op, 'checks')}")
+        return with_new_verdict(timed, timed.verdict, Reason.ACCEPTED, f"accepted ({accepted}): {explanation}")
+    return with_new_verdict(
+        timed, "undecided", Reason.UNVERIFIED, f"{explanation}\n{how_to_accept(timed.op, 'checks')}"
+    )
 
 
-def with_fallback(result: Result, no_longer_used: Collection[str], rules: Rules) -> Result:
+def fail_as_fallback(result: Result, no_longer_used: Collection[str], rules: Rules) -> Result:
     """Fail a case that no longer uses the project's kernels or libraries that the base used, unless accepted."""
     explanation = f"it launches none of the project's kernels, where the base ran {', '.join(sorted(no_longer_used))}"
-    accepted = rules.accepts(result.op, "checks") or rules.accepts(result.op, "cases")
+    accepted = rules.acceptance_reason(result.op, "checks") or rules.acceptance_reason(result.op, "cases")
     if accepted:
-        return explained(result, result.verdict, Reason.ACCEPTED, f"accepted ({accepted}): {explanation}")
+        return with_new_verdict(result, result.verdict, Reason.ACCEPTED, f"accepted ({accepted}): {explanation}")
     advice = f"it may have fallen back to torch, as after a failed import; {how_to_accept(result.op, 'checks')}"
     return replace(result, verdict="failed", reason=Reason.FELL_BACK, message=f"{explanation}\n{advice}")

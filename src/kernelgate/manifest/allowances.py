@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import asdict
 
-from ..records.case import Acceptance, Allowance, Device, Params, Unguarded, matches
+from ..records.case import Acceptance, Allowance, Device, Params, Unguarded, matches_pattern
 from .grid import parse_pattern
 from .schema import Document, Excuse, Loosening, OperatorEntry, Thresholds
-from .validation import Mistake
+from .validation import ManifestError
 
 _LOOSEST = 1e6
 
@@ -33,7 +33,8 @@ class Allowances:
         """Return the `xfail`, `waive` and `loosen` entries that match some parameters, as keywords for a `Case`."""
         lists = {"xfail": self.xfail, "waive": self.waive, "loosen": self.loosen}
         return {
-            name: [rule.allowance for rule in rules if matches(rule.where, params)] for name, rules in lists.items()
+            name: [rule.allowance for rule in rules if matches_pattern(rule.where, params)]
+            for name, rules in lists.items()
         }
 
 
@@ -67,11 +68,11 @@ def read_acceptances(document: Document) -> list[Acceptance]:
         key = f"accept[{index}]"
         up_to = read_thresholds(entry.up_to, f"{key}.up_to")
         if bool(entry.op) == bool(entry.paths):
-            raise Mistake(key, "expected either `op`, an operator's name, or `paths`, files with kernels")
+            raise ManifestError(key, "expected either `op`, an operator's name, or `paths`, files with kernels")
         if entry.paths and (up_to or entry.where):
-            raise Mistake(key, "`up_to` and `where` belong to an entry with `op`, and not to one with `paths`")
+            raise ManifestError(key, "`up_to` and `where` belong to an entry with `op`, and not to one with `paths`")
         if entry.op and not up_to and not entry.weakens:
-            raise Mistake(key, "expected `up_to`, such as { device_time = 0.1 }, or `weakens`")
+            raise ManifestError(key, "expected `up_to`, such as { device_time = 0.1 }, or `weakens`")
         where = parse_pattern(entry.where, set(entry.where), f"{key}.where") if entry.where else {}
         found.append(Acceptance(entry.op, _require_reason(entry.reason, key), where, up_to, entry.weakens, entry.paths))
     return found
@@ -92,7 +93,7 @@ def read_thresholds(table: Thresholds | None, key: str) -> dict[str, float]:
     given = {name: value for name, value in asdict(table).items() if value is not None}
     for name, value in given.items():
         if not 0 <= value <= _LOOSEST:
-            raise Mistake(
+            raise ManifestError(
                 f"{key}.{name}", f"expected a fraction from 0 to {_LOOSEST:g}, such as 0.05 for 5%; got {value}"
             )
     return given
@@ -101,7 +102,7 @@ def read_thresholds(table: Thresholds | None, key: str) -> dict[str, float]:
 def _require_reason(text: str, key: str) -> str:
     """Return the stripped `reason` of the entry at `key`. Raise a manifest error if it is blank."""
     if not text.strip():
-        raise Mistake(f"{key}.reason", "expected a reason, which reports will show; got an empty string")
+        raise ManifestError(f"{key}.reason", "expected a reason, which reports will show; got an empty string")
     return text.strip()
 
 
@@ -109,7 +110,7 @@ def _read_rule(entry: Excuse, param_names: set[str], key: str, devices: list[Dev
     """Read and check one `xfail`, `waive` or `loosen` entry, whose `where` may use only `param_names`."""
     factor = entry.factor if isinstance(entry, Loosening) else 1.0
     if not 1 <= factor <= _LOOSEST:
-        raise Mistake(f"{key}.factor", f"expected a number from 1 to {_LOOSEST:g}, got {factor}")
+        raise ManifestError(f"{key}.factor", f"expected a number from 1 to {_LOOSEST:g}, got {factor}")
     where = parse_pattern(entry.where, param_names, f"{key}.where") if entry.where else {}
     check = getattr(entry, "check", None)
     return _AllowanceRule(where, Allowance(_require_reason(entry.reason, key), check, factor, entry.devices or devices))

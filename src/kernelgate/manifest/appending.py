@@ -21,7 +21,7 @@ from .toml_files import (
 )
 
 
-class Appendix:
+class ManifestEditor:
     """Collects edits to a project's manifest. Nothing is written before `save`."""
 
     def __init__(self, project: Project) -> None:
@@ -140,7 +140,7 @@ class Appendix:
 
 def append_cases(project: Project, cases: Sequence[Case]) -> None:
     """Write cases that `explore` found to the manifest, in one correctness table for each operator and settings."""
-    editor = Appendix(project)
+    editor = ManifestEditor(project)
     tables = defaultdict(list)
     for case in cases:
         tables[case.operator.name, repr(_table_settings(case, project))].append(case)

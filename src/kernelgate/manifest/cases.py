@@ -9,14 +9,14 @@ from msgspec.structs import replace
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from ..errors import suggest
-from ..records.adoption import THE_TESTS_OWN, is_a_command
+from ..records.adoption import REFERENCE_FROM_TEST, is_script_command
 from ..records.case import BUILT_IN_CHECKS, Callee, Case, Device, Kind, Mode, Operator, Params, Requirements
 from ..records.metrics import THRESHOLD_NAMES
 from .allowances import Allowances, read_allowances, read_thresholds
 from .contracts import Contract, Contracts
 from .grid import Grid, read_grid
 from .schema import Document, OperatorEntry, PerfTable, Setup, Table
-from .validation import Mistake, child_key
+from .validation import ManifestError, child_key
 from .values import case_id
 
 MOST_CASES = 1_000_000
@@ -40,7 +40,7 @@ _PINNED_CASE_KEYS = {
         "call": _Expectation(lambda value: type(value) is int and value > 0, "a whole number from 1"),
     },
     "program": {
-        "program": _Expectation(is_a_command, "a Python file with its arguments, such as 'train.py --steps 1'"),
+        "program": _Expectation(is_script_command, "a Python file with its arguments, such as 'train.py --steps 1'"),
         "shapes": _Expectation(
             lambda value: isinstance(value, list) and all(isinstance(shape, list) for shape in value),
             "a list of shapes",
@@ -75,7 +75,7 @@ class _CaseTable:
         return [None]
 
 
-def expand(document: Document, overrides: Overrides, seed: int, devices: list[Device]) -> list[Case]:
+def expand_cases(document: Document, overrides: Overrides, seed: int, devices: list[Device]) -> list[Case]:
     """Return every case of the manifest's tables, in the manifest's order. An id is repeated where tables overlap."""
     tables = _read_tables(document, overrides, seed, devices)
     _limit_case_count(tables)
@@ -94,7 +94,7 @@ def _read_tables(document: Document, overrides: Overrides, seed: int, devices: l
         operator = replace(_read_operator(name, entry, key), checks=checks)
         is_adopted = document.adopts and entry.inputs is None
         if not entry.correctness and not entry.perf and not is_adopted:
-            raise Mistake(key, f"expected at least one [[{key}.correctness]] or [[{key}.perf]] table")
+            raise ManifestError(key, f"expected at least one [[{key}.correctness]] or [[{key}.perf]] table")
         allowances = read_allowances(entry, key, devices, is_adopted)
         for section in ("correctness", "explored", "perf"):
             for index, table in enumerate(getattr(entry, section)):
@@ -110,7 +110,7 @@ def _limit_case_count(tables: list[_CaseTable]) -> None:
     for table in tables:
         total += table.grid.size * len(table.modes)
         if total > MOST_CASES:
-            raise Mistake(table.key, f"brings the manifest to {total:,} cases; the limit is {MOST_CASES:,}")
+            raise ManifestError(table.key, f"brings the manifest to {total:,} cases; the limit is {MOST_CASES:,}")
 
 
 def read_contracts(document: Document, devices: list[Device]) -> Contracts:
@@ -148,7 +148,7 @@ def _read_own_checks(document: Document) -> dict[str, str]:
     for name in document.checks:
         if name in BUILT_IN_CHECKS or not re.fullmatch(r"\w[\w-]*", name, re.ASCII):
             expected = "a name of letters, digits and hyphens that no built-in check has"
-            raise Mistake(child_key("checks", name), f"expected {expected}")
+            raise ManifestError(child_key("checks", name), f"expected {expected}")
     return {name: _require_import_path(path, child_key("checks", name)) for name, path in document.checks.items()}
 
 
@@ -160,16 +160,16 @@ def _read_operator(name: str, entry: OperatorEntry, key: str) -> Operator:
         path = getattr(entry, field)
         return None if path is None else _require_import_path(path, f"{key}.{field}")
 
-    takes_reference_from_test = entry.reference == THE_TESTS_OWN and entry.inputs is None
+    takes_reference_from_test = entry.reference == REFERENCE_FROM_TEST and entry.inputs is None
     for field in ("truth", "comparer"):
         if entry.reference is None and getattr(entry, field) is not None:
-            raise Mistake(f"{key}.{field}", "it needs a `reference` too")
+            raise ManifestError(f"{key}.{field}", "it needs a `reference` too")
     if entry.inputs is None and isinstance(entry.kernel, Setup):
-        raise Mistake(f"{key}.inputs", "this key is required with a `setup`, and missing")
+        raise ManifestError(f"{key}.inputs", "this key is required with a `setup`, and missing")
     return Operator(
         name=name,
         kernel=_read_callee(entry.kernel, f"{key}.kernel"),
-        reference=THE_TESTS_OWN if takes_reference_from_test else optional_path("reference"),
+        reference=REFERENCE_FROM_TEST if takes_reference_from_test else optional_path("reference"),
         inputs=optional_path("inputs"),
         truth=optional_path("truth"),
         comparer=optional_path("comparer"),
@@ -201,7 +201,7 @@ def _require_import_path(path: str, key: str) -> str:
     dotted = re.sub(r"[/\\:]+", ".", re.sub(r"\.py\b", "", path.strip()))
     guess = ":".join(dotted.rsplit(".", 1))
     hint = f" Did you mean {guess!r}?" if _is_import_path(guess) else ""
-    raise Mistake(key, f"expected an import path such as 'package.module:function', got {path!r}.{hint}")
+    raise ManifestError(key, f"expected an import path such as 'package.module:function', got {path!r}.{hint}")
 
 
 def _expand_table(source: _CaseTable, thresholds: dict[str, float], devices: list[Device]) -> Iterator[Case]:
@@ -252,7 +252,7 @@ def _choose_chart_axis(table: PerfTable, source: _CaseTable) -> str | None:
     """
     names = source.grid.names
     if table.x is not None and table.x not in names:
-        raise Mistake(f"{source.key}.x", f"{table.x!r} is not a key of this table; {suggest(table.x, names)}")
+        raise ManifestError(f"{source.key}.x", f"{table.x!r} is not a key of this table; {suggest(table.x, names)}")
     if source.operator.inputs:
         return table.x or source.grid.chart_axis()
     return "shapes" if "shapes" in names else None
@@ -261,7 +261,7 @@ def _choose_chart_axis(table: PerfTable, source: _CaseTable) -> str | None:
 def _keep_peers(operator: Operator, names: list[str], key: str) -> Operator:
     """Return a copy of an operator with only the named peers. Raise a manifest error if it lacks one of them."""
     if unknown := sorted(set(names) - operator.peers.keys()):
-        raise Mistake(key, f"the operator has no peer {unknown[0]!r}; {suggest(unknown[0], operator.peers)}")
+        raise ManifestError(key, f"the operator has no peer {unknown[0]!r}; {suggest(unknown[0], operator.peers)}")
     return replace(operator, peers={name: operator.peers[name] for name in names})
 
 
@@ -269,16 +269,18 @@ def _check_pinned_case(params: Params, key: str) -> None:
     """Raise a manifest error unless a case without an input maker properly names a test's or a program's call."""
     if not params.keys() & _PINNED_CASE_KEYS.keys():
         operator_key = key.rpartition(".")[0]
-        raise Mistake(f"{operator_key}.inputs", "this key is required, and missing, unless each case names a `test`")
+        raise ManifestError(
+            f"{operator_key}.inputs", "this key is required, and missing, unless each case names a `test`"
+        )
     caller = "program" if "program" in params else "test"
     expectations = _PINNED_CASE_KEYS[caller]
     for name, value in params.items():
         if name not in expectations:
-            raise Mistake(key, f"a case with a `{caller}` has no key {name!r}; {suggest(name, expectations)}")
+            raise ManifestError(key, f"a case with a `{caller}` has no key {name!r}; {suggest(name, expectations)}")
         if not expectations[name].is_met(value):
-            raise Mistake(key, f"expected `{name}` to be {expectations[name].description}, got {value!r}")
+            raise ManifestError(key, f"expected `{name}` to be {expectations[name].description}, got {value!r}")
     if caller == "program" and len(params) < len(expectations):
-        raise Mistake(key, "a case with a `program` needs `shapes` and `dtype` too")
+        raise ManifestError(key, "a case with a `program` needs `shapes` and `dtype` too")
 
 
 def _check_requirements(needs: Requirements, key: str) -> Requirements:
@@ -288,7 +290,7 @@ def _check_requirements(needs: Requirements, key: str) -> Requirements:
         try:
             SpecifierSet(wanted or "")
         except InvalidSpecifier:
-            raise Mistake(f"{key}.{name}", f"expected a comparison such as {example!r}, got {wanted!r}") from None
+            raise ManifestError(f"{key}.{name}", f"expected a comparison such as {example!r}, got {wanted!r}") from None
     return needs
 
 
@@ -298,7 +300,7 @@ def _reject_clashing_ids(cases: list[Case]) -> None:
     for case in cases:
         other = first.setdefault(case.id, case)
         if other is not case and (other.params != case.params or other.tf32 != case.tf32):
-            raise Mistake(
+            raise ManifestError(
                 child_key("ops", case.operator.name),
                 f"two different cases would share the id {case.id}: they differ only in `tf32` or in a value's type",
             )

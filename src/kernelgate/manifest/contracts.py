@@ -50,16 +50,16 @@ class Contracts:
         """Return the settings of the operator whose kernel has this import path, or the defaults if it has no entry."""
         if kernel in self.entries:
             return self.entries[kernel]
-        operator = replace(self.default.template.operator, name=default_name(kernel), kernel=Callee(kernel))
+        operator = replace(self.default.template.operator, name=default_operator_name(kernel), kernel=Callee(kernel))
         return Contract(replace(self.default.template, operator=operator))
 
 
-def default_name(kernel: str) -> str:
+def default_operator_name(kernel: str) -> str:
     """Return the name of an operator that has no entry in the manifest: its import path, with dots only."""
     return kernel.replace(":", ".")
 
 
-def name_for(kernel: str, taken: Collection[str]) -> str:
+def choose_operator_name(kernel: str, taken: Collection[str]) -> str:
     """Choose a short name that is not taken for an operator's entry, such as `rms_norm` for `tinyops.norm:RMSNorm`."""
     module, _, attribute = kernel.partition(":")
     attribute = re.sub(r"^torch\.ops\.\w+\.|\.(apply|default)$", "", attribute)
@@ -68,4 +68,4 @@ def name_for(kernel: str, taken: Collection[str]) -> str:
     for candidate in (name, *prefixed):
         if candidate and candidate not in taken:
             return candidate
-    return default_name(kernel)
+    return default_operator_name(kernel)

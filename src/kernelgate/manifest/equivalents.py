@@ -5,12 +5,12 @@ from pathlib import Path
 from ..errors import UsageError
 from .schema import Equivalents
 from .toml_files import read_toml
-from .validation import Mistake, convert_checked
+from .validation import ManifestError, convert_checked
 
 FILE_NAME = "equivalent-mutants.toml"
 
 
-def equivalent_mutants(manifest: Path) -> dict[str, str]:
+def read_equivalent_mutants(manifest: Path) -> dict[str, str]:
     """Read equivalent-mutants.toml beside a manifest, and return each listed mutant's reason by its label."""
     path = manifest.with_name(FILE_NAME)
     if not path.exists():
@@ -19,8 +19,8 @@ def equivalent_mutants(manifest: Path) -> dict[str, str]:
         groups = convert_checked(read_toml(path), Equivalents, {}).equivalent
         for index, group in enumerate(groups):
             if not group.reason.strip():
-                raise Mistake(f"equivalent[{index}].reason", "expected why no input can tell these mutants apart")
-    except Mistake as mistake:
+                raise ManifestError(f"equivalent[{index}].reason", "expected why no input can tell these mutants apart")
+    except ManifestError as mistake:
         raise UsageError(f"{path}: {mistake}") from None
     reasons = {}
     for group in groups:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from ..errors import suggest
-from ..records.case import Params, Range, matches
-from .ranges import draw, parse_range
+from ..records.case import Params, Range, matches_pattern
+from .ranges import draw_sizes, parse_range
 from .schema import PerfTable, Table
-from .validation import Mistake, child_key
+from .validation import ManifestError, child_key
 from .values import normalise_params, normalise_value
 
 
@@ -44,7 +44,7 @@ class Grid:
         """Yield the parameters of each combination that is not excluded."""
         for row, *values in itertools.product(self.rows, *self.axes.values()):
             params = row | dict(zip(self.axes, values, strict=True))
-            if not any(matches(rule, params) for rule in self.exclusions):
+            if not any(matches_pattern(rule, params) for rule in self.exclusions):
                 yield params
 
     def chart_axis(self) -> str | None:
@@ -69,17 +69,19 @@ def read_grid(table: Table, key: str, seed: int) -> Grid:
         axis_key = child_key(f"{key}.grid", name)
         span = parse_range(values, axis_key)
         if span and isinstance(table, PerfTable):
-            raise Mistake(axis_key, "expected a list: a range draws other sizes for each seed, so no baseline fits it")
+            raise ManifestError(
+                axis_key, "expected a list: a range draws other sizes for each seed, so no baseline fits it"
+            )
         if span:
             ranges[name] = span
-            values = draw(span, f"{seed} {name}")
+            values = draw_sizes(span, f"{seed} {name}")
         axes[name] = _parse_values(name, values, axis_key)
     row_names = {name for row in rows for name in row}
     if repeated := row_names & axes.keys():
-        raise Mistake(child_key(f"{key}.grid", min(repeated)), "also set in `cases`; give it in one place")
+        raise ManifestError(child_key(f"{key}.grid", min(repeated)), "also set in `cases`; give it in one place")
     names = row_names | axes.keys()
     if "device" in names:
-        raise Mistake(key, "`device` is passed by kernelgate; to limit a table, use `devices` beside `grid`")
+        raise ManifestError(key, "`device` is passed by kernelgate; to limit a table, use `devices` beside `grid`")
     exclusions = [parse_pattern(rule, names, f"{key}.exclude[{index}]") for index, rule in enumerate(table.exclude)]
     return Grid(rows, axes, exclusions, ranges)
 
@@ -90,10 +92,10 @@ def parse_pattern(rule: Params, known: set[str], key: str) -> Params:
     A list in a pattern matches that list, or any one of its entries.
     """
     if not rule:
-        raise Mistake(key, "expected at least one key; an empty table matches every case")
+        raise ManifestError(key, "expected at least one key; an empty table matches every case")
     for name in rule:
         if name not in known:
-            raise Mistake(child_key(key, name), f"no case has this key; {suggest(name, known)}")
+            raise ManifestError(child_key(key, name), f"no case has this key; {suggest(name, known)}")
     return {name: _parse_values(name, values, child_key(key, name)) for name, values in rule.items()}
 
 
@@ -103,7 +105,7 @@ def _parse_values(name: str, values: Any, key: str) -> list[Any]:
     An empty list is an error.
     """
     if values == []:
-        raise Mistake(key, "expected at least one value, got an empty list")
+        raise ManifestError(key, "expected at least one value, got an empty list")
     if not isinstance(values, list):
         values = [values]
     return [normalise_value(name, value, key) for value in values]

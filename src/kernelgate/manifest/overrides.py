@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..errors import UsageError
-from .validation import Mistake
+from .validation import ManifestError
 from .values import normalise_value
 
 
@@ -27,7 +27,7 @@ def parse_overrides(settings: Iterable[str]) -> dict[str, list[Any]]:
             raise UsageError(f"--set: {setting!r} has an empty value")
         try:
             overrides[key] = [normalise_value(key, value, f"--set {key}") for value in values]
-        except Mistake as mistake:
+        except ManifestError as mistake:
             raise UsageError(str(mistake)) from None
     return overrides
 

@@ -10,11 +10,11 @@ from ..errors import UsageError
 from ..records.case import OWN_TESTS, Acceptance, Case, Device, Unguarded
 from . import test_files
 from .allowances import read_acceptances, read_unguarded
-from .cases import Overrides, expand, read_contracts
+from .cases import Overrides, expand_cases, read_contracts
 from .contracts import Contracts
 from .schema import Document, TestFiles
 from .toml_files import read_toml
-from .validation import Mistake, validate
+from .validation import ManifestError, validate
 
 DEFAULT_MANIFEST = Path("suites/manifest.toml")
 _ROOT_MARKERS = ("pyproject.toml", "setup.py", ".git")
@@ -53,7 +53,7 @@ class Project:
     @property
     def manifest_name(self) -> str:
         """Return the manifest's path from the root, or "" if it is the usual one, which needs no --manifest."""
-        return "" if self.manifest == manifest_of(self.root) else os.path.relpath(self.manifest, self.root)
+        return "" if self.manifest == find_manifest(self.root) else os.path.relpath(self.manifest, self.root)
 
     def files_matching(self, entries: Iterable[Unguarded | Acceptance], paths: Iterable[str]) -> set[str]:
         """Return the paths that match a pattern of any of the entries, or that lie in a folder which matches one."""
@@ -72,7 +72,7 @@ def locate(start: Path, manifest: Path | None = None) -> tuple[Path, Path]:
             raise UsageError(f"{manifest}: no such manifest file")
         return _find_root(manifest, start.resolve()), manifest
     for folder in (start.resolve(), *start.resolve().parents):
-        if found := manifest_of(folder):
+        if found := find_manifest(folder):
             return folder, found
     advice = "`kernelgate adopt` writes one, or name a manifest with --manifest"
     raise UsageError(f"no {DEFAULT_MANIFEST} in {start} or any folder above it; {advice}")
@@ -88,14 +88,14 @@ def locate_or_choose(start: Path, manifest: Path | None = None) -> tuple[Path, P
         manifest = (start / manifest).resolve()
         return _find_root(manifest, start), manifest
     for folder in (start, *start.parents):
-        if found := manifest_of(folder):
+        if found := find_manifest(folder):
             return folder, found
         if any((folder / name).exists() for name in _ROOT_MARKERS):
             return folder, folder / DEFAULT_MANIFEST
     return start, start / DEFAULT_MANIFEST
 
 
-def manifest_of(root: Path) -> Path | None:
+def find_manifest(root: Path) -> Path | None:
     """Return the manifest that a folder's pyproject.toml names, or else its suites/manifest.toml, or else None."""
     pyproject = root / "pyproject.toml"
     settings = read_toml(pyproject).get("tool", {}).get("kernelgate", {}) if pyproject.is_file() else {}
@@ -130,7 +130,7 @@ def load(
         tests = [TestFiles(path=entry) if isinstance(entry, str) else entry for entry in document.tests]
         _check_paths(document, tests, root if is_built else None)
         _check_top_level_keys(document, may_be_empty)
-        cases = expand(document, overrides or {}, seed, kinds)
+        cases = expand_cases(document, overrides or {}, seed, kinds)
         acceptances = read_acceptances(document)
         cases += test_files.as_cases(root, tests, kinds, must_match=is_built)
         return Project(
@@ -146,7 +146,7 @@ def load(
             contracts=read_contracts(document, kinds),
             benchmarks=document.benchmarks,
         )
-    except Mistake as mistake:
+    except ManifestError as mistake:
         raise UsageError(f"{manifest}: {mistake}") from None
 
 
@@ -154,7 +154,7 @@ def _check_paths(document: Document, tests: list[TestFiles], root: Path | None) 
     """Raise a manifest error for a bad folder, script or path pattern. Without a root, only spelling is checked."""
     for index, folder in enumerate(document.pythonpath):
         if root and not (root / folder).is_dir():
-            raise Mistake(f"pythonpath[{index}]", f"expected a folder, but {root / folder} is not one")
+            raise ManifestError(f"pythonpath[{index}]", f"expected a folder, but {root / folder} is not one")
     for index, command in enumerate(document.benchmarks):
         _require_script(root, command, f"benchmarks[{index}]")
     patterns_by_key = {"ship": document.ship, "tests": [entry.path for entry in tests]}
@@ -169,11 +169,11 @@ def _check_paths(document: Document, tests: list[TestFiles], root: Path | None) 
 def _check_top_level_keys(document: Document, may_be_empty: bool) -> None:
     """Raise a manifest error for a blank `build`, for nothing to run, or for an operator with the tests' own name."""
     if document.build is not None and (not document.build.strip() or "\0" in document.build):
-        raise Mistake("build", f"expected a shell command, such as 'make'; got {document.build!r}")
+        raise ManifestError("build", f"expected a shell command, such as 'make'; got {document.build!r}")
     if not (document.ops or document.tests or document.benchmarks or may_be_empty):
-        raise Mistake("ops", "this key is required, and missing")
+        raise ManifestError("ops", "this key is required, and missing")
     if document.tests and OWN_TESTS in document.ops:
-        raise Mistake(f"ops.{OWN_TESTS}", "the files of `tests` go by this name; choose another")
+        raise ManifestError(f"ops.{OWN_TESTS}", "the files of `tests` go by this name; choose another")
 
 
 def _require_script(root: Path | None, command: str, key: str) -> None:
@@ -184,10 +184,10 @@ def _require_script(root: Path | None, command: str, key: str) -> None:
     try:
         path = shlex.split(command)[0].partition("::")[0]
     except (ValueError, IndexError):
-        raise Mistake(key, f"expected a folder, or a Python file with its arguments; got {command!r}") from None
+        raise ManifestError(key, f"expected a folder, or a Python file with its arguments; got {command!r}") from None
     _require_pattern(path, key)
     if root and not ((root / path).is_dir() or (path.endswith(".py") and (root / path).is_file())):
-        raise Mistake(key, f"{root / path} is neither a folder nor a Python file; quote a name that has spaces")
+        raise ManifestError(key, f"{root / path} is neither a folder nor a Python file; quote a name that has spaces")
 
 
 def _require_pattern(pattern: str, key: str) -> None:
@@ -196,7 +196,9 @@ def _require_pattern(pattern: str, key: str) -> None:
     leaves_the_project = "/" in parts or ".." in parts
     misuses_wildcard = any("**" in part and part != "**" for part in parts)
     if not parts or leaves_the_project or misuses_wildcard or "\\" in pattern:
-        raise Mistake(key, f"expected a path or pattern within the project, such as 'build/**/*.so', got {pattern!r}")
+        raise ManifestError(
+            key, f"expected a path or pattern within the project, such as 'build/**/*.so', got {pattern!r}"
+        )
 
 
 def _find_root(manifest: Path, start: Path) -> Path:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..errors import suggest
 from ..records.case import Range
-from .validation import Mistake, child_key
+from .validation import ManifestError, child_key
 
 _DEFAULT_COUNT, _MOST_COUNT = 10, 1000
 _LARGEST = 2**40
@@ -22,15 +22,15 @@ def parse_range(value: Any, key: str) -> Range | None:
     given = {"count": _DEFAULT_COUNT} | value
     bounds = {"min": (0, _LARGEST), "max": (given.get("min", 0), _LARGEST), "count": (2, _MOST_COUNT)}
     if unknown := sorted(given.keys() - bounds.keys()):
-        raise Mistake(child_key(key, unknown[0]), f"unknown key; {suggest(unknown[0], bounds)}")
+        raise ManifestError(child_key(key, unknown[0]), f"unknown key; {suggest(unknown[0], bounds)}")
     for name, (low, high) in bounds.items():
         if type(given.get(name)) is not int or not low <= given[name] <= high:
             got = repr(given[name]) if name in given else "nothing"
-            raise Mistake(child_key(key, name), f"expected a whole number from {low} to {high}, got {got}")
+            raise ManifestError(child_key(key, name), f"expected a whole number from {low} to {high}, got {got}")
     return Range(given["min"], given["max"], given["count"])
 
 
-def draw(span: Range, seed: str) -> list[int]:
+def draw_sizes(span: Range, seed: str) -> list[int]:
     """Return up to `span.count` sorted sizes from a range, always the same ones for one seed.
 
     Both ends, 1, and the largest size just above a power of two come first. Then random primes alternate with other

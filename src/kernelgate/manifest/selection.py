@@ -57,7 +57,7 @@ class Selection:
         return picked
 
 
-def size_of(case: Case) -> tuple[bool, float]:
+def size_sort_key(case: Case) -> tuple[bool, float]:
     """Return a sort key that orders cases by the product of their integer parameters, the smallest first.
 
     Cases with a size of 0 or 1 come last, since they hide any fault along that axis.
@@ -73,7 +73,7 @@ def _pick_smallest_nightly(cases: list[Case], usual: list[Case]) -> list[Case]:
     """Return the smallest case of each kind, for each operator and device that has no case among the `usual` ones."""
     covered = {(case.operator.name, device) for case in usual for device in case.devices}
     smallest: dict[tuple[str, Device, Kind], Case] = {}
-    for case in sorted(cases, key=size_of):
+    for case in sorted(cases, key=size_sort_key):
         for device in case.devices:
             if (case.operator.name, device) not in covered:
                 smallest.setdefault((case.operator.name, device, case.kind), replace(case, devices=[device]))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..records.case import OWN_TESTS, Callee, Case, Device, Operator, TestFile
 from .schema import TestFiles
-from .validation import Mistake
+from .validation import ManifestError
 
 # The operator of every test file. Its paths are placeholders, since tests bring their own references and inputs.
 _OPERATOR = Operator(OWN_TESTS, Callee("pytest:main"), "pytest:main", "pytest:main")
@@ -30,7 +30,7 @@ def as_cases(root: Path, entries: Sequence[TestFiles], devices: list[Device], mu
     for index, entry in enumerate(entries):
         files = _match_entry(root, entry)
         if must_match and not files:
-            raise Mistake(f"tests[{index}]", f"no test file in {root} matches {entry.path!r}")
+            raise ManifestError(f"tests[{index}]", f"no test file in {root} matches {entry.path!r}")
         cases |= {file.path: as_case(file, entry.devices or devices) for file in files}
     return [cases[path] for path in sorted(cases)]
 

@@ -33,7 +33,7 @@ _PYTHON_TYPES: dict[type[types.Type], tuple[type, ...]] = {
 }
 
 
-class Mistake(Exception):
+class ManifestError(Exception):
     """An error at one key of the manifest. The loader adds the file's name."""
 
     def __init__(self, key: str, problem: str) -> None:
@@ -75,12 +75,12 @@ def _check_value(value: Any, expected: types.Type, key: str, choices: Choices) -
             if not isinstance(value, list):
                 return [_check_value(value, entry, key, choices)]
             if shortest and not value:
-                raise Mistake(key, "expected at least one entry, got an empty list")
+                raise ManifestError(key, "expected at least one entry, got an empty list")
             return [_check_value(item, entry, f"{key}[{index}]", choices) for index, item in enumerate(value)]
         case types.Metadata(extra={"one of": kind}) if value not in choices[kind]:
-            raise Mistake(key, f"unknown value {value!r}; {suggest(value, choices[kind])}")
+            raise ManifestError(key, f"unknown value {value!r}; {suggest(value, choices[kind])}")
         case types.LiteralType(values=values) if value not in values:
-            raise Mistake(key, f"unknown value {value!r}; {suggest(value, map(str, values))}")
+            raise ManifestError(key, f"unknown value {value!r}; {suggest(value, map(str, values))}")
     return value
 
 
@@ -96,7 +96,7 @@ def _select_type(value: Any, expected: types.Type, key: str) -> types.Type:
         if type(value) in _PYTHON_TYPES[type(option)] or isinstance(option, types.ListType):
             return option
     wanted = dict.fromkeys(_TOML_NAMES.get(_PYTHON_TYPES[type(option)][0], "a table") for option in alternatives)
-    raise Mistake(key, f"expected {' or '.join(wanted)}, got {value!r:.80}")
+    raise ManifestError(key, f"expected {' or '.join(wanted)}, got {value!r:.80}")
 
 
 def _check_table(table: dict[str, Any], fields: tuple[types.Field, ...], key: str, choices: Choices) -> dict[str, Any]:
@@ -104,10 +104,10 @@ def _check_table(table: dict[str, Any], fields: tuple[types.Field, ...], key: st
     by_name = {field.encode_name: field for field in fields}
     for name in table:
         if name not in by_name:
-            raise Mistake(child_key(key, name), f"unknown key; {suggest(name, by_name)}")
+            raise ManifestError(child_key(key, name), f"unknown key; {suggest(name, by_name)}")
     for name, field in by_name.items():
         if field.required and name not in table:
-            raise Mistake(child_key(key, name), "this key is required, and missing")
+            raise ManifestError(child_key(key, name), "this key is required, and missing")
     return {
         name: _check_value(value, by_name[name].type, child_key(key, name), choices) for name, value in table.items()
     }

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import suggest
 from ..records.case import Params, is_dtype_key
-from .validation import Mistake, child_key
+from .validation import ManifestError, child_key
 
 _DTYPES = (
     *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
@@ -40,7 +40,7 @@ def normalise_value(name: str, value: Any, key: str) -> Any:
     spelled = str(value).strip().lower().removeprefix("torch.")
     spelled = _DTYPE_ALIASES.get(spelled, spelled)
     if spelled not in _DTYPES:
-        raise Mistake(key, f"unknown dtype {value!r}; {suggest(spelled, _DTYPES)}")
+        raise ManifestError(key, f"unknown dtype {value!r}; {suggest(spelled, _DTYPES)}")
     return spelled
 
 
@@ -98,6 +98,6 @@ def _require_storable(value: Any, key: str) -> None:
         for item in value:
             _require_storable(item, key)
     elif isinstance(value, datetime.date | datetime.time):
-        raise Mistake(key, f"expected a number, string, boolean or list, got the date or time {value}; quote it")
+        raise ManifestError(key, f"expected a number, string, boolean or list, got the date or time {value}; quote it")
     elif isinstance(value, int) and not -(2**63) <= value < 2**63:
-        raise Mistake(key, f"expected a whole number that fits in 64 bits, got {value}")
+        raise ManifestError(key, f"expected a whole number that fits in 64 bits, got {value}")

@@ -13,13 +13,13 @@ from ..backends.triton.ptx import code_hash
 from ..harness.inputs import Inputs
 from ..harness.subject import Subject
 from ..harness.torch_internals import tree_leaves
-from ..harness.watching import Watcher
+from ..harness.watching import OperationWatcher
 from .digests import checksum
 
 _MAX_LISTED_INTEGERS = 1 << 20
 
 
-class _DeviceWorkLog(Watcher):
+class _DeviceWorkLog(OperationWatcher):
     """A dispatch mode that lists a call's torch operations and Triton launches, each with its arguments."""
 
     def __init__(self, device: torch.device, input_storages: set[StorageWeakRef]) -> None:
@@ -42,7 +42,7 @@ class _DeviceWorkLog(Watcher):
             (code_hash(compiled), compiled.metadata.shared, _describe_argument(args), _describe_argument(keywords))
         )
 
-    def after(self, operation: str, result: Any, keywords: object) -> Any:
+    def on_result(self, operation: str, result: Any, keywords: object) -> Any:
         """Remember that an operation's result was made in the call, and return it unchanged."""
         self._known_storages.update(_storages_in(result))
         return result
@@ -82,7 +82,7 @@ def digest_device_work(subject: Subject, inputs: Inputs, prepare: Prepare) -> st
     steps += [_describe_values(tensor) for tensor in log.outside_tensors if not tensor.is_floating_point()]
 
     [sample] = subject.backend.timer.sample(prepare, 1, 0.0)
-    if sample.not_torchs is None or not sample.not_torchs <= log.triton_kernel_names:
+    if sample.non_torch_kernels is None or not sample.non_torch_kernels <= log.triton_kernel_names:
         return ""
     kernel_names = [name for name, _ in sample.parts]
     return hashlib.sha256(repr((steps, kernel_names)).encode()).hexdigest()

@@ -12,21 +12,21 @@ from typing import Self
 import torch
 from msgspec.structs import replace
 
-from ..backends.base import Backend, Call, DeviceSample, Prepare
-from ..backends.pacing import Budget, needs_rests, paced
+from ..backends.base import Backend, DeviceCall, DeviceSample, Prepare
+from ..backends.pacing import SampleBudget, needs_rests, paced
 from ..backends.triton import interpreter
-from ..backends.triton.launches import triton_launches
+from ..backends.triton.launches import describe_triton_launches
 from ..records.measurement import GpuKernel, Measurement, Summary
 from ..records.metrics import MetricName
 
 Samples = dict[MetricName, list[float]]
 
-_WALL_BUDGET, _BRIEF_WALL_BUDGET = Budget(0.02, 5, 24), Budget(0.002, 3, 12)
-_DEVICE_BUDGET, _BRIEF_DEVICE_BUDGET = Budget(0.04, 5, 32), Budget(0.005, 2, 16)
+_WALL_BUDGET, _BRIEF_WALL_BUDGET = SampleBudget(0.02, 5, 24), SampleBudget(0.002, 3, 12)
+_DEVICE_BUDGET, _BRIEF_DEVICE_BUDGET = SampleBudget(0.04, 5, 32), SampleBudget(0.005, 2, 16)
 # For the wall time on a device that has no timer of its own.
-_CPU_BUDGET, _BRIEF_CPU_BUDGET = Budget(0.2, 5, 50), Budget(0.05, 3, 20)
+_CPU_BUDGET, _BRIEF_CPU_BUDGET = SampleBudget(0.2, 5, 50), SampleBudget(0.05, 3, 20)
 # Host time is taken in bursts of calls. It is judged only of calls that are short enough for it to matter.
-_BURST_BUDGET = Budget(0.012, 3, 12)
+_BURST_BUDGET = SampleBudget(0.012, 3, 12)
 _CALLS_PER_BURST, _HEAVY_CALLS_PER_BURST = 8, 3
 _CALLS_ON_SHARED_DEVICE = 3
 _CONTROL_LIFETIME_SECONDS = 5
@@ -40,7 +40,7 @@ class Meter:
         self._prepare = prepare
         self._backend = backend
         self._peak_bytes = _sample_peak_bytes(prepare, backend)
-        self._triton_kernels = triton_launches(prepare)
+        self._triton_kernels = describe_triton_launches(prepare)
         self._other_kernels: dict[str, GpuKernel] | None = None
         self._timer = _CallTimer.calibrate(prepare, backend)
 
@@ -140,7 +140,7 @@ class _CallTimer:
             "device_us": [sample.microseconds for sample in device_samples],
             "wall_us": self._sample_wall_times(brief),
         }
-        return samples | _launch_and_sync_counts(device_samples), by_kernel(device_samples)
+        return samples | _launch_and_sync_counts(device_samples), summarize_by_kernel(device_samples)
 
     def sample_host_times(self) -> tuple[list[float], list[float]]:
         """Return samples of the microseconds until the call returns, and as many of a fixed control call.
@@ -174,7 +174,7 @@ def recent_control_times(backend: Backend) -> dict[MetricName, float]:
     return _measure_control_times(backend, int(time.monotonic() / _CONTROL_LIFETIME_SECONDS))
 
 
-def by_kernel(samples: Sequence[DeviceSample]) -> list[GpuKernel]:
+def summarize_by_kernel(samples: Sequence[DeviceSample]) -> list[GpuKernel]:
     """Return each kernel's median number of launches and median total time for one call, over these sampled calls."""
     # For each kernel and each call, the time of each launch.
     times: defaultdict[str, list[list[float]]] = defaultdict(lambda: [[] for _ in samples])
@@ -214,7 +214,7 @@ def _measure_control_times(backend: Backend, _period: int) -> dict[MetricName, f
     source = torch.rand(backend.control_elements, dtype=torch.float32, device=backend.device)
     target = source + 1
 
-    def prepare() -> Call:
+    def prepare() -> DeviceCall:
         """Return the fixed addition as a call to time."""
         return lambda: torch.add(source, 1, out=target)
 
@@ -223,7 +223,7 @@ def _measure_control_times(backend: Backend, _period: int) -> dict[MetricName, f
 
 
 @functools.cache
-def _host_control_call(backend: Backend) -> Call:
+def _host_control_call(backend: Backend) -> DeviceCall:
     """Return a fixed call that costs the host what a small operator does: some Python, an allocation and a launch."""
     source = torch.zeros(8, 8, device=backend.device)
     return lambda: torch.neg(source, out=source.new_empty(sorted(source.shape)))
@@ -252,7 +252,7 @@ def _time_wall_us(prepare: Prepare, backend: Backend) -> float:
     return max(elapsed - (interpreter.log.seconds - interpreted_before), 0.0) * 1e6
 
 
-def _time_host_us(call: Call) -> float:
+def _time_host_us(call: DeviceCall) -> float:
     """Return the microseconds until a call returns, without waiting for the device."""
     started = time.perf_counter()
     returned = call()

@@ -18,7 +18,7 @@ from ..harness.importing import Importer
 from ..harness.tracing import LineTracer, TraceFunction
 from ..records.adoption import Lines, is_test_code
 from ..records.plan import ChangedLine
-from ..records.requests import Acting, RecordedLaunch
+from ..records.requests import BlameContext, RecordedLaunch
 from ..records.result import Result
 
 
@@ -74,8 +74,8 @@ class Recorder:
         with ExitStack() as hooks:
             if self._records_lines or self._records_launches:
                 hooks.enter_context(statements.around_interpreted_launches(self._recording_interpreted_launch))
-                blame.listeners.append(self._on_party_change)
-                hooks.callback(blame.listeners.remove, self._on_party_change)
+                blame.party_listeners.append(self._on_party_change)
+                hooks.callback(blame.party_listeners.remove, self._on_party_change)
             if self._records_lines:
                 for listeners in (blame.compile_listeners, self._importer.third_party_import_listeners):
                     listeners.append(self._adjust_pauses)
@@ -117,7 +117,7 @@ class Recorder:
             reached[line.path].append(line.first)
         return replace(result, launched=sorted(self._kernel_names), reached=dict(reached))
 
-    def _on_party_change(self, acting: Acting) -> None:
+    def _on_party_change(self, acting: BlameContext) -> None:
         """Remember which check is running, and start or stop tracing, whenever a party's code begins or ends."""
         self._current_check = acting.check or "accuracy"
         self._update_tracing()
@@ -173,7 +173,7 @@ class Recorder:
         self._record_kernel_name(function)
         with self._tracing_paused(), statements.interpreted_statements() as positions:
             # The dtypes check allows a kernel to refuse a dtype by not compiling.
-            if self._records_launches and self._current_check != "dtypes" and allows(Feature.ABSENT_GPU):
+            if self._records_launches and self._current_check != "dtypes" and allows(Feature.COMPILING_WITHOUT_GPU):
                 launch = RecordedLaunch(function.__name__, self._current_check, serialize())
                 self._launches.setdefault((launch.kernel, launch.record), launch)
             try:

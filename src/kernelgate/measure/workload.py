@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from ..backends.base import Call
-from ..harness.blame import begin_another_call
+from ..backends.base import DeviceCall
+from ..harness.blame import restart_time_limit
 from ..harness.inputs import Inputs
 from ..harness.nested import output_tensors
 from ..harness.subject import INCOMING_GRADIENT, Subject
@@ -51,16 +51,18 @@ class Workload:
             replica.keeps_results = keeps_results
             replica.prepare()()
 
-    def prepare(self) -> Call:
+    def prepare(self) -> DeviceCall:
         """Do the untimed part of the next call, and return the timed part."""
-        begin_another_call()
+        restart_time_limit()
         return next(self._order).prepare()
 
 
 class _Replica:
     """The kernel bound to one copy of the inputs, with what it takes to repeat the call."""
 
-    def __init__(self, mode: str | None, forward: Call, originals: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    def __init__(
+        self, mode: str | None, forward: DeviceCall, originals: list[tuple[torch.Tensor, torch.Tensor]]
+    ) -> None:
         self._mode = mode
         self._forward = forward
         # Each tensor that a call overwrites, with a copy of its first contents.
@@ -81,7 +83,7 @@ class _Replica:
             replica._set_up_backward(subject)
         return replica
 
-    def prepare(self) -> Call:
+    def prepare(self) -> DeviceCall:
         """Restore what the last call overwrote, and return the call to time: forward, backward or both."""
         self._kept_results.clear()
         for tensor, original in self._originals:

@@ -9,16 +9,16 @@ from .case import Caller, Params
 from .result import Finding, Result
 
 # The value of an operator's `reference` that means: whatever each case's test compares the kernel with.
-THE_TESTS_OWN = "test"
+REFERENCE_FROM_TEST = "test"
 # Why a test is skipped that runs out of time in the interpreter. Its reference is as likely to be slow as its kernel.
-TOO_SLOW = "it is too slow without a GPU: it ran past --timeout"
+TOO_SLOW_MESSAGE = "it is too slow without a GPU: it ran past --timeout"
 _TEST_CODE = re.compile(r"(^|/)(tests?/|(test_[^/]*|[^/]*_test|conftest)\.py$)")
 
 # The numbers of some lines, by the path of their file.
 Lines = dict[str, set[int]]
 
 
-def is_a_command(text: object) -> bool:
+def is_script_command(text: object) -> bool:
     """Return whether a value is a command line whose first word is a Python file."""
     try:
         return isinstance(text, str) and Caller(text, is_script=True).file.endswith(".py")
@@ -31,12 +31,12 @@ def is_test_code(path: str) -> bool:
     return bool(_TEST_CODE.search(path))
 
 
-def shapes_of(params: Params) -> list[object]:
+def shapes_and_dtype(params: Params) -> list[object]:
     """Return the shapes and the dtype among a call's parameters, which give its size whatever its arguments' names."""
     return [value for name, value in params.items() if isinstance(value, list) or name == "dtype"]
 
 
-def joined_lines(*parts: Lines) -> Lines:
+def union_of_lines(*parts: Lines) -> Lines:
     """Return the union of several sets of line numbers, file by file."""
     joined: Lines = {}
     for part in parts:
@@ -141,7 +141,7 @@ class Collected(Struct, frozen=True):
     complaint: str
 
 
-class Used(Struct, frozen=True):
+class UsedCode(Struct, frozen=True):
     """What a run of tests or of a script used of the project, besides the lines that its tests ran."""
 
     # The modules that were imported, and the other files that were opened.
@@ -156,7 +156,7 @@ class FileRun(Struct, frozen=True):
     # The node ids of all the file's tests.
     collected: list[str] = []
     outcomes: list[TestOutcome] = []
-    used: Used = Used()
+    used: UsedCode = UsedCode()
 
     @property
     def calls(self) -> list[SeenCall]:
@@ -166,7 +166,7 @@ class FileRun(Struct, frozen=True):
     @property
     def judged_lines(self) -> Lines:
         """Return the lines that the file's passing tests ran, by file."""
-        return joined_lines(*(outcome.lines for outcome in self.outcomes if outcome.has_passed))
+        return union_of_lines(*(outcome.lines for outcome in self.outcomes if outcome.has_passed))
 
 
 class Rehearsal(Struct, frozen=True, omit_defaults=True):

@@ -224,7 +224,7 @@ def without_reference(case: Case) -> Case:
     return replace(case, operator=replace(case.operator, reference=None, truth=None, comparer=None))
 
 
-def matches(rule: Params, params: Params) -> bool:
+def matches_pattern(rule: Params, params: Params) -> bool:
     """Return whether a case's parameters match a pattern from `where` or `exclude`.
 
     The pattern has a list for each of some names. The parameter must be an entry of that list, or equal the whole list.
@@ -240,7 +240,7 @@ def argument_of(name: str) -> str:
     return re.split(r"[.\[]", name)[0]
 
 
-def renaming_arguments(values: Mapping[str, T], renamed: Mapping[str, str]) -> dict[str, T]:
+def rename_arguments(values: Mapping[str, T], renamed: Mapping[str, str]) -> dict[str, T]:
     """Return a copy of a mapping with the arguments in its keys renamed, also in the names of parts and gradients."""
     result = {}
     for name, value in values.items():

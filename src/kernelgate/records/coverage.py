@@ -5,7 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 # The kinds of coverage site on a line, each with the message that is shown if no case reaches it.
-GAPS = {
+MISSED_SITE_MESSAGES = {
     "line": "never ran",
     "true": "the condition was never true",
     "false": "the condition was never false",
@@ -21,7 +21,7 @@ Outcome = Literal["killed", "survived", "equivalent", "invalid"]
 MUTANTS_FORMAT = 1
 
 
-class Reach(Struct, frozen=True):
+class CallCoverage(Struct, frozen=True):
     """The coverage of one call in its kernels and wrappers, with hints for choosing further cases."""
 
     # All the sites in the functions that the call used, and those of them that it covered.
@@ -72,7 +72,7 @@ class Mutation(Struct, frozen=True):
         return f"{self.function}: {self.change}"
 
 
-class Launched(Struct, frozen=True):
+class CompiledCode(Struct, frozen=True):
     """What identifies the compiled code of one call's launches."""
 
     # On a GPU: the hashes of the compiled kernels.

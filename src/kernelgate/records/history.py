@@ -10,7 +10,7 @@ Quantity = MetricName
 
 
 @dataclass(frozen=True)
-class Moment:
+class RunPoint:
     """One run as a point on the history's time axis."""
 
     started: str
@@ -61,7 +61,7 @@ class CaseHistory:
     fault: str = ""
     failed_checks: frozenset[str] = frozenset()
     # Whether the case has left the manifest: later runs that should have had it did not.
-    is_gone: bool = False
+    is_removed: bool = False
 
 
 @dataclass
@@ -69,7 +69,7 @@ class History:
     """All the stored runs of one branch, arranged by case."""
 
     branch: str = ""
-    moments: list[Moment] = field(default_factory=list)
+    moments: list[RunPoint] = field(default_factory=list)
     cases: list[CaseHistory] = field(default_factory=list)
     # Sentences that say which files and runs were left out, and why.
     remarks: list[str] = field(default_factory=list)

@@ -18,7 +18,7 @@ class Threshold:
     # In the metric's unit.
     absolute: float = 0.0
 
-    def shift(self, before: float, after: float) -> Shift:
+    def classify_change(self, before: float, after: float) -> Shift:
         """Classify a change of value as regressed (higher), improved (lower), or unchanged (within the threshold)."""
         low, high = sorted((before, after))
         if high <= low * (1 + self.relative) or high - low <= self.absolute:

@@ -14,7 +14,7 @@ class Node(Struct, frozen=True):
     model: str
 
 
-class Facts(Struct, frozen=True):
+class NodeFacts(Struct, frozen=True):
     """What a node reports about its own software and hardware."""
 
     versions: dict[str, str]
@@ -28,11 +28,11 @@ class Facts(Struct, frozen=True):
     has_compiler: bool
 
 
-class Checkup(Struct, frozen=True):
+class ClusterDiagnosis(Struct, frozen=True):
     """What the `doctor` command found out about a cluster."""
 
     nodes: list[Node]
-    facts: dict[Node, Facts]
+    facts: dict[Node, NodeFacts]
     # Warnings, which do not keep a node from serving a run, and problems, which do.
     cautions: dict[Node, list[str]]
     problems: dict[Node, list[str]]

@@ -8,9 +8,9 @@ from typing import ClassVar, Generic, Literal, TypeVar, cast
 from msgspec import Struct
 from msgspec.structs import replace
 
-from .adoption import Collected, Falsification, Rehearsal, SeenCall, TestOutcome, Used
+from .adoption import Collected, Falsification, Rehearsal, SeenCall, TestOutcome, UsedCode
 from .case import Case, CheckName, Device
-from .coverage import Launched, Mutation, Reach
+from .coverage import CallCoverage, CompiledCode, Mutation
 from .measurement import Conditions, GpuKernel, Measurement, Target
 from .plan import ChangedLine
 from .result import Finding, Gap, Result
@@ -30,7 +30,7 @@ class WorkerSpec(Struct, frozen=True):
     # Whether the worker runs under compute-sanitizer.
     sanitize: bool = False
     # The model of a GPU that is leased although the cases run on its host's CPU.
-    beside: str | None = None
+    leased_gpu_model: str | None = None
     # Peers are kept away from the kernels that are judged. Compiling is apart too, since Triton cannot both interpret
     # and compile in one process.
     purpose: Literal["kernels", "peers", "compiling"] = "kernels"
@@ -45,10 +45,10 @@ class WorkerSpec(Struct, frozen=True):
     # Whether there are more workers than cores, so that each gives its core up while it waits for the device.
     is_crowded: bool = False
     # Without a GPU: whether the project's code always sees an emulated GPU.
-    has_stand_in: bool = False
+    emulates_gpu: bool = False
 
 
-class Acting(Struct, frozen=True):
+class BlameContext(Struct, frozen=True):
     """Whose code a worker is running, and for which check.
 
     It is recorded before each call, so that a crash or a hang can be blamed on the right party.
@@ -65,7 +65,7 @@ class Acting(Struct, frozen=True):
     variation: str = ""
 
     @property
-    def refusable(self) -> str:
+    def variation_to_rule_out(self) -> str:
         """Return the input variation to skip if this call crashes, or "" if a crash would count as a failure.
 
         Only the reference may refuse varied inputs.
@@ -73,7 +73,7 @@ class Acting(Struct, frozen=True):
         return self.variation if self.party == "reference" else ""
 
     @property
-    def preamble(self) -> str:
+    def message_prefix(self) -> str:
         """Return the start of a failure's message, such as "in the layout check, ", or "" for an ordinary call."""
         if self.circumstance:
             return f"{self.circumstance}, "
@@ -116,7 +116,7 @@ class Request(Struct, Generic[Answer], frozen=True, tag=True):
         return "kernels"
 
 
-class Parcel(Struct, frozen=True):
+class TensorFile(Struct, frozen=True):
     """A file of tensors on a worker's node, for another tree's worker in the same slot, which deletes the file."""
 
     path: str
@@ -155,10 +155,10 @@ class Check(Request[list[RecordedLaunch]], frozen=True):
     # Whether to go on after a check fails. Where the values are wrong, the kernel is then compared with itself.
     ignores_failures: bool = False
     # Inputs from another tree's `MakeInputs`, to use in place of the case's own.
-    inputs: Parcel | None = None
+    inputs: TensorFile | None = None
 
 
-def again_without(request: Request[Answer], reply: Reply[Answer]) -> Request[Answer] | None:
+def request_without_variation(request: Request[Answer], reply: Reply[Answer]) -> Request[Answer] | None:
     """Return a copy of a `Check` request that skips the input variation on which the reference crashed.
 
     Return None if the reply names no new variation, so that there is nothing to repeat.
@@ -175,7 +175,7 @@ class CompileAhead(Request[None], frozen=True):
     activity = "compiling"
 
 
-class Cover(Request[Reach], frozen=True):
+class MeasureCoverage(Request[CallCoverage], frozen=True):
     """Call the reference and the kernel once, and record the coverage of the kernel's call."""
 
     # While exploring: how long the interpreter may take before the case is given up.
@@ -186,13 +186,13 @@ class ListMutations(Request[list[Mutation]], frozen=True):
     """Call the kernel once, and list the possible mutations of the Triton functions that it launches."""
 
 
-class ListCode(Request[Launched], frozen=True):
+class IdentifyCompiledCode(Request[CompiledCode], frozen=True):
     """Call the kernel once and identify its compiled code, to tell whether a mutation changes that code."""
 
     mutation: Mutation | None = None
 
 
-class Collect(Request[Collected], frozen=True):
+class CollectTests(Request[Collected], frozen=True):
     """List the tests that pytest would run with these arguments, from a folder of the project. The case is not run."""
 
     arguments: list[str]
@@ -206,7 +206,7 @@ class TestsRun(Struct, frozen=True):
     # The node ids of all the file's tests, and the outcomes of those that were run.
     collected: list[str]
     outcomes: list[TestOutcome]
-    used: Used = Used()
+    used: UsedCode = UsedCode()
     # The launches that were recorded under the interpreter, for `TryCompiling`.
     launches: list[RecordedLaunch] = []
     # pytest's error message, if it stopped before it got to the file.
@@ -240,7 +240,7 @@ class ScriptRun(Struct, frozen=True):
     """The answer to `RunScript`."""
 
     calls: list[SeenCall]
-    used: Used = Used()
+    used: UsedCode = UsedCode()
     # Why the script did not run to its end. Empty if it did.
     trouble: str = ""
 
@@ -260,7 +260,7 @@ class Rehearse(Request[Rehearsal], frozen=True):
     activity = "testing"
 
 
-class Trace(Request[Footprint], frozen=True):
+class TraceFootprint(Request[Footprint], frozen=True):
     """Import the operator's functions, and find which of the project's files and functions the case uses."""
 
     # Whether to call the functions once, or only to follow the names that they refer to.
@@ -268,7 +268,7 @@ class Trace(Request[Footprint], frozen=True):
     activity = "tracing"
 
 
-class Fingerprint(Request[dict[str, str]], frozen=True):
+class DigestInputs(Request[dict[str, str]], frozen=True):
     """Make the case's inputs, and return a digest of each by its name."""
 
 
@@ -279,24 +279,24 @@ class DigestOutputs(Request[str], frozen=True):
     lines: list[ChangedLine] | None = None
 
 
-class MakeInputs(Request[Parcel], frozen=True):
+class MakeInputs(Request[TensorFile], frozen=True):
     """Make the case's inputs, and save them in a file for another tree's kernel."""
 
 
-class Observe(Request[Parcel], frozen=True):
+class CaptureResults(Request[TensorFile], frozen=True):
     """Call the kernel, and save its inputs and results in a file for another tree to judge."""
 
     # As in `Check`.
-    inputs: Parcel | None = None
+    inputs: TensorFile | None = None
 
 
-class Judge(Request[None], frozen=True):
+class JudgeResults(Request[None], frozen=True):
     """Judge the results that `CaptureResults` saved, by this tree's reference and comparer, or else by its kernel."""
 
-    observed: Parcel
+    observed: TensorFile
 
 
-class OutputSample(Struct, frozen=True):
+class CallDigests(Struct, frozen=True):
     """The digests of one call, which show whether two trees compute and launch the same."""
 
     # A digest of the outputs and gradients, as from `DigestOutputs`.
@@ -307,7 +307,7 @@ class OutputSample(Struct, frozen=True):
     device_work: str = ""
 
 
-class Sample(Request[OutputSample], frozen=True):
+class DigestTimedCall(Request[CallDigests], frozen=True):
     """Call the kernel as it will be timed, and return digests of its results and of its work on the device."""
 
     # Autotune choices to pin, as in `Measurement.tuned`.
@@ -317,7 +317,7 @@ class Sample(Request[OutputSample], frozen=True):
     activity = "timing"
 
 
-class Warm(Request[None], frozen=True):
+class WarmUp(Request[None], frozen=True):
     """Call the kernel or a peer once, only so that it is compiled."""
 
     # The name of the peer to call. None means the kernel.
@@ -330,7 +330,7 @@ class Warm(Request[None], frozen=True):
         return "peers" if self.peer else "kernels"
 
 
-class Timing(Struct, frozen=True):
+class TimingDetails(Struct, frozen=True):
     """The answer to `Measure`. The measurement itself is in the reply's result."""
 
     conditions: Conditions | None = None
@@ -338,7 +338,7 @@ class Timing(Struct, frozen=True):
     launches: list[bytes] = []
 
 
-class Measure(Request[Timing], frozen=True):
+class Measure(Request[TimingDetails], frozen=True):
     """Time the kernel or a peer."""
 
     # The name of the peer to time. None means the kernel.
@@ -355,7 +355,7 @@ class Measure(Request[Timing], frozen=True):
         return "peers" if self.peer else "kernels"
 
 
-class Glance(Request[Measurement], frozen=True):
+class MeasureHostCosts(Request[Measurement], frozen=True):
     """Measure host time, memory and syncs, which need no exclusive GPU. Device time is the least of a few samples."""
 
     # Autotune choices to pin, as in `Measurement.tuned`.

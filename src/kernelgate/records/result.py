@@ -15,7 +15,7 @@ Verdict = CheckVerdict | Shift | Literal["new", "missing"]
 # The verdicts that show a fault or a slowdown, and those that show neither that nor its absence.
 BLOCKING: frozenset[Verdict] = frozenset({"failed", "regressed"})
 INCONCLUSIVE: frozenset[Verdict] = frozenset({"error", "undecided"})
-NOT_CHECKED = "its values were not checked against a reference"
+NOT_CHECKED_MESSAGE = "its values were not checked against a reference"
 
 
 class Reason(StrEnum):

@@ -9,8 +9,8 @@ import os
 import msgspec
 from msgspec.structs import replace
 
-from ..redaction import escape
-from .requests import Acting
+from ..redaction import escape_surrogates
+from .requests import BlameContext
 
 _SIZE = 16384
 # The page begins with the length of the encoded context, and the context follows.
@@ -49,23 +49,24 @@ class StatusPage:
         self._page[_SIGNALLING_FLAG] = value
 
     @property
-    def calls(self) -> int:
+    def call_counter(self) -> int:
         """Return a counter that changes whenever a call begins or ends in the worker."""
         return self._page[_CALL_COUNTER]
 
-    def note(self, acting: Acting) -> None:
+    def write_context(self, acting: BlameContext) -> None:
         """Record whose code the worker is about to run, and advance the call counter."""
-        self._page[_CALL_COUNTER] = (self.calls + 1) % 256
+        self._page[_CALL_COUNTER] = (self.call_counter + 1) % 256
         texts = {
-            name: escape(getattr(acting, name))[:_LONGEST_TEXT] for name in ("circumstance", "remedy", "variation")
+            name: escape_surrogates(getattr(acting, name))[:_LONGEST_TEXT]
+            for name in ("circumstance", "remedy", "variation")
         }
         data = msgspec.msgpack.encode(replace(acting, **texts))
         self._page[: _LENGTH_BYTES + len(data)] = len(data).to_bytes(_LENGTH_BYTES) + data
 
-    def read(self) -> Acting:
+    def read(self) -> BlameContext:
         """Return whose code the worker last ran. If the page is empty or corrupted, blame kernelgate itself."""
         length = int.from_bytes(self._page[:_LENGTH_BYTES])
         try:
-            return msgspec.msgpack.decode(self._page[_LENGTH_BYTES : _LENGTH_BYTES + length], type=Acting)
+            return msgspec.msgpack.decode(self._page[_LENGTH_BYTES : _LENGTH_BYTES + length], type=BlameContext)
         except (msgspec.DecodeError, UnicodeDecodeError):  # never written, or corrupted
-            return Acting("kernelgate")
+            return BlameContext("kernelgate")

@@ -4,16 +4,16 @@ from pathlib import Path
 
 from msgspec import Struct
 
-LENT_SUFFIX = "__of_the_change"
+HEAD_COPY_SUFFIX = "__of_the_change"
 
 
-def lent_beside(file: Path) -> Path:
+def head_copy_path(file: Path) -> Path:
     """Return the path, beside a module of the base, for a copy of the head's version of that module.
 
     A base without a manifest uses the head's input makers and references. It keeps its own version of their module too,
     since that may also hold a helper of its kernels.
     """
-    return file.with_stem(file.stem + LENT_SUFFIX)
+    return file.with_stem(file.stem + HEAD_COPY_SUFFIX)
 
 
 class Edit(Struct, frozen=True):
@@ -44,7 +44,7 @@ class Tree(Struct, frozen=True):
     # The folders to import from, relative to the root.
     pythonpath: tuple[str, ...]
     # For a copy: the root of the work tree, from which nothing may be imported.
-    stands_in_for: str | None = None
+    work_tree_root: str | None = None
     # The Python interpreter of the tree's workers. None means the supervisor's own.
     python: str | None = None
     sources: Sources = Sources()
@@ -54,7 +54,7 @@ class Tree(Struct, frozen=True):
     @property
     def needs_its_own_process(self) -> bool:
         """Return whether this tree cannot be imported in the driver, since it is a copy or has another interpreter."""
-        return bool(self.stands_in_for or self.python)
+        return bool(self.work_tree_root or self.python)
 
 
 class Usage(Struct, frozen=True):

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
-from ..records.history import CaseHistory, History, Moment, Quantity
+from ..records.history import CaseHistory, History, Quantity, RunPoint
 from .events import QUANTITY_LABELS, HistoryEvent, find_events, run_label
-from .terminal import open_console, plain, print_unwrapped, styled_verdict
-from .wording import format_value
+from .formatting import format_value
+from .terminal import open_console, print_unwrapped, safe_text, styled_verdict
 
 _PLOT_ROWS = 4
 _PLOT_COLUMNS = 64
@@ -27,25 +27,25 @@ def print_history(history: History, case_id: str) -> None:
         _print_plots(console, case, history.moments)
         console.print()
         for event in events:
-            console.print(plain(_describe_event(event, history.moments)))
+            console.print(safe_text(_describe_event(event, history.moments)))
             if event.command:
                 print_unwrapped(console, f"  $ {event.command}", "dim")
     for remark in history.remarks:
         print_unwrapped(console, remark, "dim")
 
 
-def _print_heading(console: Console, case: CaseHistory, moments: Sequence[Moment]) -> None:
+def _print_heading(console: Console, case: CaseHistory, moments: Sequence[RunPoint]) -> None:
     """Print a case's name and hardware, and the date and verdict of its latest run."""
     print_unwrapped(console, f"\n{case.name}", "bold")
     last_ran = f"last ran on {moments[case.last_run].started[:10]}: "
-    if case.is_gone:
+    if case.is_removed:
         last_ran = f"removed; {last_ran}"
     console.print(
-        plain(" · ".join(filter(None, [case.hardware, case.method, last_ran]))) + styled_verdict(case.verdict)
+        safe_text(" · ".join(filter(None, [case.hardware, case.method, last_ran]))) + styled_verdict(case.verdict)
     )
 
 
-def _print_plots(console: Console, case: CaseHistory, moments: Sequence[Moment]) -> None:
+def _print_plots(console: Console, case: CaseHistory, moments: Sequence[RunPoint]) -> None:
     """Print a caption and a bar chart over time for each quantity that was measured of a case."""
     for quantity, series in case.series.items():
         first = run_label(moments[series.moments[0]])
@@ -53,12 +53,12 @@ def _print_plots(console: Console, case: CaseHistory, moments: Sequence[Moment])
         caption = f"{len(series.values)} runs, {first} to {last}"
         if series.moments[-1] == case.last_run:
             caption = f"{_format_quantity(quantity, series.values[-1])}; {caption}"
-        console.print(plain(f"\n{QUANTITY_LABELS[quantity]}: {caption}"))
+        console.print(safe_text(f"\n{QUANTITY_LABELS[quantity]}: {caption}"))
         for line in _draw_bar_chart(series.values, quantity):
-            console.print(plain(line))
+            console.print(safe_text(line))
 
 
-def _describe_event(event: HistoryEvent, moments: Sequence[Moment]) -> str:
+def _describe_event(event: HistoryEvent, moments: Sequence[RunPoint]) -> str:
     """Describe an event in one line, with its range of commits and any change of software."""
     before, after = (moments[index] for index in event.between)
     details = [f"{run_label(before)}..{run_label(after)}"]

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from ..records.case import Case
-from .terminal import open_console, plain
+from .terminal import open_console, safe_text
 
 
 def print_cases(cases: Sequence[Case]) -> None:
@@ -16,9 +16,9 @@ def print_cases(cases: Sequence[Case]) -> None:
     for name, by_id in by_operator.items():
         kinds = Counter(same_id[0].kind for same_id in by_id.values())
         counts = ", ".join(f"{count} {kind}" for kind, count in kinds.items())
-        console.print(plain(name, "bold") + plain(f": {counts}"))
+        console.print(safe_text(name, "bold") + safe_text(f": {counts}"))
         lines = [f"  {case_id}{_describe_restrictions(same_id)}" for case_id, same_id in by_id.items()]
-        console.out("\n".join(plain(line).plain for line in lines))
+        console.out("\n".join(safe_text(line).plain for line in lines))
 
 
 def _describe_restrictions(same_id: list[Case]) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from ..compare.metrics import default_threshold
 from ..records.measurement import GpuKernel, Measurement
 from ..records.result import Comparison
-from .wording import describe_version_changes, format_bytes, format_value
+from .formatting import describe_version_changes, format_bytes, format_value
 
 _LOST_ON_THE_HOST = "the device takes no longer, so the time is lost on the host, in the code around the kernels"
 _SAME_LAUNCHES = "it launches the same kernels in the same way, so look at the code around them"
@@ -30,7 +30,7 @@ _KERNEL_FIELD_LABELS = {
 _LOOP_FIELDS = ("narrow_loads", "pipelined", "slow_math")
 
 
-def causes(
+def describe_differences(
     before: Measurement,
     after: Measurement,
     versions: tuple[Mapping[str, str], Mapping[str, str]],

@@ -11,9 +11,9 @@ from rich.text import Text
 from ..records.result import Result
 from ..records.run import Run
 from . import operators, overview
+from .formatting import describe_excess_work, describe_peers, format_change, format_value, metric_label
 from .problems import ProblemGroup, group_problems
-from .terminal import open_console, plain, print_unwrapped, styled_verdict
-from .wording import describe_excess_work, describe_peers, format_change, format_value, label
+from .terminal import open_console, print_unwrapped, safe_text, styled_verdict
 
 _MAX_PROBLEMS_SHOWN = 25
 # With more unchanged and new cases than this, the table of timings leaves them all to the HTML report.
@@ -46,7 +46,9 @@ def _print_verdict(console: Console, run: Run) -> None:
     reasons = list(run.reasons)
     if run.verdict == "pass":
         reasons.append(overview.tally_verdicts(run.results))
-    line = Text.assemble(f"kernelgate {run.command}: ", styled_verdict(run.verdict), plain(f" ({'; '.join(reasons)})"))
+    line = Text.assemble(
+        f"kernelgate {run.command}: ", styled_verdict(run.verdict), safe_text(f" ({'; '.join(reasons)})")
+    )
     console.print(line, soft_wrap=True)
 
 
@@ -54,7 +56,7 @@ def _print_operators(console: Console, run: Run) -> None:
     """Print each operator's verdict counts, checks, thresholds and gaps, and then the operators that did not run."""
     console.print()
     for summary in operators.summarise_operators(run):
-        console.print(plain(summary.op, "bold") + plain(f": {summary.tally}"), soft_wrap=True)
+        console.print(safe_text(summary.op, "bold") + safe_text(f": {summary.tally}"), soft_wrap=True)
         if summary.checks:
             print_unwrapped(console, f"  checks: {', '.join(summary.checks)}", "dim")
         if summary.thresholds:
@@ -72,7 +74,7 @@ def _print_problems(console: Console, groups: list[ProblemGroup], verdict_text: 
     """
     for group in groups[:_MAX_PROBLEMS_SHOWN]:
         result = group.worst
-        heading = Text(" ").join([styled_verdict(verdict_text or result.verdict), plain(group.title, "bold")])
+        heading = Text(" ").join([styled_verdict(verdict_text or result.verdict), safe_text(group.title, "bold")])
         message = result.message
         if len(group.results) > 1:
             message = f"such as {result.id}\n{message}"
@@ -135,12 +137,12 @@ def _timing_cells(result: Result) -> dict[str, Text]:
 
     cells = {
         "verdict": styled_verdict(result.verdict),
-        "case": plain(" ".join([result.op, *map(str, result.params.values()), str(result.mode)])),
+        "case": safe_text(" ".join([result.op, *map(str, result.params.values()), str(result.mode)])),
     }
     for name in overview.TIME_AND_MEMORY_METRICS:
-        cells[label(name)] = plain(format_value(name, metrics[name].p50) if name in metrics else "")
-    cells["work / least"] = plain(", ".join(describe_excess_work(result.measurement)))
-    cells["change"] = plain(format_change(comparison.ratio) if comparison else "")
-    cells["finds"] = plain(format_change(1 + result.smallest_slowdown) if result.smallest_slowdown else "")
-    cells["peers"] = plain(describe_peers(result))
+        cells[metric_label(name)] = safe_text(format_value(name, metrics[name].p50) if name in metrics else "")
+    cells["work / least"] = safe_text(", ".join(describe_excess_work(result.measurement)))
+    cells["change"] = safe_text(format_change(comparison.ratio) if comparison else "")
+    cells["finds"] = safe_text(format_change(1 + result.smallest_slowdown) if result.smallest_slowdown else "")
+    cells["peers"] = safe_text(describe_peers(result))
     return cells

@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from ..records.coverage import GAPS, Line
+from ..records.coverage import MISSED_SITE_MESSAGES, Line
 
 # The source lines of each file.
 Coverage = Mapping[str, Sequence[Line]]
 
 
-def summary(coverage: Coverage) -> list[str]:
+def summarise_coverage(coverage: Coverage) -> list[str]:
     """Return a sentence on how many lines and branches the cases reach, as a list that is empty without coverage."""
     reached: Counter[str] = Counter()
     missed: Counter[str] = Counter()
@@ -28,13 +28,13 @@ def summary(coverage: Coverage) -> list[str]:
 def describe_uncovered(line: Line) -> str:
     """Say what no case made a source line do, such as "the mask was never false". If it never ran, say only that."""
     if "line" in line.missed:
-        return GAPS["line"]
-    return "; ".join(GAPS[kind] for kind in line.missed if kind in GAPS)
+        return MISSED_SITE_MESSAGES["line"]
+    return "; ".join(MISSED_SITE_MESSAGES[kind] for kind in line.missed if kind in MISSED_SITE_MESSAGES)
 
 
-def lcov(coverage: Coverage) -> str:
+def format_lcov(coverage: Coverage) -> str:
     """Format coverage as an LCOV file, with statements and launches as lines, and everything else as branches."""
-    kinds = list(GAPS)
+    kinds = list(MISSED_SITE_MESSAGES)
     records = []
     for file, lines in coverage.items():
         records += ["TN:kernelgate", f"SF:{file}"]

@@ -12,10 +12,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from ..records.history import CaseHistory, History, Moment, Quantity
+from ..records.history import CaseHistory, History, Quantity, RunPoint
 from ..records.metrics import METRICS
-from .trends import LevelStep, Trend, trend
-from .wording import describe_version_changes, format_change
+from .formatting import describe_version_changes, format_change
+from .trends import LevelStep, Trend, find_trend
 
 QUANTITY_LABELS: dict[str, str] = {**{name: row.label for name, row in METRICS.items()}, "error": "numerical error"}
 
@@ -64,7 +64,8 @@ def find_events(history: History) -> list[list[HistoryEvent]]:
     """
     moments = history.moments
     trends_by_case = [
-        {quantity: trend(series.values, quantity) for quantity, series in case.series.items()} for case in history.cases
+        {quantity: find_trend(series.values, quantity) for quantity, series in case.series.items()}
+        for case in history.cases
     ]
     step_counts = _count_steps(history.cases, trends_by_case)
     newest_start = max((moments[case.last_run].started for case in history.cases if not case.is_imported), default="")
@@ -72,7 +73,7 @@ def find_events(history: History) -> list[list[HistoryEvent]]:
     events_by_case = []
     for case, trends in zip(history.cases, trends_by_case, strict=True):
         events: list[HistoryEvent] = []
-        if not case.is_gone and not case.is_imported:
+        if not case.is_removed and not case.is_imported:
             events += _find_current_problems(case, moments, newest_start)
         for quantity, quantity_trend in trends.items():
             events += _list_steps_and_drifts(case, quantity, quantity_trend, moments, step_counts)
@@ -84,7 +85,7 @@ def find_events(history: History) -> list[list[HistoryEvent]]:
     return events_by_case
 
 
-def run_label(moment: Moment) -> str:
+def run_label(moment: RunPoint) -> str:
     """Return a short name for a run: its commit, with "+" for uncommitted changes, or else its start time."""
     if not moment.commit:
         return moment.started[:16].replace("T", " ")
@@ -102,7 +103,7 @@ def _count_steps(cases: Sequence[CaseHistory], trends_by_case: Sequence[dict[Qua
     return counts
 
 
-def _find_current_problems(case: CaseHistory, moments: Sequence[Moment], newest_start: str) -> Iterator[HistoryEvent]:
+def _find_current_problems(case: CaseHistory, moments: Sequence[RunPoint], newest_start: str) -> Iterator[HistoryEvent]:
     """Yield an event for each way in which a case is in trouble now: it is broken, has gone unchecked, or is flaky.
 
     `newest_start` is the ISO start time of the history's newest run.
@@ -129,7 +130,7 @@ def _find_current_problems(case: CaseHistory, moments: Sequence[Moment], newest_
         yield HistoryEvent("flaky", "it passes and fails by turns", (judged_runs[-_RECENT_RUNS:][0], last_judged))
 
 
-def _is_flaky(case: CaseHistory, moments: Sequence[Moment]) -> bool:
+def _is_flaky(case: CaseHistory, moments: Sequence[RunPoint]) -> bool:
     """Return whether a case has lately kept changing its verdict, or both passed and failed on one commit."""
     runs = case.outcomes.moments[-_RECENT_RUNS:]
     failures = case.outcomes.values[-_RECENT_RUNS:]
@@ -151,7 +152,7 @@ def _list_steps_and_drifts(
     case: CaseHistory,
     quantity: Quantity,
     quantity_trend: Trend,
-    moments: Sequence[Moment],
+    moments: Sequence[RunPoint],
     step_counts: Counter[_StepKey],
 ) -> list[HistoryEvent]:
     """Turn the trend of one quantity of a case into events: first its steps, and then its drifts."""
@@ -169,7 +170,7 @@ def _list_steps_and_drifts(
 
 
 def _locate_step(
-    step: LevelStep, hardware: str, runs: Sequence[int], moments: Sequence[Moment], step_counts: Counter[_StepKey]
+    step: LevelStep, hardware: str, runs: Sequence[int], moments: Sequence[RunPoint], step_counts: Counter[_StepKey]
 ) -> tuple[int, int]:
     """Return the two runs between which a step most likely happened.
 
@@ -204,15 +205,15 @@ def _mark_undone_steps(steps: list[HistoryEvent]) -> None:
             in_effect.append(step)
 
 
-def _software_changes(moments: Sequence[Moment], between: tuple[int, int]) -> list[str]:
+def _software_changes(moments: Sequence[RunPoint], between: tuple[int, int]) -> list[str]:
     """Describe each package whose version differs between two runs."""
     before, after = between
     return describe_version_changes(moments[before].versions, moments[after].versions)
 
 
-def _suggest_command(case: CaseHistory, event: HistoryEvent, moments: Sequence[Moment]) -> str:
+def _suggest_command(case: CaseHistory, event: HistoryEvent, moments: Sequence[RunPoint]) -> str:
     """Return the kernelgate command that best investigates an event (a gate, a bisection or a rerun), or ""."""
-    if case.is_imported or case.is_gone:
+    if case.is_imported or case.is_removed:
         return ""
     is_lasting_increase = event.ratio > 1 and event.undone is None and not event.undoes
     is_regression = event.kind == "broken" or is_lasting_increase

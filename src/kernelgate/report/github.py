@@ -6,8 +6,8 @@ import secrets
 from ..records.result import BLOCKING
 from ..records.run import Run
 from . import overview
+from .formatting import escape_unprintable
 from .problems import group_problems
-from .wording import escape_unprintable
 
 _MAX_ANNOTATIONS = 10  # GitHub shows no more of one kind for a step
 _MAX_MESSAGE_LENGTH = 2000
@@ -15,27 +15,27 @@ _RESUME_TOKEN = secrets.token_hex(16)
 _RESUME_COMMANDS = f"::{_RESUME_TOKEN}::"
 
 
-def is_listening() -> bool:
+def is_github_actions() -> bool:
     """Return whether this process runs in a GitHub Actions job."""
     return os.environ.get("GITHUB_ACTIONS") == "true"
 
 
-def pause_commands() -> str:
+def stop_commands_line() -> str:
     """Return the line that stops GitHub from taking later output, such as a message, for a workflow command."""
     return f"::stop-commands::{_RESUME_TOKEN}"
 
 
-def as_plain_text(text: str) -> str:
+def shield_from_commands(text: str) -> str:
     """Wrap text so that GitHub Actions takes none of it for a workflow command. Elsewhere, return it unchanged.
 
     Commands that are printed after the text are obeyed.
     """
-    if not is_listening():
+    if not is_github_actions():
         return text
-    return f"{pause_commands()}\n{text}\n{_RESUME_COMMANDS}"
+    return f"{stop_commands_line()}\n{text}\n{_RESUME_COMMANDS}"
 
 
-def annotations(run: Run) -> str:
+def format_annotations(run: Run) -> str:
     """Return the lines that turn workflow commands back on, and then annotate each problem as an error or warning."""
     lines = [_RESUME_COMMANDS]
     for group in group_problems(run, overview.problem_results(run))[:_MAX_ANNOTATIONS]:

@@ -11,19 +11,19 @@ from ..records.metrics import WORK_COUNTS
 from ..records.run import Run
 from . import operators, overview, parameters
 from .coverage import describe_uncovered
-from .problems import group_problems
-from .sweeps import collect_sweeps, roofline
-from .wording import (
-    counted,
+from .formatting import (
     describe_compiled_cost,
     describe_excess_work,
     describe_params,
     describe_peers,
     describe_throughput,
     format_change,
+    format_count,
     format_value,
-    label,
+    metric_label,
 )
+from .problems import group_problems
+from .sweeps import collect_sweeps, roofline_data
 
 # What dashboards/report.html may use besides the run and its chart data.
 _TEMPLATE_HELPERS = {
@@ -34,10 +34,10 @@ _TEMPLATE_HELPERS = {
     "describe_throughput": describe_throughput,
     "describe_uncovered": describe_uncovered,
     "format_change": format_change,
-    "format_count": counted,
+    "format_count": format_count,
     "format_value": format_value,
     "group_problems": group_problems,
-    "metric_label": label,
+    "metric_label": metric_label,
     "operators": operators,
     "overview": overview,
     "parameters": parameters,
@@ -49,7 +49,7 @@ def render(run: Run) -> str:
     """Return the HTML report of a run, with its styles, scripts and chart data inside it."""
     chart_data = {
         "sweeps": [dataclasses.asdict(sweep) for sweep in collect_sweeps(run)],
-        "roofline": roofline(run),
+        "roofline": roofline_data(run),
         "timeline": msgspec.to_builtins(run.timeline),
     }
     return load_template("report.html").render(_TEMPLATE_HELPERS, run=run, data=chart_data)

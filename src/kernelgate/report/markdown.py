@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 from ..records.run import Run
 from . import operators, overview
+from .formatting import escape_unprintable
 from .problems import group_problems
-from .wording import escape_unprintable
 
 _MAX_LISTED = 20
 _MAX_OPERATORS = 50

@@ -2,11 +2,11 @@
 
 from collections import Counter
 
-from ..records.node import Checkup
+from ..records.node import ClusterDiagnosis
 from .terminal import open_console, print_unwrapped
 
 
-def print_checkup(checkup: Checkup) -> None:
+def print_checkup(checkup: ClusterDiagnosis) -> None:
     """Print each node's hardware, software versions, cautions and problems, and then the number of problems."""
     console = open_console()
     for node in checkup.nodes:

@@ -9,7 +9,7 @@ from ..records.metrics import metric
 from ..records.result import Reason, Result, Verdict
 from ..records.run import Run, Scope
 from . import overview
-from .wording import counted
+from .formatting import format_count
 
 _MAX_SKIP_REASONS = 3
 
@@ -41,9 +41,9 @@ def _summarise_operator(op: str, results: Sequence[Result], scope: Scope) -> Ope
     tally = overview.tally_verdicts(results)
     checks = _names_of_checks_run(results)
     if op == OWN_TESTS:  # each of its results is a file, and each finding a test
-        tally += f", with {counted(len(checks), 'test')} run"
+        tally += f", with {format_count(len(checks), 'test')} run"
         checks = []
-    gaps = [f"{counted(count, 'case')} left out {reason}" for reason, count in scope.left_out.get(op, {}).items()]
+    gaps = [f"{format_count(count, 'case')} left out {reason}" for reason, count in scope.left_out.get(op, {}).items()]
     gaps += _describe_unjudged_cases(results)
     gaps += scope.allowances.get(op, [])
     return OperatorSummary(op, results[0].verdict, tally, checks, _describe_thresholds(results), gaps)
@@ -84,13 +84,13 @@ def _describe_unjudged_cases(results: Sequence[Result]) -> Iterator[str]:
     skip_reasons = Counter(result.message.partition("\n")[0] for result in results if result.verdict == "skipped")
     commonest_first = skip_reasons.most_common()
     for reason, count in commonest_first[:_MAX_SKIP_REASONS]:
-        yield f"{counted(count, 'case')} skipped: {reason}"
+        yield f"{format_count(count, 'case')} skipped: {reason}"
     if others := sum(count for _, count in commonest_first[_MAX_SKIP_REASONS:]):
-        yield f"{counted(others, 'case')} skipped for other reasons"
+        yield f"{format_count(others, 'case')} skipped for other reasons"
     if identical := sum(result.reason == Reason.IDENTICAL for result in results):
-        yield f"{counted(identical, 'case')} identical on the device, so only the host was compared"
+        yield f"{format_count(identical, 'case')} identical on the device, so only the host was compared"
     if uncompared := sum(bool(result.measurement and not result.comparisons) for result in results):
-        yield f"{counted(uncompared, 'case')} measured, with nothing to compare with"
+        yield f"{format_count(uncompared, 'case')} measured, with nothing to compare with"
 
 
 def _describe_thresholds(results: Sequence[Result]) -> list[str]:

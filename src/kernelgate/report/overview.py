@@ -29,14 +29,14 @@ _INTERPRETER_CAVEAT = (
 )
 
 
-def for_display(run: Run) -> Run:
+def distinguish_results_by_hardware(run: Run) -> Run:
     """Return the run with the GPU model added to each result's id and parameters, if it ran on several models."""
     if not run.other_environments:
         return run
-    return replace(run, results=[naming_its_hardware(result) for result in run.results])
+    return replace(run, results=[add_hardware_to_result(result) for result in run.results])
 
 
-def naming_its_hardware(result: Result) -> Result:
+def add_hardware_to_result(result: Result) -> Result:
     """Return a copy of a result whose id and parameters include the hardware that it ran on."""
     return replace(result, id=f"{result.id} on {result.hardware}", params=result.params | {"hardware": result.hardware})
 

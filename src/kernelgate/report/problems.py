@@ -9,8 +9,8 @@ from ..records.result import Result, Verdict
 from ..records.run import Run
 from . import overview
 from .causes import summarise_causes
+from .formatting import format_count, metric_label
 from .parameters import find_failure_conditions
-from .wording import counted, label
 
 _MAX_FAULT_LENGTH = 100
 _GOOD_VERDICTS: tuple[Verdict, ...] = ("passed", "unchanged", "improved", "new")
@@ -38,7 +38,7 @@ class ProblemGroup:
         """Return the group's heading: a lone case's id, or else the operator, the fault and the cases it affects."""
         if len(self.results) == 1:
             return self.worst.id
-        title = f"{self.op}: {self.fault}, in {counted(len(self.results), 'case')}"
+        title = f"{self.op}: {self.fault}, in {format_count(len(self.results), 'case')}"
         return f"{title}, {self.extent}" if self.extent else title
 
 
@@ -59,7 +59,7 @@ def _name_fault(result: Result) -> str:
     deciding_metrics = [comparison.metric for comparison in result.comparisons if comparison.verdict == result.verdict]
     if deciding_metrics:
         cause = summarise_causes(result.causes) if result.verdict == "regressed" else ""
-        return cause or label(deciding_metrics[0])
+        return cause or metric_label(deciding_metrics[0])
 
     findings = [finding for finding in result.findings if finding.verdict == result.verdict]
     # Accuracy goes last, since another check's finding is the cause of a wrong answer.

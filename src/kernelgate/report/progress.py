@@ -7,7 +7,7 @@ from rich import progress
 from rich.text import Text
 
 from ..records.result import BLOCKING, INCONCLUSIVE, Result
-from .terminal import open_console, plain, styled_verdict
+from .terminal import open_console, safe_text, styled_verdict
 
 # In a log, which has no bar.
 _SECONDS_BETWEEN_LINES = 15
@@ -47,7 +47,7 @@ class Progress:
         if not self._bar.disable:
             self._bar.stop()
 
-    def begin(self, stage: str, total: int) -> None:
+    def start_stage(self, stage: str, total: int) -> None:
         """Reset the bar for a new stage of `total` items. Without a bar, print how many there are."""
         self._bar.reset(self._task, description=stage, total=total)
         self._last_printed_at = time.monotonic()
@@ -67,11 +67,11 @@ class Progress:
             [task] = self._bar.tasks
             self._console.print(f"{task.description}: {task.completed:.0f} of {task.total:.0f} done")
 
-    def say(self, line: str) -> None:
+    def print_line(self, line: str) -> None:
         """Print a line of text above the bar, with secrets redacted."""
-        self._console.print(plain(line))
+        self._console.print(safe_text(line))
 
-    def show(self, result: Result) -> None:
+    def print_if_problem(self, result: Result) -> None:
         """Print a result's verdict and id at once if it failed, regressed, had an error or is undecided."""
         if result.verdict in BLOCKING | INCONCLUSIVE:
-            self._console.print(Text(" ").join([styled_verdict(result.verdict), plain(result.id)]), soft_wrap=True)
+            self._console.print(Text(" ").join([styled_verdict(result.verdict), safe_text(result.id)]), soft_wrap=True)

@@ -13,7 +13,7 @@ _SPARKLINE_POINTS = 30
 _MAX_EVENTS_PER_CASE = 50
 
 
-def pages(history: History) -> Iterator[tuple[str, str]]:
+def render_pages(history: History) -> Iterator[tuple[str, str]]:
     """Yield the relative path and the text of each file of the history site."""
     rows = []
     for case, events in zip(history.cases, find_events(history), strict=True):
@@ -47,7 +47,7 @@ def _overview_row(key: str, case: CaseHistory, events: list[HistoryEvent]) -> di
     quantity, series = next(iter(case.series.items()), (None, Series()))
     # Steps go last and the newest first, so that it is old steps that are cut off.
     events = sorted(events, key=lambda event: (event.kind == "step", -event.between[1]))
-    if case.is_gone:
+    if case.is_removed:
         verdict = "removed"
     elif case.is_imported:
         verdict = "imported"

@@ -11,7 +11,7 @@ from ..records.measurement import Summary
 from ..records.metrics import MetricName
 from ..records.result import Result
 from ..records.run import Run
-from .wording import describe_params
+from .formatting import describe_params
 
 
 @dataclass
@@ -69,7 +69,7 @@ def _summaries_by_series(result: Result, earlier_series: str) -> Iterator[tuple[
                 yield series, metric, summary
 
 
-def roofline(run: Run) -> dict[str, Any] | None:
+def roofline_data(run: Run) -> dict[str, Any] | None:
     """Return the roofline chart's data: the GPU's ceilings, and each case's FLOP/s and FLOPs per byte.
 
     Return None if the run measured no ceilings, or has no case with both device time and known work on that GPU.

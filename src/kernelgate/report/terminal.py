@@ -5,8 +5,8 @@ import sys
 from rich.console import Console
 from rich.text import Text
 
-from ..redaction import clean
-from .wording import escape_unprintable
+from ..redaction import redact_and_escape
+from .formatting import escape_unprintable
 
 _VERDICT_STYLES = {
     **dict.fromkeys(("fail", "failed", "regressed"), "bold red"),
@@ -25,12 +25,12 @@ def open_console() -> Console:
     return Console(file=sys.stdout, markup=False, highlight=False, width=None if sys.stdout.isatty() else _PIPED_WIDTH)
 
 
-def plain(text: str, style: str = "") -> Text:
+def safe_text(text: str, style: str = "") -> Text:
     """Return text in the given style, with secrets redacted and control characters escaped.
 
     Secrets are redacted before the text is wrapped, which could cut one in two.
     """
-    return Text(escape_unprintable(clean(text)), style)
+    return Text(escape_unprintable(redact_and_escape(text)), style)
 
 
 def styled_verdict(verdict: str) -> Text:
@@ -40,4 +40,4 @@ def styled_verdict(verdict: str) -> Text:
 
 def print_unwrapped(console: Console, text: str, style: str = "") -> None:
     """Print text, redacted and escaped, without breaking its lines at the console's width."""
-    console.print(plain(text, style), soft_wrap=True)
+    console.print(safe_text(text, style), soft_wrap=True)

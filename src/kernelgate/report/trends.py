@@ -57,7 +57,7 @@ class Trend:
     drifts: list[Drift]
 
 
-def trend(values: Sequence[float], quantity: Quantity) -> Trend:
+def find_trend(values: Sequence[float], quantity: Quantity) -> Trend:
     """Find the sudden steps and the gradual drifts in one quantity's values over time. Lone spikes are ignored."""
     logs = np.log(np.maximum(np.asarray(values), _smallest_meaningful_value(quantity)))
     min_jump = math.log1p(metric(quantity).least_step or _MIN_STEP_IN_ERROR)
@@ -69,7 +69,7 @@ def trend(values: Sequence[float], quantity: Quantity) -> Trend:
 
     standardised = (logs - logs.mean()) / noise
     penalty = _PENALTY_FACTOR * math.log(len(logs)) + 8
-    edges = best_edges(standardised, penalty)
+    edges = fit_constant_segments(standardised, penalty)
     slopes = np.zeros(len(logs))
     if can_drift and len(edges) > 2 and _needs_sloped_fit(standardised, edges, penalty):
         edges, slopes = _fit_sloped_segments(standardised, penalty)
@@ -116,7 +116,7 @@ def _remove_spikes(logs: np.ndarray, noise: float) -> np.ndarray:
     return np.where(np.abs(logs - medians) > 6 * noise, medians, logs)
 
 
-def best_edges(values: np.ndarray, penalty: float) -> list[int]:
+def fit_constant_segments(values: np.ndarray, penalty: float) -> list[int]:
     """Cut values into constant segments of two or more points, and return the edges, from 0 to `len(values)`.
 
     The cut has the least squared error plus `penalty` for each segment. `ruptures` does the same, but cannot be

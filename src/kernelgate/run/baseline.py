@@ -3,17 +3,17 @@
 import time
 from collections.abc import Iterator
 
-from ..compare.disturbance import disturbance
+from ..compare.disturbance import find_disturbance
 from ..execution.pool import WorkerSlot
-from ..judging.speed import for_the_baseline, if_right, judged
+from ..judging.speed import apply_comparisons, apply_verification, judge_for_baseline
 from ..records.baseline import Baseline, Entry, Source
 from ..records.case import Case
 from ..records.requests import Measure
 from ..records.result import BLOCKING, INCONCLUSIVE, Reason, Result
 from . import timing
-from .costing import Costing
+from .costing import CostMeasurer
 from .testbed import Testbed
-from .timing import Timed
+from .timing import TimingOutcome
 
 # How long to rest before each try of a case. It is tried again as long as its GPU was disturbed.
 _RESTS_IN_SECONDS = (0, 0.2, 0.5, 1, 2)
@@ -33,26 +33,28 @@ def compare_with_baseline(testbed: Testbed) -> Iterator[Result]:
         testbed.notes.remarks.append(f"There is no baseline for {hardware} yet; `kernelgate perf --accept` stores one.")
     peers = timing.time_peers(testbed, cases)
     crashes = timing.compile_ahead(testbed, cases)
-    costing = Costing(testbed.options.target)
+    costing = CostMeasurer(testbed.options.target)
 
-    def time_once(slot: WorkerSlot, case: Case) -> Timed:
+    def time_once(slot: WorkerSlot, case: Case) -> TimingOutcome:
         """Measure a case with the autotune configs of its baseline entry, and compare it with that entry."""
         entry = baseline.get(case.id)
         request = Measure(case, testbed.seed, tuned=entry.measurement.tuned if entry else {})
-        return timing.against_entry(entry, crashes.get(case.id) or costing.measure(slot, request), case)
+        return timing.compare_with_entry(entry, crashes.get(case.id) or costing.measure(slot, request), case)
 
     def verify_improvement(slot: WorkerSlot, improvement: tuple[Case, Result]) -> Result:
         """Check the values of a case that got faster, and return its result, which fails if they are wrong."""
         case, result = improvement
-        return if_right(result, timing.verify(testbed, slot, case), "it improved")
+        return apply_verification(result, timing.verify_values(testbed, slot, case), "it improved")
 
     improvements = []
-    for case, result in timing.existing(testbed, timing.confirmed(testbed, cases, time_once)):
+    for case, result in timing.drop_missing_backward_passes(
+        testbed, timing.time_until_confirmed(testbed, cases, time_once)
+    ):
         if result.verdict == "improved":
             improvements.append((case, timing.with_peers(result, peers)))
         else:
             yield timing.with_peers(result, peers)
-    yield from testbed.each("verifying", verify_improvement, improvements, alone=True)
+    yield from testbed.map_on_workers("verifying", verify_improvement, improvements, alone=True)
     for case_id, entry in _find_obsolete_entries(testbed).items():
         message = "in the baseline, but no longer in the manifest; --accept drops it"
         yield Result(case_id, "perf", entry.op, {}, hardware, "missing", message, reason=Reason.DROPPED)
@@ -67,38 +69,44 @@ def measure_for_baseline(testbed: Testbed) -> Iterator[Result]:
     cases = testbed.pending(testbed.cases)
     peers = timing.time_peers(testbed, cases)
     crashes = timing.compile_ahead(testbed, cases)
-    costing = Costing(testbed.options.target)
+    costing = CostMeasurer(testbed.options.target)
 
     def verify_point(slot: WorkerSlot, case: Case) -> tuple[str, Result]:
         """Check a perf case's values, and return its id without the mode, and the result."""
-        return timing.point_of(case), timing.verify(testbed, slot, case)
+        return timing.point_of(case), timing.verify_values(testbed, slot, case)
 
-    verifications = dict(testbed.each("verifying", verify_point, timing.points(cases), testbed.hint, alone=True))
+    verifications = dict(
+        testbed.map_on_workers(
+            "verifying", verify_point, timing.pick_one_case_per_point(cases), testbed.hint, alone=True
+        )
+    )
     testbed.pool.stop()  # the checks must leave nothing in the processes that are timed
 
-    def time_once(slot: WorkerSlot, case: Case) -> Timed:
+    def time_once(slot: WorkerSlot, case: Case) -> TimingOutcome:
         """Measure a case, again after a rest while the GPU is disturbed, and judge whether it may be stored."""
         for rest in _RESTS_IN_SECONDS:
             time.sleep(rest)
             reply = crashes.get(case.id) or costing.measure(slot, Measure(case, testbed.seed))
             if not reply.answer:
-                return Timed(reply.result)
-            disturbed = disturbance(reply.answer.conditions)
+                return TimingOutcome(reply.result)
+            disturbed = find_disturbance(reply.answer.conditions)
             if not disturbed.why:
                 break
-        timed = timing.against_entry(baseline.get(case.id), reply, case)
+        timed = timing.compare_with_entry(baseline.get(case.id), reply, case)
         result = timed.result
         if timed.comparisons:
-            result = judged(result, timed.comparisons, timed.causes)
+            result = apply_comparisons(result, timed.comparisons, timed.causes)
         why_disturbed = disturbed.why
         if disturbed.is_power_cap and result.measurement and result.measurement.time.typical >= _HEAVY_CALL_US:
             why_disturbed = ""
             testbed.notes.remarks.append(
                 f"{case.id} reaches the power cap by itself even after a rest, and is stored so."
             )
-        return Timed(for_the_baseline(result, verifications[timing.point_of(case)], why_disturbed))
+        return TimingOutcome(judge_for_baseline(result, verifications[timing.point_of(case)], why_disturbed))
 
-    for _, result in timing.existing(testbed, timing.confirmed(testbed, cases, time_once)):
+    for _, result in timing.drop_missing_backward_passes(
+        testbed, timing.time_until_confirmed(testbed, cases, time_once)
+    ):
         yield timing.with_peers(result, peers)
 
 

@@ -26,7 +26,7 @@ CLOCK = ReplayClock()
 MARK = pytest.mark.benchmark(timer=CLOCK)
 
 
-def replay(benchmark: Any, result: Result) -> None:
+def replay_result(benchmark: Any, result: Result) -> None:
     """Give pytest-benchmark a result's samples, parameters and peers.
 
     `benchmark` is the fixture of a test that carries `MARK`.

@@ -50,7 +50,7 @@ class _ParsedFunction:
         return ast.dump(node)
 
 
-def changed_lines(
+def find_changed_lines(
     before: Path, after: Path, paths: Iterable[str], wrappers: Mapping[str, Collection[int]]
 ) -> list[ChangedLine]:
     """Return the statements of kernels and wrappers that differ between two copies of a project, in the files `paths`.
@@ -76,7 +76,7 @@ def changed_lines(
     return sorted(set(lines), key=lambda line: (line.path, line.first, line.column))
 
 
-def kernel_lines(root: Path, paths: Iterable[str]) -> dict[tuple[str, str], list[ChangedLine]]:
+def list_kernel_lines(root: Path, paths: Iterable[str]) -> dict[tuple[str, str], list[ChangedLine]]:
     """Return all the statements of the Triton kernels in the files `paths`, by each kernel's file and name."""
     lines = {}
     for function in _parse_functions(root, (path for path in paths if path.endswith(".py"))):

@@ -7,13 +7,13 @@ from functools import partial
 from msgspec.structs import replace
 
 from ..execution.pool import WorkerSlot
-from ..judging.known_failures import allowing_for_known_failures
-from ..judging.values import with_compilation
+from ..judging.known_failures import apply_known_failures
+from ..judging.values import apply_compile_errors
 from ..records.case import Case
 from ..records.requests import Answer, Check, CompileAhead, TryCompiling
 from ..records.result import Reason, Result
 from ..records.tree import Tree
-from ..report.wording import describe_params
+from ..report.formatting import describe_params
 from .repeating import build_repeat_command
 from .shrinking import shrink
 from .testbed import Testbed
@@ -22,7 +22,7 @@ from .testbed import Testbed
 _MAX_SHRUNK_PER_OPERATOR = 2
 
 
-def check(testbed: Testbed, cases: Sequence[Case]) -> Iterator[Result]:
+def check_pending_cases(testbed: Testbed, cases: Sequence[Case]) -> Iterator[Result]:
     """Check the cases that have no result yet, and yield their results.
 
     A few failures of each operator, at sizes drawn from ranges, are first shrunk to the smallest failing sizes.
@@ -30,34 +30,36 @@ def check(testbed: Testbed, cases: Sequence[Case]) -> Iterator[Result]:
     shrink_failure = partial(_shrink_failure, testbed)
     to_shrink: list[tuple[Case, Result]] = []
     shrunk_by_op: Counter[str] = Counter()
-    for case, result in checked(testbed, testbed.pending(cases), "checking"):
+    for case, result in check_cases_in_tree(testbed, testbed.pending(cases), "checking"):
         # Each step towards a hang would take the whole time limit.
         can_shrink = case.ranges and result.verdict == "failed" and result.seconds < testbed.options.timeout
         if can_shrink and testbed.options.exit_first:
-            yield from testbed.each("shrinking", shrink_failure, [(case, result)])
+            yield from testbed.map_on_workers("shrinking", shrink_failure, [(case, result)])
         elif can_shrink and shrunk_by_op[result.op] < _MAX_SHRUNK_PER_OPERATOR:
             shrunk_by_op[result.op] += 1
             to_shrink.append((case, result))
         else:
             yield result
-    yield from testbed.each("shrinking", shrink_failure, to_shrink)
+    yield from testbed.map_on_workers("shrinking", shrink_failure, to_shrink)
 
 
-def checked(
+def check_cases_in_tree(
     testbed: Testbed, cases: Sequence[Case], stage: str, tree: Tree | None = None
 ) -> Iterator[tuple[Case, Result]]:
     """Check all these cases in `tree`, by default the work tree, and yield each case with its result."""
 
     def check_case(slot: WorkerSlot, case: Case) -> Result:
         """Run the checks that the options ask for on one case."""
-        return check_one(testbed, slot, check_request(testbed, case, tree), tree)
+        return run_check_request(testbed, slot, build_check_request(testbed, case, tree), tree)
 
     requests = _plan_compile_ahead(testbed, [case for case in cases if not _needs_whole_gpu(testbed, case)])
     spare = [partial(WorkerSlot.run, request=request, tree=tree) for request in requests]
-    return with_room(testbed, stage, check_case, cases, lambda result: result.reason == Reason.OUT_OF_MEMORY, spare)
+    return run_with_memory_fallback(
+        testbed, stage, check_case, cases, lambda result: result.reason == Reason.OUT_OF_MEMORY, spare
+    )
 
 
-def with_room(
+def run_with_memory_fallback(
     testbed: Testbed,
     stage: str,
     work: Callable[[WorkerSlot, Case], Answer],
@@ -76,15 +78,15 @@ def with_room(
 
     alone = [case for case in cases if _needs_whole_gpu(testbed, case)]
     shared = [case for case in cases if not _needs_whole_gpu(testbed, case)]
-    for case, answer in testbed.each(stage, run_case, shared, testbed.hint, spare=spare):
+    for case, answer in testbed.map_on_workers(stage, run_case, shared, testbed.hint, spare=spare):
         if ran_out_of_memory(answer):
             alone.append(case)
         else:
             yield case, answer
-    yield from testbed.each(f"{stage} alone", run_case, alone, testbed.hint, alone=True)
+    yield from testbed.map_on_workers(f"{stage} alone", run_case, alone, testbed.hint, alone=True)
 
 
-def check_request(testbed: Testbed, case: Case, tree: Tree | None = None) -> Check:
+def build_check_request(testbed: Testbed, case: Case, tree: Tree | None = None) -> Check:
     """Build the request that has a worker run, on `case`, the checks that the options ask for."""
     options = testbed.options
     return Check(
@@ -97,7 +99,7 @@ def check_request(testbed: Testbed, case: Case, tree: Tree | None = None) -> Che
     )
 
 
-def check_one(testbed: Testbed, slot: WorkerSlot, request: Check, tree: Tree | None = None) -> Result:
+def run_check_request(testbed: Testbed, slot: WorkerSlot, request: Check, tree: Tree | None = None) -> Result:
     """Send one check request, and return its result with the manifest's known failures allowed for.
 
     Kernels that ran in the interpreter are also compiled for --target, so that one which cannot compile fails too.
@@ -106,8 +108,8 @@ def check_one(testbed: Testbed, slot: WorkerSlot, request: Check, tree: Tree | N
     result = reply.result
     if reply.answer and testbed.options.target:
         compiled = slot.run(TryCompiling(request.case, request.seed, reply.answer, testbed.options.target), tree)
-        result = with_compilation(request.case, result, compiled.result, compiled.answer, testbed.device)
-    return allowing_for_known_failures(request.case, result, testbed.device, request.checks is None)
+        result = apply_compile_errors(request.case, result, compiled.result, compiled.answer, testbed.device)
+    return apply_known_failures(request.case, result, testbed.device, request.checks is None)
 
 
 def _needs_whole_gpu(testbed: Testbed, case: Case) -> bool:
@@ -142,7 +144,7 @@ def _shrink_failure(testbed: Testbed, slot: WorkerSlot, failure: tuple[Case, Res
 
     def check_without_dump(smaller: Case) -> Result:
         """Check a smaller version of the case, without saving its tensors."""
-        return check_one(testbed, slot, replace(check_request(testbed, smaller), dump=None))
+        return run_check_request(testbed, slot, replace(build_check_request(testbed, smaller), dump=None))
 
     smallest, smallest_result = shrink(case, result, check_without_dump)
     if smallest.id == case.id:

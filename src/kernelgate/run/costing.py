@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from ..execution.pool import WorkerSlot
 from ..records.measurement import GpuKernel, Measurement, Summary, Target
 from ..records.metrics import MetricName
-from ..records.requests import Compile, Measure, Reply, Timing
+from ..records.requests import Compile, Measure, Reply, TimingDetails
 from ..records.tree import Tree
 
 # What one compiled kernel adds to each metric.
@@ -22,14 +22,14 @@ _COSTS: dict[MetricName, Callable[[GpuKernel], int]] = {
 
 
 @dataclass(frozen=True)
-class Costing:
+class CostMeasurer:
     """Measures cases, and adds what their interpreted kernels would cost once compiled, such as register spills."""
 
     target: Target | None
     # By the tree and the recorded launches, so that further turns and rounds compile nothing.
     _compiled: dict[tuple[Tree | None, tuple[bytes, ...]], Reply[list[GpuKernel]]] = field(default_factory=dict)
 
-    def measure(self, slot: WorkerSlot, request: Measure, tree: Tree | None = None) -> Reply[Timing]:
+    def measure(self, slot: WorkerSlot, request: Measure, tree: Tree | None = None) -> Reply[TimingDetails]:
         """Measure a case. If the interpreter ran its kernels, compile them for the target and add their costs."""
         reply = slot.run(request, tree)
         if not (self.target and reply.answer and reply.answer.launches and reply.result.measurement):

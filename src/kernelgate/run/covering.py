@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from ..records.case import Case
-from ..records.coverage import Line, Reach
-from ..records.requests import Cover
+from ..records.coverage import CallCoverage, Line
+from ..records.requests import MeasureCoverage
 from .testbed import Testbed
 
 _ON_A_GPU = (
@@ -18,14 +18,16 @@ def is_cheap_to_call(case: Case) -> bool:
     return not case.test_file and not any(needs.memory_gb for needs in case.requires)
 
 
-def measure_coverage(testbed: Testbed, cases: Sequence[Case]) -> dict[str, Reach]:
+def measure_coverage(testbed: Testbed, cases: Sequence[Case]) -> dict[str, CallCoverage]:
     """Call each case once, and return the code that it reached, by its id. A case that cannot be called is left out."""
-    cases = [case for case in cases if is_cheap_to_call(case) and case.id not in testbed.left_to_others]
-    replies = testbed.each("covering", lambda slot, case: slot.run(Cover(case, testbed.seed)), cases, testbed.hint)
+    cases = [case for case in cases if is_cheap_to_call(case) and case.id not in testbed.ids_of_other_shards]
+    replies = testbed.map_on_workers(
+        "covering", lambda slot, case: slot.run(MeasureCoverage(case, testbed.seed)), cases, testbed.hint
+    )
     return {reply.result.id: reply.answer for reply in replies if reply.answer}
 
 
-def report_coverage(testbed: Testbed, reaches: Iterable[Reach]) -> None:
+def report_coverage(testbed: Testbed, reaches: Iterable[CallCoverage]) -> None:
     """Set the run's coverage report: each line of the functions that the calls entered, with what was reached there."""
     all_sites, reached_sites, source_lines = set(), set(), {}
     for reach in reaches:

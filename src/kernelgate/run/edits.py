@@ -10,7 +10,7 @@ _FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 @dataclass(frozen=True)
-class Edit:
+class PythonFileEdit:
     """What a change does to one Python file."""
 
     # Whether anything differs besides the bodies of functions, so that importing the file may do something else.
@@ -32,20 +32,20 @@ class _FunctionBody:
     lines: range
 
 
-def compare(before: bytes, after: bytes) -> Edit:
+def compare_versions(before: bytes, after: bytes) -> PythonFileEdit:
     """Compare two versions of a Python file, and return which functions changed, or that its import did."""
     try:
         old_module, old_bodies = _split_module(before)
         new_module, new_bodies = _split_module(after)
     except (SyntaxError, ValueError, RecursionError):
-        return Edit(changes_module=True)
+        return PythonFileEdit(changes_module=True)
     if old_module != new_module:
-        return Edit(changes_module=True)
+        return PythonFileEdit(changes_module=True)
     lines: set[int] = set()
     for old, new in zip(old_bodies, new_bodies, strict=True):
         if old.syntax != new.syntax:
             lines.update(new.lines)
-    return Edit(function_lines=frozenset(lines))
+    return PythonFileEdit(function_lines=frozenset(lines))
 
 
 def function_spans(text: bytes) -> list[range]:

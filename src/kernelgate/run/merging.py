@@ -7,10 +7,10 @@ from pathlib import Path
 import msgspec
 
 from ..errors import UsageError
-from ..judging.run import exit_code, undecided_as_results
+from ..judging.run import blocking_gaps_as_results, exit_code
 from ..records.plan import Plan
 from ..records.run import Run
-from ..report.overview import for_display
+from ..report.overview import distinguish_results_by_hardware
 from ..store.runs import read_run
 from .command_options import MergeOptions
 from .outputs import find_run_file, open_outputs
@@ -31,7 +31,7 @@ def merge(shards: Sequence[Path], out: Path | None, store: str | None, root: Pat
     with open_pytest_session(options, outputs.cache) as session:
         session.describe_commit(run.commit, run.dirty, root)
         session.describe_machine(run.environment)
-        for result in (*for_display(run).results, *undecided_as_results(plan, run.gaps)):
+        for result in (*distinguish_results_by_hardware(run).results, *blocking_gaps_as_results(plan, run.gaps)):
             session.record(result)
         is_stored = outputs.publish(run, session.finish())
     return exit_code(run.command, run.verdict, is_stored)

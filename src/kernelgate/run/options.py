@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import ClassVar
 
 from ..errors import UsageError
-from ..execution.opening import Demand
-from ..execution.process.supervisor import Limits
+from ..execution.leasing import PoolOptions
+from ..execution.process.supervisor import TimeLimits
 from ..manifest.selection import Selection
 from ..records.case import CheckName, Device, Kind
 from ..records.measurement import Target
@@ -139,7 +139,7 @@ class Options:
         return ["kernelgate", result.kind]
 
 
-def describe_workers(options: Options) -> Demand:
+def describe_workers(options: Options) -> PoolOptions:
     """Return the devices and workers that the options ask for. Raise UsageError for flags that contradict."""
     is_debugging = options.pdb or options.show_output
     if is_debugging and options.workers:
@@ -155,13 +155,13 @@ def describe_workers(options: Options) -> Demand:
     store = options.store
     if store and "://" not in store:
         store = os.path.abspath(store)
-    return Demand(
+    return PoolOptions(
         device=options.device,
         models=options.gpus,
         workers=workers,
         address=options.address or os.environ.get("RAY_ADDRESS") or None,
         wait=options.wait,
-        limits=Limits(options.timeout, options.compile_timeout),
+        limits=TimeLimits(options.timeout, options.compile_timeout),
         sanitize=options.sanitize,
         store=store,
         may_time=options.may_time,

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..errors import InfrastructureError, UsageError
 from ..records.run import Run
-from ..redaction import clean
+from ..redaction import redact_and_escape
 from ..report import console, coverage, github, html, markdown, overview
 from ..store import durations, files, runs
 from .options import Options
@@ -77,24 +77,24 @@ class Outputs:
         for name in _SIGNATURES.keys() - kept:
             if _is_safe_to_overwrite(self.folder / name):
                 (self.folder / name).unlink(missing_ok=True)
-        if github.is_listening():
-            print(github.pause_commands(), flush=True)
+        if github.is_github_actions():
+            print(github.stop_commands_line(), flush=True)
 
     def publish(self, run: Run, pytest_files: Mapping[str, bytes]) -> bool:
         """Write and print a run's reports, and add it to the history. Return False if the store could not take it."""
-        run = clean(run)
+        run = redact_and_escape(run)
         page = write_reports(self.folder, run)
         for name in pytest_files.keys() & self.file_names:
             files.write(self.folder / name, pytest_files[name])
         if run.coverage:
-            files.write(self.folder / "coverage.info", coverage.lcov(run.coverage).encode())
+            files.write(self.folder / "coverage.info", coverage.format_lcov(run.coverage).encode())
         seconds_by_id = {result.id: result.seconds for result in run.results if result.seconds}
         durations.update(self.state / "durations.json", seconds_by_id)
-        shown = overview.for_display(run)
+        shown = overview.distinguish_results_by_hardware(run)
         with suppress(OSError, SystemExit):  # whoever read the console may have been cancelled with the run
             console.print_report(shown, page)
-            if github.is_listening():
-                print(github.annotations(shown), flush=True)
+            if github.is_github_actions():
+                print(github.format_annotations(shown), flush=True)
         if run.shard or not self.options.is_kept_in_history:
             return True
         return self._add_to_history(run)
@@ -121,7 +121,7 @@ def open_outputs(root: Path, options: Options) -> Outputs:
     folder = (options.out or state / options.command).resolve()
     unwanted = _OPTIONAL_OUTPUTS - options.optional_outputs
     file_names = [name for name in _SIGNATURES if name not in unwanted]
-    require_own(folder, file_names)
+    require_safe_to_overwrite(folder, file_names)
     try:
         state.mkdir(parents=True, exist_ok=True)
         (state / ".gitignore").write_text("*\n")  # so that a run leaves `git status` as it was
@@ -133,9 +133,9 @@ def open_outputs(root: Path, options: Options) -> Outputs:
 
 def write_reports(folder: Path, run: Run) -> Path:
     """Write run.json, summary.md and report.html into `folder`, and return the path of report.html."""
-    run = clean(run)  # before a report cuts or escapes its text
+    run = redact_and_escape(run)  # before a report cuts or escapes its text
     runs.write_run(folder / "run.json", run)
-    shown = overview.for_display(run)
+    shown = overview.distinguish_results_by_hardware(run)
     files.write(folder / "summary.md", markdown.render(shown).encode())
     files.write(folder / "report.html", html.render(shown).encode())
     return folder / "report.html"
@@ -159,7 +159,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kernelgate")
 
 
-def require_own(folder: Path, names: Iterable[str]) -> None:
+def require_safe_to_overwrite(folder: Path, names: Iterable[str]) -> None:
     """Raise UsageError if `folder` has a file with one of these names that kernelgate did not write."""
     foreign = [name for name in names if not _is_safe_to_overwrite(folder / name)]
     if foreign:

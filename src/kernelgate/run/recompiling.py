@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from ..execution.pool import WorkerSlot
-from ..judging.speed import judged
+from ..judging.speed import apply_comparisons
 from ..manifest.values import case_id
 from ..records.case import Case
 from ..records.measurement import Summary
@@ -43,12 +43,14 @@ class _Recompilation:
 def note_recompiling(testbed: Testbed, cases: list[Case]) -> None:
     """Add a note to the run for each kernel of the timed cases that is compiled again for every new size."""
     timed = {result.id for result in testbed.results.values() if result.measurement and result.measurement.kernels}
-    probes = probed(case for case in cases if case.id in timed)
-    for recompilations in testbed.pool.alone(lambda slot, case: _find_recompilations(testbed, slot, case), probes):
+    probes = pick_recompilation_probes(case for case in cases if case.id in timed)
+    for recompilations in testbed.pool.map_exclusive(
+        lambda slot, case: _find_recompilations(testbed, slot, case), probes
+    ):
         testbed.notes.remarks.extend(recompilation.remark for recompilation in recompilations or [])
 
 
-def with_recompiling(testbed: Testbed, result: Result, case: Case, at_base: Case | None, base: Tree) -> Result:
+def apply_recompilation_check(testbed: Testbed, result: Result, case: Case, at_base: Case | None, base: Tree) -> Result:
     """Return `result`, as a regression if the case has more constexprs that recompile for each size than at the base.
 
     Each such constexpr also gets a note in the run, whether or not it is new.
@@ -61,16 +63,16 @@ def with_recompiling(testbed: Testbed, result: Result, case: Case, at_base: Case
             return in_head, None
         return in_head, _find_recompilations(testbed, slot, at_base, base)
 
-    [(now, before)] = testbed.pool.alone(probe_both_sides, [case])
+    [(now, before)] = testbed.pool.map_exclusive(probe_both_sides, [case])
     testbed.notes.remarks.extend(recompilation.remark for recompilation in now)
     if before is None or len(now) <= len(before) or not result.comparisons:
         return result
     comparison = Comparison("recompiles", Summary.exactly(len(before)), Summary.exactly(len(now)), "regressed", 0.0)
     causes = [recompilation.cause for recompilation in now if recompilation not in before]
-    return judged(replace(result, message=""), [*result.comparisons, comparison], [*causes, *result.causes])
+    return apply_comparisons(replace(result, message=""), [*result.comparisons, comparison], [*causes, *result.causes])
 
 
-def probed(cases: Iterable[Case]) -> list[Case]:
+def pick_recompilation_probes(cases: Iterable[Case]) -> list[Case]:
     """Pick the one case of each operator's sweep at which to look for recompilation.
 
     It is the smallest case that leaves room for probes below its size, or if none does, the largest.

@@ -7,7 +7,7 @@ from pathlib import Path
 from ..errors import UsageError
 from ..records.result import Result
 from ..records.run import Environment
-from ..store.journal import Heading, Journal, Line
+from ..store.journal import Journal, JournalHeader, JournalLine
 from . import surroundings
 from .options import Options
 
@@ -46,18 +46,18 @@ class ResultLog:
         results = self.results[environment.hardware]
         results.pop(result.id, None)  # so that the results stay in the order of their arrival
         results[result.id] = result
-        self._write(Line(environment.versions, result))
+        self._write(JournalLine(environment.versions, result))
 
     def add_written_files(self, digests: dict[str, str]) -> None:
         """Journal the digests of project files that the run itself wrote, so that --resume takes them for no change."""
-        self._write(Line({}, written=digests))
+        self._write(JournalLine({}, written=digests))
 
     def delete_journal(self) -> None:
         """Delete the journal's file. Call it only once the reports are written, or are not wanted."""
         if self._journal:
             self._journal.remove()
 
-    def _write(self, line: Line) -> None:
+    def _write(self, line: JournalLine) -> None:
         """Append a line to the journal, if there is one."""
         if self._journal:
             self._journal.add(line)
@@ -71,7 +71,7 @@ def open_result_log(path: Path, options: Options, code_digests: dict[str, str]) 
     fixed_options = {
         name: str(value) for name, value in vars(options).items() if name not in options.may_change_on_resume
     }
-    heading = Heading(fixed_options, code_digests, surroundings=_digest_surroundings(options))
+    heading = JournalHeader(fixed_options, code_digests, surroundings=_digest_surroundings(options))
     try:
         journal = Journal(path, heading, options.resume)
     except BlockingIOError:
@@ -85,11 +85,11 @@ def _digest_surroundings(options: Options) -> dict[str, str]:
     """Return digests of the environment variables and installed software that a resumed run must find unchanged."""
     if not options.is_resumable:
         return {}
-    variables = surroundings.variables()
+    variables = surroundings.digest_variables()
     variables.pop("$CUDA_VISIBLE_DEVICES", None)  # results are kept by the GPU's model
-    digests = variables | surroundings.software(surroundings.import_path(), Path.cwd())
+    digests = variables | surroundings.digest_software(surroundings.import_path(), Path.cwd())
     base_python = options.second_python and shutil.which(options.second_python)
     if base_python:
-        at_base = surroundings.software(surroundings.import_path(base_python), Path.cwd())
+        at_base = surroundings.digest_software(surroundings.import_path(base_python), Path.cwd())
         digests |= {f"{name} at the base": digest for name, digest in at_base.items() if digests.get(name) != digest}
     return digests

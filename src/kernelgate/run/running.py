@@ -17,11 +17,11 @@ from msgspec.structs import replace
 
 from .. import interruption
 from ..errors import Superseded, UsageError
-from ..execution import opening
+from ..execution import leasing
 from ..execution.pool import Pool
 from ..execution.ray import bundle
-from ..judging.case import worse
-from ..judging.run import EXIT_CODES, exit_code, undecided_as_results
+from ..judging.case import pick_worse_result
+from ..judging.run import EXIT_CODES, blocking_gaps_as_results, exit_code
 from ..manifest.project import Project
 from ..manifest.selection import on_device
 from ..records.case import Case
@@ -29,7 +29,7 @@ from ..records.plan import Plan
 from ..records.result import BLOCKING, INCONCLUSIVE, Reason, Result
 from ..records.run import Environment, Run
 from ..records.tree import Tree
-from ..report.overview import naming_its_hardware
+from ..report.overview import add_hardware_to_result
 from ..report.progress import Progress
 from . import sharding, sources, summary
 from .options import Options, describe_workers
@@ -76,7 +76,7 @@ def _start_run(options: Options, base: str | None, begins_empty: bool, resources
     """Validate the options, load the project, select its cases, open the journal and delete the old reports."""
     demand = describe_workers(options)
     project = load_project(options, may_be_empty=begins_empty)
-    demand = dataclasses.replace(demand, has_stand_in=begins_empty or bool(project.adopted_files))
+    demand = dataclasses.replace(demand, emulates_gpu=begins_empty or bool(project.adopted_files))
     candidates = [] if begins_empty else pick_manifest_cases(options, project)
     head = read_head_revision(project.root)
 
@@ -88,7 +88,7 @@ def _start_run(options: Options, base: str | None, begins_empty: bool, resources
 
     tree = Tree(str(project.root), project.pythonpath)
     files = sources.source_files(tree, project.ship, outputs.own_paths)
-    code_digests = sources.digests(project.root, [*files, *_existing_manifest(project)])
+    code_digests = sources.digest_project_files(project.root, [*files, *_existing_manifest(project)])
     log = open_result_log(outputs.journal, options, code_digests | {"the merge base": base or ""})
     outputs.clear()
 
@@ -125,7 +125,7 @@ class OpenRun:
     exit_code: int = EXIT_CODES["undecided"]
 
     _state: RunState
-    _demand: opening.Demand
+    _demand: leasing.PoolOptions
     _session: PytestSession
     _log: ResultLog
     _source_files: list[Path]
@@ -167,7 +167,7 @@ class OpenRun:
         return sum(map(len, self._log.results.values()))
 
     def testbeds(
-        self, head: Tree | None = None, others: Sequence[Tree] = (), pools: PoolSource = opening.pools
+        self, head: Tree | None = None, others: Sequence[Tree] = (), pools: PoolSource = leasing.open_pools
     ) -> Iterator[Testbed]:
         """Lease the devices of each GPU model in turn, and yield a testbed for each model.
 
@@ -183,7 +183,7 @@ class OpenRun:
             self._require_cases_were_selected()
 
     @contextmanager
-    def lease(self, head: Tree, base: Tree, pools: PoolSource) -> Iterator[Testbed]:
+    def lease_testbed(self, head: Tree, base: Tree, pools: PoolSource) -> Iterator[Testbed]:
         """Yield a testbed whose workers can run the trees `head` and `base`. It replaces the run's earlier testbeds."""
         timeline = self._state.timeline
         with (
@@ -194,24 +194,24 @@ class OpenRun:
             self._state.testbeds.clear()
             yield self._open_testbed(pool)
 
-    def settle_cases(self, find: Callable[[Testbed], list[Case]]) -> None:
+    def discover_cases_once(self, find: Callable[[Testbed], list[Case]]) -> None:
         """Call `find` once to discover the work tree's adopted cases, and give those cases to every later testbed."""
         cases = self._state.cases
-        with self.lease(self.tree, self.tree, opening.pools) as testbed:
+        with self.lease_testbed(self.tree, self.tree, leasing.open_pools) as testbed:
             cases.initial += find(testbed)
         cases.discovered.clear()
         cases.require_flags_matched({case.id for case in cases.initial})
 
-    def take_up(self, project: Project) -> Testbed:
+    def switch_project(self, project: Project) -> Testbed:
         """Switch the run to a project whose manifest it has just written, and return the updated current testbed."""
         self._state.project = project
-        self._log.add_written_files(sources.digests(project.root, _existing_manifest(project)))
+        self._log.add_written_files(sources.digest_project_files(project.root, _existing_manifest(project)))
         testbeds = self._state.testbeds
         pool = dataclasses.replace(testbeds[-1].pool, tree=Tree(str(project.root), project.pythonpath))
         testbeds[-1] = dataclasses.replace(testbeds[-1], project=project, pool=pool)
         return testbeds[-1]
 
-    def extend(self, found: Sequence[Case], operators: Iterable[str]) -> list[Case]:
+    def add_cases(self, found: Sequence[Case], operators: Iterable[str]) -> list[Case]:
         """Add the adopted cases in `found` that the flags select to the current testbed, and return those added.
 
         `operators` names all the operators that the adopted tests were seen to call.
@@ -234,7 +234,7 @@ class OpenRun:
                 result = replace(result, repeat=build_repeat_command(self.options, testbed.pool, result, {}))
             testbed.owed.add(result.id)
             earlier = testbed.results.get(result.id)
-            if earlier is None or worse(earlier, result) is not earlier:
+            if earlier is None or pick_worse_result(earlier, result) is not earlier:
                 self._log.add(result, testbed.environment)
                 self._show(result)
 
@@ -246,7 +246,7 @@ class OpenRun:
         """Judge the finished run, write and print its reports, delete its journal and set `exit_code`."""
         run = summary.summarize_finished_run(self._state)
         with interruption.deferred():
-            for result in undecided_as_results(self.plan, run.gaps):
+            for result in blocking_gaps_as_results(self.plan, run.gaps):
                 self._session.record(result)
             is_stored = self.outputs.publish(run, self._session.finish())
         self._log.delete_journal()
@@ -272,7 +272,7 @@ class OpenRun:
         if not cases and not state.cases.may_grow and not state.base:
             raise UsageError(f"no case is selected: `devices` allows none of them on {pool.kind.name}")
         case_ids = {case.id for case in cases}
-        environment = pool.settle_environment()
+        environment = pool.choose_environment()
         left_to_others: set[str] = set()
         if self.options.shard:
             state.shard = sharding.assign_shard(self.options, cases, self._code_digests, self.plan)
@@ -291,7 +291,7 @@ class OpenRun:
             progress=self.progress,
             durations=self.outputs.durations,
             out=self.outputs.folder,
-            left_to_others=left_to_others,
+            ids_of_other_shards=left_to_others,
         )
         state.testbeds.append(testbed)
         self._session.describe_machine(state.testbeds[0].environment)
@@ -317,8 +317,8 @@ class OpenRun:
     def _show(self, result: Result) -> None:
         """Show a result on the console and pass it to pytest. With -x, end the run if it is a failure."""
         if self.options.takes_several_models:
-            result = naming_its_hardware(result)
-        self.progress.show(result)
+            result = add_hardware_to_result(result)
+        self.progress.print_if_problem(result)
         self._session.record(result)
         if self._session.should_stop:
             self._state.was_stopped_by_exit_first = True
@@ -327,5 +327,5 @@ class OpenRun:
     def _pack_for_cluster(self, *trees: Tree) -> bundle.Bundle:
         """Pack the source files of these trees into the bundle that is sent to a cluster's nodes."""
         sources.require_ship_patterns_match(self.project.root, self.project.ship)
-        files = {tree: sources.source_files(tree) if tree.stands_in_for else self._source_files for tree in trees}
+        files = {tree: sources.source_files(tree) if tree.work_tree_root else self._source_files for tree in trees}
         return bundle.pack(files)

@@ -2,15 +2,15 @@
 
 from msgspec.structs import replace
 
-from ..compare.stored import against_baseline
+from ..compare.stored import compare_to_stored
 from ..errors import UsageError
 from ..judging.run import judge_run
-from ..judging.speed import judged
+from ..judging.speed import apply_comparisons
 from ..records.baseline import Entry, Source
 from ..records.plan import Plan
 from ..records.result import Reason, Result
 from ..records.run import Run
-from ..report.causes import causes
+from ..report.causes import describe_differences
 
 # Only these gaps of the later run matter. What it left out of its own comparison, or of a gate's, has no bearing.
 _MEASUREMENT_GAPS = (Reason.UNMEASURED, Reason.UNMONITORED, Reason.NO_RESULT)
@@ -60,6 +60,8 @@ def _compare_results(old: Result | None, new: Result, before: Run, after: Run) -
     if not old or not old.measurement:
         return replace(new, verdict="new", message="the earlier run has no measurement of it")
     source = Source(before.commit, before.started, before.environment.card, before.environment.versions)
-    comparisons = against_baseline(Entry(old.op, source, old.measurement), measurement, after.environment, {})
+    comparisons = compare_to_stored(Entry(old.op, source, old.measurement), measurement, after.environment, {})
     versions = (before.environment.versions, after.environment.versions)
-    return judged(new, comparisons, causes(old.measurement, measurement, versions, comparisons))
+    return apply_comparisons(
+        new, comparisons, describe_differences(old.measurement, measurement, versions, comparisons)
+    )

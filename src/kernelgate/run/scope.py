@@ -9,7 +9,7 @@ from ..manifest.selection import on_device
 from ..records.case import Case, Device
 from ..records.result import Gap, Reason
 from ..records.run import Scope
-from ..report.wording import counted
+from ..report.formatting import format_count
 from .options import Options
 
 # Why a case was left out. Run files store these words.
@@ -45,7 +45,7 @@ def find_scope_gaps(scope: Scope) -> list[Gap]:
         what += " …"
     count = sum(counts.get(_BY_THE_FLAGS, 0) for counts in scope.left_out.values())
     if count:
-        what += f", which leaves out {counted(count, 'case')}"
+        what += f", which leaves out {format_count(count, 'case')}"
     return [Gap(what, Reason.FILTERED)]
 
 
@@ -97,7 +97,7 @@ def _summarize_allowances(cases: Sequence[Case], device: Device) -> dict[str, li
     lines = {}
     for op, allowances in counts.items():
         if allowances:
-            lines[op] = [f"{text} ({counted(count, 'case')})" for text, count in sorted(allowances.items())]
+            lines[op] = [f"{text} ({format_count(count, 'case')})" for text, count in sorted(allowances.items())]
     return lines
 
 

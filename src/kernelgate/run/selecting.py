@@ -20,7 +20,7 @@ def load_project(options: Options, may_be_empty: bool) -> projects.Project:
     locate = projects.locate_or_choose if may_be_empty else projects.locate
     root, manifest = locate(Path.cwd(), options.manifest)
     overrides = parse_overrides(options.settings)
-    project = projects.load(root, manifest, backends.kinds(), overrides, options.seed, may_be_empty=may_be_empty)
+    project = projects.load(root, manifest, backends.device_kinds(), overrides, options.seed, may_be_empty=may_be_empty)
     known_checks = [name for name in (*BUILT_IN_CHECKS, *project.own_checks) if name != "sanitizer"]
     for name in options.checks or ():
         if name not in known_checks:

@@ -21,7 +21,7 @@ from ..harness import pytest_internals
 from ..records.case import Case
 from ..records.result import BLOCKING, INCONCLUSIVE, Result
 from ..records.run import Environment
-from ..redaction import clean, escape
+from ..redaction import escape_surrogates, redact_and_escape
 from . import benchmarks
 from .options import Options
 
@@ -78,12 +78,12 @@ class _ResultPlugin:
     @pytest.hookimpl(tryfirst=True)
     def pytest_benchmark_generate_machine_info(self) -> dict[str, Any]:
         """Return the workers' hardware and software for benchmark.json, with secrets removed."""
-        return clean(self.machine_info)
+        return redact_and_escape(self.machine_info)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_benchmark_generate_commit_info(self) -> dict[str, Any]:
         """Return the project's commit for benchmark.json, with secrets removed."""
-        return clean(self.commit_info)
+        return redact_and_escape(self.commit_info)
 
 
 class PytestSession:
@@ -114,7 +114,9 @@ class PytestSession:
         """Return the cases that -k and --lf keep."""
         session = self._session
         operators = {case.id: case.operator.name for case in cases}
-        items: list[pytest.Item] = [self._create_item(escape(case_id), escape(op)) for case_id, op in operators.items()]
+        items: list[pytest.Item] = [
+            self._create_item(escape_surrogates(case_id), escape_surrogates(op)) for case_id, op in operators.items()
+        ]
         try:
             session.config.hook.pytest_collection_modifyitems(session=session, config=session.config, items=items)
         except pytest.UsageError as error:
@@ -122,11 +124,11 @@ class PytestSession:
         session.items = items
         session.testscollected = len(items)
         kept = {item.name for item in items}
-        return [case for case in cases if escape(case.id) in kept]
+        return [case for case in cases if escape_surrogates(case.id) in kept]
 
     def record(self, result: Result) -> None:
         """Run a result through pytest as a test, so that JUnit, pytest-benchmark, -x and --lf all see it."""
-        result = clean(result)
+        result = redact_and_escape(result)
         if result.measurement is not None:
             self._has_samples = True
         item = self._items.get(result.id) or self._create_item(result.id, result.op)
@@ -147,7 +149,7 @@ class PytestSession:
             """Feed the current result's samples to pytest-benchmark, if it has any."""
             result = self._plugin.result
             if result and result.measurement:
-                benchmarks.replay(request.getfixturevalue("benchmark"), result)
+                benchmarks.replay_result(request.getfixturevalue("benchmark"), result)
 
         if op not in self._collectors:
             self._collectors[op] = _OperatorCollector.from_parent(self._session, name=op, nodeid=op)

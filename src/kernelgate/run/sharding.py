@@ -10,8 +10,8 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from ..errors import UsageError
-from ..judging.case import worse
-from ..judging.plan import joined
+from ..judging.case import pick_worse_result
+from ..judging.plan import merge_plans
 from ..judging.run import judge_run
 from ..records.case import Case
 from ..records.coverage import Line
@@ -56,7 +56,7 @@ def merge_shards(runs_by_file: Mapping[str, Run]) -> tuple[Run, Plan]:
     absent = sorted(set(range(1, count + 1)) - {shard.number for shard in shards})
     gaps = [gap for run in runs for gap in run.gaps]
     gaps += _describe_missing_cases(absent, count, case_count - len(places), case_count)
-    plan = joined([shard.plan for shard in shards])
+    plan = merge_plans([shard.plan for shard in shards])
     judgement = judge_run(plan, results, gaps, is_whole=not absent)
 
     scope = runs[0].scope
@@ -139,7 +139,7 @@ def _keep_worst_results(runs: Sequence[Run]) -> list[Result]:
     for run in runs:
         for result in run.results:
             results_by_id[result.id].append(result)
-    return [functools.reduce(worse, results) for results in results_by_id.values()]
+    return [functools.reduce(pick_worse_result, results) for results in results_by_id.values()]
 
 
 def _find_ceilings(runs: Sequence[Run], hardware: str) -> Ceilings | None:

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from .. import git
 from ..errors import UsageError
-from ..execution.ray.bundle import platform_files
+from ..execution.ray.bundle import list_kernelgate_files
 from ..records.tree import Tree
-from ..redaction import escape
+from ..redaction import escape_surrogates
 from .outputs import is_run_output
 
 # The names of files and folders that are never listed, and so never leave this machine.
@@ -43,7 +43,7 @@ def source_files(tree: Tree, also: Sequence[str] = (), without: Sequence[Path] =
     found: set[Path] = set()
     for folder in {root, *(folder for folder in import_folders if root not in folder.parents)}:
         # A base revision is written out whole, wherever it lies.
-        tracked = None if tree.stands_in_for else git.files_not_ignored(folder)
+        tracked = None if tree.work_tree_root else git.files_not_ignored(folder)
         found.update(_walk_files(folder, tracked))
     for pattern in also:
         found.update(_expand_ship_pattern(root, pattern))
@@ -76,18 +76,18 @@ def require_ship_patterns_match(root: Path, patterns: Sequence[str]) -> None:
             raise UsageError(f"ship: nothing in {root} matches {pattern!r}; build it first")
 
 
-def digests(root: Path, files: Sequence[Path]) -> dict[str, str]:
+def digest_project_files(root: Path, files: Sequence[Path]) -> dict[str, str]:
     """Return a digest, by relative path, of each of `files`, of ignored files that cases may load, and of kernelgate.
 
     Logs are left out. Only names within the project and contents count, so two checkouts of one commit agree.
     """
-    paths = {*files, *unlisted_inputs(root, files)}
+    paths = {*files, *find_ignored_inputs(root, files)}
     found = {
-        escape(os.path.relpath(path, root)): file_digest(path)
+        escape_surrogates(os.path.relpath(path, root)): file_digest(path)
         for path in sorted(paths)
         if not _LOG_FILE.fullmatch(path.name) and not is_redirected_output(path)
     }
-    platform = "".join(map(file_digest, platform_files().values()))
+    platform = "".join(map(file_digest, list_kernelgate_files().values()))
     return {"kernelgate itself": hashlib.sha256(platform.encode()).hexdigest()[:16]} | found
 
 
@@ -107,7 +107,7 @@ def is_redirected_output(path: Path) -> bool:
     return False
 
 
-def unlisted_inputs(root: Path, files: Sequence[Path]) -> Iterator[Path]:
+def find_ignored_inputs(root: Path, files: Sequence[Path]) -> Iterator[Path]:
     """Yield the files that cases may load although they are not among `files`, usually because git ignores them.
 
     Those are code and libraries anywhere in the project, and any file in a folder of the Python `files`.

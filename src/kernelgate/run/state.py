@@ -27,11 +27,11 @@ class HeadRevision:
 
 def read_head_revision(root: Path) -> HeadRevision:
     """Ask git for the commit and branch that are checked out at `root`, and whether there are uncommitted changes."""
-    commit, is_dirty = git.head(root)
+    commit, is_dirty = git.head_commit_and_dirtiness(root)
     if not commit:
         return HeadRevision(commit, is_dirty)
-    description = git.describe(root)
-    return HeadRevision(commit, is_dirty, git.branch(root), description.subject, description.time)
+    description = git.read_commit(root)
+    return HeadRevision(commit, is_dirty, git.current_branch(root), description.subject, description.time)
 
 
 @dataclass

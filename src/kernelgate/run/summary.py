@@ -113,7 +113,7 @@ def _collect_notes(state: RunState) -> list[str]:
         incidents.update(testbed.pool.fleet.incidents)
     return [
         *dict.fromkeys(remarks),
-        *coverage.summary(state.notes.coverage),
+        *coverage.summarise_coverage(state.notes.coverage),
         *(f"{incident} ({count}×)." for incident, count in incidents.items()),
     ]
 
@@ -138,7 +138,7 @@ def _list_environments(state: RunState) -> list[Environment]:
     """Return each testbed's hardware and software, or one entry for unknown hardware if no testbed has opened."""
     if state.testbeds:
         return [testbed.environment for testbed in state.testbeds]
-    return [Environment(state.options.device or backends.host().name, "unknown hardware", "none")]
+    return [Environment(state.options.device or backends.host_kind().name, "unknown hardware", "none")]
 
 
 def _sort_like_cases(results: Iterable[Result], cases: Sequence[Case]) -> list[Result]:

@@ -34,7 +34,7 @@ _TOOLKITS = ("/usr/local/cuda", "/opt/rocm")
 _INSTALLED_PROGRAM = re.compile(rb"^(\.\./[^,\n]*bin/[^,\n]*),", re.MULTILINE)
 
 
-def variables(command: str = "") -> dict[str, str]:
+def digest_variables(command: str = "") -> dict[str, str]:
     """Return a digest of each environment variable, under `$NAME`.
 
     Credentials are left out. So are variables that differ in every job, unless the shell `command` names them.
@@ -63,7 +63,7 @@ def import_path(python: str = sys.executable) -> list[Path]:
     return [Path(entry).absolute() for entry in entries if entry]
 
 
-def software(folders: Sequence[Path], root: Path, command: str = "") -> dict[str, str]:
+def digest_software(folders: Sequence[Path], root: Path, command: str = "") -> dict[str, str]:
     """Return a digest, by name, of each Python package in the import path `folders`, and of each reachable program.
 
     Programs that the shell `command` names count too. The project at `root` is left out, however it is installed,

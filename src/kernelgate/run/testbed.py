@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..execution.pool import Item, Pool, WorkerSlot
-from ..execution.schedule import Hint
+from ..execution.schedule import SchedulingHint
 from ..manifest.project import Project
 from ..records.case import Case, Device
 from ..records.coverage import Line
@@ -55,7 +55,7 @@ class Testbed:
     durations: Mapping[str, float]
     out: Path
     # The ids of the cases that --shard leaves to other shards.
-    left_to_others: Collection[str] = ()
+    ids_of_other_shards: Collection[str] = ()
     # By id, for cases that are to start in a given order, the highest first. Other cases start the longest first.
     priorities: Mapping[str, int] = field(default_factory=dict)
 
@@ -85,14 +85,14 @@ class Testbed:
 
     def pending(self, cases: Iterable[Case]) -> list[Case]:
         """Return the cases that have no result yet and do not belong to another shard."""
-        return [case for case in cases if case.id not in self.results and case.id not in self.left_to_others]
+        return [case for case in cases if case.id not in self.results and case.id not in self.ids_of_other_shards]
 
-    def each(
+    def map_on_workers(
         self,
         stage: str,
         work: Callable[[WorkerSlot, Item], Answer],
         items: Sequence[Item],
-        hint: Callable[[Item], Hint] | None = None,
+        hint: Callable[[Item], SchedulingHint] | None = None,
         alone: bool = False,
         items_a_slot: int = 1,
         spare: Sequence[Callable[[WorkerSlot], object]] = (),
@@ -113,21 +113,21 @@ class Testbed:
 
         if not items:
             return
-        self.progress.begin(stage, len(items))
+        self.progress.start_stage(stage, len(items))
         if alone:
-            answers = self.pool.alone(work, items, hint, count_follow_ups)
+            answers = self.pool.map_exclusive(work, items, hint, count_follow_ups)
         else:
-            answers = self.pool.shared(work, items, hint, items_a_slot, spare, count_follow_ups)
+            answers = self.pool.map_shared(work, items, hint, items_a_slot, spare, count_follow_ups)
         for answer in answers:
             self.progress.advance()
             yield answer
 
-    def replies(
+    def send_requests(
         self,
         stage: str,
         ask: Callable[[Item], Request[Answer]],
         items: Sequence[Item],
-        hint: Callable[[Item], Hint],
+        hint: Callable[[Item], SchedulingHint],
         tree: Tree | None = None,
     ) -> Iterator[tuple[Item, Reply[Answer]]]:
         """Send the request `ask(item)` for each item, and yield each item with its reply.
@@ -140,18 +140,18 @@ class Testbed:
             return item, slot.run(ask(item), tree)
 
         out_of_memory = []
-        for item, reply in self.each(stage, send, items, hint):
+        for item, reply in self.map_on_workers(stage, send, items, hint):
             if reply.result.reason == Reason.OUT_OF_MEMORY:
                 out_of_memory.append(item)
             else:
                 yield item, reply
-        yield from self.each(f"{stage} alone", send, out_of_memory, hint, alone=True)
+        yield from self.map_on_workers(f"{stage} alone", send, out_of_memory, hint, alone=True)
 
-    def hint(self, case: Case) -> Hint:
+    def hint(self, case: Case) -> SchedulingHint:
         """Return what the scheduler needs to know of a case: which cases share its compiled code, and its duration."""
         group = f"{case.operator.name} {case.params.get('dtype')}"
         traits = frozenset(f"{key}={value}" for key, value in case.params.items())
-        return Hint(group, self.durations.get(case.id), traits, self.priorities.get(case.id, 0))
+        return SchedulingHint(group, self.durations.get(case.id), traits, self.priorities.get(case.id, 0))
 
     def result(self, case: Case, verdict: Verdict, message: str, **details: Any) -> Result:
         """Create a result for `case` on this testbed's hardware. `details` are further fields of `Result`."""

@@ -7,18 +7,18 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ..compare.confirmation import Round, agreed, needs_another_round
-from ..compare.disturbance import discounted, disturbance
-from ..compare.stored import against_baseline
+from ..compare.confirmation import Round, combine_rounds, needs_another_round
+from ..compare.disturbance import find_disturbance, mark_disturbed_times
+from ..compare.stored import compare_to_stored
 from ..execution.pool import WorkerSlot
-from ..judging.case import does_not_exist
-from ..judging.speed import as_verification, judged
+from ..judging.case import is_missing_backward_pass
+from ..judging.speed import adapt_accuracy_result, apply_comparisons
 from ..records.baseline import Entry
 from ..records.case import Case
-from ..records.requests import Check, ListLaunches, Measure, MeasureCeilings, Reply, Timing, Warm
+from ..records.requests import Check, ListLaunches, Measure, MeasureCeilings, Reply, TimingDetails, WarmUp
 from ..records.result import Peer, Reason, Result
 from ..records.tree import Tree
-from ..report.causes import causes
+from ..report.causes import describe_differences
 from .testbed import Testbed
 
 # A process takes seconds to start, which a few compilations must repay.
@@ -30,7 +30,7 @@ Peers = dict[str, dict[str, Peer]]
 
 
 @dataclass(frozen=True)
-class Timed:
+class TimingOutcome:
     """The outcome of timing a case in one process, or one pair of them. Without comparisons, the result is final."""
 
     result: Result
@@ -43,7 +43,7 @@ def point_of(case: Case) -> str:
     return case.id.rpartition("/")[0]
 
 
-def points(cases: Iterable[Case]) -> list[Case]:
+def pick_one_case_per_point(cases: Iterable[Case]) -> list[Case]:
     """Of perf cases that differ only in their mode, keep the last, since the full pass does all that the others do."""
     return list({point_of(case): case for case in cases}.values())
 
@@ -69,9 +69,12 @@ def time_peers(testbed: Testbed, cases: Sequence[Case]) -> Peers:
             why = first_line.replace("the kernel", "it", 1)[:_MAX_PEER_MESSAGE_LENGTH]
         return case.id, name, Peer(result.measurement, why)
 
-    _warm_up(testbed, [Warm(case, testbed.seed, name) for case in points(cases) for name in case.operator.peers])
+    _warm_up(
+        testbed,
+        [WarmUp(case, testbed.seed, name) for case in pick_one_case_per_point(cases) for name in case.operator.peers],
+    )
     peers: Peers = defaultdict(dict)
-    answers = testbed.each("timing peers", time_peer, jobs, lambda job: testbed.hint(job[0]), alone=True)
+    answers = testbed.map_on_workers("timing peers", time_peer, jobs, lambda job: testbed.hint(job[0]), alone=True)
     for case_id, name, peer in answers:
         peers[case_id][name] = peer
     testbed.pool.stop()
@@ -89,25 +92,25 @@ def compile_ahead(testbed: Testbed, cases: Sequence[Case]) -> dict[str, Reply[An
 
     Return, by id, the reply of each case that crashed its worker, so that it need not be run a second time.
     """
-    replies = _warm_up(testbed, [Warm(case, testbed.seed) for case in points(cases)])
-    return {reply.result.id: reply for reply in replies if broke_its_process(reply)}
+    replies = _warm_up(testbed, [WarmUp(case, testbed.seed) for case in pick_one_case_per_point(cases)])
+    return {reply.result.id: reply for reply in replies if has_crashed_worker(reply)}
 
 
-def broke_its_process(reply: Reply[Any]) -> bool:
+def has_crashed_worker(reply: Reply[Any]) -> bool:
     """Return whether a case failed and left its worker process unusable, other than by running out of memory."""
     return reply.poisoned and reply.result.verdict == "failed" and reply.result.reason != Reason.OUT_OF_MEMORY
 
 
-def works_ahead(testbed: Testbed) -> bool:
+def should_compile_ahead(testbed: Testbed) -> bool:
     """Return whether it pays to compile before timing, in several processes: only on a GPU, and with Ray."""
     return testbed.pool.kind.needs_gpu and not testbed.pool.in_process
 
 
-def _warm_up(testbed: Testbed, requests: Sequence[Warm]) -> list[Reply[None]]:
+def _warm_up(testbed: Testbed, requests: Sequence[WarmUp]) -> list[Reply[None]]:
     """Send requests that compile kernels to several workers, if that pays on this testbed. Return their replies."""
-    if not works_ahead(testbed):
+    if not should_compile_ahead(testbed):
         return []
-    replies = testbed.each(
+    replies = testbed.map_on_workers(
         "compiling",
         lambda slot, request: slot.run(request),
         requests,
@@ -117,8 +120,8 @@ def _warm_up(testbed: Testbed, requests: Sequence[Warm]) -> list[Reply[None]]:
     return list(replies)
 
 
-def confirmed(
-    testbed: Testbed, cases: Sequence[Case], time_once: Callable[[WorkerSlot, Case], Timed], *other_trees: Tree
+def time_until_confirmed(
+    testbed: Testbed, cases: Sequence[Case], time_once: Callable[[WorkerSlot, Case], TimingOutcome], *other_trees: Tree
 ) -> Iterator[tuple[Case, Result]]:
     """Time each case with `time_once`, and yield it with its final result.
 
@@ -126,7 +129,7 @@ def confirmed(
     `other_trees` are the trees besides the work tree in which `time_once` runs cases.
     """
 
-    def time_case(slot: WorkerSlot, case: Case) -> tuple[Case, Timed]:
+    def time_case(slot: WorkerSlot, case: Case) -> tuple[Case, TimingOutcome]:
         """Time a case once, and return it with the outcome."""
         return case, time_once(slot, case)
 
@@ -140,7 +143,7 @@ def confirmed(
             stage = "timing"
             testbed.pool.start(*other_trees)
         unsettled = []
-        for case, timed in testbed.each(stage, time_case, cases, testbed.hint, alone=True):
+        for case, timed in testbed.map_on_workers(stage, time_case, cases, testbed.hint, alone=True):
             if not timed.comparisons:
                 yield case, timed.result
                 continue
@@ -149,7 +152,7 @@ def confirmed(
             if needs_another_round(rounds[case.id], testbed.environment):
                 unsettled.append(case)
             else:
-                yield case, judged(first_results[case.id], agreed(rounds[case.id]), timed.causes)
+                yield case, apply_comparisons(first_results[case.id], combine_rounds(rounds[case.id]), timed.causes)
         cases = unsettled
 
 
@@ -166,13 +169,15 @@ def _restart_workers(testbed: Testbed, other_trees: Sequence[Tree], case: Case) 
         testbed.pool.start(*other_trees)
 
 
-def existing(testbed: Testbed, timed: Iterable[tuple[Case, Result]]) -> Iterator[tuple[Case, Result]]:
+def drop_missing_backward_passes(
+    testbed: Testbed, timed: Iterable[tuple[Case, Result]]
+) -> Iterator[tuple[Case, Result]]:
     """Yield the timed cases, except those that time a backward pass which their operator lacks.
 
     Those are also taken out of the plan, so that they need no result.
     """
     for case, result in timed:
-        if does_not_exist(case, result):
+        if is_missing_backward_pass(case, result):
             testbed.owed.discard(case.id)
         else:
             yield case, result
@@ -185,25 +190,31 @@ def measure_ceilings(testbed: Testbed, cases: Sequence[Case]) -> None:
     """
     with_work = [case for case in cases if case.operator.work]
     if testbed.environment.has_device_time and with_work:
-        [reply] = testbed.pool.alone(lambda slot, case: slot.run(MeasureCeilings(case, testbed.seed)), with_work[:1])
+        [reply] = testbed.pool.map_exclusive(
+            lambda slot, case: slot.run(MeasureCeilings(case, testbed.seed)), with_work[:1]
+        )
         testbed.notes.ceilings[testbed.environment.hardware] = reply.answer
 
 
-def against_entry(entry: Entry | None, reply: Reply[Timing], case: Case, processes: int = 1) -> Timed:
+def compare_with_entry(
+    entry: Entry | None, reply: Reply[TimingDetails], case: Case, processes: int = 1
+) -> TimingOutcome:
     """Compare the measurement in `reply` with a stored baseline entry, at the case's thresholds.
 
     `processes` says how many of the run's own workers were on the device, so that they count as no disturbance.
     """
     measurement = reply.result.measurement
     if not (entry and measurement and reply.answer):
-        return Timed(reply.result)
-    comparisons = against_baseline(entry, measurement, reply.environment, case.thresholds)
-    why = causes(entry.measurement, measurement, (entry.source.versions, reply.environment.versions), comparisons)
-    disturbed = disturbance(reply.answer.conditions, processes=processes)
-    return Timed(reply.result, discounted(comparisons, disturbed), why)
+        return TimingOutcome(reply.result)
+    comparisons = compare_to_stored(entry, measurement, reply.environment, case.thresholds)
+    why = describe_differences(
+        entry.measurement, measurement, (entry.source.versions, reply.environment.versions), comparisons
+    )
+    disturbed = find_disturbance(reply.answer.conditions, processes=processes)
+    return TimingOutcome(reply.result, mark_disturbed_times(comparisons, disturbed), why)
 
 
-def verify(testbed: Testbed, slot: WorkerSlot, case: Case, tree: Tree | None = None) -> Result:
+def verify_values(testbed: Testbed, slot: WorkerSlot, case: Case, tree: Tree | None = None) -> Result:
     """Check every output value of a perf case against the reference, since no correctness case may have its size."""
     request = Check(case, testbed.seed, ["accuracy"], lines=testbed.lines_to_watch(tree), is_whole=True)
-    return as_verification(case, slot.run(request, tree).result, testbed.device)
+    return adapt_accuracy_result(case, slot.run(request, tree).result, testbed.device)

@@ -140,7 +140,7 @@ class BaselineFiles:
 @contextmanager
 def _lock_folder(folder: Path) -> Iterator[None]:
     """Create a folder if needed, and hold an exclusive lock on it for the block."""
-    with files.writing(folder):
+    with files.reporting_write_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(folder, os.O_RDONLY)
     try:

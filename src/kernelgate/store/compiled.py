@@ -10,7 +10,7 @@ from . import files
 _FORMAT = b"kernelgate compiled kernel, format 1"
 
 
-def fetch(store: str, key: str) -> dict[str, bytes]:
+def fetch_kernel(store: str, key: str) -> dict[str, bytes]:
     """Return the files of the compiled kernel with this cache key, by name.
 
     Return none if its archive is absent or damaged, so that the kernel is compiled again.
@@ -24,7 +24,7 @@ def fetch(store: str, key: str) -> dict[str, bytes]:
         return {}
 
 
-def keep(store: str, key: str, contents: Mapping[str, bytes]) -> None:
+def save_kernel(store: str, key: str, contents: Mapping[str, bytes]) -> None:
     """Save a compiled kernel's files in the store, as one zip archive under its cache key."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:

@@ -48,7 +48,7 @@ def is_remote(path: Path) -> bool:
     return hasattr(path, "protocol")
 
 
-def listing(folder: Path, pattern: str) -> list[Path]:
+def find_stored_files(folder: Path, pattern: str) -> list[Path]:
     """Return the sorted paths below a store whose names match a pattern. The many compiled kernels are not searched."""
     try:
         entries = [entry for entry in folder.glob("*") if entry.name != COMPILED_FOLDER]
@@ -93,7 +93,7 @@ def decode(
             data = _migrate(data, [migrations[step] for step in range(version, newest_format)])
         value = msgspec.json.decode(data, type=record_type)
         # The file's writer may not have known all that this process knows to be secret.
-        return redaction.clean(value) if redaction.may_hold_secret(data) else value
+        return redaction.redact_and_escape(value) if redaction.may_hold_secret(data) else value
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise UsageError(f"{path}: is damaged ({error}); restore it from version control, or delete it") from None
 
@@ -115,13 +115,13 @@ def encode(value: object, order: Literal["deterministic"] | None = None) -> byte
         data = msgspec.json.encode(value, order=order)
         if not redaction.may_hold_secret(data):
             return data
-    return msgspec.json.encode(redaction.clean(value), order=order)
+    return msgspec.json.encode(redaction.redact_and_escape(value), order=order)
 
 
 def write(path: Path, data: bytes, durable: bool = True) -> None:
     """Write a file atomically. `durable` waits for the disk, which is slow for a thousand files."""
     protocol = getattr(path, "protocol", "")
-    with writing(path):
+    with reporting_write_errors(path):
         if protocol in _OBJECT_STORES:
             path.write_bytes(data)
             return
@@ -141,7 +141,7 @@ def write(path: Path, data: bytes, durable: bool = True) -> None:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def reporting_write_errors(path: Path) -> Iterator[None]:
     """Turn any exception in the block into an InfrastructureError that says that `path` cannot be written."""
     try:
         yield

@@ -9,7 +9,7 @@ from typing import TypeVar
 import msgspec
 
 from ..errors import UsageError
-from ..records.history import CaseHistory, History, Moment, Quantity, Series
+from ..records.history import CaseHistory, History, Quantity, RunPoint, Series
 from ..records.metrics import METRICS
 from ..records.result import BLOCKING, INCONCLUSIVE, Reason, Verdict
 from . import files, lineage
@@ -65,15 +65,19 @@ class _BriefRun(msgspec.Struct):
     results: list[_BriefResult]
 
 
-def run_files(store: Path) -> list[Path]:
+def list_run_files(store: Path) -> list[Path]:
     """Return the paths of all the run files in a store. Raise UsageError if there are none."""
-    found = [path for path in files.listing(store, "*.json") if path.name not in ("benchmark.json", "durations.json")]
+    found = [
+        path
+        for path in files.find_stored_files(store, "*.json")
+        if path.name not in ("benchmark.json", "durations.json")
+    ]
     if not found:
         raise UsageError(f"{store} holds no runs; run `kernelgate perf` or `kernelgate import` first, or name --store")
     return found
 
 
-def readable(paths: list[Path], record_type: type[T], remarks: list[str]) -> Iterator[tuple[Path, T]]:
+def read_run_files(paths: list[Path], record_type: type[T], remarks: list[str]) -> Iterator[tuple[Path, T]]:
     """Yield each run file's path and contents. A file that cannot be read is skipped, and named in `remarks`."""
     for path in paths:
         try:
@@ -85,11 +89,11 @@ def readable(paths: list[Path], record_type: type[T], remarks: list[str]) -> Ite
 def load(store: Path, repository: Path, branch_name: str | None = None) -> History:
     """Read the history of one branch from a store. `repository` is any folder in which git may know the commits."""
     remarks: list[str] = []
-    paths = {header: path for path, header in readable(run_files(store), RunHeader, remarks)}
+    paths = {header: path for path, header in read_run_files(list_run_files(store), RunHeader, remarks)}
     branch = lineage.find_branch(repository, branch_name, list(paths))
     headers = {paths[header]: header for header in lineage.select_and_sort(list(paths), branch, remarks)}
     builder = _HistoryBuilder(branch)
-    for path, run in readable(list(headers), _BriefRun, remarks):
+    for path, run in read_run_files(list(headers), _BriefRun, remarks):
         builder.add_run(headers[path], run.results)
     history = builder.finish(remarks)
     if not history.cases:
@@ -102,7 +106,7 @@ class _HistoryBuilder:
 
     def __init__(self, branch: Branch) -> None:
         self._branch = branch
-        self._moments: list[Moment] = []
+        self._moments: list[RunPoint] = []
         # By id, hardware and timing method.
         self._cases: dict[tuple[str, str, str], CaseHistory] = {}
         self._removals = RemovalTracker()
@@ -115,7 +119,7 @@ class _HistoryBuilder:
         passed_over = _list_commits_between(self._branch, previous_commit, run.commit)
         index = len(self._moments)
         self._moments.append(
-            Moment(run.started, run.commit, run.subject, run.dirty, run.environment.versions, passed_over)
+            RunPoint(run.started, run.commit, run.subject, run.dirty, run.environment.versions, passed_over)
         )
         present = []
         for result in results:
@@ -123,7 +127,7 @@ class _HistoryBuilder:
             if case is None:
                 continue
             if result.verdict == "missing":
-                case.is_gone = True
+                case.is_removed = True
             else:
                 _add_result(case, index, run, result)
                 present.append(case)
@@ -188,7 +192,7 @@ def _drop_zero_counts(case: CaseHistory) -> None:
 
 def _add_result(case: CaseHistory, run_index: int, run: RunHeader, result: _BriefResult) -> None:
     """Update a case's history with the verdict and the values of its result in one run."""
-    case.is_gone = False
+    case.is_removed = False
     # A run with --quick or --check says nothing of a fault that another check found.
     if result.verdict == "passed" and not case.failed_checks <= {finding.check for finding in result.findings}:
         return

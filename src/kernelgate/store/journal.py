@@ -8,13 +8,13 @@ import msgspec
 
 from ..errors import InfrastructureError, UsageError
 from ..records.result import Result
-from ..redaction import clean
+from ..redaction import redact_and_escape
 from . import files
 
 _FORMAT = 1
 
 
-class Heading(msgspec.Struct, frozen=True):
+class JournalHeader(msgspec.Struct, frozen=True):
     """The first line of a journal: what must be unchanged for the run to be resumed."""
 
     # The command's options, and digests of the project's files, each by name.
@@ -25,7 +25,7 @@ class Heading(msgspec.Struct, frozen=True):
     surroundings: dict[str, str] = {}
 
 
-class Line(msgspec.Struct, frozen=True, omit_defaults=True):
+class JournalLine(msgspec.Struct, frozen=True, omit_defaults=True):
     """A line of a journal after the first."""
 
     # The versions of the software that produced the result.
@@ -38,16 +38,16 @@ class Line(msgspec.Struct, frozen=True, omit_defaults=True):
 class Journal:
     """The open journal file of one run, which is locked against other runs."""
 
-    def __init__(self, path: Path, heading: Heading, resume: bool) -> None:
+    def __init__(self, path: Path, heading: JournalHeader, resume: bool) -> None:
         """Open and lock the file. Start it anew with `heading`, or with `resume`, read its lines into `earlier`.
 
         Raise BlockingIOError if another run is writing the file.
         """
         self._path = path
-        self.earlier: list[Line] = []
+        self.earlier: list[JournalLine] = []
         if resume and not path.exists():
             raise UsageError(f"--resume: {path.parent} holds no unfinished run")
-        with files.writing(path):
+        with files.reporting_write_errors(path):
             self._file = path.open("a+b", buffering=0)
         fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         if resume:
@@ -61,34 +61,34 @@ class Journal:
         self._path.unlink(missing_ok=True)
         self._file.close()
 
-    def add(self, value: Heading | Line) -> None:
+    def add(self, value: JournalHeader | JournalLine) -> None:
         """Append a record as one line of JSON. If the disk is full, remove the partial line and raise an error."""
         data = files.encode(value) + b"\n"
         end = self._file.seek(0, os.SEEK_END)
-        with files.writing(self._path):
+        with files.reporting_write_errors(self._path):
             if self._file.write(data) < len(data):
                 self._file.truncate(end)
                 raise InfrastructureError(f"{self._path}: cannot be written: the disk is full")
 
-    def _read_earlier_lines(self, current: Heading) -> int:
+    def _read_earlier_lines(self, current: JournalHeader) -> int:
         """Load the journal's lines into `earlier`, and check that nothing has changed since the run began.
 
         Return the length in bytes of the complete lines, since the last line may have been cut short.
         """
         whole, _, _ = self._path.read_bytes().rpartition(b"\n")
         first, *rest = whole.split(b"\n")
-        original = files.decode(first, Heading, _FORMAT, self._path)
+        original = files.decode(first, JournalHeader, _FORMAT, self._path)
         try:
-            self.earlier = [msgspec.json.decode(line, type=Line) for line in rest]
+            self.earlier = [msgspec.json.decode(line, type=JournalLine) for line in rest]
         except msgspec.DecodeError as error:
             raise UsageError(f"{self._path}: is damaged ({error}); run without --resume") from None
         for line in self.earlier:
             original.code.update(line.written)
-        _require_unchanged(original, clean(current))
+        _require_unchanged(original, redact_and_escape(current))
         return len(whole) + 1
 
 
-def _require_unchanged(original: Heading, current: Heading) -> None:
+def _require_unchanged(original: JournalHeader, current: JournalHeader) -> None:
     """Raise UsageError if the options, code or environment of a resumed run differ from those that it began with."""
     for what, old, new in (
         ("options have", original.options, current.options),

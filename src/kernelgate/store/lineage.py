@@ -88,7 +88,7 @@ def find_branch(folder: Path, wanted: str | None, runs: Sequence[RunHeader]) -> 
 
 def _list_first_parents(folder: Path, branch_name: str) -> list[git.Commit]:
     """Return the first-parent commits of a local branch or of origin's, whichever has more, as either may be behind."""
-    tips = [git.resolve(folder, ref) for ref in (branch_name, f"origin/{branch_name}")]
+    tips = [git.resolve_commit(folder, ref) for ref in (branch_name, f"origin/{branch_name}")]
     return max((git.log(folder, "--first-parent", tip) for tip in tips if tip), key=len, default=[])
 
 

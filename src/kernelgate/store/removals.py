@@ -43,7 +43,7 @@ class _TrackedCase:
 
 
 class RemovalTracker:
-    """Follows a branch's runs in order, and sets `is_gone` on each case that a run of the whole manifest lacks."""
+    """Follows a branch's runs in order, and sets `is_removed` on each case that a run of the whole manifest lacks."""
 
     def __init__(self) -> None:
         self._tracked: defaultdict[_Group, dict[str, _TrackedCase]] = defaultdict(dict)
@@ -59,7 +59,7 @@ class RemovalTracker:
                 operators = {case.op for case in cases.values()}
                 for case_id in tracked.keys() - cases.keys():
                     if tracked[case_id].is_expected_in(run, operators):
-                        tracked[case_id].case.is_gone = True
+                        tracked[case_id].case.is_removed = True
             for case_id, case in cases.items():
                 if case_id not in tracked:
                     tracked[case_id] = _TrackedCase(case)

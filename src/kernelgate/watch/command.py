@@ -14,10 +14,10 @@ from msgspec.structs import replace
 
 from ..adoption.driver.discovery import Discovery, add_adopted_cases
 from ..errors import Superseded, UsageError
-from ..execution.kept import KeptWorkers
-from ..gate.checkout import Base, checked_out, find_base
-from ..gate.command import timed_against
-from ..gate.files import sort_files
+from ..execution.pool_reuse import ReusablePool
+from ..gate.checkout import Base, check_out_commit, find_base
+from ..gate.command import time_against_base
+from ..gate.files import classify_files
 from ..gate.revisions import Revisions
 from ..gate.survey import Survey
 from ..judging.plan import unit_of
@@ -25,9 +25,9 @@ from ..manifest import project as projects
 from ..records.case import Case
 from ..records.result import BLOCKING, INCONCLUSIVE, Reason, Result
 from ..records.tree import Footprint, Sources
-from ..report.terminal import open_console, plain
+from ..report.terminal import open_console, safe_text
 from ..run import edits, sources
-from ..run.checking import checked
+from ..run.checking import check_cases_in_tree
 from ..run.command_options import WatchOptions
 from ..run.covering import measure_coverage, report_coverage
 from ..run.outputs import write_reports
@@ -70,7 +70,7 @@ class _WatchLoop:
         self._options = options
         self._root = root
         self._manifest = manifest
-        self._workers = KeptWorkers(resources, self._poll)
+        self._workers = ReusablePool(resources, self._poll)
         self._saves = SaveMonitor(self._list_watched_files)
         self._volatile_files = VolatileFiles(manifest)
         # The current round's run, or between rounds the last one's.
@@ -97,7 +97,7 @@ class _WatchLoop:
         software = start_software_monitor(self._root)
         while True:
             self._run_until_a_round_ends()
-            self._workers.get_ready()
+            self._workers.restart_workers()
             open_console().print("Watching for changes; Ctrl-C ends it.", style="dim")
             saved = self._saves.wait()
             while not saved and not software.has_changed(may_skip=True):
@@ -134,11 +134,11 @@ class _WatchLoop:
             if is_first_round:
                 self._saves.scan()
             write_reports(run.outputs.folder, run.summarize_so_far())
-            with checked_out(run, commit) if commit else nullcontext() as base:
-                for testbed in run.testbeds(others=[base.tree] if base else [], pools=self._workers.pools):
+            with check_out_commit(run, commit) if commit else nullcontext() as base:
+                for testbed in run.testbeds(others=[base.tree] if base else [], pools=self._workers.open_pools):
                     self._check_affected_cases(run, testbed)
                     if base and not base.is_identical:
-                        run.record(timed_against(testbed, base))
+                        run.record(time_against_base(testbed, base))
                     else:  # there is no edit to time
                         testbed.owed.difference_update(case.id for case in testbed.cases if case.kind == "perf")
             self._abort_or_checkpoint(self._saves.scan())
@@ -163,7 +163,7 @@ class _WatchLoop:
         survey = Survey(remaining, change, Revisions(checkpoint.project.cases, testbed.project.cases))
         self._footprints |= survey.footprints
         self._saves.add_files(self._list_loaded_files())
-        affected = survey.affected() if earlier else {}
+        affected = survey.find_affected_units() if earlier else {}
         run.record(earlier[case.id] for case in remaining.cases if case.id in earlier and unit_of(case) not in affected)
         other_hardware = self._next_checkpoint.results if self._next_checkpoint else {}
         self._next_checkpoint = _Checkpoint(snapshot, testbed.project, {**other_hardware, hardware: testbed.results})
@@ -194,7 +194,7 @@ class _WatchLoop:
         testbed = dataclasses.replace(discovery.testbed, priorities=priorities)
         calls = [case for case in cases if not case.test_file]
         test_files = [case for case in cases if case.test_file]
-        call_results = (result for _, result in checked(testbed, calls, "checking"))
+        call_results = (result for _, result in check_cases_in_tree(testbed, calls, "checking"))
         file_results = (file_run.result for _, file_run in discovery.run_files(test_files, priorities=priorities))
         for result in itertools.chain(call_results, file_results):
             has_failed = result.verdict in BLOCKING | INCONCLUSIVE
@@ -204,7 +204,7 @@ class _WatchLoop:
                 self._failed_ids.discard(result.id)
             yield result
             if has_failed:
-                testbed.progress.say(f"  {result.message.splitlines()[0]}")
+                testbed.progress.print_line(f"  {result.message.splitlines()[0]}")
             self._poll()
 
     def _poll(self) -> None:
@@ -251,7 +251,7 @@ class _WatchLoop:
         self._withdraw_verdicts("a file has changed, and the cases are yet to run")
         names = sorted(os.path.relpath(path, self._root) for path in changed)
         what = ", ".join(names[:_MAX_FILES_ANNOUNCED]) or "the installation"
-        open_console().print(plain(f"\nChanged: {what}", "bold"), soft_wrap=True)
+        open_console().print(safe_text(f"\nChanged: {what}", "bold"), soft_wrap=True)
 
     def _withdraw_verdicts(self, why: str) -> None:
         """Rewrite the reports in the output folder as undecided, with every case skipped for the reason `why`."""
@@ -271,7 +271,7 @@ class _WatchLoop:
         """Return the manifest, the project's source files, and the modules and libraries that git ignores."""
         assert self._run
         files = sources.source_files(self._run.tree, self._run.project.ship, self._run.outputs.own_paths)
-        ignored = sources.unlisted_inputs(self._root, files)
+        ignored = sources.find_ignored_inputs(self._root, files)
         return [self._manifest, *files, *(path for path in ignored if sources.LOADABLE.fullmatch(path.name))]
 
     def _list_loaded_files(self) -> set[Path]:
@@ -292,7 +292,7 @@ def _describe_saves(checkpoint: _Checkpoint, snapshot: Snapshot, project: projec
     paths = snapshot.find_changed_since(checkpoint.files) - {project.manifest}
     path_by_name = {os.path.relpath(path, root): path for path in paths}
     python_edits = {
-        name: edits.compare(checkpoint.files.texts.get(path, b""), snapshot.texts[path])
+        name: edits.compare_versions(checkpoint.files.texts.get(path, b""), snapshot.texts[path])
         for name, path in path_by_name.items()
         if path in snapshot.texts
     }
@@ -302,7 +302,7 @@ def _describe_saves(checkpoint: _Checkpoint, snapshot: Snapshot, project: projec
         head=project,
         project=checkpoint.project,
         borrows_manifest=False,
-        files=sort_files(path_by_name, root, Path(os.devnull), root, root / baselines.FOLDER),
+        files=classify_files(path_by_name, root, Path(os.devnull), root, root / baselines.FOLDER),
         edits=python_edits,
         added={name for name, path in path_by_name.items() if not checkpoint.files.stamps.get(path)},
         is_identical=False,

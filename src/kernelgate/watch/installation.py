@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..execution.ray.bundle import platform_files
+from ..execution.ray.bundle import list_kernelgate_files
 from ..run import surroundings
 from .saves import FileStamp, read_stamps
 
@@ -40,4 +40,4 @@ def start_software_monitor(root: Path) -> SoftwareMonitor:
 
 def _describe_software(import_path: Sequence[Path], root: Path) -> _Software:
     """Return the state of kernelgate, the packages on `import_path` and the programs, without the project at `root`."""
-    return surroundings.software(import_path, root), read_stamps(platform_files().values())
+    return surroundings.digest_software(import_path, root), read_stamps(list_kernelgate_files().values())

@@ -52,7 +52,7 @@ def main(pipe: int, page: int) -> int:
     with contextlib.suppress(EOFError):
         while True:
             reply = worker.carry_out(connection.recv()).reply
-            worker.tidy()
+            worker.free_memory()
             _redact_output_file()
             connection.send(redaction.hide_secrets(_redact_answer(reply)))
     return 0
@@ -63,15 +63,17 @@ def _redact_answer(reply: Reply[Any]) -> Reply[Any]:
     answer = reply.answer
     if isinstance(answer, TestsRun):
         outcomes = [_redact_test_outcome(outcome) for outcome in answer.outcomes]
-        return replace(reply, answer=replace(answer, outcomes=outcomes, complaint=redaction.clean(answer.complaint)))
+        return replace(
+            reply, answer=replace(answer, outcomes=outcomes, complaint=redaction.redact_and_escape(answer.complaint))
+        )
     if isinstance(answer, ScriptRun | Rehearsal):
-        return replace(reply, answer=redaction.clean(answer))
+        return replace(reply, answer=redaction.redact_and_escape(answer))
     return reply
 
 
 def _redact_test_outcome(outcome: TestOutcome) -> TestOutcome:
     """Return a test's outcome with secrets hidden, except in the ids by which the driver asks for the test again."""
-    cleaned = redaction.clean(outcome)
+    cleaned = redaction.redact_and_escape(outcome)
     calls = [replace(call, caller=raw.caller) for call, raw in zip(cleaned.calls, outcome.calls, strict=True)]
     return replace(cleaned, finding=replace(cleaned.finding, check=outcome.id), calls=calls, lines=outcome.lines)
 

@@ -7,19 +7,19 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ..backends.triton import interpreter
-from ..backends.triton.autotuning import untuned
-from ..checks.dump import dump
+from ..backends.triton.autotuning import taking_first_config
+from ..checks.dump import save_fault_tensors
+from ..checks.large_cases import open_trial
 from ..checks.oracle.answer import Answer
 from ..checks.oracle.observation import Observation
-from ..checks.registry import CHECKS, RACE_AFTER_ALL, Check, checks_for
-from ..checks.sampled import open_trial
+from ..checks.registry import CHECKS, RACE_RECHECK, CheckSpec, checks_for
 from ..checks.trial import Fault, NotApplicable, Trial
-from ..harness.blame import Raised, Skip, context_works, during, signature_of
+from ..harness.blame import ProjectError, Skip, error_context, exception_signature, is_device_working
 from ..harness.inputs import Inputs
 from ..harness.subject import Subject
 from ..records import requests
 from ..records.case import CheckName
-from ..records.result import NOT_CHECKED, Finding, Reason, Result, Verdict
+from ..records.result import NOT_CHECKED_MESSAGE, Finding, Reason, Result, Verdict
 
 # For each way in which a case can be weak, the wrong result that it would pass.
 _WRONG_RESULTS = {"zeros": "zeros", "scaled": "a result 5% too large"}
@@ -30,11 +30,11 @@ _CALLS_TO_MEASURE_A_RACE = 8
 def check_case(subject: Subject, inputs: Inputs | None, hardware: str, request: requests.Check) -> tuple[Result, Trial]:
     """Run the requested checks on a case, and return its result and trial. Without `inputs`, make the case's own."""
     # Where each config gets its turn anyway, ranking them would only keep the case waiting.
-    with untuned(compile_others=True) if _will_try_every_config(subject, request) else nullcontext():
+    with taking_first_config(compile_others=True) if _will_try_every_config(subject, request) else nullcontext():
         subject.ruled_out = request.ruled_out
         trial, failed = _make_first_call(subject, inputs, request)
-        if interpreter.log.unfaithful:
-            raise Skip(interpreter.log.unfaithful, Reason.NEEDS_GPU)
+        if interpreter.log.unsupported_reason:
+            raise Skip(interpreter.log.unsupported_reason, Reason.NEEDS_GPU)
         findings = _run_checks(trial, request, failed)
         verdict, message = summarize_findings(findings, _collect_remarks(trial, findings))
         reason = _reason_for_verdict(verdict, findings, trial, subject.case.has_reference)
@@ -43,17 +43,17 @@ def check_case(subject: Subject, inputs: Inputs | None, hardware: str, request: 
 
 def compile_ahead(subject: Subject, name: CheckName) -> None:
     """Run one check and discard its findings, so that the kernels which it launches are in Triton's cache."""
-    with untuned(compile_others=name == "autotune"), during(check=name):
+    with taking_first_config(compile_others=name == "autotune"), error_context(check=name):
         trial = open_trial(subject, subject.make_inputs(), guarded=True)
         if not trial.is_large:
             list(_iterate_findings(name, CHECKS[name], trial, dump_folder=None))
 
 
-def finding_from_exception(raised: Raised) -> Finding:
+def finding_from_exception(raised: ProjectError) -> Finding:
     """Return the finding that reports an exception from the project's code, under the check that was running."""
-    context = raised.during
-    message = f"{context.preamble}{raised}\n{context.remedy}".rstrip()
-    severity = {f"{context.preamble}{signature_of(raised.error)}": 1.0}
+    context = raised.context
+    message = f"{context.message_prefix}{raised}\n{context.remedy}".rstrip()
+    severity = {f"{context.message_prefix}{exception_signature(raised.error)}": 1.0}
     return Finding(context.check or "accuracy", raised.verdict, message, kind="exception", severity=severity)
 
 
@@ -91,7 +91,7 @@ def _make_first_call(subject: Subject, inputs: Inputs | None, request: requests.
 
     If the values are wrong and the request ignores failures, the trial compares the kernel with itself instead.
     """
-    with during(check="accuracy"):
+    with error_context(check="accuracy"):
         inputs = inputs or subject.make_inputs()
         guarded = not subject.backend.sanitized
         trial = open_trial(subject, inputs, guarded, request.is_whole)
@@ -131,9 +131,9 @@ def _run_checks(trial: Trial, request: requests.Check, already_failed: list[Chec
             findings.append(skip)
             continue
         found = _run_check(name, check, trial, request.dump)
-        may_be_a_race = not failed and "repeatability" in check.after and "repeatability" not in waivers
-        if may_be_a_race and _has_failure(found) and context_works():
-            race = _run_check("repeatability", RACE_AFTER_ALL, trial, request.dump)
+        may_be_a_race = not failed and "repeatability" in check.prerequisites and "repeatability" not in waivers
+        if may_be_a_race and _has_failure(found) and is_device_working():
+            race = _run_check("repeatability", RACE_RECHECK, trial, request.dump)
             if _has_failure(race):
                 findings = [finding for finding in findings if finding.check != "repeatability"]
                 found = [*race, _skipped_finding(name, "the repeatability check failed first", Reason.AFTER_FAILURE)]
@@ -145,33 +145,33 @@ def _run_checks(trial: Trial, request: requests.Check, already_failed: list[Chec
     return findings
 
 
-def _skip_if_blocked(name: CheckName, check: Check, trial: Trial, failed: list[CheckName]) -> Finding | None:
+def _skip_if_blocked(name: CheckName, check: CheckSpec, trial: Trial, failed: list[CheckName]) -> Finding | None:
     """Return a "skipped" finding that says why a check cannot run on this trial, or None if it can."""
     has_reference = trial.subject.case.has_reference
     if check.needs_reference and not has_reference:
         return _skipped_finding(name, "it needs a reference")
-    if check.moves_the_draws and trial.answer.is_random and not has_reference:
+    if check.changes_random_numbers and trial.answer.is_random and not has_reference:
         return _skipped_finding(name, "a random operator needs a reference for it")
-    if blockers := [other for other in check.after if other in failed]:
+    if blockers := [other for other in check.prerequisites if other in failed]:
         return _skipped_finding(name, f"the {blockers[0]} check failed first", Reason.AFTER_FAILURE)
-    if not context_works():
+    if not is_device_working():
         return _skipped_finding(name, "an earlier check left the device unusable", Reason.AFTER_FAILURE)
-    if trial.is_large and not check.when_large:
+    if trial.is_large and not check.runs_on_large_cases:
         return _skipped_finding(name, "the case is too large to vary")
     return None
 
 
-def _run_check(name: CheckName, check: Check, trial: Trial, dump_folder: str | None) -> list[Finding]:
+def _run_check(name: CheckName, check: CheckSpec, trial: Trial, dump_folder: str | None) -> list[Finding]:
     """Run one check, and return its findings: "passed" if it has none, and "skipped" if it turns out to need a GPU."""
-    with during(check=name):
+    with error_context(check=name):
         findings = list(_iterate_findings(name, check, trial, dump_folder)) or [Finding(name, "passed")]
-    if interpreter.log.unfaithful:  # only on a path that this check took, so the other checks' findings stand
-        findings = [_skipped_finding(name, interpreter.log.unfaithful, Reason.NEEDS_GPU)]
-        interpreter.log.unfaithful = None
+    if interpreter.log.unsupported_reason:  # only on a path that this check took, so the other checks' findings stand
+        findings = [_skipped_finding(name, interpreter.log.unsupported_reason, Reason.NEEDS_GPU)]
+        interpreter.log.unsupported_reason = None
     return findings
 
 
-def _iterate_findings(name: CheckName, check: Check, trial: Trial, dump_folder: str | None) -> Iterator[Finding]:
+def _iterate_findings(name: CheckName, check: CheckSpec, trial: Trial, dump_folder: str | None) -> Iterator[Finding]:
     """Run one check, and yield a finding for each fault that it reports, and for a skip or an exception that ends it.
 
     The tensors of its first failure are saved in `dump_folder`. An exception that ends the whole case is passed on.
@@ -183,7 +183,7 @@ def _iterate_findings(name: CheckName, check: Check, trial: Trial, dump_folder: 
             else:
                 fault, finding = Fault(reported.kind, reported.message), reported
             if dump_folder and finding.verdict == "failed":
-                path = dump(Path(dump_folder), trial, name, fault)
+                path = save_fault_tensors(Path(dump_folder), trial, name, fault)
                 finding = replace(finding, message=f"{finding.message}\n  its tensors are in {path}")
                 dump_folder = None
             yield finding
@@ -192,8 +192,8 @@ def _iterate_findings(name: CheckName, check: Check, trial: Trial, dump_folder: 
     except Skip as skip:  # the project's code skipped what this check varied
         reason = Reason.NEEDS_GPU if skip.reason == Reason.NEEDS_GPU else Reason.NOT_APPLICABLE
         yield _skipped_finding(name, str(skip), reason)
-    except Raised as raised:
-        if raised.out_of_memory or raised.is_timeout or raised.fatal_variation:
+    except ProjectError as raised:
+        if raised.is_out_of_memory or raised.is_timeout or raised.fatal_variation:
             raise
         yield finding_from_exception(raised)
 
@@ -201,8 +201,8 @@ def _iterate_findings(name: CheckName, check: Check, trial: Trial, dump_folder: 
 def _finding_from_fault(name: CheckName, trial: Trial, fault: Fault) -> Finding:
     """Return the "failed" finding for a fault that a check reports, with figures for how severe the fault is."""
     severity = dict(fault.severity)
-    if fault.call and not trial.sampler:
-        severity |= _measure_severity(fault.answer or trial.answer, trial.shown(fault.call))
+    if fault.call and not trial.distribution_judge:
+        severity |= _measure_severity(fault.answer or trial.answer, trial.select_judged_results(fault.call))
     finding = Finding(name, "failed", f"{fault.kind}: {fault.detail}", kind=fault.kind, severity=severity)
     if name == "repeatability":
         return replace(finding, spread=_measure_race_spread(trial))
@@ -219,9 +219,12 @@ def _measure_severity(answer: Answer, observed: Observation) -> dict[str, float]
 
 def _measure_race_spread(trial: Trial) -> dict[str, tuple[float, float]]:
     """Call a racy kernel several times, and return the lowest and the highest value of each figure of severity."""
-    if trial.sampler:
+    if trial.distribution_judge:
         return {}
-    calls = [_measure_severity(trial.answer, trial.shown(trial.run())) for _ in range(_CALLS_TO_MEASURE_A_RACE)]
+    calls = [
+        _measure_severity(trial.answer, trial.select_judged_results(trial.run()))
+        for _ in range(_CALLS_TO_MEASURE_A_RACE)
+    ]
     spread = {}
     for name in set().union(*calls):
         values = [severity.get(name, 0.0) for severity in calls]
@@ -241,7 +244,7 @@ def _collect_remarks(trial: Trial, findings: list[Finding]) -> list[str]:
         if device in loosening.devices:
             remarks.append(f"its limits are {loosening.factor:g} times the derived ones: {loosening.reason}")
     if not case.has_reference:
-        remarks.append(NOT_CHECKED)
+        remarks.append(NOT_CHECKED_MESSAGE)
     if trial.remark:
         remarks.append(trial.remark)
     return remarks

@@ -1,7 +1,7 @@
 """Compiles the launches that were recorded under Triton's interpreter, for a GPU that is not there."""
 
-from ..backends.triton import recorded, stand_in
-from ..harness.blame import Raised, acting, during
+from ..backends.triton import emulated_gpu, launch_records
+from ..harness.blame import ProjectError, error_context, running_code_of
 from ..records.measurement import SHARED_BYTES, GpuKernel, Target
 from ..records.requests import RecordedLaunch
 from ..records.result import Finding, Gap, Reason
@@ -15,13 +15,13 @@ def compile_and_describe(target: Target, records: list[bytes]) -> tuple[list[Gpu
     """
     kernels, gaps = [], []
     for record in records:
-        with acting("kernel"):
+        with running_code_of("kernel"):
             try:
                 launch = _restore_launch(record)
-            except recorded.NotFound as error:
+            except launch_records.LaunchNotRestorable as error:
                 gaps.append(not_compiled_gap("a kernel", f"another process cannot load it ({error})"))
                 continue
-            kernels.append(recorded.costs_of(launch, _compile_and_check_fit(launch, target)))
+            kernels.append(launch_records.describe_compiled_kernel(launch, _compile_and_check_fit(launch, target)))
     return kernels, gaps
 
 
@@ -39,9 +39,9 @@ def find_compile_failures(target: Target, launches: list[RecordedLaunch]) -> tup
             gaps.append(not_compiled_gap(launch.kernel, "an argument cannot be pickled"))
             continue
         try:
-            with during(check=launch.check, circumstance=f"when {launch.kernel} is compiled for {target}"):
+            with error_context(check=launch.check, circumstance=f"when {launch.kernel} is compiled for {target}"):
                 gap = _compile_record(launch.kernel, launch.record, target)
-        except Raised as raised:
+        except ProjectError as raised:
             failures[launch.kernel] = finding_from_exception(raised)
         else:
             if gap is not None:
@@ -59,28 +59,28 @@ def _compile_record(kernel: str, record: bytes, target: Target) -> Gap | None:
 
     Return a gap if the launch cannot be loaded, and otherwise None.
     """
-    with acting("kernel"):
+    with running_code_of("kernel"):
         try:
             launch = _restore_launch(record)
-        except recorded.NotFound as error:
+        except launch_records.LaunchNotRestorable as error:
             return not_compiled_gap(kernel, f"another process cannot load it ({error})")
-        with recorded.as_an_autotuner_would(launch):
+        with launch_records.ignoring_unusable_config(launch):
             _compile_and_check_fit(launch, target)
     return None
 
 
-def _restore_launch(record: bytes) -> recorded.Launch:
+def _restore_launch(record: bytes) -> launch_records.RestoredLaunch:
     """Load a launch from its record. If that fails, try on the emulated GPU, which importing its module may need."""
     try:
-        return recorded.restore(record)
-    except recorded.NotFound:
-        with stand_in.present():
-            return recorded.restore(record)
+        return launch_records.restore(record)
+    except launch_records.LaunchNotRestorable:
+        with emulated_gpu.emulating_gpu():
+            return launch_records.restore(record)
 
 
-def _compile_and_check_fit(launch: recorded.Launch, target: Target) -> object:
+def _compile_and_check_fit(launch: launch_records.RestoredLaunch, target: Target) -> object:
     """Compile a launch for a target. Raise ValueError if it needs too much shared memory and has no other config."""
-    compiled = recorded.compile_launch(launch, int(target.removeprefix("sm_")))
+    compiled = launch_records.compile_launch(launch, int(target.removeprefix("sm_")))
     needed, limit = compiled.metadata.shared, SHARED_BYTES[target]
     if needed > limit and not launch.has_other_configs:
         raise ValueError(f"{launch.name} does not fit: it needs {needed:,} bytes of shared memory, of {limit:,}")

@@ -15,26 +15,26 @@ import torch
 
 from ..backends.triton import interpreter
 from ..backends.triton.autotuning import forcing_config
-from ..backends.triton.interpreter.lanes import watching_lanes
-from ..backends.triton.launches import constants_of, watching_launches
-from ..backends.triton.tuners import called_by
-from ..checks.call import Call
-from ..checks.oracle.stand_in import reference_for
+from ..backends.triton.interpreter.mask_coverage import watching_masks
+from ..backends.triton.launches import constexpr_arguments, watching_launches
+from ..backends.triton.tuners import kernel_and_callees
+from ..checks.call import KernelCall
+from ..checks.oracle.kernel_as_reference import make_reference
 from ..harness import sites
 from ..harness.blame import TooLarge
 from ..harness.call_graph import walk
-from ..harness.guards import Fills
+from ..harness.guards import FillBytes
 from ..harness.importing import Importer
 from ..harness.sites import FunctionNode
 from ..harness.subject import Subject
 from ..harness.tracing import LineTracer, TraceFunction
-from ..records.coverage import Reach, Site
-from ..records.requests import Cover
+from ..records.coverage import CallCoverage, Site
+from ..records.requests import MeasureCoverage
 
 _MAX_EXPLORED_BYTES = 64 << 20
 
 
-def measure_coverage(request: Cover, subject: Subject, importer: Importer) -> Reach:
+def measure_coverage(request: MeasureCoverage, subject: Subject, importer: Importer) -> CallCoverage:
     """Call the reference and then the kernel, forward and backward, and return the sites that the kernel reaches.
 
     Raise if the input maker, the reference or the kernel refuses the case.
@@ -42,12 +42,12 @@ def measure_coverage(request: Cover, subject: Subject, importer: Importer) -> Re
     inputs = subject.make_inputs()
     if request.seconds and inputs.stored_bytes > _MAX_EXPLORED_BYTES:
         raise TooLarge("it is too large to explore")
-    reference = reference_for(subject, inputs)
+    reference = make_reference(subject, inputs)
     tracer = _CoverageTracer(importer, request.seconds)
     with forcing_config(0):
-        reference.yardstick()
+        reference.compute_yardstick()
         with watching_launches(tracer.record_launch), tracer.tracing():
-            Call(subject, inputs, reference.incoming, Fills()).forward().backward().finish()
+            KernelCall(subject, inputs, reference.incoming, FillBytes()).forward().backward().finish()
     maker = subject.operator.inputs
     return tracer.summarize(_find_plain_defaults(subject.load("input maker", "inputs", maker)) if maker else {})
 
@@ -70,29 +70,31 @@ class _CoverageTracer:
         self._deadline = time.monotonic() + (self._time_limit or 0)
         with (
             torch.compiler.set_stance("force_eager"),  # compiled, the project's functions would not be seen to run
-            watching_lanes(self._record_lane_site) if interpreter.is_installed() else nullcontext(),
+            watching_masks(self._record_lane_site) if interpreter.is_installed() else nullcontext(),
             LineTracer(self._trace_call),
         ):
             yield
 
     def record_launch(self, kernel: Callable[..., Any], _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Record a launch's integer constexprs as tile sizes. On a GPU, count its kernel and its callees as entered."""
-        self._tile_sizes.update(value for value in constants_of(kernel, args, kwargs).values() if type(value) is int)
+        self._tile_sizes.update(
+            value for value in constexpr_arguments(kernel, args, kwargs).values() if type(value) is int
+        )
         if interpreter.is_installed():  # there, tracing sees them run
             return
-        for function in called_by(kernel):
+        for function in kernel_and_callees(kernel):
             code = function.__code__
             if self._belongs_to_project(code.co_filename, function.__globals__):
                 self._record_function_entry(code.co_filename, code.co_firstlineno, function.__name__)
 
-    def summarize(self, maker_defaults: dict[str, Any]) -> Reach:
+    def summarize(self, maker_defaults: dict[str, Any]) -> CallCoverage:
         """Return the possible and the reached sites of the functions that were used, with their text and constants."""
         possible: set[Site] = set()
         sources: defaultdict[str, dict[int, str]] = defaultdict(dict)
         numbers = set()
         compared = defaultdict(list)
         for file, function in self._find_used_functions():
-            source, path = sites.source_of(file), self._display_path(file)
+            source, path = sites.parse_source(file), self._display_path(file)
             sources[path] |= {line: source.lines[line - 1].rstrip() for line in sites.line_range(function)}
             possible.update((path, line, kind) for line, kind in _find_observable_sites(function))
             numbers |= sites.find_integers(function, source)
@@ -101,18 +103,18 @@ class _CoverageTracer:
         reached = {(self._display_path(file), line, kind) for file, line, kind in self._reached} & possible
         tile_sizes = set(filter(sites.fits_int32, self._tile_sizes))
         numbers = set(filter(sites.fits_int32, numbers))
-        return Reach(possible, reached, sources, maker_defaults, tile_sizes, numbers, compared)
+        return CallCoverage(possible, reached, sources, maker_defaults, tile_sizes, numbers, compared)
 
     def _find_used_functions(self) -> list[tuple[str, FunctionNode]]:
         """Return with its file each function that ran, and each top-level function of those files that they name."""
         files: dict[FunctionNode, str] = {}
         for file, line, _ in self._reached:
-            if function := sites.source_of(file).function_at(line):
+            if function := sites.parse_source(file).function_at(line):
                 files[function] = file
         ran = list(files)
         top_level = []
         for file in set(files.values()):
-            functions = [node for node in sites.source_of(file).module.body if isinstance(node, FunctionNode)]
+            functions = [node for node in sites.parse_source(file).module.body if isinstance(node, FunctionNode)]
             top_level += functions
             files.update(dict.fromkeys(functions, file))
 
@@ -135,11 +137,11 @@ class _CoverageTracer:
         if self._time_limit and interpreter.is_installed() and time.monotonic() > self._deadline:
             raise TooLarge("it is too slow to explore")
         self._record_function_entry(file, frame.f_code.co_firstlineno, name)
-        return _BranchTracer(file, sites.source_of(file).statements, self._reached).trace_event
+        return _BranchTracer(file, sites.parse_source(file).statements, self._reached).trace_event
 
     def _record_function_entry(self, file: str, first_line: int, name: str) -> None:
         """Mark as entered the function of this name whose code begins at `first_line`, which is its first decorator."""
-        functions = sites.source_of(file).functions
+        functions = sites.parse_source(file).functions
         def_lines = (function.lineno for function in functions if function.name == name)
         def_line = min((line for line in def_lines if line >= first_line), default=first_line)
         self._reached.add((file, def_line, "launch"))
@@ -152,7 +154,7 @@ class _CoverageTracer:
         if not frame:
             return
         file = frame.f_code.co_filename
-        if statement := sites.source_of(file).statements.get(frame.f_lineno):
+        if statement := sites.parse_source(file).statements.get(frame.f_lineno):
             self._reached.add((file, statement.lineno, kind))
 
     def _belongs_to_project(self, file: str, namespace: dict[str, Any]) -> bool:

@@ -20,15 +20,15 @@ from ..backends.triton import interpreter
 from ..backends.triton.autotuning import forcing_config
 from ..backends.triton.launches import watching_launches
 from ..checks.oracle.comparer import Comparer
-from ..checks.oracle.observation import Observation, gradients
-from ..harness.blame import Raised, Skip, acting
+from ..checks.oracle.observation import Observation, compute_gradients
+from ..harness.blame import ProjectError, Skip, running_code_of
 from ..harness.footprint import FootprintTracer
 from ..harness.inputs import Inputs
 from ..harness.nested import output_tensors
 from ..harness.subject import Subject
-from ..records.adoption import THE_TESTS_OWN, is_test_code
+from ..records.adoption import REFERENCE_FROM_TEST, is_test_code
 from ..records.case import Case, TestFile
-from ..records.requests import Party, Trace
+from ..records.requests import Party, TraceFootprint
 from ..records.tree import Footprint, Usage
 
 # What may call code that it does not name, in a library's module and in a test's.
@@ -53,7 +53,7 @@ class _FunctionGroup:
         return tracer.summarize_usage(self.import_paths, self.roots, self.ran)
 
 
-def trace_case(request: Trace, backend: Backend, tracer: FootprintTracer) -> Footprint:
+def trace_case(request: TraceFootprint, backend: Backend, tracer: FootprintTracer) -> Footprint:
     """Import a case's functions, call them once if the request says so, and return what they use of the project.
 
     Raise if a function cannot be imported, or the call fails. A call that cannot be made here is left out.
@@ -69,10 +69,10 @@ def trace_case(request: Trace, backend: Backend, tracer: FootprintTracer) -> Foo
             try:
                 subject = open_subject(case, backend, request.seed, tracer.importer, is_timed=case.kind == "perf")
                 _run_and_record(subject, tracer, kernel, maker, judges)
-            except Raised:
-                if not interpreter.log.unfaithful:
+            except ProjectError:
+                if not interpreter.log.unsupported_reason:
                     raise
-        interpreter.log.unfaithful = None
+        interpreter.log.unsupported_reason = None
     return Footprint(kernel.summarize_usage(tracer), maker.summarize_usage(tracer), judges.summarize_usage(tracer))
 
 
@@ -81,8 +81,8 @@ def trace_test_file(file: TestFile, tracer: FootprintTracer) -> Footprint:
 
     Raise Skip if they may call code that they do not name.
     """
-    with acting("input maker"), tracer.recording():
-        modules, roots = pytest_runs.roots_of(tracer.importer, file)
+    with running_code_of("input maker"), tracer.recording():
+        modules, roots = pytest_runs.find_test_entry_points(tracer.importer, file)
     usage = tracer.summarize_usage([f"{module}:" for module in modules], roots, set())
     for path in {*usage.functions, *filter(is_test_code, usage.imported.values())}:
         indirect_call = _INDIRECT_CALL_IN_TEST if is_test_code(path) else _INDIRECT_CALL_IN_LIBRARY
@@ -95,7 +95,7 @@ def run_forward_and_backward(call: Callable[[], Any], inputs: Inputs) -> Observa
     """Make a call, backpropagate ones through its outputs, and return the outputs and the inputs' gradients by name."""
     outputs = output_tensors(call())
     incoming = {name: torch.ones_like(output) for name, output in outputs.items() if output.requires_grad}
-    return {**outputs, **gradients(outputs, inputs, incoming)}
+    return {**outputs, **compute_gradients(outputs, inputs, incoming)}
 
 
 def _import_group(
@@ -120,7 +120,7 @@ def _judge_import_paths(case: Case) -> dict[str, str | None]:
 
 def _is_in_library_code(import_path: str | None) -> bool:
     """Return whether an import path names a function in a module that is not test code."""
-    if import_path is None or import_path == THE_TESTS_OWN:
+    if import_path is None or import_path == REFERENCE_FROM_TEST:
         return False
     module = import_path.partition(":")[0]
     return not is_test_code(f"{module.replace('.', '/')}.py")
@@ -135,31 +135,31 @@ def _run_and_record(
     with (
         torch.compiler.set_stance("force_eager"),  # compiled, the project's functions would not be seen to run
         tracer.recording(kernel.ran),
-        acting("kernel"),
+        running_code_of("kernel"),
         forcing_config(0),  # one config is enough to see which code runs, and spares compiling the others
         watching_launches(lambda function, *_: kernel.roots.append(function)),
     ):
         given = inputs.copy()
         actual = run_forward_and_backward(subject.bind(given), given)
-    max_elements = subject.backend.most_elements_checked_whole
+    max_elements = subject.backend.max_elements_checked_in_full
     is_small = all(tensor.numel() <= max_elements for tensor in inputs.tensors.values())
     # The reference of a large case may not fit. What it refers to is then followed without running it.
     if subject.case.kind == "correctness" and is_small and subject.case.has_reference:
         try:
             with tracer.recording(judges.ran):
                 _run_reference_and_comparer(subject, inputs, actual)
-        except Raised as raised:
-            if not raised.out_of_memory:
+        except ProjectError as raised:
+            if not raised.is_out_of_memory:
                 raise
 
 
 def _run_reference_and_comparer(subject: Subject, inputs: Inputs, actual: Observation) -> None:
     """Run the reference, and the comparer on its results and the kernel's, only so that their code is seen to run."""
     reference, given = subject.reference(), inputs.copy()
-    with acting("reference"):
+    with running_code_of("reference"):
         expected = run_forward_and_backward(lambda: reference(given.writable(subject.written_arguments)), given)
-        with suppress(Raised):  # the comparer expects float64, and only the path that it takes matters here
+        with suppress(ProjectError):  # the comparer expects float64, and only the path that it takes matters here
             for name, actual_tensor in actual.items():
                 expected_tensor = expected.get(name)
                 if actual_tensor is not None and expected_tensor is not None:
-                    Comparer(subject, inputs).objection(name, actual_tensor, expected_tensor.double())
+                    Comparer(subject, inputs).find_objection(name, actual_tensor, expected_tensor.double())

@@ -67,10 +67,10 @@ def _preload_modules() -> None:
 
 def _can_forks_use_devices() -> bool:
     """Return whether every kind of device can still be used in a fork of this process."""
-    from ..backends import kinds
+    from ..backends import device_kinds
     from ..backends.base import backend_class
 
-    return all(backend_class(device).survives_fork() for device in kinds())
+    return all(backend_class(device).survives_fork() for device in device_kinds())
 
 
 def _start_and_report_worker(worker_main: WorkerMain, status: int, output: int, pipe: int, page: int) -> NoReturn:

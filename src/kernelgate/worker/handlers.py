@@ -14,10 +14,10 @@ from ..adoption.worker import outcomes, pytest_runs, rehearsal, scripts
 from ..adoption.worker.subject import AdoptedSubject, open_subject
 from ..adoption.worker.usage import UsageLog
 from ..backends.base import Backend
-from ..backends.triton.planting import planted
+from ..backends.triton.mutants import applying_mutation
 from ..checks.trial import Trial
 from ..harness import settings
-from ..harness.blame import Raised, Skip, Unmeasurable, acting, context_works
+from ..harness.blame import ProjectError, Skip, Unmeasurable, is_device_working, running_code_of
 from ..harness.footprint import FootprintTracer
 from ..harness.importing import Importer
 from ..harness.inputs import Inputs
@@ -83,10 +83,10 @@ class Handlers:
         mutation = getattr(request, "mutation", None)
         if mutation:
             self._open_subject(request)  # so that the operator is imported in the usual way
-        with planted(mutation), self.recorder.recording():
+        with applying_mutation(mutation), self.recorder.recording():
             output = self._dispatch(request)
             has_one_call = not (request.case.test_file or records_every_line)
-            if has_one_call and self.recorder.may_miss_launches and context_works():
+            if has_one_call and self.recorder.may_miss_launches and is_device_working():
                 self._call_eagerly(request)
         return dataclasses.replace(output, result=self.recorder.annotate(output.result))
 
@@ -98,7 +98,7 @@ class Handlers:
 
     def _call_eagerly(self, request: Request[Any]) -> None:
         """Call the case's kernel once more without torch.compile, only so that the recorder sees its launches."""
-        with suppress(Raised, Skip), torch.compiler.set_stance("force_eager"):
+        with suppress(ProjectError, Skip), torch.compiler.set_stance("force_eager"):
             timing.digest_outputs(self._open_subject(request, is_timed=True))
 
     @singledispatchmethod
@@ -121,7 +121,7 @@ class Handlers:
         return self._passed(request, None)
 
     @_dispatch.register
-    def _trace_footprint(self, request: requests.Trace) -> HandlerOutput:
+    def _trace_footprint(self, request: requests.TraceFootprint) -> HandlerOutput:
         """Find the functions and files of the project that a case or a test file uses."""
         if request.case.test_file:
             footprint = footprints.trace_test_file(request.case.test_file, self._footprint_tracer)
@@ -129,15 +129,15 @@ class Handlers:
         return self._passed(request, footprints.trace_case(request, self._backend, self._footprint_tracer))
 
     @_dispatch.register
-    def _measure_coverage(self, request: requests.Cover) -> HandlerOutput:
+    def _measure_coverage(self, request: requests.MeasureCoverage) -> HandlerOutput:
         """Call the kernel once, and find the lines, branches and masks that the call reaches."""
         return self._passed(request, covering.measure_coverage(request, self._open_subject(request), self._importer))
 
     @_dispatch.register
-    def _collect_tests(self, request: requests.Collect) -> HandlerOutput:
+    def _collect_tests(self, request: requests.CollectTests) -> HandlerOutput:
         """List the tests that pytest would run with the request's arguments."""
-        with acting("input maker"):
-            return self._passed(request, pytest_runs.collect(self._importer, request.arguments, request.folder))
+        with running_code_of("input maker"):
+            return self._passed(request, pytest_runs.collect_tests(self._importer, request.arguments, request.folder))
 
     @_dispatch.register
     def _run_tests(self, request: requests.RunTests) -> HandlerOutput:
@@ -152,7 +152,9 @@ class Handlers:
     def _run_script(self, request: requests.RunScript) -> HandlerOutput:
         """Run one of the project's scripts, and list its calls of operators."""
         self._backend.begin_case()
-        ran = scripts.list_calls(request, self._importer, self.recorder, self._usage_log, self._make_reseeder(request))
+        ran = scripts.record_script_calls(
+            request, self._importer, self.recorder, self._usage_log, self._make_reseeder(request)
+        )
         return self._passed(request, ran, needs_fresh_process=True)  # the script may have patched anything
 
     @_dispatch.register
@@ -168,12 +170,12 @@ class Handlers:
         return self._passed(request, mutating.list_mutations(self._open_subject(request), self._importer))
 
     @_dispatch.register
-    def _identify_launched_code(self, request: requests.ListCode) -> HandlerOutput:
+    def _identify_launched_code(self, request: requests.IdentifyCompiledCode) -> HandlerOutput:
         """Return hashes or records of the code that a case launches, which show whether a mutation changes it."""
         return self._passed(request, mutating.identify_launched_code(self._open_subject(request)))
 
     @_dispatch.register
-    def _fingerprint_inputs(self, request: requests.Fingerprint) -> HandlerOutput:
+    def _fingerprint_inputs(self, request: requests.DigestInputs) -> HandlerOutput:
         """Make a case's inputs, and return a digest of each."""
         return self._passed(request, fingerprint_inputs(self._open_subject(request)))
 
@@ -188,12 +190,12 @@ class Handlers:
         return self._passed(request, parcels.pack_inputs(self._open_subject(request)))
 
     @_dispatch.register
-    def _pack_results(self, request: requests.Observe) -> HandlerOutput:
+    def _pack_results(self, request: requests.CaptureResults) -> HandlerOutput:
         """Call the kernel, and save its inputs and results in a file for another tree's worker to judge."""
         return self._passed(request, parcels.pack_results(*self._open_subject_with_sent_inputs(request)))
 
     @_dispatch.register
-    def _judge_sent_results(self, request: requests.Judge) -> HandlerOutput:
+    def _judge_sent_results(self, request: requests.JudgeResults) -> HandlerOutput:
         """Judge the results that another tree's kernel gave, by this tree's reference."""
         with parcels.open_file(request.observed) as file:
             findings = parcels.judge_results(self._open_subject(request), file, request.observed.renamed)
@@ -201,13 +203,13 @@ class Handlers:
         return HandlerOutput(Result.of(request.case, self._hardware, verdict, message, findings=findings))
 
     @_dispatch.register
-    def _digest_timed_call(self, request: requests.Sample) -> HandlerOutput:
+    def _digest_timed_call(self, request: requests.DigestTimedCall) -> HandlerOutput:
         """Call the kernel as it will be timed, and return digests of its outputs and of its work on the device."""
         subject = self._open_subject(request, is_timed=True)
         return self._passed(request, timing.digest_timed_call(subject, request.tuned))
 
     @_dispatch.register
-    def _warm_up(self, request: requests.Warm) -> HandlerOutput:
+    def _warm_up(self, request: requests.WarmUp) -> HandlerOutput:
         """Call the kernel or a peer, only so that it is compiled."""
         timing.warm_up(self._open_subject(request, request.peer, is_timed=True))
         return self._passed(request, None)
@@ -218,15 +220,15 @@ class Handlers:
         settings_before = settings.current()
         timed_case = self._reuse_or_set_up_timed_case(request)
         measurement = timed_case.measure(brief=request.is_turn or request.peer is not None)
-        answer = requests.Timing(self._backend.conditions(), timed_case.launches)
-        if request.is_turn and self._backend.leaves_room():
+        answer = requests.TimingDetails(self._backend.conditions(), timed_case.launches)
+        if request.is_turn and self._backend.has_room_to_share():
             self._cached_case = _CachedCase(request, timed_case, settings.changes_since(settings_before))
         card = self._backend.describe().card
         result = Result.of(request.case, self._hardware, "new", measurement=measurement, card=card)
         return HandlerOutput(result, answer, gaps=[*timed_case.gaps, *self._backend.gaps(answer.conditions)])
 
     @_dispatch.register
-    def _measure_host_costs(self, request: requests.Glance) -> HandlerOutput:
+    def _measure_host_costs(self, request: requests.MeasureHostCosts) -> HandlerOutput:
         """Measure a case's host time, memory and syncs, which need no exclusive GPU."""
         subject = self._open_subject(request, is_timed=True)
         return self._passed(request, timing.measure_host_costs(subject, request.tuned))
@@ -284,7 +286,7 @@ class Handlers:
         return open_subject(request.case, self._backend, request.seed, self._importer, peer, is_timed)
 
     def _open_subject_with_sent_inputs(
-        self, request: requests.Check | requests.Observe
+        self, request: requests.Check | requests.CaptureResults
     ) -> tuple[Subject, Inputs | None]:
         """Return the request's case ready to call, and the inputs that another tree sent for it, if there are any."""
         if not request.inputs:

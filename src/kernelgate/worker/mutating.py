@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..backends.triton import interpreter, recorded
+from ..backends.triton import interpreter, launch_records
 from ..backends.triton.autotuning import forcing_config
 from ..backends.triton.launches import watching_launches
-from ..backends.triton.planting import find_kernel, mutations_of
+from ..backends.triton.mutants import find_kernel, mutations_of
 from ..backends.triton.ptx import code_hash
-from ..backends.triton.tuners import called_by
-from ..harness.blame import acting
+from ..backends.triton.tuners import kernel_and_callees
+from ..harness.blame import running_code_of
 from ..harness.importing import Importer
 from ..harness.subject import Subject
-from ..records.coverage import Launched, Mutation
+from ..records.coverage import CompiledCode, Mutation
 from .footprints import run_forward_and_backward
 
 
@@ -28,7 +28,7 @@ class _CapturedLaunch(NamedTuple):
 def list_mutations(subject: Subject, importer: Importer) -> list[Mutation]:
     """Call the kernel, and return each fault that can be planted in the project's Triton functions that it uses."""
     kernels = dict.fromkeys(launch.function for launch in _capture_launches(subject))
-    functions = dict.fromkeys(function for kernel in kernels for function in called_by(kernel))
+    functions = dict.fromkeys(function for kernel in kernels for function in kernel_and_callees(kernel))
     mutations: list[Mutation] = []
     for function in functions:
         if importer.is_own(function.__module__):
@@ -37,17 +37,17 @@ def list_mutations(subject: Subject, importer: Importer) -> list[Mutation]:
     return mutations
 
 
-def identify_launched_code(subject: Subject) -> Launched:
+def identify_launched_code(subject: Subject) -> CompiledCode:
     """Call the kernel, and return the hashes of the code that it launches, or under the interpreter, launch records."""
     launches = _capture_launches(subject)
     if not interpreter.is_installed():
-        return Launched(sorted({code_hash(launch.compiled) for launch in launches}), [])
+        return CompiledCode(sorted({code_hash(launch.compiled) for launch in launches}), [])
     records = set()
     for launch in launches:
         options = {name: value for name, value in launch.kwargs.items() if name not in ("grid", "warmup")}
         if kernel := find_kernel(launch.function.__module__, launch.function.__qualname__):
-            records.add(recorded.record(kernel, launch.args, options))
-    return Launched([], sorted(filter(None, records)))
+            records.add(launch_records.record(kernel, launch.args, options))
+    return CompiledCode([], sorted(filter(None, records)))
 
 
 def _capture_launches(subject: Subject) -> list[_CapturedLaunch]:
@@ -55,7 +55,7 @@ def _capture_launches(subject: Subject) -> list[_CapturedLaunch]:
     inputs = subject.make_inputs()
     launches: list[_CapturedLaunch] = []
     with (
-        acting("kernel"),
+        running_code_of("kernel"),
         forcing_config(0),
         watching_launches(lambda *launch: launches.append(_CapturedLaunch(*launch))),
     ):

@@ -13,21 +13,21 @@ from msgspec.structs import astuple
 
 from ..checks import accuracy
 from ..checks.oracle.answer import Answer
-from ..checks.oracle.stand_in import reference_for
-from ..checks.sampler import Sampler
+from ..checks.oracle.kernel_as_reference import make_reference
+from ..checks.random_operators import DistributionJudge
 from ..checks.trial import Trial
-from ..harness.blame import Raised, acting
+from ..harness.blame import ProjectError, running_code_of
 from ..harness.inputs import Inputs
 from ..harness.subject import Subject
-from ..records.case import renaming_arguments
-from ..records.requests import Parcel, Request
+from ..records.case import rename_arguments
+from ..records.requests import Request, TensorFile
 from ..records.result import Finding
 
 # A declared case's inputs, or only the tensors among an adopted case's.
 _SentInputs = Inputs | dict[str, torch.Tensor]
 
 
-def open_file(parcel: Parcel) -> IO[bytes]:
+def open_file(parcel: TensorFile) -> IO[bytes]:
     """Open for reading the file of tensors that another worker has sent."""
     return Path(parcel.path).open("rb")
 
@@ -35,11 +35,11 @@ def open_file(parcel: Parcel) -> IO[bytes]:
 def delete_files(request: Request[Any]) -> None:
     """Delete each file of tensors that came with a request."""
     for value in astuple(request):
-        if isinstance(value, Parcel):
+        if isinstance(value, TensorFile):
             Path(value.path).unlink(missing_ok=True)
 
 
-def pack_inputs(subject: Subject) -> Parcel:
+def pack_inputs(subject: Subject) -> TensorFile:
     """Make a case's inputs, and save them in a file for another tree's worker."""
     return _save(_sendable_inputs(subject, subject.make_inputs()))
 
@@ -49,17 +49,17 @@ def unpack_inputs(subject: Subject, file: IO[bytes], renamed: Mapping[str, str])
     return _adapt_inputs(subject, _load(subject, file), renamed)
 
 
-def pack_results(subject: Subject, inputs: Inputs | None) -> Parcel:
+def pack_results(subject: Subject, inputs: Inputs | None) -> TensorFile:
     """Call the kernel on `inputs` or the case's own, and save the inputs and results in a file for `judge_results`."""
     inputs = inputs or subject.make_inputs()
     draws = None
     if subject.case.has_reference:  # only a reference shows whether the operator must be judged by many draws
         trial = Trial(subject, inputs, guarded=False)
         results, incoming = trial.actual, trial.incoming
-        draws = trial.sampler.draws if trial.sampler else None
+        draws = trial.distribution_judge.draws if trial.distribution_judge else None
     else:
-        kernel_as_reference = reference_for(subject, inputs)
-        results, incoming = kernel_as_reference.yardstick(), kernel_as_reference.incoming
+        kernel_as_reference = make_reference(subject, inputs)
+        results, incoming = kernel_as_reference.compute_yardstick(), kernel_as_reference.incoming
     return _save((_sendable_inputs(subject, inputs), dict(incoming), results, draws))
 
 
@@ -68,14 +68,14 @@ def judge_results(subject: Subject, file: IO[bytes], renamed: Mapping[str, str])
     sent_inputs, incoming, results, draws = _load(subject, file)
     inputs = _adapt_inputs(subject, sent_inputs, renamed)
     answer = Answer(subject, inputs, incoming)
-    answer.add_noise()
-    judgements = answer.judge(renaming_arguments(results, renamed))
+    answer.precompute()
+    judgements = answer.judge(rename_arguments(results, renamed))
     if draws and subject.case.has_reference:
-        sampler = Sampler.if_needed(subject, inputs, answer, judgements)
+        sampler = DistributionJudge.create_if_needed(subject, inputs, answer, judgements)
         if sampler:
-            sampler.draws = renaming_arguments(draws, renamed)
-            judgements = sampler.revised(judgements)
-    return list(accuracy.findings_of(answer, judgements))
+            sampler.draws = rename_arguments(draws, renamed)
+            judgements = sampler.revise_judgements(judgements)
+    return list(accuracy.make_accuracy_findings(answer, judgements))
 
 
 def _sendable_inputs(subject: Subject, inputs: Inputs) -> _SentInputs:
@@ -92,31 +92,31 @@ def _adapt_inputs(subject: Subject, sent: _SentInputs, renamed: Mapping[str, str
     If either case is adopted, the sent tensors replace those among this tree's own inputs, by name or else in order.
     """
     if isinstance(sent, Inputs) and not subject.case.is_adopted:
-        return Inputs(renaming_arguments(sent.values, renamed), sent.positional)
+        return Inputs(rename_arguments(sent.values, renamed), sent.positional)
     own = subject.make_inputs()
-    tensors = renaming_arguments(sent.tensors if isinstance(sent, Inputs) else sent, renamed)
+    tensors = rename_arguments(sent.tensors if isinstance(sent, Inputs) else sent, renamed)
     if len(tensors) != len(own.tensors):
-        raise Raised("input maker", LookupError("the two sides' tests pass the kernel different tensors"))
+        raise ProjectError("input maker", LookupError("the two sides' tests pass the kernel different tensors"))
     if tensors.keys() != own.tensors.keys():
         tensors = dict(zip(own.tensors, tensors.values(), strict=True))
-    return own.replacing(lambda name, _: tensors[name])
+    return own.map_values(lambda name, _: tensors[name])
 
 
-def _save(contents: object) -> Parcel:
+def _save(contents: object) -> TensorFile:
     """Write an object to a new temporary file with `torch.save`, and return the parcel that names that file."""
     with tempfile.NamedTemporaryFile(prefix="kernelgate-parcel-", delete=False) as file:
         try:
-            with acting("input maker"):  # what the input maker made may not be picklable
+            with running_code_of("input maker"):  # what the input maker made may not be picklable
                 torch.save(contents, file)
         except Exception:
             Path(file.name).unlink()
             raise
-    return Parcel(file.name)
+    return TensorFile(file.name)
 
 
 def _load(subject: Subject, file: IO[bytes]) -> Any:
     """Read a file with `torch.load`, after importing the input maker, whose module may define the classes in it."""
     if subject.operator.inputs:
         subject.load("input maker", "inputs", subject.operator.inputs)
-    with acting("input maker"):
+    with running_code_of("input maker"):
         return torch.load(file, weights_only=False)

@@ -15,7 +15,7 @@ from ..records.status_page import StatusPage
 def report_status_to(status_page: StatusPage) -> None:
     """From now on, keep the status page up to date on whose code runs, and whether it compiles or sends a signal."""
     _report_compiling(status_page)
-    blame.listeners.append(status_page.note)
+    blame.party_listeners.append(status_page.write_context)
     for module, name in ((os, "kill"), (os, "killpg"), (signal, "raise_signal"), (signal, "pthread_kill")):
         setattr(module, name, _wrap_signal_sender(getattr(module, name), status_page))
 
@@ -32,9 +32,9 @@ def _report_compiling(status_page: StatusPage) -> None:
 
     torch_internals.add_compile_callbacks(functools.partial(adjust_depth, +1), functools.partial(adjust_depth, -1))
     blame.compile_listeners.append(adjust_depth)
-    wrap_compiling(blame.compiling())
+    wrap_compiling(blame.marked_as_compiling())
     # torch waits on this while another worker builds the same extension.
-    FileBaton.wait = blame.compiling()(FileBaton.wait)  # type: ignore[method-assign]
+    FileBaton.wait = blame.marked_as_compiling()(FileBaton.wait)  # type: ignore[method-assign]
 
 
 def _wrap_signal_sender(send: Callable[..., None], status_page: StatusPage) -> Callable[..., None]:

@@ -11,9 +11,9 @@ from ..backends.base import Backend
 from ..backends.triton import costs, interpreter
 from ..backends.triton.autotuning import forcing_config
 from ..backends.triton.guard import Feature, allows
-from ..backends.triton.launches import triton_launches
+from ..backends.triton.launches import describe_triton_launches
 from ..backends.triton.pinning import pinning
-from ..harness.blame import acting
+from ..harness.blame import running_code_of
 from ..harness.inputs import Inputs
 from ..harness.subject import Subject
 from ..measure.copies import CopyCounter
@@ -23,7 +23,7 @@ from ..measure.measurement import Meter, recent_control_times
 from ..measure.workload import Workload
 from ..records.measurement import GpuKernel, Measurement, Summary
 from ..records.metrics import WORK_COUNTS, MetricName
-from ..records.requests import OutputSample
+from ..records.requests import CallDigests
 from ..records.result import Gap
 from .compiling import not_compiled_gap
 
@@ -50,7 +50,7 @@ class TimedCase:
         """Make a case's inputs, warm its kernel up, and return the case. `pins` are autotune choices to keep."""
         inputs = subject.make_inputs()
         flops, bytes_moved = _call_work_function(subject, inputs)
-        with acting("kernel"):
+        with running_code_of("kernel"):
             with pinning(pins) as tuned:
                 workload = Workload(subject, inputs)
                 workload.warm_up()
@@ -64,7 +64,7 @@ class TimedCase:
 
     def measure(self, brief: bool) -> Measurement:
         """Time the case, and return all its metrics. `brief` takes fewer samples, and times no control kernel."""
-        with acting("kernel"):
+        with running_code_of("kernel"):
             measurement = self.meter.measure(brief)
         control_times = {} if brief else recent_control_times(self.backend)
         return replace(
@@ -80,7 +80,7 @@ class TimedCase:
     def _count_interpreted_work(self, workload: Workload) -> None:
         """Make one call under Triton's interpreter, and store its counts of work and the records of its launches."""
         call = workload.prepare()
-        with costs.observing() as observed, CopyCounter(self.backend.device) as copies:
+        with costs.counting_work() as observed, CopyCounter(self.backend.device) as copies:
             call()
         observed.counts["bytes_copied"] = copies.bytes_copied
         if None in observed.launches:
@@ -93,36 +93,36 @@ class TimedCase:
 def warm_up(subject: Subject) -> None:
     """Call a perf case's kernel once without timing it, so that it is compiled."""
     inputs = subject.make_inputs()
-    with acting("kernel"):
+    with running_code_of("kernel"):
         Workload(subject, inputs, rotating=False).warm_up()
 
 
-def digest_timed_call(subject: Subject, pins: dict[str, str]) -> OutputSample:
+def digest_timed_call(subject: Subject, pins: dict[str, str]) -> CallDigests:
     """Call the kernel as it will be timed, and return digests of its results and device work, and its autotune choices.
 
     `pins` are autotune choices to keep.
     """
     inputs = subject.make_inputs()
-    with acting("kernel"), pinning(pins) as tuned:
+    with running_code_of("kernel"), pinning(pins) as tuned:
         workload = Workload(subject, inputs, rotating=False)
         results = digest_results(subject, inputs)
     device_work = ""
     with suppress(Exception):  # the case is then timed as any other, which shows what is wrong with it
         device_work = digest_device_work(subject, inputs, workload.prepare)
-    return OutputSample(results, tuned, device_work)
+    return CallDigests(results, tuned, device_work)
 
 
 def digest_outputs(subject: Subject) -> str:
     """Call the kernel with each autotuner's first config, and return a digest of its outputs and gradients."""
     inputs = subject.make_inputs()
-    with acting("kernel"), forcing_config(0):  # two trees' tuners might choose otherwise
+    with running_code_of("kernel"), forcing_config(0):  # two trees' tuners might choose otherwise
         return digest_results(subject, inputs)
 
 
 def measure_host_costs(subject: Subject, pins: dict[str, str]) -> Measurement:
     """Measure a case's host time, memory and syncs, which need no exclusive GPU, with the autotune choices `pins`."""
     inputs = subject.make_inputs()
-    with acting("kernel"):
+    with running_code_of("kernel"):
         with pinning(pins) as tuned:
             workload = Workload(subject, inputs, rotating=False)
             workload.warm_up()
@@ -132,8 +132,8 @@ def measure_host_costs(subject: Subject, pins: dict[str, str]) -> Measurement:
 def list_launches(subject: Subject) -> list[GpuKernel]:
     """Call a perf case's kernel with each autotuner's first config, and describe the Triton kernels it launches."""
     inputs = subject.make_inputs()
-    with acting("kernel"), forcing_config(0):  # tuning for a size that is never timed would be wasted
-        return list(triton_launches(Workload(subject, inputs, rotating=False).prepare).values())
+    with running_code_of("kernel"), forcing_config(0):  # tuning for a size that is never timed would be wasted
+        return list(describe_triton_launches(Workload(subject, inputs, rotating=False).prepare).values())
 
 
 def _call_work_function(subject: Subject, inputs: Inputs) -> tuple[float | None, float | None]:
@@ -141,7 +141,7 @@ def _call_work_function(subject: Subject, inputs: Inputs) -> tuple[float | None,
     if subject.operator.work is None:
         return None, None
     work = subject.load("work function", "work", subject.operator.work)
-    with acting("work function"):
+    with running_code_of("work function"):
         returned: Any = work(inputs.as_made, subject.case.mode)
         counts = (returned.get("flops"), returned.get("bytes")) if isinstance(returned, dict) else returned
         if not isinstance(counts, tuple | list) or len(counts) != 2:

@@ -11,13 +11,21 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from ..backends import kinds, triton
+from ..backends import device_kinds, triton
 from ..backends.base import open_backend
-from ..backends.triton import absent_gpu, forms, guard, interpreter, spreading, stand_in
-from ..backends.triton.planting import is_rejection
+from ..backends.triton import emulated_gpu, gpu_queries, guard, interpreter, parallel_compiling, specialisations
+from ..backends.triton.mutants import is_rejected_by_triton
 from ..checks.trial import Trial
 from ..harness import settings, torch_internals
-from ..harness.blame import BadManifest, Opaque, Raised, Skip, Unmeasurable, context_works, set_synchronizer
+from ..harness.blame import (
+    BadManifest,
+    OpaqueResult,
+    ProjectError,
+    Skip,
+    Unmeasurable,
+    is_device_working,
+    set_synchronizer,
+)
 from ..harness.importing import Importer
 from ..harness.sides import Side
 from ..measure.workload import NoGradients
@@ -31,7 +39,7 @@ _SLOW_COLLECTION_SECONDS = 0.003
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RequestOutcome:
     """The reply to a request, with the trial and the exception that a debugger would want to see."""
 
     reply: Reply[Any]
@@ -58,14 +66,16 @@ class Worker:
         set_synchronizer(self._backend.synchronize)
         _set_up_torch()
         self.environment = self._backend.describe()
-        if spec.beside:
-            self.environment = replace(self.environment, hardware=f"{self.environment.hardware} beside {spec.beside}")
+        if spec.leased_gpu_model:
+            self.environment = replace(
+                self.environment, hardware=f"{self.environment.hardware} beside {spec.leased_gpu_model}"
+            )
 
-        self._may_retry_on_emulated_gpu = triton.is_interpreted(spec) and not spec.has_stand_in
+        self._may_retry_on_emulated_gpu = triton.is_interpreted(spec) and not spec.emulates_gpu
         # Never closed. It keeps the contexts alive that hold for the rest of the process.
         self._permanent_contexts = ExitStack()
-        if spec.has_stand_in:
-            self._permanent_contexts.enter_context(stand_in.present())
+        if spec.emulates_gpu:
+            self._permanent_contexts.enter_context(emulated_gpu.emulating_gpu())
 
         self._side = Side(spec.tree)
         self._side.enter()
@@ -74,11 +84,11 @@ class Worker:
         self._handlers = Handlers(self._backend, self._importer, self.environment.hardware)
         gc.freeze()  # keeps later collections from walking all of torch
 
-    def carry_out(self, request: Request[Any]) -> Outcome:
+    def carry_out(self, request: Request[Any]) -> RequestOutcome:
         """Handle a request, turn any exception into a result, restore the process's settings, and return the reply."""
         started = time.perf_counter()
         settings_before = settings.current()
-        interpreter.log.unfaithful = None
+        interpreter.log.unsupported_reason = None
         interpreter.log.default_precision_dot = interpreter.log.tf32_dot = False
         exception: BaseException | None = None
         fatal_variation = ""
@@ -86,13 +96,13 @@ class Worker:
             output = self._handle_with_emulation_retry(request)
         except Exception as error:
             output, exception = HandlerOutput(self._result_from_exception(request, error)), error
-            if isinstance(error, Raised):
+            if isinstance(error, ProjectError):
                 exception, fatal_variation = error.error, error.fatal_variation
-        spreading.stop()
+        parallel_compiling.stop()
         output = self._override_if_untrustworthy(request, output)
 
         environment = replace(self.environment, versions=self._backend.describe().versions)
-        is_usable = context_works() and settings.restore(settings_before)
+        is_usable = is_device_working() and settings.restore(settings_before)
         if is_usable:
             self._backend.end_case()
         reply = Reply(
@@ -100,13 +110,13 @@ class Worker:
             environment,
             self._handlers.recorder.launches if isinstance(request, Check) else output.answer,
             poisoned=output.needs_fresh_process or not is_usable,
-            remarks=[*guard.notes(), *forms.notes()],
+            remarks=[*guard.notes(), *specialisations.notes()],
             gaps=[*output.gaps, *guard.gaps()],
             rules_out=fatal_variation,
         )
-        return Outcome(reply, output.trial, None if output.result.verdict == "skipped" else exception)
+        return RequestOutcome(reply, output.trial, None if output.result.verdict == "skipped" else exception)
 
-    def tidy(self) -> None:
+    def free_memory(self) -> None:
         """Free the host and device memory that the last request left. Call this once its outcome has been dropped."""
         if self._handlers.has_cached_case:
             return
@@ -114,7 +124,7 @@ class Worker:
         gc.collect()
         if time.perf_counter() - started > _SLOW_COLLECTION_SECONDS:
             gc.freeze()  # a large package was imported, and every later collection would walk it
-        if context_works():
+        if is_device_working():
             self._backend.release_memory()
 
     def _handle_with_emulation_retry(self, request: Request[Any]) -> HandlerOutput:
@@ -122,11 +132,11 @@ class Worker:
         try:
             try:
                 return self._handlers.handle(request)
-            except (Raised, Skip) as stop:
-                cause = stop.error if isinstance(stop, Raised) else stop.__cause__
-                if not (self._may_retry_on_emulated_gpu and cause and absent_gpu.may_want_a_gpu(cause)):
+            except (ProjectError, Skip) as stop:
+                cause = stop.error if isinstance(stop, ProjectError) else stop.__cause__
+                if not (self._may_retry_on_emulated_gpu and cause and gpu_queries.is_missing_gpu_error(cause)):
                     raise
-            with stand_in.present():
+            with emulated_gpu.emulating_gpu():
                 return self._handlers.handle(request)
         finally:
             parcels.delete_files(request)
@@ -139,8 +149,10 @@ class Worker:
         if message := self._side.find_wrong_code():
             return HandlerOutput(self._make_result(request, "error", message, Reason.WRONG_CODE))
         # In a run of tests, only the test that the interpreter could not run faithfully is skipped.
-        if interpreter.log.unfaithful and not isinstance(request, RunTests):
-            return HandlerOutput(self._make_result(request, "skipped", interpreter.log.unfaithful, Reason.NEEDS_GPU))
+        if interpreter.log.unsupported_reason and not isinstance(request, RunTests):
+            return HandlerOutput(
+                self._make_result(request, "skipped", interpreter.log.unsupported_reason, Reason.NEEDS_GPU)
+            )
         return output
 
     def _result_from_exception(self, request: Request[Any], error: Exception) -> Result:
@@ -153,12 +165,12 @@ class Worker:
             case Unmeasurable():
                 message = f"kernelgate could not measure it: {error}"
                 return self._make_result(request, "error", message, Reason.MACHINERY_FAILED)
-            case Opaque():
+            case OpaqueResult():
                 return self._make_result(request, "error", str(error))
-            case Raised(error=NoGradients()):
+            case ProjectError(error=NoGradients()):
                 message = f"there is no {request.case.mode} pass to time: no output needs a gradient"
                 return self._make_result(request, "error", message, Reason.NO_GRADIENTS)
-            case Raised():
+            case ProjectError():
                 return self._result_from_project_error(request, error)
             case torch.OutOfMemoryError():
                 message = f"kernelgate ran out of memory: {error}"
@@ -166,7 +178,7 @@ class Worker:
         message = f"kernelgate itself failed:\n{traceback.format_exc()}"
         return self._make_result(request, "error", message, Reason.MACHINERY_FAILED)
 
-    def _result_from_project_error(self, request: Request[Any], raised: Raised) -> Result:
+    def _result_from_project_error(self, request: Request[Any], raised: ProjectError) -> Result:
         """Return the result for an exception from the project's code, which is a failure if the kernel is at fault."""
         finding = finding_from_exception(raised)
         reason = _classify_project_error(request, raised)
@@ -191,13 +203,13 @@ class Worker:
 
 def _set_up_triton(spec: WorkerSpec) -> None:
     """Make Triton interpret or compile as `spec` asks, and let code that queries a GPU run on a device without one."""
-    os.environ.update(triton.variables(spec))
+    os.environ.update(triton.environment_variables(spec))
     if triton.is_interpreted(spec):
         interpreter.install()
-    if not kinds()[spec.device].needs_gpu:
-        absent_gpu.answer_questions()
+    if not device_kinds()[spec.device].needs_gpu:
+        gpu_queries.install_answers()
     if not triton.is_interpreted(spec):
-        spreading.install(1 if spec.sanitize else spec.cores, spec.store)
+        parallel_compiling.install(1 if spec.sanitize else spec.cores, spec.store)
 
 
 def _set_up_torch() -> None:
@@ -209,15 +221,15 @@ def _set_up_torch() -> None:
     torch_internals.import_dynamo()
 
 
-def _classify_project_error(request: Request[Any], raised: Raised) -> Reason | None:
+def _classify_project_error(request: Request[Any], raised: ProjectError) -> Reason | None:
     """Return the reason code for an exception from the project's code, or None if it is an ordinary one."""
-    if raised.out_of_memory:
+    if raised.is_out_of_memory:
         return Reason.OUT_OF_MEMORY
-    if raised.is_timeout and not raised.during.is_importing:
+    if raised.is_timeout and not raised.context.is_importing:
         return Reason.TIMED_OUT
-    if raised.during.is_importing or isinstance(raised.error, ImportError | OSError):
+    if raised.context.is_importing or isinstance(raised.error, ImportError | OSError):
         return Reason.CANNOT_LOAD
-    if getattr(request, "mutation", None) and is_rejection(raised.error):
+    if getattr(request, "mutation", None) and is_rejected_by_triton(raised.error):
         return Reason.INVALID_MUTANT
     if raised.is_from_a_library:
         return Reason.RAISED_OUTSIDE

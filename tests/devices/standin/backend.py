@@ -54,7 +54,7 @@ class StandIn(Backend):
         call()
         return meter.bytes
 
-    def shortfall(self, needs):
+    def describe_shortfall(self, needs):
         return "it has 1 GB" if (needs.memory_gb or 0) > 1 else ""
 
     def conditions(self):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from ...execution.pool import WorkerSlot
-from ...records.adoption import TOO_SLOW, TestOutcome
+from ...records.adoption import TOO_SLOW_MESSAGE, TestOutcome
 from ...records.case import Case
 from ...records.requests import Reply, RunTests, TestsRun, TryCompiling
 from ...records.result import Finding, Reason, Result
@@ -174,7 +174,7 @@ class _BatchRunner:
             return {}
         [test] = tests
         if lost.reason == Reason.TIMED_OUT and self.testbed.pool.is_interpreted:
-            finding = Finding(test, "skipped", f"{test}: {TOO_SLOW}", reason=Reason.BEYOND_INTERPRETER)
+            finding = Finding(test, "skipped", f"{test}: {TOO_SLOW_MESSAGE}", reason=Reason.BEYOND_INTERPRETER)
         else:
             finding = replace(lost.findings[0], check=test, message=f"{test}: {lost.message}", reason=lost.reason)
         return {test: TestOutcome(finding)}

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from ...execution.pool import WorkerSlot
-from ...execution.schedule import Hint
+from ...execution.schedule import SchedulingHint
 from ...records.case import OWN_TESTS, Callee, Caller, Case, Operator
 from ...records.requests import RunScript, ScriptRun
 from ...records.tree import Tree
@@ -82,7 +82,7 @@ def run_scripts(testbed: Testbed, scripts: Sequence[str], tree: Tree | None = No
         reply = slot.run(RunScript(case, testbed.seed, known, interpreter_seconds(testbed)), tree)
         return script, reply.answer or ScriptRun([], trouble=reply.result.message)
 
-    return testbed.each("running benchmarks", run, scripts, Hint, alone=testbed.pool.kind.needs_gpu)
+    return testbed.map_on_workers("running benchmarks", run, scripts, SchedulingHint, alone=testbed.pool.kind.needs_gpu)
 
 
 def _read(file: Path) -> bytes:

@@ -9,9 +9,9 @@ from pathlib import Path
 import msgspec
 
 from ...errors import KernelgateError
-from ...execution.ray.bundle import platform_files
+from ...execution.ray.bundle import list_kernelgate_files
 from ...manifest.test_files import SETTINGS_FILES
-from ...records.adoption import Rehearsal, SeenCall, Used, is_test_code
+from ...records.adoption import Rehearsal, SeenCall, UsedCode, is_test_code
 from ...records.case import TestFile
 from ...run import edits, surroundings
 from ...run.outputs import state_folder
@@ -69,7 +69,7 @@ class CallCache:
         used = cached.used.get(path)
         return used is not None and used.digest == self._digest_file(path, used.functions)
 
-    def make_entry(self, origin: Origin, calls: list[SeenCall], used: Used) -> CachedCalls:
+    def make_entry(self, origin: Origin, calls: list[SeenCall], used: UsedCode) -> CachedCalls:
         """Build the cache entry for calls that were just recorded, keeping earlier rehearsals that still hold."""
         paths = set(used.files)
         if isinstance(origin, TestFile):
@@ -101,15 +101,15 @@ class CallCache:
     def _environment_digest(self) -> str:
         """Return a digest of the versions, options, variables and installed packages that calls may depend on."""
         testbed = self._testbed
-        variables = surroundings.variables()
+        variables = surroundings.digest_variables()
         variables.pop("$CUDA_VISIBLE_DEVICES", None)
         return _digest_value(
             [
                 (testbed.environment.versions, testbed.seed, testbed.options.timeout),
                 (sorted(testbed.project.contracts.entries), testbed.project.pythonpath),
                 sorted(variables.items()),
-                sorted(surroundings.software(surroundings.import_path(), self._root).items()),
-                [file_digest(path) for path in platform_files().values()],
+                sorted(surroundings.digest_software(surroundings.import_path(), self._root).items()),
+                [file_digest(path) for path in list_kernelgate_files().values()],
             ]
         )
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
-from ...records.adoption import SeenCall, shapes_of
+from ...records.adoption import SeenCall, shapes_and_dtype
 from ...records.plan import ChangedLine
 
 _MAX_CHECKED_CALLS = 8
@@ -55,7 +55,7 @@ def select_calls_to_time(calls: Sequence[SeenCall]) -> list[SeenCall]:
         return largest_first[:1]
     by_shapes: dict[str, SeenCall] = {}
     for call in largest_first:
-        by_shapes.setdefault(repr(shapes_of(call.params)), call)
+        by_shapes.setdefault(repr(shapes_and_dtype(call.params)), call)
     sizes = list(by_shapes.values())
     count = min(len(sizes), _MAX_TIMED_SIZES_PER_SCRIPT)
     return [sizes[step * (len(sizes) - 1) // max(count - 1, 1)] for step in reversed(range(count))]

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from ...manifest.contracts import Contract
 from ...manifest.values import call_id
-from ...records.adoption import THE_TESTS_OWN, Rehearsal, SeenCall
+from ...records.adoption import REFERENCE_FROM_TEST, Rehearsal, SeenCall
 from ...records.case import Case, Device, Kind, Mode, Operator
 from ...records.requests import Rehearse
 from ...records.result import Result
@@ -109,7 +109,7 @@ def explain_missing_reference(call: SeenCall, rehearsals: Mapping[str, Rehearsal
 
 def rehearse_calls(testbed: Testbed, calls: Sequence[SeenCall], tree: Tree | None = None) -> Rehearsals:
     """Repeat each call outside its test, in the work tree or in `tree`, to learn what it writes and its reference."""
-    replies = testbed.replies(
+    replies = testbed.send_requests(
         "rehearsing the base" if tree else "rehearsing",
         lambda call: Rehearse(make_bare_case(testbed, call), testbed.seed),
         calls,
@@ -132,7 +132,7 @@ def make_cases(selected: SelectedCall, rehearsal: Rehearsal, contract: Contract,
     call = selected.call
     case = contract.case(call.params)
     operator = replace(case.operator, name=op)
-    if operator.reference in (None, THE_TESTS_OWN):
+    if operator.reference in (None, REFERENCE_FROM_TEST):
         operator = _use_reference_of_test(operator, rehearsal, has_entry=contract.is_declared)
     case = replace(
         case,
@@ -160,7 +160,7 @@ def _use_reference_of_test(operator: Operator, rehearsal: Rehearsal, has_entry: 
     else:
         # What an argument is to hold afterwards can be judged only in the tests that compare all of it.
         judged = rehearsal.compared
-        operator = replace(operator, reference=THE_TESTS_OWN)
+        operator = replace(operator, reference=REFERENCE_FROM_TEST)
     return replace(
         operator,
         mutates=[argument for argument in writable if argument in judged],

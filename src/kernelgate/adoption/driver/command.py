@@ -10,11 +10,11 @@ from ... import backends
 from ...errors import UsageError
 from ...manifest import project as projects
 from ...manifest.test_files import as_case
-from ...records.adoption import Collected, SeenCall, is_a_command, is_test_code, joined_lines
+from ...records.adoption import Collected, SeenCall, is_script_command, is_test_code, union_of_lines
 from ...records.case import TestFile
-from ...records.requests import Collect
-from ...run.changed_lines import kernel_lines
-from ...run.checking import check
+from ...records.requests import CollectTests
+from ...run.changed_lines import list_kernel_lines
+from ...run.checking import check_pending_cases
 from ...run.options import Options
 from ...run.running import OpenRun, open_run
 from ...run.sources import source_files
@@ -64,7 +64,7 @@ class _Adoption:
         run, discovery = self._run, self._discovery
         # The files that were adopted before run too, since what is unguarded depends on all of them.
         files = [case for case in run.project.adopted_files if self._testbed.device in case.devices]
-        run.extend(files, ())
+        run.add_cases(files, ())
         run.record(ran.result for _, ran in discovery.run_files(files))
         calls = discovery.get_calls([case.test_file for case in files if case.test_file])
         destroyed = self._add_operators(calls)
@@ -76,8 +76,8 @@ class _Adoption:
 
         coverages = self._measure_kernel_coverage()
         self._add_unguarded(coverages)
-        cases = run.extend(discovery.make_cases(calls), set(map(discovery.get_operator_name, calls)))
-        run.record(check(self._testbed, cases))
+        cases = run.add_cases(discovery.make_cases(calls), set(map(discovery.get_operator_name, calls)))
+        run.record(check_pending_cases(self._testbed, cases))
         weak_tests = find_weak_tests(self._testbed, discovery.runs.values())
 
         summary_lines = list(summary.describe_tests(discovery.runs)) if files else []
@@ -90,8 +90,8 @@ class _Adoption:
     def _reload_manifest(self) -> None:
         """Load the manifest again, and go on with what it now says."""
         project, seed = self._run.project, self._run.options.seed
-        project = projects.load(project.root, project.manifest, backends.kinds(), seed=seed, may_be_empty=True)
-        self._discovery.switch_testbed(self._run.take_up(project))
+        project = projects.load(project.root, project.manifest, backends.device_kinds(), seed=seed, may_be_empty=True)
+        self._discovery.switch_testbed(self._run.switch_project(project))
 
     def _find_benchmarks(self) -> list[str]:
         """Return manifest entries for the project's benchmark scripts, or none if no test file has run."""
@@ -126,9 +126,9 @@ class _Adoption:
         if not runs:
             return []
         paths = [file.relative_to(root).as_posix() for file in self._list_source_files() if file.is_relative_to(root)]
-        lines_run = joined_lines(*(ran.judged_lines for ran in runs))
+        lines_run = union_of_lines(*(ran.judged_lines for ran in runs))
         coverages = []
-        for (path, name), lines in kernel_lines(root, paths).items():
+        for (path, name), lines in list_kernel_lines(root, paths).items():
             missed = [line for line in lines if not line.is_among(lines_run)]
             if lines and not is_test_code(path):
                 coverages.append(summary.KernelCoverage(path, name, missed, is_launched=len(missed) < len(lines)))
@@ -168,8 +168,8 @@ class _Adoption:
 def _collect_tests(testbed: Testbed, arguments: Sequence[str]) -> Collected:
     """Have a worker collect the tests that pytest's arguments select. Raise a usage error if it fails or finds none."""
     folder = os.path.relpath(Path.cwd(), testbed.project.root)
-    request = Collect(as_case(TestFile(folder), [testbed.device]), testbed.seed, list(arguments), folder)
-    [reply] = testbed.each("collecting", lambda slot, _: slot.run(request), [None])
+    request = CollectTests(as_case(TestFile(folder), [testbed.device]), testbed.seed, list(arguments), folder)
+    [reply] = testbed.map_on_workers("collecting", lambda slot, _: slot.run(request), [None])
     if not reply.answer or reply.answer.complaint:
         why = reply.answer.complaint if reply.answer else reply.result.message
         raise UsageError(f"pytest could not collect the tests: {why}")
@@ -186,7 +186,7 @@ def _normalise_command(command: str, root: Path) -> str:
         raise UsageError(f"--run: {command!r} is not a command line: {error}") from None
     if len(words) > 1 and Path(words[0]).name.startswith("python") and not words[0].endswith(".py"):
         words = words[1:]
-    if not is_a_command(shlex.join(words)):
+    if not is_script_command(shlex.join(words)):
         example = "'train.py --steps 1'"
         raise UsageError(f"--run: expected a Python file with its arguments, such as {example}; got {command!r}")
     name, _, member = words[0].partition("::")

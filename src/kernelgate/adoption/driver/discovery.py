@@ -7,12 +7,12 @@ from msgspec.structs import replace
 
 from ...manifest.selection import on_device
 from ...manifest.values import case_id
-from ...records.adoption import FileRun, Rehearsal, SeenCall, joined_lines
+from ...records.adoption import FileRun, Rehearsal, SeenCall, union_of_lines
 from ...records.case import Caller, Case, TestFile
 from ...records.result import Gap, Reason, Result
 from ...records.tree import Tree
-from ...report.wording import counted
-from ...run.checking import check, checked
+from ...report.formatting import format_count
+from ...run.checking import check_cases_in_tree, check_pending_cases
 from ...run.running import OpenRun
 from ...run.testbed import Testbed
 from . import benchmarks, cases, floor
@@ -22,11 +22,11 @@ from .cases import Rehearsals, SelectedCall
 
 def check_all(run: OpenRun, testbed: Testbed) -> None:
     """Check a run's declared cases, its test files, and the calls that those tests make, and record the results."""
-    run.record(check(testbed, [case for case in testbed.cases if not case.test_file]))
+    run.record(check_pending_cases(testbed, [case for case in testbed.cases if not case.test_file]))
     discovery = Discovery(testbed)
     files = testbed.pending(case for case in testbed.cases if case.test_file)
     run.record(ran.result for _, ran in discovery.run_files(files))
-    run.record(check(testbed, add_adopted_cases(run, discovery)))
+    run.record(check_pending_cases(testbed, add_adopted_cases(run, discovery)))
 
 
 def add_adopted_cases(run: OpenRun, discovery: "Discovery") -> list[Case]:
@@ -38,14 +38,14 @@ def add_adopted_cases(run: OpenRun, discovery: "Discovery") -> list[Case]:
     if "perf" not in testbed.options.kinds:  # the scripts of a folder give only sizes to time
         scripts = [script for script in scripts if script in testbed.project.benchmarks]
     calls = discovery.get_calls([*discovery.list_test_files(), *scripts])
-    return run.extend(discovery.make_cases(calls), {discovery.get_operator_name(call) for call in calls})
+    return run.add_cases(discovery.make_cases(calls), {discovery.get_operator_name(call) for call in calls})
 
 
-def checked_anywhere(
+def check_cases_and_files(
     testbed: Testbed, any_cases: Sequence[Case], stage: str, tree: Tree | None = None
 ) -> Iterator[tuple[Case, Result]]:
     """Check operators' cases and run test files, in the work tree or in `tree`, and yield each with its result."""
-    yield from checked(testbed, [case for case in any_cases if not case.test_file], stage, tree)
+    yield from check_cases_in_tree(testbed, [case for case in any_cases if not case.test_file], stage, tree)
     files = [case for case in any_cases if case.test_file]
     for case, ran in floor.run_files(testbed, files, stage, tree):
         yield case, ran.result
@@ -80,7 +80,7 @@ class Discovery:
             assert case.test_file
             self.runs[case.test_file.path] = ran
             if case.test_file.is_adopted:
-                lines = joined_lines(ran.used.lines, *(outcome.lines for outcome in ran.outcomes))
+                lines = union_of_lines(ran.used.lines, *(outcome.lines for outcome in ran.outcomes))
                 cached = self._cache.make_entry(case.test_file, ran.calls, replace(ran.used, lines=lines))
                 self._calls_by_origin[case.test_file] = cached
                 if ran.result.verdict != "error":  # which the machine may have caused
@@ -96,7 +96,9 @@ class Discovery:
         files = []
         for index, case in enumerate(on_device(testbed.project.adopted_files, testbed.device)):
             # A file that the run runs anyway has been dealt to a shard already.
-            is_ours = case.id not in testbed.left_to_others if case.id in selected_ids else self._is_in_shard(index)
+            is_ours = (
+                case.id not in testbed.ids_of_other_shards if case.id in selected_ids else self._is_in_shard(index)
+            )
             if is_ours and case.test_file and self._may_have_selected_calls(case.test_file, case.test_file.path):
                 files.append(case.test_file)
         return files
@@ -190,7 +192,7 @@ class Discovery:
         contracts = self.testbed.project.contracts
         lines = [f"{contracts.name_of(kernel)}: {why}" for kernel, why in reasons.items() if kernel not in with_cases]
         if lines:
-            what = f"{counted(len(lines), 'operator')} guarded by the project's tests alone"
+            what = f"{format_count(len(lines), 'operator')} guarded by the project's tests alone"
             self.testbed.notes.gaps.append(Gap(what, Reason.TESTS_ALONE, "\n".join(lines)))
 
     def _rehearse_uncached(self, calls: list[SeenCall]) -> Rehearsals:

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from msgspec.structs import replace
 
 from ...execution.pool import WorkerSlot
-from ...execution.schedule import Hint
-from ...judging.tests import summed_up
-from ...judging.values import with_compilation
-from ...records.adoption import FileRun, Used, joined_lines
+from ...execution.schedule import SchedulingHint
+from ...judging.tests import combine_test_findings
+from ...judging.values import apply_compile_errors
+from ...records.adoption import FileRun, UsedCode, union_of_lines
 from ...records.case import Case
 from ...records.result import Reason
 from ...records.tree import Tree
@@ -37,13 +37,13 @@ def run_files(
     def run(slot: WorkerSlot, batch: Batch) -> BatchRun:
         return run_batch(testbed, slot, batch, tree)
 
-    def get_hint(batch: Batch) -> Hint:
+    def get_hint(batch: Batch) -> SchedulingHint:
         priority = testbed.priorities.get(batch.case.id, 0)
-        return Hint(batch.case.id, testbed.durations.get(batch.case.id), priority=priority)
+        return SchedulingHint(batch.case.id, testbed.durations.get(batch.case.id), priority=priority)
 
     whole_files = [Batch(case, None) for case in cases if not case.is_adopted_file]
     listings = [Batch(case, []) for case in cases if case.is_adopted_file]
-    for listing in testbed.each("collecting", run, listings, get_hint):
+    for listing in testbed.map_on_workers("collecting", run, listings, get_hint):
         runs_by_file[listing.case.id].append(listing)
         tests = _get_collected_tests(listing)
         wanted = (only or {}).get(listing.case.id)
@@ -59,7 +59,9 @@ def run_files(
 
     out_of_memory: list[Batch] = []
     for name, queue, is_alone in ((stage, batches, False), (f"{stage} alone", out_of_memory, True)):
-        for ran in testbed.each(name, run, queue, get_hint, alone=is_alone, follow_up=lambda ran: ran.leftovers):
+        for ran in testbed.map_on_workers(
+            name, run, queue, get_hint, alone=is_alone, follow_up=lambda ran: ran.leftovers
+        ):
             runs_by_file[ran.case.id].append(ran)
             retries = [] if is_alone else _retry_out_of_memory(ran)
             out_of_memory.extend(retries)
@@ -102,7 +104,7 @@ def _combine_batches(testbed: Testbed, runs: Sequence[BatchRun]) -> FileRun:
 
     result = next((ran.file_failure for ran in runs if ran.file_failure), None)
     if not result:
-        result = summed_up(case, testbed.environment.hardware, [outcome.finding for outcome in outcomes])
+        result = combine_test_findings(case, testbed.environment.hardware, [outcome.finding for outcome in outcomes])
     replies = [reply for ran in runs for reply in ran.replies]
     reached = defaultdict(set)
     for reply in replies:
@@ -120,10 +122,12 @@ def _combine_batches(testbed: Testbed, runs: Sequence[BatchRun]) -> FileRun:
             rejections = compiled.answer
             if rejections:  # several batches may have made the same launch
                 rejections = [finding for finding in rejections if finding not in result.findings]
-            result = with_compilation(case, result, compiled.result, rejections, testbed.device)
+            result = apply_compile_errors(case, result, compiled.result, rejections, testbed.device)
 
     usages = [reply.answer.used for reply in replies if reply.answer]
-    used = Used({path for usage in usages for path in usage.files}, joined_lines(*(usage.lines for usage in usages)))
+    used = UsedCode(
+        {path for usage in usages for path in usage.files}, union_of_lines(*(usage.lines for usage in usages))
+    )
     return FileRun(result, collected, outcomes, used)
 
 

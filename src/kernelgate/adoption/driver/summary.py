@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ...records.adoption import FileRun, Rehearsal, SeenCall, TestOutcome
 from ...records.plan import ChangedLine
 from ...records.result import Reason
-from ...report.wording import counted
+from ...report.formatting import format_count
 from .cases import Rehearsals, SelectedCall, explain_missing_reference
 from .weak_tests import WrongResult
 
@@ -33,7 +33,7 @@ def describe_tests(runs: Mapping[str, FileRun]) -> Iterator[str]:
     outcomes = [outcome for ran in runs.values() for outcome in ran.outcomes]
     counts = Counter(outcome.finding.verdict.replace("error", "could not be run") for outcome in outcomes)
     tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
-    yield f"Adopted {counted(len(outcomes), 'test')} in {counted(len(runs), 'file')}: {tally or 'none ran'}."
+    yield f"Adopted {format_count(len(outcomes), 'test')} in {format_count(len(runs), 'file')}: {tally or 'none ran'}."
     skipped_by_reason = defaultdict(list)
     for outcome in outcomes:
         if outcome.finding.verdict != "skipped":
@@ -55,8 +55,8 @@ def describe_operator(
     checked = {repr(one.call.params): one.call for one in usable if one.kind == "correctness"}.values()
     timed = {repr(one.call.params): one.call for one in usable if one.kind == "perf"}.values()
     tests = {call.caller.name for call in calls if not call.caller.is_script}
-    facts = [counted(len(tests), "test"), f"every check on {counted(len(checked), 'call')}"]
-    lines = [f"{name} ({calls[0].kernel}): {', '.join(facts)}, timed at {counted(len(timed), 'size')}"]
+    facts = [format_count(len(tests), "test"), f"every check on {format_count(len(checked), 'call')}"]
+    lines = [f"{name} ({calls[0].kernel}): {', '.join(facts)}, timed at {format_count(len(timed), 'size')}"]
 
     reasons = [explain_missing_reference(call, rehearsals) for call in checked]
     if reasons and all(reasons):
@@ -81,7 +81,7 @@ def describe_kernel_coverage(kernels: Collection[KernelCoverage]) -> Iterator[st
         unlaunched = sum(not kernel.is_launched for kernel in kernels)
         in_part = len(kernels) - whole - unlaunched
         shares = f"{whole} whole, {in_part} in part and {unlaunched} not at all"
-        yield f"Of {counted(len(kernels), 'kernel')}, passing tests run {shares}."
+        yield f"Of {format_count(len(kernels), 'kernel')}, passing tests run {shares}."
     by_file = defaultdict(list)
     for kernel in kernels:
         numbers = [str(line.first) for line in kernel.missed]

@@ -7,7 +7,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from ...execution.pool import WorkerSlot
-from ...execution.schedule import Hint
+from ...execution.schedule import SchedulingHint
 from ...manifest.test_files import as_case
 from ...records.adoption import Falsification, FileRun, TestOutcome
 from ...run.testbed import Testbed
@@ -42,7 +42,9 @@ def find_weak_tests(testbed: Testbed, runs: Iterable[FileRun]) -> dict[str, Wron
             unnoticed = wrong
         return tests[0].function, unnoticed
 
-    tried = testbed.each("looking for weak tests", try_wrong_results, candidates, lambda tests: Hint(tests[0].function))
+    tried = testbed.map_on_workers(
+        "looking for weak tests", try_wrong_results, candidates, lambda tests: SchedulingHint(tests[0].function)
+    )
     return {function: wrong for function, wrong in sorted(tried) if wrong}
 
 

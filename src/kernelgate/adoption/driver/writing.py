@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from ...errors import UsageError
-from ...manifest.appending import Appendix
-from ...manifest.contracts import name_for
+from ...manifest.appending import ManifestEditor
+from ...manifest.contracts import choose_operator_name
 from ...manifest.project import Project
 from ...records.adoption import Collected, Rehearsal, SeenCall
 from ...records.case import OWN_TESTS
@@ -42,7 +42,7 @@ def add_tests(project: Project, collected: Collected, arguments: Sequence[str]) 
         if its_arguments:
             entry["args"] = list(its_arguments)
         entries.append(entry)
-    appendix = Appendix(project)
+    appendix = ManifestEditor(project)
     appendix.extend("tests", entries)
     appendix.save()
 
@@ -50,7 +50,7 @@ def add_tests(project: Project, collected: Collected, arguments: Sequence[str]) 
 def add_benchmarks(project: Project, entries: Sequence[str]) -> None:
     """Add entries to the manifest's `benchmarks`, except the scripts whose folder is listed already."""
     folders = [Path(shlex.split(entry)[0]) for entry in project.benchmarks]
-    appendix = Appendix(project)
+    appendix = ManifestEditor(project)
     appendix.extend("benchmarks", [entry for entry in entries if Path(shlex.split(entry)[0]).parent not in folders])
     appendix.save()
 
@@ -65,12 +65,12 @@ def add_operators(project: Project, calls: Sequence[SeenCall], rehearsals: Rehea
         if isinstance(rehearsal, Rehearsal):
             rehearsals_by_kernel[call.kernel].append(rehearsal)
 
-    appendix = Appendix(project)
+    appendix = ManifestEditor(project)
     destroyed = {}
     for kernel, its_rehearsals in rehearsals_by_kernel.items():
         if kernel in project.contracts.entries:
             continue
-        name = name_for(kernel, names)
+        name = choose_operator_name(kernel, names)
         names.add(name)
         mutates = {argument for rehearsal in its_rehearsals for argument in rehearsal.written}
         destroys = {argument for rehearsal in its_rehearsals for argument in rehearsal.overwritten} - mutates
@@ -86,7 +86,7 @@ def add_operators(project: Project, calls: Sequence[SeenCall], rehearsals: Rehea
 
 def update_unguarded(project: Project, unguarded: Collection[str], guarded: Collection[str], where: str) -> None:
     """List files as `[[unguarded]]` in the manifest, and take off those of an earlier `adopt` that now run."""
-    appendix = Appendix(project)
+    appendix = ManifestEditor(project)
     appendix.remove_unguarded([glob.escape(path) for path in guarded], _UNGUARDED_REASON)
     new = set(unguarded) - project.files_matching(project.unguarded, unguarded)
     if new:

@@ -181,7 +181,7 @@ class CalleeIndex:
         Return None if that module is unknown, or is a test's.
         """
         packet = operator.overloadpacket if isinstance(operator, OpOverload) else operator
-        module = self._importer.registrars.get(qualified_name(packet))
+        module = self._importer.module_by_operator.get(qualified_name(packet))
         return f"{module}:torch.ops.{operator}" if module and not self._is_test_module(module) else None
 
     def _is_test_module(self, module: str) -> bool:

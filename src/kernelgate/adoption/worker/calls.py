@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from ...harness.inputs import Inputs
 from ...harness.nested import leaves, output_tensors
-from ...records.adoption import Lines, SeenCall, joined_lines
+from ...records.adoption import Lines, SeenCall, union_of_lines
 from ...records.case import Caller, Params, is_dtype_key
 from .callees import CalleeIndex
 from .listening import CallListener, WatchedCall, WatchedLaunch
@@ -152,7 +152,7 @@ class CallLog(CallListener):
             options=details.options,
             defaults=details.defaults,
             specialisations=sorted(specialisations),
-            lines=joined_lines(details.lines, self._lines_outside_calls if is_differentiated else {}),
+            lines=union_of_lines(details.lines, self._lines_outside_calls if is_differentiated else {}),
             obstacle=details.obstacle,
         )
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ...checks.oracle.observation import identical
+from ...checks.oracle.observation import are_bitwise_equal
 from ...harness.inputs import Inputs
 from ...harness.nested import map_leaves
 from ...records.adoption import Falsification
@@ -32,7 +32,7 @@ class Falsifier(CallListener):
         if call.path != self._kernel_path:
             return returned
         before = self._inputs_before
-        written = [tensor for name, tensor in inputs.tensors.items() if not identical(tensor, before[name])]
+        written = [tensor for name, tensor in inputs.tensors.items() if not are_bitwise_equal(tensor, before[name])]
         for tensor in written:
             tensor.data.copy_(self._corrupt(tensor.detach()))
         corrupted_storages = {tensor.untyped_storage().data_ptr() for tensor in written}
@@ -53,5 +53,5 @@ class Falsifier(CallListener):
             wrong = ~tensor
         else:
             wrong = tensor + 1  # an index that is 5% off is hardly ever another index
-        self.has_changed_any_value |= not identical(tensor.detach(), wrong.detach())
+        self.has_changed_any_value |= not are_bitwise_equal(tensor.detach(), wrong.detach())
         return wrong

@@ -16,7 +16,7 @@ from ...backends.triton.interpreter import budget
 from ...harness import blame
 from ...harness.importing import Importer
 from ...measure.recording import Recorder
-from ...records.adoption import TOO_SLOW, Lines, TestOutcome, is_test_code, joined_lines
+from ...records.adoption import TOO_SLOW_MESSAGE, Lines, TestOutcome, is_test_code, union_of_lines
 from ...records.case import Caller, TestFile
 from ...records.requests import RunTests, TestsRun
 from ...records.result import CheckVerdict, Finding, Reason
@@ -42,13 +42,13 @@ def run_tests(
     file = request.case.test_file
     assert file
     runner = _RecordingRunner(request, file, importer, recorder, reseed)
-    with usage.record_opened_files(), blame.during(circumstance=f"in {file.path}"):
+    with usage.record_opened_files(), blame.error_context(circumstance=f"in {file.path}"):
         try:
-            with blame.acting("kernel"):
+            with blame.running_code_of("kernel"):
                 pytest_error = runner.run_file(file)
-        except blame.Raised:
+        except blame.ProjectError:
             # If a test left the device unusable, that test's outcome says so already.
-            if blame.context_works() or not runner.outcomes:
+            if blame.is_device_working() or not runner.outcomes:
                 raise
             pytest_error = ""
     used = usage.summarise([module.__name__ for module in runner.modules], runner.lines_outside_tests)
@@ -90,7 +90,7 @@ class _RecordingRunner(PytestRunner):
         test_id = self.get_test_id(item)
         self._reset_for_next_test()
         roll_back_lines = self._recorder.checkpoint()
-        blame.announce_kernel(f"in {test_id}")
+        blame.announce_kernel_call(f"in {test_id}")
 
         caller = Caller(test_id, test_file=self._test_file)
         log = CallLog(self._callees, lambda: caller, self._recorder.take_lines)
@@ -104,7 +104,7 @@ class _RecordingRunner(PytestRunner):
                 stack.enter_context(watcher.watch(list_test_functions(item)))
             hook_result = yield
 
-        is_device_usable = blame.context_works()
+        is_device_usable = blame.is_device_working()
         log.flush_lines()
         if allowance and allowance.refusal:
             outcome = _make_skipped_outcome(test_id, allowance.refusal, Reason.BEYOND_INTERPRETER)
@@ -149,10 +149,10 @@ class _RecordingRunner(PytestRunner):
 
     def _reset_for_next_test(self) -> None:
         """Move the lines that ran since the last test to `lines_outside_tests`, and clear all state of that test."""
-        self.lines_outside_tests = joined_lines(self.lines_outside_tests, self._recorder.take_lines())
+        self.lines_outside_tests = union_of_lines(self.lines_outside_tests, self._recorder.take_lines())
         self._recorder.take_kernels()
         self._forget_phases()
-        interpreter.log.unfaithful = None
+        interpreter.log.unsupported_reason = None
 
     def _forget_phases(self) -> None:
         """Drop the stored exceptions and reports of a test's phases, which keep its tensors alive."""
@@ -179,7 +179,7 @@ class _RecordingRunner(PytestRunner):
         test_id: str,
     ) -> TestOutcome:
         """Return the outcome of one phase of a test, or of collecting its file, from pytest's report."""
-        if reason := interpreter.log.unfaithful:
+        if reason := interpreter.log.unsupported_reason:
             return _make_skipped_outcome(test_id, reason, Reason.NEEDS_GPU)
         if report.skipped:
             return _judge_skip(report, excinfo, test_id)
@@ -201,15 +201,19 @@ class _RecordingRunner(PytestRunner):
         error = excinfo.value
         if isinstance(error, pytest.Collector.CollectError):
             error = error.__cause__ or error
-            message = f"{test_id} cannot be imported: {blame.describe(error)}"
-        for excuse in blame.excuses:
+            message = f"{test_id} cannot be imported: {blame.describe_exception(error)}"
+        for excuse in blame.skip_reason_finders:
             if reason := excuse(error):
                 return _make_skipped_outcome(test_id, reason, Reason.NEEDS_GPU)
-        if isinstance(error, blame.TimeLimit) and self._request.interpreter_seconds and interpreter.is_installed():
-            return _make_skipped_outcome(test_id, TOO_SLOW, Reason.BEYOND_INTERPRETER)
+        if (
+            isinstance(error, blame.TimeLimitExceeded)
+            and self._request.interpreter_seconds
+            and interpreter.is_installed()
+        ):
+            return _make_skipped_outcome(test_id, TOO_SLOW_MESSAGE, Reason.BEYOND_INTERPRETER)
         verdict: CheckVerdict = "error" if self._is_missing_dependency(error) else "failed"
         finding = Finding(test_id, verdict, message, severity={_build_failure_signature(node, excinfo): 1.0})
-        if blame.Raised("kernel", error).out_of_memory:
+        if blame.ProjectError("kernel", error).is_out_of_memory:
             finding = replace(finding, reason=Reason.OUT_OF_MEMORY)
         return TestOutcome(finding, does_not_fit=self._is_interface_mismatch(error, excinfo))
 
@@ -252,7 +256,7 @@ def _build_failure_signature(node: pytest.Item | pytest.Collector, excinfo: pyte
     statements = [_normalise_statement(entry) for entry in excinfo.traceback if entry.path == node.path]
     innermost = _normalise_statement(excinfo.traceback[-1])
     # The message of an `assert` depends on whether pytest has rewritten it, so the statement is used.
-    error = innermost if innermost.startswith("assert ") else blame.signature_of(excinfo.value)
+    error = innermost if innermost.startswith("assert ") else blame.exception_signature(excinfo.value)
     return "; ".join([*statements, error])
 
 

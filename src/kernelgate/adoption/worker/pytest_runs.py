@@ -17,7 +17,7 @@ import pytest
 
 from ... import interruption
 from ...harness import pytest_internals, settings
-from ...harness.blame import begin_another_call
+from ...harness.blame import restart_time_limit
 from ...harness.importing import Importer
 from ...records.adoption import Collected
 from ...records.case import TestFile
@@ -66,7 +66,7 @@ class PytestRunner:
     def run_file(self, file: TestFile) -> str:
         """Run pytest on a test file. Return pytest's error message if it refused its arguments or settings, or ""."""
         self._file = self.importer.side.root / file.path
-        self.importer.forget_namesakes(self._file.parent)
+        self.importer.unload_shadowing_modules(self._file.parent)
         if any(argument.startswith(f"{file.path}::") for argument in file.arguments):
             return self.run_pytest(file.arguments)
         # Only in a folder does pytest heed `collect_ignore`, `--ignore` and the like.
@@ -84,7 +84,7 @@ class PytestRunner:
             finally:  # a traceback would keep the test's tensors alive
                 for name in ("last_exc", "last_value", "last_traceback"):
                     vars(sys).pop(name, None)
-        if interruption.has_come():  # pytest takes an interrupt for the end of only its own session
+        if interruption.was_signalled():  # pytest takes an interrupt for the end of only its own session
             raise KeyboardInterrupt
         if status in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.INTERNAL_ERROR) or self.startup_error:
             return errors.getvalue().strip()[-2000:] or repr(self.startup_error)
@@ -98,7 +98,7 @@ class PytestRunner:
     def prepare_test(self, item: pytest.Item) -> None:
         """Reapply the settings that a test's modules made on import, and reseed, as if it had a process of its own."""
         module_name = getattr(getattr(item, "module", None), "__name__", "")
-        self.importer.repeat_effects(module_name, for_its_tests=True)
+        self.importer.reapply_import_settings(module_name, for_its_tests=True)
         self._reseed()
 
     @pytest.hookimpl(wrapper=True)
@@ -134,7 +134,7 @@ class PytestRunner:
         """Add a conftest to `modules`, and reapply the settings that it made when it was first imported."""
         if isinstance(plugin, ModuleType) and plugin.__name__.endswith("conftest"):
             self.modules.add(plugin)
-            self.importer.repeat_effects(plugin.__name__, for_its_tests=True)
+            self.importer.reapply_import_settings(plugin.__name__, for_its_tests=True)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
@@ -143,7 +143,7 @@ class PytestRunner:
 
     def pytest_collectstart(self) -> None:
         """Restart the worker's time limit, so that each module or class is collected with the whole limit."""
-        begin_another_call()
+        restart_time_limit()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> Generator[None, None, None]:
@@ -225,7 +225,7 @@ class _CollectOnlyRunner(PytestRunner):
         self.has_errors = bool(session.testsfailed)
 
 
-def collect(importer: Importer, arguments: Sequence[str], folder: str) -> Collected:
+def collect_tests(importer: Importer, arguments: Sequence[str], folder: str) -> Collected:
     """List the tests that pytest would run with these arguments, from a folder of the project."""
     runner = _CollectOnlyRunner(importer)
     with settings.preserved(), redirect_stdout(io.StringIO()):
@@ -235,7 +235,7 @@ def collect(importer: Importer, arguments: Sequence[str], folder: str) -> Collec
     return Collected(start_paths, runner.collected_ids, runner.has_errors, pytest_error)
 
 
-def roots_of(importer: Importer, file: TestFile) -> tuple[list[str], list[object]]:
+def find_test_entry_points(importer: Importer, file: TestFile) -> tuple[list[str], list[object]]:
     """Collect a test file, and return the names of its modules and conftests, and the objects that pytest would use.
 
     Those are the tests with their classes, parameters and fixtures, and the hooks. Raise LookupError without any test.

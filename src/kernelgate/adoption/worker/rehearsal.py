@@ -7,14 +7,14 @@ from msgspec.structs import replace
 from ...backends.triton import interpreter
 from ...backends.triton.autotuning import forcing_config
 from ...backends.triton.launches import uses_tf32, watching_launches
-from ...checks.call import Call
-from ...checks.oracle.observation import identical, is_gradient
-from ...checks.oracle.stand_in import reference_for
-from ...checks.sampled import open_trial
-from ...harness.blame import Raised, Skip
+from ...checks.call import KernelCall
+from ...checks.large_cases import open_trial
+from ...checks.oracle.kernel_as_reference import make_reference
+from ...checks.oracle.observation import are_bitwise_equal, is_gradient
+from ...harness.blame import ProjectError, Skip
 from ...harness.inputs import Inputs
 from ...harness.subject import INCOMING_GRADIENT
-from ...records.adoption import THE_TESTS_OWN, Rehearsal
+from ...records.adoption import REFERENCE_FROM_TEST, Rehearsal
 from ...records.case import argument_of
 from .calls import describe_inputs
 from .references.extraction import ExtractedReference, NoReference, extract_reference
@@ -84,19 +84,23 @@ def _observe_effects(subject: AdoptedSubject, inputs: Inputs) -> _ObservedEffect
         nonlocal has_used_tf32
         has_used_tf32 |= uses_tf32(compiled)
 
-    def find_written_arguments(call: Call) -> set[str]:
+    def find_written_arguments(call: KernelCall) -> set[str]:
         """Return the names of the arguments that differ from the original inputs after a call."""
         after = call.inputs.tensors
-        return {argument_of(name) for name, tensor in inputs.tensors.items() if not identical(tensor, after[name])}
+        return {
+            argument_of(name) for name, tensor in inputs.tensors.items() if not are_bitwise_equal(tensor, after[name])
+        }
 
     interpreter.log.default_precision_dot = interpreter.log.tf32_dot = False  # the test has made other calls
     with forcing_config(0), watching_launches(on_launch):
-        kernel_as_reference = reference_for(subject, inputs)
-        kernel_as_reference.yardstick()  # it draws the incoming gradients
-        call = Call(subject, inputs, kernel_as_reference.incoming, None).forward()
+        kernel_as_reference = make_reference(subject, inputs)
+        kernel_as_reference.compute_yardstick()  # it draws the incoming gradients
+        call = KernelCall(subject, inputs, kernel_as_reference.incoming, None).forward()
         written_in_forward = find_written_arguments(call)
         written_in_either_pass = find_written_arguments(call.backward())
-    if not all(identical(call.given_incoming[name].to(used.dtype), used) for name, used in call.incoming.items()):
+    if not all(
+        are_bitwise_equal(call.given_incoming[name].to(used.dtype), used) for name, used in call.incoming.items()
+    ):
         written_in_either_pass.add(INCOMING_GRADIENT)
     return _ObservedEffects(written_in_forward, written_in_either_pass, has_used_tf32)
 
@@ -118,14 +122,14 @@ def _explain_untrusted_reference(
         return "its test gives several inputs the same values, so nothing says which is which in the reference"
     if not reference.agrees and not tape.has_test_failed:
         return "its test passes, although what it sets beside the result is far from it"
-    subject = _copy_subject(subject, THE_TESTS_OWN, mutates=sorted(compared), destroys=sorted(written - compared))
+    subject = _copy_subject(subject, REFERENCE_FROM_TEST, mutates=sorted(compared), destroys=sorted(written - compared))
     try:
         with forcing_config(0):
             trial = open_trial(subject, subject.build_inputs(capture, reference), guarded=False)
             truths = {name: truth for name, truth in trial.answer.truth.items() if not is_gradient(name)}
             pairs = [(trial.actual.get(name), truth) for name, truth in truths.items() if truth is not None]
-    except (Raised, Skip) as refusal:
-        if isinstance(refusal, Raised) and refusal.ends_the_case:
+    except (ProjectError, Skip) as refusal:
+        if isinstance(refusal, ProjectError) and refusal.is_fatal:
             raise
         return f"its test's reference cannot be worked out again: {str(refusal).splitlines()[0]}"
     if reference.agrees and not all(actual is not None and are_close(actual, truth) for actual, truth in pairs):

@@ -16,7 +16,7 @@ from ...harness.importing import Importer
 from ...harness.sides import file_of
 from ...measure.recording import Recorder
 from ...patching import patched
-from ...records.adoption import joined_lines
+from ...records.adoption import union_of_lines
 from ...records.case import Caller
 from ...records.requests import RunScript, ScriptRun
 from .callees import CalleeIndex
@@ -27,7 +27,7 @@ from .usage import UsageLog
 from .watcher import CallWatcher
 
 
-def list_calls(
+def record_script_calls(
     request: RunScript, importer: Importer, recorder: Recorder, usage: UsageLog, reseed: Callable[[], None]
 ) -> ScriptRun:
     """Run a script, and return its operator calls and the files that it used. Calls made before a failure count."""
@@ -37,28 +37,28 @@ def list_calls(
     with ExitStack() as stack:
         stack.enter_context(usage.record_opened_files())
         stack.enter_context(settings.preserved())
-        stack.enter_context(blame.during(circumstance=f"in {script.name}"))
+        stack.enter_context(blame.error_context(circumstance=f"in {script.name}"))
         if interpreter.is_installed():
             stack.enter_context(budget.limited_to(request.interpreter_seconds))
         tally = stack.enter_context(benchmarks.calling_once())
         log = CallLog(callees, lambda: replace(script, earlier_benchmarks=tally.benchmarks), recorder.take_lines)
         watcher = CallWatcher(callees, log, rewrites_all_code=True)
         reseed()
-        with blame.acting("kernel"):
+        with blame.running_code_of("kernel"):
             try:
                 run_script(script, importer, watcher, tally)
             except (Exception, SystemExit) as error:
-                failure = str(error) if isinstance(error, blame.Skip) else blame.describe(error)
-    interpreter.log.unfaithful = None
+                failure = str(error) if isinstance(error, blame.Skip) else blame.describe_exception(error)
+    interpreter.log.unsupported_reason = None
     log.flush_lines()
     # A script is not imported, so nothing says which of this process's modules are its own.
     used = usage.summarise([name for name, module in list(sys.modules.items()) if file_of(module)], {})
-    used = replace(used, files={*used.files, script.file}, lines=joined_lines(used.lines, log.all_lines))
+    used = replace(used, files={*used.files, script.file}, lines=union_of_lines(used.lines, log.all_lines))
     calls = [replace(call, lines={}) for call in log.list_operator_calls(watcher.outermost_calls)]
     return ScriptRun(calls, used, failure)
 
 
-def run_script(script: Caller, importer: Importer, watcher: CallWatcher, tally: benchmarks.Tally) -> None:
+def run_script(script: Caller, importer: Importer, watcher: CallWatcher, tally: benchmarks.BenchmarkProgress) -> None:
     """Run a script under a watcher, and then any Triton `perf_report` that it defines but does not run.
 
     If `script` names one `perf_report`, only that one is run. `tally` counts the benchmarks that have run so far.
@@ -68,7 +68,7 @@ def run_script(script: Caller, importer: Importer, watcher: CallWatcher, tally: 
     module = ModuleType(f"_{file.stem}_" if script.member or is_test_file else "__main__")
     module.__file__ = str(file)
     arguments = [] if script.member else shlex.split(script.name)[1:]
-    importer.forget_namesakes(file.parent)
+    importer.unload_shadowing_modules(file.parent)
     with (
         patched(sys, argv=[script.file, *arguments], path=[str(file.parent), *sys.path]),
         _register_module(module),
@@ -82,8 +82,8 @@ def run_script(script: Caller, importer: Importer, watcher: CallWatcher, tally: 
                 raise
         if script.member:
             getattr(module, script.member).run()
-        elif not tally.has_swept:
-            for perf_report in filter(benchmarks.is_a_sweep, list(vars(module).values())):
+        elif not tally.has_run_perf_report:
+            for perf_report in filter(benchmarks.is_perf_report, list(vars(module).values())):
                 perf_report.run()
 
 

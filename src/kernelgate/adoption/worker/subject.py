@@ -10,12 +10,12 @@ import torch
 
 from ...backends.base import Backend
 from ...harness import settings
-from ...harness.blame import BadManifest, Raised, Skip, acting, announce_kernel, during
-from ...harness.importing import Importer, resolve
+from ...harness.blame import BadManifest, ProjectError, Skip, announce_kernel_call, error_context, running_code_of
+from ...harness.importing import Importer, import_callable
 from ...harness.inputs import Inputs
 from ...harness.nested import leaves, map_leaves
 from ...harness.subject import Subject
-from ...records.adoption import THE_TESTS_OWN, shapes_of
+from ...records.adoption import REFERENCE_FROM_TEST, shapes_and_dtype
 from ...records.case import Case
 from ...records.result import Reason
 from .callees import CalleeIndex, path_resolves_to
@@ -101,13 +101,13 @@ class CallCapture(CallListener):
         if not self._is_wanted_call(call, inputs):
             return
         if not torch.is_grad_enabled():
-            inputs = inputs.replacing(lambda _, tensor: tensor.detach())
+            inputs = inputs.map_values(lambda _, tensor: tensor.detach())
         copies = inputs.copy()
-        changed_settings = settings.worth_keeping(settings.changes_since(self.settings_before_replay))
+        changed_settings = settings.affecting_kernel(settings.changes_since(self.settings_before_replay))
         self.captured = CapturedCall(call, copies, changed_settings)
         if self.stops_at_call:
             raise StopReplay
-        announce_kernel("")
+        announce_kernel_call("")
 
     def after_call(self, call: WatchedCall, inputs: Inputs, returned: Any) -> Any:
         """Note the structure of the captured call's result, and watch the operator's outputs for gradients.
@@ -130,7 +130,7 @@ class CallCapture(CallListener):
         if not case.caller.is_script:
             return call.number == case.caller.call
         if case.found_in:
-            return shapes_of(describe_inputs(inputs)) == shapes_of(case.params)
+            return shapes_and_dtype(describe_inputs(inputs)) == shapes_and_dtype(case.params)
         # A case that is pinned in the manifest lists its shapes without their names.
         largest = max(inputs.tensors.values(), key=torch.Tensor.numel)
         shapes = [list(tensor.shape) for tensor in inputs.tensors.values()]
@@ -173,7 +173,7 @@ class AdoptedSubject(Subject):
         caller = self._caller
         capture = CallCapture(self.case, self._stops_at_call)
         callees = CalleeIndex(self._importer, [self.operator.kernel.path], caller.file)
-        with during(circumstance=""), acting("input maker"):
+        with error_context(circumstance=""), running_code_of("input maker"):
             watcher = CallWatcher(callees, capture, tape, rewrites_all_code=caller.is_script)
             outcome = replay(caller, watcher, self._importer, self.reseed, self.seed)
             self._require_captured_call(outcome, capture)
@@ -202,7 +202,7 @@ class AdoptedSubject(Subject):
         adopted.output_structure = capture.output_structure
         adopted.differentiated_outputs = capture.differentiated_outputs
         adopted.reference = reference
-        return Inputs(inputs.replacing(detach_unless_differentiated).values, positional=False, adopted=adopted)
+        return Inputs(inputs.map_values(detach_unless_differentiated).values, positional=False, adopted=adopted)
 
     def bind(self, inputs: Inputs) -> Callable[[], Any]:
         """Return a function that calls the kernel on these inputs, and gives the part of its result that is tested."""
@@ -245,7 +245,7 @@ class AdoptedSubject(Subject):
 
     def _import_manifest_function(self, key: str) -> Callable[..., Any]:
         """Import the function that the manifest names under `key`, without the settings of its module, maybe a test."""
-        return resolve(getattr(self.operator, key), f"ops.{self.operator.name}.{key}")
+        return import_callable(getattr(self.operator, key), f"ops.{self.operator.name}.{key}")
 
     def _require_captured_call(self, outcome: ReplayOutcome, capture: CallCapture) -> None:
         """Raise if the replayed test or script was skipped, is gone, raised an error, or did not make the case's call.
@@ -256,7 +256,7 @@ class AdoptedSubject(Subject):
         if outcome.skip_reason:
             raise Skip(f"{caller.name} is skipped: {outcome.skip_reason}", Reason.SKIPPED_BY_PROJECT)
         if outcome.error and not (capture.has_returned and outcome.has_failed_assertion):
-            raise Raised("kernel" if capture.captured else "input maker", outcome.error)
+            raise ProjectError("kernel" if capture.captured else "input maker", outcome.error)
         if not outcome.was_found and not self.case.found_in:
             entry = f"ops.{self.operator.name}"
             raise BadManifest(f"{entry}: {caller.name} does not exist; remove its case, or adopt its folder")
@@ -269,10 +269,10 @@ class AdoptedSubject(Subject):
         try:
             reference = extract_reference(tape, call.input_values, call.result_values)
         except NoReference as refusal:
-            if manifest_path != THE_TESTS_OWN:
+            if manifest_path != REFERENCE_FROM_TEST:
                 return None
-            raise Raised("reference", LookupError(f"{self._caller.name} {refusal}")) from None
-        if manifest_path == THE_TESTS_OWN:
+            raise ProjectError("reference", LookupError(f"{self._caller.name} {refusal}")) from None
+        if manifest_path == REFERENCE_FROM_TEST:
             return reference
         is_imported = manifest_path.partition(":")[0] in sys.modules
         if is_imported and any(path_resolves_to(manifest_path, step.identity) for step in reference.steps):

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...harness.importing import Importer
 from ...harness.sides import file_of
-from ...records.adoption import Lines, Used, joined_lines
+from ...records.adoption import Lines, UsedCode, union_of_lines
 
 
 class UsageLog:
@@ -34,19 +34,19 @@ class UsageLog:
         finally:
             self._is_recording = False
 
-    def summarise(self, modules: Iterable[str], lines: Lines) -> Used:
+    def summarise(self, modules: Iterable[str], lines: Lines) -> UsedCode:
         """Return the project's files that these modules import or that were read, and the lines that ran in them.
 
         `lines` ran outside any test, and are added to those of earlier runs.
         """
-        self._lines = joined_lines(self._lines, lines)
-        files = {file_of(sys.modules[name]) for name in self._importer.closure(modules)}
+        self._lines = union_of_lines(self._lines, lines)
+        files = {file_of(sys.modules[name]) for name in self._importer.transitive_imports(modules)}
         files |= {file for file in self._opened_files if os.path.isfile(file)}
         paths = set()
         for file in filter(None, files):
             if path := self._importer.side.path_of(file):
                 paths.add(path)
-        return Used(paths, {path: numbers for path, numbers in self._lines.items() if path in paths})
+        return UsedCode(paths, {path: numbers for path, numbers in self._lines.items() if path in paths})
 
     def _on_audit_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         """Log a file that is opened read-only while recording, unless it is Python code. For `sys.addaudithook`."""

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from pytest_benchmark.fixture import BenchmarkFixture
 
-from ...backends.triton import stand_in
+from ...backends.triton import emulated_gpu
 from ...backends.triton.autotuning import forcing_config
-from ...backends.triton.launches import constants_of, sizes_of, uses_tf32, watching_launches
+from ...backends.triton.launches import constexpr_arguments, integer_arguments, uses_tf32, watching_launches
 from ...harness import tracing
-from ...harness.blame import begin_another_call
+from ...harness.blame import restart_time_limit
 from ...harness.call_graph import with_wrapped_functions
 from ...harness.inputs import Inputs
 from ...harness.nested import leaves
@@ -106,7 +106,7 @@ class CallWatcher:
         """Return what rewritten code is to call in place of `callee`: a recording wrapper, or `callee` itself."""
         if not self._is_intercepting():
             return callee
-        if isinstance(callee, type | torch.nn.Module) or stand_in.is_a_replacement(callee):
+        if isinstance(callee, type | torch.nn.Module) or emulated_gpu.is_emulation_wrapper(callee):
             return callee
         if isinstance(callee, BenchmarkFixture):  # switched off, it only calls its first argument
             return lambda function, /, *args, **kwargs: callee(self.wrap_callee(function), *args, **kwargs)
@@ -193,7 +193,7 @@ class CallWatcher:
     def _end_call(self, call: WatchedCall, inputs: Inputs, returned: Any, step: TapeStep | None) -> Any:
         """Add a finished call to the call tree, tell the listener, and return what the caller is to get."""
         if call.launches:
-            begin_another_call()  # the time limit is for one call, and a test may make many
+            restart_time_limit()  # the time limit is for one call, and a test may make many
         siblings = self._call_stack[-1].inner_calls if self._call_stack else self.outermost_calls
         if call.launches and inputs.tensors:
             siblings.append(call)
@@ -237,9 +237,9 @@ class CallWatcher:
 
     def _on_triton_launch(self, kernel: Any, compiled: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Record the launch of a Triton kernel, with its constexpr and integer arguments."""
-        constants = constants_of(kernel, args, kwargs).items()
+        constants = constexpr_arguments(kernel, args, kwargs).items()
         plain_constants = tuple((name, value) for name, value in constants if isinstance(value, int | str | None))
-        sizes = tuple(sizes_of(kernel, args, kwargs).items())
+        sizes = tuple(integer_arguments(kernel, args, kwargs).items())
         name = f"{kernel.__module__}:{kernel.__name__}"
         self._record_launch(WatchedLaunch(name, plain_constants, sizes, uses_tf32(compiled)))
 

@@ -7,7 +7,7 @@ from torch.autograd.profiler import profile
 
 from ...records.case import Requirements
 from ...records.run import HOST_CLOCK, Environment
-from ..base import Backend, Call, software_versions
+from ..base import Backend, DeviceCall, software_versions
 
 
 class CpuBackend(Backend):
@@ -25,7 +25,7 @@ class CpuBackend(Backend):
         """Return an environment that names the CPU, the host's clock and the software's versions."""
         return Environment(self.name, self.name, HOST_CLOCK, versions=software_versions())
 
-    def peak_bytes(self, call: Call) -> int:
+    def peak_bytes(self, call: DeviceCall) -> int:
         """Run a call under torch's profiler, and return the most bytes that it had allocated at once."""
         with profile(profile_memory=True, use_kineto=True) as profiler:
             call()
@@ -33,6 +33,6 @@ class CpuBackend(Backend):
         changes = sorted((event for event in events if event.name() == "[memory]"), key=lambda event: event.start_ns())
         return max(itertools.accumulate((event.nbytes() for event in changes), initial=0))
 
-    def shortfall(self, needs: Requirements) -> str:
+    def describe_shortfall(self, needs: Requirements) -> str:
         """Say that this is a CPU, which meets no requirement for a GPU."""
         return "this is a CPU"

@@ -7,8 +7,8 @@ KIND = DeviceKind(
     "cuda",
     backend=f"{__name__}.backend:CudaBackend",
     needs_gpu=True,
-    serves=lambda model: unsupported_platform_of(model) is None,
-    inventory=("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"),
+    matches_gpu_model=lambda model: unsupported_platform_of(model) is None,
+    inventory_command=("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"),
     compilers=("nvcc", "cicc", "ptxas"),
     sanitizer=ComputeSanitizer(),
 )

@@ -16,7 +16,7 @@ from ...records.case import Requirements
 from ...records.measurement import Conditions
 from ...records.result import Gap, Reason
 from ...records.run import Environment
-from ..base import Backend, Call, software_versions
+from ..base import Backend, DeviceCall, software_versions
 from ..triton import compiler
 from . import nvml, sanitizer
 from .timer import CuptiTimer, open_timer
@@ -67,7 +67,7 @@ class _CudaGraphs:
         """Return the one stream on which all graphs are captured."""
         return torch.cuda.Stream()
 
-    def capture(self, call: Call) -> tuple[Call, object]:
+    def capture(self, call: DeviceCall) -> tuple[DeviceCall, object]:
         """Warm a call up and capture it. Return a function that replays the graph, and the call's return value."""
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
@@ -98,7 +98,7 @@ class CudaBackend(Backend):
     """Runs cases on the current CUDA device."""
 
     name = "cuda"
-    most_elements_checked_whole = 1 << 27
+    max_elements_checked_in_full = 1 << 27
     repeat_seconds = 0.015
     control_elements = 1 << 23
     memory_samples = 3
@@ -177,7 +177,7 @@ class CudaBackend(Backend):
         """Return the default random number generators of the host and this GPU."""
         return [torch.default_generator, torch.cuda.default_generators[self.device.index]]
 
-    def shortfall(self, needs: Requirements) -> str:
+    def describe_shortfall(self, needs: Requirements) -> str:
         """Describe this GPU's compute capability and memory if either falls short of `needs`, or else return ""."""
         capability = f"{self._gpu.major}.{self._gpu.minor}"
         memory_gb = self._gpu.total_memory / 1e9
@@ -188,7 +188,7 @@ class CudaBackend(Backend):
         """Return the GPU's present clock rate, throttling and processes, or None if NVML cannot be read."""
         return nvml.read_conditions(f"GPU-{self._gpu.uuid}")
 
-    def peak_bytes(self, call: Call) -> int | None:
+    def peak_bytes(self, call: DeviceCall) -> int | None:
         """Run a call and return its peak of requested GPU memory, or None if the allocator does not report that."""
         return _measure_requested_peak(call) if self._has_memory_stats else None
 
@@ -196,7 +196,7 @@ class CudaBackend(Backend):
         """Return the bytes that tensors now take on the GPU, or 0 if the allocator does not report them."""
         return torch.cuda.memory_allocated() if self._has_memory_stats else 0
 
-    def leaves_room(self) -> bool:
+    def has_room_to_share(self) -> bool:
         """Return whether this process reserves so little GPU memory that another can run the same case beside it."""
         return self._reserved_bytes() < _MAX_FRACTION_WHEN_SHARING * self._gpu.total_memory
 
@@ -225,7 +225,7 @@ class CudaBackend(Backend):
             raise InfrastructureError("compute-sanitizer started the worker but never attached to it")
 
 
-def _measure_requested_peak(call: Call) -> int:
+def _measure_requested_peak(call: DeviceCall) -> int:
     """Run a call, and return the most GPU memory that it had requested at once, in bytes.
 
     Requested bytes are counted, since what the allocator rounds them up to depends on its history.

@@ -28,7 +28,7 @@ class ComputeSanitizer:
         program = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=f"{toolkit}/bin")
         return [program, *_OPTIONS] if program else []
 
-    def with_its_finding(self, result: Result, output: str) -> Result:
+    def add_finding(self, result: Result, output: str) -> Result:
         """Return the result with a "sanitizer" finding added, from the tool's output during the case.
 
         An invalid access fails the case. A failure of the tool itself makes the verdict an error.

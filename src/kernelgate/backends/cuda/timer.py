@@ -37,7 +37,7 @@ class CuptiTimer:
         """Trace `count` calls, and return a sample for each. Raise Unmeasurable if CUPTI keeps losing records."""
         for _ in range(_ATTEMPTS):
             results = _trace(prepare, count, seconds_a_call).kineto_results
-            calls = whole_calls(results.events() if results else [])
+            calls = split_into_complete_calls(results.events() if results else [])
             if len(calls) == count:
                 return [_summarise(events) for events in calls]
         raise Unmeasurable(f"CUPTI lost records {_ATTEMPTS} times: its trace holds {len(calls)} of {count} calls whole")
@@ -86,7 +86,7 @@ def open_timer() -> CuptiTimer | EventTimer:
     return CuptiTimer()
 
 
-def whole_calls(events: Iterable[Any]) -> list[list[Any]]:
+def split_into_complete_calls(events: Iterable[Any]) -> list[list[Any]]:
     """Split a trace at its marker kernels into the events of each call, leaving out calls that lost a record."""
     # Correlation ids count up in launch order, on any stream.
     ordered = sorted(events, key=lambda event: (event.correlation_id(), _is_on_gpu(event)))

@@ -1,7 +1,7 @@
 """Holds all the code that uses Triton's internals. Only `guard` imports Triton; the other modules go through it."""
 
 from ...records.requests import WorkerSpec
-from .. import kinds
+from .. import device_kinds
 
 # These turn off the caches whose keys lack some of what a kernel is compiled from. `cache_keys` repairs the key of
 # the one cache that stays on.
@@ -20,9 +20,9 @@ _NO_STALE_KERNELS = {
 
 def is_interpreted(spec: WorkerSpec) -> bool:
     """Return whether a worker runs Triton kernels in the interpreter, as opposed to compiling them."""
-    return not kinds()[spec.device].needs_gpu and spec.purpose != "compiling"
+    return not device_kinds()[spec.device].needs_gpu and spec.purpose != "compiling"
 
 
-def variables(spec: WorkerSpec) -> dict[str, str]:
+def environment_variables(spec: WorkerSpec) -> dict[str, str]:
     """Return the environment variables that must be set before a worker imports Triton or torch.compile."""
     return {"TRITON_INTERPRET": str(int(is_interpreted(spec))), **_NO_STALE_KERNELS}

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from ...harness.blame import announce_kernel
+from ...harness.blame import announce_kernel_call
 from ...patching import patched
-from . import first_config, interpreter, spreading, tuners
+from . import first_config, interpreter, parallel_compiling, tuners
 from .guard import Feature, allows, config_errors, internal
 
 
 @dataclass
-class Forced:
+class ForcedConfigs:
     """What the autotuners did while a config was forced on them."""
 
     # The most configs that any autotuner could choose from.
@@ -24,13 +24,13 @@ class Forced:
 
 
 @contextmanager
-def forcing_config(index: int, compile_others: bool = False) -> Iterator[Forced]:
+def forcing_config(index: int, compile_others: bool = False) -> Iterator[ForcedConfigs]:
     """Inside the block, make each autotuner skip tuning and launch the config at `index`, or its last if it has fewer.
 
     The index counts the configs that pruning leaves. `compile_others` says that each of the others will be forced
     next, so they are compiled in the background meanwhile.
     """
-    forced = Forced()
+    forced = ForcedConfigs()
 
     def run_forced_config(tuner: Any, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Launch with the forced config, or if that does not compile or fit, with the first config that does."""
@@ -40,10 +40,10 @@ def forcing_config(index: int, compile_others: bool = False) -> Iterator[Forced]
         configs = _distinct_configs(tuner, args, kwargs)
         forced.choices = max(forced.choices, len(configs))
         if compile_others:
-            spreading.compile_configs(tuner, configs, args, kwargs)
+            parallel_compiling.compile_configs(tuner, configs, args, kwargs)
         for config in [configs[min(index, len(configs) - 1)], *configs]:
             name = f"{tuners.python_function_of(tuner).__name__}({tuners.describe_config(config)})"
-            announce_kernel(f"with the autotune config {name}")
+            announce_kernel_call(f"with the autotune config {name}")
             try:
                 with _with_only_config(tuner, config):
                     launched = run(*args, **kwargs)
@@ -59,7 +59,7 @@ def forcing_config(index: int, compile_others: bool = False) -> Iterator[Forced]
 
 
 @contextmanager
-def untuned(compile_others: bool) -> Iterator[None]:
+def taking_first_config(compile_others: bool) -> Iterator[None]:
     """Inside the block, make Triton's autotuners take the first config that runs. Forget those choices afterwards.
 
     With `compile_others`, the remaining configs are compiled in the background. In the interpreter this does
@@ -78,7 +78,7 @@ def untuned(compile_others: bool) -> Iterator[None]:
             return original_bench(tuner, *args, config=config, **kwargs)
         cache_keys_before.setdefault(tuner, set(tuner.cache))
         if compile_others and not first_config.has_begun_tuning(tuner):
-            spreading.compile_configs(tuner, tuner.prune_configs(kwargs), args, kwargs)
+            parallel_compiling.compile_configs(tuner, tuner.prune_configs(kwargs), args, kwargs)
         with patched(tuner, do_bench=partial(first_config.bench_until_one_runs, tuner)):
             # Triton's own method, since the wrapper around it would wait until every config is compiled.
             return inspect.unwrap(original_bench)(tuner, *args, config=config, **kwargs)

@@ -14,7 +14,7 @@ _REPORT_OPTIONS = ("show_plots", "print_data", "save_path", "return_df", "diff_c
 
 
 @dataclass
-class Tally:
+class BenchmarkProgress:
     """How far a benchmark script has come."""
 
     # The number of the script's first `do_bench` calls that do not call their function.
@@ -22,25 +22,25 @@ class Tally:
     # The calls of `do_bench` that have ended.
     benchmarks: int = 0
     # Whether the script has run a `perf_report` benchmark.
-    has_swept: bool = False
+    has_run_perf_report: bool = False
 
 
 # One for each open `calling_once` block, the innermost last.
-_open_tallies: list[Tally] = []
+_open_tallies: list[BenchmarkProgress] = []
 
 
-def is_a_sweep(value: object) -> bool:
+def is_perf_report(value: object) -> bool:
     """Return whether a value is a function that `triton.testing.perf_report` has decorated."""
     return allows(Feature.BENCHMARKS) and isinstance(value, internal("testing:Mark"))
 
 
 @contextmanager
-def calling_once(skipped: int = 0) -> Iterator[Tally]:
+def calling_once(skipped: int = 0) -> Iterator[BenchmarkProgress]:
     """Inside the block, make `do_bench` call its function once instead of timing it, and count those benchmarks.
 
     The first `skipped` calls of `do_bench` do not call their function at all.
     """
-    tally = Tally(skipped)
+    tally = BenchmarkProgress(skipped)
     if not allows(Feature.BENCHMARKS):
         yield tally
         return
@@ -72,7 +72,7 @@ def _make_counting_bench(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _run_perf_report(mark: Any, *_: Any, **options: Any) -> None:
     """Call a `perf_report` function for each of its sizes and plot lines, and draw no plot. Replaces `Mark.run`."""
-    _open_tallies[-1].has_swept = True
+    _open_tallies[-1].has_run_perf_report = True
     extra = {name: value for name, value in options.items() if name not in _REPORT_OPTIONS}
     benchmarks = mark.benchmarks if isinstance(mark.benchmarks, list | tuple) else [mark.benchmarks]
     for benchmark in benchmarks:

@@ -8,8 +8,8 @@ import subprocess
 import sys
 from typing import Any
 
-from ...harness.blame import compiling
-from . import absent_gpu, recorded, spreading
+from ...harness.blame import marked_as_compiling
+from . import gpu_queries, launch_records, parallel_compiling
 from .guard import internal
 
 _ACCEPTED, _REJECTED = 0, 10
@@ -17,12 +17,12 @@ _ACCEPTED, _REJECTED = 0, 10
 
 def compiles_in_subprocess(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool | None:
     """Compile an interpreted launch in a new process. Return whether that worked, or None if it could not be tried."""
-    record = recorded.record(kernel, args, kwargs)
+    record = launch_records.record(kernel, args, kwargs)
     if record is None:
         return None
     variables = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-P", "-m", __name__, kernel.fn.__code__.co_filename]
-    with compiling():
+    with marked_as_compiling():
         status = subprocess.run(command, input=record, env=variables, capture_output=True).returncode
     return {_ACCEPTED: True, _REJECTED: False}.get(status)
 
@@ -30,11 +30,11 @@ def compiles_in_subprocess(kernel: Any, args: tuple[Any, ...], kwargs: dict[str,
 def _try_to_compile(record: bytes, kernel_file: str) -> int:
     """Compile a recorded launch, and return the exit status that says whether the compiler accepted it."""
     compilation_error = internal("compiler.errors:CompilationError")
-    absent_gpu.answer_questions()
-    spreading.install(1, None)
-    launch = recorded.restore(record)
+    gpu_queries.install_answers()
+    parallel_compiling.install(1, None)
+    launch = launch_records.restore(record)
     if not os.path.samefile(launch.kernel.fn.__code__.co_filename, kernel_file):  # noqa: PTH121
-        raise recorded.NotFound("another copy of the kernel was imported")
+        raise launch_records.LaunchNotRestorable("another copy of the kernel was imported")
     try:
         launch.kernel.run(*launch.args, grid=(1,), warmup=True, **launch.kwargs)
     except (compilation_error, TypeError, KeyError):  # the last two for arguments that do not fit

@@ -14,11 +14,11 @@ from ...records.metrics import MetricName
 from .guard import internal
 from .interpreter import accesses
 from .interpreter.accesses import Access, AccessKind
-from .recorded import record
+from .launch_records import record
 
 
 @dataclass
-class Observed:
+class CountedWork:
     """The work that interpreted kernels did, and their launches."""
 
     counts: Counter[MetricName] = field(default_factory=Counter)
@@ -27,12 +27,12 @@ class Observed:
 
 
 @contextmanager
-def observing() -> Iterator[Observed]:
+def counting_work() -> Iterator[CountedWork]:
     """Count the bytes, atomics and arithmetic of the kernels interpreted in the block, and record their launches."""
     interpreter = internal("runtime.interpreter")
     builder, kernel_class = interpreter.InterpreterBuilder, interpreter.InterpretedFunction
     original_run = kernel_class.run
-    observed = Observed()
+    observed = CountedWork()
 
     def record_and_run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         """Record a launch, unless it is a warm-up, and then interpret it."""

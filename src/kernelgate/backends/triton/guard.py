@@ -127,7 +127,7 @@ class Feature(Enum):
         "runtime.interpreter:ReduceOps.apply_impl",
         "runtime.interpreter:ScanOps.apply_impl",
     )
-    ABSENT_GPU = (
+    COMPILING_WITHOUT_GPU = (
         "launches are not compiled without a GPU",
         "runtime.jit:JITFunction",
         "compiler.errors:CompilationError",
@@ -146,7 +146,7 @@ OPTIONAL_INTERNALS = (
     "language.extra.cuda.libdevice",
 )
 # These depend on how the internals behave, which the presence of a name does not show.
-_NEED_A_KNOWN_VERSION = (Feature.CACHE, Feature.COSTS, Feature.ABSENT_GPU)
+_NEED_A_KNOWN_VERSION = (Feature.CACHE, Feature.COSTS, Feature.COMPILING_WITHOUT_GPU)
 # The features whose loss leaves something unjudged. The loss of any other costs only time or convenience.
 _GAP_REASONS = {
     Feature.INTERPRETER: Reason.UNMEASURED,
@@ -156,7 +156,7 @@ _GAP_REASONS = {
     Feature.STATEMENTS: Reason.UNMEASURED,
     Feature.MUTATIONS: Reason.UNMEASURED,
     Feature.COSTS: Reason.UNMEASURED,
-    Feature.ABSENT_GPU: Reason.NOT_COMPILED,
+    Feature.COMPILING_WITHOUT_GPU: Reason.NOT_COMPILED,
 }
 # The features that were asked for and refused, in that order.
 _lost_features: dict[Feature, None] = {}

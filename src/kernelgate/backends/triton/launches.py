@@ -44,7 +44,7 @@ def watching_launches(on_launch: Callable[[Any, Any, tuple[Any, ...], dict[str, 
         yield
 
 
-def triton_launches(prepare: Prepare) -> dict[str, GpuKernel]:
+def describe_triton_launches(prepare: Prepare) -> dict[str, GpuKernel]:
     """Run one call, and describe each Triton kernel that it launches, by name.
 
     A kernel's launches are counted, and the first one gives the details.
@@ -66,14 +66,14 @@ def triton_launches(prepare: Prepare) -> dict[str, GpuKernel]:
     return kernels
 
 
-def constants_of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def constexpr_arguments(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Return the constexpr arguments of a launch of a kernel's Python function, by name."""
     values = _arguments_by_name(function, args, kwargs)
     parameters = inspect.signature(function).parameters
     return {name: values[name] for name, parameter in parameters.items() if _is_constexpr(parameter)}
 
 
-def sizes_of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, int]:
+def integer_arguments(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, int]:
     """Return a launch's integer arguments that are not constexpr, by name."""
     values = _arguments_by_name(function, args, kwargs)
     parameters = inspect.signature(function).parameters
@@ -110,7 +110,7 @@ def _describe_kernel(
     """Describe one launch: its grid, constants and code hash, and its resources or, if interpreted, its tile sizes."""
     values = _arguments_by_name(function, args, kwargs)
     grid = values["grid"](values) if callable(values["grid"]) else values["grid"]
-    constants = constants_of(function, args, kwargs)
+    constants = constexpr_arguments(function, args, kwargs)
     constants |= {option: values[option] for option in _LAUNCH_OPTIONS if option in kwargs}
     kernel = GpuKernel(
         name,

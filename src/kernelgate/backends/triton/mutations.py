@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...harness.sites import mask_of
+from ...harness.sites import find_mask
 
 _COMPARISONS = {ast.Lt: "<=", ast.LtE: "<", ast.Gt: ">=", ast.GtE: ">", ast.Eq: "!=", ast.NotEq: "=="}
 _OPERATORS = {ast.Add: "-", ast.Sub: "+", ast.BitAnd: "|", ast.BitOr: "&", ast.Div: "*"}
@@ -58,7 +58,7 @@ def _find_replacements(node: ast.AST) -> Iterator[tuple[ast.expr | ast.stmt, str
     if isinstance(node, ast.expr | ast.stmt):
         for text in _faulty_versions(node):
             yield node, text
-    mask = mask_of(node) if isinstance(node, ast.Call) else None
+    mask = find_mask(node) if isinstance(node, ast.Call) else None
     if mask:
         yield mask, f"({ast.unparse(mask)}) | True"
     if isinstance(node, ast.For) and isinstance(node.iter, ast.Call) and node.iter.args:

@@ -148,7 +148,7 @@ def _source_with_callees(tuner: Any) -> str:
 
     Triton's own cache key would not do, since it changes with line numbers.
     """
-    return "".join(map(inspect.getsource, tuners.called_by(python_function_of(tuner))))
+    return "".join(map(inspect.getsource, tuners.kernel_and_callees(python_function_of(tuner))))
 
 
 class _ConfigOverride:

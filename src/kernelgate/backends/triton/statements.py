@@ -10,7 +10,7 @@ from typing import Any
 from ...patching import patched
 from . import interpreter
 from .guard import Feature, allows, internal
-from .recorded import record
+from .launch_records import record
 
 # A file, and the line and column at which a statement begins.
 Position = tuple[str, int, int]

@@ -143,7 +143,7 @@ def describe_config(config: Any) -> str:
     return ", ".join(f"{name}={value}" for name, value in values.items())
 
 
-def called_by(kernel: Any) -> list[Any]:
+def kernel_and_callees(kernel: Any) -> list[Any]:
     """Return a kernel's Python function, and that of each Triton function that it calls, directly or not.
 
     Functions of Triton's own library are left out.

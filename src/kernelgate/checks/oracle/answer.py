@@ -19,7 +19,7 @@ from . import mismatch
 from .comparer import Comparer
 from .judgement import TensorJudgement, Weakness, find_unexpected_tensors, find_weakness, judge_indices, judge_tensor
 from .limits import NO_LEEWAY, WIDENING_STEPS, AnswerLimits, Leeway, allow_for_rounding, derive_limits
-from .observation import Observation, Tensors, identical, is_gradient
+from .observation import Observation, Tensors, are_bitwise_equal, is_gradient
 from .solution import Solution, solve
 from .ties import ForcedIndices
 from .tolerance import Tolerance
@@ -45,7 +45,7 @@ class Answer:
     _wider_limits: list[AnswerLimits] = field(default_factory=list, init=False)
     _last_with_forced_indices: list["Answer"] = field(default_factory=list, init=False)
 
-    def add_noise(self) -> Self:
+    def precompute(self) -> Self:
         """Compute the truth and the narrowest limits now, and return this answer.
 
         Otherwise the reference first runs, and may raise, wherever the answer is first used.
@@ -56,7 +56,7 @@ class Answer:
     @cached_property
     def limits(self) -> AnswerLimits:
         """The narrowest limits, at which every judgement starts."""
-        limits = derive_limits(self._solution, self.subject.looseness, self.leeway)
+        limits = derive_limits(self._solution, self.subject.tolerance_factor, self.leeway)
         return limits if self.defers_noise else allow_for_rounding(self._solution, limits)
 
     @property
@@ -146,7 +146,7 @@ class Answer:
 
     def find_differences(self, first: Observation, second: Observation) -> list[str]:
         """Name the tensors in which two results, right or wrong, differ by more than the widest limits explain."""
-        changed = [name for name in self.tolerances if not identical(first.get(name), second.get(name))]
+        changed = [name for name in self.tolerances if not are_bitwise_equal(first.get(name), second.get(name))]
         if not changed:
             return []
         *_, widest = self._iter_limits()
@@ -210,7 +210,7 @@ class Answer:
             actual, tolerance = seen.get(name), self.tolerances[name]
             if actual is None or mismatch.describe_wrong_metadata(name, actual, tolerance):
                 continue
-            if self._comparer.objection(name, actual, tolerance.expected) is None:
+            if self._comparer.find_objection(name, actual, tolerance.expected) is None:
                 indices[name] = actual
         return indices
 
@@ -222,8 +222,10 @@ class Answer:
             forced[output.call_number] = output.complete_indices(actual)
         for cached in self._last_with_forced_indices:
             earlier = cached.forced_indices
-            if earlier.keys() == forced.keys() and all(identical(earlier[call], forced[call]) for call in forced):
+            if earlier.keys() == forced.keys() and all(
+                are_bitwise_equal(earlier[call], forced[call]) for call in forced
+            ):
                 return cached
-        answer = replace(self, given_incoming=self.incoming, defers_noise=False, forced_indices=forced).add_noise()
+        answer = replace(self, given_incoming=self.incoming, defers_noise=False, forced_indices=forced).precompute()
         self._last_with_forced_indices[:] = [answer]
         return answer

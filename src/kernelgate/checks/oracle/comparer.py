@@ -2,7 +2,7 @@
 
 import torch
 
-from ...harness.blame import acting
+from ...harness.blame import running_code_of
 from ...harness.inputs import Inputs
 from ...harness.subject import Subject
 
@@ -15,14 +15,14 @@ class Comparer:
         self._function = subject.load("comparer", "comparer", path) if path else None
         self._inputs = inputs
 
-    def objection(self, name: str, actual: torch.Tensor, expected: torch.Tensor | None) -> str | None:
+    def find_objection(self, name: str, actual: torch.Tensor, expected: torch.Tensor | None) -> str | None:
         """Return why the operator's comparison function refuses a tensor, or "" if it accepts the tensor.
 
         Return None if there is no such function, or it leaves this tensor to the usual limits.
         """
         if self._function is None:
             return None
-        with acting("comparer"), torch.no_grad():
+        with running_code_of("comparer"), torch.no_grad():
             try:
                 returned = self._function(name=name, actual=actual, expected=expected, inputs=self._inputs.as_made)
             except AssertionError as error:

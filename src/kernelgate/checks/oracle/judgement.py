@@ -64,7 +64,7 @@ def judge_tensor(name: str, actual: torch.Tensor | None, tolerance: Tolerance, c
         shapes = [list(actual.shape), list(tolerance.shape)] if actual.shape != tolerance.shape else []
         return TensorJudgement(name, *wrong_metadata, shapes=shapes)
 
-    objection = comparer.objection(name, actual, tolerance.expected)
+    objection = comparer.find_objection(name, actual, tolerance.expected)
     if objection:
         severity = tolerance.measure_severity(name, actual)
         return TensorJudgement(name, "refused by the comparer", objection, severity=severity, tolerance=tolerance)
@@ -121,7 +121,7 @@ def find_weakness(name: str, tolerance: Tolerance, comparer: Comparer) -> Weakne
         if is_packed:
             wrong = torch.zeros_like(expected.view(torch.uint8)).view(expected.dtype)
         wrong = wrong.to(tolerance.dtype)
-        objection = comparer.objection(name, wrong, expected)
+        objection = comparer.find_objection(name, wrong, expected)
         if objection == "" or (objection is None and tolerance.measure_deviation(wrong).passes):
             return weakness
     return None

@@ -10,7 +10,7 @@ from typing import Self
 
 import torch
 
-from ...harness.blame import acting
+from ...harness.blame import running_code_of
 from .observation import PACKED_FP4, Observation, is_gradient
 from .operations import is_eight_bit_float
 from .rounding import SummationNoise
@@ -104,7 +104,7 @@ class AnswerLimits:
 def derive_limits(solution: Solution, looseness: float, leeway: Leeway) -> AnswerLimits:
     """Return the limits that follow from the yardstick's error alone. `looseness` is the manifest's `loosen` factor."""
     tolerances: dict[str, Tolerance] = {}
-    with acting("reference"):
+    with running_code_of("reference"):
         for name, yardstick in solution.yardstick.items():
             if yardstick is None:
                 continue
@@ -136,7 +136,7 @@ def allow_for_rounding(solution: Solution, limits: AnswerLimits) -> AnswerLimits
         limits = limits.with_scores(recorder.selections).with_noisy_run(noisy.results)
     if limits.indices:
         recorder = SelectionRecorder()
-        reference.yardstick(recorder)
+        reference.compute_yardstick(recorder)
         limits = limits.with_scores(recorder.selections)
     return limits
 

@@ -48,7 +48,7 @@ def fit_incoming_gradients(incoming: Tensors, outputs: Tensors) -> dict[str, tor
     }
 
 
-def gradients(outputs: Tensors, inputs: Inputs, incoming: Tensors, retain_graph: bool = False) -> Observation:
+def compute_gradients(outputs: Tensors, inputs: Inputs, incoming: Tensors, retain_graph: bool = False) -> Observation:
     """Run the backward pass, and return each differentiable input's dense gradient under a name such as `x.grad`."""
     leaves = inputs.differentiable
     computed: tuple[torch.Tensor | None, ...] = (None,) * len(leaves)
@@ -68,7 +68,7 @@ def gradients(outputs: Tensors, inputs: Inputs, incoming: Tensors, retain_graph:
     return results
 
 
-def identical(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
+def are_bitwise_equal(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
     """Return whether two tensors are equal bit for bit, so that NaN equals itself. None equals only None."""
     if first is None or second is None:
         return first is second
@@ -90,7 +90,7 @@ def find_bitwise_differences(first: Observation, second: Observation, names: Ite
         differs = dict(zip(on_gpu, torch.stack(list(on_gpu.values())).tolist(), strict=True))
     for name in names:
         if name not in differs:
-            differs[name] = not identical(first.get(name), second.get(name))
+            differs[name] = not are_bitwise_equal(first.get(name), second.get(name))
     return [name for name in names if differs[name]]
 
 

@@ -9,13 +9,13 @@ from typing import Any, Self
 
 import torch
 
-from ...harness.blame import Raised, acting, during
+from ...harness.blame import ProjectError, error_context, running_code_of
 from ...harness.inputs import Inputs
 from ...harness.nested import judged_tensors
 from ...harness.settings import allow_tf32, without_cudnn
 from ...harness.subject import Subject
 from .float64 import Float64Mode, widest_dtype
-from .observation import Observation, Tensors, copy_forward_results, fit_incoming_gradients, gradients
+from .observation import Observation, Tensors, compute_gradients, copy_forward_results, fit_incoming_gradients
 from .operations import is_eight_bit_float
 from .rounding import Fp8AccumulationNoise, RoundingNoise
 from .ties import ForcedIndices, SelectionRecorder
@@ -114,10 +114,10 @@ class Reference:
         """Words for what limits the truth's precision, or "" if the reference runs wholly in float64."""
         return self._precisions[0].shortfall
 
-    def yardstick(self, *contexts: RunContext) -> Observation:
+    def compute_yardstick(self, *contexts: RunContext) -> Observation:
         """Run the reference in the case's own dtypes, inside `contexts`, and return its outputs and gradients."""
-        with during(variation=self.variation):
-            return self._run(self._function, self._inputs.with_data(lambda _, tensor: tensor.clone()), contexts)
+        with error_context(variation=self.variation):
+            return self._run(self._function, self._inputs.map_tensors(lambda _, tensor: tensor.clone()), contexts)
 
     def compute_truth(self, *contexts: RunContext) -> Observation:
         """Run the reference in float64, or as exactly as it allows, and return its outputs and gradients."""
@@ -127,10 +127,10 @@ class Reference:
         for position in range(len(precisions)):
             self._precisions = precisions[position:]
             try:
-                with during(variation=self.variation):
+                with error_context(variation=self.variation):
                     return self._run_in_high_precision(lambda tensor: tensor, contexts)
-            except Raised as raised:
-                if raised.ends_the_case or isinstance(raised.error, MemoryError):
+            except ProjectError as raised:
+                if raised.is_fatal or isinstance(raised.error, MemoryError):
                     raise
                 refusals.append(raised)
         raise refusals[0]
@@ -159,8 +159,8 @@ class Reference:
             return noise.jitter.apply_(tensor) if perturbs_inputs and is_inexact else tensor
 
         variation = f"{self.variation or 'inputs'} with rounding"
-        with during(variation=variation):
-            results = self._subject.unless_refused(
+        with error_context(variation=variation):
+            results = self._subject.try_reference(
                 variation, lambda: self._run_in_high_precision(perturb_input, [noise, *contexts], fp8_noise)
             )
         return NoisyRun(results or {}, has_fp8_product=fp8_noise is not None and fp8_noise.has_met_a_product)
@@ -207,7 +207,7 @@ class Reference:
         if widens_casts:
             outer.append(float64_mode)
         convolutions = without_cudnn() if precision.input_dtype == torch.float64 else nullcontext()
-        with _without_tf32(self._subject), convolutions, during(circumstance=_IN_FLOAT64):
+        with _without_tf32(self._subject), convolutions, error_context(circumstance=_IN_FLOAT64):
             results = self._run(self._truth_function, inputs, [*outer, *contexts])
 
         # The mode is slow, so later runs do without it if the first shows that it changes nothing.
@@ -233,8 +233,8 @@ class Reference:
                 fp8_noise.from_fp8.add([widened])
             return perturb_input(widened)
 
-        inputs = self._inputs.with_data(widen_tensor)
-        return inputs.replacing(lambda _, dtype: self._widen_dtype(dtype, precision), kind=torch.dtype)
+        inputs = self._inputs.map_tensors(widen_tensor)
+        return inputs.map_values(lambda _, dtype: self._widen_dtype(dtype, precision), kind=torch.dtype)
 
     def _widen_dtype(self, dtype: torch.dtype, precision: _Precision, needs_gradient: bool = False) -> torch.dtype:
         """Return the dtype that an input, or a dtype argument, gets in a run of this precision."""
@@ -252,7 +252,7 @@ class Reference:
         subject = self._subject
         inputs = inputs.with_own_generators()
         subject.reseed()
-        with acting("reference"), ExitStack() as entered:
+        with running_code_of("reference"), ExitStack() as entered:
             for context in contexts:
                 entered.enter_context(context)
             if self._forced_indices:
@@ -261,7 +261,9 @@ class Reference:
             results = copy_forward_results(outputs, inputs, subject.operator.mutates)
             self._draw_incoming(outputs)
             fitted = fit_incoming_gradients(self.incoming, outputs)
-            return results | gradients(outputs, inputs, {name: gradient.clone() for name, gradient in fitted.items()})
+            return results | compute_gradients(
+                outputs, inputs, {name: gradient.clone() for name, gradient in fitted.items()}
+            )
 
     def _draw_incoming(self, outputs: Tensors) -> None:
         """Draw a random incoming gradient for each differentiable output, unless there are some already."""

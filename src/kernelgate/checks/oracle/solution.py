@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from ...harness.inputs import Inputs
 from ...harness.subject import Subject
+from .kernel_as_reference import make_reference
 from .observation import Observation, Tensors
 from .operations import GeneratorDetector, ReferenceMode
 from .reference import Reference
-from .stand_in import reference_for
 from .ties import ForcedIndices, IndexOutput, SelectionRecorder, find_index_outputs, is_integer
 from .tolerance import underflow_threshold
 
@@ -31,9 +31,9 @@ def solve(
     subject: Subject, inputs: Inputs, incoming: Tensors | None, variation: str, forced_indices: ForcedIndices
 ) -> Solution:
     """Compute the yardstick and the truth, and detect random numbers and index outputs along the way."""
-    reference = reference_for(subject, inputs, incoming, variation, forced_indices)
-    yardstick = reference.yardstick()
-    has_used_default_generator = subject.has_drawn()
+    reference = make_reference(subject, inputs, incoming, variation, forced_indices)
+    yardstick = reference.compute_yardstick()
+    has_used_default_generator = subject.has_drawn_random_numbers()
 
     # Each dispatch mode slows the run, so only those that can find something are used.
     generators, recorder = GeneratorDetector(), SelectionRecorder()

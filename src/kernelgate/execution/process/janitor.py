@@ -37,11 +37,11 @@ class Janitor:
             start_new_session=True,
         )
 
-    def end_later(self, session: int) -> None:
+    def kill_session_later(self, session: int) -> None:
         """Have every process of a session killed at clean-up. `session` is the process id of the session's leader."""
         self._send("kill", session)
 
-    def end_now(self, session: int) -> None:
+    def kill_session_now(self, session: int) -> None:
         """Kill every process of a session now, and unregister the session, since its id may be reused."""
         _kill_sessions([session])
         self._send("forget", session)

@@ -23,13 +23,13 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import IO, NamedTuple, TypeAlias
 
-from ...backends import kinds, triton
+from ...backends import device_kinds, triton
 from ...records.requests import WorkerSpec
 from ...records.tree import Tree
 from .janitor import Janitor
 
 # The folder of the kernelgate package.
-PLATFORM = Path(__file__).parents[2]
+KERNELGATE_DIR = Path(__file__).parents[2]
 STARTUP_SECONDS = 300
 # Tells a spawner of a fork server that is running already. Its value is `DEVICE:SOCKET_PATH`.
 _SHARED_SERVER_VARIABLE = "KERNELGATE_FORK_SERVER"
@@ -104,7 +104,7 @@ def start_shared_fork_server(device: str, folder: str, janitor: Janitor) -> dict
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as server_end:
         server_end.bind(socket_path)
         process = _start_worker_module(spec, variables, [], subprocess.DEVNULL, [server_end.fileno()])
-        janitor.end_later(process.pid)
+        janitor.kill_session_later(process.pid)
     return {_SHARED_SERVER_VARIABLE: f"{device}:{socket_path}"}
 
 
@@ -199,11 +199,11 @@ def _start_worker_module(
 
 def _build_environment(spec: WorkerSpec, variables: Mapping[str, str]) -> dict[str, str]:
     """Return a worker's environment: `variables`, and those that its device, Triton and the sanitizer need."""
-    kind = kinds()[spec.device]
-    environment = {**variables, **kind.variables, **triton.variables(spec)}
+    kind = device_kinds()[spec.device]
+    environment = {**variables, **kind.variables, **triton.environment_variables(spec)}
     if kind.sanitizer and spec.sanitize:
         environment |= kind.sanitizer.VARIABLES
-    packages = PLATFORM.parent
+    packages = KERNELGATE_DIR.parent
     if packages.name not in ("site-packages", "dist-packages"):  # run from a checkout
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(packages), environment.get("PYTHONPATH")]))
     return environment

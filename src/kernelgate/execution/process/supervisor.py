@@ -4,10 +4,10 @@ import threading
 from collections.abc import Mapping
 from typing import Protocol
 
-from ...records.requests import Answer, Reply, Request, WorkerSpec, again_without
+from ...records.requests import Answer, Reply, Request, WorkerSpec, request_without_variation
 from ...records.run import Environment
 from .spawning import Spawner
-from .worker_process import Limits, WorkerProcess
+from .worker_process import TimeLimits, WorkerProcess
 
 
 class DeviceLease(Protocol):
@@ -19,7 +19,7 @@ class DeviceLease(Protocol):
     def start(self, slot: int, spec: WorkerSpec) -> Environment:
         """Start a slot's worker unless it is running, and return its hardware and software versions."""
 
-    def run(self, slot: int, spec: WorkerSpec, request: Request[Answer], limits: Limits) -> Reply[Answer]:
+    def run(self, slot: int, spec: WorkerSpec, request: Request[Answer], limits: TimeLimits) -> Reply[Answer]:
         """Run a request in a slot's worker, and return the reply."""
 
     def stop(self, from_slot: int) -> None:
@@ -43,14 +43,14 @@ class Supervisor:
         """Start a slot's worker unless it is running, and return its hardware and software versions."""
         return self._get_or_start_worker(slot, spec).environment
 
-    def run(self, slot: int, spec: WorkerSpec, request: Request[Answer], limits: Limits) -> Reply[Answer]:
+    def run(self, slot: int, spec: WorkerSpec, request: Request[Answer], limits: TimeLimits) -> Reply[Answer]:
         """Run a request in a slot's worker, and return the reply.
 
         If the reference ends the worker on one variation of the inputs, the request is repeated without that variation.
         """
         with self._request_locks.setdefault((slot, spec), threading.Lock()):
             reply = self._get_or_start_worker(slot, spec).run(request, limits)
-        if retry := again_without(request, reply):
+        if retry := request_without_variation(request, reply):
             return self.run(slot, spec, retry, limits)
         return reply
 

@@ -15,21 +15,21 @@ from typing import IO, NamedTuple, Self
 import psutil
 from msgspec.structs import replace
 
-from ...backends import kinds
+from ...backends import device_kinds
 from ...errors import InfrastructureError, LeaseLost
 from ...records.requests import Answer, Check, Reply, Request, RunTests, WorkerSpec
 from ...records.result import CheckVerdict, Finding, Gap, Reason, Result
 from ...records.run import Environment
 from ...records.status_page import StatusPage
 from .janitor import Janitor, find_session_processes
-from .spawning import PLATFORM, STARTUP_SECONDS, Process, Spawner
+from .spawning import KERNELGATE_DIR, STARTUP_SECONDS, Process, Spawner
 
 _POLL_SECONDS = 0.25
 _MAX_OUTPUT_BYTES = 16_000
 _NO_SANITIZER = "--sanitize had no effect: it needs a GPU, and compute-sanitizer on PATH or in CUDA_HOME"
 
 
-class Limits(NamedTuple):
+class TimeLimits(NamedTuple):
     """The seconds that one call of a kernel, or of another of the project's functions, may run and may compile."""
 
     running: float
@@ -62,7 +62,7 @@ class WorkerProcess:
     ) -> None:
         self._root = spec.tree.root
         self._wants_sanitizer = spec.sanitize
-        self._sanitizer = kinds()[spec.device].sanitizer if is_sanitized else None
+        self._sanitizer = device_kinds()[spec.device].sanitizer if is_sanitized else None
         self._process = process
         self._connection = connection
         self._output = output
@@ -75,7 +75,7 @@ class WorkerProcess:
         """Start a worker process, and wait until it is ready for requests."""
         if not Path(spec.tree.root).is_dir():
             raise InfrastructureError(f"{spec.tree.root} does not exist on the node {os.uname().nodename}")
-        sanitizer = kinds()[spec.device].sanitizer
+        sanitizer = device_kinds()[spec.device].sanitizer
         wrapper = sanitizer.command() if sanitizer and spec.sanitize else []
         actual_spec = replace(spec, sanitize=bool(wrapper))  # the sanitizer may not be installed
         connection, worker_end = Pipe()
@@ -83,7 +83,7 @@ class WorkerProcess:
         with worker_end, tempfile.TemporaryFile() as status_file:
             status_page = StatusPage(status_file.fileno())
             process = spawner.spawn(actual_spec, wrapper, output, [worker_end.fileno(), status_file.fileno()])
-        spawner.janitor.end_later(process.pid)
+        spawner.janitor.kill_session_later(process.pid)
         worker = cls(spec, process, connection, output, status_page, spawner.janitor, is_sanitized=bool(wrapper))
         worker.environment = worker._handshake(actual_spec)
         return worker
@@ -92,14 +92,14 @@ class WorkerProcess:
     def is_alive(self) -> bool:
         return not self._is_stopped and self._process.poll() is None
 
-    def run(self, request: Request[Answer], limits: Limits) -> Reply[Answer]:
+    def run(self, request: Request[Answer], limits: TimeLimits) -> Reply[Answer]:
         """Run a request in the worker, and return its reply, with the sanitizer's finding if one was asked for."""
         reply = self._send_and_wait(request, limits)
         if not self._wants_sanitizer or reply.result.verdict == "skipped":
             return reply
         if not self._sanitizer:
             return _add_missing_sanitizer_gap(reply)
-        result = self._sanitizer.with_its_finding(reply.result, reply.result.output or self._take_output())
+        result = self._sanitizer.add_finding(reply.result, reply.result.output or self._take_output())
         if result.verdict in ("failed", "error"):
             self.stop()  # the sanitizer prints only so many reports for one process
         return replace(reply, result=result)
@@ -114,14 +114,14 @@ class WorkerProcess:
         if not self._is_stopped:
             self._is_stopped = True
             self.kill()  # a new fork may not lead a session yet
-            self._janitor.end_now(self._process.pid)
+            self._janitor.kill_session_now(self._process.pid)
             self._process.wait()
 
     def _handshake(self, spec: WorkerSpec) -> Environment:
         """Send a new worker its spec, and return the environment that it reports. Raise if it dies or hangs."""
         try:
             self._connection.send(spec)  # pickled, as a file's name need not be UTF-8
-            return pickle.loads(self._receive(Limits(STARTUP_SECONDS, STARTUP_SECONDS)))
+            return pickle.loads(self._receive(TimeLimits(STARTUP_SECONDS, STARTUP_SECONDS)))
         except TimeoutError:
             self.stop()
             raise InfrastructureError(self._describe_failed_start(f"within {STARTUP_SECONDS} s")) from None
@@ -134,7 +134,7 @@ class WorkerProcess:
         """Return the message for a worker that did not start, with the end of its output."""
         return f"a worker did not start {cause}:\n{self._take_output()[-2000:]}"
 
-    def _send_and_wait(self, request: Request[Answer], limits: Limits) -> Reply[Answer]:
+    def _send_and_wait(self, request: Request[Answer], limits: TimeLimits) -> Reply[Answer]:
         """Send a request to the worker, and return its reply, or one that reports the worker's crash or hang."""
         self._take_output()
         started = time.monotonic()
@@ -177,10 +177,10 @@ class WorkerProcess:
             self._process.wait(5)  # the pipe closes just before the exit status is set
         return self._process.returncode in (-signal.SIGKILL, -signal.SIGTERM) and not self._status_page.is_signalling
 
-    def _receive(self, limits: Limits) -> bytes:
+    def _receive(self, limits: TimeLimits) -> bytes:
         """Wait for the worker's next message. Raise if it dies, or if one call runs or compiles for too long."""
         running_seconds = compiling_seconds = 0.0
-        calls_seen = self._status_page.calls
+        calls_seen = self._status_page.call_counter
         while running_seconds < limits.running:
             poll_started = time.monotonic()
             if self._connection.poll(_POLL_SECONDS):
@@ -190,7 +190,7 @@ class WorkerProcess:
                     raise _WorkerDied from None
             if not self.is_alive:  # a child that it forked may hold the pipe open
                 raise _WorkerDied
-            calls = self._status_page.calls
+            calls = self._status_page.call_counter
             if calls != calls_seen:  # each call gets the whole limits
                 calls_seen = calls
                 running_seconds = compiling_seconds = 0.0
@@ -211,7 +211,7 @@ class WorkerProcess:
         frame = _find_innermost_project_frame(output, self._root)
         location = f"\n  {frame}" if frame else ""
         culprit = "worker" if acting.party == "kernelgate" else acting.party
-        message = f"{acting.preamble}the {culprit} {symptom}{location}\n{acting.remedy}".rstrip()
+        message = f"{acting.message_prefix}the {culprit} {symptom}{location}\n{acting.remedy}".rstrip()
         verdict: CheckVerdict = "failed" if acting.party == "kernel" else "error"
         finding = Finding(acting.check or "accuracy", verdict, message, kind="crash or hang", severity={symptom: 1})
         result = Result.of(
@@ -224,7 +224,7 @@ class WorkerProcess:
             seconds=round(time.monotonic() - started, 3),
             output=output,
         )
-        return Reply(result, self.environment, poisoned=True, rules_out=acting.refusable)
+        return Reply(result, self.environment, poisoned=True, rules_out=acting.variation_to_rule_out)
 
     def _describe_exit(self) -> str:
         """Return the signal that ended the worker, or its exit status, in words."""
@@ -247,7 +247,7 @@ def is_compiler_running(session: int) -> bool:
     for process in find_session_processes([session]):
         with contextlib.suppress(OSError, psutil.Error):
             name = process.name()
-            if any(name in kind.compilers for kind in kinds().values()):
+            if any(name in kind.compilers for kind in device_kinds().values()):
                 return True
     return False
 
@@ -263,7 +263,7 @@ def _add_missing_sanitizer_gap(reply: Reply[Answer]) -> Reply[Answer]:
 def _find_innermost_project_frame(output: str, root: str) -> str | None:
     """Return the innermost frame of the project's code in a faulthandler dump, with its path relative to `root`."""
     project_prefix = _to_faulthandler_prefix(root)
-    kernelgate_prefix = _to_faulthandler_prefix(PLATFORM)
+    kernelgate_prefix = _to_faulthandler_prefix(KERNELGATE_DIR)
     for line in output.splitlines():  # the dump begins with the innermost frame
         if f'File "{project_prefix}' in line and "site-packages" not in line and kernelgate_prefix not in line:
             return line.strip().replace(project_prefix, "")

@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 from ...errors import UsageError
 from ...records.tree import Tree
-from ..process.spawning import PLATFORM
+from ..process.spawning import KERNELGATE_DIR
 
 _MAX_BYTES = 512 << 20
 
@@ -28,7 +28,7 @@ class Bundle:
 
 def pack(files_by_tree: Mapping[Tree, Sequence[Path]]) -> Bundle:
     """Return a bundle with a ZIP archive of kernelgate's own source, and one of each tree's files."""
-    bundle = Bundle({"platform": _zip_files(platform_files())})
+    bundle = Bundle({"platform": _zip_files(list_kernelgate_files())})
     for index, (tree, files) in enumerate(files_by_tree.items()):
         name = f"tree{index}"
         # The top of the sources, and any of the files, may lie above the tree's root.
@@ -38,9 +38,9 @@ def pack(files_by_tree: Mapping[Tree, Sequence[Path]]) -> Bundle:
     return bundle
 
 
-def platform_files() -> dict[str, Path]:
+def list_kernelgate_files() -> dict[str, Path]:
     """Return kernelgate's own Python files, each by the path that it has in an installed package."""
-    folders = {"kernelgate": PLATFORM}
+    folders = {"kernelgate": KERNELGATE_DIR}
     for name in ("kernels", "refs"):  # in a checkout, the bundled operators lie outside the package's folder
         spec = importlib.util.find_spec(f"kernelgate.{name}")
         if spec and spec.origin:

@@ -15,7 +15,7 @@ from ... import backends
 from ...backends import DeviceKind
 from ...errors import ClusterLost, InfrastructureError
 from ...records.case import Device
-from ...records.node import Facts, Node
+from ...records.node import Node, NodeFacts
 from . import node as on_node
 
 MODEL_RESOURCE = "accelerator_type:"
@@ -65,10 +65,10 @@ class Cluster:
         `wanted` are the values of `--gpu`, which may include "all". Without any, the commonest model is chosen.
         """
         named = [self._normalise_model_name(name) for name in wanted if name.lower() != "all"]
-        kind = backends.kinds()[device] if device else None
+        kind = backends.device_kinds()[device] if device else None
         uses_gpu = kind.needs_gpu if kind else self._has_gpu(None)
         if not wanted and not uses_gpu:
-            return kind or backends.host(), [None]
+            return kind or backends.host_kind(), [None]
         self._wait_for_gpus(named or [None], 0 if self.is_embedded else wait)
         if not wanted:
             [(commonest, _)] = self._count_gpus_by_model().most_common(1)
@@ -77,7 +77,7 @@ class Cluster:
             models = sorted(self._count_gpus_by_model())
         else:
             models = list(dict.fromkeys(named))
-        return kind or backends.kind_serving(models[0]), [*models]
+        return kind or backends.kind_for_gpu_model(models[0]), [*models]
 
     def find_nodes(self, model: str | None) -> list[Node]:
         """Return the nodes that have GPUs of a model, or with None, the nodes that can run cases on their CPUs."""
@@ -87,7 +87,7 @@ class Cluster:
         sized_models = self._query_sized_models(nodes) if _SIZED_MODEL.fullmatch(model) else {}
         return [node for node in nodes if model in (node.model, sized_models.get(node.id))]
 
-    def survey(self, nodes: Sequence[Node], wait: float) -> dict[Node, Facts | str]:
+    def query_nodes(self, nodes: Sequence[Node], wait: float) -> dict[Node, NodeFacts | str]:
         """Ask each node for its versions, GPUs and free space. A node that does not answer maps to the reason."""
         describe = ray.remote(num_cpus=0, max_retries=0)(on_node.describe_node)
         pending = {
@@ -95,10 +95,10 @@ class Cluster:
             for node in nodes
         }
         deadline = time.monotonic() + wait
-        answers: dict[Node, Facts | str] = {}
+        answers: dict[Node, NodeFacts | str] = {}
         for node, object_ref in pending.items():
             try:
-                answers[node] = Facts(**self.wait_for_result(object_ref, deadline))
+                answers[node] = NodeFacts(**self.wait_for_result(object_ref, deadline))
             except (TimeoutError, ray.exceptions.RayError) as error:
                 cause = str(error).strip() or f"waited {wait:g} s"
                 answers[node] = f"it does not answer: {cause}"
@@ -135,8 +135,8 @@ class Cluster:
     def _query_sized_models(self, nodes: Sequence[Node]) -> dict[str, str]:
         """Return, by node id, the GPU model with its memory size, as in A100-80G. Each node is asked only once."""
         unknown = [node for node in nodes if node.id not in self._sized_model_by_node]
-        for node, facts in self.survey(unknown, _SIZE_QUERY_SECONDS).items():
-            size = re.search(r"(\d+)GB", " ".join(facts.cards)) if isinstance(facts, Facts) else None
+        for node, facts in self.query_nodes(unknown, _SIZE_QUERY_SECONDS).items():
+            size = re.search(r"(\d+)GB", " ".join(facts.cards)) if isinstance(facts, NodeFacts) else None
             self._sized_model_by_node[node.id] = f"{node.model}-{size[1]}G" if size else node.model
         return self._sized_model_by_node
 
@@ -200,7 +200,7 @@ class Cluster:
 
 def get_gpu_listing_commands() -> list[list[str]]:
     """Return, for each kind of GPU, the command line that lists a machine's cards."""
-    return [list(kind.inventory) for kind in backends.kinds().values() if kind.inventory]
+    return [list(kind.inventory_command) for kind in backends.device_kinds().values() if kind.inventory_command]
 
 
 def pin_to_node(node: Node) -> Any:

@@ -12,7 +12,7 @@ import ray
 
 from ...backends import DeviceKind
 from ...errors import ClusterLost, InfrastructureError, LeaseLost
-from ...records.node import Facts, Node
+from ...records.node import Node, NodeFacts
 from ..process.supervisor import DeviceLease
 from .bundle import Bundle
 from .cluster import POLL_SECONDS, Cluster
@@ -53,7 +53,7 @@ class RayFleet:
         self._ready: list[DeviceLease] = []
         self._set_aside_count = 0
         # By name, the nodes in use. A node that joins must match them.
-        self._accepted_nodes: dict[str, Facts] = {}
+        self._accepted_nodes: dict[str, NodeFacts] = {}
         self._losses_by_node: Counter[str] = Counter()
         # By id, the nodes that are not asked again, each with the reason.
         self._rejected_nodes: dict[str, str] = {}
@@ -153,7 +153,7 @@ class RayFleet:
         with self._lock:
             self._requested = [other for other in self._requested if other is not lease]
 
-    def _accept_lease(self, lease: RayLease, node: Node, facts: Facts | None) -> bool:
+    def _accept_lease(self, lease: RayLease, node: Node, facts: NodeFacts | None) -> bool:
         """Mark a granted lease as ready and return True, or return False if there are enough workers already.
 
         Raise InfrastructureError if its node cannot run cases, or differs from the nodes in use.
@@ -175,12 +175,12 @@ def require_usable_nodes(cluster: Cluster, kind: DeviceKind, model: str | None) 
 
     A node that does not answer is left to fail, or to recover, when it is leased.
     """
-    answers = cluster.survey(cluster.find_nodes(model), _NODE_QUERY_SECONDS)
-    facts_by_node = {node.name: facts for node, facts in answers.items() if isinstance(facts, Facts)}
+    answers = cluster.query_nodes(cluster.find_nodes(model), _NODE_QUERY_SECONDS)
+    facts_by_node = {node.name: facts for node, facts in answers.items() if isinstance(facts, NodeFacts)}
     _require_usable_and_alike(facts_by_node, kind.needs_gpu)
 
 
-def _require_usable_and_alike(facts_by_node: dict[str, Facts], needs_gpu: bool) -> None:
+def _require_usable_and_alike(facts_by_node: dict[str, NodeFacts], needs_gpu: bool) -> None:
     """Raise InfrastructureError if a node lacks a package or a GPU, or if the nodes differ in torch, Triton or GPU."""
     lines = []
     for name, facts in facts_by_node.items():

@@ -12,11 +12,11 @@ from msgspec.structs import replace
 
 from ... import interruption
 from ...errors import InfrastructureError, LeaseLost
-from ...records.node import Facts, Node
+from ...records.node import Node, NodeFacts
 from ...records.requests import Answer, Check, Reply, Request, WorkerSpec
 from ...records.run import Environment
 from ...store import files
-from ..process.supervisor import Limits
+from ..process.supervisor import TimeLimits
 from .bundle import Bundle
 from .cluster import Cluster, get_gpu_listing_commands, pin_to_node
 from .node import DeviceActor
@@ -49,7 +49,7 @@ class RayLease:
         self._remote_folder = Path()
         self._tree_folders: Mapping[str, str] = {}
 
-    def install(self, bundle: Bundle, archives_ref: Any) -> Facts | None:
+    def install(self, bundle: Bundle, archives_ref: Any) -> NodeFacts | None:
         """Wait for the device, unpack the bundle on its node, and return the node's facts, or None if Ray is embedded.
 
         `archives_ref` refers to the bundle's archives in Ray's object store.
@@ -58,13 +58,13 @@ class RayLease:
         folder, facts = self._wait_for_actor(call)
         self._remote_folder = Path(folder)
         self._tree_folders = bundle.tree_folders
-        return Facts(**facts) if facts else None
+        return NodeFacts(**facts) if facts else None
 
     def start(self, slot: int, spec: WorkerSpec) -> Environment:
         """Start a slot's worker on the node unless it is running, and return its hardware and software versions."""
         return self._call_supervisor("start", slot, self._to_remote_spec(spec))
 
-    def run(self, slot: int, spec: WorkerSpec, request: Request[Answer], limits: Limits) -> Reply[Answer]:
+    def run(self, slot: int, spec: WorkerSpec, request: Request[Answer], limits: TimeLimits) -> Reply[Answer]:
         """Run a request in a slot's worker on the node. The tensors that a failed check dumps are copied back here."""
         remote_spec = self._to_remote_spec(spec)
         local_dump = request.dump if self._tree_folders and isinstance(request, Check) else None
@@ -84,7 +84,7 @@ class RayLease:
         """Have the actor kill its workers and remove its files, then kill the actor, which releases the device."""
         is_installed = self._remote_folder != Path()
         if is_installed:
-            seconds = _CLOSE_SECONDS_IF_INTERRUPTED if interruption.has_come() else _CLOSE_SECONDS
+            seconds = _CLOSE_SECONDS_IF_INTERRUPTED if interruption.was_signalled() else _CLOSE_SECONDS
             with suppress(InfrastructureError, TimeoutError):  # a lost actor has taken its processes with it
                 self._wait_for_actor(self._actor.close.remote(), time.monotonic() + seconds)
         self._cluster.require_alive()
@@ -109,7 +109,7 @@ class RayLease:
             return spec
         root = str(self._remote_folder / self._tree_folders[tree.root])
         # A node that shares the driver's file system may have the work tree installed, and must not import from it.
-        return replace(spec, tree=replace(tree, root=root, stands_in_for=tree.stands_in_for or tree.root))
+        return replace(spec, tree=replace(tree, root=root, work_tree_root=tree.work_tree_root or tree.root))
 
     def _call_supervisor(self, method: str, *arguments: Any) -> Any:
         """Call a method of the `Supervisor` on the node, and return its result."""

@@ -25,7 +25,7 @@ _FOLDER_PREFIX = "kernelgate-node-"
 
 
 def describe_node(gpu_listing_commands: Sequence[Sequence[str]]) -> dict[str, Any]:
-    """Return this node's package versions, GPUs, free space, priority and C compiler, as the fields of `Facts`."""
+    """Return this node's package versions, GPUs, free space, priority and C compiler, as the fields of `NodeFacts`."""
     versions = {"python": platform.python_version()}
     for name in PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

@@ -5,19 +5,26 @@ from collections.abc import Mapping
 
 from packaging.version import Version
 
-from ...records.node import Checkup, Facts, Node
+from ...records.node import ClusterDiagnosis, Node, NodeFacts
 
-_OLDEST = {"torch": "2.7", "triton": "3.3", "numpy": "1.26", "msgspec": "0.19", "pytest": "8.4", "packaging": "23"}
+_MIN_VERSIONS = {
+    "torch": "2.7",
+    "triton": "3.3",
+    "numpy": "1.26",
+    "msgspec": "0.19",
+    "pytest": "8.4",
+    "packaging": "23",
+}
 _MIN_FREE_BYTES = 2 << 30
 
 
-def examine(answers: Mapping[Node, Facts | str]) -> Checkup:
+def check_cluster(answers: Mapping[Node, NodeFacts | str]) -> ClusterDiagnosis:
     """Return the problems, warnings and differences of a cluster's nodes, for `doctor`.
 
     In `answers`, a text in place of a node's facts says why the node gave none.
     """
     has_gpus = any(node.gpus for node in answers)
-    answered = {node: facts for node, facts in answers.items() if isinstance(facts, Facts)}
+    answered = {node: facts for node, facts in answers.items() if isinstance(facts, NodeFacts)}
     # Only the nodes that would run cases are checked.
     workers = {node: facts for node, facts in answered.items() if (node.gpus if has_gpus else node.cpus)}
     problems = {node: [why] for node, why in answers.items() if isinstance(why, str)}
@@ -28,13 +35,13 @@ def examine(answers: Mapping[Node, Facts | str]) -> Checkup:
         facts_by_node = {node.name: facts for node, facts in workers.items() if node.model == model}
         subject = f"the {model} nodes" if model else "the nodes"
         differences += [f"{subject} differ: {mismatch}" for mismatch in find_mismatches(facts_by_node)]
-    return Checkup(list(answers), answered, warnings, problems, differences)
+    return ClusterDiagnosis(list(answers), answered, warnings, problems, differences)
 
 
-def find_problems(facts: Facts, needs_gpu: bool) -> list[str]:
+def find_problems(facts: NodeFacts, needs_gpu: bool) -> list[str]:
     """Return a message for each thing that keeps a node from running cases: a missing or old package, or no GPU."""
-    problems = [f"{name} is not installed" for name in _OLDEST if name not in facts.versions]
-    for name, oldest in _OLDEST.items():
+    problems = [f"{name} is not installed" for name in _MIN_VERSIONS if name not in facts.versions]
+    for name, oldest in _MIN_VERSIONS.items():
         if name in facts.versions and Version(facts.versions[name]).release < Version(oldest).release:
             problems.append(f"{name} {facts.versions[name]} is older than {oldest}")
     if needs_gpu and not facts.cards:
@@ -42,7 +49,7 @@ def find_problems(facts: Facts, needs_gpu: bool) -> list[str]:
     return problems
 
 
-def find_mismatches(facts_by_node: Mapping[str, Facts]) -> list[str]:
+def find_mismatches(facts_by_node: Mapping[str, NodeFacts]) -> list[str]:
     """Return a message for each of torch's version, Triton's version and the GPU's name that differs between nodes.
 
     GPU drivers may differ, as they do during any rolling upgrade.
@@ -62,7 +69,7 @@ def find_mismatches(facts_by_node: Mapping[str, Facts]) -> list[str]:
     return mismatches
 
 
-def _find_warnings(facts: Facts) -> list[str]:
+def _find_warnings(facts: NodeFacts) -> list[str]:
     """Return a message for each thing that may hinder a node: a low priority, no C compiler, or little disk space."""
     warnings = []
     if facts.niceness > 0:

@@ -43,7 +43,7 @@ _NO_IMPLICIT_ACTIONS = {
 _CONNECT_SECONDS = 10
 
 
-def connected(address: str | None, likely_device: str | None = None) -> AbstractContextManager["Cluster"]:
+def connect_to_ray(address: str | None, likely_device: str | None = None) -> AbstractContextManager["Cluster"]:
     """Return a context that starts an embedded Ray, or joins the cluster at `address`, and disconnects afterwards.
 
     With a `likely_device`, a fork server for that device imports torch while an embedded Ray is starting.
@@ -71,7 +71,7 @@ def private_home() -> Iterator[str]:
         yield home
 
 
-def confined_to(home: str) -> AbstractContextManager[None]:
+def loopback_environment(home: str) -> AbstractContextManager[None]:
     """Return a context that sets HOME, and the environment variables that keep Ray off outside addresses."""
     return _set_environment(_NO_USAGE_STATS | _NO_IMPLICIT_ACTIONS | _LOOPBACK | _FULL_PRIORITY | {"HOME": home})
 
@@ -84,7 +84,7 @@ def _start_embedded_ray(likely_device: str | None) -> Iterator["Cluster"]:
         janitor.remove_later(home)
         if likely_device:
             variables |= start_shared_fork_server(likely_device, home, janitor)
-        with confined_to(home), _register_subprocesses_with(janitor):
+        with loopback_environment(home), _register_subprocesses_with(janitor):
             _init_ray(
                 "an embedded Ray did not start",
                 address="local",
@@ -109,7 +109,7 @@ def _register_subprocesses_with(janitor: Janitor) -> AbstractContextManager[obje
     def init_in_new_session(process: Any, *args: Any, **kwargs: Any) -> None:
         """Start a `Popen` in a new session, and register that session with the janitor."""
         original_init(process, *args, **kwargs | {"start_new_session": True})
-        janitor.end_later(process.pid)
+        janitor.kill_session_later(process.pid)
 
     return patched(subprocess.Popen, __init__=init_in_new_session)
 
@@ -162,7 +162,7 @@ def _monitor_until_shutdown(
         yield cluster
     finally:
         cluster.close()
-        if not cluster.is_lost and not interruption.has_come():  # Ray would wait, and the process is about to end
+        if not cluster.is_lost and not interruption.was_signalled():  # Ray would wait, and the process is about to end
             # Ray would give its own daemons a second to end, which they miss. Nothing of theirs is kept.
             with patched(subprocess.Popen, terminate=subprocess.Popen.kill):
                 ray.shutdown()

@@ -18,8 +18,8 @@ from .spreadsheet import (
     has_any_column,
     is_missing,
     make_number_parser,
+    make_time_parser,
     read_rows,
-    time_reader,
     write_rows,
 )
 
@@ -39,7 +39,7 @@ _UNITS: dict[tuple[str, str], tuple[MetricName, float]] = {
 }
 
 
-def is_meant(text: str) -> bool:
+def is_liger_csv(text: str) -> bool:
     """Return whether a text is meant as Liger-Kernel's CSV, because its header has any of that format's columns."""
     return has_any_column(text, _COLUMNS)
 
@@ -48,7 +48,7 @@ def read(text: str, date_order: DateOrder | None) -> Iterator[Point | None]:
     """Parse Liger-Kernel's CSV, and yield each row's point, or None for a row without a result."""
     rows = read_rows(text, _COLUMNS)
     parse_number = make_number_parser(row[name] for _, row in rows for name in _PERCENTILES)
-    parse_time = time_reader((row["timestamp"] for _, row in rows), date_order)
+    parse_time = make_time_parser((row["timestamp"] for _, row in rows), date_order)
     for line, row in rows:
         if all(is_missing(row[name]) for name in _PERCENTILES):
             yield None

@@ -35,7 +35,7 @@ _RATES = {
 
 
 @dataclass(frozen=True)
-class Missing:
+class UserMetadata:
     """The GPU, date and unit that the user supplies, since a `perf_report` file does not name them."""
 
     hardware: str | None = None
@@ -43,7 +43,7 @@ class Missing:
     unit: str | None = None
 
 
-def read(text: str, plot: str, given: Missing) -> Iterator[Point | None]:
+def read(text: str, plot: str, given: UserMetadata) -> Iterator[Point | None]:
     """Parse the CSV of the plot named `plot`, and yield a point for each size and line, or None if it has no result."""
     header, rows = read_table(text)
     if not (given.hardware and given.date):

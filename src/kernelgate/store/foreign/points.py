@@ -37,7 +37,7 @@ class RunInfo:
 class Point:
     """One imported figure: the value of one metric for one case."""
 
-    occasion: RunInfo
+    run_info: RunInfo
     op: str
     params: Params
     # As the other tool names it, which need not be one of kernelgate's modes.
@@ -60,7 +60,7 @@ class Point:
     @property
     def key(self) -> tuple[str, ...]:
         """Return the time, hardware, method, case and metric, which identify a figure that is imported twice."""
-        return self.occasion.stamp, self.occasion.hardware, self.occasion.method, self.id, self.metric
+        return self.run_info.stamp, self.run_info.hardware, self.run_info.method, self.id, self.metric
 
 
 def int_if_whole(number: float) -> int | float:
@@ -68,7 +68,7 @@ def int_if_whole(number: float) -> int | float:
     return int(number) if number.is_integer() and number < 2**63 else number
 
 
-def keys_of(run: Run) -> set[tuple[str, ...]]:
+def point_keys(run: Run) -> set[tuple[str, ...]]:
     """Return the `Point.key` of every figure in a stored run, so that an import can skip those that it has."""
     keys: set[tuple[str, ...]] = set()
     for result in run.results:
@@ -78,11 +78,11 @@ def keys_of(run: Run) -> set[tuple[str, ...]]:
     return keys
 
 
-def as_runs(points: Iterable[Point]) -> list[Run]:
+def group_into_runs(points: Iterable[Point]) -> list[Run]:
     """Group imported points into runs, one for each time, hardware and tool, with a result for each case."""
     grouped: defaultdict[RunInfo, defaultdict[str, list[Point]]] = defaultdict(lambda: defaultdict(list))
     for point in points:
-        grouped[point.occasion][point.id].append(point)
+        grouped[point.run_info][point.id].append(point)
     return [_make_run(info, [_make_result(cases[id_]) for id_ in sorted(cases)]) for info, cases in grouped.items()]
 
 
@@ -113,7 +113,7 @@ def _make_result(points: list[Point]) -> Result:
         kind="perf",
         op=first.op,
         params=first.params,
-        hardware=first.occasion.hardware,
+        hardware=first.run_info.hardware,
         verdict="new",
         message="",
         mode=first.known_mode,

@@ -195,7 +195,7 @@ def _may_be_grouped_integer(cell: str) -> bool:
     return bool(re.fullmatch(r"[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*", cell))
 
 
-def time_reader(cells: Iterable[str], order: DateOrder | None) -> Callable[[str], datetime.datetime]:
+def make_time_parser(cells: Iterable[str], order: DateOrder | None) -> Callable[[str], datetime.datetime]:
     """Return a function that parses a file's dates and times.
 
     Whether the day or the month comes first is worked out from all of the file's `cells`, unless `order` says.

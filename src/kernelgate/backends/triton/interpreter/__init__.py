@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import first_config
 from ..guard import Feature, allows, attempting, internal
-from . import accesses, arithmetic, compiled_api, failures, language, libdevice, loads, reductions
+from . import accesses, arithmetic, compiled_api, failures, language, libdevice, reductions, stray_loads
 from .activity import log, make_skipping_stub, skip_as_unsupported
 
 __all__ = ["install", "is_installed", "log", "take_shortcuts"]
@@ -31,7 +31,7 @@ def install() -> None:
         return
     interpreter = internal("runtime.interpreter")
     _installed = True
-    for part in (language, arithmetic, libdevice, reductions, accesses, loads):
+    for part in (language, arithmetic, libdevice, reductions, accesses, stray_loads):
         part.install(interpreter)
     _wrap_launches(interpreter)
     compiled_api.install(interpreter)
@@ -68,7 +68,7 @@ def _wrap_launches(interpreter: Any) -> None:
             with failures.skipping_interpreter_faults(kernel, args, kwargs):
                 named, grid_sizes = language.bind_launch(kernel, args, kwargs, grid)
                 # Masked elements overflow and divide by zero all the time, in silence on a GPU.
-                with np.errstate(all="ignore"), loads.tracking_launch([*args, *kwargs.values()]):
+                with np.errstate(all="ignore"), stray_loads.tracking_launch([*args, *kwargs.values()]):
                     original_run(kernel, grid=grid_sizes, warmup=False, **named)
             return compiled_api.CompiledKernelShim(kernel, named, kwargs)
         finally:

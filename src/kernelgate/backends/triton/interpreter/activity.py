@@ -16,7 +16,7 @@ class InterpreterLog:
     seconds: float = 0.0
     # Why the interpreter could not run a kernel as a GPU would. It is kept here as well as raised, because the
     # interpreter and some wrappers swallow or wrap exceptions.
-    unfaithful: str | None = None
+    unsupported_reason: str | None = None
     # A float32 `tl.dot` left its precision to the GPU, so there is no one way to imitate it.
     default_precision_dot: bool = False
     # A `tl.dot` asked for TF32.
@@ -32,8 +32,8 @@ log = InterpreterLog()
 
 def skip_as_unsupported(reason: str) -> NoReturn:
     """Raise Skip for the case or check that is under way, because it needs a GPU, and log the reason."""
-    log.unfaithful = f"{reason}; this needs a GPU"
-    raise Skip(log.unfaithful, Reason.NEEDS_GPU)
+    log.unsupported_reason = f"{reason}; this needs a GPU"
+    raise Skip(log.unsupported_reason, Reason.NEEDS_GPU)
 
 
 def make_skipping_stub(reason: str) -> Callable[..., NoReturn]:

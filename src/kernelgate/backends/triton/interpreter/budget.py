@@ -25,7 +25,7 @@ _SECONDS_BEFORE_EXTRAPOLATING = 0.2
 
 
 @dataclass
-class Budget:
+class InterpreterBudget:
     """The estimated seconds that a test may spend in the interpreter, and those that it has spent."""
 
     seconds: float
@@ -55,7 +55,7 @@ class Budget:
 
 
 # One for each open `limited_to` block, the innermost last.
-_open_budgets: list[Budget] = []
+_open_budgets: list[InterpreterBudget] = []
 
 
 def check_allocation(elements: int) -> None:
@@ -65,11 +65,11 @@ def check_allocation(elements: int) -> None:
 
 
 @contextmanager
-def limited_to(seconds: float) -> Iterator[Budget]:
+def limited_to(seconds: float) -> Iterator[InterpreterBudget]:
     """Raise TooLarge once the block's interpreted launches have cost an estimated `seconds`, or are bound to."""
     handle_class = internal("runtime.interpreter:TensorHandle")
     original_init = handle_class.__init__
-    budget = Budget(seconds)
+    budget = InterpreterBudget(seconds)
 
     def init_and_charge(handle: Any, *args: Any, **kwargs: Any) -> None:
         """Initialise a value of the interpreter, and charge its estimated cost to the budget."""

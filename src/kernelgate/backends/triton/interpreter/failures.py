@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ....harness.blame import Skip, describe
+from ....harness.blame import Skip, describe_exception
 from ..compile_probe import compiles_in_subprocess
 from ..guard import internal
 from .activity import log, skip_as_unsupported
-from .loads import EmptyRead
+from .stray_loads import EmptyRead
 
 # Whether the compiler accepts a kernel, by its function and the error that it raised. Asking takes seconds.
 _compiler_answers: dict[tuple[Any, str], bool | None] = {}
@@ -34,7 +34,7 @@ def skipping_interpreter_faults(kernel: Any, args: tuple[Any, ...], kwargs: dict
         if isinstance(error, AttributeError) and isinstance(error.obj, interpreter.InterpreterBuilder):
             skip_as_unsupported(f"Triton's interpreter lacks the operation {str(error.name).removeprefix('create_')}")
         if not log.is_mutant and _is_interpreter_fault(error, kernel, args, kwargs):
-            skip_as_unsupported(f"Triton's interpreter cannot run {kernel.fn.__name__}: {describe(wrapped)}")
+            skip_as_unsupported(f"Triton's interpreter cannot run {kernel.fn.__name__}: {describe_exception(wrapped)}")
         raise
 
 

@@ -30,7 +30,7 @@ class _UndoableStore:
     after: np.ndarray
 
 
-class Schedule:
+class StoreIsolation:
     """Hides each program's plain stores from the other programs of its launch."""
 
     def __init__(self, memory: Any) -> None:
@@ -85,12 +85,12 @@ class Schedule:
 
 
 @contextmanager
-def simultaneous_programs() -> Iterator[Schedule]:
+def simultaneous_programs() -> Iterator[StoreIsolation]:
     """Inside the block, interpret each launch's programs last to first, each blind to the others' plain stores."""
     interpreter = internal("runtime.interpreter")
     builder_class, executor_class = interpreter.InterpreterBuilder, interpreter.GridExecutor
     original_set_index, original_restore = builder_class.set_grid_idx, executor_class._restore_args_dev
-    schedule = Schedule(interpreter._interpreter)
+    schedule = StoreIsolation(interpreter._interpreter)
 
     def begin_mirrored_program(builder: Any, *index: int) -> None:
         """End the previous program, and begin the one at the mirror image of this grid index."""

@@ -8,13 +8,13 @@ from contextlib import ExitStack, closing
 from msgspec.structs import replace
 
 from ..records.tree import Tree
-from .opening import Demand, pools
+from .leasing import PoolOptions, open_pools
 from .pool import Pool
 from .ray.bundle import Bundle
 from .timeline import Timeline
 
 
-class KeptWorkers:
+class ReusablePool:
     """Holds one local pool open across runs, and gives each run workers that have never imported the project."""
 
     def __init__(self, resources: ExitStack, on_poll: Callable[[], None] = lambda: None) -> None:
@@ -24,20 +24,20 @@ class KeptWorkers:
         self._pool: Pool | None = None
         self._has_fresh_workers = False
 
-    def pools(
-        self, demand: Demand, tree: Tree, timeline: Timeline, pack: Callable[[], Bundle]
+    def open_pools(
+        self, demand: PoolOptions, tree: Tree, timeline: Timeline, pack: Callable[[], Bundle]
     ) -> Generator[Pool, None, None]:
         """Yield the pool of the previous run with new workers, or open the pool if this is the first run.
 
         On a cluster, new pools are opened for every run, since the nodes hold a copy of the project.
         """
         if demand.address not in (None, "local"):
-            with closing(pools(demand, tree, timeline, pack)) as cluster_pools:
+            with closing(open_pools(demand, tree, timeline, pack)) as cluster_pools:
                 for pool in cluster_pools:
                     yield dataclasses.replace(pool, on_poll=self._on_poll)
             return
         if not self._pool:
-            self._pool = next(self._resources.enter_context(closing(pools(demand, tree, timeline, pack))))
+            self._pool = next(self._resources.enter_context(closing(open_pools(demand, tree, timeline, pack))))
         elif not self._has_fresh_workers:
             self._stop_workers()
         self._has_fresh_workers = False
@@ -46,11 +46,11 @@ class KeptWorkers:
             tree = replace(tree, python=sys.executable)
         self._pool.fleet.incidents.clear()
         self._pool = dataclasses.replace(
-            self._pool, tree=tree, timeline=timeline, remarks={}, gaps={}, has_stand_in=demand.has_stand_in
+            self._pool, tree=tree, timeline=timeline, remarks={}, gaps={}, emulates_gpu=demand.emulates_gpu
         )
         yield dataclasses.replace(self._pool, on_poll=self._on_poll)
 
-    def get_ready(self) -> None:
+    def restart_workers(self) -> None:
         """Kill the workers that have run cases, and start new ones in the background for the next run."""
         if self._pool and not self._has_fresh_workers:
             self._stop_workers()

@@ -16,7 +16,7 @@ import torch
 
 from ...harness import torch_internals
 from ...patching import patched
-from . import absent_gpu, autocast
+from . import autocast, gpu_queries
 from .interpreter import budget
 
 # An object, the name of one of its attributes, and the replacement for that attribute.
@@ -46,7 +46,7 @@ _MEMORY_QUERIES = ("memory_allocated", "max_memory_allocated", "memory_reserved"
 
 
 @contextmanager
-def present() -> Iterator[None]:
+def emulating_gpu() -> Iterator[None]:
     """Inside the block, make the CPU look like one CUDA device to the project's code."""
     torch_internals.cache_device_constructors()  # it keeps the functions that it first sees
     with ExitStack() as patches:
@@ -58,7 +58,7 @@ def present() -> Iterator[None]:
         yield
 
 
-def is_a_replacement(function: object) -> bool:
+def is_emulation_wrapper(function: object) -> bool:
     """Return whether a function is one of the emulated GPU's wrappers, which only pass their arguments on to torch."""
     return getattr(getattr(function, "__code__", None), "co_filename", None) == __file__
 
@@ -172,11 +172,11 @@ def _runtime_patches() -> Iterator[_Patch]:
     """Yield the patches for CUDA's availability, memory statistics, streams, generators and default device."""
     answers = {"is_available": True, "device_count": 1, "reset_peak_memory_stats": None, "empty_cache": None}
     for name, answer in (answers | dict.fromkeys(_MEMORY_QUERIES, 0)).items():
-        yield torch.cuda, name, absent_gpu.with_fixed_answer(getattr(torch.cuda, name), answer, _is_project_code)
+        yield torch.cuda, name, gpu_queries.with_fixed_answer(getattr(torch.cuda, name), answer, _is_project_code)
     for name, answer in (("is_available", True), ("device_count", 1), ("synchronize", None)):
         original = getattr(torch.accelerator, name)
-        yield torch.accelerator, name, absent_gpu.with_fixed_answer(original, answer, _is_project_code)
-    yield torch.cuda, "Stream", absent_gpu.StreamShim
+        yield torch.accelerator, name, gpu_queries.with_fixed_answer(original, answer, _is_project_code)
+    yield torch.cuda, "Stream", gpu_queries.StreamShim
     yield torch.cuda, "stream", lambda stream: nullcontext()
     yield torch.cuda, "get_rng_state", lambda device="cuda": torch.get_rng_state()
     yield torch.cuda, "set_rng_state", lambda state, device="cuda": torch.set_rng_state(state)

@@ -20,12 +20,12 @@ def escape_unprintable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
-def counted(count: int, noun: str) -> str:
+def format_count(count: int, noun: str) -> str:
     """Return a count with its noun in the singular or plural, such as "1 case" or "1,200 cases"."""
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
-def label(name: MetricName) -> str:
+def metric_label(name: MetricName) -> str:
     """Return the name under which reports show a metric, such as "device time"."""
     return metric(name).label
 
@@ -75,7 +75,7 @@ def describe_comparison(comparison: Comparison) -> str:
     if comparison.threshold:
         details.append(f"limit {format_change(1 + comparison.threshold)}")
 
-    text = f"{label(comparison.metric)} {before} → {after}"
+    text = f"{metric_label(comparison.metric)} {before} → {after}"
     if details:
         text += f" ({', '.join(details)})"
     if comparison.note:
@@ -83,7 +83,7 @@ def describe_comparison(comparison: Comparison) -> str:
     return text
 
 
-def describe_shifts(comparisons: Sequence[Comparison]) -> str:
+def describe_changed_metrics(comparisons: Sequence[Comparison]) -> str:
     """Describe, in one line, every comparison whose verdict is not "unchanged"."""
     return "; ".join(describe_comparison(comparison) for comparison in comparisons if comparison.verdict != "unchanged")
 

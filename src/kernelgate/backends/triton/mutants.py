@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ...harness.sites import source_of
+from ...harness.sites import parse_source
 from ...patching import patched
 from ...records.coverage import Mutation
 from . import interpreter
@@ -23,7 +23,7 @@ def mutations_of(function: Callable[..., Any], path: str) -> list[Mutation]:
     kernel = find_kernel(function.__module__, function.__qualname__)
     if not kernel:
         return []
-    file = source_of(function.__code__.co_filename)
+    file = parse_source(function.__code__.co_filename)
     # A function's code begins at its first decorator, and Triton's copy of the source at its `def`.
     namesakes = [definition.lineno for definition in file.functions if definition.name == function.__name__]
     def_line = min(line for line in namesakes if line >= function.__code__.co_firstlineno)
@@ -49,7 +49,7 @@ def mutations_of(function: Callable[..., Any], path: str) -> list[Mutation]:
 
 
 @contextmanager
-def planted(mutation: Mutation | None) -> Iterator[None]:
+def applying_mutation(mutation: Mutation | None) -> Iterator[None]:
     """Inside the block, make a kernel run with a mutation applied to its source. With None, change nothing."""
     if mutation is None:
         yield
@@ -76,7 +76,7 @@ def find_kernel(module: str, name: str) -> Any:
     return next((layer for layer in launcher_chain(found) if isinstance(layer, jit_function)), None)
 
 
-def is_rejection(error: BaseException) -> bool:
+def is_rejected_by_triton(error: BaseException) -> bool:
     """Return whether an exception means that Triton rejected a kernel as invalid, not that the kernel misbehaved."""
     if not allows(Feature.MUTATIONS):
         return False

@@ -10,7 +10,7 @@ from . import accesses
 
 
 @contextmanager
-def watching_lanes(report: Callable[[str], None]) -> Iterator[None]:
+def watching_masks(report: Callable[[str], None]) -> Iterator[None]:
     """Inside the block, call `report` for each value that some element of a kernel's mask or condition takes.
 
     It is given "mask false" for a memory access, and "where true" or "where false" for a `tl.where`.

@@ -100,7 +100,7 @@ class _GpuGeneratorShim:
 
 
 @functools.cache
-def answer_questions() -> None:
+def install_answers() -> None:
     """Patch `torch.cuda` and Triton's driver for good to describe an H100, unless the machine has a real GPU."""
     if torch.cuda.is_available():
         return
@@ -127,11 +127,11 @@ def answer_questions() -> None:
     vars(torch.cuda).update(
         device=_DeviceContextShim, _DeviceGuard=_DeviceContextShim, default_generators=(_GpuGeneratorShim(),)
     )
-    blame.excuses.append(_missing_gpu_skip_reason)
-    aim_at(_CAPABILITY)
+    blame.skip_reason_finders.append(_missing_gpu_skip_reason)
+    set_compile_target(_CAPABILITY)
 
 
-def aim_at(capability: int) -> None:
+def set_compile_target(capability: int) -> None:
     """Give Triton a dummy driver, so that it compiles for a compute capability such as 90. It can launch nothing."""
     if allows(Feature.DRIVER):
         target = internal("backends.compiler:GPUTarget")("cuda", capability, 32)
@@ -176,7 +176,7 @@ def _is_outside_torch(caller: FrameType) -> bool:
     return bool(caller.f_globals.get("__name__", "").partition(".")[0] != "torch")
 
 
-def may_want_a_gpu(error: BaseException) -> bool:
+def is_missing_gpu_error(error: BaseException) -> bool:
     """Return whether an exception suggests that its code needs CUDA, so that the emulated GPU is worth a try.
 
     That is so if torch missed a GPU, or if a `raise` statement in a function that mentions CUDA raised it.
@@ -200,4 +200,4 @@ def _missing_gpu_skip_reason(error: BaseException) -> str | None:
         isinstance(error, AttributeError) and isinstance(error.obj, _PartialShim | StreamShim | _GpuGeneratorShim),
         torch.version.cuda is None and "version.cuda" in (last.line or ""),
     )
-    return f"the kernel needs a GPU: {blame.describe(error)}" if any(signs) else None
+    return f"the kernel needs a GPU: {blame.describe_exception(error)}" if any(signs) else None

@@ -20,8 +20,8 @@ from typing import Any
 from ...harness import blame, tracing
 from ...interruption import end_with_parent
 from . import cache_keys
-from .forms import Specialisation, compile_each_once, putting_off, try_lock
 from .guard import Feature, allows, internal
+from .specialisations import Specialisation, collecting_compile_jobs, compile_each_once, try_lock
 from .tuners import compile_config
 
 _MAX_FORKS = 32
@@ -61,7 +61,7 @@ def install(cores: int, store: str | None) -> None:
     def compile_all_then_bench(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> Any:
         """Time one config. Before a tuning's first config, compile all its configs in parallel."""
         if configs := pruned.pop(id(tuner), None):
-            with blame.compiling():
+            with blame.marked_as_compiling():
                 compile_configs(tuner, configs, args, kwargs, wait=True)
         return original_bench(tuner, *args, config=config, **kwargs)
 
@@ -77,7 +77,7 @@ def compile_configs(
         return
     jobs: list[Specialisation] = []
     for config in configs:
-        with suppress(Exception), putting_off(jobs):
+        with suppress(Exception), collecting_compile_jobs(jobs):
             compile_config(tuner, config, args, kwargs)
     jobs = [job for job in jobs if job.key not in _dispatched_keys]
     if len(jobs) < 2:

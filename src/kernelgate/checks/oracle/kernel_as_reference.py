@@ -9,18 +9,18 @@ from typing import Self
 
 import torch
 
-from ...harness.blame import Raised
-from ...harness.guards import Fills
+from ...harness.blame import ProjectError
+from ...harness.guards import FillBytes
 from ...harness.inputs import Inputs
 from ...harness.subject import Subject
-from ..call import Call
-from .observation import Observation, Tensors, identical, is_expanded, is_wide_float
+from ..call import KernelCall
+from .observation import Observation, Tensors, are_bitwise_equal, is_expanded, is_wide_float
 from .reference import NoisyRun, Reference, RunContext
 from .rounding import Jitter
 from .ties import ForcedIndices
 
 
-def reference_for(
+def make_reference(
     subject: Subject,
     inputs: Inputs,
     incoming: Tensors | None = None,
@@ -38,7 +38,7 @@ class _KernelAsReference(Reference):
     No dispatch mode can look into a kernel's rounding, so each result is taken to be off by a step of its usual size.
     """
 
-    def yardstick(self, *contexts: RunContext) -> Observation:
+    def compute_yardstick(self, *contexts: RunContext) -> Observation:
         """Return the results of the kernel's first call. `contexts` are not used."""
         return self._first_results
 
@@ -68,8 +68,10 @@ class _KernelAsReference(Reference):
         # What a race does must not be taken for the response to a nudge.
         if not self._is_repeatable:
             return NoisyRun({})
-        nudged = self._inputs.copy().with_data(lambda _, tensor: _perturb_input(tensor, jitter))
-        return NoisyRun(self._subject.unless_refused("nudged inputs", lambda: self._call_kernel(nudged, Fills())) or {})
+        nudged = self._inputs.copy().map_tensors(lambda _, tensor: _perturb_input(tensor, jitter))
+        return NoisyRun(
+            self._subject.try_reference("nudged inputs", lambda: self._call_kernel(nudged, FillBytes())) or {}
+        )
 
     def with_incoming_shuffled(self, seed: int) -> Self:
         """Return this reference unchanged, since its noise comes from the first call alone."""
@@ -79,22 +81,24 @@ class _KernelAsReference(Reference):
     def _first_results(self) -> Observation:
         """The outputs and gradients of the kernel's first call, which is made with guard zones if it can be."""
         try:
-            return self._call_kernel(self._inputs, Fills())
-        except Raised as raised:
-            if raised.ends_the_case:
+            return self._call_kernel(self._inputs, FillBytes())
+        except ProjectError as raised:
+            if raised.is_fatal:
                 raise
             return self._call_kernel(self._inputs, None)  # the guards may be what made it raise
 
     @cached_property
     def _is_repeatable(self) -> bool:
         """Whether a second call of the kernel gives the same bits as its first."""
-        again = self._subject.unless_refused("the same inputs", lambda: self._call_kernel(self._inputs, Fills())) or {}
-        return all(identical(tensor, again.get(name)) for name, tensor in self._first_results.items())
+        again = (
+            self._subject.try_reference("the same inputs", lambda: self._call_kernel(self._inputs, FillBytes())) or {}
+        )
+        return all(are_bitwise_equal(tensor, again.get(name)) for name, tensor in self._first_results.items())
 
-    def _call_kernel(self, inputs: Inputs, fills: Fills | None) -> Observation:
+    def _call_kernel(self, inputs: Inputs, fills: FillBytes | None) -> Observation:
         """Run the kernel forward and backward with the case's seed, and return its outputs and gradients."""
         self._subject.reseed()
-        call = Call(self._subject, inputs, self.incoming, fills).forward()
+        call = KernelCall(self._subject, inputs, self.incoming, fills).forward()
         self._draw_incoming(call.outputs)
         return call.backward().finish().seen
 

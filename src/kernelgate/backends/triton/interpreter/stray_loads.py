@@ -62,7 +62,9 @@ def tracking_launch(arguments: Sequence[Any]) -> Iterator[None]:
 
 
 @contextmanager
-def watching_loads(is_stray: Callable[[np.ndarray], bool], on_use: Callable[[np.ndarray], None]) -> Iterator[None]:
+def watching_stray_loads(
+    is_stray: Callable[[np.ndarray], bool], on_use: Callable[[np.ndarray], None]
+) -> Iterator[None]:
     """Inside the block, pass each interpreted load's addresses to `is_stray`, to find out-of-bounds loads.
 
     `on_use` is given the addresses of such a load once its value has an effect.

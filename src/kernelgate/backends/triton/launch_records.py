@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from ...records.measurement import GpuKernel
-from . import absent_gpu, ptx
+from . import gpu_queries, ptx
 from .compat import nvidia_tool
 from .guard import config_errors, internal
 
@@ -27,12 +27,12 @@ from .guard import config_errors, internal
 _POINTER_ALIGNMENT = 16
 
 
-class NotFound(Exception):
+class LaunchNotRestorable(Exception):
     """A recorded launch cannot be restored in this process, as when its kernel cannot be imported."""
 
 
 @dataclass(frozen=True)
-class Launch:
+class RestoredLaunch:
     """A recorded launch, as restored in the process that compiles it."""
 
     kernel: Any
@@ -57,27 +57,27 @@ def record(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes 
     return buffer.getvalue()
 
 
-def restore(record: bytes) -> Launch:
+def restore(record: bytes) -> RestoredLaunch:
     """Unpickle a recorded launch, which imports its kernel. Raise `LaunchNotRestorable` if that fails."""
     unpickler = _LaunchUnpickler(io.BytesIO(record))
     try:
         kernel, args, kwargs = unpickler.load()
     except Exception as error:
-        raise NotFound(f"{type(error).__name__}: {error}") from None
-    return Launch(kernel, args, kwargs, unpickler.has_other_configs)
+        raise LaunchNotRestorable(f"{type(error).__name__}: {error}") from None
+    return RestoredLaunch(kernel, args, kwargs, unpickler.has_other_configs)
 
 
-def compile_launch(launch: Launch, capability: int) -> Any:
+def compile_launch(launch: RestoredLaunch, capability: int) -> Any:
     """Compile a launch's kernel for a compute capability such as 90, and return the compiled kernel.
 
     It gets the specialisation that a real launch would. Triton caches each, so each is compiled once.
     """
-    absent_gpu.aim_at(capability)
+    gpu_queries.set_compile_target(capability)
     return launch.kernel.run(*launch.args, grid=(1,), warmup=True, **launch.kwargs)
 
 
 @contextmanager
-def as_an_autotuner_would(launch: Launch) -> Iterator[None]:
+def ignoring_unusable_config(launch: RestoredLaunch) -> Iterator[None]:
     """Suppress the errors on which an autotuner takes another config, if the launch's kernel has other configs."""
     try:
         yield
@@ -86,7 +86,7 @@ def as_an_autotuner_would(launch: Launch) -> Iterator[None]:
             raise
 
 
-def costs_of(launch: Launch, compiled: Any) -> GpuKernel:
+def describe_compiled_kernel(launch: RestoredLaunch, compiled: Any) -> GpuKernel:
     """Describe a compiled kernel without running it: its registers, spills, shared memory and slow instructions."""
     usage = _read_resource_usage(compiled.asm["cubin"])
     assembly = compiled.asm["ptx"]

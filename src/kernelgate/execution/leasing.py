@@ -8,14 +8,14 @@ from .. import backends
 from ..records.case import Device
 from ..records.tree import Tree
 from .pool import Pool
-from .process.supervisor import Limits
+from .process.supervisor import TimeLimits
 from .ray.bundle import Bundle
-from .ray.start import connected
+from .ray.start import connect_to_ray
 from .timeline import Timeline
 
 
 @dataclass(frozen=True)
-class Demand:
+class PoolOptions:
     """The devices and the workers that a run asks for."""
 
     # None: a GPU if there is one.
@@ -28,7 +28,7 @@ class Demand:
     address: str | None
     # The seconds to wait for a cluster's device to come free.
     wait: float
-    limits: Limits
+    limits: TimeLimits
     sanitize: bool
     store: str | None
     may_time: bool
@@ -36,7 +36,7 @@ class Demand:
     debugs: bool
     shows_output: bool
     # Without a GPU: whether the project's code always sees an emulated one.
-    has_stand_in: bool = False
+    emulates_gpu: bool = False
 
     def should_oversubscribe(self, kind: backends.DeviceKind) -> bool:
         """Return whether to start more workers than there are cores.
@@ -46,7 +46,9 @@ class Demand:
         return kind.needs_gpu and self.workers is None and not (self.may_time or self.sanitize)
 
 
-def pools(demand: Demand, tree: Tree, timeline: Timeline, pack: Callable[[], Bundle]) -> Generator[Pool, None, None]:
+def open_pools(
+    demand: PoolOptions, tree: Tree, timeline: Timeline, pack: Callable[[], Bundle]
+) -> Generator[Pool, None, None]:
     """Yield a worker pool for each GPU model in turn, releasing each pool's devices before the next is opened.
 
     The caller must close the generator. `pack` makes the files to send to a cluster's nodes.
@@ -57,7 +59,7 @@ def pools(demand: Demand, tree: Tree, timeline: Timeline, pack: Callable[[], Bun
         yield from _open_ray_pools(demand, tree, timeline, pack)
 
 
-def _open_in_process_pool(options: Demand, tree: Tree, timeline: Timeline) -> Generator[Pool, None, None]:
+def _open_in_process_pool(options: PoolOptions, tree: Tree, timeline: Timeline) -> Generator[Pool, None, None]:
     """Yield the one pool of `--workers 0`, whose worker is this process."""
     from .in_process import InProcessLease  # imports torch
 
@@ -70,17 +72,17 @@ def _open_in_process_pool(options: Demand, tree: Tree, timeline: Timeline) -> Ge
             timeline,
             in_process=True,
             store=options.store,
-            has_stand_in=options.has_stand_in,
+            emulates_gpu=options.emulates_gpu,
         )
 
 
 def _open_ray_pools(
-    options: Demand, tree: Tree, timeline: Timeline, pack: Callable[[], Bundle]
+    options: PoolOptions, tree: Tree, timeline: Timeline, pack: Callable[[], Bundle]
 ) -> Generator[Pool, None, None]:
     """Start or join Ray, and yield a pool for each GPU model. What the cluster lacks is reported before the first."""
     # Workers under the sanitizer are not forked, so they have no use for an early fork server.
-    likely_device = None if options.sanitize else (options.device or backends.likely().name)
-    with connected(options.address, likely_device) as cluster:
+    likely_device = None if options.sanitize else (options.device or backends.guess_local_kind().name)
+    with connect_to_ray(options.address, likely_device) as cluster:
         from .ray.fleet import RayFleet, require_usable_nodes  # imports Ray, whose settings must be made first
 
         bundle = Bundle() if cluster.is_embedded else pack()
@@ -103,5 +105,5 @@ def _open_ray_pools(
                     store=options.store,
                     may_time=options.may_time,
                     is_crowded=oversubscribes,
-                    has_stand_in=options.has_stand_in,
+                    emulates_gpu=options.emulates_gpu,
                 )

@@ -70,7 +70,7 @@ class Specialisation:
 
     def _download(self, store: str) -> bool:
         """Copy the compiled files from the store into Triton's cache, and return whether the store had them."""
-        contents = compiled.fetch(store, self.key)
+        contents = compiled.fetch_kernel(store, self.key)
         if not contents:
             return False
         paths = {name: self.cache.put(data, name) for name, data in contents.items()}
@@ -82,7 +82,7 @@ class Specialisation:
         [index] = Path(self.cache.cache_dir).glob(f"{_INDEX_PREFIX}*")
         paths = self.cache.get_group(index.name.removeprefix(_INDEX_PREFIX))
         try:
-            compiled.keep(store, self.key, {name: Path(path).read_bytes() for name, path in paths.items()})
+            compiled.save_kernel(store, self.key, {name: Path(path).read_bytes() for name, path in paths.items()})
         except KernelgateError:
             _has_upload_failed[0] = 1
 
@@ -120,7 +120,7 @@ def _make_shared_compile(store: str | None, compile: Callable[..., Any]) -> Call
 
 
 @contextmanager
-def putting_off(jobs: list[Specialisation]) -> Iterator[None]:
+def collecting_compile_jobs(jobs: list[Specialisation]) -> Iterator[None]:
     """Stop the block where it would compile a kernel, and add that specialisation to `jobs` if it is not cached."""
     token = _collected.set(jobs)
     try:

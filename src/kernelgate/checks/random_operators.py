@@ -9,11 +9,11 @@ from typing import Any, Self
 
 import torch
 
-from ..harness.blame import during
+from ..harness.blame import error_context
 from ..harness.inputs import Inputs
 from ..harness.nested import map_leaves
 from ..harness.subject import Subject
-from .call import Call
+from .call import KernelCall
 from .oracle.answer import Answer
 from .oracle.distribution import FALSE_ALARM_RATE, find_worst_distance
 from .oracle.judgement import TensorJudgement
@@ -36,7 +36,7 @@ _SLACK_IN_EPS_IN_FP32 = 32
 Draws = dict[str, torch.Tensor]
 
 
-class Sampler:
+class DistributionJudge:
     """Judges the tensors in `names` by their distribution over many calls. `is_brief` makes a quarter of the calls."""
 
     def __init__(
@@ -49,7 +49,7 @@ class Sampler:
         self._call_count = _choose_call_count([answer.tolerances[name] for name in names], is_brief)
 
     @classmethod
-    def if_needed(
+    def create_if_needed(
         cls, subject: Subject, inputs: Inputs, answer: Answer, judgements: Sequence[TensorJudgement]
     ) -> Self | None:
         """Create a judge of distributions for the random tensors that one call cannot judge, or None if there are none.
@@ -94,10 +94,10 @@ class Sampler:
     @cached_property
     def draws(self) -> Draws:
         """The kernel's results over many calls, each with another seed."""
-        with during(circumstance="with another seed"):
+        with error_context(circumstance="with another seed"):
             return self._collect_draws(self._call_kernel, "kernel", self._call_count)
 
-    def revised(self, judgements: Sequence[TensorJudgement]) -> list[TensorJudgement]:
+    def revise_judgements(self, judgements: Sequence[TensorJudgement]) -> list[TensorJudgement]:
         """Replace one call's judgements of random tensors by those of their distributions.
 
         A tensor that is missing, or has the wrong shape, dtype or device, stays wrong.
@@ -163,11 +163,11 @@ class Sampler:
     def _call_kernel(self, subject: Subject, inputs: Inputs) -> Observation:
         """Run the kernel forward and backward with the subject's seed, and return its results."""
         subject.reseed()
-        return Call(subject, inputs, self._answer.incoming, None).forward().backward().finish().seen
+        return KernelCall(subject, inputs, self._answer.incoming, None).forward().backward().finish().seen
 
     def _call_reference(self, subject: Subject, inputs: Inputs) -> Observation:
         """Run the reference forward and backward with the subject's seed, and return its results."""
-        return Reference(subject, inputs, self._answer.incoming).yardstick()
+        return Reference(subject, inputs, self._answer.incoming).compute_yardstick()
 
     def _collect_draws(self, call: Callable[[Subject, Inputs], Observation], seed_label: str, count: int) -> Draws:
         """Make `count` calls with a new seed each, and stack the tested elements of each random tensor.

@@ -10,7 +10,7 @@ import torch
 
 from ..harness.inputs import Inputs
 from ..harness.subject import Subject
-from .call import Call
+from .call import KernelCall
 from .oracle.observation import Observation
 from .slices import Slicing, find_consecutive_ranges, find_slicing, take_slices
 from .trial import Trial
@@ -28,7 +28,7 @@ def open_trial(subject: Subject, inputs: Inputs, guarded: bool, is_whole: bool =
 
     With `is_whole`, it sees every slice of such a case, a range at a time, until the kernel is wrong in one.
     """
-    most_elements = subject.backend.most_elements_checked_whole
+    most_elements = subject.backend.max_elements_checked_in_full
     is_huge = any(tensor.numel() > most_elements for tensor in inputs.tensors.values())
     slicing = find_slicing(subject, inputs) if is_huge and subject.case.has_reference else None
     if slicing is None:
@@ -61,7 +61,7 @@ class SlicedTrial(Trial):
             f"the reference checked {len(self._index)} of its {slicing.count:,} slices; positions count within those"
         )
 
-    def shown(self, call: Call) -> Observation:
+    def select_judged_results(self, call: KernelCall) -> Observation:
         """Return the slices of a call's results that the reference has seen. Results without slices stay whole."""
         results: Observation = {}
         for name, tensor in call.seen.items():
