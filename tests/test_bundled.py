@@ -63,7 +63,7 @@ def test_nodes_are_held_to_the_versions_that_the_package_requires():
 def test_links_in_the_docs_lead_somewhere():
     for page in [
         page
-        for pattern in ("*.md", "docs/*.md", "examples/*.md", "examples/*/*.md")
+        for pattern in ("*.md", "docs/**/*.md", "examples/*.md", "examples/*/*.md")
         for page in REPOSITORY.glob(pattern)
     ]:
         for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
