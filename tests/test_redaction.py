@@ -6,8 +6,9 @@ import subprocess
 import sys
 
 import pytest
-from projects import Project, environment, operator
-from scenarios import MANIFEST, Scenario, entry, kernel
+from support.commands import environment
+from support.fake_device import FakeDeviceProject, kernel_source, operator_entry
+from support.projects import MANIFEST, SampleProject, sample_entry
 
 SECRET = "hf_Zq81<&\"'\\/mXw47Lk0PvB"
 MARKS = ("Zq81", "Lk0PvB")
@@ -49,9 +50,11 @@ def everything_written(finished, *folders):
 
 def test_what_a_build_and_a_kernel_print_reaches_no_output(tmp_path):
     build = "build = 'printenv HF_TOKEN; printf \"caf\\351\"; false'\n"
-    project = Scenario(tmp_path / "project", {MANIFEST: build + entry()})
+    project = FakeDeviceProject(tmp_path / "project", {MANIFEST: build + operator_entry()})
     project.commit()
-    project.change({"mine/double.py": kernel(cost="raise ValueError(os.environ['HF_TOKEN'])", before="import os")})
+    project.change(
+        {"mine/double.py": kernel_source(cost="raise ValueError(os.environ['HF_TOKEN'])", before="import os")}
+    )
     project.variables |= {"HF_TOKEN": SECRET, "GITHUB_ACTIONS": "true"}
     finished = project.gate("--store", str(tmp_path / "store"))
     written = everything_written(finished, tmp_path / "store")
@@ -72,16 +75,18 @@ def test_what_a_build_and_a_kernel_print_reaches_no_output(tmp_path):
     ],
 )
 def test_credentials_in_a_url_are_not_repeated(tmp_path, flag, url):
-    finished = Project(tmp_path, operator("a", "double")).kernelgate("correctness", flag, url)
+    finished = SampleProject(tmp_path, sample_entry("a", "double")).kernelgate("correctness", flag, url)
     assert (finished.code, "***" in finished.stderr) == (2, True)
     assert not [mark for mark in MARKS if mark in everything_written(finished)]
 
 
 def test_a_stored_secret_is_not_shown_by_later_commands(tmp_path):
-    project = Scenario(tmp_path / "project", {"mine/double.py": kernel(cost="raise ValueError('Zq81Lk0PvB')")})
-    assert project.run("correctness").code == 1
-    shown = project.plain("history", "double/n:100", API_KEY="Zq81Lk0PvB")
-    assert project.plain("dashboard", "--out", tmp_path / "site", API_KEY="Zq81Lk0PvB").returncode == 0
+    project = FakeDeviceProject(
+        tmp_path / "project", {"mine/double.py": kernel_source(cost="raise ValueError('Zq81Lk0PvB')")}
+    )
+    assert project.kernelgate("correctness").code == 1
+    shown = project.run_verbatim("history", "double/n:100", API_KEY="Zq81Lk0PvB")
+    assert project.run_verbatim("dashboard", "--out", tmp_path / "site", API_KEY="Zq81Lk0PvB").returncode == 0
     pages = "".join(path.read_text() for path in (tmp_path / "site").rglob("*") if path.is_file())
     assert "ValueError: ***" in pages
     assert "Zq81" not in pages + shown.stdout
@@ -98,7 +103,7 @@ def test_it(monkeypatch):
 
 @pytest.mark.parametrize("workers", ["0", "1"])
 def test_a_tests_own_secret_and_bytes_that_are_not_utf8_leave_the_reports_whole(tmp_path, workers):
-    project = Project(tmp_path / "project", 'tests = ["tests"]\n' + operator("a", "double"))
+    project = SampleProject(tmp_path / "project", 'tests = ["tests"]\n' + sample_entry("a", "double"))
     project.write("tests/test_failing.py", FAILING)
     project.write(f"{LATIN}.txt", "")
     project.commit()
@@ -113,7 +118,7 @@ def test_a_tests_own_secret_and_bytes_that_are_not_utf8_leave_the_reports_whole(
 
 @pytest.mark.parametrize("workers", ["0", "1"])
 def test_a_gate_judges_files_whose_names_are_not_utf8(tmp_path, workers):
-    project = Project(tmp_path / "project", 'tests = ["tests"]\n' + operator("a", "double"))
+    project = SampleProject(tmp_path / "project", 'tests = ["tests"]\n' + sample_entry("a", "double"))
     project.write(f"tests/test_{LATIN}.py", "def test_it(): pass")
     project.write("pytest.ini", "[pytest]\naddopts = -p no:cacheprovider")  # which cannot store such a name
     project.commit()

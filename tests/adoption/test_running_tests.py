@@ -1,0 +1,185 @@
+"""A library's own tests on the workers: with its settings, its marks, an emulated GPU, and crashes."""
+
+import pytest
+from support.projects import SampleProject
+
+HERE = ("--workers", "0")
+MANIFEST = 'tests = [{ path = "checks", adopt = true, args = ["-m", "not slow"] }]'
+SETTINGS = """
+    [pytest]
+    addopts = -x --strict-markers --strict-config -n 2 -p own_plugin -p no:benchmark
+    faulthandler_timeout = 60
+    markers = slow
+    python_files = check_*.py
+    pythonpath = plugins
+"""
+SAYING_CUDA = """
+    import pytest, torch, doubling
+
+    pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+    close = torch.testing.assert_close
+
+    def on_a_gpu(x):
+        assert x.is_cuda and x.device.type == "cuda" and x.device == torch.device("cuda:0")
+        return doubling.sound(x)
+
+    def test_factories():
+        x = torch.randn(9, device="cuda", generator=torch.Generator("cuda").manual_seed(1))
+        close(on_a_gpu(x + torch.ones_like(x, device=x.device) + x.new_zeros(9, device=0)), 2 * x + 2)
+
+    def test_a_move_copies():
+        host = torch.ones(9)
+        x = host.cuda()
+        snapshot = x.cpu()
+        x += 1
+        assert (host.sum(), snapshot.sum(), host.is_cuda, snapshot.is_cuda) == (9, 9, False, False)
+        assert x.to("cuda") is x and x.to("cuda", torch.float16).dtype == torch.float16
+
+    def test_a_host_tensor_is_refused():
+        with pytest.raises(AssertionError): on_a_gpu(torch.ones(3))
+
+    def test_modules_and_an_optimizer():
+        layer = torch.nn.Linear(9, 9, device="cuda").to("cuda").cuda()
+        optimizer, before = torch.optim.Adam(layer.parameters()), layer.weight.detach().clone()
+        layer(on_a_gpu(torch.ones(9, device="cuda"))).sum().backward()
+        optimizer.step()
+        assert layer.weight.is_cuda and not torch.equal(layer.weight, before)
+
+    def test_autocast():
+        x = torch.randn(4, 4).to(device="cuda")
+        with torch.autocast("cuda"):
+            assert torch.is_autocast_enabled() and (x @ x).dtype == torch.float16
+            close(on_a_gpu(x), 2 * x)
+            assert x.half().softmax(0).dtype == x.half().sum().dtype == (x.half() ** 2).dtype == torch.float32
+        with torch.autocast("cpu"):
+            assert x.bfloat16().softmax(0).dtype == (x @ x).dtype == torch.bfloat16
+
+    def test_the_default_device_and_streams():
+        with torch.device("cuda"), torch.cuda.stream(torch.cuda.Stream()):
+            close(on_a_gpu(torch.ones(3)), torch.full((3,), 2.0))
+        torch.cuda.synchronize()
+
+    def test_torchscript():
+        assert torch.jit.script(scripted)(torch.ones(2, device="cuda")).sum() == 4
+
+    def scripted(x): return x + torch.ones(2)
+
+    def test_a_graph(): torch.cuda.CUDAGraph()
+"""
+OTHERS = """
+    import hypothesis, pytest, subprocess, sys, torch, doubling
+
+    def test_from_a_plugin(answer): assert answer == 42
+    def test_wrong(): assert doubling.sound(torch.ones(2)).sum() == 5
+    def test_after_a_failure(): assert doubling.sound(torch.ones(2)).sum() == 4
+    @pytest.mark.slow
+    def test_deselected(): assert False
+    @pytest.mark.xfail(reason="known")
+    def test_expected_to_fail(): assert doubling.sound(torch.ones(77)).sum() == 0
+    @pytest.mark.xfail(strict=True)
+    def test_expected_to_fail_and_passes(): pass
+    @hypothesis.settings(max_examples=3, deadline=None)
+    @hypothesis.given(hypothesis.strategies.integers(1, 9))
+    def test_drawn(n): assert doubling.sound(torch.ones(n)).sum() == 2 * n
+    def test_in_another_process(): subprocess.run([sys.executable, "-c", "pass"], check=True)
+    def test_minds_being_watched(): assert "_kernelgate_" not in sys._getframe().f_code.co_names
+    calls = []
+    def test_flaky():
+        calls.append(1)
+        assert len(calls) > 1
+    @pytest.fixture
+    def untidy():
+        yield
+        raise KeyError("in the teardown")
+    def test_teardown(untidy): pass
+"""
+
+
+def endings(finished):
+    findings = [finding for result in finished.results("pytest") for finding in result.get("findings", [])]
+    return {finding["check"].partition("::")[2]: finding.get("reason", finding["verdict"]) for finding in findings}
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    project = SampleProject(tmp_path_factory.mktemp("floor"), MANIFEST)
+    project.write("pytest.ini", SETTINGS)
+    project.write("plugins/own_plugin.py", "import pytest\n@pytest.fixture\ndef answer(): return 42")
+    project.write("checks/conftest.py", 'collect_ignore = ["check_ignored.py"]')
+    project.write("checks/check_ignored.py", "def test_ignored(): assert False")
+    project.write("checks/test_not_named_so.py", "def test_not_collected(): assert False")
+    project.write("checks/check_cuda.py", SAYING_CUDA)
+    project.write("checks/check_others.py", OTHERS)
+    return project.kernelgate("correctness", "--quick", *HERE)
+
+
+def test_each_test_ends_as_under_pytest_on_a_gpu(finished):
+    not_passed = {name: ending for name, ending in endings(finished).items() if ending != "passed"}
+    assert not_passed == {
+        "test_a_graph": "needs_gpu",
+        "test_wrong": "failed",
+        "test_expected_to_fail": "skipped_by_project",
+        "test_expected_to_fail_and_passes": "failed",
+        "test_flaky": "failed",
+        "test_teardown": "failed",
+    }, finished.stdout
+    assert len(endings(finished)) == 18
+
+
+def test_a_test_that_is_expected_to_fail_gives_no_case(finished):
+    assert sorted(result["params"]["x"] for result in finished.results("doubling.sound")) == [[2], [3], [9]]
+
+
+def test_a_failure_has_pytests_own_message(finished):
+    assert "assert tensor(4.) == 5" in finished.stdout
+    assert "it passed when it was run again, so it is flaky" in finished.stdout
+
+
+SPREAD = """
+    import ctypes, os, pytest, time
+
+    @pytest.mark.parametrize("n", range(14))
+    def test_noted(n):
+        open(os.path.join(os.environ["NOTES"], str(os.getpid())), "w").close()
+        time.sleep(0.2)
+
+    def test_crashes(): ctypes.string_at(0)
+    def test_beside_the_crash(): pass
+    def test_slow(): time.sleep(99)
+"""
+
+
+SLOW_NEIGHBOURS = """
+    import os, pytest, time, uuid
+
+    @pytest.fixture(scope="session")
+    def batch(): return uuid.uuid4().hex
+
+    @pytest.mark.parametrize("n", range(128))
+    def test_noted(n, batch):
+        with open(os.path.join(os.environ["NOTES"], str(n)), "a") as note: print(batch, file=note)
+        if n < 5: time.sleep(0.7)
+"""
+
+
+def test_a_slow_batch_hands_its_other_tests_back_and_each_runs_once(tmp_path):
+    project = SampleProject(tmp_path / "project", MANIFEST)
+    project.write("checks/test_slow.py", SLOW_NEIGHBOURS)
+    (notes := tmp_path / "notes").mkdir()
+    finished = project.kernelgate("correctness", "--workers", "2", "--timeout", "9", NOTES=str(notes))
+    assert finished.code == 0 and list(endings(finished).values()) == ["passed"] * 128
+    batches = [(notes / str(n)).read_text().split() for n in range(128)]
+    assert all(len(its_batches) == 1 for its_batches in batches)
+    assert len({batch for [batch] in batches[:5]}) == 5
+    assert len({batch for [batch] in batches[5:]}) < 100
+
+
+def test_tests_are_spread_over_the_workers_and_a_crash_costs_only_its_own(tmp_path):
+    project = SampleProject(tmp_path / "project", MANIFEST)
+    project.write("checks/test_spread.py", SPREAD)
+    (notes := tmp_path / "notes").mkdir()
+    finished = project.kernelgate("correctness", "--workers", "2", "--timeout", "4", NOTES=str(notes))
+    not_passed = {name: ending for name, ending in endings(finished).items() if ending != "passed"}
+    assert not_passed == {"test_crashes": "failed", "test_slow": "beyond_interpreter"}
+    assert len(endings(finished)) == 17 and len(list(notes.iterdir())) > 1
+    assert "test_spread.py" in finished.stdout and "SIGSEGV" in finished.stdout
