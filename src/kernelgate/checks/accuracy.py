@@ -38,9 +38,10 @@ def make_accuracy_findings(answer: Answer, judgements: list[TensorJudgement]) ->
             yield Finding(
                 "accuracy",
                 "failed",
-                f"{judgement.kind}: {judgement.detail}",
+                judgement.message,
                 *figures,
                 kind=judgement.kind,
+                qualifier=judgement.qualifier,
                 severity=judgement.severity,
                 shapes=judgement.shapes,
             )

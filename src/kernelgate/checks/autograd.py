@@ -7,6 +7,7 @@ import torch
 from ..harness.blame import ProjectError, error_context, is_device_working
 from ..harness.inputs import Inputs
 from ..harness.refusal import is_deliberate_rejection
+from ..records.faults import FaultKind
 from .trial import Fault, NotApplicable, Trial
 
 _MOST_INPUTS_FROZEN_SINGLY = 8
@@ -42,7 +43,7 @@ def _check_second_backward(trial: Trial) -> Iterator[Fault]:
             raise
     if detail := trial.describe_errors(call.finish()):
         advice = "if it uses an input as scratch by design, name that in `destroys`"
-        yield Fault("second backward pass differs", f"with retain_graph=True, {detail}; {advice}", call)
+        yield Fault(FaultKind.SECOND_BACKWARD_DIFFERS, f"with retain_graph=True, {detail}; {advice}", call)
 
 
 def _check_under_no_grad(trial: Trial) -> Iterator[Fault]:
@@ -50,7 +51,7 @@ def _check_under_no_grad(trial: Trial) -> Iterator[Fault]:
     with error_context(circumstance="under torch.no_grad()"), torch.no_grad():
         call = trial.prepare_call().forward().finish()
     if detail := trial.describe_errors(call, names=trial.answer.output_names):
-        yield Fault("wrong under no_grad", detail, call)
+        yield Fault(FaultKind.WRONG_UNDER_NO_GRAD, detail, call)
 
 
 def _check_frozen_inputs(trial: Trial, names: list[str]) -> Iterator[Fault]:
@@ -65,7 +66,7 @@ def _check_frozen_inputs(trial: Trial, names: list[str]) -> Iterator[Fault]:
             call = trial.run(_detach_inputs(trial.inputs, frozen))
         gradient_names = [f"{name}.grad" for name in names if name not in frozen]
         if detail := trial.describe_errors(call, names=trial.answer.output_names + gradient_names):
-            yield Fault("wrong with frozen inputs", f"{circumstance}, {detail}", call)
+            yield Fault(FaultKind.WRONG_WITH_FROZEN_INPUTS, f"{circumstance}, {detail}", call)
             return
 
 

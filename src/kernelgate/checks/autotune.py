@@ -6,6 +6,7 @@ Tuning shows only the fastest config, and runs each on the output of the others.
 from collections.abc import Iterator
 
 from ..backends.triton.autotuning import forcing_config
+from ..records.faults import FaultKind
 from .trial import Fault, NotApplicable, Trial
 
 _MOST_FAULTS_LISTED = 5
@@ -23,7 +24,7 @@ def check(trial: Trial) -> Iterator[Fault]:
             raise NotApplicable("it launches no Triton kernel with several autotune configs")
         if detail := trial.describe_errors(call):
             detail = f"with {' and '.join(forced.used)}, {detail}"
-            faults.append(Fault("bad autotune config", detail, call, severity=dict.fromkeys(forced.used, 1)))
+            faults.append(Fault(FaultKind.BAD_AUTOTUNE_CONFIG, detail, call, severity=dict.fromkeys(forced.used, 1)))
         config_count = max(config_count, forced.choices)
         index += 1
     # Where all of them are wrong, the configs are not the cause.

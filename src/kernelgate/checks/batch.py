@@ -9,6 +9,7 @@ import torch
 
 from ..harness.blame import BadManifest, error_context
 from ..harness.inputs import Inputs
+from ..records.faults import FaultKind
 from .oracle.mismatch import describe_mask
 from .oracle.observation import Observation, Tensors, view_bits
 from .trial import Fault, NotApplicable, Trial
@@ -44,7 +45,7 @@ def check(trial: Trial) -> Iterator[Fault]:
             differs = view_bits(rebatched) != view_bits(original)[rows.to(original.device)]
             if differs.any():
                 yield Fault(
-                    "depends on the batch", f"{circumstance}, {name} has other bits in {describe_mask(differs)}"
+                    FaultKind.DEPENDS_ON_BATCH, f"{circumstance}, {name} has other bits in {describe_mask(differs)}"
                 )
                 return
 

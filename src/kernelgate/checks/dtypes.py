@@ -17,6 +17,7 @@ from ..harness.blame import ProjectError, error_context
 from ..harness.inputs import Inputs
 from ..harness.refusal import is_deliberate_rejection
 from ..patching import patched
+from ..records.faults import FaultKind
 from .call import KernelCall
 from .oracle.answer import Answer
 from .oracle.observation import Tensors, is_wide_float
@@ -68,7 +69,7 @@ def _check_under_autocast(trial: Trial) -> Iterator[Fault]:
     answer = Answer(in_bfloat16, trial.inputs, trial.incoming, circumstance, defers_noise=True).precompute()
     _cast_results_to_match(call, answer)
     if detail := trial.describe_errors(call, answer):
-        yield Fault("wrong under autocast", f"{circumstance}, {detail}", call, answer)
+        yield Fault(FaultKind.WRONG_UNDER_AUTOCAST, f"{circumstance}, {detail}", call, answer)
 
 
 def _check_float32_parameters(trial: Trial, floats: Tensors) -> Iterator[Fault]:
@@ -97,7 +98,7 @@ def _check_float32_parameters(trial: Trial, floats: Tensors) -> Iterator[Fault]:
             raise NotApplicable(f"it refuses mixed dtypes: {circumstance}, {raised}") from None
     _cast_results_to_match(call, trial.answer)
     if detail := trial.describe_errors(call):
-        yield Fault("wrong with mixed dtypes", f"{circumstance}, {detail}", call)
+        yield Fault(FaultKind.WRONG_WITH_MIXED_DTYPES, f"{circumstance}, {detail}", call)
 
 
 def _require_reference_to_run(trial: Trial, inputs: Inputs, variation: str, *contexts: RunContext) -> None:

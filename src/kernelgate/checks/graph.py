@@ -7,6 +7,7 @@ import torch
 from ..harness.blame import ProjectError, describe_exception, error_context, running_code_of
 from ..harness.inputs import Inputs, bytes_of
 from ..harness.nested import judged_tensors, leaves
+from ..records.faults import FaultKind
 from ..records.result import Finding, Reason
 from .oracle.judgement import describe_faults
 from .oracle.observation import Observation, are_bitwise_equal, copy_forward_results, is_expanded, is_wide_float
@@ -46,7 +47,7 @@ def check(trial: Trial) -> list[Fault | Finding]:
 def _make_uncaptured_finding(error: BaseException) -> Finding:
     """Return the skipped finding of a kernel that raised `error` while a CUDA graph was capturing it."""
     message = f"it cannot be captured in a CUDA graph: {describe_exception(error).splitlines()[0][:100]}"
-    return Finding("graph", "skipped", message, kind="uncaptured", reason=Reason.NOT_APPLICABLE)
+    return Finding("graph", "skipped", message, kind=FaultKind.UNCAPTURED, reason=Reason.NOT_APPLICABLE)
 
 
 def _judge_replay(trial: Trial, inputs: Inputs, eager: Observation, replayed: Observation) -> Iterator[Fault]:
@@ -58,7 +59,7 @@ def _judge_replay(trial: Trial, inputs: Inputs, eager: Observation, replayed: Ob
         return
     if detail := describe_faults(answer.judge(replayed, eager.keys())):
         advice = "a graph keeps whatever the wrapper worked out on the host, and misses work on other streams"
-        yield Fault("wrong when replayed from a graph", f"{_REPLAYED}, {detail}\n  {advice}")
+        yield Fault(FaultKind.WRONG_IN_GRAPH, f"{_REPLAYED}, {detail}\n  {advice}")
 
 
 def _make_replay_inputs(trial: Trial) -> Inputs:

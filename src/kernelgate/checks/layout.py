@@ -14,6 +14,7 @@ from ..harness.inputs import argument_of
 from ..harness.subject import INCOMING_GRADIENT
 from ..manifest.contracts import choose_operator_name, default_operator_name
 from ..records.case import Operator
+from ..records.faults import FaultKind
 from ..records.result import Finding
 from . import layouts
 from .call import INCOMING_PREFIX, KernelCall
@@ -168,14 +169,14 @@ def _call_and_judge(trial: Trial, change: _LayoutChange) -> Fault | ProjectError
             if len(names) > 1 or arguments:
                 return raised
             advice = "autograd chooses that layout, so make the gradient contiguous in the backward pass"
-            return Fault("trips over another memory layout", f"{circumstance}, {raised}\n  {advice}", severity=severity)
+            return Fault(FaultKind.TRIPS_OVER_LAYOUT, f"{circumstance}, {raised}\n  {advice}", severity=severity)
     if change.changes_values:
         detail, answer = _judge_expanded_call(trial, change.tensors, call)
     else:
         detail, answer = trial.describe_errors(call), None
     if not detail:
         return None
-    return Fault("wrong with another memory layout", f"{circumstance}, {detail}", call, answer, severity)
+    return Fault(FaultKind.WRONG_WITH_LAYOUT, f"{circumstance}, {detail}", call, answer, severity)
 
 
 def _judge_expanded_call(trial: Trial, expanded: Tensors, call: KernelCall) -> tuple[str, Answer | None]:

@@ -12,6 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..harness.torch_internals import tree_leaves
 from ..harness.watching import OperationWatcher
+from ..records.faults import FaultKind
 from .trial import Fault, Trial
 
 # A cache that stops growing within this many calls, or seconds, is not a leak.
@@ -64,7 +65,7 @@ def check(trial: Trial) -> Iterator[Fault]:
     else:
         leaked = f"{heap_growth:,.0f} bytes of Python objects"
     detail = f"after {calls} calls, each one still leaves {leaked} behind"
-    yield Fault("memory leak", detail, severity={"bytes": max(tensor_growth, 0)})
+    yield Fault(FaultKind.MEMORY_LEAK, detail, severity={"bytes": max(tensor_growth, 0)})
 
 
 def _call_and_measure_memory(trial: Trial, storages: _StorageTracker, calls: int) -> tuple[int, int]:

@@ -8,13 +8,14 @@ from collections.abc import Iterator
 
 from ..backends.triton.interpreter.stray_loads import watching_stray_loads
 from ..harness.guards import LARGE, FillBytes
+from ..records.faults import FaultKind
 from .call import KernelCall
 from .trial import Fault, NotApplicable, Trial
 
 # Each kind of fault, the fills that change only the memory that it reads, and words for that memory.
 _FILL_FAULTS = (
-    ("read outside a tensor", FillBytes(zones=LARGE), "the bytes just outside its tensors"),
-    ("memory never written", FillBytes(allocations=LARGE), "what a fresh allocation happened to hold"),
+    (FaultKind.READ_OUTSIDE, FillBytes(zones=LARGE), "the bytes just outside its tensors"),
+    (FaultKind.NEVER_WRITTEN, FillBytes(allocations=LARGE), "what a fresh allocation happened to hold"),
 )
 
 
@@ -31,9 +32,9 @@ def check(trial: Trial) -> Iterator[Fault]:
     writes = max(first.stray_writes, second.stray_writes, key=len)
     if writes:
         severity = {"bytes": second.guards.stray_bytes}
-        yield Fault("write outside a tensor", f"it wrote {', '.join(writes)}", severity=severity)
+        yield Fault(FaultKind.WRITE_OUTSIDE, f"it wrote {', '.join(writes)}", severity=severity)
     if second.stray_reads:
-        yield Fault("read outside a tensor", f"it read {', '.join(second.stray_reads)}")
+        yield Fault(FaultKind.READ_OUTSIDE, f"it read {', '.join(second.stray_reads)}")
     if writes or second.stray_reads:
         return
 
@@ -53,7 +54,7 @@ def _check_without_guards(trial: Trial) -> Iterator[Fault]:
     """
     call = trial.run(fills=None)
     if detail := trial.describe_errors(call):
-        yield Fault("wrong only without guard zones (a race, or a far stray read)", detail, call)
+        yield Fault(FaultKind.WRONG_WITHOUT_GUARDS, detail, call, qualifier="(a race, or a far stray read)")
 
 
 def _diagnose_difference(trial: Trial, call: KernelCall, detail: str) -> Fault:
@@ -63,4 +64,4 @@ def _diagnose_difference(trial: Trial, call: KernelCall, detail: str) -> Fault:
         seen = trial.select_judged_results(trial.run(fills=fills))
         if changed := trial.answer.find_differences(trial.actual, seen):
             return Fault(kind, f"{', '.join(changed)} changes with {memory}{ending}", call)
-    return Fault("race", f"an identical call gave another answer{ending}", call)
+    return Fault(FaultKind.RACE, f"an identical call gave another answer{ending}", call)

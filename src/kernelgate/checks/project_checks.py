@@ -10,6 +10,7 @@ from ..errors import suggest
 from ..harness.blame import BadManifest, running_code_of
 from ..harness.inputs import Inputs
 from ..records.case import CheckName
+from ..records.faults import FaultKind
 from .trial import Fault, NotApplicable, Trial
 
 
@@ -36,7 +37,7 @@ def check(trial: Trial, name: CheckName, source: bytes | None = None) -> Iterato
     if returned is NotImplemented:
         raise NotApplicable("it does not apply to this case")
     if returned is False:
-        yield Fault(f"fails the project's check {name}", message or f"{path} refused it")
+        yield Fault(FaultKind.PROJECT_CHECK, message or f"{path} refused it", qualifier=name)
 
 
 def _make_available_keywords(trial: Trial) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from ..harness.blame import error_context
 from ..harness.inputs import Inputs
 from ..harness.nested import map_leaves
 from ..harness.subject import Subject
+from ..records.faults import FaultKind
 from .call import KernelCall
 from .oracle.answer import Answer
 from .oracle.distribution import FALSE_ALARM_RATE, find_worst_distance
@@ -127,7 +128,7 @@ class DistributionJudge:
         for key in keys:
             if key not in self.draws:
                 detail = f"{name} is missing, or has another shape, with other seeds"
-                return TensorJudgement(name, "wrong shape", detail)
+                return TensorJudgement(name, FaultKind.WRONG_SHAPE, detail)
             expected, model = self._reference_draws[key].chunk(2)
             slack = self._compute_slack(name, expected)
             distances[key] = find_worst_distance(self.draws[key], expected, model, slack, rate)
@@ -146,7 +147,7 @@ class DistributionJudge:
         )
         severity = {f"{name}: gap": worst.size}
         return TensorJudgement(
-            name, "wrong distribution", detail, worst.size, worst.limit, severity, is_by_distribution=True
+            name, FaultKind.WRONG_DISTRIBUTION, detail, worst.size, worst.limit, severity, is_by_distribution=True
         )
 
     def _describe_element(self, name: str, key: str, column: int) -> str:

@@ -11,6 +11,7 @@ from ..backends.triton import interpreter
 from ..backends.triton.guard import Feature, allows
 from ..backends.triton.interpreter.races import simultaneous_programs
 from ..harness.blame import ProjectError, error_context
+from ..records.faults import FaultKind
 from .call import KernelCall
 from .oracle.judgement import describe_faults
 from .trial import Fault, Trial
@@ -19,6 +20,7 @@ _FEWEST_REPEATS = 2
 _MOST_REPEATS = 32
 _SECONDS_FOR_A_SUSPECTED_RACE = 3
 _CALLS_TO_CLASSIFY = 4
+_LIKELY_CAUSE_OF_FIRST_CALL = "(as when autotuning repeats an in-place update)"
 
 
 def check(trial: Trial) -> Iterator[Fault]:
@@ -29,7 +31,7 @@ def check(trial: Trial) -> Iterator[Fault]:
     launches_before = interpreter.log.launches
     if not trial.subject.case.has_reference and not trial.is_right:
         detail = describe_faults(trial.judgements)
-        yield Fault("race, or depends on an earlier call", f"its second call differs from its first: {detail}")
+        yield Fault(FaultKind.RACE_OR_STATE, f"its second call differs from its first: {detail}")
     elif fault := _repeat_until_different(trial, trial.subject.backend.repeat_seconds):
         yield fault
     elif interpreter.log.launches > launches_before and trial.is_right and allows(Feature.RACES):
@@ -39,7 +41,7 @@ def check(trial: Trial) -> Iterator[Fault]:
 def recheck_for_race(trial: Trial) -> Iterator[Fault]:
     """Repeat the call for up to a few seconds after another check has failed, and yield a race if it changes."""
     if fault := _repeat_until_different(trial, _SECONDS_FOR_A_SUSPECTED_RACE):
-        yield replace(fault, kind="race")
+        yield replace(fault, kind=FaultKind.RACE, qualifier="")
 
 
 def _repeat_until_different(trial: Trial, seconds: float) -> Fault | None:
@@ -51,7 +53,8 @@ def _repeat_until_different(trial: Trial, seconds: float) -> Fault | None:
         call = trial.run()
         if detail := _describe_difference(trial, call):
             kind = _classify_difference(trial, call, is_second_call=repeats == 1)
-            return Fault(kind, f"an identical call gave another answer: {detail}", call)
+            qualifier = _LIKELY_CAUSE_OF_FIRST_CALL if kind is FaultKind.FIRST_CALL_DIFFERS else ""
+            return Fault(kind, f"an identical call gave another answer: {detail}", call, qualifier=qualifier)
         del call  # it may be large
     return None
 
@@ -66,17 +69,17 @@ def _describe_difference(trial: Trial, call: KernelCall) -> str:
     return f"{', '.join(changed)} moved by more than rounding" if changed else ""
 
 
-def _classify_difference(trial: Trial, differing_call: KernelCall, is_second_call: bool) -> str:
+def _classify_difference(trial: Trial, differing_call: KernelCall, is_second_call: bool) -> FaultKind:
     """Make a few more calls, and return the kind of fault: a race, or a first call that differs from later ones."""
     later = [trial.select_judged_results(trial.run()) for _ in range(_CALLS_TO_CLASSIFY)]
     if not is_second_call:
-        return "race"
+        return FaultKind.RACE
     second = trial.select_judged_results(differing_call)
     if not any(trial.answer.find_differences(second, seen) for seen in later):
-        return "the first call differs from later ones (as when autotuning repeats an in-place update)"
+        return FaultKind.FIRST_CALL_DIFFERS
     if trial.is_right and all(trial.answer.find_differences(trial.actual, seen) for seen in later):
-        return "depends on an earlier call, or a race"
-    return "race"
+        return FaultKind.STATE_OR_RACE
+    return FaultKind.RACE
 
 
 def _check_races_in_the_interpreter(trial: Trial) -> Iterator[Fault]:
@@ -92,4 +95,4 @@ def _check_races_in_the_interpreter(trial: Trial) -> Iterator[Fault]:
     if schedule.gave_up:
         return
     if detail := _describe_difference(trial, call):
-        yield Fault("race between programs", f"{circumstance}, {detail}", call)
+        yield Fault(FaultKind.RACE_BETWEEN_PROGRAMS, f"{circumstance}, {detail}", call)

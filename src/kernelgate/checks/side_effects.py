@@ -6,6 +6,7 @@ import torch
 
 from ..harness.inputs import bytes_of, view_like
 from ..harness.subject import INCOMING_GRADIENT
+from ..records.faults import FaultKind
 from .oracle.mismatch import describe_mask
 from .oracle.observation import Tensors, are_bitwise_equal, is_expanded, view_bits
 from .trial import Fault, Trial
@@ -37,7 +38,7 @@ def _find_changed_inputs(trial: Trial) -> Iterator[Fault]:
         if before.data_ptr() not in written_addresses and not are_bitwise_equal(before, after[name]):
             advice = "if that is by design, name it in `mutates` or `destroys`"
             detail = f"{name} {_describe_change(before, after[name])}; {advice}"
-            yield Fault("input changed", detail, severity={name: 1})
+            yield Fault(FaultKind.INPUT_CHANGED, detail, severity={name: 1})
 
 
 def _find_changed_incoming_gradients(trial: Trial) -> Iterator[Fault]:
@@ -50,7 +51,7 @@ def _find_changed_incoming_gradients(trial: Trial) -> Iterator[Fault]:
         if not are_bitwise_equal(before, after):
             advice = f"if that is by design, add {INCOMING_GRADIENT!r} to `destroys`"
             detail = f"the gradient of {name} {_describe_change(before, after)}; {advice}"
-            yield Fault("incoming gradient changed", detail)
+            yield Fault(FaultKind.INCOMING_GRADIENT_CHANGED, detail)
 
 
 def _find_stray_writes(trial: Trial) -> Iterator[Fault]:
@@ -63,7 +64,7 @@ def _find_stray_writes(trial: Trial) -> Iterator[Fault]:
         stray = untouched & (actual.to(truth.dtype) != truth)
         if stray.any() and untouched.double().mean() > _LEAST_UNTOUCHED_SHARE:
             detail = f"{name} is changed where the reference leaves it alone: {describe_mask(stray)}"
-            yield Fault("stray write", detail, severity={name: int(stray.sum())})
+            yield Fault(FaultKind.STRAY_WRITE, detail, severity={name: int(stray.sum())})
 
 
 def _find_writes_around_views(before: Tensors, after: Tensors) -> Iterator[Fault]:
@@ -77,7 +78,7 @@ def _find_writes_around_views(before: Tensors, after: Tensors) -> Iterator[Fault
             if original.untyped_storage().data_ptr() == storage.data_ptr() and not is_expanded(original):
                 view_like(expected, like=original).copy_(after[other].detach())
         if not torch.equal(bytes_of(expected), bytes_of(used)):
-            yield Fault("write outside a tensor", f"{name} is a view, and the rest of its buffer was changed")
+            yield Fault(FaultKind.WRITE_OUTSIDE, f"{name} is a view, and the rest of its buffer was changed")
             return
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..harness.inputs import Inputs
+from ..records.faults import FaultKind
 from .call import KernelCall
 from .oracle.answer import Answer
 from .oracle.limits import Leeway
@@ -43,7 +44,7 @@ def check_special_values(trial: Trial, name: str) -> Iterator[Fault]:
         if call is None:
             continue
         if detail := _describe_errors(trial, call, answer, special):
-            yield Fault("wrong on special values", f"{variation}, {detail}", call, answer)
+            yield Fault(FaultKind.WRONG_ON_SPECIAL_VALUES, f"{variation}, {detail}", call, answer)
             return
 
 

@@ -39,7 +39,7 @@ def find_mismatches(
             trial = Trial(Subject(case, backend, 0, load=lambda path, _: functions[path]), inputs, guarded=False)
             if not trial.answer.tolerances:
                 return ["there is nothing to compare: the reference returns no tensor"]
-            return [f"{judgement.kind}: {judgement.detail}" for judgement in trial.judgements if judgement.is_wrong]
+            return [judgement.message for judgement in trial.judgements if judgement.is_wrong]
     except ProjectError as raised:
         raise raised.error from None
     finally:

@@ -10,11 +10,11 @@ import torch
 from ..harness.blame import error_context
 from ..harness.inputs import Inputs, bytes_of
 from ..harness.subject import Subject
+from ..records.faults import FaultKind
 from .oracle.answer import Answer
 from .oracle.observation import Observation, are_bitwise_equal, is_gradient, is_wide_float
 from .trial import Fault, Trial
 
-_KIND = "depends on an earlier call"
 _OTHER_SEED_OFFSET = 7919
 _MOST_INPUTS_CHANGED_SINGLY = 8
 
@@ -55,25 +55,29 @@ def _find_first_fault(trial: Trial) -> Fault | None:
     with error_context(circumstance="when it is called again with other values"):
         between = trial.run(other, answer.incoming)
     if detail := trial.describe_errors(between, answer):
-        kind = _KIND if _has_stale_result(trial, between.seen, answer) else f"{_KIND}, or on the values"
+        kind = FaultKind.STATE if _has_stale_result(trial, between.seen, answer) else FaultKind.STATE_OR_VALUES
         return Fault(kind, f"called again with other values, {detail}", between, answer)
     if overwritten := [
         name for name, output in first.outputs.items() if not are_bitwise_equal(output, first.seen[name])
     ]:
-        return Fault(_KIND, f"a later call overwrote {', '.join(overwritten)}, which an earlier one had returned")
+        return Fault(
+            FaultKind.STATE, f"a later call overwrote {', '.join(overwritten)}, which an earlier one had returned"
+        )
     if detail := trial.describe_errors(first.backward().finish()):
-        return Fault(_KIND, f"with another call between its forward and backward passes, {detail}", first)
+        return Fault(FaultKind.STATE, f"with another call between its forward and backward passes, {detail}", first)
 
     if not have_same_layouts(other, first.inputs):
         return None
     if not trial.subject.case.has_reference:
         ignored = _find_ignored_inputs(trial, other, between.seen)
         if ignored:
-            return Fault(_KIND, f"called again with other values in {', '.join(ignored)}, it gave the same result")
+            return Fault(
+                FaultKind.STATE, f"called again with other values in {', '.join(ignored)}, it gave the same result"
+            )
     again = trial.prepare_call(other, answer.incoming)
     again.inputs = _copy_into_old_tensors(first.inputs, again.inputs)
     if detail := trial.describe_errors(again.forward().backward().finish(), answer):
-        return Fault(_KIND, f"called again with new values in the same tensors, {detail}", again, answer)
+        return Fault(FaultKind.STATE, f"called again with new values in the same tensors, {detail}", again, answer)
     return None
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from ..harness.blame import error_context
+from ..records.faults import FaultKind
 from .oracle.observation import Tensors, is_expanded
 from .trial import Fault, NotApplicable, Trial
 
@@ -49,5 +50,5 @@ def check(trial: Trial) -> Iterator[Fault]:
         with error_context(circumstance=circumstance), streams.on_side():
             call.forward(just_before=delay).backward(just_before=delay)
         if detail := trial.describe_errors(call.finish()):
-            yield Fault("works on the wrong stream", f"{circumstance}, {detail}", call)
+            yield Fault(FaultKind.WRONG_STREAM, f"{circumstance}, {detail}", call)
             return

@@ -11,6 +11,7 @@ from ..harness.guards import FillBytes
 from ..harness.inputs import Inputs
 from ..harness.refusal import is_deliberate_rejection
 from ..harness.subject import Subject
+from ..records.faults import FaultKind
 from .call import KernelCall
 from .oracle.answer import Answer
 from .oracle.judgement import TensorJudgement, describe_faults
@@ -29,15 +30,17 @@ class NotApplicable(Exception):
 
 @dataclass(frozen=True)
 class Fault:
-    """Something wrong that a check has found. It becomes a failed finding with the message `kind: detail`."""
+    """Something wrong that a check has found. It becomes a failed finding."""
 
-    kind: str
+    kind: FaultKind
     detail: str
     # The call that showed it and the answer that judged that call, for --dump. Without one, the case's own is meant.
     call: KernelCall | None = None
     answer: Answer | None = None
     # As in a finding. The errors of `call` are added to it.
     severity: Mapping[str, float] = field(default_factory=dict)
+    # As in a finding.
+    qualifier: str = ""
 
 
 class Trial:

@@ -7,6 +7,7 @@ import torch
 
 from ..harness.inputs import Inputs
 from ..harness.torch_internals import is_mutating
+from ..records.faults import FaultKind
 from .oracle.observation import PACKED_FP4, Observation, Tensors, are_bitwise_equal, is_expanded, is_gradient
 from .oracle.operations import ReferenceMode, operation_name
 from .oracle.reference import Reference
@@ -48,7 +49,7 @@ def check(trial: Trial) -> Iterator[Fault]:
             continue
         if detail := trial.describe_errors(call, names=trial.answer.output_names):
             advice = "mask the load, or select with `where`: zero times NaN is NaN"
-            yield Fault("depends on unused memory", f"{circumstance}, {detail}\n  {advice}", call, severity={name: 1})
+            yield Fault(FaultKind.DEPENDS_ON_UNUSED, f"{circumstance}, {detail}\n  {advice}", call, severity={name: 1})
 
 
 def _find_unused_elements(trial: Trial) -> Tensors:

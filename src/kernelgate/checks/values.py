@@ -10,6 +10,7 @@ from enum import Enum
 import torch
 
 from ..harness.inputs import Inputs
+from ..records.faults import FaultKind
 from ..records.result import Finding
 from .call import KernelCall
 from .epsilons import find_omissible_epsilons, make_negligible
@@ -34,11 +35,11 @@ _MARGIN_ABOVE_UNDERFLOW = 16
 
 
 class _ValueRange(Enum):
-    """Where a variation takes the inputs. The values are worded for a message."""
+    """Where a variation takes the inputs. Each value is the kind of fault that a wrong result there shows."""
 
-    LARGE = "large"
-    SMALL = "small"
-    NEGATIVE = "negative"
+    LARGE = FaultKind.WRONG_ON_LARGE_VALUES
+    SMALL = FaultKind.WRONG_ON_SMALL_VALUES
+    NEGATIVE = FaultKind.WRONG_ON_NEGATIVE_VALUES
 
 
 @dataclass(frozen=True)
@@ -209,7 +210,7 @@ def _try_change(trial: Trial, change: _ValueChange, answer: Answer) -> Fault | F
         if epsilons:
             remark = f"its test's reference leaves out {' and '.join(epsilons)}, which small inputs show"
             return Finding("values", "passed", remark)
-    return Fault(f"wrong on {change.range.value} values", f"{change.description}, {detail}", call, answer)
+    return Fault(change.range.value, f"{change.description}, {detail}", call, answer)
 
 
 def _find_epsilons_that_explain(trial: Trial, answer: Answer) -> list[str]:

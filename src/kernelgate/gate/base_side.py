@@ -89,7 +89,7 @@ class BaseSide:
         request = JudgeResults(old, self._testbed.seed, self._with_base_argument_names(slot, old, observed))
         result = slot.run(request, self._tree).result
         # Only the base's own code runs there, so an exception or a crash is not the head's fault.
-        if any(fault.kind in ("exception", "crash or hang") for fault in get_faults(result)):
+        if any(fault.kind.is_abrupt for fault in get_faults(result)):
             return _as_base_error(result)
         return result
 

@@ -178,7 +178,7 @@ def _run_base_case(
         return
     if _is_failure_old(result, verify_values(testbed, slot, old, context.base.tree)):
         return
-    fault = next((finding.kind for finding in result.findings if finding.kind), "it raised an exception")
+    fault = next((str(finding.kind) for finding in result.findings if finding.kind), "it raised an exception")
     if changed_inputs:
         yield CaseWeakening("inputs", f"given different inputs, and wrong on the base's ({fault})")
     else:

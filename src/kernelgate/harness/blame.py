@@ -12,10 +12,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from msgspec import structs
 from msgspec.structs import replace
 
 from ..records.requests import BlameContext, Party
-from ..records.result import CheckVerdict, Reason
+from ..records.result import CheckVerdict, Finding, Reason
+from ..shortening import shorten
 
 # Each is called whenever a party's code begins or ends. A worker process adds one that tells its supervisor, which
 # outlives a crash.
@@ -28,6 +30,7 @@ compile_listeners: list[Callable[[int], None]] = []
 _KERNELGATE_FOLDER = Path(__file__).parents[1]
 # What differs between two raisings of one exception: folders, addresses and numbers.
 _INCIDENTAL_DETAILS = re.compile(r"(/[^\s/'\"]+)+/|0x[0-9a-f]+|[-+]?\d[\d.,]*(e[-+]?\d+)?")
+_MAX_EXCEPTION_TEXT = 300
 # Limits on following a chain of causes, which can be a circle.
 _MAX_CAUSES, _MAX_FRAMES = 100, 2000
 
@@ -215,6 +218,13 @@ def describe_exception(error: BaseException) -> str:
         if file.is_relative_to(root) and not is_third_party:
             return f"{text}\n  at {file.relative_to(root)}:{frame.lineno}, in {frame.name}"
     return text
+
+
+def add_exception(finding: Finding, error: BaseException) -> Finding:
+    """Return a copy of a finding that records an exception's type and the first line of its text."""
+    first_line = str(error).strip().partition("\n")[0]
+    text = shorten(first_line.encode(errors="backslashreplace").decode(), _MAX_EXCEPTION_TEXT)
+    return structs.replace(finding, exception=type(error).__name__, exception_text=text)
 
 
 def exception_signature(error: BaseException) -> str:

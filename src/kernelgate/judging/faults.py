@@ -46,7 +46,7 @@ def _is_among(fault: Finding, base_faults: Sequence[Finding]) -> bool:
 
 def _is_race(fault: Finding) -> bool:
     """Return whether a fault is that repeated calls gave different values."""
-    return fault.check == "repeatability" and fault.kind not in ("exception", "crash or hang")
+    return fault.check == "repeatability" and not fault.kind.is_abrupt
 
 
 def _has_errors_beyond_race(faults: Sequence[Finding], base_race: Finding) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from msgspec.structs import replace
 
 from ..records.case import Case, Device
+from ..records.faults import FaultKind
 from ..records.result import BLOCKING, INCONCLUSIVE, NOT_CHECKED_MESSAGE, Finding, Reason, Result, Verdict
 from .case import Rules, how_to_accept, is_unusable, judge_failure, with_new_verdict
 from .faults import get_faults, is_no_worse
@@ -40,7 +41,7 @@ def apply_compile_errors(
         return with_new_verdict(broken_off, verdict, compiling.reason, f"while it was compiled, {compiling.message}")
     waived = {waiver.check for waiver in case.waive if device in waiver.devices}
     # Where the interpreter raised too, that is the same fault.
-    raised = {fault.check for fault in get_faults(result) if fault.kind == "exception"}
+    raised = {fault.check for fault in get_faults(result) if fault.kind == FaultKind.EXCEPTION}
     rejections = [finding for finding in rejections if finding.check not in waived | raised]
     if not rejections:
         return result

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 from msgspec import Struct
 
 from .case import Case, Kind, Mode, Params
+from .faults import FaultKind
 from .measurement import Measurement, Summary
 from .metrics import MetricName, Shift
 
@@ -120,8 +121,12 @@ class Finding(Struct, frozen=True, omit_defaults=True):
     limit: float | None = None
     # Which wrong answer would have passed too. "exempt" means that the right answer is zero.
     weak: Literal["zeros", "scaled", "exempt"] | None = None
-    # The kind of fault in plain words, such as "read outside a tensor". The message begins with it.
-    kind: str = ""
+    kind: FaultKind = FaultKind.NONE
+    # The words that follow the kind in the message, such as "in 3 of 40 rows" after "wrong values".
+    qualifier: str = ""
+    # Where the project's code raised an exception: the name of its type, and the first line of its text.
+    exception: str = ""
+    exception_text: str = ""
     # The manifest's reason, where it waives the check or knows of the failure.
     excuse: str = ""
     # How bad a failure is, by named figures in which more is worse. A gate compares them with the base's figures.

@@ -64,8 +64,8 @@ def _name_fault(result: Result) -> str:
     findings = [finding for finding in result.findings if finding.verdict == result.verdict]
     # Accuracy goes last, since another check's finding is the cause of a wrong answer.
     findings.sort(key=lambda finding: finding.check == "accuracy")
-    if findings and findings[0].kind not in ("", "exception", "crash or hang"):
-        return findings[0].kind.partition(" (")[0]
+    if findings and findings[0].kind and not findings[0].kind.is_abrupt:
+        return findings[0].kind
 
     first_line = result.message.partition("\n")[0]
     return re.sub(r"\b\d[\d,.]*", "N", first_line)[:_MAX_FAULT_LENGTH]

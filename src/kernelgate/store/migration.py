@@ -4,8 +4,10 @@ Every run file is read through `runs.read_run_as`, which applies these steps to 
 stored files whose format has changed.
 """
 
+import re
 from typing import Any
 
+from ..records.faults import FaultKind
 from ..records.result import Reason
 
 # A run, or a part of one, as parsed JSON.
@@ -19,6 +21,9 @@ def _migrate_run_from_format_1(run: _Json) -> _Json:
     """Convert a parsed run from format 1 to format 2, which adds gaps, a shard's plan and a reason for each skip."""
     for result in run["results"]:
         _add_skip_reasons(result)
+        for finding in result.get("findings", []):
+            _split_kind(finding)
+            _add_exception(finding)
     if run.get("shard"):
         _convert_shard(run)
     if "scope" not in run and run["command"] != "import":
@@ -34,6 +39,21 @@ def _add_skip_reasons(result: _Json) -> None:
     for finding in result.get("findings", []):
         if finding["verdict"] == "skipped":
             finding["reason"] = Reason.WAIVED if finding.get("excuse") else Reason.UNSTATED
+
+
+def _split_kind(finding: _Json) -> None:
+    """Split the `kind` of a finding of format 1, which was free text, into a `FaultKind` and its qualifier."""
+    words = finding.get("kind", "")
+    kind = max((kind for kind in FaultKind if words.startswith(kind)), key=len)
+    if words != kind:
+        finding.update(kind=kind or FaultKind.UNKNOWN, qualifier=words.removeprefix(kind).lstrip(", "))
+
+
+def _add_exception(finding: _Json) -> None:
+    """Set `exception` and `exception_text` on a finding of format 1 whose message tells of an exception."""
+    raised = re.search(r"\braised (\w+)(?:: (.*))?", finding.get("message", ""))
+    if raised and finding.get("kind") == FaultKind.EXCEPTION:
+        finding.update(exception=raised[1], exception_text=raised[2] or "")
 
 
 def _infer_skip_reason(result: _Json) -> Reason:

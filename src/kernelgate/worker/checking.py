@@ -14,11 +14,12 @@ from ..checks.oracle.answer import Answer
 from ..checks.oracle.observation import Observation
 from ..checks.registry import CHECKS, RACE_RECHECK, CheckSpec, checks_for
 from ..checks.trial import Fault, NotApplicable, Trial
-from ..harness.blame import ProjectError, Skip, error_context, exception_signature, is_device_working
+from ..harness.blame import ProjectError, Skip, add_exception, error_context, exception_signature, is_device_working
 from ..harness.inputs import Inputs
 from ..harness.subject import Subject
 from ..records import requests
 from ..records.case import CheckName
+from ..records.faults import FaultKind, describe_fault
 from ..records.result import NOT_CHECKED_MESSAGE, Finding, Reason, Result, Verdict
 
 # For each way in which a case can be weak, the wrong result that it would pass.
@@ -54,7 +55,8 @@ def finding_from_exception(raised: ProjectError) -> Finding:
     context = raised.context
     message = f"{context.message_prefix}{raised}\n{context.remedy}".rstrip()
     severity = {f"{context.message_prefix}{exception_signature(raised.error)}": 1.0}
-    return Finding(context.check or "accuracy", raised.verdict, message, kind="exception", severity=severity)
+    finding = Finding(context.check or "accuracy", raised.verdict, message, kind=FaultKind.EXCEPTION, severity=severity)
+    return add_exception(finding, raised.error)
 
 
 def summarize_findings(findings: list[Finding], remarks: list[str]) -> tuple[Verdict, str]:
@@ -203,7 +205,8 @@ def _finding_from_fault(name: CheckName, trial: Trial, fault: Fault) -> Finding:
     severity = dict(fault.severity)
     if fault.call and not trial.distribution_judge:
         severity |= _measure_severity(fault.answer or trial.answer, trial.select_judged_results(fault.call))
-    finding = Finding(name, "failed", f"{fault.kind}: {fault.detail}", kind=fault.kind, severity=severity)
+    message = describe_fault(fault.kind, fault.qualifier, fault.detail)
+    finding = Finding(name, "failed", message, kind=fault.kind, qualifier=fault.qualifier, severity=severity)
     if name == "repeatability":
         return replace(finding, spread=_measure_race_spread(trial))
     return finding
@@ -237,7 +240,7 @@ def _collect_remarks(trial: Trial, findings: list[Finding]) -> list[str]:
     case, device = trial.subject.case, trial.subject.backend.name
     remarks = []
     for finding in findings:
-        if (finding.verdict == "passed" and finding.message) or finding.kind == "uncaptured":
+        if (finding.verdict == "passed" and finding.message) or finding.kind == FaultKind.UNCAPTURED:
             remarks.append(finding.message)
     remarks += [f"{finding.check} is {finding.message}" for finding in findings if finding.excuse]
     for loosening in case.loosen:

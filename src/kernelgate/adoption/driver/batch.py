@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from ...execution.pool import WorkerSlot
 from ...records.adoption import TOO_SLOW_MESSAGE, TestOutcome
 from ...records.case import Case
+from ...records.faults import FaultKind
 from ...records.requests import Reply, RunTests, TestsRun, TryCompiling
 from ...records.result import Finding, Reason, Result
 from ...records.tree import Tree
@@ -165,7 +166,7 @@ class _BatchRunner:
 
     def _explain_lost_worker(self, tests: list[str] | None, lost: Result) -> dict[str, TestOutcome]:
         """Lay a crash or a hang on the one test that was running. Of several, have each run again on its own."""
-        is_crash_or_hang = any(finding.kind == "crash or hang" for finding in lost.findings)
+        is_crash_or_hang = any(finding.kind == FaultKind.CRASH for finding in lost.findings)
         if not tests or not is_crash_or_hang or lost.reason == Reason.MACHINERY_FAILED:
             self.ran.file_failure = lost
             return {}

@@ -18,6 +18,7 @@ from ...harness.importing import Importer
 from ...measure.recording import Recorder
 from ...records.adoption import TOO_SLOW_MESSAGE, Lines, TestOutcome, is_test_code, union_of_lines
 from ...records.case import Caller, TestFile
+from ...records.faults import FaultKind
 from ...records.requests import RunTests, TestsRun
 from ...records.result import CheckVerdict, Finding, Reason
 from .callees import CalleeIndex
@@ -168,7 +169,7 @@ class _RecordingRunner(PytestRunner):
         worst = max(outcomes, key=lambda outcome: _VERDICTS_FROM_BEST.index(outcome.finding.verdict))
         if not is_device_usable and not worst.has_failed:
             message = f"{test_id}: it left the device unusable"
-            return TestOutcome(Finding(test_id, "failed", message, kind="crash or hang"))
+            return TestOutcome(Finding(test_id, "failed", message, kind=FaultKind.CRASH))
         return worst
 
     def _judge_phase(
@@ -213,6 +214,7 @@ class _RecordingRunner(PytestRunner):
             return _make_skipped_outcome(test_id, TOO_SLOW_MESSAGE, Reason.BEYOND_INTERPRETER)
         verdict: CheckVerdict = "error" if self._is_missing_dependency(error) else "failed"
         finding = Finding(test_id, verdict, message, severity={_build_failure_signature(node, excinfo): 1.0})
+        finding = blame.add_exception(finding, error)
         if blame.ProjectError("kernel", error).is_out_of_memory:
             finding = replace(finding, reason=Reason.OUT_OF_MEMORY)
         return TestOutcome(finding, does_not_fit=self._is_interface_mismatch(error, excinfo))

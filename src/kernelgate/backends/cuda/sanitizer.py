@@ -8,6 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from ...records.faults import FaultKind
 from ...records.result import Finding, Reason, Result
 
 _OPTIONS = ("--tool", "memcheck", "--print-limit", "20", "--show-backtrace", "no", "--report-api-errors", "no")
@@ -35,7 +36,7 @@ class ComputeSanitizer:
         """
         if report := _REPORT.search(output):
             details = "; ".join(line.strip("= ") for line in [report[1], *report[2].splitlines()])
-            finding = Finding("sanitizer", "failed", f"invalid memory access: {details}", kind="invalid memory access")
+            finding = Finding("sanitizer", "failed", f"invalid memory access: {details}", kind=FaultKind.INVALID_ACCESS)
             result = replace(result, verdict="failed", output=output)
         elif failure := _OWN_FAILURE.search(output):
             finding = Finding("sanitizer", "error", f"compute-sanitizer could not watch the case: {failure[1]}")

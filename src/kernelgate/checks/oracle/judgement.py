@@ -6,6 +6,7 @@ from typing import Literal
 
 import torch
 
+from ...records.faults import FaultKind, describe_fault
 from . import mismatch
 from .comparer import Comparer
 from .limits import AnswerLimits
@@ -21,8 +22,8 @@ class TensorJudgement:
     """Whether one of a kernel's tensors is right, and if not, what is wrong with it."""
 
     tensor: str
-    # The kind of fault in plain words. It is empty if the tensor is right.
-    kind: str = ""
+    # It is NONE if the tensor is right.
+    kind: FaultKind = FaultKind.NONE
     detail: str = ""
     # These two are set only if the tensor's values were measured against a limit.
     error: float | None = None
@@ -35,6 +36,13 @@ class TensorJudgement:
     # The tolerance that it was held to, which may be wider than its answer's narrowest.
     tolerance: Tolerance | None = None
     allows_for_fp8: bool = False
+    # As in a finding.
+    qualifier: str = ""
+
+    @property
+    def message(self) -> str:
+        """The kind of fault and its detail, as a failed finding words them."""
+        return describe_fault(self.kind, self.qualifier, self.detail)
 
     @property
     def is_wrong(self) -> bool:
@@ -57,7 +65,7 @@ def judge_tensor(name: str, actual: torch.Tensor | None, tolerance: Tolerance, c
     if actual is None:
         if is_gradient(name) and not tolerance.truth.any():
             return TensorJudgement(name, tolerance=tolerance)
-        kind = "missing gradient" if is_gradient(name) else "missing output"
+        kind = FaultKind.MISSING_GRADIENT if is_gradient(name) else FaultKind.MISSING_OUTPUT
         return TensorJudgement(name, kind, f"the reference has {name}, and the kernel gives none")
 
     if wrong_metadata := mismatch.describe_wrong_metadata(name, actual, tolerance):
@@ -67,16 +75,19 @@ def judge_tensor(name: str, actual: torch.Tensor | None, tolerance: Tolerance, c
     objection = comparer.find_objection(name, actual, tolerance.expected)
     if objection:
         severity = tolerance.measure_severity(name, actual)
-        return TensorJudgement(name, "refused by the comparer", objection, severity=severity, tolerance=tolerance)
+        return TensorJudgement(name, FaultKind.REFUSED_BY_COMPARER, objection, severity=severity, tolerance=tolerance)
     if objection is not None:
         return TensorJudgement(name, tolerance=tolerance)
 
     deviation = tolerance.measure_deviation(actual)
     if deviation.passes:
         return TensorJudgement(name, error=deviation.error, limit=deviation.limit, tolerance=tolerance)
-    kind, detail = mismatch.describe_wrong_values(name, actual, tolerance, deviation)
+    kind, qualifier = mismatch.classify_errors(name, actual, tolerance, deviation.is_off)
+    detail = mismatch.describe_errors(name, actual, tolerance, deviation)
     severity = tolerance.measure_severity(name, actual)
-    return TensorJudgement(name, kind, detail, deviation.error, deviation.limit, severity, tolerance=tolerance)
+    return TensorJudgement(
+        name, kind, detail, deviation.error, deviation.limit, severity, tolerance=tolerance, qualifier=qualifier
+    )
 
 
 def judge_indices(indices: Tensors, limits: AnswerLimits) -> list[TensorJudgement]:
@@ -86,7 +97,7 @@ def judge_indices(indices: Tensors, limits: AnswerLimits) -> list[TensorJudgemen
         if found := limits.indices[name].find_fault(name, actual):
             detail, wrong_rows = found
             severity: dict[str, float] = {f"{name}: rows off": wrong_rows}
-            faults.append(TensorJudgement(name, "wrong values", detail, wrong_rows, 0.0, severity))
+            faults.append(TensorJudgement(name, FaultKind.WRONG_VALUES, detail, wrong_rows, 0.0, severity))
     return faults
 
 
@@ -98,9 +109,9 @@ def find_unexpected_tensors(seen: Observation, expected_names: Collection[str]) 
             continue
         detail = f"the kernel gives {name}, and the reference does not"
         if not is_gradient(name):
-            faults.append(TensorJudgement(name, "unexpected output", detail))
+            faults.append(TensorJudgement(name, FaultKind.UNEXPECTED_OUTPUT, detail))
         elif actual.any():
-            faults.append(TensorJudgement(name, "unexpected gradient", detail))
+            faults.append(TensorJudgement(name, FaultKind.UNEXPECTED_GRADIENT, detail))
     return faults
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
+from ...records.faults import FaultKind
 from .observation import Observation, is_gradient
 from .tolerance import Deviation, Tolerance, finite_mask
 
@@ -12,25 +13,16 @@ _LARGEST_IMPRECISION = 0.05
 _FEWEST_FOR_A_PATTERN = 8
 
 
-def describe_wrong_metadata(name: str, actual: torch.Tensor, tolerance: Tolerance) -> tuple[str, str] | None:
+def describe_wrong_metadata(name: str, actual: torch.Tensor, tolerance: Tolerance) -> tuple[FaultKind, str] | None:
     """Return the kind of fault and its detail if a tensor has the wrong shape, dtype or device, and else None."""
-    for attribute, got, wanted in (
-        ("shape", tuple(actual.shape), tuple(tolerance.shape)),
-        ("dtype", actual.dtype, tolerance.dtype),
-        ("device", actual.device, tolerance.device),
+    for kind, got, wanted in (
+        (FaultKind.WRONG_SHAPE, tuple(actual.shape), tuple(tolerance.shape)),
+        (FaultKind.WRONG_DTYPE, actual.dtype, tolerance.dtype),
+        (FaultKind.WRONG_DEVICE, actual.device, tolerance.device),
     ):
         if got != wanted:
-            return f"wrong {attribute}", f"{name} has {got}, where the reference's has {wanted}"
+            return kind, f"{name} has {got}, where the reference's has {wanted}"
     return None
-
-
-def describe_wrong_values(
-    name: str, actual: torch.Tensor, tolerance: Tolerance, deviation: Deviation
-) -> tuple[str, str]:
-    """Return the kind of fault that a tensor's errors look like, and a detail with their number, place and size."""
-    return _classify_errors(name, actual, tolerance, deviation.is_off), _detail_errors(
-        name, actual, tolerance, deviation
-    )
 
 
 def describe_mask(mask: torch.Tensor) -> str:
@@ -53,32 +45,34 @@ def describe_non_finite(seen: Observation, tolerances: Mapping[str, Tolerance]) 
     return ""
 
 
-def _classify_errors(name: str, actual: torch.Tensor, tolerance: Tolerance, is_off: torch.Tensor) -> str:
-    """Name the kind of fault that the pattern of wrong elements suggests, such as truncation or lost precision."""
+def classify_errors(
+    name: str, actual: torch.Tensor, tolerance: Tolerance, is_off: torch.Tensor
+) -> tuple[FaultKind, str]:
+    """Return the kind of fault that the pattern of wrong elements suggests, with a qualifier that may be empty."""
     rows, truth = tolerance.to_rows(actual), tolerance.truth
-    plain_kind = "wrong gradient" if is_gradient(name) else "wrong values"
+    plain_kind = FaultKind.WRONG_GRADIENT if is_gradient(name) else FaultKind.WRONG_VALUES
     if not tolerance.is_inexact:
-        return plain_kind
+        return plain_kind, ""
     if (is_off & (rows.isfinite() != truth.isfinite())).any():
-        return "NaN or infinity in the wrong places"
+        return FaultKind.NOT_FINITE, ""
     if tolerance.is_stepped:
         if is_off.sum() >= _FEWEST_FOR_A_PATTERN and (rows.abs() < truth.abs())[is_off].all():
-            return f"{plain_kind}, all towards zero (as from truncating in place of rounding)"
-        return plain_kind
+            return plain_kind, "all towards zero (as from truncating in place of rounding)"
+        return plain_kind, ""
 
     size = truth.abs().nan_to_num(0, 0)
     if size[is_off].max() < 0.01 * size.max():
-        return f"{plain_kind}, only where values are small"
+        return plain_kind, "only where values are small"
     row_peaks = size.amax(dim=1, keepdim=True).expand_as(is_off)
     if (rows - truth).abs()[is_off].le(_LARGEST_IMPRECISION * row_peaks[is_off]).all():
         if dtype := _find_narrower_dtype(actual, rows):
-            return f"lost precision (every value fits {dtype}, a narrower dtype than was asked for)"
+            return FaultKind.LOST_PRECISION, f"(every value fits {dtype}, a narrower dtype than was asked for)"
         if is_off.any(dim=1).double().mean() > 0.25:
-            return "lost precision (as from a low-precision accumulator, TF32 or an approximation)"
+            return FaultKind.LOST_PRECISION, "(as from a low-precision accumulator, TF32 or an approximation)"
     wrong_rows = int(is_off.any(dim=1).sum())
     if wrong_rows * 4 <= len(is_off):
-        return f"{plain_kind} in {wrong_rows:,} of {len(is_off):,} rows"
-    return plain_kind
+        return plain_kind, f"in {wrong_rows:,} of {len(is_off):,} rows"
+    return plain_kind, ""
 
 
 def _find_narrower_dtype(actual: torch.Tensor, rows: torch.Tensor) -> torch.dtype | None:
@@ -91,7 +85,7 @@ def _find_narrower_dtype(actual: torch.Tensor, rows: torch.Tensor) -> torch.dtyp
     return None
 
 
-def _detail_errors(name: str, actual: torch.Tensor, tolerance: Tolerance, deviation: Deviation) -> str:
+def describe_errors(name: str, actual: torch.Tensor, tolerance: Tolerance, deviation: Deviation) -> str:
     """Say how many elements of a tensor are wrong and where, with the worst one's value, error and limit."""
     rows = tolerance.to_rows(actual)
     shape = tolerance.shape if rows.numel() == tolerance.shape.numel() else rows.shape

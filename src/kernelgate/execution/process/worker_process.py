@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from ...backends import device_kinds
 from ...errors import InfrastructureError, LeaseLost
+from ...records.faults import FaultKind
 from ...records.requests import Answer, Check, Reply, Request, RunTests, WorkerSpec
 from ...records.result import CheckVerdict, Finding, Gap, Reason, Result
 from ...records.run import Environment
@@ -213,7 +214,7 @@ class WorkerProcess:
         culprit = "worker" if acting.party == "kernelgate" else acting.party
         message = f"{acting.message_prefix}the {culprit} {symptom}{location}\n{acting.remedy}".rstrip()
         verdict: CheckVerdict = "failed" if acting.party == "kernel" else "error"
-        finding = Finding(acting.check or "accuracy", verdict, message, kind="crash or hang", severity={symptom: 1})
+        finding = Finding(acting.check or "accuracy", verdict, message, kind=FaultKind.CRASH, severity={symptom: 1})
         result = Result.of(
             request.case,
             self.environment.hardware,
