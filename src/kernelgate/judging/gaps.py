@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 from ..records.plan import Plan
 from ..records.result import Gap, Reason
+from .commands import get_command_rules
 
 __all__ = ["Gap", "GapOutcome", "outcome_of", "words_for"]
 
@@ -98,7 +99,7 @@ def outcome_of(cause: Reason | None, plan: Plan) -> GapOutcome:
     """Return what a gap with this cause does to the verdict of this run. The answer is never UNLESS_PARTIAL."""
     rule = _look_up_rule(cause)
     outcome = rule.in_a_gate
-    if plan.command != "gate" and rule.in_other_commands:
+    if rule.in_other_commands and not get_command_rules(plan.command).judges_a_change:
         outcome = rule.in_other_commands
     if outcome is GapOutcome.UNLESS_PARTIAL:
         return GapOutcome.LISTED if plan.is_partial else GapOutcome.UNDECIDED

@@ -12,6 +12,7 @@ from ..records.case import OWN_TESTS, Case
 from ..records.plan import ChangedLine, Plan
 from ..records.result import Gap, Reason, Result
 from ..report.formatting import format_count
+from .commands import get_command_rules
 
 _MAX_LINES_SHOWN = 12
 # A case with one of these counts as skipped, although it was run and set beside what is known of it.
@@ -153,7 +154,7 @@ def _gap_for_unjudged_units(prefix: str, units: Collection[str], plan: Plan) -> 
     """Build the gap that names the operators or test files that no case judged, with advice on what to do."""
     names = sorted(unit.removeprefix(f"{OWN_TESTS}/") for unit in units)
     advice = ["Each operator's row says why. Add a case with a reference that runs on this device, or"]
-    if plan.command == "gate":
+    if get_command_rules(plan.command).judges_a_change:
         op = OWN_TESTS if min(units).startswith(f"{OWN_TESTS}/") else min(units)
         advice += [
             f'- accept it for this change: [[accept]] with op = "{op}", weakens = ["cases"] and a reason',
@@ -199,7 +200,7 @@ def _advise_on_unguarded_file(path: str, plan: Plan) -> str:
         "Add a case or an adopted test that runs this code (`kernelgate explore --write` looks for a case), or",
         f'- if no case here can ever run it, list the file: [[unguarded]] with paths = ["{path}"] and a reason',
     ]
-    if plan.command == "gate":
+    if get_command_rules(plan.command).judges_a_change:
         advice += [
             f'- accept it, as the change that lists a file must too: [[accept]] with paths = ["{path}"] and a reason',
             "- leave it to another job, on a device that can run it: pass --partial to this one",

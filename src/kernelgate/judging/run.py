@@ -10,6 +10,7 @@ from ..records.plan import Plan
 from ..records.result import BLOCKING, INCONCLUSIVE, Gap, Reason, Result, Verdict
 from ..records.run import RunVerdict
 from ..report.formatting import format_count, metric_label
+from .commands import get_command_rules
 from .gaps import GapOutcome, outcome_of, words_for
 from .plan import find_missing_results, find_unmet_obligations, was_run
 
@@ -65,7 +66,7 @@ def judge_run(plan: Plan, results: Sequence[Result], gaps: Sequence[Gap] = (), i
 
 def exit_code(command: str, verdict: RunVerdict, is_stored: bool = True) -> int:
     """Return a command's exit code for a verdict. A pass whose files could not be stored exits as undecided."""
-    if command == "bisect":  # it has done its job when it has a commit to blame
+    if get_command_rules(command).seeks_a_failure:
         return 0 if verdict == "fail" else EXIT_CODES["undecided"]
     if verdict == "pass" and not is_stored:
         return EXIT_CODES["undecided"]
@@ -111,16 +112,16 @@ def find_mutation_gaps(mutants: Sequence[Mutant], min_score: float, is_filtered:
 
 def _clauses_by_verdict(plan: Plan, results: Sequence[Result]) -> Iterator[tuple[GapOutcome, str]]:
     """Yield headline clauses such as "2 cases failed", each with its effect on the run's verdict."""
+    rules = get_command_rules(plan.command)
     counts = Counter(result.verdict for result in results)
     for verdict, words in _VERDICT_WORDS.items():
         if not counts[verdict]:
             continue
         clause = f"{format_count(counts[verdict], 'case')} {words}"
-        is_missing_from_compare = verdict == "missing" and plan.command == "compare"
-        # A case that fails unmutated leaves the score in doubt, and says nothing of it.
-        if verdict in BLOCKING and plan.command != "mutate":
+        lacks_required_case = verdict == "missing" and rules.requires_every_case
+        if verdict in BLOCKING and rules.fails_with_a_case:
             yield GapOutcome.FAILS, clause
-        elif verdict in BLOCKING | INCONCLUSIVE or plan.requires_baseline or is_missing_from_compare:
+        elif verdict in BLOCKING | INCONCLUSIVE or plan.requires_baseline or lacks_required_case:
             yield GapOutcome.UNDECIDED, clause
 
 

@@ -1,0 +1,35 @@
+"""Says how the judging of a run differs from command to command.
+
+A stored plan holds only the command's name, so these rules are looked up by that name.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class CommandRules:
+    """The ways in which one command's runs are judged differently from the usual."""
+
+    # It judges a change against a base. Fewer gaps pass then, and `[[accept]]` and --partial can excuse some.
+    judges_a_change: bool = False
+    # A failed case fails the run. If not, it leaves the run undecided.
+    fails_with_a_case: bool = True
+    # A case that went missing leaves the run undecided.
+    requires_every_case: bool = False
+    # It has done its job, and exits with 0, when its verdict is "fail".
+    seeks_a_failure: bool = False
+
+
+_RULES_BY_COMMAND = {
+    "gate": CommandRules(judges_a_change=True),
+    # A case that fails unmutated leaves the score in doubt, and says nothing of it.
+    "mutate": CommandRules(fails_with_a_case=False),
+    "compare": CommandRules(requires_every_case=True),
+    # Its failure is a commit to blame.
+    "bisect": CommandRules(seeks_a_failure=True),
+}
+
+
+def get_command_rules(command: str) -> CommandRules:
+    """Return the rules by which the runs of the command with this name are judged."""
+    return _RULES_BY_COMMAND.get(command, CommandRules())
