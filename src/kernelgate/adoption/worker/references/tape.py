@@ -35,7 +35,13 @@ _COPY_OPS = re.compile(
 _CLOSENESS_TESTS = ("allclose", "assert_close", "assert_allclose", "equal")
 # torch operations that measure how two tensors differ.
 _DIFFERENCE_OPS = ("eq", "ne", "sub", "subtract", "rsub", "dist")
-_RANDOM_OPS = re.compile(r"rand|^(trunc_)?normal_?$|uniform|bernoulli|multinomial|exponential")
+# torch's functions that draw a sample from a distribution, without the underscore of their in-place forms.
+# Dropout and attention may draw numbers too, but they compute with their inputs, so they are replayed.
+_SAMPLING_OPS = (
+    *("rand", "rand_like", "randn", "randn_like", "randint", "randint_like", "randperm", "random"),
+    *("bernoulli", "binomial", "cauchy", "exponential", "geometric", "log_normal", "multinomial", "normal", "poisson"),
+    *("uniform", "trunc_normal", "kaiming_normal", "kaiming_uniform", "xavier_normal", "xavier_uniform", "orthogonal"),
+)
 _FILL_OPS = ("zeros", "ones", "empty", "full")
 _SCALAR_READ_OPS = ("item", "tolist", "__float__")
 # How far two tensors may differ and still agree, relative to their norm: in an explicit comparison, and elsewhere.
@@ -103,11 +109,19 @@ class TapeStep:
         return self.is_torch_op and bool(self.inputs and _COPY_OPS.fullmatch(self.name))
 
     @property
+    def is_sampling(self) -> bool:
+        """Whether the step is one of torch's own functions that draw a random sample. A project's function never is."""
+        module = getattr(self.identity, "__module__", None) or ""
+        is_from_torch = self.is_torch_op or module.startswith("torch.")
+        name_without_overload = self.name.partition(".")[0]
+        return is_from_torch and name_without_overload.removesuffix("_") in _SAMPLING_OPS
+
+    @property
     def makes_constants(self) -> bool:
         """Whether the step's outputs are stored and not replayed, since they are random or come from no tensor."""
         if self.launches_kernels:
             return False
-        if _RANDOM_OPS.search(self.name):
+        if self.is_sampling:
             return True
         return not self.inputs and not (self.is_torch_op and self.name in _FILL_OPS)
 
