@@ -30,5 +30,4 @@ def run(arguments: argparse.Namespace) -> int:
     from ..adoption.driver.command import adopt
     from ..run.command_options import AdoptOptions
 
-    options = build_options(AdoptOptions, arguments)
-    return adopt(options, options.pytest_arguments, options.programs)
+    return adopt(build_options(AdoptOptions, arguments))

@@ -24,5 +24,5 @@ def run(arguments: argparse.Namespace) -> int:
     with open_run(options) as run:
         for testbed in run.testbeds():
             add_adopted_cases(run, Discovery(testbed))
-            run.record(calibrate(testbed))
+            run.record(calibrate(testbed, options.repeats))
     return run.exit_code

@@ -21,10 +21,9 @@ from ..records.adoption import Lines, Rehearsal, SeenCall, shapes_and_dtype, uni
 from ..records.case import Caller, Case
 from ..records.result import Reason, Result
 from ..run.checking import build_check_request, run_check_request
-from ..run.options import gate_command
 from ..run.running import OpenRun
 from ..run.testbed import Testbed
-from .checkout import Base, should_run_everything
+from .checkout import Base
 from .obligations import add_obligations
 from .planning import plan_gate
 from .review import refuse_weakenings
@@ -104,7 +103,7 @@ class AdoptedCallStage:
     def _select_scripts(self, scripts: Sequence[str]) -> list[str]:
         """Return the benchmark scripts worth running. One from a listed folder must name an affected operator."""
         base = self._base
-        if should_run_everything(base, self._testbed.options):
+        if base.runs_everything:
             return list(scripts)
         if base.has_only_prose and base.head.cases:  # with no other case, the run would have nothing to show
             return []
@@ -140,7 +139,7 @@ class AdoptedCallStage:
         """Gate the head's calls of the operators that the change affects, and all calls of new or edited tests."""
         testbed, discovery, base = self._testbed, self._discovery, self._files.hybrids.base_with_head_tests
         due = list(calls)
-        if not should_run_everything(base, testbed.options):
+        if not base.runs_everything:
             due = [call for call in calls if self._why_affected[call.kernel] or self._is_from_edited_file(call)]
         selection, rehearsals = discovery.select_and_rehearse(due)
         head_cases, base_cases = self._make_cases_of_both_sides(selection, rehearsals, base)
@@ -193,7 +192,7 @@ class AdoptedCallStage:
         affected = {case.operator.name: "" for case in head_cases}
         for result in self._run_stages(testbed, self._base, head_cases, base_cases, affected):
             if result.id in base_cases:  # only a gate has the base's tests
-                result = replace(result, repeat=gate_command(testbed.options))
+                result = replace(result, repeat=self._context.repeat_command)
             yield result
 
     def _is_from_edited_file(self, call: SeenCall) -> bool:
@@ -251,7 +250,13 @@ class AdoptedCallStage:
             paired = [base_cases[case.id] for case in head_cases if case.id in base_cases]
             base = dataclasses.replace(base, project=dataclasses.replace(base.project, cases=paired))
         testbed = dataclasses.replace(testbed, cases=head_cases, cases_elsewhere=[])
-        context = plan_gate(testbed, base, self._context.strict_because, affected)
+        context = plan_gate(
+            testbed,
+            base,
+            strict_because=self._context.strict_because,
+            repeat_command=self._context.repeat_command,
+            affected=affected,
+        )
         add_obligations(context)
         for stage in GATE_STAGES:
             yield from stage(context)

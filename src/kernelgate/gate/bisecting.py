@@ -21,7 +21,7 @@ from ..manifest import project as projects
 from ..records.result import Gap, Reason, Result
 from ..report.formatting import format_count
 from ..report.terminal import open_console, safe_text
-from ..run.options import Options
+from ..run.command_options import BisectOptions
 from ..run.running import OpenRun, open_run
 from ..run.testbed import Testbed
 from .base_side import BaseSide
@@ -56,7 +56,7 @@ class _Conclusion:
     first_bad: str | None = None
 
 
-def bisect(options: Options) -> int:
+def bisect(options: BisectOptions) -> int:
     """Find and print the first commit at which one case fails or is slower, and return the exit code."""
     good, bad = _resolve_range(options)
     with open_run(options) as run:
@@ -98,7 +98,7 @@ def find_first_bad_commits(
             skipped.add(commit)
 
 
-def _resolve_range(options: Options) -> tuple[str, str]:
+def _resolve_range(options: BisectOptions) -> tuple[str, str]:
     """Return the hashes of `--good` and `--bad`, or raise UsageError if the options allow no bisection."""
     if options.takes_several_models:
         raise UsageError("bisect takes one GPU model")

@@ -19,8 +19,8 @@ from ..run.timing import drop_missing_backward_passes
 from .pairing import OtherSide, PairedResult, prepare_pairing
 
 
-def calibrate(testbed: Testbed) -> Iterator[Result]:
-    """Time the work tree against itself in several gates, and yield each case's false alarms and sensitivity.
+def calibrate(testbed: Testbed, repeats: int) -> Iterator[Result]:
+    """Time the work tree against itself in `repeats` gates, and yield each case's false alarms and sensitivity.
 
     Each gate has fresh processes, as a real one does.
     """
@@ -29,7 +29,6 @@ def calibrate(testbed: Testbed) -> Iterator[Result]:
     pairing = prepare_pairing(testbed, plan, OtherSide(second_tree, spares_identical=False))
     by_case: defaultdict[str, list[Result]] = defaultdict(list)
     verdict_counts: Counter[str] = Counter()
-    repeats = testbed.options.repeats
     for repeat in range(1, repeats + 1):
         if repeat > 1:
             testbed.pool.stop()

@@ -5,7 +5,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,35 +18,23 @@ from ..manifest import project as projects
 from ..manifest.overrides import parse_overrides
 from ..manifest.project import Project
 from ..records.case import Acceptance
-from ..records.tree import Sources, Tree, Usage, head_copy_path
+from ..records.tree import Sources, Tree, head_copy_path
 from ..run import edits
-from ..run.options import Options
 from ..run.running import OpenRun
 from ..store import baselines
 from . import building, packages, pins
+from .change import VERSION_FILES, Change
 from .files import Role, classify_files
 
-# Packaging tools write these, and no kernel's speed depends on them. A base that lacks one borrows the work tree's.
-_VERSION_FILES = ("_version.py", "version.py", "__version__.py", "_git_version.py")
 
-
-@dataclass(frozen=True)
-class Base:
-    """The merge base, and how the work tree differs from it. Files go by their paths from the project's root."""
+@dataclass(frozen=True, kw_only=True)
+class Base(Change):
+    """A commit that is written out so that it can be run, and how the work tree differs from it."""
 
     commit: str
+    # The project's root in the folder that holds the commit.
     root: Path
-    # The work tree's project.
-    head: Project
-    # The base's project, or None if its manifest is broken.
-    # With no manifest it is `head`, and `borrows_manifest` is set.
-    project: Project | None
-    borrows_manifest: bool
-    # Every file that the change adds, edits or deletes, other than the manifest.
-    files: dict[str, Role]
-    # What the change does to each of those that is a Python file and still exists.
-    edits: dict[str, edits.PythonFileEdit]
-    added: set[str]
+    # Whether the work tree is the same as the commit, including the manifest.
     is_identical: bool
     # The interpreter from --base-python.
     python: str | None
@@ -54,11 +42,6 @@ class Base:
     # Why nothing can run in the base. Empty if it can.
     trouble: str = ""
     is_built: bool = False
-
-    @property
-    def work_tree(self) -> Path:
-        """The project's root in the work tree."""
-        return self.head.root
 
     @cached_property
     def tree(self) -> Tree:
@@ -77,97 +60,45 @@ class Base:
         old_entries = self.project.acceptances if self.project and not self.borrows_manifest else []
         return [entry for entry in self.head.acceptances if entry not in old_entries]
 
-    @property
-    def has_only_prose(self) -> bool:
-        """Whether the change edits nothing but prose and stored baselines, and perhaps the manifest."""
-        return all(role in (Role.PROSE, Role.BASELINE) for role in self.files.values())
 
-    @cached_property
-    def changes_code(self) -> bool:
-        """Whether the change edits more than prose, baselines, dependency pins, comments and layout."""
-        for path, role in self.files.items():
-            is_cosmetic = path in self.edits and self.edits[path].is_cosmetic and path not in self.added
-            if role not in (Role.PROSE, Role.BASELINE, Role.PINS) and not is_cosmetic:
-                return True
-        return False
+def find_merge_base(manifest: Path | None, ref: str) -> str:
+    """Return the hash of the merge base of HEAD and `ref`, in the repository of the project that has this manifest.
 
-    @cached_property
-    def native_edits(self) -> list[str]:
-        """The changed files from which compiled code may be built."""
-        return self.paths_with_role(Role.NATIVE_SOURCE, Role.BUILD_INPUT)
-
-    @cached_property
-    def pin_changes(self) -> dict[str, set[str]]:
-        """The distributions that the change pins differently, by the file that pins them."""
-        paths = [path for path, role in self.files.items() if role is not Role.PROSE]
-        return {path: pins.changed_distributions(self.root / path, self.work_tree / path) for path in paths}
-
-    def paths_with_role(self, *roles: Role) -> list[str]:
-        """List the changed files that have one of these roles."""
-        return [path for path, role in self.files.items() if role in roles]
-
-    def is_generated(self, path: str) -> bool:
-        """Return whether a file exists in the work tree and git ignores it."""
-        file = Path(os.path.normpath(self.work_tree / path))
-        return file.exists() and file not in self._files_not_ignored
-
-    def generated_modules(self, usage: Usage) -> list[str]:
-        """List the git-ignored Python modules that some code imports, other than those that hold a version number."""
-        paths = sorted(set(usage.imported.values()) - usage.binaries)
-        return [path for path in paths if Path(path).name not in _VERSION_FILES and self.is_generated(path)]
-
-    def generated_data(self, usage: Usage) -> list[str]:
-        """List the git-ignored files that some code reads, other than bytecode."""
-        return [path for path in sorted(usage.read) if "__pycache__" not in path and self.is_generated(path)]
-
-    @cached_property
-    def _files_not_ignored(self) -> set[Path]:
-        """The absolute paths of the repository's files that git does not ignore."""
-        return git.files_not_ignored((self.work_tree / self.sources.top).resolve()) or set()
-
-
-def find_base(options: Options) -> str:
-    """Return the hash of the merge base with `--base`, or raise UsageError if the options do not allow a gate."""
-    if options.base_python and not shutil.which(options.base_python):
-        raise UsageError(f"--base-python: {options.base_python} is not an executable file")
-    root, _ = projects.locate(Path.cwd(), options.manifest)
+    With no manifest given, the project is the one at or above the working directory.
+    """
+    root, _ = projects.locate(Path.cwd(), manifest)
     git.top_level(root)  # raises outside a repository
-    return git.merge_base(root, options.base)
+    return git.merge_base(root, ref)
 
 
 @contextmanager
-def check_out_commit(run: OpenRun, commit: str, with_todays_suite: bool = False) -> Iterator[Base]:
+def check_out_commit(
+    run: OpenRun, commit: str, *, with_todays_suite: bool = False, python: str | None = None, run_all: bool = False
+) -> Iterator[Base]:
     """Write a commit into a temporary folder, build it if the manifest says how, and yield it as a `Base`.
 
-    `with_todays_suite` gives it the work tree's manifest, input makers and references.
+    `with_todays_suite` gives it the work tree's manifest, input makers and references. `python` is the absolute path
+    of another interpreter that is to build and run it. `run_all` selects even the cases that the change cannot affect.
     """
     with ExitStack() as resources:
         janitor = resources.enter_context(closing(Janitor()))
         folder = Path(tempfile.mkdtemp(prefix="kernelgate-base-")).resolve()
         janitor.remove_later(str(folder))
-        checkout = _CommitCheckout(run, commit, git.top_level(run.project.root), with_todays_suite)
+        checkout = _CommitCheckout(run, commit, git.top_level(run.project.root), with_todays_suite, python, run_all)
         base = checkout.write_out(folder)
         command = (base.project.build or base.head.build) if base.project else None
-        if command and _may_need_base(base, run.options):
+        if command and _may_need_base(base):
             base = checkout.build(base, command, janitor, resources)
         yield base
 
 
-def _may_need_base(base: Base, options: Options) -> bool:
+def _may_need_base(base: Base) -> bool:
     """Return whether the gate may have to run the base. A build can take long, and a change to the docs needs none."""
     is_same_suite = base.project and base.project.cases == base.head.cases and not base.borrows_manifest
     has_tests = base.head.adopts or any(case.test_file for case in base.head.cases)
     if base.trouble:
         return False
-    return should_run_everything(base, options) or has_tests or not (base.has_only_prose and is_same_suite)
-
-
-def should_run_everything(base: Base, options: Options) -> bool:
-    """Return whether every case must run, whatever the change affects.
-
-    Besides `--all`, whoever names cases, compares two environments or has changed nothing wants a run.
-    """
-    return bool(options.run_all or options.case_ids or options.base_python or base.is_identical)
+    return base.runs_everything or has_tests or not (base.has_only_prose and is_same_suite)
 
 
 def copy_work_tree(base: Base, folder: Path, without: Collection[str]) -> Path:
@@ -175,7 +106,7 @@ def copy_work_tree(base: Base, folder: Path, without: Collection[str]) -> Path:
 
     The files named in `without` are left as the base has them.
     """
-    repository = (base.work_tree / base.sources.top).resolve()
+    repository = base.repository
     root = folder / base.work_tree.relative_to(repository)
     git.export_commit(repository, base.commit, folder)
     for path in {*base.files, os.path.relpath(base.head.manifest, base.work_tree)} - set(without):
@@ -212,6 +143,9 @@ class _CommitCheckout:
     repository: Path
     # Whether the commit is given the work tree's manifest, input makers and references.
     with_todays_suite: bool
+    # The values of --base-python, as an absolute path, and of --all.
+    python: str | None
+    run_all: bool
 
     @property
     def _head(self) -> Project:
@@ -245,19 +179,22 @@ class _CommitCheckout:
         trouble = manifest.trouble
         if missing and not trouble:
             trouble = f"git could not give {', '.join(missing)}"
-        # Not resolved: a virtual environment's Python is a link out of it.
-        other_python = self.run.options.base_python and shutil.which(self.run.options.base_python)
+        # Besides --all, whoever names cases, compares two environments or has changed nothing wants a run.
+        runs_everything = bool(self.run_all or self.run.options.case_ids or self.python or not changed)
         return Base(
             commit=self.commit,
             root=root,
             head=head,
             project=manifest.project,
             borrows_manifest=manifest.is_borrowed,
+            repository=self.repository,
             files=files,
             edits=python_edits,
             added=added,
+            pin_changes=_find_pin_changes(files, root, head.root),
+            runs_everything=runs_everything,
             is_identical=not changed,
-            python=str(Path(other_python).absolute()) if other_python else None,
+            python=self.python,
             sources=packages.describe_base_sources(head, self.repository, root, files),
             trouble=trouble,
         )
@@ -281,7 +218,9 @@ class _CommitCheckout:
         except building.BuildFailed as failure:
             self.run.notes.remarks.append(f"The base could not be built. {failure}")
             return dataclasses.replace(base, trouble=f"it could not be built: {failure}")
-        return dataclasses.replace(base, root=folder.resolve() / self._project_folder, is_built=True)
+        root = folder.resolve() / self._project_folder
+        pin_changes = _find_pin_changes(base.files, root, base.work_tree)  # a build may write a lock file
+        return dataclasses.replace(base, root=root, pin_changes=pin_changes, is_built=True)
 
     def _export(self, folder: Path) -> list[str]:
         """Write the commit's files into a folder, and describe the submodules and LFS files that are missing."""
@@ -370,10 +309,16 @@ class _CommitCheckout:
         return has_suite_code
 
 
+def _find_pin_changes(files: Mapping[str, Role], base_root: Path, head_root: Path) -> dict[str, set[str]]:
+    """Return, for each changed file that is not prose, the distributions that its two versions pin differently."""
+    paths = [path for path, role in files.items() if role is not Role.PROSE]
+    return {path: pins.changed_distributions(base_root / path, head_root / path) for path in paths}
+
+
 def _copy_version_files(repository: Path, folder: Path) -> None:
     """Copy the work tree's git-ignored version files, such as `_version.py`, into a checkout."""
     for name in git.ignored_files(repository):
-        if Path(name).name in _VERSION_FILES and (folder / name).parent.is_dir():
+        if Path(name).name in VERSION_FILES and (folder / name).parent.is_dir():
             copy_file(repository / name, folder / name)
 
 

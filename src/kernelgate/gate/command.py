@@ -1,17 +1,20 @@
 """Runs `kernelgate gate`: first the manifest's cases, then its test files, then the calls that adopted tests make."""
 
+import shutil
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 import msgspec
 
 from ..adoption.driver.discovery import Discovery
+from ..errors import UsageError
 from ..records.result import Result
-from ..run.options import Options
+from ..run.command_options import GateOptions
 from ..run.running import open_run
 from ..run.testbed import Testbed
 from .adopted import AdoptedCallStage
-from .checkout import Base, check_out_commit, find_base
+from .checkout import Base, check_out_commit, find_merge_base
 from .files import Role
 from .hybrids import write_hybrids
 from .obligations import add_obligations
@@ -21,12 +24,18 @@ from .test_files import TestFileStage
 from .untested import find_lost_coverage, owe_skipped_files
 
 
-def gate(options: Options) -> int:
+def gate(options: GateOptions) -> int:
     """Judge the work tree against its merge base on each GPU model, write the reports, and return the exit code."""
-    commit = find_base(options)
-    with open_run(options, commit) as run, check_out_commit(run, commit) as base, write_hybrids(base) as hybrids:
+    python = _locate_base_python(options.base_python) if options.base_python else None
+    commit = find_merge_base(options.manifest, options.base)
+    with (
+        open_run(options, commit) as run,
+        check_out_commit(run, commit, python=python, run_all=options.run_all) as base,
+        write_hybrids(base) as hybrids,
+    ):
+        strict_because = _explain_strictness(options, base, run.commit)
         for testbed in run.testbeds(base.head_tree, [base.tree, *hybrids.trees]):
-            context = plan_gate(testbed, base, _explain_strictness(options, base, run.commit))
+            context = plan_gate(testbed, base, strict_because=strict_because, repeat_command=options.repeat_command)
             add_obligations(context)
             for stage in GATE_STAGES:
                 run.record(stage(context))
@@ -50,12 +59,20 @@ def time_against_base(testbed: Testbed, base: Base) -> Iterator[Result]:
         head = replace(base.head, cases=[*base.head.cases, *found])
         project = replace(base.project, cases=[*base.project.cases, *found])
         base = replace(base, head=head, project=project)
-    context = plan_gate(replace(testbed, pool=replace(testbed.pool, tree=tree)), base, strict_because="")
+    context = plan_gate(replace(testbed, pool=replace(testbed.pool, tree=tree)), base)
     for stage in SPEED_STAGES:
         yield from stage(context)
 
 
-def _explain_strictness(options: Options, base: Base, head_commit: str | None) -> str:
+def _locate_base_python(name: str) -> str:
+    """Return the absolute path of the interpreter that --base-python names, or raise UsageError if there is none."""
+    found = shutil.which(name)
+    if not found:
+        raise UsageError(f"--base-python: {name} is not an executable file")
+    return str(Path(found).absolute())  # not resolved, since a virtual environment's Python is a link out of it
+
+
+def _explain_strictness(options: GateOptions, base: Base, head_commit: str | None) -> str:
     """Return why a failure that the base shares must block this gate too, or "" if it need not."""
     if options.strict:
         return "which --strict blocks"

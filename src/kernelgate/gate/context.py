@@ -29,6 +29,8 @@ class GateContext:
     base_side: BaseSide
     # Why a failure that the base shares blocks too. Empty if it does not.
     strict_because: str
+    # The command line that repeats the whole gate. Empty in a watch, which only compares speed.
+    repeat_command: str
     # Whether any kernel has given an answer in this run. Stages set it, and it is the only field that they change.
     machine_works: bool
 

@@ -9,7 +9,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from . import pins
-from .checkout import Base
+from .change import Change
 
 # Every operator runs with Python, torch, Triton and CUDA. Other indexes, and conda, have other names for them.
 _USED_BY_EVERY_OPERATOR = re.compile(
@@ -18,18 +18,18 @@ _USED_BY_EVERY_OPERATOR = re.compile(
 )
 
 
-def relevant_pin_changes(base: Base, packages: Iterable[str]) -> dict[str, str]:
+def relevant_pin_changes(change: Change, packages: Iterable[str]) -> dict[str, str]:
     """Return the files that change the pin of a dependency of these top-level packages, each with one such dependency.
 
     Python, torch, Triton and CUDA always count.
     """
-    if not any(base.pin_changes.values()):
+    if not any(change.pin_changes.values()):
         return {}
     # Both sides run with this very kernelgate, whichever they pin.
     imported = {"torch", "triton", *packages} - {"kernelgate"}
     used = {pins.ANYTHING}.union(*map(_distributions_needed_by, imported))
     found = {}
-    for path, names in base.pin_changes.items():
+    for path, names in change.pin_changes.items():
         relevant = [name for name in names if name in used or _USED_BY_EVERY_OPERATOR.fullmatch(name)]
         if relevant:
             found[path] = min(relevant)

@@ -18,7 +18,7 @@ from ..records.adoption import is_test_code
 from ..records.case import Case
 from ..records.requests import Reply
 from ..records.tree import Footprint, Usage
-from .checkout import Base
+from .change import Change
 from .dependencies import relevant_pin_changes
 from .files import Role
 from .pins import ANYTHING
@@ -48,7 +48,7 @@ class Cause:
 class Impact:
     """What a change can affect, among code that shares worker processes. Build one with `assess_impact`."""
 
-    base: Base
+    change: Change
     # The changed files whose import may now do something else, each with the reason.
     import_changes: dict[str, str]
     # The files that any of the traced code imports.
@@ -63,19 +63,19 @@ class Impact:
         for cause in self._candidate_causes(usages_in(traces)):
             if cause:
                 return str(cause)
-        base = self.base
+        change = self.change
         is_traced = all(reply.answer for reply in traces)
-        if not is_traced and (base.paths_with_role(Role.PINS) or base.changes_code):
-            suspects = [*base.paths_with_role(Role.PYTHON), *base.files]
+        if not is_traced and (change.paths_with_role(Role.PINS) or change.changes_code):
+            suspects = [*change.paths_with_role(Role.PYTHON), *change.files]
             return f"it could not be traced, so {suspects[0]} may affect it"
         return ""
 
     def find_traced_cause(self, usage: Usage) -> Cause | None:
         """Return a changed file that some code was seen to read, run or import. Edits to comments never count."""
-        read = usage.read & self.base.files.keys()
+        read = usage.read & self.change.files.keys()
         if read:
             return Cause(min(read), "is read by it")
-        edited = _files_with_edited_functions(self.base, usage.functions)
+        edited = _files_with_edited_functions(self.change, usage.functions)
         if edited:
             return Cause(edited[0], "changes code that it uses")
         imported = self.import_changes.keys() & {*usage.imported.values(), *usage.functions}
@@ -94,14 +94,14 @@ class Impact:
     def _find_pin_cause(self, usages: Sequence[Usage]) -> Cause | None:
         """Return a file in which the change pins another version of a dependency of these usages."""
         packages = {package for usage in usages for package in usage.packages}
-        for path, distribution in relevant_pin_changes(self.base, packages).items():
+        for path, distribution in relevant_pin_changes(self.change, packages).items():
             what = "what may be any dependency" if distribution == ANYTHING else distribution
             return Cause(path, f"changes the pin of {what}")
         return None
 
     def _find_indirect_cause(self, usage: Usage) -> Cause | None:
         """Return a changed file that may reach some code unseen: by a dynamic import, a patch or a generated file."""
-        base = self.base
+        change = self.change
         # What a file imports is not known if it was run without being imported, as a benchmark is.
         has_unknown_imports = usage.imports_by_name or any(path.endswith(".py") for path in usage.read)
         mutated = sorted(self.mutated.intersection(usage.imported.values()))
@@ -112,16 +112,16 @@ class Impact:
                 return Cause(path, f"{how}, and it may import any file")
             if mutated and path in self.imported:
                 return Cause(path, f"{how}, and may alter {mutated[0]}, which it imports")
-        if usage.binaries or usage.starts_a_script or base.generated_modules(usage) or base.generated_data(usage):
-            for path, edit in sorted(base.edits.items()):
+        if usage.binaries or usage.starts_a_script or change.generated_modules(usage) or change.generated_data(usage):
+            for path, edit in sorted(change.edits.items()):
                 if not edit.is_cosmetic and not is_pytest_file(path):
                     return Cause(path, "may generate or serve a file that it loads")
-            for path in base.paths_with_role(Role.PINS):
+            for path in change.paths_with_role(Role.PINS):
                 return Cause(path, "may pin a tool that builds a file that it loads")
         return None
 
 
-def assess_impact(base: Base, on_import: Sequence[Usage], on_call: Sequence[Usage] = ()) -> Impact:
+def assess_impact(change: Change, on_import: Sequence[Usage], on_call: Sequence[Usage] = ()) -> Impact:
     """Work out what a change can affect, from the usages of all the code that shares worker processes.
 
     `on_import` was traced before any operator was called, and `on_call` while they were called.
@@ -132,23 +132,23 @@ def assess_impact(base: Base, on_import: Sequence[Usage], on_call: Sequence[Usag
     import_changes = {}
     for usage in (*on_import, *on_call):
         imported.update(usage.imported.values())
-        for path in _files_with_edited_functions(base, usage.on_import):
+        for path in _files_with_edited_functions(change, usage.on_import):
             import_changes[path] = "changes code that runs on import"
-    for path, edit in base.edits.items():
-        if path in base.added:
+    for path, edit in change.edits.items():
+        if path in change.added:
             import_changes[path] = "is new"
         elif edit.changes_module:
             import_changes[path] = "changes more than the bodies of functions"
-    return Impact(base, import_changes, imported, mutated, _find_global_cause(base))
+    return Impact(change, import_changes, imported, mutated, _find_global_cause(change))
 
 
-def find_edited_input_source(base: Base, case: Case) -> str:
+def find_edited_input_source(change: Change, case: Case) -> str:
     """Return an edited file that may make an adopted case's inputs: its caller's, or one that tests share. Else ""."""
     if not case.is_adopted:
         return ""
     caller_file = case.caller.file
-    for path, edit in base.edits.items():
-        if edit.is_cosmetic or path in base.added:
+    for path, edit in change.edits.items():
+        if edit.is_cosmetic or path in change.added:
             continue
         is_shared_by_tests = is_test_code(path) and not Path(path).name.startswith("test_")
         if path == caller_file or is_shared_by_tests:
@@ -156,9 +156,9 @@ def find_edited_input_source(base: Base, case: Case) -> str:
     return ""
 
 
-def has_edited_data_files(base: Base) -> bool:
+def has_edited_data_files(change: Change) -> bool:
     """Return whether the change edits a file of unknown purpose, which an input maker or a reference might read."""
-    return any(not Path(path).parts[0].startswith(".git") for path in base.paths_with_role(Role.OTHER))
+    return any(not Path(path).parts[0].startswith(".git") for path in change.paths_with_role(Role.OTHER))
 
 
 def is_pytest_file(path: str) -> bool:
@@ -166,19 +166,19 @@ def is_pytest_file(path: str) -> bool:
     return bool(_PYTEST_FILE.fullmatch(Path(path).name))
 
 
-def _find_global_cause(base: Base) -> Cause | None:
+def _find_global_cause(change: Change) -> Cause | None:
     """Return a changed file that any case may depend on, whatever that case is seen to use."""
-    for path, role in base.files.items():
-        if (base.work_tree / path).resolve().is_relative_to(KERNELGATE_DIR.resolve()):
+    for path, role in change.files.items():
+        if (change.work_tree / path).resolve().is_relative_to(KERNELGATE_DIR.resolve()):
             return Cause(path, "is part of kernelgate itself")
         if role in _UNTRACEABLE_ROLES:
             return Cause(path, _UNTRACEABLE_ROLES[role])
-        if role is Role.PYTHON and path not in base.edits and not is_pytest_file(path):
+        if role is Role.PYTHON and path not in change.edits and not is_pytest_file(path):
             return Cause(path, "is deleted, and something may have looked for it")
     return None
 
 
-def _files_with_edited_functions(base: Base, functions: dict[str, set[int]]) -> list[str]:
+def _files_with_edited_functions(change: Change, functions: dict[str, set[int]]) -> list[str]:
     """List the files in which the change edits one of `functions`, which gives their first lines by file."""
-    edited = sorted(functions.keys() & base.edits.keys())
-    return [path for path in edited if functions[path] & base.edits[path].function_lines]
+    edited = sorted(functions.keys() & change.edits.keys())
+    return [path for path in edited if functions[path] & change.edits[path].function_lines]

@@ -9,6 +9,7 @@ from ..records.case import OWN_TESTS, Case
 from ..records.requests import Reply
 from ..records.result import Reason
 from ..records.tree import HEAD_COPY_SUFFIX, Footprint
+from .checkout import Base
 from .staleness import LoadedFiles, find_stale_files
 from .survey import Survey
 from .tracing import kernel_libraries_in, trace_calls, trace_imports, usages_in
@@ -25,8 +26,8 @@ class Obstacle:
 class ObstacleFinder:
     """Looks for each operator's obstacles on demand, and caches the answers, since they take workers or a build."""
 
-    def __init__(self, survey: Survey) -> None:
-        self._survey, self._testbed, self._base = survey, survey.testbed, survey.base
+    def __init__(self, survey: Survey, base: Base) -> None:
+        self._survey, self._testbed, self._base = survey, survey.testbed, base
         # Both caches are keyed by the operator's name.
         self._base_imports: dict[str, Reply[Footprint]] = {}
         self._base_obstacles: dict[str, Obstacle | None] = {}

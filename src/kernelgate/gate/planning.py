@@ -21,11 +21,17 @@ from .weakening import find_replaced_cases
 
 
 def plan_gate(
-    testbed: Testbed, base: Base, strict_because: str, affected: Mapping[str, str] | None = None
+    testbed: Testbed,
+    base: Base,
+    *,
+    strict_because: str = "",
+    repeat_command: str = "",
+    affected: Mapping[str, str] | None = None,
 ) -> GateContext:
     """Trace a testbed's operators, decide what must be done with each case, and return the context for the stages.
 
     `affected` gives the operators and test files that must run, each with the reason, if the caller knows them already.
+    `strict_because` and `repeat_command` are as in `GateContext`.
     """
     # With a broken manifest, nobody knows what the base lacks, so no case may pass as new.
     revisions = Revisions((base.project or base.head).cases, base.head.cases)
@@ -33,8 +39,9 @@ def plan_gate(
     if affected is None:
         affected = survey.find_affected_units()
     _note_why_affected(testbed, affected)
-    revisions = revisions.with_case_ids(_find_renamed_cases(testbed, base, _index_base_cases(survey, revisions)))
-    plan = _plan_cases(survey, revisions, affected)
+    renamed_ids = _find_renamed_cases(testbed, base, _index_base_cases(survey, base, revisions))
+    revisions = revisions.with_case_ids(renamed_ids)
+    plan = _plan_cases(survey, base, revisions, affected)
 
     # An operator's first case is a correctness case if it has one, which is small.
     example_pairs = {}
@@ -48,9 +55,10 @@ def plan_gate(
         survey=survey,
         affected=affected,
         plan=plan,
-        obstacles=ObstacleFinder(survey),
+        obstacles=ObstacleFinder(survey, base),
         base_side=BaseSide(testbed, base.tree, example_pairs),
         strict_because=strict_because,
+        repeat_command=repeat_command,
         machine_works=any(result.verdict == "passed" for result in testbed.results.values()),
     )
 
@@ -65,12 +73,11 @@ def _note_why_affected(testbed: Testbed, affected: Mapping[str, str]) -> None:
         testbed.notes.remarks.append(f"{', '.join(sorted(units))} ran: {reason}.")
 
 
-def _index_base_cases(survey: Survey, revisions: Revisions) -> dict[str, Case]:
+def _index_base_cases(survey: Survey, base: Base, revisions: Revisions) -> dict[str, Case]:
     """Return the base's cases by id, preferring the version of each that runs on this device."""
-    base = survey.base
     cases = sorted(revisions.base_cases, key=lambda case: case.tier)
     if base.borrows_manifest:
-        new_ops = {op for op in revisions.base if survey.is_new_operator(op)}
+        new_ops = {op for op in revisions.base if survey.is_new_operator(op, base.root)}
         cases = [case for case in cases if case.operator.name not in new_ops]
         cases = [case for case in cases if not (case.test_file and case.test_file.path in base.added)]
     return {case.id: case for case in (*reversed(cases), *on_device(cases, survey.testbed.device))}
@@ -110,16 +117,16 @@ def _index_by_inputs(testbed: Testbed, cases: Sequence[Case], tree: Tree | None)
     return ids
 
 
-def _plan_cases(survey: Survey, revisions: Revisions, affected: Mapping[str, str]) -> list[PlannedCase]:
+def _plan_cases(survey: Survey, base: Base, revisions: Revisions, affected: Mapping[str, str]) -> list[PlannedCase]:
     """Give each of the testbed's cases its duty, and the version of it that the base is to run."""
-    testbed, at_base = survey.testbed, _index_base_cases(survey, revisions)
+    testbed, at_base = survey.testbed, _index_base_cases(survey, base, revisions)
     old_operators = {case.operator.name for case in at_base.values() if not case.test_file}
     backported = {}
     for case in testbed.cases:
         # The base has already failed to make a found call that it has no case for.
         if case.id not in at_base and case.operator.name in old_operators and not case.found_in:
             backported[case.id] = revisions.port_to_base(case)
-    cases = [*testbed.cases, *_cases_to_run_a_last_time(testbed, survey.base, revisions)]
+    cases = [*testbed.cases, *_cases_to_run_a_last_time(testbed, base, revisions)]
     return assign_duties(cases, testbed.cases_elsewhere, affected, at_base, backported)
 
 

@@ -11,7 +11,6 @@ from ..judging.plan import PlannedCase
 from ..records.case import Case, Weakness
 from ..records.result import Result
 from ..report.formatting import format_count
-from ..run.options import gate_command
 from .context import GateContext
 from .effects import find_change_to_judges, find_weakenings_by_running
 from .files import Role
@@ -174,7 +173,7 @@ def _describe_other_changes(context: GateContext) -> Iterator[str]:
 def _build_refusal(context: GateContext, op: str, kind: Weakness, lines: list[str], is_certain: bool) -> Result:
     """Build the result for a weakening that is not accepted, with `lines` as its message and the command to repeat."""
     result = refused_weakening(op, kind, context.testbed.environment.hardware, "\n".join(lines), is_certain)
-    return replace(result, repeat=gate_command(context.testbed.options))
+    return replace(result, repeat=context.repeat_command)
 
 
 def _describe_weakening(weakening: Weakening) -> str:

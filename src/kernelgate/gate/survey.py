@@ -14,7 +14,7 @@ from ..records.requests import Reply
 from ..records.tree import Footprint, Usage
 from ..run.testbed import Testbed
 from ..run.timing import pick_one_case_per_point
-from .checkout import Base, should_run_everything
+from .change import Change
 from .dependencies import relevant_pin_changes
 from .files import Role
 from .impact import Impact, assess_impact
@@ -30,13 +30,13 @@ class Survey:
     """
 
     testbed: Testbed
-    base: Base
+    change: Change
     revisions: Revisions
 
     @cached_property
     def traces(self) -> OperatorTraces:
         """What each operator uses in the work tree."""
-        return trace_operators(self.testbed, self.base)
+        return trace_operators(self.testbed, self.change)
 
     @property
     def footprints(self) -> dict[str, Footprint]:
@@ -46,7 +46,7 @@ class Survey:
     @cached_property
     def impact(self) -> Impact:
         """What the change can affect, as far as importing the operators shows."""
-        return assess_impact(self.base, usages_in(self.traces.imports.values()))
+        return assess_impact(self.change, usages_in(self.traces.imports.values()))
 
     @cached_property
     def test_file_traces(self) -> list[Reply[Footprint]]:
@@ -54,7 +54,7 @@ class Survey:
 
         Only references are followed, since a traced run of a file would take as long as checking it does.
         """
-        if should_run_everything(self.base, self.testbed.options) or not self._has_changed_files():
+        if self.change.runs_everything or not self._has_changed_files():
             return []
         undecided = [case for case in self._test_files() if not self._explain_edited_test_file(case)]
         return trace_imports(self.testbed, undecided).get(OWN_TESTS, [])
@@ -69,11 +69,11 @@ class Survey:
             maker_module = (self.traces.cases[op].operator.inputs or "").partition(":")[0]
             if not is_test_code(footprint.inputs.imported.get(maker_module, "")):
                 packages |= footprint.inputs.packages
-        return list(relevant_pin_changes(self.base, packages))
+        return list(relevant_pin_changes(self.change, packages))
 
     def find_affected_units(self) -> dict[str, str]:
         """Return the operators and test files that must run, each with the reason, which is "" if everything runs."""
-        if should_run_everything(self.base, self.testbed.options):
+        if self.change.runs_everything:
             return dict.fromkeys([*self.traces.cases, *(case.id for case in self._test_files())], "")
         reasons = self._select_by_importing()
         if self._has_changed_files():
@@ -90,19 +90,24 @@ class Survey:
         replies = trace_imports(self.testbed, files).get(OWN_TESTS, [])
         return {reply.result.id: reply.answer.kernel.functions for reply in replies if reply.answer}
 
-    def is_new_operator(self, op: str) -> bool:
-        """Return whether the base lacks an operator's kernel. This is for a base without a manifest to say so."""
+    def is_new_operator(self, op: str, base_root: Path) -> bool:
+        """Return whether the base, checked out at `base_root`, lacks an operator's kernel.
+
+        This is for a base without a manifest to say so.
+        """
         if op not in self.footprints:
             return op != OWN_TESTS
-        usage, base = self.footprints[op].kernel, self.base
+        usage, change = self.footprints[op].kernel, self.change
         module, _, attributes = self.traces.cases[op].operator.kernel.path.partition(":")
         file = usage.imported.get(module)
-        if file and file not in base.added:
+        if file and file not in change.added:
             name = attributes.partition(".")[0]
-            return file in base.edits and name in _global_names(base.work_tree / file) - _global_names(base.root / file)
+            if file not in change.edits:
+                return False
+            return name in _global_names(change.work_tree / file) - _global_names(base_root / file)
         # A new file beside the manifest may only adapt an old kernel.
-        new_files = usage.functions.keys() & base.added
-        if any(not (base.work_tree / path).is_relative_to(base.head.manifest.parent) for path in new_files):
+        new_files = usage.functions.keys() & change.added
+        if any(not (change.work_tree / path).is_relative_to(change.head.manifest.parent) for path in new_files):
             return True
         return bool(new_files) and new_files == usage.functions.keys()
 
@@ -128,13 +133,13 @@ class Survey:
     def _select_by_calling(self, ops: Collection[str]) -> dict[str, str]:
         """Trace calls of operators that seem unaffected, and return those that are affected after all, with reasons."""
         cases = [case for case in self.testbed.cases if case.operator.name in ops]
-        if self.base.changes_code:
+        if self.change.changes_code:
             perf_cases = pick_one_case_per_point(case for case in cases if case.kind == "perf")
             cases = [case for case in cases if case.kind == "correctness"] + perf_cases
         else:  # prose matters only if a case reads it, which one case of each operator is enough to see
             cases = list({case.operator.name: case for case in reversed(cases)}.values())
         imports, calls = self.traces.imports, trace_calls(self.testbed, cases)
-        impact = assess_impact(self.base, usages_in(imports.values()), usages_in(itertools.chain(*calls.values())))
+        impact = assess_impact(self.change, usages_in(imports.values()), usages_in(itertools.chain(*calls.values())))
         reasons = {op: impact.reason_to_run([imports[op], *calls.get(op, [])]) for op in ops}
         return {op: reason for op, reason in reasons.items() if reason}
 
@@ -142,7 +147,7 @@ class Survey:
         """Return the case ids of the test files that the change can affect, each with the reason."""
         edited = {case.id: self._explain_edited_test_file(case) for case in self._test_files()}
         reasons = {case_id: reason for case_id, reason in edited.items() if reason}
-        impact = assess_impact(self.base, usages_in(self.test_file_traces))
+        impact = assess_impact(self.change, usages_in(self.test_file_traces))
         for reply in self.test_file_traces:
             if reason := impact.reason_to_run([reply]):
                 reasons[reply.result.id] = reason
@@ -150,22 +155,22 @@ class Survey:
 
     def _explain_edited_test_file(self, case: Case) -> str:
         """Return how the change edits a test file or the manifest's settings for it, or "" if it edits neither."""
-        base = self.base
+        change = self.change
         assert case.test_file
-        if case.test_file.path in base.files:
+        if case.test_file.path in change.files:
             return "it is new or changed"
         if reason := self._explain_project_change():
             return reason
         if case not in self.revisions.base.get(OWN_TESTS, []):
             return "its manifest entry changed"
-        if case.test_file.is_adopted and base.project and base.project.contracts != base.head.contracts:
+        if case.test_file.is_adopted and change.project and change.project.contracts != change.head.contracts:
             return "an operator's manifest entry changed"
         return ""
 
     def _explain_edited_caller(self, op: str) -> str:
         """Return a clause that names a changed test or script which gives an operator its inputs, or else ""."""
         callers = {case.caller.file for case in self.revisions.head[op] if case.is_adopted}
-        changed = callers & self.base.files.keys()
+        changed = callers & self.change.files.keys()
         return f"{min(changed)} gives it inputs" if changed else ""
 
     def _explain_manifest_change(self, op: str) -> str:
@@ -179,10 +184,10 @@ class Survey:
 
     def _explain_project_change(self) -> str:
         """Return how a change to the manifest affects every operator and test file, or "" if none does."""
-        base = self.base
-        if not base.project or base.borrows_manifest:
+        change = self.change
+        if not change.project or change.borrows_manifest:
             return "the base has no manifest to compare with"
-        if (base.project.pythonpath, base.project.build) != (base.head.pythonpath, base.head.build):
+        if (change.project.pythonpath, change.project.build) != (change.head.pythonpath, change.head.build):
             return "the manifest's `pythonpath` or `build` changed"
         return ""
 
@@ -192,7 +197,7 @@ class Survey:
 
     def _has_changed_files(self) -> bool:
         """Return whether the change touches any file besides the manifest and stored baselines."""
-        return any(role is not Role.BASELINE for role in self.base.files.values())
+        return any(role is not Role.BASELINE for role in self.change.files.values())
 
 
 def _global_names(file: Path) -> set[str]:

@@ -14,7 +14,6 @@ from ..manifest.selection import on_device
 from ..records.adoption import FileRun
 from ..records.case import Case
 from ..records.result import Reason, Result
-from ..run.options import gate_command
 from .context import GateContext
 from .hybrids import Hybrids
 
@@ -155,7 +154,7 @@ class TestFileStage:
             ops = {self.discovery.get_operator_name(call) for call in failed_calls}
             result = judge_base_tests(file.case, file.on_base, file.on_head, self.context.rules, ops)
             if result:
-                yield replace(result, id=f"{result.id}/tests:base", repeat=gate_command(self.context.testbed.options))
+                yield replace(result, id=f"{result.id}/tests:base", repeat=self.context.repeat_command)
 
 
 def _get_path(case: Case) -> str:

@@ -10,7 +10,7 @@ from ..records.case import OWN_TESTS, Case
 from ..records.requests import Reply, TraceFootprint
 from ..records.tree import Footprint, Tree, Usage
 from ..run.testbed import Testbed
-from .checkout import Base
+from .change import Change
 
 # Every process must import the project first, which takes far longer than following references.
 _IMPORTS_PER_SLOT = 16
@@ -38,14 +38,14 @@ class OperatorTraces:
         return [*imported, *self.calls.get(op, [])]
 
 
-def trace_operators(testbed: Testbed, base: Base) -> OperatorTraces:
+def trace_operators(testbed: Testbed, change: Change) -> OperatorTraces:
     """Import each of a testbed's operators in the work tree, and also call it if the change may outdate a build."""
     cases = {case.operator.name: case for case in reversed([*testbed.cases, *testbed.cases_elsewhere])}
     cases.pop(OWN_TESTS, None)
     imports = {op: replies[0] for op, replies in trace_imports(testbed, cases.values()).items()}
     footprints = {op: reply.answer for op, reply in imports.items() if reply.answer}
     # Some operators load a built file only when they are called.
-    may_be_stale = base.native_edits or (base.head.build and base.changes_code)
+    may_be_stale = change.native_edits or (change.head.build and change.changes_code)
     calls = trace_calls(testbed, on_device(cases.values(), testbed.device)) if may_be_stale else {}
     return OperatorTraces(cases, imports, footprints, calls)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from ..records.case import Kind
 from ..records.plan import Plan
 from ..records.result import Reason, Result
-from .options import Options, gate_command
+from .options import Options
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,11 +73,16 @@ class GateOptions(Options):
 
     command: str = "gate"
     kinds: tuple[Kind, ...] = ("correctness", "perf")
-    base: str = ""
+    base: str
     base_python: str | None = None
     run_all: bool = False
     strict: bool = False
     partial: bool = False
+
+    @property
+    def repeat_command(self) -> str:
+        """The command line that repeats the whole gate."""
+        return shlex.join(self._command_words())
 
     @property
     def verdict_flags(self) -> tuple[object, ...]:
@@ -97,8 +102,17 @@ class GateOptions(Options):
         """Return the first words of the command line that repeats `result`: a gate's, if it depends on the base."""
         is_relative_to_base = result.reason in (Reason.DIFFERS_FROM_BASE, Reason.FELL_BACK)
         if result.kind == "perf" or result.verdict == "undecided" or is_relative_to_base:
-            return shlex.split(gate_command(self))
+            return self._command_words()
         return super().repeat_prefix(result)
+
+    def _command_words(self) -> list[str]:
+        """Return the words of the `kernelgate gate` command line, with the flags that say how to treat the base."""
+        words = ["kernelgate", self.command, "--base", self.base]
+        if self.base_python:
+            words += ["--base-python", self.base_python]
+        if self.strict:
+            words.append("--strict")
+        return words
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,7 +124,7 @@ class BisectOptions(Options):
 
     command: str = "bisect"
     kinds: tuple[Kind, ...] = ("correctness", "perf")
-    good: str = ""
+    good: str
     bad: str = "HEAD"
 
 
@@ -122,7 +136,7 @@ class CalibrateOptions(Options):
 
     command: str = "calibrate"
     kinds: tuple[Kind, ...] = ("perf",)
-    repeats: int = 0
+    repeats: int
 
     def repeat_prefix(self, result: Result) -> list[str]:
         """Return the first words of the command line that repeats `result`, which is another calibration."""
@@ -142,6 +156,11 @@ class AdoptOptions(Options):
     # The value of each --run: a Python file with its arguments.
     programs: tuple[str, ...] = ()
 
+    @property
+    def selects_calls_to_time(self) -> bool:
+        """True, although `adopt` times nothing, since its summary says how each operator will be timed."""
+        return True
+
 
 @dataclass(frozen=True, kw_only=True)
 class WatchOptions(_CoverageOptions):
@@ -153,8 +172,6 @@ class WatchOptions(_CoverageOptions):
 
     command: str = "watch"
     kinds: tuple[Kind, ...] = ("correctness",)
-    # The commit against which --perf times the edits.
-    base: str = "HEAD"
 
 
 @dataclass(frozen=True, kw_only=True)

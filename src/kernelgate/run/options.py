@@ -1,7 +1,6 @@
 """Defines the options that every run has. `command_options.py` adds each command's own."""
 
 import os
-import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -86,15 +85,6 @@ class Options:
     store: str | None
     out: Path | None
 
-    # These belong to `GateOptions`, `BisectOptions` and `CalibrateOptions`. Only gate/ reads them through this class.
-    base: str = ""
-    base_python: str | None = None
-    run_all: bool = False
-    strict: bool = False
-    good: str = ""
-    bad: str = ""
-    repeats: int = 0
-
     @property
     def selection(self) -> Selection:
         """The filter that --op, --case and --nightly put on the manifest's cases."""
@@ -109,6 +99,11 @@ class Options:
     def takes_several_models(self) -> bool:
         """Whether --gpu asks for more than one GPU model."""
         return len(self.gpus) > 1 or "all" in map(str.lower, self.gpus)
+
+    @property
+    def selects_calls_to_time(self) -> bool:
+        """Whether perf cases are selected from the calls that adopted tests and scripts make."""
+        return "perf" in self.kinds
 
     @property
     def optional_outputs(self) -> set[str]:
@@ -168,13 +163,3 @@ def describe_workers(options: Options) -> PoolOptions:
         debugs=options.pdb,
         shows_output=options.show_output,
     )
-
-
-def gate_command(options: Options) -> str:
-    """Return the command line that repeats a whole gate."""
-    words = ["kernelgate", "gate", "--base", options.base]
-    if options.base_python:
-        words += ["--base-python", options.base_python]
-    if options.strict:
-        words.append("--strict")
-    return shlex.join(words)

@@ -15,7 +15,8 @@ from msgspec.structs import replace
 from ..adoption.driver.discovery import Discovery, add_adopted_cases
 from ..errors import Superseded, UsageError
 from ..execution.pool_reuse import ReusablePool
-from ..gate.checkout import Base, check_out_commit, find_base
+from ..gate.change import Change
+from ..gate.checkout import check_out_commit, find_merge_base
 from ..gate.command import time_against_base
 from ..gate.files import classify_files
 from ..gate.revisions import Revisions
@@ -24,7 +25,7 @@ from ..judging.plan import unit_of
 from ..manifest import project as projects
 from ..records.case import Case
 from ..records.result import BLOCKING, INCONCLUSIVE, Reason, Result
-from ..records.tree import Footprint, Sources
+from ..records.tree import Footprint
 from ..report.terminal import open_console, safe_text
 from ..run import edits, sources
 from ..run.checking import check_cases_in_tree
@@ -127,7 +128,7 @@ class _WatchLoop:
         self._polled_count = 0
         self._reported_count = None
         self._volatile_files.begin_round()
-        commit = find_base(self._options) if "perf" in self._options.kinds else None
+        commit = find_merge_base(self._options.manifest, "HEAD") if "perf" in self._options.kinds else None
         with open_run(self._options, commit) as run:
             is_first_round = self._run is None
             self._run = run
@@ -155,7 +156,7 @@ class _WatchLoop:
         snapshot = self._saves.snapshot
         checkpoint = self._checkpoint or _Checkpoint(snapshot, testbed.project)
         earlier = checkpoint.results.get(hardware, {})
-        change = _describe_saves(checkpoint, snapshot, testbed.project)
+        change = _describe_saves(checkpoint, snapshot, testbed.project, runs_everything=bool(self._options.case_ids))
         discovery = Discovery(testbed)
         run.record(self._check_cases(discovery, self._select_likely_affected(cases, change)))
 
@@ -177,7 +178,7 @@ class _WatchLoop:
         if self._options.coverage:
             report_coverage(testbed, measure_coverage(testbed, cases).values())
 
-    def _select_likely_affected(self, cases: Sequence[Case], change: Base) -> list[Case]:
+    def _select_likely_affected(self, cases: Sequence[Case], change: Change) -> list[Case]:
         """Return the cases that failed last time, and those whose kernel was last seen to use a changed file."""
         edited_operators = {
             op
@@ -283,11 +284,10 @@ class _WatchLoop:
         return {self._root / name for name in names}
 
 
-def _describe_saves(checkpoint: _Checkpoint, snapshot: Snapshot, project: projects.Project) -> Base:
-    """Describe how the files in `snapshot` differ from those of `checkpoint`, in the form that a gate selects from.
-
-    The earlier files exist only in memory, so the description has no commit and no folder of its own to run in.
-    """
+def _describe_saves(
+    checkpoint: _Checkpoint, snapshot: Snapshot, project: projects.Project, runs_everything: bool
+) -> Change:
+    """Return the change from the files and the manifest of `checkpoint` to `snapshot` and `project`."""
     root = project.root
     paths = snapshot.find_changed_since(checkpoint.files) - {project.manifest}
     path_by_name = {os.path.relpath(path, root): path for path in paths}
@@ -296,16 +296,15 @@ def _describe_saves(checkpoint: _Checkpoint, snapshot: Snapshot, project: projec
         for name, path in path_by_name.items()
         if path in snapshot.texts
     }
-    return Base(
-        commit="",
-        root=root,
+    return Change(
         head=project,
         project=checkpoint.project,
-        borrows_manifest=False,
+        repository=root.resolve(),
+        # The earlier files exist only in memory, so no folder holds them.
         files=classify_files(path_by_name, root, Path(os.devnull), root, root / baselines.FOLDER),
         edits=python_edits,
         added={name for name, path in path_by_name.items() if not checkpoint.files.stamps.get(path)},
-        is_identical=False,
-        python=None,
-        sources=Sources(),
+        # A pin changes nothing until it is installed, and then the watch starts again.
+        pin_changes={},
+        runs_everything=runs_everything,
     )

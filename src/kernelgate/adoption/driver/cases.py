@@ -81,7 +81,7 @@ def _select_in_group(
     gives_checks = not caller.is_script or (caller.name in testbed.project.benchmarks and kernel not in tested_kernels)
     if "correctness" in options.kinds and gives_checks:
         yield from (SelectedCall(call, "correctness") for call in to_check)
-    if "perf" in options.kinds or options.command == "adopt":  # which says how each operator will be timed
+    if options.selects_calls_to_time:
         yield from (SelectedCall(call, "perf") for call in to_time)
 
 

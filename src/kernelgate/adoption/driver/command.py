@@ -15,7 +15,7 @@ from ...records.case import TestFile
 from ...records.requests import CollectTests
 from ...run.changed_lines import list_kernel_lines
 from ...run.checking import check_pending_cases
-from ...run.options import Options
+from ...run.command_options import AdoptOptions
 from ...run.running import OpenRun, open_run
 from ...run.sources import source_files
 from ...run.testbed import Testbed
@@ -24,18 +24,18 @@ from .discovery import Discovery
 from .weak_tests import find_weak_tests
 
 
-def adopt(options: Options, pytest_arguments: Sequence[str], commands: Sequence[str]) -> int:
-    """Adopt the tests that pytest's arguments select and the scripts in `commands`, and return the exit code."""
+def adopt(options: AdoptOptions) -> int:
+    """Adopt the tests that pytest's arguments select and the scripts that --run names, and return the exit code."""
     if options.takes_several_models:
         raise UsageError("adopt takes one GPU model; what it adopts then runs on every model")
     root, _ = projects.locate_or_choose(Path.cwd(), options.manifest)
-    scripts = [_normalise_command(command, root) for command in commands]
+    scripts = [_normalise_command(command, root) for command in options.programs]
     with open_run(options, begins_empty=True) as run:
         for testbed in run.testbeds():
             before = _read_manifest(run.project.manifest)
             adoption = _Adoption(run, testbed)
-            if pytest_arguments or not scripts:
-                adoption.add_tests(pytest_arguments)
+            if options.pytest_arguments or not scripts:
+                adoption.add_tests(options.pytest_arguments)
             adoption.run_and_summarise(scripts)
             is_changed = _read_manifest(run.project.manifest) != before
             run.notes.remarks.append(f"{'Wrote' if is_changed else 'Nothing is new for'} {run.project.manifest}.")
