@@ -52,7 +52,7 @@ class AdoptedCallStage:
         # By import path, why the change may affect each operator. Empty if it cannot.
         self._why_affected: dict[str, str] = {}
 
-    def results(self, owed_files: Sequence[PlannedCase]) -> Iterator[Result]:
+    def run_and_judge(self, owed_files: Sequence[PlannedCase]) -> Iterator[Result]:
         """Turn the calls that the change affects into cases, run them on both sides, and yield their results."""
         discovery, options = self._discovery, self._testbed.options
         test_files = discovery.list_test_files()

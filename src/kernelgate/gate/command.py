@@ -21,7 +21,7 @@ from .obligations import add_obligations
 from .planning import plan_gate
 from .stages import GATE_STAGES, SPEED_STAGES
 from .test_files import TestFileStage
-from .untested import find_lost_coverage, owe_skipped_files
+from .untested import add_skipped_files_to_plan, find_lost_coverage
 
 
 def gate(options: GateOptions) -> int:
@@ -40,10 +40,10 @@ def gate(options: GateOptions) -> int:
             for stage in GATE_STAGES:
                 run.record(stage(context))
             files = TestFileStage(context, hybrids, Discovery(testbed))
-            run.record(files.results(context.planned_test_files))
-            owe_skipped_files(files)
+            run.record(files.run_and_judge(context.planned_test_files))
+            add_skipped_files_to_plan(files)
             if base.head.adopts:
-                run.record(AdoptedCallStage(run, files).results(context.planned_test_files))
+                run.record(AdoptedCallStage(run, files).run_and_judge(context.planned_test_files))
             run.notes.gaps.extend(find_lost_coverage(files))
     return run.exit_code
 

@@ -1,4 +1,4 @@
-"""Clears a perf case whose two sides give the device identical work, without timing them in turns."""
+"""Judges a perf case whose two sides give the device identical work, without timing them in turns."""
 
 from msgspec.structs import replace
 
@@ -28,7 +28,7 @@ def has_identical_device_work(base: Reply[CallDigests], head: Reply[CallDigests]
     )
 
 
-def clear_by_host_costs(
+def judge_by_host_costs(
     base: Reply[Measurement], head: Reply[Measurement], base_case: Case, is_shared: bool
 ) -> TimingOutcome | None:
     """Return a case's result as unchanged if one measurement of each side shows that no host cost has moved.

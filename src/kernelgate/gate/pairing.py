@@ -26,7 +26,7 @@ from ..run import timing
 from ..run.costing import CostMeasurer
 from ..run.testbed import Testbed
 from ..run.timing import TimingOutcome
-from .identical import clear_by_host_costs, has_identical_device_work
+from .identical import has_identical_device_work, judge_by_host_costs
 from .turns import Turns, take_turns
 
 # A process takes seconds to start, and the three modes of a point share their compilations.
@@ -73,7 +73,7 @@ class _CaseProgress:
     # What the base's autotuners chose, once both samples succeeded. Unchanged kernels keep it on both sides.
     autotune_choices: dict[str, str] | None = None
     # The final word on a case that was found identical on both sides while it was precompiled.
-    cleared: TimingOutcome | None = None
+    result_if_identical: TimingOutcome | None = None
     # The reply of a case that is measured alone, if it broke its process while it was precompiled.
     crash: Reply[Any] | None = None
     # Why each discarded turn was discarded.
@@ -116,7 +116,7 @@ class Pairing:
             self.testbed.notes.remarks.append(f"{count} turns were discarded and repeated: {why}.")
 
     def precompile(self, slot: WorkerSlot, progress: _CaseProgress) -> None:
-        """Sample both sides of a case on a shared device, which compiles them, and clear it if they are identical.
+        """Sample both sides of a case on a shared device, which compiles them, and judge it if they are identical.
 
         A crash is cached, so that it is not rerun. Autotuned samples are discarded, since tuning on a shared GPU is
         unreliable.
@@ -130,15 +130,15 @@ class Pairing:
         if timing.has_crashed_worker(head) or (head.answer and not is_tuned):
             progress.head_sample = head
         if not is_tuned and has_identical_device_work(base, head):
-            progress.cleared = self._clear_without_turns(slot, progress, {}, is_shared=True)
+            progress.result_if_identical = self._judge_without_turns(slot, progress, {}, is_shared=True)
 
     def _time_one_round(self, slot: WorkerSlot, case: Case) -> TimingOutcome:
         """Compare a case's two sides in one pair of processes, or measure the head alone if the base cannot run it."""
         progress = self.progress[case.id]
         if not progress.base_case:
             return self._measure_head_alone(slot, progress)
-        if progress.cleared:
-            return progress.cleared
+        if progress.result_if_identical:
+            return progress.result_if_identical
         if progress.autotune_choices is None:
             settled = self._settle_by_samples(slot, progress)
             if settled:
@@ -173,14 +173,14 @@ class Pairing:
             return self._measure_head_alone(slot, progress)
         progress.autotune_choices = choices
         if has_identical_device_work(base, head):
-            return self._clear_without_turns(slot, progress, choices, is_shared=False)
+            return self._judge_without_turns(slot, progress, choices, is_shared=False)
         return None
 
     def _sample(self, slot: WorkerSlot, case: Case, tree: Tree | None, choices: dict[str, str]) -> Reply[CallDigests]:
         """Call a case once in a tree with these autotune choices, for digests of its outputs and its device work."""
         return slot.run(DigestTimedCall(case, self.testbed.seed, choices, self.testbed.lines_to_watch(tree)), tree)
 
-    def _clear_without_turns(
+    def _judge_without_turns(
         self, slot: WorkerSlot, progress: _CaseProgress, choices: dict[str, str], is_shared: bool
     ) -> TimingOutcome | None:
         """Measure the host costs of a case with identical device work, and return its result if none has moved."""
@@ -191,7 +191,7 @@ class Pairing:
             return None
         base = slot.run(MeasureHostCosts(progress.base_case, seed, choices), other.tree)
         head = slot.run(MeasureHostCosts(case, seed, choices))
-        timed = clear_by_host_costs(base, head, progress.base_case, is_shared)
+        timed = judge_by_host_costs(base, head, progress.base_case, is_shared)
         if timed:
             progress.base_result = base.result
         return timed

@@ -126,11 +126,11 @@ def _plan_cases(survey: Survey, base: Base, revisions: Revisions, affected: Mapp
         # The base has already failed to make a found call that it has no case for.
         if case.id not in at_base and case.operator.name in old_operators and not case.found_in:
             backported[case.id] = revisions.port_to_base(case)
-    cases = [*testbed.cases, *_cases_to_run_a_last_time(testbed, base, revisions)]
+    cases = [*testbed.cases, *_port_replaced_cases(testbed, base, revisions)]
     return assign_duties(cases, testbed.cases_elsewhere, affected, at_base, backported)
 
 
-def _cases_to_run_a_last_time(testbed: Testbed, base: Base, revisions: Revisions) -> Iterator[Case]:
+def _port_replaced_cases(testbed: Testbed, base: Base, revisions: Revisions) -> Iterator[Case]:
     """Yield the base's cases that the change replaces by others, ported to the head's kernels, which must pass them."""
     options = testbed.options
     is_first_shard = not options.shard or options.shard[0] == 1

@@ -42,7 +42,7 @@ class TestFileStage:
 
     __test__ = False
 
-    def results(self, plan: Sequence[PlannedCase]) -> Iterator[Result]:
+    def run_and_judge(self, plan: Sequence[PlannedCase]) -> Iterator[Result]:
         """Run the planned test files and the base's version of edited or removed ones, and yield their results."""
         context, testbed = self.context, self.context.testbed
         plan_by_id = {planned.case.id: planned for planned in plan}

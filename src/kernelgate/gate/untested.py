@@ -87,7 +87,7 @@ def _map_lines_to_head(base: Base, lines: Lines) -> Lines:
     return mapped
 
 
-def owe_skipped_files(files: TestFileStage) -> None:
+def add_skipped_files_to_plan(files: TestFileStage) -> None:
     """Add to the run's plan each wholly skipped test file that uses a changed function which no passing test has run.
 
     The gate is then undecided, since only that file could have judged the function.

@@ -92,7 +92,7 @@ class SaveMonitor:
         return self.scan()
 
     def add_files(self, paths: Iterable[Path]) -> None:
-        """Also watch these files, which cases load although git ignores them. Their present state counts as unsaved."""
+        """Also watch these files, which cases load although git ignores them. Only later writes count as saves."""
         new_paths = {path for path in paths if path not in self.snapshot.stamps and not _is_noise(path)}
         self._extra_files |= new_paths
         self.snapshot.stamps.update(read_stamps(new_paths))
