@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import sys
+import unicodedata
 
 import pytest
 from hypothesis import example, given
@@ -138,9 +139,10 @@ M,causal,Triton [fp16] (Time (ms)),Torch (jit) (Time (ms))
 """
 
 
-def plotted(text, unit=None):
-    given = perf_report_csv.UserMetadata("H100", datetime.datetime(2026, 3, 31), unit)
-    return [it and (it.id, it.metric, it.value.p50) for it in perf_report_csv.read(text, "mm", given)]
+def plotted(text, unit=None, sizes=(), names=None):
+    given = perf_report_csv.UserMetadata("H100", datetime.datetime(2026, 3, 31), unit, sizes)
+    points = perf_report_csv.read(text, names or perf_report_csv.PlotNames("mm"), given, [])
+    return [point and (point.id, point.metric, point.value.p50) for point in points]
 
 
 @pytest.mark.parametrize(
@@ -160,6 +162,86 @@ def test_a_plot_of_perf_report(saved, unit):
     assert [first[1:], second[1:], third[1:], fourth] == [("wall_us", 12.5), ("wall_us", 1500), ("wall_us", 25), None]
     assert plotted(saved, unit) == plotted(PLOT)
     assert first[0].startswith("mm/M:256/causal:")
+
+
+SWEEP = """\
+M,layout,dropout,dtype,Triton (ms),Café (ms)
+256.000000,nt,0.100000,torch.float16,0.012512,0.025000
+512.000000,nt,0.100000,torch.float16,1.500000,2.000000
+"""
+# As the first release imported it.
+SWEEP_IDS = [
+    f"mm/M:{size}/dropout:0.1/dtype:float16/layout:nt/provider:{provider}"
+    for provider in ("Triton", "Caf+93444764")
+    for size in (256, 512)
+]
+
+
+def rearranged(text, arrange):
+    """Return a CSV text in which `arrange` has changed each row. It is given the cells and the row's number from 0."""
+    return "".join(",".join(arrange(line.split(","), row)) + "\n" for row, line in enumerate(text.splitlines()))
+
+
+def with_column(text, position, *cells):
+    """Return a CSV text with a further column, whose heading and values are `cells`."""
+    return rearranged(text, lambda row, number: [*row[:position], cells[number], *row[position:]])
+
+
+def test_a_clean_plot_keeps_the_ids_that_it_has_always_had():
+    assert [case for case, _, _ in plotted(SWEEP)] == SWEEP_IDS
+    assert (
+        plotted("buffer (MB),n,N,x² (µs)\n1,2,3,2.5\n")[0][0] == "mm/N:3/buffer-MB+76d93d65:1/n:2/provider:x+4a4ad9d5"
+    )
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        rearranged(SWEEP, lambda row, _: row[::-1]),
+        rearranged(SWEEP, lambda row, _: [*row[4:], *row[:4]]),
+        rearranged(SWEEP, lambda row, _: [*row[1:], row[0]]),
+        with_column(SWEEP, 6, "Status", "checked", "checked"),
+        with_column(SWEEP, 6, "Diff", "0.012488", "-0.500000"),
+        with_column(SWEEP, 5, "Ticket", "", "17"),
+        with_column(SWEEP, 0, "Notes", "first try", ""),
+        with_column(SWEEP, 0, "", "0", "1"),
+        unicodedata.normalize("NFD", SWEEP),
+        re.sub(r"[^,\n é]", lambda match: chr(ord(match[0]) + 0xFEE0), SWEEP),
+    ],
+    ids=[
+        *("reversed", "results first", "one size last", "text", "difference", "gaps", "notes first", "row numbers"),
+        *("decomposed", "full-width"),
+    ],
+)
+def test_moved_and_added_columns_and_other_forms_of_a_letter_give_the_same_cases(saved):
+    assert sorted(plotted(saved)) == sorted(plotted(SWEEP))
+
+
+def test_without_units_in_the_headings_a_doubtful_column_is_asked_about():
+    clean = "M,N,Triton,Torch\n256,64,0.012512,0.025000\n512,64,1.500000,2.250000\n"
+    expected = sorted(plotted(clean, "ms"))
+    assert sorted(plotted(rearranged(clean, lambda row, _: row[::-1]), "ms")) == expected
+    assert sorted(plotted(with_column(clean, 4, "Status", "ok", "ok"), "ms")) == expected
+
+    mixed = rearranged(clean, lambda row, _: [row[0], row[2], row[1], row[3]])
+    with pytest.raises(BadContent, match="'N' may hold sizes or results; name the sizes with --sizes"):
+        plotted(mixed, "ms")
+    assert sorted(plotted(mixed, "ms", sizes=["m", "N"])) == expected
+    assert sorted(plotted(mixed, "ms", names=perf_report_csv.PlotNames("mm", {"M", "N"}))) == expected
+
+
+def test_a_plot_in_another_letter_case_or_with_more_numbers_joins_its_stored_cases(tmp_path):
+    def import_plot(text):
+        (tmp_path / "mm.csv").write_text(text)
+        options = ["--store", tmp_path / "store", "--gpu", "H100", "--date", "2026-03-31"]
+        return run_kernelgate("import", tmp_path / "mm.csv", *options).stdout
+
+    assert import_plot(SWEEP) == "Added 4 figures; 0 were there already.\n"
+    header, _, rows = SWEEP.partition("\n")
+    assert import_plot(with_column(f"{header.swapcase()}\n{rows}", 6, "Runs", "100", "100")) == (
+        "Added 0 figures; 4 were there already.\n"
+        "mm: the sizes are m, LAYOUT, DROPOUT, DTYPE; ignored: Runs. --sizes names others.\n"
+    )
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])

@@ -9,6 +9,7 @@ from ..errors import UsageError
 from .options import add_store_option, find_store
 
 if TYPE_CHECKING:
+    from ..store.foreign.perf_report_csv import KnownPlots
     from ..store.foreign.points import Point
     from ..store.foreign.spreadsheet import DateOrder
 
@@ -24,22 +25,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--gpu", "--hardware", metavar="NAME", help="the GPU that it was measured on")
     group.add_argument("--date", help="when, such as 2026-03-31 or '2026-03-31 14:00'; in UTC unless it has a zone")
     group.add_argument("--unit", help="of the columns whose headings have none, such as ms or TFLOPS")
+    group.add_argument(
+        "--sizes", default="", metavar="NAME[,NAME]", help="the columns that hold sizes, where the file leaves it open"
+    )
     add_store_option(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Read other tools' benchmark files, add the figures that the store lacks, and print how many those were."""
     from ..records.run import Run
-    from ..report.formatting import format_count
+    from ..report.formatting import escape_unprintable, format_count
     from ..store import files, history, runs
+    from ..store.foreign.perf_report_csv import KnownPlots
     from ..store.foreign.points import group_into_runs, point_keys
 
     store = find_store(arguments)
+    stored_keys: set[tuple[str, ...]] = set()
+    plots = KnownPlots()
+    for _, earlier in history.read_run_files(files.find_stored_files(store, "*-import-*.json"), Run, remarks=[]):
+        stored_keys |= point_keys(earlier)
+        plots.add_run(earlier)
     # Every file is read before anything is written, so a mistake in one leaves the store as it was.
-    entries = [entry for path in arguments.files for entry in _read_points(path, arguments)]
+    remarks: list[str] = []
+    entries = [entry for path in arguments.files for entry in _read_points(path, arguments, plots, remarks)]
     points = [point for point in entries if point]
-    earlier_imports = history.read_run_files(files.find_stored_files(store, "*-import-*.json"), Run, remarks=[])
-    stored_keys = {key for _, earlier in earlier_imports for key in point_keys(earlier)}
     new_points = [point for point in _drop_duplicates(points) if point.key not in stored_keys]
     for imported in group_into_runs(new_points):
         runs.add_to_history(store, imported)
@@ -47,6 +56,8 @@ def run(arguments: argparse.Namespace) -> int:
     empty_count = len(entries) - len(points)
     if empty_count:
         print(f"Passed over {format_count(empty_count, 'point')} without a result.")
+    for remark in remarks:
+        print(escape_unprintable(remark))
     return 0
 
 
@@ -63,7 +74,9 @@ def _drop_duplicates(points: "list[Point]") -> "list[Point]":
     return list(unique.values())
 
 
-def _read_points(path: Path, arguments: argparse.Namespace) -> "list[Point | None]":
+def _read_points(
+    path: Path, arguments: argparse.Namespace, plots: "KnownPlots", remarks: list[str]
+) -> "list[Point | None]":
     """Detect a benchmark file's format and return its figures, with None for each entry that has no result."""
     from ..store.foreign import benchmark_json, liger_csv, perf_report_csv
     from ..store.foreign.spreadsheet import BadContent, decode
@@ -81,10 +94,10 @@ def _read_points(path: Path, arguments: argparse.Namespace) -> "list[Point | Non
         elif liger_csv.is_liger_csv(text):
             points = list(liger_csv.read(text, arguments.dates))
         else:
-            given = perf_report_csv.UserMetadata(
-                arguments.gpu, _parse_date(arguments.date, arguments.dates), arguments.unit
-            )
-            points = list(perf_report_csv.read(text, path.stem, given))
+            date = _parse_date(arguments.date, arguments.dates)
+            sizes = [name.strip() for name in arguments.sizes.split(",") if name.strip()]
+            given = perf_report_csv.UserMetadata(arguments.gpu, date, arguments.unit, sizes)
+            points = list(perf_report_csv.read(text, plots.find_or_add(path.stem), given, remarks))
         if not points:
             raise BadContent("has no results")
     except OSError as error:

@@ -2,119 +2,142 @@
 
 import datetime
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from ...records.case import Params
 from ...records.measurement import Summary
-from ...records.metrics import MetricName
+from ...records.run import Run
+from .perf_report_columns import AMOUNTS, RATES, Column, ColumnRoles, assign_roles, parse_heading
 from .points import Point, RunInfo, int_if_whole
-from .spreadsheet import BadContent, is_missing, make_number_parser, read_table
+from .spreadsheet import BadContent, is_missing, make_number_parser, normalise_unicode, read_table
 
-# A line's name and, in brackets, the plot's y label. That holds the unit, and may have brackets of its own.
-_LABELLED_HEADING = re.compile(r"(?P<name>.+?)\s*\((?P<label>(?:[^()]|\([^()]*\))*)\)")
-# A number with a fractional part that is not zero.
-_FRACTION = re.compile(r"[\d\s.,]*[.,]0*[1-9]\d*(e.*)?", re.IGNORECASE)
+_METHOD = "perf-report-csv"
 # A gap, or what a spreadsheet shows for a formula that failed or a column that is too narrow.
 _NO_SIZE = re.compile(r"|nan|n/a|#.{0,20}|err:\d+", re.IGNORECASE)
-# By unit: kernelgate's metric, and the factor to that metric's unit.
-_AMOUNTS: dict[str, tuple[MetricName, float]] = {
-    **dict.fromkeys(("us", "µs", "μs", "microseconds"), ("wall_us", 1)),
-    **dict.fromkeys(("ms", "milliseconds"), ("wall_us", 1e3)),
-    **dict.fromkeys(("s", "sec", "seconds"), ("wall_us", 1e6)),
-    **dict.fromkeys(("mb", "mib"), ("peak_bytes", 1 << 20)),
-    **dict.fromkeys(("gb", "gib"), ("peak_bytes", 1 << 30)),
-}
-# A rate is kept as the time that this much work takes, so that more is worse, as for every other figure.
-_RATES = {
-    **dict.fromkeys(("gb/s", "gbps"), "GB"),
-    **dict.fromkeys(("tb/s", "tbps"), "TB"),
-    **dict.fromkeys(("gflops", "gflop/s", "gflops/s"), "GFLOP"),
-    **dict.fromkeys(("tflops", "tflop/s", "tflops/s"), "TFLOP"),
-}
 
 
 @dataclass(frozen=True)
 class UserMetadata:
-    """The GPU, date and unit that the user supplies, since a `perf_report` file does not name them."""
+    """What the user supplies, since a `perf_report` file does not say it."""
 
     hardware: str | None = None
     date: datetime.datetime | None = None
     unit: str | None = None
+    # The headings of the columns that hold sizes. Empty if they are to be worked out.
+    sizes: Sequence[str] = ()
 
 
-def read(text: str, plot: str, given: UserMetadata) -> Iterator[Point | None]:
-    """Parse the CSV of the plot named `plot`, and yield a point for each size and line, or None if it has no result."""
+@dataclass
+class PlotNames:
+    """The names of one plot, its sizes and its lines, as they were spelled in earlier imports."""
+
+    op: str
+    sizes: set[str] = field(default_factory=set)
+    providers: set[str] = field(default_factory=set)
+
+    def add_case(self, params: Params) -> None:
+        """Record the names in the parameters of one of the plot's cases."""
+        self.sizes |= params.keys() - {"provider", "per"}
+        self.providers.add(params["provider"])
+
+
+class KnownPlots:
+    """The plots that have been imported, whose names a later file's headings are matched with."""
+
+    def __init__(self) -> None:
+        self._names_by_plot: dict[str, PlotNames] = {}
+
+    def add_run(self, run: Run) -> None:
+        """Record the names in a stored run, if it is an import of `perf_report` files."""
+        if run.environment.method == _METHOD:
+            for result in run.results:
+                self._names_by_plot.setdefault(normalise_unicode(result.op), PlotNames(result.op)).add_case(
+                    result.params
+                )
+
+    def find_or_add(self, plot: str) -> PlotNames:
+        """Return the names that are known of a plot, which are none for a new one."""
+        plot = normalise_unicode(plot)
+        return self._names_by_plot.setdefault(plot, PlotNames(plot))
+
+
+def read(text: str, names: PlotNames, given: UserMetadata, remarks: list[str]) -> Iterator[Point | None]:
+    """Parse the CSV of one plot, and yield a point for each size and line, or None if it has no result.
+
+    `names` gains the file's names. `remarks` gets a sentence if columns had been moved or added.
+    """
     header, rows = read_table(text)
     if not (given.hardware and given.date):
         raise BadContent("as perf_report's CSV, it names no GPU and no date; give them with --gpu and --date")
-    size_count = _count_size_columns(header, [cells for _, cells in rows])
-    parse_number = make_number_parser(cell for _, cells in rows for cell in cells[size_count:])
-    run_info = RunInfo(given.date, given.hardware, "perf-report-csv", versions=())
-    for column in range(size_count, len(header)):
-        provider, unit = _parse_heading(header[column], given.unit)
+    if not rows:
+        return
+    columns = [Column(index, name, tuple(cells[index] for _, cells in rows)) for index, name in enumerate(header)]
+    roles = assign_roles(columns, [normalise_unicode(name) for name in given.sizes], names.sizes)
+    if not roles.is_as_triton_writes:
+        remarks.append(_describe_roles(names.op, roles))
+
+    size_names = _respell([column.heading for column in roles.sizes], names.sizes)
+    providers_and_units = [parse_heading(column.heading, given.unit) for column in roles.results]
+    providers = _respell([provider for provider, _ in providers_and_units], names.providers)
+    parse_number = make_number_parser(cell for column in roles.results for cell in column.cells)
+    run_info = RunInfo(given.date, given.hardware, _METHOD, versions=())
+    for column, provider, (_, unit) in zip(roles.results, providers, providers_and_units, strict=True):
         for line, cells in rows:
-            params = _parse_sizes(header[:size_count], cells, parse_number, line)
-            try:
-                figure = 0 if is_missing(cells[column]) else parse_number(cells[column])
-            except ValueError:
-                problem = f"expected a number that is not negative, got {cells[column]!r:.80}"
-                raise BadContent(f"line {line}: {header[column]}: {problem}") from None
+            sizes = {name: cells[size.index] for name, size in zip(size_names, roles.sizes, strict=True)}
+            params = _parse_sizes(sizes, parse_number, line)
+            figure = _parse_figure(cells[column.index], parse_number, f"line {line}: {column.heading}")
             if not figure:  # benchmarks give 0 for a line that cannot run
                 yield None
                 continue
             params["provider"] = provider
-            if unit in _RATES:
-                params["per"] = _RATES[unit]
+            if unit in RATES:
+                params["per"] = RATES[unit]
                 metric, value = "wall_us", 1e6 / figure
             else:
-                metric, scale = _AMOUNTS[unit]
+                metric, scale = AMOUNTS[unit]
                 value = scale * figure
-            yield Point(run_info, plot, params, None, header[0], metric, Summary.exactly(value))
+            names.add_case(params)
+            yield Point(run_info, names.op, params, None, size_names[0], metric, Summary.exactly(value))
 
 
-def _count_size_columns(header: Sequence[str], rows: Sequence[Sequence[str]]) -> int:
-    """Return how many columns on the left hold sizes, and not results. The first holds sizes, and the last results.
+def _describe_roles(plot: str, roles: ColumnRoles) -> str:
+    """Return a sentence that says which of a plot's columns were taken for sizes, and which were ignored."""
+    text = f"{plot}: the sizes are {', '.join(column.heading for column in roles.sizes)}"
+    if roles.ignored:
+        headings = [column.heading or f"column {column.index + 1}" for column in roles.ignored]
+        text += f"; ignored: {', '.join(headings)}"
+    return f"{text}. --sizes names others."
 
-    The results begin at the first heading with a label in brackets, if the last heading has a unit or nothing there.
-    Otherwise they begin at the first column with a fraction or a gap.
+
+def _respell(names: Sequence[str], known: Collection[str]) -> list[str]:
+    """Return the names, each in the spelling of the one known name that differs from it only in letter case.
+
+    Names that the file itself tells apart by their case, such as `n` and `N`, stay as they are.
     """
-    columns = range(1, len(header))
-    last = _LABELLED_HEADING.fullmatch(header[-1])
-    if last and (not last["label"] or _find_unit(last["label"])):
-        return next(column for column in columns if _LABELLED_HEADING.fullmatch(header[column]))
-    for column in columns:
-        if any(is_missing(cells[column]) or _FRACTION.fullmatch(cells[column]) for cells in rows):
-            return column
-    return len(header) - 1
+    respelled = []
+    for name in names:
+        matches = [other for other in known if normalise_unicode(other).casefold() == name.casefold()]
+        has_namesake = any(other != name and other.casefold() == name.casefold() for other in names)
+        respelled.append(matches[0] if len(matches) == 1 and not has_namesake else name)
+    return respelled
 
 
-def _parse_heading(heading: str, given_unit: str | None) -> tuple[str, str]:
-    """Split a heading such as `Triton (ms)` into the provider's name and the unit, which defaults to `given_unit`."""
-    match = _LABELLED_HEADING.fullmatch(heading)
-    if match and (own_unit := _find_unit(match["label"])):
-        return match["name"], own_unit
-    unit = _find_unit(given_unit or "")
-    if not unit:
-        known = "s, ms, us, MB, GB, GB/s, TB/s, GFLOPS or TFLOPS"
-        raise BadContent(f"the column {heading!r:.80} names no known unit; give --unit, as {known}")
-    if match and not match["label"]:
-        return match["name"], unit
-    return heading, unit
+def _parse_figure(cell: str, parse_number: Callable[[str], float], place: str) -> float:
+    """Return the number in a result's cell, or 0 for a gap. Raise BadContent, naming the `place`, for anything else."""
+    try:
+        return 0 if is_missing(cell) else parse_number(cell)
+    except ValueError:
+        raise BadContent(f"{place}: expected a number that is not negative, got {cell!r:.80}") from None
 
 
-def _find_unit(label: str) -> str | None:
-    """Return the last word of an axis label that is a known unit, in lower case, or None."""
-    words = re.findall(r"[\w/]+", label.lower())
-    return next((word for word in reversed(words) if word in _AMOUNTS or word in _RATES), None)
-
-
-def _parse_sizes(names: Sequence[str], cells: Sequence[str], parse_number: Callable[[str], float], line: int) -> Params:
-    """Parse a row's first cells into a number, boolean or string for each name. Raise BadContent for a gap."""
+def _parse_sizes(cells: Mapping[str, str], parse_number: Callable[[str], float], line: int) -> Params:
+    """Parse a row's sizes into a number, boolean or string for each name. Raise BadContent for a gap."""
     params: Params = {}
-    for name, cell in zip(names, cells, strict=False):
+    for name, cell in cells.items():
         if _NO_SIZE.fullmatch(cell):
-            raise BadContent(f"line {line}: {name} is {repr(cell) if cell else 'empty'}, which is no size")
+            problem = f"{name} is {repr(cell) if cell else 'empty'}, which is no size"
+            raise BadContent(f"line {line}: {problem}; if that column holds none, name the sizes with --sizes")
         try:
             params[name] = int_if_whole(parse_number(cell))
         except ValueError:

@@ -6,6 +6,7 @@ import io
 import itertools
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Literal, NamedTuple
 
@@ -26,6 +27,8 @@ _NUMBERS = re.compile(r"[\d\s.,;|+-]+(e[+-]?\d+)?", re.IGNORECASE)
 _LAST_MARK_OF_A_NUMBER = re.compile(r"([.,])\d*(e[+-]?\d+)?$", re.IGNORECASE)
 _NUMERIC_DATE = re.compile(r"(?P<first>\d{1,2})(?P<separator>[/.-])(?P<second>\d{1,2})(?P=separator)\d{2,4}\b")
 _SPREADSHEET_EPOCH = datetime.datetime(1899, 12, 30)
+# The full-width forms of ASCII that East Asian keyboards type, and the spaces that do not break or are full-width.
+_TO_ASCII = {code + 0xFEE0: code for code in range(0x21, 0x7F)} | dict.fromkeys((0xA0, 0x202F, 0x3000), 0x20)
 
 
 class BadContent(Exception):
@@ -52,6 +55,14 @@ def decode(data: bytes) -> str:
     return str(match)
 
 
+def normalise_unicode(text: str) -> str:
+    """Return a text with its accents composed, and with ASCII in place of full-width letters and special spaces.
+
+    NFKC would also rewrite signs that people mean, such as `µ` and `²`, and so change the ids of their cases.
+    """
+    return text if text.isascii() else unicodedata.normalize("NFC", text.translate(_TO_ASCII))
+
+
 def read_rows(text: str, columns: Collection[str]) -> list[tuple[int, dict[str, str]]]:
     """Parse a table that must have the given columns, and return each row's line number and its cells by column.
 
@@ -73,11 +84,16 @@ def has_any_column(text: str, columns: Collection[str]) -> bool:
 
 
 def read_table(text: str) -> tuple[list[str], list[tuple[int, list[str]]]]:
-    """Parse a table whose columns are not known, and return their names, and each row's line number and cells."""
+    """Parse a table whose columns are not known, and return their names, and each row's line number and cells.
+
+    The first name may be empty, as pandas leaves it above the numbers of the rows.
+    """
     lines = io.StringIO(text, newline="").readlines()
     header = _find_widest_header(lines)
-    names = header.names[: _count_filled(header.names)]
-    if len(names) < 2 or not all(names):
+    names = list(header.names)
+    while names and not names[-1]:
+        names.pop()
+    if _count_filled(names) < 2 or not all(names[1:]):
         raise BadContent("is neither JSON nor a table with a name above each of two or more columns")
     rows = _read_rows_below(header._replace(names=names), lines, names)
     return names, [(line, cells[: len(names)]) for line, cells in rows]
@@ -93,7 +109,8 @@ def _find_header_with_columns(columns: Collection[str], lines: Sequence[str]) ->
     candidates = []
     for index, line in enumerate(lines[:_LINES_BEFORE_THE_HEADER]):
         for delimiter in _DELIMITERS:
-            names = [re.sub(r"[\s-]+", "_", cell.strip(' \t\r\n\xa0"').lower()) for cell in line.split(delimiter)]
+            cells = map(normalise_unicode, line.split(delimiter))
+            names = [re.sub(r"[\s-]+", "_", cell.strip(' \t\r\n"').lower()) for cell in cells]
             candidates.append(_Header(index, delimiter, names))
     return max(candidates, key=lambda header: len(set(columns) & set(header.names)), default=_NO_HEADER)
 
@@ -144,8 +161,8 @@ def _read_rows_below(header: _Header, lines: Sequence[str], required: Collection
 
 
 def _clean_cells(cells: Iterable[str]) -> list[str]:
-    """Strip from each cell the surrounding whitespace, and any apostrophe that kept it from being a formula."""
-    return [_unescape_formula(cell.strip()) for cell in cells]
+    """Normalise each cell's Unicode, and strip its whitespace and any apostrophe that kept it from being a formula."""
+    return [_unescape_formula(normalise_unicode(cell).strip()) for cell in cells]
 
 
 def make_number_parser(cells: Iterable[str]) -> Callable[[str], float]:
