@@ -3,10 +3,13 @@
 // Show a case's heading and events, and load the script with its figures, which calls `showCase`.
 function openCase(entry) {
   const heading = element("h2", { tabindex: -1 }, badge(entry.verdict), " ", element("code", {}, entry.id));
-  const events = entry.events.map((event) => {
-    const command = event.command ? copyableCommand(event.command) : null;
-    return element("li", {}, eventBadge(event), element("div", {}, element("pre", {}, event.what), eventDetails(event), command));
-  });
+  const events = entry.events.map((event) => element("li", {}, eventBadge(event), element("div", {},
+    element("h3", {}, element("b", {}, event.title), eventLabels([event])),
+    eventDetails(entry, event),
+    eventMessage(event),
+    suggestedCommands(event),
+  )));
+  if (entry.unlisted_events) events.push(element("li", {}, element("span", {}), `and ${entry.unlisted_events} lesser changes, which \`kernelgate history\` lists`));
   document.getElementById("case").replaceChildren(
     element("p", { class: "back" }, stateLink({ case: "" }, "← All cases")),
     heading,
@@ -22,26 +25,28 @@ function openCase(entry) {
 }
 
 // Draw a chart for each quantity of a case, unless the reader has left the case meanwhile.
-function showCase(key, { series, failures, limits }) {
+function showCase(key, { series, failures, regressions, limits }) {
   if (currentState().case !== key) return;
   const entry = SITE.cases.find((candidate) => candidate.key === key);
   const container = document.querySelector(".histories");
-  const failed = new Set(failures);
   container.replaceChildren(
     ...Object.entries(series).map(([quantity, [measured, values]]) => {
+      const failed = new Set([...failures, ...(regressions[quantity] ?? [])]);
       // A run that failed without a value has its place too.
       const moments = d3.sort(new Set([...measured, ...failures]));
       const byMoment = new Map(d3.zip(measured, values));
       const points = moments.map((moment, run) => ({ run, value: byMoment.get(moment), failed: failed.has(moment), ...SITE.moments[moment] }));
       const steps = entry.events
         .filter((event) => event.kind === "step" && event.quantity === quantity)
-        .map((event) => ({ run: moments.indexOf(event.between[1]) - 0.5, what: event.what.split(" ").pop() }));
+        .map((event) => ({ run: moments.indexOf(event.between[1]) - 0.5, change: event.change }));
       const formatPoint = (point) => (point.value === undefined ? "failed, with no value" : formatValue(quantity, point.value));
-      const latest = moments.at(-1) === entry.ran ? formatPoint(points.at(-1)) : "not measured in its last run";
+      let latest = formatPoint(points.at(-1));
+      if (entry.imported) latest += ` on ${dateOfRun(moments.at(-1))}`;
+      else if (moments.at(-1) !== entry.ran) latest = "not measured in its last run";
       const rows = () => points.map((point) => [point.started.slice(0, 10), point.name, formatPoint(point), point.subject]).reverse();
       return element("figure", {},
         element("figcaption", {}, element("b", {}, SITE.labels[quantity]), ` ${latest}`),
-        historyChart(quantity, points, steps, limits[quantity], formatPoint, container.clientWidth - 28),
+        points.length > 1 ? historyChart(quantity, points, steps, limits[quantity], formatPoint, container.clientWidth - 28) : null,
         valuesTable(["date", "commit", SITE.labels[quantity], "subject"], rows),
       );
     }),
@@ -59,7 +64,7 @@ function historyChart(quantity, points, steps, limit, formatPoint, width) {
   return Plot.plot({
     width,
     height: 230,
-    marginLeft: 62,
+    marginLeft: 70,
     marginRight: 36,
     marginBottom: 34,
     ariaLabel: `${SITE.labels[quantity]} over ${points.length} runs`,
@@ -69,7 +74,7 @@ function historyChart(quantity, points, steps, limit, formatPoint, width) {
       Plot.ruleY(limits, { stroke: "var(--bad)", strokeDasharray: "6 3", ariaDescription: "the limit" }),
       Plot.text(limits, { y: Plot.identity, text: () => "limit", frameAnchor: "right", textAnchor: "start", dx: 4, fill: "var(--bad)" }),
       Plot.ruleX(steps, { x: "run", strokeDasharray: "3 3", strokeOpacity: 0.6 }),
-      Plot.text(steps, { x: "run", text: "what", frameAnchor: "top", dy: -14, fontWeight: 600 }),
+      Plot.text(steps, { x: "run", text: "change", frameAnchor: "top", dy: -14, fontWeight: 600 }),
       Plot.line(points, { ...position, stroke: COLOURS[0] }),
       Plot.dot(points.length <= 80 ? points : [], { ...position, fill: COLOURS[0], r: 2.5 }),
       Plot.dot(points.filter((point) => point.failed), { ...positionOrTop, symbol: "times", stroke: "var(--bad)", r: 4 }),

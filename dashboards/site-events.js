@@ -1,4 +1,4 @@
-// Build the "What changed" list, in which the events of one commit or one upgrade are one item, and search it.
+// Build the "What changed" list, in which the events of one kind and one cause are one item, and search it.
 // An `entry` is a case's row in SITE.cases, and an `occurrence` is one { entry, event }.
 const FIRST_EVENTS = 12;
 
@@ -13,8 +13,8 @@ function createSearch(query = "") {
 
   const isInCase = (entry, word) => `${entry.id} ${entry.gpu}`.toLowerCase().includes(word);
 
-  function isInEvent({ kind, between: [before, after], software, what }, word) {
-    if (`${software.join(" ")} ${what}`.toLowerCase().includes(word)) return true;
+  function isInEvent({ kind, between: [before, after], software, title, message }, word) {
+    if (`${software.join(" ")} ${title} ${message}`.toLowerCase().includes(word)) return true;
     if (!["broken", "step", "drift"].includes(kind)) return false;
     return runsByWord.get(word).some((run) => run === after || (before < run && run < after));
   }
@@ -30,47 +30,31 @@ function createSearch(query = "") {
   return { query, matchesEvent, matchesCase, countMatchingRuns };
 }
 
-// Return a key that is equal for the occurrences that are likely to have one cause.
-function causeKey({ entry, event }) {
-  let cause = entry.op;
-  if (event.kind === "step" || event.kind === "broken") cause = event.software.length ? event.software : event.between;
-  else if (event.kind === "unchecked") cause = event.what.split("\n")[0];
-  return JSON.stringify([entry.hardware, entry.imported, event.kind, cause, event.ratio > 1, isCancelledOut(event)]);
+// Divide occurrences into their groups. The most urgent and then the largest come first, within each group too.
+function groupWorstFirst(occurrences) {
+  const sorted = d3.sort(occurrences, ({ event }) => event.urgency, ({ event }) => -event.size, ({ event }) => -event.between[1]);
+  return d3.groups(sorted, ({ event }) => event.group).map(([, group]) => group);
 }
 
-// Rank an occurrence by how much attention it needs. The most urgent is 0.
-function urgencyRank({ entry, event }) {
-  if (entry.imported || isCancelledOut(event)) return 5;
-  if (event.kind === "broken") return 0;
-  if (event.kind === "unchecked") return 1;
-  if (event.kind === "flaky") return 3;
-  return event.ratio > 1 && event.quantity !== "error" ? 2 : 4;
-}
-
-// Group occurrences by their likely cause. The most urgent and largest come first, within each group too.
-function groupByCause(occurrences) {
-  const size = ({ event }) => Math.abs(Math.log(event.ratio));
-  const sorted = d3.sort(occurrences, urgencyRank, (occurrence) => -size(occurrence));
-  const groups = d3.groups(sorted, causeKey).map(([, group]) => group);
-  // Sizes count only roughly, so that changes of about the same size go by their date.
-  const sizeClass = (occurrence) => d3.bisect([Math.log(1.1), Math.log(1.5)], size(occurrence));
-  return d3.sort(groups, ([first]) => urgencyRank(first), ([first]) => -sizeClass(first), ([first]) => -first.event.between[1]);
-}
-
-// Return the nodes that list these cases' events, as far as they match the state's filter and the search.
-function eventList(cases, state, search) {
+// Return the groups of these cases' events, as far as they match the state's filter and the search.
+function findEventGroups(cases, state, search) {
   const occurrences = [];
   for (const entry of cases) {
     if (entry.verdict === "removed") continue;
     for (const event of entry.events) {
-      if ((!state.kind || event.kind === state.kind) && search.matchesEvent(entry, event)) occurrences.push({ entry, event });
+      const isWanted = !state.kind || CASE_STATES[state.kind].matches(event);
+      if (isWanted && search.matchesEvent(entry, event)) occurrences.push({ entry, event });
     }
   }
-  const groups = groupByCause(occurrences);
-  if (!groups.length) return [explainEmptyEventList(cases, search)];
-  const shown = Number(state.events) || FIRST_EVENTS;
+  return groupWorstFirst(occurrences);
+}
+
+// Return the nodes that list the first groups of events. The state holds their number under `key`.
+function eventList(groups, state, key) {
+  if (!groups.length) return [];
+  const shown = Number(state[key]) || FIRST_EVENTS;
   const list = element("ul", { class: "events" }, groups.slice(0, shown).map(eventGroupItem));
-  return [list, showMoreLink("events", shown, groups.length, 50)];
+  return [list, showMoreLink(key, shown, groups.length, 50)];
 }
 
 // Return the sentence that stands in place of a list without events.
@@ -78,31 +62,66 @@ function explainEmptyEventList(cases, search) {
   const runs = search.countMatchingRuns();
   if (runs) return `“${search.query}” matches ${formatCount(runs, "run")}, and no change was found there.`;
   if (!cases.length) return search.query ? `Nothing matches “${search.query}”.` : "No case matches these filters.";
-  if (cases.length < SITE.cases.length) return `No change was found in the ${formatCount(cases.length, "matching case")}.`;
+  if (cases.length < SITE.cases.filter((entry) => !entry.imported).length) return `No change was found in the ${formatCount(cases.length, "matching case")}.`;
   return "Nothing broke, stepped or drifted.";
 }
 
 // Return a suffix such as ", in 5 cases of softmax" for a group of occurrences, or "" if all are of one case.
 function describeAffectedCases(group) {
-  const caseCount = new Set(group.map(({ entry }) => entry.key)).size;
+  const caseCount = new Set(group.map(({ entry }) => entry.id)).size;
   if (caseCount === 1) return "";
   const operators = [...new Set(group.map(({ entry }) => entry.op))];
   return `, in ${caseCount} cases of ${operators.length > 3 ? formatCount(operators.length, "operator") : operators.join(", ")}`;
 }
 
-// Create the list item for a group of occurrences: the first in full, and the others folded away.
+// Return the heading of a group of occurrences: their kind of fault, or the worst change in each quantity.
+function describeGroup(group) {
+  if (!group[0].event.quantity) return group[0].event.title;
+  const changes = d3.groups(group, ({ event }) => event.quantity).map(([quantity, [worst, ...others]]) => {
+    return others.length ? `${SITE.labels[quantity]} up to ${worst.event.change}` : worst.event.title;
+  });
+  return changes.join(", ");
+}
+
+// Return a line that names the hardware of a group of occurrences. Of several, each has its worst change.
+function describeHardware(group) {
+  const byHardware = d3.groups(group, ({ entry }) => entry.hardware);
+  const names = byHardware.map(([hardware, [{ event }]]) => {
+    if (byHardware.length === 1 || !event.quantity) return hardware;
+    return `${hardware} (${event.quantity === group[0].event.quantity ? event.change : event.title})`;
+  });
+  return `on ${new Intl.ListFormat("en").format(names)}`;
+}
+
+const caseLink = ({ key, id }) => stateLink({ case: key }, element("code", {}, id));
+
+// Create a folded list of a group's other occurrences, each with its own figure or message. It is filled when opened.
+function otherOccurrences(worst, others) {
+  const hasOtherHardware = others.some(({ entry }) => entry.hardware !== worst.entry.hardware);
+  const summary = `and ${others.length} more${hasOtherHardware ? ", by case and hardware" : ""}`;
+  const details = element("details", {}, element("summary", { class: "quiet" }, summary));
+  const period = ({ entry, event }) => JSON.stringify([describeEventPeriod(entry, event), event.software]);
+  const createItem = ({ entry, event }) => element("div", { class: "other" },
+    element("p", {}, caseLink(entry), event.quantity ? ` ${event.title}` : "", element("span", { class: "quiet" }, ` on ${entry.hardware}`)),
+    eventMessage(event),
+    period({ entry, event }) === period(worst) ? null : eventDetails(entry, event),
+  );
+  details.addEventListener("toggle", () => details.append(...others.map(createItem)), { once: true });
+  return details;
+}
+
+// Create the list item for a group of occurrences: the worst in full, and the others folded away.
 function eventGroupItem(group) {
-  const [{ entry, event }, ...others] = group;
-  const caseLink = ({ key, id }) => stateLink({ case: key }, element("code", {}, id));
+  const [worst, ...others] = group;
+  const { entry, event } = worst;
   const affected = describeAffectedCases(group);
-  let title = event.what.split("\n")[0].slice(0, 160);
-  if (event.quantity && affected) title = title.replace(/ (\S+)$/, " up to $1");
-  const otherLines = others.slice(0, 200).map((other) => element("p", {}, caseLink(other.entry), other.event.quantity ? ` ${other.event.what}` : ""));
   return element("li", {}, eventBadge(event), element("div", {},
-    element("p", {}, element("b", {}, title), affected),
-    element("p", {}, caseLink(entry), element("span", { class: "quiet" }, ` on ${entry.hardware}`)),
-    eventDetails(event),
-    event.command ? copyableCommand(event.command) : null,
-    others.length ? element("details", {}, element("summary", { class: "quiet" }, `and ${others.length} more`), otherLines) : null,
+    element("h3", {}, element("b", {}, describeGroup(group)), affected, eventLabels(group.map((occurrence) => occurrence.event))),
+    element("small", { class: "hardware" }, describeHardware(group)),
+    eventDetails(entry, event),
+    element("p", { class: "example" }, affected ? element("span", { class: "quiet" }, event.size ? "Worst: " : "Such as ") : null, caseLink(entry)),
+    eventMessage(event),
+    suggestedCommands(event),
+    others.length ? otherOccurrences(worst, others) : null,
   ));
 }

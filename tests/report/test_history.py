@@ -66,7 +66,7 @@ def test_the_site_says_what_broke_since_when_and_why(store):
     built = run_kernelgate("dashboard", "--store", store)
     assert (built.returncode, "cut.json: is damaged" in built.stdout) == (0, True)
     with opened(store.parent / "dashboard/index.html") as page:
-        assert "1 broken, 0 not checked, 3 with steps, 1 drifting, 1 flaky" in page.inner_text("header")
+        assert "1 broken, 3 with steps, 1 drifting, 1 flaky" in page.inner_text("header")
         assert "cut.json" in page.inner_text("header")
         broken = page.locator("#events li").first.inner_text()
         assert "norm/n:1" in broken

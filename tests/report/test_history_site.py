@@ -97,15 +97,15 @@ def test_each_cause_is_told_once_and_the_worst_first(past, tmp_path, known_from)
     past = past if known_from == "git" else Past(tmp_path, is_recorded=True)
     with past.site(cwd=None if known_from == "git" else tmp_path) as page:
         assert "1 broken, 1 not checked, " in page.inner_text("header")
-        assert "1 drifting, 0 flaky; 1 removed" in page.inner_text("header")
+        assert "1 drifting; 1 removed" in page.inner_text("header")
         items = page.locator("#events li").all_inner_texts()
     good, bad = past.range(BROKEN).split("..")
     expected = [
         ["broken", "nan/n:1", f"kernelgate bisect --good {good} --bad {bad} --case nan/n:1"],
-        ["not checked since 2026-03-26", "erring/n:1", "last ran on 2026-03-31"],
-        ["▲ drift", "creeping/n:64", "little by little from 2026-0"],
         ["▲ step", "recent/n:64", past.range(70)],
+        ["▲ drift", "creeping/n:64", "little by little from 2026-0"],
         ["in 40 cases of 8 operators", "triton 3.6.0 → 3.7.1", past.range(UPGRADE), "--base-python"],
+        ["not checked since 2026-03-26", "erring/n:1", "last ran on 2026-03-31"],
         ["undoing", past.range(REVERTED)],
         ["undone", past.range(SLOWED), f"undone by {past.commits[REVERTED][:10]}"],
     ]
@@ -160,7 +160,7 @@ def test_back_keeps_the_readers_place_also_on_a_phone(past):
 
 
 def test_another_branch_is_followed_when_it_is_asked_for(past):
-    assert "broken: wrong values" in past.command("history", "sound/n:0", "--branch", "side").stdout
+    assert "broken: failed" in past.command("history", "sound/n:0", "--branch", "side").stdout
     assert "broken" not in past.command("history", "sound/n:0").stdout
     refused = past.command("dashboard", "--branch", "nowhere")
     assert (refused.returncode, "no stored run is known to be of 'nowhere'" in refused.stderr) == (2, True)
@@ -242,7 +242,8 @@ def test_imported_tests_keep_their_names_and_are_set_apart(tmp_path):
     subprocess.run([sys.executable, *timing], cwd=tmp_path, env=environment(), check=True)
     importing = [*COMMAND, "import", "theirs.json", "--store", "history"]
     subprocess.run(importing, cwd=tmp_path, env=environment(), check=True)
-    assert "1 case: 0 broken" in header_of(tmp_path, [([SOUND], {})])[1]
+    header = header_of(tmp_path, [([SOUND], {})])[1]
+    assert header.split("\n\n")[1:] == ["1 case: nothing is broken or has changed", "1 run, 2026-01-01"]
     with opened(tmp_path / "dashboard/index.html") as page:
         assert page.locator("#imported code").all_inner_texts() == ["test_speed.py::test_sum[a b]"]
         assert page.locator("#cases code").all_inner_texts() == ["a/n:1"]

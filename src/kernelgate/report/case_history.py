@@ -1,11 +1,13 @@
 """Print the output of `kernelgate history`: one case's past, with a small plot of each quantity."""
 
 import statistics
+import textwrap
 from collections.abc import Sequence
 
 from rich.console import Console
 
 from ..records.history import CaseHistory, History, Quantity, RunPoint
+from .event_commands import list_gpu_models, suggest_commands
 from .events import QUANTITY_LABELS, HistoryEvent, find_events, run_label
 from .formatting import format_value
 from .terminal import open_console, print_unwrapped, safe_text, styled_verdict
@@ -20,6 +22,7 @@ _BLOCKS = " ▁▂▃▄▅▆▇█"
 def print_history(history: History, case_id: str) -> None:
     """Print one case's latest verdict, plots and events, for each hardware and timing method that it has run with."""
     console = open_console()
+    gpu_models = list_gpu_models(history)
     for case, events in zip(history.cases, find_events(history), strict=True):
         if case.id != case_id:
             continue
@@ -28,8 +31,10 @@ def print_history(history: History, case_id: str) -> None:
         console.print()
         for event in events:
             console.print(safe_text(_describe_event(event, history.moments)))
-            if event.command:
-                print_unwrapped(console, f"  $ {event.command}", "dim")
+            if event.message:
+                console.print(safe_text(textwrap.indent(event.message, "  ")))
+            for suggestion in suggest_commands(case, event, history.moments, gpu_models):
+                print_unwrapped(console, f"  {suggestion.purpose}:\n  $ {suggestion.command}", "dim")
     for remark in history.remarks:
         print_unwrapped(console, remark, "dim")
 
@@ -51,7 +56,7 @@ def _print_plots(console: Console, case: CaseHistory, moments: Sequence[RunPoint
         first = run_label(moments[series.moments[0]])
         last = run_label(moments[series.moments[-1]])
         caption = f"{len(series.values)} runs, {first} to {last}"
-        if series.moments[-1] == case.last_run:
+        if case.is_imported or series.moments[-1] == case.last_run:
             caption = f"{_format_quantity(quantity, series.values[-1])}; {caption}"
         console.print(safe_text(f"\n{QUANTITY_LABELS[quantity]}: {caption}"))
         for line in _draw_bar_chart(series.values, quantity):
@@ -65,9 +70,11 @@ def _describe_event(event: HistoryEvent, moments: Sequence[RunPoint]) -> str:
     if event.kind in ("step", "broken") and after.subject:
         details.append(after.subject)
     details += event.software
+    if event.is_over_limit:
+        details.append("over its limit")
     if event.undone is not None:
         details.append(f"undone by {run_label(moments[event.undone])}")
-    return f"{event.kind}: {event.what.splitlines()[0]} ({'; '.join(details)})"
+    return f"{event.kind}: {event.title} ({'; '.join(details)})"
 
 
 def _draw_bar_chart(values: Sequence[float], quantity: Quantity) -> list[str]:

@@ -3,19 +3,24 @@
 A run is known here by its index in `History.moments`.
 """
 
+import bisect
 import datetime
 import itertools
 import math
-import shlex
+import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum, auto
 from typing import Literal, NamedTuple
 
-from ..records.history import CaseHistory, History, Quantity, RunPoint
-from ..records.metrics import METRICS
+from ..records.case import OWN_TESTS
+from ..records.faults import FaultKind
+from ..records.history import CaseHistory, FaultType, History, Quantity, RunPoint, Series, StandingRegression
+from ..records.metrics import METRICS, metric
+from ..records.result import Reason
 from .formatting import describe_version_changes, format_change
-from .trends import LevelStep, Trend, find_trend
+from .trends import LevelStep, Trend, find_trend, stands_out
 
 QUANTITY_LABELS: dict[str, str] = {**{name: row.label for name, row in METRICS.items()}, "error": "numerical error"}
 
@@ -28,37 +33,109 @@ _MAX_AGE = datetime.timedelta(days=8)
 _BEST_FIT_WEIGHT = 3
 # A step is undone by later ones that take back this fraction of it.
 _UNDONE_FRACTION = 0.75
+# A jump too recent to be a step is measured against this many runs before it.
+_RUNS_BEFORE_A_JUMP = 3
+# A failure with one of these reasons gave no result at all.
+_CHECKS_OF_UNUSUAL_USE = ("layout", "autograd", "values", "unused", "dtypes", "batch", "offsets")
+_ABRUPT_REASONS = (Reason.CANNOT_LOAD, Reason.TIMED_OUT, Reason.OUT_OF_MEMORY, Reason.RAISED_OUTSIDE)
+
+
+class Urgency(IntEnum):
+    """How much attention an event needs. The most urgent is the least."""
+
+    CRASH = auto()
+    WRONG_IN_ORDINARY_USE = auto()
+    WRONG_IN_UNUSUAL_USE = auto()
+    SLOWER = auto()
+    MORE_MEMORY_OR_WORK = auto()
+    UNCHECKED = auto()
+    FLAKY = auto()
+    LARGER_ERROR = auto()
+    IMPROVED = auto()
+    CANCELLED_OUT = auto()
 
 
 @dataclass
 class HistoryEvent:
-    """Something that happened to a case. The site's scripts read these fields by name."""
+    """Something that happened to a case."""
 
     kind: Literal["broken", "unchecked", "step", "drift", "flaky"]
-    what: str
     # It happened after the first of these runs, and by the second.
     between: tuple[int, int]
+    # What the case's run said, for a reader.
+    message: str = ""
+    # Of a broken case: the fault, and its error as a multiple of its limit, or 0.
+    fault: FaultType | None = None
+    error: float = 0.0
+    # Of an unchecked case: why its latest run gave no verdict. Both are None if no recent run has had the case.
+    verdict: str | None = None
+    reason: Reason | None = None
+    # The remaining fields, but for `software`, are of a step or a drift.
     quantity: Quantity | None = None
     ratio: float = 1.0
-    # The packages whose versions changed between those runs.
-    software: list[str] = field(default_factory=list)
-    # Of a step: the run by which it was taken back, or whether it takes an earlier step back.
+    # Whether it is part of what keeps the case over the limit that its baseline sets.
+    is_over_limit: bool = False
+    # The run by which a step was taken back, or whether it takes an earlier step back.
     undone: int | None = None
     undoes: bool = False
-    # A command with which to investigate it.
-    command: str = ""
+    # The packages whose versions changed between those runs, each as a line such as "triton 3.6 → 3.7".
+    software: list[str] = field(default_factory=list)
+
+    @property
+    def is_lasting_increase(self) -> bool:
+        """Return whether the event raised a quantity, other than to undo a fall, and has not been taken back."""
+        return self.ratio > 1 and self.undone is None and not self.undoes
+
+    @property
+    def urgency(self) -> Urgency:
+        """Return how much attention the event needs."""
+        if self.fault:
+            return _rank_fault(self.fault)
+        if not self.quantity:
+            return Urgency.FLAKY if self.kind == "flaky" else Urgency.UNCHECKED
+        if self.undone is not None or self.undoes:
+            return Urgency.CANCELLED_OUT
+        if self.ratio <= 1:
+            return Urgency.IMPROVED
+        if self.quantity == "error":
+            return Urgency.LARGER_ERROR
+        return Urgency.SLOWER if metric(self.quantity).unit == "µs" else Urgency.MORE_MEMORY_OR_WORK
+
+    @property
+    def size(self) -> float:
+        """Return a figure by which events of one urgency are ordered. More is worse."""
+        return self.error if self.fault else abs(math.log(self.ratio))
+
+    @property
+    def title(self) -> str:
+        """Return a heading for the event, such as "wrong values" or "device time +5.0%"."""
+        if self.fault:
+            return _name_fault(self.fault)
+        if self.quantity:
+            return f"{QUANTITY_LABELS.get(self.quantity, self.quantity)} {format_change(self.ratio)}"
+        if self.kind == "flaky":
+            return "passes and fails by turns"
+        if self.reason not in (None, Reason.UNSTATED, Reason.UNKNOWN):
+            return f"no verdict: {_name_reason(self.reason)}"
+        return f"no verdict: {self.verdict}" if self.verdict else "in no recent run"
 
 
 class _StepKey(NamedTuple):
     """What the steps of different cases share if they are likely to have one cause."""
 
-    hardware: str
-    run: int
+    # The commit that the step came with, on any hardware. Where the commit did not change, the index of the run.
+    place: str | int
     is_increase: bool
+
+    @classmethod
+    def at(cls, index: int, step: LevelStep, runs: Sequence[int], moments: Sequence[RunPoint]) -> "_StepKey":
+        """Return the key that a step has if it lies just before the point `index` of its series."""
+        before, after = moments[runs[index - 1]].commit, moments[runs[index]].commit
+        return cls(after if after and after != before else runs[index], step.ratio > 1)
 
 
 def find_events(history: History) -> list[list[HistoryEvent]]:
-    """Return a list of events for each case of a history, in the order of its cases.
+    """Return a list of events for each case of a history, in the order of its cases. Each list has the worst first.
 
     All cases are taken together, since the steps of one help to place those of the others.
     """
@@ -67,21 +144,22 @@ def find_events(history: History) -> list[list[HistoryEvent]]:
         {quantity: find_trend(series.values, quantity) for quantity, series in case.series.items()}
         for case in history.cases
     ]
-    step_counts = _count_steps(history.cases, trends_by_case)
+    step_counts = _count_steps(history, trends_by_case)
     newest_start = max((moments[case.last_run].started for case in history.cases if not case.is_imported), default="")
 
     events_by_case = []
     for case, trends in zip(history.cases, trends_by_case, strict=True):
         events: list[HistoryEvent] = []
-        if not case.is_removed and not case.is_imported:
-            events += _find_current_problems(case, moments, newest_start)
         for quantity, quantity_trend in trends.items():
             events += _list_steps_and_drifts(case, quantity, quantity_trend, moments, step_counts)
+        if not case.is_removed and not case.is_imported:
+            for quantity, regression in case.regressions.items():
+                events += _explain_regression(quantity, regression, case.series.get(quantity, Series()), events)
+            events += _find_current_problems(case, moments, newest_start)
         for event in events:
             if event.kind in ("broken", "step", "drift"):
                 event.software = _software_changes(moments, event.between)
-            event.command = _suggest_command(case, event, moments)
-        events_by_case.append(events)
+        events_by_case.append(sorted(events, key=lambda event: (event.urgency, -event.size)))
     return events_by_case
 
 
@@ -93,41 +171,107 @@ def run_label(moment: RunPoint) -> str:
     return f"{short_commit}+" if moment.dirty else short_commit
 
 
-def _count_steps(cases: Sequence[CaseHistory], trends_by_case: Sequence[dict[Quantity, Trend]]) -> Counter[_StepKey]:
-    """Count the steps of all cases and quantities by hardware, run and direction."""
+def _rank_fault(fault: FaultType) -> Urgency:
+    """Return how much attention a type of fault needs."""
+    if fault.check in _CHECKS_OF_UNUSUAL_USE:
+        return Urgency.WRONG_IN_UNUSUAL_USE
+    if fault.kind.is_abrupt or fault.reason in _ABRUPT_REASONS:
+        return Urgency.CRASH
+    return Urgency.WRONG_IN_ORDINARY_USE
+
+
+def _name_fault(fault: FaultType) -> str:
+    """Return a few words for a type of fault. They name its check where its kind could be that of any check."""
+    if not fault.check:
+        return f"failed: {_name_reason(fault.reason)}" if fault.reason else "failed"
+    words = f"raises {fault.exception}" if fault.exception else fault.kind.value
+    if fault.check == OWN_TESTS:
+        return f"{words or 'a failure'} in the project's tests"
+    if fault.kind in (FaultKind.NONE, FaultKind.UNKNOWN, FaultKind.PROJECT_CHECK):
+        return f"fails the {fault.check} check"
+    if fault.kind.is_abrupt and fault.check != "accuracy":
+        return f"{words} in the {fault.check} check"
+    return words
+
+
+def _name_reason(reason: Reason) -> str:
+    """Return a reason's name as words, such as "out of memory"."""
+    return reason.replace("_", " ")
+
+
+def _count_steps(history: History, trends_by_case: Sequence[dict[Quantity, Trend]]) -> Counter[_StepKey]:
+    """Count the steps of all cases and quantities by their place and direction."""
     counts: Counter[_StepKey] = Counter()
-    for case, trends in zip(cases, trends_by_case, strict=True):
+    for case, trends in zip(history.cases, trends_by_case, strict=True):
         for quantity, quantity_trend in trends.items():
             runs = case.series[quantity].moments
-            counts.update(_StepKey(case.hardware, runs[step.index], step.ratio > 1) for step in quantity_trend.steps)
+            counts.update(_StepKey.at(step.index, step, runs, history.moments) for step in quantity_trend.steps)
     return counts
 
 
+def _explain_regression(
+    quantity: Quantity, regression: StandingRegression, series: Series, events: Sequence[HistoryEvent]
+) -> list[HistoryEvent]:
+    """Mark the `events` that took a quantity over its limit, and return new events for what those do not explain.
+
+    The run that crossed the limit is not the cause as such: a drift crosses it too, and later steps add to the excess.
+    """
+    runs, values = series.moments, series.values
+    onset = bisect.bisect_left(runs, regression.between[1])
+    if not 0 < onset < len(runs) or not regression.baseline:
+        return [
+            HistoryEvent(
+                "step", regression.between, quantity=quantity, ratio=regression.first_ratio, is_over_limit=True
+            )
+        ]
+
+    halfway_to_limit = regression.baseline * math.sqrt(1 + regression.threshold)
+    last_near_baseline = next((index for index in reversed(range(onset)) if values[index] <= halfway_to_limit), 0)
+    increases = [event for event in events if event.quantity == quantity and event.is_lasting_increase]
+    causes = [event for event in increases if event.between[1] > runs[last_near_baseline]]
+    for event in causes:
+        event.is_over_limit = True
+
+    added: list[HistoryEvent] = []
+    # A trend shows no step in the latest run, and none at all in a short series.
+    latest = len(runs) - 1
+    candidates = [latest] if causes else sorted({onset, latest})
+    for index in candidates:
+        earlier = values[max(index - _RUNS_BEFORE_A_JUMP, 0) : index]
+        is_known = any(event.kind == "step" and event.between[1] in runs[index - 1 : index + 2] for event in causes)
+        is_jump = min(earlier) > 0 and values[index] > max(earlier) * (1 + regression.threshold)
+        if is_jump and not is_known and stands_out(values, index):
+            ratio = values[index] / (earlier[-1] if added else statistics.median(earlier))
+            between = runs[index - 1], runs[index]
+            added.append(HistoryEvent("step", between, quantity=quantity, ratio=ratio, is_over_limit=True))
+    if causes or added:
+        return added
+
+    is_sudden = last_near_baseline == onset - 1 and stands_out(values, onset)
+    between = runs[last_near_baseline], runs[onset]
+    kind: Literal["step", "drift"] = "step" if is_sudden else "drift"
+    return [HistoryEvent(kind, between, quantity=quantity, ratio=regression.first_ratio, is_over_limit=True)]
+
+
 def _find_current_problems(case: CaseHistory, moments: Sequence[RunPoint], newest_start: str) -> Iterator[HistoryEvent]:
-    """Yield an event for each way in which a case is in trouble now: it is broken, has gone unchecked, or is flaky.
+    """Yield an event for each of a case's faults, and one if it has gone unchecked or is flaky.
 
     `newest_start` is the ISO start time of the history's newest run.
     """
+    if case.reason != Reason.KNOWN_FAILURE:
+        for fault, standing in case.faults.items():
+            yield HistoryEvent("broken", standing.between, standing.message, fault, standing.error)
+
     judged_runs = case.outcomes.moments
-    failure_streak = sum(1 for _ in itertools.takewhile(bool, reversed(case.outcomes.values)))
-    if failure_streak and not case.is_known_to_fail:
-        first_failure = len(judged_runs) - failure_streak
-        yield HistoryEvent("broken", case.fault, (judged_runs[max(first_failure - 1, 0)], judged_runs[first_failure]))
-
-    reason = case.message or case.verdict
-    if not judged_runs:
-        yield HistoryEvent("unchecked", f"never checked: {reason}", (case.last_run, case.last_run))
-        return
-
-    last_judged = judged_runs[-1]
-    started = moments[last_judged].started
-    if last_judged != case.last_run:
-        yield HistoryEvent("unchecked", f"not checked since {started[:10]}: {reason}", (last_judged, case.last_run))
-    elif datetime.datetime.fromisoformat(newest_start) - datetime.datetime.fromisoformat(started) > _MAX_AGE:
-        what = f"not checked since {started[:10]}: no run has had it"
-        yield HistoryEvent("unchecked", what, (last_judged, last_judged))
+    last_judged = judged_runs[-1] if judged_runs else case.last_run
+    age = datetime.datetime.fromisoformat(newest_start) - datetime.datetime.fromisoformat(moments[last_judged].started)
+    if not judged_runs or last_judged != case.last_run:
+        between = last_judged, case.last_run
+        yield HistoryEvent("unchecked", between, case.message, verdict=case.verdict, reason=case.reason)
+    elif age > _MAX_AGE and not case.is_only_tried:
+        yield HistoryEvent("unchecked", (last_judged, last_judged))
     if _is_flaky(case, moments):
-        yield HistoryEvent("flaky", "it passes and fails by turns", (judged_runs[-_RECENT_RUNS:][0], last_judged))
+        yield HistoryEvent("flaky", (judged_runs[-_RECENT_RUNS:][0], last_judged))
 
 
 def _is_flaky(case: CaseHistory, moments: Sequence[RunPoint]) -> bool:
@@ -157,20 +301,19 @@ def _list_steps_and_drifts(
 ) -> list[HistoryEvent]:
     """Turn the trend of one quantity of a case into events: first its steps, and then its drifts."""
     runs = case.series[quantity].moments
-    name = QUANTITY_LABELS[quantity]
     events = []
     for step in quantity_trend.steps:
-        between = _locate_step(step, case.hardware, runs, moments, step_counts)
-        events.append(HistoryEvent("step", f"{name} {format_change(step.ratio)}", between, quantity, step.ratio))
+        between = _locate_step(step, runs, moments, step_counts)
+        events.append(HistoryEvent("step", between, quantity=quantity, ratio=step.ratio))
     _mark_undone_steps(events)
     for drift in quantity_trend.drifts:
         between = runs[drift.first], runs[drift.last]
-        events.append(HistoryEvent("drift", f"{name} {format_change(drift.ratio)}", between, quantity, drift.ratio))
+        events.append(HistoryEvent("drift", between, quantity=quantity, ratio=drift.ratio))
     return events
 
 
 def _locate_step(
-    step: LevelStep, hardware: str, runs: Sequence[int], moments: Sequence[RunPoint], step_counts: Counter[_StepKey]
+    step: LevelStep, runs: Sequence[int], moments: Sequence[RunPoint], step_counts: Counter[_StepKey]
 ) -> tuple[int, int]:
     """Return the two runs between which a step most likely happened.
 
@@ -180,7 +323,7 @@ def _locate_step(
     def likelihood(index: int) -> tuple[bool, int]:
         """Rank a place for the step: by whether software changed there, and then by how many cases stepped there."""
         has_new_software = bool(_software_changes(moments, (runs[index - 1], runs[index])))
-        votes = step_counts[_StepKey(hardware, runs[index], step.ratio > 1)]
+        votes = step_counts[_StepKey.at(index, step, runs, moments)]
         if index == step.index:
             votes *= _BEST_FIT_WEIGHT
         return has_new_software, votes
@@ -209,27 +352,3 @@ def _software_changes(moments: Sequence[RunPoint], between: tuple[int, int]) -> 
     """Describe each package whose version differs between two runs."""
     before, after = between
     return describe_version_changes(moments[before].versions, moments[after].versions)
-
-
-def _suggest_command(case: CaseHistory, event: HistoryEvent, moments: Sequence[RunPoint]) -> str:
-    """Return the kernelgate command that best investigates an event (a gate, a bisection or a rerun), or ""."""
-    if case.is_imported or case.is_removed:
-        return ""
-    is_lasting_increase = event.ratio > 1 and event.undone is None and not event.undoes
-    is_regression = event.kind == "broken" or is_lasting_increase
-    if not is_regression and event.kind not in ("unchecked", "flaky"):
-        return ""
-
-    good, bad = (moments[run].commit for run in event.between)
-    if event.kind == "drift" and good:  # no one commit is to blame, but a gate shows what has changed in all
-        arguments = ["gate", "--base", good[:10]]
-    elif is_regression and event.software:
-        arguments = ["gate", "--base", "HEAD", "--base-python", "OLD_ENVIRONMENT/bin/python"]
-    elif is_regression and good and bad and good != bad and event.quantity != "error":
-        arguments = ["bisect", "--good", good[:10], "--bad", bad[:10]]
-    else:
-        arguments = [case.kind]
-    arguments += ["--case", case.id]
-    if case.seed:
-        arguments += ["--seed", str(case.seed)]
-    return shlex.join(["kernelgate", *arguments])

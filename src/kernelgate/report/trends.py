@@ -23,6 +23,8 @@ _PENALTY_FACTOR = 4.0
 # How many points on either side of an edge are used to measure its step, and to tell a step from a bend.
 _STEP_WINDOW = 10
 _BEND_WINDOW = 30
+# One run's rise stands out if it is this many times the median change from run to run.
+_OUTSTANDING_FACTOR = 4
 _MIN_DRIFT_POINTS = 12
 _MIN_DRIFT = 0.03
 # Another place for a step is plausible if it adds at most this much squared error, in units of the noise's variance.
@@ -90,6 +92,12 @@ def find_trend(values: Sequence[float], quantity: Quantity) -> Trend:
     if can_drift and not drifts:
         drifts = _find_slow_drift(logs, steps, noise)
     return Trend(steps, drifts)
+
+
+def stands_out(values: Sequence[float], index: int) -> bool:
+    """Return whether the rise to the value at `index` is far larger than the usual change between the runs before."""
+    changes = np.abs(np.diff(values[max(index - _BEND_WINDOW, 0) : index]))
+    return not len(changes) or bool(values[index] - values[index - 1] > _OUTSTANDING_FACTOR * np.median(changes))
 
 
 def _smallest_meaningful_value(quantity: Quantity) -> float:

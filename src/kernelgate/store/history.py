@@ -1,5 +1,6 @@
 """Reads a store's runs into a history for each case, keeping only the figures of each run."""
 
+import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -9,60 +10,25 @@ from typing import TypeVar
 import msgspec
 
 from ..errors import UsageError
-from ..records.history import CaseHistory, History, Quantity, RunPoint, Series
+from ..manifest.values import case_id
+from ..records.case import OWN_TESTS, Params
+from ..records.history import CaseHistory, History, Invocation, Quantity, RunPoint, Series
 from ..records.metrics import METRICS
-from ..records.result import BLOCKING, INCONCLUSIVE, Reason, Verdict
+from ..records.result import BLOCKING, INCONCLUSIVE
 from . import files, lineage
+from .brief_results import BriefMeasurement, BriefResult, BriefRun
 from .lineage import Branch, RunHeader
 from .removals import RemovalTracker
 from .runs import read_run_as
+from .standing import StandingTracker, shorten_message
 
 T = TypeVar("T")
 
-_LONGEST_MESSAGE = 600
+# A case's id, hardware and timing method.
+_CaseKey = tuple[str, str, str]
+
 _MOST_COMMITS_PASSED_OVER = 200
 _VERDICTS_THAT_JUDGE_NOTHING = frozenset({"skipped", *INCONCLUSIVE})
-
-
-# These records hold only the fields that a history needs, so that the rest of a run is never decoded.
-class _BriefSummary(msgspec.Struct, gc=False):
-    typical: float
-
-
-class _BriefMeasurement(msgspec.Struct, gc=False):
-    metrics: dict[str, _BriefSummary]
-
-
-class _BriefFinding(msgspec.Struct, gc=False):
-    check: str
-    verdict: str
-    error: float | None = None
-    limit: float | None = None
-
-
-class _BriefComparison(msgspec.Struct, gc=False):
-    metric: str
-    before: _BriefSummary
-    threshold: float
-
-
-class _BriefResult(msgspec.Struct, gc=False):
-    id: str
-    op: str
-    verdict: Verdict
-    kind: str
-    # Parsed only where it is needed.
-    params: msgspec.Raw
-    hardware: str
-    message: str
-    reason: str | None = None
-    measurement: _BriefMeasurement | None = None
-    findings: list[_BriefFinding] = []
-    comparisons: list[_BriefComparison] = []
-
-
-class _BriefRun(msgspec.Struct):
-    results: list[_BriefResult]
 
 
 def list_run_files(store: Path) -> list[Path]:
@@ -93,7 +59,7 @@ def load(store: Path, repository: Path, branch_name: str | None = None) -> Histo
     branch = lineage.find_branch(repository, branch_name, list(paths))
     headers = {paths[header]: header for header in lineage.select_and_sort(list(paths), branch, remarks)}
     builder = _HistoryBuilder(branch)
-    for path, run in read_run_files(list(headers), _BriefRun, remarks):
+    for path, run in read_run_files(list(headers), BriefRun, remarks):
         builder.add_run(headers[path], run.results)
     history = builder.finish(remarks)
     if not history.cases:
@@ -107,20 +73,22 @@ class _HistoryBuilder:
     def __init__(self, branch: Branch) -> None:
         self._branch = branch
         self._moments: list[RunPoint] = []
-        # By id, hardware and timing method.
-        self._cases: dict[tuple[str, str, str], CaseHistory] = {}
+        self._cases: dict[_CaseKey, CaseHistory] = {}
+        self._trackers: dict[_CaseKey, StandingTracker] = {}
         self._removals = RemovalTracker()
         # By command, the latest runs in a row that judged nothing.
         self._unjudged: defaultdict[str, list[RunHeader]] = defaultdict(list)
 
-    def add_run(self, run: RunHeader, results: Sequence[_BriefResult]) -> None:
+    def add_run(self, run: RunHeader, results: Sequence[BriefResult]) -> None:
         """Append a run to the time axis, and each of its results to the history of its case."""
         previous_commit = self._moments[-1].commit if self._moments else None
         passed_over = _list_commits_between(self._branch, previous_commit, run.commit)
         index = len(self._moments)
+        versions = run.environment.versions
         self._moments.append(
-            RunPoint(run.started, run.commit, run.subject, run.dirty, run.environment.versions, passed_over)
+            RunPoint(run.started, run.commit, run.subject, run.dirty, versions, passed_over, run.is_imported)
         )
+        invocation = Invocation(run.environment.device, run.seed, run.scope.manifest)
         present = []
         for result in results:
             case = self._find_or_add_case(run, result)
@@ -129,8 +97,12 @@ class _HistoryBuilder:
             if result.verdict == "missing":
                 case.is_removed = True
             else:
-                _add_result(case, index, run, result)
+                case.is_removed = False
                 present.append(case)
+                tracker = self._trackers[case.id, case.hardware, case.method]
+                if not tracker.overlooks_fault(result):
+                    _set_invocation(case, run, result, invocation)
+                    _add_result(case, tracker, index, run, result)
         if run.is_imported:
             return
         self._removals.add_run(run, present)
@@ -147,7 +119,7 @@ class _HistoryBuilder:
         trouble = " ".join(_describe_unjudged_runs(runs) for runs in self._unjudged.values() if runs)
         return History(self._branch.name, self._moments, cases, remarks, trouble)
 
-    def _find_or_add_case(self, run: RunHeader, result: _BriefResult) -> CaseHistory | None:
+    def _find_or_add_case(self, run: RunHeader, result: BriefResult) -> CaseHistory | None:
         """Return the history of a result's case, starting one if needed. Return None for a case that never ran."""
         # How a run would have timed things has no bearing on its correctness cases.
         method = run.environment.method if result.kind == "perf" else ""
@@ -156,6 +128,7 @@ class _HistoryBuilder:
         if key not in self._cases and result.verdict not in ("skipped", "missing"):
             name = _display_name(run, result)
             self._cases[key] = CaseHistory(result.id, result.op, hardware, method, result.kind, name, run.is_imported)
+            self._trackers[key] = StandingTracker(self._cases[key])
         return self._cases.get(key)
 
 
@@ -174,7 +147,7 @@ def _describe_unjudged_runs(runs: Sequence[RunHeader]) -> str:
     return f"{which} of {runs[0].command} judged nothing, since {runs[0].started[:10]}{why}."
 
 
-def _display_name(run: RunHeader, result: _BriefResult) -> str:
+def _display_name(run: RunHeader, result: BriefResult) -> str:
     """Return the name to show for a case: the test's name if it was imported from pytest-benchmark, or else its id."""
     if run.is_imported:
         params = msgspec.json.decode(result.params)
@@ -190,19 +163,38 @@ def _drop_zero_counts(case: CaseHistory) -> None:
             del case.series[name]
 
 
-def _add_result(case: CaseHistory, run_index: int, run: RunHeader, result: _BriefResult) -> None:
-    """Update a case's history with the verdict and the values of its result in one run."""
-    case.is_removed = False
-    # A run with --quick or --check says nothing of a fault that another check found.
-    if result.verdict == "passed" and not case.failed_checks <= {finding.check for finding in result.findings}:
+def _set_invocation(case: CaseHistory, run: RunHeader, result: BriefResult, invocation: Invocation) -> None:
+    """Record how to run a case again: as `invocation` says, and with its own values if the manifest may lack it."""
+    case.invocation = invocation
+    if not case.is_only_tried:
         return
+    settings = _find_settings(result) if run.may_invent_cases else {}
+    if settings:
+        case.invocation = dataclasses.replace(invocation, settings=settings)
+    else:
+        case.is_only_tried = False
+
+
+def _find_settings(result: BriefResult) -> Params:
+    """Return the values from which --set makes a result's case, or none if the case is a test's or a script's call."""
+    params = msgspec.json.decode(result.params)
+    if not isinstance(params, dict) or result.op == OWN_TESTS or params.keys() & {"test", "program"}:
+        return {}
+    return params if result.id == case_id(result.op, params, result.mode) else {}
+
+
+def _add_result(
+    case: CaseHistory, tracker: StandingTracker, run_index: int, run: RunHeader, result: BriefResult
+) -> None:
+    """Update a case's history with the verdict and the values of its result in one run."""
     case.last_run = run_index
     case.verdict = result.verdict
-    case.message = result.message[:_LONGEST_MESSAGE]
-    case.seed = run.seed
-    case.is_known_to_fail = result.reason == Reason.KNOWN_FAILURE
+    case.reason = result.reason
+    case.message = shorten_message(result.message)
     if result.verdict not in _VERDICTS_THAT_JUDGE_NOTHING:
-        _add_outcome(case, run_index, result)
+        case.outcomes.moments.append(run_index)
+        case.outcomes.values.append(result.verdict in BLOCKING)
+        tracker.add_result(run_index, result, has_all_checks=not run.has_flag("--check"))
     if result.measurement:
         _add_metrics(case, run_index, result.measurement)
         if result.comparisons:
@@ -217,22 +209,7 @@ def _add_result(case: CaseHistory, run_index: int, run: RunHeader, result: _Brie
         case.limits = {"error": 1.0}
 
 
-def _add_outcome(case: CaseHistory, run_index: int, result: _BriefResult) -> None:
-    """Append a pass or a failure to a case's outcomes, and set or clear the case's standing fault."""
-    has_failed = result.verdict in BLOCKING
-    case.outcomes.moments.append(run_index)
-    case.outcomes.values.append(has_failed)
-    if has_failed:
-        case.fault = case.message or result.verdict
-        failed_checks = frozenset(finding.check for finding in result.findings if finding.verdict == "failed")
-        # Every run checks accuracy and few use the sanitizer, so a later pass need not show either check.
-        case.failed_checks = failed_checks - {"accuracy", "sanitizer"}
-    else:
-        case.fault = ""
-        case.failed_checks = frozenset()
-
-
-def _add_metrics(case: CaseHistory, run_index: int, measurement: _BriefMeasurement) -> None:
+def _add_metrics(case: CaseHistory, run_index: int, measurement: BriefMeasurement) -> None:
     """Append to a case's history the measured metrics that are charted. Wall time is so only without device time."""
     measured = measurement.metrics
     for name, metric in METRICS.items():
@@ -251,7 +228,7 @@ def _add_value(case: CaseHistory, quantity: Quantity, run_index: int, value: flo
     series.values.append(value)
 
 
-def _worst_relative_error(result: _BriefResult) -> float | None:
+def _worst_relative_error(result: BriefResult) -> float | None:
     """Return the largest error of any tensor in a result, as a fraction of that tensor's limit.
 
     Return None if there is no such figure, or if a tensor is wrong in a way that no error shows, as by being NaN.

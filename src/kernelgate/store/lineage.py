@@ -39,6 +39,15 @@ class RunHeader(msgspec.Struct, frozen=True, eq=False):
         """Return whether the run holds another tool's figures, which the `import` command added."""
         return self.command == "import"
 
+    @property
+    def may_invent_cases(self) -> bool:
+        """Return whether the run may have cases that the manifest lacks, which `explore` and --set make."""
+        return self.command == "explore" or self.has_flag("--set")
+
+    def has_flag(self, name: str) -> bool:
+        """Return whether the run was narrowed by a flag, such as --check."""
+        return any(flag.partition(" ")[0] == name for flag in self.scope.flags)
+
 
 @dataclass(frozen=True)
 class Branch:

@@ -33,9 +33,11 @@ class _TrackedCase:
 
     def is_expected_in(self, run: RunHeader, operators: Collection[str]) -> bool:
         """Return whether an unfiltered run, which had these operators, would have this case if it still existed."""
+        if self.case.is_only_tried and self.case.op in operators:
+            return False
         # A size that one seed drew is in no other seed's run, and its failure stands until it is tried again.
         is_of_another_seed = len(self.seeds) == 1 and run.seed not in self.seeds
-        if self.case.fault and self.case.op in operators and is_of_another_seed:
+        if (self.case.faults or self.case.regressions) and self.case.op in operators and is_of_another_seed:
             return False
         if self.is_only_nightly and not run.scope.is_nightly:
             return False
