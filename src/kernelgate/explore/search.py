@@ -14,6 +14,7 @@ from ..manifest.selection import size_sort_key
 from ..manifest.values import case_id
 from ..records.case import Case, Params, Range
 from ..records.coverage import CallCoverage, Site
+from ..records.faults import FaultKind
 from ..records.requests import Check, MeasureCoverage
 from ..records.result import Gap, Reason, Result
 from ..run.repeating import build_repeat_command
@@ -267,7 +268,7 @@ def _extract_sizes(params: Params) -> dict[str, int]:
 
 def _has_exception(result: Result) -> bool:
     """Return whether one of a result's findings is an exception."""
-    return any(finding.kind == "exception" for finding in result.findings)
+    return any(finding.kind == FaultKind.EXCEPTION for finding in result.findings)
 
 
 def _lower_below_reference(params: Params, kernel_shape: list[int], reference_shape: list[int]) -> Params:
