@@ -1,8 +1,9 @@
+from pathlib import Path
+
 import pytest
 from hypothesis import settings
-from support.paths import TESTS
 
-pytest.register_assert_rewrite("support.stories")
+pytest.register_assert_rewrite("support")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
 
@@ -40,13 +41,26 @@ LONGEST_FILES = [
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="also the tests that CI has no time for")
     parser.addoption("--seeds", type=int, default=1, help="how many seeds the corpus of planted faults is run with")
+    parser.addoption(
+        "--golden", type=Path, metavar="FOLDER", help="also compare the bundled operators with the .npz files there"
+    )
 
 
 def pytest_collection_modifyitems(config, items):
-    """Put the longest files first, so that no worker is left with one at the end, and skip the thorough tests."""
-    ranks = {TESTS / name: rank for rank, name in enumerate(LONGEST_FILES)}
+    """Leave out the tests that need an option which was not given, and put the longest files first.
+
+    In that order, no worker is left with a long file at the end.
+    """
+    left_out = {item for item in items if _needs_an_absent_option(item, config)}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
+
+    ranks = {Path(__file__).parent / name: rank for rank, name in enumerate(LONGEST_FILES)}
     assert all(path.exists() for path in ranks), "LONGEST_FILES names a file that is gone"
     items.sort(key=lambda item: ranks.get(item.path, len(ranks)))
-    for item in items:
-        if item.get_closest_marker("thorough") and not config.getoption("--thorough"):
-            item.add_marker(pytest.mark.skip("needs --thorough"))
+
+
+def _needs_an_absent_option(item, config):
+    if item.get_closest_marker("thorough") and not config.getoption("--thorough"):
+        return True
+    return "golden" in item.fixturenames and not config.getoption("--golden")

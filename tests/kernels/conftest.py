@@ -2,7 +2,6 @@
 
 import json
 import os
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,8 +13,6 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
     interpreter.take_shortcuts()
 
-GOLDEN = Path(__file__).resolve().parents[3] / "shared" / "golden"
-
 
 @pytest.fixture
 def device():
@@ -23,13 +20,14 @@ def device():
 
 
 @pytest.fixture
-def golden():
-    """Loads a case that the upstream projects' references computed, as (options, tensors by name)."""
+def golden(pytestconfig):
+    """A function that loads a case from the folder that `--golden` names, as (options, tensors by name).
+
+    The upstream projects' references computed these cases. Tests that use them are left out without the option.
+    """
 
     def load(name):
-        if not GOLDEN.is_dir():
-            pytest.skip("the golden files are not beside this checkout")
-        with np.load(GOLDEN / f"{name}.npz") as arrays:
+        with np.load(pytestconfig.getoption("--golden") / f"{name}.npz") as arrays:
             options = json.loads(str(arrays["options"]))
             del options["op"]
             return options, {key: torch.from_numpy(arrays[key]) for key in arrays.files if key != "options"}

@@ -2,6 +2,7 @@ import random
 
 import pytest
 import torch
+from support import definitions
 
 import kernels.hstu
 import refs.hstu
@@ -52,7 +53,7 @@ def assert_matches_float64(arguments):
         torch.testing.assert_close(got.double(), want, rtol=0, atol=tolerance * want.abs().max().item())
 
 
-@pytest.mark.parametrize("module", [refs.hstu, kernels.hstu], ids=["reference", "kernel"])
+@pytest.mark.parametrize("module", [definitions, refs.hstu, kernels.hstu], ids=["definition", "reference", "kernel"])
 @pytest.mark.parametrize("name", [*GOLDEN, "delta_plain", "delta_window_context_targets"])
 def test_reproduces_golden(golden, device, module, name):
     options, tensors = golden(name)

@@ -2,6 +2,7 @@ import random
 
 import pytest
 import torch
+from support import definitions
 
 import kernels
 import refs
@@ -45,7 +46,11 @@ def assert_matches_float64(tensors, **options):
 @pytest.mark.parametrize("name", GOLDEN)
 @pytest.mark.parametrize(
     ("attention", "dtype", "tolerance"),
-    [(refs.multi_token_attention, torch.float64, 1e-12), (kernels.multi_token_attention, torch.float32, 2e-5)],
+    [
+        (definitions.multi_token_attention, torch.float64, 1e-12),
+        (refs.multi_token_attention, torch.float64, 1e-12),
+        (kernels.multi_token_attention, torch.float32, 2e-5),
+    ],
 )
 def test_reproduces_golden(golden, device, name, attention, dtype, tolerance):
     options, tensors = golden(f"mta_{name}")

@@ -2,6 +2,7 @@ import random
 
 import pytest
 import torch
+from support import definitions
 
 import kernels.prefill
 import refs.prefill
@@ -38,7 +39,11 @@ def assert_matches_float64(arguments, function=attention):
     return out
 
 
-@pytest.mark.parametrize("function", [reference, attention], ids=["reference", "kernel"])
+@pytest.mark.parametrize(
+    "function",
+    [definitions.context_attention_unpadded, reference, attention],
+    ids=["definition", "reference", "kernel"],
+)
 @pytest.mark.parametrize("name", ["prefill_gqa", "prefill_gqa_alibi", "prefill_gqa_new_layout_scale"])
 def test_reproduces_golden(golden, device, function, name):
     options, tensors = golden(name)

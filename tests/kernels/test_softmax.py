@@ -1,12 +1,18 @@
 import pytest
 import torch
+from support import definitions
 
 import kernels
 import refs
 
 
 @pytest.mark.parametrize(
-    ("softmax", "dtype", "tolerance"), [(refs.softmax, torch.float64, 1e-12), (kernels.softmax, torch.float32, 2e-5)]
+    ("softmax", "dtype", "tolerance"),
+    [
+        (definitions.softmax, torch.float64, 1e-12),
+        (refs.softmax, torch.float64, 1e-12),
+        (kernels.softmax, torch.float32, 2e-5),
+    ],
 )
 def test_reproduces_golden(golden, device, softmax, dtype, tolerance):
     _, tensors = golden("softmax")

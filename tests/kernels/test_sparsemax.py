@@ -2,6 +2,7 @@ import random
 
 import pytest
 import torch
+from support import definitions
 
 import kernels
 import refs
@@ -28,7 +29,11 @@ def assert_matches_float64(x, dim):
 
 @pytest.mark.parametrize(
     ("sparsemax", "dtype", "tolerance"),
-    [(refs.sparsemax, torch.float64, 1e-12), (kernels.sparsemax, torch.float32, 2e-5)],
+    [
+        (definitions.sparsemax, torch.float64, 1e-12),
+        (refs.sparsemax, torch.float64, 1e-12),
+        (kernels.sparsemax, torch.float32, 2e-5),
+    ],
 )
 def test_reproduces_golden(golden, device, sparsemax, dtype, tolerance):
     options, tensors = golden("sparsemax")
