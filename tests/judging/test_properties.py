@@ -137,16 +137,20 @@ def test_the_verdict_of_a_run(command, results, verdict):
 SEVERITIES = st.dictionaries(st.sampled_from("xy"), st.floats(0, 9))
 FAULTS = st.builds(Finding, st.sampled_from(["accuracy", "layout"]), st.just("failed"), severity=SEVERITIES)
 TESTS = st.lists(st.builds(Finding, st.sampled_from("tu"), st.just("passed")), max_size=2)
+# The reasons that the judge treats specially are drawn more often, and no reason is left out.
 TROUBLES = [None, Reason.CANNOT_LOAD, Reason.OUT_OF_MEMORY, Reason.TIMED_OUT, Reason.MACHINERY_FAILED]
 TROUBLES += [Reason.RAISED_OUTSIDE]
+ERRORS = [*TROUBLES, Reason.WRONG_CODE, Reason.NO_GRADIENTS]
 SKIPS = [Reason.NEEDS_GPU, Reason.REFERENCE_SKIPPED, Reason.SKIPPED_BY_PROJECT, Reason.KNOWN_FAILURE]
-FAILURES = st.builds(result, st.just("failed"), reason=st.sampled_from(TROUBLES), findings=st.lists(FAULTS, min_size=1))
-RESULTS = st.one_of(
-    FAILURES,
-    st.builds(result, st.just("error"), reason=st.sampled_from([*TROUBLES, Reason.WRONG_CODE, Reason.NO_GRADIENTS])),
-    st.builds(result, st.just("passed"), findings=TESTS),
-    st.builds(result, st.just("skipped"), reason=st.sampled_from(SKIPS)),
+FAILURES = st.builds(
+    result, st.just("failed"), reason=st.sampled_from(TROUBLES) | CAUSES, findings=st.lists(FAULTS, min_size=1)
 )
+UNSKIPPED = st.one_of(
+    FAILURES,
+    st.builds(result, st.just("error"), reason=st.sampled_from(ERRORS) | CAUSES),
+    st.builds(result, st.just("passed"), findings=TESTS),
+)
+RESULTS = UNSKIPPED | st.builds(result, st.just("skipped"), reason=st.sampled_from(SKIPS) | CAUSES)
 TIMINGS = st.sampled_from(["unchanged", "improved", "regressed", "undecided"]).map(compared) | st.just(result("new"))
 FILES = [replace(CASE, test_file=TestFile("t.py", is_adopted=is_adopted)) for is_adopted in (False, True)]
 CASES = st.sampled_from([CASE, *FILES, replace(CASE, mode_is_implied=True)])
@@ -177,7 +181,11 @@ def test_a_base_that_ran_out_of_time_or_memory_excuses_nothing(reason, owed, hea
     assert not passes(owed, replace(head, reason=reason), head, rules)
 
 
-@given(RESULTS | TIMINGS, RESULTS | TIMINGS)
+# Two skips tie whatever their reasons, so this holds only for the skips that let a run pass.
+RANKED = UNSKIPPED | st.builds(result, st.just("skipped"), reason=st.sampled_from(SKIPS)) | TIMINGS
+
+
+@given(RANKED, RANKED)
 def test_of_two_results_the_worse_stays_in_either_order(one, other):
     verdicts = {judge_run(Plan("explore"), [result("passed"), each]).verdict for each in (one, other)}
     gravest = min(verdicts, key=["fail", "undecided", "pass"].index)
