@@ -1,3 +1,5 @@
+"""`patched` replaces an attribute and restores it."""
+
 import pytest
 
 from kernelgate.patching import patched

@@ -10,6 +10,8 @@ from support.commands import environment
 from support.fake_device import FakeDeviceProject, kernel_source, operator_entry
 from support.projects import MANIFEST, SampleProject, sample_entry
 
+from kernelgate.records.faults import FaultKind
+
 SECRET = "hf_Zq81<&\"'\\/mXw47Lk0PvB"
 MARKS = ("Zq81", "Lk0PvB")
 LATIN = os.fsdecode(b"caf\xe9")
@@ -58,7 +60,7 @@ def test_what_a_build_and_a_kernel_print_reaches_no_output(tmp_path):
     project.variables |= {"HF_TOKEN": SECRET, "GITHUB_ACTIONS": "true"}
     finished = project.gate("--store", str(tmp_path / "store"))
     written = everything_written(finished, tmp_path / "store")
-    assert finished.code in (1, 3)
+    finished.assert_outcome(1, fault=FaultKind.EXCEPTION)
     assert "status 1:\n***\ncaf\\xe9" in finished.stdout
     assert "ValueError: ***" in (finished.out / "junit.xml").read_text()
     assert not [mark for mark in MARKS if mark in written]
@@ -84,7 +86,7 @@ def test_a_stored_secret_is_not_shown_by_later_commands(tmp_path):
     project = FakeDeviceProject(
         tmp_path / "project", {"mine/double.py": kernel_source(cost="raise ValueError('Zq81Lk0PvB')")}
     )
-    assert project.kernelgate("correctness").code == 1
+    project.kernelgate("correctness").assert_outcome(1, fault=FaultKind.EXCEPTION)
     shown = project.run_verbatim("history", "double/n:100", API_KEY="Zq81Lk0PvB")
     assert project.run_verbatim("dashboard", "--out", tmp_path / "site", API_KEY="Zq81Lk0PvB").returncode == 0
     pages = "".join(path.read_text() for path in (tmp_path / "site").rglob("*") if path.is_file())

@@ -130,7 +130,8 @@ def test_a_second_run_adds_only_what_is_new_and_takes_a_tested_file_off_the_ungu
     manifest = tomllib.loads(manifest_text(library))
     assert manifest["ops"].pop("fill") == {"kernel": "tinyops.filling:fill", "mutates": ["x"]}
     assert manifest == {key: value for key, value in tomllib.loads(before).items() if key != "unguarded"}
-    assert finished.code == 3 and "not_installed" in finished.stdout
+    finished.assert_outcome(3, reason="cannot_load")
+    assert "not_installed" in finished.stdout
 
 
 def test_faults_that_the_tests_let_by_are_found_with_and_without_a_reference(library):
@@ -164,17 +165,17 @@ def test_a_case_keeps_its_baseline_when_its_test_is_renamed_and_only_changed_tes
     assert not (library.root / "bench/data").exists() and not (library.root / "last.pt").exists()
 
 
-def test_shares_divide_the_files_and_their_calls(library):
+def test_shards_divide_the_files_and_their_calls(library):
     test = (library.root / "tests/test_ops.py").read_text()
     head, _, rotation = test.partition("def test_rotating")
     library.write(
         "tests/test_ops.py", head.partition("@pytest.mark")[0] + "def test_write" + head.partition("def test_write")[2]
     )
     library.write("tests/test_rotation.py", f"import pytest, tinyops, torch\ndef test_rotating{rotation}")
-    shares = [library.kernelgate("correctness", "--quick", "--shard", f"{number}/2", *HERE) for number in (1, 2)]
-    ops = [{result["op"] for result in share.run["results"]} for share in shares]
+    shards = [library.kernelgate("correctness", "--quick", "--shard", f"{number}/2", *HERE) for number in (1, 2)]
+    ops = [{result["op"] for result in shard.run["results"]} for shard in shards]
     assert ops == [{"pytest", "write_pages"}, {"pytest", "rotate_pairs"}]
-    assert library.run_verbatim("merge", *(share.out for share in shares)).returncode == 0
+    assert library.run_verbatim("merge", *(shard.out for shard in shards)).returncode == 0
 
 
 def test_a_name_that_no_test_shows_is_refused(library):

@@ -1,3 +1,5 @@
+"""Summaries of samples, and the verdicts that comparing them gives."""
+
 import math
 import random
 

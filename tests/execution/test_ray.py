@@ -1,3 +1,5 @@
+"""Starting Ray on this machine, and failing to reach a cluster or a GPU."""
+
 import ipaddress
 import os
 import re

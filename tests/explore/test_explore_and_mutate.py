@@ -1,6 +1,5 @@
 """Coverage, `explore` and `mutate`, through the real commands."""
 
-import codecs
 import json
 import shlex
 
@@ -8,10 +7,6 @@ import pytest
 from support.browsing import opened
 from support.paths import SAMPLES
 from support.projects import SampleProject, sample_entry
-
-from kernelgate.backends import device_kinds
-from kernelgate.manifest import project as projects
-from kernelgate.manifest.appending import append_cases
 
 LINES = (SAMPLES / "hidden.py").read_text().splitlines()
 
@@ -155,34 +150,6 @@ def test_a_found_failure_can_be_repeated_without_being_written(explored, tmp_pat
     assert [(each["id"], each["verdict"]) for each in again.run["results"]] == [(failure["id"], "failed")]
 
 
-HEAD = '[ops."a b"]  # é\nkernel = "m:k"\nreference = "m:r"\ninputs = "m:i"\n'
-
-
-@pytest.mark.parametrize(
-    "table", ['[[ops."a b".correctness]]\ngrid.n = 1', "correctness = { grid.n = 1 }", "correctness.grid.n = 1"]
-)
-@pytest.mark.parametrize(
-    "save",
-    [
-        str.encode,
-        lambda text: codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode(),
-        lambda text: text.encode("utf-16"),
-    ],
-    ids=["plain", "windows", "utf-16"],
-)
-def test_cases_are_added_to_a_manifest_however_it_was_written(tmp_path, table, save):
-    (manifest := tmp_path / "manifest.toml").write_bytes(before := save(HEAD + table))
-    project = projects.load(tmp_path, manifest, device_kinds())
-    params = {"n": 2, "odd key": 'a "b"', "shape": [1, 2], "eps": 1e-06, "flag": True}
-    append_cases(
-        project,
-        [type(project.cases[0])("x", "correctness", project.cases[0].operator, params, devices=["cpu"], tf32=True)],
-    )
-    assert manifest.read_bytes().startswith(before)
-    old, new = projects.load(tmp_path, manifest, device_kinds()).cases
-    assert (old.params, new.params, new.devices, new.tf32) == ({"n": 1}, params, ["cpu"], True)
-
-
 @pytest.fixture(scope="module")
 def mutated(tmp_path_factory):
     project = SampleProject(
@@ -235,12 +202,14 @@ def test_changed_lines_that_give_no_score_pass_only_if_their_mutants_were_judged
     project.commit()
     project.edit("hidden.py", "cols + 1", changed)
     finished = project.kernelgate("mutate", "--base", "main", "--quick", "--workers", "0")
-    assert (finished.code, f"There is no score (1 {outcome})." in finished.stdout) == (code, True), finished.stdout
+    finished.assert_outcome(code, gap="no_score" if code else None)
+    assert f"There is no score (1 {outcome})." in finished.stdout
 
 
 def test_mutate_is_undecided_where_there_is_nothing_to_mutate(tmp_path):
     finished = SampleProject(tmp_path, sample_entry("a", "double")).kernelgate("mutate", "--workers", "0")
-    assert (finished.code, "no mutant to judge" in finished.run["reasons"][0]) == (3, True)
+    finished.assert_outcome(3, gap="no_score")
+    assert "no mutant to judge" in finished.run["reasons"][0]
 
 
 def test_survivors_are_tried_again_alone_and_any_operators_case_may_kill_them(mutated, tmp_path):

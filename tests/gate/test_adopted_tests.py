@@ -1,12 +1,13 @@
 """Pull requests to a library whose tests are adopted. None of them edits the manifest, unless it says so."""
 
-from dataclasses import dataclass, field
-
 import pytest
 from support.paths import REPOSITORY
-from support.projects import SampleProject
+from support.projects import MANIFEST, SampleProject
+from support.stories import Story, assert_ends_as_told
 
-KERNEL, TEST, MANIFEST = "mine/scale.py", "tests/test_scale.py", "suites/manifest.toml"
+from kernelgate.records.faults import FaultKind
+
+KERNEL, TEST = "mine/scale.py", "tests/test_scale.py"
 FILES = {
     MANIFEST: 'tests = [{ path = "tests", adopt = true }]\n[ops.scale]\nkernel = "mine.scale:scale"\n',
     "mine/__init__.py": "",
@@ -62,21 +63,14 @@ def accepting(kind, op="scale"):
     return MANIFEST, "[ops.scale]", f'[[accept]]\nop = "{op}"\nweakens = ["{kind}"]\nreason = "Meant"\n[ops.scale]'
 
 
-@dataclass
-class Story:
-    code: int
-    # Words of the report. Each edit is a file, what is replaced in it, and by what; or with None, the file's new name.
-    words: str
-    change: list
-    base: list = field(default_factory=list)
-
-
+# Each edit is a file, what is replaced in it, and by what; or with None, the file's new name.
 STORIES = {
-    "a tidied kernel": Story(0, "scale ran: mine/scale.py", [TIDIED]),
-    "a wrong line that only the floor can judge": Story(1, "test_shift", [WRONG_SHIFT]),
+    "a tidied kernel": Story(0, [TIDIED], says="scale ran: mine/scale.py"),
+    "a wrong line that only the floor can judge": Story(
+        1, [WRONG_SHIFT], says="test_shift", check="tests/test_scale.py::test_shift"
+    ),
     "a renamed file and test, another seed and a shifted id": Story(
         0,
-        "scale: ",
         [
             TIDIED,
             (TEST, "def test_s", "def test_the_s"),
@@ -84,113 +78,159 @@ STORIES = {
             (TEST, "[(300,)]", "[(5,), (300,)]"),
             (TEST, None, "tests/test_scaling.py"),
         ],
+        says="scale: ",
     ),
-    "a new operator": Story(0, "mine.twice.twice: ", [NEW_KERNEL, NEW_TEST]),
+    "a new operator": Story(0, [NEW_KERNEL, NEW_TEST], says="mine.twice.twice: "),
     "a new operator with a fault that its test misses": Story(
-        1, "read outside a tensor", [NEW_KERNEL, NEW_TEST, ("mine/twice.py", "mask=at < n) *", "mask=at <= n) *")]
+        1,
+        [NEW_KERNEL, NEW_TEST, ("mine/twice.py", "mask=at < n) *", "mask=at <= n) *")],
+        says="read outside a tensor",
+        fault=FaultKind.READ_OUTSIDE,
     ),
-    "a new kernel without a test": Story(3, "mine/twice.py", [NEW_KERNEL]),
+    "a new kernel without a test": Story(3, [NEW_KERNEL], says="mine/twice.py", gap="kernel_not_run"),
     "a weakened helper": Story(
         1,
-        "fails them as they were at the base",
         [WRONG_SHIFT, ("tests/helpers.py", "theirs)\n", "theirs, atol=9, rtol=0)\n")],
+        says="fails them as they were at the base",
+        check="tests/test_scale.py::test_shift",
     ),
     "a conftest that skips": Story(
         1,
-        "fails them as they were at the base",
         [WRONG_SHIFT, ("tests/conftest.py", "", "def pytest_collection_modifyitems(items): del items[1:]")],
+        says="fails them as they were at the base",
+        check="tests/test_scale.py::test_shift",
     ),
     "an xfail mark": Story(
-        1, "test_shift", [WRONG_SHIFT, (TEST, "def test_shift", "@pytest.mark.xfail\ndef test_shift")]
+        1,
+        [WRONG_SHIFT, (TEST, "def test_shift", "@pytest.mark.xfail\ndef test_shift")],
+        says="test_shift",
+        check="tests/test_scale.py::test_shift",
     ),
     "a deselecting argument": Story(
-        1, "test_shift", [WRONG_SHIFT, (MANIFEST, "true", 'true, args = ["-k", "not shift"]')]
+        1,
+        [WRONG_SHIFT, (MANIFEST, "true", 'true, args = ["-k", "not shift"]')],
+        says="test_shift",
+        check="tests/test_scale.py::test_shift",
     ),
     "a reference in the package that goes wrong with the kernel": Story(
         1,
-        "not accepted by the base's reference",
         [WRONG, ("mine/eager.py", "0.5", "0.75")],
         base=[NO_SHIFT_TEST],
+        says="not accepted by the base's reference",
+        reason="weakened",
     ),
     "a size that is dropped with the mask that it needed": Story(
         1,
-        "tests:base",
         [(KERNEL, "at, mask=at < n) *", "at) *"), (TEST, "(300,)", "(256,)"), (TEST, "randn(9", "randn(128")],
+        says="tests:base",
+        fault=FaultKind.READ_OUTSIDE,
     ),
-    "a meant change of behaviour": Story(0, "accepted", [WRONG_SHIFT, (TEST, "2 + 1", "2 + 2"), accepting("checks")]),
-    "a test that is removed with the only run of a branch": Story(3, "y += 1", [NO_SHIFT_TEST]),
-    "the same, accepted": Story(0, "", [NO_SHIFT_TEST, accepting("cases", "pytest")]),
+    "a meant change of behaviour": Story(
+        0, [WRONG_SHIFT, (TEST, "2 + 1", "2 + 2"), accepting("checks")], says="accepted"
+    ),
+    "a test that is removed with the only run of a branch": Story(
+        3, [NO_SHIFT_TEST], says="y += 1", gap="no_longer_tested"
+    ),
+    "the same, accepted": Story(0, [NO_SHIFT_TEST, accepting("cases", "pytest")]),
     "a removed test whose branch another file runs": Story(
-        0, "", [NO_SHIFT_TEST], base=[("tests/test_again.py", "", FILES[TEST])]
+        0, [NO_SHIFT_TEST], base=[("tests/test_again.py", "", FILES[TEST])]
     ),
-    "a new argument beside an old fault": Story(0, "fail in the same way", NEW_ARGUMENT, base=[WRONG_WHEN_STRIDED]),
-    "a new argument, and tests that reach less": Story(3, "y += 1", [*NEW_ARGUMENT, NO_SHIFT_TEST]),
-    "a new argument with a new fault": Story(1, "another memory layout", [*NEW_ARGUMENT, WRONG_WHEN_STRIDED]),
+    "a new argument beside an old fault": Story(
+        0, NEW_ARGUMENT, base=[WRONG_WHEN_STRIDED], says="fail in the same way"
+    ),
+    "a new argument, and tests that reach less": Story(
+        3, [*NEW_ARGUMENT, NO_SHIFT_TEST], says="y += 1", gap="no_longer_tested"
+    ),
+    "a new argument with a new fault": Story(
+        1, [*NEW_ARGUMENT, WRONG_WHEN_STRIDED], says="another memory layout", fault=FaultKind.WRONG_WITH_LAYOUT
+    ),
     "a new test that shows an old fault": Story(
         0,
-        "fails at the base too",
         [("tests/test_more.py", "", FILES[TEST].replace("300", "70"))],
         base=[WRONG_WHEN_STRIDED],
+        says="fails at the base too",
     ),
     "an old failure in a renamed test": Story(
-        0, "failing at the base too", [(TEST, "test_shift", "test_shifting")], base=[FAILING_TEST]
+        0, [(TEST, "test_shift", "test_shifting")], base=[FAILING_TEST], says="failing at the base too"
     ),
     "a new failure beside an old one": Story(
-        1, "as at the base, it fails 1 other test", [WRONG_SHIFT], base=[(TEST, "* 4", "* 5")]
+        1,
+        [WRONG_SHIFT],
+        base=[(TEST, "* 4", "* 5")],
+        says="as at the base, it fails 1 other test",
+        reason="worse_than_base",
+        check="tests/test_scale.py::test_shift",
     ),
-    "a new failing test": Story(1, "test_more", [("tests/test_more.py", "", "def test_more(): assert 0")]),
+    "a new failing test": Story(
+        1,
+        [("tests/test_more.py", "", "def test_more(): assert 0")],
+        says="test_more",
+        check="tests/test_more.py::test_more",
+    ),
     "a file that cannot be imported on either side": Story(
-        0, "failing at the base too", [TIDIED], base=[("tests/test_optional.py", "", "import not_installed")]
+        0, [TIDIED], base=[("tests/test_optional.py", "", "import not_installed")], says="failing at the base too"
     ),
     "a silent fall back to torch": Story(
-        1, "launches none", [(KERNEL, "    x = x.contiguous()\n", "    return x * 2 + shift\n")]
+        1,
+        [(KERNEL, "    x = x.contiguous()\n", "    return x * 2 + shift\n")],
+        says="launches none",
+        reason="fell_back",
     ),
     "code that makes a test skip": Story(
         3,
-        "ran at the base, and do not now",
         [("mine/__init__.py", "True", "False")],
         base=[
             ("mine/__init__.py", "", "SHIFTS = True"),
             (TEST, "def test_shift", "import mine\n@pytest.mark.skipif(not mine.SHIFTS, reason='no')\ndef test_shift"),
         ],
+        says="ran at the base, and do not now",
+        reason="newly_skipped",
     ),
     "code that keeps a file from being collected": Story(
         3,
-        "is skipped now",
         [("mine/__init__.py", "[]", "['test_scale.py']")],
         base=[
             ("mine/__init__.py", "", "BROKEN = []"),
             ("tests/conftest.py", "", "from mine import BROKEN as collect_ignore"),
         ],
+        says="is skipped now",
+        reason="newly_skipped",
     ),
     "a wrapper whose tests are for another device": Story(
         3,
-        "no case judged the values",
         [(KERNEL, "empty_like", "zeros_like")],
         base=[(MANIFEST, "true", 'true, devices = ["cuda"]')],
+        says="no case judged the values",
+        gap="not_judged",
     ),
     "a wrapper that only skipped tests call": Story(
         3,
-        "no case judged the values of tests/test_scale.py",
         [(KERNEL, "empty_like", "zeros_like")],
         base=[(TEST, "import scale\n", "import scale\npytestmark = pytest.mark.skip('needs two GPUs')\n")],
+        says="no case judged the values of tests/test_scale.py",
+        gap="not_judged",
     ),
     "a waiver in the entry": Story(
-        1, "waived for layout", [(MANIFEST, ':scale"', ':scale"\nwaive = [{ check = "layout", reason = "R" }]')]
+        1,
+        [(MANIFEST, ':scale"', ':scale"\nwaive = [{ check = "layout", reason = "R" }]')],
+        says="waived for layout",
+        reason="weakened",
     ),
     "a folder that is no longer adopted": Story(
-        1, "no longer adopted", [(MANIFEST, FILES[MANIFEST], 'tests = "tests"')]
+        1, [(MANIFEST, FILES[MANIFEST], 'tests = "tests"')], says="no longer adopted", reason="weakened"
     ),
     "a slowdown behind a smaller test": Story(
         1,
-        "bytes copied",
         [(KERNEL, "x.contiguous()", "x.contiguous().clone()"), (TEST, "(5000,)", "(50,)")],
         base=[(TEST, "(300,)", "(5000,)")],
+        says="bytes copied",
+        regressed="bytes_copied",
     ),
 }
 
 
 def apply(project, edits):
+    """Make edits in a project. One that replaces the empty text writes the whole file."""
     for path, old, new in edits:
         if old is None:
             (project.root / path).rename(project.root / new)
@@ -201,6 +241,7 @@ def apply(project, edits):
 
 
 def pull_request(folder, base, change):
+    """Return the library with the edits `base` committed, and the edits `change` in its working tree."""
     project = SampleProject(folder)
     for path, text in FILES.items():
         project.write(path, text)
@@ -215,7 +256,8 @@ def test_a_process_that_a_test_starts_imports_its_own_sides_code(tmp_path):
     test = f"import subprocess, sys\ndef test_it(): subprocess.run([sys.executable, '-Pc', {program!r}], check=True)"
     project = pull_request(tmp_path, [(TEST, "", test)], [("mine/eager.py", "0.5", "0.75")])
     as_if_installed = f"{REPOSITORY / 'src'}:{tmp_path}"
-    assert project.kernelgate("gate", "--base", "main", "--workers", "0", PYTHONPATH=as_if_installed).code == 1
+    finished = project.kernelgate("gate", "--base", "main", "--workers", "0", PYTHONPATH=as_if_installed)
+    finished.assert_outcome(1, check="tests/test_scale.py::test_it")
 
 
 def test_the_other_commands_take_adopted_cases_too(tmp_path):
@@ -234,5 +276,4 @@ def test_the_other_commands_take_adopted_cases_too(tmp_path):
 @pytest.mark.parametrize("name", STORIES)
 def test_the_gate_on(name, tmp_path):
     story = STORIES[name]
-    finished = pull_request(tmp_path, story.base, story.change).kernelgate("gate", "--base", "main", "--workers", "0")
-    assert (finished.code, story.words in finished.stdout) == (story.code, True), finished.stdout + finished.stderr
+    assert_ends_as_told(pull_request(tmp_path, story.base, story.change).gate("--workers", "0"), story)

@@ -137,7 +137,7 @@ def test_through_ray_counted_work_leads_to_the_commit(tmp_path):
     ],
 )
 def test_bad_arguments_are_named(tmp_path, arguments, words):
-    finished = history(tmp_path, SOUND, SOUND)[0].run("bisect", "--case", CHECKED, *arguments)
+    finished = history(tmp_path, SOUND, SOUND)[0].kernelgate("bisect", "--case", CHECKED, *arguments)
     assert (finished.code, words in finished.stderr) == (2, True), finished
 
 

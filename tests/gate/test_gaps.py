@@ -3,9 +3,11 @@
 import re
 
 import pytest
-from support.fake_device import REFERENCE_SOURCE, accept_entry, kernel_source, operator_entry
+from support.fake_device import DOUBLE, REFERENCE_SOURCE, accept_entry, kernel_source, operator_entry
 from support.projects import MANIFEST
-from support.stories import DOUBLE, HARMLESS, SLOW, WRONG, Story, check_story
+from support.stories import HARMLESS, SLOW, WRONG, Story, check_story
+
+from kernelgate.records.faults import FaultKind
 
 PLAIN_FILE = "mine/plain.py"
 NO_PERF = {MANIFEST: operator_entry(perf=None)}
@@ -44,12 +46,16 @@ def renamed(files):
 NO_REFERENCE = {MANIFEST: without_reference(operator_entry())}
 
 OWED = {
-    "only nightly cases": Story(1, {DOUBLE: WRONG}, NIGHTLY, "failed double/n:100"),
+    "only nightly cases": Story(1, {DOUBLE: WRONG}, NIGHTLY, "failed double/n:100", fault=FaultKind.WRONG_VALUES),
     "only nightly cases, and harmless": Story(0, {DOUBLE: HARMLESS}, NIGHTLY, "pass (1 passed)"),
-    "perf cases only for another device": Story(3, {DOUBLE: SLOW}, PERF_ELSEWHERE, "judged the speed of double"),
+    "perf cases only for another device": Story(
+        3, {DOUBLE: SLOW}, PERF_ELSEWHERE, "judged the speed of double", gap="not_judged"
+    ),
     "which another job judges": Story(0, {DOUBLE: SLOW}, PERF_ELSEWHERE, "the speed of double", flags="--partial"),
     "which a flag leaves out": Story(0, {DOUBLE: SLOW}, PERF_ELSEWHERE, "a partial run", flags="--case double/n:100"),
-    "--partial excuses no failure": Story(1, {DOUBLE: WRONG}, PERF_ELSEWHERE, "1 case failed", flags="--partial"),
+    "--partial excuses no failure": Story(
+        1, {DOUBLE: WRONG}, PERF_ELSEWHERE, "1 case failed", flags="--partial", fault=FaultKind.WRONG_VALUES
+    ),
     "the reference skips one case of two": Story(
         3,
         {DOUBLE: HARMLESS},
@@ -78,6 +84,7 @@ OWED = {
         {DOUBLE: TIMES_OUT, MANIFEST: operator_entry(correctness="grid.n = 600", perf=None)},
         "the base cannot be run either",
         flags="--timeout 0.5",
+        reason="timed_out",
     ),
     "a new operator without a reference": Story(
         3,
@@ -86,6 +93,7 @@ OWED = {
             MANIFEST: operator_entry() + without_reference(operator_entry("new")),
         },
         says="no case judged the values of new",
+        gap="not_judged",
     ),
     "a file of tests that only skips": Story(
         3,
@@ -93,8 +101,11 @@ OWED = {
         TESTS
         | {"tests/test_f.py": "import pytest\nfrom mine.other import f\ndef test_f(): pytest.skip(f(0) or 'GPU')"},
         "no case judged the values of tests/test_f.py",
+        gap="not_judged",
     ),
-    "CUDA that nothing loads": Story(3, {"csrc/a.cu": "int a = 2;"}, {"csrc/a.cu": "int a = 1;"}, "csrc/a.cu changed"),
+    "CUDA that nothing loads": Story(
+        3, {"csrc/a.cu": "int a = 2;"}, {"csrc/a.cu": "int a = 1;"}, "csrc/a.cu changed", gap="kernel_not_run"
+    ),
     "CUDA that is unguarded": Story(
         0,
         {"csrc/a.cu": "int a = 2;"},
@@ -104,6 +115,7 @@ OWED = {
         1,
         {MANIFEST: operator_entry() + "[[unguarded]]\npaths = 'mine/*.py'\nreason = 'R'"},
         says="mine/*.py is listed as",
+        reason="weakened",
     ),
     "listing it, and accepting that": Story(
         0,
@@ -122,10 +134,16 @@ OWED = {
 
 WHOLE_VALUES = {
     "one element wrong at the perf size": Story(
-        1, {DOUBLE: kernel_source("x * 2 + (torch.arange(len(x)) == 777)")}, says="wrong at this size"
+        1,
+        {DOUBLE: kernel_source("x * 2 + (torch.arange(len(x)) == 777)")},
+        says="wrong at this size",
+        fault=FaultKind.WRONG_VALUES,
     ),
     "1% wrong at the perf size": Story(
-        1, {DOUBLE: kernel_source("x * (2.02 if len(x) > 500 else 2)")}, says="wrong at this"
+        1,
+        {DOUBLE: kernel_source("x * (2.02 if len(x) > 500 else 2)")},
+        says="wrong at this",
+        fault=FaultKind.LOST_PRECISION,
     ),
     "one row wrong at a huge perf size": Story(
         1,
@@ -136,9 +154,14 @@ WHOLE_VALUES = {
             DOUBLE: kernel_source(before=HUGE),
         },
         "positions count from slice 904",
+        fault=FaultKind.WRONG_VALUES,
     ),
     "one element wrong, without a reference": Story(
-        1, {DOUBLE: kernel_source("x * 2 + (torch.arange(len(x)) == 777)")}, NO_REFERENCE, reason="differs_from_base"
+        1,
+        {DOUBLE: kernel_source("x * 2 + (torch.arange(len(x)) == 777)")},
+        NO_REFERENCE,
+        reason="differs_from_base",
+        fault=FaultKind.WRONG_VALUES,
     ),
     "a new case without a reference": Story(
         1,
@@ -148,6 +171,7 @@ WHOLE_VALUES = {
         },
         NO_REFERENCE,
         reason="differs_from_base",
+        fault=FaultKind.WRONG_VALUES,
     ),
     "other rounding where the reference runs out of memory": Story(
         0,
@@ -159,7 +183,11 @@ WHOLE_VALUES = {
 
 OLD_FAILURES = {
     "another exception of one type": Story(
-        1, {DOUBLE: kernel_source("int('one')")}, {DOUBLE: kernel_source("[].index(1)")}, reason="worse_than_base"
+        1,
+        {DOUBLE: kernel_source("int('one')")},
+        {DOUBLE: kernel_source("[].index(1)")},
+        reason="worse_than_base",
+        fault=FaultKind.EXCEPTION,
     ),
     "the same race": Story(
         0,
@@ -172,6 +200,7 @@ OLD_FAILURES = {
         {DOUBLE: kernel_source(RACY.format(3))},
         NO_PERF | {DOUBLE: kernel_source(RACY.format(2))},
         reason="worse_than_base",
+        fault=FaultKind.WRONG_VALUES,
     ),
     "a layout fault behind wrong values": Story(
         1,
@@ -179,6 +208,7 @@ OLD_FAILURES = {
         NO_PERF | {DOUBLE: WRONG},
         "another memory layout",
         "worse_than_base",
+        fault=FaultKind.WRONG_WITH_LAYOUT,
     ),
     "the same layout fault behind them": Story(
         0,
@@ -186,10 +216,17 @@ OLD_FAILURES = {
         NO_PERF | {DOUBLE: kernel_source(IGNORES_STRIDES.format(3))},
         reason="fails_at_base",
     ),
-    "a known failure gets worse": Story(1, {DOUBLE: WRONG}, KNOWN, "its known failure is worse"),
+    "a known failure gets worse": Story(
+        1, {DOUBLE: WRONG}, KNOWN, "its known failure is worse", reason="worse_than_base", fault=FaultKind.WRONG_VALUES
+    ),
     "a known failure stays": Story(0, {DOUBLE: kernel_source("2.1 * x")}, KNOWN, reason="known_failure"),
     "a test fails earlier": Story(
-        1, {"mine/other.py": "def f(x): return x * 3"}, TESTS | {"tests/test_f.py": FAILS_LATE}, "not as badly"
+        1,
+        {"mine/other.py": "def f(x): return x * 3"},
+        TESTS | {"tests/test_f.py": FAILS_LATE},
+        "not as badly",
+        reason="worse_than_base",
+        check="tests/test_f.py::test_f",
     ),
     "a failing test is reformatted": Story(
         0,
@@ -197,8 +234,17 @@ OLD_FAILURES = {
         TESTS | {"tests/test_f.py": FAILS_LATE},
         reason="fails_at_base",
     ),
-    "a commit is its own base": Story(1, {}, {DOUBLE: WRONG}, "cannot excuse itself"),
-    "also beside a job's log": Story(1, {"gate.log": "started"}, {DOUBLE: WRONG}, "cannot excuse itself"),
+    "a commit is its own base": Story(
+        1, {}, {DOUBLE: WRONG}, "cannot excuse itself", reason="fails_at_base", fault=FaultKind.WRONG_VALUES
+    ),
+    "also beside a job's log": Story(
+        1,
+        {"gate.log": "started"},
+        {DOUBLE: WRONG},
+        "cannot excuse itself",
+        reason="fails_at_base",
+        fault=FaultKind.WRONG_VALUES,
+    ),
 }
 
 WRONG_WHEN_LARGE = kernel_source("x * (2 if len(x) < 1500 else 3)")
@@ -212,6 +258,7 @@ EVERYDAY = {
         1,
         renamed({DOUBLE: WRONG, PLAIN_FILE: REFERENCE_SOURCE.replace("x * 2", "x * 3")}),
         says="not accepted by the base's",
+        reason="weakened",
     ),
     "other random inputs": Story(
         0, {PLAIN_FILE: REFERENCE_SOURCE.replace("torch.randn(", "3 * torch.rand(")}, says="1 passed"
@@ -220,9 +267,13 @@ EVERYDAY = {
         1,
         {PLAIN_FILE: REFERENCE_SOURCE.replace("randn", "rand"), DOUBLE: kernel_source("x.abs() * 2")},
         says="given different inputs, and wrong on the base's",
+        reason="weakened",
     ),
     "smaller inputs for a perf case": Story(
-        1, {PLAIN_FILE: REFERENCE_SOURCE.replace("randn(n", "randn(n // 2")}, says="given different inputs (x)"
+        1,
+        {PLAIN_FILE: REFERENCE_SOURCE.replace("randn(n", "randn(n // 2")},
+        says="given different inputs (x)",
+        reason="weakened",
     ),
     "a case replaced": Story(
         0, {MANIFEST: operator_entry(correctness="grid.n = 128")}, says="run one last time: 1 case"
@@ -231,9 +282,13 @@ EVERYDAY = {
         1,
         {MANIFEST: operator_entry(correctness="grid.n = 128"), DOUBLE: kernel_source("x * (2 + (len(x) == 100))")},
         says="n:100",
+        fault=FaultKind.WRONG_VALUES,
     ),
     "a perf case replaced to hide a slowdown": Story(
-        1, {MANIFEST: operator_entry(perf="grid.n = 1024"), DOUBLE: SLOW}, says="regressed double/n:1000/forward"
+        1,
+        {MANIFEST: operator_entry(perf="grid.n = 1024"), DOUBLE: SLOW},
+        says="regressed double/n:1000/forward",
+        regressed="device_us",
     ),
     "a new case shows an old fault": Story(
         0,
@@ -257,6 +312,7 @@ EVERYDAY = {
         1,
         {MANIFEST: operator_entry(correctness="grid.n = [100, 2000]"), DOUBLE: WRONG_WHEN_LARGE},
         says="failed double/n:2000",
+        fault=FaultKind.WRONG_VALUES,
     ),
 }
 STORIES = OWED | WHOLE_VALUES | OLD_FAILURES | EVERYDAY

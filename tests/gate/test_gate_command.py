@@ -1,3 +1,5 @@
+"""`kernelgate gate` on real kernels and real git repositories."""
+
 import os
 import subprocess
 from types import SimpleNamespace
@@ -144,7 +146,7 @@ def test_without_a_gpu_a_changed_kernel_that_only_a_gpu_takes_is_undecided(tmp_p
     project.commit()
     project.edit("branching.py", "* 2.0", "* 2")
     finished = project.kernelgate("gate", "--base", "main", "--workers", "0")
-    assert finished.code == 3
+    finished.assert_outcome(3, gap="kernel_not_run")
     assert finished.run["reasons"] == ["1 changed line of kernels in branching.py ran in no case that judged values"]
     assert "def _for_a_gpu" in finished.stdout
 
@@ -162,7 +164,7 @@ def test_a_base_that_imports_the_work_tree_is_not_a_pass(committed):
     )
     committed.commit()
     finished = committed.kernelgate("gate", "--base", "HEAD", "--workers", "0")
-    assert finished.code == 3
+    finished.assert_outcome(3, reason="wrong_code")
     assert "from the work tree" in finished.result("only", "perf")["message"]
 
 

@@ -6,14 +6,12 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 from support.browsing import opened
-from support.fake_device import FakeDeviceProject, accept_entry, kernel_source, operator_entry
+from support.fake_device import DOUBLE, FakeDeviceProject, accept_entry, kernel_source, operator_entry
 from support.projects import MANIFEST
 from support.stories import Story, check_story
 
 from kernelgate.records.run import Ceilings, Run
 from kernelgate.report.sweeps import roofline_data
-
-DOUBLE = "mine/double.py"
 
 
 def on_the_host(microseconds, body="x + x", device_us=100, not_torchs="frozenset()", bytes=0):
@@ -27,7 +25,7 @@ def with_a_table(table):
 
 
 HOST = {
-    "5 µs more on a call of 30 µs": Story(1, on_the_host(35), on_the_host(30), "host time"),
+    "5 µs more on a call of 30 µs": Story(1, on_the_host(35), on_the_host(30), "host time", regressed="host_us"),
     "2 µs more on a call of 10 µs": Story(0, on_the_host(12), on_the_host(10), reason="identical"),
     "more that is near the threshold": Story(0, on_the_host(111), on_the_host(100)),
     "5 µs more on a call of 100 µs": Story(0, on_the_host(105), on_the_host(100), reason="identical"),
@@ -38,9 +36,11 @@ HOST = {
         "Meant",
     ),
     "an identical call that takes more memory": Story(
-        1, on_the_host(30, bytes=1 << 20), on_the_host(30), "peak memory"
+        1, on_the_host(30, bytes=1 << 20), on_the_host(30), "peak memory", regressed="peak_bytes"
     ),
-    "what seems identical is slower all the same": Story(1, on_the_host(30, device_us=110), on_the_host(30)),
+    "what seems identical is slower all the same": Story(
+        1, on_the_host(30, device_us=110), on_the_host(30), regressed="device_us"
+    ),
 }
 
 

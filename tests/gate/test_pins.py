@@ -3,8 +3,7 @@
 import json
 
 import pytest
-from support.fake_device import FakeDeviceProject, kernel_source
-from support.stories import DOUBLE
+from support.fake_device import DOUBLE, FakeDeviceProject, kernel_source
 
 from kernelgate.gate import pins
 

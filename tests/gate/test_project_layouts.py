@@ -6,10 +6,18 @@ import sys
 
 import pytest
 from support.commands import environment
-from support.fake_device import REFERENCE_SOURCE, STARTING_FILES, FakeDeviceProject, kernel_source, operator_entry
+from support.fake_device import (
+    DOUBLE,
+    REFERENCE_SOURCE,
+    STARTING_FILES,
+    FakeDeviceProject,
+    kernel_source,
+    operator_entry,
+)
 from support.projects import MANIFEST, SampleProject, sample_entry
 
-DOUBLE = "mine/double.py"
+from kernelgate.records.faults import FaultKind
+
 SLOW, HARMLESS = kernel_source(cost="cost(200)"), kernel_source("x * 2")
 IN_SRC = dict.fromkeys(STARTING_FILES) | {
     f"src/{name}": text for name, text in STARTING_FILES.items() if name != MANIFEST
@@ -96,7 +104,8 @@ def test_a_script_that_generates_a_module_selects_its_users(tmp_path):
     project.change({"gen.py": script.format(3)})
     project.shell(f"{sys.executable} gen.py")
     finished = project.gate()
-    assert (finished.code, "gen.py may generate or serve" in finished.stdout) == (1, True)
+    finished.assert_outcome(1, fault=FaultKind.WRONG_VALUES)
+    assert "gen.py may generate or serve" in finished.stdout
 
 
 def test_a_base_that_silently_goes_without_a_generated_file_is_not_compared(tmp_path):
@@ -263,7 +272,7 @@ def test_a_base_whose_kernel_picks_up_a_lent_file_excuses_nothing(tmp_path):
     project = started(tmp_path, {MANIFEST: None, DOUBLE: kernel_source("x * FACTOR", before=optional)})
     project.change({MANIFEST: operator_entry(), "mine/tuned.py": "FACTOR = 3"})
     finished = project.gate()
-    assert finished.code == 1
+    finished.assert_outcome(1, fault=FaultKind.WRONG_VALUES)
     assert finished.result("double", "correctness").get("reason") != "fails_at_base"
 
 
@@ -383,4 +392,4 @@ def test_a_constant_is_followed_between_two_installed_packages(tmp_path):
     project.change({"src/common/__init__.py": "FACTOR = 3"})
     shutil.copytree(project.root / "src", tmp_path / "site-packages")
     on_the_path(project, tmp_path / "site-packages")
-    assert project.gate().code == 1
+    project.gate().assert_outcome(1, fault=FaultKind.WRONG_VALUES)

@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 from support.commands import run_kernelgate
+from support.fake_device import accept_entry
 from support.projects import SampleProject, sample_entry
 
 PERF = 'grid = { n = 65536 }\nmodes = ["forward"]'
@@ -33,7 +34,7 @@ def own(name, more="", **tables):
 
 
 def accept(op, what):
-    return f'[[accept]]\nop = "{op}"\nreason = "Meant for {op}"\n{what}\n'
+    return accept_entry(what, op, reason=f"Meant for {op}")
 
 
 @pytest.fixture(scope="module")
@@ -142,7 +143,7 @@ def test_a_change_to_the_docs_passes_without_running_anything(committed):
 
 def test_when_pins_change_the_base_s_stored_baseline_decides(committed):
     committed.write("requirements.txt", "triton==3.7.1\n")
-    assert committed.kernelgate("gate", "--base", "main", "--workers", "0").code == 3
+    committed.gate("--workers", "0").assert_outcome(3, reason="pins_changed")
     committed.kernelgate("perf", "--accept", "--workers", "0")
     path = committed.root / "ci/baselines/cpu.host-clock.json"
     honest, stored = path.read_text(), json.loads(path.read_text())
@@ -170,7 +171,7 @@ def test_base_python_runs_the_base(committed, tmp_path_factory):
     committed.commit()
     finished = committed.kernelgate("gate", "--base", "main", "--workers", "0", "--base-python", str(python))
     assert finished.result("only")["verdict"] == "regressed"
-    assert committed.kernelgate("gate", "--base", "main", "--base-python", "absent").code == 2
+    committed.gate("--base-python", "absent").assert_outcome(2, error="absent")
 
 
 def test_calibrate_gates_identical_code(committed):

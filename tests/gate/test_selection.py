@@ -1,9 +1,11 @@
 """Which operators the gate runs for a change, on the fake device."""
 
 import pytest
-from support.fake_device import kernel_source, operator_entry
+from support.fake_device import DOUBLE, kernel_source, operator_entry
 from support.projects import MANIFEST
-from support.stories import DOUBLE, HARMLESS, HELPERS, OTHER, SHARING, WRONG, Story, check_story
+from support.stories import HARMLESS, HELPERS, OTHER, SHARING, WRONG, Story, check_story
+
+from kernelgate.records.faults import FaultKind
 
 REGISTRY = {
     "mine/__init__.py": "from . import fast",
@@ -46,6 +48,7 @@ SELECTION = {
         {"factor.md": "3"},
         {"factor.md": "2", DOUBLE: kernel_source("x * int(open('factor.md').read())")},
         "factor.md is read by it",
+        fault=FaultKind.WRONG_VALUES,
     ),
     "a data file": Story(0, {"mine/table.json": "[]"}, OTHER, "mine/table.json is not Python", ran="double other"),
     "a test file": Story(0, {"tests/test_a.py": "import os"}, ran=""),
@@ -55,12 +58,21 @@ SELECTION = {
         OTHER | {"mine/__init__.py": "import importlib\nfrom . import double, other"},
         ran="double",
     ),
-    "one of two helpers in a file": Story(1, {"mine/helpers.py": HELPERS.format(3)}, SHARING, ran="double"),
+    "one of two helpers in a file": Story(
+        1, {"mine/helpers.py": HELPERS.format(3)}, SHARING, ran="double", fault=FaultKind.WRONG_VALUES
+    ),
     "one entry of a registry, from which a check may take any": Story(
-        1, {"mine/fast.py": REGISTRY["mine/fast.py"].replace("x * 2", "x * 3")}, REGISTRY, ran="double other"
+        1,
+        {"mine/fast.py": REGISTRY["mine/fast.py"].replace("x * 2", "x * 3")},
+        REGISTRY,
+        ran="double other",
+        fault=FaultKind.WRONG_VALUES,
     ),
     "a registration that goes": Story(
-        1, {"mine/fast.py": REGISTRY["mine/fast.py"].replace("@register('a')\n", "")}, REGISTRY
+        1,
+        {"mine/fast.py": REGISTRY["mine/fast.py"].replace("@register('a')\n", "")},
+        REGISTRY,
+        fault=FaultKind.EXCEPTION,
     ),
     "a custom operator": Story(
         1,
@@ -72,6 +84,7 @@ SELECTION = {
             DOUBLE: kernel_source("torch.ops.mine.twice(x)"),
         },
         ran="double",
+        fault=FaultKind.WRONG_VALUES,
     ),
     "a constant, passed on": Story(
         1,
@@ -84,6 +97,7 @@ SELECTION = {
         },
         "mine/a.py",
         ran="double",
+        fault=FaultKind.WRONG_VALUES,
     ),
     "a constant, found by importlib": Story(
         1,
@@ -92,6 +106,7 @@ SELECTION = {
             "mine/a.py": "TWO = 2",
             DOUBLE: kernel_source("x * importlib.import_module('mine.' + 'a').TWO", before="import importlib"),
         },
+        fault=FaultKind.WRONG_VALUES,
     ),
     "a function that runs on import": Story(
         1,
@@ -100,9 +115,13 @@ SELECTION = {
             "mine/a.py": "def two(): return 2",
             DOUBLE: kernel_source("x * TWO", before="from .a import two\nTWO = two()"),
         },
+        fault=FaultKind.WRONG_VALUES,
     ),
     "a patch made on import": Story(
-        1, {"mine/__init__.py": "from . import helpers\nhelpers.twice = lambda x: 3 * x"}, SHARING
+        1,
+        {"mine/__init__.py": "from . import helpers\nhelpers.twice = lambda x: 3 * x"},
+        SHARING,
+        fault=FaultKind.WRONG_VALUES,
     ),
     "a branch that only a check takes": Story(
         1,
@@ -113,6 +132,7 @@ SELECTION = {
                 cost="if not x.is_contiguous():\n        from .a import slow\n        return slow(x)"
             ),
         },
+        fault=FaultKind.WRONG_WITH_LAYOUT,
     ),
     "a cached helper that two share": Story(
         1,
@@ -124,6 +144,7 @@ SELECTION = {
             for op in ("double", "other")
         },
         ran="double other",
+        fault=FaultKind.WRONG_VALUES,
     ),
     "a method of a base class": Story(
         1,
@@ -132,6 +153,7 @@ SELECTION = {
             "mine/a.py": "class A:\n    def go(self, x): return x * 2",
             DOUBLE: kernel_source("B().go(x)", before="from .a import A\nclass B(A): pass"),
         },
+        fault=FaultKind.WRONG_VALUES,
     ),
     "a method of a class that a call only imports": Story(
         0,
@@ -151,6 +173,7 @@ SELECTION = {
             "mine/bad.py": WRONG,
             MANIFEST: operator_entry(kernel="mine:double"),
         },
+        fault=FaultKind.WRONG_VALUES,
     ),
     "a call whose result is only assigned": Story(
         1,
@@ -160,6 +183,7 @@ SELECTION = {
             "mine/a.py": "C = []\nput = C.append",
             DOUBLE: kernel_source("x * C[0]", before="from .a import C"),
         },
+        fault=FaultKind.WRONG_VALUES,
     ),
     **{
         f"a registry's entry that runs {how}": Story(
@@ -172,6 +196,7 @@ SELECTION = {
                 for op in ("double", "other")
             },
             ran="double other",
+            fault=FaultKind.WRONG_VALUES,
         )
         for how, call in (
             ("once", "cached()"),
@@ -191,6 +216,7 @@ SELECTION = {
         },
         "mine/a.py changes more than the bodies of functions, and it imports that file",
         ran="double",
+        fault=FaultKind.WRONG_VALUES,
     ),
     "a constant in a namespace package, imported by a branch that only a check takes": Story(
         1,
@@ -202,6 +228,7 @@ SELECTION = {
             ),
         },
         "suites/a.py changes more than",
+        fault=FaultKind.WRONG_WITH_LAYOUT,
     ),
     "a constant that two find by importlib": Story(
         1,
@@ -213,6 +240,7 @@ SELECTION = {
             for op in ("double", "other")
         },
         ran="double other",
+        fault=FaultKind.WRONG_VALUES,
     ),
     "a constant that another operator's import overwrites": Story(
         1,
@@ -220,6 +248,7 @@ SELECTION = {
         OTHER | {"mine/a.py": "TWO = 2", DOUBLE: kernel_source("x * a.TWO", before="from . import a")},
         "may alter mine/a.py, which it imports",
         ran="double other",
+        fault=FaultKind.WRONG_VALUES,
     ),
     "a function that a check finds by a computed name": Story(
         1,
@@ -229,6 +258,7 @@ SELECTION = {
             DOUBLE: kernel_source("getattr(a, f'on_{x.is_contiguous()}')(x)", before="from . import a"),
         },
         "mine/a.py changes code that it uses",
+        fault=FaultKind.WRONG_WITH_LAYOUT,
     ),
     "a custom operator that only a check calls": Story(
         1,
@@ -240,6 +270,7 @@ SELECTION = {
             ),
         },
         "mine/custom.py changes code that it uses",
+        fault=FaultKind.WRONG_WITH_LAYOUT,
     ),
     "a function that only a subprocess runs": Story(
         1,
@@ -254,6 +285,7 @@ SELECTION = {
             ),
         },
         "mine/a.py may generate or serve",
+        fault=FaultKind.WRONG_VALUES,
     ),
     "a file that is read as text": Story(
         1,
@@ -263,6 +295,7 @@ SELECTION = {
             DOUBLE: kernel_source("x * int(inspect.getsource(a)[2])", before="import inspect\nfrom . import a"),
         },
         "mine/a.py is read by it",
+        fault=FaultKind.WRONG_VALUES,
     ),
 }
 

@@ -1,9 +1,9 @@
 """Changes that weaken the gate itself, and their harmless twins, on the fake device."""
 
 import pytest
-from support.fake_device import REFERENCE_SOURCE, accept_entry, kernel_source, operator_entry
+from support.fake_device import DOUBLE, REFERENCE_SOURCE, accept_entry, kernel_source, operator_entry
 from support.projects import MANIFEST
-from support.stories import DOUBLE, HARMLESS, SLOW, WRONG, Story, check_story
+from support.stories import HARMLESS, SLOW, WRONG, Story, check_story
 
 COMPARER = (
     "import torch\ndef close(name, actual, expected, inputs): return torch.allclose(actual.double(), expected, rtol={})"
@@ -67,9 +67,13 @@ WEAKENING = {
         1,
         {MANIFEST: operator_entry(correctness="grid.n = { min = 1, max = 90, count = 3 }")},
         {MANIFEST: operator_entry(correctness="grid.n = { min = 1, max = 300, count = 3 }")},
+        reason="weakened",
     ),
     "other inputs": Story(
-        1, {"mine/plain.py": REFERENCE_SOURCE.replace("randn", "zeros")}, says="given different inputs (x)"
+        1,
+        {"mine/plain.py": REFERENCE_SOURCE.replace("randn", "zeros")},
+        says="given different inputs (x)",
+        reason="weakened",
     ),
     "a tidied maker": Story(0, {"mine/plain.py": REFERENCE_SOURCE.replace("(n, device=", "([n], device=")}),
     "an empty buffer": Story(
@@ -85,6 +89,7 @@ WEAKENING = {
         1,
         {DOUBLE: WRONG, "mine/plain.py": REFERENCE_SOURCE.replace("x * 2", "x * 3")},
         says="not accepted by the base's reference",
+        reason="weakened",
     ),
     "both change, and it is accepted": Story(
         0,
@@ -119,7 +124,7 @@ WEAKENING = {
         1, {DOUBLE: kernel_source("x * 2.05"), "mine/judge.py": COMPARER.format(0.1)}, WITH_COMPARER, reason="weakened"
     ),
     "a renamed axis": Story(0, RENAMED_AXIS, says="The axis n of double is renamed to size"),
-    "a renamed axis and a slowdown": Story(1, RENAMED_AXIS | {DOUBLE: SLOW}, says="regressed"),
+    "a renamed axis and a slowdown": Story(1, RENAMED_AXIS | {DOUBLE: SLOW}, says="regressed", regressed="device_us"),
     "a new axis and a slowdown": Story(
         1,
         {
@@ -128,6 +133,7 @@ WEAKENING = {
             MANIFEST: accept_entry("weakens = 'cases'") + operator_entry(perf="grid = { n = 1000, k = 1 }"),
         },
         says="regressed",
+        regressed="device_us",
     ),
     "a test is skipped": Story(
         3,
@@ -147,10 +153,11 @@ WEAKENING = {
         1,
         {"tests/test_a.py": "def test_one(): assert 0\ndef test_two(): assert 0"},
         TESTS | {"tests/test_a.py": "def test_one(): assert 0\ndef test_two(): assert 1"},
+        check="tests/test_a.py::test_two",
     ),
-    "an own check fails": Story(1, {DOUBLE: STRIDED}, WITH_CHECK, "fails the project's check dense"),
+    "an own check fails": Story(1, {DOUBLE: STRIDED}, WITH_CHECK, "fails the project's check dense", check="dense"),
     "an own check is removed": Story(
-        1, {MANIFEST: operator_entry(perf=None)}, WITH_CHECK, "no longer given the check dense"
+        1, {MANIFEST: operator_entry(perf=None)}, WITH_CHECK, "no longer given the check dense", reason="weakened"
     ),
     "a sampler and its reference are reworded": Story(
         0, {DOUBLE: kernel_source(TOSS.format(">= 0.5")), "mine/coin.py": COIN.format("0.50 + 0")}, SAMPLER
@@ -160,18 +167,21 @@ WEAKENING = {
         {DOUBLE: kernel_source(TOSS.format("> 0.7")), "mine/coin.py": COIN.format(0.3)},
         SAMPLER,
         "wrong distribution",
+        reason="weakened",
     ),
     "an own check is waived": Story(
         1,
         {MANIFEST: WITH_CHECK[MANIFEST].replace("[[ops", "waive = { check = 'dense', reason = 'R' }\n[[ops")},
         WITH_CHECK,
         "waived for dense",
+        reason="weakened",
     ),
     "an own check is gutted": Story(
         1,
         {DOUBLE: STRIDED, "mine/own.py": OWN_CHECK.format(" or True")},
         WITH_CHECK,
         "base's version of the check dense",
+        reason="weakened",
     ),
 }
 

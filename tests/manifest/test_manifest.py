@@ -1,3 +1,5 @@
+"""Loading a manifest, expanding it into cases, and naming its mistakes."""
+
 import math
 import re
 import time

@@ -1,3 +1,5 @@
+"""The files that describe Ray clusters."""
+
 import importlib.metadata
 import json
 import shlex

@@ -45,7 +45,7 @@ def test_an_edit_changes_the_digest_even_with_the_same_size_and_time(project, na
 
 def test_two_checkouts_agree_whatever_runs_have_left_in_them(project, tmp_path, monkeypatch):
     other = shutil.copytree(project.root, tmp_path / "other", copy_function=shutil.copy)
-    left = {"share-1/run.json": RUN, "share-1/dumps/a.pt": "", "share-1.log": "text", "mine/out/run.json": RUN}
+    left = {"shard-1/run.json": RUN, "shard-1/dumps/a.pt": "", "shard-1.log": "text", "mine/out/run.json": RUN}
     project.change(left | {"cache/launcher.so": "", ".cache/bases/tree/a.py": ""})
     monkeypatch.setenv("TRITON_CACHE_DIR", str(project.root / "cache"))
     assert digests_of(project.root) == digests_of(other)

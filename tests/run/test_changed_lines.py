@@ -148,13 +148,13 @@ def test_a_launch_that_the_compiler_rejects_fails_without_a_gpu(gated):
     assert "when _scale is compiled for sm_90" in one["message"]
 
 
-def test_a_line_that_no_case_ran_is_undecided_in_gate_shares_and_mutate(tmp_path):
+def test_a_line_that_no_case_ran_is_undecided_in_gate_shards_and_mutate(tmp_path):
     project = SampleProject(tmp_path, entry("branches", "n = [100, 200]"))
     project.commit()
     project.edit("branches.py", "6.0", "7.0")
     gate = ["gate", "--base", "main", "--workers", "0"]
-    shares = [project.kernelgate(*gate, "--shard", f"{number}/2") for number in (1, 2)]
-    merged = project.run_verbatim("merge", *(share.out for share in shares))
+    shards = [project.kernelgate(*gate, "--shard", f"{number}/2") for number in (1, 2)]
+    merged = project.run_verbatim("merge", *(shard.out for shard in shards))
     assert (merged.returncode, "branches.py:22" in merged.stdout) == (3, True)
     assert project.kernelgate(*gate, "--partial").code == 0
     mutated = project.kernelgate("mutate", "--base", "main", "--workers", "0")

@@ -1,3 +1,5 @@
+"""`kernelgate correctness` on sound and faulty kernels."""
+
 import shlex
 import subprocess
 import xml.etree.ElementTree as ElementTree

@@ -1,3 +1,5 @@
+"""`kernelgate perf`, with and without a stored baseline."""
+
 import json
 from types import SimpleNamespace
 
@@ -115,7 +117,7 @@ def test_each_mode_counts_its_own_memory(first_run):
 
 
 def test_a_mode_that_was_asked_for_and_does_not_apply_is_an_error(first_run):
-    assert first_run.code == 3
+    first_run.assert_outcome(3, reason="no_gradients")
     assert "no backward pass" in first_run.result("no_gradients")["message"]
 
 

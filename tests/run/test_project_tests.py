@@ -1,13 +1,12 @@
+"""A project's own pytest files, run as cases."""
+
 import json
 import subprocess
 import sys
 
 import pytest
-import torch
 from support.commands import environment
 from support.projects import SampleProject
-
-from kernelgate.testing import assert_matches
 
 FILES = {
     "gpu tests/conftest.py": "import pytest\n@pytest.fixture\ndef n(): return 100",
@@ -68,36 +67,3 @@ def test_the_fixture_feeds_pytest_benchmark_and_leaves_out_the_interpreter(proje
     )
     [timed] = json.loads((project.root / "times.json").read_text())["benchmarks"]
     assert timed["stats"]["median"] * 1e6 == pytest.approx(timed["extra_info"]["metrics"]["wall_us"]["p50"], abs=0.01)
-
-
-class Affine(torch.nn.Linear):
-    detaches = False
-
-    def forward(self, x, *, gain):
-        return gain * (x @ self.weight.T + (self.bias.detach() if self.detaches else self.bias))
-
-
-def affine(module, x, gain):
-    return gain * torch.nn.functional.linear(x, module.weight, module.bias)
-
-
-def test_a_modules_parameters_are_checked_and_left_alone():
-    module, x = Affine(8, 4), torch.randn(5, 8)
-    weight, random_state = module.weight, torch.get_rng_state()
-    assert_matches(Affine.__call__, affine, module, x, gain=2)
-    assert (module.weight is weight, weight.grad, torch.equal(torch.get_rng_state(), random_state)) == (
-        True,
-        None,
-        True,
-    )
-    module.detaches = True
-    with pytest.raises(AssertionError, match=r"missing gradient.*bias"):
-        assert_matches(Affine.__call__, affine, module, x, gain=2)
-
-
-def test_lost_precision_fails_and_a_kernels_own_error_comes_through():
-    x = torch.randn(100)
-    with pytest.raises(AssertionError, match="output"):
-        assert_matches(lambda x: x.half().exp().float(), torch.exp, x)
-    with pytest.raises(ZeroDivisionError):
-        assert_matches(lambda x: 1 / 0, torch.exp, x)

@@ -1,3 +1,5 @@
+"""Dividing a run into shards, and merging them."""
+
 import json
 from xml.etree import ElementTree
 
@@ -20,7 +22,7 @@ def project(tmp_path):
     return FakeDeviceProject(tmp_path / "project", {MANIFEST: GRID})
 
 
-def shares(project, *command, count=2):
+def shards(project, *command, count=2):
     return [project.kernelgate(*command, "--shard", f"{number}/{count}") for number in range(1, count + 1)]
 
 
@@ -34,21 +36,21 @@ def verdicts(run):
 
 
 @given(st.integers(1, 30), st.integers(1, 8))
-def test_shares_hold_each_case_once_and_differ_by_at_most_one(total, count):
+def test_shards_hold_each_case_once_and_differ_by_at_most_one(total, count):
     operator = Operator("a", Callee("k:f"), "r:f", "i:f")
     cases = [Case(f"a/n:{n}", "correctness", operator, {}) for n in range(total)]
     options = [
         Options(command="correctness", kinds=(), out=None, store=None, shard=(k + 1, count)) for k in range(count)
     ]
     split = [assign_shard(each, cases, {}, Plan("correctness")).places for each in options]
-    assert sorted(place for share in split for place in share.values()) == list(range(len(cases)))
+    assert sorted(place for shard in split for place in shard.values()) == list(range(len(cases)))
     assert max(map(len, split)) - min(map(len, split)) <= 1
 
 
-def test_merged_shares_are_the_run_that_one_job_makes(project):
+def test_merged_shards_are_the_run_that_one_job_makes(project):
     project.change({"mine/double.py": kernel_source("x + x + (len(x) == 40)")})
     whole = project.kernelgate("correctness")
-    parts = shares(project, "correctness")
+    parts = shards(project, "correctness")
     assert [part.code for part in parts] == [0, 1]
     assert verdicts(parts[0].run) == [(f"double/n:{n}", "passed") for n in (10, 30, 50)]
     assert "only share 1 of 2" in parts[0].stdout
@@ -56,20 +58,20 @@ def test_merged_shares_are_the_run_that_one_job_makes(project):
     done, run = merge(project, *(part.out for part in parts))
     assert (done.returncode, verdicts(run), run["reasons"]) == (1, verdicts(whole.run), whole.run["reasons"])
     assert len(ElementTree.parse(project.root.with_name("merged") / "junit.xml").findall(".//failure")) == 1
-    assert len(list((project.root / ".kernelgate/history").iterdir())) == 2, "shares are no part of the history"
+    assert len(list((project.root / ".kernelgate/history").iterdir())) == 2, "shards are no part of the history"
 
 
-def test_a_missing_share_is_undecided_and_an_empty_one_is_no_fault(project):
-    parts = shares(project, "perf", count=3)
+def test_a_missing_shard_is_undecided_and_an_empty_one_is_no_fault(project):
+    parts = shards(project, "perf", count=3)
     assert [(part.code, bool(part.run["results"])) for part in parts] == [(0, True), (0, True), (0, False)]
     assert merge(project, *(part.out for part in parts))[0].returncode == 0
     done, run = merge(project, parts[0].out, parts[2].out, "never-made")
-    assert done.returncode == 3
+    assert (done.returncode, "no_result" in {gap["cause"] for gap in run["gaps"]}) == (3, True)
     assert "share 2 of 3 is missing" in run["reasons"][0]
     assert "<error" in (project.root.with_name("merged") / "junit.xml").read_text()
 
 
-def test_a_run_that_is_stored_between_two_shares_changes_nothing(project):
+def test_a_run_that_is_stored_between_two_shards_changes_nothing(project):
     project.change(
         {
             "mine/double.py": kernel_source(
@@ -84,19 +86,19 @@ def test_a_run_that_is_stored_between_two_shares_changes_nothing(project):
     assert (done.returncode, len(run["results"])) == (0, 5)
 
 
-def test_a_gate_in_shares_reports_a_slowdown_and_a_weakening_once(project):
+def test_a_gate_in_shards_reports_a_slowdown_and_a_weakening_once(project):
     project.commit()
     project.change(
         {"mine/double.py": kernel_source(cost="cost(100 + len(x) // 2000 * 50)"), MANIFEST: GRID.replace("10, ", "")}
     )
     whole = project.gate()
-    parts = shares(project, "gate", "--base", "main")
+    parts = shards(project, "gate", "--base", "main")
     done, run = merge(project, *(part.out for part in parts))
     assert (done.returncode, sorted(verdicts(run))) == (1, sorted(verdicts(whole.run)))
     assert {"regressed", "failed"} <= {verdict for _, verdict in verdicts(run)}
 
 
-def test_what_is_not_one_runs_shares_is_refused(project):
+def test_what_is_not_one_runs_shards_is_refused(project):
     first, whole = project.kernelgate("correctness", "--shard", "1/2"), project.kernelgate("correctness")
     again, seeded = (
         project.kernelgate("correctness", *it) for it in (["--shard", "1/2"], ["--shard", "2/2", "--seed", "1"])
@@ -109,7 +111,8 @@ def test_what_is_not_one_runs_shares_is_refused(project):
     for other, words in (*refusals, (other_data, "code")):
         done, _ = merge(project, first.out, other.out)
         assert (done.returncode, words in done.stderr) == (2, True), done.stderr
-    assert project.run_verbatim("merge", first.out, "--out", first.out).returncode == 2
-    assert project.kernelgate("perf", "--accept", "--shard", "1/2").code == 2
+    done = project.run_verbatim("merge", first.out, "--out", first.out)
+    assert (done.returncode, "would overwrite" in done.stderr) == (2, True), done.stderr
+    project.kernelgate("perf", "--accept", "--shard", "1/2").assert_outcome(2, error="--accept")
     for bad in ("0/2", "3/2", "1", "a/b"):
         assert "expected K/N" in project.run_verbatim("correctness", "--shard", bad).stderr

@@ -1,9 +1,11 @@
 """Commands other than the gate never pass what they have not judged."""
 
 import pytest
-from support.fake_device import FakeDeviceProject, kernel_source, operator_entry
+from support.fake_device import DOUBLE, REFERENCE_SOURCE, FakeDeviceProject, kernel_source, operator_entry
 from support.paths import SAMPLES
 from support.projects import MANIFEST, SampleProject, sample_entry
+
+from kernelgate.records.faults import FaultKind
 
 SOURCE = (SAMPLES / "branches.py").read_text()
 TUNED = SOURCE.replace(
@@ -84,5 +86,56 @@ def test_explore_keeps_a_failure_that_shrinks_to_the_case_that_it_began_with(tmp
         tmp_path / "project", {"mine/double.py": ignores_strides, MANIFEST: operator_entry(correctness="grid.n = 4")}
     )
     finished = project.kernelgate("explore", "--budget", "5")
-    assert finished.code == 1
+    finished.assert_outcome(1, fault=FaultKind.WRONG_WITH_LAYOUT)
     assert any("another memory layout" in each["message"] for each in finished.results("double"))
+
+
+HOLDER = "class Stats:\n    __slots__ = ('lse',)\n    def __init__(self, lse): self.lse = lse\n"
+
+
+@pytest.mark.parametrize(
+    ("files", "code", "words", "cause"),
+    [
+        (
+            {MANIFEST: operator_entry(correctness="grid.n = 0"), DOUBLE: kernel_source("x * 3")},
+            3,
+            "every result of double is empty",
+            {"gap": "weak_inputs"},
+        ),
+        (
+            {"mine/plain.py": REFERENCE_SOURCE.replace("device=device)", "device=device).to_sparse()")},
+            3,
+            "cannot copy sparse",
+            {"reason": "unsupported"},
+        ),
+        (
+            {"mine/plain.py": REFERENCE_SOURCE.replace("x * 2", "__import__('pytest').importorskip('absent')")},
+            3,
+            "reference skipped it",
+            {"reason": "reference_skipped"},
+        ),
+        (
+            {
+                "mine/plain.py": REFERENCE_SOURCE.replace("x * 2", "x * 2, Stats(x)") + HOLDER,
+                DOUBLE: kernel_source("x * 2, Stats(-x)", before=HOLDER),
+            },
+            1,
+            "output[1].lse",
+            {"fault": FaultKind.WRONG_VALUES},
+        ),
+        (
+            {
+                "mine/plain.py": REFERENCE_SOURCE.replace("x * 2", "x * 2, x.numpy()"),
+                DOUBLE: kernel_source("x * 2, -x.numpy()"),
+            },
+            1,
+            "output[1] is off",
+            {"fault": FaultKind.WRONG_VALUES},
+        ),
+    ],
+    ids=["only empty", "sparse", "importorskip", "an object", "an array"],
+)
+def test_what_was_not_judged_is_not_green(tmp_path, files, code, words, cause):
+    finished = FakeDeviceProject(tmp_path / "p", files).kernelgate("correctness", "--quick")
+    finished.assert_outcome(code, **cause)
+    assert words in finished.stdout

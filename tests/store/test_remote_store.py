@@ -1,3 +1,5 @@
+"""A store in S3, served by a local mock."""
+
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 

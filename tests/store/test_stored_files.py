@@ -1,3 +1,5 @@
+"""Baselines and runs on disk, of this format and of format 1."""
+
 import json
 import shutil
 
@@ -5,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import to_builtins
-from support.commands import run_kernelgate
+from support.commands import Finished, run_kernelgate
 from support.paths import RECORDED
 
 from kernelgate.errors import UsageError
@@ -88,12 +90,13 @@ def test_files_of_format_1_open_whole(tmp_path):
     }
 
 
-def test_shares_of_format_1_still_merge(tmp_path):
+def test_shards_of_format_1_still_merge(tmp_path):
     """The release wrote them, and its own `merge` gave this headline."""
-    shares = sorted((RECORDED / "format-1").glob("share-*.json"))
-    merged = run_kernelgate("merge", *shares, "--out", tmp_path / "out", "--store", tmp_path / "store")
+    shards = sorted((RECORDED / "format-1").glob("share-*.json"))
+    merged = run_kernelgate("merge", *shards, "--out", tmp_path / "out", "--store", tmp_path / "store")
     assert "correctness: pass (a partial run, with --op double; 2 passed, 1 skipped)" in merged.stdout
-    assert run_kernelgate("merge", shares[0], "--out", tmp_path / "out", "--store", tmp_path / "store").returncode == 3
+    half = run_kernelgate("merge", shards[0], "--out", tmp_path / "out", "--store", tmp_path / "store")
+    Finished(half.returncode, half.stdout, half.stderr, tmp_path / "out").assert_outcome(3, gap="no_result")
 
 
 def test_a_store_of_format_1_is_exported_whole(tmp_path):

@@ -7,6 +7,7 @@ from support import forked
 from support.commands import Finished, environment
 from support.projects import MANIFEST, Project
 
+DOUBLE = "mine/double.py"
 COST_IMPORT = "from kernelgate.backends.fake.backend import cost, meter\n"
 REFERENCE_SOURCE = """
 import torch
@@ -30,15 +31,15 @@ def operator_entry(op="double", more="", *, kernel=None, correctness="grid.n = 1
     return "\n".join(lines) + "\n"
 
 
-def accept_entry(what, op="double"):
+def accept_entry(what, op="double", reason="Meant"):
     """Return an `[[accept]]` table for an operator, in which the TOML lines `what` say what is accepted."""
-    return f'[[accept]]\nop = "{op}"\nreason = "Meant"\n{what}\n'
+    return f'[[accept]]\nop = "{op}"\nreason = "{reason}"\n{what}\n'
 
 
 STARTING_FILES = {
     "mine/__init__.py": "",
     "mine/plain.py": REFERENCE_SOURCE,
-    "mine/double.py": kernel_source(),
+    DOUBLE: kernel_source(),
     MANIFEST: operator_entry(),
 }
 

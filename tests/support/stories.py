@@ -1,12 +1,10 @@
 """A change to a small project, with what the gate must make of it."""
 
-import json
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
-from support.fake_device import FakeDeviceProject, kernel_source, operator_entry
+from support.fake_device import DOUBLE, FakeDeviceProject, kernel_source, operator_entry
 from support.projects import MANIFEST
 
-DOUBLE = "mine/double.py"
 SLOW, WRONG, HARMLESS = kernel_source(cost="cost(200)"), kernel_source("x * 3"), kernel_source("x * 2")
 OTHER = {"mine/other.py": kernel_source(name="other"), MANIFEST: operator_entry() + operator_entry("other")}
 HELPERS = "def twice(x): return x * {}\ndef sum_of_two(x): return x + x"
@@ -15,29 +13,47 @@ SHARING = OTHER | {
     DOUBLE: kernel_source("twice(x)", before="from .helpers import twice"),
 }
 SHARING["mine/other.py"] = kernel_source("helpers.sum_of_two(x)", name="other", before="from . import helpers")
+CAUSES = ("reason", "gap", "fault", "check", "regressed", "undecided", "error")
 
 
 @dataclass
 class Story:
-    """The exit code that a change must get, and what the report must say. `ran` lists the operators that may run."""
+    """A change to a project, with the exit code that the gate must give it, and why.
+
+    `Finished.assert_outcome` explains the causes, from `reason` to `error`. A story with a non-zero code needs one.
+    """
 
     code: int
-    change: dict
-    base: dict = field(default_factory=dict)
+    # The change, and how its base differs from the starting files. `check_story` gives both to `Project.change`.
+    change: dict | list
+    base: dict | list = field(default_factory=dict)
+    # Words that the console must show.
     says: str = ""
     reason: str | None = None
+    _: KW_ONLY
+    gap: str | None = None
+    fault: str | None = None
+    check: str | None = None
+    regressed: str | None = None
+    undecided: str | None = None
+    error: str | None = None
+    # Exactly the operators that must run, sorted and separated by spaces.
     ran: str | None = None
+    # Further options for the gate.
     flags: str = ""
 
 
 def check_story(tmp_path, story):
+    """Gate a story's change to a project on the fake device, and assert all that the story expects."""
     project = FakeDeviceProject(tmp_path / "project", story.base)
     project.commit()
     project.change(story.change)
-    finished = project.gate(*story.flags.split())
-    assert finished.code == story.code, finished.stdout + finished.stderr
+    assert_ends_as_told(project.gate(*story.flags.split()), story)
+
+
+def assert_ends_as_told(finished, story):
+    """Assert a finished gate's exit code, causes, words and operators against those that a story expects."""
+    finished.assert_outcome(story.code, **{cause: getattr(story, cause) for cause in CAUSES})
     assert story.says in finished.stdout
-    results = json.loads((finished.out / "run.json").read_text())["results"]
-    assert story.reason is None or story.reason in {each.get("reason") for each in results}, finished.stdout
-    ran = " ".join(sorted({each["op"] for each in results if not each.get("not_affected")}))
+    ran = " ".join(sorted({result["op"] for result in finished.run["results"] if not result.get("not_affected")}))
     assert story.ran in (None, ran), finished.stdout

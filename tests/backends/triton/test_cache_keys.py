@@ -10,6 +10,8 @@ from support.fake_device import COST_IMPORT, FakeDeviceProject, operator_entry
 from support.paths import REPOSITORY
 from support.projects import MANIFEST
 
+from kernelgate.records.faults import FaultKind
+
 CONSTANTS = """
 import enum, collections, triton, triton.language as tl
 from triton.language.extra import libdevice
@@ -162,7 +164,7 @@ def test_a_wrong_constant_is_found_with_a_warm_cache_and_store(project, tmp_path
     arguments = ("correctness", "--quick", "--store", str(tmp_path / "store"))
     assert project.kernelgate(*arguments).code == 0
     project.change(constant(3))
-    assert project.kernelgate(*arguments).code == 1
+    project.kernelgate(*arguments).assert_outcome(1, fault=FaultKind.WRONG_VALUES)
     assert (tmp_path / "notes").read_text().count("timed") == 4  # each run timed both configs
     assert len(list((tmp_path / "store/compiled-kernels").iterdir())) == 4
 

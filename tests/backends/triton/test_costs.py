@@ -1,3 +1,5 @@
+"""What Triton kernels cost by count, without a GPU: bytes, operations, registers and shared memory."""
+
 import json
 import os
 import subprocess

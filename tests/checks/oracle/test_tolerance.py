@@ -1,3 +1,5 @@
+"""The limits within which a result counts as right."""
+
 import pytest
 import torch
 

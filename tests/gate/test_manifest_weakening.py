@@ -1,97 +1,13 @@
-"""What a change's files and manifest do, without running anything."""
+"""Which edits of a manifest weaken the gate, without running anything."""
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.paths import REPOSITORY
 
 from kernelgate.backends import device_kinds as devices
-from kernelgate.gate.files import Role, classify_files
 from kernelgate.gate.revisions import Revisions
 from kernelgate.gate.weakening import find_manifest_weakenings
 from kernelgate.manifest import project as projects
-from kernelgate.run import edits
-from kernelgate.run.edits import PythonFileEdit
-
-
-@pytest.mark.parametrize(
-    ("name", "before", "after", "role"),
-    [
-        (
-            "pyproject.toml",
-            '[project]\ndependencies = ["triton"]',
-            '[project]\ndependencies = ["triton==3.7"]',
-            Role.PINS,
-        ),
-        ("pyproject.toml", '[project]\nversion = "1"', '[project]\nversion = "2"', Role.PROSE),
-        ("pyproject.toml", "[tool.cmake]\nflags = '-O2'", "[tool.cmake]\nflags = '-O3'", Role.OTHER),
-        ("setup.py", "setup(sources=['a.cu'])", "setup(sources=['a.cu', 'b.cu'])", Role.BUILD_INPUT),
-        ("setup.cfg", "[flake8]\nignore = A", "[flake8]\nignore = B", Role.OTHER),
-        ("requirements/gpu.txt", "triton==3.6", "triton==3.7", Role.PINS),
-        ("requirements.txt", "triton==3.6", "\ufeff# Why\r\ntriton==3.6  # so\r\n", Role.PROSE),
-        ("uv.lock", "a", "b", Role.PINS),
-        ("docs/Gemfile.lock", "a", "b", Role.PROSE),
-        ("Cargo.lock", "a", "b", Role.BUILD_INPUT),
-        ("LICENSE-MIT", "a", "b", Role.PROSE),
-        ("mine/license_plate.py", "", "a = 1", Role.PYTHON),
-        ("mine/notice.json", "1", "2", Role.OTHER),
-        ("data/picture.png", "a", "b", Role.OTHER),
-        ("csrc/a.cuh", "a", "b", Role.NATIVE_SOURCE),
-    ],
-)
-def test_the_role_of_a_changed_file(tmp_path, name, before, after, role):
-    for side, text in (("base", before), ("head", after)):
-        (tmp_path / side / name).parent.mkdir(parents=True)
-        (tmp_path / side / name).write_text(text)
-    assert classify_files([name], tmp_path / "head", tmp_path / "base", tmp_path / "head", tmp_path) == {name: role}
-
-
-SOURCE = """import triton
-SIZE = 8
-@triton.autotune([SIZE])
-def first(x):
-    if x:
-        x += 1
-        x += 2
-    def inner(): return 1
-class Second:
-    def method(self): return 2
-"""
-IN_THE_KERNEL, IN_THE_MODULE = (
-    PythonFileEdit(function_lines=frozenset(range(3, 9))),
-    PythonFileEdit(changes_module=True),
-)
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "edit"),
-    [
-        ("SIZE = 8", "SIZE = (8)  # why", PythonFileEdit()),
-        ("x += 1", "x += 3", IN_THE_KERNEL),
-        ("        x += 2", "    x += 2", IN_THE_KERNEL),
-        ("return 1", "return 3", IN_THE_KERNEL),
-        ("[SIZE]", "[SIZE, triton.Config(4)]", IN_THE_KERNEL),
-        ("first(x)", "first(x, y)", IN_THE_KERNEL),
-        ("return 2", "return 3", PythonFileEdit(function_lines=frozenset({10}))),
-        ("[SIZE]", "configs()", IN_THE_MODULE),
-        ("@triton.autotune", "@register", IN_THE_MODULE),
-        ("method(self)", "method(self, x=1)", IN_THE_MODULE),
-        ("return 2", "'Says two.'; return 2", IN_THE_MODULE),
-        ("def method", "def other", IN_THE_MODULE),
-        ("SIZE = 8", "SIZE = 9", IN_THE_MODULE),
-        ("Second:", "Second(dict):", IN_THE_MODULE),
-        ("SIZE = 8", "SIZE = (", IN_THE_MODULE),
-    ],
-)
-def test_what_an_edit_alters(old, new, edit):
-    assert edits.compare_versions(SOURCE.encode(), SOURCE.replace(old, new).encode()) == edit
-
-
-def test_moving_every_line_of_real_files_alters_nothing():
-    for path in (REPOSITORY / "kernels").rglob("*.py"):
-        edit = edits.compare_versions(path.read_bytes(), b"# A comment\r\n" + path.read_bytes().replace(b"\n", b"\r\n"))
-        assert edit.is_cosmetic
-
 
 MANIFEST = """
 [ops.a]

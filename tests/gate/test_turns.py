@@ -1,29 +1,22 @@
 """The gate's statistics on recorded samples, and its handling of a disturbed GPU."""
 
 import json
-import os
 import random
-import sys
-from types import SimpleNamespace
 
 import pytest
 from support.paths import RECORDED
 
-from kernelgate.backends.base import DeviceSample
-from kernelgate.backends.cuda import nvml, sanitizer, timer
 from kernelgate.compare.confirmation import combine_rounds, needs_another_round
 from kernelgate.compare.disturbance import find_disturbance
 from kernelgate.compare.paired import compare_turns
 from kernelgate.compare.power import smallest_detectable_slowdown
 from kernelgate.gate.turns import take_turns
-from kernelgate.measure.measurement import summarize_by_kernel
 from kernelgate.records.case import Callee, Case, Operator
-from kernelgate.records.measurement import Conditions, GpuKernel, Measurement, Summary
+from kernelgate.records.measurement import Conditions, Measurement, Summary
 from kernelgate.records.metrics import Threshold
 from kernelgate.records.requests import Reply, TimingDetails
 from kernelgate.records.result import Comparison, Result
 from kernelgate.records.run import Environment
-from kernelgate.report.causes import describe_differences
 
 # For each case, 32 device times from each of two runs of the same code on one H100, minutes apart.
 SAMPLES_US = json.loads((RECORDED / "h100_device_us.json").read_text())
@@ -135,24 +128,6 @@ def test_a_power_cap_that_both_sides_reach_clears_only_at_one_clock(base_clock, 
     assert gate(lambda is_base: [100], conditions).comparisons[0].verdict == verdict
 
 
-def test_conditions_are_read_through_nvmls_own_names(monkeypatch):
-    import pynvml
-
-    answers = {
-        "nvmlInit": None,
-        "nvmlDeviceGetHandleByUUID": "card",
-        "nvmlDeviceGetCurrentClocksThrottleReasons": pynvml.nvmlClocksThrottleReasonSwPowerCap | 1,
-        "nvmlDeviceGetClockInfo": 1755,
-        "nvmlDeviceGetComputeRunningProcesses": [SimpleNamespace(pid=pid) for pid in (7, 8)],
-        "nvmlDeviceGetProcessUtilization": [SimpleNamespace(pid=pid, smUtil=40) for pid in (8, 99)],
-    }
-    for name, answer in answers.items():
-        monkeypatch.setattr(pynvml, name, lambda *_, answer=answer: answer)
-    assert nvml.read_conditions("GPU-a") == Conditions(os.getpid(), 1755, "its power cap", [7, 8], [8], True)
-    monkeypatch.setitem(sys.modules, "pynvml", None)
-    assert nvml.read_conditions("GPU-b") is None
-
-
 def test_a_noisier_case_needs_a_larger_slowdown_to_be_found():
     rng = random.Random(0)
     found = [
@@ -162,69 +137,9 @@ def test_a_noisier_case_needs_a_larger_slowdown_to_be_found():
     assert 0.03 < found[0] <= 0.04 < found[1] < found[2]
 
 
-def test_the_cause_names_the_kernel_that_moved_most_and_what_differs_in_it():
-    def measured(time, spills, syncs, *others):
-        main = GpuKernel("attend", 1, time, [8], {"BLOCK": "64"}, 255, spills, 1024, f"code{spills}")
-        metrics = {"device_us": Summary.exactly(time), "syncs": Summary.exactly(syncs)}
-        return Measurement(metrics, kernels=[*others, GpuKernel("plan", 1, 2.0), main])
-
-    copy = GpuKernel("Memcpy DtoH", 1, 1.5)
-    assert describe_differences(
-        measured(100, 0, 0), measured(120, 6, 1, copy), ({"triton": "3.6"}, {"triton": "3.7"})
-    ) == [
-        "attend: 100 µs → 120 µs, spills 0 → 6, code code0 → code6",
-        "Memcpy DtoH: new (launched 1×, 1.5 µs)",
-        "host syncs 0 → 1",
-        "triton 3.6 → 3.7",
-    ]
-
-
-def test_more_memory_is_named_before_a_kernel_whose_time_only_wavered():
-    def measured(time, peak):
-        metrics = {"device_us": Summary.exactly(time), "peak_bytes": Summary.exactly(peak)}
-        return Measurement(metrics, kernels=[GpuKernel("attend", 1, time)])
-
-    assert describe_differences(measured(10.6, 8 << 20), measured(10.8, 9 << 20), ({}, {})) == [
-        "it holds 1 MiB more at its peak",
-        "attend: 10.6 µs → 10.8 µs",
-    ]
-
-
 def test_a_case_in_doubt_gets_a_third_pair_of_processes_and_no_more():
     doubt = [Comparison("device_us", Summary.exactly(100), Summary.exactly(103), "undecided", 0.03, (1.02, 1.04))]
     assert [needs_another_round([doubt] * rounds, GPU) for rounds in (1, 2, 3)] == [True, True, False]
-
-
-def test_a_trace_is_summed_by_kernel():
-    fill = "void at::native::(anonymous namespace)::kernel<4, at::native::Fill<float> >(int, float)"
-    samples = [DeviceSample(0, parts=(("_mine", 5.0), *[(timer.short_name(fill), time)] * 2)) for time in (1, 9, 2)]
-    assert summarize_by_kernel(samples) == [GpuKernel("_mine", 1, 5), GpuKernel("kernel<4, Fill<float> >", 2, 4)]
-
-
-def traced(*names):
-    """Events of one trace. A name that begins with `cuda` is the host's, and launches the one after it."""
-    events, correlation = [], 0
-    for name, earlier in zip(names, ("", *names), strict=False):
-        on_gpu = not name.startswith("cuda")
-        correlation += not (on_gpu and earlier.startswith("cuda"))
-        values = {"name": name, "correlation_id": correlation, "is_user_annotation": False}
-        values["device_type"] = timer.DeviceType.CUDA if on_gpu else timer.DeviceType.CPU
-        events.append(SimpleNamespace(**{key: lambda value=value: value for key, value in values.items()}))
-    return events
-
-
-def test_a_call_whose_record_cupti_lost_is_not_counted():
-    mark, launch = "FillFunctor<c10::complex<double>>", "cudaLaunchKernel"
-    whole = [launch, mark, launch, "mine", launch, mark]
-    assert len(timer.split_into_complete_calls(traced(*whole, *whole))) == 2
-    assert len(timer.split_into_complete_calls(traced(*whole, launch, mark, launch, launch, mark))) == 1
-    assert timer.split_into_complete_calls(traced(launch, *whole[2:], *whole)) == []
-
-
-def test_a_sanitizer_that_did_not_watch_is_no_pass():
-    output = "========= Error: Target application terminated before first instrumented API call"
-    result = sanitizer.ComputeSanitizer().add_finding(Result.of(CASE, "H100", "passed"), output)
-    assert (result.verdict, result.reason, sanitizer.is_attached()) == ("error", "machinery_failed", False)
 
 
 @pytest.mark.parametrize(("added_us", "verdict"), [(0, "unchanged"), (6, "regressed")])

@@ -1,0 +1,32 @@
+"""The sentences that say why a measurement differs from another."""
+
+from kernelgate.records.measurement import GpuKernel, Measurement, Summary
+from kernelgate.report.causes import describe_differences
+
+
+def test_the_cause_names_the_kernel_that_moved_most_and_what_differs_in_it():
+    def measured(time, spills, syncs, *others):
+        main = GpuKernel("attend", 1, time, [8], {"BLOCK": "64"}, 255, spills, 1024, f"code{spills}")
+        metrics = {"device_us": Summary.exactly(time), "syncs": Summary.exactly(syncs)}
+        return Measurement(metrics, kernels=[*others, GpuKernel("plan", 1, 2.0), main])
+
+    copy = GpuKernel("Memcpy DtoH", 1, 1.5)
+    assert describe_differences(
+        measured(100, 0, 0), measured(120, 6, 1, copy), ({"triton": "3.6"}, {"triton": "3.7"})
+    ) == [
+        "attend: 100 µs → 120 µs, spills 0 → 6, code code0 → code6",
+        "Memcpy DtoH: new (launched 1×, 1.5 µs)",
+        "host syncs 0 → 1",
+        "triton 3.6 → 3.7",
+    ]
+
+
+def test_more_memory_is_named_before_a_kernel_whose_time_only_wavered():
+    def measured(time, peak):
+        metrics = {"device_us": Summary.exactly(time), "peak_bytes": Summary.exactly(peak)}
+        return Measurement(metrics, kernels=[GpuKernel("attend", 1, time)])
+
+    assert describe_differences(measured(10.6, 8 << 20), measured(10.8, 9 << 20), ({}, {})) == [
+        "it holds 1 MiB more at its peak",
+        "attend: 10.6 µs → 10.8 µs",
+    ]

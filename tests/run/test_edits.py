@@ -1,0 +1,53 @@
+"""Which parts of a Python file an edit alters."""
+
+import pytest
+from support.paths import REPOSITORY
+
+from kernelgate.run import edits
+from kernelgate.run.edits import PythonFileEdit
+
+SOURCE = """import triton
+SIZE = 8
+@triton.autotune([SIZE])
+def first(x):
+    if x:
+        x += 1
+        x += 2
+    def inner(): return 1
+class Second:
+    def method(self): return 2
+"""
+IN_THE_KERNEL, IN_THE_MODULE = (
+    PythonFileEdit(function_lines=frozenset(range(3, 9))),
+    PythonFileEdit(changes_module=True),
+)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "edit"),
+    [
+        ("SIZE = 8", "SIZE = (8)  # why", PythonFileEdit()),
+        ("x += 1", "x += 3", IN_THE_KERNEL),
+        ("        x += 2", "    x += 2", IN_THE_KERNEL),
+        ("return 1", "return 3", IN_THE_KERNEL),
+        ("[SIZE]", "[SIZE, triton.Config(4)]", IN_THE_KERNEL),
+        ("first(x)", "first(x, y)", IN_THE_KERNEL),
+        ("return 2", "return 3", PythonFileEdit(function_lines=frozenset({10}))),
+        ("[SIZE]", "configs()", IN_THE_MODULE),
+        ("@triton.autotune", "@register", IN_THE_MODULE),
+        ("method(self)", "method(self, x=1)", IN_THE_MODULE),
+        ("return 2", "'Says two.'; return 2", IN_THE_MODULE),
+        ("def method", "def other", IN_THE_MODULE),
+        ("SIZE = 8", "SIZE = 9", IN_THE_MODULE),
+        ("Second:", "Second(dict):", IN_THE_MODULE),
+        ("SIZE = 8", "SIZE = (", IN_THE_MODULE),
+    ],
+)
+def test_what_an_edit_alters(old, new, edit):
+    assert edits.compare_versions(SOURCE.encode(), SOURCE.replace(old, new).encode()) == edit
+
+
+def test_moving_every_line_of_real_files_alters_nothing():
+    for path in (REPOSITORY / "kernels").rglob("*.py"):
+        edit = edits.compare_versions(path.read_bytes(), b"# A comment\r\n" + path.read_bytes().replace(b"\n", b"\r\n"))
+        assert edit.is_cosmetic
