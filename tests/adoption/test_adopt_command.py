@@ -130,7 +130,8 @@ def test_a_second_run_adds_only_what_is_new_and_takes_a_tested_file_off_the_ungu
     manifest = tomllib.loads(manifest_text(library))
     assert manifest["ops"].pop("fill") == {"kernel": "tinyops.filling:fill", "mutates": ["x"]}
     assert manifest == {key: value for key, value in tomllib.loads(before).items() if key != "unguarded"}
-    finished.assert_outcome(3, reason="cannot_load")
+    errors = [result["id"] for result in finished.run["results"] if result["verdict"] == "error"]
+    assert (finished.code, errors) == (3, ["pytest/tests/test_broken.py"])
     assert "not_installed" in finished.stdout
 
 
