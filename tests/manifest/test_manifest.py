@@ -192,3 +192,9 @@ def test_an_id_is_safe_for_k_and_ignores_key_order(op, params):
 @given(st.text(), st.text())
 def test_different_strings_get_different_ids(one, other):
     assert (case_id("a", {"v": one}) == case_id("a", {"v": other})) == (one == other)
+
+
+def test_a_set_axis_reaches_the_input_maker_and_spares_a_pinned_case(load):
+    pinned = '[ops.b]\nkernel = "k:g"\n[[ops.b.correctness]]\ncases = [{ test = "test_b.py::test_g" }]\n'
+    cases = load(HEAD + CORRECTNESS + "grid.n = 1\n" + pinned, ["n=7"])
+    assert [case.params for case in cases] == [{"n": 7}, {"test": "test_b.py::test_g"}]

@@ -99,7 +99,11 @@ def _read_tables(document: Document, overrides: Overrides, seed: int, devices: l
         for section in ("correctness", "explored", "perf"):
             for index, table in enumerate(getattr(entry, section)):
                 table_key = f"{key}.{section}[{index}]"
-                grid = read_grid(table, table_key, seed).with_axes(overrides)
+                grid = read_grid(table, table_key, seed)
+                axes = overrides
+                if operator.inputs is None:  # a pinned case has no input maker to take further arguments
+                    axes = {name: values for name, values in overrides.items() if name in grid.names}
+                grid = grid.with_axes(axes)
                 found.append(_CaseTable(table_key, table, grid, entry, operator, allowances))
     return found
 
