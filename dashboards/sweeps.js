@@ -4,7 +4,7 @@
   const containers = document.querySelectorAll(".chart");
   const PEER_COLOURS = COLOURS.slice(1, -1);
   // The peers of the whole report, so that each series looks the same in every chart.
-  const peers = [...new Set(sweeps.flatMap((sweep) => sweep.points.map((point) => point.series)))].filter((name) => name.endsWith(" (peer)"));
+  const peers = [...new Set(sweeps.flatMap((sweep) => sweep.points.filter((point) => point.is_peer).map((point) => point.series)))];
   const isRate = (metric) => metric === "flops" || metric === "bytes";
   const colour = (name) => {
     if (name === "kernel") return COLOURS[0];
@@ -17,7 +17,7 @@
     if (!isRate(metric)) return sweep.points.filter((point) => point.metric === metric);
     const timed = sweep.points.filter((point) => point.metric === "device_us" && point[metric] && point.p20);
     const rate = (point, time) => (point[metric] / point[time]) * 1e6;
-    return timed.map((point) => ({ ...point, p20: rate(point, "p80"), p50: rate(point, "p50"), p80: rate(point, "p20") }));
+    return timed.map((point) => ({ ...point, p20: rate(point, "p80"), typical: rate(point, "typical"), p80: rate(point, "p20") }));
   }
 
   // Return whether the values are positive and span nearly a power of ten or more.
@@ -26,13 +26,9 @@
     return least > 0 && most / least >= 8;
   }
 
-  // Return the nodes of one sweep's chart and its table of values, or a note on why there is none.
+  // Return the nodes of one sweep's chart and its table of values.
   function createChart(sweep, metric, width) {
     const points = pointsForMetric(sweep, metric);
-    if (!points.length) {
-      const reason = isRate(metric) ? "The operator has no `work` function that counts this." : "It was not measured.";
-      return [element("small", {}, reason)];
-    }
     const xs = [...new Set(points.map((point) => point.x))];
     const isNumeric = xs.length > 1 && xs.every((x) => typeof x === "number");
     let xScaleType = "point";
@@ -43,7 +39,7 @@
     const present = new Set(points.map((point) => point.series));
     const series = ["kernel", "baseline", "base", ...peers].filter((name) => present.has(name));
     const isLogarithmic = needsLogScale(points.map((point) => point.p20));
-    const line = { x: "x", y: "p50", z: "series", stroke: "series", sort: null };
+    const line = { x: "x", y: "typical", z: "series", stroke: "series", sort: null };
     const plot = Plot.plot({
       width,
       height: 230,
@@ -79,13 +75,13 @@
           symbol: "series",
           tip: true,
           title: (point) =>
-            `${point.series}, ${sweep.axis} ${point.x}\n${formatValue(metric, point.p50)} ` +
+            `${point.series}, ${sweep.axis} ${point.x}\n${formatValue(metric, point.typical)} ` +
             `(${formatValue(metric, point.p20)} to ${formatValue(metric, point.p80)})`,
         }),
       ],
     });
-    const rows = () => points.map((point) => [point.series, point.x, ...["p50", "p20", "p80"].map((name) => formatValue(metric, point[name]))]);
-    return [plot, valuesTable(["", sweep.axis, "median", "20th", "80th"], rows)];
+    const rows = () => points.map((point) => [point.series, point.x, ...["typical", "p20", "p80"].map((name) => formatValue(metric, point[name]))]);
+    return [plot, valuesTable(["", sweep.axis, "typical", "20th", "80th"], rows)];
   }
 
   // Return round values within the points' range, for the ticks of a logarithmic axis.
@@ -112,9 +108,16 @@
     { rootMargin: "1200px" },
   );
   function redrawCharts() {
+    const metric = document.querySelector("#metric input:checked").value;
+    const hasLine = (sweep) => new Set(pointsForMetric(sweep, metric).map((point) => point.x)).size > 1;
+    const drawable = [...containers].filter((container, index) => hasLine(sweeps[index]));
+    for (const container of containers) container.parentElement.classList.toggle("empty", !drawable.includes(container));
+    const leftOut = containers.length - drawable.length;
+    document.getElementById("uncharted").textContent = leftOut ? `Left out for want of two values: ${leftOut} of ${containers.length} charts.` : "";
+    observer.disconnect();
     const label = document.querySelector("#metric input:checked").parentElement.textContent.trim();
     for (const caption of document.querySelectorAll("#sweeps .shown")) caption.textContent = label;
-    containers.forEach((container) => observer.observe(container));
+    drawable.forEach((container) => observer.observe(container));
   }
   document.getElementById("metric").addEventListener("change", redrawCharts);
   redrawCharts();

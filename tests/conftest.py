@@ -30,6 +30,7 @@ LONGEST_FILES = [
     "gate/test_selection.py",
     "explore/test_explore_and_mutate.py",
     "report/test_history_site.py",
+    "report/test_first_screen.py",
     "checks/test_library_kernels.py",
     "gate/test_bisecting.py",
     "adoption/test_comparison_idioms.py",

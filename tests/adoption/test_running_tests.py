@@ -110,7 +110,7 @@ def finished(tmp_path_factory):
     project.write("checks/test_not_named_so.py", "def test_not_collected(): assert False")
     project.write("checks/check_cuda.py", SAYING_CUDA)
     project.write("checks/check_others.py", OTHERS)
-    return project.kernelgate("correctness", "--quick", *HERE)
+    return project.kernelgate("correctness", "--quick", "-v", *HERE)
 
 
 def test_each_test_ends_as_under_pytest_on_a_gpu(finished):

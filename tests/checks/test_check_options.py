@@ -46,7 +46,7 @@ def project(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def finished(project):
-    return project.kernelgate("correctness", "--dump", "--sanitize")
+    return project.kernelgate("correctness", "--dump", "--sanitize", "-v")
 
 
 @pytest.mark.parametrize(

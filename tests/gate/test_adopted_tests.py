@@ -276,4 +276,4 @@ def test_the_other_commands_take_adopted_cases_too(tmp_path):
 @pytest.mark.parametrize("name", STORIES)
 def test_the_gate_on(name, tmp_path):
     story = STORIES[name]
-    assert_ends_as_told(pull_request(tmp_path, story.base, story.change).gate("--workers", "0"), story)
+    assert_ends_as_told(pull_request(tmp_path, story.base, story.change).gate("--workers", "0", "-v"), story)

@@ -77,7 +77,7 @@ def test_each_change_gets_its_verdict(story):
 def test_the_summary_names_the_cause_and_the_command(story):
     summary = (story.finished.out / "summary.md").read_text()
     assert "peak memory 256 KiB → 512 KiB" in summary
-    assert summary.index("The gate is weakened for dropped") < summary.index("regressed")
+    assert summary.index("The gate is weakened for dropped") < summary.index("**Regressed")
     assert "kernelgate gate --base main --case wrapper/n:65536/forward" in summary
 
 

@@ -72,16 +72,18 @@ def test_an_identical_case_is_reported_without_a_device_time(tmp_path):
     project = FakeDeviceProject(tmp_path / "project", on_the_host(30))
     project.commit()
     project.change(on_the_host(31))
-    finished = project.gate()
+    finished = project.gate("-v")
     result = finished.result("double", "perf")
     assert [it["metric"] for it in result["comparisons"]] == ["host_us", "peak_bytes", "syncs"]
     assert "device_us" not in result["measurement"]["metrics"]
-    assert "1 case identical on the device" in (finished.out / "summary.md").read_text()
+    assert (
+        "identical on the device, so only the host was compared (1 case)" in (finished.out / "summary.md").read_text()
+    )
     assert re.search(r"forward +31(\.0)? µs", finished.stdout), finished.stdout
     with opened(finished.out / "report.html") as page:
-        assert page.locator("#metric label").all_inner_texts() == [" host time", " peak memory"]
+        assert page.locator("#figures th.number").all_inner_texts() == ["host time", "peak memory"]
         assert page.locator("#figures td[data-label='host time']").inner_text().startswith("31")
-        page.wait_for_selector("#sweeps .chart svg")
+        assert page.locator("#sweeps").count() == 0  # one point makes no chart
 
 
 def test_host_time_is_never_drawn_on_the_roofline(tmp_path):
@@ -90,6 +92,6 @@ def test_host_time_is_never_drawn_on_the_roofline(tmp_path):
     run = msgspec.convert(project.gate().run, Run)
     [timed] = [it for it in run.results if it.measurement]
     timed = replace(timed, measurement=replace(timed.measurement, flops=10**6, bytes_moved=10**6))
-    assert roofline_data(replace(run, results=[timed], ceilings=Ceilings(1e12, {"float16": 1e14}))) is None
+    assert roofline_data(replace(run, results=[timed, timed], ceilings=Ceilings(1e12, {"float16": 1e14}))) is None
     timed.measurement.metrics["device_us"] = timed.measurement.time
-    assert roofline_data(replace(run, results=[timed], ceilings=Ceilings(1e12, {"float16": 1e14})))["points"]
+    assert roofline_data(replace(run, results=[timed, timed], ceilings=Ceilings(1e12, {"float16": 1e14})))["points"]

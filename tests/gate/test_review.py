@@ -100,7 +100,7 @@ def test_a_weakening_fails_unless_the_change_accepts_it(finished):
     assert "before is renamed to after" in review
     assert "Meant for spent" not in review
     page = (finished.out / "report.html").read_text()
-    assert page.index("The gate is weakened") < page.index("Needs attention")
+    assert page.index("The gate is weakened") < page.index('id="problems"')
 
 
 def test_the_base_s_autotune_choice_is_kept(finished):
@@ -119,7 +119,12 @@ def test_annotations_are_the_only_lines_that_github_obeys(finished):
     token = lines[0].removeprefix("::stop-commands::")
     obeyed = lines[lines.index(f"::{token}::") + 1 :]
     assert all(line.startswith("::error title=") for line in obeyed)
-    assert any("regressed spent/n%3A65536/forward::peak memory" in line and "%25" in line for line in obeyed)
+    assert any(
+        "title=regressed spent%3A more peak memory" in line
+        and "::spent(n=65536) forward%0Apeak memory" in line
+        and "%25" in line
+        for line in obeyed
+    )
 
 
 @pytest.fixture

@@ -207,6 +207,6 @@ def test_a_nan_that_becomes_a_wrong_number_is_no_worse_in_unusual_use(check, off
     def failure(off, not_finite, error):
         figures = {"elements off": off, "elements not finite": not_finite, "largest error": error, "RMS error": error}
         severity = {f"x.grad: {what}": figure for what, figure in figures.items()}
-        return result("failed", findings=[Finding(check, "failed", kind="wrong", severity=severity)])
+        return result("failed", findings=[Finding(check, "failed", severity=severity, measured_tensors=["x.grad"])])
 
     assert is_no_worse(failure(off, 0, 4.0), failure(46, 25, 2.0)) == is_old

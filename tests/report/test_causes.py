@@ -11,9 +11,15 @@ def test_the_cause_names_the_kernel_that_moved_most_and_what_differs_in_it():
         return Measurement(metrics, kernels=[*others, GpuKernel("plan", 1, 2.0), main])
 
     copy = GpuKernel("Memcpy DtoH", 1, 1.5)
-    assert describe_differences(
-        measured(100, 0, 0), measured(120, 6, 1, copy), ({"triton": "3.6"}, {"triton": "3.7"})
-    ) == [
+    versions = {"triton": "3.6"}, {"triton": "3.7"}
+    differences = describe_differences(measured(100, 0, 0), measured(120, 6, 1, copy), versions)
+    assert [(difference.kind, difference.kernel, difference.fields) for difference in differences] == [
+        ("kernel_changed", "attend", ["spills", "code"]),
+        ("kernel_added", "Memcpy DtoH", []),
+        ("syncs", "", []),
+        ("version", "", []),
+    ]
+    assert [difference.text for difference in differences] == [
         "attend: 100 µs → 120 µs, spills 0 → 6, code code0 → code6",
         "Memcpy DtoH: new (launched 1×, 1.5 µs)",
         "host syncs 0 → 1",
@@ -26,7 +32,8 @@ def test_more_memory_is_named_before_a_kernel_whose_time_only_wavered():
         metrics = {"device_us": Summary.exactly(time), "peak_bytes": Summary.exactly(peak)}
         return Measurement(metrics, kernels=[GpuKernel("attend", 1, time)])
 
-    assert describe_differences(measured(10.6, 8 << 20), measured(10.8, 9 << 20), ({}, {})) == [
+    differences = describe_differences(measured(10.6, 8 << 20), measured(10.8, 9 << 20), ({}, {}))
+    assert [difference.text for difference in differences] == [
         "it holds 1 MiB more at its peak",
         "attend: 10.6 µs → 10.8 µs",
     ]

@@ -7,7 +7,9 @@ import shutil
 import subprocess
 import sys
 
+import cmarkgfm
 import pytest
+from cmarkgfm.cmark import Options
 from msgspec.structs import replace
 from support.browsing import opened
 from support.commands import COMMAND, environment
@@ -17,6 +19,7 @@ from support.projects import MANIFEST, SampleProject, sample_entry
 
 from benchmarks import seeded_history
 from benchmarks.seeded_history import checked, timed
+from kernelgate.records.faults import FaultKind
 from kernelgate.records.measurement import GpuKernel, Measurement, Summary
 from kernelgate.records.result import Comparison, Finding, Peer
 from kernelgate.records.run import Ceilings
@@ -44,7 +47,7 @@ def test_the_page_draws_its_sweep_offline_and_keeps_text_as_text(finished):
         assert "<script>alert(1)</script>" in page.inner_text("#problems")
         assert NASTY in page.inner_text("figcaption")
         page.wait_for_selector(".chart svg")
-        assert page.locator(".chart [aria-label=dot] path").count() == 6
+        assert page.locator(".chart [aria-label=dot] path").count() == 3  # an interpreted kernel has no peers here
         assert "µs" in page.text_content(".chart")
         page.get_by_label("peak memory").check()
         page.wait_for_selector(".chart text:has-text('KiB')")
@@ -61,6 +64,7 @@ def test_the_page_shows_the_failing_axis_the_spread_and_the_roofline(tmp_path):
     slow = timed("matmul", 64, 120)
     shift = Comparison("device_us", Summary(99, 100, 101, 100), slow.measurement.time, "regressed", 0.03)
     counted = replace(slow.measurement, flops=6e9, bytes_moved=1e8)
+    results.append(replace(timed("matmul", 32, 120), measurement=counted))
     results.append(replace(slow, verdict="regressed", comparisons=[shift], measurement=counted))
     run = replace(seeded_history.run(0, results), ceilings=Ceilings(3e12, {"16-bit": 7e14}))
     (tmp_path / "report.html").write_text(html.render(run))
@@ -76,8 +80,10 @@ def test_markdown_has_users_text_only_inside_code(finished):
     summary = (finished.out / "summary.md").read_text()
     assert "<script>" in summary
     assert "@all" in summary
-    prose = re.sub(r"(`+).*?\1", "", summary, flags=re.DOTALL)
-    assert not set(prose) & set("<>@[\x1b")
+    rendered = cmarkgfm.github_flavored_markdown_to_html(summary, options=Options.CMARK_OPT_UNSAFE)
+    prose = re.sub(r"<code[ >].*?</code>", "", rendered, flags=re.DOTALL)
+    assert not set(re.findall(r"<(\w+)", prose)) & {"a", "img", "script"}
+    assert [word for word in ("@", "alert", "[bold]", "\x1b") if word in prose] == []
 
 
 def test_a_terminal_gets_a_progress_bar_and_a_table_that_fits(project):
@@ -109,11 +115,11 @@ def test_every_report_says_what_a_run_left_out_and_let_pass(tmp_path):
     )
     project = FakeDeviceProject(tmp_path / "project", {MANIFEST: manifest, "mine/double.py": kernel_source("x * 3")})
     project.commit()
-    partial, whole = project.gate("-k", "forward"), project.kernelgate("correctness")
+    partial, whole = project.gate("-k", "forward", "-v"), project.kernelgate("correctness", "-v")
     expected = [
         (
             partial,
-            ["a partial run, with -k forward", "4 cases left out by the filter", "Left out by the filter: other"],
+            ["a partial run, with -k forward", "4 cases left out by the filter", "other: 1 case left out"],
         ),
         (partial, ["device time +3%"]),
         (whole, ["loosened 4×: Fast math (2 cases)", "expected to fail: An old fault", "layout is waived: Dense only"]),
@@ -121,7 +127,7 @@ def test_every_report_says_what_a_run_left_out_and_let_pass(tmp_path):
     ]
     for finished, phrases in expected:
         with opened(finished.out / "report.html") as page:
-            texts = page.inner_text("header") + page.inner_text("#operators")
+            texts = page.text_content("body")
         for text in (texts, finished.stdout, (finished.out / "summary.md").read_text()):
             assert [phrase for phrase in phrases if phrase not in text] == [], text
     assert "partial" not in whole.stdout
@@ -136,7 +142,7 @@ def launched(microseconds, warps=4, wall_us=50):
 
 def troubled_run():
     def failing(op, n, dtype, kind):
-        findings = [Finding("accuracy", "failed", f"{kind}: at {n}", kind=kind)] if kind else []
+        findings = [Finding("accuracy", "failed", f"{kind}: at {n}", kind=FaultKind(kind))] if kind else []
         details = {
             "message": kind and f"{kind}: at {n}",
             "findings": findings,
@@ -148,15 +154,15 @@ def troubled_run():
     def slowed(size):
         before, after = launched(size, 4 if size < 900 else 8), launched(2 * size, 1)
         shifts = [Comparison("device_us", before.time, after.time, "regressed", 0.03)]
-        peers = {name: Peer(launched(3 * size)) for name in ("liger", "torch")[size == 100 :]}
+        peers = {name: Peer(launched(3 * size)) for name in ("liger", "torch")[size <= 200 :]}
         result = timed("softmax_with_a_name_that_is_long_enough_to_be_cut_short_in_a_tooltip", size, 1)
         measured = replace(after, flops=size * 1e7, bytes_moved=1e7)
         details = {
-            "causes": describe_differences(before, after, ({}, {}), shifts),
+            "differences": describe_differences(before, after, ({}, {}), shifts),
             "peers": peers,
             "measurement": measured,
         }
-        params = result.params | {"first": size == 100}
+        params = result.params | {"first": size <= 200}
         return replace(result, verdict="regressed", comparisons=shifts, params=params, message="slower", **details)
 
     results = [failing("norm", n, it, "wrong values" * (it == "fp16")) for n in range(80) for it in ("fp16", "fp32")]
@@ -172,17 +178,19 @@ def troubled(tmp_path_factory):
 
 
 def test_one_cause_is_one_entry_with_a_filter_a_link_and_a_copy_button(troubled):
-    titles = [
-        "another num_warps, in 13 cases, which is all that ran",
-        "norm: wrong values, in 80 cases, exactly where dtype = fp16",
-        "scan: wrong gradient, in 25 cases, exactly where n ≥ 5",
+    titles = ["wrong values 80 cases in norm", "wrong gradient 25 cases in scan", "slower: another num_warps 13 cases"]
+    extents = [
+        "80 cases, exactly where dtype = fp16",
+        "25 cases, exactly where n ≥ 5",
+        "13 cases, which is all that ran",
     ]
-    assert all(title in markdown.render(troubled_run()) for title in titles)
+    assert all(extent in markdown.render(troubled_run()) for extent in extents)
     with opened(troubled) as page:
-        headings = page.locator("#problems h3").all_inner_texts()
-        assert [title in heading for title, heading in zip(titles, headings, strict=True)] == [True] * 3
+        for selector, expected in ((".entry > summary", titles), (".extent", extents)):
+            texts = page.locator(f"#problems {selector}").all_text_contents()
+            assert [phrase in text for phrase, text in zip(expected, texts, strict=True)] == [True] * 3, texts
         page.get_by_label("Filter").fill("gradient n:17")
-        assert page.locator("#problems .case:visible code").all_inner_texts() == ["scan/dtype:fp32/n:17"]
+        assert page.locator("#problems .case:visible code").all_inner_texts() == ["scan(n=17, dtype=fp32)"]
         page.locator("#problems .case:visible a").click()
         page.reload()
         page.wait_for_selector(".case:target")
@@ -212,7 +220,7 @@ def test_charts_name_their_metric_keep_each_peers_colour_and_give_their_values_t
         tip = page.wait_for_selector("#roofline [aria-label=tip] text").text_content().replace("\u200b", "")
         assert "cut_short_in_a_tooltip/n:" in tip and "/forward" in tip
 
-        page.locator("#figures").scroll_into_view_if_needed()
+        page.click("#figures summary")
         cells = [it.bounding_box() for it in page.locator("#figures tbody tr").first.locator("td:visible").all()]
         assert all(it["x"] + it["width"] <= 375 for it in cells)
         assert page.evaluate("document.documentElement.scrollWidth") == 375
@@ -222,7 +230,7 @@ def test_a_slower_host_is_not_blamed_on_a_kernel_that_got_faster():
     before, after = launched(10), launched(8, warps=8, wall_us=90)
     shift = Comparison("wall_us", before.metrics["wall_us"], after.metrics["wall_us"], "regressed", 0.25)
     [cause] = describe_differences(before, after, ({}, {}), [shift])
-    assert "on the host" in cause
+    assert cause.kind == "host_time"
 
 
 def test_a_second_checkout_uses_its_own_templates(tmp_path):

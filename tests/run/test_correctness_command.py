@@ -30,7 +30,7 @@ def project(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def finished(project):
-    return project.kernelgate("correctness", "--timeout", "8", "--workers", "2")
+    return project.kernelgate("correctness", "--timeout", "8", "--workers", "2", "-v")
 
 
 def test_each_fault_fails_its_own_case_and_the_rest_still_run(finished):

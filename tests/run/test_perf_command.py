@@ -28,7 +28,7 @@ def story(tmp_path_factory):
     accepted = project.kernelgate("perf", "--accept", "--workers", "0")
     stored = path.read_text()
     project.write("suites/manifest.toml", manifest("doubles_memory", "sleeps", "wrong_when_large", gone=False))
-    changed = project.kernelgate("perf")
+    changed = project.kernelgate("perf", "-v")
     return SimpleNamespace(project=project, path=path, accepted=accepted, stored=stored, changed=changed)
 
 
@@ -45,7 +45,7 @@ def test_regressions_exit_1_and_are_named(story):
 
 def test_the_closing_table_puts_regressions_first(story):
     rows = story.changed.stdout.partition("───\n")[2].split("\n\n")[0].splitlines()
-    assert [row.split()[:2] for row in rows[:3]] == [
+    assert [row.partition("(")[0].split() for row in rows[:3]] == [
         ["regressed", "wrapper"],
         ["regressed", "memory"],
         ["unchanged", "steady"],

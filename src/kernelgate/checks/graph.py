@@ -9,6 +9,7 @@ from ..harness.inputs import Inputs, bytes_of
 from ..harness.nested import judged_tensors, leaves
 from ..records.faults import FaultKind
 from ..records.result import Finding, Reason
+from ..shortening import first_line, shorten
 from .oracle.judgement import describe_faults
 from .oracle.observation import Observation, are_bitwise_equal, copy_forward_results, is_expanded, is_wide_float
 from .state import have_same_layouts, make_other_inputs
@@ -46,7 +47,7 @@ def check(trial: Trial) -> list[Fault | Finding]:
 
 def _make_uncaptured_finding(error: BaseException) -> Finding:
     """Return the skipped finding of a kernel that raised `error` while a CUDA graph was capturing it."""
-    message = f"it cannot be captured in a CUDA graph: {describe_exception(error).splitlines()[0][:100]}"
+    message = f"it cannot be captured in a CUDA graph: {shorten(first_line(describe_exception(error)), 100)}"
     return Finding("graph", "skipped", message, kind=FaultKind.UNCAPTURED, reason=Reason.NOT_APPLICABLE)
 
 

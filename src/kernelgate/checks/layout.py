@@ -67,7 +67,8 @@ def check(trial: Trial) -> Iterator[Fault | Finding]:
     faults = list(outcomes.faults.values())
     if faults and outcomes.faulty_arguments:
         remedy = _describe_remedy(trial.subject.operator, outcomes.faulty_arguments)
-        faults[-1] = replace(faults[-1], detail=f"{faults[-1].detail}\n{remedy}")
+        contiguous = _list_contiguous(trial.subject.operator, outcomes.faulty_arguments)
+        faults[-1] = replace(faults[-1], detail=f"{faults[-1].detail}\n{remedy}", contiguous=contiguous)
     yield from faults
     if outcomes.refusals:
         names = ", ".join(outcomes.refusals)
@@ -210,10 +211,15 @@ def _run_with_tensors(trial: Trial, changed: Tensors) -> KernelCall:
     return trial.run(inputs, incoming)
 
 
+def _list_contiguous(operator: Operator, arguments: Iterable[str]) -> tuple[str, ...]:
+    """Return the arguments that an operator already declares contiguous, followed by these."""
+    already_declared = operator.contiguous if isinstance(operator.contiguous, list) else []
+    return tuple(dict.fromkeys([*already_declared, *arguments]))
+
+
 def _describe_remedy(operator: Operator, arguments: Iterable[str]) -> str:
     """Return advice for a layout fault, which ends with the manifest line that declares `arguments` contiguous."""
-    already_declared = operator.contiguous if isinstance(operator.contiguous, list) else []
-    declared = list(dict.fromkeys([*already_declared, *arguments]))
+    declared = _list_contiguous(operator, arguments)
     entry = f"[ops.{operator.name}]"
     if operator.name == default_operator_name(operator.kernel.path):
         entry = f'a new [ops.{choose_operator_name(operator.kernel.path, ())}] with kernel = "{operator.kernel.path}"'

@@ -39,8 +39,9 @@ class Fault:
     answer: Answer | None = None
     # As in a finding. The errors of `call` are added to it.
     severity: Mapping[str, float] = field(default_factory=dict)
-    # As in a finding.
+    # These two are as in a finding.
     qualifier: str = ""
+    contiguous: tuple[str, ...] = ()
 
 
 class Trial:

@@ -10,6 +10,7 @@ import os
 import sys
 import traceback
 from collections.abc import Sequence
+from importlib import metadata
 from typing import NoReturn, TextIO, cast
 
 from .. import interruption, redaction
@@ -110,6 +111,14 @@ def _parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     return arguments
 
 
+def _find_version() -> str:
+    """Return the version of the installed kernelgate, or a remark if it runs from a checkout that is not installed."""
+    try:
+        return metadata.version("kernelgate")
+    except metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
 def _build_parser() -> argparse.ArgumentParser:
     """Build the argument parser, with a subparser for each command."""
     parser = argparse.ArgumentParser(
@@ -118,6 +127,7 @@ def _build_parser() -> argparse.ArgumentParser:
         epilog=_EXIT_CODES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    parser.add_argument("--version", action="version", version=f"kernelgate {_find_version()}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():
         # No abbreviations: a later flag could make one ambiguous.

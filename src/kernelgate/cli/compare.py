@@ -3,12 +3,15 @@
 import argparse
 from pathlib import Path
 
+from .options import add_verbose_option
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the arguments of `kernelgate compare` to its parser."""
     parser.add_argument("before", type=Path, metavar="A", help="the earlier run.json, or its folder")
     parser.add_argument("after", type=Path, metavar="B", help="the later one")
     parser.add_argument("--out", type=Path, metavar="DIR", help="also write the reports here")
+    add_verbose_option(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -27,5 +30,5 @@ def run(arguments: argparse.Namespace) -> int:
         require_safe_to_overwrite(out, REPORTS)
     compared = compare_runs(read_run(before), read_run(after))
     page = write_reports(out, compared) if out else None
-    console.print_report(compared, page)
+    console.print_report(compared, page, arguments.verbose)
     return exit_code(compared.command, compared.verdict)

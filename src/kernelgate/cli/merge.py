@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from .options import add_store_option, find_project_root
+from .options import add_store_option, add_verbose_option, find_project_root
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,10 +13,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--out", type=Path, metavar="DIR", help="for the reports (default: .kernelgate/merge)")
     add_store_option(parser)
+    add_verbose_option(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Join the shards' runs into one, write its reports, and return its exit code."""
     from ..run.merging import merge
 
-    return merge(arguments.shares, arguments.out, arguments.store, find_project_root())
+    return merge(arguments.shares, arguments.out, arguments.store, find_project_root(), arguments.verbose)

@@ -114,6 +114,12 @@ def add_execution_options(parser: argparse._ActionsContainer) -> None:
     )
     add_store_option(parser)
     parser.add_argument("--out", type=Path, metavar="DIR", help="for the reports (default: .kernelgate/COMMAND)")
+    add_verbose_option(parser)
+
+
+def add_verbose_option(parser: argparse._ActionsContainer) -> None:
+    """Add -v, which prints the whole report."""
+    parser.add_argument("-v", "--verbose", action="store_true", help="print every detail, and not only 60 lines")
 
 
 def add_manifest_options(parser: argparse._ActionsContainer) -> None:

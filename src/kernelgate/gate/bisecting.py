@@ -24,6 +24,7 @@ from ..report.terminal import open_console, safe_text
 from ..run.command_options import BisectOptions
 from ..run.running import OpenRun, open_run
 from ..run.testbed import Testbed
+from ..shortening import first_line, shorten
 from .base_side import BaseSide
 from .checkout import Base, check_out_commit
 from .pairing import OtherSide, prepare_pairing
@@ -293,7 +294,7 @@ def _fatal_errors(result: Result) -> set[str]:
     """Name the exceptions, crashes and import failure that kept a kernel from giving any output in a result."""
     errors: set[str] = set()
     for finding in result.findings:
-        if finding.check == "accuracy" and finding.kind in ("exception", "crash or hang"):
+        if finding.check == "accuracy" and finding.kind.is_abrupt:
             errors.update(finding.severity)
     if result.reason == Reason.CANNOT_LOAD:
         errors.add("import")
@@ -307,4 +308,4 @@ def _inconclusive(result: Result, headline: str, details: list[str]) -> _Conclus
 
 def _first_line(result: Result) -> str:
     """Return the first line of a result's message, cut to 200 characters, or its verdict if it has no message."""
-    return result.message.partition("\n")[0][:200] or result.verdict
+    return shorten(first_line(result.message), 200) or result.verdict

@@ -15,6 +15,7 @@ from ..execution.process.janitor import Janitor
 from ..redaction import redact_and_escape
 from ..run import surroundings
 from ..run.outputs import cache_folder
+from ..shortening import keep_end
 from ..store import files
 
 _BUILDS_KEPT = 4
@@ -77,7 +78,9 @@ def build(command: str, root: Path, python: str, janitor: Janitor) -> None:
         if status:
             log.seek(max(log.seek(0, os.SEEK_END) - _LOG_BYTES_READ, 0))
             text = redact_and_escape(log.read().decode(errors="backslashreplace"))
-            raise BuildFailed(f"`{command}` ended with status {status}:\n{text[-_LOG_CHARACTERS_SHOWN:].strip()}")
+            raise BuildFailed(
+                f"`{command}` ended with status {status}:\n{keep_end(text.strip(), _LOG_CHARACTERS_SHOWN)}"
+            )
 
 
 def _cache_key(identity: Sequence[str], python: str) -> str:

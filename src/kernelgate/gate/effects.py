@@ -19,6 +19,7 @@ from ..records.requests import Check, DigestOutputs
 from ..records.result import Reason, Result
 from ..records.tree import Footprint, Usage
 from ..run.timing import point_of, verify_values
+from ..shortening import join_some
 from .context import GateContext
 from .fingerprints import find_changed_inputs, find_changed_metadata
 from .impact import find_edited_input_source, has_edited_data_files
@@ -133,7 +134,7 @@ def _examine_declared_case(context: GateContext, slot: WorkerSlot, old: Case, ne
     base_digests = rename_arguments(before.answer, base_side.find_renamed_arguments(slot, new.operator.name))
     other_metadata = find_changed_metadata(base_digests, after.answer)
     if new.kind == "perf" and other_metadata:  # the two sides would be timed on different work
-        yield CaseWeakening("inputs", f"given different inputs ({', '.join(other_metadata[:5])})")
+        yield CaseWeakening("inputs", f"given different inputs ({join_some(other_metadata, 5)})")
         return
 
     changed_inputs = find_changed_inputs(base_digests, after.answer)
@@ -168,7 +169,7 @@ def _run_base_case(
     if result.verdict == "passed":
         own_result = testbed.results.get(new.id)
         if changed_inputs and own_result and _count_tested_tensors(own_result) < _count_tested_tensors(result):
-            yield CaseWeakening("inputs", f"given different inputs ({', '.join(changed_inputs[:5])}), which test less")
+            yield CaseWeakening("inputs", f"given different inputs ({join_some(changed_inputs, 5)}), which test less")
         return
     if result.verdict == "skipped" or result.reason == Reason.BROKEN_AT_BASE:
         return

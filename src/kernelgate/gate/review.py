@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from ..execution.pool import WorkerSlot
-from ..judging.case import refused_weakening
+from ..judging.case import how_to_accept, refused_weakening
 from ..judging.plan import PlannedCase
 from ..records.case import Case, Weakness
 from ..records.result import Result
+from ..report.advice import format_accept_entry
 from ..report.formatting import format_count
 from .context import GateContext
 from .effects import find_change_to_judges, find_weakenings_by_running
@@ -48,9 +49,7 @@ def refuse_weakenings(context: GateContext, weakenings: Sequence[Weakening]) -> 
         for weakening in group:
             verb = "weakens" if weakening.is_certain else "may weaken"
             lines.append(f"this change {verb} the gate: {_describe_weakening(weakening)}")
-        lines.append(
-            f'if that is intended, add to the manifest: [[accept]] with op = "{op}", weakens = ["{kind}"] and a reason'
-        )
+        lines.append(how_to_accept(op, kind))
         yield _build_refusal(context, op, kind, lines, any(weakening.is_certain for weakening in group))
 
 
@@ -124,10 +123,9 @@ def _refuse_newly_unguarded(context: GateContext) -> Iterator[Result]:
             refused.append(pattern)
         context.testbed.notes.review.insert(0, heading)
     if refused:
-        paths = ", ".join(f'"{pattern}"' for pattern in refused)
         lines = [
             f"this change weakens the gate: it lists {', '.join(refused)} as unguarded",
-            f"if that is intended, add to the manifest: [[accept]] with paths = [{paths}] and a reason",
+            f"if that is intended, add to the manifest:\n{format_accept_entry(paths=refused)}",
         ]
         yield _build_refusal(context, "unguarded", "cases", lines, is_certain=True)
 

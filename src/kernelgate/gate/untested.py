@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Iterable, Iterator
 
+from ..judging.case import how_to_accept
 from ..judging.plan import format_changed_lines
 from ..manifest.selection import on_device
 from ..records.adoption import FileRun, Lines, is_test_code, union_of_lines
@@ -36,8 +37,7 @@ def find_lost_coverage(files: TestFileStage) -> Iterator[Gap]:
         list(discovery.run_files(others, "running the other tests"))
     untested = list_untested()
     if untested:
-        accept = f'[[accept]] with op = "{OWN_TESTS}", weakens = ["cases"] and a reason'
-        detail = [*untested, f"Test this code again, or if that is intended, add {accept}."]
+        detail = [*untested, f"Test this code again; or {how_to_accept(OWN_TESTS, 'cases')}"]
         what = "kernels that the base's tests ran are run by none of the change's"
         yield Gap(what, Reason.NO_LONGER_TESTED, "\n".join(detail))
 

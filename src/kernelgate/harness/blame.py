@@ -31,6 +31,7 @@ _KERNELGATE_FOLDER = Path(__file__).parents[1]
 # What differs between two raisings of one exception: folders, addresses and numbers.
 _INCIDENTAL_DETAILS = re.compile(r"(/[^\s/'\"]+)+/|0x[0-9a-f]+|[-+]?\d[\d.,]*(e[-+]?\d+)?")
 _MAX_EXCEPTION_TEXT = 300
+_MAX_DESCRIPTION = 2000
 # Limits on following a chain of causes, which can be a circle.
 _MAX_CAUSES, _MAX_FRAMES = 100, 2000
 
@@ -209,7 +210,7 @@ def is_device_working() -> bool:
 
 def describe_exception(error: BaseException) -> str:
     """Return an exception's type and message, with the innermost line of the project's code that it passed through."""
-    text = f"{type(error).__name__}: {str(error).strip()[:2000]}".removesuffix(": ")
+    text = f"{type(error).__name__}: {shorten(str(error).strip(), _MAX_DESCRIPTION)}".removesuffix(": ")
     text = text.encode(errors="backslashreplace").decode()  # a lone surrogate cannot be sent or stored
     root = Path.cwd()
     for frame in reversed(_extract_frames_with_causes(error)):

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from ..records.case import Acceptance, Case, Weakness
-from ..records.result import BLOCKING, INCONCLUSIVE, Reason, Result, Verdict
+from ..records.result import BLOCKING, INCONCLUSIVE, Finding, Reason, Result, Verdict
+from ..report.advice import format_accept_entry
+from ..shortening import join_some
 from .acceptance import apply_acceptances
-from .faults import get_faults, is_no_worse
+from .faults import get_faults, is_no_worse, mark_fault_ages
 from .plan import Duty, PlannedCase
 
 _OUT_OF_RESOURCES = (Reason.OUT_OF_MEMORY, Reason.TIMED_OUT)
@@ -118,12 +120,20 @@ def with_new_verdict(result: Result, verdict: Verdict, reason: Reason | None, ex
     The explanation comes first, unless the result has comparisons, whose figures stay at the top.
     """
     lines = [result.message, explanation] if result.comparisons else [explanation, result.message]
-    return replace(result, verdict=verdict, reason=reason, message="\n".join(filter(None, lines)))
+    message = "\n".join(filter(None, lines))
+    explanations = [explanation, *result.explanations]
+    return replace(result, verdict=verdict, reason=reason, message=message, explanations=explanations)
+
+
+def fail_with_faults(result: Result, reason: Reason | None, faults: Sequence[Finding]) -> Result:
+    """Return a failed copy of a result, whose message begins with those of some faults that were found later."""
+    lines = [*(fault.message for fault in faults), result.message]
+    return replace(result, verdict="failed", reason=reason, message="\n".join(filter(None, lines)))
 
 
 def how_to_accept(op: str, weakness: Weakness) -> str:
-    """Return the advice that tells a user which `[[accept]]` entry would allow a weakening."""
-    return f'if that is intended, add [[accept]] with op = "{op}", weakens = ["{weakness}"] and a reason'
+    """Return the advice that gives a user the `[[accept]]` entry which would allow a weakening, ready to paste."""
+    return f"if that is intended, add to the manifest:\n{format_accept_entry(op=op, weakens=[weakness])}"
 
 
 def judge_failure(planned: PlannedCase, base: Result | None, head: Result, rules: Rules) -> Result:
@@ -143,7 +153,8 @@ def judge_failure(planned: PlannedCase, base: Result | None, head: Result, rules
     if not get_faults(base) and base.verdict != "failed":
         return head
     if not is_no_worse(head, base):
-        return with_new_verdict(head, "failed", Reason.WORSE_THAN_BASE, "the base fails too, but not as badly")
+        marked = mark_fault_ages(head, base)
+        return with_new_verdict(marked, "failed", Reason.WORSE_THAN_BASE, "the base fails too, but not as badly")
     if rules.strict_because:
         return with_new_verdict(
             head, "failed", Reason.FAILS_AT_BASE, f"it fails at the base too, {rules.strict_because}"
@@ -169,7 +180,7 @@ def _judge_known_failure(planned: PlannedCase, base: Result | None, head: Result
         return head
     faults = [fault.message for fault in get_faults(head)]
     explanation = "\n".join(["its known failure is worse than at the base", *faults, how_to_accept(head.op, "checks")])
-    return with_new_verdict(head, "failed", Reason.WORSE_THAN_BASE, explanation)
+    return with_new_verdict(mark_fault_ages(head, base), "failed", Reason.WORSE_THAN_BASE, explanation)
 
 
 def _judge_error(planned: PlannedCase, base: Result | None, head: Result, rules: Rules) -> Result:
@@ -229,7 +240,7 @@ def _judge_lost_tests(planned: PlannedCase, base: Result | None, head: Result, r
         lost = ran - runs
     if not lost:
         return head
-    explanation = f"these tests ran at the base, and do not now: {', '.join(sorted(lost)[:5])}"
+    explanation = f"these tests ran at the base, and do not now: {join_some(sorted(lost), 5)}"
     return _judge_newly_skipped(base, head, rules, explanation)
 
 

@@ -3,6 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
+from ..records.faults import ErrorFigure
 from ..records.result import Finding, Result
 
 # Rounding alone moves the size of an error a little.
@@ -37,6 +40,22 @@ def find_new_faults(head: Result, base: Result) -> list[Finding]:
     """Return the head's faults that the base does not have, or has less badly."""
     old = get_faults(base)
     return [fault for fault in get_faults(head) if not _is_among(fault, old)]
+
+
+def mark_fault_ages(head: Result, base: Result) -> Result:
+    """Return the head's result with each fault marked as new, worse or old, beside the base's faults."""
+    base_faults = get_faults(base)
+
+    def mark(fault: Finding) -> Finding:
+        """Return one fault with its age, and with the base's figures if it is worse."""
+        alike = [old for old in base_faults if _get_identity(old) == _get_identity(fault)]
+        if not alike:
+            return replace(fault, age="new")
+        grown = min((_find_grown_figures(fault, old) for old in alike), key=len)
+        return replace(fault, age="worse" if grown else "old", base_severity=grown)
+
+    findings = [mark(finding) if finding.verdict in ("failed", "error") else finding for finding in head.findings]
+    return replace(head, findings=findings)
 
 
 def _is_among(fault: Finding, base_faults: Sequence[Finding]) -> bool:
@@ -74,11 +93,20 @@ def _get_identity(fault: Finding) -> tuple[str, str | None, str]:
 
 def _is_no_more_severe(fault: Finding, base_fault: Finding) -> bool:
     """Return whether each figure of a fault, such as its largest error, is within 5% of the base's or below it."""
-    figures = dict(fault.severity)
+    return not _find_grown_figures(fault, base_fault)
+
+
+def _find_grown_figures(fault: Finding, base_fault: Finding) -> dict[str, float]:
+    """Return the base's value of each figure of a fault that is now more than 5% above that value."""
+    now, before = dict(fault.severity), base_fault.severity
     if fault.check != "accuracy":
         # In unusual use, a NaN that has become a wrong number is no worse, although only numbers have an error's size.
-        for name, count in fault.severity.items():
-            tensor, _, what = name.rpartition(": ")
-            if what == "elements not finite" and count < base_fault.severity.get(name, 0):
-                del figures[f"{tensor}: largest error"], figures[f"{tensor}: RMS error"]
-    return all(figure <= base_fault.severity.get(name, 0) * _NO_WORSE_WITHIN for name, figure in figures.items())
+        for tensor in fault.measured_tensors:
+            not_finite = ErrorFigure.NOT_FINITE.key_for(tensor)
+            if not_finite in now and now[not_finite] < before.get(not_finite, 0):
+                del now[ErrorFigure.LARGEST.key_for(tensor)], now[ErrorFigure.RMS.key_for(tensor)]
+    return {
+        name: before.get(name, 0)
+        for name, figure in now.items()
+        if not figure <= before.get(name, 0) * _NO_WORSE_WITHIN
+    }

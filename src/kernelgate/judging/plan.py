@@ -7,10 +7,12 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from textwrap import indent
 
 from ..records.case import OWN_TESTS, Case
 from ..records.plan import ChangedLine, Plan
 from ..records.result import Gap, Reason, Result
+from ..report.advice import format_accept_entry, format_unguarded_entry
 from ..report.formatting import format_count
 from .commands import get_command_rules
 
@@ -157,7 +159,8 @@ def _gap_for_unjudged_units(prefix: str, units: Collection[str], plan: Plan) -> 
     if get_command_rules(plan.command).judges_a_change:
         op = OWN_TESTS if min(units).startswith(f"{OWN_TESTS}/") else min(units)
         advice += [
-            f'- accept it for this change: [[accept]] with op = "{op}", weakens = ["cases"] and a reason',
+            "- accept it for this change, with this in the manifest:",
+            indent(format_accept_entry(op=op, weakens=["cases"]), "    "),
             "- leave it to another job, on a device that can run it: pass --partial to this one",
         ]
     else:
@@ -198,11 +201,13 @@ def _advise_on_unguarded_file(path: str, plan: Plan) -> str:
     """Return the text that lists a user's options when no case runs the changed kernels of a file."""
     advice = [
         "Add a case or an adopted test that runs this code (`kernelgate explore --write` looks for a case), or",
-        f'- if no case here can ever run it, list the file: [[unguarded]] with paths = ["{path}"] and a reason',
+        "- if no case here can ever run it, list the file in the manifest:",
+        indent(format_unguarded_entry(path), "    "),
     ]
     if get_command_rules(plan.command).judges_a_change:
         advice += [
-            f'- accept it, as the change that lists a file must too: [[accept]] with paths = ["{path}"] and a reason',
+            "- accept it, as the change that lists a file must too:",
+            indent(format_accept_entry(paths=[path]), "    "),
             "- leave it to another job, on a device that can run it: pass --partial to this one",
         ]
     return "\n".join(advice)

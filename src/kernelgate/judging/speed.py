@@ -7,21 +7,26 @@ from msgspec.structs import replace
 
 from ..compare.confirmation import Round, overall_verdict
 from ..records.case import Case, Device
+from ..records.differences import Difference
 from ..records.result import Reason, Result
 from ..report.formatting import describe_changed_metrics
+from ..shortening import first_line, shorten
 
 
-def apply_comparisons(result: Result, comparisons: Round, causes: list[str]) -> Result:
+def apply_comparisons(result: Result, comparisons: Round, differences: Sequence[Difference]) -> Result:
     """Return a measured result with these comparisons, and with the verdict of the worst of them.
 
-    `causes` says what differs between the sides, and is reported only if the case regressed or improved.
+    `differences` says what differs between the sides, and is reported only if the case regressed or improved.
     """
     verdict = overall_verdict(comparisons)
     if verdict not in ("regressed", "improved"):
-        causes = []
+        differences = []
+    causes = [difference.text for difference in differences]
     lines = [describe_changed_metrics(comparisons), *(f"what changed: {cause}" for cause in causes), result.message]
     message = "\n".join(filter(None, lines))
-    return replace(result, verdict=verdict, message=message, comparisons=comparisons, causes=causes)
+    return replace(
+        result, verdict=verdict, message=message, comparisons=comparisons, causes=causes, differences=list(differences)
+    )
 
 
 def adapt_accuracy_result(case: Case, checked: Result, device: Device) -> Result:
@@ -48,7 +53,7 @@ def apply_verification(timed: Result, verified: Result, occasion: str) -> Result
         return replace(verified, id=timed.id, mode=timed.mode, message=message)
     if verified.verdict == "passed":
         return replace(timed, findings=verified.findings)
-    why = verified.message.partition("\n")[0][:200]
+    why = shorten(first_line(verified.message), 200)
     message = "\n".join(filter(None, [timed.message, f"the reference did not check it: {why}"]))
     return replace(timed, reason=Reason.UNVERIFIED, message=message)
 
@@ -77,4 +82,6 @@ def summarise_calibration(results: Sequence[Result], smallest_slowdown: float | 
     if alarms:
         message += f"\n{alarms[0].message}"
     verdict = "undecided" if alarms or smallest_slowdown is None else "unchanged"
-    return replace(results[-1], verdict=verdict, message=message, causes=[], smallest_slowdown=smallest_slowdown)
+    return replace(
+        results[-1], verdict=verdict, message=message, causes=[], differences=[], smallest_slowdown=smallest_slowdown
+    )

@@ -114,7 +114,9 @@ def judge_base_tests(
         return with_new_verdict(result, "skipped", Reason.ACCEPTED, f"accepted ({accepted_because})")
     op = min(ops) if len(ops) == 1 else result.op
     explanation = "this change edits tests, and its code fails them as they were at the base"
-    return replace(result, message=f"{explanation}\n{result.message}\n{how_to_accept(op, 'checks')}")
+    advice = how_to_accept(op, "checks")
+    message = f"{explanation}\n{result.message}\n{advice}"
+    return replace(result, message=message, explanations=[explanation, *result.explanations, advice])
 
 
 def excuse_faults_of_base_calls(result: Result, base_results: Sequence[Result], rules: Rules) -> Result:
@@ -172,9 +174,8 @@ def _show_only_new_failures(result: Result, base: Result | None) -> Result:
     old_count = len(get_faults(result)) - len(new)
     if not new or not old_count:
         return result
-    return replace(
-        result, message=f"{_join_messages(new)}\nas at the base, it fails {format_count(old_count, 'other test')}"
-    )
+    others = f"as at the base, it fails {format_count(old_count, 'other test')}"
+    return replace(result, message=f"{_join_messages(new)}\n{others}", explanations=[others])
 
 
 def _find_tests_without_launches(ran: FileRun) -> list[TestOutcome]:

@@ -6,8 +6,8 @@ from msgspec.structs import replace
 
 from ..records.case import Case, Device
 from ..records.faults import FaultKind
-from ..records.result import BLOCKING, INCONCLUSIVE, NOT_CHECKED_MESSAGE, Finding, Reason, Result, Verdict
-from .case import Rules, how_to_accept, is_unusable, judge_failure, with_new_verdict
+from ..records.result import BLOCKING, INCONCLUSIVE, Finding, Reason, Result, Verdict
+from .case import Rules, fail_with_faults, how_to_accept, is_unusable, judge_failure, with_new_verdict
 from .faults import get_faults, is_no_worse
 from .plan import PlannedCase, was_run
 
@@ -47,7 +47,7 @@ def apply_compile_errors(
         return result
     reason = result.reason if result.verdict == "failed" else None
     rejected = replace(result, findings=result.findings + rejections)
-    return with_new_verdict(rejected, "failed", reason, "\n".join(finding.message for finding in rejections))
+    return fail_with_faults(rejected, reason, rejections)
 
 
 def merge_later_checks(result: Result, later: Result) -> Result:
@@ -57,10 +57,10 @@ def merge_later_checks(result: Result, later: Result) -> Result:
     rerun = {finding.check for finding in later.findings}
     kept = [finding for finding in result.findings if finding.check not in rerun or finding.verdict != "skipped"]
     result = replace(result, findings=kept + later.findings)
-    faults = [fault.message for fault in get_faults(later) if not fault.excuse]
+    faults = [fault for fault in get_faults(later) if not fault.excuse]
     if not faults:
         return result
-    return with_new_verdict(result, "failed", None, "\n".join(faults))
+    return fail_with_faults(result, None, faults)
 
 
 def apply_base_comparison(planned: PlannedCase, result: Result, compared: Result | None, rules: Rules) -> Result:
@@ -73,20 +73,21 @@ def apply_base_comparison(planned: PlannedCase, result: Result, compared: Result
         unjudged = replace(result, reason=Reason.NO_REFERENCE)
     if compared is None:
         return unjudged
-    own_lines = [line for line in result.message.splitlines() if line != NOT_CHECKED_MESSAGE]
-    checked = replace(result, message="\n".join(own_lines))
     if compared.verdict == "passed":
         reason = Reason.BASE_STOOD_IN if result.reason in (None, Reason.NO_REFERENCE) else result.reason
-        return with_new_verdict(checked, result.verdict, reason, _CHECKED_AGAINST_BASE)
+        return with_new_verdict(result, result.verdict, reason, _CHECKED_AGAINST_BASE)
     if compared.verdict == "failed":
         accepted = rules.acceptance_reason(result.op, "checks")
         if accepted:
-            explanation = f"{NOT_CHECKED_MESSAGE}, and differ from the base's: accepted ({accepted})"
-            return with_new_verdict(checked, result.verdict, Reason.ACCEPTED, explanation)
+            explanation = (
+                f"its values were not checked against a reference, and differ from the base's: accepted ({accepted})"
+            )
+            return with_new_verdict(result, result.verdict, Reason.ACCEPTED, explanation)
         faults = get_faults(compared)
-        lines = [_DIFFERS_FROM_BASE, *(fault.message for fault in faults), how_to_accept(result.op, "checks")]
+        advice = how_to_accept(result.op, "checks")
+        lines = [_DIFFERS_FROM_BASE, *(fault.message for fault in faults), advice]
         failed = replace(result, verdict="failed", reason=Reason.DIFFERS_FROM_BASE, message="\n".join(lines))
-        return replace(failed, findings=result.findings + faults)
+        return replace(failed, findings=result.findings + faults, explanations=[_DIFFERS_FROM_BASE, advice])
     if compared.reason == Reason.BROKEN_AT_BASE or compared.verdict == "skipped" or not planned.at_base:
         return unjudged
     explanation = f"it has no reference, and the base's kernel could not stand in: {compared.message}"
@@ -114,7 +115,7 @@ def apply_reference_check(
             return timed
         return with_new_verdict(timed, timed.verdict, Reason.FAILS_AT_BASE, "it is wrong at this size, at the base too")
     if head.verdict == "passed" and planned.at_base and base and base.verdict == "failed" and not is_unusable(base):
-        uncompared = replace(timed, comparisons=[], causes=[], message="")
+        uncompared = replace(timed, comparisons=[], causes=[], differences=[], message="")
         return with_new_verdict(uncompared, "new", Reason.BROKEN_AT_BASE, f"it is broken at the base: {base.message}")
     return timed
 

@@ -89,6 +89,8 @@ class TestOutcome(Struct, frozen=True, omit_defaults=True):
     does_not_fit: bool = False
     # Whether the test ran and failed, as its `xfail` mark expects.
     has_failed_as_marked: bool = False
+    # Of a skipped test: why, without the test's id.
+    skipped_because: str = ""
     # The lines that the test ran outside test code, and the project's kernels that it launched.
     lines: Lines = {}
     launched: list[str] = []

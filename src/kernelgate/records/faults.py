@@ -1,6 +1,9 @@
-"""Defines the kinds of fault that checks find."""
+"""Defines the kinds of fault that checks find, and the measures of how bad one is."""
 
 from enum import StrEnum
+
+# Every other check, and each of a project's own tests, concerns ordinary use.
+CHECKS_OF_UNUSUAL_USE = ("layout", "autograd", "values", "unused", "dtypes", "batch", "offsets")
 
 
 class FaultKind(StrEnum):
@@ -77,6 +80,19 @@ class FaultKind(StrEnum):
     def is_abrupt(self) -> bool:
         """Return whether the call gave no result at all, because it raised an exception, crashed or hung."""
         return self in (FaultKind.EXCEPTION, FaultKind.CRASH)
+
+
+class ErrorFigure(StrEnum):
+    """A measure of how wrong one tensor is."""
+
+    ELEMENTS_OFF = "elements off"
+    NOT_FINITE = "elements not finite"
+    LARGEST = "largest error"
+    RMS = "RMS error"
+
+    def key_for(self, tensor: str) -> str:
+        """Return the key under which a finding's `severity` holds this figure for a tensor."""
+        return f"{tensor}: {self}"
 
 
 def describe_fault(kind: FaultKind, qualifier: str, detail: str) -> str:

@@ -6,17 +6,19 @@ from typing import Any, Literal, Self
 from msgspec import Struct
 
 from .case import Case, Kind, Mode, Params
+from .differences import Difference
 from .faults import FaultKind
 from .measurement import Measurement, Summary
 from .metrics import MetricName, Shift
 
 CheckVerdict = Literal["passed", "failed", "skipped", "error"]
 Verdict = CheckVerdict | Shift | Literal["new", "missing"]
+# How a failure stands to the base: the base lacks it, has it less badly, or has it as badly.
+Age = Literal["new", "worse", "old"]
 
 # The verdicts that show a fault or a slowdown, and those that show neither that nor its absence.
 BLOCKING: frozenset[Verdict] = frozenset({"failed", "regressed"})
 INCONCLUSIVE: frozenset[Verdict] = frozenset({"error", "undecided"})
-NOT_CHECKED_MESSAGE = "its values were not checked against a reference"
 
 
 class Reason(StrEnum):
@@ -131,6 +133,14 @@ class Finding(Struct, frozen=True, omit_defaults=True):
     excuse: str = ""
     # How bad a failure is, by named figures in which more is worse. A gate compares them with the base's figures.
     severity: dict[str, float] = {}
+    # The tensors whose `ErrorFigure`s are in `severity`, where a check has varied the call.
+    measured_tensors: list[str] = []
+    # Of a wrong layout: the arguments that `contiguous` would have to name in the manifest.
+    contiguous: list[str] = []
+    # In a gate, of a case that fails worse than at the base: whether the base has this fault, and as badly.
+    age: Age | None = None
+    # Of a fault that is worse: the base's value of each figure of `severity` that has grown.
+    base_severity: dict[str, float] = {}
     # Of a wrong shape: the kernel's shape, and the reference's shape.
     shapes: list[list[int]] = []
     # Why the check was skipped.
@@ -167,6 +177,7 @@ class Peer(Struct, frozen=True, omit_defaults=True):
     measurement: Measurement | None = None
     # Why there is no measurement.
     skipped: str = ""
+    reason: Reason | None = None
 
 
 class Result(Struct, frozen=True, omit_defaults=True):
@@ -196,6 +207,14 @@ class Result(Struct, frozen=True, omit_defaults=True):
     drift: list[Comparison] = []
     # Sentences on what differs between this measurement and the one that it is compared with.
     causes: list[str] = []
+    # The same, each with its kind and its facts.
+    differences: list[Difference] = []
+    # What a reader should know of how the case was checked, such as that a wrong result would have passed too.
+    remarks: list[str] = []
+    # Of a case that fails: the lines of `message` in which a gate explains its verdict, apart from the faults.
+    explanations: list[str] = []
+    # Of an adopted case: the test or the script that makes its call.
+    found_in: str = ""
     # Whether a gate skipped the case because the change cannot affect it.
     not_affected: bool = False
     # A hash of the card that made the measurement.
@@ -222,5 +241,6 @@ class Result(Struct, frozen=True, omit_defaults=True):
             message=message,
             mode=case.mode,
             axis=case.axis,
+            found_in=case.found_in.name if case.found_in else "",
             **details,
         )

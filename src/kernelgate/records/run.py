@@ -1,5 +1,6 @@
 """Defines a whole run, as run.json holds it."""
 
+from enum import StrEnum
 from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
@@ -7,6 +8,7 @@ from msgspec.structs import replace
 
 from .case import Device
 from .coverage import Line
+from .notes import Note
 from .plan import Plan
 from .result import Gap, Result
 
@@ -71,12 +73,20 @@ class Shard(Struct, frozen=True):
     plan: Plan
 
 
+class LeftOut(StrEnum):
+    """Why a run left out one of the manifest's cases. Each value completes "left out ..."."""
+
+    BY_THE_FILTER = "by the filter"
+    AS_NIGHTLY = "as nightly"
+    FOR_ANOTHER_DEVICE = "for another device"
+
+
 class Scope(Struct, frozen=True):
     """What a run was asked to leave out or let pass, which its results do not show."""
 
     # The command-line flags that narrowed the run, each with its value.
     flags: list[str] = []
-    # By operator: how many of the manifest's cases were left out, by reason.
+    # By operator: how many of the manifest's cases were left out, by `LeftOut` reason.
     left_out: dict[str, dict[str, int]] = {}
     # By operator: its waivers, known failures and looser limits, in words.
     allowances: dict[str, list[str]] = {}
@@ -86,6 +96,8 @@ class Scope(Struct, frozen=True):
     manifest: str = ""
     # Whether some of the chosen cases may never have run, with no result that says so.
     is_cut_short: bool = False
+    # By operator: the arguments that its `destroys` lets it overwrite.
+    destroys: dict[str, list[str]] = {}
 
 
 class Run(Struct, frozen=True, kw_only=True):
@@ -97,6 +109,8 @@ class Run(Struct, frozen=True, kw_only=True):
     # The clauses of the headline, which say why the run has its verdict.
     reasons: list[str]
     notes: list[str]
+    # Those of the notes whose topic is known, each with that topic.
+    notes_by_topic: list[Note] = []
     # What was not judged, besides the cases whose results say so.
     gaps: list[Gap] = []
     # In a gate: what the change does to the gate itself.

@@ -1,9 +1,9 @@
 """Explain a change in speed by describing what differs between two measurements of a case."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from ..compare.metrics import default_threshold
+from ..records.differences import Difference, DifferenceKind
 from ..records.measurement import GpuKernel, Measurement
 from ..records.result import Comparison
 from .formatting import describe_version_changes, format_bytes, format_value
@@ -35,49 +35,51 @@ def describe_differences(
     after: Measurement,
     versions: tuple[Mapping[str, str], Mapping[str, str]],
     comparisons: Sequence[Comparison] = (),
-) -> list[str]:
-    """Return a line for each difference between two measurements, such as in kernels, autotuning, memory or versions.
+) -> list[Difference]:
+    """Return each difference between two measurements, such as in kernels, autotuning, memory or versions.
 
     The kernel whose time moved most comes first, unless the call's time hardly moved. `versions` has the packages'
     versions before and after.
     """
     regressed = {comparison.metric for comparison in comparisons if comparison.verdict == "regressed"}
-    kernel_lines = []
+    in_kernels = []
     if _has_kernel_records(before):
-        kernel_lines += _describe_changed_kernels(before, after, skip_faster=bool(regressed))
+        in_kernels += _describe_changed_kernels(before, after, skip_faster=bool(regressed))
     if before.target != after.target:
-        kernel_lines.append(f"it is compiled for {before.target or 'no target'} → {after.target or 'no target'}")
-    other_lines = [*_describe_autotuning_changes(before, after), *_describe_syncs_and_memory(before, after)]
+        text = f"it is compiled for {before.target or 'no target'} → {after.target or 'no target'}"
+        in_kernels.append(Difference(DifferenceKind.TARGET, text))
+    others = [*_describe_autotuning_changes(before, after), *_describe_syncs_and_memory(before, after)]
 
-    lines = []
+    differences = []
     if regressed and regressed <= {"wall_us", "host_us"} and "device_us" in after.metrics:
-        lines.append(_LOST_ON_THE_HOST)
+        differences.append(Difference(DifferenceKind.HOST_TIME, _LOST_ON_THE_HOST))
     shorter, longer = sorted((before.time.typical, after.time.typical))
     if longer > shorter * (1 + default_threshold("device_us")):
-        lines += kernel_lines + other_lines
+        differences += in_kernels + others
     else:
-        lines += other_lines + kernel_lines
-    lines += describe_version_changes(*versions)
-    if not lines and before.kernels:
-        return [_SAME_LAUNCHES]
-    return lines
+        differences += others + in_kernels
+    differences += [Difference(DifferenceKind.VERSION, text) for text in describe_version_changes(*versions)]
+    if not differences and before.kernels:
+        return [Difference(DifferenceKind.OTHER, _SAME_LAUNCHES)]
+    return differences
 
 
-def summarise_causes(lines: Sequence[str]) -> str:
-    """Reduce the lines of `describe_differences` to a phrase without figures, such as "another num_warps", or to "".
+def summarise_differences(differences: Sequence[Difference]) -> str:
+    """Reduce a case's differences to a phrase without figures, such as "another num_warps", or to "".
 
-    Cases of different sizes that slowed down for one reason get the same phrase, by which reports group them.
+    Cases of different sizes that slowed down for one reason get the same phrase.
     """
-    if _LOST_ON_THE_HOST in lines:
+    first_by_kind = {difference.kind: difference for difference in reversed(differences)}
+    if DifferenceKind.RECOMPILES in first_by_kind:
+        return f"{first_by_kind[DifferenceKind.RECOMPILES].kernel} is compiled again for each size"
+    if DifferenceKind.HOST_TIME in first_by_kind:
         return "more time on the host"
-    changed_names = {name for line in lines for name in re.findall(r"[:,] ([A-Za-z_]\w*) \S+ → ", line)}
-    changed_constants = changed_names - set(_KERNEL_FIELD_LABELS.values())
-    if changed_constants:
-        return f"another {' and '.join(sorted(changed_constants))}"
-    for line in lines:
-        if new_kernel := re.match(r"(.*): new \(launched", line):
-            return f"a launch of {new_kernel[1]}"
-    if any(" code " in line for line in lines):
+    constants = sorted({name for difference in differences for name in difference.constants})
+    if constants:
+        return f"another {' and '.join(constants)}"
+    if DifferenceKind.KERNEL_ADDED in first_by_kind:
+        return f"a launch of {first_by_kind[DifferenceKind.KERNEL_ADDED].kernel}"
+    if any("code" in difference.fields for difference in differences):
         return "other code"
     return ""
 
@@ -88,12 +90,12 @@ def _has_kernel_records(measurement: Measurement) -> bool:
     return bool(measurement.kernels) or launched_nothing
 
 
-def _describe_autotuning_changes(before: Measurement, after: Measurement) -> Iterator[str]:
-    """Yield a line for each kernel whose autotuner chose a different config."""
+def _describe_autotuning_changes(before: Measurement, after: Measurement) -> Iterator[Difference]:
+    """Yield a difference for each kernel whose autotuner chose a different config."""
     old_configs, new_configs = _tuned_configs_by_kernel(before), _tuned_configs_by_kernel(after)
     for name, old in old_configs.items():
         if name in new_configs and new_configs[name] != old:
-            yield f"{name}: autotuning chose {old} → {new_configs[name]}"
+            yield Difference(DifferenceKind.AUTOTUNING, f"{name}: autotuning chose {old} → {new_configs[name]}", name)
 
 
 def _tuned_configs_by_kernel(measurement: Measurement) -> dict[str, str]:
@@ -101,19 +103,19 @@ def _tuned_configs_by_kernel(measurement: Measurement) -> dict[str, str]:
     return {key.partition(":")[0]: config for key, config in measurement.tuned.items()}
 
 
-def _describe_syncs_and_memory(before: Measurement, after: Measurement) -> Iterator[str]:
-    """Yield a line if the number of host syncs has changed, and a line if peak memory has grown."""
+def _describe_syncs_and_memory(before: Measurement, after: Measurement) -> Iterator[Difference]:
+    """Yield a difference if the number of host syncs has changed, and one if peak memory has grown."""
     old, new = before.metrics, after.metrics
     if "syncs" in old and "syncs" in new and old["syncs"] != new["syncs"]:
-        yield f"host syncs {old['syncs'].typical:g} → {new['syncs'].typical:g}"
+        yield Difference(DifferenceKind.SYNCS, f"host syncs {old['syncs'].typical:g} → {new['syncs'].typical:g}")
     if "peak_bytes" in old and "peak_bytes" in new:
         growth = new["peak_bytes"].typical - old["peak_bytes"].typical
         if growth > 0:
-            yield f"it holds {format_bytes(growth)} more at its peak"
+            yield Difference(DifferenceKind.PEAK_MEMORY, f"it holds {format_bytes(growth)} more at its peak")
 
 
-def _describe_changed_kernels(before: Measurement, after: Measurement, skip_faster: bool) -> list[str]:
-    """Return a line for each of the first few kernels that are new, gone or changed, by how far their time moved.
+def _describe_changed_kernels(before: Measurement, after: Measurement, skip_faster: bool) -> list[Difference]:
+    """Return a difference for each of the first few kernels that are new, gone or changed, by how far their time moved.
 
     With `skip_faster`, a kernel that got faster is left out, since it cannot explain a regression.
     """
@@ -125,23 +127,36 @@ def _describe_changed_kernels(before: Measurement, after: Measurement, skip_fast
         time_changes[name] = growth if skip_faster else abs(growth)
     noticeable = _NOTICEABLE_FRACTION * before.time.typical
 
-    lines = []
+    differences = []
     for name in sorted(time_changes, key=time_changes.__getitem__, reverse=True):
         if name not in old:
-            lines.append(f"{name}: new ({_describe_launch_count_and_time(new[name])})")
+            text = f"{name}: new ({_describe_launch_count_and_time(new[name])})"
+            differences.append(Difference(DifferenceKind.KERNEL_ADDED, text, name))
         elif name not in new:
-            lines.append(f"{name}: gone ({_describe_launch_count_and_time(old[name])})")
+            text = f"{name}: gone ({_describe_launch_count_and_time(old[name])})"
+            differences.append(Difference(DifferenceKind.KERNEL_REMOVED, text, name))
         elif time_changes[name] >= -noticeable:
-            differences = list(_describe_changed_fields(old[name], new[name]))
-            if time_changes[name] > noticeable:
-                times = [format_value("device_us", _device_time(kernel)) for kernel in (old[name], new[name])]
-                differences.insert(0, " → ".join(times))
-            if differences:
-                lines.append(f"{name}: {', '.join(differences)}{_describe_unchanged_launch(old[name], new[name])}")
+            differences += _describe_changed_kernel(old[name], new[name], time_changes[name] > noticeable)
 
-    if len(lines) > _MAX_KERNELS_SHOWN:
-        return [*lines[:_MAX_KERNELS_SHOWN], f"and {len(lines) - _MAX_KERNELS_SHOWN} more kernels"]
-    return lines
+    if len(differences) > _MAX_KERNELS_SHOWN:
+        rest = Difference(DifferenceKind.OTHER, f"and {len(differences) - _MAX_KERNELS_SHOWN} more kernels")
+        return [*differences[:_MAX_KERNELS_SHOWN], rest]
+    return differences
+
+
+def _describe_changed_kernel(old: GpuKernel, new: GpuKernel, has_time_moved: bool) -> Iterator[Difference]:
+    """Yield one difference with a kernel's time, constants, launch settings and compiled costs, if any has changed."""
+    constants, fields = _find_changed_properties(old, new)
+    parts = []
+    if has_time_moved:
+        parts.append(" → ".join(format_value("device_us", _device_time(kernel)) for kernel in (old, new)))
+    for name in constants:
+        parts.append(f"{name} {old.constants.get(name, 'unset')} → {new.constants.get(name, 'unset')}")
+    for field in fields:
+        parts.append(f"{_KERNEL_FIELD_LABELS[field]} {getattr(old, field)} → {getattr(new, field)}")
+    if parts:
+        text = f"{new.name}: {', '.join(parts)}{_describe_unchanged_launch(old, new)}"
+        yield Difference(DifferenceKind.KERNEL_CHANGED, text, new.name, constants, fields)
 
 
 def _device_time(kernel: GpuKernel | None) -> float:
@@ -174,18 +189,13 @@ def _describe_unchanged_launch(old: GpuKernel, new: GpuKernel) -> str:
     return f" (with {', '.join(parts)})" if parts else ""
 
 
-def _describe_changed_fields(old: GpuKernel, new: GpuKernel) -> Iterator[str]:
-    """Yield "name old → new" for each constant, launch setting and compiled cost of a kernel that has changed.
+def _find_changed_properties(old: GpuKernel, new: GpuKernel) -> tuple[list[str], list[str]]:
+    """Return the names of a kernel's constants that have changed, and those of its record's other changed fields.
 
     What the old measurement did not record is not a change.
     """
     if not old.grid and not old.code:  # only its launches were recorded
         new = GpuKernel(new.name, new.launches)
-    for name in old.constants | new.constants:
-        if old.constants.get(name) != new.constants.get(name):
-            yield f"{name} {old.constants.get(name, 'unset')} → {new.constants.get(name, 'unset')}"
-    for field, label in _KERNEL_FIELD_LABELS.items():
-        if field in _LOOP_FIELDS and old.narrow_loads is None:
-            continue
-        if getattr(old, field) != getattr(new, field):
-            yield f"{label} {getattr(old, field)} → {getattr(new, field)}"
+    constants = [name for name in old.constants | new.constants if old.constants.get(name) != new.constants.get(name)]
+    recorded = [field for field in _KERNEL_FIELD_LABELS if field not in _LOOP_FIELDS or old.narrow_loads is not None]
+    return constants, [field for field in recorded if getattr(old, field) != getattr(new, field)]

@@ -1,148 +1,342 @@
-"""Print the report that closes a run on the console."""
+"""Print the report that closes a run on the console: in at most 60 lines, or on request in full."""
 
-import textwrap
+import math
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.style import Style
 from rich.text import Text
 
+from ..records.case import OWN_TESTS
 from ..records.result import Result
 from ..records.run import Run
-from . import operators, overview
-from .formatting import describe_excess_work, describe_peers, format_change, format_value, metric_label
-from .problems import ProblemGroup, group_problems
-from .terminal import open_console, print_unwrapped, safe_text, styled_verdict
+from ..shortening import first_line, join_some, shorten
+from . import manual, overview
+from .fitting import Block, fit_blocks
+from .formatting import format_count
+from .outline import NextStep, Omission, Outline, outline_run
+from .problems import Level, Occurrence, OperatorProblem, Problem
+from .terminal import find_terminal_width, open_console, safe_text, styled_verdict
+from .timing_table import build_timing_table
 
-_MAX_PROBLEMS_SHOWN = 25
-# With more unchanged and new cases than this, the table of timings leaves them all to the HTML report.
-_MAX_ROUTINE_ROWS = 40
-_WIDTH_FOR_ALL_COLUMNS = 130
+_MAX_LINES = 60
+# The width at which a log, which has no edge, is likely to be read.
+_LOG_WIDTH = 160
+# So many problems, and so many gaps, get a line each, and the rest are counted. The first number that fits is used.
+_ENTRY_LIMITS = (12, 6, 3, 1)
+# An entry's full text gets room late if it has more lines than this, and a row names no more operators.
+_MAX_BRIEF_LENGTH = 12
+# The numbers of items with which a list may be shown, if it cannot be shown whole.
+_LIST_LENGTHS = (1, 2, 3, 5, 8, 13, 21, 34)
+# A list of lesser things, such as remarks or timings, is short if it has no more items than this.
+_MAX_ASIDES = 5
+_MAX_SUMMARY_LENGTH = 260
+_LEVEL_STYLES = {Level.UNDECIDED: "bold yellow", Level.UNUSUAL: "bold magenta"}
+# The priorities with which longer forms get room.
+_FIRST, _SECOND, _THIRD, _FOURTH, _LAST = range(5)
 
 
-def print_report(run: Run, report_path: Path | None) -> None:
-    """Print a finished run's operators, problems, timings, gaps and verdict, and the path of its HTML report."""
+def print_report(run: Run, report_path: Path | None, is_verbose: bool = False) -> None:
+    """Print a finished run's verdict, problems, gaps and next step, and the path of its HTML report."""
     console = open_console()
-    for line in run.review:
-        print_unwrapped(console, line, "bold yellow")
-    _print_operators(console, run)
-    _print_problems(console, group_problems(run, overview.failures_shared_with_base(run)), "fails at the base too")
-    _print_problems(console, group_problems(run, overview.problem_results(run)))
-    _print_timings(console, overview.measured_results(run))
-    _print_gaps(console, run)
-    console.print()
-    for remark in overview.collect_remarks(run):
-        print_unwrapped(console, remark, "dim")
-    print_unwrapped(console, overview.describe_environment(run), "dim")
-    console.print()
-    _print_verdict(console, run)
+    layout = _ConsoleLayout(console, find_terminal_width(console), is_verbose)
+    outline = outline_run(run)
+    ending = [_describe_verdict(run)]
     if report_path:
-        print_unwrapped(console, f"Report: {report_path}")
+        ending.append(safe_text(f"Report: {report_path}"))
+
+    budget = _MAX_LINES - sum(map(layout.count_rows, ending))
+    for limit in _ENTRY_LIMITS:
+        blocks = list(layout.lay_out(outline, limit))
+        if is_verbose or sum(layout.count_rows(line) for block in blocks for line in block.shortest) <= budget:
+            break
+    if is_verbose:
+        lines = [line for block in blocks for line in block.longest]
+    else:
+        lines = fit_blocks(blocks, budget, layout.count_rows)
+    for line in (*lines, *ending):
+        console.print(line, soft_wrap=True)
 
 
-def _print_verdict(console: Console, run: Run) -> None:
-    """Print the line with the run's verdict and its reasons. For a run that passed, it also counts the cases."""
+def _describe_verdict(run: Run) -> Text:
+    """Return the line with the run's verdict and its reasons. For a run that passed, it also counts the cases."""
     reasons = list(run.reasons)
     if run.verdict == "pass":
         reasons.append(overview.tally_verdicts(run.results))
-    line = Text.assemble(
+    return Text.assemble(
         f"kernelgate {run.command}: ", styled_verdict(run.verdict), safe_text(f" ({'; '.join(reasons)})")
     )
-    console.print(line, soft_wrap=True)
 
 
-def _print_operators(console: Console, run: Run) -> None:
-    """Print each operator's verdict counts, checks, thresholds and gaps, and then the operators that did not run."""
-    console.print()
-    for summary in operators.summarise_operators(run):
-        console.print(safe_text(summary.op, "bold") + safe_text(f": {summary.tally}"), soft_wrap=True)
-        if summary.checks:
-            print_unwrapped(console, f"  checks: {', '.join(summary.checks)}", "dim")
-        if summary.thresholds:
-            print_unwrapped(console, f"  gated at: {', '.join(summary.thresholds)}", "dim")
-        for gap in summary.gaps:
-            print_unwrapped(console, f"  {gap}", "yellow")
-    for line in operators.describe_operators_not_run(run):
-        print_unwrapped(console, line, "yellow")
+class _ConsoleLayout:
+    """Turns an outline into blocks of lines for a terminal of some width, or for a log if the width is None."""
 
+    def __init__(self, console: Console, terminal_width: int | None, is_verbose: bool) -> None:
+        # Without this, the whole forms that are slow to lay out are left incomplete.
+        self._is_verbose = is_verbose
+        self._console = console
+        self._wraps = terminal_width is not None
+        self._width = terminal_width or _LOG_WIDTH
 
-def _print_problems(console: Console, groups: list[ProblemGroup], verdict_text: str = "") -> None:
-    """Print each group's title, with the message and the rerun command of its worst case.
+    def count_rows(self, line: Text) -> int:
+        """Return how many rows of the screen a line takes."""
+        return max(math.ceil(line.cell_len / self._width), 1)
 
-    `verdict_text`, if given, is shown in place of each group's verdict.
-    """
-    for group in groups[:_MAX_PROBLEMS_SHOWN]:
-        result = group.worst
-        heading = Text(" ").join([styled_verdict(verdict_text or result.verdict), safe_text(group.title, "bold")])
-        message = result.message
-        if len(group.results) > 1:
-            message = f"such as {result.id}\n{message}"
-        console.print()
-        console.print(heading, soft_wrap=True)
-        print_unwrapped(console, textwrap.indent(message, "  "))
-        if result.repeat:
-            print_unwrapped(console, f"  $ {result.repeat}", "dim")
-    if len(groups) > _MAX_PROBLEMS_SHOWN:
-        console.print(f"\n… and {len(groups) - _MAX_PROBLEMS_SHOWN} more, which the report lists.")
+    def lay_out(self, outline: Outline, max_entries: int) -> Iterator[Block[Text]]:
+        """Yield the blocks of a report up to its last line. Only `max_entries` of each list are sure of a row."""
+        run = outline.run
+        verdict = (run.verdict.upper(), styled_verdict(run.verdict).style)
+        opening = Text.assemble(verdict, (f": {outline.tally or 'no results'}", "bold"))
+        yield Block([Text(), *self._wrap(opening)])
+        yield self._list_block(outline.conclusions, _FIRST, at_least=2)
+        if run.review:
+            yield Block(self._heading("This change alters the gate", "bold yellow"))
+            yield self._list_block(run.review, _SECOND, indent=2, style="yellow", at_least=1)
+        yield from self._lay_out_problems(outline, max_entries)
+        if outline.drifts:
+            title = f"Drifted from the stored baseline: {format_count(len(outline.drifts), 'case')}"
+            yield Block(self._heading(title, "bold yellow"))
+            yield self._list_block(outline.drifts, _THIRD, indent=2, at_least=1)
+        if outline.guarded:
+            yield Block(self._heading(f"Guarded: {format_count(len(outline.guarded), 'operator')}", "bold green"))
+            yield self._list_block(outline.guarded, _THIRD, indent=2, at_least=1)
+        if outline.omissions:
+            yield Block(self._heading(outline.omissions_title, "bold yellow"))
+            yield from self._lay_out_omissions(outline.omissions, max_entries)
+        if outline.next_step:
+            yield self._next_step_block(outline.next_step)
+        yield self._timing_block(outline)
+        yield Block([Text()])
+        yield self._old_problems_block(outline)
+        yield self._operators_block(outline)
+        limit = 2 if outline.problems and len(outline.remarks) > _MAX_ASIDES else None
+        yield self._list_block(outline.remarks, _THIRD, style="dim", limit=limit, noun="note")
+        environment = overview.describe_environment(run)
+        whole = self._wrap(safe_text(environment, "dim"))
+        yield Block([self._cut(f"-v prints every detail · {environment}", style="dim")], whole=whole)
 
+    def _lay_out_problems(self, outline: Outline, room: int) -> Iterator[Block[Text]]:
+        """Yield the blocks of a report up to its last line. A list is sure of only `max_entries` rows."""
+        first = outline.problems[0] if outline.problems else None
+        for section in outline.sections:
+            style = _LEVEL_STYLES.get(section.level, "bold red")
+            yield Block(self._heading(f"{section.level.value}: {format_count(section.case_count, 'case')}", style))
+            shown, rest = section.problems[: max(room, 1)], section.problems[max(room, 1) :]
+            room -= len(shown)
+            for problem in shown:
+                yield self._problem_block(problem, is_first=problem is first)
+            if rest:
+                whole = [line for problem in rest for line in self._problem_block(problem, False).longest]
+                headings = [line for problem in rest for line in self._problem_heading(problem)]
+                yield Block([self._count_rest(len(rest), "kind", 2)], [(_SECOND, headings)], whole)
 
-def _print_gaps(console: Console, run: Run) -> None:
-    """Print each thing that the run did not judge, if it comes with details on how to close that gap."""
-    for gap in overview.gaps_with_details(run):
-        console.print()
-        print_unwrapped(console, gap.what, "bold yellow")
-        print_unwrapped(console, textwrap.indent(gap.detail, "  "))
+    def _problem_heading(self, problem: Problem) -> list[Text]:
+        """Return a row with a problem's kind, its number of cases and as many operators as fit, at least one."""
+        start = f"{problem.cause.heading} · {problem.size} in "
+        shortest = start + join_some(problem.names, 1)
+        if 2 + len(shortest) <= self._width:
+            line = self._cut_names(start, problem.names, indent=2)
+            line.stylize("bold", 2, 2 + len(problem.cause.heading))
+            return [line]
+        line = safe_text(shorten(safe_text(shortest).plain, _MAX_SUMMARY_LENGTH))
+        line.stylize("bold", 0, len(problem.cause.heading))
+        return self._wrap(line, 2)
 
+    def _problem_block(self, problem: Problem, is_first: bool) -> Block[Text]:
+        """Return a problem as a heading alone, with an example, with a case of each operator, and with every case."""
+        heading = self._problem_heading(problem)
+        *introduction, summary = problem.worst.example or [""]
+        example = [*heading, *(self._cut(line, 4, "cyan") for line in introduction)]
+        example += self._wrap(safe_text(shorten(summary, _MAX_SUMMARY_LENGTH)), 6 if introduction else 4)
 
-def _print_timings(console: Console, results: list[Result]) -> None:
-    """Print a table of measured cases, given most urgent first. Too many unchanged and new ones are only counted."""
-    routine_count = sum(result.verdict in ("unchanged", "new") for result in results)
-    is_calibration = any(result.smallest_slowdown for result in results)
-    shown_count = len(results)
-    if routine_count > _MAX_ROUTINE_ROWS and not is_calibration:
-        shown_count -= routine_count
-    shown, hidden = results[:shown_count], results[shown_count:]
-    if shown:
-        console.print()
-        console.print(_build_timing_table(shown, is_wide=console.width >= _WIDTH_FOR_ALL_COLUMNS))
-    if hidden:
-        console.print(f"\nThe report has the figures of {overview.tally_verdicts(hidden)} cases.")
+        by_operator, whole = list(heading), list(heading)
+        for part in problem.parts:
+            by_operator += self._describe_part(part, part.occurrences[:1])
+            if self._is_verbose:
+                whole += self._describe_part(part, part.occurrences)
+        if problem.check:
+            link = self._link_to_manual(problem.check)
+            by_operator.append(link)
+            whole.append(link)
+        is_serious = problem.cause.level in (Level.ORDINARY, Level.REGRESSED)
+        is_brief = len(by_operator) <= _MAX_BRIEF_LENGTH
+        priority = _THIRD if is_first else _FOURTH
+        longer = [
+            (_FIRST if is_serious or is_first else _THIRD, example),
+            (priority if is_brief else _LAST, by_operator),
+        ]
+        return Block(heading, longer, whole)
 
+    def _describe_part(self, part: OperatorProblem, shown: Sequence[Occurrence]) -> list[Text]:
+        """Return the lines on some cases of one operator's problem: each one's name, message and command."""
+        lines = []
+        if len(part.occurrences) > 1:
+            suffix = ". For example:" if len(shown) < len(part.occurrences) else ""
+            lines += self._wrap(safe_text(f"{part.name}: {part.size}{suffix}"), 4)
+        for occurrence in shown:
+            if occurrence.result.op != OWN_TESTS or not occurrence.findings:  # a test's message begins with its id
+                lines += self._wrap(safe_text(occurrence.name, "cyan"), 4)
+            lines += self._wrap(safe_text("\n".join(filter(None, [occurrence.news, occurrence.text]))), 6)
+            if occurrence.result.repeat:
+                lines.append(safe_text(f"      $ {occurrence.result.repeat}", "dim"))
+        return lines
 
-def _build_timing_table(results: list[Result], is_wide: bool) -> Table:
-    """Build a table with a row for each result and no empty column. If narrow, device time displaces wall time."""
-    rows = [_timing_cells(result) for result in results]
-    headers = [name for name in rows[0] if any(row[name] for row in rows)]
-    if not is_wide and "device time" in headers:
-        headers = [name for name in headers if name != "wall time"]
+    def _link_to_manual(self, check: str) -> Text:
+        """Return a line with the address of the manual's section on a check, which a terminal can open."""
+        address = f"{manual.find_checks_page().as_uri()}#{manual.get_anchor(check)}"
+        return Text.assemble("    see ", (address, Style(link=address)), style="dim")
 
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=not is_wide)
-    for name in headers:
-        is_text = name in ("case", "peers", "work / least")
-        is_left_aligned = is_text or name == "verdict"
-        table.add_column(name, justify="left" if is_left_aligned else "right", overflow="fold", no_wrap=not is_text)
-    for row in rows:
-        table.add_row(*(row[name] for name in headers))
-    return table
+    def _lay_out_omissions(self, omissions: Sequence[Omission], room: int) -> Iterator[Block[Text]]:
+        """Yield a block for each of the first things that were not judged, and one block for the rest."""
+        for index, omission in enumerate(omissions[:room]):
+            yield self._omission_block(omission, _FIRST if index == 0 and not omission.title else _FOURTH)
+        if rest := [self._omission_block(omission, _LAST) for omission in omissions[room:]]:
+            headings = [line for block in rest for line in block.shortest]
+            whole = [line for block in rest for line in block.longest]
+            yield Block([self._count_rest(len(rest), "gap", 2)], [(_THIRD, headings), (_LAST, whole)])
 
+    def _omission_block(self, omission: Omission, priority: int) -> Block[Text]:
+        """Return an omission as one row, and as that row uncut with the details below it."""
+        start = omission.lead
+        row = self._cut_names(start, omission.ops, 2) if omission.ops else self._cut(start + omission.text, 2)
+        heading = omission.title if omission.title and omission.details else start + omission.text
+        whole = self._wrap(safe_text(heading), 2)
+        for detail in omission.details:
+            whole += self._wrap(safe_text(detail, "dim" if omission.title else ""), 4)
+        if omission.title and len(omission.details) > _MAX_ASIDES:
+            return Block([row], whole=whole)
+        return Block([row], [(priority, whole)])
 
-def _timing_cells(result: Result) -> dict[str, Text]:
-    """Return a measured case's cells in the table of timings, by column header. A cell that does not apply is empty."""
-    assert result.measurement is not None
-    comparison = overview.deciding_comparison(result)
-    metrics = dict(result.measurement.metrics)
-    if not comparison or comparison.metric != "host_us":
-        metrics.pop("host_us", None)  # there is room for host time only where it is what was judged
+    def _next_step_block(self, step: NextStep) -> Block[Text]:
+        """Return the next step with its command, and in a longer form with its lines for the manifest."""
+        text = " ".join(filter(None, [step.text, shorten(first_line(step.subject), self._width)]))
+        lines = [*self._heading("Next", "bold"), *self._wrap(safe_text(text), 2)]
+        if step.command:  # the terminal wraps it, so that it stays one line when it is copied
+            lines.append(safe_text(f"  $ {step.command}", "bold"))
+        if not step.snippet:
+            return Block(lines)
+        snippet = [safe_text(f"    {line}") for line in step.snippet.splitlines()]
+        return Block(lines, [(_FIRST, [*lines, *self._wrap(Text(step.snippet_purpose), 2), *snippet])])
 
-    cells = {
-        "verdict": styled_verdict(result.verdict),
-        "case": safe_text(" ".join([result.op, *map(str, result.params.values()), str(result.mode)])),
-    }
-    for name in overview.TIME_AND_MEMORY_METRICS:
-        cells[metric_label(name)] = safe_text(format_value(name, metrics[name].p50) if name in metrics else "")
-    cells["work / least"] = safe_text(", ".join(describe_excess_work(result.measurement)))
-    cells["change"] = safe_text(format_change(comparison.ratio) if comparison else "")
-    cells["finds"] = safe_text(format_change(1 + result.smallest_slowdown) if result.smallest_slowdown else "")
-    cells["peers"] = safe_text(describe_peers(result))
-    return cells
+    def _timing_block(self, outline: Outline) -> Block[Text]:
+        """Return the table of measured cases, with more and more of its rows. A gate shows only what changed."""
+        results = overview.measured_results(outline.run)
+        if not results:
+            return Block([])
+        most = len(results)
+        if outline.run.command == "gate":
+            most = min(sum(result.verdict not in ("unchanged", "new") for result in results), _MAX_ASIDES)
+        counts = [count for count in _LIST_LENGTHS[2:] if count < most]
+        if 0 < most < _MAX_LINES:
+            counts.append(most)
+        longer = [
+            (_THIRD if count <= _MAX_ASIDES else _FOURTH, self._render_timings(results, count)) for count in counts
+        ]
+        return Block([], longer, self._render_timings(results, len(results)) if self._is_verbose else None)
+
+    def _render_timings(self, results: Sequence[Result], count: int) -> list[Text]:
+        """Return the lines of a table of the first `count` measured cases, and a line that counts the others."""
+        table = build_timing_table(results[:count], self._width)
+        options = self._console.options.update(width=self._width) if self._wraps else self._console.options
+        lines = [Text()]
+        for segments in self._console.render_lines(table, options, pad=False):
+            lines.append(Text.assemble(*((segment.text, segment.style or "") for segment in segments)))
+            lines[-1].rstrip()
+        if results[count:]:
+            lines.append(self._cut(f"… and {overview.tally_verdicts(results[count:])}", style="dim"))
+        return lines
+
+    def _old_problems_block(self, outline: Outline) -> Block[Text]:
+        """Return a line that counts the old failures. Only the whole form lists them."""
+        if not outline.old_problems:
+            return Block([])
+        summary = self._wrap(Text(f"Old: {outline.old_summary}"))
+        details = [line for problem in outline.old_problems for line in self._problem_block(problem, False).longest]
+        return Block(summary, whole=[*summary, *details, Text()])
+
+    def _operators_block(self, outline: Outline) -> Block[Text]:
+        """Return one line on the operators that need no attention. Only the whole form describes each operator."""
+        quiet = outline.quiet_operators
+        for limit in (_MAX_ASIDES, 2, 0):
+            parts = [
+                f"{len(ops)} {why} ({join_some(ops, limit)})" if limit else f"{len(ops)} {why}"
+                for why, ops in quiet.items()
+            ]
+            line = f"Operators: {'; '.join(parts)}"
+            if len(line) <= self._width:
+                break
+        whole = []
+        for summary in outline.operators:
+            whole += self._wrap(safe_text(summary.op, "bold") + safe_text(f": {summary.tally}"))
+            facts = {
+                "checks": ", ".join(summary.checks),
+                "not run": ", ".join(summary.missing_checks),
+                "gated at": ", ".join(summary.thresholds),
+            }
+            for label, text in facts.items():
+                if text:
+                    whole += self._wrap(safe_text(f"{label}: {text}", "dim"), 2)
+        for why, ops in outline.operators_not_run.items():
+            whole += self._wrap(safe_text(f"{why.capitalize()}: {', '.join(ops)}"))
+        return Block([self._cut(line)] if quiet else [], whole=whole)
+
+    def _list_block(
+        self,
+        items: Sequence[str],
+        priority: int,
+        *,
+        indent: int = 0,
+        style: str = "",
+        at_least: int = 0,
+        limit: int | None = None,
+        noun: str = "",
+    ) -> Block[Text]:
+        """Return a list with more and more of its items, up to `limit`, and with a line that counts the others.
+
+        The shortest form has `at_least` items, each cut to one row. Beyond a few items, the priority is the lowest.
+        """
+        rows = [self._wrap(safe_text(item, style), indent) for item in items]
+
+        def with_rest(lines: list[Text], count: int) -> list[Text]:
+            """Return the lines of the first `count` items, followed by a count of any other items."""
+            return [*lines, self._count_rest(len(items) - count, noun, indent)] if count < len(items) else lines
+
+        def show_first(count: int) -> list[Text]:
+            """Return the form that has the first `count` items uncut."""
+            return with_rest([line for lines in rows[:count] for line in lines], count)
+
+        most = min(len(items), limit or len(items))
+        counts = [*(count for count in _LIST_LENGTHS if at_least <= count < most), most]
+        longer = [(priority if count <= _MAX_ASIDES else _LAST, show_first(count)) for count in counts]
+        shortest = with_rest([self._cut(item, indent, style) for item in items[:at_least]], at_least)
+        return Block(shortest, longer, show_first(len(items)))
+
+    def _heading(self, title: str, style: str) -> list[Text]:
+        """Return a blank line, and a heading."""
+        return [Text(), self._cut(title, style=style)]
+
+    def _count_rest(self, count: int, noun: str, indent: int) -> Text:
+        """Return a line such as "… and 3 more notes", or without a noun, "… and 3 more"."""
+        rest = format_count(count, f"more {noun}") if noun else f"{count:,} more"
+        return Text(f"{' ' * indent}… and {rest}", "dim")
+
+    def _cut(self, text: str, indent: int = 0, style: str = "") -> Text:
+        """Return text as one row, shortened with a mark if it does not fit."""
+        one_line = " ".join(safe_text(text).plain.split())
+        return Text(" " * indent + shorten(one_line, self._width - indent), style)
+
+    def _cut_names(self, start: str, names: list[str], indent: int) -> Text:
+        """Return one row that begins with `start`, has as many of the names as fit, and counts the others."""
+        for limit in range(min(len(names), _MAX_BRIEF_LENGTH), 0, -1):
+            text = start + join_some(names, limit)
+            if indent + len(text) <= self._width:
+                return self._cut(text, indent)
+        return self._cut(start + (names[0] if len(names) == 1 else format_count(len(names), "operator")), indent)
+
+    def _wrap(self, text: Text, indent: int = 0) -> list[Text]:
+        """Return the indented lines of a text. On a terminal they are wrapped, and in a log they stay searchable."""
+        lines = text.wrap(self._console, max(self._width - indent, 1)) if self._wraps else text.split(allow_blank=True)
+        for line in lines:
+            line.rstrip()
+        return [Text(" " * indent) + line for line in lines]

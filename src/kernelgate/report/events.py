@@ -15,7 +15,7 @@ from enum import IntEnum, auto
 from typing import Literal, NamedTuple
 
 from ..records.case import OWN_TESTS
-from ..records.faults import FaultKind
+from ..records.faults import CHECKS_OF_UNUSUAL_USE, FaultKind
 from ..records.history import CaseHistory, FaultType, History, Quantity, RunPoint, Series, StandingRegression
 from ..records.metrics import METRICS, metric
 from ..records.result import Reason
@@ -36,7 +36,6 @@ _UNDONE_FRACTION = 0.75
 # A jump too recent to be a step is measured against this many runs before it.
 _RUNS_BEFORE_A_JUMP = 3
 # A failure with one of these reasons gave no result at all.
-_CHECKS_OF_UNUSUAL_USE = ("layout", "autograd", "values", "unused", "dtypes", "batch", "offsets")
 _ABRUPT_REASONS = (Reason.CANNOT_LOAD, Reason.TIMED_OUT, Reason.OUT_OF_MEMORY, Reason.RAISED_OUTSIDE)
 
 
@@ -173,7 +172,7 @@ def run_label(moment: RunPoint) -> str:
 
 def _rank_fault(fault: FaultType) -> Urgency:
     """Return how much attention a type of fault needs."""
-    if fault.check in _CHECKS_OF_UNUSUAL_USE:
+    if fault.check in CHECKS_OF_UNUSUAL_USE:
         return Urgency.WRONG_IN_UNUSUAL_USE
     if fault.kind.is_abrupt or fault.reason in _ABRUPT_REASONS:
         return Urgency.CRASH

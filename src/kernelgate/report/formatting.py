@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 
-from ..records.case import Params
+from ..records.case import OWN_TESTS, Params
 from ..records.measurement import SHARED_BYTES, GpuKernel, Measurement, Target
 from ..records.metrics import MetricName, metric
 from ..records.result import Comparison, Result
@@ -94,19 +94,74 @@ def describe_version_changes(before: Mapping[str, str], after: Mapping[str, str]
 
 
 def describe_params(params: Params) -> str:
-    """Format a case's parameters as "rows=2, dtype=float32"."""
-    return ", ".join(f"{name}={value}" for name, value in params.items())
+    """Format a case's parameters as "rows=2, x=[8×64], dtype=float32"."""
+    return ", ".join(f"{name}={_format_parameter(value)}" for name, value in params.items())
+
+
+def _format_parameter(value: object) -> str:
+    """Format a list of integers as a shape, such as "[8×64]", and any other value as `str` does."""
+    if isinstance(value, list) and all(type(size) is int for size in value):
+        return f"[{'×'.join(map(str, value))}]"
+    return str(value)
+
+
+def name_case(result: Result) -> str:
+    """Return a case's name for a reader, such as "softmax(rows=2, dtype=float32) forward", or a test file's path."""
+    if result.op == OWN_TESTS:
+        return result.id.removeprefix(f"{OWN_TESTS}/")
+    name = result.op
+    if list(result.params) == ["test"]:  # a case that is pinned to a test has no other parameter
+        name += f" in {result.params['test']}"
+    elif result.params:
+        name += f"({describe_params(result.params)})"
+    return f"{name} {result.mode}" if result.mode else name
+
+
+def explain_unchanged(comparison: Comparison) -> str:
+    """Return why a metric counts as unchanged although it moved by more than its threshold, or else ""."""
+    low, high = sorted((comparison.before.typical, comparison.after.typical))
+    if comparison.verdict != "unchanged" or high <= low * (1 + comparison.threshold):
+        return ""
+    if comparison.interval:
+        return f"its interval is {format_change(comparison.interval[0])} to {format_change(comparison.interval[1])}"
+    row = metric(comparison.metric)
+    floors = [rule.paired.absolute for rule in (row.rule, row.rule_on_host) if rule]
+    for floor in floors:
+        if high - low <= floor:
+            return f"changes of up to {format_value(row.name, floor)} do not count"
+    if comparison.metric == "wall_us" and comparison.ratio < 1:
+        return "a gain counts only in device time or host time"
+    return "not every round showed it"
+
+
+def describe_change(comparison: Comparison) -> str:
+    """Format a comparison's change, such as "+53.0%", with the reason if so large a change counts as none."""
+    why = explain_unchanged(comparison)
+    return f"{format_change(comparison.ratio)} ({why})" if why else format_change(comparison.ratio)
+
+
+def is_interpreted(measurement: Measurement) -> bool:
+    """Return whether Triton's interpreter ran a measurement's kernels, so that its times say nothing about them."""
+    return measurement.seed is not None and bool(measurement.kernels)
 
 
 def describe_peers(result: Result) -> str:
-    """Format each peer's time as a multiple of the kernel's time, such as "torch 1.20×, liger skipped"."""
-    kernel_time = result.measurement.time.typical if result.measurement else 0
+    """Say how the kernel's time stands to each peer's, such as "1.20× faster than torch, liger skipped".
+
+    There is no ratio where the kernel or the peer was interpreted.
+    """
+    own = result.measurement
+    if not own or is_interpreted(own):
+        return ""
     parts = []
     for name, peer in result.peers.items():
-        if peer.measurement and kernel_time:
-            parts.append(f"{name} {peer.measurement.time.typical / kernel_time:.2f}×")
-        else:
+        if not peer.measurement:
             parts.append(f"{name} skipped")
+        elif own.main_metric in peer.measurement.metrics and not is_interpreted(peer.measurement):
+            ours, theirs = own.time.typical, peer.measurement.metrics[own.main_metric].typical
+            if ours and theirs:
+                side = "faster" if ours <= theirs else "slower"
+                parts.append(f"{max(ours, theirs) / min(ours, theirs):.2f}× {side} than {name}")
     return ", ".join(parts)
 
 

@@ -5,9 +5,9 @@ import secrets
 
 from ..records.result import BLOCKING
 from ..records.run import Run
-from . import overview
+from ..shortening import shorten
 from .formatting import escape_unprintable
-from .problems import group_problems
+from .problems import collect_problems
 
 _MAX_ANNOTATIONS = 10  # GitHub shows no more of one kind for a step
 _MAX_MESSAGE_LENGTH = 2000
@@ -38,12 +38,18 @@ def shield_from_commands(text: str) -> str:
 def format_annotations(run: Run) -> str:
     """Return the lines that turn workflow commands back on, and then annotate each problem as an error or warning."""
     lines = [_RESUME_COMMANDS]
-    for group in group_problems(run, overview.problem_results(run))[:_MAX_ANNOTATIONS]:
-        result = group.worst
-        level = "error" if result.verdict in BLOCKING else "warning"
-        title = _escape_property(f"{result.verdict} {group.title}")
-        body = _escape_message("\n".join(filter(None, [result.message[:_MAX_MESSAGE_LENGTH], result.repeat])))
+    problems, _ = collect_problems(run)
+    parts = [(problem, part) for problem in problems for part in problem.parts]
+    shown = parts if len(parts) <= _MAX_ANNOTATIONS else parts[: _MAX_ANNOTATIONS - 1]
+    for problem, part in shown:
+        worst = part.occurrences[0]
+        level = "error" if worst.result.verdict in BLOCKING else "warning"
+        title = _escape_property(f"{worst.result.verdict} {part.name}: {problem.cause.heading}, in {part.size}")
+        texts = [worst.name, shorten(worst.text, _MAX_MESSAGE_LENGTH), worst.result.repeat]
+        body = _escape_message("\n".join(filter(None, texts)))
         lines.append(f"::{level} title={title}::{body}")
+    if len(shown) < len(parts):
+        lines.append(f"::warning title=More problems::… and {len(parts) - len(shown)} more, which the report lists")
     return "\n".join(lines)
 
 

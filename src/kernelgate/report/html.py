@@ -1,6 +1,5 @@
 """Render a run as report.html, a single file that needs no network."""
 
-import dataclasses
 from pathlib import Path
 
 import jinja2
@@ -9,36 +8,40 @@ from markupsafe import Markup
 
 from ..records.metrics import WORK_COUNTS
 from ..records.run import Run
-from . import operators, overview, parameters
+from ..shortening import join_some, shorten
+from . import manual, overview, parameters
 from .coverage import describe_uncovered
 from .formatting import (
+    describe_change,
     describe_compiled_cost,
     describe_excess_work,
-    describe_params,
     describe_peers,
     describe_throughput,
     format_change,
     format_count,
     format_value,
     metric_label,
+    name_case,
 )
-from .problems import group_problems
+from .outline import outline_run
 from .sweeps import collect_sweeps, roofline_data
 
 # What dashboards/report.html may use besides the run and its chart data.
 _TEMPLATE_HELPERS = {
     "describe_compiled_cost": describe_compiled_cost,
     "describe_excess_work": describe_excess_work,
-    "describe_params": describe_params,
+    "describe_change": describe_change,
     "describe_peers": describe_peers,
     "describe_throughput": describe_throughput,
     "describe_uncovered": describe_uncovered,
     "format_change": format_change,
     "format_count": format_count,
     "format_value": format_value,
-    "group_problems": group_problems,
+    "join_some": join_some,
+    "manual": manual,
+    "name_case": name_case,
+    "shorten": shorten,
     "metric_label": metric_label,
-    "operators": operators,
     "overview": overview,
     "parameters": parameters,
     "work_counts": WORK_COUNTS,
@@ -47,12 +50,22 @@ _TEMPLATE_HELPERS = {
 
 def render(run: Run) -> str:
     """Return the HTML report of a run, with its styles, scripts and chart data inside it."""
+    outline, sweeps = outline_run(run), collect_sweeps(run)
+    checks = [problem.check for problem in (*outline.problems, *outline.old_problems) if problem.check]
+    anchors = [anchor for anchor in dict.fromkeys(map(manual.get_anchor, checks)) if manual.read_section(anchor)]
     chart_data = {
-        "sweeps": [dataclasses.asdict(sweep) for sweep in collect_sweeps(run)],
+        "sweeps": [vars(sweep) for sweep in sweeps],
         "roofline": roofline_data(run),
-        "timeline": msgspec.to_builtins(run.timeline),
+        "timeline": msgspec.to_builtins(run.timeline) if len(run.timeline) > 1 else [],
     }
-    return load_template("report.html").render(_TEMPLATE_HELPERS, run=run, data=chart_data)
+    return load_template("report.html").render(
+        _TEMPLATE_HELPERS,
+        run=run,
+        outline=outline,
+        data=chart_data,
+        charted_metrics={point["metric"] for sweep in sweeps for point in sweep.points},
+        manual_sections={anchor: manual.render_section(anchor) for anchor in anchors},
+    )
 
 
 def load_template(name: str) -> jinja2.Template:

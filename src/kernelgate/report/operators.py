@@ -1,17 +1,17 @@
-"""Summarise a run by operator: what was judged, by which checks and thresholds, and what was not."""
+"""Summarise a run by operator: what was judged, by which checks and thresholds, and what each operator lacks."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..records.case import OWN_TESTS
 from ..records.metrics import metric
-from ..records.result import Reason, Result, Verdict
-from ..records.run import Run, Scope
+from ..records.notes import Topic
+from ..records.result import Result, Verdict
+from ..records.run import LeftOut, Run, Scope
 from . import overview
 from .formatting import format_count
-
-_MAX_SKIP_REASONS = 3
+from .lacks import Lack
 
 
 @dataclass(frozen=True)
@@ -23,74 +23,74 @@ class OperatorSummary:
     verdict: Verdict
     # Such as "1 failed, 20 passed".
     tally: str
+    # Whether some of its cases were judged, and none has a problem, old or new.
+    has_passed: bool
     checks: list[str]
+    # The checks that ran on none of its cases, each with why the first case skipped it.
+    missing_checks: dict[str, str]
     thresholds: list[str]
-    # What was left out, skipped, waived or loosened.
-    gaps: list[str]
+    lacks: list[str]
+    # What `adopt` says that it guards of the operator. Empty in other commands.
+    guarded: str
+    # The tests and scripts that make its calls.
+    found_in: list[str]
 
 
-def summarise_operators(run: Run) -> list[OperatorSummary]:
+def summarise_operators(run: Run, lacks: Sequence[Lack]) -> list[OperatorSummary]:
     """Return a summary of each operator that ran, with the most urgent verdict first."""
     results = overview.sort_by_urgency(result for result in run.results if not result.not_affected)
-    scope = run.scope or Scope()
-    return [_summarise_operator(op, own, scope) for op, own in overview.group_by_operator(results).items()]
+    lacks_by_op = defaultdict(list)
+    for lack in lacks:
+        lacks_by_op[lack.op].append(lack.text)
+    guarded = {note.op: note.text for note in run.notes_by_topic if note.topic is Topic.GUARDED}
+    return [
+        _summarise_operator(op, own, lacks_by_op[op], guarded.get(op, ""))
+        for op, own in overview.group_by_operator(results).items()
+    ]
 
 
-def _summarise_operator(op: str, results: Sequence[Result], scope: Scope) -> OperatorSummary:
-    """Summarise one operator's results, which come most urgent first, and what the run left out of its cases."""
+def _summarise_operator(op: str, results: Sequence[Result], lacks: list[str], guarded: str) -> OperatorSummary:
+    """Summarise one operator's results, which come most urgent first."""
     tally = overview.tally_verdicts(results)
-    checks = _names_of_checks_run(results)
+    findings = [finding for result in results for finding in result.findings]
+    checks = dict.fromkeys(finding.check for finding in findings if finding.verdict != "skipped")
+    missing_checks: dict[str, str] = {}
     if op == OWN_TESTS:  # each of its results is a file, and each finding a test
         tally += f", with {format_count(len(checks), 'test')} run"
-        checks = []
-    gaps = [f"{format_count(count, 'case')} left out {reason}" for reason, count in scope.left_out.get(op, {}).items()]
-    gaps += _describe_unjudged_cases(results)
-    gaps += scope.allowances.get(op, [])
-    return OperatorSummary(op, results[0].verdict, tally, checks, _describe_thresholds(results), gaps)
+        checks = {}
+    else:
+        for finding in findings:
+            if finding.check not in checks:
+                missing_checks.setdefault(finding.check, finding.message)
+    has_failure = any(overview.is_problem(result) or overview.is_old_failure(result) for result in results)
+    return OperatorSummary(
+        op=op,
+        verdict=results[0].verdict,
+        tally=tally,
+        has_passed=not has_failure and any(map(overview.has_run, results)),
+        checks=list(checks),
+        missing_checks=missing_checks,
+        thresholds=_describe_thresholds(results),
+        lacks=lacks,
+        guarded=guarded,
+        found_in=list(dict.fromkeys(result.found_in for result in results if result.found_in)),
+    )
 
 
-def describe_operators_not_run(run: Run) -> list[str]:
-    """Return a line for each reason why operators did not run at all, with the names of those operators."""
+def list_operators_not_run(run: Run) -> dict[str, list[str]]:
+    """Return the names of the operators that did not run at all, by the reason, such as "not affected"."""
     ran = {result.op for result in run.results if not result.not_affected}
-    ops_by_reason: defaultdict[str, list[str]] = defaultdict(list)
-    for result in run.results:
-        if result.op not in ran:
-            ops_by_reason[result.message.capitalize()].append(result.op)
-
-    with_results = {result.op for result in run.results}
+    with_results = dict.fromkeys(result.op for result in run.results)
+    ops_by_reason = defaultdict(list)
+    for op in with_results:
+        if op not in ran:
+            ops_by_reason["not affected"].append(op)
     for op, counts_by_reason in (run.scope or Scope()).left_out.items():
         if op not in with_results:
             # Any other reason says more than that some of its cases are for another device.
-            reason = min(counts_by_reason, key=_is_for_another_device)
-            ops_by_reason[f"Left out {reason}"].append(op)
-    return [f"{reason}: {', '.join(dict.fromkeys(ops))}" for reason, ops in ops_by_reason.items()]
-
-
-def _is_for_another_device(reason: str) -> bool:
-    """Return whether a reason in `Scope.left_out` says that the cases are meant for another device."""
-    return "device" in reason
-
-
-def _names_of_checks_run(results: Sequence[Result]) -> list[str]:
-    """Return the name of each check that ran on any of these cases, once. A skipped check did not run."""
-    names = []
-    for result in results:
-        names += [finding.check for finding in result.findings if finding.verdict != "skipped"]
-    return list(dict.fromkeys(names))
-
-
-def _describe_unjudged_cases(results: Sequence[Result]) -> Iterator[str]:
-    """Yield lines that count the cases that were skipped, compared only on the host, or not compared at all."""
-    skip_reasons = Counter(result.message.partition("\n")[0] for result in results if result.verdict == "skipped")
-    commonest_first = skip_reasons.most_common()
-    for reason, count in commonest_first[:_MAX_SKIP_REASONS]:
-        yield f"{format_count(count, 'case')} skipped: {reason}"
-    if others := sum(count for _, count in commonest_first[_MAX_SKIP_REASONS:]):
-        yield f"{format_count(others, 'case')} skipped for other reasons"
-    if identical := sum(result.reason == Reason.IDENTICAL for result in results):
-        yield f"{format_count(identical, 'case')} identical on the device, so only the host was compared"
-    if uncompared := sum(bool(result.measurement and not result.comparisons) for result in results):
-        yield f"{format_count(uncompared, 'case')} measured, with nothing to compare with"
+            reason = min(counts_by_reason, key=lambda reason: reason == LeftOut.FOR_ANOTHER_DEVICE)
+            ops_by_reason[f"left out {reason}"].append(op)
+    return dict(ops_by_reason)
 
 
 def _describe_thresholds(results: Sequence[Result]) -> list[str]:

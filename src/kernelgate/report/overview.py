@@ -1,13 +1,17 @@
 """Select, sort and sum up a run's results, in the same way for every report."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Iterator
 
 from msgspec.structs import replace
 
+from ..records.measurement import Summary
 from ..records.metrics import MetricName
-from ..records.result import BLOCKING, INCONCLUSIVE, Comparison, Gap, Reason, Result, Verdict
+from ..records.notes import Topic
+from ..records.result import BLOCKING, INCONCLUSIVE, Comparison, Reason, Result, Verdict
 from ..records.run import Run
+from ..shortening import first_line
+from .formatting import format_count
 
 TIME_AND_MEMORY_METRICS: tuple[MetricName, ...] = ("device_us", "wall_us", "host_us", "peak_bytes")
 
@@ -22,6 +26,14 @@ _VERDICTS_BY_URGENCY: tuple[Verdict, ...] = (
     "unchanged",
     "passed",
     "skipped",
+)
+_OUTCOMES_BY_URGENCY = (
+    *_VERDICTS_BY_URGENCY[:2],
+    "worse failure",
+    "old failure",
+    *_VERDICTS_BY_URGENCY[2:],
+    "not timed",
+    "not affected",
 )
 _INTERPRETER_CAVEAT = (
     "Without a GPU, times leave out Triton's interpreter: they show the wrapper, not the kernel. "
@@ -53,23 +65,19 @@ def sort_by_urgency(results: Iterable[Result]) -> list[Result]:
     return sorted(results, key=sort_key)
 
 
-def problem_results(run: Run) -> list[Result]:
-    """Return the results that regressed, failed, had an error, or are undecided or missing, most urgent first."""
-    return sort_by_urgency(result for result in run.results if result.verdict in {*BLOCKING, *INCONCLUSIVE, "missing"})
+def is_problem(result: Result) -> bool:
+    """Return whether a case regressed, failed, had an error, or is undecided or missing."""
+    return result.verdict in BLOCKING or result.verdict in INCONCLUSIVE or result.verdict == "missing"
 
 
-def failures_shared_with_base(run: Run) -> list[Result]:
-    """Return the failures that a gate let pass because the base has them too."""
-    return [
-        result
-        for result in run.results
-        if result.reason == Reason.FAILS_AT_BASE and result.verdict not in BLOCKING | INCONCLUSIVE
-    ]
+def is_old_failure(result: Result) -> bool:
+    """Return whether a gate let a failure pass because the base has it too."""
+    return result.reason == Reason.FAILS_AT_BASE and not is_problem(result)
 
 
-def gaps_with_details(run: Run) -> list[Gap]:
-    """Return those of a run's gaps (things it did not judge) that have details beyond their clause in the headline."""
-    return [gap for gap in run.gaps if gap.detail]
+def has_run(result: Result) -> bool:
+    """Return whether a case was run. A failure that is let pass was, although its verdict is "skipped"."""
+    return result.verdict != "skipped" or result.reason in (Reason.FAILS_AT_BASE, Reason.KNOWN_FAILURE)
 
 
 def measured_results(run: Run) -> list[Result]:
@@ -89,6 +97,17 @@ def metrics_to_show(run: Run) -> list[MetricName]:
     return [name for name in TIME_AND_MEMORY_METRICS if name in present] or ["wall_us"]
 
 
+def get_judged_summary(result: Result, name: MetricName) -> Summary | None:
+    """Return the figures of a metric that a case's verdict rests on, or else those that were measured, or else None.
+
+    The two differ where a gate has scaled host time by the CPU's speed, or has combined several rounds.
+    """
+    for comparison in result.comparisons:
+        if comparison.metric == name:
+            return comparison.after
+    return result.measurement.metrics.get(name) if result.measurement else None
+
+
 def deciding_comparison(result: Result) -> Comparison | None:
     """Return the comparison that gave a result its verdict, or else its first one (the main time), or else None."""
     for comparison in result.comparisons:
@@ -97,10 +116,36 @@ def deciding_comparison(result: Result) -> Comparison | None:
     return result.comparisons[0] if result.comparisons else None
 
 
-def tally_verdicts(results: Iterable[Result]) -> str:
-    """Count results by verdict, as text such as "1 failed, 20 passed"."""
-    counts = Counter(result.verdict for result in results)
-    return ", ".join(f"{counts[verdict]} {verdict}" for verdict in _VERDICTS_BY_URGENCY if counts[verdict])
+def describe_outcome(result: Result) -> str:
+    """Return a result's verdict as reports word it, which tells old and worse failures and unaffected cases apart."""
+    if result.not_affected:
+        return "not affected"
+    if result.reason == Reason.OPERATOR_FAILED:
+        return "not timed"
+    if result.reason == Reason.FAILS_AT_BASE and result.verdict in ("failed", "skipped"):
+        return "old failure"
+    if result.reason == Reason.WORSE_THAN_BASE and result.verdict == "failed":
+        return "worse failure"
+    return result.verdict
+
+
+def tally_verdicts(results: Iterable[Result], is_gate: bool = False) -> str:
+    """Count results by outcome, as text such as "1 failed, 2 old failures, 20 passed".
+
+    In a gate, the failures that are neither old nor worse are called new.
+    """
+    counts = Counter(map(describe_outcome, results))
+    parts = []
+    for outcome in _OUTCOMES_BY_URGENCY:
+        if not counts[outcome]:
+            continue
+        if outcome == "failed" and is_gate:
+            parts.append(format_count(counts[outcome], "new failure"))
+        elif outcome in ("worse failure", "old failure"):
+            parts.append(format_count(counts[outcome], outcome))
+        else:
+            parts.append(f"{counts[outcome]} {outcome}")
+    return ", ".join(parts)
 
 
 def group_by_operator(results: Iterable[Result]) -> dict[str, list[Result]]:
@@ -112,33 +157,40 @@ def group_by_operator(results: Iterable[Result]) -> dict[str, list[Result]]:
 
 
 def collect_remarks(run: Run) -> list[str]:
-    """Return a report's closing remarks: the run's notes, and messages of passed cases, new cases and skipped peers.
+    """Return a report's closing remarks: the run's notes that have no other place, and the remarks on its cases.
 
     A remark that several cases share is given once, with their number.
     """
-    case_counts: Counter[str] = Counter()
-    accepted = []
+    placed = {note.paragraph for note in run.notes_by_topic if note.topic is not Topic.OTHER}
+    remarks = [note for note in run.notes if note not in placed]
     for result in run.results:
-        if result.verdict == "skipped" or result.reason == Reason.FAILS_AT_BASE:
-            continue  # the operators' summaries and `failures_shared_with_base` have them
-        if result.verdict == "passed":
-            case_counts.update(f"{result.op}: {line}" for line in result.message.splitlines())
-        elif result.verdict == "new" and result.comparisons:
-            accepted.append(f"{result.id}: {result.message}")
-        elif result.verdict == "new" and result.message:
-            case_counts[f"{result.op} is new: {result.message.splitlines()[0]}"] += 1
-        for name, peer in result.peers.items():
-            if peer.skipped:
-                # Later sentences differ from case to case, such as in how much memory was asked for.
-                first_sentence = peer.skipped.partition(". ")[0]
-                case_counts[f"{result.op}: the peer {name} was skipped: {first_sentence}"] += 1
-
-    remarks = run.notes + accepted
+        if result.verdict == "new" and result.comparisons:  # a regression that was accepted
+            remarks.append(f"{result.id}: {result.message}")
     if not run.environment.has_device_time and measured_results(run):
         remarks.append(_INTERPRETER_CAVEAT)
-    for text, count in case_counts.items():
-        remarks.append(f"{text} ({count} {'case' if count == 1 else 'cases'})")
-    return remarks
+
+    # By what the remarks are about, each case's own wording of it.
+    wordings: defaultdict[Hashable, list[str]] = defaultdict(list)
+    for result in run.results:
+        if result.verdict != "skipped" and not is_old_failure(result):
+            for about, text in _list_remarks_on_case(result):
+                wordings[result.op, about].append(text)
+    return remarks + [f"{texts[0]} ({format_count(len(texts), 'case')})" for texts in wordings.values()]
+
+
+def _list_remarks_on_case(result: Result) -> Iterator[tuple[Hashable, str]]:
+    """Yield each remark on a case that ran, after a key that is equal for the like remarks on other cases."""
+    if result.verdict == "passed":
+        explanations = result.explanations if result.reason == Reason.ACCEPTED else []
+        for remark in (*explanations, *result.remarks):
+            yield remark, f"{result.op}: {remark}"
+    elif result.verdict == "new" and result.message and not result.comparisons:
+        yield result.reason, f"{result.op} is new: {first_line(result.message)}"
+    elif result.reason == Reason.IDENTICAL:
+        yield result.reason, f"{result.op}: identical on the device, so only the host was compared"
+    for name, peer in result.peers.items():
+        if peer.skipped:
+            yield (name, peer.reason), f"{result.op}: the peer {name} was skipped: {peer.skipped}"
 
 
 def describe_environment(run: Run) -> str:

@@ -1,6 +1,7 @@
 """Turn perf results into the data of the HTML report's charts: one for each sweep, and the roofline."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +12,8 @@ from ..records.measurement import Summary
 from ..records.metrics import MetricName
 from ..records.result import Result
 from ..records.run import Run
-from .formatting import describe_params
+from . import overview
+from .formatting import describe_params, is_interpreted
 
 
 @dataclass
@@ -28,7 +30,10 @@ class Sweep:
 
 
 def collect_sweeps(run: Run) -> list[Sweep]:
-    """Group a run's measured cases into sweeps, with a chart point for each case, series and metric."""
+    """Group a run's measured cases into sweeps, with a chart point for each case, series and metric.
+
+    A metric that only one case of a sweep has is left out, and so is a sweep that is then empty.
+    """
     earlier_series = "base" if run.base else "baseline"
     sweeps: dict[str, Sweep] = {}
     for result in run.results:
@@ -39,40 +44,51 @@ def collect_sweeps(run: Run) -> list[Sweep]:
         key = json.dumps([result.op, result.mode, result.axis, fixed], sort_keys=True)
         sweep = sweeps.setdefault(key, Sweep(result.op, str(result.mode), describe_params(fixed), axis))
         x = result.params.get(axis, "this case")
-        for series, metric, summary in _summaries_by_series(result, earlier_series):
+        for series, is_peer, metric, summary in _summaries_by_series(result, earlier_series):
             point = {
                 "x": x if type(x) in (int, float) else str(x),
                 "series": series,
+                "is_peer": is_peer,
                 "metric": metric,
                 "flops": result.measurement.flops,
                 "bytes": result.measurement.bytes_moved,
                 "p20": summary.p20,
-                "p50": summary.p50,
+                "typical": summary.typical,
                 "p80": summary.p80,
             }
             sweep.points.append(point)
-    return list(sweeps.values())
+    for sweep in sweeps.values():
+        positions = Counter(point["metric"] for point in sweep.points if point["series"] == "kernel")
+        sweep.points = [point for point in sweep.points if positions[point["metric"]] > 1]
+    return [sweep for sweep in sweeps.values() if sweep.points]
 
 
-def _summaries_by_series(result: Result, earlier_series: str) -> Iterator[tuple[str, MetricName, Summary]]:
-    """Yield (series name, metric, summary) for what a case was compared with, for each peer, and for the kernel.
+def _summaries_by_series(result: Result, earlier_series: str) -> Iterator[tuple[str, bool, MetricName, Summary]]:
+    """Yield (series, whether it is a peer, metric, summary) for the kernel, its earlier self and each peer.
 
-    `earlier_series` is the name of the first of these: "base" or "baseline".
+    `earlier_series` is "base" or "baseline". The first two series hold the very figures that the verdict rests on.
     """
-    for comparison in result.comparisons:
-        yield earlier_series, comparison.metric, comparison.before
-    measurements = {f"{name} (peer)": peer.measurement for name, peer in result.peers.items()}
-    measurements["kernel"] = result.measurement
-    for series, measurement in measurements.items():
-        if measurement:
-            for metric, summary in measurement.metrics.items():
-                yield series, metric, summary
+    assert result.measurement
+    compared = {comparison.metric: comparison for comparison in result.comparisons}
+    for metric in overview.TIME_AND_MEMORY_METRICS:
+        summary = overview.get_judged_summary(result, metric)
+        if summary is None:
+            continue
+        yield "kernel", False, metric, summary
+        if metric in compared:
+            yield earlier_series, False, metric, compared[metric].before
+        # A peer's host time is not scaled as the compared ones are.
+        if is_interpreted(result.measurement) or (metric == "host_us" and metric in compared):
+            continue
+        for name, peer in result.peers.items():
+            if peer.measurement and metric in peer.measurement.metrics and not is_interpreted(peer.measurement):
+                yield f"{name} (peer)", True, metric, peer.measurement.metrics[metric]
 
 
 def roofline_data(run: Run) -> dict[str, Any] | None:
     """Return the roofline chart's data: the GPU's ceilings, and each case's FLOP/s and FLOPs per byte.
 
-    Return None if the run measured no ceilings, or has no case with both device time and known work on that GPU.
+    Return None if the run measured no ceilings, or has fewer than two cases with device time and known work there.
     """
     points = []
     for result in run.results:
@@ -90,6 +106,6 @@ def roofline_data(run: Run) -> dict[str, Any] | None:
             "rate": measurement.flops / measurement.time.typical * 1e6,
         }
         points.append(point)
-    if not run.ceilings or not points:
+    if not run.ceilings or len(points) < 2:
         return None
     return {"points": points, **msgspec.to_builtins(run.ceilings)}

@@ -1,5 +1,6 @@
 """Open the console, and make text safe to print on it."""
 
+import os
 import sys
 
 from rich.console import Console
@@ -23,6 +24,14 @@ def open_console() -> Console:
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")
     return Console(file=sys.stdout, markup=False, highlight=False, width=None if sys.stdout.isatty() else _PIPED_WIDTH)
+
+
+def find_terminal_width(console: Console) -> int | None:
+    """Return the terminal's width, or the one that COLUMNS gives for a pipe, or None for a log that has no edge."""
+    if sys.stdout.isatty():
+        return console.width
+    columns = os.environ.get("COLUMNS", "")
+    return int(columns) if columns.isdecimal() and int(columns) else None
 
 
 def safe_text(text: str, style: str = "") -> Text:

@@ -18,12 +18,12 @@ from .session import open_pytest_session
 from .sharding import merge_shards
 
 
-def merge(shards: Sequence[Path], out: Path | None, store: str | None, root: Path) -> int:
+def merge(shards: Sequence[Path], out: Path | None, store: str | None, root: Path, verbose: bool = False) -> int:
     """Join the runs in the files or folders `shards`, write the whole run's reports, and return its exit code."""
     paths_by_target = {path.resolve(): path for path in map(find_run_file, shards)}
     run, plan = _read_and_merge(list(paths_by_target.values()))
     kinds = tuple({result.kind for result in run.results})
-    options = MergeOptions(kinds=kinds, out=out, store=store, coverage=bool(run.coverage))
+    options = MergeOptions(kinds=kinds, out=out, store=store, coverage=bool(run.coverage), verbose=verbose)
     outputs = open_outputs(root, options)
     if (outputs.folder / "run.json").resolve() in paths_by_target:
         raise UsageError(f"--out: the reports would overwrite one of the shares, in {outputs.folder}")

@@ -42,7 +42,7 @@ class Options:
     # The fields that a resumed run may change. They say how or where the cases run, but not what is asked of them.
     may_change_on_resume: ClassVar[tuple[str, ...]] = (
         *("resume", "workers", "address", "wait", "timeout", "compile_timeout"),
-        *("out", "store", "exit_first", "last_failed", "pdb", "show_output", "dump"),
+        *("out", "store", "exit_first", "last_failed", "pdb", "show_output", "dump", "verbose"),
     )
 
     # The command's name, which labels the run and its folders.
@@ -82,6 +82,7 @@ class Options:
     exit_first: bool = False
     pdb: bool = False
     show_output: bool = False
+    verbose: bool = False
     store: str | None
     out: Path | None
 

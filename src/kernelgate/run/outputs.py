@@ -92,7 +92,7 @@ class Outputs:
         durations.update(self.state / "durations.json", seconds_by_id)
         shown = overview.distinguish_results_by_hardware(run)
         with suppress(OSError, SystemExit):  # whoever read the console may have been cancelled with the run
-            console.print_report(shown, page)
+            console.print_report(shown, page, self.options.verbose)
             if github.is_github_actions():
                 print(github.format_annotations(shown), flush=True)
         if run.shard or not self.options.is_kept_in_history:

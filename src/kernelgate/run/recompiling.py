@@ -9,6 +9,7 @@ from ..execution.pool import WorkerSlot
 from ..judging.speed import apply_comparisons
 from ..manifest.values import case_id
 from ..records.case import Case
+from ..records.differences import Difference, DifferenceKind
 from ..records.measurement import Summary
 from ..records.requests import ListLaunches
 from ..records.result import Comparison, Result
@@ -30,14 +31,15 @@ class _Recompilation:
     constexpr: str
 
     @property
-    def cause(self) -> str:
-        """The sentence that names the kernel and the constexpr, for a result of the operator."""
-        return f"{self.kernel} is compiled again for each new {self.axis}, since {self.constexpr} is a constexpr."
+    def difference(self) -> Difference:
+        """The record that names the kernel and the constexpr, for a result of the operator."""
+        text = f"{self.kernel} is compiled again for each new {self.axis}, since {self.constexpr} is a constexpr."
+        return Difference(DifferenceKind.RECOMPILES, text, self.kernel, [self.constexpr])
 
     @property
     def remark(self) -> str:
         """The sentence that names the operator, the kernel and the constexpr, for the run's notes."""
-        return f"{self.op}: {self.cause}"
+        return f"{self.op}: {self.difference.text}"
 
 
 def note_recompiling(testbed: Testbed, cases: list[Case]) -> None:
@@ -68,8 +70,10 @@ def apply_recompilation_check(testbed: Testbed, result: Result, case: Case, at_b
     if before is None or len(now) <= len(before) or not result.comparisons:
         return result
     comparison = Comparison("recompiles", Summary.exactly(len(before)), Summary.exactly(len(now)), "regressed", 0.0)
-    causes = [recompilation.cause for recompilation in now if recompilation not in before]
-    return apply_comparisons(replace(result, message=""), [*result.comparisons, comparison], [*causes, *result.causes])
+    differences = [recompilation.difference for recompilation in now if recompilation not in before]
+    return apply_comparisons(
+        replace(result, message=""), [*result.comparisons, comparison], differences + result.differences
+    )
 
 
 def pick_recompilation_probes(cases: Iterable[Case]) -> list[Case]:

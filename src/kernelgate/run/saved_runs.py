@@ -32,6 +32,7 @@ def compare_runs(before: Run, after: Run) -> Run:
         command="compare",
         base=before.commit,
         review=[],
+        notes_by_topic=[],
         results=results,
         verdict=judgement.verdict,
         reasons=judgement.reasons,
@@ -56,7 +57,9 @@ def _compare_results(old: Result | None, new: Result, before: Run, after: Run) -
     measurement = new.measurement
     if not measurement:
         return new
-    new = replace(new, comparisons=[], drift=[], causes=[], repeat="", message="", reason=None)
+    new = replace(
+        new, comparisons=[], drift=[], causes=[], differences=[], explanations=[], repeat="", message="", reason=None
+    )
     if not old or not old.measurement:
         return replace(new, verdict="new", message="the earlier run has no measurement of it")
     source = Source(before.commit, before.started, before.environment.card, before.environment.versions)

@@ -8,14 +8,10 @@ from ..manifest.project import Project
 from ..manifest.selection import on_device
 from ..records.case import Case, Device
 from ..records.result import Gap, Reason
-from ..records.run import Scope
+from ..records.run import LeftOut, Scope
 from ..report.formatting import format_count
 from .options import Options
 
-# Why a case was left out. Run files store these words.
-_BY_THE_FLAGS = "by the filter"
-_AS_NIGHTLY = "as nightly"
-_FOR_ANOTHER_DEVICE = "for another device"
 _MAX_FLAGS_SHOWN = 4
 
 
@@ -33,6 +29,7 @@ def describe_scope(
         options.nightly,
         project.manifest_name,
         is_cut_short,
+        _list_destroyed_arguments(chosen),
     )
 
 
@@ -43,7 +40,7 @@ def find_scope_gaps(scope: Scope) -> list[Gap]:
     what = f"a partial run, with {' '.join(scope.flags[:_MAX_FLAGS_SHOWN])}"
     if len(scope.flags) > _MAX_FLAGS_SHOWN:
         what += " …"
-    count = sum(counts.get(_BY_THE_FLAGS, 0) for counts in scope.left_out.values())
+    count = sum(counts.get(LeftOut.BY_THE_FILTER, 0) for counts in scope.left_out.values())
     if count:
         what += f", which leaves out {format_count(count, 'case')}"
     return [Gap(what, Reason.FILTERED)]
@@ -80,13 +77,21 @@ def _count_left_out_cases(
     counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for case in left_out.values():
         if case.id in ids_in_tier:
-            why = _BY_THE_FLAGS
+            why = LeftOut.BY_THE_FILTER
         elif case.id in ids_on_device:
-            why = _AS_NIGHTLY
+            why = LeftOut.AS_NIGHTLY
         else:
-            why = _FOR_ANOTHER_DEVICE
-        counts[case.operator.name][why] += 1
+            why = LeftOut.FOR_ANOTHER_DEVICE
+        counts[case.operator.name][why.value] += 1
     return {op: dict(by_reason) for op, by_reason in counts.items()}
+
+
+def _list_destroyed_arguments(cases: Sequence[Case]) -> dict[str, list[str]]:
+    """Return, by operator, the arguments that any of its cases may overwrite because `destroys` names them."""
+    arguments: defaultdict[str, set[str]] = defaultdict(set)
+    for case in cases:
+        arguments[case.operator.name].update(case.operator.destroys)
+    return {op: sorted(names) for op, names in arguments.items() if names}
 
 
 def _summarize_allowances(cases: Sequence[Case], device: Device) -> dict[str, list[str]]:

@@ -72,6 +72,7 @@ def merge_shards(runs_by_file: Mapping[str, Run]) -> tuple[Run, Plan]:
         verdict=judgement.verdict,
         reasons=judgement.reasons,
         gaps=judgement.gaps,
+        notes_by_topic=list(dict.fromkeys(note for run in runs for note in run.notes_by_topic)),
         notes=list(dict.fromkeys(note for run in runs for note in run.notes)),
         review=list(dict.fromkeys(line for run in runs for line in run.review)),
         dirty=any(run.dirty for run in runs),

@@ -12,6 +12,7 @@ from ..errors import UsageError
 from ..judging.run import judge_run
 from ..manifest.selection import on_device
 from ..records.case import Case
+from ..records.notes import Note, Topic
 from ..records.result import Gap, Reason, Result
 from ..records.run import RUN_FORMAT, Environment, Run
 from ..report import coverage
@@ -45,7 +46,8 @@ def summarize_aborted_run(state: RunState, error: BaseException, can_be_resumed:
     if can_be_resumed and not isinstance(error, UsageError):
         advice.append("The same command with --resume runs the rest.")
     advice += state.options.notes_on_abort
-    return replace(run, notes=run.notes + advice, results=run.results + placeholders)
+    by_topic = run.notes_by_topic + [Note(Topic.SUMMARY, text) for text in advice]
+    return replace(run, notes=run.notes + advice, notes_by_topic=by_topic, results=run.results + placeholders)
 
 
 def _build_run(state: RunState, why_unfinished: str) -> Run:
@@ -75,6 +77,7 @@ def _build_run(state: RunState, why_unfinished: str) -> Run:
         reasons=reasons,
         gaps=judgement.gaps,
         notes=_collect_notes(state),
+        notes_by_topic=[remark for remark in state.notes.remarks if isinstance(remark, Note)],
         review=list(dict.fromkeys(state.notes.review)),
         commit=state.head.commit,
         subject=state.head.subject,
@@ -106,7 +109,7 @@ def _collect_gaps(state: RunState) -> list[Gap]:
 
 def _collect_notes(state: RunState) -> list[str]:
     """Return the report's notes: the stages' and workers' remarks, the coverage, and the cluster's incidents."""
-    remarks = list(state.notes.remarks)
+    remarks = [remark.paragraph if isinstance(remark, Note) else remark for remark in state.notes.remarks]
     incidents: Counter[str] = Counter()
     for testbed in state.testbeds:
         remarks += list(testbed.pool.remarks)

@@ -10,6 +10,7 @@ from ..execution.schedule import SchedulingHint
 from ..manifest.project import Project
 from ..records.case import Case, Device
 from ..records.coverage import Line
+from ..records.notes import Note
 from ..records.plan import ChangedLine, Plan
 from ..records.requests import Answer, Reply, Request
 from ..records.result import Gap, Reason, Result, Verdict
@@ -24,7 +25,7 @@ from .options import Options
 class Notes:
     """What a run's report says besides its results. The stages add to it."""
 
-    remarks: list[str] = field(default_factory=list)
+    remarks: list[str | Note] = field(default_factory=list)
     # What a change does to the gate itself, for a reviewer to look at.
     review: list[str] = field(default_factory=list)
     # What was not judged, where no case's result says so. No other field here bears on the verdict.

@@ -15,10 +15,13 @@ from ..judging.case import is_missing_backward_pass
 from ..judging.speed import adapt_accuracy_result, apply_comparisons
 from ..records.baseline import Entry
 from ..records.case import Case
+from ..records.differences import Difference
+from ..records.faults import FaultKind
 from ..records.requests import Check, ListLaunches, Measure, MeasureCeilings, Reply, TimingDetails, WarmUp
 from ..records.result import Peer, Reason, Result
 from ..records.tree import Tree
 from ..report.causes import describe_differences
+from ..shortening import first_line, shorten
 from .testbed import Testbed
 
 # A process takes seconds to start, which a few compilations must repay.
@@ -35,7 +38,7 @@ class TimingOutcome:
 
     result: Result
     comparisons: Round = field(default_factory=list)
-    causes: list[str] = field(default_factory=list)
+    causes: list[Difference] = field(default_factory=list)
 
 
 def point_of(case: Case) -> str:
@@ -63,11 +66,9 @@ def time_peers(testbed: Testbed, cases: Sequence[Case]) -> Peers:
         """Time one peer on one case. Return the case's id, the peer's name, and its measurement or why it has none."""
         case, name = job
         result = slot.run(Measure(case, testbed.seed, peer=name)).result
-        why = ""
-        if not result.measurement:
-            first_line = result.message.partition("\n")[0]
-            why = first_line.replace("the kernel", "it", 1)[:_MAX_PEER_MESSAGE_LENGTH]
-        return case.id, name, Peer(result.measurement, why)
+        if result.measurement:
+            return case.id, name, Peer(result.measurement)
+        return case.id, name, Peer(skipped=_explain_unmeasured_peer(result), reason=result.reason)
 
     _warm_up(
         testbed,
@@ -194,6 +195,17 @@ def measure_ceilings(testbed: Testbed, cases: Sequence[Case]) -> None:
             lambda slot, case: slot.run(MeasureCeilings(case, testbed.seed)), with_work[:1]
         )
         testbed.notes.ceilings[testbed.environment.hardware] = reply.answer
+
+
+def _explain_unmeasured_peer(result: Result) -> str:
+    """Return one line on why a peer has no measurement. The result's message would call the peer "the kernel"."""
+    why = first_line(result.message)
+    for finding in result.findings:
+        if finding.exception:
+            why = f"it raised {': '.join(filter(None, [finding.exception, finding.exception_text]))}"
+        elif finding.kind is FaultKind.CRASH:
+            why = "it crashed or hung"
+    return shorten(why, _MAX_PEER_MESSAGE_LENGTH)
 
 
 def compare_with_entry(

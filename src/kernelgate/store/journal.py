@@ -9,6 +9,7 @@ import msgspec
 from ..errors import InfrastructureError, UsageError
 from ..records.result import Result
 from ..redaction import redact_and_escape
+from ..shortening import join_some
 from . import files
 
 _FORMAT = 1
@@ -97,4 +98,4 @@ def _require_unchanged(original: JournalHeader, current: JournalHeader) -> None:
     ):
         changed = sorted(name for name in old | new if old.get(name) != new.get(name))
         if changed:
-            raise UsageError(f"--resume: the {what} changed since the run began: {', '.join(changed[:5])}")
+            raise UsageError(f"--resume: the {what} changed since the run began: {join_some(changed, 5)}")

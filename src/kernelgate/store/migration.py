@@ -7,7 +7,9 @@ stored files whose format has changed.
 import re
 from typing import Any
 
+from ..records.differences import DifferenceKind
 from ..records.faults import FaultKind
+from ..records.notes import Topic
 from ..records.result import Reason
 
 # A run, or a part of one, as parsed JSON.
@@ -15,17 +17,46 @@ _Json = dict[str, Any]
 
 # Format 1 listed a shard's gaps by the verdict that each gave. These causes give the same verdicts.
 _GAP_CAUSE_BY_VERDICT = {"undecided": Reason.NO_RESULT, "pass": Reason.FILTERED}
+_GAP_PATTERNS = {
+    Reason.FILTERED: r"a partial run",
+    Reason.WEAK_INPUTS: r"zeros would pass|every result of",
+    Reason.NO_RESULT: r"the run broke off|no case was run|every case was skipped",
+}
+# The first pattern that matches a sentence decides, here and below.
+_CAUSE_PATTERNS = {
+    DifferenceKind.HOST_TIME: r"the device takes no longer",
+    DifferenceKind.RECOMPILES: r"(?P<kernel>.*) is compiled again",
+    DifferenceKind.KERNEL_ADDED: r"(?P<kernel>.*): new \(launched",
+    DifferenceKind.KERNEL_REMOVED: r"(?P<kernel>.*): gone \(launched",
+    DifferenceKind.TARGET: r"it is compiled for",
+    DifferenceKind.AUTOTUNING: r"(?P<kernel>.*): autotuning chose",
+    DifferenceKind.SYNCS: r"host syncs",
+    DifferenceKind.PEAK_MEMORY: r"it holds .* more at its peak",
+    DifferenceKind.KERNEL_CHANGED: r"(?P<kernel>.*?): .* → ",
+    DifferenceKind.VERSION: r"\S+ \S+ → ",
+}
+# The one-word names in a sentence on a changed kernel that are not those of its constants.
+_KERNEL_FIELDS = ("launches", "grid", "registers", "spills", "pipelined", "code")
+_NOTE_PATTERNS = {
+    Topic.SUMMARY: r"Added |Watched ",
+    Topic.DESTROYS: r"\S+:(?P<callee>\w+)\S* overwrites ",
+    Topic.WEAK_TEST: r"Weak test: .* cannot fail when \S+:(?P<callee>\w+)",
+    Topic.SKIPPED_TESTS: r"Skipped: |\S+ could not be collected",
+    Topic.FAILED_TESTS: r"Did not pass: ",
+    Topic.PASSED_OVER: r"Passed over: ",
+}
 
 
 def _migrate_run_from_format_1(run: _Json) -> _Json:
-    """Convert a parsed run from format 1 to format 2, which adds gaps, a shard's plan and a reason for each skip."""
+    """Convert a parsed run from format 1 to format 2, which holds as fields what format 1 said in sentences."""
     for result in run["results"]:
         _add_skip_reasons(result)
-        for finding in result.get("findings", []):
-            _split_kind(finding)
-            _add_exception(finding)
+        _add_facts_of_result(result)
+    _add_note_topics(run)
     if run.get("shard"):
         _convert_shard(run)
+    else:
+        _add_gaps(run)
     if "scope" not in run and run["command"] != "import":
         # The run did not record its filters, so the absence of a case from it proves nothing.
         run["scope"] = {"is_cut_short": True}
@@ -38,7 +69,69 @@ def _add_skip_reasons(result: _Json) -> None:
         result["reason"] = _infer_skip_reason(result)
     for finding in result.get("findings", []):
         if finding["verdict"] == "skipped":
-            finding["reason"] = Reason.WAIVED if finding.get("excuse") else Reason.UNSTATED
+            finding["reason"] = _infer_reason_for_skipped_check(finding)
+
+
+def _infer_reason_for_skipped_check(finding: _Json) -> Reason:
+    """Return why a check was skipped in a run of format 1, as far as its finding shows, or else `UNSTATED`."""
+    if finding.get("excuse"):
+        return Reason.WAIVED
+    return Reason.AFTER_FAILURE if finding.get("message", "").endswith("check failed first") else Reason.UNSTATED
+
+
+def _add_facts_of_result(result: _Json) -> None:
+    """Set the fields of a result, and of its findings, that format 1 held only in their sentences."""
+    for finding in result.get("findings", []):
+        _split_kind(finding)
+        _add_exception(finding)
+        advised = re.search(r"^  contiguous = (\[.*\])$", finding.get("message", ""), re.MULTILINE)
+        if advised:
+            finding["contiguous"] = re.findall(r'"(.*?)"', advised[1])
+    # Reports now link to the manual, by the name of each finding's check.
+    result["message"] = re.sub(r"\nsee kernelgate's docs/checks\.md#\S+", "", result["message"])
+    result["differences"] = [_parse_cause(cause) for cause in result.get("causes", [])]
+    result["remarks"] = [
+        finding["message"]
+        for finding in result.get("findings", [])
+        if finding.get("message") and (finding["verdict"] == "passed" or finding.get("kind") == FaultKind.UNCAPTURED)
+    ]
+
+
+def _parse_cause(text: str) -> _Json:
+    """Return the `Difference` that one sentence of format 1's `causes` describes."""
+    for kind, pattern in _CAUSE_PATTERNS.items():
+        if match := re.match(pattern, text):
+            difference = {"kind": kind, "text": text, **match.groupdict()}
+            if kind is DifferenceKind.KERNEL_CHANGED:
+                changed = re.findall(r"[:,] ([A-Za-z_]\w*) \S+ → ", text)
+                difference["constants"] = [name for name in changed if name not in _KERNEL_FIELDS]
+                difference["fields"] = [name for name in changed if name in _KERNEL_FIELDS]
+            return difference
+    return {"kind": DifferenceKind.OTHER, "text": text}
+
+
+def _add_note_topics(run: _Json) -> None:
+    """Set `notes_by_topic` from the sentences with which `adopt` ended in format 1."""
+    if run["command"] != "adopt":
+        return
+    # The notes name an operator by its function or class, from which `adopt` made the operator's name.
+    ops_by_letters = {result["op"].replace("_", ""): result["op"] for result in run["results"]}
+    run["notes_by_topic"] = []
+    for text in run["notes"]:
+        for topic, pattern in _NOTE_PATTERNS.items():
+            if match := re.match(pattern, text):
+                letters = match.groupdict().get("callee", "").replace("_", "").lower()
+                run["notes_by_topic"].append({"topic": topic, "text": text, "op": ops_by_letters.get(letters, "")})
+                break
+
+
+def _add_gaps(run: _Json) -> None:
+    """Set `gaps` from those of a run's `reasons` in format 1 that tell of a filter or of weak inputs."""
+    run["gaps"] = []
+    for what in run["reasons"]:
+        for cause, pattern in _GAP_PATTERNS.items():
+            if re.match(pattern, what):
+                run["gaps"].append({"what": what, "cause": cause})
 
 
 def _split_kind(finding: _Json) -> None:

@@ -10,8 +10,7 @@ from ..backends.triton import interpreter
 from ..backends.triton.autotuning import taking_first_config
 from ..checks.dump import save_fault_tensors
 from ..checks.large_cases import open_trial
-from ..checks.oracle.answer import Answer
-from ..checks.oracle.observation import Observation
+from ..checks.oracle.judgement import TensorJudgement
 from ..checks.registry import CHECKS, RACE_RECHECK, CheckSpec, checks_for
 from ..checks.trial import Fault, NotApplicable, Trial
 from ..harness.blame import ProjectError, Skip, add_exception, error_context, exception_signature, is_device_working
@@ -20,7 +19,7 @@ from ..harness.subject import Subject
 from ..records import requests
 from ..records.case import CheckName
 from ..records.faults import FaultKind, describe_fault
-from ..records.result import NOT_CHECKED_MESSAGE, Finding, Reason, Result, Verdict
+from ..records.result import Finding, Reason, Result, Verdict
 
 # For each way in which a case can be weak, the wrong result that it would pass.
 _WRONG_RESULTS = {"zeros": "zeros", "scaled": "a result 5% too large"}
@@ -37,9 +36,11 @@ def check_case(subject: Subject, inputs: Inputs | None, hardware: str, request: 
         if interpreter.log.unsupported_reason:
             raise Skip(interpreter.log.unsupported_reason, Reason.NEEDS_GPU)
         findings = _run_checks(trial, request, failed)
-        verdict, message = summarize_findings(findings, _collect_remarks(trial, findings))
+        remarks = _collect_remarks(trial, findings)
+        verdict, message = summarize_findings(findings, [*remarks, *_describe_allowances(trial, findings)])
         reason = _reason_for_verdict(verdict, findings, trial, subject.case.has_reference)
-        return Result.of(subject.case, hardware, verdict, message, reason=reason, findings=findings), trial
+        result = Result.of(subject.case, hardware, verdict, message, reason=reason, findings=findings, remarks=remarks)
+        return result, trial
 
 
 def compile_ahead(subject: Subject, name: CheckName) -> None:
@@ -66,9 +67,7 @@ def summarize_findings(findings: list[Finding], remarks: list[str]) -> tuple[Ver
     for verdict in ("failed", "error"):
         problems = [finding for finding in causes_first if finding.verdict == verdict]
         if problems:
-            section = problems[0].check if problems[0].check in CHECKS else "your-own-checks"
-            messages = [finding.message for finding in problems]
-            return verdict, "\n".join([*messages, *remarks, f"see kernelgate's docs/checks.md#{section}"])
+            return verdict, "\n".join([*(finding.message for finding in problems), *remarks])
     if all(finding.verdict == "skipped" for finding in findings):
         return "skipped", "; ".join(f"{finding.check}: {finding.message}" for finding in findings)
     weaknesses = [
@@ -202,20 +201,28 @@ def _iterate_findings(name: CheckName, check: CheckSpec, trial: Trial, dump_fold
 
 def _finding_from_fault(name: CheckName, trial: Trial, fault: Fault) -> Finding:
     """Return the "failed" finding for a fault that a check reports, with figures for how severe the fault is."""
-    severity = dict(fault.severity)
+    judgements = []
     if fault.call and not trial.distribution_judge:
-        severity |= _measure_severity(fault.answer or trial.answer, trial.select_judged_results(fault.call))
-    message = describe_fault(fault.kind, fault.qualifier, fault.detail)
-    finding = Finding(name, "failed", message, kind=fault.kind, qualifier=fault.qualifier, severity=severity)
+        judgements = (fault.answer or trial.answer).judge(trial.select_judged_results(fault.call))
+    finding = Finding(
+        name,
+        "failed",
+        describe_fault(fault.kind, fault.qualifier, fault.detail),
+        kind=fault.kind,
+        qualifier=fault.qualifier,
+        severity=dict(fault.severity) | _merge_severities(judgements),
+        measured_tensors=[judgement.tensor for judgement in judgements if judgement.severity],
+        contiguous=list(fault.contiguous),
+    )
     if name == "repeatability":
         return replace(finding, spread=_measure_race_spread(trial))
     return finding
 
 
-def _measure_severity(answer: Answer, observed: Observation) -> dict[str, float]:
-    """Compare one call's results with the right answer, and return the named figures for how wrong they are."""
+def _merge_severities(judgements: list[TensorJudgement]) -> dict[str, float]:
+    """Return the named figures for how wrong one call's tensors are, from the judgement on each."""
     severity: dict[str, float] = {}
-    for judgement in answer.judge(observed):
+    for judgement in judgements:
         severity.update(judgement.severity)
     return severity
 
@@ -225,7 +232,7 @@ def _measure_race_spread(trial: Trial) -> dict[str, tuple[float, float]]:
     if trial.distribution_judge:
         return {}
     calls = [
-        _measure_severity(trial.answer, trial.select_judged_results(trial.run()))
+        _merge_severities(trial.answer.judge(trial.select_judged_results(trial.run())))
         for _ in range(_CALLS_TO_MEASURE_A_RACE)
     ]
     spread = {}
@@ -236,21 +243,23 @@ def _measure_race_spread(trial: Trial) -> dict[str, tuple[float, float]]:
 
 
 def _collect_remarks(trial: Trial, findings: list[Finding]) -> list[str]:
-    """Return the notes for a result's message, on such things as waived checks, loosened limits and no reference."""
-    case, device = trial.subject.case, trial.subject.backend.name
+    """Return what the checks had to say besides their faults, such as that the kernel refuses some layouts."""
     remarks = []
     for finding in findings:
         if (finding.verdict == "passed" and finding.message) or finding.kind == FaultKind.UNCAPTURED:
             remarks.append(finding.message)
-    remarks += [f"{finding.check} is {finding.message}" for finding in findings if finding.excuse]
-    for loosening in case.loosen:
-        if device in loosening.devices:
-            remarks.append(f"its limits are {loosening.factor:g} times the derived ones: {loosening.reason}")
-    if not case.has_reference:
-        remarks.append(NOT_CHECKED_MESSAGE)
     if trial.remark:
         remarks.append(trial.remark)
     return remarks
+
+
+def _describe_allowances(trial: Trial, findings: list[Finding]) -> list[str]:
+    """Return a line for each check that the manifest waives for this case, and for each loosening of its limits."""
+    lines = [f"{finding.check} is {finding.message}" for finding in findings if finding.excuse]
+    for loosening in trial.subject.case.loosen:
+        if trial.subject.backend.name in loosening.devices:
+            lines.append(f"its limits are {loosening.factor:g} times the derived ones: {loosening.reason}")
+    return lines
 
 
 def _skipped_finding(name: CheckName, message: str, reason: Reason = Reason.NOT_APPLICABLE) -> Finding:

@@ -16,7 +16,7 @@ import triton.runtime.autotuner, triton.runtime.interpreter
 triton.__version__ = "9.0.0"
 del triton.runtime.autotuner.Autotuner.prune_configs, triton.runtime.interpreter._patch_builtin
 from kernelgate.cli import main
-sys.exit(main(["gate", "--base", "main", "--device", "cpu", "--workers", "0"]))
+sys.exit(main(["gate", "--base", "main", "--device", "cpu", "--workers", "0", "-v"]))
 """
     project.commit()
     done = subprocess.run(
@@ -25,4 +25,5 @@ sys.exit(main(["gate", "--base", "main", "--device", "cpu", "--workers", "0"]))
     finished = Finished(done.returncode, done.stdout, done.stderr, tmp_path / ".kernelgate/gate")
     finished.assert_outcome(3, gap="unmeasured")  # counts and autotune configs went unjudged
     assert "a: 1 unchanged, 1 passed" in done.stdout
-    assert done.stdout.count("With Triton 9.0.0") == 3
+    losses = [text for text in (*finished.run["reasons"], *finished.run["notes"]) if "With Triton 9.0.0" in text]
+    assert [loss in done.stdout for loss in losses] == [True] * 3

@@ -12,6 +12,7 @@ from ...manifest import project as projects
 from ...manifest.test_files import as_case
 from ...records.adoption import Collected, SeenCall, is_script_command, is_test_code, union_of_lines
 from ...records.case import TestFile
+from ...records.notes import Note, Topic
 from ...records.requests import CollectTests
 from ...run.changed_lines import list_kernel_lines
 from ...run.checking import check_pending_cases
@@ -38,7 +39,8 @@ def adopt(options: AdoptOptions) -> int:
                 adoption.add_tests(options.pytest_arguments)
             adoption.run_and_summarise(scripts)
             is_changed = _read_manifest(run.project.manifest) != before
-            run.notes.remarks.append(f"{'Wrote' if is_changed else 'Nothing is new for'} {run.project.manifest}.")
+            outcome = "Wrote" if is_changed else "Nothing is new for"
+            run.notes.remarks.append(Note(Topic.SUMMARY, f"{outcome} {run.project.manifest}."))
     return run.exit_code
 
 
@@ -80,12 +82,12 @@ class _Adoption:
         run.record(check_pending_cases(self._testbed, cases))
         weak_tests = find_weak_tests(self._testbed, discovery.runs.values())
 
-        summary_lines = list(summary.describe_tests(discovery.runs)) if files else []
-        summary_lines += self._describe_operators(calls)
-        summary_lines += summary.describe_destroyed_arguments(destroyed)
-        summary_lines += summary.describe_kernel_coverage(coverages)
-        summary_lines += summary.describe_weak_tests(weak_tests)
-        run.notes.remarks.extend(summary_lines)
+        notes = list(summary.describe_tests(discovery.runs)) if files else []
+        notes += self._describe_operators(calls)
+        notes += summary.describe_destroyed_arguments(destroyed)
+        notes += summary.describe_kernel_coverage(coverages)
+        notes += summary.describe_weak_tests(weak_tests)
+        run.notes.remarks.extend(notes)
 
     def _reload_manifest(self) -> None:
         """Load the manifest again, and go on with what it now says."""
@@ -147,22 +149,23 @@ class _Adoption:
         writing.update_unguarded(project, {kernel.path for kernel in coverages} - guarded, guarded, where)
         self._reload_manifest()
 
-    def _describe_operators(self, calls: Sequence[SeenCall]) -> list[str]:
-        """Return a paragraph on how each called operator is guarded, and a line on those that were passed over."""
+    def _describe_operators(self, calls: Sequence[SeenCall]) -> list[Note]:
+        """Return a note on how each called operator is guarded, and a note on those that were passed over."""
         discovery = self._discovery
         adopted = discovery.filter_calls(calls)
         calls_by_op = defaultdict(list)
         for call in adopted:
             calls_by_op[discovery.get_operator_name(call)].append(call)
         selection, rehearsals = discovery.select_and_rehearse(adopted)
-        lines = []
+        notes = []
         for op, its_calls in calls_by_op.items():
             its_selection = [selected for selected in selection if selected.call.kernel == its_calls[0].kernel]
-            lines.append(summary.describe_operator(op, its_calls, its_selection, rehearsals))
+            notes.append(summary.describe_operator(op, its_calls, its_selection, rehearsals))
         others = sorted({call.kernel for call in calls} - {call.kernel for call in adopted})
         if others:
-            lines.append(f"Passed over, as they have an input maker or belong to another package: {', '.join(others)}")
-        return lines
+            text = f"Passed over, as they have an input maker or belong to another package: {', '.join(others)}"
+            notes.append(Note(Topic.PASSED_OVER, text))
+        return notes
 
 
 def _collect_tests(testbed: Testbed, arguments: Sequence[str]) -> Collected:

@@ -9,6 +9,7 @@ from ...manifest.selection import on_device
 from ...manifest.values import case_id
 from ...records.adoption import FileRun, Rehearsal, SeenCall, union_of_lines
 from ...records.case import Caller, Case, TestFile
+from ...records.notes import Note, Topic
 from ...records.result import Gap, Reason, Result
 from ...records.tree import Tree
 from ...report.formatting import format_count
@@ -135,7 +136,7 @@ class Discovery:
             self._calls_by_origin[script] = self._cache.make_entry(script, script_run.calls, script_run.used)
             if script_run.trouble:
                 why = script_run.trouble.splitlines()[0]
-                testbed.notes.remarks.append(f"The benchmark {script} stopped early: {why}")
+                testbed.notes.remarks.append(Note(Topic.BENCHMARKS, f"The benchmark {script} stopped early: {why}"))
             if script_run.used.files:
                 self._cache.save(script, self._calls_by_origin[script])
         return [call for origin in origins for call in self._calls_by_origin[origin].calls]

@@ -21,6 +21,7 @@ from ...records.case import Caller, TestFile
 from ...records.faults import FaultKind
 from ...records.requests import RunTests, TestsRun
 from ...records.result import CheckVerdict, Finding, Reason
+from ...shortening import keep_end
 from .callees import CalleeIndex
 from .calls import CallLog
 from .falsifying import Falsifier
@@ -186,7 +187,7 @@ class _RecordingRunner(PytestRunner):
             return _judge_skip(report, excinfo, test_id)
         if not report.failed:
             return TestOutcome(Finding(test_id, "passed"))
-        message = f"{test_id}: {report.longreprtext[-_MAX_MESSAGE_LENGTH:]}"
+        message = f"{test_id}: {keep_end(report.longreprtext, _MAX_MESSAGE_LENGTH)}"
         if not excinfo:  # as when a strict `xfail` passes
             return TestOutcome(Finding(test_id, "failed", message, severity={"it raised nothing": 1.0}))
         return self._judge_exception(node, excinfo, test_id, message)
@@ -250,7 +251,7 @@ def _judge_skip(
 
 def _make_skipped_outcome(test_id: str, why: str, reason: Reason) -> TestOutcome:
     """Return the outcome of a skipped test, with `why` in its message."""
-    return TestOutcome(Finding(test_id, "skipped", f"{test_id}: {why}", reason=reason))
+    return TestOutcome(Finding(test_id, "skipped", f"{test_id}: {why}", reason=reason), skipped_because=why)
 
 
 def _build_failure_signature(node: pytest.Item | pytest.Collector, excinfo: pytest.ExceptionInfo[Any]) -> str:

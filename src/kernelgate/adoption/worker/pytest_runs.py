@@ -21,6 +21,7 @@ from ...harness.blame import restart_time_limit
 from ...harness.importing import Importer
 from ...records.adoption import Collected
 from ...records.case import TestFile
+from ...shortening import keep_end
 
 # Options of pytest and its plugins that hold whatever the project's settings say.
 _FORCED_OPTIONS = {
@@ -87,7 +88,7 @@ class PytestRunner:
         if interruption.was_signalled():  # pytest takes an interrupt for the end of only its own session
             raise KeyboardInterrupt
         if status in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.INTERNAL_ERROR) or self.startup_error:
-            return errors.getvalue().strip()[-2000:] or repr(self.startup_error)
+            return keep_end(errors.getvalue().strip(), 2000) or repr(self.startup_error)
         return ""
 
     def get_test_id(self, node: pytest.Item | pytest.Collector) -> str:

@@ -9,6 +9,7 @@ from typing import ClassVar, NamedTuple, Self
 
 import torch
 
+from ...records.faults import ErrorFigure
 from .observation import unpack_fp4
 
 # A limit is a factor times the noise, plus a floor times eps times the size of the truth.
@@ -97,12 +98,12 @@ class Tolerance(ABC):
         rows = self.to_rows(actual)
         errors = self._magnitudes((rows - self.truth).double())
         figures = {
-            "elements off": self._measure_rows(rows).is_off.sum(),
-            "elements not finite": (~finite_mask(rows) & self.is_finite).sum(),
-            "largest error": errors.max() if errors.numel() else 0,
-            "RMS error": _rms(errors),
+            ErrorFigure.ELEMENTS_OFF: self._measure_rows(rows).is_off.sum(),
+            ErrorFigure.NOT_FINITE: (~finite_mask(rows) & self.is_finite).sum(),
+            ErrorFigure.LARGEST: errors.max() if errors.numel() else 0,
+            ErrorFigure.RMS: _rms(errors),
         }
-        return {f"{name}: {label}": min(float(figure), sys.float_info.max) for label, figure in figures.items()}
+        return {label.key_for(name): min(float(figure), sys.float_info.max) for label, figure in figures.items()}
 
     @abstractmethod
     def with_noisy_run(self, tensor: torch.Tensor, weight: float | None = None) -> Self:

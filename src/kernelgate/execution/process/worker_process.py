@@ -22,6 +22,7 @@ from ...records.requests import Answer, Check, Reply, Request, RunTests, WorkerS
 from ...records.result import CheckVerdict, Finding, Gap, Reason, Result
 from ...records.run import Environment
 from ...records.status_page import StatusPage
+from ...shortening import keep_end
 from .janitor import Janitor, find_session_processes
 from .spawning import KERNELGATE_DIR, STARTUP_SECONDS, Process, Spawner
 
@@ -133,7 +134,7 @@ class WorkerProcess:
 
     def _describe_failed_start(self, cause: str) -> str:
         """Return the message for a worker that did not start, with the end of its output."""
-        return f"a worker did not start {cause}:\n{self._take_output()[-2000:]}"
+        return f"a worker did not start {cause}:\n{keep_end(self._take_output(), 2000)}"
 
     def _send_and_wait(self, request: Request[Answer], limits: TimeLimits) -> Reply[Answer]:
         """Send a request to the worker, and return its reply, or one that reports the worker's crash or hang."""

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from packaging.version import Version
 
 from ...records.node import ClusterDiagnosis, Node, NodeFacts
+from ...shortening import join_some
 
 _MIN_VERSIONS = {
     "torch": "2.7",
@@ -64,7 +65,7 @@ def find_mismatches(facts_by_node: Mapping[str, NodeFacts]) -> list[str]:
             elif component in facts.versions:
                 nodes_by_value[facts.versions[component]].append(node)
         if len(nodes_by_value) > 1:
-            parts = [f"{component} {value} on {', '.join(nodes[:3])}" for value, nodes in nodes_by_value.items()]
+            parts = [f"{component} {value} on {join_some(nodes, 3)}" for value, nodes in nodes_by_value.items()]
             mismatches.append("; ".join(parts))
     return mismatches
 
