@@ -181,16 +181,21 @@ def test_a_base_that_ran_out_of_time_or_memory_excuses_nothing(reason, owed, hea
     assert not passes(owed, replace(head, reason=reason), head, rules)
 
 
-# Two skips tie whatever their reasons, so this holds only for the skips that let a run pass.
-RANKED = UNSKIPPED | st.builds(result, st.just("skipped"), reason=st.sampled_from(SKIPS)) | TIMINGS
+# A shard that broke off leaves a placeholder, which any real result replaces.
+REAL_RESULTS = (RESULTS | TIMINGS).filter(lambda drawn: drawn.reason != Reason.NO_RESULT)
 
 
-@given(RANKED, RANKED)
-def test_of_two_results_the_worse_stays_in_either_order(one, other):
-    verdicts = {judge_run(Plan("explore"), [result("passed"), each]).verdict for each in (one, other)}
+@given(REAL_RESULTS, REAL_RESULTS, st.sampled_from([Plan("explore"), Plan("gate"), Plan("gate", is_partial=True)]))
+def test_of_two_results_the_worse_stays_in_either_order(one, other, plan):
+    verdicts = {judge_run(plan, [result("passed"), drawn]).verdict for drawn in (one, other)}
     gravest = min(verdicts, key=["fail", "undecided", "pass"].index)
-    for kept in (pick_worse_result(one, other), pick_worse_result(other, one)):
-        assert judge_run(Plan("explore"), [result("passed"), kept]).verdict == gravest
+    for kept in (pick_worse_result(one, other, plan), pick_worse_result(other, one, plan)):
+        assert judge_run(plan, [result("passed"), kept]).verdict == gravest
+
+
+def test_a_skip_that_passes_does_not_hide_one_that_is_undecided():
+    listed, undecided = (result("skipped", reason=reason) for reason in (Reason.NEEDS_GPU, Reason.UNSUPPORTED))
+    assert pick_worse_result(listed, undecided, Plan("gate")) is undecided
 
 
 @given(st.lists(FAULTS, min_size=1), FAULTS)

@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from ..records.case import Acceptance, Case, Weakness
+from ..records.plan import Plan
 from ..records.result import BLOCKING, INCONCLUSIVE, Finding, Reason, Result, Verdict
 from ..report.advice import format_accept_entry
 from ..shortening import join_some
 from .acceptance import apply_acceptances
 from .faults import get_faults, is_no_worse, mark_fault_ages
+from .gaps import GapOutcome, outcome_of
 from .plan import Duty, PlannedCase
 
 _OUT_OF_RESOURCES = (Reason.OUT_OF_MEMORY, Reason.TIMED_OUT)
@@ -82,7 +84,7 @@ def judge_case(planned: PlannedCase, base: Result | None, head: Result | None, r
     return head
 
 
-def pick_worse_result(first: Result, second: Result) -> Result:
+def pick_worse_result(first: Result, second: Result, plan: Plan) -> Result:
     """Return the worse of two results for one case, or the first on a tie."""
 
     def severity(result: Result) -> tuple[bool, ...]:
@@ -90,7 +92,10 @@ def pick_worse_result(first: Result, second: Result) -> Result:
         # Every shard of a run reports what concerns the whole, and one that broke off has only a placeholder.
         is_real = result.reason != Reason.NO_RESULT
         is_excused = result.verdict == "skipped" or result.reason == Reason.ACCEPTED
-        return result.verdict in BLOCKING, result.verdict in INCONCLUSIVE, is_real, is_excused
+        outcome = outcome_of(result.reason, plan) if result.verdict == "skipped" else None
+        fails = result.verdict in BLOCKING or outcome is GapOutcome.FAILS
+        is_undecided = result.verdict in INCONCLUSIVE or (is_real and outcome is GapOutcome.UNDECIDED)
+        return fails, is_undecided, is_real, is_excused
 
     return max(first, second, key=severity)
 

@@ -148,7 +148,7 @@ class OpenRun:
 
     @property
     def notes(self) -> Notes:
-        """The remarks and gaps that the report gives beside the results."""
+        """The remarks, and the entries of what was not judged, that the report gives beside the results."""
         return self._state.notes
 
     @property
@@ -234,7 +234,7 @@ class OpenRun:
                 result = replace(result, repeat=build_repeat_command(self.options, testbed.pool, result, {}))
             testbed.owed.add(result.id)
             earlier = testbed.results.get(result.id)
-            if earlier is None or pick_worse_result(earlier, result) is not earlier:
+            if earlier is None or pick_worse_result(earlier, result, testbed.plan) is not earlier:
                 self._log.add(result, testbed.environment)
                 self._show(result)
 

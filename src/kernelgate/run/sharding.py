@@ -51,12 +51,12 @@ def merge_shards(runs_by_file: Mapping[str, Run]) -> tuple[Run, Plan]:
     places: dict[str, int] = {}
     for shard in shards:
         places |= shard.places
-    results = sorted(_keep_worst_results(runs), key=lambda result: places.get(result.id, len(places)))
+    plan = merge_plans([shard.plan for shard in shards])
+    results = sorted(_keep_worst_results(runs, plan), key=lambda result: places.get(result.id, len(places)))
 
     absent = sorted(set(range(1, count + 1)) - {shard.number for shard in shards})
     gaps = [gap for run in runs for gap in run.gaps]
     gaps += _describe_missing_cases(absent, count, case_count - len(places), case_count)
-    plan = merge_plans([shard.plan for shard in shards])
     judgement = judge_run(plan, results, gaps, is_whole=not absent)
 
     scope = runs[0].scope
@@ -65,7 +65,7 @@ def merge_shards(runs_by_file: Mapping[str, Run]) -> tuple[Run, Plan]:
         scope = replace(scope, is_cut_short=is_cut_short)
     timeline = []
     for run, shard in zip(runs, shards, strict=True):
-        timeline += [replace(span, worker=f"share {shard.number}, {span.worker}") for span in run.timeline]
+        timeline += [replace(span, worker=f"shard {shard.number}, {span.worker}") for span in run.timeline]
     environment, *other_environments = {run.environment.hardware: run.environment for run in runs}.values()
     whole = replace(
         runs[0],
@@ -99,10 +99,10 @@ def _require_shards_of_one_run(runs_by_file: Mapping[str, Run]) -> list[Shard]:
     for file, run in runs_by_file.items():
         shard = run.shard
         if not isinstance(shard, Shard):
-            raise UsageError(f"{file} is not a share: it was run without --shard, or broke off before it had its cases")
+            raise UsageError(f"{file} is not a shard: it was run without --shard, or broke off before it had its cases")
         facts_by_file[file] = {
             "command": run.command,
-            "number of shares": shard.count,
+            "number of shards": shard.count,
             "commit": run.commit,
             "merge base": run.base,
             "seed": run.seed,
@@ -113,34 +113,35 @@ def _require_shards_of_one_run(runs_by_file: Mapping[str, Run]) -> list[Shard]:
         }
         for what, value in facts_by_file[file].items():
             if facts_by_file[first].get(what) != value:
-                raise UsageError(f"{first} and {file} are not shares of one run: they differ in their {what}")
+                raise UsageError(f"{first} and {file} are not shards of one run: they differ in their {what}")
         if shard.number in file_by_number:
             duplicate = file_by_number[shard.number]
-            raise UsageError(f"{duplicate} and {file} are both share {shard.number} of {shard.count}")
+            raise UsageError(f"{duplicate} and {file} are both shard {shard.number} of {shard.count}")
         file_by_number[shard.number] = file
         shards.append(shard)
     return shards
 
 
 def _describe_missing_cases(absent: Sequence[int], shard_count: int, missing: int, case_count: int) -> list[Gap]:
-    """Return a gap if the shards numbered `absent` are missing, or if `missing` cases are in no shard."""
+    """Return an entry of what was not judged if the shards `absent` are missing, or `missing` cases are in no shard."""
     if absent:
-        which = f"{len(absent)} of {shard_count} shares are"
+        which = f"{len(absent)} of {shard_count} shards are"
         if len(absent) == 1:
-            which = f"share {absent[0]} of {shard_count} is"
+            which = f"shard {absent[0]} of {shard_count} is"
         return [Gap(f"{which} missing, with {missing} of {case_count} cases", Reason.NO_RESULT)]
     if missing > 0:
-        return [Gap(f"no share has {missing} of the cases", Reason.NO_RESULT)]
+        return [Gap(f"no shard has {missing} of the cases", Reason.NO_RESULT)]
     return []
 
 
-def _keep_worst_results(runs: Sequence[Run]) -> list[Result]:
+def _keep_worst_results(runs: Sequence[Run], plan: Plan) -> list[Result]:
     """Return the worst result for each id. Every shard reports what concerns the whole run, such as a weakening."""
     results_by_id = defaultdict(list)
     for run in runs:
         for result in run.results:
             results_by_id[result.id].append(result)
-    return [functools.reduce(pick_worse_result, results) for results in results_by_id.values()]
+    pick_worse = functools.partial(pick_worse_result, plan=plan)
+    return [functools.reduce(pick_worse, results) for results in results_by_id.values()]
 
 
 def _find_ceilings(runs: Sequence[Run], hardware: str) -> Ceilings | None:
