@@ -53,7 +53,7 @@ def test_merged_shards_are_the_run_that_one_job_makes(project):
     parts = shards(project, "correctness")
     assert [part.code for part in parts] == [0, 1]
     assert verdicts(parts[0].run) == [(f"double/n:{n}", "passed") for n in (10, 30, 50)]
-    assert "only share 1 of 2" in parts[0].stdout
+    assert "only shard 1 of 2" in parts[0].stdout
 
     done, run = merge(project, *(part.out for part in parts))
     assert (done.returncode, verdicts(run), run["reasons"]) == (1, verdicts(whole.run), whole.run["reasons"])
@@ -67,7 +67,7 @@ def test_a_missing_shard_is_undecided_and_an_empty_one_is_no_fault(project):
     assert merge(project, *(part.out for part in parts))[0].returncode == 0
     done, run = merge(project, parts[0].out, parts[2].out, "never-made")
     assert (done.returncode, "no_result" in {gap["cause"] for gap in run["gaps"]}) == (3, True)
-    assert "share 2 of 3 is missing" in run["reasons"][0]
+    assert "shard 2 of 3 is missing" in run["reasons"][0]
     assert "<error" in (project.root.with_name("merged") / "junit.xml").read_text()
 
 
@@ -107,7 +107,7 @@ def test_what_is_not_one_runs_shards_is_refused(project):
     edited = project.kernelgate("correctness", "--shard", "2/2")
     project.change({"mine/double.py": kernel_source(), "mine/tiles.json": "{}"})
     other_data = project.kernelgate("correctness", "--shard", "2/2")
-    refusals = [(whole, "not a share"), (again, "both share 1"), (seeded, "seed"), (edited, "code")]
+    refusals = [(whole, "not a shard"), (again, "both shard 1"), (seeded, "seed"), (edited, "code")]
     for other, words in (*refusals, (other_data, "code")):
         done, _ = merge(project, first.out, other.out)
         assert (done.returncode, words in done.stderr) == (2, True), done.stderr

@@ -122,7 +122,7 @@ class Backend(ABC):
         """Describe what this device has if it falls short of a case's requirements. Return "" if it meets them."""
 
     def gaps(self, conditions: Conditions | None) -> list[Gap]:
-        """Return a gap for each thing that this device could not measure or monitor during a measurement."""
+        """List what this device could not measure or monitor while timing, which the report gives as not judged."""
         return []
 
     def begin_case(self) -> None:  # noqa: B027

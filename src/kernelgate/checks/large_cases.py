@@ -83,7 +83,7 @@ class SlicedTrial(Trial):
         return sorted(set(found) - set(self._index.tolist()))
 
     def _select_reference_inputs(self) -> Inputs:
-        """Return the inputs that the reference is run on: only this trial's slices of them."""
+        """Return the inputs that the reference is run on: only the slices that are being checked now."""
         return self._slicing.slice_inputs(self.inputs, self._index)
 
     def _has_slices(self, name: str, tensor: torch.Tensor) -> bool:
@@ -92,7 +92,7 @@ class SlicedTrial(Trial):
         return axis is not None and tensor.ndim > axis and tensor.shape[axis] == self._slicing.count
 
     def _pad_with_zeros(self, name: str, part: torch.Tensor) -> torch.Tensor:
-        """Return a full-size incoming gradient that holds `part` in this trial's slices, and zeros in all others."""
+        """Return a full-size incoming gradient with `part` in the slices being checked, and zeros in all others."""
         axis = self._slicing.result_axes[name]
         whole = part.new_zeros(*part.shape[:axis], self._slicing.count, *part.shape[axis + 1 :])
         ranges = find_consecutive_ranges(self._index)
@@ -103,7 +103,7 @@ class SlicedTrial(Trial):
 
 
 def _find_first_wrong_range(subject: Subject, inputs: Inputs, guarded: bool, slicing: Slicing) -> Trial:
-    """Check all slices, a range at a time. Return the trial of the first range that is wrong, or else of the last."""
+    """Check a large case in ranges of slices. Return the state of the first wrong range, or else of the last."""
     length = max(_ELEMENTS_WANTED // slicing.elements_per_slice, _FEWEST_SLICES)
     start = 0
     while True:

@@ -162,12 +162,12 @@ class DistributionJudge:
         return f"at {position}, whose mean is {actual_mean:.4g} and should be about {expected_mean:.4g}"
 
     def _call_kernel(self, subject: Subject, inputs: Inputs) -> Observation:
-        """Run the kernel forward and backward with the subject's seed, and return its results."""
+        """Run the kernel forward and backward with the case's current random seed, and return its results."""
         subject.reseed()
         return KernelCall(subject, inputs, self._answer.incoming, None).forward().backward().finish().seen
 
     def _call_reference(self, subject: Subject, inputs: Inputs) -> Observation:
-        """Run the reference forward and backward with the subject's seed, and return its results."""
+        """Run the reference forward and backward with the case's current random seed, and return its results."""
         return Reference(subject, inputs, self._answer.incoming).compute_yardstick()
 
     def _collect_draws(self, call: Callable[[Subject, Inputs], Observation], seed_label: str, count: int) -> Draws:

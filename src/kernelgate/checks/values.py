@@ -186,7 +186,7 @@ def _are_outputs_in_range(answer: Answer, usual: Answer) -> bool:
 
 
 def _is_in_range(tolerance: Tolerance, usual: Tolerance) -> bool:
-    """Return whether a tensor's truth is finite where it usually is, and far from overflow and underflow."""
+    """Return whether a tensor's exact result is finite where it usually is, and far from overflow and underflow."""
     lost = ~tolerance.is_finite & usual.is_finite
     if not isinstance(tolerance, FloatTolerance) or not lost.numel():
         return not lost.any()

@@ -62,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _drop_duplicates(points: "list[Point]") -> "list[Point]":
-    """Return the points without repeats. Raise UsageError if two give different figures for the same measurement."""
+    """Return the imported figures without repeats. Raise UsageError if two differ for the same measurement."""
     unique: dict[tuple[str, ...], Point] = {}
     for point in points:
         first = unique.setdefault(point.key, point)

@@ -1,4 +1,4 @@
-"""Join the shares of a run with --shard into one run."""
+"""Join the shards of a run with --shard into one run."""
 
 import argparse
 from pathlib import Path
@@ -9,7 +9,7 @@ from .options import add_store_option, add_verbose_option, find_project_root
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the arguments of `kernelgate merge` to its parser."""
     parser.add_argument(
-        "shares", nargs="+", type=Path, metavar="DIR", help="each share's --out folder, or its run.json"
+        "shards", nargs="+", type=Path, metavar="DIR", help="each shard's --out folder, or its run.json"
     )
     parser.add_argument("--out", type=Path, metavar="DIR", help="for the reports (default: .kernelgate/merge)")
     add_store_option(parser)
@@ -20,4 +20,4 @@ def run(arguments: argparse.Namespace) -> int:
     """Join the shards' runs into one, write its reports, and return its exit code."""
     from ..run.merging import merge
 
-    return merge(arguments.shares, arguments.out, arguments.store, find_project_root(), arguments.verbose)
+    return merge(arguments.shards, arguments.out, arguments.store, find_project_root(), arguments.verbose)

@@ -74,7 +74,7 @@ def add_settings_option(parser: argparse._ActionsContainer) -> None:
 def add_shard_option(parser: argparse.ArgumentParser) -> None:
     """Add --shard, which runs one of several parts of the cases."""
     parser.add_argument(
-        "--shard", type=_parse_shard, metavar="K/N", help="only the Kth of N shares; `merge` joins them"
+        "--shard", type=_parse_shard, metavar="K/N", help="only the Kth of N shards; `merge` joins them"
     )
 
 

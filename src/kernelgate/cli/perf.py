@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
     if options.accept and options.settings:
         raise UsageError("--accept cannot be used with --set: a baseline holds the manifest's own cases")
     if options.accept and options.shard:
-        raise UsageError("--shard cannot be used with --accept, as each share would write its own baseline")
+        raise UsageError("--shard cannot be used with --accept, as each shard would write its own baseline")
     with open_run(options) as run:
         for testbed in run.testbeds():
             add_adopted_cases(run, Discovery(testbed))

@@ -34,7 +34,7 @@ def needs_another_round(rounds: Sequence[Round], environment: Environment) -> bo
 
 
 def combine_rounds(rounds: Sequence[Round]) -> list[Comparison]:
-    """Combine several rounds into one comparison for each metric of the first round."""
+    """Combine the comparisons from several repeats of a timing into one for each metric that the first repeat has."""
     comparisons = list(itertools.chain.from_iterable(rounds))
     return [
         _combine_metric([comparison for comparison in comparisons if comparison.metric == first.metric])
@@ -52,7 +52,7 @@ def overall_verdict(comparisons: Sequence[Comparison]) -> Shift:
 
 
 def worse_of_rounds(first: Round, second: Round) -> Round:
-    """Return for each metric of `first` the comparison with the worse verdict of both rounds, or on a tie its own."""
+    """Return for each metric the comparison with the worse verdict of two repeated timings, or on a tie the first."""
     severity = {"regressed": 2, "undecided": 1}
     worst = []
     for comparison in first:

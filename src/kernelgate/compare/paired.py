@@ -50,7 +50,7 @@ def compare_turns(
 
 
 def _compare_metric(name: MetricName, turns: Sequence[Turn], threshold: Threshold, cases: int) -> Comparison:
-    """Compare one metric of the base and the head: device time by a t-test on the turns, the others by medians."""
+    """Compare one metric of the base and the head: device time by a t-test on paired timings, the others by medians."""
     if name == "host_us":
         base_values, head_values = _normalise_host_times(turns)
     else:
@@ -128,7 +128,7 @@ def _t_critical_value(degrees_of_freedom: int, tail: float) -> float:
 
 
 def merge_turns(turns: Sequence[Measurement]) -> Measurement:
-    """Merge one side's turns into one measurement, with the median of each metric and all the samples."""
+    """Merge one side's many brief timings into one measurement, with the median of each metric and all the samples."""
     metrics = {name: _median_summary([turn.metrics[name] for turn in turns]) for name in turns[0].metrics}
     typical = min(turns, key=lambda turn: abs(turn.time.typical - metrics[turn.main_metric].typical))  # for its kernels
     return replace(typical, metrics=metrics, samples_us=[sample for turn in turns for sample in turn.samples_us])

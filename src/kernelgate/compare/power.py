@@ -35,7 +35,7 @@ def smallest_detectable_slowdown(ratios: Sequence[float], threshold: Threshold, 
 
 
 def _simulate_gate(ratios: Sequence[float], threshold: Threshold, cases: int) -> Shift:
-    """Return the verdict of a gate that sees these ratios one turn at a time, and stops as soon as it can decide."""
+    """Return the verdict of a gate that sees these head-to-base ratios one at a time, and stops once it can decide."""
     for turn_count in range(FEWEST_TURNS, MOST_TURNS + 1):
         verdict, _ = judge_ratios(ratios[:turn_count], threshold, cases)
         if verdict != "undecided":

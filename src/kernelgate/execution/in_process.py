@@ -55,15 +55,15 @@ class InProcessLease:
         self.incidents: list[str] = []
 
     def leases(self) -> list[DeviceLease]:
-        """Return this lease, the only one of its fleet."""
+        """Return a list of this one device, since a run without Ray has no other."""
         return [self]
 
     def drop(self, lease: DeviceLease, why: LeaseLost) -> None:
-        """Raise `why`, since no other lease can take the place of this one."""
+        """Raise `why`, since no other device can take the place of this one."""
         raise why
 
     def set_aside(self, lease: DeviceLease) -> None:
-        """Do nothing, since there is no other lease to prefer."""
+        """Do nothing, since there is no other device to prefer."""
 
     def start(self, slot: int, spec: WorkerSpec) -> Environment:
         """Start the worker for a spec, in this process if possible, and return its hardware and software versions."""

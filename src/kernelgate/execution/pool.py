@@ -32,16 +32,16 @@ class Fleet(Protocol):
     incidents: list[str]
 
     def leases(self) -> list[DeviceLease]:
-        """Return the leases that are ready for work, after waiting for the first."""
+        """Return the leased devices that are ready for work, after waiting for the first."""
 
     def drop(self, lease: DeviceLease, why: LeaseLost) -> None:
-        """Forget a lease that was lost, so that its device can be leased again."""
+        """Forget a leased device that was lost, so that it can be leased again."""
 
     def set_aside(self, lease: DeviceLease) -> None:
-        """Give a lease no more work, but keep holding its device."""
+        """Give a leased device no more work, but keep holding it."""
 
     def close(self) -> None:
-        """Release all leases."""
+        """Release all leased devices."""
 
 
 @dataclass(frozen=True)
@@ -144,7 +144,7 @@ class Pool:
 
     @property
     def slots(self) -> int:
-        """The number of worker slots on all leases together."""
+        """The number of worker slots on all leased devices together."""
         return sum(lease.slots for lease in self.fleet.leases())
 
     def choose_environment(self) -> Environment:
@@ -206,7 +206,7 @@ class Pool:
         return self._map(work, items, hint, len(items), slots_per_lease=1, follow_up=follow_up)
 
     def stop(self, from_slot: int = 0) -> None:
-        """Kill the workers of the slots numbered `from_slot` and higher, on every lease. Later work gets new ones."""
+        """Kill the workers of the slots numbered `from_slot` and higher, on every device. Later work gets new ones."""
         self._call_on_each_lease(lambda lease, _: lease.stop(from_slot))
 
     def start(self, *also: Tree, first: Callable[[WorkerSlot, Tree], object] = WorkerSlot.start) -> None:

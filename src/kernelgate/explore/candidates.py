@@ -43,7 +43,7 @@ def propose_changes(params: Params, reaches: Sequence[CallCoverage], rng: random
 
 
 def _propose_sizes(reaches: Sequence[CallCoverage], given_sizes: list[int], rng: random.Random) -> list[int]:
-    """Return sizes to try: past one turn of a loop, at the edges of tiles, tiny, and near the numbers in the code."""
+    """Return sizes to try: past one iteration of a loop, at the edges of tiles, tiny, and near the code's numbers."""
     all_tiles = {tile for reach in reaches for tile in reach.tiles}
     all_numbers = {number for reach in reaches for number in reach.numbers}
     tiles = sorted(tile for tile in all_tiles if _SMALLEST_TILE <= tile < _LARGEST_SIZE)

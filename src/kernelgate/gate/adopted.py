@@ -306,7 +306,10 @@ class AdoptedCallStage:
 
 
 def _is_base_unusable(failed_rehearsal: Result, is_new_test: bool) -> bool:
-    """Return whether a rehearsal failed because the base cannot be run, and not because it lacks the operator."""
+    """Return whether an adopted call failed at the base because the base cannot be run at all.
+
+    A base that merely lacks the operator, or cannot import a test that the change adds, is not unusable.
+    """
     if failed_rehearsal.reason == Reason.BAD_MANIFEST:
         return False
     if failed_rehearsal.reason == Reason.CANNOT_LOAD and is_new_test:

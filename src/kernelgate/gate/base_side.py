@@ -104,7 +104,7 @@ class BaseSide:
         return len(old.answer) == len(new.answer) and sorted(old.answer.values()) != sorted(new.answer.values())
 
     def _with_base_argument_names(self, slot: WorkerSlot, case: Case, parcel: TensorFile) -> TensorFile:
-        """Return a parcel of the head's tensors that tells the base which of its argument names each belongs to."""
+        """Return the record of a file of the head's tensors, saying which of the base's argument names each has."""
         renamed = self.find_renamed_arguments(slot, case.operator.name)
         return replace(parcel, renamed={new: old for old, new in renamed.items()})
 

@@ -229,7 +229,7 @@ class _Bisection:
             return self._time_case(testbed, base)
 
     def _time_case(self, testbed: Testbed, base: Base) -> Result:
-        """Time the testbed's only case against the base, and judge its values if the two sides' outputs differ."""
+        """Time the one case being bisected against the base, and judge its values if the two sides' outputs differ."""
         [case] = testbed.cases
         planned = PlannedCase(case, Duty.COMPARE, case)
         [paired] = prepare_pairing(testbed, [planned], OtherSide(base.tree)).time_cases()
@@ -245,7 +245,7 @@ class _Bisection:
         return values.apply_to(planned, paired.head, Rules(testbed.environment.hardware))
 
     def _check_case(self, testbed: Testbed, base: Base) -> Result:
-        """Check the testbed's only case, and count it as passed if the base fails it as badly."""
+        """Check the one case being bisected, and count it as passed if the base fails it as badly."""
         [(case, result)] = check_cases_and_files(testbed, testbed.cases, "checking")
         if result.verdict == "failed":
             if base.commit not in self._base_results:

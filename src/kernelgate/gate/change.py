@@ -65,7 +65,7 @@ class Change:
         return self.paths_with_role(Role.NATIVE_SOURCE, Role.BUILD_INPUT)
 
     def paths_with_role(self, *roles: Role) -> list[str]:
-        """List the changed files that have one of these roles."""
+        """List the changed files that are of one of these kinds, such as Python code, prose or dependency pins."""
         return [path for path, role in self.files.items() if role in roles]
 
     def is_generated(self, path: str) -> bool:

@@ -46,7 +46,10 @@ class GateContext:
         return [planned for planned in self.plan if planned.case.test_file and planned.duty is Duty.CHECK]
 
     def pending(self, *duties: Duty) -> list[PlannedCase]:
-        """List the planned cases with these duties that this shard must judge and that have no result yet."""
+        """List the cases without a result that the gate plans to treat in one of these ways, such as by timing.
+
+        The cases of other shards are left out.
+        """
         open_ids = self.testbed.owed - self.testbed.results.keys()
         return [planned for planned in self.plan if planned.duty in duties and planned.case.id in open_ids]
 

@@ -71,7 +71,10 @@ def find_change_to_judges(context: GateContext, old: Case, new: Case) -> str:
 
 
 def _list_case_pairs(context: GateContext) -> list[tuple[Case, Case]]:
-    """List both versions of each case that this shard runs and the base has too, with one mode for each perf point."""
+    """List the base's and the head's version of each case that both have and this shard runs.
+
+    Of perf cases that differ only in being forward or backward, one is listed.
+    """
     pairs = {}
     for planned in context.plan:
         case = planned.case
@@ -97,7 +100,7 @@ def _has_changed_input_maker(context: GateContext, old: Case, new: Case) -> bool
 
 
 def _find_changed_dependency(context: GateContext, case: Case, part_of: Callable[[Footprint], Usage]) -> str:
-    """Return a changed file that one part of a case's footprint depends on, or "" if there is none."""
+    """Return a changed file on which the code used by one of a case's functions depends, or "" if there is none."""
     footprint = context.survey.footprints.get(case.operator.name)
     if not footprint:  # it could depend on any file
         return next(iter(context.base.edits), "")

@@ -76,7 +76,7 @@ def _list_lost_code(context: GateContext, planned: PlannedCase, base_kernels: li
 
 
 def _project_libraries(footprint: Footprint | None) -> set[str]:
-    """Return the compiled libraries inside the project that a kernel's footprint shows it to load."""
+    """Return the compiled libraries inside the project that a kernel was seen to load."""
     if not footprint:
         return set()
     return {path for path in footprint.kernel.binaries if not Path(path).is_absolute()}

@@ -46,7 +46,7 @@ def classify_files(changed: Collection[str], head: Path, base: Path, root: Path,
 
 
 def _classify_file(name: str, head: Path, base: Path) -> Role:
-    """Work out a changed file's role from its path and from its versions in the two checkouts."""
+    """Work out what kind of file changed, such as Python code, prose or dependency pins, from its path and contents."""
     path, sides = Path(name), (base / name, head / name)
     is_in_docs = not _DOC_FOLDERS.isdisjoint(path.parts[:-1])
     if any(side.is_symlink() for side in sides):

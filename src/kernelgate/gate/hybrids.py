@@ -46,7 +46,10 @@ class Hybrids:
 
 @contextmanager
 def write_hybrids(base: Base) -> Iterator[Hybrids]:
-    """Write both hybrids to a temporary folder for the block. If the change edits no test, the two sides serve."""
+    """Write out the base with the head's tests, and the head with the base's tests, for the length of the block.
+
+    If the change edits no test, the two sides themselves serve.
+    """
     adopts = base.head.adopts or (base.project and base.project.adopts)
     edited = frozenset(path for path in base.files if adopts and _changes_tests(base, path))
     if not edited or base.trouble:

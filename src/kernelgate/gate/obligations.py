@@ -26,7 +26,7 @@ class _Exemptions:
     options: Options
 
     def cause_if_not_run(self, path: str) -> Reason | None:
-        """Return the gap's cause if no case runs a file's changed kernels. None for a file of another project."""
+        """Return the reason to report if no case runs a file's changed kernels, or None for another project's file."""
         if path.startswith("..") and path not in self.used:
             return None
         if path in self.unguarded:
@@ -82,7 +82,7 @@ def _find_exemptions(context: GateContext) -> _Exemptions:
 
 
 def _list_changed_lines(context: GateContext, exemptions: _Exemptions) -> list[ChangedLine]:
-    """List the changed lines of kernels and of affected wrappers, each with the gap's cause should no case run it."""
+    """List the changed lines of kernels and of affected wrappers, each with the reason to report if no case runs it."""
     base = context.base
     wrappers: defaultdict[str, set[int]] = defaultdict(set)
     for op, footprint in context.survey.footprints.items():

@@ -33,14 +33,14 @@ class ObstacleFinder:
         self._base_obstacles: dict[str, Obstacle | None] = {}
 
     def import_at_base(self, case: Case) -> Reply[Footprint]:
-        """Import a case's operator in the base's tree, and return the reply, which has its footprint there."""
+        """Import a case's operator in the base's tree, and return the reply, which lists the code that it uses."""
         op = case.operator.name
         if op not in self._base_imports:
             self._base_imports[op] = trace_imports(self._testbed, [case], self._base.tree)[op][0]
         return self._base_imports[op]
 
     def find_at_head(self, op: str) -> Obstacle | None:
-        """Return an obstacle if an operator loads a file that was built before the change edited its sources."""
+        """Return why an operator must not run, if it loads a file built before the change edited its sources."""
         # A file of tests may not be traceable, so it is taken to load all that anything does.
         traces = self._all_head_traces() if op == OWN_TESTS else self._survey.traces.replies_for(op)
         for path in sorted(self._files_loaded_in(traces).built):
@@ -49,14 +49,14 @@ class ObstacleFinder:
         return None
 
     def find_at_base(self, case: Case) -> Obstacle | None:
-        """Return an obstacle if the base cannot run a case, would run the head's code, or lacks a generated file."""
+        """Return why the base must not run a case: it is broken, would run the head's code, or lacks a built file."""
         op = case.operator.name
         if op not in self._base_obstacles:
             self._base_obstacles[op] = self._examine_base(case)
         return self._base_obstacles[op]
 
     def _examine_base(self, case: Case) -> Obstacle | None:
-        """Look for an obstacle to running a case's operator at the base, without using the cache."""
+        """Look for a reason why a case's operator cannot be run at the base, without using the cache."""
         base, op = self._base, case.operator.name
         if base.trouble:
             return Obstacle(Reason.BASE_UNUSABLE, base.trouble)

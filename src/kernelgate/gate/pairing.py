@@ -106,11 +106,11 @@ class Pairing:
             yield _pair_results(self.progress[case.id], timing.with_peers(result, self.peers))
 
     def device_ratios(self, case: Case) -> list[float]:
-        """Return the head's device time divided by the base's, for each of a case's turns so far."""
+        """Return the head's device time divided by the base's, for each pair of a case's timings so far."""
         return self.progress[case.id].device_ratios
 
     def note_discarded_turns(self) -> None:
-        """Add remarks to the report that count the turns which were discarded as disturbed, by cause."""
+        """Add remarks to the report that count, by cause, the pairs of timings that were discarded as disturbed."""
         counts = Counter(why for progress in self.progress.values() for why in progress.discarded)
         for why, count in counts.items():
             self.testbed.notes.remarks.append(f"{count} turns were discarded and repeated: {why}.")
@@ -271,7 +271,7 @@ def prepare_pairing(testbed: Testbed, plan: Sequence[PlannedCase], other: OtherS
 
 
 def _summarise_turns(turns: Turns) -> TimingOutcome:
-    """Merge a round's turns into one measurement of the head, with its comparisons and the causes of any shift."""
+    """Merge the alternating timings of one pair of processes into the head's measurement, comparisons and causes."""
     before, after = (merge_turns(side) for side in zip(*turns.kept, strict=True))
     versions = turns.base.environment.versions, turns.head.environment.versions
     result = replace(turns.head.result, measurement=after)

@@ -118,7 +118,7 @@ def _index_by_inputs(testbed: Testbed, cases: Sequence[Case], tree: Tree | None)
 
 
 def _plan_cases(survey: Survey, base: Base, revisions: Revisions, affected: Mapping[str, str]) -> list[PlannedCase]:
-    """Give each of the testbed's cases its duty, and the version of it that the base is to run."""
+    """Decide for each case whether it is skipped, imported, checked or timed, and which version of it the base runs."""
     testbed, at_base = survey.testbed, _index_base_cases(survey, base, revisions)
     old_operators = {case.operator.name for case in at_base.values() if not case.test_file}
     backported = {}

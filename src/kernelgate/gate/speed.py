@@ -79,7 +79,7 @@ def _load_base_baseline(context: GateContext) -> Baseline:
 
 
 def _may_be_probed(paired: PairedResult, points_to_probe: set[str]) -> bool:
-    """Return whether a case is at a point chosen for the recompilation probe, and launches a Triton kernel."""
+    """Return whether a perf case has a size chosen for the test of recompiling, and launches a Triton kernel."""
     measurement = paired.head.measurement
     if not measurement or point_of(paired.planned.case) not in points_to_probe:
         return False
@@ -134,7 +134,11 @@ def _judge_with_values(
 def _check_values_by_point(
     context: GateContext, waiting: list[PairedResult], obstacles: Mapping[str, Result]
 ) -> dict[str, PerfValues]:
-    """Check the values of one case at each perf point that needs it, and return the outcomes by point."""
+    """Check the values of the perf cases that need it, once for each set of inputs, and return the outcomes.
+
+    Cases that differ only in being forward or backward share their inputs, and the outcomes are keyed by their id
+    without that mode. `obstacles` holds, by case id, the results that say why the base cannot be run.
+    """
     testbed, base_side = context.testbed, context.base_side
     by_point: dict[str, PairedResult] = {}
     # The last case of a point speaks for it: one whose outputs differ, and of those, one with gradients.

@@ -40,7 +40,7 @@ class Survey:
 
     @property
     def footprints(self) -> dict[str, Footprint]:
-        """The footprint of each operator that could be traced, by the operator's name."""
+        """The functions and files of the project that each traceable operator uses, by the operator's name."""
         return self.traces.footprints
 
     @cached_property

@@ -39,7 +39,7 @@ class OperatorTraces:
 
 
 def trace_operators(testbed: Testbed, change: Change) -> OperatorTraces:
-    """Import each of a testbed's operators in the work tree, and also call it if the change may outdate a build."""
+    """Import each operator in the work tree to find the code that it uses. Call it too if a build may be stale."""
     cases = {case.operator.name: case for case in reversed([*testbed.cases, *testbed.cases_elsewhere])}
     cases.pop(OWN_TESTS, None)
     imports = {op: replies[0] for op, replies in trace_imports(testbed, cases.values()).items()}
@@ -51,7 +51,7 @@ def trace_operators(testbed: Testbed, change: Change) -> OperatorTraces:
 
 
 def trace_imports(testbed: Testbed, cases: Iterable[Case], tree: Tree | None = None) -> TraceReplies:
-    """Find the footprints of cases without calling them, by importing their functions and following references."""
+    """Find the project's code that cases use without calling them, by importing their functions and following names."""
     cases = list(cases)
     stage = "importing the base" if tree else "importing"
     per_slot = 1 if any(case.test_file for case in cases) else _IMPORTS_PER_SLOT
@@ -61,7 +61,7 @@ def trace_imports(testbed: Testbed, cases: Iterable[Case], tree: Tree | None = N
 
 
 def trace_calls(testbed: Testbed, cases: Iterable[Case], tree: Tree | None = None) -> TraceReplies:
-    """Find the footprints of cases by calling each once."""
+    """Find the project's code that cases use by calling each once."""
     requests = [TraceFootprint(case, testbed.seed, True) for case in cases]
     return _send_trace_requests(testbed, "tracing", requests, tree, per_slot=1)
 

@@ -17,7 +17,7 @@ from .test_files import TestFileStage
 
 
 def find_lost_coverage(files: TestFileStage) -> Iterator[Gap]:
-    """Yield a gap if the head's tests miss kernel code that was run by tests which the change removes or outdates."""
+    """Yield a report entry if the head's tests miss kernel code that the tests which it removes or outdates did run."""
     context, discovery = files.context, files.discovery
     if not files.base_versions or context.rules.acceptance_reason(OWN_TESTS, "cases"):
         return

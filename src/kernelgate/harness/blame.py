@@ -184,7 +184,7 @@ def announce_kernel_call(circumstance: str) -> None:
 
 
 def restart_time_limit() -> None:
-    """Restart the time limit, which is for one call, because the current party's code is about to be called again."""
+    """Restart the time limit, which is for one call, since a kernel, reference or input maker is called again."""
     _notify_listeners(_party_stack[-1] if _party_stack else "kernel")
 
 
@@ -254,6 +254,6 @@ def _extract_frames_with_causes(error: BaseException) -> list[traceback.FrameSum
 
 
 def _notify_listeners(party: Party) -> None:
-    """Tell each listener that this party's code is now running, and in which context."""
+    """Tell each listener whose code is now running, such as the kernel's or the reference's, and in which context."""
     for listener in party_listeners:
         listener(replace(_context, party=party))

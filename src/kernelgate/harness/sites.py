@@ -128,7 +128,7 @@ def _list_identifiers(root: ast.AST) -> list[str]:
 
 
 def _branch_site_kinds(statement: ast.stmt) -> list[str]:
-    """Return the kinds of coverage site that an `if` or a loop adds: its two sides, or its second turn."""
+    """Return the kinds of coverage site that an `if` or a loop adds: its two sides, or its second iteration."""
     if not isinstance(statement, ast.If | ast.For | ast.While):
         return []
     if statement.body[0].lineno <= statement.lineno:  # tracing lines cannot show a body on the statement's own line

@@ -68,26 +68,26 @@ class Subject:
         return max((entry.factor for entry in self.case.loosen if self.backend.name in entry.devices), default=1.0)
 
     def with_seed(self, seed: int) -> Self:
-        """Return a copy of this subject that uses another random seed."""
+        """Return a copy of this loaded case that uses another random seed."""
         other = copy.copy(self)
         other.seed = seed
         return other
 
     def without_reference(self) -> Self:
-        """Return a copy of this subject whose operator has no reference."""
+        """Return a copy of this loaded case whose operator has no reference."""
         other = copy.copy(self)
         other.case = without_reference(self.case)
         other.operator = other.case.operator
         return other
 
     def on_cpu(self) -> Self:
-        """Return a copy of this subject whose device is the CPU."""
+        """Return a copy of this loaded case whose device is the CPU."""
         other = copy.copy(self)
         other.device = torch.device("cpu")
         return other
 
     def load(self, party: Party, key: str, path: str) -> Callable[..., Any]:
-        """Import one of the operator's functions, and blame a failure on `party`. `key` is its key in the manifest."""
+        """Import one of the operator's functions by its manifest key. Blame a failure on `party`, such as "kernel"."""
         if path not in self._loaded:
             with error_context(is_importing=True), running_code_of(party):
                 self._loaded[path] = self._loader(path, f"ops.{self.operator.name}.{key}")
@@ -96,7 +96,7 @@ class Subject:
         return self._loaded[path]
 
     def reseed(self) -> None:
-        """Seed the random number generators of Python, NumPy and torch with this subject's seed."""
+        """Seed the random number generators of Python, NumPy and torch with this case's seed."""
         seed_all(self.backend, self.seed)
 
     def has_drawn_random_numbers(self) -> bool:

@@ -96,7 +96,10 @@ _DEFAULT_RULE = _GapRule(GapOutcome.UNDECIDED)
 
 
 def outcome_of(cause: Reason | None, plan: Plan) -> GapOutcome:
-    """Return what a gap with this cause does to the verdict of this run. The answer is never UNLESS_PARTIAL."""
+    """Return whether something left unjudged for this cause makes this run undecided, or is only listed.
+
+    The answer is never UNLESS_PARTIAL.
+    """
     rule = _look_up_rule(cause)
     outcome = rule.in_a_gate
     if rule.in_other_commands and not get_command_rules(plan.command).judges_a_change:

@@ -57,7 +57,7 @@ class PlannedCase:
 
 
 def unit_of(case: Case | Result) -> str:
-    """Return the name of a case's unit of selection: its operator's name, or for a test file, the case's id."""
+    """Return the name by which a gate selects a case: its operator's name, or for a test file, the case's id."""
     op = case.op if isinstance(case, Result) else case.operator.name
     return case.id if op == OWN_TESTS else op
 
@@ -115,7 +115,7 @@ def was_run(result: Result) -> bool:
 
 
 def find_missing_results(plan: Plan, results: Sequence[Result]) -> Iterator[Gap]:
-    """Yield one gap if any case in the plan has no result."""
+    """Yield one entry of what was not judged, if any case in the run's plan has no result."""
     given = {(result.hardware, result.id) for result in results}
     missing = []
     for hardware, ids in plan.cases.items():
@@ -125,7 +125,7 @@ def find_missing_results(plan: Plan, results: Sequence[Result]) -> Iterator[Gap]
 
 
 def find_unmet_obligations(plan: Plan, results: Sequence[Result]) -> Iterator[Gap]:
-    """Yield gaps for the operators, changed lines and native sources that the plan lists and no result judged."""
+    """Yield an entry for the operators, changed lines and native sources that had to be judged, and were not."""
     value_results = [result for result in results if _has_judged_values(result)]
     judged_units = {unit_of(result) for result in value_results}
     # Outside a gate, a skip that the project asked for passes. A skip for a limit of the interpreter does not.
@@ -153,7 +153,7 @@ def _has_judged_values(result: Result) -> bool:
 
 
 def _gap_for_unjudged_units(prefix: str, units: Collection[str], plan: Plan) -> Gap:
-    """Build the gap that names the operators or test files that no case judged, with advice on what to do."""
+    """Build the report's entry that names the operators or test files that no case judged, with advice."""
     names = sorted(unit.removeprefix(f"{OWN_TESTS}/") for unit in units)
     advice = ["Each operator's row says why. Add a case with a reference that runs on this device, or"]
     if get_command_rules(plan.command).judges_a_change:
@@ -169,7 +169,7 @@ def _gap_for_unjudged_units(prefix: str, units: Collection[str], plan: Plan) -> 
 
 
 def _gaps_for_lines_not_run(plan: Plan, value_results: Sequence[Result]) -> Iterator[Gap]:
-    """Yield a gap for the plan's changed lines that none of these results executed, one for each cause."""
+    """Yield a report entry, for each cause, of the changed lines that had to run and that no result here ran."""
     reached: set[tuple[str, int]] = set()
     for result in value_results:
         for path, numbers in result.reached.items():

@@ -144,7 +144,7 @@ def _clauses_by_cause(plan: Plan, results: Sequence[Result]) -> Iterator[tuple[G
 
 
 def _gaps_for_empty_run(results: Sequence[Result]) -> Iterator[Gap]:
-    """Yield a gap if a run has no result, or skipped every case without a gate having chosen to."""
+    """Yield an entry of what was not judged if a run has no result, or skipped every case unintentionally."""
     if not results:
         yield Gap("no case was run", Reason.NO_RESULT)
         return
@@ -155,7 +155,7 @@ def _gaps_for_empty_run(results: Sequence[Result]) -> Iterator[Gap]:
 
 
 def _gaps_for_weak_inputs(results: Sequence[Result]) -> Iterator[Gap]:
-    """Yield a gap for each tensor for which zeros would always pass, and each operator with only empty results."""
+    """Yield a report entry for each tensor for which zeros always pass, and each operator with only empty results."""
     is_empty: defaultdict[str, list[bool]] = defaultdict(list)
     zeros_pass: defaultdict[tuple[str, str], list[bool]] = defaultdict(list)
     for result in results:

@@ -118,7 +118,7 @@ class Recorder:
         return replace(result, launched=sorted(self._kernel_names), reached=dict(reached))
 
     def _on_party_change(self, acting: BlameContext) -> None:
-        """Remember which check is running, and start or stop tracing, whenever a party's code begins or ends."""
+        """Note which check is running, and switch tracing, when a kernel, reference or input maker begins or ends."""
         self._current_check = acting.check or "accuracy"
         self._update_tracing()
 

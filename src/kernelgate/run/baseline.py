@@ -111,7 +111,7 @@ def measure_for_baseline(testbed: Testbed) -> Iterator[Result]:
 
 
 def store_baseline(testbed: Testbed, commit: str | None, date: str) -> None:
-    """Merge the testbed's accepted measurements into its baseline files, including those from before a --resume."""
+    """Merge this GPU model's accepted measurements into its baseline files, including those from before a --resume."""
     entries = {}
     for result in testbed.results.values():
         if result.measurement and result.verdict not in BLOCKING | INCONCLUSIVE:

@@ -26,7 +26,7 @@ def merge(shards: Sequence[Path], out: Path | None, store: str | None, root: Pat
     options = MergeOptions(kinds=kinds, out=out, store=store, coverage=bool(run.coverage), verbose=verbose)
     outputs = open_outputs(root, options)
     if (outputs.folder / "run.json").resolve() in paths_by_target:
-        raise UsageError(f"--out: the reports would overwrite one of the shares, in {outputs.folder}")
+        raise UsageError(f"--out: the reports would overwrite one of the shards, in {outputs.folder}")
     outputs.clear()
     with open_pytest_session(options, outputs.cache) as session:
         session.describe_commit(run.commit, run.dirty, root)
@@ -42,7 +42,7 @@ def _read_and_merge(paths: list[Path]) -> tuple[Run, Plan]:
     # A job that never started, or was killed, has left nothing.
     absent = [path for path in paths if not os.path.exists(path)]
     if absent == paths:
-        raise UsageError(f"there is no share to merge: {paths[0]} does not exist")
+        raise UsageError(f"there is no shard to merge: {paths[0]} does not exist")
     run, plan = merge_shards({str(path): read_run(path) for path in paths if path not in absent})
     notes = [*run.notes, *(f"{path} does not exist." for path in absent)]
     return msgspec.structs.replace(run, notes=notes), plan

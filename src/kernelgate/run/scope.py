@@ -34,7 +34,7 @@ def describe_scope(
 
 
 def find_scope_gaps(scope: Scope) -> list[Gap]:
-    """Return a gap that calls the run partial if flags filtered its cases or checks, and else no gap."""
+    """Return an entry that says the run is partial if flags filtered its cases or checks, and else nothing."""
     if not scope.flags:
         return []
     what = f"a partial run, with {' '.join(scope.flags[:_MAX_FLAGS_SHOWN])}"

@@ -69,7 +69,7 @@ def _build_run(state: RunState, why_unfinished: str) -> Run:
     judgement = judge_run(plan, results, gaps, is_whole)
     reasons = judgement.reasons
     if shard:
-        reasons = [*reasons, f"only share {shard.number} of {shard.count}; `kernelgate merge` judges the whole"]
+        reasons = [*reasons, f"only shard {shard.number} of {shard.count}; `kernelgate merge` judges the whole"]
     return Run(
         format=RUN_FORMAT,
         command=state.options.command,
@@ -100,7 +100,7 @@ def _build_run(state: RunState, why_unfinished: str) -> Run:
 
 
 def _collect_gaps(state: RunState) -> list[Gap]:
-    """Return the gaps that the stages noted, followed by those that the workers reported."""
+    """Return all that was not judged: what the stages noted, followed by what the workers reported."""
     gaps = list(state.notes.gaps)
     for testbed in state.testbeds:
         gaps += list(testbed.pool.gaps)

@@ -94,7 +94,7 @@ class _WatchLoop:
         self._saves.close()
 
     def run_until_software_changes(self) -> None:
-        """Run a round, wait for a save, and repeat. Return once kernelgate, a package or a program has changed."""
+        """Check what has changed, wait for a save, and repeat, until kernelgate, a package or a program changes."""
         software = start_software_monitor(self._root)
         while True:
             self._run_until_a_round_ends()
@@ -108,7 +108,10 @@ class _WatchLoop:
                 return
 
     def _run_until_a_round_ends(self) -> None:
-        """Start rounds until one is not superseded by a save. After the first round, a UsageError is only printed."""
+        """Check what has changed, starting again after each save, until one pass finishes.
+
+        After the first pass, a UsageError is only printed.
+        """
         while True:
             try:
                 self._run_round()
@@ -222,7 +225,7 @@ class _WatchLoop:
             self._reported_at = time.monotonic()
 
     def _abort_or_checkpoint(self, saved: set[Path]) -> None:
-        """Raise Superseded if one of the `saved` files ends the round. Otherwise keep the results so far as valid."""
+        """Raise Superseded if one of the `saved` files makes the watch start again. Else keep the results so far."""
         interrupting = self._volatile_files.select_interrupting(saved)
         if interrupting:
             self._announce_change(interrupting)

@@ -26,15 +26,18 @@ class VolatileFiles:
         self._digests: dict[Path, str] = {}
 
     def begin_round(self) -> None:
-        """Remember the contents that the volatile files have as a round begins."""
+        """Remember the contents of the files that keep being rewritten, such as logs, as a pass of checks begins."""
         self._digests = {path: file_digest(path) for path in self._digests}
 
     def reset_interruptions(self) -> None:
-        """Forget how many rounds in a row each file has ended. Call it when a round has finished."""
+        """Forget how many passes of checks in a row each file has interrupted. Call it when a pass has finished."""
         self._interruptions.clear()
 
     def select_interrupting(self, saved: set[Path]) -> set[Path]:
-        """Return the `saved` files that end the round, which are those that are not volatile, and count their saves."""
+        """Return the `saved` files for which the watch must start its checks again, and count how often each has.
+
+        A file that keeps being rewritten while checks run, such as a log, is volatile and no longer interrupts.
+        """
         for path in saved & self._digests.keys():
             # A file is empty for a moment even when it is written again with the same contents.
             if file_digest(path) not in (self._digests[path], file_digest(Path(os.devnull))):
@@ -48,5 +51,5 @@ class VolatileFiles:
         return interrupting
 
     def find_changed(self) -> set[Path]:
-        """Return the volatile files whose contents have changed since the round began."""
+        """Return the often rewritten files, such as logs, whose contents have changed since this pass began."""
         return {path for path, digest in self._digests.items() if file_digest(path) != digest}

@@ -28,7 +28,10 @@ _CALLS_TO_MEASURE_A_RACE = 8
 
 
 def check_case(subject: Subject, inputs: Inputs | None, hardware: str, request: requests.Check) -> tuple[Result, Trial]:
-    """Run the requested checks on a case, and return its result and trial. Without `inputs`, make the case's own."""
+    """Run the requested checks on a case, and return its result and the state that the checks shared.
+
+    Without `inputs`, the case's own are made.
+    """
     # Where each config gets its turn anyway, ranking them would only keep the case waiting.
     with taking_first_config(compile_others=True) if _will_try_every_config(subject, request) else nullcontext():
         subject.ruled_out = request.ruled_out
@@ -147,7 +150,7 @@ def _run_checks(trial: Trial, request: requests.Check, already_failed: list[Chec
 
 
 def _skip_if_blocked(name: CheckName, check: CheckSpec, trial: Trial, failed: list[CheckName]) -> Finding | None:
-    """Return a "skipped" finding that says why a check cannot run on this trial, or None if it can."""
+    """Return a "skipped" finding that says why a check cannot run on this case, or None if it can."""
     has_reference = trial.subject.case.has_reference
     if check.needs_reference and not has_reference:
         return _skipped_finding(name, "it needs a reference")

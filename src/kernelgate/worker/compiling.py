@@ -50,7 +50,7 @@ def find_compile_failures(target: Target, launches: list[RecordedLaunch]) -> tup
 
 
 def not_compiled_gap(kernel: str, why: str) -> Gap:
-    """Return the gap that says that a kernel was not compiled, and why."""
+    """Return the entry of what was not judged that says that a kernel was not compiled, and why."""
     return Gap(f"{kernel} was not compiled, as {why}", Reason.NOT_COMPILED)
 
 

@@ -66,7 +66,7 @@ class _CoverageTracer:
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
-        """Record the sites that the project's code reaches inside the block."""
+        """Record the lines and branches of the project's code that are reached inside the block."""
         self._deadline = time.monotonic() + (self._time_limit or 0)
         with (
             torch.compiler.set_stance("force_eager"),  # compiled, the project's functions would not be seen to run
@@ -88,7 +88,7 @@ class _CoverageTracer:
                 self._record_function_entry(code.co_filename, code.co_firstlineno, function.__name__)
 
     def summarize(self, maker_defaults: dict[str, Any]) -> CallCoverage:
-        """Return the possible and the reached sites of the functions that were used, with their text and constants."""
+        """Return the used functions' lines and branches, and those that were reached, with text and constants."""
         possible: set[Site] = set()
         sources: defaultdict[str, dict[int, str]] = defaultdict(dict)
         numbers = set()
@@ -196,7 +196,7 @@ class _BranchTracer:
         return self.trace_event
 
     def _count_turn(self, loop: ast.For | ast.While, enters_body: bool) -> None:
-        """Count one more turn of a loop and record it if it is the second, or reset the count if the loop has ended."""
+        """Count an iteration of a loop and record it if it is the second, or reset the count if the loop has ended."""
         turns = self._turns[loop.lineno] + 1 if enters_body else 0
         self._turns[loop.lineno] = turns
         if turns == 2:

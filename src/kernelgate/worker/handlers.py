@@ -66,7 +66,7 @@ class Handlers:
 
     @property
     def has_cached_case(self) -> bool:
-        """Return whether a perf case is being kept in memory for its next turn."""
+        """Return whether a perf case is being kept in memory because a gate will time it again."""
         return self._cached_case is not None
 
     def handle(self, request: Request[Any]) -> HandlerOutput:
@@ -91,7 +91,7 @@ class Handlers:
         return dataclasses.replace(output, result=self.recorder.annotate(output.result))
 
     def _drop_cached_case(self) -> None:
-        """Forget the perf case that was kept for its next turn, and free its memory."""
+        """Forget the perf case that was kept for a gate's next timing, and free its memory."""
         self._cached_case = None
         gc.collect()
         self._backend.release_memory()
@@ -216,7 +216,7 @@ class Handlers:
 
     @_dispatch.register
     def _measure(self, request: requests.Measure) -> HandlerOutput:
-        """Time the kernel or a peer. After a gate's turn, keep the case set up for the next turn, if there is room."""
+        """Time the kernel or a peer. In a gate, which times it many times, keep the case set up if there is room."""
         settings_before = settings.current()
         timed_case = self._reuse_or_set_up_timed_case(request)
         measurement = timed_case.measure(brief=request.is_turn or request.peer is not None)

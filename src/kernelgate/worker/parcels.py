@@ -103,7 +103,7 @@ def _adapt_inputs(subject: Subject, sent: _SentInputs, renamed: Mapping[str, str
 
 
 def _save(contents: object) -> TensorFile:
-    """Write an object to a new temporary file with `torch.save`, and return the parcel that names that file."""
+    """Write an object to a new temporary file with `torch.save`, and return the record that names that file."""
     with tempfile.NamedTemporaryFile(prefix="kernelgate-parcel-", delete=False) as file:
         try:
             with running_code_of("input maker"):  # what the input maker made may not be picklable

@@ -70,7 +70,7 @@ class CallCache:
         return used is not None and used.digest == self._digest_file(path, used.functions)
 
     def make_entry(self, origin: Origin, calls: list[SeenCall], used: UsedCode) -> CachedCalls:
-        """Build the cache entry for calls that were just recorded, keeping earlier rehearsals that still hold."""
+        """Build the cache entry for calls that were just recorded, keeping what is still valid of the earlier entry."""
         paths = set(used.files)
         if isinstance(origin, TestFile):
             paths.add(origin.path)

@@ -37,7 +37,10 @@ class SelectedCall:
 def select_and_rehearse(
     testbed: Testbed, calls: Sequence[SeenCall], rehearse: Callable[[list[SeenCall]], Rehearsals]
 ) -> tuple[list[SelectedCall], Rehearsals]:
-    """Select the calls that are to be cases, and return them with their rehearsals. Any that failed come last."""
+    """Select the calls that are to be cases, and return them with what repeating each outside its test showed.
+
+    The calls that could not be repeated come last.
+    """
     groups = defaultdict(list)
     for call in calls:
         if not call.obstacle:
@@ -94,7 +97,7 @@ def _find_calls_by_id(op: str, calls: Iterable[SeenCall], case_ids: Collection[s
 
 
 def _drop_unusable_calls(calls: Sequence[SeenCall], rehearsals: Rehearsals) -> list[SeenCall]:
-    """Leave out the calls whose rehearsal failed, and those without a reference that another test makes too."""
+    """Leave out the calls that failed outside their test, and those without a reference that another test makes too."""
     calls = [call for call in calls if not isinstance(rehearsals.get(call.key), Result)]
     without_reference = {call.key for call in calls if explain_missing_reference(call, rehearsals)}
     may_have_reference = {repr(call.params) for call in calls if call.key not in without_reference}
@@ -102,7 +105,7 @@ def _drop_unusable_calls(calls: Sequence[SeenCall], rehearsals: Rehearsals) -> l
 
 
 def explain_missing_reference(call: SeenCall, rehearsals: Mapping[str, Rehearsal | Result]) -> str:
-    """Return why a call's rehearsal found no reference in its test, or "" if it found one or has not been made."""
+    """Return why no reference was found in a call's test, or "" if one was found or none has been looked for."""
     rehearsal = rehearsals.get(call.key)
     return rehearsal.no_reference_because if isinstance(rehearsal, Rehearsal) else ""
 

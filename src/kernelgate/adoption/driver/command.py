@@ -53,7 +53,7 @@ class _Adoption:
 
     @property
     def _testbed(self) -> Testbed:
-        """Return the testbed for the manifest as it was last loaded."""
+        """Return the workers and cases for the manifest as it was last loaded."""
         return self._discovery.testbed
 
     def add_tests(self, pytest_arguments: Sequence[str]) -> None:

@@ -63,7 +63,7 @@ class Discovery:
         self._calls_by_origin: dict[Origin, CachedCalls] = {}
 
     def switch_testbed(self, testbed: Testbed) -> None:
-        """Go on with a testbed whose manifest has gained entries, keeping the calls that are known."""
+        """Go on with the workers and cases of a manifest that has gained entries, keeping the calls that are known."""
         self.testbed = testbed
         self._cache = CallCache(testbed)
         for origin, cached in self._calls_by_origin.items():
@@ -161,7 +161,7 @@ class Discovery:
         ]
 
     def select_and_rehearse(self, calls: Sequence[SeenCall]) -> tuple[list[SelectedCall], Rehearsals]:
-        """Select the calls that are to be cases, and return them with their rehearsals, from the cache if possible."""
+        """Select the calls that are to be cases, and return them with what repeating each outside its test showed."""
         return cases.select_and_rehearse(self.testbed, calls, self._rehearse_uncached)
 
     def make_cases(self, calls: Sequence[SeenCall]) -> list[Case]:
@@ -181,7 +181,7 @@ class Discovery:
     def note_operators_without_cases(
         self, calls: Sequence[SeenCall], found: Sequence[Case], rehearsals: Rehearsals
     ) -> None:
-        """Add a gap to the run that names each operator whose calls gave no case, and says why."""
+        """Note in the run's report each operator whose calls gave no case, and say why."""
         reasons = {}
         for call in calls:
             failure = rehearsals.get(call.key)
@@ -197,7 +197,7 @@ class Discovery:
             self.testbed.notes.gaps.append(Gap(what, Reason.TESTS_ALONE, "\n".join(lines)))
 
     def _rehearse_uncached(self, calls: list[SeenCall]) -> Rehearsals:
-        """Return the rehearsals of these calls, making and caching those that the cache lacks."""
+        """Return what repeating each of these calls outside its test shows, running only those that the cache lacks."""
         origins = {call.key: call.caller.test_file or call.caller.name for call in calls}
         cached: Rehearsals = {}
         for key, origin in origins.items():

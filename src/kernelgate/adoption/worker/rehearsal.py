@@ -140,7 +140,7 @@ def _explain_untrusted_reference(
 def _copy_subject(
     subject: AdoptedSubject, reference: str | None, mutates: list[str], destroys: list[str]
 ) -> AdoptedSubject:
-    """Return a copy of a subject whose operator has this `reference`, `mutates` and `destroys`."""
+    """Copy a loaded case, setting its operator's reference and the arguments that it may update or overwrite."""
     copy = subject.without_reference()
     copy.operator = replace(copy.operator, reference=reference, mutates=mutates, destroys=destroys)
     copy.case = replace(copy.case, operator=copy.operator)

@@ -283,7 +283,7 @@ class AdoptedSubject(Subject):
 def open_subject(
     case: Case, backend: Backend, seed: int, importer: Importer, peer: str | None = None, is_timed: bool = False
 ) -> Subject:
-    """Import a case's kernel or a peer, and return the case's subject: an `AdoptedSubject` if the case is adopted."""
+    """Import a case's kernel or a peer, and return the case ready to call: an `AdoptedSubject` if it is adopted."""
     if case.is_adopted:
         return AdoptedSubject(case, backend, seed, importer, peer, is_timed)
     return Subject(case, backend, seed, peer, importer.load)

@@ -142,7 +142,7 @@ class CudaBackend(Backend):
         return Environment(self.name, self._gpu.name, timer.method if timer else "none", card, versions)
 
     def gaps(self, conditions: Conditions | None) -> list[Gap]:
-        """Return a gap for each of CUPTI, the allocator's statistics and NVML that is not available."""
+        """List which of CUPTI, the allocator's statistics and NVML are missing, as things that were not judged."""
         gaps = []
         if not isinstance(self.timer, CuptiTimer):
             what = "CUPTI is not available, so CUDA events timed the calls and host syncs were not counted"

@@ -76,7 +76,7 @@ class EventTimer:
 
 
 def open_timer() -> CuptiTimer | EventTimer:
-    """Return a CUPTI timer if a trial works, or else an event timer. CUPTI may be missing, or held by a profiler."""
+    """Return a CUPTI timer if CUPTI works here, or else an event timer. It may be missing, or held by a profiler."""
     # Tearing CUPTI down after each trace is slow, and can hang with CUDA graphs.
     os.environ.setdefault("TEARDOWN_CUPTI", "0")
     try:

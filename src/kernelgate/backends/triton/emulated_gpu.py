@@ -120,7 +120,7 @@ def _with_gpu_answer(original: Callable[[torch.Tensor], Any], gpu_answer: object
     """Wrap a getter such as `Tensor.is_cuda`, so that the project gets `gpu_answer` for tensors on the emulated GPU."""
 
     def get_attribute(tensor: torch.Tensor) -> Any:
-        """Return the GPU's answer if the project asks about a tensor on the emulated GPU, and otherwise the truth."""
+        """Return the GPU's answer if the project asks about a tensor on the emulated GPU, or else the real one."""
         if _is_framework_code(sys._getframe(1)) or _ON_THE_HOST in vars(tensor) or tensor.is_meta:
             return original(tensor)
         return gpu_answer

@@ -164,7 +164,7 @@ _lost_features: dict[Feature, None] = {}
 
 @functools.cache
 def allows(feature: Feature) -> bool:
-    """Return whether the installed Triton supports a feature. A refusal is remembered for `gaps` and `notes`."""
+    """Return whether the installed Triton supports a feature. A refusal is remembered for the run's report."""
     if importlib.util.find_spec("triton") is None:
         return False
     release = ".".join(internal("").__version__.split(".")[:2])
@@ -210,7 +210,7 @@ def attempting(feature: Feature) -> Iterator[None]:
 
 
 def gaps() -> list[Gap]:
-    """Return a gap for each lost feature whose absence leaves something unjudged."""
+    """List what goes unjudged because the installed Triton lacks a feature that kernelgate needs."""
     return [
         Gap(_describe_loss(feature), _GAP_REASONS[feature]) for feature in _lost_features if feature in _GAP_REASONS
     ]

@@ -65,7 +65,7 @@ class _Pinner:
     def _pin_choice(
         self, tuner: Any, cache: "_CacheProxy", launch: _InnerLaunch, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
-        """Record the config of an autotuner's launch, or replace it for later launches by a pin that holds."""
+        """Record the config of an autotuner's launch, or replace it for later launches by a valid stored choice."""
         chosen = tuners.find_config(launch.kwargs, tuner.configs)
         if not chosen:
             return
@@ -119,7 +119,10 @@ def _pin_name(tuner: Any, key: Any, config: Any, compiled: Any) -> str:
 def _find_pin(
     tuner: Any, key: Any, pins: Mapping[str, str], args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> tuple[str, Any] | None:
-    """Return the name and config of a pin that holds for this launch, or None. Each candidate is compiled to tell."""
+    """Return the name and config of a stored autotune choice that holds for this launch, or None.
+
+    Each candidate is compiled, to tell whether its code is still the same.
+    """
     prefix = f"{python_function_of(tuner).__name__}:"
     descriptions = {description for name, description in pins.items() if name.startswith(prefix)}
     for config in tuner.configs:

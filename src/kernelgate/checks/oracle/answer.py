@@ -106,7 +106,7 @@ class Answer:
 
     @property
     def remarks(self) -> list[str]:
-        """Notes for the report on where the truth is less exact, or less complete, than usual."""
+        """Notes for the report on where the float64 reference result is less exact, or less complete, than usual."""
         remarks = []
         if shortfall := self._solution.reference.shortfall:
             remarks.append(f"the reference does not run in float64, so the truth is only as exact as {shortfall}")

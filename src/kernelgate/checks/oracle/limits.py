@@ -102,7 +102,10 @@ class AnswerLimits:
 
 
 def derive_limits(solution: Solution, looseness: float, leeway: Leeway) -> AnswerLimits:
-    """Return the limits that follow from the yardstick's error alone. `looseness` is the manifest's `loosen` factor."""
+    """Return the error limits that follow from how far the reference in working precision is from float64.
+
+    `looseness` is the manifest's `loosen` factor.
+    """
     tolerances: dict[str, Tolerance] = {}
     with running_code_of("reference"):
         for name, yardstick in solution.yardstick.items():

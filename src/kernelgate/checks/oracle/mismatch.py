@@ -34,7 +34,7 @@ def describe_mask(mask: torch.Tensor) -> str:
 
 
 def describe_non_finite(seen: Observation, tolerances: Mapping[str, Tolerance]) -> str:
-    """Describe the first tensor that is NaN or infinite where its truth is finite. Return "" if there is none."""
+    """Describe the first tensor that is NaN or infinite where the exact result is finite, or return ""."""
     for name, tolerance in tolerances.items():
         actual = seen.get(name)
         if actual is None or actual.shape != tolerance.shape:

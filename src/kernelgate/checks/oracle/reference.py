@@ -111,7 +111,7 @@ class Reference:
 
     @property
     def shortfall(self) -> str:
-        """Words for what limits the truth's precision, or "" if the reference runs wholly in float64."""
+        """Words for what limits the exact result's precision, or "" if the reference runs wholly in float64."""
         return self._precisions[0].shortfall
 
     def compute_yardstick(self, *contexts: RunContext) -> Observation:
@@ -277,7 +277,7 @@ class Reference:
 
 
 def _list_precisions(subject: Subject) -> list[_Precision]:
-    """List the precisions in which to try computing the truth, the best first."""
+    """List the precisions in which to try computing the exact reference result, the best first."""
     precisions = list(_PRECISIONS)
     if subject.operator.truth:  # such a function exists to take float64
         precisions = [precision for precision in precisions if precision.input_dtype == torch.float64]

@@ -30,7 +30,7 @@ class Solution:
 def solve(
     subject: Subject, inputs: Inputs, incoming: Tensors | None, variation: str, forced_indices: ForcedIndices
 ) -> Solution:
-    """Compute the yardstick and the truth, and detect random numbers and index outputs along the way."""
+    """Run the reference in working precision and in float64, and detect random numbers and index outputs meanwhile."""
     reference = make_reference(subject, inputs, incoming, variation, forced_indices)
     yardstick = reference.compute_yardstick()
     has_used_default_generator = subject.has_drawn_random_numbers()

@@ -32,7 +32,10 @@ class StepTolerance(Tolerance):
 
     @classmethod
     def derive(cls, truth: torch.Tensor, yardstick: torch.Tensor, may_be_indices: bool = False) -> Self:
-        """Create a tolerance that admits the truth, the yardstick, and for quantised values whatever is between."""
+        """Create a tolerance that admits the reference's results in float64 and in working precision.
+
+        For quantised values, it also admits whatever lies between them.
+        """
         is_inexact = yardstick.is_floating_point() or yardstick.is_complex()
         rows = to_rows(truth.to(yardstick.dtype) if is_inexact else truth, is_inexact)
         are_codes = yardstick.dtype.itemsize == 1 or bool((rows.abs() >= _LEAST_PACKED_WORD).any())
@@ -77,7 +80,7 @@ class StepTolerance(Tolerance):
         return bool((same | (self.least < self.greatest) | both_admitted).all())
 
     def is_truth_zero(self) -> bool:
-        """Return whether every element of the truth is exactly zero."""
+        """Return whether every element of the exact reference result is zero."""
         return not self.truth.any()
 
     def _mark_admitted(self, rows: torch.Tensor) -> torch.Tensor:

@@ -46,12 +46,12 @@ class ScoreSelection:
         return self.is_stable or not (self.scores.long().sort().values.diff() == 0).any()
 
     def to_rows(self, indices: torch.Tensor) -> torch.Tensor:
-        """Reshape an output that holds this selection's indices to an int64 matrix, with a row for each of scores."""
+        """Reshape an output that holds these top-k or sort indices to an int64 matrix, shaped like the scores' rows."""
         shape = [-1 if axis == self.axis else size for axis, size in enumerate(self.shape)]
         return indices.reshape(shape).movedim(self.axis, -1).reshape(len(self.indices), -1).long()
 
     def from_rows(self, rows: torch.Tensor) -> torch.Tensor:
-        """Reshape a matrix of indices to this selection's `shape`, undoing `to_rows`."""
+        """Reshape a matrix of indices to the shape that the top-k or sort returned, undoing `to_rows`."""
         other_axes = [*self.shape[: self.axis], *self.shape[self.axis + 1 :]]
         return rows.view(*other_axes, -1).movedim(-1, self.axis).contiguous()
 
@@ -90,7 +90,7 @@ class SelectionRecorder(ReferenceMode):
         return scores.gather(selection.axis, replacement).view(indices.shape), replacement.view(indices.shape)
 
     def _choose_replacement(self, selection: ScoreSelection) -> torch.Tensor | None:
-        """Return the indices that the current selection is forced to give, or None to leave its own."""
+        """Return the indices that the reference's current top-k or sort is forced to give, or None to leave its own."""
         return self._forced_indices.get(len(self.selections))
 
 
@@ -103,7 +103,7 @@ class RandomTieBreaker(SelectionRecorder):
         self._underflow = underflow
 
     def _choose_replacement(self, selection: ScoreSelection) -> torch.Tensor | None:
-        """Return a selection's indices with its ties broken at random, or None if only one result is right."""
+        """Return the indices of a top-k or sort with its ties broken at random, or None if only one result is right."""
         if selection.has_one_answer:
             return None
         uniform = torch.rand(selection.scores.shape, generator=self._generator, dtype=torch.float64, device="cpu")
@@ -170,7 +170,7 @@ class IndexOutput:
         return None
 
     def complete_indices(self, actual: torch.Tensor) -> torch.Tensor:
-        """Return indices for the whole selection: the kernel's at this output's ranks, and the next best elsewhere."""
+        """Return all indices of a top-k or sort: the kernel's where it outputs them, and the next best elsewhere."""
         given = self.selection.to_rows(actual)
         if self.is_reordered:
             given = self._order_by_rank(given)
@@ -208,7 +208,10 @@ class IndexOutput:
 def find_index_outputs(
     truth: Observation, selections: Sequence[ScoreSelection], underflow: float
 ) -> dict[str, IndexOutput]:
-    """Find the outputs that hold a selection's indices. Scores that differ by no more than `underflow` are tied."""
+    """Find the outputs that hold the indices from a top-k, sort or argmax that the reference made.
+
+    Scores that differ by no more than `underflow` are tied.
+    """
     found = {}
     for name, tensor in truth.items():
         if tensor is None or not tensor.numel() or not is_integer(tensor):

@@ -73,7 +73,7 @@ class Tolerance(ABC):
 
     @cached_property
     def is_finite(self) -> torch.Tensor:
-        """A mask of the truth's finite elements."""
+        """A mask of the elements at which the exact reference result is finite."""
         return finite_mask(self.truth)
 
     @property
@@ -82,7 +82,7 @@ class Tolerance(ABC):
         return True
 
     def to_rows(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Convert a tensor to a float64 or int64 matrix that can be compared with `truth`."""
+        """Convert a tensor to a float64 or int64 matrix that can be compared with the exact reference result."""
         return to_rows(tensor, self.is_inexact)
 
     def is_all_finite(self, tensor: torch.Tensor) -> bool:
@@ -90,7 +90,7 @@ class Tolerance(ABC):
         return bool(finite_mask(self.to_rows(tensor)).all())
 
     def measure_deviation(self, actual: torch.Tensor) -> Deviation:
-        """Compare a tensor of the right shape with the truth, and return its worst error beside the limit."""
+        """Compare a tensor with the exact reference result of its shape, and return its worst error and the limit."""
         return self._measure_rows(self.to_rows(actual))
 
     def measure_severity(self, name: str, actual: torch.Tensor) -> dict[str, float]:
@@ -164,7 +164,7 @@ class FloatTolerance(Tolerance):
         absolute: torch.Tensor | float = 0.0,
         ignores_non_finite_truth: bool = False,
     ) -> Self:
-        """Create a tolerance whose noise is the yardstick's distance from the truth."""
+        """Create a tolerance from how far the reference's working-precision result is from its float64 result."""
         truth_rows, yardstick_rows = to_rows(truth, is_inexact=True), to_rows(yardstick, is_inexact=True)
         is_finite = finite_mask(truth_rows)
         ignored = is_finite & ~finite_mask(yardstick_rows)
@@ -257,7 +257,7 @@ class FloatTolerance(Tolerance):
         return bool((same | ((one - other).abs() <= 2 * self._limits.by_row + 4 * self.eps * size)).all())
 
     def is_truth_zero(self) -> bool:
-        """Return whether the truth is zero, exactly or but for what cancellation leaves in float64."""
+        """Return whether the exact reference result is zero, or only what cancellation leaves in float64."""
         if not self.truth.numel():
             return True
         residue = self.row_noise.max() * min(1000 * torch.finfo(torch.float64).eps / self.eps, 1)
@@ -274,7 +274,7 @@ class FloatTolerance(Tolerance):
 
     @cached_property
     def _limits(self) -> _ErrorLimits:
-        """The limits on each row's largest error and on the RMS error, worked out from the noise and the truth."""
+        """The limits on each row's largest error and on the RMS error, from the reference's rounding error and size."""
         underflow = underflow_threshold(self.dtype)
         row_floor, rms_floor = _ROW_FLOOR, _RMS_FLOOR
         if self.is_full_precision:

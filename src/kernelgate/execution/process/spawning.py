@@ -130,7 +130,7 @@ class Spawner:
         return _start_worker_module(spec, self._variables, wrapper, output, descriptors)
 
     def close(self) -> None:
-        """Kill the fork servers that this spawner started, and have the janitor clean up."""
+        """Kill the fork servers that this spawner started, and have whatever they left behind cleaned up."""
         with self._lock:
             while self._servers:
                 _, server = self._servers.popitem()

@@ -255,7 +255,7 @@ def is_compiler_running(session: int) -> bool:
 
 
 def _add_missing_sanitizer_gap(reply: Reply[Answer]) -> Reply[Answer]:
-    """Return a reply with a finding and a gap which say that `--sanitize` had no effect."""
+    """Add to a reply a finding, and an entry of what was not judged, which say that `--sanitize` had no effect."""
     finding = Finding("sanitizer", "skipped", _NO_SANITIZER, reason=Reason.NOT_APPLICABLE)
     message = "\n".join(filter(None, [reply.result.message, finding.message]))
     result = replace(reply.result, message=message, findings=[*reply.result.findings, finding])

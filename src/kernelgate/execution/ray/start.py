@@ -107,7 +107,7 @@ def _register_subprocesses_with(janitor: Janitor) -> AbstractContextManager[obje
     original_init: Any = subprocess.Popen.__init__
 
     def init_in_new_session(process: Any, *args: Any, **kwargs: Any) -> None:
-        """Start a `Popen` in a new session, and register that session with the janitor."""
+        """Start a `Popen` in a new process session, and register that session to be killed when this process ends."""
         original_init(process, *args, **kwargs | {"start_new_session": True})
         janitor.kill_session_later(process.pid)
 

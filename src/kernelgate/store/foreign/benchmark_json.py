@@ -35,7 +35,7 @@ class _BenchmarkFile(msgspec.Struct):
 
 
 def read(text: str) -> Iterator[Point]:
-    """Yield a wall-time point for each benchmark in the text of a pytest-benchmark JSON file."""
+    """Yield a figure of wall time for each benchmark in the text of a pytest-benchmark JSON file."""
     try:
         file = msgspec.json.decode(text, type=_BenchmarkFile)
         started = datetime.datetime.fromisoformat(file.datetime)

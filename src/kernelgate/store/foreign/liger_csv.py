@@ -45,7 +45,7 @@ def is_liger_csv(text: str) -> bool:
 
 
 def read(text: str, date_order: DateOrder | None) -> Iterator[Point | None]:
-    """Parse Liger-Kernel's CSV, and yield each row's point, or None for a row without a result."""
+    """Parse Liger-Kernel's CSV, and yield each row's measurement, or None for a row without a result."""
     rows = read_rows(text, _COLUMNS)
     parse_number = make_number_parser(row[name] for _, row in rows for name in _PERCENTILES)
     parse_time = make_time_parser((row["timestamp"] for _, row in rows), date_order)
@@ -62,7 +62,7 @@ def read(text: str, date_order: DateOrder | None) -> Iterator[Point | None]:
 def _parse_row(
     row: dict[str, str], parse_number: Callable[[str], float], parse_time: Callable[[str], datetime.datetime]
 ) -> Point:
-    """Convert one row of Liger's CSV to a point in kernelgate's units. Raise BadContent for a bad or empty cell."""
+    """Convert one row of Liger's CSV to a figure in kernelgate's units. Raise BadContent for a bad or empty cell."""
     for name in _COLUMNS:
         if not row[name] and name not in _MAY_BE_EMPTY:
             raise BadContent(f"{name} is empty")

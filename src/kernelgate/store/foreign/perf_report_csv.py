@@ -124,7 +124,7 @@ def _respell(names: Sequence[str], known: Collection[str]) -> list[str]:
 
 
 def _parse_figure(cell: str, parse_number: Callable[[str], float], place: str) -> float:
-    """Return the number in a result's cell, or 0 for a gap. Raise BadContent, naming the `place`, for anything else."""
+    """Return the number in a result's cell, or 0 if it is missing. Otherwise raise BadContent, naming `place`."""
     try:
         return 0 if is_missing(cell) else parse_number(cell)
     except ValueError:
@@ -132,7 +132,7 @@ def _parse_figure(cell: str, parse_number: Callable[[str], float], place: str) -
 
 
 def _parse_sizes(cells: Mapping[str, str], parse_number: Callable[[str], float], line: int) -> Params:
-    """Parse a row's sizes into a number, boolean or string for each name. Raise BadContent for a gap."""
+    """Parse a row's sizes into a number, boolean or string for each name. Raise BadContent if one is missing."""
     params: Params = {}
     for name, cell in cells.items():
         if _NO_SIZE.fullmatch(cell):

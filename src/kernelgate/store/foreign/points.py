@@ -79,7 +79,7 @@ def point_keys(run: Run) -> set[tuple[str, ...]]:
 
 
 def group_into_runs(points: Iterable[Point]) -> list[Run]:
-    """Group imported points into runs, one for each time, hardware and tool, with a result for each case."""
+    """Group imported figures into runs, one for each time, hardware and tool, with a result for each case."""
     grouped: defaultdict[RunInfo, defaultdict[str, list[Point]]] = defaultdict(lambda: defaultdict(list))
     for point in points:
         grouped[point.run_info][point.id].append(point)
@@ -106,7 +106,7 @@ def _make_run(info: RunInfo, results: list[Result]) -> Run:
 
 
 def _make_result(points: list[Point]) -> Result:
-    """Combine the points of one case, which has one for each metric, into a perf result."""
+    """Combine the imported figures of one case, which has one for each metric, into a perf result."""
     first = points[0]
     return Result(
         id=first.id,

@@ -100,7 +100,7 @@ def read_table(text: str) -> tuple[list[str], list[tuple[int, list[str]]]]:
 
 
 def is_missing(cell: str) -> bool:
-    """Return whether a cell stands for a point without a result: it is empty, NaN, infinite or an error value."""
+    """Return whether a cell stands for a measurement without a result: it is empty, NaN, infinite or an error value."""
     return cell.lower() in ("", "nan", "inf", "#n/a", "#num!")
 
 
