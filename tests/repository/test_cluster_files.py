@@ -46,7 +46,7 @@ def test_the_ray_job_fits_kuberays_fields_and_runs_a_valid_command():
     job = read("rayjob.yaml")
     jsonschema.validate(job, RAY_JOB)
     program, *words = shlex.split(job["spec"]["entrypoint"])
-    assert (program, cli._parser().parse_args(words).command) == ("kernelgate", "perf")
+    assert (program, cli._build_parser().parse_args(words).command) == ("kernelgate", "perf")
 
 
 def test_the_ray_jobs_pods_fit_the_kubernetes_schema():
