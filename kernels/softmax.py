@@ -108,7 +108,11 @@ def _softmax_backward_streamed(
 
 
 def _prepare_launch(resident: Any, streamed: Any, widest_resident: int, like: torch.Tensor) -> PreparedLaunch:
-    """Choose the kernel, tiles and warps for a tensor's rows: `resident` up to the given width, or else `streamed`."""
+    """Choose a softmax kernel, tiles and warps for tensors `like` this one, and return a callable that launches it.
+
+    Rows up to `widest_resident` wide get the kernel `resident`, which holds them in registers. Wider ones get
+    `streamed`, which reads them tile by tile.
+    """
     cols = like.shape[-1]
     rows = like.numel() // cols
     if cols > widest_resident:

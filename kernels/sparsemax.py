@@ -45,7 +45,7 @@ def _entries_above(z: Tile, threshold: Tile) -> tuple[Tile, Tile]:
 
 @triton.jit
 def _update_threshold(threshold: Tile, totals: Tile, counts: Tile) -> tuple[Tile, Scalar]:
-    """Do one round of Michelot's iteration. Return each row's new threshold, and whether any of them rose.
+    """Improve each row's estimate of sparsemax's threshold (Michelot's iteration). Return it, and whether any rose.
 
     `totals` and `counts` sum, along each row, to the total and the number of its entries above the old threshold.
     """
@@ -100,9 +100,10 @@ def find_threshold_streamed(
 
 @triton.jit
 def _row_starts(rows: Scalar, cols: Scalar, ROWS: tl.constexpr, INNER_AXIS: tl.constexpr) -> tuple[Tile, Tile, Scalar]:
-    """Return where this program's rows start, their widths (0 past the last row) and the stride of their entries.
+    """Return the offsets at which this program's ROWS rows start, their widths (0 past the last row) and their stride.
 
-    The tensor is [rows, cols], or [any, cols, rows] if the axis is an inner one.
+    A row is a vector of `cols` entries that sparsemax normalises, and the stride is that between its entries. The
+    tensor is [rows, cols], or [any, cols, rows] if INNER_AXIS.
     """
     if INNER_AXIS:
         tiles = (rows + ROWS - 1) // ROWS
@@ -209,7 +210,10 @@ def _sparsemax_backward(
 
 
 def _prepare_launch(dim: int, shape: torch.Size, kernel: Any, largest_resident: int) -> PreparedLaunch:
-    """Choose tiles and warps for a kernel that works along `dim`. A tile larger than `largest_resident` is streamed."""
+    """Choose tiles and warps for a sparsemax `kernel` along `dim` of a `shape`, and return a callable that launches it.
+
+    Tiles of up to `largest_resident` elements are held in registers. Larger ones are read from memory piece by piece.
+    """
     outer = math.prod(shape[:dim])
     cols = shape[dim]
     inner = math.prod(shape[dim + 1 :])

@@ -49,7 +49,7 @@ class PipelineShape(NamedTuple):
 
 
 def persistent_program_count(device: torch.device, jobs: int) -> int:
-    """Return how many programs to launch for a number of jobs: at most one for each multiprocessor."""
+    """Return how many programs (thread blocks) to launch for `jobs` pieces of work: at most one per multiprocessor."""
     return min(jobs, torch.cuda.get_device_properties(device).multi_processor_count)
 
 
@@ -81,7 +81,8 @@ def make_tma_descriptor(tensor: torch.Tensor, rows: int) -> Any:
 def _start_tma_copy(source: gl.tuple, head: Scalar, first: Scalar, buffer: Shared, full: Shared) -> None:
     """Start copying a tile of one head, from row `first` of a sequence, into `buffer`. The copy signals `full`.
 
-    `source` is a descriptor, and its sequence's first token and length.
+    `source` is (TMA descriptor, the sequence's first token, its length). `buffer` is in shared memory, and `full` is
+    the barrier on which its readers wait.
     """
     descriptor, start, length = source
     tma.async_copy_global_to_shared(
@@ -100,7 +101,11 @@ def _allocate_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> Shared:
 
 @gluon.jit
 def _allocate_ring(descriptor: Descriptor, PLACES: gl.constexpr, TILES: gl.constexpr) -> Ring:
-    """Allocate a ring buffer of PLACES places, each with TILES tiles, a "full" barrier and a "free" barrier."""
+    """Allocate a shared-memory ring buffer for a descriptor's tiles. Return (tiles, full barriers, free barriers).
+
+    Each of its PLACES places holds TILES tiles, and has one barrier that says it is filled and one that says it is
+    free.
+    """
     shape: gl.constexpr = [PLACES * TILES, 1, 1, 1, descriptor.block_shape[3], HEAD_SIZE]
     return (
         gl.allocate_shared_memory(descriptor.dtype, shape, descriptor.layout),
@@ -111,9 +116,11 @@ def _allocate_ring(descriptor: Descriptor, PLACES: gl.constexpr, TILES: gl.const
 
 @gluon.jit
 def allocate_pipeline(owned: gl.tuple, streamed: Descriptor, BUFFERS: gl.constexpr, JOBS: gl.constexpr) -> Pipeline:
-    """Allocate the pipeline's shared memory: a ring of owned tiles, a ring of streamed tiles, and the jobs' fields.
+    """Allocate the shared memory through which an attention kernel's loading warp feeds its computing warpgroups.
 
-    `owned` has the descriptors of the owned tensors, and `streamed` is that of either streamed one.
+    Return a ring buffer for the tiles that stay during a job (queries, say), one for the tiles that pass by (keys and
+    values), and room for the integers that describe JOBS jobs. `owned` has the TMA descriptors of the tensors that
+    stay, and `streamed` is that of either passing one, whose ring has BUFFERS places.
     """
     jobs = gl.allocate_shared_memory(gl.int32, [JOBS, _JOB_FIELDS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     pipeline = _allocate_ring(owned[0], JOBS, 2 * len(owned)), _allocate_ring(streamed, BUFFERS, 1), jobs
@@ -123,9 +130,10 @@ def allocate_pipeline(owned: gl.tuple, streamed: Descriptor, BUFFERS: gl.constex
 
 @gluon.jit
 def _wait_on_ring(barriers: Shared, use: Scalar, LAPS_BEHIND: gl.constexpr) -> Scalar:
-    """Wait on the barrier for a ring buffer's use number `use`, and return that use's place in the ring.
+    """Wait until the ring buffer's place for its item number `use` is ready, and return the index of that place.
 
-    The producer waits one lap behind, for the place's previous use to end. Before the first lap, all places are free.
+    Readers pass the "full" barriers, with LAPS_BEHIND 0. The writer passes the "free" barriers, with LAPS_BEHIND 1, to
+    wait until the place's previous item has been read. Before the first lap, all places are free.
     """
     count = use.to(gl.uint32)
     place = (count % barriers.shape[0]).to(gl.int32)
@@ -135,7 +143,7 @@ def _wait_on_ring(barriers: Shared, use: Scalar, LAPS_BEHIND: gl.constexpr) -> S
 
 @gluon.jit
 def _release_ring_place(ring: Ring, use: Scalar) -> None:
-    """Signal that this warpgroup is done with the place that a ring buffer's use number `use` took."""
+    """Signal that this warpgroup has read a ring buffer's item number `use`, so that its place can be filled again."""
     mbarrier.arrive(ring[2].index((use.to(gl.uint32) % ring[2].shape[0]).to(gl.int32)))
 
 
@@ -147,7 +155,7 @@ def _as_matrix(buffer: Shared) -> Shared:
 
 @gluon.constexpr_function
 def _replicated_layout(warps: int) -> Any:
-    """Return the layout in which every thread holds all of a job's fields."""
+    """Return the Gluon register layout in which every thread holds all the integers that describe a piece of work."""
     return gl.BlockedLayout([_JOB_FIELDS.value], [32], [warps], [0])
 
 
@@ -156,10 +164,12 @@ def _replicated_layout(warps: int) -> Any:
 
 @gluon.jit
 def load_job(plan_ptr: Pointer, index: Scalar, slots: Scalar, heads: Scalar, fixed_rows: Scalar) -> tuple[Scalar, ...]:
-    """Look up job `index` in the plan, and return (head, tile, its sequence's tiles, sequence, start, length, targets).
+    """Look up which tile of rows, of which head and sequence, job `index` of a persistent attention kernel computes.
 
-    The tile is -1 after the last job. A sequence's jobs go head by head, so that the programs that run together stream
-    the same tiles through L2.
+    Return (head, tile or -1 after the last job, the sequence's number of tiles, sequence, its first token, its length,
+    its number of target tokens). The plan is a table of `slots` tiles. They cover `fixed_rows` rows of each sequence,
+    or all rows if that is 0. A sequence's jobs go head by head, so that the programs that run together stream the same
+    tiles through L2.
     """
     tile, sequence, start, length, targets = load_entry(plan_ptr, gl.minimum(index // heads, slots - 1))
     tiles = gl.maximum(gl.cdiv(gl.where(fixed_rows > 0, fixed_rows, length), JOB_ROWS), 1)
@@ -170,13 +180,19 @@ def load_job(plan_ptr: Pointer, index: Scalar, slots: Scalar, heads: Scalar, fix
 
 @gluon.jit
 def claim_next_job(counter_ptr: Pointer) -> Scalar:
-    """Take the index of the next free job from an atomic counter. Each program's first job is its own id."""
+    """Claim a persistent kernel's next unclaimed piece of work from an atomic counter, and return its index.
+
+    The count starts at the number of programs, since each program's first index is its own id.
+    """
     return gl.num_programs(0) + gl.atomic_add(counter_ptr, 1, sem="relaxed")
 
 
 @gluon.jit
 def _publish_job_fields(pipeline: Pipeline, job_number: Scalar, fields: gl.tuple) -> Scalar:
-    """Wait for a free place for a job, write its fields to shared memory for the consumers, and return that place."""
+    """Write `fields`, the integers that describe a job, to shared memory for the computing warpgroups to read.
+
+    First wait for a free place in the ring buffer of jobs. Return the index of that place.
+    """
     place = _wait_on_ring(pipeline[0][2], job_number, 1)
     field = gl.arange(0, _JOB_FIELDS, layout=_replicated_layout(gl.num_warps()))
     record = gl.zeros_like(field)
@@ -191,9 +207,10 @@ def _publish_job_fields(pipeline: Pipeline, job_number: Scalar, fields: gl.tuple
 def produce_job(
     pipeline: Pipeline, job_number: Scalar, fields: gl.tuple, sources: gl.tuple, head: Scalar, first: Scalar
 ) -> None:
-    """Hand a job to the consumers: publish its fields, and start copying its rows of each owned tensor.
+    """Hand a job, a tile of rows to compute, to the computing warpgroups, and start loading it into shared memory.
 
-    The first field is the job's number of steps.
+    `fields` are the integers that describe the job, of which the first is its number of loop steps. `sources` has (TMA
+    descriptor, first token, sequence length) for each tensor to load, from row `first` of the sequence.
     """
     buffers, full, _ = pipeline[0]
     place = _publish_job_fields(pipeline, job_number, fields)
@@ -205,9 +222,10 @@ def produce_job(
 
 @gluon.jit
 def produce_step(pipeline: Pipeline, step: Scalar, sources: gl.tuple, head: Scalar, first: Scalar) -> None:
-    """Start copying one tile of each streamed tensor, as buffers become free.
+    """Start loading the two tiles of one loop step (keys and values, say) into shared memory, as buffers become free.
 
-    Steps are counted on through all of a program's jobs.
+    `sources` has (TMA descriptor, first token, sequence length) for both tensors, and `first` is the row to start at.
+    `step` counts all of this program's steps, and does not restart with each tile of results.
     """
     buffers, full, free = pipeline[1]
     for index in gl.static_range(2):
@@ -218,7 +236,7 @@ def produce_step(pipeline: Pipeline, step: Scalar, sources: gl.tuple, head: Scal
 
 @gluon.jit
 def produce_end(pipeline: Pipeline, job_number: Scalar) -> None:
-    """Tell the consumers that no job is left, by publishing one with 0 steps."""
+    """Tell a persistent kernel's computing warpgroups that no work is left, by sending them a job with 0 loop steps."""
     mbarrier.arrive(pipeline[0][1].index(_publish_job_fields(pipeline, job_number, (0,))))
 
 
@@ -227,7 +245,10 @@ def produce_end(pipeline: Pipeline, job_number: Scalar) -> None:
 
 @gluon.jit
 def await_job(pipeline: Pipeline, job_number: Scalar, FIELDS: gl.constexpr) -> gl.tuple:
-    """Wait until the producer has delivered a job, and return its fields. The first is 0 after the last job."""
+    """Wait until the loading warp has delivered the next job, and return the FIELDS integers that describe it.
+
+    The first is the job's number of loop steps, which is 0 when no work is left.
+    """
     layout: gl.constexpr = _replicated_layout(gl.num_warps())
     record = pipeline[2].index(_wait_on_ring(pipeline[0][1], job_number, 0)).load(layout)
     fields: gl.tuple = ()
@@ -238,7 +259,10 @@ def await_job(pipeline: Pipeline, job_number: Scalar, FIELDS: gl.constexpr) -> g
 
 @gluon.jit
 def owned_tile(pipeline: Pipeline, job_number: Scalar, TENSOR: gl.constexpr, HALF: gl.constexpr) -> Shared:
-    """Return one warpgroup's half of a job's rows of owned tensor number TENSOR, as a matrix in shared memory."""
+    """Return this warpgroup's rows of an input that stays in shared memory for a whole job (queries, say), as a matrix.
+
+    TENSOR numbers those inputs. Two warpgroups split the job's rows, and HALF, 0 or 1, says which this is.
+    """
     buffers, full, _ = pipeline[0]
     tiles: gl.constexpr = buffers.shape[0] // full.shape[0]
     return _as_matrix(buffers.index(job_number % full.shape[0] * tiles + 2 * TENSOR + HALF))
@@ -246,27 +270,34 @@ def owned_tile(pipeline: Pipeline, job_number: Scalar, TENSOR: gl.constexpr, HAL
 
 @gluon.jit
 def release_job(pipeline: Pipeline, job_number: Scalar) -> None:
-    """Tell the producer that this warpgroup is done with a job's owned tiles and fields."""
+    """Tell the loading warp that this warpgroup is done with a job's shared memory, which can then be reused."""
     _release_ring_place(pipeline[0], job_number)
 
 
 @gluon.jit
 def await_tile(pipeline: Pipeline, step: Scalar, TENSOR: gl.constexpr) -> Shared:
-    """Wait for a step's tile of streamed tensor number TENSOR, and return it as a matrix in shared memory."""
+    """Wait until a loop step's tile has been loaded, and return it as a matrix in shared memory.
+
+    Each step loads a tile of two tensors (keys and values, say), and TENSOR, 0 or 1, picks one.
+    """
     return _as_matrix(pipeline[1][0].index(_wait_on_ring(pipeline[1][1], 2 * step + TENSOR, 0)))
 
 
 @gluon.jit
 def release_tile(pipeline: Pipeline, step: Scalar, TENSOR: gl.constexpr) -> None:
-    """Tell the producer that this warpgroup is done with a step's tile of streamed tensor number TENSOR."""
+    """Tell the loading warp that this warpgroup is done with a loop step's tile, so that its buffer can be reused.
+
+    Each step loads a tile of two tensors (keys and values, say), and TENSOR, 0 or 1, picks one.
+    """
     _release_ring_place(pipeline[1], 2 * step + TENSOR)
 
 
 @gluon.jit
 def wait_for_all_mmas(pipeline: Pipeline, step: Scalar, values: gl.tuple) -> gl.tuple:
-    """Wait for every pending matrix product, but only once `values` have been computed. Return those values.
+    """Wait for all of this warpgroup's asynchronous matrix products, and return `values`, which are then safe to use.
 
-    `step`'s second tile must still be held.
+    The wait comes only after the arithmetic that computes `values`, so that the two overlap. To keep that order, it
+    first waits again for the second tile loaded for loop step `step`, which must not have been released yet.
     """
     # Without a barrier's loop before it, ptxas moves the wait up, past the arithmetic that is meant to hide it.
     await_tile(pipeline, step, 1)
@@ -287,13 +318,13 @@ def store_layout() -> Any:
 
 @gluon.jit
 def owned_row_indices(COLS: gl.constexpr) -> Tile:
-    """Return 0 to OWN_ROWS − 1, laid out along the rows of a matrix product with COLS columns."""
+    """Return the indices of a warpgroup's 64 rows, in the register layout of a matrix product with COLS columns."""
     return gl.arange(0, OWN_ROWS, layout=gl.SliceLayout(1, mma_layout(COLS)))
 
 
 @gluon.jit
 def streamed_column_indices(COLS: gl.constexpr) -> Tile:
-    """Return 0 to COLS − 1, laid out along the columns of a matrix product."""
+    """Return the column indices 0 to COLS − 1, in the register layout of a warpgroup's matrix product."""
     return gl.arange(0, COLS, layout=gl.SliceLayout(0, mma_layout(COLS)))
 
 
@@ -321,9 +352,10 @@ def as_mma_operand(weights: Tile, dtype: gl.constexpr) -> Tile:
 def store_owned_rows(
     base: Pointer, heads: Scalar, head: Scalar, start: Scalar, first: Scalar, end: Scalar, values: Tile
 ) -> None:
-    """Store a warpgroup's results for one head, from row `first` of the sequence at token `start`, up to row `end`.
+    """Store a warpgroup's tile of results, `values`, into one head's rows of a sequence in the output tensor.
 
-    `base` points to a contiguous [tokens, heads, HEAD_SIZE].
+    `base` points to a contiguous [tokens, heads, HEAD_SIZE], in which the sequence begins at token `start`. The tile
+    begins at row `first` of the sequence, and rows from `end` on are left out.
     """
     row = gl.arange(0, OWN_ROWS, layout=gl.SliceLayout(1, store_layout()))[:, None]
     col = gl.arange(0, HEAD_SIZE, layout=gl.SliceLayout(0, store_layout()))[None, :]

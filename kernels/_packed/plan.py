@@ -30,7 +30,10 @@ def _clamp(value: Tile, upper: Tile) -> Tile:
 
 @triton.jit
 def _load_lengths(offsets_ptr: Pointer, lengths_ptr: Pointer, sequence: Tile, batch: Scalar, tokens: Scalar) -> Tile:
-    """Load these sequences' lengths, from the offsets if those are given. Past the batch's end they are 0."""
+    """Load the lengths of the sequences with indices `sequence`, as differences of offsets or else from `lengths_ptr`.
+
+    They are clamped to the total number of `tokens`. Indices past the batch's end give 0.
+    """
     if offsets_ptr is not None:
         ends = tl.load(offsets_ptr + sequence + 1, mask=sequence < batch, other=0)
         given = ends - tl.load(offsets_ptr + sequence, mask=sequence < batch, other=0)
@@ -41,7 +44,10 @@ def _load_lengths(offsets_ptr: Pointer, lengths_ptr: Pointer, sequence: Tile, ba
 
 @triton.jit
 def _count_tiles(length: Tile, is_sequence: Tile, tile_rows: Scalar, fixed_rows: Scalar) -> Tile:
-    """Return how many tiles of `tile_rows` cover each sequence's length, or its `fixed_rows` if that is set."""
+    """Return how many tiles of `tile_rows` rows cover each sequence: `length` rows, or `fixed_rows` if that is not 0.
+
+    `is_sequence` is false for the padding past the batch's end, to which `fixed_rows` does not apply.
+    """
     return (tl.where(is_sequence & (fixed_rows > 0), fixed_rows, length) + tile_rows - 1) // tile_rows
 
 
@@ -56,7 +62,10 @@ def _add_up_groups(
     fixed_rows: Scalar,
     GROUP: tl.constexpr,
 ) -> None:
-    """Store the total number of tokens and of tiles in one group of GROUP sequences."""
+    """Sum the tokens, and the tiles of `tile_rows` rows, of GROUP consecutive sequences, into `totals_ptr`.
+
+    Each program sums one such group. The tiles cover `fixed_rows` rows of each sequence, or all rows if that is 0.
+    """
     sequence = tl.program_id(0) * GROUP + tl.arange(0, GROUP)
     length = _load_lengths(offsets_ptr, lengths_ptr, sequence, batch, tokens)
     tiles = _count_tiles(length, sequence < batch, tile_rows, fixed_rows)
@@ -81,10 +90,12 @@ def _plan(
     OTHERS: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:
-    """Write the plan's entries for OWN sequences, and a part of its spare slots and zeroed counters.
+    """Fill the table that tells an attention kernel's programs which tile of which packed sequence each one computes.
 
-    Each sequence finds its slots by looking at the others of its group, OTHERS at a time, which sorts them in one short
-    launch. With several groups, `running_ptr` has the tokens and tiles up to the end of each.
+    The table has `slots` rows, and then a row of zeroed counters. Each program writes the rows of OWN sequences, and
+    marks some of the unused rows with -1. A sequence finds its rows by comparing itself with its group of GROUP
+    sequences, OTHERS at a time, which sorts them in one short launch. With several groups, `running_ptr` has the
+    numbers of tokens and tiles up to the end of each.
     """
     sequence = tl.program_id(0) * OWN + tl.arange(0, OWN)[:, None]
     length = _load_lengths(offsets_ptr, lengths_ptr, sequence, batch, tokens)
@@ -190,19 +201,28 @@ class Planner:
 
 @triton.jit
 def load_entry(plan_ptr: Pointer, slot: Scalar) -> tuple[Scalar, ...]:
-    """Load one slot of the plan: (tile or -1 if spare, sequence, its first token, its length, its targets)."""
+    """Load row `slot` of the table that assigns tiles of packed sequences to a kernel's programs.
+
+    Return (tile or -1 if the row is unused, sequence, its first token, its length, its number of target tokens).
+    """
     entry = plan_ptr + slot.to(tl.int64) * _FIELDS
     return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3), tl.load(entry + 4)
 
 
 @triton.jit
 def counter_pointer(plan_ptr: Pointer, slots: Scalar, NUMBER: tl.constexpr) -> Pointer:
-    """Return the address of job counter NUMBER, in the row that follows the plan's last slot."""
+    """Return the address of atomic counter NUMBER, from which a persistent kernel's programs claim their next work.
+
+    The counters follow the `slots` rows of the table of work at `plan_ptr`.
+    """
     return plan_ptr + slots.to(tl.int64) * _FIELDS + NUMBER
 
 
 @triton.jit
 def load_program_entry(plan_ptr: Pointer, heads: Scalar) -> tuple[Scalar, ...]:
-    """Return this program's work from the plan: (head, tile or -1 if none, sequence, first token, length, targets)."""
+    """Look up which head, and which tile of which packed sequence, this program computes, in the table at `plan_ptr`.
+
+    Return (head, tile or -1 if none, sequence, its first token, its length, its number of target tokens).
+    """
     tile, sequence, start, length, targets = load_entry(plan_ptr, tl.program_id(0) // heads)
     return (tl.program_id(0) % heads).to(tl.int64), tile, sequence.to(tl.int64), start.to(tl.int64), length, targets

@@ -27,7 +27,10 @@ class Tiling(NamedTuple):
 def load_rows(
     base: Pointer, stride: Scalar, first: Scalar, end: Scalar, ROWS: tl.constexpr, WIDTH: tl.constexpr
 ) -> Tile:
-    """Load ROWS rows from row `first`, as a tile for `dot`. It is zero outside rows 0 to `end` and past WIDTH."""
+    """Load ROWS rows of a matrix from row `first` on, as a tile whose WIDTH is padded to one that `tl.dot` accepts.
+
+    Rows before 0 or from `end` on, and the padding columns, are zero.
+    """
     row = tl.arange(0, ROWS)[:, None]
     col = tl.arange(0, padded_width(WIDTH))[None, :]
     inside = (first + row).to(tl.uint32) < end.to(tl.uint32)  # negatives wrap round

@@ -41,7 +41,12 @@ def _produce_tiles(
     mask: gl.tuple,
     PASS: gl.constexpr,
 ) -> None:
-    """Run the producer warp: take job after job, and copy its owned rows and each streamed tile that the mask needs."""
+    """Run the warp that loads HSTU attention's inputs into shared memory for the computing warpgroups.
+
+    For each tile of rows that it claims from the table at `plan_ptr`, it loads those rows of the `owned` tensors
+    (queries, say), and then each tile of the `streamed` ones (keys and values) that the mask does not hide entirely.
+    PASS picks the forward pass or one of the two backward passes.
+    """
     STREAMED: gl.constexpr = streamed[0].block_shape[3]
     within = gl.arange(0, JOB_ROWS, layout=gl.BlockedLayout([1], [32], [1], [0]))
     job_number, step = 0, 0
@@ -76,9 +81,10 @@ def _produce_tiles(
 
 @gluon.jit
 def _await_job(pipeline: Pipeline, job_number: Scalar, HALF: gl.constexpr) -> tuple[Scalar, gl.tuple, gl.tuple, Walk]:
-    """Wait for a job, and return its steps, this warpgroup's rows, its sequence's (length, targets), and its walk.
+    """Wait until the next tile of rows to compute has been loaded, and return what this warpgroup needs to know of it.
 
-    The rows are (head, start, first, end), as `store_owned_rows` takes them.
+    That is the number of loop steps, the warpgroup's HALF of the rows as (head, start, first, end) for
+    `store_owned_rows`, the sequence's (length, number of targets), and the tuple that says which tile each step visits.
     """
     fields = hopper.await_job(pipeline, job_number, 13)
     return fields[0], (fields[1], fields[2], fields[3] + HALF * OWN_ROWS, fields[4]), fields[5:7], fields[7:]
@@ -88,9 +94,10 @@ def _await_job(pipeline: Pipeline, job_number: Scalar, HALF: gl.constexpr) -> tu
 def _masked_silu_and_slope(
     scores: Tile, alpha: Scalar, ranges: gl.tuple, done: Scalar, walk: Walk, PLAIN: gl.constexpr, PASS: gl.constexpr
 ) -> tuple[Tile, Tile]:
-    """Return the SiLU of one step's scores and its derivative, both 0 where the mask hides a pair.
+    """Return silu(alpha·scores) and its derivative for a tile of attention scores, both 0 where they are masked.
 
-    `done` counts the job's earlier steps. The results are scaled as those of `silu_and_slope` are.
+    `ranges` says which tokens each row is paired with. The tile is number `done` of those that `walk` lists. The
+    results lack the same constant factors as those of `silu_and_slope`.
     """
     first, unmasked = tile_at_step(done, walk, scores.shape[1])
     exponents = scores * (alpha * TO_EXPONENT)
@@ -105,7 +112,11 @@ def _masked_silu_and_slope(
 
 @gluon.jit
 def _consume_forward(pipeline: Pipeline, arguments: gl.tuple, PLAIN: gl.constexpr, HALF: gl.constexpr) -> None:
-    """Run one consumer warpgroup of the forward pass: compute and store the output for its half of each job."""
+    """Compute and store HSTU attention's output in one warpgroup, from tiles that another warp loads.
+
+    Two warpgroups split each tile of queries, and HALF says which this is. PLAIN means a causal mask without window or
+    context.
+    """
     results, heads, alpha, scale, mask = arguments
     job_number, step = 0, 0
     steps, place, sequence, walk = _await_job(pipeline, job_number, HALF)
@@ -146,9 +157,10 @@ def _consume_forward(pipeline: Pipeline, arguments: gl.tuple, PLAIN: gl.constexp
 
 @gluon.jit
 def _consume_backward(pipeline: Pipeline, arguments: gl.tuple, PLAIN: gl.constexpr, HALF: gl.constexpr) -> None:
-    """Run one consumer warpgroup of a backward pass: compute and store the gradients for its half of each job's rows.
+    """Compute and store HSTU attention's gradients in one warpgroup, from tiles that another warp loads.
 
-    For dq, it owns q and dout, and streams k and v. With two results, dk and dv, it is the other way round.
+    With one result pointer in `arguments` it computes dq: it keeps rows of q and dout, and loops over k and v. With two
+    it computes dk and dv, the other way round. Two warpgroups split each tile of rows, and HALF says which this is.
     """
     results, heads, alpha, scale, mask = arguments
     PASS: gl.constexpr = BACKWARD_KV if len(results) == 2 else BACKWARD_Q

@@ -75,7 +75,10 @@ class _PreparedPass:
     tma_rows: tuple[int, ...] = ()
 
     def run(self, plan: torch.Tensor, operands: Sequence[torch.Tensor], *results: torch.Tensor) -> None:
-        """Launch the pass's kernel to fill `results`. On Hopper, the operands are passed as TMA descriptors."""
+        """Launch HSTU attention's prepared forward or backward kernel on `operands`, to fill the tensors `results`.
+
+        `plan` is the table that assigns tiles to programs. On Hopper, the operands are passed as TMA descriptors.
+        """
         if self.tma_rows:
             self.launch(plan, *map(hopper.make_tma_descriptor, operands, self.tma_rows), *results)
         else:
@@ -83,7 +86,10 @@ class _PreparedPass:
 
 
 def _choose_tiling(which: Pass, q: torch.Tensor, v: torch.Tensor) -> Tiling:
-    """Return the portable kernel's tiling for a pass, by dtype, the larger head size and the GPU's shared memory."""
+    """Return the tile sizes, warps and stages for HSTU's plain Triton kernel `which`: "forward", "q" or "kv".
+
+    They depend on the dtype, the larger of q's and v's head sizes, and the GPU's shared memory.
+    """
     size = next_power_of_2(max(q.shape[2], v.shape[2], 64))
     if q.dtype == torch.float32:
         return _FP32[size]
@@ -91,7 +97,11 @@ def _choose_tiling(which: Pass, q: torch.Tensor, v: torch.Tensor) -> Tiling:
 
 
 def _common_arguments(which: Pass, heads: int, options: _PassOptions, delta: int) -> dict[str, Any]:
-    """Return, by name, the scalar arguments that a pass's portable kernel and its Hopper kernel both take."""
+    """Return, by name, the scalar arguments that HSTU's Triton kernel and its Hopper kernel both take.
+
+    `which` is "forward", or the backward pass "q" or "kv". Only "forward" gets `delta`, the number of queries that it
+    computes at the end of each sequence, or 0 for all.
+    """
     arguments = {
         "heads": heads,
         "alpha": options.alpha,
@@ -110,7 +120,11 @@ def _common_arguments(which: Pass, heads: int, options: _PassOptions, delta: int
 def _prepare_portable_pass(
     which: Pass, operands: Sequence[torch.Tensor], batch: int, options: _PassOptions, delta: int
 ) -> _PreparedPass:
-    """Prepare the launches of one pass with the Triton kernel that runs on any device."""
+    """Choose tiles for HSTU's Triton kernel that runs on any device, and return an object that can launch it.
+
+    `which` is "forward", or the backward pass "q" or "kv". If `delta` is not 0, only the last `delta` queries of each
+    sequence are computed.
+    """
     q, k, v = operands[:3]
     heads = q.shape[1]
     tiling = _choose_tiling(which, q, v)
@@ -133,7 +147,11 @@ def _prepare_portable_pass(
 def _prepare_hopper_pass(
     which: Pass, operands: Sequence[torch.Tensor], batch: int, options: _PassOptions, delta: int
 ) -> _PreparedPass:
-    """Prepare the launches of one pass with the Gluon kernel for Hopper."""
+    """Choose buffers for HSTU's Gluon kernel for Hopper GPUs, and return an object that can launch it.
+
+    `which` is "forward", or the backward pass "q" or "kv". If `delta` is not 0, only the last `delta` queries of each
+    sequence are computed.
+    """
     q, k = operands[:2]
     heads = q.shape[1]
     pipeline = _DELTA_ON_HOPPER if delta else _ON_HOPPER[which]
@@ -160,9 +178,10 @@ def _prepare_hopper_pass(
 def _prepare_pass_if_loadable(
     which: Pass, batch: int, options: tuple[Any, ...], delta: int, _allows_tf32: bool, *operands: torch.Tensor
 ) -> _PreparedPass | None:
-    """Prepare the launches of one pass, or return None if an operand must first be copied into a better layout.
+    """Return an object that can launch an HSTU kernel, or None if an operand must first be copied into a better layout.
 
-    `_allows_tf32` serves only the cache's key.
+    `which` is "forward", or the backward pass "q" or "kv". If `delta` is not 0, only the last `delta` queries of each
+    sequence are computed. `_allows_tf32` serves only the cache's key.
     """
     if not all(map(has_loadable_layout, operands)):
         return None
@@ -173,7 +192,11 @@ def _prepare_pass_if_loadable(
 def _prepare_pass(
     which: Pass, operands: list[torch.Tensor], offsets: torch.Tensor, options: tuple[Any, ...], delta: int = 0
 ) -> _PreparedPass:
-    """Return the launches of one pass. An operand with a poor layout is first replaced, in the list, by a copy."""
+    """Return an object that can launch an HSTU kernel on the list `operands`.
+
+    `which` is "forward", or the backward pass "q" or "kv". If `delta` is not 0, only the last `delta` queries of each
+    sequence are computed. An operand whose layout loads poorly is first replaced, in the list, by a contiguous copy.
+    """
     batch = offsets.shape[0] - 1
     while not (
         prepared := _prepare_pass_if_loadable(which, batch, options, delta, allows_tf32(operands[0]), *operands)

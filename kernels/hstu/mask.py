@@ -26,7 +26,12 @@ _UNLIMITED = tl.constexpr(MAX_TOKENS)
 def make_mask_rule(
     length: Scalar, targets: Scalar, causal: Scalar, window: Scalar, context: Scalar, min_full: Scalar
 ) -> MaskRule:
-    """Combine the mask's options with one sequence's length and targets, into the tuple that describes its mask."""
+    """Return the tuple from which the kernels work out which keys each query of one sequence may attend to.
+
+    The sequence has `length` tokens. Its last `targets` do not see each other, and its first `context` see all but the
+    targets. `window` limits how far a query sees, and `min_full` lifts that limit for the targets and that many
+    positions before them. An option of 0 is off.
+    """
     shift = tl.maximum(context - 1, 0)
     target_position = tl.maximum(length - shift - targets, 0)  # at 0 or below, the mask is the identity
     reach = tl.where(window > 0, window, _UNLIMITED)
@@ -36,17 +41,22 @@ def make_mask_rule(
 
 @triton.jit
 def _first_token_at(position: Tile, layout: tl.tuple) -> Tile:
-    """Return the first token whose position is at least `position`, or the sequence's length if there is none."""
+    """Return the index of the first token whose position for masking is at least `position`, or the sequence's length.
+
+    Positions differ from indices since the context tokens at the start share one, as do the target tokens at the end.
+    `layout` is (length, the index less the position of the tokens in between, the targets' position).
+    """
     length, shift, target_position = layout
     return tl.where(position <= 0, 0, tl.where(position > target_position, length, position + shift))
 
 
 @triton.jit
 def _make_walk(end: Scalar, skip_a: tl.tuple, skip_b: tl.tuple, unmasked: tl.tuple, TILE: tl.constexpr) -> Walk:
-    """Return the number of steps and the walk for the tiles of tokens up to `end`, jumping over two ranges.
+    """Plan an attention loop over the tiles of TILE tokens up to `end`, which skips two masked ranges of tokens.
 
-    From the first tile that would start inside either range, the walk goes on at that range's end. `skip_a` comes
-    first. Tiles within the range `unmasked` need no mask.
+    Return the number of steps, and a tuple from which `tile_at_step` finds each step's tile. From the first tile that
+    would start inside either range, the loop goes on at that range's end. `skip_a` comes first. Tiles within the range
+    `unmasked` need no mask.
     """
     a_step = (skip_a[0] + TILE - 1) // TILE
     a_jump = tl.maximum(skip_a[1] - a_step * TILE, 0)
@@ -58,7 +68,10 @@ def _make_walk(end: Scalar, skip_a: tl.tuple, skip_b: tl.tuple, unmasked: tl.tup
 
 @triton.jit
 def tile_at_step(step: Scalar, walk: Walk, TILE: tl.constexpr) -> tuple[Scalar, Scalar]:
-    """Return the first token of the tile at one step of a walk, and whether every pair in that tile is visible."""
+    """Return the first token of the tile that an attention loop visits at `step`, and whether that tile needs no mask.
+
+    `walk` says which masked ranges of tokens the loop skips, and which range is entirely visible.
+    """
     a_step, a_jump, b_step, b_jump, unmasked_from, unmasked_to = walk
     first = step * TILE + tl.where(a_step <= step, a_jump, 0) + tl.where(b_step <= step, b_jump, 0)
     return first, (first >= unmasked_from) & (first + TILE <= unmasked_to)
@@ -66,7 +79,10 @@ def tile_at_step(step: Scalar, walk: Walk, TILE: tl.constexpr) -> tuple[Scalar, 
 
 @triton.jit
 def visible_key_ranges(query: Tile, rule: MaskRule) -> tl.tuple:
-    """Return (query, low, high): besides itself, each query attends to the keys from `low` up to `high`."""
+    """Return (query, low, high): each query attends to itself, and to the keys from `low` up to `high`.
+
+    `query` holds token indices, and is returned capped at the sequence's last. `rule` describes the sequence's mask.
+    """
     layout, causal, reach, context, full_position = rule
     length, shift, target_position = layout
     query = tl.minimum(query, length - 1)  # those before the start count as position 0
@@ -81,7 +97,10 @@ def visible_key_ranges(query: Tile, rule: MaskRule) -> tl.tuple:
 
 @triton.jit
 def walk_over_keys(key_ranges: tl.tuple, first: Scalar, KEYS: tl.constexpr) -> tuple[Scalar, Walk]:
-    """Return the number of steps and the walk over the key tiles that the tile of queries from `first` attends to."""
+    """Plan the loop over only those tiles of KEYS keys that a tile of queries, from token `first` on, attends to.
+
+    Return the number of steps, and a tuple from which `tile_at_step` finds each step's tile.
+    """
     query, low, high = key_ranges
     highest = tl.max(high, 0)
     end = tl.maximum(highest, tl.max(query, 0) + 1)
@@ -122,7 +141,10 @@ def attending_query_ranges(key: Tile, rule: MaskRule) -> tl.tuple:
 def walk_over_queries(
     query_ranges: tl.tuple, first: Scalar, length: Scalar, QUERIES: tl.constexpr
 ) -> tuple[Scalar, Walk]:
-    """Return the number of steps and the walk over the query tiles that attend to the tile of keys from `first`."""
+    """Plan the loop over only those tiles of QUERIES queries that attend to a tile of keys, from token `first` on.
+
+    Return the number of steps, and a tuple from which `tile_at_step` finds each step's tile.
+    """
     key, context_end, low, high, tail = query_ranges
     highest, tail_start = tl.max(tl.maximum(high, key + 1), 0), tl.min(tail, 0)
     end = tl.where(tail_start < length, length, highest)

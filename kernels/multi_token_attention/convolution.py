@@ -24,9 +24,10 @@ _MAX_REGISTERS = 168  # so that enough warps hide each other's loads
 def _accumulate_taps(
     totals: Patch, window: Patch, taps_ptr: Pointer, ROW_STEP: tl.constexpr, COL_STEP: tl.constexpr
 ) -> Patch:
-    """Convolve a window with a block of the filter's taps, and return `totals` plus the result.
+    """Convolve a `window` of inputs with the filter weights (taps) at `taps_ptr`, and return `totals` plus the result.
 
-    That is totals[a][b] + Σ taps[u, v] · window[a + u][b + v], over each tap that the window has room for.
+    That is totals[a][b] + Σ taps[u, v] · window[a + u][b + v], over each tap that the window has room for. ROW_STEP and
+    COL_STEP are the strides of the taps.
     """
     for u in tl.static_range(len(window) - len(totals) + 1):
         for v in tl.static_range(len(window[0]) - len(totals[0]) + 1):
@@ -43,7 +44,10 @@ def _accumulate_taps(
 
 @triton.jit
 def _interleave_columns(row: tl.tuple) -> Tile:
-    """Interleave one row of every thread's patch (1, 2 or 4 columns) into a single tile, whose store is contiguous."""
+    """Interleave the 1, 2 or 4 tensors in `row` element by element, into one tensor that can be stored contiguously.
+
+    Each holds one of the adjacent output columns that every thread computes.
+    """
     if len(row) == 4:
         row = tl.interleave(row[0], row[2]), tl.interleave(row[1], row[3])
     return tl.interleave(row[0], row[1]) if len(row) == 2 else row[0]
@@ -126,9 +130,10 @@ def _load_gradient_window(
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
 ) -> Patch:
-    """Load a patch of the output's gradient, spread out by the stride.
+    """Load ROWS × COLS values of a convolution's output gradient, as the window that the transposed convolution reads.
 
-    It is 0 between its values and outside the lower triangle.
+    The gradient is read as if zeros were inserted between its values to undo the stride, and is 0 outside the lower
+    triangle. The window starts at `corner`, and its values lie a dilation apart.
     """
     window: Patch = ()
     for a in tl.static_range(ROWS):
@@ -204,7 +209,10 @@ def _convolve_transposed(
 def _prepare_launch(
     kernel: Any, geometry: Geometry, channels: int, size: tuple[int, int], **arguments: Any
 ) -> PreparedLaunch:
-    """Prepare a launch of either convolution kernel, whose result has `channels` planes of `size` in each group."""
+    """Choose tiles and a grid for the convolution `kernel` or its transpose, and return a callable that launches it.
+
+    The kernel's result has `channels` channels in each convolution group, each of height and width `size`.
+    """
     rows, cols = patch_shape(geometry, _PATCH_OF_LONG_ROWS)
     channel_tiles = ceil_div(channels, tile_channels(channels))
     tiles = channel_tiles * ceil_div(size[0], rows) * ceil_div(size[1], THREADS.value * cols)

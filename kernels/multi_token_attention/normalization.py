@@ -20,14 +20,20 @@ _COLS_OF_LONG_ROWS = 512
 
 @triton.jit
 def load_statistics(statistics_ptr: Pointer, flat_row: Tile) -> tuple[Tile, Tile]:
-    """Load a row's maximum and its level, which is softmax's log₂ of the sum or sparsemax's threshold."""
+    """Load the two numbers that turn a row's scores into probabilities: the row's maximum, and its normaliser.
+
+    That is log₂ of Σ exp(score − maximum) for softmax, and the threshold for sparsemax.
+    """
     max_ptr = statistics_ptr + 2 * flat_row
     return tl.load(max_ptr), tl.load(max_ptr + 1)
 
 
 @triton.jit
 def _probabilities(scores: Tile, row_max: Tile, level: Tile, SPARSE: tl.constexpr) -> Tile:
-    """Turn scores into softmax or, if SPARSE, sparsemax probabilities, given their row's maximum and level."""
+    """Turn scores into softmax or, if SPARSE, sparsemax probabilities, given their row's statistics.
+
+    `level` is log₂ of Σ exp(score − row_max) for softmax, and the threshold for sparsemax.
+    """
     z = scores.to(tl.float32) - row_max
     return positive_part(z - level) if SPARSE else tl.exp2(z * LOG2_E - level)
 
@@ -49,9 +55,10 @@ def load_probability_window(
     COLS: tl.constexpr,
     SPARSE: tl.constexpr,
 ) -> Patch:
-    """Load a ROWS × COLS patch of probabilities, a dilation apart, with 0 outside the lower triangle.
+    """Load a ROWS × COLS window of attention scores for a convolution, and return it as probabilities.
 
-    `corner` is the patch's top left, as (planes, row, columns).
+    They are rebuilt from each row's softmax or, if SPARSE, sparsemax statistics, and are 0 outside the lower triangle.
+    The values lie FILTER's dilation apart. `corner` is the top left, as (indices of the score matrices, row, columns).
     """
     plane, top, left = corner
     window: Patch = ()
@@ -71,7 +78,10 @@ def load_probability_window(
 
 @triton.jit
 def _program_row_and_width(length: Scalar) -> tuple[Scalar, Scalar]:
-    """Return this program's row, counted over all planes, and how many keys the causal mask lets that row see."""
+    """Return the row of scores that this program works on, and how many keys the causal mask lets that row see.
+
+    Rows are numbered through all the `length` × `length` matrices of the batch and its channels.
+    """
     flat_row = tl.num_programs(0) - 1 - tl.program_id(0)  # the longest rows first
     return flat_row.to(tl.int64), flat_row % length + 1
 
@@ -99,7 +109,10 @@ def _row_statistics(
     SPARSE: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
-    """Store the maximum and the level of one causal row of scores, from which its probabilities can be rebuilt."""
+    """Store the two numbers from which one causal row's softmax or, if SPARSE, sparsemax probabilities can be rebuilt.
+
+    They are the row's maximum, and either log₂ of Σ exp(score − maximum) or sparsemax's threshold.
+    """
     flat_row, width = _program_row_and_width(length)
     if SPARSE:
         row_max, level = find_threshold_streamed(scores_ptr + flat_row * length, width, width, 1, 1, COLS)
@@ -149,9 +162,10 @@ def _normalization_backward(
 
 
 def prepare_row_statistics(geometry: Geometry, sparse: bool) -> PreparedLaunch:
-    """Return the launch that computes each row's maximum and level, to be called with (scores, statistics).
+    """Return a callable of (scores, statistics) that launches the kernel which finds each row's normaliser.
 
-    The statistics are [batch, channels, L, 2].
+    The statistics are [batch, channels, L, 2]: each row's maximum, and then log₂ of softmax's sum or, if `sparse`,
+    sparsemax's threshold.
     """
     cols = _COLS_OF_LONG_ROWS if has_long_rows(geometry) else _COLS
     return PreparedLaunch(_row_statistics, geometry.rows, geometry.length, sparse, cols, num_warps=1)

@@ -50,9 +50,11 @@ def _partial_gradients(
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
-    """Sum the gradients of one block of weights, and of their biases, over one share of the output's pixels.
+    """Compute partial sums of the gradients of one block of a convolution's weights, and of their biases.
 
-    The partial sums are stored as [weights + biases, shares].
+    The output's pixels are split into `shares` subsets, and each program sums over one. For that, the output is cut
+    into `bands` strips of ROWS rows, each in `parts` ranges of columns. The sums are stored as [weights + biases,
+    shares].
     """
     index, first_v = split_tile(tl.program_id(0), FILTER.width, TAP_COLS)
     index, first_u = split_tile(index, FILTER.height, TAPS)

@@ -18,10 +18,10 @@ _SHORTEST_LONG_ROW = 512
 
 
 def patch_shape(geometry: Geometry, of_long_rows: tuple[int, int]) -> tuple[int, int]:
-    """Return how many rows and columns of results one thread computes: `of_long_rows` for long rows, or else fewer.
+    """Return how many rows and columns of a convolution's results one thread computes.
 
-    Neighbours share most of what they load. Along an axis where a stride or a dilation sets their windows apart, the
-    patch has size 1.
+    That is the pair `of_long_rows` if the input's rows are long, and otherwise fewer. Neighbouring results share most
+    of what they load. Along an axis where a stride or a dilation sets their windows apart, a thread computes only one.
     """
     largest = of_long_rows if has_long_rows(geometry) else _PATCH_OF_SHORT_ROWS
     axes = zip(largest, geometry.stride, geometry.dilation, strict=True)

@@ -25,7 +25,11 @@ def _produce_tiles(
     heads: Scalar,
     group_size: Scalar,
 ) -> None:
-    """Run the producer warp: for job after job, copy the queries, and the keys and values from the diagonal back."""
+    """Run the warp that loads causal attention's inputs into shared memory for the computing warpgroups.
+
+    For each tile of queries that it claims from the table at `plan_ptr`, it loads the queries, and then the tiles of
+    keys and values from the diagonal back. `group_size` query heads share a key head.
+    """
     job_number, step = 0, 0
     head, tile, tiles, sequence, start, length, _ = hopper.load_job(plan_ptr, gl.program_id(0), slots, heads, 0)
     while tile >= 0:
@@ -78,9 +82,10 @@ def _fill_caches(
 
 @gluon.jit
 def _consume_tiles(pipeline: Pipeline, arguments: gl.tuple, K_CHUNK: gl.constexpr, HALF: gl.constexpr) -> None:
-    """Run one consumer warpgroup: compute and store causal attention for its half of each job's queries.
+    """Compute and store causal attention in one warpgroup, from tiles that another warp loads, until none is left.
 
-    The first query head of each group also fills the caches.
+    Two warpgroups split each tile of queries, and HALF says which this is. Of the query heads that share a key head,
+    the first also copies the keys and values into the paged caches.
     """
     out_ptr, caches, paging, heads, group_size, to_exponent = arguments
     job_number, step = 0, 0

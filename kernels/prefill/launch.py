@@ -93,7 +93,11 @@ class PreparedPrefill:
 def _prepare_cache_fill(
     source: torch.Tensor, cache: torch.Tensor, table_width: int, slots: int, tile_rows: int
 ) -> PreparedLaunch:
-    """Return the launch that copies keys or values into a cache of any strides, by a plan of `slots` tiles."""
+    """Return a callable that launches a copy of `source`, keys or values, into a paged cache of any strides.
+
+    The tokens are split into at most `slots` tiles of `tile_rows`. `table_width` is the block table's number of
+    columns.
+    """
     cache = _as_chunked(cache)
     blocks, heads, _, block_size, chunk = cache.shape
     return PreparedLaunch(

@@ -93,12 +93,18 @@ class Dispatcher(Generic[Answer]):
             self._work_queue.cancel()
 
     def add(self, index: int) -> None:
-        """Queue one more item, ahead of those that wait. Only the thread that iterates over `run` may call this."""
+        """Queue the work item with this index while `run` is under way, ahead of the items that have not started.
+
+        Only the thread that iterates over `run` may call this.
+        """
         self._unanswered += 1
         self._work_queue.requeue(index)
 
     def _start_threads(self) -> None:
-        """Start a thread for each idle slot. A slot that ran out of work is needed again when an item is requeued."""
+        """Start a thread that sends queued work to each idle worker.
+
+        This is done repeatedly, since a worker that ran out of work is needed again when an item is requeued.
+        """
         if not self._outcomes.empty() and not self._threads:  # what has arrived must not wait for a free device
             return
         if not len(self._work_queue):
@@ -109,18 +115,25 @@ class Dispatcher(Generic[Answer]):
                 self._ensure_thread(_SlotThread(slot, is_prefetching=True))
 
     def _ensure_thread(self, thread: _SlotThread) -> None:
-        """Start a thread that sends items to a slot, unless that thread is running already."""
+        """Start a thread that sends queued work to the worker that `thread` names, unless it is running already."""
         if thread not in self._threads:
             self._threads.add(thread)
             # A daemon, so that Ctrl-C need not wait for a hanging kernel.
             threading.Thread(target=self._feed_slot, args=(thread,), daemon=True).start()
 
     def _should_prefetch(self, slot: SlotAddress) -> bool:
-        """Return whether a slot should have a second item waiting: its items are quick, and many are left."""
+        """Return whether to send a worker its next work item while it still runs one, which hides the round trip.
+
+        That pays if its last item was quick, and many are left.
+        """
         return self._may_prefetch and slot in self._quick_slots and len(self._work_queue) > 2 * len(self._threads)
 
     def _feed_slot(self, thread: _SlotThread) -> None:
-        """Run items on a thread's slot until none is left, the lease is lost, or prefetching no longer pays."""
+        """Run queued work items on the worker that `thread` names, until none is left or the worker's device is lost.
+
+        A second thread, which only keeps the worker's next item waiting, also ends when that no longer pays. An
+        exception is passed on to `run`.
+        """
         slot = thread.slot
         try:
             while not thread.is_prefetching or self._should_prefetch(slot):
@@ -133,7 +146,10 @@ class Dispatcher(Generic[Answer]):
             self._threads.discard(thread)
 
     def _attempt_item(self, slot: SlotAddress, index: int) -> bool:
-        """Run an item once, and requeue it if its worker or lease is lost. Return whether the lease is still held."""
+        """Run the work item at `index` on a worker and queue its answer. Return False if the worker's device was lost.
+
+        If the worker is killed or the device is lost, the item is queued for another attempt.
+        """
         started = time.monotonic()
         is_last_attempt = self._failed_attempts[index] == _MAX_ATTEMPTS - 1
         try:

@@ -66,7 +66,10 @@ class InProcessLease:
         """Do nothing, since there is no other device to prefer."""
 
     def start(self, slot: int, spec: WorkerSpec) -> Environment:
-        """Start the worker for a spec, in this process if possible, and return its hardware and software versions."""
+        """Start a worker with the settings `spec`, in this process if possible, and return its environment.
+
+        That is its hardware and software versions.
+        """
         if spec.tree.needs_its_own_process:
             return self._supervisor.start(slot, spec)
         return self._get_or_create_worker(spec).environment

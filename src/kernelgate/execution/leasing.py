@@ -41,7 +41,8 @@ class PoolOptions:
     def should_oversubscribe(self, kind: backends.DeviceKind) -> bool:
         """Return whether to start more workers than there are cores.
 
-        That pays where nothing is timed, since many workers wait for the GPU, or for a kernel that another compiles.
+        That pays on a GPU `kind` of device where nothing is timed, since many workers wait for the GPU, or for a kernel
+        that another compiles.
         """
         return kind.needs_gpu and self.workers is None and not (self.may_time or self.sanitize)
 
@@ -51,7 +52,8 @@ def open_pools(
 ) -> Generator[Pool, None, None]:
     """Yield a worker pool for each GPU model in turn, releasing each pool's devices before the next is opened.
 
-    The caller must close the generator. `pack` makes the files to send to a cluster's nodes.
+    `demand` has the options for devices and workers, and `tree` is the copy of the project that the workers import. The
+    caller must close the generator. `pack` makes the files to send to a cluster's nodes.
     """
     if demand.workers == 0:
         yield from _open_in_process_pool(demand, tree, timeline)
@@ -79,7 +81,11 @@ def _open_in_process_pool(options: PoolOptions, tree: Tree, timeline: Timeline) 
 def _open_ray_pools(
     options: PoolOptions, tree: Tree, timeline: Timeline, pack: Callable[[], Bundle]
 ) -> Generator[Pool, None, None]:
-    """Start or join Ray, and yield a pool for each GPU model. What the cluster lacks is reported before the first."""
+    """Start or join Ray, and yield a pool of workers for each GPU model in turn.
+
+    Missing GPUs and unusable nodes raise an error before the first pool. `tree` is the copy of the project that the
+    workers import, and `pack` makes the files to send to a cluster's nodes.
+    """
     # Workers under the sanitizer are not forked, so they have no use for an early fork server.
     likely_device = None if options.sanitize else (options.device or backends.guess_local_kind().name)
     with connect_to_ray(options.address, likely_device) as cluster:

@@ -55,14 +55,18 @@ class WorkerSlot:
     is_last_attempt: bool = True
 
     def start(self, tree: Tree | None = None) -> Environment:
-        """Start this slot's worker for a tree, by default the work tree. Return its hardware and software versions."""
+        """Start this slot's worker process, and return its hardware and software versions.
+
+        `tree` is the copy of the project that the worker imports, by default the user's work tree.
+        """
         with self.pool.timeline.record_span(self._format_worker_name(tree), "starting"):
             return self.lease.start(self.number, self.pool.make_worker_spec(tree))
 
     def run(self, request: Request[Answer], tree: Tree | None = None) -> Reply[Answer]:
-        """Run a request in this slot's worker for a tree, by default the work tree, and return the reply.
+        """Run a request, such as to check or time a case, in this slot's worker process, and return the reply.
 
-        Raise WorkerKilled if the worker was killed from outside and the request can be retried.
+        `tree` is the copy of the project that the worker imports, by default the user's work tree. Raise WorkerKilled
+        if the worker was killed from outside and the request can be retried.
         """
         pool = self.pool
         activity = request.activity
@@ -124,7 +128,7 @@ class Pool:
     _node_of_group: dict[str, str] = field(default_factory=dict)
 
     def make_worker_spec(self, tree: Tree | None) -> WorkerSpec:
-        """Return the settings for a worker that imports from a tree, by default the work tree."""
+        """Return the settings for a worker that imports the project from the copy `tree`, or from the work tree."""
         return WorkerSpec(
             tree or self.tree,
             self.kind.name,
@@ -148,7 +152,10 @@ class Pool:
         return sum(lease.slots for lease in self.fleet.leases())
 
     def choose_environment(self) -> Environment:
-        """Start the first workers, keep only GPUs of the commonest model, and return a worker's environment."""
+        """Start a worker, and return its hardware and software versions, which stand for the whole pool.
+
+        If the pool's GPUs turn out to differ, first stop using all but those of the commonest model.
+        """
         if self.kind.needs_gpu and len(self.fleet.leases()) > 1:
             self._set_aside_other_models()
         [environment] = self._map(lambda slot, _: slot.start(), [None], None, max_slots=1, slots_per_lease=1)
@@ -165,12 +172,17 @@ class Pool:
     ) -> Iterator[Answer]:
         """Call `work` for each item, with several workers sharing each device, and yield the answers as they finish.
 
-        At most one slot is used for every `items_a_slot` items. The `spare` jobs are optional work: they run last,
-        give no answer, and may fail. `follow_up` is given each answer, and returns further items, which run next.
+        `work` is given a worker's slot and the item. `hint` gives what decides an item's order and node, such as its
+        expected time. At most one worker is used for every `items_a_slot` items. The `spare` functions are optional
+        work for idle workers: they run last, give no answer, and may fail. `follow_up` is given each answer, and
+        returns further items, which run next.
         """
 
         def run_job(slot: WorkerSlot, job: Item | _SpareJob) -> list[Answer]:
-            """Return a list with the answer to an item, or an empty one after running a spare job."""
+            """Run `work` on an item and return [its answer], or run an optional background job and return [].
+
+            An infrastructure error in an optional job is ignored.
+            """
             if not isinstance(job, _SpareJob):
                 return [work(slot, job)]
             with suppress(InfrastructureError):
@@ -178,7 +190,7 @@ class Pool:
             return []
 
         def get_hint(job: Item | _SpareJob) -> SchedulingHint:
-            """Return the scheduling hint of an item, or one that puts a spare job last."""
+            """Return what a job is scheduled by, such as its expected time. An optional background job goes last."""
             if hint and not isinstance(job, _SpareJob):
                 return hint(job)
             return SchedulingHint(f"spare {id(job)}", seconds=-1.0)
@@ -201,7 +213,11 @@ class Pool:
         hint: Callable[[Item], SchedulingHint] | None = None,
         follow_up: Callable[[Answer], Sequence[Item]] = lambda _: (),
     ) -> Iterator[Answer]:
-        """Call `work` for each item, with a whole device for each, and yield the answers as they finish."""
+        """Call `work` for each item, with a whole device for each, and yield the answers as they finish.
+
+        `work` is given a worker's slot and the item. `hint` gives what decides an item's order and node, such as its
+        expected time. `follow_up` is given each answer, and returns further items, which run next.
+        """
         self.stop(from_slot=1)
         return self._map(work, items, hint, len(items), slots_per_lease=1, follow_up=follow_up)
 
@@ -210,9 +226,10 @@ class Pool:
         self._call_on_each_lease(lambda lease, _: lease.stop(from_slot))
 
     def start(self, *also: Tree, first: Callable[[WorkerSlot, Tree], object] = WorkerSlot.start) -> None:
-        """Start the workers that `map_exclusive` uses, all at once, so that none starts while another is timing.
+        """Start the workers that will time kernels, all at once, so that none starts while another is timing.
 
-        Each lease gets one for the work tree and one for each tree in `also`. Calling `first` is what starts each.
+        Each device gets one for the user's work tree, and one for each other copy of the project in `also`. Each is
+        started by calling `first` with its slot and its copy.
         """
         if not self.in_process:
             self._call_on_each_lease(lambda lease, tree: first(WorkerSlot(self, lease, 0), tree), also)
@@ -249,7 +266,11 @@ class Pool:
     def _call_on_each_lease(
         self, action: Callable[[DeviceLease, Tree], object], other_trees: Sequence[Tree] = ()
     ) -> None:
-        """Call `action` in parallel for every lease with the work tree and with each of `other_trees`, and wait."""
+        """Call `action(lease, tree)` in parallel for every leased device and copy of the project, and wait for all.
+
+        The copies are the user's work tree and `other_trees`. A device that turns out to be lost is dropped from the
+        pool.
+        """
 
         def call_or_drop_lease(lease: DeviceLease, tree: Tree) -> None:
             """Call the action, and drop the lease from the fleet if it turns out to be lost."""
@@ -274,10 +295,11 @@ class Pool:
         slots_per_lease: int | None,
         follow_up: Callable[[Answer], Sequence[Item]] = lambda _: (),
     ) -> Iterator[Answer]:
-        """Call `work` for each item on at most `max_slots` slots, and yield the answers as they finish.
+        """Call `work(slot, item)` for each item on at most `max_slots` workers, and yield the answers as they finish.
 
-        With None for `slots_per_lease`, all of each lease's slots may be used. Each item that `follow_up` adds may
-        take one more slot.
+        `slots_per_lease` limits the workers on each device, unless it is None. `hint` gives what decides an item's
+        order and node, such as its expected time. `follow_up` is given each answer and returns further items, each of
+        which may take one more worker.
         """
         queue = list(items)
         if self.in_process or not items:
@@ -288,7 +310,7 @@ class Pool:
             return
 
         def list_slots() -> list[SlotAddress]:
-            """Return the slots to use now, spread over as many leases as possible."""
+            """Return the workers to use now, up to the allowed number, spread over as many devices as possible."""
             slots: list[SlotAddress] = []
             for lease in self.fleet.leases():
                 slots += [SlotAddress(lease, number) for number in range(slots_per_lease or lease.slots)]

@@ -27,9 +27,11 @@ class ReusablePool:
     def open_pools(
         self, demand: PoolOptions, tree: Tree, timeline: Timeline, pack: Callable[[], Bundle]
     ) -> Generator[Pool, None, None]:
-        """Yield the pool of the previous run with new workers, or open the pool if this is the first run.
+        """Yield the previous run's pool of devices with fresh workers, or open the pool if this is the first run.
 
-        On a cluster, new pools are opened for every run, since the nodes hold a copy of the project.
+        `demand` has the options for devices and workers, and `tree` is the copy of the project that the workers import.
+        On a cluster, new pools are opened for every run, since the nodes hold a copy of the project, which `pack`
+        makes.
         """
         if demand.address not in (None, "local"):
             with closing(open_pools(demand, tree, timeline, pack)) as cluster_pools:
@@ -58,7 +60,7 @@ class ReusablePool:
             self._pool.start_in_background()
 
     def _stop_workers(self) -> None:
-        """Kill the workers, and begin a new generation, so that a request still under way cannot reach a new worker."""
+        """Kill the pool's workers and count the restart, so that a request under way cannot reach a new worker."""
         assert self._pool
         self._pool.stop()
         self._pool = dataclasses.replace(self._pool, generation=self._pool.generation + 1)

@@ -79,15 +79,16 @@ class WorkQueue:
             self._requeued.clear()
 
     def _assign_group(self, group: str, node: str) -> None:
-        """Make a node the preferred one for all items of a group, since it is about to compile their code."""
+        """Prefer a node for a `group` of work items that share compiled code, since it is about to compile it."""
         self._node_of_group[group] = node
         for rank in self._ranks_by_unassigned_group.pop(group):
             heapq.heappush(self._rank_heap_by_node[node], rank)
 
     def _choose_rank(self, node: str) -> int:
-        """Return the position of the first waiting item whose group belongs to this node, or to no node yet.
+        """Return the queue position of the work item that a node should run next, to reuse its compiled code.
 
-        If there is none, return that of the first waiting item: a node helps another rather than idle.
+        That is the first waiting item whose code this node compiles, or no node yet. If there is none, it is the first
+        waiting item: a node helps another rather than idle.
         """
         own_ranks = self._rank_heap_by_node[node]
         while own_ranks and own_ranks[0] not in self._pending_ranks:
@@ -101,7 +102,11 @@ class WorkQueue:
 
 
 def _order_items(hints: Sequence[SchedulingHint], slots: int) -> list[int]:
-    """Return the items' indices in the order in which so many slots should run them."""
+    """Return the indices of work items in the order in which `slots` parallel workers should start them.
+
+    `hints` has each item's priority, last duration and parameters. Higher priorities go first, and then, with several
+    workers, the items expected to take longest.
+    """
     # Neighbours share compiled code. Kept apart, it is compiled once instead of by every slot at the same time.
     stride = max(math.ceil(len(hints) / slots), 1)
     order = [index for start in range(stride) for index in range(start, len(hints), stride)]
@@ -111,9 +116,11 @@ def _order_items(hints: Sequence[SchedulingHint], slots: int) -> list[int]:
 
 
 def _order_by_expected_time(hints: Sequence[SchedulingHint], order: Sequence[int], slots: int) -> list[int]:
-    """Reorder item indices so that items which have never run come first, and then the others from the longest.
+    """Sort the work items' indices in `order`: those that have never run first, then the rest from the longest.
 
-    An item that has never run is expected to compile if it has parameter values that are new to its group.
+    `hints` has each item's last duration and parameters. One that has never run is expected to compile if it has
+    parameter values that are new among the items that share its code. Such items go to the `slots` workers first, and
+    any more are mixed with the other new items.
     """
     new_traits = _count_new_traits(hints)
     untimed = [index for index in order if hints[index].seconds is None]
@@ -128,7 +135,10 @@ def _order_by_expected_time(hints: Sequence[SchedulingHint], order: Sequence[int
 
 
 def _count_new_traits(hints: Sequence[SchedulingHint]) -> list[int]:
-    """Count, for each item, the parameter values that no earlier item of its group has."""
+    """Return, for each work item, how many of its parameter values no earlier item that shares its compiled code has.
+
+    `hints` describes the items. A new value is expected to cause a compilation.
+    """
     seen: defaultdict[str, set[str]] = defaultdict(set)
     counts = []
     for hint in hints:

@@ -22,7 +22,7 @@ class Timeline:
 
     @property
     def spans(self) -> list[Span]:
-        """The spans of all workers so far."""
+        """The recorded periods of all workers so far, each with its worker, activity, operator, start and end."""
         return [span for spans in list(self._spans_by_worker.values()) for span in spans]
 
     @contextmanager

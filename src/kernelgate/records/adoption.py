@@ -32,7 +32,10 @@ def is_test_code(path: str) -> bool:
 
 
 def shapes_and_dtype(params: Params) -> list[object]:
-    """Return the shapes and the dtype among a call's parameters, which give its size whatever its arguments' names."""
+    """Return the values of a call's parameters that are shapes or the dtype, as a list without their names.
+
+    This lets the sizes of two calls be compared, whatever their arguments are called.
+    """
     return [value for name, value in params.items() if isinstance(value, list) or name == "dtype"]
 
 

@@ -193,7 +193,7 @@ class Case(Struct, frozen=True):
 
     @property
     def is_adopted(self) -> bool:
-        """Return whether the case takes its inputs from a call in a test or a script, and not from an input maker."""
+        """Return whether the case's inputs are taken from a call in an existing test or script, not generated."""
         return self.operator.inputs is None
 
     @property
@@ -203,7 +203,11 @@ class Case(Struct, frozen=True):
 
     @property
     def caller(self) -> Caller:
-        """Return the test or the script that makes an adopted case's call. A pinned case names it in its `params`."""
+        """Return the existing test or script from whose call of the operator this case takes its inputs.
+
+        It is where the call was found, or for a case that is written out in the manifest, the one that its `params`
+        name.
+        """
         if self.found_in:
             return self.found_in
         if "program" in self.params:
@@ -220,14 +224,18 @@ class Case(Struct, frozen=True):
 
 
 def without_reference(case: Case) -> Case:
-    """Return a copy of a case without reference, truth or comparer, so that it is judged by a kernel's own results."""
+    """Return a copy of a case whose operator has nothing to compare against, so that only a kernel's own results count.
+
+    Its reference function, its `truth` (a second reference, run in float64) and its custom comparer are all removed.
+    """
     return replace(case, operator=replace(case.operator, reference=None, truth=None, comparer=None))
 
 
 def matches_pattern(rule: Params, params: Params) -> bool:
-    """Return whether a case's parameters match a pattern from `where` or `exclude`.
+    """Return whether a case's parameters match `rule`, a filter from the manifest's `where` or `exclude`.
 
-    The pattern has a list for each of some names. The parameter must be an entry of that list, or equal the whole list.
+    `rule` maps some parameter names to lists. Each such parameter must be an element of its list, or equal the whole
+    list.
     """
     for name, values in rule.items():
         if name not in params or (params[name] not in values and params[name] != values):
@@ -241,7 +249,10 @@ def argument_of(name: str) -> str:
 
 
 def rename_arguments(values: Mapping[str, T], renamed: Mapping[str, str]) -> dict[str, T]:
-    """Return a copy of a mapping with the arguments in its keys renamed, also in the names of parts and gradients."""
+    """Return a copy of `values`, a mapping by tensor name, with arguments renamed by the old-to-new map `renamed`.
+
+    A key that only starts with an argument's name keeps its ending, as for a part (`caches[0].keys`) or a gradient.
+    """
     result = {}
     for name, value in values.items():
         argument = argument_of(name)

@@ -68,7 +68,7 @@ class Mutation(Struct, frozen=True):
 
     @property
     def label(self) -> str:
-        """Return the name of this mutation in reports and in equivalent-mutants.toml."""
+        """Return "function: edit", which names this planted fault in reports and in equivalent-mutants.toml."""
         return f"{self.function}: {self.change}"
 
 
@@ -100,7 +100,7 @@ class Mutant(Struct, frozen=True, omit_defaults=True):
 
     @property
     def label(self) -> str:
-        """Return the name of this mutant in reports and in equivalent-mutants.toml."""
+        """Return "function: edit", which names this planted fault in reports and in equivalent-mutants.toml."""
         return f"{self.function}: {self.change}"
 
 

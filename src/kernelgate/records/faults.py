@@ -91,11 +91,11 @@ class ErrorFigure(StrEnum):
     RMS = "RMS error"
 
     def key_for(self, tensor: str) -> str:
-        """Return the key under which a finding's `severity` holds this figure for a tensor."""
+        """Return the key, such as "output: RMS error", for this measure of a tensor's error in a check's result."""
         return f"{tensor}: {self}"
 
 
 def describe_fault(kind: FaultKind, qualifier: str, detail: str) -> str:
-    """Return the message of a failed finding, such as "wrong values in 3 of 40 rows: output is off in ..."."""
+    """Return a failed check's message, "KIND QUALIFIER: DETAIL", as in "wrong values in 3 of 40 rows: ..."."""
     heading = f"{kind} {qualifier}" if qualifier else kind
     return f"{heading}: {detail}"

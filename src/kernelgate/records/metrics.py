@@ -63,7 +63,11 @@ class Metric:
 
 
 def _uniform_rule(relative: float, absolute: float = 0.0, confirmations: int = 1) -> Rule:
-    """Return a rule that has the same threshold in a gate and against any stored baseline."""
+    """Return a metric's regression thresholds, the same against the merge base as against any stored baseline.
+
+    `relative` and `absolute` give the change that is tolerated. `confirmations` is the number of further fresh
+    processes in which a larger change must be seen again.
+    """
     threshold = Threshold(relative, absolute)
     return Rule(threshold, threshold, threshold, confirmations)
 
@@ -77,13 +81,19 @@ def _wall_time_rule(floor_us: float) -> Rule:
 def _work_metric(
     name: str, label: str, unit: Literal["bytes", "count"], relative: float, absolute: float = 0.0
 ) -> Metric:
-    """Define a metric that the interpreter counts. It is exact, so a shift needs no confirmation."""
+    """Return the definition of a metric of a kernel's work, such as bytes moved, that Triton's interpreter counts.
+
+    `relative` and `absolute` give the change that is tolerated. The count is exact, so a change is not measured again.
+    """
     rule = _uniform_rule(relative, absolute, confirmations=0)
     return Metric(name, label, unit, rule, source="work", key="work", least_step=0.05)
 
 
 def _compiled_metric(name: str, label: str, relative: float, absolute: float = 0.0) -> Metric:
-    """Define a metric that is read from compiled code. It is exact, so a shift needs no confirmation."""
+    """Return the definition of a metric that is read from a kernel's compiled code, such as its register spills.
+
+    `relative` and `absolute` give the change that is tolerated. The count is exact, so a change is not measured again.
+    """
     rule = _uniform_rule(relative, absolute, confirmations=0)
     return Metric(name, label, "count", rule, source="compiled", key=name, is_accepted_by_count=True, least_step=0.05)
 

@@ -66,9 +66,10 @@ class BlameContext(Struct, frozen=True):
 
     @property
     def variation_to_rule_out(self) -> str:
-        """Return the input variation to skip if this call crashes, or "" if a crash would count as a failure.
+        """Return the name of the change made to this call's inputs, if a crash should only lead to a retry without it.
 
-        Only the reference may refuse varied inputs.
+        Return "" if a crash would count as a failure. Only the reference function may refuse inputs that kernelgate
+        varied.
         """
         return self.variation if self.party == "reference" else ""
 
@@ -112,7 +113,7 @@ class Request(Struct, Generic[Answer], frozen=True, tag=True):
 
     @property
     def purpose(self) -> Literal["kernels", "peers", "compiling"]:
-        """Return the kind of worker process that must handle this request."""
+        """Return the kind of worker process this request needs: by default "kernels", for the code under test."""
         return "kernels"
 
 
@@ -326,7 +327,11 @@ class WarmUp(Request[None], frozen=True):
 
     @property
     def purpose(self) -> Literal["kernels", "peers"]:
-        """Return the kind of worker process that must handle this request. Peers have processes of their own."""
+        """Return the kind of worker process that must run this request: "peers" if it is for a peer, or else "kernels".
+
+        A peer is another implementation of the operator, timed for comparison, and is kept away from the code under
+        test.
+        """
         return "peers" if self.peer else "kernels"
 
 
@@ -351,7 +356,11 @@ class Measure(Request[TimingDetails], frozen=True):
 
     @property
     def purpose(self) -> Literal["kernels", "peers"]:
-        """Return the kind of worker process that must handle this request. Peers have processes of their own."""
+        """Return the kind of worker process that must run this request: "peers" if it is for a peer, or else "kernels".
+
+        A peer is another implementation of the operator, timed for comparison, and is kept away from the code under
+        test.
+        """
         return "peers" if self.peer else "kernels"
 
 
@@ -379,7 +388,7 @@ class Compile(Request[list[GpuKernel]], frozen=True):
 
     @property
     def purpose(self) -> Literal["compiling"]:
-        """Return the kind of worker process that must handle this request: one that compiles, and never interprets."""
+        """Return "compiling", the kind of worker process this request needs: one with Triton's interpreter off."""
         return "compiling"
 
 
@@ -392,7 +401,7 @@ class TryCompiling(Request[list[Finding]], frozen=True):
 
     @property
     def purpose(self) -> Literal["compiling"]:
-        """Return the kind of worker process that must handle this request: one that compiles, and never interprets."""
+        """Return "compiling", the kind of worker process this request needs: one with Triton's interpreter off."""
         return "compiling"
 
 

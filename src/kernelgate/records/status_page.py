@@ -54,7 +54,10 @@ class StatusPage:
         return self._page[_CALL_COUNTER]
 
     def write_context(self, acting: BlameContext) -> None:
-        """Record whose code the worker is about to run, and advance the call counter."""
+        """Write to shared memory whose code the worker is about to run, so that a crash or a hang can be blamed on it.
+
+        `acting` names the party, such as the kernel or the reference, and the check. The call counter is advanced too.
+        """
         self._page[_CALL_COUNTER] = (self.call_counter + 1) % 256
         texts = {
             name: escape_surrogates(getattr(acting, name))[:_LONGEST_TEXT]
@@ -64,7 +67,10 @@ class StatusPage:
         self._page[: _LENGTH_BYTES + len(data)] = len(data).to_bytes(_LENGTH_BYTES) + data
 
     def read(self) -> BlameContext:
-        """Return whose code the worker last ran. If the page is empty or corrupted, blame kernelgate itself."""
+        """Return whose code the worker last ran, such as the kernel's or the reference's, to blame for a crash.
+
+        If the shared memory is empty or corrupted, the record blames kernelgate itself.
+        """
         length = int.from_bytes(self._page[:_LENGTH_BYTES])
         try:
             return msgspec.msgpack.decode(self._page[_LENGTH_BYTES : _LENGTH_BYTES + length], type=BlameContext)

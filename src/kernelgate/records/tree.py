@@ -8,10 +8,10 @@ HEAD_COPY_SUFFIX = "__of_the_change"
 
 
 def head_copy_path(file: Path) -> Path:
-    """Return the path, beside a module of the base, for a copy of the head's version of that module.
+    """Return the path, beside the merge base's module `file`, at which to put the changed revision's version of it.
 
-    A base without a manifest uses the head's input makers and references. It keeps its own version of their module too,
-    since that may also hold a helper of its kernels.
+    A merge base without a manifest uses the changed revision's input-making and reference functions. It keeps its own
+    version of their module too, since that may also hold a helper of its kernels.
     """
     return file.with_stem(file.stem + HEAD_COPY_SUFFIX)
 
@@ -53,7 +53,10 @@ class Tree(Struct, frozen=True):
 
     @property
     def needs_its_own_process(self) -> bool:
-        """Return whether this tree cannot be imported in the driver, since it is a copy or has another interpreter."""
+        """Return whether this checkout of the project cannot be imported in kernelgate's main process.
+
+        That is so if it is a copy of the user's work tree, or names a Python interpreter of its own.
+        """
         return bool(self.work_tree_root or self.python)
 
 

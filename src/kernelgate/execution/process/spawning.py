@@ -97,7 +97,11 @@ class _ForkServer(NamedTuple):
 
 
 def start_shared_fork_server(device: str, folder: str, janitor: Janitor) -> dict[str, str]:
-    """Start a fork server that imports torch while Ray starts. Return the variables by which spawners find it."""
+    """Start a process that imports torch while Ray starts, from which workers for `device` are later forked.
+
+    Return the environment variables that give the address of its socket, which is in `folder`. `janitor` kills the
+    process at clean-up.
+    """
     spec = WorkerSpec(Tree("", ()), device)
     socket_path = str(Path(folder, "forks"))
     variables = {"OMP_NUM_THREADS": "1", **os.environ}  # as Ray sets it for an actor
@@ -141,7 +145,10 @@ class Spawner:
         self.janitor.close()
 
     def _connect_to_shared_server(self, address: str) -> None:
-        """Use the driver's fork server at `DEVICE:SOCKET_PATH`, if there is one and it accepts the connection."""
+        """Connect to the main process's server that forks workers, at `address` (`DEVICE:SOCKET_PATH`).
+
+        Do nothing if the address is empty or the connection is refused.
+        """
         device, _, socket_path = address.partition(":")
         if not socket_path:
             return
@@ -184,7 +191,11 @@ def _start_worker_module(
     output: IO[bytes] | int,
     descriptors: list[int],
 ) -> subprocess.Popen[bytes]:
-    """Run `python -m kernelgate.worker` in a new session: a fork server with one descriptor, or a worker with two."""
+    """Start `python -m kernelgate.worker` in a new session, with the settings `spec`, and return its `Popen`.
+
+    Given one file descriptor, it acts as a server that forks workers, and given two, as a worker. `variables` is the
+    base of its environment, `wrapper` is a command to run it under, and `output` gets its stdout and stderr.
+    """
     python = spec.tree.python or sys.executable
     return subprocess.Popen(
         [*wrapper, python, "-P", "-u", "-m", "kernelgate.worker", *map(str, descriptors)],

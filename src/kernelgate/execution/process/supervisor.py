@@ -44,9 +44,10 @@ class Supervisor:
         return self._get_or_start_worker(slot, spec).environment
 
     def run(self, slot: int, spec: WorkerSpec, request: Request[Answer], limits: TimeLimits) -> Reply[Answer]:
-        """Run a request in a slot's worker, and return the reply.
+        """Run a request in the worker process with number `slot` and settings `spec`, and return the reply.
 
-        If the reference ends the worker on one variation of the inputs, the request is repeated without that variation.
+        If the reference function crashes the worker on one of the ways in which the check varies the inputs, the
+        request is repeated without that variation.
         """
         with self._request_locks.setdefault((slot, spec), threading.Lock()):
             reply = self._get_or_start_worker(slot, spec).run(request, limits)

@@ -207,7 +207,10 @@ class WorkerProcess:
     def _build_failure_reply(
         self, request: Request[Answer], symptom: str, started: float, reason: Reason | None
     ) -> Reply[Answer]:
-        """Return the reply for a request whose worker crashed or hung, blaming the code that was running then."""
+        """Return the reply for a request whose worker crashed or hung, blaming the code that was running then.
+
+        `symptom` says in words what happened, and `started` is the monotonic time at which the request began.
+        """
         output = self._take_output()
         acting = self._status_page.read()
         frame = _find_innermost_project_frame(output, self._root)
@@ -255,7 +258,10 @@ def is_compiler_running(session: int) -> bool:
 
 
 def _add_missing_sanitizer_gap(reply: Reply[Answer]) -> Reply[Answer]:
-    """Add to a reply a finding, and an entry of what was not judged, which say that `--sanitize` had no effect."""
+    """Return a copy of a worker's reply which reports that `--sanitize` had no effect.
+
+    It gains a skipped sanitizer check, and an item in its list of what the run could not judge.
+    """
     finding = Finding("sanitizer", "skipped", _NO_SANITIZER, reason=Reason.NOT_APPLICABLE)
     message = "\n".join(filter(None, [reply.result.message, finding.message]))
     result = replace(reply.result, message=message, findings=[*reply.result.findings, finding])

@@ -27,7 +27,10 @@ class Bundle:
 
 
 def pack(files_by_tree: Mapping[Tree, Sequence[Path]]) -> Bundle:
-    """Return a bundle with a ZIP archive of kernelgate's own source, and one of each tree's files."""
+    """Return ZIP archives for a cluster's nodes: one of kernelgate's source, and one of each copy of the project.
+
+    `files_by_tree` lists the files to include for each copy.
+    """
     bundle = Bundle({"platform": _zip_files(list_kernelgate_files())})
     for index, (tree, files) in enumerate(files_by_tree.items()):
         name = f"tree{index}"

@@ -63,6 +63,7 @@ class Cluster:
         """Return the kind of device to use, and the GPU models to run on in turn. A model of None means no GPU.
 
         `wanted` are the values of `--gpu`, which may include "all". Without any, the commonest model is chosen.
+        `device` is the kind that the user asked for, if any, and `wait` is how many seconds to wait for missing GPUs.
         """
         named = [self._normalise_model_name(name) for name in wanted if name.lower() != "all"]
         kind = backends.device_kinds()[device] if device else None

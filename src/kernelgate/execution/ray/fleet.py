@@ -79,7 +79,10 @@ class RayFleet:
             time.sleep(POLL_SECONDS / 5)
 
     def drop(self, lease: DeviceLease, why: LeaseLost) -> None:
-        """Forget a lost lease, so that its device is asked for again, unless its node has lost too many."""
+        """Forget a leased device that was lost, so that Ray is asked for it again, unless its node has lost too many.
+
+        `why` is the error, which is recorded for the run's notes.
+        """
         with self._lock:
             if lease not in self._requested:
                 return
@@ -123,7 +126,7 @@ class RayFleet:
         return 1 if self._model is None else node.gpus
 
     def _choose_slot_count(self, node: Node, total_devices: int) -> int:
-        """Return how many worker slots a lease on this node gets: its part of `--workers`, or of the node's cores."""
+        """Return how many workers to run on each of a node's devices: a share of `--workers`, or of its cores."""
         if self._max_workers:
             return math.ceil(self._max_workers / total_devices)
         cores = min(node.cpus / self._count_devices(node), _MAX_CORES_PER_DEVICE)
@@ -136,7 +139,10 @@ class RayFleet:
         return self._max_workers - sum(lease.slots for lease in self._ready)
 
     def _set_up_lease(self, lease: RayLease, node: Node) -> None:
-        """Wait until Ray grants a lease, and put it to use. Release it if its node is unusable or it is not needed."""
+        """Wait until Ray grants the requested device, install the project on its node, and start using the device.
+
+        Release it instead if the node is unusable, or there are enough workers already.
+        """
         try:
             facts = lease.install(self._bundle, self._archives_ref)
             if self._accept_lease(lease, node, facts):
@@ -154,9 +160,10 @@ class RayFleet:
             self._requested = [other for other in self._requested if other is not lease]
 
     def _accept_lease(self, lease: RayLease, node: Node, facts: NodeFacts | None) -> bool:
-        """Mark a granted lease as ready and return True, or return False if there are enough workers already.
+        """Make a device that Ray has granted available for work. Return False instead if there are enough workers.
 
-        Raise InfrastructureError if its node cannot run cases, or differs from the nodes in use.
+        Raise InfrastructureError if `facts`, the node's package versions and GPUs, show that it cannot run cases or
+        differs from the nodes in use.
         """
         with self._lock:
             if facts:

@@ -50,8 +50,9 @@ class RayLease:
         self._tree_folders: Mapping[str, str] = {}
 
     def install(self, bundle: Bundle, archives_ref: Any) -> NodeFacts | None:
-        """Wait for the device, unpack the bundle on its node, and return the node's facts, or None if Ray is embedded.
+        """Wait until Ray grants the device, and unpack kernelgate's and the project's files, `bundle`, on its node.
 
+        Return the node's package versions, GPUs and the like, or None if this run started its own local Ray.
         `archives_ref` refers to the bundle's archives in Ray's object store.
         """
         call = self._actor.install.remote(archives_ref, self._cluster.variables, get_gpu_listing_commands())
@@ -102,7 +103,7 @@ class RayLease:
         return replace(reply, result=replace(result, message=message, findings=findings))
 
     def _to_remote_spec(self, spec: WorkerSpec) -> WorkerSpec:
-        """Return a worker spec with the node's core count, and with its tree pointing at the node's copy."""
+        """Return a worker's settings for the remote node: with its core count, and its path to the project."""
         spec = replace(spec, cores=self._cores)
         tree = spec.tree
         if tree.root not in self._tree_folders:

@@ -53,9 +53,11 @@ class DeviceActor:
     def install(
         self, archives: Mapping[str, bytes], variables: Mapping[str, str], gpu_listing_commands: Sequence[Sequence[str]]
     ) -> tuple[str, dict[str, Any]]:
-        """Unpack each archive under its name, and create the supervisor. Return the folder and the node's facts.
+        """Prepare this node to run workers: unpack the ZIP `archives` into a new folder, and create a supervisor.
 
-        An embedded Ray gets no archives, and its facts are left empty.
+        Return the folder, and a description of the node's packages and GPUs, which `gpu_listing_commands` list.
+        `variables` are environment variables for the workers. A local Ray that the run started gets no archives, and no
+        description.
         """
         _remove_abandoned_folders()
         # An embedded Ray has a home that is removed however the run ends.
