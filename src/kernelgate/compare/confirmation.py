@@ -17,7 +17,11 @@ _VERDICTS_WORST_FIRST: tuple[Shift, ...] = ("regressed", "undecided", "improved"
 
 
 def needs_another_round(rounds: Sequence[Round], environment: Environment) -> bool:
-    """Return whether a case must be timed again in fresh processes, because some shift is not yet confirmed."""
+    """Return whether a benchmark case must be timed again in fresh processes, to confirm a change in some metric.
+
+    `rounds` holds the before-and-after comparisons from each repeat of the timing so far. `environment` is the hardware
+    and timing method, which decide how many repeats each metric needs.
+    """
     rules = rules_for(environment)
     shifts = [comparison for comparison in combine_rounds(rounds) if comparison.verdict != "unchanged"]
     confirmed = []
@@ -62,18 +66,18 @@ def worse_of_rounds(first: Round, second: Round) -> Round:
 
 
 def _may_be_process_noise(comparison: Comparison) -> bool:
-    """Return whether a comparison may be undecided because of noise between processes.
+    """Return whether a timing comparison is undecided with a confidence interval, and so may be process noise.
 
-    More turns cannot settle that, but a third pair of processes may.
+    More timings in the same two processes cannot settle that, but a third pair of processes may.
     """
     return comparison.verdict == "undecided" and comparison.interval is not None
 
 
 def _combine_metric(comparisons: list[Comparison]) -> Comparison:
-    """Combine one metric's comparisons from several rounds into one.
+    """Combine one metric's before-and-after comparisons from several repeats of a timing into one comparison.
 
-    The metric is unchanged if any round says so, or if only some rounds saw it improve. It is undecided if only one
-    of several saw it regress. Otherwise the round with the least change among those with the worst verdict is taken.
+    The metric is unchanged if any repeat says so, or if only some repeats saw it improve. It is undecided if only one
+    of several saw it regress. Otherwise the repeat with the least change among those with the worst verdict is taken.
     """
     verdicts = {comparison.verdict for comparison in comparisons}
     if "unchanged" in verdicts or ("improved" in verdicts and len(verdicts) > 1):

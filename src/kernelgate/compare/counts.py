@@ -13,9 +13,11 @@ _NOTICEABLE_COPY = 0.125
 def adjust_threshold(
     name: MetricName, threshold: Threshold, before: Measurement, after: Measurement
 ) -> Threshold | None:
-    """Return a metric's threshold for two measurements, widened for other tile sizes or for small copies.
+    """Return how far the metric `name` may rise between two measurements before that counts as a regression.
 
-    Return None if the metric cannot be compared: one side lacks it, or their targets or seeds differ.
+    This is `threshold`, widened for counts of work if the kernels' tile sizes changed, and for bytes copied so that a
+    copy that is small beside the kernels' own traffic passes. Return None if the metric cannot be compared: one side
+    lacks it, or it depends on the GPU compiled for or on the random seed, and that differs.
     """
     if name not in before.metrics or name not in after.metrics:
         return None
@@ -33,9 +35,10 @@ def adjust_threshold(
 
 
 def _retiling_factor(before: Measurement, after: Measurement) -> float:
-    """Return the largest factor by which a kernel's changed tile sizes may move its work, or 1 if none changed.
+    """Return the factor by which changed tile sizes alone may change a kernel's counted work between two measurements.
 
-    Larger tiles pad more, and smaller tiles read more often.
+    It is the product of the ratios of a kernel's old and new tile sizes, each taken as larger over smaller, for the
+    kernel where that is largest. It is 1 if none changed. Larger tiles pad more, and smaller tiles read more often.
     """
     factors = [1.0]
     for old, new in itertools.product(before.kernels, after.kernels):

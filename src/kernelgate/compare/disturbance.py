@@ -26,8 +26,8 @@ class Disturbance(NamedTuple):
 def find_disturbance(head: Conditions | None, base: Conditions | None = None, processes: int = 1) -> Disturbance:
     """Return what disturbed the GPU during a timing, if anything: another process, throttling or a clock change.
 
-    `processes` is the number of kernelgate's own processes on the GPU. A disturbance that may have slowed the base is
-    preferred to others.
+    `head` and `base` are the GPU's state while the changed code and the old code were timed. `processes` is the number
+    of kernelgate's own processes on the GPU. A disturbance that may have slowed the old code is preferred to others.
     """
     sides = [side for side in (base, head) if side]
     own_pids = {side.pid for side in sides}

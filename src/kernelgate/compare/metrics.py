@@ -15,7 +15,11 @@ def default_threshold(name: MetricName) -> float:
 
 
 def rules_for(environment: Environment, custom: Mapping[MetricName, float] | None = None) -> dict[MetricName, Rule]:
-    """Return the thresholds of each metric that gates in an environment, with a manifest's `custom` ones applied."""
+    """Return the regression thresholds by metric name, for each metric that can fail a performance check.
+
+    The defaults depend on whether `environment` can measure GPU time. `custom` maps metrics to the relative thresholds
+    that the user's configuration sets instead.
+    """
     rules = {}
     for name, metric in METRICS.items():
         if metric.rule is None:
@@ -33,9 +37,10 @@ def rules_for(environment: Environment, custom: Mapping[MetricName, float] | Non
 
 
 def _customise_rule(rule: Rule, relative: float) -> Rule:
-    """Return a rule with a manifest's relative threshold in place of the gate's default one.
+    """Return a copy of a metric's regression thresholds with the user's `relative` threshold, such as 0.05, applied.
 
-    A threshold for stored baselines follows if it was equal to the gate's threshold. Otherwise it can only rise.
+    It replaces the threshold for timing two revisions side by side. A threshold for comparing with stored baselines
+    follows if it was equal to that one. Otherwise it can only rise.
     """
     thresholds = []
     for threshold in (rule.paired, rule.same_card, rule.other_card):

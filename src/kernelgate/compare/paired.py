@@ -37,9 +37,10 @@ def compare_turns(
     cases: int,
     thresholds: Mapping[MetricName, float],
 ) -> list[Comparison]:
-    """Compare each gating metric of the base and the head over the turns so far.
+    """Compare timings of the old and the changed code, and return a comparison with a verdict for each judged metric.
 
-    `cases` is the number of cases that the run compares, and `thresholds` holds the manifest's own for this case.
+    Each of `turns` is a pair of measurements, of the old code and of the new. `cases` is the number of benchmark cases
+    in the run, which the test for a slowdown corrects for. `thresholds` holds the user's own for this case, by metric.
     """
     comparisons = []
     for name, rule in rules_for(environment, thresholds).items():
@@ -50,7 +51,11 @@ def compare_turns(
 
 
 def _compare_metric(name: MetricName, turns: Sequence[Turn], threshold: Threshold, cases: int) -> Comparison:
-    """Compare one metric of the base and the head: device time by a t-test on paired timings, the others by medians."""
+    """Return the comparison, with a verdict, of one metric over `turns`, which are pairs of old and new measurements.
+
+    Device time is judged by a t-test on the pairs, corrected for the run's number of `cases`, and the others by
+    medians.
+    """
     if name == "host_us":
         base_values, head_values = _normalise_host_times(turns)
     else:
@@ -72,9 +77,10 @@ def _compare_metric(name: MetricName, turns: Sequence[Turn], threshold: Threshol
 
 
 def _normalise_host_times(turns: Sequence[Turn]) -> tuple[list[Summary], list[Summary]]:
-    """Return the host times of the base and of the head, scaled as if the CPU had always run at its best speed.
+    """Return the host times of the old code and of the new, scaled as if the CPU had always run at its best speed.
 
-    The speed is known from a fixed control call in each measurement. If one lacks that, nothing is scaled.
+    Each of `turns` is a pair of measurements, old and new. The speed is known from a fixed control call in each
+    measurement. If one lacks that, nothing is scaled.
     """
     control_times = [side.control.get("host_us", 0.0) for turn in turns for side in turn]
 
@@ -87,9 +93,10 @@ def _normalise_host_times(turns: Sequence[Turn]) -> tuple[list[Summary], list[Su
 
 
 def judge_ratios(ratios: Sequence[float], threshold: Threshold, cases: int) -> tuple[Shift, tuple[float, float]]:
-    """Return the verdict on each turn's ratio of head to base time, and the confidence interval that it rests on.
+    """Decide from repeated ratios of new time to old whether the code got slower by more than `threshold`.
 
-    The test is Student's t on the log ratios. `cases` is the number of cases that the run compares.
+    Return "regressed", "improved", "unchanged" or "undecided", and the confidence interval of the ratio. The test is
+    Student's t on the log ratios, corrected for `cases`, the number of benchmark cases that the run compares.
     """
     logs = [math.log(ratio) for ratio in ratios]
     centre = statistics.fmean(logs)
@@ -128,7 +135,7 @@ def _t_critical_value(degrees_of_freedom: int, tail: float) -> float:
 
 
 def merge_turns(turns: Sequence[Measurement]) -> Measurement:
-    """Merge one side's many brief timings into one measurement, with the median of each metric and all the samples."""
+    """Merge many brief measurements of one revision into one, with the median of each metric and all the samples."""
     metrics = {name: _median_summary([turn.metrics[name] for turn in turns]) for name in turns[0].metrics}
     typical = min(turns, key=lambda turn: abs(turn.time.typical - metrics[turn.main_metric].typical))  # for its kernels
     return replace(typical, metrics=metrics, samples_us=[sample for turn in turns for sample in turn.samples_us])

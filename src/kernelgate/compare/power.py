@@ -14,9 +14,10 @@ _MARGINS = (0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.07, 0.1, 0.15,
 
 
 def smallest_detectable_slowdown(ratios: Sequence[float], threshold: Threshold, cases: int) -> float | None:
-    """Return the smallest slowdown, as a fraction, that a gate finds 19 times in 20, or None if even 2× is missed.
+    """Estimate the smallest slowdown, as a fraction, that the regression test finds 19 times in 20 at this noise level.
 
-    Gates are simulated on slowed turns that are drawn from `ratios`, which identical code gave.
+    `ratios` come from timing identical code against itself. The test is simulated on slowed samples of them, for a run
+    with `cases` benchmark cases. Return None if even 2× is missed.
     """
 
     def is_found(margin: float) -> bool:
@@ -35,7 +36,10 @@ def smallest_detectable_slowdown(ratios: Sequence[float], threshold: Threshold, 
 
 
 def _simulate_gate(ratios: Sequence[float], threshold: Threshold, cases: int) -> Shift:
-    """Return the verdict of a gate that sees these head-to-base ratios one at a time, and stops once it can decide."""
+    """Return the verdict of a regression test that sees new-to-old time ratios one by one, and stops once it is sure.
+
+    `threshold` is the slowdown that is allowed, and `cases` is the number of benchmark cases that the run compares.
+    """
     for turn_count in range(FEWEST_TURNS, MOST_TURNS + 1):
         verdict, _ = judge_ratios(ratios[:turn_count], threshold, cases)
         if verdict != "undecided":

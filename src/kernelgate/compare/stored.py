@@ -14,10 +14,11 @@ from .metrics import rules_for
 def compare_to_stored(
     entry: Entry, measured: Measurement, environment: Environment, thresholds: Mapping[MetricName, float]
 ) -> list[Comparison]:
-    """Compare each gating metric of a measurement with a baseline entry.
+    """Compare a measurement with its stored baseline `entry`, and return a comparison with a verdict for each metric.
 
-    A regression becomes undecided if the control kernel has slowed down enough to explain it, since the machine is then
-    the likely cause.
+    Only metrics with a regression threshold are compared, and `thresholds` holds the user's own. A regression becomes
+    undecided if a fixed control kernel has slowed down enough to explain it, since the machine is then the likely
+    cause.
     """
     stored = entry.measurement
     comparisons = []

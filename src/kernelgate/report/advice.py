@@ -12,17 +12,26 @@ _HEADROOM = 0.1
 
 
 def format_accept_entry(**keys: str | Sequence[str]) -> str:
-    """Return an `[[accept]]` entry with these keys, and with a reason that the user is to reword."""
+    """Return the TOML of an `[[accept]]` table, which a user can paste into the manifest to allow an intended change.
+
+    It has the given keys, and a placeholder reason that the user is to reword.
+    """
     return _format_entry("accept", {name: json.dumps(value, ensure_ascii=False) for name, value in keys.items()})
 
 
 def format_unguarded_entry(path: str) -> str:
-    """Return an `[[unguarded]]` entry for one file, with a reason that the user is to reword."""
+    """Return the TOML of an `[[unguarded]]` table, which tells kernelgate that the file at `path` need not be checked.
+
+    It has a placeholder reason that the user is to reword.
+    """
     return _format_entry("unguarded", {"paths": json.dumps([path], ensure_ascii=False)})
 
 
 def advise_on_regressions(op: str, results: Sequence[Result]) -> str:
-    """Return an `[[accept]]` entry that allows every regression of these cases, or "" if they have none."""
+    """Return TOML to paste into the manifest to accept every performance regression in an operator's results.
+
+    It is an `[[accept]]` table with a limit for each metric that regressed or is undecided, or "" if there is none.
+    """
     limits: dict[str, float] = {}
     for result in results:
         for comparison in result.comparisons:
@@ -36,7 +45,10 @@ def advise_on_regressions(op: str, results: Sequence[Result]) -> str:
 
 
 def advise_on_layouts(results: Sequence[Result]) -> str:
-    """Return a `contiguous` line with every argument whose layout made one of these cases wrong, or ""."""
+    """Return a TOML line such as `contiguous = ["x"]`, with the arguments that gave wrong results when not contiguous.
+
+    A user can paste it into the manifest to declare that callers always pass those dense. It is "" if there are none.
+    """
     arguments = []
     for result in results:
         for finding in result.findings:
@@ -47,7 +59,10 @@ def advise_on_layouts(results: Sequence[Result]) -> str:
 
 
 def _find_sufficient_limit(comparison: Comparison) -> float:
-    """Return a value of `up_to` that allows a comparison's change: a count, or a fraction with some headroom."""
+    """Return a limit to suggest to the user that is just large enough to accept the regression that `comparison` shows.
+
+    It is the value for `up_to` in an `[[accept]]` table: an increase in a count, or a fraction with some headroom.
+    """
     if metric(comparison.metric).is_accepted_by_count:
         return math.ceil(comparison.after.typical - comparison.before.typical)
     if not comparison.before.typical:  # any limit allows a change from zero
@@ -59,6 +74,9 @@ def _find_sufficient_limit(comparison: Comparison) -> float:
 
 
 def _format_entry(table: str, values: dict[str, str]) -> str:
-    """Return an entry of an array of tables with these values, which are TOML already, and with a reason."""
+    """Return the TOML text of a `[[table]]` section with these keys and values, and a placeholder `reason`.
+
+    The values are formatted as TOML already.
+    """
     lines = [f"[[{table}]]", *(f"{name} = {value}" for name, value in values.items()), 'reason = "Say why"']
     return "\n".join(lines)

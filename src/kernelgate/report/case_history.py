@@ -64,7 +64,10 @@ def _print_plots(console: Console, case: CaseHistory, moments: Sequence[RunPoint
 
 
 def _describe_event(event: HistoryEvent, moments: Sequence[RunPoint]) -> str:
-    """Describe an event in one line, with its range of commits and any change of software."""
+    """Describe an event in a case's history, such as a slowdown, in one line with its commits and any package upgrades.
+
+    `moments` lists the history's runs, which the event refers to by index.
+    """
     before, after = (moments[index] for index in event.between)
     details = [f"{run_label(before)}..{run_label(after)}"]
     if event.kind in ("step", "broken") and after.subject:

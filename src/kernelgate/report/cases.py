@@ -22,7 +22,10 @@ def print_cases(cases: Sequence[Case]) -> None:
 
 
 def _describe_restrictions(same_id: list[Case]) -> str:
-    """Return a suffix such as "  (cuda only, nightly)" if all the cases of one id are so restricted, or else ""."""
+    """Return a suffix such as "  (cuda only, nightly)" on where and when a test case runs, or "" if it always does.
+
+    `same_id` holds the cases that share one id. A restriction is named only if all of them have it.
+    """
     devices = {device for case in same_id for device in case.devices}
     restrictions = []
     if len(devices) == 1:

@@ -175,9 +175,10 @@ def _describe_launch_count_and_time(kernel: GpuKernel) -> str:
 
 
 def _describe_unchanged_launch(old: GpuKernel, new: GpuKernel) -> str:
-    """Return a suffix with those of a non-Triton kernel's grid, registers and shared memory that did not change.
+    """Return a suffix such as " (with registers 32)" with the launch properties that a changed kernel has kept.
 
-    Such a kernel has no code hash or constants to go by. For a Triton kernel, the suffix is empty.
+    These are its grid, registers and shared memory, in the `old` and `new` records of it. They help to identify a
+    non-Triton kernel, which has no code hash or constants to go by. For a Triton kernel, the suffix is empty.
     """
     if new.code or not new.grid:
         return ""
@@ -190,9 +191,10 @@ def _describe_unchanged_launch(old: GpuKernel, new: GpuKernel) -> str:
 
 
 def _find_changed_properties(old: GpuKernel, new: GpuKernel) -> tuple[list[str], list[str]]:
-    """Return the names of a kernel's constants that have changed, and those of its record's other changed fields.
+    """Compare two records of a GPU kernel, and return two lists of names: changed constants, and other changed fields.
 
-    What the old measurement did not record is not a change.
+    The other fields are such as the grid, registers and spills. What the old measurement did not record is not a
+    change.
     """
     if not old.grid and not old.code:  # only its launches were recorded
         new = GpuKernel(new.name, new.launches)

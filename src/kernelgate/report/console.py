@@ -38,7 +38,10 @@ _FIRST, _SECOND, _THIRD, _FOURTH, _LAST = range(5)
 
 
 def print_report(run: Run, report_path: Path | None, is_verbose: bool = False) -> None:
-    """Print a finished run's verdict, problems, gaps and next step, and the path of its HTML report."""
+    """Print a finished run's verdict, its problems, what it left unchecked, what to do next, and its HTML file's path.
+
+    Details are dropped to keep it to about a screen, unless `is_verbose`.
+    """
     console = open_console()
     layout = _ConsoleLayout(console, find_terminal_width(console), is_verbose)
     outline = outline_run(run)
@@ -84,7 +87,11 @@ class _ConsoleLayout:
         return max(math.ceil(line.cell_len / self._width), 1)
 
     def lay_out(self, outline: Outline, max_entries: int) -> Iterator[Block[Text]]:
-        """Yield the blocks of a report up to its last line. Only `max_entries` of each list are sure of a row."""
+        """Yield the sections of a run's console report, except the closing verdict, each in shorter and longer forms.
+
+        `outline` is what the report says. In the shortest forms, about `max_entries` problems and as many unchecked
+        things get a row each, and the rest are only counted.
+        """
         run = outline.run
         verdict = (run.verdict.upper(), styled_verdict(run.verdict).style)
         opening = Text.assemble(verdict, (f": {outline.tally or 'no results'}", "bold"))
@@ -117,7 +124,10 @@ class _ConsoleLayout:
         yield Block([self._cut(f"-v prints every detail · {environment}", style="dim")], whole=whole)
 
     def _lay_out_problems(self, outline: Outline, room: int) -> Iterator[Block[Text]]:
-        """Yield the blocks of a report up to its last line. A list is sure of only `max_entries` rows."""
+        """Yield the console report's sections on a run's problems, under a heading for each level of severity.
+
+        The first `room` problems, and at least one of each level, get a section each. The rest are counted in one line.
+        """
         first = outline.problems[0] if outline.problems else None
         for section in outline.sections:
             style = _LEVEL_STYLES.get(section.level, "bold red")
@@ -144,7 +154,11 @@ class _ConsoleLayout:
         return self._wrap(line, 2)
 
     def _problem_block(self, problem: Problem, is_first: bool) -> Block[Text]:
-        """Return a problem as a heading alone, with an example, with a case of each operator, and with every case."""
+        """Return the console report's section on one problem, in several lengths, of which one that fits is used.
+
+        These are a heading alone, with an example, with a case of each operator, and with every case. With `is_first`,
+        for the report's top problem, the longer forms get room sooner.
+        """
         heading = self._problem_heading(problem)
         *introduction, summary = problem.worst.example or [""]
         example = [*heading, *(self._cut(line, 4, "cyan") for line in introduction)]
@@ -169,7 +183,11 @@ class _ConsoleLayout:
         return Block(heading, longer, whole)
 
     def _describe_part(self, part: OperatorProblem, shown: Sequence[Occurrence]) -> list[Text]:
-        """Return the lines on some cases of one operator's problem: each one's name, message and command."""
+        """Return console lines with the name, message and rerun command of each failing case in `shown`.
+
+        `part` holds all of one operator's cases that have the problem. If it has several, a line that counts them is
+        first.
+        """
         lines = []
         if len(part.occurrences) > 1:
             suffix = ". For example:" if len(shown) < len(part.occurrences) else ""
@@ -188,7 +206,10 @@ class _ConsoleLayout:
         return Text.assemble("    see ", (address, Style(link=address)), style="dim")
 
     def _lay_out_omissions(self, omissions: Sequence[Omission], room: int) -> Iterator[Block[Text]]:
-        """Yield a block for each of the first things that were not judged, and one block for the rest."""
+        """Yield the console report's sections on the things that a run left unchecked, such as skipped cases.
+
+        The first `room` of them get a section each, and the rest share one that counts them.
+        """
         for index, omission in enumerate(omissions[:room]):
             yield self._omission_block(omission, _FIRST if index == 0 and not omission.title else _FOURTH)
         if rest := [self._omission_block(omission, _LAST) for omission in omissions[room:]]:
@@ -197,7 +218,10 @@ class _ConsoleLayout:
             yield Block([self._count_rest(len(rest), "gap", 2)], [(_THIRD, headings), (_LAST, whole)])
 
     def _omission_block(self, omission: Omission, priority: int) -> Block[Text]:
-        """Return an omission as one row, and as that row uncut with the details below it."""
+        """Return the report's section on one thing that a run left unchecked: as one row, and in full with its details.
+
+        `priority` ranks the full form when spare rows are handed out, the lowest number first.
+        """
         start = omission.lead
         row = self._cut_names(start, omission.ops, 2) if omission.ops else self._cut(start + omission.text, 2)
         heading = omission.title if omission.title and omission.details else start + omission.text
@@ -209,7 +233,10 @@ class _ConsoleLayout:
         return Block([row], [(priority, whole)])
 
     def _next_step_block(self, step: NextStep) -> Block[Text]:
-        """Return the next step with its command, and in a longer form with its lines for the manifest."""
+        """Return the report's "Next" section, which tells the user what to do now and which command to run.
+
+        A longer form, used if there is room, adds any lines that the user could paste into the manifest.
+        """
         text = " ".join(filter(None, [step.text, shorten(first_line(step.subject), self._width)]))
         lines = [*self._heading("Next", "bold"), *self._wrap(safe_text(text), 2)]
         if step.command:  # the terminal wraps it, so that it stays one line when it is copied
@@ -220,7 +247,10 @@ class _ConsoleLayout:
         return Block(lines, [(_FIRST, [*lines, *self._wrap(Text(step.snippet_purpose), 2), *snippet])])
 
     def _timing_block(self, outline: Outline) -> Block[Text]:
-        """Return the table of measured cases, with more and more of its rows. A gate shows only what changed."""
+        """Return the report's table of timings in several lengths, from which the longest that fits is chosen.
+
+        For the `gate` command, only cases whose timing changed get a row, unless the output is verbose.
+        """
         results = overview.measured_results(outline.run)
         if not results:
             return Block([])
@@ -248,7 +278,7 @@ class _ConsoleLayout:
         return lines
 
     def _old_problems_block(self, outline: Outline) -> Block[Text]:
-        """Return a line that counts the old failures. Only the whole form lists them."""
+        """Return the report's section on failures that the base commit has too: a count, and if verbose, a list."""
         if not outline.old_problems:
             return Block([])
         summary = self._wrap(Text(f"Old: {outline.old_summary}"))
@@ -256,7 +286,10 @@ class _ConsoleLayout:
         return Block(summary, whole=[*summary, *details, Text()])
 
     def _operators_block(self, outline: Outline) -> Block[Text]:
-        """Return one line on the operators that need no attention. Only the whole form describes each operator."""
+        """Return the report's section on operators: one line that sums up those that passed or did not run.
+
+        In verbose output it instead gives each operator's results, checks and thresholds.
+        """
         quiet = outline.quiet_operators
         for limit in (_MAX_ASIDES, 2, 0):
             parts = [
@@ -292,9 +325,11 @@ class _ConsoleLayout:
         limit: int | None = None,
         noun: str = "",
     ) -> Block[Text]:
-        """Return a list with more and more of its items, up to `limit`, and with a line that counts the others.
+        """Return a list of texts as a report section in several lengths, from which the longest that fits is chosen.
 
-        The shortest form has `at_least` items, each cut to one row. Beyond a few items, the priority is the lowest.
+        Each form shows the first items, up to `limit`, and counts the others as "… and 3 more `noun`s". The shortest
+        has `at_least` items, each cut to one row. `priority` ranks the longer forms when spare rows are handed out, but
+        those with more than a few items come last.
         """
         rows = [self._wrap(safe_text(item, style), indent) for item in items]
 
@@ -303,7 +338,7 @@ class _ConsoleLayout:
             return [*lines, self._count_rest(len(items) - count, noun, indent)] if count < len(items) else lines
 
         def show_first(count: int) -> list[Text]:
-            """Return the form that has the first `count` items uncut."""
+            """Return the lines that show a list's first `count` items in full, and a line that counts any others."""
             return with_rest([line for lines in rows[:count] for line in lines], count)
 
         most = min(len(items), limit or len(items))

@@ -37,9 +37,11 @@ def list_gpu_models(history: History) -> set[str]:
 def suggest_commands(
     case: CaseHistory, event: HistoryEvent, moments: Sequence[RunPoint], gpu_models: Collection[str]
 ) -> list[Suggestion]:
-    """Return the commands that best look into an event: a bisection, a gate or a rerun. Good news gets none.
+    """Return shell commands, each with its purpose, to investigate an event in a case's history, such as a slowdown.
 
-    Where the commit and the software changed together, either may be the cause, and each gets a command.
+    They bisect, compare with the earlier code, or rerun the case. An improvement gets none. Where the commit and the
+    installed packages changed together, either may be the cause, and each gets a command. `moments` lists the history's
+    runs, and `gpu_models` the GPU models that they used.
     """
     is_good_news = event.quantity and not event.is_lasting_increase
     if case.is_imported or case.is_removed or is_good_news:
@@ -73,7 +75,10 @@ def suggest_commands(
 
 
 def _can_be_bisected(case: CaseHistory, event: HistoryEvent) -> bool:
-    """Return whether an event is a fault, or a step that is large enough for a bisection to call a commit bad."""
+    """Return whether bisecting commits can find the cause of an event in a case's history.
+
+    It can for a failure, and for a sudden rise in a metric that exceeds the metric's default regression threshold.
+    """
     if event.kind != "step" or not event.quantity:
         return event.kind == "broken"
     definition = metric(event.quantity)

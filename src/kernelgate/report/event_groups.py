@@ -19,11 +19,11 @@ class _Window(NamedTuple):
 
     @property
     def width(self) -> int:
-        """Return how many of the commits that were run lie in the window."""
+        """Return how many tested commits lie in this range of commits, in which the cause of a change is sought."""
         return self.after - self.before
 
     def overlaps(self, other: "_Window") -> bool:
-        """Return whether two windows are the same, or have a commit in common."""
+        """Return whether this range of commits is the same as `other`, or has a commit in common with it."""
         return self == other or max(self.before, other.before) < min(self.after, other.after)
 
 
@@ -47,7 +47,10 @@ class _Cluster:
 
 
 def number_groups(history: History, events_by_case: Sequence[Sequence[HistoryEvent]]) -> list[list[int]]:
-    """Return a number for each event of each case. Events with the same number belong in one entry."""
+    """Group the failures and performance changes of all cases by likely cause, and return each event's group number.
+
+    The lists that are returned are parallel to `events_by_case`. Events with one number are reported together.
+    """
     positions = _number_commits(history.moments)
     clusters_by_kind: defaultdict[Hashable, dict[_Place, _Cluster]] = defaultdict(dict)
     for case_index, (case, events) in enumerate(zip(history.cases, events_by_case, strict=True)):
@@ -67,14 +70,20 @@ def number_groups(history: History, events_by_case: Sequence[Sequence[HistoryEve
 
 
 def _classify_event(case: CaseHistory, event: HistoryEvent) -> Hashable:
-    """Return a key that is equal for events of one kind. A rise in time, in memory and in work are one kind."""
+    """Return a key that is equal for history events that may be reported together, such as one failure in two cases.
+
+    Rises in time, in memory and in counted work get the same key.
+    """
     operator = case.op if event.kind in ("drift", "flaky") else ""
     direction = event.quantity == "error", event.ratio > 1, event.undone is None, event.undoes
     return case.is_imported, event.kind, event.fault, event.verdict, event.reason, operator, direction
 
 
 def _number_commits(moments: Sequence[RunPoint]) -> list[int]:
-    """Return for each run the position of its commit on the branch. A run without a commit gets its own."""
+    """Return for each of the runs in `moments` the number of its commit, counting distinct commits in order from 0.
+
+    A run without a commit gets a number of its own.
+    """
     positions: dict[str | int, int] = {}
     return [positions.setdefault(moment.commit or index, len(positions)) for index, moment in enumerate(moments)]
 
@@ -82,7 +91,11 @@ def _number_commits(moments: Sequence[RunPoint]) -> list[int]:
 def _locate_event(
     case: CaseHistory, event: HistoryEvent, moments: Sequence[RunPoint], positions: Sequence[int]
 ) -> _Place:
-    """Return where and when an event happened. All unchecked and flaky cases have one place, as no commit is blamed."""
+    """Return the hardware, range of commits and package upgrades with which an event in a case's history happened.
+
+    `moments` lists the runs, and `positions` gives each run's commit number. All events of unchecked and flaky cases
+    get the same empty answer, as no commit is blamed.
+    """
     if event.kind in ("unchecked", "flaky"):
         return _Place("", _Window(0, 0), frozenset())
     before, after = event.between
@@ -97,13 +110,14 @@ def _locate_event(
 
 
 def _join_clusters(clusters: Sequence[_Cluster]) -> list[list[_Cluster]]:
-    """Join the clusters of one kind into groups with one likely cause.
+    """Group sets of like events, such as slowdowns, that probably come from one commit or one package upgrade.
 
-    The narrowest windows come first and found the groups, so that a wide one cannot tie two causes together.
+    Each cluster holds the events on one hardware in one range of commits. Return a list of clusters for each cause. The
+    narrowest ranges start the groups, so that a wide one cannot tie two causes together.
     """
 
     def order(cluster: _Cluster) -> tuple[bool, int, str, _Window]:
-        """Return a key that sorts commits before upgrades, and then narrow windows before wide ones."""
+        """Return a sort key for a set of events: those without a package upgrade first, then by fewest commits."""
         place = cluster.place
         return bool(place.upgrades), place.window.width, place.hardware, place.window
 
@@ -122,9 +136,10 @@ def _join_clusters(clusters: Sequence[_Cluster]) -> list[list[_Cluster]]:
 
 
 def _has_same_upgrade(cluster: _Cluster, group: Sequence[_Cluster]) -> bool:
-    """Return whether a cluster came with a group's upgrade, which each hardware may get on a night of its own.
+    """Return whether the events in `cluster` came with the same package upgrade as those already in `group`.
 
-    An upgrade that was rolled back and made again is another one.
+    Each hardware may get the upgrade on a different night. An upgrade that was rolled back and made again is another
+    one.
     """
     place = cluster.place
     if place.upgrades.isdisjoint(group[0].place.upgrades):
@@ -133,7 +148,11 @@ def _has_same_upgrade(cluster: _Cluster, group: Sequence[_Cluster]) -> bool:
 
 
 def _has_same_commit(cluster: _Cluster, founder: _Cluster) -> bool:
-    """Return whether a cluster is likely to come from the same commit as the one that founded a group."""
+    """Return whether two sets of events, such as slowdowns, were probably caused by the same commit.
+
+    `founder` is the first set of a group that `cluster` might join. Their ranges of commits must overlap, and be equal
+    or concern a common operator. If `cluster` also came with a package upgrade, `founder` must have all its operators.
+    """
     if not cluster.place.window.overlaps(founder.place.window):
         return False
     if cluster.place.upgrades:  # the upgrade is the likelier cause if it affects further operators

@@ -87,7 +87,7 @@ class HistoryEvent:
 
     @property
     def urgency(self) -> Urgency:
-        """Return how much attention the event needs."""
+        """Return the event's rank in reports: crashes first, then wrong results, slowdowns and lesser things."""
         if self.fault:
             return _rank_fault(self.fault)
         if not self.quantity:
@@ -102,7 +102,10 @@ class HistoryEvent:
 
     @property
     def size(self) -> float:
-        """Return a figure by which events of one urgency are ordered. More is worse."""
+        """Return how large the event is, to order equally urgent ones. More is worse.
+
+        For a failure it is the error as a multiple of its limit, and otherwise the absolute log of the change's ratio.
+        """
         return self.error if self.fault else abs(math.log(self.ratio))
 
     @property
@@ -128,15 +131,20 @@ class _StepKey(NamedTuple):
 
     @classmethod
     def at(cls, index: int, step: LevelStep, runs: Sequence[int], moments: Sequence[RunPoint]) -> "_StepKey":
-        """Return the key that a step has if it lies just before the point `index` of its series."""
+        """Return a key that sudden changes in different cases share if they came at one commit and in one direction.
+
+        `step` is the change, taken to lie just before point `index` of its series. `runs` gives each point's index in
+        `moments`, the list of all runs. Where the commit did not change, the run takes the commit's place.
+        """
         before, after = moments[runs[index - 1]].commit, moments[runs[index]].commit
         return cls(after if after and after != before else runs[index], step.ratio > 1)
 
 
 def find_events(history: History) -> list[list[HistoryEvent]]:
-    """Return a list of events for each case of a history, in the order of its cases. Each list has the worst first.
+    """Find each case's failures, flakiness, lapses in checking, and sudden or gradual changes in a metric over time.
 
-    All cases are taken together, since the steps of one help to place those of the others.
+    Return a list of events for each case, in the order of the history's cases, each with the worst first. All cases are
+    taken together, since a sudden change in one helps to date those in the others.
     """
     moments = history.moments
     trends_by_case = [
@@ -171,7 +179,7 @@ def run_label(moment: RunPoint) -> str:
 
 
 def _rank_fault(fault: FaultType) -> Urgency:
-    """Return how much attention a type of fault needs."""
+    """Return the urgency of a type of failure: a crash, a wrong result in ordinary use, or a fault in unusual use."""
     if fault.check in CHECKS_OF_UNUSUAL_USE:
         return Urgency.WRONG_IN_UNUSUAL_USE
     if fault.kind.is_abrupt or fault.reason in _ABRUPT_REASONS:
@@ -180,7 +188,10 @@ def _rank_fault(fault: FaultType) -> Urgency:
 
 
 def _name_fault(fault: FaultType) -> str:
-    """Return a few words for a type of fault. They name its check where its kind could be that of any check."""
+    """Return a short title for a type of failure, such as "wrong values" or "raises ValueError".
+
+    The check is named where that kind of failure could come from any check.
+    """
     if not fault.check:
         return f"failed: {_name_reason(fault.reason)}" if fault.reason else "failed"
     words = f"raises {fault.exception}" if fault.exception else fault.kind.value
@@ -199,7 +210,7 @@ def _name_reason(reason: Reason) -> str:
 
 
 def _count_steps(history: History, trends_by_case: Sequence[dict[Quantity, Trend]]) -> Counter[_StepKey]:
-    """Count the steps of all cases and quantities by their place and direction."""
+    """Count the sudden changes in all cases' metrics, by the commit or run at which each came and by its direction."""
     counts: Counter[_StepKey] = Counter()
     for case, trends in zip(history.cases, trends_by_case, strict=True):
         for quantity, quantity_trend in trends.items():
@@ -211,9 +222,11 @@ def _count_steps(history: History, trends_by_case: Sequence[dict[Quantity, Trend
 def _explain_regression(
     quantity: Quantity, regression: StandingRegression, series: Series, events: Sequence[HistoryEvent]
 ) -> list[HistoryEvent]:
-    """Mark the `events` that took a quantity over its limit, and return new events for what those do not explain.
+    """Work out which changes in a metric's history caused a regression against the baseline that still stands.
 
-    The run that crossed the limit is not the cause as such: a drift crosses it too, and later steps add to the excess.
+    Set `is_over_limit` on those of the known `events` that contributed, and return new events for rises in `series`,
+    the metric's values by run, that they do not explain. The run that crossed the limit is not the cause as such: a
+    gradual drift crosses it too, and later jumps add to the excess.
     """
     runs, values = series.moments, series.values
     onset = bisect.bisect_left(runs, regression.between[1])
@@ -298,7 +311,11 @@ def _list_steps_and_drifts(
     moments: Sequence[RunPoint],
     step_counts: Counter[_StepKey],
 ) -> list[HistoryEvent]:
-    """Turn the trend of one quantity of a case into events: first its steps, and then its drifts."""
+    """Return a history event for each sudden change, and then each gradual drift, found in one metric of a case.
+
+    `quantity_trend` holds those changes, and `moments` lists the runs. `step_counts` says how many sudden changes all
+    cases had at each commit, which helps to date one that noise blurs.
+    """
     runs = case.series[quantity].moments
     events = []
     for step in quantity_trend.steps:
@@ -314,13 +331,17 @@ def _list_steps_and_drifts(
 def _locate_step(
     step: LevelStep, runs: Sequence[int], moments: Sequence[RunPoint], step_counts: Counter[_StepKey]
 ) -> tuple[int, int]:
-    """Return the two runs between which a step most likely happened.
+    """Return the indices of the two runs between which a sudden change in a metric most likely happened.
 
-    Of the places that noise leaves possible, prefer a change of software, and then one where many cases stepped.
+    Of the places that noise leaves possible, prefer one where package versions changed, and then one where
+    `step_counts` shows that many cases changed. `runs` gives each value's index in `moments`, the list of all runs.
     """
 
     def likelihood(index: int) -> tuple[bool, int]:
-        """Rank a place for the step: by whether software changed there, and then by how many cases stepped there."""
+        """Return a sort key for how likely it is that a metric's sudden change came just before the value at `index`.
+
+        It is whether package versions changed there, and then how many cases changed there, weighted for the best fit.
+        """
         has_new_software = bool(_software_changes(moments, (runs[index - 1], runs[index])))
         votes = step_counts[_StepKey.at(index, step, runs, moments)]
         if index == step.index:
@@ -332,7 +353,10 @@ def _locate_step(
 
 
 def _mark_undone_steps(steps: list[HistoryEvent]) -> None:
-    """Set `undone` on each step that a later one takes back, and `undoes` on each that does little besides that."""
+    """Mark, in place, the sudden changes in a metric that cancel out, such as a slowdown and its later fix.
+
+    `undone` is set to the run that took a change back, and `undoes` on a change that does little besides taking back.
+    """
     in_effect: list[HistoryEvent] = []
     for step in steps:
         size = remaining = math.log(step.ratio)

@@ -19,16 +19,17 @@ class Block(Generic[T]):
 
     @property
     def longest(self) -> Sequence[T]:
-        """Return the form that leaves nothing out."""
+        """Return the lines of this report section in its most detailed form."""
         if self.whole is not None:
             return self.whole
         return self.longer[-1][1] if self.longer else self.shortest
 
 
 def fit_blocks(blocks: Sequence[Block[T]], budget: int, measure: Callable[[T], int]) -> list[T]:
-    """Return the lines of all blocks, each in the longest form for which there was room when its turn came.
+    """Fit a report into `budget` rows by choosing a shorter or longer form of each section, and return all the lines.
 
-    `measure` gives the rows that a line takes, and `budget` the rows that all may take.
+    Each of `blocks` starts in its shortest form. Longer forms then replace those, in order of priority, wherever they
+    still fit. `measure` gives the rows that a line takes.
     """
     chosen = [block.shortest for block in blocks]
     heights = [sum(map(measure, form)) for form in chosen]

@@ -146,9 +146,9 @@ def is_interpreted(measurement: Measurement) -> bool:
 
 
 def describe_peers(result: Result) -> str:
-    """Say how the kernel's time stands to each peer's, such as "1.20× faster than torch, liger skipped".
+    """Say how a kernel's time compares with other implementations', such as "1.20× faster than torch, liger skipped".
 
-    There is no ratio where the kernel or the peer was interpreted.
+    There is no ratio where either ran in Triton's interpreter.
     """
     own = result.measurement
     if not own or is_interpreted(own):
@@ -182,7 +182,10 @@ def describe_throughput(measurement: Measurement) -> list[str]:
 
 
 def describe_excess_work(measurement: Measurement) -> list[str]:
-    """Format the counted bytes and FLOPs as multiples of the minimum that the operator's `work` function gives."""
+    """Return texts such as "1.50× bytes" that compare a kernel's counted traffic and FLOPs with the least it needs.
+
+    The minimum comes from the `work` function that the user gave for the operator. Without one, the list is empty.
+    """
     counts = {name: summary.typical for name, summary in measurement.metrics.items()}
     if "bytes_loaded" not in counts:
         return []

@@ -74,12 +74,15 @@ class Lack:
 
     @property
     def line(self) -> str:
-        """Return the text, after the operator's name if it needs that."""
+        """Return the report's line on this thing that went unchecked, after its operator's name if it needs that."""
         return self.text if self.is_standalone else f"{self.op}: {self.text}"
 
 
 def collect_lacks(run: Run) -> list[Lack]:
-    """Return all that a run's results, scope and notes show to be unguarded, the most important kinds first."""
+    """Return everything that a run left unchecked, such as skipped cases, missing references and waived checks.
+
+    It is gathered from the run's results, its record of what it left out, and its notes. The most important come first.
+    """
     noted = list(_find_in_notes(run.notes_by_topic))
     found: list[Lack] = []
     for op, results in overview.group_by_operator(run.results).items():
@@ -94,7 +97,10 @@ def collect_lacks(run: Run) -> list[Lack]:
 
 
 def _find_in_notes(notes: Sequence[Note]) -> Iterator[Lack]:
-    """Yield a lack for each note, and each detail of a note, whose topic is something unguarded."""
+    """Yield a record of something left unchecked for each of a run's notes, or their details, that tells of one.
+
+    A note's topic decides, such as a missing reference, a weak test or kernel lines that no test runs.
+    """
     for note in notes:
         if note.topic in _KINDS_BY_TOPIC:
             yield Lack(_KINDS_BY_TOPIC[note.topic], note.op, note.text, is_standalone=True)
@@ -104,7 +110,10 @@ def _find_in_notes(notes: Sequence[Note]) -> Iterator[Lack]:
 
 
 def _find_in_scope(scope: Scope) -> Iterator[Lack]:
-    """Yield a lack for the cases that a run left out, and for each allowance that the manifest makes."""
+    """Yield a record of each thing that a run's settings kept from being checked, as `scope` lists them by operator.
+
+    These are cases left out, checks that the manifest waives or loosens, and arguments that may be overwritten.
+    """
     for op, counts in scope.left_out.items():
         for reason, count in counts.items():
             yield Lack(LackKind.LEFT_OUT, op, f"{format_count(count, 'case')} left out {reason}")
@@ -116,7 +125,11 @@ def _find_in_scope(scope: Scope) -> Iterator[Lack]:
 
 
 def _find_in_results(op: str, results: Sequence[Result]) -> Iterator[Lack]:
-    """Yield what one operator's results show that it lacks."""
+    """Yield a record of each thing that went unchecked in one operator's results, for the report to list.
+
+    These are cases without a reference or a speed comparison, skipped cases and checks, and inputs so weak that a wrong
+    result would pass.
+    """
     reasons = Counter(result.reason for result in results if not overview.is_problem(result))
     for reason, (kind, words) in _RESERVATIONS.items():
         if reasons[reason]:
@@ -146,7 +159,7 @@ def _find_in_results(op: str, results: Sequence[Result]) -> Iterator[Lack]:
 
 
 def _find_skipped_tests(findings: Sequence[Finding]) -> Iterator[Lack]:
-    """Yield a lack for each reason why some of the project's own tests were skipped."""
+    """Yield a report item for each reason why some of the project's own tests were skipped, with their number."""
     messages_by_reason = defaultdict(list)
     for finding in findings:
         if finding.verdict == "skipped":
@@ -156,7 +169,7 @@ def _find_skipped_tests(findings: Sequence[Finding]) -> Iterator[Lack]:
 
 
 def _find_skipped_checks(op: str, findings: Sequence[Finding]) -> Iterator[Lack]:
-    """Yield a lack for each reason why checks that apply to an operator did not run on some of its cases."""
+    """Yield a report item for each reason why checks that apply to an operator did not run on some of its cases."""
     skips_by_reason = defaultdict(list)
     for finding in findings:
         if finding.verdict == "skipped" and finding.reason not in _UNREMARKABLE_SKIPS:

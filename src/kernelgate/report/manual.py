@@ -30,7 +30,7 @@ def read_section(anchor: str) -> str:
 
 
 def render_section(anchor: str) -> Markup:
-    """Return a section as HTML, without its heading."""
+    """Return as HTML the section of the manual, docs/checks.md, that has this anchor, without its heading."""
     return Markup(MarkdownIt("commonmark", {"html": False}).enable("table").render(read_section(anchor)))
 
 

@@ -27,7 +27,11 @@ _FIRST, _SECOND, _THIRD = range(3)
 
 
 def render(run: Run) -> str:
-    """Return the Markdown summary of a run: its verdict, problems, gaps and next step, and then folded details."""
+    """Return a run's summary as Markdown for a pull request's comment.
+
+    It gives the verdict, the problems, what was left unchecked and what to do next, and then details in collapsed
+    sections.
+    """
     outline = outline_run(run)
     folds = {title: items for title, items in _collect_folds(outline).items() if items}
     lines = fit_blocks(list(_lay_out(outline)), _MAX_LINES - len(folds), _count_rows)
@@ -48,7 +52,10 @@ def _count_rows(line: str) -> int:
 
 
 def _lay_out(outline: Outline) -> Iterator[Block[str]]:
-    """Yield the blocks of the part of a comment that is not folded."""
+    """Yield the always visible sections of a run's pull request comment, each in shorter and longer Markdown forms.
+
+    `outline` is what the report says: the verdict, problems, things left unchecked and what to do next.
+    """
     run = outline.run
     quiet = ", ".join(f"{len(ops)} {why}" for why, ops in outline.quiet_operators.items())
     counts = f"**{outline.tally or 'No results'}**" + (f" · operators: {quiet}" if quiet else "")
@@ -78,12 +85,16 @@ def _lay_out(outline: Outline) -> Iterator[Block[str]]:
 
 
 def _list_block(items: Sequence[str], priority: int, title: str = "", at_least: int = 1) -> Block[str]:
-    """Return a list under a title, with more and more of its items, and with a line that counts the others."""
+    """Return a titled Markdown list in several lengths, from which the longest that fits the comment is chosen.
+
+    Each form shows the first items, `at_least` in the shortest, and counts the others. `priority` ranks the longer
+    forms when spare rows are handed out, the lowest number first.
+    """
     if not items:
         return Block([])
 
     def show_first(count: int) -> list[str]:
-        """Return the form that has the first `count` items."""
+        """Return the Markdown lines of a list with its title, its first `count` items and a count of any others."""
         lines = ["", f"**{title}**"] if title else []
         lines += [f"- {item}" for item in items[:count]]
         if count < len(items) and (count or not title):
@@ -101,19 +112,22 @@ def _describe_problem(problem: Problem, max_names: int = _MAX_NAMES) -> str:
 
 
 def _describe_cause(problem: Problem) -> str:
-    """Return a problem's heading, with any words of the user's as code."""
+    """Return a problem's heading as Markdown: its title in bold, and any name such as an exception's as inline code."""
     return f"**{problem.cause.title}** {_quote_line(problem.cause.subject)}".rstrip()
 
 
 def _describe_omission(omission: Omission) -> str:
-    """Return one line on something that was not judged."""
+    """Return one line of Markdown on something that a run left unchecked, with its description or its operators."""
     if omission.ops:
         return omission.lead + _quote_names(omission.ops)
     return omission.lead + _quote_line(omission.text, _COMMENT_WIDTH // 2 + len(omission.lead) if omission.title else 0)
 
 
 def _next_step_block(step: NextStep) -> Block[str]:
-    """Return the next step with its command, and in a longer form with its lines for the manifest."""
+    """Return the Markdown "Next" section of a report, which tells the user what to do now and which command to run.
+
+    A longer form, used if there is room, adds any lines that the user could paste into the manifest.
+    """
     lines = ["", f"**Next:** {step.text} {_quote_line(step.subject, len(step.text)) if step.subject else ''}".rstrip()]
     if step.command:
         lines.append(_code_block(step.command, "sh"))
@@ -123,7 +137,7 @@ def _next_step_block(step: NextStep) -> Block[str]:
 
 
 def _collect_folds(outline: Outline) -> dict[str, list[str]]:
-    """Return the items of each folded part of a comment, by its title."""
+    """Return the Markdown items of each collapsed `<details>` section of a run's pull request comment, by its title."""
     run = outline.run
     problems = [item for problem in outline.problems for item in _detail_problem(problem)]
     anchors = dict.fromkeys(manual.get_anchor(problem.check) for problem in outline.problems if problem.check)
@@ -177,7 +191,7 @@ def _describe_operators(outline: Outline) -> Iterator[str]:
 
 
 def _split_into_blocks(lines: Sequence[str]) -> list[str]:
-    """Put lines into blocks of code, a few in each, so that a fold can end after any block."""
+    """Return lines as fenced Markdown code blocks of 12 each, so that a long section can be cut between blocks."""
     shortened = [shorten(line, _MAX_TEXT_LENGTH) for line in lines]
     return [_code_block("\n".join(shortened[start : start + 12])) for start in range(0, len(shortened), 12)]
 

@@ -37,7 +37,10 @@ class OperatorSummary:
 
 
 def summarise_operators(run: Run, lacks: Sequence[Lack]) -> list[OperatorSummary]:
-    """Return a summary of each operator that ran, with the most urgent verdict first."""
+    """Return a report row for each operator that ran, with its verdict, checks and thresholds, the most urgent first.
+
+    `lacks` lists the things that the run left unchecked. Each row gets those of its operator.
+    """
     results = overview.sort_by_urgency(result for result in run.results if not result.not_affected)
     lacks_by_op = defaultdict(list)
     for lack in lacks:
@@ -50,7 +53,11 @@ def summarise_operators(run: Run, lacks: Sequence[Lack]) -> list[OperatorSummary
 
 
 def _summarise_operator(op: str, results: Sequence[Result], lacks: list[str], guarded: str) -> OperatorSummary:
-    """Summarise one operator's results, which come most urgent first."""
+    """Return one operator's row in a report: its worst verdict, counts by outcome, checks and thresholds.
+
+    `results` must come most urgent first. `lacks` are sentences on what went unchecked, and `guarded` is the `adopt`
+    command's sentence on what is now checked. Both are copied into the row.
+    """
     tally = overview.tally_verdicts(results)
     findings = [finding for result in results for finding in result.findings]
     checks = dict.fromkeys(finding.check for finding in findings if finding.verdict != "skipped")

@@ -31,7 +31,7 @@ class Section:
 
     @property
     def case_count(self) -> int:
-        """Return how many different cases have a problem of this level."""
+        """Return how many different test cases have a problem in this report section, which is of one severity."""
         return count_cases(self.problems)
 
 
@@ -48,7 +48,7 @@ class Omission:
 
     @property
     def lead(self) -> str:
-        """Return the words that precede the text or the operators on one line, such as "Weak tests (1 of 9): "."""
+        """Return the label that begins a report's line on something left unchecked, such as "Weak tests (1 of 9): "."""
         if not self.title:
             return ""
         return f"{self.title} (1 of {len(self.details):,}): " if self.text and self.details else f"{self.title}: "
@@ -99,12 +99,15 @@ class Outline:
 
     @property
     def omissions_title(self) -> str:
-        """Return the heading of the omissions."""
+        """Return the heading of the list of what went unchecked: "Not judged", or for `adopt`, "Not guarded"."""
         return "Not guarded" if self.run.command == "adopt" else "Not judged"
 
     @property
     def old_summary(self) -> str:
-        """Return a sentence that counts the old failures by level, or "" if there are none."""
+        """Return a sentence that counts the cases whose failures the base commit has too, or "" if there are none.
+
+        It also says how many of them fail in ordinary use.
+        """
         if not self.old_problems:
             return ""
         total = count_cases(self.old_problems)
@@ -120,7 +123,10 @@ class Outline:
 
 
 def outline_run(run: Run) -> Outline:
-    """Return what the reports of a run say."""
+    """Gather the content that a run's console, Markdown and HTML reports share, and return it as an `Outline`.
+
+    It holds the counts, the problems by severity, what went unchecked, what to do next, and a summary of each operator.
+    """
     problems, old_problems = collect_problems(run)
     sections = [Section(level, [problem for problem in problems if problem.cause.level is level]) for level in Level]
     lacks = collect_lacks(run)
@@ -156,7 +162,11 @@ def _describe_drifts(results: Sequence[Result]) -> list[str]:
 
 
 def _list_gaps(run: Run) -> list[Omission]:
-    """Return an omission for each gap of a run, in the order of its reasons, which begin with what blocks."""
+    """Return a report item for each thing that kept a whole run from being complete, such as a filter or an early stop.
+
+    They are in the order of the reasons for the run's verdict, so those that block come first. A run that is one shard
+    of several gets an item that says so.
+    """
     ranks = {reason: rank for rank, reason in enumerate(run.reasons)}
     gaps = [gap for gap in run.gaps if gap.cause not in (*_CONCLUSIONS, Reason.DRIFTED)]
     gaps.sort(key=lambda gap: ranks.get(gap.what, len(ranks)))
@@ -167,7 +177,10 @@ def _list_gaps(run: Run) -> list[Omission]:
 
 
 def _group_lacks(lacks: Sequence[Lack]) -> list[Omission]:
-    """Return an omission for each kind of lack, which names the operators that have it, or else gives an example."""
+    """Merge the things that a run left unchecked into one report item for each kind, such as "No reference".
+
+    An item names the operators concerned, or else gives an example.
+    """
     by_kind = defaultdict(list)
     for lack in lacks:
         by_kind[lack.kind].append(lack)
@@ -185,7 +198,10 @@ def _group_lacks(lacks: Sequence[Lack]) -> list[Omission]:
 
 
 def _choose_next_step(run: Run, problems: Sequence[Problem], has_drifted: bool) -> NextStep | None:
-    """Return the step that deals with the most serious thing in a run, or None if there is nothing to do."""
+    """Return a report's advice on what to do next, about the most serious thing in a run, or None if it has none.
+
+    `problems` come worst first. `has_drifted` says that some passing case has regressed against the stored baseline.
+    """
     if run.command == "bisect":
         return None
     if problems and run.verdict != "pass":
@@ -198,7 +214,10 @@ def _choose_next_step(run: Run, problems: Sequence[Problem], has_drifted: bool) 
 
 
 def _advise_on_problem(problem: Problem) -> NextStep:
-    """Return the step of repeating a problem's worst case, with any lines for the manifest that would allow it."""
+    """Return a report's advice to reproduce and fix a problem, with the command that reruns its worst case.
+
+    It includes any lines that the user could paste into the manifest to allow the problem instead.
+    """
     part, command = problem.parts[0], problem.worst.result.repeat
     subject = f"{part.name} ({problem.cause.title})"
     verb = "settle" if problem.cause.level is Level.UNDECIDED else "fix"

@@ -98,9 +98,10 @@ def metrics_to_show(run: Run) -> list[MetricName]:
 
 
 def get_judged_summary(result: Result, name: MetricName) -> Summary | None:
-    """Return the figures of a metric that a case's verdict rests on, or else those that were measured, or else None.
+    """Return the typical value and percentiles of the metric `name` to show for a result, or None if it has none.
 
-    The two differ where a gate has scaled host time by the CPU's speed, or has combined several rounds.
+    They are those that the verdict rests on, or else those that were measured. The two differ where host time was
+    scaled by the CPU's speed, or where several repeats of the timing were combined.
     """
     for comparison in result.comparisons:
         if comparison.metric == name:
@@ -179,7 +180,10 @@ def collect_remarks(run: Run) -> list[str]:
 
 
 def _list_remarks_on_case(result: Result) -> Iterator[tuple[Hashable, str]]:
-    """Yield each remark on a case that ran, after a key that is equal for the like remarks on other cases."""
+    """Yield (key, sentence) for each side note on one case's result, such as that the case is new.
+
+    The key is equal for like notes on other cases, so that a report can merge them.
+    """
     if result.verdict == "passed":
         explanations = result.explanations if result.reason == Reason.ACCEPTED else []
         for remark in (*explanations, *result.remarks):

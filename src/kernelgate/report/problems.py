@@ -67,7 +67,7 @@ class Cause:
 
     @property
     def heading(self) -> str:
-        """Return the title, followed by the subject if there is one."""
+        """Return a problem's heading in a report: its title, followed by any detail such as an exception's name."""
         return f"{self.title}: {self.subject}" if self.subject else self.title
 
 
@@ -103,7 +103,10 @@ class Occurrence:
 
     @property
     def text(self) -> str:
-        """Return all that is said of this problem: the case's whole message, unless it has other problems too."""
+        """Return the full message on one problem of a failing case.
+
+        It is the case's whole message, or if the case has other problems too, only the parts on this one.
+        """
         faults = _list_faults(self.result)
         if not self.findings or (len(faults) == len(self.findings) and self.result.op != OWN_TESTS):
             return self.result.message
@@ -111,7 +114,10 @@ class Occurrence:
 
     @property
     def news(self) -> str:
-        """Return what is new in a case that fails worse than at the base, or "" for any other case."""
+        """Return text naming the faults that are new or have grown in a case that already failed at the base commit.
+
+        It is "" for any other case.
+        """
         if self.age != "worse" or not self.findings:
             return ""
         faults_by_age = defaultdict(list)
@@ -141,7 +147,7 @@ class OperatorProblem:
 
     @property
     def size(self) -> str:
-        """Return the number of cases or tests with the extent, as in "3 cases, exactly where n ≥ 5"."""
+        """Say how many of an operator's cases have the problem, and which: "3 cases, exactly where n ≥ 5"."""
         return ", ".join(filter(None, [_count_occurrences(self.occurrences), self.extent]))
 
 
@@ -207,7 +213,10 @@ def count_cases(problems: Sequence[Problem]) -> int:
 
 
 def _find_age(result: Result, is_gate: bool) -> Age | None:
-    """Return whether a failed case is new, worse than at the base or as it was there. None if that does not apply."""
+    """Return "new", "worse" or "old" for how a failed case compares with the base commit, or else None.
+
+    A failure is "new" only if `is_gate`, which says that the run compared a change with its base.
+    """
     if result.reason == Reason.FAILS_AT_BASE:
         return "old"
     if result.reason == Reason.WORSE_THAN_BASE:
@@ -216,7 +225,10 @@ def _find_age(result: Result, is_gate: bool) -> Age | None:
 
 
 def _list_faults(result: Result) -> list[Finding]:
-    """Return the findings that give a result its problem. Those that the manifest expects count only if they grew."""
+    """Return the findings of a result's checks that failed or had an error, or none if it is regressed or undecided.
+
+    Failures that the manifest marks as expected count only if the case fails worse than at the base commit.
+    """
     if result.verdict in ("undecided", "regressed") or result.reason == Reason.FELL_BACK:
         return []
     faults = [finding for finding in result.findings if finding.verdict in ("failed", "error")]
@@ -226,7 +238,11 @@ def _list_faults(result: Result) -> list[Finding]:
 
 
 def _split_by_cause(result: Result, faults: Sequence[Finding]) -> dict[Cause, list[Finding]]:
-    """Group some of a result's faults by their cause. A result without faults has one cause, with no findings."""
+    """Return a result's failed checks, `faults`, grouped by the severity and heading under which a report lists them.
+
+    Wrong values go under a memory, repeatability or autotuning fault if there is one, since that explains them. Without
+    faults there is one heading, for the result as a whole, with an empty list.
+    """
     if not faults:
         return {_find_cause_of_result(result): []}
     root = next(
@@ -265,7 +281,7 @@ def _get_title_for_reason(result: Result) -> str:
 
 
 def _find_cause_of_result(result: Result) -> Cause:
-    """Return the level and the heading of a problem that no finding shows, such as a slowdown or a weakening."""
+    """Return the severity and heading under which to report a bad result with no failed check, such as a slowdown."""
     deciding = [comparison.metric for comparison in result.comparisons if comparison.verdict == result.verdict]
     if deciding and result.verdict == "regressed":
         row = metric(deciding[0])
@@ -282,7 +298,10 @@ def _find_cause_of_result(result: Result) -> Cause:
 
 
 def _build_problems(run: Run, occurrences_by_cause: dict[Cause, list[Occurrence]]) -> list[Problem]:
-    """Return an entry for each cause: by level, crashes first, and then those that affect the most cases."""
+    """Return a report's list of problems, one for each cause, with the affected cases grouped by operator.
+
+    They are sorted by severity, then with crashes first, and then by how many cases they affect.
+    """
     results_by_op = overview.group_by_operator(run.results)
     problems = []
     for cause, occurrences in occurrences_by_cause.items():
@@ -290,7 +309,7 @@ def _build_problems(run: Run, occurrences_by_cause: dict[Cause, list[Occurrence]
         problems.append(Problem(cause, parts))
 
     def sort_key(problem: Problem) -> tuple[int, bool, int]:
-        """Return the rank of an entry's level, whether it is no crash, and its negated number of cases."""
+        """Return a key that sorts problems by severity, then with crashes first, then with the most cases first."""
         is_crash = any(finding.kind is FaultKind.CRASH for finding in problem.worst.findings)
         # Regressions are in the order of their size already.
         count = 0 if problem.cause.level is Level.REGRESSED else len(problem.occurrences)
@@ -300,7 +319,7 @@ def _build_problems(run: Run, occurrences_by_cause: dict[Cause, list[Occurrence]
 
 
 def _group_by_owner(occurrences: Sequence[Occurrence]) -> Iterator[tuple[str, list[Occurrence]]]:
-    """Yield the name of each operator or test file with its occurrences, keeping their order."""
+    """Group the cases that have a problem by operator or test file, and yield each name with its cases, in order."""
     by_name = defaultdict(list)
     for occurrence in occurrences:
         by_name[occurrence.name if occurrence.result.op == OWN_TESTS else occurrence.result.op].append(occurrence)
@@ -310,7 +329,11 @@ def _group_by_owner(occurrences: Sequence[Occurrence]) -> Iterator[tuple[str, li
 def _build_part(
     run: Run, cause: Cause, name: str, occurrences: list[Occurrence], results_by_op: dict[str, list[Result]]
 ) -> OperatorProblem:
-    """Return one operator's part of an entry, with its extent and with any lines that the manifest could take."""
+    """Return a record of how a problem affects the operator or test file `name`, whose bad cases are `occurrences`.
+
+    It says which parameters set those cases apart from the operator's others in `results_by_op`. For a regression or a
+    layout fault, it also has lines that the user could paste into the manifest to allow it.
+    """
     results = [occurrence.result for occurrence in occurrences]
     of_operator = results_by_op[results[0].op]
     extent = _describe_extent(results, of_operator)
@@ -324,7 +347,10 @@ def _build_part(
 
 
 def _describe_extent(members: Sequence[Result], operator_results: Sequence[Result]) -> str:
-    """Say which of an operator's cases have a problem: all that ran, or those with certain parameters, or else ""."""
+    """Return a phrase on which of an operator's cases have a problem, such as "exactly where n ≥ 5", or else "".
+
+    `members` are the results that have it, among all the `operator_results`. If no others ran, the phrase says so.
+    """
     if len(members) == 1:
         return ""
     member_ids = {result.id for result in members}
@@ -340,7 +366,10 @@ def _describe_extent(members: Sequence[Result], operator_results: Sequence[Resul
 
 
 def _count_occurrences(occurrences: Sequence[Occurrence]) -> str:
-    """Count cases, or the failed tests of test files, and in a gate how many of them are new, worse and old."""
+    """Return text such as "3 cases (2 new, 1 worse)" that counts the cases, or the failed tests, that have a problem.
+
+    The part in brackets is there only if they were compared with a base commit.
+    """
     is_of_tests = all(occurrence.result.op == OWN_TESTS and occurrence.findings for occurrence in occurrences)
     ages: list[Age | None] = []
     for occurrence in occurrences:

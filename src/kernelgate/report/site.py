@@ -78,10 +78,10 @@ def _overview_row(key: str, case: CaseHistory) -> dict[str, Any]:
 
 
 def _choose_shown_quantities(case: CaseHistory) -> list[Quantity]:
-    """Return the quantities whose latest values a case's row shows.
+    """Return the metrics whose latest values the history site's overview table shows for a case.
 
-    Other tools measure each metric in a run of its own, so an imported case shows them all. Any other shows its main
-    one, and only if its latest run measured it, since an older value would pass for that run's.
+    Other tools measure each metric in a run of its own, so a case imported from one shows them all. Any other shows its
+    main one, and only if its latest run measured it, since an older value would pass for that run's.
     """
     quantities = [quantity for quantity in QUANTITY_LABELS if quantity in case.series]
     if case.is_imported:
@@ -97,7 +97,11 @@ def _figure_data(case: CaseHistory, quantity: Quantity) -> dict[str, Any]:
 
 
 def _event_data(event: HistoryEvent, group: int, suggestions: list[Suggestion]) -> dict[str, Any]:
-    """Return the JSON data of one event. The page shows `title`, `change` and `message`, and decides by the rest."""
+    """Return the JSON data from which the history site shows one event, such as a failure or a slowdown.
+
+    `group` is a number shared by events with one likely cause, and `suggestions` are commands to investigate it. The
+    page shows `title`, `change` and `message`, and decides by the rest.
+    """
     return {
         "kind": event.kind,
         "group": group,

@@ -30,9 +30,10 @@ class Sweep:
 
 
 def collect_sweeps(run: Run) -> list[Sweep]:
-    """Group a run's measured cases into sweeps, with a chart point for each case, series and metric.
+    """Return the data of a run's line charts: one chart for each set of measured cases that differ in one parameter.
 
-    A metric that only one case of a sweep has is left out, and so is a sweep that is then empty.
+    A chart has a point for each case, implementation and metric. A metric that only one of its cases has is left out,
+    and so is a chart that is then empty.
     """
     earlier_series = "base" if run.base else "baseline"
     sweeps: dict[str, Sweep] = {}
@@ -64,9 +65,11 @@ def collect_sweeps(run: Run) -> list[Sweep]:
 
 
 def _summaries_by_series(result: Result, earlier_series: str) -> Iterator[tuple[str, bool, MetricName, Summary]]:
-    """Yield (series, whether it is a peer, metric, summary) for the kernel, its earlier self and each peer.
+    """Yield a result's time and memory figures for charts, as (line's name, whether it is a peer, metric, summary).
 
-    `earlier_series` is "base" or "baseline". The first two series hold the very figures that the verdict rests on.
+    The lines are the kernel, the earlier version that it was compared with, and each peer, which is another
+    implementation timed beside it. `earlier_series` names the second: "base" or "baseline". The first two lines hold
+    the very figures that the verdict rests on.
     """
     assert result.measurement
     compared = {comparison.metric: comparison for comparison in result.comparisons}

@@ -25,7 +25,10 @@ _TEXT_COLUMNS = ("case", "change", "peers", "work / least")
 
 
 def build_timing_table(results: Sequence[Result], width: int) -> Table:
-    """Build a table with a row for each result and no empty column. If narrow, device time displaces wall time."""
+    """Build the console's table of timings, with a row for each measured result and no empty column.
+
+    If `width`, in characters, is small and there is a column of device time, that of wall time is left out.
+    """
     is_wide = width >= _WIDTH_FOR_ALL_COLUMNS
     rows = [_timing_cells(result) for result in results]
     headers = [name for name in rows[0] if any(row[name] for row in rows)]

@@ -101,7 +101,10 @@ def stands_out(values: Sequence[float], index: int) -> bool:
 
 
 def _smallest_meaningful_value(quantity: Quantity) -> float:
-    """Return the value to which smaller ones are raised, so that logarithms are finite and noise near 0 is no step."""
+    """Return the floor to which a metric's values are clamped before their history is searched for changes.
+
+    It keeps logarithms finite, and keeps noise near 0 from looking like a sudden change.
+    """
     if quantity == "error":
         return 0.01
     return 1e-3 if metric(quantity).unit == "µs" else 1.0
@@ -218,7 +221,10 @@ def _is_bend(values: np.ndarray, edge: int, penalty: float) -> bool:
 
 
 def _plausible_step_indices(before: np.ndarray, after: np.ndarray, edge: int, noise: float) -> tuple[int, ...]:
-    """Return the indices at which a step would fit nearly as well as at `edge`, given the values on either side."""
+    """Return the indices at which a series' jump in level could also lie, given its `noise` as a standard deviation.
+
+    `edge` is the best-fitting index, and `before` and `after` are the values on either side of it.
+    """
     window = np.concatenate([before, after])
     errors = np.cumsum((window - before.mean()) ** 2 - (window - after.mean()) ** 2)[:-1] / noise**2
     offsets = np.flatnonzero(errors <= errors[len(before) - 1] + _PLAUSIBLE_EXTRA_ERROR)
@@ -226,7 +232,10 @@ def _plausible_step_indices(before: np.ndarray, after: np.ndarray, edge: int, no
 
 
 def _drifts_from_slopes(slopes: np.ndarray) -> list[Drift]:
-    """Return a drift for each run of neighbouring points that slope the same way, if it adds up to enough."""
+    """Return a series' gradual changes as (first index, last index, overall ratio), given its log slope at each point.
+
+    Each is a stretch of points that slope the same way, and that add up to about 3% or more.
+    """
     drifts = []
     first = 0
     for _, group in itertools.groupby(slopes, np.sign):
@@ -239,9 +248,11 @@ def _drifts_from_slopes(slopes: np.ndarray) -> list[Drift]:
 
 
 def _find_slow_drift(logs: np.ndarray, steps: list[LevelStep], noise: float) -> list[Drift]:
-    """Return one drift over the whole series if, apart from its steps, it has a clear and large slope. Else return [].
+    """Return a list with one gradual change over a whole series if it has a clear and large slope, or else [].
 
-    One slope is fitted within all the segments between steps, so that an error in a step's size cannot pass for one.
+    `logs` are the logarithms of the values, `noise` is their standard deviation, and `steps` are the known sudden
+    changes, which are taken out first. One slope is fitted within all the segments between steps, so that an error in a
+    step's size cannot pass for one.
     """
     if len(logs) < _MIN_DRIFT_POINTS:
         return []

@@ -71,7 +71,10 @@ class BaselineFiles:
         return self.root / FOLDER / f"{hardware}.{self.environment.method}.json"
 
     def load(self) -> Baseline:
-        """Read this manifest's entries from the main file, and from the operators' files, which take precedence."""
+        """Read the stored baseline measurements for this hardware and manifest, and return them by case id.
+
+        They come from the main file, and from the files of single operators, which take precedence.
+        """
         entries: Baseline = {}
         if self.path.exists():
             main = self._read(self.path)
@@ -85,8 +88,8 @@ class BaselineFiles:
     def merge(self, entries: Baseline, dropped: Collection[str], is_whole: bool) -> list[Path]:
         """Add entries to the stored baseline, delete those with the `dropped` ids, and return the files written.
 
-        `is_whole` says that the run took the whole manifest. Everything then goes into the main file, unless that is
-        another manifest's. Otherwise each operator that changed gets a file of its own.
+        `is_whole` says that the run covered every case of the manifest. Everything then goes into the main file, unless
+        that belongs to another manifest. Otherwise each operator that changed gets a file of its own.
         """
         with _lock_folder(self.root / FOLDER):  # another run may be accepting other cases
             before = self.load()
@@ -168,7 +171,11 @@ def _to_entries(stored: _BaselineFile, path: Path) -> Baseline:
 
 
 def _to_entry(case: _StoredCase, sources: dict[str, Source]) -> Entry:
-    """Convert one line of a baseline file to an entry. Raise ValueError if it lacks its source or its wall time."""
+    """Convert one case's line of a baseline file to a record with its operator, its measurement and its source run.
+
+    `sources` holds the file's runs by key. Raise ValueError if the line's run is not among them, or it has no wall
+    time.
+    """
     if case.source not in sources:
         raise ValueError(f"no source is named {case.source!r}")
     if "wall_us" not in case.metrics:

@@ -120,7 +120,10 @@ class _HistoryBuilder:
         return History(self._branch.name, self._moments, cases, remarks, trouble)
 
     def _find_or_add_case(self, run: RunHeader, result: BriefResult) -> CaseHistory | None:
-        """Return the history of a result's case, starting one if needed. Return None for a case that never ran."""
+        """Return the record of past results for this result's case, hardware and timing method, creating it if needed.
+
+        Return None if there is none yet and this result is skipped or missing.
+        """
         # How a run would have timed things has no bearing on its correctness cases.
         method = run.environment.method if result.kind == "perf" else ""
         hardware = result.hardware or run.environment.hardware
@@ -141,7 +144,7 @@ def _list_commits_between(branch: Branch, earlier: str | None, later: str | None
 
 
 def _describe_unjudged_runs(runs: Sequence[RunHeader]) -> str:
-    """Return a sentence that says since when, and why, the latest runs of one command have judged nothing."""
+    """Return a warning that the latest `runs` of one command passed or failed no case, with since when and why."""
     which = f"The last {len(runs)} runs" if len(runs) > 1 else "The last run"
     why = f": {runs[-1].reasons[0]}" if runs[-1].reasons else ""
     return f"{which} of {runs[0].command} judged nothing, since {runs[0].started[:10]}{why}."
@@ -164,7 +167,11 @@ def _drop_zero_counts(case: CaseHistory) -> None:
 
 
 def _set_invocation(case: CaseHistory, run: RunHeader, result: BriefResult, invocation: Invocation) -> None:
-    """Record how to run a case again: as `invocation` says, and with its own values if the manifest may lack it."""
+    """Store on a case's history how to run it again: with the device, seed and manifest in `invocation`.
+
+    If the case has only ever come from `explore` or --set, so that the manifest may lack it, the parameter values in
+    `result` are stored too. Otherwise its `is_only_tried` flag is cleared.
+    """
     case.invocation = invocation
     if not case.is_only_tried:
         return
@@ -176,7 +183,10 @@ def _set_invocation(case: CaseHistory, run: RunHeader, result: BriefResult, invo
 
 
 def _find_settings(result: BriefResult) -> Params:
-    """Return the values from which --set makes a result's case, or none if the case is a test's or a script's call."""
+    """Return the parameter values to pass with --set in order to recreate a result's case on the command line.
+
+    The dict is empty if --set cannot make the case, as when it is a call recorded from a test or a script.
+    """
     params = msgspec.json.decode(result.params)
     if not isinstance(params, dict) or result.op == OWN_TESTS or params.keys() & {"test", "program"}:
         return {}
@@ -186,7 +196,11 @@ def _find_settings(result: BriefResult) -> Params:
 def _add_result(
     case: CaseHistory, tracker: StandingTracker, run_index: int, run: RunHeader, result: BriefResult
 ) -> None:
-    """Update a case's history with the verdict and the values of its result in one run."""
+    """Update a case's history with the verdict and the values of its result in one run.
+
+    The values are its metrics, or else its numerical error. `tracker` follows which failures and regressions the case
+    still has, and is given the result too.
+    """
     case.last_run = run_index
     case.verdict = result.verdict
     case.reason = result.reason
@@ -210,7 +224,10 @@ def _add_result(
 
 
 def _add_metrics(case: CaseHistory, run_index: int, measurement: BriefMeasurement) -> None:
-    """Append to a case's history the measured metrics that are charted. Wall time is so only without device time."""
+    """Append one run's measured metrics to a case's history, for those metrics that the history charts.
+
+    Wall time is added only if there is no device time.
+    """
     measured = measurement.metrics
     for name, metric in METRICS.items():
         if not metric.least_step or name not in measured or (name == "wall_us" and "device_us" in measured):

@@ -65,7 +65,7 @@ class Branch:
         return {commit.hash: position for position, commit in enumerate(self.commits)}
 
     def has_run(self, run: RunHeader) -> bool:
-        """Return whether a run was made on this branch, going by its commit, or else by the branch that it recorded."""
+        """Return whether a stored run tested code of this git branch, going by its commit or else its branch name."""
         if run.commit in self.positions:
             return True
         if not self.commits:
@@ -123,7 +123,10 @@ def select_and_sort(runs: Sequence[RunHeader], branch: Branch, remarks: list[str
 
 
 def _narrow_runs(runs: list[RunHeader], kept: list[RunHeader], description: str, remarks: list[str]) -> list[RunHeader]:
-    """Return `kept`, and add a remark on how many runs that leaves out. If `kept` is empty, return all the runs."""
+    """Return `kept`, the `runs` that passed a filter, or all the runs if none passed it.
+
+    If some are left out, append a sentence to `remarks` with their number and their `description`.
+    """
     if not kept:
         return runs
     count = len(runs) - len(kept)
@@ -153,9 +156,10 @@ def _sort_by_commit(runs: Sequence[RunHeader], branch: Branch) -> list[RunHeader
 
 
 def _drop_late_reruns(runs: Sequence[RunHeader]) -> list[RunHeader]:
-    """Drop each run that was made after the run of a later commit, and with other software than that run had.
+    """Return the runs without those that went back to an old commit with different package versions.
 
-    `runs` must be in the order of their commits.
+    Such a run was made after the run of a later commit on the same hardware, and with other versions than that had, so
+    it would show a change at the wrong commit. `runs` must be in the order of their commits.
     """
     next_in_order: dict[str, RunHeader] = {}  # by hardware
     dropped = set()

@@ -80,7 +80,10 @@ def _infer_reason_for_skipped_check(finding: _Json) -> Reason:
 
 
 def _add_facts_of_result(result: _Json) -> None:
-    """Set the fields of a result, and of its findings, that format 1 held only in their sentences."""
+    """Upgrade one result of an old (format 1) run file in place, by parsing its messages into structured fields.
+
+    It gains `differences` and `remarks`, and its findings gain their kind, their exception and any advice on layout.
+    """
     for finding in result.get("findings", []):
         _split_kind(finding)
         _add_exception(finding)
@@ -98,7 +101,10 @@ def _add_facts_of_result(result: _Json) -> None:
 
 
 def _parse_cause(text: str) -> _Json:
-    """Return the `Difference` that one sentence of format 1's `causes` describes."""
+    """Parse an old (format 1) run file's sentence on why a timing changed, such as a new kernel, into a dict.
+
+    The dict is the JSON of a `Difference`: the kind of change, the text, and any kernel, constants and fields it names.
+    """
     for kind, pattern in _CAUSE_PATTERNS.items():
         if match := re.match(pattern, text):
             difference = {"kind": kind, "text": text, **match.groupdict()}
@@ -111,7 +117,10 @@ def _parse_cause(text: str) -> _Json:
 
 
 def _add_note_topics(run: _Json) -> None:
-    """Set `notes_by_topic` from the sentences with which `adopt` ended in format 1."""
+    """Upgrade an old (format 1) run of the `adopt` command in place, by classifying its free-text notes.
+
+    `notes_by_topic` gets the topic, text and operator of each note whose wording is recognised.
+    """
     if run["command"] != "adopt":
         return
     # The notes name an operator by its function or class, from which `adopt` made the operator's name.
@@ -126,7 +135,11 @@ def _add_note_topics(run: _Json) -> None:
 
 
 def _add_gaps(run: _Json) -> None:
-    """Set `gaps` from those of a run's `reasons` in format 1 that tell of a filter or of weak inputs."""
+    """Upgrade an old (format 1) run in place by setting `gaps`, its list of ways in which its checking was incomplete.
+
+    They are recognised among the sentences in `reasons`: a filtered run, inputs too weak to show a fault, or no
+    results.
+    """
     run["gaps"] = []
     for what in run["reasons"]:
         for cause, pattern in _GAP_PATTERNS.items():
@@ -135,7 +148,10 @@ def _add_gaps(run: _Json) -> None:
 
 
 def _split_kind(finding: _Json) -> None:
-    """Split the `kind` of a finding of format 1, which was free text, into a `FaultKind` and its qualifier."""
+    """Upgrade a check's finding from an old (format 1) run file in place, by splitting its free-text `kind`.
+
+    `kind` becomes the longest `FaultKind` that the text begins with, and `qualifier` gets the remaining words.
+    """
     words = finding.get("kind", "")
     kind = max((kind for kind in FaultKind if words.startswith(kind)), key=len)
     if words != kind:
@@ -159,7 +175,11 @@ def _infer_skip_reason(result: _Json) -> Reason:
 
 
 def _convert_shard(run: _Json) -> None:
-    """Replace the `reasons` and `requires_baseline` of a format 1 shard by the run's gaps and the shard's plan."""
+    """Upgrade in place an old (format 1) run that is one shard of a run split across jobs.
+
+    The shard's `reasons` become the run's `gaps`, which say what went unchecked. Its `requires_baseline` moves into a
+    new `plan`, with the command and the ids of the cases.
+    """
     shard = run["shard"]
     reasons = shard.pop("reasons", {})
     run["gaps"] = []

@@ -25,14 +25,22 @@ class _TrackedCase:
     manifest: str = ""
 
     def add_run(self, run: RunHeader) -> None:
-        """Record the seed, tier and manifest of a run that had this case."""
+        """Note the seed and manifest of a run that had this case, and whether it was nightly.
+
+        They later tell whether a run without the case shows that it was removed.
+        """
         self.is_only_nightly &= run.scope.is_nightly
         self.manifest = run.scope.manifest
         if len(self.seeds) < 2:
             self.seeds.add(run.seed)
 
     def is_expected_in(self, run: RunHeader, operators: Collection[str]) -> bool:
-        """Return whether an unfiltered run, which had these operators, would have this case if it still existed."""
+        """Return whether a run should have included this test case, so that its absence means that it was deleted.
+
+        The run had no filter, and ran these `operators`. A case is not expected if it comes from another manifest, or
+        is nightly and the run is not. While its operator exists, nor is a one-off case, or a failing one of another
+        seed.
+        """
         if self.case.is_only_tried and self.case.op in operators:
             return False
         # A size that one seed drew is in no other seed's run, and its failure stands until it is tried again.

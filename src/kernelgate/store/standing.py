@@ -34,7 +34,10 @@ class StandingTracker:
         self._onsets: dict[FaultType, tuple[int, int]] = {}
 
     def overlooks_fault(self, result: BriefResult) -> bool:
-        """Return whether a result passed without the check that found one of the case's faults, as with --quick."""
+        """Return whether a passing result proves nothing, because it left out a check that the case is known to fail.
+
+        That happens with --quick, for example.
+        """
         if result.verdict != "passed" or not self._case.faults:
             return False
         # Few runs use the sanitizer, so a later pass need not show it.
@@ -42,7 +45,10 @@ class StandingTracker:
         return not needed <= {finding.check for finding in result.findings}
 
     def add_result(self, run_index: int, result: BriefResult, has_all_checks: bool) -> None:
-        """Take in the case's next result that has a verdict. `has_all_checks` is false for a run with --check."""
+        """Update which failures and regressions a case still has, and since which run, from its next judged result.
+
+        `has_all_checks` is false for a run that --check limited to some checks.
+        """
         if result.verdict == "failed" or not has_all_checks:
             self._update_faults(run_index, result)
         else:
@@ -55,7 +61,10 @@ class StandingTracker:
         self._last_judged = run_index
 
     def _update_faults(self, run_index: int, result: BriefResult) -> None:
-        """Replace the case's faults by those of a result, but keep those of checks that the result did not make."""
+        """Update the case's unresolved failures from a new result, noting between which runs each one began.
+
+        Failures of checks that did not run in a failed result are kept.
+        """
         made = {finding.check for finding in result.findings if finding.verdict != "skipped" or finding.excuse}
         made |= _ALWAYS_CHECKED
         if result.verdict != "failed":
@@ -73,7 +82,10 @@ class StandingTracker:
         self._last_run_by_check |= dict.fromkeys(made, run_index)
 
     def _update_regressions(self, run_index: int, result: BriefResult) -> None:
-        """Replace the case's regressions by those of a result. One that the case already had keeps its beginning."""
+        """Set the case's unresolved performance regressions to the metrics that regressed in a new result.
+
+        A metric that had regressed already keeps the runs between which that began.
+        """
         earlier, self._case.regressions = self._case.regressions, {}
         if result.verdict != "regressed":
             return
@@ -92,7 +104,10 @@ class StandingTracker:
 
 
 def _group_failed_findings(result: BriefResult) -> dict[FaultType, list[BriefFinding]]:
-    """Return a failed result's unexcused findings by their type of fault. A failure without any is given one."""
+    """Group a result's failed checks by check, kind of fault and exception, leaving out those expected to fail.
+
+    A failed result without any gets one stand-in with its own message. Any other verdict gives an empty dict.
+    """
     if result.verdict != "failed":
         return {}
     found: defaultdict[FaultType, list[BriefFinding]] = defaultdict(list)
@@ -104,7 +119,10 @@ def _group_failed_findings(result: BriefResult) -> dict[FaultType, list[BriefFin
 
 
 def _summarise_findings(findings: Sequence[BriefFinding], between: tuple[int, int]) -> StandingFault:
-    """Return the fault that some findings of one type show, with the message of the worst and a count of the others."""
+    """Merge a case's failed checks of one type into one record, with the worst one's message and error, and a count.
+
+    `between` holds the indices of the two runs between which the failure began.
+    """
     worst = max(findings, key=_relative_error)
     message = shorten_message(worst.message)
     if len(findings) > 1:

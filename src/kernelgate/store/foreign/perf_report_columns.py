@@ -48,7 +48,10 @@ class Column:
 
     @property
     def has_unit_label(self) -> bool:
-        """Return whether the heading ends as Triton ends a line's: with a unit, or with nothing, in brackets."""
+        """Return whether the heading ends in brackets that hold a unit or nothing, as in "Triton (ms)" or "Triton ()".
+
+        That is how Triton's `perf_report` heads a column of results.
+        """
         match = _LABELLED_HEADING.fullmatch(self.heading)
         return bool(match and (not match["label"] or _find_unit(match["label"])))
 
@@ -92,14 +95,15 @@ class ColumnRoles:
 
     @property
     def is_as_triton_writes(self) -> bool:
-        """Return whether the table has only sizes and then results."""
+        """Return whether a benchmark table is laid out as Triton saves it: only input sizes and then results."""
         return not self.ignored and self.sizes[-1].index < self.results[0].index
 
 
 def assign_roles(columns: Sequence[Column], given_sizes: Sequence[str], stored_sizes: Collection[str]) -> ColumnRoles:
-    """Divide a table's columns into sizes, results and the rest. Raise BadContent if that cannot be told.
+    """Divide a Triton benchmark CSV's columns into input sizes, measured results and columns to ignore.
 
-    `given_sizes` are the headings that the user named, and `stored_sizes` those of the plot's earlier imports.
+    `given_sizes` are the headings that the user named as sizes, and `stored_sizes` those that earlier imports of the
+    same benchmark had. Raise BadContent if the columns cannot be told apart.
     """
     sizes = [_find_named_column(columns, name) for name in given_sizes]
     candidates = [column for column in columns if column not in sizes and not column.is_annotation]
@@ -130,9 +134,10 @@ def _find_named_column(columns: Sequence[Column], name: str) -> Column:
 
 
 def _find_labelled_results(columns: Sequence[Column], may_hold_sizes: bool) -> list[Column]:
-    """Return the columns of results among those whose headings have a unit, or none if the lines have no such label.
+    """Return the columns of a benchmark CSV that hold measured results, by the units in headings like "Triton (ms)".
 
-    All the lines of a plot have one label, so a size with a unit, such as `buffer (MB)`, is known by being alone.
+    All results have the same unit. So if `may_hold_sizes` says that input sizes may be among `columns`, a size with a
+    unit, such as `buffer (MB)`, is known by being alone with it. The list is empty if no result has a unit.
     """
     labelled = [column for column in columns if column.has_unit_label]
     if not labelled or not may_hold_sizes:
@@ -148,9 +153,11 @@ def _find_labelled_results(columns: Sequence[Column], may_hold_sizes: bool) -> l
 
 
 def _find_unlabelled_results(columns: Sequence[Column], stored_sizes: Collection[str]) -> list[Column]:
-    """Return the columns of results where no heading has a unit. Raise BadContent if there are two ways to read them.
+    """Guess which columns of a benchmark CSV hold measured results, and not input sizes, when no heading has a unit.
 
-    In Triton's order, the results begin at the first column after the first that has a fraction or a gap.
+    In Triton's order, the results begin at the first column, other than the leftmost, with a fraction or a missing
+    value. `stored_sizes` are the headings that earlier imports took for sizes. Raise BadContent if there are two ways
+    to read the columns.
     """
     numeric = [column for column in columns if not column.is_text]
     by_values = [column for column in numeric if column.has_fraction or column.has_gap]
@@ -178,9 +185,10 @@ def _is_never_zero(column: Column) -> bool:
 
 
 def _find_sizes(columns: Sequence[Column], results: Sequence[Column], stored_sizes: Collection[str]) -> list[Column]:
-    """Return the columns of sizes: all before the first result, and those after it that look like sizes or are needed.
+    """Return the columns of a benchmark CSV that hold input sizes, given those that hold the measured `results`.
 
-    A column is needed if some rows cannot be told apart without it.
+    They are all before the first result, and those after it that look like sizes or without which some rows cannot be
+    told apart. If the file has all the `stored_sizes`, the size headings of earlier imports, those replace the guess.
     """
     if not results:
         return []
@@ -197,7 +205,10 @@ def _find_sizes(columns: Sequence[Column], results: Sequence[Column], stored_siz
 
 
 def _find_moved_sizes(columns: Sequence[Column]) -> list[Column]:
-    """Return the columns of whole numbers, booleans or dtypes, and any full column that stands just before one."""
+    """Return those of a benchmark CSV's leftover columns that look like input sizes moved behind the results.
+
+    They hold whole numbers, booleans or dtypes, or stand just before such a column, and have no missing cell.
+    """
     sizes: list[Column] = []
     for column in reversed(columns):
         is_boolean = all(cell.lower() in ("true", "false") for cell in column.cells)

@@ -37,7 +37,10 @@ class PlotNames:
     providers: set[str] = field(default_factory=set)
 
     def add_case(self, params: Params) -> None:
-        """Record the names in the parameters of one of the plot's cases."""
+        """Remember the names of the size parameters and the implementation in one imported benchmark case.
+
+        Later imports of the same benchmark match their column headings with these names.
+        """
         self.sizes |= params.keys() - {"provider", "per"}
         self.providers.add(params["provider"])
 
@@ -49,7 +52,10 @@ class KnownPlots:
         self._names_by_plot: dict[str, PlotNames] = {}
 
     def add_run(self, run: Run) -> None:
-        """Record the names in a stored run, if it is an import of `perf_report` files."""
+        """Remember the benchmark, size and implementation names in a run that was imported from Triton's CSV files.
+
+        Later imports match their column headings with these names. Any other run is ignored.
+        """
         if run.environment.method == _METHOD:
             for result in run.results:
                 self._names_by_plot.setdefault(normalise_unicode(result.op), PlotNames(result.op)).add_case(
@@ -57,15 +63,20 @@ class KnownPlots:
                 )
 
     def find_or_add(self, plot: str) -> PlotNames:
-        """Return the names that are known of a plot, which are none for a new one."""
+        """Return the record of the size and implementation names that earlier imports of the benchmark `plot` used.
+
+        For a new benchmark, an empty record is created and kept.
+        """
         plot = normalise_unicode(plot)
         return self._names_by_plot.setdefault(plot, PlotNames(plot))
 
 
 def read(text: str, names: PlotNames, given: UserMetadata, remarks: list[str]) -> Iterator[Point | None]:
-    """Parse the CSV of one plot, and yield a point for each size and line, or None if it has no result.
+    """Parse a CSV from Triton's `perf_report`, and yield a measurement for each implementation and row of input sizes.
 
-    `names` gains the file's names. `remarks` gets a sentence if columns had been moved or added.
+    None is yielded for a cell without a result. `given` holds what the user supplied, such as the GPU and the date.
+    `names` holds the spellings of earlier imports, and gains this file's. `remarks` gets a sentence if columns had been
+    moved or added.
     """
     header, rows = read_table(text)
     if not (given.hardware and given.date):

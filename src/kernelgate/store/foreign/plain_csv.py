@@ -28,7 +28,10 @@ def _make_rows(run: Run) -> Iterator[list[object]]:
 
 
 def _list_figures(result: Result) -> list[list[object]]:
-    """Return the provider, the name and the percentiles of each metric of a result's kernel and peers."""
+    """Return a CSV row [implementation, metric, p20, p50, p80] for each metric that a result measured.
+
+    The implementation is "kernel", or the name of another that was timed for comparison.
+    """
     measurements = [("kernel", result.measurement), *((name, peer.measurement) for name, peer in result.peers.items())]
     figures: list[list[object]] = []
     for provider, measurement in measurements:
