@@ -30,7 +30,10 @@ class Allowances:
     loosen: list[_AllowanceRule]
 
     def select(self, params: Params) -> dict[str, Any]:
-        """Return the `xfail`, `waive` and `loosen` entries that match some parameters, as keywords for a `Case`."""
+        """Return the operator's exceptions that apply to a case with these parameters, as keyword arguments for `Case`.
+
+        They are the lists `xfail` (expected failures), `waive` (waived checks) and `loosen` (wider tolerances).
+        """
         lists = {"xfail": self.xfail, "waive": self.waive, "loosen": self.loosen}
         return {
             name: [rule.allowance for rule in rules if matches_pattern(rule.where, params)]
@@ -39,7 +42,11 @@ class Allowances:
 
 
 def read_allowances(entry: OperatorEntry, key: str, devices: list[Device], is_adopted: bool) -> Allowances:
-    """Read and check the `xfail`, `waive` and `loosen` entries of the operator at `key` in the manifest."""
+    """Validate and return an operator's expected failures (`xfail`), waived checks and loosened tolerances.
+
+    `entry` is the operator's table in the manifest, and `key` its dotted path, for errors. `devices` apply to a rule
+    that names none. If the operator `is_adopted`, its cases come from tests, so a rule may name any parameter.
+    """
     param_names: set[str] = set()
     for table in (*entry.correctness, *entry.explored, *entry.perf):
         param_names.update(table.grid, *(table.cases or []))
@@ -59,7 +66,7 @@ def read_allowances(entry: OperatorEntry, key: str, devices: list[Device], is_ad
 
 
 def read_acceptances(document: Document) -> list[Acceptance]:
-    """Read and check the manifest's `[[accept]]` entries.
+    """Validate and return the manifest's `[[accept]]` entries, which declare regressions that are to be tolerated.
 
     An entry may outlive its operator and that operator's parameters, so neither is looked up.
     """
@@ -79,7 +86,10 @@ def read_acceptances(document: Document) -> list[Acceptance]:
 
 
 def read_unguarded(document: Document) -> list[Unguarded]:
-    """Read the manifest's `[[unguarded]]` entries, each of which must give a reason."""
+    """Return the manifest's `[[unguarded]]` entries, which list files whose kernels are knowingly left unchecked.
+
+    Raise a manifest error if one gives no reason.
+    """
     return [
         Unguarded(entry.paths, _require_reason(entry.reason, f"unguarded[{index}]"))
         for index, entry in enumerate(document.unguarded)
@@ -107,7 +117,11 @@ def _require_reason(text: str, key: str) -> str:
 
 
 def _read_rule(entry: Excuse, param_names: set[str], key: str, devices: list[Device]) -> _AllowanceRule:
-    """Read and check one `xfail`, `waive` or `loosen` entry, whose `where` may use only `param_names`."""
+    """Validate one `xfail`, `waive` or `loosen` entry, and return it with the pattern of the cases that it is for.
+
+    That pattern, `where`, may use only `param_names`. `key` is the entry's dotted path in the manifest, for errors.
+    `devices` apply if the entry names none.
+    """
     factor = entry.factor if isinstance(entry, Loosening) else 1.0
     if not 1 <= factor <= _LOOSEST:
         raise ManifestError(f"{key}.factor", f"expected a number from 1 to {_LOOSEST:g}, got {factor}")

@@ -127,9 +127,9 @@ class ManifestEditor:
             raise UsageError(f"cannot write to {self._path}: {error.strerror}; add this:\n{self._added}") from None
 
     def _append_table(self, parent: str, alternatives: Sequence[str]) -> None:
-        """Queue the first of some spellings of a table that leaves the manifest valid TOML.
+        """Queue a TOML table for the end of the manifest, as the first of the texts `alternatives` that is valid there.
 
-        Raise UsageError if none does, which means that the key `parent` is an inline table.
+        Raise UsageError if none is, which means that the key `parent` is an inline table.
         """
         for table in alternatives:
             if is_valid_toml(f"{self._text}\n{self._added}{table}"):

@@ -69,14 +69,18 @@ class _CaseTable:
 
     @property
     def modes(self) -> list[Mode | None]:
-        """Return the modes for which the table has cases. A correctness table has the one mode None."""
+        """Return the passes, "forward" or "backward", that a perf table times, or [None] for a correctness table."""
         if isinstance(self.table, PerfTable):
             return list(self.table.modes or get_args(Mode))
         return [None]
 
 
 def expand_cases(document: Document, overrides: Overrides, seed: int, devices: list[Device]) -> list[Case]:
-    """Return every case of the manifest's tables, in the manifest's order. An id is repeated where tables overlap."""
+    """Expand the parameter grids of a parsed manifest into a list of all its cases, in the manifest's order.
+
+    `overrides` are the parameter values from --set, `seed` draws the sizes of ranges, and `devices` apply to a table
+    that names none. An id is repeated where tables overlap.
+    """
     tables = _read_tables(document, overrides, seed, devices)
     _limit_case_count(tables)
     thresholds = read_thresholds(document.thresholds, "thresholds")
@@ -86,7 +90,11 @@ def expand_cases(document: Document, overrides: Overrides, seed: int, devices: l
 
 
 def _read_tables(document: Document, overrides: Overrides, seed: int, devices: list[Device]) -> list[_CaseTable]:
-    """Read and check the correctness, explored and perf tables of every operator, without expanding their grids."""
+    """Validate and return every operator's tables of cases in a parsed manifest, without expanding their grids.
+
+    They are its `correctness`, `explored` and `perf` tables. `overrides` are the parameter values from --set, `seed`
+    draws the sizes of ranges, and `devices` are all the kinds of device.
+    """
     checks = _read_own_checks(document)
     found = []
     for name, entry in document.ops.items():
@@ -118,7 +126,11 @@ def _limit_case_count(tables: list[_CaseTable]) -> None:
 
 
 def read_contracts(document: Document, devices: list[Device]) -> Contracts:
-    """Read the operators that have no input maker, whose settings apply to the cases found in adopted tests."""
+    """Return the manifest's settings for the operators whose cases are derived from the project's tests and scripts.
+
+    Those are the operators without an `inputs` function. Their settings are keyed by the kernel's import path, and come
+    with defaults for any operator that the manifest does not list.
+    """
     checks = _read_own_checks(document)
     thresholds = read_thresholds(document.thresholds, "thresholds")
 
@@ -187,7 +199,10 @@ def _read_operator(name: str, entry: OperatorEntry, key: str) -> Operator:
 
 
 def _read_callee(target: str | Setup, key: str) -> Callee:
-    """Convert a kernel or a peer, given as an import path or as `{ setup = PATH }`, to a `Callee`."""
+    """Validate the manifest's value for a kernel or a rival implementation, and return it as a `Callee`.
+
+    `target` is an import path or `{ setup = PATH }`, and `key` is its dotted path in the manifest, for errors.
+    """
     if isinstance(target, Setup):
         return Callee(_require_import_path(target.setup, f"{key}.setup"), setup=True)
     return Callee(_require_import_path(target, key))
@@ -209,7 +224,11 @@ def _require_import_path(path: str, key: str) -> str:
 
 
 def _expand_table(source: _CaseTable, thresholds: dict[str, float], devices: list[Device]) -> Iterator[Case]:
-    """Yield one table's cases. `thresholds` are the manifest's top-level ones, and `devices` are all the kinds."""
+    """Yield a case for each combination of parameters in the manifest's table `source`, and for each pass if timed.
+
+    `thresholds` are the manifest's top-level regression limits, which the operator and the table may override.
+    `devices` apply if the table names none.
+    """
     table, entry, operator = source.table, source.entry, source.operator
     kind: Kind = "correctness"
     axis = None
@@ -252,7 +271,8 @@ def _expand_table(source: _CaseTable, thresholds: dict[str, float], devices: lis
 def _choose_chart_axis(table: PerfTable, source: _CaseTable) -> str | None:
     """Return the parameter for the x axis of a perf table's chart: its `x`, or else the one that varies most.
 
-    Pinned cases are charted by their `shapes`, if they have any.
+    `source` holds the table's grid and operator. Cases that take their inputs from a call in a test or a script are
+    charted by their `shapes`, if they have any.
     """
     names = source.grid.names
     if table.x is not None and table.x not in names:
@@ -263,14 +283,21 @@ def _choose_chart_axis(table: PerfTable, source: _CaseTable) -> str | None:
 
 
 def _keep_peers(operator: Operator, names: list[str], key: str) -> Operator:
-    """Return a copy of an operator with only the named peers. Raise a manifest error if it lacks one of them."""
+    """Return a copy of an operator that keeps only the named peers, the rival implementations it is timed against.
+
+    Raise a manifest error at the dotted path `key` if it lacks one of them.
+    """
     if unknown := sorted(set(names) - operator.peers.keys()):
         raise ManifestError(key, f"the operator has no peer {unknown[0]!r}; {suggest(unknown[0], operator.peers)}")
     return replace(operator, peers={name: operator.peers[name] for name in names})
 
 
 def _check_pinned_case(params: Params, key: str) -> None:
-    """Raise a manifest error unless a case without an input maker properly names a test's or a program's call."""
+    """Raise a manifest error at `key` unless a case's parameters identify the call that is to supply its inputs.
+
+    This is for an operator without an `inputs` function. The parameters must be a pytest `test` with an optional `call`
+    number, or a `program` with `shapes` and `dtype`.
+    """
     if not params.keys() & _PINNED_CASE_KEYS.keys():
         operator_key = key.rpartition(".")[0]
         raise ManifestError(

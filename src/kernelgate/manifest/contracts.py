@@ -28,7 +28,7 @@ class Contract:
         return self.allowances is not None
 
     def case(self, params: Params) -> Case:
-        """Return a case of this operator with the given parameters, and the allowances that match them."""
+        """Return this operator's case with these parameters, and the matching `xfail`, `waive` and `loosen` rules."""
         allowances = self.allowances.select(params) if self.allowances else {}
         return replace(self.template, params=params, **allowances)
 

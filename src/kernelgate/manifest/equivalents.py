@@ -11,7 +11,10 @@ FILE_NAME = "equivalent-mutants.toml"
 
 
 def read_equivalent_mutants(manifest: Path) -> dict[str, str]:
-    """Read equivalent-mutants.toml beside a manifest, and return each listed mutant's reason by its label."""
+    """Return the kernel mutations that the project declares to change no result, as a dict from label to reason.
+
+    They are read from equivalent-mutants.toml beside the manifest, which need not exist.
+    """
     path = manifest.with_name(FILE_NAME)
     if not path.exists():
         return {}

@@ -87,9 +87,10 @@ def read_grid(table: Table, key: str, seed: int) -> Grid:
 
 
 def parse_pattern(rule: Params, known: set[str], key: str) -> Params:
-    """Check a `where` or `exclude` table against the known parameter names, and return a list of values for each.
+    """Validate a `where` or `exclude` table, which selects cases, and return the values that match, by parameter.
 
-    A list in a pattern matches that list, or any one of its entries.
+    `rule` may use only the `known` parameter names, and `key` is its dotted path in the manifest, for errors. A list in
+    a pattern matches that list, or any one of its entries.
     """
     if not rule:
         raise ManifestError(key, "expected at least one key; an empty table matches every case")

@@ -167,7 +167,11 @@ def _check_paths(document: Document, tests: list[TestFiles], root: Path | None) 
 
 
 def _check_top_level_keys(document: Document, may_be_empty: bool) -> None:
-    """Raise a manifest error for a blank `build`, for nothing to run, or for an operator with the tests' own name."""
+    """Raise a manifest error if `build` is blank, nothing is declared to run, or an operator has a reserved name.
+
+    The reserved name is the one under which test files are reported. `may_be_empty` allows a manifest with nothing to
+    run.
+    """
     if document.build is not None and (not document.build.strip() or "\0" in document.build):
         raise ManifestError("build", f"expected a shell command, such as 'make'; got {document.build!r}")
     if not (document.ops or document.tests or document.benchmarks or may_be_empty):

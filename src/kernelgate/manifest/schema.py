@@ -25,7 +25,10 @@ if TYPE_CHECKING:
 else:  # their keys come from the table of metrics
 
     def _define_metric_table(name: str, rows: list[Metric]) -> type:
-        """Define a struct with an optional number for the manifest key of each of these metrics."""
+        """Return a new msgspec struct type called `name`, with an optional numeric field for each metric in `rows`.
+
+        It is the schema of a table of limits in the manifest, and each field is named by its metric's key there.
+        """
         fields = {}  # by key, since several metrics may share one
         for row in rows:
             number_type = int if row.is_accepted_by_count else float

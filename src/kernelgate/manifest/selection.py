@@ -70,7 +70,11 @@ def size_sort_key(case: Case) -> tuple[bool, float]:
 
 
 def _pick_smallest_nightly(cases: list[Case], usual: list[Case]) -> list[Case]:
-    """Return the smallest case of each kind, for each operator and device that has no case among the `usual` ones."""
+    """Return the nightly cases to add so that an operator which has only nightly cases on a device still runs there.
+
+    `usual` are the `cases` that are not nightly. For each operator and device without one, the smallest correctness
+    case and the smallest perf case are taken.
+    """
     covered = {(case.operator.name, device) for case in usual for device in case.devices}
     smallest: dict[tuple[str, Device, Kind], Case] = {}
     for case in sorted(cases, key=size_sort_key):
@@ -81,7 +85,7 @@ def _pick_smallest_nightly(cases: list[Case], usual: list[Case]) -> list[Case]:
 
 
 def on_device(cases: Iterable[Case], device: Device) -> list[Case]:
-    """Return the cases that may run on a device, each id once. Where tables overlap, the first one wins."""
+    """Return the cases that may run on a device. Of several with the same id, only the first is kept."""
     first: dict[str, Case] = {}
     for case in cases:
         if device in case.devices:

@@ -49,7 +49,10 @@ def validate(raw: dict[str, Any], devices: Sequence[str]) -> Document:
 
 
 def convert_checked(raw: dict[str, Any], record_type: type[T], choices: Choices) -> T:
-    """Convert parsed TOML to a record of the schema. Raise a manifest error that names the first key that is wrong."""
+    """Validate parsed TOML and return it as a `record_type`, or raise a manifest error that names the first bad key.
+
+    `choices` gives the valid values that the schema does not fix, such as the names of devices and checks.
+    """
     return msgspec.convert(_check_value(raw, types.type_info(record_type), "", choices), record_type)
 
 

@@ -57,7 +57,11 @@ def interpreter_seconds(testbed: Testbed) -> float:
 
 
 def make_request(testbed: Testbed, batch: Batch) -> RunTests:
-    """Build the request that runs a batch. For an adopted file, it also records the tests' calls of operators."""
+    """Build the request that has a worker process run a batch of one file's tests.
+
+    If the manifest adopts the file, meaning that cases are derived from its tests, the request also asks for the tests'
+    calls of operators to be recorded.
+    """
     if not batch.case.is_adopted_file:
         return RunTests(batch.case, testbed.seed, batch.tests)
     return RunTests(
@@ -71,7 +75,11 @@ def make_request(testbed: Testbed, batch: Batch) -> RunTests:
 
 
 def run_batch(testbed: Testbed, slot: WorkerSlot, batch: Batch, tree: Tree | None) -> BatchRun:
-    """Run a batch on a worker slot, in the work tree or in `tree`, and confirm the failures of adopted tests."""
+    """Run a batch of one file's tests on the worker `slot`, and return their outcomes and the tests not yet run.
+
+    `tree` is another checkout to run in, instead of the work tree. A test that fails while its calls of operators are
+    recorded is run again without recording, to confirm the failure.
+    """
     return _BatchRunner(testbed, slot, BatchRun(batch.case), tree).run(batch.tests)
 
 
@@ -92,9 +100,10 @@ class _BatchRunner:
         return self.ran
 
     def _confirm_failures(self, tests: list[str]) -> None:
-        """Run failed tests again without recording their calls, so that a fault of the recorder is not laid on them.
+        """Run failed tests again without recording their calls, so that a fault of the recorder is not blamed on them.
 
-        If the first failure of a test function comes back, the recorder is not the cause, and its others are spared.
+        If the first failed parametrisation of a test function fails again, the recorder is not the cause, and the
+        function's other parametrisations are not run again.
         """
         failed_by_function = defaultdict(list)
         for test in tests:
@@ -107,7 +116,11 @@ class _BatchRunner:
                     self._rerun_failed_test(test)
 
     def _rerun_failed_test(self, test: str) -> bool:
-        """Settle the outcome of a test that failed while its calls were recorded. Return whether it fails without."""
+        """Run a failed test again without recording its calls, update its outcome, and return whether it still fails.
+
+        If it now passes, it is run once more with recording. Another failure shows the recorder to be at fault, so the
+        test counts as passed. Otherwise it stays failed, and is marked as flaky.
+        """
         recorded = self.ran.outcomes[test]
         plain = self._run_tests([test], records_calls=False).get(test, recorded)
         if plain.has_failed:
@@ -121,7 +134,11 @@ class _BatchRunner:
         return plain.has_failed
 
     def _run_tests(self, tests: list[str] | None, records_calls: bool) -> dict[str, TestOutcome]:
-        """Run tests with one request and return their outcomes. Those that it did not get to become leftovers."""
+        """Run tests with one request to the worker, and return their outcomes by test id.
+
+        Tests that the worker did not reach are queued to be sent again. `records_calls` says whether to record the
+        tests' calls of operators.
+        """
         case = self.ran.case
         reply = self._send(tests, records_calls)
         if not reply.answer:
@@ -145,7 +162,11 @@ class _BatchRunner:
         return outcomes
 
     def _send(self, tests: list[str] | None, records_calls: bool) -> Reply[TestsRun]:
-        """Send one request for some tests. Without a GPU, also have their launches compiled for the target."""
+        """Ask the worker to run some tests, and store and return its reply.
+
+        `records_calls` says whether to record the tests' calls of operators. Without a GPU, the kernels that the tests
+        launch are also compiled for the target GPU, to find compile errors.
+        """
         testbed, case = self.testbed, self.ran.case
         target = testbed.options.target if testbed.pool.is_interpreted else None
         request = make_request(testbed, Batch(case, tests))
@@ -165,7 +186,11 @@ class _BatchRunner:
         return reply
 
     def _explain_lost_worker(self, tests: list[str] | None, lost: Result) -> dict[str, TestOutcome]:
-        """Lay a crash or a hang on the one test that was running. Of several, have each run again on its own."""
+        """Return the outcomes of tests whose worker process crashed or hung. `lost` is the result that reports this.
+
+        If only one test was sent, it takes the blame. Several tests get no outcome, and are queued to run again one by
+        one. Any other loss of the worker is recorded as a failure of the whole file.
+        """
         is_crash_or_hang = any(finding.kind == FaultKind.CRASH for finding in lost.findings)
         if not tests or not is_crash_or_hang or lost.reason == Reason.MACHINERY_FAILED:
             self.ran.file_failure = lost

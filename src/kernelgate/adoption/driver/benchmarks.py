@@ -29,9 +29,10 @@ def is_benchmark(file: Path) -> bool:
 
 
 def find_manifest_entries(root: Path, files: Iterable[Path], library_paths: Collection[str]) -> list[str]:
-    """Return the entries of the manifest's `benchmarks` that cover the benchmark scripts among these files.
+    """Find the benchmark scripts among `files`, and return the paths to add to the manifest's `benchmarks` list.
 
-    A folder with several scripts and none of the library's modules gets one entry.
+    `library_paths` are the modules of the library under test, which never count as scripts. A folder with several
+    scripts and none of those modules is listed instead of its scripts.
     """
     scripts_by_folder = defaultdict(list)
     for file in files:
@@ -77,6 +78,7 @@ def run_scripts(testbed: Testbed, scripts: Sequence[str], tree: Tree | None = No
     known = list(testbed.project.contracts.entries)
 
     def run(slot: WorkerSlot, script: str) -> tuple[str, ScriptRun]:
+        """Run one benchmark script on the worker `slot`, and return the script with its calls and any error."""
         operator = Operator(OWN_TESTS, Callee("runpy:run_path"), None, None)
         case = Case(script, "perf", operator, {}, found_in=Caller(script, is_script=True))
         reply = slot.run(RunScript(case, testbed.seed, known, interpreter_seconds(testbed)), tree)

@@ -65,12 +65,19 @@ class CallCache:
         return all(self.is_file_unchanged(cached, path) for path in cached.used)
 
     def is_file_unchanged(self, cached: CachedCalls, path: str) -> bool:
-        """Return whether the calls used this file, and the parts that they used are as they were."""
+        """Return whether a file that the cached calls depend on is unchanged, ignoring its functions that did not run.
+
+        Return False for a file that they do not depend on.
+        """
         used = cached.used.get(path)
         return used is not None and used.digest == self._digest_file(path, used.functions)
 
     def make_entry(self, origin: Origin, calls: list[SeenCall], used: UsedCode) -> CachedCalls:
-        """Build the cache entry for calls that were just recorded, keeping what is still valid of the earlier entry."""
+        """Return a cache record of the operator calls that the test file or script `origin` has just made.
+
+        `used` gives the files that it imported or read and the lines that ran, which are hashed to detect later edits.
+        If the earlier record is up to date, what it learnt by repeating calls outside their tests is kept.
+        """
         paths = set(used.files)
         if isinstance(origin, TestFile):
             paths.add(origin.path)
@@ -114,7 +121,10 @@ class CallCache:
         )
 
     def _digest_file(self, path: str, functions: Sequence[int] | None) -> str:
-        """Return a digest of a file's bytes, or for Python, of its syntax without the functions that did not run."""
+        """Return a hash of a file's bytes or, for Python, of its syntax, by which to detect later edits.
+
+        `functions` lists the indices of the functions that ran, and the others are left out. With None, all count.
+        """
         indices = None if functions is None else tuple(functions)
         if (path, indices) not in self._file_digests:
             if path.endswith(".py"):

@@ -23,9 +23,10 @@ class _CallCoverage(NamedTuple):
 
 
 def select_calls_to_check(calls: Sequence[SeenCall], changed: Collection[ChangedLine] = ()) -> list[SeenCall]:
-    """Select up to eight calls that together cover the most: changed lines first, then options, then sizes.
+    """Return up to eight of an operator's recorded calls, chosen so that checking them covers the most.
 
-    Each step takes the call that adds the most, and the smaller of equals, until none adds anything.
+    The `changed` source lines count first, then other lines and options, then sizes. The choice is greedy: it takes the
+    call that adds the most, and the smaller of equals, until none adds anything.
     """
     by_size = sorted(calls, key=lambda call: call.input_bytes)
     coverages = [_get_coverage(call, changed) for call in by_size]
@@ -48,7 +49,11 @@ def select_calls_to_check(calls: Sequence[SeenCall], changed: Collection[Changed
 
 
 def select_calls_to_time(calls: Sequence[SeenCall]) -> list[SeenCall]:
-    """Select the largest call of a test file, or up to six evenly spread sizes of a benchmark script."""
+    """Return which of the recorded calls that one file makes of one operator are to be benchmarked.
+
+    For a test file, that is the call with the largest inputs. For a benchmark script, it is up to six calls, spread
+    evenly over the input sizes.
+    """
     # Of two that are equally large, the one with a backward pass times more.
     largest_first = sorted(calls, key=lambda call: (-call.input_bytes, not call.is_differentiated))
     if not calls or not calls[0].caller.is_script:

@@ -37,9 +37,11 @@ class SelectedCall:
 def select_and_rehearse(
     testbed: Testbed, calls: Sequence[SeenCall], rehearse: Callable[[list[SeenCall]], Rehearsals]
 ) -> tuple[list[SelectedCall], Rehearsals]:
-    """Select the calls that are to be cases, and return them with what repeating each outside its test showed.
+    """Choose which recorded operator calls become cases to check or time, and try each outside its test.
 
-    The calls that could not be repeated come last.
+    `rehearse` repeats calls outside their tests, which shows what each writes and whether its test has a reference.
+    Return the chosen calls, and those findings by call key. A call that cannot be repeated makes room for another, and
+    comes last in the list.
     """
     groups = defaultdict(list)
     for call in calls:
@@ -68,7 +70,11 @@ def select_and_rehearse(
 def _select_in_group(
     testbed: Testbed, calls: Sequence[SeenCall], tested_kernels: Collection[str]
 ) -> Iterator[SelectedCall]:
-    """Select the calls to check and to time, among those that one file makes of one operator."""
+    """Yield the calls to check and to time, among those that one file makes of one operator.
+
+    `tested_kernels` are the import paths of the operators that some test calls. A script's calls are checked only for
+    other operators, and only if the manifest lists the script itself, not its folder.
+    """
     if not calls:
         return
     options, caller, kernel = testbed.options, calls[0].caller, calls[0].kernel
@@ -97,7 +103,11 @@ def _find_calls_by_id(op: str, calls: Iterable[SeenCall], case_ids: Collection[s
 
 
 def _drop_unusable_calls(calls: Sequence[SeenCall], rehearsals: Rehearsals) -> list[SeenCall]:
-    """Leave out the calls that failed outside their test, and those without a reference that another test makes too."""
+    """Return the recorded calls that are still worth making into cases, given how repeating them went.
+
+    `rehearsals` holds what repeating each call outside its test showed. A call that failed there is dropped. So is one
+    whose test has no reference, if another test makes the same call and may have one.
+    """
     calls = [call for call in calls if not isinstance(rehearsals.get(call.key), Result)]
     without_reference = {call.key for call in calls if explain_missing_reference(call, rehearsals)}
     may_have_reference = {repr(call.params) for call in calls if call.key not in without_reference}
@@ -105,13 +115,20 @@ def _drop_unusable_calls(calls: Sequence[SeenCall], rehearsals: Rehearsals) -> l
 
 
 def explain_missing_reference(call: SeenCall, rehearsals: Mapping[str, Rehearsal | Result]) -> str:
-    """Return why no reference was found in a call's test, or "" if one was found or none has been looked for."""
+    """Return why no reference computation was found in a call's test, or "" if one was found or none was looked for.
+
+    `rehearsals` holds, by call key, what repeating each call outside its test showed.
+    """
     rehearsal = rehearsals.get(call.key)
     return rehearsal.no_reference_because if isinstance(rehearsal, Rehearsal) else ""
 
 
 def rehearse_calls(testbed: Testbed, calls: Sequence[SeenCall], tree: Tree | None = None) -> Rehearsals:
-    """Repeat each call outside its test, in the work tree or in `tree`, to learn what it writes and its reference."""
+    """Repeat recorded operator calls outside their tests, and return what each showed, or its failure, by call key.
+
+    That is which arguments the call writes, and whether its test has a usable reference computation. `tree` is another
+    checkout to run in, instead of the work tree.
+    """
     replies = testbed.send_requests(
         "rehearsing the base" if tree else "rehearsing",
         lambda call: Rehearse(make_bare_case(testbed, call), testbed.seed),
@@ -131,7 +148,11 @@ def make_bare_case(testbed: Testbed, call: SeenCall) -> Case:
 
 
 def make_cases(selected: SelectedCall, rehearsal: Rehearsal, contract: Contract, op: str, device: Device) -> list[Case]:
-    """Build a call's correctness case, or its perf cases for the forward and backward pass, under the name `op`."""
+    """Turn a recorded operator call into one correctness case, or into a timing case for each pass that it runs.
+
+    `selected` holds the call and says which kind is wanted. `rehearsal` is what repeating it outside its test showed,
+    `contract` holds the manifest's settings for the operator, and `op` is the operator's name in the cases.
+    """
     call = selected.call
     case = contract.case(call.params)
     operator = replace(case.operator, name=op)
@@ -152,9 +173,11 @@ def make_cases(selected: SelectedCall, rehearsal: Rehearsal, contract: Contract,
 
 
 def _use_reference_of_test(operator: Operator, rehearsal: Rehearsal, has_entry: bool) -> Operator:
-    """Give an operator the reference that its rehearsal found, if any, and settle which written arguments are judged.
+    """Return a copy of an operator that uses its test's reference computation, or none if the test has no usable one.
 
-    An operator with an entry in the manifest may write only what the entry lists.
+    `rehearsal` is what repeating the call outside its test showed. The arguments that the operator may write are split
+    into `mutates`, whose new values are checked, and `destroys`, whose values are not. If the manifest `has_entry` for
+    the operator, it may write only the arguments listed there.
     """
     writable = [*operator.mutates, *operator.destroys] if has_entry else rehearsal.written
     if rehearsal.no_reference_because:

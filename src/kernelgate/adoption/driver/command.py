@@ -26,7 +26,11 @@ from .weak_tests import find_weak_tests
 
 
 def adopt(options: AdoptOptions) -> int:
-    """Adopt the tests that pytest's arguments select and the scripts that --run names, and return the exit code."""
+    """Carry out `kernelgate adopt`, which derives kernel checks from a project's tests, and return the exit code.
+
+    It runs the tests that pytest's arguments select and the scripts that --run names, adds them and the operators that
+    they call to the manifest, and reports what is now checked.
+    """
     if options.takes_several_models:
         raise UsageError("adopt takes one GPU model; what it adopts then runs on every model")
     root, _ = projects.locate_or_choose(Path.cwd(), options.manifest)
@@ -53,7 +57,7 @@ class _Adoption:
 
     @property
     def _testbed(self) -> Testbed:
-        """Return the workers and cases for the manifest as it was last loaded."""
+        """Return the testbed, meaning the worker pool, device and cases, for the manifest as it was last loaded."""
         return self._discovery.testbed
 
     def add_tests(self, pytest_arguments: Sequence[str]) -> None:
@@ -62,7 +66,10 @@ class _Adoption:
         self._reload_manifest()
 
     def run_and_summarise(self, scripts: Sequence[str]) -> None:
-        """Run the adopted tests and these scripts, write their operators' entries, check them, and note the summary."""
+        """Run the manifest's adopted tests and these scripts, add the operators that they call to it, and check those.
+
+        The run's report gets a summary of what is covered and what is not, and of the tests that miss wrong results.
+        """
         run, discovery = self._run, self._discovery
         # The files that were adopted before run too, since what is unguarded depends on all of them.
         files = [case for case in run.project.adopted_files if self._testbed.device in case.devices]
@@ -104,9 +111,10 @@ class _Adoption:
         return benchmarks.find_manifest_entries(self._run.project.root, self._list_source_files(), library_paths)
 
     def _add_operators(self, calls: Sequence[SeenCall]) -> dict[str, list[str]]:
-        """Write an entry for each new operator that is called, and return the arguments that each destroys, by name.
+        """Add to the manifest each operator that these recorded calls use and that it does not list yet.
 
-        Another library's operators get entries only in a project that has none of its own.
+        Return, by operator name, the arguments that it overwrites and no test reads afterwards. Another library's
+        operators are added only in a project that has none of its own.
         """
         project = self._run.project
         with_input_maker = {case.operator.kernel.path for case in project.cases if not case.is_adopted}
@@ -137,9 +145,10 @@ class _Adoption:
         return coverages
 
     def _add_unguarded(self, coverages: Sequence[summary.KernelCoverage]) -> None:
-        """List as `[[unguarded]]` the files of which the tests launch no kernel.
+        """Update the manifest's `[[unguarded]]` list of the files in which no passing test runs any kernel.
 
-        Cases with input makers may launch those kernels, so a project that has any gets no entry.
+        `coverages` says how much of each kernel the tests run. Nothing is written if the manifest declares cases other
+        than test files, since those may launch the kernels.
         """
         project, testbed = self._run.project, self._testbed
         if any(not case.test_file for case in project.cases):
@@ -150,7 +159,11 @@ class _Adoption:
         self._reload_manifest()
 
     def _describe_operators(self, calls: Sequence[SeenCall]) -> list[Note]:
-        """Return a note on how each called operator is guarded, and a note on those that were passed over."""
+        """Return a report note for each called operator, saying how many of its calls are checked and timed.
+
+        A last note names the operators that were left out, because the manifest gives them their own input function or
+        they belong to another package.
+        """
         discovery = self._discovery
         adopted = discovery.filter_calls(calls)
         calls_by_op = defaultdict(list)

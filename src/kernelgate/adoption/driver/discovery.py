@@ -31,7 +31,10 @@ def check_all(run: OpenRun, testbed: Testbed) -> None:
 
 
 def add_adopted_cases(run: OpenRun, discovery: "Discovery") -> list[Case]:
-    """Add to a run the cases that its adopted tests and benchmarks give and its flags select, and return them."""
+    """Derive cases from the operator calls of the project's tests and benchmarks, and add them to a run.
+
+    `discovery` finds those calls. Return the cases that were added, which are those that the run's flags select.
+    """
     testbed = discovery.testbed
     if not testbed.project.adopts:
         return []
@@ -45,7 +48,10 @@ def add_adopted_cases(run: OpenRun, discovery: "Discovery") -> list[Case]:
 def check_cases_and_files(
     testbed: Testbed, any_cases: Sequence[Case], stage: str, tree: Tree | None = None
 ) -> Iterator[tuple[Case, Result]]:
-    """Check operators' cases and run test files, in the work tree or in `tree`, and yield each with its result."""
+    """Run the correctness checks of these cases, or pytest for those that are test files, and yield (case, result).
+
+    `stage` names this work in progress messages. `tree` is another checkout to run in, instead of the work tree.
+    """
     yield from check_cases_in_tree(testbed, [case for case in any_cases if not case.test_file], stage, tree)
     files = [case for case in any_cases if case.test_file]
     for case, ran in floor.run_files(testbed, files, stage, tree):
@@ -63,7 +69,10 @@ class Discovery:
         self._calls_by_origin: dict[Origin, CachedCalls] = {}
 
     def switch_testbed(self, testbed: Testbed) -> None:
-        """Go on with the workers and cases of a manifest that has gained entries, keeping the calls that are known."""
+        """Use a new testbed (worker pool and cases) after the manifest has gained entries, keeping the recorded calls.
+
+        The calls are saved to the cache again, as valid for the new manifest.
+        """
         self.testbed = testbed
         self._cache = CallCache(testbed)
         for origin, cached in self._calls_by_origin.items():
@@ -72,9 +81,9 @@ class Discovery:
     def run_files(
         self, files: Sequence[Case], stage: str = "testing", priorities: Mapping[str, int] | None = None
     ) -> Iterator[tuple[Case, FileRun]]:
-        """Run test files whole, yield each one's outcome, and remember the calls that the adopted ones make.
+        """Run all tests of these files, yield each file with its outcome, and cache any recorded operator calls.
 
-        `priorities` says by id which files start first, as on a `Testbed`.
+        `stage` names this work in progress messages. `priorities` says, by file id, which files start first.
         """
         testbed = dataclasses.replace(self.testbed, priorities=priorities or {})
         for case, ran in floor.run_files(testbed, files, stage):
@@ -146,9 +155,10 @@ class Discovery:
         return self.testbed.project.contracts.name_of(call.kernel)
 
     def filter_calls(self, calls: Sequence[SeenCall]) -> list[SeenCall]:
-        """Keep the calls of the operators that the flags select, and that have no input maker already.
+        """Return those of the recorded operator calls from which this run may derive cases.
 
-        Another library's operator is kept only if it has an entry in the manifest.
+        The operator must be selected by --op and --case, and must not have an input-generating function in the
+        manifest. Another library's operator is kept only if the manifest lists it.
         """
         project = self.testbed.project
         with_input_maker = {case.operator.kernel.path for case in project.cases if not case.is_adopted}
@@ -161,7 +171,10 @@ class Discovery:
         ]
 
     def select_and_rehearse(self, calls: Sequence[SeenCall]) -> tuple[list[SelectedCall], Rehearsals]:
-        """Select the calls that are to be cases, and return them with what repeating each outside its test showed."""
+        """Choose which recorded operator calls become cases to check or time, and try each outside its test.
+
+        Return the chosen calls, and by call key, which arguments each writes and whether its test has a reference.
+        """
         return cases.select_and_rehearse(self.testbed, calls, self._rehearse_uncached)
 
     def make_cases(self, calls: Sequence[SeenCall]) -> list[Case]:
@@ -181,7 +194,11 @@ class Discovery:
     def note_operators_without_cases(
         self, calls: Sequence[SeenCall], found: Sequence[Case], rehearsals: Rehearsals
     ) -> None:
-        """Note in the run's report each operator whose calls gave no case, and say why."""
+        """Add to the run's report each operator that tests call but from which no case was derived, with the reason.
+
+        `found` are the cases that were derived. `rehearsals` holds what repeating each call outside its test showed,
+        including any failure.
+        """
         reasons = {}
         for call in calls:
             failure = rehearsals.get(call.key)
@@ -197,7 +214,10 @@ class Discovery:
             self.testbed.notes.gaps.append(Gap(what, Reason.TESTS_ALONE, "\n".join(lines)))
 
     def _rehearse_uncached(self, calls: list[SeenCall]) -> Rehearsals:
-        """Return what repeating each of these calls outside its test shows, running only those that the cache lacks."""
+        """Repeat operator calls outside their tests, unless the result is cached, and return all results by call key.
+
+        A result says which arguments the call writes and whether its test has a reference, or why the call failed.
+        """
         origins = {call.key: call.caller.test_file or call.caller.name for call in calls}
         cached: Rehearsals = {}
         for key, origin in origins.items():

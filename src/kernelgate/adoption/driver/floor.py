@@ -28,16 +28,19 @@ def run_files(
     tree: Tree | None = None,
     only: Mapping[str, list[str] | None] | None = None,
 ) -> Iterator[tuple[Case, FileRun]]:
-    """Run test files in the work tree or in `tree`, and yield each file's outcome as soon as its last test ends.
+    """Run test files on the workers, and yield each file with its outcome as soon as its last test ends.
 
-    `only` maps the id of an adopted file to the tests that are to run, if those are not all of them.
+    `cases` stand for the files, and `stage` names this work in progress messages. `tree` is another checkout to run in,
+    instead of the work tree. `only` maps the id of an adopted file to the tests that are to run, if not all are.
     """
     runs_by_file: dict[str, list[BatchRun]] = defaultdict(list)
 
     def run(slot: WorkerSlot, batch: Batch) -> BatchRun:
+        """Run one batch of tests on the worker `slot`, and return their outcomes."""
         return run_batch(testbed, slot, batch, tree)
 
     def get_hint(batch: Batch) -> SchedulingHint:
+        """Return what the scheduler orders a batch of tests by: its file's id, expected duration and priority."""
         priority = testbed.priorities.get(batch.case.id, 0)
         return SchedulingHint(batch.case.id, testbed.durations.get(batch.case.id), priority=priority)
 
@@ -71,7 +74,10 @@ def run_files(
 
 
 def _split_for_workers(whole_files: Sequence[Batch], workers: int) -> list[Batch]:
-    """Cut the files whose tests are listed into batches, of a size that gives each worker several."""
+    """Split test files into batches of tests, small enough that each of the `workers` gets several.
+
+    `whole_files` has one batch for each file. A file whose tests have not been collected is left whole.
+    """
     size = _LARGEST_BATCH
     if workers > 1:
         test_count = sum(len(file.tests or ()) for file in whole_files)

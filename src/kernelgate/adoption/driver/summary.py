@@ -54,7 +54,11 @@ def describe_tests(runs: Mapping[str, FileRun]) -> Iterator[Note]:
 def describe_operator(
     name: str, calls: Sequence[SeenCall], selection: Sequence[SelectedCall], rehearsals: Rehearsals
 ) -> Note:
-    """Return a note that says how many of an operator's calls are checked and timed, and what is unguarded."""
+    """Return a report note on how many of an operator's calls are checked and timed, and what stays uncovered.
+
+    `selection` holds the calls that were chosen as cases, and `rehearsals` what repeating each outside its test showed.
+    Uncovered are, for example, options that no chosen call uses.
+    """
     usable = [selected for selected in selection if isinstance(rehearsals[selected.call.key], Rehearsal)]
     checked = {repr(one.call.params): one.call for one in usable if one.kind == "correctness"}.values()
     timed = {repr(one.call.params): one.call for one in usable if one.kind == "perf"}.values()

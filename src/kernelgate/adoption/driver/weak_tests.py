@@ -22,7 +22,8 @@ _MAX_OPERATORS = 3
 def find_weak_tests(testbed: Testbed, runs: Iterable[FileRun]) -> dict[str, WrongResult]:
     """Rerun passing tests with their operators' results made wrong, and return the test functions that still pass.
 
-    Each comes with the grossest wrong result that it lets by, in all its parametrisations and for each operator.
+    `runs` are the test files' earlier outcomes. Each function's name maps to the worst error that it misses in all its
+    parametrisations and for each operator: "scaled" for results 5% too large, or "zeros".
     """
     tests_by_function = defaultdict(list)
     for ran in runs:
@@ -33,7 +34,10 @@ def find_weak_tests(testbed: Testbed, runs: Iterable[FileRun]) -> dict[str, Wron
     candidates = [tests for tests in candidates if 0 < len(_list_called_operators(tests)) <= _MAX_OPERATORS]
 
     def try_wrong_results(slot: WorkerSlot, tests: list[TestOutcome]) -> tuple[str, WrongResult | None]:
-        """Return a test function's name, and the grossest wrong result that it does not notice."""
+        """Rerun one test function's tests on the worker `slot`, with their operators' results made wrong on purpose.
+
+        Return the function's name, and the worst error that it misses: "zeros", "scaled" (5% too large) or None.
+        """
         unnoticed: WrongResult | None = None
         for wrong in ("scaled", "zeros"):
             falsifications = [Falsification(kernel, wrong) for kernel in _list_called_operators(tests)]

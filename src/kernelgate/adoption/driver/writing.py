@@ -19,7 +19,11 @@ _UNGUARDED_REASON = "no adopted test runs these kernels and passes"
 
 
 def add_tests(project: Project, collected: Collected, arguments: Sequence[str]) -> None:
-    """Add to the manifest's `tests` each file or folder that pytest starts from, with the rest of its arguments."""
+    """Add the files and folders that a pytest command line names to the manifest's `tests` list, and save it.
+
+    `collected` is what pytest found with these `arguments`. Each new entry keeps the arguments that select tests, such
+    as `-k`, and is marked so that cases are derived from its tests.
+    """
     options = [word for word in arguments if word not in collected.starts and word not in _OPTIONS_OF_ONE_RUN]
     node_ids_by_path: dict[str, list[str]] = {}
     for start in collected.starts.values():
@@ -56,7 +60,11 @@ def add_benchmarks(project: Project, entries: Sequence[str]) -> None:
 
 
 def add_operators(project: Project, calls: Sequence[SeenCall], rehearsals: Rehearsals) -> dict[str, list[str]]:
-    """Write a manifest entry for each called operator that has none. Return the arguments that each destroys."""
+    """Add to the manifest each operator that these recorded calls use and that it does not list yet.
+
+    `rehearsals` says which arguments each call writes. Return, by operator name, the arguments that it overwrites and
+    no test reads afterwards.
+    """
     names = {OWN_TESTS, *(case.operator.name for case in project.cases)}
     names |= set(map(project.contracts.name_of, project.contracts.entries))
     rehearsals_by_kernel: dict[str, list[Rehearsal]] = {call.kernel: [] for call in calls}
@@ -85,7 +93,11 @@ def add_operators(project: Project, calls: Sequence[SeenCall], rehearsals: Rehea
 
 
 def update_unguarded(project: Project, unguarded: Collection[str], guarded: Collection[str], where: str) -> None:
-    """List files as `[[unguarded]]` in the manifest, and take off those of an earlier `adopt` that now run."""
+    """Update the manifest's `[[unguarded]]` list of the files whose kernels no passing test runs.
+
+    The `unguarded` files are added, with a reason that ends in `where`, such as "in Triton's interpreter". The
+    `guarded` files are removed, if an earlier `kernelgate adopt` listed them.
+    """
     appendix = ManifestEditor(project)
     appendix.remove_unguarded([glob.escape(path) for path in guarded], _UNGUARDED_REASON)
     new = set(unguarded) - project.files_matching(project.unguarded, unguarded)

@@ -40,7 +40,10 @@ class CalleeInfo:
 
     @classmethod
     def of(cls, callee: Any) -> "CalleeInfo":
-        """Describe a module, a bound method, an autograd function's `apply`, or any other callable."""
+        """Return a `CalleeInfo` for any callable: its underlying function or class, signature, and any bound `self`.
+
+        Modules, bound methods and an autograd function's `apply` can then be named and called in the same way.
+        """
         if isinstance(callee, torch.nn.Module):
             return cls(type(callee), call_module, type(callee).forward, (callee,))
         if isinstance(callee, MethodType) and not isinstance(callee.__self__, type):
@@ -157,9 +160,10 @@ class CalleeIndex:
         return self._operator_paths[identity]
 
     def _find_operator_path(self, identity: Any) -> str | None:
-        """Search for a callable's import path: the manifest's, its own, or the shortest name that the project gives it.
+        """Return the import path `module:name` of the callable `identity`, or None if it cannot be an operator.
 
-        Return None for a callable of a test or a framework, which is no operator.
+        A path that the manifest uses is preferred, then the callable's own, then the shortest name that the project
+        gives it. A callable of a test or a framework is no operator.
         """
         for known in self._known_paths:
             if known.partition(":")[0] in sys.modules and path_resolves_to(known, identity):

@@ -116,10 +116,10 @@ class CallLog(CallListener):
         return [record for distinct in calls_by_path.values() for record in distinct.values()]
 
     def _select_operator_calls(self, calls: Iterable[WatchedCall]) -> Iterator[WatchedCall]:
-        """Yield the calls in these call trees that count as an operator's.
+        """Walk trees of nested calls, and yield the calls at the level that is to be tested as an operator.
 
-        A model is passed over for its layers, and someone else's code for the project's calls inside it, unless the
-        manifest names the outer one.
+        A model's call is replaced by those of its layers, and a third-party call by the kernel-launching calls inside
+        it, unless the manifest names the outer callable.
         """
         callees = self._callees
         for call in calls:
@@ -134,7 +134,7 @@ class CallLog(CallListener):
                 yield call
 
     def _build_record(self, call: WatchedCall) -> SeenCall:
-        """Return the record of a logged call that is sent to the driver."""
+        """Return a summary of a logged call for the main process: its shapes, options, kernels and source lines."""
         details = self._details[call]
         is_differentiated = details.has_gradients and call.path in self._differentiated_paths
         import_folder = self._callees.find_import_folder(call.module_name)
@@ -236,9 +236,11 @@ def _describe_options(inputs: Inputs, params: Params) -> Iterator[str]:
 
 
 def _describe_specialisation(launch: WatchedLaunch) -> Iterator[str]:
-    """Yield a label for a launch's constexpr values, and one for how each size fills each tile.
+    """Yield labels for the variant of a Triton kernel that a launch exercises, so that unlike calls can be chosen.
 
-    Any constexpr that is a power of two above 1 is taken for a tile's size.
+    One label lists the constexpr values. For each integer argument and tile size, another says whether the argument
+    spans several tiles, and whether the last is partial. Any constexpr that is a power of two above 1 is taken for a
+    tile size.
     """
     constants = ", ".join(f"{name}={value}" for name, value in launch.constants)
     yield f"{launch.name}({constants})"

@@ -50,8 +50,8 @@ class CallListener:
     ignores_failed_assertions = False
 
     def before_call(self, call: WatchedCall, inputs: Inputs) -> None:
-        """Handle a call that is about to be made. By default, do nothing."""
+        """Do nothing. Subclasses override this to see each intercepted call and its arguments before it is made."""
 
     def after_call(self, call: WatchedCall, inputs: Inputs, returned: Any) -> Any:
-        """Handle a call that has returned, and return what its caller is to get. By default that is `returned`."""
+        """Return an intercepted call's result, `returned`, unchanged. Subclasses override this to log or replace it."""
         return returned

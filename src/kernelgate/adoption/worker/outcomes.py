@@ -40,7 +40,11 @@ _VERDICTS_FROM_BEST = ("passed", "skipped", "error", "failed")
 def run_tests(
     request: RunTests, importer: Importer, recorder: Recorder, usage: UsageLog, reseed: Callable[[], None]
 ) -> TestsRun:
-    """Run the requested tests of one file, and return each test's outcome and the files that the tests used."""
+    """Run the requested tests of one file with pytest, and return each test's outcome and the files that they used.
+
+    `importer` imports the project's code, `recorder` collects the lines and kernels that run, `usage` logs the files
+    that are imported or read, and `reseed` resets the random generators before each test.
+    """
     file = request.case.test_file
     assert file
     runner = _RecordingRunner(request, file, importer, recorder, reseed)
@@ -228,7 +232,11 @@ class _RecordingRunner(PytestRunner):
         return not self._callees.is_project_module(package)
 
     def _is_interface_mismatch(self, error: BaseException, excinfo: pytest.ExceptionInfo[BaseException]) -> bool:
-        """Return whether a test failed over a name or a signature, not over a value or an error of the project's."""
+        """Return whether a test's exception suggests that the test does not fit the API of the code that it calls.
+
+        That holds for an ImportError, AttributeError or TypeError, and for any error but a failed assertion whose
+        traceback has none of the project's code except tests.
+        """
         if isinstance(error, ImportError | AttributeError | TypeError):
             return True
         paths = [self.importer.side.path_of(str(entry.path)) for entry in excinfo.traceback]

@@ -78,9 +78,10 @@ class _Overlay:
         return call_in_overlay
 
     def _redirect_path(self, file: Any, is_write: bool) -> Any:
-        """Return the overlay's path for a file if it is to be written or was written before, and else `file` itself.
+        """Return the path to use for a file, so that writes to the project go to a temporary folder instead.
 
-        Before the first write, the overlay gets a copy of the project's file.
+        That is the temporary copy's path if the file is to be written or was written before, and else `file` itself.
+        The project's file is copied there before the first write.
         """
         if self._is_busy or not isinstance(file, str | os.PathLike):
             return file
@@ -101,9 +102,10 @@ class _Overlay:
 
 
 def _is_caller_exempt(frame: FrameType | None) -> bool:
-    """Return whether the nearest caller outside the standard library is Triton, torch or kernelgate.
+    """Return whether a file access from this stack frame may bypass the redirection of writes to a temporary folder.
 
-    Their file accesses are not redirected, except for those of `torch.save` and `torch.load`.
+    It may if the nearest caller outside the standard library is Triton, torch or kernelgate, except in `torch.save` and
+    `torch.load`.
     """
     while frame:
         module = frame.f_globals.get("__name__", "")

@@ -206,7 +206,10 @@ def get_test_parameters(item: pytest.Item) -> dict[str, Any]:
 
 
 def is_hypothesis_test(item: pytest.Item) -> bool:
-    """Return whether Hypothesis draws a test's inputs. Its calls depend on earlier ones, so no number can name one."""
+    """Return whether Hypothesis generates a test's inputs.
+
+    Such a test's calls depend on earlier ones, so a call cannot be found again by its position in the test.
+    """
     return bool(getattr(getattr(item, "obj", None), "is_hypothesis_test", False))
 
 

@@ -32,9 +32,10 @@ class _ObservedEffects(NamedTuple):
 
 
 def rehearse(subject: AdoptedSubject) -> Rehearsal:
-    """Capture an adopted call and repeat it. Return the arguments that it writes, and whether it has a reference.
+    """Capture one operator call from its test or script, and repeat it alone to learn how it can be checked.
 
-    Raise if the call cannot be made at all, even without a reference.
+    `subject` is the loaded case that names the call. Return which arguments it writes, and whether its test has a
+    usable reference computation. Raise if the call cannot be made at all, even without a reference.
     """
     tape = None if subject.case.caller.is_script else Tape()
     capture = subject.capture_call(tape)
@@ -113,9 +114,10 @@ def _explain_untrusted_reference(
     compared: set[str],
     written: set[str],
 ) -> str:
-    """Replay a test's reference outside the test, and return why it cannot be trusted there, or "" if it can.
+    """Repeat a test's reference computation outside the test, and return why it cannot be trusted, or "" if it can.
 
-    That the kernel is wrong is no reason. `written` are the arguments that the kernel writes, and `compared` those of
+    That the kernel is wrong is no reason. `subject` is the loaded case, `capture` holds the call's arguments, and
+    `tape` is the recording of the test. `written` are the arguments that the kernel writes, and `compared` those of
     them that the test compares.
     """
     if reference.is_ambiguous:

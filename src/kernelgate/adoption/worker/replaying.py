@@ -41,9 +41,10 @@ class ReplayOutcome:
 def replay(
     caller: Caller, watcher: CallWatcher, importer: Importer, reseed: Callable[[], None], seed: int
 ) -> ReplayOutcome:
-    """Run a test or a script under a watcher, restore the process's settings, and return how it ended.
+    """Run the test or script `caller` again while `watcher` intercepts its calls, and return any error or skip.
 
-    `seed` is added to any seed that the test or the script sets for torch.
+    The process's global settings are restored afterwards. `reseed` resets the random generators first, and `seed` is
+    added to any seed that the test or the script sets for torch.
     """
     with settings.preserved(), _offset_torch_seeds(seed):
         reseed()
@@ -57,7 +58,10 @@ def replay(
 
 
 def _replay_script(script: Caller, watcher: CallWatcher, importer: Importer) -> ReplayOutcome:
-    """Run a script under a watcher, skipping the benchmarks before the wanted call, and return how it ended."""
+    """Run a script again while `watcher` intercepts its calls, and return how it ended, with any error.
+
+    The aim is to capture one operator call, so the script's benchmarks before the one that makes it are skipped.
+    """
     if not Path(script.file).is_file():
         return ReplayOutcome(was_found=False)
     try:
@@ -97,13 +101,19 @@ class _SingleTestRunner(PytestRunner):
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
-        """Watch the test and its fixtures, since a fixture may make the inputs, the expected tensor or the call."""
+        """Intercept the calls that a test and its fixtures make while pytest runs it.
+
+        Fixtures are included since one may make the inputs, the expected tensor or the operator's call.
+        """
         with self._watcher.watch(list_test_functions(item)):
             return (yield)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self) -> Generator[None, None, None]:
-        """Have the tape count the steps of the test's body apart from those of its fixtures."""
+        """Restart the count of recorded torch operations while pytest runs the test's body.
+
+        Tensors are fingerprinted only in a function's first operations, and fixtures must not use those up.
+        """
         with self._watcher.function_scope():
             return (yield)
 

@@ -20,10 +20,10 @@ class CallHook(Protocol):
     """What rewritten code calls."""
 
     def wrap_callee(self, callee: Any) -> Any:
-        """Return what rewritten code is to call in place of `callee`."""
+        """Return the callable to run in place of `callee`. Instrumented code runs `f(x)` as `wrap_callee(f)(x)`."""
 
     def on_failed_assertion(self) -> bool:
-        """Handle a false assertion, and return whether the code is to go on past it."""
+        """Return whether instrumented code is to go on past an `assert` whose condition is false, and not raise."""
 
 
 class _PassThroughHook:
@@ -62,7 +62,10 @@ class FunctionRewriter:
 
     @contextmanager
     def install_hook(self, hook: CallHook) -> Iterator[None]:
-        """Have rewritten code call `hook` inside the block. Afterwards, give every function its own code again."""
+        """Inside the block, send the calls and failed assertions of instrumented functions to `hook`.
+
+        Afterwards, every function that `rewrite` has instrumented gets its original code back.
+        """
         setattr(builtins, _HOOK_NAME, hook)
         try:
             yield
@@ -73,7 +76,10 @@ class FunctionRewriter:
                 function.__code__ = code
 
     def rewrite(self, function: FunctionType) -> None:
-        """Replace a function's code by code that calls the hook. Do nothing if its source cannot be found."""
+        """Instrument a function in place, so that its calls and failed assertions go through the installed hook.
+
+        Do nothing if its source cannot be found.
+        """
         code = function.__code__
         rewritten = _index_rewritten_functions(code.co_filename).get((code.co_qualname, code.co_firstlineno))
         if rewritten and _HOOK_NAME not in code.co_names and rewritten.co_freevars == code.co_freevars:
@@ -90,9 +96,9 @@ def compile_rewritten_module(file: str) -> CodeType:
 
 @functools.cache
 def _index_rewritten_functions(file: str) -> dict[tuple[str, int], CodeType | None]:
-    """Return the rewritten code of a file's functions, by qualified name and first line.
+    """Compile a file with its calls and assertions instrumented, and return its code objects by (name, first line).
 
-    Two lambdas on one line cannot be told apart, so their key maps to None.
+    The names are qualified. Two lambdas on one line cannot be told apart, so their key maps to None.
     """
     index: dict[tuple[str, int], CodeType | None] = {}
     pending = [compile_rewritten_module(file)] if file.endswith(".py") else []

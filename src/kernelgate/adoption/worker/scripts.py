@@ -30,7 +30,11 @@ from .watcher import CallWatcher
 def record_script_calls(
     request: RunScript, importer: Importer, recorder: Recorder, usage: UsageLog, reseed: Callable[[], None]
 ) -> ScriptRun:
-    """Run a script, and return its operator calls and the files that it used. Calls made before a failure count."""
+    """Run the requested script, and return the operator calls that it made, the files that it used, and any error.
+
+    Calls made before a failure count. `importer` imports the project's code, `recorder` collects the lines that run,
+    `usage` logs the files that are imported or read, and `reseed` resets the random generators.
+    """
     script = request.case.caller
     callees = CalleeIndex(importer, request.known, script.file)
     failure = ""

@@ -45,9 +45,11 @@ class _AdoptedCall:
         return partial(function, *(inputs.values[name] for name in self.positional_names), **keywords)
 
     def restrict_to_tested(self, returned: Any, replacements: Mapping[str, torch.Tensor] | None = None) -> Any:
-        """Return a result with only the parts that the test compares, and only the gradients that the test takes.
+        """Return an operator's result, `returned`, reduced to what its test checks.
 
-        With `replacements`, `returned` gives only the structure, and each output is taken from them by name.
+        Outputs that the test does not compare become None, and elements that it does not compare become zero. Outputs
+        whose gradients it does not take are detached. With `replacements`, `returned` gives only the nesting, and each
+        output is taken from them by name.
         """
 
         def restrict_output(name: str, output: Any) -> Any:
@@ -95,7 +97,10 @@ class CallCapture(CallListener):
         return self.captured.call
 
     def before_call(self, call: WatchedCall, inputs: Inputs) -> None:
-        """If this is the case's call, copy its arguments and settings, and with `stops_at_call`, end the replay."""
+        """If this intercepted call is the one to capture, store copies of its arguments and the global settings.
+
+        With `stops_at_call`, then raise StopReplay to end the test or the script there.
+        """
         if self.captured or call.path != self.case.operator.kernel.path or not inputs.tensors:
             return
         if not self._is_wanted_call(call, inputs):
@@ -125,7 +130,10 @@ class CallCapture(CallListener):
         return returned
 
     def _is_wanted_call(self, call: WatchedCall, inputs: Inputs) -> bool:
-        """Return whether a call of the operator is the case's: by its number in a test, or its shapes in a script."""
+        """Return whether an intercepted call of the operator is the one whose arguments are to be captured.
+
+        In a test, that is decided by its position among the operator's calls, and in a script, by its shapes and dtype.
+        """
         case = self.case
         if not case.caller.is_script:
             return call.number == case.caller.call
@@ -162,14 +170,20 @@ class AdoptedSubject(Subject):
         self._stops_at_call = is_timed or caller.is_script
 
     def make_inputs(self) -> Inputs:
-        """Replay the test or the script, and return copies of the call's arguments, with any reference it has."""
+        """Get a case's inputs by running the test or script that it came from, to copy the operator call's arguments.
+
+        The returned inputs also carry the test's reference computation, if the case uses it.
+        """
         tape = Tape() if self.case.has_reference and not self._stops_at_call else None
         capture = self.capture_call(tape)
         reference = self._extract_reference(tape, capture.call) if tape else None
         return self.build_inputs(capture, reference)
 
     def capture_call(self, tape: Tape | None) -> CallCapture:
-        """Replay the test or the script, on a tape if one is given, and return the capture of the case's call."""
+        """Run the test or script that a case came from, and return a `CallCapture` with the operator call's arguments.
+
+        If a `tape` is given, the test's torch operations are recorded on it.
+        """
         caller = self._caller
         capture = CallCapture(self.case, self._stops_at_call)
         callees = CalleeIndex(self._importer, [self.operator.kernel.path], caller.file)
@@ -182,9 +196,10 @@ class AdoptedSubject(Subject):
         return capture
 
     def build_inputs(self, capture: CallCapture, reference: ExtractedReference | None) -> Inputs:
-        """Apply the settings of a captured call, and return its arguments as the case's inputs.
+        """Return the arguments of a call captured from a test as a case's inputs, and apply the call's global settings.
 
-        If the test ran to its end, the inputs whose gradients it does not take are detached.
+        If the test ran to its end, the inputs whose gradients it does not take are detached, and `reference`, the
+        test's computation of the expected results, is attached to the inputs.
         """
         assert capture.captured
         call, inputs, changed_settings = capture.captured
@@ -214,10 +229,10 @@ class AdoptedSubject(Subject):
         return lambda: adopted.restrict_to_tested(adopted.bind(function, inputs.writable(written))())
 
     def reference(self, key: str = "reference") -> Callable[[Inputs], Any]:
-        """Return a function that computes the expected result from inputs.
+        """Return a function that computes the operator's expected result from inputs.
 
-        It replays the test's own steps if they were extracted. Otherwise, and for the key "truth", it calls the
-        function that the manifest names under `key`.
+        `key` is the manifest's key "reference" or "truth". For "reference", the function repeats the test's own
+        computation, if that was extracted. Otherwise it calls the function that the manifest names under `key`.
         """
 
         def run_reference(inputs: Inputs) -> Any:
@@ -233,7 +248,7 @@ class AdoptedSubject(Subject):
         return run_reference
 
     def remarks_on(self, inputs: Inputs) -> list[str]:
-        """Return a remark for each result of which the test compares only a part."""
+        """Return a report message for each output that is checked only in part, since its test compares no more."""
         adopted: _AdoptedCall = inputs.adopted
         if not adopted.reference:
             return []
@@ -244,7 +259,10 @@ class AdoptedSubject(Subject):
         ]
 
     def _import_manifest_function(self, key: str) -> Callable[..., Any]:
-        """Import the function that the manifest names under `key`, without the settings of its module, maybe a test."""
+        """Import and return the function that the operator's manifest entry names under `key`, such as "reference".
+
+        The global settings that its module makes on import are not applied to the case, since the module may be a test.
+        """
         return import_callable(getattr(self.operator, key), f"ops.{self.operator.name}.{key}")
 
     def _require_captured_call(self, outcome: ReplayOutcome, capture: CallCapture) -> None:
@@ -264,7 +282,11 @@ class AdoptedSubject(Subject):
             raise LookupError(f"{caller.name} no longer makes this call of {self.operator.kernel.path}")
 
     def _extract_reference(self, tape: Tape, call: WatchedCall) -> ExtractedReference | None:
-        """Return the reference that the test uses, or None if the manifest names one that the test does not use."""
+        """Return the operations by which the test recorded on `tape` computes an operator `call`'s expected results.
+
+        Return None if the manifest names a reference function that the test does not use. Raise if the reference is to
+        come from the test, and the test has no usable one.
+        """
         manifest_path = str(self.operator.reference)
         try:
             reference = extract_reference(tape, call.input_values, call.result_values)
@@ -283,7 +305,11 @@ class AdoptedSubject(Subject):
 def open_subject(
     case: Case, backend: Backend, seed: int, importer: Importer, peer: str | None = None, is_timed: bool = False
 ) -> Subject:
-    """Import a case's kernel or a peer, and return the case ready to call: an `AdoptedSubject` if it is adopted."""
+    """Import a case's kernel, and return a `Subject`, the object that makes the case's inputs and calls the kernel.
+
+    `peer` names a rival implementation to load instead. A case that came from a test or a script gets an
+    `AdoptedSubject`, which runs that again for its inputs. With `is_timed`, it runs a test only up to the call.
+    """
     if case.is_adopted:
         return AdoptedSubject(case, backend, seed, importer, peer, is_timed)
     return Subject(case, backend, seed, peer, importer.load)

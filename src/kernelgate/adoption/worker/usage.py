@@ -35,9 +35,10 @@ class UsageLog:
             self._is_recording = False
 
     def summarise(self, modules: Iterable[str], lines: Lines) -> UsedCode:
-        """Return the project's files that these modules import or that were read, and the lines that ran in them.
+        """Return the project's files that a run depends on, and the lines that ran in them outside any test.
 
-        `lines` ran outside any test, and are added to those of earlier runs.
+        The files are those that the named `modules` import, directly or not, and the data files that were read. `lines`
+        are the lines that have just run outside any test, and are added to those of earlier runs.
         """
         self._lines = union_of_lines(self._lines, lines)
         files = {file_of(sys.modules[name]) for name in self._importer.transitive_imports(modules)}

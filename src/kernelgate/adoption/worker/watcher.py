@@ -70,7 +70,11 @@ class CallWatcher:
 
     @contextmanager
     def watch(self, functions: Iterable[Any] = ()) -> Iterator[None]:
-        """Inside the block, intercept the calls of modules, and those that `functions` and rewritten code make."""
+        """Inside the block, intercept calls and kernel launches, and report possible operator calls to the listener.
+
+        That covers the calls of any `torch.nn.Module`, and the calls made by instrumented code. `functions`, such as a
+        test and its fixtures, are instrumented first.
+        """
         original_call = torch.nn.Module.__call__
 
         def intercept_module_call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -93,11 +97,14 @@ class CallWatcher:
             yield
 
     def function_scope(self) -> AbstractContextManager[None]:
-        """Return a context in which the tape counts steps as a new function's. It is for a test that pytest calls."""
+        """Return a context manager that restarts the count of recorded torch operations, for a test that pytest calls.
+
+        Tensors are fingerprinted only in a function's first operations. It does nothing if operations are not recorded.
+        """
         return _make_tape_scope(self._tape, is_rewritten=True)
 
     def on_failed_assertion(self) -> bool:
-        """Note on the tape that the test has failed, and return whether the test is to go on all the same."""
+        """Record that an assertion of the watched test has failed, and return whether the test is to go on past it."""
         if self._tape:
             self._tape.has_test_failed = True
         return self._listener.ignores_failed_assertions
@@ -136,7 +143,11 @@ class CallWatcher:
         return inner if self._callees.get_operator_path(inner) else compiled
 
     def _should_record(self, callee: CalleeInfo) -> bool:
-        """Return whether calls of a callee go through the watcher: it may be an operator, call one, or be a step."""
+        """Return whether calls of a callable are to be intercepted.
+
+        They are if it may be an operator or may call one. While a test's operations are recorded in order to extract
+        its reference, those of any Python function are.
+        """
         if self._callees.get_operator_path(callee.identity):
             return True
         # The tape sees torch's built-in functions by itself, and the standard library's may inspect their caller.
@@ -147,7 +158,11 @@ class CallWatcher:
         return not self._callees.is_framework_code(inspect.unwrap(callee.identity))
 
     def _run_call(self, callee: CalleeInfo, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Make an intercepted call through `run`, record it on the tape, and report it to the listener."""
+        """Make an intercepted call as `run(*args, **kwargs)`, and return its result, which the listener may replace.
+
+        The call is added to any recording of the test's operations. If `callee` may be an operator, the listener is
+        told before and after.
+        """
         tape = self._tape if self._tape and self._tape.is_recording else None
         all_args = (*callee.bound_args, *args)
         launches_before = self._launch_count
@@ -191,7 +206,11 @@ class CallWatcher:
         return call, inputs
 
     def _end_call(self, call: WatchedCall, inputs: Inputs, returned: Any, step: TapeStep | None) -> Any:
-        """Add a finished call to the call tree, tell the listener, and return what the caller is to get."""
+        """File a finished call under its caller in the tree of calls, tell the listener, and return the call's result.
+
+        The listener may replace that result, `returned`. `step` is the call's place in the recording of the test's
+        operations, if there is one.
+        """
         if call.launches:
             restart_time_limit()  # the time limit is for one call, and a test may make many
         siblings = self._call_stack[-1].inner_calls if self._call_stack else self.outermost_calls
@@ -205,7 +224,11 @@ class CallWatcher:
             return self._listener.after_call(call, inputs, returned)
 
     def _rewrite_if_wanted(self, callee: CalleeInfo) -> bool:
-        """Rewrite a function and those that it wraps, if their calls are to be seen. Return whether any is."""
+        """Instrument a callable and the functions that it wraps, so that the calls which they make are intercepted.
+
+        Only test code is instrumented, or with `rewrites_all_code`, all code outside the frameworks. Return whether any
+        of the functions qualified.
+        """
         function = callee.signature_source
         is_rewritten = False
         while isinstance(function, FunctionType):
@@ -220,7 +243,10 @@ class CallWatcher:
 
     @contextmanager
     def _push_call(self, call: WatchedCall | None, is_rewritten: bool) -> Iterator[None]:
-        """Keep a call on the call stack inside the block, so that the kernels launched there are credited to it."""
+        """Keep a call on the call stack inside the block, so that the kernels launched there are credited to it.
+
+        The calls inside a function of the project are not intercepted, unless it `is_rewritten`, that is, instrumented.
+        """
         if not call:
             yield
             return
@@ -277,7 +303,11 @@ class CallWatcher:
 
 
 def _make_tape_scope(tape: Tape | None, is_rewritten: bool) -> AbstractContextManager[None]:
-    """Return the context for a call's body: the tape records inside a rewritten function, and pauses in any other."""
+    """Return the context manager to run a called function in, which decides whether `tape` records its operations.
+
+    Recording goes on inside a function that `is_rewritten`, that is, instrumented, and pauses inside any other. Without
+    a tape, the context does nothing.
+    """
     if not tape:
         return nullcontext()
     return tape.function_scope() if is_rewritten else tape.paused()
@@ -289,7 +319,11 @@ def _name_arguments(call: WatchedCall, args: tuple[Any, ...], kwargs: dict[str, 
 
 
 def _attach_tape_values(call: WatchedCall, inputs: Inputs, returned: Any, tape: Tape, step: TapeStep) -> None:
-    """Store in a finished call the tape's values for its input tensors, and for those that it returned or wrote."""
+    """Link a finished operator call to the recording of its test, so that the test's reference can be extracted.
+
+    The records that `tape` has of the input tensors go to `call.input_values`, and those of the tensors that it
+    returned or wrote go to `call.result_values`. `step` is the call's own record on the tape.
+    """
     for argument_name, argument in _name_arguments(call, *step.arguments).values.items():
         for name, value in leaves(argument, argument_name):
             if isinstance(value, TapeValue) and name in inputs.tensors:

@@ -31,7 +31,10 @@ class ExpectedResult:
         return 1.0 if self.indices is None else (self.indices >= 0).double().mean().item()
 
     def assemble(self, tensors: Mapping[TapeValue, torch.Tensor]) -> torch.Tensor:
-        """Return the expected tensor in the result's layout, given the replayed tensor for each of `values`."""
+        """Build the tensor that a test expects from a kernel, putting each compared piece where it lies in the result.
+
+        `tensors` maps each tensor that was recorded in the test to its recomputed contents.
+        """
         if self.indices is None:
             return tensors[self.values[0]]
         parts = [tensors[value].to(self.indices.device).reshape(-1) for value in self.values]
@@ -45,7 +48,11 @@ class ExpectedResult:
 
 
 def find_whole_comparisons(tape: Tape, result: TapeValue) -> Iterator[ExpectedResult]:
-    """Yield each tensor that the whole of a result is compared with, less last casts. Those of its size go first."""
+    """Yield each expected tensor with which a test compares the whole of a kernel's `result`.
+
+    `tape` is the recording of the test's operations. Casts and copies just before the comparison are ignored. Tensors
+    with as many elements as the result come first.
+    """
     size = result.shape.numel()
     pairs = [pair for pair in _iter_kernel_comparisons(tape) if pair.first is result and pair.second is not result]
     for pair in sorted(pairs, key=lambda pair: pair.second.shape.numel() != size):
@@ -55,10 +62,11 @@ def find_whole_comparisons(tape: Tape, result: TapeValue) -> Iterator[ExpectedRe
 def merge_partial_comparisons(
     tape: Tape, result: TapeValue, varied: Collection[TapeValue], is_usable: Callable[[TapeValue], bool]
 ) -> ExpectedResult | None:
-    """Return one expected result from the test's comparisons of slices or permutations of a result.
+    """Combine a test's comparisons of slices or permutations of a kernel's `result` into one expected result.
 
-    Return None if they cover too little of it. Which elements they take must not depend on `varied` values, and an
-    expected tensor counts only if it `is_usable`.
+    Return None if they cover too little of it. `tape` is the recording of the test's operations. Which elements are
+    compared must not depend on the `varied` inputs, whose values the checks change. An expected tensor counts only if
+    `is_usable` accepts it.
     """
     if not can_probe(result):
         return None
@@ -75,7 +83,12 @@ def merge_partial_comparisons(
 
 
 def _merge_pairs(result: TapeValue, pairs: list[ComparedPair], varied: Collection[TapeValue]) -> ExpectedResult:
-    """Return the expected result in which each element of `result` is covered by the first pair that compares it."""
+    """Combine a test's comparisons of parts of a kernel's `result` into one expected result.
+
+    `pairs` are the compared (actual, expected) tensors, and each element takes its expected value from the first pair
+    that covers it. A pair is skipped if its choice of elements depends on the `varied` inputs, whose values the checks
+    change.
+    """
     tracer = IndexTracer(result, varied)
     indices = torch.full([result.shape.numel()], -1, device="cpu")
     values = []
@@ -95,9 +108,10 @@ def _merge_pairs(result: TapeValue, pairs: list[ComparedPair], varied: Collectio
 
 
 def _can_be_masked(result: TapeValue) -> bool:
-    """Return whether part of a result can be zeroed, so that only the rest is judged.
+    """Return whether the elements of a kernel's result that its test ignores can be zeroed before it is checked.
 
-    An argument that was written in place is judged where it lies, and torch can hardly work with 8-bit floats.
+    They cannot in an argument that was written in place, which is checked where it lies, or in 8-bit floats, which
+    torch can hardly work with.
     """
     is_written_argument = isinstance(result.output_key, str)
     is_float8 = result.dtype.is_floating_point and result.dtype.itemsize == 1
@@ -105,7 +119,10 @@ def _can_be_masked(result: TapeValue) -> bool:
 
 
 def _iter_kernel_comparisons(tape: Tape) -> Iterator[ComparedPair]:
-    """Yield the test's comparisons with the kernel's side first, less the lossless last steps that both sides share."""
+    """Yield the pairs of tensors that the test recorded on `tape` compares, as (from a kernel, expected).
+
+    If both sides last went through the same lossless operation, such as dequantising, the pair is taken from before it.
+    """
     for pair in tape.list_intended_comparisons():
         first, second = pair.first.origin, pair.second.origin
         for actual, expected in ((first, second), (second, first)):
@@ -116,9 +133,10 @@ def _iter_kernel_comparisons(tape: Tape) -> Iterator[ComparedPair]:
 
 
 def _undo_shared_step(actual: TapeValue, expected: TapeValue) -> tuple[TapeValue, TapeValue] | None:
-    """Return both values as they were before their last step, if that step is the same for both and loses nothing.
+    """Return two compared tensors as they were before the same lossless operation was applied to both, or else None.
 
-    Dequantising is such a step. Undone on one side alone, it would leave a code to be compared with a value.
+    Such an operation is a `view` or an elementwise scaling, as in dequantising. Undoing it on one side alone would
+    leave quantised numbers to be compared with real ones.
     """
     actual_step, expected_step = actual.step, expected.step
     if not (actual_step and expected_step):
@@ -141,6 +159,9 @@ def _undo_shared_step(actual: TapeValue, expected: TapeValue) -> tuple[TapeValue
 
 
 def _list_other_arguments(step: TapeStep, excluded: str) -> list[object]:
-    """Return a step's arguments except the named one, in a form that can be compared: origins, and else reprs."""
+    """Return the arguments of a recorded call, except the one named `excluded`, for comparing with another call's.
+
+    A tensor is given as the recorded tensor that it is a copy, cast or reshape of, and anything else as its `repr`.
+    """
     others = (leaf for name, leaf in leaves(step.arguments, "") if name != excluded)
     return [leaf.origin if isinstance(leaf, TapeValue) else repr(leaf) for leaf in others]

@@ -44,13 +44,19 @@ class ExtractedReference:
         return any(match.is_ambiguous for match in self.matches.values())
 
     def is_differentiable_in(self, name: str) -> bool:
-        """Return whether the test lets the reference's gradient reach the named input. True if it has no gradients."""
+        """Return whether the test's reference computation tracks gradients for the operator's input with this name.
+
+        If the reference tracks no gradients at all, it rules no input out, and the answer is True.
+        """
         if not any(value.requires_grad for value in _list_values(self.expected)):
             return True
         return any(value.requires_grad for value, match in self.matches.items() if name in match.input_names)
 
     def run(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Replay the steps on new inputs. Return the expected results by name, in the kernel's shapes and dtypes."""
+        """Recompute a test's expected results for new `inputs`, by repeating the operations recorded from the test.
+
+        Return them by name, in the shapes and dtypes of the kernel's results.
+        """
         dtypes = self._map_dtypes(inputs)
         tensors = self._make_leaf_tensors(inputs)
         outputs_by_step: dict[TapeStep | None, list[TapeValue]] = {step: [] for step in self.steps}
@@ -73,7 +79,10 @@ class ExtractedReference:
         return {value.dtype: inputs[name].dtype for name, value in by_size if value.dtype.is_floating_point}
 
     def _make_leaf_tensors(self, inputs: Mapping[str, torch.Tensor]) -> dict[TapeValue, torch.Tensor]:
-        """Return fresh tensors for the values that no step computes: the constants, and those that hold inputs."""
+        """Return the starting tensors for repeating a test's reference computation, keyed by the recorded ones.
+
+        Constants are cloned, and the tensors that held the operator's inputs are rebuilt from the new `inputs`.
+        """
         tensors = {}
         for value in self.values:
             if value.constant is not None and value not in self.matches:
@@ -89,10 +98,11 @@ class ExtractedReference:
 def extract_reference(
     tape: Tape, inputs: Mapping[str, TapeValue], results: Mapping[str, TapeValue]
 ) -> ExtractedReference:
-    """Return the reference that a recorded test uses for one call of an operator, or raise NoReference.
+    """Extract the operations by which a test computes an operator's expected results, to repeat on other inputs.
 
-    `inputs` are the call's input tensors, and `results` those that it returned or wrote. A wrong kernel gets the same
-    reference as a right one, as long as its test compares explicitly or fails.
+    `tape` is the recording of the test's operations. `inputs` are the call's input tensors, and `results` those that it
+    returned or wrote. Raise NoReference if the test has no usable computation. A wrong kernel gets the same reference
+    as a right one, as long as its test compares explicitly or fails.
     """
     matcher = InputMatcher(inputs)
     varied = {value.origin for value in inputs.values() if value.dtype.is_floating_point}
@@ -110,7 +120,11 @@ def extract_reference(
 def _find_expected_results(
     tape: Tape, results: Mapping[str, TapeValue], varied: Collection[TapeValue], matcher: InputMatcher
 ) -> dict[str, ExpectedResult]:
-    """Return, by name, what the test compares each result with. Raise NoReference if no result has anything usable."""
+    """Return, by name, the expected tensors with which the test recorded on `tape` compares a kernel's `results`.
+
+    Only tensors that can be recomputed from the operator's inputs count, and NoReference is raised if no result has
+    one. `matcher` recognises those inputs, and `varied` are the ones whose values the checks change.
+    """
     expected = {}
     objections = []
     for name, result in results.items():
@@ -130,14 +144,15 @@ def _find_expected_results(
 
 
 def _list_values(expected: Mapping[str, ExpectedResult]) -> list[TapeValue]:
-    """Return the values of all these expected results in one list."""
+    """Return in one flat list the recorded tensors that a test expects, given them grouped by the kernel's results."""
     return [value for result in expected.values() for value in result.values]
 
 
 def _collect_ancestors(values: Iterable[TapeValue], matcher: InputMatcher) -> set[TapeValue]:
-    """Return these values and all that they were computed from, going no further back than the operator's inputs.
+    """Return these recorded tensors of a test, and all the tensors that they were computed from.
 
-    Raise NoReference if any of them is the result of a kernel.
+    The search stops at the operator's inputs, which `matcher` recognises. Raise NoReference if it meets the result of a
+    kernel.
     """
     pending = list(values)
     ancestors = set()
@@ -168,7 +183,11 @@ def _explain_unusable(expected: TapeValue, matcher: InputMatcher) -> str:
 
 
 def _depends_on_inputs(ancestors: set[TapeValue], matcher: InputMatcher) -> bool:
-    """Return whether an expected tensor, given with its ancestors, is an input or depends on an input's values."""
+    """Return whether a test's expected tensor is one of the operator's inputs, or depends on an input's values.
+
+    `ancestors` holds that tensor and all that it was computed from, and `matcher` recognises the inputs among them.
+    Taking only an input's shape, as `zeros_like` does, does not count.
+    """
     steps = {value.step for value in ancestors if value.step and not matcher.match(value)}
     if not steps:
         return any(matcher.match(value) for value in ancestors)
@@ -190,9 +209,10 @@ def _require_all_inputs_used(reference: ExtractedReference) -> None:
 
 
 def _require_no_scalars_from_inputs(reference: ExtractedReference, tape: Tape, matcher: InputMatcher) -> None:
-    """Raise NoReference if the test reads a Python number out of the inputs before the reference's last step.
+    """Raise NoReference if a test turns input data into a Python number before its reference computation ends.
 
-    The reference may use that number, and a replay would keep it as it was.
+    The reference may use that number, as from `.item()`, and repeating it on other inputs would keep the old one.
+    `tape` is the recording of the test's operations, and `matcher` recognises the operator's inputs in it.
     """
     last_index = max((step.index for step in reference.steps), default=-1)
     for step in tape.scalar_reads:

@@ -16,7 +16,10 @@ _MAX_PROBED_ELEMENTS = 1 << 24
 
 
 def can_probe(value: TapeValue) -> bool:
-    """Return whether a value is neither empty nor too large for each of its elements to get a distinct number."""
+    """Return whether a recorded tensor's elements can be traced through operations by filling it with 1, 2, 3, ...
+
+    It must not be empty, or have more elements than float32 can number exactly.
+    """
     return 0 < value.shape.numel() <= _MAX_PROBED_ELEMENTS
 
 
@@ -62,15 +65,19 @@ def is_elementwise_scaling(before: TapeValue, after: TapeValue) -> bool:
 
 
 def recompute_flat(value: TapeValue) -> torch.Tensor | None:
-    """Return the flat tensor that a value held in the test, by replaying its steps. None if that needs a kernel."""
+    """Recompute a tensor recorded in a test, by repeating the operations that made it, and return it flattened.
+
+    Return None if they cannot be repeated, as when one launches a kernel.
+    """
     flat = _CpuReplayer({}).compute_flat(value)
     return None if flat is None else flat.to(value.device, value.dtype, copy=True)
 
 
 def _make_probes(like: TapeValue) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return two flat tensors of a value's size: the numbers 1, 2, 3 and so on, and noise.
+    """Return two flat tensors with as many elements as `like`, for tracing where operations move its elements.
 
-    The noise is in no order, has both signs and one NaN, and is exact in any 16-bit float.
+    The first holds 1, 2, 3 and so on. The second is noise, which exposes operations that change values: it is in no
+    order, has both signs and one NaN, and is exact in any 16-bit float.
     """
     numbers = torch.arange(1, like.shape.numel() + 1, dtype=torch.float64, device="cpu")
     noise = (numbers * 97 % 251 - 125).masked_fill(numbers == 2, torch.nan)
@@ -95,13 +102,20 @@ class _CpuReplayer:
         self._probe_dtypes = {value.dtype: probe.dtype for value, probe in probes.items()}
 
     def compute_flat(self, value: TapeValue) -> torch.Tensor | None:
-        """Return a value as a flat float64 tensor. None if it cannot be replayed, or if a step refuses a probe."""
+        """Recompute a tensor recorded in a test on the CPU, and return it flattened, as float64.
+
+        Return None if the operations that made it cannot be repeated, or raise on the stand-in tensors that they are
+        given.
+        """
         with suppress(Exception), torch.no_grad(), torch.device("cpu"):
             return self._compute(value).double().reshape(value.shape.numel())
         return None
 
     def _compute(self, value: TapeValue) -> torch.Tensor:
-        """Return the tensor for a value, replaying the steps that lead to it unless they were replayed before."""
+        """Recompute a tensor recorded in a test on the CPU, by recursively repeating the operations that made it.
+
+        Results are cached. Raise `_NotReplayable` if it depends on a kernel, a forbidden tensor or an unrecorded write.
+        """
         if value in self._tensors:
             return self._tensors[value]
         step = value.step

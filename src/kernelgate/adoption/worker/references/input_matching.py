@@ -23,7 +23,11 @@ class InputMatch:
     is_ambiguous: bool = False
 
     def assemble(self, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        """Return the matched value's contents for these inputs of the operator."""
+        """Rebuild a test's tensor from new `inputs` of the operator, which are given by name.
+
+        The tensor either equals one input, or is pieced together from the inputs that the test sliced or permuted out
+        of it.
+        """
         first = inputs[self.input_names[0]]
         if self.indices is None:
             return first
@@ -44,13 +48,19 @@ class InputMatcher:
         }
 
     def match(self, value: TapeValue) -> InputMatch | None:
-        """Return how a value can be rebuilt from the operator's inputs, or None if it holds none of them."""
+        """Return how to rebuild a tensor recorded in a test from the operator's inputs, or None if it holds none.
+
+        It holds an input if it equals that input, or if the test sliced or permuted the input out of it.
+        """
         if value not in self._matches:
             self._matches[value] = self._match_equal_input(value) or self._match_rearranged_inputs(value.origin)
         return self._matches[value]
 
     def _match_equal_input(self, value: TapeValue) -> InputMatch | None:
-        """Return a match with the input that is a copy of a value or has the same contents, or None if none does."""
+        """Return an `InputMatch` naming the operator's input that equals a tensor recorded in a test, or else None.
+
+        An input that is a copy, cast or reshape of the same tensor is preferred to one that only has the same contents.
+        """
         for name, candidate in self._inputs.items():
             if candidate.origin is value.origin:
                 return InputMatch([name])
@@ -58,10 +68,11 @@ class InputMatcher:
         return self._choose_among_equal_inputs(value, equal) if equal else None
 
     def _choose_among_equal_inputs(self, value: TapeValue, names: list[str]) -> InputMatch:
-        """Match a value with one of the named inputs, all of which have its contents.
+        """Decide which of the operator's inputs a test's tensor stands for, when all in `names` have its contents.
 
-        Tests that seed each tensor alike give several inputs the same contents. An input of the value's shape is
-        preferred, then one that is a Parameter just if the value is, and then one that no other value has matched.
+        Tests that seed each tensor alike give several inputs the same contents. An input of the tensor's shape is
+        preferred, then one that is a Parameter just if the tensor is, and then one that no other tensor has matched.
+        The returned `InputMatch` says whether the choice was ambiguous.
         """
         differences = {
             name: (self._inputs[name].shape != value.shape, self._inputs[name].is_parameter != value.is_parameter)
@@ -77,9 +88,10 @@ class InputMatcher:
         return InputMatch([chosen], is_ambiguous=len(origins) > 1 and value.dtype.is_floating_point)
 
     def _match_rearranged_inputs(self, value: TapeValue) -> InputMatch | None:
-        """Return a match with the inputs that the test sliced or permuted out of a value, or None if there are none.
+        """Return how to rebuild a test's tensor from the operator's inputs that were sliced or permuted out of it.
 
-        Only inputs that repeat no element of the value count, since a check varies each element on its own.
+        An example is a packed `qkv` that is split into `q`, `k` and `v`. Return None if there are no such inputs. Only
+        inputs that repeat no element of the tensor count, since a check varies each element on its own.
         """
         candidates = [name for name, sources in self._sources_by_input.items() if value in sources]
         if not (candidates and value.dtype.is_floating_point and can_probe(value)):
@@ -107,7 +119,10 @@ class InputMatcher:
 
 
 def _collect_sources(value: TapeValue) -> set[TapeValue]:
-    """Return the origins of a value and of all that it was computed from, going no further back than any kernel."""
+    """Return the set of a tensor recorded in a test and all that it was computed from, stopping at kernels' results.
+
+    A copy, cast or reshape is represented by the tensor that it was made from.
+    """
     pending = [value]
     sources = set()
     while pending:

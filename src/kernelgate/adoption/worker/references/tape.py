@@ -118,7 +118,11 @@ class TapeStep:
 
     @property
     def makes_constants(self) -> bool:
-        """Whether the step's outputs are stored and not replayed, since they are random or come from no tensor."""
+        """Whether this recorded call's outputs are kept as constants, instead of being computed again in a replay.
+
+        That is so if they are random or come from no tensor, except for fills such as `torch.zeros` and kernels'
+        results.
+        """
         if self.launches_kernels:
             return False
         if self.is_sampling:
@@ -139,9 +143,10 @@ class TapeStep:
     def replay(
         self, tensors: Mapping[TapeValue, Any], dtypes: Mapping[torch.dtype, torch.dtype]
     ) -> dict[int | str, Any]:
-        """Call the step's function again, with `tensors` for its inputs and its dtype arguments mapped by `dtypes`.
+        """Repeat this recorded call on other tensors, and return a dict of its results by index and arguments by name.
 
-        Return the results by index and the arguments by name, as `TapeValue.output_key` looks them up.
+        `tensors` maps each recorded input to the tensor to use, and `dtypes` replaces dtype arguments. The arguments
+        are returned since the call may write them in place. `TapeValue.output_key` is a key of the dict.
         """
 
         def substitute(_: str, leaf: Any) -> Any:
@@ -201,7 +206,7 @@ class Tape(TorchFunctionMode):
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Record no step inside the block."""
+        """Suspend the recording of torch operations inside the `with` block."""
         was_paused, self._is_paused = self._is_paused, True
         try:
             yield
@@ -210,7 +215,10 @@ class Tape(TorchFunctionMode):
 
     @contextmanager
     def function_scope(self) -> Iterator[None]:
-        """Count the block's steps from zero, as one function's. Only a function's first steps get tensor digests."""
+        """Restart the count of recorded operations for a function's body, and restore it after the `with` block.
+
+        Tensors are fingerprinted only in a function's first few hundred operations, so that long loops stay cheap.
+        """
         outer_steps, self._steps_in_function = self._steps_in_function, 0
         try:
             yield
@@ -226,14 +234,18 @@ class Tape(TorchFunctionMode):
         kwargs: Any,
         is_torch_op: bool = False,
     ) -> TapeStep:
-        """Return a new step for a call that is about to be made, with the current values of its tensor arguments."""
+        """Return a `TapeStep`, the record of a call that is about to be made, with its tensor arguments' present state.
+
+        `identity` says what is called, such as a module's class, and `function` is what repeats the call. `is_torch_op`
+        tells one torch operation from a whole call of another function.
+        """
         self._steps_in_function += 1
         with torch_function_disabled():
             arguments = map_leaves(self._record_argument, (tuple(args), kwargs), "")
             return TapeStep(identity, name, function, arguments, is_torch_op)
 
     def end_step(self, step: TapeStep, args: Sequence[Any], kwargs: Any, result: Any) -> None:
-        """Record new values for the tensors that a finished step returned or wrote in place."""
+        """Finish recording the call `step`, by noting it as the producer of the tensors that it returned or wrote."""
         with torch_function_disabled():
             arguments = {name: leaf for name, leaf in leaves((tuple(args), kwargs), "") if name in step.inputs}
             producer = None if step.makes_constants else step
@@ -243,9 +255,10 @@ class Tape(TorchFunctionMode):
                 self.scalar_reads.append(step)
 
     def record_comparison(self, step: TapeStep, args: Sequence[Any], kwargs: Any, result: Any) -> bool:
-        """If a step takes a kernel's result and another tensor, record them as a compared pair and return True.
+        """Note a recorded call as a possible comparison if it takes a kernel's result and another tensor.
 
-        `result` is what the step returned, or the AssertionError that it raised.
+        Return whether it does. The pair is stored with whether the two tensors agree. `result` is what the call `step`
+        returned, or the AssertionError that it raised.
         """
         values = list(step.inputs.values())
         if len(values) < 2 or step.launches_kernels or not step.reads_kernel_result:
@@ -291,14 +304,15 @@ class Tape(TorchFunctionMode):
         return value in seen
 
     def get_latest_value(self, tensor: torch.Tensor) -> TapeValue | None:
-        """Return the value that was last recorded for a tensor, or None if the tape has not seen the tensor."""
+        """Return the latest record of a tensor, which says what operation produced it, or None if it has none."""
         value: TapeValue | None = self._values.get(tensor)
         return value
 
     def _record_argument(self, _: str, leaf: Any) -> Any:
-        """Return the tape's value for a tensor argument, or any other argument as it is.
+        """Return what to store for an argument of a recorded call: a tensor's `TapeValue` record, or else the argument.
 
-        A tensor that the tape has not seen, or that has changed unseen, is recorded as a new constant.
+        A tensor that is new to the recording, or that no recorded call has changed to what it is now, gets a new record
+        as a constant.
         """
         if isinstance(leaf, np.ndarray):
             return self._values.get(leaf, leaf)
@@ -319,7 +333,10 @@ class Tape(TorchFunctionMode):
         return value
 
     def _record_mutated_arguments(self, step: TapeStep, producer: TapeStep | None, arguments: dict[str, Any]) -> None:
-        """Record a new value for each tensor argument that a step wrote. With no `producer`, they are constants."""
+        """Make a new record for each of the tensor `arguments` that the recorded call `step` wrote in place.
+
+        `producer` is the call to repeat in order to compute them again, or None to keep them as constants.
+        """
         for name, tensor in arguments.items():
             if not isinstance(tensor, torch.Tensor):
                 continue
@@ -332,7 +349,10 @@ class Tape(TorchFunctionMode):
     def _record_results(
         self, step: TapeStep, producer: TapeStep | None, arguments: dict[str, Any], result: Any
     ) -> None:
-        """Record a value for each new tensor that a step returned. With no `producer`, they are constants."""
+        """Make a record for each tensor in `result`, which the recorded call `step` returned, unless it is an argument.
+
+        `producer` is the call to repeat in order to compute them again, or None to keep them as constants.
+        """
         copied = next(iter(step.inputs.values())) if step.is_copy else None
         for index, (_, leaf) in enumerate(leaves(result, "")):
             if isinstance(leaf, torch.Tensor) and not any(leaf is argument for argument in arguments.values()):
@@ -375,7 +395,10 @@ def _has_changed(value: TapeValue, tensor: torch.Tensor, compares_digests: bool)
 
 
 def _mark_as_copy(value: TapeValue, source: TapeValue) -> None:
-    """Give a value the origin of `source`, unless they differ in size, or only one of them holds floats."""
+    """Mark the recorded tensor `value` as a copy of `source`, so that both count as the same original tensor.
+
+    Do nothing if their numbers of elements differ, or if only one of them holds floats.
+    """
     if value.shape.numel() == source.shape.numel() and value.dtype.is_floating_point == source.dtype.is_floating_point:
         value.origin = source.origin
 
