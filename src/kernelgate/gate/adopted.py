@@ -53,7 +53,11 @@ class AdoptedCallStage:
         self._why_affected: dict[str, str] = {}
 
     def run_and_judge(self, owed_files: Sequence[PlannedCase]) -> Iterator[Result]:
-        """Turn the calls that the change affects into cases, run them on both sides, and yield their results."""
+        """Check and time the operator calls that the project's own tests and benchmarks make, and yield the results.
+
+        Each call that the change affects becomes a case, which runs with the base's code and the head's. `owed_files`
+        are the test files that the gate planned to run.
+        """
         discovery, options = self._discovery, self._testbed.options
         test_files = discovery.list_test_files()
         if not options.ops and options.takes_whole_operators:
@@ -73,7 +77,10 @@ class AdoptedCallStage:
         self._drop_tested_wrapper_lines()
 
     def _drop_tested_wrapper_lines(self) -> None:
-        """Take off the run's plan the changed lines outside kernels that a passing test has run."""
+        """Stop requiring a case to run the changed lines of host code that a passing test has already run.
+
+        They are removed from the run's list of changed lines to cover. Lines inside kernels stay on it.
+        """
         lines_run = union_of_lines(*(ran.judged_lines for ran in self._discovery.runs.values()))
         plan = self._testbed.plan
         plan.lines = [
@@ -101,7 +108,11 @@ class AdoptedCallStage:
         return [kernel for kernel, why in self._why_affected.items() if why]
 
     def _select_scripts(self, scripts: Sequence[str]) -> list[str]:
-        """Return the benchmark scripts worth running. One from a listed folder must name an affected operator."""
+        """Return the benchmark scripts that are worth running to record their operator calls for this change.
+
+        These are the scripts that the manifest names, those whose calls are known already, and those that mention an
+        affected operator. A run of everything takes all scripts, and a change to prose alone usually takes none.
+        """
         base = self._base
         if base.runs_everything:
             return list(scripts)
@@ -136,7 +147,11 @@ class AdoptedCallStage:
         return [call for _, ran in benchmarks.run_scripts(testbed, scripts) for call in ran.calls]
 
     def _gate_head_calls(self, calls: Sequence[SeenCall]) -> Iterator[Result]:
-        """Gate the head's calls of the operators that the change affects, and all calls of new or edited tests."""
+        """Check and time, against the base, calls recorded from the head's tests and benchmarks, and yield the results.
+
+        A call is run if the change affects its operator, or adds or edits the file that makes it. Each operator with no
+        such call gets a skipped result.
+        """
         testbed, discovery, base = self._testbed, self._discovery, self._files.hybrids.base_with_head_tests
         due = list(calls)
         if not base.runs_everything:
@@ -163,7 +178,10 @@ class AdoptedCallStage:
             yield from self._context.judge(not_affected, None, None)
 
     def _gate_base_calls(self, calls: Sequence[SeenCall]) -> Iterator[Result]:
-        """Gate the calls that the base's version of edited tests and benchmarks makes, with the code of both sides."""
+        """Check and time calls recorded from the base's version of edited tests and benchmarks, and yield the results.
+
+        Each is made with the base's code and the head's, so that editing a test cannot hide a fault or a slowdown.
+        """
         calls = [
             replace(call, params=call.params | _BASE_TESTS_PARAM)
             for call in calls
@@ -204,7 +222,11 @@ class AdoptedCallStage:
     def _make_cases_of_both_sides(
         self, selection: Sequence[SelectedCall], rehearsals: Rehearsals, base: Base
     ) -> tuple[list[Case], dict[str, Case]]:
-        """Return the head's cases for the selected calls, and by id, the base's for the calls that it can make too."""
+        """Turn recorded operator calls into cases, and return a list of the head's and a dict of the base's by id.
+
+        `selection` holds the calls chosen to be checked or timed, and `rehearsals` the outcome of trying each once at
+        the head. They are tried at `base` here, and a call that it cannot make gets no case there.
+        """
         testbed = self._testbed
         calls = list({selected.call.key: selected.call for selected in selection}.values())
         base_rehearsals = {} if base.trouble else cases.rehearse_calls(testbed, calls, base.tree)
@@ -242,7 +264,10 @@ class AdoptedCallStage:
         base_cases: Mapping[str, Case],
         affected: Mapping[str, str],
     ) -> Iterator[Result]:
-        """Run the gate's stages on adopted cases as if the two manifests declared them, and yield their results."""
+        """Check and time cases made from recorded calls, as if both manifests declared them, and yield their results.
+
+        `base_cases` has the base's version of each case by id, and `affected` says why each operator must run.
+        """
         if not head_cases:
             return
         base = dataclasses.replace(base, head=dataclasses.replace(base.head, cases=head_cases))
@@ -262,9 +287,10 @@ class AdoptedCallStage:
             yield from stage(context)
 
     def _judge_by_base_calls(self, failures: Sequence[Result], head_only: Mapping[str, Case]) -> Iterator[Result]:
-        """Judge failed calls that the base cannot make, as after a change of signature, by the base's own calls.
+        """Yield the failed results of calls that only the head can make, excusing those whose faults are old.
 
-        A failure passes if the base's tests call the same operator and show the same kinds of fault.
+        The base cannot make a call after a change of signature, say. Such a failure passes if the base's tests call the
+        same operator and show the same kinds of fault. `head_only` has the cases of these calls by id.
         """
         testbed, base = self._testbed, self._base
         failed_checks = {fault.check for result in failures for fault in get_faults(result)} - {"accuracy"}
@@ -285,6 +311,7 @@ class AdoptedCallStage:
                 base_cases += cases.make_cases(selected, rehearsal, contract, _strip_module(kernel), testbed.device)
 
         def check_at_base(slot: WorkerSlot, case: Case) -> Result:
+            """Run on the base's kernel, for one case, the checks that failed at the head, and return the result."""
             request = replace(build_check_request(testbed, case, base.tree), checks=sorted(failed_checks), dump=None)
             return run_check_request(testbed, slot, request, base.tree)
 
@@ -294,7 +321,11 @@ class AdoptedCallStage:
             yield excuse_faults_of_base_calls(result, of_same_operator, self._context.rules)
 
     def _refuse_new_exceptions(self, head_only: Collection[Case]) -> Iterator[Result]:
-        """Fail the `xfail`, `waive` and `loosen` exceptions that an old entry gains for calls which the base lacks."""
+        """Yield a failure if the change adds `xfail`, `waive` or `loosen` settings for calls that only the head makes.
+
+        These settings excuse a case from checks. `head_only` holds the cases of those calls, and only operators that
+        the base's manifest already declares count. An `[[accept]]` entry can allow the addition.
+        """
         weakenings = []
         for case in head_only:
             contract = self._base_contracts.of(case.operator.kernel.path)
@@ -306,9 +337,10 @@ class AdoptedCallStage:
 
 
 def _is_base_unusable(failed_rehearsal: Result, is_new_test: bool) -> bool:
-    """Return whether an adopted call failed at the base because the base cannot be run at all.
+    """Return whether an operator call, replayed at the base, failed because the base cannot be run at all.
 
-    A base that merely lacks the operator, or cannot import a test that the change adds, is not unusable.
+    `failed_rehearsal` is the result of that replay. A base that merely lacks the operator, or cannot import a test that
+    the change adds (`is_new_test`), is not unusable.
     """
     if failed_rehearsal.reason == Reason.BAD_MANIFEST:
         return False

@@ -49,7 +49,11 @@ class BaseSide:
         return match_renamed_arguments(old.answer or {}, new.answer or {})
 
     def check(self, slot: WorkerSlot, planned: PlannedCase, request: Check) -> Result:
-        """Repeat on the base's kernel a `Check` that was made of the head's, with the head's inputs if they differ."""
+        """Run on the base's kernel the correctness checks that `request` ran on the head's, and return the result.
+
+        `planned` holds both sides' versions of the case, and `slot` is the worker to use. The base is sent the head's
+        inputs if it would make different ones.
+        """
         case = planned.for_base
         assert case
         request = replace(request, case=case, dump=None, lines=self._testbed.lines_to_watch(self._tree))
@@ -85,7 +89,11 @@ class BaseSide:
         return result
 
     def _judge_outputs(self, slot: WorkerSlot, old: Case, observed: TensorFile) -> Result:
-        """Have a worker of the base judge the inputs and outputs of a call of the head's kernel."""
+        """Have the base's code check the outputs that the head's kernel gave, and return the result.
+
+        `observed` is the file with that call's inputs and outputs. `old` is the base's version of the case, whose
+        reference, or else whose kernel, gives the expected values.
+        """
         request = JudgeResults(old, self._testbed.seed, self._with_base_argument_names(slot, old, observed))
         result = slot.run(request, self._tree).result
         # Only the base's own code runs there, so an exception or a crash is not the head's fault.
@@ -104,7 +112,10 @@ class BaseSide:
         return len(old.answer) == len(new.answer) and sorted(old.answer.values()) != sorted(new.answer.values())
 
     def _with_base_argument_names(self, slot: WorkerSlot, case: Case, parcel: TensorFile) -> TensorFile:
-        """Return the record of a file of the head's tensors, saying which of the base's argument names each has."""
+        """Return a copy of `parcel`, which describes a file of the head's tensors, that the base can load.
+
+        The copy maps each argument that the change renames from the head's name to the base's.
+        """
         renamed = self.find_renamed_arguments(slot, case.operator.name)
         return replace(parcel, renamed={new: old for old, new in renamed.items()})
 

@@ -156,7 +156,11 @@ class _Bisection:
         return _Conclusion(result, f"The case is first bad at {self._describe_commit(commit)}", details, commit)
 
     def _narrow_and_confirm(self, list_candidates: ListCandidates, bad: str) -> tuple[list[str], Result | None]:
-        """Bisect, and return the commits that are left and, if that is only one, its result against its parent."""
+        """Bisect up to `bad`, and return the commits that may be the first bad one, with a confirming result.
+
+        That result compares the commit with its parent, and is None if several commits are left. `list_candidates`
+        lists the commits still in question at each step.
+        """
         found = find_first_bad_commits(list_candidates, self._judge_commit, self._good.commit, bad)
         if len(found) > 1:
             return found, None
@@ -187,7 +191,10 @@ class _Bisection:
         return [commit for commit in self._list_candidates(bad, good_commits) if commit in descendants]
 
     def _judge_commit(self, commit: str) -> Standing:
-        """Run the case at a commit against the good one, and print and return its standing. Results are cached."""
+        """Run the case at a commit against the good one, and print and return whether it is good, bad or skipped.
+
+        Each commit's result is cached.
+        """
         if commit not in self._results:
             self._results[commit] = self._run_case(commit, self._good)
         result = self._results[commit]
@@ -199,11 +206,18 @@ class _Bisection:
         return standing
 
     def _standing(self, result: Result) -> Standing:
-        """Classify a result by the fault that is sought, or by its own faults while none is sought yet."""
+        """Return whether a commit's result counts as good, bad or skipped, in the terms of `git bisect`.
+
+        It is bad if it shows the failure or slowdown seen at `--bad`. Until that is known, any of its own counts.
+        """
         return _classify(result, self._sought or result)
 
     def _run_against_parent(self, commit: str) -> Result:
-        """Return the case's result at a commit against its first parent, running it only if that can tell more."""
+        """Return the case's result at a commit against its first parent, to confirm that this commit is to blame.
+
+        The stored result against the good commit is reused if the parent is that commit, does not exist, or has had its
+        correctness checked already.
+        """
         parent = git.resolve_commit(self._root, f"{commit}^")
         is_parent_checked = parent in self._results and self._results[parent].kind == "correctness"
         if not parent or parent == self._good.commit or is_parent_checked:
@@ -239,6 +253,7 @@ class _Bisection:
         base_side = BaseSide(testbed, base.tree, {})
 
         def check_values(slot: WorkerSlot, planned: PlannedCase) -> PerfValues:
+            """Check the timed case's outputs against the reference, or the base's kernel, and return the outcome."""
             return check_perf_values(testbed, base_side, slot, planned, obstacle=None, has_same_outputs=False)
 
         [values] = testbed.pool.map_exclusive(check_values, [planned])
@@ -268,7 +283,11 @@ class _Bisection:
 
 
 def _classify(result: Result, sought: Result) -> Standing:
-    """Return whether a commit's result shows the same fault as `sought`. One that another fault hides is skipped."""
+    """Return whether a commit is good, bad or skipped in a bisection, given its result.
+
+    It is bad if it shows the same failure or slowdown as `sought`, the result at the known bad commit. It is skipped if
+    another failure, or an undecided timing, keeps that from being seen.
+    """
     if result.verdict == "failed":
         is_other_fault = sought.verdict != "failed" or not _fatal_errors(result) <= _fatal_errors(sought)
         if is_other_fault or result.reason in _UNRELATED_FAILURES:

@@ -20,9 +20,10 @@ from .pairing import OtherSide, PairedResult, prepare_pairing
 
 
 def calibrate(testbed: Testbed, repeats: int) -> Iterator[Result]:
-    """Time the work tree against itself in `repeats` gates, and yield each case's false alarms and sensitivity.
+    """Measure this machine's timing noise by comparing the work tree with itself `repeats` times.
 
-    Each gate has fresh processes, as a real one does.
+    Yields one result for each case, with its count of false alarms and the smallest slowdown that would be detected.
+    Each comparison has fresh processes, as a real gate does.
     """
     second_tree = replace(testbed.pool.tree, python=sys.executable)  # naming a Python gives it processes of its own
     plan = [PlannedCase(case, Duty.COMPARE, case) for case in testbed.cases]
@@ -50,7 +51,10 @@ def calibrate(testbed: Testbed, repeats: int) -> Iterator[Result]:
 
 
 def _pick_result(paired: PairedResult) -> Result:
-    """Return the head's result, or the other side's as an error if only the head could be measured."""
+    """Return the one result to report for a case that was timed against an identical copy of the code.
+
+    That is the head's result, unless only the head could be measured. Then it is the copy's, marked as an error.
+    """
     if paired.base and paired.head.measurement and not paired.head.comparisons:
         return replace(paired.base, verdict="error")
     return paired.head

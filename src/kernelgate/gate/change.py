@@ -74,12 +74,18 @@ class Change:
         return file.exists() and file not in self._files_not_ignored
 
     def generated_modules(self, usage: Usage) -> list[str]:
-        """List the git-ignored Python modules that some code imports, other than those that hold a version number."""
+        """List the git-ignored, and so presumably generated, Python modules that some traced code imports.
+
+        `usage` records the files that the code imported and read. Modules that only hold a version number are left out.
+        """
         paths = sorted(set(usage.imported.values()) - usage.binaries)
         return [path for path in paths if Path(path).name not in VERSION_FILES and self.is_generated(path)]
 
     def generated_data(self, usage: Usage) -> list[str]:
-        """List the git-ignored files that some code reads, other than bytecode."""
+        """List the git-ignored, and so presumably generated, files that some traced code reads, other than bytecode.
+
+        `usage` records the files that the code imported and read.
+        """
         return [path for path in sorted(usage.read) if "__pycache__" not in path and self.is_generated(path)]
 
     @cached_property

@@ -45,18 +45,21 @@ class Base(Change):
 
     @cached_property
     def tree(self) -> Tree:
-        """The tree from which the base's workers import."""
+        """The root folder, import path and interpreter with which worker processes load the merge base's code."""
         pythonpath = (self.project or self.head).pythonpath
         return Tree(str(self.root), pythonpath, str(self.work_tree), self.python, self.sources, self.commit[:12])
 
     @cached_property
     def head_tree(self) -> Tree:
-        """The tree from which the head's workers import."""
+        """The root folder and import path with which worker processes load the work tree's code."""
         return Tree(str(self.work_tree), self.head.pythonpath, sources=packages.swap_sides(self.sources))
 
     @cached_property
     def new_acceptances(self) -> list[Acceptance]:
-        """The `[[accept]]` entries that the change adds. Only those count."""
+        """The manifest's `[[accept]]` entries, which permit a slowdown or a laxer check, that the change adds.
+
+        Entries that the base has already permit nothing.
+        """
         old_entries = self.project.acceptances if self.project and not self.borrows_manifest else []
         return [entry for entry in self.head.acceptances if entry not in old_entries]
 
@@ -149,7 +152,7 @@ class _CommitCheckout:
 
     @property
     def _head(self) -> Project:
-        """The work tree's project."""
+        """The project as loaded from the work tree's manifest, as opposed to the commit's."""
         return self.run.project
 
     @property
@@ -205,6 +208,7 @@ class _CommitCheckout:
         lent = self._list_files_to_lend(base.edits, base.added) if base.borrows_manifest else []
 
         def build_in(folder: Path) -> None:
+            """Write the commit and the files that it borrows from the work tree into `folder`, and build it there."""
             self.run.progress.print_line(f"building the base: {command}")
             self._export(folder)
             self._lend_files(folder, lent)
@@ -267,7 +271,11 @@ class _CommitCheckout:
         return head.manifest
 
     def _list_files_to_lend(self, python_files: Collection[str], added: Collection[str]) -> list[str]:
-        """Pick the changed Python files that the commit needs to run the head's manifest, by path in the repository."""
+        """List the work tree's Python files to copy into an old commit, so that it can run with the head's manifest.
+
+        Of the changed `python_files`, these are new helpers (`added` holds the new files), and files that define input
+        makers or references and no kernel. The returned paths are relative to the repository.
+        """
         lent = []
         for path in python_files:
             # A kernel of today's must not run under an old commit's name.
@@ -277,7 +285,11 @@ class _CommitCheckout:
         return lent
 
     def _lend_files(self, folder: Path, names: Sequence[str]) -> None:
-        """Copy files of the work tree into a checkout, beside its own versions, which its kernels may need."""
+        """Copy the named files from the work tree into the checkout of an old commit at `folder`.
+
+        If the checkout has its own version of a file, which its kernels may need, the copy goes beside it under another
+        name.
+        """
         for name in names:
             own = folder / name
             copy_file(self.repository / name, head_copy_path(own) if own.is_file() else own)
@@ -294,10 +306,14 @@ class _CommitCheckout:
         return not packages.kernel_package_names(head).isdisjoint(Path(path).with_suffix("").parts)
 
     def _holds_only_suite_code(self, path: str) -> bool:
-        """Return whether a Python file defines an input maker, a judge or a `work` function, and no kernel."""
+        """Return whether a Python file defines test support that the manifest names, and none of its kernels.
+
+        Test support is a function that makes inputs, gives expected values, compares outputs or counts a kernel's work.
+        """
         module_path = f"/{path.removesuffix('.py').removesuffix('/__init__')}"
 
         def is_defined_here(import_path: str | None) -> bool:
+            """Return whether a `module:name` import path points into the file being examined. None does not."""
             return bool(import_path and module_path.endswith("/" + import_path.partition(":")[0].replace(".", "/")))
 
         has_suite_code = False

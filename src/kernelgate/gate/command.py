@@ -73,7 +73,10 @@ def _locate_base_python(name: str) -> str:
 
 
 def _explain_strictness(options: GateOptions, base: Base, head_commit: str | None) -> str:
-    """Return why a failure that the base shares must block this gate too, or "" if it need not."""
+    """Return a clause that says why even failures which the base has too must fail this run, or "" if they pass.
+
+    They fail it under --strict, and when the base is the very commit under test.
+    """
     if options.strict:
         return "which --strict blocks"
     # A job may leave logs and other files of its own in the checkout.

@@ -36,7 +36,10 @@ class GateContext:
 
     @property
     def rules(self) -> Rules:
-        """The facts about this run, as they are now, that bear on each case's verdict."""
+        """The run-wide facts that bear on each case's verdict, such as --strict and the new `[[accept]]` entries.
+
+        They also name the hardware, and say whether any kernel has run successfully so far.
+        """
         hardware = self.testbed.environment.hardware
         return Rules(hardware, self.strict_because, self.base.new_acceptances, self.machine_works)
 
@@ -46,15 +49,18 @@ class GateContext:
         return [planned for planned in self.plan if planned.case.test_file and planned.duty is Duty.CHECK]
 
     def pending(self, *duties: Duty) -> list[PlannedCase]:
-        """List the cases without a result that the gate plans to treat in one of these ways, such as by timing.
+        """List the planned cases that have no result yet and whose planned action is one of `duties`.
 
-        The cases of other shards are left out.
+        The actions are to skip, import, check or time a case. The cases of other shards are left out.
         """
         open_ids = self.testbed.owed - self.testbed.results.keys()
         return [planned for planned in self.plan if planned.duty in duties and planned.case.id in open_ids]
 
     def judge(self, planned: PlannedCase, base: Result | None, head: Result | None) -> Iterator[Result]:
-        """Yield a case's final result, or drop the case from the plan if it times a pass that neither side has."""
+        """Yield a planned case's final result, given the results of running it at the base and at the head.
+
+        A case that times a backward pass which neither side has yields nothing, and is no longer expected to.
+        """
         if result := judge_case(planned, base, head, self.rules):
             yield result
         else:

@@ -65,6 +65,7 @@ def _judge_with_base(
     obstacles = {case_id: context.find_base_obstacle(plan[case_id]) for case_id in heads}
 
     def run_base(slot: WorkerSlot, case: Case) -> _BothSides:
+        """Run what one case's verdict still needs from the base, and return the results of both sides."""
         return _gather_results(context, slot, plan[case.id], heads[case.id], obstacles[case.id])
 
     cases = [plan[case_id].case for case_id in heads]
@@ -81,9 +82,15 @@ def _judge_with_base(
 def _gather_results(
     context: GateContext, slot: WorkerSlot, planned: PlannedCase, head: Result, obstacle: Result | None
 ) -> _BothSides:
-    """Run what else one case's verdict needs: the base's checks, the checks held back, and the base as reference."""
+    """Finish the runs that a case's verdict needs, given its result at the head, and return both sides' results.
+
+    If the head did not pass, the base is checked too. If the failure proves old, the checks that were skipped after it
+    are run. Without a reference, the head's values are compared with the base kernel's. `obstacle` is an error result
+    if the base cannot be run.
+    """
 
     def passes_so_far(base: Result | None, head: Result) -> bool:
+        """Return whether the case would let the gate pass, judged by these results of the base and the head."""
         result = judge_case(planned, base, head, context.rules)
         return result is not None and is_let_through(result)
 
@@ -106,7 +113,11 @@ def _gather_results(
 def _check_base(
     context: GateContext, slot: WorkerSlot, planned: PlannedCase, head: Result, obstacle: Result | None
 ) -> Result | None:
-    """Check at the base a case that the head did not pass. Return None for a new case that did not fail."""
+    """Run on the base's kernel the checks of a case that the head did not pass, and return the base's result.
+
+    `obstacle` is an error result if the base cannot be run, and is usually returned as it is. A case that the base
+    lacks runs only the checks that failed at the head, and gives None if the head did not fail it.
+    """
     # Without a generated file, the base may still show that it skips or fails the case.
     if obstacle and obstacle.reason != Reason.CANNOT_LOAD:
         return obstacle

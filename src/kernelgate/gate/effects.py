@@ -32,12 +32,17 @@ _UNTRIED_INPUTS = CaseWeakening(
 
 
 def find_weakenings_by_running(context: GateContext) -> list[Weakening]:
-    """Run the cases whose input maker or judges the change may have altered, and list the ways they got weaker."""
+    """List the ways in which edits to input makers, references or checks have made cases easier to pass.
+
+    They are found by running the head's kernel with the base's inputs, reference and checks, for each case whose own
+    may have changed.
+    """
     testbed = context.testbed
     # Any function that a test calls may make a found case's inputs or its answers, so each of those is suspect.
     suspects = [(old, new) for old, new in _list_case_pairs(context) if new.found_in or _is_suspect(context, old, new)]
 
     def examine(slot: WorkerSlot, pair: tuple[Case, Case]) -> tuple[Case, list[CaseWeakening]]:
+        """Return the head's case of a (base, head) pair, with the ways in which the change made it easier to pass."""
         old, new = pair
         own_result = testbed.results.get(new.id)
         if own_result and own_result.verdict in ("failed", "error"):  # which blocks the change anyway
@@ -60,6 +65,7 @@ def find_change_to_judges(context: GateContext, old: Case, new: Case) -> str:
     """Return the file, or "the manifest", whose edit may alter a case's reference, comparer or checks. Else ""."""
 
     def judge_paths(operator: Operator) -> list[str | None]:
+        """List the import paths of the functions that judge an operator's outputs: references, comparer and checks."""
         own_checks = [operator.checks.get(name) for name in old.operator.checks]
         return [operator.reference, operator.truth, operator.comparer, *own_checks]
 
@@ -85,7 +91,10 @@ def _list_case_pairs(context: GateContext) -> list[tuple[Case, Case]]:
 
 
 def _is_suspect(context: GateContext, old: Case, new: Case) -> bool:
-    """Return whether the change may have altered a declared case's input maker, its judges, or data that they read."""
+    """Return whether the change may have altered how a case's inputs are made or how its outputs are judged.
+
+    An edited data file counts, since that code may read it. `old` is the base's case and `new` the head's.
+    """
     if has_edited_data_files(context.base) and not context.base.trouble:
         return True
     return _has_changed_input_maker(context, old, new) or bool(find_change_to_judges(context, old, new))
@@ -100,7 +109,10 @@ def _has_changed_input_maker(context: GateContext, old: Case, new: Case) -> bool
 
 
 def _find_changed_dependency(context: GateContext, case: Case, part_of: Callable[[Footprint], Usage]) -> str:
-    """Return a changed file on which the code used by one of a case's functions depends, or "" if there is none."""
+    """Return a changed file that one part of a case's code reads, runs or imports, or "" if there is none.
+
+    `part_of` picks that part, such as the input maker or the reference, from the trace of the case's operator.
+    """
     footprint = context.survey.footprints.get(case.operator.name)
     if not footprint:  # it could depend on any file
         return next(iter(context.base.edits), "")
@@ -109,7 +121,11 @@ def _find_changed_dependency(context: GateContext, case: Case, part_of: Callable
 
 
 def _examine_found_case(context: GateContext, slot: WorkerSlot, old: Case, new: Case) -> Iterator[CaseWeakening]:
-    """Yield the weakenings of a case that was found in a test or script, by applying the base's judges to the head."""
+    """Yield the ways in which the change made a case recorded from a test or script easier to pass.
+
+    They show when the head's kernel fails the base's reference or checks. `old` is the base's version of the case and
+    `new` the head's.
+    """
     if context.base.trouble:
         return
     yield from _run_base_checks(context, slot, old, new)
@@ -118,7 +134,11 @@ def _examine_found_case(context: GateContext, slot: WorkerSlot, old: Case, new: 
 
 
 def _examine_declared_case(context: GateContext, slot: WorkerSlot, old: Case, new: Case) -> Iterator[CaseWeakening]:
-    """Yield the weakenings of a case in the manifest, by comparing inputs and applying the base's judges."""
+    """Yield the ways in which edits to its input maker, reference or checks made a manifest case easier to pass.
+
+    The two sides' inputs are compared, and the head's kernel is put to the base's reference and checks. `old` is the
+    base's version of the case and `new` the head's.
+    """
     base_side = context.base_side
     maker_changed = _has_changed_input_maker(context, old, new)
     judges_changed = bool(find_change_to_judges(context, old, new))
@@ -160,10 +180,11 @@ def _has_identical_outputs(context: GateContext, slot: WorkerSlot, old: Case, ne
 def _run_base_case(
     context: GateContext, slot: WorkerSlot, old: Case, new: Case, changed_inputs: list[str], has_edited_code: bool
 ) -> Iterator[CaseWeakening]:
-    """Run the head's kernel on the base's inputs, and yield a weakening if the base's judges reject its values.
+    """Run the head's kernel on the base's inputs, and yield a record if that shows the case got easier to pass.
 
-    Changed inputs that test fewer tensors are a weakening too. If the case's maker or judges are known to be edited
-    (`has_edited_code`), a base that cannot be run gives an uncertain one.
+    It did if the base's reference newly rejects the values, or if the arguments named in `changed_inputs` now leave
+    more outputs for which zeros would pass. If the input maker or reference is known to be edited (`has_edited_code`),
+    a base that cannot be run gives an uncertain record. `old` and `new` are the base's and the head's case.
     """
     testbed = context.testbed
     if any(waiver.check == "accuracy" and testbed.device in waiver.devices for waiver in old.waive):
@@ -191,7 +212,11 @@ def _run_base_case(
 
 
 def _run_base_checks(context: GateContext, slot: WorkerSlot, old: Case, new: Case) -> Iterator[CaseWeakening]:
-    """Run the base's version of each edited project check on the head's kernel, and yield a weakening if it fails."""
+    """Yield a record for each custom check that the change edits and whose old version the head's kernel fails.
+
+    The edit then made the case easier to pass, unless the base's kernel fails that version as badly. `old` is the
+    base's version of the case and `new` the head's.
+    """
     if new.kind != "correctness":
         return
     base, seed = context.base, context.testbed.seed
@@ -216,7 +241,10 @@ def _run_base_checks(context: GateContext, slot: WorkerSlot, old: Case, new: Cas
 
 
 def _count_tested_tensors(result: Result) -> float:
-    """Count the tensors of a result for which zeros would not pass. Return NaN if it judged no tensor."""
+    """Count the output tensors that an accuracy check really tested: those for which all zeros would have failed.
+
+    Returns NaN if the result judged no tensor.
+    """
     findings = [finding for finding in result.findings if finding.check == "accuracy" and finding.tensor]
     if not findings:
         return math.nan

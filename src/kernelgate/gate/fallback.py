@@ -14,24 +14,35 @@ from .context import GateContext
 
 
 def fail_correctness_fallbacks(context: GateContext) -> Iterator[Result]:
-    """Yield a second, worse result for each correctness case that passed without the kernels that the base ran."""
+    """Yield a failure for each passed correctness case that launches no project kernel, where the base launched one.
+
+    The code has then probably fallen back to plain PyTorch. The new result replaces the case's earlier one.
+    """
     return _fail_fallbacks(context, "correctness")
 
 
 def fail_perf_fallbacks(context: GateContext) -> Iterator[Result]:
-    """Yield a second, worse result for each perf case that passed without the kernels that the base ran."""
+    """Yield a failure for each passed perf case that launches no project kernel, where the base launched one.
+
+    The code has then probably fallen back to plain PyTorch. The new result replaces the case's earlier one.
+    """
     return _fail_fallbacks(context, "perf")
 
 
 def _fail_fallbacks(context: GateContext, kind: Kind) -> Iterator[Result]:
-    """Call at the base the cases of one kind that launched no kernel, and yield a failure where the base uses one."""
+    """Yield a failure for each passed case that has stopped using the project's kernels, as by falling back to torch.
+
+    Cases of this `kind`, "correctness" or "perf", that launched no kernel are called at the base to see if they did.
+    """
     testbed = context.testbed
     suspects = [planned for planned in context.plan if planned.case.kind == kind and _may_fall_back(context, planned)]
 
     def list_launches(slot: WorkerSlot, case: Case, tree: Tree | None = None) -> list[str]:
+        """Call a case once with the code in `tree`, by default the head's, and name the kernels that it launched."""
         return slot.run(DigestOutputs(case, testbed.seed, lines=[]), tree).result.launched
 
     def list_base_launches(slot: WorkerSlot, planned: PlannedCase) -> tuple[PlannedCase, list[str]]:
+        """Return a planned case with the names of the kernels that the base's version of it launches."""
         assert planned.at_base
         return planned, list_launches(slot, planned.at_base, context.base.tree)
 
@@ -62,7 +73,11 @@ def _may_fall_back(context: GateContext, planned: PlannedCase) -> bool:
 
 
 def _list_lost_code(context: GateContext, planned: PlannedCase, base_kernels: list[str]) -> list[str]:
-    """List the kernels and compiled libraries that only the base uses for a case, unless the head adds a library."""
+    """List the kernels and compiled libraries that the base uses for a case and the head no longer does.
+
+    `base_kernels` names those that the base launched, where the head launched none. The list is empty if the head loads
+    a new library, to which the work may have moved.
+    """
     footprint = context.survey.footprints.get(planned.case.operator.name)
     if not footprint or not planned.at_base:
         return base_kernels

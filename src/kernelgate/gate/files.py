@@ -32,7 +32,7 @@ class Role(Enum):
 
 
 def classify_files(changed: Collection[str], head: Path, base: Path, root: Path, baselines: Path) -> dict[str, Role]:
-    """Classify changed files by role, and key them by their paths from the project's `root`.
+    """Return the kind of each changed file, such as Python code or prose, by its path from the project's `root`.
 
     The names in `changed` are relative to the checkouts `head` and `base`. `baselines` is the stored baselines' folder.
     """

@@ -19,7 +19,10 @@ class Aspect(Enum):
 
 
 def match_renamed_arguments(old: Digests, new: Digests) -> dict[str, str]:
-    """Map each removed argument to an added one with the same values, or failing that, with the same metadata."""
+    """Detect a kernel's renamed arguments from the digests of two sides' inputs, and map old names to new.
+
+    A removed argument matches an added one with the same values, or failing that, the same shape, dtype and layout.
+    """
     renamed: dict[str, str] = {}
     for aspect in (Aspect.METADATA_AND_VALUES, Aspect.METADATA):
         before, after = _group_by_argument(old, aspect), _group_by_argument(new, aspect)
@@ -44,7 +47,11 @@ def find_changed_metadata(old: Digests, new: Digests) -> list[str]:
 
 
 def _has_changed(name: str, old: Digests, new: Digests, aspect: Aspect) -> bool:
-    """Return whether one input is missing on a side or differs in an aspect. Unknown values count as unchanged."""
+    """Return whether the input `name` is missing from, or differs between, two dicts of input digests.
+
+    `aspect` says whether to compare only metadata, such as shape and dtype, or values too. Values without a digest
+    count as unchanged.
+    """
     if name not in old or name not in new:
         return True
     pairs = zip(_select_digests(old[name], aspect), _select_digests(new[name], aspect), strict=False)
@@ -52,7 +59,10 @@ def _has_changed(name: str, old: Digests, new: Digests, aspect: Aspect) -> bool:
 
 
 def _group_by_argument(digests: Digests, aspect: Aspect) -> dict[str, list[list[str]]]:
-    """Collect under each argument's name the digests of its parts, such as the tensors in a list."""
+    """Group a call's input digests by argument name, since an argument such as a list of tensors has several.
+
+    `aspect` says whether to keep only the digests of metadata, such as shape and dtype, or those of values too.
+    """
     parts = defaultdict(list)
     for name, digest in digests.items():
         parts[argument_of(name)].append(_select_digests(digest, aspect))
@@ -60,6 +70,9 @@ def _group_by_argument(digests: Digests, aspect: Aspect) -> dict[str, list[list[
 
 
 def _select_digests(fingerprint: str, aspect: Aspect) -> list[str]:
-    """Split one input's fingerprint into its digests, and keep those that an aspect covers."""
+    """Split an input's fingerprint, "<metadata digest> <values digest>", into a list of the digests to compare.
+
+    `aspect` says whether that is only the metadata's digest or both.
+    """
     digests = fingerprint.split()
     return digests[:1] if aspect is Aspect.METADATA else digests

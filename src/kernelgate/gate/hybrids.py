@@ -36,7 +36,10 @@ class Hybrids:
 
     @property
     def trees(self) -> list[Tree]:
-        """Return the two copies for workers to import from, or none if the change edits no test."""
+        """The two mixed copies of the project: the base's code with the head's tests, and the reverse.
+
+        Worker processes import from them. The list is empty if the change edits no test.
+        """
         return [self.base_with_head_tests.tree, self.head_with_base_tests] if self.edited else []
 
     def switch_to_base_tests(self, testbed: Testbed) -> Testbed:
@@ -121,5 +124,9 @@ def _write_head_with_base_tests(base: Base, folder: Path, edited: Collection[str
 
 
 def _drop_edits(side: Sources, edited: Collection[str]) -> Sources:
-    """Remove the edited test files from the list by which a worker verifies that it has loaded its own side's code."""
+    """Return a copy of `side`, a description of one checkout's sources, without the digests of the `edited` files.
+
+    A worker uses those digests to verify that it loaded the right checkout's code, which would fail for test files that
+    were swapped in from the other one.
+    """
     return replace(side, edits=tuple(edit for edit in side.edits if edit.path not in edited))

@@ -31,10 +31,11 @@ def has_identical_device_work(base: Reply[CallDigests], head: Reply[CallDigests]
 def judge_by_host_costs(
     base: Reply[Measurement], head: Reply[Measurement], base_case: Case, is_shared: bool
 ) -> TimingOutcome | None:
-    """Return a case's result as unchanged if one measurement of each side shows that no host cost has moved.
+    """Return an "unchanged" outcome for a case with identical GPU work, if its CPU-side costs have not moved either.
 
-    Otherwise return None, which leaves the case to be timed in turns, so one measurement never fails a case.
-    `is_shared` says that other workers were using the device.
+    `base` and `head` each hold one measurement, and `base_case` gives the thresholds. Otherwise return None, which
+    leaves the case to be timed in full, so one measurement never fails a case. `is_shared` says that other workers were
+    using the device.
     """
     if not (base.answer and head.answer):
         return None

@@ -71,7 +71,10 @@ class Impact:
         return ""
 
     def find_traced_cause(self, usage: Usage) -> Cause | None:
-        """Return a changed file that some code was seen to read, run or import. Edits to comments never count."""
+        """Return a changed file that some traced code read, ran or imported, and how it did, or None if there is none.
+
+        `usage` records the files and functions that the code used. Edits to comments never count.
+        """
         read = usage.read & self.change.files.keys()
         if read:
             return Cause(min(read), "is read by it")
@@ -85,14 +88,21 @@ class Impact:
         return None
 
     def _candidate_causes(self, usages: Sequence[Usage]) -> Iterator[Cause | None]:
-        """Yield what each rule finds for these usages, beginning with the rule whose answer is the most specific."""
+        """Yield each possible reason why the change affects some traced code, the most specific first.
+
+        A reason is a changed file and how it reaches the code, or None where a rule finds nothing. `usages` record the
+        files, functions and packages that the code used.
+        """
         yield from map(self.find_traced_cause, usages)
         yield self._find_pin_cause(usages)
         yield self.global_cause
         yield from map(self._find_indirect_cause, usages)
 
     def _find_pin_cause(self, usages: Sequence[Usage]) -> Cause | None:
-        """Return a file in which the change pins another version of a dependency of these usages."""
+        """Return a file that changes the pinned version of a package which some traced code needs, or None.
+
+        `usages` record the packages that the code imported. The answer also says which dependency changed.
+        """
         packages = {package for usage in usages for package in usage.packages}
         for path, distribution in relevant_pin_changes(self.change, packages).items():
             what = "what may be any dependency" if distribution == ANYTHING else distribution
@@ -100,7 +110,11 @@ class Impact:
         return None
 
     def _find_indirect_cause(self, usage: Usage) -> Cause | None:
-        """Return a changed file that may reach some code unseen: by a dynamic import, a patch or a generated file."""
+        """Return a changed file that may affect some code although its trace does not show it, and how, or None.
+
+        It may do so through a dynamic import, a monkey patch or a generated file. `usage` records the files and
+        functions that the code was seen to use.
+        """
         change = self.change
         # What a file imports is not known if it was run without being imported, as a benchmark is.
         has_unknown_imports = usage.imports_by_name or any(path.endswith(".py") for path in usage.read)
@@ -122,9 +136,10 @@ class Impact:
 
 
 def assess_impact(change: Change, on_import: Sequence[Usage], on_call: Sequence[Usage] = ()) -> Impact:
-    """Work out what a change can affect, from the usages of all the code that shares worker processes.
+    """Build the `Impact` that answers whether a change can affect a given operator or test file.
 
-    `on_import` was traced before any operator was called, and `on_call` while they were called.
+    `on_import` and `on_call` record the files and functions used by all the code that shares worker processes, since
+    one module may patch another. The first was traced before any operator was called, and the second during calls.
     """
     # Only what imports alter counts. A call that fills its own module's cache is no sign of a patch.
     mutated = {path for usage in on_import for path in usage.mutated}
@@ -143,7 +158,10 @@ def assess_impact(change: Change, on_import: Sequence[Usage], on_call: Sequence[
 
 
 def find_edited_input_source(change: Change, case: Case) -> str:
-    """Return an edited file that may make an adopted case's inputs: its caller's, or one that tests share. Else ""."""
+    """Return an edited file that may make the inputs of a case taken from the project's own tests, or else "".
+
+    That is the test or script that makes the call, or a helper that tests share.
+    """
     if not case.is_adopted:
         return ""
     caller_file = case.caller.file

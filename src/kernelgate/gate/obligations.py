@@ -26,7 +26,11 @@ class _Exemptions:
     options: Options
 
     def cause_if_not_run(self, path: str) -> Reason | None:
-        """Return the reason to report if no case runs a file's changed kernels, or None for another project's file."""
+        """Return the reason code to report if no case runs the changed kernels in a file.
+
+        It says that the manifest or the command line excuses the file, or else that the kernels should have run. It is
+        None for a file outside the project that no operator uses.
+        """
         if path.startswith("..") and path not in self.used:
             return None
         if path in self.unguarded:
@@ -54,7 +58,10 @@ def add_obligations(context: GateContext) -> None:
 
 
 def _add_affected_units(context: GateContext) -> None:
-    """Require that each affected operator and test file has its values judged, and its speed if it has perf cases."""
+    """Record in the run's plan the affected operators and test files whose outputs must be checked for it to pass.
+
+    Those of them that have perf cases are recorded as needing to be timed too.
+    """
     testbed, run_plan = context.testbed, context.testbed.plan
     for case in (*testbed.cases, *testbed.cases_elsewhere):
         # Adopted tests that run here are taken as they come. What they must show is required line by line.
@@ -82,7 +89,10 @@ def _find_exemptions(context: GateContext) -> _Exemptions:
 
 
 def _list_changed_lines(context: GateContext, exemptions: _Exemptions) -> list[ChangedLine]:
-    """List the changed lines of kernels and of affected wrappers, each with the reason to report if no case runs it."""
+    """List the changed lines that cases should run: those of kernels, and of affected operators' host code.
+
+    Each comes with the reason to report if no case runs it. `exemptions` says which files are excused from that.
+    """
     base = context.base
     wrappers: defaultdict[str, set[int]] = defaultdict(set)
     for op, footprint in context.survey.footprints.items():

@@ -40,7 +40,10 @@ class ObstacleFinder:
         return self._base_imports[op]
 
     def find_at_head(self, op: str) -> Obstacle | None:
-        """Return why an operator must not run, if it loads a file built before the change edited its sources."""
+        """Return a reason and message if an operator in the work tree loads a stale built file, or else None.
+
+        A file is stale if it was built before the change edited its sources, and the operator must then not run.
+        """
         # A file of tests may not be traceable, so it is taken to load all that anything does.
         traces = self._all_head_traces() if op == OWN_TESTS else self._survey.traces.replies_for(op)
         for path in sorted(self._files_loaded_in(traces).built):
@@ -90,7 +93,11 @@ class ObstacleFinder:
         return {(self._base.root / path).resolve() for path in kernel_libraries_in([self.import_at_base(case), *calls])}
 
     def _find_lent_files_in_kernel(self, case: Case, head_footprint: Footprint) -> list[str]:
-        """List the head's files that the base's kernel uses, although only its makers and judges may."""
+        """List the files copied from the head into the base's checkout that the base's kernel turns out to use.
+
+        They are copied for input makers and references only, and a kernel that uses one is not the base's own.
+        `head_footprint` is the trace of the code that the operator uses at the head.
+        """
         base = self._base
         kernel_file = head_footprint.kernel.imported.get(case.operator.kernel.path.partition(":")[0])
         if not base.borrows_manifest or not kernel_file:
@@ -106,7 +113,10 @@ class ObstacleFinder:
         return sorted(lent)
 
     def _call_at_base(self, case: Case) -> list[Reply[Footprint]]:
-        """Trace one call of a case in the base's tree. The list is empty if the case is for another device."""
+        """Call a case once with the base's code, and return in a list the trace of the files and functions it used.
+
+        The list is empty if the case is for another device.
+        """
         if self._testbed.device not in case.devices:
             return []
         return trace_calls(self._testbed, [case], self._base.tree).get(case.operator.name, [])
@@ -119,7 +129,7 @@ class ObstacleFinder:
         )
 
     def _all_head_traces(self) -> list[Reply[Footprint]]:
-        """List the traces of every operator and test file in the work tree."""
+        """List the records of which files and functions each operator and test file uses in the work tree."""
         traces = self._survey.traces
         of_operators = [reply for op in traces.cases for reply in traces.replies_for(op)]
         return [*of_operators, *self._survey.test_file_traces]

@@ -13,7 +13,11 @@ from .files import Role
 
 
 def describe_base_sources(head: Project, repository: Path, base_root: Path, files: dict[str, Role]) -> Sources:
-    """Describe for the base's workers the project's packages, those that the change touches, and their edited files."""
+    """Return the `Sources` by which a worker verifies that it imported the base's code, and not another copy.
+
+    It lists the project's packages, those that the change touches, and both sides' digests of their edited files.
+    `head` is the work tree's project, and `files` gives the kind of each changed file.
+    """
     kernel_names = kernel_package_names(head)
     changed = [path for path, role in files.items() if role not in (Role.PROSE, Role.BASELINE, Role.PINS)]
     # One Python file of each folder is enough to find its package.
@@ -34,7 +38,10 @@ def kernel_package_names(project: Project) -> set[str]:
 
 
 def swap_sides(sources: Sources) -> Sources:
-    """Return `sources` as the other tree sees it, with each edited file's two digests exchanged."""
+    """Turn the base's description of the project's source files into the head's, or the reverse.
+
+    Each edited file has a digest of this side's version and one of the other's, and the copy exchanges them.
+    """
     return replace(sources, edits=tuple(Edit(edit.path, edit.other, edit.own) for edit in sources.edits))
 
 

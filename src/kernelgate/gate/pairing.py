@@ -116,10 +116,11 @@ class Pairing:
             self.testbed.notes.remarks.append(f"{count} turns were discarded and repeated: {why}.")
 
     def precompile(self, slot: WorkerSlot, progress: _CaseProgress) -> None:
-        """Sample both sides of a case on a shared device, which compiles them, and judge it if they are identical.
+        """Compile a case's kernels before timing, by calling it once at the base and the head on a shared GPU.
 
-        A crash is cached, so that it is not rerun. Autotuned samples are discarded, since tuning on a shared GPU is
-        unreliable.
+        The calls' replies are kept in `progress`, the case's state, so that not even a crash is rerun. Autotuned ones
+        are discarded, since tuning on a shared GPU is unreliable. If both sides give the GPU identical work, the case
+        may get its result here.
         """
         assert progress.base_case
         base = self._sample(slot, progress.base_case, self.other.tree, {})
@@ -157,9 +158,10 @@ class Pairing:
         return timed
 
     def _settle_by_samples(self, slot: WorkerSlot, progress: _CaseProgress) -> TimingOutcome | None:
-        """Call each side once, and return the round's result if a side fails or both are identical.
+        """Call a case once on each side, untimed, and return its outcome if that makes a timed comparison needless.
 
-        Returns None if the two sides must be timed in turns.
+        It does if a side fails, or if both give the GPU identical work at the same host cost. Returns None if the sides
+        must be timed alternately. `progress` is the case's state, which keeps the replies.
         """
         assert progress.base_case
         base = progress.base_sample or self._sample(slot, progress.base_case, self.other.tree, {})
@@ -183,7 +185,11 @@ class Pairing:
     def _judge_without_turns(
         self, slot: WorkerSlot, progress: _CaseProgress, choices: dict[str, str], is_shared: bool
     ) -> TimingOutcome | None:
-        """Measure the host costs of a case with identical device work, and return its result if none has moved."""
+        """Try to pass a case whose GPU work is identical on both sides by measuring only its CPU-side costs, once.
+
+        Returns the outcome if none has moved, or None if the case must be timed in full. `progress` is the case's
+        state, `choices` the autotune configs to use, and `is_shared` says that other workers are using the GPU.
+        """
         other, seed, case = self.other, self.testbed.seed, progress.planned.case
         assert progress.base_case
         # A stored baseline and peers are compared by device time, which this measurement does not give.
@@ -223,9 +229,10 @@ class Pairing:
         return timing.compare_with_entry(entry, reply, progress.planned.at_base or case, processes=2)
 
     def _add_stored_comparison(self, slot: WorkerSlot, progress: _CaseProgress, paired: TimingOutcome) -> TimingOutcome:
-        """Also compare the head with the stored baseline, and return the worse of that and the paired comparison.
+        """Time the head against the stored baseline too, and return the worse of that and `paired`, its outcome so far.
 
-        This is for a change to dependency pins, which turns cannot show. Without a stored entry the case is undecided.
+        This is for a change to dependency pins, which timing against the base cannot show, as both sides run in one
+        environment. A case that the baseline lacks is undecided. `progress` is the case's state.
         """
         case = progress.planned.case
         result = replace(paired.result, reason=Reason.PINS_CHANGED)
@@ -246,7 +253,10 @@ class Pairing:
 
 
 def prepare_pairing(testbed: Testbed, plan: Sequence[PlannedCase], other: OtherSide) -> Pairing:
-    """Time the cases' peers, compile both sides ahead of timing, and return the `Pairing` that will time them."""
+    """Return a `Pairing` that is ready to time the cases in `plan` against `other`, the checkout to compare with.
+
+    It first compiles both sides' kernels, and if asked to, times the other implementations that the manifest lists.
+    """
     by_id = {}
     for planned in plan:
         obstacle = other.obstacles.get(planned.case.id)
@@ -271,7 +281,10 @@ def prepare_pairing(testbed: Testbed, plan: Sequence[PlannedCase], other: OtherS
 
 
 def _summarise_turns(turns: Turns) -> TimingOutcome:
-    """Merge the alternating timings of one pair of processes into the head's measurement, comparisons and causes."""
+    """Merge the alternating timings of the base and the head for one case into a single outcome.
+
+    It holds the head's merged measurement, each metric's comparison, and what differs between the two sides.
+    """
     before, after = (merge_turns(side) for side in zip(*turns.kept, strict=True))
     versions = turns.base.environment.versions, turns.head.environment.versions
     result = replace(turns.head.result, measurement=after)
@@ -279,7 +292,11 @@ def _summarise_turns(turns: Turns) -> TimingOutcome:
 
 
 def _pair_results(progress: _CaseProgress, head: Result) -> PairedResult:
-    """Pair the head's final result with the base's, and add the launches and lines that each side's sample showed."""
+    """Bundle a timed case's final result at the head with the base's, and say if their outputs agree in every bit.
+
+    `progress` is the case's state. The kernels launched and the lines run in its untimed calls are added to the
+    results.
+    """
     base, base_sample, head_sample = progress.base_result, progress.base_sample, progress.head_sample
     if base and base_sample:
         base = replace(base, launched=base_sample.result.launched)

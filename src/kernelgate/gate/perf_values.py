@@ -27,7 +27,10 @@ class PerfValues:
     compared: Result | None = None
 
     def apply_to(self, planned: PlannedCase, timed: Result, rules: Rules) -> Result:
-        """Return a perf case's timed result, failed or annotated by what is known of its values."""
+        """Return `timed`, a perf case's timing result, amended by these checks of whether its outputs are right.
+
+        Newly wrong outputs fail the case. Outputs that could not be checked add a note or leave it undecided.
+        """
         if self.head and _is_conclusive(self.head):
             timed = replace(timed, launched=self.head.launched or timed.launched, reached=self.head.reached)
             return apply_reference_check(planned, timed, self.head, self.base, rules)

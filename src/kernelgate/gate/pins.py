@@ -75,6 +75,7 @@ def changes_other_settings(before: Path, after: Path) -> bool:
     """Return whether two versions of a TOML project file differ in more than requirements and version numbers."""
 
     def other_settings(table: dict[str, Any]) -> dict[str, Any]:
+        """Return a copy of a TOML table without its requirements, version numbers and empty subtables."""
         kept = {}
         for key, value in table.items():
             rest = other_settings(value) if isinstance(value, dict) else value
@@ -117,7 +118,7 @@ def _read_text(file: Path) -> str:
 
 
 def _make_pin(name: str, text: object) -> Pin:
-    """Build a pin with the canonical form of a distribution's name."""
+    """Build a `Pin` from a distribution's name, normalised, and the text that says which version is wanted."""
     return Pin(canonicalize_name(name), str(text))
 
 

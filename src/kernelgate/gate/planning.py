@@ -28,10 +28,11 @@ def plan_gate(
     repeat_command: str = "",
     affected: Mapping[str, str] | None = None,
 ) -> GateContext:
-    """Trace a testbed's operators, decide what must be done with each case, and return the context for the stages.
+    """Plan the comparison of a change with its base, and return the `GateContext` from which it is carried out.
 
+    It finds the code that each operator uses, and decides whether each case is skipped, imported, checked or timed.
     `affected` gives the operators and test files that must run, each with the reason, if the caller knows them already.
-    `strict_because` and `repeat_command` are as in `GateContext`.
+    `strict_because`, if set, says why failures that the base shares block too. `repeat_command` reruns the gate.
     """
     # With a broken manifest, nobody knows what the base lacks, so no case may pass as new.
     revisions = Revisions((base.project or base.head).cases, base.head.cases)
@@ -93,6 +94,7 @@ def _find_renamed_cases(testbed: Testbed, base: Base, at_base: Mapping[str, Case
     shared_kinds = set(map(_operator_and_mode, removed)) & set(map(_operator_and_mode, added))
 
     def candidates(cases: Sequence[Case]) -> list[Case]:
+        """Keep the cases, other than test files, whose operator and mode occur among both removed and added cases."""
         return [case for case in cases if _operator_and_mode(case) in shared_kinds and not case.test_file]
 
     old = _index_by_inputs(testbed, candidates(removed), base.tree)
@@ -101,6 +103,7 @@ def _find_renamed_cases(testbed: Testbed, base: Base, at_base: Mapping[str, Case
 
 
 def _operator_and_mode(case: Case) -> tuple[str, Mode | None]:
+    """Return a case's operator name and the pass that it times, such as forward, or None if it times none."""
     return case.operator.name, case.mode
 
 
@@ -108,6 +111,7 @@ def _index_by_inputs(testbed: Testbed, cases: Sequence[Case], tree: Tree | None)
     """Make each case's inputs in a tree, and return the case ids keyed by operator, mode and digests of the inputs."""
 
     def fingerprint(slot: WorkerSlot, case: Case) -> tuple[Case, Digests | None]:
+        """Make a case's inputs on a worker, and return the case with their digests, or with None if that failed."""
         return case, slot.run(DigestInputs(case, testbed.seed), tree).answer
 
     ids: dict[tuple[object, ...], str] = {}
@@ -131,7 +135,11 @@ def _plan_cases(survey: Survey, base: Base, revisions: Revisions, affected: Mapp
 
 
 def _port_replaced_cases(testbed: Testbed, base: Base, revisions: Revisions) -> Iterator[Case]:
-    """Yield the base's cases that the change replaces by others, ported to the head's kernels, which must pass them."""
+    """Yield the base's cases that the change replaces by others, rewritten to call the head's kernels.
+
+    The head must pass them one last time, so that editing a case's sizes cannot hide a failure. `revisions` matches the
+    two sides' operators and cases.
+    """
     options = testbed.options
     is_first_shard = not options.shard or options.shard[0] == 1
     if not options.takes_whole_operators or not is_first_shard:

@@ -19,7 +19,11 @@ from .weakening import ARGUMENT_LISTS, Weakening, find_manifest_weakenings
 
 
 def review_weakenings(context: GateContext) -> Iterator[Result]:
-    """Note in the report how the change alters the gate, and yield a result for each weakening that is not accepted."""
+    """Find the ways in which the change makes its own checks easier to pass, and yield a result that blocks each.
+
+    Examples are dropped cases and looser limits. One that an `[[accept]]` entry allows yields nothing. All of them, and
+    the change's other edits to what is checked, are noted in the report.
+    """
     base, notes = context.base, context.testbed.notes.review
     weakenings: list[Weakening] = []
     if not base.project:
@@ -34,7 +38,11 @@ def review_weakenings(context: GateContext) -> Iterator[Result]:
 
 
 def refuse_weakenings(context: GateContext, weakenings: Sequence[Weakening]) -> Iterator[Result]:
-    """Note each weakening in the report, and yield a result for each operator and kind that is not accepted."""
+    """Yield blocking results for `weakenings`, the ways in which a change makes its checks easier to pass.
+
+    There is one for each operator and kind of weakening that no `[[accept]]` entry allows. Each weakening is also noted
+    in the report, accepted or not.
+    """
     refused = defaultdict(list)
     for weakening in weakenings:
         verb = "is" if weakening.is_certain else "may be"
@@ -54,7 +62,7 @@ def refuse_weakenings(context: GateContext, weakenings: Sequence[Weakening]) -> 
 
 
 def _compare_manifests(context: GateContext) -> Iterator[Weakening]:
-    """Yield the weakenings that comparing the two manifests shows for the selected operators."""
+    """Yield each way in which the head's manifest asks less of a selected operator than the base's does."""
     testbed, revisions = context.testbed, context.revisions
     ops = [op for op in revisions.base if not testbed.options.ops or op in testbed.options.ops]
     renamed_arguments = _find_renamed_arguments(context, ops)
@@ -68,16 +76,21 @@ def _compare_manifests(context: GateContext) -> Iterator[Weakening]:
 
 
 def _find_renamed_arguments(context: GateContext, ops: Sequence[str]) -> dict[str, dict[str, str]]:
-    """Return, by operator, the renamed arguments of those operators whose lists such as `mutates` have changed."""
+    """Map the old names of renamed arguments to the new ones, for each of `ops` where a rename could mislead.
+
+    Those are the operators whose manifest settings that list arguments, such as `mutates`, differ from the base's.
+    """
     revisions = context.revisions
     if context.base.trouble:
         return {}
 
     def has_other_argument_lists(op: str) -> bool:
+        """Return whether the change edits an operator's settings that list arguments, such as `mutates`."""
         old, new = revisions.base[op][0].operator, revisions.head[op][0].operator
         return any(getattr(old, key) != getattr(new, key) for key in ARGUMENT_LISTS)
 
     def find_renamed(slot: WorkerSlot, op: str) -> tuple[str, dict[str, str]]:
+        """Return an operator's name with a map from the base's names of its renamed arguments to the head's."""
         return op, context.base_side.find_renamed_arguments(slot, op)
 
     suspects = [op for op in ops if op in revisions.head and has_other_argument_lists(op)]
@@ -85,15 +98,16 @@ def _find_renamed_arguments(context: GateContext, ops: Sequence[str]) -> dict[st
 
 
 def _is_deleted_adopted_file(context: GateContext, case: Case) -> bool:
-    """Return whether a case of the base is an adopted test file that the work tree no longer has."""
+    """Return whether a case of the base stands for one of the project's own pytest files, which the change deletes."""
     file = case.test_file
     return file is not None and file.is_adopted and not (context.base.work_tree / file.path).exists()
 
 
 def _list_possibly_new_exceptions(plan: Sequence[PlannedCase]) -> Iterator[Weakening]:
-    """Yield an uncertain weakening for each operator with `xfail`, `waive` or `loosen` entries.
+    """Yield a "may be easier to pass" record for each operator whose cases have `xfail`, `waive` or `loosen`.
 
-    This is for a base whose manifest is broken, so that nobody can tell whether those entries are new.
+    These settings excuse a case from checks. This is for a base whose manifest is broken, so that nobody can tell
+    whether they are new.
     """
     case_ids = defaultdict(list)
     for planned in plan:
@@ -106,7 +120,10 @@ def _list_possibly_new_exceptions(plan: Sequence[PlannedCase]) -> Iterator[Weake
 
 
 def _refuse_newly_unguarded(context: GateContext) -> Iterator[Result]:
-    """Note each pattern that the change adds to `[[unguarded]]`, and yield a failure unless it accepts them all."""
+    """Yield a failure if the change adds paths to `[[unguarded]]` without an `[[accept]]` entry for each.
+
+    That list in the manifest names the files whose kernels need no test. Each addition is also noted in the report.
+    """
     base = context.base
     assert base.project
     known = {pattern for entry in base.project.unguarded for pattern in entry.paths}
@@ -142,7 +159,10 @@ def _describe_changed_judges(context: GateContext) -> Iterator[str]:
 
 
 def _describe_other_changes(context: GateContext) -> Iterator[str]:
-    """Yield lines for the report on changes to the gate that are no weakening, such as renames and new baselines."""
+    """Yield report lines on edits to the test setup that need no approval, such as renames and new baselines.
+
+    They also cover replaced cases, removed benchmarks, changed dependency pins and accepted slowdowns.
+    """
     base, revisions = context.base, context.revisions
     for old, new in revisions.renamed_operators.items():
         yield f"{old} is renamed to {new}"
@@ -169,11 +189,15 @@ def _describe_other_changes(context: GateContext) -> Iterator[str]:
 
 
 def _build_refusal(context: GateContext, op: str, kind: Weakness, lines: list[str], is_certain: bool) -> Result:
-    """Build the result for a weakening that is not accepted, with `lines` as its message and the command to repeat."""
+    """Build the result that blocks a change for making an operator's checks easier to pass without approval.
+
+    `kind` says what was relaxed, and `lines` is the message. The result is failed if `is_certain`, and otherwise
+    undecided. It carries the command that repeats the run.
+    """
     result = refused_weakening(op, kind, context.testbed.environment.hardware, "\n".join(lines), is_certain)
     return replace(result, repeat=context.repeat_command)
 
 
 def _describe_weakening(weakening: Weakening) -> str:
-    """Return a phrase like "3 cases dropped, such as ID" for a weakening."""
+    """Return a phrase like "3 cases dropped, such as ID" for one way in which a change relaxes the checks."""
     return f"{format_count(len(weakening.case_ids), 'case')} {weakening.what}, such as {weakening.case_ids[0]}"

@@ -29,7 +29,7 @@ class Revisions:
 
     @cached_property
     def base(self) -> dict[str, list[Case]]:
-        """The base's cases under the head's ids, by the head's name for their operator."""
+        """The base's cases grouped by operator, with renamed operators and case ids translated to the head's."""
         by_operator = {}
         for op, cases in self._original_base_by_operator.items():
             renamed = [self._rename_operator_and_axes(op, case) for case in cases]
@@ -48,7 +48,10 @@ class Revisions:
 
     @cached_property
     def renamed_axes(self) -> dict[str, dict[str, str]]:
-        """The head's name for each axis that the change renames, by the head's name for the operator."""
+        """For each operator, a map from the old to the new name of each case parameter that the change renames.
+
+        Operators go by their names at the head.
+        """
         originals = self._original_base_by_operator
         return {op: _match_renamed_axes(cases, self.head.get(op, [])) for op, cases in originals.items()}
 
@@ -84,7 +87,11 @@ class Revisions:
         return {self.renamed_operators.get(op, op): cases for op, cases in groups.items()}
 
     def _rename_operator_and_axes(self, op: str, case: Case) -> Case:
-        """Give a base case the operator name `op`, and the id that goes with it and with the head's axis names."""
+        """Return a base case with the id and operator name that it would have at the head, so the two can be matched.
+
+        `op` is the head's name for the operator. The id uses the head's parameter names, while the parameters keep
+        theirs.
+        """
         axes = self.renamed_axes[op]
         if not axes and op == case.operator.name:
             return case
@@ -103,9 +110,11 @@ def _match_renamed_operators(base: dict[str, list[Case]], head: dict[str, list[C
     """Map each removed operator to the only added one with the same kernel, or else the same reference and inputs."""
 
     def has_same_kernel(old: Operator, new: Operator) -> bool:
+        """Return whether two operators name the same kernel."""
         return old.kernel == new.kernel
 
     def has_same_reference_and_inputs(old: Operator, new: Operator) -> bool:
+        """Return whether two operators name the same reference and input maker, and do have an input maker."""
         return bool(old.inputs) and (old.reference, old.inputs) == (new.reference, new.inputs)
 
     renamed: dict[str, str] = {}
@@ -121,7 +130,10 @@ def _match_renamed_operators(base: dict[str, list[Case]], head: dict[str, list[C
 
 
 def _match_renamed_axes(base: list[Case], head: list[Case]) -> dict[str, str]:
-    """Map each axis that an operator has lost to the added axis that shares most of its values, if any does."""
+    """Detect renamed parameters between an operator's base cases and head cases, and map old names to new.
+
+    A removed parameter matches the added one with which it shares the most values, if it shares any.
+    """
     old, new = _values_by_axis(base), _values_by_axis(head)
     added = [axis for axis in new if axis not in old]
     renamed = {}
@@ -136,7 +148,7 @@ def _match_renamed_axes(base: list[Case], head: list[Case]) -> dict[str, str]:
 
 
 def _values_by_axis(cases: list[Case]) -> dict[str, set[str]]:
-    """Collect the `repr` of every value that each axis has in some cases. A range counts as one value."""
+    """Map each parameter name of some cases to the set of the `repr`s of its values. A range counts as one value."""
     values = defaultdict(set)
     for case in cases:
         for axis, value in case.params.items():

@@ -79,7 +79,11 @@ def _load_base_baseline(context: GateContext) -> Baseline:
 
 
 def _may_be_probed(paired: PairedResult, points_to_probe: set[str]) -> bool:
-    """Return whether a perf case has a size chosen for the test of recompiling, and launches a Triton kernel."""
+    """Return whether a timed case can be used to test if its kernels are compiled again for each new input size.
+
+    It can if the head launched a Triton kernel in `paired`, its timing results, and its id without the forward or
+    backward mode is in `points_to_probe`.
+    """
     measurement = paired.head.measurement
     if not measurement or point_of(paired.planned.case) not in points_to_probe:
         return False
@@ -102,7 +106,11 @@ def _is_failing_new_case(paired: PairedResult) -> bool:
 def _probe_recompilation(
     context: GateContext, waiting: list[PairedResult], points_to_probe: set[str]
 ) -> list[PairedResult]:
-    """Return the results with one case of each sweep amended if its kernels are compiled again for each new size."""
+    """Test whether kernels are compiled again for each new input size, and return `waiting` with the findings added.
+
+    `waiting` holds both sides' results of timed cases. One case is tested for each series of sizes, from those whose id
+    without the forward or backward mode is in `points_to_probe`.
+    """
     candidates = [paired.planned.case for paired in waiting if _may_be_probed(paired, points_to_probe)]
     chosen = {case.id for case in pick_recompilation_probes(candidates)}
     amended = []
@@ -120,7 +128,11 @@ def _probe_recompilation(
 def _judge_with_values(
     context: GateContext, waiting: list[PairedResult], obstacles: Mapping[str, Result]
 ) -> Iterator[Result]:
-    """Check the values of timed cases where that is needed, and yield each case's final result."""
+    """Check the outputs of timed cases where that is needed, and yield each case's final result.
+
+    `waiting` holds both sides' timing results for each case. `obstacles` holds, by case id, the error results that say
+    why the base cannot be run.
+    """
     values = _check_values_by_point(context, waiting, obstacles)
     for paired in waiting:
         planned, point = paired.planned, point_of(paired.planned.case)
@@ -147,6 +159,7 @@ def _check_values_by_point(
             by_point[point_of(paired.planned.case)] = paired
 
     def check_point(slot: WorkerSlot, point: str) -> tuple[str, PerfValues]:
+        """Check the outputs for one set of inputs, whose id is `point`, and return that id with the outcome."""
         paired = by_point[point]
         planned, obstacle = paired.planned, obstacles.get(paired.planned.case.id)
         if _is_failing_new_case(paired):

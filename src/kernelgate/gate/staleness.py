@@ -66,7 +66,10 @@ def find_stale_files(base: Base, loaded: LoadedFiles, say: Callable[[str], None]
 
 
 def _list_edits_since_build(base: Base, loaded: LoadedFiles, output: str) -> list[str]:
-    """List the changed files that a built file may be made from, and that its last build may have missed."""
+    """List the changed files that the built file `output` may be made from, and that its last build may have missed.
+
+    `base` describes the change, and `loaded` the libraries, sources and other files that the operators load.
+    """
     edits = [path for path in base.files if _may_be_build_input(base, loaded, path, output)]
     if base.project and base.project.build != base.head.build:
         edits.append(os.path.relpath(base.head.manifest, base.work_tree))

@@ -35,7 +35,10 @@ class Survey:
 
     @cached_property
     def traces(self) -> OperatorTraces:
-        """What each operator uses in the work tree."""
+        """The records of which project files, functions and libraries each operator uses in the work tree.
+
+        They are made on first use, by importing the operators on the workers.
+        """
         return trace_operators(self.testbed, self.change)
 
     @property
@@ -45,14 +48,15 @@ class Survey:
 
     @cached_property
     def impact(self) -> Impact:
-        """What the change can affect, as far as importing the operators shows."""
+        """The object that says whether the change can affect some code, built by importing the operators."""
         return assess_impact(self.change, usages_in(self.traces.imports.values()))
 
     @cached_property
     def test_file_traces(self) -> list[Reply[Footprint]]:
-        """The traces of those test files whose selection depends on what they use.
+        """The records of which project code each test file uses, for the files that run only if that code changed.
 
-        Only references are followed, since a traced run of a file would take as long as checking it does.
+        The files are imported and their names followed, since a traced run of one would take as long as checking it
+        does.
         """
         if self.change.runs_everything or not self._has_changed_files():
             return []
@@ -118,7 +122,10 @@ class Survey:
         return sorted({*reading, *loading})
 
     def _select_by_importing(self) -> dict[str, str]:
-        """Return the operators that are seen to be affected without a call, each with the reason."""
+        """Return by name the operators that the change is known to affect without calling them, each with the reason.
+
+        The evidence is an edit to the manifest, to a test that gives the inputs, or to code found by importing them.
+        """
         reasons = {}
         for op in self.traces.cases:
             reason = (

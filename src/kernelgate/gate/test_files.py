@@ -70,7 +70,10 @@ class TestFileStage:
             testbed.pool.stop()
 
     def _is_edited(self, planned: PlannedCase, head_run: FileRun | None) -> bool:
-        """Return whether a file is adopted and the change alters its tests: the file, a helper or a setting."""
+        """Return whether the change alters the tests in one of the project's own pytest files.
+
+        It may edit the file, a helper or a setting. `head_run` is the file's run at the head, which shows its helpers.
+        """
         file, edited_paths = planned.case.test_file, self.hybrids.edited
         assert file
         if not file.is_adopted:
@@ -87,7 +90,11 @@ class TestFileStage:
         return False
 
     def _judge_unedited(self, plan: Sequence[PlannedCase], head_runs: Mapping[str, FileRun]) -> Iterator[Result]:
-        """Judge the files whose tests are the same on both sides, each as soon as the base has run what it must."""
+        """Yield the final result of each test file in `plan`, none of whose tests the change edits.
+
+        `head_runs` has their outcomes at the head, by case id. The base runs only the tests on which a verdict depends,
+        and each result is yielded as soon as it has.
+        """
         rules = self.context.rules
         head_cases = {planned.case.id: planned.case for planned in plan}
         for planned in plan:
@@ -134,7 +141,11 @@ class TestFileStage:
         yield from run_files(context.testbed, runnable, "testing the base", context.base.tree, only)
 
     def _run_base_versions(self, edited: Sequence[Case]) -> None:
-        """Run the base's version of edited and removed adopted files, and keep the outcomes in `base_versions`."""
+        """Run the base's version of the pytest files that the change edits or removes, in case that hides a failure.
+
+        They run with the head's code, and where the verdict needs it, with the base's. The outcomes are stored in
+        `base_versions`.
+        """
         testbed, base = self.context.testbed, self.context.base
         if not base.project or not testbed.options.takes_whole_operators or testbed.options.ops:
             return
@@ -148,7 +159,7 @@ class TestFileStage:
         self.base_versions = [BaseVersion(case, on_head[case.id], on_base[case.id]) for case in cases]
 
     def _judge_base_versions(self) -> Iterator[Result]:
-        """Yield a result for each edited or removed file, on whether the head's code passes its base version."""
+        """Yield a result for each edited or removed test file, on whether the head's code passes its old version."""
         for file in self.base_versions:
             failed_calls = [call for test in file.on_head.outcomes if test.has_failed for call in test.calls]
             ops = {self.discovery.get_operator_name(call) for call in failed_calls}

@@ -33,7 +33,7 @@ class OperatorTraces:
     calls: TraceReplies
 
     def replies_for(self, op: str) -> list[Reply[Footprint]]:
-        """Return an operator's traces, from its import and from any call."""
+        """Return the records of which project code an operator used when it was imported and, if it was, called."""
         imported = [self.imports[op]] if op in self.imports else []
         return [*imported, *self.calls.get(op, [])]
 
@@ -67,7 +67,11 @@ def trace_calls(testbed: Testbed, cases: Iterable[Case], tree: Tree | None = Non
 
 
 def usages_in(replies: Iterable[Reply[Footprint]]) -> list[Usage]:
-    """List what the kernel, the input maker and the judges each use, for every trace that succeeded."""
+    """Flatten workers' replies to tracing requests into a list of records of the files and functions that were used.
+
+    Each successful reply gives three: one for the kernel, one for the input maker, and one for the reference and
+    checks.
+    """
     usages = []
     for reply in replies:
         if reply.answer:
@@ -87,9 +91,14 @@ def kernel_libraries_in(replies: Iterable[Reply[Footprint]]) -> set[str]:
 def _send_trace_requests(
     testbed: Testbed, stage: str, requests: list[TraceFootprint], tree: Tree | None, per_slot: int
 ) -> TraceReplies:
-    """Run `TraceFootprint` requests on the workers under a progress bar, and group the replies by operator."""
+    """Have the workers trace which project code some cases use, and return their replies grouped by operator.
+
+    `stage` labels the progress bar, and `tree` is the checkout to import from, or None for the head. `per_slot` is how
+    many requests make it worth using another worker.
+    """
 
     def send(slot: WorkerSlot, request: TraceFootprint) -> Reply[Footprint]:
+        """Run one tracing request on a worker, and return its reply."""
         return slot.run(request, tree)
 
     replies = defaultdict(list)

@@ -34,10 +34,11 @@ class Turns:
 
 
 def take_turns(time_base: TimeSide, time_head: TimeSide, base_case: Case, case_count: int) -> Turns:
-    """Time both sides alternately until each metric's comparison is decided, the turns run out or a side fails.
+    """Time the base and the head alternately, and return the pairs of timings with each metric's comparison.
 
-    A turn on a disturbed GPU is repeated, up to a limit. The thresholds are those of `base_case`, and `case_count` is
-    how many cases the whole run compares.
+    `time_base` and `time_head` each take one measurement. It stops when every comparison is decided, at a maximum
+    number of pairs, or when a side fails. A pair taken on a disturbed GPU is repeated, up to a limit. The thresholds
+    are those of `base_case`, and `case_count` is how many cases the whole run compares.
     """
     base, head = _take_one_turn(time_base, time_head)
     kept: list[Turn] = []

@@ -17,7 +17,11 @@ from .test_files import TestFileStage
 
 
 def find_lost_coverage(files: TestFileStage) -> Iterator[Gap]:
-    """Yield a report entry if the head's tests miss kernel code that the tests which it removes or outdates did run."""
+    """Yield a report entry if kernel code that the base's tests ran is no longer run by any passing test.
+
+    That happens when the change removes tests, or alters names or signatures that they use. `files` holds the runs of
+    both sides' test files.
+    """
     context, discovery = files.context, files.discovery
     if not files.base_versions or context.rules.acceptance_reason(OWN_TESTS, "cases"):
         return
@@ -43,7 +47,11 @@ def find_lost_coverage(files: TestFileStage) -> Iterator[Gap]:
 
 
 def _find_coverage_of_lost_tests(files: TestFileStage) -> tuple[list[ChangedLine], set[str]]:
-    """Return the kernel statements and compiled operators run by tests that are removed or no longer fit."""
+    """Return the kernel lines, and the names of the compiled operators, that were run by tests which are now lost.
+
+    A test is lost if the change removes it, or alters names or signatures that it uses. `files` holds the runs of both
+    sides' test files.
+    """
     context, discovery, base = files.context, files.discovery, files.context.base
     kept_functions = {test.function for ran in discovery.runs.values() for test in ran.outcomes if test.has_passed}
     lines_run: Lines = {}
@@ -73,7 +81,10 @@ def _find_coverage_of_lost_tests(files: TestFileStage) -> tuple[list[ChangedLine
 
 
 def _map_lines_to_head(base: Base, lines: Lines) -> Lines:
-    """Translate line numbers of the base's files into the work tree's. Edited lines, owed anyway, are dropped."""
+    """Translate line numbers in the base's files, given by path, into those of the same lines in the work tree.
+
+    Edited lines are dropped, since the gate requires them to be run anyway.
+    """
     mapped: Lines = {}
     for path, numbers in lines.items():
         base_file, head_file = base.root / path, base.work_tree / path
@@ -124,5 +135,8 @@ def _is_skipped(ran: FileRun | None) -> bool:
 
 
 def _filter_unguarded(base: Base, paths: Iterable[str]) -> set[str]:
-    """Return those of the paths that the base lists as `[[unguarded]]`, or that the change accepts as such."""
+    """Return those of the paths whose kernels need no test.
+
+    The base's manifest lists them as `[[unguarded]]`, or an `[[accept]]` entry that the change adds names them.
+    """
     return base.head.files_matching([*(base.project or base.head).unguarded, *base.new_acceptances], paths)

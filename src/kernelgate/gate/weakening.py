@@ -46,7 +46,7 @@ class CaseWeakening(NamedTuple):
     is_certain: bool = True
 
     def for_cases(self, op: str, case_ids: list[str]) -> Weakening:
-        """Return the `Weakening` of an operator whose cases with these ids were all weakened in this way."""
+        """Return a `Weakening` that records that these cases of an operator all got easier to pass in this one way."""
         return Weakening(op, self.kind, self.what, case_ids, self.is_certain)
 
 
@@ -71,7 +71,11 @@ def find_manifest_weakenings(
 def _compare_on_device(
     base: Sequence[Case], head: Sequence[Case], axes: Mapping[str, str], device: Device
 ) -> Iterator[tuple[Case, list[CaseWeakening]]]:
-    """Yield each of an operator's base cases on one device, with the ways in which its successor asks less."""
+    """Yield each of an operator's base cases on one device, with the ways in which the head made it easier to pass.
+
+    Each is compared with the head's case that keeps or replaces it, and counts as dropped if there is none. `axes` maps
+    renamed parameters from their old names to the new.
+    """
     replaced = {case.id for case in find_replaced_cases(base, head, axes, device)}
     head_by_id = _index_gated_cases(head, device)
     head_with_ranges = defaultdict(list)
@@ -99,9 +103,11 @@ def _compare_on_device(
 def find_replaced_cases(
     base: Sequence[Case], head: Sequence[Case], axes: Mapping[str, str], device: Device
 ) -> list[Case]:
-    """List an operator's base cases that are gone from a device, where as many with the same axes replace them.
+    """List an operator's base cases on a device that the head replaces by others, as when a size is edited.
 
-    That is an edit, which a gate judges by running the old cases too. To have fewer cases is a weakening.
+    A removed case counts if the head adds at least as many similar cases, with the same parameter names, as it removes.
+    A gate judges such an edit by running the old cases too, while having fewer cases needs approval. `axes` maps
+    renamed parameters from their old names to the new.
     """
     declared = {case.id for case in head}
     removed = [case for case in _index_gated_cases(base, device).values() if case.id not in declared]
@@ -118,7 +124,10 @@ def find_replaced_cases(
 
 
 def _list_possible_successors(old: Case, base: Sequence[Case], head: Sequence[Case], device: Device) -> list[Case]:
-    """List the cases that the head adds on a device and that have the kind, mode and tier of a removed case."""
+    """List the cases that the head adds on a device and that could replace the removed case `old`.
+
+    They match it in being a correctness or a perf case, in the pass that is timed, and in being nightly or not.
+    """
     known = {case.id for case in base}
     return [
         case
@@ -128,30 +137,40 @@ def _list_possible_successors(old: Case, base: Sequence[Case], head: Sequence[Ca
 
 
 def _has_same_kind_mode_and_tier(one: Case, other: Case) -> bool:
+    """Return whether two cases match in being correctness or perf, in the pass timed, and in being nightly or not."""
     return (one.kind, one.mode, one.tier) == (other.kind, other.mode, other.tier)
 
 
 def _rename_listed_arguments(operator: Operator, arguments: Mapping[str, str]) -> Operator:
-    """Return an operator with the argument names in its lists, such as `mutates`, mapped through `arguments`."""
+    """Return a copy of an operator's settings with renamed arguments updated in lists such as `mutates`.
+
+    `arguments` maps the old names to the new.
+    """
     lists = {key: getattr(operator, key) for key in ARGUMENT_LISTS if isinstance(getattr(operator, key), list)}
     return replace(operator, **{key: [arguments.get(name, name) for name in names] for key, names in lists.items()})
 
 
 def _index_gated_cases(cases: Sequence[Case], device: Device) -> dict[str, Case]:
-    """Return by id the cases that a gate runs on a device: from the first table that allows it, nightly ones last."""
+    """Return by id the cases that can run on a device.
+
+    Where several have one id, the first that the manifest declares wins, and a regular case wins over a nightly one.
+    """
     return {case.id: case for case in on_device(sorted(cases, key=lambda case: case.tier), device)}
 
 
 def _id_without_ranges(case: Case, axes: Mapping[str, str]) -> str:
-    """Return a key that is the same for cases which differ only in sizes drawn from ranges, with `axes` renamed."""
+    """Return a key that is the same for cases which differ only in sizes drawn at random from ranges.
+
+    `axes` maps renamed parameters from their old names to the new, which the key uses.
+    """
     params = {axes.get(key, key): None if key in case.ranges else value for key, value in case.params.items()}
     return case_id("", params)
 
 
 def _covers_ranges(new: Case, old: Case, axes: Mapping[str, str]) -> bool:
-    """Return whether a new case's ranges reach as far, and draw as many sizes, as an old case's did.
+    """Return whether each range from which `new` draws sizes contains that of `old`, and draws at least as many.
 
-    A wider range draws other sizes, and is no weakening.
+    A wider range draws other sizes, but tests no less. `axes` maps renamed parameters from old names to new.
     """
     spans = [(span, new.ranges[axes.get(key, key)]) for key, span in old.ranges.items()]
     return all(now.least <= was.least and now.most >= was.most and now.count >= was.count for was, now in spans)
@@ -185,6 +204,7 @@ def _has_stricter_requirements(old: Case, new: Case) -> bool:
     """Return whether a case's new `requires` would skip it on hardware or a Triton that used to run it."""
 
     def required_memory(case: Case) -> float:
+        """Return the most GPU memory, in GB, that any of a case's requirements asks for, or 0 if none does."""
         return max((needs.memory_gb or 0 for needs in case.requires), default=0)
 
     def allowed_versions(case: Case, key: str) -> set[str]:
@@ -235,7 +255,11 @@ def _describe_laxer_judging(old: Case, new: Case) -> Iterator[str]:
 
 
 def _describe_new_exceptions(old: Case, new: Case, device: Device) -> Iterator[str]:
-    """Yield a phrase for each `waive`, `xfail` or `loosen` entry on a device that excuses more than before."""
+    """Yield a phrase, such as "waived for accuracy", for each excuse from a check that `new` has and `old` lacks.
+
+    These are the head's and the base's version of a case. An excuse is a `waive`, `xfail` or `loosen` entry for this
+    device, and one that loosens a limit further counts as new.
+    """
     added_checks = new.operator.checks.keys() - old.operator.checks.keys()
     for key, phrase in _EXCEPTIONS.items():
         old_entries = [entry for entry in getattr(old, key) if device in entry.devices]

@@ -45,7 +45,11 @@ class Rules:
     machine_works: bool = True
 
     def acceptance_reason(self, op: str, weakness: Weakness) -> str:
-        """Return the reason of the new `[[accept]]` entry that allows this weakening of an operator, or ""."""
+        """Return the reason that the change's author gives for relaxing an operator's checks, or "" if there is none.
+
+        It comes from an `[[accept]]` entry that the change adds to the manifest. `weakness` is what is relaxed:
+        "cases", "checks", "inputs" or "thresholds".
+        """
         return next((entry.reason for entry in self.acceptances if entry.op == op and weakness in entry.weakens), "")
 
 
@@ -101,16 +105,20 @@ def pick_worse_result(first: Result, second: Result, plan: Plan) -> Result:
 
 
 def refused_weakening(op: str, kind: Weakness, hardware: str, message: str, is_certain: bool) -> Result:
-    """Build the result for a weakening of the gate that no `[[accept]]` entry allows.
+    """Build the result that blocks a change for relaxing an operator's checks without an `[[accept]]` entry.
 
-    The result is failed, or undecided if the weakening merely could not be ruled out.
+    `kind` says what was relaxed, such as "cases" or "thresholds". The result is failed if `is_certain`, and undecided
+    if the relaxation merely could not be ruled out.
     """
     verdict: Verdict = "failed" if is_certain else "undecided"
     return Result(f"{op}/weakens:{kind}", "correctness", op, {}, hardware, verdict, message, reason=Reason.WEAKENED)
 
 
 def is_missing_backward_pass(case: Case, result: Result) -> bool:
-    """Return whether a case times a backward pass that the manifest only implies and the operator lacks."""
+    """Return whether a case that times a backward pass found no gradients, and was only there by default.
+
+    A backward pass that the manifest asks for explicitly does not count.
+    """
     return case.mode_is_implied and result.reason == Reason.NO_GRADIENTS
 
 
@@ -131,13 +139,16 @@ def with_new_verdict(result: Result, verdict: Verdict, reason: Reason | None, ex
 
 
 def fail_with_faults(result: Result, reason: Reason | None, faults: Sequence[Finding]) -> Result:
-    """Return a failed copy of a result, whose message begins with those of some faults that were found later."""
+    """Return a copy of a result marked as failed for `reason`, with the messages of `faults` put before its own."""
     lines = [*(fault.message for fault in faults), result.message]
     return replace(result, verdict="failed", reason=reason, message="\n".join(filter(None, lines)))
 
 
 def how_to_accept(op: str, weakness: Weakness) -> str:
-    """Return the advice that gives a user the `[[accept]]` entry which would allow a weakening, ready to paste."""
+    """Return advice with the `[[accept]]` entry to paste into the manifest to allow relaxing an operator's checks.
+
+    `weakness` is what is relaxed: "cases", "checks", "inputs" or "thresholds".
+    """
     return f"if that is intended, add to the manifest:\n{format_accept_entry(op=op, weakens=[weakness])}"
 
 
@@ -189,10 +200,10 @@ def _judge_known_failure(planned: PlannedCase, base: Result | None, head: Result
 
 
 def _judge_error(planned: PlannedCase, base: Result | None, head: Result, rules: Rules) -> Result:
-    """Judge a case that ended in an error at the head, which usually stays an error.
+    """Return the final result of a case that ended in an error at the head, which usually stays an error.
 
-    An adopted file's error passes if the base has it too. An error becomes a failure if the change removed something
-    that the manifest still names.
+    An error in one of the project's own pytest files passes if the base has it too. An error becomes a failure if the
+    change removed something that the manifest still names.
     """
     old, new = planned.at_base, planned.case
     # A folder of tests is adopted whole, with the files that need a package which is not installed here.
@@ -264,7 +275,10 @@ def _judge_newly_skipped(base: Result | None, head: Result, rules: Rules, what: 
 
 
 def _accept_skip(head: Result, rules: Rules) -> Result | None:
-    """Mark a result as accepted if an `[[accept]]` entry lets its operator lose cases. Otherwise return None."""
+    """Return the result of a case with skipped work marked as approved, or None if the change does not approve it.
+
+    It does by adding an `[[accept]]` entry to the manifest that lets the operator have fewer cases.
+    """
     reason = rules.acceptance_reason(head.op, "cases")
     if not reason:
         return None
@@ -274,7 +288,11 @@ def _accept_skip(head: Result, rules: Rules) -> Result | None:
 
 
 def _judge_speed(planned: PlannedCase, base: Result | None, head: Result, rules: Rules) -> Result:
-    """Judge a perf case that the head measured, allowing for a base that lacks the case or cannot run it."""
+    """Return the final result of a perf case that the head measured, given both sides' results.
+
+    A case that the base lacks or fails counts as new. If the base cannot be run, the stored baseline decides, or else
+    the case is undecided. A slowdown passes if an `[[accept]]` entry allows it.
+    """
     if head.verdict == "undecided" and not head.comparisons:
         return head
     if not planned.at_base:

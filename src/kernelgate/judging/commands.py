@@ -31,5 +31,8 @@ _RULES_BY_COMMAND = {
 
 
 def get_command_rules(command: str) -> CommandRules:
-    """Return the rules by which the runs of the command with this name are judged."""
+    """Return the flags that say how a subcommand, such as "gate" or "bisect", turns its results into a verdict.
+
+    They say, for example, whether a failed case fails the run, and whether finding a failure counts as success.
+    """
     return _RULES_BY_COMMAND.get(command, CommandRules())

@@ -47,7 +47,7 @@ def mark_fault_ages(head: Result, base: Result) -> Result:
     base_faults = get_faults(base)
 
     def mark(fault: Finding) -> Finding:
-        """Return one fault with its age, and with the base's figures if it is worse."""
+        """Return a failed finding marked as "new", "worse" or "old", with the base's figures if it is worse."""
         alike = [old for old in base_faults if _get_identity(old) == _get_identity(fault)]
         if not alike:
             return replace(fault, age="new")
@@ -69,7 +69,11 @@ def _is_race(fault: Finding) -> bool:
 
 
 def _has_errors_beyond_race(faults: Sequence[Finding], base_race: Finding) -> bool:
-    """Return whether the head's best call is more wrong than the base's worst, since a race is never the same twice."""
+    """Return whether the head's errors are too large to be explained by a race condition that the base has too.
+
+    A race is never the same twice, so the head's best call in `faults` must be over 5% more wrong than the worst call
+    in `base_race`, the base's finding that repeated calls differ.
+    """
     head_race = next(filter(_is_race, faults), None)
     if head_race:
         smallest = {name: low for name, (low, _) in head_race.spread.items()}
@@ -82,7 +86,10 @@ def _has_errors_beyond_race(faults: Sequence[Finding], base_race: Finding) -> bo
 
 
 def _has_measured_error(fault: Finding) -> bool:
-    """Return whether a fault is one of wrong values, whose size is known and whose `kind` only says how they look."""
+    """Return whether a failed finding is about wrong or unrepeatable values, and so has a measured size of error.
+
+    Such findings are compared by that size, since their `kind` only says how the values look.
+    """
     return _is_race(fault) or (fault.tensor is not None and bool(fault.severity))
 
 

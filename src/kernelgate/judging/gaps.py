@@ -96,9 +96,10 @@ _DEFAULT_RULE = _GapRule(GapOutcome.UNDECIDED)
 
 
 def outcome_of(cause: Reason | None, plan: Plan) -> GapOutcome:
-    """Return whether something left unjudged for this cause makes this run undecided, or is only listed.
+    """Return the effect on a run's verdict of something that was skipped or left unjudged for the reason `cause`.
 
-    The answer is never UNLESS_PARTIAL.
+    It passes quietly, passes and is named in the headline, leaves the run undecided, or fails it. `plan` gives the
+    command and whether --partial was passed, so the answer is never UNLESS_PARTIAL.
     """
     rule = _look_up_rule(cause)
     outcome = rule.in_a_gate
@@ -115,5 +116,8 @@ def words_for(cause: Reason | None) -> str:
 
 
 def _look_up_rule(cause: Reason | None) -> _GapRule:
-    """Return the table's row for a cause. A cause without a row leaves the run undecided."""
+    """Return the rule for a reason why something went unjudged: its effect on the run's verdict, and its wording.
+
+    A reason that the table lacks leaves the run undecided.
+    """
     return _RULES.get(cause or Reason.UNKNOWN, _DEFAULT_RULE)

@@ -32,7 +32,11 @@ def apply_known_failures(case: Case, result: Result, device: Device, every_check
 
 
 def _excuse_findings(findings: list[Finding], xfails: list[Allowance]) -> list[Finding]:
-    """Mark the failures that `xfail` entries expect, and the wrong values that such a failure explains."""
+    """Return the findings with `excuse` set on each failure that an `xfail` entry expects.
+
+    An expected failure of the memory, repeatability or autotune check explains wrong values, so it excuses a failed
+    accuracy check too.
+    """
     excused = [_excuse_finding(finding, xfails) for finding in findings]
     for cause in excused:
         if cause.excuse and cause.verdict == "failed" and cause.check in _CAUSES_OF_WRONG_VALUES:

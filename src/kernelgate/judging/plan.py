@@ -52,7 +52,10 @@ class PlannedCase:
 
     @property
     def for_base(self) -> Case | None:
-        """The case to run on the base: its own version, or else the backported one. None if there is neither."""
+        """The version of this case to run on the merge base, or None if there is none.
+
+        It is the base's own, or for a new case, the same parameters given to the base's version of the operator.
+        """
         return self.at_base or self.backported
 
 
@@ -69,10 +72,10 @@ def assign_duties(
     at_base: Mapping[str, Case],
     backported: Mapping[str, Case],
 ) -> list[PlannedCase]:
-    """Decide for each case of a gate whether it is checked, timed, only imported or left alone.
+    """Return a gate's cases, each with the decision whether it is checked, timed, only imported or left alone.
 
-    `elsewhere` holds the cases that run only on another device, and `affected` the units that the change can affect.
-    `at_base` and `backported` give the cases to run on the base, by id.
+    `elsewhere` holds the cases that run only on another device, and `affected` the operators and test files that the
+    change can affect. By id, `at_base` gives the base's own cases, and `backported` new cases rewritten for the base.
     """
     planned = []
     for case in cases:
@@ -115,7 +118,7 @@ def was_run(result: Result) -> bool:
 
 
 def find_missing_results(plan: Plan, results: Sequence[Result]) -> Iterator[Gap]:
-    """Yield one entry of what was not judged, if any case in the run's plan has no result."""
+    """Yield one report entry that counts the planned cases without a result, if there are any."""
     given = {(result.hardware, result.id) for result in results}
     missing = []
     for hardware, ids in plan.cases.items():
@@ -125,7 +128,11 @@ def find_missing_results(plan: Plan, results: Sequence[Result]) -> Iterator[Gap]
 
 
 def find_unmet_obligations(plan: Plan, results: Sequence[Result]) -> Iterator[Gap]:
-    """Yield an entry for the operators, changed lines and native sources that had to be judged, and were not."""
+    """Yield report entries for what the run's plan required to be tested and no result covers.
+
+    That is operators whose values or speed went unchecked, changed lines that no case ran, and changed C++ or CUDA
+    sources that no checked operator loads.
+    """
     value_results = [result for result in results if _has_judged_values(result)]
     judged_units = {unit_of(result) for result in value_results}
     # Outside a gate, a skip that the project asked for passes. A skip for a limit of the interpreter does not.
@@ -153,7 +160,10 @@ def _has_judged_values(result: Result) -> bool:
 
 
 def _gap_for_unjudged_units(prefix: str, units: Collection[str], plan: Plan) -> Gap:
-    """Build the report's entry that names the operators or test files that no case judged, with advice."""
+    """Build the report entry that names the operators or test files (`units`) that no case judged, with advice.
+
+    `prefix` begins its sentence, as in "no case judged the speed of".
+    """
     names = sorted(unit.removeprefix(f"{OWN_TESTS}/") for unit in units)
     advice = ["Each operator's row says why. Add a case with a reference that runs on this device, or"]
     if get_command_rules(plan.command).judges_a_change:
@@ -169,7 +179,11 @@ def _gap_for_unjudged_units(prefix: str, units: Collection[str], plan: Plan) -> 
 
 
 def _gaps_for_lines_not_run(plan: Plan, value_results: Sequence[Result]) -> Iterator[Gap]:
-    """Yield a report entry, for each cause, of the changed lines that had to run and that no result here ran."""
+    """Yield report entries that list the changed lines which the plan wanted run, and which no case ran.
+
+    Only `value_results`, the results of cases whose outputs were checked, count as running a line. There is one entry
+    for each category of line, such as kernel code, host code, or code that the manifest excuses.
+    """
     reached: set[tuple[str, int]] = set()
     for result in value_results:
         for path, numbers in result.reached.items():

@@ -39,9 +39,10 @@ class RunJudgement:
 
 
 def judge_run(plan: Plan, results: Sequence[Result], gaps: Sequence[Gap] = (), is_whole: bool = True) -> RunJudgement:
-    """Decide whether a run passes, fails or is undecided, and collect the reasons and the gaps.
+    """Decide whether a run passes, fails or is undecided, and return that with the reasons and what went unjudged.
 
-    Pass `is_whole=False` for a shard, to leave out the gaps that only all of a run's cases together can show.
+    `gaps` are the report entries, known so far, of what went unjudged. Pass `is_whole=False` for a shard, to leave out
+    those that only all of a run's cases together can show.
     """
     all_gaps = [*gaps, *find_missing_results(plan, results)]
     if is_whole:
@@ -74,9 +75,10 @@ def exit_code(command: str, verdict: RunVerdict, is_stored: bool = True) -> int:
 
 
 def blocking_gaps_as_results(plan: Plan, gaps: Sequence[Gap]) -> list[Result]:
-    """Return one error result that lists the gaps which keep a run from passing, or none if there are no such gaps.
+    """Turn the run-wide problems that keep a run from passing into one error result, so that JUnit can show them.
 
-    JUnit can report nothing but test cases.
+    `gaps` are report entries of what went unjudged, and JUnit can report nothing but test cases. The returned list is
+    empty if none of them blocks the run.
     """
     blocking = [gap for gap in gaps if outcome_of(gap.cause, plan) in (GapOutcome.UNDECIDED, GapOutcome.FAILS)]
     if not blocking:
@@ -93,9 +95,9 @@ def mutation_score(mutants: Sequence[Mutant]) -> float | None:
 
 
 def find_mutation_gaps(mutants: Sequence[Mutant], min_score: float, is_filtered: bool) -> Iterator[Gap]:
-    """Yield a gap if the mutation score is below `min_score`, or if there is no mutant to score.
+    """Yield a report entry that keeps a mutation run from passing, if its score is below `min_score` or it has none.
 
-    A filtered run may be left with no mutant, or only equivalent ones, and still pass.
+    A run that the user narrowed down (`is_filtered`) may have no mutant, or only equivalent ones, and still pass.
     """
     score = mutation_score(mutants)
     if score is not None:
@@ -144,7 +146,7 @@ def _clauses_by_cause(plan: Plan, results: Sequence[Result]) -> Iterator[tuple[G
 
 
 def _gaps_for_empty_run(results: Sequence[Result]) -> Iterator[Gap]:
-    """Yield an entry of what was not judged if a run has no result, or skipped every case unintentionally."""
+    """Yield a report entry that leaves a run undecided, if it has no result or skipped every case unintentionally."""
     if not results:
         yield Gap("no case was run", Reason.NO_RESULT)
         return
@@ -155,7 +157,11 @@ def _gaps_for_empty_run(results: Sequence[Result]) -> Iterator[Gap]:
 
 
 def _gaps_for_weak_inputs(results: Sequence[Result]) -> Iterator[Gap]:
-    """Yield a report entry for each tensor for which zeros always pass, and each operator with only empty results."""
+    """Yield a report entry wherever an operator's test inputs are too weak to catch a wrong kernel.
+
+    That is each output tensor for which all zeros would pass in every case, and each operator whose outputs are always
+    empty.
+    """
     is_empty: defaultdict[str, list[bool]] = defaultdict(list)
     zeros_pass: defaultdict[tuple[str, str], list[bool]] = defaultdict(list)
     for result in results:
@@ -175,7 +181,7 @@ def _gaps_for_weak_inputs(results: Sequence[Result]) -> Iterator[Gap]:
 
 
 def _gaps_for_drift(results: Sequence[Result]) -> Iterator[Gap]:
-    """Yield a gap that lists the passing cases which have regressed against the stored baseline.
+    """Yield a report entry that lists the passing cases which have regressed against the stored baseline.
 
     Such a slowdown builds up over changes of which each stayed under its threshold.
     """

@@ -59,7 +59,11 @@ def apply_verification(timed: Result, verified: Result, occasion: str) -> Result
 
 
 def judge_for_baseline(timed: Result, verified: Result, disturbance: str) -> Result:
-    """Judge a measurement that `perf --accept` is to store. Only a wrong or a disturbed one is refused."""
+    """Return the result that says whether `perf --accept` may store a timing as the new baseline.
+
+    A slowdown is accepted. The result fails if `verified`, the accuracy check's result, found wrong values, and is
+    undecided if `disturbance` names something that disturbed the timing.
+    """
     if timed.verdict in ("regressed", "undecided"):
         timed = replace(timed, verdict="new", reason=Reason.ACCEPTED, message=f"accepted: {timed.message}")
     result = apply_verification(timed, verified, "it is not accepted")

@@ -38,7 +38,11 @@ def combine_test_findings(case: Case, hardware: str, findings: Sequence[Finding]
 
 
 def list_tests_to_run_at_base(head: FileRun) -> list[str] | None:
-    """List the tests of an adopted file whose verdict depends on what they do at the base. None means all of them."""
+    """List the ids of a pytest file's tests that must also run at the base, given the file's run at the head.
+
+    These are the tests that did not pass, other than expected failures, and those that passed without launching a
+    kernel. None means the whole file.
+    """
     if head.result.verdict in ("failed", "error") and not get_faults(head.result):
         return None
     if not {finding.check for finding in head.result.findings}.issubset(head.collected):  # it concerns the whole file
@@ -48,9 +52,10 @@ def list_tests_to_run_at_base(head: FileRun) -> list[str] | None:
 
 
 def judge_file(case: Case, base: FileRun | None, head: FileRun, rules: Rules) -> Result:
-    """Return the verdict on a test file whose tests are the same on both sides.
+    """Return the final result of a test file that the change does not edit, from its runs at the base and the head.
 
-    Of an adopted file, `base` need only hold the tests of `list_tests_to_run_at_base`.
+    For one of the project's own pytest files, `base` need only hold the tests that did not pass at the head or launched
+    no kernel there.
     """
     head_result, base_result = head.result, base.result if base else None
     if base and case.is_adopted_file and len(head.collected) < len(base.collected) and head_result.verdict != "error":
@@ -66,9 +71,10 @@ def judge_file(case: Case, base: FileRun | None, head: FileRun, rules: Rules) ->
 
 
 def judge_edited_file(case: Case, base_failures: Sequence[TestOutcome], head: FileRun, rules: Rules) -> Result:
-    """Return the verdict on an adopted file whose tests the change edits.
+    """Return the final result of a pytest file whose tests the change edits, given its run at the head.
 
-    A test may go on failing as one of `base_failures` did, although it has been renamed or moved.
+    A test may go on failing as one of `base_failures`, the failed tests of the base, did, although it has been renamed
+    or moved.
     """
     if not get_faults(head.result):
         return judge_file(case, None, head, rules)
@@ -120,9 +126,10 @@ def judge_base_tests(
 
 
 def excuse_faults_of_base_calls(result: Result, base_results: Sequence[Result], rules: Rules) -> Result:
-    """Let a failed call that the base cannot make pass, if the base's own calls have the same kinds of fault.
+    """Turn a failed result into a skip if the base's calls of the same operator show the same kinds of fault.
 
-    That never holds for wrong values in an ordinary call.
+    This is for a call that the base cannot make itself, as after a change of signature. A failed accuracy check is
+    never excused, and nothing is in a strict run. Otherwise the result is returned as it is.
     """
     kinds = {(fault.check, fault.kind) for fault in get_faults(result)}
     base_faults = [fault for other in base_results for fault in get_faults(other)]
@@ -143,9 +150,10 @@ def _join_messages(problems: Sequence[Finding]) -> str:
 
 
 def _count_uncollected_as_skipped(base: FileRun, head: FileRun) -> tuple[Result, Result]:
-    """Return the base's and the head's result, with the tests that only the base collects as passed and as skipped.
+    """Return both sides' results for a test file, amended so that tests which vanished at the head show as lost.
 
-    An unedited file may collect fewer tests, since its parameters can come from the code that changed.
+    Each test that only the base collects is added as passed there, and as skipped at the head. An unedited file may
+    collect fewer tests, since its parameters can come from the code that changed.
     """
     gone = sorted(set(base.collected) - set(head.collected))
     skips = [Finding(test, "skipped", f"{test}: it is gone", reason=Reason.SKIPPED_BY_PROJECT) for test in gone]

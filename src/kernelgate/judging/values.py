@@ -21,7 +21,7 @@ def is_let_through(result: Result) -> bool:
 
 
 def has_passed_without_kernels(result: Result) -> bool:
-    """Return whether a case passed with values to compute, but launched none of the project's kernels."""
+    """Return whether a case ran and passed with non-empty outputs, but launched none of the project's kernels."""
     was_called = result.reason != Reason.OPERATOR_FAILED
     return was_called and is_let_through(result) and not result.launched and result.reason != Reason.EMPTY
 
@@ -121,9 +121,10 @@ def apply_reference_check(
 
 
 def apply_missing_reference_check(timed: Result, head: Result, compared: Result | None, rules: Rules) -> Result:
-    """Amend the timed result of a perf case that the reference could not run, as `head` explains.
+    """Return a perf case's timing result, amended because the reference could not check its outputs at that size.
 
-    The case is undecided, unless `compared` shows that its values match the base kernel's or the change accepts that.
+    `head` is the attempted check's result, which says why. The case is undecided, unless `compared` shows that its
+    values match the base kernel's, or an `[[accept]]` entry allows it.
     """
     if timed.verdict in BLOCKING | INCONCLUSIVE:
         return timed
