@@ -49,7 +49,10 @@ def assert_matches(
 
 @pytest.fixture
 def gpu_benchmark(request: pytest.FixtureRequest) -> Callable[..., Any]:
-    """Time a call on the device, as pytest-benchmark's `benchmark` does on the host. Import it where it is used."""
+    """Provide a pytest fixture like pytest-benchmark's `benchmark` that measures a call's time on the GPU.
+
+    A test calls it as `gpu_benchmark(function, *args, **kwargs)`. Import it in the test file that uses it.
+    """
     request.applymarker(_benchmarks.MARK)
     benchmark = request.getfixturevalue("benchmark")
 
@@ -99,7 +102,10 @@ def perf_tests(near: str) -> Callable[..., None]:
 
 
 def _load_cases(near: str, kind: _case.Kind) -> tuple[_requests.WorkerSpec, pytest.MarkDecorator]:
-    """Load the project that holds the file `near`. Return its worker's spec, and a `parametrize` mark of its cases."""
+    """Load the kernelgate project that holds the file `near`, to run its "correctness" or "perf" cases under pytest.
+
+    Return the settings for the worker that runs them, and a `parametrize` mark with the cases of that `kind`.
+    """
     project = _projects.load(*_projects.locate(Path(near).parent), _backends.device_kinds())
     spec = _requests.WorkerSpec(_Tree(str(project.root), project.pythonpath), _devices.available_device())
     selected = _on_device(_Selection([kind]).pick(project.cases), spec.device)

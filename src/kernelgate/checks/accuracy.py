@@ -15,7 +15,10 @@ _DEFAULT_PRECISION_REMARK = (
 
 
 def check(trial: Trial) -> Iterator[Finding]:
-    """Yield a finding for each output and gradient, right or wrong, so that errors are on record beside limits."""
+    """Compare the kernel's outputs and gradients with the reference's, and yield a passed or failed finding for each.
+
+    Those that pass are reported too, so that their errors are on record beside their limits.
+    """
     answer = trial.answer
     if not answer.tolerances:
         message = "there is nothing to compare: the reference returns no tensor, and `mutates` names no argument"
@@ -31,7 +34,10 @@ def check(trial: Trial) -> Iterator[Finding]:
 
 
 def make_accuracy_findings(answer: Answer, judgements: list[TensorJudgement]) -> Iterator[Finding]:
-    """Turn each tensor's judgement into an `accuracy` finding. One that passes says if a wrong result would too."""
+    """Yield a passed or failed `accuracy` finding for each tensor that was compared with the reference's `answer`.
+
+    A passed finding also says whether the limits are so loose that a wrong result, such as zeros, would pass too.
+    """
     for judgement in judgements:
         figures = judgement.tensor, judgement.error, judgement.limit
         if judgement.is_wrong:
@@ -51,7 +57,10 @@ def make_accuracy_findings(answer: Answer, judgements: list[TensorJudgement]) ->
 
 
 def _list_remarks(trial: Trial) -> list[str]:
-    """List what a reader should know about how a case's values were judged."""
+    """Return notes for the report on anything unusual in how a test case was compared with its reference.
+
+    Examples are a reference that cannot run in float64, limits widened for fp8, and a kernel that is random.
+    """
     remarks = list(trial.answer.remarks)
     if any(judgement.allows_for_fp8 for judgement in trial.first_call_judgements):
         remarks.append("its limits allow for the short accumulator of fp8 tensor cores")

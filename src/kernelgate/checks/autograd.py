@@ -14,7 +14,10 @@ _MOST_INPUTS_FROZEN_SINGLY = 8
 
 
 def check(trial: Trial) -> Iterator[Fault]:
-    """Yield the faults of a second backward pass, of a call under `no_grad`, and of calls with frozen inputs."""
+    """Check the kernel in the less usual ways that autograd may call it, and yield a fault for each that goes wrong.
+
+    Those are a second backward pass, a call under `no_grad`, and calls in which some inputs need no gradient.
+    """
     names = _list_differentiable_inputs(trial.inputs)
     if not names:
         raise NotApplicable("no input needs a gradient")

@@ -20,7 +20,10 @@ _MOST_BATCH_BYTES = 1 << 20
 
 
 def check(trial: Trial) -> Iterator[Fault]:
-    """Call the kernel on one row, and on the rows reversed and repeated. Yield a fault if a row's bits change."""
+    """Check that each row's result does not depend on the rest of the batch, and yield a fault if any bit does.
+
+    The kernel is called on one row alone, on the rows reversed, and on the rows repeated.
+    """
     operator = trial.subject.operator
     batched = trial.inputs.tensors_of(operator.batch_invariant)
     if not batched:
@@ -51,7 +54,11 @@ def check(trial: Trial) -> Iterator[Fault]:
 
 
 def _choose_batches(batched: Tensors, size: int) -> dict[str, torch.Tensor]:
-    """Return the other batches to try, each as indices of the case's `size` rows, keyed by words for a message."""
+    """Return the rearranged batches with which to test batch invariance, as a dict of descriptions to row indices.
+
+    They are the last row alone, the rows reversed, and the rows repeated. `batched` holds the input tensors, each of
+    `size` rows, whose bytes limit the number of repeats.
+    """
     batch_bytes = max(sum(tensor.nbytes for tensor in batched.values()), 1)
     affordable_rows = _MOST_BATCH_BYTES * size // batch_bytes
     repeated_rows = max(min(_LARGE_BATCH_ROWS, affordable_rows), 2 * size)
@@ -70,7 +77,10 @@ def _select_rows(inputs: Inputs, names: Collection[str], rows: torch.Tensor) -> 
 def _pair_batched_results(
     usual: Observation, seen: Observation, usual_size: int, new_size: int
 ) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
-    """Pair up the results of two calls with different batches, keeping those whose first axis is the batch."""
+    """Return `{name: (usual result, seen result)}` for the results of two calls whose first axis is the batch.
+
+    `usual` comes from the original batch of `usual_size` rows, and `seen` from a rearranged one of `new_size` rows.
+    """
     pairs = {}
     for name, original in usual.items():
         rebatched = seen.get(name)

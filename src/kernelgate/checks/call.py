@@ -41,7 +41,10 @@ class KernelCall:
         self.stray_reads: list[str] = []
 
     def forward(self, just_before: Callable[[Tensors], None] = lambda _: None) -> Self:
-        """Run the forward pass, and copy its results. `just_before` is given the tensors that the kernel will get."""
+        """Run the kernel's forward pass, keep copies of its results, and return this call.
+
+        `just_before` is a callback that gets the input tensors right before the kernel does.
+        """
         with running_code_of("kernel"):
             call_kernel = self._subject.bind(self.inputs)
             just_before(self.inputs.tensors)
@@ -53,7 +56,10 @@ class KernelCall:
         return self
 
     def backward(self, retain_graph: bool = False, just_before: Callable[[Tensors], None] = lambda _: None) -> Self:
-        """Run the backward pass, and copy its results. `just_before` is given the incoming gradients."""
+        """Run the kernel's backward pass, keep copies of the gradients, and return this call.
+
+        `just_before` is a callback that gets the outputs' gradients right before the backward pass does.
+        """
         fitted = fit_incoming_gradients(self.given_incoming, self.outputs)
         labelled = {INCOMING_PREFIX + name: gradient for name, gradient in fitted.items()}
         copies = self._copy_inputs(Inputs(labelled, positional=False)).values
@@ -69,7 +75,10 @@ class KernelCall:
         return self
 
     def finish(self) -> Self:
-        """Inspect the guard zones for stray writes and reads, and let go of the tensors that the kernel returned."""
+        """End the call: record any out-of-bounds writes and reads, drop the returned tensors, and return this call.
+
+        Such accesses show in the guard zones, the padding around each tensor. The copies of the results are kept.
+        """
         if self.guards:
             results = {name: gradient for name, gradient in self._gradients.items() if gradient is not None}
             self.stray_writes, self.stray_reads = self.guards.release({**results, **self.outputs})
@@ -77,7 +86,7 @@ class KernelCall:
         return self
 
     def _copy_inputs(self, inputs: Inputs) -> Inputs:
-        """Copy tensors to fresh memory, between guard zones if this call has them."""
+        """Return the inputs copied to fresh memory, padded to catch out-of-bounds access if this call does that."""
         return inputs.copy(self.guards.clone if self.guards else None)
 
 

@@ -30,7 +30,10 @@ _DTYPE_MISMATCH = re.compile(r"same d?type|dtypes? (must|should)|expected (scala
 
 
 def check(trial: Trial) -> Iterator[Fault]:
-    """Yield the faults of a float32 case under autocast, or of a 16-bit case with its parameters in float32."""
+    """Check the kernel in mixed precision, and yield a fault if its results are wrong.
+
+    A float32 test case is run under autocast, and a 16-bit one with its weight-like inputs cast to float32.
+    """
     floats = {name: tensor for name, tensor in trial.inputs.tensors.items() if is_wide_float(tensor)}
     dtypes = {tensor.dtype for tensor in floats.values()}
     if trial.distribution_judge or not dtypes or torch.float64 in dtypes:
@@ -73,9 +76,10 @@ def _check_under_autocast(trial: Trial) -> Iterator[Fault]:
 
 
 def _check_float32_parameters(trial: Trial, floats: Tensors) -> Iterator[Fault]:
-    """Cast to float32 the 16-bit inputs with fewer axes than the largest, and yield a fault if the result is wrong.
+    """Call the kernel with float32 weights beside 16-bit activations, and yield a fault if the result is wrong.
 
-    Their values stay the same, and so does the right answer.
+    `floats` are the float inputs by name. The 16-bit ones with fewer axes than the largest are taken for weights, and
+    cast. Their values stay the same, and so does the right answer.
     """
     largest = max(floats.values(), key=torch.Tensor.numel)
     written = trial.inputs.tensors_of(trial.subject.written_arguments)
@@ -102,14 +106,20 @@ def _check_float32_parameters(trial: Trial, floats: Tensors) -> Iterator[Fault]:
 
 
 def _require_reference_to_run(trial: Trial, inputs: Inputs, variation: str, *contexts: RunContext) -> None:
-    """Raise `NotApplicable` unless the reference runs on these inputs inside `contexts`."""
+    """Skip the current check, by raising `NotApplicable`, unless the reference function runs on these inputs.
+
+    It runs inside the context managers `contexts`. `variation` says, for the message, how the call was varied.
+    """
     reference = Reference(trial.subject, inputs, trial.incoming, variation)
     if trial.subject.try_reference(variation, lambda: reference.compute_yardstick(*contexts)) is None:
         raise NotApplicable(f"the reference does not run {variation}")
 
 
 def _cast_results_to_match(call: KernelCall, answer: Answer) -> None:
-    """Cast a call's float results to the answer's dtypes, since what a mixed call returns is a matter of convention."""
+    """Cast the float results stored in a kernel call to the dtypes of the reference's `answer`, in place.
+
+    Which dtype a mixed-precision call returns is a matter of convention, so only the values should be judged.
+    """
     for name, tolerance in answer.limits.float_tolerances.items():
         tensor = call.seen.get(name)
         if tensor is not None and tensor.is_floating_point():
@@ -118,9 +128,9 @@ def _cast_results_to_match(call: KernelCall, answer: Answer) -> None:
 
 @contextmanager
 def _record_other_autocast_devices(own_device_type: str) -> Iterator[list[str]]:
-    """Yield a list that collects the other device types that code in the block names to autocast.
+    """Yield a list that collects each device type but `own_device_type` that the block passes to torch's autocast.
 
-    Code that handles autocast only for "cuda", say, does nothing for it on a CPU.
+    This detects code that handles autocast only for "cuda", say, and so does nothing for it on a CPU.
     """
     other_devices: list[str] = []
     original_init, original_get_dtype = torch.autocast.__init__, torch.get_autocast_dtype

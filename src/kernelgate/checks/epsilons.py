@@ -39,7 +39,10 @@ class FloatSetting:
 
 
 def find_omissible_epsilons(trial: Trial) -> list[FloatSetting]:
-    """Return the small floats of an adopted call that the kernel can do without on its test's own inputs."""
+    """Return the kernel's epsilon-sized float settings that can each be set to almost zero with its test still passing.
+
+    This is for a call recorded from an existing test, which could not notice if its reference left such an epsilon out.
+    """
     epsilons = []
     for setting in _list_small_floats(trial.inputs):
         inputs = make_negligible(trial.inputs, [setting])
@@ -50,7 +53,10 @@ def find_omissible_epsilons(trial: Trial) -> list[FloatSetting]:
 
 
 def make_negligible(inputs: Inputs, settings: Iterable[FloatSetting]) -> Inputs:
-    """Return the inputs with these floats set to almost zero. A module is copied before its attribute is changed."""
+    """Return the inputs with each float argument or module attribute that `settings` names set to almost zero.
+
+    A module is copied before its attribute is changed.
+    """
     values = dict(inputs.values)
     for setting in settings:
         if setting.module_argument is None:
@@ -63,7 +69,10 @@ def make_negligible(inputs: Inputs, settings: Iterable[FloatSetting]) -> Inputs:
 
 
 def _list_small_floats(inputs: Inputs) -> list[FloatSetting]:
-    """List the floats that are small enough to be epsilons, among an adopted call's arguments, defaults and modules."""
+    """List the float settings of a recorded kernel call that are small enough to be epsilons, at most 1e-3.
+
+    They are sought among its arguments, the function's defaults, and the attributes of any `nn.Module` argument.
+    """
     arguments = _get_default_arguments(inputs.adopted.function) | inputs.values
     settings = [FloatSetting(name) for name, value in arguments.items() if _is_small_float(value)]
     for argument, module in inputs.values.items():

@@ -19,7 +19,10 @@ _REPLAYED = "replayed from a graph with other values"
 
 
 def check(trial: Trial) -> list[Fault | Finding]:
-    """Return a fault if a CUDA graph's replay is wrong, or a skipped finding if the call cannot be captured."""
+    """Capture the kernel in a CUDA graph, replay it on new input values, and return a list of what went wrong.
+
+    The list holds a fault if the replay is wrong, or a skipped finding if the call cannot be captured.
+    """
     subject, graphs = trial.subject, trial.subject.backend.graphs
     if not graphs:
         raise NotApplicable("graphs need a GPU")
@@ -64,9 +67,9 @@ def _judge_replay(trial: Trial, inputs: Inputs, eager: Observation, replayed: Ob
 
 
 def _make_replay_inputs(trial: Trial) -> Inputs:
-    """Make inputs that differ from the case's only in the values on the device, as those of a replay must.
+    """Make new inputs for replaying a CUDA graph, which differ from the test case's only in the values on the device.
 
-    They are another seed's if those qualify, and else the case's own with their floats scaled.
+    They are generated with another seed if that changes nothing else. Otherwise the case's own floats are scaled.
     """
     device = trial.subject.device
     own = _detach_all(trial.inputs)

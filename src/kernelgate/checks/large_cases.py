@@ -24,9 +24,11 @@ _GRID_AXIS_LIMIT = 65535
 
 
 def open_trial(subject: Subject, inputs: Inputs, guarded: bool, is_whole: bool = False) -> Trial:
-    """Set up a case's trial, in which the reference sees only some slices if the case is very large.
+    """Run the reference on a test case's inputs, and return the `Trial` through which checks call and judge the kernel.
 
-    With `is_whole`, it sees every slice of such a case, a range at a time, until the kernel is wrong in one.
+    `subject` holds the case and its functions. With `guarded`, tensors are padded to catch out-of-bounds access. For a
+    very large case the reference runs only on a sample of independent slices, such as rows. With `is_whole`, it runs on
+    every slice, a range at a time, until the kernel is wrong in one.
     """
     most_elements = subject.backend.max_elements_checked_in_full
     is_huge = any(tensor.numel() > most_elements for tensor in inputs.tensors.values())
@@ -62,7 +64,10 @@ class SlicedTrial(Trial):
         )
 
     def select_judged_results(self, call: KernelCall) -> Observation:
-        """Return the slices of a call's results that the reference has seen. Results without slices stay whole."""
+        """Return a kernel call's results cut down to the slices, such as rows, that the reference was run on.
+
+        Results without the sliced axis stay whole.
+        """
         results: Observation = {}
         for name, tensor in call.seen.items():
             if tensor is not None and self._has_slices(name, tensor):
@@ -71,7 +76,10 @@ class SlicedTrial(Trial):
         return results
 
     def find_unchecked_slices_with_nan(self) -> list[int]:
-        """Return slices that the reference has not seen and in which the kernel gave NaN, at most two per result."""
+        """Return the indices of slices, such as rows, where the kernel gave NaN and the reference was not run.
+
+        At most two are taken from each result.
+        """
         found = []
         for name, axis in self._slicing.result_axes.items():
             tensor = self.first_call.seen.get(name)
@@ -87,12 +95,12 @@ class SlicedTrial(Trial):
         return self._slicing.slice_inputs(self.inputs, self._index)
 
     def _has_slices(self, name: str, tensor: torch.Tensor) -> bool:
-        """Return whether a result has the sliced axis, at its full size."""
+        """Return whether the result `name` has, at its full length, the axis along which this large case is sampled."""
         axis = self._slicing.result_axes.get(name)
         return axis is not None and tensor.ndim > axis and tensor.shape[axis] == self._slicing.count
 
     def _pad_with_zeros(self, name: str, part: torch.Tensor) -> torch.Tensor:
-        """Return a full-size incoming gradient with `part` in the slices being checked, and zeros in all others."""
+        """Return a full-size gradient for the output `name`, with `part` in the checked slices and zeros elsewhere."""
         axis = self._slicing.result_axes[name]
         whole = part.new_zeros(*part.shape[:axis], self._slicing.count, *part.shape[axis + 1 :])
         ranges = find_consecutive_ranges(self._index)
@@ -103,7 +111,11 @@ class SlicedTrial(Trial):
 
 
 def _find_first_wrong_range(subject: Subject, inputs: Inputs, guarded: bool, slicing: Slicing) -> Trial:
-    """Check a large case in ranges of slices. Return the state of the first wrong range, or else of the last."""
+    """Compare a very large case with its reference a range of slices at a time, stopping where the kernel is wrong.
+
+    Return the `SlicedTrial` of that range, or of the last one if all are right. `slicing` says how the inputs divide
+    into independent slices, such as rows. With `guarded`, tensors are padded to catch out-of-bounds access.
+    """
     length = max(_ELEMENTS_WANTED // slicing.elements_per_slice, _FEWEST_SLICES)
     start = 0
     while True:
@@ -122,7 +134,10 @@ def _find_first_wrong_range(subject: Subject, inputs: Inputs, guarded: bool, sli
 
 
 def _choose_slices(slicing: Slicing, inputs: Inputs, seed: int) -> set[int]:
-    """Choose slices: both ends, both sides of where a grid axis or a 32-bit offset runs out, and some at random."""
+    """Return the indices of the slices, such as rows, on which to compare a very large case with its reference.
+
+    They are both ends, both sides of where a CUDA grid axis or a 32-bit offset overflows, and some at random.
+    """
     edges = {1, slicing.count - 1, _GRID_AXIS_LIMIT, _GRID_AXIS_LIMIT + 1}
     for name, axis in slicing.input_axes.items():
         tensor = inputs.tensors[name]

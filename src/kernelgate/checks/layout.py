@@ -47,7 +47,10 @@ class _LayoutOutcomes:
     faulty_arguments: list[str] = field(default_factory=list)
 
     def add(self, names: list[str], outcome: Fault | ProjectError | None) -> None:
-        """Record the fault, or the refusal, that changing the layout of the tensors `names` brought about."""
+        """Record how the kernel fared when the tensors `names` had another memory layout.
+
+        `outcome` is a fault, the exception with which the kernel refused them, or None, which records nothing.
+        """
         if isinstance(outcome, Fault):
             self.faults[", ".join(names)] = outcome
             self.faulty_arguments += _list_arguments(names)
@@ -77,7 +80,10 @@ def check(trial: Trial) -> Iterator[Fault | Finding]:
 
 
 def _select_tensors_to_change(trial: Trial) -> Tensors:
-    """Return the inputs and incoming gradients that can have another layout, less those declared `contiguous`."""
+    """Return, by name, the inputs and output gradients to try in other memory layouts.
+
+    Scalars, empty tensors and arguments that the manifest declares `contiguous` are left out.
+    """
     tensors = {
         name: tensor.detach()
         for name, tensor in trial.inputs.tensors.items()
@@ -111,7 +117,10 @@ def _make_layout_changes(trial: Trial, tensors: Tensors) -> Iterator[_LayoutChan
 
 
 def _apply_layout(tensors: Tensors, make: Callable[[torch.Tensor, int], torch.Tensor | None]) -> Tensors:
-    """Call `make` with each tensor and its position, and return the results that are not None, by name."""
+    """Return the tensors, by name, each copied into another memory layout by `make(tensor, position)`.
+
+    A tensor for which `make` returns None cannot take that layout, and is left out.
+    """
     changed = {}
     for position, (name, tensor) in enumerate(tensors.items()):
         copy = make(tensor, position)
@@ -121,7 +130,7 @@ def _apply_layout(tensors: Tensors, make: Callable[[torch.Tensor, int], torch.Te
 
 
 def _expand_unwritten_floats(trial: Trial, tensors: Tensors) -> Tensors:
-    """Return a version with a stride of zero of each float tensor that the kernel does not write to."""
+    """Return, by name, a broadcast (stride-zero) version of each float tensor that the kernel only reads."""
     written = trial.inputs.tensors_of(trial.subject.written_arguments)
     writes_incoming = INCOMING_GRADIENT in trial.subject.operator.destroys
     expanded = {}
@@ -136,9 +145,10 @@ def _expand_unwritten_floats(trial: Trial, tensors: Tensors) -> Tensors:
 
 
 def _try_layout(trial: Trial, change: _LayoutChange, outcomes: _LayoutOutcomes) -> None:
-    """Call the kernel with the changed tensors that have no fault yet, and add what happens to `outcomes`.
+    """Test the kernel on tensors in another memory layout, and record its faults and refusals in `outcomes`.
 
-    All in one call is enough while the answer is right. One at a time finds which is at fault, or gets past a refusal.
+    `change` holds those tensors, and any that already has a fault is skipped. Passing all in one call is enough while
+    the answer is right. Otherwise each is passed alone, to find which is at fault or to get past a refusal.
     """
     tensors = {name: tensor for name, tensor in change.tensors.items() if name not in outcomes.faults}
     combined = None
@@ -153,7 +163,10 @@ def _try_layout(trial: Trial, change: _LayoutChange, outcomes: _LayoutOutcomes) 
 
 
 def _call_and_judge(trial: Trial, change: _LayoutChange) -> Fault | ProjectError | None:
-    """Call the kernel once with the changed tensors. Return its fault, its refusal, or None if it is right."""
+    """Call the kernel once with the tensors of `change`, which are in another memory layout, and judge the result.
+
+    Return a fault if it is wrong, the exception if the kernel refuses the layout, and None if it is right.
+    """
     names = list(change.tensors)
     circumstance = f"with {', '.join(names)} {change.layout}"
     if len(names) == 1:
@@ -181,9 +194,10 @@ def _call_and_judge(trial: Trial, change: _LayoutChange) -> Fault | ProjectError
 
 
 def _judge_expanded_call(trial: Trial, expanded: Tensors, call: KernelCall) -> tuple[str, Answer | None]:
-    """Return what is wrong with a call on tensors with a stride of zero, or "", and the answer that judged it.
+    """Judge a kernel call that was given the broadcast (stride-zero) tensors `expanded`.
 
-    Their repeated values may be outside the operator's domain, so the call counts only if a dense copy passes.
+    Return a message on what is wrong, or "", and the reference's answer for those values if it was computed. The
+    repeated values may be invalid for the operator, so the call is blamed only if one on dense copies passes.
     """
     try:
         copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in expanded.items()}
@@ -212,7 +226,7 @@ def _run_with_tensors(trial: Trial, changed: Tensors) -> KernelCall:
 
 
 def _list_contiguous(operator: Operator, arguments: Iterable[str]) -> tuple[str, ...]:
-    """Return the arguments that an operator already declares contiguous, followed by these."""
+    """Return the argument names that an operator already declares contiguous, then `arguments`, without duplicates."""
     already_declared = operator.contiguous if isinstance(operator.contiguous, list) else []
     return tuple(dict.fromkeys([*already_declared, *arguments]))
 
@@ -235,5 +249,5 @@ def _is_incoming_gradient(name: str) -> bool:
 
 
 def _list_arguments(names: Iterable[str]) -> list[str]:
-    """Return the kernel's argument that holds each named tensor, leaving out incoming gradients."""
+    """Map tensor names to the names of the kernel arguments that contain them, dropping those of output gradients."""
     return [argument_of(name) for name in names if not _is_incoming_gradient(name)]

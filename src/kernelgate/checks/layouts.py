@@ -28,7 +28,10 @@ def make_permuted(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def make_sliced(tensor: torch.Tensor, position: int) -> torch.Tensor | None:
-    """Return the same values as a slice of a tensor that is larger along every axis."""
+    """Return a non-contiguous copy of a tensor that is a slice of a larger buffer, or None if it has under two axes.
+
+    `position` numbers the argument and sets the padding of its rows, so that no two arguments get the same strides.
+    """
     if tensor.ndim < 2:
         return None
     larger = [size + 1 if size > 1 else size for size in tensor.shape[:-1]]
@@ -37,7 +40,10 @@ def make_sliced(tensor: torch.Tensor, position: int) -> torch.Tensor | None:
 
 
 def make_strided(tensor: torch.Tensor, position: int) -> torch.Tensor | None:
-    """Return the same values with a stride of 2 or 3 along the last axis."""
+    """Return a copy of a tensor with a stride of 2 or 3 along the last axis, or None if it has under two elements.
+
+    `position` numbers the argument and picks the stride, so that neighbouring arguments differ.
+    """
     if tensor.numel() <= 1:
         return None
     return _allocate_poisoned(tensor, [*tensor.shape, 2 + position % 2])[..., 0].copy_(tensor)
@@ -50,9 +56,10 @@ def make_offset(tensor: torch.Tensor, alignment: int) -> torch.Tensor | None:
 
 
 def make_expanded(tensor: torch.Tensor, every_axis: bool) -> torch.Tensor | None:
-    """Return the first slice, or with `every_axis` the first element, repeated by a stride of zero to the same shape.
+    """Return a broadcast (stride-zero) tensor of the same shape that repeats the first slice of `tensor`.
 
-    Only this layout changes the values.
+    With `every_axis` it repeats the first element. Return None if no axis is longer than 1. Unlike the other layouts
+    that kernels are tested on, this one changes the values.
     """
     axes = _list_long_axes(tensor)
     if not axes:
@@ -78,7 +85,10 @@ def _swap_in_memory(tensor: torch.Tensor, one: int, other: int) -> torch.Tensor:
 
 
 def _allocate_poisoned(like: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """Allocate a buffer of NaN. Integers get zeros: they may be indices, and a wrong answer says more than a crash."""
+    """Return a tensor of `shape`, with the dtype and device of `like`, filled with NaN so that stray reads show.
+
+    Integers get zeros instead: they may be indices, and a wrong answer says more than a crash.
+    """
     buffer = like.new_empty(tuple(shape))
     bytes_of(buffer.untyped_storage()).fill_(NAN if like.is_floating_point() else 0)
     return buffer

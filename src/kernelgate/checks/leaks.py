@@ -43,7 +43,10 @@ class _StorageTracker(OperationWatcher):
 
 
 def check(trial: Trial) -> Iterator[Fault]:
-    """Call the kernel in ever longer windows, and yield a fault if memory still grows in the last."""
+    """Check for a memory leak: call the kernel repeatedly, and yield a fault if memory use never stops growing.
+
+    Growth of tensors and of Python's heap is measured over ever longer series of calls, so a cache that fills passes.
+    """
     storages = _StorageTracker(trial.subject.device)
     with _trace_python_heap():
         tensor_bytes, heap_bytes = 0, tracemalloc.get_traced_memory()[0]

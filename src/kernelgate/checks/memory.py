@@ -20,7 +20,10 @@ _FILL_FAULTS = (
 
 
 def check(trial: Trial) -> Iterator[Fault]:
-    """Call the kernel with other bytes around and in its allocations, and yield any stray access or dependence."""
+    """Yield a fault if the kernel reads or writes out of bounds, or if its results depend on uninitialised memory.
+
+    It is called again with other bytes in the padding around its tensors and in its fresh allocations.
+    """
     first = trial.first_call
     if trial.unguarded_reason:
         raise NotApplicable(trial.unguarded_reason)
@@ -48,9 +51,9 @@ def check(trial: Trial) -> Iterator[Fault]:
 
 
 def _check_without_guards(trial: Trial) -> Iterator[Fault]:
-    """Call the kernel without guard zones, and yield a fault if it is then wrong.
+    """Call the kernel without the padding that catches out-of-bounds access, and yield a fault if it is then wrong.
 
-    Guards cost time between launches, in which a race could hide.
+    That padding costs time between launches, in which a race could hide.
     """
     call = trial.run(fills=None)
     if detail := trial.describe_errors(call):
@@ -58,7 +61,11 @@ def _check_without_guards(trial: Trial) -> Iterator[Fault]:
 
 
 def _diagnose_difference(trial: Trial, call: KernelCall, detail: str) -> Fault:
-    """Return why a call with other fill bytes gave another result: a stray read, unwritten memory, or else a race."""
+    """Return a fault that says why `call`, made with other bytes in unused memory, differed from the first call.
+
+    Further calls change only the bytes around the tensors, which shows an out-of-bounds read, or only those in fresh
+    allocations, which shows unwritten memory. If neither matters, it is a race. `detail` is added to the message.
+    """
     ending = f"; {detail}" if detail else ""
     for kind, fills, memory in _FILL_FAULTS:
         seen = trial.select_judged_results(trial.run(fills=fills))

@@ -15,9 +15,10 @@ from .trial import Fault, NotApplicable, Trial
 
 
 def check(trial: Trial, name: CheckName, source: bytes | None = None) -> Iterator[Fault]:
-    """Run the project's own check of this name, and yield a fault if it returns False or fails an `assert`.
+    """Run the user-written check `name` on a test case, and yield a fault if it returns False or fails an `assert`.
 
-    `source` replaces the code of the module that defines it, since a gate also runs the base's version of the check.
+    `source`, if given, replaces the code of the module that defines it, so that the merge base's version can be run
+    too.
     """
     path = trial.subject.operator.checks[name]
     function = trial.subject.load("project's check", f"checks.{name}", path)
@@ -55,7 +56,7 @@ def _make_available_keywords(trial: Trial) -> dict[str, Any]:
             return subject.bind(to_inputs(args, kwargs))()
 
     def call_adopted_reference(*args: Any, **kwargs: Any) -> Any:
-        """Call the reference that was taken from an adopted test, with the kernel's own signature."""
+        """Call the reference function that was extracted from an existing test, with the kernel's arguments."""
         return subject.reference()(to_inputs(args, kwargs))
 
     reference: Callable[..., Any] | None = None

@@ -53,9 +53,11 @@ class DistributionJudge:
     def create_if_needed(
         cls, subject: Subject, inputs: Inputs, answer: Answer, judgements: Sequence[TensorJudgement]
     ) -> Self | None:
-        """Create a judge of distributions for the random tensors that one call cannot judge, or None if there are none.
+        """Return a judge that tests a random kernel statistically over many calls, or None if one call will do.
 
-        `judgements` are those of one call, made with the same seed as the reference's.
+        One call will do unless the reference is random and the kernel may draw other numbers than it. `subject` holds
+        the test case, and `answer` the reference's results. `judgements` are the verdicts on one call of the kernel,
+        made with the same seed as the reference's.
         """
         if not answer.is_random:
             return None
@@ -99,9 +101,10 @@ class DistributionJudge:
             return self._collect_draws(self._call_kernel, "kernel", self._call_count)
 
     def revise_judgements(self, judgements: Sequence[TensorJudgement]) -> list[TensorJudgement]:
-        """Replace one call's judgements of random tensors by those of their distributions.
+        """Return the per-tensor verdicts of one call, with those on random tensors replaced by statistical tests.
 
-        A tensor that is missing, or has the wrong shape, dtype or device, stays wrong.
+        Those compare the tensor's distribution over many calls with the reference's. A tensor that is missing, or has
+        the wrong shape, dtype or device, stays wrong.
         """
         revised = []
         for judgement in judgements:
@@ -112,7 +115,10 @@ class DistributionJudge:
 
     @cached_property
     def _reference_draws(self) -> Draws:
-        """The reference's results over twice as many calls: half to compare with, and half to rank values by."""
+        """Samples of the reference's random results, by tensor name, from twice as many calls as the kernel gets.
+
+        Half are compared with the kernel's samples, and half serve as the baseline for rank-based statistics.
+        """
         return self._collect_draws(self._call_reference, "reference", 2 * self._call_count)
 
     def _varies_in_reference(self, name: str) -> bool:
@@ -151,7 +157,11 @@ class DistributionJudge:
         )
 
     def _describe_element(self, name: str, key: str, column: int) -> str:
-        """Say where one column of the draws under `key` is in the tensor `name`, and give both sides' means for it."""
+        """Return words for a message on one element of the random tensor `name`: its position, and its mean over calls.
+
+        Both the kernel's mean and the reference's are given. `key` names the matrix of samples, and `column` is the
+        element's column in it.
+        """
         tolerance = self._answer.tolerances[name]
         flat_index = self._choose_elements(name)[column]
         position = [int(flat_index)]
@@ -171,9 +181,10 @@ class DistributionJudge:
         return Reference(subject, inputs, self._answer.incoming).compute_yardstick()
 
     def _collect_draws(self, call: Callable[[Subject, Inputs], Observation], seed_label: str, count: int) -> Draws:
-        """Make `count` calls with a new seed each, and stack the tested elements of each random tensor.
+        """Run `call` with `count` different seeds, and return each random tensor's sampled elements, a row per call.
 
-        A tensor that does not always come in its shape is left out. `seed_label` gives each side seeds of its own.
+        A tensor that does not always have the right shape is left out. `seed_label` selects the seeds, so that the
+        kernel and the reference get different ones.
         """
         seeds = random.Random(f"{seed_label} {self._subject.seed}").sample(range(2**31), count)
         elements = {name: self._choose_elements(name) for name in self.names}
@@ -186,7 +197,11 @@ class DistributionJudge:
         return {key: torch.stack(collected) for key, collected in rows.items() if len(collected) == count}
 
     def _extract_elements(self, seen: Observation, elements: Tensors) -> dict[str, torch.Tensor]:
-        """Return the values at the flat indices `elements` of each result of the right shape, as CPU float64."""
+        """Return a sample of each of a call's results `seen`, by name, as float64 on the CPU.
+
+        `elements` gives the flat indices to take from each. A result that is missing or has the wrong shape is left
+        out.
+        """
         values = {}
         for name, index in elements.items():
             tensor, tolerance = seen.get(name), self._answer.tolerances[name]
@@ -196,7 +211,11 @@ class DistributionJudge:
         return values
 
     def _multiply_gradients_by_outputs(self, values: Tensors) -> dict[str, torch.Tensor]:
-        """Multiply each gradient by the outputs of its shape, to see that the backward pass used the same draw."""
+        """Return the elementwise product of each gradient in `values` with each output of the same shape.
+
+        The keys are like "output times x.grad". The products' distribution shows whether the backward pass used the
+        same random numbers, such as a dropout mask, as the forward pass.
+        """
         tolerances = self._answer.tolerances
         products = {}
         for gradient in filter(is_gradient, values):
@@ -222,7 +241,10 @@ class DistributionJudge:
 
 
 def _choose_call_count(tolerances: Sequence[Tolerance], is_brief: bool) -> int:
-    """Return how many calls a test of distributions needs: the smaller the smallest tensor, the more."""
+    """Return how many calls to sample when testing a random kernel's distribution: more for smaller results.
+
+    `tolerances` give the results' sizes, of which the smallest counts. `is_brief` asks for about a quarter as many.
+    """
     elements = max(min(tolerance.truth.numel() for tolerance in tolerances), 1)
     calls = min(max(_VALUES_WANTED // elements, _FEWEST_CALLS), _MOST_CALLS)
     return max(calls // 4, _FEWEST_CALLS // 2) if is_brief else calls

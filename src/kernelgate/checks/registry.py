@@ -70,9 +70,9 @@ CHECKS: dict[CheckName, CheckSpec] = {
 
 
 def checks_for(operator: Operator, sources: Mapping[CheckName, bytes]) -> dict[CheckName, CheckSpec]:
-    """Return an operator's checks in the order in which they run: the built-in ones, the project's own, and `graph`.
+    """Return an operator's checks by name, in running order: built-in ones, user-written ones, then the CUDA graph one.
 
-    `sources` holds other code for some of the project's own, as when a gate runs the base's version.
+    `sources` maps some user-written checks to source code that replaces theirs, such as the merge base's version.
     """
     checks = dict(CHECKS)
     for name in operator.checks:

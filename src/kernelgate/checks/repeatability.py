@@ -70,7 +70,11 @@ def _describe_difference(trial: Trial, call: KernelCall) -> str:
 
 
 def _classify_difference(trial: Trial, differing_call: KernelCall, is_second_call: bool) -> FaultKind:
-    """Make a few more calls, and return the kind of fault: a race, or a first call that differs from later ones."""
+    """Call the kernel a few more times to learn why an identical call gave another result, and return the fault's kind.
+
+    It is a race, unless `differing_call` was the second call of all, as `is_second_call` says. Then it may instead be
+    that only the first call differs, or that state is carried from call to call.
+    """
     later = [trial.select_judged_results(trial.run()) for _ in range(_CALLS_TO_CLASSIFY)]
     if not is_second_call:
         return FaultKind.RACE

@@ -55,7 +55,10 @@ def _find_changed_incoming_gradients(trial: Trial) -> Iterator[Fault]:
 
 
 def _find_stray_writes(trial: Trial) -> Iterator[Fault]:
-    """Yield a fault for each mutated argument that changed where the reference leaves it, however slightly."""
+    """Yield a fault for each in-place argument in which the kernel changed elements that the reference leaves alone.
+
+    Any change counts, however slight.
+    """
     for name, original in trial.inputs.tensors_of(trial.subject.operator.mutates).items():
         truth, actual = trial.answer.truth[name], trial.actual[name]
         if truth is None or actual is None or not truth.shape == actual.shape == original.shape:
@@ -68,7 +71,10 @@ def _find_stray_writes(trial: Trial) -> Iterator[Fault]:
 
 
 def _find_writes_around_views(before: Tensors, after: Tensors) -> Iterator[Fault]:
-    """Yield a fault if an input is a view, and the call changed a part of its buffer that no input covers."""
+    """Yield a fault if an input is a view, and the kernel wrote to a part of its storage that no input covers.
+
+    `before` and `after` are the input tensors, by name, before and after the call.
+    """
     for name, tensor in before.items():
         storage, used = tensor.untyped_storage(), after[name].untyped_storage()
         if tensor.nbytes >= storage.nbytes() or storage.nbytes() != used.nbytes():

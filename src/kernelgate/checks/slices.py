@@ -50,7 +50,10 @@ def find_consecutive_ranges(index: torch.Tensor) -> list[tuple[int, int]]:
 
 
 def find_slicing(subject: Subject, inputs: Inputs) -> Slicing | None:
-    """Return the first axis of the largest input along which the reference's slices are independent, if any is."""
+    """Find an axis along which a large case splits into independent slices, such as rows. Return a `Slicing`, or None.
+
+    The axes of the largest input are tried in order, by running the reference function of `subject` on a few slices.
+    """
     tensors = inputs.tensors
     largest = max(tensors.values(), key=torch.Tensor.numel)
     for axis, count in enumerate(largest.shape[:-1]):
@@ -73,9 +76,11 @@ def find_slicing(subject: Subject, inputs: Inputs) -> Slicing | None:
 
 
 def _probe_independence(subject: Subject, inputs: Inputs, input_axes: Mapping[str, int]) -> dict[str, int] | None:
-    """Return each result's sliced axis if the reference gives the same for a few slices apart as together, else None.
+    """Test whether the reference gives the same results on a few slices of the inputs apart as together.
 
-    The reference runs on the CPU, where inconsistent slices raise an exception and do not leave the device unusable.
+    `input_axes` gives the axis along which to slice each input. If it does, return the matching axis of each result by
+    name, and else None. The reference runs on the CPU, where inconsistent slices raise an exception and do not leave
+    the device unusable.
     """
     on_cpu = subject.on_cpu()
 
@@ -101,8 +106,9 @@ def _probe_independence(subject: Subject, inputs: Inputs, input_axes: Mapping[st
 
 
 def _infer_result_axes(together: Observation, single: Observation) -> dict[str, int] | None:
-    """Return the axis of each result that grows with the slices, from runs on a few slices and on one.
+    """Return, by name, the axis of each result that corresponds to the axis along which the inputs were sliced.
 
+    It is the one whose length differs between `together`, the results on a few slices, and `single`, those on one.
     Return None if an output has no such axis, or any result changes its shape in another way.
     """
     result_axes = {}
@@ -119,7 +125,10 @@ def _infer_result_axes(together: Observation, single: Observation) -> dict[str, 
 
 
 def _is_made_of_parts(whole: Observation, first: Observation, second: Observation, axes: Mapping[str, int]) -> bool:
-    """Return whether each result is its two parts joined along its axis in `axes`, or their sum if it has none."""
+    """Return whether the results `whole` can be rebuilt from `first` and `second`, computed on two parts of the inputs.
+
+    A result that has an axis in `axes` must be their concatenation along it, and any other must be their sum.
+    """
     for name, tensor in whole.items():
         if tensor is None:
             continue

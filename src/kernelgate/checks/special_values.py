@@ -29,7 +29,10 @@ class _SpecialValues(Enum):
 
 
 def check_special_values(trial: Trial, name: str) -> Iterator[Fault]:
-    """Put each kind of special value that the reference takes into the input `name`, and yield the first fault."""
+    """Test the kernel with ties, a row of zeros, and minus infinity in the input `name`, and yield the first fault.
+
+    Values on which the reference is not defined are skipped.
+    """
     if trial.distribution_judge:
         return
     for special in _SpecialValues:
@@ -83,7 +86,10 @@ _ROW_EDITS: dict[_SpecialValues, Callable[[torch.Tensor], None]] = {
 
 
 def _edit_rows(inputs: Inputs, name: str, edit: Callable[[torch.Tensor], None]) -> Inputs:
-    """Return the inputs with the tensor `name` replaced by a copy that `edit` has changed, seen as a matrix."""
+    """Return the inputs with the tensor `name` replaced by an edited copy.
+
+    `edit` is given that copy reshaped to a matrix with the same last axis, and changes it in place.
+    """
     original = inputs.tensors[name].detach()
     rows = original.reshape(-1, original.shape[-1]).clone()
     edit(rows)
@@ -94,7 +100,10 @@ def _edit_rows(inputs: Inputs, name: str, edit: Callable[[torch.Tensor], None]) 
 def _compute_answer_if_meaningful(
     trial: Trial, inputs: Inputs, variation: str, special: _SpecialValues
 ) -> Answer | None:
-    """Compute the answer for inputs with special values, or return None if the operator is not defined on them."""
+    """Return the reference's results and error limits for edited inputs, or None if the operator is undefined on them.
+
+    `special` says what was put into `inputs` (ties, zeros or minus infinity), and `variation` words that for messages.
+    """
     is_masked = special is _SpecialValues.MOSTLY_MASKED_ROWS
     # The detector costs a run, and matters only for masks, or where NaN could turn into integers or narrow floats.
     needs_detector = is_masked or trial.answer.limits.has_stepped_tensors
@@ -119,7 +128,10 @@ class _NonFiniteDetector(ReferenceMode):
         self.has_detected = False
 
     def run_operation(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Run an operation unchanged, and set `has_detected` if it sums an infinity or computes a NaN that matters."""
+        """Run a torch operation unchanged, and set `has_detected` if it is a sum or matrix product of infinities.
+
+        If this detector also looks for NaN, arithmetic that gives NaN in floats of 16 bits or more sets it too.
+        """
         if not self.has_detected and operation_name(func) in _SUMMING_OPERATIONS:
             self.has_detected = any(bool(tensor.isinf().any()) for tensor in find_float_tensors(args))
         result = func(*args, **kwargs)
@@ -130,9 +142,10 @@ class _NonFiniteDetector(ReferenceMode):
 
 
 def _is_result_unspecified(trial: Trial, inputs: Inputs, variation: str) -> bool:
-    """Return whether the reference refuses these inputs, sums infinities, or makes NaN on its way to integers.
+    """Return whether these inputs have no well-defined right result, so that a kernel should not be judged on them.
 
-    Integers and narrow floats that come from NaN mean nothing.
+    That is so if the reference raises, sums infinities, or computes a NaN while it returns integers or 8-bit floats,
+    which mean nothing when they come from NaN. `variation` describes the inputs for messages.
     """
     reference = Reference(trial.subject, inputs.map_values(lambda _, tensor: tensor.detach()), None, variation)
     detector = _NonFiniteDetector(detects_nan=trial.answer.limits.has_stepped_tensors)
@@ -141,7 +154,7 @@ def _is_result_unspecified(trial: Trial, inputs: Inputs, variation: str) -> bool
 
 
 def _absorbs_infinity(answer: Answer) -> bool:
-    """Return whether the reference's outputs stay finite on masked inputs, as a softmax's do.
+    """Return whether the reference's outputs in `answer` are finite despite minus infinity in an input, as in softmax.
 
     A top-k or a sort may return the minus infinity itself, so there only NaN counts.
     """
@@ -157,10 +170,11 @@ def _is_quantised(answer: Answer) -> bool:
 
 
 def _describe_errors(trial: Trial, call: KernelCall, answer: Answer, special: _SpecialValues) -> str:
-    """Return what is wrong with a call on special values, or "" if nothing is.
+    """Return what is wrong with a kernel call on inputs with ties, zeros or minus infinity, or "" if nothing is.
 
-    Well-conditioned outputs must be within their limits. Other results need only be finite where the reference's all
-    are: gradients, for one, are ambiguous at ties and at zero.
+    `special` says which of those it was, and `answer` holds the reference's results. Outputs that are stable under
+    rounding must be within their limits. Other results need only be finite, and only if all of the reference's are:
+    gradients, for one, are ambiguous at ties and at zero.
     """
     outputs = answer.output_names
     if special is _SpecialValues.ZERO_ROW and _is_quantised(answer):  # any scale will do for a block of zeros

@@ -26,7 +26,7 @@ def check(trial: Trial) -> Iterator[Fault]:
 
 
 def make_other_inputs(subject: Subject) -> Inputs:
-    """Run the case's input maker with another seed."""
+    """Return a second set of inputs for the test case in `subject`, generated with another random seed."""
     return subject.with_seed(subject.seed + _OTHER_SEED_OFFSET).make_inputs()
 
 
@@ -44,9 +44,10 @@ def _describe_layouts(inputs: Inputs) -> dict[str, object]:
 
 
 def _find_first_fault(trial: Trial) -> Fault | None:
-    """Make a call on other values between a forward and its backward pass, then one that reuses the same tensors.
+    """Look for state that leaks from one kernel call into another, and return the first such fault, or None.
 
-    Return the first fault that shows one call's effect on another, or None.
+    A call on other values is made between a forward pass and its backward pass. Then comes a call with new values in
+    the same tensors.
     """
     other = make_other_inputs(trial.subject)
     answer = Answer(trial.subject, other, defers_noise=True).precompute()
@@ -82,7 +83,10 @@ def _find_first_fault(trial: Trial) -> Fault | None:
 
 
 def _has_stale_result(trial: Trial, seen: Observation, answer: Answer) -> bool:
-    """Return whether a wrong result on other values has exactly the bits that the kernel's first call gave."""
+    """Return whether a kernel that was given new inputs repeated an old result, as a stale cache would.
+
+    That is so if one of its results `seen` is wrong by the reference's `answer`, and has the bits of its first call's.
+    """
     return any(
         judgement.is_wrong and are_bitwise_equal(seen.get(judgement.tensor), trial.actual.get(judgement.tensor))
         for judgement in answer.judge(seen)
@@ -90,9 +94,10 @@ def _has_stale_result(trial: Trial, seen: Observation, answer: Answer) -> bool:
 
 
 def _find_ignored_inputs(trial: Trial, other: Inputs, seen_with_other: Observation) -> list[str]:
-    """Name inputs that must matter, and whose values in `other` leave the outputs unchanged, as a stale cache would.
+    """Return the names of inputs whose new values the kernel wrongly ignored, as a stale cache would.
 
-    The inputs must matter if all of them have changed. One alone must if its gradient varies.
+    `other` is a second set of inputs, and `seen_with_other` the kernel's results on it. The outputs must differ from
+    the first call's if all inputs have changed, or if one alone is changed whose gradient is not constant.
     """
     if not any(_has_varying_floats(tensor) for name, tensor in trial.actual.items() if not is_gradient(name)):
         return []

@@ -18,7 +18,10 @@ _LONGEST_DELAY = 0.05
 
 
 def check(trial: Trial) -> Iterator[Fault]:
-    """Yield a fault if the kernel is wrong on a side stream whose inputs come late, or while the default is busy."""
+    """Check that the kernel keeps its work on the current CUDA stream, and yield a fault if it does not.
+
+    It is called on a side stream twice: while that is still producing the inputs, and while the default stream is busy.
+    """
     streams, synchronize = trial.subject.backend.streams, trial.subject.backend.synchronize
     if not streams:
         raise NotApplicable("streams need a GPU")

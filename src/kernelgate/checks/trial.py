@@ -69,7 +69,10 @@ class Trial:
 
     @cached_property
     def first_call(self) -> KernelCall:
-        """The kernel's first call, on the case's own inputs. Guard zones are given up if they make it raise."""
+        """The kernel's first call on the test case's inputs, with its results. It is made on first use.
+
+        If the padding that catches out-of-bounds access makes the kernel raise, this and all later calls do without it.
+        """
         try:
             return self.run()
         except ProjectError as raised:
@@ -80,24 +83,30 @@ class Trial:
 
     @property
     def actual(self) -> Observation:
-        """The outputs and gradients of the kernel's first call, as far as the answer covers them."""
+        """The outputs and gradients of the kernel's first call, or their checked slices if the case is very large."""
         return self.select_judged_results(self.first_call)
 
     @cached_property
     def first_call_judgements(self) -> list[TensorJudgement]:
-        """The judgement of each tensor of the first call by its limits, even where the operator is random."""
+        """The verdict on each result of the kernel's first call, from comparing its values with the reference's.
+
+        Random results are compared value by value here too, and not by their distribution.
+        """
         return self.answer.judge(self.actual)
 
     @cached_property
     def judgements(self) -> list[TensorJudgement]:
-        """The judgement of each tensor on the case's own inputs: by its limits, or if random by its distribution."""
+        """The verdict on whether each of the kernel's results matches the reference's, on the test case's own inputs.
+
+        Values are held to error limits, and random results are tested by their distribution over many calls.
+        """
         if self.distribution_judge:
             return self.distribution_judge.revise_judgements(self.first_call_judgements)
         return self.first_call_judgements
 
     @cached_property
     def distribution_judge(self) -> DistributionJudge | None:
-        """The judge of the random tensors that one call cannot judge, or None if there are none."""
+        """The object that tests a random kernel's results statistically over many calls, or None if not used."""
         if self.is_large or not self.subject.case.has_reference:
             return None
         return DistributionJudge.create_if_needed(self.subject, self.inputs, self.answer, self.first_call_judgements)
@@ -110,7 +119,11 @@ class Trial:
     def prepare_call(
         self, inputs: Inputs | None = None, incoming: Tensors | None = None, fills: FillBytes | None = _NAN_FILLS
     ) -> KernelCall:
-        """Set up a call of the kernel without making it, by default with the case's own tensors and guard zones."""
+        """Return a `KernelCall` that has its own copies of the inputs and has not yet run.
+
+        `inputs` and `incoming`, the outputs' gradients, default to the test case's. `fills` gives the bytes to put
+        around tensors and in fresh allocations to expose stray accesses: NaN by default, and None for a plain call.
+        """
         # In any other case, reseeding would only hide that the kernel's result varies from call to call.
         if self.answer.is_random or not self.subject.case.has_reference:
             self.subject.reseed()
@@ -121,7 +134,11 @@ class Trial:
     def run(
         self, inputs: Inputs | None = None, incoming: Tensors | None = None, fills: FillBytes | None = _NAN_FILLS
     ) -> KernelCall:
-        """Call the kernel forward and backward, by default with the case's own tensors and guard zones."""
+        """Call the kernel forward and backward, and return the finished `KernelCall` with its results.
+
+        `inputs` and `incoming`, the outputs' gradients, default to the test case's. `fills` gives the bytes to put
+        around tensors and in fresh allocations to expose stray accesses: NaN by default, and None for a plain call.
+        """
         call = self.prepare_call(inputs, incoming, fills)
         started = time.perf_counter()
         call.forward().backward()
@@ -129,7 +146,10 @@ class Trial:
         return call.finish()
 
     def run_unless_refused(self, inputs: Inputs, circumstance: str) -> KernelCall | None:
-        """Call the kernel on varied inputs. Return None if it declines them with a `raise` or `assert` of its own."""
+        """Run the kernel on `inputs` and return the call, or None if it rejects them by its own `raise` or `assert`.
+
+        Any other error propagates, with `circumstance`, which says how the inputs were varied, added to its message.
+        """
         with error_context(circumstance=circumstance):
             try:
                 return self.run(inputs)
@@ -139,7 +159,10 @@ class Trial:
                 return None
 
     def select_judged_results(self, call: KernelCall) -> Observation:
-        """Return the part of a call's results that the answer covers, which is all unless the case is sliced."""
+        """Return those of a kernel call's results that are compared with the reference's, which here is all of them.
+
+        The subclass for very large cases returns only some slices.
+        """
         return call.seen
 
     def describe_errors(
@@ -168,7 +191,11 @@ class Trial:
     def compute_varied_answer(
         self, variation: str, inputs: Inputs, incoming: Tensors, leeway: Leeway = NO_LEEWAY
     ) -> Answer | None:
-        """Compute the answer for inputs that a check has varied. Return None if the reference refuses them."""
+        """Return the reference's results and error limits for altered inputs, or None if the reference rejects them.
+
+        `variation` says for messages how they were altered, `incoming` holds the outputs' gradients, and `leeway` is
+        extra error to allow.
+        """
         answer = Answer(self.subject, inputs, incoming, variation, leeway, defers_noise=True)
         return self.subject.try_reference(variation, answer.precompute)
 
@@ -177,11 +204,14 @@ class Trial:
         return self.inputs
 
     def _is_broken_by_guards(self) -> bool:
-        """Return whether the guard zones themselves make the kernel raise, and not their NaN or a first call."""
+        """Return whether the kernel raises only because its tensors are padded to catch out-of-bounds access.
+
+        It must raise with padding of zeros, which rules out the usual NaN as the cause, and then run without padding.
+        """
         return self._does_call_raise(FillBytes(0, 0)) and not self._does_call_raise(None)
 
     def _does_call_raise(self, fills: FillBytes | None) -> bool:
-        """Call the kernel with guard zones that hold `fills`, or with none, and return whether it raises."""
+        """Call the kernel and return whether it raises. Its tensors are padded with the bytes `fills`, unless None."""
         try:
             self.run(fills=fills)
         except ProjectError:

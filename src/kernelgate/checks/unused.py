@@ -36,7 +36,10 @@ class _ZeroAbsorbsNan(ReferenceMode):
 
 
 def check(trial: Trial) -> Iterator[Fault]:
-    """Yield a fault for each input in which NaN, where the reference does not look, makes the kernel wrong."""
+    """Put NaN into the input elements that the reference ignores, and yield a fault for each input where that matters.
+
+    It matters if the kernel's outputs become wrong, as when it multiplies by zero in place of masking a load.
+    """
     if trial.answer.is_random:
         raise NotApplicable("what a random operator uses depends on its draw")
     unused = _find_unused_elements(trial)
@@ -79,9 +82,11 @@ def _find_unused_elements(trial: Trial) -> Tensors:
 
 
 def _make_probe_inputs(trial: Trial) -> Inputs:
-    """Return the inputs with 1 in place of zero, huge and non-finite floats, and gradients on for all unwritten ones.
+    """Return a version of the test case's inputs whose gradients show which elements the reference never uses.
 
-    An element that only such a value hides is one that no kernel can leave unread.
+    Float inputs that the kernel does not write to require gradients. Zero, huge and non-finite values become 1: an
+    element that has no effect only because it meets such a value, say a factor of zero, must still be read by any
+    kernel.
     """
     written = trial.inputs.tensors_of(trial.subject.written_arguments)
 

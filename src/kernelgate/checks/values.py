@@ -115,9 +115,10 @@ def _select_scalable_inputs(trial: Trial) -> Tensors:
 
 
 def _plan_changes(trial: Trial, names: list[str], largest: str, is_largest_signed: bool) -> list[list[_ValueChange]]:
-    """Return the changes to try, as lists of alternatives. Of each list, the first that the reference takes is used.
+    """Return the ways to scale inputs up, scale them down and shift them negative, as lists of alternatives.
 
-    `names` are the inputs that may be scaled, and `largest` is the one with the most elements.
+    Of each list, the first that the reference accepts is used. `names` are the inputs that may be scaled, and `largest`
+    is the one with the most elements. It is shifted only if it has values of both signs, as `is_largest_signed` says.
     """
     groups = [names, [largest]] if len(names) > 1 else [names]
     plan = [_list_scalings(_ValueRange.LARGE, groups, [_LARGE_FACTOR, _MILD_LARGE_FACTOR])]
@@ -133,12 +134,18 @@ def _plan_changes(trial: Trial, names: list[str], largest: str, is_largest_signe
 
 
 def _list_scalings(value_range: _ValueRange, groups: list[list[str]], factors: list[float]) -> list[_ValueChange]:
-    """Return a change for each factor and each group of inputs, in that order, which multiplies the group by it."""
+    """Return a `_ValueChange` that scales inputs, for each of `factors` and each list of input names in `groups`.
+
+    They are ordered by factor first. `value_range` labels them as making values large or small.
+    """
     return [_make_scaling(value_range, names, factor) for factor in factors for names in groups]
 
 
 def _make_scaling(value_range: _ValueRange, names: list[str], factor: float) -> _ValueChange:
-    """Return the change that multiplies the named inputs by `factor`."""
+    """Return a `_ValueChange` that multiplies the inputs `names` by `factor`.
+
+    `value_range` labels it as making values large or small.
+    """
     return _ValueChange(value_range, names, lambda tensor: tensor * factor, f"times {factor:g}", factor)
 
 
@@ -153,7 +160,10 @@ def _has_both_signs(tensor: torch.Tensor) -> bool:
 
 
 def _find_usable_change(trial: Trial, alternatives: list[_ValueChange]) -> tuple[_ValueChange, Answer] | None:
-    """Return the first change that the reference accepts and stays in range on, with the answer for it, or None."""
+    """Return the first of these changes to the input values that the reference copes with, and its answer, or None.
+
+    The reference must not raise on the changed inputs, and its outputs must stay far from overflow and underflow.
+    """
     for change in alternatives:
         leeway = _compute_leeway(trial.answer, change)
         answer = trial.compute_varied_answer(change.description, change.apply(trial.inputs), trial.incoming, leeway)
@@ -163,10 +173,11 @@ def _find_usable_change(trial: Trial, alternatives: list[_ValueChange]) -> tuple
 
 
 def _compute_leeway(usual: Answer, change: _ValueChange) -> Leeway:
-    """Return the extra error allowed on changed inputs, for sound formulas that round at another size than they give.
+    """Return the extra error to allow once `change` has scaled or shifted the inputs, from the `usual` answer's limits.
 
-    exp(x - logsumexp(x)) rounds at its inputs' size, and log(1 + exp(x)) at the size that its output usually has. A
-    gradient may be the difference of two terms that each grow as the product of the inputs, as attention's are.
+    A sound formula may round at another magnitude than that of its result. exp(x - logsumexp(x)) rounds at its inputs'
+    size, and log(1 + exp(x)) at the size that its output usually has. A gradient may be the difference of two terms
+    that each grow as the product of the inputs, as attention's are.
     """
     factor = _LARGE_FACTOR if usual.is_full_precision and change.range is not _ValueRange.SMALL else 1
     gradient_growth = max(change.factor, 1) ** min(len(change.names), _MOST_SCALED_INPUTS_COUNTED)
@@ -177,7 +188,10 @@ def _compute_leeway(usual: Answer, change: _ValueChange) -> Leeway:
 
 
 def _are_outputs_in_range(answer: Answer, usual: Answer) -> bool:
-    """Return whether the reference gives the usual tensors on changed inputs, with outputs that suit their dtypes."""
+    """Return whether the reference's outputs on scaled or shifted inputs stay far from overflow and underflow.
+
+    `answer` holds those results and `usual` the ones on the original inputs. Both must have the same tensor names.
+    """
     if answer.tolerances.keys() != usual.tolerances.keys():
         return False
     if any(answer.tolerances[name].shape != tolerance.shape for name, tolerance in usual.tolerances.items()):
@@ -186,7 +200,10 @@ def _are_outputs_in_range(answer: Answer, usual: Answer) -> bool:
 
 
 def _is_in_range(tolerance: Tolerance, usual: Tolerance) -> bool:
-    """Return whether a tensor's exact result is finite where it usually is, and far from overflow and underflow."""
+    """Return whether the reference's result on changed inputs is far from overflow and underflow in its dtype.
+
+    `tolerance` holds that result, and `usual` the one on the original inputs. It must be finite wherever that one is.
+    """
     lost = ~tolerance.is_finite & usual.is_finite
     if not isinstance(tolerance, FloatTolerance) or not lost.numel():
         return not lost.any()
@@ -198,7 +215,11 @@ def _is_in_range(tolerance: Tolerance, usual: Tolerance) -> bool:
 
 
 def _try_change(trial: Trial, change: _ValueChange, answer: Answer) -> Fault | Finding | None:
-    """Call the kernel on changed inputs. Return its fault, a remark if an omitted epsilon explains that, or None."""
+    """Call the kernel on scaled or shifted inputs, and return a fault if it does not match the reference's `answer`.
+
+    Return a passed finding instead if the only cause is an epsilon that the reference leaves out. Return None if the
+    kernel is right, or rejects the inputs.
+    """
     call = trial.run_unless_refused(answer.inputs, change.description)
     if call is None:
         return None
@@ -214,7 +235,11 @@ def _try_change(trial: Trial, change: _ValueChange, answer: Answer) -> Fault | F
 
 
 def _find_epsilons_that_explain(trial: Trial, answer: Answer) -> list[str]:
-    """Name an adopted call's epsilons if the kernel is right on the answer's small inputs without them, else none."""
+    """Return the names of the kernel's epsilon settings if they alone explain its mismatch on small inputs, else [].
+
+    They do if the kernel matches the reference's `answer` once they are almost zero. This applies only to calls
+    recorded from an existing test, whose reference may leave an epsilon out.
+    """
     if not trial.inputs.adopted:
         return []
     epsilons = find_omissible_epsilons(trial)
@@ -227,9 +252,10 @@ def _find_epsilons_that_explain(trial: Trial, answer: Answer) -> list[str]:
 
 
 def _describe_errors(trial: Trial, call: KernelCall, answer: Answer, finite_gradients_suffice: bool) -> str:
-    """Return what is wrong with a call on scaled or shifted inputs, or "" if nothing is.
+    """Return what is wrong with a kernel call on scaled or shifted inputs, by the reference's `answer`, or "".
 
-    Ill-conditioned results need only be finite. Gradients are not judged at all if one of them is out of range.
+    Results that are unstable under rounding need only be finite, as do gradients with `finite_gradients_suffice`.
+    Gradients are not judged at all if one of the reference's is near overflow or underflow.
     """
     answer = answer.with_ties_as_in(call.seen)
     names = list(answer.tolerances)

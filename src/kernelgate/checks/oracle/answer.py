@@ -46,7 +46,7 @@ class Answer:
     _last_with_forced_indices: list["Answer"] = field(default_factory=list, init=False)
 
     def precompute(self) -> Self:
-        """Compute the truth and the narrowest limits now, and return this answer.
+        """Run the reference and derive the strictest error limits now, and return this answer.
 
         Otherwise the reference first runs, and may raise, wherever the answer is first used.
         """
@@ -55,7 +55,7 @@ class Answer:
 
     @cached_property
     def limits(self) -> AnswerLimits:
-        """The narrowest limits, at which every judgement starts."""
+        """The strictest limits on how far a kernel's results may be from the reference's, which are tried first."""
         limits = derive_limits(self._solution, self.subject.tolerance_factor, self.leeway)
         return limits if self.defers_noise else allow_for_rounding(self._solution, limits)
 
@@ -113,7 +113,11 @@ class Answer:
         return remarks + self.subject.remarks_on(self.inputs)
 
     def judge(self, seen: Observation, names: Collection[str] | None = None) -> list[TensorJudgement]:
-        """Judge a kernel's results: each tensor of this answer, or only `names`, and each that should not be there."""
+        """Compare a kernel's results `seen` with the reference's, and return a verdict per tensor, or only for `names`.
+
+        A tensor that only the kernel gives is reported as wrong too. Limits are widened for rounding before a tensor
+        fails.
+        """
         if indices := self._find_indices(seen):
             judgements, limits = self._retry_with_wider_limits(partial(judge_indices, indices))
             if not judgements:  # what follows from wrong indices cannot be judged
@@ -126,7 +130,7 @@ class Answer:
         return judgements
 
     def with_ties_as_in(self, seen: Observation) -> "Answer":
-        """Return the answer whose reference breaks ties as a kernel's results did.
+        """Return the expected results recomputed with top-k and sort ties broken as in the kernel's results `seen`.
 
         That is this answer itself if the results hold no top-k or sorting indices, or wrong ones.
         """
@@ -137,7 +141,11 @@ class Answer:
         return self if faults else self._with_forced_indices(indices)
 
     def select_well_conditioned(self, seen: Observation, names: Collection[str]) -> list[str]:
-        """Return those of `names` that rounding alone leaves recognisable, by the limits that judge these results."""
+        """Return those of the tensors `names` that are stable enough under rounding for their values to be compared.
+
+        Rounding must move a tensor by at most a tenth of its largest value. That is measured with the limits as far
+        widened as judging the kernel's results `seen` requires.
+        """
         if indices := self._find_indices(seen):
             _, limits = self._retry_with_wider_limits(partial(judge_indices, indices))
         else:
@@ -145,7 +153,10 @@ class Answer:
         return [name for name in names if limits.tolerances[name].is_well_conditioned]
 
     def find_differences(self, first: Observation, second: Observation) -> list[str]:
-        """Name the tensors in which two results, right or wrong, differ by more than the widest limits explain."""
+        """Return the names of the tensors that differ between two kernel calls' results by more than rounding explains.
+
+        The widest error limits are used, and neither call has to be right.
+        """
         changed = [name for name in self.tolerances if not are_bitwise_equal(first.get(name), second.get(name))]
         if not changed:
             return []
@@ -158,13 +169,17 @@ class Answer:
         return differences
 
     def find_weakness(self, judgement: TensorJudgement) -> Weakness | None:
-        """Return which wrong result would also have passed the tolerance that a tensor passed, if any would."""
+        """Return how the tolerance that a tensor passed in `judgement` is too loose to mean much, or None if it is not.
+
+        That is "zeros" if all zeros would also pass, "scaled" if the right values times 1.05 would, and "exempt" if the
+        right values are zero themselves.
+        """
         assert judgement.tolerance is not None
         return find_weakness(judgement.tensor, judgement.tolerance, self._comparer)
 
     @cached_property
     def _solution(self) -> Solution:
-        """The runs of the reference from which all limits are derived."""
+        """The reference's results in the case's dtypes and in float64, from which all error limits are derived."""
         return solve(self.subject, self.inputs, self.given_incoming, self.variation, self.forced_indices)
 
     @cached_property
@@ -196,7 +211,7 @@ class Answer:
     def _judge_tensors(
         self, seen: Observation, names: Collection[str] | None, limits: AnswerLimits
     ) -> list[TensorJudgement]:
-        """Judge each tensor of this answer, or only `names`, by one set of limits."""
+        """Return a verdict on each of the kernel's results `seen`, or only `names`, by these error limits alone."""
         return [
             judge_tensor(name, seen.get(name), tolerance, self._comparer)
             for name, tolerance in limits.tolerances.items()
@@ -204,7 +219,11 @@ class Answer:
         ]
 
     def _find_indices(self, seen: Observation) -> Tensors:
-        """Return the results that hold top-k or sorting indices, less malformed ones and those left to a comparer."""
+        """Return, by name, those of the kernel's results `seen` that are indices from a top-k, sort or argmax.
+
+        Any with the wrong shape, dtype or device is left out, as is any that the operator's own comparison function
+        judges.
+        """
         indices = {}
         for name in self.limits.indices:
             actual, tolerance = seen.get(name), self.tolerances[name]

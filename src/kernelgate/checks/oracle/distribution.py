@@ -21,12 +21,13 @@ class CdfDistance:
 def find_worst_distance(
     actual: torch.Tensor, expected: torch.Tensor, model: torch.Tensor, slack: torch.Tensor, rate: float
 ) -> CdfDistance:
-    """Run Kolmogorov-Smirnov tests on two sets of draws, and return the distance that is largest for its limit.
+    """Test whether the random samples `actual` and `expected` share a distribution, and return the worst distance.
 
-    Each draw is a row, and the sets are equally large. Each element is tested, and so are some statistics of a whole
-    draw, which pool the elements and need not take them for independent. `model` is a third set, like `expected`, that
-    those statistics are worked out from. Values within `slack` of each other count as equal. `rate` is the chance of
-    a false alarm in all these tests together.
+    That is the Kolmogorov-Smirnov distance that is largest for its limit, with that limit and where it was found. Each
+    sample is a row, and the sets are equally large. Each column is tested, and so are some statistics of a whole row,
+    which pool the elements and need not take them for independent. `model` is a third set, like `expected`, that those
+    statistics are worked out from. Values within `slack` of each other count as equal. `rate` is the chance of a false
+    alarm in all these tests together.
     """
     count, elements = actual.shape
     sizes = _ks_distances(actual, expected, slack)
@@ -40,7 +41,11 @@ def find_worst_distance(
 
 
 def _pooled_statistics(draws: torch.Tensor, model: torch.Tensor, slack: torch.Tensor) -> dict[str, torch.Tensor]:
-    """Sum up each draw in five numbers, from its values' ranks among `model`. The keys are worded for a message."""
+    """Return five summary statistics of each random sample (a row of `draws`), keyed by a description for messages.
+
+    They measure such things as size, spread and the likeness of neighbours. All come from each value's rank among the
+    reference's samples `model`, where values within `slack` count as equal.
+    """
     below, up_to = (count / len(model) for count in _count_ranks(draws, model, slack))
     rank = (below + up_to) / 2 - 0.5
     return {
@@ -53,7 +58,10 @@ def _pooled_statistics(draws: torch.Tensor, model: torch.Tensor, slack: torch.Te
 
 
 def _count_ranks(draws: torch.Tensor, among: torch.Tensor, slack: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Count, for each value of `draws`, the values in its column of `among` that are below it, and not above it."""
+    """Return two counts for each value of `draws`: the values in its column of `among` that are <, and that are <=, it.
+
+    Values within `slack` of each other count as equal.
+    """
     ordered = among.T.sort().values.contiguous()
     below = torch.searchsorted(ordered, (draws - slack).T.contiguous())
     up_to = torch.searchsorted(ordered, (draws + slack).T.contiguous(), right=True)
@@ -64,7 +72,7 @@ def _ks_distances(one: torch.Tensor, other: torch.Tensor, slack: torch.Tensor) -
     """Return the two-sample Kolmogorov-Smirnov statistic of each column. Values within `slack` count as equal."""
 
     def largest_lead(ahead: torch.Tensor, behind: torch.Tensor) -> torch.Tensor:
-        """Return the most draws by which one cumulative distribution is above the other, for each column."""
+        """Return, per column, the most by which the empirical CDF of `ahead` exceeds that of `behind`, in samples."""
         return (_count_ranks(ahead, ahead, 0 * slack)[1] - _count_ranks(ahead, behind, slack)[1]).amax(0)
 
     return torch.maximum(largest_lead(one, other), largest_lead(other, one)).clamp(min=0) / len(one)

@@ -61,7 +61,11 @@ def describe_faults(judgements: Collection[TensorJudgement]) -> str:
 
 
 def judge_tensor(name: str, actual: torch.Tensor | None, tolerance: Tolerance, comparer: Comparer) -> TensorJudgement:
-    """Judge a tensor's presence, then its shape, dtype and device, and then its values."""
+    """Compare one of a kernel's tensors with the reference's, and return a verdict on what is wrong, if anything.
+
+    It must be present, have the right shape, dtype and device, and have values within `tolerance`. `comparer`, the
+    operator's own comparison function, may judge the values instead.
+    """
     if actual is None:
         if is_gradient(name) and not tolerance.truth.any():
             return TensorJudgement(name, tolerance=tolerance)
@@ -116,9 +120,10 @@ def find_unexpected_tensors(seen: Observation, expected_names: Collection[str]) 
 
 
 def find_weakness(name: str, tolerance: Tolerance, comparer: Comparer) -> Weakness | None:
-    """Return which wrong result would pass for a tensor: "zeros", or one "scaled" by 1.05.
+    """Test whether a tensor's tolerance is so loose that a plainly wrong result would pass, and return which one.
 
-    Return "exempt" if the truth itself is zero, and None if both wrong results fail.
+    That is "zeros" for all zeros, or "scaled" for the right values times 1.05. Return "exempt" if the right values are
+    zero themselves, and None if both wrong results fail. `comparer` is the operator's own comparison function.
     """
     if tolerance.is_truth_zero():
         return "exempt"

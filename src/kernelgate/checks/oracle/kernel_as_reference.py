@@ -27,7 +27,12 @@ def make_reference(
     variation: str = "",
     forced_indices: ForcedIndices | None = None,
 ) -> Reference:
-    """Return the operator's reference bound to these inputs, or its kernel in that role if it has no reference."""
+    """Return a `Reference` that computes the expected results for these inputs, using the kernel itself if need be.
+
+    The kernel stands in if the test case in `subject` has no reference function. `incoming` holds the outputs'
+    gradients, `variation` says for messages how the inputs were varied, and `forced_indices` replace the results of the
+    reference's top-k and sort calls.
+    """
     reference_class = Reference if subject.case.has_reference else _KernelAsReference
     return reference_class(subject, inputs, incoming, variation, forced_indices)
 
@@ -55,10 +60,11 @@ class _KernelAsReference(Reference):
         fp8_error_scale: float = 0.0,
         keeps_ties: bool = False,
     ) -> NoisyRun:
-        """Return the kernel's results as a relative error of `eps` might change them.
+        """Return the results of a kernel that is its own reference, with relative noise `eps` to imitate rounding.
 
-        Below the case's own eps they stay as they are, and at it they are perturbed directly. Above it, the kernel is
-        called on perturbed inputs.
+        Below the case's machine epsilon they stay as they are, and at it they are perturbed directly. Above it, the
+        kernel is called on perturbed inputs. `run` seeds the noise, and with `keeps_ties` equal values move alike. The
+        other parameters are not used.
         """
         jitter = Jitter(eps, self._noise_generator(run), keeps_ties)
         if eps < self.eps:
@@ -74,7 +80,10 @@ class _KernelAsReference(Reference):
         )
 
     def with_incoming_shuffled(self, seed: int) -> Self:
-        """Return this reference unchanged, since its noise comes from the first call alone."""
+        """Return this object unchanged, where a real reference would return a copy with shuffled output gradients.
+
+        A kernel that stands in for its reference has its rounding error estimated from its first call alone.
+        """
         return self
 
     @cached_property
@@ -96,7 +105,10 @@ class _KernelAsReference(Reference):
         return all(are_bitwise_equal(tensor, again.get(name)) for name, tensor in self._first_results.items())
 
     def _call_kernel(self, inputs: Inputs, fills: FillBytes | None) -> Observation:
-        """Run the kernel forward and backward with the case's seed, and return its outputs and gradients."""
+        """Run the kernel forward and backward with the case's seed, and return its outputs and gradients.
+
+        `fills` gives the bytes to put around its tensors and in its fresh allocations, or is None for a plain call.
+        """
         self._subject.reseed()
         call = KernelCall(self._subject, inputs, self.incoming, fills).forward()
         self._draw_incoming(call.outputs)
@@ -111,9 +123,10 @@ def _perturb_input(tensor: torch.Tensor, jitter: Jitter) -> torch.Tensor:
 
 
 def _perturb_result(tensor: torch.Tensor | None, jitter: Jitter) -> torch.Tensor | None:
-    """Return a float result in float64, with each element moved by `jitter` at its own size plus the median size.
+    """Return a float result in float64 with random noise added, to imitate its rounding error.
 
-    Anything but floats of 16 bits or more is returned unchanged.
+    Each element's noise is the relative error that `jitter` draws, times the sum of its own magnitude and the tensor's
+    median magnitude. Anything but floats of 16 bits or more is returned unchanged.
     """
     if tensor is None or not is_wide_float(tensor) or not tensor.numel():
         return tensor

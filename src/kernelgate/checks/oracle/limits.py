@@ -64,7 +64,10 @@ class AnswerLimits:
 
     @property
     def has_stepped_tensors(self) -> bool:
-        """Whether some result holds integers, booleans or floats of at most 8 bits, which are judged step by step."""
+        """Whether some result holds integers, booleans or floats of at most 8 bits.
+
+        These are judged by which values rounding can take the reference to, and not by the size of their error.
+        """
         return any(tolerance.is_stepped for tolerance in self.tolerances.values())
 
     def with_tolerances(self, changed: Mapping[str, Tolerance]) -> Self:
@@ -72,7 +75,11 @@ class AnswerLimits:
         return replace(self, tolerances={**self.tolerances, **changed})
 
     def with_noisy_run(self, noisy: Observation, weight: float | None = None, only_stepped: bool = False) -> Self:
-        """Return a copy that admits the errors of a noisy run of the reference, times `weight` in floats."""
+        """Return these error limits widened to allow for `noisy`, the reference's results under imitated rounding.
+
+        Errors in floats are multiplied by `weight`. With `only_stepped`, only the limits of integers, booleans and
+        floats of at most 8 bits are widened.
+        """
         widened = {}
         for name, tolerance in self.tolerances.items():
             tensor = noisy.get(name)
@@ -81,7 +88,11 @@ class AnswerLimits:
         return self.with_tolerances(widened)
 
     def with_row_noise(self, names: Iterable[str], truth: Observation, noisy: Observation) -> Self:
-        """Return a copy in which the per-row limits of the named floats admit the difference between two runs."""
+        """Return these error limits with those on each row of the float tensors `names` widened for rounding.
+
+        The rounding error is the difference between the reference's exact results `truth` and its perturbed ones
+        `noisy`.
+        """
         tolerances, widened = self.float_tolerances, {}
         for name in names:
             exact, perturbed = truth.get(name), noisy.get(name)
@@ -90,9 +101,11 @@ class AnswerLimits:
         return self.with_tolerances(widened)
 
     def with_scores(self, selections: Sequence[ScoreSelection], only_computed: bool = False) -> Self:
-        """Return a copy whose index outputs count as tied what another run's top-k or sorting scores overlap.
+        """Return these limits widened so that more near-ties are accepted in a kernel's top-k or sort indices.
 
-        With `only_computed`, outputs whose scores are the inputs themselves stay as they are.
+        `selections` are the top-k and sort calls of another run of the reference. Each score's range grows to include
+        its value there, and scores whose ranges overlap count as tied. With `only_computed`, outputs whose scores are
+        the inputs themselves stay as they are.
         """
         indices = dict(self.indices)
         for name, output in self.indices.items():
@@ -102,9 +115,10 @@ class AnswerLimits:
 
 
 def derive_limits(solution: Solution, looseness: float, leeway: Leeway) -> AnswerLimits:
-    """Return the error limits that follow from how far the reference in working precision is from float64.
+    """Return each result's error limits, from how far the reference in the case's dtypes is from itself in float64.
 
-    `looseness` is the manifest's `loosen` factor.
+    `solution` holds both runs. `looseness` is the manifest's `loosen` factor, which multiplies the limits, and `leeway`
+    is extra error that a check allows because it has made the inputs harder.
     """
     tolerances: dict[str, Tolerance] = {}
     with running_code_of("reference"):
@@ -130,7 +144,10 @@ def derive_limits(solution: Solution, looseness: float, leeway: Leeway) -> Answe
 
 
 def allow_for_rounding(solution: Solution, limits: AnswerLimits) -> AnswerLimits:
-    """Widen the limits by runs of the reference in which every arithmetic result is off by up to half a step."""
+    """Return the error limits widened to cover ordinary rounding in the kernel's intermediate values.
+
+    That is measured by rerunning the reference of `solution` with every arithmetic result off by up to half an epsilon.
+    """
     reference = solution.reference
     for run in _NOISE_RUNS:
         recorder = SelectionRecorder()
@@ -155,9 +172,9 @@ def allow_for_fp8_accumulation(solution: Solution, limits: AnswerLimits) -> Answ
 
 
 def allow_for_other_incoming_gradients(solution: Solution, limits: AnswerLimits) -> AnswerLimits:
-    """Widen the gradients' per-row limits by runs with shuffled incoming gradients.
+    """Return the limits with those on each gradient's rows widened by reruns with the output gradients shuffled.
 
-    One incoming gradient alone can make a row small by chance.
+    With only one set of output gradients, a row and its measured rounding error can be small by chance.
     """
     if not solution.reference.incoming:
         return limits
@@ -183,9 +200,10 @@ def allow_for_summation(solution: Solution, limits: AnswerLimits) -> AnswerLimit
 
 
 def allow_for_discontinuities(solution: Solution, limits: AnswerLimits) -> AnswerLimits:
-    """Widen the limits to admit either side of each discontinuity of the reference that rounding can cross.
+    """Return the error limits widened to accept either side of each jump in the reference that rounding can cross.
 
-    The reference is discontinuous where its response to a nudge is not its response to a tiny one, scaled up.
+    Jumps are found by rerunning the reference with a small and a tiny perturbation. It is discontinuous where the first
+    response is not the second scaled up.
     """
     size = _nudge_size(solution)
     before = limits.float_tolerances
@@ -203,7 +221,10 @@ def allow_for_discontinuities(solution: Solution, limits: AnswerLimits) -> Answe
 
 
 def allow_for_neighbouring_steps(solution: Solution, limits: AnswerLimits) -> AnswerLimits:
-    """Widen the limits of integers and narrow floats by many nudged runs, so that values near a step may cross it."""
+    """Return the limits widened so that integer and 8-bit float results near a rounding boundary may fall either way.
+
+    The values to accept are collected from many slightly perturbed runs of the reference.
+    """
     if not limits.has_stepped_tensors:
         return limits
     for run in _STEP_RUNS:
@@ -224,7 +245,11 @@ WIDENING_STEPS: tuple[Callable[[Solution, AnswerLimits], AnswerLimits], ...] = (
 
 
 def _is_judged_by_steps(yardstick: torch.Tensor, looseness: float) -> bool:
-    """Return whether a result gets a `StepTolerance`, as integers and floats of at most 8 bits do."""
+    """Return whether a result is judged by which discrete values it may take, and not by the size of its error.
+
+    `yardstick` is the reference's result in the case's dtypes. Integers, booleans and floats of at most 8 bits are
+    judged so, except 8-bit floats whose limits the manifest multiplies by a `looseness` above 1.
+    """
     if not (yardstick.is_floating_point() or yardstick.is_complex()):
         return True
     # Steps cannot be multiplied, so narrow floats that the manifest loosens are judged as wide ones are.
@@ -243,7 +268,8 @@ def _run_nudged(
 ) -> tuple[Observation, AnswerLimits]:
     """Run the reference with its inputs and arithmetic perturbed by a relative `size`, and its ties broken at random.
 
-    Return its results, and the limits widened by how far that moved its top-k and sorting scores.
+    Return its results, and `limits` widened by how far that moved the scores of its top-k and sort calls. `run` seeds
+    the noise, and with `keeps_ties` equal values move alike.
     """
     reference = solution.reference
     tie_breaker = RandomTieBreaker(run, underflow_threshold(reference.coarsest_dtype))

@@ -34,7 +34,10 @@ def describe_mask(mask: torch.Tensor) -> str:
 
 
 def describe_non_finite(seen: Observation, tolerances: Mapping[str, Tolerance]) -> str:
-    """Describe the first tensor that is NaN or infinite where the exact result is finite, or return ""."""
+    """Return a message on the first of the kernel's results `seen` with NaN or infinity where the reference has none.
+
+    `tolerances` holds the reference's exact results by name. Return "" if there is no such result.
+    """
     for name, tolerance in tolerances.items():
         actual = seen.get(name)
         if actual is None or actual.shape != tolerance.shape:
@@ -48,7 +51,11 @@ def describe_non_finite(seen: Observation, tolerances: Mapping[str, Tolerance]) 
 def classify_errors(
     name: str, actual: torch.Tensor, tolerance: Tolerance, is_off: torch.Tensor
 ) -> tuple[FaultKind, str]:
-    """Return the kind of fault that the pattern of wrong elements suggests, with a qualifier that may be empty."""
+    """Diagnose a wrong tensor from the pattern of its errors, and return the kind of fault and a phrase to add, or "".
+
+    `is_off` is the mask of the wrong elements. The kinds are non-finite values, lost precision, and plainly wrong
+    values or gradients. The phrase is a clue such as "only where values are small".
+    """
     rows, truth = tolerance.to_rows(actual), tolerance.truth
     plain_kind = FaultKind.WRONG_GRADIENT if is_gradient(name) else FaultKind.WRONG_VALUES
     if not tolerance.is_inexact:

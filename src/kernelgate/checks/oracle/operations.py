@@ -44,7 +44,7 @@ class GeneratorDetector(ReferenceMode):
     has_drawn = False
 
     def run_operation(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Run an operation unchanged, and set `has_drawn` if it is given a generator."""
+        """Run a torch operation unchanged, and set `has_drawn` if it draws from an explicit `torch.Generator`."""
         self.has_drawn |= kwargs.get("generator") is not None
         return func(*args, **kwargs)
 

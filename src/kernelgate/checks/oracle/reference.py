@@ -111,7 +111,7 @@ class Reference:
 
     @property
     def shortfall(self) -> str:
-        """Words for what limits the exact result's precision, or "" if the reference runs wholly in float64."""
+        """A phrase for what limits the reference's most exact run, such as "float32", or "" if it is all in float64."""
         return self._precisions[0].shortfall
 
     def compute_yardstick(self, *contexts: RunContext) -> Observation:
@@ -186,7 +186,7 @@ class Reference:
         return self._subject.reference("truth") if self._subject.operator.truth else self._function
 
     def _noise_generator(self, run: int) -> torch.Generator:
-        """Return a fresh random generator for the noisy run of this number."""
+        """Return a fresh `torch.Generator`, seeded by the number `run`, for noise that imitates rounding."""
         return torch.Generator(self._subject.device).manual_seed(self._subject.seed + _NOISE_SEED_OFFSET + run)
 
     def _run_in_high_precision(
@@ -195,7 +195,11 @@ class Reference:
         contexts: Sequence[RunContext],
         fp8_noise: Fp8AccumulationNoise | None = None,
     ) -> Observation:
-        """Run the reference on widened copies of the inputs, in the best precision that it has not refused."""
+        """Run the reference in float64, or the best precision that it accepts, and return its outputs and gradients.
+
+        `perturb_input` is applied to the copy of each input tensor. The run is inside the context managers `contexts`,
+        and inside `fp8_noise`, which imitates the error of fp8 tensor cores, if that is given.
+        """
         precision = self._precisions[0]
         inputs = self._widen_inputs(precision, perturb_input, fp8_noise)
         # In a float64 case, a cast to float32 is a rounding like any other.
@@ -223,10 +227,16 @@ class Reference:
         perturb_input: Callable[[torch.Tensor], torch.Tensor],
         fp8_noise: Fp8AccumulationNoise | None,
     ) -> Inputs:
-        """Copy the inputs with their tensors and dtype arguments widened, and pass each tensor to `perturb_input`."""
+        """Return a copy of the inputs with float tensors and dtype arguments raised to `precision`, such as float64.
+
+        Each tensor is then passed through `perturb_input`. `fp8_noise`, if given, is told which ones were 8-bit floats.
+        """
 
         def widen_tensor(name: str, tensor: torch.Tensor) -> torch.Tensor:
-            """Return a wider, perturbed copy of an input, and tell `fp8_noise` if it comes from an 8-bit float."""
+            """Return a copy of an input in a more precise dtype, with any noise applied.
+
+            A copy of 8-bit floats is registered as such, so that the error of fp8 matrix products can be imitated.
+            """
             dtype = self._widen_dtype(tensor.dtype, precision, needs_gradient=name in self._inputs.differentiable)
             widened = tensor.to(dtype, copy=True)
             if fp8_noise and is_eight_bit_float(tensor.dtype):
@@ -237,7 +247,11 @@ class Reference:
         return inputs.map_values(lambda _, dtype: self._widen_dtype(dtype, precision), kind=torch.dtype)
 
     def _widen_dtype(self, dtype: torch.dtype, precision: _Precision, needs_gradient: bool = False) -> torch.dtype:
-        """Return the dtype that an input, or a dtype argument, gets in a run of this precision."""
+        """Return the dtype that replaces `dtype` when the reference is run in a higher `precision`, such as float64.
+
+        Integers and booleans stay. So do 8-bit floats, unless `needs_gradient` or the operator names a `truth`
+        function.
+        """
         if not precision.input_dtype or not (dtype.is_floating_point or dtype.is_complex):
             return dtype
         # A reference must widen 8-bit inputs itself, and what it rounds to such a type is its point.

@@ -42,7 +42,10 @@ class RoundingNoise(ReferenceMode):
         self._whole_numbers = WeakStorageSet()
 
     def run_operation(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Run an operation, and perturb its float results unless they are exact."""
+        """Run a torch operation, and add a small random relative error to its float results to imitate rounding.
+
+        Operations that round nothing, such as copies or the addition of whole numbers, are left exact.
+        """
         name = operation_name(func)
         is_exact = name in _EXACT_ON_WHOLE_NUMBERS and all(map(self._is_whole_number, args))
         result = func(*args, **kwargs)
@@ -77,7 +80,10 @@ class SummationNoise(ReferenceMode):
         self.has_met_a_sum = False
 
     def run_operation(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Run an operation, on a perturbed copy of its terms if it sums floats of 32 bits or more."""
+        """Run a torch operation. If it is a sum or matrix product, first add noise to its terms to imitate rounding.
+
+        The noise goes on a copy, and only on floats of 32 bits or more.
+        """
         position = _TERM_POSITIONS.get(func.overloadpacket.__name__)
         if position is None:
             return func(*args, **kwargs)
@@ -103,7 +109,10 @@ class Fp8AccumulationNoise(ReferenceMode):
         self.has_met_a_product = False
 
     def run_operation(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Run an operation. Add the error to a product of fp8 matrices, and else track which results come from fp8."""
+        """Run a torch operation, and if it multiplies two fp8 matrices, add random error like that of fp8 tensor cores.
+
+        For other operations, note which results derive from fp8 values, so that later products of those count too.
+        """
         result = func(*args, **kwargs)
         position = _FIRST_FACTOR_POSITIONS.get(operation_name(func))
         if position is None:

@@ -30,7 +30,12 @@ class Solution:
 def solve(
     subject: Subject, inputs: Inputs, incoming: Tensors | None, variation: str, forced_indices: ForcedIndices
 ) -> Solution:
-    """Run the reference in working precision and in float64, and detect random numbers and index outputs meanwhile."""
+    """Run the reference in the test case's own dtypes and in float64, and return both sets of results as a `Solution`.
+
+    That also says whether the reference is random, and which outputs are top-k or sort indices. `subject` holds the
+    case and its functions, and `incoming` the outputs' gradients. `variation` says for messages how the inputs were
+    varied, and `forced_indices` replace the results of the reference's top-k and sort calls.
+    """
     reference = make_reference(subject, inputs, incoming, variation, forced_indices)
     yardstick = reference.compute_yardstick()
     has_used_default_generator = subject.has_drawn_random_numbers()

@@ -32,9 +32,11 @@ class StepTolerance(Tolerance):
 
     @classmethod
     def derive(cls, truth: torch.Tensor, yardstick: torch.Tensor, may_be_indices: bool = False) -> Self:
-        """Create a tolerance that admits the reference's results in float64 and in working precision.
+        """Create the tolerance for an integer, boolean or 8-bit float result from two runs of the reference.
 
-        For quantised values, it also admits whatever lies between them.
+        It accepts the values of `truth`, the float64 run, and of `yardstick`, the run in the case's dtypes. For
+        quantised values, it also accepts whatever lies between them. `may_be_indices` says that the integers may come
+        from a top-k or sort, and so should not repeat within a row.
         """
         is_inexact = yardstick.is_floating_point() or yardstick.is_complex()
         rows = to_rows(truth.to(yardstick.dtype) if is_inexact else truth, is_inexact)
@@ -71,7 +73,10 @@ class StepTolerance(Tolerance):
         )
 
     def are_close(self, first: torch.Tensor, second: torch.Tensor) -> bool:
-        """Return whether two results differ only in elements that rounding moves, or where both are admitted."""
+        """Return whether rounding can explain every difference between two integer or 8-bit float results.
+
+        An element may differ if it also varied between runs of the reference, or if both values are acceptable.
+        """
         if not first.shape == second.shape == self.shape:
             return first.shape == second.shape
         one, other = self.to_rows(first), self.to_rows(second)
@@ -84,7 +89,10 @@ class StepTolerance(Tolerance):
         return not self.truth.any()
 
     def _mark_admitted(self, rows: torch.Tensor) -> torch.Tensor:
-        """Return a mask of the elements of a result that are within the limits."""
+        """Return a mask of the acceptable elements in `rows`, a kernel's integer or 8-bit float result as a matrix.
+
+        An element is acceptable if it equals the reference's, or if rounding could take the reference to its value.
+        """
         if self.is_inexact:
             # A scale is a power of two that nothing cancels in.
             share = 0.0 if self.dtype == torch.float8_e8m0fnu else _CANCELLATION_RESIDUE
@@ -102,7 +110,11 @@ class StepTolerance(Tolerance):
         return (rows == self.truth) | is_free
 
     def _measure_rows(self, rows: torch.Tensor) -> Deviation:
-        """Return the largest error among the elements that are not admitted. Its limit is zero."""
+        """Compare `rows`, a kernel's result as a matrix, with the reference's, and return its worst `Deviation`.
+
+        That is the largest error among the elements that rounding cannot explain. Its limit is zero, so any of them
+        fails.
+        """
         is_off = ~self._mark_admitted(rows)
         if not is_off.any():
             return Deviation(0.0, 0.0, 0, is_off)

@@ -40,7 +40,7 @@ class ScoreSelection:
 
     @property
     def has_one_answer(self) -> bool:
-        """Whether only one result is right: the scores are integers, and have no ties or are sorted stably."""
+        """Whether this top-k or sort has only one right result: it ranks integers, stably or without ties."""
         if self.scores.is_floating_point():
             return False
         return self.is_stable or not (self.scores.long().sort().values.diff() == 0).any()
@@ -70,7 +70,10 @@ class SelectionRecorder(ReferenceMode):
         return super().__enter__()
 
     def run_operation(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Run an operation. If it selects by score, record it, and replace its indices if others are to be used."""
+        """Run a torch operation and return its result. If it is a top-k, sort or argmax, record its scores and indices.
+
+        If other indices are to be forced on that call, return those and the values at them instead.
+        """
         result, name = func(*args, **kwargs), operation_name(func)
         gives_values_too = isinstance(result, tuple)
         gives_indices = gives_values_too or name.startswith("arg")
@@ -133,11 +136,14 @@ class IndexOutput:
 
     @property
     def has_computed_scores(self) -> bool:
-        """Whether rounding moves the scores, as it does unless they are the inputs themselves."""
+        """Whether the values that this top-k or sort ranks vary with rounding, as all but raw inputs do."""
         return bool((self.least_keys != self.greatest_keys).any())
 
     def with_scores(self, selections: Sequence[ScoreSelection]) -> Self:
-        """Return a copy whose bounds on each score include its value in another run's `selections`."""
+        """Return a copy that accepts more near-ties, by widening the range of each value that this top-k or sort ranks.
+
+        Each range grows to include the value in `selections`, the top-k and sort calls of another run of the reference.
+        """
         if self.call_number >= len(selections) or selections[self.call_number].scores.shape != self.exact_keys.shape:
             return self
         keys = selections[self.call_number].sort_keys
@@ -146,7 +152,10 @@ class IndexOutput:
         )
 
     def find_fault(self, name: str, actual: torch.Tensor) -> tuple[str, int] | None:
-        """Return what is wrong with the kernel's indices and in how many rows, or None if they are a fair choice."""
+        """Check the kernel's top-k or sort indices `actual`, and return a message and the count of wrong rows, or None.
+
+        Indices are wrong if they are out of range, repeat, or differ from the reference's by more than a tie explains.
+        """
         given = self.selection.to_rows(actual)
         width = self.exact_keys.shape[1]
         ranked = self._order_by_rank(given.clamp(0, width - 1))
@@ -170,7 +179,11 @@ class IndexOutput:
         return None
 
     def complete_indices(self, actual: torch.Tensor) -> torch.Tensor:
-        """Return all indices of a top-k or sort: the kernel's where it outputs them, and the next best elsewhere."""
+        """Extend the kernel's indices `actual` to a full result of the reference's top-k or sort, and return it.
+
+        The kernel may output only some of the ranks. The others are filled with the best elements that it did not
+        choose.
+        """
         given = self.selection.to_rows(actual)
         if self.is_reordered:
             given = self._order_by_rank(given)
@@ -183,7 +196,11 @@ class IndexOutput:
         return indices
 
     def _mark_unfair(self, ranked: torch.Tensor) -> torch.Tensor:
-        """Return a mask of the kernel's indices whose score does not tie with the true score of their rank."""
+        """Return a mask of the kernel's top-k or sort indices that are wrong even when ties may fall either way.
+
+        `ranked` holds them in rank order. One is wrong if the value it points at cannot tie with the right one for its
+        rank.
+        """
         slack = self.underflow if self.has_computed_scores else 0.0
         least_at_rank = self.least_keys.sort().values[:, self.ranks]
         greatest_at_rank = self.greatest_keys.sort().values[:, self.ranks]
@@ -199,7 +216,10 @@ class IndexOutput:
         return f"has {got} ({scores[got]:.6g}) in place of {wanted} ({scores[wanted]:.6g})"
 
     def _order_by_rank(self, indices: torch.Tensor) -> torch.Tensor:
-        """Sort each row of indices by their scores if their order is free, and else return them as they are."""
+        """Return each row of top-k indices sorted best first by the values they point at, if any order is allowed.
+
+        Where the output must already be in rank order, the indices are returned as they are.
+        """
         if self.selection.is_sorted and not self.is_reordered:
             return indices
         return indices.gather(1, self.exact_keys.gather(1, indices).argsort(stable=True))
@@ -208,9 +228,10 @@ class IndexOutput:
 def find_index_outputs(
     truth: Observation, selections: Sequence[ScoreSelection], underflow: float
 ) -> dict[str, IndexOutput]:
-    """Find the outputs that hold the indices from a top-k, sort or argmax that the reference made.
+    """Return, by name, an `IndexOutput` for each of the reference's results `truth` that holds top-k or sort indices.
 
-    Scores that differ by no more than `underflow` are tied.
+    `selections` are the top-k, sort and argmax calls that the reference made. Ranked values that differ by no more than
+    `underflow` count as tied.
     """
     found = {}
     for name, tensor in truth.items():
@@ -233,7 +254,10 @@ def is_integer(tensor: torch.Tensor) -> bool:
 def _make_selection(
     name: str, options: Mapping[str, Any], scores: torch.Tensor, indices: torch.Tensor
 ) -> ScoreSelection:
-    """Record one call of the operation `name`, given its arguments by name, its scores and the indices that it gave."""
+    """Return a `ScoreSelection` that records one call of top-k, sort, argmax or the like.
+
+    `name` is the operation, `options` its arguments by name, `scores` the tensor it ranked, and `indices` its result.
+    """
     axis = (options["dim"] or 0) % scores.ndim
     score_rows = scores.movedim(axis, -1).reshape(-1, scores.shape[axis])
     shape = list(scores.shape)
@@ -251,9 +275,10 @@ def _make_selection(
 
 
 def _match_ranks(output: torch.Tensor, selection: ScoreSelection) -> tuple[torch.Tensor, bool] | None:
-    """Return which first or last ranks of a selection an output holds, and whether it has reordered them.
+    """Work out whether an integer `output` holds the first or last few indices of the top-k or sort call `selection`.
 
-    Return None if it holds something else, or the selection has no ties to allow for.
+    Return which columns of that call's indices it holds, and whether it has reordered them. Return None if it holds
+    something else, or if the call has no ties to allow for.
     """
     rows, width = selection.indices.shape
     if output.numel() % rows or output.numel() > rows * width or output.device != selection.indices.device:

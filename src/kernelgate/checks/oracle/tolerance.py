@@ -78,7 +78,7 @@ class Tolerance(ABC):
 
     @property
     def is_well_conditioned(self) -> bool:
-        """Whether rounding alone leaves the result recognisable."""
+        """Whether the result is stable enough under rounding for its values to be compared. By default it is."""
         return True
 
     def to_rows(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -86,7 +86,7 @@ class Tolerance(ABC):
         return to_rows(tensor, self.is_inexact)
 
     def is_all_finite(self, tensor: torch.Tensor) -> bool:
-        """Return whether a tensor of this tolerance's kind has no NaN and no infinity."""
+        """Return whether a tensor has no NaN and no infinity."""
         return bool(finite_mask(self.to_rows(tensor)).all())
 
     def measure_deviation(self, actual: torch.Tensor) -> Deviation:
@@ -94,7 +94,11 @@ class Tolerance(ABC):
         return self._measure_rows(self.to_rows(actual))
 
     def measure_severity(self, name: str, actual: torch.Tensor) -> dict[str, float]:
-        """Return counts and sizes of a tensor's errors, which a gate compares with those of another revision."""
+        """Return figures for how wrong the tensor `actual` is, so that two revisions' failures can be compared.
+
+        They are the counts of wrong and of non-finite elements, and the largest and the RMS error. Each key includes
+        `name`.
+        """
         rows = self.to_rows(actual)
         errors = self._magnitudes((rows - self.truth).double())
         figures = {
@@ -107,7 +111,10 @@ class Tolerance(ABC):
 
     @abstractmethod
     def with_noisy_run(self, tensor: torch.Tensor, weight: float | None = None) -> Self:
-        """Return a copy that admits the error in a noisy run of the reference, times `weight` in floats."""
+        """Return this tolerance widened to allow for `tensor`, the reference's result under imitated rounding.
+
+        For floats, its error is multiplied by `weight`.
+        """
 
     @abstractmethod
     def are_close(self, first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -119,7 +126,7 @@ class Tolerance(ABC):
 
     @abstractmethod
     def _measure_rows(self, rows: torch.Tensor) -> Deviation:
-        """Return the worst error, beside its limit, of a result that `to_rows` has converted."""
+        """Compare `rows`, a kernel's result as a matrix, with the reference's. Return its worst error and limit."""
 
     def _magnitudes(self, values: torch.Tensor) -> torch.Tensor:
         """Return absolute values, with zero in place of NaN and infinity."""
@@ -164,7 +171,12 @@ class FloatTolerance(Tolerance):
         absolute: torch.Tensor | float = 0.0,
         ignores_non_finite_truth: bool = False,
     ) -> Self:
-        """Create a tolerance from how far the reference's working-precision result is from its float64 result."""
+        """Create the error limits for a float result from the reference's own rounding error.
+
+        That is how far `yardstick`, its result in the case's dtypes, is from `truth`, its result in float64. `case_eps`
+        is the case's machine epsilon. The limits are multiplied by `factor`, and then `absolute` is added. With
+        `ignores_non_finite_truth`, anything passes where `truth` is NaN or infinite.
+        """
         truth_rows, yardstick_rows = to_rows(truth, is_inexact=True), to_rows(yardstick, is_inexact=True)
         is_finite = finite_mask(truth_rows)
         ignored = is_finite & ~finite_mask(yardstick_rows)
@@ -197,7 +209,10 @@ class FloatTolerance(Tolerance):
 
     @property
     def relative_noise(self) -> float:
-        """The noise as a share of the largest value. Near 1, rounding alone can change the result entirely."""
+        """The reference's largest rounding error divided by its largest value.
+
+        Near 1, rounding alone can change the result entirely.
+        """
         largest = float(self._magnitudes(self.truth).max()) if self.truth.numel() else 0.0
         return float(self.row_noise.max()) / largest if largest else 0.0
 
@@ -207,7 +222,10 @@ class FloatTolerance(Tolerance):
         return self.relative_noise <= _MOST_RELATIVE_NOISE
 
     def with_noisy_run(self, tensor: torch.Tensor, weight: float | None = None) -> Self:
-        """Return a copy whose row and RMS noise include the error in a noisy run of the reference, times `weight`."""
+        """Return this tolerance widened to allow for `tensor`, the reference's result under imitated rounding.
+
+        The per-row and RMS estimates of rounding error are raised to at least that tensor's error times `weight`.
+        """
         if tensor.shape != self.shape:
             return self
         error = (weight or self._noise_weight) * self._magnitudes(self.to_rows(tensor) - self.truth)
@@ -218,9 +236,10 @@ class FloatTolerance(Tolerance):
         )
 
     def with_row_noise(self, truth: torch.Tensor, noisy: torch.Tensor) -> Self:
-        """Return a copy whose row noise includes the difference between an exact and a noisy run of the reference.
+        """Return this tolerance with each row's limit widened to allow for the difference between `truth` and `noisy`.
 
-        This helps a row whose noise was small by chance. The RMS limit needs no such help.
+        Those are the reference's results without and with imitated rounding. This helps a row whose measured rounding
+        error was small by chance. The RMS limit needs no such help.
         """
         if not truth.shape == noisy.shape == self.shape:
             return self
@@ -228,10 +247,11 @@ class FloatTolerance(Tolerance):
         return replace(self, row_noise=torch.maximum(self.row_noise, error.amax(dim=1, keepdim=True)))
 
     def find_jumps(self, far: torch.Tensor, near: torch.Tensor, ratio: float) -> torch.Tensor | None:
-        """Return how far each element moved in the rows where the reference is discontinuous, and zero elsewhere.
+        """Return how far each element moved under perturbation in rows where the reference is discontinuous, else zero.
 
-        `far` and `near` are runs that were nudged the same way, `far` by `ratio` times as much. Return None if they
-        are empty or have another shape.
+        `far` and `near` are the reference's results with the same random perturbation, `far` with `ratio` times as
+        much. A row is discontinuous if its move in `far` is not that in `near` scaled up. Return None if they are empty
+        or have another shape.
         """
         if not far.shape == near.shape == self.shape or not self.truth.numel():
             return None
@@ -242,7 +262,10 @@ class FloatTolerance(Tolerance):
         return self._magnitudes(moved) * is_jump.any(dim=1, keepdim=True)
 
     def with_jumps(self, jumps: torch.Tensor | None) -> Self:
-        """Return a copy that lets each element be off by up to twice its entry in `jumps`, from `find_jumps`."""
+        """Return this tolerance widened so that each element may also be off by up to twice its value in `jumps`.
+
+        `jumps` says how far each element moves when rounding tips it over a discontinuity. None changes nothing.
+        """
         if jumps is None:
             return self
         return replace(self, jumps=jumps if self.jumps is None else torch.maximum(self.jumps, jumps))
@@ -265,7 +288,7 @@ class FloatTolerance(Tolerance):
 
     @property
     def _noise_weight(self) -> float:
-        """How many times the error of a noisy run counts."""
+        """The factor on errors measured under imitated rounding: 8 in float32 or wider, and 1 in lower precision."""
         return _FULL_PRECISION_NOISE_WEIGHT if self.is_full_precision else 1
 
     def _magnitudes(self, values: torch.Tensor) -> torch.Tensor:
@@ -290,9 +313,10 @@ class FloatTolerance(Tolerance):
         return _ErrorLimits(by_row, rms)
 
     def _adjust_row_noise(self, peaks: torch.Tensor) -> torch.Tensor:
-        """Return each row's noise, raised to the median row's where the row's terms mostly cancel.
+        """Return each row's estimated rounding error, raised to the median row's where the row suffers cancellation.
 
-        Such a row has no scale of its own. `peaks` holds each row's largest value.
+        Such a row's error is unusually large for its values, which therefore give no scale for its limit. `peaks` holds
+        each row's largest magnitude.
         """
         if len(peaks) < 2:
             return self.row_noise
@@ -307,7 +331,10 @@ class FloatTolerance(Tolerance):
         return torch.where(cancels, torch.fmax(self.row_noise, usual_noise), self.row_noise)
 
     def _measure_rows(self, rows: torch.Tensor) -> Deviation:
-        """Return the worst element's error or the RMS error of a result's rows, whichever is nearer to failing."""
+        """Compare `rows`, a kernel's result as a matrix, with the reference's, and return its worst `Deviation`.
+
+        That holds the worst element's error or the RMS error, whichever is nearer to failing, with its limit.
+        """
         agrees = (rows == self.truth) | (rows.isnan() & self.truth.isnan()) | self.ignored
         if not rows.numel():
             return Deviation(0.0, 0.0, 0, ~agrees)
