@@ -94,9 +94,10 @@ def _run_command(argv: Sequence[str]) -> int:
 
 
 def _parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
-    """Parse the command line, and register any credentials in it so that no output shows them.
+    """Parse the command line and return its arguments. Any credentials in it are registered, so no output shows them.
 
-    A command that has `pytest_arguments` gets all unknown words there. For any other command they are an error.
+    A command that runs the project's tests collects all unknown words in `pytest_arguments`, to pass them to pytest.
+    For any other command they are an error.
     """
     for word in argv:  # before argparse can repeat one in an error
         if "://" in word:
@@ -138,7 +139,10 @@ def _build_parser() -> argparse.ArgumentParser:
 
 
 def _print_error(text: str) -> None:
-    """Print a message to standard error, after any pending output, in a form that GitHub takes for no command."""
+    """Print a message to standard error, after flushing standard output.
+
+    On GitHub Actions the text is wrapped, so that none of it is taken for a workflow command.
+    """
     from ..report.github import shield_from_commands
 
     with contextlib.suppress(OSError):  # whoever read it may be gone

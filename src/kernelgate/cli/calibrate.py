@@ -14,7 +14,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Time the project against itself several times, report the false alarms, and return the exit code."""
+    """Run `kernelgate calibrate`, which measures how often timing noise is taken for a change. Return the exit code.
+
+    The project's code is timed against an identical copy several times, so each difference found is a false alarm.
+    """
     from ..adoption.driver.discovery import Discovery, add_adopted_cases
     from ..gate.calibration import calibrate
     from ..run.command_options import CalibrateOptions

@@ -77,7 +77,12 @@ def _drop_duplicates(points: "list[Point]") -> "list[Point]":
 def _read_points(
     path: Path, arguments: argparse.Namespace, plots: "KnownPlots", remarks: list[str]
 ) -> "list[Point | None]":
-    """Detect a benchmark file's format and return its figures, with None for each entry that has no result."""
+    """Read the benchmark file at `path`, in whichever format it has, and return a list of its measurements.
+
+    The list has None for each benchmark without a result. A CSV from Triton's `perf_report` lacks the GPU, date and
+    unit, so the command line `arguments` give those. `plots` is the registry of known plots, in which such a file's
+    name is looked up or added. Notes for the user are appended to `remarks`.
+    """
     from ..store.foreign import benchmark_json, liger_csv, perf_report_csv
     from ..store.foreign.spreadsheet import BadContent, decode
 

@@ -17,7 +17,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Join the shards' runs into one, write its reports, and return its exit code."""
+    """Run `kernelgate merge`, which joins the results of a run that was split among several jobs with --shard.
+
+    It writes the reports of the whole run, and returns that run's exit code.
+    """
     from ..run.merging import merge
 
     return merge(arguments.shards, arguments.out, arguments.store, find_project_root(), arguments.verbose)

@@ -25,7 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Run the cases against mutants of the Triton kernels, report the survivors, and return the exit code."""
+    """Run `kernelgate mutate`, which plants small bugs in the Triton kernels to see whether the test cases catch them.
+
+    It reports the bugs that no case caught, and returns the exit code.
+    """
     from ..explore.mutate import mutate
     from ..run.command_options import MutateOptions
 

@@ -60,7 +60,7 @@ def add_resume_option(parser: argparse._ActionsContainer) -> None:
 
 
 def add_settings_option(parser: argparse._ActionsContainer) -> None:
-    """Add --set, which replaces or adds an axis of the manifest's grids."""
+    """Add --set KEY=VALUES to the parser. That flag replaces or adds a parameter of the manifest's test cases."""
     parser.add_argument(
         "--set",
         action="append",
@@ -123,7 +123,7 @@ def add_verbose_option(parser: argparse._ActionsContainer) -> None:
 
 
 def add_manifest_options(parser: argparse._ActionsContainer) -> None:
-    """Add --op, --seed and --manifest."""
+    """Add the flags that choose the manifest file, its operators and the random seed: --manifest, --op and --seed."""
     parser.add_argument(
         "--op", action="append", default=[], dest="ops", metavar="NAME", help="only this operator; repeatable"
     )
@@ -196,7 +196,10 @@ def add_branch_option(parser: argparse.ArgumentParser) -> None:
 def build_options(
     options_class: type[_CommandOptions], arguments: argparse.Namespace, **overrides: Any
 ) -> _CommandOptions:
-    """Return a command's frozen options, with a field for each parsed argument. `overrides` sets further fields."""
+    """Convert the parsed command line `arguments` into an instance of `options_class`, a command's frozen options.
+
+    Each argument becomes the field of the same name. `overrides` sets further fields, or replaces those.
+    """
     fields: dict[str, Any] = {}
     for name, value in vars(arguments).items():
         fields[name] = tuple(value) if isinstance(value, list) else value

@@ -18,9 +18,10 @@ _MAX_VARIED_ELEMENTS = 4
 
 
 def propose_changes(params: Params, reaches: Sequence[CallCoverage], rng: random.Random) -> list[Params]:
-    """Return changes to `params` of one argument each, with values drawn from the code that earlier calls reached.
+    """Return edits to try on a test case's `params`, each as a dict with a new value for one parameter.
 
-    The arguments take turns, so that a short budget still tries them all.
+    The values come from the tile sizes and constants in `reaches`, the coverage records of earlier calls. The list
+    alternates between the parameters, so that a short search still tries them all.
     """
     given_sizes = [value for value in params.values() if type(value) is int and value > 0]
     sizes = _propose_sizes(reaches, given_sizes, rng)
@@ -43,7 +44,11 @@ def propose_changes(params: Params, reaches: Sequence[CallCoverage], rng: random
 
 
 def _propose_sizes(reaches: Sequence[CallCoverage], given_sizes: list[int], rng: random.Random) -> list[int]:
-    """Return sizes to try: past one iteration of a loop, at the edges of tiles, tiny, and near the code's numbers."""
+    """Return a list of tensor sizes that are likely to expose a kernel's bugs, the most promising first.
+
+    They are just over two tiles, at the edges of a tile, tiny, and near the code's own numbers or the `given_sizes`
+    that the test case has now. The tile sizes and numbers come from `reaches`, the coverage records of earlier calls.
+    """
     all_tiles = {tile for reach in reaches for tile in reach.tiles}
     all_numbers = {number for reach in reaches for number in reach.numbers}
     tiles = sorted(tile for tile in all_tiles if _SMALLEST_TILE <= tile < _LARGEST_SIZE)
@@ -62,10 +67,10 @@ def _propose_sizes(reaches: Sequence[CallCoverage], given_sizes: list[int], rng:
 
 
 def _propose_values(name: str, value: Any, related: list[Any], strings: list[str], sizes: list[int]) -> Iterator[Any]:
-    """Yield other values for the argument `name`, of the same type as its present `value`.
+    """Yield other values to try for the test case parameter `name`, of the same type as its present `value`.
 
-    `related` has the constants with which the code compares variables of a similar name, and `strings` all the strings
-    with which it compares any variable.
+    `related` has the constants with which the code under test compares variables of a similar name, and `strings` all
+    the strings with which it compares any variable. `sizes` has the tensor sizes that are worth trying.
     """
     if is_dtype_key(name):
         if value in (*_HALF_DTYPES, "float32"):

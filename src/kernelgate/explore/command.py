@@ -32,7 +32,11 @@ def explore(options: ExploreOptions) -> int:
 
 
 def _explore_testbed(run: OpenRun, testbed: Testbed, budget: float) -> list[Case]:
-    """Search each operator for `budget` seconds and record the results. Return the cases that are worth keeping."""
+    """Vary each operator's test cases for `budget` seconds in search of failures, and record the results in `run`.
+
+    The cases run on the workers of `testbed`. Return those that are worth adding to the manifest, because they fail or
+    reach new code.
+    """
     testbed.owed.clear()  # each search owes the case that it starts from, and each failure that it finds
     cases_by_op = defaultdict(list)
     for case in testbed.cases:
@@ -63,7 +67,10 @@ def _explore_testbed(run: OpenRun, testbed: Testbed, budget: float) -> list[Case
 
 
 def _check_without_varying(run: OpenRun, testbed: Testbed, cases_by_op: dict[str, list[Case]]) -> None:
-    """Check adopted operators' cases as they are, and note that they cannot be explored without an input maker."""
+    """Check test cases that were captured from the project's own tests, and note in `run` that they were not explored.
+
+    Their operators have no function that builds inputs from parameters, so the search cannot vary their inputs.
+    """
     what = f"{', '.join(cases_by_op)} checked but not varied, for want of an input maker"
     run.notes.gaps.append(Gap(what, Reason.NOT_VARIED))
     all_cases = [case for cases in cases_by_op.values() for case in cases]

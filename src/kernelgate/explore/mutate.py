@@ -32,7 +32,11 @@ MutationFilter = Callable[[Mutation], bool]
 
 
 def mutate(options: MutateOptions) -> int:
-    """Run the passing cases against each mutant of their kernels, write mutants.json, and return the exit code."""
+    """Run mutation testing: plant small bugs in the Triton kernels, one at a time, and see whether a case fails.
+
+    Only test cases that pass on the original code are used. Write the outcomes to mutants.json, and return the exit
+    code.
+    """
     if options.resume or options.takes_several_models:
         raise UsageError("mutate takes neither --resume nor several GPU models")
     filters: list[MutationFilter] = []
@@ -58,7 +62,11 @@ def mutate(options: MutateOptions) -> int:
 
 
 def _find_passing_cases(run: OpenRun, testbed: Testbed) -> list[Case]:
-    """Check the cheap cases on the unmutated kernels, record the results, and return the cases that pass."""
+    """Return the test cases that pass on the original kernels, and so can be used for mutation testing.
+
+    Whole test files, and cases that declare a need for memory, are left out as too costly. The results of the others
+    are recorded in `run`.
+    """
     add_adopted_cases(run, Discovery(testbed))
     cases = [case for case in testbed.cases if is_cheap_to_call(case)]
     testbed.owed.intersection_update(case.id for case in cases)
@@ -67,7 +75,11 @@ def _find_passing_cases(run: OpenRun, testbed: Testbed) -> list[Case]:
 
 
 def _find_lines_to_mutate(project: Project, options: MutateOptions) -> list[ChangedLine]:
-    """Return the kernels' lines that differ from the merge base. Each must be run, or no mutant of it is judged."""
+    """Return the kernel statements that differ from the merge base with --base, to which mutation testing is limited.
+
+    Some case must run each of them, or no mutant of it is judged. A statement that the manifest or the flags exempt
+    from that is marked with the cause.
+    """
     repository = git.top_level(project.root)
     commit = git.merge_base(project.root, options.base)
     paths = [os.path.relpath(repository / name, project.root) for name in git.changed_files(repository, commit)]
@@ -106,7 +118,11 @@ def _load_survivor_filter(path: Path) -> MutationFilter:
 def _summarize_mutants(
     mutants: Sequence[Mutant], needed_cases: Mapping[str, list[str]], excuses: Mapping[str, str]
 ) -> Iterator[str]:
-    """Yield the report's notes: the score, wrong excuses, the cases that suffice for the kills, and each survivor."""
+    """Yield the report's sentences on mutation testing, from the share of mutants killed to each survivor.
+
+    `needed_cases` gives, by operator, the ids of the test cases that suffice to kill the same mutants. `excuses` has
+    the labels of the mutants that the user has listed as harmless. One of those that was killed is pointed out.
+    """
     if not mutants:
         yield "No line of a Triton kernel was mutated."
         return

@@ -62,13 +62,19 @@ class MutationTester:
         self._lock = threading.Lock()
 
     def test_mutants(self, is_wanted: Callable[[Mutation], bool]) -> list[Mutant]:
-        """Try to kill each mutation that `is_wanted` accepts, and return their outcomes by file and line."""
+        """Run the test cases against each kernel mutation that `is_wanted` accepts, to see whether one of them fails.
+
+        Return a list with a record of each mutant's outcome, such as killed or survived, sorted by file and line.
+        """
         self._collect_mutations(is_wanted)
         mutants = self._testbed.map_on_workers("mutating", self._test_mutant, list(self._launching_cases))
         return sorted(mutants, key=lambda mutant: (mutant.file, mutant.line, mutant.change))
 
     def minimize_killing_cases(self) -> list[Case]:
-        """Return a small set of cases that kills every killed mutant, by dropping each case that others can replace."""
+        """Return a small subset of the test cases that still detects all the mutants that the whole set detected.
+
+        Each case in turn is dropped if the remaining ones also fail on all its mutants.
+        """
         kept = {kill.case.id: kill.case for kill in self._kills.values()}
         kill_counts = Counter(kill.case.id for kill in self._kills.values())
         self._testbed.progress.start_stage("choosing cases", len(kept))
@@ -81,7 +87,10 @@ class MutationTester:
         return sorted(kept.values(), key=lambda case: case.id)
 
     def _collect_mutations(self, is_wanted: Callable[[Mutation], bool]) -> None:
-        """Ask the workers for the mutations of each case's kernels, and note which cases launch and reach each one."""
+        """Ask the workers for the possible mutations of the kernels, and keep those that `is_wanted` accepts.
+
+        For each mutation, remember which test cases launch its kernel, and which of them may run the mutated statement.
+        """
         testbed = self._testbed
         replies = testbed.map_on_workers(
             "listing mutants", lambda slot, case: slot.run(ListMutations(case, testbed.seed)), self._cases
@@ -101,11 +110,19 @@ class MutationTester:
                     self._reaching_cases[mutation].append(case)
 
     def _find_replacement_kills(self, case_id: str, other_ids: set[str]) -> dict[Mutation, _Kill]:
-        """Return a kill by one of the other cases for each mutant that a case killed, or nothing if one has none."""
+        """Find out whether the test case `case_id` is redundant, as the cases `other_ids` detect all its mutants.
+
+        If so, return a dict that maps each of those mutations to the other case that fails on it and the checks that
+        were run. Otherwise return an empty dict.
+        """
         is_irreplaceable = threading.Event()
 
         def kill_with_other_case(slot: WorkerSlot, mutation: Mutation) -> tuple[Mutation, _Kill | None]:
-            """Try the other cases on one mutant. If none of them kills it, tell the other workers to give up."""
+            """Look for another test case that fails on a mutant, to replace the case that is to be dropped.
+
+            Return the mutation with the record of that failure. If there is no such case, return it with None, and tell
+            the other workers to give up. `slot` is the worker that runs the cases.
+            """
             cases = (
                 case for case in self._rank_cases(mutation) if case.id in other_ids and not is_irreplaceable.is_set()
             )
@@ -128,7 +145,12 @@ class MutationTester:
         return {} if is_irreplaceable.is_set() else replacements
 
     def _test_mutant(self, slot: WorkerSlot, mutation: Mutation) -> Mutant:
-        """Run cases against one mutant, and return whether it was killed, survived, is equivalent or is invalid."""
+        """Run test cases against a kernel with one `mutation`, on the worker `slot`, and return the outcome's record.
+
+        The mutant is "killed" if a case fails, and "invalid" if it does not compile. It is "equivalent" if a case runs
+        the mutated code, and that compiles as before or the user has listed it as harmless. Otherwise it has
+        "survived".
+        """
         launching = self._launching_cases[mutation]
         reaching = self._rank_cases(mutation)
         requested_checks = self._testbed.options.checks
@@ -152,7 +174,10 @@ class MutationTester:
         return _describe_mutant(mutation, "survived", launching[0])
 
     def _rank_cases(self, mutation: Mutation) -> list[Case]:
-        """Return the cases that reach a mutation, ordered by their kills in its statement, and then in its function."""
+        """Return the test cases that may run a mutation's statement, those most likely to detect the mutation first.
+
+        They are ordered by how many other mutants of that statement they have detected, and then of that function.
+        """
         kills_in_statement: Counter[str] = Counter()
         kills_in_function: Counter[str] = Counter()
         with self._lock:
@@ -165,9 +190,10 @@ class MutationTester:
         return sorted(cases, key=lambda case: (-kills_in_statement[case.id], -kills_in_function[case.id]))
 
     def _try_to_kill(self, slot: WorkerSlot, mutation: Mutation, cases: Iterable[Case], checks: Checks) -> _Kill | None:
-        """Check the cases on a mutant until one fails, and return that kill, or None if they all pass.
+        """Run `checks` on each test case with `mutation` applied to its kernel, on the worker `slot`, until one fails.
 
-        Raise `_InvalidMutant` if the mutant does not compile.
+        Return a record of the failing case and the checks, or None if no case fails. With None for `checks`, all of
+        them run. Raise `_InvalidMutant` if the mutant does not compile.
         """
         for case in cases:
             if (mutation, case.id, checks) in self._misses:
@@ -182,7 +208,10 @@ class MutationTester:
         return None
 
     def _with_short_timeout(self, slot: WorkerSlot, case: Case) -> WorkerSlot:
-        """Return the slot with a time limit of a few times the unmutated case's, as a mutant may loop for ever."""
+        """Return a copy of the worker handle `slot` with a shorter time limit, as a mutant may loop for ever.
+
+        The limit is a few times what `case` took with the original kernel.
+        """
         limits = slot.pool.limits
         seconds = self._testbed.results[case.id].seconds * _TIMEOUT_FACTOR + _TIMEOUT_GRACE_SECONDS
         pool = dataclasses.replace(slot.pool, limits=limits._replace(running=min(limits.running, seconds)))

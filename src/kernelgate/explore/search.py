@@ -69,7 +69,11 @@ class CaseSearch:
         self.worth_keeping: list[Case] = []
 
     def run(self, budget: float) -> Iterator[Result]:
-        """Search for `budget` seconds. Yield the results of the starting case, of new coverage and of failures."""
+        """Vary an operator's test case parameters for `budget` seconds, in search of inputs on which it fails.
+
+        Yield the result of the case that the search starts from, of each case that reaches new code, and of new
+        failures.
+        """
         testbed = self._testbed
         testbed.owed.add(self._start.id)
         [first] = testbed.pool.map_shared(lambda slot, case: self._check(slot, case, _QUICK_CHECKS), [self._start])
@@ -93,7 +97,10 @@ class CaseSearch:
                 yield from self._learn_from(attempts[case.id])
 
     def _take_batch(self, size: int) -> list[Case]:
-        """Take up to `size` untried cases from the queue. If it is empty, refill it by varying a random legal case."""
+        """Remove and return up to `size` untried test cases from the queue of candidates.
+
+        An empty queue is refilled by changing one parameter of a random case that is known to be valid.
+        """
         batch: list[Case] = []
         for _ in range(_MAX_DRAWS_PER_CASE * size):
             if not self._queue:
@@ -112,7 +119,7 @@ class CaseSearch:
         return batch
 
     def _is_known_too_large(self, case: Case) -> bool:
-        """Return whether one of a case's arguments is at least as large as a value that has proved too large."""
+        """Return whether a test case has a parameter at or above a value that has proved too large to run."""
         sizes = _extract_sizes(case.params)
         return any(sizes.get(name, 0) >= limit for name, limit in self._too_large_from.items())
 
@@ -123,7 +130,12 @@ class CaseSearch:
         return [_with_params(case, case.params | change) for change in changes]
 
     def _try_case(self, slot: WorkerSlot, case: Case) -> _Attempt:
-        """Call a candidate to see what code it reaches. Unless it is refused, check it: in full if that code is new."""
+        """Run a candidate test case on the worker `slot`, and return a record of the case, its coverage and its result.
+
+        A first call measures the coverage. A case that reaches new code then gets all checks, and any other only the
+        quick ones. The record has no result if the operator rejects the parameters, or the case is too large or too
+        slow.
+        """
         covered = slot.run(MeasureCoverage(case, self._testbed.seed, self._call_limit_seconds))
         has_crashed = covered.poisoned and covered.result.verdict == "failed" and not covered.result.reason
         if not covered.answer and not has_crashed:
@@ -135,9 +147,10 @@ class CaseSearch:
         return _Attempt(case, covered.answer, result)
 
     def _check(self, slot: WorkerSlot, case: Case, checks: list[str] | None) -> Result:
-        """Run `checks` on a case, or those of --check if it was given, and return the result. None runs all checks.
+        """Run the correctness checks named in `checks` on a test case, on the worker `slot`, and return the result.
 
-        A case that the search made up is skipped if the reference clamps one of its arguments.
+        None means all checks, and the --check flag overrides the choice. A case that the search made up is reported as
+        skipped if it asks for more elements than the reference function can give, as `x[:k]` does for too large a `k`.
         """
         testbed = self._testbed
         if testbed.options.checks:
@@ -150,12 +163,13 @@ class CaseSearch:
         return apply_known_failures(case, result, testbed.device, False)
 
     def _is_clamped_by_reference(self, slot: WorkerSlot, case: Case, result: Result) -> bool:
-        """Return whether a case's shapes differ only because it asks for more elements than the reference can give.
+        """Return whether a shape mismatch in `result` arises only as the case asks for more elements than there are.
 
-        A reference that slices, as `x[:k]` does, clamps `k` instead of refusing it. That is taken to be so if the
-        kernel gives as many elements as an argument asks for, the reference gives fewer, and the two agree on the
-        shape once that argument is lowered below the reference's size. The last part takes one more check. It tells
-        clamping from a kernel that takes its size from the wrong argument.
+        A reference function that slices, as `x[:k]` does, clamps `k` instead of refusing it, which is no bug of the
+        kernel. That is taken to be so if the kernel gives as many elements as an argument asks for, the reference gives
+        fewer, and the two agree on the shape once that argument is lowered below the reference's size. The last part
+        takes one more check, on the worker `slot`. It tells clamping from a kernel that takes its size from the wrong
+        argument.
         """
         mismatches = [finding.shapes for finding in result.findings if finding.shapes]
         for kernel_shape, reference_shape in mismatches:
@@ -169,7 +183,11 @@ class CaseSearch:
         return False
 
     def _learn_from(self, attempt: _Attempt) -> Iterator[Result]:
-        """Update the search with an attempt's outcome, and yield its result if it is a new failure or new coverage."""
+        """Update the search with the outcome of one candidate test case. Yield its result if it is worth reporting.
+
+        That is so for a new kind of failure, and for a passing case that reaches new code. Variations of the latter are
+        queued to be tried too.
+        """
         case, result, reach = attempt.case, attempt.result, attempt.reach
         if not result:
             self.refused_count += 1
@@ -195,14 +213,21 @@ class CaseSearch:
             yield replace(result, message=message)
 
     def _remember_too_large(self, case: Case) -> None:
-        """If just one argument of a too large case has grown since the start, stop trying such values for it."""
+        """Learn a size limit from a test case that was too large to run, so that the search skips such sizes.
+
+        This happens only if exactly one parameter is larger than in the case from which the search started.
+        """
         start_sizes = _extract_sizes(self.reaches[0].defaults | self._start.params)
         grown = {name: size for name, size in _extract_sizes(case.params).items() if size > start_sizes.get(name, 0)}
         if len(grown) == 1:
             self._too_large_from |= grown
 
     def _report_failure(self, case: Case, failure: Result) -> Iterator[Result]:
-        """Shrink a failure and yield its result, unless one like it, or enough others, have been reported."""
+        """Reduce a failing test case to the simplest one that still fails, keep that case, and yield its result.
+
+        Yield nothing if a case with the same failed checks and changed parameters was reported, or if enough others
+        were.
+        """
         testbed = self._testbed
         signature = (*sorted(find_failed_checks(failure)), *self._list_changed_arguments(case))
         if signature in self._failure_signatures or len(self._failure_signatures) >= _MAX_FAILURES:
@@ -221,7 +246,11 @@ class CaseSearch:
         fails_by_raising = _has_exception(failure)
 
         def check_smaller(smaller: Case) -> Result:
-            """Run the failed checks on a smaller case. An exception where the failure had none is only a refusal."""
+            """Run the checks that the original test case failed on its `smaller` version, and return the result.
+
+            If it raises an exception and the original did not, the findings are dropped, since the input was merely
+            rejected.
+            """
             result = self._check(slot, smaller, checks)
             if _has_exception(result) and not fails_by_raising:
                 return replace(result, findings=[])
@@ -272,9 +301,11 @@ def _has_exception(result: Result) -> bool:
 
 
 def _lower_below_reference(params: Params, kernel_shape: list[int], reference_shape: list[int]) -> Params:
-    """Return, for each argument that equals a too large size of the kernel's, a value just below the reference's size.
+    """Return new values for those `params` that made the kernel's output larger than the reference's, to test again.
 
-    Return nothing if on some axis the kernel's size is the smaller, or is the larger but equals no argument.
+    On each axis where `kernel_shape` is the larger, each parameter that equals its size is mapped to the size in
+    `reference_shape` less 1. Return an empty dict if on some axis the kernel's size is the smaller, or is the larger
+    but equals no parameter.
     """
     lowered: Params = {}
     for kernel_size, reference_size in zip(kernel_shape, reference_shape, strict=True):

@@ -22,9 +22,10 @@ _HEAVY_CALL_US = 2000
 
 
 def compare_with_baseline(testbed: Testbed) -> Iterator[Result]:
-    """Time each pending perf case, and yield its result against the stored baseline.
+    """Time each benchmark case that has no result yet, and yield its result, judged against the stored baseline.
 
-    A case that got faster has its values verified first. A baseline entry without a case is reported as missing.
+    A case that got faster has its output values verified first. A stored measurement whose case the manifest no longer
+    has is reported as missing. `testbed` has the cases, and the workers that run them.
     """
     hardware = testbed.environment.hardware
     baseline = testbed.baseline_files(testbed.project.root).load()
@@ -36,13 +37,19 @@ def compare_with_baseline(testbed: Testbed) -> Iterator[Result]:
     costing = CostMeasurer(testbed.options.target)
 
     def time_once(slot: WorkerSlot, case: Case) -> TimingOutcome:
-        """Measure a case with the autotune configs of its baseline entry, and compare it with that entry."""
+        """Time a benchmark case on the worker `slot`, and return its result and comparison with the stored baseline.
+
+        The kernels run with the autotune configs that were stored with the baseline's measurement.
+        """
         entry = baseline.get(case.id)
         request = Measure(case, testbed.seed, tuned=entry.measurement.tuned if entry else {})
         return timing.compare_with_entry(entry, crashes.get(case.id) or costing.measure(slot, request), case)
 
     def verify_improvement(slot: WorkerSlot, improvement: tuple[Case, Result]) -> Result:
-        """Check the values of a case that got faster, and return its result, which fails if they are wrong."""
+        """Check the outputs of a case that got faster, and return its timing result, as failed if they are wrong.
+
+        `improvement` is the case paired with that result, and `slot` is the worker that runs the check.
+        """
         case, result = improvement
         return apply_verification(result, timing.verify_values(testbed, slot, case), "it improved")
 
@@ -61,9 +68,10 @@ def compare_with_baseline(testbed: Testbed) -> Iterator[Result]:
 
 
 def measure_for_baseline(testbed: Testbed) -> Iterator[Result]:
-    """Measure each pending perf case for a new baseline, and yield its result.
+    """Time each benchmark case that has no result yet, for storing as the new baseline, and yield its result.
 
-    A case is refused if its values are wrong at its size, or if it was timed on a disturbed GPU.
+    The result refuses the measurement if the case's output values are wrong, or if the GPU was disturbed, as by another
+    process or throttling. `testbed` has the cases, and the workers that run them.
     """
     baseline = testbed.baseline_files(testbed.project.root).load()
     cases = testbed.pending(testbed.cases)
@@ -72,7 +80,10 @@ def measure_for_baseline(testbed: Testbed) -> Iterator[Result]:
     costing = CostMeasurer(testbed.options.target)
 
     def verify_point(slot: WorkerSlot, case: Case) -> tuple[str, Result]:
-        """Check a perf case's values, and return its id without the mode, and the result."""
+        """Check a benchmark case's output values against the reference function, on the worker `slot`.
+
+        Return the case's id without its forward, backward or full suffix, and the result, which holds for all three.
+        """
         return timing.point_of(case), timing.verify_values(testbed, slot, case)
 
     verifications = dict(
@@ -83,7 +94,11 @@ def measure_for_baseline(testbed: Testbed) -> Iterator[Result]:
     testbed.pool.stop()  # the checks must leave nothing in the processes that are timed
 
     def time_once(slot: WorkerSlot, case: Case) -> TimingOutcome:
-        """Measure a case, again after a rest while the GPU is disturbed, and judge whether it may be stored."""
+        """Time a benchmark case on the worker `slot`, and return its result, judged for use as the new baseline.
+
+        While the GPU is disturbed, as by throttling or another process, the timing is repeated after a pause, a few
+        times at most.
+        """
         for rest in _RESTS_IN_SECONDS:
             time.sleep(rest)
             reply = crashes.get(case.id) or costing.measure(slot, Measure(case, testbed.seed))
@@ -111,7 +126,11 @@ def measure_for_baseline(testbed: Testbed) -> Iterator[Result]:
 
 
 def store_baseline(testbed: Testbed, commit: str | None, date: str) -> None:
-    """Merge this GPU model's accepted measurements into its baseline files, including those from before a --resume."""
+    """Save the valid timings among the results of `testbed` into the project's baseline files for that GPU model.
+
+    Each is stamped with `commit` and `date`. Timings from before a --resume are included, and stored ones whose case no
+    longer exists are dropped.
+    """
     entries = {}
     for result in testbed.results.values():
         if result.measurement and result.verdict not in BLOCKING | INCONCLUSIVE:
@@ -132,9 +151,10 @@ def store_baseline(testbed: Testbed, commit: str | None, date: str) -> None:
 
 
 def _find_obsolete_entries(testbed: Testbed) -> Baseline:
-    """Return the selected operators' baseline entries whose case the manifest no longer has.
+    """Return the stored baseline measurements whose benchmark case is no longer in the manifest, by case id.
 
-    Return none if the run cannot tell, because it does not see all the cases of its operators.
+    Only the selected operators count. Return an empty dict if the run cannot tell, because it does not see all the
+    cases of its operators.
     """
     options = testbed.options
     # A shard does not know the adopted cases of the other shards.

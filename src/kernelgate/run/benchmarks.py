@@ -27,9 +27,10 @@ MARK = pytest.mark.benchmark(timer=CLOCK)
 
 
 def replay_result(benchmark: Any, result: Result) -> None:
-    """Give pytest-benchmark a result's samples, parameters and peers.
+    """Feed the timings in a finished `result` to pytest-benchmark, so that they appear in its JSON report.
 
-    `benchmark` is the fixture of a test that carries `MARK`.
+    The case's parameters, and the metrics of the other implementations that were timed, go with them. `benchmark` is
+    the fixture of a test that carries `MARK`, which installs a fake clock.
     """
     assert result.measurement is not None
     benchmark.group = f"{result.op} {result.mode}"
@@ -46,7 +47,7 @@ def replay_samples(benchmark: Any, measurement: Measurement) -> None:
     samples = iter(measurement.samples_us)
 
     def advance_clock() -> None:
-        """Advance the clock by the next sample."""
+        """Move the fake clock forward by the next recorded timing, so that pytest-benchmark measures just that."""
         CLOCK.now += next(samples) / 1e6
 
     CLOCK.now = 0.0

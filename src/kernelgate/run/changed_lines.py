@@ -53,9 +53,10 @@ class _ParsedFunction:
 def find_changed_lines(
     before: Path, after: Path, paths: Iterable[str], wrappers: Mapping[str, Collection[int]]
 ) -> list[ChangedLine]:
-    """Return the statements of kernels and wrappers that differ between two copies of a project, in the files `paths`.
+    """Return a record of each kernel statement that differs between the project folders `before` and `after`.
 
-    `wrappers` gives, by file, the first line of each function that counts although it is no Triton kernel.
+    Only the files `paths` are compared. Besides Triton kernels, the Python functions in `wrappers` count, such as those
+    that launch a kernel. It gives, by file, the first line number of each.
     """
     python_files = sorted(path for path in paths if path.endswith(".py"))
     old_functions = _parse_functions(before, python_files)
@@ -89,7 +90,10 @@ def list_kernel_lines(root: Path, paths: Iterable[str]) -> dict[tuple[str, str],
 
 
 def _diff_function(old: _ParsedFunction | None, new: _ParsedFunction) -> list[ast.stmt]:
-    """Return the statements of `new` that differ from `old`. A changed signature or decorator counts as the first."""
+    """Return the syntax nodes of the statements in the function `new` that differ from its earlier version `old`.
+
+    Without `old`, they all differ. A changed signature or decorator counts as a change to the first statement.
+    """
     if not old or old.is_kernel != new.is_kernel:
         return list(_diff_block([], new.node.body))
     if old.normalized_syntax == new.normalized_syntax:
@@ -221,7 +225,7 @@ def _diff_statement(statement: ast.stmt, earlier: ast.stmt | None) -> Iterator[a
 
 
 def _count_effective_blocks(blocks: list[list[ast.stmt]]) -> int:
-    """Count the blocks that hold a statement which a case must run."""
+    """Count the `blocks`, each a list of statements, that do more than raise, assert, declare or pass."""
     return sum(1 for block in blocks if _keep_effective_statements(block))
 
 
@@ -242,9 +246,10 @@ def _dump_header(statement: ast.stmt) -> str:
 
 
 def _keep_effective_statements(block: list[ast.stmt]) -> list[ast.stmt]:
-    """Return the statements of a block that a case must run: all but raises, assertions, declarations and no-ops.
+    """Return the statements of `block` that do real work: all but raises, assertions, declarations and no-ops.
 
-    A nested function is left out too, since it is compared on its own.
+    Only these must be run by some test case when they change. A nested function is left out too, since it is compared
+    on its own.
     """
     kept = []
     for statement in block:

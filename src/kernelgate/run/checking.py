@@ -23,9 +23,10 @@ _MAX_SHRUNK_PER_OPERATOR = 2
 
 
 def check_pending_cases(testbed: Testbed, cases: Sequence[Case]) -> Iterator[Result]:
-    """Check the cases that have no result yet, and yield their results.
+    """Run the correctness checks on those of `cases` that have no result on `testbed` yet, and yield their results.
 
-    A few failures of each operator, at sizes drawn from ranges, are first shrunk to the smallest failing sizes.
+    For a few failures of each operator, if the sizes were drawn from ranges, the smallest sizes that still fail are
+    found first and added to the result.
     """
     shrink_failure = partial(_shrink_failure, testbed)
     to_shrink: list[tuple[Case, Result]] = []
@@ -46,7 +47,10 @@ def check_pending_cases(testbed: Testbed, cases: Sequence[Case]) -> Iterator[Res
 def check_cases_in_tree(
     testbed: Testbed, cases: Sequence[Case], stage: str, tree: Tree | None = None
 ) -> Iterator[tuple[Case, Result]]:
-    """Check all these cases in `tree`, by default the work tree, and yield each case with its result."""
+    """Run the correctness checks on all `cases`, on the workers of `testbed`, and yield each case with its result.
+
+    `tree` is the copy of the project whose code is checked, by default the work tree. `stage` labels the progress bar.
+    """
 
     def check_case(slot: WorkerSlot, case: Case) -> Result:
         """Run the checks that the options ask for on one case."""
@@ -67,9 +71,11 @@ def run_with_memory_fallback(
     ran_out_of_memory: Callable[[Answer], bool],
     spare: Sequence[Callable[[WorkerSlot], object]] = (),
 ) -> Iterator[tuple[Case, Answer]]:
-    """Call `work` for each case on shared devices, and yield each case with its answer.
+    """Call `work(slot, case)` for each case, with several workers to a GPU, and yield each case with what it returned.
 
-    A case that declares a need for memory, or that ran out of memory, runs afterwards with a device to itself.
+    A case that declares a need for memory, or for whose answer `ran_out_of_memory` is true, runs afterwards with a GPU
+    to itself. `stage` labels the progress bar, and `spare` has optional functions to call on workers that would be
+    idle.
     """
 
     def run_case(slot: WorkerSlot, case: Case) -> tuple[Case, Answer]:
@@ -87,7 +93,10 @@ def run_with_memory_fallback(
 
 
 def build_check_request(testbed: Testbed, case: Case, tree: Tree | None = None) -> Check:
-    """Build the request that has a worker run, on `case`, the checks that the options ask for."""
+    """Build the message that asks a worker to run, on `case`, the correctness checks that the command line selects.
+
+    `tree` is the copy of the project in which it will run, by default the work tree.
+    """
     options = testbed.options
     return Check(
         case,
@@ -100,9 +109,11 @@ def build_check_request(testbed: Testbed, case: Case, tree: Tree | None = None) 
 
 
 def run_check_request(testbed: Testbed, slot: WorkerSlot, request: Check, tree: Tree | None = None) -> Result:
-    """Send one check request, and return its result with the manifest's known failures allowed for.
+    """Have the worker `slot` run the correctness checks in `request`, and return the result.
 
-    Kernels that ran in the interpreter are also compiled for --target, so that one which cannot compile fails too.
+    Failures that the manifest lists as known are allowed for. Kernels that ran in Triton's CPU interpreter are also
+    compiled for the --target GPU, so that one which cannot compile fails too. `tree` is the copy of the project to run,
+    by default the work tree.
     """
     reply = slot.run(request, tree)
     result = reply.result
@@ -118,9 +129,10 @@ def _needs_whole_gpu(testbed: Testbed, case: Case) -> bool:
 
 
 def _plan_compile_ahead(testbed: Testbed, cases: Sequence[Case]) -> list[CompileAhead]:
-    """Return a request for each otherwise idle worker to compile the kernel variants that a check will need.
+    """Return requests that have idle workers compile the kernel variants that the checks of `cases` will need.
 
-    A case's own worker would compile those variants one after another.
+    This fills the compile cache in parallel, where a case's own worker would compile them one after another. There is
+    at most one request for each idle worker.
     """
     pool, wanted_checks = testbed.pool, testbed.options.checks
     if not cases or not pool.kind.needs_gpu or pool.in_process or pool.sanitize:

@@ -49,7 +49,10 @@ class PerfOptions(Options):
 
     @property
     def verdict_flags(self) -> tuple[object, ...]:
-        """The values of the flags on which all shards must agree, including --require-baseline."""
+        """The values of the flags that can change a verdict, including --require-baseline.
+
+        If a run is split among several jobs, they must all agree on these.
+        """
         return *super().verdict_flags, self.require_baseline
 
     @property
@@ -58,7 +61,10 @@ class PerfOptions(Options):
         return ["The baseline is as it was."] if self.accept else []
 
     def new_plan(self) -> Plan:
-        """Return an empty plan that says whether every case must have a stored baseline."""
+        """Return a new record of what this run must judge, still without cases, which notes --require-baseline.
+
+        With that flag, every benchmark case must have a stored baseline to be compared with.
+        """
         return Plan(self.command, requires_baseline=self.require_baseline)
 
 
@@ -86,20 +92,30 @@ class GateOptions(Options):
 
     @property
     def verdict_flags(self) -> tuple[object, ...]:
-        """The values of the flags on which all shards must agree, including the gate's own."""
+        """The values of the flags that can change a verdict, including those that only `kernelgate gate` has.
+
+        If a run is split among several jobs, they must all agree on these.
+        """
         return *super().verdict_flags, self.strict, self.run_all, self.partial, bool(self.base_python)
 
     @property
     def second_python(self) -> str | None:
-        """The Python that --base-python names for the base's workers, if any."""
+        """The Python interpreter that runs the merge base's code, if --base-python names one, and else None."""
         return self.base_python
 
     def new_plan(self) -> Plan:
-        """Return an empty plan that says whether another job judges what this device cannot."""
+        """Return a new record of what this run must judge, still without cases, which notes --partial.
+
+        That flag says that another CI job judges whatever this job's device cannot.
+        """
         return Plan(self.command, is_partial=self.partial)
 
     def repeat_prefix(self, result: Result) -> list[str]:
-        """Return the first words of the command line that repeats `result`: a gate's, if it depends on the base."""
+        """Return the first words of a command line with which the user can reproduce `result`, as a list.
+
+        It is `kernelgate gate` with its flags if the result is a timing, is undecided or depends on the merge base.
+        Otherwise it is the plain correctness command.
+        """
         is_relative_to_base = result.reason in (Reason.DIFFERS_FROM_BASE, Reason.FELL_BACK)
         if result.kind == "perf" or result.verdict == "undecided" or is_relative_to_base:
             return self._command_words()
@@ -158,7 +174,10 @@ class AdoptOptions(Options):
 
     @property
     def selects_calls_to_time(self) -> bool:
-        """True, although `adopt` times nothing, since its summary says how each operator will be timed."""
+        """Whether benchmark cases are picked from the kernel calls of the project's own tests, which is always so.
+
+        `kernelgate adopt` times nothing, but its summary says how each operator will be timed.
+        """
         return True
 
 

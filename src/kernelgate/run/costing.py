@@ -30,7 +30,12 @@ class CostMeasurer:
     _compiled: dict[tuple[Tree | None, tuple[bytes, ...]], Reply[list[GpuKernel]]] = field(default_factory=dict)
 
     def measure(self, slot: WorkerSlot, request: Measure, tree: Tree | None = None) -> Reply[TimingDetails]:
-        """Measure a case. If the interpreter ran its kernels, compile them for the target and add their costs."""
+        """Have the worker `slot` take the measurement that `request` asks for, and return its reply.
+
+        If the kernels ran in Triton's CPU interpreter, they are also compiled for the target GPU, and the flaws of that
+        code, such as register spills, are added as metrics. `tree` is the copy of the project to run, by default the
+        work tree.
+        """
         reply = slot.run(request, tree)
         if not (self.target and reply.answer and reply.answer.launches and reply.result.measurement):
             return reply
@@ -47,7 +52,11 @@ class CostMeasurer:
 
 
 def _add_costs(measurement: Measurement, compiled: list[GpuKernel], target: Target) -> Measurement:
-    """Return the measurement with the properties of the `compiled` kernels, and with their summed costs as metrics."""
+    """Return a copy of `measurement` with what compiling its kernels for the GPU architecture `target` has shown.
+
+    Its kernels get the properties of the `compiled` ones. Counts of flaws in their code, such as register spills and
+    narrow loads, are summed over the kernels and added as metrics.
+    """
     if not compiled:
         return measurement
     # Of one kernel's specialisations, the costliest stands for it.
@@ -71,5 +80,5 @@ def _add_costs(measurement: Measurement, compiled: list[GpuKernel], target: Targ
 
 
 def _list_costs(kernel: GpuKernel) -> list[int]:
-    """Return a compiled kernel's value for each cost metric, spills first, as a key for sorting."""
+    """Return a compiled kernel's count of each kind of inefficiency, register spills first, as a key for sorting."""
     return [cost(kernel) for cost in _COSTS.values()]

@@ -28,7 +28,11 @@ def measure_coverage(testbed: Testbed, cases: Sequence[Case]) -> dict[str, CallC
 
 
 def report_coverage(testbed: Testbed, reaches: Iterable[CallCoverage]) -> None:
-    """Set the run's coverage report: each line of the functions that the calls entered, with what was reached there."""
+    """Merge `reaches`, the code coverage of single calls, into the run's line-by-line report, kept in `testbed.notes`.
+
+    It lists each source line of the functions that were entered, with what was reached and missed there, such as a
+    branch. Any earlier report is replaced.
+    """
     all_sites, reached_sites, source_lines = set(), set(), {}
     for reach in reaches:
         all_sites.update(reach.sites)

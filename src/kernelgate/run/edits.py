@@ -33,7 +33,11 @@ class _FunctionBody:
 
 
 def compare_versions(before: bytes, after: bytes) -> PythonFileEdit:
-    """Compare two versions of a Python file, and return which functions changed, or that its import did."""
+    """Compare the source of a Python file `before` and `after` an edit, and return a record of what changed.
+
+    If anything outside function bodies differs, or a version cannot be parsed, it says that the whole module changed.
+    Otherwise it has the line numbers of the changed functions. Comments and layout do not count.
+    """
     try:
         old_module, old_bodies = _split_module(before)
         new_module, new_bodies = _split_module(after)
@@ -57,9 +61,10 @@ def function_spans(text: bytes) -> list[range]:
 
 
 def syntax_digest(text: bytes, functions: Collection[int] | None) -> str:
-    """Return a digest of a Python file that ignores its comments and layout.
+    """Return a SHA-256 digest of the Python source `text` that ignores its comments and layout.
 
-    Unless `functions` is None, it covers only the function bodies at these indices into `function_spans`.
+    Module-level code always counts. `functions` has the indices, in file order, of the outermost functions whose bodies
+    count too, or is None for all of them.
     """
     try:
         module, bodies = _split_module(text)

@@ -38,7 +38,11 @@ def merge(shards: Sequence[Path], out: Path | None, store: str | None, root: Pat
 
 
 def _read_and_merge(paths: list[Path]) -> tuple[Run, Plan]:
-    """Return the joined run and plan of the shards' run.json files. A file that does not exist gets a note."""
+    """Read the run.json files of the jobs among which a run was split, and merge them into one run.
+
+    Return that run, and the record of all that it had to judge. A file that does not exist gets a note in the run, but
+    if none exists, UsageError is raised.
+    """
     # A job that never started, or was killed, has left nothing.
     absent = [path for path in paths if not os.path.exists(path)]
     if absent == paths:

@@ -103,7 +103,7 @@ class Options:
 
     @property
     def selects_calls_to_time(self) -> bool:
-        """Whether perf cases are selected from the calls that adopted tests and scripts make."""
+        """Whether this command picks benchmark cases from the kernel calls of the project's own tests and scripts."""
         return "perf" in self.kinds
 
     @property
@@ -127,11 +127,14 @@ class Options:
         return []
 
     def new_plan(self) -> Plan:
-        """Return the empty plan with which a run of this command starts."""
+        """Return a new, empty record of the cases, operators and lines that a run of this command must judge."""
         return Plan(self.command)
 
     def repeat_prefix(self, result: Result) -> list[str]:
-        """Return the first words of the command line that repeats `result`: the program, the command, its own flags."""
+        """Return the first words of a command line with which the user can reproduce `result`, as a list.
+
+        They are `kernelgate`, the subcommand, and any flags of that subcommand's own.
+        """
         return ["kernelgate", result.kind]
 
 

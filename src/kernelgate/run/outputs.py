@@ -81,7 +81,10 @@ class Outputs:
             print(github.stop_commands_line(), flush=True)
 
     def publish(self, run: Run, pytest_files: Mapping[str, bytes]) -> bool:
-        """Write and print a run's reports, and add it to the history. Return False if the store could not take it."""
+        """Write and print a run's reports, and add it to the history. Return False if the store could not take it.
+
+        `pytest_files` has the contents of the reports that pytest made, such as junit.xml, by file name.
+        """
         run = redact_and_escape(run)
         page = write_reports(self.folder, run)
         for name in pytest_files.keys() & self.file_names:

@@ -32,13 +32,13 @@ class _Recompilation:
 
     @property
     def difference(self) -> Difference:
-        """The record that names the kernel and the constexpr, for a result of the operator."""
+        """The finding, for a timing result, that a constexpr makes this kernel compile again for each new size."""
         text = f"{self.kernel} is compiled again for each new {self.axis}, since {self.constexpr} is a constexpr."
         return Difference(DifferenceKind.RECOMPILES, text, self.kernel, [self.constexpr])
 
     @property
     def remark(self) -> str:
-        """The sentence that names the operator, the kernel and the constexpr, for the run's notes."""
+        """The report's sentence that a constexpr makes this operator's kernel compile again for each new size."""
         return f"{self.op}: {self.difference.text}"
 
 
@@ -53,13 +53,18 @@ def note_recompiling(testbed: Testbed, cases: list[Case]) -> None:
 
 
 def apply_recompilation_check(testbed: Testbed, result: Result, case: Case, at_base: Case | None, base: Tree) -> Result:
-    """Return `result`, as a regression if the case has more constexprs that recompile for each size than at the base.
+    """Return the timing `result`, as a regression if the change makes kernels compile again for each input size.
 
-    Each such constexpr also gets a note in the run, whether or not it is new.
+    That is so if more constexpr arguments vary with the size in `case` than in `at_base`, the same case in `base`, the
+    checkout of the merge base. Each such constexpr also gets a note in the report, whether or not it is new.
     """
 
     def probe_both_sides(slot: WorkerSlot, _: Case) -> tuple[list[_Recompilation], list[_Recompilation] | None]:
-        """Return the head's recompilations, and the base's, which are None if they are not needed or not known."""
+        """Find the constexpr arguments that make a kernel recompile for each input size, after and before the change.
+
+        Return one list for the work tree and one for the merge base, found on the worker `slot`. The second is None if
+        the first is empty, or if the case cannot be run at the base.
+        """
         in_head = _find_recompilations(testbed, slot, case) or []
         if not in_head or not at_base:
             return in_head, None
@@ -77,13 +82,18 @@ def apply_recompilation_check(testbed: Testbed, result: Result, case: Case, at_b
 
 
 def pick_recompilation_probes(cases: Iterable[Case]) -> list[Case]:
-    """Pick the one case of each operator's sweep at which to look for recompilation.
+    """Pick the benchmark cases with which to test whether a kernel is compiled again for each new input size.
 
-    It is the smallest case that leaves room for probes below its size, or if none does, the largest.
+    Return one for each operator and size parameter that its cases vary. It is the smallest case that leaves room to try
+    a few sizes below its own, or if none does, the largest.
     """
 
     def preference(case: Case) -> tuple[bool, int, bool]:
-        """Return a sort key that puts the best case to probe first. Of equal sizes, that is the full pass."""
+        """Return a sort key that puts first the best case for testing whether a kernel recompiles for each size.
+
+        That is the smallest case above a minimum size, or else the largest. Of equal sizes, it is the one that runs
+        both the forward and the backward pass.
+        """
         size = case.params[case.axis or ""]
         return size < _SMALLEST_SIZE, abs(size - _SMALLEST_SIZE), case.mode != "full"
 
@@ -97,9 +107,10 @@ def pick_recompilation_probes(cases: Iterable[Case]) -> list[Case]:
 def _find_recompilations(
     testbed: Testbed, slot: WorkerSlot, case: Case, tree: Tree | None = None
 ) -> list[_Recompilation] | None:
-    """Call a case at three neighbouring sizes, and return the constexprs that have another value in each call.
+    """Return a record of each constexpr argument that makes one of a case's kernels compile again for each input size.
 
-    Return None if one of the sizes cannot be run.
+    The case is called at three neighbouring sizes, and such a constexpr has another value in each call. Return None if
+    one of the sizes cannot be run. The worker `slot` runs the calls in `tree`, a copy of the project.
     """
     op, axis = case.operator.name, str(case.axis)
     constants_by_size = []

@@ -22,9 +22,9 @@ class ResultLog:
         self.results: defaultdict[str, dict[str, Result]] = defaultdict(dict)
 
     def restore_results(self, environment: Environment) -> list[Result]:
-        """Take over and return the results that the resumed run's journal holds for the hardware of `environment`.
+        """Load and return the results that an interrupted run saved for the hardware of `environment`.
 
-        Raise UsageError if they were found with another version of torch or Triton.
+        This is for --resume. Raise UsageError if they were found with another version of torch or Triton.
         """
         if not self._journal:
             return []
@@ -49,7 +49,10 @@ class ResultLog:
         self._write(JournalLine(environment.versions, result))
 
     def add_written_files(self, digests: dict[str, str]) -> None:
-        """Journal the digests of project files that the run itself wrote, so that --resume takes them for no change."""
+        """Save the `digests`, by path, of project files that the run itself wrote, in the file that --resume reads.
+
+        --resume refuses to go on if the project has changed, and must not take these files for such a change.
+        """
         self._write(JournalLine({}, written=digests))
 
     def delete_journal(self) -> None:
@@ -64,9 +67,10 @@ class ResultLog:
 
 
 def open_result_log(path: Path, options: Options, code_digests: dict[str, str]) -> ResultLog:
-    """Start the journal at `path`, or with --resume reopen it, and return a log that writes to it.
+    """Return a log that appends each result to the file at `path`, so that an interrupted run can be resumed.
 
-    Resuming raises UsageError if the options, the `code_digests` or the installed software have changed.
+    With --resume the existing file is reopened. That raises UsageError if the options, the installed software or
+    `code_digests`, the digests of the project's files, have changed.
     """
     fixed_options = {
         name: str(value) for name, value in vars(options).items() if name not in options.may_change_on_resume

@@ -51,10 +51,11 @@ class _StopAtFirstFailure(Exception):
 
 @contextmanager
 def open_run(options: Options, base: str | None = None, begins_empty: bool = False) -> Iterator["OpenRun"]:
-    """Start a run, yield it, and write its reports however the block ends.
+    """Start a run of a kernelgate command, yield the object that records its results, and write its reports at the end.
 
-    Bad options are refused before any earlier report is touched. `base` is the commit of a gate's merge base. A run
-    that `begins_empty` needs no manifest yet, and is given one later through `switch_project`.
+    The reports are written even if the block raises. Bad options are refused before any earlier report is touched.
+    `base` is the commit with which the work tree is compared, if any. A run that `begins_empty` needs no manifest yet,
+    and is given one later through `switch_project`.
     """
     with ExitStack() as resources:
         run = _start_run(options, base, begins_empty, resources)
@@ -73,7 +74,12 @@ def open_run(options: Options, base: str | None = None, begins_empty: bool = Fal
 
 
 def _start_run(options: Options, base: str | None, begins_empty: bool, resources: ExitStack) -> "OpenRun":
-    """Validate the options, load the project, select its cases, open the journal and delete the old reports."""
+    """Prepare a run of a kernelgate command, and return the `OpenRun` that will record its results.
+
+    It validates the options, loads the project, selects its cases, opens the file from which the run can be resumed,
+    and deletes the old reports. `base` is the commit to compare with, if any. A run that `begins_empty` needs no
+    manifest yet. What must be closed afterwards is entered into the exit stack `resources`.
+    """
     demand = describe_workers(options)
     project = load_project(options, may_be_empty=begins_empty)
     demand = dataclasses.replace(demand, emulates_gpu=begins_empty or bool(project.adopted_files))
@@ -143,12 +149,12 @@ class OpenRun:
 
     @property
     def plan(self) -> Plan:
-        """What the run must show before it may pass."""
+        """The record of the cases, operators and changed lines that this run must judge before it may pass."""
         return self._state.plan
 
     @property
     def notes(self) -> Notes:
-        """The remarks, and the entries of what was not judged, that the report gives beside the results."""
+        """What the report gives beside the results, such as remarks and a list of what could not be judged."""
         return self._state.notes
 
     @property
@@ -169,10 +175,11 @@ class OpenRun:
     def testbeds(
         self, head: Tree | None = None, others: Sequence[Tree] = (), pools: PoolSource = leasing.open_pools
     ) -> Iterator[Testbed]:
-        """Lease the devices of each GPU model in turn, and yield a testbed for each model.
+        """Yield a testbed, which is running workers with the cases to run, for each requested GPU model in turn.
 
-        Workers import the project from `head`, by default the work tree. A gate lists its further trees in `others`,
-        and a watch passes the `pools` that it keeps between rounds.
+        Workers import the project from the copy `head`, by default the work tree. `others` has further copies that they
+        must be able to run, such as the merge base. `pools` is the function that leases the devices and gives their
+        workers, which `kernelgate watch` replaces to keep them between saves.
         """
         tree = head or self.tree
         self.workers.enter_context(self.progress)
@@ -184,7 +191,11 @@ class OpenRun:
 
     @contextmanager
     def lease_testbed(self, head: Tree, base: Tree, pools: PoolSource) -> Iterator[Testbed]:
-        """Yield a testbed whose workers can run the trees `head` and `base`. It replaces the run's earlier testbeds."""
+        """Lease devices for a `with` block, and yield a testbed: their workers, and the cases for them to run.
+
+        The workers can run two copies of the project, `head` and `base`. `pools` is the function that leases the
+        devices. The testbed replaces the run's earlier ones.
+        """
         timeline = self._state.timeline
         with (
             self.progress,
@@ -195,7 +206,11 @@ class OpenRun:
             yield self._open_testbed(pool)
 
     def discover_cases_once(self, find: Callable[[Testbed], list[Case]]) -> None:
-        """Call `find` once to discover the work tree's adopted cases, and give those cases to every later testbed."""
+        """Call `find(testbed)` on temporary workers to get test cases from the kernel calls of the project's tests.
+
+        The cases are found in the work tree and added to the run's selection, so that all later workers get the same
+        ones. Raise UsageError if --op, --case or -k then matches nothing.
+        """
         cases = self._state.cases
         with self.lease_testbed(self.tree, self.tree, leasing.open_pools) as testbed:
             cases.initial += find(testbed)
@@ -203,7 +218,10 @@ class OpenRun:
         cases.require_flags_matched({case.id for case in cases.initial})
 
     def switch_project(self, project: Project) -> Testbed:
-        """Switch the run to a project whose manifest it has just written, and return the updated current testbed."""
+        """Make the run use `project` from now on, after the run itself has written that project's manifest.
+
+        Return the current testbed, which holds the workers and their cases, updated to the new project.
+        """
         self._state.project = project
         self._log.add_written_files(sources.digest_project_files(project.root, _existing_manifest(project)))
         testbeds = self._state.testbeds
@@ -212,9 +230,10 @@ class OpenRun:
         return testbeds[-1]
 
     def add_cases(self, found: Sequence[Case], operators: Iterable[str]) -> list[Case]:
-        """Add the adopted cases in `found` that the flags select to the current testbed, and return those added.
+        """Add test cases, `found` by running the project's own tests, to those that the current workers must run.
 
-        `operators` names all the operators that the adopted tests were seen to call.
+        Return those added, which are the new ones that the command line selects. `operators` names all the operators
+        that the tests were seen to call, against which --op is validated.
         """
         testbed = self._state.testbeds[-1]
         cases = self._state.cases.add_discovered(found, operators, taken_ids={case.id for case in testbed.cases})
@@ -224,7 +243,11 @@ class OpenRun:
         return cases
 
     def record(self, results: Iterable[Result]) -> None:
-        """Journal and show each result of the current testbed as it arrives. Of two for one case, the worse stays."""
+        """Add each of `results` to the run as it arrives: save it for --resume, and show it on the console.
+
+        A failed or undecided one gets a command line that reproduces it. If a case already has a result on the current
+        hardware, the worse of the two stays.
+        """
         testbed = self._state.testbeds[-1]
         for result in results:
             if result.reason == Reason.BAD_MANIFEST:  # an import path or a keyword can be found wrong only on a worker
@@ -265,7 +288,11 @@ class OpenRun:
         self._log.delete_journal()
 
     def _open_testbed(self, pool: Pool) -> Testbed:
-        """Start the first workers of `pool`, and return a testbed with the selected cases that its device can run."""
+        """Start the first workers of `pool`, and return a `Testbed` of them and the cases that their device can run.
+
+        It becomes the run's current testbed. Its cases are noted as needing a result, and with --resume the results
+        saved for its hardware are restored.
+        """
         state = self._state
         cases = on_device(state.cases.initial, pool.kind.name)
         # A gate goes on without cases, since it can still see whether the operators import.
@@ -307,7 +334,7 @@ class OpenRun:
             self.notes.remarks.append(f"Resumed: {len(results)} results on {environment.hardware} are from before.")
 
     def _require_cases_were_selected(self) -> None:
-        """Raise UsageError if, now that every testbed is done, the flags turn out to have selected nothing."""
+        """Raise UsageError if, at the end of the run, the command line's filters have matched no test case."""
         result_ids = set().union(*self._log.results.values())
         if self._state.cases.may_grow:
             self._state.cases.require_flags_matched(result_ids)

@@ -17,7 +17,7 @@ _MEASUREMENT_GAPS = (Reason.UNMEASURED, Reason.UNMONITORED, Reason.NO_RESULT)
 
 
 def compare_runs(before: Run, after: Run) -> Run:
-    """Return the run `after`, with its measurements judged anew against those of `before`."""
+    """Compare the timings of two saved runs, and return a copy of `after` judged with `before` as its baseline."""
     _require_comparable(before, after)
     unmatched = {result.id: result for result in before.results}
     results = [_compare_results(unmatched.pop(new.id, None), new, before, after) for new in after.results]
@@ -53,7 +53,11 @@ def _require_comparable(before: Run, after: Run) -> None:
 
 
 def _compare_results(old: Result | None, new: Result, before: Run, after: Run) -> Result:
-    """Return the result `new` of the later run, judged against `old`. One without a measurement is unchanged."""
+    """Compare one case's timing `new`, from the run `after`, with its timing `old`, from the run `before`.
+
+    Return a copy of `new` with the verdict, such as regressed or improved. It is "new" if there is no earlier
+    measurement. A result that has no measurement itself is returned as it is.
+    """
     measurement = new.measurement
     if not measurement:
         return new

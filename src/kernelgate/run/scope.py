@@ -18,7 +18,11 @@ _MAX_FLAGS_SHOWN = 4
 def describe_scope(
     options: Options, project: Project, selected: Sequence[Case], device: Device, is_cut_short: bool
 ) -> Scope:
-    """Return a run's filtering flags, the cases that it leaves out, and the allowances of the `selected` cases."""
+    """Return a record, for the report, of how far a run falls short of checking the whole manifest in full.
+
+    It has the flags that filter the run, counts of the cases left out, and the ways in which the manifest relaxes the
+    checks of the `selected` cases on `device`. `is_cut_short` says that the run ended early.
+    """
     if not options.reports_scope:
         return Scope()
     chosen = on_device(selected, device)
@@ -34,7 +38,10 @@ def describe_scope(
 
 
 def find_scope_gaps(scope: Scope) -> list[Gap]:
-    """Return an entry that says the run is partial if flags filtered its cases or checks, and else nothing."""
+    """Return a list with one notice for the report that the run is partial, or an empty list if no flag filtered it.
+
+    `scope` records the flags that narrowed the run's cases or checks, and how many cases they left out.
+    """
     if not scope.flags:
         return []
     what = f"a partial run, with {' '.join(scope.flags[:_MAX_FLAGS_SHOWN])}"
@@ -87,7 +94,7 @@ def _count_left_out_cases(
 
 
 def _list_destroyed_arguments(cases: Sequence[Case]) -> dict[str, list[str]]:
-    """Return, by operator, the arguments that any of its cases may overwrite because `destroys` names them."""
+    """Return, by operator of `cases`, the names of the arguments that the manifest's `destroys` lets it overwrite."""
     arguments: defaultdict[str, set[str]] = defaultdict(set)
     for case in cases:
         arguments[case.operator.name].update(case.operator.destroys)
@@ -95,7 +102,10 @@ def _list_destroyed_arguments(cases: Sequence[Case]) -> dict[str, list[str]]:
 
 
 def _summarize_allowances(cases: Sequence[Case], device: Device) -> dict[str, list[str]]:
-    """Return, by operator, a line for each way in which the manifest relaxes its checks, with the number of cases."""
+    """Return, by operator, a line of text for each way in which the manifest relaxes the checks of `cases` on `device`.
+
+    Examples are a waived check and a loosened tolerance. Each line says to how many cases it applies.
+    """
     counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for case in cases:
         counts[case.operator.name].update(set(_describe_allowances(case, device)))

@@ -29,9 +29,10 @@ def load_project(options: Options, may_be_empty: bool) -> projects.Project:
 
 
 def pick_manifest_cases(options: Options, project: projects.Project) -> list[Case]:
-    """Return the manifest's cases that --op, --case and --nightly select.
+    """Return the manifest's test cases that --op, --case and --nightly select.
 
-    A flag that matches nothing is an error, unless the project adopts tests, whose cases are found only later.
+    A flag that matches nothing raises UsageError, unless the project also takes cases from its own tests, since those
+    are found only later.
     """
     if project.adopts:
         return options.selection.pick(project.cases)
@@ -54,19 +55,23 @@ class SelectedCases:
 
     @property
     def all(self) -> list[Case]:
-        """The initial cases, followed by the discovered ones."""
+        """All the run's test cases: those chosen at its start, then those found by running the project's own tests."""
         return [*self.initial, *self.discovered]
 
     def select_initial(self, candidates: Sequence[Case]) -> None:
-        """Take the `candidates` that -k and --lf keep as the initial cases. Raise UsageError if the run stays empty."""
+        """Filter the `candidates` by pytest's -k and --lf, and store those kept as the run's initial test cases.
+
+        Raise UsageError if that removes them all and no further cases can be found later.
+        """
         self.initial = self._session.select(candidates)
         if candidates and not self.initial and not self.may_grow:
             raise self._keyword_error()
 
     def add_discovered(self, cases: Sequence[Case], operators: Iterable[str], taken_ids: Collection[str]) -> list[Case]:
-        """Add and return the adopted `cases` that the flags select, other than those with `taken_ids`.
+        """Add `cases`, which were found by running the project's own tests, to the selection, and return those added.
 
-        `operators` names all the operators that the adopted tests were seen to call.
+        Cases that the command line filters out, or whose id is in `taken_ids`, are left out. `operators` names all the
+        operators that the tests were seen to call, against which --op is validated.
         """
         self._known_operators.update(operators)
         candidates = [case for case in self._options.selection.pick(cases) if case.id not in taken_ids]

@@ -28,9 +28,10 @@ from .options import Options
 
 @contextlib.contextmanager
 def open_pytest_session(options: Options, cache: Path) -> Iterator["PytestSession"]:
-    """Start the driver's pytest session, yield it, and shut it down. pytest keeps what --lf needs in `cache`.
+    """Start a pytest session in this process, yield a wrapper for it, and shut it down afterwards.
 
-    The steps of `pytest.main` are taken one by one, so that the run keeps control between them.
+    It runs no kernels, but provides -k, --lf and the JUnit and benchmark reports. pytest keeps what --lf needs in the
+    folder `cache`. The steps of `pytest.main` are taken one by one, so that the run keeps control between them.
     """
     # An outer pytest may have left these. Under the second, pytest-benchmark would switch itself off.
     for name in ("PYTEST_ADDOPTS", "PYTEST_XDIST_WORKER"):
@@ -69,7 +70,7 @@ class _ResultPlugin:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        """Overwrite pytest's report of a test phase with the outcome of the result that is being recorded."""
+        """Make pytest's report on the placeholder test `item` show the outcome of the kernel result it stands for."""
         report = yield
         if self.result and item is self.item:
             _set_outcome(report, self.result)
@@ -103,7 +104,7 @@ class PytestSession:
         return bool(self._session.shouldfail)
 
     def describe_commit(self, commit: str | None, is_dirty: bool, root: Path) -> None:
-        """Set the commit and the project's name that benchmark.json gives."""
+        """Store the commit, its dirty flag and the project folder's name, to be written into benchmark.json."""
         self._plugin.commit_info = {"id": commit, "dirty": is_dirty, "project": root.name}
 
     def describe_machine(self, environment: Environment) -> None:
@@ -146,7 +147,7 @@ class PytestSession:
         """Create the pytest test for a case, under the collector of its operator."""
 
         def test_case(request: pytest.FixtureRequest) -> None:
-            """Feed the current result's samples to pytest-benchmark, if it has any."""
+            """Give pytest-benchmark the timings, if any, of the result that this placeholder test stands for."""
             result = self._plugin.result
             if result and result.measurement:
                 benchmarks.replay_result(request.getfixturevalue("benchmark"), result)

@@ -23,10 +23,13 @@ from .timing import point_of
 
 
 def assign_shard(options: Options, cases: Sequence[Case], code_digests: Mapping[str, str], plan: Plan) -> Shard:
-    """Split the cases round-robin among the shards, and return the shard that --shard names.
+    """Split `cases` round-robin among N parallel jobs, and return a record of this job's share under --shard K/N.
 
-    Neighbours in the manifest take about as long as one another, so the shards do too. Measured durations would
-    balance them better, but may change between the start of one shard and the next.
+    For merging the jobs' results later, it also holds `plan`, which is what this job must judge, and digests of what
+    all jobs must agree on: the cases, the flags, and the project's files as `code_digests` gives them.
+
+    Neighbours in the manifest take about as long as one another, so the shards do too. Measured durations would balance
+    them better, but may change between the start of one shard and the next.
     """
     assert options.shard
     number, count = options.shard
@@ -123,7 +126,11 @@ def _require_shards_of_one_run(runs_by_file: Mapping[str, Run]) -> list[Shard]:
 
 
 def _describe_missing_cases(absent: Sequence[int], shard_count: int, missing: int, case_count: int) -> list[Gap]:
-    """Return an entry of what was not judged if the shards `absent` are missing, or `missing` cases are in no shard."""
+    """Return a list with a notice for the report if a run merged from parallel jobs lacks cases, else an empty one.
+
+    `absent` has the numbers of the jobs, out of `shard_count`, that gave no results. `missing` is how many of the
+    `case_count` cases are in none of the jobs that did.
+    """
     if absent:
         which = f"{len(absent)} of {shard_count} shards are"
         if len(absent) == 1:
@@ -135,7 +142,11 @@ def _describe_missing_cases(absent: Sequence[int], shard_count: int, missing: in
 
 
 def _keep_worst_results(runs: Sequence[Run], plan: Plan) -> list[Result]:
-    """Return the worst result for each id. Every shard reports what concerns the whole run, such as a weakening."""
+    """Merge the results of `runs`, the parts of one split run, into a list with the worst result for each id.
+
+    An id can recur since every part reports what concerns the whole run, such as a loosened tolerance. `plan`, the
+    record of what the run must judge, helps decide which result is worse.
+    """
     results_by_id = defaultdict(list)
     for run in runs:
         for result in run.results:
@@ -145,7 +156,7 @@ def _keep_worst_results(runs: Sequence[Run], plan: Plan) -> list[Result]:
 
 
 def _find_ceilings(runs: Sequence[Run], hardware: str) -> Ceilings | None:
-    """Return the first roofline ceilings that any of the runs measured on `hardware`."""
+    """Return the peak memory bandwidth and compute of `hardware` from the first of `runs` that has them, or None."""
     for run in runs:
         if run.ceilings and run.environment.hardware == hardware:
             return run.ceilings

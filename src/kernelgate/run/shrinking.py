@@ -11,7 +11,11 @@ from ..records.result import Result
 
 
 def shrink(case: Case, failure: Result, check: Callable[[Case], Result]) -> tuple[Case, Result]:
-    """Lower the sizes that have ranges as far as `case` still fails the same check. Return that case and its result."""
+    """Reduce a failing test case to the smallest sizes at which it still fails, and return that case and its result.
+
+    `failure` is the original result, and `check` runs a case and returns its result. A smaller case counts only if it
+    fails one of the same checks. Only sizes for which the manifest gives a range are lowered, within that range.
+    """
 
     def try_size(name: str, size: int) -> bool:
         """Check the case with one size lowered. If it fails the same check, keep it as the smallest and return True."""

@@ -34,8 +34,9 @@ _CACHE_VARIABLES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENS
 
 
 def source_files(tree: Tree, also: Sequence[str] = (), without: Sequence[Path] = ()) -> list[Path]:
-    """Return a tree's files that git does not ignore or that the globs `also` match, except those under `without`.
+    """Return the sorted paths of the source files in `tree`, a copy of the project.
 
+    Those are the files that git does not ignore or that the globs `also` match, except those under the paths `without`.
     Folders of its import path outside its root count too. Secrets, and links that lead elsewhere, are left out.
     """
     root = Path(tree.root)
@@ -108,9 +109,10 @@ def is_redirected_output(path: Path) -> bool:
 
 
 def find_ignored_inputs(root: Path, files: Sequence[Path]) -> Iterator[Path]:
-    """Yield the files that cases may load although they are not among `files`, usually because git ignores them.
+    """Yield the files that the project at `root` may load at run time, but that its list of source `files` lacks.
 
-    Those are code and libraries anywhere in the project, and any file in a folder of the Python `files`.
+    They are usually missing because git ignores them. They are code and libraries anywhere in the project, and any file
+    under a subfolder that holds one of the Python `files`.
     """
     packages = {path.parent for path in files if path.suffix == ".py"} - {root, *root.parents}
     listed = set(files)

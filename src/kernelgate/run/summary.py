@@ -100,7 +100,7 @@ def _build_run(state: RunState, why_unfinished: str) -> Run:
 
 
 def _collect_gaps(state: RunState) -> list[Gap]:
-    """Return all that was not judged: what the stages noted, followed by what the workers reported."""
+    """Return a list of notices of all that the run could not judge: its own, followed by those of its workers."""
     gaps = list(state.notes.gaps)
     for testbed in state.testbeds:
         gaps += list(testbed.pool.gaps)
@@ -108,7 +108,10 @@ def _collect_gaps(state: RunState) -> list[Gap]:
 
 
 def _collect_notes(state: RunState) -> list[str]:
-    """Return the report's notes: the stages' and workers' remarks, the coverage, and the cluster's incidents."""
+    """Return the lines of text for the notes section of a run's report, without duplicates.
+
+    They are the remarks of the run and its workers, a summary of the code coverage, and counts of cluster incidents.
+    """
     remarks = [remark.paragraph if isinstance(remark, Note) else remark for remark in state.notes.remarks]
     incidents: Counter[str] = Counter()
     for testbed in state.testbeds:
@@ -122,7 +125,10 @@ def _collect_notes(state: RunState) -> list[str]:
 
 
 def _skip_cases_without_result(state: RunState, message: str) -> tuple[list[Result], int]:
-    """Return a skipped result for each case that has none on the current testbed, and the number of all its cases."""
+    """Return a "skipped" result with `message` for each test case that has no result on the current hardware.
+
+    The list is returned together with the total number of cases on that hardware, finished or not.
+    """
     environment = _list_environments(state)[-1]
     cases = on_device(state.cases.initial, environment.device)
     if state.shard:

@@ -35,9 +35,10 @@ _INSTALLED_PROGRAM = re.compile(rb"^(\.\./[^,\n]*bin/[^,\n]*),", re.MULTILINE)
 
 
 def digest_variables(command: str = "") -> dict[str, str]:
-    """Return a digest of each environment variable, under `$NAME`.
+    """Return a dict from "$NAME" to a digest of the value of each environment variable, for noticing later changes.
 
-    Credentials are left out. So are variables that differ in every job, unless the shell `command` names them.
+    Credentials are left out, and a short secret gets only a truncated digest. Variables that differ in every job are
+    left out too, unless the shell `command` names them.
     """
     named = set(re.findall(r"\$\{?(\w+)", command))
     digests = {}
@@ -123,7 +124,10 @@ def _list_loadable_files(folder: Path) -> Iterable[Path]:
 
 
 def _find_package_origin(package: Path) -> Path:
-    """Return the local folder from which the package with this metadata was installed, or else the one it lies in."""
+    """Return the local folder from which a Python package was installed, given its metadata folder `package`.
+
+    If it was not installed from a local path, return the folder that holds the metadata, such as site-packages.
+    """
     with suppress(ValueError, KeyError):
         url = urlsplit(json.loads(_read_or_empty(package / "direct_url.json"))["url"])
         if url.scheme == "file":

@@ -72,20 +72,21 @@ class Testbed:
 
     @property
     def owed(self) -> set[str]:
-        """The ids that must get a result on this hardware. They start as those of `cases`, and stages edit the set."""
+        """The mutable set of the ids of the test cases that must get a result on this hardware for the run to pass."""
         return self.plan.cases.setdefault(self.environment.hardware, set())
 
     def lines_to_watch(self, tree: Tree | None = None) -> list[ChangedLine] | None:
-        """Return the changed lines whose execution a request in `tree`, by default the work tree, is to record.
+        """Return the changed kernel statements for which a worker is to record whether a test case runs them.
 
-        With an empty list the request records only its kernel launches, and with None it records nothing.
+        They are tracked only in the work tree, so for another copy of the project, given as `tree`, the list is empty.
+        With an empty list the worker records only its kernel launches, and with None it records nothing.
         """
         if not self.options.always_records_launches and not self.plan.lines:
             return None
         return [] if tree else self.plan.lines
 
     def pending(self, cases: Iterable[Case]) -> list[Case]:
-        """Return the cases that have no result yet and do not belong to another shard."""
+        """Return those of `cases` that have no result yet, and that --shard has not given to another job."""
         return [case for case in cases if case.id not in self.results and case.id not in self.ids_of_other_shards]
 
     def map_on_workers(
@@ -99,15 +100,19 @@ class Testbed:
         spare: Sequence[Callable[[WorkerSlot], object]] = (),
         follow_up: Callable[[Answer], Sequence[Item]] = lambda _: (),
     ) -> Iterator[Answer]:
-        """Call `work` on a worker slot for each item, under a progress bar, and yield the answers as they finish.
+        """Call `work(slot, item)` for each item in parallel, `slot` being a worker, and yield each answer when ready.
 
-        With `alone`, each item has a device to itself. Otherwise several workers share a device, at most one worker
-        for every `items_a_slot` items, and idle workers do the optional `spare` work. `follow_up` is given each
+        `stage` labels the progress bar, and `hint(item)` tells the scheduler how to order and place an item. With
+        `alone`, each item has a device to itself. Otherwise several workers share a device, at most one worker for
+        every `items_a_slot` items, and idle workers call the optional functions in `spare`. `follow_up` is given each
         answer, and returns further items.
         """
 
         def count_follow_ups(answer: Answer) -> Sequence[Item]:
-            """Return the items that follow from an answer, and add them to the progress bar's total."""
+            """Return the further work items that the caller's `follow_up` derives from a finished item's `answer`.
+
+            Their number is added to the progress bar's total.
+            """
             further = follow_up(answer)
             self.progress.add_to_total(len(further))
             return further
@@ -131,9 +136,11 @@ class Testbed:
         hint: Callable[[Item], SchedulingHint],
         tree: Tree | None = None,
     ) -> Iterator[tuple[Item, Reply[Answer]]]:
-        """Send the request `ask(item)` for each item, and yield each item with its reply.
+        """Send the request `ask(item)` to a worker for each item, in parallel, and yield each item with its reply.
 
-        A request that runs out of memory is sent again, with a device to itself.
+        A request that runs out of memory is sent again, with a device to itself. `stage` labels the progress bar, and
+        `hint(item)` tells the scheduler how to order and place an item. `tree` is the copy of the project to run, by
+        default the work tree.
         """
 
         def send(slot: WorkerSlot, item: Item) -> tuple[Item, Reply[Answer]]:
@@ -149,7 +156,11 @@ class Testbed:
         yield from self.map_on_workers(f"{stage} alone", send, out_of_memory, hint, alone=True)
 
     def hint(self, case: Case) -> SchedulingHint:
-        """Return what the scheduler needs to know of a case: which cases share its compiled code, and its duration."""
+        """Return a `SchedulingHint`, from which the scheduler decides when and on which node to run a test case.
+
+        It has a key that is equal for cases which share compiled code, and the case's last duration, parameters and
+        priority.
+        """
         group = f"{case.operator.name} {case.params.get('dtype')}"
         traits = frozenset(f"{key}={value}" for key, value in case.params.items())
         return SchedulingHint(group, self.durations.get(case.id), traits, self.priorities.get(case.id, 0))

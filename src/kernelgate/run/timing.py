@@ -42,19 +42,26 @@ class TimingOutcome:
 
 
 def point_of(case: Case) -> str:
-    """Return a perf case's id without its mode. The cases that share it form a point, and have the same inputs."""
+    """Return a benchmark case's id without the last part, which says if the forward, backward or full pass is timed.
+
+    Cases for which this is equal have the same operator and inputs.
+    """
     return case.id.rpartition("/")[0]
 
 
 def pick_one_case_per_point(cases: Iterable[Case]) -> list[Case]:
-    """Of perf cases that differ only in their mode, keep the last, since the full pass does all that the others do."""
+    """Return one benchmark case for each operator and set of inputs, out of those that time different passes of it.
+
+    The last is kept, since the full pass, forward and backward, does all that the others do.
+    """
     return list({point_of(case): case for case in cases}.values())
 
 
 def time_peers(testbed: Testbed, cases: Sequence[Case]) -> Peers:
-    """Time each case's peers, the other implementations that the manifest lists, if the options ask for that.
+    """Time the rival implementations that the manifest lists for each case's operator, if the options ask for that.
 
-    They run in processes of their own, which end before any kernel is timed.
+    Return their measurements by case id and then by name. They run in processes of their own, which end before any of
+    the project's kernels is timed.
     """
     if not testbed.options.peers:
         return {}
@@ -63,7 +70,10 @@ def time_peers(testbed: Testbed, cases: Sequence[Case]) -> Peers:
         return {}
 
     def time_peer(slot: WorkerSlot, job: tuple[Case, str]) -> tuple[str, str, Peer]:
-        """Time one peer on one case. Return the case's id, the peer's name, and its measurement or why it has none."""
+        """Time a rival implementation of an operator on the worker `slot`. `job` is the case and the rival's name.
+
+        Return the case's id, the name, and a record with the measurement or the reason why there is none.
+        """
         case, name = job
         result = slot.run(Measure(case, testbed.seed, peer=name)).result
         if result.measurement:
@@ -84,7 +94,10 @@ def time_peers(testbed: Testbed, cases: Sequence[Case]) -> Peers:
 
 
 def with_peers(result: Result, peers: Peers) -> Result:
-    """Return a result with its peers' measurements attached, if it has a measurement itself."""
+    """Return a timing result with the timings of rival implementations attached, which `peers` has by case id.
+
+    A result that has no measurement itself is returned unchanged.
+    """
     return replace(result, peers=peers.get(result.id, {})) if result.measurement else result
 
 
@@ -108,7 +121,10 @@ def should_compile_ahead(testbed: Testbed) -> bool:
 
 
 def _warm_up(testbed: Testbed, requests: Sequence[WarmUp]) -> list[Reply[None]]:
-    """Send requests that compile kernels to several workers, if that pays on this testbed. Return their replies."""
+    """Fill the compile cache before timing, by sending `requests` that compile kernels to several workers at once.
+
+    Return their replies. Where that does not pay, as without a GPU or without Ray, do nothing and return an empty list.
+    """
     if not should_compile_ahead(testbed):
         return []
     replies = testbed.map_on_workers(
@@ -124,10 +140,10 @@ def _warm_up(testbed: Testbed, requests: Sequence[WarmUp]) -> list[Reply[None]]:
 def time_until_confirmed(
     testbed: Testbed, cases: Sequence[Case], time_once: Callable[[WorkerSlot, Case], TimingOutcome], *other_trees: Tree
 ) -> Iterator[tuple[Case, Result]]:
-    """Time each case with `time_once`, and yield it with its final result.
+    """Time each case with `time_once(slot, case)` on a worker, and yield the case with its final result.
 
-    A case whose metrics seem to have shifted is timed again in fresh processes, until its rounds settle the verdict.
-    `other_trees` are the trees besides the work tree in which `time_once` runs cases.
+    A case that seems to have got faster or slower is timed again in fresh processes, until the repeats settle the
+    verdict. `other_trees` are the copies of the project, besides the work tree, in which `time_once` runs cases.
     """
 
     def time_case(slot: WorkerSlot, case: Case) -> tuple[Case, TimingOutcome]:
@@ -158,9 +174,10 @@ def time_until_confirmed(
 
 
 def _restart_workers(testbed: Testbed, other_trees: Sequence[Tree], case: Case) -> None:
-    """Replace the workers of all trees with fresh ones. With several trees on a GPU, they call `case` side by side.
+    """Replace all worker processes with fresh ones, for the work tree and for the project's copies in `other_trees`.
 
-    That call is untuned, and is made for its imports, since a large library's import is most of a round.
+    With several copies on a GPU, the new workers all call `case` at once, without autotuning. That gets their imports
+    done in parallel, since a large library's import takes most of the time of a repeated timing.
     """
     testbed.pool.stop()
     if other_trees and testbed.pool.kind.needs_gpu:
@@ -173,9 +190,9 @@ def _restart_workers(testbed: Testbed, other_trees: Sequence[Tree], case: Case) 
 def drop_missing_backward_passes(
     testbed: Testbed, timed: Iterable[tuple[Case, Result]]
 ) -> Iterator[tuple[Case, Result]]:
-    """Yield the timed cases, except those that time a backward pass which their operator lacks.
+    """Yield the (case, result) pairs of `timed`, except those that time the backward pass of an operator that has none.
 
-    Those are also taken out of the plan, so that they need no result.
+    Those cases are also removed from the ones that must get a result on `testbed`.
     """
     for case, result in timed:
         if is_missing_backward_pass(case, result):
@@ -185,9 +202,10 @@ def drop_missing_backward_passes(
 
 
 def measure_ceilings(testbed: Testbed, cases: Sequence[Case]) -> None:
-    """Measure the device's peak bandwidth and compute for the roofline, if some case's operator has a `work` function.
+    """Measure the device's peak memory bandwidth and compute, and store them in `testbed.notes` for the roofline.
 
-    If the measurement fails, the report goes without.
+    This is done only if the operator of one of `cases` has a `work` function, which counts its bytes and operations. If
+    the measurement fails, the report goes without.
     """
     with_work = [case for case in cases if case.operator.work]
     if testbed.environment.has_device_time and with_work:
@@ -211,9 +229,11 @@ def _explain_unmeasured_peer(result: Result) -> str:
 def compare_with_entry(
     entry: Entry | None, reply: Reply[TimingDetails], case: Case, processes: int = 1
 ) -> TimingOutcome:
-    """Compare the measurement in `reply` with a stored baseline entry, at the case's thresholds.
+    """Compare the timing in a worker's `reply` with `entry`, the stored baseline of `case`, at that case's thresholds.
 
-    `processes` says how many of the run's own workers were on the device, so that they count as no disturbance.
+    Return an outcome with the result, a comparison for each metric, and the differences that may explain a shift.
+    Without a baseline or a timing it has only the result. `processes` says how many of the run's own workers were on
+    the device, so that they are not taken for other programs that disturb the timing.
     """
     measurement = reply.result.measurement
     if not (entry and measurement and reply.answer):

@@ -108,9 +108,9 @@ class _WatchLoop:
                 return
 
     def _run_until_a_round_ends(self) -> None:
-        """Check what has changed, starting again after each save, until one pass finishes.
+        """Check the test cases that saved files affect, starting again after each save, until one pass finishes.
 
-        After the first pass, a UsageError is only printed.
+        A UsageError is raised if no run has started yet. Later it is only printed, so that the watch goes on.
         """
         while True:
             try:
@@ -126,7 +126,10 @@ class _WatchLoop:
             return
 
     def _run_round(self) -> None:
-        """Check what the saves affect, and with --perf time it. Raise Superseded if a file is saved meanwhile."""
+        """Make one pass of `kernelgate watch`: check the test cases that saved files affect, and write the reports.
+
+        With --perf, also time the work tree against HEAD. Raise Superseded if a file is saved meanwhile.
+        """
         self._next_checkpoint = None
         self._polled_count = 0
         self._reported_count = None
@@ -149,7 +152,7 @@ class _WatchLoop:
             self._require_volatile_files_unchanged()
 
     def _check_affected_cases(self, run: OpenRun, testbed: Testbed) -> None:
-        """Record a result for each correctness case: a new one if the saves may affect it, and else the earlier one.
+        """Record a result for each correctness case: a new one if saved files may affect it, else the earlier one.
 
         The last failures and the likely affected cases run first, since finding the others takes a call of each case.
         """
@@ -191,7 +194,11 @@ class _WatchLoop:
         return [case for case in cases if case.id in self._failed_ids or case.operator.name in edited_operators]
 
     def _check_cases(self, discovery: Discovery, cases: Sequence[Case]) -> Iterator[Result]:
-        """Check cases, the last failures first and then the quickest. Yield each result, and then poll for saves."""
+        """Run the correctness checks on `cases`, the last failures first, then the quickest, and yield the results.
+
+        After each result, raise Superseded if a file has been saved. `discovery` has the workers, and runs the cases
+        that are whole test files.
+        """
         durations = discovery.testbed.durations
         cases = sorted(cases, key=lambda case: (case.id not in self._failed_ids, durations.get(case.id, 0)))
         priorities = {case.id: len(cases) - place for place, case in enumerate(cases)}
@@ -212,7 +219,10 @@ class _WatchLoop:
             self._poll()
 
     def _poll(self) -> None:
-        """Raise Superseded if a file was saved. Otherwise checkpoint the results so far, and update the reports."""
+        """Raise Superseded, which restarts the checks, if a file was saved while they ran.
+
+        Otherwise keep the results so far for reuse after the next save, and rewrite the reports if that is due.
+        """
         assert self._run
         count = self._run.result_count
         # A new result may be of a save whose notification has not arrived yet.
@@ -225,7 +235,10 @@ class _WatchLoop:
             self._reported_at = time.monotonic()
 
     def _abort_or_checkpoint(self, saved: set[Path]) -> None:
-        """Raise Superseded if one of the `saved` files makes the watch start again. Else keep the results so far."""
+        """Raise Superseded, which restarts the checks, if any file was `saved` besides ever-changing ones like logs.
+
+        Otherwise copy the results so far, so that the next pass can reuse those that later saves do not affect.
+        """
         interrupting = self._volatile_files.select_interrupting(saved)
         if interrupting:
             self._announce_change(interrupting)
@@ -236,9 +249,10 @@ class _WatchLoop:
             self._checkpoint = dataclasses.replace(self._next_checkpoint, results=results)
 
     def _require_volatile_files_unchanged(self) -> None:
-        """Raise Superseded, to repeat the round once, if a volatile file changed during it.
+        """Raise Superseded, to repeat the checks once, if an often rewritten file, like a log, changed during them.
 
-        If a file that cases load changes during the repeat as well, raise UsageError.
+        Such files do not interrupt a pass as other saves do. If one that the test cases load changes during the repeat
+        as well, raise UsageError, since no result can be trusted.
         """
         changed = self._volatile_files.find_changed()
         self._is_repeating_round = bool(changed) and not self._is_repeating_round
@@ -251,7 +265,10 @@ class _WatchLoop:
             raise UsageError(f"{name} changed while the cases that open it ran, twice in a row, so no result holds")
 
     def _announce_change(self, changed: set[Path]) -> None:
-        """Withdraw the reports' verdicts, and print the changed files. With none, say that the installation changed."""
+        """Print the names of the `changed` files, and rewrite the reports as undecided, since they are now out of date.
+
+        If `changed` is empty, print that the installed software has changed.
+        """
         self._withdraw_verdicts("a file has changed, and the cases are yet to run")
         names = sorted(os.path.relpath(path, self._root) for path in changed)
         what = ", ".join(names[:_MAX_FILES_ANNOUNCED]) or "the installation"
@@ -290,7 +307,11 @@ class _WatchLoop:
 def _describe_saves(
     checkpoint: _Checkpoint, snapshot: Snapshot, project: projects.Project, runs_everything: bool
 ) -> Change:
-    """Return the change from the files and the manifest of `checkpoint` to `snapshot` and `project`."""
+    """Return a `Change` that says which files and functions were edited since the watch last kept its results.
+
+    `checkpoint` has the files and the loaded manifest as they were then, and `snapshot` and `project` have them as they
+    are now. With `runs_everything`, the change says that every case must run, whatever it affects.
+    """
     root = project.root
     paths = snapshot.find_changed_since(checkpoint.files) - {project.manifest}
     path_by_name = {os.path.relpath(path, root): path for path in paths}

@@ -25,7 +25,10 @@ class SoftwareMonitor:
     last_checked: float
 
     def has_changed(self, may_skip: bool) -> bool:
-        """Return whether the software has changed. That is slow, so `may_skip` does it only every few seconds."""
+        """Return whether kernelgate, an installed package or a program has changed since this monitor was started.
+
+        Looking is slow, so with `may_skip` the answer is simply False if the last look was in the past few seconds.
+        """
         if may_skip and time.monotonic() - self.last_checked < _SECONDS_BETWEEN_CHECKS:
             return False
         self.last_checked = time.monotonic()

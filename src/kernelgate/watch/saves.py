@@ -74,9 +74,10 @@ class SaveMonitor:
         return self.snapshot.find_saved_since(earlier)
 
     def poll(self, must_be_current: bool) -> set[Path]:
-        """Return the files saved since the last update of `snapshot`, without a scan unless there is a sign of a save.
+        """Return the set of watched files that were saved since the last scan, cheaply if there is no sign of a save.
 
-        With `must_be_current`, the known files are looked at, so that a save whose notification is under way counts.
+        A sign is a file system notification, or a known file's changed time or size. Those are compared every few
+        seconds, or at once with `must_be_current`, so that a save whose notification is still under way counts.
         """
         if self._notifier.has_fired.is_set():
             return self.scan()
@@ -87,7 +88,7 @@ class SaveMonitor:
         return set()
 
     def wait(self) -> set[Path]:
-        """Wait for a notification, for a few seconds at most. Then return the files that were saved, if any."""
+        """Wait for a file to change, for a few seconds at most, and return the files saved since the last scan."""
         self._notifier.has_fired.wait(_SECONDS_BETWEEN_SCANS)
         return self.scan()
 
@@ -135,7 +136,7 @@ class _FolderNotifier:
             self._thread = None
 
     def _listen(self, folders: set[Path]) -> None:
-        """Set `has_fired` for each change that watchfiles reports in `folders`, until `stop` is called."""
+        """Run in a thread until `stop` is called, and set the event `has_fired` on each likely save in `folders`."""
         import watchfiles
 
         def may_be_a_save(change: watchfiles.Change, name: str) -> bool:

@@ -34,9 +34,10 @@ class VolatileFiles:
         self._interruptions.clear()
 
     def select_interrupting(self, saved: set[Path]) -> set[Path]:
-        """Return the `saved` files for which the watch must start its checks again, and count how often each has.
+        """Return those of the `saved` files for which `kernelgate watch` must abandon its checks and start again.
 
-        A file that keeps being rewritten while checks run, such as a log, is volatile and no longer interrupts.
+        Interruptions are counted for each file other than Python sources and the manifest. One that causes too many in
+        a row, such as a log, is left out from then on, and only its contents are tracked.
         """
         for path in saved & self._digests.keys():
             # A file is empty for a moment even when it is written again with the same contents.
