@@ -107,7 +107,11 @@ class ProjectError(Exception):
 
     @property
     def fatal_variation(self) -> str:
-        """Return the name of the variation of the inputs on which the reference broke the device, and otherwise ""."""
+        """Return the name of the altered inputs on which the reference left the device unusable, or else "".
+
+        Checks call the reference on altered inputs, and give each alteration a name. A retry can then leave that one
+        out.
+        """
         return "" if is_device_working() else self.context.variation_to_rule_out
 
     @property
@@ -118,9 +122,10 @@ class ProjectError(Exception):
 
 @contextmanager
 def running_code_of(party: Party) -> Iterator[None]:
-    """Run the block as a party's code, and wrap any exception from it in a ProjectError that names that party.
+    """Run the block as the code of `party`, such as "kernel" or "reference", so that its failures are blamed on it.
 
-    A skip by pytest or unittest becomes a Skip, as does an exception of the kernel's that only this machine caused.
+    An exception from the block is wrapped in a ProjectError that names the party. A skip by pytest or unittest becomes
+    a Skip, as does an exception of the kernel's that only this machine caused.
     """
     _party_stack.append(party)
     _notify_listeners(party)
@@ -145,13 +150,19 @@ def running_code_of(party: Party) -> Iterator[None]:
 
 
 def is_calling_the_kernel() -> bool:
-    """Return whether kernelgate's own call of the kernel is under way, and not one by a test that supplies inputs."""
+    """Return whether the code that runs now is the kernel under test, in a call that kernelgate itself made.
+
+    That excludes the import of the kernel, and a call by one of the project's tests that is run to supply inputs.
+    """
     return _party_stack[-1:] == ["kernel"] and "input maker" not in _party_stack and not _context.is_importing
 
 
 @contextmanager
 def error_context(**context: str | bool) -> Iterator[None]:
-    """Report any exception or crash inside the block with these details, such as `check` or `circumstance`."""
+    """Attach these details to the report of any exception or crash that happens inside the block.
+
+    For example, `check` names the check that is running, and `circumstance` says what is being tried.
+    """
     global _context
     previous = _context
     _context = replace(_context, **context)
@@ -254,6 +265,9 @@ def _extract_frames_with_causes(error: BaseException) -> list[traceback.FrameSum
 
 
 def _notify_listeners(party: Party) -> None:
-    """Tell each listener whose code is now running, such as the kernel's or the reference's, and in which context."""
+    """Call each registered callback with `party`, whose code is now running, and the details to report if it crashes.
+
+    The party is a name such as "kernel" or "reference". The details include the check that is running.
+    """
     for listener in party_listeners:
         listener(replace(_context, party=party))

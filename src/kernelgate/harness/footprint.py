@@ -55,7 +55,10 @@ class FootprintTracer:
 
     @contextmanager
     def recording(self, ran: set[CodeType] | None = None) -> Iterator[None]:
-        """Add the project's code that runs inside the block to `ran`. Without `ran`, count it as run on import."""
+        """Add to the set `ran` the code object of each of the project's functions that runs inside the block.
+
+        Without `ran`, they go to the tracer's own set of code that ran on import. Opened files are recorded too.
+        """
         destination = self._ran_on_import if ran is None else ran
         called: list[CodeType] = []
         self._is_recording = True
@@ -67,9 +70,11 @@ class FootprintTracer:
             destination.update(code for code in called if self._project_path(code.co_filename))
 
     def summarize_usage(self, import_paths: Iterable[str], roots: Iterable[object], ran: set[CodeType]) -> Usage:
-        """Return the functions, modules, files and packages that the callables at `import_paths` use.
+        """Return the functions, modules, files and packages that some callables depend on.
 
-        `ran` is the code that ran on their behalf. References are followed from that code and from `roots`.
+        That tells which edits can affect them. `import_paths` names the callables, as `module:name`, and `ran` holds
+        the code objects that ran when they were called. Functions that did not run count too, if that code or one of
+        the objects in `roots` refers to them.
         """
         references = self._new_collector()
         references.collect_from([*roots, *_functions_from_code(ran)])
@@ -99,7 +104,11 @@ class FootprintTracer:
     def _find_used_modules(
         self, import_paths: Iterable[str], codes: set[CodeType], module_files: dict[str, str]
     ) -> set[str]:
-        """Return the modules that `import_paths` name or that define `codes`, and all the modules that they import."""
+        """Return the names of the modules that some code depends on, including all that those modules import.
+
+        The search starts at the modules that `import_paths` name and those that define the code objects `codes`.
+        `module_files` maps the name of each loaded module to its file.
+        """
         code_files = {code.co_filename for code in codes}
         named = [path.partition(":")[0] for path in import_paths]
         defining = [name for name, file in module_files.items() if file in code_files]
@@ -116,13 +125,17 @@ class FootprintTracer:
         return {path for file in files if os.path.isfile(file) and (path := self._project_path(file))}
 
     def _new_collector(self) -> ReferenceCollector:
-        """Return an empty collector of references, whose imports this tracer records."""
+        """Return a new ReferenceCollector, which finds the project's functions that given objects refer to.
+
+        If it imports a module during its search, this tracer records the code that the import runs.
+        """
         return ReferenceCollector(self.importer, self._project_path, self.recording)
 
     def _add_unrecorded_imports(self, modules: Iterable[str]) -> None:
-        """For each module whose import was not recorded, count all that its top level refers to as run on import.
+        """Estimate which functions ran on the import of each named module, if this tracer did not see that import.
 
-        Such a module was imported during a call, or before tracing began.
+        Every function that such a module's top-level code refers to is recorded as having run on import. The tracer
+        misses an import that happens during a call, or before tracing began.
         """
         recorded = {code.co_filename for code in self._ran_on_import if code.co_name == "<module>"}
         for module in [sys.modules[name] for name in modules]:
@@ -183,9 +196,10 @@ class FootprintTracer:
 
 
 def _functions_from_code(codes: set[CodeType]) -> list[FunctionType]:
-    """Make a function of each function's code object, with its module's globals, so that its names can be looked up.
+    """Return a function object for each of these code objects, so that the global names it uses can be looked up.
 
-    Class bodies are left out. One runs when its module is imported, which does not show that its methods are used.
+    Each gets its module's globals. Class bodies are left out: one runs when its module is imported, which does not show
+    that its methods are used.
     """
     namespaces = {file_of(module): vars(module) for module in list(sys.modules.values()) if file_of(module)}
     functions = []

@@ -53,7 +53,10 @@ class _GuardedBuffer:
 
     @property
     def zones(self) -> dict[str, torch.Tensor]:
-        """Return the two guard zones, by the words that name each side in a message."""
+        """Return the padding on each side of the tensor's memory, under the keys "before the start" and "past the end".
+
+        The padding is filled with a known byte, so that an out-of-bounds write shows.
+        """
         return {_BEFORE: self.data[: self.zone_bytes], _AFTER: self.data[-self.zone_bytes :]}
 
     @property
@@ -76,23 +79,26 @@ class Guards(OperationWatcher):
         self._stray_reads: dict[tuple[int, str], _GuardedBuffer] = {}
 
     def clone(self, name: str, storage: torch.UntypedStorage) -> torch.UntypedStorage:
-        """Return a copy of an input's storage between guard zones. One that is empty or on another device gets none."""
+        """Return a copy of an input's storage with padding on both sides, in which out-of-bounds accesses are detected.
+
+        `name` is what messages call the input. A storage that is empty or on another device is copied without padding.
+        """
         if storage.device != self._device or not storage.nbytes():
             return storage.clone()
         return self._allocate(name, storage.nbytes(), contents=storage)
 
     def is_in_guard_zone(self, addresses: np.ndarray) -> bool:
-        """Return whether any of these addresses lies in a guard zone."""
+        """Return whether any of these addresses is out of bounds, in the padding that was put around a tensor."""
         return bool(self._find_zones_containing(addresses))
 
     def record_load(self, addresses: np.ndarray) -> None:
-        """Record as an out-of-bounds read each guard zone in which one of a load's addresses lies."""
+        """Record an out-of-bounds read if any address that a kernel loads from is in the padding around a tensor."""
         self._stray_reads |= self._find_zones_containing(addresses)
 
     def release(self, results: Mapping[str, torch.Tensor]) -> tuple[list[str], list[str]]:
-        """Free the guarded buffers, and return descriptions of the kernel's out-of-bounds writes and of its reads.
+        """Free the padded tensors, and return two lists of messages: the kernel's out-of-bounds writes, and its reads.
 
-        An allocation that is among `results` is called by its name there.
+        `results` holds the kernel's output tensors by name, so that a message can call an allocation by that name.
         """
         names = {tensor.untyped_storage().data_ptr(): name for name, tensor in results.items()}
         for buffer in self._buffers:
@@ -104,7 +110,11 @@ class Guards(OperationWatcher):
         return self._stray_writes, reads
 
     def on_result(self, operation: str, result: Any, keywords: Mapping[str, Any]) -> Any:
-        """Replace a newly allocated tensor by one between guard zones, and poison it if it is uninitialised."""
+        """Return a torch operation's result, moved into padded memory if it is a newly allocated tensor.
+
+        The padding reveals out-of-bounds accesses. An uninitialised tensor is also filled with a marker such as NaN,
+        which reveals the elements that the kernel never writes. `keywords` are the operation's keyword arguments.
+        """
         is_allocation = operation in _UNINITIALISED or operation in _INITIALISED
         if not (is_allocation and type(result) is torch.Tensor and result.layout == torch.strided):
             return result
@@ -121,7 +131,10 @@ class Guards(OperationWatcher):
         return guarded
 
     def _find_zones_containing(self, addresses: np.ndarray) -> dict[tuple[int, str], _GuardedBuffer]:
-        """Return the buffers with one of these addresses in a guard zone, by their own address and the zone's side."""
+        """Return the padded buffers that these addresses overrun: those with one of the addresses in their padding.
+
+        Each key is the buffer's own address and the side that was hit, "before the start" or "past the end".
+        """
         if not addresses.size:
             return {}
         lowest, highest = int(addresses.min()), int(addresses.max())
@@ -137,7 +150,10 @@ class Guards(OperationWatcher):
         return found
 
     def _allocate(self, name: str, size: int, contents: torch.UntypedStorage | None) -> torch.UntypedStorage:
-        """Return a new storage of `size` bytes between guard zones, which holds `contents` or else the zones' fill."""
+        """Return a new storage of `size` bytes with padding on both sides, which reveals out-of-bounds accesses.
+
+        It holds a copy of `contents`, or else the byte that fills the padding. `name` is what messages call it.
+        """
         zone_bytes = min(max(size, _MIN_ZONE_BYTES), _MAX_ZONE_BYTES) // _ALIGNMENT * _ALIGNMENT
         data = torch.full((size + 2 * zone_bytes,), self._fills.zones, dtype=torch.uint8, device=self._device)
         self._buffers.append(_GuardedBuffer(name, data, zone_bytes))
@@ -146,9 +162,10 @@ class Guards(OperationWatcher):
         return storage if contents is None else storage.copy_(contents)
 
     def _sweep_if_due(self, size: int) -> None:
-        """Count an allocation of `size` bytes, and after each gigabyte, check and free the buffers of dead tensors.
+        """Count an allocation of `size` bytes, and after each gigabyte, free the padded buffers whose tensors are gone.
 
-        Otherwise a loop that makes temporaries would fill the device.
+        Their padding is first checked for out-of-bounds writes. Without this, a loop that makes temporaries would fill
+        the device.
         """
         self._bytes_since_sweep += size + 2 * _MIN_ZONE_BYTES
         if self._bytes_since_sweep > _BYTES_BETWEEN_SWEEPS:
@@ -158,7 +175,7 @@ class Guards(OperationWatcher):
             self._buffers = [buffer for buffer in self._buffers if id(buffer) not in dead]
 
     def _record_stray_writes(self, buffers: Sequence[_GuardedBuffer]) -> None:
-        """Record as an out-of-bounds write each guard zone of these buffers that no longer holds its fill."""
+        """Record an out-of-bounds write for each side of these buffers whose padding has been overwritten."""
         if not buffers:
             return
         synchronize()

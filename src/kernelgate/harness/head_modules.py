@@ -22,9 +22,10 @@ class HeadModules:
 
     @contextmanager
     def preferred_for(self, path: str) -> Iterator[str]:
-        """Yield the import path of the head's version of a callable, or `path` itself if there is no such version.
+        """Yield the import path of a callable's version in the changed revision (the head), or else `path` itself.
 
-        Inside the block, the fallbacks of `add_fallback` are active.
+        This lets a worker on the base revision use the head's references and input makers. Inside the block, a module
+        of the base also looks up the names that it lacks in the head's version of that module.
         """
         module, _, attributes = path.partition(":")
         with suppress(ImportError, ValueError):  # loading the module will say what is wrong
@@ -36,16 +37,20 @@ class HeadModules:
             self._is_preferred = False
 
     def add_fallback(self, module: ModuleType) -> None:
-        """Make a base's module look up the names that it lacks in the head's version, inside `preferred_for`.
+        """Make a module of the base revision look up the names that it lacks in the changed revision's version of it.
 
-        The head's other input makers and references may import those names from it.
+        This holds only inside a `preferred_for` block, which imports the changed revision's input makers and
+        references. Those may import from this module a name that the change has added.
         """
         head_version = _head_version_name(vars(module).get("__spec__"))
         if not head_version:
             return
 
         def get_from_head_version(name: str) -> object:
-            """Return an attribute of the head's version of the module. Outside `preferred_for`, there is none."""
+            """Return an attribute that a module of the base revision lacks, from the changed revision's version of it.
+
+            Raise AttributeError outside a `preferred_for` block, and for a name that begins with two underscores.
+            """
             if not self._is_preferred or name.startswith("__"):
                 raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
             return getattr(importlib.import_module(head_version), name)
@@ -54,7 +59,10 @@ class HeadModules:
 
 
 def _head_version_name(spec: ModuleSpec | None) -> str | None:
-    """Return the name under which the head's version of a module can be imported, or None if it has none."""
+    """Return the importable name of the changed revision's copy of a module, or None if there is no such copy.
+
+    `spec` is that of the base revision's module, beside whose file the copy is written under another name.
+    """
     if not spec or not spec.has_location or not spec.origin:
         return None
     file = head_copy_path(Path(spec.origin))

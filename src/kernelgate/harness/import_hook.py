@@ -28,14 +28,17 @@ class ImportHook:
         self._around_execution = around_execution
 
     def install(self) -> None:
-        """Hook every later import of this process."""
+        """Patch this process's import system, so that later imports can be redirected and their execution watched."""
         if self._redirect:
             sys.meta_path.insert(0, self)
         for loader in (SourceFileLoader, AssertionRewritingHook):
             setattr(loader, "exec_module", self._wrap_exec_module(loader.exec_module))  # noqa: B010
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        """Ask the other finders on `sys.meta_path` for a module's spec, and return what `redirect` makes of it."""
+        """Return the spec from which to import a module, after letting this hook's `redirect` callback change it.
+
+        The callback gets the spec that the other finders on `sys.meta_path` give, and may point it at another file.
+        """
         assert self._redirect
         for finder in sys.meta_path:
             if finder is not self and hasattr(finder, "find_spec"):
@@ -45,10 +48,13 @@ class ImportHook:
         return self._redirect(name, None)
 
     def _wrap_exec_module(self, original: ExecModule) -> ExecModule:
-        """Return a replacement for a loader's `exec_module` method, which runs it inside `around_execution`."""
+        """Return a wrapper of a loader's `exec_module` method, which lets this hook watch each module being executed.
+
+        The wrapper calls `original` inside the hook's context manager, `around_execution(module)`.
+        """
 
         def exec_module(loader: Any, module: ModuleType) -> None:
-            """Execute a module with the loader's own method, inside `around_execution`."""
+            """Execute a module with the loader's own method, inside the hook's context manager that watches it."""
             with self._around_execution(module):
                 original(loader, module)
 

@@ -50,14 +50,18 @@ class Importer:
         self._import_stack: list[str | None] = []
 
     def install_hook(self) -> None:
-        """From now on, keep imports inside this worker's tree, and record what each import changes."""
+        """Hook Python's imports, so that the project's modules come from this worker's own checkout of it.
+
+        The hook also records what each import changes, such as torch's global flags and the registered operators.
+        """
         redirect = self.side.redirect_import if self.side.is_a_copy else None
         ImportHook(redirect, self._recording_import).install()
 
     def load(self, path: str, key: str) -> Callable[..., Any]:
-        """Import the callable at `path`, and leave the settings as a fresh process would have them after that import.
+        """Import and return the callable at `path`, and apply the process-wide settings that its import makes.
 
-        `key` is where the manifest names the callable, such as `ops.softmax.reference`.
+        Settings, such as torch's flags, are then as in a fresh process, even if the module was imported before. `key`
+        is where the project's manifest names the callable, such as `ops.softmax.reference`.
         """
         package = path.replace(":", ".").partition(".")[0]
         if package not in sys.modules:
@@ -74,7 +78,8 @@ class Importer:
     def reapply_import_settings(self, module: str, for_its_tests: bool = False) -> None:
         """Apply again the process-wide settings that were changed by importing a module and what it imports.
 
-        The settings that would switch checks off are applied only `for_its_tests`.
+        Settings that would weaken kernelgate's checks, such as grad mode or TF32, are applied only if `for_its_tests`
+        says that the module's own tests are about to run.
         """
         if not self._settings_by_module:
             return
@@ -145,7 +150,11 @@ class Importer:
 
     @contextmanager
     def _executing_project_module(self, module: ModuleType) -> Iterator[None]:
-        """Mark one of the project's modules as executing. Then record its globals and the operators it registered."""
+        """Keep one of the project's modules on the stack of running imports while the block executes it.
+
+        Afterwards, take a snapshot of its globals to detect later changes, and record which torch operators it
+        registered.
+        """
         name = module.__name__
         operators_before = list_operator_names()
         self._import_stack.append(name)
@@ -162,7 +171,10 @@ class Importer:
 
     @contextmanager
     def _executing_third_party_module(self) -> Iterator[None]:
-        """Mark a third-party module as executing inside the block, and tell the listeners when it begins and ends."""
+        """Note on the stack of running imports that a third-party module is being executed inside the block.
+
+        Each callback in `third_party_import_listeners` gets +1 before and -1 after, as to pause line tracing meanwhile.
+        """
         self._import_stack.append(None)
         listeners = list(self.third_party_import_listeners)
         for listener in listeners:

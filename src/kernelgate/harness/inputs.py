@@ -22,7 +22,7 @@ class Inputs:
 
     @property
     def as_made(self) -> dict[str, Any] | tuple[Any, ...]:
-        """Return the arguments in the form in which the input maker returned them: a tuple or a dict."""
+        """Return the arguments as a tuple if they are passed by position, and otherwise as a dict by name."""
         return tuple(self.values.values()) if self.positional else self.values
 
     @cached_property
@@ -61,7 +61,10 @@ class Inputs:
         replacements: dict[int, Any] = {}
 
         def replace_once(name: str, leaf: Any) -> Any:
-            """Return a leaf's replacement, which is made only the first time that the leaf is seen."""
+            """Return `change(name, leaf)` for a value of the wanted type, and any other value as it is.
+
+            The replacement is cached, so that an object which occurs twice among the arguments stays one object.
+            """
             if not isinstance(leaf, kind):
                 return leaf
             if id(leaf) not in replacements:

@@ -52,7 +52,11 @@ def output_tensors(returned: Any) -> dict[str, torch.Tensor]:
 
 
 def judged_tensors(returned: Any) -> dict[str, torch.Tensor]:
-    """Return by name the tensors in an operator's result, and raise OpaqueResult if any part would go unjudged."""
+    """Return by name the tensors in an operator's result, so that they can be compared with the reference's.
+
+    Numbers and arrays become tensors. Raise OpaqueResult for an object in which no tensor is found, since it would
+    escape the comparison. Plainly non-numeric values, such as None and strings, are left out.
+    """
     found: dict[str, torch.Tensor] = {}
     for name, value in leaves(returned, "output"):
         tensors = _leaf_as_tensors(value, name)
@@ -71,7 +75,10 @@ def to_dense(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _leaf_as_tensors(value: Any, name: str) -> list[tuple[str, torch.Tensor]]:
-    """Return the named tensors that one leaf of a result amounts to: a number as a tensor, or those that it holds."""
+    """Return (name, tensor) pairs for one value in an operator's result that is not a container.
+
+    A number, an array or a tensor gives itself as a tensor. Any other object gives the tensors in its attributes.
+    """
     if isinstance(value, int | float | complex):
         return [(name, torch.from_numpy(np.array(value)))]
     return list(_find_tensors(value, name, _MAX_OBJECT_DEPTH))
@@ -127,7 +134,11 @@ def _list_children(value: Any, name: str) -> list[_Child] | None:
 
 
 def _copy_with_children(container: Any, children: dict[Any, Any]) -> Any:
-    """Return a shallow copy of a container that holds these children, whose keys are those of `_list_children`."""
+    """Return a shallow copy of a tuple, list, dict, dataclass or torch module, with its members replaced.
+
+    `children` maps each index, key or field name to its new value. For a module, a key is a pair of a member table,
+    such as `_parameters`, and the name in it.
+    """
     if isinstance(container, tuple | list):
         make = getattr(container, "_make", type(container))  # a named tuple has `_make`
         return make(list(children.values()))

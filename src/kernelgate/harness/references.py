@@ -53,9 +53,10 @@ class ReferenceCollector:
     def look_up_names(
         self, names: Collection[str], namespace: dict[str, Any], modules: Iterable[ModuleType] = ()
     ) -> list[Any]:
-        """Return every value that code which uses `names` may find, in its globals and in the project's modules.
+        """Return every object that a piece of code may refer to, given the variable and attribute `names` that it uses.
 
-        `namespace` holds the code's globals, and `modules` those that it reaches in another way, as by importing them.
+        The names are looked up in `namespace`, the code's globals, and in the project's modules that the code can
+        reach. `modules` are those that it reaches other than through its globals, as by importing them.
         """
         found = [namespace[name] for name in names if name in namespace]
         if not _REACHES_ANY_GLOBAL.isdisjoint(names):
@@ -66,7 +67,10 @@ class ReferenceCollector:
             found += find_custom_op_definitions(names)
 
         def search_module(module: Any) -> list[Any]:
-            """Add the members that the names may mean to `found`, and return them, since some are modules too."""
+            """Collect and return the members of a project's module that the names being looked up may refer to.
+
+            The caller searches them in turn, since some are modules too. Anything but a project's module gives [].
+            """
             if type(module) is not ModuleType or not self._importer.is_own(module.__name__):
                 return []
             members = _members_named(module, names)
@@ -77,7 +81,11 @@ class ReferenceCollector:
         return found
 
     def _visit(self, value: Any) -> Iterable[object]:
-        """Return the objects through which `value` may lead to a function. Record its code if it is the project's."""
+        """Take one step in the search for the project's functions: return the objects to search next after `value`.
+
+        Those are what it holds or names, such as a list's items, a class's members or a function's closure. If `value`
+        is itself one of the project's functions, add its code to `self.codes`.
+        """
         value_type = type(value)
         if value_type is FunctionType:
             held = [*captured_values(value), *(value.__kwdefaults__ or {}).values(), *vars(value).values()]
@@ -97,9 +105,10 @@ class ReferenceCollector:
         return []
 
     def _visit_project_function(self, function: FunctionType, held: list[object]) -> list[object]:
-        """Record a function's code and lazy imports, and return the values that its names and strings may refer to.
+        """Record one of the project's functions as reachable, and return the objects that its code may refer to.
 
-        `held` are the values in its closure, defaults and attributes.
+        Its code and the modules that its body imports are recorded. Its names and string constants are looked up in its
+        globals, and in any modules among `held`, the values in its closure, defaults and attributes.
         """
         codes = list(_with_nested_code(function.__code__))
         self.codes.update(codes)
@@ -147,7 +156,10 @@ class ReferenceCollector:
 
 
 def _members_named(module: ModuleType, names: Collection[str]) -> list[Any]:
-    """Return the members of a module that code which uses `names` may reach: all of them, if it uses reflection."""
+    """Return the values of those attributes of a module whose names are in `names`, the identifiers of some code.
+
+    If the names show that the code uses reflection, such as `getattr` or `vars`, return the values of all of them.
+    """
     members = vars(module)
     if _REACHES_ANY_MEMBER.isdisjoint(names):
         return [members[name] for name in (*names, "__getattr__") if name in members]

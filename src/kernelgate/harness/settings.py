@@ -30,17 +30,17 @@ class _Setting(NamedTuple):
 
 
 def _attribute_setting(owner: Any, name: str) -> _Setting:
-    """Return the setting that is stored in an attribute of `owner`."""
+    """Return a getter and a setter for the attribute `name` of `owner`, as a setting to save and restore."""
     return _Setting(partial(getattr, owner, name), partial(setattr, owner, name))
 
 
 def _attention_backend_setting(name: str) -> _Setting:
-    """Return the setting that enables a backend of `scaled_dot_product_attention`, such as `flash_sdp`."""
+    """Return a getter and a setter for the flag that enables an attention backend of torch's, such as `flash_sdp`."""
     return _Setting(getattr(torch.backends.cuda, f"{name}_enabled"), getattr(torch.backends.cuda, f"enable_{name}"))
 
 
 def _autocast_setting(device: str) -> _Setting:
-    """Return the setting that enables autocast on a type of device."""
+    """Return a getter and a setter for whether autocast is on for a type of device, to save and restore that."""
     read, write = partial(torch.is_autocast_enabled, device), partial(torch.set_autocast_enabled, device)
     return _Setting(read, write, is_allowed_on_import=False)
 
@@ -109,7 +109,10 @@ def changes_since(before: Settings) -> dict[str, Any]:
 
 
 def apply(settings: Settings) -> None:
-    """Give each of these settings its value. One that cannot be written is passed over, which `restore` detects."""
+    """Set torch's global flags, the working folder and environment variables from a mapping of names to values.
+
+    A setting that cannot be written is silently passed over, which `restore` detects.
+    """
     for name, value in settings.items():
         if name.startswith("$"):
             _set_environment_variable(name.removeprefix("$"), value)
@@ -138,14 +141,20 @@ def preserved() -> Iterator[None]:
 
 
 def allowed_on_import(changes: Settings) -> dict[str, Any]:
-    """Return the changes of settings that a module may make on import: all but those that would switch checks off."""
+    """Return those of the changed process-wide settings, by name, that may stay in force after a module's import.
+
+    Left out are the ones that would weaken kernelgate's checks, such as grad mode, autocast and TF32.
+    """
     return {
         name: value for name, value in changes.items() if name not in _SETTINGS or _SETTINGS[name].is_allowed_on_import
     }
 
 
 def undo_disallowed_on_import(changes: Settings, before: Settings) -> None:
-    """Restore from `before` those of the changed settings that a module may not change on import."""
+    """Undo an import's changes to those process-wide settings that would weaken checks, such as grad mode or TF32.
+
+    `changes` holds the new values by name, and `before` the values from before the import.
+    """
     disallowed = changes.keys() - allowed_on_import(changes).keys()
     apply({name: before[name] for name in disallowed})
 
@@ -175,7 +184,11 @@ def without_cudnn() -> Iterator[None]:
 
 
 def _may_affect_kernel(name: str) -> bool:
-    """Return whether a setting may choose what a kernel does, and can be applied without switching checks off."""
+    """Return whether the process-wide setting of this name may change what a kernel computes, and is safe to apply.
+
+    Environment variables count, except pytest's. Settings of how a run is carried out, such as the thread count, do
+    not, nor do those that cannot be written or would weaken kernelgate's checks, such as grad mode.
+    """
     if name.startswith("$"):
         return not name.startswith("$PYTEST_")
     setting = _SETTINGS[name]

@@ -31,7 +31,7 @@ class Side:
 
     @property
     def is_a_copy(self) -> bool:
-        """Return whether this tree is a copy of the project, and not the work tree itself."""
+        """Return whether this worker imports the project from a copy, as of the merge base, and not the work tree."""
         return self._work_tree_top is not None
 
     def enter(self) -> None:
@@ -66,9 +66,11 @@ class Side:
         return None
 
     def redirect_import(self, name: str, spec: ModuleSpec | None) -> ModuleSpec | None:
-        """Return the spec of a module in this tree, if `spec` would load it from the work tree or an installed copy.
+        """Return the spec from which to import a module, so that it comes from this worker's copy of the project.
 
-        Any other spec is returned as it is. An installed copy serves both sides unless the change touches its package.
+        `spec` is what Python found. It is replaced if it points into the user's work tree, or to an installed copy of a
+        package that the change under test touches. Any other spec is returned as it is, so an untouched installed
+        package serves both revisions. Raise ModuleNotFoundError for a module that only the work tree has.
         """
         origin = Path(spec.origin) if spec and spec.has_location and spec.origin else None
         own_file = self._translate_work_tree_path(origin) if origin else None
@@ -82,7 +84,11 @@ class Side:
         return spec
 
     def find_wrong_code(self) -> str:
-        """Return a message with a remedy if this process has ever loaded another side's code, and otherwise ""."""
+        """Return a message with a remedy if this process has ever imported the project's wrong revision, else "".
+
+        That happens when a copy of the project loads a module from the work tree, or an installed package is out of
+        date.
+        """
         for name in sorted(sys.modules.keys() - self._verified_modules):
             self._verified_modules.add(name)
             if not self._wrong_code_message:
@@ -99,14 +105,20 @@ class Side:
         return self._top / path.relative_to(self._work_tree_top)
 
     def _describe_work_tree_import(self, module: str) -> str:
-        """Return an error message if this copy has loaded a module from the work tree, and otherwise ""."""
+        """Return an error message if the named module was wrongly loaded from the user's work tree, and otherwise "".
+
+        That is wrong only in a worker that runs a separate copy of the project, such as the merge base.
+        """
         file = file_of(sys.modules.get(module))
         if file and self.is_a_copy and self._translate_work_tree_path(Path(file)):
             return f"a copy of the project loaded {file} from the work tree; load it by a path relative to `__file__`"
         return ""
 
     def _describe_stale_install(self, package: str) -> str:
-        """Return an error message if a loaded package has another version of an edited file than this tree, else ""."""
+        """Return an error message if the named package was loaded from an out-of-date installation, and otherwise "".
+
+        It is out of date if a file that the change under test edits differs there from this worker's checkout.
+        """
         if package not in self._package_paths:
             return ""
         location = _module_location(sys.modules.get(package))

@@ -59,7 +59,11 @@ def is_kernel(function: FunctionNode) -> bool:
 
 
 def find_sites(function: FunctionNode) -> Iterator[tuple[int, str]]:
-    """Yield each coverage site of a function, as its statement's line and its kind, such as "line" or "true"."""
+    """Yield a line number and a kind for each thing in a function's syntax tree that coverage can count as reached.
+
+    The kinds are "line" for a statement, "true" and "false" for the sides of an `if`, and "second turn" for a loop's
+    second iteration. A Triton kernel also has "where true", "where false" and "mask false".
+    """
     has_lanes = is_kernel(function)
     for statement in _walk_executable_statements(function.body):
         kinds = ["line", *_branch_site_kinds(statement)]
@@ -98,7 +102,10 @@ def find_integers(function: FunctionNode, source: ParsedSource) -> set[int]:
 
 
 def find_compared_constants(function: FunctionNode) -> Iterator[tuple[str, int | float | str]]:
-    """Yield each constant in a function's comparisons, paired with that comparison's first name in lower case."""
+    """Yield a (name, constant) pair for each string or number that a function's syntax tree compares something with.
+
+    The name is the comparison's first variable or attribute in lower case, so `N > 64` gives ("n", 64).
+    """
     for comparison in ast.walk(function):
         if not isinstance(comparison, ast.Compare):
             continue
@@ -128,7 +135,11 @@ def _list_identifiers(root: ast.AST) -> list[str]:
 
 
 def _branch_site_kinds(statement: ast.stmt) -> list[str]:
-    """Return the kinds of coverage site that an `if` or a loop adds: its two sides, or its second iteration."""
+    """Return the outcomes of a statement that branch coverage counts: "true" and "false" for an `if`.
+
+    A loop gives "second turn", which stands for its second iteration. Any other statement gives none, nor does one
+    whose body is on the same line.
+    """
     if not isinstance(statement, ast.If | ast.For | ast.While):
         return []
     if statement.body[0].lineno <= statement.lineno:  # tracing lines cannot show a body on the statement's own line
@@ -137,7 +148,10 @@ def _branch_site_kinds(statement: ast.stmt) -> list[str]:
 
 
 def _lane_site_kinds(statement: ast.stmt) -> list[str]:
-    """Return the kinds of coverage site that a kernel's statement has for its `where` calls and its masks."""
+    """Return the per-element outcomes that coverage counts for a statement of a Triton kernel.
+
+    Each `where` call gives "where true" and "where false". Each masked load, store or atomic gives "mask false".
+    """
     kinds = []
     expressions = [child for child in ast.iter_child_nodes(statement) if isinstance(child, ast.expr)]
     for expression in expressions:

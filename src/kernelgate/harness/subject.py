@@ -121,7 +121,10 @@ class Subject:
         return inputs.map_tensors(lambda _, tensor: tensor)  # makes each tensor a leaf
 
     def bind(self, inputs: Inputs) -> Callable[[], Any]:
-        """Return a function without parameters that calls the kernel on these inputs. Any set-up is done at once."""
+        """Return a function without parameters that calls the kernel on these inputs.
+
+        If the manifest names a set-up function that builds the kernel, that is called now, and not on each call.
+        """
         kernel = self._kernel
         if self._callee.setup:
             kernel = kernel() if _takes_no_arguments(kernel) else inputs.pass_to(kernel)
@@ -133,18 +136,26 @@ class Subject:
         return lambda: inputs.pass_to(kernel)
 
     def reference(self, key: str = "reference") -> Callable[[Inputs], Any]:
-        """Return a function that calls the operator's reference on an `Inputs`, or its `truth` if that is the key."""
+        """Return a function that takes an `Inputs`, and calls the operator's reference implementation on them.
+
+        `key` is the manifest key that names the implementation: "reference", or "truth" for a second one that is meant
+        to run in float64.
+        """
         function = self.load("reference", key, getattr(self.operator, key))
         return lambda inputs: inputs.pass_to(function)
 
     def remarks_on(self, inputs: Inputs) -> list[str]:
-        """Return a remark for each part of the result that the reference leaves unjudged. A declared case has none."""
+        """Return notes for the report on any parts of the kernel's result that are not compared with the reference.
+
+        This base version, for a case that the manifest declares, returns none. A case taken from a test may have some.
+        """
         return []
 
     def try_reference(self, variation: str, run_reference: Callable[[], T]) -> T | None:
-        """Return `run_reference()`, or None if the reference refuses this variation of the inputs.
+        """Return `run_reference()`, which calls the reference on altered inputs, or None if that raises or skips.
 
-        It is not called for a variation on which it has ended an earlier process.
+        `variation` names the alteration. If the reference has already killed a worker process on it, return None
+        without calling. An error that exhausts memory or leaves the device unusable is raised.
         """
         if variation in self.ruled_out:
             return None
@@ -172,7 +183,10 @@ class Subject:
         return made
 
     def _validate_argument_names(self, made: Collection[str]) -> None:
-        """Raise BadManifest if a key such as `mutates` names an argument that is not among those that were `made`."""
+        """Raise BadManifest if one of the operator's options, such as `mutates`, names an argument that does not exist.
+
+        `made` holds the names of the arguments that the operator's input maker returned.
+        """
         operator = self.operator
         self._require_known_arguments("mutates", operator.mutates, [*made])
         self._require_known_arguments("destroys", operator.destroys, [*made, INCOMING_GRADIENT])
@@ -184,7 +198,10 @@ class Subject:
         self._require_known_arguments("batch_invariant", operator.batch_invariant, [*made])
 
     def _require_known_arguments(self, key: str, names: Collection[str], known: list[str]) -> None:
-        """Raise BadManifest for the first of `names`, the value of the operator's `key`, that is not in `known`."""
+        """Raise BadManifest if any of `names` is not among the `known` names of the operator's arguments.
+
+        `key` is the option in the manifest that lists `names`, such as `mutates`, and is quoted in the message.
+        """
         for name in names:
             if name not in known:
                 why = "callers cannot choose a gradient's layout" if name == INCOMING_GRADIENT else suggest(name, known)

@@ -135,7 +135,10 @@ def active_device_contexts() -> list[Any]:
 
 
 def cache_device_constructors() -> None:
-    """Make torch list the factory functions that obey a default device. It keeps the functions that it first sees."""
+    """Make torch fill its cached set of the factory functions, such as `torch.zeros`, that obey a default device.
+
+    torch builds that set only once, from the functions that it sees then, so call this before replacing any of them.
+    """
     torch.utils._device._device_constructors()
 
 

@@ -41,9 +41,10 @@ class OperationWatcher(TorchDispatchMode):
         return self.on_result(func.overloadpacket.__name__, func(*args, **kwargs), kwargs)
 
     def _dispatch_device_type(self, arguments: object) -> str | None:
-        """Return the type of device whose kernel serves a call with these arguments: the watched one, or "cpu".
+        """Return the device type, such as "cuda" or "cpu", whose implementation of an operator these arguments select.
 
-        Return None if there is no tensor among them, or one on any other device.
+        That is this mode's own device if any tensor among them is on it, and "cpu" if all are on the CPU. Return None
+        if there is no tensor among them, or one on any other device.
         """
         device_types = {leaf.device.type for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)}
         if not device_types or not device_types <= {"cpu", self._device.type}:

@@ -31,7 +31,10 @@ class _DeviceWorkLog(OperationWatcher):
         self._known_storages = input_storages
 
     def record_launch(self, function: Any, compiled: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Add a Triton launch to `steps`, with its compiled code's hash, its shared memory, arguments and grid."""
+        """Append a Triton launch to the log of one call's work on the device, by which two revisions are compared.
+
+        The log gets the hash of the `compiled` code, its shared memory, the arguments and the grid.
+        """
         self.triton_kernel_names.add(compiled.name)
         self._record_outside_tensors((args, kwargs))
         grid = kwargs["grid"]
@@ -43,7 +46,10 @@ class _DeviceWorkLog(OperationWatcher):
         )
 
     def on_result(self, operation: str, result: Any, keywords: object) -> Any:
-        """Remember that an operation's result was made in the call, and return it unchanged."""
+        """Note the storages of a torch operation's result as known, and return the result unchanged.
+
+        That keeps them from being taken later for tensors that existed before the call, such as a cached table.
+        """
         self._known_storages.update(_storages_in(result))
         return result
 
@@ -54,7 +60,10 @@ class _DeviceWorkLog(OperationWatcher):
         return super().__torch_dispatch__(func, types, args, kwargs)
 
     def _record_outside_tensors(self, arguments: object) -> None:
-        """Add to `outside_tensors` each tensor among the arguments whose storage has not been seen before."""
+        """Record the tensors among an operation's arguments that are neither the kernel's inputs nor made in its call.
+
+        A cached table is an example. Each storage is added to `outside_tensors` once.
+        """
         for tensor in _strided_tensors_in(arguments):
             storage = StorageWeakRef(tensor.untyped_storage())
             if storage not in self._known_storages:
@@ -63,9 +72,11 @@ class _DeviceWorkLog(OperationWatcher):
 
 
 def digest_device_work(subject: Subject, inputs: Inputs, prepare: Prepare) -> str:
-    """Call the kernel, and return a digest of its inputs and of each launch and torch operation with its arguments.
+    """Call the kernel, and return a hash of all that it asks of the device, to show if two revisions do the same work.
 
-    Return "" if the device has no timer, or if it also runs code that is neither torch's nor a Triton launch.
+    The hash covers the inputs, and each Triton launch and torch operation with its arguments. `subject` is the loaded
+    test case, and `prepare()` returns the call to make. Return "" if the device has no timer, or if it also runs code
+    that is neither torch's nor a Triton launch.
     """
     if not subject.backend.timer:
         return ""

@@ -45,10 +45,11 @@ def digest_results(subject: Subject, inputs: Inputs) -> str:
 
 
 def fingerprint_inputs(subject: Subject) -> dict[str, str]:
-    """Make a case's inputs, and return for each argument a digest of its metadata, a space, and one of its values.
+    """Make a test case's inputs, and return a fingerprint of each by name, to show if two revisions' inputs differ.
 
-    The values are left out where they say nothing: those that differ from one making to the next, and those of an
-    argument that the kernel writes and the input maker leaves uninitialised.
+    A fingerprint is a hash of the metadata, such as shape and dtype, then a space and a hash of the values. The values
+    are left out where they say nothing: if they differ when the inputs are made a second time, or if the argument is an
+    uninitialised buffer that the kernel writes.
     """
     torch.use_deterministic_algorithms(True, warn_only=True)  # makes torch.empty fill its tensor with NaN
     first = _digest_new_inputs(subject)
@@ -90,7 +91,11 @@ def _digest_new_inputs(subject: Subject) -> dict[str, _ArgumentDigest]:
 
 
 def _digest_tensor(tensor: torch.Tensor, is_written: bool) -> _ArgumentDigest:
-    """Return the digests of an input tensor. One that the kernel writes and that is all NaN counts as uninitialised."""
+    """Return two hashes of an input tensor: one of its metadata, such as shape and dtype, and one of its values.
+
+    `is_written` says that the kernel writes to it. If it is then all NaN, it counts as uninitialised, and the hash of
+    its values is "".
+    """
     dense = to_dense(tensor)
     is_uninitialised = is_written and dense.is_floating_point() and bool(dense.isnan().all())
     metadata = tensor.layout, dense.shape, dense.stride(), dense.dtype, tensor.requires_grad

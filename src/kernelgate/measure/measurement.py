@@ -45,7 +45,10 @@ class Meter:
         self._timer = _CallTimer.calibrate(prepare, backend)
 
     def measure(self, brief: bool = False) -> Measurement:
-        """Time the call, and return every metric of it. `brief` takes fewer samples."""
+        """Benchmark the kernel's call, and return its device, wall and host times, peak memory, launches and syncs.
+
+        With `brief`, fewer samples are taken.
+        """
         with _no_garbage_collection():
             samples, timed_kernels = self._timer.sample_times(brief)
             samples["host_us"], control = ([], []) if self._timer.is_heavy else self._timer.sample_host_times()
@@ -61,9 +64,10 @@ class Meter:
         )
 
     def measure_host_costs(self) -> Measurement:
-        """Measure host time, memory, launches and syncs, which other processes on the device do not disturb.
+        """Return a measurement of those costs of the kernel's call that other processes on the GPU do not disturb.
 
-        The device time is only the least of a few calls.
+        They are its time on the host, its peak memory, and its numbers of launches and synchronisations. A rough device
+        time is included too, as the least of a few calls.
         """
         assert self._backend.timer
         with _no_garbage_collection():
@@ -82,9 +86,10 @@ class Meter:
         )
 
     def _add_kernel_details(self, timed_kernels: list[GpuKernel]) -> list[GpuKernel]:
-        """Return each timed kernel with what Triton, or else the device, knows of it, such as its grid and registers.
+        """Return the GPU kernels that were timed, each with details such as its grid and register count added.
 
-        Triton's kernels that have no time come last.
+        The details come from Triton, or for other kernels from the device's timer. Triton kernels that were launched
+        but have no timing are appended.
         """
         timer = self._backend.timer
         has_other_kernels = any(kernel.name not in self._triton_kernels for kernel in timed_kernels)
@@ -143,10 +148,11 @@ class _CallTimer:
         return samples | _launch_and_sync_counts(device_samples), summarize_by_kernel(device_samples)
 
     def sample_host_times(self) -> tuple[list[float], list[float]]:
-        """Return samples of the microseconds until the call returns, and as many of a fixed control call.
+        """Return two lists of microseconds: the host's time to issue the kernel's call, and a fixed small call.
 
-        The control is made between the calls, and shows the core's own pace. Nothing waits for the device within a
-        burst. The quickest call of each burst counts, as noise only ever delays.
+        The fixed call alternates with the kernel's, and shows how fast the CPU core is at that moment. The calls are
+        made in bursts, without waiting for the device. Each sample is the quickest call of a burst, as noise only ever
+        delays. A device without a timer gives two empty lists.
         """
         if not self._backend.timer:
             return [], []
@@ -170,7 +176,10 @@ class _CallTimer:
 
 
 def recent_control_times(backend: Backend) -> dict[MetricName, float]:
-    """Return the device and wall times of a kernel that never changes, measured at most a few seconds ago."""
+    """Return the device and wall times of a fixed tensor addition, which show how fast the machine is at present.
+
+    They are in microseconds, by the name of the metric, and were measured at most a few seconds ago.
+    """
     return _measure_control_times(backend, int(time.monotonic() / _CONTROL_LIFETIME_SECONDS))
 
 
@@ -215,7 +224,7 @@ def _measure_control_times(backend: Backend, _period: int) -> dict[MetricName, f
     target = source + 1
 
     def prepare() -> DeviceCall:
-        """Return the fixed addition as a call to time."""
+        """Return a function that runs one fixed tensor addition, whose time shows the machine's present speed."""
         return lambda: torch.add(source, 1, out=target)
 
     samples, _ = _CallTimer.calibrate(prepare, backend).sample_times(brief=False)

@@ -60,7 +60,7 @@ class Recorder:
 
     @property
     def launches(self) -> list[RecordedLaunch]:
-        """Return the distinct interpreted launches that have been recorded."""
+        """Return the distinct kernel launches recorded under Triton's CPU interpreter, to be compiled later."""
         return list(self._launches.values())
 
     @property
@@ -70,7 +70,7 @@ class Recorder:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """Record the launches and lines of the kernel's calls inside the block."""
+        """Record which Triton kernels the code under test launches inside the block, and which source lines it runs."""
         with ExitStack() as hooks:
             if self._records_lines or self._records_launches:
                 hooks.enter_context(statements.around_interpreted_launches(self._recording_interpreted_launch))
@@ -95,12 +95,15 @@ class Recorder:
         return names
 
     def checkpoint(self) -> Callable[[], None]:
-        """Return a function that discards the changed lines and launches recorded from now on, as for a failed test."""
+        """Return a function that rolls this recorder back to its present state, so that a failed test does not count.
+
+        It forgets the kernel launches recorded since, and marks the diff's lines that first ran since as not yet run.
+        """
         self._read_compiled_kernels()
         reached_count, launches = len(self._reached), dict(self._launches)
 
         def roll_back() -> None:
-            """Discard the changed lines and launches that were recorded after the checkpoint."""
+            """Forget the kernel launches, and the executed lines of the diff, recorded since the checkpoint."""
             self._read_compiled_kernels()
             self._launches = launches
             for line in self._reached[reached_count:]:
@@ -118,7 +121,10 @@ class Recorder:
         return replace(result, launched=sorted(self._kernel_names), reached=dict(reached))
 
     def _on_party_change(self, acting: BlameContext) -> None:
-        """Note which check is running, and switch tracing, when a kernel, reference or input maker begins or ends."""
+        """Switch line tracing on or off when control passes between the kernel under test and other code.
+
+        `acting` says whose code runs now, and for which check. That check's name is kept, to label later launches.
+        """
         self._current_check = acting.check or "accuracy"
         self._update_tracing()
 
@@ -137,7 +143,10 @@ class Recorder:
             self._adjust_pauses(-1)
 
     def _update_tracing(self) -> None:
-        """Switch line tracing on or off. It is on while the kernel is called and lines are left, unless paused."""
+        """Start or stop the tracing of executed Python lines, according to whether it is needed now.
+
+        It is needed while the kernel under test is being called and there are still lines to watch for, unless paused.
+        """
         if blame.is_calling_the_kernel() and self._has_lines_to_watch and not self._pauses:
             self._tracer.start()
         else:
@@ -145,7 +154,7 @@ class Recorder:
 
     @property
     def _has_lines_to_watch(self) -> bool:
-        """Return whether every line is recorded, or some changed line has not run yet."""
+        """Return whether to go on tracing lines: all are to be recorded, or one in the diff has not run yet."""
         return self._records_every_line or any(self._unreached.values())
 
     def _watched_path(self, file: str) -> str | None:
@@ -157,7 +166,10 @@ class Recorder:
         return self._watched_paths[file]
 
     def _record_kernel_name(self, function: Any) -> None:
-        """Record a launched kernel's name, if it is the project's and the call is the case's ordinary one."""
+        """Add a launched Triton function's name to those that the result lists, if the project defines it.
+
+        Only launches during the accuracy check count, since the other checks call the kernel in unusual ways.
+        """
         if not self._records_lines or self._current_check != "accuracy":
             return
         if self._importer.is_own(function.__module__ or "", function.__code__.co_filename):
@@ -166,7 +178,11 @@ class Recorder:
 
     @contextmanager
     def _recording_interpreted_launch(self, function: Any, serialize: Callable[[], bytes | None]) -> Iterator[None]:
-        """Record the launch that Triton's interpreter runs inside the block: its name, arguments and executed lines."""
+        """Record the launch of `function` that Triton's interpreter runs inside the block: its name and executed lines.
+
+        If launches are kept for compiling later, `serialize()` gives the bytes that describe this one and its
+        arguments.
+        """
         if not blame.is_calling_the_kernel():
             yield
             return
@@ -212,12 +228,16 @@ class Recorder:
         return self._trace_line
 
     def _mark_positions_reached(self, positions: Iterable[statements.Position]) -> None:
-        """Mark as reached each of these source positions that lies in a watched file."""
+        """Record as executed each (file, line, column) in `positions`, if its file is one whose coverage is tracked."""
         for file, line_number, column in positions:
             self._mark_reached(self._watched_path(file), line_number, column)
 
     def _mark_reached(self, path: str | None, line_number: int, column: int) -> None:
-        """Record that a position in a file has run, and count each changed line that covers it as reached."""
+        """Record that the code at this line and column of a file has run, for the coverage of the change under test.
+
+        Each changed line whose span includes that position is moved from unreached to reached. A `path` of None is
+        ignored.
+        """
         if not path:
             return
         self._recent_lines[path].add(line_number)

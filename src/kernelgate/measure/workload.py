@@ -52,7 +52,10 @@ class Workload:
             replica.prepare()()
 
     def prepare(self) -> DeviceCall:
-        """Do the untimed part of the next call, and return the timed part."""
+        """Get the next benchmark call of the kernel ready, and return it as a function without parameters to be timed.
+
+        The preparation, which must not be timed, picks a copy of the inputs and restores what the last call overwrote.
+        """
         restart_time_limit()
         return next(self._order).prepare()
 
@@ -75,7 +78,11 @@ class _Replica:
 
     @classmethod
     def set_up(cls, subject: Subject, inputs: Inputs) -> "_Replica":
-        """Bind the kernel to `inputs`, save the tensors that it overwrites, and make any gradients to feed it."""
+        """Return an object that can call the test case's kernel on `inputs` again and again, for timing.
+
+        It saves a copy of the tensors that the kernel overwrites, to restore them between calls. If a backward pass is
+        timed, it also makes the output gradients to feed into it.
+        """
         written = inputs.tensors_of(subject.written_arguments).values()
         originals = [(tensor.detach(), tensor.detach().clone()) for tensor in written]
         replica = cls(subject.case.mode, subject.bind(inputs), originals)
@@ -114,7 +121,10 @@ class _Replica:
         return self._keep_alive(torch.autograd.grad(outputs, self._leaves, self._incoming, allow_unused=True))
 
     def _keep_alive(self, result: object) -> object:
-        """Return a result, and if `keeps_results` is set, hold a reference to it until this replica's next call."""
+        """Return `result`, after storing a reference to it until the next call if `self.keeps_results` is set.
+
+        Otherwise each timed call's result would be freed at once, and all of them would be given the same memory.
+        """
         if self.keeps_results:
             self._kept_results.append(result)
         return result
@@ -158,6 +168,9 @@ def _choose_copy_count(input_bytes: int) -> int:
 
 
 def _cycle_in_random_order(replicas: list[_Replica], rng: random.Random) -> Iterator[_Replica]:
-    """Yield the replicas without end, in a new random order on each pass."""
+    """Yield the items of `replicas` without end, in a new random order on each pass.
+
+    Each is the kernel bound to its own copy of the inputs, so that timed calls rotate over places in memory.
+    """
     while True:
         yield from rng.sample(replicas, len(replicas))

@@ -59,7 +59,11 @@ def main(pipe: int, page: int) -> int:
 
 
 def _redact_answer(reply: Reply[Any]) -> Reply[Any]:
-    """Return a reply with secrets hidden in its answer, if that kind of answer quotes what the project's code said."""
+    """Return a worker's reply with secrets, such as tokens, masked in its `answer` payload.
+
+    Only the payloads that quote the project's own output are changed: those from running its tests or scripts, or from
+    replaying a call that a test made.
+    """
     answer = reply.answer
     if isinstance(answer, TestsRun):
         outcomes = [_redact_test_outcome(outcome) for outcome in answer.outcomes]

@@ -28,9 +28,10 @@ _CALLS_TO_MEASURE_A_RACE = 8
 
 
 def check_case(subject: Subject, inputs: Inputs | None, hardware: str, request: requests.Check) -> tuple[Result, Trial]:
-    """Run the requested checks on a case, and return its result and the state that the checks shared.
+    """Run the requested correctness checks on a test case, and return its result and the Trial that the checks shared.
 
-    Without `inputs`, the case's own are made.
+    `subject` is the case with its kernel imported, and `hardware` names the machine in the result. If `inputs` is None,
+    the case makes its own. The Trial holds the inputs, and the kernel's and the reference's outputs.
     """
     # Where each config gets its turn anyway, ranking them would only keep the case waiting.
     with taking_first_config(compile_others=True) if _will_try_every_config(subject, request) else nullcontext():
@@ -82,7 +83,10 @@ def summarize_findings(findings: list[Finding], remarks: list[str]) -> tuple[Ver
 
 
 def _will_try_every_config(subject: Subject, request: requests.Check) -> bool:
-    """Return whether the autotune check is requested, and is neither waived nor part of a case expected to fail."""
+    """Return whether the autotune check, which calls the kernel with each of its autotuner's configs, will run in full.
+
+    It will if `request` includes it, and the manifest neither waives it nor expects the case to fail on this device.
+    """
     case, device = subject.case, subject.backend.name
     is_waived = any(waiver.check == "autotune" and device in waiver.devices for waiver in case.waive)
     is_expected_to_fail = any(device in xfail.devices for xfail in case.xfail)
@@ -91,9 +95,11 @@ def _will_try_every_config(subject: Subject, request: requests.Check) -> bool:
 
 
 def _make_first_call(subject: Subject, inputs: Inputs | None, request: requests.Check) -> tuple[Trial, list[CheckName]]:
-    """Call the kernel in the ordinary way, and return the trial and a list with the check that this call fails, if any.
+    """Call the kernel once on a case's unaltered inputs, and compare its results with the expected ones.
 
-    If the values are wrong and the request ignores failures, the trial compares the kernel with itself instead.
+    Return the Trial, which holds the inputs and results for the later checks, and a list that names the failed check if
+    the results are wrong. If they are wrong and the request ignores failures, the kernel's own results take the place
+    of the reference's. If `inputs` is None, the case makes its own.
     """
     with error_context(check="accuracy"):
         inputs = inputs or subject.make_inputs()
@@ -107,7 +113,11 @@ def _make_first_call(subject: Subject, inputs: Inputs | None, request: requests.
 
 
 def _reason_for_verdict(verdict: Verdict, findings: list[Finding], trial: Trial, has_reference: bool) -> Reason | None:
-    """Return why a case was skipped, or why its pass shows little: its results are empty, or it has no reference."""
+    """Return the reason code that qualifies a test case's verdict, or None if it needs none.
+
+    A skipped case gets the reason of its first finding. A passed one gets EMPTY if all its expected outputs, which
+    `trial` holds, have no elements, or NO_REFERENCE if there was no reference to compare with.
+    """
     if verdict == "skipped":
         return findings[0].reason if findings else Reason.NOT_APPLICABLE
     if verdict != "passed":
@@ -118,7 +128,11 @@ def _reason_for_verdict(verdict: Verdict, findings: list[Finding], trial: Trial,
 
 
 def _run_checks(trial: Trial, request: requests.Check, already_failed: list[CheckName]) -> list[Finding]:
-    """Run the requested checks in order, and return their findings. `already_failed` is what the first call failed."""
+    """Run the requested correctness checks on a test case in order, and return the findings of all of them.
+
+    `trial` holds the case's inputs and results. `already_failed` names the checks that the kernel's first call failed.
+    A check that is waived, or whose prerequisite has failed, gets a "skipped" finding.
+    """
     subject = trial.subject
     waivers = {waiver.check: waiver.reason for waiver in request.case.waive if subject.backend.name in waiver.devices}
     failed = list(already_failed)
@@ -150,7 +164,11 @@ def _run_checks(trial: Trial, request: requests.Check, already_failed: list[Chec
 
 
 def _skip_if_blocked(name: CheckName, check: CheckSpec, trial: Trial, failed: list[CheckName]) -> Finding | None:
-    """Return a "skipped" finding that says why a check cannot run on this case, or None if it can."""
+    """Return a "skipped" finding that says why a check cannot run on a test case, or None if it can run.
+
+    `trial` holds the case and its results. `failed` names the checks that have failed so far, which may be
+    prerequisites of this one.
+    """
     has_reference = trial.subject.case.has_reference
     if check.needs_reference and not has_reference:
         return _skipped_finding(name, "it needs a reference")
@@ -166,7 +184,11 @@ def _skip_if_blocked(name: CheckName, check: CheckSpec, trial: Trial, failed: li
 
 
 def _run_check(name: CheckName, check: CheckSpec, trial: Trial, dump_folder: str | None) -> list[Finding]:
-    """Run one check, and return its findings: "passed" if it has none, and "skipped" if it turns out to need a GPU."""
+    """Run one correctness check on the test case in `trial`, and return its findings, such as the failures it found.
+
+    If it reports nothing, return one "passed" finding, and if it turns out to need a GPU, one "skipped" finding. The
+    tensors of its first failure are saved in `dump_folder`, if that is given.
+    """
     with error_context(check=name):
         findings = list(_iterate_findings(name, check, trial, dump_folder)) or [Finding(name, "passed")]
     if interpreter.log.unsupported_reason:  # only on a path that this check took, so the other checks' findings stand
@@ -203,7 +225,10 @@ def _iterate_findings(name: CheckName, check: CheckSpec, trial: Trial, dump_fold
 
 
 def _finding_from_fault(name: CheckName, trial: Trial, fault: Fault) -> Finding:
-    """Return the "failed" finding for a fault that a check reports, with figures for how severe the fault is."""
+    """Turn a defect that the check `name` reports into a "failed" finding, with a message and figures for its severity.
+
+    The figures include how far the faulty call's tensors are from the expected results, which `trial` holds.
+    """
     judgements = []
     if fault.call and not trial.distribution_judge:
         judgements = (fault.answer or trial.answer).judge(trial.select_judged_results(fault.call))
@@ -223,7 +248,7 @@ def _finding_from_fault(name: CheckName, trial: Trial, fault: Fault) -> Finding:
 
 
 def _merge_severities(judgements: list[TensorJudgement]) -> dict[str, float]:
-    """Return the named figures for how wrong one call's tensors are, from the judgement on each."""
+    """Return one dict of the named error figures in `judgements`, each a comparison of a tensor with its reference."""
     severity: dict[str, float] = {}
     for judgement in judgements:
         severity.update(judgement.severity)
@@ -231,7 +256,11 @@ def _merge_severities(judgements: list[TensorJudgement]) -> dict[str, float]:
 
 
 def _measure_race_spread(trial: Trial) -> dict[str, tuple[float, float]]:
-    """Call a racy kernel several times, and return the lowest and the highest value of each figure of severity."""
+    """Call a kernel whose results vary several times, and return the (lowest, highest) of each error figure, by name.
+
+    The range shows how much of a difference between two revisions can be chance. `trial` holds the test case and its
+    expected results. An operator that is meant to be random, and is judged by its distribution, gives {}.
+    """
     if trial.distribution_judge:
         return {}
     calls = [
@@ -246,7 +275,11 @@ def _measure_race_spread(trial: Trial) -> dict[str, tuple[float, float]]:
 
 
 def _collect_remarks(trial: Trial, findings: list[Finding]) -> list[str]:
-    """Return what the checks had to say besides their faults, such as that the kernel refuses some layouts."""
+    """Return the informational messages from a test case's checks, such as that the kernel refuses some layouts.
+
+    They are those of passed findings, those that say a call was not captured in a CUDA graph, and any note on `trial`,
+    the state that the checks shared.
+    """
     remarks = []
     for finding in findings:
         if (finding.verdict == "passed" and finding.message) or finding.kind == FaultKind.UNCAPTURED:
@@ -257,7 +290,10 @@ def _collect_remarks(trial: Trial, findings: list[Finding]) -> list[str]:
 
 
 def _describe_allowances(trial: Trial, findings: list[Finding]) -> list[str]:
-    """Return a line for each check that the manifest waives for this case, and for each loosening of its limits."""
+    """Return lines for the report that say how the project's manifest relaxes the checks on a test case.
+
+    There is one for each waived check among `findings`, and one for each widening of the error tolerances.
+    """
     lines = [f"{finding.check} is {finding.message}" for finding in findings if finding.excuse]
     for loosening in trial.subject.case.loosen:
         if trial.subject.backend.name in loosening.devices:

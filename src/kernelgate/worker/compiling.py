@@ -9,9 +9,10 @@ from .checking import finding_from_exception
 
 
 def compile_and_describe(target: Target, records: list[bytes]) -> tuple[list[GpuKernel], list[Gap]]:
-    """Compile each recorded launch for a target, and return each kernel's costs, such as registers and shared memory.
+    """Compile serialised Triton launches for a GPU architecture such as "sm_90", and return each kernel's resource use.
 
-    Also return a gap for each launch that cannot be loaded. Raise if one does not compile or fit.
+    Return two lists: the kernels with their registers and shared memory, and a "not compiled" note for each of the
+    `records` that cannot be loaded. Raise if a kernel does not compile, or needs too much shared memory.
     """
     kernels, gaps = [], []
     for record in records:
@@ -26,9 +27,10 @@ def compile_and_describe(target: Target, records: list[bytes]) -> tuple[list[Gpu
 
 
 def find_compile_failures(target: Target, launches: list[RecordedLaunch]) -> tuple[list[Finding], list[Gap]]:
-    """Compile each launch for a target, and return a finding for the first of each kernel that does not compile or fit.
+    """Compile recorded Triton launches for a GPU architecture such as "sm_90", and return the failures.
 
-    Also return a gap for each launch that could not be tried.
+    Return two lists: a finding for each kernel that does not compile or needs too much shared memory, from its first
+    such launch, and a "not compiled" note for each launch that could not be tried.
     """
     failures: dict[str, Finding] = {}
     gaps = []
@@ -50,14 +52,15 @@ def find_compile_failures(target: Target, launches: list[RecordedLaunch]) -> tup
 
 
 def not_compiled_gap(kernel: str, why: str) -> Gap:
-    """Return the entry of what was not judged that says that a kernel was not compiled, and why."""
+    """Return a note that the named kernel was not compiled and why, for the report's list of what went unchecked."""
     return Gap(f"{kernel} was not compiled, as {why}", Reason.NOT_COMPILED)
 
 
 def _compile_record(kernel: str, record: bytes, target: Target) -> Gap | None:
-    """Compile one recorded launch, and raise unless an autotuner would pass its failure over.
+    """Compile one serialised Triton launch for the GPU architecture `target`, and raise if that fails.
 
-    Return a gap if the launch cannot be loaded, and otherwise None.
+    A failure is ignored if an autotuner would just skip that config. If `record` cannot be loaded, return a note that
+    the named `kernel` was not compiled, and otherwise None.
     """
     with running_code_of("kernel"):
         try:
@@ -70,7 +73,10 @@ def _compile_record(kernel: str, record: bytes, target: Target) -> Gap | None:
 
 
 def _restore_launch(record: bytes) -> launch_records.RestoredLaunch:
-    """Load a launch from its record. If that fails, try on the emulated GPU, which importing its module may need."""
+    """Deserialise a recorded Triton launch, with its kernel and arguments, so that it can be compiled.
+
+    If that fails, try again while pretending that a GPU is present, since importing the kernel's module may need one.
+    """
     try:
         return launch_records.restore(record)
     except launch_records.LaunchNotRestorable:
@@ -79,7 +85,10 @@ def _restore_launch(record: bytes) -> launch_records.RestoredLaunch:
 
 
 def _compile_and_check_fit(launch: launch_records.RestoredLaunch, target: Target) -> object:
-    """Compile a launch for a target. Raise ValueError if it needs too much shared memory and has no other config."""
+    """Compile a Triton launch for a GPU architecture such as "sm_90", and return the compiled kernel.
+
+    Raise ValueError if it needs more shared memory than that GPU has, and its autotuner has no other config to try.
+    """
     compiled = launch_records.compile_launch(launch, int(target.removeprefix("sm_")))
     needed, limit = compiled.metadata.shared, SHARED_BYTES[target]
     if needed > limit and not launch.has_other_configs:

@@ -35,9 +35,10 @@ _MAX_EXPLORED_BYTES = 64 << 20
 
 
 def measure_coverage(request: MeasureCoverage, subject: Subject, importer: Importer) -> CallCoverage:
-    """Call the reference and then the kernel, forward and backward, and return the sites that the kernel reaches.
+    """Run a test case's kernel forward and backward, and return which lines, branches and mask outcomes it reaches.
 
-    Raise if the input maker, the reference or the kernel refuses the case.
+    The reference is called first. Raise if it, the input maker or the kernel refuses the case. If the request has a
+    time limit, raise TooLarge for a case that is too large or too slow.
     """
     inputs = subject.make_inputs()
     if request.seconds and inputs.stored_bytes > _MAX_EXPLORED_BYTES:
@@ -76,7 +77,10 @@ class _CoverageTracer:
             yield
 
     def record_launch(self, kernel: Callable[..., Any], _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Record a launch's integer constexprs as tile sizes. On a GPU, count its kernel and its callees as entered."""
+        """Note a Triton launch for coverage, and keep its integer `constexpr` arguments as likely tile sizes.
+
+        On a GPU, where a kernel's lines cannot be traced, also mark the kernel and the functions it calls as entered.
+        """
         self._tile_sizes.update(
             value for value in constexpr_arguments(kernel, args, kwargs).values() if type(value) is int
         )
@@ -88,7 +92,11 @@ class _CoverageTracer:
                 self._record_function_entry(code.co_filename, code.co_firstlineno, function.__name__)
 
     def summarize(self, maker_defaults: dict[str, Any]) -> CallCoverage:
-        """Return the used functions' lines and branches, and those that were reached, with text and constants."""
+        """Return the traced call's coverage: the lines and branches of the functions it used, and those it reached.
+
+        The record also holds their source text, and values from which to propose new inputs: the code's constants, the
+        tile sizes, and `maker_defaults`, the default arguments of the function that makes the inputs.
+        """
         possible: set[Site] = set()
         sources: defaultdict[str, dict[int, str]] = defaultdict(dict)
         numbers = set()
@@ -106,7 +114,11 @@ class _CoverageTracer:
         return CallCoverage(possible, reached, sources, maker_defaults, tile_sizes, numbers, compared)
 
     def _find_used_functions(self) -> list[tuple[str, FunctionNode]]:
-        """Return with its file each function that ran, and each top-level function of those files that they name."""
+        """Return a (file, syntax tree) pair for each function whose coverage is reported.
+
+        Those are the functions that ran, and the top-level functions of the same files that they mention, directly or
+        not.
+        """
         files: dict[FunctionNode, str] = {}
         for file, line, _ in self._reached:
             if function := sites.parse_source(file).function_at(line):
@@ -140,14 +152,20 @@ class _CoverageTracer:
         return _BranchTracer(file, sites.parse_source(file).statements, self._reached).trace_event
 
     def _record_function_entry(self, file: str, first_line: int, name: str) -> None:
-        """Mark as entered the function of this name whose code begins at `first_line`, which is its first decorator."""
+        """Record for coverage that the function `name` in `file` was called.
+
+        `first_line` is where its code object begins, which may be a decorator. The call is recorded on the `def` line.
+        """
         functions = sites.parse_source(file).functions
         def_lines = (function.lineno for function in functions if function.name == name)
         def_line = min((line for line in def_lines if line >= first_line), default=first_line)
         self._reached.add((file, def_line, "launch"))
 
     def _record_lane_site(self, kind: str) -> None:
-        """Mark a site such as "mask false" as reached, on the innermost statement of the project's that is running."""
+        """Record for coverage that an element of a Triton mask or `where` had the outcome `kind`, such as "mask false".
+
+        It is credited to the innermost statement of the project's code on the call stack.
+        """
         frame: FrameType | None = sys._getframe()
         while frame and not self._is_project_file.get(frame.f_code.co_filename):
             frame = frame.f_back
@@ -204,7 +222,10 @@ class _BranchTracer:
 
 
 def _find_observable_sites(function: FunctionNode) -> list[tuple[int, str]]:
-    """Return the line and kind of each site of a function that can be seen here. A GPU shows only a kernel's launch."""
+    """Return a (line, kind) pair for each line, branch or mask outcome of a function whose coverage can be measured.
+
+    A Triton kernel also has the kind "launch". On a GPU that is its only one, since its lines cannot be traced there.
+    """
     if not sites.is_kernel(function):
         return list(sites.find_sites(function))
     launch = function.lineno, "launch"
@@ -212,7 +233,10 @@ def _find_observable_sites(function: FunctionNode) -> list[tuple[int, str]]:
 
 
 def _find_plain_defaults(maker: Callable[..., Any]) -> dict[str, Any]:
-    """Return those defaults of an input maker that a manifest could spell: numbers, strings and lists of integers."""
+    """Return by name the default arguments of the function `maker` that are bools, numbers, strings or integer lists.
+
+    Those are the values that a manifest could give it for a test case. Its `device` parameter is left out.
+    """
     defaults: dict[str, Any] = {}
     for name, parameter in inspect.signature(maker).parameters.items():
         value = parameter.default

@@ -49,14 +49,19 @@ class _FunctionGroup:
     ran: set[CodeType] = field(default_factory=set)
 
     def summarize_usage(self, tracer: FootprintTracer) -> Usage:
-        """Return the functions, modules and files of the project that this group uses."""
+        """Return the project's functions, modules and files that this group of functions ran, read or refers to.
+
+        A group is an operator's kernel, its input maker, or its reference with the other code that judges results.
+        """
         return tracer.summarize_usage(self.import_paths, self.roots, self.ran)
 
 
 def trace_case(request: TraceFootprint, backend: Backend, tracer: FootprintTracer) -> Footprint:
-    """Import a case's functions, call them once if the request says so, and return what they use of the project.
+    """Return the project's functions and files that a test case depends on, to tell whether a change affects it.
 
-    Raise if a function cannot be imported, or the call fails. A call that cannot be made here is left out.
+    They are listed apart for its kernel, its input maker, and its reference with the other code that judges results.
+    Those are imported, and also called once if the request says so. Raise if one cannot be imported, or the call fails.
+    A call that cannot be made on this machine is left out.
     """
     case, operator = request.case, request.case.operator
     with tracer.recording():
@@ -77,9 +82,9 @@ def trace_case(request: TraceFootprint, backend: Backend, tracer: FootprintTrace
 
 
 def trace_test_file(file: TestFile, tracer: FootprintTracer) -> Footprint:
-    """Return what a file's tests and fixtures refer to in the project, without running them.
+    """Return the project's functions and files that a test file's tests and fixtures refer to, without running them.
 
-    Raise Skip if they may call code that they do not name.
+    Raise Skip if they may call code that they do not name, as through `getattr` or a subprocess.
     """
     with running_code_of("input maker"), tracer.recording():
         modules, roots = pytest_runs.find_test_entry_points(tracer.importer, file)
@@ -101,7 +106,11 @@ def run_forward_and_backward(call: Callable[[], Any], inputs: Inputs) -> Observa
 def _import_group(
     subject: Subject, tracer: FootprintTracer, party: Party, paths_by_key: dict[str, str | None]
 ) -> _FunctionGroup:
-    """Import the functions at these paths while the tracer records, and return them as a group. None is passed over."""
+    """Import some of an operator's functions while `tracer` records what runs, and return them as a _FunctionGroup.
+
+    `paths_by_key` maps manifest keys to import paths, and a path of None is passed over. `subject` is the test case
+    that loads them. A failure is blamed on `party`, such as "kernel" or "reference".
+    """
     paths = {key: path for key, path in paths_by_key.items() if path}
     with tracer.recording():
         functions: list[object] = [subject.load(party, key, path) for key, path in paths.items()]
@@ -109,7 +118,11 @@ def _import_group(
 
 
 def _judge_import_paths(case: Case) -> dict[str, str | None]:
-    """Return the import paths of a case's reference, truth, comparer and own checks, by their keys in the manifest."""
+    """Return the import paths of the functions that decide whether a case's results are right, by their manifest keys.
+
+    Those are the reference, the exact reference (`truth`), the custom comparison (`comparer`) and the project's own
+    checks. One that the case lacks, or that cannot be imported yet, is None.
+    """
     operator = case.operator
     reference = operator.reference
     if case.is_adopted and not _is_in_library_code(reference):
@@ -129,7 +142,11 @@ def _is_in_library_code(import_path: str | None) -> bool:
 def _run_and_record(
     subject: Subject, tracer: FootprintTracer, kernel: _FunctionGroup, maker: _FunctionGroup, judges: _FunctionGroup
 ) -> None:
-    """Run a case's input maker, kernel and judges once each, and record the code that each runs in its group."""
+    """Run a test case once under `tracer`, to learn which of the project's functions each of its parts executes.
+
+    The code that runs is added to `maker` for making the inputs, to `kernel` for the kernel, and to `judges` for the
+    reference and the comparison. The reference and the comparison run only for a small correctness case.
+    """
     with tracer.recording(maker.ran):
         inputs = subject.make_inputs()
     with (
@@ -154,7 +171,10 @@ def _run_and_record(
 
 
 def _run_reference_and_comparer(subject: Subject, inputs: Inputs, actual: Observation) -> None:
-    """Run the reference, and the comparer on its results and the kernel's, only so that their code is seen to run."""
+    """Run a case's reference and its custom comparison function, only so that a tracer sees which code they execute.
+
+    `actual` holds the kernel's outputs and gradients by name. The outcome of the comparison is discarded.
+    """
     reference, given = subject.reference(), inputs.copy()
     with running_code_of("reference"):
         expected = run_forward_and_backward(lambda: reference(given.writable(subject.written_arguments)), given)

@@ -66,11 +66,15 @@ class Handlers:
 
     @property
     def has_cached_case(self) -> bool:
-        """Return whether a perf case is being kept in memory because a gate will time it again."""
+        """Return whether a benchmark case is being kept set up in memory, because it is about to be timed again."""
         return self._cached_case is not None
 
     def handle(self, request: Request[Any]) -> HandlerOutput:
-        """Carry out a request, with any mutation of it planted, and add the launches and lines it ran to its result."""
+        """Carry out a request to the worker with the handler for its type, and return that handler's output.
+
+        If the request names a mutation, a deliberate bug for testing the checks, the kernel runs with it. The result is
+        annotated with the kernels that were launched, and with those lines of the diff that ran.
+        """
         records_every_line = _runs_adopted_code(request)
         self.recorder = Recorder(
             self._importer,
@@ -91,7 +95,7 @@ class Handlers:
         return dataclasses.replace(output, result=self.recorder.annotate(output.result))
 
     def _drop_cached_case(self) -> None:
-        """Forget the perf case that was kept for a gate's next timing, and free its memory."""
+        """Forget the benchmark case that was kept set up for being timed again, and free its memory."""
         self._cached_case = None
         gc.collect()
         self._backend.release_memory()
@@ -150,7 +154,7 @@ class Handlers:
 
     @_dispatch.register
     def _run_script(self, request: requests.RunScript) -> HandlerOutput:
-        """Run one of the project's scripts, and list its calls of operators."""
+        """Run one of the project's scripts, and return a record of its calls to the operators under test."""
         self._backend.begin_case()
         ran = scripts.record_script_calls(
             request, self._importer, self.recorder, self._usage_log, self._make_reseeder(request)
@@ -159,19 +163,22 @@ class Handlers:
 
     @_dispatch.register
     def _rehearse(self, request: requests.Rehearse) -> HandlerOutput:
-        """Make an adopted call outside its test, to learn whether it can serve as a case."""
+        """Replay a kernel call from one of the project's tests, to learn whether it can be checked outside the test."""
         subject = self._open_subject(request)
         assert isinstance(subject, AdoptedSubject)
         return self._passed(request, rehearsal.rehearse(subject))
 
     @_dispatch.register
     def _list_mutations(self, request: requests.ListMutations) -> HandlerOutput:
-        """List the faults that can be planted in the Triton functions that a case launches."""
+        """List the small bugs that mutation testing can insert into the Triton functions that a test case launches."""
         return self._passed(request, mutating.list_mutations(self._open_subject(request), self._importer))
 
     @_dispatch.register
     def _identify_launched_code(self, request: requests.IdentifyCompiledCode) -> HandlerOutput:
-        """Return hashes or records of the code that a case launches, which show whether a mutation changes it."""
+        """Call a case's kernel, and return hashes of the compiled code it launches, or launch records to compile later.
+
+        Mutation testing compares them to learn whether an inserted bug changes the compiled code at all.
+        """
         return self._passed(request, mutating.identify_launched_code(self._open_subject(request)))
 
     @_dispatch.register
@@ -186,17 +193,20 @@ class Handlers:
 
     @_dispatch.register
     def _pack_inputs(self, request: requests.MakeInputs) -> HandlerOutput:
-        """Make a case's inputs, and save them in a file for another tree's worker."""
+        """Make a test case's inputs, and save them in a temporary file for the worker that runs another revision."""
         return self._passed(request, parcels.pack_inputs(self._open_subject(request)))
 
     @_dispatch.register
     def _pack_results(self, request: requests.CaptureResults) -> HandlerOutput:
-        """Call the kernel, and save its inputs and results in a file for another tree's worker to judge."""
+        """Call the kernel, and save its inputs and results in a file, for another revision's worker to check."""
         return self._passed(request, parcels.pack_results(*self._open_subject_with_sent_inputs(request)))
 
     @_dispatch.register
     def _judge_sent_results(self, request: requests.JudgeResults) -> HandlerOutput:
-        """Judge the results that another tree's kernel gave, by this tree's reference."""
+        """Compare the outputs that another revision's kernel saved in a file with this revision's reference function.
+
+        Return a result with the verdict and the findings.
+        """
         with parcels.open_file(request.observed) as file:
             findings = parcels.judge_results(self._open_subject(request), file, request.observed.renamed)
         verdict, message = checking.summarize_findings(findings, [])
@@ -210,13 +220,16 @@ class Handlers:
 
     @_dispatch.register
     def _warm_up(self, request: requests.WarmUp) -> HandlerOutput:
-        """Call the kernel or a peer, only so that it is compiled."""
+        """Call the kernel, or the rival implementation that the request names, to compile it before it is timed."""
         timing.warm_up(self._open_subject(request, request.peer, is_timed=True))
         return self._passed(request, None)
 
     @_dispatch.register
     def _measure(self, request: requests.Measure) -> HandlerOutput:
-        """Time the kernel or a peer. In a gate, which times it many times, keep the case set up if there is room."""
+        """Benchmark the kernel, or the rival implementation that the request names, and return the measurement.
+
+        When two revisions are timed alternately, the case is kept set up for its next timing if there is enough memory.
+        """
         settings_before = settings.current()
         timed_case = self._reuse_or_set_up_timed_case(request)
         measurement = timed_case.measure(brief=request.is_turn or request.peer is not None)
@@ -229,7 +242,7 @@ class Handlers:
 
     @_dispatch.register
     def _measure_host_costs(self, request: requests.MeasureHostCosts) -> HandlerOutput:
-        """Measure a case's host time, memory and syncs, which need no exclusive GPU."""
+        """Measure a kernel call's CPU-side time, peak memory and synchronisations, which a shared GPU allows."""
         subject = self._open_subject(request, is_timed=True)
         return self._passed(request, timing.measure_host_costs(subject, request.tuned))
 
@@ -259,7 +272,10 @@ class Handlers:
 
     @cached_property
     def _footprint_tracer(self) -> FootprintTracer:
-        """Return the process's footprint tracer. It is made on first use, since its audit hook cannot be removed."""
+        """Return this process's one tracer of which functions and files of the project a test case depends on.
+
+        It is made on first use, since its audit hook cannot be removed.
+        """
         tracer = FootprintTracer(self._importer)
         tracer.install_audit_hook()
         return tracer
@@ -270,7 +286,11 @@ class Handlers:
         return UsageLog(self._importer)
 
     def _reuse_or_set_up_timed_case(self, request: requests.Measure) -> timing.TimedCase:
-        """Take the perf case out of the cache and apply its settings again, or set it up if it is not cached."""
+        """Return the request's benchmark case, warmed up and ready to time.
+
+        If it was kept from the last request, take it out of the cache and apply again the process-wide settings that
+        its set-up changed. Otherwise set it up anew.
+        """
         cached, self._cached_case = self._cached_case, None
         if cached:
             settings.apply(cached.settings)
@@ -282,13 +302,20 @@ class Handlers:
         return partial(seed_all, self._backend, request.seed)
 
     def _open_subject(self, request: Request[Any], peer: str | None = None, is_timed: bool = False) -> Subject:
-        """Import the kernel of the request's case, or the named peer, and return the case ready to call."""
+        """Import the kernel of the request's test case, and return a Subject, which can make inputs and call it.
+
+        `peer` names a rival implementation to import in the kernel's place. `is_timed` says that the case will be
+        benchmarked.
+        """
         return open_subject(request.case, self._backend, request.seed, self._importer, peer, is_timed)
 
     def _open_subject_with_sent_inputs(
         self, request: requests.Check | requests.CaptureResults
     ) -> tuple[Subject, Inputs | None]:
-        """Return the request's case ready to call, and the inputs that another tree sent for it, if there are any."""
+        """Return the request's test case with its kernel imported, and the inputs from the file that the request names.
+
+        Another revision's worker saved those, so that both run on the same values. Without such a file, they are None.
+        """
         if not request.inputs:
             return self._open_subject(request), None
         with parcels.open_file(request.inputs) as file:
@@ -298,13 +325,16 @@ class Handlers:
     def _passed(
         self, request: Request[Any], answer: object, gaps: Sequence[Gap] = (), needs_fresh_process: bool = False
     ) -> HandlerOutput:
-        """Return the output of a request that was carried out: a result that says "passed", with this answer."""
+        """Return a handler's output for a request that succeeded: a "passed" result, with `answer` as its payload.
+
+        `gaps` are notes on what could not be checked. `needs_fresh_process` asks that this worker get no more requests.
+        """
         result = Result.of(request.case, self._hardware, "passed")
         return HandlerOutput(result, answer, gaps=gaps, needs_fresh_process=needs_fresh_process)
 
 
 def _runs_adopted_code(request: Request[Any]) -> bool:
-    """Return whether a request runs a script or the tests of an adopted file."""
+    """Return whether a request runs a project's script, or a test file whose kernel calls are reused as test cases."""
     if isinstance(request, requests.RunTests):
         return request.case.is_adopted_file
     return isinstance(request, requests.RunScript)

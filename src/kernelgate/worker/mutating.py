@@ -26,7 +26,10 @@ class _CapturedLaunch(NamedTuple):
 
 
 def list_mutations(subject: Subject, importer: Importer) -> list[Mutation]:
-    """Call the kernel, and return each fault that can be planted in the project's Triton functions that it uses."""
+    """Return the deliberate small bugs that mutation testing can insert into a test case's Triton functions.
+
+    The kernel is called once, to learn which of the project's Triton functions it launches and which those call.
+    """
     kernels = dict.fromkeys(launch.function for launch in _capture_launches(subject))
     functions = dict.fromkeys(function for kernel in kernels for function in kernel_and_callees(kernel))
     mutations: list[Mutation] = []
@@ -38,7 +41,11 @@ def list_mutations(subject: Subject, importer: Importer) -> list[Mutation]:
 
 
 def identify_launched_code(subject: Subject) -> CompiledCode:
-    """Call the kernel, and return the hashes of the code that it launches, or under the interpreter, launch records."""
+    """Call a test case's kernel, and return the hashes of the compiled Triton code that it launches.
+
+    They show whether a bug that mutation testing inserts changes that code. Triton's interpreter compiles nothing, so
+    there the serialised launches are returned instead, to be compiled later.
+    """
     launches = _capture_launches(subject)
     if not interpreter.is_installed():
         return CompiledCode(sorted({code_hash(launch.compiled) for launch in launches}), [])

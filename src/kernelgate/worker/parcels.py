@@ -40,17 +40,23 @@ def delete_files(request: Request[Any]) -> None:
 
 
 def pack_inputs(subject: Subject) -> TensorFile:
-    """Make a case's inputs, and save them in a file for another tree's worker."""
+    """Make a test case's inputs, save them for another revision's worker, and return a record of the temporary file."""
     return _save(_sendable_inputs(subject, subject.make_inputs()))
 
 
 def unpack_inputs(subject: Subject, file: IO[bytes], renamed: Mapping[str, str]) -> Inputs:
-    """Load the inputs that another tree saved, as this tree's arguments. `renamed` maps their names to this tree's."""
+    """Load the inputs that another revision's worker saved in `file`, and return them as this revision's arguments.
+
+    `subject` is this revision's test case. `renamed` maps the other revision's argument names to this one's.
+    """
     return _adapt_inputs(subject, _load(subject, file), renamed)
 
 
 def pack_results(subject: Subject, inputs: Inputs | None) -> TensorFile:
-    """Call the kernel on `inputs` or the case's own, and save the inputs and results in a file for `judge_results`."""
+    """Call a test case's kernel, and save its inputs and results in a file for another revision's worker to check.
+
+    Return a record of that temporary file. If `inputs` is None, the case makes its own.
+    """
     inputs = inputs or subject.make_inputs()
     draws = None
     if subject.case.has_reference:  # only a reference shows whether the operator must be judged by many draws
@@ -64,7 +70,11 @@ def pack_results(subject: Subject, inputs: Inputs | None) -> TensorFile:
 
 
 def judge_results(subject: Subject, file: IO[bytes], renamed: Mapping[str, str]) -> list[Finding]:
-    """Load the results of another tree's kernel, and judge them by this tree's reference, comparer and limits."""
+    """Compare the results that another revision's kernel saved in `file` with this revision's reference function.
+
+    Return the accuracy findings, by the comparison function and tolerances of `subject`, this revision's test case.
+    `renamed` maps the other revision's argument names to this one's.
+    """
     sent_inputs, incoming, results, draws = _load(subject, file)
     inputs = _adapt_inputs(subject, sent_inputs, renamed)
     answer = Answer(subject, inputs, incoming)
@@ -79,17 +89,19 @@ def judge_results(subject: Subject, file: IO[bytes], renamed: Mapping[str, str])
 
 
 def _sendable_inputs(subject: Subject, inputs: Inputs) -> _SentInputs:
-    """Return what is sent of a case's inputs: all of them, or for an adopted case, only the tensors.
+    """Return the part of a test case's inputs to send to another revision's worker, which is normally all of them.
 
-    A test's arguments may be of the test's own classes, so the receiver runs its own test for the other arguments.
+    For a case taken from one of the project's tests, it is only the tensors, by name. The other arguments may be of the
+    test's own classes, so the receiver gets them by running its own test.
     """
     return inputs.tensors if subject.case.is_adopted else inputs
 
 
 def _adapt_inputs(subject: Subject, sent: _SentInputs, renamed: Mapping[str, str]) -> Inputs:
-    """Turn another tree's inputs into arguments for this tree's functions.
+    """Return the inputs `sent` by another revision's worker as arguments for this revision's test case, `subject`.
 
-    If either case is adopted, the sent tensors replace those among this tree's own inputs, by name or else in order.
+    `renamed` maps their names to this revision's. If either case was taken from one of the project's tests, this one
+    makes its own inputs, and the sent tensors replace the tensors among them, by name or else in order.
     """
     if isinstance(sent, Inputs) and not subject.case.is_adopted:
         return Inputs(rename_arguments(sent.values, renamed), sent.positional)

@@ -13,7 +13,11 @@ from ..records.status_page import StatusPage
 
 
 def report_status_to(status_page: StatusPage) -> None:
-    """From now on, keep the status page up to date on whose code runs, and whether it compiles or sends a signal."""
+    """Install hooks that keep `status_page`, memory shared with the supervising process, up to date on this worker.
+
+    It says whose code runs, such as the kernel's or the reference's, and whether the worker is compiling or sending a
+    signal. The supervisor needs that to explain a crash or a hang.
+    """
     _report_compiling(status_page)
     blame.party_listeners.append(status_page.write_context)
     for module, name in ((os, "kill"), (os, "killpg"), (signal, "raise_signal"), (signal, "pthread_kill")):

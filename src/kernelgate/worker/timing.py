@@ -47,7 +47,10 @@ class TimedCase:
 
     @classmethod
     def set_up(cls, subject: Subject, pins: dict[str, str]) -> Self:
-        """Make a case's inputs, warm its kernel up, and return the case. `pins` are autotune choices to keep."""
+        """Make a benchmark case's inputs, warm its kernel up, and return a TimedCase that is ready to be measured.
+
+        `subject` is the case with its kernel imported. `pins` gives the config that each autotuner is to use.
+        """
         inputs = subject.make_inputs()
         flops, bytes_moved = _call_work_function(subject, inputs)
         with running_code_of("kernel"):
@@ -63,7 +66,10 @@ class TimedCase:
         return timed_case
 
     def measure(self, brief: bool) -> Measurement:
-        """Time the case, and return all its metrics. `brief` takes fewer samples, and times no control kernel."""
+        """Benchmark the case's kernel, and return a Measurement with its times, memory and counts of work.
+
+        A fixed addition is timed too, to show the machine's present speed. `brief` skips that, and takes fewer samples.
+        """
         with running_code_of("kernel"):
             measurement = self.meter.measure(brief)
         control_times = {} if brief else recent_control_times(self.backend)
@@ -78,7 +84,10 @@ class TimedCase:
         )
 
     def _count_interpreted_work(self, workload: Workload) -> None:
-        """Make one call under Triton's interpreter, and store its counts of work and the records of its launches."""
+        """Call the kernel once under Triton's CPU interpreter, and store counts of its work, such as bytes copied.
+
+        `workload` supplies the call. Its launches are stored too, serialised so that they can be compiled later.
+        """
         call = workload.prepare()
         with costs.counting_work() as observed, CopyCounter(self.backend.device) as copies:
             call()
@@ -98,9 +107,10 @@ def warm_up(subject: Subject) -> None:
 
 
 def digest_timed_call(subject: Subject, pins: dict[str, str]) -> CallDigests:
-    """Call the kernel as it will be timed, and return digests of its results and device work, and its autotune choices.
+    """Call a benchmark case's kernel once, and return hashes that show whether two revisions behave the same.
 
-    `pins` are autotune choices to keep.
+    One hash is of its results, and one of the work that it gives the device. The configs that its autotuners chose are
+    returned with them. `pins` gives the configs that autotuners must use instead of choosing.
     """
     inputs = subject.make_inputs()
     with running_code_of("kernel"), pinning(pins) as tuned:
@@ -120,7 +130,10 @@ def digest_outputs(subject: Subject) -> str:
 
 
 def measure_host_costs(subject: Subject, pins: dict[str, str]) -> Measurement:
-    """Measure a case's host time, memory and syncs, which need no exclusive GPU, with the autotune choices `pins`."""
+    """Measure a kernel call's CPU-side time, peak memory and synchronisations, which is possible on a shared GPU.
+
+    `subject` is the benchmark case, and `pins` gives the configs that autotuners must use instead of choosing.
+    """
     inputs = subject.make_inputs()
     with running_code_of("kernel"):
         with pinning(pins) as tuned:

@@ -128,7 +128,10 @@ class Worker:
             self._backend.release_memory()
 
     def _handle_with_emulation_retry(self, request: Request[Any]) -> HandlerOutput:
-        """Handle a request. If the project's code refuses to run without a GPU, handle it again on the emulated GPU."""
+        """Carry out a request. If the project's code fails for lack of a GPU, retry while pretending to have one.
+
+        The retry is made only under Triton's CPU interpreter. Any tensor files sent with the request are then deleted.
+        """
         try:
             try:
                 return self._handlers.handle(request)
@@ -142,9 +145,10 @@ class Worker:
             parcels.delete_files(request)
 
     def _override_if_untrustworthy(self, request: Request[Any], output: HandlerOutput) -> HandlerOutput:
-        """Return `output`, unless it cannot be trusted.
+        """Return a request's `output`, or a replacement if the way in which it was produced makes it unreliable.
 
-        Return an error instead if another side's code was loaded, and a skip if the interpreter was unfaithful.
+        The replacement is an error if this process has imported the wrong revision of the project. It is a skip if
+        Triton's CPU interpreter met something that it cannot run as a GPU would.
         """
         if message := self._side.find_wrong_code():
             return HandlerOutput(self._make_result(request, "error", message, Reason.WRONG_CODE))
