@@ -26,10 +26,10 @@ class Sanitizer(Protocol):
     VARIABLES: Mapping[str, str]
 
     def command(self) -> list[str]:
-        """Return the words to put before the worker's command line, or none if the tool is not installed."""
+        """Return the arguments that prefix a command to run it under this memory checker, or [] if it is missing."""
 
     def add_finding(self, result: Result, output: str) -> Result:
-        """Return a case's result with a finding added for what the tool printed during the case."""
+        """Return a test case's result, extended by whether this memory checker's `output` reports a bad access."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class DeviceKind:
 
 @functools.cache
 def device_kinds() -> dict[str, DeviceKind]:
-    """Return every kind of device that a subpackage defines, by name, with GPUs first."""
+    """Return a dict from the name of each supported kind of device ("cuda", "cpu") to its `DeviceKind`, GPUs first."""
     packages = [module.name for module in pkgutil.iter_modules(__path__) if module.ispkg]
     modules = [importlib.import_module(f"{__name__}.{package}") for package in packages]
     found = [module.KIND for module in modules if hasattr(module, "KIND")]
@@ -62,7 +62,7 @@ def device_kinds() -> dict[str, DeviceKind]:
 
 
 def host_kind() -> DeviceKind:
-    """Return the kind of device that is the host's CPU."""
+    """Return the `DeviceKind` object that describes the "cpu" backend."""
     return device_kinds()["cpu"]
 
 
@@ -75,7 +75,10 @@ def guess_local_kind() -> DeviceKind:
 
 
 def kind_for_gpu_model(model: str) -> DeviceKind:
-    """Return the kind of device of a GPU model, as Ray names it. Raise InfrastructureError if there is none."""
+    """Return the `DeviceKind`, such as CUDA's, whose backend supports a GPU model as Ray names it.
+
+    Raise InfrastructureError if no backend does.
+    """
     for kind in device_kinds().values():
         if kind.matches_gpu_model(model):
             return kind

@@ -41,13 +41,17 @@ class DeviceTimer(Protocol):
     """Measures calls by the device's own clock."""
 
     def sample(self, prepare: Prepare, count: int, seconds_a_call: float) -> list[DeviceSample]:
-        """Time `count` calls on the device. Raise `Unmeasurable` rather than return a wrong time.
+        """Time `count` calls on the device and return a sample for each. Raise `Unmeasurable` rather than be wrong.
 
-        `seconds_a_call` is an estimate of one call's time on the device, which sets the rests between calls.
+        `prepare` does a call's untimed setup and returns the function to time. `seconds_a_call` is an estimate of one
+        call's time on the device, which sets the rests between calls.
         """
 
     def describe_launches(self, prepare: Prepare) -> dict[str, GpuKernel]:
-        """Run one call, and return each kernel's grid and resources by the name that samples use for the kernel."""
+        """Run the function that `prepare` returns, and return the grid and resources of each kernel that it launches.
+
+        The result is keyed by the same kernel names as in this timer's timing samples.
+        """
 
 
 class Streams(Protocol):
@@ -122,11 +126,17 @@ class Backend(ABC):
         """Describe what this device has if it falls short of a case's requirements. Return "" if it meets them."""
 
     def gaps(self, conditions: Conditions | None) -> list[Gap]:
-        """List what this device could not measure or monitor while timing, which the report gives as not judged."""
+        """List the measurements that this device could not take while timing, for the report to show as not judged.
+
+        `conditions` is a reading of the device's clock rate, throttling and processes, or None if that failed.
+        """
         return []
 
     def begin_case(self) -> None:  # noqa: B027
-        """Pin the settings that a case must not change. This is called before a case, and after each import."""
+        """Fix the process-wide settings, such as the compiler's path, that a test case must not change.
+
+        This hook is called before each case, and after each import. By default it does nothing.
+        """
 
     def end_case(self) -> None:  # noqa: B027
         """Restore the device's state, which the case that just ended may have changed."""
@@ -171,7 +181,10 @@ def backend_class(device: Device) -> type[Backend]:
 
 
 def open_backend(spec: WorkerSpec) -> Backend:
-    """Create the backend for a worker's device. Raise InfrastructureError if torch finds no such device."""
+    """Create and return the `Backend` for the device that a worker process's settings, `spec`, ask for.
+
+    Raise InfrastructureError if torch finds no such device.
+    """
     backend_type = backend_class(spec.device)
     if not backend_type.is_present():
         _raise_if_gpu_is_unsupported()

@@ -20,7 +20,7 @@ class SampleBudget:
     most: int
 
     def samples(self, seconds_a_call: float) -> int:
-        """Return how many calls fit into the time, kept between `fewest` and `most`."""
+        """Return how many timing samples to take: the calls that fit in this time budget, within its two bounds."""
         return min(max(int(self.seconds / max(seconds_a_call, 1e-9)), self.fewest), self.most)
 
 

@@ -22,7 +22,7 @@ class CpuBackend(Backend):
         return True
 
     def describe(self) -> Environment:
-        """Return an environment that names the CPU, the host's clock and the software's versions."""
+        """Return an `Environment` record: the device is "cpu", the host's clock times it, and the software versions."""
         return Environment(self.name, self.name, HOST_CLOCK, versions=software_versions())
 
     def peak_bytes(self, call: DeviceCall) -> int:
@@ -34,5 +34,5 @@ class CpuBackend(Backend):
         return max(itertools.accumulate((event.nbytes() for event in changes), initial=0))
 
     def describe_shortfall(self, needs: Requirements) -> str:
-        """Say that this is a CPU, which meets no requirement for a GPU."""
+        """Return "this is a CPU", as the reason why this device does not meet a test case's GPU requirements."""
         return "this is a CPU"

@@ -35,7 +35,10 @@ class _CudaStreams:
 
     @functools.cached_property
     def _side_stream(self) -> torch.cuda.Stream:
-        """Return the one side stream of all cases. Each new stream would get its own memory pool and workspaces."""
+        """Return the non-default CUDA stream that all test cases share, creating it at first use.
+
+        Each new stream would get its own memory pool and workspaces.
+        """
         return torch.cuda.Stream()
 
     def on_side(self) -> AbstractContextManager[object]:
@@ -47,9 +50,9 @@ class _CudaStreams:
         return torch.cuda.stream(torch.cuda.default_stream())
 
     def delay(self, seconds: float) -> None:
-        """Stall the current stream by queueing a sleep on the host.
+        """Stall the current CUDA stream for `seconds`, without blocking the caller.
 
-        A spinning kernel would take the GPU from the other workers.
+        This queues a host function that sleeps, since a spinning kernel would take the GPU from other processes.
         """
         stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
         microseconds = ctypes.c_void_p(int(seconds * 1e6))
@@ -142,7 +145,10 @@ class CudaBackend(Backend):
         return Environment(self.name, self._gpu.name, timer.method if timer else "none", card, versions)
 
     def gaps(self, conditions: Conditions | None) -> list[Gap]:
-        """List which of CUPTI, the allocator's statistics and NVML are missing, as things that were not judged."""
+        """List, for the report, the measurements that are lost because CUPTI, allocator statistics or NVML are missing.
+
+        `conditions` is NVML's reading of the GPU's state, or None if it could not be read.
+        """
         gaps = []
         if not isinstance(self.timer, CuptiTimer):
             what = "CUPTI is not available, so CUDA events timed the calls and host syncs were not counted"

@@ -34,7 +34,11 @@ class CuptiTimer:
     method = "cupti"
 
     def sample(self, prepare: Prepare, count: int, seconds_a_call: float) -> list[DeviceSample]:
-        """Trace `count` calls, and return a sample for each. Raise Unmeasurable if CUPTI keeps losing records."""
+        """Profile `count` calls with CUPTI, and return the GPU time, launches and host syncs of each.
+
+        `prepare` does a call's untimed setup and returns the function to time. `seconds_a_call` estimates its GPU time,
+        which sets the rests between calls. Raise Unmeasurable if CUPTI keeps losing records.
+        """
         for _ in range(_ATTEMPTS):
             results = _trace(prepare, count, seconds_a_call).kineto_results
             calls = split_into_complete_calls(results.events() if results else [])
@@ -43,7 +47,10 @@ class CuptiTimer:
         raise Unmeasurable(f"CUPTI lost records {_ATTEMPTS} times: its trace holds {len(calls)} of {count} calls whole")
 
     def describe_launches(self, prepare: Prepare) -> dict[str, GpuKernel]:
-        """Trace one call, and return each kernel's grid, block, registers and shared memory by its name."""
+        """Profile one call, and return each kernel's grid, block, registers and shared memory by the kernel's name.
+
+        `prepare` sets the call up and returns the function to profile.
+        """
         with tempfile.TemporaryDirectory() as folder:  # only the exported trace has these details in every torch
             path = f"{folder}/trace.json"
             _trace(prepare, 1, 0.0).export_chrome_trace(path)
@@ -56,7 +63,11 @@ class EventTimer:
     method = "cuda-events"
 
     def sample(self, prepare: Prepare, count: int, seconds_a_call: float) -> list[DeviceSample]:
-        """Time `count` calls with CUDA events, flushing the L2 cache before each call."""
+        """Time `count` calls with CUDA events, flushing the L2 cache before each, and return a sample for each.
+
+        `prepare` does a call's untimed setup and returns the function to time. `seconds_a_call` estimates its GPU time,
+        which sets the rests between calls.
+        """
         samples = []
         for _ in paced(count, seconds_a_call):
             call = prepare()
@@ -87,7 +98,10 @@ def open_timer() -> CuptiTimer | EventTimer:
 
 
 def split_into_complete_calls(events: Iterable[Any]) -> list[list[Any]]:
-    """Split a trace at its marker kernels into the events of each call, leaving out calls that lost a record."""
+    """Split a profiler's events into one list for each timed call, leaving out calls for which it lost an event.
+
+    A marker kernel, launched before and after each call, shows where the call begins and ends.
+    """
     # Correlation ids count up in launch order, on any stream.
     ordered = sorted(events, key=lambda event: (event.correlation_id(), _is_on_gpu(event)))
     markers = [index for index, event in enumerate(ordered) if _MARKER_KERNEL in event.name()]
@@ -96,7 +110,10 @@ def split_into_complete_calls(events: Iterable[Any]) -> list[list[Any]]:
     executed = {event.correlation_id() for event in ordered if _is_on_gpu(event)}
 
     def is_complete(call: list[Any]) -> bool:
-        """Return whether each launch of a call has a record of its execution, or was only captured in a graph."""
+        """Return whether the profiler recorded a GPU execution for every kernel launch among one call's events.
+
+        A call that captures a CUDA graph counts as complete, since captured launches do not execute.
+        """
         launches = {event.correlation_id() for event in call if "LaunchKernel" in event.name()}
         return launches <= executed or any("BeginCapture" in event.name() for event in call)
 
@@ -105,7 +122,10 @@ def split_into_complete_calls(events: Iterable[Any]) -> list[list[Any]]:
 
 
 def _parse_kernels(chrome_trace: str) -> dict[str, GpuKernel]:
-    """Describe the first launch of each kernel that lies between the marker kernels of a Chrome trace."""
+    """Return the grid, block, registers and shared memory of each kernel in a Chrome trace's JSON, by name.
+
+    Only the kernel's first launch between the marker kernels that delimit the profiled call is read.
+    """
     events = [event for event in json.loads(chrome_trace)["traceEvents"] if event.get("cat") == "kernel"]
     events.sort(key=lambda event: event["args"]["correlation"])
     markers = [index for index, event in enumerate(events) if _MARKER_KERNEL in event["name"]]
@@ -151,7 +171,11 @@ def _flush_buffer() -> torch.Tensor:
 
 
 def _trace(prepare: Prepare, count: int, seconds_a_call: float) -> Any:
-    """Run `count` calls under CUPTI, each between two marker kernels and with a cold L2. Return the profiler."""
+    """Profile `count` calls with CUPTI, each with a cold L2 cache, and return torch's finished profiler.
+
+    `prepare` sets a call up and returns the function to run. A marker kernel before and after each call delimits it in
+    the trace. `seconds_a_call` estimates a call's GPU time, which sets the rests between calls.
+    """
     flush = _flush_buffer()
     end_mark = flush[:1]
     with profile(use_cpu=False, use_device="cuda", use_kineto=True) as profiler:

@@ -35,7 +35,10 @@ def emulating_cuda_autocast() -> Iterator[None]:
 
 @contextmanager
 def _redirecting_autocast_blocks(open_blocks: list[bool]) -> Iterator[None]:
-    """Make `torch.autocast("cuda")` turn on the CPU's autocast, and note in `open_blocks` which blocks are CUDA's."""
+    """Inside the block, make `torch.autocast("cuda")` turn on the CPU's autocast instead.
+
+    The list `open_blocks` is kept as a stack with a bool for each active autocast context: true if it asked for CUDA.
+    """
     original_init = torch.autocast.__init__
     original_enter, original_exit = torch.autocast.__enter__, torch.autocast.__exit__
 
@@ -52,7 +55,7 @@ def _redirecting_autocast_blocks(open_blocks: list[bool]) -> Iterator[None]:
         return original_enter(context)
 
     def exit_block(context: Any, *exception: Any) -> Any:
-        """Leave an autocast context, and drop it from the open blocks."""
+        """Replace `torch.autocast.__exit__`: pop the context off the stack of active ones, and exit it as usual."""
         open_blocks.pop()
         return original_exit(context, *exception)
 
@@ -79,7 +82,10 @@ def _cpu_in_place_of_cuda(device_type: str) -> str:
 
 
 def _operations_cast_only_by_cuda() -> Iterator[Any]:
-    """Yield each overload of the listed ATen operations that CUDA's autocast casts and the CPU's does not."""
+    """Yield the ATen operator overloads whose inputs CUDA's autocast casts and the CPU's does not.
+
+    Only a fixed list of operators, such as `exp` and `softmax`, is searched.
+    """
     for name in (*_IN_FLOAT32, *_NARROWED):
         packet = getattr(torch.ops.aten, name)
         for overload in packet.overloads():
@@ -92,7 +98,11 @@ def _operations_cast_only_by_cuda() -> Iterator[Any]:
 
 
 def _make_autocast_kernel(operation: Any, open_blocks: list[bool]) -> Callable[..., Any]:
-    """Return a CPU autocast kernel for an operation, which casts its inputs as CUDA's autocast would."""
+    """Return a CPU autocast implementation of an ATen operation, which casts its inputs as CUDA's autocast would.
+
+    `open_blocks` tells for each active autocast context whether it asked for CUDA. Inputs are cast only if the
+    innermost one did.
+    """
 
     def cast_argument(value: Any) -> Any:
         """Cast a floating-point tensor, unless it is float64, to the type in which CUDA would run the operation."""

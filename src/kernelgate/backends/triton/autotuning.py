@@ -33,7 +33,11 @@ def forcing_config(index: int, compile_others: bool = False) -> Iterator[ForcedC
     forced = ForcedConfigs()
 
     def run_forced_config(tuner: Any, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Launch with the forced config, or if that does not compile or fit, with the first config that does."""
+        """Launch an autotuned kernel with the config at the requested index instead of tuning, and record which ran.
+
+        If that config does not compile or fit on the GPU, the first one that does is used. `run` is the tuner's
+        original `run` method, whose result is returned.
+        """
         if not tuners.is_tuner(tuner):
             with _without_caches(tuner):  # a launcher that keeps the compiled kernel would never ask the tuner again
                 return run(*args, **kwargs)
@@ -73,7 +77,7 @@ def taking_first_config(compile_others: bool) -> Iterator[None]:
     cache_keys_before: dict[Any, set[Any]] = {}
 
     def bench_without_timing(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> Any:
-        """Replace `Autotuner._bench`, so that a config is ranked by `first_config` instead of by its time."""
+        """Replace `Autotuner._bench`: return a dummy time that makes the first config that runs win the autotuning."""
         if type(tuner.cache) is not dict:  # it may be on disk, where this choice must not stay
             return original_bench(tuner, *args, config=config, **kwargs)
         cache_keys_before.setdefault(tuner, set(tuner.cache))
@@ -93,7 +97,10 @@ def taking_first_config(compile_others: bool) -> Iterator[None]:
 
 
 def _distinct_configs(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """Return the configs that pruning leaves for a launch. Of those that the interpreter would run alike, keep one."""
+    """Return the autotune configs that are worth trying for a launch: those that the autotuner's pruning leaves.
+
+    In Triton's interpreter, only one is kept of configs that differ just in options that it ignores, like `num_warps`.
+    """
     parameters = inspect.signature(tuners.python_function_of(tuner)).parameters
     tuner.nargs = dict(zip(parameters, args, strict=False))
     configs = list(tuner.prune_configs(kwargs) if hasattr(tuner, "prune_configs") else tuner.configs)
@@ -117,5 +124,5 @@ def _with_only_config(tuner: Any, config: Any) -> Iterator[None]:
 
 
 def _without_caches(launcher: Any) -> AbstractContextManager[None]:
-    """Return a context in which a launcher's caches are empty, and after which they are restored."""
+    """Return a context that empties the cache attributes of a kernel wrapper, such as an autotuner, until it exits."""
     return patched(launcher, **tuners.empty_caches_for(launcher))

@@ -15,7 +15,11 @@ class _PermanentPatchScope:
 
 
 def apply(interpreter: Any, kernel_interface: Any) -> None:
-    """Patch Triton's interpreter module if it predates `_LangPatchScope`. Leave any other release as it is."""
+    """Patch the interpreter module of an old Triton release to have the internal interface of later releases.
+
+    A release is old if it lacks `_LangPatchScope`, and any other is left as it is. `kernel_interface` is Triton's
+    `KernelInterface` class.
+    """
     if hasattr(interpreter, "_LangPatchScope") or not hasattr(interpreter, "_patch_lang_core"):
         return
     interpreter._LangPatchScope = _PermanentPatchScope
@@ -37,7 +41,11 @@ def _with_scope_parameter(patch_language: Callable[[Any], None]) -> Callable[...
 
 
 def _make_run_a_method(interpreter: Any, kernel_interface: Any) -> None:
-    """Make every interpreted launch pass through `InterpretedFunction.run`, instead of a closure of each kernel."""
+    """Give an old Triton's `InterpretedFunction` class a `run` method, so that one patch can intercept all launches.
+
+    Such releases give each kernel its own `run` closure. `kernel_interface` is Triton's `KernelInterface` class, which
+    supplies the `kernel[grid]` syntax.
+    """
     function_class = interpreter.InterpretedFunction
     original_init = function_class.__init__
 

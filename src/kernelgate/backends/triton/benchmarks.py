@@ -36,9 +36,9 @@ def is_perf_report(value: object) -> bool:
 
 @contextmanager
 def calling_once(skipped: int = 0) -> Iterator[BenchmarkProgress]:
-    """Inside the block, make `do_bench` call its function once instead of timing it, and count those benchmarks.
+    """Inside the block, make Triton's `do_bench` call its function once instead of timing it.
 
-    The first `skipped` calls of `do_bench` do not call their function at all.
+    Yield an object that counts the calls of `do_bench`. The first `skipped` of them do not call their function at all.
     """
     tally = BenchmarkProgress(skipped)
     if not allows(Feature.BENCHMARKS):
@@ -55,7 +55,10 @@ def calling_once(skipped: int = 0) -> Iterator[BenchmarkProgress]:
 
 
 def _make_counting_bench(original: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a `do_bench` that counts its calls and times nothing, while a `calling_once` block is open."""
+    """Wrap Triton's `do_bench` so that it counts its calls and runs the function at most once, without timing it.
+
+    Outside a `calling_once` block, the wrapper just calls `original`.
+    """
 
     def bench(fn: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
         """Call `fn` once, unless this benchmark is to be skipped, and return a dummy time."""

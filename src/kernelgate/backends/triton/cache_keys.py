@@ -37,15 +37,19 @@ class StopCompiling(BaseException):
 
 
 def install() -> None:
-    """Hook Triton's cache lookup for `with_exact_key`, and let this process reuse cached kernels.
+    """Patch Triton's compiler so that kernelgate can compute its own, stricter cache keys, and turn cache hits on.
 
-    Other processes may not, since they inherit `TRITON_ALWAYS_COMPILE` and would use Triton's own keys.
+    Child processes get no hits, since they inherit `TRITON_ALWAYS_COMPILE` and would use Triton's own keys. Autotuners
+    also stop caching their timings on disk.
     """
     compiler = internal("compiler.compiler")
     open_cache = compiler.get_cache_manager
 
     def get_cache_manager(key: str) -> Any:
-        """Return Triton's cache for a key, unless a compilation that is to stop early has replaced the lookup."""
+        """Return Triton's cache manager for a key, or the result of a substitute lookup function if one is set.
+
+        A substitute is set during a dry run of the compiler, which only finds out a kernel's IR or cache key.
+        """
         lookup = _cache_lookup.get() or open_cache
         return lookup(key)
 
@@ -63,12 +67,16 @@ def use_private_cache() -> None:
 
 
 def with_exact_key(compile: Callable[..., Any], source: Any, *args: Any, **kwargs: Any) -> Any:
-    """Return a copy of a kernel's source object whose hash covers all its inputs. This runs Triton's front end."""
+    """Return a copy of a Triton kernel's source object whose cache hash covers all that the kernel is compiled from.
+
+    Triton's own hash misses some globals, so this one digests the IR. To get it, `compile` (`triton.compile`) is run
+    with `args` and `kwargs` to the end of its front end.
+    """
     if not hasattr(source, "make_ir"):
         return source  # the path of a file of IR, which Triton keys by its contents
 
     def make_ir_and_stop(*front_end_args: Any) -> None:
-        """Run the front end, and raise StopCompiling with the text of the IR and the compiler's options."""
+        """Generate the kernel's Triton IR, then abort compiling by raising StopCompiling with the IR and options."""
         options = next(arg for arg in front_end_args if hasattr(arg, "num_warps"))
         raise StopCompiling(str(source.make_ir(*front_end_args)), options)
 
@@ -95,7 +103,11 @@ def find_key_and_cache(compile: Callable[[], Any]) -> tuple[str, Any]:
 
 
 def _compile_until_stopped(compile: Callable[[], Any], lookup: Callable[[str], Any]) -> tuple[Any, ...]:
-    """Run a compilation with its cache lookup replaced until it raises StopCompiling, and return that error's args."""
+    """Call `compile`, expecting it to be aborted by a StopCompiling exception, and return that exception's args.
+
+    Meanwhile Triton calls `lookup` with the cache key in place of opening its cache. Raise RuntimeError if the
+    compilation runs to its end.
+    """
     token = _cache_lookup.set(lookup)
     try:
         compile()
@@ -107,9 +119,10 @@ def _compile_until_stopped(compile: Callable[[], Any], lookup: Callable[[str], A
 
 
 def _import_path(file: str) -> str:
-    """Return a source file's path relative to `sys.path`, which is the same in every checkout.
+    """Return a source file's path relative to the `sys.path` folder that holds it, or its bare name if none does.
 
-    Files and lines stay in the key, since the binary records them.
+    That path is the same in every checkout. It goes into a kernel's cache key, since the binary records files and
+    lines.
     """
     folders = [f"{Path(entry).absolute()}/" for entry in sys.path]
     holders = [folder for folder in folders if file.startswith(folder)]
@@ -119,7 +132,11 @@ def _import_path(file: str) -> str:
 
 
 def _hash_backend_inputs(options: Any) -> list[str]:
-    """Return a hash of each file that the stages after the front end read. Triton's key has at most their names."""
+    """Return hashes of the files that Triton's compile options name in `ptx_options` and `ir_override`.
+
+    They go into the kernel's cache key, as Triton's own has at most the files' names. If a hook or hand-edited IR
+    alters the compilation, a random token is returned instead, so that the cache never hits.
+    """
     if compat.has_overridden_stages():
         return [secrets.token_hex()]  # what they will do cannot be known, so nothing else gets this key
     names = re.split("[ =,]", getattr(options, "ptx_options", None) or "")

@@ -9,7 +9,10 @@ from .guard import has_internal, internal
 
 
 def allow_cache_hits() -> None:
-    """Exempt this process from `TRITON_ALWAYS_COMPILE`, but not its children. Triton 3.3 has no way to."""
+    """Let this process reuse cached Triton kernels, while its children still inherit `TRITON_ALWAYS_COMPILE=1`.
+
+    This does nothing on Triton 3.3, which has no such setting.
+    """
     if has_internal(":knobs"):
         internal(":knobs").compilation.always_compile = False
         os.environ["TRITON_ALWAYS_COMPILE"] = "1"  # setting the knob has set the variable too

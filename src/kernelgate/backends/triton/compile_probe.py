@@ -16,7 +16,10 @@ _ACCEPTED, _REJECTED = 0, 10
 
 
 def compiles_in_subprocess(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool | None:
-    """Compile an interpreted launch in a new process. Return whether that worked, or None if it could not be tried."""
+    """Return whether Triton's real compiler accepts a kernel with these arguments, or None if that cannot be tried.
+
+    A new process compiles it, since this one runs Triton's interpreter and so cannot.
+    """
     record = launch_records.record(kernel, args, kwargs)
     if record is None:
         return None
@@ -28,7 +31,10 @@ def compiles_in_subprocess(kernel: Any, args: tuple[Any, ...], kwargs: dict[str,
 
 
 def _try_to_compile(record: bytes, kernel_file: str) -> int:
-    """Compile a recorded launch, and return the exit status that says whether the compiler accepted it."""
+    """Compile the kernel launch that is pickled in `record`, and return an exit status: 0 if it compiles, else 10.
+
+    Raise LaunchNotRestorable if the kernel is imported from any file but `kernel_file`.
+    """
     compilation_error = internal("compiler.errors:CompilationError")
     gpu_queries.install_answers()
     parallel_compiling.install(1, None)

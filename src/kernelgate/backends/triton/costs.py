@@ -28,7 +28,10 @@ class CountedWork:
 
 @contextmanager
 def counting_work() -> Iterator[CountedWork]:
-    """Count the bytes, atomics and arithmetic of the kernels interpreted in the block, and record their launches."""
+    """Yield an object that counts the bytes moved, atomics and arithmetic of Triton kernels interpreted in the block.
+
+    It also collects each distinct launch in pickled form, so that the launch can be compiled later.
+    """
     interpreter = internal("runtime.interpreter")
     builder, kernel_class = interpreter.InterpreterBuilder, interpreter.InterpretedFunction
     original_run = kernel_class.run
@@ -64,7 +67,7 @@ def counting_work() -> Iterator[CountedWork]:
 def _with_counter(
     method: Callable[..., Any], counts: Counter[MetricName], metric: MetricName, amount: Callable[..., int]
 ) -> Callable[..., Any]:
-    """Wrap a method so that each call adds `amount` of its arguments to `counts[metric]`."""
+    """Wrap a method so that each call adds `amount(*args, **kwargs)` to `counts[metric]`."""
 
     def count_and_call(self: Any, *args: Any, **kwargs: Any) -> Any:
         """Add this call's amount to the metric's count, and call the original method."""

@@ -64,7 +64,10 @@ def is_emulation_wrapper(function: object) -> bool:
 
 
 def _tensor_patches() -> Iterator[_Patch]:
-    """Yield the patches for torch's tensor factories, and for the methods that tell or change a tensor's device."""
+    """Yield (owner, attribute name, replacement) patches that make CPU tensors pass for CUDA tensors.
+
+    They cover torch's tensor factories, and the methods that tell or change a tensor's device.
+    """
     for name in (*_FACTORIES, *_DEVICE_INHERITING_FACTORIES):
         factory = _wrap_factory(getattr(torch, name), inherits_device=name in _DEVICE_INHERITING_FACTORIES)
         torch_internals.register_torchscript_builtin(factory, f"aten::{name}")
@@ -78,11 +81,17 @@ def _tensor_patches() -> Iterator[_Patch]:
 
 
 def _wrap_factory(factory: Callable[..., Any], inherits_device: bool) -> Callable[..., Any]:
-    """Wrap a tensor factory, such as `torch.zeros`, so that it allocates on the host when it is asked for the GPU."""
+    """Wrap a tensor factory, such as `torch.zeros`, so that it allocates on the host when it is asked for the GPU.
+
+    `inherits_device` says that the factory takes its default device from a tensor argument, as `zeros_like` does.
+    """
 
     @functools.wraps(factory)
     def make_tensor(*args: Any, **kwargs: Any) -> Any:
-        """Make the tensor on the host, and mark it as a host tensor if the project did not mean it for the GPU."""
+        """Call the torch factory with any CUDA device replaced by the CPU, and return the tensor.
+
+        If the code under test asked for the CPU, the tensor is tagged so that it does not pretend to be on the GPU.
+        """
         device = kwargs.get("device")
         if _is_gpu_device(device):
             kwargs["device"] = _HOST
@@ -117,10 +126,17 @@ def _count_requested_elements(args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 
 def _with_gpu_answer(original: Callable[[torch.Tensor], Any], gpu_answer: object) -> Callable[[torch.Tensor], Any]:
-    """Wrap a getter such as `Tensor.is_cuda`, so that the project gets `gpu_answer` for tensors on the emulated GPU."""
+    """Wrap a getter such as `Tensor.is_cuda` to return `gpu_answer` for CPU tensors that pretend to be on a GPU.
+
+    Callers inside torch, Triton and kernelgate still get the true value.
+    """
 
     def get_attribute(tensor: torch.Tensor) -> Any:
-        """Return the GPU's answer if the project asks about a tensor on the emulated GPU, or else the real one."""
+        """Return a device attribute of a tensor, such as `is_cuda`, faked as if the CPU tensor were on a GPU.
+
+        The true value is returned to torch, Triton and kernelgate, and for meta tensors and those meant to be on the
+        CPU.
+        """
         if _is_framework_code(sys._getframe(1)) or _ON_THE_HOST in vars(tensor) or tensor.is_meta:
             return original(tensor)
         return gpu_answer
@@ -129,11 +145,17 @@ def _with_gpu_answer(original: Callable[[torch.Tensor], Any], gpu_answer: object
 
 
 def _transfer_patches() -> Iterator[_Patch]:
-    """Yield the patches for `Tensor.to`, `cuda`, `cpu` and `pin_memory`. A change of device copies, as on a GPU."""
+    """Yield (owner, attribute name, replacement) patches that fake moves of tensors between the CPU and a GPU.
+
+    They cover `Tensor.to`, `cuda`, `cpu` and `pin_memory`. A change of device makes a copy, as on a real GPU.
+    """
     original_to, original_cpu = torch.Tensor.to, torch.Tensor.cpu
 
     def transfer(tensor: torch.Tensor, to_the_gpu: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
-        """Return a tensor on the emulated GPU or on the host. It is a copy if the tensor was on the other."""
+        """Fake moving a tensor to the GPU, or back to the CPU, and return the result, which really stays in CPU memory.
+
+        It is a copy if the pretended device changes. `args` and `kwargs` are passed on to `Tensor.to`.
+        """
         changes_device = to_the_gpu == (_ON_THE_HOST in vars(tensor))
         if changes_device and len(args) < 3:  # a third positional argument would be `copy` itself
             kwargs["copy"] = True
@@ -169,7 +191,10 @@ def _transfer_patches() -> Iterator[_Patch]:
 
 
 def _runtime_patches() -> Iterator[_Patch]:
-    """Yield the patches for CUDA's availability, memory statistics, streams, generators and default device."""
+    """Yield (owner, attribute name, replacement) patches that make torch act as if one CUDA device were present.
+
+    They cover CUDA's availability, memory statistics, streams, random generators and the default device.
+    """
     answers = {"is_available": True, "device_count": 1, "reset_peak_memory_stats": None, "empty_cache": None}
     for name, answer in (answers | dict.fromkeys(_MEMORY_QUERIES, 0)).items():
         yield torch.cuda, name, gpu_queries.with_fixed_answer(getattr(torch.cuda, name), answer, _is_project_code)

@@ -28,7 +28,10 @@ def bench_once(fn: Callable[[], object], *_: Any, quantiles: Sequence[float] | N
 def bench_until_one_runs(
     tuner: Any, fn: Callable[[], object], *_: Any, quantiles: Sequence[float] | None = None, **__: Any
 ) -> Timing:
-    """Replace an autotuner's `do_bench`: try a config once, or rank it last if an earlier config has already run."""
+    """Replace an autotuner's `do_bench`, so that the first config that runs without an error wins.
+
+    Until one has run, call `fn` once and return a dummy time. After that, return infinity without calling `fn`.
+    """
     if not has_begun_tuning(tuner):
         if not isinstance(getattr(tuner, "nargs", None), dict):  # nothing tells this tuner's launches apart
             return bench_once(fn, quantiles=quantiles)
@@ -42,7 +45,7 @@ def bench_until_one_runs(
 
 
 def has_begun_tuning(tuner: Any) -> bool:
-    """Return whether `bench_until_one_runs` has tried a config for the autotuner's present launch."""
+    """Return whether an autotuner whose timing `bench_until_one_runs` replaces has tried a config in this launch."""
     return isinstance(getattr(tuner, "nargs", None), _Tuning)
 
 

@@ -85,12 +85,15 @@ class _GpuGeneratorShim:
         self._states: dict[int, torch.Tensor] = {}
 
     def get_state(self) -> torch.Tensor:
-        """Return the state that was last set, or a new one if the host's generator has changed since."""
+        """Return the state of this fake CUDA random generator, as a byte tensor that holds a seed and an offset.
+
+        It is the state last given to `set_state`, or one derived from torch's CPU generator if that has changed since.
+        """
         seed = self.initial_seed()
         return self._states.get(seed, torch.tensor([seed, 0]).view(torch.uint8)).clone()
 
     def set_state(self, state: torch.Tensor) -> None:
-        """Keep a state for `get_state` to return, until the host's generator next changes."""
+        """Store this fake CUDA generator's state, for `get_state` to return until torch's CPU generator changes."""
         torch.rand(())  # so that seeding the host again forgets this state
         self._states = {self.initial_seed(): state.clone()}
 
@@ -101,7 +104,7 @@ class _GpuGeneratorShim:
 
 @functools.cache
 def install_answers() -> None:
-    """Patch `torch.cuda` and Triton's driver for good to describe an H100, unless the machine has a real GPU."""
+    """On a machine without a GPU, permanently patch `torch.cuda` and Triton's driver to answer queries as an H100."""
     if torch.cuda.is_available():
         return
     torch_internals.import_dynamo()  # it notes torch's own functions as it is imported
@@ -154,7 +157,10 @@ def _always_returning(answer: object) -> Any:
 
 
 def _patch_with_answer(module: Any, name: str, answer: object, applies_to: Callable[[FrameType], bool]) -> None:
-    """Replace a module's function for good by one that returns `answer` to the callers that `applies_to` accepts."""
+    """Permanently patch the function `module.name` to return the constant `answer` to some of its callers.
+
+    `applies_to` is given the caller's stack frame. If it returns false, the original function runs.
+    """
     setattr(module, name, with_fixed_answer(getattr(module, name), answer, applies_to))
 
 

@@ -164,7 +164,10 @@ _lost_features: dict[Feature, None] = {}
 
 @functools.cache
 def allows(feature: Feature) -> bool:
-    """Return whether the installed Triton supports a feature. A refusal is remembered for the run's report."""
+    """Return whether the installed Triton has the internals that one of kernelgate's features needs.
+
+    A feature that is not supported is remembered, so that the run's report can mention it.
+    """
     if importlib.util.find_spec("triton") is None:
         return False
     release = ".".join(internal("").__version__.split(".")[:2])
@@ -202,7 +205,10 @@ def config_errors() -> tuple[type[Exception], ...]:
 
 @contextmanager
 def attempting(feature: Feature) -> Iterator[None]:
-    """Mark a feature as lost, instead of raising, if the block that sets it up trips over changed internals."""
+    """Suppress an AttributeError, ImportError or TypeError from the block, and record `feature` as unsupported.
+
+    The block sets up a feature of kernelgate, and such errors mean that Triton's internals have changed.
+    """
     try:
         yield
     except (AttributeError, ImportError, TypeError):
@@ -210,14 +216,14 @@ def attempting(feature: Feature) -> Iterator[None]:
 
 
 def gaps() -> list[Gap]:
-    """List what goes unjudged because the installed Triton lacks a feature that kernelgate needs."""
+    """List, for the report, the checks that could not be made because the installed Triton does not support them."""
     return [
         Gap(_describe_loss(feature), _GAP_REASONS[feature]) for feature in _lost_features if feature in _GAP_REASONS
     ]
 
 
 def notes() -> list[str]:
-    """Return a sentence for each lost feature whose absence costs only time or convenience."""
+    """Return a sentence for the user about each convenience or speed-up that the installed Triton does not support."""
     return [f"{_describe_loss(feature)}." for feature in _lost_features if feature not in _GAP_REASONS]
 
 
@@ -229,6 +235,9 @@ def _apply_backports() -> None:
 
 
 def _describe_loss(feature: Feature) -> str:
-    """Say what the installed Triton loses with a feature, and which versions kernelgate knows."""
+    """Return a message that says what is lost as the installed Triton does not support one of kernelgate's features.
+
+    It ends with the Triton versions that kernelgate knows.
+    """
     known = ", ".join(KNOWN_VERSIONS)
     return f"With Triton {internal('').__version__}, {feature.loss}: kernelgate knows {known}"

@@ -48,7 +48,10 @@ class RestoredLaunch:
 
 
 def record(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes | None:
-    """Pickle an interpreted launch, without its tensors' contents. Return None if an argument cannot be pickled."""
+    """Pickle a Triton kernel and its launch arguments, so that another process can compile it, and return the bytes.
+
+    A tensor is reduced to its dtype and alignment. Return None if an argument cannot be pickled.
+    """
     buffer = io.BytesIO()
     try:
         _LaunchPickler(buffer, type(kernel)).dump((kernel, args, kwargs))
@@ -58,7 +61,10 @@ def record(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes 
 
 
 def restore(record: bytes) -> RestoredLaunch:
-    """Unpickle a recorded launch, which imports its kernel. Raise `LaunchNotRestorable` if that fails."""
+    """Unpickle a recorded Triton launch, and return its kernel and arguments, with dummy tensors, ready to compile.
+
+    This imports the kernel. Raise `LaunchNotRestorable` if anything fails.
+    """
     unpickler = _LaunchUnpickler(io.BytesIO(record))
     try:
         kernel, args, kwargs = unpickler.load()
@@ -78,7 +84,10 @@ def compile_launch(launch: RestoredLaunch, capability: int) -> Any:
 
 @contextmanager
 def ignoring_unusable_config(launch: RestoredLaunch) -> Iterator[None]:
-    """Suppress the errors on which an autotuner takes another config, if the launch's kernel has other configs."""
+    """Suppress the block's compile errors that would make Triton's autotuner skip a config, such as OutOfResources.
+
+    They are raised as usual if the kernel of `launch` has no other autotune config to fall back on.
+    """
     try:
         yield
     except config_errors():
@@ -153,7 +162,10 @@ class _LaunchUnpickler(pickle.Unpickler):
         return self._import_kernel(*details)
 
     def _import_kernel(self, module: str, qualified_name: str) -> Any:
-        """Import a Triton function, without its autotuners and heuristics, whose choices the record already holds."""
+        """Import a Triton kernel and return its bare `JITFunction`, noting whether it has several autotune configs.
+
+        Its autotune and heuristics wrappers are stripped, since the pickled arguments already hold what they chose.
+        """
         jit_function = internal("runtime.jit:JITFunction")
         found: Any = importlib.import_module(module)
         for name in qualified_name.split("."):

@@ -45,9 +45,9 @@ def watching_launches(on_launch: Callable[[Any, Any, tuple[Any, ...], dict[str, 
 
 
 def describe_triton_launches(prepare: Prepare) -> dict[str, GpuKernel]:
-    """Run one call, and describe each Triton kernel that it launches, by name.
+    """Run the function that `prepare` returns, and return a description of each Triton kernel it launches, by name.
 
-    A kernel's launches are counted, and the first one gives the details.
+    That holds the number of launches, and the grid, constants and resources of the first one.
     """
     kernels: dict[str, GpuKernel] = {}
 
@@ -131,7 +131,11 @@ def _describe_kernel(
 
 
 def _tile_sizes(source: str, constants: dict[str, Any]) -> dict[str, int]:
-    """Return the constants that are tile sizes: powers of two that are neither launch options nor loop counts."""
+    """Guess which of a kernel's constexpr arguments, `constants`, are tile sizes, and return those by name.
+
+    They are the powers of two that are neither launch options, like `num_warps`, nor loop counts in the kernel's
+    `source`.
+    """
     loop_counts = re.findall(r"(?<!a)range\((?:0, *)?(\w+)\)", source)
     tiles = {}
     for name, value in constants.items():

@@ -19,7 +19,10 @@ from .tuners import empty_caches_for, is_tuner, launcher_chain
 
 
 def mutations_of(function: Callable[..., Any], path: str) -> list[Mutation]:
-    """List the mutations of a kernel, given its Python function and the path to report for its file."""
+    """List the small faults, such as `<=` for `<`, that mutation testing can plant in a Triton kernel's source.
+
+    `function` is the kernel's Python function, and `path` is the name under which to report its file.
+    """
     kernel = find_kernel(function.__module__, function.__qualname__)
     if not kernel:
         return []
@@ -117,7 +120,10 @@ def _replacing_compiled_source(kernel: Any, source: str) -> Iterator[None]:
 
 
 def _forget_compiled_code(changed: Any) -> None:
-    """Clear the caches of every kernel and launcher in the changed kernel's package, as any of them may call it."""
+    """Clear the in-memory caches of compiled code after the source of the Triton kernel `changed` was replaced.
+
+    This covers every kernel and kernel wrapper in the same top-level package, as any of them may call it.
+    """
     jit_function, kernel_interface = internal("runtime.jit:JITFunction"), internal("runtime.jit:KernelInterface")
     package = changed.fn.__module__.partition(".")[0]
     launchers = []

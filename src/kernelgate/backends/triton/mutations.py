@@ -38,7 +38,10 @@ def list_edits(source: str) -> list[SourceEdit]:
 
 
 def _make_edit(node: ast.expr | ast.stmt, text: str, line_starts: list[int]) -> SourceEdit:
-    """Return the edit that replaces a node by `text`, padded so that later lines keep their numbers."""
+    """Return the byte range and new text that replace an AST node by `text`, keeping later lines' numbers.
+
+    `line_starts` holds the byte offset of each line of the source.
+    """
     last_line = node.end_lineno or node.lineno
     if isinstance(node, ast.expr):
         padding = "\n" * (last_line - node.lineno)
@@ -49,7 +52,7 @@ def _make_edit(node: ast.expr | ast.stmt, text: str, line_starts: list[int]) -> 
 
 
 def _find_replacements(node: ast.AST) -> Iterator[tuple[ast.expr | ast.stmt, str]]:
-    """Yield each node at or below `node` that can be made faulty, with the source to replace it by.
+    """Yield (AST node, faulty source to replace it by) for each bug that mutation testing can plant under `node`.
 
     A `while` keeps its test and a `range` its step, so that loops still end.
     """
@@ -77,14 +80,17 @@ def _is_exempt(node: ast.AST) -> bool:
 
 
 def _drop_last_iteration(range_args: list[ast.expr]) -> tuple[ast.expr, str]:
-    """Return the `stop` argument of a `range`, and the source of a bound that is one step lower."""
+    """Return the AST node of a `range`'s stop, and replacement source that makes the loop miss its last iteration."""
     stop = range_args[0] if len(range_args) == 1 else range_args[1]
     step = ast.unparse(range_args[2]) if len(range_args) > 2 else "1"
     return stop, f"({ast.unparse(stop)}) - ({step})"
 
 
 def _mutable_children(node: ast.AST) -> list[ast.AST]:
-    """Return a node's children, except for a `while` loop's test and the statements that assign to its variables."""
+    """Return the children of an AST node in which mutation testing may plant a fault without making a loop endless.
+
+    That leaves out a `while` loop's test, and the statements of its body that assign to a variable in that test.
+    """
     if not isinstance(node, ast.While):
         return list(ast.iter_child_nodes(node))
     tested = {name.id for name in _names_in(node.test)}

@@ -36,9 +36,10 @@ _dispatched_keys: set[str] = set()
 
 
 def install(cores: int, store: str | None) -> None:
-    """Give compiled kernels exact cache keys, and make each tuning begin by compiling all its configs in parallel.
+    """Patch Triton to compile an autotuner's configs in parallel on up to `cores` cores, and to share compiled kernels.
 
-    Every process that compiles calls this first.
+    Kernels are cached under keys that cover all their inputs, and shared with other machines through the storage
+    location `store`, if given. Every process that compiles calls this first.
     """
     global _cores
     if not allows(Feature.CACHE) or not allows(Feature.PARALLEL_COMPILING):
@@ -72,7 +73,10 @@ def install(cores: int, store: str | None) -> None:
 def compile_configs(
     tuner: Any, configs: Sequence[Any], args: tuple[Any, ...], kwargs: dict[str, Any], wait: bool = False
 ) -> None:
-    """Compile configs in forks, for a launch with these arguments. Without `wait`, that goes on in the background."""
+    """Fill Triton's disk cache by compiling an autotuner's `configs` in parallel, in forked processes.
+
+    `args` and `kwargs` are those of the kernel's launch. Without `wait`, the compiling goes on in the background.
+    """
     if _cores <= 1:
         return
     jobs: list[Specialisation] = []
@@ -103,7 +107,10 @@ def stop() -> None:
 
 
 def _dispatch(jobs: list[Specialisation], taken: mmap.mmap) -> None:
-    """Start a compiling fork on each core that comes free while jobs are left, and wait for those forks."""
+    """Compile the kernel variants in `jobs` in parallel, forking a process for each core that comes free, and wait.
+
+    `taken` is shared memory with a byte for each job, which a process sets when it claims that job.
+    """
     # A kernel may ask for its target as it is compiled, and the device cannot answer here.
     internal("runtime:driver").active.get_current_target = lambda: jobs[0].target
     pids: list[int] = []
@@ -126,7 +133,10 @@ def _lock_free_core() -> socket.socket | None:
 
 
 def _compile_remaining(jobs: list[Specialisation], taken: mmap.mmap) -> None:
-    """Compile each job that is not yet marked in `taken`, and mark it. Errors are ignored."""
+    """Compile into Triton's cache each kernel variant in `jobs` that no other process has claimed, ignoring errors.
+
+    `taken` is shared memory with a byte for each job, which is set to claim the job.
+    """
     while (index := taken.find(b"\0")) >= 0:
         taken[index] = 1
         if lock := jobs[index].try_lock():

@@ -18,9 +18,11 @@ from .tuners import describe_config, python_function_of
 
 @contextmanager
 def pinning(pins: Mapping[str, str]) -> Iterator[dict[str, str]]:
-    """Apply `pins` to the autotuners that run in the block, and yield a dict that collects their choices as pins.
+    """Inside the block, make autotuners reuse the configs chosen in an earlier run, so that tuning noise is not timed.
 
-    An autotuner's first launch tunes as usual. If a pin holds for that launch, later launches take the pinned config.
+    `pins` maps an id of a kernel's code and tuning key to a config's description. The yielded dict collects the block's
+    choices in the same form. An autotuner's first launch tunes as usual, and if `pins` has a config for that launch,
+    later launches take it.
     """
     pinner = _Pinner(pins)
     with tuners.intercepting_tuners(pinner.run_and_pin):
@@ -44,7 +46,11 @@ class _Pinner:
         self.choices: dict[str, str] = {}
 
     def run_and_pin(self, tuner: Any, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Launch as usual, and then set the autotuner's config for later launches to the pinned one, if any."""
+        """Launch an autotuned kernel through `run`, record the config chosen, and return the launch's result.
+
+        If an earlier run saved another config for the same code and tuning key, later launches are made to use that
+        one.
+        """
         if not tuners.is_tuner(tuner):
             return self._run_outer_launcher(tuner, partial(run, *args, **kwargs))
         cache = _CacheProxy(getattr(tuner, "cache", None))
@@ -55,7 +61,11 @@ class _Pinner:
         return launched
 
     def _run_outer_launcher(self, launcher: Any, launch: Callable[[], Any]) -> Any:
-        """Launch through a wrapper around an autotuner, and empty the wrapper's caches if a choice was overridden."""
+        """Call `launch`, which runs a kernel through `launcher`, a wrapper around an autotuner, and return its result.
+
+        If the autotuner's choice was replaced by a saved config meanwhile, the wrapper's caches are emptied, so that it
+        does not keep launching the old one.
+        """
         overrides_before = self._overrides
         launched = launch()
         if self._overrides > overrides_before:
@@ -65,7 +75,11 @@ class _Pinner:
     def _pin_choice(
         self, tuner: Any, cache: "_CacheProxy", launch: _InnerLaunch, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
-        """Record the config of an autotuner's launch, or replace it for later launches by a valid stored choice."""
+        """Make an autotuner switch to a config saved by an earlier run, if one fits, and record the config in force.
+
+        `launch` is the kernel launch that the autotuner just made, which shows its own choice. `cache` is a proxy of
+        its cache that knows the tuning key. `args` and `kwargs` are what the autotuner was called with.
+        """
         chosen = tuners.find_config(launch.kwargs, tuner.configs)
         if not chosen:
             return
@@ -88,7 +102,10 @@ class _Pinner:
 
 @contextmanager
 def _observing_tuner(tuner: Any, cache: "_CacheProxy") -> Iterator[list[_InnerLaunch]]:
-    """Put `cache` in front of an autotuner's cache, and yield a list that collects its kernel's finished launches."""
+    """Yield a list that collects the keywords and compiled kernel of each launch that an autotuner makes in the block.
+
+    Meanwhile the proxy `cache` replaces the autotuner's cache, to learn which tuning key it looks up.
+    """
     launches: list[_InnerLaunch] = []
     inner_run = tuner.fn.run
 
@@ -106,9 +123,10 @@ def _observing_tuner(tuner: Any, cache: "_CacheProxy") -> Iterator[list[_InnerLa
 
 
 def _pin_name(tuner: Any, key: Any, config: Any, compiled: Any) -> str:
-    """Return a pin's name: the kernel's name, and a hash of its source, configs, tuning key, choice and compiled code.
+    """Return the id, "kernel name:hash", under which an autotuner's choice of `config` is saved for later runs.
 
-    Only the compiled code shows the constants that the source reads.
+    The hash covers the kernel's source, all its configs, the tuning `key`, the choice and the compiled code. Only the
+    compiled code shows the constants that the source reads.
     """
     code = "interpreted" if interpreter.is_installed() else code_hash(compiled)
     all_configs = list(map(describe_config, tuner.configs))
@@ -119,9 +137,10 @@ def _pin_name(tuner: Any, key: Any, config: Any, compiled: Any) -> str:
 def _find_pin(
     tuner: Any, key: Any, pins: Mapping[str, str], args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> tuple[str, Any] | None:
-    """Return the name and config of a stored autotune choice that holds for this launch, or None.
+    """Return the id and config of an autotune choice saved by an earlier run that fits this launch, or None.
 
-    Each candidate is compiled, to tell whether its code is still the same.
+    `pins` maps ids to descriptions of configs, and `key` is the launch's tuning key. Each candidate is compiled, to
+    tell whether its code is still the same.
     """
     prefix = f"{python_function_of(tuner).__name__}:"
     descriptions = {description for name, description in pins.items() if name.startswith(prefix)}
@@ -139,7 +158,10 @@ def _find_pin(
 
 
 def _infer_tuning_key(tuner: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
-    """Return a launch's `key` arguments, shapes and dtypes, as the key for an autotuner whose cache cannot be seen."""
+    """Return a tuple that tells apart the launches that an autotuner tunes separately, when its own key is not known.
+
+    It holds the values of the arguments named in `triton.autotune(key=...)`, and each tensor's shape and dtype.
+    """
     named = dict(zip(getattr(tuner, "arg_names", ()), args, strict=False)) | dict(kwargs)
     key_values = [named.get(name) for name in getattr(tuner, "keys", ())]
     tensor_types = [(tuple(value.shape), value.dtype) for value in named.values() if hasattr(value, "shape")]
@@ -164,7 +186,10 @@ class _ConfigOverride:
         self._config = config
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        """Launch the kernel, with the pinned config if the launch has the pinned tuning key."""
+        """Launch the kernel, with this object's config in place of the autotuner's choice if the tuning key matches.
+
+        A launch with other shapes, dtypes or `key` arguments runs unchanged.
+        """
         tuner = self._tuner
         if self._config not in tuner.configs or _infer_tuning_key(tuner, args, kwargs) != self._key:
             return self.fn.run(*args, **kwargs)
@@ -216,7 +241,10 @@ class _CacheProxy:
         return getattr(self._entries, name)
 
     def _track_and_override(self, key: Any, value: Any) -> Any:
-        """If a cached value is a config, remember its key and return its override, if any. Else return the value."""
+        """Return the value to use for an entry of an autotuner's cache: the config that overrides it, or else `value`.
+
+        If `value` is a Triton config, `key` is also saved as `last_key`. Any other value is never overridden.
+        """
         if not hasattr(value, "all_kwargs"):
             return value
         self.last_key = key

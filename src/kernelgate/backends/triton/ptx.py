@@ -60,7 +60,11 @@ def has_wide_loads(ptx: str) -> bool:
 
 
 def analyse_loops(ptx: str) -> LoopCosts:
-    """Count the narrow loads in the PTX's loops, and find whether the loops are pipelined or do slow arithmetic."""
+    """Return what slows a kernel's loops, from its PTX, as the named tuple (narrow_loads, pipelined, slow_math).
+
+    These are the number of loads of 8 bytes or fewer, whether loops that feed tensor cores load ahead (None without
+    such loops), and whether any loop uses float64, or exactly rounded division or square roots.
+    """
     bodies = _outermost_loops(ptx)
     all_bodies = "".join(bodies)
     loading = [body for body in bodies if _LOAD.search(body) or _ASYNC_COPY.search(body)]

@@ -50,7 +50,11 @@ class Specialisation:
         return try_lock(hashlib.sha256(self.cache.cache_dir.encode(errors="replace")).hexdigest())
 
     def fill_cache(self) -> None:
-        """Put this specialisation into Triton's cache, from the store or by compiling it. Hold its lock meanwhile."""
+        """Put this kernel variant into Triton's disk cache if it is missing, by downloading or else compiling it.
+
+        It is downloaded from the storage that machines share, and uploaded there if compiled. The caller must hold its
+        lock.
+        """
         if not self.is_missing_from_cache:
             return
         if self.store and self._download(self.store):
@@ -88,9 +92,10 @@ class Specialisation:
 
 
 def compile_each_once(store: str | None) -> None:
-    """Wrap Triton's compiler so that processes share each compilation, through the cache on disk and the store.
+    """Patch Triton's compiler so that each kernel variant is compiled by one process only, and reused by the others.
 
-    Call this before any kernel is launched.
+    They share it through Triton's disk cache, and across machines through the storage location `store`, if given. Call
+    this before any kernel is launched.
     """
     global _has_upload_failed
     _has_upload_failed = mmap.mmap(-1, 1)
@@ -99,11 +104,17 @@ def compile_each_once(store: str | None) -> None:
 
 
 def _make_shared_compile(store: str | None, compile: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a version of `triton.compile` that uses exact cache keys, and repeats no other process's compilation."""
+    """Wrap `triton.compile` so that it reuses, or waits for, another process's compilation of the same kernel.
+
+    Its cache keys cover all of a kernel's inputs. `store` is a storage location that machines share, or None.
+    """
 
     @wraps(compile)
     def compile_once(src: Any, *args: Any, **kwargs: Any) -> Any:
-        """Return the compiled kernel by way of the cache, or only note the job if jobs are being collected."""
+        """Replace `triton.compile`: return the compiled kernel, reusing another process's compilation if there is one.
+
+        Inside `collecting_compile_jobs`, instead add an uncached kernel to that list of jobs, and raise StopCompiling.
+        """
         source = cache_keys.with_exact_key(compile, src, *args, **kwargs)
         compile_source = partial(compile, source, *args, **kwargs)
         key, cache = cache_keys.find_key_and_cache(compile_source)
@@ -121,7 +132,10 @@ def _make_shared_compile(store: str | None, compile: Callable[..., Any]) -> Call
 
 @contextmanager
 def collecting_compile_jobs(jobs: list[Specialisation]) -> Iterator[None]:
-    """Stop the block where it would compile a kernel, and add that specialisation to `jobs` if it is not cached."""
+    """Find out what the block would compile, without compiling: end the block quietly at its first `triton.compile`.
+
+    Unless that kernel variant is cached already, it is appended to the list `jobs`, to be compiled later.
+    """
     token = _collected.set(jobs)
     try:
         with suppress(StopCompiling):
@@ -145,7 +159,7 @@ def try_lock(name: str) -> socket.socket | None:
 
 
 def notes() -> list[str]:
-    """Return a note for the user if compiled kernels could not be written to the store."""
+    """Return a list with a warning if uploading compiled kernels to the shared storage has failed, or else []."""
     if _has_upload_failed[0]:
         return ["Compiled kernels were not shared, as a worker cannot write to the store."]
     return []

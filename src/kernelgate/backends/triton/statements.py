@@ -20,9 +20,9 @@ Position = tuple[str, int, int]
 def around_interpreted_launches(
     around: Callable[[Any, Callable[[], bytes | None]], AbstractContextManager[None]],
 ) -> Iterator[None]:
-    """Run each interpreted launch in the block inside the context that `around` returns for it.
+    """Inside the block, run each launch of an interpreted Triton kernel within a context manager that `around` makes.
 
-    `around` is given the kernel's Python function, and a function that returns the launch's record.
+    `around` is given the kernel's Python function, and a function that returns the launch in pickled form.
     """
     if not interpreter.is_installed():
         yield
@@ -73,11 +73,11 @@ def before_compiled_launches(on_launch: Callable[[Any, Any], None]) -> Iterator[
 
 @functools.cache
 def compiled_statements(compiled: Any) -> set[Position]:
-    """Return the positions of the statements that a compiled kernel holds, once its constexpr branches are settled.
+    """Return the (file, line, column) of each source statement that a compiled Triton kernel includes.
 
-    Those of its helper functions count too. Triton's front end is run again for this. The locations in the IR would
-    not do: a statement that only sets a constant leaves none, and a cached kernel has those of whichever checkout
-    compiled it.
+    Branches that a constexpr rules out are left out. Those of its helper functions count too. Triton's front end is run
+    again for this. The locations in the IR would not do: a statement that only sets a constant leaves none, and a
+    cached kernel has those of whichever checkout compiled it.
     """
     generator_class = internal("compiler.code_generator:CodeGenerator")
     original_visit = generator_class.visit

@@ -20,7 +20,11 @@ Interceptor = Callable[[Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]
 
 @contextmanager
 def intercepting_tuners(interceptor: Interceptor) -> Iterator[None]:
-    """Inside the block, call `interceptor` in place of `run` on each autotuner, and on each launcher around one."""
+    """Inside the block, route every launch of an autotuned Triton kernel through `interceptor`.
+
+    It replaces `run` on each autotuner and on each wrapper around one, such as `triton.heuristics`. It is given that
+    object, its original `run`, and the launch's args and kwargs.
+    """
     if not allows(Feature.AUTOTUNING):
         yield
         return
@@ -49,7 +53,10 @@ def intercepting_tuners(interceptor: Interceptor) -> Iterator[None]:
 
 
 def _launcher_classes() -> set[Any]:
-    """Return each subclass of Triton's `KernelInterface` that defines `run` and is not itself a kernel class."""
+    """Return the set of classes that wrap a Triton kernel's launch, such as `Autotuner` and `Heuristics`.
+
+    They are the subclasses of `KernelInterface` that define `run`, other than `JITFunction` and its subclasses.
+    """
     jit_function = internal("runtime.jit:JITFunction")
     pending = internal("runtime.jit:KernelInterface").__subclasses__()
     found = set()
@@ -62,7 +69,7 @@ def _launcher_classes() -> set[Any]:
 
 
 def launcher_chain(launcher: Any) -> Iterator[Any]:
-    """Yield a launcher and each object that it wraps, down to the kernel's Python function."""
+    """Yield a Triton kernel's wrapper, such as an autotuner, then each `fn` inside it, down to the Python function."""
     while launcher is not None:
         yield launcher
         launcher = None if inspect.isfunction(launcher) else getattr(launcher, "fn", None)
@@ -88,7 +95,10 @@ def replacing_inner_run(tuner: Any, run: Callable[..., Any]) -> AbstractContextM
 
 
 def launch_with_config(run: Callable[..., Any], config: Any, configs: list[Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call `run` with the keywords of `config`, in place of those of whichever of `configs` the autotuner chose."""
+    """Launch a kernel through `run` with the autotune `config` instead of the chosen one, and return the result.
+
+    The chosen one is whichever of `configs` matches `kwargs`. If none does, the launch is left unchanged.
+    """
     chosen = find_config(kwargs, configs)
     if not chosen:
         return run(*args, **kwargs)
@@ -120,7 +130,10 @@ def find_config(launch_kwargs: Mapping[str, Any], configs: list[Any]) -> Any:
 
 
 def empty_caches_for(launcher: Any) -> dict[str, Any]:
-    """Return an empty replacement for each attribute of a launcher that has "cache" in its name."""
+    """Return {attribute name: empty replacement} for the caches of a kernel wrapper, such as an autotuner.
+
+    A cache is any attribute with "cache" in its name. The wrapper itself is not changed.
+    """
     return {name: _empty_like(value) for name, value in vars(launcher).items() if "cache" in name}
 
 

@@ -55,11 +55,17 @@ def take_shortcuts() -> None:
 
 
 def _wrap_launches(interpreter: Any) -> None:
-    """Make each interpreted launch take its arguments and return its result as a compiled one does, and log it."""
+    """Patch Triton's interpreter so that a kernel launch takes its arguments and returns as a compiled one does.
+
+    Each launch is also added to the process's count of interpreted launches and their seconds.
+    """
     original_run = interpreter.InterpretedFunction.run
 
     def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        """Interpret a launch, add it to the log, and return an object that imitates the compiled kernel."""
+        """Run a kernel in Triton's interpreter, and return an object that imitates the compiled kernel.
+
+        The launch and its duration are added to the process's totals. With `warmup`, nothing is run or counted.
+        """
         if warmup:
             named, _ = language.bind_launch(kernel, args, kwargs, ())
             return compiled_api.CompiledKernelShim(kernel, named, kwargs)
@@ -93,7 +99,10 @@ def _skip_what_cannot_be_interpreted(interpreter: Any) -> None:
 
 
 def _disable_benchmarking() -> None:
-    """Make autotuners take the first config that runs, and `do_bench` call once, as interpreted time ranks nothing."""
+    """Make Triton's autotuners take the first config that runs, and `do_bench` call its function once, untimed.
+
+    Times measured in the interpreter say nothing about speed on a GPU.
+    """
     # A property that ignores assignment, since an autotuner may set a `do_bench` of its own.
     internal("runtime.autotuner:Autotuner").do_bench = property(
         lambda tuner: partial(first_config.bench_until_one_runs, tuner), lambda *_: None

@@ -61,7 +61,7 @@ def subscribed(subscriber: Subscriber) -> Iterator[None]:
 
 
 def install(interpreter: Any) -> None:
-    """Wrap the interpreter's methods that access memory, so that subscribers see each access."""
+    """Patch the loads, stores and atomics of Triton's interpreter to call the registered callbacks beforehand."""
     builder_class = interpreter.InterpreterBuilder
     wrappers = {
         "create_masked_load": _wrap_load,
@@ -85,10 +85,16 @@ def _notify_subscribers(access: Access) -> None:
 
 
 def _wrap_load(load: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap `create_masked_load` so that subscribers see each load, and may change its mask or ask for its value."""
+    """Wrap the Triton interpreter's `create_masked_load` so that registered callbacks see each load beforehand.
+
+    A callback may replace the load's mask, or ask to be given the loaded value.
+    """
 
     def notify_and_load(builder: Any, pointers: Any, mask: Any, *others: Any, **options: Any) -> Any:
-        """Show a load to the subscribers, make it with the mask that they leave, and return its value."""
+        """Pass an interpreted kernel's load to the registered callbacks, then perform it and return the loaded value.
+
+        A callback may replace the mask, or ask to be given the value.
+        """
         is_volatile = options["is_volatile"] if "is_volatile" in options else others[-1]
         access = Access(AccessKind.LOAD, builder, pointers, mask, is_volatile=is_volatile)
         _notify_subscribers(access)

@@ -31,7 +31,10 @@ log = InterpreterLog()
 
 
 def skip_as_unsupported(reason: str) -> NoReturn:
-    """Raise Skip for the case or check that is under way, because it needs a GPU, and log the reason."""
+    """Raise Skip to skip the running test case or check, since Triton's interpreter cannot run it and it needs a GPU.
+
+    The reason is also stored, in case the code in between swallows the exception.
+    """
     log.unsupported_reason = f"{reason}; this needs a GPU"
     raise Skip(log.unsupported_reason, Reason.NEEDS_GPU)
 

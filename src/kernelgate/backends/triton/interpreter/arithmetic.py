@@ -39,7 +39,10 @@ def _compute_narrow_floats(interpreter: Any) -> None:
         """Wrap an element-wise operation so that it computes bfloat16 and 8-bit floats in float32."""
 
         def compute_and_round(self: Any, *operands: Any) -> Any:
-            """Apply the operation, in float32 for narrow floats, and round the result to the operands' type."""
+            """Apply an element-wise operation, computing bfloat16 and 8-bit floats in float32 and rounding back.
+
+            The result of a comparison is given Triton's boolean type.
+            """
             dtype = operands[0].dtype
             narrow = is_narrow(dtype)
             if narrow:
@@ -57,12 +60,12 @@ def _compute_narrow_floats(interpreter: Any) -> None:
 
 
 def _convert_as_a_gpu(interpreter: Any) -> None:
-    """Make the interpreter's casts round to floats, and saturate to integers, as a GPU's do."""
+    """Patch the casts of Triton's interpreter to match a GPU's: floats round, or clamp to an integer type's range."""
     builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
     cast = builder.cast_impl
 
     def cast_impl(self: Any, source: Any, dtype: Any, rounding: Any = None) -> Any:
-        """Cast a handle to `dtype`, rounding or saturating as a GPU does."""
+        """Cast a tensor of Triton's interpreter to `dtype`, rounding floats and clamping to integers as a GPU does."""
         if dtype.scalar.is_floating():
             toward_zero = rounding is not None and rounding == interpreter._ir.ROUNDING_MODE.RTZ
             return handle(rounded(values_of(source), dtype, toward_zero), dtype.scalar)
@@ -74,9 +77,9 @@ def _convert_as_a_gpu(interpreter: Any) -> None:
 
 
 def _saturate_to_integers(values: np.ndarray, integer: np.dtype) -> np.ndarray:
-    """Convert floats to integers as a GPU does: NaN becomes zero, and values stop at the type's limits.
+    """Convert floats to the NumPy dtype `integer` as a GPU does: NaN becomes zero, and values stop at its limits.
 
-    A type of 8 bits is converted through one of 16.
+    For an 8-bit dtype, values stop at the limits of the 16-bit one, and then wrap around.
     """
     limits = np.iinfo(f"{integer.kind}{max(integer.itemsize, 2)}")
     wide = np.nan_to_num(values.astype(np.float64)).clip(limits.min, None)
@@ -101,14 +104,20 @@ def _ignore_nan_in_min_and_max(interpreter: Any) -> None:
 
 
 def _multiply_matrices_as_a_gpu(interpreter: Any) -> None:
-    """Make the interpreter's `tl.dot` handle narrow floats and TF32 as a GPU does, and log which precision it used."""
+    """Patch `tl.dot` in Triton's interpreter to multiply bfloat16, 8-bit floats and TF32 as a GPU does.
+
+    It also records whether a product asked for TF32, or left its precision to the default.
+    """
     tl, builder, handle = interpreter.tl, interpreter.InterpreterBuilder, interpreter.TensorHandle
     dot, multiply = tl.dot, builder.create_dot
     signature = inspect.signature(dot)
 
     @functools.wraps(dot)
     def dot_with_ieee_default(*args: Any, **kwargs: Any) -> Any:
-        """Call `tl.dot` in full precision if it names none, and log that a float32 product left the choice open."""
+        """Call `tl.dot`, with `input_precision="ieee"` if the caller gave no precision.
+
+        If the inputs are then float32, that is recorded, since a GPU might have used TF32.
+        """
         given = signature.bind(*args, **kwargs).arguments
         if given.get("input_precision") is None and given.get("allow_tf32") is None:
             log.default_precision_dot |= given["input"].dtype == tl.float32
@@ -116,7 +125,10 @@ def _multiply_matrices_as_a_gpu(interpreter: Any) -> None:
         return dot(**given)
 
     def create_dot(self: Any, a: Any, b: Any, accumulator: Any, precision: Any, *others: Any) -> Any:
-        """Multiply two matrices, after widening narrow floats, or cutting float32 to TF32 if that is asked for."""
+        """Return `a @ b + accumulator` in Triton's interpreter, with the inputs converted as a GPU would.
+
+        Inputs in bfloat16 or 8-bit floats are widened, and float32 is truncated to TF32 if `precision` asks for it.
+        """
         if is_narrow(a.dtype) and accumulator.data.dtype != np.float32:
             a, b = (handle(values_of(x).astype(np.float16), tl.float16) for x in (a, b))
         elif is_narrow(a.dtype):
@@ -139,7 +151,10 @@ def _add_bfloat16_atomically(interpreter: Any) -> None:
     update = builder.create_atomic_rmw
 
     def create_atomic_rmw(self: Any, operation: Any, pointers: Any, value: Any, mask: Any, *others: Any) -> Any:
-        """Apply an atomic operation and return the old values. Additions of narrow floats are emulated."""
+        """Apply an atomic read-modify-write in Triton's interpreter, and return the values that were in memory before.
+
+        Additions of bfloat16 and 8-bit floats, which the interpreter lacks, are emulated by loads and stores.
+        """
         if operation != interpreter._ir.ATOMIC_OP.FADD or not is_narrow(value.dtype):
             return update(self, operation, pointers, value, mask, *others)
         addresses, terms = pointers.data.flatten(), values_of(value).flatten()

@@ -42,7 +42,11 @@ class InterpreterBudget:
         raise TooLarge(self.refusal)
 
     def check_before_load(self, access: accesses.Access) -> None:
-        """Raise TooLarge at a kernel's load if the budget is spent, or if the running launch is bound to spend it."""
+        """Raise TooLarge if the test's estimated time in Triton's interpreter exceeds its limit, or is on course to.
+
+        This is called before each memory access of a kernel, and acts only on loads. A launch's total time is
+        extrapolated from the part of its grid that has run.
+        """
         if access.kind is not accesses.AccessKind.LOAD:
             return
         if self._launch != log.launches:
@@ -59,20 +63,27 @@ _open_budgets: list[InterpreterBudget] = []
 
 
 def check_allocation(elements: int) -> None:
-    """Raise TooLarge if a budget is open and a tensor with so many elements is too large for it."""
+    """Raise TooLarge if a tensor with this many elements is too big to interpret within the current time limit.
+
+    Outside a `limited_to` block there is no limit.
+    """
     if _open_budgets and elements > _open_budgets[-1].seconds * _ELEMENTS_PER_SECOND:
         _open_budgets[-1].raise_too_large(f"it makes a tensor of {elements:,} elements")
 
 
 @contextmanager
 def limited_to(seconds: float) -> Iterator[InterpreterBudget]:
-    """Raise TooLarge once the block's interpreted launches have cost an estimated `seconds`, or are bound to."""
+    """Limit the block's work in Triton's interpreter to an estimated `seconds`, and yield the budget that tracks it.
+
+    TooLarge is raised once the limit is passed, or a launch is on course to pass it. The time is estimated from the
+    values that kernels compute, so that it is the same on every machine.
+    """
     handle_class = internal("runtime.interpreter:TensorHandle")
     original_init = handle_class.__init__
     budget = InterpreterBudget(seconds)
 
     def init_and_charge(handle: Any, *args: Any, **kwargs: Any) -> None:
-        """Initialise a value of the interpreter, and charge its estimated cost to the budget."""
+        """Initialise a tensor of Triton's interpreter, and add the estimated time of computing it to the time spent."""
         original_init(handle, *args, **kwargs)
         budget.spent += _SECONDS_PER_VALUE + getattr(handle.data, "size", 1) * _SECONDS_PER_ELEMENT
 
@@ -85,7 +96,10 @@ def limited_to(seconds: float) -> Iterator[InterpreterBudget]:
 
 
 def _fraction_of_programs_begun(builder: Any) -> float:
-    """Return the fraction of the running launch's programs that have begun. The grid's last axis turns fastest."""
+    """Return the fraction of a launch's grid that Triton's interpreter has run, counting the running program.
+
+    `builder` is the interpreter's object that holds the grid's size and current index. The last axis varies fastest.
+    """
     begun = 0
     for index, size in zip(builder.grid_idx, builder.grid_dim, strict=True):
         begun = begun * size + index

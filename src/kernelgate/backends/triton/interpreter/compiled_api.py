@@ -51,7 +51,10 @@ class CompiledKernelShim:
 
 
 def install(interpreter: Any) -> None:
-    """Make interpreted kernels instances of `JITFunction`, and stop the copying of arguments that are on the host."""
+    """Patch Triton's interpreter so that libraries with their own launch code can use its kernels like compiled ones.
+
+    Interpreted kernels become instances of `JITFunction`, and arguments that are on the CPU are no longer copied.
+    """
     _inherit_from_jit_function(interpreter)
     _use_host_arguments_in_place(interpreter.GridExecutor)
 
@@ -70,7 +73,10 @@ def _inherit_from_jit_function(interpreter: Any) -> None:
 
         @property
         def cache_key(self) -> str:
-            """Return a key unlike the compiled kernel's, so that no library keeps interpreted tuning for a GPU."""
+            """Return a hash of the kernel's source that differs from the cache key which it has when compiled.
+
+            So a library that saves autotuning results by this key never reuses the interpreter's results on a GPU.
+            """
             return hashlib.sha256(f"interpreted {self.src}".encode()).hexdigest()
 
     interpreter.InterpretedFunction = InterpretedFunction

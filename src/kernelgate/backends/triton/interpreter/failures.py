@@ -20,7 +20,10 @@ _compiler_answers: dict[tuple[Any, str], bool | None] = {}
 
 @contextmanager
 def skipping_interpreter_faults(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
-    """Turn an exception of a launch into a skip if it is the interpreter's fault. Let the kernel's own through."""
+    """Skip the test case if the block's kernel launch fails only because of a limit of Triton's interpreter.
+
+    An exception that is the kernel's own fault propagates. `args` and `kwargs` are those of the launch.
+    """
     try:
         yield
     except Exception as wrapped:

@@ -25,7 +25,7 @@ def is_narrow(dtype: Any) -> bool:
 
 
 def values_of(handle: Any) -> np.ndarray:
-    """Return the numbers that an interpreter's tensor handle holds. Narrow floats are decoded to float32."""
+    """Return a tensor of Triton's interpreter as a NumPy array, with bfloat16 and 8-bit floats decoded to float32."""
     if not is_narrow(handle.dtype):
         return handle.data
     if handle.dtype.scalar.is_bf16():
@@ -34,7 +34,10 @@ def values_of(handle: Any) -> np.ndarray:
 
 
 def rounded(values: np.ndarray, dtype: Any, toward_zero: bool = False) -> np.ndarray:
-    """Round numbers to a Triton float type as an NVIDIA GPU does. Narrow floats are returned as their bits."""
+    """Return a NumPy array rounded to a Triton float type as an NVIDIA GPU rounds: to nearest, or toward zero.
+
+    For bfloat16 and 8-bit floats, which NumPy lacks, the result holds their bit patterns as unsigned integers.
+    """
     name = dtype.scalar.name
     if name == "bf16":
         single = values.astype(np.float32)
@@ -51,9 +54,9 @@ def rounded(values: np.ndarray, dtype: Any, toward_zero: bool = False) -> np.nda
 
 
 def _round_to_fp8(values: np.ndarray, name: str, toward_zero: bool) -> np.ndarray:
-    """Return the 8-bit codes of numbers, rounded to the nearest with ties to even, or toward zero.
+    """Round an array to the 8-bit float type `name`, such as "fp8e5", and return the bit patterns as uint8.
 
-    What is too large becomes the largest finite value.
+    Rounding is to the nearest with ties to even, or toward zero. What is too large becomes the largest finite value.
     """
     steps, magnitude = _fp8_magnitudes(name), np.abs(values)
     if toward_zero:

@@ -20,7 +20,10 @@ _HELPERS = "_as_compiled"
 
 
 def install(interpreter: Any) -> None:
-    """Patch the interpreter's conversion of scalar arguments, its `triton.language`, and its rewriting of kernels."""
+    """Patch Triton's interpreter to give scalar arguments and Python syntax the meaning that its compiler gives them.
+
+    Kernels are also instrumented to record which of their statements run.
+    """
     tl = interpreter.tl
     original_convert = interpreter._implicit_cvt
     original_patch_tensor, original_patch_core = interpreter._patch_lang_tensor, interpreter._patch_lang_core
@@ -35,19 +38,28 @@ def install(interpreter: Any) -> None:
         return original_convert(argument)
 
     def patch_tensor_class(tensor: type, scope: Any = permanent_scope) -> None:
-        """Patch `tl.tensor` for the interpreter as Triton does, and also replace its `__index__` and `T`."""
+        """Apply the interpreter's usual patches to the class `tl.tensor`, and then fix its `__index__` and `T`.
+
+        `scope` is Triton's object through which attributes are set, so that it can undo them.
+        """
         original_patch_tensor(tensor, scope)
         # Triton 3.6 calls int() on an array of one element, which NumPy refuses from 2.4 on.
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
         scope.set_attr(tensor, "T", property(lambda self: tl.permute(self, (1, 0))))
 
     def patch_language_module(language: Any, scope: Any = permanent_scope) -> None:
-        """Patch `triton.language` for the interpreter as Triton does, and also replace its `static_assert`."""
+        """Apply the interpreter's usual patches to `triton.language`, and make `static_assert` raise as when compiled.
+
+        `scope` is Triton's object through which attributes are set, so that it can undo them.
+        """
         original_patch_core(language, scope)
         scope.set_attr(language, "static_assert", _static_assert)
 
     def rewrite_kernel(tree: ast.Module) -> Any:
-        """Rewrite a kernel's syntax tree for the compiler's semantics and for coverage, and then as Triton does."""
+        """Return a kernel's syntax tree, rewritten to run in the interpreter as if compiled and to record coverage.
+
+        The interpreter's own rewriting is applied last.
+        """
         return original_transformer.visit(_add_coverage_probes(_CompilerSemanticsRewriter().visit(tree)))
 
     interpreter._implicit_cvt = convert_argument
@@ -58,7 +70,10 @@ def install(interpreter: Any) -> None:
 
 
 def bind_launch(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any) -> tuple[dict[str, Any], Any]:
-    """Return a launch's arguments by name, with scalars in their annotated types, and its grid as a tuple."""
+    """Bind a Triton launch's arguments to the kernel's parameters, and return (arguments by name, grid as a tuple).
+
+    A number whose parameter has a type annotation is converted to that Triton type. A callable grid is evaluated.
+    """
     signature, scalar_types = _signature_and_scalar_types(kernel.fn)
     bound = signature.bind(*args, **{name: value for name, value in kwargs.items() if name in signature.parameters})
     bound.apply_defaults()
@@ -100,7 +115,7 @@ class _KernelHelpers:
 
     @staticmethod
     def record_statement(column: int) -> None:
-        """Log the position of the statement that the calling kernel is about to run, if coverage is collected."""
+        """Record the caller's file and line, with `column`, as an executed kernel statement, if coverage is on."""
         if log.statements is not None:
             kernel = sys._getframe(1)
             log.statements.add((kernel.f_code.co_filename, kernel.f_lineno, column))
@@ -113,7 +128,10 @@ class _KernelHelpers:
         return self._tl.tensor(self._interpreter.TensorHandle(data, dtype), dtype)
 
     def scalar_range(self, arg1: Any, arg2: Any = None, step: Any = None, **_: Any) -> Iterator[Any]:
-        """Replace `range` and `tl.range`: count in int32 or int64 Triton scalars, instead of Python's integers."""
+        """Replace `range` and `tl.range`: return an iterator of int32 or int64 Triton scalars, not Python integers.
+
+        `arg1` and `arg2` are the start and the stop, or `arg1` alone is the stop.
+        """
         start, stop = (0, arg1) if arg2 is None else (arg1, arg2)
         bounds: list[Any] = [start, stop, 1 if step is None else step]
         values = [operator.index(bound) for bound in bounds]
@@ -126,11 +144,17 @@ class _KernelHelpers:
         return self._interpreter.interpreter_semantic.to_tensor(value, False)
 
     def unwrap_constexpr(self, constant: Any) -> Any:
-        """Return `constant.value`, or a constant that is not wrapped. The interpreter wraps only some constants."""
+        """Evaluate `constant.value` in a kernel: return a `tl.constexpr`'s value, or a plain Python constant itself.
+
+        Triton's interpreter wraps only some constants in `tl.constexpr`.
+        """
         return constant.value if self._is_tensor(constant) else getattr(constant, "value", constant)
 
     def logical_and_or(self, is_and: bool, *operands: Callable[[], Any]) -> Any:
-        """Evaluate `and` or `or`: element by element on tensors, and short-circuited only by a constant."""
+        """Return the `and` of the operands if `is_and`, or else their `or`, element by element on Triton tensors.
+
+        Each operand is a function that returns its value. Only a value that is not a tensor can short-circuit the rest.
+        """
         tensors = []
         for operand in operands:
             value = operand()
@@ -238,7 +262,7 @@ def _with_probes(block: list[ast.stmt]) -> list[ast.stmt]:
 
 
 def _helper_reference(name: str) -> ast.expr:
-    """Return the syntax tree of an expression that names a method of `_KernelHelpers`."""
+    """Return the AST expression by which a rewritten kernel refers to the method `name` of `_KernelHelpers`."""
     return ast.Attribute(ast.Name(_HELPERS, ast.Load()), name, ast.Load())
 
 

@@ -36,7 +36,10 @@ def install(interpreter: Any) -> None:
     tl = interpreter.tl
 
     def create_libdevice(_: Any, function: Callable[..., Any], operands: list[Any]) -> Any:
-        """Apply a NumPy function to handles in float64, and round the result to the first float operand's type."""
+        """Emulate a CUDA libdevice call by applying a NumPy function to tensors of Triton's interpreter.
+
+        Floats are computed in float64, and a float result is rounded to the type of the first float operand.
+        """
         dtype = next((operand.dtype for operand in operands if operand.dtype.is_floating()), operands[0].dtype)
         data = function(*map(_as_wide_array, operands))
         if data.dtype.kind == "f":
@@ -70,5 +73,5 @@ def _make_shim(interpreter: Any, function: Callable[..., Any]) -> Callable[..., 
 
 
 def _as_wide_array(handle: Any) -> np.ndarray:
-    """Return the numbers that a handle holds, with floats as float64."""
+    """Return a tensor of Triton's interpreter as a NumPy array, with any float type widened to float64."""
     return values_of(handle).astype(np.float64) if handle.dtype.is_floating() else handle.data

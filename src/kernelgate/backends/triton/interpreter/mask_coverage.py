@@ -11,9 +11,10 @@ from . import accesses
 
 @contextmanager
 def watching_masks(report: Callable[[str], None]) -> Iterator[None]:
-    """Inside the block, call `report` for each value that some element of a kernel's mask or condition takes.
+    """Inside the block, report which ways the masks and `tl.where` conditions of interpreted kernels go, for coverage.
 
-    It is given "mask false" for a memory access, and "where true" or "where false" for a `tl.where`.
+    `report` is called with "mask false" when a memory access masks off any element, and with "where true" or "where
+    false" when any element of a `tl.where`'s condition has that value.
     """
     builder_class = internal("runtime.interpreter:InterpreterBuilder")
     original_select = builder_class.create_select

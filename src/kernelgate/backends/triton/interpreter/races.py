@@ -43,7 +43,11 @@ class StoreIsolation:
         self._hidden_stores: list[_UndoableStore] = []
 
     def on_access(self, access: Access) -> None:
-        """Remember a store so that it can be undone, publish stores at an atomic, and give up at a volatile load."""
+        """Track a kernel's memory access, to hide each program instance's stores from the others and so expose races.
+
+        A store is recorded so that it can be undone. An atomic makes its program's earlier stores visible to all. A
+        volatile load aborts the launch with TimeoutError, since it polls for another program's store.
+        """
         if access.kind is AccessKind.STORE:
             self._remember_store(access.pointers.data, access.values.data, access.mask.data)
         elif access.kind is AccessKind.ATOMIC:
@@ -52,7 +56,11 @@ class StoreIsolation:
             self._give_up()
 
     def end_program(self) -> None:
-        """Undo the unpublished stores of the program that just ran, and keep them for the end of the launch."""
+        """Roll back the stores of the program instance that just ended, so that later instances cannot see them.
+
+        They are kept, to be written again when the launch ends. Stores that an atomic operation followed stay in
+        memory.
+        """
         for store in reversed(self._stores_of_program):
             self._memory.store(store.addresses, store.before, store.mask)
         self._hidden_stores += self._stores_of_program
@@ -60,7 +68,7 @@ class StoreIsolation:
         self._polls = 0
 
     def end_launch(self) -> None:
-        """Write to memory all the stores that were hidden during the launch."""
+        """Finish a kernel launch by redoing the stores that were rolled back to hide them from other programs."""
         self.end_program()
         for store in self._hidden_stores:
             self._memory.store(store.addresses, store.after, store.mask)
@@ -72,7 +80,11 @@ class StoreIsolation:
         self._stores_of_program.append(_UndoableStore(addresses.copy(), mask.copy(), before, values.copy()))
 
     def _publish_stores(self) -> None:
-        """Leave the running program's stores so far visible to all. Give up if the program seems to spin on a lock."""
+        """Keep the running program instance's stores so far from being rolled back, so that the others see them.
+
+        This is called at each atomic operation. After so many that the program seems to spin on a lock, it raises
+        TimeoutError.
+        """
         self._stores_of_program = []
         self._polls += 1
         if self._polls > _MAX_POLLS:
@@ -86,20 +98,27 @@ class StoreIsolation:
 
 @contextmanager
 def simultaneous_programs() -> Iterator[StoreIsolation]:
-    """Inside the block, interpret each launch's programs last to first, each blind to the others' plain stores."""
+    """Inside the block, make Triton's interpreter expose races between a kernel's program instances.
+
+    The programs run last to first, and none sees another's stores unless an atomic operation followed them. Yield an
+    object whose `gave_up` says that a launch was aborted because one program waited for another.
+    """
     interpreter = internal("runtime.interpreter")
     builder_class, executor_class = interpreter.InterpreterBuilder, interpreter.GridExecutor
     original_set_index, original_restore = builder_class.set_grid_idx, executor_class._restore_args_dev
     schedule = StoreIsolation(interpreter._interpreter)
 
     def begin_mirrored_program(builder: Any, *index: int) -> None:
-        """End the previous program, and begin the one at the mirror image of this grid index."""
+        """Replace the interpreter's `set_grid_idx`, so that a launch's program instances run in reverse order.
+
+        The previous program's stores are hidden first. Each coordinate `i` of `index` then becomes `size - 1 - i`.
+        """
         schedule.end_program()
         mirrored = [size - 1 - position for position, size in zip(index, builder.grid_dim, strict=True)]
         original_set_index(builder, *mirrored)
 
     def end_launch_and_restore(*arguments: Any) -> None:
-        """Write the hidden stores to memory, before the interpreter copies a launch's results back."""
+        """At a launch's end, write the stores hidden from other programs, then copy results to the arguments."""
         schedule.end_launch()
         original_restore(*arguments)
 

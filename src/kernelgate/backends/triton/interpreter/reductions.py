@@ -14,7 +14,7 @@ Combiner = Callable[[Arrays, Arrays], Arrays]
 
 
 def install(interpreter: Any) -> None:
-    """Replace the interpreter's sums, scans and generic reductions by those of this module."""
+    """Patch the reductions and scans of Triton's interpreter to round as a GPU's do, and to run vectorised."""
     reduce_class, scan_class = interpreter.ReduceOps, interpreter.ScanOps
     reduce_class.sum = _with_pairwise_sum(interpreter, reduce_class.sum)
     reduce_class.generic_reduce = _vectorised(interpreter, _reduce_pairwise, reduce_class.generic_reduce)
@@ -43,7 +43,11 @@ def _with_pairwise_sum(interpreter: Any, original_sum: Callable[..., Any]) -> Ca
 
 
 def _vectorised(interpreter: Any, by_slices: Callable[..., Any], by_elements: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a reduce or scan method that tries the fast `by_slices`, and falls back on Triton's `by_elements`."""
+    """Return a reduce or scan method for Triton's interpreter that combines whole NumPy slices at once, for speed.
+
+    It calls `by_slices`, and falls back on Triton's slow `by_elements` if the kernel's combine function cannot take
+    whole slices, as when it branches.
+    """
 
     def apply_by_slices_or_elements(operation: Any, tensors: Sequence[Any]) -> Any:
         """Reduce or scan tensors by whole slices, or element by element if the combine function needs that."""
@@ -56,7 +60,10 @@ def _vectorised(interpreter: Any, by_slices: Callable[..., Any], by_elements: Ca
 
 
 def _make_slice_combiner(tl: Any, operation: Any, tensors: Sequence[Any]) -> Combiner:
-    """Return a function that applies the kernel's combine function of a reduction or scan to whole NumPy slices."""
+    """Return a function that applies the combine function of a `tl.reduce` or a scan to whole NumPy slices at once.
+
+    `operation` is the interpreter's object for that reduction or scan, and `tensors` are its inputs.
+    """
     dtypes = [tensor.dtype for tensor in tensors]
 
     def combine_slices(left: Arrays, right: Arrays) -> Arrays:

@@ -52,7 +52,11 @@ def install(interpreter: Any) -> None:
 
 @contextmanager
 def tracking_launch(arguments: Sequence[Any]) -> Iterator[None]:
-    """Note whether a launch has an empty tensor among its arguments, and stop propagating taint after the launch."""
+    """Set up the detection of out-of-bounds loads for the one interpreted kernel launch that the block makes.
+
+    On entry, note whether any of the launch's `arguments` is an empty tensor. On exit, remove the patches that follow
+    the values of such loads through the kernel.
+    """
     _state.has_empty_argument = any(isinstance(value, torch.Tensor) and not value.numel() for value in arguments)
     try:
         with _state.taint_patches:
@@ -65,16 +69,20 @@ def tracking_launch(arguments: Sequence[Any]) -> Iterator[None]:
 def watching_stray_loads(
     is_stray: Callable[[np.ndarray], bool], on_use: Callable[[np.ndarray], None]
 ) -> Iterator[None]:
-    """Inside the block, pass each interpreted load's addresses to `is_stray`, to find out-of-bounds loads.
+    """Inside the block, detect out-of-bounds loads in interpreted kernels whose values are really used.
 
-    `on_use` is given the addresses of such a load once its value has an effect.
+    `is_stray` is given each load's addresses, and says whether it is out of bounds. `on_use` is given the addresses of
+    such a load once its value reaches a store, a branch or another side effect.
     """
     with patched(_state, is_stray=is_stray, on_use=on_use):
         yield
 
 
 def _check_load(interpreter: Any, access: Access) -> None:
-    """Have the value of a stray load tainted. Also mask off reads of an empty tensor, which would crash the process."""
+    """If a memory access is an out-of-bounds load, arrange to mark its value so that any later use is reported.
+
+    Reads of an empty tensor are also masked off, since they would crash the process.
+    """
     if access.kind is not AccessKind.LOAD or not (_state.has_empty_argument or _state.is_stray):
         return
     active = access.active_elements().astype(bool)
@@ -91,13 +99,16 @@ def _check_load(interpreter: Any, access: Access) -> None:
 
 
 def _taint_loaded_value(interpreter: Any, reporter: Reporter, value: Any) -> None:
-    """Taint the value of a stray load, so that `reporter` is called if the value ever has an effect."""
+    """Mark the value of an out-of-bounds load, so that `reporter` is called if it ever affects a store or a branch."""
     _start_propagating_taint(interpreter)
     _taint(value, {reporter})
 
 
 def _start_propagating_taint(interpreter: Any) -> None:
-    """For the rest of the launch, make every operation pass the taint of its operands on to its result."""
+    """Patch the interpreter's operations, for the rest of the launch, to follow values from out-of-bounds loads.
+
+    A result computed from such a value is marked too, and a side effect such as a store reports the load.
+    """
     if _state.is_propagating:
         return
     _state.is_propagating = True
@@ -112,10 +123,17 @@ def _start_propagating_taint(interpreter: Any) -> None:
 
 
 def _with_taint_tracking(operation: Callable[..., Any], has_effect: bool) -> Callable[..., Any]:
-    """Wrap an operation so that tainted operands are reported if it has an effect, and otherwise taint its result."""
+    """Wrap an operation of Triton's interpreter so that it follows values that come from out-of-bounds loads.
+
+    If an operand is marked as such a value, the load is reported if the operation `has_effect`, as a store or a branch
+    does. Otherwise the result is marked too.
+    """
 
     def call_and_track_taint(*args: Any, **kwargs: Any) -> Any:
-        """Run the operation, and report the stray loads behind its operands or pass them on to its result."""
+        """Run the wrapped operation and return its result, following operands that come from out-of-bounds loads.
+
+        An operation with a side effect, such as a store, reports those loads. Any other marks its result as from them.
+        """
         reporters: set[Reporter] = set()
         for handle in _handles_in(args):
             reporters.update(getattr(handle, "stray_loads", ()))
@@ -131,13 +149,16 @@ def _with_taint_tracking(operation: Callable[..., Any], has_effect: bool) -> Cal
 
 
 def _taint(value: Any, reporters: set[Reporter]) -> None:
-    """Mark a value as computed from the stray loads that these functions report."""
+    """Mark an interpreted kernel's value as derived from out-of-bounds loads, by attaching `reporters` to it.
+
+    Each of those is a callback that reports one load, and is called if the value reaches a side effect such as a store.
+    """
     for handle in _handles_in(value):
         handle.stray_loads = reporters | getattr(handle, "stray_loads", set())
 
 
 def _handles_in(value: Any) -> Iterator[Any]:
-    """Yield the interpreter's handles that a tensor, a handle or a nested sequence of those holds."""
+    """Yield the data objects of Triton's interpreter, such as `TensorHandle`, in a tensor or a nested sequence."""
     if isinstance(value, tuple | list) or type(value).__name__ == "tuple":  # or Triton's own
         for item in value:
             yield from _handles_in(item)
