@@ -9,11 +9,9 @@ from ..backends.triton.autotuning import forcing_config
 from ..records.faults import FaultKind
 from .trial import Fault, NotApplicable, Trial
 
-_MOST_FAULTS_LISTED = 5
-
 
 def check(trial: Trial) -> Iterator[Fault]:
-    """Force each autotune config in turn, and yield a fault for each of the first few that give a wrong answer."""
+    """Force each autotune config in turn, and yield a fault for each one that gives a wrong answer."""
     faults: list[Fault] = []
     index = 0
     config_count = 1  # the calls show how many there are
@@ -29,4 +27,4 @@ def check(trial: Trial) -> Iterator[Fault]:
         index += 1
     # Where all of them are wrong, the configs are not the cause.
     if trial.is_right or len(faults) < config_count:
-        yield from faults[:_MOST_FAULTS_LISTED]
+        yield from faults
