@@ -52,7 +52,7 @@ def test_every_package_goes_into_the_wheel():
         for name, folder in settings["package-dir"].items()
         for file in (REPOSITORY / folder).rglob("__init__.py")
     }
-    assert set(settings["packages"]) == found
+    assert set(settings["packages"]) == found | settings["package-dir"].keys()
 
 
 def test_nodes_are_held_to_the_versions_that_the_package_requires():

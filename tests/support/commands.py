@@ -27,6 +27,7 @@ def environment(**extra):
         name: value
         for name, value in os.environ.items()
         if not name.startswith(("RAY_", "TRITON_INTERPRET", "GITHUB_ACTIONS", "PYTEST_XDIST", "KERNELGATE_"))
+        and name != "COLUMNS"  # which pytest-xdist's workers inherit from readline, and which would wrap the output
     }
     path = os.pathsep.join(filter(None, [str(REPOSITORY / "src"), os.getenv("PYTHONPATH")]))
     return inherited | {"PYTHONPATH": path, "KERNELGATE_TARGET": "none"} | extra

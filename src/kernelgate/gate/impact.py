@@ -34,7 +34,7 @@ _UNTRACEABLE_ROLES = {
 
 
 @dataclass(frozen=True)
-class Cause:
+class ReachingChange:
     """A changed file, and the way in which it reaches some code."""
 
     file: str
@@ -56,7 +56,7 @@ class Impact:
     # The files whose globals were altered while that code was imported.
     mutated: set[str]
     # A changed file that reaches everything, if there is one.
-    global_cause: Cause | None
+    global_cause: ReachingChange | None
 
     def reason_to_run(self, traces: Sequence[Reply[Footprint]]) -> str:
         """Return why the change may affect the operator or test file with these traces, or "" if it cannot."""
@@ -70,24 +70,24 @@ class Impact:
             return f"it could not be traced, so {suspects[0]} may affect it"
         return ""
 
-    def find_traced_cause(self, usage: Usage) -> Cause | None:
+    def find_traced_cause(self, usage: Usage) -> ReachingChange | None:
         """Return a changed file that some traced code read, ran or imported, and how it did, or None if there is none.
 
         `usage` records the files and functions that the code used. Edits to comments never count.
         """
         read = usage.read & self.change.files.keys()
         if read:
-            return Cause(min(read), "is read by it")
+            return ReachingChange(min(read), "is read by it")
         edited = _files_with_edited_functions(self.change, usage.functions)
         if edited:
-            return Cause(edited[0], "changes code that it uses")
+            return ReachingChange(edited[0], "changes code that it uses")
         imported = self.import_changes.keys() & {*usage.imported.values(), *usage.functions}
         if imported:
             path = min(imported)
-            return Cause(path, f"{self.import_changes[path]}, and it imports that file")
+            return ReachingChange(path, f"{self.import_changes[path]}, and it imports that file")
         return None
 
-    def _candidate_causes(self, usages: Sequence[Usage]) -> Iterator[Cause | None]:
+    def _candidate_causes(self, usages: Sequence[Usage]) -> Iterator[ReachingChange | None]:
         """Yield each possible reason why the change affects some traced code, the most specific first.
 
         A reason is a changed file and how it reaches the code, or None where a rule finds nothing. `usages` record the
@@ -98,7 +98,7 @@ class Impact:
         yield self.global_cause
         yield from map(self._find_indirect_cause, usages)
 
-    def _find_pin_cause(self, usages: Sequence[Usage]) -> Cause | None:
+    def _find_pin_cause(self, usages: Sequence[Usage]) -> ReachingChange | None:
         """Return a file that changes the pinned version of a package which some traced code needs, or None.
 
         `usages` record the packages that the code imported. The answer also says which dependency changed.
@@ -106,10 +106,10 @@ class Impact:
         packages = {package for usage in usages for package in usage.packages}
         for path, distribution in relevant_pin_changes(self.change, packages).items():
             what = "what may be any dependency" if distribution == ANYTHING else distribution
-            return Cause(path, f"changes the pin of {what}")
+            return ReachingChange(path, f"changes the pin of {what}")
         return None
 
-    def _find_indirect_cause(self, usage: Usage) -> Cause | None:
+    def _find_indirect_cause(self, usage: Usage) -> ReachingChange | None:
         """Return a changed file that may affect some code although its trace does not show it, and how, or None.
 
         It may do so through a dynamic import, a monkey patch or a generated file. `usage` records the files and
@@ -123,15 +123,15 @@ class Impact:
             if is_pytest_file(path):
                 continue
             if has_unknown_imports:
-                return Cause(path, f"{how}, and it may import any file")
+                return ReachingChange(path, f"{how}, and it may import any file")
             if mutated and path in self.imported:
-                return Cause(path, f"{how}, and may alter {mutated[0]}, which it imports")
+                return ReachingChange(path, f"{how}, and may alter {mutated[0]}, which it imports")
         if usage.binaries or usage.starts_a_script or change.generated_modules(usage) or change.generated_data(usage):
             for path, edit in sorted(change.edits.items()):
                 if not edit.is_cosmetic and not is_pytest_file(path):
-                    return Cause(path, "may generate or serve a file that it loads")
+                    return ReachingChange(path, "may generate or serve a file that it loads")
             for path in change.paths_with_role(Role.PINS):
-                return Cause(path, "may pin a tool that builds a file that it loads")
+                return ReachingChange(path, "may pin a tool that builds a file that it loads")
         return None
 
 
@@ -184,15 +184,15 @@ def is_pytest_file(path: str) -> bool:
     return bool(_PYTEST_FILE.fullmatch(Path(path).name))
 
 
-def _find_global_cause(change: Change) -> Cause | None:
+def _find_global_cause(change: Change) -> ReachingChange | None:
     """Return a changed file that any case may depend on, whatever that case is seen to use."""
     for path, role in change.files.items():
         if (change.work_tree / path).resolve().is_relative_to(KERNELGATE_DIR.resolve()):
-            return Cause(path, "is part of kernelgate itself")
+            return ReachingChange(path, "is part of kernelgate itself")
         if role in _UNTRACEABLE_ROLES:
-            return Cause(path, _UNTRACEABLE_ROLES[role])
+            return ReachingChange(path, _UNTRACEABLE_ROLES[role])
         if role is Role.PYTHON and path not in change.edits and not is_pytest_file(path):
-            return Cause(path, "is deleted, and something may have looked for it")
+            return ReachingChange(path, "is deleted, and something may have looked for it")
     return None
 
 

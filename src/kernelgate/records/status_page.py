@@ -10,6 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ..redaction import escape_surrogates
+from ..shortening import shorten
 from .requests import BlameContext
 
 _SIZE = 16384
@@ -60,7 +61,7 @@ class StatusPage:
         """
         self._page[_CALL_COUNTER] = (self.call_counter + 1) % 256
         texts = {
-            name: escape_surrogates(getattr(acting, name))[:_LONGEST_TEXT]
+            name: shorten(escape_surrogates(getattr(acting, name)), _LONGEST_TEXT)
             for name in ("circumstance", "remedy", "variation")
         }
         data = msgspec.msgpack.encode(replace(acting, **texts))

@@ -372,6 +372,9 @@ def _mark_undone_steps(steps: list[HistoryEvent]) -> None:
 
 
 def _software_changes(moments: Sequence[RunPoint], between: tuple[int, int]) -> list[str]:
-    """Describe each package whose version differs between two runs."""
+    """Return a phrase for each package whose version differs between two runs, with its old and new version.
+
+    `moments` lists the history's runs in order, and `between` holds the indices of the two.
+    """
     before, after = between
     return describe_version_changes(moments[before].versions, moments[after].versions)

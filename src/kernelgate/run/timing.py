@@ -222,7 +222,7 @@ def _explain_unmeasured_peer(result: Result) -> str:
         if finding.exception:
             why = f"it raised {': '.join(filter(None, [finding.exception, finding.exception_text]))}"
         elif finding.kind is FaultKind.CRASH:
-            why = "it crashed or hung"
+            why = f"it {', '.join(finding.severity) or 'crashed or hung'}"  # a crash's figure is named by its symptom
     return shorten(why, _MAX_PEER_MESSAGE_LENGTH)
 
 

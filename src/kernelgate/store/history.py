@@ -29,6 +29,7 @@ _CaseKey = tuple[str, str, str]
 
 _MOST_COMMITS_PASSED_OVER = 200
 _VERDICTS_THAT_JUDGE_NOTHING = frozenset({"skipped", *INCONCLUSIVE})
+_MAX_REMARKS_IN_ERROR = 10
 
 
 def list_run_files(store: Path) -> list[Path]:
@@ -63,7 +64,9 @@ def load(store: Path, repository: Path, branch_name: str | None = None) -> Histo
         builder.add_run(headers[path], run.results)
     history = builder.finish(remarks)
     if not history.cases:
-        raise UsageError("\n".join([f"{store} holds no results that can be read", *remarks[:10]]))
+        if len(remarks) > _MAX_REMARKS_IN_ERROR:
+            remarks = [*remarks[:_MAX_REMARKS_IN_ERROR], f"… and {len(remarks) - _MAX_REMARKS_IN_ERROR:,} more"]
+        raise UsageError("\n".join([f"{store} holds no results that can be read", *remarks]))
     return history
 
 

@@ -77,7 +77,11 @@ class Branch:
 
 
 def find_branch(folder: Path, wanted: str | None, runs: Sequence[RunHeader]) -> Branch:
-    """Return the wanted branch, or else the main one, with its commits if the repository at `folder` has them."""
+    """Return the git branch whose history is to be shown, with its commits if the repository at `folder` has them.
+
+    That is the branch named `wanted`. If none is named, it is the first usual main branch on which one of the stored
+    `runs` was made.
+    """
     recorded = Counter(run.branch for run in runs if run.branch)
     usual = [git.default_branch(folder), *_USUAL_BRANCHES, *(name for name, _ in recorded.most_common(1))]
     candidates = [wanted] if wanted else [*filter(None, usual), "HEAD"]

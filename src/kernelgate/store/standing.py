@@ -1,12 +1,12 @@
 """Follows one case's results in order, to know which faults and regressions it still has, and since when."""
 
 import math
-import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
 
 from ..records.case import OWN_TESTS
 from ..records.history import CaseHistory, FaultType, StandingFault, StandingRegression
+from ..shortening import shorten
 from .brief_results import BriefFinding, BriefResult
 
 _LONGEST_MESSAGE = 600
@@ -16,9 +16,7 @@ _ALWAYS_CHECKED = frozenset({"", "accuracy", OWN_TESTS})
 
 def shorten_message(message: str) -> str:
     """Return a message as it is, or if it is very long, its first words and an ellipsis."""
-    if len(message) <= _LONGEST_MESSAGE:
-        return message
-    return textwrap.shorten(message, _LONGEST_MESSAGE, placeholder=" …")
+    return shorten(message, _LONGEST_MESSAGE)
 
 
 class StandingTracker:

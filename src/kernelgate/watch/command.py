@@ -34,6 +34,7 @@ from ..run.covering import measure_coverage, report_coverage
 from ..run.outputs import write_reports
 from ..run.running import OpenRun, open_run
 from ..run.testbed import Testbed
+from ..shortening import join_some
 from ..store import baselines
 from .installation import start_software_monitor
 from .saves import SaveMonitor, Snapshot
@@ -271,7 +272,7 @@ class _WatchLoop:
         """
         self._withdraw_verdicts("a file has changed, and the cases are yet to run")
         names = sorted(os.path.relpath(path, self._root) for path in changed)
-        what = ", ".join(names[:_MAX_FILES_ANNOUNCED]) or "the installation"
+        what = join_some(names, _MAX_FILES_ANNOUNCED) or "the installation"
         open_console().print(safe_text(f"\nChanged: {what}", "bold"), soft_wrap=True)
 
     def _withdraw_verdicts(self, why: str) -> None:

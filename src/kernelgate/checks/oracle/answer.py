@@ -17,7 +17,14 @@ from ...harness.inputs import Inputs
 from ...harness.subject import Subject
 from . import mismatch
 from .comparer import Comparer
-from .judgement import TensorJudgement, Weakness, find_unexpected_tensors, find_weakness, judge_indices, judge_tensor
+from .judgement import (
+    TensorJudgement,
+    UnnoticedError,
+    find_unexpected_tensors,
+    find_weakness,
+    judge_indices,
+    judge_tensor,
+)
 from .limits import NO_LEEWAY, WIDENING_STEPS, AnswerLimits, Leeway, allow_for_rounding, derive_limits
 from .observation import Observation, Tensors, are_bitwise_equal, is_gradient
 from .solution import Solution, solve
@@ -168,7 +175,7 @@ class Answer:
                 differences.append(name)
         return differences
 
-    def find_weakness(self, judgement: TensorJudgement) -> Weakness | None:
+    def find_weakness(self, judgement: TensorJudgement) -> UnnoticedError | None:
         """Return how the tolerance that a tensor passed in `judgement` is too loose to mean much, or None if it is not.
 
         That is "zeros" if all zeros would also pass, "scaled" if the right values times 1.05 would, and "exempt" if the

@@ -14,7 +14,7 @@ from .observation import Observation, Tensors, is_gradient, unpack_fp4
 from .tolerance import Tolerance
 
 # A wrong result that would pass: zeros, or the truth times 1.05. "exempt": the truth is zero. Findings store these.
-Weakness = Literal["zeros", "scaled", "exempt"]
+UnnoticedError = Literal["zeros", "scaled", "exempt"]
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ def find_unexpected_tensors(seen: Observation, expected_names: Collection[str]) 
     return faults
 
 
-def find_weakness(name: str, tolerance: Tolerance, comparer: Comparer) -> Weakness | None:
+def find_weakness(name: str, tolerance: Tolerance, comparer: Comparer) -> UnnoticedError | None:
     """Test whether a tensor's tolerance is so loose that a plainly wrong result would pass, and return which one.
 
     That is "zeros" for all zeros, or "scaled" for the right values times 1.05. Return "exempt" if the right values are
@@ -129,7 +129,7 @@ def find_weakness(name: str, tolerance: Tolerance, comparer: Comparer) -> Weakne
         return "exempt"
     expected = tolerance.expected
     values = unpack_fp4(expected).double() if expected.is_floating_point() else expected
-    wrong_results: dict[Weakness, torch.Tensor] = {"zeros": torch.where(values.isfinite(), False, values)}
+    wrong_results: dict[UnnoticedError, torch.Tensor] = {"zeros": torch.where(values.isfinite(), False, values)}
     if not tolerance.is_stepped:
         wrong_results["scaled"] = values * 1.05
     for weakness, wrong in wrong_results.items():
