@@ -57,6 +57,8 @@ def scale_cached_by_shape(x, fault):
 
 @entry(double, normal(x=103), "state", "new values in the same tensors")
 def result_cached_on_its_input(x, fault):
+    if x.is_cuda and torch.cuda.is_current_stream_capturing():  # a graph would replay the cached result for ever
+        return 2 * x
     key = 0 if fault else x._version
     if getattr(x, "cached", (None,))[0] != key:
         x.cached = key, 2 * x
