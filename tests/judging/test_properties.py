@@ -13,6 +13,7 @@ from kernelgate.judging.faults import is_no_worse
 from kernelgate.judging.gaps import Gap, GapOutcome, outcome_of
 from kernelgate.judging.plan import Duty, PlannedCase
 from kernelgate.judging.run import exit_code, judge_run
+from kernelgate.judging.values import apply_base_comparison
 from kernelgate.records.case import Callee, Case, Operator, TestFile
 from kernelgate.records.measurement import Summary
 from kernelgate.records.plan import ChangedLine, Plan
@@ -191,6 +192,15 @@ def test_of_two_results_the_worse_stays_in_either_order(one, other, plan):
     gravest = min(verdicts, key=["fail", "undecided", "pass"].index)
     for kept in (pick_worse_result(one, other, plan), pick_worse_result(other, one, plan)):
         assert judge_run(plan, [result("passed"), kept]).verdict == gravest
+
+
+def test_an_old_fault_stays_old_when_the_values_then_differ_from_the_bases():
+    planned, rules = PlannedCase(CASE, Duty.CHECK, CASE), Rules("gpu")
+    both_sides = result("failed", findings=[Finding("layout", "failed")])
+    differing = result("failed", findings=[Finding("accuracy", "failed")])
+    judged = apply_base_comparison(planned, judge_case(planned, both_sides, both_sides, rules), differing, rules)
+    assert (judged.verdict, judged.reason) == ("failed", Reason.DIFFERS_FROM_BASE)
+    assert [(finding.check, finding.age) for finding in judged.findings] == [("layout", "old"), ("accuracy", None)]
 
 
 def test_a_skip_that_passes_does_not_hide_one_that_is_undecided():

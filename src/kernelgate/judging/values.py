@@ -87,7 +87,10 @@ def apply_base_comparison(planned: PlannedCase, result: Result, compared: Result
         advice = how_to_accept(result.op, "checks")
         lines = [_DIFFERS_FROM_BASE, *(fault.message for fault in faults), advice]
         failed = replace(result, verdict="failed", reason=Reason.DIFFERS_FROM_BASE, message="\n".join(lines))
-        return replace(failed, findings=result.findings + faults, explanations=[_DIFFERS_FROM_BASE, advice])
+        earlier = result.findings
+        if result.reason == Reason.FAILS_AT_BASE:
+            earlier = [replace(finding, age="old") if finding.verdict == "failed" else finding for finding in earlier]
+        return replace(failed, findings=earlier + faults, explanations=[_DIFFERS_FROM_BASE, advice])
     if compared.reason == Reason.BROKEN_AT_BASE or compared.verdict == "skipped" or not planned.at_base:
         return unjudged
     explanation = f"it has no reference, and the base's kernel could not stand in: {compared.message}"
