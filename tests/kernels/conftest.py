@@ -1,7 +1,6 @@
 """The operators' own tests run on the GPU if there is one, and in Triton's interpreter otherwise."""
 
 import json
-import os
 
 import numpy as np
 import pytest
@@ -10,7 +9,6 @@ import torch
 from kernelgate.backends.triton import interpreter
 
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
     interpreter.take_shortcuts()
 
 

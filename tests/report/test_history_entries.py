@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
+from playwright.sync_api import expect
 from support.browsing import opened
 from support.commands import run_kernelgate
 from support.paths import SAMPLES
@@ -113,7 +114,7 @@ def read_entries(page):
     """Unfold every entry, and return the heading and the whole text of each."""
     for summary in page.locator("#events summary").all():
         summary.click()
-    page.wait_for_function("[...document.querySelectorAll('#events details')].every((list) => list.children[1])")
+    expect(page.locator("#events details > summary:only-child")).to_have_count(0)
     headings = page.locator("#events h3").all_inner_texts()
     return list(zip(headings, page.locator("#events li").all_inner_texts(), strict=True))
 
@@ -201,7 +202,7 @@ def test_the_headline_counts_only_the_projects_own_runs_and_leads_to_its_cases(s
             "80 runs, 2026-01-01 to 2026-02-09",
         ]
         page.get_by_role("link", name="7 broken").click()
-        page.wait_for_function("document.querySelectorAll('#events li').length === 4")
+        expect(page.locator("#events li")).to_have_count(4)
         assert page.locator("#cases tbody tr").count() == 7
 
 

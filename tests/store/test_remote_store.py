@@ -32,7 +32,7 @@ def test_concurrent_runs_and_an_import_meet_in_one_bucket(s3, tmp_path):
     projects = [SampleProject(tmp_path / name, sample_entry(name, "double")) for name in ("one", "other")]
     variables = s3 | {"KERNELGATE_STORE": "s3://runs/team"}
     with ThreadPoolExecutor() as threads:
-        imported = threads.submit(projects[0].plain, "import", SAMPLES / "liger.csv", **variables)
+        imported = threads.submit(projects[0].run_verbatim, "import", SAMPLES / "liger.csv", **variables)
         runs = list(threads.map(lambda project: project.kernelgate(*QUICKLY, **variables), projects))
     assert [imported.result().returncode, *(run.code for run in runs)] == [0, 0, 0]
     assert not (tmp_path / "one/.kernelgate/history").exists()

@@ -83,7 +83,8 @@ def test_files_of_format_1_open_whole(tmp_path):
         for record in (result, *result.get("findings", [])):
             if record.get("reason") in ("unstated", "not_affected"):  # format 1 did not say why something was skipped
                 del record["reason"]
-    assert rewritten == stored | {"format": 2, "gaps": [], "scope": to_builtins(Scope(is_cut_short=True))}
+    added = {"gaps": [], "notes_by_topic": [], "scope": to_builtins(Scope(is_cut_short=True))}
+    assert rewritten == stored | added | {"format": 2}
     saved = save(tmp_path, run.environment, BaselineFiles(folder, run.environment).load())
     assert json.loads(saved.read_text()) == json.loads(BaselineFiles(folder, run.environment).path.read_text()) | {
         "manifest": ""
