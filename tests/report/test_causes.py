@@ -37,3 +37,13 @@ def test_more_memory_is_named_before_a_kernel_whose_time_only_wavered():
         "it holds 1 MiB more at its peak",
         "attend: 10.6 µs → 10.8 µs",
     ]
+
+
+def test_a_name_or_constant_that_was_cut_for_storing_is_marked():
+    def measured(sizes):
+        kernel = GpuKernel(("elementwise<float, " * 9)[:120], 1, 5.0, constants={"SIZES": sizes[:60]})
+        return Measurement({"device_us": Summary.exactly(5)}, kernels=[kernel])
+
+    [difference] = describe_differences(measured("(8,)"), measured(str((16384,) * 12)), ({}, {}))
+    name, _, change = difference.text.partition(": ")
+    assert name.endswith("…") and change.startswith("SIZES (8,) → (16384, ") and "16384, …" in change

@@ -48,6 +48,11 @@ class Summary(Struct, frozen=True):
             raise ValueError("a measured value must be finite and not negative")
 
 
+# A kernel's name and the values of its constants are stored up to these lengths, without a mark.
+MAX_KERNEL_NAME_LENGTH = 120
+MAX_CONSTANT_LENGTH = 60
+
+
 class GpuKernel(Struct, frozen=True, omit_defaults=True):
     """One kernel, copy or memset within a call. Only Triton's kernels have `spills` and `code`."""
 

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ..compare.metrics import default_threshold
 from ..records.differences import Difference, DifferenceKind
-from ..records.measurement import GpuKernel, Measurement
+from ..records.measurement import MAX_CONSTANT_LENGTH, MAX_KERNEL_NAME_LENGTH, GpuKernel, Measurement
 from ..records.result import Comparison
+from ..shortening import shorten
 from .formatting import describe_version_changes, format_bytes, format_value
 
 _LOST_ON_THE_HOST = "the device takes no longer, so the time is lost on the host, in the code around the kernels"
@@ -78,7 +79,7 @@ def summarise_differences(differences: Sequence[Difference]) -> str:
     if constants:
         return f"another {' and '.join(constants)}"
     if DifferenceKind.KERNEL_ADDED in first_by_kind:
-        return f"a launch of {first_by_kind[DifferenceKind.KERNEL_ADDED].kernel}"
+        return f"a launch of {_format_kernel_name(first_by_kind[DifferenceKind.KERNEL_ADDED].kernel)}"
     if any("code" in difference.fields for difference in differences):
         return "other code"
     return ""
@@ -130,10 +131,10 @@ def _describe_changed_kernels(before: Measurement, after: Measurement, skip_fast
     differences = []
     for name in sorted(time_changes, key=time_changes.__getitem__, reverse=True):
         if name not in old:
-            text = f"{name}: new ({_describe_launch_count_and_time(new[name])})"
+            text = f"{_format_kernel_name(name)}: new ({_describe_launch_count_and_time(new[name])})"
             differences.append(Difference(DifferenceKind.KERNEL_ADDED, text, name))
         elif name not in new:
-            text = f"{name}: gone ({_describe_launch_count_and_time(old[name])})"
+            text = f"{_format_kernel_name(name)}: gone ({_describe_launch_count_and_time(old[name])})"
             differences.append(Difference(DifferenceKind.KERNEL_REMOVED, text, name))
         elif time_changes[name] >= -noticeable:
             differences += _describe_changed_kernel(old[name], new[name], time_changes[name] > noticeable)
@@ -144,6 +145,16 @@ def _describe_changed_kernels(before: Measurement, after: Measurement, skip_fast
     return differences
 
 
+def _format_kernel_name(name: str) -> str:
+    """Return a kernel's stored name for a reader, with a mark if it is so long that storing it may have cut it."""
+    return shorten(name, MAX_KERNEL_NAME_LENGTH - 1)
+
+
+def _format_constant(kernel: GpuKernel, name: str) -> str:
+    """Return the stored value of a kernel's constant, or "unset", with a mark if storing it may have cut it."""
+    return shorten(kernel.constants.get(name, "unset"), MAX_CONSTANT_LENGTH - 1)
+
+
 def _describe_changed_kernel(old: GpuKernel, new: GpuKernel, has_time_moved: bool) -> Iterator[Difference]:
     """Yield one difference with a kernel's time, constants, launch settings and compiled costs, if any has changed."""
     constants, fields = _find_changed_properties(old, new)
@@ -151,11 +162,11 @@ def _describe_changed_kernel(old: GpuKernel, new: GpuKernel, has_time_moved: boo
     if has_time_moved:
         parts.append(" → ".join(format_value("device_us", _device_time(kernel)) for kernel in (old, new)))
     for name in constants:
-        parts.append(f"{name} {old.constants.get(name, 'unset')} → {new.constants.get(name, 'unset')}")
+        parts.append(f"{name} {_format_constant(old, name)} → {_format_constant(new, name)}")
     for field in fields:
         parts.append(f"{_KERNEL_FIELD_LABELS[field]} {getattr(old, field)} → {getattr(new, field)}")
     if parts:
-        text = f"{new.name}: {', '.join(parts)}{_describe_unchanged_launch(old, new)}"
+        text = f"{_format_kernel_name(new.name)}: {', '.join(parts)}{_describe_unchanged_launch(old, new)}"
         yield Difference(DifferenceKind.KERNEL_CHANGED, text, new.name, constants, fields)
 
 

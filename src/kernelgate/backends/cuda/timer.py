@@ -15,7 +15,7 @@ from torch.autograd.profiler import profile
 
 from ...harness import torch_internals
 from ...harness.blame import Unmeasurable
-from ...records.measurement import GpuKernel
+from ...records.measurement import MAX_KERNEL_NAME_LENGTH, GpuKernel
 from ..base import DeviceSample, Prepare
 from ..pacing import paced
 
@@ -157,7 +157,7 @@ def busy_time(intervals: Iterable[tuple[int, int]]) -> int:
 @functools.cache
 def short_name(name: str) -> str:
     """Return a C++ kernel's name without its namespaces and arguments."""
-    return re.sub(r"^void |(\w+|\(anonymous namespace\))::|(?<=[\w>])\(.*", "", name)[:120]
+    return re.sub(r"^void |(\w+|\(anonymous namespace\))::|(?<=[\w>])\(.*", "", name)[:MAX_KERNEL_NAME_LENGTH]
 
 
 @functools.cache

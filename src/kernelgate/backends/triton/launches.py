@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from ...patching import patched
-from ...records.measurement import GpuKernel
+from ...records.measurement import MAX_CONSTANT_LENGTH, GpuKernel
 from ..base import Prepare
 from . import interpreter
 from .guard import Feature, allows, internal
@@ -116,7 +116,7 @@ def _describe_kernel(
         name,
         launches=0,
         grid=[int(size) for size in grid],
-        constants={key: re.sub(r" at 0x\w+", "", str(value))[:60] for key, value in constants.items()},
+        constants={key: re.sub(r" at 0x\w+", "", str(value))[:MAX_CONSTANT_LENGTH] for key, value in constants.items()},
     )
     if interpreter.is_installed():
         source = inspect.getsource(function)
