@@ -174,6 +174,29 @@ def test_a_slow_batch_hands_its_other_tests_back_and_each_runs_once(tmp_path):
     assert len({batch for [batch] in batches[5:]}) < 100
 
 
+# Each test passes alone. Like an autotuner's choice, what one leaves in its process suits only some later tests.
+LEAVES_STATE = """
+    import pytest, leftovers
+
+    @pytest.mark.parametrize("n", range(12))
+    def test_step(n):
+        assert not leftovers.passed or (leftovers.passed[-1] == n - 1 and n != {fails_after_others})
+        leftovers.passed.append(n)
+"""
+
+
+@pytest.mark.parametrize(("fails_after_others", "code"), [(None, 0), (11, 1)])
+def test_a_failure_that_depends_on_the_order_counts_only_if_pytests_order_has_it(tmp_path, fails_after_others, code):
+    project = SampleProject(tmp_path, MANIFEST)
+    project.write("leftovers.py", "passed = []")
+    project.write("checks/test_order.py", LEAVES_STATE.format(fails_after_others=fails_after_others))
+    finished = project.kernelgate("correctness", "--workers", "2")
+    assert "testing in order" in finished.stdout and finished.code == code
+    assert endings(finished) == {
+        f"test_step[{n}]": "failed" if n == fails_after_others else "passed" for n in range(12)
+    }
+
+
 def test_tests_are_spread_over_the_workers_and_a_crash_costs_only_its_own(tmp_path):
     project = SampleProject(tmp_path / "project", MANIFEST)
     project.write("checks/test_spread.py", SPREAD)

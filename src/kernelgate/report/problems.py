@@ -374,7 +374,9 @@ def _count_occurrences(occurrences: Sequence[Occurrence]) -> str:
     ages: list[Age | None] = []
     for occurrence in occurrences:
         if is_of_tests:
-            ages += [finding.age or occurrence.age for finding in occurrence.findings]
+            # One new failure settles a file, so the base may never have run its other failing tests.
+            file_age = None if occurrence.age == "new" else occurrence.age
+            ages += [finding.age or file_age for finding in occurrence.findings]
         else:
             ages.append(occurrence.age)
     total = format_count(len(ages), "test" if is_of_tests else "case")

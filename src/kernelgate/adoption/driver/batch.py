@@ -28,6 +28,8 @@ class Batch:
     case: Case
     # Their node ids. None runs the whole file, and an empty list only collects it.
     tests: list[str] | None
+    # Whether a slow batch may hand some of its tests back, for other workers to take.
+    is_divisible: bool = True
 
 
 @dataclass
@@ -44,6 +46,8 @@ class BatchRun:
     file_failure: Result | None = None
     # The batch's tests that have no outcome yet, and must be sent again.
     leftovers: list[Batch] = field(default_factory=list)
+    # Whether a test failed, and then passed when the same process ran it again.
+    has_flaky_test: bool = False
 
 
 def split_into_batches(case: Case, tests: Sequence[str], size: int) -> list[Batch]:
@@ -80,7 +84,7 @@ def run_batch(testbed: Testbed, slot: WorkerSlot, batch: Batch, tree: Tree | Non
     `tree` is another checkout to run in, instead of the work tree. A test that fails while its calls of operators are
     recorded is run again without recording, to confirm the failure.
     """
-    return _BatchRunner(testbed, slot, BatchRun(batch.case), tree).run(batch.tests)
+    return _BatchRunner(testbed, slot, BatchRun(batch.case), tree, batch.is_divisible).run(batch.tests)
 
 
 @dataclass(frozen=True)
@@ -91,6 +95,7 @@ class _BatchRunner:
     slot: WorkerSlot
     ran: BatchRun
     tree: Tree | None
+    is_divisible: bool
 
     def run(self, tests: list[str] | None) -> BatchRun:
         """Run the batch's tests, and return their outcomes."""
@@ -130,6 +135,7 @@ class _BatchRunner:
             self.ran.outcomes[test] = plain
         else:
             message = f"{recorded.finding.message}\nit passed when it was run again, so it is flaky"
+            self.ran.has_flaky_test = True
             self.ran.outcomes[test] = replace(recorded, finding=replace(recorded.finding, message=message))
         return plain.has_failed
 
@@ -176,7 +182,7 @@ class _BatchRunner:
             watches=records_calls and request.watches,
             records_launches=bool(target),
         )
-        if case.is_adopted_file and testbed.pool.slots > 1:
+        if self.is_divisible and case.is_adopted_file and testbed.pool.slots > 1:
             request = replace(request, stop_after_seconds=testbed.options.timeout * _BATCH_FRACTION)
         reply = self.slot.run(request, self.tree)
         self.ran.replies.append(reply)
