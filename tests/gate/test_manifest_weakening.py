@@ -39,6 +39,7 @@ grid = { n = 8 }
         ("#op", "contiguous = true", ["checks"]),
         ("#op", "contiguous = false", []),
         ("#op", 'batch_invariant = "x"', []),
+        ("#op", 'targets = "gfx942"', []),
         ("#perf", 'grad_output = "ones"', ["inputs"]),
         ("#op", "tf32 = true", ["checks"]),
         ("#op", 'destroys = ["x"]', ["checks"]),
@@ -58,6 +59,20 @@ grid = { n = 8 }
 )
 def test_what_weakens_the_gate(tmp_path, old, new, kinds):
     assert weakenings(tmp_path, MANIFEST, MANIFEST.replace(old, new)) == kinds
+
+
+@pytest.mark.parametrize(
+    ("top", "on_operator", "kinds"),
+    [
+        ('["sm_89"]', "", ["checks"]),
+        ('["gfx942", "sm_89", "sm_75"]', "", []),
+        ('["sm_89", "gfx942"]', "targets = []", ["checks", "checks"]),
+        ("[]", 'targets = ["sm_89", "gfx942"]', []),
+    ],
+)
+def test_each_target_that_an_operator_loses_weakens_the_gate(tmp_path, top, on_operator, kinds):
+    after = f"targets = {top}\n{MANIFEST.replace('#op', on_operator)}"
+    assert weakenings(tmp_path, f'targets = ["sm_89", "gfx942"]\n{MANIFEST}', after) == kinds
 
 
 def weakenings(folder, before, after):

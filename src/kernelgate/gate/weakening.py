@@ -241,6 +241,9 @@ def _describe_laxer_judging(old: Case, new: Case) -> Iterator[str]:
     if new.kind == "correctness":
         for name in sorted(was.checks.keys() - now.checks.keys()):
             yield f"no longer given the check {name}"
+    for target in was.targets:
+        if target not in now.targets:
+            yield f"no longer compiled for {target}"
     destroyed = set(now.destroys) - set(was.destroys)
     written = set(now.mutates) - {*was.mutates, *was.destroys}
     for name in sorted(destroyed | written):

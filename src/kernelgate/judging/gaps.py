@@ -54,6 +54,7 @@ _RULES = {
     Reason.ACCEPTED: _GapRule(GapOutcome.LISTED, words="accepted"),
     Reason.KNOWN_FAILURE: _GapRule(GapOutcome.LISTED, words="failing as the manifest expects"),
     Reason.SKIPPED_BY_PROJECT: _GapRule(GapOutcome.LISTED, words="skipped by the project"),
+    Reason.TARGET_REFUSED: _GapRule(GapOutcome.LISTED, words="skipped on a target that the project refuses"),
     Reason.REFERENCE_SKIPPED: _GapRule(GapOutcome.UNDECIDED, GapOutcome.LISTED, "skipped by the reference"),
     # Each of these leaves out one case or check. If that leaves an operator with none, NOT_JUDGED says so.
     Reason.UNMET_REQUIREMENT: _GapRule(GapOutcome.LISTED, words="skipped for what the manifest requires"),

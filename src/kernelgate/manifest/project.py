@@ -132,7 +132,7 @@ def load(
         _check_top_level_keys(document, may_be_empty)
         cases = expand_cases(document, overrides or {}, seed, kinds)
         acceptances = read_acceptances(document)
-        cases += test_files.as_cases(root, tests, kinds, must_match=is_built)
+        cases += test_files.as_cases(root, tests, kinds, document.targets, must_match=is_built)
         return Project(
             root=root,
             manifest=manifest,

@@ -9,6 +9,7 @@ from msgspec import Meta, Struct, defstruct
 
 from ..records.case import BUILT_IN_CHECKS, Mode, Params, Requirements, Tier, Weakness
 from ..records.metrics import METRICS, Metric
+from ..records.targets import Target
 
 
 class _Strict(Struct, forbid_unknown_fields=True, kw_only=True):
@@ -106,6 +107,7 @@ class OperatorEntry(_Strict):
     destroys: list[str] = []
     contiguous: bool | list[str] = False
     batch_invariant: list[str] = []
+    targets: list[Target] | None = None
     requires: Requirements | None = None
     tf32: bool = False
     grad_output: Literal["random", "ones"] = "random"
@@ -132,6 +134,7 @@ class Document(_Strict):
     pythonpath: list[str] = []
     ship: list[str] = []
     build: str | None = None
+    targets: list[Target] = []
     checks: dict[str, str] = {}
     thresholds: Thresholds | None = None
     accept: list[Accept] = []

@@ -7,7 +7,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from ..records.case import OWN_TESTS, Callee, Case, Device, Operator, TestFile
+from ..records.targets import Target
 from .schema import TestFiles
 from .validation import ManifestError
 
@@ -20,7 +23,9 @@ SETTINGS_FILES = (
 )
 
 
-def as_cases(root: Path, entries: Sequence[TestFiles], devices: list[Device], must_match: bool) -> list[Case]:
+def as_cases(
+    root: Path, entries: Sequence[TestFiles], devices: list[Device], targets: Sequence[Target], must_match: bool
+) -> list[Case]:
     """Return a case for each pytest file that the manifest's `tests` entries match, sorted by path.
 
     A file that several entries match takes the settings of the last. With `must_match`, an entry that matches nothing
@@ -31,13 +36,14 @@ def as_cases(root: Path, entries: Sequence[TestFiles], devices: list[Device], mu
         files = _match_entry(root, entry)
         if must_match and not files:
             raise ManifestError(f"tests[{index}]", f"no test file in {root} matches {entry.path!r}")
-        cases |= {file.path: as_case(file, entry.devices or devices) for file in files}
+        cases |= {file.path: as_case(file, entry.devices or devices, targets) for file in files}
     return [cases[path] for path in sorted(cases)]
 
 
-def as_case(file: TestFile, devices: list[Device]) -> Case:
-    """Return the correctness case that stands for one pytest file."""
-    return Case(f"{OWN_TESTS}/{file.path}", "correctness", _OPERATOR, {}, devices=devices, test_file=file)
+def as_case(file: TestFile, devices: list[Device], targets: Sequence[Target] = ()) -> Case:
+    """Return the correctness case that stands for one pytest file, whose launches are compiled for `targets`."""
+    operator = replace(_OPERATOR, targets=list(dict.fromkeys(targets)))
+    return Case(f"{OWN_TESTS}/{file.path}", "correctness", operator, {}, devices=devices, test_file=file)
 
 
 def _match_entry(root: Path, entry: TestFiles) -> list[TestFile]:

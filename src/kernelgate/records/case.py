@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from .metrics import MetricName
+from .targets import Target
 
 T = TypeVar("T")
 Kind = Literal["correctness", "perf"]
@@ -21,7 +22,7 @@ Params = dict[str, Any]
 CheckName = str
 BUILT_IN_CHECKS = (
     *("accuracy", "side-effects", "repeatability", "memory", "state", "autotune"),
-    *("autograd", "layout", "values", "unused", "dtypes", "batch", "streams", "leaks", "graph", "sanitizer"),
+    *("autograd", "layout", "values", "unused", "dtypes", "batch", "streams", "leaks", "graph", "targets", "sanitizer"),
 )
 # The ways in which a change can weaken the gate, as `weakens` names them in an `[[accept]]` entry.
 Weakness = Literal["cases", "inputs", "checks", "thresholds"]
@@ -110,6 +111,8 @@ class Operator(Struct, frozen=True):
     contiguous: list[str] | bool = False
     # The arguments whose first axis is a batch of rows that must not affect each other's bits.
     batch_invariant: list[str] = []
+    # The other GPUs for which every launch must compile and fit.
+    targets: list[Target] = []
 
     def is_promised_dense(self, argument: str) -> bool:
         """Return whether the manifest promises that callers pass this argument as a contiguous tensor."""

@@ -47,6 +47,9 @@ class FaultKind(StrEnum):
     BAD_AUTOTUNE_CONFIG = "bad autotune config"
     WRONG_STREAM = "works on the wrong stream"
     WRONG_IN_GRAPH = "wrong when replayed from a graph"
+    # When a launch is compiled for a GPU that is not there. The finding's qualifier names the target.
+    DOES_NOT_COMPILE = "does not compile"
+    DOES_NOT_FIT = "does not fit"
     # In a variation of the call.
     SECOND_BACKWARD_DIFFERS = "second backward pass differs"
     WRONG_UNDER_NO_GRAD = "wrong under no_grad"

@@ -50,6 +50,7 @@ class Reason(StrEnum):
     NOT_APPLICABLE = auto()
     WAIVED = auto()
     AFTER_FAILURE = auto()
+    TARGET_REFUSED = auto()
     # Given by any command.
     KNOWN_FAILURE = auto()
     NO_RESULT = auto()
