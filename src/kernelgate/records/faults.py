@@ -38,6 +38,7 @@ class FaultKind(StrEnum):
     # From one call to the next.
     RACE = "race"
     RACE_BETWEEN_PROGRAMS = "race between programs"
+    RACE_WITHIN_PROGRAM = "race within a program"
     RACE_OR_STATE = "race, or depends on an earlier call"
     STATE_OR_RACE = "depends on an earlier call, or a race"
     FIRST_CALL_DIFFERS = "the first call differs from later ones"
