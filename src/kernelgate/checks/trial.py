@@ -59,6 +59,7 @@ class Trial:
         # Why calls are made without guard zones, if they are.
         self.unguarded_reason = "" if guarded else "the sanitizer watches memory in its place"
         self.quickest_call_seconds = math.inf
+        self.call_count = 0
         self.answer = Answer(subject, self._select_reference_inputs()).precompute()
         self.incoming: Tensors = self.answer.incoming
 
@@ -127,6 +128,7 @@ class Trial:
         # In any other case, reseeding would only hide that the kernel's result varies from call to call.
         if self.answer.is_random or not self.subject.case.has_reference:
             self.subject.reseed()
+        self.call_count += 1
         if incoming is None:
             incoming = self.incoming
         return KernelCall(self.subject, inputs or self.inputs, incoming, None if self.unguarded_reason else fills)

@@ -61,10 +61,17 @@ class FaultKind(StrEnum):
     WRONG_ON_SMALL_VALUES = "wrong on small values"
     WRONG_ON_NEGATIVE_VALUES = "wrong on negative values"
     WRONG_ON_SPECIAL_VALUES = "wrong on special values"
+    WRONG_WITH_OTHER_WEIGHTS = "wrong with other weights"
+    WRONG_ON_OTHER_SIGN = "wrong on the other sign"
     DEPENDS_ON_UNUSED = "depends on unused memory"
     DEPENDS_ON_BATCH = "depends on the batch"
     WRONG_UNDER_AUTOCAST = "wrong under autocast"
     WRONG_WITH_MIXED_DTYPES = "wrong with mixed dtypes"
+    # In the registration of a custom operator, as `torch.library.opcheck` finds.
+    WRONG_SCHEMA = "wrong schema"
+    WRONG_FAKE = "wrong fake implementation"
+    WRONG_AUTOGRAD_REGISTRATION = "wrong autograd registration"
+    UNTRACEABLE = "cannot be traced"
     # Found by a check that the project has added. The finding's qualifier is the check's name.
     PROJECT_CHECK = "fails the project's check"
     # Any check can end in one of these.
