@@ -75,6 +75,19 @@ def test_each_target_that_an_operator_loses_weakens_the_gate(tmp_path, top, on_o
     assert weakenings(tmp_path, f'targets = ["sm_89", "gfx942"]\n{MANIFEST}', after) == kinds
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "kinds"),
+    [
+        ("max_elements = 1000", "max_elements = 999", ["checks"]),
+        ("max_elements = 1000", "", ["checks"]),
+        ("max_elements = 1000", "max_elements = 1001", []),
+        ("", "max_elements = 1000", []),
+    ],
+)
+def test_a_smaller_promise_of_size_weakens_the_gate(tmp_path, before, after, kinds):
+    assert weakenings(tmp_path, f"{before}\n{MANIFEST}", MANIFEST.replace("#op", after)) == kinds
+
+
 def weakenings(folder, before, after):
     def cases(text):
         (folder / "m.toml").write_text(text)

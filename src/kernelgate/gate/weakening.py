@@ -244,6 +244,8 @@ def _describe_laxer_judging(old: Case, new: Case) -> Iterator[str]:
     for target in was.targets:
         if target not in now.targets:
             yield f"no longer compiled for {target}"
+    if new.kind == "correctness" and was.max_elements and (now.max_elements or 0) < was.max_elements:
+        yield f"no longer held to be safe up to {was.max_elements:,} elements"
     destroyed = set(now.destroys) - set(was.destroys)
     written = set(now.mutates) - {*was.mutates, *was.destroys}
     for name in sorted(destroyed | written):

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from ..errors import suggest
-from ..records.case import Callee, Case, is_dtype_key, without_reference
+from ..records.case import Callee, Case, Params, is_dtype_key, without_reference
 from ..records.requests import Party
 from ..records.result import Reason
 from .blame import BadManifest, ProjectError, Skip, error_context, running_code_of, set_synchronizer
@@ -73,6 +74,12 @@ class Subject:
         other.seed = seed
         return other
 
+    def with_params(self, params: Params) -> Self:
+        """Return a copy of this loaded case in which these values replace, or join, those for its input maker."""
+        other = copy.copy(self)
+        other.case = replace(self.case, params=self.case.params | params)
+        return other
+
     def without_reference(self) -> Self:
         """Return a copy of this loaded case whose operator has no reference."""
         other = copy.copy(self)
@@ -94,6 +101,11 @@ class Subject:
             self.backend.begin_case()
             allow_tf32(self.case.tf32)
         return self._loaded[path]
+
+    def load_input_maker(self) -> Callable[..., Any]:
+        """Import and return the function that makes the case's inputs. An adopted case has none."""
+        assert self.operator.inputs
+        return self.load("input maker", "inputs", self.operator.inputs)
 
     def reseed(self) -> None:
         """Seed the random number generators of Python, NumPy and torch with this case's seed."""
@@ -170,8 +182,7 @@ class Subject:
 
     def _call_input_maker(self) -> dict[str, Any] | tuple[Any, ...]:
         """Seed the generators, call the input maker with the case's values and the device, and return its result."""
-        assert self.operator.inputs
-        maker = self.load("input maker", "inputs", self.operator.inputs)
+        maker = self.load_input_maker()
         values = {key: getattr(torch, value) if is_dtype_key(key) else value for key, value in self.case.params.items()}
         values["device"] = self.device
         self._validate_maker_keywords(maker, values)

@@ -12,7 +12,6 @@ from ..errors import suggest
 from ..records.adoption import REFERENCE_FROM_TEST, is_script_command
 from ..records.case import BUILT_IN_CHECKS, Callee, Case, Device, Kind, Mode, Operator, Params, Requirements
 from ..records.metrics import THRESHOLD_NAMES
-from ..records.targets import Target
 from .allowances import Allowances, read_allowances, read_thresholds
 from .contracts import Contract, Contracts
 from .grid import Grid, read_grid
@@ -100,7 +99,7 @@ def _read_tables(document: Document, overrides: Overrides, seed: int, devices: l
     found = []
     for name, entry in document.ops.items():
         key = child_key("ops", name)
-        operator = replace(_read_operator(name, entry, key), checks=checks, targets=_read_targets(document, entry))
+        operator = _with_shared_settings(_read_operator(name, entry, key), checks, document, entry)
         is_adopted = document.adopts and entry.inputs is None
         if not entry.correctness and not entry.perf and not is_adopted:
             raise ManifestError(key, f"expected at least one [[{key}.correctness]] or [[{key}.perf]] table")
@@ -141,7 +140,7 @@ def read_contracts(document: Document, devices: list[Device]) -> Contracts:
         return Case(
             id=operator.name,
             kind="correctness",
-            operator=replace(operator, checks=checks, targets=_read_targets(document, entry)),
+            operator=_with_shared_settings(operator, checks, document, entry),
             params={},
             requires=[_check_requirements(entry.requires, f"{key}.requires")] if entry.requires else [],
             tf32=entry.tf32,
@@ -169,9 +168,13 @@ def _read_own_checks(document: Document) -> dict[str, str]:
     return {name: _require_import_path(path, child_key("checks", name)) for name, path in document.checks.items()}
 
 
-def _read_targets(document: Document, entry: OperatorEntry) -> list[Target]:
-    """Return the GPUs that an operator is compiled for: its own `targets`, or else the manifest's."""
-    return list(dict.fromkeys(document.targets if entry.targets is None else entry.targets))
+def _with_shared_settings(
+    operator: Operator, checks: dict[str, str], document: Document, entry: OperatorEntry
+) -> Operator:
+    """Return an operator with the project's own checks, and its own `targets` and `max_elements` or the manifest's."""
+    targets = document.targets if entry.targets is None else entry.targets
+    max_elements = entry.max_elements or document.max_elements
+    return replace(operator, checks=checks, targets=list(dict.fromkeys(targets)), max_elements=max_elements)
 
 
 def _read_operator(name: str, entry: OperatorEntry, key: str) -> Operator:

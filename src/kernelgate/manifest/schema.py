@@ -41,6 +41,7 @@ else:  # their keys come from the table of metrics
 
 # The valid values of these two depend on the backends and on the project's checks, so validation is told them.
 Device = Annotated[str, Meta(extra={"one of": "devices"})]
+ElementCount = Annotated[int, Meta(ge=1, le=2**40)]
 CheckName = Annotated[str, Meta(extra={"one of": "checks"}, extra_json_schema={"examples": list(BUILT_IN_CHECKS)})]
 
 
@@ -108,6 +109,7 @@ class OperatorEntry(_Strict):
     contiguous: bool | list[str] = False
     batch_invariant: list[str] = []
     targets: list[Target] | None = None
+    max_elements: ElementCount | None = None
     requires: Requirements | None = None
     tf32: bool = False
     grad_output: Literal["random", "ones"] = "random"
@@ -135,6 +137,7 @@ class Document(_Strict):
     ship: list[str] = []
     build: str | None = None
     targets: list[Target] = []
+    max_elements: ElementCount | None = None
     checks: dict[str, str] = {}
     thresholds: Thresholds | None = None
     accept: list[Accept] = []

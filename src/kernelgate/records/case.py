@@ -22,7 +22,8 @@ Params = dict[str, Any]
 CheckName = str
 BUILT_IN_CHECKS = (
     *("accuracy", "side-effects", "repeatability", "memory", "state", "autotune"),
-    *("autograd", "layout", "values", "unused", "dtypes", "batch", "streams", "leaks", "graph", "targets", "sanitizer"),
+    *("autograd", "layout", "values", "unused", "dtypes", "batch", "streams", "leaks", "graph"),
+    *("offsets", "targets", "sanitizer"),
 )
 # The ways in which a change can weaken the gate, as `weakens` names them in an `[[accept]]` entry.
 Weakness = Literal["cases", "inputs", "checks", "thresholds"]
@@ -113,6 +114,8 @@ class Operator(Struct, frozen=True):
     batch_invariant: list[str] = []
     # The other GPUs for which every launch must compile and fit.
     targets: list[Target] = []
+    # The largest tensor that callers may pass, up to which its offsets and its grid must be safe.
+    max_elements: int | None = None
 
     def is_promised_dense(self, argument: str) -> bool:
         """Return whether the manifest promises that callers pass this argument as a contiguous tensor."""

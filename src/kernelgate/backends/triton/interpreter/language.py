@@ -5,7 +5,7 @@ import functools
 import inspect
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -33,6 +33,8 @@ def install(interpreter: Any) -> None:
 
     def convert_argument(argument: Any) -> Any:
         """Convert a kernel's argument to a Triton value. A bool becomes int1 and a float float32, as when compiled."""
+        if type(argument) is int and 2**31 <= argument < 2**32:  # the interpreter would compute with it in 32 bits
+            return helpers.make_scalar(argument, tl.int64)
         if isinstance(argument, bool | float):
             return helpers.make_scalar(argument, tl.int1 if isinstance(argument, bool) else tl.float32)
         return original_convert(argument)
@@ -83,6 +85,11 @@ def bind_launch(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], grid
         if isinstance(named[name], int | float):
             named[name] = getattr(internal("runtime.interpreter"), _HELPERS).make_scalar(named[name], dtype)
     return named, grid_sizes
+
+
+def pick_iterations(indices: range) -> Iterable[int]:
+    """Return the indices with which a kernel's loop is run, which are all of them. A dry launch replaces this."""
+    return indices
 
 
 @functools.cache
@@ -137,7 +144,7 @@ class _KernelHelpers:
         values = [operator.index(bound) for bound in bounds]
         has_64_bit_bound = any(self._is_tensor(bound) and bound.dtype.primitive_bitwidth == 64 for bound in bounds)
         dtype = self._tl.int64 if has_64_bit_bound or max(map(abs, values)) >= 2**31 else self._tl.int32
-        return (self.make_scalar(index, dtype) for index in range(*values))
+        return (self.make_scalar(index, dtype) for index in pick_iterations(range(*values)))
 
     def to_tensor(self, value: Any) -> Any:
         """Convert a Python number to a Triton tensor, as an assignment does in a compiled kernel."""
