@@ -9,15 +9,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..backends import device_kinds
+from ..errors import UsageError
 from ..records.case import BUILT_IN_CHECKS
-from ..records.measurement import SHARED_BYTES
+from ..records.targets import CARDS, DEFAULT_TARGET, TargetChoice
 
 if TYPE_CHECKING:
     from ..run.options import Options
 
 _CommandOptions = TypeVar("_CommandOptions", bound="Options")
 
-_TARGETS = (*SHARED_BYTES, "none")
+_TARGETS = (*CARDS, "none")
 _CHECKS = [name for name in BUILT_IN_CHECKS if name != "sanitizer"]
 
 
@@ -154,13 +155,15 @@ def add_check_options(parser: argparse._ActionsContainer) -> None:
 
 
 def add_target_option(parser: argparse.ArgumentParser) -> None:
-    """Add --target, the GPU architecture for which kernels are compiled on a machine without a GPU."""
+    """Add --target, which names a GPU architecture for which every launch is compiled."""
     parser.add_argument(
         "--target",
-        metavar="|".join(_TARGETS),
-        default=os.environ.get("KERNELGATE_TARGET") or "sm_90",
+        action="append",
+        dest="targets",
+        metavar="NAME",
         type=_parse_target,
-        help="without a GPU, compile the kernels for this one (default: KERNELGATE_TARGET, else sm_90)",
+        help=f"compile every launch for this GPU, besides the manifest's; repeatable: {', '.join(_TARGETS)} "
+        f"(default without a GPU: KERNELGATE_TARGET, else {DEFAULT_TARGET})",
     )
 
 
@@ -205,8 +208,8 @@ def build_options(
         fields[name] = tuple(value) if isinstance(value, list) else value
     if fields.get("device") == "auto":
         fields["device"] = None
-    if fields.get("target") == "none":
-        fields["target"] = None
+    if "targets" in fields:
+        fields["targets"] = _choose_targets(fields["targets"] or ())
     return options_class(**(fields | overrides))
 
 
@@ -240,6 +243,20 @@ def _parse_shard(text: str) -> tuple[int, int]:
             f"expected K/N with K from 1 to N and N below 10,000, such as 2/4; got {text!r}"
         )
     return int(found[1]), int(found[2])
+
+
+def _choose_targets(flags: tuple[Any, ...]) -> TargetChoice:
+    """Return what the values of --target and KERNELGATE_TARGET ask for. Raise UsageError if that makes no sense."""
+    if "none" in flags and set(flags) != {"none"}:
+        raise UsageError("--target none cannot be used with another --target")
+    if "none" in flags:
+        return TargetChoice(is_off=True)
+    if flags:
+        return TargetChoice(tuple(dict.fromkeys(flags)))
+    default: Any = os.environ.get("KERNELGATE_TARGET") or DEFAULT_TARGET
+    if default not in _TARGETS:
+        raise UsageError(f"KERNELGATE_TARGET: expected one of {', '.join(_TARGETS)}, got {default!r}")
+    return TargetChoice(default=None if default == "none" else default)
 
 
 def _parse_target(text: str) -> str:

@@ -48,6 +48,7 @@ class InProcessLease:
         self._debugs = debugs
         self._shows_output = shows_output or debugs
         self._worker: Worker | None = None
+        self._spec: WorkerSpec | None = None
         # Once this process cannot be trusted with another case, worker processes take over.
         self._is_poisoned = False
         # A base has modules of the same names, and peers must be kept away, so they get processes of their own.
@@ -76,7 +77,12 @@ class InProcessLease:
 
     def run(self, slot: int, spec: WorkerSpec, request: Request[Answer], limits: TimeLimits) -> Reply[Answer]:
         """Run a request in this process if possible, or else in a worker process, and return the reply."""
-        if spec.tree.needs_its_own_process or spec.purpose != "kernels" or self._is_poisoned:
+        if (
+            spec.tree.needs_its_own_process
+            or spec.purpose != "kernels"
+            or self._is_poisoned
+            or self._is_set_up_otherwise(spec)
+        ):
             return self._supervisor.run(slot, spec, request, limits)
         worker = self._get_or_create_worker(spec)
         output_context = nullcontext() if self._shows_output else _discard_output()
@@ -106,9 +112,15 @@ class InProcessLease:
         """Kill all separate worker processes."""
         self._supervisor.close()
 
+    def _is_set_up_otherwise(self, spec: WorkerSpec) -> bool:
+        """Return whether this process has a worker already, for another device or card than `spec` asks for."""
+        own = self._spec or spec
+        return (own.device, own.card, own.emulates_gpu) != (spec.device, spec.card, spec.emulates_gpu)
+
     def _get_or_create_worker(self, spec: WorkerSpec) -> Worker:
         """Return the worker that runs inside this process, creating it from `spec` on first use."""
         if self._worker is None:
+            self._spec = spec
             self._worker = Worker(replace(spec, cores=len(os.sched_getaffinity(0))))
         return self._worker
 

@@ -7,15 +7,16 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeVar, cast
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
-from ..backends import DeviceKind
+from ..backends import DeviceKind, host_kind
 from ..errors import InfrastructureError, LeaseLost, WorkerKilled
-from ..records.requests import Answer, Reply, Request, WorkerSpec
+from ..records.requests import Answer, Compile, MakeLaunches, Reply, Request, TensorFile, TryCompiling, WorkerSpec
 from ..records.result import Gap
 from ..records.run import Environment
+from ..records.targets import DEFAULT_TARGET, Target, TargetChoice
 from ..records.tree import Tree
 from .dispatch import Dispatcher, SlotAddress
 from .process.supervisor import DeviceLease, TimeLimits
@@ -62,19 +63,59 @@ class WorkerSlot:
         with self.pool.timeline.record_span(self._format_worker_name(tree), "starting"):
             return self.lease.start(self.number, self.pool.make_worker_spec(tree))
 
-    def run(self, request: Request[Answer], tree: Tree | None = None) -> Reply[Answer]:
+    def run(
+        self, request: Request[Answer], tree: Tree | None = None, preferred_card: Target | None = None
+    ) -> Reply[Answer]:
         """Run a request, such as to check or time a case, in this slot's worker process, and return the reply.
 
         `tree` is the copy of the project that the worker imports, by default the user's work tree. Raise WorkerKilled
         if the worker was killed from outside and the request can be retried.
+
+        Without a GPU, the worker passes for a card, beginning with `preferred_card`. If the project refuses that, the
+        case's other targets are tried.
         """
+        pool, case = self.pool, request.case
+        if isinstance(request, Compile | TryCompiling):
+            return self.run_as(request.target, cast(Request[Answer], request), tree)
+        if not pool.is_interpreted:
+            return self._send(self.number, pool.make_worker_spec(tree), request, tree)
+        cards = pool.targets.cards_to_emulate(case.operator.targets)
+        if any(isinstance(value, TensorFile) for value in astuple(request)):  # the first worker deletes the file
+            cards = [pool.accepted_cards.get(case.id, cards[0])]
+        if preferred_card:
+            cards = list(dict.fromkeys([preferred_card, *cards]))
+        refusals: list[Reply[Answer]] = []
+        for card in cards:
+            reply = self.run_as(card, request, tree)
+            if not reply.is_refusal:
+                if refusals:
+                    pool.accepted_cards[case.id] = card
+                return reply
+            refusals.append(reply)
+        return refusals[0]
+
+    def run_as(self, card: Target, request: Request[Answer], tree: Tree | None = None) -> Reply[Answer]:
+        """Run a request as `run` does, but in a worker that has no GPU, and that passes for this card."""
+        pool = self.pool
+        spec = pool.make_worker_spec(tree, card)
+        if isinstance(request, MakeLaunches) or not pool.is_interpreted:
+            spec = replace(spec, device=host_kind().name, emulates_gpu=True, sanitize=False, is_crowded=False)
+        number = self.number
+        if spec != pool.make_worker_spec(tree):
+            # The slots share each target's workers, so that many targets take no more processes than one does.
+            target_count = max(len(pool.targets.named(request.case.operator.targets)), 1)
+            number %= max(self.lease.slots // target_count, 1)
+        return replace(self._send(number, spec, request, tree), card=card)
+
+    def _send(self, number: int, spec: WorkerSpec, request: Request[Answer], tree: Tree | None) -> Reply[Answer]:
+        """Run a request in the worker of a slot `number` and a spec, and note the reply's remarks and gaps."""
         pool = self.pool
         activity = request.activity
         if activity == "timing" and request.purpose == "peers":
             activity = "timing a peer"
-        spec = replace(pool.make_worker_spec(tree), purpose=request.purpose)
+        spec = replace(spec, purpose=request.purpose)
         with pool.timeline.record_span(self._format_worker_name(tree), activity, request.case.operator.name):
-            reply = self.lease.run(self.number, spec, request, pool.limits)
+            reply = self.lease.run(number, spec, request, pool.limits)
         if reply.was_killed and not self.is_last_attempt:
             raise WorkerKilled
         pool.remarks.update(dict.fromkeys(reply.remarks))
@@ -115,6 +156,13 @@ class Pool:
     is_crowded: bool = False
     # Without a GPU: whether the project's code always sees an emulated one.
     emulates_gpu: bool = False
+    # What the command line says about targets, and whether the manifest lists any.
+    targets: TargetChoice = field(default_factory=TargetChoice)
+    has_listed_targets: bool = False
+    # Without a GPU: the card of the workers that are started before they have a case.
+    first_card: Target = DEFAULT_TARGET
+    # By case id: the card that a case ran as, after the project refused the usual one.
+    accepted_cards: dict[str, Target] = field(default_factory=dict)
     # Counts the restarts of reused workers. A request of one generation never reaches a worker of another.
     generation: int = 0
     # Called often while answers are awaited. What it raises ends the wait.
@@ -127,8 +175,19 @@ class Pool:
     # The node that has compiled the code of each group of items.
     _node_of_group: dict[str, str] = field(default_factory=dict)
 
-    def make_worker_spec(self, tree: Tree | None) -> WorkerSpec:
-        """Return the settings for a worker that imports the project from the copy `tree`, or from the work tree."""
+    def with_targets(self, choice: TargetChoice, listed: Sequence[Sequence[Target]]) -> "Pool":
+        """Return this pool for a run that makes a `choice` of targets. `listed` has those of each of its cases."""
+        first_card = choice.cards_to_emulate(listed[0])[0] if self.is_interpreted else DEFAULT_TARGET
+        return dataclasses.replace(
+            self, targets=choice, has_listed_targets=any(listed), first_card=first_card, accepted_cards={}
+        )
+
+    def make_worker_spec(self, tree: Tree | None, card: Target | None = None) -> WorkerSpec:
+        """Return the settings for a worker that imports the project from the copy `tree`, or from the work tree.
+
+        `card` is what it passes for if it has no GPU. Any but the default comes with the emulated GPU.
+        """
+        card = card or self.first_card
         return WorkerSpec(
             tree or self.tree,
             self.kind.name,
@@ -138,7 +197,8 @@ class Pool:
             edition=self.generation,
             may_time=self.may_time,
             is_crowded=self.is_crowded,
-            emulates_gpu=self.emulates_gpu and not self.kind.needs_gpu,
+            emulates_gpu=(self.emulates_gpu or card != DEFAULT_TARGET) and not self.kind.needs_gpu,
+            card=card,
         )
 
     @property

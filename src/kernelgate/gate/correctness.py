@@ -9,6 +9,7 @@ from ..execution.pool import WorkerSlot
 from ..judging.case import judge_case
 from ..judging.faults import get_faults
 from ..judging.plan import Duty, PlannedCase
+from ..judging.targets import get_refused_targets
 from ..judging.values import apply_base_comparison, is_let_through, merge_later_checks
 from ..records.case import Case
 from ..records.result import Reason, Result
@@ -54,8 +55,13 @@ def check_correctness(context: GateContext) -> Iterator[Result]:
 
 def _needs_base(planned: PlannedCase, head: Result) -> bool:
     """Return whether the base must run a case too: it has the case, and the head did not pass against a reference."""
-    is_settled = head.verdict == "passed" and planned.case.has_reference
+    is_settled = _has_passed_in_full(head) and planned.case.has_reference
     return bool(planned.for_base) and not is_settled
+
+
+def _has_passed_in_full(head: Result) -> bool:
+    """Return whether a case passed, and the project refused none of its targets."""
+    return head.verdict == "passed" and not get_refused_targets(head)
 
 
 def _judge_with_base(
@@ -95,7 +101,7 @@ def _gather_results(
         return result is not None and is_let_through(result)
 
     base = None
-    if head.verdict != "passed":
+    if not _has_passed_in_full(head):
         base = _check_base(context, slot, planned, head, obstacle)
     held_back = _list_held_back_checks(head)
     if base and held_back and passes_so_far(base, head):

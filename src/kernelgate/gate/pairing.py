@@ -262,7 +262,7 @@ def prepare_pairing(testbed: Testbed, plan: Sequence[PlannedCase], other: OtherS
         obstacle = other.obstacles.get(planned.case.id)
         by_id[planned.case.id] = _CaseProgress(planned, None if obstacle else planned.at_base, base_result=obstacle)
     peers = timing.time_peers(testbed, [planned.case for planned in plan])
-    pairing = Pairing(testbed, other, peers, CostMeasurer(testbed.options.target), by_id)
+    pairing = Pairing(testbed, other, peers, CostMeasurer(), by_id)
 
     unpaired = [progress for progress in by_id.values() if not progress.base_case]
     crashes = timing.compile_ahead(testbed, [progress.planned.case for progress in unpaired])

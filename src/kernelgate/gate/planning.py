@@ -76,7 +76,7 @@ def _note_why_affected(testbed: Testbed, affected: Mapping[str, str]) -> None:
 
 def _index_base_cases(survey: Survey, base: Base, revisions: Revisions) -> dict[str, Case]:
     """Return the base's cases by id, preferring the version of each that runs on this device."""
-    cases = sorted(revisions.base_cases, key=lambda case: case.tier)
+    cases = sorted(map(revisions.with_head_targets, revisions.base_cases), key=lambda case: case.tier)
     if base.borrows_manifest:
         new_ops = {op for op in revisions.base if survey.is_new_operator(op, base.root)}
         cases = [case for case in cases if case.operator.name not in new_ops]

@@ -72,7 +72,14 @@ class Revisions:
         op = case.operator.name
         old_names = {new: old for old, new in self.renamed_axes[op].items()}
         params = {old_names.get(key, key): value for key, value in case.params.items()}
-        return replace(case, operator=self.base[op][0].operator, params=params, xfail=[])
+        return self.with_head_targets(replace(case, operator=self.base[op][0].operator, params=params, xfail=[]))
+
+    def with_head_targets(self, case: Case) -> Case:
+        """Return one of the base's cases with the head's targets, so that both sides are compiled for the same GPUs."""
+        at_head = self.head.get(case.operator.name)
+        if not at_head:
+            return case
+        return replace(case, operator=replace(case.operator, targets=at_head[0].operator.targets))
 
     def port_to_head(self, case: Case) -> Case:
         """Rewrite one of the base's cases for the head's version of its operator."""

@@ -17,6 +17,7 @@ from .acceptance import apply_acceptances
 from .faults import get_faults, is_no_worse, mark_fault_ages
 from .gaps import GapOutcome, outcome_of
 from .plan import Duty, PlannedCase
+from .targets import get_refused_targets
 
 _OUT_OF_RESOURCES = (Reason.OUT_OF_MEMORY, Reason.TIMED_OUT)
 # A result with one of these says nothing about the base's code.
@@ -85,7 +86,7 @@ def judge_case(planned: PlannedCase, base: Result | None, head: Result | None, r
         return _judge_speed(planned, base, head, rules)
     if planned.case.test_file:
         return _judge_lost_tests(planned, base, head, rules)
-    return head
+    return _judge_refused_targets(planned, base, head, rules)
 
 
 def pick_worse_result(first: Result, second: Result, plan: Plan) -> Result:
@@ -257,6 +258,20 @@ def _judge_lost_tests(planned: PlannedCase, base: Result | None, head: Result, r
     if not lost:
         return head
     explanation = f"these tests ran at the base, and do not now: {join_some(sorted(lost), 5)}"
+    return _judge_newly_skipped(base, head, rules, explanation)
+
+
+def _judge_refused_targets(planned: PlannedCase, base: Result | None, head: Result, rules: Rules) -> Result:
+    """Make a case undecided if the change refuses a target for which the base compiled it, unless that is accepted."""
+    refused = get_refused_targets(head)
+    if not refused or not planned.at_base or rules.acceptance_reason(head.op, "checks"):
+        return head
+    if not base or is_unusable(base):
+        return _judge_newly_skipped(base, head, rules, "")
+    lost = refused & {finding.target for finding in base.findings if finding.verdict == "passed"}
+    if not lost:
+        return head
+    explanation = f"it compiled for {', '.join(sorted(lost))} at the base, and is refused there now"
     return _judge_newly_skipped(base, head, rules, explanation)
 
 

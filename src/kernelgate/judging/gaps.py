@@ -72,6 +72,7 @@ _RULES = {
         GapOutcome.LISTED, words="with values checked against the base's kernel, and not against a reference"
     ),
     # These decide nothing, and a reader should know of them.
+    Reason.ONLY_COMPILED: _GapRule(GapOutcome.LISTED),
     Reason.DRIFTED: _GapRule(GapOutcome.LISTED),
     Reason.UNMONITORED: _GapRule(GapOutcome.LISTED),
     Reason.WRAPPER_NOT_RUN: _GapRule(GapOutcome.LISTED),

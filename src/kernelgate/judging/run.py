@@ -13,6 +13,7 @@ from ..report.formatting import format_count, metric_label
 from .commands import get_command_rules
 from .gaps import GapOutcome, outcome_of, words_for
 from .plan import find_missing_results, find_unmet_obligations, was_run
+from .targets import find_target_gaps
 
 EXIT_CODES: dict[RunVerdict, int] = {"pass": 0, "fail": 1, "undecided": 3}
 
@@ -44,7 +45,7 @@ def judge_run(plan: Plan, results: Sequence[Result], gaps: Sequence[Gap] = (), i
     `gaps` are the report entries, known so far, of what went unjudged. Pass `is_whole=False` for a shard, to leave out
     those that only all of a run's cases together can show.
     """
-    all_gaps = [*gaps, *find_missing_results(plan, results)]
+    all_gaps = [*gaps, *find_missing_results(plan, results), *find_target_gaps(results)]
     if is_whole:
         all_gaps += [*find_unmet_obligations(plan, results), *_gaps_for_empty_run(results), *_gaps_for_drift(results)]
         all_gaps += _gaps_for_weak_inputs([result for result in results if result.op not in plan.adopted])
@@ -140,7 +141,9 @@ def _clauses_by_cause(plan: Plan, results: Sequence[Result]) -> Iterator[tuple[G
             counts["case", result.reason] += 1
         if was_run(result):
             noun = "test" if result.op == OWN_TESTS else "check"
-            counts.update((noun, finding.reason) for finding in result.findings if finding.verdict == "skipped")
+            # A target that was skipped has a gap of its own.
+            skips = [finding for finding in result.findings if finding.verdict == "skipped" and not finding.target]
+            counts.update((noun, finding.reason) for finding in skips)
     for (noun, cause), count in counts.items():
         yield outcome_of(cause, plan), f"{format_count(count, noun)} {words_for(cause)}"
 

@@ -11,11 +11,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ..backends.triton import statements
+from ..backends.triton import launch_records, statements
 from ..backends.triton.guard import Feature, allows
 from ..harness import blame, torch_internals
 from ..harness.importing import Importer
 from ..harness.tracing import LineTracer, TraceFunction
+from ..patching import patched
 from ..records.adoption import Lines, is_test_code
 from ..records.plan import ChangedLine
 from ..records.requests import BlameContext, RecordedLaunch
@@ -54,7 +55,8 @@ class Recorder:
 
         self._kernel_names: set[str] = set()
         self._recent_kernel_names: set[str] = set()
-        self._launches: dict[tuple[str, bytes | None], RecordedLaunch] = {}
+        self._launches: dict[tuple[str, bytes | None, tuple[bytes, ...]], RecordedLaunch] = {}
+        self._is_tuning = False
         # Compiled kernels that were launched, and whose lines have not been read yet.
         self._unread_kernels: list[Any] = []
 
@@ -76,6 +78,8 @@ class Recorder:
                 hooks.enter_context(statements.around_interpreted_launches(self._recording_interpreted_launch))
                 blame.party_listeners.append(self._on_party_change)
                 hooks.callback(blame.party_listeners.remove, self._on_party_change)
+            if self._records_launches:
+                hooks.enter_context(launch_records.around_tuning(self._recording_tuned_launch))
             if self._records_lines:
                 for listeners in (blame.compile_listeners, self._importer.third_party_import_listeners):
                     listeners.append(self._adjust_pauses)
@@ -190,12 +194,28 @@ class Recorder:
         with self._tracing_paused(), statements.interpreted_statements() as positions:
             # The dtypes check allows a kernel to refuse a dtype by not compiling.
             if self._records_launches and self._current_check != "dtypes" and allows(Feature.COMPILING_WITHOUT_GPU):
-                launch = RecordedLaunch(function.__name__, self._current_check, serialize())
-                self._launches.setdefault((launch.kernel, launch.record), launch)
+                self._keep_launch(function.__name__, serialize())
             try:
                 yield
             finally:
                 self._mark_positions_reached(positions)
+
+    @contextmanager
+    def _recording_tuned_launch(self, function: Any, serialize: Callable[[], tuple[bytes, ...]]) -> Iterator[None]:
+        """Keep an autotuner's launch of `function` with each of its configs, of which one must fit the GPU."""
+        if blame.is_calling_the_kernel() and self._current_check == "accuracy":
+            with self._tracing_paused():
+                configs = serialize()
+            self._keep_launch(function.__name__, configs[0] if configs else None, configs)
+        with patched(self, _is_tuning=True):
+            yield
+
+    def _keep_launch(self, kernel: str, record: bytes | None, configs: tuple[bytes, ...] = ()) -> None:
+        """Keep the launch that is under way for compiling, unless one like it is kept already."""
+        if (kernel, record, configs) not in self._launches:
+            self._launches[kernel, record, configs] = RecordedLaunch(
+                kernel, self._current_check, record, configs, self._is_tuning, launch_records.may_be_retried()
+            )
 
     def _record_compiled_launch(self, function: Any, compiled: Any) -> None:
         """Record the name of a kernel that is launched on a GPU, and keep its compiled code to read its lines later."""

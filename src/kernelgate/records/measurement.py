@@ -3,17 +3,12 @@
 import math
 import statistics
 from collections.abc import Sequence
-from typing import Literal, Self
+from typing import Self
 
 from msgspec import Struct
 
 from .metrics import MetricName
-
-# A GPU architecture that kernels can be compiled for.
-Target = Literal["sm_80", "sm_86", "sm_89", "sm_90"]
-
-# The most shared memory that one program can have.
-SHARED_BYTES: dict[Target, int] = {"sm_80": 163 << 10, "sm_86": 99 << 10, "sm_89": 99 << 10, "sm_90": 227 << 10}
+from .targets import Target
 
 
 class Summary(Struct, frozen=True):

@@ -11,10 +11,11 @@ from msgspec.structs import replace
 from .adoption import Collected, Falsification, Rehearsal, SeenCall, TestOutcome, UsedCode
 from .case import Case, CheckName, Device
 from .coverage import CallCoverage, CompiledCode, Mutation
-from .measurement import Conditions, GpuKernel, Measurement, Target
+from .measurement import Conditions, GpuKernel, Measurement
 from .plan import ChangedLine
 from .result import Finding, Gap, Result
 from .run import Ceilings, Environment
+from .targets import DEFAULT_TARGET, Target
 from .tree import Footprint, Tree
 
 Answer = TypeVar("Answer")
@@ -46,6 +47,8 @@ class WorkerSpec(Struct, frozen=True):
     is_crowded: bool = False
     # Without a GPU: whether the project's code always sees an emulated GPU.
     emulates_gpu: bool = False
+    # Without a GPU: the card whose properties the project's code is told.
+    card: Target = DEFAULT_TARGET
 
 
 class BlameContext(Struct, frozen=True):
@@ -100,6 +103,10 @@ class Reply(Struct, Generic[Answer], frozen=True):
     gaps: list[Gap] = []
     # A variation of the inputs on which the reference ended the process. The request is to be repeated without it.
     rules_out: str = ""
+    # Whether the project's own code ended the request on purpose, with a `raise`, an `assert` or a skip.
+    is_refusal: bool = False
+    # The card that the worker passed for. None on a GPU.
+    card: Target | None = None
 
 
 class Request(Struct, Generic[Answer], frozen=True, tag=True):
@@ -133,6 +140,12 @@ class RecordedLaunch(Struct, frozen=True):
     check: CheckName
     # The pickled launch. None if an argument cannot be pickled.
     record: bytes | None
+    # Of an autotuner's launch: the record with each config that it can choose. `record` is the first of them.
+    configs: tuple[bytes, ...] = ()
+    # Whether an autotuner chose this launch's config, and could choose another.
+    is_one_config: bool = False
+    # Whether a caller names Triton's `OutOfResources`, and so may catch it and launch something smaller.
+    may_be_retried: bool = False
 
 
 class Check(Request[list[RecordedLaunch]], frozen=True):
@@ -167,6 +180,15 @@ def request_without_variation(request: Request[Answer], reply: Reply[Answer]) ->
     if isinstance(request, Check) and reply.rules_out and reply.rules_out not in request.ruled_out:
         return cast(Request[Answer], replace(request, ruled_out=[*request.ruled_out, reply.rules_out]))
     return None
+
+
+class MakeLaunches(Request[list[RecordedLaunch]], frozen=True):
+    """Call the kernel only to record its launches. The answer has those that were made, however the call ends."""
+
+    # For how long kernels may be interpreted, if the wrapper needs their results.
+    seconds: float
+    records_launches: ClassVar[bool] = True
+    activity = "compiling"
 
 
 class CompileAhead(Request[None], frozen=True):

@@ -46,6 +46,7 @@ class Reason(StrEnum):
     UNMEASURED = auto()
     UNMONITORED = auto()
     NOT_COMPILED = auto()
+    ONLY_COMPILED = auto()
     # Given to one check of a case.
     NOT_APPLICABLE = auto()
     WAIVED = auto()
@@ -144,6 +145,8 @@ class Finding(Struct, frozen=True, omit_defaults=True):
     base_severity: dict[str, float] = {}
     # Of a wrong shape: the kernel's shape, and the reference's shape.
     shapes: list[list[int]] = []
+    # Of a launch that was compiled for another GPU: that target.
+    target: str = ""
     # Why the check was skipped.
     reason: Reason | None = None
     # Of a race: the least and the most of each figure of severity, over several ordinary calls.

@@ -5,9 +5,10 @@ import re
 from collections.abc import Mapping, Sequence
 
 from ..records.case import OWN_TESTS, Params
-from ..records.measurement import SHARED_BYTES, GpuKernel, Measurement, Target
+from ..records.measurement import GpuKernel, Measurement
 from ..records.metrics import MetricName, metric
 from ..records.result import Comparison, Result
+from ..records.targets import CARDS, Target
 
 # Control characters and text-direction overrides, with which a name could redraw a terminal or disguise a line.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -201,7 +202,7 @@ def describe_compiled_cost(kernel: GpuKernel, target: Target) -> str:
     parts = [
         f"{kernel.registers} registers",
         f"{kernel.spills} spills",
-        f"{format_bytes(kernel.shared_bytes or 0)} of {format_bytes(SHARED_BYTES[target])} shared",
+        f"{format_bytes(kernel.shared_bytes or 0)} of {format_bytes(CARDS[target].shared_bytes)} shared",
     ]
     if kernel.tensor_cores is not None:
         parts.append("tensor cores" if kernel.tensor_cores else "no tensor cores")

@@ -151,6 +151,7 @@ def _find_in_results(op: str, results: Sequence[Result]) -> Iterator[Lack]:
     if uncompared := sum(bool(result.measurement and not result.comparisons) for result in results):
         yield Lack(LackKind.UNTIMED, op, f"{format_count(uncompared, 'case')} measured, with nothing to compare with")
     findings = [finding for result in results if overview.has_run(result) for finding in result.findings]
+    findings = [finding for finding in findings if not finding.target]  # the run's gaps tell of those
     yield from _find_skipped_tests(findings) if op == OWN_TESTS else _find_skipped_checks(op, findings)
     weak = Counter((finding.tensor, finding.weak) for finding in findings if finding.weak in _WRONG_RESULTS)
     for (tensor, weakness), count in weak.items():

@@ -34,7 +34,7 @@ def compare_with_baseline(testbed: Testbed) -> Iterator[Result]:
         testbed.notes.remarks.append(f"There is no baseline for {hardware} yet; `kernelgate perf --accept` stores one.")
     peers = timing.time_peers(testbed, cases)
     crashes = timing.compile_ahead(testbed, cases)
-    costing = CostMeasurer(testbed.options.target)
+    costing = CostMeasurer()
 
     def time_once(slot: WorkerSlot, case: Case) -> TimingOutcome:
         """Time a benchmark case on the worker `slot`, and return its result and comparison with the stored baseline.
@@ -77,7 +77,7 @@ def measure_for_baseline(testbed: Testbed) -> Iterator[Result]:
     cases = testbed.pending(testbed.cases)
     peers = timing.time_peers(testbed, cases)
     crashes = timing.compile_ahead(testbed, cases)
-    costing = CostMeasurer(testbed.options.target)
+    costing = CostMeasurer()
 
     def verify_point(slot: WorkerSlot, case: Case) -> tuple[str, Result]:
         """Check a benchmark case's output values against the reference function, on the worker `slot`.

@@ -8,14 +8,14 @@ from msgspec.structs import replace
 
 from ..execution.pool import WorkerSlot
 from ..judging.known_failures import apply_known_failures
-from ..judging.values import apply_compile_errors
 from ..records.case import Case
-from ..records.requests import Answer, Check, CompileAhead, TryCompiling
+from ..records.requests import Answer, Check, CompileAhead
 from ..records.result import Reason, Result
 from ..records.tree import Tree
 from ..report.formatting import describe_params
 from .repeating import build_repeat_command
 from .shrinking import shrink
+from .targets import compile_for_targets, list_targets
 from .testbed import Testbed
 
 # One fault tends to fail many sizes, and they would all shrink to the same one.
@@ -103,7 +103,7 @@ def build_check_request(testbed: Testbed, case: Case, tree: Tree | None = None) 
         testbed.seed,
         None if options.checks is None else list(options.checks),
         dump=str(testbed.out / "dumps") if options.dump else None,
-        records_launches=bool(options.target) and not testbed.pool.kind.needs_gpu,
+        records_launches=testbed.pool.is_interpreted and bool(list_targets(testbed, case)),
         lines=testbed.lines_to_watch(tree),
     )
 
@@ -111,15 +111,10 @@ def build_check_request(testbed: Testbed, case: Case, tree: Tree | None = None) 
 def run_check_request(testbed: Testbed, slot: WorkerSlot, request: Check, tree: Tree | None = None) -> Result:
     """Have the worker `slot` run the correctness checks in `request`, and return the result.
 
-    Failures that the manifest lists as known are allowed for. Kernels that ran in Triton's CPU interpreter are also
-    compiled for the --target GPU, so that one which cannot compile fails too. `tree` is the copy of the project to run,
-    by default the work tree.
+    Failures that the manifest lists as known are allowed for. The launches are also compiled for the case's targets,
+    so that one which cannot compile fails too. `tree` is the copy of the project to run, by default the work tree.
     """
-    reply = slot.run(request, tree)
-    result = reply.result
-    if reply.answer and testbed.options.target:
-        compiled = slot.run(TryCompiling(request.case, request.seed, reply.answer, testbed.options.target), tree)
-        result = apply_compile_errors(request.case, result, compiled.result, compiled.answer, testbed.device)
+    result = compile_for_targets(testbed, slot, request, slot.run(request, tree), tree)
     return apply_known_failures(request.case, result, testbed.device, request.checks is None)
 
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from ..execution.pool import WorkerSlot
-from ..records.measurement import GpuKernel, Measurement, Summary, Target
+from ..records.measurement import GpuKernel, Measurement, Summary
 from ..records.metrics import MetricName
 from ..records.requests import Compile, Measure, Reply, TimingDetails
+from ..records.targets import Target
 from ..records.tree import Tree
 
 # What one compiled kernel adds to each metric.
@@ -25,7 +26,6 @@ _COSTS: dict[MetricName, Callable[[GpuKernel], int]] = {
 class CostMeasurer:
     """Measures cases, and adds what their interpreted kernels would cost once compiled, such as register spills."""
 
-    target: Target | None
     # By the tree and the recorded launches, so that further turns and rounds compile nothing.
     _compiled: dict[tuple[Tree | None, tuple[bytes, ...]], Reply[list[GpuKernel]]] = field(default_factory=dict)
 
@@ -36,18 +36,21 @@ class CostMeasurer:
         code, such as register spills, are added as metrics. `tree` is the copy of the project to run, by default the
         work tree.
         """
-        reply = slot.run(request, tree)
-        if not (self.target and reply.answer and reply.answer.launches and reply.result.measurement):
+        target = slot.pool.targets.for_costs(request.case.operator.targets)
+        reply = slot.run(request, tree, preferred_card=target)
+        if not (
+            target and target == reply.card and reply.answer and reply.answer.launches and reply.result.measurement
+        ):
             return reply
         launches = reply.answer.launches
         key = (tree, tuple(launches))
         if key not in self._compiled:
-            self._compiled[key] = slot.run(Compile(request.case, request.seed, list(launches), self.target), tree)
+            self._compiled[key] = slot.run(Compile(request.case, request.seed, list(launches), target), tree)
         compiled = self._compiled[key]
         if compiled.answer is None:
-            message = f"when compiled for {self.target}, {compiled.result.message}"
+            message = f"when compiled for {target}, {compiled.result.message}"
             return replace(reply, result=replace(compiled.result, message=message), answer=None)
-        measurement = _add_costs(reply.result.measurement, compiled.answer, self.target)
+        measurement = _add_costs(reply.result.measurement, compiled.answer, target)
         return replace(reply, result=replace(reply.result, measurement=measurement))
 
 

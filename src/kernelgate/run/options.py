@@ -1,7 +1,7 @@
 """Defines the options that every run has. `command_options.py` adds each command's own."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
@@ -10,9 +10,9 @@ from ..execution.leasing import PoolOptions
 from ..execution.process.supervisor import TimeLimits
 from ..manifest.selection import Selection
 from ..records.case import CheckName, Device, Kind
-from ..records.measurement import Target
 from ..records.plan import Plan
 from ..records.result import Result
+from ..records.targets import Target, TargetChoice
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +72,8 @@ class Options:
     checks: tuple[CheckName, ...] | None = None
     sanitize: bool = False
     dump: bool = False
+    targets: TargetChoice = field(default_factory=TargetChoice)
+    # What the launches of the project's tests are compiled for without a GPU. It is set once the manifest is read.
     target: Target | None = None
     peers: bool = False
     timeout: float = 0.0
@@ -114,7 +116,7 @@ class Options:
     @property
     def verdict_flags(self) -> tuple[object, ...]:
         """The values of the flags that can change a verdict. All shards of one run must agree on them."""
-        return self.checks, self.sanitize, self.target
+        return self.checks, self.sanitize, self.targets
 
     @property
     def second_python(self) -> str | None:

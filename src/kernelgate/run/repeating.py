@@ -23,8 +23,9 @@ def build_repeat_command(options: Options, pool: Pool, result: Result, overrides
     for name, value in overrides.items():
         text = value if str(value).isidentifier() else json.dumps(value)
         words += ["--set", f"{name}={text}"]
-    if options.accepts_target and not pool.kind.needs_gpu:
-        words += ["--target", options.target or "none"]
+    if options.accepts_target:
+        for target in _list_target_flags(pool):
+            words += ["--target", target]
     if options.sanitize:
         words.append("--sanitize")
     if options.manifest:
@@ -34,3 +35,14 @@ def build_repeat_command(options: Options, pool: Pool, result: Result, overrides
     if result.reason == Reason.TIMED_OUT:
         words += ["--timeout", f"{options.timeout:g}", "--compile-timeout", f"{options.compile_timeout:g}"]
     return shlex.join(words)
+
+
+def _list_target_flags(pool: Pool) -> list[str]:
+    """List the values of --target with which another command compiles for what this pool's run does."""
+    choice = pool.targets
+    if choice.is_off:
+        return ["none"]
+    # As a flag, the default would not give way to the manifest's targets.
+    if choice.flagged or not pool.is_interpreted or pool.has_listed_targets:
+        return list(choice.flagged)
+    return [choice.default or "none"]

@@ -82,6 +82,8 @@ def _start_run(options: Options, base: str | None, begins_empty: bool, resources
     """
     demand = describe_workers(options)
     project = load_project(options, may_be_empty=begins_empty)
+    listed = project.contracts.default.template.operator.targets  # those at the top of the manifest
+    options = dataclasses.replace(options, target=options.targets.for_tests(listed))
     demand = dataclasses.replace(demand, emulates_gpu=begins_empty or bool(project.adopted_files))
     candidates = [] if begins_empty else pick_manifest_cases(options, project)
     head = read_head_revision(project.root)
@@ -287,6 +289,11 @@ class OpenRun:
         """End the run without a report, and delete its journal."""
         self._log.delete_journal()
 
+    def _list_declared(self, selected: Sequence[Case]) -> list[Case]:
+        """List the `selected` cases, and after them a case with the settings of each adopted operator."""
+        contracts = self.project.contracts
+        return [*selected, *(contract.template for contract in (*contracts.entries.values(), contracts.default))]
+
     def _open_testbed(self, pool: Pool) -> Testbed:
         """Start the first workers of `pool`, and return a `Testbed` of them and the cases that their device can run.
 
@@ -299,6 +306,7 @@ class OpenRun:
         if not cases and not state.cases.may_grow and not state.base:
             raise UsageError(f"no case is selected: `devices` allows none of them on {pool.kind.name}")
         case_ids = {case.id for case in cases}
+        pool = pool.with_targets(self.options.targets, [case.operator.targets for case in self._list_declared(cases)])
         environment = pool.choose_environment()
         left_to_others: set[str] = set()
         if self.options.shard:

@@ -27,7 +27,7 @@ def describe_scope(
         return Scope()
     chosen = on_device(selected, device)
     return Scope(
-        _list_filter_flags(options),
+        _list_filter_flags(options, chosen),
         _count_left_out_cases(options, project, chosen, device),
         _summarize_allowances(chosen, device),
         options.nightly,
@@ -53,8 +53,8 @@ def find_scope_gaps(scope: Scope) -> list[Gap]:
     return [Gap(what, Reason.FILTERED)]
 
 
-def _list_filter_flags(options: Options) -> list[str]:
-    """Return each flag that narrows the run's cases or checks, with its value, as it would be typed."""
+def _list_filter_flags(options: Options, chosen: Sequence[Case]) -> list[str]:
+    """Return each flag that narrows the run's cases, or the checks of those `chosen`, as it would be typed."""
     values_by_flag = {
         "--op": options.ops,
         "--case": options.case_ids,
@@ -65,6 +65,8 @@ def _list_filter_flags(options: Options) -> list[str]:
     flags = []
     for flag, values in values_by_flag.items():
         flags += [shlex.join([flag, value]) for value in values]
+    if options.targets.is_off and any(case.operator.targets for case in chosen):
+        flags.append("--target none")
     if options.last_failed:
         flags.append("--lf")
     return flags

@@ -18,6 +18,7 @@ from ..records.run import RUN_FORMAT, Environment, Run
 from ..report import coverage
 from .scope import describe_scope, find_scope_gaps
 from .state import RunState
+from .targets import find_uncompiled_cases
 
 
 def summarize_finished_run(state: RunState) -> Run:
@@ -103,7 +104,7 @@ def _collect_gaps(state: RunState) -> list[Gap]:
     """Return a list of notices of all that the run could not judge: its own, followed by those of its workers."""
     gaps = list(state.notes.gaps)
     for testbed in state.testbeds:
-        gaps += list(testbed.pool.gaps)
+        gaps += [*testbed.pool.gaps, *find_uncompiled_cases(testbed)]
     return gaps
 
 

@@ -17,9 +17,10 @@ import msgspec
 
 from ..errors import UsageError
 from ..records.baseline import Baseline, Entry, Source
-from ..records.measurement import GpuKernel, Measurement, Summary, Target
+from ..records.measurement import GpuKernel, Measurement, Summary
 from ..records.metrics import MetricName
 from ..records.run import Environment
+from ..records.targets import Target
 from . import files
 
 FOLDER = Path("ci/baselines")

@@ -28,7 +28,7 @@ from ..measure.recording import Recorder
 from ..records import requests
 from ..records.requests import Request
 from ..records.result import Gap, Reason, Result
-from . import checking, compiling, covering, footprints, mutating, parcels, timing
+from . import checking, compiling, covering, footprints, launching, mutating, parcels, timing
 
 
 @dataclass(frozen=True)
@@ -117,6 +117,13 @@ class Handlers:
         result, trial = checking.check_case(subject, inputs, self._hardware, request)
         has_broken_a_graph = bool(self._backend.graphs and self._backend.graphs.has_broken)
         return HandlerOutput(result, trial=trial, needs_fresh_process=has_broken_a_graph)
+
+    @_dispatch.register
+    def _make_launches(self, request: requests.MakeLaunches) -> HandlerOutput:
+        """Call a case's kernel, so that its launches for this worker's card are recorded."""
+        with launching.skipping_limits_of_emulation():
+            launching.make_launches(self._open_subject(request).without_reference(), self.recorder, request.seconds)
+        return self._passed(request, None)
 
     @_dispatch.register
     def _compile_ahead(self, request: requests.CompileAhead) -> HandlerOutput:

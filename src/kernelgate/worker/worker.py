@@ -27,9 +27,10 @@ from ..harness.blame import (
     set_synchronizer,
 )
 from ..harness.importing import Importer
+from ..harness.refusal import is_deliberate_rejection
 from ..harness.sides import Side
 from ..measure.workload import NoGradients
-from ..records.requests import Check, Reply, Request, RunTests, WorkerSpec
+from ..records.requests import Check, MakeLaunches, Reply, Request, RunTests, WorkerSpec
 from ..records.result import CheckVerdict, Reason, Result
 from . import parcels
 from .checking import finding_from_exception
@@ -92,10 +93,12 @@ class Worker:
         interpreter.log.default_precision_dot = interpreter.log.tf32_dot = False
         exception: BaseException | None = None
         fatal_variation = ""
+        is_refusal = False
         try:
             output = self._handle_with_emulation_retry(request)
         except Exception as error:
             output, exception = HandlerOutput(self._result_from_exception(request, error)), error
+            is_refusal = _is_refusal(error)
             if isinstance(error, ProjectError):
                 exception, fatal_variation = error.error, error.fatal_variation
         parallel_compiling.stop()
@@ -108,11 +111,12 @@ class Worker:
         reply = Reply(
             replace(output.result, seconds=round(time.perf_counter() - started, 3)),
             environment,
-            self._handlers.recorder.launches if isinstance(request, Check) else output.answer,
+            self._handlers.recorder.launches if isinstance(request, Check | MakeLaunches) else output.answer,
             poisoned=output.needs_fresh_process or not is_usable,
             remarks=[*guard.notes(), *specialisations.notes()],
             gaps=[*output.gaps, *guard.gaps()],
             rules_out=fatal_variation,
+            is_refusal=is_refusal,
         )
         return RequestOutcome(reply, output.trial, None if output.result.verdict == "skipped" else exception)
 
@@ -223,6 +227,15 @@ def _set_up_torch() -> None:
     torch.autograd.set_multithreading_enabled(False)
     # Dispatch modes import it on first use. It takes seconds, which should not count against a case's time limit.
     torch_internals.import_dynamo()
+
+
+def _is_refusal(error: Exception) -> bool:
+    """Return whether the project's kernel or input maker ended a request on purpose, by raising or by skipping."""
+    if isinstance(error, Skip):
+        return error.reason == Reason.SKIPPED_BY_PROJECT
+    if not isinstance(error, ProjectError) or error.party not in ("kernel", "input maker"):
+        return False
+    return is_deliberate_rejection(error.error)
 
 
 def _classify_project_error(request: Request[Any], raised: ProjectError) -> Reason | None:

@@ -3,6 +3,8 @@
 from ...records.requests import WorkerSpec
 from .. import device_kinds
 
+# Names the card that a process without a GPU passes for. The processes that it starts pass for the same.
+CARD_VARIABLE = "KERNELGATE_EMULATED_CARD"
 # These turn off the caches whose keys lack some of what a kernel is compiled from. `cache_keys` repairs the key of
 # the one cache that stays on.
 _NO_STALE_KERNELS = {
@@ -25,4 +27,4 @@ def is_interpreted(spec: WorkerSpec) -> bool:
 
 def environment_variables(spec: WorkerSpec) -> dict[str, str]:
     """Return the environment variables that must be set before a worker imports Triton or torch.compile."""
-    return {"TRITON_INTERPRET": str(int(is_interpreted(spec))), **_NO_STALE_KERNELS}
+    return {"TRITON_INTERPRET": str(int(is_interpreted(spec))), CARD_VARIABLE: spec.card, **_NO_STALE_KERNELS}

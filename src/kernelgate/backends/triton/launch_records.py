@@ -3,32 +3,51 @@
 Triton cannot both interpret and compile in one process.
 """
 
+import functools
 import importlib
+import inspect
 import io
 import marshal
 import pickle
 import re
 import subprocess
+import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from types import CellType, FunctionType
 from typing import Any
 
 import torch
 
+from ...harness.blame import TimeLimitExceeded, describe_exception
+from ...patching import patched
 from ...records.measurement import GpuKernel
-from . import gpu_queries, ptx
+from ...records.targets import MAX_THREADS, Card
+from . import gpu_queries, ptx, tuners
 from .compat import nvidia_tool
-from .guard import config_errors, internal
+from .guard import Feature, allows, internal
 
 # Triton specialises a kernel on whether each pointer is a multiple of this.
 _POINTER_ALIGNMENT = 16
+# Of the GPUs that have tensor memory.
+_TENSOR_MEMORY_COLUMNS = 512
 
 
 class LaunchNotRestorable(Exception):
     """A recorded launch cannot be restored in this process, as when its kernel cannot be imported."""
+
+
+class DoesNotFit(Exception):
+    """A compiled kernel needs more of a resource than a GPU has. Triton notices that only when it loads the kernel."""
+
+    def __init__(self, kernel: str, resource: str, needed: int, limit: int) -> None:
+        self.resource, self.needed = resource, needed
+        self.excess = needed / limit
+        self.shortage = f"{needed:,} {resource}, of {limit:,}"
+        super().__init__(f"{kernel} does not fit: it needs {self.shortage}")
 
 
 @dataclass(frozen=True)
@@ -46,6 +65,12 @@ class RestoredLaunch:
         """Return the name of the kernel's function."""
         return str(self.kernel.fn.__name__)
 
+    @property
+    def variant(self) -> str:
+        """Return a key that two configs of a launch share if they differ only in the values of options."""
+        constants = [param.name for param in self.kernel.params if param.is_constexpr]
+        return repr({name: value if name in constants else None for name, value in sorted(self.kwargs.items())})
+
 
 def record(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes | None:
     """Pickle a Triton kernel and its launch arguments, so that another process can compile it, and return the bytes.
@@ -58,6 +83,58 @@ def record(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes 
     except (pickle.PicklingError, TypeError, AttributeError, RecursionError):
         return None
     return buffer.getvalue()
+
+
+@contextmanager
+def around_tuning(
+    around: Callable[[Any, Callable[[], tuple[bytes, ...]]], AbstractContextManager[None]],
+) -> Iterator[None]:
+    """Inside the block, run each interpreted launch of an autotuner within a context manager that `around` makes.
+
+    `around` is given the kernel's Python function, and a function that records the launch with each config.
+    """
+
+    def run_in_context(tuner: Any, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Make an autotuner's launch inside the caller's context. A warm-up runs outside it."""
+        if not tuners.is_tuner(tuner) or kwargs.get("warmup") or not allows(Feature.COMPILING_WITHOUT_GPU):
+            return run(*args, **kwargs)
+        with around(tuners.python_function_of(tuner), functools.partial(_record_configs, tuner, args, kwargs)):
+            return run(*args, **kwargs)
+
+    with tuners.intercepting_tuners(run_in_context):
+        yield
+
+
+def _record_configs(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bytes, ...]:
+    """Record a launch with each config that its autotuner's pruning leaves. Return () if one cannot be recorded."""
+    kernel_class = internal("runtime.interpreter:InterpretedFunction")
+    original_run = kernel_class.run
+    records = []
+
+    def record_warm_up(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        """Record the launch as it reaches the kernel, after any heuristics have added their arguments."""
+        records.append(record(kernel, args, kwargs))
+        return original_run(kernel, *args, grid=grid, warmup=True, **kwargs)
+
+    named = dict(zip(inspect.signature(tuners.python_function_of(tuner)).parameters, args, strict=False))
+    try:
+        with patched(kernel_class, run=record_warm_up), patched(tuner, nargs=named):
+            for config in tuner.prune_configs(kwargs) if hasattr(tuner, "prune_configs") else tuner.configs:
+                tuners.compile_config(tuner, config, args, kwargs)
+    except TimeLimitExceeded:
+        raise
+    except Exception:  # a library's own autotuner may work otherwise, and a real fault shows in the launch itself
+        return ()
+    return () if None in records else tuple(filter(None, records))
+
+
+def may_be_retried() -> bool:
+    """Return whether a function of the project that is under way names `OutOfResources`, as it must to catch that."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if "OutOfResources" in frame.f_code.co_names and package not in ("triton", "kernelgate"):
+            return True
+    return False
 
 
 def restore(record: bytes) -> RestoredLaunch:
@@ -73,26 +150,48 @@ def restore(record: bytes) -> RestoredLaunch:
     return RestoredLaunch(kernel, args, kwargs, unpickler.has_other_configs)
 
 
-def compile_launch(launch: RestoredLaunch, capability: int) -> Any:
-    """Compile a launch's kernel for a compute capability such as 90, and return the compiled kernel.
+def compile_launch(launch: RestoredLaunch, arch: int | str) -> Any:
+    """Compile a launch's kernel for an architecture such as 90 or "gfx942", and return the compiled kernel.
 
     It gets the specialisation that a real launch would. Triton caches each, so each is compiled once.
     """
-    gpu_queries.set_compile_target(capability)
+    gpu_queries.set_compile_target(arch)
     return launch.kernel.run(*launch.args, grid=(1,), warmup=True, **launch.kwargs)
 
 
-@contextmanager
-def ignoring_unusable_config(launch: RestoredLaunch) -> Iterator[None]:
-    """Suppress the block's compile errors that would make Triton's autotuner skip a config, such as OutOfResources.
+def require_fit(compiled: Any, card: Card) -> None:
+    """Raise DoesNotFit if a compiled kernel needs more shared memory, threads or tensor memory than a card has."""
+    metadata = compiled.metadata
+    for resource, needed, limit in (
+        ("bytes of shared memory", metadata.shared, card.shared_bytes),
+        ("threads", metadata.num_warps * card.warp_size, MAX_THREADS),
+        ("columns of tensor memory", getattr(metadata, "tmem_size", None) or 0, _TENSOR_MEMORY_COLUMNS),
+    ):
+        if needed > limit:
+            raise DoesNotFit(compiled.name, resource, needed, limit)
 
-    They are raised as usual if the kernel of `launch` has no other autotune config to fall back on.
-    """
+
+@functools.cache
+def find_compiler_trouble(arch: int | str) -> Exception | None:
+    """Return the error with which even an empty kernel fails to compile for an architecture, if it does."""
     try:
-        yield
-    except config_errors():
-        if not launch.has_other_configs:
-            raise
+        compile_launch(RestoredLaunch(internal("runtime.jit:JITFunction")(_empty_kernel), (), {}, False), arch)
+    except Exception as error:
+        return error
+    return None
+
+
+def _empty_kernel():  # type: ignore[no-untyped-def]
+    """Do nothing, as a Triton kernel."""
+
+
+def describe_compile_error(error: BaseException) -> str:
+    """Describe an error of the compiler, beginning with its root cause, which Triton's own message puts last."""
+    root = error
+    while root.__cause__ and root.__cause__ is not error:
+        root = root.__cause__
+    cause = getattr(root, "error_message", None) or (describe_exception(root) if root is not error else "")
+    return "\n".join(filter(None, [cause, describe_exception(error)]))
 
 
 def describe_compiled_kernel(launch: RestoredLaunch, compiled: Any) -> GpuKernel:

@@ -25,6 +25,8 @@ class CompiledKernelShim:
         self.name = kernel.fn.__name__
         parameters = getattr(kernel, "params", ())
         self._constants = {param.name: arguments[param.name] for param in parameters if param.is_constexpr}
+        # A launch through this object is one of the kernel as it was compiled, with these options.
+        self._options = {name: value for name, value in options.items() if name not in arguments}
         launch_options = {name: options.get(name, default) for name, default in _DEFAULT_OPTIONS.items()}
         self.metadata = SimpleNamespace(name=self.name, shared=1024, **launch_options)
 
@@ -39,7 +41,8 @@ class CompiledKernelShim:
             names = self._kernel.arg_names
             if len(args) != len(names):
                 names = [name for name in names if name not in self._constants]
-            self._kernel.run(grid=grid, warmup=False, **self._constants | dict(zip(names, args, strict=True)))
+            named = self._constants | dict(zip(names, args, strict=True))
+            self._kernel.run(grid=grid, warmup=False, **self._options, **named)
 
         return launch
 

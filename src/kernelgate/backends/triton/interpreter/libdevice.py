@@ -11,6 +11,7 @@ from ..guard import has_internal, internal
 from .activity import make_skipping_stub
 from .floats import rounded, values_of
 
+_MODULES = ("language.extra.libdevice", "language.extra.cuda.libdevice", "language.extra.hip.libdevice")
 _AS_IN_NUMPY = "exp exp2 expm1 log log2 log10 log1p sqrt cbrt sin cos tan sinh cosh tanh floor ceil rint trunc"
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in f"{_AS_IN_NUMPY} abs fmod hypot copysign isnan isinf signbit".split()},
@@ -47,7 +48,7 @@ def install(interpreter: Any) -> None:
         return interpreter.TensorHandle(data, tl.int1 if data.dtype == np.bool_ else getattr(tl, data.dtype.name))
 
     interpreter.InterpreterBuilder.create_libdevice = create_libdevice
-    for path in filter(has_internal, ("language.extra.libdevice", "language.extra.cuda.libdevice")):
+    for path in filter(has_internal, _MODULES):
         module = internal(path)
         for name, _ in inspect.getmembers(module, inspect.isfunction):
             if name in _FUNCTIONS:
