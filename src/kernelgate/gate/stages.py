@@ -13,6 +13,7 @@ from .context import GateContext
 from .correctness import check_correctness
 from .fallback import fail_correctness_fallbacks, fail_perf_fallbacks
 from .review import review_weakenings
+from .safe_sizes import fail_lowered_safe_sizes
 from .speed import compare_speed
 
 GateStage = Callable[[GateContext], Iterator[Result]]
@@ -56,6 +57,7 @@ GATE_STAGES: tuple[GateStage, ...] = (
     refuse_stale_builds,
     check_correctness,
     fail_correctness_fallbacks,  # reads the results of check_correctness
+    fail_lowered_safe_sizes,  # reads them too
     review_weakenings,  # spares the cases that have failed
     compare_speed,  # spares the operators that have failed
     fail_perf_fallbacks,  # reads the results of compare_speed

@@ -18,10 +18,13 @@ class CommandRules:
     requires_every_case: bool = False
     # It has done its job, and exits with 0, when its verdict is "fail".
     seeks_a_failure: bool = False
+    # Offsets that overflow in a tensor which fits on a GPU fail a case, even without `max_elements`.
+    seeks_overflows: bool = False
 
 
 _RULES_BY_COMMAND = {
     "gate": CommandRules(judges_a_change=True),
+    "explore": CommandRules(seeks_overflows=True),
     # A case that fails unmutated leaves the score in doubt, and says nothing of it.
     "mutate": CommandRules(fails_with_a_case=False),
     "compare": CommandRules(requires_every_case=True),

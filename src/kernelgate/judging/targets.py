@@ -1,11 +1,9 @@
-"""Adds to a result what compiling for other GPUs has shown, and lists what that left unjudged."""
+"""Lists what compiling for other GPUs has left unjudged."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from msgspec.structs import replace
-
-from ..records.result import Finding, Gap, Reason, Result
+from ..records.result import Gap, Reason, Result
 from ..records.targets import CARDS
 from ..shortening import first_line, join_some
 
@@ -15,19 +13,6 @@ _SKIP_WORDS = {
     Reason.TARGET_REFUSED: "the project refuses {target} for {ops}",
     Reason.NOT_COMPILED: "kernelgate could not compile every launch of {ops} for {target}",
 }
-
-
-def apply_target_findings(result: Result, findings: Sequence[Finding]) -> Result:
-    """Return a result with the findings of the `targets` check added, and failed if one of them has failed."""
-    findings = [finding for finding in findings if finding not in result.findings]
-    if not result.findings and result.reason == Reason.NOT_APPLICABLE and findings:  # no other check was asked for
-        result = replace(result, verdict="passed", reason=None)
-    result = replace(result, findings=[*result.findings, *findings])
-    messages = [finding.message for finding in findings if finding.verdict == "failed"]
-    if not messages:
-        return result
-    reason = result.reason if result.verdict == "failed" else None
-    return replace(result, verdict="failed", reason=reason, message="\n".join([*messages, result.message]).rstrip())
 
 
 def get_refused_targets(result: Result) -> set[str]:

@@ -1,6 +1,6 @@
 """Amends a case's result with later evidence about its values, and about the code that computed them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
@@ -24,6 +24,19 @@ def has_passed_without_kernels(result: Result) -> bool:
     """Return whether a case ran and passed with non-empty outputs, but launched none of the project's kernels."""
     was_called = result.reason != Reason.OPERATOR_FAILED
     return was_called and is_let_through(result) and not result.launched and result.reason != Reason.EMPTY
+
+
+def add_findings(result: Result, findings: Sequence[Finding]) -> Result:
+    """Return a result with the findings of a check that the driver ran, and failed if one of them has failed."""
+    findings = [finding for finding in findings if finding not in result.findings]
+    if not result.findings and result.reason == Reason.NOT_APPLICABLE and findings:  # no other check was asked for
+        result = replace(result, verdict="passed", reason=None)
+    result = replace(result, findings=[*result.findings, *findings])
+    messages = [finding.message for finding in findings if finding.verdict == "failed"]
+    if not messages:
+        return result
+    reason = result.reason if result.verdict == "failed" else None
+    return replace(result, verdict="failed", reason=reason, message="\n".join([*messages, result.message]).rstrip())
 
 
 def apply_compile_errors(

@@ -67,6 +67,9 @@ class FaultKind(StrEnum):
     DEPENDS_ON_BATCH = "depends on the batch"
     WRONG_UNDER_AUTOCAST = "wrong under autocast"
     WRONG_WITH_MIXED_DTYPES = "wrong with mixed dtypes"
+    # In a call that is larger than the case.
+    OFFSET_OVERFLOW = "32-bit overflow"
+    GRID_TOO_LARGE = "grid too large"
     # In the registration of a custom operator, as `torch.library.opcheck` finds.
     WRONG_SCHEMA = "wrong schema"
     WRONG_FAKE = "wrong fake implementation"

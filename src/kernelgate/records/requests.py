@@ -15,6 +15,7 @@ from .measurement import Conditions, GpuKernel, Measurement
 from .plan import ChangedLine
 from .result import Finding, Gap, Result
 from .run import Ceilings, Environment
+from .safe_sizes import SafeSize
 from .targets import DEFAULT_TARGET, Target
 from .tree import Footprint, Tree
 
@@ -189,6 +190,10 @@ class MakeLaunches(Request[list[RecordedLaunch]], frozen=True):
     seconds: float
     records_launches: ClassVar[bool] = True
     activity = "compiling"
+
+
+class FindSafeSizes(Request[list[SafeSize]], frozen=True):
+    """Grow a case along each of its dimensions, until its offsets overflow or its grid is too large."""
 
 
 class CompileAhead(Request[None], frozen=True):

@@ -10,6 +10,7 @@ from .differences import Difference
 from .faults import FaultKind
 from .measurement import Measurement, Summary
 from .metrics import MetricName, Shift
+from .safe_sizes import SafeSize
 
 CheckVerdict = Literal["passed", "failed", "skipped", "error"]
 Verdict = CheckVerdict | Shift | Literal["new", "missing"]
@@ -52,6 +53,7 @@ class Reason(StrEnum):
     WAIVED = auto()
     AFTER_FAILURE = auto()
     TARGET_REFUSED = auto()
+    SIZE_UNKNOWN = auto()
     # Given by any command.
     KNOWN_FAILURE = auto()
     NO_RESULT = auto()
@@ -228,6 +230,8 @@ class Result(Struct, frozen=True, omit_defaults=True):
     # In a gate: the project's Triton kernels that the case launched, and by file, the changed lines that it ran.
     launched: list[str] = []
     reached: dict[str, list[int]] = {}
+    # From the `offsets` check: how far each of the case's dimensions can grow.
+    safe_sizes: list[SafeSize] = []
 
     @classmethod
     def of(cls, case: Case, hardware: str, verdict: Verdict, message: str = "", **details: Any) -> Self:

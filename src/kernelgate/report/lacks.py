@@ -12,6 +12,7 @@ from ..records.run import Run, Scope
 from ..shortening import first_line
 from . import overview
 from .formatting import format_count
+from .safe_sizes import describe_size_limits
 
 
 class LackKind(Enum):
@@ -19,6 +20,7 @@ class LackKind(Enum):
 
     UNGUARDED_LINES = "Kernel lines that no test runs"
     NO_REFERENCE = "No reference"
+    SIZE_LIMITS = "Wrong above some size"
     SKIPPED_CASES = "Skipped cases"
     SKIPPED_TESTS = "Skipped tests"
     FAILED_TESTS = "Tests that did not pass"
@@ -134,6 +136,9 @@ def _find_in_results(op: str, results: Sequence[Result]) -> Iterator[Lack]:
     for reason, (kind, words) in _RESERVATIONS.items():
         if reasons[reason]:
             yield Lack(kind, op, f"{format_count(reasons[reason], 'case')} {words}")
+
+    for limit in describe_size_limits(results):
+        yield Lack(LackKind.SIZE_LIMITS, op, limit)
 
     skipped = defaultdict(list)
     for result in results:

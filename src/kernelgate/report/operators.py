@@ -12,6 +12,7 @@ from ..records.run import LeftOut, Run, Scope
 from . import overview
 from .formatting import format_count
 from .lacks import Lack
+from .safe_sizes import describe_safe_size
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class OperatorSummary:
     # The checks that ran on none of its cases, each with why the first case skipped it.
     missing_checks: dict[str, str]
     thresholds: list[str]
+    # Up to which size its offsets and grids are safe. Empty if that is not known.
+    safe_size: str
     lacks: list[str]
     # What `adopt` says that it guards of the operator. Empty in other commands.
     guarded: str
@@ -78,6 +81,7 @@ def _summarise_operator(op: str, results: Sequence[Result], lacks: list[str], gu
         checks=list(checks),
         missing_checks=missing_checks,
         thresholds=_describe_thresholds(results),
+        safe_size=describe_safe_size(results),
         lacks=lacks,
         guarded=guarded,
         found_in=list(dict.fromkeys(result.found_in for result in results if result.found_in)),

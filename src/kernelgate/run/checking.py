@@ -14,6 +14,7 @@ from ..records.result import Reason, Result
 from ..records.tree import Tree
 from ..report.formatting import describe_params
 from .repeating import build_repeat_command
+from .safe_sizes import check_offsets, is_to_be_grown
 from .shrinking import shrink
 from .targets import compile_for_targets, list_targets
 from .testbed import Testbed
@@ -112,9 +113,15 @@ def run_check_request(testbed: Testbed, slot: WorkerSlot, request: Check, tree: 
     """Have the worker `slot` run the correctness checks in `request`, and return the result.
 
     Failures that the manifest lists as known are allowed for. The launches are also compiled for the case's targets,
-    so that one which cannot compile fails too. `tree` is the copy of the project to run, by default the work tree.
+    so that one which cannot compile fails too, and some cases get the `offsets` check. `tree` is the copy of the
+    project to run, by default the work tree.
     """
+    grows = is_to_be_grown(testbed, request)
+    if grows:  # only a case that launches the project's kernels can be grown, so the worker must record them
+        request = replace(request, lines=request.lines or [])
     result = compile_for_targets(testbed, slot, request, slot.run(request, tree), tree)
+    if grows:
+        result = check_offsets(testbed, slot, request.case, result, tree)
     return apply_known_failures(request.case, result, testbed.device, request.checks is None)
 
 

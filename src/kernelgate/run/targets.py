@@ -13,8 +13,7 @@ from packaging.specifiers import SpecifierSet
 
 from ..execution.pool import WorkerSlot
 from ..judging.plan import was_run
-from ..judging.targets import apply_target_findings
-from ..judging.values import apply_compile_errors
+from ..judging.values import add_findings, apply_compile_errors
 from ..records.case import Case, CheckName, Requirements
 from ..records.faults import FaultKind, describe_fault
 from ..records.requests import Check, MakeLaunches, RecordedLaunch, Reply, TryCompiling
@@ -61,7 +60,7 @@ def compile_for_targets(
             findings += compiler.compile(target, reply.answer or [])
         elif not _is_call_broken(reply) and (request.checks is None or TARGETS_CHECK in request.checks):
             findings += compiler.call_and_compile(target, reply.card or DEFAULT_TARGET)
-    return apply_target_findings(result, findings)
+    return add_findings(result, findings)
 
 
 def find_uncompiled_cases(testbed: Testbed) -> Iterator[Gap]:

@@ -28,7 +28,7 @@ from ..measure.recording import Recorder
 from ..records import requests
 from ..records.requests import Request
 from ..records.result import Gap, Reason, Result
-from . import checking, compiling, covering, footprints, launching, mutating, parcels, timing
+from . import checking, compiling, covering, footprints, growing, launching, mutating, parcels, timing
 
 
 @dataclass(frozen=True)
@@ -124,6 +124,11 @@ class Handlers:
         with launching.skipping_limits_of_emulation():
             launching.make_launches(self._open_subject(request).without_reference(), self.recorder, request.seconds)
         return self._passed(request, None)
+
+    @_dispatch.register
+    def _find_safe_sizes(self, request: requests.FindSafeSizes) -> HandlerOutput:
+        """Find up to which size a case's offsets and grids are safe."""
+        return self._passed(request, growing.find_safe_sizes(self._open_subject(request, is_timed=True)))
 
     @_dispatch.register
     def _compile_ahead(self, request: requests.CompileAhead) -> HandlerOutput:

@@ -68,6 +68,18 @@ class Feature(Enum):
         *(f"{_BUILDER}.create_{name}" for name in ("masked_load", "masked_store", "atomic_cas", "atomic_rmw")),
         f"{_BUILDER}.set_grid_idx",
     )
+    OFFSETS = (
+        "safe sizes are not worked out",
+        "runtime.interpreter:InterpretedFunction.run",
+        "runtime.interpreter:TensorHandle",
+        "runtime.interpreter:GridExecutor",
+        *(f"{_BUILDER}.{name}" for name in ("binary_op", "ternary_op", "cast_impl", "set_grid_dim", "set_grid_idx")),
+        *(
+            f"{_BUILDER}.create_{name}"
+            for name in ("addptr", "masked_load", "masked_store", "atomic_cas", "atomic_rmw")
+        ),
+        "language:int1",
+    )
     AUTOTUNING = (
         "autotune configs are neither checked one by one nor kept",
         "runtime.autotuner:Autotuner.prune_configs",

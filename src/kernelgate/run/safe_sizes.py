@@ -1,0 +1,84 @@
+"""Chooses the cases that get the `offsets` check, and has a worker without a GPU grow them."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from ..execution.pool import WorkerSlot
+from ..judging.commands import get_command_rules
+from ..judging.safe_sizes import apply_safe_sizes, apply_unknown_size
+from ..judging.values import add_findings
+from ..manifest.selection import size_sort_key
+from ..records.case import Case, Requirements, is_dtype_key
+from ..records.requests import Check, FindSafeSizes, Reply
+from ..records.result import Finding, Reason, Result
+from ..records.safe_sizes import OFFSETS_CHECK, SafeSize
+from ..records.targets import DEFAULT_TARGET
+from ..records.tree import Tree
+from .testbed import Testbed
+
+
+def pick_cases_to_grow(cases: Iterable[Case]) -> list[Case]:
+    """Return the smallest and the largest correctness case of each operator, for each set of its options.
+
+    The cases between them grow into the same calls. Those with a size of 0 or 1 are picked only if there are no others.
+    """
+    variants = defaultdict(list)
+    for case in cases:
+        if case.kind == "correctness" and not case.test_file:
+            variants[case.operator.name, _list_options(case)].append(case)
+    picked: dict[str, Case] = {}
+    for alike in variants.values():
+        ordered = sorted(alike, key=lambda case: (size_sort_key(case), case.id))
+        has_tiny_size, _ = size_sort_key(ordered[0])
+        ordered = [case for case in ordered if size_sort_key(case)[0] == has_tiny_size]
+        picked |= {case.id: case for case in (ordered[0], ordered[-1])}
+    return list(picked.values())
+
+
+def is_to_be_grown(testbed: Testbed, request: Check) -> bool:
+    """Return whether a request includes the `offsets` check: it names that, or its case is one of those picked."""
+    if request.checks is not None:
+        return OFFSETS_CHECK in request.checks
+    op = request.case.operator.name
+    picked = pick_cases_to_grow(case for case in testbed.cases if case.operator.name == op)
+    return any(case.id == request.case.id for case in picked)
+
+
+def check_offsets(testbed: Testbed, slot: WorkerSlot, case: Case, result: Result, tree: Tree | None) -> Result:
+    """Return the result of a case's other checks with that of `offsets` added. It must list the launched kernels."""
+    has_raised = any(finding.check == "accuracy" and finding.kind.is_abrupt for finding in result.findings)
+    if has_raised or not (result.findings or result.reason == Reason.NOT_APPLICABLE):
+        return result
+    for waiver in case.waive:
+        if waiver.check == OFFSETS_CHECK and testbed.device in waiver.devices:
+            message = f"waived: {waiver.reason}"
+            waived = Finding(OFFSETS_CHECK, "skipped", message, excuse=waiver.reason, reason=Reason.WAIVED)
+            return add_findings(result, [waived])
+    if not result.launched:
+        message = "it launches none of the project's Triton kernels"
+        return apply_unknown_size(case, result, testbed.result(case, "skipped", message, reason=Reason.NOT_APPLICABLE))
+    reply = find_safe_sizes(testbed, slot, case, tree)
+    if reply.answer is None:
+        return apply_unknown_size(case, result, reply.result)
+    return apply_safe_sizes(case, result, reply.answer, get_command_rules(testbed.plan.command).seeks_overflows)
+
+
+def find_safe_sizes(testbed: Testbed, slot: WorkerSlot, case: Case, tree: Tree | None) -> Reply[list[SafeSize]]:
+    """Have a case grown in Triton's interpreter, with the code in `tree` or else the work tree's."""
+    # The device has met the case's needs, and a CPU would skip the case for them.
+    case = replace(case, requires=[Requirements(triton=needs.triton) for needs in case.requires])
+    request = FindSafeSizes(case, testbed.seed)
+    if testbed.pool.is_interpreted:
+        return slot.run(request, tree)
+    return slot.run_as(DEFAULT_TARGET, request, tree)
+
+
+def _list_options(case: Case) -> tuple[tuple[str, object], ...]:
+    """Return what may choose a case's code besides its sizes and dtypes: which parameters it has, flags and words."""
+    options = []
+    for name, value in sorted(case.params.items()):
+        is_option = isinstance(value, bool | str) and not is_dtype_key(name)
+        options.append((name, value if is_option else None))
+    return tuple(options)
