@@ -110,3 +110,73 @@ def tuning_repeats_an_update(x, fault):
     assert x.is_contiguous()
     INCREMENTS[fault][(1,)](x, 100)
     return x
+
+
+@triton.jit
+def _normalise_by_last_total(x_ptr, totals_ptr, y_ptr, N: tl.constexpr, WAIT: tl.constexpr):
+    at = tl.arange(0, N)
+    totals = tl.cumsum(tl.exp(tl.load(x_ptr + at)))
+    tl.store(totals_ptr + at, totals)
+    if WAIT:
+        tl.debug_barrier()
+    tl.store(y_ptr + at, totals / tl.load(totals_ptr + N - 1))
+
+
+@entry(lambda x: x.softmax(0).cumsum(0), normal(x=128), "repeatability", "element of totals_ptr", devices=("cpu",))
+def loads_what_another_warp_stored(x, fault):
+    """Only the interpreter's run looks for this race and the next two, which a GPU seldom loses."""
+    y = fresh(x)
+    _normalise_by_last_total[(1,)](x.contiguous(), fresh(x), y, N=128, WAIT=not fault)
+    return y
+
+
+@triton.jit
+def _subtract_first_in_place(x_ptr, N: tl.constexpr, WAIT: tl.constexpr):
+    at = tl.arange(0, N)
+    first = tl.load(x_ptr)
+    if WAIT:
+        tl.debug_barrier()
+    tl.store(x_ptr + at, tl.load(x_ptr + at) - first)
+
+
+@entry(lambda x: x - x[0], normal(x=128), "repeatability", "element of x_ptr", devices=("cpu",))
+def stores_over_what_another_warp_has_yet_to_load(x, fault):
+    y = fresh(x).copy_(x)
+    _subtract_first_in_place[(1,)](y, N=128, WAIT=not fault)
+    return y
+
+
+@triton.jit
+def _double_all_but_last(x_ptr, y_ptr, N: tl.constexpr, ONCE: tl.constexpr):
+    at = tl.arange(0, N)
+    tl.store(y_ptr + at, 2 * tl.load(x_ptr + at), mask=at < N - ONCE)
+    tl.store(y_ptr + N - 1, tl.load(x_ptr + N - 1))
+
+
+@entry(lambda x: torch.cat([2 * x[:-1], x[-1:]]), normal(x=128), "repeatability", "lands last", devices=("cpu",))
+def two_warps_store_to_one_place(x, fault):
+    y = fresh(x)
+    _double_all_but_last[(1,)](x.contiguous(), y, N=128, ONCE=int(not fault))
+    return y
+
+
+@triton.jit
+def _softmax_in_two_passes(x_ptr, y_ptr, sum_ptr, N: tl.constexpr, BLOCK: tl.constexpr):
+    tl.store(sum_ptr, 0.0)
+    total = 0.0
+    for start in range(0, N, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        powers = tl.exp(tl.load(x_ptr + at))
+        tl.store(y_ptr + at, powers)
+        total += tl.sum(powers)
+        tl.store(sum_ptr, tl.load(sum_ptr) + tl.sum(powers))
+    for start in range(0, N, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        tl.store(y_ptr + at, tl.load(y_ptr + at) / total)
+
+
+@entry(lambda x: (x.softmax(0), x.exp().sum()), normal(x=256))
+def each_thread_loads_what_it_stored(x):
+    y, total = fresh(x), x.new_empty(())
+    _softmax_in_two_passes[(1,)](x.contiguous(), y, total, N=256, BLOCK=128)
+    return y, total

@@ -4,14 +4,19 @@ Atomics move the last bits, which stays within the limits. A race does not.
 """
 
 import time
+from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 from ..backends.triton import interpreter
 from ..backends.triton.guard import Feature, allows
 from ..backends.triton.interpreter.races import simultaneous_programs
+from ..backends.triton.interpreter.thread_races import ThreadRace, ThreadRaces, finding_thread_races, losing_writes
+from ..backends.triton.threads import AccessKind
 from ..harness.blame import ProjectError, error_context
 from ..records.faults import FaultKind
+from ..records.result import Finding, Reason
 from .call import KernelCall
 from .oracle.judgement import describe_faults
 from .trial import Fault, Trial
@@ -23,7 +28,7 @@ _CALLS_TO_CLASSIFY = 4
 _LIKELY_CAUSE_OF_FIRST_CALL = "(as when autotuning repeats an in-place update)"
 
 
-def check(trial: Trial) -> Iterator[Fault]:
+def check(trial: Trial) -> Iterator[Fault | Finding]:
     """Repeat the call briefly, and yield a fault if its results change by more than rounding.
 
     Later checks repeat it too, and when one of those fails, `recheck_for_race` looks for longer.
@@ -86,17 +91,67 @@ def _classify_difference(trial: Trial, differing_call: KernelCall, is_second_cal
     return FaultKind.RACE
 
 
-def _check_races_in_the_interpreter(trial: Trial) -> Iterator[Fault]:
-    """Have Triton's interpreter run a launch's programs as if at once, and yield a fault if the results change."""
+def _check_races_in_the_interpreter(trial: Trial) -> Iterator[Fault | Finding]:
+    """Yield the races that Triton's interpreter can show: between a launch's programs, or else within one of them."""
     circumstance = "when its programs run last to first and do not see each other's plain stores, as on a GPU"
-    with simultaneous_programs() as schedule, error_context(circumstance=circumstance):
+    with (
+        simultaneous_programs() as schedule,
+        _looking_within_programs() as found,
+        error_context(circumstance=circumstance),
+    ):
         try:
             call = trial.run()
         except ProjectError:
-            if schedule.gave_up:
-                return
-            raise
+            if not schedule.gave_up:
+                raise
     if schedule.gave_up:
-        return
-    if detail := _describe_difference(trial, call):
+        with _looking_within_programs() as found:
+            trial.run()
+    elif detail := _describe_difference(trial, call):
         yield Fault(FaultKind.RACE_BETWEEN_PROGRAMS, f"{circumstance}, {detail}", call)
+        return
+    yield from _report_thread_races(trial, found)
+
+
+def _looking_within_programs() -> AbstractContextManager[ThreadRaces]:
+    """Return a context that finds races between threads, except in a mutant, which has no source to compile."""
+    if interpreter.log.is_mutant:
+        return nullcontext(ThreadRaces())
+    return finding_thread_races()
+
+
+def _report_thread_races(trial: Trial, found: ThreadRaces) -> Iterator[Fault | Finding]:
+    """Yield a fault for each race between threads that has an effect, and a skip for each unjudged kernel."""
+    # The names have no line numbers, so that a gate knows a race again after an edit elsewhere in the file.
+    details_by_name = defaultdict(list)
+    for race in found.races.values():
+        if effect := _describe_effect(trial, race):
+            name = f"{race.kernel}: {race.first.kind} and {race.second.kind} of {race.tensor}"
+            details_by_name[name].append(_describe_thread_race(race, effect))
+    for name, details in details_by_name.items():
+        yield Fault(FaultKind.RACE_WITHIN_PROGRAM, details[0], severity={name: len(details)})
+    for kernel, (first, second) in found.unjudged.items():
+        message = f"whether {first} races with {second} is not known, as {kernel} could not be compiled for an H100"
+        yield Finding("repeatability", "skipped", message, reason=Reason.NOT_COMPILED)
+
+
+def _describe_effect(trial: Trial, race: ThreadRace) -> str:
+    """Return what changes if the second access of a race overtakes the first, or "" if nothing does."""
+    if race.changed_write:
+        return f"their order changes what {race.changed_write} writes"
+    circumstance = f"if the {race.first.kind} at {race.first} lands after the {race.second.kind} at {race.second}"
+    with losing_writes(race.endangered), error_context(circumstance=circumstance):
+        call = trial.run()
+    detail = _describe_difference(trial, call)
+    return f"if the first lands last, {detail}" if detail else ""
+
+
+def _describe_thread_race(race: ThreadRace, effect: str) -> str:
+    """Return a message that says where a race between threads is, what its `effect` is, and how to mend it."""
+    first, second = race.first, race.second
+    other_remedy = "keep the value in registers" if second.kind is AccessKind.LOAD else "write to another place"
+    return (
+        f"in {race.kernel}, the {first.kind} at {first} and the {second.kind} at {second} reach one element of "
+        f"{race.tensor} from different threads, with no barrier between them at num_warps={race.num_warps}; {effect}. "
+        f"Put `tl.debug_barrier()` between them, or {other_remedy}"
+    )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from ..records.faults import ErrorFigure
+from ..records.faults import ErrorFigure, FaultKind
 from ..records.result import Finding, Result
 
 # Rounding alone moves the size of an error a little.
@@ -65,6 +65,8 @@ def _is_among(fault: Finding, base_faults: Sequence[Finding]) -> bool:
 
 def _is_race(fault: Finding) -> bool:
     """Return whether a fault is that repeated calls gave different values."""
+    if fault.kind is FaultKind.RACE_WITHIN_PROGRAM:  # it is found in calls whose values are right
+        return False
     return fault.check == "repeatability" and not fault.kind.is_abrupt
 
 

@@ -155,7 +155,12 @@ def _run_checks(trial: Trial, request: requests.Check, already_failed: list[Chec
             if _has_failure(race):
                 findings = [finding for finding in findings if finding.check != "repeatability"]
                 found = [*race, _skipped_finding(name, "the repeatability check failed first", Reason.AFTER_FAILURE)]
-        newly_failed = {finding.check for finding in found if finding.verdict == "failed"}
+        # A race within a program changes no result in the interpreter, which finds it, so it misleads no later check.
+        newly_failed = {
+            finding.check
+            for finding in found
+            if finding.verdict == "failed" and finding.kind is not FaultKind.RACE_WITHIN_PROGRAM
+        }
         if request.ignores_failures:  # only a race still blocks the later checks
             newly_failed &= {"repeatability"}
         failed += newly_failed
@@ -242,7 +247,7 @@ def _finding_from_fault(name: CheckName, trial: Trial, fault: Fault) -> Finding:
         measured_tensors=[judgement.tensor for judgement in judgements if judgement.severity],
         contiguous=list(fault.contiguous),
     )
-    if name == "repeatability":
+    if name == "repeatability" and fault.kind is not FaultKind.RACE_WITHIN_PROGRAM:
         return replace(finding, spread=_measure_race_spread(trial))
     return finding
 

@@ -62,11 +62,12 @@ class Feature(Enum):
         "backends.compiler:GPUTarget",
     )
     RACES = (
-        "races between programs are not looked for without a GPU",
+        "races between programs and between threads are not looked for without a GPU",
         "runtime.interpreter:_interpreter",
         "runtime.interpreter:GridExecutor._restore_args_dev",
         *(f"{_BUILDER}.create_{name}" for name in ("masked_load", "masked_store", "atomic_cas", "atomic_rmw")),
         f"{_BUILDER}.set_grid_idx",
+        f"{_BUILDER}.create_barrier",
     )
     OFFSETS = (
         "safe sizes are not worked out",
@@ -153,6 +154,7 @@ class Feature(Enum):
 # Internals that only some releases have. The code that fetches one also copes without it.
 OPTIONAL_INTERNALS = (
     ":knobs",
+    "_C.libtriton:gluon_ir.GluonOpBuilder",
     "backends.nvidia.compiler:_path_to_binary",
     "language.extra.libdevice",
     "language.extra.cuda.libdevice",

@@ -3,18 +3,11 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from enum import Enum, auto
 from typing import Any
 
 import numpy as np
 
-
-class AccessKind(Enum):
-    """Whether a memory access reads, writes, or is atomic."""
-
-    LOAD = auto()
-    STORE = auto()
-    ATOMIC = auto()
+from ..threads import AccessKind
 
 
 @dataclass(slots=True)
@@ -24,14 +17,16 @@ class Access:
     kind: AccessKind
     # The interpreter's builder, which knows the grid and the running program.
     builder: Any
+    # A subscriber may replace the pointers and the mask. A compare-and-swap has None for a mask.
     pointers: Any
-    # None for a compare-and-swap, which has no mask. A subscriber may replace the mask of a load.
     mask: Any
-    # What a store writes.
+    # What a store writes, or the operand of an atomic operation.
     values: Any = None
     is_volatile: bool = False
-    # A subscriber to a load may set this, to be given the loaded value.
+    # A subscriber may set this, to be given the value that a load or an atomic operation returns.
     on_loaded: Callable[[Any], None] | None = None
+    # That value, once the access has been made.
+    loaded: Any = None
 
     def active_elements(self) -> np.ndarray:
         """Return an array of the pointers' shape that is true where the access is not masked off."""
@@ -60,6 +55,17 @@ def subscribed(subscriber: Subscriber) -> Iterator[None]:
         _subscribers.remove(subscriber)
 
 
+@contextmanager
+def subscribed_alone(subscriber: Subscriber) -> Iterator[None]:
+    """Inside the block, show each memory access to this function, and to no other subscriber."""
+    others = list(_subscribers)
+    _subscribers[:] = [subscriber]
+    try:
+        yield
+    finally:
+        _subscribers[:] = others
+
+
 def install(interpreter: Any) -> None:
     """Patch the loads, stores and atomics of Triton's interpreter to call the registered callbacks beforehand."""
     builder_class = interpreter.InterpreterBuilder
@@ -84,6 +90,14 @@ def _notify_subscribers(access: Access) -> None:
         subscriber(access)
 
 
+def _deliver(access: Access, loaded: Any) -> Any:
+    """Note the value that an access has loaded, pass it to the subscriber that asked for it, and return it."""
+    access.loaded = loaded
+    if access.on_loaded:
+        access.on_loaded(loaded)
+    return loaded
+
+
 def _wrap_load(load: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap the Triton interpreter's `create_masked_load` so that registered callbacks see each load beforehand.
 
@@ -98,10 +112,7 @@ def _wrap_load(load: Callable[..., Any]) -> Callable[..., Any]:
         is_volatile = options["is_volatile"] if "is_volatile" in options else others[-1]
         access = Access(AccessKind.LOAD, builder, pointers, mask, is_volatile=is_volatile)
         _notify_subscribers(access)
-        value = load(builder, pointers, access.mask, *others, **options)
-        if access.on_loaded:
-            access.on_loaded(value)
-        return value
+        return _deliver(access, load(builder, access.pointers, access.mask, *others, **options))
 
     return notify_and_load
 
@@ -111,8 +122,9 @@ def _wrap_store(store: Callable[..., Any]) -> Callable[..., Any]:
 
     def notify_and_store(builder: Any, pointers: Any, values: Any, mask: Any, *others: Any, **options: Any) -> Any:
         """Show a store to the subscribers, and then make it."""
-        _notify_subscribers(Access(AccessKind.STORE, builder, pointers, mask, values))
-        return store(builder, pointers, values, mask, *others, **options)
+        access = Access(AccessKind.STORE, builder, pointers, mask, values)
+        _notify_subscribers(access)
+        return store(builder, access.pointers, values, access.mask, *others, **options)
 
     return notify_and_store
 
@@ -122,8 +134,9 @@ def _wrap_read_modify_write(update: Callable[..., Any]) -> Callable[..., Any]:
 
     def notify_and_update(builder: Any, operation: Any, pointers: Any, values: Any, mask: Any, *others: Any) -> Any:
         """Show an atomic read-modify-write to the subscribers, and then make it."""
-        _notify_subscribers(Access(AccessKind.ATOMIC, builder, pointers, mask))
-        return update(builder, operation, pointers, values, mask, *others)
+        access = Access(AccessKind.ATOMIC, builder, pointers, mask, values)
+        _notify_subscribers(access)
+        return _deliver(access, update(builder, operation, access.pointers, values, access.mask, *others))
 
     return notify_and_update
 
@@ -131,10 +144,11 @@ def _wrap_read_modify_write(update: Callable[..., Any]) -> Callable[..., Any]:
 def _wrap_compare_and_swap(swap: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap `create_atomic_cas` so that subscribers see each compare-and-swap before it is made."""
 
-    def notify_and_swap(builder: Any, pointers: Any, *others: Any) -> Any:
+    def notify_and_swap(builder: Any, pointers: Any, expected: Any, values: Any, *others: Any) -> Any:
         """Show an atomic compare-and-swap to the subscribers, and then make it."""
-        _notify_subscribers(Access(AccessKind.ATOMIC, builder, pointers, mask=None))
-        return swap(builder, pointers, *others)
+        access = Access(AccessKind.ATOMIC, builder, pointers, mask=None, values=values)
+        _notify_subscribers(access)
+        return _deliver(access, swap(builder, access.pointers, expected, values, *others))
 
     return notify_and_swap
 
