@@ -28,7 +28,7 @@ def promised(tmp_path_factory):
         *map(entry, plain),
         entry("with_narrow_backward", inputs="inputs_with_gradient"),
         entry("gather_pages", **PAGED),
-        entry("gather_wide_pages", **PAGED),
+        entry("gather_wide_pages", more="max_elements = 2_147_483_647", **PAGED),
         entry("by_rows", "within_its_promise", more="max_elements = 2_147_483_648"),
         entry("by_rows", "known", more='xfail = [{ check = "offsets", reason = "not yet" }]'),
         entry("by_rows", "waived", more='waive = [{ check = "offsets", reason = "never large" }]'),

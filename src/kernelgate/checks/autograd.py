@@ -6,7 +6,7 @@ import torch
 
 from ..harness.blame import ProjectError, error_context, is_device_working
 from ..harness.inputs import Inputs
-from ..harness.refusal import is_deliberate_rejection
+from ..harness.refusal import is_deliberate_rejection, is_refused_by_autograd
 from ..records.faults import FaultKind
 from .trial import Fault, NotApplicable, Trial
 
@@ -41,7 +41,8 @@ def _check_second_backward(trial: Trial) -> Iterator[Fault]:
         try:
             call.backward(retain_graph=True).backward()
         except ProjectError as raised:
-            if is_device_working() and is_deliberate_rejection(raised.error):
+            is_refused = is_deliberate_rejection(raised.error) or is_refused_by_autograd(raised.error)
+            if is_refused and is_device_working():
                 return
             raise
     if detail := trial.describe_errors(call.finish()):

@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=number_between(float, 0.001, 1e6),
         default=30,
         metavar="SECONDS",
-        help="for each operator (default: 30)",
+        help="for each operator; its essential cases may take ten times as long (default: 30)",
     )
     group.add_argument(
         "--write", action="store_true", help="add the failures, and the cases that reach new code, to the manifest"

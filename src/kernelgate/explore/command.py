@@ -1,18 +1,27 @@
 """Implements `kernelgate explore`: searches around each operator's cases for further cases that fail."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+
+from msgspec.structs import replace
 
 from ..adoption.driver.discovery import Discovery, add_adopted_cases
 from ..errors import UsageError
+from ..execution.pool import WorkerSlot
+from ..judging.search import find_search_gaps
 from ..manifest.appending import append_cases
+from ..manifest.selection import size_sort_key
 from ..records.case import Case
 from ..records.coverage import CallCoverage
-from ..records.result import Gap, Reason
-from ..run.checking import check_pending_cases
+from ..records.result import Gap, Reason, Result
+from ..records.safe_sizes import OFFSETS_CHECK
+from ..run.checking import build_check_request, check_pending_cases, run_check_request
 from ..run.command_options import ExploreOptions
 from ..run.covering import measure_coverage, report_coverage
 from ..run.running import OpenRun, open_run
+from ..run.safe_sizes import pick_cases_to_grow
 from ..run.testbed import Testbed
+from .attempts import Attempt, Outcome, find_outcome
 from .search import CaseSearch
 
 
@@ -47,23 +56,77 @@ def _explore_testbed(run: OpenRun, testbed: Testbed, budget: float) -> list[Case
         _check_without_varying(run, testbed, adopted)
 
     reach_by_id = measure_coverage(testbed, testbed.cases)
-    all_reaches: list[CallCoverage] = []
+    all_reaches = [reach_by_id[case.id] for case in testbed.cases if case.id in reach_by_id and not case.is_adopted]
     found: list[Case] = []
     for op, cases in cases_by_op.items():
         if op in adopted:
             continue
         testbed.progress.start_stage(f"exploring {op}", 1)
-        search = CaseSearch(testbed, cases, reach_by_id)
-        run.record(search.run(budget))
+        start = _check_until_one_can_be_varied(run, testbed, cases, reach_by_id)
+        _check_remaining_offsets(run, testbed, cases)
+        if start:
+            search = CaseSearch(testbed, start, cases, reach_by_id)
+            run.record(search.run(budget))
+            found += search.worth_keeping
+            all_reaches += search.reaches
+            run.notes.gaps.extend(find_search_gaps(search.tally))
+            run.notes.remarks.append(_describe_outcomes(op, search.outcomes))
         testbed.progress.advance()
-        found += search.worth_keeping
-        all_reaches += search.reaches
-        run.notes.remarks.append(
-            f"{op}: {search.checked_count} more cases were checked, "
-            f"and {search.refused_count} were refused or too slow."
-        )
     report_coverage(testbed, all_reaches)
     return found
+
+
+def _check_until_one_can_be_varied(
+    run: OpenRun, testbed: Testbed, cases: list[Case], reach_by_id: Mapping[str, CallCoverage]
+) -> Attempt | None:
+    """Check an operator's cases from the smallest up, and return the first from which a search can start, or None.
+
+    `reach_by_id` has the coverage of the cases that could be called. Each result is recorded in `run`.
+    """
+
+    def check(slot: WorkerSlot, case: Case) -> Result:
+        """Run the checks that the options ask for on one case."""
+        return run_check_request(testbed, slot, build_check_request(testbed, case))
+
+    covered = [case for case in cases if case.id in reach_by_id]
+    for case in sorted(covered, key=size_sort_key) or cases[:1]:
+        testbed.owed.add(case.id)
+        [result] = testbed.pool.map_shared(check, [case])
+        run.record([result])
+        attempt = Attempt(case, find_outcome(result), result, reach_by_id.get(case.id))
+        if not attempt.can_be_varied:
+            continue
+        if attempt.reach:
+            return attempt
+        what = f"{result.op} was not explored, as none of its cases could be followed through its code"
+        run.notes.gaps.append(Gap(what, Reason.NOT_JUDGED))
+        return None
+    what = f"{cases[0].operator.name} was not varied, as none of its cases gives a right answer to start from"
+    run.notes.gaps.append(Gap(what, Reason.NOT_VARIED))
+    return None
+
+
+def _check_remaining_offsets(run: OpenRun, testbed: Testbed, cases: list[Case]) -> None:
+    """Run `offsets` on those of an operator's cases that are picked for it and have not been checked yet."""
+    if testbed.options.checks is not None and OFFSETS_CHECK not in testbed.options.checks:
+        return
+
+    def check(slot: WorkerSlot, case: Case) -> Result:
+        """Run only `offsets` on one case."""
+        return run_check_request(testbed, slot, replace(build_check_request(testbed, case), checks=[OFFSETS_CHECK]))
+
+    remaining = [case for case in pick_cases_to_grow(cases) if case.id not in testbed.owed]
+    testbed.owed.update(case.id for case in remaining)
+    run.record(testbed.pool.map_shared(check, remaining))
+
+
+def _describe_outcomes(op: str, outcomes: Counter[Outcome]) -> str:
+    """Return the sentence that says how many cases the search of an operator has tried, and what became of them."""
+    sentence = f"{op}: {outcomes[Outcome.CHECKED]} more cases were checked, of {outcomes.total()} that were tried"
+    dropped = [outcome for outcome in Outcome if outcome is not Outcome.CHECKED and outcomes[outcome]]
+    if dropped:
+        sentence += f" ({', '.join(f'{outcomes[outcome]} {outcome.value}' for outcome in dropped)})"
+    return f"{sentence}."
 
 
 def _check_without_varying(run: OpenRun, testbed: Testbed, cases_by_op: dict[str, list[Case]]) -> None:

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from ..records.requests import BlameContext, Party
 from ..records.result import CheckVerdict, Finding, Reason
 from ..shortening import shorten
+from .refusal import is_deliberate_rejection
 
 # Each is called whenever a party's code begins or ends. A worker process adds one that tells its supervisor, which
 # outlives a crash.
@@ -233,10 +234,11 @@ def describe_exception(error: BaseException) -> str:
 
 
 def add_exception(finding: Finding, error: BaseException) -> Finding:
-    """Return a copy of a finding that records an exception's type and the first line of its text."""
+    """Return a copy of a finding that records an exception's type, its first line, and whether it is a refusal."""
     first_line = str(error).strip().partition("\n")[0]
     text = shorten(first_line.encode(errors="backslashreplace").decode(), _MAX_EXCEPTION_TEXT)
-    return structs.replace(finding, exception=type(error).__name__, exception_text=text)
+    is_refusal = is_deliberate_rejection(error)
+    return structs.replace(finding, exception=type(error).__name__, exception_text=text, is_refusal=is_refusal)
 
 
 def exception_signature(error: BaseException) -> str:

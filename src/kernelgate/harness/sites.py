@@ -118,6 +118,28 @@ def find_compared_constants(function: FunctionNode) -> Iterator[tuple[str, int |
                 yield names[0].lower(), value
 
 
+def find_lookup_keys(function: FunctionNode, source: ParsedSource) -> Iterator[tuple[str, int | str]]:
+    """Yield a (name, key) pair for each constant key of a dict in which a function looks a variable up.
+
+    The dict is written in place or as a constant of the module, so `{"relu": f}[mode]` gives ("mode", "relu").
+    """
+    constants = {
+        ast.unparse(statement.targets[0]): statement.value
+        for statement in source.module.body
+        if isinstance(statement, ast.Assign)
+    }
+    for lookup in ast.walk(function):
+        if not isinstance(lookup, ast.Subscript) or not isinstance(lookup.slice, ast.Name):
+            continue
+        table = constants.get(ast.unparse(lookup.value), lookup.value)
+        if not isinstance(table, ast.Dict):
+            continue
+        for key in table.keys:
+            value = key.value if isinstance(key, ast.Constant) else None
+            if isinstance(value, str) or (isinstance(value, int) and fits_int32(value)):
+                yield lookup.slice.id.lower(), value
+
+
 def fits_int32(number: float) -> bool:
     """Return whether a number's magnitude is below 2**31."""
     return abs(number) < 2**31

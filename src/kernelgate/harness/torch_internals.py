@@ -118,6 +118,22 @@ def register_torchscript_builtin(function: Callable[..., Any], operator_name: st
     torch.jit._builtins._register_builtin(function, operator_name)
 
 
+def compiled_operator_namespace(frame: FrameType) -> str | None:
+    """Return the namespace of the operator whose compiled code a frame calls, or None if it calls no operator."""
+    if frame.f_globals.get("__name__") != OPS_MODULE_NAME:
+        return None
+    operator = frame.f_locals.get("self")
+    if isinstance(operator, OpOverloadPacket):
+        return qualified_name(operator).partition("::")[0]
+    return operator.namespace if isinstance(operator, OpOverload) else None
+
+
+def is_autograd_frame(frame: FrameType) -> bool:
+    """Return whether a frame is the one that starts autograd's engine, or belongs to a compiled backward pass."""
+    module_name = frame.f_globals.get("__name__", "")
+    return bool(module_name.startswith(("torch.autograd", "torch._functorch._aot_autograd")))
+
+
 def is_assertion_helper(frame: FrameType) -> bool:
     """Return whether a frame has the name of a function that raises for `torch._check` or `torch._assert`."""
     return frame.f_code.co_name in ("_check_with", "_assert")

@@ -90,6 +90,7 @@ _RULES = {
     Reason.UNSUPPORTED: _GapRule(GapOutcome.UNDECIDED, words="skipped for a limit of kernelgate's"),
     Reason.NO_RESULT: _GapRule(GapOutcome.UNDECIDED, words="without a result"),
     Reason.WEAK_INPUTS: _GapRule(GapOutcome.UNDECIDED),
+    Reason.TOO_FEW_CASES: _GapRule(GapOutcome.UNDECIDED),
     Reason.NO_SCORE: _GapRule(GapOutcome.UNDECIDED),
     # These concern no single case.
     Reason.LOW_SCORE: _GapRule(GapOutcome.FAILS),

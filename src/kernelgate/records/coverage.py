@@ -35,8 +35,10 @@ class CallCoverage(Struct, frozen=True):
     tiles: set[int]
     # The other whole numbers in the code.
     numbers: set[int]
-    # The constants that the code compares a variable with, by the variable's name.
+    # By a variable's name, the constants that it is compared with, here or in the reference or the input maker.
     tested: dict[str, list[int | float | str]]
+    # The time that the call takes in Triton's interpreter, as estimated from its work. It is 0 on a GPU.
+    interpreter_seconds: float
 
 
 class Line(Struct, frozen=True, omit_defaults=True):

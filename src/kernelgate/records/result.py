@@ -68,6 +68,7 @@ class Reason(StrEnum):
     CALLS_UNKNOWN = auto()
     # Given by `explore`, `mutate` and `bisect`.
     NOT_VARIED = auto()
+    TOO_FEW_CASES = auto()
     NO_SCORE = auto()
     LOW_SCORE = auto()
     FIRST_BAD_COMMIT = auto()
@@ -133,6 +134,8 @@ class Finding(Struct, frozen=True, omit_defaults=True):
     # Where the project's code raised an exception: the name of its type, and the first line of its text.
     exception: str = ""
     exception_text: str = ""
+    # Whether the project raised that exception on purpose, to refuse the call.
+    is_refusal: bool = False
     # The manifest's reason, where it waives the check or knows of the failure.
     excuse: str = ""
     # How bad a failure is, by named figures in which more is worse. A gate compares them with the base's figures.

@@ -2,12 +2,12 @@
 
 import ast
 import inspect
+import math
 import os
 import sys
-import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any
 
@@ -15,13 +15,15 @@ import torch
 
 from ..backends.triton import interpreter
 from ..backends.triton.autotuning import forcing_config
+from ..backends.triton.interpreter.budget import InterpreterBudget, limited_to
 from ..backends.triton.interpreter.mask_coverage import watching_masks
 from ..backends.triton.launches import constexpr_arguments, watching_launches
+from ..backends.triton.mutants import is_rejected_by_triton
 from ..backends.triton.tuners import kernel_and_callees
 from ..checks.call import KernelCall
 from ..checks.oracle.kernel_as_reference import make_reference
 from ..harness import sites
-from ..harness.blame import TooLarge
+from ..harness.blame import ProjectError, Skip, TooLarge
 from ..harness.call_graph import walk
 from ..harness.guards import FillBytes
 from ..harness.importing import Importer
@@ -30,6 +32,7 @@ from ..harness.subject import Subject
 from ..harness.tracing import LineTracer, TraceFunction
 from ..records.coverage import CallCoverage, Site
 from ..records.requests import MeasureCoverage
+from ..records.result import Reason
 
 _MAX_EXPLORED_BYTES = 64 << 20
 
@@ -38,28 +41,41 @@ def measure_coverage(request: MeasureCoverage, subject: Subject, importer: Impor
     """Run a test case's kernel forward and backward, and return which lines, branches and mask outcomes it reaches.
 
     The reference is called first. Raise if it, the input maker or the kernel refuses the case. If the request has a
-    time limit, raise TooLarge for a case that is too large or too slow.
+    time limit, raise TooLarge for a case that is too large, or too much work for the interpreter. That work is counted
+    and not timed, so that a busy machine drops no more cases than an idle one. Such a request is skipped as EMPTY
+    if Triton rejects a kernel that is launched for an empty input.
     """
     inputs = subject.make_inputs()
     if request.seconds and inputs.stored_bytes > _MAX_EXPLORED_BYTES:
         raise TooLarge("it is too large to explore")
+    has_empty_input = any(not tensor.numel() for tensor in inputs.tensors.values())
     reference = make_reference(subject, inputs)
     tracer = _CoverageTracer(importer, request.seconds)
     with forcing_config(0):
         reference.compute_yardstick()
-        with watching_launches(tracer.record_launch), tracer.tracing():
-            KernelCall(subject, inputs, reference.incoming, FillBytes()).forward().backward().finish()
-    maker = subject.operator.inputs
-    return tracer.summarize(_find_plain_defaults(subject.load("input maker", "inputs", maker)) if maker else {})
+        try:
+            with watching_launches(tracer.record_launch), tracer.tracing():
+                KernelCall(subject, inputs, reference.incoming, FillBytes()).forward().backward().finish()
+        except ProjectError as raised:
+            if request.seconds and has_empty_input and is_rejected_by_triton(raised.error):
+                raise Skip(f"with an empty input, {raised}", Reason.EMPTY) from None
+            raise
+    operator = subject.operator
+    if not operator.inputs:
+        return tracer.summarize({}, [])
+    maker = subject.load("input maker", "inputs", operator.inputs)
+    specification = [maker]
+    if operator.reference:
+        specification.append(subject.load("reference", "reference", operator.reference))
+    return tracer.summarize(_find_plain_defaults(maker), specification)
 
 
 class _CoverageTracer:
-    """Records the lines, branches and masks that one call reaches, and gives up after `time_limit` seconds."""
+    """Records the lines, branches and masks that one call reaches, within an estimated `time_limit` if interpreted."""
 
     def __init__(self, importer: Importer, time_limit: float | None) -> None:
         self._importer = importer
-        self._time_limit = time_limit
-        self._deadline = 0.0
+        self._budget = InterpreterBudget(time_limit or math.inf)
         self._is_project_file: dict[str, bool] = {}
         # Here a site has its file's absolute path.
         self._reached: set[Site] = set()
@@ -68,13 +84,18 @@ class _CoverageTracer:
     @contextmanager
     def tracing(self) -> Iterator[None]:
         """Record the lines and branches of the project's code that are reached inside the block."""
-        self._deadline = time.monotonic() + (self._time_limit or 0)
-        with (
-            torch.compiler.set_stance("force_eager"),  # compiled, the project's functions would not be seen to run
-            watching_masks(self._record_lane_site) if interpreter.is_installed() else nullcontext(),
-            LineTracer(self._trace_call),
-        ):
-            yield
+        with ExitStack() as stack:
+            # Compiled, the project's functions would not be seen to run.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            if interpreter.is_installed():
+                stack.enter_context(watching_masks(self._record_lane_site))
+                self._budget = stack.enter_context(limited_to(self._budget.seconds))
+            try:
+                with LineTracer(self._trace_call):
+                    yield
+            finally:
+                if self._budget.refusal:  # the wrapper may have caught the exception, or raised another in its place
+                    raise TooLarge(self._budget.refusal)
 
     def record_launch(self, kernel: Callable[..., Any], _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Note a Triton launch for coverage, and keep its integer `constexpr` arguments as likely tile sizes.
@@ -91,27 +112,29 @@ class _CoverageTracer:
             if self._belongs_to_project(code.co_filename, function.__globals__):
                 self._record_function_entry(code.co_filename, code.co_firstlineno, function.__name__)
 
-    def summarize(self, maker_defaults: dict[str, Any]) -> CallCoverage:
+    def summarize(self, maker_defaults: dict[str, Any], specification: list[Callable[..., Any]]) -> CallCoverage:
         """Return the traced call's coverage: the lines and branches of the functions it used, and those it reached.
 
         The record also holds their source text, and values from which to propose new inputs: the code's constants, the
         tile sizes, and `maker_defaults`, the default arguments of the function that makes the inputs.
+        `specification` holds that function and the reference, which may know of options that the kernel has forgotten.
         """
         possible: set[Site] = set()
         sources: defaultdict[str, dict[int, str]] = defaultdict(dict)
         numbers = set()
-        compared = defaultdict(list)
-        for file, function in self._find_used_functions():
+        used = self._find_used_functions()
+        for file, function in used:
             source, path = sites.parse_source(file), self._display_path(file)
             sources[path] |= {line: source.lines[line - 1].rstrip() for line in sites.line_range(function)}
             possible.update((path, line, kind) for line, kind in _find_observable_sites(function))
             numbers |= sites.find_integers(function, source)
-            for name, value in sites.find_compared_constants(function):
-                compared[name].append(value)
+        compared = _find_tested_constants([*used, *_find_definitions(specification)])
         reached = {(self._display_path(file), line, kind) for file, line, kind in self._reached} & possible
         tile_sizes = set(filter(sites.fits_int32, self._tile_sizes))
         numbers = set(filter(sites.fits_int32, numbers))
-        return CallCoverage(possible, reached, sources, maker_defaults, tile_sizes, numbers, compared)
+        return CallCoverage(
+            possible, reached, sources, maker_defaults, tile_sizes, numbers, compared, self._budget.spent
+        )
 
     def _find_used_functions(self) -> list[tuple[str, FunctionNode]]:
         """Return a (file, syntax tree) pair for each function whose coverage is reported.
@@ -146,8 +169,8 @@ class _CoverageTracer:
         file, name = frame.f_code.co_filename, frame.f_code.co_name
         if name.startswith(("<", "__annotate__")) or not self._belongs_to_project(file, frame.f_globals):
             return None
-        if self._time_limit and interpreter.is_installed() and time.monotonic() > self._deadline:
-            raise TooLarge("it is too slow to explore")
+        if self._budget.spent > self._budget.seconds:  # the budget itself stops only kernels that load something
+            self._budget.raise_too_large(f"its kernels take over {self._budget.seconds:g} s")
         self._record_function_entry(file, frame.f_code.co_firstlineno, name)
         return _BranchTracer(file, sites.parse_source(file).statements, self._reached).trace_event
 
@@ -230,6 +253,28 @@ def _find_observable_sites(function: FunctionNode) -> list[tuple[int, str]]:
         return list(sites.find_sites(function))
     launch = function.lineno, "launch"
     return [launch, *sites.find_sites(function)] if interpreter.is_installed() else [launch]
+
+
+def _find_definitions(functions: list[Callable[..., Any]]) -> Iterator[tuple[str, FunctionNode]]:
+    """Yield the file and the syntax tree of each of these functions that is written with `def` in a Python file."""
+    for function in functions:
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        if code is None or not os.path.isfile(code.co_filename):
+            continue
+        for node in sites.parse_source(code.co_filename).functions:
+            first_line = min(part.lineno for part in (node, *node.decorator_list))
+            if (node.name, first_line) == (code.co_name, code.co_firstlineno):
+                yield code.co_filename, node
+
+
+def _find_tested_constants(functions: list[tuple[str, FunctionNode]]) -> dict[str, list[int | float | str]]:
+    """Return by a variable's name the constants that these functions compare it with, or look it up among."""
+    tested = defaultdict(list)
+    for file, function in functions:
+        keys = sites.find_lookup_keys(function, sites.parse_source(file))
+        for name, value in (*sites.find_compared_constants(function), *keys):
+            tested[name].append(value)
+    return tested
 
 
 def _find_plain_defaults(maker: Callable[..., Any]) -> dict[str, Any]:

@@ -15,8 +15,9 @@ from ..backends import device_kinds, triton
 from ..backends.base import open_backend
 from ..backends.triton import emulated_gpu, gpu_queries, guard, interpreter, parallel_compiling, specialisations
 from ..backends.triton.mutants import is_rejected_by_triton
+from ..backends.triton.static_assertions import is_projects_static_assertion
 from ..checks.trial import Trial
-from ..harness import settings, torch_internals
+from ..harness import refusal, settings, torch_internals
 from ..harness.blame import (
     BadManifest,
     OpaqueResult,
@@ -27,7 +28,6 @@ from ..harness.blame import (
     set_synchronizer,
 )
 from ..harness.importing import Importer
-from ..harness.refusal import is_deliberate_rejection
 from ..harness.sides import Side
 from ..measure.workload import NoGradients
 from ..records.requests import Check, MakeLaunches, Reply, Request, RunTests, WorkerSpec
@@ -212,6 +212,7 @@ class Worker:
 def _set_up_triton(spec: WorkerSpec) -> None:
     """Make Triton interpret or compile as `spec` asks, and let code that queries a GPU run on a device without one."""
     os.environ.update(triton.environment_variables(spec))
+    refusal.static_assertion_tests.add(is_projects_static_assertion)
     if triton.is_interpreted(spec):
         interpreter.install()
     if not device_kinds()[spec.device].needs_gpu:
@@ -235,7 +236,7 @@ def _is_refusal(error: Exception) -> bool:
         return error.reason == Reason.SKIPPED_BY_PROJECT
     if not isinstance(error, ProjectError) or error.party not in ("kernel", "input maker"):
         return False
-    return is_deliberate_rejection(error.error)
+    return refusal.is_deliberate_rejection(error.error)
 
 
 def _classify_project_error(request: Request[Any], raised: ProjectError) -> Reason | None:
