@@ -7,7 +7,7 @@ from functools import partial
 
 MODULES = [
     *("accuracy", "memory", "layout", "side_effects", "autograd", "values", "concurrency", "sizes"),
-    *("narrow", "quantisers", "choosing", "idioms", "serving", "sound", "signatures"),
+    *("narrow", "quantisers", "choosing", "idioms", "serving", "sound", "signatures", "hiding", "registered"),
 ]
 ENTRIES = []
 

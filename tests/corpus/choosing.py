@@ -45,6 +45,12 @@ def stable_sort_of_integers_is_not(x, fault):
     return x.sort().values, last_of_equals(-x, 40) if fault else x.argsort(stable=True)
 
 
+@entry(lambda x: x.argmax(-1), normal(x=(4, 20)), "values", "NaN in a whole row")
+def index_found_again_by_equality(x, fault):
+    is_best = x == x.amax(-1, keepdim=True)
+    return torch.arange(20, device=x.device).where(is_best if fault else is_best | x.isnan(), 20).amin(-1)
+
+
 def route(logits, bias, choose=lambda scores: scores.topk(4).indices):
     scores = logits.float().sigmoid()
     experts = choose(scores + bias)
@@ -124,3 +130,12 @@ def dropout_draws_again_in_its_backward_pass(x, fault):
     first, second = torch.rand(2, *x.shape, device=x.device) >= 0.25
     kept = second if fault else first
     return with_backward(lambda ctx, x: x * first * (4 / 3), lambda ctx, dy, x: dy * kept * (4 / 3), x)
+
+
+def with_noise(x):
+    return x + torch.empty_like(x).exponential_()
+
+
+@entry(with_noise, normal(x=(4, 8)))
+def draws_in_the_order_of_memory(x):
+    return with_noise(x)

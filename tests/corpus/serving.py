@@ -17,13 +17,50 @@ def is_inside(lengths):
 
 
 def mean_of_the_tokens(v, lengths):
-    return ((is_inside(lengths) / lengths[:, None, None]).to(v.dtype).mT @ v)[:, 0]
+    return torch.stack([tokens[:length].mean(0) for tokens, length in zip(v, lengths.tolist(), strict=True)])
 
 
 @entry(mean_of_the_tokens, padded, "unused", "256 elements of v", 'dtype = ["float32", "bfloat16"]')
 def padding_multiplied_by_zero(v, lengths, fault):
     kept = wide(v) * is_inside(lengths) if fault else wide(v).where(is_inside(lengths), 0)
     return (kept.sum(1) / lengths[:, None]).to(v.dtype)
+
+
+def weighted_mean(v, lengths):
+    return ((is_inside(lengths) / lengths[:, None, None]).to(v.dtype).mT @ v)[:, 0]
+
+
+@entry(weighted_mean, padded)
+def reference_multiplies_padding_by_zero_too(v, lengths):
+    return (v * is_inside(lengths)).sum(1) / lengths[:, None]
+
+
+def pages(dtype, device):
+    made = normal(q=(2, 16), k=(5, 8, 2, 16), v=(5, 8, 2, 16), out=(2, 16))(dtype, device)
+    return made | {"table": torch.tensor([3, 1], device=device), "length": 11}
+
+
+@torch.no_grad()
+def paged_attention(q, k, v, out, table, length):
+    k, v = (cache[table].flatten(0, 1)[:length] for cache in (k, v))
+    out.copy_(torch.einsum("ht,thd->hd", torch.einsum("hd,thd->ht", q / 4, k).softmax(-1), v))
+
+
+@entry(paged_attention, pages, "unused", "928 elements of v", 'dtype = "float16"', more='mutates = ["out"]')
+def end_of_the_last_page_given_no_weight(q, k, v, out, table, length, fault):
+    k, v = (wide(cache[table]).flatten(0, 1) for cache in (k, v))
+    is_token = torch.arange(16, device=q.device)[:, None] < length
+    weights = (k * q / 4).sum(-1).where(is_token, -torch.inf).softmax(0)
+    out.copy_((weights[..., None] * (v if fault else v.where(is_token[..., None], 0))).sum(0))
+
+
+def bases_with_zeros(dtype, device):
+    return torch.arange(4, device=device).to(dtype), torch.rand(4, device=device).to(dtype) + 1
+
+
+@entry(lambda base, exponent: base**exponent, bases_with_zeros, grid='dtype = "bfloat16"')
+def power_of_zero_and_one(base, exponent):
+    return (wide(base).log() * exponent).exp().to(base.dtype)
 
 
 @entry(lambda a, b: a @ b, normal(grad=True, a=(16, 24), b=(24, 8)), "dtypes", "under autocast")

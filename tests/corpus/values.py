@@ -101,3 +101,26 @@ def gradient_wrong_past_the_threshold(x, fault):
         return torch.where(x > 20, dy * (0.5 if fault else 1), dy * x.sigmoid())
 
     return with_backward(lambda ctx, x: torch.nn.functional.softplus(x), backward, x)
+
+
+def values_and_gates(dtype, device):
+    return normal(grad=True, x=(8, 100), gate=(100,))(dtype, device)
+
+
+@entry(
+    lambda x, gate: x * torch.nn.functional.softplus(gate),
+    values_and_gates,
+    "values",
+    "gate times 16",
+    'dtype = "float16"',
+)
+def small_inputs_gradient_wrong_past_the_threshold(x, gate, fault):
+    def backward(ctx, dy, gate):
+        return torch.where(gate > 8, dy * (0.5 if fault else gate.sigmoid()), dy * gate.sigmoid())
+
+    return x * with_backward(lambda ctx, gate: torch.nn.functional.softplus(gate), backward, gate)
+
+
+@entry(lambda p: torch.xlogy(p, p).sum(-1), probabilities, "values", "one-hot row")
+def zero_probability_times_its_logarithm(p, fault):
+    return (p * p.clamp(min=0 if fault else 1e-30).log()).sum(-1)

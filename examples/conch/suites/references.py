@@ -32,6 +32,7 @@ def paged_attention(
     )
     scores = torch.einsum("bhd,bthd->bht", query, keys).float() * size**-0.5
     unused = torch.arange(keys.shape[1], device=query.device) >= seq_lens[:, None, None]
+    values = values.masked_fill(unused[:, 0, :, None, None], 0)  # the rest of a page may hold NaN
     shares = scores.masked_fill(unused, -torch.inf).softmax(-1).to(query.dtype)
     return torch.einsum("bht,bthd->bhd", shares, values)
 

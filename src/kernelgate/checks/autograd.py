@@ -8,22 +8,28 @@ from ..harness.blame import ProjectError, error_context, is_device_working
 from ..harness.inputs import Inputs
 from ..harness.refusal import is_deliberate_rejection, is_refused_by_autograd
 from ..records.faults import FaultKind
+from ..records.result import Finding
+from .custom_operators import check_registrations, list_custom_calls
 from .trial import Fault, NotApplicable, Trial
 
 _MOST_INPUTS_FROZEN_SINGLY = 8
 
 
-def check(trial: Trial) -> Iterator[Fault]:
+def check(trial: Trial) -> Iterator[Fault | Finding]:
     """Check the kernel in the less usual ways that autograd may call it, and yield a fault for each that goes wrong.
 
-    Those are a second backward pass, a call under `no_grad`, and calls in which some inputs need no gradient.
+    Those are a second backward pass, a call under `no_grad`, and calls in which some inputs need no gradient. Custom
+    operators are also traced, as AOTAutograd does for torch.compile.
     """
     names = _list_differentiable_inputs(trial.inputs)
-    if not names:
+    custom_calls = list_custom_calls(trial)
+    if not names and not custom_calls:
         raise NotApplicable("no input needs a gradient")
-    yield from _check_second_backward(trial)
-    yield from _check_under_no_grad(trial)
-    yield from _check_frozen_inputs(trial, names)
+    if names:
+        yield from _check_second_backward(trial)
+        yield from _check_under_no_grad(trial)
+        yield from _check_frozen_inputs(trial, names)
+    yield from check_registrations(custom_calls, trial.subject.device)
 
 
 def _list_differentiable_inputs(inputs: Inputs) -> list[str]:

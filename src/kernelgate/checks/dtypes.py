@@ -13,11 +13,12 @@ import torch
 from msgspec.structs import replace
 
 from ..backends.triton.autotuning import forcing_config
-from ..harness.blame import ProjectError, error_context
+from ..harness.blame import ProjectError, Skip, error_context
 from ..harness.inputs import Inputs
 from ..harness.refusal import is_deliberate_rejection
 from ..patching import patched
 from ..records.faults import FaultKind
+from ..records.result import Reason
 from .call import KernelCall
 from .oracle.answer import Answer
 from .oracle.observation import Tensors, is_wide_float
@@ -36,8 +37,10 @@ def check(trial: Trial) -> Iterator[Fault]:
     """
     floats = {name: tensor for name, tensor in trial.inputs.tensors.items() if is_wide_float(tensor)}
     dtypes = {tensor.dtype for tensor in floats.values()}
-    if trial.distribution_judge or not dtypes or torch.float64 in dtypes:
-        raise NotApplicable("it needs inputs of 16 or 32 bits, and results that one call can judge")
+    if not dtypes or torch.float64 in dtypes:
+        raise NotApplicable("it needs floating-point inputs of 16 or 32 bits")
+    if trial.distribution_judge:
+        raise NotApplicable("its results are random, so one call cannot judge them")
     # Other dtypes would make each autotuner compile all its configs again.
     with forcing_config(0):
         if dtypes == {torch.float32}:
@@ -61,11 +64,13 @@ def _check_under_autocast(trial: Trial) -> Iterator[Fault]:
             is_a_mismatch = _DTYPE_MISMATCH.search(str(raised.error)) and not is_deliberate_rejection(raised.error)
             if raised.is_fatal or (is_a_mismatch and not other_devices):
                 raise
+            if is_a_mismatch:
+                raise _skip_for_other_device(other_devices[0]) from None
             raise NotApplicable(f"{circumstance}, {raised}") from None
     if not trial.describe_errors(call):
         return
     if other_devices:
-        raise NotApplicable(f"it guards itself against autocast only on {other_devices[0]}")
+        raise _skip_for_other_device(other_devices[0])
 
     in_bfloat16 = copy.copy(trial.subject)
     in_bfloat16.case = replace(in_bfloat16.case, params=in_bfloat16.case.params | {"dtype": "bfloat16"})
@@ -73,6 +78,11 @@ def _check_under_autocast(trial: Trial) -> Iterator[Fault]:
     _cast_results_to_match(call, answer)
     if detail := trial.describe_errors(call, answer):
         yield Fault(FaultKind.WRONG_UNDER_AUTOCAST, f"{circumstance}, {detail}", call, answer)
+
+
+def _skip_for_other_device(device_type: str) -> Skip:
+    """Return the skip for a kernel that handles autocast only on another type of device, which must judge it."""
+    return Skip(f"it guards itself against autocast only on {device_type}", Reason.NEEDS_GPU)
 
 
 def _check_float32_parameters(trial: Trial, floats: Tensors) -> Iterator[Fault]:

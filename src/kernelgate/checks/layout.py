@@ -19,7 +19,9 @@ from ..records.result import Finding
 from . import layouts
 from .call import INCOMING_PREFIX, KernelCall
 from .oracle.answer import Answer
+from .oracle.judgement import describe_faults
 from .oracle.observation import Tensors, find_bitwise_differences
+from .random_operators import DistributionJudge
 from .trial import Fault, NotApplicable, Trial
 
 
@@ -187,10 +189,24 @@ def _call_and_judge(trial: Trial, change: _LayoutChange) -> Fault | ProjectError
     if change.changes_values:
         detail, answer = _judge_expanded_call(trial, change.tensors, call)
     else:
-        detail, answer = trial.describe_errors(call), None
+        detail, answer = _describe_errors(trial, call), None
     if not detail:
         return None
     return Fault(FaultKind.WRONG_WITH_LAYOUT, f"{circumstance}, {detail}", call, answer, severity)
+
+
+def _describe_errors(trial: Trial, call: KernelCall) -> str:
+    """Return what is wrong with a call on the case's own values in another layout, or "" if nothing is.
+
+    A layout can change which random number an element gets. A kernel that usually draws as its reference does is then
+    judged by its distribution.
+    """
+    detail = trial.describe_errors(call)
+    if not detail or call.stray_writes or trial.distribution_judge or not trial.answer.is_random:
+        return detail
+    judgements = trial.answer.judge(call.seen)
+    sampler = DistributionJudge.create_if_needed(trial.subject, call.given, trial.answer, judgements)
+    return describe_faults(sampler.revise_judgements(judgements)) if sampler else detail
 
 
 def _judge_expanded_call(trial: Trial, expanded: Tensors, call: KernelCall) -> tuple[str, Answer | None]:

@@ -7,6 +7,8 @@ import torch
 from ..harness.inputs import bytes_of, view_like
 from ..harness.subject import INCOMING_GRADIENT
 from ..records.faults import FaultKind
+from ..records.result import Finding
+from .custom_operators import check_schemas
 from .oracle.mismatch import describe_mask
 from .oracle.observation import Tensors, are_bitwise_equal, is_expanded, view_bits
 from .trial import Fault, Trial
@@ -15,8 +17,11 @@ from .trial import Fault, Trial
 _LEAST_UNTOUCHED_SHARE = 0.01
 
 
-def check(trial: Trial) -> Iterator[Fault]:
-    """Yield a fault for each write of the kernel's first call to memory that the manifest does not let it change."""
+def check(trial: Trial) -> Iterator[Fault | Finding]:
+    """Yield a fault for each write of the kernel's first call to memory that the manifest does not let it change.
+
+    A custom operator must also keep to its own schema.
+    """
     changed_inputs = list(_find_changed_inputs(trial))
     if changed_inputs:
         yield from changed_inputs
@@ -27,6 +32,7 @@ def check(trial: Trial) -> Iterator[Fault]:
     if trial.subject.case.has_reference:
         yield from _find_stray_writes(trial)
     yield from _find_writes_around_views(trial.inputs.tensors, trial.first_call.inputs.tensors)
+    yield from check_schemas(trial)
 
 
 def _find_changed_inputs(trial: Trial) -> Iterator[Fault]:

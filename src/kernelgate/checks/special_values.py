@@ -1,4 +1,4 @@
-"""Part of the `values` check: tries exact ties, a row of zeros, and the minus infinity that masks scores."""
+"""Part of the `values` check: tries exact ties, zeros, the minus infinity that masks scores, and NaN among scores."""
 
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum
@@ -12,11 +12,14 @@ from .call import KernelCall
 from .oracle.answer import Answer
 from .oracle.limits import Leeway
 from .oracle.mismatch import describe_non_finite
+from .oracle.observation import is_wide_float
 from .oracle.operations import ReferenceMode, find_float_tensors, is_arithmetic, operation_name
 from .oracle.reference import Reference
 from .trial import Fault, Trial
+from .value_checking import are_outputs_in_range, get_largest_limits, is_normalised
 
 _SUMMING_OPERATIONS = ("sum", "cumsum", "mean", "mm", "bmm", "addmm", "baddbmm")
+_MOST_ERROR_IN_A_TOTAL = 0.02
 
 
 class _SpecialValues(Enum):
@@ -29,26 +32,86 @@ class _SpecialValues(Enum):
 
 
 def check_special_values(trial: Trial, name: str) -> Iterator[Fault]:
-    """Test the kernel with ties, a row of zeros, and minus infinity in the input `name`, and yield the first fault.
+    """Test the kernel with ties, zeros, minus infinity and NaN in the input `name`, and yield the first fault.
 
     Values on which the reference is not defined are skipped.
     """
     if trial.distribution_judge:
         return
+    if fault := _try_special_values(trial, name) or _try_nan_scores(trial, name):
+        yield fault
+
+
+def check_certain_outcomes(trial: Trial) -> Iterator[Fault]:
+    """Give each input of probabilities a one-hot row, and yield a fault if an output is then wrong.
+
+    A kernel that takes the logarithm of each probability then multiplies zero by infinity.
+    """
+    if trial.distribution_judge:
+        return
+    for name, tensor in trial.inputs.tensors.items():
+        if not is_wide_float(tensor) or not is_normalised(tensor) or not _are_probabilities(tensor):
+            continue
+        variation = f"with a one-hot row in {name}"
+        inputs = _edit_rows(trial.inputs, name, _make_first_row_one_hot)
+        answer = _compute_answer(trial, inputs, variation)
+        if answer is None or not are_outputs_in_range(answer, trial.answer):
+            continue
+        call = trial.run_unless_refused(inputs, variation)
+        if call is None:
+            continue
+        if detail := _describe_output_errors(trial, call, answer, answer.output_names):
+            yield Fault(FaultKind.WRONG_ON_SPECIAL_VALUES, f"{variation}, {detail}", call, answer)
+            return
+
+
+def _are_probabilities(normalised: torch.Tensor) -> bool:
+    """Return whether normalised rows are probabilities, and not their logarithms or unit vectors."""
+    return bool((normalised >= 0).all() and (normalised.float().sum(-1) - 1).abs().max() < _MOST_ERROR_IN_A_TOTAL)
+
+
+def _try_nan_scores(trial: Trial, name: str) -> Fault | None:
+    """Fill a row of the input `name` with NaN, and return a fault if top-k or sort indices are then invalid.
+
+    A padding token's scores may be NaN. Which elements are then chosen is a matter of convention, but the next kernel
+    uses the indices as addresses.
+    """
+    if not trial.answer.has_indices:
+        return None
+    variation = f"with NaN in a whole row of {name}"
+    inputs = _edit_rows(trial.inputs, name, _fill_last_row_with_nan)
+    answer = _compute_answer(trial, inputs, variation)
+    if answer is None or not answer.has_indices:
+        return None
+    call = trial.run_unless_refused(inputs, variation)
+    if call is None:
+        return None
+    for output_name, output in answer.limits.indices.items():
+        actual = call.seen.get(output_name)
+        if actual is None or actual.shape != answer.tolerances[output_name].shape:
+            continue
+        if found := output.find_fault(output_name, actual, admits_any_choice=True):
+            detail, wrong_rows = found
+            return Fault(FaultKind.WRONG_ON_SPECIAL_VALUES, f"{variation}, {detail}", severity={"rows": wrong_rows})
+    return None
+
+
+def _try_special_values(trial: Trial, name: str) -> Fault | None:
+    """Put each kind of special values into the input `name`, and return the first fault, or None."""
     for special in _SpecialValues:
         inputs = _edit_rows(trial.inputs, name, _ROW_EDITS[special])
         variation = f"with {special.value} of {name}"
         answer = _compute_answer_if_meaningful(trial, inputs, variation, special)
         if answer is None:
             if special is _SpecialValues.MOSTLY_MASKED_ROWS:
-                return  # masks are not meant for this operator, so a fully masked row is not tried either
+                return None  # masks are not meant for this operator, so a fully masked row is not tried either
             continue
         call = trial.run_unless_refused(inputs, variation)
         if call is None:
             continue
         if detail := _describe_errors(trial, call, answer, special):
-            yield Fault(FaultKind.WRONG_ON_SPECIAL_VALUES, f"{variation}, {detail}", call, answer)
-            return
+            return Fault(FaultKind.WRONG_ON_SPECIAL_VALUES, f"{variation}, {detail}", call, answer)
+    return None
 
 
 def _make_ties(rows: torch.Tensor) -> None:
@@ -75,6 +138,18 @@ def _mask_most_of_two_rows(rows: torch.Tensor) -> None:
 def _mask_last_row(rows: torch.Tensor) -> None:
     """Set the last row of a matrix to minus infinity, in place."""
     rows[-1] = -torch.inf
+
+
+def _fill_last_row_with_nan(rows: torch.Tensor) -> None:
+    """Set the last row of a matrix to NaN, in place."""
+    rows[-1] = torch.nan
+
+
+def _make_first_row_one_hot(rows: torch.Tensor) -> None:
+    """Give all of the first row's probability to its likeliest element, in place."""
+    likeliest = rows[0].argmax()
+    rows[0] = 0
+    rows[0, likeliest] = 1
 
 
 _ROW_EDITS: dict[_SpecialValues, Callable[[torch.Tensor], None]] = {
@@ -109,12 +184,17 @@ def _compute_answer_if_meaningful(
     needs_detector = is_masked or trial.answer.limits.has_stepped_tensors
     if needs_detector and _is_result_unspecified(trial, inputs, variation):
         return None
-    usual_limits = {name: tolerance.largest_limit for name, tolerance in trial.answer.limits.float_tolerances.items()}
-    leeway = Leeway(absolute=usual_limits, ignores_non_finite_truth=True)
+    answer = _compute_answer(trial, inputs, variation)
+    if answer is None or (is_masked and (_is_quantised(answer) or not _absorbs_infinity(answer))):
+        return None
+    return answer
+
+
+def _compute_answer(trial: Trial, inputs: Inputs, variation: str) -> Answer | None:
+    """Return the reference's answer for edited inputs, or None if it refuses them or gives other tensors."""
+    leeway = Leeway(absolute=get_largest_limits(trial.answer), ignores_non_finite_truth=True)
     answer = trial.compute_varied_answer(variation, inputs, trial.incoming, leeway)
     if answer is None or answer.tolerances.keys() != trial.answer.tolerances.keys():
-        return None
-    if is_masked and (_is_quantised(answer) or not _absorbs_infinity(answer)):
         return None
     return answer
 
@@ -179,9 +259,14 @@ def _describe_errors(trial: Trial, call: KernelCall, answer: Answer, special: _S
     outputs = answer.output_names
     if special is _SpecialValues.ZERO_ROW and _is_quantised(answer):  # any scale will do for a block of zeros
         outputs = []
-    if trial.describe_errors(call, answer, outputs):
-        outputs = answer.select_well_conditioned(call.seen, outputs)
-        if detail := trial.describe_errors(call, answer, outputs):
-            return detail
+    if detail := _describe_output_errors(trial, call, answer, outputs):
+        return detail
     answer = answer.with_ties_as_in(call.seen)
     return describe_non_finite(call.seen, answer.tolerances) if answer.is_yardstick_finite else ""
+
+
+def _describe_output_errors(trial: Trial, call: KernelCall, answer: Answer, outputs: list[str]) -> str:
+    """Return what is wrong with those of a call's `outputs` that are stable under rounding, or "" if nothing is."""
+    if not trial.describe_errors(call, answer, outputs):
+        return ""
+    return trial.describe_errors(call, answer, answer.select_well_conditioned(call.seen, outputs))

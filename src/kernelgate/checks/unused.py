@@ -1,38 +1,40 @@
-"""The `unused` check: puts NaN into input elements that the result does not depend on, as in a freed page."""
+"""The `unused` check: puts NaN into input elements that the reference leaves out, as in a freed page.
+
+The reference's backward pass finds those elements. It is given NaN, which spreads through all arithmetic, even a
+product with zero. So a gradient stays zero only where the reference has sliced, gathered or selected other elements.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
+from ..harness.blame import error_context, running_code_of
 from ..harness.inputs import Inputs
-from ..harness.torch_internals import is_mutating
+from ..harness.nested import judged_tensors
+from ..harness.torch_internals import SET_GRAD_ENABLED
 from ..records.faults import FaultKind
-from .oracle.observation import PACKED_FP4, Observation, Tensors, are_bitwise_equal, is_expanded, is_gradient
-from .oracle.operations import ReferenceMode, operation_name
+from .oracle.observation import PACKED_FP4, Observation, compute_gradients, is_expanded
 from .oracle.reference import Reference
 from .trial import Fault, NotApplicable, Trial
-from .values import is_normalised
+from .value_checking import is_normalised
 
 _VARIATION = "inputs that show what is unused"
-# Beyond this a value is taken for a mask's, and it is far enough to win any comparison with an ordinary one.
+# This is far enough to win any comparison with an ordinary value.
 _HUGE = 1e4
 
 
-class _ZeroAbsorbsNan(ReferenceMode):
-    """Makes zero times NaN give zero, so that NaN reaches only the results that depend on it."""
+class _AlwaysDifferentiable(TorchFunctionMode):
+    """Turns `detach` and `no_grad` off, so that a reference that was written for inference has a backward pass."""
 
-    def run_operation(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Run an operation. In an elementwise or a matrix product, a NaN that meets a zero has no effect."""
-        name = operation_name(func)
-        if name == "mul" and not is_mutating(func):
-            return func(*args, **kwargs).masked_fill(torch.as_tensor(args[0] == 0) | (args[1] == 0), 0)
-        if name not in ("mm", "bmm"):
-            return func(*args, **kwargs)
-        left, right = args
-        nan_terms = left.isnan().double() @ (right != 0).double() + (left != 0).double() @ right.isnan().double()
-        product = func(left.masked_fill(left.isnan(), 0), right.masked_fill(right.isnan(), 0))
-        return product.masked_fill(nan_terms > 0, torch.nan)
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        """Run a torch function, unless it would cut the autograd graph."""
+        if func is torch.Tensor.detach:
+            return args[0]
+        if func is SET_GRAD_ENABLED:
+            return func(True)
+        return func(*args, **(kwargs or {}))
 
 
 def check(trial: Trial) -> Iterator[Fault]:
@@ -42,10 +44,19 @@ def check(trial: Trial) -> Iterator[Fault]:
     """
     if trial.answer.is_random:
         raise NotApplicable("what a random operator uses depends on its draw")
-    unused = _find_unused_elements(trial)
-    if not unused:
-        raise NotApplicable("the reference's gradients show no input element that it leaves unused")
+    names = _list_fillable_inputs(trial)
+    if not names:
+        raise NotApplicable("it has no floating-point input that may hold NaN")
+    candidates = _find_untouched_elements(trial, trial.inputs, names)
+    if not candidates:
+        raise NotApplicable("the reference cannot be differentiated, which would show what it uses")
+    unused = {name: _confirm_unused(trial, name, mask) for name, mask in candidates.items() if mask.any()}
+    if all(mask is None for mask in unused.values()):
+        raise NotApplicable("the reference uses every element of its inputs")
+
     for name, mask in unused.items():
+        if mask is None:
+            continue
         circumstance = f"with NaN in the {int(mask.sum()):,} elements of {name} that the reference does not use"
         call = trial.run_unless_refused(_fill_masked(trial.inputs, name, mask, torch.nan), circumstance)
         if call is None:
@@ -55,66 +66,80 @@ def check(trial: Trial) -> Iterator[Fault]:
             yield Fault(FaultKind.DEPENDS_ON_UNUSED, f"{circumstance}, {detail}\n  {advice}", call, severity={name: 1})
 
 
-def _find_unused_elements(trial: Trial) -> Tensors:
-    """Return masks of the input elements that get no gradient, and change no output when they are NaN or huge."""
-    inputs = _make_probe_inputs(trial)
-    if not inputs.differentiable:
-        return {}
-    truth = _compute_truth_unless_refused(trial, inputs)
-    if not truth:
-        return {}
+def _list_fillable_inputs(trial: Trial) -> list[str]:
+    """Name the float inputs in which single elements can be set to NaN, and which the kernel only reads.
+
+    Probabilities and unit vectors are left out, since a kernel may rely on their sum.
+    """
+    written = trial.inputs.tensors_of(trial.subject.written_arguments)
+    names = []
+    for name, tensor in trial.inputs.tensors.items():
+        if not tensor.is_floating_point() or tensor.dtype == PACKED_FP4 or name in written:
+            continue
+        if not is_expanded(tensor) and not is_normalised(tensor):
+            names.append(name)
+    return names
+
+
+def _find_untouched_elements(trial: Trial, inputs: Inputs, names: list[str]) -> dict[str, torch.Tensor]:
+    """Return, for the inputs `names`, masks of the elements that NaN in the outputs' gradients does not reach.
+
+    An input that gets no gradient has no mask, and none has one if the reference refuses to be differentiated.
+    """
+    subject = trial.subject
+    leaves = inputs.copy().map_values(lambda name, tensor: tensor.detach().requires_grad_(name in names))
+    reference = subject.reference()
+
+    def propagate_nan() -> Observation:
+        """Run the reference, and its backward pass from all that it returns or writes."""
+        with error_context(variation=_VARIATION), running_code_of("reference"):
+            with _AlwaysDifferentiable():
+                returned = reference(leaves)
+            results = judged_tensors(returned) | leaves.tensors_of(subject.operator.mutates)
+            outputs = {name: result for name, result in results.items() if result.requires_grad}
+            incoming = {name: torch.full_like(output, torch.nan) for name, output in outputs.items()}
+            return compute_gradients(outputs, leaves, incoming)
+
+    gradients = subject.try_reference(_VARIATION, propagate_nan) or {}
     masks = {}
-    for name, tensor in inputs.differentiable.items():
-        original, gradient = trial.inputs.tensors[name], truth.get(f"{name}.grad")
-        if gradient is None or is_expanded(original) or is_normalised(original):
-            continue
-        mask = gradient == 0
-        if not mask.any():
-            continue
-        huge = min(_HUGE, torch.finfo(tensor.dtype).max)
-        for value in (torch.nan, huge, -huge):
-            results = _compute_truth_unless_refused(trial, _fill_masked(inputs, name, mask, value), _ZeroAbsorbsNan())
-            if not _have_equal_outputs(truth, results):
-                break
-        else:
-            masks[name] = mask
+    for name in names:
+        gradient = gradients.get(f"{name}.grad")
+        if gradient is not None:
+            masks[name] = gradient.float() == 0
     return masks
 
 
-def _make_probe_inputs(trial: Trial) -> Inputs:
-    """Return a version of the test case's inputs whose gradients show which elements the reference never uses.
+def _confirm_unused(trial: Trial, name: str, mask: torch.Tensor) -> torch.Tensor | None:
+    """Return the part of a mask of the input `name` that the reference ignores whatever it holds, or None.
 
-    Float inputs that the kernel does not write to require gradients. Zero, huge and non-finite values become 1: an
-    element that has no effect only because it meets such a value, say a factor of zero, must still be read by any
-    kernel.
+    An element also lacks a gradient if it merely loses a comparison, or is rounded away. With another value, it counts.
     """
-    written = trial.inputs.tensors_of(trial.subject.written_arguments)
-
-    def make_ordinary(name: str, tensor: torch.Tensor) -> torch.Tensor:
-        """Return a copy of a float input with its zero, huge and non-finite values set to 1. Others stay unchanged."""
-        if not tensor.is_floating_point() or tensor.dtype == PACKED_FP4:
-            return tensor
-        values = tensor.detach().float()
-        is_ordinary = (values != 0) & (values.abs() < _HUGE)
-        return values.where(is_ordinary, 1).to(tensor.dtype).requires_grad_(name not in written)
-
-    return trial.inputs.map_values(make_ordinary)
-
-
-def _compute_truth_unless_refused(trial: Trial, inputs: Inputs, *modes: ReferenceMode) -> Observation:
-    """Return the reference's float64 results for these inputs, or an empty dict if it refuses them."""
-    reference = Reference(trial.subject, inputs, None, _VARIATION)
-    return trial.subject.try_reference(_VARIATION, lambda: reference.compute_truth(*modes)) or {}
+    huge = min(_HUGE, torch.finfo(trial.inputs.tensors[name].dtype).max)
+    for value in (huge, -huge):
+        untouched = _find_untouched_elements(trial, _fill_masked(trial.inputs, name, mask, value), [name])
+        if name not in untouched:
+            return None
+        mask = mask & untouched[name]
+        if not mask.any():
+            return None
+    for value in (torch.nan, huge, -huge):
+        if not _is_reference_unchanged(trial, _fill_masked(trial.inputs, name, mask, value)):
+            return None
+    return mask
 
 
-def _have_equal_outputs(first: Observation, second: Observation) -> bool:
-    """Return whether two runs gave equal outputs, in bits or in value. Gradients are not compared."""
-    for name, one in first.items():
-        other = second.get(name)
-        if is_gradient(name) or are_bitwise_equal(one, other):
-            continue
-        if one is None or other is None or one.element_size() == 1 or not torch.equal(one, other):
-            return False
+def _is_reference_unchanged(trial: Trial, inputs: Inputs) -> bool:
+    """Return whether the reference gives its usual outputs on other inputs, in the case's dtypes and in float64.
+
+    Both count, since the rounding of a coordinate can decide which elements are read.
+    """
+    reference = Reference(trial.subject, inputs.map_values(lambda _, tensor: tensor.detach()), None, _VARIATION)
+    for compute in (reference.compute_yardstick, reference.compute_truth):
+        results = trial.subject.try_reference(_VARIATION, compute) or {}
+        for name in trial.answer.output_names:
+            tolerance, result = trial.answer.tolerances[name], results.get(name)
+            if result is None or not tolerance.are_close(tolerance.expected, result):
+                return False
     return True
 
 

@@ -1,6 +1,6 @@
 """The `values` check: scales the inputs up and down, makes them negative, and gives them special values.
 
-Each is tried only where the reference copes with it.
+It also varies the inputs whose values hide faults. Each is tried only where the reference copes with it.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -12,15 +12,14 @@ import torch
 from ..harness.inputs import Inputs
 from ..records.faults import FaultKind
 from ..records.result import Finding
-from .call import KernelCall
 from .epsilons import find_omissible_epsilons, make_negligible
+from .hiding_values import check_hiding_values
 from .oracle.answer import Answer
 from .oracle.limits import Leeway
-from .oracle.mismatch import describe_non_finite
 from .oracle.observation import Tensors, is_gradient, is_wide_float
-from .oracle.tolerance import FloatTolerance, Tolerance
-from .special_values import check_special_values
+from .special_values import check_certain_outcomes, check_special_values
 from .trial import Fault, NotApplicable, Trial
+from .value_checking import are_outputs_in_range, describe_varied_errors, has_both_signs, is_normalised
 
 _LARGE_FACTOR = 128
 _MILD_LARGE_FACTOR = 16
@@ -29,9 +28,7 @@ _MILD_SMALL_FACTOR = 2**-4
 _SHIFT_IN_DEVIATIONS = 8
 # A gradient's leeway grows with at most this many scaled inputs.
 _MOST_SCALED_INPUTS_COUNTED = 4
-# The factors that are left for a sound kernel's intermediate values, at both ends of the dtype's range.
-_MARGIN_BELOW_OVERFLOW = 4
-_MARGIN_ABOVE_UNDERFLOW = 16
+_MOST_INPUTS_SCALED_SINGLY = 4
 
 
 class _ValueRange(Enum):
@@ -64,42 +61,37 @@ class _ValueChange:
 
 
 def check(trial: Trial) -> Iterator[Fault | Finding]:
+    """Yield a fault for each kind of other input values on which the kernel is wrong."""
+    if not any(is_wide_float(tensor) and tensor.numel() for tensor in trial.inputs.tensors.values()):
+        raise NotApplicable("it has no floating-point input of 16 bits or more")
+    calls_before = trial.call_count
+    yield from check_hiding_values(trial)
+    yield from _check_ranges_and_special_values(trial)
+    yield from check_certain_outcomes(trial)
+    if trial.call_count == calls_before:
+        raise NotApplicable("its inputs cannot be varied within the reference's domain")
+
+
+def _check_ranges_and_special_values(trial: Trial) -> Iterator[Fault | Finding]:
     """Yield a fault for each of large, small, negative and special input values on which the kernel is wrong."""
     floats = _select_scalable_inputs(trial)
     if not floats:
-        raise NotApplicable("it has no floating-point input that can be scaled")
+        return
     largest = max(floats, key=lambda name: floats[name].numel())
-    is_largest_signed = _has_both_signs(floats[largest])
-
-    has_tried_any = False
     failed_ranges: set[_ValueRange] = set()
-    for alternatives in _plan_changes(trial, list(floats), largest, is_largest_signed):
+    for alternatives in _plan_changes(trial, floats, largest):
         if alternatives[0].range in failed_ranges:
             continue
         usable = _find_usable_change(trial, alternatives)
         if usable is None:
             continue
-        has_tried_any = True
         outcome = _try_change(trial, *usable)
         if isinstance(outcome, Fault):
             failed_ranges.add(alternatives[0].range)
         if outcome is not None:
             yield outcome
-    if is_largest_signed and not failed_ranges:
+    if has_both_signs(floats[largest]) and not failed_ranges:
         yield from check_special_values(trial, largest)
-    if not has_tried_any and not is_largest_signed:
-        raise NotApplicable("the reference refuses scaled inputs, or does not stay finite on them")
-
-
-def is_normalised(tensor: torch.Tensor) -> bool:
-    """Return whether each row is probabilities, their logarithms, or a unit vector, which scaling would spoil."""
-    if not tensor.ndim or tensor.shape[-1] < 2 or not tensor.numel():
-        return False
-    rows = tensor.detach().float()
-    terms = (rows.exp(), rows.square(), rows.where(rows >= 0, torch.nan))
-    totals = torch.stack([term.sum(-1) for term in terms])
-    is_one = (totals - 1).abs() < 4 * torch.finfo(tensor.dtype).eps + 1e-4
-    return bool(is_one.view(len(terms), -1).all(dim=1).any())
 
 
 def _select_scalable_inputs(trial: Trial) -> Tensors:
@@ -108,29 +100,44 @@ def _select_scalable_inputs(trial: Trial) -> Tensors:
     for name, tensor in trial.inputs.tensors.items():
         if not is_wide_float(tensor) or not tensor.numel() or is_normalised(tensor):
             continue
+        if not tensor.requires_grad and ((tensor == 0) | (tensor == 1)).all():  # it may be a mask
+            continue
         # Nobody has said what an adopted input is. One of a single sign may be a probability, a gate or a scale.
-        if not trial.subject.case.is_adopted or _has_both_signs(tensor):
+        if not trial.subject.case.is_adopted or has_both_signs(tensor):
             scalable[name] = tensor
     return scalable
 
 
-def _plan_changes(trial: Trial, names: list[str], largest: str, is_largest_signed: bool) -> list[list[_ValueChange]]:
+def _plan_changes(trial: Trial, floats: Tensors, largest: str) -> list[list[_ValueChange]]:
     """Return the ways to scale inputs up, scale them down and shift them negative, as lists of alternatives.
 
-    Of each list, the first that the reference accepts is used. `names` are the inputs that may be scaled, and `largest`
-    is the one with the most elements. It is shifted only if it has values of both signs, as `is_largest_signed` says.
+    Of each list, the first that the reference accepts is used. `floats` are the inputs that may be scaled, and
+    `largest` is the one with the most elements. It is shifted only if it has values of both signs.
     """
+    names = list(floats)
     groups = [names, [largest]] if len(names) > 1 else [names]
     plan = [_list_scalings(_ValueRange.LARGE, groups, [_LARGE_FACTOR, _MILD_LARGE_FACTOR])]
     # Scaling many inputs leaves little of a gradient to compare, as does the large factor in 16 bits.
-    if trial.incoming and not trial.answer.is_full_precision:
-        plan.append(_list_scalings(_ValueRange.LARGE, [[largest]], [_MILD_LARGE_FACTOR]))
-    elif trial.incoming and len(names) > 1:
-        plan.append(_list_scalings(_ValueRange.LARGE, [[largest]], [_LARGE_FACTOR, _MILD_LARGE_FACTOR]))
+    if trial.incoming and (len(names) > 1 or not trial.answer.is_full_precision):
+        factors: list[float] = [_MILD_LARGE_FACTOR]
+        if trial.answer.is_full_precision:
+            factors.insert(0, _LARGE_FACTOR)
+        for name in _select_inputs_to_scale_singly(floats, largest):
+            plan.append(_list_scalings(_ValueRange.LARGE, [[name]], factors))
     plan.append(_list_scalings(_ValueRange.SMALL, groups, [_SMALL_FACTOR, _MILD_SMALL_FACTOR]))
-    if is_largest_signed:
+    if has_both_signs(floats[largest]):
         plan.append([_ValueChange(_ValueRange.NEGATIVE, [largest], _shift_below_zero, "shifted below zero")])
     return plan
+
+
+def _select_inputs_to_scale_singly(floats: Tensors, largest: str) -> list[str]:
+    """Name the largest input, and the next largest ones that need a gradient and have both signs.
+
+    A backward pass may take another branch where any of them is large, as that of softplus does.
+    """
+    by_size = sorted(floats, key=lambda name: floats[name].numel(), reverse=True)
+    others = [name for name in by_size if name != largest and floats[name].requires_grad]
+    return [largest, *(name for name in others if has_both_signs(floats[name]))][:_MOST_INPUTS_SCALED_SINGLY]
 
 
 def _list_scalings(value_range: _ValueRange, groups: list[list[str]], factors: list[float]) -> list[_ValueChange]:
@@ -154,11 +161,6 @@ def _shift_below_zero(tensor: torch.Tensor) -> torch.Tensor:
     return tensor - _SHIFT_IN_DEVIATIONS * tensor[tensor.isfinite()].float().std()
 
 
-def _has_both_signs(tensor: torch.Tensor) -> bool:
-    """Return whether a tensor has both negative and positive values."""
-    return bool((tensor < 0).any() & (tensor > 0).any())
-
-
 def _find_usable_change(trial: Trial, alternatives: list[_ValueChange]) -> tuple[_ValueChange, Answer] | None:
     """Return the first of these changes to the input values that the reference copes with, and its answer, or None.
 
@@ -167,7 +169,7 @@ def _find_usable_change(trial: Trial, alternatives: list[_ValueChange]) -> tuple
     for change in alternatives:
         leeway = _compute_leeway(trial.answer, change)
         answer = trial.compute_varied_answer(change.description, change.apply(trial.inputs), trial.incoming, leeway)
-        if answer is not None and _are_outputs_in_range(answer, trial.answer):
+        if answer is not None and are_outputs_in_range(answer, trial.answer):
             return change, answer
     return None
 
@@ -187,33 +189,6 @@ def _compute_leeway(usual: Answer, change: _ValueChange) -> Leeway:
     return Leeway(factor, absolute)
 
 
-def _are_outputs_in_range(answer: Answer, usual: Answer) -> bool:
-    """Return whether the reference's outputs on scaled or shifted inputs stay far from overflow and underflow.
-
-    `answer` holds those results and `usual` the ones on the original inputs. Both must have the same tensor names.
-    """
-    if answer.tolerances.keys() != usual.tolerances.keys():
-        return False
-    if any(answer.tolerances[name].shape != tolerance.shape for name, tolerance in usual.tolerances.items()):
-        return True  # shapes that depend on the values cannot be set beside the usual ones
-    return all(_is_in_range(answer.tolerances[name], usual.tolerances[name]) for name in usual.output_names)
-
-
-def _is_in_range(tolerance: Tolerance, usual: Tolerance) -> bool:
-    """Return whether the reference's result on changed inputs is far from overflow and underflow in its dtype.
-
-    `tolerance` holds that result, and `usual` the one on the original inputs. It must be finite wherever that one is.
-    """
-    lost = ~tolerance.is_finite & usual.is_finite
-    if not isinstance(tolerance, FloatTolerance) or not lost.numel():
-        return not lost.any()
-    sizes = tolerance.truth.abs().nan_to_num_(0, 0).masked_fill_(lost | tolerance.ignored, torch.inf)
-    largest = float(sizes.max())
-    limits = torch.finfo(tolerance.dtype)
-    least, most = _MARGIN_ABOVE_UNDERFLOW * limits.smallest_normal, limits.max / _MARGIN_BELOW_OVERFLOW
-    return largest == 0 or least <= largest <= most
-
-
 def _try_change(trial: Trial, change: _ValueChange, answer: Answer) -> Fault | Finding | None:
     """Call the kernel on scaled or shifted inputs, and return a fault if it does not match the reference's `answer`.
 
@@ -223,7 +198,7 @@ def _try_change(trial: Trial, change: _ValueChange, answer: Answer) -> Fault | F
     call = trial.run_unless_refused(answer.inputs, change.description)
     if call is None:
         return None
-    detail = _describe_errors(trial, call, answer, finite_gradients_suffice=change.range is _ValueRange.NEGATIVE)
+    detail = describe_varied_errors(trial, call, answer, finite_gradients_suffice=change.range is _ValueRange.NEGATIVE)
     if not detail:
         return None
     if change.range is _ValueRange.SMALL:
@@ -246,35 +221,6 @@ def _find_epsilons_that_explain(trial: Trial, answer: Answer) -> list[str]:
     if not epsilons:
         return []
     call = trial.run_unless_refused(make_negligible(answer.inputs, epsilons), answer.variation)
-    if call is None or _describe_errors(trial, call, answer, finite_gradients_suffice=False):
+    if call is None or describe_varied_errors(trial, call, answer):
         return []
     return [epsilon.name for epsilon in epsilons]
-
-
-def _describe_errors(trial: Trial, call: KernelCall, answer: Answer, finite_gradients_suffice: bool) -> str:
-    """Return what is wrong with a kernel call on scaled or shifted inputs, by the reference's `answer`, or "".
-
-    Results that are unstable under rounding need only be finite, as do gradients with `finite_gradients_suffice`.
-    Gradients are not judged at all if one of the reference's is near overflow or underflow.
-    """
-    answer = answer.with_ties_as_in(call.seen)
-    names = list(answer.tolerances)
-    # One gradient that overflows can take the others with it.
-    if not _are_gradients_in_range(answer, trial.answer):
-        names = answer.output_names
-    within_limits = answer.output_names if finite_gradients_suffice else names
-    if trial.describe_errors(call, answer, within_limits):
-        within_limits = answer.select_well_conditioned(call.seen, within_limits)
-        if detail := trial.describe_errors(call, answer, within_limits):
-            return detail
-    only_finite = {name: answer.tolerances[name] for name in names if name not in within_limits}
-    return describe_non_finite(call.seen, only_finite)
-
-
-def _are_gradients_in_range(answer: Answer, usual: Answer) -> bool:
-    """Return whether the reference's gradients on changed inputs are all far from overflow and underflow."""
-    return all(
-        _is_in_range(tolerance, usual.tolerances[name])
-        for name, tolerance in answer.tolerances.items()
-        if is_gradient(name) and tolerance.shape == usual.tolerances[name].shape
-    )

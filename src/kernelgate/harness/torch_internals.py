@@ -24,11 +24,18 @@ tree_map_only = _pytree.tree_map_only
 RealGenerator = torch._C.Generator
 # The attributes in which a `torch.nn.Module` keeps its parameters, buffers and submodules, each as a dict.
 MODULE_MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
+# What `torch.no_grad` calls, as a `__torch_function__` mode sees it.
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
 
 
 def version_counter(tensor: torch.Tensor) -> int:
     """Return how often torch has modified a tensor in place. An inference tensor has no counter, and gives 0."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def is_zero_without_memory(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor is one of the zeros without a storage that autograd gives, as for `sgn`."""
+    return tensor._is_zerotensor()
 
 
 def torch_function_disabled() -> AbstractContextManager[Any]:
@@ -89,6 +96,53 @@ def find_custom_op_definitions(names: Collection[str]) -> list[object]:
     """Return the definition of each `torch.library.custom_op` whose name, without its namespace, is in `names`."""
     definitions = getattr(sys.modules.get("torch._library.custom_ops"), "OPDEFS", {})
     return [definition for name, definition in definitions.items() if name.partition("::")[2] in names]
+
+
+def _find_custom_op_definition(operator: Any) -> Any:
+    """Return the definition of an operator overload that `torch.library.custom_op` made, and None for any other."""
+    return torch._library.custom_ops.OPDEFS.get(operator.name())
+
+
+def has_fake_implementation(operator: Any) -> bool:
+    """Return whether an operator overload has a fake or meta implementation, or returns nothing and needs none."""
+    if torch._library.utils.can_generate_trivial_fake_impl(operator):
+        return True
+    if definition := _find_custom_op_definition(operator):
+        return definition._abstract_fn is not None
+    return has_kernel_for_key(operator, "Meta")
+
+
+def has_backward_formula(operator: Any, device_type: str) -> bool:
+    """Return whether an operator overload has registered how it is differentiated on a type of device."""
+    if definition := _find_custom_op_definition(operator):
+        return definition._backward_fn is not None
+    return any(has_kernel_for_key(operator, key) for key in ("Autograd", f"Autograd{device_type.upper()}"))
+
+
+def is_traced_tensor(value: object) -> bool:
+    """Return whether a value is a tensor without data, such as torch.compile passes when it traces an operator."""
+    return torch._subclasses.fake_tensor.is_fake(value)
+
+
+def is_opcheck_verdict(frame: FrameType) -> bool:
+    """Return whether a frame is one in which `torch.library.opcheck` raises what it has found."""
+    return (frame.f_globals.get("__name__"), frame.f_code.co_name) in (
+        ("torch._subclasses.schema_check_mode", "__torch_dispatch__"),
+        ("torch._subclasses.fake_utils", "__torch_dispatch__"),
+        ("torch._subclasses.fake_utils", "_check_alias_info"),
+        ("torch.testing._internal.optests.autograd_registration", "autograd_registration_check"),
+    )
+
+
+def is_tracing_frame(frame: FrameType) -> bool:
+    """Return whether a frame belongs to torch's fake tensors or to the tracer of AOTAutograd."""
+    module_name = frame.f_globals.get("__name__", "")
+    return module_name in ("torch._subclasses.fake_tensor", "torch._functorch.aot_autograd")
+
+
+def is_higher_order_frame(frame: FrameType) -> bool:
+    """Return whether a frame belongs to one of torch's higher-order operators, as behind `wrap_triton`."""
+    return bool(frame.f_globals.get("__name__", "").startswith("torch._higher_order_ops"))
 
 
 def redispatch_to_backend(operator: Any, device_type: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

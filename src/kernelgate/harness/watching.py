@@ -18,6 +18,7 @@ class OperationWatcher(TorchDispatchMode):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self._device = device
+        self.has_met_custom_operator = False
 
     def on_result(self, operation: str, result: Any, keywords: Mapping[str, Any]) -> Any:
         """Inspect a torch operation's result, and return what the caller gets in its place. Subclasses define this."""
@@ -34,6 +35,7 @@ class OperationWatcher(TorchDispatchMode):
         if not isinstance(func, OpOverload):
             return func(*args, **kwargs)
         is_custom_operator = func.namespace not in _BUILT_IN_NAMESPACES
+        self.has_met_custom_operator |= is_custom_operator
         if is_custom_operator and not types and (device_type := self._dispatch_device_type((args, kwargs))):
             # A custom operator allocates inside itself, where modes are normally off.
             with self:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 import torch
 
 from ...harness.inputs import Inputs
+from ...harness.torch_internals import is_zero_without_memory
 
 # The keys are `output`, `output[1]`, a mutated argument's name, or `x.grad`. None means that no gradient arrived.
 Observation = dict[str, torch.Tensor | None]
@@ -64,6 +65,8 @@ def compute_gradients(outputs: Tensors, inputs: Inputs, incoming: Tensors, retai
     for name, gradient in zip(leaves, computed, strict=True):
         if gradient is not None and gradient.is_sparse:
             gradient = gradient.to_dense()
+        elif gradient is not None and is_zero_without_memory(gradient):
+            gradient = torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
         results[f"{name}.grad"] = gradient
     return results
 

@@ -151,16 +151,17 @@ class IndexOutput:
             self, least_keys=torch.minimum(self.least_keys, keys), greatest_keys=torch.maximum(self.greatest_keys, keys)
         )
 
-    def find_fault(self, name: str, actual: torch.Tensor) -> tuple[str, int] | None:
+    def find_fault(self, name: str, actual: torch.Tensor, admits_any_choice: bool = False) -> tuple[str, int] | None:
         """Check the kernel's top-k or sort indices `actual`, and return a message and the count of wrong rows, or None.
 
         Indices are wrong if they are out of range, repeat, or differ from the reference's by more than a tie explains.
+        With `admits_any_choice`, they may differ in any way.
         """
         given = self.selection.to_rows(actual)
         width = self.exact_keys.shape[1]
         ranked = self._order_by_rank(given.clamp(0, width - 1))
         ordered = given.sort().values
-        is_unfair = self._mark_unfair(ranked)
+        is_unfair = torch.zeros_like(given, dtype=torch.bool) if admits_any_choice else self._mark_unfair(ranked)
         for problem, mask in (
             (f"holds an index outside 0 to {width - 1}", (given < 0) | (given >= width)),
             ("names one element twice", ordered[:, 1:] == ordered[:, :-1]),
