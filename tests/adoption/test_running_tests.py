@@ -206,3 +206,38 @@ def test_tests_are_spread_over_the_workers_and_a_crash_costs_only_its_own(tmp_pa
     assert not_passed == {"test_crashes": "failed", "test_slow": "beyond_interpreter"}
     assert len(endings(finished)) == 17 and len(list(notes.iterdir())) > 1
     assert "test_spread.py" in finished.stdout and "SIGSEGV" in finished.stdout
+
+
+OVERRUNNING = """
+    import torch, triton, triton.language as tl
+
+    @triton.jit
+    def fill(pointer, BLOCK: tl.constexpr):
+        tl.store(pointer + tl.arange(0, BLOCK), 1.0)
+
+    def ones(n, block):
+        y = torch.empty(n)
+        fill[(1,)](y, block)
+        return y
+
+    def test_too_far(): assert ones(8, 65536).sum() == 8
+    def test_afterwards(): assert ones(8, 8).sum() == 8
+
+    def test_invented_seeds_follow_from_the_last():
+        drawn = []
+        for _ in range(2):
+            torch.manual_seed(1)
+            drawn.append((torch.seed(), torch.seed()))
+        assert drawn[0] == drawn[1] and len(set(drawn[0])) == 2
+"""
+
+
+def test_a_store_past_a_tensor_fails_its_own_test_and_no_later_one(tmp_path):
+    project = SampleProject(tmp_path, 'tests = [{ path = "checks", adopt = true }]')
+    project.write("checks/test_filling.py", OVERRUNNING)
+    finished = project.kernelgate("correctness", "--check", "accuracy", *HERE)
+    [result] = [result for result in finished.run["results"] if result["id"].endswith("test_filling.py")]
+    failed = [finding for finding in result["findings"] if finding["verdict"] != "passed"]
+    assert [(finding["check"].rpartition(":")[2], finding["kind"]) for finding in failed] == [
+        ("test_too_far", "write outside a tensor")
+    ]

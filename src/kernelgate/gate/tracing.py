@@ -54,10 +54,14 @@ def trace_imports(testbed: Testbed, cases: Iterable[Case], tree: Tree | None = N
     """Find the project's code that cases use without calling them, by importing their functions and following names."""
     cases = list(cases)
     stage = "importing the base" if tree else "importing"
-    per_slot = 1 if any(case.test_file for case in cases) else _IMPORTS_PER_SLOT
-    return _send_trace_requests(
-        testbed, stage, [TraceFootprint(case, testbed.seed, False) for case in cases], tree, per_slot
-    )
+    # Adopted test files share processes, as they do when they run. Any other test file gets its own.
+    has_own_processes = any(case.test_file and not case.is_adopted_file for case in cases)
+    per_slot = 1 if has_own_processes else _IMPORTS_PER_SLOT
+    requests = [TraceFootprint(case, testbed.seed, False) for case in cases]
+    replies = _send_trace_requests(testbed, stage, requests, tree, per_slot)
+    if any(case.is_adopted_file for case in cases):
+        testbed.pool.stop()  # nothing that the tests have patched may reach a check or a timing
+    return replies
 
 
 def trace_calls(testbed: Testbed, cases: Iterable[Case], tree: Tree | None = None) -> TraceReplies:

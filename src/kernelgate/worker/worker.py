@@ -17,7 +17,7 @@ from ..backends.triton import emulated_gpu, gpu_queries, guard, interpreter, par
 from ..backends.triton.mutants import is_rejected_by_triton
 from ..backends.triton.static_assertions import is_projects_static_assertion
 from ..checks.trial import Trial
-from ..harness import refusal, settings, torch_internals
+from ..harness import refusal, seeding, settings, torch_internals
 from ..harness.blame import (
     BadManifest,
     OpaqueResult,
@@ -222,8 +222,9 @@ def _set_up_triton(spec: WorkerSpec) -> None:
 
 
 def _set_up_torch() -> None:
-    """Keep torch to one thread, and import the parts of it that would otherwise load during a case."""
+    """Keep torch to one thread and to the run's seed, and import the parts that would otherwise load during a case."""
     torch.set_num_threads(1)
+    seeding.make_invented_seeds_repeatable()
     # Handing a backward pass to another thread can take longer than its kernels, and never the same time twice.
     torch.autograd.set_multithreading_enabled(False)
     # Dispatch modes import it on first use. It takes seconds, which should not count against a case's time limit.

@@ -16,6 +16,8 @@ from .batch import interpreter_seconds
 
 _TIMING_FUNCTION = re.compile(rb"\b(do_bench|do_bench_cudagraph|perf_report)\b")
 _IMPORTED_MODULE = re.compile(rb"^\s*(?:from|import)\s+([\w.]+)", re.MULTILINE)
+# The end of an import path that many operators share. The name before it is the operator's own.
+_ENTRY_POINT = re.compile(r"\.(apply|default|forward|__call__)$")
 
 
 def is_benchmark(file: Path) -> bool:
@@ -66,7 +68,7 @@ def list_scripts(root: Path, entries: Sequence[str]) -> list[str]:
 def mentions_any_operator(root: Path, script: str, kernels: Collection[str]) -> bool:
     """Return whether a script's text holds the name of one of the operators with these import paths."""
     words = set(re.findall(r"\w+", _read(root / Caller(script, is_script=True).file).decode(errors="replace")))
-    names = [kernel.partition(":")[2].removesuffix(".apply").removesuffix(".default") for kernel in kernels]
+    names = [_ENTRY_POINT.sub("", kernel.partition(":")[2]) for kernel in kernels]
     return any(name.rpartition(".")[2] in words for name in names)
 
 

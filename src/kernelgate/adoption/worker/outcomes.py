@@ -12,7 +12,7 @@ import pytest
 from msgspec.structs import replace
 
 from ...backends.triton import interpreter
-from ...backends.triton.interpreter import budget
+from ...backends.triton.interpreter import budget, overruns
 from ...harness import blame
 from ...harness.importing import Importer
 from ...measure.recording import Recorder
@@ -104,6 +104,7 @@ class _RecordingRunner(PytestRunner):
         watcher = CallWatcher(self._callees, falsifier or log, keeps_behaviour=not falsifier)
         allowance = None
         with ExitStack() as stack:
+            overrunning_kernels = stack.enter_context(overruns.contained())
             if request.interpreter_seconds and interpreter.is_installed():
                 allowance = stack.enter_context(budget.limited_to(request.interpreter_seconds))
             if request.watches and not is_hypothesis_test(item):
@@ -116,6 +117,9 @@ class _RecordingRunner(PytestRunner):
             outcome = _make_skipped_outcome(test_id, allowance.refusal, Reason.BEYOND_INTERPRETER)
         else:
             outcome = self._judge_test(item, test_id, is_device_usable)
+        if outcome.has_passed and overrunning_kernels:
+            message = f"{test_id}: its assertions hold, but {min(overrunning_kernels)} writes outside a tensor"
+            outcome = TestOutcome(Finding(test_id, "failed", message, kind=FaultKind.WRITE_OUTSIDE))
         if not outcome.has_passed:
             roll_back_lines()
         calls = log.list_operator_calls(watcher.outermost_calls)

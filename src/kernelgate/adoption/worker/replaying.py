@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from ...backends.triton import benchmarks
+from ...backends.triton.interpreter import overruns
 from ...harness import settings
 from ...harness.importing import Importer
 from ...patching import patched
@@ -46,7 +47,7 @@ def replay(
     The process's global settings are restored afterwards. `reseed` resets the random generators first, and `seed` is
     added to any seed that the test or the script sets for torch.
     """
-    with settings.preserved(), _offset_torch_seeds(seed):
+    with settings.preserved(), _offset_torch_seeds(seed), overruns.contained():
         reseed()
         if caller.is_script:
             return _replay_script(caller, watcher, importer)

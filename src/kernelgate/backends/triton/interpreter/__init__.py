@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import first_config
 from ..guard import Feature, allows, attempting, internal
-from . import accesses, arithmetic, compiled_api, failures, language, libdevice, reductions, stray_loads
+from . import accesses, arithmetic, compiled_api, failures, language, libdevice, overruns, reductions, stray_loads
 from .activity import log, make_skipping_stub, skip_as_unsupported
 
 __all__ = ["install", "is_installed", "log", "take_shortcuts"]
@@ -73,8 +73,12 @@ def _wrap_launches(interpreter: Any) -> None:
         try:
             with failures.skipping_interpreter_faults(kernel, args, kwargs):
                 named, grid_sizes = language.bind_launch(kernel, args, kwargs, grid)
-                # Masked elements overflow and divide by zero all the time, in silence on a GPU.
-                with np.errstate(all="ignore"), stray_loads.tracking_launch([*args, *kwargs.values()]):
+                arguments = [*args, *kwargs.values()]
+                with (
+                    np.errstate(all="ignore"),  # masked elements overflow and divide by zero, in silence on a GPU
+                    stray_loads.tracking_launch(arguments),
+                    overruns.tracking_launch(kernel.fn.__qualname__, arguments),
+                ):
                     original_run(kernel, grid=grid_sizes, warmup=False, **named)
             return compiled_api.CompiledKernelShim(kernel, named, kwargs)
         finally:
