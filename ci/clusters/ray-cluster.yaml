@@ -1,3 +1,4 @@
+# ray get-auth-token --generate
 # ray up ci/clusters/ray-cluster.yaml
 # ray rsync-up ci/clusters/ray-cluster.yaml ./ project/
 # ray exec ci/clusters/ray-cluster.yaml 'cd project && kernelgate perf --address auto --gpu H100 --wait 900'
@@ -14,6 +15,7 @@ auth:
 docker:
   image: registry.example.com/kernelgate:latest  # yours: torch, Triton, a C compiler and kernelgate
   container_name: kernelgate
+  run_options: [--env=RAY_AUTH_MODE=token]
   worker_run_options: [--shm-size=8g]
 
 head_node_type: head
@@ -34,6 +36,10 @@ available_node_types:
     max_workers: 2
     resources: {CPU: 16, GPU: 1, "accelerator_type:L4": 1}
     node_config: {InstanceType: g6.4xlarge, ImageId: *image}
+
+# Every node, and every command that joins the cluster, needs the same token. Whoever has it can run code there.
+file_mounts:
+  ~/.ray/auth_token: ~/.ray/auth_token
 
 setup_commands: []
 head_start_ray_commands:

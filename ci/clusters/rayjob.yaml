@@ -12,6 +12,7 @@ spec:
   activeDeadlineSeconds: 7200
   rayClusterSpec:
     rayVersion: "2.61.0"
+    authOptions: {mode: token}  # KubeRay 1.5.1 or later makes a token, and gives it to every pod
     enableInTreeAutoscaling: true
     headGroupSpec:
       rayStartParams:

@@ -17,7 +17,7 @@ jobs:
       - run: python3 ci/bootstrap.py -s correctness -- --nightly
       - run: python3 ci/bootstrap.py -s perf -- --nightly --no-peers --accept
       - run: cat .kernelgate/perf/summary.md >> "$GITHUB_STEP_SUMMARY"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         with:
           name: baselines
           path: ci/baselines/*.json
@@ -31,7 +31,7 @@ jobs:
       pull-requests: write
     steps:
       - uses: actions/checkout@v5
-      - uses: actions/download-artifact@v5
+      - uses: actions/download-artifact@v7
         with:
           name: baselines
           path: ci/baselines

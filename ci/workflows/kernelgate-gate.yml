@@ -21,7 +21,7 @@ jobs:
         with:
           fetch-depth: 0 # for the merge base
           persist-credentials: false
-      - uses: actions/cache@v4
+      - uses: actions/cache@v5
         with:
           path: |
             ~/.triton/cache
@@ -35,7 +35,7 @@ jobs:
       - name: Summarise
         if: ${{ !cancelled() && hashFiles('.kernelgate/gate/summary.md') != '' }}
         run: cat .kernelgate/gate/summary.md >> "$GITHUB_STEP_SUMMARY"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         if: ${{ !cancelled() }}
         with:
           name: kernelgate-gate

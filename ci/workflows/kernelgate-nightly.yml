@@ -20,7 +20,7 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
-      - uses: actions/cache@v4
+      - uses: actions/cache@v5
         with:
           path: |
             ~/.triton/cache
@@ -38,7 +38,7 @@ jobs:
       - name: Summarise
         if: ${{ !cancelled() && hashFiles('.kernelgate/*/summary.md') != '' }}
         run: cat .kernelgate/*/summary.md >> "$GITHUB_STEP_SUMMARY"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         if: ${{ !cancelled() }}
         with:
           name: kernelgate-nightly
@@ -56,7 +56,7 @@ jobs:
       - uses: actions/checkout@v5
         with:
           fetch-depth: 0 # for the order of the commits
-      - uses: actions/download-artifact@v5
+      - uses: actions/download-artifact@v7
         with:
           name: kernelgate-nightly
           path: ${{ runner.temp }}/tonight

@@ -30,12 +30,20 @@ class LeaseLost(InfrastructureError):
     """A device's Ray actor or its node is gone. Its unfinished work can be done on another device."""
 
 
+class LeaseOutOfMemory(LeaseLost):
+    """Ray has killed a device's actor, with all its workers, because the node ran short of memory."""
+
+
 class WorkerKilled(InfrastructureError):
     """A worker process was killed from outside. Its unfinished request can be sent again."""
 
 
 class ClusterLost(InfrastructureError):
     """The connection to the Ray cluster is lost, so the run cannot go on."""
+
+
+class StoreSilent(InfrastructureError):
+    """A remote store has not answered in time."""
 
 
 class Superseded(Exception):

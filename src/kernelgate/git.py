@@ -162,6 +162,15 @@ def files_not_ignored(folder: Path) -> set[Path] | None:
     return paths.union(*nested) or None
 
 
+def tracked_files(folder: Path) -> set[Path]:
+    """Return the files under a folder that git tracks, those of submodules included. Outside a repository, none."""
+    try:
+        names = _run_git(folder, "ls-files", "--cached", "--recurse-submodules", "-z").split("\0")
+    except GitFailed:
+        return set()
+    return {folder / name for name in names if name}
+
+
 def ignored_files(repository: Path) -> list[str]:
     """List the ignored files, without looking inside folders that are ignored whole."""
     names = _run_git(repository, "ls-files", "--others", "--ignored", "--exclude-standard", "--directory", "-z")
@@ -208,6 +217,7 @@ def _init_with_shared_objects(repository: Path, commit: str, destination: Path) 
         "-q",
         "--template=",
         f"--object-format={hashing}",
+        GIT_DEFAULT_REF_FORMAT="files",  # HEAD and the tags are written below as that format has them
     )
     (destination / ".git/objects/info/alternates").write_bytes(os.fsencode(common.resolve() / "objects"))
     if (common / "shallow").exists():

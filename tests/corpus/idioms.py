@@ -80,7 +80,7 @@ def _times(x_ptr, y_ptr, factor: tl.float64, shift: tl.int64):
     tl.store(y_ptr + at, tl.load(x_ptr + at) * factor + ((shift << 40) >> 40))
 
 
-@entry(lambda x: x / 3 + 2, normal(x=64), grid='dtype = "float64"', devices=where(triton.__version__ >= "3.4"))
+@entry(lambda x: x / 3 + 2, normal(x=64), grid='dtype = "float64"')
 def annotated_scalars(x):
     _times[(1,)](x.contiguous(), y := fresh(x), 1 / 3, 2)
     return y

@@ -70,6 +70,25 @@ def test_both_revisions_travel_without_secrets_and_dumps_come_back(cluster, tmp_
     assert not cluster.processes("kernelgate.worker")
 
 
+def test_an_untracked_file_stays_here_and_is_named_when_a_case_lacks_it(cluster, tmp_path):
+    project = SampleProject(tmp_path, sample_entry("a", "scaled", module="reading", correctness="grid.n = 9"))
+    project.commit()
+    for name in ("hf_token", "service-account.json", "factor.json"):
+        project.write(name, "2")
+    reading = """
+        import json, os
+        from doubling import *
+        assert not {"hf_token", "service-account.json"} & set(os.listdir())
+        def scaled(x): return x * json.load(open("factor.json"))
+    """
+    project.write("reading.py", reading)
+    lacking = project.kernelgate("correctness", "--quick", **cluster.variables)
+    lacking.assert_outcome(3, reason="not_sent")
+    assert "looked for factor.json, which the cluster was not sent" in lacking.result("a")["message"]
+    project.git("add", "factor.json")
+    project.kernelgate("correctness", "--quick", **cluster.variables).assert_outcome(0)
+
+
 def test_bisect_sends_each_commit_to_the_nodes(cluster, tmp_path):
     project = SampleProject(tmp_path, sample_entry("a", "sound", correctness="grid.n = 9"))
     for change in ("", "def sound(x): return 3 * x\n", "# Later\n"):

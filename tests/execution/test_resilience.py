@@ -34,7 +34,7 @@ def is_always_killed(x):
 
 def is_short_of_memory_once(x):
     if is_first("memory"):
-        raise torch.OutOfMemoryError("CUDA out of memory")
+        raise RuntimeError("Triton Error [CUDA]: out of memory")
     return 2 * x
 
 def compiling(seconds):
@@ -74,9 +74,13 @@ def test_only_faults_from_outside_are_retried_and_compiling_has_its_own_limit(tm
         "runs_nvcc",
     ]
     project = with_mishaps(tmp_path, "".join(sample_entry(name, name, module="mishaps") for name in names))
-    finished = project.kernelgate("correctness", "--quick", "--timeout", "4", "--compile-timeout", "14")
+    finished = project.kernelgate(
+        "correctness", "--quick", "--timeout", "4", "--compile-timeout", "14", "--workers", "2"
+    )
     verdicts = [finished.result(name)["verdict"] for name in names]
-    assert verdicts == ["failed", "passed", "failed", "passed", "failed", "passed", "passed"], finished
+    assert verdicts == ["failed", "passed", "undecided", "passed", "failed", "passed", "passed"], finished
+    assert finished.result("is_always_killed")["reason"] == "out_of_memory"
+    assert any("fewer workers, as memory ran out" in note for note in finished.run["notes"])
     assert "still compiling after 14 s" in finished.result("compiles_for_ever")["message"]
 
 

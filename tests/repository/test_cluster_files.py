@@ -26,6 +26,7 @@ CLUSTER = table(
     workerGroupSpecs={"type": "array", "items": WORKERS},
     rayVersion=TEXT,
     enableInTreeAutoscaling=SWITCH,
+    authOptions=table({"mode": {"enum": ["disabled", "token"]}}),
 )
 JOB = table({}, entrypoint=TEXT, rayClusterSpec=CLUSTER, shutdownAfterJobFinishes=SWITCH, activeDeadlineSeconds=COUNT)
 RAY_JOB = table(

@@ -1,5 +1,7 @@
 """A store in S3, served by a local mock."""
 
+import socket
+import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
@@ -48,6 +50,24 @@ def test_a_store_that_refuses_a_run_is_undecided_and_the_run_is_kept(s3, tmp_pat
     finished = project.kernelgate(*QUICKLY, "--store", "s3://no-such-bucket/team", **s3)
     assert (finished.code, len(list((tmp_path / ".kernelgate/history").iterdir()))) == (3, 1)
     assert "cannot be written" in finished.stderr
+
+
+def test_a_store_that_is_silent_costs_seconds_once_and_is_named(s3, tmp_path):
+    project = SampleProject(tmp_path, sample_entry("a", "double"))
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        variables = s3 | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{silent.getsockname()[1]}"}
+        started = time.monotonic()
+        finished = project.kernelgate(*QUICKLY, "--store", "s3://runs/team", "--target", "sm_90", **variables)
+    assert time.monotonic() - started < 60
+    assert (finished.code, finished.run["verdict"]) == (3, "pass")
+    assert any("s3://runs/team: the store did not answer within 10 s" in note for note in finished.run["notes"])
+    [kept] = (tmp_path / ".kernelgate/history").iterdir()
+    assert not kept.name.endswith(".auto.json")
+
+
+def test_a_bucket_that_does_not_exist_is_not_taken_for_an_empty_one(s3, tmp_path):
+    site = SampleProject(tmp_path, "").run_verbatim("dashboard", "--store", "s3://no-such-bucket/team", **s3)
+    assert (site.returncode, "does not exist" in site.stderr) == (2, True), site
 
 
 def test_an_unknown_kind_of_store_is_refused_without_its_password(tmp_path):

@@ -47,6 +47,8 @@ class DeviceKind:
     variables: Mapping[str, str] = field(default_factory=dict)
     # A command that prints a line "NAME, DRIVER VERSION" for each of a node's GPUs.
     inventory_command: Sequence[str] = ()
+    # Takes a GPU's index or UUID, and returns its free memory if that is known. It raises if the GPU cannot be shared.
+    measure_free_bytes: Callable[[str], int | None] = lambda gpu_id: None
     # The names of the processes whose time counts as compiling.
     compilers: Sequence[str] = ()
     sanitizer: Sanitizer | None = None

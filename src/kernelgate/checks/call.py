@@ -4,9 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Self
 
-import torch
-
-from ..harness.blame import OpaqueResult, describe_exception, is_device_working, running_code_of
+from ..harness.blame import OpaqueResult, describe_exception, is_device_working, is_out_of_memory, running_code_of
 from ..harness.guards import FillBytes, Guards
 from ..harness.inputs import Inputs
 from ..harness.nested import judged_tensors
@@ -96,6 +94,6 @@ def _report_unreadable_results() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, TypeError, ValueError, AttributeError, BufferError) as error:
-        if isinstance(error, torch.OutOfMemoryError) or not is_device_working():
+        if is_out_of_memory(error) or not is_device_working():
             raise
         raise OpaqueResult(f"kernelgate cannot read what the kernel returned: {describe_exception(error)}") from None

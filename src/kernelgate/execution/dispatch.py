@@ -5,6 +5,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Generator
+from contextlib import suppress
 from typing import Generic, NamedTuple, TypeVar
 
 from ..errors import InfrastructureError, LeaseLost, WorkerKilled
@@ -137,6 +138,10 @@ class Dispatcher(Generic[Answer]):
         slot = thread.slot
         try:
             while not thread.is_prefetching or self._should_prefetch(slot):
+                if slot.number >= max(slot.lease.slots, 1):  # memory ran out, so the lease has fewer slots now
+                    with suppress(LeaseLost):  # the slots that remain will notice
+                        slot.lease.retire(slot.number)
+                    return
                 index = self._work_queue.take(slot.lease.node)
                 if index is None or not self._attempt_item(slot, index):
                     return

@@ -30,6 +30,7 @@ from ..records.requests import (
 from ..records.result import Reason
 from ..records.run import Environment
 from ..worker.worker import RequestOutcome, Worker
+from .capacity import count_cores
 from .process.supervisor import DeviceLease, Supervisor, TimeLimits
 from .process.worker_process import is_compiler_running
 
@@ -41,6 +42,7 @@ class InProcessLease:
 
     node = "here"
     slots = 1
+    gpu_ids: tuple[str, ...] = ()
 
     def __init__(self, device: Device | None, debugs: bool, shows_output: bool) -> None:
         """Prepare to run requests on a device, by default the best there is. `debugs` opens pdb on a failure."""
@@ -51,6 +53,7 @@ class InProcessLease:
         self._spec: WorkerSpec | None = None
         # Once this process cannot be trusted with another case, worker processes take over.
         self._is_poisoned = False
+        self._is_known_to_be_shareable = False
         # A base has modules of the same names, and peers must be kept away, so they get processes of their own.
         self._supervisor = Supervisor({})
         self.incidents: list[str] = []
@@ -58,6 +61,10 @@ class InProcessLease:
     def leases(self) -> list[DeviceLease]:
         """Return a list of this one device, since a run without Ray has no other."""
         return [self]
+
+    def find_group(self, count: int, preferred: DeviceLease) -> list[DeviceLease]:
+        """Return no leases, since only Ray leases several GPUs."""
+        return []
 
     def drop(self, lease: DeviceLease, why: LeaseLost) -> None:
         """Raise `why`, since no other device can take the place of this one."""
@@ -72,6 +79,7 @@ class InProcessLease:
         That is its hardware and software versions.
         """
         if spec.tree.needs_its_own_process:
+            self._require_room_for_a_process(spec)
             return self._supervisor.start(slot, spec)
         return self._get_or_create_worker(spec).environment
 
@@ -83,6 +91,7 @@ class InProcessLease:
             or self._is_poisoned
             or self._is_set_up_otherwise(spec)
         ):
+            self._require_room_for_a_process(spec)
             return self._supervisor.run(slot, spec, request, limits)
         worker = self._get_or_create_worker(spec)
         output_context = nullcontext() if self._shows_output else _discard_output()
@@ -108,9 +117,19 @@ class InProcessLease:
         """Kill the separate worker processes of the slots numbered `from_slot` and higher."""
         self._supervisor.stop(from_slot)
 
+    def retire(self, slot: int) -> None:
+        """Kill one slot's separate worker processes, once they have answered."""
+        self._supervisor.retire(slot)
+
     def close(self) -> None:
         """Kill all separate worker processes."""
         self._supervisor.close()
+
+    def _require_room_for_a_process(self, spec: WorkerSpec) -> None:
+        """Raise InfrastructureError if the GPU admits only one process. It is asked once."""
+        if spec.device == self.kind.name and not self._is_known_to_be_shareable:
+            self.kind.measure_free_bytes(os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0])
+            self._is_known_to_be_shareable = True
 
     def _is_set_up_otherwise(self, spec: WorkerSpec) -> bool:
         """Return whether this process has a worker already, for another device or card than `spec` asks for."""
@@ -121,7 +140,7 @@ class InProcessLease:
         """Return the worker that runs inside this process, creating it from `spec` on first use."""
         if self._worker is None:
             self._spec = spec
-            self._worker = Worker(replace(spec, cores=len(os.sched_getaffinity(0))))
+            self._worker = Worker(replace(spec, cores=count_cores()))
         return self._worker
 
 

@@ -1,50 +1,15 @@
 """Leases the devices of a run, and opens a worker pool for each GPU model in turn."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator
 from contextlib import closing
-from dataclasses import dataclass
 
 from .. import backends
-from ..records.case import Device
 from ..records.tree import Tree
 from .pool import Pool
-from .process.supervisor import TimeLimits
+from .pool_options import PoolOptions
 from .ray.bundle import Bundle
 from .ray.start import connect_to_ray
 from .timeline import Timeline
-
-
-@dataclass(frozen=True)
-class PoolOptions:
-    """The devices and the workers that a run asks for."""
-
-    # None: a GPU if there is one.
-    device: Device | None
-    # The GPU models that `--gpu` names.
-    models: Sequence[str]
-    # None: a process for each core. 0: this process.
-    workers: int | None
-    # Of a Ray cluster. None or "local": start an embedded Ray.
-    address: str | None
-    # The seconds to wait for a cluster's device to come free.
-    wait: float
-    limits: TimeLimits
-    sanitize: bool
-    store: str | None
-    may_time: bool
-    # `--pdb` and `-s`, which work only in this process.
-    debugs: bool
-    shows_output: bool
-    # Without a GPU: whether the project's code always sees an emulated one.
-    emulates_gpu: bool = False
-
-    def should_oversubscribe(self, kind: backends.DeviceKind) -> bool:
-        """Return whether to start more workers than there are cores.
-
-        That pays on a GPU `kind` of device where nothing is timed, since many workers wait for the GPU, or for a kernel
-        that another compiles.
-        """
-        return kind.needs_gpu and self.workers is None and not (self.may_time or self.sanitize)
 
 
 def open_pools(
@@ -96,9 +61,8 @@ def _open_ray_pools(
         if not cluster.is_embedded:
             for model in models:
                 require_usable_nodes(cluster, kind, model)
-        oversubscribes = options.should_oversubscribe(kind)
         for model in models:
-            fleet = RayFleet(cluster, kind, model, options.workers, oversubscribes, bundle, options.wait)
+            fleet = RayFleet(cluster, kind, model, options, bundle)
             with closing(fleet):
                 yield Pool(
                     kind,
@@ -110,6 +74,6 @@ def _open_ray_pools(
                     sanitize=options.sanitize,
                     store=options.store,
                     may_time=options.may_time,
-                    is_crowded=oversubscribes,
+                    is_crowded=options.should_oversubscribe(kind),
                     emulates_gpu=options.emulates_gpu,
                 )

@@ -1,6 +1,7 @@
 """Runs a command's work on the leased devices, either with several workers on each or with each held exclusively."""
 
 import dataclasses
+import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -13,17 +14,32 @@ from msgspec.structs import astuple, replace
 
 from ..backends import DeviceKind, host_kind
 from ..errors import InfrastructureError, LeaseLost, WorkerKilled
-from ..records.requests import Answer, Compile, MakeLaunches, Reply, Request, TensorFile, TryCompiling, WorkerSpec
-from ..records.result import Gap
+from ..records.requests import (
+    Answer,
+    Compile,
+    MakeLaunches,
+    Reply,
+    Request,
+    StoreUse,
+    TensorFile,
+    TraceFootprint,
+    TryCompiling,
+    WorkerSpec,
+)
+from ..records.result import Gap, Reason, Result
 from ..records.run import Environment
 from ..records.targets import DEFAULT_TARGET, Target, TargetChoice
 from ..records.tree import Tree
 from .dispatch import Dispatcher, SlotAddress
+from .gpu_groups import GpuGroups
 from .process.supervisor import DeviceLease, TimeLimits
 from .schedule import SchedulingHint, WorkQueue
 from .timeline import Timeline
 
 Item = TypeVar("Item")
+
+# The number of the slot in which a worker for several GPUs runs. No ordinary worker has it.
+_GROUP_SLOT = 1 << 16
 
 
 class Fleet(Protocol):
@@ -34,6 +50,9 @@ class Fleet(Protocol):
 
     def leases(self) -> list[DeviceLease]:
         """Return the leased devices that are ready for work, after waiting for the first."""
+
+    def find_group(self, count: int, preferred: DeviceLease) -> list[DeviceLease]:
+        """Return all leases of a node on which the run holds `count` GPUs or more, or none if there is no such node."""
 
     def drop(self, lease: DeviceLease, why: LeaseLost) -> None:
         """Forget a leased device that was lost, so that it can be leased again."""
@@ -54,6 +73,8 @@ class WorkerSlot:
     number: int
     # On the last attempt, a worker's being killed is the case's result: the system kills one that takes all memory.
     is_last_attempt: bool = True
+    # Whether other workers are running on the same device.
+    is_shared: bool = False
 
     def start(self, tree: Tree | None = None) -> Environment:
         """Start this slot's worker process, and return its hardware and software versions.
@@ -114,12 +135,44 @@ class WorkerSlot:
         if activity == "timing" and request.purpose == "peers":
             activity = "timing a peer"
         spec = replace(spec, purpose=request.purpose)
+        slots_before = self.lease.slots
         with pool.timeline.record_span(self._format_worker_name(tree), activity, request.case.operator.name):
-            reply = self.lease.run(number, spec, request, pool.limits)
+            reply = self._run_on_enough_gpus(number, spec, request)
+        if reply.ran_out_of_memory and self.is_shared:
+            pool.shed_slots(self.lease, slots_before)
         if reply.was_killed and not self.is_last_attempt:
             raise WorkerKilled
         pool.remarks.update(dict.fromkeys(reply.remarks))
         pool.gaps.update(dict.fromkeys(reply.gaps))
+        pool.store_uses.add(reply.store_use)
+        return reply
+
+    def _run_on_enough_gpus(self, number: int, spec: WorkerSpec, request: Request[Answer]) -> Reply[Answer]:
+        """Run a request on this slot's device, or on a group of GPUs if its case needs several. Skip it without."""
+        pool, case = self.pool, request.case
+        if case.gpus > 1 and spec.device == pool.kind.name and request.purpose != "compiling":
+            if leases := pool.fleet.find_group(case.gpus, self.lease):
+                return self._run_on_group(leases, spec, request)
+            if not isinstance(request, TraceFootprint):  # one GPU is enough to learn whether a change reaches it
+                environment = self.start()
+                message = f"it needs {case.gpus} GPUs of one node, and this run has leased fewer"
+                skipped = Result.of(case, environment.hardware, "skipped", message, reason=Reason.TOO_FEW_GPUS)
+                return Reply(skipped, environment)
+        with pool.groups.sharing(self.lease):
+            return self.lease.run(number, spec, request, pool.limits)
+
+    def _run_on_group(self, leases: list[DeviceLease], spec: WorkerSpec, request: Request[Answer]) -> Reply[Answer]:
+        """Run a request in a new worker that has as many of one node's `leases` to itself as its case needs."""
+        pool = self.pool
+        with pool.groups.reserving(leases, request.case.gpus) as group:
+            host = group[0]
+            spec = replace(spec, gpu_ids=tuple(gpu_id for lease in group for gpu_id in lease.gpu_ids))
+            try:
+                reply = host.run(_GROUP_SLOT, spec, request, pool.limits)
+                host.retire(_GROUP_SLOT)  # it would keep a context on each GPU, and its ranks may live on
+            except LeaseLost as why:
+                pool.fleet.drop(host, why)  # which need not be this slot's lease
+                raise WorkerKilled from None
         return reply
 
     def _format_worker_name(self, tree: Tree | None) -> str:
@@ -170,8 +223,12 @@ class Pool:
     # The remarks and gaps of all replies, each once and in order.
     remarks: dict[str, None] = field(default_factory=dict)
     gaps: dict[Gap, None] = field(default_factory=dict)
+    store_uses: set[StoreUse] = field(default_factory=set)
+    groups: GpuGroups = field(default_factory=GpuGroups)
     # Each lease's number on the timeline.
     lease_numbers: dict[DeviceLease, int] = field(default_factory=dict)
+    # How many slots each lease had before memory first ran out on it.
+    _first_slot_counts: dict[DeviceLease, int] = field(default_factory=dict)
     # The node that has compiled the code of each group of items.
     _node_of_group: dict[str, str] = field(default_factory=dict)
 
@@ -285,6 +342,17 @@ class Pool:
         """Kill the workers of the slots numbered `from_slot` and higher, on every device. Later work gets new ones."""
         self._call_on_each_lease(lambda lease, _: lease.stop(from_slot))
 
+    def shed_slots(self, lease: DeviceLease, slots_before: int) -> None:
+        """Take a quarter of a lease's slots away, as a request that began with `slots_before` ran out of memory.
+
+        A quarter of the first number always stay, since some cases are too large even alone.
+        """
+        fewest = math.ceil(self._first_slot_counts.setdefault(lease, slots_before) / 4)
+        # Requests that ran out of memory together count once.
+        if lease.slots == slots_before > fewest:
+            lease.slots = max(slots_before * 3 // 4, fewest)
+            self.fleet.incidents.append("A device got fewer workers, as memory ran out")
+
     def start(self, *also: Tree, first: Callable[[WorkerSlot, Tree], object] = WorkerSlot.start) -> None:
         """Start the workers that will time kernels, all at once, so that none starts while another is timing.
 
@@ -378,7 +446,8 @@ class Pool:
 
         def run_item(slot: SlotAddress, index: int, is_last_attempt: bool) -> Answer:
             """Call `work` for the item at `index` on a slot."""
-            return work(WorkerSlot(self, slot.lease, slot.number, is_last_attempt), queue[index])
+            is_shared = slots_per_lease is None and len(queue) > 1
+            return work(WorkerSlot(self, slot.lease, slot.number, is_last_attempt, is_shared), queue[index])
 
         hints = [hint(item) if hint else SchedulingHint("") for item in items]
         dispatcher = Dispatcher(

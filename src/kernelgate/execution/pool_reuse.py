@@ -8,8 +8,9 @@ from contextlib import ExitStack, closing
 from msgspec.structs import replace
 
 from ..records.tree import Tree
-from .leasing import PoolOptions, open_pools
+from .leasing import open_pools
 from .pool import Pool
+from .pool_options import PoolOptions
 from .ray.bundle import Bundle
 from .timeline import Timeline
 
@@ -48,7 +49,13 @@ class ReusablePool:
             tree = replace(tree, python=sys.executable)
         self._pool.fleet.incidents.clear()
         self._pool = dataclasses.replace(
-            self._pool, tree=tree, timeline=timeline, remarks={}, gaps={}, emulates_gpu=demand.emulates_gpu
+            self._pool,
+            tree=tree,
+            timeline=timeline,
+            remarks={},
+            gaps={},
+            store_uses=set(),
+            emulates_gpu=demand.emulates_gpu,
         )
         yield dataclasses.replace(self._pool, on_poll=self._on_poll)
 

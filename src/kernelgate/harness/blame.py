@@ -31,6 +31,12 @@ compile_listeners: list[Callable[[int], None]] = []
 _KERNELGATE_FOLDER = Path(__file__).parents[1]
 # What differs between two raisings of one exception: folders, addresses and numbers.
 _INCIDENTAL_DETAILS = re.compile(r"(/[^\s/'\"]+)+/|0x[0-9a-f]+|[-+]?\d[\d.,]*(e[-+]?\d+)?")
+# Only torch's allocator raises an exception of a type of its own. Other libraries have these words or status codes.
+_OUT_OF_MEMORY = re.compile(
+    r"out[ _]of[ _]memory|OutOfMemory|cudaErrorMemoryAllocation|_ALLOC(ATION)?_FAILED|bad_alloc"
+    r"|can(no|')t allocate memory|not enough memory",
+    re.IGNORECASE,
+)
 _MAX_EXCEPTION_TEXT = 300
 _MAX_DESCRIPTION = 2000
 # Limits on following a chain of causes, which can be a circle.
@@ -93,7 +99,7 @@ class ProjectError(Exception):
     @property
     def is_out_of_memory(self) -> bool:
         """Return whether the exception means that the device or the host ran out of memory."""
-        return isinstance(self.error, torch.OutOfMemoryError | MemoryError) or "error: out of memory" in str(self)
+        return is_out_of_memory(self.error)
 
     @property
     def is_timeout(self) -> bool:
@@ -148,6 +154,18 @@ def running_code_of(party: Party) -> Iterator[None]:
     finally:
         _party_stack.pop()
         _notify_listeners("kernelgate")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Return whether an exception, or one that caused it, says that the device or the host ran out of memory."""
+    cause: BaseException | None = error
+    for _ in range(_MAX_CAUSES):
+        if cause is None or isinstance(cause, AssertionError):  # a test's message may quote anything
+            break
+        if isinstance(cause, torch.OutOfMemoryError | MemoryError) or _OUT_OF_MEMORY.search(str(cause)):
+            return True
+        cause = cause.__cause__
+    return False
 
 
 def is_calling_the_kernel() -> bool:

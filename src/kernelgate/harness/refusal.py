@@ -73,7 +73,7 @@ def _is_own_raise(error: BaseException) -> bool:
     instruction = _find_instruction(raised_at) if raised_at else None
     if instruction is None or instruction.opname != "RAISE_VARARGS":
         return False
-    return _is_code_under_test(_module_of(_find_raising_frame(error)))
+    return is_code_under_test(_module_of(_find_raising_frame(error)))
 
 
 def _is_check_in_extension(error: BaseException) -> bool:
@@ -87,7 +87,7 @@ def _is_check_in_extension(error: BaseException) -> bool:
     if namespace := compiled_operator_namespace(raised_at.tb_frame):
         return namespace not in _TORCH_OPERATOR_NAMESPACES
     callee = _find_callee(raised_at)
-    return isinstance(callee, BuiltinFunctionType) and _is_code_under_test(callee.__module__ or "builtins")
+    return isinstance(callee, BuiltinFunctionType) and is_code_under_test(callee.__module__ or "builtins")
 
 
 def _find_callee(entry: TracebackType) -> object:
@@ -140,6 +140,6 @@ def _module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__", ""))
 
 
-def _is_code_under_test(module: str) -> bool:
+def is_code_under_test(module: str) -> bool:
     """Return whether a module belongs to none of the general packages, such as torch and the standard library."""
     return module.partition(".")[0] not in _GENERAL_PACKAGES

@@ -71,7 +71,7 @@ _SETTINGS: dict[str, _Setting] = {
     "frozen flags": _Setting(torch.backends.flags_frozen, torch_internals.set_flags_frozen, is_allowed_on_import=False),
     "working folder": _Setting(os.getcwd, os.chdir),
     "default dtype": _Setting(torch.get_default_dtype, torch.set_default_dtype),
-    "default device": _Setting(torch_internals.get_default_device, _set_default_device),
+    "default device": _Setting(torch.get_default_device, _set_default_device),
     "grad mode": _Setting(torch.is_grad_enabled, torch.set_grad_enabled, is_allowed_on_import=False),
     **{f"autocast on {device}": _autocast_setting(device) for device in ("cpu", "cuda")},
     "anomaly detection": _Setting(torch.is_anomaly_enabled, torch.set_anomaly_enabled),

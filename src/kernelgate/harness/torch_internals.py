@@ -212,14 +212,6 @@ def cache_device_constructors() -> None:
     torch.utils._device._device_constructors()
 
 
-def get_default_device() -> torch.device:
-    """Return torch's default device, also after that has been reset to None."""
-    state = vars(torch._GLOBAL_DEVICE_CONTEXT)
-    if state.get("device_context") is None:  # torch 2.7's getter raises on the None that its setter leaves
-        state.pop("device_context", None)
-    return torch.get_default_device()
-
-
 def spin_gpu(cycles: int) -> None:
     """Queue a kernel that keeps the current CUDA stream busy for this many clock cycles."""
     torch.cuda._sleep(cycles)
@@ -227,14 +219,9 @@ def spin_gpu(cycles: int) -> None:
 
 # Backend flags
 
-# torch 2.9 added a second interface for TF32.
-_HAS_FP32_PRECISION_API = hasattr(torch._C, "_get_fp32_precision_getter")
-
 
 def get_tf32() -> tuple[bool, bool]:
     """Return whether TF32 is allowed in matrix products, and whether it is in cuDNN's convolutions."""
-    if not _HAS_FP32_PRECISION_API:
-        return torch._C._get_cublas_allow_tf32(), torch._C._get_cudnn_allow_tf32()
     convolutions = torch._C._get_fp32_precision_getter("cuda", "conv")
     return torch.backends.cuda.matmul.fp32_precision == "tf32", convolutions == "tf32"
 
@@ -245,9 +232,8 @@ def set_tf32(allowed: tuple[bool, bool]) -> None:
     Both of torch's interfaces are set, since its getters raise once the two disagree.
     """
     in_matmuls, in_convolutions = allowed
-    if _HAS_FP32_PRECISION_API:
-        for backend in ("generic", "cuda", "mkldnn"):
-            torch._C._set_fp32_precision_setter(backend, "all", "none")
+    for backend in ("generic", "cuda", "mkldnn"):
+        torch._C._set_fp32_precision_setter(backend, "all", "none")
     torch.set_float32_matmul_precision("high" if in_matmuls else "highest")
     torch._C._set_cudnn_allow_tf32(in_convolutions)
 

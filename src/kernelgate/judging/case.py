@@ -27,6 +27,7 @@ _UNUSABLE = (
     Reason.BAD_MANIFEST,
     Reason.WRONG_CODE,
     Reason.MACHINERY_FAILED,
+    Reason.NOT_SENT,
     *_OUT_OF_RESOURCES,
 )
 # A skip with one of these is the device's doing or the project's wish, so another job may judge the case.
@@ -153,17 +154,25 @@ def how_to_accept(op: str, weakness: Weakness) -> str:
     return f"if that is intended, add to the manifest:\n{format_accept_entry(op=op, weakens=[weakness])}"
 
 
+def excuse_lack_of_memory(result: Result) -> Result:
+    """Make a case undecided that failed only for lack of memory. That is the machine's fault, unless a base fits."""
+    if result.verdict != "failed" or result.reason != Reason.OUT_OF_MEMORY:
+        return result
+    explanation = "it does not fit this machine's memory, even alone; make it smaller, or give it `requires.memory_gb`"
+    return with_new_verdict(result, "undecided", Reason.OUT_OF_MEMORY, explanation)
+
+
 def judge_failure(planned: PlannedCase, base: Result | None, head: Result, rules: Rules) -> Result:
     """Judge a case that fails at the head, letting it pass only if the base has each fault at least as badly."""
     if not planned.for_base or not base:
-        return head
+        return excuse_lack_of_memory(head)
     if is_unusable(base):
         is_alike = head.reason == base.reason or (head.reason in _OUT_OF_RESOURCES and base.reason in _OUT_OF_RESOURCES)
         if is_alike and not rules.strict_because:
             explanation = "the base cannot be run either, so this machine may be the cause"
             return with_new_verdict(head, "undecided", head.reason, explanation)
         if not planned.at_base:
-            return head
+            return excuse_lack_of_memory(head)
         return with_new_verdict(
             head, "failed", head.reason, f"whether the base fails too is not known: {_describe_unusable_base(base)}"
         )
@@ -219,7 +228,7 @@ def _judge_error(planned: PlannedCase, base: Result | None, head: Result, rules:
 
 def _judge_skip(planned: PlannedCase, base: Result | None, head: Result, rules: Rules) -> Result:
     """Judge a case that the head skipped. A new or unexplained skip is undecided, unless it is accepted."""
-    if head.reason == Reason.OPERATOR_FAILED:
+    if head.reason in (Reason.OPERATOR_FAILED, Reason.TOO_FEW_GPUS):
         return head
     is_skipped_at_base = base is not None and base.verdict == "skipped" and base.reason != Reason.KNOWN_FAILURE
     if planned.at_base and not is_skipped_at_base:

@@ -126,6 +126,7 @@ class TestFiles(_Strict):
     path: str
     adopt: bool = False
     args: list[str] = []
+    gpus: Annotated[int, Meta(ge=1, le=64)] = 1
     devices: Annotated[list[Device], Meta(min_length=1)] | None = None
 
 

@@ -58,7 +58,8 @@ def _match_entry(root: Path, entry: TestFiles) -> list[TestFile]:
             paths = list(match.rglob("test_*.py"))
         for path in paths:
             if path.suffix == ".py":
-                files.append(TestFile(path.relative_to(root).as_posix(), folder, tuple(entry.args), entry.adopt))
+                name = path.relative_to(root).as_posix()
+                files.append(TestFile(name, folder, tuple(entry.args), entry.adopt, entry.gpus))
     return files
 
 

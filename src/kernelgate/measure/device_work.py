@@ -2,21 +2,25 @@
 
 import hashlib
 from collections.abc import Sequence
+from types import FrameType
 from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..backends.base import Prepare
-from ..backends.triton.launches import watching_launches
-from ..backends.triton.ptx import code_hash
+from ..backends.triton.launches import resolve_grid, watching_launches
+from ..backends.triton.ptx import code_hash, describe_ptxas_options
 from ..harness.inputs import Inputs
+from ..harness.refusal import is_code_under_test
 from ..harness.subject import Subject
 from ..harness.torch_internals import tree_leaves
+from ..harness.tracing import profiling
 from ..harness.watching import OperationWatcher
 from .digests import checksum
 
 _MAX_LISTED_INTEGERS = 1 << 20
+_GRAPH_REPLAY = ("torch.cuda.graphs", "replay")
 
 
 class _DeviceWorkLog(OperationWatcher):
@@ -28,22 +32,29 @@ class _DeviceWorkLog(OperationWatcher):
         self.triton_kernel_names: set[str] = set()
         # Tensors that are neither inputs nor made in the call, such as a cached table.
         self.outside_tensors: list[torch.Tensor] = []
+        # Whether the call has run code that can queue work under torch's names, and with arguments that are not seen.
+        self.has_met_opaque_code = False
         self._known_storages = input_storages
+        self._streams: dict[object, int] = {}
 
     def record_launch(self, function: Any, compiled: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Append a Triton launch to the log of one call's work on the device, by which two revisions are compared.
 
-        The log gets the hash of the `compiled` code, its shared memory, the arguments and the grid.
+        The log gets the stream, the `compiled` code with ptxas's options and its shared memory, the arguments and the
+        grid.
         """
         self.triton_kernel_names.add(compiled.name)
         self._record_outside_tensors((args, kwargs))
-        grid = kwargs["grid"]
-        if callable(grid):
-            grid = grid(dict(zip(function.__code__.co_varnames, args, strict=False)) | kwargs)
-        keywords = kwargs | {"grid": grid}
-        self.steps.append(
-            (code_hash(compiled), compiled.metadata.shared, _describe_argument(args), _describe_argument(keywords))
-        )
+        keywords = kwargs | {"grid": resolve_grid(function, args, kwargs)}
+        code = code_hash(compiled), describe_ptxas_options(compiled), compiled.metadata.shared
+        self.steps.append((self._number_stream(), code, _describe_argument(args), _describe_argument(keywords)))
+
+    def on_profile_event(self, frame: FrameType, event: str, function: Any) -> None:
+        """Notice the replay of a CUDA graph, and a call into a compiled extension. For `sys.setprofile`."""
+        if event == "c_call":
+            caller, callee = frame.f_globals.get("__name__", ""), function.__module__ or "builtins"
+            is_extension_call = is_code_under_test(caller) and is_code_under_test(callee)
+            self.has_met_opaque_code |= is_extension_call or (caller, function.__name__) == _GRAPH_REPLAY
 
     def on_result(self, operation: str, result: Any, keywords: object) -> Any:
         """Note the storages of a torch operation's result as known, and return the result unchanged.
@@ -55,9 +66,14 @@ class _DeviceWorkLog(OperationWatcher):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         """Add a torch operation and its arguments to `steps`, and run it."""
-        self.steps.append((str(func), _describe_argument(args), _describe_argument(kwargs)))
+        self.steps.append((self._number_stream(), str(func), _describe_argument(args), _describe_argument(kwargs)))
         self._record_outside_tensors((args, kwargs))
         return super().__torch_dispatch__(func, types, args, kwargs)
+
+    def _number_stream(self) -> int:
+        """Return a number for the current stream that two processes can compare: its place in the order of use."""
+        stream = torch.cuda.current_stream().cuda_stream if self._device.type == "cuda" else None
+        return self._streams.setdefault(stream, len(self._streams))
 
     def _record_outside_tensors(self, arguments: object) -> None:
         """Record the tensors among an operation's arguments that are neither the kernel's inputs nor made in its call.
@@ -75,8 +91,8 @@ def digest_device_work(subject: Subject, inputs: Inputs, prepare: Prepare) -> st
     """Call the kernel, and return a hash of all that it asks of the device, to show if two revisions do the same work.
 
     The hash covers the inputs, and each Triton launch and torch operation with its arguments. `subject` is the loaded
-    test case, and `prepare()` returns the call to make. Return "" if the device has no timer, or if it also runs code
-    that is neither torch's nor a Triton launch.
+    test case, and `prepare()` returns the call to make. Return "" if the device has no timer, or if the call runs
+    anything else, such as an extension, a custom operator or a graph.
     """
     if not subject.backend.timer:
         return ""
@@ -87,8 +103,10 @@ def digest_device_work(subject: Subject, inputs: Inputs, prepare: Prepare) -> st
 
     log = _DeviceWorkLog(subject.device, _storages_in(inputs.tensors))
     call = prepare()
-    with watching_launches(log.record_launch), log:
+    with watching_launches(log.record_launch), profiling(log.on_profile_event), log:
         call()
+    if log.has_met_opaque_code or log.has_met_custom_operator:
+        return ""
     steps += log.steps
     steps += [_describe_values(tensor) for tensor in log.outside_tensors if not tensor.is_floating_point()]
 

@@ -132,6 +132,8 @@ class TestFile(Struct, frozen=True):
     arguments: tuple[str, ...] = ()
     # Whether the calls that its tests make become cases.
     is_adopted: bool = False
+    # How many GPUs of one node each of its tests gets.
+    gpus: int = 1
 
     __test__ = False
 
@@ -206,6 +208,11 @@ class Case(Struct, frozen=True):
     def is_adopted_file(self) -> bool:
         """Return whether the case is a pytest file whose calls of operators become further cases."""
         return self.test_file is not None and self.test_file.is_adopted
+
+    @property
+    def gpus(self) -> int:
+        """Return how many GPUs of one node the case needs."""
+        return self.test_file.gpus if self.test_file else 1
 
     @property
     def caller(self) -> Caller:

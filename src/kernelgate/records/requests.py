@@ -3,6 +3,7 @@
 `worker/handlers.py` has a handler for each request. Neither requests nor replies are stored.
 """
 
+from enum import IntEnum
 from typing import ClassVar, Generic, Literal, TypeVar, cast
 
 from msgspec import Struct
@@ -13,7 +14,7 @@ from .case import Case, CheckName, Device
 from .coverage import CallCoverage, CompiledCode, Mutation
 from .measurement import Conditions, GpuKernel, Measurement
 from .plan import ChangedLine
-from .result import Finding, Gap, Result
+from .result import Finding, Gap, Reason, Result
 from .run import Ceilings, Environment
 from .safe_sizes import SafeSize
 from .targets import DEFAULT_TARGET, Target
@@ -50,6 +51,10 @@ class WorkerSpec(Struct, frozen=True):
     emulates_gpu: bool = False
     # Without a GPU: the card whose properties the project's code is told.
     card: Target = DEFAULT_TARGET
+    # The GPUs that it may use, by their index or UUID on its node. Empty if Ray has leased it none.
+    gpu_ids: tuple[str, ...] = ()
+    # Whether its tree is a copy that was sent to a cluster's node, which may lack files.
+    is_tree_sent: bool = False
 
 
 class BlameContext(Struct, frozen=True):
@@ -87,6 +92,15 @@ class BlameContext(Struct, frozen=True):
         return ""
 
 
+class StoreUse(IntEnum):
+    """The most notable thing that has happened between a worker and the store of compiled kernels."""
+
+    NONE = 0
+    WROTE = 1
+    WAS_REFUSED = 2
+    GOT_NO_ANSWER = 3
+
+
 class Reply(Struct, Generic[Answer], frozen=True):
     """A worker's response to one request."""
 
@@ -108,6 +122,15 @@ class Reply(Struct, Generic[Answer], frozen=True):
     is_refusal: bool = False
     # The card that the worker passed for. None on a GPU.
     card: Target | None = None
+    # On a cluster's node: the files that the project's code tried to read in vain, by their paths from its root.
+    missing_files: list[str] = []
+    store_use: StoreUse = StoreUse.NONE
+
+    @property
+    def ran_out_of_memory(self) -> bool:
+        """Return whether the request, or one of the tests that it ran, ran out of memory."""
+        outcomes = self.answer.outcomes if isinstance(self.answer, TestsRun) else []
+        return Reason.OUT_OF_MEMORY in (self.result.reason, *(outcome.finding.reason for outcome in outcomes))
 
 
 class Request(Struct, Generic[Answer], frozen=True, tag=True):

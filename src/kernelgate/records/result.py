@@ -48,6 +48,8 @@ class Reason(StrEnum):
     UNMONITORED = auto()
     NOT_COMPILED = auto()
     ONLY_COMPILED = auto()
+    TOO_FEW_GPUS = auto()
+    NOT_SENT = auto()
     # Given to one check of a case.
     NOT_APPLICABLE = auto()
     WAIVED = auto()

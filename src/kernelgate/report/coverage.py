@@ -7,6 +7,8 @@ from ..records.coverage import MISSED_SITE_MESSAGES, Line
 
 # The source lines of each file.
 Coverage = Mapping[str, Sequence[Line]]
+# The other side of these, a mask that is true or a loop's first turn, counts as taken when the line runs.
+_ONE_SIDED_KINDS = ("mask false", "second turn")
 
 
 def summarise_coverage(coverage: Coverage) -> list[str]:
@@ -45,5 +47,8 @@ def format_lcov(coverage: Coverage) -> str:
                     records.append(f"DA:{line.number},{hits}")
                 else:
                     records.append(f"BRDA:{line.number},0,{kinds.index(kind)},{hits}")
+                if kind in _ONE_SIDED_KINDS:  # lcov refuses a line that ran although none of its branches was taken
+                    other_side = len(kinds) + kinds.index(kind)
+                    records.append(f"BRDA:{line.number},0,{other_side},{int('line' in line.reached)}")
         records.append("end_of_record")
     return "".join(f"{record}\n" for record in records)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from ..errors import UsageError
-from ..execution.leasing import PoolOptions
+from ..execution.pool_options import PoolOptions
 from ..execution.process.supervisor import TimeLimits
 from ..manifest.selection import Selection
 from ..records.case import CheckName, Device, Kind

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import InfrastructureError, UsageError
+from ..errors import InfrastructureError, StoreSilent, UsageError
 from ..records.run import Run
 from ..redaction import redact_and_escape
 from ..report import console, coverage, github, html, markdown, overview
@@ -47,6 +47,8 @@ class Outputs:
     file_names: list[str]
     # How many seconds each case took the last time, by its id.
     durations: Mapping[str, float]
+    # Set if the store did not answer as the run began. It is not asked again.
+    store_silence: StoreSilent | None
 
     @property
     def cache(self) -> Path:
@@ -104,7 +106,12 @@ class Outputs:
 
     def _add_to_history(self, run: Run) -> bool:
         """Add a run to the store and return True. If that fails, add it to the local history and return False."""
+        if not self.options.store:
+            runs.add_to_default_history(self.store, run)
+            return True
         try:
+            if self.store_silence:
+                raise self.store_silence
             runs.add_to_history(self.store, run)
         except InfrastructureError as error:
             fallback = self.state / "history"
@@ -131,7 +138,12 @@ def open_outputs(root: Path, options: Options) -> Outputs:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UsageError(f"cannot write to {error.filename}: {error.strerror}") from None
-    return Outputs(options, folder, state, store, file_names, last_durations)
+    silence = None
+    try:
+        files.require_answer(store)
+    except StoreSilent as error:
+        silence = error
+    return Outputs(options, folder, state, store, file_names, last_durations, silence)
 
 
 def write_reports(folder: Path, run: Run) -> Path:

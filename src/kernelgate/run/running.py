@@ -8,6 +8,7 @@ return run.exit_code
 
 import dataclasses
 import datetime
+import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
@@ -19,18 +20,23 @@ from .. import interruption
 from ..errors import Superseded, UsageError
 from ..execution import leasing
 from ..execution.pool import Pool
+from ..execution.pool_options import PoolOptions
 from ..execution.ray import bundle
-from ..judging.case import pick_worse_result
+from ..judging.case import excuse_lack_of_memory, pick_worse_result
+from ..judging.commands import get_command_rules
 from ..judging.run import EXIT_CODES, blocking_gaps_as_results, exit_code
 from ..manifest.project import Project
 from ..manifest.selection import on_device
 from ..records.case import Case
 from ..records.plan import Plan
+from ..records.requests import StoreUse
 from ..records.result import BLOCKING, INCONCLUSIVE, Reason, Result
 from ..records.run import Environment, Run
 from ..records.tree import Tree
 from ..report.overview import add_hardware_to_result
 from ..report.progress import Progress
+from ..shortening import join_some
+from ..store import compiled
 from . import sharding, sources, summary
 from .options import Options, describe_workers
 from .outputs import Outputs, open_outputs
@@ -84,11 +90,17 @@ def _start_run(options: Options, base: str | None, begins_empty: bool, resources
     project = load_project(options, may_be_empty=begins_empty)
     listed = project.contracts.default.template.operator.targets  # those at the top of the manifest
     options = dataclasses.replace(options, target=options.targets.for_tests(listed))
-    demand = dataclasses.replace(demand, emulates_gpu=begins_empty or bool(project.adopted_files))
+    demand = dataclasses.replace(
+        demand,
+        emulates_gpu=begins_empty or bool(project.adopted_files),
+        most_gpus=max((case.gpus for case in project.cases), default=1),
+    )
     candidates = [] if begins_empty else pick_manifest_cases(options, project)
     head = read_head_revision(project.root)
 
     outputs = open_outputs(project.root, options)
+    if outputs.store_silence:
+        demand = dataclasses.replace(demand, store=None)
     session = resources.enter_context(open_pytest_session(options, outputs.cache))
     session.describe_commit(head.commit, head.is_dirty, project.root)
     cases = SelectedCases(options, project, session, may_grow=begins_empty or project.adopts)
@@ -100,12 +112,14 @@ def _start_run(options: Options, base: str | None, begins_empty: bool, resources
     log = open_result_log(outputs.journal, options, code_digests | {"the merge base": base or ""})
     outputs.clear()
 
-    started = datetime.datetime.now(datetime.UTC)
+    state = RunState(options, project, head, base, cases, options.new_plan(), datetime.datetime.now(datetime.UTC))
+    if outputs.store_silence:
+        state.notes.remarks.append(f"{outputs.store_silence}, so the run went without it.")
     return OpenRun(
         tree=tree,
         outputs=outputs,
         progress=Progress(animated=demand.workers != 0),
-        _state=RunState(options, project, head, base, cases, options.new_plan(), started),
+        _state=state,
         _demand=demand,
         _session=session,
         _log=log,
@@ -133,7 +147,7 @@ class OpenRun:
     exit_code: int = EXIT_CODES["undecided"]
 
     _state: RunState
-    _demand: leasing.PoolOptions
+    _demand: PoolOptions
     _session: PytestSession
     _log: ResultLog
     _source_files: list[Path]
@@ -254,6 +268,8 @@ class OpenRun:
         for result in results:
             if result.reason == Reason.BAD_MANIFEST:  # an import path or a keyword can be found wrong only on a worker
                 raise UsageError(f"{self.project.manifest}: {result.message}")
+            if not get_command_rules(self.plan.command).judges_a_change:
+                result = excuse_lack_of_memory(result)
             is_worth_repeating = result.verdict in BLOCKING | INCONCLUSIVE or result.reason == Reason.FAILS_AT_BASE
             if is_worth_repeating and not result.repeat:
                 result = replace(result, repeat=build_repeat_command(self.options, testbed.pool, result, {}))
@@ -274,6 +290,8 @@ class OpenRun:
             for result in blocking_gaps_as_results(self.plan, run.gaps):
                 self._session.record(result)
             is_stored = self.outputs.publish(run, self._session.finish())
+        if any(StoreUse.WROTE in testbed.pool.store_uses for testbed in self._state.testbeds):
+            compiled.remove_oldest_kernels(self.outputs.store)
         self._log.delete_journal()
         self.exit_code = exit_code(run.command, run.verdict, is_stored)
 
@@ -362,5 +380,9 @@ class OpenRun:
     def _pack_for_cluster(self, *trees: Tree) -> bundle.Bundle:
         """Pack the source files of these trees into the bundle that is sent to a cluster's nodes."""
         sources.require_ship_patterns_match(self.project.root, self.project.ship)
-        files = {tree: sources.source_files(tree) if tree.work_tree_root else self._source_files for tree in trees}
-        return bundle.pack(files)
+        sent, withheld = sources.split_for_sending(self.tree, self.project.ship, self._source_files)
+        files = {tree: sources.source_files(tree) if tree.work_tree_root else sent for tree in trees}
+        if withheld:
+            names = join_some([os.path.relpath(path, self.project.root) for path in withheld], 5)
+            self.notes.remarks.append(f"Not sent to the cluster, as git does not track them: {names}.")
+        return bundle.pack(files, withheld)

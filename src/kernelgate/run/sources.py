@@ -27,6 +27,7 @@ _EXCLUDED_NAME = re.compile(
 _ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
 # Modules, libraries and kernels, and the sources from which they are compiled on first use.
 LOADABLE = re.compile(r".*\.(py|so(\.\d+)*|cubin|fatbin|ptx|hsaco|cu|cuh|hip|c|cc|cpp|h|hpp)")
+_SOURCE_CODE = re.compile(r".*\.(py|pyi|pyx|pxd|ptx|cu|cuh|hip|c|cc|cpp|cxx|h|hh|hpp|inl)")
 # The files to which jobs send their console output, which change while they run.
 _LOG_FILE = re.compile(r".*\.log|nohup\.out|slurm-.*\.(out|err)")
 # These variables name folders that runs fill with code, and that CI often keeps in the work tree.
@@ -40,9 +41,8 @@ def source_files(tree: Tree, also: Sequence[str] = (), without: Sequence[Path] =
     Folders of its import path outside its root count too. Secrets, and links that lead elsewhere, are left out.
     """
     root = Path(tree.root)
-    import_folders = [(root / entry).resolve() for entry in tree.pythonpath]
     found: set[Path] = set()
-    for folder in {root, *(folder for folder in import_folders if root not in folder.parents)}:
+    for folder in _list_top_folders(tree):
         # A base revision is written out whole, wherever it lies.
         tracked = None if tree.work_tree_root else git.files_not_ignored(folder)
         found.update(_walk_files(folder, tracked))
@@ -57,6 +57,31 @@ def source_files(tree: Tree, also: Sequence[str] = (), without: Sequence[Path] =
         if not path.is_symlink() or path.resolve() in found:
             files.append(path)
     return sorted(files)
+
+
+def split_for_sending(tree: Tree, ship: Sequence[str], files: Sequence[Path]) -> tuple[list[Path], list[Path]]:
+    """Split the work tree's source `files` into those that may leave this machine, and the rest.
+
+    The first are what git tracks, untracked source code, and what the globs `ship` match. No list of names could tell
+    every secret among the other files.
+    """
+    root = Path(tree.root)
+    allowed: set[Path] = set()
+    for folder in _list_top_folders(tree):
+        allowed |= git.tracked_files(folder)
+    for pattern in ship:
+        allowed.update(_expand_ship_pattern(root, pattern))
+    allowed.update(path for path in files if _SOURCE_CODE.fullmatch(path.name))
+    # A link is sent as the file that it leads to.
+    sent = [path for path in files if path in allowed and (not path.is_symlink() or path.resolve() in allowed)]
+    return sent, sorted(set(files) - set(sent))
+
+
+def _list_top_folders(tree: Tree) -> set[Path]:
+    """Return a tree's root, and those folders of its import path that lie outside it."""
+    root = Path(tree.root)
+    import_folders = [(root / entry).resolve() for entry in tree.pythonpath]
+    return {root, *(folder for folder in import_folders if root not in folder.parents)}
 
 
 def _expand_ship_pattern(root: Path, pattern: str) -> Iterator[Path]:

@@ -13,12 +13,18 @@ from ..judging.run import judge_run
 from ..manifest.selection import on_device
 from ..records.case import Case
 from ..records.notes import Note, Topic
+from ..records.requests import StoreUse
 from ..records.result import Gap, Reason, Result
 from ..records.run import RUN_FORMAT, Environment, Run
 from ..report import coverage
 from .scope import describe_scope, find_scope_gaps
 from .state import RunState
 from .targets import find_uncompiled_cases
+
+_STORE_REMARKS = {
+    StoreUse.WAS_REFUSED: "Compiled kernels were not shared, as a worker cannot write to the store.",
+    StoreUse.GOT_NO_ANSWER: "Compiled kernels were not shared, as the store did not answer a worker.",
+}
 
 
 def summarize_finished_run(state: RunState) -> Run:
@@ -117,6 +123,7 @@ def _collect_notes(state: RunState) -> list[str]:
     incidents: Counter[str] = Counter()
     for testbed in state.testbeds:
         remarks += list(testbed.pool.remarks)
+        remarks += [remark for use, remark in _STORE_REMARKS.items() if use in testbed.pool.store_uses]
         incidents.update(testbed.pool.fleet.incidents)
     return [
         *dict.fromkeys(remarks),

@@ -3,23 +3,31 @@
 import io
 import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
+from ..errors import StoreSilent
 from . import files
 
 _FORMAT = b"kernelgate compiled kernel, format 1"
+_MOST_BYTES = 2 << 30
+_PRUNING_SECONDS = 60
 
 
 def fetch_kernel(store: str, key: str) -> dict[str, bytes]:
     """Return the files of the compiled kernel with this cache key, by name.
 
-    Return none if its archive is absent or damaged, so that the kernel is compiled again.
+    Return none if its archive is absent or damaged, so that the kernel is compiled again. Raise StoreSilent if the
+    store does not answer.
     """
     try:
-        with zipfile.ZipFile(io.BytesIO(_archive_path(store, key).read_bytes())) as archive:
+        path = _archive_path(store, key)
+        with zipfile.ZipFile(io.BytesIO(files.call_with_time_limit(path, path.read_bytes))) as archive:
             if archive.comment != _FORMAT:
                 return {}
             return {Path(member).name: archive.read(member) for member in archive.namelist()}
+    except StoreSilent:
+        raise
     except Exception:  # each remote file system has errors of its own
         return {}
 
@@ -32,6 +40,13 @@ def save_kernel(store: str, key: str, contents: Mapping[str, bytes]) -> None:
         for name, data in contents.items():
             archive.writestr(name, data)
     files.write(_archive_path(store, key), buffer.getvalue(), durable=False)
+
+
+def remove_oldest_kernels(store: Path) -> None:
+    """Delete the compiled kernels that were stored first, until the rest are within their limit."""
+    folder = store / files.COMPILED_FOLDER
+    with suppress(Exception):  # another run may be deleting too, and a job need not have the right to
+        files.call_with_time_limit(folder, lambda: files.remove_oldest(folder, ".zip", _MOST_BYTES), _PRUNING_SECONDS)
 
 
 def _archive_path(store: str, key: str) -> Path:

@@ -3,7 +3,9 @@
 import codecs
 import os
 import secrets
+import threading
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, TypeVar, cast
@@ -11,7 +13,7 @@ from typing import Any, Literal, TypeVar, cast
 import msgspec
 
 from .. import redaction
-from ..errors import InfrastructureError, UsageError
+from ..errors import InfrastructureError, StoreSilent, UsageError
 
 T = TypeVar("T")
 # By format number, the function that converts parsed JSON of that format to the next format.
@@ -20,6 +22,9 @@ Migrations = Mapping[int, Callable[[Any], Any]]
 COMPILED_FOLDER = "compiled-kernels"
 # With these protocols a write is atomic already, and a rename would be a copy.
 _OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss")
+_ANSWER_SECONDS = 10
+# In bytes a second.
+_SLOWEST_UPLOAD = 100_000
 
 
 class _Versioned(msgspec.Struct):
@@ -48,10 +53,46 @@ def is_remote(path: Path) -> bool:
     return hasattr(path, "protocol")
 
 
+def call_with_time_limit(path: Path, operation: Callable[[], T], seconds: float = _ANSWER_SECONDS) -> T:
+    """Return the result of an operation on `path`. Raise StoreSilent if that is remote, and takes over `seconds`.
+
+    Each remote file system has its own timeouts and retries, which add up to minutes. So the operation runs in a
+    thread, which is then left behind. An executor's thread would keep the process from ending.
+    """
+    if not is_remote(path):
+        return operation()
+    outcome: Future[T] = Future()
+
+    def run_operation() -> None:
+        """Carry the operation out, and pass on its result or its exception."""
+        try:
+            outcome.set_result(operation())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run_operation, daemon=True).start()
+    if not wait([outcome], seconds).done:
+        raise StoreSilent(f"{path}: the store did not answer within {seconds:g} s")
+    return outcome.result()
+
+
+def require_answer(store: Path) -> None:
+    """Raise StoreSilent unless a store answers a small request within seconds. A refusal is an answer too."""
+
+    def ask() -> None:
+        """Ask whether the store has a file that no store has."""
+        with suppress(Exception):
+            (store / "is-it-answering").exists()
+
+    call_with_time_limit(store, ask)
+
+
 def find_stored_files(folder: Path, pattern: str) -> list[Path]:
     """Return the sorted paths below a store whose names match a pattern. The many compiled kernels are not searched."""
+    require_answer(folder)
     try:
-        entries = [entry for entry in folder.glob("*") if entry.name != COMPILED_FOLDER]
+        # Not `glob`, for which some file systems list all that lies below, and hide that a bucket does not exist.
+        entries = [entry for entry in folder.iterdir() if entry.name != COMPILED_FOLDER]
         found = []
         for entry in entries:
             if entry.match(pattern):
@@ -59,8 +100,21 @@ def find_stored_files(folder: Path, pattern: str) -> list[Path]:
             elif entry.is_dir():
                 found.extend(entry.rglob(pattern))
         return sorted(found, key=str)
+    except (FileNotFoundError, NotADirectoryError):
+        raise UsageError(f"{folder} does not exist, or holds no runs yet; check --store") from None
     except Exception as error:  # each remote file system has errors of its own
         raise InfrastructureError(f"{folder}: cannot be listed: {_describe_error(error)}") from None
+
+
+def remove_oldest(folder: Path, suffix: str, most_bytes: int) -> None:
+    """Delete the oldest of a folder's files whose names end in `suffix`, until the rest take at most `most_bytes`."""
+    stats = [(entry.stat(), entry) for entry in folder.iterdir() if entry.name.endswith(suffix)]
+    kept_bytes = 0
+    for stat, entry in sorted(stats, key=lambda pair: pair[0].st_mtime, reverse=True):
+        is_newest = not kept_bytes
+        kept_bytes += stat.st_size
+        if kept_bytes > most_bytes and not is_newest:
+            entry.unlink(missing_ok=True)
 
 
 def read(path: Path, record_type: type[T], newest_format: int, migrations: Migrations | None = None) -> T:
@@ -123,7 +177,7 @@ def write(path: Path, data: bytes, durable: bool = True) -> None:
     protocol = getattr(path, "protocol", "")
     with reporting_write_errors(path):
         if protocol in _OBJECT_STORES:
-            path.write_bytes(data)
+            call_with_time_limit(path, lambda: path.write_bytes(data), _ANSWER_SECONDS + len(data) / _SLOWEST_UPLOAD)
             return
         temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -10,6 +11,9 @@ from . import files
 from .migration import RUN_MIGRATIONS
 
 T = TypeVar("T")
+
+_EXPENDABLE_SUFFIX = ".auto.json"
+_MOST_EXPENDABLE_BYTES = 256 << 20
 
 
 def read_run(path: Path) -> Run:
@@ -28,8 +32,20 @@ def write_run(path: Path, run: Run) -> None:
 
 
 def add_to_history(folder: Path, run: Run) -> None:
-    """Add a run to a store, as a file for each GPU model. Files are named by time and content, so none is replaced."""
+    """Add a run to a store for good."""
+    _write_parts(folder, run, ".json")
+
+
+def add_to_default_history(folder: Path, run: Run) -> None:
+    """Add a run that nobody asked to store to a folder, and delete the oldest such runs that exceed their limit."""
+    _write_parts(folder, run, _EXPENDABLE_SUFFIX)
+    with suppress(FileNotFoundError):  # another run is deleting too
+        files.remove_oldest(folder, _EXPENDABLE_SUFFIX, _MOST_EXPENDABLE_BYTES)
+
+
+def _write_parts(folder: Path, run: Run, suffix: str) -> None:
+    """Write a file for each of a run's GPU models. Files are named by time and content, so none is replaced."""
     started = re.sub("[-:]", "", run.started)
     for part in run.by_hardware():
         digest = hashlib.sha256(files.encode(part)).hexdigest()[:12]
-        write_run(folder / f"{started}-{run.command}-{digest}.json", part)
+        write_run(folder / f"{started}-{run.command}-{digest}{suffix}", part)

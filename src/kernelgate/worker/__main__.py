@@ -10,6 +10,7 @@ import signal
 import socket
 import sys
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -32,6 +33,8 @@ def main(pipe: int, page: int) -> int:
     `pipe` and `page` are the file descriptors of the connection to the supervisor and of the shared status page.
     """
     end_with_parent()
+    with contextlib.suppress(OSError):  # so that a lack of memory kills a worker, whose case can be repeated
+        Path("/proc/self/oom_score_adj").write_text("1000")
     redaction.watch_environment()
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)

@@ -6,6 +6,7 @@ import time
 import traceback
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,9 +26,11 @@ from ..harness.blame import (
     Skip,
     Unmeasurable,
     is_device_working,
+    is_out_of_memory,
     set_synchronizer,
 )
 from ..harness.importing import Importer
+from ..harness.missing_files import MissingFileLog
 from ..harness.sides import Side
 from ..measure.workload import NoGradients
 from ..records.requests import Check, MakeLaunches, Reply, Request, RunTests, WorkerSpec
@@ -62,6 +65,7 @@ class Worker:
 
     def __init__(self, spec: WorkerSpec) -> None:
         """Set this process up for good as `spec` describes: Triton, the device, torch, and the project's imports."""
+        _choose_gpus(spec)
         _set_up_triton(spec)
         self._backend = open_backend(spec)
         set_synchronizer(self._backend.synchronize)
@@ -80,6 +84,7 @@ class Worker:
 
         self._side = Side(spec.tree)
         self._side.enter()
+        self._missing_files = MissingFileLog(Path(spec.tree.root)) if spec.is_tree_sent else None
         self._importer = Importer(self._side)
         self._importer.install_hook()
         self._handlers = Handlers(self._backend, self._importer, self.environment.hardware)
@@ -113,10 +118,12 @@ class Worker:
             environment,
             self._handlers.recorder.launches if isinstance(request, Check | MakeLaunches) else output.answer,
             poisoned=output.needs_fresh_process or not is_usable,
-            remarks=[*guard.notes(), *specialisations.notes()],
+            remarks=guard.notes(),
             gaps=[*output.gaps, *guard.gaps()],
             rules_out=fatal_variation,
             is_refusal=is_refusal,
+            missing_files=self._missing_files.take() if self._missing_files else [],
+            store_use=specialisations.get_store_use(),
         )
         return RequestOutcome(reply, output.trial, None if output.result.verdict == "skipped" else exception)
 
@@ -180,7 +187,7 @@ class Worker:
                 return self._make_result(request, "error", message, Reason.NO_GRADIENTS)
             case ProjectError():
                 return self._result_from_project_error(request, error)
-            case torch.OutOfMemoryError():
+            case _ if is_out_of_memory(error):
                 message = f"kernelgate ran out of memory: {error}"
                 return self._make_result(request, "error", message, Reason.OUT_OF_MEMORY)
         message = f"kernelgate itself failed:\n{traceback.format_exc()}"
@@ -207,6 +214,16 @@ class Worker:
     ) -> Result:
         """Return a result for the request's case on this worker's hardware."""
         return Result.of(request.case, self.environment.hardware, verdict, message, reason=reason)
+
+
+def _choose_gpus(spec: WorkerSpec) -> None:
+    """Show this process only its leased GPUs. With several, let the ranks that a test starts print their stacks."""
+    if spec.gpu_ids:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(spec.gpu_ids)
+    if len(spec.gpu_ids) > 1:
+        os.environ["KERNELGATE_STACKS"] = f"/proc/{os.getpid()}/fd/{os.dup(2)}"
+        folders = [str(Path(__file__).with_name("rank_startup")), os.environ.get("PYTHONPATH")]
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
 
 
 def _set_up_triton(spec: WorkerSpec) -> None:

@@ -20,7 +20,7 @@ def test_conditions_are_read_through_nvmls_own_names(monkeypatch):
     answers = {
         "nvmlInit": None,
         "nvmlDeviceGetHandleByUUID": "card",
-        "nvmlDeviceGetCurrentClocksThrottleReasons": pynvml.nvmlClocksThrottleReasonSwPowerCap | 1,
+        "nvmlDeviceGetCurrentClocksEventReasons": pynvml.nvmlClocksThrottleReasonSwPowerCap | 1,
         "nvmlDeviceGetClockInfo": 1755,
         "nvmlDeviceGetComputeRunningProcesses": [SimpleNamespace(pid=pid) for pid in (7, 8)],
         "nvmlDeviceGetProcessUtilization": [SimpleNamespace(pid=pid, smUtil=40) for pid in (8, 99)],
@@ -28,6 +28,12 @@ def test_conditions_are_read_through_nvmls_own_names(monkeypatch):
     for name, answer in answers.items():
         monkeypatch.setattr(pynvml, name, lambda *_, answer=answer: answer)
     assert nvml.read_conditions("GPU-a") == Conditions(os.getpid(), 1755, "its power cap", [7, 8], [8], True)
+
+    def has_no_samples(*_):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetProcessUtilization", has_no_samples)
+    assert nvml.read_conditions("GPU-a") == Conditions(os.getpid(), 1755, "its power cap", [7, 8], [], True)
     monkeypatch.setitem(sys.modules, "pynvml", None)
     assert nvml.read_conditions("GPU-b") is None
 

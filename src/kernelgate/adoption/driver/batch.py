@@ -72,7 +72,7 @@ def make_request(testbed: Testbed, batch: Batch) -> RunTests:
         batch.case,
         testbed.seed,
         batch.tests,
-        watches=True,
+        watches=batch.case.gpus == 1,  # a case is checked on one GPU
         known=list(testbed.project.contracts.entries),
         interpreter_seconds=interpreter_seconds(testbed),
     )
@@ -205,7 +205,7 @@ class _BatchRunner:
             self.ran.leftovers += split_into_batches(self.ran.case, tests, size=1)
             return {}
         [test] = tests
-        if lost.reason == Reason.TIMED_OUT and self.testbed.pool.is_interpreted:
+        if lost.reason == Reason.TIMED_OUT and self.testbed.pool.is_interpreted and self.ran.case.gpus == 1:
             finding = Finding(test, "skipped", f"{test}: {TOO_SLOW_MESSAGE}", reason=Reason.BEYOND_INTERPRETER)
         else:
             finding = replace(lost.findings[0], check=test, message=f"{test}: {lost.message}", reason=lost.reason)

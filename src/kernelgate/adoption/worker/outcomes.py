@@ -224,7 +224,7 @@ class _RecordingRunner(PytestRunner):
         verdict: CheckVerdict = "error" if self._is_missing_dependency(error) else "failed"
         finding = Finding(test_id, verdict, message, severity={_build_failure_signature(node, excinfo): 1.0})
         finding = blame.add_exception(finding, error)
-        if blame.ProjectError("kernel", error).is_out_of_memory:
+        if blame.is_out_of_memory(error):
             finding = replace(finding, reason=Reason.OUT_OF_MEMORY)
         return TestOutcome(finding, does_not_fit=self._is_interface_mismatch(error, excinfo))
 

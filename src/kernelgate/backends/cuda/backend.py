@@ -138,7 +138,7 @@ class CudaBackend(Backend):
     def describe(self) -> Environment:
         """Return the GPU's model, a digest of its UUID, the timing method and the software's versions."""
         versions = software_versions() | {"cuda": str(torch.version.cuda)}
-        versions |= _driver_version() | compiler.ptxas_version()
+        versions |= _driver_version() | compiler.ptxas_version(10 * self._gpu.major + self._gpu.minor)
         card = hashlib.sha256(str(self._gpu.uuid).encode()).hexdigest()[:8]  # baselines are published
         # Once CUPTI has been tried it slows every launch, so a command that times nothing assumes that it works.
         timer = self.timer if self.may_time or self.sanitized else CuptiTimer

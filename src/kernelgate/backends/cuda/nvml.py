@@ -20,7 +20,7 @@ def read_conditions(uuid: str) -> Conditions | None:
         return None
     nvml, gpu = opened
     try:
-        reasons = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(gpu)
+        reasons = nvml.nvmlDeviceGetCurrentClocksEventReasons(gpu)
         clock = nvml.nvmlDeviceGetClockInfo(gpu, nvml.NVML_CLOCK_SM)
         pids = [process.pid for process in nvml.nvmlDeviceGetComputeRunningProcesses(gpu)]
     except nvml.NVMLError:
@@ -28,8 +28,9 @@ def read_conditions(uuid: str) -> Conditions | None:
     try:
         samples = nvml.nvmlDeviceGetProcessUtilization(gpu, int((time.time() - _RECENT_SECONDS) * 1e6))
         busy = [pid for pid in pids if any(sample.pid == pid and sample.smUtil for sample in samples)]
-    except nvml.NVMLError:
-        busy = pids
+    except nvml.NVMLError as error:
+        has_no_samples = error.value == nvml.NVML_ERROR_NOT_FOUND  # so no process has run anything lately
+        busy = [] if has_no_samples else pids
     throttles = [name for bits, name in _THROTTLES.items() if reasons & bits]
     is_only_power_capped = throttles == [_THROTTLES[_POWER_CAP]]
     return Conditions(os.getpid(), clock, " and ".join(throttles), pids, busy, is_only_power_capped)

@@ -20,7 +20,6 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from . import compat
 from .guard import internal
 
 _LOCATION = re.compile(r'"([^"\n]*)"(?=:\d+:\d+)')
@@ -54,7 +53,8 @@ def install() -> None:
         return lookup(key)
 
     compiler.get_cache_manager = get_cache_manager
-    compat.allow_cache_hits()
+    internal(":knobs").compilation.always_compile = False
+    os.environ["TRITON_ALWAYS_COMPILE"] = "1"  # setting the knob has set the variable too
     _disable_autotune_disk_cache()
 
 
@@ -137,7 +137,8 @@ def _hash_backend_inputs(options: Any) -> list[str]:
     They go into the kernel's cache key, as Triton's own has at most the files' names. If a hook or hand-edited IR
     alters the compilation, a random token is returned instead, so that the cache never hits.
     """
-    if compat.has_overridden_stages():
+    knobs = internal(":knobs")
+    if knobs.runtime.add_stages_inspection_hook or knobs.compilation.override:
         return [secrets.token_hex()]  # what they will do cannot be known, so nothing else gets this key
     names = re.split("[ =,]", getattr(options, "ptx_options", None) or "")
     names.append(getattr(options, "ir_override", None) or "")

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from .compat import nvidia_tool
 from .guard import Feature, allows, internal
 
 
@@ -14,23 +13,24 @@ def pin_ptxas() -> None:
 
     Otherwise torch.compile would set it to its own ptxas, for the rest of the process.
     """
-    if ptxas := _find_ptxas():
-        os.environ.setdefault("TRITON_PTXAS_PATH", ptxas.path)
+    if allows(Feature.COMPILER):
+        with suppress(RuntimeError):  # it has none
+            os.environ.setdefault("TRITON_PTXAS_PATH", internal(":knobs").nvidia.ptxas.path)
 
 
 def preload() -> None:
     """Import Triton's compiler and hash its library now, so that forks need not at their first compilation."""
     if os.environ.get("TRITON_INTERPRET") == "1" or not allows(Feature.COMPILER):
         return
-    for module in (internal("runtime.cache"), internal("compiler.compiler")):
-        if hasattr(module, "triton_key"):  # which module has it depends on the release
-            module.triton_key()
+    internal("runtime.cache:triton_key")()
 
 
-def ptxas_version() -> dict[str, str]:
-    """Return {"ptxas": version} for the ptxas that Triton uses, or {} if it has none."""
-    ptxas = _find_ptxas()
-    return {"ptxas": ptxas.version} if ptxas else {}
+def ptxas_version(arch: int) -> dict[str, str]:
+    """Return {"ptxas": version} for the ptxas that Triton uses for an architecture such as 90, or {} if it has none."""
+    if allows(Feature.COMPILER):
+        with suppress(RuntimeError):
+            return {"ptxas": internal("backends.nvidia.compiler:get_ptxas")(arch).version}
+    return {}
 
 
 def wrap_compiling(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
@@ -38,11 +38,3 @@ def wrap_compiling(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> 
     if allows(Feature.COMPILER):
         for module in (internal(""), internal("compiler"), internal("compiler.compiler")):
             module.compile = wrap(module.compile)
-
-
-def _find_ptxas() -> Any:
-    """Return the `path` and `version` of the ptxas that Triton uses, or None if it has none."""
-    if allows(Feature.COMPILER):
-        with suppress(RuntimeError, AttributeError, ImportError):
-            return nvidia_tool("ptxas")
-    return None

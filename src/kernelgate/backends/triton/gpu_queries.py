@@ -129,7 +129,7 @@ def set_compile_target(arch: int | str) -> None:
             get_current_target=_always_returning(target),
             get_active_torch_device=_always_returning(torch.device("cpu")),
             get_device_interface=_always_returning(torch.cuda),
-            get_benchmarker=_always_returning(None),  # Triton 3.3 asks as soon as an autotuner is defined
+            get_benchmarker=_always_returning(None),
             get_device_capability=_always_returning(card.capability),
             utils=_PartialShim(get_device_properties=lambda _: _describe_as_triton(card)),
         )

@@ -9,14 +9,13 @@ import importlib
 import importlib.util
 import operator
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from enum import Enum
 from typing import Any
 
 from ...records.result import Gap, Reason
-from . import backports
 
-KNOWN_VERSIONS = ("3.3", "3.4", "3.5", "3.6", "3.7", "3.8", "3.9")
+KNOWN_VERSIONS = ("3.6", "3.7", "3.8", "3.9")
 
 _BUILDER = "runtime.interpreter:InterpreterBuilder"
 # The errors on which Triton's autotuner passes over a config.
@@ -121,10 +120,14 @@ class Feature(Enum):
     COMPILER = (
         "ptxas is not recorded, and compiling counts as running",
         "compiler:compile",
+        ":knobs",
+        "backends.nvidia.compiler:get_ptxas",
+        "runtime.cache:triton_key",
     )
     PARALLEL_COMPILING = (
         "each worker compiles by itself, on one core, and keeps nothing",
         "compiler:compile",
+        ":knobs",
         "compiler.compiler:get_cache_manager",
         "compiler:ASTSource.hash",
         "compiler:ASTSource.make_ir",
@@ -153,9 +156,7 @@ class Feature(Enum):
 
 # Internals that only some releases have. The code that fetches one also copes without it.
 OPTIONAL_INTERNALS = (
-    ":knobs",
     "_C.libtriton:gluon_ir.GluonOpBuilder",
-    "backends.nvidia.compiler:_path_to_binary",
     "language.extra.libdevice",
     "language.extra.cuda.libdevice",
 )
@@ -185,7 +186,6 @@ def allows(feature: Feature) -> bool:
     if importlib.util.find_spec("triton") is None:
         return False
     release = ".".join(internal("").__version__.split(".")[:2])
-    _apply_backports()
     is_version_accepted = release in KNOWN_VERSIONS or feature not in _NEED_A_KNOWN_VERSION
     if is_version_accepted and all(map(has_internal, feature.internals)):
         return True
@@ -239,13 +239,6 @@ def gaps() -> list[Gap]:
 def notes() -> list[str]:
     """Return a sentence for the user about each convenience or speed-up that the installed Triton does not support."""
     return [f"{_describe_loss(feature)}." for feature in _lost_features if feature not in _GAP_REASONS]
-
-
-@functools.cache
-def _apply_backports() -> None:
-    """Bring an old Triton's interpreter up to the interface of later releases, once in each process."""
-    with suppress(AttributeError, ImportError):  # `allows` reports whatever is then missing
-        backports.apply(internal("runtime.interpreter"), internal("runtime.jit:KernelInterface"))
 
 
 def _describe_loss(feature: Feature) -> str:

@@ -27,7 +27,6 @@ from ...patching import patched
 from ...records.measurement import GpuKernel
 from ...records.targets import MAX_THREADS, Card
 from . import gpu_queries, ptx, tuners
-from .compat import nvidia_tool
 from .guard import Feature, allows, internal
 
 # Triton specialises a kernel on whether each pointer is a multiple of this.
@@ -219,7 +218,8 @@ def _read_resource_usage(cubin: bytes) -> dict[str, int]:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        report = subprocess.check_output([nvidia_tool("cuobjdump").path, "-res-usage", file.name], text=True)
+        cuobjdump = internal(":knobs").nvidia.cuobjdump.path
+        report = subprocess.check_output([cuobjdump, "-res-usage", file.name], text=True)
     return {name: int(count) for name, count in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", report)}
 
 

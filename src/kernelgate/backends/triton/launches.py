@@ -81,6 +81,12 @@ def integer_arguments(function: Any, args: tuple[Any, ...], kwargs: dict[str, An
     return {name: values[name] for name in run_time_names if type(values[name]) is int}
 
 
+def resolve_grid(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Return the sizes of a launch's grid, which may be a function of its arguments and of their defaults."""
+    values = _arguments_by_name(function, args, kwargs)
+    return values["grid"](values) if callable(values["grid"]) else values["grid"]
+
+
 def uses_tf32(compiled: Any) -> bool:
     """Return whether a compiled kernel multiplies in TF32.
 
@@ -109,7 +115,7 @@ def _describe_kernel(
 ) -> GpuKernel:
     """Describe one launch: its grid, constants and code hash, and its resources or, if interpreted, its tile sizes."""
     values = _arguments_by_name(function, args, kwargs)
-    grid = values["grid"](values) if callable(values["grid"]) else values["grid"]
+    grid = resolve_grid(function, args, kwargs)
     constants = constexpr_arguments(function, args, kwargs)
     constants |= {option: values[option] for option in _LAUNCH_OPTIONS if option in kwargs}
     kernel = GpuKernel(

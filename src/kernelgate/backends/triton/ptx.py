@@ -1,6 +1,7 @@
 """Reads a compiled kernel's PTX: hashes it, and finds the instructions that bear on the kernel's speed."""
 
 import hashlib
+import os
 import re
 from typing import Any, NamedTuple
 
@@ -37,6 +38,11 @@ def code_hash(compiled: Any) -> str:
         code = _DEBUG_INFORMATION.sub("", compiled.asm.get("ptx", compiled.hash))
         _code_hashes[compiled.hash] = short_hash(code)
     return _code_hashes[compiled.hash]
+
+
+def describe_ptxas_options(compiled: Any) -> tuple[str | None, ...]:
+    """Return the options and the variables by which ptxas makes other machine code of the same PTX."""
+    return getattr(compiled.metadata, "ptx_options", None), *map(os.environ.get, ("PTXAS_OPTIONS", "DISABLE_PTXAS_OPT"))
 
 
 def short_hash(text: str) -> str:

@@ -12,7 +12,8 @@ from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
-from ...errors import KernelgateError
+from ...errors import KernelgateError, StoreSilent
+from ...records.requests import StoreUse
 from ...store import compiled
 from . import cache_keys
 from .cache_keys import StopCompiling
@@ -24,8 +25,8 @@ _INDEX_PREFIX = "__grp__"
 
 # The list of the open `collecting_compile_jobs` block, if there is one.
 _collected: ContextVar["list[Specialisation] | None"] = ContextVar("collected", default=None)
-# One byte, which the worker shares with its forks: whether writing a kernel to the store has failed.
-_has_upload_failed: Any = [0]
+# One byte, which the worker shares with its forks: the highest `StoreUse` so far.
+_store_use: Any = [StoreUse.NONE]
 
 
 @dataclass
@@ -42,8 +43,7 @@ class Specialisation:
     @property
     def is_missing_from_cache(self) -> bool:
         """Return whether Triton's cache on disk lacks this specialisation. Return False for any other kind of cache."""
-        folder = getattr(self.cache, "cache_dir", None)
-        return bool(folder) and not any(Path(str(folder)).glob(f"{_INDEX_PREFIX}*"))
+        return bool(getattr(self.cache, "cache_dir", None)) and not self._list_cached_files()
 
     def try_lock(self) -> socket.socket | None:
         """Take the machine-wide lock for compiling this specialisation. Return None if another process holds it."""
@@ -57,10 +57,10 @@ class Specialisation:
         """
         if not self.is_missing_from_cache:
             return
-        if self.store and self._download(self.store):
+        if self.store and get_store_use() < StoreUse.GOT_NO_ANSWER and self._download(self.store):
             return
         self.compile()
-        if self.store and not _has_upload_failed[0]:
+        if self.store and get_store_use() < StoreUse.WAS_REFUSED:
             self._upload(self.store)
 
     def wait_until_cached(self) -> None:
@@ -74,7 +74,11 @@ class Specialisation:
 
     def _download(self, store: str) -> bool:
         """Copy the compiled files from the store into Triton's cache, and return whether the store had them."""
-        contents = compiled.fetch_kernel(store, self.key)
+        try:
+            contents = compiled.fetch_kernel(store, self.key)
+        except StoreSilent:
+            _note_store_use(StoreUse.GOT_NO_ANSWER)
+            return False
         if not contents:
             return False
         paths = {name: self.cache.put(data, name) for name, data in contents.items()}
@@ -83,12 +87,23 @@ class Specialisation:
 
     def _upload(self, store: str) -> None:
         """Copy the compiled files from Triton's cache to the store. A failure turns all later uploads off."""
-        [index] = Path(self.cache.cache_dir).glob(f"{_INDEX_PREFIX}*")
-        paths = self.cache.get_group(index.name.removeprefix(_INDEX_PREFIX))
+        contents = {name: Path(path).read_bytes() for name, path in self._list_cached_files().items()}
         try:
-            compiled.save_kernel(store, self.key, {name: Path(path).read_bytes() for name, path in paths.items()})
+            compiled.save_kernel(store, self.key, contents)
+            _note_store_use(StoreUse.WROTE)
+        except StoreSilent:
+            _note_store_use(StoreUse.GOT_NO_ANSWER)
         except KernelgateError:
-            _has_upload_failed[0] = 1
+            _note_store_use(StoreUse.WAS_REFUSED)
+
+    def _list_cached_files(self) -> dict[str, str]:
+        """Return the paths of the compiled files that Triton would find in its cache, by name.
+
+        Its index holds absolute paths, so it finds none in a cache that has been moved.
+        """
+        for index in Path(self.cache.cache_dir).glob(f"{_INDEX_PREFIX}*"):
+            return dict(self.cache.get_group(index.name.removeprefix(_INDEX_PREFIX)) or {})
+        return {}
 
 
 def compile_each_once(store: str | None) -> None:
@@ -97,8 +112,8 @@ def compile_each_once(store: str | None) -> None:
     They share it through Triton's disk cache, and across machines through the storage location `store`, if given. Call
     this before any kernel is launched.
     """
-    global _has_upload_failed
-    _has_upload_failed = mmap.mmap(-1, 1)
+    global _store_use
+    _store_use = mmap.mmap(-1, 1)
     cache_keys.install()
     wrap_compiling(partial(_make_shared_compile, store))
 
@@ -158,8 +173,11 @@ def try_lock(name: str) -> socket.socket | None:
     return lock
 
 
-def notes() -> list[str]:
-    """Return a list with a warning if uploading compiled kernels to the shared storage has failed, or else []."""
-    if _has_upload_failed[0]:
-        return ["Compiled kernels were not shared, as a worker cannot write to the store."]
-    return []
+def get_store_use() -> StoreUse:
+    """Return the most notable thing that has happened between the store and this worker, or its forks."""
+    return StoreUse(_store_use[0])
+
+
+def _note_store_use(use: StoreUse) -> None:
+    """Record something that has happened with the store, unless something more notable has."""
+    _store_use[0] = max(use, get_store_use())

@@ -5,7 +5,7 @@ an interpreted kernel behind an autotuner, which it returns as it is.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 from ...harness.torch_internals import is_traced_tensor
@@ -38,9 +38,5 @@ def intercepting_traced_launches(on_launch: Callable[[bool], None]) -> Iterator[
 
         return launch
 
-    with ExitStack() as patches:
-        # In old releases, an interpreted kernel is no `KernelInterface`.
-        for owner in (kernel_interface, internal("runtime.interpreter:InterpretedFunction")):
-            if "__getitem__" in vars(owner):
-                patches.enter_context(patched(owner, __getitem__=bind_grid))
+    with patched(kernel_interface, __getitem__=bind_grid):
         yield

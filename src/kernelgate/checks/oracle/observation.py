@@ -11,8 +11,7 @@ from ...harness.torch_internals import is_zero_without_memory
 Observation = dict[str, torch.Tensor | None]
 Tensors = Mapping[str, torch.Tensor]
 
-# torch 2.7 lacks it.
-PACKED_FP4 = getattr(torch, "float4_e2m1fn_x2", None)
+PACKED_FP4 = torch.float4_e2m1fn_x2
 _FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _INTEGER_DTYPES_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

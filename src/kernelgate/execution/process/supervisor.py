@@ -4,8 +4,13 @@ import threading
 from collections.abc import Mapping
 from typing import Protocol
 
-from ...records.requests import Answer, Reply, Request, WorkerSpec, request_without_variation
+from msgspec.structs import replace
+
+from ...backends import device_kinds
+from ...records.case import Device
+from ...records.requests import Answer, Reply, Request, StoreUse, WorkerSpec, request_without_variation
 from ...records.run import Environment
+from ..capacity import Capacity, count_cores, measure_free_host_bytes
 from .spawning import Spawner
 from .worker_process import TimeLimits, WorkerProcess
 
@@ -15,6 +20,8 @@ class DeviceLease(Protocol):
 
     node: str
     slots: int
+    # The GPUs that it holds, by their index or UUID on its node.
+    gpu_ids: tuple[str, ...]
 
     def start(self, slot: int, spec: WorkerSpec) -> Environment:
         """Start a slot's worker unless it is running, and return its hardware and software versions."""
@@ -24,6 +31,9 @@ class DeviceLease(Protocol):
 
     def stop(self, from_slot: int) -> None:
         """Kill the workers of the slots numbered `from_slot` and higher."""
+
+    def retire(self, slot: int) -> None:
+        """Kill one slot's workers, once they have answered the requests that are under way."""
 
     def close(self) -> None:
         """Kill all workers, and release the device."""
@@ -35,6 +45,7 @@ class Supervisor:
     def __init__(self, variables: Mapping[str, str]) -> None:
         """Begin without any worker. Each worker will get the environment `variables`."""
         self._spawner = Spawner(variables)
+        self._is_store_silent = False
         self._workers: dict[tuple[int, WorkerSpec], WorkerProcess] = {}
         self._start_locks: dict[tuple[int, WorkerSpec], threading.Lock] = {}
         self._request_locks: dict[tuple[int, WorkerSpec], threading.Lock] = {}
@@ -51,6 +62,7 @@ class Supervisor:
         """
         with self._request_locks.setdefault((slot, spec), threading.Lock()):
             reply = self._get_or_start_worker(slot, spec).run(request, limits)
+        self._is_store_silent |= reply.store_use is StoreUse.GOT_NO_ANSWER
         if retry := request_without_variation(request, reply):
             return self.run(slot, spec, retry, limits)
         return reply
@@ -62,6 +74,18 @@ class Supervisor:
             worker.kill()
         for worker in workers:
             worker.stop()
+
+    def retire(self, slot: int) -> None:
+        """Kill one slot's workers, once they have answered the requests that are under way."""
+        for key in [key for key in list(self._workers) if key[0] == slot]:
+            with self._request_locks.setdefault(key, threading.Lock()):
+                if worker := self._workers.pop(key, None):
+                    worker.stop()
+
+    def measure_capacity(self, device: Device, gpu_id: str | None) -> Capacity:
+        """Return the cores and the free memory of this machine, and of one of its GPUs. Raise if that is unusable."""
+        gpu_bytes = device_kinds()[device].measure_free_bytes(gpu_id) if gpu_id else None
+        return Capacity(count_cores(), measure_free_host_bytes(), gpu_bytes)
 
     def close(self) -> None:
         """Kill all workers and their fork servers."""
@@ -76,5 +100,7 @@ class Supervisor:
                 return worker
             if worker:
                 worker.stop()
-            worker = self._workers[slot, spec] = WorkerProcess.start(spec, self._spawner)
+            # Each new worker would wait for the store again.
+            actual_spec = replace(spec, store=None) if self._is_store_silent else spec
+            worker = self._workers[slot, spec] = WorkerProcess.start(actual_spec, self._spawner)
             return worker

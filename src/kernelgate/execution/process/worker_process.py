@@ -71,6 +71,7 @@ class WorkerProcess:
         self._status_page = status_page
         self._janitor = janitor
         self._is_stopped = False
+        self._was_told_to_end = False
 
     @classmethod
     def start(cls, spec: WorkerSpec, spawner: Spawner) -> Self:
@@ -108,6 +109,7 @@ class WorkerProcess:
 
     def kill(self) -> None:
         """Send the worker SIGKILL, without waiting for it to exit."""
+        self._was_told_to_end = True
         with contextlib.suppress(ProcessLookupError, PermissionError):
             self._process.send_signal(signal.SIGKILL)
 
@@ -160,17 +162,51 @@ class WorkerProcess:
         """Have a hung worker print its stack, kill it, and return a reply that reports the timeout."""
         self._process.send_signal(signal.SIGUSR1)
         time.sleep(_POLL_SECONDS)
+        descendants = self._list_descendants()
+        rank_stacks = self._collect_stacks(descendants) if request.case.gpus > 1 else []
         self.stop()
-        return self._build_failure_reply(request, symptom, started, Reason.TIMED_OUT)
+        for process in descendants:  # torchrun gives each rank a session of its own
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        reply = self._build_failure_reply(request, symptom, started, Reason.TIMED_OUT)
+        if not rank_stacks:
+            return reply
+        message = "\n".join([reply.result.message, *rank_stacks])
+        findings = [replace(finding, message=message) for finding in reply.result.findings]
+        return replace(reply, result=replace(reply.result, message=message, findings=findings))
+
+    def _list_descendants(self) -> list[psutil.Process]:
+        """Return the processes that the worker has started, and theirs, the oldest first."""
+        with contextlib.suppress(psutil.Error):
+            return sorted(psutil.Process(self._process.pid).children(recursive=True), key=lambda process: process.pid)
+        return []
+
+    def _collect_stacks(self, processes: list[psutil.Process]) -> list[str]:
+        """Have each Python process among these print its stack, and return those that run the project's code."""
+        stacks = []
+        for process in processes:
+            size_before = self._output.seek(0, os.SEEK_END)
+            with contextlib.suppress(psutil.Error):
+                if "python" in Path(process.exe()).name:  # the signal would end any other program
+                    process.send_signal(signal.SIGUSR1)
+                    time.sleep(_POLL_SECONDS)
+            dump = os.pread(self._output.fileno(), _MAX_OUTPUT_BYTES, size_before).decode(errors="replace")
+            self._output.truncate(size_before)
+            if stack := _extract_project_stack(dump, self._root):
+                stacks.append(f"its process {process.pid} was at, innermost first:\n{stack}")
+        return stacks
 
     def _handle_crash(self, request: Request[Answer], started: float) -> Reply[Answer]:
         """Clean up after a worker that died, and return a reply that reports the crash or the kill from outside."""
         was_killed = self._was_killed_from_outside()
+        # SIGKILL is how the system says that the host, or the cgroup, has run out of memory.
+        is_out_of_memory = self._process.returncode == -signal.SIGKILL and not self._was_told_to_end
         self.stop()
         symptom = f"crashed its process ({self._describe_exit()})"
         if not was_killed:
             return self._build_failure_reply(request, symptom, started, None)
-        reply = self._build_failure_reply(request, symptom, started, Reason.MACHINERY_FAILED)
+        reason = Reason.OUT_OF_MEMORY if is_out_of_memory else Reason.MACHINERY_FAILED
+        reply = self._build_failure_reply(request, symptom, started, reason)
         return replace(reply, was_killed=True, rules_out="")
 
     def _was_killed_from_outside(self) -> bool:
@@ -276,6 +312,18 @@ def _find_innermost_project_frame(output: str, root: str) -> str | None:
         if f'File "{project_prefix}' in line and "site-packages" not in line and kernelgate_prefix not in line:
             return line.strip().replace(project_prefix, "")
     return None
+
+
+def _extract_project_stack(dump: str, root: str) -> str:
+    """Return the frames of a faulthandler dump, from each thread's innermost to its outermost in the project's code."""
+    project_prefix = _to_faulthandler_prefix(root)
+    kept = []
+    for thread in dump.split("\n\n"):
+        frames = [line for line in thread.splitlines() if line.startswith("  File ")]
+        own = [depth for depth, frame in enumerate(frames) if project_prefix in frame and "site-packages" not in frame]
+        if own:
+            kept += frames[: own[-1] + 1]
+    return "\n".join(kept).replace(project_prefix, "")
 
 
 def _to_faulthandler_prefix(folder: str | Path) -> str:

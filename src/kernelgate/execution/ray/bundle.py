@@ -24,14 +24,16 @@ class Bundle:
     archives: dict[str, bytes] = field(default_factory=dict)
     # For each tree's root on this machine, its path among the unpacked archives.
     tree_folders: dict[str, str] = field(default_factory=dict)
+    # The work tree's files that stay on this machine because git does not track them.
+    withheld: frozenset[Path] = frozenset()
 
 
-def pack(files_by_tree: Mapping[Tree, Sequence[Path]]) -> Bundle:
+def pack(files_by_tree: Mapping[Tree, Sequence[Path]], withheld: Sequence[Path]) -> Bundle:
     """Return ZIP archives for a cluster's nodes: one of kernelgate's source, and one of each copy of the project.
 
-    `files_by_tree` lists the files to include for each copy.
+    `files_by_tree` lists the files to include for each copy, and `withheld` those that were left out.
     """
-    bundle = Bundle({"platform": _zip_files(list_kernelgate_files())})
+    bundle = Bundle({"platform": _zip_files(list_kernelgate_files())}, withheld=frozenset(withheld))
     for index, (tree, files) in enumerate(files_by_tree.items()):
         name = f"tree{index}"
         # The top of the sources, and any of the files, may lie above the tree's root.

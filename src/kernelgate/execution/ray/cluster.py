@@ -83,7 +83,7 @@ class Cluster:
     def find_nodes(self, model: str | None) -> list[Node]:
         """Return the nodes that have GPUs of a model, or with None, the nodes that can run cases on their CPUs."""
         if model is None:
-            return [node for node in self.nodes if node.cpus] or self.nodes
+            return [node for node in self.nodes if node.cpus]
         nodes = [node for node in self.nodes if node.gpus]
         sized_models = self._query_sized_models(nodes) if _SIZED_MODEL.fullmatch(model) else {}
         return [node for node in nodes if model in (node.model, sized_models.get(node.id))]

@@ -11,15 +11,16 @@ from contextlib import suppress
 import ray
 
 from ...backends import DeviceKind
-from ...errors import ClusterLost, InfrastructureError, LeaseLost
+from ...errors import ClusterLost, InfrastructureError, LeaseLost, LeaseOutOfMemory
 from ...records.node import Node, NodeFacts
+from ..capacity import MAX_CORES_PER_DEVICE, choose_worker_count
+from ..pool_options import PoolOptions
 from ..process.supervisor import DeviceLease
 from .bundle import Bundle
 from .cluster import POLL_SECONDS, Cluster
 from .lease import RayLease
 from .preflight import find_mismatches, find_problems
 
-_MAX_CORES_PER_DEVICE = 16
 _OVERSUBSCRIBED_WORKERS_PER_CORE = 1.25
 _MAX_LOSSES_PER_NODE = 10
 _NODE_QUERY_SECONDS = 60
@@ -30,24 +31,21 @@ class RayFleet:
     """The leases on a Ray cluster's devices of one GPU model."""
 
     def __init__(
-        self,
-        cluster: Cluster,
-        kind: DeviceKind,
-        model: str | None,
-        workers: int | None,
-        oversubscribes: bool,
-        bundle: Bundle,
-        wait: float,
+        self, cluster: Cluster, kind: DeviceKind, model: str | None, options: PoolOptions, bundle: Bundle
     ) -> None:
-        """Prepare to lease devices. A `model` of None leases no GPU, and `workers` of None goes by the cores."""
+        """Prepare to lease devices. A `model` of None leases no GPU."""
         self._cluster = cluster
-        self._needs_gpu = kind.needs_gpu
+        self._kind = kind
         self._model = model
-        self._max_workers = workers
-        self._workers_per_core = _OVERSUBSCRIBED_WORKERS_PER_CORE if oversubscribes else 1
+        self._max_workers = options.workers
+        self._workers_per_core = _OVERSUBSCRIBED_WORKERS_PER_CORE if options.should_oversubscribe(kind) else 1
+        # A command that times has a second process in each slot, for the base or for the peers.
+        self._processes_per_slot = 2 if options.may_time else 1
+        self._most_gpus = options.most_gpus
         self._bundle = bundle
         self._archives_ref = ray.put(bundle.archives)
-        self._wait = wait
+        self._wait = options.wait
+        self._started = time.monotonic()
         # All leases that were asked of Ray, and those among them that were granted and take work.
         self._requested: list[RayLease] = []
         self._ready: list[DeviceLease] = []
@@ -55,6 +53,8 @@ class RayFleet:
         # By name, the nodes in use. A node that joins must match them.
         self._accepted_nodes: dict[str, NodeFacts] = {}
         self._losses_by_node: Counter[str] = Counter()
+        # By node id, the most slots that a lease gets there, since Ray has ended one with more for lack of memory.
+        self._slot_limits: dict[str, int] = {}
         # By id, the nodes that are not asked again, each with the reason.
         self._rejected_nodes: dict[str, str] = {}
         self._lock = threading.Lock()
@@ -74,9 +74,26 @@ class RayFleet:
             if self._rejected_nodes and not self._requested:
                 raise InfrastructureError("\n".join(self._rejected_nodes.values()))
             if time.monotonic() > deadline and not self._cluster.is_embedded:
-                wanted = "node" if self._model is None else f"{self._model} GPU".strip()
+                wanted = "node that offers CPUs" if self._model is None else f"{self._model} GPU".strip()
                 raise InfrastructureError(f"no {wanted} of the cluster came free within {self._wait:g} s; see --wait")
             time.sleep(POLL_SECONDS / 5)
+
+    def find_group(self, count: int, preferred: DeviceLease) -> list[DeviceLease]:
+        """Return all leases of a node on which the run holds `count` GPUs or more, or none if there is no such node.
+
+        That is the node of the `preferred` lease if possible. GPUs that other jobs hold are awaited until --wait has
+        passed since the run began.
+        """
+        while any(self._count_gpus(node) >= count for node in self._list_usable_nodes()):
+            leases = self.leases()
+            for node in dict.fromkeys(lease.node for lease in (preferred, *leases)):
+                on_node = [lease for lease in leases if lease.node == node]
+                if len(on_node) >= count:
+                    return on_node
+            if self._cluster.is_embedded or time.monotonic() > self._started + self._wait:
+                break
+            time.sleep(POLL_SECONDS)
+        return []
 
     def drop(self, lease: DeviceLease, why: LeaseLost) -> None:
         """Forget a leased device that was lost, so that Ray is asked for it again, unless its node has lost too many.
@@ -89,6 +106,8 @@ class RayFleet:
             self._requested = [other for other in self._requested if other is not lease]
             self._ready = [other for other in self._ready if other is not lease]
             self.incidents.append(f"Work was repeated, as {why}")
+            if isinstance(why, LeaseOutOfMemory):
+                self._slot_limits[lease.node] = max(lease.slots // 2, 1)
             self._losses_by_node[lease.node] += 1
             if self._losses_by_node[lease.node] >= _MAX_LOSSES_PER_NODE:
                 self._rejected_nodes[lease.node] = f"{why}, for the {_MAX_LOSSES_PER_NODE}th time"
@@ -108,29 +127,56 @@ class RayFleet:
 
     def _request_leases(self) -> None:
         """Ask Ray for every device that is not asked for yet, even if few are needed: any may come free first."""
-        nodes = [node for node in self._cluster.find_nodes(self._model) if node.id not in self._rejected_nodes]
+        nodes = self._list_usable_nodes()
         total_devices = sum(self._count_devices(node) for node in nodes)
         with self._lock:
-            if not self._count_missing_workers():
-                return
             requested_by_node = Counter(lease.node for lease in self._requested)
-            for node in nodes:
+            for node in filter(self._is_another_lease_wanted, nodes):
                 for _ in range(self._count_devices(node) - requested_by_node[node.id]):
-                    slots = self._choose_slot_count(node, total_devices)
+                    slots = self._count_most_slots(total_devices)
                     lease = RayLease(self._cluster, node, slots, with_gpu=self._model is not None)
                     self._requested.append(lease)
                     threading.Thread(target=self._set_up_lease, args=(lease, node), daemon=True).start()
+
+    def _list_usable_nodes(self) -> list[Node]:
+        """Return the live nodes that have this fleet's kind of device, and that have not been rejected."""
+        return [node for node in self._cluster.find_nodes(self._model) if node.id not in self._rejected_nodes]
+
+    def _is_another_lease_wanted(self, node: Node) -> bool:
+        """Return whether the run lacks workers, or lacks a group of GPUs for its tests which this node could give."""
+        if self._count_missing_workers():
+            return True
+        most_held = max(Counter(lease.node for lease in self._ready).values())
+        return most_held < min(self._most_gpus, self._count_gpus(node))
+
+    def _count_gpus(self, node: Node) -> int:
+        """Return how many GPUs a node can lease to this fleet."""
+        return 0 if self._model is None else node.gpus
 
     def _count_devices(self, node: Node) -> int:
         """Return how many leases a node can grant: one for each GPU, or one in all if no GPU is used."""
         return 1 if self._model is None else node.gpus
 
-    def _choose_slot_count(self, node: Node, total_devices: int) -> int:
-        """Return how many workers to run on each of a node's devices: a share of `--workers`, or of its cores."""
+    def _count_most_slots(self, total_devices: int) -> int:
+        """Return the most workers that a device can get: its share of `--workers`, or what any machine is given."""
         if self._max_workers:
             return math.ceil(self._max_workers / total_devices)
-        cores = min(node.cpus / self._count_devices(node), _MAX_CORES_PER_DEVICE)
-        return max(int(cores * self._workers_per_core), 1)
+        return int(MAX_CORES_PER_DEVICE * self._workers_per_core)
+
+    def _fit_to_node(self, lease: RayLease, node: Node) -> None:
+        """Lower a granted lease's number of slots to what its node has room for. --workers is taken as it is."""
+        capacity = lease.measure_capacity(self._kind.name)
+        if not self._max_workers:
+            lease.slots, limited_by = choose_worker_count(
+                capacity,
+                self._count_devices(node),
+                self._kind.needs_gpu,
+                self._workers_per_core,
+                self._processes_per_slot,
+            )
+            if limited_by:
+                self.incidents.append(f"A device got only {lease.slots} of the usual workers, as {limited_by}")
+        lease.slots = min(lease.slots, self._slot_limits.get(node.id, lease.slots))
 
     def _count_missing_workers(self) -> int:
         """Return how many more worker slots `--workers` allows, or a huge number if it was not given."""
@@ -145,6 +191,7 @@ class RayFleet:
         """
         try:
             facts = lease.install(self._bundle, self._archives_ref)
+            self._fit_to_node(lease, node)
             if self._accept_lease(lease, node, facts):
                 return
         except LeaseLost as why:
@@ -167,12 +214,11 @@ class RayFleet:
         """
         with self._lock:
             if facts:
-                _require_usable_and_alike(self._accepted_nodes | {node.name: facts}, self._needs_gpu)
+                _require_usable_and_alike(self._accepted_nodes | {node.name: facts}, self._kind.needs_gpu)
                 self._accepted_nodes[node.name] = facts
-            slots = min(lease.slots, self._count_missing_workers())
-            if not slots:
+            if not self._is_another_lease_wanted(node):
                 return False
-            lease.slots = slots
+            lease.slots = min(lease.slots, self._count_missing_workers())
             self._ready = [*self._ready, lease]
             return True
 

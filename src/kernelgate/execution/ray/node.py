@@ -9,6 +9,7 @@ import importlib
 import importlib.metadata
 import io
 import os
+import pickle
 import platform
 import shutil
 import subprocess
@@ -75,14 +76,24 @@ class DeviceActor:
         facts = describe_node(gpu_listing_commands) if archives else {}
         return str(self._folder), facts
 
-    def call_supervisor(self, method: str, *arguments: Any) -> Any:
-        """Call a method of the supervisor, and redact from its result or error the secrets that this node knows."""
+    def list_gpu_ids(self) -> list[str]:
+        """Return the GPUs that Ray has granted. Ray can be set not to put them into this process's environment."""
+        return [str(gpu_id) for gpu_id in importlib.import_module("ray").get_gpu_ids()]
+
+    def call_supervisor(self, method: str, pickled_arguments: bytes) -> bytes:
+        """Call a method of the supervisor, and return its result or InfrastructureError, without the node's secrets.
+
+        Both travel pickled, since the head of a `ray://` cluster would unpickle them, and need not have kernelgate.
+        """
         hide_secrets = importlib.import_module("kernelgate.redaction").hide_secrets
         try:
-            return hide_secrets(getattr(self._supervisor, method)(*arguments))
+            outcome = hide_secrets(getattr(self._supervisor, method)(*pickle.loads(pickled_arguments)))
         except Exception as error:
             error.args = hide_secrets(error.args)
-            raise
+            if not isinstance(error, importlib.import_module("kernelgate.errors").InfrastructureError):
+                raise
+            outcome = error
+        return pickle.dumps(outcome)
 
     def take_files(self, folder: str) -> dict[str, bytes]:
         """Return the contents of a folder's files by name, and remove the folder."""

@@ -9,8 +9,8 @@ from ...records.node import ClusterDiagnosis, Node, NodeFacts
 from ...shortening import join_some
 
 _MIN_VERSIONS = {
-    "torch": "2.7",
-    "triton": "3.3",
+    "torch": "2.11",
+    "triton": "3.6",
     "numpy": "1.26",
     "msgspec": "0.19",
     "pytest": "8.4",

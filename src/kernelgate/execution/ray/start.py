@@ -31,6 +31,8 @@ _NO_USAGE_STATS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL":
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 # Ray gives its workers a low priority, and on a busy machine they would all but stop.
 _FULL_PRIORITY = {"RAY_worker_niceness": "0"}
+# Only recent releases ask for a token by default. Without one, any user of the machine could join.
+_TOKEN = {"RAY_AUTH_MODE": "token"}
 # These are read when Ray is imported.
 _NO_IMPLICIT_ACTIONS = {
     # Else Ray would answer SIGTERM with a native stack trace, as if the driver had crashed.
@@ -73,7 +75,8 @@ def private_home() -> Iterator[str]:
 
 def loopback_environment(home: str) -> AbstractContextManager[None]:
     """Return a context that sets HOME, and the environment variables that keep Ray off outside addresses."""
-    return _set_environment(_NO_USAGE_STATS | _NO_IMPLICIT_ACTIONS | _LOOPBACK | _FULL_PRIORITY | {"HOME": home})
+    settings = _NO_USAGE_STATS | _NO_IMPLICIT_ACTIONS | _LOOPBACK | _FULL_PRIORITY | _TOKEN
+    return _set_environment(settings | {"HOME": home})
 
 
 @contextmanager

@@ -70,19 +70,26 @@ def _convert_as_a_gpu(interpreter: Any) -> None:
             toward_zero = rounding is not None and rounding == interpreter._ir.ROUNDING_MODE.RTZ
             return handle(rounded(values_of(source), dtype, toward_zero), dtype.scalar)
         if source.dtype.scalar.is_floating():
-            return handle(_saturate_to_integers(values_of(source), interpreter._get_np_dtype(dtype)), dtype.scalar)
+            integer = interpreter._get_np_dtype(dtype)
+            return handle(
+                _saturate_to_integers(values_of(source), integer, source.dtype.scalar.is_fp64()), dtype.scalar
+            )
         return cast(self, source, dtype)
 
     builder.cast_impl = builder.create_fp_to_fp = cast_impl
 
 
-def _saturate_to_integers(values: np.ndarray, integer: np.dtype) -> np.ndarray:
-    """Convert floats to the NumPy dtype `integer` as a GPU does: NaN becomes zero, and values stop at its limits.
+def _saturate_to_integers(values: np.ndarray, integer: np.dtype, is_from_float64: bool) -> np.ndarray:
+    """Convert floats to the NumPy dtype `integer` as a GPU does, whose values stop at its limits.
 
-    For an 8-bit dtype, values stop at the limits of the 16-bit one, and then wrap around.
+    NaN becomes zero, but only the highest bit where either type has 64 bits. For an 8-bit dtype, values stop at the
+    limits of the 16-bit one, and then wrap around.
     """
     limits = np.iinfo(f"{integer.kind}{max(integer.itemsize, 2)}")
-    wide = np.nan_to_num(values.astype(np.float64)).clip(limits.min, None)
+    nan = 0
+    if is_from_float64 or integer.itemsize == 8:
+        nan = limits.min or 1 << (limits.bits - 1)
+    wide = np.nan_to_num(values.astype(np.float64), nan=nan).clip(limits.min, None)
     return np.where(wide >= limits.max, limits.dtype.type(limits.max), wide.astype(limits.dtype)).astype(integer)
 
 

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from ..compat import parse_type
 from ..guard import internal
 from .activity import log
 
@@ -100,7 +99,7 @@ def _signature_and_scalar_types(function: Callable[..., Any]) -> tuple[inspect.S
     scalar_types = {}
     for name, parameter in signature.parameters.items():
         if annotation := kernel_param(0, parameter, False, False).annotation_type:
-            dtype = parse_type(annotation)
+            dtype = internal("language:str_to_ty")(annotation, None)
             if not dtype.is_ptr():
                 scalar_types[name] = dtype
     return signature, scalar_types

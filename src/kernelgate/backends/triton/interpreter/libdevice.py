@@ -14,7 +14,7 @@ from .floats import rounded, values_of
 _MODULES = ("language.extra.libdevice", "language.extra.cuda.libdevice", "language.extra.hip.libdevice")
 _AS_IN_NUMPY = "exp exp2 expm1 log log2 log10 log1p sqrt cbrt sin cos tan sinh cosh tanh floor ceil rint trunc"
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(np, name) for name in f"{_AS_IN_NUMPY} abs fmod hypot copysign isnan isinf signbit".split()},
+    **{name: getattr(np, name) for name in f"{_AS_IN_NUMPY} abs fmod hypot copysign isnan isinf".split()},
     **{f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
     **{name: np.vectorize(getattr(math, name), otypes=[float]) for name in ("erf", "erfc")},
     **dict.fromkeys(("rsqrt", "rsqrt_rn"), lambda x: 1 / np.sqrt(x)),
@@ -24,6 +24,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{"add_rn": np.add, "sub_rn": np.subtract, "mul_rn": np.multiply, "rcp_rn": np.reciprocal, "sqrt_rn": np.sqrt},
     **{"pow": np.power, "nearbyint": np.rint, "exp10": lambda x: 10**x},
     "round": lambda x: np.copysign(np.floor(np.abs(x) + 0.5), x),
+    "signbit": lambda x: np.signbit(x).astype(np.int32),
     "llrint": lambda x: np.rint(x).astype(np.int64),
     "float2int_rn": lambda x: np.rint(x).astype(np.int32),
 }
