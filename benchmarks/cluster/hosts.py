@@ -110,11 +110,16 @@ def _kill_head() -> None:
     server.kill()
 
 
-def _run_confined(folder: Path) -> None:
-    project, log = folder / "project", folder / "hosts.log"
-    chaos.write_project(project, CASES, seconds=0.4, faulty=True)
+def _write_project(project: Path, log: Path, seconds: float) -> None:
+    """Write a project whose cases take `seconds`, and whose workers write their host's name into `log`."""
+    chaos.write_project(project, CASES, seconds, faulty=True)
     with (project / "waiting.py").open("a") as module:
         print(f"import socket\nprint(socket.gethostname(), file=open({str(log)!r}, 'a'), flush=True)", file=module)
+
+
+def _run_confined(folder: Path) -> None:
+    project, log = folder / "project", folder / "hosts.log"
+    _write_project(project, log, seconds=0.3)
     # No name is to be looked up anywhere else.
     names = folder / "hosts"
     names.write_text("127.0.0.1 localhost\n" + "".join(f"{SUBNET}{n} {name}\n" for n, name in enumerate(_NAMES, 1)))
@@ -130,6 +135,7 @@ def _run_confined(folder: Path) -> None:
         raise SystemExit("the head did not start")
     _join(first, second)
     runs = {"one node lost": _check_during(lambda: first.set_link("down"), head, project, log, busy_hosts=2)}
+    _write_project(project, log, seconds=1.5)  # the run must outlast the time for which a silent head is awaited
     runs["both nodes lost"] = _check_during(lambda: second.set_link("down"), head, project, log, busy_hosts=1)
     first.set_link("up")
     _join(first)

@@ -38,11 +38,13 @@ def test_a_partition_changes_no_verdict(folder):
     assert any("on first" in note and "was lost" in note for note in outcome["run"]["notes"])
 
 
-@pytest.mark.parametrize(("mishap", "words"), [("both nodes lost", "no node that offers CPUs"), ("head lost", "head")])
+@pytest.mark.parametrize(
+    ("mishap", "words"), [("both nodes lost", "no node that offers CPUs"), ("head lost", "was lost")]
+)
 def test_a_cluster_that_cannot_go_on_is_undecided_and_runs_nothing_on_its_head(folder, mishap, words):
     outcome, verdicts = read_outcome(folder, mishap)
     assert (outcome["code"], "head" in outcome["hosts"]) == (3, False)
-    assert words in " ".join(outcome["run"]["reasons"])
+    assert words in " ".join(outcome["run"]["notes"])
     assert {"passed", "skipped"} <= set(verdicts)
     assert all(verdict in (right, "skipped") for verdict, right in zip(verdicts, RIGHT_VERDICTS, strict=True))
 

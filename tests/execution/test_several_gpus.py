@@ -3,7 +3,7 @@
 import psutil
 import pytest
 from support.fake_device import FakeDeviceProject, operator_entry
-from support.projects import MANIFEST, SampleProject, sample_entry
+from support.projects import MANIFEST, SampleProject
 
 from benchmarks.cluster.loopback import loopback_cluster
 
@@ -24,7 +24,7 @@ import os, pathlib, subprocess, sys, time
 
 OUTSIDE = pathlib.Path({outside!r})
 
-def test_has_two_gpus_while_a_case_runs_on_the_third():
+def test_has_two_gpus_while_another_test_runs_on_the_third():
     assert len(set(os.environ["CUDA_VISIBLE_DEVICES"].split(","))) == 2
     calls = OUTSIDE / "calls"
     calls.write_text("")
@@ -38,15 +38,13 @@ def test_hangs():
     for rank in [subprocess.Popen([*command, rank, OUTSIDE / "pids"], **options) for rank in "01"]:
         rank.wait()
 """
-BUSY = """
-import pathlib, time
-from doubling import *
+OTHER_TESTS = """
+import pathlib, pytest, time
 
-def slow_inputs(n, device):
-    pathlib.Path({outside!r}, "calls").write_text("a case has begun")
-    if not pathlib.Path({outside!r}, "pids").exists():
-        time.sleep(1)
-    return inputs(n=n, device=device)
+@pytest.mark.parametrize("number", range(60))
+def test_on_one_gpu(number):
+    pathlib.Path({outside!r}, "calls").write_text("a test has begun")
+    time.sleep(0 if pathlib.Path({outside!r}, "pids").exists() else 1)
 """
 
 
@@ -58,17 +56,18 @@ def cluster():
 
 
 def test_two_ranks_get_two_gpus_and_a_hang_ends_them_all_with_their_stacks(cluster, tmp_path):
-    entry = sample_entry("a", "double", inputs="slow_inputs", module="busy", correctness=f"grid.n = {[*range(1, 99)]}")
-    tests = 'tests = [{ path = "test_ranks.py", gpus = 2 }, { path = "test_many.py", gpus = 4 }]\n'
-    project = SampleProject(tmp_path / "project", tests + entry)
+    entries = [
+        f'{{ path = "test_{name}.py", adopt = true, gpus = {gpus} }}' for name, gpus in zip("abc", "214", strict=True)
+    ]
+    project = SampleProject(tmp_path / "project", f"tests = [{', '.join(entries)}]")
     project.write("rank.py", RANK)
-    project.write("busy.py", BUSY.format(outside=str(tmp_path)))
-    project.write("test_ranks.py", TESTS.format(outside=str(tmp_path)))
-    project.write("test_many.py", "def test_never_runs(): assert False")
-    options = ("--check", "accuracy", "--gpu", "H100", "--timeout", "5")
-    finished = project.kernelgate("correctness", *options, **cluster.variables)
+    project.write("test_a.py", TESTS.format(outside=str(tmp_path)))
+    project.write("test_b.py", OTHER_TESTS.format(outside=str(tmp_path)))
+    project.write("test_c.py", "def test_never_runs(): assert False")
+    finished = project.kernelgate("correctness", "--gpu", "H100", "--timeout", "6", **cluster.variables)
 
-    many, ranks = finished.results("pytest")
+    ranks, others, many = finished.results("pytest")
+    assert others["verdict"] == "passed"
     assert (finished.code, many["reason"], ranks["reason"]) == (1, "too_few_gpus", "timed_out"), finished
     assert [finding["verdict"] for finding in ranks["findings"]] == ["passed", "failed"]
     assert all(f"in {function}\n" in ranks["message"] for function in ("wait_for_the_other_rank", "go_astray"))
