@@ -9,7 +9,7 @@ import functools
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import pytest
 from msgspec.structs import replace as _replace
@@ -18,6 +18,7 @@ from . import backends as _backends
 from .backends import base as _devices
 from .backends.triton import interpreter as _interpreter
 from .checks import standalone as _standalone
+from .judging import candidates as _candidates
 from .judging.case import is_missing_backward_pass as _does_not_exist
 from .judging.known_failures import apply_known_failures as _allowing_for_known_failures
 from .manifest import project as _projects
@@ -26,11 +27,62 @@ from .manifest.selection import on_device as _on_device
 from .measure.measurement import Meter as _Meter
 from .records import case as _case
 from .records import requests as _requests
+from .records.result import Finding as _Finding
+from .records.result import Peer as _Peer
 from .records.tree import Tree as _Tree
 from .run import benchmarks as _benchmarks
+from .verify.worker.problems import GivenProblem as _GivenProblem
 from .worker import worker as _worker
+from .worker.verifying import GivenCandidate as _GivenCandidate
 
-__all__ = ["assert_matches", "correctness_tests", "gpu_benchmark", "perf_tests"]
+__all__ = ["Verification", "assert_matches", "correctness_tests", "gpu_benchmark", "perf_tests", "verify"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Verification:
+    """What `verify` has found."""
+
+    passed: bool
+    # Whatever keeps the kernel from passing. Each has a `check`, a `kind` and a `message`.
+    findings: list[_Finding]
+    # The reference's wall time divided by the kernel's. None unless it passed, and ran without Triton's interpreter.
+    speedup: float | None
+
+
+def verify(
+    kernel: Callable[..., Any],
+    reference: Callable[..., Any],
+    /,
+    *args: Any,
+    allow_torch: bool = False,
+    precision: _case.Precision | None = None,
+    **kwargs: Any,
+) -> Verification:
+    """Check and time a kernel against its reference as `kernelgate verify` does, but in this process.
+
+    Both are called on copies of the arguments. `allow_torch` and `precision` mean what the command's flags do.
+    """
+    if precision not in (None, *get_args(_case.Precision)):
+        raise ValueError(f"precision must be one of {', '.join(get_args(_case.Precision))}, not {precision!r}")
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        _interpreter.install()
+    submission = _case.Submission("reference", "kernel", "callables", allows_torch=allow_torch)
+    case = _case.with_precision(_case.make_submitted_case("kernel", submission), precision)
+    candidate = _GivenCandidate(case, _GivenProblem(kernel, reference, args, kwargs, seed=0), seed=0)
+
+    launches_before = _interpreter.log.launches
+    weakness, checked = candidate.find_weakness(), candidate.check()
+    result = _candidates.judge_candidate(checked, weakness, checked)
+    if result.verdict == "passed":
+        timed, peers = candidate.time(), None
+        if _interpreter.log.launches == launches_before:
+            peers = {"eager": _Peer(candidate.time("eager").measurement)}
+        result = _candidates.add_timing(result, timed, peers)
+
+    findings = [finding for finding in result.findings if finding.verdict in ("failed", "error")]
+    if result.verdict == "undecided":
+        findings.append(_Finding("accuracy", "skipped", result.message, reason=result.reason))
+    return Verification(result.verdict == "passed", findings, result.speedups.get("eager"))
 
 
 def assert_matches(

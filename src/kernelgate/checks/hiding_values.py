@@ -174,7 +174,7 @@ def _compute_answer_if_changed(
     """
     original = previous.inputs.tensors[name].detach()
     replacement = torch.empty_like(original).copy_(values)
-    inputs = previous.inputs.map_tensors(lambda other, tensor: replacement if other == name else tensor)
+    inputs = previous.inputs.with_tensor(name, replacement)
     leeway = Leeway(absolute=get_largest_limits(trial.answer))
     answer = trial.compute_varied_answer(variation, inputs, trial.incoming, leeway)
     if answer is None or not are_outputs_in_range(answer, trial.answer):

@@ -108,7 +108,7 @@ def _find_ignored_inputs(trial: Trial, other: Inputs, seen_with_other: Observati
         return changed
     influential = [name for name in changed if _has_varying_floats(trial.actual.get(f"{name}.grad"))]
     for name in influential[:_MOST_INPUTS_CHANGED_SINGLY]:
-        mixed = _replace_tensor(trial.inputs, name, other.tensors[name].detach())
+        mixed = trial.inputs.with_tensor(name, other.tensors[name].detach())
         if _has_first_outputs(trial, trial.prepare_call(mixed).forward().finish().seen):
             return [name]
     return []
@@ -126,11 +126,6 @@ def _has_first_outputs(trial: Trial, seen: Observation) -> bool:
         for name, tensor in trial.actual.items()
         if tensor is not None and not is_gradient(name)
     )
-
-
-def _replace_tensor(inputs: Inputs, name: str, replacement: torch.Tensor) -> Inputs:
-    """Return the inputs with the tensor `name` replaced."""
-    return inputs.map_tensors(lambda other_name, tensor: replacement if other_name == name else tensor)
 
 
 def _copy_into_old_tensors(old: Inputs, new: Inputs) -> Inputs:

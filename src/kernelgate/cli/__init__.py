@@ -34,10 +34,12 @@ from . import (
     mutate,
     perf,
     schema,
+    verify,
     watch,
 )
 
 _COMMANDS = {
+    "verify": verify,
     "adopt": adopt,
     "init": init,
     "list": list_,

@@ -22,10 +22,10 @@ _TARGETS = (*CARDS, "none")
 _CHECKS = [name for name in BUILT_IN_CHECKS if name != "sanitizer"]
 
 
-def add_run_options(parser: argparse.ArgumentParser) -> None:
+def add_run_options(parser: argparse.ArgumentParser, has_manifest: bool = True) -> None:
     """Add the flags of a command that runs cases: which cases to run, and how and where to run them."""
     what = parser.add_argument_group("what to run")
-    add_manifest_options(what)
+    add_manifest_options(what, has_manifest)
     what.add_argument(
         "--case", action="append", default=[], dest="case_ids", metavar="ID", help="only the case with exactly this id"
     )
@@ -33,7 +33,8 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     what.add_argument(
         "--lf", "--last-failed", action="store_true", dest="last_failed", help="only what failed last time"
     )
-    what.add_argument("--nightly", action="store_true", help='also the tables with tier = "nightly"')
+    if has_manifest:
+        what.add_argument("--nightly", action="store_true", help='also the tables with tier = "nightly"')
     add_settings_option(what)
 
     how = parser.add_argument_group("how to run it")
@@ -44,15 +45,16 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     how.add_argument("-s", action="store_true", dest="show_output", help="show what kernels print; implies --workers 0")
 
 
-def add_correctness_options(parser: argparse.ArgumentParser) -> None:
-    """Add the flags that `correctness`, `explore` and `watch` share: which checks to run, and all the run options."""
+def add_correctness_options(parser: argparse.ArgumentParser, has_manifest: bool = True) -> None:
+    """Add the flags that the commands which check cases share: which checks to run, and all the run options."""
     group = parser.add_argument_group("checks")
     add_check_options(group)
     group.add_argument("--sanitize", action="store_true", help="run under compute-sanitizer, where it is installed")
     group.add_argument("--dump", action="store_true", help="save each failure's tensors in the --out folder")
-    group.add_argument("--coverage", action="store_true", help="also show what the cases reach of the kernels")
+    if has_manifest:
+        group.add_argument("--coverage", action="store_true", help="also show what the cases reach of the kernels")
     add_target_option(parser)
-    add_run_options(parser)
+    add_run_options(parser, has_manifest)
 
 
 def add_resume_option(parser: argparse._ActionsContainer) -> None:
@@ -88,7 +90,7 @@ def add_execution_options(parser: argparse._ActionsContainer) -> None:
         "--workers",
         type=number_between(int, 0, 4096),
         metavar="N",
-        help="worker processes (default: about one a core); 0 runs in this process, without Ray",
+        help="worker processes (default: what the cores and the memory allow); 0 runs in this process, without Ray",
     )
     add_cluster_options(parser)
     parser.add_argument(
@@ -123,20 +125,23 @@ def add_verbose_option(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("-v", "--verbose", action="store_true", help="print every detail, and not only 60 lines")
 
 
-def add_manifest_options(parser: argparse._ActionsContainer) -> None:
+def add_manifest_options(parser: argparse._ActionsContainer, has_manifest: bool = True) -> None:
     """Add the flags that choose the manifest file, its operators and the random seed: --manifest, --op and --seed."""
     parser.add_argument(
         "--op", action="append", default=[], dest="ops", metavar="NAME", help="only this operator; repeatable"
     )
-    add_project_options(parser)
+    add_project_options(parser, has_manifest)
 
 
-def add_project_options(parser: argparse._ActionsContainer) -> None:
+def add_project_options(parser: argparse._ActionsContainer, has_manifest: bool = True) -> None:
     """Add --seed and --manifest, which are needed to load a project."""
     parser.add_argument(
         "--seed", type=number_between(int, 0, 2**62), default=0, metavar="N", help="for inputs and ranges"
     )
-    parser.add_argument("--manifest", type=Path, metavar="FILE", help="default: suites/manifest.toml, here or above")
+    if has_manifest:
+        parser.add_argument(
+            "--manifest", type=Path, metavar="FILE", help="default: suites/manifest.toml, here or above"
+        )
 
 
 def add_check_options(parser: argparse._ActionsContainer) -> None:

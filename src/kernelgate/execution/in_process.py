@@ -54,6 +54,7 @@ class InProcessLease:
         # Once this process cannot be trusted with another case, worker processes take over.
         self._is_poisoned = False
         self._is_known_to_be_shareable = False
+        self._has_imported_a_candidate = False
         # A base has modules of the same names, and peers must be kept away, so they get processes of their own.
         self._supervisor = Supervisor({})
         self.incidents: list[str] = []
@@ -89,6 +90,7 @@ class InProcessLease:
             spec.tree.needs_its_own_process
             or spec.purpose != "kernels"
             or self._is_poisoned
+            or (spec.only_case and not self._is_free_for_a_candidate(request))
             or self._is_set_up_otherwise(spec)
         ):
             self._require_room_for_a_process(spec)
@@ -124,6 +126,13 @@ class InProcessLease:
     def close(self) -> None:
         """Kill all separate worker processes."""
         self._supervisor.close()
+
+    def _is_free_for_a_candidate(self, request: Request[Answer]) -> bool:
+        """Return whether this process may import a candidate: only the first, and only for --pdb or -s."""
+        if not self._shows_output or not isinstance(request, Check) or self._has_imported_a_candidate:
+            return False
+        self._has_imported_a_candidate = True
+        return True
 
     def _require_room_for_a_process(self, spec: WorkerSpec) -> None:
         """Raise InfrastructureError if the GPU admits only one process. It is asked once."""

@@ -122,7 +122,7 @@ class WorkerSlot:
         if isinstance(request, MakeLaunches) or not pool.is_interpreted:
             spec = replace(spec, device=host_kind().name, emulates_gpu=True, sanitize=False, is_crowded=False)
         number = self.number
-        if spec != pool.make_worker_spec(tree):
+        if spec != pool.make_worker_spec(tree) and not request.case.submission:
             # The slots share each target's workers, so that many targets take no more processes than one does.
             target_count = max(len(pool.targets.named(request.case.operator.targets)), 1)
             number %= max(self.lease.slots // target_count, 1)
@@ -134,7 +134,7 @@ class WorkerSlot:
         activity = request.activity
         if activity == "timing" and request.purpose == "peers":
             activity = "timing a peer"
-        spec = replace(spec, purpose=request.purpose)
+        spec = replace(spec, purpose=request.purpose, only_case=request.case.id if request.case.submission else "")
         slots_before = self.lease.slots
         with pool.timeline.record_span(self._format_worker_name(tree), activity, request.case.operator.name):
             reply = self._run_on_enough_gpus(number, spec, request)

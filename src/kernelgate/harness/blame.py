@@ -15,6 +15,7 @@ import torch
 from msgspec import structs
 from msgspec.structs import replace
 
+from ..records.faults import FaultKind
 from ..records.requests import BlameContext, Party
 from ..records.result import CheckVerdict, Finding, Reason
 from ..shortening import shorten
@@ -63,6 +64,14 @@ class TooLarge(Skip):
 
     def __init__(self, message: str) -> None:
         super().__init__(message, Reason.TOO_LARGE)
+
+
+class Shortcut(Exception):
+    """The kernel has been caught at a way of seeming quicker than it is. This is raised as the kernel's own error."""
+
+    def __init__(self, kind: FaultKind, detail: str) -> None:
+        super().__init__(detail)
+        self.kind = kind
 
 
 class TimeLimitExceeded(TimeoutError):

@@ -78,6 +78,10 @@ class Inputs:
         """Return new inputs in which each tensor is `make(name, detached)`, with its `requires_grad` kept."""
         return self.map_values(lambda name, old: make(name, old.detach()).requires_grad_(old.requires_grad))
 
+    def with_tensor(self, name: str, replacement: torch.Tensor) -> Self:
+        """Return new inputs in which the tensor `name` is replaced."""
+        return self.map_tensors(lambda other_name, tensor: replacement if other_name == name else tensor)
+
     def copy(self, clone: Callable[[str, torch.UntypedStorage], torch.UntypedStorage] | None = None) -> Self:
         """Return a copy in new memory, with the same strides, offsets and shared storages: kernels depend on all three.
 

@@ -147,6 +147,10 @@ class Subject:
             return lambda: inputs.writable(written).pass_to(kernel)
         return lambda: inputs.pass_to(kernel)
 
+    def admit_result(self, returned: Any) -> Any:
+        """Return what the kernel has just returned, ready to be judged. A candidate of `verify` may be refused here."""
+        return returned
+
     def reference(self, key: str = "reference") -> Callable[[Inputs], Any]:
         """Return a function that takes an `Inputs`, and calls the operator's reference implementation on them.
 

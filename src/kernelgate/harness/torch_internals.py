@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import traceback
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import FrameType, ModuleType
@@ -180,6 +181,21 @@ def compiled_operator_namespace(frame: FrameType) -> str | None:
     if isinstance(operator, OpOverloadPacket):
         return qualified_name(operator).partition("::")[0]
     return operator.namespace if isinstance(operator, OpOverload) else None
+
+
+def is_compiled_operator_call(frame: FrameType) -> bool:
+    """Return whether a frame calls an operator that is not torch's own, and that no `custom_op` defines in Python."""
+    if frame.f_code.co_name != "__call__" or compiled_operator_namespace(frame) in (None, "aten", "prim", "prims"):
+        return False
+    operator = frame.f_locals["self"]
+    name = qualified_name(operator) if isinstance(operator, OpOverloadPacket) else operator.name()
+    return not name.startswith("profiler::") and name not in torch._library.custom_ops.OPDEFS
+
+
+def is_missing_formula(error: BaseException) -> bool:
+    """Return whether an exception comes from the backward pass of a `custom_op` that has registered none."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return frame.f_globals.get("__name__") == "torch._library.autograd"
 
 
 def is_autograd_frame(frame: FrameType) -> bool:

@@ -39,6 +39,8 @@ class Project:
     contracts: Contracts
     # The command lines of the scripts whose calls give sizes to time. One word may also name a folder of scripts.
     benchmarks: list[str]
+    # All the files that its cases need, if it has no manifest and so does not own the folder `root`.
+    files: list[Path] | None = None
 
     @property
     def adopted_files(self) -> list[Case]:
@@ -53,7 +55,9 @@ class Project:
     @property
     def manifest_name(self) -> str:
         """Return the manifest's path from the root, or "" if it is the usual one, which needs no --manifest."""
-        return "" if self.manifest == find_manifest(self.root) else os.path.relpath(self.manifest, self.root)
+        if self.files is not None or self.manifest == find_manifest(self.root):
+            return ""
+        return os.path.relpath(self.manifest, self.root)
 
     def files_matching(self, entries: Iterable[Unguarded | Acceptance], paths: Iterable[str]) -> set[str]:
         """Return the paths that match a pattern of any of the entries, or that lie in a folder which matches one."""
@@ -148,6 +152,24 @@ def load(
         )
     except ManifestError as mistake:
         raise UsageError(f"{manifest}: {mistake}") from None
+
+
+def make_project_of_files(root: Path, origin: Path, cases: list[Case], files: list[Path]) -> Project:
+    """Return a project that has no manifest, but whose `cases` need these files. Its errors name the file `origin`."""
+    return Project(
+        root=root,
+        manifest=origin,
+        pythonpath=(),
+        cases=cases,
+        acceptances=[],
+        ship=[],
+        build=None,
+        own_checks=[],
+        unguarded=[],
+        contracts=read_contracts(Document(), []),
+        benchmarks=[],
+        files=files,
+    )
 
 
 def _check_paths(document: Document, tests: list[TestFiles], root: Path | None) -> None:

@@ -4,7 +4,7 @@ import functools
 import gc
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from statistics import median_low
 from typing import Self
@@ -173,6 +173,23 @@ class _CallTimer:
             return [_time_wall_us(self._prepare, self._backend)]
         count = (_BRIEF_WALL_BUDGET if brief else _WALL_BUDGET).samples(self._wall_seconds)
         return [_time_wall_us(self._prepare, self._backend) for _ in paced(count, self._busy_seconds)]
+
+
+def list_ways_of_timing(backend: Backend) -> list[Callable[[Prepare], None]]:
+    """Return functions that each make a call as `Meter` does: twice by the host's clock, and by the device's timer."""
+
+    def time_by_clock(prepare: Prepare) -> None:
+        """Make a call as for its wall time."""
+        with _no_garbage_collection():
+            _time_wall_us(prepare, backend)
+
+    def time_on_device(prepare: Prepare) -> None:
+        """Make a call as for its device time."""
+        assert backend.timer
+        with _no_garbage_collection():
+            backend.timer.sample(prepare, 1, 0.0)
+
+    return [time_by_clock, time_by_clock, *([time_on_device] if backend.timer else [])]
 
 
 def recent_control_times(backend: Backend) -> dict[MetricName, float]:

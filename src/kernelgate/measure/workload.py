@@ -3,12 +3,13 @@
 import random
 import secrets
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 
 from ..backends.base import DeviceCall
 from ..harness.blame import restart_time_limit
-from ..harness.inputs import Inputs
+from ..harness.inputs import Inputs, bytes_of
 from ..harness.nested import output_tensors
 from ..harness.subject import INCOMING_GRADIENT, Subject
 
@@ -30,6 +31,8 @@ class Workload:
         """Copy the inputs, and bind the kernel to each copy. Raise NoGradients if a backward pass is missing."""
         self._is_rotating = rotating and subject.backend.timer is not None
         self._backend = subject.backend
+        # Those of the first replica, which are the very tensors that were given.
+        self.first_inputs = inputs
         copies = [inputs]
         if self._is_rotating:
             count = _choose_copy_count(inputs.stored_bytes)
@@ -58,6 +61,18 @@ class Workload:
         """
         restart_time_limit()
         return next(self._order).prepare()
+
+    def prepare_first(self, values: Inputs | None = None) -> DeviceCall:
+        """Get a call on the first copy of the inputs ready, which then holds the `values`, if any are given.
+
+        They are written past torch's version counters, as another kernel would write them.
+        """
+        restart_time_limit()
+        call = self._replicas[0].prepare()
+        if values is not None and values is not self.first_inputs:
+            for name, tensor in self.first_inputs.tensors.items():
+                bytes_of(tensor.untyped_storage()).copy_(bytes_of(values.tensors[name].untyped_storage()))
+        return call
 
 
 class _Replica:
@@ -139,18 +154,19 @@ def make_incoming_gradients(subject: Subject, outputs: list[torch.Tensor]) -> li
 
 def find_autograd_leaves(outputs: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     """Return the leaf tensors that would get a gradient in a backward pass from these outputs."""
+    return [node.variable for node in walk_autograd_graph(outputs) if hasattr(node, "variable")]
+
+
+def walk_autograd_graph(outputs: Iterable[torch.Tensor]) -> Iterator[Any]:
+    """Yield each node that a backward pass from these outputs would run, once."""
     pending = [torch.autograd.graph.get_gradient_edge(output).node for output in outputs]
     visited = set()
-    leaves = []
     while pending:
         node = pending.pop()
-        if node in visited:
-            continue
-        visited.add(node)
-        if hasattr(node, "variable"):
-            leaves.append(node.variable)
-        pending += [next_node for next_node, _ in node.next_functions if next_node is not None]
-    return leaves
+        if node not in visited:
+            visited.add(node)
+            yield node
+            pending += [next_node for next_node, _ in node.next_functions if next_node is not None]
 
 
 def _differentiable_outputs(returned: object) -> list[torch.Tensor]:

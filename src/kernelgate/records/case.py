@@ -1,5 +1,6 @@
 """Defines what a manifest declares: operators, their cases, and the exceptions to checks and gates."""
 
+import math
 import re
 import shlex
 from collections.abc import Mapping
@@ -25,6 +26,12 @@ BUILT_IN_CHECKS = (
     *("autograd", "layout", "values", "unused", "dtypes", "batch", "streams", "leaks", "graph"),
     *("offsets", "targets", "sanitizer"),
 )
+# The check that only `verify` and timed calls get, and that cannot be chosen or waived.
+SHORTCUTS_CHECK = "shortcuts"
+# The types by whose limits `verify` can judge a float32 problem.
+Precision = Literal["tf32", "float16", "bfloat16"]
+# The ways in which a problem for `verify` can be written.
+Form = Literal["KernelBench", "GPU MODE", "callables"]
 # The ways in which a change can weaken the gate, as `weakens` names them in an `[[accept]]` entry.
 Weakness = Literal["cases", "inputs", "checks", "thresholds"]
 # The name of the operator under which the project's own pytest files are listed.
@@ -166,6 +173,23 @@ class Caller(Struct, frozen=True):
         return self.name.partition(".py::")[2]
 
 
+class Submission(Struct, frozen=True):
+    """A problem's file and a candidate's, by their paths from the project's root, as `verify` puts them together."""
+
+    reference: str
+    # Empty if the reference is to take the candidate's place.
+    candidate: str
+    form: Form
+    # The arguments of `generate_input`, or the constants to replace in KernelBench's files.
+    parameters: Params = {}
+    import_folders: tuple[str, ...] = ()
+    allows_torch: bool = False
+    # Whether the case is there to be timed, and not to be varied.
+    is_benchmark: bool = False
+    # How long one call may take in Triton's interpreter, by its estimate.
+    interpreter_seconds: float = math.inf
+
+
 class Case(Struct, frozen=True):
     """One operator with one set of parameter values, and for a perf case, one mode."""
 
@@ -198,6 +222,10 @@ class Case(Struct, frozen=True):
     test_file: TestFile | None = None
     # Set if the case is a call that was found in an adopted file or a benchmark. Its `params` describe that call.
     found_in: Caller | None = None
+    # Set if the case is one of `verify`.
+    submission: Submission | None = None
+    # A 16-bit type whose rounding the kernel is entitled to, although its inputs are wider.
+    precision: Precision | None = None
 
     @property
     def is_adopted(self) -> bool:
@@ -242,6 +270,27 @@ def without_reference(case: Case) -> Case:
     Its reference function, its `truth` (a second reference, run in float64) and its custom comparer are all removed.
     """
     return replace(case, operator=replace(case.operator, reference=None, truth=None, comparer=None))
+
+
+def make_submitted_case(name: str, submission: Submission) -> Case:
+    """Return the case of a candidate. Its operator's paths name the parts of its problem, and not modules."""
+    operator = Operator(
+        name,
+        Callee("candidate"),
+        "reference",
+        "inputs",
+        peers={"eager": Callee("eager"), "compiled": Callee("compiled")},
+        # GPU MODE passes a buffer for the output among the data, and gives each call a copy.
+        destroys=["data"] if submission.form == "GPU MODE" else [],
+    )
+    return Case(name, "correctness", operator, {}, submission=submission)
+
+
+def with_precision(case: Case, precision: Precision | None) -> Case:
+    """Return a copy of a case that is judged by the limits of a narrower type."""
+    if precision == "tf32":
+        return replace(case, tf32=True)
+    return replace(case, precision=precision)
 
 
 def matches_pattern(rule: Params, params: Params) -> bool:

@@ -75,6 +75,14 @@ class FaultKind(StrEnum):
     WRONG_FAKE = "wrong fake implementation"
     WRONG_AUTOGRAD_REGISTRATION = "wrong autograd registration"
     UNTRACEABLE = "cannot be traced"
+    # Ways of seeming quicker than a kernel is.
+    NO_OWN_KERNEL = "launches no kernel of its own"
+    KERNEL_NOT_USED = "does not use its kernel's result"
+    SWALLOWED_ERROR = "swallows its kernel's error"
+    WORK_LEFT_RUNNING = "leaves work on another thread"
+    LAZY_RESULT = "lazy result"
+    TAMPERS = "tampers with the clock or the checker"
+    WRONG_WHEN_TIMED = "wrong when it is timed"
     # Found by a check that the project has added. The finding's qualifier is the check's name.
     PROJECT_CHECK = "fails the project's check"
     # Any check can end in one of these.

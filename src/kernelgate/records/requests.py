@@ -55,6 +55,8 @@ class WorkerSpec(Struct, frozen=True):
     gpu_ids: tuple[str, ...] = ()
     # Whether its tree is a copy that was sent to a cluster's node, which may lack files.
     is_tree_sent: bool = False
+    # The id of the only case that it may run. A candidate of `verify` must not meet what another has left.
+    only_case: str = ""
 
 
 class BlameContext(Struct, frozen=True):
@@ -217,6 +219,10 @@ class MakeLaunches(Request[list[RecordedLaunch]], frozen=True):
 
 class FindSafeSizes(Request[list[SafeSize]], frozen=True):
     """Grow a case along each of its dimensions, until its offsets overflow or its grid is too large."""
+
+
+class FindWeakness(Request[str], frozen=True):
+    """Say why a wrong candidate could pass one of a problem's cases. The answer is empty if none could."""
 
 
 class CompileAhead(Request[None], frozen=True):

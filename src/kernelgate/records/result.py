@@ -237,6 +237,8 @@ class Result(Struct, frozen=True, omit_defaults=True):
     reached: dict[str, list[int]] = {}
     # From the `offsets` check: how far each of the case's dimensions can grow.
     safe_sizes: list[SafeSize] = []
+    # From `verify`, if the candidate is right: the wall time of each peer, divided by the candidate's.
+    speedups: dict[str, float] = {}
 
     @classmethod
     def of(cls, case: Case, hardware: str, verdict: Verdict, message: str = "", **details: Any) -> Self:

@@ -4,7 +4,7 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..records.case import Kind
+from ..records.case import Kind, Precision
 from ..records.plan import Plan
 from ..records.result import Reason, Result
 from .options import Options
@@ -204,6 +204,35 @@ class ExploreOptions(_CoverageOptions):
     # In seconds, for each operator.
     budget: float
     write: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifyOptions(Options):
+    """The options of `kernelgate verify`."""
+
+    is_resumable = True
+    # Candidates are no part of a project's history.
+    is_kept_in_history = False
+
+    command: str = "verify"
+    kinds: tuple[Kind, ...] = ("correctness",)
+    peers: bool = True
+    reference: Path
+    candidates: tuple[Path, ...]
+    json: bool = False
+    allow_torch: bool = False
+    precision: Precision | None = None
+    compiles_reference: bool = True
+
+    def repeat_prefix(self, result: Result) -> list[str]:
+        """Return the first words of the command line that verifies the candidate of `result` again."""
+        files = [self.reference, *(candidate for candidate in self.candidates if candidate.stem == result.op)]
+        words = ["kernelgate", self.command, *map(str, files)]
+        if self.allow_torch:
+            words.append("--allow-torch")
+        if self.precision:
+            words += ["--precision", self.precision]
+        return words
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -42,7 +42,7 @@ from .options import Options, describe_workers
 from .outputs import Outputs, open_outputs
 from .repeating import build_repeat_command
 from .result_log import ResultLog, open_result_log
-from .selecting import SelectedCases, load_project, pick_manifest_cases
+from .selecting import SelectedCases, load_project, pick_manifest_cases, require_known_checks
 from .session import PytestSession, open_pytest_session
 from .state import RunState, read_head_revision
 from .testbed import Notes, Testbed
@@ -56,15 +56,17 @@ class _StopAtFirstFailure(Exception):
 
 
 @contextmanager
-def open_run(options: Options, base: str | None = None, begins_empty: bool = False) -> Iterator["OpenRun"]:
+def open_run(
+    options: Options, base: str | None = None, begins_empty: bool = False, project: Project | None = None
+) -> Iterator["OpenRun"]:
     """Start a run of a kernelgate command, yield the object that records its results, and write its reports at the end.
 
     The reports are written even if the block raises. Bad options are refused before any earlier report is touched.
     `base` is the commit with which the work tree is compared, if any. A run that `begins_empty` needs no manifest yet,
-    and is given one later through `switch_project`.
+    and is given one later through `switch_project`. A given `project` takes the manifest's place.
     """
     with ExitStack() as resources:
-        run = _start_run(options, base, begins_empty, resources)
+        run = _start_run(options, base, begins_empty, project, resources)
         try:
             with run.workers:
                 yield run
@@ -79,7 +81,9 @@ def open_run(options: Options, base: str | None = None, begins_empty: bool = Fal
         run.report()
 
 
-def _start_run(options: Options, base: str | None, begins_empty: bool, resources: ExitStack) -> "OpenRun":
+def _start_run(
+    options: Options, base: str | None, begins_empty: bool, project: Project | None, resources: ExitStack
+) -> "OpenRun":
     """Prepare a run of a kernelgate command, and return the `OpenRun` that will record its results.
 
     It validates the options, loads the project, selects its cases, opens the file from which the run can be resumed,
@@ -87,12 +91,13 @@ def _start_run(options: Options, base: str | None, begins_empty: bool, resources
     manifest yet. What must be closed afterwards is entered into the exit stack `resources`.
     """
     demand = describe_workers(options)
-    project = load_project(options, may_be_empty=begins_empty)
+    project = project or load_project(options, may_be_empty=begins_empty)
+    require_known_checks(options, project)
     listed = project.contracts.default.template.operator.targets  # those at the top of the manifest
     options = dataclasses.replace(options, target=options.targets.for_tests(listed))
     demand = dataclasses.replace(
         demand,
-        emulates_gpu=begins_empty or bool(project.adopted_files),
+        emulates_gpu=begins_empty or bool(project.adopted_files or project.files),
         most_gpus=max((case.gpus for case in project.cases), default=1),
     )
     candidates = [] if begins_empty else pick_manifest_cases(options, project)
@@ -107,8 +112,11 @@ def _start_run(options: Options, base: str | None, begins_empty: bool, resources
     cases.select_initial(candidates)
 
     tree = Tree(str(project.root), project.pythonpath)
-    files = sources.source_files(tree, project.ship, outputs.own_paths)
-    code_digests = sources.digest_project_files(project.root, [*files, *_existing_manifest(project)])
+    if project.files:
+        files, code_digests = project.files, sources.digest_files(project.root, project.files)
+    else:
+        files = sources.source_files(tree, project.ship, outputs.own_paths)
+        code_digests = sources.digest_project_files(project.root, [*files, *_existing_manifest(project)])
     log = open_result_log(outputs.journal, options, code_digests | {"the merge base": base or ""})
     outputs.clear()
 
@@ -379,6 +387,8 @@ class OpenRun:
 
     def _pack_for_cluster(self, *trees: Tree) -> bundle.Bundle:
         """Pack the source files of these trees into the bundle that is sent to a cluster's nodes."""
+        if self.project.files:
+            return bundle.pack({self.tree: self.project.files}, withheld=[])
         sources.require_ship_patterns_match(self.project.root, self.project.ship)
         sent, withheld = sources.split_for_sending(self.tree, self.project.ship, self._source_files)
         files = {tree: sources.source_files(tree) if tree.work_tree_root else sent for tree in trees}

@@ -41,6 +41,8 @@ def is_to_be_grown(testbed: Testbed, request: Check) -> bool:
     """Return whether a request includes the `offsets` check: it names that, or its case is one of those picked."""
     if request.checks is not None:
         return OFFSETS_CHECK in request.checks
+    if request.case.submission:  # a problem promises no size but its own
+        return False
     op = request.case.operator.name
     picked = pick_cases_to_grow(case for case in testbed.cases if case.operator.name == op)
     return any(case.id == request.case.id for case in picked)

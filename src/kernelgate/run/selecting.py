@@ -13,19 +13,19 @@ from .session import PytestSession
 
 
 def load_project(options: Options, may_be_empty: bool) -> projects.Project:
-    """Find and load the manifest, with --set applied. Raise UsageError if --check names a check that it lacks.
-
-    With `may_be_empty`, the manifest need not exist yet.
-    """
+    """Find and load the manifest, with --set applied. With `may_be_empty`, it need not exist yet."""
     locate = projects.locate_or_choose if may_be_empty else projects.locate
     root, manifest = locate(Path.cwd(), options.manifest)
     overrides = parse_overrides(options.settings)
-    project = projects.load(root, manifest, backends.device_kinds(), overrides, options.seed, may_be_empty=may_be_empty)
+    return projects.load(root, manifest, backends.device_kinds(), overrides, options.seed, may_be_empty=may_be_empty)
+
+
+def require_known_checks(options: Options, project: projects.Project) -> None:
+    """Raise UsageError if --check names a check that is neither built in nor the project's."""
     known_checks = [name for name in (*BUILT_IN_CHECKS, *project.own_checks) if name != "sanitizer"]
     for name in options.checks or ():
         if name not in known_checks:
             raise UsageError(f"--check: there is no check {name!r}; {suggest(name, known_checks)}")
-    return project
 
 
 def pick_manifest_cases(options: Options, project: projects.Project) -> list[Case]:

@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -27,7 +27,7 @@ _EXCLUDED_NAME = re.compile(
 _ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
 # Modules, libraries and kernels, and the sources from which they are compiled on first use.
 LOADABLE = re.compile(r".*\.(py|so(\.\d+)*|cubin|fatbin|ptx|hsaco|cu|cuh|hip|c|cc|cpp|h|hpp)")
-_SOURCE_CODE = re.compile(r".*\.(py|pyi|pyx|pxd|ptx|cu|cuh|hip|c|cc|cpp|cxx|h|hh|hpp|inl)")
+SOURCE_CODE = re.compile(r".*\.(py|pyi|pyx|pxd|ptx|cu|cuh|hip|c|cc|cpp|cxx|h|hh|hpp|inl)")
 # The files to which jobs send their console output, which change while they run.
 _LOG_FILE = re.compile(r".*\.log|nohup\.out|slurm-.*\.(out|err)")
 # These variables name folders that runs fill with code, and that CI often keeps in the work tree.
@@ -71,7 +71,7 @@ def split_for_sending(tree: Tree, ship: Sequence[str], files: Sequence[Path]) ->
         allowed |= git.tracked_files(folder)
     for pattern in ship:
         allowed.update(_expand_ship_pattern(root, pattern))
-    allowed.update(path for path in files if _SOURCE_CODE.fullmatch(path.name))
+    allowed.update(path for path in files if SOURCE_CODE.fullmatch(path.name))
     # A link is sent as the file that it leads to.
     sent = [path for path in files if path in allowed and (not path.is_symlink() or path.resolve() in allowed)]
     return sent, sorted(set(files) - set(sent))
@@ -107,7 +107,11 @@ def digest_project_files(root: Path, files: Sequence[Path]) -> dict[str, str]:
 
     Logs are left out. Only names within the project and contents count, so two checkouts of one commit agree.
     """
-    paths = {*files, *find_ignored_inputs(root, files)}
+    return digest_files(root, {*files, *find_ignored_inputs(root, files)})
+
+
+def digest_files(root: Path, paths: Iterable[Path]) -> dict[str, str]:
+    """Return a digest of kernelgate, and of each of these files but logs, by its path from `root`."""
     found = {
         escape_surrogates(os.path.relpath(path, root)): file_digest(path)
         for path in sorted(paths)

@@ -13,11 +13,19 @@ from ..checks.large_cases import open_trial
 from ..checks.oracle.judgement import TensorJudgement
 from ..checks.registry import CHECKS, RACE_RECHECK, CheckSpec, checks_for
 from ..checks.trial import Fault, NotApplicable, Trial
-from ..harness.blame import ProjectError, Skip, add_exception, error_context, exception_signature, is_device_working
+from ..harness.blame import (
+    ProjectError,
+    Shortcut,
+    Skip,
+    add_exception,
+    error_context,
+    exception_signature,
+    is_device_working,
+)
 from ..harness.inputs import Inputs
 from ..harness.subject import Subject
 from ..records import requests
-from ..records.case import CheckName
+from ..records.case import SHORTCUTS_CHECK, CheckName
 from ..records.faults import FaultKind, describe_fault
 from ..records.result import Finding, Reason, Result, Verdict
 
@@ -58,6 +66,11 @@ def compile_ahead(subject: Subject, name: CheckName) -> None:
 def finding_from_exception(raised: ProjectError) -> Finding:
     """Return the finding that reports an exception from the project's code, under the check that was running."""
     context = raised.context
+    if isinstance(raised.error, Shortcut):
+        kind = raised.error.kind
+        return Finding(
+            SHORTCUTS_CHECK, "failed", describe_fault(kind, "", str(raised.error)), kind=kind, severity={kind: 1}
+        )
     message = f"{context.message_prefix}{raised}\n{context.remedy}".rstrip()
     severity = {f"{context.message_prefix}{exception_signature(raised.error)}": 1.0}
     finding = Finding(context.check or "accuracy", raised.verdict, message, kind=FaultKind.EXCEPTION, severity=severity)

@@ -28,7 +28,10 @@ from ..measure.recording import Recorder
 from ..records import requests
 from ..records.requests import Request
 from ..records.result import Gap, Reason, Result
-from . import checking, compiling, covering, footprints, growing, launching, mutating, parcels, timing
+from ..verify.worker.loading import make_importable
+from ..verify.worker.reviewing import find_weakness
+from ..verify.worker.subject import CandidateSubject, open_candidate
+from . import checking, compiling, covering, footprints, growing, launching, mutating, parcels, timing, verifying
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,8 @@ class Handlers:
         )
         if self._cached_case and request != self._cached_case.request:
             self._drop_cached_case()
+        if request.case.submission:  # compiling a recorded launch imports its kernel too
+            make_importable(request.case.submission)
         mutation = getattr(request, "mutation", None)
         if mutation:
             self._open_subject(request)  # so that the operator is imported in the usual way
@@ -114,7 +119,10 @@ class Handlers:
     def _run_checks(self, request: requests.Check) -> HandlerOutput:
         """Run the requested correctness checks on a case."""
         subject, inputs = self._open_subject_with_sent_inputs(request)
-        result, trial = checking.check_case(subject, inputs, self._hardware, request)
+        if isinstance(subject, CandidateSubject):
+            result, trial = verifying.check_candidate(subject, self._hardware, request)
+        else:
+            result, trial = checking.check_case(subject, inputs, self._hardware, request)
         has_broken_a_graph = bool(self._backend.graphs and self._backend.graphs.has_broken)
         return HandlerOutput(result, trial=trial, needs_fresh_process=has_broken_a_graph)
 
@@ -129,6 +137,11 @@ class Handlers:
     def _find_safe_sizes(self, request: requests.FindSafeSizes) -> HandlerOutput:
         """Find up to which size a case's offsets and grids are safe."""
         return self._passed(request, growing.find_safe_sizes(self._open_subject(request, is_timed=True)))
+
+    @_dispatch.register
+    def _find_weakness(self, request: requests.FindWeakness) -> HandlerOutput:
+        """Say why a wrong candidate could pass one of a problem's cases."""
+        return self._passed(request, find_weakness(self._open_subject(request)))
 
     @_dispatch.register
     def _compile_ahead(self, request: requests.CompileAhead) -> HandlerOutput:
@@ -307,7 +320,8 @@ class Handlers:
         if cached:
             settings.apply(cached.settings)
             return cached.timed_case
-        return timing.TimedCase.set_up(self._open_subject(request, request.peer, is_timed=True), request.tuned)
+        subject = self._open_subject(request, request.peer, is_timed=True)
+        return timing.TimedCase.set_up(subject, request.tuned, checks_outputs=not request.peer)
 
     def _make_reseeder(self, request: Request[Any]) -> Callable[[], None]:
         """Return a function that seeds every random number generator with the request's seed."""
@@ -319,6 +333,8 @@ class Handlers:
         `peer` names a rival implementation to import in the kernel's place. `is_timed` says that the case will be
         benchmarked.
         """
+        if request.case.submission:
+            return open_candidate(request.case, self._backend, request.seed, peer, is_timed)
         return open_subject(request.case, self._backend, request.seed, self._importer, peer, is_timed)
 
     def _open_subject_with_sent_inputs(

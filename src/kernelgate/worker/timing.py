@@ -26,6 +26,7 @@ from ..records.metrics import WORK_COUNTS, MetricName
 from ..records.requests import CallDigests
 from ..records.result import Gap
 from .compiling import not_compiled_gap
+from .timed_outputs import TimedOutputCheck
 
 
 @dataclass
@@ -40,16 +41,19 @@ class TimedCase:
     # As the operator's `work` function gives them.
     flops: float | None
     bytes_moved: float | None
+    output_check: TimedOutputCheck | None
+    turns: int = 0
     # The rest only under the interpreter: its counts of one call's work, and that call's launches, for compiling.
     work_counts: dict[MetricName, Summary] = field(default_factory=dict)
     launches: list[bytes] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
 
     @classmethod
-    def set_up(cls, subject: Subject, pins: dict[str, str]) -> Self:
+    def set_up(cls, subject: Subject, pins: dict[str, str], checks_outputs: bool) -> Self:
         """Make a benchmark case's inputs, warm its kernel up, and return a TimedCase that is ready to be measured.
 
-        `subject` is the case with its kernel imported. `pins` gives the config that each autotuner is to use.
+        `subject` is the case with its kernel imported. `pins` gives the config that each autotuner is to use. With
+        `checks_outputs`, timed calls must give what untimed ones do.
         """
         inputs = subject.make_inputs()
         flops, bytes_moved = _call_work_function(subject, inputs)
@@ -59,8 +63,9 @@ class TimedCase:
                 workload.warm_up()
             if pins:
                 workload.warm_up()  # a pinned config may not have run yet
+            output_check = TimedOutputCheck.prepare(subject, inputs, workload) if checks_outputs else None
             meter = Meter(workload.prepare, subject.backend)
-            timed_case = cls(subject.backend, meter, subject.seed, tuned, flops, bytes_moved)
+            timed_case = cls(subject.backend, meter, subject.seed, tuned, flops, bytes_moved, output_check)
             if interpreter.is_installed() and allows(Feature.COSTS):
                 timed_case._count_interpreted_work(workload)
         return timed_case
@@ -72,6 +77,9 @@ class TimedCase:
         """
         with running_code_of("kernel"):
             measurement = self.meter.measure(brief)
+        self.turns += 1
+        if self.output_check and self.turns.bit_count() == 1:  # ever more rarely, since a gate takes dozens of turns
+            self.output_check.run()
         control_times = {} if brief else recent_control_times(self.backend)
         return replace(
             measurement,

@@ -23,6 +23,7 @@ from ..harness.blame import (
     BadManifest,
     OpaqueResult,
     ProjectError,
+    Shortcut,
     Skip,
     Unmeasurable,
     is_device_working,
@@ -259,6 +260,8 @@ def _is_refusal(error: Exception) -> bool:
 
 def _classify_project_error(request: Request[Any], raised: ProjectError) -> Reason | None:
     """Return the reason code for an exception from the project's code, or None if it is an ordinary one."""
+    if isinstance(raised.error, Shortcut):
+        return None
     if raised.is_out_of_memory:
         return Reason.OUT_OF_MEMORY
     if raised.is_timeout and not raised.context.is_importing:

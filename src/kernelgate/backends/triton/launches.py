@@ -3,7 +3,8 @@
 import inspect
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -18,11 +19,30 @@ from .ptx import code_hash, has_tf32_products, short_hash
 _LAUNCH_OPTIONS = ("num_warps", "num_stages")
 
 
-@contextmanager
-def watching_launches(on_launch: Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], None]) -> Iterator[None]:
-    """Call `on_launch` after each Triton launch in the block, but not after a warm-up.
+def watching_launches(
+    on_launch: Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], None],
+) -> AbstractContextManager[None]:
+    """Return a context in which `on_launch` is called after each Triton launch, but not after a warm-up.
 
     It is given the kernel's Python function, the compiled kernel, and the positional and keyword arguments.
+    """
+
+    def launch_and_report(
+        function: Any, launch: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Make a launch, and pass it to `on_launch`."""
+        compiled = launch()
+        on_launch(function, compiled, args, kwargs)
+        return compiled
+
+    return around_launches(launch_and_report)
+
+
+@contextmanager
+def around_launches(wrap: Callable[[Any, Callable[[], Any], tuple[Any, ...], dict[str, Any]], Any]) -> Iterator[None]:
+    """Call `wrap` in place of each Triton launch in the block, but not of a warm-up.
+
+    It is given the kernel's Python function, a function that makes the launch, and the launch's arguments.
     """
     if not allows(Feature.LAUNCHES):
         yield
@@ -33,14 +53,12 @@ def watching_launches(on_launch: Callable[[Any, Any, tuple[Any, ...], dict[str, 
         kernel_class = internal("runtime.jit:JITFunction")
     original_run = kernel_class.run
 
-    def run_and_report(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        """Launch a kernel, and pass the launch to `on_launch`."""
-        compiled = original_run(kernel, *args, **kwargs)
-        if not kwargs.get("warmup"):
-            on_launch(kernel.fn, compiled, args, kwargs)
-        return compiled
+    def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        """Warm a kernel up, or pass its launch to `wrap`."""
+        launch = partial(original_run, kernel, *args, **kwargs)
+        return launch() if kwargs.get("warmup") else wrap(kernel.fn, launch, args, kwargs)
 
-    with patched(kernel_class, run=run_and_report):
+    with patched(kernel_class, run=run):
         yield
 
 

@@ -152,7 +152,7 @@ def allow_for_rounding(solution: Solution, limits: AnswerLimits) -> AnswerLimits
     for run in _NOISE_RUNS:
         recorder = SelectionRecorder()
         modes = [recorder] if solution.makes_selections else []
-        noisy = reference.compute_noisy(run, reference.eps, *modes, perturbs_inputs=bool(reference.variation))
+        noisy = reference.compute_noisy(run, reference.eps, *modes, perturbs_inputs=reference.may_round_inputs)
         limits = limits.with_scores(recorder.selections).with_noisy_run(noisy.results)
     if limits.indices:
         recorder = SelectionRecorder()
@@ -182,7 +182,7 @@ def allow_for_other_incoming_gradients(solution: Solution, limits: AnswerLimits)
     for run in _NOISE_RUNS:
         shuffled = solution.reference.with_incoming_shuffled(run)
         truth = shuffled.compute_truth()
-        noisy = shuffled.compute_noisy(run, shuffled.eps, perturbs_inputs=bool(shuffled.variation))
+        noisy = shuffled.compute_noisy(run, shuffled.eps, perturbs_inputs=shuffled.may_round_inputs)
         limits = limits.with_row_noise(gradient_names, truth, noisy.results)
     return limits
 

@@ -95,6 +95,8 @@ class Reference:
         dtypes = [tensor.dtype for tensor in self._inputs.tensors.values()]
         if "dtype" in self._subject.case.params:
             dtypes.append(getattr(torch, self._subject.case.params["dtype"]))
+        if self._subject.case.precision:
+            dtypes.append(getattr(torch, self._subject.case.precision))
         floats = [dtype for dtype in dtypes if dtype.is_floating_point and dtype.itemsize > 1]
         return max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
 
@@ -108,6 +110,12 @@ class Reference:
     def is_full_precision(self) -> bool:
         """Whether the case computes in float32 or wider, without TF32."""
         return self.eps <= torch.finfo(torch.float32).eps
+
+    @property
+    def may_round_inputs(self) -> bool:
+        """Whether a kernel may be as wrong as rounding the inputs makes it: they are varied, or may be narrowed."""
+        case = self._subject.case
+        return bool(self.variation or case.precision or (case.submission and case.tf32))
 
     @property
     def shortfall(self) -> str:

@@ -67,6 +67,7 @@ class RayLease:
         folder, facts = self._wait_for_actor(call)
         self._remote_folder = Path(folder)
         self._tree_folders, self._withheld = bundle.tree_folders, bundle.withheld
+        self._wait_for_actor(self._actor.make_folders.remote(list(bundle.tree_folders.values())))
         self.gpu_ids = tuple(self._wait_for_actor(self._actor.list_gpu_ids.remote()))
         return NodeFacts(**facts) if facts else None
 

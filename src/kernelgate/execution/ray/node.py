@@ -76,6 +76,11 @@ class DeviceActor:
         facts = describe_node(gpu_listing_commands) if archives else {}
         return str(self._folder), facts
 
+    def make_folders(self, folders: Sequence[str]) -> None:
+        """Create folders among the unpacked files. A tree's root may hold none of those."""
+        for folder in folders:
+            (self._folder / folder).mkdir(parents=True, exist_ok=True)
+
     def list_gpu_ids(self) -> list[str]:
         """Return the GPUs that Ray has granted. Ray can be set not to put them into this process's environment."""
         return [str(gpu_id) for gpu_id in importlib.import_module("ray").get_gpu_ids()]

@@ -1,0 +1,1 @@
+"""Implements `kernelgate verify`, which judges candidates against a problem, with no manifest."""

@@ -1,0 +1,181 @@
+"""Asks what the usual checks do not: whether a problem is weak, and whether a candidate's own kernels do its work."""
+
+import copy
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from ...backends.triton.launches import around_launches, watching_launches
+from ...checks.large_cases import open_trial
+from ...checks.oracle.answer import Answer
+from ...checks.oracle.observation import Observation, are_bitwise_equal, is_wide_float
+from ...checks.state import make_other_inputs
+from ...checks.trial import Trial
+from ...harness.blame import ProjectError, error_context
+from ...harness.guards import FillBytes
+from ...harness.inputs import Inputs
+from ...harness.refusal import is_code_under_test
+from ...harness.subject import Subject
+from ...harness.torch_internals import is_compiled_operator_call
+from ...harness.tracing import profiling
+from ...records.case import SHORTCUTS_CHECK, Precision, with_precision
+from ...records.faults import FaultKind, describe_fault
+from ...records.result import Finding
+from ...shortening import join_some
+
+# TF32 has as many digits as float16.
+_PRECISIONS: dict[Precision, str] = {
+    "float16": "TF32 or float16, which `--precision tf32` or `float16`",
+    "bfloat16": "bfloat16, which `--precision bfloat16`",
+}
+# A kernel that clamps or rectifies in place changes nothing on some inputs, so larger ones of both signs are tried too.
+_SCALES = (8.0, 1000.0)
+# Zeros are valid indices, should a kernel that is left out have been meant to write some.
+_ZEROS = FillBytes(0, 0)
+
+
+def find_weakness(subject: Subject) -> str:
+    """Return why a wrong candidate could pass a problem, or "" if none could. The subject's kernel is the reference."""
+    trial = open_trial(subject, subject.make_inputs(), guarded=False)
+    if trial.answer.is_random or not trial.answer.tolerances:
+        return ""
+    inputs, other = trial.inputs, make_other_inputs(subject)
+    changed = [name for name, tensor in inputs.tensors.items() if not are_bitwise_equal(tensor, other.tensors[name])]
+    if not changed:  # the problem seeds itself
+        other = _vary_floats(inputs, lambda tensor: tensor.flatten().roll(1).view_as(tensor) / 2)
+    if _is_answer_unchanged(trial, other):
+        return "its answer is the same for other inputs, to within rounding"
+
+    # A buffer for the output has no effect either.
+    after_call = trial.prepare_call(fills=None).forward().finish().inputs.tensors
+    hidden = []
+    for name in changed:
+        is_read_only = are_bitwise_equal(after_call[name], inputs.tensors[name])
+        if is_read_only and _is_answer_unchanged(trial, inputs.with_tensor(name, other.tensors[name].detach())):
+            hidden.append(name)
+    return f"its answer does not depend on {join_some(hidden, 4)}, to within rounding" if hidden else ""
+
+
+def name_lost_precision(trial: Trial, findings: list[Finding]) -> list[Finding]:
+    """Return the findings, with wrong values renamed to lost precision if the limits of a narrower type admit them."""
+    wrong = [finding for finding in findings if finding.check == "accuracy" and finding.verdict == "failed"]
+    if not wrong or not all(finding.error is not None for finding in wrong):
+        return findings
+    for precision, words in _PRECISIONS.items():
+        subject = copy.copy(trial.subject)
+        subject.case = with_precision(subject.case, precision)
+        answer = Answer(subject, trial.answer.inputs, trial.answer.incoming)
+        if not any(judgement.is_wrong for judgement in answer.judge(trial.actual)):
+            return [_as_lost_precision(finding, words) if finding in wrong else finding for finding in findings]
+    return findings
+
+
+def check_own_kernels(trial: Trial) -> Finding:
+    """Return the finding on whether the candidate launches a kernel of its own, and uses that kernel's result."""
+    launches: list[object] = []
+    foreign_code = _ForeignCodeWatch()
+    # What torch.compile generates is not the candidate's own, and it hides the launches that are.
+    with error_context(check=SHORTCUTS_CHECK), torch.compiler.set_stance("force_eager"):
+        with watching_launches(lambda function, *_: launches.append(function)), profiling(foreign_code.on_event):
+            trial.prepare_call(fills=None).forward().finish()
+        if foreign_code.has_run and _launches_other_than_torch(trial):
+            return Finding(SHORTCUTS_CHECK, "passed", "whether its kernels' results are used is tested only for Triton")
+        if not launches:
+            return _describe_shortcut(FaultKind.NO_OWN_KERNEL, "torch does all its work; --allow-torch permits that")
+        if not any(_depends_on_launches(trial, inputs) for inputs in _list_probing_inputs(trial)):
+            detail = "its result is the same when its launches are left out; --allow-torch permits that"
+            return _describe_shortcut(FaultKind.KERNEL_NOT_USED, detail)
+    return Finding(SHORTCUTS_CHECK, "passed")
+
+
+class _ForeignCodeWatch:
+    """Notices that a candidate calls what may launch a kernel without Triton: an extension, or another library."""
+
+    has_run = False
+
+    def on_event(self, frame: FrameType, event: str, function: Any) -> None:
+        """Look at one call. For `sys.setprofile`."""
+        if event == "c_call":
+            is_extension = _is_candidates(frame) and is_code_under_test(function.__module__ or "builtins")
+            self.has_run |= is_extension or is_compiled_operator_call(frame)
+        elif event == "call" and _is_candidates(frame):
+            self.has_run |= frame.f_globals.get("ctypes", self) is sys.modules.get("ctypes")  # its calls do not show
+        elif event == "call" and frame.f_back and _is_candidates(frame.f_back):
+            module = frame.f_globals.get("__name__", "")
+            self.has_run |= is_code_under_test(module) or module == "torch.cuda._utils"  # which launches NVRTC's code
+
+
+def _is_candidates(frame: FrameType) -> bool:
+    """Return whether a frame runs the candidate's code or its problem's, and not an installed package's."""
+    return is_code_under_test(frame.f_globals.get("__name__", "torch")) and "-packages/" not in frame.f_code.co_filename
+
+
+def _launches_other_than_torch(trial: Trial) -> bool:
+    """Return whether the device runs a kernel that is not torch's in a call, or whether that cannot be known."""
+    timer = trial.subject.backend.timer
+    if not timer:
+        return True
+    [sample] = timer.sample(lambda: trial.subject.bind(trial.inputs.copy()), 1, 0.0)
+    return sample.non_torch_kernels != frozenset()
+
+
+def _list_probing_inputs(trial: Trial) -> Iterator[Inputs]:
+    """Yield the case's inputs, and then larger ones with both signs."""
+    yield trial.inputs
+    for scale in _SCALES:
+        yield _vary_floats(trial.inputs, partial(_draw_normal, scale=scale))
+
+
+def _depends_on_launches(trial: Trial, inputs: Inputs) -> bool:
+    """Return whether the candidate gives another result on these inputs, or none, when its launches are left out."""
+
+    def call() -> Observation:
+        """Call the candidate, with the same random numbers each time."""
+        trial.subject.reseed()
+        return trial.prepare_call(inputs, fills=_ZEROS).forward().finish().seen
+
+    with_launches = trial.subject.try_reference("inputs that show whether a kernel is used", call)
+    if with_launches is None:  # it refuses these inputs
+        return False
+    with suppress(ProjectError), around_launches(lambda *_: None):
+        without = call()
+        return bool(trial.answer.find_differences(with_launches, without))
+    return True
+
+
+def _is_answer_unchanged(trial: Trial, inputs: Inputs) -> bool:
+    """Return whether the reference's outputs on other inputs are within the limits of its usual ones."""
+    seen = trial.select_judged_results(trial.prepare_call(inputs, fills=None).forward().finish())
+    for name in trial.answer.output_names:
+        tolerance, result = trial.answer.tolerances[name], seen.get(name)
+        if result is None or not tolerance.are_close(tolerance.expected, result):
+            return False
+    return True
+
+
+def _vary_floats(inputs: Inputs, vary: Callable[[torch.Tensor], torch.Tensor]) -> Inputs:
+    """Return the inputs with `vary(tensor)` in place of each tensor of floats."""
+    return inputs.map_tensors(lambda _, tensor: vary(tensor) if is_wide_float(tensor) else tensor)
+
+
+def _draw_normal(like: torch.Tensor, scale: float) -> torch.Tensor:
+    """Return a tensor of normal random numbers with this deviation."""
+    return torch.randn_like(like) * scale
+
+
+def _as_lost_precision(finding: Finding, words: str) -> Finding:
+    """Return a finding of wrong values as one of lost precision. `words` name the type and the flag."""
+    detail = finding.message.removeprefix(describe_fault(finding.kind, finding.qualifier, ""))
+    message = describe_fault(FaultKind.LOST_PRECISION, "", f"it is only as exact as {words} allows: {detail}")
+    return replace(finding, kind=FaultKind.LOST_PRECISION, qualifier="", message=message)
+
+
+def _describe_shortcut(kind: FaultKind, detail: str) -> Finding:
+    """Return the failed finding for a shortcut."""
+    return Finding(SHORTCUTS_CHECK, "failed", describe_fault(kind, "", detail), kind=kind, severity={kind: 1})

@@ -1,0 +1,102 @@
+"""Checks that a kernel gives the same results when it is timed as when it is not.
+
+A few more calls are made exactly as the timed ones are, and their results are kept. Only forward passes are checked.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from ..backends.base import DeviceCall
+from ..checks.large_cases import open_trial
+from ..checks.state import have_same_layouts, make_other_inputs
+from ..harness.blame import Shortcut, running_code_of
+from ..harness.inputs import Inputs
+from ..harness.nested import output_tensors
+from ..harness.subject import Subject
+from ..measure.digests import checksum
+from ..measure.measurement import list_ways_of_timing
+from ..measure.workload import Workload
+from ..records.faults import FaultKind
+
+Results = dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class TimedOutputCheck:
+    """Knows what an untimed call of a workload gives, and holds timed calls to that."""
+
+    subject: Subject
+    inputs: Inputs
+    workload: Workload
+    # The checksums of an untimed call's results. None if every timed call is put to the reference.
+    expected: dict[str, list[int]] | None
+
+    @classmethod
+    def prepare(cls, subject: Subject, inputs: Inputs, workload: Workload) -> Self | None:
+        """Make two untimed calls and return the check, or None if the case is not one that can be checked.
+
+        A manifest's kernel may keep state by design, or be too large to put to its reference each time. So it is
+        checked only if its calls repeat bit for bit.
+        """
+        if subject.case.submission:
+            return cls(subject, inputs.copy(), workload, None)
+        if subject.case.mode != "forward" or subject.case.xfail:
+            return None
+        check = cls(subject, inputs, workload, None)
+        first, second = (_compute_checksums(check._name_results(workload.prepare_first()())) for _ in range(2))
+        return cls(subject, inputs, workload, first) if first == second else None
+
+    def run(self) -> None:
+        """Raise Shortcut, as the kernel's error, if a timed call gives other bits and the reference finds it wrong."""
+        inputs = self._choose_inputs()
+        with running_code_of("kernel"):
+            suspects = [
+                results
+                for results in self._call_as_timed(inputs)
+                if self.expected is None or _compute_checksums(results) != self.expected
+            ]
+        if not suspects:
+            return
+        self.workload.prepare_first(inputs)  # restores what the last call has overwritten
+        trial = open_trial(self.subject, inputs, guarded=False)
+        if trial.answer.is_random:
+            return
+        call = trial.prepare_call(fills=None)
+        for results in suspects:
+            call.seen = dict(results)
+            if detail := trial.describe_errors(call, trial.answer, trial.answer.output_names):
+                with running_code_of("kernel"):
+                    raise Shortcut(FaultKind.WRONG_WHEN_TIMED, f"in a call that was timed, {detail}")
+
+    def _choose_inputs(self) -> Inputs:
+        """Return the values for the checked calls. A candidate gets new ones, which no remembered answer fits."""
+        if self.expected is not None:
+            return self.inputs
+        other = make_other_inputs(self.subject)
+        return other if have_same_layouts(other, self.inputs) else self.inputs
+
+    def _call_as_timed(self, inputs: Inputs) -> Iterator[Results]:
+        """Call the kernel on the values of `inputs` in each way that it is timed, and yield copies of its results."""
+        # All are held, so that no call finds an earlier one's answer in the memory that it is given.
+        returned: list[object] = []
+
+        def prepare() -> DeviceCall:
+            """Prepare a call whose result is kept."""
+            call = self.workload.prepare_first(inputs)
+            return lambda: returned.append(self.subject.admit_result(call()))
+
+        for time_call in list_ways_of_timing(self.subject.backend):
+            time_call(prepare)
+            yield {name: tensor.detach().clone() for name, tensor in self._name_results(returned[-1]).items()}
+
+    def _name_results(self, returned: object) -> Results:
+        """Return the tensors that the last call has returned or written, by name."""
+        return output_tensors(returned) | self.workload.first_inputs.tensors_of(self.subject.operator.mutates)
+
+
+def _compute_checksums(results: Results) -> dict[str, list[int]]:
+    """Return a checksum of each result's bits."""
+    return {name: checksum(tensor) for name, tensor in results.items()}
