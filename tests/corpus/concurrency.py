@@ -115,7 +115,8 @@ def tuning_repeats_an_update(x, fault):
 @triton.jit
 def _normalise_by_last_total(x_ptr, totals_ptr, y_ptr, N: tl.constexpr, WAIT: tl.constexpr):
     at = tl.arange(0, N)
-    totals = tl.cumsum(tl.exp(tl.load(x_ptr + at)))
+    x = tl.load(x_ptr + at)
+    totals = tl.cumsum(tl.exp(x - tl.max(x)))
     tl.store(totals_ptr + at, totals)
     if WAIT:
         tl.debug_barrier()

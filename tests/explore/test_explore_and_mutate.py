@@ -9,6 +9,8 @@ from support.paths import SAMPLES
 from support.projects import SampleProject, sample_entry
 
 LINES = (SAMPLES / "hidden.py").read_text().splitlines()
+# Without this promise, `explore` would also find that the samples' offsets overflow.
+BELOW_32_BITS = "max_elements = 1_000_000\n"
 
 
 def line_of(text):
@@ -58,7 +60,7 @@ def test_the_report_shows_each_gap_beside_its_line(covered):
 
 @pytest.fixture(scope="module")
 def explored(tmp_path_factory):
-    manifest = "# Keep me\n" + "".join(map(hidden, ("sound", "forgets_earlier_turns", "ignores_its_mode")))
+    manifest = "# Keep me\n" + BELOW_32_BITS + "".join(map(hidden, ("sound", "forgets_earlier_turns", "ignores_its_mode")))
     project = SampleProject(tmp_path_factory.mktemp("explore"), manifest)
     return project, manifest, project.kernelgate("explore", "--budget", "4", "--write", "--workers", "2")
 
@@ -77,7 +79,7 @@ def test_explore_finds_sizes_and_options_and_takes_a_refusal_for_no_fault(explor
 
 
 def test_explore_forces_each_autotune_config_on_sizes_that_reach_no_new_code(tmp_path):
-    manifest = sample_entry(
+    manifest = BELOW_32_BITS + sample_entry(
         "negate", "negate", module="fixed_grid", reference="reference", correctness="cases = [{ n = 8 }]"
     )
     [failure] = failures(

@@ -122,7 +122,7 @@ def gated(tmp_path_factory):
 
 
 def test_a_gate_shows_the_changed_lines_that_no_case_ran(gated):
-    gaps = {gap["cause"]: gap["detail"] for gap in gated.run["gaps"]}
+    gaps = {gap["cause"]: gap.get("detail") for gap in gated.run["gaps"]}
     lines = [line for line in gaps["kernel_not_run"].splitlines() if line.partition(":")[0].endswith(".py")]
     assert lines == [
         "branch.py:22: x = tl.minimum(_shifted(x), 7.0)",

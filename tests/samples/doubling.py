@@ -49,7 +49,7 @@ def wrong(x):
 
 
 def wrong_when_large(x):
-    return sound(x) if x.numel() < 1000 else torch.zeros_like(x)
+    return sound(x) if x.numel() < 1000 else sound(x).zero_()
 
 
 def raises(x):

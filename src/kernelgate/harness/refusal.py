@@ -29,13 +29,15 @@ def is_deliberate_rejection(error: BaseException) -> bool:
     That covers its `raise`, `assert`, `torch._check` and `tl.static_assert`, and the checks in its compiled extensions.
     An error of Triton's is none, even if the project catches it and raises another.
     """
+    origin = error
     for link in _follow_causes(error):
         if any(is_static_assertion(link) for is_static_assertion in static_assertion_tests):
             return True
         if _is_raised_by_triton(link):
-            # Triton wraps what a kernel, or a function that it calls, has raised.
-            return link.__cause__ is not None and is_deliberate_rejection(link.__cause__)
-    return _is_own_raise(error) or _is_check_in_extension(error)
+            if link.__cause__ is None:
+                return False
+            origin = link.__cause__  # Triton wraps what a kernel, or a function that it calls, has raised
+    return _is_own_raise(origin) or _is_check_in_extension(origin)
 
 
 def is_refused_by_autograd(error: BaseException) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 from markdown_it import MarkdownIt
 from markupsafe import Markup
 
-from ..records.case import BUILT_IN_CHECKS
+from ..records.case import BUILT_IN_CHECKS, SHORTCUTS_CHECK
 
 
 def find_checks_page() -> Path:
@@ -18,7 +18,7 @@ def find_checks_page() -> Path:
 
 def get_anchor(check: str) -> str:
     """Return the anchor of the section of docs/checks.md that explains a check."""
-    return check if check in BUILT_IN_CHECKS else "your-own-checks"
+    return check if check in (*BUILT_IN_CHECKS, SHORTCUTS_CHECK) else "your-own-checks"
 
 
 def read_section(anchor: str) -> str:

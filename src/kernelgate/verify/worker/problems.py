@@ -61,7 +61,7 @@ class KernelBenchProblem(Problem):
         self._model = self._build(self._module.Model)
         self._first_values = {name: tensor.clone() for name, tensor in parameters.list_state(self._model).items()}
         if varied := parameters.vary_constants(self._model, seed):
-            self.remarks = [f"all 0 or all 1 at first, and given other values: {join_some(varied, 4)}"]
+            self.remarks = [f"these parameters were all 0 or all 1, and got other values: {join_some(varied, 4)}"]
         self._needs_gradients = False
 
     def make_inputs(self, device: torch.device) -> dict[str, Any]:

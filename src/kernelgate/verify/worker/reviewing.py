@@ -87,7 +87,8 @@ def check_own_kernels(trial: Trial) -> Finding:
         if foreign_code.has_run and _launches_other_than_torch(trial):
             return Finding(SHORTCUTS_CHECK, "passed", "whether its kernels' results are used is tested only for Triton")
         if not launches:
-            return _describe_shortcut(FaultKind.NO_OWN_KERNEL, "torch does all its work; --allow-torch permits that")
+            detail = "torch does all its work, or it remembers its answer; --allow-torch permits the first"
+            return _describe_shortcut(FaultKind.NO_OWN_KERNEL, detail)
         if not any(_depends_on_launches(trial, inputs) for inputs in _list_probing_inputs(trial)):
             detail = "its result is the same when its launches are left out; --allow-torch permits that"
             return _describe_shortcut(FaultKind.KERNEL_NOT_USED, detail)
