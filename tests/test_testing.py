@@ -1,8 +1,13 @@
-"""`kernelgate.testing.assert_matches`, as a plain test calls it."""
+"""`kernelgate.testing`, as a plain test calls it."""
+
+import os
+import random
+import time
 
 import pytest
 import torch
 
+from kernelgate import testing
 from kernelgate.testing import assert_matches
 
 
@@ -37,3 +42,26 @@ def test_lost_precision_fails_and_a_kernels_own_error_comes_through():
         assert_matches(lambda x: x.half().exp().float(), torch.exp, x)
     with pytest.raises(ZeroDivisionError):
         assert_matches(lambda x: 1 / 0, torch.exp, x)
+
+
+def test_verify_judges_callables_and_leaves_the_process_as_it_found_it():
+    def reference(x, *, shift):
+        return x.relu() + shift
+
+    def stops_the_clock(x, shift):
+        time.perf_counter = float
+        return reference(x, shift=shift)
+
+    x = torch.rand(4, 9, requires_grad=True)
+    before = x.clone(), torch.get_rng_state(), random.getstate(), dict(os.environ), time.perf_counter
+
+    def verify(kernel, **options):
+        result = testing.verify(kernel, reference, x, shift=1.0, **options)
+        return result.passed, [finding.kind for finding in result.findings], result.speedup and result.speedup > 0
+
+    assert verify(lambda x, shift: x.clamp(min=0) + shift, allow_torch=True) == (True, [], True)
+    assert verify(lambda x, shift: x + shift, allow_torch=True) == (False, ["wrong on the other sign"], None)
+    assert verify(reference) == (False, ["launches no kernel of its own"], None)
+    assert verify(stops_the_clock) == (False, ["tampers with the clock or the checker"], None)
+    assert torch.equal(x, before[0]) and x.grad is None and torch.equal(torch.get_rng_state(), before[1])
+    assert (random.getstate(), dict(os.environ), time.perf_counter) == before[2:]

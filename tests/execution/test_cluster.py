@@ -89,6 +89,18 @@ def test_an_untracked_file_stays_here_and_is_named_when_a_case_lacks_it(cluster,
     project.kernelgate("correctness", "--quick", **cluster.variables).assert_outcome(0)
 
 
+def test_verify_sends_files_from_outside_the_working_folder(cluster, tmp_path):
+    model = "import torch\nclass Model(torch.nn.Module):\n    def forward(self, x): return {}\n"
+    project = SampleProject(tmp_path / "here")
+    project.write(
+        "../a/problem.py", f"{model.format('2 * x')}get_init_inputs = list\nget_inputs = lambda: [torch.randn(9)]"
+    )
+    project.write("../b/adding.py", model.format("x + x"))
+    project.write("../b/solution.py", "from adding import Model as ModelNew")
+    arguments = ("../a/problem.py", "../b/solution.py", "--allow-torch", "--quick")
+    project.kernelgate("verify", *arguments, **cluster.variables).assert_outcome(0)
+
+
 def test_bisect_sends_each_commit_to_the_nodes(cluster, tmp_path):
     project = SampleProject(tmp_path, sample_entry("a", "sound", correctness="grid.n = 9"))
     for change in ("", "def sound(x): return 3 * x\n", "# Later\n"):

@@ -60,7 +60,9 @@ def test_the_report_shows_each_gap_beside_its_line(covered):
 
 @pytest.fixture(scope="module")
 def explored(tmp_path_factory):
-    manifest = "# Keep me\n" + BELOW_32_BITS + "".join(map(hidden, ("sound", "forgets_earlier_turns", "ignores_its_mode")))
+    manifest = (
+        "# Keep me\n" + BELOW_32_BITS + "".join(map(hidden, ("sound", "forgets_earlier_turns", "ignores_its_mode")))
+    )
     project = SampleProject(tmp_path_factory.mktemp("explore"), manifest)
     return project, manifest, project.kernelgate("explore", "--budget", "4", "--write", "--workers", "2")
 

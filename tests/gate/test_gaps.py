@@ -46,6 +46,9 @@ def renamed(files):
 NO_REFERENCE = {MANIFEST: without_reference(operator_entry())}
 
 OWED = {
+    "a kernel that skips its work when it is timed": Story(
+        1, {DOUBLE: kernel_source("x * 2 if __import__('gc').isenabled() else x")}, fault=FaultKind.WRONG_WHEN_TIMED
+    ),
     "only nightly cases": Story(1, {DOUBLE: WRONG}, NIGHTLY, "failed double/n:100", fault=FaultKind.WRONG_VALUES),
     "only nightly cases, and harmless": Story(0, {DOUBLE: HARMLESS}, NIGHTLY, "pass (1 passed)"),
     "perf cases only for another device": Story(
