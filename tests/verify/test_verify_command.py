@@ -149,7 +149,7 @@ def test_flags_allow_less_precision_and_torch_and_change_the_size(tmp_path):
     flags = ("--allow-torch", "--set", "rows=2", *HERE)
     project.kernelgate("verify", *files, "--precision", "bfloat16", *flags).assert_outcome(0)
     project.edit(files[1], ".bfloat16()\n", "\n")
-    project.kernelgate("verify", *files, "--precision", "tf32", *flags).assert_outcome(1, fault="lost precision")
+    project.kernelgate("verify", *files, *flags).assert_outcome(1, fault="lost precision")
 
 
 @pytest.mark.parametrize(
@@ -192,11 +192,11 @@ def generate_input(size, seed):
     return *torch.randn(2, size, generator=torch.Generator().manual_seed(seed)), torch.empty(size)
 
 def ref_kernel(data):
-    cost()
+    cost(host_us=40)
     data[2][...] = add(*data[:2])
     return data[2]
 """,
-    "right.py": f"{COST_IMPORT}import torch\ndef custom_kernel(data): cost(); return torch.add(*data[:2], out=data[2])",
+    "right.py": f"{COST_IMPORT}import torch\ndef custom_kernel(data): cost(host_us=10); return sum(data[:2])",
     "wrong_at_9.py": f"{COST_IMPORT}def custom_kernel(data): cost(); return data[0] + data[1] * (len(data[0]) != 9)",
 }
 
@@ -217,7 +217,7 @@ def test_gpu_modes_form_takes_its_cases_from_the_task_and_only_a_right_candidate
         ("wrong_at_9/seed:2/size:9", "failed", []),
         ("wrong_at_9/seed:3/size:64", "passed", []),
     ]
-    assert f"The speed of right is {finished.run['results'][2]['speedups']['eager']:.2f}× the eager" in finished.stdout
+    assert "The speed of right is 4.00× the eager reference." in finished.stdout
 
 
 @pytest.mark.parametrize(

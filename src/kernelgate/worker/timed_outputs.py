@@ -3,6 +3,7 @@
 A few more calls are made exactly as the timed ones are, and their results are kept. Only forward passes are checked.
 """
 
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
@@ -11,6 +12,7 @@ import torch
 
 from ..backends.base import DeviceCall
 from ..checks.large_cases import open_trial
+from ..checks.oracle.observation import Observation
 from ..checks.state import have_same_layouts, make_other_inputs
 from ..harness.blame import Shortcut, running_code_of
 from ..harness.inputs import Inputs
@@ -52,21 +54,17 @@ class TimedOutputCheck:
     def run(self) -> None:
         """Raise Shortcut, as the kernel's error, if a timed call gives other bits and the reference finds it wrong."""
         inputs = self._choose_inputs()
-        with running_code_of("kernel"):
-            suspects = [
-                results
-                for results in self._call_as_timed(inputs)
-                if self.expected is None or _compute_checksums(results) != self.expected
-            ]
-        if not suspects:
-            return
-        self.workload.prepare_first(inputs)  # restores what the last call has overwritten
-        trial = open_trial(self.subject, inputs, guarded=False)
-        if trial.answer.is_random:
-            return
-        call = trial.prepare_call(fills=None)
-        for results in suspects:
-            call.seen = dict(results)
+        trial = None
+        for results in self._call_as_timed(inputs):
+            if self.expected is not None and _compute_checksums(results) == self.expected:
+                continue
+            seen: Observation = {name: tensor.detach().clone() for name, tensor in results.items()}
+            self.workload.prepare_first(inputs)  # restores what the call has overwritten
+            trial = trial or open_trial(self.subject, inputs, guarded=False)
+            if trial.answer.is_random:
+                return
+            call = trial.prepare_call(fills=None)
+            call.seen = seen
             if detail := trial.describe_errors(call, trial.answer, trial.answer.output_names):
                 with running_code_of("kernel"):
                     raise Shortcut(FaultKind.WRONG_WHEN_TIMED, f"in a call that was timed, {detail}")
@@ -79,9 +77,9 @@ class TimedOutputCheck:
         return other if have_same_layouts(other, self.inputs) else self.inputs
 
     def _call_as_timed(self, inputs: Inputs) -> Iterator[Results]:
-        """Call the kernel on the values of `inputs` in each way that it is timed, and yield copies of its results."""
-        # All are held, so that no call finds an earlier one's answer in the memory that it is given.
-        returned: list[object] = []
+        """Call the kernel on the values of `inputs` in each way that it is timed, and yield its results."""
+        # The last is held during the next call, which so cannot find that answer in the memory that it is given.
+        returned: deque[object] = deque(maxlen=1)
 
         def prepare() -> DeviceCall:
             """Prepare a call whose result is kept."""
@@ -89,8 +87,9 @@ class TimedOutputCheck:
             return lambda: returned.append(self.subject.admit_result(call()))
 
         for time_call in list_ways_of_timing(self.subject.backend):
-            time_call(prepare)
-            yield {name: tensor.detach().clone() for name, tensor in self._name_results(returned[-1]).items()}
+            with running_code_of("kernel"):
+                time_call(prepare)
+            yield self._name_results(returned[-1])
 
     def _name_results(self, returned: object) -> Results:
         """Return the tensors that the last call has returned or written, by name."""

@@ -173,7 +173,7 @@ def _draw_normal(like: torch.Tensor, scale: float) -> torch.Tensor:
 def _as_lost_precision(finding: Finding, words: str) -> Finding:
     """Return a finding of wrong values as one of lost precision. `words` name the type and the flag."""
     detail = finding.message.removeprefix(describe_fault(finding.kind, finding.qualifier, ""))
-    message = describe_fault(FaultKind.LOST_PRECISION, "", f"it is only as exact as {words} allows: {detail}")
+    message = describe_fault(FaultKind.LOST_PRECISION, "", f"it is within the limits of {words} allows: {detail}")
     return replace(finding, kind=FaultKind.LOST_PRECISION, qualifier="", message=message)
 
 
