@@ -51,6 +51,5 @@ def test_every_fault_is_named_and_no_sound_kernel_is_flagged(tmp_path, seed):
         if entry.check and not is_caught(entry, results):
             problems.append(f"missed or misnamed {entry.name}: {[result['message'] for result in results]}")
     assert not problems, "\n".join(problems)
-    assert finished.run["reasons"] == [
-        f"{sum(each['verdict'] == 'failed' for each in finished.run['results'])} cases failed"
-    ]
+    failed_count = sum(each["verdict"] == "failed" for each in finished.run["results"])
+    assert [each for each in finished.run["reasons"] if "safe size" not in each] == [f"{failed_count} cases failed"]

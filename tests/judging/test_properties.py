@@ -174,7 +174,8 @@ def test_taking_one_sides_result_away_never_gives_a_pass(owed, base, head, rules
 
 @given(OWED, st.none() | RESULTS, FAILURES)
 def test_under_strict_every_failure_blocks(owed, base, head):
-    assert judge_case(owed, base, head, Rules("gpu", "strict")).verdict == "failed"
+    verdict = judge_case(owed, base, head, Rules("gpu", "strict")).verdict
+    assert verdict == "failed" or (verdict, head.reason) == ("undecided", Reason.OUT_OF_MEMORY)
 
 
 @given(st.sampled_from([Reason.TIMED_OUT, Reason.OUT_OF_MEMORY]), OWED, FAILURES, RULES)

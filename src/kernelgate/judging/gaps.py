@@ -73,7 +73,7 @@ _RULES = {
     ),
     # These decide nothing, and a reader should know of them.
     Reason.ONLY_COMPILED: _GapRule(GapOutcome.LISTED),
-    Reason.SIZE_UNKNOWN: _GapRule(GapOutcome.LISTED, words="without a known safe size"),
+    Reason.SIZE_UNKNOWN: _GapRule(GapOutcome.LISTED, words="could not work out a safe size"),
     Reason.DRIFTED: _GapRule(GapOutcome.LISTED),
     Reason.UNMONITORED: _GapRule(GapOutcome.LISTED),
     Reason.WRAPPER_NOT_RUN: _GapRule(GapOutcome.LISTED),

@@ -88,7 +88,10 @@ def require_answer(store: Path) -> None:
 
 
 def find_stored_files(folder: Path, pattern: str) -> list[Path]:
-    """Return the sorted paths below a store whose names match a pattern. The many compiled kernels are not searched."""
+    """Return the sorted paths below a store whose names match a pattern, which are none if it does not exist yet.
+
+    The many compiled kernels are not searched.
+    """
     require_answer(folder)
     try:
         # Not `glob`, for which some file systems list all that lies below, and hide that a bucket does not exist.
@@ -101,7 +104,7 @@ def find_stored_files(folder: Path, pattern: str) -> list[Path]:
                 found.extend(entry.rglob(pattern))
         return sorted(found, key=str)
     except (FileNotFoundError, NotADirectoryError):
-        raise UsageError(f"{folder} does not exist, or holds no runs yet; check --store") from None
+        return []
     except Exception as error:  # each remote file system has errors of its own
         raise InfrastructureError(f"{folder}: cannot be listed: {_describe_error(error)}") from None
 

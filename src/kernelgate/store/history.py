@@ -40,7 +40,8 @@ def list_run_files(store: Path) -> list[Path]:
         if path.name not in ("benchmark.json", "durations.json")
     ]
     if not found:
-        raise UsageError(f"{store} holds no runs; run `kernelgate perf` or `kernelgate import` first, or name --store")
+        advice = "run `kernelgate perf` or `kernelgate import` first, or check --store"
+        raise UsageError(f"{store} does not exist, or holds no runs; {advice}")
     return found
 
 

@@ -82,7 +82,7 @@ def split_attention_reference(q, k, v):
 
 def attention_inputs(queries, length, device):
     assert queries <= length
-    return [torch.randn(rows, 16, device=device) for rows in (queries, length, length)]
+    return tuple(torch.randn(rows, 16, device=device) for rows in (queries, length, length))
 
 
 paged_scores_mended = partial(paged_scores, mended=True)
