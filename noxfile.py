@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import nox
@@ -10,13 +11,16 @@ nox.options.default_venv_backend = "none"
 nox.options.sessions = ["correctness", "perf"]
 nox.options.stop_on_first_error = True
 
-# This checkout's kernelgate, whether or not it is installed.
-SOURCE = {"PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parent / "src"), os.getenv("PYTHONPATH")]))}
+ROOT = Path(__file__).parent
+PYTEST = ["-m", "pytest", "--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder"]
 
 
-def python(session: nox.Session, *arguments: str) -> None:
+def python(session: nox.Session, *arguments: str, libraries: Sequence[Path] = ()) -> None:
+    """Run Python with this checkout's kernelgate, installed or not, and with `libraries` ahead of what is installed."""
+    path = [ROOT / "src", *libraries, os.getenv("PYTHONPATH")]
+    variables = {"PYTHONPATH": os.pathsep.join(str(folder) for folder in path if folder)}
     # After Ctrl-C, nox would kill the command in half a second, before it has written its report.
-    session.run(sys.executable, *arguments, env=SOURCE, interrupt_timeout=10)
+    session.run(sys.executable, *arguments, env=variables, interrupt_timeout=10)
 
 
 @nox.session
@@ -76,8 +80,22 @@ def dashboard(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run kernelgate's own tests."""
-    in_parallel = ["--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder"]
-    python(session, "-m", "pytest", *in_parallel, *session.posargs)
+    python(session, *PYTEST, *session.posargs)
+
+
+@nox.session
+@nox.parametrize("releases", ["oldest", "newest"], ids=["oldest", "newest"])
+def versions(session: nox.Session, releases: str) -> None:
+    """Run a quick part of the tests, or those named, with other releases of torch, Triton, Ray and pytest."""
+    lines = (ROOT / "ci" / "versions" / f"{releases}.txt").read_text().splitlines()
+    libraries = [ROOT / ".tools" / line.replace("==", "-") for line in lines if not line.startswith("#")]
+    for folder in libraries:
+        if not folder.is_dir():
+            session.error(f"{folder} is missing; .ci/run installs it")
+    # Workers write no bytecode, and without any each would spend seconds on compiling torch.
+    imports = "import pytest, ray, torch._dynamo, torch._inductor.compile_fx, triton.runtime.interpreter"
+    python(session, "-c", f"import sys; sys.dont_write_bytecode = False; {imports}", libraries=libraries)
+    python(session, *PYTEST, *(session.posargs or ["@ci/versions/tests.txt"]), libraries=libraries)
 
 
 @nox.session

@@ -38,7 +38,7 @@ def _idioms(x_ptr, y, shifted, carried, counted, summed, same_thread, masked, sp
         tl.store(carried + (step + 1) * 128 + at, x + carry)  # carried: first
 
     tl.store(counted + at, 1.0)  # counted: first
-    tl.atomic_add(counted + 127 - at, x)  # counted: second
+    tl.atomic_add(counted + 127 - at, x, sem="relaxed")  # counted: second
 
     tl.store(same_thread + at, x)
     tl.store(y + 128, tl.load(same_thread))

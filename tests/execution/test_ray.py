@@ -25,12 +25,19 @@ def test_the_embedded_run_keeps_its_priority_and_opens_and_contacts_loopback_onl
     # Long enough for the first usage report, were there one.
     project.edit("doubling.py", "def inputs(", f"time.sleep(12)\nassert os.nice(0) == {os.nice(0)}\ndef inputs(")
     trace = tmp_path / "trace"
-    strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=bind,connect,sendto,sendmsg,sendmmsg", "-o", trace]
+    traced = "trace=bind,listen,connect,sendto,sendmsg,sendmmsg"
+    strace = ["strace", "-f", "--seccomp-bpf", "-qq", "--decode-fds=socket", "-e", traced, "-o", trace]
     assert project.kernelgate("correctness", prefix=[*ISOLATED, *strace]).code == 0
 
-    calls = re.findall(r'(\w+)\(\d+, .*?htons\((\d+)\).*?(?:inet_addr\(|AF_INET6, )"([^"]+)"', trace.read_text())
-    assert {"bind", "connect"} <= {call for call, _, _ in calls}
-    for call, port, host in calls:
+    text = trace.read_text()
+    calls = re.findall(r'(\d+) +(\w+)\((\d+)<(\w+).*?htons\((\d+)\).*?(?:inet_addr\(|AF_INET6, )"([^"]+)"', text)
+    listening = set(re.findall(r"(\d+) +listen\((\d+)<TCP", text))
+    assert listening
+    assert {"bind", "connect"} <= {call for _, call, *_ in calls}
+    for thread, call, descriptor, protocol, port, host in calls:
+        # Ray 2.52 looks for a free port by binding it on every interface. Nothing can connect unless it listens there.
+        if call == "bind" and protocol.startswith("TCP") and (thread, descriptor) not in listening:
+            continue
         assert ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback, (call, host, port)
         assert port != "53", "a name was looked up"
 

@@ -17,7 +17,7 @@ def inputs(n, device):
 
 
 def trainable_inputs(n, device):
-    return {"x": torch.randn(n, device=device, requires_grad=True)}
+    return (torch.randn(n, device=device, requires_grad=True),)  # torch 2.11's `apply` takes no keywords
 
 
 def reference(x):

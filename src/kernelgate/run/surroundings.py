@@ -32,6 +32,7 @@ _ABSOLUTE_PATH = re.compile(r"(?<![\w.:/])/[^\s:;'\"]+")
 _TOOLKITS = ("/usr/local/cuda", "/opt/rocm")
 # A line of a package's RECORD that lists a program.
 _INSTALLED_PROGRAM = re.compile(rb"^(\.\./[^,\n]*bin/[^,\n]*),", re.MULTILINE)
+_FIRST_PART_OF_A_PATH = re.compile(rb"^[^/,\n]+", re.MULTILINE)
 
 
 def digest_variables(command: str = "") -> dict[str, str]:
@@ -73,15 +74,18 @@ def digest_software(folders: Sequence[Path], root: Path, command: str = "") -> d
     digests: dict[str, str] = {}
     programs_of_packages: set[str] = set()
     for folder in folders:
+        # The files and folders here that a package manager made, as `pip install --target` does. They may be gigabytes.
+        installed: set[str] = set()
         for package in [*folder.glob("*.dist-info"), *folder.glob("*.egg-info")]:
             # RECORD has the hashes of a package's files and programs, whose times change with each installation.
-            record = _read_or_empty(package / "RECORD") or _read_or_empty(package / "PKG-INFO")
+            record = _read_or_empty(package / "RECORD")
+            installed.update(map(os.fsdecode, set(_FIRST_PART_OF_A_PATH.findall(record))))
             for program in _INSTALLED_PROGRAM.findall(record):
                 programs_of_packages.add(os.path.normpath(folder / os.fsdecode(program)))
             if not _overlaps_project(_find_package_origin(package), root):
-                digests.setdefault(package.stem, _digest(record))
+                digests.setdefault(package.stem, _digest(record or _read_or_empty(package / "PKG-INFO")))
         if not _is_python_installation_folder(folder) and not _overlaps_project(folder, root):
-            digests |= {str(module): file_digest(module) for module in _list_loadable_files(folder)}
+            digests |= {str(module): file_digest(module) for module in _list_loadable_files(folder, installed)}
     return digests | _digest_programs(_find_programs(command) - programs_of_packages, root)
 
 
@@ -115,11 +119,15 @@ def _is_python_installation_folder(folder: Path) -> bool:
     return folder.name in ("site-packages", "dist-packages", "lib-dynload") or (folder / "os.py").exists()
 
 
-def _list_loadable_files(folder: Path) -> Iterable[Path]:
-    """Return the modules and libraries in a folder that PYTHONPATH or an editable install puts on the import path."""
-    paths = list(folder.glob("*"))
+def _list_loadable_files(folder: Path, installed: set[str]) -> Iterable[Path]:
+    """Return the modules and libraries in a folder that PYTHONPATH or an editable install puts on the import path.
+
+    The entries of the folder that `installed` names are left out.
+    """
+    paths = [entry for entry in folder.glob("*") if entry.name not in installed]
     for package in folder.glob("*/__init__.py"):
-        paths += package.parent.rglob("*")
+        if package.parent.name not in installed:
+            paths += package.parent.rglob("*")
     return (path for path in paths if LOADABLE.fullmatch(path.name))
 
 

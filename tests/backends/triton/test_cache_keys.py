@@ -7,7 +7,6 @@ import sys
 import pytest
 from support.commands import environment
 from support.fake_device import COST_IMPORT, FakeDeviceProject, operator_entry
-from support.paths import REPOSITORY
 from support.projects import MANIFEST
 
 from kernelgate.records.faults import FaultKind
@@ -102,23 +101,18 @@ print(json.dumps(keys))
 """
 
 
-def keys_in(folder, n, triton, **variables):
+def keys_in(folder, n, **variables):
     folder.mkdir()
     for name, text in {"consts": CONSTANTS.format(n=n), "kernels": KERNELS, "program": PROGRAM}.items():
         (folder / f"{name}.py").write_text(text)
     variables = environment(CHOICE=str(n), TRITON_CACHE_DIR=str(folder / "cache"), **variables)
-    variables["PYTHONPATH"] = ":".join([*map(str, triton), variables["PYTHONPATH"]])
     return json.loads(subprocess.check_output([sys.executable, folder / "program.py"], env=variables))
 
 
-@pytest.mark.parametrize("version", ["installed", *(REPOSITORY / "ci/other-tritons.txt").read_text().split()])
-def test_a_key_changes_with_all_that_the_kernel_reads_and_not_with_the_checkout(tmp_path, version):
-    triton = [] if version == "installed" else [REPOSITORY / f".tools/triton-{version}"]
-    if not all(folder.is_dir() for folder in triton):
-        pytest.skip(".ci/run installs it")
-    base = keys_in(tmp_path / "base", 2, triton, PYTHONHASHSEED="1")
-    assert keys_in(tmp_path / "copy", 2, triton, PYTHONHASHSEED="2") == base
-    changed = keys_in(tmp_path / "changed", 3, triton)
+def test_a_key_changes_with_all_that_the_kernel_reads_and_not_with_the_checkout(tmp_path):
+    base = keys_in(tmp_path / "base", 2, PYTHONHASHSEED="1")
+    assert keys_in(tmp_path / "copy", 2, PYTHONHASHSEED="2") == base
+    changed = keys_in(tmp_path / "changed", 3)
     assert [name for name in base if changed[name] == base[name]] == ["unaffected"]
 
 

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from support.browsing import opened
@@ -133,14 +132,10 @@ else:
 """
 
 
-@pytest.mark.parametrize("version", (REPOSITORY / "ci/other-tritons.txt").read_text().split())
-def test_other_versions_of_triton(version, tmp_path):
-    if not (folder := Path(REPOSITORY, ".tools", f"triton-{version}")).is_dir():
-        pytest.skip(".ci/run installs it")
-
+def test_the_counts_and_the_compiled_form_of_a_launch_with_this_triton(tmp_path):
     def probe(interpret):
-        path = os.pathsep.join(map(str, [folder, SAMPLES, REPOSITORY / "src", REPOSITORY]))
-        variables = environment(PYTHONPATH=path, TRITON_INTERPRET=interpret)
+        variables = environment(TRITON_INTERPRET=interpret)
+        variables["PYTHONPATH"] = os.pathsep.join(map(str, [SAMPLES, REPOSITORY, variables["PYTHONPATH"]]))
         return json.loads(subprocess.check_output([sys.executable, "-Bc", PROBE, tmp_path / "launch"], env=variables))
 
     known, unknown, counts = probe("1")

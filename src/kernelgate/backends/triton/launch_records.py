@@ -33,6 +33,7 @@ from .guard import Feature, allows, internal
 _POINTER_ALIGNMENT = 16
 # Of the GPUs that have tensor memory.
 _TENSOR_MEMORY_COLUMNS = 512
+_INLINE_ASSEMBLY = re.compile(r'\bcall .* asm (?:\w+ )*"[^"]')
 
 
 class LaunchNotRestorable(Exception):
@@ -155,7 +156,20 @@ def compile_launch(launch: RestoredLaunch, arch: int | str) -> Any:
     It gets the specialisation that a real launch would. Triton caches each, so each is compiled once.
     """
     gpu_queries.set_compile_target(arch)
-    return launch.kernel.run(*launch.args, grid=(1,), warmup=True, **launch.kwargs)
+    compiled = launch.kernel.run(*launch.args, grid=(1,), warmup=True, **launch.kwargs)
+    if _has_lost_its_assembly(compiled):
+        raise RuntimeError("LLVM rejected its inline assembly, and Triton compiled the kernel without it")
+    return compiled
+
+
+def _has_lost_its_assembly(compiled: Any) -> bool:
+    """Return whether a kernel for an AMD card has inline assembly that its machine code lacks.
+
+    Triton 3.9 only prints LLVM's error, and caches the kernel all the same.
+    """
+    if "amdgcn" not in compiled.asm:
+        return False
+    return bool(_INLINE_ASSEMBLY.search(compiled.asm["llir"])) and "ASMSTART" not in compiled.asm["amdgcn"]
 
 
 def require_fit(compiled: Any, card: Card) -> None:
