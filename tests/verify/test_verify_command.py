@@ -100,6 +100,11 @@ WRONG = {
         "last = None\n"
         "def solve(*all):\n    global last\n    if gc.isenabled(): last = launch(*all)\n    return last.clone()",
     ),
+    "strays": (
+        "write outside a tensor",
+        "def solve(x, gain, shift):\n"
+        "    return launch(torch.cat([x, x.new_ones(200, x.shape[1])]), gain, shift, torch.empty_like(x))",
+    ),
     "not_python": ("exception", "def solve(:"),
 }
 
@@ -199,6 +204,14 @@ def ref_kernel(data):
     "right.py": f"{COST_IMPORT}import torch\ndef custom_kernel(data): cost(host_us=10); return sum(data[:2])",
     "wrong_at_9.py": f"{COST_IMPORT}def custom_kernel(data): cost(); return data[0] + data[1] * (len(data[0]) != 9)",
 }
+
+
+def test_without_a_gpu_the_headline_names_the_benchmarks(tmp_path):
+    project = SampleProject(tmp_path)
+    for name, text in GPU_MODE.items():
+        project.write(name, text.replace(COST_IMPORT, "def cost(**_): pass\n"))
+    finished = project.kernelgate("verify", "add/reference.py", "right.py", "--allow-torch", *HERE)
+    assert (finished.code, finished.run["reasons"]) == (0, ["1 benchmark case did not run, for want of a GPU"])
 
 
 def test_gpu_modes_form_takes_its_cases_from_the_task_and_only_a_right_candidate_gets_a_speedup(tmp_path):

@@ -249,7 +249,7 @@ def is_device_working() -> bool:
 
 def describe_exception(error: BaseException) -> str:
     """Return an exception's type and message, with the innermost line of the project's code that it passed through."""
-    text = f"{type(error).__name__}: {shorten(str(error).strip(), _MAX_DESCRIPTION)}".removesuffix(": ")
+    text = shorten(_describe_reason_first(error), _MAX_DESCRIPTION)
     text = text.encode(errors="backslashreplace").decode()  # a lone surrogate cannot be sent or stored
     root = Path.cwd()
     for frame in reversed(_extract_frames_with_causes(error)):
@@ -257,6 +257,22 @@ def describe_exception(error: BaseException) -> str:
         is_third_party = file.is_relative_to(_KERNELGATE_FOLDER) or "site-packages" in file.parts
         if file.is_relative_to(root) and not is_third_party:
             return f"{text}\n  at {file.relative_to(root)}:{frame.lineno}, in {frame.name}"
+    return text
+
+
+def _describe_reason_first(error: BaseException) -> str:
+    """Return an exception's type and message, with the reason on the first line, which is all that a summary shows.
+
+    Triton wraps an error in a kernel once for each function that it passes, and its compiler quotes the source first.
+    """
+    cause = error
+    for _ in range(_MAX_CAUSES):
+        if hasattr(cause, "error_message") and cause.__cause__:
+            cause = cause.__cause__
+    reason = str(getattr(cause, "error_message", None) or cause).strip()
+    text = f"{type(cause).__name__}: {reason}".removesuffix(": ")
+    if hasattr(error, "error_message") and hasattr(error, "src"):
+        return f"{text}\n{str(error).removesuffix(reason).strip()}"
     return text
 
 

@@ -133,7 +133,7 @@ def _describe_failure(launch: RecordedLaunch, target: Target, raised: ProjectErr
     kind, qualifier = FaultKind.DOES_NOT_COMPILE, f"for {target}"
     return replace(
         finding_from_exception(raised),
-        message=describe_fault(kind, qualifier, f"{launch.kernel}: {launch_records.describe_compile_error(error)}"),
+        message=describe_fault(kind, qualifier, f"{launch.kernel}: {describe_exception(error)}"),
         kind=kind,
         qualifier=qualifier,
         severity={f"{target}: {exception_signature(error)}": 1.0},

@@ -14,6 +14,7 @@ from ..checks.trial import Trial
 from ..harness import settings
 from ..harness.blame import ProjectError, Skip, is_device_working
 from ..records.case import Case
+from ..records.faults import FaultKind
 from ..records.requests import Check
 from ..records.result import Result
 from ..verify.worker import reviewing
@@ -28,7 +29,9 @@ def check_candidate(subject: CandidateSubject, hardware: str, request: Check) ->
     result, trial = check_case(subject, None, hardware, request)
     findings = reviewing.name_lost_precision(trial, result.findings)
     remarks = list(result.remarks)
-    if trial.is_right and not subject.submission.allows_torch and is_device_working():
+    # These calls have no guard zones, so a stray write would corrupt this process.
+    is_safe = not any(finding.kind is FaultKind.WRITE_OUTSIDE for finding in findings)
+    if trial.is_right and is_safe and not subject.submission.allows_torch and is_device_working():
         own_kernels = reviewing.check_own_kernels(trial)
         findings = [*findings, own_kernels]
         if own_kernels.verdict == "passed" and own_kernels.message:

@@ -22,7 +22,7 @@ from typing import Any
 
 import torch
 
-from ...harness.blame import TimeLimitExceeded, describe_exception
+from ...harness.blame import TimeLimitExceeded
 from ...patching import patched
 from ...records.measurement import GpuKernel
 from ...records.targets import MAX_THREADS, Card
@@ -196,15 +196,6 @@ def find_compiler_trouble(arch: int | str) -> Exception | None:
 
 def _empty_kernel():  # type: ignore[no-untyped-def]
     """Do nothing, as a Triton kernel."""
-
-
-def describe_compile_error(error: BaseException) -> str:
-    """Describe an error of the compiler, beginning with its root cause, which Triton's own message puts last."""
-    root = error
-    while root.__cause__ and root.__cause__ is not error:
-        root = root.__cause__
-    cause = getattr(root, "error_message", None) or (describe_exception(root) if root is not error else "")
-    return "\n".join(filter(None, [cause, describe_exception(error)]))
 
 
 def describe_compiled_kernel(launch: RestoredLaunch, compiled: Any) -> GpuKernel:

@@ -14,7 +14,8 @@ from ...manifest.values import case_id
 from ...records.case import Case, Submission
 from ...records.notes import Note, Topic
 from ...records.requests import FindWeakness, Measure, Reply
-from ...records.result import Reason, Result
+from ...records.result import Gap, Reason, Result
+from ...report.formatting import format_count
 from ...run.checking import build_check_request, run_check_request, run_with_memory_fallback
 from ...run.command_options import VerifyOptions
 from ...run.running import OpenRun, open_run
@@ -35,6 +36,9 @@ def verify(options: VerifyOptions) -> tuple[int, Path]:
 
 def _verify_on(run: OpenRun, testbed: Testbed) -> None:
     """Check and time the candidates on one testbed, and record their results."""
+    if left_out := _list_problem_cases(testbed.cases_elsewhere):
+        what = f"{format_count(len(left_out), 'benchmark case')} did not run, for want of a GPU"
+        run.notes.gaps.append(Gap(what, Reason.NEEDS_GPU))
     cases = testbed.pending(testbed.cases)
     to_time = _pick_cases_to_time(testbed)
     waiting: dict[str, Result] = {}
