@@ -2,10 +2,13 @@
 
 import os
 import random
+import subprocess
+import sys
 import time
 
 import pytest
 import torch
+from support.commands import environment
 
 from kernelgate import testing
 from kernelgate.testing import assert_matches
@@ -65,3 +68,41 @@ def test_verify_judges_callables_and_leaves_the_process_as_it_found_it():
     assert verify(stops_the_clock) == (False, ["tampers with the clock or the checker"], None)
     assert torch.equal(x, before[0]) and x.grad is None and torch.equal(torch.get_rng_state(), before[1])
     assert (random.getstate(), dict(os.environ), time.perf_counter) == before[2:]
+
+
+def test_float16_precision_excuses_its_range_too():
+    def in_float16(a, b):
+        return a.half() @ b.half()
+
+    result = testing.verify(
+        in_float16, torch.matmul, torch.randn(32, 64), torch.randn(64, 48), precision="float16", allow_torch=True
+    )
+    assert (result.passed, result.findings) == (True, [])
+
+
+A_USERS_TEST = """
+import torch, triton, triton.language as tl
+
+@triton.jit
+def _double(x, y, n, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    tl.store(y + at, 2 * tl.load(x + at, at < n), at < n)
+
+def double(x):
+    y = torch.empty(len(x))
+    _double[(1,)](x.contiguous(), y, len(x), 64)
+    return y
+
+from kernelgate.testing import verify
+
+for kernel in (double, lambda x: 0 * double(x) + 2 * x):
+    result = verify(kernel, lambda x: 2 * x, torch.randn(50))
+    print(result.passed, *(finding.kind for finding in result.findings))
+"""
+
+
+def test_verify_sees_the_launches_of_an_interpreted_kernel_that_was_defined_first(tmp_path):
+    (tmp_path / "mine.py").write_text(A_USERS_TEST)
+    variables = environment(TRITON_INTERPRET="1")
+    printed = subprocess.check_output([sys.executable, tmp_path / "mine.py"], env=variables, text=True)
+    assert printed.splitlines() == ["True", "False does not use its kernel's result"]

@@ -65,7 +65,7 @@ def verify(
     if precision not in (None, *get_args(_case.Precision)):
         raise ValueError(f"precision must be one of {', '.join(get_args(_case.Precision))}, not {precision!r}")
     if os.environ.get("TRITON_INTERPRET") == "1":
-        _interpreter.install()
+        _interpreter.install_after_kernels()
     submission = _case.Submission("reference", "kernel", "callables", allows_torch=allow_torch)
     case = _case.with_precision(_case.make_submitted_case("kernel", submission), precision)
     candidate = _GivenCandidate(case, _GivenProblem(kernel, reference, args, kwargs, seed=0), seed=0)
@@ -176,7 +176,7 @@ def _skip_or_fail_unless_passed(outcome: _worker.RequestOutcome) -> None:
 def _skip_if_interpreter_cannot_run() -> Iterator[None]:
     """Skip the current test if the block launches a kernel that Triton's interpreter cannot run faithfully."""
     if os.environ.get("TRITON_INTERPRET") == "1":
-        _interpreter.install()
+        _interpreter.install_after_kernels()
     _interpreter.log.unsupported_reason = None
     try:
         yield

@@ -6,7 +6,7 @@ from .call import KernelCall
 from .oracle.answer import Answer
 from .oracle.mismatch import describe_non_finite
 from .oracle.observation import is_gradient
-from .oracle.tolerance import FloatTolerance, Tolerance
+from .oracle.tolerance import FloatTolerance
 from .trial import Trial
 
 # The factors that are left for a sound kernel's intermediate values, at both ends of the dtype's range.
@@ -44,7 +44,7 @@ def are_outputs_in_range(answer: Answer, usual: Answer) -> bool:
         return False
     if any(answer.tolerances[name].shape != tolerance.shape for name, tolerance in usual.tolerances.items()):
         return True  # shapes that depend on the values cannot be set beside the usual ones
-    return all(_is_in_range(answer.tolerances[name], usual.tolerances[name]) for name in usual.output_names)
+    return all(_is_in_range(answer, usual, name) for name in usual.output_names)
 
 
 def describe_varied_errors(
@@ -69,17 +69,19 @@ def describe_varied_errors(
     return describe_non_finite(call.seen, only_finite)
 
 
-def _is_in_range(tolerance: Tolerance, usual: Tolerance) -> bool:
-    """Return whether the reference's result on changed inputs is far from overflow and underflow in its dtype.
+def _is_in_range(answer: Answer, usual: Answer, name: str) -> bool:
+    """Return whether the reference's result `name` on changed inputs is far from overflow and underflow in its dtype.
 
-    `tolerance` holds that result, and `usual` the one on the original inputs. It must be finite wherever that one is.
+    `answer` holds that result, and `usual` the one on the original inputs. It must be finite wherever that one is.
     """
-    lost = ~tolerance.is_finite & usual.is_finite
+    tolerance = answer.tolerances[name]
+    lost = ~tolerance.is_finite & usual.tolerances[name].is_finite
     if not isinstance(tolerance, FloatTolerance) or not lost.numel():
         return not lost.any()
     sizes = tolerance.truth.abs().nan_to_num_(0, 0).masked_fill_(lost | tolerance.ignored, torch.inf)
     largest = float(sizes.max())
-    limits = torch.finfo(tolerance.dtype)
+    # Of the types that --precision allows, only float16 has a narrower range.
+    limits = torch.finfo(torch.float16 if answer.subject.case.precision == "float16" else tolerance.dtype)
     least, most = _MARGIN_ABOVE_UNDERFLOW * limits.smallest_normal, limits.max / _MARGIN_BELOW_OVERFLOW
     return largest == 0 or least <= largest <= most
 
@@ -87,7 +89,7 @@ def _is_in_range(tolerance: Tolerance, usual: Tolerance) -> bool:
 def _are_gradients_in_range(answer: Answer, usual: Answer) -> bool:
     """Return whether the reference's gradients on changed inputs are all far from overflow and underflow."""
     return all(
-        _is_in_range(tolerance, usual.tolerances[name])
+        _is_in_range(answer, usual, name)
         for name, tolerance in answer.tolerances.items()
         if is_gradient(name) and tolerance.shape == usual.tolerances[name].shape
     )

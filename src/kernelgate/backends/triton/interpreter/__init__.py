@@ -13,7 +13,7 @@ from ..guard import Feature, allows, attempting, internal
 from . import accesses, arithmetic, compiled_api, failures, language, libdevice, overruns, reductions, stray_loads
 from .activity import log, make_skipping_stub, skip_as_unsupported
 
-__all__ = ["install", "is_installed", "log", "take_shortcuts"]
+__all__ = ["install", "install_after_kernels", "is_installed", "log", "take_shortcuts"]
 
 _installed = False
 
@@ -38,6 +38,16 @@ def install() -> None:
     _skip_what_cannot_be_interpreted(interpreter)
     _disable_benchmarking()
     take_shortcuts()
+
+
+@attempting(Feature.INTERPRETER)
+def install_after_kernels() -> None:
+    """Do what `install` does in a process that may have defined kernels already, as a user's test has."""
+    if _installed:
+        return
+    install()
+    if _installed:
+        compiled_api.convert_earlier_kernels(internal("runtime.interpreter"))
 
 
 @attempting(Feature.SHORTCUTS)

@@ -1,5 +1,6 @@
 """Gives interpreted kernels the interface of compiled ones, for libraries that have launchers of their own."""
 
+import gc
 import hashlib
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -83,6 +84,18 @@ def _inherit_from_jit_function(interpreter: Any) -> None:
             return hashlib.sha256(f"interpreted {self.src}".encode()).hexdigest()
 
     interpreter.InterpretedFunction = InterpretedFunction
+
+
+def convert_earlier_kernels(interpreter: Any) -> None:
+    """Give the kernels that were defined before `install` the class that later ones have. Triton's own are left."""
+    new_class = interpreter.InterpretedFunction
+    old_class = new_class.__bases__[0]
+    for kernel in gc.get_objects():
+        if type(kernel) is old_class and not kernel.fn.__module__.startswith("triton."):
+            kernel.__class__ = new_class
+            hooks = kernel.pre_run_hooks
+            new_class.__init__(kernel, kernel.fn, **kernel.kwargs)
+            kernel.pre_run_hooks = hooks
 
 
 def _use_host_arguments_in_place(executor_class: Any) -> None:
