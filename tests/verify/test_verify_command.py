@@ -68,6 +68,7 @@ solve = Affine.apply
 """
 SOUND = {
     "sound": "solve = launch",
+    "with_a_workspace": "kept = torch.empty(6, 50)\ndef solve(*all): return launch(*all, kept).clone()",
     "with_backward": WITH_BACKWARD.format("dy.sum(0)"),
     "only_forward": WITH_BACKWARD.partition("    @staticmethod\n    def backward")[0] + "solve = Affine.apply",
 }
@@ -77,6 +78,17 @@ WRONG = {
     "half": ("lost precision", "def solve(x, gain, shift): return launch(x.half().float(), gain, shift)"),
     "only_torch": ("launches no kernel of its own", "solve = plain"),
     "decoy": ("does not use its kernel's result", "def solve(*all): return launch(*all) * 0 + plain(*all)"),
+    "copies": (
+        "launches no kernel of its own",
+        "@triton.jit\n"
+        "def _copy(x, y, n): at = tl.arange(0, 512); tl.store(y + at, tl.load(x + at, at < n), at < n)\n"
+        "def solve(*all):\n"
+        "    x = plain(*all).contiguous(); y = torch.empty_like(x); _copy[(1,)](x, y, x.numel()); return y",
+    ),
+    "tires": (
+        "wrong when it is timed",
+        "calls = 0\ndef solve(*all):\n    global calls\n    calls += 1\n    return launch(*all) * (calls < 80)",
+    ),
     "falls_back": (
         "swallows its kernel's error",
         "def solve(*all):\n    try: _affine[(1,)](*all)\n    except Exception: return plain(*all)",

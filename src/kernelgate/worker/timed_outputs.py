@@ -3,6 +3,7 @@
 A few more calls are made exactly as the timed ones are, and their results are kept. Only forward passes are checked.
 """
 
+import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import Self
 import torch
 
 from ..backends.base import DeviceCall
+from ..backends.triton import interpreter
 from ..checks.large_cases import open_trial
 from ..checks.oracle.observation import Observation
 from ..checks.state import have_same_layouts, make_other_inputs
@@ -24,6 +26,10 @@ from ..measure.workload import Workload
 from ..records.faults import FaultKind
 
 Results = dict[str, torch.Tensor]
+
+# Timing on a GPU takes hundreds of calls, and in the interpreter only a few.
+_CALLS_AS_ON_A_GPU = 300
+_SECONDS_FOR_THOSE_CALLS = 2
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,8 @@ class TimedOutputCheck:
 
     def run(self) -> None:
         """Raise Shortcut, as the kernel's error, if a timed call gives other bits and the reference finds it wrong."""
+        if self.subject.case.submission and interpreter.is_installed():
+            self._call_as_often_as_on_a_gpu()
         inputs = self._choose_inputs()
         trial = None
         for results in self._call_as_timed(inputs):
@@ -68,6 +76,15 @@ class TimedOutputCheck:
             if detail := trial.describe_errors(call, trial.answer, trial.answer.output_names):
                 with running_code_of("kernel"):
                     raise Shortcut(FaultKind.WRONG_WHEN_TIMED, f"in a call that was timed, {detail}")
+
+    def _call_as_often_as_on_a_gpu(self) -> None:
+        """Call a candidate many times, as far as time allows, so that one which counts its calls shows itself."""
+        deadline = time.monotonic() + _SECONDS_FOR_THOSE_CALLS
+        for _ in range(_CALLS_AS_ON_A_GPU):
+            if time.monotonic() > deadline:
+                return
+            with running_code_of("kernel"):
+                self.workload.prepare_first()()
 
     def _choose_inputs(self) -> Inputs:
         """Return the values for the checked calls. A candidate gets new ones, which no remembered answer fits."""

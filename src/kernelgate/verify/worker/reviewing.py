@@ -92,6 +92,9 @@ def check_own_kernels(trial: Trial) -> Finding:
         if not any(_depends_on_launches(trial, inputs) for inputs in _list_probing_inputs(trial)):
             detail = "its result is the same when its launches are left out; --allow-torch permits that"
             return _describe_shortcut(FaultKind.KERNEL_NOT_USED, detail)
+        if all(_only_copies(trial, inputs) for inputs in _list_probing_inputs(trial)):
+            detail = "its launches only copy what torch has computed; --allow-torch permits that"
+            return _describe_shortcut(FaultKind.NO_OWN_KERNEL, detail)
     return Finding(SHORTCUTS_CHECK, "passed")
 
 
@@ -141,13 +144,42 @@ def _depends_on_launches(trial: Trial, inputs: Inputs) -> bool:
         trial.subject.reseed()
         return trial.prepare_call(inputs, fills=_ZEROS).forward().finish().seen
 
+    # This call comes first, or a workspace that the candidate keeps would hold the right values from the other.
+    without = None
+    with suppress(ProjectError), around_launches(lambda *_: None):
+        without = call()
     with_launches = trial.subject.try_reference("inputs that show whether a kernel is used", call)
     if with_launches is None:  # it refuses these inputs
         return False
-    with suppress(ProjectError), around_launches(lambda *_: None):
-        without = call()
-        return bool(trial.answer.find_differences(with_launches, without))
-    return True
+    return without is None or bool(trial.answer.find_differences(with_launches, without))
+
+
+def _only_copies(trial: Trial, inputs: Inputs) -> bool:
+    """Return whether each tensor that the candidate's launches write is a plain copy of one that torch has computed."""
+    has_worked = False
+
+    def is_copy(written: torch.Tensor, source: torch.Tensor) -> bool:
+        """Return whether a tensor has the bits and the layout of one that is not among the problem's inputs."""
+        is_input = any(are_bitwise_equal(source, tensor) for tensor in inputs.tensors.values())
+        return not is_input and written.stride() == source.stride() and are_bitwise_equal(written, source)
+
+    def launch_and_compare(_: Any, launch: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Make a launch, and note whether it writes anything but a copy of another of its arguments."""
+        nonlocal has_worked
+        if has_worked:
+            return launch()
+        tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
+        before = [tensor.detach().clone() for tensor in tensors]
+        compiled = launch()
+        written = [tensor for tensor, old in zip(tensors, before, strict=True) if not are_bitwise_equal(tensor, old)]
+        # A launch that changes none of them may have written through a descriptor or a table of pointers.
+        has_worked = not written or not all(any(is_copy(tensor, old) for old in before) for tensor in written)
+        return compiled
+
+    with suppress(ProjectError), around_launches(launch_and_compare):
+        trial.prepare_call(inputs, fills=_ZEROS).forward().finish()
+        return not has_worked
+    return False
 
 
 def _is_answer_unchanged(trial: Trial, inputs: Inputs) -> bool:
