@@ -21,7 +21,7 @@ def promised(tmp_path_factory):
     """A run of many kernels whose manifest promises tensors of three billion elements."""
     plain = [
         *("by_rows", "by_wide_rows", "by_rows_on_axis_1", "wide_when_needed", "refusing_huge_tensors", "in_chunks"),
-        *("registered", "by_walking", "with_narrow_mask", "by_tiles", "with_a_hash"),
+        *("registered", "by_walking", "with_narrow_mask", "by_tiles", "with_a_hash", "by_descriptors"),
         *("needing_its_values", "allocating_on_the_host", "double"),
     ]
     entries = [
@@ -43,6 +43,7 @@ def promised(tmp_path_factory):
         ("by_rows", ["with rows = 75,000,000, so that x is 75,000,000 × 40", "start = _index(", "loads element -"]),
         ("registered", ["_rows computes"]),
         ("with_narrow_backward", ["_rows computes"]),
+        ("by_descriptors", ["start = tl.program_id(0) * stride"]),
         ("by_walking", ["offsets += cols"]),
         ("with_narrow_mask", ["masks the wrong elements", "offsets < rows * cols"]),
         ("by_tiles", ["with rows = ", " and cols = ", "tl.program_id(1) * stride"]),

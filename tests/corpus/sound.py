@@ -166,6 +166,11 @@ def softmax_by_logsumexp(x):
     return (wide - wide.logsumexp(-1, keepdim=True)).exp().to(x.dtype)
 
 
+@entry(F.instance_norm, normal(grad=True, scale=5, input=(40, 5, 5)), grid='dtype = "bfloat16"')
+def norm_whose_gradient_cancels_when_the_incoming_one_is_constant(input):
+    return F.instance_norm(input)
+
+
 def cancelling_columns(dtype, device):
     x = torch.randn(8, 33, 1, dtype=dtype, device=device)
     x[0, -1] = 1e-3 - x[0, :-1].sum()

@@ -121,6 +121,20 @@ def by_tiles(x):
 
 
 @triton.jit
+def _described(x, y, stride, cols, BLOCK: tl.constexpr):
+    start = tl.program_id(0) * stride
+    source = tl.make_tensor_descriptor(x + start, [cols], [1], [BLOCK])
+    tl.make_tensor_descriptor(y + start, [cols], [1], [BLOCK]).store([0], 2 * source.load([0]))
+
+
+def by_descriptors(x):
+    assert x.shape[1] <= 4096, "the rows are too long"
+    y = torch.empty_like(x)
+    _described[(len(x),)](x, y, x.stride(0), x.shape[1], triton.next_power_of_2(x.shape[1]))
+    return y
+
+
+@triton.jit
 def _hashed(x, y, factors, stride, cols, BLOCK: tl.constexpr):
     row = tl.program_id(0)
     factor = tl.load(factors + (row.to(tl.uint32) + 7) * 1_000_000_007 % 3)

@@ -20,9 +20,11 @@ from . import layouts
 from .call import INCOMING_PREFIX, KernelCall
 from .oracle.answer import Answer
 from .oracle.judgement import describe_faults
+from .oracle.limits import Leeway
 from .oracle.observation import Tensors, find_bitwise_differences
 from .random_operators import DistributionJudge
 from .trial import Fault, NotApplicable, Trial
+from .value_checking import get_largest_limits
 
 
 @dataclass(frozen=True)
@@ -224,7 +226,9 @@ def _judge_expanded_call(trial: Trial, expanded: Tensors, call: KernelCall) -> t
         return "", None
     if not call.stray_writes and not find_bitwise_differences(dense.seen, call.seen, dense.seen):
         return "", None
-    answer = trial.compute_varied_answer(f"{', '.join(expanded)} repeated", dense.given, dense.given_incoming)
+    # Repeated values may make a result cancel to zero, as a norm's gradient does. It still rounds at its usual size.
+    leeway = Leeway(absolute=get_largest_limits(trial.answer))
+    answer = trial.compute_varied_answer(f"{', '.join(expanded)} repeated", dense.given, dense.given_incoming, leeway)
     if answer is None:
         return "", None
     detail = trial.describe_errors(call, answer)

@@ -98,10 +98,10 @@ class _DryLaunch:
         self._handle_class = internal("runtime.interpreter:TensorHandle")
         self.accesses_of_program = 0
 
-    def load(self, load: Callable[..., Any], builder: Any, pointers: Any, mask: Any, *others: Any) -> Any:
+    def load(self, load: Callable[..., Any], builder: Any, pointers: Any, mask: Any, *rest: Any, **named: Any) -> Any:
         """Make a load from real tensors, and give each element of a hollow one the value that stands for it."""
         reached = self._inspect(pointers, mask, "loads")
-        loaded = load(builder, pointers, self._mask_of_real_memory(pointers, reached), *others)
+        loaded = load(builder, pointers, self._mask_of_real_memory(pointers, reached), *rest, **named)
         for region, lanes in reached:
             if region.hollow_value is not None:
                 loaded.data = np.where(lanes, np.array(region.hollow_value).astype(loaded.data.dtype), loaded.data)
@@ -305,7 +305,7 @@ def _list_interceptions(interpreter: Any, launch: _DryLaunch) -> Iterable[tuple[
 
 def _through(stand_in: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
     """Return a method that calls `stand_in` with the `original` method, and then with its own arguments."""
-    return lambda *arguments: stand_in(original, *arguments)
+    return lambda *args, **kwargs: stand_in(original, *args, **kwargs)
 
 
 def _explain_failure(kernel: str, wrapper: BaseException, interpreter: Any) -> BaseException:
