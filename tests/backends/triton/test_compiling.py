@@ -93,6 +93,11 @@ def test_another_machine_takes_compiled_kernels_from_the_store(project, tmp_path
     assert sorted(sound_compilations(project).values()) == [1, 1, 1, 1, 2]
     assert project.run_verbatim("history", "double/n:100", *store).returncode == 0
 
+    # Triton's own cache holds absolute paths, so one that was moved is of no use.
+    project.variables["TRITON_CACHE_DIR"] = str((tmp_path / "another").rename(tmp_path / "moved"))
+    assert project.kernelgate("correctness", *store).code == 0
+    assert sum(sound_compilations(project).values()) <= SOUND_CONFIGS + 2  # the damaged one may be compiled again
+
 
 def test_a_store_that_workers_cannot_write_to_costs_only_a_note(project, tmp_path):
     (tmp_path / "store").mkdir()
