@@ -260,6 +260,13 @@ def test_a_process_that_a_test_starts_imports_its_own_sides_code(tmp_path):
     finished.assert_outcome(1, check="tests/test_scale.py::test_it")
 
 
+def test_a_comment_does_not_even_import_the_tests(tmp_path):
+    marker = tmp_path / "imported"
+    leaves_a_mark = (TEST, "import pytest, torch", f"import pytest, torch; open({str(marker)!r}, 'w').close()")
+    project = pull_request(tmp_path / "library", [leaves_a_mark], [(KERNEL, "import torch", "# Why\nimport torch")])
+    assert (project.gate("--workers", "0").code, marker.exists()) == (0, False)
+
+
 def test_the_other_commands_take_adopted_cases_too(tmp_path):
     project, case = pull_request(tmp_path, [], []), "scale/dtype:float32/x:[300]"
     mutated = project.kernelgate("mutate", "--workers", "1")

@@ -54,10 +54,13 @@ class Change:
     def changes_code(self) -> bool:
         """Whether the change edits more than prose, baselines, dependency pins, comments and layout."""
         for path, role in self.files.items():
-            is_cosmetic = path in self.edits and self.edits[path].is_cosmetic and path not in self.added
-            if role not in (Role.PROSE, Role.BASELINE, Role.PINS) and not is_cosmetic:
+            if role not in (Role.PROSE, Role.BASELINE, Role.PINS) and not self.is_cosmetic(path):
                 return True
         return False
+
+    def is_cosmetic(self, path: str) -> bool:
+        """Return whether the change edits only the comments and layout of a file, which is then a Python file."""
+        return path in self.edits and self.edits[path].is_cosmetic and path not in self.added
 
     @cached_property
     def native_edits(self) -> list[str]:

@@ -61,6 +61,9 @@ class Survey:
         if self.change.runs_everything or not self._has_changed_files():
             return []
         undecided = [case for case in self._test_files() if not self._explain_edited_test_file(case)]
+        # An unchanged syntax tree reaches nothing, and importing a library's tests takes most of such a gate.
+        if undecided == self._test_files() and all(map(self.change.is_cosmetic, self.change.files)):
+            return []
         return trace_imports(self.testbed, undecided).get(OWN_TESTS, [])
 
     @cached_property
