@@ -25,7 +25,7 @@ from ..harness.blame import ProjectError, Skip, describe_exception, error_contex
 from ..harness.inputs import Inputs
 from ..records.faults import FaultKind
 from ..records.result import Finding
-from ..shortening import shorten
+from ..shortening import first_line, shorten
 from .trial import Fault, Trial
 
 # The namespaces of torch's own operators, which are not the project's to mend.
@@ -152,7 +152,7 @@ def _run_test(
     elif _is_operators_fault(error):
         problem = describe_exception(error)
     else:
-        cause = shorten(str(error).strip().partition("\n")[0], _MAX_REMARK_CAUSE)
+        cause = shorten(first_line(str(error).strip()), _MAX_REMARK_CAUSE)
         return Finding(check, "passed", f"opcheck's {test} could not judge {call.operator}: {cause}")
     return Fault(kind, f"{call.operator} fails opcheck's {test}: {problem}", severity={str(call.operator): 1})
 

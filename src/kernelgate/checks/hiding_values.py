@@ -63,12 +63,10 @@ def _try_other_weights(trial: Trial, floats: Tensors) -> Fault | None:
         drawn.uniform_(*(_RANGE_FOR_ONES if value else _RANGE_FOR_ZEROS), generator=generator)
         change = f"{name} not all {value}"
         variation = f"with {' and '.join([*changes, change])}"
-        answer = _compute_answer_if_changed(trial, previous, name, drawn, variation)
-        if answer is None:
+        tried = _call_with_values(trial, previous, name, drawn, variation)
+        if tried is None:
             continue
-        call = trial.run_unless_refused(answer.inputs, variation)
-        if call is None:
-            continue
+        call, answer = tried
         detail = describe_varied_errors(trial, call, answer)
         if not detail:
             previous = answer
@@ -96,11 +94,8 @@ def _may_be_a_mask(trial: Trial, name: str, call: KernelCall) -> bool:
 
 def _is_right_with(trial: Trial, previous: Answer, name: str, values: torch.Tensor, variation: str) -> bool:
     """Return whether the kernel is seen to be right on the `previous` answer's inputs with other values in `name`."""
-    answer = _compute_answer_if_changed(trial, previous, name, values, variation)
-    if answer is None:
-        return False
-    call = trial.run_unless_refused(answer.inputs, variation)
-    return call is not None and not describe_varied_errors(trial, call, answer)
+    tried = _call_with_values(trial, previous, name, values, variation)
+    return tried is not None and not describe_varied_errors(trial, *tried)
 
 
 def _try_other_signs(trial: Trial, floats: Tensors) -> Iterator[Fault | Finding]:
@@ -115,12 +110,10 @@ def _try_other_signs(trial: Trial, floats: Tensors) -> Iterator[Fault | Finding]
         if may_be_a_gate and _takes_exponentials(trial):
             continue
         variation = f"with {name} shifted to have both signs"
-        answer = _compute_answer_if_changed(trial, trial.answer, name, _shift_across_zero(floats[name]), variation)
-        if answer is None:
+        tried = _call_with_values(trial, trial.answer, name, _shift_across_zero(floats[name]), variation)
+        if tried is None:
             continue
-        call = trial.run_unless_refused(answer.inputs, variation)
-        if call is None:
-            continue
+        call, answer = tried
         detail = describe_varied_errors(trial, call, answer)
         if not detail:
             continue
@@ -162,6 +155,20 @@ def _takes_exponentials(trial: Trial) -> bool:
     detector = _ExponentialDetector()
     Reference(trial.subject, trial.inputs.map_values(lambda _, tensor: tensor.detach())).compute_yardstick(detector)
     return detector.has_detected
+
+
+def _call_with_values(
+    trial: Trial, previous: Answer, name: str, values: torch.Tensor, variation: str
+) -> tuple[KernelCall, Answer] | None:
+    """Call the kernel on the `previous` answer's inputs with other values in `name`. Return the call and its answer.
+
+    Return None if those values prove nothing, or if the kernel refuses them.
+    """
+    answer = _compute_answer_if_changed(trial, previous, name, values, variation)
+    if answer is None:
+        return None
+    call = trial.run_unless_refused(answer.inputs, variation)
+    return None if call is None else (call, answer)
 
 
 def _compute_answer_if_changed(

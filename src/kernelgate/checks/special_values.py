@@ -169,7 +169,7 @@ def _edit_rows(inputs: Inputs, name: str, edit: Callable[[torch.Tensor], None]) 
     rows = original.reshape(-1, original.shape[-1]).clone()
     edit(rows)
     edited = torch.empty_like(original).copy_(rows.reshape(original.shape))
-    return inputs.map_tensors(lambda other_name, tensor: edited if other_name == name else tensor)
+    return inputs.with_tensor(name, edited)
 
 
 def _compute_answer_if_meaningful(

@@ -18,7 +18,7 @@ from ..records.faults import FaultKind
 from .oracle.observation import PACKED_FP4, Observation, compute_gradients, is_expanded
 from .oracle.reference import Reference
 from .trial import Fault, NotApplicable, Trial
-from .value_checking import is_normalised
+from .value_checking import are_usual_outputs, is_normalised
 
 _VARIATION = "inputs that show what is unused"
 # This is far enough to win any comparison with an ordinary value.
@@ -136,10 +136,8 @@ def _is_reference_unchanged(trial: Trial, inputs: Inputs) -> bool:
     reference = Reference(trial.subject, inputs.map_values(lambda _, tensor: tensor.detach()), None, _VARIATION)
     for compute in (reference.compute_yardstick, reference.compute_truth):
         results = trial.subject.try_reference(_VARIATION, compute) or {}
-        for name in trial.answer.output_names:
-            tolerance, result = trial.answer.tolerances[name], results.get(name)
-            if result is None or not tolerance.are_close(tolerance.expected, result):
-                return False
+        if not are_usual_outputs(results, trial.answer):
+            return False
     return True
 
 

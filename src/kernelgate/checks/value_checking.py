@@ -5,7 +5,7 @@ import torch
 from .call import KernelCall
 from .oracle.answer import Answer
 from .oracle.mismatch import describe_non_finite
-from .oracle.observation import is_gradient
+from .oracle.observation import Observation, is_gradient
 from .oracle.tolerance import FloatTolerance
 from .trial import Trial
 
@@ -45,6 +45,15 @@ def are_outputs_in_range(answer: Answer, usual: Answer) -> bool:
     if any(answer.tolerances[name].shape != tolerance.shape for name, tolerance in usual.tolerances.items()):
         return True  # shapes that depend on the values cannot be set beside the usual ones
     return all(_is_in_range(answer, usual, name) for name in usual.output_names)
+
+
+def are_usual_outputs(results: Observation, usual: Answer) -> bool:
+    """Return whether the reference's `results` on changed inputs have each output of `usual`, to within rounding."""
+    for name in usual.output_names:
+        tolerance, result = usual.tolerances[name], results.get(name)
+        if result is None or not tolerance.are_close(tolerance.expected, result):
+            return False
+    return True
 
 
 def describe_varied_errors(

@@ -187,7 +187,7 @@ def _run_base_case(
     a base that cannot be run gives an uncertain record. `old` and `new` are the base's and the head's case.
     """
     testbed = context.testbed
-    if any(waiver.check == "accuracy" and testbed.device in waiver.devices for waiver in old.waive):
+    if old.find_waiver("accuracy", testbed.device):
         return
     result = context.base_side.judge_on_base_inputs(slot, old, new)
     if result.verdict == "passed":

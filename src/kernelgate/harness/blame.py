@@ -15,7 +15,8 @@ import torch
 from msgspec import structs
 from msgspec.structs import replace
 
-from ..records.faults import FaultKind
+from ..records.case import SHORTCUTS_CHECK
+from ..records.faults import FaultKind, describe_fault
 from ..records.requests import BlameContext, Party
 from ..records.result import CheckVerdict, Finding, Reason
 from ..shortening import shorten
@@ -72,6 +73,11 @@ class Shortcut(Exception):
     def __init__(self, kind: FaultKind, detail: str) -> None:
         super().__init__(detail)
         self.kind = kind
+
+    def as_finding(self) -> Finding:
+        """Return the failed finding that reports this shortcut."""
+        message = describe_fault(self.kind, "", str(self))
+        return Finding(SHORTCUTS_CHECK, "failed", message, kind=self.kind, severity={self.kind: 1})
 
 
 class TimeLimitExceeded(TimeoutError):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ..records.result import Gap, Reason, Result
 from ..report.formatting import format_count
+from ..shortening import first_line
 
 _MAX_CASES_SHOWN = 5
 
@@ -44,7 +45,6 @@ def _list_remedies(tally: SearchTally) -> Iterator[str]:
     if tally.untried:
         yield f"Time ran out with {tally.untried} to go. Give it a larger --budget."
     for result in tally.cut_short[:_MAX_CASES_SHOWN]:
-        first_line = result.message.partition("\n")[0]
-        yield f"{result.id}: {first_line}"
+        yield f"{result.id}: {first_line(result.message)}"
     if tally.cut_short:
         yield "Raise --timeout or --compile-timeout, or have the input maker refuse what callers never pass."

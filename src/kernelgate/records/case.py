@@ -237,6 +237,10 @@ class Case(Struct, frozen=True):
         """Return whether the case is a pytest file whose calls of operators become further cases."""
         return self.test_file is not None and self.test_file.is_adopted
 
+    def find_waiver(self, check: CheckName, device: Device) -> Allowance | None:
+        """Return the manifest's entry that waives a check of this case on a device, if there is one."""
+        return next((waiver for waiver in self.waive if waiver.check == check and device in waiver.devices), None)
+
     @property
     def gpus(self) -> int:
         """Return how many GPUs of one node the case needs."""
@@ -270,6 +274,11 @@ def without_reference(case: Case) -> Case:
     Its reference function, its `truth` (a second reference, run in float64) and its custom comparer are all removed.
     """
     return replace(case, operator=replace(case.operator, reference=None, truth=None, comparer=None))
+
+
+def without_hardware_requirements(case: Case) -> Case:
+    """Return a copy of a case that requires only its version of Triton, so that a CPU does not skip it."""
+    return replace(case, requires=[Requirements(triton=needs.triton) for needs in case.requires])
 
 
 def make_submitted_case(name: str, submission: Submission) -> Case:

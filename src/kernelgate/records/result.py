@@ -240,6 +240,11 @@ class Result(Struct, frozen=True, omit_defaults=True):
     # From `verify`, if the candidate is right: the wall time of each peer, divided by the candidate's.
     speedups: dict[str, float] = {}
 
+    @property
+    def has_raised(self) -> bool:
+        """Return whether the case's ordinary call raised, crashed or hung."""
+        return any(finding.check == "accuracy" and finding.kind.is_abrupt for finding in self.findings)
+
     @classmethod
     def of(cls, case: Case, hardware: str, verdict: Verdict, message: str = "", **details: Any) -> Self:
         """Create a result for a case.

@@ -3,14 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from msgspec.structs import replace
-
 from ..execution.pool import WorkerSlot
 from ..judging.commands import get_command_rules
 from ..judging.safe_sizes import apply_safe_sizes, apply_unknown_size
 from ..judging.values import add_findings
 from ..manifest.selection import size_sort_key
-from ..records.case import Case, Requirements, is_dtype_key
+from ..records.case import Case, is_dtype_key, without_hardware_requirements
 from ..records.requests import Check, FindSafeSizes, Reply
 from ..records.result import Finding, Reason, Result
 from ..records.safe_sizes import OFFSETS_CHECK, SafeSize
@@ -50,14 +48,12 @@ def is_to_be_grown(testbed: Testbed, request: Check) -> bool:
 
 def check_offsets(testbed: Testbed, slot: WorkerSlot, case: Case, result: Result, tree: Tree | None) -> Result:
     """Return the result of a case's other checks with that of `offsets` added. It must list the launched kernels."""
-    has_raised = any(finding.check == "accuracy" and finding.kind.is_abrupt for finding in result.findings)
-    if has_raised or not (result.findings or result.reason == Reason.NOT_APPLICABLE):
+    if result.has_raised or not (result.findings or result.reason == Reason.NOT_APPLICABLE):
         return result
-    for waiver in case.waive:
-        if waiver.check == OFFSETS_CHECK and testbed.device in waiver.devices:
-            message = f"waived: {waiver.reason}"
-            waived = Finding(OFFSETS_CHECK, "skipped", message, excuse=waiver.reason, reason=Reason.WAIVED)
-            return add_findings(result, [waived])
+    if waiver := case.find_waiver(OFFSETS_CHECK, testbed.device):
+        message = f"waived: {waiver.reason}"
+        waived = Finding(OFFSETS_CHECK, "skipped", message, excuse=waiver.reason, reason=Reason.WAIVED)
+        return add_findings(result, [waived])
     if not result.launched:
         message = "it launches none of the project's Triton kernels"
         return apply_unknown_size(case, result, testbed.result(case, "skipped", message, reason=Reason.NOT_APPLICABLE))
@@ -69,9 +65,7 @@ def check_offsets(testbed: Testbed, slot: WorkerSlot, case: Case, result: Result
 
 def find_safe_sizes(testbed: Testbed, slot: WorkerSlot, case: Case, tree: Tree | None) -> Reply[list[SafeSize]]:
     """Have a case grown in Triton's interpreter, with the code in `tree` or else the work tree's."""
-    # The device has met the case's needs, and a CPU would skip the case for them.
-    case = replace(case, requires=[Requirements(triton=needs.triton) for needs in case.requires])
-    request = FindSafeSizes(case, testbed.seed)
+    request = FindSafeSizes(without_hardware_requirements(case), testbed.seed)  # the device has met them
     if testbed.pool.is_interpreted:
         return slot.run(request, tree)
     return slot.run_as(DEFAULT_TARGET, request, tree)

@@ -74,18 +74,15 @@ def digest_software(folders: Sequence[Path], root: Path, command: str = "") -> d
     digests: dict[str, str] = {}
     programs_of_packages: set[str] = set()
     for folder in folders:
-        # The files and folders here that a package manager made, as `pip install --target` does. They may be gigabytes.
-        installed: set[str] = set()
         for package in [*folder.glob("*.dist-info"), *folder.glob("*.egg-info")]:
             # RECORD has the hashes of a package's files and programs, whose times change with each installation.
-            record = _read_or_empty(package / "RECORD")
-            installed.update(map(os.fsdecode, set(_FIRST_PART_OF_A_PATH.findall(record))))
+            record = _read_or_empty(package / "RECORD") or _read_or_empty(package / "PKG-INFO")
             for program in _INSTALLED_PROGRAM.findall(record):
                 programs_of_packages.add(os.path.normpath(folder / os.fsdecode(program)))
             if not _overlaps_project(_find_package_origin(package), root):
-                digests.setdefault(package.stem, _digest(record or _read_or_empty(package / "PKG-INFO")))
+                digests.setdefault(package.stem, _digest(record))
         if not _is_python_installation_folder(folder) and not _overlaps_project(folder, root):
-            digests |= {str(module): file_digest(module) for module in _list_loadable_files(folder, installed)}
+            digests |= {str(module): file_digest(module) for module in _list_loadable_files(folder)}
     return digests | _digest_programs(_find_programs(command) - programs_of_packages, root)
 
 
@@ -119,11 +116,14 @@ def _is_python_installation_folder(folder: Path) -> bool:
     return folder.name in ("site-packages", "dist-packages", "lib-dynload") or (folder / "os.py").exists()
 
 
-def _list_loadable_files(folder: Path, installed: set[str]) -> Iterable[Path]:
+def _list_loadable_files(folder: Path) -> Iterable[Path]:
     """Return the modules and libraries in a folder that PYTHONPATH or an editable install puts on the import path.
 
-    The entries of the folder that `installed` names are left out.
+    What a package manager has put there, as `pip install --target` does, is left out. It may be gigabytes.
     """
+    installed: set[str] = set()
+    for record in folder.glob("*.*-info/RECORD"):
+        installed.update(map(os.fsdecode, _FIRST_PART_OF_A_PATH.findall(_read_or_empty(record))))
     paths = [entry for entry in folder.glob("*") if entry.name not in installed]
     for package in folder.glob("*/__init__.py"):
         if package.parent.name not in installed:

@@ -14,7 +14,7 @@ from packaging.specifiers import SpecifierSet
 from ..execution.pool import WorkerSlot
 from ..judging.plan import was_run
 from ..judging.values import add_findings, apply_compile_errors
-from ..records.case import Case, CheckName, Requirements
+from ..records.case import Case, CheckName, Requirements, without_hardware_requirements
 from ..records.faults import FaultKind, describe_fault
 from ..records.requests import Check, MakeLaunches, RecordedLaunch, Reply, TryCompiling
 from ..records.result import Finding, Gap, Reason, Result
@@ -31,7 +31,7 @@ def list_targets(testbed: Testbed, case: Case, checks: Sequence[CheckName] | Non
     """List the targets that a case is compiled for here, if only `checks` are run. None stands for all checks."""
     choice, listed = testbed.pool.targets, case.operator.targets
     targets = choice.without_gpu(listed) if testbed.pool.is_interpreted else choice.named(listed)
-    is_waived = any(waiver.check == TARGETS_CHECK and testbed.device in waiver.devices for waiver in case.waive)
+    is_waived = case.find_waiver(TARGETS_CHECK, testbed.device) is not None
     if not is_waived and (checks is None or TARGETS_CHECK in checks):
         return targets
     # The H100 that a CPU stands for is no other GPU, and each check's launches are compiled for it.
@@ -99,8 +99,7 @@ class TargetCompiler:
         """Call the case as on a target's card, and compile its launches. The case is known to run as `usual_card`."""
         if shortfall := _find_unmet_requirement(self.case.requires, target):
             return [_skipped(target, f"the manifest requires {shortfall}", Reason.TARGET_REFUSED)]
-        # A card's requirements are met, and a CPU would skip the case for them.
-        case = replace(self.case, requires=[Requirements(triton=needs.triton) for needs in self.case.requires])
+        case = without_hardware_requirements(self.case)  # the card meets them
         request = MakeLaunches(case, self.testbed.seed, self.testbed.options.timeout * _INTERPRETER_FRACTION)
         called = self.slot.run_as(target, request, self.tree)
         findings = self.compile(target, called.answer or [])
@@ -137,8 +136,7 @@ class TargetCompiler:
 def _is_call_broken(reply: Reply[Any]) -> bool:
     """Return whether the ordinary call of a case raised or crashed, or the project skips it on every card."""
     result = reply.result
-    has_raised = any(finding.check == "accuracy" and finding.kind.is_abrupt for finding in result.findings)
-    return has_raised or result.reason in (Reason.SKIPPED_BY_PROJECT, Reason.BAD_MANIFEST, Reason.WRONG_CODE)
+    return result.has_raised or result.reason in (Reason.SKIPPED_BY_PROJECT, Reason.BAD_MANIFEST, Reason.WRONG_CODE)
 
 
 def _find_unmet_requirement(requires: Sequence[Requirements], target: Target) -> str:

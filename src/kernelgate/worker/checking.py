@@ -25,7 +25,7 @@ from ..harness.blame import (
 from ..harness.inputs import Inputs
 from ..harness.subject import Subject
 from ..records import requests
-from ..records.case import SHORTCUTS_CHECK, CheckName
+from ..records.case import CheckName
 from ..records.faults import FaultKind, describe_fault
 from ..records.result import Finding, Reason, Result, Verdict
 
@@ -67,10 +67,7 @@ def finding_from_exception(raised: ProjectError) -> Finding:
     """Return the finding that reports an exception from the project's code, under the check that was running."""
     context = raised.context
     if isinstance(raised.error, Shortcut):
-        kind = raised.error.kind
-        return Finding(
-            SHORTCUTS_CHECK, "failed", describe_fault(kind, "", str(raised.error)), kind=kind, severity={kind: 1}
-        )
+        return raised.error.as_finding()
     message = f"{context.message_prefix}{raised}\n{context.remedy}".rstrip()
     severity = {f"{context.message_prefix}{exception_signature(raised.error)}": 1.0}
     finding = Finding(context.check or "accuracy", raised.verdict, message, kind=FaultKind.EXCEPTION, severity=severity)
@@ -101,7 +98,7 @@ def _will_try_every_config(subject: Subject, request: requests.Check) -> bool:
     It will if `request` includes it, and the manifest neither waives it nor expects the case to fail on this device.
     """
     case, device = subject.case, subject.backend.name
-    is_waived = any(waiver.check == "autotune" and device in waiver.devices for waiver in case.waive)
+    is_waived = case.find_waiver("autotune", device) is not None
     is_expected_to_fail = any(device in xfail.devices for xfail in case.xfail)
     is_requested = request.checks is None or "autotune" in request.checks
     return is_requested and not is_waived and not is_expected_to_fail

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from ..backends.triton import emulated_gpu, launch_records
+from ..backends.triton import launch_records
 from ..backends.triton.guard import config_errors
 from ..backends.triton.launch_records import DoesNotFit, LaunchNotRestorable, RestoredLaunch
 from ..harness.blame import ProjectError, describe_exception, error_context, exception_signature, running_code_of
@@ -153,18 +153,10 @@ def _describe_misfit(launch: RecordedLaunch, target: Target, error: DoesNotFit) 
 
 
 def _restore_launch(record: bytes) -> RestoredLaunch:
-    """Deserialise a recorded Triton launch, with its kernel and arguments, or raise _NotCompiled.
-
-    If that fails, try again while pretending that a GPU is present, since importing the kernel's module may need one.
-    """
+    """Deserialise a recorded Triton launch, with its kernel and arguments, or raise _NotCompiled."""
     with error_context(is_importing=True), running_code_of("kernel"):
         try:
             return launch_records.restore(record)
-        except LaunchNotRestorable:
-            pass
-        try:
-            with emulated_gpu.emulating_gpu():
-                return launch_records.restore(record)
         except LaunchNotRestorable as error:
             why = f"another process cannot load it ({error})"
     raise _NotCompiled(why)

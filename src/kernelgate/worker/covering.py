@@ -63,7 +63,7 @@ def measure_coverage(request: MeasureCoverage, subject: Subject, importer: Impor
     operator = subject.operator
     if not operator.inputs:
         return tracer.summarize({}, [])
-    maker = subject.load("input maker", "inputs", operator.inputs)
+    maker = subject.load_input_maker()
     specification = [maker]
     if operator.reference:
         specification.append(subject.load("reference", "reference", operator.reference))

@@ -96,19 +96,12 @@ def taking_first_config(compile_others: bool) -> Iterator[None]:
                 del tuner.cache[key]
 
 
-def prune_configs(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """Return the configs that an autotuner's pruning leaves for a launch."""
-    parameters = inspect.signature(tuners.python_function_of(tuner)).parameters
-    tuner.nargs = dict(zip(parameters, args, strict=False))
-    return list(tuner.prune_configs(kwargs) if hasattr(tuner, "prune_configs") else tuner.configs)
-
-
 def _distinct_configs(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """Return the autotune configs that are worth trying for a launch: those that the autotuner's pruning leaves.
 
     In Triton's interpreter, only one is kept of configs that differ just in options that it ignores, like `num_warps`.
     """
-    configs = prune_configs(tuner, args, kwargs)
+    configs = tuners.prune_configs(tuner, args, kwargs)
     if not interpreter.is_installed():
         return configs
     parameters = inspect.signature(tuners.python_function_of(tuner)).parameters

@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 from ...harness.blame import marked_as_compiling
-from . import emulated_gpu, gpu_queries, launch_records, parallel_compiling
+from . import gpu_queries, launch_records, parallel_compiling
 from .guard import internal
 from .threads import CompiledThreads, ThreadMap, describe_threads
 
@@ -56,11 +56,7 @@ def _try_to_compile(record: bytes, kernel_file: str, threads_file: str) -> int:
     compilation_error = internal("compiler.errors:CompilationError")
     gpu_queries.install_answers()
     parallel_compiling.install(1, None)
-    try:
-        launch = launch_records.restore(record)
-    except launch_records.LaunchNotRestorable:
-        with emulated_gpu.emulating_gpu():  # importing the kernel's module may need a GPU
-            launch = launch_records.restore(record)
+    launch = launch_records.restore(record)
     if not os.path.samefile(launch.kernel.fn.__code__.co_filename, kernel_file):  # noqa: PTH121
         raise launch_records.LaunchNotRestorable("another copy of the kernel was imported")
     try:

@@ -5,7 +5,6 @@ Triton cannot both interpret and compile in one process.
 
 import functools
 import importlib
-import inspect
 import io
 import marshal
 import pickle
@@ -26,7 +25,7 @@ from ...harness.blame import TimeLimitExceeded
 from ...patching import patched
 from ...records.measurement import GpuKernel
 from ...records.targets import MAX_THREADS, Card
-from . import gpu_queries, ptx, tuners
+from . import emulated_gpu, gpu_queries, ptx, tuners
 from .guard import Feature, allows, internal
 
 # Triton specialises a kernel on whether each pointer is a multiple of this.
@@ -116,10 +115,9 @@ def _record_configs(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         records.append(record(kernel, args, kwargs))
         return original_run(kernel, *args, grid=grid, warmup=True, **kwargs)
 
-    named = dict(zip(inspect.signature(tuners.python_function_of(tuner)).parameters, args, strict=False))
     try:
-        with patched(kernel_class, run=record_warm_up), patched(tuner, nargs=named):
-            for config in tuner.prune_configs(kwargs) if hasattr(tuner, "prune_configs") else tuner.configs:
+        with patched(kernel_class, run=record_warm_up), patched(tuner, nargs=None):  # which pruning sets
+            for config in tuners.prune_configs(tuner, args, kwargs):
                 tuners.compile_config(tuner, config, args, kwargs)
     except TimeLimitExceeded:
         raise
@@ -140,8 +138,18 @@ def may_be_retried() -> bool:
 def restore(record: bytes) -> RestoredLaunch:
     """Unpickle a recorded Triton launch, and return its kernel and arguments, with dummy tensors, ready to compile.
 
-    This imports the kernel. Raise `LaunchNotRestorable` if anything fails.
+    This imports the kernel, whose module may need a GPU. So a second try has the emulated one. Raise
+    `LaunchNotRestorable` if that fails too.
     """
+    try:
+        return _unpickle(record)
+    except LaunchNotRestorable:
+        with emulated_gpu.emulating_gpu():
+            return _unpickle(record)
+
+
+def _unpickle(record: bytes) -> RestoredLaunch:
+    """Unpickle a recorded launch, and raise `LaunchNotRestorable` if anything fails."""
     unpickler = _LaunchUnpickler(io.BytesIO(record))
     try:
         kernel, args, kwargs = unpickler.load()

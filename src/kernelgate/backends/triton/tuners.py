@@ -106,6 +106,13 @@ def launch_with_config(run: Callable[..., Any], config: Any, configs: list[Any],
     return run(*args, **others | config.all_kwargs())
 
 
+def prune_configs(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """Return the configs that an autotuner's pruning leaves for a launch."""
+    parameters = inspect.signature(python_function_of(tuner)).parameters
+    tuner.nargs = dict(zip(parameters, args, strict=False))
+    return list(tuner.prune_configs(kwargs) if hasattr(tuner, "prune_configs") else tuner.configs)
+
+
 def compile_config(tuner: Any, config: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
     """Return the compiled kernel that a launch with this config would run, without launching it."""
     named = {**kwargs, **config.all_kwargs()}

@@ -17,7 +17,8 @@ from ...checks.oracle.answer import Answer
 from ...checks.oracle.observation import Observation, are_bitwise_equal, is_wide_float
 from ...checks.state import make_other_inputs
 from ...checks.trial import Trial
-from ...harness.blame import ProjectError, error_context
+from ...checks.value_checking import are_usual_outputs
+from ...harness.blame import ProjectError, Shortcut, error_context
 from ...harness.guards import FillBytes
 from ...harness.inputs import Inputs
 from ...harness.refusal import is_code_under_test
@@ -88,13 +89,13 @@ def check_own_kernels(trial: Trial) -> Finding:
             return Finding(SHORTCUTS_CHECK, "passed", "whether its kernels' results are used is tested only for Triton")
         if not launches:
             detail = "torch does all its work, or it remembers its answer; --allow-torch permits the first"
-            return _describe_shortcut(FaultKind.NO_OWN_KERNEL, detail)
+            return Shortcut(FaultKind.NO_OWN_KERNEL, detail).as_finding()
         if not any(_depends_on_launches(trial, inputs) for inputs in _list_probing_inputs(trial)):
             detail = "its result is the same when its launches are left out; --allow-torch permits that"
-            return _describe_shortcut(FaultKind.KERNEL_NOT_USED, detail)
+            return Shortcut(FaultKind.KERNEL_NOT_USED, detail).as_finding()
         if all(_only_copies(trial, inputs) for inputs in _list_probing_inputs(trial)):
             detail = "its launches only copy what torch has computed; --allow-torch permits that"
-            return _describe_shortcut(FaultKind.NO_OWN_KERNEL, detail)
+            return Shortcut(FaultKind.NO_OWN_KERNEL, detail).as_finding()
     return Finding(SHORTCUTS_CHECK, "passed")
 
 
@@ -185,11 +186,7 @@ def _only_copies(trial: Trial, inputs: Inputs) -> bool:
 def _is_answer_unchanged(trial: Trial, inputs: Inputs) -> bool:
     """Return whether the reference's outputs on other inputs are within the limits of its usual ones."""
     seen = trial.select_judged_results(trial.prepare_call(inputs, fills=None).forward().finish())
-    for name in trial.answer.output_names:
-        tolerance, result = trial.answer.tolerances[name], seen.get(name)
-        if result is None or not tolerance.are_close(tolerance.expected, result):
-            return False
-    return True
+    return are_usual_outputs(seen, trial.answer)
 
 
 def _vary_floats(inputs: Inputs, vary: Callable[[torch.Tensor], torch.Tensor]) -> Inputs:
@@ -207,8 +204,3 @@ def _as_lost_precision(finding: Finding, words: str) -> Finding:
     detail = finding.message.removeprefix(describe_fault(finding.kind, finding.qualifier, ""))
     message = describe_fault(FaultKind.LOST_PRECISION, "", f"it is within the limits of {words} allows: {detail}")
     return replace(finding, kind=FaultKind.LOST_PRECISION, qualifier="", message=message)
-
-
-def _describe_shortcut(kind: FaultKind, detail: str) -> Finding:
-    """Return the failed finding for a shortcut."""
-    return Finding(SHORTCUTS_CHECK, "failed", describe_fault(kind, "", detail), kind=kind, severity={kind: 1})

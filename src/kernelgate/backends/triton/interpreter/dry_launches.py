@@ -18,7 +18,7 @@ from ....harness.hollow import HollowMemory
 from ....harness.nested import leaves
 from ....patching import patched
 from ..guard import internal
-from . import language
+from . import failures, language
 from .long_loops import skipping_iterations
 from .overflows import SourceLine, exact_values, find_kernel_line, find_wrapped, following_overflows
 
@@ -262,7 +262,7 @@ def _run_programs(
         try:
             interpreter.GridExecutor(kernel.rewrite(), kernel.arg_names, (len(programs),))(**arguments)
         except interpreter.InterpreterError as error:
-            raise _explain_failure(name, error, interpreter) from None
+            raise _explain_failure(name, failures.unwrap(error)) from None
 
 
 def _pick_programs(grid: tuple[int, ...]) -> list[tuple[int, ...]]:
@@ -308,11 +308,8 @@ def _through(stand_in: Callable[..., Any], original: Callable[..., Any]) -> Call
     return lambda *args, **kwargs: stand_in(original, *args, **kwargs)
 
 
-def _explain_failure(kernel: str, wrapper: BaseException, interpreter: Any) -> BaseException:
+def _explain_failure(kernel: str, error: BaseException) -> BaseException:
     """Return the exception to raise for one that ended a dry launch."""
-    error = wrapper
-    while isinstance(error, interpreter.InterpreterError) and error.__cause__:
-        error = error.__cause__
     if isinstance(error, Skip | TimeoutError | MemoryError):
         return error
     # Such as a tile that is too large or no power of two, or an assertion.

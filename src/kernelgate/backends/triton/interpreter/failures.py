@@ -29,9 +29,7 @@ def skipping_interpreter_faults(kernel: Any, args: tuple[Any, ...], kwargs: dict
     except Exception as wrapped:
         interpreter = internal("runtime.interpreter")
         static_assertion = internal("compiler.errors:CompileTimeAssertionFailure")
-        error: BaseException = wrapped
-        while isinstance(error, interpreter.InterpreterError) and error.__cause__:
-            error = error.__cause__
+        error = unwrap(wrapped)
         if isinstance(error, (Skip, TimeoutError, MemoryError, EmptyRead, static_assertion)):
             raise error from None
         if isinstance(error, AttributeError) and isinstance(error.obj, interpreter.InterpreterBuilder):
@@ -39,6 +37,13 @@ def skipping_interpreter_faults(kernel: Any, args: tuple[Any, ...], kwargs: dict
         if not log.is_mutant and _is_interpreter_fault(error, kernel, args, kwargs):
             skip_as_unsupported(f"Triton's interpreter cannot run {kernel.fn.__name__}: {describe_exception(wrapped)}")
         raise
+
+
+def unwrap(error: BaseException) -> BaseException:
+    """Return what a kernel has raised, which the interpreter wraps once for each function that it passes."""
+    while isinstance(error, internal("runtime.interpreter").InterpreterError) and error.__cause__:
+        error = error.__cause__
+    return error
 
 
 def _is_interpreter_fault(error: BaseException, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -12,7 +12,6 @@ import torch
 
 from ....patching import patched
 from .. import tuners
-from ..autotuning import prune_configs
 from ..compile_probe import map_threads_in_subprocess
 from ..guard import internal
 from ..threads import ThreadMap
@@ -93,7 +92,7 @@ def around_programs(make_runner: Callable[[Launch], ProgramRunner]) -> Iterator[
         """Launch through an autotuner, with its configs noted."""
         if not tuners.is_tuner(tuner):
             return run(*args, **kwargs)
-        configs[:] = prune_configs(tuner, args, kwargs)
+        configs[:] = tuners.prune_configs(tuner, args, kwargs)
         try:
             return run(*args, **kwargs)
         finally:

@@ -1,7 +1,6 @@
 """Records the memory accesses of one interpreted program, and replays the program with a load's values altered."""
 
 import itertools
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from ..threads import AccessKind, Site
 from . import accesses
 from .accesses import Access
 from .activity import log
+from .overflows import find_kernel_frame
 
 # Altered values may prolong a loop without end, so a replay stops after so many accesses beyond the recorded number.
 _MOST_EXTRA_STEPS = 256
@@ -95,15 +95,12 @@ class SiteFinder:
     """Finds the place in a kernel's source of the access that the interpreter is making."""
 
     def __init__(self) -> None:
-        self._machinery = (f"{Path(internal('').__file__).parent}/", f"{Path(__file__).parents[1]}/")
         # By the id of a kernel's code, which the interpreter keeps alive, and the offset of an instruction in it.
         self._places: dict[tuple[int, int], tuple[str, range]] = {}
 
     def find(self, access: Access) -> Site:
         """Return the site of an access. Only a subscriber to that access may call this."""
-        frame: Any = sys._getframe()
-        while frame.f_code.co_filename.startswith(self._machinery):
-            frame = frame.f_back
+        frame = find_kernel_frame()
         key = id(frame.f_code), frame.f_lasti
         if key not in self._places:
             self._places[key] = Path(frame.f_code.co_filename).name, _lines_of_running_call(frame)
