@@ -6,7 +6,7 @@ on import are applied again for the cases of the operators that import it, and f
 
 import ast
 import functools
-import importlib
+import importlib.util
 import itertools
 import pkgutil
 import sys
@@ -108,6 +108,17 @@ class Importer:
         """Return whether a module belongs to the project: its file lies there, or the manifest names its package."""
         file = file or file_of(sys.modules.get(module)) or package_folder(sys.modules.get(module))
         return module.partition(".")[0] in self._manifest_packages or bool(file and self._is_in_project(file))
+
+    def is_own_package(self, name: str) -> bool:
+        """Return whether importing a top-level package or module would load the project's. It need not be loaded."""
+        if name in sys.modules:
+            return self.is_own(name)
+        spec = importlib.util.find_spec(name)
+        if not spec:
+            return False
+        # A namespace package has only folders.
+        places = [spec.origin, *(spec.submodule_search_locations or [])]
+        return any(self.is_own(name, place) for place in places)
 
     def transitive_imports(self, modules: Iterable[str]) -> set[str]:
         """Return the loaded modules that importing `modules` would load, directly or not.

@@ -2,12 +2,10 @@
 
 import dis
 import gc
-import importlib.util
 import sys
 import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager
-from importlib.machinery import ModuleSpec
 from importlib.util import resolve_name
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -135,11 +133,11 @@ class ReferenceCollector:
             try:
                 name = resolve_name("." * level.argval + instruction.argval, namespace.get("__package__"))
                 self.lazy_imports.add(name)
-                package = importlib.util.find_spec(name.partition(".")[0])
-                if package and self._is_project_package(package):
+                package = name.partition(".")[0]
+                if self._importer.is_own_package(package):
                     with self._around_import():
                         __import__(name, fromlist=from_list.argval or ())
-                    modules += [sys.modules[name], sys.modules[package.name]]
+                    modules += [sys.modules[name], sys.modules[package]]
             except Exception as error:  # the module may need a device that is not here
                 self.unimportable_files.update(_files_in_traceback(error))
         return modules
@@ -147,12 +145,6 @@ class ReferenceCollector:
     def _is_project_class(self, cls: type) -> bool:
         """Return whether a class is defined in one of the project's modules."""
         return self._importer.is_own(str(vars(cls).get("__module__")))
-
-    def _is_project_package(self, spec: ModuleSpec) -> bool:
-        """Return whether a spec is that of one of the project's top-level packages or modules."""
-        # A namespace package has only folders.
-        places = [spec.origin, *(spec.submodule_search_locations or [])]
-        return any(self._importer.is_own(spec.name, place) for place in places)
 
 
 def _members_named(module: ModuleType, names: Collection[str]) -> list[Any]:

@@ -3,7 +3,6 @@
 The judges are the reference, the truth, the comparer and the project's own checks.
 """
 
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -23,6 +22,7 @@ from ..checks.oracle.comparer import Comparer
 from ..checks.oracle.observation import Observation, compute_gradients
 from ..harness.blame import ProjectError, Skip, running_code_of
 from ..harness.footprint import FootprintTracer
+from ..harness.indirect_calls import may_call_unnamed_code
 from ..harness.inputs import Inputs
 from ..harness.nested import output_tensors
 from ..harness.subject import Subject
@@ -30,13 +30,6 @@ from ..records.adoption import REFERENCE_FROM_TEST, is_test_code
 from ..records.case import Case, TestFile
 from ..records.requests import Party, TraceFootprint
 from ..records.tree import Footprint, Usage
-
-# What may call code that it does not name, in a library's module and in a test's.
-_INDIRECT_CALL_IN_LIBRARY = re.compile(rb"torch\.ops\b")
-_INDIRECT_CALL_IN_TEST = re.compile(
-    rb"torch\.ops\b|\b(getattr|vars|globals|eval|exec|__import__|getfixturevalue|importorskip)\("
-    rb"|\b(importlib|pkgutil|runpy|subprocess|multiprocessing|os\.system|inspect)\b"
-)
 
 
 @dataclass
@@ -90,8 +83,9 @@ def trace_test_file(file: TestFile, tracer: FootprintTracer) -> Footprint:
         modules, roots = pytest_runs.find_test_entry_points(tracer.importer, file)
     usage = tracer.summarize_usage([f"{module}:" for module in modules], roots, set())
     for path in {*usage.functions, *filter(is_test_code, usage.imported.values())}:
-        indirect_call = _INDIRECT_CALL_IN_TEST if is_test_code(path) else _INDIRECT_CALL_IN_LIBRARY
-        if indirect_call.search((tracer.importer.side.root / path).read_bytes()):
+        source = (tracer.importer.side.root / path).read_bytes()
+        reached = usage.functions.get(path, set()) | usage.on_import.get(path, set())
+        if may_call_unnamed_code(source, reached, is_test_code(path), tracer.importer.is_own_package):
             raise Skip(f"{path} may call code that it does not name")
     return Footprint(usage, usage, usage)
 

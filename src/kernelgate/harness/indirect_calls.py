@@ -1,0 +1,74 @@
+"""Tells from a file's source whether some of its code may call functions that it does not name.
+
+Following names, as `references.py` does, cannot show all that such code reaches.
+"""
+
+import ast
+import re
+from collections.abc import Callable, Collection, Iterator
+
+from .call_graph import walk
+
+# These are matched against full dotted names, whatever a file imports them as. `multiprocessing` is not among them,
+# since the function that a child process runs must be named.
+_INDIRECT_IN_LIBRARY = re.compile(r"torch\.ops")
+_INDIRECT_IN_TEST = re.compile(
+    r"torch\.ops|os\.(system|popen)|(builtins\.)?(getattr|vars|globals|eval|exec|__import__)"
+    r"|(importlib|pkgutil|runpy|subprocess|inspect)(\..*)?|.*\.(getfixturevalue|importorskip)"
+)
+
+
+def may_call_unnamed_code(
+    source: bytes, reached_lines: Collection[int], is_test: bool, is_own_package: Callable[[str], bool]
+) -> bool:
+    """Return whether a file's top level, or one of its functions that is reached, may call code that it does not name.
+
+    `reached_lines` are the first lines of the functions that may run. In test code, any use of reflection or of a
+    subprocess counts. `is_own_package` says whether a top-level package is the project's.
+    """
+    module = ast.parse(source)
+    full_names = dict(_list_imported_names(module))
+
+    def get_full_name(node: ast.AST) -> str:
+        """Return the dotted name that a node spells, with its first part as it was before any `import ... as`."""
+        if isinstance(node, ast.Name):
+            return full_names.get(node.id, node.id)
+        if isinstance(node, ast.Attribute):
+            return f"{get_full_name(node.value)}.{node.attr}"
+        return ""
+
+    def list_children(node: ast.AST) -> list[ast.AST]:
+        """Return the nodes below this one, except those that cannot lead to unnamed code of the project."""
+        children = list(ast.iter_child_nodes(node))
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            first_line = min(part.lineno for part in (node, *node.decorator_list))
+            if first_line not in reached_lines:
+                return [child for child in children if child not in node.body]
+        if isinstance(node, ast.Call) and _spells_out_its_target(get_full_name(node.func), node.args, is_own_package):
+            children.remove(node.func)
+        return children
+
+    roots: list[ast.AST] = [module]
+    names = {get_full_name(node) for node in walk(roots, list_children)}
+    names.update(name for alias, name in _list_imported_names(module) if alias == "*")
+    indirect = _INDIRECT_IN_TEST if is_test else _INDIRECT_IN_LIBRARY
+    return any(map(indirect.fullmatch, names))
+
+
+def _list_imported_names(module: ast.Module) -> Iterator[tuple[str, str]]:
+    """Yield each name that an import anywhere in a module binds to something of another name, with that full name."""
+    for node in ast.walk(module):
+        if isinstance(node, ast.Import):
+            yield from ((alias.asname, alias.name) for alias in node.names if alias.asname)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ((alias.asname or alias.name, f"{node.module}.{alias.name}") for alias in node.names)
+
+
+def _spells_out_its_target(function: str, arguments: list[ast.expr], is_own_package: Callable[[str], bool]) -> bool:
+    """Return whether a call is a `getattr` with a literal name, or an `importorskip` of someone else's package."""
+    match function, arguments:
+        case "getattr", [_, ast.Constant(), *_]:
+            return True
+        case "pytest.importorskip", [ast.Constant(value=str(module)), *_]:
+            return not is_own_package(module.partition(".")[0])
+    return False
