@@ -267,6 +267,15 @@ def test_a_comment_does_not_even_import_the_tests(tmp_path):
     assert (project.gate("--workers", "0").code, marker.exists()) == (0, False)
 
 
+def test_test_files_share_a_process_while_the_gate_finds_out_what_they_use(tmp_path):
+    log = tmp_path / "imports"
+    logs_its_import = ("tests/helpers.py", "import torch", f"import torch; print(file=open({str(log)!r}, 'a'))")
+    copies = [(f"tests/test_copy_{number}.py", "", FILES[TEST]) for number in range(3)]
+    unused = ("mine/unused.py", "", "def unused(): return 1")
+    project = pull_request(tmp_path / "library", [logs_its_import, unused, *copies], [(unused[0], "1", "2")])
+    assert (project.gate("--workers", "1").code, log.read_text()) == (0, "\n")
+
+
 def test_the_other_commands_take_adopted_cases_too(tmp_path):
     project, case = pull_request(tmp_path, [], []), "scale/dtype:float32/x:[300]"
     mutated = project.kernelgate("mutate", "--workers", "1")

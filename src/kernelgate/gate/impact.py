@@ -8,13 +8,12 @@ For an edited Python file, the rule is coarse so that it is sound:
 - After any other edit, or if a changed function runs on import, it reaches all that import the file.
 """
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..execution.process.spawning import KERNELGATE_DIR
-from ..records.adoption import is_test_code
+from ..records.adoption import is_pytest_file, is_test_code
 from ..records.case import Case
 from ..records.requests import Reply
 from ..records.tree import Footprint, Usage
@@ -24,7 +23,6 @@ from .files import Role
 from .pins import ANYTHING
 from .tracing import usages_in
 
-_PYTEST_FILE = re.compile(r"test_.*\.py|.*_test\.py|conftest\.py")
 # Tracing cannot show who depends on a file with one of these roles, so it reaches everything.
 _UNTRACEABLE_ROLES = {
     Role.NATIVE_SOURCE: "may be compiled into any kernel",
@@ -177,11 +175,6 @@ def find_edited_input_source(change: Change, case: Case) -> str:
 def has_edited_data_files(change: Change) -> bool:
     """Return whether the change edits a file of unknown purpose, which an input maker or a reference might read."""
     return any(not Path(path).parts[0].startswith(".git") for path in change.paths_with_role(Role.OTHER))
-
-
-def is_pytest_file(path: str) -> bool:
-    """Return whether a path has the name of a pytest test module or `conftest.py`."""
-    return bool(_PYTEST_FILE.fullmatch(Path(path).name))
 
 
 def _find_global_cause(change: Change) -> ReachingChange | None:

@@ -14,10 +14,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..execution.process.janitor import Janitor
+from ..records.adoption import is_pytest_file
 from . import building
 from .checkout import Base, copy_work_tree
 from .files import Role
-from .impact import is_pytest_file
 from .packages import digest_file
 
 

@@ -14,6 +14,8 @@ from .change import Change
 
 # Every process must import the project first, which takes far longer than following references.
 _IMPORTS_PER_SLOT = 16
+# A test file must be collected too, and refers to more.
+_TEST_FILES_PER_SLOT = 4
 
 # The replies to `TraceFootprint` requests, by operator.
 TraceReplies = dict[str, list[Reply[Footprint]]]
@@ -55,8 +57,11 @@ def trace_imports(testbed: Testbed, cases: Iterable[Case], tree: Tree | None = N
     cases = list(cases)
     stage = "importing the base" if tree else "importing"
     # Adopted test files share processes, as they do when they run. Any other test file gets its own.
-    has_own_processes = any(case.test_file and not case.is_adopted_file for case in cases)
-    per_slot = 1 if has_own_processes else _IMPORTS_PER_SLOT
+    per_slot = _IMPORTS_PER_SLOT
+    if any(case.test_file and not case.is_adopted_file for case in cases):
+        per_slot = 1
+    elif any(case.test_file for case in cases):
+        per_slot = _TEST_FILES_PER_SLOT
     requests = [TraceFootprint(case, testbed.seed, False) for case in cases]
     replies = _send_trace_requests(testbed, stage, requests, tree, per_slot)
     if any(case.is_adopted_file for case in cases):

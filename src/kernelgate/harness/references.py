@@ -10,8 +10,10 @@ from importlib.util import resolve_name
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from ..records.adoption import is_pytest_file
 from .call_graph import captured_values, walk
 from .importing import Importer
+from .sides import file_of
 from .torch_internals import find_custom_op_definitions
 
 # Code that uses one of these names may reach a module that it does not import. `ops` is for `torch.ops`.
@@ -61,7 +63,8 @@ class ReferenceCollector:
             found += namespace.values()
         reached = [*found, *modules]
         if not _REACHES_ANY_MODULE.isdisjoint(names):
-            reached += list(sys.modules.values())
+            # Nothing looks a test module up, and which of them are loaded depends on what this process ran before.
+            reached += [module for module in list(sys.modules.values()) if not is_pytest_file(file_of(module) or "")]
             found += find_custom_op_definitions(names)
 
         def search_module(module: Any) -> list[Any]:

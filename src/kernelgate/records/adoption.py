@@ -12,7 +12,8 @@ from .result import Finding, Result
 REFERENCE_FROM_TEST = "test"
 # Why a test is skipped that runs out of time in the interpreter. Its reference is as likely to be slow as its kernel.
 TOO_SLOW_MESSAGE = "it is too slow without a GPU: it ran past --timeout"
-_TEST_CODE = re.compile(r"(^|/)(tests?/|(test_[^/]*|[^/]*_test|conftest)\.py$)")
+_PYTEST_FILE = re.compile(r"(^|/)(test_[^/]*|[^/]*_test|conftest)\.py$")
+_TEST_FOLDER = re.compile(r"(^|/)tests?/")
 
 # The numbers of some lines, by the path of their file.
 Lines = dict[str, set[int]]
@@ -26,9 +27,14 @@ def is_script_command(text: object) -> bool:
         return False
 
 
+def is_pytest_file(path: str) -> bool:
+    """Return whether a path has the name of a pytest test module or `conftest.py`."""
+    return bool(_PYTEST_FILE.search(path))
+
+
 def is_test_code(path: str) -> bool:
     """Return whether a path is in a `test` or `tests` folder, or is named like a pytest file or conftest.py."""
-    return bool(_TEST_CODE.search(path))
+    return is_pytest_file(path) or bool(_TEST_FOLDER.search(path))
 
 
 def shapes_and_dtype(params: Params) -> list[object]:

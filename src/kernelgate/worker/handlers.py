@@ -154,7 +154,7 @@ class Handlers:
         """Find the functions and files of the project that a case or a test file uses."""
         if request.case.test_file:
             footprint = footprints.trace_test_file(request.case.test_file, self._footprint_tracer)
-            return self._passed(request, footprint, needs_fresh_process=True)
+            return self._passed(request, footprint, needs_fresh_process=not request.case.is_adopted_file)
         return self._passed(request, footprints.trace_case(request, self._backend, self._footprint_tracer))
 
     @_dispatch.register
