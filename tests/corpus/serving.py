@@ -54,6 +54,16 @@ def end_of_the_last_page_given_no_weight(q, k, v, out, table, length, fault):
     out.copy_((weights[..., None] * (v if fault else v.where(is_token[..., None], 0))).sum(0))
 
 
+def short_signal(dtype, device):
+    return torch.randn(1, 1, 2, device=device).to(dtype), torch.randn(1, 1, 7, device=device).to(dtype)
+
+
+@entry(lambda x, weight: torch.conv_transpose1d(x, weight, padding=3), short_signal)
+def weights_that_only_meet_padding(x, weight):
+    windows = torch.nn.functional.pad(wide(x), (3, 3)).unfold(-1, 7, 1)
+    return (windows * weight.flip(-1)[:, :, None]).sum(-1).to(x.dtype)
+
+
 def bases_with_zeros(dtype, device):
     return torch.arange(4, device=device).to(dtype), torch.rand(4, device=device).to(dtype) + 1
 

@@ -23,6 +23,10 @@ from .value_checking import are_usual_outputs, is_normalised
 _VARIATION = "inputs that show what is unused"
 # This is far enough to win any comparison with an ordinary value.
 _HUGE = 1e4
+_CONVOLUTIONS = {
+    *(torch.conv1d, torch.conv2d, torch.conv3d),
+    *(torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d),
+}
 
 
 class _AlwaysDifferentiable(TorchFunctionMode):
@@ -35,6 +39,19 @@ class _AlwaysDifferentiable(TorchFunctionMode):
         if func is SET_GRAD_ENABLED:
             return func(True)
         return func(*args, **(kwargs or {}))
+
+
+class _MultiplyingPadding(TorchFunctionMode):
+    """Makes a convolution use all its weights. Some of torch's implementations skip those that only meet padding."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        """Run a torch function, and add zero times its weights to the result of a convolution."""
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if func not in _CONVOLUTIONS:
+            return result
+        weight = args[1] if len(args) > 1 else kwargs["weight"]
+        return result + (0 * weight).sum()
 
 
 def check(trial: Trial) -> Iterator[Fault]:
@@ -93,7 +110,7 @@ def _find_untouched_elements(trial: Trial, inputs: Inputs, names: list[str]) -> 
     def propagate_nan() -> Observation:
         """Run the reference, and its backward pass from all that it returns or writes."""
         with error_context(variation=_VARIATION), running_code_of("reference"):
-            with _AlwaysDifferentiable():
+            with _AlwaysDifferentiable(), _MultiplyingPadding():
                 returned = reference(leaves)
             results = judged_tensors(returned) | leaves.tensors_of(subject.operator.mutates)
             outputs = {name: result for name, result in results.items() if result.requires_grad}
