@@ -1,7 +1,12 @@
 """The `offsets` check, in `correctness`, `explore` and a gate."""
 
+import itertools
+
 import pytest
 from support.projects import MANIFEST, SampleProject, sample_entry
+
+from kernelgate.records.case import Callee, Case, Operator
+from kernelgate.run.safe_sizes import pick_cases_to_grow
 
 HERE = ("--workers", "0")
 ONLY_OFFSETS = ("--check", "offsets", *HERE)
@@ -22,7 +27,7 @@ def promised(tmp_path_factory):
     plain = [
         *("by_rows", "by_wide_rows", "by_rows_on_axis_1", "wide_when_needed", "refusing_huge_tensors", "in_chunks"),
         *("registered", "by_walking", "with_narrow_mask", "by_tiles", "with_a_hash", "by_descriptors"),
-        *("needing_its_values", "allocating_on_the_host", "double"),
+        *("needing_its_values", "allocating_on_the_host", "double", "with_unsigned_bounds"),
     ]
     entries = [
         *map(entry, plain),
@@ -69,7 +74,7 @@ def test_a_grid_that_is_too_large_fails(promised):
     "op",
     [
         *("by_wide_rows", "wide_when_needed", "refusing_huge_tensors", "in_chunks"),
-        *("with_a_hash", "gather_wide_pages", "within_its_promise"),
+        *("with_a_hash", "with_unsigned_bounds", "gather_wide_pages", "within_its_promise"),
     ],
 )
 def test_a_kernel_that_is_right_or_refuses_passes(promised, op):
@@ -98,6 +103,16 @@ def test_without_a_promise_the_size_is_reported_for_the_smallest_and_largest_cas
     assert sorted(result["params"]["rows"] for result in done.results("by_rows") if "safe_sizes" in result) == [2, 4]
     assert "32-bit offsets overflow above 2^31 elements, along rows" in " ".join(done.stdout.split())
     assert "offsets and grids are safe up to 2^31 elements" in (done.out / "report.html").read_text()
+
+
+def test_every_option_is_grown_in_some_case_but_not_every_combination():
+    operator = Operator("op", Callee("kernel"), "reference", "")
+    grid = itertools.product([2, 3, 4], [False, True], ["sum", "mean", "max"], [{}, {"window": 5}])
+    params = [{"rows": rows, "causal": causal, "mode": mode, **more} for rows, causal, mode, more in grid]
+    picked = [case.params for case in pick_cases_to_grow(Case(str(it), "correctness", operator, it) for it in params)]
+    assert len(picked) <= 4
+    for name in ("causal", "mode", "window"):
+        assert {it.get(name) for it in picked} == {it.get(name) for it in params}
 
 
 def test_explore_fails_an_overflow_in_a_tensor_that_fits_on_a_gpu(tmp_path):

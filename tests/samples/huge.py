@@ -149,6 +149,22 @@ def with_a_hash(x):
     return y
 
 
+@triton.jit
+def _unsigned(x, y, stride, cols, shift, BLOCK: tl.constexpr):
+    lanes = tl.arange(0, BLOCK) - shift
+    inside = lanes.to(tl.uint32) < cols.to(tl.uint32)
+    start = tl.program_id(0).to(tl.int64) * stride
+    tl.store(y + start + lanes, 2 * tl.load(x + start + lanes, inside), inside)
+
+
+def with_unsigned_bounds(x):
+    """Only a grown call has negative lanes, which one unsigned comparison masks."""
+    y = torch.empty_like(x)
+    shift = 0 if len(x) < 100 else 8
+    _unsigned[(len(x),)](x, y, x.stride(0), x.shape[1], shift, triton.next_power_of_2(x.shape[1] + shift))
+    return y
+
+
 def double(x):
     return 2 * x
 

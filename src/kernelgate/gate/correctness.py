@@ -129,6 +129,10 @@ def _check_base(
         return obstacle
     request = build_check_request(context.testbed, planned.case)
     if planned.at_base:
+        if any(finding.reason == Reason.AFTER_FAILURE for finding in head.findings):
+            # The others, which take most of the time, have nothing to be compared with yet.
+            ran = {finding.check for finding in head.findings if finding.reason != Reason.AFTER_FAILURE}
+            request = replace(request, checks=sorted(ran))
         return context.base_side.check(slot, planned, request)
     if head.verdict != "failed":
         return None

@@ -69,7 +69,7 @@ def merge_later_checks(result: Result, later: Result) -> Result:
         return with_new_verdict(result, "error", later.reason, later.message)
     rerun = {finding.check for finding in later.findings}
     kept = [finding for finding in result.findings if finding.check not in rerun or finding.verdict != "skipped"]
-    result = replace(result, findings=kept + later.findings)
+    result = replace(result, findings=kept + later.findings, safe_sizes=result.safe_sizes or later.safe_sizes)
     faults = [fault for fault in get_faults(later) if not fault.excuse]
     if not faults:
         return result

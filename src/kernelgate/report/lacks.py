@@ -153,7 +153,9 @@ def _find_in_results(op: str, results: Sequence[Result]) -> Iterator[Lack]:
             op == OWN_TESTS,
         )
 
-    if uncompared := sum(bool(result.measurement and not result.comparisons) for result in results):
+    if uncompared := sum(
+        bool(result.measurement and not (result.comparisons or result.speedups)) for result in results
+    ):
         yield Lack(LackKind.UNTIMED, op, f"{format_count(uncompared, 'case')} measured, with nothing to compare with")
     findings = [finding for result in results if overview.has_run(result) for finding in result.findings]
     findings = [finding for finding in findings if not finding.target]  # the run's gaps tell of those

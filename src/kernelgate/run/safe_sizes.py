@@ -18,21 +18,15 @@ from .testbed import Testbed
 
 
 def pick_cases_to_grow(cases: Iterable[Case]) -> list[Case]:
-    """Return the smallest and the largest correctness case of each operator, for each set of its options.
+    """Return each operator's smallest and largest correctness case, and a few more that have its other options.
 
-    The cases between them grow into the same calls. Those with a size of 0 or 1 are picked only if there are no others.
+    The cases between them grow into the same calls. Those with a size of 0 or 1 are picked only if they must be.
     """
-    variants = defaultdict(list)
+    cases_by_op = defaultdict(list)
     for case in cases:
         if case.kind == "correctness" and not case.test_file:
-            variants[case.operator.name, _list_options(case)].append(case)
-    picked: dict[str, Case] = {}
-    for alike in variants.values():
-        ordered = sorted(alike, key=lambda case: (size_sort_key(case), case.id))
-        has_tiny_size, _ = size_sort_key(ordered[0])
-        ordered = [case for case in ordered if size_sort_key(case)[0] == has_tiny_size]
-        picked |= {case.id: case for case in (ordered[0], ordered[-1])}
-    return list(picked.values())
+            cases_by_op[case.operator.name].append(case)
+    return [case for alike in cases_by_op.values() for case in _pick_of_one_operator(alike)]
 
 
 def is_to_be_grown(testbed: Testbed, request: Check) -> bool:
@@ -54,6 +48,9 @@ def check_offsets(testbed: Testbed, slot: WorkerSlot, case: Case, result: Result
         message = f"waived: {waiver.reason}"
         waived = Finding(OFFSETS_CHECK, "skipped", message, excuse=waiver.reason, reason=Reason.WAIVED)
         return add_findings(result, [waived])
+    if any(finding.reason == Reason.AFTER_FAILURE for finding in result.findings):
+        held_back = Finding(OFFSETS_CHECK, "skipped", "an earlier check failed first", reason=Reason.AFTER_FAILURE)
+        return add_findings(result, [held_back])
     if not result.launched:
         message = "it launches none of the project's Triton kernels"
         return apply_unknown_size(case, result, testbed.result(case, "skipped", message, reason=Reason.NOT_APPLICABLE))
@@ -71,10 +68,30 @@ def find_safe_sizes(testbed: Testbed, slot: WorkerSlot, case: Case, tree: Tree |
     return slot.run_as(DEFAULT_TARGET, request, tree)
 
 
-def _list_options(case: Case) -> tuple[tuple[str, object], ...]:
-    """Return what may choose a case's code besides its sizes and dtypes: which parameters it has, flags and words."""
-    options = []
-    for name, value in sorted(case.params.items()):
-        is_option = isinstance(value, bool | str) and not is_dtype_key(name)
-        options.append((name, value if is_option else None))
-    return tuple(options)
+def _pick_of_one_operator(cases: list[Case]) -> list[Case]:
+    """Return the smallest and the largest case, and then whichever adds the most options, until each has occurred."""
+    ordered = sorted(cases, key=lambda case: (size_sort_key(case), case.id))
+    has_tiny_size, _ = size_sort_key(ordered[0])
+    largest = [case for case in ordered if size_sort_key(case)[0] == has_tiny_size][-1]
+    picked = {case.id: case for case in (ordered[0], largest)}
+
+    names = {name for case in cases for name in case.params}
+    options = {case.id: _list_options(case, names) for case in cases}
+    missing = set().union(*options.values()).difference(*(options[case_id] for case_id in picked))
+    while missing:
+        best = max(ordered, key=lambda case: len(options[case.id] & missing))
+        picked[best.id] = best
+        missing -= options[best.id]
+    return list(picked.values())
+
+
+def _list_options(case: Case, names: Iterable[str]) -> set[tuple[str, object]]:
+    """Return what may choose a case's code besides its sizes and dtypes: flags, words, and which `names` it passes."""
+    options: set[tuple[str, object]] = set()
+    for name in names:
+        value = case.params.get(name)
+        if isinstance(value, bool | str) and not is_dtype_key(name):
+            options.add((name, repr(value)))
+        else:
+            options.add((name, name in case.params))
+    return options

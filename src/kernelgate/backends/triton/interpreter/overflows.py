@@ -97,6 +97,8 @@ def _with_exact_result(operation: Callable[..., Any], interpreter: Any) -> Calla
         """Return a tensor's exact value, in 64 bits if it has 32. Return any other argument as it is."""
         if not isinstance(operand, handle_class):
             return operand
+        if operand.dtype.scalar.is_uint32():  # a negative value stays huge, as bounds checks rely on
+            return handle_class(exact_values(operand).astype(np.uint64), interpreter.tl.uint64)
         if _is_32_bit_integer(operand):
             return handle_class(exact_values(operand).astype(np.int64), interpreter.tl.int64)
         return handle_class(exact_values(operand), operand.dtype)
