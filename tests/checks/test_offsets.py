@@ -90,6 +90,14 @@ def test_a_promise_that_cannot_be_followed_is_a_gap_and_no_failure(promised, op)
     assert "unmeasured" in [finding.get("reason") for finding in offsets_findings(result)]
 
 
+def test_a_loop_that_is_too_long_to_follow_is_still_followed_up_to_the_promise(tmp_path):
+    manifest = entry("in_a_while_loop", more="max_elements = 1000") + entry("in_a_while_loop", "unpromised")
+    done = SampleProject(tmp_path, manifest).kernelgate("correctness", *ONLY_OFFSETS)
+    done.assert_outcome(0)
+    for op, safe in (("in_a_while_loop", 1000), ("unpromised", 120)):
+        assert {(size["elements"], size["end"]) for size in done.result(op)["safe_sizes"]} == {(safe, "unknown")}
+
+
 def test_the_manifest_can_excuse_it_and_other_kernels_are_named(promised):
     assert promised.result("known")["reason"] == "known_failure"
     assert [finding["reason"] for finding in offsets_findings(promised.result("waived"))] == ["waived"]

@@ -165,6 +165,20 @@ def with_unsigned_bounds(x):
     return y
 
 
+@triton.jit
+def _looping(x, y, count):
+    at = tl.zeros((), tl.int64)
+    while at < count:
+        tl.store(y + at, 2 * tl.load(x + at))
+        at += 1
+
+
+def in_a_while_loop(x):
+    y = torch.empty_like(x)
+    _looping[(1,)](x, y, x.numel())
+    return y
+
+
 def double(x):
     return 2 * x
 

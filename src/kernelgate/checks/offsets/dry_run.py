@@ -8,7 +8,13 @@ from pathlib import Path
 import torch
 
 from ...backends.triton.autotuning import forcing_config
-from ...backends.triton.interpreter.dry_launches import DryLaunchLog, GridTooLarge, LaunchRefused, launching_dry
+from ...backends.triton.interpreter.dry_launches import (
+    DryLaunchLog,
+    GridTooLarge,
+    LaunchRefused,
+    LaunchTooLong,
+    launching_dry,
+)
 from ...backends.triton.interpreter.overflows import SourceLine
 from ...harness.blame import ProjectError, Skip, running_code_of
 from ...harness.hollow import HollowMemory, TensorTooLarge
@@ -34,6 +40,8 @@ class DryRun:
     log: DryLaunchLog = field(default_factory=DryLaunchLog)
     # Whether a kernel left its tensors in a way that it does not at the case's own size. Then the call is no legal one.
     has_strayed: bool = False
+    # Whether the call was given up, as it took too long.
+    was_too_long: bool = False
 
 
 def run_at_own_size(case: GrowingCase) -> DryLaunchLog:
@@ -66,7 +74,9 @@ def run_grown(case: GrowingCase, growth: Growth, own_size: DryLaunchLog, runs_pr
     if overflowing:
         return DryRun(GrowthEnd.OVERFLOW, f"{call}, {_describe_overflows(overflowing, log)}", log, has_strayed)
     if stop:
-        return DryRun(GrowthEnd.UNKNOWN, first_line(str(stop)), log, has_strayed)
+        cause = stop.error if isinstance(stop, ProjectError) else stop
+        was_too_long = isinstance(cause, LaunchTooLong | TimeoutError)
+        return DryRun(GrowthEnd.UNKNOWN, first_line(str(stop)), log, has_strayed, was_too_long)
     if unreached := sorted(log.given_huge_tensor - log.reached_far_half):
         return DryRun(GrowthEnd.UNKNOWN, f"{unreached[0]} never reached the far half of a tensor", log, has_strayed)
     return DryRun(None, log=log, has_strayed=has_strayed)

@@ -38,7 +38,7 @@ class SafeSizeSearch:
         self._limit_call = limit_call
         with limit_call():
             self._own_size = run_at_own_size(case)
-        promised = case.subject.operator.max_elements
+        self._promised = promised = case.subject.operator.max_elements
         top = max(LARGEST_SIZE_TRIED, promised or 0)
         self._sizes = sorted({1 << exponent for exponent in range(top.bit_length())} | {promised or top})
 
@@ -128,12 +128,17 @@ class SafeSizeSearch:
 
         def is_safe(size: int) -> bool:
             """Return whether the kernels of the call that just stays within a size are safe."""
-            runs[size] = self._run({**held, dimension: factors[size]})
+            too_long = next((run for run in runs.values() if run.was_too_long), None)
+            # To find just where calls become too long would take many that nearly are, and show nothing of the kernel.
+            if too_long and size not in (*_LIKELY_SIZES, self._promised):
+                runs[size] = too_long
+            else:
+                runs[size] = self._run({**held, dimension: factors[size]})
             return runs[size].end is None
 
         # Running programs takes nearly all the time, so the sizes that cannot even be launched are ruled out first.
         launched = sizes[: _count_leading(sizes, launches, sizes[-1:])]
-        safe_count = _count_leading(launched, is_safe, [*_LIKELY_SIZES, *launched[-1:]])
+        safe_count = _count_leading(launched, is_safe, [*_LIKELY_SIZES, *launched[-1:], self._promised or 0])
         # kernelgate only guesses which axes belong together, and a wrong guess makes no legal call.
         if isinstance(dimension, AxisGroup) and any(run.has_strayed for run in runs.values()):
             return None
@@ -145,7 +150,8 @@ class SafeSizeSearch:
             run = runs[sizes[safe_count]]
             assert run.end
             safe_size = SafeSize(name, safe, sizes[safe_count], run.end, run.detail, run.log.largest_tensor_bytes)
-        if not safe_count and safe_size.end in (GrowthEnd.REFUSED, GrowthEnd.UNKNOWN):
+        was_given_up = any(run.was_too_long for run in runs.values())
+        if not safe_count and not was_given_up and safe_size.end in (GrowthEnd.REFUSED, GrowthEnd.UNKNOWN):
             return None
         return _Outcome(dimension, safe_size, factors.get(safe, 1), model.axes)
 

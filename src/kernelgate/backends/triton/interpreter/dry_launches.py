@@ -41,6 +41,10 @@ class LaunchRefused(Skip):
     """A launch would end in an error on a GPU too, so that it cannot be silently wrong."""
 
 
+class LaunchTooLong(Skip):
+    """A program of a launch has a loop that is too long to run, and that cannot be cut short."""
+
+
 class GridTooLarge(Skip):
     """A launch has more programs along an axis of its grid than CUDA allows."""
 
@@ -139,7 +143,7 @@ class _DryLaunch:
         """Record what an access shows, and return each tensor that it reaches, with the lanes that reach it."""
         self.accesses_of_program += 1
         if self.accesses_of_program > _MOST_ACCESSES:
-            raise Skip(f"a loop of {self._kernel} cannot be cut short")
+            raise LaunchTooLong(f"a loop of {self._kernel} cannot be cut short")
         if pointers.data.size > _LARGEST_TILE:
             raise LaunchRefused(f"{self._kernel} has a tile of {pointers.data.size:,} elements")
         shape = pointers.data.shape
