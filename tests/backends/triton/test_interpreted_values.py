@@ -14,20 +14,21 @@ interpreter.install()
 from triton.language.extra import libdevice
 
 @triton.jit
-def kernel(x, out):
+def kernel(x, out, WIDTH: triton.language.constexpr):
+    tl.store(out + 4 + tl.arange(0, WIDTH), 7)
     nan, negative = tl.load(x), tl.load(x + 1)
     tl.store(out, nan.to(tl.int32))
     tl.store(out + 1, nan.to(tl.int64))
     tl.store(out + 2, nan.to(tl.float64).to(tl.int32))
     tl.store(out + 3, libdevice.signbit(negative) + libdevice.signbit(negative))
 
-out = torch.ones(4, dtype=torch.int64)
-kernel[(1,)](torch.tensor([float("nan"), -1.0]), out)
+out = torch.ones(6, dtype=torch.int64)
+kernel[(1,)](torch.tensor([float("nan"), -1.0]), out, 2)
 print(json.dumps(out.tolist()))
 """
 
 
-def test_nan_becomes_the_integer_that_ptx_gives_and_a_sign_bit_is_an_integer(tmp_path):
+def test_nan_as_an_integer_a_sign_bit_and_a_constexpr_by_its_full_name_are_as_when_compiled(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
     printed = subprocess.check_output([sys.executable, tmp_path / "program.py"], env=environment(TRITON_INTERPRET="1"))
-    assert json.loads(printed) == [0, -(2**63), -(2**31), 2]
+    assert json.loads(printed) == [0, -(2**63), -(2**31), 2, 7, 7]

@@ -196,6 +196,12 @@ class _KernelHelpers:
 class _CompilerSemanticsRewriter(ast.NodeTransformer):
     """Replaces the Python syntax that Triton's compiler treats in its own way by calls of `_KernelHelpers`."""
 
+    def visit_arg(self, node: ast.arg) -> ast.AST:
+        """Spell any `constexpr` annotation as `tl.constexpr`, since the interpreter goes by its exact text."""
+        if node.annotation and "constexpr" in ast.unparse(node.annotation):
+            node.annotation = ast.Attribute(ast.Name("tl", ast.Load()), "constexpr", ast.Load())
+        return node
+
     def visit_For(self, node: ast.For) -> ast.AST:
         """Make a loop over a `range` count in Triton scalars."""
         self.generic_visit(node)
