@@ -54,6 +54,15 @@ def end_of_the_last_page_given_no_weight(q, k, v, out, table, length, fault):
     out.copy_((weights[..., None] * (v if fault else v.where(is_token[..., None], 0))).sum(0))
 
 
+def values_and_slopes(dtype, device):
+    return torch.randn(1, 16, device=device).to(dtype), torch.rand(16, device=device).to(dtype)
+
+
+@entry(torch.nn.functional.prelu, values_and_slopes)
+def slopes_that_the_sign_of_the_input_selects(x, slopes):
+    return x.clamp(min=0) + slopes * x.clamp(max=0)
+
+
 def short_signal(dtype, device):
     return torch.randn(1, 1, 2, device=device).to(dtype), torch.randn(1, 1, 7, device=device).to(dtype)
 

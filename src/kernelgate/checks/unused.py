@@ -15,7 +15,7 @@ from ..harness.inputs import Inputs
 from ..harness.nested import judged_tensors
 from ..harness.torch_internals import SET_GRAD_ENABLED
 from ..records.faults import FaultKind
-from .oracle.observation import PACKED_FP4, Observation, compute_gradients, is_expanded
+from .oracle.observation import PACKED_FP4, Observation, compute_gradients, is_expanded, is_wide_float
 from .oracle.reference import Reference
 from .trial import Fault, NotApplicable, Trial
 from .value_checking import are_usual_outputs, is_normalised
@@ -130,7 +130,10 @@ def _confirm_unused(trial: Trial, name: str, mask: torch.Tensor) -> torch.Tensor
     """Return the part of a mask of the input `name` that the reference ignores whatever it holds, or None.
 
     An element also lacks a gradient if it merely loses a comparison, or is rounded away. With another value, it counts.
+    So does one that the sign of another input selects around, as for the slopes of PReLU.
     """
+    negated = trial.inputs.map_tensors(lambda _, tensor: _negate_finite(tensor))
+    mask = mask & _find_untouched_elements(trial, negated, [name]).get(name, mask)
     huge = min(_HUGE, torch.finfo(trial.inputs.tensors[name].dtype).max)
     for value in (huge, -huge):
         untouched = _find_untouched_elements(trial, _fill_masked(trial.inputs, name, mask, value), [name])
@@ -156,6 +159,13 @@ def _is_reference_unchanged(trial: Trial, inputs: Inputs) -> bool:
         if not are_usual_outputs(results, trial.answer):
             return False
     return True
+
+
+def _negate_finite(tensor: torch.Tensor) -> torch.Tensor:
+    """Return floats with the other sign, except for infinities, which are masks. Other tensors stay as they are."""
+    if not is_wide_float(tensor):
+        return tensor
+    return tensor.detach().where(tensor.isinf(), -tensor.detach())
 
 
 def _fill_masked(inputs: Inputs, name: str, mask: torch.Tensor, value: float) -> Inputs:
