@@ -210,6 +210,12 @@ STORIES = {
         says="no case judged the values of tests/test_scale.py",
         gap="not_judged",
     ),
+    "a new function beside one that only skipped tests call": Story(
+        0,
+        [("mine/eager.py", "def half", "import math\ndef third(x): return x / 3\ndef half")],
+        base=[(TEST, "import scale\n", "import scale\npytestmark = pytest.mark.skip('needs two GPUs')\n")],
+        says="tests/test_scale.py ran",
+    ),
     "a waiver in the entry": Story(
         1,
         [(MANIFEST, ':scale"', ':scale"\nwaive = [{ check = "layout", reason = "R" }]')],

@@ -49,6 +49,12 @@ OWED = {
     "a kernel that skips its work when it is timed": Story(
         1, {DOUBLE: kernel_source("x * 2 if __import__('gc').isenabled() else x")}, fault=FaultKind.WRONG_WHEN_TIMED
     ),
+    "an old fault that happens to look different in a timed call": Story(
+        0,
+        {DOUBLE: kernel_source("x * (2 if len(x) < 500 else 3 if __import__('gc').isenabled() else 4)")},
+        {DOUBLE: kernel_source("x * (2 if len(x) < 500 else 3)")},
+        "pass",
+    ),
     "only nightly cases": Story(1, {DOUBLE: WRONG}, NIGHTLY, "failed double/n:100", fault=FaultKind.WRONG_VALUES),
     "only nightly cases, and harmless": Story(0, {DOUBLE: HARMLESS}, NIGHTLY, "pass (1 passed)"),
     "perf cases only for another device": Story(

@@ -47,6 +47,22 @@ def test_what_an_edit_alters(old, new, edit):
     assert edits.compare_versions(SOURCE.encode(), SOURCE.replace(old, new).encode()) == edit
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "first_lines"),
+    [
+        ("import triton", "import triton, math", []),
+        ("class Second:", "LIMIT = 3\ndef third(): return LIMIT\nclass Second:", [10]),
+        ("method(self)", "method(self, x=1)", [10]),
+        ("x += 1", "x += 3", [3]),
+        ("SIZE = 8", "SIZE = 9", [3, 10]),
+        ("import triton", "import other as triton", [3, 10]),
+    ],
+)
+def test_additions_alter_no_function_that_was_there(old, new, first_lines):
+    altered = edits.list_altered_functions(SOURCE.encode(), SOURCE.replace(old, new).encode())
+    assert [span.start for span in altered] == first_lines
+
+
 def test_moving_every_line_of_real_files_alters_nothing():
     for path in (REPOSITORY / "kernels").rglob("*.py"):
         edit = edits.compare_versions(path.read_bytes(), b"# A comment\r\n" + path.read_bytes().replace(b"\n", b"\r\n"))

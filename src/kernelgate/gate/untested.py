@@ -121,12 +121,12 @@ def add_skipped_files_to_plan(files: TestFileStage) -> None:
 
 
 def _list_changed_functions(base: Base, path: str) -> list[range]:
-    """Return the line ranges of the functions in a library file that the change affects. A test file has none."""
+    """Return the line ranges of the functions in a library file that the change alters. A test file has none."""
     if is_test_code(path):
         return []
-    edit = base.edits[path]
-    spans = edits.function_spans((base.work_tree / path).read_bytes())
-    return [span for span in spans if edit.changes_module or span.start in edit.function_lines]
+    base_file = base.root / path
+    before = base_file.read_bytes() if base_file.is_file() else b""
+    return edits.list_altered_functions(before, (base.work_tree / path).read_bytes())
 
 
 def _is_skipped(ran: FileRun | None) -> bool:

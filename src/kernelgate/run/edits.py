@@ -60,6 +60,20 @@ def function_spans(text: bytes) -> list[range]:
         return []
 
 
+def list_altered_functions(before: bytes, after: bytes) -> list[range]:
+    """Return the line ranges of the outermost functions in the new version of a file that an edit adds or rewrites.
+
+    If the edit also alters or removes a statement outside the functions, such as a constant, all of them are returned.
+    """
+    try:
+        old_bodies, new_bodies = _split_module(before)[1], _split_module(after)[1]
+        only_adds = {*_dump_other_statements(_parse(before))} <= {*_dump_other_statements(_parse(after))}
+    except (SyntaxError, ValueError, RecursionError):
+        return function_spans(after)
+    kept = {body.syntax for body in old_bodies} if only_adds else set()
+    return [body.lines for body in new_bodies if body.syntax not in kept]
+
+
 def syntax_digest(text: bytes, functions: Collection[int] | None) -> str:
     """Return a SHA-256 digest of the Python source `text` that ignores its comments and layout.
 
@@ -74,13 +88,33 @@ def syntax_digest(text: bytes, functions: Collection[int] | None) -> str:
     return hashlib.sha256(repr((module, kept)).encode()).hexdigest()
 
 
+def _parse(text: bytes) -> ast.Module:
+    """Return the syntax tree of a Python file, without showing the warnings that its source deserves."""
+    with warnings.catch_warnings(action="ignore"):
+        return ast.parse(text)
+
+
+def _dump_other_statements(scope: ast.Module | ast.ClassDef) -> Iterator[str]:
+    """Yield the dumped syntax of each statement of a module and its classes that is no function and no docstring.
+
+    An import yields each of its names by itself, so that one more name alters none of the others.
+    """
+    statements = scope.body if ast.get_docstring(scope) is None else scope.body[1:]
+    for statement in statements:
+        if isinstance(statement, ast.ClassDef):
+            yield from _dump_other_statements(statement)
+        elif isinstance(statement, ast.Import | ast.ImportFrom):
+            yield from (f"{getattr(statement, 'module', '')} {ast.dump(name)}" for name in statement.names)
+        elif not isinstance(statement, _FunctionNode):
+            yield ast.dump(statement)
+
+
 def _split_module(text: bytes) -> tuple[str, list[_FunctionBody]]:
     """Split a Python file into the dumped syntax that importing it evaluates, and the bodies of its functions.
 
     Decorators, signatures and docstrings stay with the module: they take effect without a call of their function.
     """
-    with warnings.catch_warnings(action="ignore"):
-        module = ast.parse(text)
+    module = _parse(text)
     bodies = []
     for function in list(_find_outermost_functions(module)):
         first_line = min(node.lineno for node in (function, *function.decorator_list))

@@ -16,6 +16,7 @@ from ..backends.triton import interpreter
 from ..checks.large_cases import open_trial
 from ..checks.oracle.observation import Observation
 from ..checks.state import have_same_layouts, make_other_inputs
+from ..checks.trial import Trial
 from ..harness.blame import Shortcut, running_code_of
 from ..harness.inputs import Inputs
 from ..harness.nested import output_tensors
@@ -30,6 +31,7 @@ Results = dict[str, torch.Tensor]
 # Timing on a GPU takes hundreds of calls, and in the interpreter only a few.
 _CALLS_AS_ON_A_GPU = 300
 _SECONDS_FOR_THOSE_CALLS = 2
+_MOST_ELEMENTS_KEPT = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class TimedOutputCheck:
     workload: Workload
     # The checksums of an untimed call's results. None if every timed call is put to the reference.
     expected: dict[str, list[int]] | None
+    # Those results themselves, unless they are large. They are on the host, so as to take none of the device's memory.
+    untimed: Results | None = None
 
     @classmethod
     def prepare(cls, subject: Subject, inputs: Inputs, workload: Workload) -> Self | None:
@@ -54,8 +58,14 @@ class TimedOutputCheck:
         if subject.case.mode != "forward" or subject.case.xfail:
             return None
         check = cls(subject, inputs, workload, None)
-        first, second = (_compute_checksums(check._name_results(workload.prepare_first()())) for _ in range(2))
-        return cls(subject, inputs, workload, first) if first == second else None
+        expected = _compute_checksums(check._name_results(workload.prepare_first()()))
+        results = check._name_results(workload.prepare_first()())
+        if _compute_checksums(results) != expected:
+            return None
+        untimed = None
+        if sum(tensor.numel() for tensor in results.values()) <= _MOST_ELEMENTS_KEPT:
+            untimed = {name: tensor.detach().to("cpu", copy=True) for name, tensor in results.items()}
+        return cls(subject, inputs, workload, expected, untimed)
 
     def run(self) -> None:
         """Raise Shortcut, as the kernel's error, if a timed call gives other bits and the reference finds it wrong."""
@@ -69,13 +79,21 @@ class TimedOutputCheck:
             seen: Observation = {name: tensor.detach().clone() for name, tensor in results.items()}
             self.workload.prepare_first(inputs)  # restores what the call has overwritten
             trial = trial or open_trial(self.subject, inputs, guarded=False)
-            if trial.answer.is_random:
+            if trial.answer.is_random or self._was_wrong_untimed(trial):
                 return
-            call = trial.prepare_call(fills=None)
-            call.seen = seen
-            if detail := trial.describe_errors(call, trial.answer, trial.answer.output_names):
+            if detail := _describe_errors(trial, seen):
                 with running_code_of("kernel"):
                     raise Shortcut(FaultKind.WRONG_WHEN_TIMED, f"in a call that was timed, {detail}")
+
+    def _was_wrong_untimed(self, trial: Trial) -> bool:
+        """Return whether the untimed call is known to have been wrong too, so that timing is not the cause.
+
+        A kernel that reads stray memory is caught here only by chance, and so perhaps on only one side of a gate.
+        """
+        if self.untimed is None:
+            return False
+        device = self.subject.backend.device
+        return bool(_describe_errors(trial, {name: tensor.to(device) for name, tensor in self.untimed.items()}))
 
     def _call_as_often_as_on_a_gpu(self) -> None:
         """Call a candidate many times, as far as time allows, so that one which counts its calls shows itself."""
@@ -111,6 +129,13 @@ class TimedOutputCheck:
     def _name_results(self, returned: object) -> Results:
         """Return the tensors that the last call has returned or written, by name."""
         return output_tensors(returned) | self.workload.first_inputs.tensors_of(self.subject.operator.mutates)
+
+
+def _describe_errors(trial: Trial, seen: Observation) -> str:
+    """Return what is wrong with a forward pass's results by a trial's answer, or "" if nothing is."""
+    call = trial.prepare_call(fills=None)
+    call.seen = seen
+    return trial.describe_errors(call, trial.answer, trial.answer.output_names)
 
 
 def _compute_checksums(results: Results) -> dict[str, list[int]]:
