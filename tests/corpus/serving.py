@@ -82,6 +82,15 @@ def power_of_zero_and_one(base, exponent):
     return (wide(base).log() * exponent).exp().to(base.dtype)
 
 
+def negative_base(dtype, device):
+    return torch.tensor([[-2.0, 2.0, 3.0], [1e-4, 0.5, 1.5]], device=device).to(dtype).unbind()
+
+
+@entry(lambda base, exponent: base ** (exponent + 1), negative_base, grid='dtype = "bfloat16"')
+def exponent_that_rounds_to_a_whole_number(base, exponent):
+    return base ** (exponent + 1)
+
+
 @entry(lambda a, b: a @ b, normal(grad=True, a=(16, 24), b=(24, 8)), "dtypes", "under autocast")
 def backward_pass_outside_autocast(a, b, fault):
     def backward(ctx, dy, a, b):

@@ -179,7 +179,8 @@ class FloatTolerance(Tolerance):
         """
         truth_rows, yardstick_rows = to_rows(truth, is_inexact=True), to_rows(yardstick, is_inexact=True)
         is_finite = finite_mask(truth_rows)
-        ignored = is_finite & ~finite_mask(yardstick_rows)
+        # Where the reference's two precisions disagree on whether there is a number at all, neither can be demanded.
+        ignored = torch.where(finite_mask(yardstick_rows), truth_rows.isnan(), is_finite)
         if ignores_non_finite_truth:
             ignored |= ~is_finite
         error = _magnitudes_outside(ignored, yardstick_rows - truth_rows)
