@@ -243,6 +243,8 @@ def test_gpu_modes_form_takes_its_cases_from_the_task_and_only_a_right_candidate
         ("wrong_at_9/seed:3/size:64", "passed", []),
     ]
     assert "The speed of right is 4.00× the eager reference." in finished.stdout
+    assert "4.00× faster than eager" in finished.stdout
+    assert "nothing to compare with" not in finished.stdout
 
 
 @pytest.mark.parametrize(

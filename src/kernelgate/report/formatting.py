@@ -158,12 +158,20 @@ def describe_peers(result: Result) -> str:
     for name, peer in result.peers.items():
         if not peer.measurement:
             parts.append(f"{name} skipped")
+        elif name in result.speedups:  # `verify` goes by wall time
+            parts.append(_describe_ratio(result.speedups[name], name))
         elif own.main_metric in peer.measurement.metrics and not is_interpreted(peer.measurement):
             ours, theirs = own.time.typical, peer.measurement.metrics[own.main_metric].typical
             if ours and theirs:
-                side = "faster" if ours <= theirs else "slower"
-                parts.append(f"{max(ours, theirs) / min(ours, theirs):.2f}× {side} than {name}")
+                parts.append(_describe_ratio(theirs / ours, name))
     return ", ".join(parts)
+
+
+def _describe_ratio(speedup: float, peer: str) -> str:
+    """Say how many times faster or slower than a peer a kernel is, given the peer's time over its own."""
+    if speedup >= 1:
+        return f"{speedup:.2f}× faster than {peer}"
+    return f"{1 / speedup:.2f}× slower than {peer}"
 
 
 def describe_throughput(measurement: Measurement) -> list[str]:
