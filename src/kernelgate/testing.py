@@ -29,7 +29,6 @@ from .records import case as _case
 from .records import requests as _requests
 from .records.result import Finding as _Finding
 from .records.result import Peer as _Peer
-from .records.tree import Tree as _Tree
 from .run import benchmarks as _benchmarks
 from .verify.worker.problems import GivenProblem as _GivenProblem
 from .worker import worker as _worker
@@ -159,7 +158,7 @@ def _load_cases(near: str, kind: _case.Kind) -> tuple[_requests.WorkerSpec, pyte
     Return the settings for the worker that runs them, and a `parametrize` mark with the cases of that `kind`.
     """
     project = _projects.load(*_projects.locate(Path(near).parent), _backends.device_kinds())
-    spec = _requests.WorkerSpec(_Tree(str(project.root), project.pythonpath), _devices.available_device())
+    spec = _requests.WorkerSpec(project.tree, _devices.available_device())
     selected = _on_device(_Selection([kind]).pick(project.cases), spec.device)
     cases = [case for case in selected if not case.test_file]
     return spec, pytest.mark.parametrize("case", cases, ids=[case.id for case in cases])

@@ -1,8 +1,10 @@
 """The `offsets` check, in `correctness`, `explore` and a gate."""
 
 import itertools
+import shutil
 
 import pytest
+from support.paths import REPOSITORY
 from support.projects import MANIFEST, SampleProject, sample_entry
 
 from kernelgate.records.case import Callee, Case, Operator
@@ -111,6 +113,19 @@ def test_without_a_promise_the_size_is_reported_for_the_smallest_and_largest_cas
     assert sorted(result["params"]["rows"] for result in done.results("by_rows") if "safe_sizes" in result) == [2, 4]
     assert "32-bit offsets overflow above 2^31 elements, along rows" in " ".join(done.stdout.split())
     assert "offsets and grids are safe up to 2^31 elements" in (done.out / "report.html").read_text()
+
+
+def test_an_installed_package_is_the_projects_although_its_named_operator_does_not_run(tmp_path):
+    installed = tmp_path / "installed"
+    installed.mkdir()
+    shutil.copy(REPOSITORY / "tests/samples/huge.py", installed / "library.py")
+    named = entry("by_rows", "named").replace('kernel = "huge:', 'kernel = "library:')
+    adapted = entry("by_rows", "adapted").replace('kernel = "huge:', 'kernel = "adapter:')
+    project = SampleProject(tmp_path / "project", named + adapted)
+    project.write("adapter.py", "import library\ndef by_rows(x): return library.by_rows(x)")
+    path = f"{REPOSITORY / 'src'}:{installed}"
+    done = project.kernelgate("correctness", "--op", "adapted", "--check", "offsets", "--workers", "1", PYTHONPATH=path)
+    assert "overflow" in [size["end"] for size in done.result("adapted")["safe_sizes"]]
 
 
 def test_every_option_is_grown_in_some_case_but_not_every_combination():

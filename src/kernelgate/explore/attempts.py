@@ -5,7 +5,7 @@ from enum import Enum
 
 from msgspec.structs import replace
 
-from ..execution.pool import WorkerSlot
+from ..execution.worker_slot import WorkerSlot
 from ..manifest.values import case_id
 from ..records.case import Case, Params
 from ..records.coverage import CallCoverage, Site

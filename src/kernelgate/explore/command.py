@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from ..adoption.driver.discovery import Discovery, add_adopted_cases
 from ..errors import UsageError
-from ..execution.pool import WorkerSlot
+from ..execution.worker_slot import WorkerSlot
 from ..judging.search import find_search_gaps
 from ..manifest.appending import append_cases
 from ..manifest.selection import size_sort_key

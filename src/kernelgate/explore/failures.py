@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from ..execution.pool import WorkerSlot
+from ..execution.worker_slot import WorkerSlot
 from ..records.case import Case, Params, Range
 from ..records.coverage import Site
 from ..records.faults import FaultKind

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from ..execution.pool import WorkerSlot
+from ..execution.worker_slot import WorkerSlot
 from ..records.case import Case
 from ..records.coverage import Mutant, Mutation, Outcome
 from ..records.requests import Check, Compile, IdentifyCompiledCode, ListMutations

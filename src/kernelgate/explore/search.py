@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
-from ..execution.pool import WorkerSlot
+from ..execution.worker_slot import WorkerSlot
 from ..judging.search import SearchTally
 from ..records.case import Case, Params
 from ..records.coverage import CallCoverage, Site

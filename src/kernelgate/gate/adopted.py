@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from ..adoption.driver import benchmarks, cases
 from ..adoption.driver.cases import Rehearsals, SelectedCall
-from ..execution.pool import WorkerSlot
+from ..execution.worker_slot import WorkerSlot
 from ..judging.case import is_unusable
 from ..judging.faults import get_faults
 from ..judging.plan import Duty, PlannedCase

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from ..execution.pool import WorkerSlot
+from ..execution.worker_slot import WorkerSlot
 from ..judging.faults import get_faults
 from ..judging.plan import PlannedCase
 from ..records.case import Case, without_reference

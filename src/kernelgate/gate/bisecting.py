@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from .. import git
 from ..adoption.driver.discovery import Discovery, add_adopted_cases, check_cases_and_files
 from ..errors import UsageError
-from ..execution.pool import WorkerSlot
 from ..execution.pool_reuse import ReusablePool
+from ..execution.worker_slot import WorkerSlot
 from ..judging.case import Rules
 from ..judging.faults import is_no_worse
 from ..judging.plan import Duty, PlannedCase

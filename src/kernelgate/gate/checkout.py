@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from .. import backends, git
 from ..errors import InfrastructureError, UsageError
 from ..execution.process.janitor import Janitor
@@ -46,13 +48,19 @@ class Base(Change):
     @cached_property
     def tree(self) -> Tree:
         """The root folder, import path and interpreter with which worker processes load the merge base's code."""
-        pythonpath = (self.project or self.head).pythonpath
-        return Tree(str(self.root), pythonpath, str(self.work_tree), self.python, self.sources, self.commit[:12])
+        return replace(
+            (self.project or self.head).tree,
+            root=str(self.root),
+            work_tree_root=str(self.work_tree),
+            python=self.python,
+            sources=self.sources,
+            revision=self.commit[:12],
+        )
 
     @cached_property
     def head_tree(self) -> Tree:
         """The root folder and import path with which worker processes load the work tree's code."""
-        return Tree(str(self.work_tree), self.head.pythonpath, sources=packages.swap_sides(self.sources))
+        return replace(self.head.tree, root=str(self.work_tree), sources=packages.swap_sides(self.sources))
 
     @cached_property
     def new_acceptances(self) -> list[Acceptance]:

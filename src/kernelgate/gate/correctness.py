@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from ..execution.pool import WorkerSlot
+from ..execution.worker_slot import WorkerSlot
 from ..judging.case import judge_case
 from ..judging.faults import get_faults
 from ..judging.plan import Duty, PlannedCase

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..execution.pool import WorkerSlot
+from ..execution.worker_slot import WorkerSlot
 from ..judging.plan import PlannedCase
 from ..judging.values import fail_as_fallback, has_passed_without_kernels
 from ..records.case import Case, Kind

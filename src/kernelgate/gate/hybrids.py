@@ -67,7 +67,7 @@ def write_hybrids(base: Base) -> Iterator[Hybrids]:
         yield Hybrids(
             edited,
             dataclasses.replace(base, root=base_root, sources=_drop_edits(base.sources, edited)),
-            Tree(str(head_root), base.head.pythonpath, str(base.work_tree), None, head_sources),
+            replace(base.head_tree, root=str(head_root), work_tree_root=str(base.work_tree), sources=head_sources),
         )
 
 

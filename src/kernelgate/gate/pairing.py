@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from ..compare.confirmation import worse_of_rounds
 from ..compare.paired import merge_turns
 from ..compare.stored import compare_to_stored
-from ..execution.pool import WorkerSlot
+from ..execution.worker_slot import WorkerSlot
 from ..judging.case import is_unusable
 from ..judging.plan import PlannedCase
 from ..records.baseline import Baseline

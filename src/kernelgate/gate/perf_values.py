@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from ..execution.pool import WorkerSlot
+from ..execution.worker_slot import WorkerSlot
 from ..judging.case import Rules
 from ..judging.plan import PlannedCase
 from ..judging.speed import adapt_accuracy_result

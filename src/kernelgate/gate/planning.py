@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from ..execution.pool import WorkerSlot
+from ..execution.worker_slot import WorkerSlot
 from ..judging.plan import PlannedCase, assign_duties
 from ..manifest.selection import on_device
 from ..records.case import OWN_TESTS, Case, Mode

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from ..execution.pool import WorkerSlot
+from ..execution.worker_slot import WorkerSlot
 from ..judging.case import how_to_accept, refused_weakening
 from ..judging.plan import PlannedCase
 from ..records.case import Case, Weakness

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ..execution.pool import WorkerSlot
+from ..execution.worker_slot import WorkerSlot
 from ..judging.plan import PlannedCase
 from ..judging.safe_sizes import fail_as_lowered, find_lowered_sizes
 from ..judging.values import is_let_through

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 
 from ..errors import UsageError
-from ..execution.pool import WorkerSlot
+from ..execution.worker_slot import WorkerSlot
 from ..judging.plan import Duty, PlannedCase
 from ..records.baseline import Baseline
 from ..records.result import BLOCKING, Reason, Result

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ..execution.pool import WorkerSlot
+from ..execution.worker_slot import WorkerSlot
 from ..manifest.selection import on_device
 from ..records.case import OWN_TESTS, Case
 from ..records.requests import Reply, TraceFootprint

@@ -40,7 +40,7 @@ class Importer:
         # For each operator under `torch.ops`, the innermost of the project's modules during whose import it appeared.
         self.module_by_operator: dict[str, str] = {}
         # The top-level packages that the manifest names. They may be installed, and are the project's all the same.
-        self._manifest_packages: set[str] = set()
+        self._manifest_packages = {name for name in side.kernel_packages if name not in sys.modules}
         self._settings_by_module: dict[str, settings.Settings] = {}
         # For each of the project's modules, the modules that it was the first to import.
         self._first_imported_by: defaultdict[str, set[str]] = defaultdict(set)

@@ -34,6 +34,11 @@ class Side:
         """Return whether this worker imports the project from a copy, as of the merge base, and not the work tree."""
         return self._work_tree_top is not None
 
+    @property
+    def kernel_packages(self) -> tuple[str, ...]:
+        """Return the top-level packages in which the manifest names a kernel."""
+        return self._tree.kernel_packages
+
     def enter(self) -> None:
         """Point this process's `sys.path`, working folder and build folder for torch extensions at this tree."""
         if self.is_a_copy:

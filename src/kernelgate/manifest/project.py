@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..errors import UsageError
 from ..records.case import OWN_TESTS, Acceptance, Case, Device, Unguarded
+from ..records.tree import Tree
 from . import test_files
 from .allowances import read_acceptances, read_unguarded
 from .cases import Overrides, expand_cases, read_contracts
@@ -51,6 +52,13 @@ class Project:
     def adopts(self) -> bool:
         """Return whether the project takes cases from the calls of its tests or benchmark scripts."""
         return bool(self.adopted_files or self.benchmarks)
+
+    @property
+    def tree(self) -> Tree:
+        """Return what a worker needs in order to import the project from its root."""
+        paths = [case.operator.kernel.path for case in self.cases if not case.test_file]
+        packages = {path.replace(":", ".").partition(".")[0] for path in paths}
+        return Tree(str(self.root), self.pythonpath, kernel_packages=tuple(sorted(packages)))
 
     @property
     def manifest_name(self) -> str:

@@ -50,6 +50,8 @@ class Tree(Struct, frozen=True):
     sources: Sources = Sources()
     # For a gate's base, a name that keeps its caches apart from the head's.
     revision: str | None = None
+    # The top-level packages of the manifest's kernels. They count as the project's, even if they are only installed.
+    kernel_packages: tuple[str, ...] = ()
 
     @property
     def needs_its_own_process(self) -> bool:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 
 from ..compare.disturbance import find_disturbance
-from ..execution.pool import WorkerSlot
+from ..execution.worker_slot import WorkerSlot
 from ..judging.speed import apply_comparisons, apply_verification, judge_for_baseline
 from ..records.baseline import Baseline, Entry, Source
 from ..records.case import Case

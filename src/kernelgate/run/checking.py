@@ -6,7 +6,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from ..execution.pool import WorkerSlot
+from ..execution.worker_slot import WorkerSlot
 from ..judging.known_failures import apply_known_failures
 from ..records.case import Case
 from ..records.requests import Answer, Check, CompileAhead

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from ..execution.pool import WorkerSlot
+from ..execution.worker_slot import WorkerSlot
 from ..records.measurement import GpuKernel, Measurement, Summary
 from ..records.metrics import MetricName
 from ..records.requests import Compile, Measure, Reply, TimingDetails

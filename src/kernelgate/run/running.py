@@ -111,7 +111,7 @@ def _start_run(
     cases = SelectedCases(options, project, session, may_grow=begins_empty or project.adopts)
     cases.select_initial(candidates)
 
-    tree = Tree(str(project.root), project.pythonpath)
+    tree = project.tree
     if project.files:
         files, code_digests = project.files, sources.digest_files(project.root, project.files)
     else:
@@ -249,7 +249,7 @@ class OpenRun:
         self._state.project = project
         self._log.add_written_files(sources.digest_project_files(project.root, _existing_manifest(project)))
         testbeds = self._state.testbeds
-        pool = dataclasses.replace(testbeds[-1].pool, tree=Tree(str(project.root), project.pythonpath))
+        pool = dataclasses.replace(testbeds[-1].pool, tree=project.tree)
         testbeds[-1] = dataclasses.replace(testbeds[-1], project=project, pool=pool)
         return testbeds[-1]
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from ..execution.pool import WorkerSlot
+from ..execution.worker_slot import WorkerSlot
 from ..judging.commands import get_command_rules
 from ..judging.safe_sizes import apply_safe_sizes, apply_unknown_size
 from ..judging.values import add_findings

@@ -11,7 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 from packaging.specifiers import SpecifierSet
 
-from ..execution.pool import WorkerSlot
+from ..execution.worker_slot import WorkerSlot
 from ..judging.plan import was_run
 from ..judging.values import add_findings, apply_compile_errors
 from ..records.case import Case, CheckName, Requirements, without_hardware_requirements

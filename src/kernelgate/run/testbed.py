@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..execution.pool import Item, Pool, WorkerSlot
+from ..execution.pool import Item, Pool
 from ..execution.schedule import SchedulingHint
+from ..execution.worker_slot import WorkerSlot
 from ..manifest.project import Project
 from ..records.case import Case, Device
 from ..records.coverage import Line

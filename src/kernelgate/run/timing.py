@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from ..compare.confirmation import Round, combine_rounds, needs_another_round
 from ..compare.disturbance import find_disturbance, mark_disturbed_times
 from ..compare.stored import compare_to_stored
-from ..execution.pool import WorkerSlot
+from ..execution.worker_slot import WorkerSlot
 from ..judging.case import is_missing_backward_pass
 from ..judging.speed import adapt_accuracy_result, apply_comparisons
 from ..records.baseline import Entry

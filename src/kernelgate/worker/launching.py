@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 import torch
 
 from ..backends.triton import dry_runs
-from ..backends.triton.dry_runs import DryRun, ValuesNeeded
+from ..backends.triton.dry_runs import InterpretingLimit, ValuesNeeded
 from ..backends.triton.interpreter import budget
 from ..harness.blame import ProjectError, Skip, running_code_of
 from ..harness.inputs import Inputs
@@ -62,7 +62,7 @@ def make_launches(subject: Subject, recorder: Recorder, seconds: float) -> None:
                 raise Skip(message, Reason.NOT_COMPILED) from None
 
 
-def _call_kernel(subject: Subject, inputs: Inputs, dry_run: DryRun) -> None:
+def _call_kernel(subject: Subject, inputs: Inputs, dry_run: InterpretingLimit) -> None:
     """Call the kernel forward and backward. If it has gradients, call it without them too, as inference does."""
     subject.reseed()
     training, inference = inputs.copy(), inputs.copy()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from ...execution.pool import WorkerSlot
+from ...execution.worker_slot import WorkerSlot
 from ...records.adoption import TOO_SLOW_MESSAGE, TestOutcome
 from ...records.case import Case
 from ...records.faults import FaultKind

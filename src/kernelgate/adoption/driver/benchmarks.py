@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from ...execution.pool import WorkerSlot
 from ...execution.schedule import SchedulingHint
+from ...execution.worker_slot import WorkerSlot
 from ...records.case import OWN_TESTS, Callee, Caller, Case, Operator
 from ...records.requests import RunScript, ScriptRun
 from ...records.tree import Tree

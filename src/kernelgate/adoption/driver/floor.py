@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from ...execution.pool import WorkerSlot
 from ...execution.schedule import SchedulingHint
+from ...execution.worker_slot import WorkerSlot
 from ...judging.tests import combine_test_findings
 from ...judging.values import apply_compile_errors
 from ...records.adoption import FileRun, UsedCode, union_of_lines

@@ -6,8 +6,8 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from ...execution.pool import WorkerSlot
 from ...execution.schedule import SchedulingHint
+from ...execution.worker_slot import WorkerSlot
 from ...manifest.test_files import as_case
 from ...records.adoption import Falsification, FileRun, TestOutcome
 from ...run.testbed import Testbed

@@ -26,7 +26,7 @@ class ValuesNeeded(BaseException):
 
 
 @dataclass
-class DryRun:
+class InterpretingLimit:
     """The state of an `interpreting_at_most` block."""
 
     seconds_left: float
@@ -35,11 +35,11 @@ class DryRun:
 
 
 @contextmanager
-def interpreting_at_most(seconds: float) -> Iterator[DryRun]:
+def interpreting_at_most(seconds: float) -> Iterator[InterpretingLimit]:
     """Interpret the block's launches for an estimated `seconds`. From the first that cannot be run, run none."""
     executor_class = internal("runtime.interpreter:GridExecutor")
     original_call = executor_class.__call__
-    dry_run = DryRun(seconds)
+    dry_run = InterpretingLimit(seconds)
 
     def run_if_possible(executor: Any, *args: Any, **kwargs: Any) -> None:
         """Interpret one launch, or note why it is left out. Whether it is faulty is for the compiler to say."""
@@ -65,7 +65,7 @@ def interpreting_at_most(seconds: float) -> Iterator[DryRun]:
 
 
 @contextmanager
-def stopping_at_reads(dry_run: DryRun) -> Iterator[None]:
+def stopping_at_reads(dry_run: InterpretingLimit) -> Iterator[None]:
     """Raise ValuesNeeded if the block reads any tensor's values on the host after a launch was left out."""
 
     def stop_if_unwritten() -> None:

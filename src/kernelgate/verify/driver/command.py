@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from ...execution.pool import WorkerSlot
+from ...execution.worker_slot import WorkerSlot
 from ...judging.candidates import add_timing, describe_speedups, judge_candidate
 from ...manifest.values import case_id
 from ...records.case import Case, Submission
