@@ -38,6 +38,7 @@ REGISTERS = gl.constexpr((240, 24))
 _JOB_FIELDS = gl.constexpr(16)
 _MAX_TOKENS = gl.constexpr(MAX_TOKENS)
 _BLOCK_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=5)
+_barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # its name in Triton 3.6
 
 
 class PipelineShape(NamedTuple):
@@ -199,7 +200,7 @@ def _publish_job_fields(pipeline: Pipeline, job_number: Scalar, fields: gl.tuple
     for index in gl.static_range(len(fields)):
         record = gl.where(field == index, fields[index], record)
     pipeline[2].index(place).store(record)
-    gl.thread_barrier()
+    _barrier()
     return place
 
 

@@ -4,6 +4,7 @@ The interpreter accepts much that the compiler rejects. Nothing is launched, so 
 """
 
 import importlib
+import os
 import pkgutil
 import sys
 from pathlib import Path
@@ -45,7 +46,7 @@ def compile_instead_of_launching():
     triton.JITFunction.run = compile_only
     importlib.import_module("kernels._launch").INTERPRETED = True  # lets CPU tensors in
     importlib.import_module("kernels._packed.host").INTERPRETED = True  # picks an H100's tiles
-    importlib.import_module("kernels._packed.host")._is_hopper = lambda device: triton.__version__.startswith("3.6.")
+    importlib.import_module("kernels._packed.host")._is_hopper = lambda device: "USE_GLUON" in os.environ
     importlib.import_module("kernels._packed.hopper").persistent_program_count = lambda device, jobs: 132
 
 

@@ -13,8 +13,8 @@ KERNELS = """_softmax_forward _softmax_backward _sparsemax_forward _sparsemax_ba
 _convolve_transposed _normalization_backward _partial_gradients hstu_forward hstu_backward_q hstu_backward_kv prefill"""
 
 
-def compiled(ids, *first_on_the_path):
-    variables = environment()
+def compiled(ids, *first_on_the_path, **variables):
+    variables = environment(**variables)
     variables["PYTHONPATH"] = ":".join(map(str, [*first_on_the_path, variables["PYTHONPATH"], REPOSITORY]))
     script = Path(__file__).with_name("compile_for_h100.py")
     done = subprocess.run([sys.executable, script, *ids], env=variables, capture_output=True, text=True)
@@ -32,9 +32,10 @@ def test_every_operator_compiles_for_an_h100():
     assert compiled(first.values()) >= set(KERNELS.split())
 
 
-def test_the_hopper_kernels_compile_with_their_products_overlapped():
-    if not (folder := REPOSITORY / ".tools/triton-3.6.0").is_dir():
+@pytest.mark.parametrize("folders", [[], [REPOSITORY / ".tools/triton-3.6.0"]], ids=["installed", "3.6"])
+def test_the_hopper_kernels_compile_with_their_products_overlapped(folders):
+    if not all(folder.is_dir() for folder in folders):
         pytest.skip(".ci/run installs it")
     cases = project.load(*project.locate(REPOSITORY), device_kinds()).cases
     ids = [it.id for it in cases if (it.operator.name, it.params.get("batch")) in (("hstu", 40), ("prefill", 12))]
-    assert len([name for name in compiled(ids, folder) if name.endswith("_on_hopper")]) == 4
+    assert len([name for name in compiled(ids, *folders, USE_GLUON="1") if name.endswith("_on_hopper")]) == 4
