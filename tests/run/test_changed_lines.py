@@ -98,6 +98,10 @@ CHANGES = {
     "new_case": ("tl.minimum(_shifted(x), 6.0)", "tl.minimum(6.0, _shifted(x))"),
     "unguarded": ("6.0", "7.0"),
     "accepted": ("6.0", "7.0"),
+    "grid": (
+        "    _scale[(triton.cdiv(len(x), 128),)]",
+        "    def grid(meta):\n        return (triton.cdiv(meta['n'], 128),)\n    _scale[grid]",
+    ),
     "fell_back": ("    y = torch", "    if len(x) > 50:\n        return x * 2\n    y = torch"),
     "rejected": ("    x = tl.load", "    n = n.to(tl.int64)\n    x = tl.load"),
 }
@@ -133,6 +137,11 @@ def test_a_gate_shows_the_changed_lines_that_no_case_ran(gated):
     assert (gaps["unguarded"][:15], gaps["accepted"][:14]) == ("unguarded.py:22", "accepted.py:22")
     for report in ("summary.md", "report.html", "junit.xml"):
         assert "helper.py:10: return x + 2" in (gated.out / report).read_text()
+
+
+def test_a_wrappers_grid_function_counts_as_run(gated):
+    assert [result["verdict"] for result in gated.results("grid")] == ["passed"]
+    assert "grid.py" not in str(gated.run["gaps"])
 
 
 def test_a_case_that_falls_back_to_torch_fails(gated):

@@ -4,12 +4,13 @@ import ast
 import functools
 import re
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 from ...patching import patched
 from . import interpreter
 from .guard import Feature, allows, internal
+from .interpreter.language import bind_launch
 from .launch_records import record
 
 # A file, and the line and column at which a statement begins.
@@ -34,6 +35,9 @@ def around_interpreted_launches(
         """Launch a kernel inside the caller's context. A warm-up runs outside it."""
         if warmup:
             return original_run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+        if callable(grid):  # it is the wrapper's code, which the caller's context would take for the kernel's
+            with suppress(TypeError):  # the launch itself says what is wrong with its arguments
+                bind_launch(kernel, args, kwargs, grid)
         with around(kernel.fn, functools.partial(record, kernel, args, kwargs)):
             return original_run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
 

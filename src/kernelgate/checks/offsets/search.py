@@ -128,10 +128,10 @@ class SafeSizeSearch:
 
         def is_safe(size: int) -> bool:
             """Return whether the kernels of the call that just stays within a size are safe."""
-            too_long = next((run for run in runs.values() if run.was_too_long), None)
+            too_long = min((tried for tried, run in runs.items() if run.was_too_long), default=None)
             # To find just where calls become too long would take many that nearly are, and show nothing of the kernel.
-            if too_long and size not in (*_LIKELY_SIZES, self._promised):
-                runs[size] = too_long
+            if too_long and size != self._promised and (size not in _LIKELY_SIZES or 2 * size >= too_long):
+                runs[size] = runs[too_long]
             else:
                 runs[size] = self._run({**held, dimension: factors[size]})
             return runs[size].end is None
