@@ -170,6 +170,13 @@ STORIES = {
     "a file that cannot be imported on either side": Story(
         0, [TIDIED], base=[("tests/test_optional.py", "", "import not_installed")], says="failing at the base too"
     ),
+    "a library that needs a package which is missing on both sides": Story(
+        3,
+        [(KERNEL, "    return y", "    return -y")],
+        base=[("mine/__init__.py", "", "import not_installed")],
+        says="none of the adopted tests can run on this machine",
+        gap="not_judged",
+    ),
     "a silent fall back to torch": Story(
         1,
         [(KERNEL, "    x = x.contiguous()\n", "    return x * 2 + shift\n")],

@@ -21,7 +21,7 @@ from .obligations import add_obligations
 from .planning import plan_gate
 from .stages import GATE_STAGES, SPEED_STAGES
 from .test_files import TestFileStage
-from .untested import add_skipped_files_to_plan, find_lost_coverage
+from .untested import add_skipped_files_to_plan, find_lost_coverage, find_unrunnable_suite
 
 
 def gate(options: GateOptions) -> int:
@@ -45,6 +45,7 @@ def gate(options: GateOptions) -> int:
             if base.head.adopts:
                 run.record(AdoptedCallStage(run, files).run_and_judge(context.planned_test_files))
             run.notes.gaps.extend(find_lost_coverage(files))
+            run.notes.gaps.extend(find_unrunnable_suite(files))
     return run.exit_code
 
 

@@ -1,4 +1,4 @@
-"""Finds code that adopted tests have stopped guarding, and changed code that only skipped tests would run."""
+"""Finds code that adopted tests have stopped guarding, and changed code whose tests are skipped or cannot run."""
 
 import difflib
 from collections.abc import Iterable, Iterator
@@ -96,6 +96,22 @@ def _map_lines_to_head(base: Base, lines: Lines) -> Lines:
         for block in difflib.SequenceMatcher(None, old, new, autojunk=False).get_matching_blocks():
             mapped[path].update(block.b + offset for offset in range(1, block.size + 1) if block.a + offset in numbers)
     return mapped
+
+
+def find_unrunnable_suite(files: TestFileStage) -> Iterator[Gap]:
+    """Yield a gap if none of the project's adopted tests can run here, as when a package that they need is missing.
+
+    One such file passes if the base cannot import it either. That must not excuse them all.
+    """
+    context, runs = files.context, files.discovery.runs
+    adopted = on_device(context.base.head.adopted_files, context.testbed.device)
+    paths = {case.test_file.path for case in adopted if case.test_file}
+    if not paths.issubset(runs):  # a file that the change does not reach was imported to find that out
+        return
+    results = [runs[path].result for path in sorted(paths)]
+    errors = [result for result in results if result.verdict == "error"]
+    if errors and all(result.verdict in ("error", "skipped") for result in results):
+        yield Gap("none of the adopted tests can run on this machine", Reason.NOT_JUDGED, errors[0].message)
 
 
 def add_skipped_files_to_plan(files: TestFileStage) -> None:
