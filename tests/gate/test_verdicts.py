@@ -153,6 +153,9 @@ VERDICTS = {
     "only the base does not import": Story(
         3, {DOUBLE: HARMLESS}, {DOUBLE: "raise RuntimeError(1)"}, reason="base_unusable"
     ),
+    "a fault that the base may have too, since it does not import": Story(
+        1, {DOUBLE: WRONG}, {DOUBLE: "raise RuntimeError(1)"}, "wrong values · 1 case in double", "base_unusable"
+    ),
     "a library fails for every kernel": Story(
         3,
         {DOUBLE: kernel_source("torch.nn.Linear(1, 1).train(2)")},

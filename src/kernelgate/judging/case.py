@@ -173,9 +173,8 @@ def judge_failure(planned: PlannedCase, base: Result | None, head: Result, rules
             return with_new_verdict(head, "undecided", head.reason, explanation)
         if not planned.at_base:
             return excuse_lack_of_memory(head)
-        return with_new_verdict(
-            head, "failed", head.reason, f"whether the base fails too is not known: {_describe_unusable_base(base)}"
-        )
+        explanation = f"whether the base fails too is not known: {_describe_unusable_base(base)}"
+        return with_new_verdict(head, "failed", head.reason or Reason.BASE_UNUSABLE, explanation)
     if not get_faults(base) and base.verdict != "failed":
         return head
     if not is_no_worse(head, base):

@@ -221,6 +221,8 @@ def _find_age(result: Result, is_gate: bool) -> Age | None:
         return "old"
     if result.reason == Reason.WORSE_THAN_BASE:
         return "worse"
+    if result.reason == Reason.BASE_UNUSABLE:
+        return None
     return "new" if is_gate and result.verdict == "failed" else None
 
 
@@ -276,6 +278,8 @@ def _find_cause_of_fault(result: Result, fault: Finding) -> Cause:
 def _get_title_for_reason(result: Result) -> str:
     """Return the title for the reason why a case with faults ended, such as "timed out", or "" if there is none."""
     if result.reason in (None, Reason.FAILS_AT_BASE):
+        return ""
+    if result.reason == Reason.BASE_UNUSABLE and result.verdict == "failed":
         return ""
     return _TITLES_BY_REASON.get(result.reason, "")
 
