@@ -149,14 +149,17 @@ def test_faults_that_the_tests_let_by_are_found_with_and_without_a_reference(lib
 
 
 def test_a_case_keeps_its_baseline_when_its_test_is_renamed_and_only_changed_tests_are_watched_again(library):
-    stored = library.kernelgate("perf", "--accept", *HERE)
+    store = ("--store", str(library.root.with_name("store")))
+    shutil.rmtree(library.root / ".kernelgate/cached-traces")
+    stored = library.kernelgate("perf", "--accept", *store, *HERE)
     assert stored.code == 0, stored
     sizes = [result["params"]["p"] for result in stored.results("kl_div")]
     assert sorted(sizes) == [[2, 512], [2, 1024], [4, 300]]
     assert [7, 64] in [result["params"]["x"] for result in stored.results("rotate_pairs")]
 
     library.edit("tinyops/losses.py", "import torch", "# A comment\nimport torch")
-    assert "watching tests" not in library.kernelgate("perf", "--op", "kl_div", *HERE).stdout
+    shutil.rmtree(library.root / ".kernelgate/cached-traces")  # as in another job's checkout
+    assert "watching tests" not in library.kernelgate("perf", "--op", "kl_div", *store, *HERE).stdout
     library.git("mv", "tests/test_ops.py", "tests/test_operators.py")
     library.edit("tests/test_operators.py", "def test_kl_div", "def test_divergence")
     renamed = library.kernelgate("perf", "--op", "kl_div", "--require-baseline", *HERE)

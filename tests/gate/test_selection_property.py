@@ -74,7 +74,7 @@ class RandomProject:
         self._statements = defaultdict(lambda: ["import functools, types"])
         # The module, the name and the use of every link so far.
         self._links = []
-        self.files = {"mine/parts/__init__.py": "", "factor.txt": "2"}
+        self.files = {"mine/parts/__init__.py": "", "mine/spare.py": "def spare(): pass", "factor.txt": "2"}
         self.files[MANIFEST] = "".join(operator_entry(op, perf="") for op in OPERATORS)
         for op in OPERATORS:
             factor = self._use_in(f"mine.{op}", self._link())
@@ -188,6 +188,10 @@ def test_a_gate_gives_the_verdict_of_one_that_runs_everything(tmp_path, seed):
     project = RandomProject(random.Random(seed))
     scenario = FakeDeviceProject(tmp_path / "project", project.files)
     scenario.commit()
+    if seed % 2:  # the gate under test then starts from the footprints that this one keeps
+        scenario.edit("mine/spare.py", "pass", "return")
+        scenario.gate().assert_outcome(0)
+        scenario.commit()
     scenario.change(project.random_change())
     selected, everything = scenario.gate(), scenario.gate("--all")
 

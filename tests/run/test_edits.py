@@ -1,5 +1,8 @@
 """Which parts of a Python file an edit alters."""
 
+import ast
+import types
+
 import pytest
 from support.paths import REPOSITORY
 
@@ -67,3 +70,20 @@ def test_moving_every_line_of_real_files_alters_nothing():
     for path in (REPOSITORY / "kernels").rglob("*.py"):
         edit = edits.compare_versions(path.read_bytes(), b"# A comment\r\n" + path.read_bytes().replace(b"\n", b"\r\n"))
         assert edit.is_cosmetic
+
+
+def list_code_lines(code):
+    nested = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    own = [(code.co_qualname, code.co_firstlineno)] if code.co_name[0] != "<" or code.co_name == "<lambda>" else []
+    return own + [line for inner in nested for line in list_code_lines(inner)]
+
+
+def test_an_outline_follows_every_definition_of_real_files_into_another_layout():
+    for path in (REPOSITORY / "kernels").rglob("*.py"):
+        versions = [path.read_bytes(), ast.unparse(ast.parse(path.read_bytes())).encode()]
+        before, after = map(edits.outline_source, versions)
+        assert before.module.digest == after.module.digest
+        moved = before.follow_definitions(after)
+        old, new = (list_code_lines(compile(version, path, "exec")) for version in versions)
+        for name, line in old:
+            assert any((name, new_line) in new for new_line in moved[line]), (path, name)

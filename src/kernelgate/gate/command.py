@@ -16,6 +16,7 @@ from ..run.testbed import Testbed
 from .adopted import AdoptedCallStage
 from .checkout import Base, check_out_commit, find_merge_base
 from .files import Role
+from .footprint_cache import FootprintCache
 from .hybrids import write_hybrids
 from .obligations import add_obligations
 from .planning import plan_gate
@@ -35,7 +36,10 @@ def gate(options: GateOptions) -> int:
     ):
         strict_because = _explain_strictness(options, base, run.commit)
         for testbed in run.testbeds(base.head_tree, [base.tree, *hybrids.trees]):
-            context = plan_gate(testbed, base, strict_because=strict_because, repeat_command=options.repeat_command)
+            cache = FootprintCache(testbed, run.code_digests)
+            context = plan_gate(
+                testbed, base, strict_because=strict_because, repeat_command=options.repeat_command, cache=cache
+            )
             add_obligations(context)
             for stage in GATE_STAGES:
                 run.record(stage(context))

@@ -14,6 +14,7 @@ from .base_side import BaseSide
 from .checkout import Base
 from .context import GateContext
 from .fingerprints import Digests
+from .footprint_cache import FootprintCache
 from .obstacles import ObstacleFinder
 from .revisions import Revisions
 from .survey import Survey
@@ -27,16 +28,18 @@ def plan_gate(
     strict_because: str = "",
     repeat_command: str = "",
     affected: Mapping[str, str] | None = None,
+    cache: FootprintCache | None = None,
 ) -> GateContext:
     """Plan the comparison of a change with its base, and return the `GateContext` from which it is carried out.
 
     It finds the code that each operator uses, and decides whether each case is skipped, imported, checked or timed.
     `affected` gives the operators and test files that must run, each with the reason, if the caller knows them already.
     `strict_because`, if set, says why failures that the base shares block too. `repeat_command` reruns the gate.
+    `cache` has the footprints that earlier gates have traced.
     """
     # With a broken manifest, nobody knows what the base lacks, so no case may pass as new.
     revisions = Revisions((base.project or base.head).cases, base.head.cases)
-    survey = Survey(testbed, base, revisions)
+    survey = Survey(testbed, base, revisions, cache)
     if affected is None:
         affected = survey.find_affected_units()
     _note_why_affected(testbed, affected)

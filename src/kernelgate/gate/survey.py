@@ -17,6 +17,7 @@ from ..run.timing import pick_one_case_per_point
 from .change import Change
 from .dependencies import relevant_pin_changes
 from .files import Role
+from .footprint_cache import FootprintCache
 from .impact import Impact, assess_impact
 from .revisions import Revisions
 from .tracing import OperatorTraces, kernel_libraries_in, trace_calls, trace_imports, trace_operators, usages_in
@@ -32,6 +33,8 @@ class Survey:
     testbed: Testbed
     change: Change
     revisions: Revisions
+    # Operators are imported in any case, since only that shows how they alter each other's modules.
+    cache: FootprintCache | None = None
 
     @cached_property
     def traces(self) -> OperatorTraces:
@@ -64,7 +67,7 @@ class Survey:
         # An unchanged syntax tree reaches nothing, and importing a library's tests takes most of such a gate.
         if undecided == self._test_files() and all(map(self.change.is_cosmetic, self.change.files)):
             return []
-        return trace_imports(self.testbed, undecided).get(OWN_TESTS, [])
+        return trace_imports(self.testbed, undecided, cache=self.cache).get(OWN_TESTS, [])
 
     @cached_property
     def files_with_changed_pins(self) -> list[str]:
@@ -94,7 +97,7 @@ class Survey:
 
     def functions_named_by(self, files: Sequence[Case]) -> dict[str, Lines]:
         """Trace test files, and return by case id the first lines of the project's functions that each refers to."""
-        replies = trace_imports(self.testbed, files).get(OWN_TESTS, [])
+        replies = trace_imports(self.testbed, files, cache=self.cache).get(OWN_TESTS, [])
         return {reply.result.id: reply.answer.kernel.functions for reply in replies if reply.answer}
 
     def is_new_operator(self, op: str, base_root: Path) -> bool:
@@ -148,7 +151,7 @@ class Survey:
             cases = [case for case in cases if case.kind == "correctness"] + perf_cases
         else:  # prose matters only if a case reads it, which one case of each operator is enough to see
             cases = list({case.operator.name: case for case in reversed(cases)}.values())
-        imports, calls = self.traces.imports, trace_calls(self.testbed, cases)
+        imports, calls = self.traces.imports, trace_calls(self.testbed, cases, cache=self.cache)
         impact = assess_impact(self.change, usages_in(imports.values()), usages_in(itertools.chain(*calls.values())))
         reasons = {op: impact.reason_to_run([imports[op], *calls.get(op, [])]) for op in ops}
         return {op: reason for op, reason in reasons.items() if reason}

@@ -11,6 +11,7 @@ from ..records.requests import Reply, TraceFootprint
 from ..records.tree import Footprint, Tree, Usage
 from ..run.testbed import Testbed
 from .change import Change
+from .footprint_cache import FootprintCache
 
 # Every process must import the project first, which takes far longer than following references.
 _IMPORTS_PER_SLOT = 16
@@ -52,7 +53,9 @@ def trace_operators(testbed: Testbed, change: Change) -> OperatorTraces:
     return OperatorTraces(cases, imports, footprints, calls)
 
 
-def trace_imports(testbed: Testbed, cases: Iterable[Case], tree: Tree | None = None) -> TraceReplies:
+def trace_imports(
+    testbed: Testbed, cases: Iterable[Case], tree: Tree | None = None, cache: FootprintCache | None = None
+) -> TraceReplies:
     """Find the project's code that cases use without calling them, by importing their functions and following names."""
     cases = list(cases)
     stage = "importing the base" if tree else "importing"
@@ -63,16 +66,18 @@ def trace_imports(testbed: Testbed, cases: Iterable[Case], tree: Tree | None = N
     elif any(case.test_file for case in cases):
         per_slot = _TEST_FILES_PER_SLOT
     requests = [TraceFootprint(case, testbed.seed, False) for case in cases]
-    replies = _send_trace_requests(testbed, stage, requests, tree, per_slot)
+    replies = _send_trace_requests(testbed, stage, requests, tree, cache, per_slot)
     if any(case.is_adopted_file for case in cases):
         testbed.pool.stop()  # nothing that the tests have patched may reach a check or a timing
     return replies
 
 
-def trace_calls(testbed: Testbed, cases: Iterable[Case], tree: Tree | None = None) -> TraceReplies:
+def trace_calls(
+    testbed: Testbed, cases: Iterable[Case], tree: Tree | None = None, cache: FootprintCache | None = None
+) -> TraceReplies:
     """Find the project's code that cases use by calling each once."""
     requests = [TraceFootprint(case, testbed.seed, True) for case in cases]
-    return _send_trace_requests(testbed, "tracing", requests, tree, per_slot=1)
+    return _send_trace_requests(testbed, "tracing", requests, tree, cache, per_slot=1)
 
 
 def usages_in(replies: Iterable[Reply[Footprint]]) -> list[Usage]:
@@ -98,21 +103,39 @@ def kernel_libraries_in(replies: Iterable[Reply[Footprint]]) -> set[str]:
 
 
 def _send_trace_requests(
-    testbed: Testbed, stage: str, requests: list[TraceFootprint], tree: Tree | None, per_slot: int
+    testbed: Testbed,
+    stage: str,
+    requests: list[TraceFootprint],
+    tree: Tree | None,
+    cache: FootprintCache | None,
+    per_slot: int,
 ) -> TraceReplies:
     """Have the workers trace which project code some cases use, and return their replies grouped by operator.
 
-    `stage` labels the progress bar, and `tree` is the checkout to import from, or None for the head. `per_slot` is how
-    many requests make it worth using another worker.
+    `stage` labels the progress bar, and `tree` is the checkout to import from, or None for the head. A request that
+    `cache` can answer is not sent. `per_slot` is how many requests make it worth using another worker.
     """
 
-    def send(slot: WorkerSlot, request: TraceFootprint) -> Reply[Footprint]:
-        """Run one tracing request on a worker, and return its reply."""
-        return slot.run(request, tree)
+    def send(slot: WorkerSlot, request: TraceFootprint) -> tuple[TraceFootprint, Reply[Footprint]]:
+        """Run one tracing request on a worker, and return it with its reply."""
+        return request, slot.run(request, tree)
 
     replies = defaultdict(list)
-    for reply in testbed.map_on_workers(
-        stage, send, requests, lambda request: testbed.hint(request.case), items_a_slot=per_slot
+    unknown = []
+    for request in requests:
+        if cache and (footprint := cache.get(request)):
+            result = testbed.result(request.case, "passed", "")
+            replies[result.op].append(Reply(result, testbed.environment, footprint))
+        else:
+            unknown.append(request)
+
+    traced = []
+    for request, reply in testbed.map_on_workers(
+        stage, send, unknown, lambda request: testbed.hint(request.case), items_a_slot=per_slot
     ):
         replies[reply.result.op].append(reply)
+        if reply.answer and not reply.gaps:
+            traced.append((request, reply.answer))
+    if cache:
+        cache.add(traced)
     return dict(replies)

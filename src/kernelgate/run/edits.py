@@ -3,6 +3,7 @@
 import ast
 import hashlib
 import warnings
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
@@ -22,6 +23,36 @@ class PythonFileEdit:
     def is_cosmetic(self) -> bool:
         """Whether the two versions differ only in comments and layout."""
         return not self.changes_module and not self.function_lines
+
+
+@dataclass(frozen=True)
+class OutlinePart:
+    """One outermost function of a Python file, or all the rest of the file."""
+
+    # Of its syntax.
+    digest: str
+    # The lines on which the functions, lambdas and classes in it begin, in an order that only its syntax decides.
+    definitions: list[int]
+
+
+@dataclass(frozen=True)
+class Outline:
+    """Enough of a Python file to tell later what an edit has changed and moved, without keeping its source."""
+
+    module: OutlinePart
+    functions: list[OutlinePart]
+
+    def follow_definitions(self, edited: "Outline") -> dict[int, set[int]]:
+        """Map the first line of each unchanged definition to its line in a version with the same module digest.
+
+        Definitions that shared a line may have several now.
+        """
+        moved = defaultdict(set)
+        for old, new in zip([self.module, *self.functions], [edited.module, *edited.functions], strict=True):
+            if old.digest == new.digest:
+                for old_line, new_line in zip(old.definitions, new.definitions, strict=True):
+                    moved[old_line].add(new_line)
+        return dict(moved)
 
 
 @dataclass(frozen=True)
@@ -75,7 +106,7 @@ def list_altered_functions(before: bytes, after: bytes) -> list[range]:
 
 
 def syntax_digest(text: bytes, functions: Collection[int] | None) -> str:
-    """Return a SHA-256 digest of the Python source `text` that ignores its comments and layout.
+    """Return a digest of the Python source `text` that ignores its comments and layout.
 
     Module-level code always counts. `functions` has the indices, in file order, of the outermost functions whose bodies
     count too, or is None for all of them.
@@ -83,9 +114,37 @@ def syntax_digest(text: bytes, functions: Collection[int] | None) -> str:
     try:
         module, bodies = _split_module(text)
     except (SyntaxError, ValueError, RecursionError):
-        return hashlib.sha256(text).hexdigest()
+        return _digest(text)
     kept = [body.syntax for index, body in enumerate(bodies) if functions is None or index in functions]
-    return hashlib.sha256(repr((module, kept)).encode()).hexdigest()
+    return _digest(repr((module, kept)).encode())
+
+
+def outline_source(text: bytes) -> Outline:
+    """Return the outline of a Python file. One that cannot be parsed has no functions, and all its bytes count."""
+    try:
+        module, bodies = _split_module(text)
+        lines = list(_find_definition_lines(_parse(text)))
+    except (SyntaxError, ValueError, RecursionError):
+        return Outline(OutlinePart(_digest(text), []), [])
+    functions = [
+        OutlinePart(_digest(body.syntax.encode()), [line for line in lines if line in body.lines]) for body in bodies
+    ]
+    in_functions = {line for function in functions for line in function.definitions}
+    outside = [line for line in lines if line not in in_functions]
+    return Outline(OutlinePart(_digest(module.encode()), outside), functions)
+
+
+def _find_definition_lines(module: ast.Module) -> Iterator[int]:
+    """Yield the lines on which the code of a function, lambda or class may begin: its keyword's and decorators'."""
+    for node in ast.walk(module):
+        if isinstance(node, _FunctionNode | ast.ClassDef | ast.Lambda):
+            yield node.lineno
+            yield from (decorator.lineno for decorator in getattr(node, "decorator_list", []))
+
+
+def _digest(data: bytes) -> str:
+    """Return a short SHA-256 digest of some bytes."""
+    return hashlib.sha256(data).hexdigest()[:24]
 
 
 def _parse(text: bytes) -> ast.Module:

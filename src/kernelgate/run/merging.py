@@ -28,7 +28,7 @@ def merge(shards: Sequence[Path], out: Path | None, store: str | None, root: Pat
     if (outputs.folder / "run.json").resolve() in paths_by_target:
         raise UsageError(f"--out: the reports would overwrite one of the shards, in {outputs.folder}")
     outputs.clear()
-    with open_pytest_session(options, outputs.cache) as session:
+    with open_pytest_session(options, outputs.pytest_cache) as session:
         session.describe_commit(run.commit, run.dirty, root)
         session.describe_machine(run.environment)
         for result in (*distinguish_results_by_hardware(run).results, *blocking_gaps_as_results(plan, run.gaps)):

@@ -14,6 +14,7 @@ from ..records.run import Run
 from ..redaction import redact_and_escape
 from ..report import console, coverage, github, html, markdown, overview
 from ..store import durations, files, runs
+from ..store.cache import Cache
 from .options import Options
 
 # For each output file, a pattern that shows that kernelgate wrote it.
@@ -49,9 +50,10 @@ class Outputs:
     durations: Mapping[str, float]
     # Set if the store did not answer as the run began. It is not asked again.
     store_silence: StoreSilent | None
+    cache: Cache
 
     @property
-    def cache(self) -> Path:
+    def pytest_cache(self) -> Path:
         """The folder of pytest's cache for this command, which --lf reads."""
         return self.state / "cache" / self.options.command
 
@@ -143,7 +145,8 @@ def open_outputs(root: Path, options: Options) -> Outputs:
         files.require_answer(store)
     except StoreSilent as error:
         silence = error
-    return Outputs(options, folder, state, store, file_names, last_durations, silence)
+    cache = Cache(state, store if options.store and not silence else None)
+    return Outputs(options, folder, state, store, file_names, last_durations, silence, cache)
 
 
 def write_reports(folder: Path, run: Run) -> Path:

@@ -106,7 +106,7 @@ def _start_run(
     outputs = open_outputs(project.root, options)
     if outputs.store_silence:
         demand = dataclasses.replace(demand, store=None)
-    session = resources.enter_context(open_pytest_session(options, outputs.cache))
+    session = resources.enter_context(open_pytest_session(options, outputs.pytest_cache))
     session.describe_commit(head.commit, head.is_dirty, project.root)
     cases = SelectedCases(options, project, session, may_grow=begins_empty or project.adopts)
     cases.select_initial(candidates)
@@ -125,6 +125,7 @@ def _start_run(
         state.notes.remarks.append(f"{outputs.store_silence}, so the run went without it.")
     return OpenRun(
         tree=tree,
+        code_digests=code_digests,
         outputs=outputs,
         progress=Progress(animated=demand.workers != 0),
         _state=state,
@@ -132,7 +133,6 @@ def _start_run(
         _session=session,
         _log=log,
         _source_files=files,
-        _code_digests=code_digests,
     )
 
 
@@ -147,6 +147,8 @@ class OpenRun:
 
     # The work tree.
     tree: Tree
+    # The digest of each of its files as the run began, by path.
+    code_digests: dict[str, str]
     outputs: Outputs
     progress: Progress
     # Closed before the report is written. It holds the workers, and whatever must last as long as they do.
@@ -159,7 +161,6 @@ class OpenRun:
     _session: PytestSession
     _log: ResultLog
     _source_files: list[Path]
-    _code_digests: dict[str, str]
 
     @property
     def options(self) -> Options:
@@ -293,6 +294,8 @@ class OpenRun:
 
     def report(self) -> None:
         """Judge the finished run, write and print its reports, delete its journal and set `exit_code`."""
+        if self.outputs.cache.silence:
+            self.notes.remarks.append(f"{self.outputs.cache.silence}, so no more traces were shared through it.")
         run = summary.summarize_finished_run(self._state)
         with interruption.deferred():
             for result in blocking_gaps_as_results(self.plan, run.gaps):
@@ -300,6 +303,7 @@ class OpenRun:
             is_stored = self.outputs.publish(run, self._session.finish())
         if any(StoreUse.WROTE in testbed.pool.store_uses for testbed in self._state.testbeds):
             compiled.remove_oldest_kernels(self.outputs.store)
+        self.outputs.cache.remove_oldest()
         self._log.delete_journal()
         self.exit_code = exit_code(run.command, run.verdict, is_stored)
 
@@ -336,7 +340,7 @@ class OpenRun:
         environment = pool.choose_environment()
         left_to_others: set[str] = set()
         if self.options.shard:
-            state.shard = sharding.assign_shard(self.options, cases, self._code_digests, self.plan)
+            state.shard = sharding.assign_shard(self.options, cases, self.code_digests, self.plan)
             left_to_others = case_ids - state.shard.places.keys()
         self.plan.cases[environment.hardware] = case_ids - left_to_others
         testbed = Testbed(
@@ -351,6 +355,7 @@ class OpenRun:
             notes=self.notes,
             progress=self.progress,
             durations=self.outputs.durations,
+            cache=self.outputs.cache,
             out=self.outputs.folder,
             ids_of_other_shards=left_to_others,
         )

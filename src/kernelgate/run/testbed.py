@@ -19,6 +19,7 @@ from ..records.run import Ceilings, Environment
 from ..records.tree import Tree
 from ..report.progress import Progress
 from ..store.baselines import BaselineFiles
+from ..store.cache import Cache
 from .options import Options
 
 
@@ -55,6 +56,7 @@ class Testbed:
     progress: Progress
     # How many seconds each case took the last time, by id.
     durations: Mapping[str, float]
+    cache: Cache
     out: Path
     # The ids of the cases that --shard leaves to other shards.
     ids_of_other_shards: Collection[str] = ()

@@ -3,7 +3,6 @@
 import io
 import zipfile
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 
 from ..errors import StoreSilent
@@ -11,7 +10,6 @@ from . import files
 
 _FORMAT = b"kernelgate compiled kernel, format 1"
 _MOST_BYTES = 2 << 30
-_PRUNING_SECONDS = 60
 
 
 def fetch_kernel(store: str, key: str) -> dict[str, bytes]:
@@ -44,9 +42,7 @@ def save_kernel(store: str, key: str, contents: Mapping[str, bytes]) -> None:
 
 def remove_oldest_kernels(store: Path) -> None:
     """Delete the compiled kernels that were stored first, until the rest are within their limit."""
-    folder = store / files.COMPILED_FOLDER
-    with suppress(Exception):  # another run may be deleting too, and a job need not have the right to
-        files.call_with_time_limit(folder, lambda: files.remove_oldest(folder, ".zip", _MOST_BYTES), _PRUNING_SECONDS)
+    files.try_to_remove_oldest(store / files.COMPILED_FOLDER, ".zip", _MOST_BYTES)
 
 
 def _archive_path(store: str, key: str) -> Path:

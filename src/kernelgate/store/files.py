@@ -18,11 +18,13 @@ from ..errors import InfrastructureError, StoreSilent, UsageError
 T = TypeVar("T")
 # By format number, the function that converts parsed JSON of that format to the next format.
 Migrations = Mapping[int, Callable[[Any], Any]]
-# The folder of a store that holds compiled kernels, and no runs.
+# The folders of a store that hold no runs.
 COMPILED_FOLDER = "compiled-kernels"
+CACHE_FOLDER = "cached-traces"
 # With these protocols a write is atomic already, and a rename would be a copy.
 _OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss")
 _ANSWER_SECONDS = 10
+_PRUNING_SECONDS = 60
 # In bytes a second.
 _SLOWEST_UPLOAD = 100_000
 
@@ -90,12 +92,12 @@ def require_answer(store: Path) -> None:
 def find_stored_files(folder: Path, pattern: str) -> list[Path]:
     """Return the sorted paths below a store whose names match a pattern, which are none if it does not exist yet.
 
-    The many compiled kernels are not searched.
+    The folders of compiled kernels and of traces are not searched.
     """
     require_answer(folder)
     try:
         # Not `glob`, for which some file systems list all that lies below, and hide that a bucket does not exist.
-        entries = [entry for entry in folder.iterdir() if entry.name != COMPILED_FOLDER]
+        entries = [entry for entry in folder.iterdir() if entry.name not in (COMPILED_FOLDER, CACHE_FOLDER)]
         found = []
         for entry in entries:
             if entry.match(pattern):
@@ -118,6 +120,12 @@ def remove_oldest(folder: Path, suffix: str, most_bytes: int) -> None:
         kept_bytes += stat.st_size
         if kept_bytes > most_bytes and not is_newest:
             entry.unlink(missing_ok=True)
+
+
+def try_to_remove_oldest(folder: Path, suffix: str, most_bytes: int) -> None:
+    """Do as `remove_oldest` does in a folder that other runs share, and give up on an error or after a minute."""
+    with suppress(Exception):  # another run may be deleting too, and a job need not have the right to
+        call_with_time_limit(folder, lambda: remove_oldest(folder, suffix, most_bytes), _PRUNING_SECONDS)
 
 
 def read(path: Path, record_type: type[T], newest_format: int, migrations: Migrations | None = None) -> T:

@@ -1,6 +1,5 @@
 """Caches the calls that a test file or a script made, for as long as everything that it used stays the same."""
 
-import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -8,16 +7,13 @@ from pathlib import Path
 
 import msgspec
 
-from ...errors import KernelgateError
-from ...execution.ray.bundle import list_kernelgate_files
 from ...manifest.test_files import SETTINGS_FILES
 from ...records.adoption import Rehearsal, SeenCall, UsedCode, is_test_code
 from ...records.case import TestFile
-from ...run import edits, surroundings
-from ...run.outputs import state_folder
+from ...run import edits
+from ...run.caching import digest_environment, digest_value
 from ...run.sources import file_digest
 from ...run.testbed import Testbed
-from ...store import files
 
 _FORMAT = 1
 # What makes calls: a test file with its entry in the manifest, or a script's command line.
@@ -45,7 +41,7 @@ class CachedCalls(msgspec.Struct):
 
 
 class CallCache:
-    """Reads and writes `CachedCalls` in the project's state folder, for one testbed."""
+    """Reads and writes `CachedCalls`, for one testbed."""
 
     def __init__(self, testbed: Testbed) -> None:
         self._testbed = testbed
@@ -53,10 +49,16 @@ class CallCache:
         self._file_digests: dict[tuple[str, tuple[int, ...] | None], str] = {}
 
     def load(self, origin: Origin) -> CachedCalls | None:
-        """Return the stored calls of a test file or a script, even if out of date, or None if there are none."""
-        with suppress(KernelgateError):
-            return files.read(self._get_entry_path(origin), CachedCalls, _FORMAT)
-        return None
+        """Return the stored calls of a test file or a script, or None if there are none.
+
+        They are out of date only if both this machine's copy and the store's are.
+        """
+        outdated = None
+        for cached in self._testbed.cache.read_copies(self._get_entry_name(origin), CachedCalls, _FORMAT):
+            if self.is_up_to_date(cached):
+                return cached
+            outdated = outdated or cached
+        return outdated
 
     def is_up_to_date(self, cached: CachedCalls) -> bool:
         """Return whether the environment and every file that some calls depend on are as they were."""
@@ -101,24 +103,12 @@ class CallCache:
     def save(self, origin: Origin, cached: CachedCalls) -> None:
         """Store the calls of a test file or a script, as valid for the present environment."""
         cached.environment_digest = self._environment_digest
-        with suppress(KernelgateError):  # the tests are then run again
-            files.write(self._get_entry_path(origin), files.encode(cached), durable=False)
+        self._testbed.cache.write(self._get_entry_name(origin), cached)
 
     @cached_property
     def _environment_digest(self) -> str:
-        """Return a digest of the versions, options, variables and installed packages that calls may depend on."""
-        testbed = self._testbed
-        variables = surroundings.digest_variables()
-        variables.pop("$CUDA_VISIBLE_DEVICES", None)
-        return _digest_value(
-            [
-                (testbed.environment.versions, testbed.seed, testbed.options.timeout),
-                (sorted(testbed.project.contracts.entries), testbed.project.pythonpath),
-                sorted(variables.items()),
-                sorted(surroundings.digest_software(surroundings.import_path(), self._root).items()),
-                [file_digest(path) for path in list_kernelgate_files().values()],
-            ]
-        )
+        """A digest of all that calls may depend on outside the project's code."""
+        return digest_environment(self._testbed)
 
     def _digest_file(self, path: str, functions: Sequence[int] | None) -> str:
         """Return a hash of a file's bytes or, for Python, of its syntax, by which to detect later edits.
@@ -139,12 +129,6 @@ class CallCache:
             return (self._root / path).read_bytes()
         return b""
 
-    def _get_entry_path(self, origin: Origin) -> Path:
-        """Return the file that holds the cached calls of a test file or a script on this hardware."""
-        name = _digest_value([origin, self._testbed.environment.hardware])
-        return state_folder(self._root) / "cache" / "calls" / f"{name}.json"
-
-
-def _digest_value(value: object) -> str:
-    """Return a short hash of a value's `repr`."""
-    return hashlib.sha256(repr(value).encode(errors="backslashreplace")).hexdigest()[:24]
+    def _get_entry_name(self, origin: Origin) -> str:
+        """Return the name of the record that holds the calls of a test file or a script on this hardware."""
+        return f"calls-{digest_value([origin, self._testbed.environment.hardware])}"
