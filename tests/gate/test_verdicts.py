@@ -8,6 +8,7 @@ from support.stories import HARMLESS, SHARING, SLOW, WRONG, Story, check_story
 from kernelgate.records.faults import FaultKind
 
 LAST_WRONG = "torch.cat([x[:-{0}] * 2, x[-{0}:] * 3])"
+LAST_NAN = "torch.cat([({})[:-1], x[-1:] * torch.nan])"
 GPU_ONLY = {
     "mine/big.py": kernel_source(name="big"),
     MANIFEST: operator_entry() + operator_entry("big", correctness="grid.n = 9\ndevices = 'cuda'", perf=None),
@@ -119,6 +120,18 @@ VERDICTS = {
         1, {DOUBLE: kernel_source("x * 4")}, {DOUBLE: WRONG}, reason="worse_than_base", fault=FaultKind.WRONG_VALUES
     ),
     "a smaller error": Story(0, {DOUBLE: kernel_source("x * 2.5")}, {DOUBLE: WRONG}, reason="fails_at_base"),
+    "other rounding beside an old NaN": Story(
+        0,
+        {DOUBLE: kernel_source(LAST_NAN.format("x / 3 * 6"))},
+        {DOUBLE: kernel_source(LAST_NAN.format("x * 2"))},
+        reason="fails_at_base",
+    ),
+    "a small bias beside an old NaN": Story(
+        1,
+        {DOUBLE: kernel_source(LAST_NAN.format("x * 2 + 1.5e-5"))},
+        {DOUBLE: kernel_source(LAST_NAN.format("x * 2"))},
+        reason="worse_than_base",
+    ),
     "more wrong elements": Story(
         1,
         {DOUBLE: kernel_source(LAST_WRONG.format(9))},

@@ -51,7 +51,9 @@ def mark_fault_ages(head: Result, base: Result) -> Result:
         alike = [old for old in base_faults if _get_identity(old) == _get_identity(fault)]
         if not alike:
             return replace(fault, age="new")
-        grown = min((_find_grown_figures(fault, old) for old in alike), key=len)
+        # One check may have several faults, such as one for each argument, whose figures have other names.
+        nearest = [old for old in alike if old.severity.keys() >= fault.severity.keys()] or alike
+        grown = min((_find_grown_figures(fault, old) for old in nearest), key=len)
         return replace(fault, age="worse" if grown else "old", base_severity=grown)
 
     findings = [mark(finding) if finding.verdict in ("failed", "error") else finding for finding in head.findings]

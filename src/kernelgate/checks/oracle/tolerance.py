@@ -101,6 +101,10 @@ class Tolerance(ABC):
         """
         rows = self.to_rows(actual)
         errors = self._magnitudes((rows - self.truth).double())
+        is_finite_error = finite_mask(rows - self.truth)
+        if not is_finite_error.all() and self._measure_rows(torch.where(is_finite_error, rows, self.truth)).passes:
+            # Only NaN and infinities are wrong. The other errors are rounding, which any edit may move by over 5%.
+            errors = torch.zeros_like(errors)
         figures = {
             ErrorFigure.ELEMENTS_OFF: self._measure_rows(rows).is_off.sum(),
             ErrorFigure.NOT_FINITE: (~finite_mask(rows) & self.is_finite).sum(),
