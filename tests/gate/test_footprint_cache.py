@@ -25,6 +25,7 @@ def call(x):
     return sys._getframe().f_globals[choose()](x)
 """
 TEST = "from mine import helpers\ndef test_unused():\n    assert helpers.unused(1) == 1\n"
+UNTRACEABLE_TEST = TEST.replace("helpers.unused", "getattr(helpers, 'desunu'[::-1])")
 FILES = {
     "mine/helpers.py": HELPERS,
     "mine/other.py": kernel_source("call(x)", name="other", before="from .helpers import call"),
@@ -108,18 +109,22 @@ def test_another_environment_is_traced_apart(tmp_path):
 
 
 def test_a_test_file_is_traced_again_only_after_it_or_a_conftest_is_edited(tmp_path):
-    tests = {"tests/test_a.py": TEST, "tests/test_b.py": TEST, "tests/conftest.py": ""}
+    tests = {"tests/test_a.py": TEST, "tests/test_b.py": UNTRACEABLE_TEST, "tests/conftest.py": ""}
     project = open_warm_project(tmp_path, FILES | tests | {MANIFEST: 'tests = ["tests"]\n' + FILES[MANIFEST]})
 
-    def count_traced_files(landed):
-        project.change(landed | {DOUBLE: kernel_source(f"x * 2 + 0 * {len(project.git('log'))}")})
+    def gate_after(landed):
+        """Return how many test files a harmless change traces and runs, once other edits have landed."""
+        project.change(landed | {DOUBLE: kernel_source()})
         project.commit()
         project.change({DOUBLE: HARMLESS})
-        return count_traced(project.gate(), "importing") - 2  # the two operators are always imported
+        finished = project.gate()
+        project.commit()
+        ran = [result["id"] for result in finished.results("pytest") if not result.get("not_affected")]
+        return count_traced(finished, "importing") - 2, len(ran)  # the two operators are always imported
 
-    assert count_traced_files({}) == 0
-    assert count_traced_files({"tests/test_a.py": TEST + "LIMIT = 1\n"}) == 1
-    assert count_traced_files({"tests/conftest.py": "LIMIT = 1\n"}) == 2
+    assert gate_after({}) == (0, 1)
+    assert gate_after({"tests/conftest.py": "LIMIT = 1\n"}) == (1, 1)
+    assert gate_after({"tests/test_a.py": TEST + "LIMIT = 1\n", "tests/test_b.py": TEST}) == (2, 0)
 
 
 def test_a_fresh_checkout_takes_footprints_from_the_store(tmp_path):

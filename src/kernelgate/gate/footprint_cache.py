@@ -13,7 +13,7 @@ from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 from ..records.adoption import Lines, is_pytest_file
-from ..records.requests import TraceFootprint
+from ..records.requests import Reply, TraceFootprint
 from ..records.tree import Footprint, Usage
 from ..run.caching import digest_environment, digest_value
 from ..run.edits import Outline, outline_source
@@ -39,6 +39,8 @@ class _StoredFootprints(Struct, frozen=True):
     format: int
     footprints: dict[str, Footprint]
     files: dict[str, _UsedFile]
+    # The test files whose names cannot be followed, with their digests. They run after any edit, so that is safe.
+    untraceable: dict[str, str]
 
 
 class FootprintCache:
@@ -49,20 +51,29 @@ class FootprintCache:
         self._testbed = testbed
         self._file_digests = file_digests
         self._files: dict[str, _UsedFile] = {}
+        self._untraceable: dict[str, str] = {}
 
-    def get(self, request: TraceFootprint) -> Footprint | None:
-        """Return the footprint that a request would give, or None if it must be traced."""
-        return self._footprints.get(digest_value(request))
+    def get(self, request: TraceFootprint) -> Reply[Footprint] | None:
+        """Return the reply that a request would get, or None if it must be sent."""
+        testbed, case = self._testbed, request.case
+        if footprint := self._footprints.get(digest_value(request)):
+            return Reply(testbed.result(case, "passed", ""), testbed.environment, footprint)
+        if case.test_file and case.test_file.path in self._untraceable:
+            return Reply(testbed.result(case, "skipped", "it could not be traced"), testbed.environment)
+        return None
 
-    def add(self, traced: list[tuple[TraceFootprint, Footprint]]) -> None:
-        """Store new footprints beside those that still hold. Any that names a file of unknown state is left out."""
+    def add(self, traced: list[tuple[TraceFootprint, Reply[Footprint]]]) -> None:
+        """Store new replies beside those that still hold. Errors are left out, since the machine may be their cause."""
         if not traced:
             return
         footprints = self._footprints
-        for request, footprint in traced:
-            if all(self._describe_file(path) for path in _list_files(footprint)):
-                footprints[digest_value(request)] = footprint
-        self._testbed.cache.write(self._name, _StoredFootprints(_FORMAT, footprints, self._files))
+        for request, reply in traced:
+            test_file = request.case.test_file
+            if reply.answer and not reply.gaps and all(map(self._describe_file, _list_files(reply.answer))):
+                footprints[digest_value(request)] = reply.answer
+            elif test_file and reply.result.verdict == "skipped" and test_file.path in self._file_digests:
+                self._untraceable[test_file.path] = self._file_digests[test_file.path]
+        self._testbed.cache.write(self._name, _StoredFootprints(_FORMAT, footprints, self._files, self._untraceable))
 
     @cached_property
     def _name(self) -> str:
@@ -75,6 +86,7 @@ class FootprintCache:
     def _footprints(self) -> dict[str, Footprint]:
         """The stored footprints that hold for the work tree, by the digest of their request."""
         for stored in self._testbed.cache.read_copies(self._name, _StoredFootprints, _FORMAT):
+            self._untraceable.update(stored.untraceable.items() & self._file_digests.items())
             if footprints := dict(self._carry_over(stored)):
                 return footprints
         return {}

@@ -120,22 +120,19 @@ def _send_trace_requests(
         """Run one tracing request on a worker, and return it with its reply."""
         return request, slot.run(request, tree)
 
-    replies = defaultdict(list)
-    unknown = []
+    kept, unknown = [], []
     for request in requests:
-        if cache and (footprint := cache.get(request)):
-            result = testbed.result(request.case, "passed", "")
-            replies[result.op].append(Reply(result, testbed.environment, footprint))
+        if cache and (reply := cache.get(request)):
+            kept.append((request, reply))
         else:
             unknown.append(request)
-
-    traced = []
-    for request, reply in testbed.map_on_workers(
-        stage, send, unknown, lambda request: testbed.hint(request.case), items_a_slot=per_slot
-    ):
-        replies[reply.result.op].append(reply)
-        if reply.answer and not reply.gaps:
-            traced.append((request, reply.answer))
+    traced = list(
+        testbed.map_on_workers(stage, send, unknown, lambda request: testbed.hint(request.case), items_a_slot=per_slot)
+    )
     if cache:
         cache.add(traced)
+
+    replies = defaultdict(list)
+    for _, reply in kept + traced:
+        replies[reply.result.op].append(reply)
     return dict(replies)

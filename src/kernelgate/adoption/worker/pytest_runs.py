@@ -17,7 +17,7 @@ import pytest
 
 from ... import interruption
 from ...harness import pytest_internals, settings
-from ...harness.blame import restart_time_limit
+from ...harness.blame import Skip, restart_time_limit
 from ...harness.importing import Importer
 from ...records.adoption import Collected
 from ...records.case import TestFile
@@ -242,12 +242,15 @@ def collect_tests(importer: Importer, arguments: Sequence[str], folder: str) -> 
 def find_test_entry_points(importer: Importer, file: TestFile) -> tuple[list[str], list[object]]:
     """Collect a test file, and return the names of its modules and conftests, and the objects that pytest would use.
 
-    Those are the tests with their classes, parameters and fixtures, and the hooks. Raise LookupError without any test.
+    Those are the tests with their classes, parameters and fixtures, and the hooks. Raise LookupError if
+    collecting fails, and Skip if it finds no test.
     """
     runner = _CollectOnlyRunner(importer)
     pytest_error = runner.run_file(TestFile(file.path, file.folder, (*file.arguments, "--collect-only")))
-    if pytest_error or runner.has_errors or not runner.items:
-        raise LookupError(pytest_error or f"pytest collects no test from {file.path}")
+    if pytest_error or runner.has_errors:
+        raise LookupError(pytest_error or f"pytest cannot collect {file.path}")
+    if not runner.items:
+        raise Skip(f"pytest collects no test from {file.path}")
     entry_points: list[object] = []
     for module in runner.modules:
         for name, value in vars(module).items():
