@@ -1,6 +1,10 @@
 """Pull requests to a library whose tests are adopted. None of them edits the manifest, unless it says so."""
 
+import signal
+
 import pytest
+from support import forked
+from support.commands import Finished, environment
 from support.paths import REPOSITORY
 from support.projects import MANIFEST, SampleProject
 from support.stories import Story, assert_ends_as_told
@@ -306,3 +310,39 @@ def test_the_other_commands_take_adopted_cases_too(tmp_path):
 def test_the_gate_on(name, tmp_path):
     story = STORIES[name]
     assert_ends_as_told(pull_request(tmp_path, story.base, story.change).gate("--workers", "0", "-v"), story)
+
+
+LOGS_ITS_RUN = """\
+from mine.scale import scale
+
+def test_log():
+    assert scale
+    print(__file__, file=open({log!r}, "a"))
+"""
+STOPS_ONCE = """\
+import os, signal
+from mine.scale import scale
+
+def test_stop():
+    assert scale
+    if not os.path.exists({marker!r}):
+        open({marker!r}, "w").close()
+        os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def test_a_resumed_gate_remembers_how_each_test_file_ended(tmp_path):
+    story, log = STORIES["a wrapper that only skipped tests call"], tmp_path / "runs"
+    more_tests = [
+        ("tests/test_log.py", "", LOGS_ITS_RUN.format(log=str(log))),
+        ("tests/test_stop.py", "", STOPS_ONCE.format(marker=str(tmp_path / "stopped"))),
+    ]
+    project = pull_request(tmp_path / "library", [*story.base, *more_tests], story.change)
+
+    def gate(*flags):
+        words = ["gate", "--base", "main", "--workers", "0", "--out", str(tmp_path / "out"), *flags]
+        return Finished(*forked.run(project.root, words, "cpu", environment(), 120), tmp_path / "out")
+
+    assert gate().code == -signal.SIGKILL
+    assert_ends_as_told(gate("--resume"), story)
+    assert log.read_text().splitlines().count(str(project.root / "tests/test_log.py")) == 1

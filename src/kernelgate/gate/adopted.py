@@ -21,7 +21,6 @@ from ..records.adoption import Lines, Rehearsal, SeenCall, shapes_and_dtype, uni
 from ..records.case import Caller, Case
 from ..records.result import Reason, Result
 from ..run.checking import build_check_request, run_check_request
-from ..run.running import OpenRun
 from ..run.testbed import Testbed
 from .checkout import Base
 from .obligations import add_obligations
@@ -40,8 +39,8 @@ _BASE_TESTS_PARAM = {"tests": "base"}
 class AdoptedCallStage:
     """The stage of a gate that checks and times adopted calls, after the test files have been run."""
 
-    def __init__(self, run: OpenRun, files: TestFileStage) -> None:
-        self._run = run
+    def __init__(self, files: TestFileStage) -> None:
+        self._run = files.run
         self._files = files
         self._discovery = files.discovery
         self._context = files.context

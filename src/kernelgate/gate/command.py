@@ -43,11 +43,11 @@ def gate(options: GateOptions) -> int:
             add_obligations(context)
             for stage in GATE_STAGES:
                 run.record(stage(context))
-            files = TestFileStage(context, hybrids, Discovery(testbed))
+            files = TestFileStage(run, context, hybrids, Discovery(testbed))
             run.record(files.run_and_judge(context.planned_test_files))
             add_skipped_files_to_plan(files)
             if base.head.adopts:
-                run.record(AdoptedCallStage(run, files).run_and_judge(context.planned_test_files))
+                run.record(AdoptedCallStage(files).run_and_judge(context.planned_test_files))
             run.notes.gaps.extend(find_lost_coverage(files))
             run.notes.gaps.extend(find_unrunnable_suite(files))
     return run.exit_code

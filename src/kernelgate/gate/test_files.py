@@ -14,6 +14,7 @@ from ..manifest.selection import on_device
 from ..records.adoption import FileRun
 from ..records.case import Case
 from ..records.result import Reason, Result
+from ..run.running import OpenRun
 from .context import GateContext
 from .hybrids import Hybrids
 
@@ -33,6 +34,7 @@ class BaseVersion:
 class TestFileStage:
     """The stage of a gate that runs and judges the project's own test files."""
 
+    run: OpenRun
     context: GateContext
     hybrids: Hybrids
     discovery: Discovery
@@ -46,8 +48,8 @@ class TestFileStage:
         """Run the planned test files and the base's version of edited or removed ones, and yield their results."""
         context, testbed = self.context, self.context.testbed
         plan_by_id = {planned.case.id: planned for planned in plan}
-        pending = testbed.pending(planned.case for planned in plan_by_id.values() if planned.case.id in testbed.owed)
-        head_runs = {case.id: ran for case, ran in self.discovery.run_files(pending)}
+        owed = [planned.case for planned in plan_by_id.values() if planned.case.id in testbed.owed]
+        head_runs = self._run_at_head(owed)
         context.machine_works |= any(ran.result.verdict == "passed" for ran in head_runs.values())
         # After --resume, a file may have its result while the base's version of it has none.
         edited = [
@@ -57,17 +59,35 @@ class TestFileStage:
         ]
         self.edited = {_get_path(planned.case) for planned in edited}
 
-        just_run = [plan_by_id[case_id] for case_id in head_runs]
-        yield from self._judge_unedited([one for one in just_run if _get_path(one.case) not in self.edited], head_runs)
+        unjudged = [plan_by_id[case_id] for case_id in head_runs if case_id not in testbed.results]
+        yield from self._judge_unedited([one for one in unjudged if _get_path(one.case) not in self.edited], head_runs)
 
         self._run_base_versions([planned.at_base for planned in edited if planned.at_base])
         base_failures = [test for file in self.base_versions for test in file.on_base.outcomes if test.has_failed]
-        for planned in just_run:
+        for planned in unjudged:
             if _get_path(planned.case) in self.edited:
                 yield judge_edited_file(planned.case, base_failures, head_runs[planned.case.id], context.rules)
         yield from self._judge_base_versions()
         if head_runs or self.base_versions:
             testbed.pool.stop()
+
+    def _run_at_head(self, cases: Sequence[Case]) -> dict[str, FileRun]:
+        """Run those of the test files that have no result yet, and return how each ended, by case id.
+
+        With --resume, the runs from before are returned too, and are not repeated. The gate's later stages need every
+        file's run, also where the file has its result.
+        """
+        earlier = self.run.restore_file_runs()
+        head_runs = {}
+        for case in cases:
+            if case.id in earlier:
+                head_runs[case.id] = earlier[case.id]
+                self.discovery.add_run(case, earlier[case.id])
+        pending = self.context.testbed.pending(case for case in cases if case.id not in earlier)
+        for case, ran in self.discovery.run_files(pending):
+            self.run.save_file_run(ran)
+            head_runs[case.id] = ran
+        return head_runs
 
     def _is_edited(self, planned: PlannedCase, head_run: FileRun | None) -> bool:
         """Return whether the change alters the tests in one of the project's own pytest files.

@@ -5,6 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from ..errors import UsageError
+from ..records.adoption import FileRun
 from ..records.result import Result
 from ..records.run import Environment
 from ..store.journal import Journal, JournalHeader, JournalLine
@@ -26,20 +27,15 @@ class ResultLog:
 
         This is for --resume. Raise UsageError if they were found with another version of torch or Triton.
         """
-        if not self._journal:
-            return []
-        hardware = environment.hardware
-        lines = [line for line in self._journal.earlier if line.result and line.result.hardware == hardware]
-        for package in ("torch", "triton"):
-            version = environment.versions.get(package)
-            other_versions = {line.versions.get(package) for line in lines} - {version}
-            if other_versions:
-                raise UsageError(
-                    f"--resume: the run began with {package} {other_versions.pop()}, and the workers have {version}"
-                )
-        results = [line.result for line in lines if line.result]
-        self.results[hardware].update({result.id: result for result in results})
+        results = [line.result for line in self._list_earlier_lines(environment) if line.result]
+        self.results[environment.hardware].update({result.id: result for result in results})
         return results
+
+    def restore_file_runs(self, environment: Environment) -> dict[str, FileRun]:
+        """Return, by case id, the runs of test files that an interrupted gate saved for this hardware."""
+        return {
+            line.file_run.result.id: line.file_run for line in self._list_earlier_lines(environment) if line.file_run
+        }
 
     def add(self, result: Result, environment: Environment) -> None:
         """Keep and journal a result, in place of any earlier one for the same case and hardware."""
@@ -47,6 +43,10 @@ class ResultLog:
         results.pop(result.id, None)  # so that the results stay in the order of their arrival
         results[result.id] = result
         self._write(JournalLine(environment.versions, result))
+
+    def add_file_run(self, ran: FileRun, environment: Environment) -> None:
+        """Journal how a test file ended, so that a resumed gate need not run it again."""
+        self._write(JournalLine(environment.versions, file_run=ran))
 
     def add_written_files(self, digests: dict[str, str]) -> None:
         """Save the `digests`, by path, of project files that the run itself wrote, in the file that --resume reads.
@@ -59,6 +59,23 @@ class ResultLog:
         """Delete the journal's file. Call it only once the reports are written, or are not wanted."""
         if self._journal:
             self._journal.remove()
+
+    def _list_earlier_lines(self, environment: Environment) -> list[JournalLine]:
+        """Return the lines that an interrupted run saved for the hardware of `environment`.
+
+        Raise UsageError if that run had another version of torch or Triton.
+        """
+        if not self._journal:
+            return []
+        lines = [line for line in self._journal.earlier if line.hardware == environment.hardware]
+        for package in ("torch", "triton"):
+            version = environment.versions.get(package)
+            other_versions = {line.versions.get(package) for line in lines} - {version}
+            if other_versions:
+                raise UsageError(
+                    f"--resume: the run began with {package} {other_versions.pop()}, and the workers have {version}"
+                )
+        return lines
 
     def _write(self, line: JournalLine) -> None:
         """Append a line to the journal, if there is one."""

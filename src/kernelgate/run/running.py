@@ -27,6 +27,7 @@ from ..judging.commands import get_command_rules
 from ..judging.run import EXIT_CODES, blocking_gaps_as_results, exit_code
 from ..manifest.project import Project
 from ..manifest.selection import on_device
+from ..records.adoption import FileRun
 from ..records.case import Case
 from ..records.plan import Plan
 from ..records.requests import StoreUse
@@ -287,6 +288,14 @@ class OpenRun:
             if earlier is None or pick_worse_result(earlier, result, testbed.plan) is not earlier:
                 self._log.add(result, testbed.environment)
                 self._show(result)
+
+    def save_file_run(self, ran: FileRun) -> None:
+        """Save for --resume how a test file ended on the current hardware, before the file is judged."""
+        self._log.add_file_run(ran, self._state.testbeds[-1].environment)
+
+    def restore_file_runs(self) -> dict[str, FileRun]:
+        """With --resume, return what `save_file_run` saved for the current hardware, by case id."""
+        return self._log.restore_file_runs(self._state.testbeds[-1].environment)
 
     def summarize_so_far(self) -> Run:
         """Return the record of this run while it is still going, which is never a pass."""

@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from ..errors import InfrastructureError, UsageError
+from ..records.adoption import FileRun
 from ..records.result import Result
 from ..redaction import redact_and_escape
 from ..shortening import join_some
@@ -34,6 +35,14 @@ class JournalLine(msgspec.Struct, frozen=True, omit_defaults=True):
     result: Result | None = None
     # The digests of files that the run itself has written. They replace those in the first line.
     written: dict[str, str] = {}
+    # How a test file ended at a gate's head. The gate judges the file only later, and needs more than its result.
+    file_run: FileRun | None = None
+
+    @property
+    def hardware(self) -> str | None:
+        """The hardware on which the line's case or test file ran, or None if the line has neither."""
+        result = self.file_run.result if self.file_run else self.result
+        return result.hardware if result else None
 
 
 class Journal:

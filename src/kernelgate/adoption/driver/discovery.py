@@ -87,17 +87,21 @@ class Discovery:
         """
         testbed = dataclasses.replace(self.testbed, priorities=priorities or {})
         for case, ran in floor.run_files(testbed, files, stage):
-            assert case.test_file
-            self.runs[case.test_file.path] = ran
-            if case.test_file.is_adopted:
-                lines = union_of_lines(ran.used.lines, *(outcome.lines for outcome in ran.outcomes))
-                cached = self._cache.make_entry(case.test_file, ran.calls, replace(ran.used, lines=lines))
-                self._calls_by_origin[case.test_file] = cached
-                if ran.result.verdict != "error":  # which the machine may have caused
-                    self._cache.save(case.test_file, cached)
+            self.add_run(case, ran)
             yield case, ran
         if files:
             self.testbed.pool.stop()  # nothing that the tests have patched may reach a check or a timing
+
+    def add_run(self, case: Case, ran: FileRun) -> None:
+        """Remember a run of all the tests of a file, and cache any operator calls that it recorded."""
+        assert case.test_file
+        self.runs[case.test_file.path] = ran
+        if case.test_file.is_adopted:
+            lines = union_of_lines(ran.used.lines, *(outcome.lines for outcome in ran.outcomes))
+            cached = self._cache.make_entry(case.test_file, ran.calls, replace(ran.used, lines=lines))
+            self._calls_by_origin[case.test_file] = cached
+            if ran.result.verdict != "error":  # which the machine may have caused
+                self._cache.save(case.test_file, cached)
 
     def list_test_files(self) -> list[TestFile]:
         """List the adopted test files whose calls this run needs, given its shard and its filters."""
