@@ -6,11 +6,12 @@ from pathlib import Path
 
 from ..errors import UsageError
 from ..records.adoption import FileRun
-from ..records.result import Result
+from ..records.result import Gap, Result
 from ..records.run import Environment
 from ..store.journal import Journal, JournalHeader, JournalLine
 from . import surroundings
 from .options import Options
+from .testbed import Testbed
 
 
 class ResultLog:
@@ -21,6 +22,7 @@ class ResultLog:
         self.can_be_resumed = journal is not None and is_resumable
         # By hardware, and then by the case's id.
         self.results: defaultdict[str, dict[str, Result]] = defaultdict(dict)
+        self._saved_gaps: set[Gap] = set()
 
     def restore_results(self, environment: Environment) -> list[Result]:
         """Load and return the results that an interrupted run saved for the hardware of `environment`.
@@ -37,16 +39,20 @@ class ResultLog:
             line.file_run.result.id: line.file_run for line in self._list_earlier_lines(environment) if line.file_run
         }
 
-    def add(self, result: Result, environment: Environment) -> None:
+    def restore_gaps(self, environment: Environment) -> list[Gap]:
+        """Return the gaps that the workers of an interrupted run reported on this hardware."""
+        return [gap for line in self._list_earlier_lines(environment) for gap in line.gaps]
+
+    def add(self, result: Result, testbed: Testbed) -> None:
         """Keep and journal a result, in place of any earlier one for the same case and hardware."""
-        results = self.results[environment.hardware]
+        results = self.results[testbed.environment.hardware]
         results.pop(result.id, None)  # so that the results stay in the order of their arrival
         results[result.id] = result
-        self._write(JournalLine(environment.versions, result))
+        self._write(JournalLine(testbed.environment.versions, result, gaps=self._take_new_gaps(testbed)))
 
-    def add_file_run(self, ran: FileRun, environment: Environment) -> None:
+    def add_file_run(self, ran: FileRun, testbed: Testbed) -> None:
         """Journal how a test file ended, so that a resumed gate need not run it again."""
-        self._write(JournalLine(environment.versions, file_run=ran))
+        self._write(JournalLine(testbed.environment.versions, file_run=ran, gaps=self._take_new_gaps(testbed)))
 
     def add_written_files(self, digests: dict[str, str]) -> None:
         """Save the `digests`, by path, of project files that the run itself wrote, in the file that --resume reads.
@@ -76,6 +82,13 @@ class ResultLog:
                     f"--resume: the run began with {package} {other_versions.pop()}, and the workers have {version}"
                 )
         return lines
+
+    def _take_new_gaps(self, testbed: Testbed) -> list[Gap]:
+        """Return the gaps of a testbed's workers that are not in the journal yet, and count them as saved."""
+        reported = list(testbed.pool.gaps)  # a copy, since the workers' threads add to it
+        new_gaps = [gap for gap in reported if gap not in self._saved_gaps]
+        self._saved_gaps.update(new_gaps)
+        return new_gaps
 
     def _write(self, line: JournalLine) -> None:
         """Append a line to the journal, if there is one."""

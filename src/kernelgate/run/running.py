@@ -286,12 +286,12 @@ class OpenRun:
             testbed.owed.add(result.id)
             earlier = testbed.results.get(result.id)
             if earlier is None or pick_worse_result(earlier, result, testbed.plan) is not earlier:
-                self._log.add(result, testbed.environment)
+                self._log.add(result, testbed)
                 self._show(result)
 
     def save_file_run(self, ran: FileRun) -> None:
         """Save for --resume how a test file ended on the current hardware, before the file is judged."""
-        self._log.add_file_run(ran, self._state.testbeds[-1].environment)
+        self._log.add_file_run(ran, self._state.testbeds[-1])
 
     def restore_file_runs(self) -> dict[str, FileRun]:
         """With --resume, return what `save_file_run` saved for the current hardware, by case id."""
@@ -337,7 +337,7 @@ class OpenRun:
         """Start the first workers of `pool`, and return a `Testbed` of them and the cases that their device can run.
 
         It becomes the run's current testbed. Its cases are noted as needing a result, and with --resume the results
-        saved for its hardware are restored.
+        and gaps saved for its hardware are restored.
         """
         state = self._state
         cases = on_device(state.cases.initial, pool.kind.name)
@@ -371,6 +371,7 @@ class OpenRun:
         state.testbeds.append(testbed)
         self._session.describe_machine(state.testbeds[0].environment)
         self._restore_resumed_results(environment)
+        pool.gaps.update(dict.fromkeys(self._log.restore_gaps(environment)))
         return testbed
 
     def _restore_resumed_results(self, environment: Environment) -> None:

@@ -8,7 +8,7 @@ import msgspec
 
 from ..errors import InfrastructureError, UsageError
 from ..records.adoption import FileRun
-from ..records.result import Result
+from ..records.result import Gap, Result
 from ..redaction import redact_and_escape
 from ..shortening import join_some
 from . import files
@@ -37,6 +37,8 @@ class JournalLine(msgspec.Struct, frozen=True, omit_defaults=True):
     written: dict[str, str] = {}
     # How a test file ended at a gate's head. The gate judges the file only later, and needs more than its result.
     file_run: FileRun | None = None
+    # What the workers could not judge since the line before. A resumed run would not find it again.
+    gaps: list[Gap] = []
 
     @property
     def hardware(self) -> str | None:
