@@ -1,7 +1,7 @@
 """The sentences that say why a measurement differs from another."""
 
 from kernelgate.records.measurement import GpuKernel, Measurement, Summary
-from kernelgate.report.causes import describe_differences
+from kernelgate.report.causes import describe_differences, summarise_differences
 
 
 def test_the_cause_names_the_kernel_that_moved_most_and_what_differs_in_it():
@@ -47,3 +47,12 @@ def test_a_name_or_constant_that_was_cut_for_storing_is_marked():
     [difference] = describe_differences(measured("(8,)"), measured(str((16384,) * 12)), ({}, {}))
     name, _, change = difference.text.partition(": ")
     assert name.endswith("…") and change.startswith("SIZES (8,) → (16384, ") and "16384, …" in change
+
+
+def test_the_summary_names_a_few_of_many_changed_constants():
+    def measured(value):
+        kernel = GpuKernel("attend", 1, 5.0, code="c0de", constants=dict.fromkeys("ABCDE", value))
+        return Measurement({"device_us": Summary.exactly(5)}, kernels=[kernel])
+
+    differences = describe_differences(measured("16"), measured("32"), ({}, {}))
+    assert summarise_differences(differences) == "another A, B, C and 2 more"

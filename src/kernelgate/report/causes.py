@@ -6,12 +6,13 @@ from ..compare.metrics import default_threshold
 from ..records.differences import Difference, DifferenceKind
 from ..records.measurement import MAX_CONSTANT_LENGTH, MAX_KERNEL_NAME_LENGTH, GpuKernel, Measurement
 from ..records.result import Comparison
-from ..shortening import shorten
+from ..shortening import join_some, shorten
 from .formatting import describe_version_changes, format_bytes, format_value
 
 _LOST_ON_THE_HOST = "the device takes no longer, so the time is lost on the host, in the code around the kernels"
 _SAME_LAUNCHES = "it launches the same kernels in the same way, so look at the code around them"
 _MAX_KERNELS_SHOWN = 4
+_MAX_CONSTANTS_SHOWN = 3
 # A change in one kernel's time is mentioned if it is more than this fraction of the whole call's time.
 _NOTICEABLE_FRACTION = 0.01
 _KERNEL_FIELD_LABELS = {
@@ -77,7 +78,7 @@ def summarise_differences(differences: Sequence[Difference]) -> str:
         return "more time on the host"
     constants = sorted({name for difference in differences for name in difference.constants})
     if constants:
-        return f"another {' and '.join(constants)}"
+        return f"another {join_some(constants, _MAX_CONSTANTS_SHOWN)}"
     if DifferenceKind.KERNEL_ADDED in first_by_kind:
         return f"a launch of {_format_kernel_name(first_by_kind[DifferenceKind.KERNEL_ADDED].kernel)}"
     if any("code" in difference.fields for difference in differences):
