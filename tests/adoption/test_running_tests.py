@@ -92,6 +92,10 @@ OTHERS = """
         yield
         raise KeyError("in the teardown")
     def test_teardown(untidy): pass
+    import triton, triton.language as tl
+    @triton.jit
+    def broken(x): tl.load(x).no_such_method()
+    def test_error_in_a_kernel(): broken[(1,)](torch.ones(1, device="cuda"))
 """
 
 
@@ -122,8 +126,9 @@ def test_each_test_ends_as_under_pytest_on_a_gpu(finished):
         "test_expected_to_fail_and_passes": "failed",
         "test_flaky": "failed",
         "test_teardown": "failed",
+        "test_error_in_a_kernel": "failed",
     }, finished.stdout
-    assert len(endings(finished)) == 18
+    assert len(endings(finished)) == 19
 
 
 def test_a_test_that_is_expected_to_fail_gives_no_case(finished):
@@ -133,6 +138,13 @@ def test_a_test_that_is_expected_to_fail_gives_no_case(finished):
 def test_a_failure_has_pytests_own_message(finished):
     assert "assert tensor(4.) == 5" in finished.stdout
     assert "it passed when it was run again, so it is flaky" in finished.stdout
+
+
+def test_an_error_in_a_kernel_ends_with_the_kernels_line(finished):
+    findings = {it["check"]: it for result in finished.results("pytest") for it in result.get("findings", [])}
+    line = OTHERS.splitlines().index("    def broken(x): tl.load(x).no_such_method()") + 1
+    message = findings["checks/check_others.py::test_error_in_a_kernel"]["message"]
+    assert message.endswith(f"at checks/check_others.py:{line}, in broken")
 
 
 SPREAD = """

@@ -257,6 +257,11 @@ def describe_exception(error: BaseException) -> str:
     """Return an exception's type and message, with the innermost line of the project's code that it passed through."""
     text = shorten(_describe_reason_first(error), _MAX_DESCRIPTION)
     text = text.encode(errors="backslashreplace").decode()  # a lone surrogate cannot be sent or stored
+    return add_project_line(text, error)
+
+
+def add_project_line(text: str, error: BaseException) -> str:
+    """Append to a text the innermost line of the project's code that an exception or its causes passed through."""
     root = Path.cwd()
     for frame in reversed(_extract_frames_with_causes(error)):
         file = Path(frame.filename)

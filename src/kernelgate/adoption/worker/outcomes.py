@@ -212,6 +212,8 @@ class _RecordingRunner(PytestRunner):
         if isinstance(error, pytest.Collector.CollectError):
             error = error.__cause__ or error
             message = f"{test_id} cannot be imported: {blame.describe_exception(error)}"
+        else:  # Triton wraps an error in a kernel, so the end of pytest's text may hold only Triton's frames
+            message = blame.add_project_line(message, error)
         for excuse in blame.skip_reason_finders:
             if reason := excuse(error):
                 return _make_skipped_outcome(test_id, reason, Reason.NEEDS_GPU)
