@@ -161,7 +161,7 @@ SELECTION = {
         {
             "mine/a.py": "def three(): return 3",
             "mine/b.py": "from .a import three\nclass B:\n    def go(self): return three()\ndef two(): return 2",
-            DOUBLE: kernel_source("x * importlib.import_module('mine.b').two()", before="import importlib"),
+            DOUBLE: kernel_source("x * pydoc.locate('mine.b').two()", before="import pydoc"),
         },
         ran="",
     ),
@@ -229,6 +229,35 @@ SELECTION = {
         },
         "suites/a.py changes more than",
         fault=FaultKind.WRONG_WITH_LAYOUT,
+    ),
+    "a function that only a check imports by name": Story(
+        1,
+        {"mine/a.py": "def two(): return 3"},
+        OTHER
+        | {
+            "mine/a.py": "def two(): return 2",
+            DOUBLE: kernel_source(
+                "x + x if x.is_contiguous() else x * importlib.import_module('mine.' + 'a').two()",
+                before="import importlib",
+            ),
+        },
+        "may import and call any file",
+        ran="double",
+        fault=FaultKind.WRONG_WITH_LAYOUT,
+    ),
+    "a patch in a file that another operator's call imports by name": Story(
+        1,
+        {"mine/b.py": "from . import a\na.TWO = 3"},
+        OTHER
+        | {
+            "mine/a.py": "TWO = 2",
+            "mine/b.py": "",
+            DOUBLE: kernel_source(cost="cost(); importlib.import_module('mine.b')", before="import importlib"),
+            "mine/other.py": kernel_source("x * a.TWO", name="other", before="from . import a"),
+        },
+        "may alter any module",
+        ran="double other",
+        fault=FaultKind.WRONG_VALUES,
     ),
     "a constant that two find by importlib": Story(
         1,

@@ -8,7 +8,7 @@ For an edited Python file, the rule is coarse so that it is sound:
 - After any other edit, or if a changed function runs on import, it reaches all that import the file.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -124,10 +124,14 @@ class Impact:
                 return ReachingChange(path, f"{how}, and it may import any file")
             if mutated and path in self.imported:
                 return ReachingChange(path, f"{how}, and may alter {mutated[0]}, which it imports")
+        edited = sorted(
+            path for path, edit in change.edits.items() if not edit.is_cosmetic and not is_pytest_file(path)
+        )
+        if edited and usage.imports_when_called:
+            return ReachingChange(edited[0], "changes code, and it may import and call any file")
         if usage.binaries or usage.starts_a_script or change.generated_modules(usage) or change.generated_data(usage):
-            for path, edit in sorted(change.edits.items()):
-                if not edit.is_cosmetic and not is_pytest_file(path):
-                    return ReachingChange(path, "may generate or serve a file that it loads")
+            if edited:
+                return ReachingChange(edited[0], "may generate or serve a file that it loads")
             for path in change.paths_with_role(Role.PINS):
                 return ReachingChange(path, "may pin a tool that builds a file that it loads")
         return None
@@ -152,7 +156,10 @@ def assess_impact(change: Change, on_import: Sequence[Usage], on_call: Sequence[
             import_changes[path] = "is new"
         elif edit.changes_module:
             import_changes[path] = "changes more than the bodies of functions"
-    return Impact(change, import_changes, imported, mutated, _find_global_cause(change))
+    global_cause = _find_global_cause(change)
+    if not global_cause and any(usage.imports_when_called for usage in (*on_import, *on_call)):
+        global_cause = _find_untraced_import(import_changes, on_import)
+    return Impact(change, import_changes, imported, mutated, global_cause)
 
 
 def find_edited_input_source(change: Change, case: Case) -> str:
@@ -186,6 +193,15 @@ def _find_global_cause(change: Change) -> ReachingChange | None:
             return ReachingChange(path, _UNTRACEABLE_ROLES[role])
         if role is Role.PYTHON and path not in change.edits and not is_pytest_file(path):
             return ReachingChange(path, "is deleted, and something may have looked for it")
+    return None
+
+
+def _find_untraced_import(import_changes: Mapping[str, str], on_import: Sequence[Usage]) -> ReachingChange | None:
+    """Return a file whose import may now do something else and was not traced, so that it may patch any module."""
+    traced = {path for usage in on_import for path in usage.imported.values()}
+    for path, how in sorted(import_changes.items()):
+        if path not in traced and not is_pytest_file(path):
+            return ReachingChange(path, f"{how}, and may alter any module if an operator imports it by name")
     return None
 
 

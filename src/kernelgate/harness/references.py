@@ -16,8 +16,10 @@ from .importing import Importer
 from .sides import file_of
 from .torch_internals import find_custom_op_definitions
 
-# Code that uses one of these names may reach a module that it does not import. `ops` is for `torch.ops`.
-_REACHES_ANY_MODULE = {"import_module", "__import__", "modules", "ops"}
+# Code that uses one of these names may load any module.
+_LOADS_ANY_MODULE = {"import_module", "__import__", "resolve_name"}
+# With one of these, it may reach a module that it does not import. `ops` is for `torch.ops`.
+_REACHES_ANY_MODULE = {*_LOADS_ANY_MODULE, "modules", "ops"}
 # With one of these, it may reach any member of a module that it reaches.
 _REACHES_ANY_MEMBER = {"getattr", "vars", "__dict__", "getmembers", "attrgetter"}
 # With one of these, it may reach any global of its own module.
@@ -45,6 +47,8 @@ class ReferenceCollector:
         self.lazy_imports: set[str] = set()
         # The files of those modules that cannot be imported here.
         self.unimportable_files: set[str] = set()
+        # Whether one of those functions may import a module by a computed name.
+        self.may_load_any_module = False
 
     def collect_from(self, roots: Iterable[object]) -> None:
         """Add to `codes` the code of every function of the project that can be reached from `roots`."""
@@ -120,7 +124,8 @@ class ReferenceCollector:
             names.update(code.co_names)
             strings.update(constant for constant in code.co_consts if isinstance(constant, str))
             modules += self._import_lazy_modules(code, function.__globals__)
-        if names & {"import_module", "__import__"}:
+        if names & _LOADS_ANY_MODULE:
+            self.may_load_any_module = True
             self.lazy_imports |= strings
         modules += [value for value in held if type(value) is ModuleType]
         return self.look_up_names(names | strings, function.__globals__, modules)
