@@ -127,7 +127,7 @@ class Impact:
         edited = sorted(
             path for path, edit in change.edits.items() if not edit.is_cosmetic and not is_pytest_file(path)
         )
-        if edited and usage.imports_when_called:
+        if edited and usage.may_load_any_module:
             return ReachingChange(edited[0], "changes code, and it may import and call any file")
         if usage.binaries or usage.starts_a_script or change.generated_modules(usage) or change.generated_data(usage):
             if edited:
@@ -157,7 +157,7 @@ def assess_impact(change: Change, on_import: Sequence[Usage], on_call: Sequence[
         elif edit.changes_module:
             import_changes[path] = "changes more than the bodies of functions"
     global_cause = _find_global_cause(change)
-    if not global_cause and any(usage.imports_when_called for usage in (*on_import, *on_call)):
+    if not global_cause and any(usage.may_load_any_module for usage in (*on_import, *on_call)):
         global_cause = _find_untraced_import(import_changes, on_import)
     return Impact(change, import_changes, imported, mutated, global_cause)
 

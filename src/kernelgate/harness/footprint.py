@@ -94,7 +94,7 @@ class FootprintTracer:
             on_import=self._first_lines_by_path(self._ran_on_import),
             imported=imported,
             imports_by_name=any(_has_dynamic_import(module_files[name]) for name in imported),
-            imports_when_called=references.may_load_any_module,
+            may_load_any_module=references.may_load_any_module,
             mutated={imported[name] for name in library_modules if self.importer.is_mutated(name)},
             packages=packages - _top_level_names(imported) - sys.stdlib_module_names,
             read=self._existing_project_paths(opened | self._opened_by_project) | passed_to_subprocess,

@@ -73,8 +73,8 @@ class Usage(Struct, frozen=True):
     imported: dict[str, str] = {}
     # Whether one of those modules may import further modules by computed names.
     imports_by_name: bool = False
-    # Whether one of `functions` may do so. It can then reach modules that were not even loaded while it was traced.
-    imports_when_called: bool = False
+    # Whether one of `functions` may import a module by a computed name, even one that was not loaded during tracing.
+    may_load_any_module: bool = False
     # The modules whose globals have changed since they were imported, as by a patch or a registration.
     mutated: set[str] = set()
     # The top-level names of the third-party packages that the function imports.

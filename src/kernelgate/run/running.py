@@ -32,7 +32,7 @@ from ..records.case import Case
 from ..records.plan import Plan
 from ..records.requests import StoreUse
 from ..records.result import BLOCKING, INCONCLUSIVE, Reason, Result
-from ..records.run import Environment, Run
+from ..records.run import Run
 from ..records.tree import Tree
 from ..report.overview import add_hardware_to_result
 from ..report.progress import Progress
@@ -370,12 +370,13 @@ class OpenRun:
         )
         state.testbeds.append(testbed)
         self._session.describe_machine(state.testbeds[0].environment)
-        self._restore_resumed_results(environment)
-        pool.gaps.update(dict.fromkeys(self._log.restore_gaps(environment)))
+        self._restore_resumed_results(testbed)
         return testbed
 
-    def _restore_resumed_results(self, environment: Environment) -> None:
-        """With --resume, take over and show the results that the journal holds for this hardware."""
+    def _restore_resumed_results(self, testbed: Testbed) -> None:
+        """With --resume, take over the results and gaps that the journal holds for a testbed, and show the results."""
+        environment = testbed.environment
+        testbed.pool.gaps.update(dict.fromkeys(self._log.restore_gaps(environment)))
         results = self._log.restore_results(environment)
         for result in results:
             self._show(result)
