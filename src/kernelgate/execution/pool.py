@@ -1,7 +1,6 @@
 """Runs a command's work on the leased devices, either with several workers on each or with each held exclusively."""
 
 import dataclasses
-import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +24,7 @@ from .dispatch import Dispatcher, SlotAddress
 from .gpu_groups import GpuGroups
 from .process.supervisor import DeviceLease, TimeLimits
 from .schedule import SchedulingHint, WorkQueue
+from .throttle import MemoryThrottle
 from .timeline import Timeline
 from .worker_slot import WorkerSlot
 
@@ -97,8 +97,7 @@ class Pool:
     groups: GpuGroups = field(default_factory=GpuGroups)
     # Each lease's number on the timeline.
     lease_numbers: dict[DeviceLease, int] = field(default_factory=dict)
-    # How many slots each lease had before memory first ran out on it.
-    _first_slot_counts: dict[DeviceLease, int] = field(default_factory=dict)
+    throttle: MemoryThrottle = field(default_factory=MemoryThrottle)
     # The node that has compiled the code of each group of items.
     _node_of_group: dict[str, str] = field(default_factory=dict)
 
@@ -211,17 +210,6 @@ class Pool:
     def stop(self, from_slot: int = 0) -> None:
         """Kill the workers of the slots numbered `from_slot` and higher, on every device. Later work gets new ones."""
         self._call_on_each_lease(lambda lease, _: lease.stop(from_slot))
-
-    def shed_slots(self, lease: DeviceLease, slots_before: int) -> None:
-        """Take a quarter of a lease's slots away, as a request that began with `slots_before` ran out of memory.
-
-        A quarter of the first number always stay, since some cases are too large even alone.
-        """
-        fewest = math.ceil(self._first_slot_counts.setdefault(lease, slots_before) / 4)
-        # Requests that ran out of memory together count once.
-        if lease.slots == slots_before > fewest:
-            lease.slots = max(slots_before * 3 // 4, fewest)
-            self.fleet.incidents.append("A device got fewer workers, as memory ran out")
 
     def start(self, *also: Tree, first: Callable[[WorkerSlot, Tree], object] = WorkerSlot.start) -> None:
         """Start the workers that will time kernels, all at once, so that none starts while another is timing.

@@ -105,8 +105,11 @@ class WorkerSlot:
         slots_before = self.lease.slots
         with pool.timeline.record_span(self._format_worker_name(tree), activity, request.case.operator.name):
             reply = self._run_on_enough_gpus(number, spec, request)
-        if reply.ran_out_of_memory and self.is_shared:
-            pool.shed_slots(self.lease, slots_before)
+        if self.is_shared:
+            if not reply.ran_out_of_memory:
+                pool.throttle.record_success(self.lease)
+            elif pool.throttle.record_shortage(self.lease, slots_before):
+                pool.fleet.incidents.append("A device got fewer workers, as memory ran out")
         if reply.was_killed and not self.is_last_attempt:
             raise WorkerKilled
         pool.remarks.update(dict.fromkeys(reply.remarks))
