@@ -16,7 +16,7 @@ from kernelgate.manifest.overrides import parse_overrides
 from kernelgate.manifest.ranges import draw_sizes
 from kernelgate.manifest.selection import Selection, on_device
 from kernelgate.manifest.validation import ManifestError, validate
-from kernelgate.manifest.values import case_id
+from kernelgate.manifest.values import call_id, case_id
 from kernelgate.records.case import Range
 
 HEAD = '[ops.a]\nkernel = "k:f"\nreference = "r:f"\ninputs = "i:f"\n'
@@ -198,3 +198,10 @@ def test_a_set_axis_reaches_the_input_maker_and_spares_a_pinned_case(load):
     pinned = '[ops.b]\nkernel = "k:g"\n[[ops.b.correctness]]\ncases = [{ test = "test_b.py::test_g" }]\n'
     cases = load(HEAD + CORRECTNESS + "grid.n = 1\n" + pinned, ["n=7"])
     assert [case.params for case in cases] == [{"n": 7}, {"test": "test_b.py::test_g"}]
+
+
+def test_a_call_of_an_operator_with_a_long_import_path_is_named_by_the_end_of_that_path():
+    ops = [f"{library}_kernels.transformers.relu_squared.LibraryReLUSquared" for library in ("one", "other")]
+    ids = [call_id(op, {"x": [2, 8], "dtype": "float32"}) for op in ops]
+    assert re.fullmatch(r"relu_squared\.LibraryReLUSquared\+\w{8}/dtype:float32/x:\[2x8\]", ids[0])
+    assert ids[0] != ids[1]

@@ -26,6 +26,8 @@ _DTYPE_ALIASES = {
 }
 # What both a shell and pytest's -k take without quoting, less the id's own separators.
 _PLAIN = re.compile(r"[A-Za-z0-9_.+-]{1,48}")
+# The last parts of a dotted path, as many as leave room in a plain id part for a digest.
+_END_OF_PATH = re.compile(r"(?<=\.)[\w.]{1,39}$", re.ASCII)
 _LONGEST_CALL_ID = 100
 
 
@@ -63,13 +65,16 @@ def case_id(op: str, params: Params, mode: str | None = None) -> str:
 def call_id(op: str, params: Params, mode: str | None = None) -> str:
     """Return the case id for a call that was found in a test.
 
-    A long id is cut to its first shape, dtype and a digest.
+    A long id is cut to its first shape, dtype and a digest. An operator that is named by a long import path keeps the
+    end of it, since a library's operators all begin alike.
     """
+    if not _PLAIN.fullmatch(op) and (end := _END_OF_PATH.search(op)):
+        op = f"{end[0]}+{_short_digest(op)}"
     whole = case_id(op, params)
     if len(whole) > _LONGEST_CALL_ID:
         first = next(name for name, value in params.items() if isinstance(value, list))
         kept = case_id(op, {name: params[name] for name in (first, "dtype")})
-        whole = f"{kept}+{hashlib.sha256(whole.encode()).hexdigest()[:8]}"
+        whole = f"{kept}+{_short_digest(whole)}"
     return f"{whole}/{mode}" if mode else whole
 
 
@@ -87,7 +92,12 @@ def _format_id_part(value: Any) -> str:
     test_name = text.partition(".py::")[2] if isinstance(value, str) else ""
     longest = 64 if test_name else 24
     readable = re.sub(r"[^A-Za-z0-9_.]+", "-", test_name or text).strip("-")[:longest]
-    return f"{readable}+{hashlib.sha256(exact.encode()).hexdigest()[:8]}"
+    return f"{readable}+{_short_digest(exact)}"
+
+
+def _short_digest(text: str) -> str:
+    """Return eight hexadecimal digits that tell a text from others which are shortened alike."""
+    return hashlib.sha256(text.encode()).hexdigest()[:8]
 
 
 def _require_storable(value: Any, key: str) -> None:
