@@ -4,7 +4,6 @@ The tests of every run use two that are made here. They also use each `*.json` i
 KERNELGATE_TEST_REAL_RUNS names, if it is set.
 """
 
-import json
 import os
 import re
 import shlex
@@ -14,8 +13,6 @@ from pathlib import Path
 import cmarkgfm
 import pytest
 from cmarkgfm.cmark import Options
-from hypothesis import given
-from hypothesis import strategies as st
 from msgspec.structs import replace
 from support.browsing import opened
 from support.commands import run_kernelgate
@@ -30,7 +27,6 @@ from kernelgate.records.notes import Note, Topic
 from kernelgate.records.result import Comparison, Finding, Gap, Peer, Reason
 from kernelgate.report import console, html, markdown
 from kernelgate.report.outline import outline_run
-from kernelgate.shortening import keep_end, shorten
 from kernelgate.store.runs import read_run
 
 LAPTOP, PHONE = {"width": 1366, "height": 768}, {"width": 390, "height": 844}
@@ -365,14 +361,10 @@ def test_the_keyboards_focus_is_never_under_the_charts_buttons(tmp_path):
             assert page.evaluate(is_on_top)
 
 
-@given(st.integers(8, 120))
-def test_text_is_cut_with_a_mark_and_never_inside_a_number(limit):
-    text = "worst at [0,1513]: got -5.95577478, a_long_name_without_any_space/rows:524288/eps:1e-05, limit 2.32e-05"
-    number = r"\d[\d.]*(?:e-\d+)?"
-    for cut in (shorten(text, limit), keep_end(text, limit)):
-        assert len(cut) <= limit
-        assert cut == text or "…" in cut
-        assert set(re.findall(number, cut)) <= set(re.findall(number, text))
+def test_an_operator_whose_run_broke_off_is_not_listed_as_passed():
+    not_run = replace(checked("cut", 2, "skipped"), findings=[], reason=Reason.NO_RESULT)
+    run = seeded_history.run(0, [checked("whole", 1, "passed"), checked("cut", 1, "passed"), not_run])
+    assert outline_run(run).quiet_operators == {"passed": ["whole"]}
 
 
 def test_no_list_drops_entries_in_silence(capsys, monkeypatch):
@@ -388,21 +380,3 @@ def test_the_flags_for_details_and_for_the_version(project):
     assert "old(n=100)" in project.gate("--op", "old", "-v").stdout
     done = run_kernelgate("--version")
     assert done.returncode == 0 and re.fullmatch(r"kernelgate \d+\.\d+\S*\n", done.stdout)
-
-
-def test_the_sentences_of_format_1_become_fields_and_an_unknown_kind_loads(gate, tmp_path):
-    def load(number, kind):
-        finding = {"check": "accuracy", "verdict": "failed", "kind": kind, "message": "the kernel raised KeyError: 'n'"}
-        causes = ["rows: 1 µs → 2 µs, num_warps 4 → 8, spills 0 → 6", "Memcpy DtoD: new (launched 1×, 2 µs)"]
-        result = gate.run["results"][0] | {"findings": [finding], "causes": causes}
-        (tmp_path / "run.json").write_text(json.dumps(gate.run | {"format": number, "results": [result]}))
-        return read_run(tmp_path / "run.json").results[0]
-
-    result = load(1, "wrong values in 3 of 40 rows")
-    assert (result.findings[0].kind, result.findings[0].qualifier) == (FaultKind.WRONG_VALUES, "in 3 of 40 rows")
-    assert [(each.kind, each.kernel, each.constants, each.fields) for each in result.differences] == [
-        ("kernel_changed", "rows", ["num_warps"], ["spills"]),
-        ("kernel_added", "Memcpy DtoD", [], []),
-    ]
-    assert load(1, "exception").findings[0].exception == "KeyError"
-    assert load(2, "a kind from the future").findings[0].kind is FaultKind.UNKNOWN

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ..records.case import OWN_TESTS
 from ..records.metrics import metric
 from ..records.notes import Topic
-from ..records.result import Result, Verdict
+from ..records.result import Reason, Result, Verdict
 from ..records.run import LeftOut, Run, Scope
 from . import overview
 from .formatting import format_count
@@ -24,7 +24,7 @@ class OperatorSummary:
     verdict: Verdict
     # Such as "1 failed, 20 passed".
     tally: str
-    # Whether some of its cases were judged, and none has a problem, old or new.
+    # Whether some of its cases were judged, none has a problem, old or new, and none is still without a result.
     has_passed: bool
     checks: list[str]
     # The checks that ran on none of its cases, each with why the first case skipped it.
@@ -73,11 +73,12 @@ def _summarise_operator(op: str, results: Sequence[Result], lacks: list[str], gu
             if finding.check not in checks:
                 missing_checks.setdefault(finding.check, finding.message)
     has_failure = any(overview.is_problem(result) or overview.is_old_failure(result) for result in results)
+    is_unfinished = any(result.reason == Reason.NO_RESULT for result in results)
     return OperatorSummary(
         op=op,
         verdict=results[0].verdict,
         tally=tally,
-        has_passed=not has_failure and any(map(overview.has_run, results)),
+        has_passed=not has_failure and not is_unfinished and any(map(overview.has_run, results)),
         checks=list(checks),
         missing_checks=missing_checks,
         thresholds=_describe_thresholds(results),
