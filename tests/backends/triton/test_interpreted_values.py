@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 from support.commands import environment
+from support.projects import SampleProject, sample_entry
 
 PROGRAM = """
 import json, torch, triton, triton.language as tl
@@ -32,3 +33,10 @@ def test_nan_as_an_integer_a_sign_bit_and_a_constexpr_by_its_full_name_are_as_wh
     (tmp_path / "program.py").write_text(PROGRAM)
     printed = subprocess.check_output([sys.executable, tmp_path / "program.py"], env=environment(TRITON_INTERPRET="1"))
     assert json.loads(printed) == [0, -(2**63), -(2**31), 2, 7, 7]
+
+
+def test_a_failed_static_assertion_says_what_it_asserts(tmp_path):
+    table = {"module": "raising", "reference": "reference", "correctness": 'cases = [{ mode = "negated" }]'}
+    project = SampleProject(tmp_path, sample_entry("static_assert", "static_assert", **table))
+    finished = project.kernelgate("correctness", "--quick", "--workers", "0")
+    assert 'tl.static_assert(MODE != "negated"), in _refuse_negation' in finished.result("static_assert")["message"]

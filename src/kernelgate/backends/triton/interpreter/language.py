@@ -5,6 +5,7 @@ import functools
 import inspect
 import operator
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -109,7 +110,11 @@ def _static_assert(cond: Any, msg: str = "") -> None:
     """Replace `tl.static_assert`: raise the compiler's own error if `cond` is false, which autotuners catch."""
     if not cond:
         failure = internal("compiler.errors:CompileTimeAssertionFailure")
-        raise failure(None, ast.Pass(), msg or "a static assertion failed")
+        caller = traceback.extract_stack(limit=2)[0]
+        error = failure(None, ast.Pass(), msg)
+        # Without the function's source, Triton's own message would begin with "<source unavailable>".
+        error.message = f"{msg or caller.line}, in {caller.name}"
+        raise error
 
 
 class _KernelHelpers:
