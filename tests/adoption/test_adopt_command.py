@@ -387,3 +387,52 @@ def test_an_epsilon_that_the_tests_reference_lacks_is_no_fault_and_a_wrong_one_i
         result = finished.result(op)
         assert (result["verdict"], f"reference leaves out {name}" in result["message"]) == ("passed", True), result
     assert finished.result("squared")["message"].startswith("wrong on small values")
+
+
+TWO_PASSES = """
+    import torch, triton, triton.language as tl
+
+    @triton.jit
+    def _double(x_ptr, y_ptr):
+        tl.store(y_ptr + tl.arange(0, 8), 2 * tl.load(x_ptr + tl.arange(0, 8)))
+
+    def launch(x):
+        y = torch.empty(8, device=x.device)
+        _double[(1,)](x.contiguous(), y)
+        return y
+
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: launch(x))
+        backward = staticmethod(lambda ctx, dy: launch(torch.empty(8, device=dy.device)))
+
+    def double_each_element(x): return Double.apply(x)
+"""
+TWO_PASSES_TESTS = """
+    import torch
+    from a_library_whose_name_is_rather_long import double_each_element
+
+    def test_forward():
+        x = torch.randn(8)
+        torch.testing.assert_close(double_each_element(x), 2 * x)
+
+    def test_backward():
+        x = torch.randn(8, requires_grad=True)
+        double_each_element(x).backward(torch.randn(8))
+        assert x.grad.shape == x.shape
+"""
+
+
+def test_a_call_with_a_backward_pass_is_checked_beside_its_twin_without_one(tmp_path):
+    project = SampleProject(tmp_path, 'tests = [{ path = "test_double.py", adopt = true }]')
+    project.write("a_library_whose_name_is_rather_long.py", TWO_PASSES)
+    project.write("test_double.py", TWO_PASSES_TESTS)
+    finished = project.kernelgate("correctness", *HERE)
+    by_test = {result["found_in"].partition("::")[2]: result for result in finished.run["results"][1:]}
+    assert {test: result["verdict"] for test, result in by_test.items()} == {
+        "test_forward": "passed",
+        "test_backward": "failed",
+    }
+    assert "/forward_only:true/" in by_test["test_forward"]["id"]
+    for result in by_test.values():
+        again = project.kernelgate("correctness", "--case", result["id"], *HERE)
+        assert [(each["id"], each["verdict"]) for each in again.run["results"]] == [(result["id"], result["verdict"])]

@@ -22,6 +22,7 @@ from .call_selection import select_calls_to_check, select_calls_to_time
 
 # A call whose rehearsal fails makes room for another, so calls are selected this many times.
 _SELECTION_ROUNDS = 3
+_FORWARD_ONLY_PARAM = {"forward_only": True}
 # By `SeenCall.key`: a call's rehearsal, or the result that says why it could not be rehearsed.
 Rehearsals = dict[str, Rehearsal | Result]
 
@@ -47,6 +48,7 @@ def select_and_rehearse(
     for call in calls:
         if not call.obstacle:
             groups[call.caller.file, call.caller.is_script, call.kernel].append(call)
+    distinct_groups = [_mark_forward_only_twins(group) for group in groups.values()]
     tested_kernels = {call.kernel for call in calls if not call.caller.is_script}
 
     rehearsals: Rehearsals = {}
@@ -54,7 +56,7 @@ def select_and_rehearse(
     selection: list[SelectedCall] = []
     for _ in range(_SELECTION_ROUNDS):
         selection = []
-        for group in groups.values():
+        for group in distinct_groups:
             selection += _select_in_group(testbed, _drop_unusable_calls(group, rehearsals), tested_kernels)
         ever_selected |= {(selected.call.key, selected.kind): selected for selected in selection}
         unrehearsed = {
@@ -65,6 +67,22 @@ def select_and_rehearse(
     usable = [selected for selected in selection if isinstance(rehearsals[selected.call.key], Rehearsal)]
     failed = [selected for selected in ever_selected.values() if isinstance(rehearsals[selected.call.key], Result)]
     return usable + failed, rehearsals
+
+
+def _mark_forward_only_twins(calls: Sequence[SeenCall]) -> list[SeenCall]:
+    """Return one file's calls of an operator, with a further parameter for those that only a backward pass tells apart.
+
+    A file often tests the outputs in one function and the gradients in another, on the same shapes. Each test has a
+    reference for its own part at most, so the two calls must be able to become two cases, with two ids.
+    """
+    differentiated = {repr(call.params) for call in calls if call.is_differentiated}
+    marked = []
+    for call in calls:
+        if not call.is_differentiated and repr(call.params) in differentiated:
+            marked.append(replace(call, params=call.params | _FORWARD_ONLY_PARAM))
+        else:
+            marked.append(call)
+    return marked
 
 
 def _select_in_group(

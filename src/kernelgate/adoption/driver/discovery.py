@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from msgspec.structs import replace
 
 from ...manifest.selection import on_device
-from ...manifest.values import case_id
+from ...manifest.values import call_id
 from ...records.adoption import FileRun, Rehearsal, SeenCall, union_of_lines
 from ...records.case import Caller, Case, TestFile
 from ...records.notes import Note, Topic
@@ -245,7 +245,7 @@ class Discovery:
         options = self.testbed.options
         if options.ops and op not in options.ops:
             return False
-        prefix = f"{case_id(op, {})}/"
+        prefix = f"{call_id(op, {})}/"
         return not options.case_ids or any(wanted.startswith(prefix) for wanted in options.case_ids)
 
     def _may_have_selected_calls(self, origin: Origin, path: str) -> bool:
