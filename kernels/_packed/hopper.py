@@ -39,6 +39,7 @@ _JOB_FIELDS = gl.constexpr(16)
 _MAX_TOKENS = gl.constexpr(MAX_TOKENS)
 _BLOCK_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=5)
 _barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # its name in Triton 3.6
+_tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # its name up to Triton 3.7
 
 
 class PipelineShape(NamedTuple):
@@ -86,9 +87,7 @@ def _start_tma_copy(source: gl.tuple, head: Scalar, first: Scalar, buffer: Share
     the barrier on which its readers wait.
     """
     descriptor, start, length = source
-    tma.async_copy_global_to_shared(
-        descriptor, [_MAX_TOKENS, start + length, head, _MAX_TOKENS - length + first, 0], full, buffer
-    )
+    _tma_load(descriptor, [_MAX_TOKENS, start + length, head, _MAX_TOKENS - length + first, 0], full, buffer)
 
 
 @gluon.jit

@@ -13,6 +13,8 @@ HOPPER_HEAD_SIZE = 128
 _MAX_TOKEN_STRIDE = 1 << 24  # offsets within a tile of 128 rows are 32-bit, which saves registers
 _MAX_HEADS = _MAX_TOKEN_STRIDE // MAX_HEAD_SIZE
 _HOPPER_SHARED_BYTES = 227 * 1024
+# Gluon changes from release to release, so its kernels are kept to those that they have been run with.
+GLUON_RELEASES = ("3.6.", "3.7.")
 
 
 def require_packed(**tensors: torch.Tensor) -> None:
@@ -88,11 +90,9 @@ def has_large_shared_memory(device: torch.device) -> bool:
 
 @cache
 def _is_hopper(device: torch.device) -> bool:
-    """Return whether the device is a Hopper GPU, and Triton is the release that the Gluon kernels were written for."""
-    # Gluon changes from release to release, so its kernels are kept to the one that they have been run with.
-    is_tested_triton = triton.__version__.startswith("3.6.")
+    """Return whether the device is a Hopper GPU, and Triton is a release that the Gluon kernels have run with."""
     return (
-        is_tested_triton
+        triton.__version__.startswith(GLUON_RELEASES)
         and device.type == "cuda"
         and not torch.version.hip
         and torch.cuda.get_device_capability(device)[0] == 9

@@ -32,8 +32,9 @@ def test_every_operator_compiles_for_an_h100():
     assert compiled(first.values()) >= set(KERNELS.split())
 
 
-@pytest.mark.parametrize("folders", [[], [REPOSITORY / ".tools/triton-3.6.0"]], ids=["installed", "3.6"])
-def test_the_hopper_kernels_compile_with_their_products_overlapped(folders):
+@pytest.mark.parametrize("version", ["installed", "3.6.0", "3.9.0"])
+def test_the_hopper_kernels_compile_with_their_products_overlapped(version):
+    folders = [] if version == "installed" else [REPOSITORY / f".tools/triton-{version}"]
     if not all(folder.is_dir() for folder in folders):
         pytest.skip(".ci/run installs it")
     cases = project.load(*project.locate(REPOSITORY), device_kinds()).cases
