@@ -407,14 +407,16 @@ TWO_PASSES = """
 
     def double_each_element(x): return Double.apply(x)
 """
-TWO_PASSES_TESTS = """
+IMPORTS_TWO_PASSES = """
     import torch
     from a_library_whose_name_is_rather_long import double_each_element
-
+"""
+FORWARD_TEST = """
     def test_forward():
         x = torch.randn(8)
         torch.testing.assert_close(double_each_element(x), 2 * x)
-
+"""
+BACKWARD_TEST = """
     def test_backward():
         x = torch.randn(8, requires_grad=True)
         double_each_element(x).backward(torch.randn(8))
@@ -422,17 +424,16 @@ TWO_PASSES_TESTS = """
 """
 
 
-def test_a_call_with_a_backward_pass_is_checked_beside_its_twin_without_one(tmp_path):
-    project = SampleProject(tmp_path, 'tests = [{ path = "test_double.py", adopt = true }]')
+@pytest.mark.parametrize("files", [[FORWARD_TEST + BACKWARD_TEST], [FORWARD_TEST, BACKWARD_TEST]], ids=["one", "two"])
+def test_a_call_with_a_backward_pass_is_checked_beside_its_twin_without_one(tmp_path, files):
+    project = SampleProject(tmp_path, 'tests = [{ path = "tests", adopt = true }]')
     project.write("a_library_whose_name_is_rather_long.py", TWO_PASSES)
-    project.write("test_double.py", TWO_PASSES_TESTS)
+    for number, tests in enumerate(files):
+        project.write(f"tests/test_{number}.py", IMPORTS_TWO_PASSES + tests)
     finished = project.kernelgate("correctness", *HERE)
-    by_test = {result["found_in"].partition("::")[2]: result for result in finished.run["results"][1:]}
-    assert {test: result["verdict"] for test, result in by_test.items()} == {
-        "test_forward": "passed",
-        "test_backward": "failed",
-    }
-    assert "/forward_only:true/" in by_test["test_forward"]["id"]
-    for result in by_test.values():
+    calls = finished.run["results"][len(files) :]
+    verdicts = {result["found_in"].partition("::")[2]: result["verdict"] for result in calls}
+    assert verdicts == {"test_forward": "passed", "test_backward": "failed"}
+    for result in calls:
         again = project.kernelgate("correctness", "--case", result["id"], *HERE)
         assert [(each["id"], each["verdict"]) for each in again.run["results"]] == [(result["id"], result["verdict"])]

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from ...manifest.contracts import Contract
 from ...manifest.values import call_id
-from ...records.adoption import REFERENCE_FROM_TEST, Rehearsal, SeenCall
+from ...records.adoption import BACKWARD_PARAM, REFERENCE_FROM_TEST, Rehearsal, SeenCall
 from ...records.case import Case, Device, Kind, Mode, Operator
 from ...records.requests import Rehearse
 from ...records.result import Result
@@ -22,7 +22,6 @@ from .call_selection import select_calls_to_check, select_calls_to_time
 
 # A call whose rehearsal fails makes room for another, so calls are selected this many times.
 _SELECTION_ROUNDS = 3
-_FORWARD_ONLY_PARAM = {"forward_only": True}
 # By `SeenCall.key`: a call's rehearsal, or the result that says why it could not be rehearsed.
 Rehearsals = dict[str, Rehearsal | Result]
 
@@ -48,7 +47,6 @@ def select_and_rehearse(
     for call in calls:
         if not call.obstacle:
             groups[call.caller.file, call.caller.is_script, call.kernel].append(call)
-    distinct_groups = [_mark_forward_only_twins(group) for group in groups.values()]
     tested_kernels = {call.kernel for call in calls if not call.caller.is_script}
 
     rehearsals: Rehearsals = {}
@@ -56,7 +54,7 @@ def select_and_rehearse(
     selection: list[SelectedCall] = []
     for _ in range(_SELECTION_ROUNDS):
         selection = []
-        for group in distinct_groups:
+        for group in groups.values():
             selection += _select_in_group(testbed, _drop_unusable_calls(group, rehearsals), tested_kernels)
         ever_selected |= {(selected.call.key, selected.kind): selected for selected in selection}
         unrehearsed = {
@@ -67,22 +65,6 @@ def select_and_rehearse(
     usable = [selected for selected in selection if isinstance(rehearsals[selected.call.key], Rehearsal)]
     failed = [selected for selected in ever_selected.values() if isinstance(rehearsals[selected.call.key], Result)]
     return usable + failed, rehearsals
-
-
-def _mark_forward_only_twins(calls: Sequence[SeenCall]) -> list[SeenCall]:
-    """Return one file's calls of an operator, with a further parameter for those that only a backward pass tells apart.
-
-    A file often tests the outputs in one function and the gradients in another, on the same shapes. Each test has a
-    reference for its own part at most, so the two calls must be able to become two cases, with two ids.
-    """
-    differentiated = {repr(call.params) for call in calls if call.is_differentiated}
-    marked = []
-    for call in calls:
-        if not call.is_differentiated and repr(call.params) in differentiated:
-            marked.append(replace(call, params=call.params | _FORWARD_ONLY_PARAM))
-        else:
-            marked.append(call)
-    return marked
 
 
 def _select_in_group(
@@ -97,12 +79,14 @@ def _select_in_group(
         return
     options, caller, kernel = testbed.options, calls[0].caller, calls[0].kernel
     to_check = select_calls_to_check(calls, testbed.plan.lines)
-    to_time = select_calls_to_time(calls)
+    # A perf case's mode says which pass is timed, so its id, and its baseline, need not depend on the test's passes.
+    timeable = [_drop_backward_param(call) for call in calls]
+    to_time = select_calls_to_time(timeable)
     if options.case_ids:  # a case that is asked for may have been selected for a line that had changed at the time
         op = testbed.project.contracts.name_of(kernel)
         ids_without_mode = {case_id.rpartition("/")[0] for case_id in options.case_ids}
         to_check = _find_calls_by_id(op, (*to_check, *calls), options.case_ids)
-        to_time = _find_calls_by_id(op, (*to_time, *calls), ids_without_mode)
+        to_time = _find_calls_by_id(op, (*to_time, *timeable), ids_without_mode)
 
     # A script that the manifest names by itself also gives checks to an operator that no test calls.
     gives_checks = not caller.is_script or (caller.name in testbed.project.benchmarks and kernel not in tested_kernels)
@@ -110,6 +94,11 @@ def _select_in_group(
         yield from (SelectedCall(call, "correctness") for call in to_check)
     if options.selects_calls_to_time:
         yield from (SelectedCall(call, "perf") for call in to_time)
+
+
+def _drop_backward_param(call: SeenCall) -> SeenCall:
+    """Return a call without the parameter which says that a backward pass went through it."""
+    return replace(call, params={name: value for name, value in call.params.items() if name != BACKWARD_PARAM})
 
 
 def _find_calls_by_id(op: str, calls: Iterable[SeenCall], case_ids: Collection[str]) -> list[SeenCall]:

@@ -11,12 +11,12 @@ from msgspec.structs import replace
 
 from ...harness.inputs import Inputs
 from ...harness.nested import leaves, output_tensors
-from ...records.adoption import Lines, SeenCall, union_of_lines
+from ...records.adoption import BACKWARD_PARAM, Lines, SeenCall, union_of_lines
 from ...records.case import Caller, Params, is_dtype_key
 from .callees import CalleeIndex
 from .listening import CallListener, WatchedCall, WatchedLaunch
 
-# For one operator in one test or script.
+# For one operator in one test or script, with a backward pass and again without.
 _MAX_DISTINCT_CALLS = 64
 _MAX_LIST_OPTION_LENGTH = 8
 _MAX_TEXT_LENGTH = 80
@@ -101,19 +101,15 @@ class CallLog(CallListener):
     def list_operator_calls(self, outermost: Iterable[WatchedCall]) -> list[SeenCall]:
         """Return a record of each distinct operator call in the call trees `outermost`.
 
-        Of calls with the same shapes and options, the first is kept, or the first whose gradients are taken.
+        Of calls with the same parameters, the first is kept.
         """
-        calls_by_path: dict[str, dict[str, SeenCall]] = {}
+        groups: dict[tuple[str, bool], dict[str, SeenCall]] = {}
         for call in self._select_operator_calls(outermost):
             record = self._build_record(call)
-            distinct = calls_by_path.setdefault(call.path, {})
-            key = repr(record.params)
-            if key not in distinct:
-                if len(distinct) < _MAX_DISTINCT_CALLS:
-                    distinct[key] = record
-            elif record.is_differentiated and not distinct[key].is_differentiated:
-                distinct[key] = record
-        return [record for distinct in calls_by_path.values() for record in distinct.values()]
+            distinct = groups.setdefault((call.path, record.is_differentiated), {})
+            if len(distinct) < _MAX_DISTINCT_CALLS:
+                distinct.setdefault(repr(record.params), record)
+        return [record for distinct in groups.values() for record in distinct.values()]
 
     def _select_operator_calls(self, calls: Iterable[WatchedCall]) -> Iterator[WatchedCall]:
         """Walk trees of nested calls, and yield the calls at the level that is to be tested as an operator.
@@ -137,6 +133,9 @@ class CallLog(CallListener):
         """Return a summary of a logged call for the main process: its shapes, options, kernels and source lines."""
         details = self._details[call]
         is_differentiated = details.has_gradients and call.path in self._differentiated_paths
+        params = dict(details.params)
+        if is_differentiated:
+            params[BACKWARD_PARAM] = True
         import_folder = self._callees.find_import_folder(call.module_name)
         specialisations: set[str] = set()
         for launch in call.launches:
@@ -144,7 +143,7 @@ class CallLog(CallListener):
         return SeenCall(
             kernel=call.path,
             caller=replace(details.caller, call=call.number, import_folder=import_folder),
-            params=details.params,
+            params=params,
             is_own=self._callees.is_project_module(call.module_name),
             input_bytes=details.input_bytes,
             is_differentiated=is_differentiated,
