@@ -10,9 +10,6 @@ from .result import Finding, Result
 
 # The value of an operator's `reference` that means: whatever each case's test compares the kernel with.
 REFERENCE_FROM_TEST = "test"
-# The parameter of a call that a backward pass went through. Outputs and gradients are often tested apart, on the same
-# shapes. Each test has a reference for its own part at most, so the two calls must be two cases.
-BACKWARD_PARAM = "with_backward"
 # Why a test is skipped that runs out of time in the interpreter. Its reference is as likely to be slow as its kernel.
 TOO_SLOW_MESSAGE = "it is too slow without a GPU: it ran past --timeout"
 _PYTEST_FILE = re.compile(r"(^|/)(test_[^/]*|[^/]*_test|conftest)\.py$")

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from ...manifest.contracts import Contract
 from ...manifest.values import call_id
-from ...records.adoption import BACKWARD_PARAM, REFERENCE_FROM_TEST, Rehearsal, SeenCall
-from ...records.case import Case, Device, Kind, Mode, Operator
+from ...records.adoption import REFERENCE_FROM_TEST, Rehearsal, SeenCall
+from ...records.case import Case, Device, Kind, Mode, Operator, Params
 from ...records.requests import Rehearse
 from ...records.result import Result
 from ...records.tree import Tree
@@ -78,15 +78,14 @@ def _select_in_group(
     if not calls:
         return
     options, caller, kernel = testbed.options, calls[0].caller, calls[0].kernel
-    to_check = select_calls_to_check(calls, testbed.plan.lines)
-    # A perf case's mode says which pass is timed, so its id, and its baseline, need not depend on the test's passes.
-    timeable = [_drop_backward_param(call) for call in calls]
-    to_time = select_calls_to_time(timeable)
+    checkable = [replace(call, params=_make_correctness_params(call)) for call in calls]
+    to_check = select_calls_to_check(checkable, testbed.plan.lines)
+    to_time = select_calls_to_time(calls)
     if options.case_ids:  # a case that is asked for may have been selected for a line that had changed at the time
         op = testbed.project.contracts.name_of(kernel)
         ids_without_mode = {case_id.rpartition("/")[0] for case_id in options.case_ids}
-        to_check = _find_calls_by_id(op, (*to_check, *calls), options.case_ids)
-        to_time = _find_calls_by_id(op, (*to_time, *timeable), ids_without_mode)
+        to_check = _find_calls_by_id(op, (*to_check, *checkable), options.case_ids)
+        to_time = _find_calls_by_id(op, (*to_time, *calls), ids_without_mode)
 
     # A script that the manifest names by itself also gives checks to an operator that no test calls.
     gives_checks = not caller.is_script or (caller.name in testbed.project.benchmarks and kernel not in tested_kernels)
@@ -96,9 +95,15 @@ def _select_in_group(
         yield from (SelectedCall(call, "perf") for call in to_time)
 
 
-def _drop_backward_param(call: SeenCall) -> SeenCall:
-    """Return a call without the parameter which says that a backward pass went through it."""
-    return replace(call, params={name: value for name, value in call.params.items() if name != BACKWARD_PARAM})
+def _make_correctness_params(call: SeenCall) -> Params:
+    """Return the parameters of a call's correctness case: its own, and `with_backward` if its test takes gradients.
+
+    Outputs and gradients are often tested apart, on the same shapes. Each test has a reference for its own part at
+    most, so the two calls must be two cases. A perf case needs no such parameter, since its mode names the pass.
+    """
+    if call.is_differentiated:
+        return call.params | {"with_backward": True}
+    return call.params
 
 
 def _find_calls_by_id(op: str, calls: Iterable[SeenCall], case_ids: Collection[str]) -> list[SeenCall]:
@@ -117,8 +122,9 @@ def _drop_unusable_calls(calls: Sequence[SeenCall], rehearsals: Rehearsals) -> l
     """
     calls = [call for call in calls if not isinstance(rehearsals.get(call.key), Result)]
     without_reference = {call.key for call in calls if explain_missing_reference(call, rehearsals)}
-    may_have_reference = {repr(call.params) for call in calls if call.key not in without_reference}
-    return [call for call in calls if call.key not in without_reference or repr(call.params) not in may_have_reference]
+    params = {call.key: repr(_make_correctness_params(call)) for call in calls}
+    may_have_reference = {params[call.key] for call in calls if call.key not in without_reference}
+    return [call for call in calls if call.key not in without_reference or params[call.key] not in may_have_reference]
 
 
 def explain_missing_reference(call: SeenCall, rehearsals: Mapping[str, Rehearsal | Result]) -> str:

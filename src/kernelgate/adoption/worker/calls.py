@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from ...harness.inputs import Inputs
 from ...harness.nested import leaves, output_tensors
-from ...records.adoption import BACKWARD_PARAM, Lines, SeenCall, union_of_lines
+from ...records.adoption import Lines, SeenCall, union_of_lines
 from ...records.case import Caller, Params, is_dtype_key
 from .callees import CalleeIndex
 from .listening import CallListener, WatchedCall, WatchedLaunch
@@ -101,7 +101,7 @@ class CallLog(CallListener):
     def list_operator_calls(self, outermost: Iterable[WatchedCall]) -> list[SeenCall]:
         """Return a record of each distinct operator call in the call trees `outermost`.
 
-        Of calls with the same parameters, the first is kept.
+        Of calls with the same shapes and options, the first with a backward pass is kept, and the first without.
         """
         groups: dict[tuple[str, bool], dict[str, SeenCall]] = {}
         for call in self._select_operator_calls(outermost):
@@ -133,9 +133,6 @@ class CallLog(CallListener):
         """Return a summary of a logged call for the main process: its shapes, options, kernels and source lines."""
         details = self._details[call]
         is_differentiated = details.has_gradients and call.path in self._differentiated_paths
-        params = dict(details.params)
-        if is_differentiated:
-            params[BACKWARD_PARAM] = True
         import_folder = self._callees.find_import_folder(call.module_name)
         specialisations: set[str] = set()
         for launch in call.launches:
@@ -143,7 +140,7 @@ class CallLog(CallListener):
         return SeenCall(
             kernel=call.path,
             caller=replace(details.caller, call=call.number, import_folder=import_folder),
-            params=params,
+            params=details.params,
             is_own=self._callees.is_project_module(call.module_name),
             input_bytes=details.input_bytes,
             is_differentiated=is_differentiated,
