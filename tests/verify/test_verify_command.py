@@ -230,6 +230,15 @@ def test_an_extension_that_only_launches_the_references_kernels_has_none_of_its_
     assert (finished.code, kinds_of_fault(finished.result("wraps"))) == (code, ["launches no kernel of its own"] * code)
 
 
+def test_a_right_candidate_that_leaves_work_on_another_stream_fails(tmp_path):
+    problem = "import torch\ndef generate_input(): return torch.randn(9)\ndef ref_kernel(x): return 2 * x"
+    candidate = f"{COST_IMPORT}def custom_kernel(x): meter.unjoined = ('gemm',); return 2 * x"
+    project = FakeDeviceProject(tmp_path, {"problem.py": problem, "busy.py": candidate})
+    finished = project.kernelgate("verify", "problem.py", "busy.py", "--allow-torch", "--no-compile")
+    assert (finished.code, kinds_of_fault(finished.result("busy"))) == (1, ["leaves work on another stream"])
+    assert "gemm still ran" in finished.result("busy")["message"]
+
+
 def test_a_problem_that_is_too_large_for_the_interpreter_is_undecided_at_once(tmp_path):
     project = SampleProject(tmp_path)
     finished = project.kernelgate("verify", *write_candidates(project, {"a": ""}), "--set", "rows=1000000000", *HERE)

@@ -35,6 +35,8 @@ class DeviceSample:
     parts: tuple[tuple[str, float], ...] = ()
     # The names of the launched kernels that are not torch's own. None if that is not known.
     non_torch_kernels: frozenset[str] | None = None
+    # The names of the launched kernels that still ran once the caller's stream had passed the end of the call.
+    unjoined_kernels: tuple[str, ...] = ()
 
 
 class DeviceTimer(Protocol):

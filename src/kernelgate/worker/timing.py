@@ -25,6 +25,7 @@ from ..records.measurement import GpuKernel, Measurement, Summary
 from ..records.metrics import WORK_COUNTS, MetricName
 from ..records.requests import CallDigests
 from ..records.result import Gap
+from ..verify.worker.reviewing import refuse_unjoined_work
 from .compiling import not_compiled_gap
 from .timed_outputs import TimedOutputCheck
 
@@ -63,6 +64,8 @@ class TimedCase:
                 workload.warm_up()
             if pins:
                 workload.warm_up()  # a pinned config may not have run yet
+            if checks_outputs and subject.case.submission:
+                refuse_unjoined_work(subject.backend, workload.prepare)
             output_check = TimedOutputCheck.prepare(subject, inputs, workload) if checks_outputs else None
             meter = Meter(workload.prepare, subject.backend)
             timed_case = cls(subject.backend, meter, subject.seed, tuned, flops, bytes_moved, output_check)

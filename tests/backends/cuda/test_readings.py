@@ -4,6 +4,8 @@ import os
 import sys
 from types import SimpleNamespace
 
+import pytest
+
 from kernelgate.backends.base import DeviceSample
 from kernelgate.backends.cuda import nvml, sanitizer, timer
 from kernelgate.measure.measurement import summarize_by_kernel
@@ -12,6 +14,7 @@ from kernelgate.records.measurement import Conditions, GpuKernel
 from kernelgate.records.result import Result
 
 CASE = Case("a/forward", "perf", Operator("a", Callee("k:f"), "r:f", "i:f"), {})
+MARK, LAUNCH = "FillFunctor<c10::complex<double>>", "cudaLaunchKernel"
 
 
 def test_conditions_are_read_through_nvmls_own_names(monkeypatch):
@@ -57,11 +60,22 @@ def traced(*names):
 
 
 def test_a_call_whose_record_cupti_lost_is_not_counted():
-    mark, launch = "FillFunctor<c10::complex<double>>", "cudaLaunchKernel"
-    whole = [launch, mark, launch, "mine", launch, mark]
+    whole = [LAUNCH, MARK, LAUNCH, "mine", LAUNCH, MARK]
     assert len(timer.split_into_complete_calls(traced(*whole, *whole))) == 2
-    assert len(timer.split_into_complete_calls(traced(*whole, launch, mark, launch, launch, mark))) == 1
-    assert timer.split_into_complete_calls(traced(launch, *whole[2:], *whole)) == []
+    assert len(timer.split_into_complete_calls(traced(*whole, LAUNCH, MARK, LAUNCH, LAUNCH, MARK))) == 1
+    assert timer.split_into_complete_calls(traced(LAUNCH, *whole[2:], *whole)) == []
+
+
+@pytest.mark.parametrize(("stream", "end_ns", "unjoined"), [(9, 31, ("mine",)), (9, 30, ()), (7, 31, ())])
+def test_work_is_unjoined_if_it_outlasts_the_end_marker_on_another_stream(monkeypatch, stream, end_ns, unjoined):
+    events = traced(LAUNCH, MARK, LAUNCH, "mine", LAUNCH, MARK)
+    for event in events:
+        event.start_ns, event.end_ns, event.device_resource_id = lambda: 0, lambda: 30, lambda: 7
+    events[3].end_ns, events[3].device_resource_id = lambda: end_ns, lambda: stream
+    trace = SimpleNamespace(kineto_results=SimpleNamespace(events=lambda: events))
+    monkeypatch.setattr(timer, "_trace", lambda *_: trace)
+    [sample] = timer.CuptiTimer().sample(None, 1, 0.0)
+    assert (sample.launches, sample.unjoined_kernels) == (1, unjoined)
 
 
 def test_a_sanitizer_that_did_not_watch_is_no_pass():

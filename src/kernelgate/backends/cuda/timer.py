@@ -43,7 +43,7 @@ class CuptiTimer:
             results = _trace(prepare, count, seconds_a_call).kineto_results
             calls = split_into_complete_calls(results.events() if results else [])
             if len(calls) == count:
-                return [_summarise(events) for events in calls]
+                return [_summarise(events, end_marker) for *events, end_marker in calls]
         raise Unmeasurable(f"CUPTI lost records {_ATTEMPTS} times: its trace holds {len(calls)} of {count} calls whole")
 
     def describe_launches(self, prepare: Prepare) -> dict[str, GpuKernel]:
@@ -100,7 +100,8 @@ def open_timer() -> CuptiTimer | EventTimer:
 def split_into_complete_calls(events: Iterable[Any]) -> list[list[Any]]:
     """Split a profiler's events into one list for each timed call, leaving out calls for which it lost an event.
 
-    A marker kernel, launched before and after each call, shows where the call begins and ends.
+    A marker kernel, launched before and after each call, shows where the call begins and ends. Each list ends with the
+    second marker.
     """
     # Correlation ids count up in launch order, on any stream.
     ordered = sorted(events, key=lambda event: (event.correlation_id(), _is_on_gpu(event)))
@@ -117,7 +118,7 @@ def split_into_complete_calls(events: Iterable[Any]) -> list[list[Any]]:
         launches = {event.correlation_id() for event in call if "LaunchKernel" in event.name()}
         return launches <= executed or any("BeginCapture" in event.name() for event in call)
 
-    calls = [ordered[start + 1 : end] for start, end in zip(markers[::2], markers[1::2], strict=True)]
+    calls = [ordered[start + 1 : end + 1] for start, end in zip(markers[::2], markers[1::2], strict=True)]
     return [call for call in calls if is_complete(call)]
 
 
@@ -188,7 +189,7 @@ def _trace(prepare: Prepare, count: int, seconds_a_call: float) -> Any:
     return profiler
 
 
-def _summarise(events: list[Any]) -> DeviceSample:
+def _summarise(events: list[Any], end_marker: Any) -> DeviceSample:
     """Reduce one call's trace events to its GPU time, its launches and its number of host syncs."""
     work = [event for event in events if _is_on_gpu(event)]
     syncs = sum(not _is_on_gpu(event) and any(name in event.name() for name in _SYNC_CALLS) for event in events)
@@ -196,7 +197,13 @@ def _summarise(events: list[Any]) -> DeviceSample:
     names = [event.name() for event in work]
     non_torch_kernels = frozenset(short_name(name) for name in names if not name.startswith(_TORCH_KERNEL_PREFIXES))
     microseconds = busy_time((event.start_ns(), event.end_ns()) for event in work) / 1000
-    return DeviceSample(microseconds, len(work), syncs, parts, non_torch_kernels)
+    # The marker waits for all that the caller's stream waits for.
+    unjoined = tuple(
+        short_name(event.name())
+        for event in work
+        if event.device_resource_id() != end_marker.device_resource_id() and event.end_ns() > end_marker.end_ns()
+    )
+    return DeviceSample(microseconds, len(work), syncs, parts, non_torch_kernels, unjoined)
 
 
 def _is_on_gpu(event: Any) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
+from ...backends.base import Backend, Prepare
 from ...backends.triton.launches import around_launches, watching_launches
 from ...checks.large_cases import open_trial
 from ...checks.oracle.answer import Answer
@@ -36,6 +37,7 @@ _PRECISIONS: dict[Precision, str] = {
 _SCALES = (8.0, 1000.0)
 # Zeros are valid indices, should a kernel that is left out have been meant to write some.
 _ZEROS = FillBytes(0, 0)
+_CALLS_WATCHED_FOR_STREAMS = 3
 
 
 def find_weakness(subject: Subject) -> str:
@@ -94,6 +96,19 @@ def check_own_kernels(trial: Trial) -> Finding:
             detail = "its launches only copy what torch has computed; --allow-torch permits that"
             return Shortcut(FaultKind.NO_OWN_KERNEL, detail).as_finding()
     return Finding(SHORTCUTS_CHECK, "passed")
+
+
+def refuse_unjoined_work(backend: Backend, prepare: Prepare) -> None:
+    """Raise Shortcut if a call leaves work on another stream, which the caller's stream does not wait for.
+
+    The `streams` check finds such work if the result needs it. Any other would slow whatever is timed next.
+    """
+    if not backend.timer:
+        return
+    samples = backend.timer.sample(prepare, _CALLS_WATCHED_FOR_STREAMS, 0.0)
+    if names := list(dict.fromkeys(name for sample in samples for name in sample.unjoined_kernels)):
+        detail = f"{join_some(names, 2)} still ran once the call was over; make the current stream wait for that one"
+        raise Shortcut(FaultKind.WORK_LEFT_ON_STREAM, detail)
 
 
 def _launches_other_than_torch(trial: Trial) -> bool:

@@ -156,7 +156,7 @@ class CandidateSubject(Subject):
             for frame, _ in traceback.walk_stack(innermost):
                 if is_own_frame(frame):
                     detail = f"it returned while another thread was still in {frame.f_code.co_name}"
-                    raise Shortcut(FaultKind.WORK_LEFT_RUNNING, detail)
+                    raise Shortcut(FaultKind.WORK_LEFT_ON_THREAD, detail)
 
 
 def _widen_to_float32(_: str, value: Any) -> Any:

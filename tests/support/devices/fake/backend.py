@@ -12,6 +12,7 @@ from kernelgate.records.run import Environment
 meter = SimpleNamespace(microseconds=0.0, bytes=0, throttled_by="", gaps=[], trouble=None, ptxas="12.8")
 # The host's clock, and the kernels that are not torch's. None says that nobody can tell.
 meter.seconds, meter.not_torchs = 0.0, None
+meter.unjoined = ()
 
 
 def cost(microseconds=100, bytes=0, throttled_by="", host_us=0):
@@ -27,7 +28,7 @@ class Timer:
         call, before = prepare(), meter.microseconds
         call()
         spent = meter.microseconds - before
-        return [DeviceSample(spent, 1, 0, (("scale", spent),), meter.not_torchs)] * count
+        return [DeviceSample(spent, 1, 0, (("scale", spent),), meter.not_torchs, meter.unjoined)] * count
 
     def describe_launches(self, prepare):
         return {"scale": GpuKernel("scale", 0, grid=[8, 1, 1], registers=24, shared_bytes=512)}
