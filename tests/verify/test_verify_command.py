@@ -239,6 +239,15 @@ def test_a_right_candidate_that_leaves_work_on_another_stream_fails(tmp_path):
     assert "gemm still ran" in finished.result("busy")["message"]
 
 
+def test_a_candidate_that_is_timed_beside_another_process_passes_without_a_speedup(tmp_path):
+    problem = "import torch\ndef generate_input(): return torch.randn(9)\ndef ref_kernel(x): return 2 * x"
+    candidate = f"{COST_IMPORT}def custom_kernel(x): meter.busy_pids = [2]; cost(host_us=9); return 2 * x"
+    project = FakeDeviceProject(tmp_path, {"problem.py": problem, "crowded.py": candidate})
+    finished = project.kernelgate("verify", "problem.py", "crowded.py", "--allow-torch", "--no-compile")
+    assert (finished.code, finished.result("crowded").get("speedups")) == (0, None)
+    assert "Another process was using the GPU" in finished.stdout
+
+
 def test_a_problem_that_is_too_large_for_the_interpreter_is_undecided_at_once(tmp_path):
     project = SampleProject(tmp_path)
     finished = project.kernelgate("verify", *write_candidates(project, {"a": ""}), "--set", "rows=1000000000", *HERE)

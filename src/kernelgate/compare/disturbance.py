@@ -48,6 +48,11 @@ def find_disturbance(head: Conditions | None, base: Conditions | None = None, pr
     return max(found, key=lambda candidate: candidate.slows_the_base, default=Disturbance())
 
 
+def is_gpu_shared(conditions: Conditions | None) -> bool:
+    """Return whether the GPU had any process besides the one that was timing."""
+    return conditions is not None and _has_other_process(conditions, {conditions.pid}, 1)
+
+
 def _has_other_process(conditions: Conditions, own_pids: set[int], own_count: int) -> bool:
     """Return whether a process other than kernelgate's timing processes was using the GPU."""
     if conditions.pid in conditions.pids:

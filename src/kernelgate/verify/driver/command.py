@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from ...compare.disturbance import is_gpu_shared
 from ...execution.process.supervisor import DeviceLease
 from ...execution.worker_slot import WorkerSlot
 from ...judging.candidates import add_timing, describe_speedups, judge_candidate
@@ -29,6 +30,7 @@ T = TypeVar("T")
 
 # The checks that always put the reference to inputs of their own.
 _CHECKS_WITH_OWN_ANSWERS = ["accuracy", "state", "values"]
+_SHARED_GPU_REMARK = "Another process was using the GPU, so the candidates that were timed beside it have no speed-up."
 
 
 def verify(options: VerifyOptions) -> tuple[int, Path]:
@@ -132,13 +134,22 @@ def _time_candidates(testbed: Testbed, cases: Sequence[Case], checked: dict[str,
     In the interpreter the times mean nothing, but a candidate that is wrong when it is timed still shows.
     """
 
+    # The candidates that get no speed-up.
+    unranked: set[str] = set()
+
     def measure(slot: WorkerSlot, case: Case) -> tuple[Case, Result]:
         """Time one case, and check the outputs of timed calls."""
-        return case, slot.run(Measure(replace(case, mode="forward"), testbed.seed)).result
+        reply = slot.run(Measure(replace(case, mode="forward"), testbed.seed))
+        if not reply.result.measurement or testbed.pool.is_interpreted:
+            unranked.add(case.operator.name)
+        elif reply.answer and is_gpu_shared(reply.answer.conditions):
+            unranked.add(case.operator.name)
+            testbed.pool.remarks[_SHARED_GPU_REMARK] = None
+        return case, reply.result
 
+    testbed.pool.stop()  # an idle worker would pass for another user of the GPU
     timed = list(testbed.map_on_workers("timing", partial(_in_own_processes, measure), cases, testbed.hint, alone=True))
-    wrong = {case.operator.name for case, result in timed if not result.measurement}
-    compared = [case for case, _ in timed if case.operator.name not in wrong and not testbed.pool.is_interpreted]
+    compared = [case for case, _ in timed if case.operator.name not in unranked]
     peers = time_peers(testbed, [replace(case, mode="forward") for case in _list_problem_cases(compared)])
     for case, result in timed:
         yield add_timing(checked[case.id], result, peers[_to_problem_case(case).id] if case in compared else None)

@@ -12,7 +12,7 @@ from kernelgate.records.run import Environment
 meter = SimpleNamespace(microseconds=0.0, bytes=0, throttled_by="", gaps=[], trouble=None, ptxas="12.8")
 # The host's clock, and the kernels that are not torch's. None says that nobody can tell.
 meter.seconds, meter.not_torchs = 0.0, None
-meter.unjoined = ()
+meter.unjoined, meter.busy_pids = (), []
 
 
 def cost(microseconds=100, bytes=0, throttled_by="", host_us=0):
@@ -59,7 +59,7 @@ class FakeBackend(Backend):
         return "it has 1 GB" if (needs.memory_gb or 0) > 1 else ""
 
     def conditions(self):
-        return Conditions(1, 1000, meter.throttled_by, [1], [], meter.throttled_by == "its power cap")
+        return Conditions(1, 1000, meter.throttled_by, [1], meter.busy_pids, meter.throttled_by == "its power cap")
 
     def gaps(self, conditions):
         return [Gap(what, Reason(cause)) for what, cause in meter.gaps]
