@@ -32,6 +32,12 @@ def test_cases_with_nothing_new_run_between_those_that_compile_and_fill_the_last
     assert "".join("cr"[schedule.take("x") >= 6] for _ in range(12)) == "cc" + "cr" * 4 + "rr"
 
 
+def test_a_case_that_is_expected_to_be_slow_goes_first_until_its_time_is_known():
+    hints = [SchedulingHint("a", None, frozenset("x")), SchedulingHint("a", 1, is_slow=True), SchedulingHint("a", 2)]
+    schedule = WorkQueue([*hints, SchedulingHint("a", is_slow=True)], 2, homes={})
+    assert [schedule.take("x") for _ in range(4)] == [3, 0, 2, 1]
+
+
 @given(
     st.lists(
         st.builds(SchedulingHint, st.sampled_from("abc"), st.none() | st.floats(0, 9), st.frozensets(st.booleans()))

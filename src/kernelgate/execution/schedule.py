@@ -19,6 +19,8 @@ class SchedulingHint(NamedTuple):
     traits: frozenset[str] = frozenset()
     # An item with a higher priority starts first, however long it takes.
     priority: int = 0
+    # Whether it is expected to take far longer than most, which counts until it has run once.
+    is_slow: bool = False
 
 
 class WorkQueue:
@@ -120,10 +122,12 @@ def _order_by_expected_time(hints: Sequence[SchedulingHint], order: Sequence[int
 
     `hints` has each item's last duration and parameters. One that has never run is expected to compile if it has
     parameter values that are new among the items that share its code. Such items go to the `slots` workers first, and
-    any more are mixed with the other new items.
+    any more are mixed with the other new items. Those that are expected to be slow come before them all.
     """
     new_traits = _count_new_traits(hints)
     untimed = [index for index in order if hints[index].seconds is None]
+    slow = sorted((index for index in untimed if hints[index].is_slow), key=lambda index: -new_traits[index])
+    untimed = [index for index in untimed if not hints[index].is_slow]
     compiling = [index for index in untimed if new_traits[index]]
     compiling.sort(key=lambda index: new_traits[index], reverse=True)
     cached = [index for index in untimed if not new_traits[index]]
@@ -131,7 +135,7 @@ def _order_by_expected_time(hints: Sequence[SchedulingHint], order: Sequence[int
     timed.sort(key=lambda index: hints[index].seconds or 0, reverse=True)
     # Compiling is bound by the cores and the rest by the device, so they overlap. The last items must be short.
     middle = _interleave_evenly(compiling[slots:], cached[:-slots])
-    return compiling[:slots] + middle + cached[-slots:] + timed
+    return slow + compiling[:slots] + middle + cached[-slots:] + timed
 
 
 def _count_new_traits(hints: Sequence[SchedulingHint]) -> list[int]:

@@ -1,11 +1,12 @@
 """Runs the checks of correctness cases, with several workers on each device."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 
 from msgspec.structs import replace
 
+from ..execution.schedule import SchedulingHint
 from ..execution.worker_slot import WorkerSlot
 from ..judging.known_failures import apply_known_failures
 from ..records.case import Case
@@ -14,7 +15,7 @@ from ..records.result import Reason, Result
 from ..records.tree import Tree
 from ..report.formatting import describe_params
 from .repeating import build_repeat_command
-from .safe_sizes import check_offsets, is_to_be_grown
+from .safe_sizes import Growing, check_offsets, find_safe_sizes, is_to_be_grown
 from .shrinking import shrink
 from .targets import compile_for_targets, list_targets
 from .testbed import Testbed
@@ -52,15 +53,26 @@ def check_cases_in_tree(
 
     `tree` is the copy of the project whose code is checked, by default the work tree. `stage` labels the progress bar.
     """
+    to_grow = {case.id for case in cases if is_to_be_grown(testbed, build_check_request(testbed, case, tree))}
+    grown: dict[str, Growing] = {}
 
     def check_case(slot: WorkerSlot, case: Case) -> Result:
         """Run the checks that the options ask for on one case."""
-        return run_check_request(testbed, slot, build_check_request(testbed, case, tree), tree)
+        return run_check_request(testbed, slot, build_check_request(testbed, case, tree), tree, grown.get(case.id))
 
-    requests = _plan_compile_ahead(testbed, [case for case in cases if not _needs_whole_gpu(testbed, case)])
-    spare = [partial(WorkerSlot.run, request=request, tree=tree) for request in requests]
+    def grow_ahead(slot: WorkerSlot, case: Case) -> None:
+        """Grow a case that will have a GPU to itself, which would otherwise stand idle meanwhile."""
+        reply = find_safe_sizes(testbed, slot, case, tree)
+        if not (reply.was_killed or reply.ran_out_of_memory):
+            grown[case.id] = reply
+
+    shared = [case for case in cases if not _needs_whole_gpu(testbed, case)]
+    spare = [partial(WorkerSlot.run, request=request, tree=tree) for request in _plan_compile_ahead(testbed, shared)]
+    spare += [
+        partial(grow_ahead, case=case) for case in cases if case.id in to_grow and _needs_whole_gpu(testbed, case)
+    ]
     return run_with_memory_fallback(
-        testbed, stage, check_case, cases, lambda result: result.reason == Reason.OUT_OF_MEMORY, spare
+        testbed, stage, check_case, cases, lambda result: result.reason == Reason.OUT_OF_MEMORY, spare, to_grow
     )
 
 
@@ -71,13 +83,18 @@ def run_with_memory_fallback(
     cases: Sequence[Case],
     ran_out_of_memory: Callable[[Answer], bool],
     spare: Sequence[Callable[[WorkerSlot], object]] = (),
+    slow_ids: Collection[str] = (),
 ) -> Iterator[tuple[Case, Answer]]:
     """Call `work(slot, case)` for each case, with several workers to a GPU, and yield each case with what it returned.
 
     A case that declares a need for memory, or for whose answer `ran_out_of_memory` is true, runs afterwards with a GPU
     to itself. `stage` labels the progress bar, and `spare` has optional functions to call on workers that would be
-    idle.
+    idle. The cases with `slow_ids` start first, unless their times are known.
     """
+
+    def get_hint(case: Case) -> SchedulingHint:
+        """Return what the scheduler orders a case by."""
+        return testbed.hint(case)._replace(is_slow=case.id in slow_ids)
 
     def run_case(slot: WorkerSlot, case: Case) -> tuple[Case, Answer]:
         """Call `work` for a case, and return the case with the answer."""
@@ -85,7 +102,7 @@ def run_with_memory_fallback(
 
     alone = [case for case in cases if _needs_whole_gpu(testbed, case)]
     shared = [case for case in cases if not _needs_whole_gpu(testbed, case)]
-    for case, answer in testbed.map_on_workers(stage, run_case, shared, testbed.hint, spare=spare):
+    for case, answer in testbed.map_on_workers(stage, run_case, shared, get_hint, spare=spare):
         if ran_out_of_memory(answer):
             alone.append(case)
         else:
@@ -109,19 +126,21 @@ def build_check_request(testbed: Testbed, case: Case, tree: Tree | None = None) 
     )
 
 
-def run_check_request(testbed: Testbed, slot: WorkerSlot, request: Check, tree: Tree | None = None) -> Result:
+def run_check_request(
+    testbed: Testbed, slot: WorkerSlot, request: Check, tree: Tree | None = None, grown: Growing | None = None
+) -> Result:
     """Have the worker `slot` run the correctness checks in `request`, and return the result.
 
     Failures that the manifest lists as known are allowed for. The launches are also compiled for the case's targets,
     so that one which cannot compile fails too, and some cases get the `offsets` check. `tree` is the copy of the
-    project to run, by default the work tree.
+    project to run, by default the work tree. `grown` has the case's safe sizes, if they have been found already.
     """
     grows = is_to_be_grown(testbed, request)
     if grows:  # only a case that launches the project's kernels can be grown, so the worker must record them
         request = replace(request, lines=request.lines or [])
     result = compile_for_targets(testbed, slot, request, slot.run(request, tree), tree)
     if grows:
-        result = check_offsets(testbed, slot, request.case, result, tree)
+        result = check_offsets(testbed, slot, request.case, result, tree, grown)
     return apply_known_failures(request.case, result, testbed.device, request.checks is None)
 
 

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from ..execution.worker_slot import WorkerSlot
 from ..judging.commands import get_command_rules
 from ..judging.safe_sizes import apply_safe_sizes, apply_unknown_size
@@ -15,6 +17,8 @@ from ..records.safe_sizes import OFFSETS_CHECK, SafeSize
 from ..records.targets import DEFAULT_TARGET
 from ..records.tree import Tree
 from .testbed import Testbed
+
+Growing = Reply[list[SafeSize]]
 
 
 def pick_cases_to_grow(cases: Iterable[Case]) -> list[Case]:
@@ -40,8 +44,13 @@ def is_to_be_grown(testbed: Testbed, request: Check) -> bool:
     return any(case.id == request.case.id for case in picked)
 
 
-def check_offsets(testbed: Testbed, slot: WorkerSlot, case: Case, result: Result, tree: Tree | None) -> Result:
-    """Return the result of a case's other checks with that of `offsets` added. It must list the launched kernels."""
+def check_offsets(
+    testbed: Testbed, slot: WorkerSlot, case: Case, result: Result, tree: Tree | None, grown: Growing | None
+) -> Result:
+    """Return the result of a case's other checks with that of `offsets` added. It must list the launched kernels.
+
+    `grown` is the reply of `find_safe_sizes`, if the case has been grown already.
+    """
     if result.has_raised or not (result.findings or result.reason == Reason.NOT_APPLICABLE):
         return result
     if waiver := case.find_waiver(OFFSETS_CHECK, testbed.device):
@@ -54,13 +63,14 @@ def check_offsets(testbed: Testbed, slot: WorkerSlot, case: Case, result: Result
     if not result.launched:
         message = "it launches none of the project's Triton kernels"
         return apply_unknown_size(case, result, testbed.result(case, "skipped", message, reason=Reason.NOT_APPLICABLE))
-    reply = find_safe_sizes(testbed, slot, case, tree)
+    reply = grown or find_safe_sizes(testbed, slot, case, tree)
+    result = replace(result, seconds=round(result.seconds + reply.result.seconds, 3))
     if reply.answer is None:
         return apply_unknown_size(case, result, reply.result)
     return apply_safe_sizes(case, result, reply.answer, get_command_rules(testbed.plan.command).seeks_overflows)
 
 
-def find_safe_sizes(testbed: Testbed, slot: WorkerSlot, case: Case, tree: Tree | None) -> Reply[list[SafeSize]]:
+def find_safe_sizes(testbed: Testbed, slot: WorkerSlot, case: Case, tree: Tree | None) -> Growing:
     """Have a case grown in Triton's interpreter, with the code in `tree` or else the work tree's."""
     request = FindSafeSizes(without_hardware_requirements(case), testbed.seed)  # the device has met them
     if testbed.pool.is_interpreted:
