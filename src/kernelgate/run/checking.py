@@ -67,7 +67,9 @@ def check_cases_in_tree(
             grown[case.id] = reply
 
     shared = [case for case in cases if not _needs_whole_gpu(testbed, case)]
-    spare = [partial(WorkerSlot.run, request=request, tree=tree) for request in _plan_compile_ahead(testbed, shared)]
+    requests = _plan_compile_ahead(testbed, shared)
+    spare: list[Callable[[WorkerSlot], object]] = []
+    spare += [partial(WorkerSlot.run, request=request, tree=tree) for request in requests]
     spare += [
         partial(grow_ahead, case=case) for case in cases if case.id in to_grow and _needs_whole_gpu(testbed, case)
     ]
