@@ -25,7 +25,7 @@ _ALREADY_CURRENT = nullcontext()
 def unspecialized_jit(kernel: Callable[..., None]) -> Any:
     """Apply `triton.jit` so that a kernel compiles once for all sizes and alignments.
 
-    It is for kernels that have no use for vector loads.
+    It is for kernels that have no use for vector loads, or that are told by a constant when to use them.
     """
     parameters = inspect.signature(kernel).parameters
     run_time = [name for name, parameter in parameters.items() if parameter.annotation is not tl.constexpr]

@@ -17,7 +17,7 @@ from .tiling import THREADS, Patch, patch_shape, split_tile, tile_channels
 
 _WIDEST_WHOLE_FILTER = 3  # a wider one is taken a column at a time, which bounds the code and the registers
 _PATCH_OF_LONG_ROWS = 4, 4
-_MAX_REGISTERS = 168  # so that enough warps hide each other's loads
+_MAX_REGISTERS = 128  # so that enough warps hide each other's loads
 
 
 @triton.jit
@@ -166,6 +166,7 @@ def _convolve_transposed(
     padding_h: Scalar,
     padding_w: Scalar,
     FILTER: tl.constexpr,
+    STORED_AT_ONCE: tl.constexpr,
     INS: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
@@ -173,9 +174,10 @@ def _convolve_transposed(
 ) -> None:
     """Compute one tile of the probabilities' gradient, by convolving the output's gradient with the flipped filter.
 
-    Only the lower triangle is stored.
+    Only the lower triangle is stored, with the rest of each vector that the diagonal cuts.
     """
-    index, left = split_tile(tl.num_programs(0) - 1 - tl.program_id(0), length, THREADS * COLS)
+    # The kernels before and after this one go from the last row to the first, so each begins with what is still in L2.
+    index, left = split_tile(tl.program_id(0), length, THREADS * COLS)
     index, first_in = split_tile(index, group_ins, INS)
     batch_group, top = split_tile(index, length, ROWS)
     if left >= top + ROWS:
@@ -199,10 +201,13 @@ def _convolve_transposed(
         plane_ptr += out_h.to(tl.int64) * out_w
         last_tap_ptr += group_ins * (FILTER.height * FILTER.width)
 
+    length = length // STORED_AT_ONCE * STORED_AT_ONCE  # the same value, which the compiler now knows to be a multiple
     col = left + tl.arange(0, THREADS * COLS)[None, :].to(tl.int64)
     grad_ptr += ((batch_group.to(tl.int64) * group_ins + in_in_group) * length + top) * length + col
+    grad_ptr = tl.multiple_of(grad_ptr, (1, STORED_AT_ONCE * grad_ptr.dtype.element_ty.itemsize))
     for a in tl.static_range(ROWS):
-        is_wanted = (in_in_group < group_ins) & (top + a < length) & (col <= top + a)
+        width = (top + a + STORED_AT_ONCE) // STORED_AT_ONCE * STORED_AT_ONCE
+        is_wanted = (in_in_group < group_ins) & (top + a < length) & (col < width)
         tl.store(grad_ptr + a * length, _interleave_columns(totals[a]), mask=is_wanted)
 
 
@@ -223,6 +228,7 @@ def _prepare_launch(
         *geometry.kernel_arguments(),
         ROWS=rows,
         COLS=cols,
+        STORED_AT_ONCE=cols if size[1] % cols == 0 else 1,
         TAP_COLS=filter_width if filter_width <= _WIDEST_WHOLE_FILTER else 1,
         num_warps=1,
         maxnreg=_MAX_REGISTERS,
@@ -235,7 +241,6 @@ def prepare_convolution(geometry: Geometry, has_bias: bool, sparse: bool) -> Pre
 
     Without a bias, any tensor of its dtype takes its place.
     """
-    _, cols = patch_shape(geometry, _PATCH_OF_LONG_ROWS)
     return _prepare_launch(
         _convolve,
         geometry,
@@ -243,7 +248,6 @@ def prepare_convolution(geometry: Geometry, has_bias: bool, sparse: bool) -> Pre
         geometry.out_size,
         has_bias=int(has_bias),
         SPARSE=sparse,
-        STORED_AT_ONCE=cols if geometry.out_size[1] % cols == 0 else 1,
         OUTS=tile_channels(geometry.group_outs),
     )
 
@@ -251,7 +255,7 @@ def prepare_convolution(geometry: Geometry, has_bias: bool, sparse: bool) -> Pre
 def prepare_transposed_convolution(geometry: Geometry) -> PreparedLaunch:
     """Return the launch that computes the probabilities' gradient, to be called with (grad_out, weight, grad).
 
-    It fills only the lower triangle of `grad`.
+    Above the diagonal, it leaves `grad` undefined.
     """
     size = geometry.length, geometry.length
     return _prepare_launch(

@@ -10,13 +10,13 @@ from .._launch import needs_grad, no_second_derivative, require_floats
 from .._prepared import PreparedLaunch, cache_by_tensor_metadata
 from .convolution import prepare_convolution, prepare_transposed_convolution
 from .geometry import IntOrPair, as_pair, check_geometry
-from .normalization import prepare_normalization_backward, prepare_row_statistics
+from .normalization import choose_vector_width, prepare_normalization_backward, prepare_row_statistics
 from .parameter_gradients import ParameterGradients, prepare_parameter_gradients
 
 
 @dataclass
 class _PreparedCall:
-    """The result shapes and all launches for one set of shapes and options. No kernel here depends on alignment."""
+    """The result shapes and all launches for one set of shapes, alignments and options."""
 
     out_shape: tuple[int, ...]
     statistics_shape: tuple[int, ...]
@@ -34,13 +34,14 @@ def _prepare(
     """Validate the arguments, and prepare the launches of both the forward and the backward pass."""
     require_floats(scores=scores, weight=weight, bias=bias)
     geometry = check_geometry(scores, weight, bias, *options)
+    vector = choose_vector_width(geometry, scores)
     return _PreparedCall(
         out_shape=(len(scores), len(weight), *geometry.out_size),
         statistics_shape=(*scores.shape[:3], 2),
-        row_statistics=prepare_row_statistics(geometry, sparse),
+        row_statistics=prepare_row_statistics(geometry, sparse, vector),
         convolve=prepare_convolution(geometry, bias is not None, sparse),
         convolve_transposed=prepare_transposed_convolution(geometry),
-        normalization_backward=prepare_normalization_backward(geometry, sparse),
+        normalization_backward=prepare_normalization_backward(geometry, sparse, vector),
         parameter_gradients=prepare_parameter_gradients(geometry, sparse),
     )
 

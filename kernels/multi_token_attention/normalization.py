@@ -5,6 +5,7 @@ softmax and max(z − level, 0) for sparsemax. Adding the two numbers into one w
 scores are large.
 """
 
+import torch
 import triton
 import triton.language as tl
 
@@ -16,6 +17,7 @@ from .tiling import Patch, has_long_rows
 
 _COLS = 256
 _COLS_OF_LONG_ROWS = 512
+_VECTOR_BYTES = 16
 
 
 @triton.jit
@@ -87,13 +89,28 @@ def _program_row_and_width(length: Scalar) -> tuple[Scalar, Scalar]:
 
 
 @triton.jit
-def _softmax_statistics(row_ptr: Pointer, width: Scalar, COLS: tl.constexpr) -> tuple[Tile, Tile]:
+def _locate_row(first_ptr: Pointer, flat_row: Scalar, length: Scalar, VECTOR: tl.constexpr) -> Pointer:
+    """Return the address of a row, which the compiler is told is aligned to VECTOR elements."""
+    return tl.multiple_of(first_ptr + flat_row * length, VECTOR * first_ptr.dtype.element_ty.itemsize)
+
+
+@triton.jit
+def _load_visible(row_ptr: Pointer, col: Tile, width: Scalar, other: tl.constexpr, VECTOR: tl.constexpr) -> Tile:
+    """Load some columns of a row as float32, with `other` in those from `width` on.
+
+    The load's own mask ends at a multiple of VECTOR, or it could not fetch so many elements at once.
+    """
+    values = tl.load(row_ptr + col.to(tl.int64), mask=col < (width + VECTOR - 1) // VECTOR * VECTOR, other=0.0)
+    return tl.where(col < width, values.to(tl.float32), other)
+
+
+@triton.jit
+def _softmax_statistics(row_ptr: Pointer, width: Scalar, COLS: tl.constexpr, VECTOR: tl.constexpr) -> tuple[Tile, Tile]:
     """Return the maximum m of a row's first `width` scores, and log₂ of Σ exp(score − m), in one pass."""
     row_max = tl.full((1, 1), -float("inf"), tl.float32)
     totals = tl.full((1, COLS), 0.0, tl.float32)
     for start in range(0, width, COLS):
-        col = start + tl.arange(0, COLS)[None, :]
-        x = tl.load(row_ptr + col.to(tl.int64), mask=col < width, other=-float("inf")).to(tl.float32)
+        x = _load_visible(row_ptr, start + tl.arange(0, COLS)[None, :], width, -float("inf"), VECTOR)
         new_max = tl.maximum(row_max, tl.max(x, axis=1, keep_dims=True))
         shift = tl.where(new_max == -float("inf"), 0.0, new_max)  # a row may begin with whole tiles of -inf
         totals = totals * tl.exp2((row_max - shift) * LOG2_E) + tl.exp2((x - shift) * LOG2_E)
@@ -108,16 +125,18 @@ def _row_statistics(
     length: Scalar,
     SPARSE: tl.constexpr,
     COLS: tl.constexpr,
+    VECTOR: tl.constexpr,
 ) -> None:
     """Store the two numbers from which one causal row's softmax or, if SPARSE, sparsemax probabilities can be rebuilt.
 
     They are the row's maximum, and either log₂ of Σ exp(score − maximum) or sparsemax's threshold.
     """
     flat_row, width = _program_row_and_width(length)
+    row_ptr = _locate_row(scores_ptr, flat_row, length, VECTOR)
     if SPARSE:
-        row_max, level = find_threshold_streamed(scores_ptr + flat_row * length, width, width, 1, 1, COLS)
+        row_max, level = find_threshold_streamed(row_ptr, width, width, 1, 1, COLS)
     else:
-        row_max, level = _softmax_statistics(scores_ptr + flat_row * length, width, COLS)
+        row_max, level = _softmax_statistics(row_ptr, width, COLS, VECTOR)
     tl.store(statistics_ptr + 2 * flat_row, tl.sum(row_max))
     tl.store(statistics_ptr + 2 * flat_row + 1, tl.sum(level))
 
@@ -130,20 +149,20 @@ def _normalization_backward(
     length: Scalar,
     SPARSE: tl.constexpr,
     COLS: tl.constexpr,
+    VECTOR: tl.constexpr,
 ) -> None:
     """Turn one row of the probabilities' gradient into the scores' gradient, in place, with 0 above the diagonal."""
     flat_row, width = _program_row_and_width(length)
     row_max, level = load_statistics(statistics_ptr, flat_row)
-    lane = tl.arange(0, COLS)[None, :]
-    score_ptr = scores_ptr + flat_row * length + lane
-    grad_ptr += flat_row * length + lane
+    score_ptr = _locate_row(scores_ptr, flat_row, length, VECTOR)
+    grad_ptr = _locate_row(grad_ptr, flat_row, length, VECTOR)
 
     totals = tl.full((1, COLS), 0.0, tl.float32)
     counts = tl.full((1, COLS), 0.0, tl.float32)
     for start in range(0, width, COLS):
-        visible = lane < width - start
-        p = load_probabilities(score_ptr + start, visible, row_max, level, SPARSE)
-        dp = tl.load(grad_ptr + start, mask=visible, other=0.0).to(tl.float32)
+        col = start + tl.arange(0, COLS)[None, :]
+        p = _probabilities(_load_visible(score_ptr, col, width, -float("inf"), VECTOR), row_max, level, SPARSE)
+        dp = _load_visible(grad_ptr, col, width, 0.0, VECTOR)
         if SPARSE:
             totals += tl.where(p > 0, dp, 0.0)
             counts += tl.where(p > 0, 1.0, 0.0)
@@ -151,32 +170,41 @@ def _normalization_backward(
             totals += p * dp
     mean = support_mean(totals, counts) if SPARSE else tl.sum(totals, axis=1, keep_dims=True)
 
+    length = length // VECTOR * VECTOR  # the same value, which the compiler now knows to be a multiple
     for start in range(0, length, COLS):
-        visible = lane < width - start
+        col = start + tl.arange(0, COLS)[None, :]
         dx = tl.full((1, COLS), 0.0, tl.float32)
         if start < width:
-            p = load_probabilities(score_ptr + start, visible, row_max, level, SPARSE)
-            centred = tl.load(grad_ptr + start, mask=visible, other=0.0).to(tl.float32) - mean
-            dx = tl.where(p > 0, centred, 0.0) if SPARSE else tl.where(visible, p * centred, 0.0)
-        tl.store(grad_ptr + start, dx, mask=lane < length - start)
+            p = _probabilities(_load_visible(score_ptr, col, width, -float("inf"), VECTOR), row_max, level, SPARSE)
+            centred = _load_visible(grad_ptr, col, width, 0.0, VECTOR) - mean
+            dx = tl.where(p > 0, centred, 0.0) if SPARSE else tl.where(col < width, p * centred, 0.0)
+        tl.store(grad_ptr + col.to(tl.int64), dx, mask=col < length)
 
 
-def prepare_row_statistics(geometry: Geometry, sparse: bool) -> PreparedLaunch:
+def choose_vector_width(geometry: Geometry, scores: torch.Tensor) -> int:
+    """Return how many scores a thread loads at once: several if every row is aligned, and long enough to gain by it."""
+    row_bytes = geometry.length * scores.element_size()
+    if has_long_rows(geometry) and scores.data_ptr() % _VECTOR_BYTES == row_bytes % _VECTOR_BYTES == 0:
+        return _VECTOR_BYTES // scores.element_size()
+    return 1
+
+
+def prepare_row_statistics(geometry: Geometry, sparse: bool, vector: int) -> PreparedLaunch:
     """Return a callable of (scores, statistics) that launches the kernel which finds each row's normaliser.
 
     The statistics are [batch, channels, L, 2]: each row's maximum, and then log₂ of softmax's sum or, if `sparse`,
     sparsemax's threshold.
     """
     cols = _COLS_OF_LONG_ROWS if has_long_rows(geometry) else _COLS
-    return PreparedLaunch(_row_statistics, geometry.rows, geometry.length, sparse, cols, num_warps=1)
+    return PreparedLaunch(_row_statistics, geometry.rows, geometry.length, sparse, cols, vector, num_warps=1)
 
 
-def prepare_normalization_backward(geometry: Geometry, sparse: bool) -> PreparedLaunch:
+def prepare_normalization_backward(geometry: Geometry, sparse: bool, vector: int) -> PreparedLaunch:
     """Return the launch of softmax's or sparsemax's backward pass, to be called with (scores, statistics, grad).
 
     It turns the probabilities' gradient, in the lower triangle of `grad`, into the scores' gradient in the whole of it.
     """
     cols = _COLS_OF_LONG_ROWS if has_long_rows(geometry) else _COLS
     return PreparedLaunch(
-        _normalization_backward, geometry.rows, geometry.length, sparse, cols, num_warps=cols // _COLS
+        _normalization_backward, geometry.rows, geometry.length, sparse, cols, vector, num_warps=cols // _COLS
     )

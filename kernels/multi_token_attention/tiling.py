@@ -14,6 +14,8 @@ Patch: TypeAlias = tl.tuple
 THREADS = tl.constexpr(32)  # a program is one warp
 _MAX_CHANNELS_PER_TILE = 4
 _PATCH_OF_SHORT_ROWS = 2, 1
+_PATCH_OF_MEDIUM_ROWS = 2, 2
+_SHORTEST_MEDIUM_ROW = 256
 _SHORTEST_LONG_ROW = 512
 
 
@@ -23,7 +25,12 @@ def patch_shape(geometry: Geometry, of_long_rows: tuple[int, int]) -> tuple[int,
     That is the pair `of_long_rows` if the input's rows are long, and otherwise fewer. Neighbouring results share most
     of what they load. Along an axis where a stride or a dilation sets their windows apart, a thread computes only one.
     """
-    largest = of_long_rows if has_long_rows(geometry) else _PATCH_OF_SHORT_ROWS
+    if has_long_rows(geometry):
+        largest = of_long_rows
+    elif geometry.length >= _SHORTEST_MEDIUM_ROW:
+        largest = _PATCH_OF_MEDIUM_ROWS
+    else:
+        largest = _PATCH_OF_SHORT_ROWS
     axes = zip(largest, geometry.stride, geometry.dilation, strict=True)
     rows, cols = (size if stride == dilation == 1 else 1 for size, stride, dilation in axes)
     return rows, cols

@@ -97,9 +97,14 @@ def test_rows_of_several_tiles_match_float64(device, monkeypatch):
 
 
 @pytest.mark.parametrize("sparse", [False, True])
-def test_the_tiles_of_long_rows_match_float64(device, monkeypatch, sparse):
-    monkeypatch.setattr(tiling, "_SHORTEST_LONG_ROW", 1)
-    assert_matches_float64(operands(device, 26, kernel=(3, 2)), padding=(2, 0) if sparse else (0, 3), sparse=sparse)
+@pytest.mark.parametrize(
+    ("threshold", "length"),
+    [("_SHORTEST_LONG_ROW", 26), ("_SHORTEST_LONG_ROW", 20), ("_SHORTEST_MEDIUM_ROW", 14)],
+    ids=["long", "long and aligned", "medium"],
+)
+def test_the_tiles_of_longer_rows_match_float64(device, monkeypatch, sparse, threshold, length):
+    monkeypatch.setattr(tiling, threshold, 1)
+    assert_matches_float64(operands(device, length, kernel=(3, 2)), padding=(2, 0) if sparse else (0, 3), sparse=sparse)
 
 
 @pytest.mark.parametrize("trained", ["scores", "weight", "bias"])
