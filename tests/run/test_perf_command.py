@@ -1,6 +1,7 @@
 """`kernelgate perf`, with and without a stored baseline."""
 
 import json
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -158,3 +159,42 @@ def test_cupti_counts_syncs_and_side_streams_but_not_the_host(tmp_path):
     assert metrics["on_a_side_stream"]["device_us"] == pytest.approx(metrics["double"]["device_us"], rel=0.1)
     assert metrics["sleeps"]["device_us"] == pytest.approx(metrics["sound"]["device_us"], rel=0.1)
     assert metrics["sleeps"]["wall_us"] > 20_000
+
+
+NOTING_PEERS = """
+import os, triton, triton.language as tl
+
+@triton.autotune([triton.Config({"BLOCK": 8}), triton.Config({"BLOCK": 16})], key=[])
+@triton.jit
+def _nothing(x, BLOCK: tl.constexpr): pass
+
+def plain(x, name="plain"):
+    with open(f"{name}-{len(x)}.log", "a") as log: print(os.getpid(), file=log)
+    return 2 * x
+
+def tuned(x):
+    _nothing[(1,)](x)
+    return plain(x, "tuned")
+"""
+# Without a GPU, nothing is compiled ahead.
+AS_WITH_A_GPU = (
+    "import sys, kernelgate.cli, kernelgate.run.peers as peers; peers.should_compile_ahead = lambda _: True;"
+    "sys.exit(kernelgate.cli.main(sys.argv[sys.argv.index('perf'):]))"
+)
+
+
+def test_a_peer_is_timed_in_the_process_that_compiled_it_unless_it_was_tuned_there(tmp_path):
+    peers = 'peers = { plain = "noting:plain", tuned = "noting:tuned" }'
+    grid = 'grid = { n = [1, 2, 3, 4] }\nmodes = ["forward"]'
+    project = SampleProject(tmp_path, sample_entry("peered", "sound", more=peers, perf=grid))
+    project.write("noting.py", NOTING_PEERS)
+    finished = project.kernelgate("perf", "--workers", "2", prefix=[sys.executable, "-P", "-c", AS_WITH_A_GPU])
+    measured = [
+        name
+        for result in finished.results("peered")
+        for name in result["peers"]
+        if "measurement" in result["peers"][name]
+    ]
+    assert (finished.code, measured) == (0, ["plain", "tuned"] * 4)
+    processes = {log.stem: len(set(log.read_text().split())) for log in tmp_path.glob("*.log")}
+    assert processes == {f"{name}-{n}": count for name, count in (("plain", 1), ("tuned", 2)) for n in (1, 2, 3, 4)}

@@ -198,13 +198,16 @@ class Pool:
         items: Sequence[Item],
         hint: Callable[[Item], SchedulingHint] | None = None,
         follow_up: Callable[[Answer], Sequence[Item]] = lambda _: (),
+        keeps_idle_workers: bool = False,
     ) -> Iterator[Answer]:
         """Call `work` for each item, with a whole device for each, and yield the answers as they finish.
 
         `work` is given a worker's slot and the item. `hint` gives what decides an item's order and node, such as its
-        expected time. `follow_up` is given each answer, and returns further items, which run next.
+        expected time. `follow_up` is given each answer, and returns further items, which run next. The workers of the
+        other slots are ended for their memory, unless it `keeps_idle_workers`.
         """
-        self.stop(from_slot=1)
+        if not keeps_idle_workers:
+            self.stop(from_slot=1)
         return self._map(work, items, hint, len(items), slots_per_lease=1, follow_up=follow_up)
 
     def stop(self, from_slot: int = 0) -> None:

@@ -24,6 +24,7 @@ from ..records.tree import Tree
 from ..report.causes import describe_differences
 from ..run import timing
 from ..run.costing import CostMeasurer
+from ..run.peers import Peers, time_peers, with_peers
 from ..run.testbed import Testbed
 from ..run.timing import TimingOutcome
 from .identical import has_identical_device_work, judge_by_host_costs
@@ -88,7 +89,7 @@ class Pairing:
 
     testbed: Testbed
     other: OtherSide
-    peers: timing.Peers
+    peers: Peers
     costing: CostMeasurer
     # By case id.
     progress: Mapping[str, _CaseProgress]
@@ -103,7 +104,7 @@ class Pairing:
             if result.measurement and entry:
                 drift = compare_to_stored(entry, result.measurement, self.testbed.environment, case.thresholds)
                 result = replace(result, drift=drift)
-            yield _pair_results(self.progress[case.id], timing.with_peers(result, self.peers))
+            yield _pair_results(self.progress[case.id], with_peers(result, self.peers))
 
     def device_ratios(self, case: Case) -> list[float]:
         """Return the head's device time divided by the base's, for each pair of a case's timings so far."""
@@ -261,7 +262,7 @@ def prepare_pairing(testbed: Testbed, plan: Sequence[PlannedCase], other: OtherS
     for planned in plan:
         obstacle = other.obstacles.get(planned.case.id)
         by_id[planned.case.id] = _CaseProgress(planned, None if obstacle else planned.at_base, base_result=obstacle)
-    peers = timing.time_peers(testbed, [planned.case for planned in plan])
+    peers = time_peers(testbed, [planned.case for planned in plan])
     pairing = Pairing(testbed, other, peers, CostMeasurer(), by_id)
 
     unpaired = [progress for progress in by_id.values() if not progress.base_case]

@@ -384,21 +384,19 @@ class DigestTimedCall(Request[CallDigests], frozen=True):
     activity = "timing"
 
 
-class WarmUp(Request[None], frozen=True):
-    """Call the kernel or a peer once, only so that it is compiled."""
+class WarmUp(Request[bool], frozen=True):
+    """Call the kernel or a peer once, only so that it is compiled. The answer is whether it uses an autotuner."""
 
     # The name of the peer to call. None means the kernel.
     peer: str | None = None
+    # Whether it goes to a process of the peers, where no kernel of the project is timed.
+    is_among_peers: bool = False
     activity = "compiling"
 
     @property
     def purpose(self) -> Literal["kernels", "peers"]:
-        """Return the kind of worker process that must run this request: "peers" if it is for a peer, or else "kernels".
-
-        A peer is another implementation of the operator, timed for comparison, and is kept away from the code under
-        test.
-        """
-        return "peers" if self.peer else "kernels"
+        """Return the kind of worker process that must run this request."""
+        return "peers" if self.is_among_peers else "kernels"
 
 
 class TimingDetails(Struct, frozen=True):

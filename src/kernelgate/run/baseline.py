@@ -12,6 +12,7 @@ from ..records.requests import Measure
 from ..records.result import BLOCKING, INCONCLUSIVE, Reason, Result
 from . import timing
 from .costing import CostMeasurer
+from .peers import time_peers, with_peers
 from .testbed import Testbed
 from .timing import TimingOutcome
 
@@ -32,7 +33,7 @@ def compare_with_baseline(testbed: Testbed) -> Iterator[Result]:
     cases = testbed.pending(testbed.cases)
     if not baseline:
         testbed.notes.remarks.append(f"There is no baseline for {hardware} yet; `kernelgate perf --accept` stores one.")
-    peers = timing.time_peers(testbed, cases)
+    peers = time_peers(testbed, cases)
     crashes = timing.compile_ahead(testbed, cases)
     costing = CostMeasurer()
 
@@ -58,9 +59,9 @@ def compare_with_baseline(testbed: Testbed) -> Iterator[Result]:
         testbed, timing.time_until_confirmed(testbed, cases, time_once)
     ):
         if result.verdict == "improved":
-            improvements.append((case, timing.with_peers(result, peers)))
+            improvements.append((case, with_peers(result, peers)))
         else:
-            yield timing.with_peers(result, peers)
+            yield with_peers(result, peers)
     yield from testbed.map_on_workers("verifying", verify_improvement, improvements, alone=True)
     for case_id, entry in _find_obsolete_entries(testbed).items():
         message = "in the baseline, but no longer in the manifest; --accept drops it"
@@ -75,7 +76,7 @@ def measure_for_baseline(testbed: Testbed) -> Iterator[Result]:
     """
     baseline = testbed.baseline_files(testbed.project.root).load()
     cases = testbed.pending(testbed.cases)
-    peers = timing.time_peers(testbed, cases)
+    peers = time_peers(testbed, cases)
     crashes = timing.compile_ahead(testbed, cases)
     costing = CostMeasurer()
 
@@ -122,7 +123,7 @@ def measure_for_baseline(testbed: Testbed) -> Iterator[Result]:
     for _, result in timing.drop_missing_backward_passes(
         testbed, timing.time_until_confirmed(testbed, cases, time_once)
     ):
-        yield timing.with_peers(result, peers)
+        yield with_peers(result, peers)
 
 
 def store_baseline(testbed: Testbed, commit: str | None, date: str) -> None:

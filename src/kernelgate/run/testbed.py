@@ -102,13 +102,14 @@ class Testbed:
         items_a_slot: int = 1,
         spare: Sequence[Callable[[WorkerSlot], object]] = (),
         follow_up: Callable[[Answer], Sequence[Item]] = lambda _: (),
+        keeps_idle_workers: bool = False,
     ) -> Iterator[Answer]:
         """Call `work(slot, item)` for each item in parallel, `slot` being a worker, and yield each answer when ready.
 
         `stage` labels the progress bar, and `hint(item)` tells the scheduler how to order and place an item. With
-        `alone`, each item has a device to itself. Otherwise several workers share a device, at most one worker for
-        every `items_a_slot` items, and idle workers call the optional functions in `spare`. `follow_up` is given each
-        answer, and returns further items.
+        `alone`, each item has a device to itself, whose other workers are ended unless it `keeps_idle_workers`.
+        Otherwise several workers share a device, at most one worker for every `items_a_slot` items, and idle workers
+        call the optional functions in `spare`. `follow_up` is given each answer, and returns further items.
         """
 
         def count_follow_ups(answer: Answer) -> Sequence[Item]:
@@ -124,7 +125,7 @@ class Testbed:
             return
         self.progress.start_stage(stage, len(items))
         if alone:
-            answers = self.pool.map_exclusive(work, items, hint, count_follow_ups)
+            answers = self.pool.map_exclusive(work, items, hint, count_follow_ups, keeps_idle_workers)
         else:
             answers = self.pool.map_shared(work, items, hint, items_a_slot, spare, count_follow_ups)
         for answer in answers:

@@ -1,11 +1,9 @@
-"""Holds the timing stages that `perf` and `gate` share: timing peers, compiling ahead, and confirming a shift."""
+"""Holds the timing stages that `perf` and `gate` share: compiling ahead, and confirming a shift."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
-
-from msgspec.structs import replace
 
 from ..compare.confirmation import Round, combine_rounds, needs_another_round
 from ..compare.disturbance import find_disturbance, mark_disturbed_times
@@ -16,20 +14,14 @@ from ..judging.speed import adapt_accuracy_result, apply_comparisons
 from ..records.baseline import Entry
 from ..records.case import Case
 from ..records.differences import Difference
-from ..records.faults import FaultKind
-from ..records.requests import Check, ListLaunches, Measure, MeasureCeilings, Reply, TimingDetails, WarmUp
-from ..records.result import Peer, Reason, Result
+from ..records.requests import Check, ListLaunches, MeasureCeilings, Reply, TimingDetails, WarmUp
+from ..records.result import Reason, Result
 from ..records.tree import Tree
 from ..report.causes import describe_differences
-from ..shortening import first_line, shorten
 from .testbed import Testbed
 
 # A process takes seconds to start, which a few compilations must repay.
-_WARM_UPS_PER_PROCESS = 4
-_MAX_PEER_MESSAGE_LENGTH = 300
-
-# By the case's id, and then by the peer's name.
-Peers = dict[str, dict[str, Peer]]
+WARM_UPS_PER_PROCESS = 4
 
 
 @dataclass(frozen=True)
@@ -57,56 +49,20 @@ def pick_one_case_per_point(cases: Iterable[Case]) -> list[Case]:
     return list({point_of(case): case for case in cases}.values())
 
 
-def time_peers(testbed: Testbed, cases: Sequence[Case]) -> Peers:
-    """Time the rival implementations that the manifest lists for each case's operator, if the options ask for that.
-
-    Return their measurements by case id and then by name. They run in processes of their own, which end before any of
-    the project's kernels is timed.
-    """
-    if not testbed.options.peers:
-        return {}
-    jobs = [(case, name) for case in cases for name in case.operator.peers]
-    if not jobs:
-        return {}
-
-    def time_peer(slot: WorkerSlot, job: tuple[Case, str]) -> tuple[str, str, Peer]:
-        """Time a rival implementation of an operator on the worker `slot`. `job` is the case and the rival's name.
-
-        Return the case's id, the name, and a record with the measurement or the reason why there is none.
-        """
-        case, name = job
-        result = slot.run(Measure(case, testbed.seed, peer=name)).result
-        if result.measurement:
-            return case.id, name, Peer(result.measurement)
-        return case.id, name, Peer(skipped=_explain_unmeasured_peer(result), reason=result.reason)
-
-    _warm_up(
-        testbed,
-        [WarmUp(case, testbed.seed, name) for case in pick_one_case_per_point(cases) for name in case.operator.peers],
-    )
-    peers: Peers = defaultdict(dict)
-    answers = testbed.map_on_workers("timing peers", time_peer, jobs, lambda job: testbed.hint(job[0]), alone=True)
-    for case_id, name, peer in answers:
-        peers[case_id][name] = peer
-    testbed.pool.stop()
-    # The answers came as they finished, and the report wants the manifest's order.
-    return {case.id: {name: peers[case.id][name] for name in case.operator.peers} for case in cases}
-
-
-def with_peers(result: Result, peers: Peers) -> Result:
-    """Return a timing result with the timings of rival implementations attached, which `peers` has by case id.
-
-    A result that has no measurement itself is returned unchanged.
-    """
-    return replace(result, peers=peers.get(result.id, {})) if result.measurement else result
-
-
 def compile_ahead(testbed: Testbed, cases: Sequence[Case]) -> dict[str, Reply[Any]]:
     """Fill the compile caches for the cases, using all cores.
 
     Return, by id, the reply of each case that crashed its worker, so that it need not be run a second time.
     """
-    replies = _warm_up(testbed, [WarmUp(case, testbed.seed) for case in pick_one_case_per_point(cases)])
+    if not should_compile_ahead(testbed):
+        return {}
+    replies = testbed.map_on_workers(
+        "compiling",
+        lambda slot, case: slot.run(WarmUp(case, testbed.seed)),
+        pick_one_case_per_point(cases),
+        testbed.hint,
+        items_a_slot=WARM_UPS_PER_PROCESS,
+    )
     return {reply.result.id: reply for reply in replies if has_crashed_worker(reply)}
 
 
@@ -118,23 +74,6 @@ def has_crashed_worker(reply: Reply[Any]) -> bool:
 def should_compile_ahead(testbed: Testbed) -> bool:
     """Return whether it pays to compile before timing, in several processes: only on a GPU, and with Ray."""
     return testbed.pool.kind.needs_gpu and not testbed.pool.in_process
-
-
-def _warm_up(testbed: Testbed, requests: Sequence[WarmUp]) -> list[Reply[None]]:
-    """Fill the compile cache before timing, by sending `requests` that compile kernels to several workers at once.
-
-    Return their replies. Where that does not pay, as without a GPU or without Ray, do nothing and return an empty list.
-    """
-    if not should_compile_ahead(testbed):
-        return []
-    replies = testbed.map_on_workers(
-        "compiling",
-        lambda slot, request: slot.run(request),
-        requests,
-        lambda request: testbed.hint(request.case),
-        items_a_slot=_WARM_UPS_PER_PROCESS,
-    )
-    return list(replies)
 
 
 def time_until_confirmed(
@@ -213,17 +152,6 @@ def measure_ceilings(testbed: Testbed, cases: Sequence[Case]) -> None:
             lambda slot, case: slot.run(MeasureCeilings(case, testbed.seed)), with_work[:1]
         )
         testbed.notes.ceilings[testbed.environment.hardware] = reply.answer
-
-
-def _explain_unmeasured_peer(result: Result) -> str:
-    """Return one line on why a peer has no measurement. The result's message would call the peer "the kernel"."""
-    why = first_line(result.message)
-    for finding in result.findings:
-        if finding.exception:
-            why = f"it raised {': '.join(filter(None, [finding.exception, finding.exception_text]))}"
-        elif finding.kind is FaultKind.CRASH:
-            why = f"it {', '.join(finding.severity) or 'crashed or hung'}"  # a crash's figure is named by its symptom
-    return shorten(why, _MAX_PEER_MESSAGE_LENGTH)
 
 
 def compare_with_entry(

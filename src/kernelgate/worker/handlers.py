@@ -255,8 +255,7 @@ class Handlers:
     @_dispatch.register
     def _warm_up(self, request: requests.WarmUp) -> HandlerOutput:
         """Call the kernel, or the rival implementation that the request names, to compile it before it is timed."""
-        timing.warm_up(self._open_subject(request, request.peer, is_timed=True))
-        return self._passed(request, None)
+        return self._passed(request, timing.warm_up(self._open_subject(request, request.peer, is_timed=True)))
 
     @_dispatch.register
     def _measure(self, request: requests.Measure) -> HandlerOutput:

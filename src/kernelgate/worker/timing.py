@@ -110,11 +110,12 @@ class TimedCase:
             self.work_counts = {name: Summary.exactly(observed.counts[name]) for name in WORK_COUNTS}
 
 
-def warm_up(subject: Subject) -> None:
-    """Call a perf case's kernel once without timing it, so that it is compiled."""
+def warm_up(subject: Subject) -> bool:
+    """Call a perf case's kernel once, untimed, so that it is compiled. Return whether it uses an autotuner."""
     inputs = subject.make_inputs()
-    with running_code_of("kernel"):
+    with running_code_of("kernel"), pinning({}) as tuned:
         Workload(subject, inputs, rotating=False).warm_up()
+    return bool(tuned)
 
 
 def digest_timed_call(subject: Subject, pins: dict[str, str]) -> CallDigests:

@@ -66,28 +66,37 @@ def use_private_cache() -> None:
     os.environ.pop("TRITON_CACHE_MANAGER", None)
 
 
-def with_exact_key(compile: Callable[..., Any], source: Any, *args: Any, **kwargs: Any) -> Any:
-    """Return a copy of a Triton kernel's source object whose cache hash covers all that the kernel is compiled from.
+def with_exact_key(compile: Callable[..., Any], source: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    """Return a copy of a kernel's source object whose hash covers all that it is compiled from, and its IR module.
 
     Triton's own hash misses some globals, so this one digests the IR. To get it, `compile` (`triton.compile`) is run
     with `args` and `kwargs` to the end of its front end.
     """
     if not hasattr(source, "make_ir"):
-        return source  # the path of a file of IR, which Triton keys by its contents
+        return source, None  # the path of a file of IR, which Triton keys by its contents
 
     def make_ir_and_stop(*front_end_args: Any) -> None:
         """Generate the kernel's Triton IR, then abort compiling by raising StopCompiling with the IR and options."""
         options = next(arg for arg in front_end_args if hasattr(arg, "num_warps"))
-        raise StopCompiling(str(source.make_ir(*front_end_args)), options)
+        raise StopCompiling(source.make_ir(*front_end_args), options)
 
     probe = copy.copy(source)
     probe.make_ir = make_ir_and_stop
-    ir, options = _compile_until_stopped(partial(compile, probe, *args, **kwargs), lambda key: _EMPTY_CACHE)
-    ir = _LOCATION.sub(lambda location: f'"{_import_path(location[1])}"', ir)
+    module, options = _compile_until_stopped(partial(compile, probe, *args, **kwargs), lambda key: _EMPTY_CACHE)
+    ir = _LOCATION.sub(lambda location: f'"{_import_path(location[1])}"', str(module))
     inputs = (type(source).__name__, source.name, ir, _hash_backend_inputs(options))
     keyed = copy.copy(source)
     keyed.hash = partial(str, hashlib.sha256(ascii(inputs).encode()).hexdigest())
-    return keyed
+    return keyed, module
+
+
+def with_ready_ir(source: Any, module: Any) -> Any:
+    """Return a copy of a source object that skips the front end, and that serves once, as compiling alters `module`."""
+    if module is None:
+        return source
+    ready = copy.copy(source)
+    ready.make_ir = lambda *_: module
+    return ready
 
 
 def find_key_and_cache(compile: Callable[[], Any]) -> tuple[str, Any]:

@@ -54,6 +54,7 @@ class Feature(Enum):
         "the interpreter is slower",
         "runtime.interpreter:interpreter_builder.options.sanitize_overflow",
         "runtime.interpreter:_patch_builtin",
+        "runtime.interpreter:_get_np_dtype",
     )
     DRIVER = (
         "questions to Triton's driver are not answered",

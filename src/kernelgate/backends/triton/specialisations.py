@@ -130,7 +130,7 @@ def _make_shared_compile(store: str | None, compile: Callable[..., Any]) -> Call
 
         Inside `collecting_compile_jobs`, instead add an uncached kernel to that list of jobs, and raise StopCompiling.
         """
-        source = cache_keys.with_exact_key(compile, src, *args, **kwargs)
+        source, module = cache_keys.with_exact_key(compile, src, *args, **kwargs)
         compile_source = partial(compile, source, *args, **kwargs)
         key, cache = cache_keys.find_key_and_cache(compile_source)
         specialisation = Specialisation(compile_source, kwargs.get("target"), store, key, cache)
@@ -139,6 +139,7 @@ def _make_shared_compile(store: str | None, compile: Callable[..., Any]) -> Call
             if specialisation.is_missing_from_cache:
                 jobs.append(specialisation)
             raise StopCompiling
+        specialisation.compile = partial(compile, cache_keys.with_ready_ir(source, module), *args, **kwargs)
         specialisation.wait_until_cached()
         return compile_source()
 

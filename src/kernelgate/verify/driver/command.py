@@ -21,9 +21,9 @@ from ...records.result import Gap, Reason, Result
 from ...report.formatting import format_count
 from ...run.checking import build_check_request, run_check_request, run_with_memory_fallback
 from ...run.command_options import VerifyOptions
+from ...run.peers import time_peers
 from ...run.running import OpenRun, open_run
 from ...run.testbed import Testbed
-from ...run.timing import time_peers
 from .files import load_problem
 
 T = TypeVar("T")

@@ -62,6 +62,17 @@ def take_shortcuts() -> None:
     # It would patch the language anew for each call. Done once, that also reaches aliases such as `exp = tl.exp`.
     interpreter._patch_lang(SimpleNamespace(__globals__={"tl": interpreter.tl, "core": interpreter.tl.core}))
     interpreter._patch_lang = lambda _: interpreter._LangPatchScope()
+    # It would build its table of dtypes anew for each operation.
+    find_numpy_dtype, numpy_dtypes = interpreter._get_np_dtype, {}
+
+    def get_numpy_dtype(dtype: Any) -> Any:
+        """Return the NumPy dtype that holds the elements of a Triton type."""
+        name = dtype.scalar.name
+        if name not in numpy_dtypes:
+            numpy_dtypes[name] = find_numpy_dtype(dtype)
+        return numpy_dtypes[name]
+
+    interpreter._get_np_dtype = get_numpy_dtype
 
 
 def _wrap_launches(interpreter: Any) -> None:
