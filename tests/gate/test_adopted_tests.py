@@ -293,6 +293,21 @@ def test_test_files_share_a_process_while_the_gate_finds_out_what_they_use(tmp_p
     assert (project.gate("--workers", "1").code, log.read_text()) == (0, "\n")
 
 
+def test_what_the_base_passed_is_kept_for_later_gates_but_not_for_a_file_that_fails(tmp_path):
+    log = tmp_path / "runs"
+    test = "from mine.eager import half\ndef test_half():\n"
+    test += f"    print('head' if 'library' in __file__ else 'base', file=open({str(log)!r}, 'a'))\n"
+    test += "    import pytest; half(2) or pytest.skip(); assert half(2) == 1"
+    project = pull_request(tmp_path / "library", [(TEST, "", test)], [])
+
+    def gate(body):
+        project.write("mine/eager.py", f"def half(x): return {body}\n")
+        log.write_text("")
+        return project.gate("--workers", "0").code, "base" in log.read_text()
+
+    assert [gate(body) for body in ("x / 2", "0.5 * x", "0", "x")] == [(0, True), (0, False), (3, False), (1, True)]
+
+
 def test_the_other_commands_take_adopted_cases_too(tmp_path):
     project, case = pull_request(tmp_path, [], []), "scale/dtype:float32/x:[300]"
     mutated = project.kernelgate("mutate", "--workers", "1")

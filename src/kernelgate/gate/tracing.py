@@ -63,6 +63,8 @@ def trace_imports(
     per_slot = _IMPORTS_PER_SLOT
     if any(case.test_file and not case.is_adopted_file for case in cases):
         per_slot = 1
+    elif any(case.found_in for case in cases):  # their checks come next, so every worker must import the tests anyway
+        per_slot = 1
     elif any(case.test_file for case in cases):
         per_slot = _TEST_FILES_PER_SLOT
     requests = [TraceFootprint(case, testbed.seed, False) for case in cases]
