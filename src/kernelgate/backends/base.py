@@ -157,6 +157,10 @@ class Backend(ABC):
         """Return the device's present clock rate, throttling and processes, or None if they cannot be read."""
         return None
 
+    def count_failed_allocations(self) -> int:
+        """Return how often an allocation has failed in this process, also where a library went on without it."""
+        return 0
+
     def allocated_bytes(self) -> int:
         """Return the bytes that tensors now take on the device, or 0 if that is not known."""
         return 0

@@ -385,7 +385,10 @@ class DigestTimedCall(Request[CallDigests], frozen=True):
 
 
 class WarmUp(Request[bool], frozen=True):
-    """Call the kernel or a peer once, only so that it is compiled. The answer is whether it uses an autotuner."""
+    """Call the kernel or a peer once, only so that it is compiled.
+
+    The answer is whether it has made a choice, such as an autotuner's, that a shared GPU may have spoilt.
+    """
 
     # The name of the peer to call. None means the kernel.
     peer: str | None = None

@@ -66,7 +66,7 @@ def with_peers(result: Result, peers: Peers) -> Result:
 def _compile_peers(testbed: Testbed, cases: Sequence[Case]) -> dict[_PeerAtPoint, WorkerSlot]:
     """Call each peer once, on all workers, and return the slots whose processes are ready to time them.
 
-    One whose autotuner has chosen a config is left out, since the GPU was shared. Workers that would be idle put the
+    One that has made a choice which the shared GPU may have spoilt is left out. Workers that would be idle put the
     project's own kernels into the compile cache.
     """
     if not should_compile_ahead(testbed):
@@ -74,8 +74,8 @@ def _compile_peers(testbed: Testbed, cases: Sequence[Case]) -> dict[_PeerAtPoint
 
     def warm_up(slot: WorkerSlot, job: _Job) -> tuple[_Job, WorkerSlot | None]:
         """Call a peer, and return the slot if it is to be timed there."""
-        has_tuned = slot.run(WarmUp(job.case, testbed.seed, job.name, is_among_peers=True)).answer
-        return job, None if has_tuned else slot
+        may_be_spoilt = slot.run(WarmUp(job.case, testbed.seed, job.name, is_among_peers=True)).answer
+        return job, None if may_be_spoilt else slot
 
     points = pick_one_case_per_point(cases)
     own_requests = [WarmUp(case, testbed.seed, is_among_peers=True) for case in points if not case.submission]

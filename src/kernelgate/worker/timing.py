@@ -111,11 +111,16 @@ class TimedCase:
 
 
 def warm_up(subject: Subject) -> bool:
-    """Call a perf case's kernel once, untimed, so that it is compiled. Return whether it uses an autotuner."""
+    """Call a perf case's kernel once, untimed, so that it is compiled.
+
+    Return whether it has made a choice that other users of the GPU may have spoilt: an autotuner's, or that of a library
+    which found no memory for its workspace.
+    """
     inputs = subject.make_inputs()
+    failed_allocations = subject.backend.count_failed_allocations()
     with running_code_of("kernel"), pinning({}) as tuned:
         Workload(subject, inputs, rotating=False).warm_up()
-    return bool(tuned)
+    return bool(tuned) or subject.backend.count_failed_allocations() > failed_allocations
 
 
 def digest_timed_call(subject: Subject, pins: dict[str, str]) -> CallDigests:

@@ -198,6 +198,10 @@ class CudaBackend(Backend):
         """Run a call and return its peak of requested GPU memory, or None if the allocator does not report that."""
         return _measure_requested_peak(call) if self._has_memory_stats else None
 
+    def count_failed_allocations(self) -> int:
+        """Return how often torch's allocator has run out of GPU memory in this process, or 0 if it does not say."""
+        return int(torch.cuda.memory_stats()["num_ooms"]) if self._has_memory_stats else 0
+
     def allocated_bytes(self) -> int:
         """Return the bytes that tensors now take on the GPU, or 0 if the allocator does not report them."""
         return torch.cuda.memory_allocated() if self._has_memory_stats else 0
