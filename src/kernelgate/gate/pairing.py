@@ -270,10 +270,12 @@ def prepare_pairing(testbed: Testbed, plan: Sequence[PlannedCase], other: OtherS
     for progress in unpaired:
         progress.crash = crashes.get(progress.planned.case.id)
     if timing.should_compile_ahead(testbed):
+        # A found case was compiled on both sides when it was rehearsed, and more processes would each import the tests.
+        uncompiled = [one for one in by_id.values() if one.base_case and not one.planned.case.found_in]
         compiling = testbed.map_on_workers(
             "compiling",
             pairing.precompile,
-            [progress for progress in by_id.values() if progress.base_case],
+            uncompiled,
             lambda progress: testbed.hint(progress.planned.case),
             items_a_slot=_PRECOMPILED_CASES_PER_PROCESS,
         )

@@ -60,10 +60,11 @@ def trace_imports(
     cases = list(cases)
     stage = "importing the base" if tree else "importing"
     # Adopted test files share processes, as they do when they run. Any other test file gets its own.
+    needs_own_processes = any(case.test_file and not case.is_adopted_file for case in cases)
+    # The checks of found cases come next, for which every worker must import the tests anyway.
+    has_found_cases = any(case.found_in for case in cases)
     per_slot = _IMPORTS_PER_SLOT
-    if any(case.test_file and not case.is_adopted_file for case in cases):
-        per_slot = 1
-    elif any(case.found_in for case in cases):  # their checks come next, so every worker must import the tests anyway
+    if needs_own_processes or has_found_cases:
         per_slot = 1
     elif any(case.test_file for case in cases):
         per_slot = _TEST_FILES_PER_SLOT

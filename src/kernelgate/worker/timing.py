@@ -113,8 +113,8 @@ class TimedCase:
 def warm_up(subject: Subject) -> bool:
     """Call a perf case's kernel once, untimed, so that it is compiled.
 
-    Return whether it has made a choice that other users of the GPU may have spoilt: an autotuner's, or that of a library
-    which found no memory for its workspace.
+    Return whether it has made a choice that other users of the GPU may have spoilt: an autotuner's, or that of a
+    library which found no memory for its workspace.
     """
     inputs = subject.make_inputs()
     failed_allocations = subject.backend.count_failed_allocations()
