@@ -293,7 +293,7 @@ def test_test_files_share_a_process_while_the_gate_finds_out_what_they_use(tmp_p
     assert (project.gate("--workers", "1").code, log.read_text()) == (0, "\n")
 
 
-def test_what_the_base_passed_is_kept_for_later_gates_but_not_for_a_file_that_fails(tmp_path):
+def test_each_gate_runs_the_bases_tests_afresh(tmp_path):
     log = tmp_path / "runs"
     test = "from mine.eager import half\ndef test_half():\n"
     test += f"    print('head' if 'library' in __file__ else 'base', file=open({str(log)!r}, 'a'))\n"
@@ -305,7 +305,18 @@ def test_what_the_base_passed_is_kept_for_later_gates_but_not_for_a_file_that_fa
         log.write_text("")
         return project.gate("--workers", "0").code, "base" in log.read_text()
 
-    assert [gate(body) for body in ("x / 2", "0.5 * x", "0", "x")] == [(0, True), (0, False), (3, False), (1, True)]
+    assert [gate(body) for body in ("x / 2", "0.5 * x", "0", "x")] == [(0, True), (0, True), (3, True), (1, True)]
+
+
+def test_a_skip_that_the_base_had_on_a_broken_machine_excuses_no_later_change(tmp_path):
+    dataset = tmp_path / "dataset"
+    test = "import os, pytest\nfrom mine.eager import half\ndef test_other(): assert half(0) == 0\ndef test_half():\n"
+    test += f"    if not (os.path.exists({str(dataset)!r}) and half(2)): pytest.skip()\n    assert half(2) == 1"
+    project = pull_request(tmp_path / "library", [(TEST, "", test)], [("mine/eager.py", "x * 0.5", "x / 2")])
+    assert project.gate("--workers", "0").code == 0
+    dataset.touch()
+    project.edit("mine/eager.py", "x / 2", "0")
+    project.gate("--workers", "0").assert_outcome(3, reason="newly_skipped")
 
 
 def test_the_other_commands_take_adopted_cases_too(tmp_path):

@@ -15,7 +15,6 @@ from ..records.adoption import FileRun
 from ..records.case import Case
 from ..records.result import Reason, Result
 from ..run.running import OpenRun
-from .base_test_cache import BaseTestCache
 from .context import GateContext
 from .hybrids import Hybrids
 
@@ -133,25 +132,13 @@ class TestFileStage:
         One new failure settles a file, so its first failed test is tried before the others.
         """
         needed = {case.id: list_tests_to_run_at_base(head_runs[case.id]) for case in cases}
-        cache = BaseTestCache(self.context.testbed, self.context.base)
-        cacheable = {case.id for case in cases if cache.applies_to(case, head_runs[case.id])}
-        unknown = []
-        for case in cases:
-            stored = cache.get(case, needed[case.id]) if case.id in cacheable else None
-            if stored:
-                yield case, stored
-            else:
-                unknown.append(case)
-
         first_try = dict(needed)
-        for case in unknown:
+        for case in cases:
             failed = [test.id for test in head_runs[case.id].outcomes if test.finding.verdict == "failed"]
             if failed and needed[case.id] is not None and case.is_adopted_file:
                 first_try[case.id] = failed[:1]
         unsettled = []
-        for case, ran in self._run_at_base(unknown, first_try):
-            if case.id in cacheable:
-                cache.add(case, needed[case.id], ran)
+        for case, ran in self._run_at_base(cases, first_try):
             if ran.result.verdict == "passed" or first_try[case.id] == needed[case.id]:
                 yield case, ran
             else:
