@@ -10,12 +10,13 @@ from ..execution.schedule import SchedulingHint
 from ..execution.worker_slot import WorkerSlot
 from ..judging.known_failures import apply_known_failures
 from ..records.case import Case
-from ..records.requests import Answer, Check, CompileAhead
+from ..records.requests import Answer, Check, CompileAhead, Reply
 from ..records.result import Reason, Result
+from ..records.safe_sizes import SafeSize
 from ..records.tree import Tree
 from ..report.formatting import describe_params
 from .repeating import build_repeat_command
-from .safe_sizes import Growing, check_offsets, find_safe_sizes, is_to_be_grown
+from .safe_sizes import check_offsets, find_safe_sizes, list_ids_to_grow
 from .shrinking import shrink
 from .targets import compile_for_targets, list_targets
 from .testbed import Testbed
@@ -53,8 +54,8 @@ def check_cases_in_tree(
 
     `tree` is the copy of the project whose code is checked, by default the work tree. `stage` labels the progress bar.
     """
-    to_grow = {case.id for case in cases if is_to_be_grown(testbed, build_check_request(testbed, case, tree))}
-    grown: dict[str, Growing] = {}
+    to_grow = list_ids_to_grow(testbed, cases, testbed.options.checks)
+    grown: dict[str, Reply[list[SafeSize]]] = {}
 
     def check_case(slot: WorkerSlot, case: Case) -> Result:
         """Run the checks that the options ask for on one case."""
@@ -67,12 +68,12 @@ def check_cases_in_tree(
             grown[case.id] = reply
 
     shared = [case for case in cases if not _needs_whole_gpu(testbed, case)]
-    requests = _plan_compile_ahead(testbed, shared)
-    spare: list[Callable[[WorkerSlot], object]] = []
-    spare += [partial(WorkerSlot.run, request=request, tree=tree) for request in requests]
-    spare += [
-        partial(grow_ahead, case=case) for case in cases if case.id in to_grow and _needs_whole_gpu(testbed, case)
+    spare: list[Callable[[WorkerSlot], object]] = [
+        partial(WorkerSlot.run, request=request, tree=tree) for request in _plan_compile_ahead(testbed, shared)
     ]
+    for case in cases:
+        if case.id in to_grow and _needs_whole_gpu(testbed, case):
+            spare.append(partial(grow_ahead, case=case))
     return run_with_memory_fallback(
         testbed, stage, check_case, cases, lambda result: result.reason == Reason.OUT_OF_MEMORY, spare, to_grow
     )
@@ -129,7 +130,11 @@ def build_check_request(testbed: Testbed, case: Case, tree: Tree | None = None) 
 
 
 def run_check_request(
-    testbed: Testbed, slot: WorkerSlot, request: Check, tree: Tree | None = None, grown: Growing | None = None
+    testbed: Testbed,
+    slot: WorkerSlot,
+    request: Check,
+    tree: Tree | None = None,
+    grown: Reply[list[SafeSize]] | None = None,
 ) -> Result:
     """Have the worker `slot` run the correctness checks in `request`, and return the result.
 
@@ -137,7 +142,7 @@ def run_check_request(
     so that one which cannot compile fails too, and some cases get the `offsets` check. `tree` is the copy of the
     project to run, by default the work tree. `grown` has the case's safe sizes, if they have been found already.
     """
-    grows = is_to_be_grown(testbed, request)
+    grows = request.case.id in list_ids_to_grow(testbed, [request.case], request.checks)
     if grows:  # only a case that launches the project's kernels can be grown, so the worker must record them
         request = replace(request, lines=request.lines or [])
     result = compile_for_targets(testbed, slot, request, slot.run(request, tree), tree)

@@ -1,7 +1,7 @@
 """Chooses the cases that get the `offsets` check, and has a worker without a GPU grow them."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -11,14 +11,12 @@ from ..judging.safe_sizes import apply_safe_sizes, apply_unknown_size
 from ..judging.values import add_findings
 from ..manifest.selection import size_sort_key
 from ..records.case import Case, is_dtype_key, without_hardware_requirements
-from ..records.requests import Check, FindSafeSizes, Reply
+from ..records.requests import FindSafeSizes, Reply
 from ..records.result import Finding, Reason, Result
 from ..records.safe_sizes import OFFSETS_CHECK, SafeSize
 from ..records.targets import DEFAULT_TARGET
 from ..records.tree import Tree
 from .testbed import Testbed
-
-Growing = Reply[list[SafeSize]]
 
 
 def pick_cases_to_grow(cases: Iterable[Case]) -> list[Case]:
@@ -33,19 +31,23 @@ def pick_cases_to_grow(cases: Iterable[Case]) -> list[Case]:
     return [case for alike in cases_by_op.values() for case in _pick_of_one_operator(alike)]
 
 
-def is_to_be_grown(testbed: Testbed, request: Check) -> bool:
-    """Return whether a request includes the `offsets` check: it names that, or its case is one of those picked."""
-    if request.checks is not None:
-        return OFFSETS_CHECK in request.checks
-    if request.case.submission:  # a problem promises no size but its own
-        return False
-    op = request.case.operator.name
-    picked = pick_cases_to_grow(case for case in testbed.cases if case.operator.name == op)
-    return any(case.id == request.case.id for case in picked)
+def list_ids_to_grow(testbed: Testbed, cases: Sequence[Case], checks: Collection[str] | None) -> set[str]:
+    """Return the ids of the `cases` that get the `offsets` check: all if `checks` names it, or by default a few."""
+    if checks is not None:
+        return {case.id for case in cases if OFFSETS_CHECK in checks}
+    ops = {case.operator.name for case in cases}
+    picked = {case.id for case in pick_cases_to_grow(case for case in testbed.cases if case.operator.name in ops)}
+    # A problem of `verify` promises no size but its own.
+    return {case.id for case in cases if case.id in picked and not case.submission}
 
 
 def check_offsets(
-    testbed: Testbed, slot: WorkerSlot, case: Case, result: Result, tree: Tree | None, grown: Growing | None
+    testbed: Testbed,
+    slot: WorkerSlot,
+    case: Case,
+    result: Result,
+    tree: Tree | None,
+    grown: Reply[list[SafeSize]] | None,
 ) -> Result:
     """Return the result of a case's other checks with that of `offsets` added. It must list the launched kernels.
 
@@ -70,7 +72,7 @@ def check_offsets(
     return apply_safe_sizes(case, result, reply.answer, get_command_rules(testbed.plan.command).seeks_overflows)
 
 
-def find_safe_sizes(testbed: Testbed, slot: WorkerSlot, case: Case, tree: Tree | None) -> Growing:
+def find_safe_sizes(testbed: Testbed, slot: WorkerSlot, case: Case, tree: Tree | None) -> Reply[list[SafeSize]]:
     """Have a case grown in Triton's interpreter, with the code in `tree` or else the work tree's."""
     request = FindSafeSizes(without_hardware_requirements(case), testbed.seed)  # the device has met them
     if testbed.pool.is_interpreted:

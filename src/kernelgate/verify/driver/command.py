@@ -16,7 +16,7 @@ from ...judging.candidates import add_timing, describe_speedups, judge_candidate
 from ...manifest.values import case_id
 from ...records.case import Case, Submission
 from ...records.notes import Note, Topic
-from ...records.requests import FindWeakness, Measure, Reply, ShareAnswers
+from ...records.requests import FindWeakness, Measure, Reply, ShareAnswers, TimingDetails
 from ...records.result import Gap, Reason, Result
 from ...report.formatting import format_count
 from ...run.checking import build_check_request, run_check_request, run_with_memory_fallback
@@ -134,25 +134,23 @@ def _time_candidates(testbed: Testbed, cases: Sequence[Case], checked: dict[str,
     In the interpreter the times mean nothing, but a candidate that is wrong when it is timed still shows.
     """
 
-    # The candidates that get no speed-up.
-    unranked: set[str] = set()
-
-    def measure(slot: WorkerSlot, case: Case) -> tuple[Case, Result]:
+    def measure(slot: WorkerSlot, case: Case) -> tuple[Case, Reply[TimingDetails]]:
         """Time one case, and check the outputs of timed calls."""
-        reply = slot.run(Measure(replace(case, mode="forward"), testbed.seed))
-        if not reply.result.measurement or testbed.pool.is_interpreted:
-            unranked.add(case.operator.name)
-        elif reply.answer and is_gpu_shared(reply.answer.conditions):
-            unranked.add(case.operator.name)
-            testbed.pool.remarks[_SHARED_GPU_REMARK] = None
-        return case, reply.result
+        return case, slot.run(Measure(replace(case, mode="forward"), testbed.seed))
 
     testbed.pool.stop()  # an idle worker would pass for another user of the GPU
     timed = list(testbed.map_on_workers("timing", partial(_in_own_processes, measure), cases, testbed.hint, alone=True))
-    compared = [case for case, _ in timed if case.operator.name not in unranked]
+    wrong = {case.operator.name for case, reply in timed if not reply.result.measurement}
+    disturbed = {case.operator.name for case, reply in timed if reply.answer and is_gpu_shared(reply.answer.conditions)}
+    if disturbed:
+        testbed.notes.remarks.append(_SHARED_GPU_REMARK)
+    without_speedup = wrong | disturbed
+    compared = [
+        case for case, _ in timed if case.operator.name not in without_speedup and not testbed.pool.is_interpreted
+    ]
     peers = time_peers(testbed, [replace(case, mode="forward") for case in _list_problem_cases(compared)])
-    for case, result in timed:
-        yield add_timing(checked[case.id], result, peers[_to_problem_case(case).id] if case in compared else None)
+    for case, reply in timed:
+        yield add_timing(checked[case.id], reply.result, peers[_to_problem_case(case).id] if case in compared else None)
 
 
 def _pick_cases_to_time(testbed: Testbed) -> set[str]:
