@@ -21,6 +21,18 @@ import torch
 @torch.library.custom_op("mine::twice", mutates_args=())
 def twice(x: torch.Tensor) -> torch.Tensor: return x * {}
 """
+LOADER = """
+import importlib
+def load(name):
+    return importlib.import_module(name)
+"""
+EXTENDS_PATH = """
+import sys
+def two():
+    sys.path.append('extra')
+    import factors
+    return factors.two()
+"""
 ENTRY = """
 import functools
 from concurrent.futures import ThreadPoolExecutor as Threads
@@ -242,6 +254,59 @@ SELECTION = {
             ),
         },
         "may import and call any file",
+        ran="double",
+        fault=FaultKind.WRONG_WITH_LAYOUT,
+    ),
+    "a function that only a check imports, with import_module under another name": Story(
+        1,
+        {"mine/a.py": "def two(): return 3"},
+        OTHER
+        | {
+            "mine/a.py": "def two(): return 2",
+            DOUBLE: kernel_source(
+                "x + x if x.is_contiguous() else x * load('mine.a').two()",
+                before="from importlib import import_module as load",
+            ),
+        },
+        ran="double",
+        fault=FaultKind.WRONG_WITH_LAYOUT,
+    ),
+    "a function that only a check imports, from a folder that it adds to the search path": Story(
+        1,
+        {"extra/factors.py": "def two(): return 3"},
+        OTHER
+        | {
+            "extra/factors.py": "def two(): return 2",
+            DOUBLE: kernel_source("x + x if x.is_contiguous() else x * two()", before=EXTENDS_PATH),
+        },
+        ran="double",
+        fault=FaultKind.WRONG_WITH_LAYOUT,
+    ),
+    "a helper that imports someone else's package for its caller reaches nothing": Story(
+        0,
+        {DOUBLE: HARMLESS},
+        OTHER
+        | {"mine/other.py": kernel_source("x * 2 if x.numel() else load('math').pi", name="other", before=LOADER)},
+        ran="double",
+    ),
+    "that helper's own code": Story(
+        0,
+        {"mine/loader.py": LOADER.replace("(name)\n", "(name) or None\n")},
+        OTHER
+        | {
+            "mine/loader.py": LOADER,
+            DOUBLE: kernel_source("x * 2 if x.numel() else load('math').pi", before="from .loader import load"),
+        },
+        ran="double",
+    ),
+    "a function that only a check imports through that helper": Story(
+        1,
+        {"mine/a.py": "def two(): return 3"},
+        OTHER
+        | {
+            "mine/a.py": "def two(): return 2",
+            DOUBLE: kernel_source("x + x if x.is_contiguous() else x * load('mine.a').two()", before=LOADER),
+        },
         ran="double",
         fault=FaultKind.WRONG_WITH_LAYOUT,
     ),

@@ -59,6 +59,11 @@ ACCESSES = (
     ("import {module}", "{module}.{name}"),
     ("import {module} as {name}_home", "getattr({name}_home, '{name}x'[:-1])"),
     ("import importlib", "importlib.import_module('{module}x'[:-1]).{name}"),
+    ("import importlib\ndef load(name):\n    return importlib.import_module(name)", "load('{module}').{name}"),
+    (
+        "import importlib\ndef load(name):\n    return importlib.import_module(name)",
+        "load('math' and '{module}').{name}",
+    ),
     ("def {name}_later():\n    from {module} import {name}\n    return {name}", "{name}_later()"),
 )
 KERNELS = (

@@ -24,6 +24,11 @@ INDIRECT = [
     ("import torch as th", "th.ops.mine.scale()"),
     ("import pytest", "pytest.importorskip('mine.scale').scale()"),
     ("from pytest import importorskip", "importorskip(name)"),
+    ("import importlib", "importlib.import_module('mine.scale').scale()"),
+    ("import importlib", "importlib.import_module('.scale', __package__).scale()"),
+    ("import importlib.util", "importlib.util.find_spec('mine.scale')"),
+    ("import torch", "getattr(torch.ops, name)"),
+    ("import mine as torch", "getattr(torch, name)"),
 ]
 
 
@@ -44,6 +49,9 @@ def test_reflection_at_the_top_level_always_counts(top):
         ("import importlib", "model.eval()"),
         ("", "getattr(model, 'bias', None)"),
         ("import pytest", "pytest.importorskip('triton.language')"),
+        ("import importlib.util", "importlib.util.find_spec('cutlass')"),
+        ("import importlib", "importlib.import_module('triton.language')"),
+        ("import torch as th", "getattr(th, name).is_available()"),
         ("import torch.multiprocessing as mp", "mp.spawn(function)"),
         ("", "print('subprocess')  # eval(name)"),
     ],

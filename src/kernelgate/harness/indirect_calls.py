@@ -16,6 +16,8 @@ _INDIRECT_IN_TEST = re.compile(
     r"torch\.ops|os\.(system|popen)|(builtins\.)?(getattr|vars|globals|eval|exec|__import__)"
     r"|(importlib|pkgutil|runpy|subprocess|inspect)(\..*)?|.*\.(getfixturevalue|importorskip)"
 )
+# Each takes a module's name first.
+_MODULE_FINDERS = ("pytest.importorskip", "importlib.import_module", "importlib.util.find_spec")
 
 
 def may_call_unnamed_code(
@@ -44,7 +46,7 @@ def may_call_unnamed_code(
             first_line = min(part.lineno for part in (node, *node.decorator_list))
             if first_line not in reached_lines:
                 return [child for child in children if child not in node.body]
-        if isinstance(node, ast.Call) and _spells_out_its_target(get_full_name(node.func), node.args, is_own_package):
+        if isinstance(node, ast.Call) and _spells_out_its_target(node, get_full_name, is_own_package):
             children.remove(node.func)
         return children
 
@@ -64,11 +66,15 @@ def _list_imported_names(module: ast.Module) -> Iterator[tuple[str, str]]:
             yield from ((alias.asname or alias.name, f"{node.module}.{alias.name}") for alias in node.names)
 
 
-def _spells_out_its_target(function: str, arguments: list[ast.expr], is_own_package: Callable[[str], bool]) -> bool:
-    """Return whether a call is a `getattr` with a literal name, or an `importorskip` of someone else's package."""
-    match function, arguments:
+def _spells_out_its_target(
+    call: ast.Call, get_full_name: Callable[[ast.AST], str], is_own_package: Callable[[str], bool]
+) -> bool:
+    """Return whether a reflective call shows what it reaches: a literal attribute, or part of another package."""
+    match get_full_name(call.func), call.args:
         case "getattr", [_, ast.Constant(), *_]:
             return True
-        case "pytest.importorskip", [ast.Constant(value=str(module)), *_]:
-            return not is_own_package(module.partition(".")[0])
+        case "getattr", [owner, *_]:  # the usual way to pick a dtype, or a device's module
+            return get_full_name(owner) == "torch"
+        case function, [ast.Constant(value=str(module)), *_] if function in _MODULE_FINDERS:
+            return not is_own_package(module.partition(".")[0]) and not module.startswith(".")
     return False

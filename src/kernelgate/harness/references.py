@@ -2,6 +2,8 @@
 
 import dis
 import gc
+import importlib
+import itertools
 import sys
 import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -13,11 +15,12 @@ from typing import Any
 from ..records.adoption import is_pytest_file
 from .call_graph import captured_values, walk
 from .importing import Importer
+from .literal_imports import IMPORT_FUNCTION_NAME, find_literal_imports
 from .sides import file_of
 from .torch_internals import find_custom_op_definitions
 
-# Code that uses one of these names may load any module.
-_LOADS_ANY_MODULE = {"import_module", "__import__", "resolve_name"}
+# Code that uses one of these names may load any module. The last two extend `sys.path`.
+_LOADS_ANY_MODULE = {IMPORT_FUNCTION_NAME, "__import__", "resolve_name", "addsitedir", "syspath_prepend"}
 # With one of these, it may reach a module that it does not import. `ops` is for `torch.ops`.
 _REACHES_ANY_MODULE = {*_LOADS_ANY_MODULE, "modules", "ops"}
 # With one of these, it may reach any member of a module that it reaches.
@@ -47,7 +50,7 @@ class ReferenceCollector:
         self.lazy_imports: set[str] = set()
         # The files of those modules that cannot be imported here.
         self.unimportable_files: set[str] = set()
-        # Whether one of those functions may import a module by a computed name.
+        # Whether one of those functions may import a module by a computed name, or from a folder of its choice.
         self.may_load_any_module = False
 
     def collect_from(self, roots: Iterable[object]) -> None:
@@ -92,11 +95,12 @@ class ReferenceCollector:
         is itself one of the project's functions, add its code to `self.codes`.
         """
         value_type = type(value)
+        if value is importlib.import_module:  # under whatever name
+            self.may_load_any_module = True
         if value_type is FunctionType:
-            held = [*captured_values(value), *(value.__kwdefaults__ or {}).values(), *vars(value).values()]
             if self._project_path(value.__code__.co_filename):
-                held += self._visit_project_function(value, held)
-            return held
+                return self._visit_project_function(value)
+            return _held_values(value)
         if issubclass(value_type, type):
             return [*value.__bases__, *vars(value).values()] if self._is_project_class(value) else []
         if value_type is dict and "__spec__" in value:  # a module's globals, which each Triton kernel holds
@@ -109,26 +113,41 @@ class ReferenceCollector:
             return [value_type, *gc.get_referents(value)]
         return []
 
-    def _visit_project_function(self, function: FunctionType, held: list[object]) -> list[object]:
-        """Record one of the project's functions as reachable, and return the objects that its code may refer to.
+    def _visit_project_function(self, function: FunctionType) -> list[object]:
+        """Record one of the project's functions as reachable, and return the objects that it holds or may refer to.
 
-        Its code and the modules that its body imports are recorded. Its names and string constants are looked up in its
-        globals, and in any modules among `held`, the values in its closure, defaults and attributes.
+        An import helper that it calls only with literal names is visited here too, as a function that loads just those.
+        """
+        names = {name for code in _with_nested_code(function.__code__) for name in code.co_names}
+        imports = find_literal_imports(function, names, self._importer.is_own_package)
+        self.lazy_imports |= imports.modules
+        found = self._follow_names(function, imports.names)
+        for helper in imports.helpers:
+            if self._project_path(helper.__code__.co_filename):
+                found += self._follow_names(helper, {IMPORT_FUNCTION_NAME})
+        return found
+
+    def _follow_names(self, function: FunctionType, settled_names: set[str]) -> list[object]:
+        """Record a function's code and the modules that it imports, and return the objects that it holds or names.
+
+        Its string constants and its names, but for the `settled_names`, are looked up in its globals and in any modules
+        that it holds.
         """
         codes = list(_with_nested_code(function.__code__))
         self.codes.update(codes)
+        held = _held_values(function)
         names: set[str] = set()
         strings: set[str] = set()
-        modules: list[ModuleType] = []
+        modules = [value for value in held if type(value) is ModuleType]
         for code in codes:
             names.update(code.co_names)
             strings.update(constant for constant in code.co_consts if isinstance(constant, str))
             modules += self._import_lazy_modules(code, function.__globals__)
-        if names & _LOADS_ANY_MODULE:
+        names -= settled_names
+        if names & _LOADS_ANY_MODULE or any(map(_uses_search_path, codes)):
             self.may_load_any_module = True
             self.lazy_imports |= strings
-        modules += [value for value in held if type(value) is ModuleType]
-        return self.look_up_names(names | strings, function.__globals__, modules)
+        return held + self.look_up_names(names | strings, function.__globals__, modules)
 
     def _import_lazy_modules(self, code: CodeType, namespace: dict[str, Any]) -> list[ModuleType]:
         """Record the import statements in a function's code, and import and return the project's modules among them."""
@@ -153,6 +172,19 @@ class ReferenceCollector:
     def _is_project_class(self, cls: type) -> bool:
         """Return whether a class is defined in one of the project's modules."""
         return self._importer.is_own(str(vars(cls).get("__module__")))
+
+
+def _held_values(function: FunctionType) -> list[Any]:
+    """Return the values in a function's closure, defaults and attributes."""
+    return [*captured_values(function), *(function.__kwdefaults__ or {}).values(), *vars(function).values()]
+
+
+def _uses_search_path(code: CodeType) -> bool:
+    """Return whether some code uses `sys.path`, after which an import may find a module that cannot be found now."""
+    if "sys" not in code.co_names:
+        return False
+    operands = [step.argval for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    return ("sys", "path") in itertools.pairwise(operands)
 
 
 def _members_named(module: ModuleType, names: Collection[str]) -> list[Any]:
