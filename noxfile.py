@@ -92,10 +92,21 @@ def versions(session: nox.Session, releases: str) -> None:
     for folder in libraries:
         if not folder.is_dir():
             session.error(f"{folder} is missing; .ci/run installs it")
-    # Workers write no bytecode, and without any each would spend seconds on compiling torch.
+    # Where the environment forbids bytecode, each worker would spend seconds on compiling torch.
     imports = "import pytest, ray, torch._dynamo, torch._inductor.compile_fx, triton.runtime.interpreter"
     python(session, "-c", f"import sys; sys.dont_write_bytecode = False; {imports}", libraries=libraries)
     python(session, *PYTEST, *(session.posargs or ["@ci/versions/tests.txt"]), libraries=libraries)
+
+
+@nox.session
+def newer_python(session: nox.Session) -> None:
+    """Run with Python 3.12 the tests of the line watcher, which works in another way there."""
+    interpreter = ROOT / ".tools" / "python-3.12" / "bin" / "python"
+    if not interpreter.exists():
+        session.skip(f"{interpreter} is missing; .ci/run installs it with micromamba")
+    # That Python has only pytest, so the project's conftest and settings cannot be used.
+    arguments = ["--noconftest", "--config-file", os.devnull, f"--rootdir={ROOT}", "tests/harness/test_tracing.py"]
+    session.run(interpreter, "-m", "pytest", *arguments, env={"PYTHONPATH": str(ROOT / "src")})
 
 
 @nox.session

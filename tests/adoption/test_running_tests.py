@@ -1,6 +1,7 @@
 """A library's own tests on the workers: with its settings, its marks, an emulated GPU, and crashes."""
 
 import pytest
+from support.commands import environment
 from support.projects import SampleProject
 
 HERE = ("--workers", "0")
@@ -207,6 +208,22 @@ def test_a_failure_that_depends_on_the_order_counts_only_if_pytests_order_has_it
     assert endings(finished) == {
         f"test_step[{n}]": "failed" if n == fails_after_others else "passed" for n in range(12)
     }
+
+
+@pytest.mark.parametrize(("is_forbidden", "compiled"), [("", ["library"]), ("1", [])])
+def test_bytecode_is_written_for_installed_libraries_and_never_for_the_project(tmp_path, is_forbidden, compiled):
+    project = SampleProject(tmp_path / "project", MANIFEST)
+    (installed := tmp_path / "site-packages").mkdir()
+    (installed / "library.py").write_text("import plugin")
+    project.write("plugin.py", "")
+    project.write("late.py", "")
+    project.write("checks/test_imports.py", "import library\ndef test_it():\n    import late")
+    path = f"{environment()['PYTHONPATH']}:{installed}"
+    finished = project.kernelgate(
+        "correctness", "--workers", "1", PYTHONPATH=path, PYTHONDONTWRITEBYTECODE=is_forbidden
+    )
+    assert finished.code == 0
+    assert [file.name.partition(".")[0] for file in tmp_path.rglob("*.pyc")] == compiled
 
 
 def test_tests_are_spread_over_the_workers_and_a_crash_costs_only_its_own(tmp_path):

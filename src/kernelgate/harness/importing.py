@@ -21,12 +21,13 @@ from typing import Any
 import torch
 
 from ..errors import suggest
+from ..patching import patched
 from . import settings
 from .blame import BadManifest
 from .head_modules import HeadModules
 from .import_hook import ImportHook
 from .module_state import ModuleSnapshot
-from .sides import Side, file_of, package_folder
+from .sides import Side, file_of, is_installed, package_folder
 from .torch_internals import list_operator_names
 
 
@@ -151,7 +152,10 @@ class Importer:
         settings_before = settings.current() if is_own or imported_by else None
         if imported_by:
             self._first_imported_by[imported_by].add(name)
-        with self._executing_project_module(module) if is_own else self._executing_third_party_module():
+        # Some installers compile nothing, and every new worker would then compile a library such as transformers again.
+        writes_bytecode = not is_own and is_installed(file_of(module)) and not sys.flags.dont_write_bytecode
+        execution = self._executing_project_module(module) if is_own else self._executing_third_party_module()
+        with execution, patched(sys, dont_write_bytecode=not writes_bytecode):
             yield
         if settings_before:
             changes = settings.changes_since(settings_before)

@@ -45,7 +45,8 @@ class Side:
             sys.path[:] = [str(self._translate_work_tree_path(Path(entry)) or entry) for entry in sys.path]
         sys.path[:0] = [str((self.root / folder).resolve()) for folder in self._tree.pythonpath]
         os.chdir(self.root)
-        # Bytecode would litter the tree, and is stale after an edit of the same size within a second.
+        # Bytecode would litter the tree, and is stale after an edit of the same size within a second. The importer
+        # lets installed packages have theirs.
         sys.dont_write_bytecode = True
         if self._tree.revision:  # torch builds an extension in a folder that only the extension's name decides
             usual = os.environ.get("TORCH_EXTENSIONS_DIR") or Path.home() / ".cache/torch_extensions"
@@ -167,6 +168,11 @@ def _find_project_packages(tree: Tree) -> dict[str, str]:
     paths = {Path(path).stem: path for path in (*tree.sources.packages, *tree.sources.touched)}
     taken = {*sys.modules, *sys.stdlib_module_names}
     return {name: path for name, path in paths.items() if name not in taken}
+
+
+def is_installed(file: str | None) -> bool:
+    """Return whether a file lies in a folder of installed packages."""
+    return bool(file and not _INSTALLATION_FOLDERS.isdisjoint(Path(file).parts))
 
 
 def _is_repository_source(path: Path, top: Path) -> bool:

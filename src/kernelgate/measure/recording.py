@@ -6,7 +6,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from types import FrameType
+from types import CodeType
 from typing import Any
 
 from msgspec.structs import replace
@@ -15,7 +15,7 @@ from ..backends.triton import launch_records, statements
 from ..backends.triton.guard import Feature, allows
 from ..harness import blame, torch_internals
 from ..harness.importing import Importer
-from ..harness.tracing import LineTracer, TraceFunction
+from ..harness.tracing import make_line_watcher
 from ..patching import patched
 from ..records.adoption import Lines, is_test_code
 from ..records.plan import ChangedLine
@@ -44,7 +44,7 @@ class Recorder:
         self._records_lines = changed_lines is not None or records_every_line
         self._current_check = "accuracy"
 
-        self._tracer = LineTracer(self._trace_call)
+        self._line_watcher = make_line_watcher(self._is_watched_function, self._mark_line_reached)
         # How many reasons there are not to trace at present.
         self._pauses = 0
         # For each file that has been seen, its path in the project if its lines are watched, and otherwise None.
@@ -74,6 +74,7 @@ class Recorder:
     def recording(self) -> Iterator[None]:
         """Record which Triton kernels the code under test launches inside the block, and which source lines it runs."""
         with ExitStack() as hooks:
+            hooks.callback(self._line_watcher.close)
             if self._records_lines or self._records_launches:
                 hooks.enter_context(statements.around_interpreted_launches(self._recording_interpreted_launch))
                 blame.party_listeners.append(self._on_party_change)
@@ -152,9 +153,9 @@ class Recorder:
         It is needed while the kernel under test is being called and there are still lines to watch for, unless paused.
         """
         if blame.is_calling_the_kernel() and self._has_lines_to_watch and not self._pauses:
-            self._tracer.start()
+            self._line_watcher.start()
         else:
-            self._tracer.stop()
+            self._line_watcher.stop()
 
     @property
     def _has_lines_to_watch(self) -> bool:
@@ -230,22 +231,18 @@ class Recorder:
             with self._tracing_paused():
                 self._mark_positions_reached(statements.compiled_statements(self._unread_kernels.pop()))
 
-    def _trace_call(self, frame: FrameType, event: str, argument: Any) -> TraceFunction | None:
-        """Return the line tracer for a new frame if it is a function in a watched file, and otherwise None.
+    def _is_watched_function(self, code: CodeType) -> bool:
+        """Return whether some code is a function in a watched file, and not the body of a module or a class.
 
         This serves the kernels' Python wrappers. The lines of the kernels themselves are known more cheaply.
         """
-        code = frame.f_code
         if not self._watched_paths.get(code.co_filename, True):  # nearly every call ends here
-            return None
-        is_function = code.co_flags & inspect.CO_NEWLOCALS  # and not the body of a module or a class
-        return self._trace_line if self._watched_path(code.co_filename) and is_function else None
+            return False
+        return bool(self._watched_path(code.co_filename) and code.co_flags & inspect.CO_NEWLOCALS)
 
-    def _trace_line(self, frame: FrameType, event: str, argument: Any) -> TraceFunction:
-        """Mark as reached the line that a traced frame is about to run."""
-        if event == "line":
-            self._mark_reached(self._watched_paths[frame.f_code.co_filename], frame.f_lineno, sys.maxsize)
-        return self._trace_line
+    def _mark_line_reached(self, code: CodeType, line_number: int) -> None:
+        """Mark as reached the line that a watched function is about to run."""
+        self._mark_reached(self._watched_paths[code.co_filename], line_number, sys.maxsize)
 
     def _mark_positions_reached(self, positions: Iterable[statements.Position]) -> None:
         """Record as executed each (file, line, column) in `positions`, if its file is one whose coverage is tracked."""

@@ -29,7 +29,7 @@ from ..harness.guards import FillBytes
 from ..harness.importing import Importer
 from ..harness.sites import FunctionNode
 from ..harness.subject import Subject
-from ..harness.tracing import LineTracer, TraceFunction
+from ..harness.tracing import TraceFunction, tracing_frames
 from ..records.coverage import CallCoverage, Site
 from ..records.requests import MeasureCoverage
 from ..records.result import Reason
@@ -91,7 +91,7 @@ class _CoverageTracer:
                 stack.enter_context(watching_masks(self._record_lane_site))
                 self._budget = stack.enter_context(limited_to(self._budget.seconds))
             try:
-                with LineTracer(self._trace_call):
+                with tracing_frames(self._trace_call):
                     yield
             finally:
                 if self._budget.refusal:  # the wrapper may have caught the exception, or raised another in its place
