@@ -120,10 +120,12 @@ def test_a_test_file_is_traced_again_only_after_it_or_a_conftest_is_edited(tmp_p
         finished = project.gate()
         project.commit()
         ran = [result["id"] for result in finished.results("pytest") if not result.get("not_affected")]
+        says_why = "(tests/test_b.py may call any code through `getattr`)" in "".join(finished.run["notes"])
+        assert says_why == bool(ran)
         return count_traced(finished, "importing") - 2, len(ran)  # the two operators are always imported
 
     assert gate_after({}) == (0, 1)
-    assert gate_after({"tests/conftest.py": "LIMIT = 1\n"}) == (1, 1)
+    assert gate_after({"tests/conftest.py": "LIMIT = 1\n"}) == (2, 1)
     assert gate_after({"tests/test_a.py": TEST + "LIMIT = 1\n", "tests/test_b.py": TEST}) == (2, 0)
 
 

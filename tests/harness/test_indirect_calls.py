@@ -2,12 +2,12 @@
 
 import pytest
 
-from kernelgate.harness.indirect_calls import may_call_unnamed_code
+from kernelgate.harness.indirect_calls import find_indirect_call
 
 
 def is_indirect(top, body, *, is_reached=True, is_test=True):
     source = f"{top}\n@decorated\ndef function(request, name, model):\n    {body}\n"
-    return may_call_unnamed_code(source.encode(), {2} if is_reached else set(), is_test, "mine".__eq__)
+    return find_indirect_call(source.encode(), {2} if is_reached else set(), is_test, "mine".__eq__)
 
 
 INDIRECT = [

@@ -8,11 +8,12 @@ bodies of functions, or an edit of a function that runs on import.
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
-from ..records.adoption import Lines, is_pytest_file
+from ..records.adoption import Lines, is_pytest_file, is_test_code
 from ..records.requests import Reply, TraceFootprint
 from ..records.tree import Footprint, Usage
 from ..run.caching import digest_environment, digest_value
@@ -33,14 +34,21 @@ class _UsedFile(Struct, frozen=True):
     outline: Outline | None = None
 
 
+class _UntraceableFile(Struct, frozen=True):
+    """A test file whose names cannot be followed. It runs after any edit, so an outdated record is safe."""
+
+    # Of the file and of the helpers that tests share.
+    digest: str
+    why: str
+
+
 class _StoredFootprints(Struct, frozen=True):
     """The footprints of one state of a project, by the digest of their request, with every file that they name."""
 
     format: int
     footprints: dict[str, Footprint]
     files: dict[str, _UsedFile]
-    # The test files whose names cannot be followed, with their digests. They run after any edit, so that is safe.
-    untraceable: dict[str, str]
+    untraceable: dict[str, _UntraceableFile]
 
 
 class FootprintCache:
@@ -51,7 +59,7 @@ class FootprintCache:
         self._testbed = testbed
         self._file_digests = file_digests
         self._files: dict[str, _UsedFile] = {}
-        self._untraceable: dict[str, str] = {}
+        self._untraceable: dict[str, _UntraceableFile] = {}
 
     def get(self, request: TraceFootprint) -> Reply[Footprint] | None:
         """Return the reply that a request would get, or None if it must be sent."""
@@ -59,7 +67,8 @@ class FootprintCache:
         if footprint := self._footprints.get(digest_value(request)):
             return Reply(testbed.result(case, "passed", ""), testbed.environment, footprint)
         if case.test_file and case.test_file.path in self._untraceable:
-            return Reply(testbed.result(case, "skipped", "it could not be traced"), testbed.environment)
+            why = self._untraceable[case.test_file.path].why
+            return Reply(testbed.result(case, "skipped", why), testbed.environment)
         return None
 
     def add(self, traced: list[tuple[TraceFootprint, Reply[Footprint]]]) -> None:
@@ -72,7 +81,8 @@ class FootprintCache:
             if reply.answer and not reply.gaps and all(map(self._describe_file, _list_files(reply.answer))):
                 footprints[digest_value(request)] = reply.answer
             elif test_file and reply.result.verdict == "skipped" and test_file.path in self._file_digests:
-                self._untraceable[test_file.path] = self._file_digests[test_file.path]
+                digest = self._digest_with_helpers(test_file.path)
+                self._untraceable[test_file.path] = _UntraceableFile(digest, reply.result.message)
         self._testbed.cache.write(self._name, _StoredFootprints(_FORMAT, footprints, self._files, self._untraceable))
 
     @cached_property
@@ -86,10 +96,22 @@ class FootprintCache:
     def _footprints(self) -> dict[str, Footprint]:
         """The stored footprints that hold for the work tree, by the digest of their request."""
         for stored in self._testbed.cache.read_copies(self._name, _StoredFootprints, _FORMAT):
-            self._untraceable.update(stored.untraceable.items() & self._file_digests.items())
+            for path, untraceable in stored.untraceable.items():
+                if untraceable.digest == self._digest_with_helpers(path):
+                    self._untraceable[path] = untraceable
             if footprints := dict(self._carry_over(stored)):
                 return footprints
         return {}
+
+    def _digest_with_helpers(self, test_file: str) -> str:
+        """Return a digest of a test file and of all test code that is not itself a file of tests."""
+        return digest_value([self._file_digests.get(test_file), self._helper_digests])
+
+    @cached_property
+    def _helper_digests(self) -> list[str]:
+        """The digests of the conftests and other helpers of the project's tests."""
+        paths = sorted(filter(is_test_code, self._file_digests))
+        return [self._file_digests[path] for path in paths if not Path(path).name.startswith("test_")]
 
     def _carry_over(self, stored: _StoredFootprints) -> Iterator[tuple[str, Footprint]]:
         """Yield each stored footprint that no later edit concerns, by key, with the line numbers of the work tree."""

@@ -62,10 +62,12 @@ class Impact:
             if cause:
                 return str(cause)
         change = self.change
-        is_traced = all(reply.answer for reply in traces)
-        if not is_traced and (change.paths_with_role(Role.PINS) or change.changes_code):
+        untraced = [reply.result for reply in traces if not reply.answer]
+        if untraced and (change.paths_with_role(Role.PINS) or change.changes_code):
             suspects = [*change.paths_with_role(Role.PYTHON), *change.files]
-            return f"it could not be traced, so {suspects[0]} may affect it"
+            # An error shows again, and in full, when the case runs.
+            why = f" ({untraced[0].message})" if untraced[0].verdict == "skipped" else ""
+            return f"it could not be traced{why}, so {suspects[0]} may affect it"
         return ""
 
     def find_traced_cause(self, usage: Usage) -> ReachingChange | None:

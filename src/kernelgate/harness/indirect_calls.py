@@ -20,13 +20,13 @@ _INDIRECT_IN_TEST = re.compile(
 _MODULE_FINDERS = ("pytest.importorskip", "importlib.import_module", "importlib.util.find_spec")
 
 
-def may_call_unnamed_code(
+def find_indirect_call(
     source: bytes, reached_lines: Collection[int], is_test: bool, is_own_package: Callable[[str], bool]
-) -> bool:
-    """Return whether a file's top level, or one of its functions that is reached, may call code that it does not name.
+) -> str | None:
+    """Return a name, such as `getattr`, through which a file may call code that it does not name, or None.
 
-    `reached_lines` are the first lines of the functions that may run. In test code, any use of reflection or of a
-    subprocess counts. `is_own_package` says whether a top-level package is the project's.
+    Its top level is searched, and the functions that may run, whose first lines are `reached_lines`. In test code, any
+    use of reflection or of a subprocess counts. `is_own_package` says whether a top-level package is the project's.
     """
     module = ast.parse(source)
     full_names = dict(_list_imported_names(module))
@@ -54,7 +54,7 @@ def may_call_unnamed_code(
     names = {get_full_name(node) for node in walk(roots, list_children)}
     names.update(name for alias, name in _list_imported_names(module) if alias == "*")
     indirect = _INDIRECT_IN_TEST if is_test else _INDIRECT_IN_LIBRARY
-    return any(map(indirect.fullmatch, names))
+    return max(filter(indirect.fullmatch, sorted(names)), key=len, default=None)  # the longest says the most
 
 
 def _list_imported_names(module: ast.Module) -> Iterator[tuple[str, str]]:

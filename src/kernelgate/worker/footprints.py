@@ -22,7 +22,7 @@ from ..checks.oracle.comparer import Comparer
 from ..checks.oracle.observation import Observation, compute_gradients
 from ..harness.blame import ProjectError, Skip, running_code_of
 from ..harness.footprint import FootprintTracer
-from ..harness.indirect_calls import may_call_unnamed_code
+from ..harness.indirect_calls import find_indirect_call
 from ..harness.inputs import Inputs
 from ..harness.nested import output_tensors
 from ..harness.subject import Subject
@@ -85,8 +85,8 @@ def trace_test_file(file: TestFile, tracer: FootprintTracer) -> Footprint:
     for path in {*usage.functions, *filter(is_test_code, usage.imported.values())}:
         source = (tracer.importer.side.root / path).read_bytes()
         reached = usage.functions.get(path, set()) | usage.on_import.get(path, set())
-        if may_call_unnamed_code(source, reached, is_test_code(path), tracer.importer.is_own_package):
-            raise Skip(f"{path} may call code that it does not name")
+        if name := find_indirect_call(source, reached, is_test_code(path), tracer.importer.is_own_package):
+            raise Skip(f"{path} may call any code through `{name}`")
     return Footprint(usage, usage, usage)
 
 
