@@ -5,6 +5,7 @@ helper*: a function such as `has_version(package, version)`, which hands a param
 """
 
 import ast
+import functools
 import importlib
 import linecache
 from collections import Counter, defaultdict
@@ -125,12 +126,18 @@ def _mentions_import_function(value: object) -> bool:
 def _parse_definition(function: FunctionType) -> ast.FunctionDef | None:
     """Return the syntax tree of a function's `def`, or None if it has none, as with a lambda."""
     code = function.__code__
-    for node in ast.walk(ast.parse("".join(linecache.getlines(code.co_filename)))):
-        if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
+    return _index_definitions(code.co_filename).get((code.co_name, code.co_firstlineno))
+
+
+@functools.cache
+def _index_definitions(file: str) -> dict[tuple[str, int], ast.FunctionDef]:
+    """Return the functions of a source file by their name and first line, which may be that of a decorator."""
+    definitions = {}
+    for node in ast.walk(ast.parse("".join(linecache.getlines(file)))):
+        if isinstance(node, ast.FunctionDef):
             first = node.decorator_list[0] if node.decorator_list else node
-            if first.lineno == code.co_firstlineno:
-                return node
-    return None
+            definitions[node.name, first.lineno] = node
+    return definitions
 
 
 def _count_other_uses_than_reads(definition: ast.FunctionDef, name: str) -> int:
