@@ -35,6 +35,8 @@ _REGISTERS_PER_MULTIPROCESSOR = 65536
 _NO_GPU_MESSAGES = re.compile(
     "not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|Cannot access accelerator|arguments from the 'CPU' backend"
     "|dummy base class|requires CUDA support|has no attribute '_cuda_|CUDA_HOME environment variable is not set"
+    # A CUDA build of torch passes some calls straight to the runtime.
+    "|driver version is insufficient|driver is a stub library|no CUDA-capable device|invalid argument to exchangeDevice"
 )
 
 
