@@ -8,12 +8,11 @@ bodies of functions, or an edit of a function that runs on import.
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
-from ..records.adoption import Lines, is_pytest_file, is_test_code
+from ..records.adoption import Lines, is_pytest_file, is_test_helper
 from ..records.requests import Reply, TraceFootprint
 from ..records.tree import Footprint, Usage
 from ..run.caching import digest_environment, digest_value
@@ -110,8 +109,7 @@ class FootprintCache:
     @cached_property
     def _helper_digests(self) -> list[str]:
         """The digests of the conftests and other helpers of the project's tests."""
-        paths = sorted(filter(is_test_code, self._file_digests))
-        return [self._file_digests[path] for path in paths if not Path(path).name.startswith("test_")]
+        return [self._file_digests[path] for path in sorted(filter(is_test_helper, self._file_digests))]
 
     def _carry_over(self, stored: _StoredFootprints) -> Iterator[tuple[str, Footprint]]:
         """Yield each stored footprint that no later edit concerns, by key, with the line numbers of the work tree."""

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..execution.process.spawning import KERNELGATE_DIR
-from ..records.adoption import is_pytest_file, is_test_code
+from ..records.adoption import is_pytest_file, is_test_helper
 from ..records.case import Case
 from ..records.requests import Reply
 from ..records.tree import Footprint, Usage
@@ -175,8 +175,7 @@ def find_edited_input_source(change: Change, case: Case) -> str:
     for path, edit in change.edits.items():
         if edit.is_cosmetic or path in change.added:
             continue
-        is_shared_by_tests = is_test_code(path) and not Path(path).name.startswith("test_")
-        if path == caller_file or is_shared_by_tests:
+        if path == caller_file or is_test_helper(path):
             return path
     return ""
 

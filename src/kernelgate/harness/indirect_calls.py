@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Collection, Iterator
 
 from .call_graph import walk
+from .sites import FunctionNode, first_line_number
 
 # These are matched against full dotted names, whatever a file imports them as. `multiprocessing` is not among them,
 # since the function that a child process runs must be named.
@@ -42,10 +43,8 @@ def find_indirect_call(
     def list_children(node: ast.AST) -> list[ast.AST]:
         """Return the nodes below this one, except those that cannot lead to unnamed code of the project."""
         children = list(ast.iter_child_nodes(node))
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-            first_line = min(part.lineno for part in (node, *node.decorator_list))
-            if first_line not in reached_lines:
-                return [child for child in children if child not in node.body]
+        if isinstance(node, FunctionNode) and first_line_number(node) not in reached_lines:
+            return [child for child in children if child not in node.body]
         if isinstance(node, ast.Call) and _spells_out_its_target(node, get_full_name, is_own_package):
             children.remove(node.func)
         return children

@@ -5,13 +5,13 @@ helper*: a function such as `has_version(package, version)`, which hands a param
 """
 
 import ast
-import functools
 import importlib
-import linecache
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import FunctionType, ModuleType
+
+from .sites import find_definition
 
 IMPORT_FUNCTION_NAME = "import_module"
 
@@ -37,8 +37,8 @@ def find_literal_imports(function: FunctionType, names: set[str], is_own: Callab
     has_helper = any(_mentions_import_function(function.__globals__.get(name)) for name in names)
     if not has_helper and IMPORT_FUNCTION_NAME not in names:
         return imports
-    definition = _parse_definition(function)
-    if not definition:
+    definition = find_definition(function.__code__)
+    if not isinstance(definition, ast.FunctionDef):
         return imports
 
     for name, (callee, calls) in _find_names_only_called(function, definition).items():
@@ -62,13 +62,13 @@ def _find_module_parameter(function: FunctionType) -> int | None:
     """
     if function is importlib.import_module:
         return 0
-    definition = _parse_definition(function) if _mentions_import_function(function) else None
-    if not definition:
+    definition = find_definition(function.__code__) if _mentions_import_function(function) else None
+    if not isinstance(definition, ast.FunctionDef):
         return None
     parameters = [parameter.arg for parameter in (*definition.args.posonlyargs, *definition.args.args)]
     match _find_names_only_called(function, definition).get(IMPORT_FUNCTION_NAME):
         case importlib.import_module, [ast.Call(args=[ast.Name(id=name)], keywords=[])]:
-            if name in parameters and _count_other_uses_than_reads(definition, name) == 1:
+            if name in parameters and _count_other_uses_than_reads(definition)[name] == 1:
                 return parameters.index(name)
     return None
 
@@ -77,14 +77,15 @@ def _find_names_only_called(
     function: FunctionType, definition: ast.FunctionDef
 ) -> dict[str, tuple[FunctionType, list[ast.Call]]]:
     """Return each name that a function uses only to call some other function, with that function and the calls."""
+    may_be_local = {*function.__code__.co_freevars, *_count_other_uses_than_reads(definition)}
     callees: dict[str, set[FunctionType]] = defaultdict(set)
     calls = defaultdict(list)
     for call in ast.walk(definition):
         match call:
-            case ast.Call(func=ast.Name(id=name)):
-                callee = _get_global(function, definition, name)
-            case ast.Call(func=ast.Attribute(value=ast.Name(id=owner), attr=name)):
-                module = _get_global(function, definition, owner)
+            case ast.Call(func=ast.Name(id=name)) if name not in may_be_local:
+                callee = function.__globals__.get(name)
+            case ast.Call(func=ast.Attribute(value=ast.Name(id=owner), attr=name)) if owner not in may_be_local:
+                module = function.__globals__.get(owner)
                 callee = vars(module).get(name) if type(module) is ModuleType else None
             case _:
                 continue
@@ -98,13 +99,6 @@ def _find_names_only_called(
         for name in calls
         if len(callees[name]) == 1 and len(calls[name]) == uses[name]
     }
-
-
-def _get_global(function: FunctionType, definition: ast.FunctionDef, name: str) -> object:
-    """Return the global that a name means in a function, or None if there is none or the name may be local."""
-    if name in function.__code__.co_freevars or _count_other_uses_than_reads(definition, name):
-        return None
-    return function.__globals__.get(name)
 
 
 def _get_literal_argument(call: ast.Call, position: int) -> str:
@@ -123,28 +117,11 @@ def _mentions_import_function(value: object) -> bool:
     return type(value) is FunctionType and IMPORT_FUNCTION_NAME in value.__code__.co_names
 
 
-def _parse_definition(function: FunctionType) -> ast.FunctionDef | None:
-    """Return the syntax tree of a function's `def`, or None if it has none, as with a lambda."""
-    code = function.__code__
-    return _index_definitions(code.co_filename).get((code.co_name, code.co_firstlineno))
-
-
-@functools.cache
-def _index_definitions(file: str) -> dict[tuple[str, int], ast.FunctionDef]:
-    """Return the functions of a source file by their name and first line, which may be that of a decorator."""
-    definitions = {}
-    for node in ast.walk(ast.parse("".join(linecache.getlines(file)))):
-        if isinstance(node, ast.FunctionDef):
-            first = node.decorator_list[0] if node.decorator_list else node
-            definitions[node.name, first.lineno] = node
-    return definitions
-
-
-def _count_other_uses_than_reads(definition: ast.FunctionDef, name: str) -> int:
-    """Count the places in a function that spell a name and do not read it. Any of them may bind it."""
-    variables = [node for node in ast.walk(definition) if isinstance(node, ast.Name) and node.id == name]
-    reads = sum(isinstance(variable.ctx, ast.Load) for variable in variables)
-    return Counter(_list_identifiers(definition))[name] - reads
+def _count_other_uses_than_reads(definition: ast.FunctionDef) -> Counter[str]:
+    """Count, for each identifier, the places in a function that spell it and do not read it. Any may bind it."""
+    variables = [node for node in ast.walk(definition) if isinstance(node, ast.Name)]
+    reads = [variable.id for variable in variables if isinstance(variable.ctx, ast.Load)]
+    return Counter(_list_identifiers(definition)) - Counter(reads)
 
 
 def _list_identifiers(definition: ast.FunctionDef) -> Iterator[str]:

@@ -170,7 +170,7 @@ def _find_project_packages(tree: Tree) -> dict[str, str]:
     return {name: path for name, path in paths.items() if name not in taken}
 
 
-def is_installed(file: str | None) -> bool:
+def is_installed(file: str | Path | None) -> bool:
     """Return whether a file lies in a folder of installed packages."""
     return bool(file and not _INSTALLATION_FOLDERS.isdisjoint(Path(file).parts))
 
@@ -179,7 +179,7 @@ def _is_repository_source(path: Path, top: Path) -> bool:
     """Return whether a path lies in the repository at `top`, and not in an environment or a kernelgate kept there."""
     if not path.is_relative_to(top) or path.is_relative_to(_KERNELGATE_FOLDER):
         return False
-    if not _INSTALLATION_FOLDERS.isdisjoint(path.relative_to(top).parts):
+    if is_installed(path.relative_to(top)):
         return False
     return not (path.is_relative_to(sys.base_prefix) and Path(sys.base_prefix).is_relative_to(top))
 

@@ -8,6 +8,7 @@ import functools
 import linecache
 from collections.abc import Iterator
 from dataclasses import dataclass
+from types import CodeType
 
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -46,6 +47,19 @@ def parse_source(file: str) -> ParsedSource:
     nodes = [node for node in ast.walk(module) if isinstance(node, ast.stmt)]  # the outer ones come first
     statements = {line: node for node in nodes for line in line_range(node)}
     return ParsedSource(lines, module, [node for node in nodes if isinstance(node, FunctionNode)], statements)
+
+
+def find_definition(code: CodeType) -> FunctionNode | None:
+    """Return the syntax tree of the `def` that some code was compiled from, or None, as for a lambda."""
+    for function in parse_source(code.co_filename).functions:
+        if (function.name, first_line_number(function)) == (code.co_name, code.co_firstlineno):
+            return function
+    return None
+
+
+def first_line_number(function: FunctionNode) -> int:
+    """Return the line on which a function begins for Python: that of its first decorator, or else of its `def`."""
+    return min(part.lineno for part in (function, *function.decorator_list))
 
 
 def line_range(statement: ast.stmt) -> range:

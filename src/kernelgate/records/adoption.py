@@ -37,6 +37,11 @@ def is_test_code(path: str) -> bool:
     return is_pytest_file(path) or bool(_TEST_FOLDER.search(path))
 
 
+def is_test_helper(path: str) -> bool:
+    """Return whether a path is test code that tests may share, such as a conftest, and not a `test_*.py` file."""
+    return is_test_code(path) and not path.rpartition("/")[2].startswith("test_")
+
+
 def shapes_and_dtype(params: Params) -> list[object]:
     """Return the values of a call's parameters that are shapes or the dtype, as a list without their names.
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from ..harness.sites import first_line_number
 from ..records.plan import ChangedLine
 from ..records.result import Reason
 
@@ -67,8 +68,7 @@ def find_changed_lines(
 
     lines = []
     for function in new_functions:
-        first_line = min(node.lineno for node in (function.node, *function.node.decorator_list))
-        if not function.is_kernel and first_line not in wrappers.get(function.path, ()):
+        if not function.is_kernel and first_line_number(function.node) not in wrappers.get(function.path, ()):
             continue
         statements = _diff_function(old_by_new.get(function), function)
         if statements:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-_FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef
+from ..harness.sites import FunctionNode, first_line_number
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ def outline_source(text: bytes) -> Outline:
 def _find_definition_lines(module: ast.Module) -> Iterator[int]:
     """Yield the lines on which the code of a function, lambda or class may begin: its keyword's and decorators'."""
     for node in ast.walk(module):
-        if isinstance(node, _FunctionNode | ast.ClassDef | ast.Lambda):
+        if isinstance(node, FunctionNode | ast.ClassDef | ast.Lambda):
             yield node.lineno
             yield from (decorator.lineno for decorator in getattr(node, "decorator_list", []))
 
@@ -164,7 +164,7 @@ def _dump_other_statements(scope: ast.Module | ast.ClassDef) -> Iterator[str]:
             yield from _dump_other_statements(statement)
         elif isinstance(statement, ast.Import | ast.ImportFrom):
             yield from (f"{getattr(statement, 'module', '')} {ast.dump(name)}" for name in statement.names)
-        elif not isinstance(statement, _FunctionNode):
+        elif not isinstance(statement, FunctionNode):
             yield ast.dump(statement)
 
 
@@ -176,9 +176,8 @@ def _split_module(text: bytes) -> tuple[str, list[_FunctionBody]]:
     module = _parse(text)
     bodies = []
     for function in list(_find_outermost_functions(module)):
-        first_line = min(node.lineno for node in (function, *function.decorator_list))
         last_line = function.end_lineno or function.lineno
-        bodies.append(_FunctionBody(ast.dump(function), range(first_line, last_line + 1)))
+        bodies.append(_FunctionBody(ast.dump(function), range(first_line_number(function), last_line + 1)))
         function.body = function.body[:1] if ast.get_docstring(function) is not None else []
         if _is_plain_triton_kernel(function):
             function.decorator_list = []
@@ -186,16 +185,16 @@ def _split_module(text: bytes) -> tuple[str, list[_FunctionBody]]:
     return ast.dump(module), bodies
 
 
-def _find_outermost_functions(node: ast.AST) -> Iterator[_FunctionNode]:
+def _find_outermost_functions(node: ast.AST) -> Iterator[FunctionNode]:
     """Yield the functions and methods below a syntax node that are not nested in another function."""
     for child in ast.iter_child_nodes(node):
-        if isinstance(child, _FunctionNode):
+        if isinstance(child, FunctionNode):
             yield child
         else:
             yield from _find_outermost_functions(child)
 
 
-def _is_plain_triton_kernel(function: _FunctionNode) -> bool:
+def _is_plain_triton_kernel(function: FunctionNode) -> bool:
     """Return whether a function is decorated, and its decorators and defaults call nothing but Triton.
 
     The configs and arguments of such a kernel concern only its own launches, and not its module's import.

@@ -261,10 +261,8 @@ def _find_definitions(functions: list[Callable[..., Any]]) -> Iterator[tuple[str
         code = getattr(inspect.unwrap(function), "__code__", None)
         if code is None or not os.path.isfile(code.co_filename):
             continue
-        for node in sites.parse_source(code.co_filename).functions:
-            first_line = min(part.lineno for part in (node, *node.decorator_list))
-            if (node.name, first_line) == (code.co_name, code.co_firstlineno):
-                yield code.co_filename, node
+        if definition := sites.find_definition(code):
+            yield code.co_filename, definition
 
 
 def _find_tested_constants(functions: list[tuple[str, FunctionNode]]) -> dict[str, list[int | float | str]]:
