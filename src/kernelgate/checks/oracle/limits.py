@@ -9,11 +9,12 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...harness.blame import running_code_of
 from .observation import PACKED_FP4, Observation, is_gradient
 from .operations import is_eight_bit_float
-from .rounding import SummationNoise
+from .rounding import SummationNoise, Tf32Truncation
 from .solution import Solution
 from .steps import StepTolerance
 from .ties import IndexOutput, RandomTieBreaker, ScoreSelection, SelectionRecorder
@@ -30,6 +31,9 @@ _NUDGE_IN_EPS = 4
 _NUDGE_IN_EPS_IN_FP32 = 64
 # The share of a nudge that is small enough to show the reference's slope.
 _TANGENT_SHARE = 2.0**-10
+# Truncation errs alike in every run, so it needs less margin than noise. The RMS limit is then 1.5 times its error,
+# which admits a kernel that chains three products where the reference chains two.
+_TRUNCATION_WEIGHT = 0.75
 
 
 @dataclass(frozen=True)
@@ -161,6 +165,15 @@ def allow_for_rounding(solution: Solution, limits: AnswerLimits) -> AnswerLimits
     return limits
 
 
+def allow_for_tf32_truncation(solution: Solution, limits: AnswerLimits) -> AnswerLimits:
+    """Widen the limits by the error of products whose factors are truncated to TF32, if the case allows TF32."""
+    if not solution.reference.allows_tf32:
+        return limits
+    # A fused attention would hide its products.
+    truncated = solution.reference.compute_noisy(_NOISE_RUNS.start, 0.0, sdpa_kernel(SDPBackend.MATH), Tf32Truncation())
+    return limits.with_noisy_run(truncated.results, _TRUNCATION_WEIGHT)
+
+
 def allow_for_fp8_accumulation(solution: Solution, limits: AnswerLimits) -> AnswerLimits:
     """Widen the limits by the error of fp8 tensor cores, if the reference multiplies two fp8 matrices."""
     for run in _NOISE_RUNS:
@@ -236,6 +249,7 @@ def allow_for_neighbouring_steps(solution: Solution, limits: AnswerLimits) -> An
 
 # What is tried after `allow_for_rounding`, in this order, before a result fails. Each step builds on the last.
 WIDENING_STEPS: tuple[Callable[[Solution, AnswerLimits], AnswerLimits], ...] = (
+    allow_for_tf32_truncation,
     allow_for_fp8_accumulation,
     allow_for_other_incoming_gradients,
     allow_for_summation,

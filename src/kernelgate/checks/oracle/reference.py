@@ -100,11 +100,16 @@ class Reference:
         floats = [dtype for dtype in dtypes if dtype.is_floating_point and dtype.itemsize > 1]
         return max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
 
+    @property
+    def allows_tf32(self) -> bool:
+        """Whether the kernel may multiply matrices in TF32."""
+        return self._subject.case.tf32
+
     @cached_property
     def eps(self) -> float:
         """The machine epsilon of the case's coarsest dtype, or that of TF32 if the case allows it and it is larger."""
         eps = torch.finfo(self.coarsest_dtype).eps
-        return max(eps, _TF32_EPS) if self._subject.case.tf32 else eps
+        return max(eps, _TF32_EPS) if self.allows_tf32 else eps
 
     @property
     def is_full_precision(self) -> bool:

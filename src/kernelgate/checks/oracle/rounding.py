@@ -23,12 +23,20 @@ _POWERS = ("exp2", "pow")
 _EXACT_ON_WHOLE_NUMBERS = (*_KEEP_WHOLE_NUMBERS, *_POWERS)
 # The position of the first of each matrix product's two factors, among its arguments.
 _FIRST_FACTOR_POSITIONS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
+# The positions of all factors of each operation that tensor cores may do.
+_FACTOR_POSITIONS = {
+    **{name: (first, first + 1) for name, first in _FIRST_FACTOR_POSITIONS.items()},
+    "convolution": (0, 1),
+    "convolution_backward": (0, 1, 2),
+}
 # The position of each sum's terms, or of one factor of them.
 _TERM_POSITIONS = _FIRST_FACTOR_POSITIONS | dict.fromkeys(
     ("sum", "nansum", "mean", "cumsum", "dot", "mv", "convolution"), 0
 )
 # Ada's and Hopper's tensor cores keep 14 bits of each fp8 product, counted from the top of the running sum.
 _FP8_ACCUMULATOR_STEP = 2.0**-14
+# TF32 has 11 significant bits.
+_TF32_STEP = 2.0**-11
 # The fractional part of a mantissa times this serves as a hash of the mantissa.
 _HASH_MULTIPLIER = 1e9
 
@@ -95,6 +103,22 @@ class SummationNoise(ReferenceMode):
         return func(*args[:position], jitter.apply_(terms.clone()), *args[position + 1 :], **kwargs)
 
 
+class Tf32Truncation(ReferenceMode):
+    """Truncates the factors of each matrix product and convolution to TF32, as Triton's `tl.dot` does.
+
+    Every such error points towards zero, so in a chain of products they add up where random ones would partly cancel.
+    """
+
+    def run_operation(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Run a torch operation. A matrix product or a convolution gets truncated copies of its factors."""
+        arguments = list(args)
+        for position in _FACTOR_POSITIONS.get(operation_name(func), ()):
+            factor = args[position]
+            if find_float_tensors(factor) and factor.dtype in (torch.float32, torch.float64):
+                arguments[position] = _truncate_to_tf32(factor)
+        return func(*arguments, **kwargs)
+
+
 class Fp8AccumulationNoise(ReferenceMode):
     """Adds the error of fp8 tensor cores, times `scale`, to each product of two matrices that come from 8-bit floats.
 
@@ -154,3 +178,10 @@ class Jitter:
             mantissa = tensor.abs().double().nan_to_num(1, 1).frexp().mantissa
             factor = 1 + self.eps * ((mantissa * factor * _HASH_MULTIPLIER).frac() - 0.5)
         return tensor.mul_(factor)
+
+
+def _truncate_to_tf32(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a tensor's values cut towards zero to TF32's digits. Zeros, infinities and NaN stay as they are."""
+    mantissa = tensor.frexp().mantissa
+    truncated = (mantissa / _TF32_STEP).trunc() * _TF32_STEP
+    return tensor * (truncated / mantissa).nan_to_num(1.0)

@@ -28,9 +28,10 @@ from ...records.faults import FaultKind, describe_fault
 from ...records.result import Finding
 from ...shortening import join_some
 
-# TF32 has as many digits as float16.
+# From the narrowest limits to the widest. TF32 has as many digits as float16, but its products may truncate.
 _PRECISIONS: dict[Precision, str] = {
     "float16": "TF32 or float16, which `--precision tf32` or `float16`",
+    "tf32": "TF32, which `--precision tf32`",
     "bfloat16": "bfloat16, which `--precision bfloat16`",
 }
 # A kernel that clamps or rectifies in place changes nothing on some inputs, so larger ones of both signs are tried too.
