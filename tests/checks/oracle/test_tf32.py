@@ -8,6 +8,12 @@ from kernelgate.checks.oracle.rounding import Tf32Truncation
 from kernelgate.testing import assert_matches, verify
 
 
+@pytest.fixture(autouse=True)
+def without_the_interpreter(monkeypatch):
+    """No kernel runs here, and the interpreter's patches would slow every later test of this process."""
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+
+
 def truncate(x):
     return (x.contiguous().view(torch.int32) & -(1 << 13)).view(torch.float32)
 

@@ -1,7 +1,6 @@
 """Makes the interpreter compute as a GPU does: narrow floats, conversions, NaN in a maximum, and TF32."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -117,19 +116,25 @@ def _multiply_matrices_as_a_gpu(interpreter: Any) -> None:
     """
     tl, builder, handle = interpreter.tl, interpreter.InterpreterBuilder, interpreter.TensorHandle
     dot, multiply = tl.dot, builder.create_dot
-    signature = inspect.signature(dot)
 
     @functools.wraps(dot)
-    def dot_with_ieee_default(*args: Any, **kwargs: Any) -> Any:
+    def dot_with_ieee_default(
+        input: Any,
+        other: Any,
+        acc: Any = None,
+        input_precision: Any = None,
+        allow_tf32: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
         """Call `tl.dot`, with `input_precision="ieee"` if the caller gave no precision.
 
         If the inputs are then float32, that is recorded, since a GPU might have used TF32.
         """
-        given = signature.bind(*args, **kwargs).arguments
-        if given.get("input_precision") is None and given.get("allow_tf32") is None:
-            log.default_precision_dot |= given["input"].dtype == tl.float32
-            given["input_precision"] = "ieee"
-        return dot(**given)
+        if input_precision is None and allow_tf32 is None:
+            log.default_precision_dot |= input.dtype == tl.float32
+            input_precision = "ieee"
+        return dot(input, other, acc, input_precision, allow_tf32, *args, **kwargs)
 
     def create_dot(self: Any, a: Any, b: Any, accumulator: Any, precision: Any, *others: Any) -> Any:
         """Return `a @ b + accumulator` in Triton's interpreter, with the inputs converted as a GPU would.
